@@ -1,0 +1,39 @@
+cmake_minimum_required(VERSION 3.18)
+project(popxl LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(PYBIND11_FINDPYTHON ON)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# Products are rounded unless a kernel asks for a fused multiply-add by name.
+add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno)
+include_directories(csrc)
+
+file(GLOB portable_sources CONFIGURE_DEPENDS csrc/*.cpp csrc/runtime/*.cpp csrc/kernels/*.cpp)
+file(GLOB simd_sources CONFIGURE_DEPENDS csrc/kernels/simd/*.cpp)
+
+pybind11_add_module(_engine NO_EXTRAS ${portable_sources})
+target_link_libraries(_engine PRIVATE Threads::Threads)
+
+# Compiles kernels/simd once more, into the namespace popxl::<name>.
+function(add_instruction_set name)
+  if(simd_sources)
+    add_library(simd_${name} OBJECT ${simd_sources})
+    target_compile_definitions(simd_${name} PRIVATE POPXL_ISA=${name})
+    target_compile_options(simd_${name} PRIVATE ${ARGN})
+    target_link_libraries(_engine PRIVATE simd_${name})
+  endif()
+endfunction()
+
+# Narrowest first: of an inline function that several sets emit, the linker keeps the first copy.
+add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+endif()
+
+install(TARGETS _engine LIBRARY DESTINATION popxl)

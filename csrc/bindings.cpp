@@ -1,0 +1,221 @@
+// The Python face of the engine. src/popxl/_engine.pyi documents it.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <atomic>
+#include <tuple>
+
+#include "runtime/cancellation.h"
+#include "runtime/executor.h"
+#include "runtime/isa.h"
+#include "runtime/require.h"
+#include "runtime/thread_pool.h"
+
+namespace py = pybind11;
+using namespace popxl;
+
+namespace pybind11::detail {
+
+// Lets Python pass a plain tuple for a struct, which is several times cheaper than a bound class.
+template <class Struct, class... Fields>
+struct tuple_as_struct {
+  PYBIND11_TYPE_CASTER(Struct, const_name("tuple"));
+
+  bool load(handle source, bool convert) {
+    make_caster<std::tuple<Fields...>> fields;
+    if (!fields.load(source, convert)) return false;
+    value = std::apply([](auto&&... field) { return Struct{std::move(field)...}; },
+                       cast_op<std::tuple<Fields...>>(std::move(fields)));
+    return true;
+  }
+};
+
+template <>
+struct type_caster<DType> {
+  PYBIND11_TYPE_CASTER(DType, const_name("str"));
+
+  bool load(handle source, bool) {
+    if (!isinstance<str>(source)) return false;
+    value = parse_dtype(source.cast<std::string_view>());
+    return true;
+  }
+};
+
+template <>
+struct type_caster<Operand> : tuple_as_struct<Operand, int, int64_t, DType, Dims, Dims> {};
+template <>
+struct type_caster<MapStep> : tuple_as_struct<MapStep, std::string, DType, std::vector<int>> {};
+template <>
+struct type_caster<MapSpec> : tuple_as_struct<MapSpec, std::vector<Operand>, std::vector<MapStep>,
+                                              std::vector<int>, std::vector<Operand>> {};
+template <>
+struct type_caster<Address> : tuple_as_struct<Address, int, int64_t> {};
+template <>
+struct type_caster<Call> : tuple_as_struct<Call, int, std::vector<Address>, int64_t> {};
+
+}  // namespace pybind11::detail
+
+namespace {
+
+std::span<char> memory_of(const py::array& array, bool written) {
+  require(array.flags() & py::array::c_style, "an array is not contiguous");
+  require(array.flags() & py::detail::npy_api::NPY_ARRAY_ALIGNED_, "an array is misaligned");
+  require(array.writeable() || !written, "an array is read-only");
+  return {static_cast<char*>(const_cast<void*>(array.data())), static_cast<size_t>(array.nbytes())};
+}
+
+std::vector<std::span<char>> memories_of(const std::vector<py::array>& arrays, bool written) {
+  std::vector<std::span<char>> memories;
+  for (const py::array& array : arrays) memories.push_back(memory_of(array, written));
+  return memories;
+}
+
+// An Executor with the arrays that it points into.
+class HostedExecutor {
+ public:
+  explicit HostedExecutor(const Plan& plan) : executor_(plan) {}
+
+  void bind(int slot, int replica, const py::array& array) {
+    idle().bind(slot, replica, memory_of(array, false), array.writeable());
+    bound_[{slot, replica}] = array;
+  }
+
+  bool run(std::vector<py::array> inputs, std::vector<py::array> outputs, int64_t transfers) {
+    idle().start(memories_of(inputs, false), memories_of(outputs, true), transfers);
+    inputs_ = std::move(inputs);
+    outputs_ = std::move(outputs);
+    return resume();
+  }
+
+  bool resume() {
+    Executor& executor = idle();
+    running_ = true;
+    bool finished = false;
+    try {
+      const py::gil_scoped_release unlocked;
+      finished = executor.proceed([] {
+        const py::gil_scoped_acquire locked;
+        return PyErr_CheckSignals() != 0;
+      });
+    } catch (...) {
+      running_ = false;
+      if (PyErr_Occurred()) throw py::error_already_set();  // what the signal handler raised
+      throw;
+    }
+    running_ = false;
+    if (finished) {
+      inputs_.clear();
+      outputs_.clear();
+    }
+    return finished;
+  }
+
+  py::list suspensions() {
+    py::list found;
+    const std::vector<Replica>& replicas = idle().replicas();
+    for (size_t index = 0; index < replicas.size(); ++index) {
+      const Suspend* suspend = replicas[index].waiting_at<Suspend>();
+      if (!suspend) continue;
+      py::list contents;
+      for (const Operand& operand : suspend->operands) {
+        contents.append(py::bytes(operand.data(replicas[index].slots()), operand.bytes()));
+      }
+      found.append(py::make_tuple(index, suspend->tag, contents));
+    }
+    return found;
+  }
+
+  std::vector<std::optional<int64_t>> pending_exchanges() {
+    std::vector<std::optional<int64_t>> tags;
+    for (const Replica& replica : idle().replicas()) {
+      const Exchange* exchange = replica.waiting_at<Exchange>();
+      tags.push_back(exchange ? std::optional(exchange->tag) : std::nullopt);
+    }
+    return tags;
+  }
+
+  std::vector<int64_t> transfer_counts() {
+    std::vector<int64_t> most;
+    for (const Replica& replica : idle().replicas()) {
+      most.resize(replica.loads().size() + replica.stores().size());
+      auto entry = most.begin();
+      for (const auto* counts : {&replica.loads(), &replica.stores()}) {
+        for (int64_t count : *counts) *entry = std::max(*entry, count), ++entry;
+      }
+    }
+    return most;
+  }
+
+ private:
+  Executor& idle() {
+    if (running_) throw std::runtime_error("the executor is already running");
+    return executor_;
+  }
+
+  Executor executor_;
+  std::map<std::pair<int, int>, py::array> bound_;
+  std::vector<py::array> inputs_;
+  std::vector<py::array> outputs_;
+  std::atomic<bool> running_ = false;
+};
+
+// A Plan method that appends an instruction, made of its arguments, to the newest function.
+template <class Form, class... Fields>
+void append(Plan& plan, Fields... fields) {
+  require(!plan.functions.empty(), "begin a function first");
+  plan.functions.back().body.emplace_back(Form{std::move(fields)...});
+}
+
+template <class T>
+int numbered(std::vector<T>& items, T item) {
+  items.push_back(std::move(item));
+  return static_cast<int>(items.size()) - 1;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_engine, module) {
+  using Operands = std::vector<Operand>;
+
+  module.attr("INDEX_SLOT") = kIndexSlot;
+  module.def("supported_isas", supported_isas);
+  module.def("active_isa", active_isa_name);
+  module.def("set_active_isa", set_active_isa);
+  module.def("thread_count", thread_count);
+  module.def("set_thread_count", set_thread_count, py::call_guard<py::gil_scoped_release>());
+
+  py::class_<Plan>(module, "Plan")
+      .def(py::init([](int replicas) { return Plan{replicas, {}, {}, {}, {}, {}}; }))
+      .def(
+          "add_slot",
+          [](Plan& plan, int64_t bytes, int64_t alignment, bool writable, bool external) {
+            return numbered(plan.slots, Slot{bytes, alignment, writable, external});
+          },
+          py::arg("nbytes"), py::arg("alignment"), py::arg("writable"), py::arg("external"))
+      .def("add_input", [](Plan& plan, int64_t bytes) { return numbered(plan.input_bytes, bytes); })
+      .def("add_output", [](Plan& plan, int64_t bytes) { return numbered(plan.output_bytes, bytes); })
+      .def("add_grouping",
+           [](Plan& plan, Grouping groups) { return numbered(plan.groupings, std::move(groups)); })
+      .def("begin_function",
+           [](Plan& plan, std::vector<int> slots) {
+             return numbered(plan.functions, Function{std::move(slots), {}});
+           })
+      .def("kernel", append<KernelSpec, std::string, Operands, Operands, std::map<std::string, Attribute>,
+                            std::optional<MapSpec>>)
+      .def("call", append<Call, Call>)
+      .def("branch", append<Branch, Operand, Call, Call>)
+      .def("host_load", append<HostLoad, int, Operand, bool>)
+      .def("host_store", append<HostStore, int, Operand>)
+      .def("exchange", append<Exchange, int, Operand, Operand, int64_t>)
+      .def("suspend", append<Suspend, std::optional<Operand>, Operands, int64_t>);
+
+  py::class_<HostedExecutor>(module, "Executor")
+      .def(py::init<const Plan&>())
+      .def("bind", &HostedExecutor::bind)
+      .def("run", &HostedExecutor::run)
+      .def("resume", &HostedExecutor::resume)
+      .def("suspensions", &HostedExecutor::suspensions)
+      .def("pending_exchanges", &HostedExecutor::pending_exchanges)
+      .def("transfer_counts", &HostedExecutor::transfer_counts);
+}

@@ -1,0 +1,158 @@
+#include "runtime/executor.h"
+
+#include <algorithm>
+#include <type_traits>
+
+#include "runtime/cancellation.h"
+#include "runtime/copy_bytes.h"
+#include "runtime/require.h"
+#include "runtime/thread_pool.h"
+
+namespace popxl {
+namespace {
+
+LoadedFunction load(const Function& function) {
+  LoadedFunction loaded{function.parameters, {}};
+  loaded.body.reserve(function.body.size());
+  for (const auto& instruction : function.body) {
+    std::visit(
+        [&](const auto& form) {
+          if constexpr (std::is_same_v<decltype(form), const KernelSpec&>) {
+            loaded.body.emplace_back(make_kernel(form));
+          } else {
+            loaded.body.emplace_back(form);
+          }
+        },
+        instruction);
+  }
+  return loaded;
+}
+
+bool aligned(const char* address, int64_t alignment) {
+  return reinterpret_cast<uintptr_t>(address) % alignment == 0;
+}
+
+void point_at(std::vector<char*>& addresses, const std::vector<std::span<char>>& arrays,
+              const std::vector<int64_t>& bytes, int64_t transfers, int replicas) {
+  require(arrays.size() == bytes.size(), "a run needs one array per stream");
+  for (size_t stream = 0; stream < arrays.size(); ++stream) {
+    require(static_cast<int64_t>(arrays[stream].size()) / transfers / replicas >= bytes[stream],
+            "a host array is too small for its stream");
+    addresses[stream] = arrays[stream].data();
+  }
+}
+
+}  // namespace
+
+Executor::Executor(const Plan& plan)
+    : slots_(plan.slots),
+      input_bytes_(plan.input_bytes),
+      output_bytes_(plan.output_bytes),
+      groupings_(plan.groupings) {
+  validate(plan);
+  for (const Function& function : plan.functions) functions_.push_back(load(function));
+  for (const Grouping& grouping : groupings_) {
+    std::vector<Membership>& memberships = memberships_.emplace_back(plan.replicas);
+    for (const std::vector<int>& group : grouping) {
+      for (size_t rank = 0; rank < group.size(); ++rank)
+        memberships[group[rank]] = {&group, static_cast<int>(rank)};
+    }
+  }
+  streams_.inputs.resize(input_bytes_.size());
+  streams_.outputs.resize(output_bytes_.size());
+  streams_.replicas = plan.replicas;
+  for (int index = 0; index < plan.replicas; ++index)
+    replicas_.emplace_back(index, slots_.size(), functions_, streams_);
+  selected_.reserve(plan.replicas);
+  unbound_ =
+      plan.replicas * std::count_if(slots_.begin(), slots_.end(), [](const Slot& s) { return s.external; });
+}
+
+void Executor::bind(int slot, int replica, std::span<char> memory, bool writable) {
+  require(slot >= 0 && static_cast<size_t>(slot) < slots_.size() && slots_[slot].external,
+          "not an external slot");
+  require(replica >= 0 && replica < streams_.replicas, "unknown replica");
+  require(memory.data() && static_cast<int64_t>(memory.size()) >= slots_[slot].bytes,
+          "the array is too small");
+  require(aligned(memory.data(), slots_[slot].alignment), "the array is misaligned");
+  require(writable || !slots_[slot].writable, "the array is read-only");
+  unbound_ -= !replicas_[replica].slots()[slot];
+  replicas_[replica].bind(slot, memory.data());
+}
+
+void Executor::start(const std::vector<std::span<char>>& inputs, const std::vector<std::span<char>>& outputs,
+                     int64_t transfers) {
+  started_ = false;
+  require(unbound_ == 0, "an external slot has no memory");
+  require(transfers >= 1, "a run needs room for a transfer");
+  point_at(streams_.inputs, inputs, input_bytes_, transfers, streams_.replicas);
+  point_at(streams_.outputs, outputs, output_bytes_, transfers, streams_.replicas);
+  streams_.transfers = transfers;
+  for (Replica& replica : replicas_) replica.restart();
+  started_ = true;
+}
+
+bool Executor::proceed(std::function<bool()> should_stop) {
+  require(started_, "no run is under way");
+  started_ = false;  // stays so if the run is cancelled
+  const Cancellation cancellation(std::move(should_stop));
+  for (Replica& replica : replicas_) {
+    if (replica.waiting_at<Suspend>()) replica.release();
+  }
+  advance_replicas();
+  while (complete_exchanges()) {
+    poll_cancellation();
+    advance_replicas();
+  }
+  started_ = !std::all_of(replicas_.begin(), replicas_.end(), [](const Replica& r) { return r.finished(); });
+  return !started_;
+}
+
+void Executor::advance_replicas() {
+  selected_.clear();
+  for (int index = 0; index < streams_.replicas; ++index) {
+    if (replicas_[index].runnable()) selected_.push_back(index);
+  }
+  // Whole rounds of one replica per thread need no hand-offs; the rest take turns with the whole pool.
+  const size_t side_by_side = selected_.size() - selected_.size() % thread_count();
+  parallel_for(static_cast<int64_t>(side_by_side), [this](int64_t i) { replicas_[selected_[i]].advance(); });
+  for (size_t i = side_by_side; i < selected_.size(); ++i) replicas_[selected_[i]].advance();
+}
+
+bool Executor::complete_exchanges() {
+  selected_.clear();
+  for (int index = 0; index < streams_.replicas; ++index) {
+    const Exchange* exchange = replicas_[index].waiting_at<Exchange>();
+    if (!exchange) continue;
+    const auto [group, rank] = memberships_[exchange->grouping][index];
+    if (rank == 0 && all_arrived(*group, *exchange))
+      selected_.insert(selected_.end(), group->begin(), group->end());
+  }
+  parallel_for(static_cast<int64_t>(selected_.size()), [this](int64_t i) { receive(selected_[i]); });
+  for (int index : selected_) replicas_[index].release();
+  return !selected_.empty();
+}
+
+bool Executor::all_arrived(const std::vector<int>& group, const Exchange& exchange) const {
+  return std::all_of(group.begin(), group.end(), [&](int member) {
+    const Exchange* other = replicas_[member].waiting_at<Exchange>();
+    return other && other->tag == exchange.tag && other->grouping == exchange.grouping &&
+           other->source.bytes() == exchange.source.bytes() &&
+           other->target.bytes() == exchange.target.bytes();
+  });
+}
+
+void Executor::receive(int receiver) {
+  const Exchange& exchange = *replicas_[receiver].waiting_at<Exchange>();
+  const auto [group, rank] = memberships_[exchange.grouping][receiver];
+  const int64_t part = exchange.target.bytes() / static_cast<int64_t>(group->size());
+  const int64_t skipped = exchange.source.bytes() == part ? 0 : rank * part;
+  char* target = exchange.target.data(replicas_[receiver].slots());
+  for (int member : *group) {
+    const Replica& sender = replicas_[member];
+    copy_bytes(target, sender.waiting_at<Exchange>()->source.data(sender.slots()) + skipped, part);
+    target += part;
+  }
+}
+
+}  // namespace popxl

@@ -1,0 +1,55 @@
+// Runs a plan on all replicas, and carries out what they wait for.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "runtime/replica.h"
+
+namespace popxl {
+
+class Executor {
+ public:
+  explicit Executor(const Plan& plan);
+  Executor(const Executor&) = delete;
+
+  // Gives an external slot its memory on one replica. The caller keeps the memory alive.
+  void bind(int slot, int replica, std::span<char> memory, bool writable);
+
+  // Prepares a run over the host's arrays, which the caller keeps alive until it ends.
+  void start(const std::vector<std::span<char>>& inputs, const std::vector<std::span<char>>& outputs,
+             int64_t transfers);
+
+  // Runs until no replica can go on, first releasing those that were suspended. True if all have finished.
+  // Otherwise some are suspended, or they wait at exchanges that can never complete.
+  bool proceed(std::function<bool()> should_stop);
+
+  const std::vector<Replica>& replicas() const { return replicas_; }
+
+ private:
+  void advance_replicas();
+  bool complete_exchanges();
+  bool all_arrived(const std::vector<int>& group, const Exchange& exchange) const;
+  void receive(int receiver);
+
+  struct Membership {
+    const std::vector<int>* group;
+    int rank;
+  };
+
+  std::vector<Slot> slots_;
+  std::vector<int64_t> input_bytes_;
+  std::vector<int64_t> output_bytes_;
+  std::vector<Grouping> groupings_;
+  std::vector<std::vector<Membership>> memberships_;  // by grouping, then replica
+  std::vector<LoadedFunction> functions_;
+  HostStreams streams_;
+  std::vector<Replica> replicas_;
+  std::vector<int> selected_;  // the replicas of the current round
+  int64_t unbound_ = 0;
+  bool started_ = false;
+};
+
+}  // namespace popxl

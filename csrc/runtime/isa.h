@@ -1,0 +1,43 @@
+// Chooses among the copies of kernels/simd, which is compiled once per instruction set.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace popxl {
+
+enum class Isa { Baseline, Avx2, Avx512 };
+
+// The names of the sets that this processor runs, narrowest first. The baseline is "sse2" or "neon".
+std::vector<std::string> supported_isas();
+
+// The widest supported set, unless overridden. A kernel keeps the set that was active when it was built.
+Isa active_isa();
+std::string active_isa_name();
+void set_active_isa(const std::string& name);
+
+}  // namespace popxl
+
+// Declares `const Table& name()` in each set's namespace, and a `popxl::name()` that picks the active one.
+#if defined(__x86_64__)
+#define POPXL_DISPATCH(Table, name)                                     \
+  namespace baseline {                                                  \
+  const Table& name();                                                  \
+  }                                                                     \
+  namespace avx2 {                                                      \
+  const Table& name();                                                  \
+  }                                                                     \
+  namespace avx512 {                                                    \
+  const Table& name();                                                  \
+  }                                                                     \
+  inline const Table& name() {                                          \
+    if (active_isa() == Isa::Avx512) return avx512::name();             \
+    return active_isa() == Isa::Avx2 ? avx2::name() : baseline::name(); \
+  }
+#else
+#define POPXL_DISPATCH(Table, name) \
+  namespace baseline {              \
+  const Table& name();              \
+  }                                 \
+  inline const Table& name() { return baseline::name(); }
+#endif

@@ -1,0 +1,88 @@
+// A program as the engine receives it, and its validation.
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "runtime/kernel.h"
+
+namespace popxl {
+
+// A named base address. The host binds it, or a call does, or a borrowing HostLoad.
+struct Slot {
+  int64_t bytes;
+  int64_t alignment;
+  bool writable;
+  bool external;  // bound by the host
+};
+
+struct Address {
+  int slot;
+  int64_t offset;
+};
+
+// Binds the function's parameters, then runs it `count` times.
+struct Call {
+  int function;
+  std::vector<Address> arguments;
+  int64_t count;
+};
+
+struct Branch {
+  Operand condition;
+  Call then_call;
+  Call else_call;
+};
+
+// With `borrow`, the target's slot is pointed at the host's array and nothing is copied.
+struct HostLoad {
+  int stream;
+  Operand target;
+  bool borrow;
+};
+
+struct HostStore {
+  int stream;
+  Operand source;
+};
+
+// Part j of each member's target comes from member j's source: all of it if the source is one part long (an
+// all-gather), otherwise the part numbered like the receiver (an all-to-all). Members must agree on `tag`.
+struct Exchange {
+  int grouping;
+  Operand source;
+  Operand target;
+  int64_t tag;
+};
+
+// Returns to the host, if there is no condition or it holds. The host may read `operands` and resume.
+struct Suspend {
+  std::optional<Operand> condition;
+  std::vector<Operand> operands;
+  int64_t tag;
+};
+
+template <class KernelForm>
+using InstructionOf = std::variant<KernelForm, Call, Branch, HostLoad, HostStore, Exchange, Suspend>;
+
+struct Function {
+  std::vector<int> parameters;  // slots
+  std::vector<InstructionOf<KernelSpec>> body;
+};
+
+// Lists each group's replicas in rank order.
+using Grouping = std::vector<std::vector<int>>;
+
+struct Plan {
+  int replicas = 1;
+  std::vector<Slot> slots;
+  std::vector<Function> functions;   // callees first; the last is the entry
+  std::vector<int64_t> input_bytes;  // per stream, for one transfer of one replica
+  std::vector<int64_t> output_bytes;
+  std::vector<Grouping> groupings;
+};
+
+// Throws unless every access of the plan stays inside memory that is bound, aligned and open to it.
+void validate(const Plan& plan);
+
+}  // namespace popxl

@@ -1,0 +1,46 @@
+"""Runs single kernels on NumPy arrays, whose strides become the operands' strides."""
+
+import ml_dtypes
+import numpy as np
+
+from popxl import _engine
+
+FLOAT8_NAMES = {
+    np.dtype(ml_dtypes.float8_e4m3fnuz): "float8_143",
+    np.dtype(ml_dtypes.float8_e5m2fnuz): "float8_152",
+}
+
+
+def dtype_name(dtype):
+    return FLOAT8_NAMES.get(np.dtype(dtype), np.dtype(dtype).name)
+
+
+def kernel_runner(name, reads=(), writes=(), attributes=None, map=None):
+    """Load one kernel and return a function that runs it. A tuple among the arrays is a ready operand."""
+    plan, owners = _engine.Plan(1), {}
+
+    def operand(array):
+        if isinstance(array, tuple):
+            return array
+        owner = array
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        if id(owner) not in owners:
+            owners[id(owner)] = plan.add_slot(owner.nbytes, 8, writable=True, external=True), owner
+        offset = array.ctypes.data - owner.ctypes.data if array.size else 0
+        strides = [stride // array.itemsize for stride in array.strides]
+        return owners[id(owner)][0], offset, dtype_name(array.dtype), array.shape, strides
+
+    if map is not None:
+        inputs, steps, results, outputs = map
+        map = [operand(a) for a in inputs], steps, results, [operand(a) for a in outputs]
+    plan.begin_function([])
+    plan.kernel(name, [operand(a) for a in reads], [operand(a) for a in writes], attributes or {}, map)
+    executor = _engine.Executor(plan)
+    for slot, owner in owners.values():
+        executor.bind(slot, 0, owner.ravel(order="K"))
+    return lambda: executor.run([], [], 1)
+
+
+def run_kernel(*args, **kwargs):
+    kernel_runner(*args, **kwargs)()
