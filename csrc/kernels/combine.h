@@ -1,0 +1,99 @@
+// The ways that reductions, scans and scatters combine two values of a Compute type.
+#pragma once
+
+#include <limits>
+#include <string>
+
+#include "kernels/visit_dtype.h"
+
+namespace popxl {
+
+template <class T>
+concept IsOrdered = IsBool<T> || IsInteger<T> || IsFloat<T>;
+
+struct Sum {
+  template <class T>
+  static constexpr bool kAccepts = !IsFloat8<T>;
+
+  template <class C>
+  static C identity() {
+    return C(0);
+  }
+
+  template <class C>
+  static C apply(C a, C b) {
+    if constexpr (std::is_same_v<C, bool>) {
+      return a | b;
+    } else if constexpr (IsInteger<C>) {
+      return static_cast<C>(static_cast<Wrapping<C>>(a) + static_cast<Wrapping<C>>(b));
+    } else {
+      return a + b;
+    }
+  }
+};
+
+struct Product {
+  template <class T>
+  static constexpr bool kAccepts = !IsFloat8<T>;
+
+  template <class C>
+  static C identity() {
+    return C(1);
+  }
+
+  template <class C>
+  static C apply(C a, C b) {
+    if constexpr (std::is_same_v<C, bool>) {
+      return a & b;
+    } else if constexpr (IsInteger<C>) {
+      return static_cast<C>(static_cast<Wrapping<C>>(a) * static_cast<Wrapping<C>>(b));
+    } else {
+      return a * b;
+    }
+  }
+};
+
+// NaN propagates.
+template <bool Greatest>
+struct Extreme {
+  template <class T>
+  static constexpr bool kAccepts = IsOrdered<T>;
+
+  template <class C>
+  static C identity() {
+    using Limits = std::numeric_limits<C>;
+    if constexpr (Limits::has_infinity) {
+      return Greatest ? -Limits::infinity() : Limits::infinity();
+    } else {
+      return Greatest ? Limits::min() : Limits::max();
+    }
+  }
+
+  template <class C>
+  static bool beats(C challenger, C holder) {
+    return Greatest ? challenger > holder : challenger < holder;
+  }
+
+  template <class C>
+  static C apply(C a, C b) {
+    const C winner = beats(b, a) ? b : a;
+    return b != b ? b : winner;
+  }
+};
+
+using Max = Extreme<true>;
+using Min = Extreme<false>;
+
+// Returns visit(T{}) for the dtype's storage type, and refuses a dtype that Op does not accept.
+template <class Op, class Visit>
+auto visit_accepted(DType dtype, const Visit& visit) {
+  return visit_dtype(dtype, [&]<class T>(T) -> decltype(visit(float{})) {
+    if constexpr (Op::template kAccepts<T>) {
+      return visit(T{});
+    } else {
+      throw std::invalid_argument(std::string("this is not defined for ") + name_of(dtype));
+    }
+  });
+}
+
+}  // namespace popxl

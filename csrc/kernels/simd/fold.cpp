@@ -1,0 +1,126 @@
+#include "kernels/simd/fold.h"
+
+#include "kernels/simd/vec.h"
+
+namespace popxl::POPXL_ISA {
+namespace {
+
+// Independent vectors in flight, which hides the latency of combining.
+constexpr int kChains = 4;
+
+// Rows that are streamed at once: few enough for the prefetcher and for the ways of one cache set.
+constexpr int kRowGroup = 8;
+
+struct Add {
+  static constexpr float kIdentity = 0;
+  POPXL_INLINE Floats operator()(Floats a, Floats b) const { return a + b; }
+};
+
+// A NaN in `a` loses no comparison, and one in `b` sets every bit, which is a NaN too.
+struct Greatest {
+  static constexpr float kIdentity = -__builtin_inff();
+  POPXL_INLINE Floats operator()(Floats a, Floats b) const {
+    return (Floats)((Ints)(b > a ? b : a) | (b != b));
+  }
+};
+
+struct Least {
+  static constexpr float kIdentity = __builtin_inff();
+  POPXL_INLINE Floats operator()(Floats a, Floats b) const {
+    return (Floats)((Ints)(b < a ? b : a) | (b != b));
+  }
+};
+
+// Folds a row into the lanes of one vector.
+template <class T, class Op>
+POPXL_INLINE Floats fold_row(const T* x, int64_t length) {
+  const Op op;
+  const Floats identity = splat(Op::kIdentity);
+  Floats total = identity;
+  int64_t done = 0;
+  if (length >= kChains * kLanes) {
+    Floats chains[kChains];
+    for (int i = 0; i < kChains; ++i) chains[i] = load(x + i * kLanes);
+    for (done = kChains * kLanes; done + kChains * kLanes <= length; done += kChains * kLanes) {
+      for (int i = 0; i < kChains; ++i) chains[i] = op(chains[i], load(x + done + i * kLanes));
+    }
+    total = op(op(chains[0], chains[1]), op(chains[2], chains[3]));
+  }
+  for (; done + kLanes <= length; done += kLanes) total = op(total, load(x + done));
+  const int rest = static_cast<int>(length - done);
+  if (rest == 0) return total;
+  if (done == 0) return lane_numbers() < rest ? load_first(x, rest) : identity;
+  return op(total, lane_numbers() >= kLanes - rest ? load(x + length - kLanes) : identity);
+}
+
+template <class T, class Op>
+void fold_rows(void* totals_memory, const void* x_memory, const FoldShape& shape) {
+  float* totals = static_cast<float*>(totals_memory);
+  const T* x = static_cast<const T*>(x_memory);
+  const Op op;
+  for (int64_t i = 0; i < shape.totals; ++i) {
+    const float row = fold_lanes(fold_row<T, Op>(x + i * shape.stride, shape.length), op);
+    totals[i] = op(splat(totals[i]), splat(row))[0];
+  }
+}
+
+template <int Vectors, class T, class Op>
+POPXL_INLINE void fold_strip(float* totals, const T* x, int64_t rows, int64_t step) {
+  Floats chains[Vectors];
+  for (int i = 0; i < Vectors; ++i) chains[i] = load(totals + i * kLanes);
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int i = 0; i < Vectors; ++i) chains[i] = Op{}(chains[i], load(x + row * step + i * kLanes));
+  }
+  for (int i = 0; i < Vectors; ++i) store(totals + i * kLanes, chains[i]);
+}
+
+template <class T, class Op>
+POPXL_INLINE void fold_narrow_strip(float* totals, const T* x, int64_t rows, int64_t step, int width) {
+  Floats chain = load_first(totals, width);
+  for (int64_t row = 0; row < rows; ++row) chain = Op{}(chain, load_first(x + row * step, width));
+  for (int lane = 0; lane < width; ++lane) totals[lane] = chain[lane];
+}
+
+template <class T, class Op>
+void fold_columns(void* totals_memory, const void* x_memory, const FoldShape& shape) {
+  float* totals = static_cast<float*>(totals_memory);
+  const int64_t width = shape.totals, length = shape.length, step = shape.step;
+  const int64_t group = width <= kChains * kLanes ? length : kRowGroup;
+  for (int64_t first = 0; first < length; first += group) {
+    const T* x = static_cast<const T*>(x_memory) + first * step;
+    const int64_t rows = length - first < group ? length - first : group;
+    int64_t done = 0;
+    for (; done + kChains * kLanes <= width; done += kChains * kLanes) {
+      fold_strip<kChains, T, Op>(totals + done, x + done, rows, step);
+    }
+    for (; done + kLanes <= width; done += kLanes) fold_strip<1, T, Op>(totals + done, x + done, rows, step);
+    if (done < width) fold_narrow_strip<T, Op>(totals + done, x + done, rows, step, width - done);
+  }
+}
+
+template <class T>
+void add_run(void* target_memory, const void* source_memory, int64_t count) {
+  T* target = static_cast<T*>(target_memory);
+  const T* source = static_cast<const T*>(source_memory);
+  int64_t done = 0;
+  for (; done + kLanes <= count; done += kLanes)
+    store(target + done, load(target + done) + load(source + done));
+  const int rest = static_cast<int>(count - done);
+  if (rest == 0) return;
+  store_first(target + done, load_first(target + done, rest) + load_first(source + done, rest), rest);
+}
+
+template <class T, class Op>
+constexpr Folds kFolds{fold_rows<T, Op>, fold_columns<T, Op>};
+
+template <class T>
+constexpr VectorFolds kVectorFolds{kFolds<T, Add>, kFolds<T, Greatest>, kFolds<T, Least>, add_run<T>};
+
+}  // namespace
+
+const FoldLoops& fold_loops() {
+  static constexpr FoldLoops kLoops{kVectorFolds<uint16_t>, kVectorFolds<float>};
+  return kLoops;
+}
+
+}  // namespace popxl::POPXL_ISA

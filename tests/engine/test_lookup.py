@@ -1,0 +1,144 @@
+"""The gather and scatter kernels."""
+
+import numpy as np
+import pytest
+
+from tests.engine.harness import run_kernel
+from tests.engine.layouts import (
+    ARITHMETIC,
+    INTEGERS,
+    ONE_OF_EACH_SIZE,
+    ORDERED,
+    assert_same_bits,
+    random_array,
+    random_input,
+    random_output,
+    random_shape,
+    relaid,
+)
+
+UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+SCATTERS = [("assign", dtype) for dtype in ONE_OF_EACH_SIZE] + [("sum", dtype) for dtype in ARITHMETIC]
+SCATTERS += [(op, dtype) for op in ("max", "min") for dtype in ORDERED]
+
+
+def coordinates(indices, axis, limit):
+    """Which indices are in range, and the table coordinates of those, in row-major order."""
+    valid = (indices >= 0) & (indices < limit)
+    where = list(np.nonzero(valid))
+    where[axis] = indices[valid].astype(np.int64)
+    return valid, tuple(where)
+
+
+def check_gather(x, indices, axis, y):
+    valid, where = coordinates(indices, axis, x.shape[axis])
+    expected = np.zeros(y.shape, y.dtype)
+    expected[valid] = x[where]
+    run_kernel("gather", [x, indices], [y], {"axis": axis})
+    assert_same_bits(y, expected)
+
+
+def check_scatter(values, indices, axis, y, op):
+    valid, where = coordinates(indices, axis, y.shape[axis])
+    expected = y.copy()
+    if op == "assign":
+        last = np.full(y.shape, -1)
+        np.maximum.at(last, where, np.arange(valid.sum()))
+        expected[last >= 0] = values[valid][last[last >= 0]]
+    else:
+        with np.errstate(invalid="ignore"):
+            UFUNCS[op].at(expected, where, values[valid])
+    run_kernel("scatter", [values, indices], [y], {"axis": axis, "op": op})
+    np.testing.assert_array_equal(y, expected)
+
+
+def random_lookup(rng):
+    """Indices that are often broadcast or out of range, their axis and the table's shape."""
+    shape = random_shape(rng, 1)
+    axis, limit = int(rng.integers(len(shape))), int(rng.integers(12))
+    stored = [1 if rng.random() < 0.5 else extent for extent in shape]
+    indices = rng.integers(-1, limit + 2, stored).astype(rng.choice(INTEGERS))
+    return np.broadcast_to(relaid(rng, indices), shape), axis, (*shape[:axis], limit, *shape[axis + 1 :])
+
+
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
+def test_gather_any_layout(dtype):
+    rng = np.random.default_rng(0)
+    for _ in range(120):
+        indices, axis, table = random_lookup(rng)
+        check_gather(random_input(rng, table, dtype), indices, axis, random_output(rng, indices.shape, dtype))
+
+
+@pytest.mark.parametrize(("op", "dtype"), SCATTERS)
+def test_scatter_any_layout(op, dtype):
+    rng = np.random.default_rng(0)
+    for _ in range(100 if op == "assign" else 20):
+        indices, axis, table = random_lookup(rng)
+        values = random_input(rng, indices.shape, dtype)
+        check_scatter(values, indices, axis, random_output(rng, table, dtype), op)
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_extreme_indices_are_out_of_range(dtype):
+    info = np.iinfo(dtype)
+    indices = np.array([info.min, info.max, info.max // 2 + 2, 1], dtype)
+    x = np.arange(1.0, 301.0)
+    check_gather(x, indices, 0, np.ones(4))
+    check_scatter(np.ones(4), indices, 0, x, "sum")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_scatter_adds_whole_rows(isa, dtype):
+    rng = np.random.default_rng(0)
+    for width in [7, 8, 9, 16, 31, 67, 300]:
+        indices = np.broadcast_to(rng.integers(-1, 6, (20, 1)), (20, width))
+        values = random_array(rng, indices.shape, dtype)
+        check_scatter(values, indices, 0, random_array(rng, (5, width), dtype), "sum")
+
+
+@pytest.mark.parametrize("op", ["max", "min"])
+def test_scatter_propagates_nan(op):
+    check_scatter(np.array([np.nan, 1, 2, 3]), np.array([0, 0, 1, 2]), 0, np.array([0, np.nan, 0]), op)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    ("shape", "stored", "axis"),
+    [
+        ((300, 400), (300, 1), 0),
+        ((300, 400), (300, 400), 0),
+        ((300, 400), (1, 400), 1),
+        ((3, 40_000), (3, 1), 0),
+    ],
+)
+def test_large(set_threads, threads, shape, stored, axis):
+    set_threads(threads)
+    rng = np.random.default_rng(0)
+    indices = np.broadcast_to(rng.integers(0, 20, stored), shape)
+    table = random_array(rng, (*shape[:axis], 19, *shape[axis + 1 :]), "float32")
+    check_gather(table, indices, axis, np.ones(shape, np.float32))
+    for op in ("assign", "sum"):
+        check_scatter(random_array(rng, shape, "float32"), indices, axis, table, op)
+
+
+@pytest.mark.parametrize("name", ["gather", "scatter"])
+@pytest.mark.parametrize(
+    ("data", "indices", "axis", "message"),
+    [
+        (np.zeros((2, 3)), np.zeros((2, 3)), 0, "must be integers"),
+        (np.zeros((2, 3)), np.zeros((2, 3), bool), 0, "must be integers"),
+        (np.zeros((2, 3)), np.zeros((2, 1), int), 0, "one index for each"),
+        (np.zeros((2, 3)), np.zeros((2, 3), int), 2, "axis is out of range"),
+        (np.zeros((2, 3)), np.zeros((2, 3), int), -1, "axis is out of range"),
+        (np.zeros((2, 3), "float32"), np.zeros((2, 3), int), 0, "one dtype"),
+        (np.zeros((2, 4)), np.zeros((2, 3), int), 0, "(off the axis|one index for each)"),
+    ],
+)
+def test_refusals(name, data, indices, axis, message):
+    with pytest.raises(ValueError, match=f"{name}: .*{message}"):
+        run_kernel(name, [data, indices], [np.zeros((2, 3))], {"axis": axis, "op": "assign"})
+
+
+def test_scatter_refuses_an_unknown_op():
+    with pytest.raises(ValueError, match="op must be"):
+        run_kernel("scatter", [np.zeros(1), np.zeros(1, int)], [np.zeros(1)], {"axis": 0, "op": "prod"})
