@@ -1,0 +1,175 @@
+#include "kernels/map.h"
+
+#include "kernels/map_tiling.h"
+#include "runtime/require.h"
+#include "runtime/thread_pool.h"
+
+namespace popxl {
+namespace {
+
+// In elements times instructions. The least is a few microseconds, which repays waking a second thread.
+constexpr int64_t kLeastTaskWork = 1 << 16, kMostTaskWork = 1 << 21;
+constexpr int64_t kTasksPerThread = 4;
+
+int64_t address_of(const Operand& operand, Slots slots) {
+  return operand.slot == kIndexSlot ? operand.offset : reinterpret_cast<int64_t>(operand.data(slots));
+}
+
+bool writes_an_element_twice(const CheckedMap& map) {
+  return std::ranges::any_of(merge_axes(byte_axes(map)), [&](const Axis& axis) {
+    return std::count(axis.strides.begin() + map.inputs, axis.strides.end(), 0) > 0;
+  });
+}
+
+class MapKernel final : public Kernel {
+ public:
+  explicit MapKernel(const CheckedMap& map)
+      : operands_(map.operands), tiling_(tile_map(map)), program_(compile_map(map, tiling_.access, tiling_.tile)) {
+    const int64_t tile_work = tiling_.tile.rows * tiling_.tile.columns * std::ssize(program_.body);
+    const int64_t share = ceil_div(tiling_.tiles, kTasksPerThread * thread_count());
+    const int64_t tiles = std::clamp(share, ceil_div(kLeastTaskWork, tile_work), ceil_div(kMostTaskWork, tile_work));
+    tasks_ = writes_an_element_twice(map) ? 1 : std::max<int64_t>(tiling_.tiles / tiles, 1);
+    tiles_per_task_ = ceil_div(tiling_.tiles, tasks_);
+    tasks_ = ceil_div(tiling_.tiles, tiles_per_task_);
+  }
+
+  void run(Slots slots) const override {
+    if (tiling_.tiles == 1) return start(slots).run_body(tiling_.tile);
+    parallel_for(tasks_, [&](int64_t task) {
+      run_tiles(slots, task * tiles_per_task_, std::min((task + 1) * tiles_per_task_, tiling_.tiles));
+    });
+  }
+
+ private:
+  // A frame that is ready for the first tile.
+  MapFrame start(Slots slots) const {
+    MapFrame frame(program_);
+    for (size_t i = 0; i < program_.operands; ++i) {
+      frame.operands()[i] = {address_of(operands_[i], slots), tiling_.rows.strides[i], tiling_.columns.strides[i]};
+    }
+    frame.run_prologue(tiling_.tile);
+    return frame;
+  }
+
+  void run_tiles(Slots slots, int64_t begin, int64_t end) const {
+    MapFrame frame = start(slots);
+    const Axes& grid = tiling_.grid;
+    const auto move = [places = frame.operands(), count = program_.operands](const Axis& axis, int64_t steps) {
+      for (size_t i = 0; i < count; ++i) places[i].address += steps * axis.strides[i];
+    };
+    int64_t index[kMaxRank];
+    for (int64_t axis = std::ssize(grid) - 1, rest = begin; axis >= 0; rest /= grid[axis--].extent) {
+      index[axis] = rest % grid[axis].extent;
+      move(grid[axis], index[axis]);
+    }
+    for (int64_t tile = begin;;) {
+      frame.run_body(extent_at(index[tiling_.grid_row_axis], index[grid.size() - 1]));
+      if (++tile == end) return;
+      size_t axis = grid.size() - 1;
+      for (; index[axis] + 1 == grid[axis].extent; --axis) {
+        if (index[axis] > 0) move(grid[axis], -std::exchange(index[axis], 0));
+      }
+      ++index[axis];
+      move(grid[axis], 1);
+    }
+  }
+
+  Extent extent_at(int64_t tile_row, int64_t tile_column) const {
+    const auto [rows, columns] = tiling_.tile;
+    return {std::min(rows, tiling_.rows.extent - tile_row * rows),
+            std::min(columns, tiling_.columns.extent - tile_column * columns)};
+  }
+
+  std::vector<Operand> operands_;
+  Tiling tiling_;
+  MapProgram program_;
+  int64_t tasks_;
+  int64_t tiles_per_task_;
+};
+
+class EmptyKernel final : public Kernel {
+  void run(Slots) const override {}
+};
+
+std::unique_ptr<Kernel> make_map(const KernelSpec& spec) {
+  require(spec.map && spec.reads.empty() && spec.writes.empty(), "expected a program and no other operands");
+  const CheckedMap map = check_map(*spec.map);
+  if (map.operands[0].elements() == 0) return std::make_unique<EmptyKernel>();
+  return std::make_unique<MapKernel>(map);
+}
+
+const KernelRegistration registration("map", make_map);
+
+// Turns the placeholder into a float32 operand, in a slot of its own, and a first step that rounds it.
+MapSpec reading_block(MapSpec spec) {
+  constexpr int kBlockSlot = kIndexSlot - 1;
+  require(!spec.inputs.empty() && spec.inputs[0].slot == kIndexSlot && spec.inputs[0].rank() >= 2,
+          "an epilogue's first input must be a placeholder of rank 2 or more");
+  Operand& block = spec.inputs[0];
+  require(block.dtype == DType::Float16 || block.dtype == DType::Float32,
+          "an epilogue's placeholder must be float16 or float32");
+  const int inputs = static_cast<int>(spec.inputs.size()), values = inputs + static_cast<int>(spec.steps.size());
+  const auto renumber = [&](int& value) {
+    value = value == 0 ? inputs : value + (value >= inputs && value <= values);
+  };
+  for (MapStep& step : spec.steps) std::ranges::for_each(step.args, renumber);
+  std::ranges::for_each(spec.results, renumber);
+  spec.steps.insert(spec.steps.begin(), {"cast", block.dtype, {0}});
+  block = {kBlockSlot, 0, DType::Float32, block.shape, Dims(block.rank(), 1)};
+  return spec;
+}
+
+}  // namespace
+
+BlockMap::BlockMap(const MapSpec& spec) {
+  const CheckedMap map = check_map(reading_block(spec));
+  operands_ = map.operands;
+  batch_axes_ = byte_axes(map);
+  columns_ = take_last_axis(batch_axes_, operands_.size());
+  rows_ = take_last_axis(batch_axes_, operands_.size());
+
+  std::vector<Access> access;
+  for (int i = 0; i < std::ssize(operands_); ++i) {
+    access.push_back(row_access(operands_[i], columns_.strides[i], i < map.inputs));
+    if (access[i] == Access::PerRow && rows_.strides[i] == 0) access[i] = Access::Uniform;
+  }
+  by_rows_ = compile_map(map, access, {kTileElements, 1});
+  while (packed_columns_ < 15 && should_pack(map, access, packed_columns_ + 1)) ++packed_columns_;
+  std::ranges::replace_if(
+      access, [](Access each) { return each != Access::Uniform; }, Access::Strided);
+  packed_ = compile_map(map, access, {kTileElements, 1});
+}
+
+void BlockMap::run(Slots slots, int64_t batch, int64_t row, int64_t rows, int64_t column, int64_t columns,
+                   const float* block, int64_t block_stride) const {
+  if (rows <= 0 || columns <= 0) return;
+  MapFrame frame(columns <= packed_columns_ ? packed_ : by_rows_);
+  Place* places = frame.operands();
+  const size_t count = operands_.size();
+  const auto move = [&](int64_t down, int64_t across) {
+    for (size_t i = 0; i < count; ++i) {
+      places[i].address += down * places[i].row_stride + across * places[i].column_stride;
+    }
+  };
+  places[0] = {reinterpret_cast<int64_t>(block), block_stride * int64_t{sizeof(float)}, sizeof(float)};
+  for (size_t i = 1; i < count; ++i) {
+    const int64_t offset = offset_at(batch_axes_, i, batch) + row * rows_.strides[i] + column * columns_.strides[i];
+    places[i] = {address_of(operands_[i], slots) + offset, rows_.strides[i], columns_.strides[i]};
+  }
+
+  const int64_t tile_columns = std::min(columns, kTileElements);
+  const int64_t tile_rows = std::min(rows, kTileElements / tile_columns);
+  frame.run_prologue({tile_rows, tile_columns});
+  for (int64_t top = 0; top < rows; top += tile_rows) {
+    for (int64_t left = 0;; left += tile_columns) {
+      frame.run_body({std::min(tile_rows, rows - top), std::min(tile_columns, columns - left)});
+      if (left + tile_columns >= columns) {
+        move(tile_rows, -left);
+        break;
+      }
+      move(0, tile_columns);
+    }
+  }
+}
+
+}  // namespace popxl

@@ -1,0 +1,30 @@
+// The map kernel as another kernel's epilogue.
+#pragma once
+
+#include "kernels/map_program.h"
+#include "kernels/strided.h"
+
+namespace popxl {
+
+// A map over operands of shape [..., M, N], applied a rectangle at a time. Input 0 is a placeholder in the
+// index slot, of float16 or float32.
+class BlockMap {
+ public:
+  explicit BlockMap(const MapSpec& spec);
+
+  // Runs on the calling thread. `batch` counts the leading axes in row-major order. Input 0 is `block`, which
+  // has `block_stride` floats between rows, rounded to the placeholder's dtype.
+  void run(Slots slots, int64_t batch, int64_t row, int64_t rows, int64_t column, int64_t columns,
+           const float* block, int64_t block_stride) const;
+
+ private:
+  std::vector<Operand> operands_;
+  Axes batch_axes_;
+  Axis rows_;
+  Axis columns_;
+  MapProgram by_rows_;
+  MapProgram packed_;
+  int64_t packed_columns_ = 0;  // `packed_` is for rectangles up to this wide
+};
+
+}  // namespace popxl

@@ -1,0 +1,31 @@
+// Checks a map, and restates it in steps that each have a loop.
+#pragma once
+
+#include <vector>
+
+#include "kernels/map_loop.h"
+#include "runtime/kernel.h"
+
+namespace popxl {
+
+struct CheckedStep {
+  MapOp op;
+  DType dtype;  // of the last argument
+  DType result;
+  std::vector<int> args;
+};
+
+// Values are numbered as in a MapSpec. Every step is needed by a result, and an index input is of a 32-bit
+// or 64-bit integer dtype.
+struct CheckedMap {
+  std::vector<Operand> operands;  // the inputs, then the outputs
+  int inputs = 0;
+  std::vector<CheckedStep> steps;
+  std::vector<int> results;
+
+  int values() const { return inputs + static_cast<int>(steps.size()); }
+};
+
+CheckedMap check_map(const MapSpec& spec);
+
+}  // namespace popxl

@@ -1,0 +1,42 @@
+// The loop around a function of single elements, for what has no vector loop.
+#pragma once
+
+#include <utility>
+
+#include "kernels/map_loop.h"
+
+namespace popxl {
+
+template <class T>
+T* row_of(const Place& place, int64_t row) {
+  return reinterpret_cast<T*>(place.address + row * place.row_stride);
+}
+
+// A bitcast moves nothing, so the loops on either side of it see one place as two types. They are separate
+// functions that are called through pointers, which keeps the compiler from reordering their accesses.
+template <class Function, class... Args>
+void scalar_loop(const Place* places, const Wiring& wiring, Extent extent) {
+  using Result = decltype(Function{}(Args{}...));
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    Result* target = row_of<Result>(places[wiring.target], row);
+    const auto run_row = [&](const Args*... args) {
+#pragma GCC ivdep
+      for (int64_t i = 0; i < extent.columns; ++i) target[i] = Function{}(args[i]...);
+    };
+    [&]<size_t... I>(std::index_sequence<I...>) {
+      run_row(row_of<const Args>(places[wiring.args[I]], row)...);
+    }(std::index_sequence_for<Args...>{});
+  }
+}
+
+template <class T, class Function>
+Loop unary_loop(Function) {
+  return scalar_loop<Function, T>;
+}
+
+template <class T, class Function>
+Loop binary_loop(Function) {
+  return scalar_loop<Function, T, T>;
+}
+
+}  // namespace popxl
