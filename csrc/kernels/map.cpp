@@ -24,10 +24,13 @@ bool writes_an_element_twice(const CheckedMap& map) {
 class MapKernel final : public Kernel {
  public:
   explicit MapKernel(const CheckedMap& map)
-      : operands_(map.operands), tiling_(tile_map(map)), program_(compile_map(map, tiling_.access, tiling_.tile)) {
+      : operands_(map.operands),
+        tiling_(tile_map(map)),
+        program_(compile_map(map, tiling_.access, tiling_.tile)) {
     const int64_t tile_work = tiling_.tile.rows * tiling_.tile.columns * std::ssize(program_.body);
     const int64_t share = ceil_div(tiling_.tiles, kTasksPerThread * thread_count());
-    const int64_t tiles = std::clamp(share, ceil_div(kLeastTaskWork, tile_work), ceil_div(kMostTaskWork, tile_work));
+    const int64_t tiles =
+        std::clamp(share, ceil_div(kLeastTaskWork, tile_work), ceil_div(kMostTaskWork, tile_work));
     tasks_ = writes_an_element_twice(map) ? 1 : std::max<int64_t>(tiling_.tiles / tiles, 1);
     tiles_per_task_ = ceil_div(tiling_.tiles, tasks_);
     tasks_ = ceil_div(tiling_.tiles, tiles_per_task_);
@@ -45,7 +48,8 @@ class MapKernel final : public Kernel {
   MapFrame start(Slots slots) const {
     MapFrame frame(program_);
     for (size_t i = 0; i < program_.operands; ++i) {
-      frame.operands()[i] = {address_of(operands_[i], slots), tiling_.rows.strides[i], tiling_.columns.strides[i]};
+      frame.operands()[i] = {address_of(operands_[i], slots), tiling_.rows.strides[i],
+                             tiling_.columns.strides[i]};
     }
     frame.run_prologue(tiling_.tile);
     return frame;
@@ -54,7 +58,8 @@ class MapKernel final : public Kernel {
   void run_tiles(Slots slots, int64_t begin, int64_t end) const {
     MapFrame frame = start(slots);
     const Axes& grid = tiling_.grid;
-    const auto move = [places = frame.operands(), count = program_.operands](const Axis& axis, int64_t steps) {
+    const auto move = [places = frame.operands(), count = program_.operands](const Axis& axis,
+                                                                             int64_t steps) {
       for (size_t i = 0; i < count; ++i) places[i].address += steps * axis.strides[i];
     };
     int64_t index[kMaxRank];
@@ -108,7 +113,8 @@ MapSpec reading_block(MapSpec spec) {
   Operand& block = spec.inputs[0];
   require(block.dtype == DType::Float16 || block.dtype == DType::Float32,
           "an epilogue's placeholder must be float16 or float32");
-  const int inputs = static_cast<int>(spec.inputs.size()), values = inputs + static_cast<int>(spec.steps.size());
+  const int inputs = static_cast<int>(spec.inputs.size()),
+            values = inputs + static_cast<int>(spec.steps.size());
   const auto renumber = [&](int& value) {
     value = value == 0 ? inputs : value + (value >= inputs && value <= values);
   };
@@ -135,8 +141,7 @@ BlockMap::BlockMap(const MapSpec& spec) {
   }
   by_rows_ = compile_map(map, access, {kTileElements, 1});
   while (packed_columns_ < 15 && should_pack(map, access, packed_columns_ + 1)) ++packed_columns_;
-  std::ranges::replace_if(
-      access, [](Access each) { return each != Access::Uniform; }, Access::Strided);
+  std::ranges::replace_if(access, [](Access each) { return each != Access::Uniform; }, Access::Strided);
   packed_ = compile_map(map, access, {kTileElements, 1});
 }
 
@@ -153,7 +158,8 @@ void BlockMap::run(Slots slots, int64_t batch, int64_t row, int64_t rows, int64_
   };
   places[0] = {reinterpret_cast<int64_t>(block), block_stride * int64_t{sizeof(float)}, sizeof(float)};
   for (size_t i = 1; i < count; ++i) {
-    const int64_t offset = offset_at(batch_axes_, i, batch) + row * rows_.strides[i] + column * columns_.strides[i];
+    const int64_t offset =
+        offset_at(batch_axes_, i, batch) + row * rows_.strides[i] + column * columns_.strides[i];
     places[i] = {address_of(operands_[i], slots) + offset, rows_.strides[i], columns_.strides[i]};
   }
 

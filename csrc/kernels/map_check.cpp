@@ -24,7 +24,11 @@ enum Kinds : unsigned {
 
 Kinds kind_of(DType dtype) {
   return visit_dtype(dtype, []<class T>(T) {
-    return IsBool<T> ? kBool : IsInteger<T> ? kInteger : IsFloat8<T> ? kFloat8 : IsFloat<T> ? kFloat : kComplex;
+    return IsBool<T>      ? kBool
+           : IsInteger<T> ? kInteger
+           : IsFloat8<T>  ? kFloat8
+           : IsFloat<T>   ? kFloat
+                          : kComplex;
   });
 }
 

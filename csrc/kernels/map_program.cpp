@@ -148,13 +148,15 @@ class Compiler {
     const int place = map_.inputs + output;
     const Home source = values_[map_.results[output]].home;
     const DType dtype = map_.operands[place].dtype;
-    const bool flat = access_[place] == Access::Dense && (source.span == Span::Flat || source.span == Span::One);
+    const bool flat =
+        access_[place] == Access::Dense && (source.span == Span::Flat || source.span == Span::One);
     program_.body.push_back(
         {find_loop({MapOp::Copy, dtype, dtype}), {place, {source.place}}, flat ? Span::Flat : Span::Rows});
   }
 
   bool share_memory(int a, int b) const {
-    return map_.operands[a].slot == map_.operands[b].slot && map_.operands[a].offset == map_.operands[b].offset;
+    return map_.operands[a].slot == map_.operands[b].slot &&
+           map_.operands[a].offset == map_.operands[b].offset;
   }
 
   bool is_overwritten(int input) const {
@@ -223,7 +225,8 @@ void MapFrame::lay_out_registers(int64_t columns) {
   Place* place = places_ + program_.operands;
   for (const auto& [offset, size, span] : program_.registers) {
     const int64_t row_length = span == Span::Flat ? columns : span == Span::PerRow;
-    *place++ = {reinterpret_cast<int64_t>(registers_ + offset), row_length * size, span == Span::Flat ? size : 0};
+    *place++ = {reinterpret_cast<int64_t>(registers_ + offset), row_length * size,
+                span == Span::Flat ? size : 0};
   }
 }
 

@@ -193,7 +193,8 @@ Loop where_loop() {
 }  // namespace
 
 Loop find_scalar_loop(const LoopKey& key) {
-  if (key.op == Where) return size_of(key.dtype) == 8 ? where_loop<uint64_t>() : where_loop<std::complex<double>>();
+  if (key.op == Where)
+    return size_of(key.dtype) == 8 ? where_loop<uint64_t>() : where_loop<std::complex<double>>();
   return visit_dtype(key.dtype, [&]<class T>(T) -> Loop {
     if constexpr (requires { loop_for<T>(key.op); }) return loop_for<T>(key.op);
     return nullptr;

@@ -6,7 +6,9 @@ namespace {
 // A transposed operand is read this many rows at a time, which uses whole cache lines of float32.
 constexpr int64_t kTransposedRows = 16;
 
-int64_t unit_stride(const Operand& operand) { return operand.slot == kIndexSlot ? 1 : size_of(operand.dtype); }
+int64_t unit_stride(const Operand& operand) {
+  return operand.slot == kIndexSlot ? 1 : size_of(operand.dtype);
+}
 
 // The axis along which an operand is adjacent although it is not along the columns, if there is one.
 std::optional<size_t> transposed_axis(const CheckedMap& map, const Axes& outer, const Axis& columns) {
@@ -90,7 +92,8 @@ Access row_access(const Operand& operand, int64_t column_stride, bool is_input) 
 bool should_pack(const CheckedMap& map, const std::vector<Access>& access, int64_t columns) {
   // Costs are in elements: a loop over one row rounds it up to whole vectors, and spends one more to start.
   const int64_t row_cost = (ceil_div(columns, 16) + 1) * 16;
-  const int64_t copies = std::ranges::count(access, Access::Rows) + std::ranges::count(access, Access::PerRow);
+  const int64_t copies =
+      std::ranges::count(access, Access::Rows) + std::ranges::count(access, Access::PerRow);
   const auto steps = static_cast<int64_t>(map.steps.size());
   return steps * columns + copies * row_cost < steps * row_cost;
 }

@@ -2,7 +2,8 @@
 
 import ml_dtypes
 import numpy as np
-from harness import dtype_name, run_kernel
+
+from tests.engine.harness import dtype_name, run_kernel
 
 INTEGERS = [np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64]
 FLOAT8S = [ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2fnuz]

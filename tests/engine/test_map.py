@@ -2,13 +2,25 @@
 
 import numpy as np
 import pytest
-from harness import dtype_name
-from map_harness import DTYPES, assert_same, run_map
 
 from popxl import _engine
+from tests.engine.harness import dtype_name
+from tests.engine.map_harness import DTYPES, assert_same, run_map
 
 BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "maximum": np.maximum, "fmod": np.fmod}
-SHAPES = [(), (1,), (15,), (2000,), (32, 10), (70, 3), (9, 64), (3, 1100), (40, 45), (200, 3, 2), (2, 3, 5, 33)]
+SHAPES = [
+    (),
+    (1,),
+    (15,),
+    (2000,),
+    (32, 10),
+    (70, 3),
+    (9, 64),
+    (3, 1100),
+    (40, 45),
+    (200, 3, 2),
+    (2, 3, 5, 33),
+]
 
 
 def random_view(rng, shape, dtype, broadcast):

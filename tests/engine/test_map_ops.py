@@ -6,8 +6,9 @@ import operator
 import numpy as np
 import pytest
 import torch
-from map_harness import COMPLEXES, DTYPES, FLOAT8S, FLOATS, INTEGERS, apply, assert_same, samples
 from torch.nn import functional
+
+from tests.engine.map_harness import COMPLEXES, DTYPES, FLOAT8S, FLOATS, INTEGERS, apply, assert_same, samples
 
 pytestmark = [pytest.mark.usefixtures("isa"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -170,7 +171,9 @@ ACTIVATIONS = {
 
 
 @pytest.mark.parametrize("op", ACTIVATIONS)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float16, 5e-4), (np.float32, 5e-7), (np.float64, 1e-13)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(np.float16, 5e-4), (np.float32, 5e-7), (np.float64, 1e-13)]
+)
 def test_activations_and_gradients(op, dtype, tolerance):
     x = sweep(dtype)
     assert np.isfinite(apply(op, x[np.isfinite(x)])).all()
@@ -235,8 +238,14 @@ def test_narrowing_rounds_once(source, target):
     grid = np.r_[grid, 2 * grid[-1] - grid[-2]]  # the last overflows
     ties = ((grid[:-1] + grid[1:]) / 2).astype(source).real
     for sign in (1, -1):
-        for x, expected in [(np.nextafter(ties, 0), grid[:-1]), (ties, ties), (np.nextafter(ties, 1e9), grid[1:])]:
-            assert_same(apply("cast", (sign * x).astype(source), dtype=target), (sign * expected).astype(target))
+        for x, expected in [
+            (np.nextafter(ties, 0), grid[:-1]),
+            (ties, ties),
+            (np.nextafter(ties, 1e9), grid[1:]),
+        ]:
+            assert_same(
+                apply("cast", (sign * x).astype(source), dtype=target), (sign * expected).astype(target)
+            )
 
 
 @pytest.mark.parametrize("source", DTYPES)

@@ -1,4 +1,5 @@
-// How each dtype of up to four bytes fills a vector's 32-bit lanes, and the loop around a function of vectors.
+// How each dtype of up to four bytes fills a vector's 32-bit lanes, and the loop around a function of
+// vectors.
 #pragma once
 
 #include "kernels/map_loop.h"
@@ -35,7 +36,7 @@ template <class Stored>
 POPXL_INLINE Stored truncate(Words words) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   if constexpr (sizeof(Stored) == kLanes) {
-    const __m128i halves = (__m128i)__builtin_convertvector(words & 0xff, Halves);
+    const __m128i halves = (__m128i) __builtin_convertvector(words & 0xff, Halves);
     return (Stored)_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves));
   }
 #endif

@@ -54,7 +54,8 @@ void count_in_32_bits(const Place* places, const Wiring& wiring, Extent extent) 
   const Place target = places[wiring.target], index = places[wiring.args[0]];
   const auto step = static_cast<uint32_t>(index.column_stride);
   for (int64_t row = 0; row < extent.rows; ++row) {
-    Words values = (Words)lane_numbers() * step + static_cast<uint32_t>(index.address + row * index.row_stride);
+    Words values =
+        (Words)lane_numbers() * step + static_cast<uint32_t>(index.address + row * index.row_stride);
     int64_t to = target.address + row * target.row_stride, left = extent.columns;
     for (; left >= kLanes; left -= kLanes, to += sizeof values, values += step * kLanes) write(to, values);
     if (left > 0) write_first(to, values, static_cast<int>(left));

@@ -49,7 +49,9 @@ POPXL_INLINE Floats sqrt(Floats x) {
 }
 
 // Ties to even.
-POPXL_INLINE Floats round(Floats x) { return abs(x) < 0x1p23f ? with_sign(abs(x) + 0x1p23f - 0x1p23f, x) : x; }
+POPXL_INLINE Floats round(Floats x) {
+  return abs(x) < 0x1p23f ? with_sign(abs(x) + 0x1p23f - 0x1p23f, x) : x;
+}
 
 POPXL_INLINE Floats floor(Floats x) {
   const Floats nearest = round(x);
@@ -174,7 +176,8 @@ POPXL_INLINE Floats log2(Floats x) {
 POPXL_INLINE Floats tanh(Floats x) {
   const Floats t = abs(x), square = x * x;
   // Up to 0.7, for relative error.
-  const Floats higher = polynomial(square, -0.33333197f, 0.13329253f, -0.053567484f, 0.020112729f, -0.005155936f);
+  const Floats higher =
+      polynomial(square, -0.33333197f, 0.13329253f, -0.053567484f, 0.020112729f, -0.005155936f);
   const Floats far = 1.0f - 2.0f / (quick_exp2(t * (2 * kLog2E)) + 1.0f);
   return with_sign(t < 0.7f ? multiply_add(t * square, higher, t) : far, x);
 }
@@ -236,8 +239,8 @@ POPXL_INLINE Floats geluerf_slope(Floats x) {
 }
 
 // Replaces the chosen lanes of `results` with function(a, b), a lane at a time.
-[[gnu::noinline]] inline Floats by_lane(Ints chosen, Floats results, float (*function)(float, float), Floats a,
-                                        Floats b) {
+[[gnu::noinline]] inline Floats by_lane(Ints chosen, Floats results, float (*function)(float, float),
+                                        Floats a, Floats b) {
   for (int lane = 0; lane < kLanes; ++lane) {
     if (chosen[lane]) results[lane] = function(a[lane], b[lane]);
   }
@@ -268,8 +271,7 @@ POPXL_INLINE Floats sin(Floats x) { return sinusoid<false>(x); }
 POPXL_INLINE Floats cos(Floats x) { return sinusoid<true>(x); }
 
 POPXL_INLINE Floats fmod(Floats a, Floats b) {
-  return by_lane(
-      ~Ints{}, a, [](float x, float y) { return __builtin_fmodf(x, y); }, a, b);
+  return by_lane(~Ints{}, a, [](float x, float y) { return __builtin_fmodf(x, y); }, a, b);
 }
 
 // Common exponents take a short cut, and the rest go to the C library.
@@ -281,8 +283,7 @@ POPXL_INLINE Floats pow(Floats x, Floats exponent) {
   const Floats quick = exponent < 0.0f ? 1.0f / positive : positive;
   const Ints other = (size != 0.5f) & (size != 1.0f) & (exponent != 2.0f) & (exponent != 3.0f);
   if (!any(other)) return quick;
-  return by_lane(
-      other, quick, [](float a, float b) { return __builtin_powf(a, b); }, x, exponent);
+  return by_lane(other, quick, [](float a, float b) { return __builtin_powf(a, b); }, x, exponent);
 }
 
 }  // namespace popxl::POPXL_ISA

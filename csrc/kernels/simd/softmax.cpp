@@ -1,0 +1,123 @@
+#include "kernels/softmax.h"
+
+#include "kernels/simd/math.h"
+
+namespace popxl::POPXL_ISA {
+namespace {
+
+// The part of a row that fills a vector, and the part at its end that does not.
+struct Whole {
+  int64_t column;
+
+  template <class T>
+  POPXL_INLINE Floats read(const T* row, float) const {
+    return load(row + column);
+  }
+  template <class T>
+  POPXL_INLINE void write(T* row, Floats values) const {
+    store(row + column, values);
+  }
+};
+
+struct Tail {
+  int64_t column;
+  int count;
+
+  template <class T>
+  POPXL_INLINE Floats read(const T* row, float padding) const {
+    return lane_numbers() < count ? load_first(row + column, count) : splat(padding);
+  }
+  template <class T>
+  POPXL_INLINE void write(T* row, Floats values) const {
+    store_first(row + column, values, count);
+  }
+};
+
+template <class Visit>
+POPXL_INLINE void for_each_part(int64_t begin, int64_t end, Visit visit) {
+  for (; begin + kLanes <= end; begin += kLanes) visit(Whole{begin});
+  if (begin < end) visit(Tail{begin, static_cast<int>(end - begin)});
+}
+
+// Adds term(part) over a row. A long row is added in blocks, which keeps the rounding error small.
+template <class Term>
+POPXL_INLINE float sum_row(int64_t columns, Term term) {
+  constexpr int64_t kBlock = 64 * kLanes;
+  const auto sum_block = [&](int64_t begin, int64_t end) {
+    Floats sums{};
+    for_each_part(begin, end, [&](auto part) { sums += term(part); });
+    return sum_lanes(sums);
+  };
+  if (columns <= kBlock) return sum_block(0, columns);
+  double total = 0;
+  for (int64_t begin = 0; begin < columns; begin += kBlock) {
+    total += sum_block(begin, begin + kBlock < columns ? begin + kBlock : columns);
+  }
+  return static_cast<float>(total);
+}
+
+// It may skip a NaN, which reaches every result through the sum.
+template <class T>
+POPXL_INLINE float row_maximum(const T* row, int64_t columns) {
+  Floats greatest = splat(-kInfinity);
+  for_each_part(0, columns, [&](auto part) { greatest = at_least(greatest, part.read(row, -kInfinity)); });
+  return fold_lanes(greatest, [](Floats a, Floats b) { return at_least(a, b); });
+}
+
+template <class T>
+POPXL_INLINE T* row_at(RowsOf rows, int64_t row) {
+  return reinterpret_cast<T*>(rows.data) + row * rows.stride;
+}
+
+template <class T>
+[[gnu::flatten]] void forward(const RowsOf* operands, int64_t rows, int64_t columns, float* scratch) {
+  const RowsOf x = operands[0], y = operands[1];
+  const int64_t pitch = (columns + kLanes - 1) & -kLanes;
+  const bool keeps = rows * pitch <= kSoftmaxScratch;
+  float maxima[kMostGroupRows], scales[kMostGroupRows];
+  const auto exponential = [&](int64_t row, auto part) {
+    return exp(part.read(row_at<T>(x, row), -kInfinity) - maxima[row]);
+  };
+
+  for (int64_t row = 0; row < rows; ++row) maxima[row] = row_maximum(row_at<T>(x, row), columns);
+  for (int64_t row = 0; row < rows; ++row) {
+    scales[row] = 1.0f / sum_row(columns, [&](auto part) {
+                    const Floats term = exponential(row, part);
+                    if (keeps) store(scratch + row * pitch + part.column, term);
+                    return term;
+                  });
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    const Floats factor = splat(scales[row]);
+    for_each_part(0, columns, [&](auto part) {
+      const Floats term = keeps ? load(scratch + row * pitch + part.column) : exponential(row, part);
+      part.write(row_at<T>(y, row), term * factor);
+    });
+  }
+}
+
+template <class T>
+[[gnu::flatten]] void backward(const RowsOf* operands, int64_t rows, int64_t columns, float*) {
+  const RowsOf ys = operands[0], gs = operands[1], dxs = operands[2];
+  float sums[kMostGroupRows];
+  for (int64_t row = 0; row < rows; ++row) {
+    const T *y = row_at<T>(ys, row), *g = row_at<T>(gs, row);
+    sums[row] = sum_row(columns, [&](auto part) { return part.read(y, 0) * part.read(g, 0); });
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    const T *y = row_at<T>(ys, row), *g = row_at<T>(gs, row);
+    const Floats sum = splat(sums[row]);
+    for_each_part(0, columns, [&](auto part) {
+      part.write(row_at<T>(dxs, row), part.read(y, 0) * (part.read(g, 0) - sum));
+    });
+  }
+}
+
+}  // namespace
+
+const SoftmaxLoops& softmax_loops() {
+  static constexpr SoftmaxLoops loops{forward<float>, forward<uint16_t>, backward<float>, backward<uint16_t>};
+  return loops;
+}
+
+}  // namespace popxl::POPXL_ISA
