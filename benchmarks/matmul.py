@@ -1,0 +1,105 @@
+"""Prints the matmul kernel's GFLOP/s beside PyTorch's. From the repository: python -m benchmarks.matmul"""
+
+import argparse
+import time
+
+import numpy as np
+import torch
+
+from popxl import _engine
+
+# (batches, M, K, N, layouts of a and b: N for row-major, T for transposed)
+CASES = [
+    (1, 1024, 1024, 1024, "NN"),
+    (1, 256, 1024, 1024, "NN"),
+    (1, 256, 1024, 1024, "NT"),
+    (1, 784, 256, 1024, "TN"),
+    (1, 1024, 256, 1024, "NN"),
+    (1, 256, 1024, 256, "TN"),
+    (1, 333, 517, 771, "NN"),
+    (32, 128, 64, 128, "NT"),
+    (1, 27, 65536, 32, "TN"),
+    (1, 256, 1024, 10, "NN"),
+    (1, 32, 64, 128, "NN"),
+    (1, 32, 128, 10, "NN"),
+    (1, 32, 10, 128, "NT"),
+    (1, 128, 32, 10, "TN"),
+    (1, 16, 3072, 768, "NN"),
+    (1, 1, 3072, 768, "NN"),
+    (1, 1, 768, 50257, "NN"),
+    (1, 1, 768, 50257, "NT"),
+    (12, 1, 64, 128, "NT"),
+]
+ROUNDS = 3
+ROUND_SECONDS = 0.02
+
+
+def matrices(batches, rows, columns, layout, dtype):
+    if layout == "T":
+        return matrices(batches, columns, rows, "N", dtype).mT
+    return torch.rand(batches, rows, columns).to(dtype)
+
+
+def engine_runner(a, b, c, repeats):
+    """Return a function that multiplies `repeats` times without coming back to Python."""
+    plan = _engine.Plan(1)
+    arrays = [tensor.numpy() for tensor in (a, b, c)]
+    slots = [plan.add_slot(x.nbytes, x.itemsize, writable=True, external=True) for x in arrays]
+    operands = [
+        (slot, 0, x.dtype.name, x.shape, [stride // x.itemsize for stride in x.strides])
+        for slot, x in zip(slots, arrays, strict=True)
+    ]
+    body = plan.begin_function([])
+    plan.kernel("matmul", operands[:2], operands[2:], {}, None)
+    plan.begin_function([])
+    plan.call((body, [], repeats))
+    executor = _engine.Executor(plan)
+    for slot, x in zip(slots, arrays, strict=True):
+        executor.bind(slot, 0, x.ravel(order="K"))
+    return lambda: executor.run([], [], 1)
+
+
+def torch_runner(a, b, c, repeats):
+    a, b, c = a.squeeze(0), b.squeeze(0), c.squeeze(0)
+
+    def run():
+        for _ in range(repeats):
+            torch.matmul(a, b, out=c)
+
+    return run
+
+
+def best_seconds(run):
+    time.sleep(0.02)  # lets the other library's threads stop spinning
+    times = []
+    for _ in range(ROUNDS + 1):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times[1:])
+
+
+def gflops(runner, case, dtype):
+    batches, m, k, n, layouts = case
+    a, b = matrices(batches, m, k, layouts[0], dtype), matrices(batches, k, n, layouts[1], dtype)
+    flops = 2 * batches * m * k * n
+    repeats = int(np.clip(ROUND_SECONDS * 1e11 / (flops + 20 * b.numel()), 1, 2000))
+    run = runner(a, b, torch.empty(batches, m, n, dtype=dtype), repeats)
+    return flops * repeats / best_seconds(run) / 1e9
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--isa", choices=_engine.supported_isas(), default=_engine.active_isa())
+    _engine.set_active_isa(parser.parse_args().isa)
+    torch.set_num_threads(_engine.thread_count())
+    print(f"{_engine.active_isa()}, {_engine.thread_count()} threads, GFLOP/s")
+    print(f"{'batches x M x K x N':24}{'float32':>9}{'float16':>9}{'torch float32':>15}")
+    for case in CASES:
+        name = f"{'x'.join(map(str, case[:4]))} {case[4]}"
+        single, half = (gflops(engine_runner, case, dtype) for dtype in (torch.float32, torch.float16))
+        print(f"{name:24}{single:9.1f}{half:9.1f}{gflops(torch_runner, case, torch.float32):15.1f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+// Computes one block of a float32 matrix product on the calling thread.
+#pragma once
+
+#include "kernels/gemm_leaves.h"
+#include "kernels/strided.h"
+
+namespace popxl {
+
+inline int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
+
+// The part of a matrix that starts at an element.
+inline Matrix from(Matrix matrix, int64_t row, int64_t column) {
+  matrix.data += (row * matrix.row_stride + column * matrix.column_stride) * (matrix.half ? 2 : 4);
+  return matrix;
+}
+
+inline Matrix transposed(const Matrix& matrix) {
+  return {matrix.data, matrix.column_stride, matrix.row_stride, matrix.half};
+}
+
+inline Matrix as_matrix(FloatRows rows) {
+  return {reinterpret_cast<char*>(rows.data), rows.stride, 1, false};
+}
+
+// A row stride for scratch: whole cache lines, and an odd number so that rows fall into different cache sets.
+inline int64_t scratch_stride(int64_t columns) { return (ceil_div(columns, 16) | 1) * 16; }
+
+enum class GemmMethod { Tiles, CombineRows, DotColumns };
+
+// How a block is computed. Only `method` and `depth_step` affect the order of additions.
+struct BlockRecipe {
+  GemmMethod method;
+  bool pack_a;
+  bool pack_b;
+  int64_t depth_step;
+  int64_t strip_rows;
+};
+
+// Receives finished rows, numbered within the block, while they are in cache.
+class StripSink {
+ public:
+  virtual void take(int64_t row, int64_t rows, FloatRows values) const = 0;
+
+ protected:
+  ~StripSink() = default;
+};
+
+// For each step of the depth it packs b, which then stays in L2, and passes a over it in strips of rows.
+class BlockMultiplier {
+ public:
+  explicit BlockMultiplier(const BlockRecipe& recipe) : recipe_(recipe) {}
+
+  // Both need extents of at least 1.
+  void multiply(const Extents& size, const Matrix& a, const Matrix& b, FloatRows c) const;
+  void multiply(const Extents& size, const Matrix& a, const Matrix& b, const StripSink& sink) const;
+
+ private:
+  // One step of b. The first `direct_columns` are read where they lie, and the rest from `packed`.
+  struct Slab {
+    Matrix source;
+    int64_t direct_columns;
+    Panels packed;
+  };
+
+  void sweep(const Extents& size, const Matrix& a, const Matrix& b, FloatRows c, const StripSink* sink) const;
+  Slab prepare_b(const Matrix& b, int64_t depth, int64_t columns) const;
+  Matrix prepare_a(const Matrix& a, int64_t rows, int64_t depth) const;
+  void multiply_strip(const Extents& size, const Matrix& a, const Slab& b, FloatRows c, bool add) const;
+
+  BlockRecipe recipe_;
+  const TileLeaves& tiles_ = tile_leaves();
+  const ThinLeaves& thin_ = thin_leaves();
+  const PackLeaves& packs_ = pack_leaves();
+};
+
+}  // namespace popxl

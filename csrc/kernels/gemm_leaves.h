@@ -1,0 +1,69 @@
+// The float32 matrix product's leaf loops, of which there is a copy for each instruction set.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/isa.h"
+
+namespace popxl {
+
+// A strided view of float16 or float32 elements.
+struct Matrix {
+  char* data;
+  int64_t row_stride;
+  int64_t column_stride;
+  bool half;
+};
+
+// Row-major float32 values.
+struct FloatRows {
+  float* data;
+  int64_t stride;
+};
+
+// The right operand of the micro-kernel: groups of `panel_width` columns, each row-major. Rows are readable
+// up to a whole number of vectors.
+struct Panels {
+  const float* data;
+  int64_t row_stride;
+  int64_t panel_stride;
+};
+
+// The product of a rows x depth and a depth x columns matrix.
+struct Extents {
+  int64_t rows;
+  int64_t depth;
+  int64_t columns;
+};
+
+// Each sets c to a b, or with `add` adds that to it. In all of them `a` is float32.
+struct TileLeaves {
+  int lanes;
+  int tile_rows;
+  int panel_width;
+  void (*multiply)(const Extents& size, const Matrix& a, const Panels& b, FloatRows c, bool add);
+};
+
+// For products with so few rows that they read each element of `b` once, where it lies.
+struct ThinLeaves {
+  using Multiply = void (*)(const Extents& size, FloatRows a, const Matrix& b, FloatRows c, bool add);
+  Multiply combine_rows;  // b's column stride is 1
+  Multiply dot_columns;   // b's row stride is 1
+};
+
+struct PackLeaves {
+  // Pads each row of the target with zeros to a whole number of vectors.
+  void (*read)(const Matrix& source, int64_t rows, int64_t columns, FloatRows target);
+  // Likewise, into panels whose row stride is `width`.
+  void (*read_panels)(const Matrix& source, int64_t rows, int64_t columns, float* target, int64_t width,
+                      int64_t panel_stride);
+  void (*write)(FloatRows source, int64_t rows, int64_t columns, const Matrix& target);
+  // Adds the `count - 1` arrays that follow `values`, in order, to it.
+  void (*add_up)(float* values, int64_t length, int64_t count, int64_t stride);
+};
+
+POPXL_DISPATCH(TileLeaves, tile_leaves)
+POPXL_DISPATCH(ThinLeaves, thin_leaves)
+POPXL_DISPATCH(PackLeaves, pack_leaves)
+
+}  // namespace popxl

@@ -1,0 +1,176 @@
+#include "kernels/gemm_plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <limits>
+
+namespace popxl {
+namespace {
+
+// Costs are in units of the time that the micro-kernel takes for one scalar multiply-add.
+constexpr double kCopyCost = 2, kTransposeCost = 5, kGatherCost = 30, kFetchCost = 8;  // per element
+constexpr double kBlockCost = 2000;
+constexpr double kSerialCost = 600e3;  // a product that costs less gains nothing from a second thread
+constexpr double kTaskCost = 4e6;      // smaller blocks are grouped up to this
+
+constexpr int64_t kL1Floats = 8 * 1024;
+constexpr int64_t kSlabFloats = 64 * 1024;
+constexpr int64_t kTileDepth = 256;
+constexpr int64_t kBlockRows = 1024;
+constexpr int64_t kStripRows = 48;
+constexpr int64_t kThinDepth = 4096, kThinColumns = 4096, kThinFloats = 1 << 20;
+constexpr int64_t kMaxCombinedRows = 4, kMaxDottedRows = 16;
+constexpr int64_t kMaxPartialFloats = 32 * 1024, kMaxParts = 8;
+
+// The size of the fewest equal pieces, each a multiple of `unit`, that are about `limit` at most.
+int64_t even_piece(int64_t total, int64_t limit, int64_t unit) {
+  return std::min(total, round_up(ceil_div(total, ceil_div(total, limit)), unit));
+}
+
+double padded(int64_t extent) { return round_up(extent, tile_leaves().lanes); }
+
+double move_cost(const Matrix& matrix, int64_t rows, int64_t columns) {
+  if (matrix.column_stride == 1) return kCopyCost * rows * padded(columns);
+  if (matrix.row_stride == 1 && rows > 1) return kTransposeCost * padded(rows) * padded(columns);
+  return kGatherCost * rows * columns;
+}
+
+// Whether `count` pieces, `stride` floats apart, stay in cache while they are read again and again.
+bool compact(int64_t count, int64_t stride) { return std::abs(stride) <= 2 * kL1Floats / count; }
+
+bool must_pack_a(const GemmProblem& problem, GemmMethod method) {
+  const Matrix& a = problem.a;
+  if (a.half || a.column_stride == 1) return a.half;
+  return method != GemmMethod::Tiles || !compact(std::min(problem.size.depth, kTileDepth), a.column_stride);
+}
+
+bool must_pack_b(const GemmProblem& problem, GemmMethod method) {
+  const Matrix& b = problem.b;
+  if (method != GemmMethod::Tiles) return false;
+  return b.half || b.column_stride != 1 || !compact(std::min(problem.size.depth, kTileDepth), b.row_stride);
+}
+
+bool applies(const GemmProblem& problem, GemmMethod method) {
+  if (method == GemmMethod::Tiles) return true;
+  if (method == GemmMethod::DotColumns)
+    return problem.b.row_stride == 1 && problem.size.rows <= kMaxDottedRows;
+  return problem.b.column_stride == 1 && problem.size.rows <= kMaxCombinedRows;
+}
+
+double arithmetic_cost(const Extents& size, GemmMethod method) {
+  const double rows = size.rows, lanes = tile_leaves().lanes;
+  if (method == GemmMethod::DotColumns) return rows * size.columns * (1.1 * padded(size.depth) + 5 * lanes);
+  if (method == GemmMethod::CombineRows) return 1.3 * rows * size.depth * padded(size.columns);
+  // A tile with few sums waits for the adder, and one that is a single vector wide waits for loads.
+  const double width = size.columns <= lanes ? 1.3 * lanes : padded(size.columns);
+  return std::max(rows, 3.0) * size.depth * width;
+}
+
+// Of one batch, with its operands in cache.
+double cost(const GemmProblem& problem, GemmMethod method) {
+  if (!applies(problem, method)) return std::numeric_limits<double>::infinity();
+  const auto [rows, depth, columns] = problem.size;
+  double total = kBlockCost + arithmetic_cost(problem.size, method) + move_cost(problem.c, rows, columns);
+  if (must_pack_a(problem, method)) total += move_cost(problem.a, rows, depth) * ceil_div(columns, 256);
+  if (must_pack_b(problem, method)) total += move_cost(problem.b, depth, columns);
+  return total;
+}
+
+// A small result of a long sum is shared out by depth, so that no two threads read the same operands.
+int64_t part_depth(const GemmProblem& problem, GemmMethod method, double total_cost) {
+  const auto [rows, depth, columns] = problem.size;
+  const bool combines = method == GemmMethod::CombineRows;
+  if (total_cost < kSerialCost || problem.batches >= kMaxParts) return depth;
+  if (problem.batches * rows * columns > (combines ? rows * kThinColumns : kMaxPartialFloats)) return depth;
+  const int64_t shortest = combines ? 128 : method == GemmMethod::Tiles ? 512 : kThinDepth;
+  const uint64_t parts = std::clamp<int64_t>(depth / shortest, 1, kMaxParts);
+  return even_piece(depth, ceil_div(depth, std::bit_floor(parts)), 16);
+}
+
+// The largest block that suits the caches.
+Extents largest_block(const Extents& size, const BlockRecipe& recipe, int64_t depth) {
+  const TileLeaves& tiles = tile_leaves();
+  int64_t columns = kThinColumns;
+  if (recipe.method == GemmMethod::DotColumns)
+    columns = std::clamp<int64_t>(kThinFloats / depth, 64, columns);
+  if (recipe.method == GemmMethod::Tiles) columns = std::min<int64_t>(kSlabFloats / recipe.depth_step, 1024);
+  return {even_piece(size.rows, kBlockRows, tiles.tile_rows), depth,
+          even_piece(size.columns, columns, tiles.panel_width)};
+}
+
+int64_t count_blocks(const GemmProblem& problem, const Extents& block) {
+  const Extents& size = problem.size;
+  return problem.batches * ceil_div(size.rows, block.rows) * ceil_div(size.depth, block.depth) *
+         ceil_div(size.columns, block.columns);
+}
+
+// Shrinks the block until the threads get even shares.
+Extents share_out(const GemmProblem& problem, GemmMethod method, Extents block, int64_t threads) {
+  const TileLeaves& tiles = tile_leaves();
+  const Extents& size = problem.size;
+  const auto shrunk = [](int64_t total, int64_t piece, int64_t unit) {
+    return std::min(round_up(ceil_div(total, ceil_div(total, piece) + 1), unit),
+                    round_up(piece, unit) - unit);
+  };
+  for (;;) {
+    const int64_t blocks = count_blocks(problem, block);
+    if (blocks >= threads * 1 && (blocks % threads == 0 || blocks >= 8 * threads)) return block;
+    const bool rows_divide = method == GemmMethod::Tiles && block.rows > 2 * tiles.tile_rows;
+    const bool columns_divide = block.columns > tiles.panel_width;
+    if (rows_divide && (block.rows >= block.columns || !columns_divide)) {
+      block.rows = shrunk(size.rows, block.rows, tiles.tile_rows);
+    } else if (columns_divide) {
+      block.columns = shrunk(size.columns, block.columns, tiles.panel_width);
+    } else {
+      return block;
+    }
+  }
+}
+
+GemmPlan plan_with(const GemmProblem& problem, bool transpose, GemmMethod method, int threads) {
+  const Extents& size = problem.size;
+  const double fetched = static_cast<double>(size.depth) * (size.rows + size.columns);
+  const double total_cost = problem.batches * (cost(problem, method) + kFetchCost * fetched);
+  const int64_t depth = part_depth(problem, method, total_cost);
+  const int64_t depth_step = even_piece(depth, method == GemmMethod::Tiles ? kTileDepth : kThinDepth, 16);
+  const BlockRecipe recipe{method, must_pack_a(problem, method), must_pack_b(problem, method), depth_step,
+                           kStripRows};
+
+  const int64_t useful_threads = std::clamp<double>(2 * total_cost / kSerialCost, 1, threads);
+  const Extents block = share_out(problem, method, largest_block(size, recipe, depth), useful_threads);
+  const int64_t blocks = count_blocks(problem, block);
+  const int64_t tasks = std::clamp<double>(total_cost / kTaskCost, 1, blocks);
+  return {transpose, recipe, block, ceil_div(blocks, round_up(tasks, useful_threads))};
+}
+
+}  // namespace
+
+GemmProblem transposed(const GemmProblem& problem) {
+  const auto [rows, depth, columns] = problem.size;
+  return {problem.batches,
+          {columns, depth, rows},
+          transposed(problem.b),
+          transposed(problem.a),
+          transposed(problem.c)};
+}
+
+GemmPlan plan_gemm(const GemmProblem& problem, int threads) {
+  const GemmProblem sides[] = {problem, transposed(problem)};
+  double least = std::numeric_limits<double>::infinity();
+  bool best_transpose = false;
+  GemmMethod best_method = GemmMethod::Tiles;
+  for (const bool transpose : {false, true}) {
+    for (const GemmMethod method : {GemmMethod::Tiles, GemmMethod::CombineRows, GemmMethod::DotColumns}) {
+      // The estimates are rough, so a near tie goes to the product as given.
+      const double estimate = cost(sides[transpose], method) * (transpose ? 1.05 : 1);
+      if (estimate >= least) continue;
+      least = estimate;
+      best_transpose = transpose;
+      best_method = method;
+    }
+  }
+  return plan_with(sides[best_transpose], best_transpose, best_method, threads);
+}
+
+}  // namespace popxl

@@ -1,0 +1,30 @@
+// Chooses how to compute a float32 matrix product, and how to cut it into tasks.
+#pragma once
+
+#include "kernels/gemm.h"
+
+namespace popxl {
+
+// Every extent is at least 1. Of the matrices only the layouts count.
+struct GemmProblem {
+  int64_t batches;
+  Extents size;
+  Matrix a;
+  Matrix b;
+  Matrix c;
+};
+
+// The problem whose product is the transpose of this one's.
+GemmProblem transposed(const GemmProblem& problem);
+
+struct GemmPlan {
+  bool transpose;  // if set, the rest describes the transposed problem
+  BlockRecipe recipe;
+  Extents block;  // a depth below the problem's gives partial products, to be added up
+  int64_t blocks_per_task;
+};
+
+// The thread count affects only the block's rows and columns, and so no result.
+GemmPlan plan_gemm(const GemmProblem& problem, int threads);
+
+}  // namespace popxl

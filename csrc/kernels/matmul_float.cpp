@@ -1,0 +1,223 @@
+// matmul for float16 and float32: runs a plan's blocks as tasks, and delivers what they finish.
+#include <algorithm>
+
+#include "kernels/gemm_plan.h"
+#include "kernels/matmul.h"
+#include "runtime/require.h"
+#include "runtime/scratch.h"
+#include "runtime/thread_pool.h"
+
+namespace popxl {
+namespace {
+
+thread_local Scratch partial_scratch;
+
+// Whether an operand's rows go on evenly across a batch axis, given `rows` rows of `stride` inside that axis.
+bool rows_continue(const Operand& operand, int axis, int64_t rows, int64_t stride) {
+  return rows == 1 || operand.strides[axis] == rows * stride;
+}
+
+// An axis of one element may have any stride, and 1 lets it count as contiguous.
+Matrix layout_of(const Operand& operand) {
+  return {nullptr, rows_of(operand) == 1 ? 1 : operand.strides.end()[-2],
+          columns_of(operand) == 1 ? 1 : operand.strides.back(), operand.dtype == DType::Float16};
+}
+
+// Inner batch axes over which b stays the same become further rows. Without `c` the product goes to an
+// epilogue.
+GemmProblem describe(const Operand& a, const Operand& b, const Operand* c) {
+  const int64_t columns = columns_of(b);
+  GemmProblem problem{1,
+                      {rows_of(a), columns_of(a), columns},
+                      layout_of(a),
+                      layout_of(b),
+                      c ? layout_of(*c) : Matrix{nullptr, columns, 1, false}};
+  int64_t& rows = problem.size.rows;
+  for (int axis = a.rank() - 3; axis >= 0; --axis) {
+    if (a.shape[axis] == 1) continue;
+    const bool folds = problem.batches == 1 && b.strides[axis] == 0 &&
+                       rows_continue(a, axis, rows, problem.a.row_stride) &&
+                       (!c || rows_continue(*c, axis, rows, problem.c.row_stride));
+    if (folds && rows == 1) {
+      problem.a.row_stride = a.strides[axis];
+      if (c) problem.c.row_stride = c->strides[axis];
+    }
+    (folds ? rows : problem.batches) *= a.shape[axis];
+  }
+  return problem;
+}
+
+// A rectangle of one batch of the planned product.
+struct Region {
+  int64_t batch;
+  int64_t row;
+  int64_t rows;
+  int64_t column;
+  int64_t columns;
+};
+
+// Takes finished parts of the product to c or through the epilogue.
+class Destination {
+ public:
+  Destination(const KernelSpec& spec, const GemmProblem& problem, bool transpose)
+      : layout_(transpose ? transposed(problem.c) : problem.c),
+        transpose_(transpose),
+        batch_rows_(rows_of(spec.reads[0])),
+        folded_(problem.size.rows / batch_rows_) {
+    require(!spec.map, "epilogues are not supported");
+    c_ = spec.writes[0];
+  }
+
+  // How many of the operands' batches make one of the planned product.
+  int64_t folded() const { return folded_; }
+
+  // Whether sums can be made in c itself.
+  bool holds_sums() const { return !layout_.half && layout_.column_stride == 1; }
+
+  Matrix corner(Slots slots, const Region& region) const {
+    Matrix c = layout_;
+    c.data = batch_data(c_, slots, c.half ? 2 : 4, region.batch * folded_);
+    return from(c, region.row, region.column);
+  }
+
+  void deliver(Slots slots, const Region& region, FloatRows values) const {
+    packs_.write(values, region.rows, region.columns, corner(slots, region));
+  }
+
+ private:
+  Operand c_;
+  Matrix layout_;
+  bool transpose_;
+  int64_t batch_rows_;
+  int64_t folded_;
+  const PackLeaves& packs_ = pack_leaves();
+};
+
+class RegionSink final : public StripSink {
+ public:
+  RegionSink(const Destination& destination, Slots slots, const Region& region)
+      : destination_(destination), slots_(slots), region_(region) {}
+
+  void take(int64_t row, int64_t rows, FloatRows values) const override {
+    destination_.deliver(slots_, {region_.batch, region_.row + row, rows, region_.column, region_.columns},
+                         values);
+  }
+
+ private:
+  const Destination& destination_;
+  Slots slots_;
+  const Region& region_;
+};
+
+class FloatMatmul final : public Kernel {
+ public:
+  FloatMatmul(const KernelSpec& spec, const GemmProblem& problem)
+      : plan_(plan_gemm(problem, thread_count())),
+        problem_(plan_.transpose ? transposed(problem) : problem),
+        a_(spec.reads[plan_.transpose]),
+        b_(spec.reads[!plan_.transpose]),
+        destination_(spec, problem, plan_.transpose),
+        multiplier_(plan_.recipe),
+        parts_(ceil_div(problem_.size.depth, plan_.block.depth)),
+        row_blocks_(ceil_div(problem_.size.rows, plan_.block.rows)),
+        column_blocks_(ceil_div(problem_.size.columns, plan_.block.columns)) {}
+
+  void run(Slots slots) const override {
+    if (parts_ > 1) return run_in_parts(slots);
+    for_each_block([&](const Region& region, int64_t) {
+      if (!destination_.holds_sums())
+        return multiply(slots, region, 0, RegionSink(destination_, slots, region));
+      const Matrix c = destination_.corner(slots, region);
+      multiply(slots, region, 0, FloatRows{reinterpret_cast<float*>(c.data), c.row_stride});
+    });
+  }
+
+ private:
+  // Calls use(region, part) for each block, in parallel.
+  template <class Use>
+  void for_each_block(const Use& use) const {
+    const Extents &size = problem_.size, &block = plan_.block;
+    const int64_t blocks = problem_.batches * parts_ * row_blocks_ * column_blocks_;
+    if (blocks == 1) return use(Region{0, 0, size.rows, 0, size.columns}, 0);
+    parallel_for(ceil_div(blocks, plan_.blocks_per_task), [&](int64_t task) {
+      const int64_t begin = task * plan_.blocks_per_task,
+                    end = std::min(blocks, begin + plan_.blocks_per_task);
+      for (int64_t index = begin; index < end; ++index) {
+        const int64_t strip = index / column_blocks_, matrix = strip / row_blocks_;
+        const int64_t row = strip % row_blocks_ * block.rows, column = index % column_blocks_ * block.columns;
+        use(Region{matrix / parts_, row, std::min(block.rows, size.rows - row), column,
+                   std::min(block.columns, size.columns - column)},
+            matrix % parts_);
+      }
+    });
+  }
+
+  template <class Target>
+  void multiply(Slots slots, const Region& region, int64_t part, const Target& target) const {
+    const int64_t k = part * plan_.block.depth, depth = std::min(plan_.block.depth, problem_.size.depth - k);
+    Matrix a = problem_.a, b = problem_.b;
+    a.data = batch_data(a_, slots, a.half ? 2 : 4, region.batch * destination_.folded());
+    b.data = batch_data(b_, slots, b.half ? 2 : 4, region.batch * destination_.folded());
+    multiplier_.multiply({region.rows, depth, region.columns}, from(a, region.row, k),
+                         from(b, k, region.column), target);
+  }
+
+  // The plan divides the depth only of small products, so the caller adds them up alone.
+  void run_in_parts(Slots slots) const {
+    const int64_t rows = problem_.size.rows, columns = problem_.size.columns;
+    const int64_t part_size = scratch_stride(rows * columns);
+    float* partials = partial_scratch.reserve<float>(problem_.batches * parts_ * part_size);
+    for_each_block([&](const Region& region, int64_t part) {
+      float* partial = partials + (region.batch * parts_ + part) * part_size;
+      multiply(slots, region, part, FloatRows{partial + region.row * columns + region.column, columns});
+    });
+    for (int64_t batch = 0; batch < problem_.batches; ++batch) {
+      float* sums = partials + batch * parts_ * part_size;
+      packs_.add_up(sums, rows * columns, parts_, part_size);
+      destination_.deliver(slots, {batch, 0, rows, 0, columns}, {sums, columns});
+    }
+  }
+
+  GemmPlan plan_;
+  GemmProblem problem_;
+  Operand a_, b_;
+  Destination destination_;
+  BlockMultiplier multiplier_;
+  int64_t parts_, row_blocks_, column_blocks_;
+  const PackLeaves& packs_ = pack_leaves();
+};
+
+// A sum of nothing.
+class ZeroMatmul final : public Kernel {
+ public:
+  ZeroMatmul(const KernelSpec& spec, const GemmProblem& problem)
+      : problem_(problem), destination_(spec, problem, false) {}
+
+  void run(Slots slots) const override {
+    const int64_t rows = problem_.size.rows, columns = problem_.size.columns;
+    const int64_t row_blocks = ceil_div(rows, kSide), column_blocks = ceil_div(columns, kSide);
+    parallel_for(problem_.batches * row_blocks * column_blocks, [&](int64_t index) {
+      const int64_t strip = index / column_blocks;
+      const int64_t row = strip % row_blocks * kSide, column = index % column_blocks * kSide;
+      const Region region{strip / row_blocks, row, std::min(kSide, rows - row), column,
+                          std::min(kSide, columns - column)};
+      float zeros[kSide] = {};
+      destination_.deliver(slots, region, {zeros, 0});
+    });
+  }
+
+ private:
+  static constexpr int64_t kSide = 256;
+  GemmProblem problem_;
+  Destination destination_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> make_float_matmul(const KernelSpec& spec) {
+  const GemmProblem problem = describe(spec.reads[0], spec.reads[1], spec.map ? nullptr : &spec.writes[0]);
+  if (problem.size.depth == 0) return std::make_unique<ZeroMatmul>(spec, problem);
+  return std::make_unique<FloatMatmul>(spec, problem);
+}
+
+}  // namespace popxl

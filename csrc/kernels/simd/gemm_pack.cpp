@@ -1,0 +1,172 @@
+// Moves blocks between strided float16 or float32 operands and row-major float32 scratch.
+#include "kernels/gemm_leaves.h"
+#include "kernels/simd/gemm_shuffles.h"
+
+namespace popxl::POPXL_ISA {
+namespace {
+
+POPXL_INLINE int64_t at_most(int64_t value, int64_t limit) { return value < limit ? value : limit; }
+
+// The target's rows are padded when `kPad` is set. Otherwise nothing outside the block is written.
+template <bool kPad, class From, class To>
+POPXL_INLINE void copy_rows(const From* source, int64_t source_stride, int64_t rows, int64_t columns,
+                            To* target, int64_t target_stride) {
+  const int64_t whole = columns / kLanes * kLanes;
+  const int rest = columns - whole;
+  for (int64_t row = 0; row < rows; ++row, source += source_stride, target += target_stride) {
+    for (int64_t column = 0; column < whole; column += kLanes) {
+      Floats values = load(source + column);
+      asm("" : "+r"(column));  // keeps the compiler from calling memcpy for a few vectors
+      store(target + column, values);
+    }
+    if (rest == 0) continue;
+    const Floats values = load_first(source + whole, rest);
+    kPad ? store(target + whole, values) : store_first(target + whole, values, rest);
+  }
+}
+
+template <class From, class To>
+POPXL_INLINE void transpose_square(const From* source, int64_t source_stride, To* target,
+                                   int64_t target_stride) {
+  Floats square[kLanes];
+#pragma GCC unroll 16
+  for (int row = 0; row < kLanes; ++row, source += source_stride) square[row] = load(source);
+  transpose(square);
+#pragma GCC unroll 16
+  for (int row = 0; row < kLanes; ++row, target += target_stride) store(target, square[row]);
+}
+
+template <bool kPad, class From, class To>
+void transpose_edge(const From* source, int64_t source_stride, int rows, int columns, To* target,
+                    int64_t target_stride) {
+  Floats square[kLanes];
+#pragma GCC unroll 16
+  for (int row = 0; row < kLanes; ++row) {
+    square[row] = row < rows ? load_first(source + row * source_stride, columns) : Floats{};
+  }
+  transpose(square);
+#pragma GCC unroll 16
+  for (int row = 0; row < kLanes; ++row) {
+    if (row >= columns) break;
+    To* line = target + row * target_stride;
+    kPad ? store(line, square[row]) : store_first(line, square[row], rows);
+  }
+}
+
+// `rows` and `columns` describe the source.
+template <bool kPad, class From, class To>
+void transpose_rows(const From* source, int64_t source_stride, int64_t rows, int64_t columns, To* target,
+                    int64_t target_stride) {
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      const From* from = source + row * source_stride + column;
+      To* to = target + column * target_stride + row;
+      if (row + kLanes <= rows && column + kLanes <= columns) {
+        transpose_square(from, source_stride, to, target_stride);
+      } else {
+        transpose_edge<kPad>(from, source_stride, at_most(rows - row, kLanes),
+                             at_most(columns - column, kLanes), to, target_stride);
+      }
+    }
+  }
+}
+
+template <class T>
+void gather_rows(const T* source, const Matrix& layout, int64_t rows, int64_t columns, FloatRows target) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      const T* from = source + row * layout.row_stride + column * layout.column_stride;
+      const int count = at_most(columns - column, kLanes);
+      T values[kLanes] = {};
+      for (int lane = 0; lane < count; ++lane) values[lane] = from[lane * layout.column_stride];
+      store(target.data + row * target.stride + column, load(values));
+    }
+  }
+}
+
+template <class T>
+void scatter_rows(FloatRows source, int64_t rows, int64_t columns, T* target, const Matrix& layout) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      T* to = target + row * layout.row_stride + column * layout.column_stride;
+      const int count = at_most(columns - column, kLanes);
+      T values[kLanes];
+      store(values, load_first(source.data + row * source.stride + column, count));
+      for (int lane = 0; lane < count; ++lane) to[lane * layout.column_stride] = values[lane];
+    }
+  }
+}
+
+template <class T>
+void read_as(const T* source, const Matrix& layout, int64_t rows, int64_t columns, FloatRows target) {
+  if (layout.column_stride == 1) {
+    copy_rows<true>(source, layout.row_stride, rows, columns, target.data, target.stride);
+  } else if (layout.row_stride == 1 && rows > 1) {
+    transpose_rows<true>(source, layout.column_stride, columns, rows, target.data, target.stride);
+  } else {
+    gather_rows(source, layout, rows, columns, target);
+  }
+}
+
+template <class T>
+void read_panels_as(const T* source, const Matrix& layout, int64_t rows, int64_t columns, float* target,
+                    int64_t width, int64_t panel_stride) {
+  // A row-major source is read a few rows at a time across all panels, which is the order it has in memory.
+  const int64_t band = layout.column_stride == 1 ? 8 : rows;
+  for (int64_t row = 0; row < rows; row += band) {
+    float* panel = target + row * width;
+    for (int64_t column = 0; column < columns; column += width, panel += panel_stride) {
+      read_as(source + row * layout.row_stride + column * layout.column_stride, layout,
+              at_most(rows - row, band), at_most(columns - column, width), {panel, width});
+    }
+  }
+}
+
+template <class T>
+void write_as(FloatRows source, int64_t rows, int64_t columns, T* target, const Matrix& layout) {
+  if (layout.column_stride == 1) {
+    copy_rows<false>(source.data, source.stride, rows, columns, target, layout.row_stride);
+  } else if (layout.row_stride == 1 && rows > 1) {
+    transpose_rows<false>(source.data, source.stride, rows, columns, target, layout.column_stride);
+  } else {
+    scatter_rows(source, rows, columns, target, layout);
+  }
+}
+
+template <class Use>
+POPXL_INLINE void with_elements(const Matrix& matrix, Use use) {
+  matrix.half ? use(reinterpret_cast<uint16_t*>(matrix.data)) : use(reinterpret_cast<float*>(matrix.data));
+}
+
+void read(const Matrix& source, int64_t rows, int64_t columns, FloatRows target) {
+  with_elements(source, [&](const auto* data) { read_as(data, source, rows, columns, target); });
+}
+
+void read_panels(const Matrix& source, int64_t rows, int64_t columns, float* target, int64_t width,
+                 int64_t panel_stride) {
+  with_elements(source, [&](const auto* data) {
+    read_panels_as(data, source, rows, columns, target, width, panel_stride);
+  });
+}
+
+void write(FloatRows source, int64_t rows, int64_t columns, const Matrix& target) {
+  with_elements(target, [&](auto* data) { write_as(source, rows, columns, data, target); });
+}
+
+void add_up(float* values, int64_t length, int64_t count, int64_t stride) {
+  for (int64_t at = 0; at < length; at += kLanes) {
+    const int lanes = at_most(length - at, kLanes);
+    Floats sum = load_first(values + at, lanes);
+    for (int64_t part = 1; part < count; ++part) sum += load_first(values + part * stride + at, lanes);
+    lanes == kLanes ? store(values + at, sum) : store_first(values + at, sum, lanes);
+  }
+}
+
+}  // namespace
+
+const PackLeaves& pack_leaves() {
+  static constexpr PackLeaves leaves{read, read_panels, write, add_up};
+  return leaves;
+}
+
+}  // namespace popxl::POPXL_ISA

@@ -1,0 +1,133 @@
+// Products with a few rows, whose speed is that at which b arrives from memory.
+#include "kernels/gemm_leaves.h"
+#include "kernels/simd/gemm_shuffles.h"
+
+namespace popxl::POPXL_ISA {
+namespace {
+
+constexpr int kMaxRows = kRegisters == 32 ? 4 : 3;
+constexpr int kBand = 8;  // rows of b that are swept together
+constexpr int kDots = 4;  // columns of b that are swept together
+
+template <int kValue>
+struct Constant {
+  static constexpr int value = kValue;
+};
+
+// Calls use(Constant<rows>, first row) on groups of rows.
+template <int kRows = kMaxRows, class Use>
+POPXL_INLINE void for_row_groups(int64_t row, int64_t rows, Use use) {
+  for (; row + kRows <= rows; row += kRows) use(Constant<kRows>{}, row);
+  if constexpr (kRows > 1) for_row_groups<kRows - 1>(row, rows, use);
+}
+
+template <class T>
+POPXL_INLINE Floats load_lanes(const T* source, int lanes) {
+  return lanes == kLanes ? load(source) : load_first(source, lanes);
+}
+
+// Adds to each row of c a combination of kDepth rows of b.
+template <int kRows, int kDepth, class T>
+void combine_band(FloatRows a, const T* b, int64_t b_stride, int64_t columns, FloatRows c, bool add) {
+  float factors[kRows][kDepth];
+  for (int row = 0; row < kRows; ++row) {
+    for (int k = 0; k < kDepth; ++k) factors[row][k] = a.data[row * a.stride + k];
+  }
+  const auto combine = [&](int64_t column, int lanes) __attribute__((always_inline)) {
+    Floats sums[kRows] = {};
+#pragma GCC unroll 16
+    for (int k = 0; k < kDepth; ++k) {
+      const Floats values = load_lanes(b + k * b_stride + column, lanes);
+#pragma GCC unroll 4
+      for (int row = 0; row < kRows; ++row)
+        sums[row] = multiply_add(splat(factors[row][k]), values, sums[row]);
+    }
+#pragma GCC unroll 4
+    for (int row = 0; row < kRows; ++row) {
+      float* target = c.data + row * c.stride + column;
+      if (add) sums[row] += load_lanes(target, lanes);
+      lanes == kLanes ? store(target, sums[row]) : store_first(target, sums[row], lanes);
+    }
+  };
+  int64_t column = 0;
+  for (; column + kLanes <= columns; column += kLanes) combine(column, kLanes);
+  if (column < columns) combine(column, (columns - column) % kLanes);
+}
+
+template <class T>
+void combine_rows_as(const Extents& size, FloatRows a, const T* b, int64_t b_stride, FloatRows c, bool add) {
+  const auto band = [&](auto depth, int64_t k) {
+    for_row_groups(0, size.rows, [&](auto rows, int64_t row) {
+      combine_band<rows.value, depth.value>({a.data + row * a.stride + k, a.stride}, b + k * b_stride,
+                                            b_stride, size.columns, {c.data + row * c.stride, c.stride},
+                                            add || k > 0);
+    });
+  };
+  int64_t k = 0;
+  for (; k + kBand <= size.depth; k += kBand) band(Constant<kBand>{}, k);
+  for (; k < size.depth; ++k) band(Constant<1>{}, k);
+}
+
+// Multiplies kRows rows of a by kColumns columns of b.
+template <int kRows, int kColumns, class T>
+POPXL_INLINE void dot_tile(FloatRows a, const T* b, int64_t b_stride, int64_t depth, FloatRows c, bool add) {
+  Floats sums[kRows][kDots] = {};
+  const auto step = [&](int64_t k, int lanes) __attribute__((always_inline)) {
+    Floats factors[kRows];
+#pragma GCC unroll 4
+    for (int row = 0; row < kRows; ++row) factors[row] = load_lanes(a.data + row * a.stride + k, lanes);
+#pragma GCC unroll 4
+    for (int column = 0; column < kColumns; ++column) {
+      const Floats values = load_lanes(b + column * b_stride + k, lanes);
+#pragma GCC unroll 4
+      for (int row = 0; row < kRows; ++row)
+        sums[row][column] = multiply_add(factors[row], values, sums[row][column]);
+    }
+  };
+  int64_t k = 0;
+  for (; k + kLanes <= depth; k += kLanes) step(k, kLanes);
+  if (k < depth) step(k, (depth - k) % kLanes);
+#pragma GCC unroll 4
+  for (int row = 0; row < kRows; ++row) {
+    const Floats totals = sum_lanes_of_four(sums[row][0], sums[row][1], sums[row][2], sums[row][3]);
+    float* target = c.data + row * c.stride;
+    for (int column = 0; column < kColumns; ++column) {
+      target[column] = add ? target[column] + totals[column] : totals[column];
+    }
+  }
+}
+
+template <class T>
+void dot_columns_as(const Extents& size, FloatRows a, const T* b, int64_t b_stride, FloatRows c, bool add) {
+  const auto group = [&](auto columns, int64_t column) {
+    for_row_groups(0, size.rows, [&](auto rows, int64_t row) {
+      dot_tile<rows.value, columns.value>({a.data + row * a.stride, a.stride}, b + column * b_stride,
+                                          b_stride, size.depth, {c.data + row * c.stride + column, c.stride},
+                                          add);
+    });
+  };
+  int64_t column = 0;
+  for (; column + kDots <= size.columns; column += kDots) group(Constant<kDots>{}, column);
+  for (; column < size.columns; ++column) group(Constant<1>{}, column);
+}
+
+void combine_rows(const Extents& size, FloatRows a, const Matrix& b, FloatRows c, bool add) {
+  if (b.half)
+    return combine_rows_as(size, a, reinterpret_cast<const uint16_t*>(b.data), b.row_stride, c, add);
+  combine_rows_as(size, a, reinterpret_cast<const float*>(b.data), b.row_stride, c, add);
+}
+
+void dot_columns(const Extents& size, FloatRows a, const Matrix& b, FloatRows c, bool add) {
+  if (b.half)
+    return dot_columns_as(size, a, reinterpret_cast<const uint16_t*>(b.data), b.column_stride, c, add);
+  dot_columns_as(size, a, reinterpret_cast<const float*>(b.data), b.column_stride, c, add);
+}
+
+}  // namespace
+
+const ThinLeaves& thin_leaves() {
+  static constexpr ThinLeaves leaves{combine_rows, dot_columns};
+  return leaves;
+}
+
+}  // namespace popxl::POPXL_ISA
