@@ -58,9 +58,12 @@ struct type_caster<Call> : tuple_as_struct<Call, int, std::vector<Address>, int6
 
 namespace {
 
+constexpr int kHoldsObjects = 1;  // NumPy's NPY_ITEM_HASOBJECT
+
 std::span<char> memory_of(const py::array& array, bool written) {
   require(array.flags() & py::array::c_style, "an array is not contiguous");
   require(array.flags() & py::detail::npy_api::NPY_ARRAY_ALIGNED_, "an array is misaligned");
+  require(!(array.dtype().flags() & kHoldsObjects), "an array holds Python objects");
   require(array.writeable() || !written, "an array is read-only");
   return {static_cast<char*>(const_cast<void*>(array.data())), static_cast<size_t>(array.nbytes())};
 }
@@ -104,6 +107,7 @@ class HostedExecutor {
       throw;
     }
     running_ = false;
+    if (PyErr_Occurred()) throw py::error_already_set();  // the run ended before it heard of the signal
     if (finished) {
       inputs_.clear();
       outputs_.clear();

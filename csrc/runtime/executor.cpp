@@ -32,6 +32,18 @@ bool aligned(const char* address, int64_t alignment) {
   return reinterpret_cast<uintptr_t>(address) % alignment == 0;
 }
 
+std::vector<int64_t> input_alignments(const Plan& plan) {
+  std::vector<int64_t> alignments(plan.input_bytes.size(), 1);
+  for (const Function& function : plan.functions) {
+    for (const auto& instruction : function.body) {
+      const HostLoad* load = std::get_if<HostLoad>(&instruction);
+      if (!load || !load->borrow) continue;
+      alignments[load->stream] = std::max(alignments[load->stream], plan.slots[load->target.slot].alignment);
+    }
+  }
+  return alignments;
+}
+
 void point_at(std::vector<char*>& addresses, const std::vector<std::span<char>>& arrays,
               const std::vector<int64_t>& bytes, int64_t transfers, int replicas) {
   require(arrays.size() == bytes.size(), "a run needs one array per stream");
@@ -50,6 +62,7 @@ Executor::Executor(const Plan& plan)
       output_bytes_(plan.output_bytes),
       groupings_(plan.groupings) {
   validate(plan);
+  input_alignments_ = input_alignments(plan);
   for (const Function& function : plan.functions) functions_.push_back(load(function));
   for (const Grouping& grouping : groupings_) {
     std::vector<Membership>& memberships = memberships_.emplace_back(plan.replicas);
@@ -76,17 +89,22 @@ void Executor::bind(int slot, int replica, std::span<char> memory, bool writable
           "the array is too small");
   require(aligned(memory.data(), slots_[slot].alignment), "the array is misaligned");
   require(writable || !slots_[slot].writable, "the array is read-only");
+  if (started_) abandon_run();
   unbound_ -= !replicas_[replica].slots()[slot];
   replicas_[replica].bind(slot, memory.data());
 }
 
 void Executor::start(const std::vector<std::span<char>>& inputs, const std::vector<std::span<char>>& outputs,
                      int64_t transfers) {
-  started_ = false;
+  abandon_run();
   require(unbound_ == 0, "an external slot has no memory");
   require(transfers >= 1, "a run needs room for a transfer");
   point_at(streams_.inputs, inputs, input_bytes_, transfers, streams_.replicas);
   point_at(streams_.outputs, outputs, output_bytes_, transfers, streams_.replicas);
+  for (size_t stream = 0; stream < inputs.size(); ++stream) {
+    require(input_bytes_[stream] == 0 || aligned(inputs[stream].data(), input_alignments_[stream]),
+            "a host array is misaligned for the slot that borrows it");
+  }
   streams_.transfers = transfers;
   for (Replica& replica : replicas_) replica.restart();
   started_ = true;
@@ -94,18 +112,29 @@ void Executor::start(const std::vector<std::span<char>>& inputs, const std::vect
 
 bool Executor::proceed(std::function<bool()> should_stop) {
   require(started_, "no run is under way");
-  started_ = false;  // stays so if the run is cancelled
+  // The interrupted kernel still holds this thread's scratch memory.
+  require(!Cancellation::current(), "a signal handler cannot start a run inside another");
   const Cancellation cancellation(std::move(should_stop));
   for (Replica& replica : replicas_) {
     if (replica.waiting_at<Suspend>()) replica.release();
   }
-  advance_replicas();
-  while (complete_exchanges()) {
-    poll_cancellation();
+  try {
     advance_replicas();
+    while (complete_exchanges()) {
+      poll_cancellation();
+      advance_replicas();
+    }
+  } catch (...) {
+    abandon_run();
+    throw;
   }
   started_ = !std::all_of(replicas_.begin(), replicas_.end(), [](const Replica& r) { return r.finished(); });
   return !started_;
+}
+
+void Executor::abandon_run() {
+  started_ = false;
+  for (Replica& replica : replicas_) replica.release();
 }
 
 void Executor::advance_replicas() {

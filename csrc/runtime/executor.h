@@ -15,7 +15,8 @@ class Executor {
   explicit Executor(const Plan& plan);
   Executor(const Executor&) = delete;
 
-  // Gives an external slot its memory on one replica. The caller keeps the memory alive.
+  // Gives an external slot its memory on one replica. The caller keeps the memory alive. A suspended run is
+  // abandoned, because its calls may point into the old memory.
   void bind(int slot, int replica, std::span<char> memory, bool writable);
 
   // Prepares a run over the host's arrays, which the caller keeps alive until it ends.
@@ -29,6 +30,7 @@ class Executor {
   const std::vector<Replica>& replicas() const { return replicas_; }
 
  private:
+  void abandon_run();
   void advance_replicas();
   bool complete_exchanges();
   bool all_arrived(const std::vector<int>& group, const Exchange& exchange) const;
@@ -41,6 +43,7 @@ class Executor {
 
   std::vector<Slot> slots_;
   std::vector<int64_t> input_bytes_;
+  std::vector<int64_t> input_alignments_;  // what the slots that borrow each stream expect
   std::vector<int64_t> output_bytes_;
   std::vector<Grouping> groupings_;
   std::vector<std::vector<Membership>> memberships_;  // by grouping, then replica

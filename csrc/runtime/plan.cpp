@@ -1,6 +1,7 @@
 #include "runtime/plan.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "runtime/require.h"
 
@@ -110,6 +111,9 @@ class Validator {
     const int64_t sent = check_block(exchange.source, false), received = check_block(exchange.target, true);
     require(received % members == 0 && (sent == received || sent == received / members),
             "an exchange must send one part or as many as it receives");
+    const int64_t gap = exchange.target.offset - exchange.source.offset;
+    require(exchange.source.slot != exchange.target.slot || gap >= sent || -gap >= received,
+            "an exchange's source and target overlap");
   }
 
   void operator()(const Suspend& suspend) {
@@ -170,8 +174,9 @@ void validate(const Plan& plan) {
   require(!plan.functions.empty() && plan.functions.back().parameters.empty(),
           "a plan ends with an entry function that has no parameters");
   for (const Slot& slot : plan.slots) {
-    require(slot.bytes >= 0 && slot.bytes <= kMaxBytes && slot.alignment >= 1,
-            "a slot's size is out of range");
+    require(slot.bytes >= 0 && slot.bytes <= kMaxBytes, "a slot's size is out of range");
+    require(slot.alignment >= 1 && std::has_single_bit(static_cast<uint64_t>(slot.alignment)),
+            "a slot's alignment must be a power of two");
   }
   for (const auto* streams : {&plan.input_bytes, &plan.output_bytes}) {
     for (int64_t bytes : *streams)

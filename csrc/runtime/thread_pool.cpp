@@ -199,6 +199,8 @@ int thread_count() { return pool()->threads(); }
 
 void set_thread_count(int count) {
   require(count >= 1 && count <= kMaxThreads, "the thread count must be from 1 to 1024");
+  // The pool would wait for the job that the handler interrupted.
+  require(!Cancellation::current(), "a signal handler cannot change the thread count during a run");
   pool()->resize(count);
 }
 

@@ -1,0 +1,185 @@
+"""What the engine refuses: plans when they load, and arrays when they are bound or streamed."""
+
+import numpy as np
+import pytest
+
+from popxl import _engine
+
+# The slots of `base_plan`, each of 16 bytes.
+WRITABLE, OTHER, CONSTANT, PARAMETER, UNBOUND = range(5)
+CALLEE, ENTRY = 0, 1
+CALL = CALLEE, [(WRITABLE, 0)], 1
+
+
+def base_plan():
+    """Two replicas in one group, a stream each way, and an entry function that is still empty."""
+    plan = _engine.Plan(2)
+    for writable, external in [(True, True), (True, True), (False, True), (True, False), (False, False)]:
+        plan.add_slot(16, 4, writable, external)
+    plan.add_input(16)
+    plan.add_output(16)
+    plan.add_grouping([[0, 1]])
+    plan.begin_function([PARAMETER])
+    plan.begin_function([])
+    return plan
+
+
+def view(slot=WRITABLE, offset=0, dtype="int32", shape=(4,), strides=(1,)):
+    return slot, offset, dtype, shape, strides
+
+
+def reading(**changes):
+    return lambda plan: plan.kernel("copy", [view(**changes)], [view(OTHER)], {}, None)
+
+
+def mapping(name, inputs, outputs):
+    return lambda plan: plan.kernel(name, [view()], [view(OTHER)], {}, (inputs, [], [0], outputs))
+
+
+def borrowing(nbytes, alignment, writable):
+    return lambda plan: plan.host_load(0, view(plan.add_slot(nbytes, alignment, writable, False)), True)
+
+
+def passing_to(nbytes, alignment, argument):
+    def change(plan):
+        callee = plan.begin_function([plan.add_slot(nbytes, alignment, True, False)])
+        plan.begin_function([])
+        plan.call((callee, [argument], 1))
+
+    return change
+
+
+def claiming(slot):
+    return lambda plan: (plan.begin_function([slot]), plan.begin_function([]))
+
+
+BAD_PLANS = [
+    (lambda plan: plan.begin_function([UNBOUND]), "entry function that has no parameters"),
+    (lambda plan: plan.add_slot(-1, 4, True, True), "slot's size"),
+    (lambda plan: plan.add_slot(2**60, 4, True, True), "slot's size"),
+    (lambda plan: plan.add_slot(4, 0, True, True), "power of two"),
+    (lambda plan: plan.add_slot(12, 12, True, True), "power of two"),
+    (lambda plan: plan.add_input(-1), "stream's size"),
+    (lambda plan: plan.add_output(2**60), "stream's size"),
+    (lambda plan: plan.add_grouping([[0, 1], []]), "of one size"),
+    (lambda plan: plan.add_grouping([]), "each replica once"),
+    (lambda plan: plan.add_grouping([[0, 0]]), "each replica once"),
+    (lambda plan: plan.add_grouping([[0, 2]]), "each replica once"),
+    (claiming(WRITABLE), "bound in two ways"),
+    (claiming(PARAMETER), "bound in two ways"),
+    (claiming(9), "unknown slot"),
+    (reading(slot=9), "unknown slot"),
+    (reading(slot=_engine.INDEX_SLOT), "unknown slot"),
+    (reading(slot=PARAMETER), "before it is bound"),
+    (reading(slot=UNBOUND), "before it is bound"),
+    (reading(dtype="int3"), "unknown dtype"),
+    (reading(strides=()), "one stride per axis"),
+    (reading(shape=[1] * 33, strides=[1] * 33), "too many axes"),
+    (reading(shape=[-1]), "negative extent"),
+    (reading(shape=[2**40, 2**40], strides=[0, 0]), "too large"),
+    (reading(strides=[2**62]), "too large"),
+    (reading(offset=2**62), "offset is too large"),
+    (reading(offset=4), "outside its slot"),
+    (reading(offset=8, strides=[-1]), "outside its slot"),
+    (reading(offset=20, shape=[0]), "outside its slot"),
+    (reading(offset=2, shape=[1]), "misaligned"),
+    (reading(dtype="int64", shape=[1]), "misaligned"),
+    (lambda plan: plan.kernel("copy", [view()], [view(CONSTANT)], {}, None), "read-only slot is written"),
+    (lambda plan: plan.kernel("teleport", [], [], {}, None), "teleport: no kernel has this name"),
+    (mapping("map", [view(offset=4)], [view(OTHER)]), "outside its slot"),
+    (mapping("map", [view(_engine.INDEX_SLOT, strides=())], [view(OTHER)]), "one stride per axis"),
+    (mapping("map", [view()], [view(CONSTANT)]), "read-only slot is written"),
+    (mapping("copy", [view()], [view(OTHER)]), "takes no map"),
+    (lambda plan: plan.call((ENTRY, [], 1)), "only earlier ones"),
+    (lambda plan: plan.call((-1, [], 1)), "only earlier ones"),
+    (lambda plan: plan.call((CALLEE, [(WRITABLE, 0)], -1)), "cannot be negative"),
+    (lambda plan: plan.call((CALLEE, [], 1)), "one argument per parameter"),
+    (passing_to(4, 4, (WRITABLE, -4)), "outside its slot"),
+    (passing_to(16, 4, (WRITABLE, 4)), "outside its slot"),
+    (passing_to(8, 8, (WRITABLE, 0)), "misaligned"),
+    (passing_to(4, 4, (CONSTANT, 0)), "read-only slot is written"),
+    (lambda plan: plan.branch(view(dtype="int8", shape=[1]), CALL, CALL), "one bool"),
+    (lambda plan: plan.branch(view(dtype="bool", shape=[1]), CALL, (ENTRY, [], 1)), "only earlier ones"),
+    (lambda plan: plan.suspend(view(dtype="bool"), [], 0), "one bool"),
+    (lambda plan: plan.suspend(None, [view(strides=[0])], 0), "contiguous"),
+    (lambda plan: plan.host_load(1, view(), False), "unknown input stream"),
+    (lambda plan: plan.host_load(0, view(shape=[3]), False), "one whole transfer"),
+    (lambda plan: plan.host_load(0, view(CONSTANT), False), "read-only slot is written"),
+    (lambda plan: plan.host_load(0, view(CONSTANT), True), "bound in two ways"),
+    (borrowing(16, 4, True), "borrowed slot"),
+    (borrowing(32, 4, False), "borrowed slot"),
+    (borrowing(16, 32, False), "borrowed slot"),
+    (lambda plan: plan.host_store(1, view()), "unknown output stream"),
+    (lambda plan: plan.host_store(0, view(shape=[3])), "one whole transfer"),
+    (lambda plan: plan.exchange(1, view(), view(OTHER), 0), "unknown grouping"),
+    (lambda plan: plan.exchange(0, view(shape=[3]), view(OTHER), 0), "one part or as many"),
+    (lambda plan: plan.exchange(0, view(shape=[1]), view(shape=[2]), 0), "overlap"),
+    (lambda plan: plan.exchange(0, view(), view(CONSTANT), 0), "read-only slot is written"),
+]
+
+
+@pytest.mark.parametrize(("change", "message"), BAD_PLANS, ids=[message for _, message in BAD_PLANS])
+def test_bad_plans(change, message):
+    plan = base_plan()
+    with pytest.raises(ValueError, match=message):
+        change(plan)
+        _engine.Executor(plan)
+
+
+def test_a_plan_needs_a_replica_and_a_function():
+    with pytest.raises(ValueError, match="needs a replica"):
+        _engine.Executor(_engine.Plan(0))
+    with pytest.raises(ValueError, match="entry function"):
+        _engine.Executor(_engine.Plan(1))
+    with pytest.raises(ValueError, match="begin a function first"):
+        _engine.Plan(1).call(CALL)
+
+
+def room(words=8):
+    return np.zeros(words, np.int32)
+
+
+BAD_USES = [
+    (lambda executor: executor.bind(PARAMETER, 0, room()), "not an external slot"),
+    (lambda executor: executor.bind(-1, 0, room()), "not an external slot"),
+    (lambda executor: executor.bind(WRITABLE, 2, room()), "unknown replica"),
+    (lambda executor: executor.bind(WRITABLE, 0, room(3)), "too small"),
+    (lambda executor: executor.bind(WRITABLE, 0, room()[::2]), "not contiguous"),
+    (lambda executor: executor.bind(WRITABLE, 0, room().view(np.uint8)[1:]), "misaligned"),
+    (lambda executor: executor.bind(WRITABLE, 0, np.frombuffer(bytes(16), np.int32)), "read-only"),
+    (lambda executor: executor.run([], [room()], 1), "one array per stream"),
+    (lambda executor: executor.run([room()], [room()], 0), "room for a transfer"),
+    (lambda executor: executor.run([room(7)], [room()], 1), "too small"),
+    (lambda executor: executor.run([room(16)], [room()], 2), "too small"),
+    (lambda executor: executor.run([room(9).view(np.uint8)[1:33].view(np.int32)], [room()], 1), "misaligned"),
+    (lambda executor: executor.run([room()], [np.frombuffer(bytes(32), np.int32)], 1), "read-only"),
+    (lambda executor: executor.run([room()], [np.zeros(8, object)], 1), "Python objects"),
+    (lambda executor: executor.resume(), "no run is under way"),
+]
+
+
+@pytest.mark.parametrize(("use", "message"), BAD_USES, ids=[message for _, message in BAD_USES])
+def test_bad_uses_leave_the_executor_usable(use, message):
+    executor = _engine.Executor(base_plan())
+    for slot in (WRITABLE, OTHER, CONSTANT):
+        for replica in (0, 1):
+            executor.bind(slot, replica, room())
+    with pytest.raises(ValueError, match=message):
+        use(executor)
+    assert executor.run([room()], [room()], 1)
+
+
+def test_every_external_slot_needs_memory():
+    executor = _engine.Executor(base_plan())
+    for _ in range(6):
+        executor.bind(WRITABLE, 0, room())
+    with pytest.raises(ValueError, match="has no memory"):
+        executor.run([room()], [room()], 1)
+
+
+def test_bad_settings():
+    for count in (0, 1025):
+        with pytest.raises(ValueError, match="thread count"):
+            _engine.set_thread_count(count)
+    with pytest.raises(ValueError, match="instruction set"):
+        _engine.set_active_isa("mmx")
