@@ -1,20 +1,20 @@
 // The `copy` kernel.
+#include "kernels/arity.h"
 #include "kernels/elements.h"
 #include "kernels/simd/transpose.h"
 #include "kernels/tiles.h"
-#include "runtime/kernel.h"
-#include "runtime/require.h"
 
 namespace popxl {
 namespace {
 
 enum { kTarget, kSource, kOperands };
 
-// A transposing tile's source and target fit in the first-level cache together.
-constexpr int64_t kTransposeSide = 64;
+// A transposing tile fits in the second-level cache, with rows long enough for the prefetcher to follow.
+constexpr int64_t kTransposeSide = 128;
 
 // A strided row shorter than this is not worth a loop of its own.
 constexpr int64_t kShortRow = 8;
+constexpr int64_t kShortRowsPerTile = 512;
 
 template <int Size>
 void copy_rows(char* target, const char* source, int64_t rows, int64_t columns, const CopyStrides& strides) {
@@ -23,6 +23,13 @@ void copy_rows(char* target, const char* source, int64_t rows, int64_t columns, 
     copy_run<Size>(target + row * target_row * Size, target_column, source + row * source_row * Size,
                    source_column, columns);
   }
+}
+
+// Null for a size that has none.
+CopyTile vector_transpose(int64_t size) {
+  if (size == 2) return transpose_loops().two_bytes;
+  if (size == 4) return transpose_loops().four_bytes;
+  return size == 8 ? transpose_loops().eight_bytes : nullptr;
 }
 
 // Takes the axis that the source runs along, if that is not `columns`, and otherwise the next one out.
@@ -52,14 +59,14 @@ class Copy : public Kernel {
 
     int64_t area = kTaskElements;
     if (transposing || short_rows) {
-      area = kTransposeSide * kTransposeSide;
+      area = transposing ? kTransposeSide * kTransposeSide : kShortRow * kShortRowsPerTile;
       columns.per_tile = area / std::clamp<int64_t>(rows.axis.extent, 1, kTransposeSide);
     }
     rows.per_tile = area / std::clamp<int64_t>(columns.axis.extent, 1, columns.per_tile);
 
-    if (unit_target && source_row == 1 && transposing && distinct && (size_ == 2 || size_ == 4)) {
-      copy_tile_ = size_ == 2 ? transpose_loops().two_bytes : transpose_loops().four_bytes;
-    } else {
+    const bool adjacent = unit_target && source_row == 1;
+    copy_tile_ = transposing && adjacent && distinct ? vector_transpose(size_) : nullptr;
+    if (!copy_tile_) {
       copy_tile_ = visit_size(size_, []<int Size>() -> CopyTile { return copy_rows<Size>; });
       if (short_rows && rows.axis.extent > columns.axis.extent) std::swap(rows, columns);
     }
@@ -87,7 +94,7 @@ class Copy : public Kernel {
 };
 
 std::unique_ptr<Kernel> make_copy(const KernelSpec& spec) {
-  require(spec.reads.size() == 1 && spec.writes.size() == 1, "it reads one operand and writes one");
+  require_reads(spec, 1);
   const Operand &x = spec.reads[0], &y = spec.writes[0];
   require(x.shape == y.shape && x.dtype == y.dtype, "x and y must have one shape and dtype");
   return std::make_unique<Copy>(x, y);

@@ -1,9 +1,8 @@
 // What the kernels that work along the last axis share.
 #pragma once
 
+#include "kernels/arity.h"
 #include "kernels/tiles.h"
-#include "runtime/kernel.h"
-#include "runtime/require.h"
 
 namespace popxl {
 
@@ -27,7 +26,7 @@ class RowPairs {
 
   // `cost` is the work per element of x, in cheap elements. Groups hold `least_rows` where they can.
   RowPairs(const KernelSpec& spec, int64_t cost, int64_t least_rows = 1) {
-    require(spec.reads.size() == 1 && spec.writes.size() == 1, "it reads one operand and writes one");
+    require_reads(spec, 1);
     x_ = spec.reads[0];
     y_ = spec.writes[0];
     require(x_.rank() >= 1 && x_.rank() == y_.rank() &&

@@ -1,9 +1,8 @@
 // The `reduce` kernel. Leaves of elements are folded directly, and their totals are combined pairwise. A long
 // reduction is first cut into chunks for the threads. Every cut depends on shapes alone.
+#include "kernels/arity.h"
 #include "kernels/reduce_loops.h"
 #include "kernels/tiles.h"
-#include "runtime/kernel.h"
-#include "runtime/require.h"
 #include "runtime/scratch.h"
 
 namespace popxl {
@@ -15,7 +14,7 @@ enum { kX, kY, kFirst, kOffsets };
 constexpr int64_t kTotalsBytes = 4096;  // of one tile
 constexpr int64_t kColumnLeaf = 64;     // the most values that are added one after another
 constexpr int64_t kVectorRowLeaf = 1024;
-constexpr int64_t kStridedRowLeaf = 128;
+constexpr int64_t kStridedRowLeaf = 256;
 constexpr int64_t kShortRow = 8;
 
 // Enough chunks to balance many threads, each short enough to keep cancellation prompt.
@@ -216,7 +215,7 @@ class Reduce : public Kernel {
 };
 
 std::unique_ptr<Kernel> make_reduce(const KernelSpec& spec) {
-  require(spec.reads.size() == 1 && spec.writes.size() == 1, "it reads one operand and writes one");
+  require_reads(spec, 1);
   const Operand &x = spec.reads[0], &y = spec.writes[0];
   require(x.rank() == y.rank() && x.dtype == y.dtype, "x and y must have one rank and dtype");
   for (int axis = 0; axis < x.rank(); ++axis) {

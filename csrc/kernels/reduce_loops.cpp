@@ -26,13 +26,17 @@ C fold_row(const T* x, int64_t length, int64_t step) {
   C total = Op::template identity<C>();
   int64_t done = 0;
   if constexpr (!IsInteger<C>) {
-    constexpr int kChains = 4;
-    C chains[kChains] = {total, total, total, total};
+    constexpr int kChains = 8;
+    C chains[kChains];
+    std::fill_n(chains, kChains, total);
     for (; done + kChains <= length; done += kChains) {
       for (int i = 0; i < kChains; ++i)
         chains[i] = Op::apply(chains[i], static_cast<C>(x[(done + i) * step]));
     }
-    total = Op::apply(Op::apply(chains[0], chains[1]), Op::apply(chains[2], chains[3]));
+    for (int half = kChains / 2; half > 0; half /= 2) {
+      for (int i = 0; i < half; ++i) chains[i] = Op::apply(chains[i], chains[i + half]);
+    }
+    total = chains[0];
   }
   for (; done < length; ++done) total = Op::apply(total, static_cast<C>(x[done * step]));
   return total;
@@ -51,12 +55,24 @@ template <class T, class Op>
 void fold_columns(void* totals_memory, const void* x, const FoldShape& shape) {
   auto* __restrict totals = static_cast<Compute<T>*>(totals_memory);
   const auto [count, stride, length, step] = shape;
+  if (count == 1) {  // keeps the total in a register
+    Compute<T> total = *totals;
+    for (int64_t j = 0; j < length; ++j)
+      total = Op::apply(total, static_cast<Compute<T>>(static_cast<const T*>(x)[j * step]));
+    *totals = total;
+    return;
+  }
   for (int64_t j = 0; j < length; ++j) {
     const T* __restrict row = static_cast<const T*>(x) + j * step;
     for (int64_t i = 0; i < count; ++i) {
       totals[i] = Op::apply(totals[i], static_cast<Compute<T>>(row[i * stride]));
     }
   }
+}
+
+const VectorFolds* vector_folds(DType dtype) {
+  if (dtype == DType::Float16) return &fold_loops().float16;
+  return dtype == DType::Float32 ? &fold_loops().float32 : nullptr;
 }
 
 template <class Op>
@@ -77,11 +93,6 @@ ReduceLoops reduce_loops(const std::string& op, DType dtype) {
   if (op == "min") return loops_for<Min>(dtype, &VectorFolds::min);
   require(op == "prod", "op must be sum, prod, max or min");
   return loops_for<Product>(dtype, nullptr);
-}
-
-const VectorFolds* vector_folds(DType dtype) {
-  if (dtype == DType::Float16) return &fold_loops().float16;
-  return dtype == DType::Float32 ? &fold_loops().float32 : nullptr;
 }
 
 }  // namespace popxl

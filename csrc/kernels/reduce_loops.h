@@ -19,7 +19,4 @@ struct ReduceLoops {
 // Refuses an unknown op, or a dtype that the op is not defined for.
 ReduceLoops reduce_loops(const std::string& op, DType dtype);
 
-// Null for a dtype that has none.
-const VectorFolds* vector_folds(DType dtype);
-
 }  // namespace popxl

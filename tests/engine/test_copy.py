@@ -28,7 +28,7 @@ def test_any_layouts(dtype):
         assert_same_bits(y, x)
 
 
-@pytest.mark.parametrize("dtype", ["uint16", "uint32"])
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64"])
 def test_transposes_write_only_their_target(isa, dtype):
     rng = np.random.default_rng(0)
     sides = [2, 3, 4, 5, 7, 8, 9, 16, 31, 67, 130]

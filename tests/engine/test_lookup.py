@@ -96,6 +96,19 @@ def test_scatter_adds_whole_rows(isa, dtype):
         check_scatter(values, indices, 0, random_array(rng, (5, width), dtype), "sum")
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("start", [-1, 0, 7, 40])
+def test_dynamic_slices(axis, start):
+    rng = np.random.default_rng(0)
+    shape = [300 if other == axis else 18 for other in range(3)]
+    positions = np.arange(start, start + 300).reshape([extent if extent == 300 else 1 for extent in shape])
+    indices = np.broadcast_to(positions, shape)
+    table = random_array(rng, (*shape[:axis], 320, *shape[axis + 1 :]), "float32")
+    check_gather(table, indices, axis, np.ones(shape, np.float32))
+    for op in ("assign", "sum"):
+        check_scatter(random_array(rng, shape, "float32"), indices, axis, table, op)
+
+
 @pytest.mark.parametrize("op", ["max", "min"])
 def test_scatter_propagates_nan(op):
     check_scatter(np.array([np.nan, 1, 2, 3]), np.array([0, 0, 1, 2]), 0, np.array([0, np.nan, 0]), op)

@@ -53,14 +53,47 @@ POPXL_INLINE Floats fold_row(const T* x, int64_t length) {
   return op(total, lane_numbers() >= kLanes - rest ? load(x + length - kLanes) : identity);
 }
 
+// Lanes whose number has the `Distance` bit fold two lanes of b, and the others two lanes of a.
+template <int Distance, class Op>
+POPXL_INLINE Floats fold_pair(Floats a, Floats b) {
+  const Ints from_b = (lane_numbers() & Distance) != 0;
+  const Floats crossing = from_b ? a : b;
+#if defined(__clang__)
+  Floats crossed;
+  for (int lane = 0; lane < kLanes; ++lane) crossed[lane] = crossing[lane ^ Distance];
+#else
+  const Floats crossed = __builtin_shuffle(crossing, lane_numbers() ^ Distance);
+#endif
+  return Op{}(from_b ? b : a, crossed);
+}
+
+// Lane i of the result folds all lanes of rows[i], as fold_lanes would, for a fraction of the shuffles.
+template <class Op, int Distance = kLanes / 2>
+POPXL_INLINE Floats fold_square(Floats* rows) {
+  if constexpr (Distance == 0) {
+    return rows[0];
+  } else {
+    for (int i = 0; i < Distance; ++i) rows[i] = fold_pair<Distance, Op>(rows[i], rows[i + Distance]);
+    return fold_square<Op, Distance / 2>(rows);
+  }
+}
+
 template <class T, class Op>
 void fold_rows(void* totals_memory, const void* x_memory, const FoldShape& shape) {
   float* totals = static_cast<float*>(totals_memory);
   const T* x = static_cast<const T*>(x_memory);
+  const auto [count, stride, length, step] = shape;
   const Op op;
-  for (int64_t i = 0; i < shape.totals; ++i) {
-    const float row = fold_lanes(fold_row<T, Op>(x + i * shape.stride, shape.length), op);
-    totals[i] = op(splat(totals[i]), splat(row))[0];
+  int64_t done = 0;
+  for (; done + kLanes <= count; done += kLanes) {
+    Floats rows[kLanes];
+#pragma GCC unroll 1
+    for (int i = 0; i < kLanes; ++i) rows[i] = fold_row<T, Op>(x + (done + i) * stride, length);
+    store(totals + done, op(load(totals + done), fold_square<Op>(rows)));
+  }
+  for (; done < count; ++done) {
+    const float row = fold_lanes(fold_row<T, Op>(x + done * stride, length), op);
+    totals[done] = op(splat(totals[done]), splat(row))[0];
   }
 }
 
@@ -98,23 +131,11 @@ void fold_columns(void* totals_memory, const void* x_memory, const FoldShape& sh
   }
 }
 
-template <class T>
-void add_run(void* target_memory, const void* source_memory, int64_t count) {
-  T* target = static_cast<T*>(target_memory);
-  const T* source = static_cast<const T*>(source_memory);
-  int64_t done = 0;
-  for (; done + kLanes <= count; done += kLanes)
-    store(target + done, load(target + done) + load(source + done));
-  const int rest = static_cast<int>(count - done);
-  if (rest == 0) return;
-  store_first(target + done, load_first(target + done, rest) + load_first(source + done, rest), rest);
-}
-
 template <class T, class Op>
 constexpr Folds kFolds{fold_rows<T, Op>, fold_columns<T, Op>};
 
 template <class T>
-constexpr VectorFolds kVectorFolds{kFolds<T, Add>, kFolds<T, Greatest>, kFolds<T, Least>, add_run<T>};
+constexpr VectorFolds kVectorFolds{kFolds<T, Add>, kFolds<T, Greatest>, kFolds<T, Least>};
 
 }  // namespace
 

@@ -27,7 +27,6 @@ struct VectorFolds {
   Folds sum;
   Folds max;
   Folds min;
-  void (*add_run)(void* target, const void* source, int64_t count);  // both are of the element type
 };
 
 struct FoldLoops {

@@ -8,6 +8,7 @@ namespace {
 // Every instruction set interleaves 16 bytes in one step, and memory is the limit before wider vectors help.
 typedef uint16_t Row16 __attribute__((vector_size(16)));
 typedef uint32_t Row32 __attribute__((vector_size(16)));
+typedef uint64_t Row64 __attribute__((vector_size(16)));
 
 #if defined(__clang__)
 #define POPXL_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
@@ -19,6 +20,8 @@ POPXL_INLINE Row16 zip_low(Row16 a, Row16 b) { return POPXL_SHUFFLE(a, b, 0, 8, 
 POPXL_INLINE Row16 zip_high(Row16 a, Row16 b) { return POPXL_SHUFFLE(a, b, 4, 12, 5, 13, 6, 14, 7, 15); }
 POPXL_INLINE Row32 zip_low(Row32 a, Row32 b) { return POPXL_SHUFFLE(a, b, 0, 4, 1, 5); }
 POPXL_INLINE Row32 zip_high(Row32 a, Row32 b) { return POPXL_SHUFFLE(a, b, 2, 6, 3, 7); }
+POPXL_INLINE Row64 zip_low(Row64 a, Row64 b) { return POPXL_SHUFFLE(a, b, 0, 2); }
+POPXL_INLINE Row64 zip_high(Row64 a, Row64 b) { return POPXL_SHUFFLE(a, b, 1, 3); }
 
 // Zipping the first half of the rows with the second, log2(side) times, transposes a square.
 template <class T, class Row>
@@ -116,7 +119,8 @@ void transpose(char* target_bytes, const char* source_bytes, int64_t rows, int64
 }  // namespace
 
 const TransposeLoops& transpose_loops() {
-  static constexpr TransposeLoops kLoops{transpose<uint16_t, Row16>, transpose<uint32_t, Row32>};
+  static constexpr TransposeLoops kLoops{transpose<uint16_t, Row16>, transpose<uint32_t, Row32>,
+                                         transpose<uint64_t, Row64>};
   return kLoops;
 }
 

@@ -22,6 +22,7 @@ using CopyTile = void (*)(char* target, const char* source, int64_t rows, int64_
 struct TransposeLoops {
   CopyTile two_bytes;
   CopyTile four_bytes;
+  CopyTile eight_bytes;
 };
 
 POPXL_DISPATCH(TransposeLoops, transpose_loops)

@@ -1,0 +1,35 @@
+#include "kernels/simd/lookup_block.h"
+
+#include "kernels/simd/vec.h"
+
+namespace popxl::POPXL_ISA {
+namespace {
+
+template <class T>
+POPXL_INLINE void add_run(T* target, const T* source, int64_t count) {
+  int64_t done = 0;
+  for (; done + kLanes <= count; done += kLanes)
+    store(target + done, load(target + done) + load(source + done));
+  const int rest = static_cast<int>(count - done);
+  if (rest == 0) return;
+  store_first(target + done, load_first(target + done, rest) + load_first(source + done, rest), rest);
+}
+
+template <class T>
+void add_runs(const LookupBlock& block, const LookupStrides& strides) {
+  for (int64_t row = 0; row < block.rows; ++row) {
+    const int64_t position = block.positions[row];
+    if (position == kOutOfRange) continue;
+    add_run(reinterpret_cast<T*>(block.table) + (row * strides.table_row + position * strides.table_axis),
+            reinterpret_cast<const T*>(block.dense) + row * strides.dense_row, block.columns);
+  }
+}
+
+}  // namespace
+
+const ScatterAddLoops& scatter_add_loops() {
+  static constexpr ScatterAddLoops kLoops{add_runs<uint16_t>, add_runs<float>};
+  return kLoops;
+}
+
+}  // namespace popxl::POPXL_ISA
