@@ -35,6 +35,7 @@ ROUND_SECONDS = 0.02
 
 
 def matrices(batches, rows, columns, layout, dtype):
+    """Return random matrices in one of the two layouts."""
     if layout == "T":
         return matrices(batches, columns, rows, "N", dtype).mT
     return torch.rand(batches, rows, columns).to(dtype)
@@ -60,6 +61,7 @@ def engine_runner(a, b, c, repeats):
 
 
 def torch_runner(a, b, c, repeats):
+    """Return a function that multiplies `repeats` times in PyTorch."""
     a, b, c = a.squeeze(0), b.squeeze(0), c.squeeze(0)
 
     def run():
@@ -70,6 +72,7 @@ def torch_runner(a, b, c, repeats):
 
 
 def best_seconds(run):
+    """Return the shortest of a few runs, after one to warm up."""
     time.sleep(0.02)  # lets the other library's threads stop spinning
     times = []
     for _ in range(ROUNDS + 1):
@@ -80,6 +83,7 @@ def best_seconds(run):
 
 
 def gflops(runner, case, dtype):
+    """Measure one case."""
     batches, m, k, n, layouts = case
     a, b = matrices(batches, m, k, layouts[0], dtype), matrices(batches, k, n, layouts[1], dtype)
     flops = 2 * batches * m * k * n
@@ -89,6 +93,7 @@ def gflops(runner, case, dtype):
 
 
 def main():
+    """Print the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--isa", choices=_engine.supported_isas(), default=_engine.active_isa())
     _engine.set_active_isa(parser.parse_args().isa)

@@ -2,15 +2,15 @@
 #include <algorithm>
 
 #include "kernels/gemm_plan.h"
+#include "kernels/map.h"
 #include "kernels/matmul.h"
-#include "runtime/require.h"
 #include "runtime/scratch.h"
 #include "runtime/thread_pool.h"
 
 namespace popxl {
 namespace {
 
-thread_local Scratch partial_scratch;
+thread_local Scratch partial_scratch, turned_scratch;
 
 // Whether an operand's rows go on evenly across a batch axis, given `rows` rows of `stride` inside that axis.
 bool rows_continue(const Operand& operand, int axis, int64_t rows, int64_t stride) {
@@ -64,15 +64,18 @@ class Destination {
         transpose_(transpose),
         batch_rows_(rows_of(spec.reads[0])),
         folded_(problem.size.rows / batch_rows_) {
-    require(!spec.map, "epilogues are not supported");
-    c_ = spec.writes[0];
+    if (spec.map) {
+      epilogue_.emplace(*spec.map);
+    } else {
+      c_ = spec.writes[0];
+    }
   }
 
   // How many of the operands' batches make one of the planned product.
   int64_t folded() const { return folded_; }
 
   // Whether sums can be made in c itself.
-  bool holds_sums() const { return !layout_.half && layout_.column_stride == 1; }
+  bool holds_sums() const { return !epilogue_ && !layout_.half && layout_.column_stride == 1; }
 
   Matrix corner(Slots slots, const Region& region) const {
     Matrix c = layout_;
@@ -81,11 +84,30 @@ class Destination {
   }
 
   void deliver(Slots slots, const Region& region, FloatRows values) const {
-    packs_.write(values, region.rows, region.columns, corner(slots, region));
+    if (!epilogue_) return packs_.write(values, region.rows, region.columns, corner(slots, region));
+    if (!transpose_) return run_epilogue(slots, region, values);
+    FloatRows turned{values.data, 1};
+    if (region.rows > 1) {
+      turned = {turned_scratch.reserve<float>(region.rows * region.columns), region.rows};
+      packs_.write(values, region.rows, region.columns, transposed(as_matrix(turned)));
+    }
+    run_epilogue(slots, {region.batch, region.column, region.columns, region.row, region.rows}, turned);
   }
 
  private:
+  // The epilogue knows the batches as they were before folding.
+  void run_epilogue(Slots slots, const Region& region, FloatRows values) const {
+    for (int64_t done = 0, rows; done < region.rows; done += rows) {
+      const int64_t batch = region.batch * folded_ + (region.row + done) / batch_rows_;
+      const int64_t row = (region.row + done) % batch_rows_;
+      rows = std::min(region.rows - done, batch_rows_ - row);
+      epilogue_->run(slots, batch, row, rows, region.column, region.columns,
+                     values.data + done * values.stride, values.stride);
+    }
+  }
+
   Operand c_;
+  std::optional<BlockMap> epilogue_;
   Matrix layout_;
   bool transpose_;
   int64_t batch_rows_;

@@ -199,6 +199,44 @@ def test_wide_floats(dtype):
     np.testing.assert_allclose(c, expected, rtol=0, atol=500 * np.finfo(dtype).eps)
 
 
+def placeholder(shape, dtype="float32"):
+    return -1, 0, dtype, shape, [0] * len(shape)
+
+
+def accumulate(a, b, total):
+    """total += a @ b, which goes wrong if the epilogue sees an element twice or never."""
+    epilogue = [placeholder(total.shape), total], [("add", "float32", [0, 1])], [2], [total]
+    run_kernel("matmul", [a, b], map=epilogue)
+
+
+@pytest.mark.parametrize("size", [*SIZES, (300, 0, 270)], ids=str)
+def test_epilogue_sees_each_element_once(isa, size):
+    m, k, n = size
+    a, b, before = normal((m, k)), normal((k, n), seed=1), normal((m, n), seed=2)
+    for a_layout, b_layout in itertools.product([row_major, column_major], repeat=2):
+        total = before.copy()
+        accumulate(a_layout(a), b_layout(b), total)
+        assert_close(total, before + exact(a, b), k)
+
+
+@pytest.mark.parametrize("size", BATCHED_SIZES, ids=str)
+def test_epilogue_over_batches(size):
+    for a, b in batched_operands(*size):
+        before = normal((2, 3, size[0], size[2]), seed=2)
+        total = surrounded(before)
+        accumulate(a, b, total)
+        assert_close(total, before + exact(a, b), size[1])
+
+
+def test_epilogue_takes_the_rounded_product(isa):
+    a, b, bias = (normal(shape, np.float16) for shape in [(59, 600), (600, 83), (83,)])
+    c = np.empty((59, 83), np.float16)
+    inputs = [placeholder(c.shape, "float16"), np.broadcast_to(bias, c.shape)]
+    steps = [("add", "float16", [0, 1]), ("relu", "float16", [2])]
+    run_kernel("matmul", [a, b], map=(inputs, steps, [3], [c]))
+    np.testing.assert_array_equal(c, np.maximum(matmul(a, b) + bias, 0))
+
+
 def zeros(*shape, dtype=np.float32):
     return np.zeros(shape, dtype)
 
@@ -222,3 +260,18 @@ def zeros(*shape, dtype=np.float32):
 def test_rejected_specs(reads, writes, message):
     with pytest.raises(ValueError, match=message):
         kernel_runner("matmul", reads, writes)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "product", "writes", "message"),
+    [
+        ("float32", placeholder((2, 2)), [zeros(2, 2)], "writes nothing"),
+        ("float32", zeros(2, 2), [], "placeholder"),
+        ("float32", placeholder((2, 3)), [], "wrong shape"),
+        ("int32", placeholder((2, 2), "int32"), [], "float16 or float32"),
+    ],
+)
+def test_rejected_epilogues(dtype, product, writes, message):
+    a, c = zeros(2, 2, dtype=dtype), zeros(2, 2, dtype=dtype)
+    with pytest.raises(ValueError, match=message):
+        kernel_runner("matmul", [a, a], writes, map=([product], [], [0], [c]))
