@@ -1,6 +1,7 @@
 // Moves runs of elements that are known only by their size.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 
@@ -52,12 +53,18 @@ inline void copy_strided(char* target, int64_t target_stride, const char* source
   }
 }
 
+// The C library has the widest stores, so a long run is mostly copied from its own beginning.
 template <int Size>
 inline void fill_adjacent(char* target, const char* element, int64_t count) {
+  constexpr int64_t kPattern = 2048 / Size;
+  const int64_t stored = std::min(count, kPattern);
   char value[Size];
   std::memcpy(value, element, Size);
 #pragma GCC unroll 4
-  for (int64_t i = 0; i < count; ++i) std::memcpy(target + i * Size, value, Size);
+  for (int64_t i = 0; i < stored; ++i) std::memcpy(target + i * Size, value, Size);
+  for (int64_t done = kPattern; done < count; done += kPattern) {
+    copy_adjacent(target + done * Size, target, std::min(kPattern, count - done) * Size);
+  }
 }
 
 // Copies at least one element, in the quickest way that the strides allow.

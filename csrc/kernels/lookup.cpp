@@ -1,6 +1,5 @@
 #include "kernels/lookup.h"
 
-#include "kernels/visit_dtype.h"
 #include "runtime/require.h"
 
 namespace popxl::lookup {
@@ -8,14 +7,9 @@ namespace {
 
 constexpr int64_t kMostPositions = 256;  // in a block
 
-// A negative index converts to a huge one.
-template <class T>
-void read_indices(int64_t* positions, const char* indices, int64_t stride, int64_t count, uint64_t limit) {
-#pragma GCC unroll 4
-  for (int64_t i = 0; i < count; ++i) {
-    const auto index = static_cast<uint64_t>(reinterpret_cast<const T*>(indices)[i * stride]);
-    positions[i] = index < limit ? static_cast<int64_t>(index) : kOutOfRange;
-  }
+ReadIndices reader_for(DType dtype) {
+  require(dtype >= DType::Int8 && dtype <= DType::UInt64, "indices must be integers");
+  return lookup_loops().read_indices[static_cast<int>(dtype) - static_cast<int>(DType::Int8)];
 }
 
 bool counts_upwards(const int64_t* positions, int64_t count) {
@@ -50,11 +44,8 @@ Mover::Mover(const Operands& operands, const Axis& rows, const Axis& columns, co
       size_(size_of(operands.table.dtype)),
       index_size_(size_of(operands.indices.dtype)),
       index_stride_(rows.strides[kIndices]),
-      limit_(operands.table.shape[operands.axis]) {
-  visit_dtype(operands.indices.dtype, [this]<class T>(T) {
-    require(IsInteger<T>, "indices must be integers");
-    if constexpr (IsInteger<T>) read_ = read_indices<T>;
-  });
+      limit_(operands.table.shape[operands.axis]),
+      read_(reader_for(operands.indices.dtype)) {
   const int64_t dense_row = rows.strides[kDense], dense_column = columns.strides[kDense];
   const int64_t table_row = rows.strides[kTable], table_column = columns.strides[kTable];
   const int64_t table_axis = operands.table.strides[operands.axis];

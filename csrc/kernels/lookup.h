@@ -43,9 +43,6 @@ class Mover {
   void move(Slots slots, const Tile<kOperands>& tile) const;
 
  private:
-  using ReadIndices = void (*)(int64_t* positions, const char* indices, int64_t stride, int64_t count,
-                               uint64_t limit);
-
   void move_by_columns(const LookupBlock& block) const;
 
   Operands operands_;

@@ -17,6 +17,7 @@ constexpr int64_t kShortRun = 8;
 // Calls visit(target, source) with the start of each run whose index is in range.
 template <int Size, class Visit>
 void for_each_run(const LookupBlock block, const LookupStrides strides, const Visit& visit) {
+#pragma GCC unroll 2
   for (int64_t row = 0; row < block.rows; ++row) {
     const int64_t position = block.positions[row];
     if (position == kOutOfRange) continue;
@@ -62,8 +63,8 @@ MoveBlock combine_for(DType dtype) {
 }
 
 MoveBlock move_for(const std::string& op, DType dtype, bool long_adjacent_runs) {
-  if (op == "sum" && long_adjacent_runs && dtype == DType::Float16) return scatter_add_loops().float16;
-  if (op == "sum" && long_adjacent_runs && dtype == DType::Float32) return scatter_add_loops().float32;
+  if (op == "sum" && long_adjacent_runs && dtype == DType::Float16) return lookup_loops().add_float16;
+  if (op == "sum" && long_adjacent_runs && dtype == DType::Float32) return lookup_loops().add_float32;
   if (op == "sum") return combine_for<Sum>(dtype);
   if (op == "max") return combine_for<Max>(dtype);
   if (op == "min") return combine_for<Min>(dtype);

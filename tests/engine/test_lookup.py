@@ -79,12 +79,12 @@ def test_scatter_any_layout(op, dtype):
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
-def test_extreme_indices_are_out_of_range(dtype):
+def test_extreme_indices_are_out_of_range(isa, dtype):
     info = np.iinfo(dtype)
-    indices = np.array([info.min, info.max, info.max // 2 + 2, 1], dtype)
+    indices = np.array([info.min, info.max, info.max // 2 + 2, 1, 0] * 15, dtype)
     x = np.arange(1.0, 301.0)
-    check_gather(x, indices, 0, np.ones(4))
-    check_scatter(np.ones(4), indices, 0, x, "sum")
+    check_gather(x, indices, 0, np.ones(75))
+    check_scatter(np.ones(75), indices, 0, x, "sum")
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

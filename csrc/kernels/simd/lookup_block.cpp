@@ -5,6 +5,15 @@
 namespace popxl::POPXL_ISA {
 namespace {
 
+// A negative index converts to a huge one.
+template <class T>
+void read_indices(int64_t* positions, const char* indices, int64_t stride, int64_t count, uint64_t limit) {
+  for (int64_t i = 0; i < count; ++i) {
+    const auto index = static_cast<uint64_t>(reinterpret_cast<const T*>(indices)[i * stride]);
+    positions[i] = index < limit ? static_cast<int64_t>(index) : kOutOfRange;
+  }
+}
+
 template <class T>
 POPXL_INLINE void add_run(T* target, const T* source, int64_t count) {
   int64_t done = 0;
@@ -27,8 +36,12 @@ void add_runs(const LookupBlock& block, const LookupStrides& strides) {
 
 }  // namespace
 
-const ScatterAddLoops& scatter_add_loops() {
-  static constexpr ScatterAddLoops kLoops{add_runs<uint16_t>, add_runs<float>};
+const LookupLoops& lookup_loops() {
+  static constexpr LookupLoops kLoops{
+      {read_indices<int8_t>, read_indices<int16_t>, read_indices<int32_t>, read_indices<int64_t>,
+       read_indices<uint8_t>, read_indices<uint16_t>, read_indices<uint32_t>, read_indices<uint64_t>},
+      add_runs<uint16_t>,
+      add_runs<float>};
   return kLoops;
 }
 

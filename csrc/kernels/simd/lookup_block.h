@@ -29,12 +29,18 @@ struct LookupBlock {
 
 using MoveBlock = void (*)(const LookupBlock& block, const LookupStrides& strides);
 
-// Each adds the dense runs to the table, and needs column strides of 1.
-struct ScatterAddLoops {
-  MoveBlock float16;
-  MoveBlock float32;
+// Turns indices into positions below `limit`, or kOutOfRange.
+using ReadIndices = void (*)(int64_t* positions, const char* indices, int64_t stride, int64_t count,
+                             uint64_t limit);
+
+struct LookupLoops {
+  ReadIndices read_indices[8];  // for the integers, in the order of DType
+
+  // Each adds the dense runs to the table, and needs column strides of 1.
+  MoveBlock add_float16;
+  MoveBlock add_float32;
 };
 
-POPXL_DISPATCH(ScatterAddLoops, scatter_add_loops)
+POPXL_DISPATCH(LookupLoops, lookup_loops)
 
 }  // namespace popxl
