@@ -7,9 +7,10 @@
 namespace popxl {
 namespace {
 
-// In elements times instructions. The least is a few microseconds, which repays waking a second thread.
+// In float32 additions. The least takes a few microseconds, which repays calling on a second thread.
 constexpr int64_t kLeastTaskWork = 1 << 16, kMostTaskWork = 1 << 21;
 constexpr int64_t kTasksPerThread = 4;
+constexpr int64_t kMostPackedColumns = 15;
 
 int64_t address_of(const Operand& operand, Slots slots) {
   return operand.slot == kIndexSlot ? operand.offset : reinterpret_cast<int64_t>(operand.data(slots));
@@ -21,18 +22,22 @@ bool writes_an_element_twice(const CheckedMap& map) {
   });
 }
 
+int64_t tiles_per_task(const Tiling& tiling, const MapProgram& program) {
+  const int64_t tile_work = tiling.tile.rows * tiling.tile.columns * (program.cost + 1);
+  const int64_t share = ceil_div(tiling.tiles, kTasksPerThread * thread_count());
+  const int64_t tiles =
+      std::clamp(share, ceil_div(kLeastTaskWork, tile_work), ceil_div(kMostTaskWork, tile_work));
+  return ceil_div(tiling.tiles, std::max<int64_t>(tiling.tiles / tiles, 1));  // evened out
+}
+
 class MapKernel final : public Kernel {
  public:
   explicit MapKernel(const CheckedMap& map)
       : operands_(map.operands),
         tiling_(tile_map(map)),
         program_(compile_map(map, tiling_.access, tiling_.tile)) {
-    const int64_t tile_work = tiling_.tile.rows * tiling_.tile.columns * std::ssize(program_.body);
-    const int64_t share = ceil_div(tiling_.tiles, kTasksPerThread * thread_count());
-    const int64_t tiles =
-        std::clamp(share, ceil_div(kLeastTaskWork, tile_work), ceil_div(kMostTaskWork, tile_work));
-    tasks_ = writes_an_element_twice(map) ? 1 : std::max<int64_t>(tiling_.tiles / tiles, 1);
-    tiles_per_task_ = ceil_div(tiling_.tiles, tasks_);
+    add_prefetches(program_, streams_of(map, tiling_, program_.body.size()));
+    tiles_per_task_ = writes_an_element_twice(map) ? tiling_.tiles : tiles_per_task(tiling_, program_);
     tasks_ = ceil_div(tiling_.tiles, tiles_per_task_);
   }
 
@@ -140,7 +145,8 @@ BlockMap::BlockMap(const MapSpec& spec) {
     if (access[i] == Access::PerRow && rows_.strides[i] == 0) access[i] = Access::Uniform;
   }
   by_rows_ = compile_map(map, access, {kTileElements, 1});
-  while (packed_columns_ < 15 && should_pack(map, access, packed_columns_ + 1)) ++packed_columns_;
+  while (packed_columns_ < kMostPackedColumns && should_pack(map, access, packed_columns_ + 1))
+    ++packed_columns_;
   std::ranges::replace_if(access, [](Access each) { return each != Access::Uniform; }, Access::Strided);
   packed_ = compile_map(map, access, {kTileElements, 1});
 }

@@ -170,6 +170,19 @@ int adopt_input(CheckedMap& map, int input) {
   return append_cast(map, input, DType::Int64, std::exchange(operand.dtype, DType::Int64));
 }
 
+}  // namespace
+
+int64_t cost_of(const CheckedStep& step) {
+  using enum MapOp;
+  constexpr MapOp kElementary[] = {Pow,  Fmod,    Exp,   Log,      Sin,         Cos,
+                                   Tanh, Log2,    Log1p, Expm1,    Erf,         Sigmoid,
+                                   Gelu, GeluErf, Swish, GeluGrad, GeluErfGrad, SwishGrad};
+  const bool is_vectorised = kind_of(step.dtype) == kFloat && !is_wide(step.dtype);
+  if (std::ranges::count(kElementary, step.op) > 0) return is_vectorised ? 5 : 100;
+  if (step.op == Div || step.op == Sqrt) return is_vectorised ? 2 : 30;
+  return is_wide(step.dtype) ? 4 : 1;
+}
+
 void drop_unused_steps(CheckedMap& map) {
   std::vector<bool> used(map.values());
   for (int result : map.results) used[result] = true;
@@ -185,8 +198,6 @@ void drop_unused_steps(CheckedMap& map) {
   }
   for (int& result : map.results) result = renamed[result];
 }
-
-}  // namespace
 
 CheckedMap check_map(const MapSpec& spec) {
   check_operands(spec);

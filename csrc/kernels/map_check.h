@@ -26,6 +26,17 @@ struct CheckedMap {
   int values() const { return inputs + static_cast<int>(steps.size()); }
 };
 
+// Operands that overlap at all are the very same view.
+inline bool share_memory(const Operand& a, const Operand& b) {
+  return a.slot == b.slot && a.offset == b.offset;
+}
+
 CheckedMap check_map(const MapSpec& spec);
+
+// Roughly how many float32 additions take as long.
+int64_t cost_of(const CheckedStep& step);
+
+// Removes the steps that no result needs, and renumbers the rest.
+void drop_unused_steps(CheckedMap& map);
 
 }  // namespace popxl

@@ -20,9 +20,12 @@ enum class MapOp : uint8_t {
   BitwiseAnd, BitwiseOr, BitwiseXor, BitwiseNot, ShiftLeft, ShiftRight,
 
   // The rest are the interpreter's own.
-  CastToOdd,  // to float32, rounding to odd, after which a second rounding is harmless
-  Copy,       // between any strides
-  Index,      // stores each element's address rather than its contents
+  CastToOdd,   // to float32, rounding to odd, after which a second rounding is harmless
+  AddProduct,  // a + b * c, with the product rounded
+  SubProduct,  // a - b * c, likewise
+  Rotate,      // a << b | a >> c
+  Copy,        // between any strides
+  Index,       // stores each element's address rather than its contents
 };
 // clang-format on
 

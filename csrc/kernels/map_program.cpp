@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "kernels/map_fuse.h"
 #include "kernels/strided.h"
 #include "runtime/scratch.h"
 
@@ -18,6 +19,18 @@ Loop find_loop(const LoopKey& key) {
   }
   if (key.scalars != 0) return nullptr;
   return key.op == MapOp::Cast || key.op == MapOp::CastToOdd ? find_scalar_cast(key) : find_scalar_loop(key);
+}
+
+// The wiring holds a place and, instead of arguments, a range of bytes from its address. A prefetch is only a
+// hint, so the range may pass the operand's end. Fetching to the second level keeps more requests in flight.
+void prefetch(const Place* places, const Wiring& wiring, Extent) {
+  constexpr int kLines = 8, kSecondLevel = 2;
+  const int64_t address = places[wiring.target].address, end = address + wiring.args[1];
+  for (int64_t begin = address + wiring.args[0]; begin < end; begin += kLines * kCacheLine) {
+    for (int line = 0; line < kLines; ++line) {
+      __builtin_prefetch(reinterpret_cast<const void*>(begin + line * kCacheLine), 0, kSecondLevel);
+    }
+  }
 }
 
 bool is_scalar(Span span) { return span == Span::One || span == Span::PerRow; }
@@ -96,6 +109,7 @@ class Compiler {
     MapInstruction instruction{loop, {home.place, {}}, span};
     for (size_t i = 0; i < args.size(); ++i) instruction.wiring.args[i] = args[i].place;
     (span == Span::One ? program_.prologue : program_.body).push_back(instruction);
+    if (!is_scalar(span)) program_.cost += cost_of(step);
     return home;
   }
 
@@ -154,14 +168,9 @@ class Compiler {
         {find_loop({MapOp::Copy, dtype, dtype}), {place, {source.place}}, flat ? Span::Flat : Span::Rows});
   }
 
-  bool share_memory(int a, int b) const {
-    return map_.operands[a].slot == map_.operands[b].slot &&
-           map_.operands[a].offset == map_.operands[b].offset;
-  }
-
   bool is_overwritten(int input) const {
     for (int place = map_.inputs; place < static_cast<int>(map_.operands.size()); ++place) {
-      if (share_memory(input, place)) return true;
+      if (share_memory(map_.operands[input], map_.operands[place])) return true;
     }
     return false;
   }
@@ -169,7 +178,10 @@ class Compiler {
   bool is_read_after(int place, int step) const {
     for (int input = 0; input < map_.inputs; ++input) {
       const Value& value = values_[input];
-      if (value.home.place == input && value.last_use > step && share_memory(input, place)) return true;
+      if (value.home.place == input && value.last_use > step &&
+          share_memory(map_.operands[input], map_.operands[place])) {
+        return true;
+      }
     }
     return false;
   }
@@ -210,7 +222,19 @@ class Compiler {
 }  // namespace
 
 MapProgram compile_map(const CheckedMap& map, const std::vector<Access>& access, Extent largest) {
-  return Compiler(map, access, largest).compile();
+  return Compiler(fuse_steps(map, access), access, largest).compile();
+}
+
+void add_prefetches(MapProgram& program, const std::vector<Stream>& streams) {
+  constexpr int32_t kAhead = 4096;
+  const std::vector<MapInstruction> loops = std::exchange(program.body, {});
+  for (size_t loop = 0, next = 0; loop < loops.size(); ++loop) {
+    for (; next * loops.size() < (loop + 1) * streams.size(); ++next) {
+      const auto end = static_cast<int32_t>(kAhead + streams[next].tile_bytes);
+      program.body.push_back({prefetch, {streams[next].operand, {kAhead, end}}, Span::One});
+    }
+    program.body.push_back(loops[loop]);
+  }
 }
 
 MapFrame::MapFrame(const MapProgram& program) : program_(program) {

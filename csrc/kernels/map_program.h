@@ -40,10 +40,20 @@ struct MapProgram {
   int64_t register_bytes = 0;
   std::vector<MapInstruction> prologue;  // what all tiles share
   std::vector<MapInstruction> body;
+  int64_t cost = 0;  // of the steps, per element, as `cost_of` counts
 };
 
 // `access` has an entry per operand. No tile may hold more rows, or more elements, than `largest`.
 MapProgram compile_map(const CheckedMap& map, const std::vector<Access>& access, Extent largest);
+
+// An operand that is read or written in order, `tile_bytes` at a time.
+struct Stream {
+  int operand;
+  int64_t tile_bytes;
+};
+
+// Spreads requests for the streams' coming tiles among the loops, so that memory works while they do.
+void add_prefetches(MapProgram& program, const std::vector<Stream>& streams);
 
 // Runs a program on this thread's scratch memory, so a thread has one frame at a time.
 class MapFrame {

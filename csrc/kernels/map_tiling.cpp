@@ -3,8 +3,13 @@
 namespace popxl {
 namespace {
 
-// A transposed operand is read this many rows at a time, which uses whole cache lines of float32.
-constexpr int64_t kTransposedRows = 16;
+// A tile of a transposed operand is square, to use whole cache lines along both axes.
+constexpr int64_t kTransposedSide = 64;
+
+// Prefetching slows a map whose operands are in a nearby cache. A long program gains from it sooner, because
+// it reaches for memory in bursts, which the processor's own prefetcher follows badly.
+constexpr size_t kLongProgram = 6;
+constexpr int64_t kCachedBytes = 16 << 20, kCachedBytesOfLongProgram = 1 << 19;
 
 int64_t unit_stride(const Operand& operand) {
   return operand.slot == kIndexSlot ? 1 : size_of(operand.dtype);
@@ -30,11 +35,12 @@ size_t filling_axis(const Axes& outer, const Axis& columns) {
   return std::ranges::max_element(outer, {}, &Axis::extent) - outer.begin();
 }
 
-Extent tile_extent(int64_t rows, int64_t columns, int64_t least_rows) {
-  const int64_t room = kTileElements / std::min(rows, least_rows) / 16 * 16;
+Extent tile_extent(int64_t rows, int64_t columns, bool transposed) {
+  const int64_t elements = transposed ? kTransposedSide * kTransposedSide : kTileElements;
+  const int64_t room = transposed ? elements / std::min(rows, kTransposedSide) / 16 * 16 : elements;
   // A little over is better than a sliver left over.
   const int64_t tile_columns = columns <= room * 3 / 2 ? columns : room;
-  return {std::clamp<int64_t>(kTileElements / tile_columns, 1, rows), tile_columns};
+  return {std::clamp<int64_t>(elements / tile_columns, 1, rows), tile_columns};
 }
 
 Axis in_steps_of(Axis axis, int64_t step) {
@@ -46,6 +52,15 @@ Axis in_steps_of(Axis axis, int64_t step) {
 bool is_same_in_every_tile(const Tiling& tiling, size_t operand) {
   return std::ranges::all_of(
       tiling.grid, [operand](const Axis& axis) { return axis.extent == 1 || axis.strides[operand] == 0; });
+}
+
+// Whether a tile is one run of the operand's memory, and the next tile mostly follows it.
+bool is_in_order(const Tiling& tiling, size_t i, const Operand& operand) {
+  const int64_t size = size_of(operand.dtype);
+  if (tiling.columns.strides[i] != size) return false;
+  if (tiling.tile.columns < tiling.columns.extent)
+    return tiling.tile.rows == 1 && (tiling.rows.extent == 1 || tiling.rows.strides[i] != 0);
+  return tiling.rows.strides[i] == size * tiling.columns.extent;
 }
 
 Access tile_access(const CheckedMap& map, const Tiling& tiling, size_t i) {
@@ -90,12 +105,32 @@ Access row_access(const Operand& operand, int64_t column_stride, bool is_input) 
 }
 
 bool should_pack(const CheckedMap& map, const std::vector<Access>& access, int64_t columns) {
-  // Costs are in elements: a loop over one row rounds it up to whole vectors, and spends one more to start.
-  const int64_t row_cost = (ceil_div(columns, 16) + 1) * 16;
+  // In elements: a loop over one row rounds it up to whole vectors, and spends one more to start.
+  constexpr int64_t kVector = 16;
+  const int64_t padded = ceil_div(columns, kVector) * kVector;
   const int64_t copies =
       std::ranges::count(access, Access::Rows) + std::ranges::count(access, Access::PerRow);
-  const auto steps = static_cast<int64_t>(map.steps.size());
-  return steps * columns + copies * row_cost < steps * row_cost;
+  int64_t saved = 0;
+  for (const CheckedStep& step : map.steps) saved += cost_of(step) * (padded - columns) + kVector;
+  return saved > copies * (padded + kVector);
+}
+
+std::vector<Stream> streams_of(const CheckedMap& map, const Tiling& tiling, size_t loops) {
+  std::vector<Stream> streams;
+  int64_t bytes = 0;
+  for (int i = 0; i < std::ssize(map.operands); ++i) {
+    const Operand& operand = map.operands[i];
+    const auto is_same = [&](const Stream& other) {
+      return share_memory(map.operands[other.operand], operand);
+    };
+    if (operand.slot == kIndexSlot || std::ranges::any_of(streams, is_same) ||
+        !is_in_order(tiling, i, operand))
+      continue;
+    streams.push_back({i, tiling.tile.rows * tiling.tile.columns * size_of(operand.dtype)});
+    bytes += operand.bytes();
+  }
+  if (bytes <= (loops < kLongProgram ? kCachedBytes : kCachedBytesOfLongProgram)) streams.clear();
+  return streams;
 }
 
 Tiling tile_map(const CheckedMap& map) {
@@ -108,7 +143,7 @@ Tiling tile_map(const CheckedMap& map) {
   const std::optional<size_t> transposed = transposed_axis(map, grid, tiling.columns);
   tiling.grid_row_axis = transposed ? *transposed : filling_axis(grid, tiling.columns);
   tiling.rows = grid[tiling.grid_row_axis];
-  tiling.tile = tile_extent(tiling.rows.extent, tiling.columns.extent, transposed ? kTransposedRows : 1);
+  tiling.tile = tile_extent(tiling.rows.extent, tiling.columns.extent, transposed.has_value());
 
   grid[tiling.grid_row_axis] = in_steps_of(tiling.rows, tiling.tile.rows);
   grid.push_back(in_steps_of(tiling.columns, tiling.tile.columns));

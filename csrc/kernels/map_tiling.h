@@ -22,6 +22,9 @@ struct Tiling {
 // The map must not be empty.
 Tiling tile_map(const CheckedMap& map);
 
+// The operands to prefetch, for a program of this many loops.
+std::vector<Stream> streams_of(const CheckedMap& map, const Tiling& tiling, size_t loops);
+
 // The axes of all operands, with strides as in a Tiling.
 Axes byte_axes(const CheckedMap& map);
 

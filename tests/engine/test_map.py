@@ -1,10 +1,14 @@
 """Whole map programs: layouts, aliasing, index inputs and the programs that are refused."""
 
+import ctypes
+import itertools
+import mmap
+
 import numpy as np
 import pytest
 
 from popxl import _engine
-from tests.engine.harness import dtype_name
+from tests.engine.harness import dtype_name, run_kernel
 from tests.engine.map_harness import DTYPES, assert_same, run_map
 
 BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "maximum": np.maximum, "fmod": np.fmod}
@@ -35,6 +39,14 @@ def random_view(rng, shape, dtype, broadcast):
     return np.broadcast_to(view, shape) if broadcast else view
 
 
+def owner_after(view, value):
+    """What the whole array behind a view would hold if the value were written to the view."""
+    before, view[...] = view.copy(), value
+    after = view.base.copy()
+    view[...] = before
+    return after
+
+
 def check_random_program(rng, shape, dtype):
     outputs = [random_view(rng, shape, dtype, False) for _ in range(rng.integers(1, 4))]
     inputs = [random_view(rng, shape, dtype, True) for _ in range(rng.integers(1, 4))]
@@ -47,14 +59,10 @@ def check_random_program(rng, shape, dtype):
     results = rng.integers(0, len(values), len(outputs)).tolist()
     results[0] = len(values) - 1
 
-    owners = [output if output.base is None else output.base for output in outputs]
-    for output, result in zip(outputs, results, strict=True):
-        before, output[...] = output.copy(), values[result]
-        values.append(owners[len(values) - len(inputs) - len(steps)].copy())
-        output[...] = before
+    expected = [owner_after(output, values[result]) for output, result in zip(outputs, results, strict=True)]
     run_map(inputs, steps, results, outputs)
-    for owner, expected in zip(owners, values[-len(owners) :], strict=True):
-        np.testing.assert_array_equal(owner, expected)
+    for output, owner in zip(outputs, expected, strict=True):
+        np.testing.assert_array_equal(output.base, owner)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -94,6 +102,78 @@ def test_each_step_is_rounded(isa):
     x, y = np.full(40, 60000, np.float16), np.empty(40, np.float16)
     run_map([x], [("add", "float16", [0, 0]), ("sub", "float16", [1, 0])], [2], [y])
     assert np.isposinf(y).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("op", ["add", "sub"])
+def test_a_product_is_rounded_before_its_sum(isa, op, dtype):
+    full = np.random.default_rng(0).normal(size=(3, 7, 83)).astype(dtype)
+    name, y = dtype_name(dtype), np.empty((7, 83), dtype)
+    for parts in itertools.product([np.s_[:], np.s_[:, :1], np.s_[:1, :1]], repeat=3):
+        a, b, c = (np.broadcast_to(x[part], y.shape) for x, part in zip(full, parts, strict=True))
+        for args, expected in [([2, 3], BINARY[op](c, a * b)), ([3, 2], BINARY[op](a * b, c))]:
+            run_map([a, b, c], [("mul", name, [0, 1]), (op, name, args)], [4], [y])
+            assert_same(y, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32])
+@pytest.mark.parametrize("counts", [(13, 19), (0, 32), (5, 3), (40, 1)], ids=str)
+def test_shifts_joined_by_or(isa, counts, dtype):
+    x = np.random.default_rng(0).integers(0, 2**32, 150).astype(dtype)
+    left, right = (np.broadcast_to(np.array(count, dtype), x.shape) for count in counts)
+    name, y = dtype_name(dtype), np.empty_like(x)
+    for args in ([3, 4], [4, 3]):
+        steps = [("shift_left", name, [0, 1]), ("shift_right", name, [0, 2]), ("bitwise_or", name, args)]
+        run_map([x, left, right], steps, [5], [y])
+        assert_same(y, x << left | x >> right)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.uint8, np.float64])
+@pytest.mark.parametrize("shape", [(150, 131), (3, 500), (500, 3), (9, 17)], ids=str)
+def test_transposed_inputs_and_outputs(isa, shape, dtype):
+    x, y = (np.random.default_rng(0).integers(0, 100, each).astype(dtype) for each in (shape, shape[::-1]))
+    plain, turned = np.empty_like(x), np.empty_like(y)
+    run_map([x, y.T], [("add", dtype_name(dtype), [0, 1])], [2, 2], [plain, turned.T])
+    assert_same(plain, x + y.T)
+    assert_same(turned.T, plain)
+
+
+@pytest.mark.parametrize("product_dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("shape", [(700, 1), (300, 3), (33, 10), (50, 70), (2, 1300), (2, 3, 9, 20)], ids=str)
+def test_epilogues_over_random_views(isa, shape, product_dtype):
+    rng = np.random.default_rng(2)
+    a = rng.integers(0, 60, (*shape[:-1], 3)).astype(np.float32)
+    b = rng.integers(0, 60, (*shape[:-2], 3, shape[-1])).astype(np.float32)
+    product = (a @ b).astype(product_dtype).astype(np.float32)
+    placeholder = (_engine.INDEX_SLOT, 0, dtype_name(product_dtype), shape, [0] * len(shape))
+    index = (_engine.INDEX_SLOT, 0, "float32", shape, [0] * (len(shape) - 2) + [2, 1])
+    steps = [
+        ("cast", "float32", [0]),
+        *((op, "float32", [i + 4, i + 1]) for i, op in enumerate(["mul", "sub", "add"])),
+    ]
+    for _ in range(8):
+        scale = random_view(rng, shape, np.float32, True)
+        y, copy = (random_view(rng, shape, np.float32, False) for _ in range(2))
+        expected = product * scale - y + 2 * np.arange(shape[-2])[:, None] + np.arange(shape[-1])
+        run_kernel("matmul", [a, b], map=([placeholder, scale, y, index], steps, [7, 4], [y, copy]))
+        np.testing.assert_array_equal(y, expected)
+        np.testing.assert_array_equal(copy, product)
+
+
+def test_nothing_past_an_operand_is_touched(isa):
+    page = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.uint8)
+    fence = ctypes.c_void_p(page.ctypes.data + mmap.PAGESIZE)
+    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    for dtype, size in itertools.product([np.float32, np.float16, np.int8], range(1, 70)):
+        x = page[: mmap.PAGESIZE].view(dtype)[-size:]
+        x[:] = 3
+        run_map(
+            [x],
+            [("cast", "float32", [0]), ("add", "float32", [1, 1]), ("cast", dtype_name(dtype), [2])],
+            [3],
+            [x],
+        )
+        assert (x == 6).all()
 
 
 def test_an_output_may_repeat_an_element():

@@ -5,6 +5,18 @@ namespace popxl::POPXL_ISA {
 namespace {
 
 template <class F>
+POPXL_INLINE Floats rounded(Floats x) {
+  return F::decode(F::encode(x));
+}
+
+// Only the last argument may be a scalar.
+template <class F, class Function>
+Loop ternary(const LoopKey& key, Function) {
+  if (key.scalars == 0) return vector_loop<1, F, Function, Reader<F>, Reader<F>, Reader<F>>;
+  return key.scalars == 4 ? vector_loop<1, F, Function, Reader<F>, Reader<F>, Reader<F, true>> : nullptr;
+}
+
+template <class F>
 Loop float_loop(const LoopKey& key) {
   using enum MapOp;
   using V = Floats;
@@ -14,6 +26,8 @@ Loop float_loop(const LoopKey& key) {
     case Sub: return binary<F>(key, [](V a, V b) { return a - b; });
     case Mul: return binary<F>(key, [](V a, V b) { return a * b; });
     case Div: return binary<F>(key, [](V a, V b) { return a / b; });
+    case AddProduct: return ternary<F>(key, [](V a, V b, V c) { return a + rounded<F>(b * c); });
+    case SubProduct: return ternary<F>(key, [](V a, V b, V c) { return a - rounded<F>(b * c); });
     case Maximum: return binary<F>(key, [](V a, V b) { return b != b ? b : at_least(a, b); });
     case Minimum: return binary<F>(key, [](V a, V b) { return b != b ? b : at_most(a, b); });
     case Pow: return plain_binary<F>(key, [](V a, V b) { return pow(a, b); });

@@ -27,6 +27,14 @@ POPXL_INLINE Words shift_right(Words x, Words count) {
 
 POPXL_INLINE Ints shift_right(Ints x, Ints count) { return x >> ((Words)count < 32 ? count : Ints{} + 31); }
 
+// Both counts are scalars.
+Loop rotate_loop() {
+  using F = UInt32Format;
+  using Rotate =
+      decltype([](Words x, Words left, Words right) { return shift_left(x, left) | shift_right(x, right); });
+  return vector_loop<kCheapUnroll, F, Rotate, Reader<F>, Reader<F, true>, Reader<F, true>>;
+}
+
 // The ops that treat signed and unsigned integers alike.
 Loop wrapping_loop(const LoopKey& key) {
   using enum MapOp;
@@ -41,6 +49,7 @@ Loop wrapping_loop(const LoopKey& key) {
     case BitwiseOr: return binary<F>(key, [](V a, V b) { return a | b; });
     case BitwiseXor: return binary<F>(key, [](V a, V b) { return a ^ b; });
     case ShiftLeft: return binary<F>(key, [](V a, V b) { return shift_left(a, b); });
+    case Rotate: return rotate_loop();
     default: return nullptr;
   }
   // clang-format on

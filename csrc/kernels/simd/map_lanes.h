@@ -130,7 +130,9 @@ POPXL_INLINE void write(int64_t address, T value) {
 // Fills every lane with the element at the address.
 template <class Stored>
 POPXL_INLINE Stored read_one(int64_t address) {
-  return Stored{} + read<decltype([](Stored stored) { return stored[0]; }(Stored{}))>(address);
+  auto element = Stored{}[0];
+  __builtin_memcpy(&element, reinterpret_cast<const char*>(address), sizeof element);
+  return Stored{} + element;
 }
 
 // Reads `count` elements, fewer than a vector holds. The other lanes are arbitrary.
@@ -168,84 +170,119 @@ POPXL_INLINE void write_first(int64_t address, Stored stored, int count) {
 #endif
 }
 
-// Reads one argument of a loop, row after row.
+// Walks the rows of a place.
+class Cursor {
+ public:
+  POPXL_INLINE explicit Cursor(const Place& place) : place_(place), address_(place.address) {}
+
+  // Hiding the address stops the compiler from setting up a web of derived ones, which costs more than a
+  // short loop does.
+  POPXL_INLINE void begin_row() { asm("" : "+r"(address_)); }
+  POPXL_INLINE void next_row() { address_ += place_.row_stride; }
+
+  template <class Stored>
+  POPXL_INLINE int64_t address_of(int64_t column) const {
+    return address_ + column * kElementSize<Stored>;
+  }
+
+ private:
+  const Place& place_;
+  int64_t address_;
+};
+
+// Reads one argument of a loop. A scalar has one element per row.
 template <class Format, bool kScalar = false>
-class Reader {
+class Reader : public Cursor {
   using Stored = typename Format::Stored;
   using Lanes = typename Format::Lanes;
 
  public:
-  POPXL_INLINE explicit Reader(const Place& place) : address_(place.address), row_stride_(place.row_stride) {}
+  using Cursor::Cursor;
 
   POPXL_INLINE void begin_row() {
-    if constexpr (kScalar) scalar_ = Format::decode(read_one<Stored>(address_));
+    Cursor::begin_row();
+    if constexpr (kScalar) scalar_ = Format::decode(read_one<Stored>(address_of<Stored>(0)));
   }
-  POPXL_INLINE void end_row() { address_ += row_stride_; }
 
   POPXL_INLINE Lanes at(int64_t column) const {
     if constexpr (kScalar) return scalar_;
-    return Format::decode(read<Stored>(address_ + column * kElementSize<Stored>));
+    return Format::decode(read<Stored>(address_of<Stored>(column)));
   }
 
   POPXL_INLINE Lanes first_at(int64_t column, int count) const {
     if constexpr (kScalar) return scalar_;
-    return Format::decode(read_first<Stored>(address_ + column * kElementSize<Stored>, count));
+    return Format::decode(read_first<Stored>(address_of<Stored>(column), count));
   }
 
  private:
-  int64_t address_;
-  int64_t row_stride_;
   Lanes scalar_{};
 };
 
-template <class Result, class Function, class... Readers>
-POPXL_INLINE void apply_to_rows(Place target, Extent extent, Readers... readers) {
-  constexpr int64_t kSize = kElementSize<typename Result::Stored>;
-  const int64_t whole = extent.columns & -kLanes;
-  const int rest = extent.columns & (kLanes - 1);
-  do {
+// An op of one or two instructions is worth unrolling, where the vectors are wide enough to be the limit.
+inline constexpr int kCheapUnroll = kLanes > 4 ? 4 : 1;
+
+template <int kUnroll, class Result, class Function, class... Readers>
+POPXL_INLINE void apply_to_rows(Cursor target, Extent extent, Readers... readers) {
+  using Stored = typename Result::Stored;
+  while (true) {
+    target.begin_row();
     (readers.begin_row(), ...);
-    for (int64_t column = 0; column < whole; column += kLanes) {
-      write(target.address + column * kSize, Result::encode(Function{}(readers.at(column)...)));
+    int64_t column = 0;
+    if constexpr (kUnroll > 1) {
+      for (; column + kUnroll * kLanes <= extent.columns; column += kUnroll * kLanes) {
+        Stored results[kUnroll];
+        for (int i = 0; i < kUnroll; ++i)
+          results[i] = Result::encode(Function{}(readers.at(column + i * kLanes)...));
+        for (int i = 0; i < kUnroll; ++i) write(target.address_of<Stored>(column + i * kLanes), results[i]);
+      }
+      asm("" : "+r"(column));
     }
-    if (rest != 0) {
-      const auto last = Result::encode(Function{}(readers.first_at(whole, rest)...));
-      write_first(target.address + whole * kSize, last, rest);
+    for (; column + kLanes <= extent.columns; column += kLanes) {
+      write(target.address_of<Stored>(column), Result::encode(Function{}(readers.at(column)...)));
     }
-    (readers.end_row(), ...);
-    target.address += target.row_stride;
-  } while (--extent.rows > 0);
+    if (const int rest = extent.columns & (kLanes - 1)) {
+      column = extent.columns - rest;
+      const Stored last = Result::encode(Function{}(readers.first_at(column, rest)...));
+      write_first(target.address_of<Stored>(column), last, rest);
+    }
+    if (--extent.rows == 0) return;
+    target.next_row();
+    (readers.next_row(), ...);
+  }
 }
 
-template <class Result, class Function, class A, class... More>
+template <int kUnroll, class Result, class Function, class A, class B = void, class C = void>
 [[gnu::flatten]] void vector_loop(const Place* places, const Wiring& wiring, Extent extent) {
-  const Place& target = places[wiring.target];
+  const Cursor target(places[wiring.target]);
   const auto arg = [&](int i) -> const Place& { return places[wiring.args[i]]; };
-  if constexpr (sizeof...(More) == 0) {
-    apply_to_rows<Result, Function>(target, extent, A(arg(0)));
+  if constexpr (__is_same(B, void)) {
+    apply_to_rows<kUnroll, Result, Function>(target, extent, A(arg(0)));
+  } else if constexpr (__is_same(C, void)) {
+    apply_to_rows<kUnroll, Result, Function>(target, extent, A(arg(0)), B(arg(1)));
   } else {
-    [&]<class B, class... C>(B*, C*...) {
-      apply_to_rows<Result, Function>(target, extent, A(arg(0)), B(arg(1)), C(arg(2))...);
-    }(static_cast<More*>(nullptr)...);
+    apply_to_rows<kUnroll, Result, Function>(target, extent, A(arg(0)), B(arg(1)), C(arg(2)));
   }
 }
 
 template <class Format, class Result = Format, class Function>
 Loop unary(Function) {
-  return vector_loop<Result, Function, Reader<Format>>;
+  return vector_loop<1, Result, Function, Reader<Format>>;
 }
 
 // For an op that costs much more than spreading a scalar, or that seldom has one.
-template <class Format, class Result = Format, class Function>
+template <class Format, class Function>
 Loop plain_binary(const LoopKey& key, Function) {
-  return key.scalars == 0 ? vector_loop<Result, Function, Reader<Format>, Reader<Format>> : nullptr;
+  return key.scalars == 0 ? vector_loop<1, Format, Function, Reader<Format>, Reader<Format>> : nullptr;
 }
 
 template <class Format, class Result = Format, class Function>
-Loop binary(const LoopKey& key, Function function) {
-  if (key.scalars == 1) return vector_loop<Result, Function, Reader<Format, true>, Reader<Format>>;
-  if (key.scalars == 2) return vector_loop<Result, Function, Reader<Format>, Reader<Format, true>>;
-  return plain_binary<Format, Result>(key, function);
+Loop binary(const LoopKey& key, Function) {
+  using Vector = Reader<Format>;
+  using Scalar = Reader<Format, true>;
+  constexpr int kUnroll = sizeof(typename Result::Stored) == sizeof(Words) ? kCheapUnroll : 1;
+  if (key.scalars == 1) return vector_loop<kUnroll, Result, Function, Scalar, Vector>;
+  if (key.scalars == 2) return vector_loop<kUnroll, Result, Function, Vector, Scalar>;
+  return vector_loop<kUnroll, Result, Function, Vector, Vector>;
 }
 
 template <class Format>

@@ -1,5 +1,6 @@
 // The map's loops that copy, count, choose and cast.
 #include "kernels/simd/map_lanes.h"
+#include "kernels/simd/transpose.h"
 
 namespace popxl::POPXL_ISA {
 namespace {
@@ -30,15 +31,41 @@ struct Raw {
   static POPXL_INLINE Stored encode(Lanes lanes) { return lanes; }
 };
 
+// The source is adjacent down the rows, and the target along the columns.
+template <int64_t kSize>
+void transpose(const Place& target, const Place& source, Extent extent) {
+  const CopyTile copy_tile = kSize == 2 ? transpose_loops().two_bytes : transpose_loops().four_bytes;
+  const CopyStrides strides{target.row_stride / kSize, 1, 1, source.column_stride / kSize};
+  // Far-apart columns may share a set of the cache, so only a few are read at a time.
+  constexpr int64_t kStrip = 8;
+  const bool in_strips = extent.rows >= kStrip && source.column_stride > target.row_stride;
+  for (int64_t begin = 0, width; begin < extent.columns; begin += width) {
+    width = in_strips && extent.columns - begin >= 2 * kStrip ? kStrip : extent.columns - begin;
+    copy_tile(reinterpret_cast<char*>(target.address + begin * kSize),
+              reinterpret_cast<const char*>(source.address + begin * source.column_stride), extent.rows,
+              width, strides);
+  }
+}
+
+Place with_axes_swapped(const Place& place) { return {place.address, place.column_stride, place.row_stride}; }
+
 template <class Element, class Stored>
 void copy(const Place* places, const Wiring& wiring, Extent extent) {
   using F = Raw<Stored>;
   using Keep = decltype([](Stored x) { return x; });
   constexpr int64_t kSize = sizeof(Element);
   const Place &target = places[wiring.target], &source = places[wiring.args[0]];
-  if (target.column_stride == kSize && extent.columns > 2) {
-    if (source.column_stride == kSize) return vector_loop<F, Keep, Reader<F>>(places, wiring, extent);
-    if (source.column_stride == 0) return vector_loop<F, Keep, Reader<F, true>>(places, wiring, extent);
+  if (target.column_stride == kSize && extent.columns > 1) {
+    if (source.column_stride == kSize) return vector_loop<1, F, Keep, Reader<F>>(places, wiring, extent);
+    if (source.column_stride == 0) return vector_loop<1, F, Keep, Reader<F, true>>(places, wiring, extent);
+  }
+  if (kSize > 1 && extent.rows > 1) {
+    if (target.column_stride == kSize && source.row_stride == kSize)
+      return transpose<kSize>(target, source, extent);
+    if (target.row_stride == kSize && source.column_stride == kSize) {
+      return transpose<kSize>(with_axes_swapped(target), with_axes_swapped(source),
+                              {extent.columns, extent.rows});
+    }
   }
   copy_elements<Element>(places, wiring, extent);
 }
@@ -77,9 +104,9 @@ Loop where_loop(unsigned scalars) {
   using F = IntegerFormat<Stored, Words>;
   using Choose = decltype([](Ints condition, Words a, Words b) { return condition ? a : b; });
   using Condition = Reader<BoolFormat>;
-  if (scalars == 0) return vector_loop<F, Choose, Condition, Reader<F>, Reader<F>>;
-  if (scalars == 2) return vector_loop<F, Choose, Condition, Reader<F, true>, Reader<F>>;
-  if (scalars == 4) return vector_loop<F, Choose, Condition, Reader<F>, Reader<F, true>>;
+  if (scalars == 0) return vector_loop<1, F, Choose, Condition, Reader<F>, Reader<F>>;
+  if (scalars == 2) return vector_loop<1, F, Choose, Condition, Reader<F, true>, Reader<F>>;
+  if (scalars == 4) return vector_loop<1, F, Choose, Condition, Reader<F>, Reader<F, true>>;
   return nullptr;
 }
 

@@ -17,9 +17,27 @@ POPXL_INLINE Floats with_sign(Floats x, Floats sign) {
   return (Floats)(((Words)x & ~kSignBit) | ((Words)sign & kSignBit));
 }
 
-// These three keep a NaN in x.
-POPXL_INLINE Floats at_least(Floats x, Floats bound) { return bound > x ? bound : x; }
-POPXL_INLINE Floats at_most(Floats x, Floats bound) { return bound < x ? bound : x; }
+// These three keep a NaN in x. The compiler misses x86's instruction for this when the bound is a constant.
+POPXL_INLINE Floats at_least(Floats x, Floats bound) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xffff, bound, x);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(bound, x);
+#else
+  return bound > x ? bound : x;
+#endif
+}
+
+POPXL_INLINE Floats at_most(Floats x, Floats bound) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_min_ps(0xffff, bound, x);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(bound, x);
+#else
+  return bound < x ? bound : x;
+#endif
+}
+
 POPXL_INLINE Floats clamp(Floats x, float low, float high) {
   return at_most(at_least(x, splat(low)), splat(high));
 }
@@ -100,10 +118,13 @@ POPXL_INLINE ExpParts exp_parts(Floats x) {
   return {multiply_add(r * r, higher, r), n};
 }
 
-POPXL_INLINE Floats exp(Floats x) {
-  const auto [excess, exponent] = exp_parts(clamp(x, -105.0f, 89.0f));
+// It holds for positive x too, up to 89.
+POPXL_INLINE Floats exp_of_negative(Floats x) {
+  const auto [excess, exponent] = exp_parts(at_least(x, splat(-105.0f)));
   return scale(excess + 1.0f, exponent);
 }
+
+POPXL_INLINE Floats exp(Floats x) { return exp_of_negative(at_most(x, splat(89.0f))); }
 
 POPXL_INLINE Floats expm1(Floats x) {
   const auto [excess, exponent] = exp_parts(clamp(x, -20.0f, 89.0f));
@@ -193,7 +214,7 @@ POPXL_INLINE Floats erf(Floats x) {
 }
 
 POPXL_INLINE Floats sigmoid(Floats x) {
-  const Floats odds = exp(-abs(x));
+  const Floats odds = exp_of_negative(-abs(x));
   return (x < 0.0f ? odds : splat(1.0f)) / (odds + 1.0f);
 }
 
@@ -205,7 +226,7 @@ POPXL_INLINE Floats gated_slope(Floats odds, Floats stretch) {
 
 POPXL_INLINE Floats swish(Floats x) { return x / (exp(-x) + 1.0f); }
 
-POPXL_INLINE Floats swish_slope(Floats x) { return gated_slope(exp(-abs(x)), x); }
+POPXL_INLINE Floats swish_slope(Floats x) { return gated_slope(exp_of_negative(-abs(x)), x); }
 
 // GELU's tanh form is x * sigmoid(u), where u = kGeluLinear * x + kGeluCubic * x^3.
 inline constexpr float kGeluLinear = 1.59576912f, kGeluCubic = 0.0713548163f;

@@ -56,12 +56,16 @@ POPXL_INLINE float sum_row(int64_t columns, Term term) {
   return static_cast<float>(total);
 }
 
+POPXL_INLINE float greatest_lane(Floats values) {
+  return fold_lanes(values, [](Floats a, Floats b) { return at_least(a, b); });
+}
+
 // It may skip a NaN, which reaches every result through the sum.
 template <class T>
 POPXL_INLINE float row_maximum(const T* row, int64_t columns) {
   Floats greatest = splat(-kInfinity);
   for_each_part(0, columns, [&](auto part) { greatest = at_least(greatest, part.read(row, -kInfinity)); });
-  return fold_lanes(greatest, [](Floats a, Floats b) { return at_least(a, b); });
+  return greatest_lane(greatest);
 }
 
 template <class T>
@@ -69,26 +73,64 @@ POPXL_INLINE T* row_at(RowsOf rows, int64_t row) {
   return reinterpret_cast<T*>(rows.data) + row * rows.stride;
 }
 
+// Only a hint, so the element need not exist.
+template <class T>
+POPXL_INLINE void prefetch(const T* element, int64_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(element) + ahead * sizeof(T)));
+}
+
+// Rows of up to kVectors vectors, of which only the last may be partial, have passes without inner loops.
+template <class T, int kVectors>
+POPXL_INLINE void forward_short(RowsOf x, RowsOf y, int64_t rows, int64_t columns) {
+  constexpr int kLast = kVectors - 1;
+  const Tail tail{kLast * kLanes, static_cast<int>(columns - kLast * kLanes)};
+  Floats terms[kMostGroupRows][kVectors];
+  for (int64_t row = 0; row < rows; ++row) {
+    Floats greatest = terms[row][kLast] = tail.read(row_at<T>(x, row), -kInfinity);
+    for (int i = 0; i < kLast; ++i) {
+      terms[row][i] = load(row_at<T>(x, row) + i * kLanes);
+      greatest = at_least(greatest, terms[row][i]);
+    }
+    const float maximum = greatest_lane(greatest);
+    for (Floats& term : terms[row]) term -= maximum;
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    for (Floats& term : terms[row]) term = exp_of_negative(term);
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    Floats sums = terms[row][kLast];
+    for (int i = 0; i < kLast; ++i) sums += terms[row][i];
+    const float factor = 1.0f / sum_lanes(sums);
+    for (int i = 0; i < kLast; ++i) store(row_at<T>(y, row) + i * kLanes, terms[row][i] * factor);
+    tail.write(row_at<T>(y, row), terms[row][kLast] * factor);
+  }
+}
+
 template <class T>
 [[gnu::flatten]] void forward(const RowsOf* operands, int64_t rows, int64_t columns, float* scratch) {
   const RowsOf x = operands[0], y = operands[1];
+  if (columns <= kLanes) return forward_short<T, 1>(x, y, rows, columns);
+  if (columns <= 2 * kLanes) return forward_short<T, 2>(x, y, rows, columns);
   const int64_t pitch = (columns + kLanes - 1) & -kLanes;
   const bool keeps = rows * pitch <= kSoftmaxScratch;
-  float maxima[kMostGroupRows], scales[kMostGroupRows];
+  float maxima[kMostGroupRows], sums[kMostGroupRows];
   const auto exponential = [&](int64_t row, auto part) {
-    return exp(part.read(row_at<T>(x, row), -kInfinity) - maxima[row]);
+    return exp_of_negative(part.read(row_at<T>(x, row), -kInfinity) - maxima[row]);
   };
 
   for (int64_t row = 0; row < rows; ++row) maxima[row] = row_maximum(row_at<T>(x, row), columns);
   for (int64_t row = 0; row < rows; ++row) {
-    scales[row] = 1.0f / sum_row(columns, [&](auto part) {
-                    const Floats term = exponential(row, part);
-                    if (keeps) store(scratch + row * pitch + part.column, term);
-                    return term;
-                  });
+    sums[row] = sum_row(columns, [&](auto part) {
+      const Floats term = exponential(row, part);
+      // This pass is long enough to hide the memory traffic of the other two.
+      prefetch(row_at<T>(x, row) + part.column, rows * x.stride);
+      prefetch(row_at<T>(y, row) + part.column, 0);
+      if (keeps) store(scratch + row * pitch + part.column, term);
+      return term;
+    });
   }
   for (int64_t row = 0; row < rows; ++row) {
-    const Floats factor = splat(scales[row]);
+    const Floats factor = splat(1.0f / sums[row]);
     for_each_part(0, columns, [&](auto part) {
       const Floats term = keeps ? load(scratch + row * pitch + part.column) : exponential(row, part);
       part.write(row_at<T>(y, row), term * factor);
