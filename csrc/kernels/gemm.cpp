@@ -1,6 +1,7 @@
 #include "kernels/gemm.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/cancellation.h"
 #include "runtime/scratch.h"
@@ -14,37 +15,83 @@ thread_local Scratch a_scratch, b_scratch, c_scratch;
 
 }  // namespace
 
-void BlockMultiplier::multiply(const Extents& size, const Matrix& a, const Matrix& b, FloatRows c) const {
-  sweep(size, a, b, c, nullptr);
+void look_ahead(Lookahead& lookahead, const Matrix& matrix, int64_t rows, int64_t columns) {
+  if (matrix.column_stride != 1) {
+    if (matrix.row_stride == 1) look_ahead(lookahead, transposed(matrix), columns, rows);
+    return;
+  }
+  if (rows < 1 || columns < 1 || lookahead.size == Lookahead::kCapacity) return;
+  if (matrix.row_stride == columns) columns *= std::exchange(rows, 1);
+  const uintptr_t address = reinterpret_cast<uintptr_t>(matrix.data);
+  const int64_t bytes = address % Lookahead::kLineBytes + columns * element_size(matrix);
+  const int64_t lines = ceil_div(bytes, Lookahead::kLineBytes);
+  lookahead.areas[lookahead.size++] = {address, matrix.row_stride * element_size(matrix), rows, lines};
+  lookahead.lines += rows * lines;
 }
 
-void BlockMultiplier::multiply(const Extents& size, const Matrix& a, const Matrix& b,
-                               const StripSink& sink) const {
+void BlockMultiplier::multiply(const Factors& block, const Factors& next, FloatRows c) const {
+  sweep(block, next, c, nullptr);
+}
+
+void BlockMultiplier::multiply(const Factors& block, const Factors& next, const StripSink& sink) const {
+  const Extents& size = block.size;
   const int64_t rows = size.depth <= recipe_.depth_step ? std::min(size.rows, recipe_.strip_rows) : size.rows;
   const int64_t stride = scratch_stride(size.columns);
-  sweep(size, a, b, {c_scratch.reserve<float>(rows * stride), stride}, &sink);
+  sweep(block, next, {c_scratch.reserve<float>(rows * stride), stride}, &sink);
 }
 
-void BlockMultiplier::sweep(const Extents& size, const Matrix& a, const Matrix& b, FloatRows c,
+void BlockMultiplier::sweep(const Factors& block, const Factors& next, FloatRows c,
                             const StripSink* sink) const {
+  const Extents& size = block.size;
   // Strips that are finished in one step can all use the same memory.
   const bool reuse_strip = sink && size.depth <= recipe_.depth_step;
   int64_t unpolled_work = 0;
   for (int64_t k = 0; k < size.depth; k += recipe_.depth_step) {
-    const int64_t depth = std::min(recipe_.depth_step, size.depth - k);
-    const Slab slab = prepare_b(from(b, k, 0), depth, size.columns);
+    const Factors step = step_at(block, k);
+    const int64_t depth = step.size.depth;
+    const bool last = k + depth == size.depth;
+    const Slab slab = prepare_b(step.b, depth, size.columns);
     for (int64_t row = 0; row < size.rows; row += recipe_.strip_rows) {
       const int64_t rows = std::min(recipe_.strip_rows, size.rows - row);
+      Lookahead lookahead;
+      if (recipe_.prefetch) {
+        foresee(step, last ? step_at(next, 0) : step_at(block, k + depth), row, lookahead);
+        if (sink && last) sink->foresee(row, rows, lookahead);
+      }
+      const Matrix a = prepare_a(from(step.a, row, 0), rows, depth);
       const FloatRows strip{c.data + (reuse_strip ? 0 : row * c.stride), c.stride};
-      multiply_strip({rows, depth, size.columns}, prepare_a(from(a, row, k), rows, depth), slab, strip,
-                     k > 0);
-      if (sink && k + depth == size.depth) sink->take(row, rows, strip);
+      multiply_strip({rows, depth, size.columns}, a, slab, strip, k > 0, lookahead);
+      if (sink && last) sink->take(row, rows, strip);
     }
     unpolled_work += size.rows * depth * size.columns;
     if (unpolled_work < kWorkBetweenPolls) continue;
     unpolled_work = 0;
     poll_cancellation();
   }
+}
+
+Factors BlockMultiplier::step_at(const Factors& block, int64_t k) const {
+  const int64_t depth = std::min(recipe_.depth_step, block.size.depth - k);
+  return {{block.size.rows, depth, block.size.columns}, from(block.a, 0, k), from(block.b, k, 0)};
+}
+
+// While a strip is multiplied, the next strip of a is fetched, and this strip's share of the next step of b.
+void BlockMultiplier::foresee(const Factors& step, const Factors& next_step, int64_t row,
+                              Lookahead& lookahead) const {
+  const int64_t end = std::min(row + recipe_.strip_rows, step.size.rows);
+  const Factors& owner = end < step.size.rows ? step : next_step;
+  const int64_t next_row = end < step.size.rows ? end : 0;
+  look_ahead(lookahead, from(owner.a, next_row, 0), std::min(recipe_.strip_rows, owner.size.rows - next_row),
+             owner.size.depth);
+
+  Matrix b = next_step.b;
+  int64_t runs = next_step.size.depth, length = next_step.size.columns;
+  if (b.column_stride != 1) {
+    b = transposed(b);
+    std::swap(runs, length);
+  }
+  const int64_t first = runs * row / step.size.rows;
+  look_ahead(lookahead, from(b, first, 0), runs * end / step.size.rows - first, length);
 }
 
 BlockMultiplier::Slab BlockMultiplier::prepare_b(const Matrix& b, int64_t depth, int64_t columns) const {
@@ -69,7 +116,7 @@ Matrix BlockMultiplier::prepare_a(const Matrix& a, int64_t rows, int64_t depth) 
 }
 
 void BlockMultiplier::multiply_strip(const Extents& size, const Matrix& a, const Slab& b, FloatRows c,
-                                     bool add) const {
+                                     bool add, const Lookahead& lookahead) const {
   if (recipe_.method != GemmMethod::Tiles) {
     const auto leaf = recipe_.method == GemmMethod::CombineRows ? thin_.combine_rows : thin_.dot_columns;
     return leaf(size, {reinterpret_cast<float*>(a.data), a.row_stride}, b.source, c, add);
@@ -78,11 +125,11 @@ void BlockMultiplier::multiply_strip(const Extents& size, const Matrix& a, const
   if (direct > 0) {
     const Panels in_place{reinterpret_cast<const float*>(b.source.data), b.source.row_stride,
                           tiles_.panel_width};
-    tiles_.multiply({size.rows, size.depth, direct}, a, in_place, c, add);
+    tiles_.multiply({size.rows, size.depth, direct}, a, in_place, c, add, lookahead);
   }
   if (direct < size.columns) {
     tiles_.multiply({size.rows, size.depth, size.columns - direct}, a, b.packed, {c.data + direct, c.stride},
-                    add);
+                    add, direct > 0 ? Lookahead() : lookahead);
   }
 }
 

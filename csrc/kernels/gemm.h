@@ -8,9 +8,11 @@ namespace popxl {
 
 inline int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
 
+inline int64_t element_size(const Matrix& matrix) { return matrix.half ? 2 : 4; }
+
 // The part of a matrix that starts at an element.
 inline Matrix from(Matrix matrix, int64_t row, int64_t column) {
-  matrix.data += (row * matrix.row_stride + column * matrix.column_stride) * (matrix.half ? 2 : 4);
+  matrix.data += (row * matrix.row_stride + column * matrix.column_stride) * element_size(matrix);
   return matrix;
 }
 
@@ -25,6 +27,16 @@ inline Matrix as_matrix(FloatRows rows) {
 // A row stride for scratch: whole cache lines, and an odd number so that rows fall into different cache sets.
 inline int64_t scratch_stride(int64_t columns) { return (ceil_div(columns, 16) | 1) * 16; }
 
+// Adds a block to what is fetched ahead, if there is room and its rows or its columns are contiguous.
+void look_ahead(Lookahead& lookahead, const Matrix& matrix, int64_t rows, int64_t columns);
+
+// The operands of a block.
+struct Factors {
+  Extents size;
+  Matrix a;
+  Matrix b;
+};
+
 enum class GemmMethod { Tiles, CombineRows, DotColumns };
 
 // How a block is computed. Only `method` and `depth_step` affect the order of additions.
@@ -32,6 +44,7 @@ struct BlockRecipe {
   GemmMethod method;
   bool pack_a;
   bool pack_b;
+  bool prefetch;
   int64_t depth_step;
   int64_t strip_rows;
 };
@@ -40,6 +53,8 @@ struct BlockRecipe {
 class StripSink {
  public:
   virtual void take(int64_t row, int64_t rows, FloatRows values) const = 0;
+  // Names the memory that taking these rows will read.
+  virtual void foresee(int64_t row, int64_t rows, Lookahead& lookahead) const = 0;
 
  protected:
   ~StripSink() = default;
@@ -50,9 +65,9 @@ class BlockMultiplier {
  public:
   explicit BlockMultiplier(const BlockRecipe& recipe) : recipe_(recipe) {}
 
-  // Both need extents of at least 1.
-  void multiply(const Extents& size, const Matrix& a, const Matrix& b, FloatRows c) const;
-  void multiply(const Extents& size, const Matrix& a, const Matrix& b, const StripSink& sink) const;
+  // The block's extents are at least 1. `next` is the block that is likely to follow, or has no rows.
+  void multiply(const Factors& block, const Factors& next, FloatRows c) const;
+  void multiply(const Factors& block, const Factors& next, const StripSink& sink) const;
 
  private:
   // One step of b. The first `direct_columns` are read where they lie, and the rest from `packed`.
@@ -62,10 +77,13 @@ class BlockMultiplier {
     Panels packed;
   };
 
-  void sweep(const Extents& size, const Matrix& a, const Matrix& b, FloatRows c, const StripSink* sink) const;
+  void sweep(const Factors& block, const Factors& next, FloatRows c, const StripSink* sink) const;
+  Factors step_at(const Factors& block, int64_t k) const;
+  void foresee(const Factors& step, const Factors& next_step, int64_t row, Lookahead& lookahead) const;
   Slab prepare_b(const Matrix& b, int64_t depth, int64_t columns) const;
   Matrix prepare_a(const Matrix& a, int64_t rows, int64_t depth) const;
-  void multiply_strip(const Extents& size, const Matrix& a, const Slab& b, FloatRows c, bool add) const;
+  void multiply_strip(const Extents& size, const Matrix& a, const Slab& b, FloatRows c, bool add,
+                      const Lookahead& lookahead) const;
 
   BlockRecipe recipe_;
   const TileLeaves& tiles_ = tile_leaves();

@@ -36,12 +36,29 @@ struct Extents {
   int64_t columns;
 };
 
-// Each sets c to a b, or with `add` adds that to it. In all of them `a` is float32.
+// Memory that will be needed soon. The micro-kernel fetches it into L2 a few lines at a time as it computes.
+struct Lookahead {
+  static constexpr int kLineBytes = 64, kCapacity = 8;
+
+  struct Runs {
+    uintptr_t address;
+    int64_t stride;  // in bytes
+    int64_t count;
+    int64_t lines;  // in each
+  };
+
+  Runs areas[kCapacity];
+  int size = 0;
+  int64_t lines = 0;
+};
+
+// Here and in ThinLeaves, a function sets c to a b, or with `add` adds that to it. `a` is always float32.
 struct TileLeaves {
   int lanes;
   int tile_rows;
   int panel_width;
-  void (*multiply)(const Extents& size, const Matrix& a, const Panels& b, FloatRows c, bool add);
+  void (*multiply)(const Extents& size, const Matrix& a, const Panels& b, FloatRows c, bool add,
+                   const Lookahead& lookahead);
 };
 
 // For products with so few rows that they read each element of `b` once, where it lies.

@@ -9,19 +9,27 @@ namespace popxl {
 namespace {
 
 // Costs are in units of the time that the micro-kernel takes for one scalar multiply-add.
-constexpr double kCopyCost = 2, kTransposeCost = 5, kGatherCost = 30, kFetchCost = 8;  // per element
+constexpr double kCopyCost = 2, kTransposeCost = 8, kGatherCost = 30, kFetchCost = 8;  // per element
 constexpr double kBlockCost = 2000;
-constexpr double kSerialCost = 600e3;  // a product that costs less gains nothing from a second thread
-constexpr double kTaskCost = 4e6;      // smaller blocks are grouped up to this
+constexpr double kSerialCost = 600e3;   // a product that costs less gains nothing from a second thread
+constexpr double kTaskCost = 4e6;       // smaller blocks are grouped up to this
+constexpr int64_t kTasksPerThread = 8;  // with this many, uneven shares matter little
 
-constexpr int64_t kL1Floats = 8 * 1024;
-constexpr int64_t kSlabFloats = 64 * 1024;
-constexpr int64_t kTileDepth = 256;
-constexpr int64_t kBlockRows = 1024;
-constexpr int64_t kStripRows = 48;
+// Blocking for the micro-kernel.
+constexpr int64_t kSlabFloats = 64 * 1024;     // a step of b, which takes at most half of L2
+constexpr int64_t kCompactFloats = 16 * 1024;  // an operand that spans no more is read where it lies
+constexpr int64_t kBlockSide = 1024;
+constexpr int64_t kStripRows = 48;  // whole tiles, and whole vectors for transposing
+constexpr int64_t kPackedDepth = 256, kShortDepth = 32;
+constexpr int64_t kFewRows = 24, kTallRows = 384, kNarrowColumns = 64;
+
+// Blocking for the other two methods.
 constexpr int64_t kThinDepth = 4096, kThinColumns = 4096, kThinFloats = 1 << 20;
 constexpr int64_t kMaxCombinedRows = 4, kMaxDottedRows = 16;
+
+// Dividing the depth: the largest product, the most parts, and the shortest part for two of the methods.
 constexpr int64_t kMaxPartialFloats = 32 * 1024, kMaxParts = 8;
+constexpr int64_t kTiledPart = 512, kCombinedPart = 128;
 
 // The size of the fewest equal pieces, each a multiple of `unit`, that are about `limit` at most.
 int64_t even_piece(int64_t total, int64_t limit, int64_t unit) {
@@ -37,18 +45,34 @@ double move_cost(const Matrix& matrix, int64_t rows, int64_t columns) {
 }
 
 // Whether `count` pieces, `stride` floats apart, stay in cache while they are read again and again.
-bool compact(int64_t count, int64_t stride) { return std::abs(stride) <= 2 * kL1Floats / count; }
+bool compact(int64_t count, int64_t stride) { return std::abs(stride) <= kCompactFloats / count; }
 
 bool must_pack_a(const GemmProblem& problem, GemmMethod method) {
   const Matrix& a = problem.a;
   if (a.half || a.column_stride == 1) return a.half;
-  return method != GemmMethod::Tiles || !compact(std::min(problem.size.depth, kTileDepth), a.column_stride);
+  return method != GemmMethod::Tiles || !compact(std::min(problem.size.depth, kPackedDepth), a.column_stride);
+}
+
+bool b_is_compact(const GemmProblem& problem) {
+  return compact(std::min(problem.size.depth, kPackedDepth), problem.b.row_stride);
+}
+
+// Few rows cannot repay packing a large row-major b. They take it in wide, short steps, as it lies in memory.
+bool streams_b(const GemmProblem& problem) {
+  return problem.size.rows <= kFewRows && problem.b.column_stride == 1 && !b_is_compact(problem);
 }
 
 bool must_pack_b(const GemmProblem& problem, GemmMethod method) {
-  const Matrix& b = problem.b;
   if (method != GemmMethod::Tiles) return false;
-  return b.half || b.column_stride != 1 || !compact(std::min(problem.size.depth, kTileDepth), b.row_stride);
+  return problem.b.half || problem.b.column_stride != 1 || !(b_is_compact(problem) || streams_b(problem));
+}
+
+// A longer step passes over the product less often, but narrows the block, and a is packed for every block.
+int64_t longest_step(const GemmProblem& problem, GemmMethod method) {
+  if (method != GemmMethod::Tiles) return kThinDepth;
+  if (streams_b(problem)) return kShortDepth;
+  if (problem.a.half || problem.a.column_stride != 1) return kPackedDepth;
+  return (problem.size.columns <= kNarrowColumns ? 4 : 2) * kPackedDepth;
 }
 
 bool applies(const GemmProblem& problem, GemmMethod method) {
@@ -72,7 +96,8 @@ double cost(const GemmProblem& problem, GemmMethod method) {
   if (!applies(problem, method)) return std::numeric_limits<double>::infinity();
   const auto [rows, depth, columns] = problem.size;
   double total = kBlockCost + arithmetic_cost(problem.size, method) + move_cost(problem.c, rows, columns);
-  if (must_pack_a(problem, method)) total += move_cost(problem.a, rows, depth) * ceil_div(columns, 256);
+  if (must_pack_a(problem, method))
+    total += move_cost(problem.a, rows, depth) * ceil_div(columns, kSlabFloats / kPackedDepth);
   if (must_pack_b(problem, method)) total += move_cost(problem.b, depth, columns);
   return total;
 }
@@ -83,7 +108,7 @@ int64_t part_depth(const GemmProblem& problem, GemmMethod method, double total_c
   const bool combines = method == GemmMethod::CombineRows;
   if (total_cost < kSerialCost || problem.batches >= kMaxParts) return depth;
   if (problem.batches * rows * columns > (combines ? rows * kThinColumns : kMaxPartialFloats)) return depth;
-  const int64_t shortest = combines ? 128 : method == GemmMethod::Tiles ? 512 : kThinDepth;
+  const int64_t shortest = combines ? kCombinedPart : method == GemmMethod::Tiles ? kTiledPart : kThinDepth;
   const uint64_t parts = std::clamp<int64_t>(depth / shortest, 1, kMaxParts);
   return even_piece(depth, ceil_div(depth, std::bit_floor(parts)), 16);
 }
@@ -94,8 +119,9 @@ Extents largest_block(const Extents& size, const BlockRecipe& recipe, int64_t de
   int64_t columns = kThinColumns;
   if (recipe.method == GemmMethod::DotColumns)
     columns = std::clamp<int64_t>(kThinFloats / depth, 64, columns);
-  if (recipe.method == GemmMethod::Tiles) columns = std::min<int64_t>(kSlabFloats / recipe.depth_step, 1024);
-  return {even_piece(size.rows, kBlockRows, tiles.tile_rows), depth,
+  if (recipe.method == GemmMethod::Tiles)
+    columns = std::min<int64_t>(kSlabFloats / recipe.depth_step, kBlockSide);
+  return {even_piece(size.rows, kBlockSide, tiles.tile_rows), depth,
           even_piece(size.columns, columns, tiles.panel_width)};
 }
 
@@ -113,9 +139,17 @@ Extents share_out(const GemmProblem& problem, GemmMethod method, Extents block, 
     return std::min(round_up(ceil_div(total, ceil_div(total, piece) + 1), unit),
                     round_up(piece, unit) - unit);
   };
+  // A short sum mostly writes, and threads that write to the same rows take cache lines from each other.
+  if (method == GemmMethod::Tiles && problem.batches < threads && 2 * size.depth <= size.rows) {
+    block.rows = even_piece(size.rows, std::min(block.rows, ceil_div(size.rows, threads)), tiles.tile_rows);
+  }
+  // Threads are rarely equally fast, so tall blocks are cut further while they can repay packing b.
+  while (threads > 1 && block.rows >= kTallRows && count_blocks(problem, block) < kTasksPerThread * threads) {
+    block.rows = shrunk(size.rows, block.rows, tiles.tile_rows);
+  }
   for (;;) {
     const int64_t blocks = count_blocks(problem, block);
-    if (blocks >= threads * 1 && (blocks % threads == 0 || blocks >= 8 * threads)) return block;
+    if (blocks >= kTasksPerThread * threads || blocks % threads == 0) return block;
     const bool rows_divide = method == GemmMethod::Tiles && block.rows > 2 * tiles.tile_rows;
     const bool columns_divide = block.columns > tiles.panel_width;
     if (rows_divide && (block.rows >= block.columns || !columns_divide)) {
@@ -133,9 +167,13 @@ GemmPlan plan_with(const GemmProblem& problem, bool transpose, GemmMethod method
   const double fetched = static_cast<double>(size.depth) * (size.rows + size.columns);
   const double total_cost = problem.batches * (cost(problem, method) + kFetchCost * fetched);
   const int64_t depth = part_depth(problem, method, total_cost);
-  const int64_t depth_step = even_piece(depth, method == GemmMethod::Tiles ? kTileDepth : kThinDepth, 16);
-  const BlockRecipe recipe{method, must_pack_a(problem, method), must_pack_b(problem, method), depth_step,
-                           kStripRows};
+  const int64_t depth_step = even_piece(depth, longest_step(problem, method), 16);
+  const BlockRecipe recipe{.method = method,
+                           .pack_a = must_pack_a(problem, method),
+                           .pack_b = must_pack_b(problem, method),
+                           .prefetch = method == GemmMethod::Tiles && cost(problem, method) >= kSerialCost,
+                           .depth_step = depth_step,
+                           .strip_rows = kStripRows};
 
   const int64_t useful_threads = std::clamp<double>(2 * total_cost / kSerialCost, 1, threads);
   const Extents block = share_out(problem, method, largest_block(size, recipe, depth), useful_threads);

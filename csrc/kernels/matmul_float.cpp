@@ -47,6 +47,18 @@ GemmProblem describe(const Operand& a, const Operand& b, const Operand* c) {
   return problem;
 }
 
+// Whether an epilogue's input has a float for each element of the product, as weights under an update do.
+bool is_streamed(const Operand& input) {
+  const Matrix layout = layout_of(input);
+  return input.slot != kIndexSlot && (layout.half || input.dtype == DType::Float32) &&
+         layout.row_stride != 0 && layout.column_stride != 0;
+}
+
+Matrix placed(Matrix layout, const Operand& operand, Slots slots, int64_t batch) {
+  layout.data = batch_data(operand, slots, element_size(layout), batch);
+  return layout;
+}
+
 // A rectangle of one batch of the planned product.
 struct Region {
   int64_t batch;
@@ -55,6 +67,10 @@ struct Region {
   int64_t column;
   int64_t columns;
 };
+
+Region turned_over(const Region& region) {
+  return {region.batch, region.column, region.columns, region.row, region.rows};
+}
 
 // Takes finished parts of the product to c or through the epilogue.
 class Destination {
@@ -66,6 +82,7 @@ class Destination {
         folded_(problem.size.rows / batch_rows_) {
     if (spec.map) {
       epilogue_.emplace(*spec.map);
+      std::ranges::copy_if(spec.map->inputs, std::back_inserter(streamed_), is_streamed);
     } else {
       c_ = spec.writes[0];
     }
@@ -78,9 +95,16 @@ class Destination {
   bool holds_sums() const { return !epilogue_ && !layout_.half && layout_.column_stride == 1; }
 
   Matrix corner(Slots slots, const Region& region) const {
-    Matrix c = layout_;
-    c.data = batch_data(c_, slots, c.half ? 2 : 4, region.batch * folded_);
-    return from(c, region.row, region.column);
+    return from(placed(layout_, c_, slots, region.batch * folded_), region.row, region.column);
+  }
+
+  void foresee(Slots slots, Region region, Lookahead& lookahead) const {
+    if (transpose_) region = turned_over(region);
+    const int64_t batch = region.batch * folded_ + region.row / batch_rows_, row = region.row % batch_rows_;
+    for (const Operand& input : streamed_) {
+      const Matrix corner = from(placed(layout_of(input), input, slots, batch), row, region.column);
+      look_ahead(lookahead, corner, std::min(region.rows, batch_rows_ - row), region.columns);
+    }
   }
 
   void deliver(Slots slots, const Region& region, FloatRows values) const {
@@ -91,7 +115,7 @@ class Destination {
       turned = {turned_scratch.reserve<float>(region.rows * region.columns), region.rows};
       packs_.write(values, region.rows, region.columns, transposed(as_matrix(turned)));
     }
-    run_epilogue(slots, {region.batch, region.column, region.columns, region.row, region.rows}, turned);
+    run_epilogue(slots, turned_over(region), turned);
   }
 
  private:
@@ -108,6 +132,7 @@ class Destination {
 
   Operand c_;
   std::optional<BlockMap> epilogue_;
+  std::vector<Operand> streamed_;
   Matrix layout_;
   bool transpose_;
   int64_t batch_rows_;
@@ -121,11 +146,18 @@ class RegionSink final : public StripSink {
       : destination_(destination), slots_(slots), region_(region) {}
 
   void take(int64_t row, int64_t rows, FloatRows values) const override {
-    destination_.deliver(slots_, {region_.batch, region_.row + row, rows, region_.column, region_.columns},
-                         values);
+    destination_.deliver(slots_, strip(row, rows), values);
+  }
+
+  void foresee(int64_t row, int64_t rows, Lookahead& lookahead) const override {
+    destination_.foresee(slots_, strip(row, rows), lookahead);
   }
 
  private:
+  Region strip(int64_t row, int64_t rows) const {
+    return {region_.batch, region_.row + row, rows, region_.column, region_.columns};
+  }
+
   const Destination& destination_;
   Slots slots_;
   const Region& region_;
@@ -146,42 +178,53 @@ class FloatMatmul final : public Kernel {
 
   void run(Slots slots) const override {
     if (parts_ > 1) return run_in_parts(slots);
-    for_each_block([&](const Region& region, int64_t) {
-      if (!destination_.holds_sums())
-        return multiply(slots, region, 0, RegionSink(destination_, slots, region));
-      const Matrix c = destination_.corner(slots, region);
-      multiply(slots, region, 0, FloatRows{reinterpret_cast<float*>(c.data), c.row_stride});
+    for_each_block(slots, [&](const Block& block, const Factors& next) {
+      if (!destination_.holds_sums()) {
+        return multiplier_.multiply(block.factors, next, RegionSink(destination_, slots, block.region));
+      }
+      const Matrix c = destination_.corner(slots, block.region);
+      multiplier_.multiply(block.factors, next, FloatRows{reinterpret_cast<float*>(c.data), c.row_stride});
     });
   }
 
  private:
-  // Calls use(region, part) for each block, in parallel.
+  struct Block {
+    Region region;
+    int64_t part;  // of the depth
+    Factors factors;
+  };
+
+  Block block_at(Slots slots, int64_t batch, int64_t part, int64_t row, int64_t column) const {
+    const Extents &whole = problem_.size, &limit = plan_.block;
+    const int64_t k = part * limit.depth;
+    const Extents size{std::min(limit.rows, whole.rows - row), std::min(limit.depth, whole.depth - k),
+                       std::min(limit.columns, whole.columns - column)};
+    const Matrix a = placed(problem_.a, a_, slots, batch * destination_.folded());
+    const Matrix b = placed(problem_.b, b_, slots, batch * destination_.folded());
+    return {{batch, row, size.rows, column, size.columns}, part, {size, from(a, row, k), from(b, k, column)}};
+  }
+
+  Block block_at(Slots slots, int64_t index) const {
+    const int64_t strip = index / column_blocks_, matrix = strip / row_blocks_;
+    return block_at(slots, matrix / parts_, matrix % parts_, strip % row_blocks_ * plan_.block.rows,
+                    index % column_blocks_ * plan_.block.columns);
+  }
+
+  // Calls use(block, the next block's factors) for each block, in parallel.
   template <class Use>
-  void for_each_block(const Use& use) const {
-    const Extents &size = problem_.size, &block = plan_.block;
+  void for_each_block(Slots slots, const Use& use) const {
     const int64_t blocks = problem_.batches * parts_ * row_blocks_ * column_blocks_;
-    if (blocks == 1) return use(Region{0, 0, size.rows, 0, size.columns}, 0);
+    if (blocks == 1) return use(block_at(slots, 0, 0, 0, 0), Factors{});
     parallel_for(ceil_div(blocks, plan_.blocks_per_task), [&](int64_t task) {
       const int64_t begin = task * plan_.blocks_per_task,
                     end = std::min(blocks, begin + plan_.blocks_per_task);
+      Block block = block_at(slots, begin);
       for (int64_t index = begin; index < end; ++index) {
-        const int64_t strip = index / column_blocks_, matrix = strip / row_blocks_;
-        const int64_t row = strip % row_blocks_ * block.rows, column = index % column_blocks_ * block.columns;
-        use(Region{matrix / parts_, row, std::min(block.rows, size.rows - row), column,
-                   std::min(block.columns, size.columns - column)},
-            matrix % parts_);
+        const Block next = index + 1 < blocks ? block_at(slots, index + 1) : Block{};
+        use(block, next.factors);
+        block = next;
       }
     });
-  }
-
-  template <class Target>
-  void multiply(Slots slots, const Region& region, int64_t part, const Target& target) const {
-    const int64_t k = part * plan_.block.depth, depth = std::min(plan_.block.depth, problem_.size.depth - k);
-    Matrix a = problem_.a, b = problem_.b;
-    a.data = batch_data(a_, slots, a.half ? 2 : 4, region.batch * destination_.folded());
-    b.data = batch_data(b_, slots, b.half ? 2 : 4, region.batch * destination_.folded());
-    multiplier_.multiply({region.rows, depth, region.columns}, from(a, region.row, k),
-                         from(b, k, region.column), target);
   }
 
   // The plan divides the depth only of small products, so the caller adds them up alone.
@@ -189,9 +232,11 @@ class FloatMatmul final : public Kernel {
     const int64_t rows = problem_.size.rows, columns = problem_.size.columns;
     const int64_t part_size = scratch_stride(rows * columns);
     float* partials = partial_scratch.reserve<float>(problem_.batches * parts_ * part_size);
-    for_each_block([&](const Region& region, int64_t part) {
-      float* partial = partials + (region.batch * parts_ + part) * part_size;
-      multiply(slots, region, part, FloatRows{partial + region.row * columns + region.column, columns});
+    for_each_block(slots, [&](const Block& block, const Factors& next) {
+      const Region& region = block.region;
+      float* partial = partials + (region.batch * parts_ + block.part) * part_size;
+      multiplier_.multiply(block.factors, next,
+                           FloatRows{partial + region.row * columns + region.column, columns});
     });
     for (int64_t batch = 0; batch < problem_.batches; ++batch) {
       float* sums = partials + batch * parts_ * part_size;

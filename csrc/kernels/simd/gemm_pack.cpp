@@ -1,6 +1,6 @@
 // Moves blocks between strided float16 or float32 operands and row-major float32 scratch.
 #include "kernels/gemm_leaves.h"
-#include "kernels/simd/gemm_shuffles.h"
+#include "kernels/simd/gemm_lanes.h"
 
 namespace popxl::POPXL_ISA {
 namespace {
@@ -21,7 +21,7 @@ POPXL_INLINE void copy_rows(const From* source, int64_t source_stride, int64_t r
     }
     if (rest == 0) continue;
     const Floats values = load_first(source + whole, rest);
-    kPad ? store(target + whole, values) : store_first(target + whole, values, rest);
+    kPad ? store(target + whole, values) : store_lanes(target + whole, values, rest);
   }
 }
 
@@ -42,14 +42,14 @@ void transpose_edge(const From* source, int64_t source_stride, int rows, int col
   Floats square[kLanes];
 #pragma GCC unroll 16
   for (int row = 0; row < kLanes; ++row) {
-    square[row] = row < rows ? load_first(source + row * source_stride, columns) : Floats{};
+    square[row] = row < rows ? load_lanes(source + row * source_stride, columns) : Floats{};
   }
   transpose(square);
 #pragma GCC unroll 16
   for (int row = 0; row < kLanes; ++row) {
     if (row >= columns) break;
     To* line = target + row * target_stride;
-    kPad ? store(line, square[row]) : store_first(line, square[row], rows);
+    kPad ? store(line, square[row]) : store_lanes(line, square[row], rows);
   }
 }
 
@@ -156,9 +156,9 @@ void write(FloatRows source, int64_t rows, int64_t columns, const Matrix& target
 void add_up(float* values, int64_t length, int64_t count, int64_t stride) {
   for (int64_t at = 0; at < length; at += kLanes) {
     const int lanes = at_most(length - at, kLanes);
-    Floats sum = load_first(values + at, lanes);
-    for (int64_t part = 1; part < count; ++part) sum += load_first(values + part * stride + at, lanes);
-    lanes == kLanes ? store(values + at, sum) : store_first(values + at, sum, lanes);
+    Floats sum = load_lanes(values + at, lanes);
+    for (int64_t part = 1; part < count; ++part) sum += load_lanes(values + part * stride + at, lanes);
+    store_lanes(values + at, sum, lanes);
   }
 }
 

@@ -1,6 +1,6 @@
 // Products with a few rows, whose speed is that at which b arrives from memory.
 #include "kernels/gemm_leaves.h"
-#include "kernels/simd/gemm_shuffles.h"
+#include "kernels/simd/gemm_lanes.h"
 
 namespace popxl::POPXL_ISA {
 namespace {
@@ -8,6 +8,10 @@ namespace {
 constexpr int kMaxRows = kRegisters == 32 ? 4 : 3;
 constexpr int kBand = 8;  // rows of b that are swept together
 constexpr int kDots = 4;  // columns of b that are swept together
+
+// The more instructions a cache line of b takes, the fewer loads the processor has under way by itself.
+template <int kRows, class T>
+constexpr bool kNeedsPrefetch = kRows > 1 || sizeof(T) == 2;
 
 template <int kValue>
 struct Constant {
@@ -19,11 +23,6 @@ template <int kRows = kMaxRows, class Use>
 POPXL_INLINE void for_row_groups(int64_t row, int64_t rows, Use use) {
   for (; row + kRows <= rows; row += kRows) use(Constant<kRows>{}, row);
   if constexpr (kRows > 1) for_row_groups<kRows - 1>(row, rows, use);
-}
-
-template <class T>
-POPXL_INLINE Floats load_lanes(const T* source, int lanes) {
-  return lanes == kLanes ? load(source) : load_first(source, lanes);
 }
 
 // Adds to each row of c a combination of kDepth rows of b.
@@ -38,6 +37,7 @@ void combine_band(FloatRows a, const T* b, int64_t b_stride, int64_t columns, Fl
 #pragma GCC unroll 16
     for (int k = 0; k < kDepth; ++k) {
       const Floats values = load_lanes(b + k * b_stride + column, lanes);
+      if constexpr (kNeedsPrefetch<kRows, T>) __builtin_prefetch(b + (k + kBand) * b_stride + column);
 #pragma GCC unroll 4
       for (int row = 0; row < kRows; ++row)
         sums[row] = multiply_add(splat(factors[row][k]), values, sums[row]);
@@ -46,7 +46,7 @@ void combine_band(FloatRows a, const T* b, int64_t b_stride, int64_t columns, Fl
     for (int row = 0; row < kRows; ++row) {
       float* target = c.data + row * c.stride + column;
       if (add) sums[row] += load_lanes(target, lanes);
-      lanes == kLanes ? store(target, sums[row]) : store_first(target, sums[row], lanes);
+      store_lanes(target, sums[row], lanes);
     }
   };
   int64_t column = 0;
@@ -79,6 +79,7 @@ POPXL_INLINE void dot_tile(FloatRows a, const T* b, int64_t b_stride, int64_t de
 #pragma GCC unroll 4
     for (int column = 0; column < kColumns; ++column) {
       const Floats values = load_lanes(b + column * b_stride + k, lanes);
+      if constexpr (kNeedsPrefetch<kRows, T>) __builtin_prefetch(b + (column + 2 * kDots) * b_stride + k);
 #pragma GCC unroll 4
       for (int row = 0; row < kRows; ++row)
         sums[row][column] = multiply_add(factors[row], values, sums[row][column]);

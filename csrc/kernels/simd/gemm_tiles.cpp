@@ -1,12 +1,57 @@
 // The micro-kernel, which keeps a tile of the product in registers.
 #include "kernels/gemm_leaves.h"
-#include "kernels/simd/vec.h"
+#include "kernels/simd/gemm_lanes.h"
 
 namespace popxl::POPXL_ISA {
 namespace {
 
 // Three quarters of the registers hold sums. The rest hold a row of b and an element of a.
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8, kPanelWidth = kTileVectors * kLanes;
+
+constexpr int64_t kBurstDepth = 32;  // steps of the depth between bursts of prefetches
+
+// Works through a Lookahead in equal bursts.
+class Prefetcher {
+ public:
+  Prefetcher(const Lookahead& lookahead, int64_t bursts)
+      : area_(lookahead.areas),
+        remaining_(lookahead.lines),
+        burst_(remaining_ ? remaining_ / bursts + 1 : 0) {}
+
+  bool finished() const { return remaining_ == 0; }
+
+  POPXL_INLINE void burst() {
+    int64_t count = burst_ < remaining_ ? burst_ : remaining_;
+    remaining_ -= count;
+    while (count > 0) {
+      if (lines_left_ == 0) start_run();
+      const int64_t lines = count < lines_left_ ? count : lines_left_;
+      count -= lines;
+      lines_left_ -= lines;
+      uintptr_t line = address_;
+      for (address_ += lines * Lookahead::kLineBytes; line != address_; line += Lookahead::kLineBytes) {
+        __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+      }
+    }
+  }
+
+ private:
+  POPXL_INLINE void start_run() {
+    if (run_ == area_->count) {
+      ++area_;
+      run_ = 0;
+    }
+    address_ = area_->address + run_++ * area_->stride;
+    lines_left_ = area_->lines;
+  }
+
+  const Lookahead::Runs* area_;
+  int64_t run_ = 0;
+  uintptr_t address_ = 0;
+  int64_t lines_left_ = 0;  // in this run
+  int64_t remaining_;
+  int64_t burst_;
+};
 
 struct Tile {
   const float* a;
@@ -21,60 +66,73 @@ struct Tile {
   bool add;
 };
 
-template <int kRows, int kVectors>
-POPXL_INLINE void store_tile(const Tile& tile, const Floats (&sums)[kRows][kVectors]) {
+// Calls visit(sum, its place in c, how many of its lanes lie inside c) for each vector of the tile.
+template <int kRows, int kVectors, class Visit>
+POPXL_INLINE void for_each_sum(Floats (&sums)[kRows][kVectors], const Tile& tile, int last_lanes,
+                               Visit visit) {
   const int64_t stride = tile.c_stride;
-  const int last_lanes = tile.last_lanes;
-  const bool add = tile.add;
   float* c = tile.c;
 #pragma GCC unroll 8
   for (int row = 0; row < kRows; ++row, c += stride) {
+    asm volatile("" : "+r"(c));  // or every address is worked out before the main loop, and spilled
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      float* target = c + v * kLanes;
-      const Floats sum = sums[row][v];
-      if (v + 1 < kVectors || last_lanes == kLanes) {
-        store(target, add ? load(target) + sum : sum);
-      } else {
-        store_first(target, add ? load_first(target, last_lanes) + sum : sum, last_lanes);
-      }
-    }
+    for (int v = 0; v < kVectors; ++v)
+      visit(sums[row][v], c + v * kLanes, v + 1 < kVectors ? kLanes : last_lanes);
   }
 }
 
 template <int kRows, int kVectors>
-void multiply_tile(const Tile& tile) {
-  Floats sums[kRows][kVectors];
-#pragma GCC unroll 8
-  for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      sums[row][v] = Floats{};
-      if (v * kLanes % 16 == 0) __builtin_prefetch(tile.c + row * tile.c_stride + v * kLanes);
-    }
+POPXL_INLINE void store_tile(Floats (&sums)[kRows][kVectors], const Tile& tile, int last_lanes) {
+  if (tile.add) {
+    for_each_sum(sums, tile, last_lanes, [](Floats& sum, float* c, int lanes) __attribute__((always_inline)) {
+      sum += load_lanes(c, lanes);
+    });
   }
-  const float* a = tile.a;
-  const float* b = tile.b;
-  const int64_t depth = tile.depth;
-  if (depth < 1) __builtin_unreachable();
-#pragma GCC unroll 2
-  for (int64_t k = 0; k < depth; ++k) {
-    Floats b_row[kVectors];
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) b_row[v] = load(b + v * kLanes);
-#pragma GCC unroll 8
-    for (int row = 0; row < kRows; ++row) {
-      const Floats factor = splat(a[row * tile.a_row_stride]);
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sums[row][v] = multiply_add(factor, b_row[v], sums[row][v]);
-    }
-    a += tile.a_column_stride;
-    b += tile.b_stride;
-  }
-  store_tile(tile, sums);
+  for_each_sum(sums, tile, last_lanes, [](Floats& sum, float* c, int lanes) __attribute__((always_inline)) {
+    store_lanes(c, sum, lanes);
+  });
 }
 
-using TileFunction = void (*)(const Tile&);
+template <int kRows, int kVectors>
+POPXL_INLINE void add_outer_product(Floats (&sums)[kRows][kVectors], const float* a, int64_t a_stride,
+                                    const float* b) {
+  Floats b_row[kVectors];
+#pragma GCC unroll 4
+  for (int v = 0; v < kVectors; ++v) b_row[v] = load(b + v * kLanes);
+#pragma GCC unroll 8
+  for (int row = 0; row < kRows; ++row) {
+    const Floats factor = splat(a[row * a_stride]);
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) sums[row][v] = multiply_add(factor, b_row[v], sums[row][v]);
+  }
+}
+
+template <int kRows, int kVectors>
+void multiply_tile(const Tile& tile, Prefetcher& prefetcher) {
+  Floats sums[kRows][kVectors];
+  for_each_sum(sums, tile, kLanes, [](Floats& sum, float* c, int) __attribute__((always_inline)) {
+    sum = Floats{};
+    __builtin_prefetch(c);
+  });
+  const float* a = tile.a;
+  const float* b = tile.b;
+  const int64_t a_row_stride = tile.a_row_stride, b_stride = tile.b_stride;
+  const int64_t a_step = tile.a_column_stride;
+  int64_t remaining = tile.depth;
+  do {
+    int64_t steps = prefetcher.finished() || remaining < kBurstDepth ? remaining : kBurstDepth;
+    remaining -= steps;
+    prefetcher.burst();
+    do {
+      add_outer_product(sums, a, a_row_stride, b);
+      a += a_step;
+      b += b_stride;
+    } while (--steps > 0);
+  } while (remaining > 0);
+  store_tile(sums, tile, tile.last_lanes);
+}
+
+using TileFunction = void (*)(const Tile&, Prefetcher&);
 
 template <int kRows = kTileRows, int kVectors = kTileVectors>
 POPXL_INLINE TileFunction tile_function(int64_t rows, int64_t vectors) {
@@ -93,7 +151,11 @@ int64_t next_tile_rows(int64_t remaining) {
   return remaining < 2 * kTileRows ? (remaining + 1) / 2 : kTileRows;
 }
 
-void multiply(const Extents& size, const Matrix& a, const Panels& b, FloatRows c, bool add) {
+void multiply(const Extents& size, const Matrix& a, const Panels& b, FloatRows c, bool add,
+              const Lookahead& lookahead) {
+  const int64_t tiles =
+      (size.rows + kTileRows - 1) / kTileRows * ((size.columns + kPanelWidth - 1) / kPanelWidth);
+  Prefetcher prefetcher(lookahead, tiles * ((size.depth + kBurstDepth - 1) / kBurstDepth));
   Tile tile{nullptr, a.row_stride, a.column_stride, nullptr, b.row_stride,
             nullptr, c.stride,     size.depth,      0,       add};
   for (int64_t row = 0, rows; row < size.rows; row += rows) {
@@ -105,7 +167,7 @@ void multiply(const Extents& size, const Matrix& a, const Panels& b, FloatRows c
       tile.b = b.data + column / kPanelWidth * b.panel_stride;
       tile.c = c.data + row * c.stride + column;
       tile.last_lanes = width - (vectors - 1) * kLanes;
-      tile_function(rows, vectors)(tile);
+      tile_function(rows, vectors)(tile, prefetcher);
     }
   }
 }

@@ -1,9 +1,37 @@
-// Moves values between the lanes of several vectors.
+// Lane operations for the matrix product: partial loads and stores, and transposition.
 #pragma once
 
 #include "kernels/simd/vec.h"
 
 namespace popxl::POPXL_ISA {
+
+template <class T>
+__attribute__((noinline)) Floats load_first_out_of_line(const T* source, int count) {
+  return load_first(source, count);
+}
+
+// Like load_first and store_first, but free when `count` is known to be kLanes.
+template <class T>
+POPXL_INLINE Floats load_lanes(const T* source, int count) {
+  if (count == kLanes) return load(source);
+  // Without a masked load it takes a loop, which is too much code to repeat in every unrolled tail.
+  constexpr bool kMasked = kLanes == 16 || (kLanes == 8 && sizeof(T) == 4);
+  return kMasked ? load_first(source, count) : load_first_out_of_line(source, count);
+}
+
+template <class T>
+POPXL_INLINE void store_lanes(T* target, Floats values, int count) {
+  if (count == kLanes) return store(target, values);
+  if constexpr (kLanes == 16) return store_first(target, values, count);
+  // AVX2's masked store is microcoded on AMD, and slower than pieces of 4, 2 and 1.
+  T lanes[kLanes];
+  store(lanes, values);
+#pragma GCC unroll 4
+  for (int piece = kLanes / 2; piece > 0; piece /= 2) {
+    const int at = count & -2 * piece;
+    if (count & piece) __builtin_memcpy(target + at, lanes + at, piece * sizeof(T));
+  }
+}
 
 // Picks lanes from `a` followed by `b`. The choice must be a constant once inlined.
 POPXL_INLINE Floats pick_lanes(Floats a, Floats b, Ints choice) {
