@@ -23,7 +23,7 @@ bool writes_an_element_twice(const CheckedMap& map) {
 }
 
 int64_t tiles_per_task(const Tiling& tiling, const MapProgram& program) {
-  const int64_t tile_work = tiling.tile.rows * tiling.tile.columns * (program.cost + 1);
+  const int64_t tile_work = tiling.tile.rows * tiling.tile.columns * (program.cost() + 1);
   const int64_t share = ceil_div(tiling.tiles, kTasksPerThread * thread_count());
   const int64_t tiles =
       std::clamp(share, ceil_div(kLeastTaskWork, tile_work), ceil_div(kMostTaskWork, tile_work));

@@ -172,14 +172,14 @@ int adopt_input(CheckedMap& map, int input) {
 
 }  // namespace
 
-int64_t cost_of(const CheckedStep& step) {
+int cost_of(const CheckedStep& step) {
   using enum MapOp;
   constexpr MapOp kElementary[] = {Pow,  Fmod,    Exp,   Log,      Sin,         Cos,
                                    Tanh, Log2,    Log1p, Expm1,    Erf,         Sigmoid,
                                    Gelu, GeluErf, Swish, GeluGrad, GeluErfGrad, SwishGrad};
   const bool is_vectorised = kind_of(step.dtype) == kFloat && !is_wide(step.dtype);
   if (std::ranges::count(kElementary, step.op) > 0) return is_vectorised ? 5 : 100;
-  if (step.op == Div || step.op == Sqrt) return is_vectorised ? 2 : 30;
+  if (step.op == Div || step.op == Sqrt) return is_vectorised ? 3 : 30;
   return is_wide(step.dtype) ? 4 : 1;
 }
 

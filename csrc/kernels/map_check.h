@@ -34,7 +34,7 @@ inline bool share_memory(const Operand& a, const Operand& b) {
 CheckedMap check_map(const MapSpec& spec);
 
 // Roughly how many float32 additions take as long.
-int64_t cost_of(const CheckedStep& step);
+int cost_of(const CheckedStep& step);
 
 // Removes the steps that no result needs, and renumbers the rest.
 void drop_unused_steps(CheckedMap& map);

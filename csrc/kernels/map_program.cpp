@@ -11,6 +11,7 @@ namespace popxl {
 namespace {
 
 constexpr int64_t kCacheLine = 64;
+constexpr int32_t kPrefetchBytes = 512, kPrefetchDistance = 4096;
 constexpr int kUnused = -1;
 
 Loop find_loop(const LoopKey& key) {
@@ -21,15 +22,13 @@ Loop find_loop(const LoopKey& key) {
   return key.op == MapOp::Cast || key.op == MapOp::CastToOdd ? find_scalar_cast(key) : find_scalar_loop(key);
 }
 
-// The wiring holds a place and, instead of arguments, a range of bytes from its address. A prefetch is only a
-// hint, so the range may pass the operand's end. Fetching to the second level keeps more requests in flight.
+// The wiring holds a place and, instead of arguments, a distance from its address. A prefetch is only a hint,
+// so it may pass the operand's end. Fetching to the second level keeps more requests in flight.
 void prefetch(const Place* places, const Wiring& wiring, Extent) {
-  constexpr int kLines = 8, kSecondLevel = 2;
-  const int64_t address = places[wiring.target].address, end = address + wiring.args[1];
-  for (int64_t begin = address + wiring.args[0]; begin < end; begin += kLines * kCacheLine) {
-    for (int line = 0; line < kLines; ++line) {
-      __builtin_prefetch(reinterpret_cast<const void*>(begin + line * kCacheLine), 0, kSecondLevel);
-    }
+  constexpr int kSecondLevel = 2;
+  const int64_t address = places[wiring.target].address + wiring.args[0];
+  for (int64_t byte = 0; byte < kPrefetchBytes; byte += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + byte), 0, kSecondLevel);
   }
 }
 
@@ -106,10 +105,10 @@ class Compiler {
     Span span = widest_span(args);
     const Home home = choose_home(index, span);
     if (home.span == Span::Rows) span = Span::Rows;
-    MapInstruction instruction{loop, {home.place, {}}, span};
+    MapInstruction instruction{loop, {home.place, {}}, span, is_scalar(span) ? 0 : cost_of(step)};
     for (size_t i = 0; i < args.size(); ++i) instruction.wiring.args[i] = args[i].place;
     (span == Span::One ? program_.prologue : program_.body).push_back(instruction);
-    if (!is_scalar(span)) program_.cost += cost_of(step);
+
     return home;
   }
 
@@ -226,15 +225,27 @@ MapProgram compile_map(const CheckedMap& map, const std::vector<Access>& access,
 }
 
 void add_prefetches(MapProgram& program, const std::vector<Stream>& streams) {
-  constexpr int32_t kAhead = 4096;
-  const std::vector<MapInstruction> loops = std::exchange(program.body, {});
-  for (size_t loop = 0, next = 0; loop < loops.size(); ++loop) {
-    for (; next * loops.size() < (loop + 1) * streams.size(); ++next) {
-      const auto end = static_cast<int32_t>(kAhead + streams[next].tile_bytes);
-      program.body.push_back({prefetch, {streams[next].operand, {kAhead, end}}, Span::One});
+  std::vector<Wiring> requests;
+  for (const Stream& stream : streams) {
+    for (int32_t byte = 0; byte < stream.tile_bytes; byte += kPrefetchBytes) {
+      requests.push_back({stream.operand, {kPrefetchDistance + byte}});
     }
-    program.body.push_back(loops[loop]);
   }
+  // Each loop is followed by a share of the requests in proportion to its cost, for a steady flow.
+  const int64_t total = program.cost();
+  int64_t spent = 0, next = 0;
+  for (const MapInstruction& loop : std::exchange(program.body, {})) {
+    program.body.push_back(loop);
+    for (spent += loop.cost; next * total < spent * std::ssize(requests); ++next) {
+      program.body.push_back({prefetch, requests[next], Span::One, 0});
+    }
+  }
+}
+
+int64_t MapProgram::cost() const {
+  int64_t total = 0;
+  for (const MapInstruction& instruction : body) total += instruction.cost;
+  return total;
 }
 
 MapFrame::MapFrame(const MapProgram& program) : program_(program) {

@@ -24,6 +24,7 @@ struct MapInstruction {
   Loop loop;
   Wiring wiring;
   Span span;
+  int32_t cost = 1;  // per element of the tile, as `cost_of` counts
 };
 
 // Scratch memory for one value of a tile.
@@ -40,7 +41,8 @@ struct MapProgram {
   int64_t register_bytes = 0;
   std::vector<MapInstruction> prologue;  // what all tiles share
   std::vector<MapInstruction> body;
-  int64_t cost = 0;  // of the steps, per element, as `cost_of` counts
+
+  int64_t cost() const;  // of the body
 };
 
 // `access` has an entry per operand. No tile may hold more rows, or more elements, than `largest`.

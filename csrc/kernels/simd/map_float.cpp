@@ -12,8 +12,10 @@ POPXL_INLINE Floats rounded(Floats x) {
 // Only the last argument may be a scalar.
 template <class F, class Function>
 Loop ternary(const LoopKey& key, Function) {
-  if (key.scalars == 0) return vector_loop<1, F, Function, Reader<F>, Reader<F>, Reader<F>>;
-  return key.scalars == 4 ? vector_loop<1, F, Function, Reader<F>, Reader<F>, Reader<F, true>> : nullptr;
+  using Vector = Reader<F>;
+  if (key.scalars == 0) return vector_loop<kCheapUnroll<F>, F, Function, Vector, Vector, Vector>;
+  return key.scalars == 4 ? vector_loop<kCheapUnroll<F>, F, Function, Vector, Vector, Reader<F, true>>
+                          : nullptr;
 }
 
 template <class F>

@@ -32,7 +32,7 @@ Loop rotate_loop() {
   using F = UInt32Format;
   using Rotate =
       decltype([](Words x, Words left, Words right) { return shift_left(x, left) | shift_right(x, right); });
-  return vector_loop<kCheapUnroll, F, Rotate, Reader<F>, Reader<F, true>, Reader<F, true>>;
+  return vector_loop<kCheapUnroll<F>, F, Rotate, Reader<F>, Reader<F, true>, Reader<F, true>>;
 }
 
 // The ops that treat signed and unsigned integers alike.

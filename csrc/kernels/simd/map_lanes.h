@@ -219,7 +219,8 @@ class Reader : public Cursor {
 };
 
 // An op of one or two instructions is worth unrolling, where the vectors are wide enough to be the limit.
-inline constexpr int kCheapUnroll = kLanes > 4 ? 4 : 1;
+template <class Result>
+inline constexpr int kCheapUnroll = sizeof(typename Result::Stored) == sizeof(Words) && kLanes > 4 ? 4 : 1;
 
 template <int kUnroll, class Result, class Function, class... Readers>
 POPXL_INLINE void apply_to_rows(Cursor target, Extent extent, Readers... readers) {
@@ -279,7 +280,7 @@ template <class Format, class Result = Format, class Function>
 Loop binary(const LoopKey& key, Function) {
   using Vector = Reader<Format>;
   using Scalar = Reader<Format, true>;
-  constexpr int kUnroll = sizeof(typename Result::Stored) == sizeof(Words) ? kCheapUnroll : 1;
+  constexpr int kUnroll = kCheapUnroll<Result>;
   if (key.scalars == 1) return vector_loop<kUnroll, Result, Function, Scalar, Vector>;
   if (key.scalars == 2) return vector_loop<kUnroll, Result, Function, Vector, Scalar>;
   return vector_loop<kUnroll, Result, Function, Vector, Vector>;
