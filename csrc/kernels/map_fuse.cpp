@@ -21,6 +21,7 @@ class Fuser {
   CheckedStep fused(const CheckedStep& step) const {
     const bool is_float = step.dtype == DType::Float32 || step.dtype == DType::Float16;
     if (is_float && (step.op == MapOp::Add || step.op == MapOp::Sub)) return with_product(step);
+    if (is_float && step.op == MapOp::Div) return with_root(step);
     if (step.dtype == DType::UInt32 && step.op == MapOp::BitwiseOr) return with_shifts(step);
     return step;
   }
@@ -47,6 +48,18 @@ class Fuser {
             step.dtype,
             step.result,
             {other, a, b}};
+  }
+
+  // The scaling that adaptive optimisers share.
+  CheckedStep with_root(const CheckedStep& step) const {
+    const CheckedStep* sum = absorbable(step.args[1], MapOp::Add, step.dtype);
+    if (!sum) return step;
+    for (int side : {0, 1}) {
+      const CheckedStep* root = absorbable(sum->args[side], MapOp::Sqrt, step.dtype);
+      if (!root) continue;
+      return {MapOp::DivByRoot, step.dtype, step.result, {step.args[0], root->args[0], sum->args[1 - side]}};
+    }
+    return step;
   }
 
   CheckedStep with_shifts(const CheckedStep& step) const {

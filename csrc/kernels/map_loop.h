@@ -23,7 +23,8 @@ enum class MapOp : uint8_t {
   CastToOdd,   // to float32, rounding to odd, after which a second rounding is harmless
   AddProduct,  // a + b * c, with the product rounded
   SubProduct,  // a - b * c, likewise
-  Rotate,      // a << b | a >> c
+  DivByRoot,  // a / (sqrt(b) + c), likewise
+  Rotate,  // a << b | a >> c
   Copy,        // between any strides
   Index,       // stores each element's address rather than its contents
 };

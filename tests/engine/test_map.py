@@ -116,6 +116,17 @@ def test_a_product_is_rounded_before_its_sum(isa, op, dtype):
             assert_same(y, expected)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_division_by_a_shifted_root_keeps_each_rounding(isa, dtype):
+    full = np.random.default_rng(0).uniform(0.1, 9, (3, 7, 83)).astype(dtype)
+    name, y = dtype_name(dtype), np.empty((7, 83), dtype)
+    for parts in itertools.product([np.s_[:], np.s_[:, :1], np.s_[:1, :1]], repeat=3):
+        a, b, c = (np.broadcast_to(x[part], y.shape) for x, part in zip(full, parts, strict=True))
+        for args in ([2, 3], [3, 2]):
+            run_map([a, b, c], [("sqrt", name, [1]), ("add", name, args), ("div", name, [0, 4])], [5], [y])
+            assert_same(y, a / (np.sqrt(b) + c))
+
+
 @pytest.mark.parametrize("dtype", [np.int32, np.uint32])
 @pytest.mark.parametrize("counts", [(13, 19), (0, 32), (5, 3), (40, 1)], ids=str)
 def test_shifts_joined_by_or(isa, counts, dtype):

@@ -30,6 +30,7 @@ Loop float_loop(const LoopKey& key) {
     case Div: return binary<F>(key, [](V a, V b) { return a / b; });
     case AddProduct: return ternary<F>(key, [](V a, V b, V c) { return a + rounded<F>(b * c); });
     case SubProduct: return ternary<F>(key, [](V a, V b, V c) { return a - rounded<F>(b * c); });
+    case DivByRoot: return ternary<F>(key, [](V a, V b, V c) { return a / rounded<F>(rounded<F>(sqrt(b)) + c); });
     case Maximum: return binary<F>(key, [](V a, V b) { return b != b ? b : at_least(a, b); });
     case Minimum: return binary<F>(key, [](V a, V b) { return b != b ? b : at_most(a, b); });
     case Pow: return plain_binary<F>(key, [](V a, V b) { return pow(a, b); });
