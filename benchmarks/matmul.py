@@ -30,8 +30,8 @@ CASES = [
     (1, 1, 768, 50257, "NT"),
     (12, 1, 64, 128, "NT"),
 ]
-ROUNDS = 3
-ROUND_SECONDS = 0.02
+ROUNDS = 5
+ROUND_SECONDS = 0.01
 
 
 def matrices(batches, rows, columns, layout, dtype):
@@ -71,25 +71,29 @@ def torch_runner(a, b, c, repeats):
     return run
 
 
-def best_seconds(run):
-    """Return the shortest of a few runs, after one to warm up."""
-    time.sleep(0.02)  # lets the other library's threads stop spinning
-    times = []
-    for _ in range(ROUNDS + 1):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return min(times[1:])
+def seconds(run):
+    """Time one run, after another that wakes the threads and fills the caches."""
+    time.sleep(0.01)  # lets the other library's threads stop spinning
+    run()
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
 
 
-def gflops(runner, case, dtype):
-    """Measure one case."""
-    batches, m, k, n, layouts = case
-    a, b = matrices(batches, m, k, layouts[0], dtype), matrices(batches, k, n, layouts[1], dtype)
+def gflops(batches, m, k, n, layouts):
+    """Return the best rate of each column. They take turns, so that all meet the same load."""
     flops = 2 * batches * m * k * n
-    repeats = int(np.clip(ROUND_SECONDS * 1e11 / (flops + 20 * b.numel()), 1, 2000))
-    run = runner(a, b, torch.empty(batches, m, n, dtype=dtype), repeats)
-    return flops * repeats / best_seconds(run) / 1e9
+    repeats = int(np.clip(ROUND_SECONDS * 1e11 / (flops + 20 * batches * k * n), 1, 1000))
+    runs = []
+    for runner, dtype in [
+        (engine_runner, torch.float32),
+        (engine_runner, torch.float16),
+        (torch_runner, torch.float32),
+    ]:
+        a, b = matrices(batches, m, k, layouts[0], dtype), matrices(batches, k, n, layouts[1], dtype)
+        runs.append(runner(a, b, torch.empty(batches, m, n, dtype=dtype), repeats))
+    times = [[seconds(run) for run in runs] for _ in range(ROUNDS)]
+    return flops * repeats / np.min(times, axis=0) / 1e9
 
 
 def main():
@@ -102,8 +106,8 @@ def main():
     print(f"{'batches x M x K x N':24}{'float32':>9}{'float16':>9}{'torch float32':>15}")
     for case in CASES:
         name = f"{'x'.join(map(str, case[:4]))} {case[4]}"
-        single, half = (gflops(engine_runner, case, dtype) for dtype in (torch.float32, torch.float16))
-        print(f"{name:24}{single:9.1f}{half:9.1f}{gflops(torch_runner, case, torch.float32):15.1f}")
+        single, half, peer = gflops(*case)
+        print(f"{name:24}{single:9.1f}{half:9.1f}{peer:15.1f}")
 
 
 if __name__ == "__main__":
