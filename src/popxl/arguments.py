@@ -1,0 +1,50 @@
+"""Turns the many ways to spell an integer or a shape into one."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+Shape = tuple[int, ...]
+
+MAX_RANK = 24
+MAX_ELEMENTS = 2**44
+
+
+def as_int(value: Any, what: str) -> int:
+    """A Python int from any kind of integer."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{what} must be an integer, not {value!r}") from None
+
+
+def is_listed(value: Any) -> bool:
+    """Whether an argument holds several values. A rank-0 array is one value."""
+    return isinstance(value, Iterable) and getattr(value, "shape", None) != ()
+
+
+def as_ints(values: Any, what: str) -> tuple[int, ...]:
+    """A tuple of Python ints from a sequence or array of integers, or from one integer."""
+    if not is_listed(values):
+        return (as_int(values, what),)
+    return tuple([as_int(value, f"each entry of {what}") for value in values])
+
+
+def as_shape(values: Any, what: str = "shape") -> Shape:
+    """A checked shape."""
+    shape = as_ints(values, what)
+    if shape and min(shape) < 0:
+        raise ValueError(f"{what} cannot have a negative size, but is {shape}")
+    check_size(shape)
+    return shape
+
+
+def check_size(shape: Shape) -> None:
+    """Refuse a shape beyond the limits on rank and size."""
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"a tensor can have at most {MAX_RANK} axes, not {len(shape)}")
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise ValueError(f"a tensor can have at most 2**44 elements, but the shape is {shape}")

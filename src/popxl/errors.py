@@ -1,0 +1,37 @@
+"""The exceptions that popxl raises beside Python's own."""
+
+
+class UndefinedValue(Exception):
+    """A property, such as a tensor's IPU, cannot be worked out yet."""
+
+
+class CoreError(Exception):
+    """The program is not valid. Programs also know it as `popart.popart_exception`."""
+
+
+class ShapeError(CoreError):
+    """An op was given shapes or axes that it cannot use."""
+
+
+class DTypeError(CoreError):
+    """An op was given dtypes that it cannot use."""
+
+
+class GradientError(CoreError):
+    """A graph cannot be differentiated as asked."""
+
+
+class InplaceAmbiguityError(CoreError):
+    """Nothing orders an in-place write against another use of the same elements."""
+
+
+class UnsupportedOpError(CoreError):
+    """The back end can neither run an op nor decompose it."""
+
+
+class InternalError(CoreError):
+    """popxl broke one of its own rules. This is a bug in popxl, not in the program."""
+
+
+class RunError(CoreError):
+    """A run could not start or finish. Programs also know it as `popart.popart_runtime_error`."""

@@ -1,0 +1,1 @@
+"""Buffers and the views over them: which elements a tensor names."""

@@ -1,0 +1,47 @@
+"""Names that existing programs import. None of them changes what a program does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class TensorStorage(Enum):
+    """On the chip or in remote memory."""
+
+    OnChip = 0
+    OffChip = 1
+
+
+class ReplicatedTensorSharding(Enum):
+    """Whether replicas share out a tensor."""
+
+    Off = 0
+    On = 1
+
+
+class TileSet(Enum):
+    """One of an IPU's sets of tiles."""
+
+    Compute = 0
+    IO = 1
+    Undefined = 2
+
+
+class ExecutionContext(Enum):
+    """A part of a PopART program."""
+
+    Normal = 0
+    AccumulateOuterFragment = 1
+    WeightsFromHostFragment = 2
+    WeightsToHostFragment = 3
+    OptimizerFromHostFragment = 4
+    Subgraph = 5
+
+
+@dataclass
+class TensorLocation:
+    """A storage and a sharding mode."""
+
+    storage: TensorStorage = TensorStorage.OnChip
+    replicated_tensor_sharding: ReplicatedTensorSharding = ReplicatedTensorSharding.Off
