@@ -1,0 +1,292 @@
+"""Graphs: ordered lists of ops with inputs and outputs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from popxl.context import pop_graph, push_graph
+from popxl.errors import CoreError
+from popxl.listing import graph_listing
+from popxl.op import Op
+from popxl.source import names_user_line
+from popxl.tensor import Constant, Tensor, Variable
+
+if TYPE_CHECKING:
+    from popxl.ir import Ir
+
+# Positions leave room between ops, so that inserting one seldom renumbers the rest.
+_APPEND_GAP, _INSERT_GAP = 2**40, 2**20
+
+
+class Names:
+    """The counters that the graphs of one Ir share."""
+
+    def __init__(self) -> None:
+        self.numbers = itertools.count()
+        self.clashes = itertools.count()
+        self.edits = 0  # outdates what was worked out about placement
+
+
+class Graph:
+    """A list of ops that behaves as if they ran one at a time, in order. `with graph:` makes it current.
+
+    Attributes:
+        differentiable: Set it to False to make `autodiff` refuse a call of this graph whose gradient graph
+            was not supplied.
+    """
+
+    differentiable = True
+
+    _ir: Ir
+    _id: str
+    _names: Names
+    _listed: bool
+    _tensors: dict[str, Tensor]
+    _stream_ids: set[str]
+    _inputs: dict[Tensor, bool]  # whether each is by reference
+    _outputs: list[Tensor]
+    _first: Op | None = None
+    _last: Op | None = None
+    _call_sites: dict[Op, None]
+    _hooks: dict[int, Callable[[Op], Any]]
+    _hook_handles: Iterator[int]
+
+    def __init__(self) -> None:
+        raise TypeError("graphs come from Ir.main_graph, Ir.create_graph and Ir.create_empty_graph")
+
+    @classmethod
+    def _create(cls, ir: Ir, graph_id: str, names: Names | None = None) -> Graph:
+        """A new graph. Without the Ir's `names` it is a draft, which leaves no trace in the Ir."""
+        graph = object.__new__(cls)
+        graph._ir, graph._id = ir, graph_id
+        graph._names, graph._listed = names or Names(), names is not None
+        graph._tensors, graph._stream_ids, graph._inputs, graph._outputs = {}, set(), {}, []
+        graph._call_sites, graph._hooks, graph._hook_handles = {}, {}, itertools.count()
+        return graph
+
+    @property
+    def id(self) -> str:
+        """Unique in the Ir. The main graph's is the empty string."""
+        return self._id
+
+    @property
+    def name(self) -> str:
+        """The same as `id`."""
+        return self._id
+
+    @property
+    def ir(self) -> Ir:
+        """The Ir that the graph is in."""
+        return self._ir
+
+    @property
+    def main_graph(self) -> Graph:
+        """The Ir's main graph."""
+        return self._ir.main_graph
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The inputs in order."""
+        return tuple(self._inputs)
+
+    @property
+    def inputs_by_name(self) -> dict[str, Tensor]:
+        """The inputs keyed by name."""
+        return {t.name: t for t in self._inputs}
+
+    @property
+    def by_ref_inputs(self) -> tuple[Tensor, ...]:
+        """The inputs that every site copies back."""
+        return tuple(t for t, by_ref in self._inputs.items() if by_ref)
+
+    @property
+    def modified_inputs(self) -> tuple[Tensor, ...]:
+        """The inputs that an op may overwrite or passes by reference, directly or through a view."""
+        written = storage_of(t for op in self.ops for t in op.modified_inputs)
+        return tuple(t for t in self._inputs if t in written)
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        """The outputs in order. One may repeat, or be an input."""
+        return tuple(self._outputs)
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Every tensor."""
+        return tuple(self._tensors.values())
+
+    @property
+    def variables(self) -> tuple[Variable, ...]:
+        """The variables, sorted by id."""
+        return tuple(sorted((t for t in self.tensors if isinstance(t, Variable)), key=lambda t: t.name))
+
+    @property
+    def constants(self) -> tuple[Constant, ...]:
+        """The constants, sorted by id."""
+        return tuple(sorted((t for t in self.tensors if isinstance(t, Constant)), key=lambda t: t.name))
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        """The ops in the order that defines the graph's results."""
+        ops, op = [], self._first
+        while op is not None:
+            ops.append(op)
+            op = op._next
+        return tuple(ops)
+
+    @property
+    def called_graphs(self) -> tuple[Graph, ...]:
+        """The distinct graphs that this graph's own ops run."""
+        return tuple({graph: None for op in self.ops if op.definition.sites for graph in op.called_graphs})
+
+    @property
+    def call_sites(self) -> tuple[Op, ...]:
+        """The calls, repeats and conditionals that run this graph."""
+        return tuple(self._call_sites)
+
+    @names_user_line
+    def get_tensor(self, tensor_id: str) -> Tensor:
+        """The tensor with this full id."""
+        found = self._tensors.get(tensor_id.removeprefix(f"{self._id}/") if self._id else tensor_id)
+        if found is None or found.id != tensor_id:
+            raise CoreError(f"{self._title} has no tensor with the id {tensor_id!r}")
+        return found
+
+    @names_user_line
+    def add_output(self, t: Tensor) -> None:
+        """Append an output. Existing calls gain a result; existing repeats and conditionals do not."""
+        if not isinstance(t, Tensor) or t not in self:
+            raise ValueError(f"an output of {self._title} must be one of its tensors, not {t!r}")
+        self._outputs.append(t)
+        for site in self._call_sites:
+            if site.kind == "call":
+                callee = site._attributes["callee"]
+                site._attributes["callee"] = callee._replace(
+                    outputs=(*callee.outputs, len(self._outputs) - 1)
+                )
+                site.outputs += (site._new_result(t.spec, len(site.outputs)),)
+
+    def register_op_created_hook(self, fn: Callable[[Op], Any]) -> int:
+        """Call `fn(op)` after each op is added to this graph. Returns a handle for removing it."""
+        handle = next(self._hook_handles)
+        self._hooks[handle] = fn
+        return handle
+
+    @names_user_line
+    def remove_op_created_hook(self, handle: int) -> None:
+        """Stop calling a hook."""
+        if self._hooks.pop(handle, None) is None:
+            raise ValueError(f"{self._title} has no hook with the handle {handle!r}")
+
+    @names_user_line
+    def __contains__(self, t: Any) -> bool:
+        if not isinstance(t, Tensor):
+            raise TypeError(f"only a tensor can be in a graph, not {type(t).__name__}")
+        return self._tensors.get(t._name) is t
+
+    @names_user_line
+    def __enter__(self) -> Graph:
+        push_graph(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pop_graph()
+
+    def __repr__(self) -> str:
+        return f"Graph[id={self._id} name={self._id}]"
+
+    def __str__(self) -> str:
+        return graph_listing(self)
+
+    @property
+    def _title(self) -> str:
+        return f"the graph {self._id}" if self._id else "the main graph"
+
+    def _next_number(self) -> int:
+        return next(self._names.numbers)
+
+    def _free_name(self, name: str) -> str:
+        free = name
+        while free in self._tensors or free in self._stream_ids:
+            free = f"{name}__t{next(self._names.clashes)}"
+        return free
+
+    def _register(self, tensor: Tensor, name: str) -> str:
+        name = self._free_name(name)
+        self._tensors[name] = tensor
+        return name
+
+    def _insert(self, op: Op, before: Op | None) -> None:
+        """Link an op in ahead of `before`, or at the end."""
+        previous = self._last if before is None else before._previous
+        self._link(previous, op)
+        self._link(op, before)
+        low = 0 if previous is None else previous._position
+        op._position = low + (
+            _APPEND_GAP if before is None else min(_INSERT_GAP, (before._position - low) // 2)
+        )
+        if op._position == low:
+            for index, linked in enumerate(self.ops, 1):
+                linked._position = index * _APPEND_GAP
+        if op.definition.sites and self._listed:
+            for callee in op.called_graphs:
+                callee._call_sites[op] = None
+
+    def _link(self, first: Op | None, second: Op | None) -> None:
+        if first is None:
+            self._first = second
+        else:
+            first._next = second
+        if second is None:
+            self._last = first
+        else:
+            second._previous = first
+
+    def _arguments_for(self, graph_input: Tensor) -> Iterator[Tensor]:
+        """What the call sites pass for an input."""
+        if graph_input in self._inputs:
+            for site in self._call_sites:
+                for callee, arguments in site.sites:
+                    if graph_input in callee.inputs:
+                        yield arguments[callee.inputs.index(graph_input)]
+
+
+def storage_of(tensors: Iterable[Tensor]) -> set[Tensor]:
+    """The tensors, and all that they are views or overwritten forms of."""
+    reached = list(tensors)
+    seen = set(reached)
+    for tensor in reached:
+        for base in tensor.producer.aliased_inputs if tensor.producer else ():
+            if base not in seen:
+                seen.add(base)
+                reached.append(base)
+    return seen
+
+
+def callees_first(root: Graph, callees: Callable[[Graph], Iterable[Graph]] | None = None) -> list[Graph]:
+    """`root` and the graphs below it, each after those that it runs."""
+    callees = callees or (lambda graph: graph.called_graphs)
+    finished: dict[Graph, None] = {}
+    path = {root: iter(callees(root))}
+    while path:
+        graph = next(reversed(path))
+        callee = next(path[graph], None)
+        if callee is None:
+            del path[graph]
+            finished[graph] = None
+        elif callee in path:
+            site = next(op for op in graph.ops if callee in op.called_graphs)
+            raise CoreError(
+                f"{callee._title} ends up calling itself, through the {site.kind} at {site.source}. "
+                "Graphs cannot be recursive: use ops.repeat"
+            )
+        elif callee not in finished:
+            path[callee] = iter(callees(callee))
+    return list(finished)
+
+
+def has_effects(graph: Graph) -> bool:
+    """Whether running the graph acts on the world outside, at any depth."""
+    return any(op.definition.effect for below in callees_first(graph) for op in below.ops)

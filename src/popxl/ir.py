@@ -1,0 +1,119 @@
+"""A whole program."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from popxl import tracing
+from popxl.arguments import as_int
+from popxl.graph import Graph, Names
+from popxl.session_options import SessionOptions
+from popxl.source import names_user_line
+from popxl.streams import DeviceToHostStream, HostToDeviceStream, streams_of
+
+MAX_REPLICAS = 2**16
+
+_ids = itertools.count()
+
+
+class Ir:
+    """A program: a main graph, the graphs that it calls, and how it is replicated."""
+
+    def __init__(self, replication: int = 1) -> None:
+        self._id = next(_ids)
+        self._names = Names()
+        self._graphs = {"": Graph._create(self, "", self._names)}
+        self._options = SessionOptions()
+        self._has_session = False
+        self._host_in_sync = True
+        self._host_copies_from: object = None  # marks the Session that last refreshed them
+        self._num_host_transfers = 1
+        self.replication_factor = replication
+
+    @property
+    def id(self) -> int:
+        """Unique in the process."""
+        return self._id
+
+    @property
+    def main_graph(self) -> Graph:
+        """The graph that a Session runs."""
+        return self._graphs[""]
+
+    @property
+    def graphs(self) -> tuple[Graph, ...]:
+        """Every graph in creation order, the main graph first."""
+        return tuple(self._graphs.values())
+
+    @property
+    def options(self) -> SessionOptions:
+        """The options that a Session reads when it is made."""
+        return self._options
+
+    @property
+    def replication_factor(self) -> int:
+        """The number of replicas. It cannot change once there is a Session."""
+        return self._replication_factor
+
+    @replication_factor.setter
+    @names_user_line
+    def replication_factor(self, value: int) -> None:
+        if self._has_session:
+            raise RuntimeError("the replication factor cannot change once a Session has been made")
+        replicas = as_int(value, "the replication factor")
+        if not 1 <= replicas <= MAX_REPLICAS:
+            raise ValueError(f"the replication factor must be from 1 to {MAX_REPLICAS}, not {replicas}")
+        self._replication_factor = replicas
+
+    @property
+    def instance_replication_factor(self) -> int:
+        """The number of replicas in this process, which sizes host arrays."""
+        return self._replication_factor
+
+    @property
+    def num_host_transfers(self) -> int:
+        """How many transfers per stream the host's arrays have room for in one run. It adds no loop."""
+        return self._num_host_transfers
+
+    @num_host_transfers.setter
+    @names_user_line
+    def num_host_transfers(self, value: int) -> None:
+        transfers = as_int(value, "num_host_transfers")
+        if transfers < 1:
+            raise ValueError(f"num_host_transfers must be at least 1, not {transfers}")
+        self._num_host_transfers = transfers
+
+    @names_user_line
+    def create_graph(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Graph:
+        """Trace a function or Module into a new graph.
+
+        Each tensor or TensorSpec among the arguments, alone or in a list, becomes an input; annotate its
+        parameter with `TensorByRef` to take it by reference. The returned tensors become the outputs.
+        """
+        bound = tracing.bind_arguments(fn, args, kwargs)
+        graph = self.create_empty_graph(tracing.base_name(fn))
+        tracing.trace(graph, fn, bound)
+        return graph
+
+    def create_empty_graph(self, name: str | None = None) -> Graph:
+        """A new graph, to be filled under `with graph:`."""
+        return self._add_graph(f"{name or 'graph'}_subgraph({len(self._graphs) - 1})")
+
+    def _add_graph(self, graph_id: str) -> Graph:
+        candidates = itertools.chain([graph_id], (f"{graph_id}_{n}" for n in itertools.count(1)))
+        free = next(candidate for candidate in candidates if candidate not in self._graphs)
+        graph = self._graphs[free] = Graph._create(self, free, self._names)
+        return graph
+
+    def get_all_h2d_streams(self) -> set[HostToDeviceStream]:
+        """The streams that some `host_load` reads."""
+        return set(streams_of(self.graphs, HostToDeviceStream))
+
+    def get_all_d2h_streams(self) -> set[DeviceToHostStream]:
+        """The streams that some `host_store` writes."""
+        return set(streams_of(self.graphs, DeviceToHostStream))
+
+    def __repr__(self) -> str:
+        return f"Ir[id={self._id}]"

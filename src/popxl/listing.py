@@ -1,0 +1,72 @@
+"""Graphs as readable text."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from popxl.context import Placement
+from popxl.op import Callee, Op
+from popxl.tensor import Constant, Tensor
+
+if TYPE_CHECKING:
+    from popxl.graph import Graph
+
+_SHOWN_ELEMENTS = 4
+
+
+def printable(text: str) -> str:
+    """A user's name, quoted if it holds anything that would break a line of a listing."""
+    return text if text.isprintable() else repr(text)
+
+
+def attribute_texts(attributes: Mapping[str, Any]) -> list[str]:
+    """`name=value` for each attribute that is set."""
+    return [
+        f"{name}={value!r}"
+        for name, value in attributes.items()
+        if value is not None and not isinstance(value, Callee)
+    ]
+
+
+def constant_text(constant: Constant) -> str:
+    """A small constant's value, or a large one's name."""
+    if constant.nelms > _SHOWN_ELEMENTS or constant.data.dtype.names:
+        return f"${printable(constant.name)}"
+    return " ".join(str(constant.data[()]).split())
+
+
+def _use(t: Tensor) -> str:
+    return constant_text(t) if isinstance(t, Constant) else f"%{printable(t.name)}"
+
+
+def _declaration(t: Tensor) -> str:
+    return f"%{printable(t.name)}: {t.spec}"
+
+
+def _line(op: Op) -> str:
+    by_ref = op.modified_inputs if op.definition.sites else ()
+    arguments = [
+        *(f"@{printable(graph.name)}" for graph in op.called_graphs),
+        *(("&" if t in by_ref else "") + _use(t) for t in op.inputs),
+        *attribute_texts(op.attributes),
+    ]
+    results = ", ".join(map(_declaration, op.outputs))
+    notes = [printable(op.source.short)]
+    if op.placement != Placement():
+        notes.append(str(op.placement))
+    if op.constraints:
+        notes.append("in sequence")
+    return f"  {results}{' = ' if results else ''}{op.kind}({', '.join(arguments)})  # {', '.join(notes)}"
+
+
+def graph_listing(graph: Graph) -> str:
+    """A line per op with its types and source line. `&` marks what is passed by reference."""
+    by_ref = set(graph.by_ref_inputs)
+    inputs = ", ".join(("&" if t in by_ref else "") + _declaration(t) for t in graph.inputs)
+    lines = [f"graph @{printable(graph.name) or 'main'}({inputs}):"]
+    lines += [f"  {_declaration(v)} = variable  # {printable(v.source.short)}" for v in graph.variables]
+    lines += map(_line, graph.ops)
+    if graph.outputs:
+        lines.append(f"  return {', '.join(map(_use, graph.outputs))}")
+    return "\n".join(lines)
