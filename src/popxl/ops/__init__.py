@@ -1,0 +1,82 @@
+"""Every op. Each adds a node to the current graph; a trailing underscore means a view or an in-place write."""
+
+from popxl.ops import subscript, utils, var_updates
+from popxl.ops.activations import gelu, gelu_, geluerf, geluerf_, relu, relu_, sigmoid, softmax, swish, swish_
+from popxl.ops.arithmetic import (
+    abs,
+    add,
+    add_,
+    ceil,
+    clip,
+    div,
+    floor,
+    fmod,
+    increment_mod,
+    increment_mod_,
+    maximum,
+    minimum,
+    mul,
+    negate,
+    pow,
+    round,
+    sign,
+    sub,
+)
+from popxl.ops.assign import init
+from popxl.ops.bits import bitcast, bitwise_and, bitwise_not, bitwise_or, bitwise_xor, shift_left, shift_right
+from popxl.ops.call import CallSiteInfo, call, call_with_info
+from popxl.ops.casts import cast, detach, detach_, identity
+from popxl.ops.conditional import conditional, conditional_with_info
+from popxl.ops.factors import scaled_add, scaled_add_
+from popxl.ops.indexing import gather, take_along_axis
+from popxl.ops.linear_algebra import matmul
+from popxl.ops.logic import (
+    equal,
+    greater,
+    greater_equal,
+    isfinite,
+    isinf,
+    isnan,
+    logical_and,
+    logical_not,
+    logical_or,
+    where,
+)
+from popxl.ops.losses import nll_loss, nll_loss_with_softmax_grad
+from popxl.ops.reductions import (
+    argmax,
+    argmin,
+    cumsum,
+    l1,
+    l2,
+    lamb_square,
+    logsum,
+    logsumexp,
+    max,
+    mean,
+    min,
+    prod,
+    sum,
+    sumsquare,
+)
+from popxl.ops.repeat import repeat, repeat_with_info
+from popxl.ops.shapes import (
+    broadcast_to,
+    concat,
+    concat_,
+    flatten,
+    flatten_,
+    reshape,
+    reshape_,
+    split,
+    squeeze,
+    transpose,
+    transpose_,
+)
+from popxl.ops.slices import slice, slice_, subsample
+from popxl.ops.sorting import argsort
+from popxl.ops.transcendental import cos, erf, exp, exp_, log, log2, sin, sqrt, tanh
+from popxl.ops.transfers import host_load, host_store, io_tile_copy, ipu_copy
+
+clamp = clip
+rename = identity

@@ -1,0 +1,86 @@
+"""Binds a site's arguments to the inputs of the graph that it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from popxl.context import get_current_graph
+from popxl.errors import CoreError
+from popxl.graph import Graph
+from popxl.op import Callee
+from popxl.ops.checks import check_in_graph
+from popxl.tensor import Tensor
+from popxl.tensor.base import as_constant
+
+
+def bind(
+    graph: Graph, positional: Iterable[Any], by_input: Mapping[Tensor, Any] | None, complete: bool
+) -> tuple[Callee, tuple[Tensor, ...]]:
+    """The callee, with all its outputs, and its arguments in the order of its inputs."""
+    parent = get_current_graph()
+    if not isinstance(graph, Graph):
+        raise TypeError(f"expected a graph from Ir.create_graph, not {type(graph).__name__}")
+    if graph.ir is not parent.ir:
+        raise ValueError(f"{graph._title} belongs to {graph.ir}, not to {parent.ir}")
+    if graph is parent or graph is parent.main_graph:
+        raise CoreError(f"{graph._title} cannot be called from {parent._title}: graphs cannot be recursive")
+    inputs, values = graph.inputs, _flattened(positional, graph.inputs)
+    if len(values) > len(inputs):
+        raise ValueError(f"{graph._title} has {len(inputs)} inputs, but was given {len(values)} arguments")
+    given = dict(zip(inputs, values, strict=False))
+    for inner, value in (by_input or {}).items():
+        check_unbound_input(graph, inner, given)
+        given[inner] = value
+    if complete:
+        check_complete(graph, given)
+    bound = tuple(inner for inner in inputs if inner in given)
+    arguments = tuple(as_argument(parent, inner, given[inner]) for inner in bound)
+    return Callee(graph, bound, tuple(range(len(graph.outputs)))), arguments
+
+
+def check_unbound_input(graph: Graph, inner: Any, bound: Iterable[Tensor]) -> None:
+    """Raise ValueError unless `inner` is an input of the graph that has no argument yet."""
+    if not isinstance(inner, Tensor) or inner not in graph._inputs:
+        raise ValueError(f"{inner!r} is not an input of {graph._title}")
+    if inner in bound:
+        raise ValueError(f"the input {inner.name} of {graph._title} is given twice")
+
+
+def check_complete(graph: Graph, bound: Iterable[Tensor]) -> None:
+    """Raise ValueError if an input has no argument."""
+    given = set(bound)
+    if missing := [inner.name for inner in graph.inputs if inner not in given]:
+        raise ValueError(f"{graph._title} gets no argument for its inputs {', '.join(missing)}")
+
+
+def as_argument(parent: Graph, inner: Tensor, value: Any) -> Tensor:
+    """A tensor of the parent with the input's spec. Host data becomes a constant."""
+    if not isinstance(value, Tensor):
+        with parent:
+            value = as_constant(value, inner.dtype)
+    check_in_graph(parent, **{inner.name: value})
+    if value.spec != inner.spec:
+        raise CoreError(
+            f"the input {inner.name} of {inner.graph._title} is {inner.spec}, but its argument {value.name} "
+            f"(made at {value.source.short}) is {value.spec}. Arguments are neither broadcast nor cast"
+        )
+    assert isinstance(value, Tensor)
+    return value
+
+
+def _flattened(positional: Iterable[Any], inputs: tuple[Tensor, ...]) -> list[Any]:
+    """Spread each list over the next inputs. An array of its input's shape stays whole."""
+    values: list[Any] = []
+    for value in positional:
+        shape = getattr(value, "shape", None)
+        fits = shape is not None and (
+            not shape or (len(values) < len(inputs) and shape == inputs[len(values)].shape)
+        )
+        if fits or isinstance(value, Tensor | str | bytes | np.generic) or not isinstance(value, Iterable):
+            values.append(value)
+        else:
+            values.extend(value)
+    return values

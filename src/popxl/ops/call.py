@@ -1,0 +1,156 @@
+"""Calls of graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from popxl.context import get_current_context
+from popxl.errors import CoreError
+from popxl.graph import Graph
+from popxl.op import Callee, Op, create_op
+from popxl.op_kind import OpKind
+from popxl.ops.binding import as_argument, bind, check_unbound_input
+from popxl.ops.checks import flatten_operands
+from popxl.source import names_user_line
+from popxl.tensor import Tensor
+
+CALL = OpKind("call", sites=(("callee", "inputs"),), variadic=frozenset({"inputs"}))
+
+
+def create_site(kind: OpKind, operands: Mapping[str, Any], **attributes: Any) -> Op:
+    """Add a control-flow op whose results are those of its first callee."""
+    callee = attributes[kind.sites[0][0]]
+    outputs = callee.graph.outputs
+    specs = [outputs[index].spec for index in callee.outputs]
+    return create_op(get_current_context(), kind, flatten_operands(operands), attributes, specs)
+
+
+def item_at(items: Sequence[Tensor], index: int, what: str) -> Tensor:
+    """`items[index]`, with no wrapping of negative indices."""
+    if not 0 <= index < len(items):
+        raise IndexError(f"the site has no {what} at index {index}")
+    return items[index]
+
+
+class CallSiteInfo:
+    """A live window on a call, relating the callee's tensors to the caller's (the parent's)."""
+
+    def __init__(self, op: Op) -> None:
+        self._op = op
+
+    @property
+    def op(self) -> Op:
+        """The node."""
+        return self._op
+
+    @property
+    def called_graph(self) -> Graph:
+        """The callee."""
+        return self._op.called_graphs[0]
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The arguments, in the order of the callee's inputs."""
+        return self._op.inputs
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        """The results. There are more after autodiff extends the callee."""
+        return self._op.outputs
+
+    def graph_to_parent_input_index(self, idx: int) -> int:
+        """The argument's index for an input's."""
+        return idx
+
+    def parent_to_graph_input_index(self, idx: int) -> int:
+        """The input's index for an argument's."""
+        return idx
+
+    def graph_to_parent_output_index(self, idx: int) -> int:
+        """The result's index for an output's."""
+        return idx
+
+    def parent_to_graph_output_index(self, idx: int) -> int:
+        """The output's index for a result's."""
+        return idx
+
+    @names_user_line
+    def parent_input(self, idx: int) -> Tensor:
+        """One argument."""
+        return item_at(self.inputs, idx, "input")
+
+    @names_user_line
+    def parent_output(self, idx: int) -> Tensor:
+        """One result."""
+        return item_at(self.outputs, idx, "output")
+
+    @names_user_line
+    def graph_to_parent(self, graph_tensor: Tensor) -> Tensor:
+        """The argument for an input of the callee, or else the result for an output."""
+        for callee, arguments in self._op.sites:
+            if graph_tensor in callee.inputs:
+                return arguments[callee.inputs.index(graph_tensor)]
+            outputs = callee.graph.outputs
+            if graph_tensor in outputs and outputs.index(graph_tensor) in callee.outputs:
+                return self.outputs[callee.outputs.index(outputs.index(graph_tensor))]
+        raise ValueError(
+            f"{graph_tensor!r} is not an input or output of the {self._op.kind} at {self._op.source}"
+        )
+
+    @names_user_line
+    def parent_to_graph(self, parent_tensor: Tensor) -> Tensor:
+        """The callee's first input that has this argument."""
+        for callee, arguments in self._op.sites:
+            if parent_tensor in arguments:
+                return callee.inputs[arguments.index(parent_tensor)]
+        raise ValueError(f"{parent_tensor!r} is not an argument of the {self._op.kind} at {self._op.source}")
+
+    @names_user_line
+    def set_parent_input_modified(self, parent_tensor: Tensor, infer_modified_regions: bool = False) -> None:
+        """Pass this argument by reference, at this site only."""
+        if not any(parent_tensor in arguments for _, arguments in self._op.sites):
+            raise CoreError(
+                f"{parent_tensor!r} is not an argument of the {self._op.kind} at {self._op.source}"
+            )
+        for (attribute, _), (callee, arguments) in zip(
+            self._op.definition.sites, self._op.sites, strict=True
+        ):
+            marked = {
+                inner for inner, outer in zip(callee.inputs, arguments, strict=True) if outer is parent_tensor
+            }
+            self._op._attributes[attribute] = callee._replace(modified=callee.modified | marked)
+
+    @names_user_line
+    def bind_input(self, graph_input: Tensor, parent_tensor: Any, modified: bool = False) -> None:
+        """Give an argument to an input that has none, such as one added after the site was made."""
+        op, operands = self._op, self._op.operands
+        fitting = [site for site in op.definition.sites if op.attributes[site[0]].graph is graph_input.graph]
+        for attribute, operand in fitting or op.definition.sites[:1]:
+            callee: Callee = op.attributes[attribute]
+            check_unbound_input(callee.graph, graph_input, callee.inputs)
+            given = dict(zip(callee.inputs, operands[operand], strict=True))
+            given[graph_input] = as_argument(op.graph, graph_input, parent_tensor)
+            bound = tuple(inner for inner in callee.graph.inputs if inner in given)
+            marked = callee.modified | {graph_input} if modified else callee.modified
+            op._attributes[attribute] = callee._replace(inputs=bound, modified=marked)
+            operands[operand] = tuple(given[inner] for inner in bound)
+        op._set_inputs(*flatten_operands(operands))
+
+
+@names_user_line
+def call_with_info(
+    graph: Graph, *inputs: Any, inputs_dict: Mapping[Tensor, Any] | None = None, check_inputs: bool = True
+) -> CallSiteInfo:
+    """As `call`, returning the site. With `check_inputs=False`, inputs may be bound later."""
+    callee, arguments = bind(graph, inputs, inputs_dict, check_inputs)
+    return CallSiteInfo(create_site(CALL, {"inputs": arguments}, callee=callee))
+
+
+def call(graph: Graph, *inputs: Any, inputs_dict: Mapping[Tensor, Any] | None = None) -> tuple[Tensor, ...]:
+    """Run a graph, and return a tuple of copies of its outputs.
+
+    Positional arguments bind to its inputs in order, and `inputs_dict` maps the other inputs to theirs.
+    Arguments are passed by value, unless the input is by reference.
+    """
+    return call_with_info(graph, *inputs, inputs_dict=inputs_dict).outputs

@@ -1,0 +1,142 @@
+"""Negative log-likelihood losses. Classes lie on the last axis."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from popxl import dtypes, ops
+from popxl.arguments import as_int
+from popxl.dtype_sets import FLOATS, INTEGERS
+from popxl.errors import ShapeError
+from popxl.ops.checks import as_number, check_choice, check_dtype
+from popxl.ops.composite import keep_where, scalar, widened
+from popxl.ops.define import Result, multi_op, op
+from popxl.ops.utils import cast_if_needed
+from popxl.tensor import Tensor, TensorSpec
+from popxl.tensor.base import as_constant
+
+_SMALLEST_NORMAL_HALF = 6.104e-5
+_LOSS_FLOOR, _GRADIENT_FLOOR = 1e-7, 1e-10
+
+
+def _loss_spec(probs: Tensor, labels: Tensor, reduction: str) -> TensorSpec:
+    check_choice(reduction, ("mean", "sum", "none"), "reduction")
+    check_dtype(probs, FLOATS, "probs")
+    check_dtype(labels, INTEGERS, "labels")
+    if not probs.rank or labels.shape != probs.shape[:-1]:
+        raise ShapeError(
+            f"the labels must have the shape {probs.shape[:-1]}, one per row, not {labels.shape}"
+        )
+    return TensorSpec(labels.shape if reduction == "none" else (), probs.dtype)
+
+
+def _checked_ignore_index(ignore_index: int | None) -> int | None:
+    return None if ignore_index is None else as_int(ignore_index, "ignore_index")
+
+
+class _Items:
+    """The rows of a batch, some of which may be ignored."""
+
+    def __init__(self, labels: Tensor, ignore_index: int | None, reduction: str) -> None:
+        self.labels, self.reduction = labels, reduction
+        self.kept = None if ignore_index is None else ~ops.equal(labels, scalar(ignore_index, labels))
+
+    @staticmethod
+    def column(per_item: Tensor) -> Tensor:
+        return per_item.reshape_((*per_item.shape, 1))
+
+    def at_labels(self, probs: Tensor) -> Tensor:
+        return widened(ops.take_along_axis(probs, self.column(self.labels), -1)).reshape_(self.labels.shape)
+
+    def one_hot(self, classes: int) -> Tensor:
+        labels = self.labels if self.labels.dtype.itemsize >= 4 else ops.cast(self.labels, dtypes.int32)
+        return ops.equal(self.column(labels), as_constant(np.arange(classes), labels.dtype))
+
+    def masked(self, values: Tensor) -> Tensor:
+        if self.kept is None:
+            return values
+        return keep_where(self.column(self.kept) if values.rank > self.kept.rank else self.kept, values)
+
+    def averaged(self, total: Tensor) -> Tensor:
+        if self.reduction != "mean":
+            return total
+        if self.kept is None:
+            return total / max(self.labels.nelms, 1)
+        return total / ops.maximum(ops.sum(ops.cast(self.kept, total.dtype)), scalar(1, total))
+
+    def reduced(self, losses: Tensor) -> Tensor:
+        losses = self.masked(losses)
+        return losses if self.reduction == "none" else self.averaged(ops.sum(losses))
+
+
+def _floored(p: Tensor, probs: Tensor, floor: float) -> Tensor:
+    return ops.maximum(p, scalar(_SMALLEST_NORMAL_HALF if probs.dtype is dtypes.float16 else floor, p))
+
+
+@op()
+def nll_loss(
+    probs: Tensor,
+    labels: Tensor,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+    log_prob: bool = False,
+) -> Result:
+    """The negative log-likelihood of integer labels, given **probabilities** unless `log_prob`.
+
+    `reduction` is `"mean"`, `"sum"` or `"none"`. Items labelled `ignore_index` count for nothing.
+    """
+    spec, ignore_index = _loss_spec(probs, labels, reduction), _checked_ignore_index(ignore_index)
+    return Result(spec, ignore_index=ignore_index, reduction=reduction, log_prob=bool(log_prob))
+
+
+@nll_loss.expansion
+def _(probs: Tensor, labels: Tensor, ignore_index: int | None, reduction: str, log_prob: bool) -> Tensor:
+    items = _Items(labels, ignore_index, reduction)
+    p = items.at_labels(probs)
+    return items.reduced(-p if log_prob else -ops.log(_floored(p, probs, _LOSS_FLOOR)))
+
+
+@nll_loss.gradient
+def _(
+    g: Tensor, probs: Tensor, labels: Tensor, ignore_index: int | None, reduction: str, log_prob: bool
+) -> Tensor:
+    items = _Items(labels, ignore_index, reduction)
+    slope = -items.averaged(widened(g))
+    if not log_prob:
+        slope = slope / _floored(items.at_labels(probs), probs, _GRADIENT_FLOOR)
+    return keep_where(items.one_hot(probs.shape[-1]), items.column(items.masked(slope)))
+
+
+@multi_op(differentiable=False)
+def nll_loss_with_softmax_grad(
+    probs: Tensor,
+    labels: Tensor,
+    loss_grad: float | Tensor = 1,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> Result:
+    """Given the softmax of some logits, the loss and its gradient **with respect to those logits**.
+
+    The gradient, but not the loss, is scaled by `loss_grad`. No gradient flows through either result.
+    """
+    loss, ignore_index = _loss_spec(probs, labels, reduction), _checked_ignore_index(ignore_index)
+    if not isinstance(loss_grad, Tensor):
+        loss_grad = as_number(loss_grad, "loss_grad")
+    elif loss_grad.nelms != 1 and loss_grad.shape != loss.shape:
+        raise ShapeError(
+            f"loss_grad must be a scalar or have the loss's shape {loss.shape}, not {loss_grad.shape}"
+        )
+    return Result((loss, probs.spec), loss_grad=loss_grad, ignore_index=ignore_index, reduction=reduction)
+
+
+@nll_loss_with_softmax_grad.expansion
+def _(
+    probs: Tensor, labels: Tensor, loss_grad: float | Tensor, ignore_index: int | None, reduction: str
+) -> tuple[Tensor, Tensor]:
+    items, wide = _Items(labels, ignore_index, reduction), widened(probs)
+    scale = (
+        cast_if_needed(loss_grad, wide.dtype) if isinstance(loss_grad, Tensor) else scalar(loss_grad, wide)
+    )
+    scale = items.averaged(scale.reshape_(()) if scale.nelms == 1 else items.column(scale))
+    error = wide - ops.cast(items.one_hot(probs.shape[-1]), wide.dtype)
+    return items.reduced(-ops.log(items.at_labels(probs) + _LOSS_FLOOR)), items.masked(error * scale)
