@@ -1,0 +1,115 @@
+"""Erasing ops and redirecting tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from popxl.editing.ordering import as_ops, delay_until_after
+from popxl.errors import CoreError
+from popxl.graph import Graph
+from popxl.op import Op
+from popxl.source import names_user_line
+from popxl.tensor import Tensor
+
+
+def check_unused(results: Iterable[Tensor], graph: Graph, apart_from: Collection[Op] = ()) -> None:
+    """Raise ValueError if a result is an output of the graph, or an operand of some other op."""
+    outputs = set(graph.outputs)
+    for t in results:
+        user = next((op for op in t._consumers if op not in apart_from), None)
+        if user is not None or t in outputs:
+            use = f"an operand of {user}" if user else f"an output of {graph._title}"
+            raise ValueError(f"{t.name} is still {use}. Redirect that with replace_uses first")
+
+
+@names_user_line
+def erase_ops(ops: Op | Iterable[Op]) -> None:
+    """Remove ops whose results nothing else uses. Ops that were ordered through them stay ordered."""
+    doomed = as_ops(ops)
+    if doomed:
+        check_unused((t for op in doomed for t in op.outputs), doomed[0].graph, set(doomed))
+    for op in doomed:
+        op._after = (*op._after, *(t.producer for t in op.inputs if t.producer))
+        op._set_inputs((), ())
+        op._erased = True
+        op.graph._link(op._previous, op._next)
+        for callee in op.called_graphs:
+            callee._call_sites.pop(op, None)
+        for t in op.outputs:
+            del op.graph._tensors[t.name]
+
+
+@names_user_line
+def replace_uses(old: Tensor, new: Tensor, ops: Op | Iterable[Op] | None = None) -> None:
+    """Make the given ops take `new` for `old`. By default: the graph's outputs, and every op but `new`'s.
+
+    An op that is ahead of `new`'s producer moves behind it, as with `add_constraint`.
+    """
+    graph = old.graph
+    if new not in graph:
+        raise ValueError(f"{new.name} is not in {graph._title}, where {old.name} is")
+    if new.spec != old.spec:
+        raise CoreError(f"{new.name} ({new.spec}) cannot stand in for {old.name} ({old.spec})")
+    users = [op for op in as_ops(old.consumers if ops is None else ops) if old in op.inputs]
+    if ops is None and new.producer is not None:
+        feeding = _ancestors(new.producer, users)
+        users = [op for op in users if op not in feeding]
+    for op in users:
+        if new.producer is not None:
+            delay_until_after(op, new.producer)
+        op._set_inputs(op.input_names, [new if t is old else t for t in op.inputs])
+    if ops is None:
+        graph._outputs[:] = [new if t is old else t for t in graph._outputs]
+        graph._names.edits += 1
+
+
+def _ancestors(op: Op, candidates: list[Op]) -> set[Op]:
+    """`op` and the ops that its operands come from, as far back as the first candidate."""
+    reached, seen = [op], {op}
+    for later in reached:
+        for producer in (t.producer for t in later.inputs):
+            if producer and producer not in seen and candidates and not producer.precedes(candidates[0]):
+                seen.add(producer)
+                reached.append(producer)
+    return seen
+
+
+@names_user_line
+def remove_output(graph: Graph, index: int) -> None:
+    """Drop an output, and the matching result of every site. Those results must be unused.
+
+    A loop stops carrying the value. Later outputs move up one place.
+    """
+    if not -len(graph.outputs) <= index < len(graph.outputs):
+        raise IndexError(f"{graph._title} has no output at index {index}")
+    index %= len(graph.outputs)
+    dropped = {
+        site: {
+            callee.outputs.index(index)
+            for callee, _ in site.sites
+            if callee.graph is graph and index in callee.outputs
+        }
+        for site in graph.call_sites
+    }
+    for site, positions in dropped.items():
+        check_unused((site.outputs[position] for position in positions), site.graph)
+    del graph._outputs[index]
+    graph._names.edits += 1
+    for site, positions in dropped.items():
+        kept = [position for position in range(len(site.outputs)) if position not in positions]
+        for attribute, _ in site.definition.sites:
+            callee = site.attributes[attribute]
+            outputs = [callee.outputs[position] for position in kept]
+            site._attributes[attribute] = callee._replace(
+                outputs=tuple(i - (callee.graph is graph and i > index) for i in outputs),
+                carried=tuple(t for position, t in enumerate(callee.carried) if position not in positions),
+            )
+        for position in positions:
+            del site.graph._tensors[site.outputs[position].name]
+        site.outputs = tuple(site.outputs[position] for position in kept)
+
+
+def rename(t: Tensor, name: str) -> None:
+    """Give a tensor another name. As ever, a name that is taken gets a suffix."""
+    del t.graph._tensors[t.name]
+    t._name = t.graph._register(t, name)

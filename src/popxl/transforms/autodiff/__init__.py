@@ -1,0 +1,134 @@
+"""Reverse-mode automatic differentiation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, overload
+
+from popxl.errors import GradientError
+from popxl.graph import Graph, callees_first
+from popxl.source import names_user_line
+from popxl.tensor import Tensor
+from popxl.transforms.autodiff.backward import check_no_writes
+from popxl.transforms.autodiff.gradient_graph import GradientDraft
+from popxl.transforms.autodiff.info import ExpectedConnection, ExpectedConnectionType, GradGraphInfo
+
+__all__ = ["ExpectedConnection", "ExpectedConnectionType", "GradGraphInfo", "autodiff"]
+
+Tensors = Iterable[Tensor] | None
+Infos = Mapping[Graph, GradGraphInfo] | None
+
+
+class _Callees:
+    """The gradient graphs of the graphs below the one being differentiated."""
+
+    def __init__(self, supplied: Infos) -> None:
+        self.infos = dict(supplied or {})
+        for graph, info in self.infos.items():
+            if not isinstance(info, GradGraphInfo) or info.forward_graph is not graph:
+                raise GradientError(
+                    f"called_graphs_grad_info must map {graph!r} to a GradGraphInfo of that graph"
+                )
+
+    def differentiate_below(self, root: Graph, recompute: bool = False) -> None:
+        """Check `root` and all below it before changing any, then differentiate those below."""
+        graphs = callees_first(root, self._missing)
+        for graph in graphs:
+            check_no_writes(graph.ops, graph._title)
+        for graph in graphs[:-1]:
+            self._differentiate(graph, recompute)
+
+    def draft(
+        self, graph: Graph, provided: list[Tensor], wanted: list[Tensor], recompute: bool = False
+    ) -> GradientDraft:
+        """A conditional's branch cannot gain outputs, so its gradient recomputes."""
+        is_branch = any(site.kind == "conditional" for site in graph.call_sites)
+        return GradientDraft(graph, provided, wanted, self._info_for, recompute or is_branch)
+
+    def _missing(self, graph: Graph) -> list[Graph]:
+        sites = [op for op in graph.ops if op.definition.sites and op.definition.differentiable]
+        missing = {callee: op for op in sites for callee in op.called_graphs if callee not in self.infos}
+        for callee, op in missing.items():
+            if not callee.differentiable:
+                raise GradientError(
+                    f"{callee._title}, called at {op.source}, is marked as not differentiable. "
+                    "Supply its gradient graph in called_graphs_grad_info"
+                )
+        return list(missing)
+
+    def _differentiate(self, graph: Graph, recompute: bool) -> None:
+        draft = self.draft(graph, list(graph.outputs), list(graph.inputs), recompute)
+        self.infos[graph] = draft.finish(list(draft.gradients))
+
+    def _info_for(self, graph: Graph) -> GradGraphInfo:
+        if graph not in self.infos:  # called from inside a custom op, whose body cannot gain results
+            self.differentiate_below(graph, recompute=True)
+            self._differentiate(graph, recompute=True)
+        return self.infos[graph]
+
+
+def _listed(tensors: Tensors, default: Iterable[Tensor], graph: Graph, what: str) -> list[Tensor]:
+    listed = [tensors] if isinstance(tensors, Tensor) else list(default if tensors is None else tensors)
+    for t in listed:
+        if t not in graph:
+            raise GradientError(
+                f"{what} lists {t.name}, which is in {t.graph._title} and not in {graph._title}"
+            )
+    return listed
+
+
+@overload
+def autodiff(
+    graph: Graph,
+    grads_provided: Tensors = None,
+    grads_required: Tensors = None,
+    called_graphs_grad_info: Infos = None,
+    return_all_grad_graphs: Literal[False] = False,
+) -> GradGraphInfo: ...
+
+
+@overload
+def autodiff(
+    graph: Graph,
+    grads_provided: Tensors = None,
+    grads_required: Tensors = None,
+    called_graphs_grad_info: Infos = None,
+    *,
+    return_all_grad_graphs: Literal[True],
+) -> dict[Graph, GradGraphInfo]: ...
+
+
+@names_user_line
+def autodiff(
+    graph: Graph,
+    grads_provided: Tensors = None,
+    grads_required: Tensors = None,
+    called_graphs_grad_info: Infos = None,
+    return_all_grad_graphs: bool = False,
+) -> Any:
+    """Build a graph that computes the gradients of `graph`.
+
+    The new graph takes a gradient for each of `grads_provided` (by default the outputs), then the forward
+    values that it needs, and returns a gradient for each of `grads_required` (by default the inputs). Values
+    that are not yet inputs or outputs of `graph` are **appended to its outputs**.
+
+    Called graphs are differentiated too, unless `called_graphs_grad_info` supplies their gradient graphs.
+    With `return_all_grad_graphs`, the result is a dict that covers them as well.
+    """
+    if not isinstance(graph, Graph):
+        raise TypeError(f"autodiff needs a graph from Ir.create_graph, not {type(graph).__name__}")
+    provided = _listed(grads_provided, graph.outputs, graph, "grads_provided")
+    required = _listed(grads_required, graph.inputs, graph, "grads_required")
+    if not required:
+        raise GradientError(f"no gradient of {graph._title} is asked for: grads_required is empty")
+    callees = _Callees(called_graphs_grad_info)
+    callees.differentiate_below(graph)
+    draft = callees.draft(graph, provided, required)
+    for t in required:
+        if t not in draft.gradients:
+            raise GradientError(
+                f"no gradient reaches {t.name} (made at {t.source}) in {graph._title}: it is unused, detached, or "
+                "only an index, label, seed or condition. Leave it out of grads_required"
+            )
+    info = draft.finish(required)
+    return {**callees.infos, graph: info} if return_all_grad_graphs else info

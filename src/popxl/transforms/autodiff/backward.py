@@ -1,0 +1,163 @@
+"""The reverse sweep over a list of ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from popxl import ops
+from popxl.context import Context, ReplacedContext, get_current_graph
+from popxl.editing.cloning import beside
+from popxl.errors import GradientError
+from popxl.graph import Graph
+from popxl.op import Op
+from popxl.ops.arithmetic import add_n
+from popxl.ops.casts import with_meta_shape_
+from popxl.ops.composite import expand, zeros_like
+from popxl.ops.utils import cast_if_needed
+from popxl.tensor import Tensor
+from popxl.transforms.autodiff.control_flow import Gradients, call_gradients, conditional_gradients
+from popxl.transforms.autodiff.info import GradGraphInfo
+
+
+def on_behalf_of(op: Op) -> ReplacedContext:
+    """A block whose ops, in the current graph, take a forward op's place, scopes and line."""
+    graphs = (get_current_graph(),)
+    return ReplacedContext(
+        Context(
+            graphs, op.placement, op.name_scopes, label=op.label, source=op.source, checks_placement=False
+        )
+    )
+
+
+def check_no_writes(forward_ops: Iterable[Op], owner: str) -> None:
+    """An overwritten value is gone by the time its gradient would need it."""
+    for op in forward_ops:
+        if op.modified_inputs:
+            how = "passes by reference" if op.definition.sites else "overwrites"
+            raise GradientError(
+                f"{owner} cannot be differentiated: its {op.kind} at {op.source} {how} "
+                f"{op.modified_inputs[0].name}. Use the form that is not in place (`x = x + y` for `x += y`), "
+                "or move the write out of the graph"
+            )
+
+
+class Backward:
+    """Adds gradient ops to the current graph. It adds more than is needed, for the caller to prune.
+
+    Attributes:
+        recomputed: The forward ops that were added again, whose effects must not be.
+    """
+
+    def __init__(self, info_for: Callable[[Graph], GradGraphInfo]) -> None:
+        self.info_for = info_for
+        self.recomputed: set[Op] = set()
+
+    def sweep(
+        self,
+        forward_ops: Sequence[Op],
+        value_of: Callable[[Tensor], Tensor],
+        seeds: Iterable[tuple[Tensor, Tensor]],
+        wanted: Sequence[Tensor],
+    ) -> Gradients:
+        """The gradient of each wanted tensor, or None where none arrives.
+
+        `value_of` gives the current graph's stand-in for a forward tensor.
+        """
+        varying = set(wanted)
+        for op in forward_ops:
+            if op.definition.differentiable and not varying.isdisjoint(op.inputs):
+                varying.update(op.outputs)
+        parts: dict[Tensor, list[Tensor]] = {}
+        for t, seed in seeds:
+            parts.setdefault(t, []).append(seed)
+        for op in reversed(forward_ops):
+            if (
+                not op.definition.differentiable
+                or varying.isdisjoint(op.inputs)
+                or parts.keys().isdisjoint(op.outputs)
+            ):
+                continue
+            with on_behalf_of(op):
+                incoming = [_total(parts.get(t)) for t in op.outputs]
+                for t, gradient in zip(op.inputs, self._through(op, value_of, incoming), strict=True):
+                    if gradient is not None and t in varying:
+                        parts.setdefault(t, []).append(_conformed(gradient, t, op))
+        return [_total(parts.get(t)) for t in wanted]
+
+    def _through(self, op: Op, value_of: Callable[[Tensor], Tensor], incoming: Gradients) -> Gradients:
+        """A gradient or None for each operand."""
+        kind = op.definition
+        if kind.sites:
+            through_site = call_gradients if op.kind == "call" else conditional_gradients
+            return through_site(op, self.info_for, value_of, incoming)
+        if kind.gradient is not None:
+            return _apply_rule(op, value_of, incoming)
+        if kind.expansion is not None:
+            return self._through_expansion(op, value_of, incoming)
+        return [None] * len(op.inputs)
+
+    def _through_expansion(
+        self, op: Op, value_of: Callable[[Tensor], Tensor], incoming: Gradients
+    ) -> Gradients:
+        """Recompute a composite from its operands and differentiate that, leaving the forward node whole."""
+        graph, expanded = get_current_graph(), list[Op]()
+        operands = [
+            with_meta_shape_(value_of(t), t.meta_shape) for t in op.inputs
+        ]  # distinct, even if repeated
+        arguments = {**op.attributes, **op.definition.group(op.input_names, operands)}
+        hook = graph.register_op_created_hook(expanded.append)
+        results = expand(op.definition, arguments, [t.dtype for t in op.outputs])
+        graph.remove_op_created_hook(hook)
+        check_no_writes(expanded, f"the {op.kind} at {op.source}, which has no gradient rule,")
+        self.recomputed.update(expanded)
+        seeds = [(t, gradient) for t, gradient in zip(results, incoming, strict=True) if gradient is not None]
+        return self.sweep(expanded, lambda t: t, seeds, operands)
+
+
+def _total(parts: list[Tensor] | None) -> Tensor | None:
+    """The sum of the contributions so far, which then stands for them."""
+    if parts and len(parts) > 1:
+        with beside(next((part for part in parts if part.producer), parts[0])):
+            parts[:] = [add_n(*parts)]
+    return parts[0] if parts else None
+
+
+def _apply_rule(op: Op, value_of: Callable[[Tensor], Tensor], incoming: Gradients) -> Gradients:
+    rule = op.definition.gradient
+    assert rule is not None
+    arguments: dict[str, Any] = dict(op.attributes)
+    for name, operand in op.operands.items():
+        if rule.wants(name):
+            arguments[name] = (
+                value_of(operand) if isinstance(operand, Tensor) else tuple(map(value_of, operand))
+            )
+    seeds = [zeros_like(t) if g is None else g for t, g in zip(op.outputs, incoming, strict=True)]
+    results = [value_of(t) for t in op.outputs] if rule.wants("y") else seeds
+    several = len(seeds) > 1 or op.definition.returns_sequence
+    arguments.update(g=tuple(seeds) if several else seeds[0], y=tuple(results) if several else results[0])
+    returned = rule(arguments)
+    by_name = returned if isinstance(returned, dict) else {op.input_names[0]: returned}
+    streams = {name: iter(value) for name, value in by_name.items() if isinstance(value, list | tuple)}
+    return [next(streams[name]) if name in streams else by_name.get(name) for name in op.input_names]
+
+
+def _conformed(gradient: Tensor, t: Tensor, op: Op) -> Tensor:
+    """A gradient with its tensor's spec: summed over the axes that were broadcast, and cast."""
+    if not isinstance(gradient, Tensor) or gradient.graph is not get_current_graph():
+        raise GradientError(
+            f"the gradient rule of the {op.kind} at {op.source} gave {gradient!r} for {t.name}"
+        )
+    if gradient.shape != t.shape:
+        added = gradient.rank - t.rank
+        padded = (1,) * added + t.shape
+        if added < 0 or any(
+            size not in (1, given) for size, given in zip(padded, gradient.shape, strict=True)
+        ):
+            raise GradientError(
+                f"the gradient rule of the {op.kind} at {op.source} gave {gradient.spec} for {t.name}, {t.spec}"
+            )
+        axes = [axis for axis, size in enumerate(padded) if size != gradient.shape[axis]]
+        gradient = (ops.sum(gradient, axes, keepdims=True) if axes else gradient).reshape_(t.shape)
+    gradient = cast_if_needed(gradient, t.dtype)
+    return gradient if gradient.meta_shape == t.meta_shape else with_meta_shape_(gradient, t.meta_shape)
