@@ -1,0 +1,7 @@
+"""From an Ir to a Program that a back end can load."""
+
+from popxl.compiler.driver import compile
+from popxl.compiler.options import OPTIMISATIONS, CompilationOptions
+from popxl.compiler.program import Function, Instruction, Program
+
+__all__ = ["OPTIMISATIONS", "CompilationOptions", "Function", "Instruction", "Program", "compile"]

@@ -1,0 +1,51 @@
+"""The stages of a compilation, in order."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+
+from popxl.compiler.check import check_graph
+from popxl.compiler.hazards import check_unambiguous
+from popxl.compiler.legalise import Legaliser
+from popxl.compiler.lower import Lowering
+from popxl.compiler.options import CompilationOptions
+from popxl.compiler.passes import simplify
+from popxl.compiler.program import Program, rewrite_functions
+from popxl.graph import callees_first
+from popxl.ir import Ir
+from popxl.streams import DeviceToHostStream, HostToDeviceStream, streams_of
+
+
+def compile(ir: Ir, options: CompilationOptions | None = None) -> Program:
+    """Check an Ir and take a snapshot of it as a Program. It reads no variable's data, and changes nothing.
+
+    With a back end in `options`, the ops that it declines are decomposed. Without one, all stay whole.
+    """
+    options = options or CompilationOptions()
+    graphs = callees_first(ir.main_graph)
+    ipus = 1
+    for graph in graphs:
+        ipus = max(ipus, check_graph(graph))
+        if ir.options.enableInplaceAmbiguityChecking:
+            check_unambiguous(graph)
+    lowering = Lowering(options)
+    main = lowering.lower(ir.main_graph).function
+    program = Program(
+        main,
+        lowering.variables,
+        tuple(streams_of(graphs, HostToDeviceStream)),
+        tuple(streams_of(graphs, DeviceToHostStream)),
+        ir.instance_replication_factor,
+        ipus,
+        copy.deepcopy(ir.options),
+    )
+    return program if options.backend is None else legalise(program, ir, options)
+
+
+def legalise(program: Program, ir: Ir, options: CompilationOptions) -> Program:
+    """A Program of `ir` with only instructions that the back end of `options` accepts."""
+    legaliser = Legaliser(ir, options)
+    main = rewrite_functions(program.main, lambda body: simplify(legaliser.decompose(body), options))
+    legaliser.verify(main)
+    return dataclasses.replace(program, main=main)

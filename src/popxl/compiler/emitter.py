@@ -1,0 +1,128 @@
+"""Appends instructions to a function, reading and writing through any view."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from popxl import dtypes
+from popxl.arguments import Shape
+from popxl.compiler.program import READ, UPDATE, WRITE, Function, Instruction, Origin, copy_instruction
+from popxl.context import Placement
+from popxl.graph import Graph
+from popxl.op_kind import OpKind
+from popxl.ops.indexing import put_along_axis_, take_along_axis
+from popxl.storage.overlap import Positions, element_table, may_overlap
+from popxl.storage.view import Buffer, Joined, View
+from popxl.tensor import Constant, Tensor, TensorSpec
+
+
+def temporary(dtype: dtypes.dtype, shape: Shape, tensor: Tensor | None = None) -> View:
+    """All of a new buffer."""
+    return Buffer(dtype, shape, "temporary", tensor).whole()
+
+
+class Emitter:
+    """Instructions take only views of memory, so this gathers and scatters for views of a Joined."""
+
+    def __init__(self, graph: Graph, origin: Origin, placement: Placement) -> None:
+        self.body: list[Instruction] = []
+        self.graph = graph
+        self.origin, self.placement = origin, placement
+        self._gathered: dict[Buffer, Buffer] = {}  # valid until the next write
+
+    def emit(
+        self,
+        kind: OpKind,
+        operands: Sequence[View],
+        modes: str,
+        names: tuple[str, ...] = (),
+        attributes: Mapping[str, Any] | None = None,
+        callees: tuple[Function, ...] = (),
+    ) -> None:
+        """Append an instruction."""
+        if UPDATE in modes:
+            self._gathered.clear()
+        self.body.append(
+            Instruction(
+                kind, tuple(operands), modes, names, attributes or {}, self.origin, self.placement, callees
+            )
+        )
+
+    def copy(self, target: View, source: View) -> None:
+        """Fill new memory."""
+        self.body.append(copy_instruction(target, source, self.origin, self.placement))
+
+    def read(self, view: View) -> View:
+        """A view of memory with the same contents, not to be written."""
+        if not isinstance(view.buffer, Joined):
+            return view
+        pending = [view.buffer]
+        while pending:
+            joined = pending[-1]
+            missing = [
+                p.buffer
+                for p in joined.parts
+                if isinstance(p.buffer, Joined) and p.buffer not in self._gathered
+            ]
+            if missing:
+                pending.extend(missing)
+            elif pending.pop() not in self._gathered:
+                whole = temporary(joined.dtype, joined.shape)
+                for part, place in joined.places(whole):
+                    self.copy(place, self._in_memory(part))
+                self._gathered[joined] = whole.buffer
+        return self._in_memory(view)
+
+    def _in_memory(self, view: View) -> View:
+        return view._replace(buffer=self._gathered.get(view.buffer, view.buffer))
+
+    def snapshot(self, view: View, tensor: Tensor | None = None) -> View:
+        """A contiguous copy with storage of its own."""
+        copy = temporary(view.dtype, view.shape, tensor)
+        self.copy(copy, self.read(view))
+        return copy
+
+    def write(self, target: View, source: View) -> None:
+        """Overwrite a writable view. If the two overlap, the source is read in full first."""
+        source = self.read(source)
+        pending = [(target, self.snapshot(source) if may_overlap(target, source) else source)]
+        self._gathered.clear()
+        while pending:
+            target, source = pending.pop()
+            joined = target.buffer
+            if not isinstance(joined, Joined):
+                self.copy(target, source)
+            elif target.size == joined.size:
+                whole = temporary(joined.dtype, joined.shape)
+                self.copy(target._replace(buffer=whole.buffer), source)
+                pending.extend(joined.places(whole))
+            else:
+                self._write_by_element(target, source)
+
+    def _write_by_element(self, target: View, source: View) -> None:
+        """Write part of a Joined through tables of positions, leaving the rest untouched."""
+        flat = self.read(source.reshape((source.size,)))
+        for buffer, numbers, positions in element_table(target):
+            picked, axis = temporary(buffer.dtype, numbers.shape), {"axis": 0}
+            self.emit(
+                take_along_axis.kind,
+                (flat, self._table(numbers), picked),
+                READ + READ + WRITE,
+                ("t", "indices"),
+                axis,
+            )
+            self.emit(
+                put_along_axis_.kind,
+                (buffer.whole().reshape((buffer.size,)), self._table(positions), picked),
+                UPDATE + READ + READ,
+                ("t", "indices", "values"),
+                {**axis, "combine": "assign"},
+            )
+
+    def _table(self, positions: Positions) -> View:
+        dtype = dtypes.int32 if positions.max() < 2**31 else dtypes.int64
+        draft = Graph._create(self.graph.ir, self.graph.id)
+        table = Constant._create(draft, "positions", TensorSpec(positions.shape, dtype), self.origin.source)
+        table._data = positions.astype(dtype.as_numpy())
+        return Buffer(dtype, table.shape, "constant", table).whole()

@@ -1,0 +1,43 @@
+"""Orders instructions so that fewer bytes are live."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from popxl.compiler.memory import lifetimes
+from popxl.compiler.program import READ, Instruction
+from popxl.storage.view import Buffer
+
+# Scalars may be made early too, or they would hold back the large instructions that use them.
+_NEGLIGIBLE_BYTES = 64
+
+
+def schedule(body: list[Instruction], may_move: Callable[[Instruction], bool]) -> list[Instruction]:
+    """Run an instruction that frees as much as it allocates as early as its operands allow.
+
+    A weight's update thus follows its gradient at once, and the gradients are never all live together. Every
+    read-after-write, write-after-read and write-after-write pair on a buffer keeps its order.
+    """
+    lives = lifetimes(body)
+    written_at: dict[Buffer, int] = {}
+    touched_at: dict[Buffer, int] = {}
+    slots = []  # the position of the unmoved instruction that each one follows, or its own
+    for position, instruction in enumerate(body):
+        buffers = {view.buffer for view in instruction.operands}
+        written = {
+            v.buffer for v, mode in zip(instruction.operands, instruction.modes, strict=True) if mode != READ
+        }
+        slot = position
+        if may_move(instruction):
+            temporaries = [buffer for buffer in buffers if buffer in lives]
+            freed = {buffer for buffer in temporaries if lives[buffer][1] == position}
+            growth = sum(b.nbytes * ((lives[b][0] == position) - (b in freed)) for b in temporaries)
+            if growth <= _NEGLIGIBLE_BYTES:
+                slot = max(
+                    (touched_at if b in written or b in freed else written_at).get(b, -1) for b in buffers
+                )
+        slots.append(slot)
+        written_at.update(dict.fromkeys(written, slot))
+        for buffer in buffers:
+            touched_at[buffer] = max(slot, touched_at.get(buffer, -1))
+    return [body[position] for position in sorted(range(len(body)), key=slots.__getitem__)]

@@ -1,0 +1,76 @@
+"""What the compiler and a Session ask of a back end."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from popxl.storage.view import Buffer
+from popxl.tensor import TensorSpec
+from popxl.utils import Array
+
+if TYPE_CHECKING:
+    from popxl.compiler.options import CompilationOptions
+    from popxl.compiler.program import Program
+
+
+class OpQuery(NamedTuple):
+    """An op that may or may not exist yet. An operand that is a list of tensors is a tuple of specs."""
+
+    kind: str
+    attributes: Mapping[str, Any]
+    operands: Mapping[str, Any]
+    results: tuple[TensorSpec, ...]
+
+    @property
+    def specs(self) -> list[TensorSpec]:
+        """The types of all operands, then of the results."""
+        operands = [value if isinstance(value, tuple) else (value,) for value in self.operands.values()]
+        return [*(spec for group in operands for spec in group), *self.results]
+
+    @property
+    def elements(self) -> int:
+        """The number of elements in all operands and results."""
+        return sum(math.prod(spec.shape) for spec in self.specs)
+
+
+class Unsupported(NamedTuple):
+    """A back end's refusal of an op. A composite is then decomposed, and a primitive is an error."""
+
+    reason: str
+
+
+class Executable(ABC):
+    """A loaded Program, with the device's state: the variables of each replica."""
+
+    @abstractmethod
+    def write(self, buffer: Buffer, replica: int, start: int, data: Array) -> None:
+        """Overwrite a persistent buffer, from element `start`, with a flat array."""
+
+    @abstractmethod
+    def read(self, buffer: Buffer, replica: int, start: int, out: Array) -> None:
+        """Fill a flat array from a persistent buffer, from element `start`."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], transfers: int) -> Sequence[int]:
+        """Run once, and return the most transfers that a replica made on each input and then each output.
+
+        There is a contiguous array for each of the Program's streams, laid out as (transfer, replica, data).
+        A stream that runs out starts again from transfer 0.
+        """
+
+
+class Backend(ABC):
+    """Turns Programs into something that runs."""
+
+    name: str
+
+    @abstractmethod
+    def cost(self, query: OpQuery) -> float | Unsupported:
+        """What running the op whole costs, in the back end's own unit, or why it cannot."""
+
+    @abstractmethod
+    def load(self, program: Program, options: CompilationOptions) -> Executable:
+        """Prepare a Program in which it accepts every instruction."""
