@@ -1,1 +1,54 @@
-"""An independent implementation of PopXL."""
+"""An independent implementation of PopXL: build IPU programs in Python, and run them on this machine."""
+
+from popxl import dtypes, editing, errors, ops, tensor, transforms, utils
+from popxl.compiler import CompilationOptions
+from popxl.context import (
+    gcg,
+    get_current_graph,
+    get_ir,
+    get_main_graph,
+    gir,
+    gmg,
+    in_sequence,
+    io_tiles,
+    ipu,
+    name_scope,
+)
+from popxl.custom import custom_op
+from popxl.dtypes import (
+    bool,
+    complex64,
+    complex128,
+    double,
+    dtype,
+    float,
+    float8_143,
+    float8_152,
+    float16,
+    float32,
+    float64,
+    half,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from popxl.graph import Graph
+from popxl.ir import Ir
+from popxl.module import Module
+from popxl.op import Op
+from popxl.session import Session
+from popxl.streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream
+from popxl.tensor import Tensor, TensorByRef, TensorSpec, constant, graph_input, graph_output, variable
+from popxl.tensorlocation import (
+    ExecutionContext,
+    ReplicatedTensorSharding,
+    TensorLocation,
+    TensorStorage,
+    TileSet,
+)
+from popxl.transforms import io_tile_exchange, merge_exchange

@@ -1,0 +1,52 @@
+"""The back end that runs on the native engine."""
+
+from __future__ import annotations
+
+from popxl.backends.cpu.epilogues import attach_epilogues
+from popxl.backends.cpu.executable import EngineExecutable
+from popxl.backends.cpu.fusion import fuse
+from popxl.backends.cpu.inlining import inline_calls
+from popxl.backends.cpu.kernels import KERNELS, stage_contiguous
+from popxl.backends.cpu.map_steps import MAP_OPS
+from popxl.backends.cpu.plan import TRANSFERS
+from popxl.compiler import CompilationOptions, Function, Instruction, Program
+from popxl.compiler.passes import run_passes
+from popxl.compiler.passes.schedule import schedule
+from popxl.compiler.program import rewrite_functions
+from popxl.compiler.target import Backend, Executable, OpQuery, Unsupported
+
+
+class CpuBackend(Backend):
+    """Inlines, fuses and schedules for the host's caches, then plans memory and loads the engine."""
+
+    name = "cpu"
+
+    def cost(self, query: OpQuery) -> float | Unsupported:
+        """The number of elements that the op touches, if the engine has a kernel for it."""
+        kernel = KERNELS.get(query.kind)
+        if query.kind in MAP_OPS or query.kind in TRANSFERS or (kernel is not None and kernel.accepts(query)):
+            return query.elements
+        return Unsupported("the engine has no kernel for it")
+
+    def optimise(self, program: Program, options: CompilationOptions) -> Function:
+        """The entry function as the engine will run it."""
+        main = inline_calls(program.main, options) if options.enables("inline") else program.main
+        return rewrite_functions(main, lambda body: _optimise_body(body, options))
+
+    def load(self, program: Program, options: CompilationOptions) -> Executable:
+        """Optimise the Program and hand it to the engine."""
+        return EngineExecutable(program, self.optimise(program, options), options)
+
+
+def _only_computes(instruction: Instruction) -> bool:
+    return not instruction.callees and instruction.kind.name not in TRANSFERS
+
+
+def _optimise_body(body: list[Instruction], options: CompilationOptions) -> list[Instruction]:
+    return run_passes(
+        stage_contiguous(body),
+        options,
+        fuse=fuse,
+        schedule=lambda body: schedule(body, _only_computes),
+        epilogues=attach_epilogues,
+    )

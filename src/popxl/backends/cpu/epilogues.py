@@ -1,0 +1,74 @@
+"""Runs the map that consumes a matrix product on each block of it, while the block is in cache."""
+
+from __future__ import annotations
+
+from popxl import dtypes
+from popxl.backends.cpu.fusion import reshaped
+from popxl.backends.cpu.kernels import MATMUL_MAP, matrices
+from popxl.backends.cpu.map_steps import MAP, MapProgram
+from popxl.compiler import Instruction
+from popxl.compiler.memory import lifetimes
+from popxl.compiler.program import READ, WRITE
+from popxl.storage.overlap import may_overlap
+from popxl.storage.view import View
+
+_LOOKAHEAD = 16  # instructions that a product may be delayed past, to meet its consumer
+
+
+def attach_epilogues(body: list[Instruction]) -> list[Instruction]:
+    """Merge each matmul into its first consumer, if that is a map over the whole product."""
+    lives, body, merged = lifetimes(body), list(body), set()
+    for position, instruction in enumerate(body):
+        product = instruction.operands[-1] if instruction.kind.name == "matmul" else None
+        if product is None or product.dtype not in (dtypes.float16, dtypes.float32):
+            continue
+        if not (product.is_whole and product.buffer in lives and product.size):
+            continue
+        consumer = _reachable_consumer(body, position)
+        if consumer is not None and body[consumer].kind is MAP:
+            fused = _with_epilogue(
+                instruction, body[consumer], used_later=lives[product.buffer][1] > consumer
+            )
+            if fused is not None:
+                body[consumer] = fused
+                merged.add(position)
+    return [instruction for position, instruction in enumerate(body) if position not in merged]
+
+
+def _overwrites(instruction: Instruction, views: tuple[View, ...]) -> bool:
+    accesses = zip(instruction.operands, instruction.modes, strict=True)
+    return any(mode != READ and may_overlap(written, view) for written, mode in accesses for view in views)
+
+
+def _reachable_consumer(body: list[Instruction], position: int) -> int | None:
+    """The product's first user, unless a factor is overwritten on the way or by that user."""
+    *factors, product = body[position].operands
+    for later in range(position + 1, min(position + 1 + _LOOKAHEAD, len(body))):
+        if _overwrites(body[later], tuple(factors)):
+            return None
+        if any(view.buffer is product.buffer for view in body[later].operands):
+            return later
+    return None
+
+
+def _with_epilogue(matmul: Instruction, consumer: Instruction, used_later: bool) -> Instruction | None:
+    a, b, product = matrices(matmul)
+    shaped = reshaped(consumer, product.shape) if consumer.operands[-1].size == product.size else None
+    if shaped is None or any(view.buffer is product.buffer and view != product for view in shaped.operands):
+        return None
+    program: MapProgram = consumer.attributes["program"]
+    inputs, outputs = list(shaped.operands[: program.inputs]), list(shaped.operands[program.inputs :])
+    if inputs.count(product) != 1:
+        return None
+    program = program.with_input_first(inputs.index(product))
+    inputs.remove(product)
+    if used_later and product not in outputs:
+        outputs.append(product)
+        program = program._replace(results=(*program.results, 0))
+    return matmul._replace(
+        kind=MATMUL_MAP,
+        operands=(a, b, *inputs, *outputs),
+        modes=READ * (2 + len(inputs)) + WRITE * len(outputs),
+        names=(),
+        attributes={"program": program, "product": product.dtype},
+    )

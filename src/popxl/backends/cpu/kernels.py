@@ -1,0 +1,168 @@
+"""How each kind of instruction is put to the engine's kernels, which `docs/engine.md` describes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from popxl import dtypes
+from popxl.backends.cpu.map_steps import MAP, MapProgram
+from popxl.compiler import Instruction
+from popxl.compiler.emitter import temporary
+from popxl.compiler.program import READ, WRITE, copy_instruction
+from popxl.compiler.target import OpQuery
+from popxl.op_kind import OpKind
+from popxl.ops.indexing import with_size
+from popxl.ops.linear_algebra import matrix_shapes
+from popxl.ops.reductions import reduced_shape
+from popxl.storage.view import View
+
+# Its operands are the two factors, then those of a map whose input 0, the product, is left out.
+MATMUL_MAP = OpKind("matmul+map", elementwise=True)
+
+
+class MapCall(NamedTuple):
+    """A map's program and operands. An input that is only a dtype stands for the kernel's own result."""
+
+    program: MapProgram
+    inputs: Sequence[View | dtypes.dtype]
+    outputs: Sequence[View]
+
+
+class KernelCall(NamedTuple):
+    """One kernel of the engine, on views."""
+
+    name: str
+    reads: Sequence[View] = ()
+    writes: Sequence[View] = ()
+    attributes: Mapping[str, Any] = {}
+    map: MapCall | None = None
+
+
+class Kernel(NamedTuple):
+    """Which ops of a kind the engine takes, and the call for one. `contiguous` is asked of every operand."""
+
+    call: Callable[[Instruction], KernelCall]
+    accepts: Callable[[OpQuery], bool] = lambda query: True
+    contiguous: bool = False
+
+
+def _last(view: View, axis: int) -> View:
+    return view.transpose([*range(axis), *range(axis + 1, len(view.shape)), axis])
+
+
+def _map(instruction: Instruction) -> KernelCall:
+    program: MapProgram = instruction.attributes["program"]
+    operands = instruction.operands
+    return KernelCall("map", map=MapCall(program, operands[: program.inputs], operands[program.inputs :]))
+
+
+def _reduce(instruction: Instruction) -> KernelCall:
+    x, y = instruction.operands
+    kept = reduced_shape(x.shape, instruction.attributes["axis"], keepdims=True)
+    return KernelCall("reduce", [x], [y.reshape(kept)], {"op": instruction.kind.name})
+
+
+def _arg_reduce(instruction: Instruction) -> KernelCall:
+    (x, y), axis = instruction.operands, instruction.attributes["dim"]
+    y = y.reshape(with_size(x.shape, axis, 1))
+    return KernelCall("arg_reduce", [_last(x, axis)], [_last(y, axis)], {"op": instruction.kind.name[3:]})
+
+
+def _scan(instruction: Instruction) -> KernelCall:
+    x, y = (_last(view, instruction.attributes["dim"]) for view in instruction.operands)
+    return KernelCall("scan", [x], [y])
+
+
+def _argsort(instruction: Instruction) -> KernelCall:
+    x, y = (_last(view, instruction.attributes["axis"]) for view in instruction.operands)
+    return KernelCall("argsort", [x], [y], {"descending": instruction.attributes["descending"]})
+
+
+def _gather(instruction: Instruction) -> KernelCall:
+    (x, indices, y), axis = instruction.operands, instruction.attributes["axis"]
+    reads = [x.broadcast(with_size(y.shape, axis, x.shape[axis])), indices.broadcast(y.shape)]
+    return KernelCall("gather", reads, [y], {"axis": axis})
+
+
+def _scatter(instruction: Instruction) -> KernelCall:
+    y, indices, values = instruction.operands
+    attributes = {"axis": instruction.attributes["axis"], "op": instruction.attributes["combine"]}
+    return KernelCall("scatter", [values, indices.broadcast(values.shape)], [y], attributes)
+
+
+def matrices(matmul: Instruction) -> tuple[View, View, View]:
+    """A matmul's operands as stacks of matrices with the same batch axes."""
+    lhs, rhs, product = matmul.operands
+    left, right, shape = matrix_shapes(lhs.shape, rhs.shape)
+    a, b = (
+        lhs.reshape(left).broadcast(shape[:-2] + left[-2:]),
+        rhs.reshape(right).broadcast(shape[:-2] + right[-2:]),
+    )
+    return a, b, product.reshape(shape)
+
+
+def _matmul(instruction: Instruction) -> KernelCall:
+    a, b, c = matrices(instruction)
+    return KernelCall("matmul", [a, b], [c])
+
+
+def _matmul_map(instruction: Instruction) -> KernelCall:
+    a, b, *rest = instruction.operands
+    program: MapProgram = instruction.attributes["program"]
+    inputs = [instruction.attributes["product"], *rest[: program.inputs - 1]]
+    return KernelCall("matmul", [a, b], map=MapCall(program, inputs, rest[program.inputs - 1 :]))
+
+
+def _rows(instruction: Instruction) -> KernelCall:
+    shape, axis = instruction.operands[0].shape, instruction.attributes["axis"]
+    *reads, y = (
+        view.reshape((math.prod(shape[:axis]), math.prod(shape[axis:]))) for view in instruction.operands
+    )
+    return KernelCall(instruction.kind.name, reads, [y])
+
+
+def _is_vectorised(query: OpQuery) -> bool:
+    return query.results[0].dtype in (dtypes.float16, dtypes.float32)
+
+
+KERNELS = {
+    "copy": Kernel(
+        lambda instruction: KernelCall("copy", instruction.operands[:1], instruction.operands[1:])
+    ),
+    MAP.name: Kernel(_map),
+    **dict.fromkeys(("sum", "prod", "max", "min"), Kernel(_reduce)),
+    **dict.fromkeys(("argmax", "argmin"), Kernel(_arg_reduce)),
+    "cumsum": Kernel(_scan),
+    "argsort": Kernel(_argsort),
+    "take_along_axis": Kernel(_gather),
+    "put_along_axis_": Kernel(_scatter),
+    "matmul": Kernel(_matmul),
+    MATMUL_MAP.name: Kernel(_matmul_map),
+    **dict.fromkeys(("softmax", "softmax_grad"), Kernel(_rows, _is_vectorised, contiguous=True)),
+}
+
+
+def stage_contiguous(body: list[Instruction]) -> list[Instruction]:
+    """Put strided operands through contiguous copies, for transfers and the kernels that need that."""
+    staged = []
+    for instruction in body:
+        kernel = KERNELS.get(instruction.kind.name)
+        if not (kernel.contiguous if kernel else not instruction.kind.elementwise):
+            staged.append(instruction)
+            continue
+        operands, after = list(instruction.operands), []
+        for index, (view, mode) in enumerate(zip(instruction.operands, instruction.modes, strict=True)):
+            if not view.contiguous:
+                operands[index] = temporary(view.dtype, view.shape)
+                if mode != WRITE:
+                    staged.append(
+                        copy_instruction(operands[index], view, instruction.origin, instruction.placement)
+                    )
+                if mode != READ:
+                    after.append(
+                        copy_instruction(view, operands[index], instruction.origin, instruction.placement)
+                    )
+        staged += [instruction.with_operands(operands), *after]
+    return staged

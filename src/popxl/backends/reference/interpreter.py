@@ -1,0 +1,126 @@
+"""Runs a Program on NumPy arrays."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from popxl.backends.reference.primitives import PRIMITIVES
+from popxl.compiler import Function, Instruction, Program
+from popxl.compiler.target import Executable
+from popxl.dtype_sets import numeric_dtype
+from popxl.storage.view import Buffer, View
+from popxl.streams import Stream
+from popxl.tensor import Constant
+from popxl.utils import Array
+
+Frame = dict[Buffer, Array]  # a flat array per parameter and temporary
+
+
+class _Replica:
+    """One replica's persistent buffers, and its progress through a run."""
+
+    def __init__(self) -> None:
+        self.state: Frame = {}
+        self.transfers = Counter[Stream]()
+
+    def memory(self, buffer: Buffer, frame: Frame) -> Array:
+        dtype = numeric_dtype(buffer.dtype)
+        if isinstance(buffer.tensor, Constant) and buffer.role == "constant":
+            return buffer.tensor.data.reshape(-1).view(dtype)
+        home = frame if buffer.role in ("temporary", "parameter") else self.state
+        if buffer not in home:
+            home[buffer] = np.zeros(buffer.size, dtype)
+        return home[buffer]
+
+    def array(self, view: View, frame: Frame) -> Array:
+        memory = self.memory(view.buffer, frame)
+        raw = memory.view(f"V{memory.itemsize}")[view.offset :]  # as_strided cannot describe float8
+        return as_strided(raw, view.shape, [stride * memory.itemsize for stride in view.strides]).view(
+            memory.dtype
+        )
+
+    def run(self, function: Function, frame: Frame) -> Iterator[tuple[Instruction, list[Array]]]:
+        """Compute, and yield each transfer with its operands for the interpreter to carry out."""
+        for instruction in function.body:
+            arrays = [self.array(view, frame) for view in instruction.operands]
+            if instruction.callees:
+                calls = instruction.calls()
+                callee, arguments = calls[1] if len(calls) == 2 and not arrays[0] else calls[0]
+                flat = [self.array(view, frame).reshape(-1) for view in arguments]
+                for _ in range(instruction.attributes.get("count", 1)):
+                    yield from self.run(callee, dict(zip(callee.parameters, flat, strict=True)))
+            elif instruction.kind.name in PRIMITIVES:
+                _compute(instruction, arrays)
+            else:
+                yield instruction, arrays
+
+
+def _compute(instruction: Instruction, arrays: list[Array]) -> None:
+    operands, results = arrays[: len(instruction.names)], arrays[len(instruction.names) :]
+    named = instruction.kind.group(instruction.names, operands)
+    with np.errstate(all="ignore"):
+        value = PRIMITIVES[instruction.kind.name](
+            {**instruction.attributes, **named, "operands": operands, "result": arrays[-1]}
+        )
+        if results:
+            results[0][...] = value
+
+
+class Interpreter(Executable):
+    """Advances the replicas in turn, each to its next transfer."""
+
+    TRANSFERS = frozenset({"host_load", "host_store", "call_host"})
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._replicas = [_Replica() for _ in range(program.replicas)]
+
+    def write(self, buffer: Buffer, replica: int, start: int, data: Array) -> None:
+        """Overwrite part of a persistent buffer."""
+        self._replicas[replica].memory(buffer, {}).view(data.dtype)[start : start + data.size] = data
+
+    def read(self, buffer: Buffer, replica: int, start: int, out: Array) -> None:
+        """Copy out part of a persistent buffer."""
+        out[...] = self._replicas[replica].memory(buffer, {}).view(out.dtype)[start : start + out.size]
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], transfers: int) -> Sequence[int]:
+        """Run once, and count the transfers on each stream."""
+        streams: tuple[Stream, ...] = (*self._program.inputs, *self._program.outputs)
+        slots = {
+            stream: array.view(numeric_dtype(stream.dtype)).reshape(
+                transfers, len(self._replicas), *stream.shape
+            )
+            for stream, array in zip(streams, (*inputs, *outputs), strict=True)
+        }
+        running = {}
+        for index, replica in enumerate(self._replicas):
+            replica.transfers.clear()
+            running[index] = replica.run(self._program.main, {})
+        while running:
+            for index in list(running):
+                transfer = next(running[index], None)
+                if transfer is None:
+                    del running[index]
+                else:
+                    self._carry_out(index, *transfer, slots)
+        return [max(replica.transfers[stream] for replica in self._replicas) for stream in streams]
+
+    def _carry_out(
+        self, index: int, instruction: Instruction, arrays: list[Array], slots: dict[Stream, Array]
+    ) -> None:
+        if instruction.kind.name == "call_host":
+            named = instruction.kind.group(instruction.names, arrays)
+            if named.get("when", True):
+                instruction.attributes["handler"](index, *(array.copy() for array in named["ts"]))
+            return
+        stream, counts = instruction.attributes["stream"], self._replicas[index].transfers
+        slot = slots[stream][counts[stream] % len(slots[stream]), index, ...]
+        counts[stream] += 1
+        if instruction.kind.name == "host_load":
+            arrays[0][...] = slot
+        else:
+            slot[...] = arrays[0]

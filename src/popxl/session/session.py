@@ -1,0 +1,263 @@
+"""The Session."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Iterable, KeysView, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from popxl import compiler
+from popxl.backends import CpuBackend
+from popxl.errors import CoreError
+from popxl.ir import Ir
+from popxl.session.devices import DeviceInfo, resolve_device
+from popxl.session.host_io import HostLayout, check_streams
+from popxl.session.weights import Weights, checked_data
+from popxl.source import names_user_line
+from popxl.streams import DeviceToHostStream, HostToDeviceStream
+from popxl.tensor import Constant, Tensor, Variable
+from popxl.utils import Array
+
+h2dStreamBufferMaps: TypeAlias = Mapping[HostToDeviceStream, Any]
+d2hStreamBufferMaps: TypeAlias = Mapping[DeviceToHostStream, Array]
+
+S = TypeVar("S", bound="Session")
+
+
+class _Exclusive:
+    """Lets one caller at a time use a Session's device. Others wait, but a call from within is refused."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._busy = False
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        if self._busy:
+            self._lock.release()
+            raise RuntimeError("the session is in the middle of a run")
+        self._busy = True
+
+    def __exit__(self, *exception: object) -> None:
+        self._busy = False
+        self._lock.release()
+
+
+class Session:
+    """Compiles a snapshot of an Ir, and runs it inside `with session:`.
+
+    Entering sends the variables' host copies to the device, and leaving brings them back.
+
+    Args:
+        ir: The program.
+        device_desc: `"cpu"`, `"ipu_model"`, `"ipu_hw"` or a device. All compute on this machine.
+        weights_to_host_on_exit: Whether leaving the block refreshes the host copies.
+        options: Another back end, or switches for isolating a fault.
+    """
+
+    @names_user_line
+    def __init__(
+        self,
+        ir: Ir,
+        device_desc: str | DeviceInfo = "cpu",
+        weights_to_host_on_exit: bool = True,
+        *,
+        options: compiler.CompilationOptions | None = None,
+    ) -> None:
+        if not isinstance(ir, Ir):
+            raise TypeError(f"a Session needs an Ir, not {type(ir).__name__}")
+        if not any(graph.ops for graph in ir.graphs):
+            raise RuntimeError("the Ir has no ops, so there is nothing to run")
+        options = options or compiler.CompilationOptions()
+        backend = options.backend or CpuBackend()
+        options = dataclasses.replace(options, backend=backend)
+        self.ir_ = ir
+        self._program = compiler.compile(ir, options)
+        self._device = resolve_device(device_desc, self._get_ipu_count())
+        self._executable = backend.load(self._program, options)
+        self._weights = Weights(self._program, self._executable)
+        self._weights_to_host_on_exit = weights_to_host_on_exit
+        self._layout = HostLayout(ir.num_host_transfers, self._program.replicas)
+        self._was_attached_stack: list[bool] = []
+        self._exclusive = _Exclusive()
+        self._has_run = self._ran_since_transfer = False
+        ir._has_session = True
+        if self.is_attached:
+            self._check_device()
+            self.weights_from_host()
+
+    @property
+    def ir(self) -> Ir:
+        """The Ir that was compiled."""
+        return self.ir_
+
+    @property
+    def is_attached(self) -> bool:
+        """Whether the session holds its device, and so can run."""
+        return self._device.isAttached
+
+    @names_user_line
+    def __enter__(self: S) -> S:
+        was_attached = self.is_attached
+        if not was_attached:
+            self._check_device()
+            self._device.attach()
+            try:
+                self.weights_from_host()
+            except BaseException:
+                self._device.detach()
+                raise
+        self._was_attached_stack.append(was_attached)
+        return self
+
+    def __exit__(self, error_type: object = None, *details: object) -> None:
+        if not self._was_attached_stack or self._was_attached_stack.pop():
+            return
+        try:
+            if error_type is None and self._weights_to_host_on_exit and self.is_attached:
+                self.weights_to_host()
+        finally:
+            self._device.detach()
+
+    def expected_inputs(self) -> KeysView[HostToDeviceStream]:
+        """The set of streams that a run must be given, in creation order."""
+        return dict.fromkeys(self._program.inputs).keys()
+
+    def create_host_outputs(self) -> dict[DeviceToHostStream, Array]:
+        """Zeroed arrays for `run_with_outputs`."""
+        layout = self._current_layout()
+        return {stream: layout.allocate(stream) for stream in self._program.outputs}
+
+    @names_user_line
+    def run(
+        self, inputs: h2dStreamBufferMaps | None = None, downcast_inputs: bool = True
+    ) -> dict[DeviceToHostStream, Array]:
+        """Run the main graph once, and return a new array for each output stream.
+
+        Each array has the shape `(num_host_transfers, replicas, *stream.shape)`, without those of the first
+        two axes that are 1. With `downcast_inputs`, 64-bit arrays may feed 32-bit streams.
+        """
+        self._check_attached("run")
+        outputs = self.create_host_outputs()
+        self._execute(self._input_arrays(inputs, downcast_inputs), list(outputs.values()))
+        return outputs
+
+    @names_user_line
+    def run_with_outputs(
+        self,
+        inputs: h2dStreamBufferMaps | None = None,
+        outputs: d2hStreamBufferMaps | None = None,
+        downcast_inputs: bool = True,
+    ) -> None:
+        """As `run`, filling the caller's arrays."""
+        self._check_attached("run")
+        sources, targets = self._input_arrays(inputs, downcast_inputs), self._output_arrays(outputs)
+        # The engine reads inputs in place, so one that an output would overwrite needs a copy.
+        sources = [
+            a.copy() if any(np.may_share_memory(a, target) for target in targets) else a for a in sources
+        ]
+        self._execute(sources, targets)
+
+    @names_user_line
+    def weights_to_host(self) -> None:
+        """Refresh every variable's host copy from the device."""
+        self._check_attached("fetch weights")
+        with self._exclusive:
+            self._weights.fetch()
+            self._mark_in_sync()
+
+    @names_user_line
+    def weights_from_host(self) -> None:
+        """Overwrite every variable on the device with its host copy."""
+        self._check_attached("send weights")
+        with self._exclusive:
+            self._weights.send()
+            self._mark_in_sync()
+            self._has_run = False
+
+    def get_tensor_data(self, tensor: Tensor) -> Array:
+        """The value of a variable or constant. It is a view of the host copy, which later transfers change."""
+        return self.get_tensors_data([tensor])[tensor]
+
+    @names_user_line
+    def get_tensors_data(self, tensors: Iterable[Tensor]) -> dict[Tensor, Array]:
+        """As `get_tensor_data` for several, with at most one transfer."""
+        stored = [self._own(t, (Variable, Constant), "read") for t in tensors]
+        overtaken = self._has_run and self.ir_._host_copies_from is not self._exclusive
+        if (
+            self.is_attached
+            and (self._ran_since_transfer or overtaken)
+            and any(isinstance(t, Variable) for t in stored)
+        ):
+            self.weights_to_host()
+        return {t: t._host_copy() if isinstance(t, Variable) else t.data for t in stored}
+
+    def write_variable_data(self, tensor: Variable, data: Any) -> None:
+        """Set a variable, on the host and on the device if attached. An array must have its exact type."""
+        self.write_variables_data({tensor: data})
+
+    @names_user_line
+    def write_variables_data(self, tensors: Mapping[Variable, Any]) -> None:
+        """As `write_variable_data` for several. If any is refused, none is written."""
+        checked = {t: checked_data(self._own(t, (Variable,), "written"), data) for t, data in tensors.items()}
+        with self._exclusive:
+            # Data may be a view of another variable's host copy, as when two are swapped.
+            for variable, data in [
+                (v, data.copy() if len(checked) > 1 else data) for v, data in checked.items()
+            ]:
+                variable._host_copy()[...] = data
+            if self.is_attached:
+                self._weights.send(checked)
+
+    def _own(self, t: Any, kinds: tuple[type, ...], use: str) -> Any:
+        if not isinstance(t, kinds):
+            names = " or ".join(kind.__name__ for kind in kinds)
+            raise TypeError(f"only a {names} can be {use}, not {t!r}. Other tensors travel on streams")
+        if isinstance(t, Tensor) and t.ir is not self.ir_:
+            raise ValueError(f"{t.name} belongs to {t.ir}, not to the session's {self.ir_}")
+        return t
+
+    def _mark_in_sync(self) -> None:
+        self._ran_since_transfer = False
+        self.ir_._host_in_sync, self.ir_._host_copies_from = True, self._exclusive
+
+    def _check_attached(self, action: str) -> None:
+        if not self._device.isAttached:
+            raise ValueError(f"cannot {action} while the session is detached: do it inside `with session:`")
+
+    def _check_device(self) -> None:
+        if self._device.numIpus < self._program.ipus * self._program.replicas:
+            raise CoreError(
+                f"the program needs {self._get_ipu_count()} IPUs, but the device has {self._device.numIpus}"
+            )
+
+    def _get_ipu_count(self) -> int:
+        """The IPUs of all replicas, rounded up to a power of two."""
+        return 1 << (self._program.ipus * self._program.replicas - 1).bit_length()
+
+    def _current_layout(self) -> HostLayout:
+        if self._layout.transfers != self.ir_._num_host_transfers:
+            self._layout = HostLayout(self.ir_._num_host_transfers, self._program.replicas)
+        return self._layout
+
+    def _input_arrays(self, inputs: h2dStreamBufferMaps | None, downcast: bool) -> list[Array]:
+        given, layout = {} if inputs is None else inputs, self._current_layout()
+        check_streams(given, self._program.inputs, "inputs")
+        return [layout.input_array(stream, given[stream], downcast) for stream in self._program.inputs]
+
+    def _output_arrays(self, outputs: d2hStreamBufferMaps | None) -> list[Array]:
+        given, layout = {} if outputs is None else outputs, self._current_layout()
+        check_streams(given, self._program.outputs, "outputs")
+        return [layout.output_array(stream, given[stream]) for stream in self._program.outputs]
+
+    def _execute(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        layout = self._layout
+        with self._exclusive:
+            self._has_run = self._ran_since_transfer = True
+            self.ir_._host_in_sync = False
+            counts = self._executable.run(inputs, outputs, layout.transfers)
+        if counts and max(counts) > layout.transfers:
+            layout.warn_of_wrapping((*self._program.inputs, *self._program.outputs), counts)
