@@ -1,6 +1,6 @@
 """Every op. Each adds a node to the current graph; a trailing underscore means a view or an in-place write."""
 
-from popxl.ops import subscript, utils, var_updates
+from popxl.ops import collectives, subscript, utils, var_updates
 from popxl.ops.activations import gelu, gelu_, geluerf, geluerf_, relu, relu_, sigmoid, softmax, swish, swish_
 from popxl.ops.arithmetic import (
     abs,
@@ -80,3 +80,14 @@ from popxl.ops.transfers import host_load, host_store, io_tile_copy, ipu_copy
 
 clamp = clip
 rename = identity
+from popxl.ops.contraction import *  # noqa: F403
+from popxl.ops.derived import *  # noqa: F403
+from popxl.ops.dynamic import *  # noqa: F403
+from popxl.ops.float8 import *  # noqa: F403
+from popxl.ops.gathers import *  # noqa: F403
+from popxl.ops.norms import *  # noqa: F403
+from popxl.ops.printing import *  # noqa: F403
+from popxl.ops.random import *  # noqa: F403
+from popxl.ops.remote import *  # noqa: F403
+from popxl.ops.sorting import *  # noqa: F403
+from popxl.ops.spatial import *  # noqa: F403

@@ -1,0 +1,1 @@
+"""Collectives across IPUs and across replicas."""

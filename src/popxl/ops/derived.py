@@ -1,0 +1,3 @@
+"""Ops that are short functions of others."""
+
+__all__: list[str] = []

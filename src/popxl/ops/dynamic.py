@@ -1,0 +1,3 @@
+"""Windows at run-time offsets."""
+
+__all__: list[str] = []

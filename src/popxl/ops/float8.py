@@ -1,0 +1,3 @@
+"""Ops on float8 tensors."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Gathers and scatters."""
+
+__all__: list[str] = []

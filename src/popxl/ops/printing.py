@@ -1,0 +1,3 @@
+"""Printing from the device."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Seeded random ops."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Transfers to and from remote buffers."""
+
+__all__: list[str] = []

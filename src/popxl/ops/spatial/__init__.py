@@ -1,0 +1,3 @@
+"""Ops over spatial axes."""
+
+__all__: list[str] = []
