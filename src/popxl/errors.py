@@ -35,3 +35,27 @@ class InternalError(CoreError):
 
 class RunError(CoreError):
     """A run could not start or finish. Programs also know it as `popart.popart_runtime_error`."""
+
+
+class OutOfMemoryError(CoreError):
+    """The program cannot fit the chip. Programs also know it as `popart.OutOfMemoryException`."""
+
+    def getSummaryReport(self) -> str:
+        """What does not fit, and what would help."""
+        return str(self)
+
+    def getProfilePath(self) -> str:
+        """Empty, because no profile is written unless it is asked for."""
+        return ""
+
+
+class DeviceError(Exception):
+    """A fault of the device. Programs also know it as `popart.poplar_exception`."""
+
+
+class DeviceRuntimeError(DeviceError):
+    """A fault of the device during a run, or `popart.poplar_runtime_error`."""
+
+
+class DeviceApplicationError(DeviceRuntimeError):
+    """The program met a value that it cannot go on with, or `popart.poplar_application_runtime_error`."""

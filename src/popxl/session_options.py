@@ -2,15 +2,58 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
+from enum import Enum
+
+
+class VirtualGraphMode(Enum):
+    """How ops get their IPUs. A PopXL program always places them by hand."""
+
+    Off = 0
+    Manual = 1
+    Auto = 2
+    ExecutionPhases = 3
+
+
+def _cache_folder() -> str:
+    return os.environ.get("POPXL_CACHE_DIR") or os.environ.get("POPART_CACHE_DIR") or ""
 
 
 @dataclass
 class SessionOptions:
-    """Options under the names that existing programs use. Any other name is stored and ignored."""
+    """Options under the names that existing programs use. Any other name is stored and ignored.
 
-    engineOptions: dict[str, str] = field(default_factory=dict)
+    Attributes:
+        enableInplaceAmbiguityChecking: Refuse in-place writes that nothing orders against other uses.
+        throwIfLog2ScaleTensorNotInRange: Check at run time that float8 scales lie in [-32, 32).
+        groupNormStridedChannelGrouping: Put channel c of a group norm in group c mod G.
+        numIOTiles: The tiles per IPU that are set aside for transfers, in the IPU model.
+        partialsTypeMatMuls: `"half"` makes the IPU model assume float16 accumulation.
+        dotChecks: The checkpoints at which `Ir.dot_checkpoint` writes a file.
+        logDir: Where it writes them.
+    """
+
+    enableInplaceAmbiguityChecking: bool = True
+    throwIfLog2ScaleTensorNotInRange: bool = True
+    groupNormStridedChannelGrouping: bool = False
     numIOTiles: int = 0
     partialsTypeMatMuls: str = ""
+    dotChecks: set[str] = field(default_factory=set)
+    logDir: str = ""
+    enableDistributedReplicatedGraphs: bool = False
+    globalReplicationFactor: int = 1
+    globalReplicaOffset: int = 0
+
+    # Programs read or set these, and they change nothing here.
+    engineOptions: dict[str, str] = field(default_factory=dict)
+    enableEngineCaching: bool = field(default_factory=lambda: bool(_cache_folder()))
+    cachePath: str = field(default_factory=lambda: _cache_folder() or "session_cache")
     enableStochasticRounding: bool = False
-    enableInplaceAmbiguityChecking: bool = True
+    enableStableNorm: bool = False
+    aliasZeroCopy: bool = True
+    useHostCopyOps: bool = True
+    enableExplicitMainLoops: bool = True
+    explicitRecomputation: bool = True
+    constantWeights: bool = True
+    virtualGraphMode: VirtualGraphMode = VirtualGraphMode.Manual

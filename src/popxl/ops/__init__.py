@@ -27,7 +27,12 @@ from popxl.ops.bits import bitcast, bitwise_and, bitwise_not, bitwise_or, bitwis
 from popxl.ops.call import CallSiteInfo, call, call_with_info
 from popxl.ops.casts import cast, detach, detach_, identity
 from popxl.ops.conditional import conditional, conditional_with_info
+from popxl.ops.contraction import *  # noqa: F403
+from popxl.ops.derived import *  # noqa: F403
+from popxl.ops.dynamic import *  # noqa: F403
 from popxl.ops.factors import scaled_add, scaled_add_
+from popxl.ops.float8 import *  # noqa: F403
+from popxl.ops.gathers import *  # noqa: F403
 from popxl.ops.indexing import gather, take_along_axis
 from popxl.ops.linear_algebra import matmul
 from popxl.ops.logic import (
@@ -43,6 +48,9 @@ from popxl.ops.logic import (
     where,
 )
 from popxl.ops.losses import nll_loss, nll_loss_with_softmax_grad
+from popxl.ops.norms import *  # noqa: F403
+from popxl.ops.printing import *  # noqa: F403
+from popxl.ops.random import *  # noqa: F403
 from popxl.ops.reductions import (
     argmax,
     argmin,
@@ -59,6 +67,7 @@ from popxl.ops.reductions import (
     sum,
     sumsquare,
 )
+from popxl.ops.remote import *  # noqa: F403
 from popxl.ops.repeat import repeat, repeat_with_info
 from popxl.ops.shapes import (
     broadcast_to,
@@ -74,20 +83,11 @@ from popxl.ops.shapes import (
     transpose_,
 )
 from popxl.ops.slices import slice, slice_, subsample
+from popxl.ops.sorting import *  # noqa: F403
 from popxl.ops.sorting import argsort
+from popxl.ops.spatial import *  # noqa: F403
 from popxl.ops.transcendental import cos, erf, exp, exp_, log, log2, sin, sqrt, tanh
 from popxl.ops.transfers import host_load, host_store, io_tile_copy, ipu_copy
 
 clamp = clip
 rename = identity
-from popxl.ops.contraction import *  # noqa: F403
-from popxl.ops.derived import *  # noqa: F403
-from popxl.ops.dynamic import *  # noqa: F403
-from popxl.ops.float8 import *  # noqa: F403
-from popxl.ops.gathers import *  # noqa: F403
-from popxl.ops.norms import *  # noqa: F403
-from popxl.ops.printing import *  # noqa: F403
-from popxl.ops.random import *  # noqa: F403
-from popxl.ops.remote import *  # noqa: F403
-from popxl.ops.sorting import *  # noqa: F403
-from popxl.ops.spatial import *  # noqa: F403

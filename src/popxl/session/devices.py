@@ -1,55 +1,146 @@
-"""The devices that a Session attaches to."""
+"""The devices that a Session attaches to. All of them compute on this machine."""
 
 from __future__ import annotations
 
+import itertools
 import os
+import re
 import warnings
+from enum import Enum
 from typing import Any
 
-_KINDS = ("cpu", "ipu_model", "ipu_hw")
+from popxl.errors import RunError
+
+# IPU system names, and the chip that each is modelled as.
+_SYSTEMS = {
+    r"ipu21|c600": "c600",
+    r"bow([-_ ]?(2000|pod\d+(-da)?))?": "bow",
+    r"ipu2|gc200|(ipu[-_ ]?)?(m2000|pod\d+(-da)?)": "gc200",
+}
+
+_ids = itertools.count()
+
+
+class DeviceType(Enum):
+    """What a device is. No device here has the type `Ipu` or `Sim`."""
+
+    IpuModel = 0
+    Cpu = 1
+    Ipu = 2
+    OfflineIpu = 3
+    Sim = 4
 
 
 class DeviceInfo:
-    """A set of simulated IPUs. `kind` is `"cpu"` or `"ipu_model"`."""
+    """A set of simulated IPUs. It detaches at the end of a `with` block.
 
-    def __init__(self, kind: str, num_ipus: int) -> None:
-        self.kind = kind
-        self._num_ipus = num_ipus
+    Attributes:
+        chip: The name of the chip that it models, if one was chosen.
+        stands_in_for_hardware: It was asked for as hardware, so a program that does not fit only warns.
+    """
+
+    def __init__(
+        self,
+        device_type: DeviceType,
+        num_ipus: int | None = None,
+        tiles_per_ipu: int = 1472,
+        chip: str | None = None,
+        stands_in_for_hardware: bool = False,
+    ) -> None:
+        self.chip = chip
+        self.stands_in_for_hardware = stands_in_for_hardware
+        self._type, self._num_ipus, self._tiles_per_ipu = device_type, num_ipus, tiles_per_ipu
+        self._id = next(_ids)
         self._attached = False
+
+    @property
+    def type(self) -> DeviceType:
+        """What the device is."""
+        return self._type
+
+    @property
+    def id(self) -> int:
+        """Unique in the process."""
+        return self._id
 
     @property
     def numIpus(self) -> int:
         """The number of IPUs."""
-        return self._num_ipus
+        return self._num_ipus or 1
+
+    @property
+    def tilesPerIpu(self) -> int:
+        """The number of tiles that was asked for. The model always has a whole chip."""
+        return self._tiles_per_ipu
 
     @property
     def isAttached(self) -> bool:
         """Whether the device is in use."""
         return self._attached
 
+    def holds(self, num_ipus: int) -> bool:
+        """Whether a program of so many IPUs can run. A device made with no count holds any."""
+        return self._num_ipus is None or num_ipus <= self._num_ipus
+
     def attach(self) -> bool:
         """Take the device. A simulated one is always free, so this returns True."""
+        if self._type is DeviceType.OfflineIpu:
+            raise RunError('an offline device only compiles. Use "ipu_model" to run')
         self._attached = True
         return True
+
+    def tryAttachUntilTimeout(self) -> bool:
+        """As `attach`."""
+        return self.attach()
 
     def detach(self) -> None:
         """Give the device up."""
         self._attached = False
+
+    def __enter__(self) -> DeviceInfo:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.detach()
+
+    def __repr__(self) -> str:
+        return f"DeviceInfo[{self._type.name}, {self.numIpus} IPUs]"
+
+
+def chip_of_system(name: str) -> str | None:
+    """The chip in an IPU system such as `"ipu2"` or `"Bow-POD16"`, or None if there is no such system."""
+    return next(
+        (chip for pattern, chip in _SYSTEMS.items() if re.fullmatch(pattern, name, re.IGNORECASE)), None
+    )
+
+
+def stand_in_for_hardware(num_ipus: int) -> DeviceInfo:
+    """The IPU model, for a program that asks for hardware."""
+    if os.environ.get("POPXL_REQUIRE_HW") == "1":
+        raise RuntimeError(
+            "popxl cannot drive IPU hardware, and POPXL_REQUIRE_HW=1 forbids using the IPU model"
+        )
+    # From this one line, so that Python shows it once.
+    warnings.warn(
+        'popxl cannot drive IPU hardware, so "ipu_hw" runs on the IPU model', RuntimeWarning, stacklevel=1
+    )
+    return DeviceInfo(DeviceType.IpuModel, num_ipus, stands_in_for_hardware=True)
 
 
 def resolve_device(description: Any, num_ipus: int) -> DeviceInfo:
     """The device that a Session's `device_desc` stands for."""
     if isinstance(description, DeviceInfo):
         return description
-    if description not in _KINDS:
-        raise ValueError(f"the device must be one of {', '.join(map(repr, _KINDS))}, not {description!r}")
-    if description != "ipu_hw":
-        return DeviceInfo(description, num_ipus)
-    if os.environ.get("POPXL_REQUIRE_HW") == "1":
-        raise RuntimeError(
-            '"ipu_hw" needs IPU hardware, which popxl cannot drive, and POPXL_REQUIRE_HW=1 is set'
+    override = os.environ.get("POPXL_OFFLINE_DEVICE") if isinstance(description, str) else None
+    name = override or description
+    if name == "cpu" or name == "ipu_model":
+        return DeviceInfo(DeviceType.Cpu if name == "cpu" else DeviceType.IpuModel, num_ipus)
+    if name == "ipu_hw":
+        return stand_in_for_hardware(num_ipus)
+    chip = chip_of_system(name) if isinstance(name, str) else None
+    if chip is None:
+        raise ValueError(
+            f'{"POPXL_OFFLINE_DEVICE" if override else "the device"} must be "cpu", "ipu_model", "ipu_hw", a '
+            f'popart.DeviceInfo or an IPU system such as "ipu2", "Bow-POD16" or "C600", not {name!r}'
         )
-    warnings.warn(
-        'popxl cannot drive IPU hardware, so "ipu_hw" runs on the IPU model', RuntimeWarning, stacklevel=1
-    )
-    return DeviceInfo("ipu_model", num_ipus)
+    return DeviceInfo(DeviceType.IpuModel, num_ipus, chip=chip)
