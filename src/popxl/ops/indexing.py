@@ -26,6 +26,11 @@ def iota(shape: Iterable[int], dtype: dtypes.dtype = dtypes.int32) -> Result:
     return Result(TensorSpec(shape, dtype))
 
 
+def iota_along(shape: Shape, axis: int, dtype: dtypes.dtype = dtypes.int32) -> Tensor:
+    """The positions on one axis, shaped to broadcast against `shape`."""
+    return iota(with_size((1,) * len(shape), axis, shape[axis]), dtype)
+
+
 @op()
 def take_along_axis(t: Tensor, indices: Tensor, axis: int) -> Result:
     """As `np.take_along_axis`: the operands have one rank and broadcast off `axis`. Out of range gives 0."""
