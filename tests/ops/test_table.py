@@ -1,0 +1,33 @@
+"""Runs every check on every row. `table.py` explains how to add a row."""
+
+import inspect
+
+import pytest
+
+from popxl import ops
+from tests.ops.checks import checks_for
+from tests.ops.table import all_cases
+
+ROWS = list(all_cases())
+
+
+@pytest.mark.parametrize(
+    ("case", "check"),
+    [
+        pytest.param(case, check, id=f"{family}-{case}-{check.__name__}")
+        for family, case in ROWS
+        for check in checks_for(case)
+    ],
+)
+def test_op(case, check):
+    check(case)
+
+
+@pytest.mark.parametrize(
+    "module", [ops, ops.var_updates, ops.collectives], ids=lambda module: module.__name__
+)
+def test_every_public_op_has_a_row(module):
+    covered = {op for _, case in ROWS for op in (case.op, case.in_place, case.view, *case.covers)}
+    public = {name: op for name, op in inspect.getmembers(module, inspect.isfunction) if name[0] != "_"}
+    missing = [name for name, op in public.items() if op not in covered]
+    assert not missing, f"add a row to tests/ops/cases for {', '.join(missing)}"
