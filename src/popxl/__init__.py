@@ -1,6 +1,6 @@
 """An independent implementation of PopXL: build IPU programs in Python, and run them on this machine."""
 
-from popxl import dtypes, editing, errors, ops, tensor, transforms, utils
+from popxl import dtypes, editing, errors, fp8_utils, ops, random_seed, tensor, testing, transforms, utils
 from popxl.compiler import CompilationOptions
 from popxl.context import (
     gcg,
@@ -41,6 +41,7 @@ from popxl.graph import Graph
 from popxl.ir import Ir
 from popxl.module import Module
 from popxl.op import Op
+from popxl.random_seed import create_seeds
 from popxl.session import Session
 from popxl.streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream
 from popxl.tensor import Tensor, TensorByRef, TensorSpec, constant, graph_input, graph_output, variable

@@ -96,7 +96,8 @@ def _find(value: Any) -> dtype | None:
     if isinstance(value, np.ndarray | np.generic) or (torch and isinstance(value, torch.Tensor)):
         value = value.dtype
     if torch and isinstance(value, torch.dtype):
-        return _BY_NAME.get(str(value).removeprefix("torch."))
+        name = str(value).removeprefix("torch.")
+        return _BY_NAME.get(name) or FLOAT8_BY_STANDARD_NAME.get(name)
     if type(value).__name__ == "DataType":
         return _BY_NAME.get(_POPART_NAMES.get(value.name, value.name.lower()))
     if value is builtins.float or value is int:
@@ -106,8 +107,9 @@ def _find(value: Any) -> dtype | None:
     if not isinstance(value, str | type | np.dtype):
         return None
     try:
-        return _BY_NUMPY.get(np.dtype(value).newbyteorder("="))
-    except TypeError:
+        numpy = np.dtype(value)
+        return _BY_NUMPY.get(numpy.newbyteorder("=")) or FLOAT8_BY_STANDARD_NAME.get(numpy.name)
+    except (TypeError, ValueError, SyntaxError):  # NumPy parses strings
         return None
 
 
@@ -135,3 +137,6 @@ float32 = float = _define("float32")
 float64 = double = _define("float64")
 complex64 = _define("complex64")
 complex128 = _define("complex128")
+
+# What torch, JAX and ml_dtypes call the same two formats.
+FLOAT8_BY_STANDARD_NAME = {"float8_e4m3fnuz": float8_143, "float8_e5m2fnuz": float8_152}

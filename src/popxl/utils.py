@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from popxl import dtypes
+from popxl.dtype_sets import FLOAT8
+from popxl.dtypes import np_dtype_float8_143, np_dtype_float8_152
+from popxl.fp8_utils import host_pow2scale_cast_from_fp8, host_pow2scale_cast_to_fp8
+from popxl.host_data import Array, as_array
+from popxl.source import names_user_line
 
-Array = npt.NDArray[Any]
+__all__ = [
+    "Array",
+    "downcast_np_dtypes",
+    "host_pow2scale_cast_to_fp8",
+    "np_dtype_float8_143",
+    "np_dtype_float8_152",
+    "to_numpy",
+]
 
 downcast_np_dtypes: dict[np.dtype[Any], np.dtype[Any]] = {
     np.dtype("float64"): np.dtype("float32"),
@@ -20,16 +29,7 @@ downcast_np_dtypes: dict[np.dtype[Any], np.dtype[Any]] = {
 }
 
 
-def _as_array(x: Any) -> Array:
-    torch = sys.modules.get("torch")
-    if torch and isinstance(x, torch.Tensor):
-        x = x.detach().cpu().resolve_conj().resolve_neg().numpy()
-    array = np.asarray(list(x) if isinstance(x, Iterator) else x)
-    if array.dtype.kind not in "biufcV":
-        raise TypeError(f"host data must be numbers, not {type(x).__name__} ({array.dtype})")
-    return array
-
-
+@names_user_line
 def to_numpy(
     x: Any,
     dtype: dtypes.dtype | None = None,
@@ -38,15 +38,56 @@ def to_numpy(
     log2_scale: int | None = None,
     nan_on_overflow: bool | None = None,
 ) -> Array:
-    """Convert a scalar, nested sequence, array or torch tensor to a C-ordered array.
+    """Convert a scalar, nested sequence, array, torch tensor or DLPack array to a C-ordered array.
 
-    An explicit `dtype` wins. Otherwise `downcast` narrows 64-bit types to 32 bits. With `copy=False` the
-    result shares memory with `x` unless it had to be converted.
+    An explicit `dtype` wins, as a plain cast. Otherwise `downcast` narrows 64-bit types to 32 bits, and types
+    that popxl lacks, such as bfloat16, become float32. With `copy=False` the result shares memory with `x`
+    unless it had to be converted. An `np.memmap` that would need converting is refused.
+
+    For a float8 `dtype`, data in that format is kept as it is. Other floats are cast by
+    `host_pow2scale_cast_to_fp8`, with `log2_scale` and `nan_on_overflow`.
     """
-    array = _as_array(x)
     if dtype is not None:
-        wanted = dtypes.dtype.as_dtype(dtype).as_numpy()
-    else:
-        wanted = dtypes.dtype.as_dtype(array).as_numpy()
+        dtype = dtypes.dtype.as_dtype(dtype)
+    if dtype not in FLOAT8 and (log2_scale is not None or nan_on_overflow is not None):
+        raise RuntimeError(f"log2_scale and nan_on_overflow need a float8 dtype, but the dtype is {dtype}")
+    if isinstance(x, np.memmap):
+        _check_memmap(x, dtype)
+        return np.array(x) if copy else x
+
+    array = as_array(x, dtype)
+    if dtype is None:
+        wanted = dtypes.dtype.as_dtype(array.dtype).as_numpy()
         wanted = downcast_np_dtypes.get(wanted, wanted) if downcast else wanted
+    else:
+        wanted = dtype.as_numpy()
+        if dtype in FLOAT8 and array.dtype != wanted:
+            return _to_float8(array, dtype, log2_scale, nan_on_overflow)
+        if dtype not in FLOAT8 and array.dtype.kind == "V":
+            array = host_pow2scale_cast_from_fp8(array, dtypes.float32)
     return array.astype(wanted, order="C", copy=copy or not array.flags.aligned)
+
+
+def _to_float8(
+    array: Array, dtype: dtypes.dtype, log2_scale: int | None, nan_on_overflow: bool | None
+) -> Array:
+    if array.dtype.kind != "f":
+        given = dtypes.dtype.as_dtype(array.dtype).name
+        raise TypeError(
+            f"data for {dtype.name} must be in that format, float16, float32 or float64, not {given}"
+        )
+    scale = 0 if log2_scale is None else log2_scale
+    return host_pow2scale_cast_to_fp8(array, dtype, scale, nan_on_overflow is None or nan_on_overflow)
+
+
+def _check_memmap(array: Array, dtype: dtypes.dtype | None) -> None:
+    wanted = (dtype or dtypes.dtype.as_dtype(array.dtype)).as_numpy()
+    if array.dtype != wanted:
+        problem = f"it holds {array.dtype}, not {wanted}"
+    elif array.dtype in downcast_np_dtypes:
+        problem = f"it holds {array.dtype}, not {downcast_np_dtypes[array.dtype]}"
+    elif not (array.flags.c_contiguous and array.flags.aligned):
+        problem = "it is not C-contiguous and aligned"
+    else:
+        return
+    raise ValueError(f"an np.memmap is never converted, but {problem}. np.asarray(data) lifts this rule")

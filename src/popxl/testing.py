@@ -1,0 +1,20 @@
+"""Lists of dtypes, for tests to run over."""
+
+from __future__ import annotations
+
+from popxl import dtypes
+
+__all__ = ["get_all_dtypes", "get_all_int_dtypes"]
+
+
+def get_all_int_dtypes(include_signed: bool = True, include_unsigned: bool = True) -> list[dtypes.dtype]:
+    """The signed and then the unsigned integer dtypes, narrowest first."""
+    signed = [dtypes.int8, dtypes.int16, dtypes.int32, dtypes.int64]
+    unsigned = [dtypes.uint8, dtypes.uint16, dtypes.uint32, dtypes.uint64]
+    return (signed if include_signed else []) + (unsigned if include_unsigned else [])
+
+
+def get_all_dtypes() -> list[dtypes.dtype]:
+    """Every dtype but bool: integers, floats and then complex numbers."""
+    floats = [dtypes.float8_143, dtypes.float8_152, dtypes.float16, dtypes.float32, dtypes.float64]
+    return [*get_all_int_dtypes(), *floats, dtypes.complex64, dtypes.complex128]
