@@ -1,0 +1,46 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := CMakeLists.txt $(shell find csrc -name '*.cpp' -o -name '*.h')
+
+.PHONY: demo test lint format bench bench-scaling clean
+
+demo: $(VENV)/.examples
+	$(BIN)/popxl demo
+
+test: lint
+	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(NATIVE))
+
+format: $(VENV)/.dev
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(filter csrc/%,$(NATIVE))
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+bench-scaling: $(VENV)/.examples
+	$(BIN)/python -m benchmarks.scaling
+
+clean:
+	rm -rf $(VENV) build
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Keeping the build tools in the environment lets one install reuse the objects of the last.
+$(VENV)/.tools: | $(BIN)/python
+	$(BIN)/python -m pip install -q "scikit-build-core>=0.11" "pybind11>=2.13" cmake ninja
+	touch $@
+
+$(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(NATIVE) $(VENV)/.tools
+	@echo "Installing popxl[$*]. Compiling the engine takes a few minutes the first time."
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install -q --no-build-isolation -e ".[$*]"
+	touch $@

@@ -1,0 +1,5 @@
+"""`python -m popxl`."""
+
+from popxl.cli import main
+
+main()
