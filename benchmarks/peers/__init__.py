@@ -1,0 +1,1 @@
+"""Times popxl beside PyTorch and JAX: `python -m benchmarks.peers`."""
