@@ -1,3 +1,132 @@
-"""Ops on float8 tensors."""
+"""Ops on float8. A tensor carries no scale: each op multiplies by `2**log2_scale`, which it reads at run time."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from popxl import dtypes, ops
+from popxl.context import get_current_context, get_ir
+from popxl.dtype_sets import FLOAT8
+from popxl.errors import DeviceApplicationError, GradientError
+from popxl.fp8_utils import LOG2_SCALES
+from popxl.ops.casts import round_to_float8
+from popxl.ops.checks import as_number, broadcast_spec, check_dtype
+from popxl.ops.composite import scalar, widened
+from popxl.ops.define import OpFunction, Result, op
+from popxl.ops.linear_algebra import product_shape
+from popxl.ops.transfers import call_host
+from popxl.tensor import Tensor, TensorSpec
+from popxl.utils import Array
+
+__all__ = ["matmul_pow2scaled", "pow2scale_cast_from_fp8", "pow2scale_cast_to_fp8"]
+
+_WIDER = frozenset({dtypes.float16, dtypes.float32})
+_FLOAT32_BIAS, _FLOAT32_MANTISSA_BITS = 127, 23
+
+
+def _check_scale(log2_scale: Tensor) -> None:
+    if log2_scale.rank:
+        raise ValueError(f"log2_scale must be a scalar, but has the shape {log2_scale.shape}")
+    if log2_scale.dtype is not dtypes.int32:
+        raise TypeError(f"log2_scale must be int32, not {log2_scale.dtype.name}")
+
+
+def _check_factors(**factors: Tensor) -> None:
+    for name, t in factors.items():
+        if t.dtype not in FLOAT8:
+            raise TypeError(
+                f"`{name}` must be float8, not {t.dtype.name}. ops.pow2scale_cast_to_fp8 converts it"
+            )
+
+
+def _refuse_scale(replica: int, log2_scale: Array) -> NoReturn:
+    raise DeviceApplicationError(
+        f"log2_scale is {log2_scale}, but must lie in [-32, 32). Clip it, or turn this check off with "
+        "ir.options.throwIfLog2ScaleTensorNotInRange = False"
+    )
+
+
+def _power_of_two(log2_scale: Tensor) -> Tensor:
+    """`2**log2_scale` as float32, built from its bits so that it is exact. The range is checked on the way."""
+    if get_ir().options.throwIfLog2ScaleTensorNotInRange:
+        above_least = ops.bitcast(log2_scale - LOG2_SCALES.start, dtypes.uint32)  # what lies below wraps
+        is_outside = ops.greater_equal(above_least, scalar(len(LOG2_SCALES), above_least))
+        call_host(_refuse_scale, [log2_scale], when=is_outside)
+    bits = ops.shift_left(log2_scale + _FLOAT32_BIAS, scalar(_FLOAT32_MANTISSA_BITS, log2_scale))
+    return ops.bitcast(bits, dtypes.float32)
+
+
+def _refuse_gradients(*functions: OpFunction[..., Tensor]) -> None:
+    def refusal(name: str) -> Callable[[], Any]:
+        def rule() -> NoReturn:
+            raise GradientError(
+                f"a gradient reaches the {name} at {get_current_context().source}, but float8 ops have none. "
+                "Detach its result, or give the gradient yourself with popxl.custom_op"
+            )
+
+        return rule
+
+    for function in functions:
+        function.gradient(refusal(function.__name__))
+
+
+@op(colocated=False)
+def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Result:
+    """The float16 or float32 `t` times `2**log2_scale`, rounded once to the float8 `data_type`.
+
+    Overflow and infinity give NaN. `log2_scale` is an int32 scalar in [-32, 32).
+    """
+    data_type = dtypes.dtype.as_dtype(data_type)
+    if data_type not in FLOAT8:
+        raise TypeError(f"data_type must be float8_143 or float8_152, not {data_type.name}")
+    _check_scale(log2_scale)
+    check_dtype(t, _WIDER)
+    return Result(broadcast_spec((t,), data_type), data_type=data_type)
+
+
+@pow2scale_cast_to_fp8.expansion
+def _(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:
+    factor = _power_of_two(log2_scale)
+    return round_to_float8(widened(t) * factor, data_type)
+
+
+@op(colocated=False)
+def pow2scale_cast_from_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Result:
+    """The float8 `t` times `2**log2_scale`, as float16 or float32. A round trip negates the scale."""
+    data_type = dtypes.dtype.as_dtype(data_type)
+    if data_type not in _WIDER:
+        raise TypeError(f"data_type must be float16 or float32, not {data_type.name}")
+    _check_scale(log2_scale)
+    check_dtype(t, FLOAT8)
+    return Result(broadcast_spec((t,), data_type), data_type=data_type)
+
+
+@pow2scale_cast_from_fp8.expansion
+def _(t: Tensor, log2_scale: Tensor) -> Tensor:
+    factor = _power_of_two(log2_scale)
+    return ops.cast(t, dtypes.float32) * factor
+
+
+@op(colocated=("lhs", "rhs"))
+def matmul_pow2scaled(
+    lhs: Tensor, rhs: Tensor, log2_scale: Tensor, available_memory_proportion: float | None = None
+) -> Result:
+    """`matmul` of float8 operands in either format, times `2**log2_scale`, and only then rounded to float16."""
+    _check_factors(lhs=lhs, rhs=rhs)
+    _check_scale(log2_scale)
+    proportion = available_memory_proportion
+    return Result(
+        TensorSpec(product_shape(lhs, rhs), dtypes.float16),
+        available_memory_proportion=None if proportion is None else as_number(proportion, "the proportion"),
+    )
+
+
+@matmul_pow2scaled.expansion
+def _(lhs: Tensor, rhs: Tensor, log2_scale: Tensor, available_memory_proportion: float | None) -> Tensor:
+    factor = _power_of_two(log2_scale)
+    lhs, rhs = (ops.cast(t, dtypes.float16) for t in (lhs, rhs))  # float16 holds both formats exactly
+    return ops.matmul(lhs, rhs, available_memory_proportion, dtypes.float32) * factor
+
+
+_refuse_gradients(pow2scale_cast_to_fp8, pow2scale_cast_from_fp8, matmul_pow2scaled)
