@@ -5,69 +5,127 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from popxl import tracing
-from popxl.context import Context, ReplacedContext, get_current_context
+from popxl.context import Context, Placement, ReplacedContext, get_current_context, get_current_graph
 from popxl.editing.cloning import clone_graph_body
 from popxl.errors import CoreError, GradientError
-from popxl.graph import Graph, has_effects
-from popxl.op import create_op
+from popxl.graph import Graph, callees_first, has_effects, ops_under, recording, storage_of
+from popxl.op import Op, create_op
 from popxl.op_kind import OpKind, Rule
-from popxl.ops.checks import check_in_graph, flatten_operands
+from popxl.ops.casts import with_meta_shape_
+from popxl.ops.checks import check_in_graph
+from popxl.placement import placement_of
 from popxl.source import names_user_line
 from popxl.tensor import Tensor, graph_input
 
 
-def _is_operand(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return bool(value) and all(isinstance(item, Tensor) for item in value)
-    return isinstance(value, Tensor)
+def _tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in an argument, looking inside lists, tuples and dicts."""
+    if isinstance(value, Tensor):
+        return [value]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return [t for item in items for t in _tensors_in(item)]
+
+
+def _with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
+    """An argument with its tensors replaced by the next ones."""
+    if isinstance(value, Tensor):
+        return next(tensors)
+    if not _tensors_in(value):
+        return value
+    if isinstance(value, dict):
+        return {key: _with_tensors(item, tensors) for key, item in value.items()}
+    return getattr(value, "_make", type(value))([_with_tensors(item, tensors) for item in value])
+
+
+def _gradients_in(returned: Any, argument: Any) -> list[Any]:
+    """One entry per tensor of an argument, from gradients that are arranged as it is. None covers them all."""
+    if returned is None or not _tensors_in(argument):
+        return [None] * len(_tensors_in(argument))
+    if isinstance(argument, Tensor):
+        return [returned]
+    if isinstance(argument, dict) and isinstance(returned, dict) and returned.keys() <= argument.keys():
+        return [g for key, item in argument.items() for g in _gradients_in(returned.get(key), item)]
+    if isinstance(argument, dict) or not isinstance(returned, list | tuple) or len(returned) != len(argument):
+        raise GradientError(f"{returned!r} is not arranged as {argument!r} is")
+    return [g for pair in zip(returned, argument, strict=True) for g in _gradients_in(*pair)]
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class _Call:
-    """One use of a custom op: its traced body, and the arguments that were not tensors."""
+    """One use of a custom op: its traced body, and the arguments that it was traced with."""
 
     body: Graph
-    settings: dict[str, Any]
-    operand_lengths: dict[str, int | None]  # None for a lone tensor
-
-    def regroup(self, values: Sequence[Any]) -> dict[str, Any]:
-        """One value per tensor, arranged as the tensors were passed."""
-        remaining = iter(values)
-        return {
-            name: next(remaining) if length is None else [next(remaining) for _ in range(length)]
-            for name, length in self.operand_lengths.items()
-        }
+    traced: inspect.BoundArguments
+    single: bool  # whether the function returned a lone tensor
 
     def __repr__(self) -> str:
-        return repr(self.settings)
+        settings = {name: value for name, value in self.traced.arguments.items() if not _tensors_in(value)}
+        return repr(settings)
+
+
+def _rebound(bound: inspect.BoundArguments, tensors: Sequence[Tensor]) -> inspect.BoundArguments:
+    return inspect.BoundArguments(bound.signature, _with_tensors(bound.arguments, iter(tensors)))
+
+
+def _expansion(call: _Call, operands: Sequence[Tensor]) -> list[Tensor]:
+    # The compiler's operands have no meta_shape.
+    arguments = [
+        t if t.meta_shape == inner.meta_shape else with_meta_shape_(t, inner.meta_shape)
+        for t, inner in zip(operands, call.body.inputs, strict=True)
+    ]
+    return clone_graph_body(call.body, arguments)
+
+
+def _placements(op: Op) -> tuple[list[Placement], list[Placement]]:
+    """Operands and results are where the body has them."""
+    body = op.attributes["call"].body
+    inputs, outputs = ([placement_of(t) or op.placement for t in ts] for ts in (body.inputs, body.outputs))
+    return inputs, outputs
+
+
+def _check_body(body: Graph, parent: Graph) -> None:
+    if body.modified_inputs:
+        raise CoreError(
+            f"the op {body.name} writes its argument {body.modified_inputs[0].name}. "
+            "Write to a copy made with ops.identity, or use a graph with a by-reference input"
+        )
+    if parent in callees_first(body):
+        raise CoreError(
+            f"the op {body.name} calls {parent._title}, which it is in: graphs cannot be recursive"
+        )
+    for op in ops_under(body):
+        if op.definition.channel:
+            raise CoreError(
+                f"the op {body.name} has a {op.kind} at {op.source}, but a custom op cannot transfer data. "
+                "Load its arguments and store its results outside it"
+            )
 
 
 class CustomOp:
     """An op made by `custom_op`. Call it as you would the function."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, function)
+        functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._gradient: Callable[..., Any] | None = None
-        expansion = Rule(lambda call, operands: clone_graph_body(call.body, operands))
-        name = f"custom.{tracing.base_name(function)}"
-        self._kinds = [
-            OpKind(name, expansion=expansion, effect=effect, variadic=frozenset({"operands"}))
-            for effect in (False, True)
-        ]
+        self._name = f"custom.{tracing.base_name(function)}"
+        pure = OpKind(
+            self._name, expansion=Rule(_expansion), placements=_placements, variadic=frozenset({"operands"})
+        )
+        self._kinds = {False: pure, True: dataclasses.replace(pure, effect=True)}
 
     def gradient(self, rule: Callable[..., Any]) -> Callable[..., Any]:
         """Decorate the op's gradient, which then hides the op's body from autodiff.
 
-        It is called as `rule(g, y, *args)`, with the result's gradient, the result (tuples, if there are
-        several) and the op's own arguments. It returns a gradient or None for each tensor argument, in order.
+        It is called as `rule(g, y, *args)`, with the result's gradient, the result (tuples, if the op returns
+        a sequence) and the op's own arguments. It returns an entry for each argument that holds tensors, in
+        order or in a dict by name. An entry is None, or gradients arranged as the argument's tensors are.
         """
         self._gradient = rule
-        for kind in self._kinds:
+        for kind in self._kinds.values():
             kind.gradient = Rule(self._apply_gradient)
         return rule
 
@@ -75,61 +133,72 @@ class CustomOp:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Add the op to the current graph."""
         context = get_current_context()
-        given = tracing.bind_arguments(self._function, args, kwargs).arguments
-        operands = {n: v if isinstance(v, Tensor) else tuple(v) for n, v in given.items() if _is_operand(v)}
-        check_in_graph(context.graph, **operands)
-        call = _Call(
-            Graph._create(context.graph.ir, self._kinds[0].name),
-            {name: value for name, value in given.items() if name not in operands},
-            {name: None if isinstance(value, Tensor) else len(value) for name, value in operands.items()},
-        )
-        tensors = flatten_operands(operands)[1]
-        single = self._trace(call, tensors, context)
+        bound = tracing.bind_arguments(self._function, args, kwargs)
+        for name, value in bound.arguments.items():
+            check_in_graph(context.graph, **{name: tuple(_tensors_in(value))})
+        tensors = _tensors_in(bound.arguments)
+        call = self._trace(bound, context)
         kind, specs = self._kinds[has_effects(call.body)], [t.spec for t in call.body.outputs]
-        outputs = create_op(
-            context, kind, (["operands"] * len(tensors), tensors), {"call": call}, specs
-        ).outputs
-        return outputs[0] if single else outputs or None
+        op = create_op(context, kind, (["operands"] * len(tensors), tensors), {"call": call}, specs)
+        return op.outputs[0] if call.single else op.outputs or None
 
-    def _trace(self, call: _Call, tensors: Sequence[Tensor], context: Context) -> bool:
-        """Fill the body, and tell whether it returned a lone tensor."""
-        with ReplacedContext(Context((call.body,), context.placement, checks_placement=False)):
-            inputs = [graph_input(name=t.name, **t.spec) for t in tensors]
-            args, kwargs = self._arguments(call, inputs)
-            returned = self._function(*args, **kwargs)
-        tracing.add_outputs(call.body, self._function, returned)
-        if call.body.modified_inputs:
-            raise CoreError(
-                f"the custom op {call.body.name} writes its argument {call.body.modified_inputs[0].name}. "
-                "Write to a copy made with ops.identity, or use a graph with a by-reference input"
+    def _trace(self, bound: inspect.BoundArguments, context: Context) -> _Call:
+        body = Graph._create(context.graph.ir, self._name)
+        with ReplacedContext(Context((body,), context.placement, checks_placement=False)):
+            traced = _rebound(
+                bound, [graph_input(name=t.name, **t.spec) for t in _tensors_in(bound.arguments)]
             )
-        return isinstance(returned, Tensor)
-
-    def _arguments(self, call: _Call, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        bound = inspect.BoundArguments(
-            inspect.signature(self._function), {**call.settings, **call.regroup(tensors)}
-        )  # type: ignore[arg-type, unused-ignore]
-        return bound.args, bound.kwargs
+            given = _rebound(traced, body.inputs)  # the function may change its lists
+            returned = self._function(*given.args, **given.kwargs)
+            tracing.add_outputs(body, self._function, returned)
+        _check_body(body, context.graph)
+        return _Call(body, traced, isinstance(returned, Tensor))
 
     def _apply_gradient(self, g: Any, y: Any, call: _Call, operands: tuple[Tensor, ...]) -> dict[str, Any]:
-        assert self._gradient is not None
-        args, kwargs = self._arguments(call, operands)
-        returned = self._gradient(g, y, *args, **kwargs)
-        entries = [returned] if returned is None or isinstance(returned, Tensor) else list(returned)
-        gradients = [
-            item for entry in entries for item in (entry if isinstance(entry, list | tuple) else [entry])
-        ]
-        if len(gradients) != len(operands):
+        if not call.single and isinstance(g, Tensor):
+            g, y = (g,), (y,)
+        given = _rebound(call.traced, operands)
+        with recording(get_current_graph()) as added:
+            returned = self._gradient(g, y, *given.args, **given.kwargs)
+        written = storage_of(t for op in added for t in op.modified_inputs)
+        if not written.isdisjoint(_tensors_in([g, y, operands])):
             raise GradientError(
-                f"the gradient of {call.body.name} must return {len(operands)} values, a gradient or None for "
-                f"each tensor argument, but returned {len(gradients)}"
+                f"the gradient of {self._name} overwrites one of its arguments, which other gradients may need. "
+                "Write to a copy made with ops.identity"
             )
-        return {"operands": gradients}
+        return {"operands": self._flat_gradients(returned, call)}
+
+    def _flat_gradients(self, returned: Any, call: _Call) -> list[Any]:
+        arguments = {name: value for name, value in call.traced.arguments.items() if _tensors_in(value)}
+        if isinstance(returned, dict) and returned.keys() <= call.traced.arguments.keys():
+            entries = [returned.get(name) for name in arguments]
+        elif len(arguments) == 1 and not _is_one_entry(returned, *arguments.values()):
+            entries = [returned]
+        else:
+            entries = list(returned) if isinstance(returned, list | tuple) else [returned]
+        try:
+            if len(entries) != len(arguments):
+                raise GradientError(f"it gave {len(entries)}")
+            return _gradients_in(entries, list(arguments.values()))
+        except GradientError as error:
+            raise GradientError(
+                f"the gradient of {self._name} must give an entry for each of {', '.join(arguments)}, but {error}"
+            ) from None
 
 
+def _is_one_entry(returned: Any, argument: Any) -> bool:
+    """Whether the gradient of an op's only tensor argument came wrapped in a sequence."""
+    if not isinstance(returned, list | tuple) or len(returned) != 1:
+        return False
+    return isinstance(argument, Tensor) or not isinstance(returned[0], Tensor)
+
+
+@names_user_line
 def custom_op(function: Callable[..., Any]) -> CustomOp:
     """Make a function of other ops into one op, which stays one node of the graph.
 
     Autodiff differentiates the function, unless a rule is attached with `@op.gradient`.
     """
+    if not callable(function):
+        raise TypeError(f"custom_op decorates a function, not {function!r}")
     return CustomOp(function)

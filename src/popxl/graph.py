@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from popxl.context import pop_graph, push_graph
@@ -50,6 +51,7 @@ class Graph:
     _first: Op | None = None
     _last: Op | None = None
     _call_sites: dict[Op, None]
+    _differentiated_through: tuple[Op, ...] = ()  # for a gradient graph, the forward ops on its paths
     _hooks: dict[int, Callable[[Op], Any]]
     _hook_handles: Iterator[int]
 
@@ -149,7 +151,7 @@ class Graph:
     @names_user_line
     def get_tensor(self, tensor_id: str) -> Tensor:
         """The tensor with this full id."""
-        found = self._tensors.get(tensor_id.removeprefix(f"{self._id}/") if self._id else tensor_id)
+        found = self._tensors.get(str(tensor_id).removeprefix(f"{self._id}/" if self._id else ""))
         if found is None or found.id != tensor_id:
             raise CoreError(f"{self._title} has no tensor with the id {tensor_id!r}")
         return found
@@ -157,19 +159,27 @@ class Graph:
     @names_user_line
     def add_output(self, t: Tensor) -> None:
         """Append an output. Existing calls gain a result; existing repeats and conditionals do not."""
-        if not isinstance(t, Tensor) or t not in self:
-            raise ValueError(f"an output of {self._title} must be one of its tensors, not {t!r}")
-        self._outputs.append(t)
+        self._add_outputs([t])
+
+    def _add_outputs(self, tensors: Sequence[Tensor]) -> None:
+        for t in tensors:
+            if not isinstance(t, Tensor) or t not in self:
+                raise ValueError(f"an output of {self._title} must be one of its tensors, not {t!r}")
+        added = range(len(self._outputs), len(self._outputs) + len(tensors))
+        self._outputs += tensors
         for site in self._call_sites:
             if site.kind == "call":
                 callee = site._attributes["callee"]
-                site._attributes["callee"] = callee._replace(
-                    outputs=(*callee.outputs, len(self._outputs) - 1)
+                site._attributes["callee"] = callee._replace(outputs=(*callee.outputs, *added))
+                site.outputs += tuple(
+                    site._new_result(t.spec, i) for t, i in zip(tensors, added, strict=True)
                 )
-                site.outputs += (site._new_result(t.spec, len(site.outputs)),)
 
+    @names_user_line
     def register_op_created_hook(self, fn: Callable[[Op], Any]) -> int:
         """Call `fn(op)` after each op is added to this graph. Returns a handle for removing it."""
+        if not callable(fn):
+            raise TypeError(f"a hook must be callable, not {fn!r}")
         handle = next(self._hook_handles)
         self._hooks[handle] = fn
         return handle
@@ -220,6 +230,8 @@ class Graph:
 
     def _insert(self, op: Op, before: Op | None) -> None:
         """Link an op in ahead of `before`, or at the end."""
+        while before is not None and before._erased:
+            before = before._next
         previous = self._last if before is None else before._previous
         self._link(previous, op)
         self._link(op, before)
@@ -251,6 +263,17 @@ class Graph:
                 for callee, arguments in site.sites:
                     if graph_input in callee.inputs:
                         yield arguments[callee.inputs.index(graph_input)]
+
+
+@contextmanager
+def recording(graph: Graph) -> Iterator[list[Op]]:
+    """Yields a list that collects the ops added to the graph in the block."""
+    created: list[Op] = []
+    hook = graph.register_op_created_hook(created.append)
+    try:
+        yield created
+    finally:
+        graph.remove_op_created_hook(hook)
 
 
 def storage_of(tensors: Iterable[Tensor]) -> set[Tensor]:
@@ -287,6 +310,11 @@ def callees_first(root: Graph, callees: Callable[[Graph], Iterable[Graph]] | Non
     return list(finished)
 
 
+def ops_under(graph: Graph) -> Iterator[Op]:
+    """The ops of a graph and of all the graphs below it."""
+    return (op for below in callees_first(graph) for op in below.ops)
+
+
 def has_effects(graph: Graph) -> bool:
     """Whether running the graph acts on the world outside, at any depth."""
-    return any(op.definition.effect for below in callees_first(graph) for op in below.ops)
+    return any(op.definition.effect for op in ops_under(graph))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from popxl.context import Placement
-from popxl.op import Callee, Op
+from popxl.op import EXCHANGE_TAG, Callee, Op
 from popxl.tensor import Constant, Tensor
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def printable(text: str) -> str:
 def attribute_texts(attributes: Mapping[str, Any]) -> list[str]:
     """`name=value` for each attribute that is set."""
     return [
-        f"{name}={value!r}"
+        f"{name}={printable(repr(value))}"
         for name, value in attributes.items()
         if value is not None and not isinstance(value, Callee)
     ]
@@ -57,7 +57,10 @@ def _line(op: Op) -> str:
         notes.append(str(op.placement))
     if op.constraints:
         notes.append("in sequence")
-    return f"  {results}{' = ' if results else ''}{op.kind}({', '.join(arguments)})  # {', '.join(notes)}"
+    if op._tags and EXCHANGE_TAG in op._tags:
+        notes.append(f"exchange {op._tags[EXCHANGE_TAG]}")
+    applied = f"{printable(op.kind)}({', '.join(arguments)})"
+    return f"  {results}{' = ' if results else ''}{applied}  # {', '.join(notes)}"
 
 
 def graph_listing(graph: Graph) -> str:

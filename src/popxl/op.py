@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 # The tag that the transfers of one merged exchange share a value of.
 EXCHANGE_TAG = "exchange"
 
+# The tag that holds, on each op of a gradient graph, the kind of the forward op that it serves.
+GRADIENT_TAG = "gradient_of"
+
 
 class Callee(NamedTuple):
     """How one call, repeat or branch uses a graph."""
@@ -27,6 +30,11 @@ class Callee(NamedTuple):
     outputs: tuple[int, ...]  # the graph's output for each result of the site
     modified: frozenset[Tensor] = frozenset()  # inputs that this site alone takes by reference
     carried: tuple[Tensor, ...] = ()  # for a repeat, the input that each result feeds
+
+    @property
+    def returned(self) -> tuple[Tensor, ...]:
+        """The graph's tensor for each result of the site."""
+        return tuple(self.graph._outputs[index] for index in self.outputs)
 
     def by_ref(self, graph_input: Tensor) -> bool:
         """Whether the site copies this input back."""

@@ -85,9 +85,9 @@ class OpKind:
         """Arrange one value per operand by name. An operand that is a list of tensors gets a tuple."""
         if not self.variadic:
             return dict(zip(names, values, strict=True))
-        lists: dict[str, list[Any]] = {name: [] for name in self.variadic}
+        lists: dict[str, list[Any]] = {name: [] for name in (*names, *sorted(self.variadic))}
         for name, value in zip(names, values, strict=True):
-            lists.setdefault(name, []).append(value)
+            lists[name].append(value)
         return {name: tuple(found) if name in self.variadic else found[0] for name, found in lists.items()}
 
     def __repr__(self) -> str:

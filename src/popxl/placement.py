@@ -26,7 +26,8 @@ class Usage:
             for callee, arguments in op.sites:
                 bound = zip(callee.inputs, arguments, strict=True)
                 self.callee_inputs.update((inner, None) for inner, outer in bound if outer is tensor)
-            return
+            if op.operands.get("cond") is not tensor:
+                return
         rule = op.definition.placements
         placement = rule(op)[0][op.inputs.index(tensor)] if rule else op.placement
         if self.lowest is None or placement < self.lowest:

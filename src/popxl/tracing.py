@@ -8,6 +8,7 @@ import typing
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from popxl.arguments import is_listed
 from popxl.graph import Graph
 from popxl.module import Module
 from popxl.tensor import Tensor, TensorByRef, TensorSpec, graph_input
@@ -45,10 +46,9 @@ def trace(graph: Graph, fn: Callable[..., Any], bound: inspect.BoundArguments) -
 def add_outputs(graph: Graph, fn: Callable[..., Any], returned: Any) -> None:
     """Append what `fn` returned to the graph's outputs."""
     outputs = () if returned is None else [returned] if isinstance(returned, Tensor) else returned
-    if not isinstance(outputs, Iterable):
+    if not is_listed(outputs) or isinstance(outputs, str):
         raise ValueError(f"{base_name(fn)} must return None, a tensor or tensors, not {returned!r}")
-    for output in outputs:
-        graph.add_output(output)
+    graph._add_outputs(list(outputs))
 
 
 def _is_by_ref(annotation: Any) -> bool:

@@ -1,17 +1,24 @@
 """Edits to graphs, for writing transforms. Graphs stay editable, and a Session compiles a snapshot."""
 
-from popxl.editing.cloning import clone_ops, inline_call, move_ops
-from popxl.editing.ordering import add_constraint, inserting
-from popxl.editing.rewiring import erase_ops, remove_output, rename, replace_uses
+from popxl.editing.cloning import clone_ops, move_ops
+from popxl.editing.hints import set_hint
+from popxl.editing.ordering import add_constraint, in_order, inserting, on_behalf_of
+from popxl.editing.rewiring import erase_ops, remove_output, rename, replace_op, replace_uses
+from popxl.editing.sites import inline_call, site_info
 
 __all__ = [
     "add_constraint",
     "clone_ops",
     "erase_ops",
+    "in_order",
     "inline_call",
     "inserting",
     "move_ops",
+    "on_behalf_of",
     "remove_output",
     "rename",
+    "replace_op",
     "replace_uses",
+    "set_hint",
+    "site_info",
 ]

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from popxl.context import changed_context
-from popxl.errors import CoreError
-from popxl.graph import callees_first, storage_of
+from popxl.context import Context, ReplacedContext, changed_context, get_current_context
 from popxl.op import Op
+from popxl.reordering import delay_until_after
 from popxl.source import names_user_line, user_line
+from popxl.tensor import Tensor
 
 
-def as_ops(ops: Op | Iterable[Op]) -> list[Op]:
-    """Distinct live ops of one graph, in the graph's order."""
-    listed = [ops] if isinstance(ops, Op) else list(dict.fromkeys(ops))
+@names_user_line
+def in_order(ops: Op | Iterable[Op]) -> list[Op]:
+    """Ops of one graph in the graph's order, each once."""
+    several = isinstance(ops, Iterable) and not isinstance(ops, Tensor)
+    listed: list[Any] = list(dict.fromkeys(ops)) if several else [ops]  # type: ignore[arg-type]
     for op in listed:
         if not isinstance(op, Op):
             raise TypeError(f"expected an op, such as `tensor.producer`, not {op!r}")
@@ -27,56 +30,27 @@ def as_ops(ops: Op | Iterable[Op]) -> list[Op]:
 
 @contextmanager
 def inserting(*, before: Op | None = None, after: Op | None = None) -> Iterator[None]:
-    """Make an op's graph current, and put the block's new ops just before or just after that op."""
-    anchors = as_ops(op for op in (before, after) if op is not None)
+    """Make an op's graph current, and put the block's new ops just before or just after that op.
+
+    An open `in_sequence` orders them only among themselves. `add_constraint` ties them to other ops.
+    """
     if (before is None) == (after is None):
         raise ValueError(f"give either `before` or `after`\n  at {user_line()}")
-    with anchors[0].graph, changed_context(insert_before=before or anchors[0]._next):
+    (anchor,) = in_order(op for op in (before, after) if op is not None)
+    sequences = None if get_current_context().sequences is None else dict[Any, Any]()
+    with anchor.graph, changed_context(insert_before=before or anchor._next, sequences=sequences):
         yield
 
 
-class Footprint:
-    """The storage, streams and buffers that some ops may touch. Views count as all of their base."""
+def on_behalf_of(op: Op) -> ReplacedContext:
+    """A block whose new ops take an op's placement, name scopes and source line, whatever contexts are open.
 
-    def __init__(self, op: Op) -> None:
-        self.touched: set[object] = set() if op.definition.aliases else set(storage_of(op.inputs))
-        self.written: set[object] = set(storage_of(op.modified_inputs))
-        below = [
-            inner for callee in op.called_graphs for graph in callees_first(callee) for inner in graph.ops
-        ]
-        for actor in (op, *below):
-            if actor.definition.channel or actor.definition.effect:
-                self.written.add(actor.channel or "host")
-        self.touched |= self.written
-
-    def conflicts_with(self, other: Footprint) -> bool:
-        """Whether swapping the two could change a value."""
-        return not (self.written.isdisjoint(other.touched) and self.touched.isdisjoint(other.written))
-
-    def include(self, other: Footprint) -> None:
-        """Grow to cover another."""
-        self.touched |= other.touched
-        self.written |= other.written
-
-
-def delay_until_after(op: Op, anchor: Op) -> None:
-    """Move `op` behind `anchor` if it is ahead, along with every op between that must follow it."""
-    if anchor.precedes(op):
-        return
-    delayed, footprint, between = {op: None}, Footprint(op), op
-    while between is not anchor and between._next is not None:
-        between = between._next
-        touched = Footprint(between)
-        follows = any(earlier in delayed for earlier in between.predecessors)
-        if follows or (between is not anchor and touched.conflicts_with(footprint)):
-            delayed[between] = None
-            footprint.include(touched)
-    if anchor in delayed:
-        raise CoreError(f"{op} cannot run after {anchor}, which depends on it: the ordering would be a cycle")
-    graph, end = op.graph, anchor._next
-    for moved in delayed:
-        graph._link(moved._previous, moved._next)
-        graph._insert(moved, end)
+    They go where they would have gone in the current graph, and their operands may be on any IPU.
+    """
+    in_order(op)
+    current = get_current_context()
+    context = Context((current.graph,), op.placement, op.name_scopes, label=op.label, source=op.source)
+    return ReplacedContext(context._replace(insert_before=current.insert_before, checks_placement=False))
 
 
 @names_user_line
@@ -86,8 +60,8 @@ def add_constraint(first: Op | Iterable[Op], second: Op | Iterable[Op]) -> None:
     An op of `second` that is ahead in the list moves back. So do the ops that depend on it, or that touch
     what it writes or write what it reads, so all other accesses keep their order.
     """
-    earlier, later = as_ops(first), as_ops(second)
-    as_ops(earlier + later)
+    earlier, later = in_order(first), in_order(second)
+    in_order(earlier + later)
     for op in later:
         for anchor in earlier:
             delay_until_after(op, anchor)

@@ -4,12 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from popxl.editing.ordering import as_ops, delay_until_after
+from popxl.arguments import as_int
+from popxl.editing.ordering import add_constraint, in_order
 from popxl.errors import CoreError
 from popxl.graph import Graph
 from popxl.op import Op
+from popxl.ops.checks import check_in_graph
+from popxl.reordering import delay_until_after
 from popxl.source import names_user_line
 from popxl.tensor import Tensor
+
+
+def _graph_of(t: Tensor) -> Graph:
+    if not isinstance(t, Tensor):
+        raise TypeError(f"expected a tensor, not {t!r}")
+    check_in_graph(t.graph, t=t)
+    return t.graph
+
+
+def check_stand_in(old: Tensor, new: Tensor) -> None:
+    """Raise CoreError unless the tensors have one spec."""
+    if new.spec != old.spec:
+        raise CoreError(f"{new.name} ({new.spec}) cannot stand in for {old.name} ({old.spec})")
+
+
+def _check_replacement(old: Tensor, new: Tensor) -> None:
+    if _graph_of(new) is not old.graph:
+        raise ValueError(f"{new.name} is not in {old.graph._title}, where {old.name} is")
+    check_stand_in(old, new)
 
 
 def check_unused(results: Iterable[Tensor], graph: Graph, apart_from: Collection[Op] = ()) -> None:
@@ -25,7 +47,7 @@ def check_unused(results: Iterable[Tensor], graph: Graph, apart_from: Collection
 @names_user_line
 def erase_ops(ops: Op | Iterable[Op]) -> None:
     """Remove ops whose results nothing else uses. Ops that were ordered through them stay ordered."""
-    doomed = as_ops(ops)
+    doomed = in_order(ops)
     if doomed:
         check_unused((t for op in doomed for t in op.outputs), doomed[0].graph, set(doomed))
     for op in doomed:
@@ -45,12 +67,9 @@ def replace_uses(old: Tensor, new: Tensor, ops: Op | Iterable[Op] | None = None)
 
     An op that is ahead of `new`'s producer moves behind it, as with `add_constraint`.
     """
-    graph = old.graph
-    if new not in graph:
-        raise ValueError(f"{new.name} is not in {graph._title}, where {old.name} is")
-    if new.spec != old.spec:
-        raise CoreError(f"{new.name} ({new.spec}) cannot stand in for {old.name} ({old.spec})")
-    users = [op for op in as_ops(old.consumers if ops is None else ops) if old in op.inputs]
+    graph = _graph_of(old)
+    _check_replacement(old, new)
+    users = [op for op in in_order(old.consumers if ops is None else ops) if old in op.inputs]
     if ops is None and new.producer is not None:
         feeding = _ancestors(new.producer, users)
         users = [op for op in users if op not in feeding]
@@ -61,6 +80,29 @@ def replace_uses(old: Tensor, new: Tensor, ops: Op | Iterable[Op] | None = None)
     if ops is None:
         graph._outputs[:] = [new if t is old else t for t in graph._outputs]
         graph._names.edits += 1
+
+
+@names_user_line
+def replace_op(op: Op, results: Iterable[Tensor]) -> None:
+    """Erase an op, and let these tensors stand for its results.
+
+    Ops that had to follow it now follow the tensors' producers. A tensor with no name of its own takes that of
+    the result that it replaces.
+    """
+    in_order(op)
+    replacements = [results] if isinstance(results, Tensor) else list(results)
+    if len(replacements) != len(op.outputs):
+        raise ValueError(f"{op} has {len(op.outputs)} results, not {len(replacements)}")
+    pairs = list(zip(op.outputs, replacements, strict=True))
+    for old, new in pairs:
+        _check_replacement(old, new)
+    add_constraint([t.producer for t in replacements if t.producer], op)
+    for old, new in pairs:
+        replace_uses(old, new)
+    erase_ops(op)
+    for old, new in pairs:
+        if new.producer and not new.producer._result_name:
+            rename(new, old.name)
 
 
 def _ancestors(op: Op, candidates: list[Op]) -> set[Op]:
@@ -80,6 +122,9 @@ def remove_output(graph: Graph, index: int) -> None:
 
     A loop stops carrying the value. Later outputs move up one place.
     """
+    if not isinstance(graph, Graph):
+        raise TypeError(f"expected a graph, not {graph!r}")
+    index = as_int(index, "the index")
     if not -len(graph.outputs) <= index < len(graph.outputs):
         raise IndexError(f"{graph._title} has no output at index {index}")
     index %= len(graph.outputs)
@@ -109,7 +154,11 @@ def remove_output(graph: Graph, index: int) -> None:
         site.outputs = tuple(site.outputs[position] for position in kept)
 
 
+@names_user_line
 def rename(t: Tensor, name: str) -> None:
     """Give a tensor another name. As ever, a name that is taken gets a suffix."""
-    del t.graph._tensors[t.name]
-    t._name = t.graph._register(t, name)
+    graph = _graph_of(t)
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"a name must be a string that is not empty, not {name!r}")
+    del graph._tensors[t.name]
+    t._name = graph._register(t, name)

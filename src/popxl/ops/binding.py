@@ -27,6 +27,8 @@ def bind(
         raise ValueError(f"{graph._title} belongs to {graph.ir}, not to {parent.ir}")
     if graph is parent or graph is parent.main_graph:
         raise CoreError(f"{graph._title} cannot be called from {parent._title}: graphs cannot be recursive")
+    if by_input is not None and not hasattr(by_input, "items"):
+        raise TypeError(f"inputs_dict must map inputs to their arguments, but is a {type(by_input).__name__}")
     inputs, values = graph.inputs, _flattened(positional, graph.inputs)
     if len(values) > len(inputs):
         raise ValueError(f"{graph._title} has {len(inputs)} inputs, but was given {len(values)} arguments")

@@ -12,6 +12,7 @@ from popxl.op import Callee, Op, create_op
 from popxl.op_kind import OpKind
 from popxl.ops.binding import as_argument, bind, check_unbound_input
 from popxl.ops.checks import flatten_operands
+from popxl.reordering import delay_until_after
 from popxl.source import names_user_line
 from popxl.tensor import Tensor
 
@@ -20,9 +21,7 @@ CALL = OpKind("call", sites=(("callee", "inputs"),), variadic=frozenset({"inputs
 
 def create_site(kind: OpKind, operands: Mapping[str, Any], **attributes: Any) -> Op:
     """Add a control-flow op whose results are those of its first callee."""
-    callee = attributes[kind.sites[0][0]]
-    outputs = callee.graph.outputs
-    specs = [outputs[index].spec for index in callee.outputs]
+    specs = [t.spec for t in attributes[kind.sites[0][0]].returned]
     return create_op(get_current_context(), kind, flatten_operands(operands), attributes, specs)
 
 
@@ -88,15 +87,23 @@ class CallSiteInfo:
     @names_user_line
     def graph_to_parent(self, graph_tensor: Tensor) -> Tensor:
         """The argument for an input of the callee, or else the result for an output."""
+        return self._to_parent([graph_tensor])[0]
+
+    def _to_parent(self, graph_tensors: Sequence[Tensor]) -> list[Tensor]:
+        parents = self._parents()
+        for t in graph_tensors:
+            if not isinstance(t, Tensor) or t not in parents:
+                raise ValueError(
+                    f"{t!r} is not an input or output of the {self._op.kind} at {self._op.source}"
+                )
+        return [parents[t] for t in graph_tensors]
+
+    def _parents(self) -> dict[Tensor, Tensor]:
+        """The parent's tensor for each of the callee's. Where there are several, the first."""
+        pairs: list[tuple[Tensor, Tensor]] = []
         for callee, arguments in self._op.sites:
-            if graph_tensor in callee.inputs:
-                return arguments[callee.inputs.index(graph_tensor)]
-            outputs = callee.graph.outputs
-            if graph_tensor in outputs and outputs.index(graph_tensor) in callee.outputs:
-                return self.outputs[callee.outputs.index(outputs.index(graph_tensor))]
-        raise ValueError(
-            f"{graph_tensor!r} is not an input or output of the {self._op.kind} at {self._op.source}"
-        )
+            pairs += zip(callee.inputs + callee.returned, arguments + self.outputs, strict=True)
+        return dict(reversed(pairs))
 
     @names_user_line
     def parent_to_graph(self, parent_tensor: Tensor) -> Tensor:
@@ -123,18 +130,32 @@ class CallSiteInfo:
 
     @names_user_line
     def bind_input(self, graph_input: Tensor, parent_tensor: Any, modified: bool = False) -> None:
-        """Give an argument to an input that has none, such as one added after the site was made."""
-        op, operands = self._op, self._op.operands
-        fitting = [site for site in op.definition.sites if op.attributes[site[0]].graph is graph_input.graph]
-        for attribute, operand in fitting or op.definition.sites[:1]:
-            callee: Callee = op.attributes[attribute]
-            check_unbound_input(callee.graph, graph_input, callee.inputs)
-            given = dict(zip(callee.inputs, operands[operand], strict=True))
-            given[graph_input] = as_argument(op.graph, graph_input, parent_tensor)
-            bound = tuple(inner for inner in callee.graph.inputs if inner in given)
-            marked = callee.modified | {graph_input} if modified else callee.modified
-            op._attributes[attribute] = callee._replace(inputs=bound, modified=marked)
-            operands[operand] = tuple(given[inner] for inner in bound)
+        """Give an argument to an input that has none, such as one added after the site was made.
+
+        With `modified`, it is passed by reference. A site that is ahead of the argument's producer moves behind
+        it, as with `editing.add_constraint`.
+        """
+        op = self._op
+        if op._erased:
+            raise ValueError(f"{op} has been erased")
+        callees: list[Callee] = [callee for callee, _ in op.sites]
+        owners = [callee for callee in callees if callee.graph is getattr(graph_input, "graph", None)]
+        first = min(owners or callees, key=lambda callee: graph_input in callee.inputs)
+        check_unbound_input(first.graph, graph_input, first.inputs)
+        argument = as_argument(op.graph, graph_input, parent_tensor)
+        if argument.producer is not None:
+            delay_until_after(op, argument.producer)
+        operands = op.operands
+        for (attribute, operand), callee in zip(op.definition.sites, callees, strict=True):
+            given = dict(zip(callee.inputs, operands.pop(operand), strict=True))
+            if callee.graph is first.graph and graph_input not in given:
+                given[graph_input] = argument
+                callee = callee._replace(
+                    inputs=tuple(inner for inner in callee.graph.inputs if inner in given),
+                    modified=callee.modified | {graph_input} if modified else callee.modified,
+                )
+            op._attributes[attribute] = callee
+            operands[operand] = tuple(given[inner] for inner in callee.inputs)
         op._set_inputs(*flatten_operands(operands))
 
 

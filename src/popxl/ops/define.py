@@ -121,7 +121,10 @@ class _Builder:
         self, context: Context, arguments: Mapping[str, Any], operands: dict[str, Any]
     ) -> dict[str, Any]:
         """Move the tensors among `arguments` to `operands`, and return the rest."""
-        attributes = {}
+        attributes, given = (
+            {},
+            dict(operands),
+        )  # a body may replace these by casts, made in the context's place
         for name, value in arguments.items():
             if isinstance(value, Tensor) or name in self.kind.variadic:
                 check_in_graph(context.graph, **{name: value})
@@ -130,7 +133,7 @@ class _Builder:
                 attributes[name] = value
         colocated = self.kind.colocated
         if colocated and context.checks_placement and (len(operands) > 1 or self.kind.variadic):
-            chosen = operands if colocated is True else {n: t for n, t in operands.items() if n in colocated}
+            chosen = {n: t for n, t in (operands | given).items() if colocated is True or n in colocated}
             check_tensor_ipu_and_tile_set(**chosen)
         return attributes
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,9 +10,10 @@ from popxl.arguments import as_int
 from popxl.context import Context, ReplacedContext
 from popxl.errors import CoreError
 from popxl.graph import Graph
+from popxl.op import Op
 from popxl.op_kind import OpKind
 from popxl.ops.binding import bind
-from popxl.ops.call import CALL, CallSiteInfo, call, create_site, item_at
+from popxl.ops.call import CALL, CallSiteInfo, create_site, item_at
 from popxl.source import names_user_line
 from popxl.tensor import Tensor, graph_input
 
@@ -30,6 +30,18 @@ def _check_carry(inner: Tensor, output: Tensor) -> None:
         )
 
 
+def _wrapper_of(op: Op) -> Graph:
+    callee = op.sites[0][0]
+    wrapper = Graph._create(op.graph.ir, f"{callee.graph.id}_loop_wrapper")
+    with ReplacedContext(Context(graphs=(wrapper,), placement=op.placement)):
+        graph_input((), dtypes.int32, "Iterator___")
+        flag = graph_input((), dtypes.bool, "LoopCond___")
+        inputs = tuple(graph_input(name=t.name, **t.spec) for t in callee.inputs)
+        call = create_site(CALL, {"inputs": inputs}, callee=callee._replace(carried=()))
+    wrapper._add_outputs([flag, *call.outputs])
+    return wrapper
+
+
 class RepeatSiteInfo(CallSiteInfo):
     """A live window on a repeat.
 
@@ -37,23 +49,20 @@ class RepeatSiteInfo(CallSiteInfo):
     and one more output (the flag). Tensors of the body and of the wrapper can both be looked up.
     """
 
+    _wrapper: tuple[object, Graph] | None = None  # with the interface that it was made for
+
     @property
     def body(self) -> Graph:
         """The graph that is repeated."""
         return self._op.called_graphs[0]
 
-    @functools.cached_property
+    @property
     def called_graph(self) -> Graph:
         """The wrapper. It only describes the loop: editing it changes nothing."""
-        wrapper = Graph._create(self.body.ir, f"{self.body.id}_loop_wrapper")
-        with ReplacedContext(Context(graphs=(wrapper,), placement=self._op.placement)):
-            graph_input((), dtypes.int32, "Iterator___")
-            wrapper.add_output(graph_input((), dtypes.bool, "LoopCond___"))
-            inputs = [graph_input(name=t.name, **t.spec) for t in self.body.inputs]
-            results = call(self.body, *inputs)
-            for index in self._op.sites[0][0].outputs:
-                wrapper.add_output(results[index])
-        return wrapper
+        callee = self._op.sites[0][0]
+        if self._wrapper is None or self._wrapper[0] != (callee.inputs, callee.outputs):
+            self._wrapper = (callee.inputs, callee.outputs), _wrapper_of(self._op)
+        return self._wrapper[1]
 
     def graph_to_parent_output_index(self, idx: int) -> int:
         """The result's index for an output of the wrapper."""
@@ -68,13 +77,15 @@ class RepeatSiteInfo(CallSiteInfo):
         """The argument for an input of the wrapper, so argument 0 has index 2."""
         return item_at(self.inputs, idx - 2, "argument")
 
-    def graph_to_parent(self, graph_tensor: Tensor) -> Tensor:
-        """The argument or result for an input or output of the body, or of the wrapper."""
-        if getattr(graph_tensor, "graph", None) is not self.body:
-            outer = self.called_graph.inputs[2:] + self.called_graph.outputs[1:]
-            if graph_tensor in outer:
-                return (self.inputs + self.outputs)[outer.index(graph_tensor)]
-        return super().graph_to_parent(graph_tensor)
+    def parent_to_graph(self, parent_tensor: Tensor) -> Tensor:
+        """The wrapper's first input that has this argument."""
+        inner = super().parent_to_graph(parent_tensor)
+        return self.called_graph.inputs[2 + self._op.sites[0][0].inputs.index(inner)]
+
+    def _parents(self) -> dict[Tensor, Tensor]:
+        wrapper = self.called_graph
+        wrapped = zip(wrapper.inputs[2:] + wrapper.outputs[1:], self.inputs + self.outputs, strict=True)
+        return super()._parents() | dict(wrapped)
 
     @names_user_line
     def carry(self, graph_input: Tensor, graph_output: Tensor) -> Tensor:
@@ -82,13 +93,15 @@ class RepeatSiteInfo(CallSiteInfo):
         op, callee = self._op, self._op.sites[0][0]
         if graph_input not in callee.inputs or graph_input in callee.carried:
             raise ValueError(f"{graph_input!r} must be a bound input of the body that is not yet carried")
-        if graph_output not in self.body.outputs:
-            raise ValueError(f"{graph_output!r} is not an output of the body")
+        free = [i for i, t in enumerate(self.body.outputs) if t is graph_output and i not in callee.outputs]
+        if not free:
+            raise ValueError(
+                f"{graph_output!r} must be an output of the body that is not yet carried. graph_output adds one"
+            )
         _check_carry(graph_input, graph_output)
-        outputs = (*callee.outputs, self.body.outputs.index(graph_output))
+        outputs = (*callee.outputs, free[0])
         op._attributes["callee"] = callee._replace(outputs=outputs, carried=(*callee.carried, graph_input))
         op.outputs += (op._new_result(graph_output.spec, len(op.outputs)),)
-        vars(self).pop("called_graph", None)
         return op.outputs[-1]
 
 

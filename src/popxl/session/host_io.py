@@ -24,6 +24,7 @@ class HostLayout:
         self.transfers = transfers
         self.replicas = replicas
         self.leading = tuple(size for size in (transfers, replicas) if size > 1)
+        self._warned: dict[Any, Any] = {}  # lets the default filter show each warning once
 
     def allocate(self, stream: Stream) -> Array:
         """Zeros for all of a stream's transfers."""
@@ -59,12 +60,12 @@ class HostLayout:
         array = to_numpy(
             np.asarray(value) if isinstance(value, np.memmap) else value, downcast=False, copy=False
         )
+        given = dtypes.dtype.as_dtype(array).name
         if stream.dtype in FLOAT8 and array.dtype == np.uint8:
             array = array.view(dtype)
         elif array.dtype != dtype and (downcast or array.dtype == np.int64):
             array = to_numpy(array, copy=False)
         if array.dtype != dtype:
-            given = dtypes.dtype.as_dtype(getattr(value, "dtype", array)).name
             raise RunError(
                 f"the stream {stream.tensor_id} (made at {stream._source.short}) carries {stream.dtype.name}, "
                 f"but its array is {given}. Convert the array"
@@ -92,7 +93,7 @@ class HostLayout:
                     f"the stream {stream.tensor_id} made {count} transfers in one run, so it wrapped around to its "
                     f"first slot. Set ir.num_host_transfers = {count} (it is {self.transfers})"
                 )
-                warnings.warn_explicit(message, RuntimeWarning, line.file, line.line)
+                warnings.warn_explicit(message, RuntimeWarning, line.file, line.line, registry=self._warned)
 
 
 def _squeezed(shape: Shape) -> Shape:

@@ -273,7 +273,8 @@ class Tensor:
         return popxl.ops.fmod(self._operand(other), self)
 
     def __pow__(self, other: Any) -> Tensor:
-        return popxl.ops.pow(self, other)
+        # An integer tensor's exponent is left to the op, which refuses a fraction instead of truncating it.
+        return popxl.ops.pow(self, other if self.dtype.is_int else self._operand(other))
 
     def __rpow__(self, other: Any) -> Tensor:
         return popxl.ops.pow(self._operand(other), self)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any, Literal, overload
 
 from popxl.errors import GradientError
 from popxl.graph import Graph, callees_first
-from popxl.source import names_user_line
+from popxl.ir import Ir
+from popxl.source import names_user_line, user_line
 from popxl.tensor import Tensor
 from popxl.transforms.autodiff.backward import check_no_writes
 from popxl.transforms.autodiff.gradient_graph import GradientDraft
 from popxl.transforms.autodiff.info import ExpectedConnection, ExpectedConnectionType, GradGraphInfo
+from popxl.transforms.autodiff.workspace import Workspace
 
 __all__ = ["ExpectedConnection", "ExpectedConnectionType", "GradGraphInfo", "autodiff"]
 
@@ -22,7 +26,8 @@ Infos = Mapping[Graph, GradGraphInfo] | None
 class _Callees:
     """The gradient graphs of the graphs below the one being differentiated."""
 
-    def __init__(self, supplied: Infos) -> None:
+    def __init__(self, ir: Ir, supplied: Infos, undo: ExitStack) -> None:
+        self._workspace = Workspace(ir, self._info_for, undo)
         self.infos = dict(supplied or {})
         for graph, info in self.infos.items():
             if not isinstance(info, GradGraphInfo) or info.forward_graph is not graph:
@@ -43,7 +48,7 @@ class _Callees:
     ) -> GradientDraft:
         """A conditional's branch cannot gain outputs, so its gradient recomputes."""
         is_branch = any(site.kind == "conditional" for site in graph.call_sites)
-        return GradientDraft(graph, provided, wanted, self._info_for, recompute or is_branch)
+        return GradientDraft(graph, provided, wanted, self._workspace, recompute or is_branch)
 
     def _missing(self, graph: Graph) -> list[Graph]:
         sites = [op for op in graph.ops if op.definition.sites and op.definition.differentiable]
@@ -75,6 +80,26 @@ def _listed(tensors: Tensors, default: Iterable[Tensor], graph: Graph, what: str
                 f"{what} lists {t.name}, which is in {t.graph._title} and not in {graph._title}"
             )
     return listed
+
+
+def _warn_of_intermediates(graph: Graph, provided: list[Tensor]) -> None:
+    outputs = set(graph.outputs)
+    if names := [t.name for t in provided if t not in outputs]:
+        logging.getLogger("popxl").warning(
+            "the autodiff at %s is provided gradients for tensors that are not outputs of %s: %s",
+            user_line(),
+            graph._title,
+            ", ".join(names),
+        )
+
+
+def _check_reached(graph: Graph, required: list[Tensor], draft: GradientDraft) -> None:
+    for t in required:
+        if t not in draft.gradients:
+            raise GradientError(
+                f"no gradient reaches {t.name} (made at {t.source}) in {graph._title}: it is unused, detached, or "
+                "only an index, label, seed or condition. Leave it out of grads_required"
+            )
 
 
 @overload
@@ -114,6 +139,8 @@ def autodiff(
 
     Called graphs are differentiated too, unless `called_graphs_grad_info` supplies their gradient graphs.
     With `return_all_grad_graphs`, the result is a dict that covers them as well.
+
+    If it fails, every graph is left as it was.
     """
     if not isinstance(graph, Graph):
         raise TypeError(f"autodiff needs a graph from Ir.create_graph, not {type(graph).__name__}")
@@ -121,14 +148,12 @@ def autodiff(
     required = _listed(grads_required, graph.inputs, graph, "grads_required")
     if not required:
         raise GradientError(f"no gradient of {graph._title} is asked for: grads_required is empty")
-    callees = _Callees(called_graphs_grad_info)
-    callees.differentiate_below(graph)
-    draft = callees.draft(graph, provided, required)
-    for t in required:
-        if t not in draft.gradients:
-            raise GradientError(
-                f"no gradient reaches {t.name} (made at {t.source}) in {graph._title}: it is unused, detached, or "
-                "only an index, label, seed or condition. Leave it out of grads_required"
-            )
-    info = draft.finish(required)
+    _warn_of_intermediates(graph, provided)
+    with ExitStack() as undo:
+        callees = _Callees(graph.ir, called_graphs_grad_info, undo)
+        callees.differentiate_below(graph)
+        draft = callees.draft(graph, provided, required)
+        _check_reached(graph, required, draft)
+        info = draft.finish(required)
+        undo.pop_all()
     return {**callees.infos, graph: info} if return_all_grad_graphs else info

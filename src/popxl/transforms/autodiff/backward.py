@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from popxl import ops
-from popxl.context import Context, ReplacedContext, get_current_graph
+from popxl import dtypes, ops
+from popxl.context import get_current_graph
+from popxl.editing import on_behalf_of
 from popxl.editing.cloning import beside
 from popxl.errors import GradientError
-from popxl.graph import Graph
+from popxl.graph import recording
 from popxl.op import Op
 from popxl.ops.arithmetic import add_n
 from popxl.ops.casts import with_meta_shape_
@@ -17,17 +18,7 @@ from popxl.ops.composite import expand, zeros_like
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Tensor
 from popxl.transforms.autodiff.control_flow import Gradients, call_gradients, conditional_gradients
-from popxl.transforms.autodiff.info import GradGraphInfo
-
-
-def on_behalf_of(op: Op) -> ReplacedContext:
-    """A block whose ops, in the current graph, take a forward op's place, scopes and line."""
-    graphs = (get_current_graph(),)
-    return ReplacedContext(
-        Context(
-            graphs, op.placement, op.name_scopes, label=op.label, source=op.source, checks_placement=False
-        )
-    )
+from popxl.transforms.autodiff.workspace import JOINING, Workspace, tagging
 
 
 def check_no_writes(forward_ops: Iterable[Op], owner: str) -> None:
@@ -47,11 +38,13 @@ class Backward:
 
     Attributes:
         recomputed: The forward ops that were added again, whose effects must not be.
+        swept: The ops that a gradient went through, those of expansions included.
     """
 
-    def __init__(self, info_for: Callable[[Graph], GradGraphInfo]) -> None:
-        self.info_for = info_for
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
         self.recomputed: set[Op] = set()
+        self.swept: list[Op] = []
 
     def sweep(
         self,
@@ -70,7 +63,8 @@ class Backward:
                 varying.update(op.outputs)
         parts: dict[Tensor, list[Tensor]] = {}
         for t, seed in seeds:
-            parts.setdefault(t, []).append(seed)
+            if t.dtype is not dtypes.bool:
+                parts.setdefault(t, []).append(seed)
         for op in reversed(forward_ops):
             if (
                 not op.definition.differentiable
@@ -78,19 +72,21 @@ class Backward:
                 or parts.keys().isdisjoint(op.outputs)
             ):
                 continue
-            with on_behalf_of(op):
-                incoming = [_total(parts.get(t)) for t in op.outputs]
+            self.swept.append(op)
+            with on_behalf_of(op), tagging(get_current_graph(), op.kind):
+                incoming = [_total(t, parts) for t in op.outputs]
                 for t, gradient in zip(op.inputs, self._through(op, value_of, incoming), strict=True):
-                    if gradient is not None and t in varying:
+                    if gradient is not None and t in varying and t.dtype is not dtypes.bool:
                         parts.setdefault(t, []).append(_conformed(gradient, t, op))
-        return [_total(parts.get(t)) for t in wanted]
+        with tagging(get_current_graph(), JOINING):
+            return [_total(t, parts) for t in wanted]
 
     def _through(self, op: Op, value_of: Callable[[Tensor], Tensor], incoming: Gradients) -> Gradients:
         """A gradient or None for each operand."""
         kind = op.definition
         if kind.sites:
             through_site = call_gradients if op.kind == "call" else conditional_gradients
-            return through_site(op, self.info_for, value_of, incoming)
+            return through_site(op, self._workspace, value_of, incoming)
         if kind.gradient is not None:
             return _apply_rule(op, value_of, incoming)
         if kind.expansion is not None:
@@ -101,26 +97,23 @@ class Backward:
         self, op: Op, value_of: Callable[[Tensor], Tensor], incoming: Gradients
     ) -> Gradients:
         """Recompute a composite from its operands and differentiate that, leaving the forward node whole."""
-        graph, expanded = get_current_graph(), list[Op]()
-        operands = [
-            with_meta_shape_(value_of(t), t.meta_shape) for t in op.inputs
-        ]  # distinct, even if repeated
+        # The views keep the operands distinct, even if one tensor is given twice.
+        operands = [with_meta_shape_(value_of(t), t.meta_shape) for t in op.inputs]
         arguments = {**op.attributes, **op.definition.group(op.input_names, operands)}
-        hook = graph.register_op_created_hook(expanded.append)
-        results = expand(op.definition, arguments, [t.dtype for t in op.outputs])
-        graph.remove_op_created_hook(hook)
+        with recording(get_current_graph()) as expanded:
+            results = expand(op.definition, arguments, [t.dtype for t in op.outputs])
         check_no_writes(expanded, f"the {op.kind} at {op.source}, which has no gradient rule,")
         self.recomputed.update(expanded)
         seeds = [(t, gradient) for t, gradient in zip(results, incoming, strict=True) if gradient is not None]
         return self.sweep(expanded, lambda t: t, seeds, operands)
 
 
-def _total(parts: list[Tensor] | None) -> Tensor | None:
-    """The sum of the contributions so far, which then stands for them."""
-    if parts and len(parts) > 1:
-        with beside(next((part for part in parts if part.producer), parts[0])):
-            parts[:] = [add_n(*parts)]
-    return parts[0] if parts else None
+def _total(t: Tensor, parts: dict[Tensor, list[Tensor]]) -> Tensor | None:
+    """The sum of the contributions to a tensor's gradient, which then stands for them."""
+    if len(parts.get(t, ())) > 1:
+        with beside(*(part for part in parts[t] if part.producer), t):
+            parts[t] = [add_n(*parts[t])]
+    return parts[t][0] if t in parts else None
 
 
 def _apply_rule(op: Op, value_of: Callable[[Tensor], Tensor], incoming: Gradients) -> Gradients:

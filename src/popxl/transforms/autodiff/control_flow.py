@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from popxl import ops
 from popxl.context import get_current_graph
+from popxl.editing.cloning import beside
 from popxl.errors import GradientError
 from popxl.graph import Graph
 from popxl.op import Callee, Op
@@ -13,60 +14,72 @@ from popxl.ops.arithmetic import add_n
 from popxl.ops.binding import check_complete
 from popxl.ops.composite import zeros_like
 from popxl.tensor import Tensor, graph_input
-from popxl.transforms.autodiff.info import ExpectedConnectionType, GradGraphInfo
+from popxl.transforms.autodiff.info import ExpectedConnectionType
+from popxl.transforms.autodiff.workspace import Workspace, tagging
 
 Gradients = list[Tensor | None]
+Site = tuple[Callee, tuple[Tensor, ...]]
 ValueOf = Callable[[Tensor], Tensor]
 
 
 def _sum(parts: list[Tensor], like: Tensor) -> Tensor:
-    return zeros_like(like) if not parts else parts[0] if len(parts) == 1 else add_n(*parts)
+    if len(parts) == 1:
+        return parts[0]
+    with beside(like):
+        return add_n(*parts) if parts else zeros_like(like)
+
+
+def _activations(op: Op, site: Site, workspace: Workspace, value_of: ValueOf) -> dict[Tensor, Tensor]:
+    """The callee's values that its gradient graph takes. Those that the site does not return are recomputed."""
+    callee, arguments = site
+    info = workspace.info_for(callee.graph)
+    needed = [c.fwd_tensor for c in info.expected_inputs if c.connection_type is ExpectedConnectionType.Fwd]
+    outer = dict(zip(callee.returned + callee.inputs, op.outputs + arguments, strict=True))
+    values = {t: value_of(outer[t]) for t in needed if t in outer}
+    if any(t not in values for t in needed):
+        again = ops.call(workspace.silencer.graph(callee.graph), *map(value_of, arguments))
+        values = dict(zip(callee.graph.outputs, again, strict=False)) | values
+    for t in needed:
+        if t not in values:
+            raise GradientError(
+                f"{info.graph.name} needs {t.name}, which is neither an input nor an output of {callee.graph._title}"
+            )
+    return values
 
 
 def _call_gradient_graph(
-    op: Op,
-    site: tuple[Callee, tuple[Tensor, ...]],
-    info: GradGraphInfo,
-    value_of: ValueOf,
-    incoming: Gradients,
+    op: Op, site: Site, workspace: Workspace, value_of: ValueOf, incoming: Gradients
 ) -> Gradients:
     """Call a callee's gradient graph, and return a gradient or None for each argument of the site."""
-    callee, arguments = site
+    callee = site[0]
     check_complete(callee.graph, callee.inputs)
-    all_outputs = callee.graph.outputs
-    outputs = [all_outputs[index] for index in callee.outputs]
-    outer = dict(zip((*outputs, *callee.inputs), (*op.outputs, *arguments), strict=True))
+    info = workspace.info_for(callee.graph)
+    if extra := info.graph.inputs[len(info.expected_inputs) :]:
+        raise GradientError(
+            f"the input {extra[0].name} of {info.graph._title} stands for nothing in the forward graph, so the "
+            f"gradient of the {op.kind} at {op.source} has no argument for it"
+        )
     seeds: dict[Tensor, list[Tensor]] = {}
-    for output, gradient in zip(outputs, incoming, strict=True):
+    for output, gradient in zip(callee.returned, incoming, strict=True):
         if gradient is not None:
             seeds.setdefault(output, []).append(gradient)
-    given = []
-    for connection in info.expected_inputs:
-        t = connection.fwd_tensor
-        if connection.connection_type is ExpectedConnectionType.FwdGrad:
-            given.append(_sum(seeds.pop(t, []), t))
-        elif t in outer:
-            given.append(value_of(outer[t]))
-        else:
-            raise GradientError(
-                f"{info.graph.name} needs {t.name}, which the {op.kind} at {op.source} does not return"
-            )
+    values = _activations(op, site, workspace, value_of)
+    given = [
+        values[t] if connection.connection_type is ExpectedConnectionType.Fwd else _sum(seeds.pop(t, []), t)
+        for t, connection in zip(info.inputs, info.expected_inputs, strict=True)
+    ]
     gradients = dict(zip(info.outputs, ops.call(info.graph, *given), strict=False))
     return [gradients.get(inner) for inner in callee.inputs]
 
 
-def call_gradients(
-    op: Op, info_for: Callable[[Graph], GradGraphInfo], value_of: ValueOf, incoming: Gradients
-) -> Gradients:
+def call_gradients(op: Op, workspace: Workspace, value_of: ValueOf, incoming: Gradients) -> Gradients:
     """A call of the callee's gradient graph."""
-    return _call_gradient_graph(op, op.sites[0], info_for(op.called_graphs[0]), value_of, incoming)
+    return _call_gradient_graph(op, op.sites[0], workspace, value_of, incoming)
 
 
-def conditional_gradients(
-    op: Op, info_for: Callable[[Graph], GradGraphInfo], value_of: ValueOf, incoming: Gradients
-) -> Gradients:
+def conditional_gradients(op: Op, workspace: Workspace, value_of: ValueOf, incoming: Gradients) -> Gradients:
     """A conditional whose branches both return a gradient for every argument that either has one for."""
-    infos = [info_for(branch) for branch in op.called_graphs]
+    infos = [workspace.info_for(branch) for branch in op.called_graphs]
     targets = {
         outer: None
         for (callee, arguments), info in zip(op.sites, infos, strict=True)
@@ -74,8 +87,7 @@ def conditional_gradients(
         if inner in info.outputs
     }
     (then_graph, then_arguments), (else_graph, else_arguments) = (
-        _branch(op, site, info, list(targets), value_of, incoming)
-        for site, info in zip(op.sites, infos, strict=True)
+        _branch(op, site, workspace, list(targets), value_of, incoming) for site in op.sites
     )
     results = ops.conditional(value_of(op.inputs[0]), then_graph, else_graph, then_arguments, else_arguments)
     gradients = dict(zip(targets, results, strict=True))
@@ -84,14 +96,14 @@ def conditional_gradients(
 
 def _branch(
     op: Op,
-    site: tuple[Callee, tuple[Tensor, ...]],
-    info: GradGraphInfo,
+    site: Site,
+    workspace: Workspace,
     targets: list[Tensor],
     value_of: ValueOf,
     incoming: Gradients,
 ) -> tuple[Graph, list[Tensor]]:
     """One branch of a conditional's gradient, and its arguments."""
-    branch, parent = op.graph.ir._add_graph(f"{info.graph.id}_branch"), get_current_graph()
+    branch, parent = workspace.new_graph(f"{site[0].graph.id}_bwd_branch"), get_current_graph()
     arguments: list[Tensor] = []
 
     def passed_in(t: Tensor) -> Tensor:
@@ -103,11 +115,12 @@ def _branch(
             value = value_of(t)
         return passed_in(value)
 
-    with branch:
+    with branch, tagging(branch, op.kind):
         seeds = [None if gradient is None else passed_in(gradient) for gradient in incoming]
-        gradients = list(zip(site[1], _call_gradient_graph(op, site, info, value_inside, seeds), strict=True))
+        gradients = _call_gradient_graph(op, site, workspace, value_inside, seeds)
         for target in targets:
-            branch.add_output(
-                _sum([g for outer, g in gradients if outer is target and g is not None], target)
-            )
+            parts = [
+                g for outer, g in zip(site[1], gradients, strict=True) if outer is target and g is not None
+            ]
+            branch.add_output(_sum(parts, target))
     return branch, arguments

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from popxl import ops
-from popxl.context import Context, ReplacedContext
+from popxl.context import Context, ReplacedContext, get_current_graph
 from popxl.editing import clone_ops, rename
-from popxl.editing.cloning import beside, counterpart
-from popxl.errors import GradientError
-from popxl.graph import Graph, has_effects
-from popxl.op import Op
+from popxl.editing.cloning import TensorMap, beside, clone_with, counterpart, same_recipe
+from popxl.graph import Graph
+from popxl.op import GRADIENT_TAG, Op
+from popxl.op_kind import OpKind
 from popxl.tensor import Constant, Tensor, graph_input
 from popxl.transforms.autodiff.backward import Backward
 from popxl.transforms.autodiff.info import ExpectedConnection, GradGraphInfo
+from popxl.transforms.autodiff.repeating import needed_ops
+from popxl.transforms.autodiff.workspace import JOINING, Workspace, tagging
 
 GRADIENT_PREFIX = "Gradient___"
 
@@ -33,18 +36,21 @@ class GradientDraft:
         forward: Graph,
         provided: Sequence[Tensor],
         wanted: Sequence[Tensor],
-        info_for: Callable[[Graph], GradGraphInfo],
+        workspace: Workspace,
         recompute: bool,
     ) -> None:
-        self._forward, self._provided = forward, provided
+        self._forward, self._provided, self._workspace = forward, provided, workspace
         self._graph = Graph._create(forward.ir, f"{forward.id}_bwd")
         self._values: dict[Tensor, Tensor] = {}
-        self._backward = Backward(info_for)
+        self._backward = Backward(workspace)
         with ReplacedContext(Context((self._graph,), checks_placement=False)):
             self._seeds = [graph_input(name=GRADIENT_PREFIX + t.name, **t.spec) for t in provided]
             if recompute:
-                self._values.update((t, self._value_of(t)) for t in forward.inputs)
-                self._backward.recomputed.update(clone_ops(forward.ops, self._values))
+                for t in forward.inputs:
+                    self._value_of(t)
+                for clone in clone_ops(forward.ops, self._values):
+                    clone.tags[GRADIENT_TAG] = clone.kind
+                    self._backward.recomputed.add(clone)
             found = self._backward.sweep(
                 forward.ops, self._value_of, zip(provided, self._seeds, strict=True), wanted
             )
@@ -57,50 +63,46 @@ class GradientDraft:
 
     def finish(self, required: Sequence[Tensor]) -> GradGraphInfo:
         """Make the gradient graph, and append the activations that it needs to the forward outputs."""
-        forward = self._forward
-        live_ops, live = self._needed_for([self.gradients[t] for t in required])
-        saved = [
-            t
-            for t, v in self._values.items()
-            if v in live and v.producer is None and not isinstance(v, Constant)
-        ]
-        saved.sort(key=lambda t: t.id)
+        forward, results = self._forward, [self.gradients[t] for t in required]
+        for op in self._backward.recomputed:
+            op._after = ()
+        needed = needed_ops(self._graph.ops, results, self._must_run)
+        saved = self._activations({*results, *(t for op in needed for t in op.inputs)})
         at_hand = {*forward.inputs, *forward.outputs}
-        for t in saved:
-            if t not in at_hand:
-                forward.add_output(t)
-        graph = forward.ir._add_graph(self._graph.id)
+        self._workspace.add_outputs(forward, [t for t in saved if t not in at_hand])
+        graph = self._workspace.new_graph(self._graph.id)
         with ReplacedContext(Context((graph,), checks_placement=False)):
             mapping = {t: graph_input(name=t.name, **t.spec) for t in self._seeds}
             mapping.update((self._values[t], graph_input(name=t.name, **t.spec)) for t in saved)
-            clone_ops(live_ops, mapping)
-            named: set[Tensor] = set()
-            for t in required:
-                gradient = counterpart(self.gradients[t], mapping)
-                if gradient.producer is None or gradient in named:
-                    with beside(t):
-                        gradient = ops.identity(gradient)
-                rename(gradient, GRADIENT_PREFIX + t.name)
-                named.add(gradient)
-                graph.add_output(gradient)
+            clone_with(needed, mapping, self._recipe)
+            with tagging(graph, JOINING):
+                self._return(required, mapping)
+        graph._differentiated_through = tuple(op for op in self._backward.swept if op.graph is forward)
         inputs = [
             *map(ExpectedConnection.gradient_of, self._provided),
             *map(ExpectedConnection.value_of, saved),
         ]
         return GradGraphInfo.create(graph, forward, inputs, map(ExpectedConnection.gradient_of, required))
 
-    def _needed_for(self, results: list[Tensor]) -> tuple[list[Op], set[Tensor]]:
-        live, needed = set(results), []
-        for op in reversed(self._graph.ops):
-            again = op in self._backward.recomputed
-            acts = op.definition.effect or op.modified_inputs
-            if live.isdisjoint(op.outputs) and (again or not acts):
-                continue
-            if again and (op.definition.effect or any(map(has_effects, op.called_graphs))):
-                raise GradientError(
-                    f"the gradient of {self._forward.name} would have to run the {op.kind} at {op.source} again, "
-                    "and so repeat its transfers. Pass that value in as an input"
-                )
-            needed.append(op)
-            live.update(op.inputs)
-        return needed, live
+    def _must_run(self, op: Op) -> bool:
+        return op not in self._backward.recomputed and bool(op.definition.effect or op.modified_inputs)
+
+    def _recipe(self, op: Op) -> tuple[OpKind, dict[str, Any]]:
+        return self._workspace.silencer.recipe(op) if op in self._backward.recomputed else same_recipe(op)
+
+    def _activations(self, live: set[Tensor]) -> list[Tensor]:
+        """The forward tensors that the live ones stand for, and that the gradient graph cannot make."""
+        unmade = (t for t, v in self._values.items() if v in live and v.producer is None)
+        return sorted((t for t in unmade if not isinstance(t, Constant)), key=lambda t: t.id)
+
+    def _return(self, required: Sequence[Tensor], mapping: TensorMap) -> None:
+        """Make each gradient an output of the current graph, under a name of its own."""
+        named: set[Tensor] = set()
+        for t in required:
+            gradient = counterpart(self.gradients[t], mapping)
+            if gradient.producer is None or gradient in named:
+                with beside(t):
+                    gradient = ops.identity(gradient)
+            rename(gradient, GRADIENT_PREFIX + t.name)
+            named.add(gradient)
+            get_current_graph().add_output(gradient)

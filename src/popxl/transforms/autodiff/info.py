@@ -122,11 +122,12 @@ class GradGraphInfo:
     def inputs_dict(self, fwd_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
         """The activations from a forward call, as the `inputs_dict` of a call of the gradient graph."""
         _check_site(fwd_call_info, self._forward_graph)
-        return {
-            inner: fwd_call_info.graph_to_parent(connection.fwd_tensor)
+        activations = {
+            inner: connection.fwd_tensor
             for inner, connection in zip(self._graph.inputs, self._expected_inputs, strict=False)
             if connection.connection_type is ExpectedConnectionType.Fwd
         }
+        return dict(zip(activations, fwd_call_info._to_parent(list(activations.values())), strict=True))
 
     @names_user_line
     def fwd_graph_ins_to_grad_parent_outs(self, grad_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
@@ -141,7 +142,8 @@ class GradGraphInfo:
         """The results of a gradient call, keyed by the forward call's arguments. Nothing is summed."""
         _check_site(fwd_call_info, self._forward_graph)
         gradients = self.fwd_graph_ins_to_grad_parent_outs(grad_call_info)
-        return {fwd_call_info.graph_to_parent(inner): gradient for inner, gradient in gradients.items()}
+        parents = fwd_call_info._parents()  # an intermediate has none
+        return {parents[inner]: gradient for inner, gradient in gradients.items() if inner in parents}
 
     def __repr__(self) -> str:
         def listed(connections: tuple[ExpectedConnection, ...]) -> str:
@@ -168,6 +170,8 @@ def _check_connections(
     if len(connections) > len(tensors):
         raise GradientError(f"there are {len(connections)} connections for {len(tensors)} tensors")
     for connection, t in zip(connections, tensors, strict=False):
+        if not isinstance(connection, ExpectedConnection):
+            raise TypeError(f"expected ExpectedConnection.value_of or gradient_of, not {connection!r}")
         original = connection.fwd_tensor
         if original not in forward:
             raise GradientError(f"{original.name} is not a tensor of the forward graph {forward.name}")

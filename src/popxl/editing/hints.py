@@ -1,0 +1,42 @@
+"""The attributes that steer an IPU's planner. They change no value, so they can be set on an existing op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from popxl.arguments import is_listed
+from popxl.editing.ordering import in_order
+from popxl.op import Op
+from popxl.ops.checks import as_number
+from popxl.source import names_user_line
+
+
+def _proportion(value: Any) -> float:
+    proportion = as_number(value, "a memory proportion")
+    if not 0 <= proportion <= 1:
+        raise ValueError(f"a memory proportion must be from 0 to 1, not {proportion}")
+    return proportion
+
+
+def _proportions(values: Any) -> tuple[float, ...]:
+    return tuple(map(_proportion, values if is_listed(values) else [values]))
+
+
+_HINTS: dict[str, Callable[[Any], Any]] = {
+    "available_memory_proportion": _proportion,
+    "available_memory_proportions": _proportions,
+}
+
+
+@names_user_line
+def set_hint(op: Op, name: str, value: Any) -> None:
+    """Set an op's `available_memory_proportion`, or a convolution's `available_memory_proportions`.
+
+    None restores the default. `name in op.attributes` tells whether an op has the hint.
+    """
+    in_order(op)
+    hints = [hint for hint in _HINTS if hint in op.attributes]
+    if name not in hints:
+        raise ValueError(f"{op} has no hint {name!r}. Its hints are: {', '.join(hints) or 'none'}")
+    op._attributes[name] = None if value is None else _HINTS[name](value)
