@@ -11,11 +11,12 @@ import numpy as np
 from popxl import dtypes, ops
 from popxl.dtype_sets import NUMBERS, REALS
 from popxl.errors import DTypeError, ShapeError
-from popxl.ops.checks import as_number, broadcast_spec, elementwise_spec
+from popxl.ops.checks import as_number, broadcast_spec, check_dtype, elementwise_spec
 from popxl.ops.composite import in_float32, keep_where, overwriting, scalar, zeros_like
 from popxl.ops.define import Result, op
 from popxl.tensor import Tensor
 from popxl.tensor.base import as_constant
+from popxl.utils import to_numpy
 
 Gradients = dict[str, Any]
 
@@ -104,12 +105,18 @@ fmod.gradient(lambda g: g)
 
 
 @op(elementwise=True)
-def pow(t: Tensor, e: Any) -> Result:
+def pow(t: Tensor, e: Any) -> Result | Tensor:
     """`t` to the power `e`, which may be a tensor or numbers. A negative integer exponent gives 0."""
+    check_dtype(t, NUMBERS)
+    if isinstance(e, int | float) and e == 2:
+        return t * t  # far cheaper than a general power, and correctly rounded
     if not isinstance(e, Tensor):
-        if t.dtype.is_int and np.any(np.mod(e, 1)):
+        exponents = to_numpy(e, downcast=False)
+        if t.dtype.is_int and not np.all(np.isfinite(exponents) & (exponents == np.round(exponents.real))):
             raise DTypeError(f"an integer tensor cannot take the exponent {e}: cast it to a float type first")
-        e = as_constant(e, t.dtype)
+        if not t.dtype.is_signed and np.any(exponents < 0):  # the dtype cannot hold such an exponent
+            return keep_where(as_constant(exponents >= 0, dtypes.bool), pow(t, np.maximum(exponents, 0)))
+        e = as_constant(exponents, t.dtype)
     return Result(elementwise_spec(NUMBERS, t, e), e=e)
 
 
@@ -209,6 +216,8 @@ for _stepwise in (sign, floor, ceil, round):
 
 def _representable(bound: float, dtype: dtypes.dtype) -> float:
     if dtype.is_int:
+        if math.isnan(bound):
+            raise ValueError("a bound of an integer tensor cannot be NaN")
         limits = np.iinfo(dtype.as_numpy())
         return int(min(max(bound, limits.min), limits.max))
     if dtype is dtypes.float16:
@@ -233,11 +242,21 @@ def _(g: Tensor, y: Tensor, min: float, max: float) -> Tensor:
     return keep_where(~(ops.equal(y, scalar(min, y)) | ops.equal(y, scalar(max, y))), g)
 
 
+def _truncated(value: Any, t: Tensor, what: str) -> float:
+    """A number, made whole if `t` holds integers."""
+    number = as_number(value, what)
+    if t.dtype.is_int and not math.isfinite(number):
+        raise ValueError(f"the {what} of an integer tensor must be finite, not {number}")
+    return int(number) if t.dtype.is_int else number
+
+
 @op(differentiable=False)
 def increment_mod(t: Tensor, increment: float, modulus: float) -> Result:
     """`fmod(t + increment, modulus)` in `t`'s dtype, as for a ring buffer's counter."""
     spec = elementwise_spec(REALS - {dtypes.int64, dtypes.uint64, dtypes.float64}, t)
-    return Result(spec, increment=as_number(increment, "increment"), modulus=as_number(modulus, "modulus"))
+    return Result(
+        spec, increment=_truncated(increment, t, "increment"), modulus=_truncated(modulus, t, "modulus")
+    )
 
 
 increment_mod.expansion(in_float32(lambda t, increment, modulus: (t + increment) % modulus))

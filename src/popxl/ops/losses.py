@@ -6,7 +6,7 @@ import numpy as np
 
 from popxl import dtypes, ops
 from popxl.arguments import as_int
-from popxl.dtype_sets import FLOATS, INTEGERS
+from popxl.dtype_sets import FLOATS, INTEGERS, REALS
 from popxl.errors import ShapeError
 from popxl.ops.checks import as_number, check_choice, check_dtype
 from popxl.ops.composite import keep_where, scalar, widened
@@ -19,7 +19,8 @@ _SMALLEST_NORMAL_HALF = 6.104e-5
 _LOSS_FLOOR, _GRADIENT_FLOOR = 1e-7, 1e-10
 
 
-def _loss_spec(probs: Tensor, labels: Tensor, reduction: str) -> TensorSpec:
+def loss_spec(probs: Tensor, labels: Tensor, reduction: str) -> TensorSpec:
+    """The type of a loss over these operands, which are checked."""
     check_choice(reduction, ("mean", "sum", "none"), "reduction")
     check_dtype(probs, FLOATS, "probs")
     check_dtype(labels, INTEGERS, "labels")
@@ -30,11 +31,12 @@ def _loss_spec(probs: Tensor, labels: Tensor, reduction: str) -> TensorSpec:
     return TensorSpec(labels.shape if reduction == "none" else (), probs.dtype)
 
 
-def _checked_ignore_index(ignore_index: int | None) -> int | None:
+def checked_ignore_index(ignore_index: int | None) -> int | None:
+    """None, or a Python int."""
     return None if ignore_index is None else as_int(ignore_index, "ignore_index")
 
 
-class _Items:
+class Items:
     """The rows of a batch, some of which may be ignored."""
 
     def __init__(self, labels: Tensor, ignore_index: int | None, reduction: str) -> None:
@@ -43,21 +45,26 @@ class _Items:
 
     @staticmethod
     def column(per_item: Tensor) -> Tensor:
+        """A value per item, shaped to broadcast along the classes."""
         return per_item.reshape_((*per_item.shape, 1))
 
     def at_labels(self, probs: Tensor) -> Tensor:
+        """Each row's entry at its label, in at least float32. A label out of range gives 0."""
         return widened(ops.take_along_axis(probs, self.column(self.labels), -1)).reshape_(self.labels.shape)
 
     def one_hot(self, classes: int) -> Tensor:
+        """True at each row's label."""
         labels = self.labels if self.labels.dtype.itemsize >= 4 else ops.cast(self.labels, dtypes.int32)
         return ops.equal(self.column(labels), as_constant(np.arange(classes), labels.dtype))
 
     def masked(self, values: Tensor) -> Tensor:
+        """The values, with zeros for the ignored items."""
         if self.kept is None:
             return values
         return keep_where(self.column(self.kept) if values.rank > self.kept.rank else self.kept, values)
 
     def averaged(self, total: Tensor) -> Tensor:
+        """For a mean, `total` over the number of items that count, or over 1 if there are none."""
         if self.reduction != "mean":
             return total
         if self.kept is None:
@@ -65,6 +72,7 @@ class _Items:
         return total / ops.maximum(ops.sum(ops.cast(self.kept, total.dtype)), scalar(1, total))
 
     def reduced(self, losses: Tensor) -> Tensor:
+        """The batch's loss, from each item's."""
         losses = self.masked(losses)
         return losses if self.reduction == "none" else self.averaged(ops.sum(losses))
 
@@ -85,13 +93,13 @@ def nll_loss(
 
     `reduction` is `"mean"`, `"sum"` or `"none"`. Items labelled `ignore_index` count for nothing.
     """
-    spec, ignore_index = _loss_spec(probs, labels, reduction), _checked_ignore_index(ignore_index)
+    spec, ignore_index = loss_spec(probs, labels, reduction), checked_ignore_index(ignore_index)
     return Result(spec, ignore_index=ignore_index, reduction=reduction, log_prob=bool(log_prob))
 
 
 @nll_loss.expansion
 def _(probs: Tensor, labels: Tensor, ignore_index: int | None, reduction: str, log_prob: bool) -> Tensor:
-    items = _Items(labels, ignore_index, reduction)
+    items = Items(labels, ignore_index, reduction)
     p = items.at_labels(probs)
     return items.reduced(-p if log_prob else -ops.log(_floored(p, probs, _LOSS_FLOOR)))
 
@@ -100,11 +108,22 @@ def _(probs: Tensor, labels: Tensor, ignore_index: int | None, reduction: str, l
 def _(
     g: Tensor, probs: Tensor, labels: Tensor, ignore_index: int | None, reduction: str, log_prob: bool
 ) -> Tensor:
-    items = _Items(labels, ignore_index, reduction)
+    items = Items(labels, ignore_index, reduction)
     slope = -items.averaged(widened(g))
     if not log_prob:
         slope = slope / _floored(items.at_labels(probs), probs, _GRADIENT_FLOOR)
     return keep_where(items.one_hot(probs.shape[-1]), items.column(items.masked(slope)))
+
+
+def _checked_loss_grad(loss_grad: float | Tensor, loss: TensorSpec) -> float | Tensor:
+    if not isinstance(loss_grad, Tensor):
+        return float(as_number(loss_grad, "loss_grad"))
+    check_dtype(loss_grad, REALS, "loss_grad")
+    if loss_grad.nelms != 1 and loss_grad.shape != loss.shape:
+        raise ShapeError(
+            f"loss_grad must be a scalar or have the loss's shape {loss.shape}, not {loss_grad.shape}"
+        )
+    return loss_grad
 
 
 @multi_op(differentiable=False)
@@ -119,13 +138,8 @@ def nll_loss_with_softmax_grad(
 
     The gradient, but not the loss, is scaled by `loss_grad`. No gradient flows through either result.
     """
-    loss, ignore_index = _loss_spec(probs, labels, reduction), _checked_ignore_index(ignore_index)
-    if not isinstance(loss_grad, Tensor):
-        loss_grad = as_number(loss_grad, "loss_grad")
-    elif loss_grad.nelms != 1 and loss_grad.shape != loss.shape:
-        raise ShapeError(
-            f"loss_grad must be a scalar or have the loss's shape {loss.shape}, not {loss_grad.shape}"
-        )
+    loss, ignore_index = loss_spec(probs, labels, reduction), checked_ignore_index(ignore_index)
+    loss_grad = _checked_loss_grad(loss_grad, loss)
     return Result((loss, probs.spec), loss_grad=loss_grad, ignore_index=ignore_index, reduction=reduction)
 
 
@@ -133,7 +147,7 @@ def nll_loss_with_softmax_grad(
 def _(
     probs: Tensor, labels: Tensor, loss_grad: float | Tensor, ignore_index: int | None, reduction: str
 ) -> tuple[Tensor, Tensor]:
-    items, wide = _Items(labels, ignore_index, reduction), widened(probs)
+    items, wide = Items(labels, ignore_index, reduction), widened(probs)
     scale = (
         cast_if_needed(loss_grad, wide.dtype) if isinstance(loss_grad, Tensor) else scalar(loss_grad, wide)
     )

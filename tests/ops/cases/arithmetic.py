@@ -219,6 +219,7 @@ CASES = [
             Reject(TypeError, dtype="int32", e=None),
         ],
     ),
+    power(-2, data=positive, saves=1),
     power(3.0, also=["int32"], saves=1),
     power(0.5, data=positive, saves=1),
     Case(

@@ -92,9 +92,11 @@ def accumulator_scale_(t: Tensor, f: Factor) -> Result:
     return Result(t.spec, f=check_factor(f, "f"))
 
 
-accumulator_scale_.expansion(
-    lambda t, f: accumulator_zero_(t) if f == 0 else store(t, scaled(*working(t, f, t)))
-)
+@accumulator_scale_.expansion
+def _(t: Tensor, f: Factor) -> Tensor:
+    if f == 0:
+        return accumulator_zero_(t)
+    return store(t, t if f == 1 else scaled(*working(t, f, t)))
 
 
 @op(**UPDATE)

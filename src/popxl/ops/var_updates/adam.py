@@ -20,7 +20,8 @@ def _updater(
     weight: Tensor | None,
     time_step: Tensor | None,
     weight_decay: Factor | None,
-    **rest: Any,
+    epsilon: Factor,
+    **betas: Factor | None,
 ) -> Result:
     for name, t in (("weight", weight), ("time_step", time_step)):
         if t is not None and not isinstance(t, Tensor):
@@ -32,9 +33,10 @@ def _updater(
     check_update(m, v, *[decayed] if decayed is not None else [])
     if time_step is not None:
         check_factor(time_step, "time_step")
-        if any(value is None for value in rest.values()):
-            raise ValueError(f"with a `time_step`, each of {', '.join(rest)} is needed")
-    factors = {name: None if value is None else check_factor(value, name) for name, value in rest.items()}
+        if any(value is None for value in betas.values()):
+            raise ValueError(f"with a `time_step`, {' and '.join(betas)} must be given")
+    factors = {name: None if value is None else check_factor(value, name) for name, value in betas.items()}
+    factors["epsilon"] = check_factor(epsilon, "epsilon")
     spec = m.spec if decayed is None else decayed.spec
     return Result(spec, weight=decayed, time_step=time_step, weight_decay=decay, **factors)
 
@@ -64,14 +66,7 @@ def adam_updater(
     A `time_step` is **first incremented in place**, and then corrects the bias of both moments.
     """
     return _updater(
-        acc_first_order,
-        acc_second_order,
-        weight,
-        time_step,
-        weight_decay,
-        beta1=beta1,
-        beta2=beta2,
-        epsilon=epsilon,
+        acc_first_order, acc_second_order, weight, time_step, weight_decay, epsilon, beta1=beta1, beta2=beta2
     )
 
 
@@ -114,9 +109,7 @@ def adamax_updater(
     """
     if time_step is None:
         raise ValueError("AdaMax needs a `time_step`")
-    return _updater(
-        acc_first_order, acc_second_order, weight, time_step, weight_decay, beta1=beta1, epsilon=epsilon
-    )
+    return _updater(acc_first_order, acc_second_order, weight, time_step, weight_decay, epsilon, beta1=beta1)
 
 
 @adamax_updater.expansion
