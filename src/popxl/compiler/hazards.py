@@ -114,7 +114,8 @@ def find_hazards(graph: Graph, accesses: Accesses) -> Iterator[Hazard]:
                 for writer, other in histories[region.buffer].access(op, region, writes):
                     if writer is not other:
                         earlier = other if writer is op else writer
-                        conflicts[earlier, op] = Hazard(region.buffer.tensor or t, writer, other)
+                        owner = region.buffer.tensor
+                        conflicts[earlier, op] = Hazard(t if owner is None else owner, writer, other)
     return (conflicts[pair] for pair in unchained(ops, list(conflicts)))
 
 

@@ -18,7 +18,7 @@ from popxl.placement import placement_of
 from popxl.source import SourceLine
 from popxl.storage.overlap import is_writable, may_overlap
 from popxl.storage.view import Buffer, Joined, View
-from popxl.tensor import Constant, Tensor, Variable
+from popxl.tensor import Constant, Tensor
 
 _SHARED_CONSTANT_BYTES = 64
 
@@ -28,7 +28,7 @@ class Lowering:
 
     def __init__(self, options: CompilationOptions) -> None:
         self.options = options
-        self.variables: dict[Variable, Buffer] = {}
+        self.variables: dict[Tensor, Buffer] = {}
         self.lowered: dict[Graph, Lowered] = {}
         self._constants: dict[object, Buffer] = {}
 
@@ -39,11 +39,10 @@ class Lowering:
         return self.lowered[root]
 
     def stored(self, t: Tensor) -> Buffer:
-        """The buffer of a variable or constant. Equal small constants share one."""
-        if isinstance(t, Variable):
+        """The buffer of a variable, a variable's shard or a constant. Equal small constants share one."""
+        if not isinstance(t, Constant):
             return self.variables.setdefault(t, Buffer(t.dtype, t.shape, "variable", t))
-        assert isinstance(t, Constant)
-        key = (t.dtype, t.shape, t.data.tobytes()) if t.data.nbytes <= _SHARED_CONSTANT_BYTES else id(t.data)
+        key = (t.dtype, t.shape, t.data.tobytes() if t.data.nbytes <= _SHARED_CONSTANT_BYTES else id(t.data))
         if key not in self._constants:
             self._constants[key] = Buffer(t.dtype, t.shape, "constant", t)
         return self._constants[key]
