@@ -61,6 +61,9 @@ class Executable(ABC):
         A stream that runs out starts again from transfer 0.
         """
 
+    def unload(self) -> None:  # noqa: B027
+        """Free what the Program holds on the device. Nothing else is called afterwards."""
+
 
 class Backend(ABC):
     """Turns Programs into something that runs."""
@@ -70,6 +73,22 @@ class Backend(ABC):
     @abstractmethod
     def cost(self, query: OpQuery) -> float | Unsupported:
         """What running the op whole costs, in the back end's own unit, or why it cannot."""
+
+    def group_cost(self, queries: Sequence[OpQuery]) -> float | Unsupported:
+        """The cost of consecutive ops, each of which feeds the next. Fusion may make it less than their sum."""
+        total = 0.0
+        for query in queries:
+            cost = self.cost(query)
+            if isinstance(cost, Unsupported):
+                return cost
+            total += cost
+        return total
+
+    def open_device(self) -> None:  # noqa: B027
+        """Start the device, before the first `load`."""
+
+    def close_device(self) -> None:  # noqa: B027
+        """Stop the device, after the last Program was unloaded."""
 
     @abstractmethod
     def load(self, program: Program, options: CompilationOptions) -> Executable:

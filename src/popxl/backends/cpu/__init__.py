@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections.abc import Sequence
+
 from popxl.backends.cpu.epilogues import attach_epilogues
 from popxl.backends.cpu.executable import EngineExecutable
 from popxl.backends.cpu.fusion import fuse
@@ -27,6 +31,17 @@ class CpuBackend(Backend):
         if query.kind in MAP_OPS or query.kind in TRANSFERS or (kernel is not None and kernel.accepts(query)):
             return query.elements
         return Unsupported("the engine has no kernel for it")
+
+    def group_cost(self, queries: Sequence[OpQuery]) -> float | Unsupported:
+        """What an elementwise op is handed by a product or another such op never reaches memory."""
+        total = super().group_cost(queries)
+        if isinstance(total, Unsupported):
+            return total
+        for first, second in itertools.pairwise(queries):
+            fuses = second.kind in MAP_OPS and (first.kind in MAP_OPS or first.kind == "matmul")
+            if fuses and first.results[0].shape == second.results[0].shape:
+                total -= 2 * math.prod(first.results[0].shape)
+        return total
 
     def optimise(self, program: Program, options: CompilationOptions) -> Function:
         """The entry function as the engine will run it."""
