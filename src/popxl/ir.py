@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
 
 from popxl import tracing
 from popxl.arguments import as_int
 from popxl.graph import Graph, Names
+from popxl.launch import current_launch
+from popxl.replica_grouping import ReplicaGrouping
 from popxl.session_options import SessionOptions
 from popxl.source import names_user_line
 from popxl.streams import DeviceToHostStream, HostToDeviceStream, streams_of
@@ -19,9 +21,13 @@ _ids = itertools.count()
 
 
 class Ir:
-    """A program: a main graph, the graphs that it calls, and how it is replicated."""
+    """A program: a main graph, the graphs that it calls, and how it is replicated.
 
-    def __init__(self, replication: int = 1) -> None:
+    Args:
+        replication: The number of replicas, or `"popdist"` to take it from the launcher (1 without one).
+    """
+
+    def __init__(self, replication: int | Literal["popdist"] = 1) -> None:
         self._id = next(_ids)
         self._names = Names()
         self._graphs = {"": Graph._create(self, "", self._names)}
@@ -30,7 +36,18 @@ class Ir:
         self._host_in_sync = True
         self._host_copies_from: object = None  # marks the Session that last refreshed them
         self._num_host_transfers = 1
-        self.replication_factor = replication
+        if isinstance(replication, str) and replication == "popdist":
+            self._follow_launcher()
+        else:
+            self.replication_factor = replication
+
+    def _follow_launcher(self) -> None:
+        launch = current_launch()
+        self.replication_factor = launch.local_replicas
+        if launch.instances > 1:
+            self._options.enableDistributedReplicatedGraphs = True
+            self._options.globalReplicationFactor = launch.total_replicas
+            self._options.globalReplicaOffset = launch.replica_offset
 
     @property
     def id(self) -> int:
@@ -54,8 +71,10 @@ class Ir:
 
     @property
     def replication_factor(self) -> int:
-        """The number of replicas. It cannot change once there is a Session."""
-        return self._replication_factor
+        """The number of replicas in all processes. It cannot change once there is a Session."""
+        if self._options.enableDistributedReplicatedGraphs:
+            return self._options.globalReplicationFactor
+        return self._local_replicas
 
     @replication_factor.setter
     @names_user_line
@@ -65,12 +84,32 @@ class Ir:
         replicas = as_int(value, "the replication factor")
         if not 1 <= replicas <= MAX_REPLICAS:
             raise ValueError(f"the replication factor must be from 1 to {MAX_REPLICAS}, not {replicas}")
-        self._replication_factor = replicas
+        self._local_replicas = replicas
 
     @property
     def instance_replication_factor(self) -> int:
         """The number of replicas in this process, which sizes host arrays."""
-        return self._replication_factor
+        return self._local_replicas
+
+    @property
+    def instance_replicas(self) -> range:
+        """The global index of each replica in this process. Groupings count globally, host arrays locally."""
+        first = self._options.globalReplicaOffset if self._options.enableDistributedReplicatedGraphs else 0
+        return range(first, first + self._local_replicas)
+
+    @names_user_line
+    def replica_grouping(self, stride: int = 1, group_size: int | None = None) -> ReplicaGrouping:
+        """Divide the replicas into groups of `group_size` (by default as many as fit), `stride` apart.
+
+        With 8 replicas, `group_size=4` gives (0, 1, 2, 3) and (4, 5, 6, 7), and `stride=2` gives (0, 2, 4, 6) and
+        (1, 3, 5, 7). Set the replication factor first.
+        """
+        return ReplicaGrouping._strided(self, self.replication_factor, stride, group_size)
+
+    @names_user_line
+    def replica_grouping_from_assignments(self, assignment: Iterable[int]) -> ReplicaGrouping:
+        """Put replica r in group `assignment[r]`. The groups are equal in size, and numbered as they appear."""
+        return ReplicaGrouping._assigned(self, assignment)
 
     @property
     def num_host_transfers(self) -> int:
