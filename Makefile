@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test lint format bench bench-scaling clean
+.PHONY: demo test fuzz lint format bench bench-scaling clean
 
 demo: $(VENV)/.examples
 	$(BIN)/popxl demo
 
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+fuzz: $(VENV)/.dev
+	$(BIN)/python -m tests.property $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

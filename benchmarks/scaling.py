@@ -1,0 +1,127 @@
+"""How the time to build, differentiate and compile grows with a program's size.
+
+Run `python -m benchmarks.scaling`. Times are the process's CPU time. A growth of 1.0 means that an op costs
+the same in the largest program as in the smallest.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import gc
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+import popxl
+from popxl import ops
+
+SHAPE = (4, 4)
+STAGES = ("build", "autodiff", "Session")
+
+# Adds about `size` ops to the main graph, starting from a tensor, and returns the last result.
+Workload = Callable[[popxl.Tensor, int], popxl.Tensor]
+
+
+def weight() -> popxl.Tensor:
+    """A new variable."""
+    return popxl.variable(np.ones(SHAPE, np.float32))
+
+
+def chain(x: popxl.Tensor, size: int) -> popxl.Tensor:
+    """Each op uses the one before."""
+    first = x
+    for _ in range(size // 4):
+        x = ops.relu(x @ first + first).T
+    return x
+
+
+def one_variable_in_sequence(x: popxl.Tensor, size: int) -> popxl.Tensor:
+    """One variable is read and written throughout, ordered by `in_sequence`."""
+    w = weight()
+    with popxl.in_sequence():
+        for _ in range(size // 2):
+            x = x @ w
+            ops.add_(w, x)
+    return x
+
+
+def one_variable_by_data(x: popxl.Tensor, size: int) -> popxl.Tensor:
+    """The same, with each use taking the tensor that the last write returned."""
+    w = weight()
+    for _ in range(size // 2):
+        x = x @ w
+        w = ops.add_(w, x)
+    return x
+
+
+def many_calls(x: popxl.Tensor, size: int) -> popxl.Tensor:
+    """One graph is called again and again."""
+    layer, first = popxl.gir().create_graph(lambda x, w: ops.relu(x @ w), x, x), x
+    for _ in range(size):
+        (x,) = ops.call(layer, x, first)
+    return x
+
+
+def many_variables(x: popxl.Tensor, size: int) -> popxl.Tensor:
+    """Every variable is read on the way out and updated on the way back, as in a training step."""
+    weights = [weight() for _ in range(size // 3)]
+    for w in weights:
+        x = x @ w
+    for w in reversed(weights):
+        x = x @ w
+        ops.scaled_add_(w, x, b=-0.01)
+    return x
+
+
+WORKLOADS = (chain, one_variable_in_sequence, one_variable_by_data, many_calls, many_variables)
+DIFFERENTIABLE = (chain, many_calls)
+
+
+@contextlib.contextmanager
+def timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
+    """Record the CPU time of a block."""
+    gc.collect()
+    start = time.process_time()
+    yield
+    seconds[stage] = time.process_time() - start
+
+
+def measure(workload: Workload, size: int) -> dict[str, float]:
+    """The seconds that each stage takes. The Session holds the forward ops only."""
+    seconds: dict[str, float] = {}
+    ir = popxl.Ir()
+    with timed(seconds, "build"), ir.main_graph:
+        result = workload(ops.host_load(popxl.h2d_stream(SHAPE, popxl.float32)), size)
+        ops.host_store(popxl.d2h_stream(SHAPE, popxl.float32), result)
+    with timed(seconds, "Session"):
+        popxl.Session(ir)
+    if workload in DIFFERENTIABLE:
+        ir = popxl.Ir()
+        graph = ir.create_graph(workload, result.spec, size)
+        with timed(seconds, "autodiff"):
+            popxl.transforms.autodiff(graph)
+    return seconds
+
+
+def main() -> None:
+    """Print a row for each workload and stage."""
+    by_name = {workload.__name__: workload for workload in WORKLOADS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[10_000, 100_000], help="numbers of ops")
+    parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name), help="workloads")
+    arguments = parser.parse_args()
+    sizes = "".join(f"{size:>10,}" for size in arguments.sizes)
+    print(f"{'microseconds per op, at':<36}{sizes}{'growth':>10}")
+    for name in arguments.only:
+        measure(by_name[name], 12)  # fills the caches that every program shares
+        results = [(size, measure(by_name[name], size)) for size in arguments.sizes]
+        for stage in STAGES:
+            if per_op := [1e6 * seconds[stage] / size for size, seconds in results if stage in seconds]:
+                cells = "".join(f"{value:>10.1f}" for value in per_op)
+                print(f"{name:<26}{stage:<10}{cells}{per_op[-1] / per_op[0]:>10.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""Builds a generated program with popxl's public API."""
+
+import contextlib
+
+import numpy as np
+
+import popxl
+from popxl import ops
+from tests.property.programs import LIKELY, REMOTE_ENTRIES, small_integers
+
+
+class Built:
+    """The Ir, with its variables by value, and its streams and remote buffers by shape."""
+
+    def __init__(self, program):
+        self.program, self.dtype = program, getattr(popxl, program.dtype)
+        self.ir = popxl.Ir(replication=program.replicas)
+        self.ir.num_host_transfers = program.main.cost
+        self.ir.options.enableInplaceAmbiguityChecking = program.in_sequence
+        self.graphs = {}
+        with self.ir.main_graph:
+            self.inputs = {
+                shape: popxl.h2d_stream(shape, self.dtype) for shape in program.shapes_of("host_load")
+            }
+            self.outputs = {
+                shape: popxl.d2h_stream(shape, self.dtype) for shape in program.shapes_of("host_store")
+            }
+            self.remote = {
+                shape: popxl.remote_buffer(shape, self.dtype, REMOTE_ENTRIES)
+                for shape in program.shapes_of("remote")
+            }
+            self.variables = {value: self.variable(value) for value in program.main.inputs}
+        for graph in program.graphs[:-1]:
+            self.graphs[graph] = self.ir.create_empty_graph(graph.name)
+            with self.graphs[graph]:
+                inputs = {
+                    v: popxl.graph_input(v.shape, self.dtype, v.name, v in graph.by_ref) for v in graph.inputs
+                }
+                self.fill(graph, inputs)
+        with self.ir.main_graph:
+            self.fill(program.main, dict(self.variables))
+
+    def variable(self, value):
+        if self.program.replicas == 1:
+            return popxl.variable(np.zeros(value.shape), self.dtype, value.name)
+        data, apart = np.zeros((self.program.replicas, *value.shape)), self.ir.replica_grouping(group_size=1)
+        return popxl.variable(data, self.dtype, value.name, replica_grouping=apart)
+
+    def scalar(self, number):
+        return popxl.constant(number, self.dtype)
+
+    def fill(self, graph, tensors):
+        with popxl.in_sequence() if self.program.in_sequence else contextlib.nullcontext():
+            for step in graph.steps:
+                operands = [tensors[value] for value in step.operands]
+                if step.op in ("call", "repeat", "if_positive"):
+                    results = self.control_flow(step, tensors)
+                else:
+                    results = [
+                        self.op(step.op, (step.results or step.operands)[0].shape, operands, step.attributes)
+                    ]
+                tensors.update(zip(step.results, results, strict=False))
+        for value in graph.outputs:
+            popxl.graph_output(tensors[value])
+
+    def op(self, name, shape, operands, attributes):
+        if name in ("reshape", "reshape_"):
+            return getattr(ops, name)(*operands, shape)
+        if name in ("slice", "slice_"):
+            bounds = (
+                [getattr(s, bound) for s in attributes["slices"]] for bound in ("start", "stop", "step")
+            )
+            return getattr(ops, name)(*operands, *bounds)
+        if name in ("concat", "concat_"):
+            return getattr(ops, name)(operands, **attributes)
+        if name.startswith("remote"):
+            return getattr(ops, name)(self.remote[shape], attributes["entry"], *operands)
+        if "stride" in attributes:
+            group = self.ir.replica_grouping(attributes["stride"], attributes["size"])
+            reduction = {"op": attributes["reduction"]} if "reduction" in attributes else {}
+            return getattr(ops.collectives, f"replicated_{name}")(*operands, group=group, **reduction)
+        special = {
+            "constant": lambda seed: popxl.constant(small_integers(seed, shape), self.dtype),
+            "init": lambda: ops.init(shape, self.dtype),
+            "host_load": lambda: ops.host_load(self.inputs[shape]),
+            "host_store": lambda x: ops.host_store(self.outputs[shape], x),
+            "clip": lambda x: ops.clip(x, -3, 4),
+            "select": lambda x, y, z: ops.where(ops.greater(x, y), z, x),
+            "cast_and_back": lambda x, dtype: ops.cast(ops.cast(x, getattr(popxl, dtype)), self.dtype),
+            "likely": lambda x, axis: ops.cast(
+                ops.greater(ops.softmax(x, axis), self.scalar(LIKELY)), self.dtype
+            ),
+            "cumsum": lambda x, axis: ops.cumsum(x, axis),
+        }
+        function = special.get(name) or getattr(ops, name, None) or getattr(ops.var_updates, name)
+        return function(*operands, **attributes)
+
+    def control_flow(self, step, tensors):
+        sites = [step.attributes[name] for name in ("site", "then", "otherwise") if name in step.attributes]
+        graphs = [self.graphs[site.graph] for site in sites]
+        arguments = [
+            [self.argument(tensors[v], v in site.modified) for v in site.arguments] for site in sites
+        ]
+        if step.op == "call":
+            info = ops.call_with_info(*graphs, *arguments[0])
+        elif step.op == "repeat":
+            info = ops.repeat_with_info(*graphs, step.attributes["count"], *arguments[0])
+        else:
+            positive = ops.greater(tensors[step.operands[0]], self.scalar(0))
+            info = ops.conditional_with_info(positive, *graphs, *arguments)
+        for site, given in zip(sites, arguments, strict=True):
+            for value, tensor in zip(site.arguments, given, strict=True):
+                if value in site.modified:
+                    info.set_parent_input_modified(tensor)
+        return info.outputs
+
+    @staticmethod
+    def argument(tensor, modified):
+        """Marking goes by tensor, so a marked argument gets an alias that no other input is given."""
+        return ops.detach_(tensor) if modified else tensor

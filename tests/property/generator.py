@@ -1,0 +1,322 @@
+"""Makes random programs that are dense in aliasing."""
+
+import itertools
+import math
+import random
+
+import numpy as np
+
+from tests.property.programs import REMOTE_ENTRIES, Graph, Program, Site, Step, Value
+
+MAX_COST = 120
+MAX_DEPTH = 3
+MAX_ELEMENTS = 3000
+WRITES = ("add_", "relu_", "scaled_add_", "accumulate_", "increment_mod_", "accumulator_scale_")
+CAST_DTYPES = ("float16", "float32", "int32", "bool")
+
+
+def generate(seed):
+    """The program for a seed."""
+    rng = random.Random(seed)
+    dtype = rng.choice(["float32"] * 4 + ["float16", "int32"])
+    program = Program(dtype, replicas=rng.choice([1, 1, 1, 1, 1]), in_sequence=rng.random() < 0.5)
+    sizes = rng.choice([(2,), (2, 3), (2, 4), (1, 2, 3, 4, 6), (3,), (5, 24), (0, 1, 2, 3), (7, 17)])
+    maker = GraphMaker(rng, program, sizes, (f"t{number}" for number in itertools.count()), depth=0)
+    maker.declare([maker.shape() for _ in range(rng.randint(1, 3))])
+    maker.fill(rng.randint(3, 22))
+    for value in maker.values:
+        if rng.random() < 0.25 or value is maker.values[-1]:
+            maker.emit("host_store", [value])
+    maker.finish([])
+    return program
+
+
+class GraphMaker:
+    """Appends random steps to one graph."""
+
+    def __init__(self, rng, program, sizes, names, depth, may_communicate=True):
+        self.rng, self.program, self.sizes, self.names, self.depth = rng, program, sizes, names, depth
+        self.may_communicate = may_communicate and program.replicas > 1
+        self.graph = Graph("", [])
+        self.values = []
+
+    def declare(self, shapes):
+        self.graph.inputs = self.new_values(shapes)
+        if self.depth:
+            self.graph.by_ref = [value for value in self.graph.inputs if self.rng.random() < 0.45]
+
+    def fill(self, count):
+        actions = {self.view: 6, self.write: 6, self.chain: 4, self.reduce: 1, self.matmul: 2}
+        actions |= {self.softmax: self.program.dtype != "int32"}
+        actions |= {self.transfer: 2, self.remote: 0, self.collective: 2 * self.may_communicate}
+        if self.depth < MAX_DEPTH:
+            weight = 1 / (1 + self.depth)
+            actions |= {self.call: 2 * weight, self.repeat: 1.5 * weight, self.conditional: weight}
+        for action in self.rng.choices(list(actions), list(actions.values()), k=count):
+            if self.graph.cost < MAX_COST >> self.depth:
+                action()
+
+    def finish(self, output_shapes):
+        self.graph.outputs = [self.shaped(shape) for shape in output_shapes]
+        self.graph.name = f"g{len(self.program.graphs)}" if self.depth else "main"
+        self.program.graphs.append(self.graph)
+        return self.graph
+
+    def new_values(self, shapes):
+        values = [Value(next(self.names), tuple(shape)) for shape in shapes]
+        self.values += values
+        return values
+
+    def emit(self, op, operands, *shapes, **attributes):
+        """Append a step with results of these shapes, and return the first."""
+        results = self.new_values(shapes)
+        self.graph.steps.append(Step(op, tuple(operands), attributes, tuple(results)))
+        self.graph.cost += 1
+        return results[0] if results else None
+
+    # Choosing operands
+
+    def shape(self):
+        rank = self.rng.choice([0, 1, 1, 2, 2, 2, 2, 2, 3])
+        shape = tuple(self.rng.choices(self.sizes, k=rank))
+        return shape if math.prod(shape) <= MAX_ELEMENTS else shape[1:]
+
+    def pick(self, accepts=lambda shape: True):
+        """A value whose shape is accepted, or None. Inputs and recent values are likelier."""
+        for pool in (self.rng.choice([self.values, self.values[-3:], self.graph.inputs]), self.values):
+            if fitting := [value for value in pool if accepts(value.shape)]:
+                return self.rng.choice(fitting)
+        return None
+
+    def any_value(self):
+        return self.pick() or self.source(self.shape())
+
+    def shaped(self, shape):
+        """A value of this shape, where possible one that aliases an existing value."""
+        size = math.prod(shape)
+        if self.rng.random() < 0.08:
+            return self.source(shape)
+        if self.rng.random() < 0.7 and (same := self.pick(lambda other: other == shape)):
+            return same
+        larger = self.pick(lambda other: math.prod(other) >= max(size, 1))
+        if larger is None:
+            return self.source(shape)
+        if len(larger.shape) == len(shape) and all(np.greater_equal(larger.shape, shape)):
+            return self.sliced(larger, shape, "slice_")
+        flat = self.emit("reshape_", [larger], (math.prod(larger.shape),))
+        return (
+            self.emit("reshape_", [self.sliced(flat, (size,), "slice_")], shape)
+            if size
+            else self.source(shape)
+        )
+
+    def broadcastable(self, shape):
+        if self.rng.random() < 0.7:
+            return self.shaped(shape)
+        trailing = shape[self.rng.randint(0, len(shape)) :]
+        return self.shaped(tuple(self.rng.choice([1, size]) for size in trailing))
+
+    def source(self, shape):
+        op = self.rng.choice(["constant", "host_load", "host_load", "init"])
+        if op == "constant":
+            return self.emit(op, [], shape, seed=self.rng.randrange(4))
+        return self.emit(op, [], shape)
+
+    # Views and their copying forms
+
+    def view(self):
+        suffix = "_" if self.rng.random() < 0.75 else ""
+        x = self.any_value()
+        kind = self.rng.choice(["reshape", "transpose", "slice", "concat"]) if x.shape else "reshape"
+        return getattr(self, kind)(x, kind + suffix)
+
+    def reshape(self, x, op):
+        size = math.prod(x.shape)
+        if not size:
+            return x
+        first = self.rng.choice([divisor for divisor in range(1, size + 1) if size % divisor == 0])
+        return self.emit(op, [x], self.rng.choice([(size,), x.shape[::-1], (first, size // first)]))
+
+    def transpose(self, x, op):
+        order = list(range(len(x.shape)))[::-1]
+        if len(order) > 2:
+            self.rng.shuffle(order)
+        result = self.emit(op, [x], [x.shape[axis] for axis in order], permutation=tuple(order))
+        return self.reshape(result, "reshape_") if self.rng.random() < 0.3 else result
+
+    def slice(self, x, op):
+        least = 0 if self.rng.random() < 0.05 else 1
+        lengths = [self.rng.choice([size, self.rng.randint(min(least, size), size)]) for size in x.shape]
+        return self.sliced(x, lengths, op)
+
+    def sliced(self, x, lengths, op):
+        if not x.shape:
+            return x
+        return self.emit(op, [x], lengths, slices=tuple(map(self.positions, x.shape, lengths)))
+
+    def positions(self, size, length):
+        """A slice that takes `length` of `size` positions."""
+        if not length:
+            return slice(0, 0, 1)
+        step = self.rng.choice([step for step in (1, 1, 2, 3) if (length - 1) * step < size])
+        first = self.rng.randrange(size - (length - 1) * step)
+        last = first + (length - 1) * step
+        if self.rng.random() < 0.25:
+            return slice(last, first - 1 if first else None, -step)
+        return slice(first, last + 1, step)
+
+    def concat(self, x, op):
+        axis = self.rng.randrange(len(x.shape))
+
+        def with_length(length):
+            return (*x.shape[:axis], length, *x.shape[axis + 1 :])
+
+        lengths = self.rng.choices([x.shape[axis], 1, 2], k=self.rng.randint(1, 2))
+        shape = with_length(x.shape[axis] + sum(lengths))
+        if math.prod(shape) > MAX_ELEMENTS:
+            return x
+        parts = [x, *(self.shaped(with_length(length)) for length in lengths)]
+        self.rng.shuffle(parts)
+        return self.emit(op, parts, shape, axis=axis)
+
+    # Computing
+
+    def write(self):
+        target = self.view() if self.rng.random() < 0.3 else self.any_value()
+        shape = target.shape
+        op = self.rng.choice([*WRITES, "add_", "copy_var_update_", "copy_var_update_"])
+        if op == "add_":
+            self.emit(op, [target, self.broadcastable(shape)], shape)
+        elif op == "scaled_add_":
+            self.emit(op, [target, self.shaped(shape)], shape, a=self.factor(), b=self.factor())
+        elif op == "accumulate_":
+            self.emit(op, [target, self.shaped(shape)], shape, f=self.factor())
+        elif op == "accumulator_scale_":
+            self.emit(op, [target], shape, f=self.factor())
+        elif op == "increment_mod_":
+            self.emit(op, [target], shape, increment=2, modulus=5)
+        else:
+            self.emit(op, [target, self.shaped(shape)] if op == "copy_var_update_" else [target], shape)
+
+    def factor(self):
+        return self.rng.choice([1.0, 1.0, -1.0, 2.0, 0.0])
+
+    def chain(self, x=None):
+        x = x or self.any_value()
+        for _ in range(self.rng.randint(1, 3)):
+            op = self.rng.choice(["add", "add", "sub", "mul", "maximum", "negate", "relu", "clip", "select"])
+            if self.rng.random() < 0.1:
+                x = self.emit("cast_and_back", [x], x.shape, dtype=self.rng.choice(CAST_DTYPES))
+            others = {"negate": 0, "relu": 0, "clip": 0, "select": 2}.get(op, 1)
+            operands = [x, *(self.broadcastable(x.shape) for _ in range(others))]
+            self.rng.shuffle(operands)
+            x = self.emit(op, operands, x.shape)
+        if self.rng.random() < 0.3:
+            self.emit("copy_var_update_", [self.shaped(x.shape), x], x.shape)
+
+    def reduce(self):
+        if x := self.pick(len):
+            axis = self.rng.randrange(len(x.shape))
+            op = self.rng.choice(["sum", "cumsum", "max" if x.shape[axis] else "sum"])
+            self.emit(op, [x], x.shape if op == "cumsum" else x.shape[:axis] + x.shape[axis + 1 :], axis=axis)
+
+    def softmax(self):
+        if x := self.pick(len):
+            self.chain(self.emit("likely", [x], x.shape, axis=self.rng.randrange(len(x.shape))))
+
+    def matmul(self):
+        columns = self.rng.choice(self.sizes)
+        x = self.pick(lambda shape: shape and math.prod(shape) * columns <= 8 * MAX_ELEMENTS)
+        if x is None:
+            return
+        tail = self.rng.choice([(columns,), (columns,), x.shape[-1:] if x.shape[-1] < 30 else (), ()])
+        batch = x.shape[:-2] if tail and self.rng.random() < 0.5 else ()
+        product = self.emit("matmul", [x, self.shaped((*batch, x.shape[-1], *tail))], x.shape[:-1] + tail)
+        if self.rng.random() < 0.3:
+            self.write()
+        if self.rng.random() < 0.7:
+            self.chain(product)
+
+    # Moving data
+
+    def transfer(self):
+        if self.rng.random() < 0.5:
+            self.emit("host_load", [], self.shape())
+        else:
+            self.emit("host_store", [self.any_value()])
+
+    def remote(self):
+        x = self.pick(math.prod)
+        for op in self.rng.choices(["remote_store", "remote_load", "remote_load_"], k=3) if x else ():
+            operands = [] if op == "remote_load" else [self.shaped(x.shape)]
+            shapes = [] if op == "remote_store" else [x.shape]
+            self.emit(op, operands, *shapes, entry=self.rng.randrange(REMOTE_ENTRIES))
+
+    def collective(self):
+        x = self.pick(lambda shape: shape and 0 < math.prod(shape) <= MAX_ELEMENTS // 4)
+        if x is None:
+            return
+        stride, size = self.rng.choice([(1, 1), (1, 2), *[(1, 4), (2, 2)] * (self.program.replicas == 4)])
+        group = {"stride": stride, "size": size}
+        op = self.rng.choice(["all_reduce", "all_reduce_", "reduce_scatter", "all_gather"])
+        if op == "all_gather":
+            self.emit(op, [x], (size * x.shape[0], *x.shape[1:]), **group)
+        else:
+            shape = (-(-math.prod(x.shape) // size),) if op == "reduce_scatter" else x.shape
+            self.emit(op, [x], shape, reduction=self.rng.choice(["add", "max"]), **group)
+        self.graph.communicates = True
+
+    # Control flow
+
+    def argument_shapes(self, least):
+        """Shapes that often repeat, so that arguments can overlap and carries can swap."""
+        pool = [self.any_value().shape for _ in range(2)]
+        return self.rng.choices(pool, k=self.rng.randint(least, 4))
+
+    def callee(self, input_shapes, output_shapes, fits, may_communicate=True):
+        """An earlier graph that fits, or else a new one."""
+        may_communicate = may_communicate and self.may_communicate
+        earlier = [g for g in self.program.graphs if fits(g) and (may_communicate or not g.communicates)]
+        if earlier and self.rng.random() < 0.4:
+            return self.rng.choice(earlier)
+        maker = GraphMaker(self.rng, self.program, self.sizes, self.names, self.depth + 1, may_communicate)
+        maker.declare(input_shapes)
+        maker.fill(self.rng.randint(0, 5))
+        return maker.finish(output_shapes)
+
+    def site(self, graph):
+        arguments = tuple(self.shaped(inner.shape) for inner in graph.inputs)
+        self.graph.communicates |= graph.communicates
+        return Site(graph, arguments, tuple(value for value in arguments if self.rng.random() < 0.15))
+
+    def call(self):
+        shapes = self.argument_shapes(least=1)
+        graph = self.callee(shapes, self.rng.choices(shapes, k=self.rng.randint(0, 2)), lambda graph: True)
+        self.emit("call", [], *_shapes(graph.outputs), site=self.site(graph))
+        self.graph.cost += graph.cost
+
+    def repeat(self):
+        shapes, count = self.argument_shapes(least=1), self.rng.choice([0, 1, 2, 2, 3, 3])
+        graph = self.callee(
+            shapes,
+            shapes[: self.rng.randint(0, len(shapes))],
+            lambda graph: _shapes(graph.outputs) == _shapes(graph.inputs[: len(graph.outputs)]),
+        )
+        self.emit("repeat", [], *_shapes(graph.outputs), site=self.site(graph), count=count)
+        self.graph.cost += count * graph.cost
+
+    def conditional(self):
+        """The branch depends on the replica's data, so neither may hold a collective."""
+        shapes = self.argument_shapes(least=0)
+        outputs = self.rng.choices(shapes, k=self.rng.randint(0, 2)) if shapes else []
+        first = self.callee(shapes, outputs, lambda graph: True, may_communicate=False)
+        outputs = _shapes(first.outputs)
+        shapes = self.rng.choice([shapes, self.argument_shapes(least=0)])
+        second = self.callee(shapes, outputs, lambda g: _shapes(g.outputs) == outputs, may_communicate=False)
+        tested = self.shaped(()) if self.rng.random() < 0.6 else self.emit("host_load", [], ())
+        self.emit("if_positive", [tested], *outputs, then=self.site(first), otherwise=self.site(second))
+        self.graph.cost += max(first.cost, second.cost)
+
+
+def _shapes(values):
+    return [value.shape for value in values]

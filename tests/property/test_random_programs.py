@@ -1,0 +1,74 @@
+"""Random programs give what a plain NumPy run in creation order gives. `make fuzz` tries many more."""
+
+import functools
+
+import pytest
+
+import popxl
+from popxl.backends import CpuBackend
+from popxl.compiler.program import functions_under
+from tests.property.builder import Built
+from tests.property.compare import CONFIGURATIONS, Case
+from tests.property.model import FORMULAS, VIEWS
+
+SEEDS = range(120)
+
+HARD_CASES = {
+    "write through a view that strides cannot express",
+    "write to a view that repeats an element",
+    "write to a constant",
+    "write to an empty view",
+    "write that overlaps its source",
+    "write to a by-value input",
+    "write to a by-reference input",
+    "set_parent_input_modified",
+    "overlapping arguments",
+    "output that aliases an input",
+    "nested graphs",
+    *(f"repeat {count} times" for count in range(4)),
+    "swapped carries",
+    "by-reference carried input",
+    "by-reference implicit input",
+    "by-reference input of a branch",
+    "empty tensor",
+    "likely",
+}
+
+case_of = functools.cache(Case)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_program_agrees_with_numpy(seed):
+    """Every program runs fully optimised, and the other configurations take turns."""
+    usual, *others = CONFIGURATIONS
+    case_of(seed).check([usual, *others[seed % 4 :: 4]])
+
+
+def test_the_programs_hold_every_hard_case_and_op():
+    seen = set().union(*(case_of(seed).model.seen for seed in SEEDS))
+    assert HARD_CASES - seen == set()
+    assert {*VIEWS, *(f"{name}_" for name in VIEWS)} - seen == set()
+    assert set(FORMULAS) - {name.removesuffix("_") for name in seen} == set()
+    assert {case_of(seed).program.dtype for seed in SEEDS} == {"float16", "float32", "int32"}
+
+
+def test_the_programs_reach_fusion_and_epilogues():
+    backend, steps = CpuBackend(), {}
+    options = popxl.CompilationOptions(backend=backend)
+    for seed in SEEDS[:20]:
+        program = popxl.compiler.compile(Built(case_of(seed).program).ir, options)
+        for function in functions_under(backend.optimise(program, options)):
+            for instruction in function.body:
+                if fused := instruction.attributes.get("program"):
+                    name = instruction.kind.name
+                    steps[name] = max(steps.get(name, 0), len(fused.steps))
+    assert steps["map"] > 2
+    assert steps["matmul+map"] > 1
+
+
+def test_a_wrong_result_is_noticed():
+    case = Case(0)
+    value = next(value for value, data in case.runs[-1].variables.items() if data.size)
+    case.runs[-1].variables[value] += 1
+    with pytest.raises(AssertionError, match=f"the variable {value}"):
+        case.check(["everything on"])
