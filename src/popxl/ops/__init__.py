@@ -31,7 +31,7 @@ from popxl.ops.contraction import *  # noqa: F403
 from popxl.ops.derived import *  # noqa: F403
 from popxl.ops.dynamic import *  # noqa: F403
 from popxl.ops.factors import scaled_add, scaled_add_
-from popxl.ops.float8 import *  # noqa: F403
+from popxl.ops.float8 import matmul_pow2scaled, pow2scale_cast_from_fp8, pow2scale_cast_to_fp8
 from popxl.ops.gathers import *  # noqa: F403
 from popxl.ops.indexing import gather, take_along_axis
 from popxl.ops.linear_algebra import matmul
@@ -48,9 +48,16 @@ from popxl.ops.logic import (
     where,
 )
 from popxl.ops.losses import nll_loss, nll_loss_with_softmax_grad
-from popxl.ops.norms import *  # noqa: F403
-from popxl.ops.printing import *  # noqa: F403
-from popxl.ops.random import *  # noqa: F403
+from popxl.ops.norms import batch_norm_inference, batch_norm_training, group_norm, layer_norm, rms_norm
+from popxl.ops.printing import print_tensor
+from popxl.ops.random import (
+    create_random_seed,
+    dropout,
+    random_normal,
+    random_uniform,
+    shaped_dropout,
+    split_random_seed,
+)
 from popxl.ops.reductions import (
     argmax,
     argmin,

@@ -19,8 +19,6 @@ from popxl.ops.transfers import call_host
 from popxl.tensor import Tensor, TensorSpec
 from popxl.utils import Array
 
-__all__ = ["matmul_pow2scaled", "pow2scale_cast_from_fp8", "pow2scale_cast_to_fp8"]
-
 _WIDER = frozenset({dtypes.float16, dtypes.float32})
 _FLOAT32_BIAS, _FLOAT32_MANTISSA_BITS = 127, 23
 

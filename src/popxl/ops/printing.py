@@ -12,8 +12,6 @@ from popxl.ops.transfers import call_host
 from popxl.tensor import Tensor
 from popxl.utils import Array
 
-__all__ = ["print_tensor"]
-
 _STANDARD_ERROR = 2
 _MAX_DIGITS = 1000
 
