@@ -28,10 +28,17 @@ from popxl.ops.call import CallSiteInfo, call, call_with_info
 from popxl.ops.casts import cast, detach, detach_, identity
 from popxl.ops.conditional import conditional, conditional_with_info
 from popxl.ops.contraction import *  # noqa: F403
+from popxl.ops.conv import PadType, conv, conv_transpose
 from popxl.ops.derived import *  # noqa: F403
 from popxl.ops.dynamic import *  # noqa: F403
 from popxl.ops.factors import scaled_add, scaled_add_
-from popxl.ops.float8 import matmul_pow2scaled, pow2scale_cast_from_fp8, pow2scale_cast_to_fp8
+from popxl.ops.float8 import (
+    conv_pow2scaled,
+    conv_transpose_pow2scaled,
+    matmul_pow2scaled,
+    pow2scale_cast_from_fp8,
+    pow2scale_cast_to_fp8,
+)
 from popxl.ops.gathers import *  # noqa: F403
 from popxl.ops.indexing import gather, take_along_axis
 from popxl.ops.linear_algebra import matmul
@@ -49,6 +56,7 @@ from popxl.ops.logic import (
 )
 from popxl.ops.losses import nll_loss, nll_loss_with_softmax_grad
 from popxl.ops.norms import batch_norm_inference, batch_norm_training, group_norm, layer_norm, rms_norm
+from popxl.ops.pooling import average_pool, max_pool
 from popxl.ops.printing import print_tensor
 from popxl.ops.random import (
     create_random_seed,
@@ -76,6 +84,7 @@ from popxl.ops.reductions import (
 )
 from popxl.ops.remote import *  # noqa: F403
 from popxl.ops.repeat import repeat, repeat_with_info
+from popxl.ops.resampling import interpolate, roi_align
 from popxl.ops.shapes import (
     broadcast_to,
     concat,
@@ -92,7 +101,6 @@ from popxl.ops.shapes import (
 from popxl.ops.slices import slice, slice_, subsample
 from popxl.ops.sorting import *  # noqa: F403
 from popxl.ops.sorting import argsort
-from popxl.ops.spatial import *  # noqa: F403
 from popxl.ops.transcendental import cos, erf, exp, exp_, log, log2, sin, sqrt, tanh
 from popxl.ops.transfers import host_load, host_store, io_tile_copy, ipu_copy
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from popxl import dtypes, ops
+from popxl.arguments import Shape
 from popxl.context import get_current_context, get_ir
 from popxl.dtype_sets import FLOAT8
 from popxl.errors import DeviceApplicationError, GradientError
@@ -13,6 +14,17 @@ from popxl.fp8_utils import LOG2_SCALES
 from popxl.ops.casts import round_to_float8
 from popxl.ops.checks import as_number, broadcast_spec, check_dtype
 from popxl.ops.composite import scalar, widened
+from popxl.ops.conv import (
+    NO_PADDING,
+    UNIT_STEPS,
+    PadType,
+    checked_settings,
+    conv_input_grad,
+    conv_shape,
+    conv_window,
+    conv_with,
+    transposed_window,
+)
 from popxl.ops.define import OpFunction, Result, op
 from popxl.ops.linear_algebra import product_shape
 from popxl.ops.transfers import call_host
@@ -127,4 +139,69 @@ def _(lhs: Tensor, rhs: Tensor, log2_scale: Tensor, available_memory_proportion:
     return ops.matmul(lhs, rhs, available_memory_proportion, dtypes.float32) * factor
 
 
-_refuse_gradients(pow2scale_cast_to_fp8, pow2scale_cast_from_fp8, matmul_pow2scaled)
+@op(colocated=("t", "weight"))
+def conv_pow2scaled(
+    t: Tensor,
+    weight: Tensor,
+    log2_scale: Tensor,
+    stride: Iterable[int] | None = UNIT_STEPS,
+    padding: Iterable[int] | None = NO_PADDING,
+    dilation: Iterable[int] | None = UNIT_STEPS,
+    groups: int = 1,
+    pad_type: PadType = "not_set",
+    available_memory_proportions: Iterable[float] | None = None,
+    enable_conv_dithering: Iterable[int] | None = None,
+) -> Result:
+    """`conv` of float8 operands in either format, times `2**log2_scale`, and only then rounded to float16."""
+    _check_factors(t=t, weight=weight)
+    _check_scale(log2_scale)
+    window = conv_window(t, weight, stride, padding, dilation, groups, pad_type)
+    settings = checked_settings(window, groups, available_memory_proportions)
+    return Result(TensorSpec(conv_shape(t, weight, settings), dtypes.float16), **settings)
+
+
+@op(colocated=("t", "weight"))
+def conv_transpose_pow2scaled(
+    t: Tensor,
+    weight: Tensor,
+    log2_scale: Tensor,
+    stride: Iterable[int] | None = UNIT_STEPS,
+    padding: Iterable[int] | None = NO_PADDING,
+    dilation: Iterable[int] | None = UNIT_STEPS,
+    groups: int = 1,
+    pad_type: PadType = "not_set",
+    output_padding: Iterable[int] | None = (),
+    output_shape: Iterable[int] | None = (),
+    available_memory_proportions: Iterable[float] | None = None,
+    enable_conv_dithering: Iterable[int] | None = None,
+) -> Result:
+    """`conv_transpose` of float8 operands, times `2**log2_scale`, and only then rounded to float16."""
+    _check_factors(t=t, weight=weight)
+    _check_scale(log2_scale)
+    window, shape = transposed_window(
+        t, weight, stride, padding, dilation, groups, pad_type, output_padding, output_shape
+    )
+    settings = checked_settings(window, groups, available_memory_proportions)
+    return Result(TensorSpec(shape, dtypes.float16), shape=shape, **settings)
+
+
+@conv_pow2scaled.expansion
+def _(t: Tensor, weight: Tensor, log2_scale: Tensor, **settings: Any) -> Tensor:
+    factor = _power_of_two(log2_scale)
+    return conv_with(ops.cast(t, dtypes.float32), ops.cast(weight, dtypes.float32), settings) * factor
+
+
+@conv_transpose_pow2scaled.expansion
+def _(t: Tensor, weight: Tensor, log2_scale: Tensor, shape: Shape, **settings: Any) -> Tensor:
+    factor = _power_of_two(log2_scale)
+    t, weight = ops.cast(t, dtypes.float32), ops.cast(weight, dtypes.float32)
+    return conv_input_grad(t, weight, shape, settings) * factor
+
+
+_refuse_gradients(
+    pow2scale_cast_to_fp8,
+    pow2scale_cast_from_fp8,
+    matmul_pow2scaled,
+    conv_pow2scaled,
+    conv_transpose_pow2scaled,
+)

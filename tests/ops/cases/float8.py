@@ -1,4 +1,5 @@
 import numpy as np
+from torch.nn import functional
 
 import popxl
 from popxl import ops
@@ -88,4 +89,22 @@ CASES = [
         available_memory_proportion=0.5,
     ),
     product(ops.matmul_pow2scaled, scaled_matmul, (19,), (19,)),
+    product(
+        ops.conv_pow2scaled,
+        lambda t, weight, scale: functional.conv2d(t, weight, None, (2, 1), 1, groups=2) * 2.0**scale,
+        (2, 4, 5, 6),
+        (6, 2, 3, 2),
+        [Reject(ShapeError, groups=1)],
+        stride=(2, 1),
+        padding=(1, 1, 1, 1),
+        groups=2,
+    ),
+    product(
+        ops.conv_transpose_pow2scaled,
+        lambda t, weight, scale: functional.conv_transpose1d(t, weight, None, 2, 0, 1) * 2.0**scale,
+        (2, 4, 5),
+        (4, 3, 3),
+        stride=(2,),
+        output_padding=(1,),
+    ),
 ]

@@ -1,3 +1,0 @@
-"""Ops over spatial axes."""
-
-__all__: list[str] = []
