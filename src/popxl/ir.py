@@ -32,6 +32,7 @@ class Ir:
         self._names = Names()
         self._graphs = {"": Graph._create(self, "", self._names)}
         self._options = SessionOptions()
+        self._remote_buffer_ids = itertools.count(1)
         self._has_session = False
         self._host_in_sync = True
         self._host_copies_from: object = None  # marks the Session that last refreshed them

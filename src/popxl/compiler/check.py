@@ -5,6 +5,8 @@ from __future__ import annotations
 from popxl.errors import CoreError
 from popxl.graph import Graph
 from popxl.op import Op
+from popxl.ops.remote import ENTRY_TRANSFERS
+from popxl.tensor import Constant
 
 
 def check_graph(graph: Graph) -> int:
@@ -24,12 +26,29 @@ def check_graph(graph: Graph) -> int:
                     "which it must follow"
                 )
         _check_sites(op)
+        if op.definition in ENTRY_TRANSFERS:
+            _check_entry(op)
         if op.definition.placements:
             highest = max(
                 highest, *(place.ipu for places in op.definition.placements(op) for place in places)
             )
         highest = max(highest, op.ipu)
     return highest + 1
+
+
+def _check_entry(transfer: Op) -> None:
+    """A remote buffer may change after its transfers are made, so only now is it known whether they fit."""
+    buffer, offset = transfer.channel, transfer.operands["offset"]
+    moved = transfer.outputs[0] if transfer.outputs else transfer.operands["t"]
+    if (moved.dtype, moved.shape) != (buffer.tensor_dtype, buffer.tensor_shape):
+        raise CoreError(
+            f"the {transfer.kind} at {transfer.source} moves {moved.spec}, but its buffer has become {buffer}"
+        )
+    if isinstance(offset, Constant) and not 0 <= offset.data.item() < buffer.entries:
+        raise CoreError(
+            f"the {transfer.kind} at {transfer.source} has the offset {offset.data.item()}, but the entries of "
+            f"the buffer made at {buffer._source} are 0 to {buffer.entries - 1}. Raise its `entries`"
+        )
 
 
 def _check_sites(op: Op) -> None:

@@ -12,8 +12,10 @@ from popxl.compiler.lower import Lowering
 from popxl.compiler.options import CompilationOptions
 from popxl.compiler.passes import simplify
 from popxl.compiler.program import Program, rewrite_functions
+from popxl.compiler.remote_memory import remote_tables, with_local_tables
 from popxl.graph import callees_first
 from popxl.ir import Ir
+from popxl.ops.remote import ENTRY_TRANSFERS
 from popxl.streams import DeviceToHostStream, HostToDeviceStream, streams_of
 
 
@@ -39,6 +41,7 @@ def compile(ir: Ir, options: CompilationOptions | None = None) -> Program:
         ir.instance_replication_factor,
         ipus,
         copy.deepcopy(ir.options),
+        remote_buffers=remote_tables(graphs),
     )
     return program if options.backend is None else legalise(program, ir, options)
 
@@ -46,6 +49,9 @@ def compile(ir: Ir, options: CompilationOptions | None = None) -> Program:
 def legalise(program: Program, ir: Ir, options: CompilationOptions) -> Program:
     """A Program of `ir` with only instructions that the back end of `options` accepts."""
     legaliser = Legaliser(ir, options)
-    main = rewrite_functions(program.main, lambda body: simplify(legaliser.decompose(body), options))
+    transfers = (i for function in program.functions for i in function.body if i.kind in ENTRY_TRANSFERS)
+    lacks_remote_memory = program.remote_buffers and any(map(legaliser.declines, transfers))
+    main = with_local_tables(program) if lacks_remote_memory else program.main
+    main = rewrite_functions(main, lambda body: simplify(legaliser.decompose(body), options))
     legaliser.verify(main)
     return dataclasses.replace(program, main=main)

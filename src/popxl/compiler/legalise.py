@@ -67,6 +67,10 @@ class Legaliser:
             legal += instantiate(function, arguments, instruction, instruction.origin)
         return legal
 
+    def declines(self, instruction: Instruction) -> bool:
+        """Whether the back end cannot run an instruction whole."""
+        return self._refusal(instruction, signature_of(instruction)) is not None
+
     def verify(self, entry: Function) -> None:
         """Raise UnsupportedOpError for the first instruction that the back end declines."""
         for function in functions_under(entry):

@@ -28,7 +28,8 @@ class _Names:
         if isinstance(buffer.tensor, Constant) and buffer.role == "constant":
             return constant_text(buffer.tensor)
         if buffer not in self.names:
-            base = "tmp" if buffer.tensor is None else printable(buffer.tensor.name)
+            unnamed = "remote" if buffer.role == "remote" else "tmp"
+            base = unnamed if buffer.tensor is None else printable(buffer.tensor.name)
             self.names[buffer] = f"%{base}'{self.taken[base]}" if self.taken[base] else f"%{base}"
             self.taken[base] += 1
         return self.names[buffer]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from popxl.compiler.listing import program_listing
 from popxl.context import Placement
 from popxl.op_kind import OpKind
+from popxl.remote_buffer import RemoteBuffer
 from popxl.session_options import SessionOptions
 from popxl.source import SourceLine
 from popxl.storage.view import Buffer, View
@@ -144,6 +145,7 @@ class Program:
     replicas: int
     ipus: int  # per replica
     options: SessionOptions
+    remote_buffers: Mapping[RemoteBuffer, Buffer] = field(default_factory=dict)  # axis 0 counts entries
 
     @functools.cached_property
     def functions(self) -> list[Function]:

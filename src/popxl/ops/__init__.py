@@ -82,7 +82,7 @@ from popxl.ops.reductions import (
     sum,
     sumsquare,
 )
-from popxl.ops.remote import *  # noqa: F403
+from popxl.ops.remote import remote_code_load, remote_load, remote_load_, remote_store
 from popxl.ops.repeat import repeat, repeat_with_info
 from popxl.ops.resampling import interpolate, roi_align
 from popxl.ops.shapes import (

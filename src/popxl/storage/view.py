@@ -13,7 +13,7 @@ from popxl.arguments import Shape
 if TYPE_CHECKING:
     from popxl.tensor.base import Tensor
 
-Role = Literal["temporary", "parameter", "variable", "constant", "joined"]
+Role = Literal["temporary", "parameter", "variable", "remote", "constant", "joined"]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import mmap
+import sys
 from collections.abc import Iterable
 
 import numpy as np
 
 from popxl import _engine
-from popxl.compiler import Function
+from popxl.compiler import Function, Program
 from popxl.compiler.memory import ALIGNMENT, aligned
 from popxl.storage.view import Buffer, View
 from popxl.tensor import Constant
@@ -18,12 +20,24 @@ Operand = tuple[int, int, str, tuple[int, ...], tuple[int, ...]]
 _POOLED_BYTES = 4096  # constants up to this size share one array
 # Follows each large variable, so that a weight and its moments do not compete for the same cache sets.
 _STAGGER_BYTES = 5 * ALIGNMENT
+# Lets a mapping exceed the machine's memory. Python names the flag only from 3.13.
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 def aligned_zeros(nbytes: int) -> Array:
     """Bytes that start on a cache line. The system provides pages only as they are touched."""
     memory = np.zeros(nbytes + ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % ALIGNMENT :][:nbytes]
+
+
+def sparse_zeros(nbytes: int) -> Array:
+    """As `aligned_zeros`, for bytes of which few may ever be written: they come in small pages, unreserved."""
+    if not nbytes or sys.platform == "win32":
+        return aligned_zeros(nbytes)
+    try:
+        return np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | _NO_RESERVE), np.uint8)
+    except (OSError, OverflowError):
+        raise MemoryError(f"this machine cannot provide {nbytes:,} bytes of remote buffers") from None
 
 
 def element_alignment(buffer: Buffer) -> int:
@@ -35,24 +49,30 @@ class Addresses:
     """The slot and byte offset of every buffer.
 
     Attributes:
-        state: The slot that holds one replica's variables and other persistent buffers.
+        state: The slot that holds one replica's variables.
         state_bytes: Its size.
+        remote: The slot that holds one replica's remote buffers.
+        remote_bytes: Its size.
         shared: The read-only array behind each slot of constants.
     """
 
-    def __init__(
-        self, plan: _engine.Plan, functions: Iterable[Function], persistent: Iterable[Buffer]
-    ) -> None:
+    def __init__(self, plan: _engine.Plan, functions: Iterable[Function], program: Program) -> None:
         self.places: dict[Buffer, tuple[int, int]] = {}
         self.shared: dict[int, Array] = {}
         used = {view.buffer: None for function in functions for i in function.body for view in i.operands}
         self._place_constants(plan, [buffer for buffer in used if buffer.role == "constant"])
-        offsets, self.state_bytes = {}, 0
-        for buffer in persistent:
-            offsets[buffer] = self.state_bytes
-            self.state_bytes += aligned(buffer.nbytes) + (_STAGGER_BYTES if buffer.nbytes >= 4096 else 0)
-        self.state = plan.add_slot(self.state_bytes, ALIGNMENT, writable=True, external=True)
-        self.places.update((buffer, (self.state, offset)) for buffer, offset in offsets.items())
+        self.state, self.state_bytes = self._place_persistent(plan, program.variables.values())
+        self.remote, self.remote_bytes = self._place_persistent(plan, program.remote_buffers.values())
+
+    def _place_persistent(self, plan: _engine.Plan, buffers: Iterable[Buffer]) -> tuple[int, int]:
+        """Lay the buffers out in a new slot, and return it with its size."""
+        offsets, nbytes = {}, 0
+        for buffer in buffers:
+            offsets[buffer] = nbytes
+            nbytes += aligned(buffer.nbytes) + (_STAGGER_BYTES if buffer.nbytes >= 4096 else 0)
+        slot = plan.add_slot(nbytes, ALIGNMENT, writable=True, external=True)
+        self.places.update((buffer, (slot, offset)) for buffer, offset in offsets.items())
+        return slot, nbytes
 
     def _place_constants(self, plan: _engine.Plan, constants: list[Buffer]) -> None:
         pool = aligned_zeros(sum(aligned(b.nbytes) for b in constants if b.nbytes <= _POOLED_BYTES))

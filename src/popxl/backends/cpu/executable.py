@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from popxl import _engine
-from popxl.backends.cpu.addresses import aligned_zeros
+from popxl.backends.cpu.addresses import aligned_zeros, sparse_zeros
 from popxl.backends.cpu.plan import PlanWriter
 from popxl.compiler import CompilationOptions, Function, Program
 from popxl.compiler.target import Executable
@@ -24,24 +24,28 @@ class EngineExecutable(Executable):
         addresses, (arena_slot, arena_bytes) = writer.addresses, writer.arena
         self._executor = _engine.Executor(writer.plan)
         self._pauses = writer.pauses
-        self._offsets = {
-            buffer: at for buffer, (slot, at) in addresses.places.items() if slot == addresses.state
-        }
+        persistent = (*program.variables.values(), *program.remote_buffers.values())
+        self._places = {buffer: addresses.places[buffer] for buffer in persistent}
         try:
-            self._states = [aligned_zeros(addresses.state_bytes) for _ in range(program.replicas)]
+            states = [aligned_zeros(addresses.state_bytes) for _ in range(program.replicas)]
             arenas = [aligned_zeros(arena_bytes) for _ in range(program.replicas)]
         except MemoryError:
             raise MemoryError(
                 f"this machine cannot provide {addresses.state_bytes:,} bytes of variables and {arena_bytes:,} bytes "
                 f"of temporaries for each of {program.replicas} replicas"
             ) from None
-        for replica, (state, arena) in enumerate(zip(self._states, arenas, strict=True)):
-            for slot, array in {**addresses.shared, addresses.state: state, arena_slot: arena}.items():
+        self._persistent = [
+            {addresses.state: state, addresses.remote: sparse_zeros(addresses.remote_bytes)}
+            for state in states
+        ]
+        for replica, (own, arena) in enumerate(zip(self._persistent, arenas, strict=True)):
+            for slot, array in {**addresses.shared, **own, arena_slot: arena}.items():
                 self._executor.bind(slot, replica, array)
 
     def _memory(self, buffer: Buffer, replica: int, start: int, like: Array) -> Array:
-        first = self._offsets[buffer] + start * like.itemsize
-        return self._states[replica][first : first + like.nbytes].view(like.dtype)
+        slot, offset = self._places[buffer]
+        first = offset + start * like.itemsize
+        return self._persistent[replica][slot][first : first + like.nbytes].view(like.dtype)
 
     def write(self, buffer: Buffer, replica: int, start: int, data: Array) -> None:
         """Overwrite part of a persistent buffer."""

@@ -33,7 +33,7 @@ class PlanWriter:
     def __init__(self, program: Program, entry: Function, options: CompilationOptions) -> None:
         functions = functions_under(entry)
         self.plan = _engine.Plan(program.replicas)
-        self.addresses = Addresses(self.plan, functions, program.variables.values())
+        self.addresses = Addresses(self.plan, functions, program)
         self.pauses: list[Instruction] = []
         self._options = options
         self._streams: dict[Any, int] = {}
