@@ -1,43 +1,10 @@
 #include "kernels/softmax.h"
 
 #include "kernels/simd/math.h"
+#include "kernels/simd/row_parts.h"
 
 namespace popxl::POPXL_ISA {
 namespace {
-
-// The part of a row that fills a vector, and the part at its end that does not.
-struct Whole {
-  int64_t column;
-
-  template <class T>
-  POPXL_INLINE Floats read(const T* row, float) const {
-    return load(row + column);
-  }
-  template <class T>
-  POPXL_INLINE void write(T* row, Floats values) const {
-    store(row + column, values);
-  }
-};
-
-struct Tail {
-  int64_t column;
-  int count;
-
-  template <class T>
-  POPXL_INLINE Floats read(const T* row, float padding) const {
-    return lane_numbers() < count ? load_first(row + column, count) : splat(padding);
-  }
-  template <class T>
-  POPXL_INLINE void write(T* row, Floats values) const {
-    store_first(row + column, values, count);
-  }
-};
-
-template <class Visit>
-POPXL_INLINE void for_each_part(int64_t begin, int64_t end, Visit visit) {
-  for (; begin + kLanes <= end; begin += kLanes) visit(Whole{begin});
-  if (begin < end) visit(Tail{begin, static_cast<int>(end - begin)});
-}
 
 // Adds term(part) over a row. A long row is added in blocks, which keeps the rounding error small.
 template <class Term>
@@ -71,12 +38,6 @@ POPXL_INLINE float row_maximum(const T* row, int64_t columns) {
 template <class T>
 POPXL_INLINE T* row_at(RowsOf rows, int64_t row) {
   return reinterpret_cast<T*>(rows.data) + row * rows.stride;
-}
-
-// Only a hint, so the element need not exist.
-template <class T>
-POPXL_INLINE void prefetch(const T* element, int64_t ahead) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(element) + ahead * sizeof(T)));
 }
 
 // Rows of up to kVectors vectors, of which only the last may be partial, have passes without inner loops.

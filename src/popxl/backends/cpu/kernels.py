@@ -127,6 +127,26 @@ def _is_vectorised(query: OpQuery) -> bool:
     return query.results[0].dtype in (dtypes.float16, dtypes.float32)
 
 
+def _row_norm(instruction: Instruction) -> KernelCall:
+    kind, attributes = instruction.kind.name, instruction.attributes
+    named = dict(zip(instruction.names, instruction.operands, strict=False))
+    shape = named["t"].shape
+    rows = (math.prod(shape[:-1]), shape[-1])
+    reads = [named[name].reshape(rows) for name in ("t", "dy") if name in named]
+    reads += [named[name] for name in ("weight", "bias") if name in named]
+    first, *parameter_gradients = instruction.results
+    return KernelCall(
+        "row_norm_grad" if "dy" in named else "row_norm",
+        reads,
+        [first.reshape(rows), *parameter_gradients],
+        {"eps": attributes["eps"], "centred": attributes.get("centred", not kind.startswith("rms"))},
+    )
+
+
+def _groups_are_rows(query: OpQuery) -> bool:
+    return _is_vectorised(query) and len(query.results[0].shape) == 2 and query.attributes["num_groups"] == 1
+
+
 KERNELS = {
     "copy": Kernel(
         lambda instruction: KernelCall("copy", instruction.operands[:1], instruction.operands[1:])
@@ -141,6 +161,13 @@ KERNELS = {
     "matmul": Kernel(_matmul),
     MATMUL_MAP.name: Kernel(_matmul_map),
     **dict.fromkeys(("softmax", "softmax_grad"), Kernel(_rows, _is_vectorised, contiguous=True)),
+    **dict.fromkeys(
+        ("standardise", "standardise_grad", "rms_norm", "rms_norm_grad"),
+        Kernel(_row_norm, _is_vectorised, contiguous=True),
+    ),
+    **dict.fromkeys(
+        ("layer_norm", "group_norm", "group_norm_grad"), Kernel(_row_norm, _groups_are_rows, contiguous=True)
+    ),
 }
 
 

@@ -1,0 +1,38 @@
+// What the row-normalisation kernels and their loops agree on.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/isa.h"
+
+namespace popxl {
+
+// Rows that lie end to end, and how to normalise them. A parameter that is not given is null.
+struct NormRows {
+  int64_t rows;
+  int64_t columns;
+  float eps;
+  bool centred;
+  const void* x;
+  const void* weight;
+};
+
+// Sums per column are padded to a multiple of this, so that loops need not treat their last vector apart.
+inline constexpr int64_t kColumnSumsPadding = 16;
+
+struct RowNormLoops {
+  void (*forward)(const NormRows&, const void* bias, void* y);
+  // With a weight, it adds the rows' shares of the parameters' gradients to the two sums.
+  void (*backward)(const NormRows&, const void* dy, void* dx, float* weight_sums, float* bias_sums);
+  // Adds `count` sums that lie `pitch` apart, in order, and rounds them into `total`.
+  void (*add_up)(const float* sums, int64_t count, int64_t pitch, int64_t columns, void* total);
+};
+
+struct RowNormTable {
+  RowNormLoops float32;
+  RowNormLoops float16;
+};
+
+POPXL_DISPATCH(RowNormTable, row_norm_table)
+
+}  // namespace popxl
