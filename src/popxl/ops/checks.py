@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from popxl import dtypes
 from popxl.arguments import Shape, as_int, as_ints
 from popxl.dtype_sets import DTypes
@@ -146,6 +148,17 @@ def as_number(value: Any, what: str) -> int | float:
     if not isinstance(number, numbers.Real):
         raise TypeError(f"{what} must be a number, not {value!r}")
     return int(number) if isinstance(number, numbers.Integral) else float(number)
+
+
+def check_fill(value: Any, dtype: dtypes.dtype, what: str) -> int | float:
+    """A Python number to store in a tensor. An integer dtype must hold it exactly, and others round it."""
+    number = as_number(value, what)
+    if not dtype.is_int:
+        return number
+    limits = np.iinfo(dtype.as_numpy())
+    if not limits.min <= number <= limits.max or number % 1:
+        raise ValueError(f"{what} must be a number that {dtype.name} can hold, not {number}")
+    return int(number)
 
 
 @names_user_line

@@ -18,8 +18,6 @@ from popxl.ops.indexing import iota_along, put_along_axis_, take_along_axis, wit
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Tensor, TensorSpec
 
-__all__ = ["dynamic_slice", "dynamic_update", "dynamic_update_"]
-
 
 def _checked_window(
     t: Tensor, index: Tensor, axes: Iterable[int], sizes: Iterable[int]

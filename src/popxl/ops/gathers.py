@@ -1,3 +1,94 @@
-"""Gathers and scatters."""
+"""Lookups beyond the plain `gather`. An index out of range, negative ones included, gives zeros."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+import functools
+import math
+import operator
+
+from popxl import dtypes, ops
+from popxl.arguments import as_int
+from popxl.dtype_sets import INTEGERS
+from popxl.errors import ShapeError
+from popxl.ops.checks import check_axis, check_dtype
+from popxl.ops.composite import scalar
+from popxl.ops.define import Result, op, variant
+from popxl.ops.indexing import gather, take_along_axis, with_size
+from popxl.ops.utils import cast_if_needed
+from popxl.tensor import Tensor, TensorSpec
+
+tied_gather = variant(
+    gather, "tied_gather", "`gather` from a table that a matmul also uses. Only its layout on an IPU differs."
+)
+
+
+def check_groups(group_size: int, axis: int, *tensors: Tensor) -> int:
+    """The group size. If it is above 1, it is the size of each tensor's axis 0, which `axis` is not."""
+    groups = as_int(group_size, "group_size")
+    if groups < 1:
+        raise ShapeError(f"group_size must be at least 1, not {groups}")
+    if groups > 1 and axis == 0:
+        raise ShapeError("axis 0 holds the groups, so it cannot be the indexed one")
+    if groups > 1 and any(t.shape[:1] != (groups,) for t in tensors):
+        raise ShapeError(f"axis 0 of each operand must have size {groups}, the group_size")
+    return groups
+
+
+@op()
+def groupedgather(
+    t: Tensor,
+    indices: Tensor,
+    axis: int = 0,
+    group_size: int = 1,
+    available_memory_proportion: float | None = None,
+    zero_OOR: bool = False,
+) -> Result | Tensor:
+    """A `gather` for each position of axis 0, whose size in both operands is `group_size`.
+
+    `axis` counts that axis too. A `group_size` of 1 means no such axis, and a plain `gather`.
+    """
+    axis = check_axis(axis, t.rank)
+    check_dtype(indices, INTEGERS, "indices")
+    groups = check_groups(group_size, axis, t, indices)
+    if groups == 1:
+        return gather(t, indices, axis, available_memory_proportion, zero_OOR)
+    return Result(
+        TensorSpec((*t.shape[:axis], *indices.shape[1:], *t.shape[axis + 1 :]), t.dtype),
+        axis=axis,
+        group_size=groups,
+        available_memory_proportion=available_memory_proportion,
+        zero_OOR=bool(zero_OOR),
+    )
+
+
+@groupedgather.expansion
+def _(t: Tensor, indices: Tensor, axis: int, group_size: int) -> Tensor:
+    lines = indices.reshape_(with_size((group_size, *[1] * (t.rank - 1)), axis, indices.nelms // group_size))
+    return take_along_axis(t, lines, axis).reshape_(
+        (*t.shape[:axis], *indices.shape[1:], *t.shape[axis + 1 :])
+    )
+
+
+@op()
+def gather_nd(t: Tensor, indices: Tensor) -> Result:
+    """Index several axes at once, as ONNX's GatherND: the last axis of `indices` holds leading coordinates.
+
+    For two coordinates it is NumPy's `t[indices[..., 0], indices[..., 1]]`.
+    """
+    check_dtype(indices, INTEGERS, "indices")
+    if not indices.rank or not 1 <= indices.shape[-1] <= t.rank:
+        raise ShapeError(f"the last axis of {indices.shape} must hold from 1 to {t.rank} coordinates")
+    return Result(TensorSpec(indices.shape[:-1] + t.shape[indices.shape[-1] :], t.dtype))
+
+
+@gather_nd.expansion
+def _(t: Tensor, indices: Tensor) -> Tensor:
+    count = indices.shape[-1]
+    sizes, total = t.shape[:count], math.prod(t.shape[:count])
+    coordinates = ops.split(cast_if_needed(indices, dtypes.uint64), count, -1)  # negative ones become huge
+    inside = functools.reduce(
+        operator.and_, [ops.less(c, scalar(size, c)) for c, size in zip(coordinates, sizes, strict=True)]
+    )
+    row = functools.reduce(operator.add, [c * math.prod(sizes[i + 1 :]) for i, c in enumerate(coordinates)])
+    row = ops.where(inside, row, scalar(total, row))
+    return gather(t.reshape_((total, *t.shape[count:])), row.reshape_(indices.shape[:-1]))

@@ -12,12 +12,17 @@ from popxl.ops.checks import broadcast_shapes, check_axis, check_choice, check_d
 from popxl.ops.define import Result, op
 from popxl.tensor import Tensor, TensorSpec
 
-_COMBINATIONS = {"assign": EVERY, "sum": NUMBERS, "max": REALS, "min": REALS}
+COMBINATIONS = {"assign": EVERY, "sum": NUMBERS, "max": REALS, "min": REALS}
 
 
 def with_size(shape: Shape, axis: int, size: int) -> Shape:
     """The shape with another size on one axis."""
     return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def with_axis(shape: Shape, axis: int, size: int = 1) -> Shape:
+    """The shape with one more axis."""
+    return (*shape[:axis], size, *shape[axis:])
 
 
 @op(elementwise=True)
@@ -53,7 +58,7 @@ def put_along_axis_(t: Tensor, indices: Tensor, values: Tensor, axis: int, combi
     """
     axis = check_axis(axis, t.rank)
     check_dtype(indices, INTEGERS, "indices")
-    common_dtype((t, values), _COMBINATIONS[check_choice(combine, _COMBINATIONS, "combine")])
+    common_dtype((t, values), COMBINATIONS[check_choice(combine, COMBINATIONS, "combine")])
     fits = values.rank == t.rank and with_size(values.shape, axis, t.shape[axis]) == t.shape
     if not fits or broadcast_shapes(indices.shape, values.shape) != values.shape:
         raise ShapeError(

@@ -39,6 +39,29 @@ def greater_equal(input: Tensor, other: Tensor) -> Result:
     return _comparison(REALS | BOOL, input=input, other=other)
 
 
+@op(elementwise=True)
+def not_equal(lhs: Tensor, rhs: Tensor) -> Result:
+    """Elementwise `lhs != rhs`. Different dtypes are compared in NumPy's common type."""
+    return _comparison(NUMBERS | BOOL, lhs=lhs, rhs=rhs)
+
+
+@op(elementwise=True)
+def less(input: Tensor, other: Tensor) -> Result:
+    """Elementwise `input < other`. Different dtypes are compared in NumPy's common type."""
+    return _comparison(REALS | BOOL, input=input, other=other)
+
+
+@op(elementwise=True)
+def less_equal(input: Tensor, other: Tensor) -> Result:
+    """Elementwise `input <= other`. Different dtypes are compared in NumPy's common type."""
+    return _comparison(REALS | BOOL, input=input, other=other)
+
+
+not_equal.expansion(lambda lhs, rhs: ~equal(lhs, rhs))
+less.expansion(lambda input, other: greater(other, input))
+less_equal.expansion(lambda input, other: greater_equal(other, input))
+
+
 def _on_truth_values(**operands: Tensor) -> Result:
     spec = broadcast_spec(operands.values(), dtypes.bool)
     return Result(spec, **{name: cast_if_needed(t, dtypes.bool) for name, t in operands.items()})

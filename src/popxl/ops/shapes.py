@@ -49,7 +49,18 @@ def squeeze(t: Tensor, axes: Iterable[int] | None = None) -> Result:
     return _reshaped(t, tuple(size for i, size in enumerate(t.shape) if i not in dropped))
 
 
-for _reshaping in (reshape_, flatten_, squeeze):
+@op(copies=True)
+def unsqueeze(t: Tensor, axes: int | Iterable[int]) -> Result:
+    """Insert axes of size 1. They are counted in the result, as for `np.expand_dims`."""
+    listed = as_ints(axes, "axes")
+    rank = t.rank + len(listed)
+    added, sizes = {check_axis(axis, rank) for axis in listed}, iter(t.shape)
+    if len(added) != len(listed):
+        raise ValueError(f"the axes {listed} must be distinct")
+    return _reshaped(t, tuple(1 if axis in added else next(sizes) for axis in range(rank)))
+
+
+for _reshaping in (reshape_, flatten_, squeeze, unsqueeze):
     _reshaping.view(lambda t, shape: t.reshape(shape))
     _reshaping.gradient(lambda g, t: reshape(g, t.shape))
 
@@ -74,17 +85,29 @@ transpose_.gradient(lambda g, permutation: transpose(g, [permutation.index(i) fo
 transpose = copying(transpose_)
 
 
+def _broadcast(t: Tensor, shape: Shape) -> Result:
+    if broadcast_shapes(t.shape, shape) != shape:
+        raise ShapeError(f"the shape {t.shape} does not broadcast to {shape}")
+    return _reshaped(t, shape)
+
+
 @op(copies=True)
 def broadcast_to(t: Tensor, shape: Iterable[int]) -> Result:
     """Repeat `t` along new leading axes and along axes of size 1."""
-    sizes = as_shape(shape)
-    if broadcast_shapes(t.shape, sizes) != sizes:
-        raise ShapeError(f"the shape {t.shape} does not broadcast to {sizes}")
-    return _reshaped(t, sizes)
+    return _broadcast(t, as_shape(shape))
 
 
-broadcast_to.view(lambda t, shape: t.broadcast(shape))
-broadcast_to.gradient(lambda g: g)
+@op(copies=True)
+def expand(t: Tensor, shape: Iterable[int]) -> Result:
+    """`broadcast_to`, where a size of -1 keeps the size that the axis has, as in PyTorch."""
+    sizes = as_ints(shape, "shape")
+    kept = [t.shape[i] if size == -1 and i >= -t.rank else size for i, size in enumerate(sizes, -len(sizes))]
+    return _broadcast(t, as_shape(kept))
+
+
+for _broadcasting in (broadcast_to, expand):
+    _broadcasting.view(lambda t, shape: t.broadcast(shape))
+    _broadcasting.gradient(lambda g: g)
 
 
 @op()

@@ -11,6 +11,7 @@ from popxl.ops.var_updates.accumulators import (
     accumulator_zero_,
 )
 from popxl.ops.var_updates.adam import adam_updater, adam_var_update, adamax_updater, lamb_updater
+from popxl.ops.var_updates.sparse import sparse_accumulate_
 
 __all__ = [
     "accumulate_",
@@ -25,4 +26,5 @@ __all__ = [
     "adamax_updater",
     "copy_var_update_",
     "lamb_updater",
+    "sparse_accumulate_",
 ]

@@ -1,3 +1,0 @@
-"""Ops that are short functions of others."""
-
-__all__: list[str] = []
