@@ -43,6 +43,8 @@ class OpKind:
         view: Maps the operands' views to the result's. The result aliases them unless `copies`.
         effect: The op acts on the world outside, so it runs even if its results are unused.
         channel: The attribute that holds the stream or buffer that the op transfers through.
+        grouped: The op works within the groups of replicas in its attribute `group`. In a graph None stands for
+            all replicas; in a Program it is always a ReplicaGrouping.
         sites: For control flow, the attribute that holds each Callee, with the operand that it is given.
         colocated: The operands that must share an IPU and tile set: all, none, or those named.
         placements: The places of the operands and of the results, where they are not the op's own.
@@ -62,6 +64,7 @@ class OpKind:
     copies: bool = False
     effect: bool = False
     channel: str | None = None
+    grouped: bool = False
     sites: tuple[tuple[str, str], ...] = ()
     colocated: bool | tuple[str, ...] = True
     placements: Callable[[Op], tuple[Sequence[Placement], Sequence[Placement]]] | None = None

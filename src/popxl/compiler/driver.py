@@ -38,7 +38,7 @@ def compile(ir: Ir, options: CompilationOptions | None = None) -> Program:
         lowering.variables,
         tuple(streams_of(graphs, HostToDeviceStream)),
         tuple(streams_of(graphs, DeviceToHostStream)),
-        ir.instance_replication_factor,
+        ir.instance_replicas,
         ipus,
         copy.deepcopy(ir.options),
         remote_buffers=remote_tables(graphs),

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from popxl.compiler.emitter import Emitter, temporary
 from popxl.compiler.options import CompilationOptions
 from popxl.compiler.program import READ, UPDATE, WRITE, Origin
 from popxl.compiler.sites import Lowered, finish_function, lower_call, lower_conditional, lower_repeat
 from popxl.context import Placement
+from popxl.errors import CoreError
 from popxl.graph import Graph, callees_first
 from popxl.op import EXCHANGE_TAG, Op
 from popxl.ops.assign import copy_var_update_
@@ -51,6 +53,19 @@ class Lowering:
 def _origin(op: Op) -> Origin:
     exchange = op._tags.get(EXCHANGE_TAG) if op._tags else None
     return Origin(op.id, op.kind, op.source, op.name_scopes, op.label, exchange, bool(op._after))
+
+
+def _attributes(op: Op) -> dict[str, Any]:
+    """The op's attributes, with what had to wait for the final replication factor."""
+    attributes, ir = dict(op._attributes), op.graph.ir
+    if op.definition.grouped:
+        group = attributes["group"] = attributes["group"] or ir.replica_grouping()
+        if group.num_replicas != ir.replication_factor:
+            raise CoreError(
+                f"the groups of the {op.kind} at {op.source} were made for a replication factor of "
+                f"{group.num_replicas}, but it is now {ir.replication_factor}. Set it before building the graph"
+            )
+    return attributes
 
 
 class _GraphLowering:
@@ -99,7 +114,7 @@ class _GraphLowering:
             if kind.elementwise:
                 operands = [view.broadcast(results[0].shape) for view in operands]
             modes = READ * len(operands) + WRITE * len(results)
-            emitter.emit(kind, operands + results, modes, op.input_names, dict(op._attributes))
+            emitter.emit(kind, operands + results, modes, op.input_names, _attributes(op))
         return results
 
     def _lower_write(self, op: Op, views: list[View], results: list[View]) -> View:
@@ -117,7 +132,7 @@ class _GraphLowering:
             if index != position and may_overlap(view, staged):
                 operands[index] = emitter.snapshot(view)
         modes = READ * position + UPDATE + READ * (len(views) - position - 1) + WRITE * len(results)
-        emitter.emit(op.definition, operands + results, modes, op.input_names, dict(op._attributes))
+        emitter.emit(op.definition, operands + results, modes, op.input_names, _attributes(op))
         if staged is not target:
             emitter.write(target, staged)
         return target

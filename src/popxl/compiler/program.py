@@ -142,10 +142,15 @@ class Program:
     variables: Mapping[Variable, Buffer]
     inputs: tuple[HostToDeviceStream, ...]
     outputs: tuple[DeviceToHostStream, ...]
-    replicas: int
+    replica_indices: range  # the global index of each replica in this process
     ipus: int  # per replica
     options: SessionOptions
     remote_buffers: Mapping[RemoteBuffer, Buffer] = field(default_factory=dict)  # axis 0 counts entries
+
+    @property
+    def replicas(self) -> int:
+        """The number of replicas in this process. Back ends and host arrays count them from 0."""
+        return len(self.replica_indices)
 
     @functools.cached_property
     def functions(self) -> list[Function]:

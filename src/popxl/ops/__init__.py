@@ -27,6 +27,7 @@ from popxl.ops.bits import bitcast, bitwise_and, bitwise_not, bitwise_or, bitwis
 from popxl.ops.call import CallSiteInfo, call, call_with_info
 from popxl.ops.casts import cast, detach, detach_, identity
 from popxl.ops.categories import histogram, onehot
+from popxl.ops.collectives.primitives import replication_index
 from popxl.ops.conditional import conditional, conditional_with_info
 from popxl.ops.contraction import einsum, sparse_matmul
 from popxl.ops.conv import PadType, conv, conv_transpose

@@ -9,6 +9,7 @@ import numpy as np
 from popxl import _engine
 from popxl.backends.cpu.addresses import aligned_zeros, sparse_zeros
 from popxl.backends.cpu.plan import PlanWriter
+from popxl.backends.exchanges import disagreement
 from popxl.compiler import CompilationOptions, Function, Program
 from popxl.compiler.target import Executable
 from popxl.dtype_sets import numeric_dtype
@@ -23,7 +24,7 @@ class EngineExecutable(Executable):
         writer = PlanWriter(program, entry, options)
         addresses, (arena_slot, arena_bytes) = writer.addresses, writer.arena
         self._executor = _engine.Executor(writer.plan)
-        self._pauses = writer.pauses
+        self._program, self._pauses = program, writer.pauses
         persistent = (*program.variables.values(), *program.remote_buffers.values())
         self._places = {buffer: addresses.places[buffer] for buffer in persistent}
         try:
@@ -41,6 +42,9 @@ class EngineExecutable(Executable):
         for replica, (own, arena) in enumerate(zip(self._persistent, arenas, strict=True)):
             for slot, array in {**addresses.shared, **own, arena_slot: arena}.items():
                 self._executor.bind(slot, replica, array)
+            self._executor.bind(
+                writer.replica_index, replica, np.array([program.replica_indices[replica]], np.int32)
+            )
 
     def _memory(self, buffer: Buffer, replica: int, start: int, like: Array) -> Array:
         slot, offset = self._places[buffer]
@@ -64,7 +68,11 @@ class EngineExecutable(Executable):
         return self._executor.transfer_counts()
 
     def _serve(self) -> None:
-        for replica, tag, contents in self._executor.suspensions():
+        suspensions = self._executor.suspensions()
+        if not suspensions:
+            tags = self._executor.pending_exchanges()
+            raise disagreement([None if tag is None else self._pauses[tag] for tag in tags], self._program)
+        for replica, tag, contents in suspensions:
             instruction = self._pauses[tag]
             views = zip(instruction.named["ts"], contents, strict=True)
             arrays = [

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from popxl import _engine
 from popxl.backends.cpu.addresses import Addresses, element_alignment
 from popxl.backends.cpu.kernels import KERNELS, MapCall
 from popxl.backends.cpu.map_steps import as_map
+from popxl.backends.exchanges import EXCHANGES, local_groups, meeting_of
 from popxl.compiler import CompilationOptions, Function, Instruction, Program
 from popxl.compiler.memory import ALIGNMENT, plan_arena
 from popxl.compiler.program import READ, WRITE, functions_under
 from popxl.dtypes import uint8
+from popxl.replica_grouping import ReplicaGrouping
 from popxl.storage.view import Buffer, View, row_major
 
 
@@ -28,6 +30,7 @@ class PlanWriter:
     Attributes:
         arena: The slot of the entry function's temporaries, and its size.
         pauses: The instruction behind each tag with which the engine can hand control back.
+        replica_index: The slot of the int32 that holds each replica's global index.
     """
 
     def __init__(self, program: Program, entry: Function, options: CompilationOptions) -> None:
@@ -35,7 +38,10 @@ class PlanWriter:
         self.plan = _engine.Plan(program.replicas)
         self.addresses = Addresses(self.plan, functions, program)
         self.pauses: list[Instruction] = []
-        self._options = options
+        self.replica_index = self.plan.add_slot(4, 4, writable=False, external=True)
+        self._program, self._options = program, options
+        self._groupings: dict[ReplicaGrouping, int] = {}
+        self._meetings: dict[Hashable, int] = {}
         self._streams: dict[Any, int] = {}
         self._written: dict[Function, _Written] = {}
         self._borrowed: set[Buffer] = set()
@@ -127,12 +133,31 @@ class PlanWriter:
         self.plan.suspend(when, list(map(operand, named["ts"])), len(self.pauses))
         self.pauses.append(instruction)
 
+    def _exchange(self, instruction: Instruction) -> None:
+        group = instruction.attributes["group"]
+        if group not in self._groupings:
+            self._groupings[group] = self.plan.add_grouping(local_groups(instruction, self._program))
+        tag = self._meetings.setdefault(meeting_of(instruction), len(self.pauses))
+        if tag == len(self.pauses):
+            self.pauses.append(instruction)
+        source, target = map(self.addresses.operand, instruction.operands)
+        self.plan.exchange(self._groupings[group], source, target, tag)
+
+    def _replication_index(self, instruction: Instruction) -> None:
+        source, target = (
+            (self.replica_index, 0, "int32", (), ()),
+            self.addresses.operand(instruction.operands[0]),
+        )
+        self.plan.kernel("copy", [source], [target], {}, None)
+
 
 # The kinds that are instructions of the engine's runtime, not kernels.
 TRANSFERS: dict[str, Callable[[PlanWriter, Instruction], None]] = {
     "host_load": PlanWriter._host_load,
     "host_store": PlanWriter._host_store,
     "call_host": PlanWriter._call_host,
+    "replication_index": PlanWriter._replication_index,
+    **dict.fromkeys(EXCHANGES, PlanWriter._exchange),
 }
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from popxl.backends.exchanges import EXCHANGES, disagreement, local_groups, meeting_of
 from popxl.backends.reference.primitives import PRIMITIVES
 from popxl.compiler import Function, Instruction, Program
 from popxl.compiler.target import Executable
@@ -18,6 +19,7 @@ from popxl.tensor import Constant
 from popxl.utils import Array
 
 Frame = dict[Buffer, Array]  # a flat array per parameter and temporary
+Transfer = tuple[Instruction, list[Array]]
 
 
 class _Replica:
@@ -43,7 +45,7 @@ class _Replica:
             memory.dtype
         )
 
-    def run(self, function: Function, frame: Frame) -> Iterator[tuple[Instruction, list[Array]]]:
+    def run(self, function: Function, frame: Frame) -> Iterator[Transfer]:
         """Compute, and yield each transfer with its operands for the interpreter to carry out."""
         for instruction in function.body:
             arrays = [self.array(view, frame) for view in instruction.operands]
@@ -73,7 +75,7 @@ def _compute(instruction: Instruction, arrays: list[Array]) -> None:
 class Interpreter(Executable):
     """Advances the replicas in turn, each to its next transfer."""
 
-    TRANSFERS = frozenset({"host_load", "host_store", "call_host"})
+    TRANSFERS = frozenset({"host_load", "host_store", "call_host", "replication_index", *EXCHANGES})
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -100,18 +102,40 @@ class Interpreter(Executable):
         for index, replica in enumerate(self._replicas):
             replica.transfers.clear()
             running[index] = replica.run(self._program.main, {})
+        waiting: dict[int, Transfer] = {}
         while running:
-            for index in list(running):
+            if len(waiting) == len(running):
+                self._complete_exchanges(waiting)
+            for index in [index for index in running if index not in waiting]:
                 transfer = next(running[index], None)
                 if transfer is None:
                     del running[index]
+                elif transfer[0].kind.name in EXCHANGES:
+                    waiting[index] = transfer
                 else:
                     self._carry_out(index, *transfer, slots)
         return [max(replica.transfers[stream] for replica in self._replicas) for stream in streams]
 
+    def _complete_exchanges(self, waiting: dict[int, Transfer]) -> None:
+        """Serve and release each group whose members all wait at one exchange. There must be such a group."""
+        meetings = {index: meeting_of(exchange) for index, (exchange, _) in waiting.items()}
+        for meeting, exchange in {meetings[index]: waiting[index][0] for index in meetings}.items():
+            for group in local_groups(exchange, self._program):
+                if all(meetings.get(member) == meeting for member in group):
+                    sources, targets = zip(*(waiting.pop(member)[1] for member in group), strict=True)
+                    sent, gathers = np.stack(sources), exchange.kind.name == "all_gather_rows"
+                    for rank, target in enumerate(targets):
+                        target[...] = sent.reshape(target.shape) if gathers else sent[:, rank]
+        if len(waiting) == len(meetings):
+            stuck = [waiting[index][0] if index in waiting else None for index in range(len(self._replicas))]
+            raise disagreement(stuck, self._program)
+
     def _carry_out(
         self, index: int, instruction: Instruction, arrays: list[Array], slots: dict[Stream, Array]
     ) -> None:
+        if instruction.kind.name == "replication_index":
+            arrays[0][...] = self._program.replica_indices[index]
+            return
         if instruction.kind.name == "call_host":
             named = instruction.kind.group(instruction.names, arrays)
             if named.get("when", True):

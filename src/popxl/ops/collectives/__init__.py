@@ -1,3 +1,16 @@
-"""Collectives across IPUs and across replicas."""
+"""Collectives across the IPUs of one replica, and across replicas."""
 
+from popxl.ops.collectives.across_ipus import (
+    all_reduce,
+    all_reduce_identical_grad_inputs,
+    all_reduce_identical_inputs,
+)
+from popxl.ops.collectives.across_replicas import (
+    replica_sharded_slice,
+    replicated_all_gather,
+    replicated_all_reduce,
+    replicated_all_reduce_,
+    replicated_reduce_scatter,
+    replicated_slice,
+)
 from popxl.ops.collectives.comm_group import CommGroup, CommGroupType

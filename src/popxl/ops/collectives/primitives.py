@@ -1,0 +1,26 @@
+"""What a back end provides for collectives. They only move data, so they take every dtype."""
+
+from __future__ import annotations
+
+from popxl import dtypes
+from popxl.ops.define import Result, op
+from popxl.replica_grouping import ReplicaGrouping
+from popxl.tensor import Tensor, TensorSpec
+
+
+@op(grouped=True)
+def all_gather_rows(t: Tensor, group: ReplicaGrouping) -> Result:
+    """A matrix whose row j is the flattened `t` of the group's member j."""
+    return Result(TensorSpec((group.group_size, t.nelms), t.dtype), group=group)
+
+
+@op(grouped=True)
+def all_to_all_rows(t: Tensor, group: ReplicaGrouping) -> Result:
+    """`t` has a row per member. On the member of rank r, row j of the result is row r of member j's `t`."""
+    return Result(t.spec, group=group)
+
+
+@op(differentiable=False)
+def replication_index() -> Result:
+    """The index of the replica that runs the op, among all replicas, as an int32 scalar."""
+    return Result(TensorSpec((), dtypes.int32))
