@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -141,6 +142,10 @@ class CustomOp:
         kind, specs = self._kinds[has_effects(call.body)], [t.spec for t in call.body.outputs]
         op = create_op(context, kind, (["operands"] * len(tensors), tensors), {"call": call}, specs)
         return op.outputs[0] if call.single else op.outputs or None
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """Bind `self`, so that a method can be an op."""
+        return self if instance is None else types.MethodType(self, instance)
 
     def _trace(self, bound: inspect.BoundArguments, context: Context) -> _Call:
         body = Graph._create(context.graph.ir, self._name)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
-from popxl import tracing
+from popxl import dot, tracing
 from popxl.arguments import as_int
 from popxl.graph import Graph, Names
 from popxl.launch import current_launch
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.session_options import SessionOptions
 from popxl.source import names_user_line
-from popxl.streams import DeviceToHostStream, HostToDeviceStream, streams_of
+from popxl.streams import DeviceToHostStream, HostToDeviceStream, StreamSet, streams_of
 
 MAX_REPLICAS = 2**16
 
@@ -31,6 +32,7 @@ class Ir:
         self._id = next(_ids)
         self._names = Names()
         self._graphs = {"": Graph._create(self, "", self._names)}
+        self._graph_numbers = itertools.count()
         self._options = SessionOptions()
         self._remote_buffer_ids = itertools.count(1)
         self._has_session = False
@@ -134,12 +136,16 @@ class Ir:
         """
         bound = tracing.bind_arguments(fn, args, kwargs)
         graph = self.create_empty_graph(tracing.base_name(fn))
-        tracing.trace(graph, fn, bound)
+        try:
+            tracing.trace(graph, fn, bound)
+        except BaseException:
+            self._discard_graph(graph)
+            raise
         return graph
 
     def create_empty_graph(self, name: str | None = None) -> Graph:
         """A new graph, to be filled under `with graph:`."""
-        return self._add_graph(f"{name or 'graph'}_subgraph({len(self._graphs) - 1})")
+        return self._add_graph(f"{name or 'graph'}_subgraph({next(self._graph_numbers)})")
 
     def _add_graph(self, graph_id: str) -> Graph:
         candidates = itertools.chain([graph_id], (f"{graph_id}_{n}" for n in itertools.count(1)))
@@ -147,13 +153,30 @@ class Ir:
         graph = self._graphs[free] = Graph._create(self, free, self._names)
         return graph
 
+    def _discard_graph(self, graph: Graph) -> None:
+        """Forget a graph that was never finished, and the sites in it."""
+        for op in graph.ops:
+            for callee in op.called_graphs:
+                callee._call_sites.pop(op, None)
+        del self._graphs[graph.id]
+
     def get_all_h2d_streams(self) -> set[HostToDeviceStream]:
         """The streams that some `host_load` reads."""
-        return set(streams_of(self.graphs, HostToDeviceStream))
+        return StreamSet(streams_of(self.graphs, HostToDeviceStream))
 
     def get_all_d2h_streams(self) -> set[DeviceToHostStream]:
         """The streams that some `host_store` writes."""
-        return set(streams_of(self.graphs, DeviceToHostStream))
+        return StreamSet(streams_of(self.graphs, DeviceToHostStream))
+
+    @names_user_line
+    def dot_checkpoint(self, check: str, save_dir: str | os.PathLike[str] | None = None) -> None:
+        """Write the Ir as it is now to `<logDir>/<check>_all.dot`, if that check is enabled.
+
+        The option `dotChecks` and the colon-separated variable `POPART_DOT_CHECKS` enable checks, and `ALL`
+        stands for every one. If neither is set, this call enables all. `save_dir` becomes the option `logDir`.
+        Making a Session is the checkpoint `Final`.
+        """
+        dot.checkpoint(self, check, save_dir)
 
     def __repr__(self) -> str:
         return f"Ir[id={self._id}]"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from popxl import dtypes
@@ -73,6 +73,13 @@ class DeviceToHostStream(Stream):
     """A stream that `ops.host_store` writes."""
 
 
+class StreamSet(set[S]):
+    """A set that iterates in the order in which its streams were made, so that it can be zipped with data."""
+
+    def __iter__(self) -> Iterator[S]:
+        return iter(sorted(super().__iter__(), key=lambda stream: stream._number))
+
+
 @names_user_line
 def h2d_stream(shape: Iterable[int], dtype: dtypes.dtype, name: str | None = None) -> HostToDeviceStream:
     """A new stream from the host. `shape` is that of one transfer on one replica."""
@@ -87,7 +94,5 @@ def d2h_stream(shape: Iterable[int], dtype: dtypes.dtype, name: str | None = Non
 
 def streams_of(graphs: Iterable[Graph], kind: type[S]) -> list[S]:
     """The streams of one direction that the graphs' own ops use, in creation order."""
-    channels = {op.channel for graph in graphs for op in graph.ops}
-    return sorted(
-        (channel for channel in channels if isinstance(channel, kind)), key=lambda stream: stream._number
-    )
+    channels = (op.channel for graph in graphs for op in graph.ops)
+    return list(StreamSet(channel for channel in channels if isinstance(channel, kind)))

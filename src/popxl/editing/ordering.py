@@ -10,14 +10,12 @@ from popxl.context import Context, ReplacedContext, changed_context, get_current
 from popxl.op import Op
 from popxl.reordering import delay_until_after
 from popxl.source import names_user_line, user_line
-from popxl.tensor import Tensor
 
 
 @names_user_line
 def in_order(ops: Op | Iterable[Op]) -> list[Op]:
     """Ops of one graph in the graph's order, each once."""
-    several = isinstance(ops, Iterable) and not isinstance(ops, Tensor)
-    listed: list[Any] = list(dict.fromkeys(ops)) if several else [ops]  # type: ignore[arg-type]
+    listed: list[Any] = list(dict.fromkeys(ops)) if isinstance(ops, Iterable) else [ops]
     for op in listed:
         if not isinstance(op, Op):
             raise TypeError(f"expected an op, such as `tensor.producer`, not {op!r}")

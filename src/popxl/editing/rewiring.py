@@ -101,7 +101,7 @@ def replace_op(op: Op, results: Iterable[Tensor]) -> None:
         replace_uses(old, new)
     erase_ops(op)
     for old, new in pairs:
-        if new.producer and not new.producer._result_name:
+        if new.producer and new.name.rpartition("/")[2].startswith(f"{new.producer.kind}:{new.producer.id}"):
             rename(new, old.name)
 
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 from popxl.context import get_current_graph
 from popxl.errors import CoreError
 from popxl.graph import Graph
@@ -81,7 +79,7 @@ def _flattened(positional: Iterable[Any], inputs: tuple[Tensor, ...]) -> list[An
         fits = shape is not None and (
             not shape or (len(values) < len(inputs) and shape == inputs[len(values)].shape)
         )
-        if fits or isinstance(value, Tensor | str | bytes | np.generic) or not isinstance(value, Iterable):
+        if fits or isinstance(value, str | bytes) or not isinstance(value, Iterable):
             values.append(value)
         else:
             values.extend(value)

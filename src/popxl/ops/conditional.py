@@ -92,7 +92,10 @@ def conditional_with_info(
 
 
 def _listed(inputs: Iterable[Any] | None) -> Iterable[Any]:
-    return () if inputs is None else [inputs] if isinstance(inputs, Tensor) else inputs
+    """A lone tensor, array or number is one argument, as it is for a call."""
+    if inputs is None:
+        return ()
+    return inputs if isinstance(inputs, Iterable) and not hasattr(inputs, "shape") else [inputs]
 
 
 def conditional(

@@ -107,7 +107,7 @@ class _Builder:
             if holder is kwargs and name not in kwargs:
                 continue  # the body's own signature reports it
             if name in self.kind.variadic:
-                if isinstance(holder[key], Tensor) or not isinstance(holder[key], Iterable):
+                if not isinstance(holder[key], Iterable):
                     raise TypeError(f"`{name}` must be a list of tensors, not {type(holder[key]).__name__}")
                 holder[key] = tuple(holder[key])
             elif not isinstance(holder[key], Tensor):

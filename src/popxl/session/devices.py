@@ -51,7 +51,7 @@ class DeviceInfo:
         self.stands_in_for_hardware = stands_in_for_hardware
         self._type, self._num_ipus, self._tiles_per_ipu = device_type, num_ipus, tiles_per_ipu
         self._id = next(_ids)
-        self._attached = False
+        self._attachment: object = None  # a new marker each time, since detaching wipes the device
 
     @property
     def type(self) -> DeviceType:
@@ -76,7 +76,7 @@ class DeviceInfo:
     @property
     def isAttached(self) -> bool:
         """Whether the device is in use."""
-        return self._attached
+        return self._attachment is not None
 
     def holds(self, num_ipus: int) -> bool:
         """Whether a program of so many IPUs can run. A device made with no count holds any."""
@@ -86,7 +86,7 @@ class DeviceInfo:
         """Take the device. A simulated one is always free, so this returns True."""
         if self._type is DeviceType.OfflineIpu:
             raise RunError('an offline device only compiles. Use "ipu_model" to run')
-        self._attached = True
+        self._attachment = self._attachment or object()
         return True
 
     def tryAttachUntilTimeout(self) -> bool:
@@ -95,7 +95,7 @@ class DeviceInfo:
 
     def detach(self) -> None:
         """Give the device up."""
-        self._attached = False
+        self._attachment = None
 
     def __enter__(self) -> DeviceInfo:
         return self

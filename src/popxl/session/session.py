@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Iterable, KeysView, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from popxl import compiler
+from popxl import compiler, dot
 from popxl.backends import CpuBackend
 from popxl.errors import CoreError
 from popxl.ir import Ir
@@ -17,7 +17,7 @@ from popxl.session.devices import DeviceInfo, resolve_device
 from popxl.session.host_io import HostLayout, check_streams
 from popxl.session.weights import Weights, checked_data
 from popxl.source import names_user_line
-from popxl.streams import DeviceToHostStream, HostToDeviceStream
+from popxl.streams import DeviceToHostStream, HostToDeviceStream, StreamSet
 from popxl.tensor import Constant, Tensor, Variable
 from popxl.utils import Array
 
@@ -75,6 +75,7 @@ class Session:
         backend = options.backend or CpuBackend()
         options = dataclasses.replace(options, backend=backend)
         self.ir_ = ir
+        dot.final_checkpoint(ir)
         self._program = compiler.compile(ir, options)
         self._device = resolve_device(device_desc, self._get_ipu_count())
         self._executable = backend.load(self._program, options)
@@ -84,9 +85,9 @@ class Session:
         self._was_attached_stack: list[bool] = []
         self._exclusive = _Exclusive()
         self._has_run = self._ran_since_transfer = False
+        self._loaded_during: object = None  # the device's attachment when the weights were last sent
         ir._has_session = True
         if self.is_attached:
-            self._check_device()
             self.weights_from_host()
 
     @property
@@ -103,7 +104,6 @@ class Session:
     def __enter__(self: S) -> S:
         was_attached = self.is_attached
         if not was_attached:
-            self._check_device()
             self._device.attach()
             try:
                 self.weights_from_host()
@@ -122,9 +122,9 @@ class Session:
         finally:
             self._device.detach()
 
-    def expected_inputs(self) -> KeysView[HostToDeviceStream]:
+    def expected_inputs(self) -> set[HostToDeviceStream]:
         """The set of streams that a run must be given, in creation order."""
-        return dict.fromkeys(self._program.inputs).keys()
+        return StreamSet(self._program.inputs)
 
     def create_host_outputs(self) -> dict[DeviceToHostStream, Array]:
         """Zeroed arrays for `run_with_outputs`."""
@@ -140,7 +140,7 @@ class Session:
         Each array has the shape `(num_host_transfers, replicas, *stream.shape)`, without those of the first
         two axes that are 1. With `downcast_inputs`, 64-bit arrays may feed 32-bit streams.
         """
-        self._check_attached("run")
+        self._prepare("run")
         outputs = self.create_host_outputs()
         self._execute(self._input_arrays(inputs, downcast_inputs), list(outputs.values()))
         return outputs
@@ -153,7 +153,7 @@ class Session:
         downcast_inputs: bool = True,
     ) -> None:
         """As `run`, filling the caller's arrays."""
-        self._check_attached("run")
+        self._prepare("run")
         sources, targets = self._input_arrays(inputs, downcast_inputs), self._output_arrays(outputs)
         # The engine reads inputs in place, so one that an output would overwrite needs a copy.
         sources = [
@@ -164,7 +164,7 @@ class Session:
     @names_user_line
     def weights_to_host(self) -> None:
         """Refresh every variable's host copy from the device."""
-        self._check_attached("fetch weights")
+        self._prepare("fetch weights")
         with self._exclusive:
             self._weights.fetch()
             self._mark_in_sync()
@@ -173,10 +173,11 @@ class Session:
     def weights_from_host(self) -> None:
         """Overwrite every variable on the device with its host copy."""
         self._check_attached("send weights")
+        self._check_device()
         with self._exclusive:
             self._weights.send()
             self._mark_in_sync()
-            self._has_run = False
+            self._has_run, self._loaded_during = False, self._device._attachment
 
     def get_tensor_data(self, tensor: Tensor) -> Array:
         """The value of a variable or constant. It is a view of the host copy, which later transfers change."""
@@ -202,6 +203,8 @@ class Session:
     @names_user_line
     def write_variables_data(self, tensors: Mapping[Variable, Any]) -> None:
         """As `write_variable_data` for several. If any is refused, none is written."""
+        if not isinstance(tensors, Mapping):
+            raise TypeError(f"expected a dict from variable to data, not {type(tensors).__name__}")
         checked = {t: checked_data(self._own(t, (Variable,), "written"), data) for t, data in tensors.items()}
         with self._exclusive:
             # Data may be a view of another variable's host copy, as when two are swapped.
@@ -228,8 +231,14 @@ class Session:
         if not self._device.isAttached:
             raise ValueError(f"cannot {action} while the session is detached: do it inside `with session:`")
 
+    def _prepare(self, action: str) -> None:
+        """A device that was attached by hand, or by another session, does not hold the weights yet."""
+        self._check_attached(action)
+        if self._loaded_during is not self._device._attachment:
+            self.weights_from_host()
+
     def _check_device(self) -> None:
-        if self._device.numIpus < self._program.ipus * self._program.replicas:
+        if not self._device.holds(self._program.ipus * self._program.replicas):
             raise CoreError(
                 f"the program needs {self._get_ipu_count()} IPUs, but the device has {self._device.numIpus}"
             )

@@ -46,6 +46,7 @@ class Tensor:
     """
 
     __array_ufunc__ = None  # makes `array + tensor` reach __radd__
+    __iter__ = None  # not a method that raises: programs tell a tensor from a list by isinstance(x, Iterable)
 
     _graph: Graph
     _name: str
@@ -311,10 +312,6 @@ class Tensor:
         if not self.shape:
             raise ValueError(f"{self.name} is a scalar, so it has no length or truth value")
         return self.shape[0]
-
-    @names_user_line
-    def __iter__(self) -> NoReturn:
-        raise TypeError(f"cannot iterate over the tensor {self.name}: index it, or use ops.split")
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(

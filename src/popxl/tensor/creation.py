@@ -7,6 +7,7 @@ from typing import Any
 
 from popxl import dtypes
 from popxl.context import get_current_graph
+from popxl.dtype_sets import FLOAT8
 from popxl.source import names_user_line
 from popxl.tensor.base import Constant, Tensor
 from popxl.tensor.spec import TensorSpec
@@ -33,7 +34,10 @@ def constant(
     nan_on_overflow: bool | None = None,
 ) -> Constant:
     """A constant of the current graph, holding a copy of `data`. 64-bit data is narrowed if `downcast`."""
-    return Constant._holding(to_numpy(data, dtype, downcast, True, log2_scale, nan_on_overflow), name)
+    array = to_numpy(data, dtype, downcast, True, log2_scale, nan_on_overflow)
+    if dtype is None and (found := dtypes.dtype.as_dtype(array)) in FLOAT8:
+        raise TypeError(f"a float8 constant must be given its dtype: pass dtype=popxl.{found.name}")
+    return Constant._holding(array, name)
 
 
 @names_user_line

@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from popxl.context import get_current_graph, in_sequence, io_tiles
-from popxl.graph import recording
+from popxl.graph import recording, storage_of
 from popxl.op import EXCHANGE_TAG, Op
 from popxl.source import user_line
+from popxl.tensor import Tensor
 
 
 def _waits_for(transfer: Op, group: Collection[Op]) -> bool:
@@ -25,14 +26,17 @@ def _merge(ops: list[Op]) -> list[Op]:
     """Tag each run of independent transfers as one exchange. Returns the first op of each step."""
     steps: list[Op] = []
     group: set[Op] = set()
+    loaded: set[Tensor] = set()  # the storage that the group fills
     for op in ops:
         if op.kind == "init" or op._erased:
             continue
-        if not (group and op.definition.channel) or _waits_for(op, group):
+        joins = group and op.definition.channel and loaded.isdisjoint(storage_of(op.inputs))
+        if not joins or _waits_for(op, group):
             steps.append(op)
-            group = set()
+            group, loaded = set(), set()
         if op.definition.channel:
             group.add(op)
+            loaded |= storage_of(op.modified_inputs)
             op.tags[EXCHANGE_TAG] = steps[-1].id
     return steps
 

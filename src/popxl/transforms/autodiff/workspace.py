@@ -41,19 +41,13 @@ class Workspace:
     def new_graph(self, graph_id: str) -> Graph:
         """An empty graph of the Ir."""
         graph = self._ir._add_graph(graph_id)
-        self._undo.callback(self._discard, graph)
+        self._undo.callback(self._ir._discard_graph, graph)
         return graph
 
     def add_outputs(self, forward: Graph, activations: Sequence[Tensor]) -> None:
         """Append to a forward graph's outputs."""
         self._undo.callback(_keep_outputs, forward, len(forward.outputs))
         forward._add_outputs(activations)
-
-    def _discard(self, graph: Graph) -> None:
-        for op in graph.ops:
-            for callee in op.called_graphs:
-                callee._call_sites.pop(op, None)
-        del self._ir._graphs[graph.id]
 
 
 def _keep_outputs(graph: Graph, count: int) -> None:
