@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import gc
 import time
 from collections.abc import Callable, Iterator
@@ -75,7 +76,52 @@ def many_variables(x: popxl.Tensor, size: int) -> popxl.Tensor:
     return x
 
 
-WORKLOADS = (chain, one_variable_in_sequence, one_variable_by_data, many_calls, many_variables)
+def wide_training_loop(x: popxl.Tensor, size: int) -> popxl.Tensor:
+    """A loop's body takes every weight by reference, and calls a model of them all and its gradient."""
+
+    def step(x: popxl.Tensor, *weights: popxl.TensorByRef) -> popxl.Tensor:
+        model = popxl.gir().create_graph(lambda *factors: functools.reduce(ops.matmul, factors), x, *weights)
+        info = popxl.transforms.autodiff(model, grads_required=model.inputs[1:])
+        site = ops.call_with_info(model, x, weights)
+        for w, gradient in zip(weights, ops.call(info.graph, x, inputs_dict=info.inputs_dict(site)), strict=True):
+            ops.scaled_add_(w, gradient, b=-0.01)
+        return site.outputs[0]
+
+    weights = [weight() for _ in range(size // 6)]
+    return ops.repeat(popxl.gir().create_graph(step, x, *weights), 2, x, weights)[0]
+
+
+def many_views(x: popxl.Tensor, size: int) -> popxl.Tensor:
+    """The rows of one variable are passed by reference to one call, which writes each."""
+
+    def add_to_each(x: popxl.Tensor, *rows: popxl.TensorByRef) -> None:
+        for row in rows:
+            ops.add_(row, x)
+
+    table = popxl.variable(np.ones((size // 2, *SHAPE), np.float32))
+    rows = [ops.slice_(table, row, row + 1) for row in range(size // 2)]
+    ops.call(popxl.gir().create_graph(add_to_each, x, *rows), x, rows)
+    return x
+
+
+def deep_nesting(x: popxl.Tensor, size: int) -> popxl.Tensor:
+    """Each graph calls the one before."""
+    graph = popxl.gir().create_graph(ops.relu, x)
+    for _ in range(size // 4):
+        graph = popxl.gir().create_graph(lambda x, inner: ops.relu(ops.call(inner, x)[0] @ x + x), x, graph)
+    return ops.call(graph, x)[0]
+
+
+WORKLOADS = (
+    chain,
+    one_variable_in_sequence,
+    one_variable_by_data,
+    many_calls,
+    many_variables,
+    wide_training_loop,
+    many_views,
+    deep_nesting,
+)
 DIFFERENTIABLE = (chain, many_calls)
 
 
