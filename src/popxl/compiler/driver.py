@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 
+from popxl.collector import collector_paused
 from popxl.compiler.check import check_graph
 from popxl.compiler.hazards import check_unambiguous
 from popxl.compiler.legalise import Legaliser
@@ -19,6 +20,7 @@ from popxl.ops.remote import ENTRY_TRANSFERS
 from popxl.streams import DeviceToHostStream, HostToDeviceStream, streams_of
 
 
+@collector_paused()
 def compile(ir: Ir, options: CompilationOptions | None = None) -> Program:
     """Check an Ir and take a snapshot of it as a Program. It reads no variable's data, and changes nothing.
 

@@ -123,14 +123,16 @@ def functions_under(entry: Function) -> list[Function]:
     return list(finished)
 
 
+def redirected(body: Iterable[Instruction], new: Mapping[Function, Function]) -> list[Instruction]:
+    """The instructions, running the new form of each callee."""
+    return [i._replace(callees=tuple([new[f] for f in i.callees])) if i.callees else i for i in body]
+
+
 def rewrite_functions(entry: Function, rewrite: Callable[[list[Instruction]], list[Instruction]]) -> Function:
     """New functions with each body rewritten, callees first. The old ones stay as they were."""
     new: dict[Function, Function] = {}
     for function in functions_under(entry):
-        body = [
-            i._replace(callees=tuple([new[f] for f in i.callees])) if i.callees else i for i in function.body
-        ]
-        new[function] = Function(function.name, function.parameters, rewrite(body))
+        new[function] = Function(function.name, function.parameters, rewrite(redirected(function.body, new)))
     return new[entry]
 
 

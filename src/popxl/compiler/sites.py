@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from popxl.ops import where
 from popxl.ops.call import CALL
 from popxl.ops.conditional import CONDITIONAL
 from popxl.ops.repeat import REPEAT
-from popxl.storage.overlap import is_writable, may_overlap
+from popxl.storage.overlap import is_writable, overlapping
 from popxl.storage.view import Buffer, Joined, View
 
 
@@ -59,21 +58,6 @@ class _Binding(NamedTuple):
     write_backs: list[tuple[View, View]]  # (target, source), in input order
 
 
-def _overlapping(views: dict[int, View], among: dict[int, View]) -> set[int]:
-    """The keys of `views` that may overlap an entry of `among` with another key."""
-    by_root = defaultdict(list)
-    for key, view in among.items():
-        for root in view.roots:
-            by_root[root].append(key)
-    return {
-        key
-        for key, view in views.items()
-        if any(
-            other != key and may_overlap(view, among[other]) for root in view.roots for other in by_root[root]
-        )
-    }
-
-
 def _bind(
     emitter: Emitter, lowered: Lowered, arguments: Sequence[Argument], results: Sequence[View | None]
 ) -> _Binding:
@@ -83,9 +67,9 @@ def _bind(
     written = {index for index, buffer in enumerate(lowered.inputs) if modes.get(buffer, READ) != READ}
     by_ref = {index: view for index, view in views.items() if arguments[index].by_ref and is_writable(view)}
     # An unwritten by-reference input is copied back too, which matters only if it overlaps a written one.
-    contested = _overlapping(by_ref, by_ref) if written & by_ref.keys() else set()
+    contested = overlapping(by_ref, by_ref) if written & by_ref.keys() else set()
     in_place = {i: v for i, v in by_ref.items() if i in written and i not in contested and _fits(v)}
-    shadowed = _overlapping(views, in_place)
+    shadowed = overlapping(views, in_place)
     given, write_backs = {}, []
     for index, buffer in enumerate(lowered.inputs):
         view = views[index]
@@ -150,7 +134,8 @@ def lower_repeat(
 ) -> None:
     """Emit a loop over a function that does one iteration. The results hold the carried values throughout."""
     arguments = _arguments(callee, views)
-    positions = [callee.inputs.index(inner) for inner in callee.carried]
+    position_of = {inner: position for position, inner in enumerate(callee.inputs)}
+    positions = [position_of[inner] for inner in callee.carried]
     for position, result in zip(positions, results, strict=True):
         emitter.copy(result, emitter.read(views[position]))
     if count:

@@ -11,6 +11,7 @@ import numpy as np
 
 from popxl import compiler, dot
 from popxl.backends import CpuBackend
+from popxl.collector import collector_paused
 from popxl.errors import CoreError
 from popxl.ir import Ir
 from popxl.session.devices import DeviceInfo, resolve_device
@@ -59,6 +60,7 @@ class Session:
     """
 
     @names_user_line
+    @collector_paused()
     def __init__(
         self,
         ir: Ir,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping
 
 import numpy as np
 import numpy.typing as npt
@@ -15,6 +16,7 @@ from popxl.storage.view import Buffer, Joined, View
 Positions = npt.NDArray[np.int64]
 
 _SOLVER_BUDGET = 10_000
+_MAX_INTERLEAVED = 64  # views with crossing extents that are still compared pair by pair
 
 
 def overlap(a: View, b: View) -> bool | None:
@@ -48,6 +50,29 @@ def may_overlap(a: View, b: View) -> bool:
     if isinstance(a.buffer, Joined) or isinstance(b.buffer, Joined):
         return not a.roots.isdisjoint(b.roots)
     return a.buffer is b.buffer and overlap(a, b) is not False
+
+
+def overlapping(views: Mapping[int, View], among: Container[int]) -> set[int]:
+    """The keys of the views that may overlap another one, whose key is in `among`."""
+    spans: dict[Buffer, list[tuple[int, int, int]]] = defaultdict(list)
+    for key, view in views.items():
+        for root in view.roots:
+            spans[root].append((*(view.extent() if root is view.buffer else (0, root.size)), key))
+    found: set[int] = set()
+    for sharing in spans.values():
+        if len(sharing) == 1 or not any(key in among for _, _, key in sharing):
+            continue
+        crossing: list[tuple[int, int]] = []
+        for low, high, key in sorted(sharing):
+            crossing = [(end, other) for end, other in crossing if end > low]
+            if len(crossing) > _MAX_INTERLEAVED:
+                found.update(key for _, _, key in sharing)
+                break
+            for _, other in crossing:
+                if (key in among or other in among) and may_overlap(views[key], views[other]):
+                    found.update(a for a, b in ((key, other), (other, key)) if b in among)
+            crossing.append((high, key))
+    return found
 
 
 def certain_regions(view: View) -> Iterator[View]:

@@ -7,7 +7,8 @@ from collections import Counter
 from popxl.compiler import CompilationOptions, Function, Instruction
 from popxl.compiler.inline import instantiate
 from popxl.compiler.passes import simplify
-from popxl.compiler.program import functions_under, rewrite_functions
+from popxl.compiler.program import functions_under, redirected
+from popxl.ops.call import CALL
 
 # How many instructions the further copies of one function may add to the program.
 _GROWTH_LIMIT = 4000
@@ -15,26 +16,42 @@ _GROWTH_LIMIT = 4000
 
 def inline_calls(entry: Function, options: CompilationOptions) -> Function:
     """Inline each function that is called once, or is small for the number of its calls."""
-    sites = Counter(callee.name for f in functions_under(entry) for i in f.body for callee in i.callees)
+    inlined = _worth_inlining(functions_under(entry))
 
-    def pays(instruction: Instruction) -> bool:
-        if instruction.kind.name != "call":
-            return False
-        callee = instruction.callees[0]
-        return len(callee.body) <= 1 or len(callee.body) * (sites[callee.name] - 1) <= _GROWTH_LIMIT
+    def is_inlined(instruction: Instruction) -> bool:
+        return instruction.kind is CALL and instruction.callees[0] in inlined
 
-    def rewrite(body: list[Instruction]) -> list[Instruction]:
-        if not any(map(pays, body)):
-            return body
-        flat = []
-        for instruction in body:
-            if pays(instruction):
+    # Outermost first, so that an instruction is copied once however deeply it is nested.
+    def flattened(function: Function) -> list[Instruction]:
+        flat, pending = [], list(reversed(function.body))
+        while pending:
+            instruction = pending.pop()
+            if is_inlined(instruction):
                 callee = instruction.callees[0]
-                flat += instantiate(
-                    callee, dict(zip(callee.parameters, instruction.operands, strict=True)), instruction
-                )
+                arguments = dict(zip(callee.parameters, instruction.operands, strict=True))
+                pending += reversed(instantiate(callee, arguments, instruction))
             else:
                 flat.append(instruction)
-        return simplify(flat, options)
+        return simplify(flat, options) if any(map(is_inlined, function.body)) else flat
 
-    return rewrite_functions(entry, rewrite)
+    bodies: dict[Function, list[Instruction]] = {}
+    remaining = {entry}
+    for function in reversed(functions_under(entry)):
+        if function in remaining:
+            bodies[function] = flattened(function)
+            remaining.update([callee for instruction in bodies[function] for callee in instruction.callees])
+    new: dict[Function, Function] = {}
+    for function, body in reversed(bodies.items()):
+        new[function] = Function(function.name, function.parameters, redirected(body, new))
+    return new[entry]
+
+
+def _worth_inlining(functions: list[Function]) -> set[Function]:
+    """Each function comes after its callees, and its size counts those of them that are inlined."""
+    sites = Counter([callee for f in functions for instruction in f.body for callee in instruction.callees])
+    sizes: dict[Function, int] = {}
+    for function in functions:
+        size = len(function.body) + sum([sizes.get(i.callees[0], 0) for i in function.body if i.kind is CALL])
+        if size <= 1 or size * (sites[function] - 1) <= _GROWTH_LIMIT:
+            sizes[function] = size
+    return set(sizes)

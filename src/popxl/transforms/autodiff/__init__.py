@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, Literal, overload
 
+from popxl.collector import collector_paused
 from popxl.errors import GradientError
 from popxl.graph import Graph, callees_first
 from popxl.ir import Ir
@@ -149,7 +150,7 @@ def autodiff(
     if not required:
         raise GradientError(f"no gradient of {graph._title} is asked for: grads_required is empty")
     _warn_of_intermediates(graph, provided)
-    with ExitStack() as undo:
+    with collector_paused(), ExitStack() as undo:
         callees = _Callees(graph.ir, called_graphs_grad_info, undo)
         callees.differentiate_below(graph)
         draft = callees.draft(graph, provided, required)
