@@ -260,9 +260,7 @@ class Graph:
         """What the call sites pass for an input."""
         if graph_input in self._inputs:
             for site in self._call_sites:
-                for callee, arguments in site.sites:
-                    if graph_input in callee.inputs:
-                        yield arguments[callee.inputs.index(graph_input)]
+                yield from (bound[graph_input] for bound in site._bound().arguments if graph_input in bound)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -41,6 +42,27 @@ class Callee(NamedTuple):
         return graph_input in self.modified or self.graph._inputs[graph_input]
 
 
+class _Bindings:
+    """Look-ups between a site's tensors and its callees', which stay cheap with thousands of arguments."""
+
+    def __init__(self, op: Op) -> None:
+        self._made_from = self._state(op)
+        self.arguments = [dict(zip(callee.inputs, given, strict=True)) for callee, given in op.sites]
+        self.inputs: dict[Tensor, list[Tensor]] = {}  # by argument
+        for bound in self.arguments:
+            for inner, outer in bound.items():
+                self.inputs.setdefault(outer, []).append(inner)
+        self.result_index = {t: index for index, t in enumerate(op.outputs)}
+
+    @staticmethod
+    def _state(op: Op) -> list[object]:
+        return [op.inputs, op.outputs, *op._callees()]
+
+    def describes(self, op: Op) -> bool:
+        """Whether the site is still as it was."""
+        return all(map(operator.is_, self._made_from, self._state(op)))
+
+
 class Op:
     """One node of a graph. Change it only through `popxl.editing`, apart from its `tags`.
 
@@ -76,6 +98,7 @@ class Op:
     _position: int
     _result_name: str | None = None
     _tags: dict[str, Any] | None = None
+    _bindings: _Bindings | None = None
     _erased = False
 
     @property
@@ -166,6 +189,14 @@ class Op:
     def precedes(self, other: Op) -> bool:
         """Whether this op comes before another of the same graph."""
         return self._position < other._position
+
+    def _callees(self) -> list[Callee]:
+        return [self._attributes[callee] for callee, _ in self.definition.sites]
+
+    def _bound(self) -> _Bindings:
+        if self._bindings is None or not self._bindings.describes(self):
+            self._bindings = _Bindings(self)
+        return self._bindings
 
     def _set_inputs(self, names: Iterable[str], inputs: Iterable[Tensor]) -> None:
         for tensor in self.inputs:

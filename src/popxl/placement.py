@@ -23,10 +23,8 @@ class Usage:
     def add(self, tensor: Tensor, op: Op) -> None:
         """Count one more consumer."""
         if op.definition.sites:
-            for callee, arguments in op.sites:
-                bound = zip(callee.inputs, arguments, strict=True)
-                self.callee_inputs.update((inner, None) for inner, outer in bound if outer is tensor)
-            if op.operands.get("cond") is not tensor:
+            self.callee_inputs.update(dict.fromkeys(op._bound().inputs.get(tensor, ())))
+            if op.kind != "conditional" or op.inputs[op.input_names.index("cond")] is not tensor:
                 return
         rule = op.definition.placements
         placement = rule(op)[0][op.inputs.index(tensor)] if rule else op.placement
@@ -71,12 +69,11 @@ def _behind_calls(tensor: Tensor) -> Tensor:
             origin = origin._placed_like[1]
             break
         if producer is not None and producer.definition.sites:
-            callee = producer.sites[0][0]
+            callee = producer._callees()[0]
             sites.append(producer)
-            origin = callee.graph._outputs[callee.outputs[producer.outputs.index(origin)]]
-        elif producer is None and sites and origin in sites[-1].sites[0][0].inputs:
-            callee, arguments = sites.pop().sites[0]
-            origin = arguments[callee.inputs.index(origin)]
+            origin = callee.graph._outputs[callee.outputs[producer._bound().result_index[origin]]]
+        elif producer is None and sites and origin in sites[-1]._bound().arguments[0]:
+            origin = sites.pop()._bound().arguments[0][origin]
             seen.clear()
         else:
             break
@@ -90,6 +87,8 @@ def _from_consumers(tensor: Tensor) -> Placement | None:
     for user in reached:
         if user._usage is None:
             user._usage = Usage(user)
+        if user._usage.lowest == Placement():  # none is lower
+            return user._usage.lowest
         if user._usage.lowest is not None:
             found.append(user._usage.lowest)
         reached.extend(inner for inner in user._usage.callee_inputs if inner not in seen)

@@ -91,6 +91,8 @@ class Emitter:
         while pending:
             target, source = pending.pop()
             joined = target.buffer
+            if not target.size:  # an empty part may even be a constant
+                continue
             if not isinstance(joined, Joined):
                 self.copy(target, source)
             elif target.size == joined.size:

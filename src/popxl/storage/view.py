@@ -26,6 +26,14 @@ def row_major(shape: Shape) -> Shape:
     return tuple(reversed(strides))
 
 
+@functools.lru_cache(maxsize=4096)
+def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
+    """The extent of a view whose offset is 0."""
+    spans = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    low = sum([span for span in spans if span < 0])
+    return (0, 0) if 0 in shape else (low, sum(spans) - low + 1)
+
+
 class Buffer:
     """A contiguous run of elements. `tensor` is the one that it was made for, if any."""
 
@@ -110,12 +118,15 @@ class View(NamedTuple):
     @property
     def is_whole(self) -> bool:
         """Whether this is all of the buffer, in order."""
-        return self.size == self.buffer.size and self.contiguous
+        buffer, _, shape, strides = self
+        return (shape == buffer.shape or self.size == buffer.size) and (strides == row_major(shape) or 0 in shape)
 
     @property
     def broadcasts(self) -> bool:
         """Whether an axis repeats its elements."""
-        return any(size > 1 and not stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return 0 in self.strides and any(
+            size > 1 and not stride for size, stride in zip(self.shape, self.strides, strict=True)
+        )
 
     @property
     def roots(self) -> frozenset[Buffer]:
@@ -126,17 +137,12 @@ class View(NamedTuple):
     def plainly_writable(self) -> bool:
         """Whether it is certain at a glance that no element is constant or occurs twice."""
         open_buffer = self.buffer.plain if isinstance(self.buffer, Joined) else self.buffer.role != "constant"
-        return open_buffer and not (0 in self.strides and self.broadcasts)
+        return open_buffer and not self.broadcasts
 
     def extent(self) -> tuple[int, int]:
         """The lowest position in the buffer, and one past the highest."""
-        low = high = self.offset
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            if stride < 0:
-                low += (size - 1) * stride
-            else:
-                high += (size - 1) * stride
-        return (low, low) if 0 in self.shape else (low, high + 1)
+        low, high = _reach(self.shape, self.strides)
+        return self.offset + low, self.offset + high
 
     def transpose(self, permutation: Sequence[int]) -> View:
         """Reorder the axes."""

@@ -11,15 +11,19 @@ def prune(body: list[Instruction]) -> list[Instruction]:
     live: set[Buffer] = set()
     kept = []
     for instruction in reversed(body):
-        accesses = list(zip(instruction.operands, instruction.modes, strict=True))
-        for view, mode in accesses:
-            if mode != READ and (view.buffer in live or view.buffer.role != "temporary"):
+        operands, modes = instruction.operands, instruction.modes
+        for index, mode in enumerate(modes):
+            if mode != READ and (operands[index].buffer in live or operands[index].buffer.role != "temporary"):
                 break
         else:
             if not instruction.has_effect:
                 continue
         kept.append(instruction)
-        live.difference_update([view.buffer for view, mode in accesses if mode == WRITE and view.is_whole])
-        live.update([view.buffer for view, mode in accesses if mode != WRITE])
+        for index, mode in enumerate(modes):
+            if mode == WRITE and operands[index].is_whole:
+                live.discard(operands[index].buffer)
+        for index, mode in enumerate(modes):
+            if mode != WRITE:
+                live.add(operands[index].buffer)
     kept.reverse()
     return kept

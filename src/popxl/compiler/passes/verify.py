@@ -27,7 +27,7 @@ def _faults(instruction: Instruction, defined: set[Buffer]) -> Iterator[str]:
         low, high = view.extent()
         if view.buffer.role == "joined" or (view.size and (low < 0 or high > view.buffer.size)):
             yield "reaches outside its buffer"
-        if mode != READ and not view.plainly_writable and view.size:
+        if mode != READ and (view.buffer.role == "constant" or (view.size and view.broadcasts)):
             yield "writes a constant or a broadcast"
         if mode != WRITE and view.size and view.buffer.role == "temporary" and view.buffer not in defined:
             yield "reads a temporary before it is written"
