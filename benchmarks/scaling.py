@@ -83,7 +83,9 @@ def wide_training_loop(x: popxl.Tensor, size: int) -> popxl.Tensor:
         model = popxl.gir().create_graph(lambda *factors: functools.reduce(ops.matmul, factors), x, *weights)
         info = popxl.transforms.autodiff(model, grads_required=model.inputs[1:])
         site = ops.call_with_info(model, x, weights)
-        for w, gradient in zip(weights, ops.call(info.graph, x, inputs_dict=info.inputs_dict(site)), strict=True):
+        for w, gradient in zip(
+            weights, ops.call(info.graph, x, inputs_dict=info.inputs_dict(site)), strict=True
+        ):
             ops.scaled_add_(w, gradient, b=-0.01)
         return site.outputs[0]
 

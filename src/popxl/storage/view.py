@@ -119,7 +119,9 @@ class View(NamedTuple):
     def is_whole(self) -> bool:
         """Whether this is all of the buffer, in order."""
         buffer, _, shape, strides = self
-        return (shape == buffer.shape or self.size == buffer.size) and (strides == row_major(shape) or 0 in shape)
+        return (shape == buffer.shape or self.size == buffer.size) and (
+            strides == row_major(shape) or 0 in shape
+        )
 
     @property
     def broadcasts(self) -> bool:

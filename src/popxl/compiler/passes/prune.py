@@ -13,7 +13,9 @@ def prune(body: list[Instruction]) -> list[Instruction]:
     for instruction in reversed(body):
         operands, modes = instruction.operands, instruction.modes
         for index, mode in enumerate(modes):
-            if mode != READ and (operands[index].buffer in live or operands[index].buffer.role != "temporary"):
+            if mode != READ and (
+                operands[index].buffer in live or operands[index].buffer.role != "temporary"
+            ):
                 break
         else:
             if not instruction.has_effect:
