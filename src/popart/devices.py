@@ -1,0 +1,86 @@
+"""Makes devices for Sessions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from popart.enums import DeviceConnectionType, DeviceSelectionCriterion, SyncPattern
+from popxl.errors import CoreError
+from popxl.session.devices import DeviceInfo, DeviceType, chip_of_system, stand_in_for_hardware
+from popxl.source import names_user_line
+
+_MODEL_KEYS = ("numIPUs", "tilesPerIPU", "compileIPUCode", "ipuVersion")
+
+
+def _count(options: Mapping[str, Any], key: str, default: int) -> int:
+    """PopART takes numbers as strings too."""
+    text = str(options.get(key, default))
+    if not text.isdecimal() or not int(text):
+        raise CoreError(f"{key} must be a positive integer, not {options[key]!r}")
+    return int(text)
+
+
+def _simulated(device_type: DeviceType, options: Mapping[str, Any], default_tiles: int) -> DeviceInfo:
+    version = options.get("ipuVersion")
+    chip = None if version is None else chip_of_system(str(version))
+    if version is not None and chip is None:
+        raise CoreError(f'ipuVersion must be "ipu2" or "ipu21", not {version!r}')
+    return DeviceInfo(
+        device_type, _count(options, "numIPUs", 1), _count(options, "tilesPerIPU", default_tiles), chip
+    )
+
+
+class DeviceManager:
+    """Makes devices. There is no hardware, so the IPU model stands in for it, with a warning."""
+
+    def createCpuDevice(self) -> DeviceInfo:
+        """A device that runs any program, and models nothing."""
+        return DeviceInfo(DeviceType.Cpu, tiles_per_ipu=1)
+
+    @names_user_line
+    def createIpuModelDevice(self, options: Mapping[str, Any] | None = None) -> DeviceInfo:
+        """The IPU model. The keys are `numIPUs`, `tilesPerIPU`, `compileIPUCode` and `ipuVersion`."""
+        if unknown := [key for key in options or {} if key not in _MODEL_KEYS]:
+            raise CoreError(
+                f"the IPU model has no option {unknown[0]!r}; its options are {', '.join(_MODEL_KEYS)}"
+            )
+        return _simulated(DeviceType.IpuModel, options or {}, default_tiles=4)
+
+    @names_user_line
+    def createOfflineIPUDevice(self, options: Mapping[str, Any] | None = None) -> DeviceInfo:
+        """A device to compile for, which cannot run."""
+        return _simulated(DeviceType.OfflineIpu, options or {}, default_tiles=1472)
+
+    @names_user_line
+    def acquireAvailableDevice(
+        self,
+        numIpus: int = 1,
+        tilesPerIpu: int = 0,
+        pattern: SyncPattern = SyncPattern.Full,
+        connectionType: DeviceConnectionType = DeviceConnectionType.Always,
+        selectionCriterion: DeviceSelectionCriterion = DeviceSelectionCriterion.First,
+    ) -> DeviceInfo:
+        """What stands in for so many IPUs. It is already attached if `connectionType` is `Always`."""
+        device = stand_in_for_hardware(_count({"numIpus": numIpus}, "numIpus", 1))
+        if connectionType is DeviceConnectionType.Always:
+            device.attach()
+        return device
+
+    tryAcquireAvailableDevice = acquireAvailableDevice
+
+    def acquireDeviceById(
+        self,
+        id: int,
+        pattern: SyncPattern = SyncPattern.Full,
+        connectionType: DeviceConnectionType = DeviceConnectionType.Always,
+    ) -> DeviceInfo:
+        """What stands in for a single IPU, whatever the id."""
+        return self.acquireAvailableDevice(1, pattern=pattern, connectionType=connectionType)
+
+    def enumerateDevices(self, *filters: Any, **named_filters: Any) -> list[DeviceInfo]:
+        """The IPU hardware of this machine that popxl can drive, which is none."""
+        return []
+
+    def setOnDemandAttachTimeout(self, attachTimeout: int) -> None:
+        """Attaching never waits, so the timeout has no effect."""
