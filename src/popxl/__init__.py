@@ -1,6 +1,19 @@
 """An independent implementation of PopXL: build IPU programs in Python, and run them on this machine."""
 
-from popxl import dtypes, editing, errors, fp8_utils, ops, random_seed, tensor, testing, transforms, utils
+from popxl import (
+    backends,
+    compat,
+    dtypes,
+    editing,
+    errors,
+    fp8_utils,
+    ops,
+    random_seed,
+    tensor,
+    testing,
+    transforms,
+    utils,
+)
 from popxl.compiler import CompilationOptions
 from popxl.context import (
     gcg,
@@ -39,6 +52,8 @@ from popxl.dtypes import (
 )
 from popxl.graph import Graph
 from popxl.ir import Ir
+from popxl.linting import lint
+from popxl.log import configure_from_environment as _configure_logging
 from popxl.module import Module
 from popxl.op import Op
 from popxl.random_seed import create_seeds
@@ -55,3 +70,5 @@ from popxl.tensorlocation import (
     TileSet,
 )
 from popxl.transforms import io_tile_exchange, merge_exchange
+
+_configure_logging()

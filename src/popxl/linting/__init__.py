@@ -1,0 +1,28 @@
+"""Checks that a program that runs here will do the same on Graphcore's PopXL."""
+
+from __future__ import annotations
+
+from popxl.graph import callees_first
+from popxl.ir import Ir
+from popxl.linting.extensions import extensions_used
+from popxl.linting.finding import Finding
+from popxl.linting.moves import implicit_moves
+from popxl.linting.ordering import unordered_accesses
+from popxl.linting.transfers import mismatched_transfers
+from popxl.source import names_user_line
+
+
+@names_user_line
+def lint(ir: Ir) -> list[Finding]:
+    """What may go wrong on Graphcore's PopXL, in source order. An empty list means that nothing was found.
+
+    It looks for accesses that nothing orders, streams whose use does not match `num_host_transfers`, operands
+    on another IPU than their op, and anything that only this implementation has.
+    """
+    if not isinstance(ir, Ir):
+        raise TypeError(f"lint needs an Ir, not {type(ir).__name__}")
+    graphs = callees_first(ir.main_graph)
+    findings = [*unordered_accesses(graphs), *mismatched_transfers(graphs)]
+    for graph in graphs:
+        findings += [*implicit_moves(graph), *extensions_used(graph)]
+    return sorted(dict.fromkeys(findings), key=lambda finding: finding.source)
