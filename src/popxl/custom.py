@@ -63,6 +63,10 @@ class _Call:
     traced: inspect.BoundArguments
     single: bool  # whether the function returned a lone tensor
 
+    def with_body(self, body: Graph) -> _Call:
+        """The same use, with a copy of the body."""
+        return dataclasses.replace(self, body=body)
+
     def __repr__(self) -> str:
         settings = {name: value for name, value in self.traced.arguments.items() if not _tensors_in(value)}
         return repr(settings)

@@ -37,6 +37,16 @@ class Callee(NamedTuple):
         """The graph's tensor for each result of the site."""
         return tuple(self.graph._outputs[index] for index in self.outputs)
 
+    def with_graph(self, graph: Graph) -> Callee:
+        """The same use of a graph that has the same inputs and outputs."""
+        twin = dict(zip(self.graph.inputs, graph.inputs, strict=True)).__getitem__
+        return self._replace(
+            graph=graph,
+            inputs=tuple(map(twin, self.inputs)),
+            modified=frozenset(map(twin, self.modified)),
+            carried=tuple(map(twin, self.carried)),
+        )
+
     def by_ref(self, graph_input: Tensor) -> bool:
         """Whether the site copies this input back."""
         return graph_input in self.modified or self.graph._inputs[graph_input]

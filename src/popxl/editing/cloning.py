@@ -13,7 +13,7 @@ from popxl.op import EXCHANGE_TAG, Op, create_op
 from popxl.op_kind import OpKind
 from popxl.placement import placement_of
 from popxl.source import names_user_line
-from popxl.tensor import Constant, Tensor
+from popxl.tensor import Constant, Tensor, graph_input
 
 TensorMap = MutableMapping[Tensor, Tensor]
 
@@ -123,6 +123,11 @@ def move_ops(ops: Op | Iterable[Op], mapping: TensorMap) -> list[Op]:
     clones = clone_ops(originals, mapping)
     erase_ops(originals)
     return clones
+
+
+def clone_inputs(graph: Graph) -> list[Tensor]:
+    """Give the current graph inputs like another's."""
+    return [graph_input(name=t.name, by_ref=by_ref, **t.spec) for t, by_ref in graph._inputs.items()]
 
 
 def clone_graph_body(graph: Graph, arguments: Iterable[Tensor]) -> list[Tensor]:

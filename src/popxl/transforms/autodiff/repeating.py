@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from popxl.context import Context, ReplacedContext, get_current_context
-from popxl.editing.cloning import clone_with, counterpart, same_recipe
+from popxl.editing.cloning import clone_inputs, clone_with, counterpart, same_recipe
 from popxl.errors import GradientError
 from popxl.graph import Graph, ops_under
-from popxl.op import Callee, Op
+from popxl.op import Op
 from popxl.op_kind import OpKind, Rule
 from popxl.ops.composite import expand
 from popxl.tensor import Tensor, graph_input
@@ -41,7 +41,8 @@ class Silencer:
         """The kind and attributes of an op's silent form."""
         kind, attributes = same_recipe(op)
         for attribute, _ in kind.sites:
-            attributes[attribute] = self._callee(attributes[attribute])
+            callee = attributes[attribute]
+            attributes[attribute] = callee.with_graph(self.graph(callee.graph))
         if not _reaches_outside(op):
             return kind, attributes
         if kind.channel or kind.expansion is None:
@@ -70,21 +71,8 @@ class Silencer:
     def _copy_of(self, original: Graph) -> Graph:
         copy = self._new_graph(f"{original.id}_silent")
         with ReplacedContext(Context((copy,))):
-            inputs = [
-                graph_input(name=t.name, by_ref=by_ref, **t.spec) for t, by_ref in original._inputs.items()
-            ]
-            copy._add_outputs(self.replay(original, inputs))
+            copy._add_outputs(self.replay(original, clone_inputs(original)))
         return copy
-
-    def _callee(self, callee: Callee) -> Callee:
-        graph = self.graph(callee.graph)
-        twin = dict(zip(callee.graph.inputs, graph.inputs, strict=True)).__getitem__
-        return callee._replace(
-            graph=graph,
-            inputs=tuple(map(twin, callee.inputs)),
-            modified=frozenset(map(twin, callee.modified)),
-            carried=tuple(map(twin, callee.carried)),
-        )
 
 
 def _expand_silently(op: Op, arguments: dict[str, Any]) -> list[Tensor]:
