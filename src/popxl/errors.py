@@ -37,6 +37,10 @@ class RunError(CoreError):
     """A run could not start or finish. Programs also know it as `popart.popart_runtime_error`."""
 
 
+class BadValueError(RunError):
+    """A Session with `debug` on met a NaN, an infinity or an index out of range."""
+
+
 class OutOfMemoryError(CoreError):
     """The program cannot fit the chip. Programs also know it as `popart.OutOfMemoryException`."""
 

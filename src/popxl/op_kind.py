@@ -5,11 +5,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from popxl.context import Placement
     from popxl.op import Op
+    from popxl.tensor import Tensor
 
 
 class Rule:
@@ -28,6 +29,14 @@ class Rule:
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
         """Call the function with the arguments that it takes."""
         return self.function(**{name: value for name, value in arguments.items() if self.wants(name)})
+
+
+class IndexBounds(NamedTuple):
+    """Each index should be from 0 to below `limit`, which broadcasts against them, or else equal `ignored`."""
+
+    indices: Tensor
+    limit: int | Sequence[int]
+    ignored: int | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -50,6 +59,7 @@ class OpKind:
         placements: The places of the operands and of the results, where they are not the op's own.
         expansion: The op as a function of other ops, used when a back end declines it.
         gradient: The operands' gradients. Without one, a composite differentiates its expansion.
+        bounds: The IndexBounds that a debugging run holds the op's run-time indices to, or None.
         differentiable: False stops gradients, even for a composite.
         variadic: The operands that are lists of tensors.
         returns_sequence: The results are a sequence, even if there is only one.
@@ -70,6 +80,7 @@ class OpKind:
     placements: Callable[[Op], tuple[Sequence[Placement], Sequence[Placement]]] | None = None
     expansion: Rule | None = None
     gradient: Rule | None = None
+    bounds: Rule | None = None
     differentiable: bool = True
     variadic: frozenset[str] = frozenset()
     returns_sequence: bool = False

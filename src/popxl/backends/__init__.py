@@ -1,6 +1,16 @@
-"""The back ends: what turns a Program into something that runs."""
+"""The back ends, and all that is needed to write another. `docs/back-ends.md` explains how."""
 
 from popxl.backends.cpu import CpuBackend
+from popxl.backends.manager import DeviceManager
 from popxl.backends.reference import ReferenceBackend
+from popxl.compiler.target import Backend, Executable, OpQuery, Unsupported
 
-__all__ = ["CpuBackend", "ReferenceBackend"]
+__all__ = [
+    "Backend",
+    "CpuBackend",
+    "DeviceManager",
+    "Executable",
+    "OpQuery",
+    "ReferenceBackend",
+    "Unsupported",
+]

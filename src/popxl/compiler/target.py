@@ -62,7 +62,7 @@ class Executable(ABC):
         """
 
     def unload(self) -> None:  # noqa: B027
-        """Free what the Program holds on the device. Nothing else is called afterwards."""
+        """Free the device's memory at once, on eviction. An executable that is just dropped gets no call."""
 
 
 class Backend(ABC):

@@ -58,6 +58,9 @@ class OpFunction(Protocol[P, R]):
         broadcast axes, casts it, and drops whatever turns out not to be needed.
         """
 
+    def bounds(self, rule: F) -> F:
+        """`rule` gives the IndexBounds of the op's run-time indices, or None if any index is meant."""
+
     def view(self, rule: F) -> F:
         """`rule` maps the operands' storage views to the result's."""
 
@@ -150,7 +153,7 @@ def _op_function(body: Callable[..., Any], kind: OpKind) -> Any:
         return rule
 
     function.__name__ = function.__qualname__ = kind.name
-    rules = {field: functools.partial(attach, field) for field in ("expansion", "gradient", "view")}
+    rules = {field: functools.partial(attach, field) for field in ("expansion", "gradient", "bounds", "view")}
     vars(function).update(rules, kind=kind)
     return function
 

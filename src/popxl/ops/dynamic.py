@@ -11,6 +11,7 @@ from popxl import dtypes, ops
 from popxl.arguments import Shape, as_ints
 from popxl.dtype_sets import BOOL, EVERY, REALS
 from popxl.errors import ShapeError
+from popxl.op_kind import IndexBounds
 from popxl.ops.checks import check_axis, check_dtype, common_dtype
 from popxl.ops.composite import scalar, zeros_like
 from popxl.ops.define import Result, op, variant
@@ -93,6 +94,12 @@ def dynamic_slice(
     return Result(spec, axes=axes, sizes=sizes, no_overlap=bool(no_overlap))
 
 
+@dynamic_slice.bounds
+def _start_bounds(t: Tensor, index: Tensor, axes: Shape, sizes: Shape) -> IndexBounds:
+    limits = [t.shape[axis] - size + 1 for axis, size in zip(axes, sizes, strict=True)]
+    return IndexBounds(index.flatten_(), limits)
+
+
 @dynamic_slice.expansion
 def _(t: Tensor, index: Tensor, axes: Shape, sizes: Shape) -> Tensor:
     window = _Window(t, index, axes, sizes)
@@ -121,6 +128,7 @@ def dynamic_update(
     return Result(t.spec, axes=axes, sizes=sizes, no_overlap=bool(no_overlap))
 
 
+dynamic_update.bounds(_start_bounds)
 dynamic_update_ = variant(
     dynamic_update,
     "dynamic_update_",

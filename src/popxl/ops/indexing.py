@@ -8,6 +8,7 @@ from popxl import dtypes, ops
 from popxl.arguments import Shape
 from popxl.dtype_sets import EVERY, INTEGERS, NUMBERS, REALS
 from popxl.errors import ShapeError
+from popxl.op_kind import IndexBounds
 from popxl.ops.checks import broadcast_shapes, check_axis, check_choice, check_dtype, common_dtype
 from popxl.ops.define import Result, op
 from popxl.tensor import Tensor, TensorSpec
@@ -50,6 +51,11 @@ def take_along_axis(t: Tensor, indices: Tensor, axis: int) -> Result:
 take_along_axis.gradient(lambda g, t, indices, axis: sum_along_axis(g, indices, axis, t.shape[axis]))
 
 
+@take_along_axis.bounds
+def _axis_bounds(t: Tensor, indices: Tensor, axis: int) -> IndexBounds:
+    return IndexBounds(indices, t.shape[axis])
+
+
 @op(writes="t", checked_operands=("t",))
 def put_along_axis_(t: Tensor, indices: Tensor, values: Tensor, axis: int, combine: str = "assign") -> Result:
     """Combine `values` into `t` at `indices` along `axis`, in row-major order, skipping what is out of range.
@@ -65,6 +71,9 @@ def put_along_axis_(t: Tensor, indices: Tensor, values: Tensor, axis: int, combi
             f"values {values.shape} at indices {indices.shape} do not fit {t.shape} on axis {axis}"
         )
     return Result(t.spec, axis=axis, combine=combine)
+
+
+put_along_axis_.bounds(_axis_bounds)
 
 
 @op()
@@ -99,6 +108,9 @@ def gather(
     return Result(
         spec, axis=axis, available_memory_proportion=available_memory_proportion, zero_OOR=bool(zero_OOR)
     )
+
+
+gather.bounds(lambda t, indices, axis, zero_OOR: None if zero_OOR else _axis_bounds(t, indices, axis))
 
 
 @gather.expansion

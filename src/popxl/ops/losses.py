@@ -8,6 +8,7 @@ from popxl import dtypes, ops
 from popxl.arguments import as_int
 from popxl.dtype_sets import FLOATS, INTEGERS, REALS
 from popxl.errors import ShapeError
+from popxl.op_kind import IndexBounds
 from popxl.ops.checks import as_number, check_choice, check_dtype
 from popxl.ops.composite import keep_where, scalar, widened
 from popxl.ops.define import Result, multi_op, op
@@ -115,6 +116,11 @@ def _(
     return keep_where(items.one_hot(probs.shape[-1]), items.column(items.masked(slope)))
 
 
+@nll_loss.bounds
+def _label_bounds(probs: Tensor, labels: Tensor, ignore_index: int | None) -> IndexBounds:
+    return IndexBounds(labels, probs.shape[-1], ignore_index)
+
+
 def _checked_loss_grad(loss_grad: float | Tensor, loss: TensorSpec) -> float | Tensor:
     if not isinstance(loss_grad, Tensor):
         return float(as_number(loss_grad, "loss_grad"))
@@ -141,6 +147,9 @@ def nll_loss_with_softmax_grad(
     loss, ignore_index = loss_spec(probs, labels, reduction), checked_ignore_index(ignore_index)
     loss_grad = _checked_loss_grad(loss_grad, loss)
     return Result((loss, probs.spec), loss_grad=loss_grad, ignore_index=ignore_index, reduction=reduction)
+
+
+nll_loss_with_softmax_grad.bounds(_label_bounds)
 
 
 @nll_loss_with_softmax_grad.expansion

@@ -10,12 +10,15 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from popxl import compiler, dot
-from popxl.backends import CpuBackend
+from popxl.backends import CpuBackend, DeviceManager
 from popxl.collector import collector_paused
+from popxl.compiler.debugging import with_checks
+from popxl.compiler.driver import legalise
 from popxl.errors import CoreError
 from popxl.ir import Ir
 from popxl.session.devices import DeviceInfo, resolve_device
 from popxl.session.host_io import HostLayout, check_streams
+from popxl.session.synthetic import SyntheticData
 from popxl.session.weights import Weights, checked_data
 from popxl.source import names_user_line
 from popxl.streams import DeviceToHostStream, HostToDeviceStream, StreamSet
@@ -57,6 +60,10 @@ class Session:
         device_desc: `"cpu"`, `"ipu_model"`, `"ipu_hw"` or a device. All compute on this machine.
         weights_to_host_on_exit: Whether leaving the block refreshes the host copies.
         options: Another back end, or switches for isolating a fault.
+        manager: A device to share with other sessions. Its back end is used.
+        debug: Stop a run with a BadValueError at the first NaN, infinity or out-of-range index. A list of
+            `"nan"`, `"inf"` and `"index"` chooses among them.
+        synthetic_data: `"zeros"` or `"random"` makes up the inputs that a run is not given.
     """
 
     @names_user_line
@@ -68,20 +75,26 @@ class Session:
         weights_to_host_on_exit: bool = True,
         *,
         options: compiler.CompilationOptions | None = None,
+        manager: DeviceManager | None = None,
+        debug: bool | str | Iterable[str] = False,
+        synthetic_data: str | None = None,
     ) -> None:
         if not isinstance(ir, Ir):
             raise TypeError(f"a Session needs an Ir, not {type(ir).__name__}")
         if not any(graph.ops for graph in ir.graphs):
             raise RuntimeError("the Ir has no ops, so there is nothing to run")
         options = options or compiler.CompilationOptions()
-        backend = options.backend or CpuBackend()
-        options = dataclasses.replace(options, backend=backend)
+        self._manager = manager or DeviceManager(options.backend or CpuBackend())
+        if options.backend not in (None, self._manager.backend):
+            raise ValueError("the options and the manager name different back ends")
+        self._options = dataclasses.replace(options, backend=self._manager.backend)
         self.ir_ = ir
         dot.final_checkpoint(ir)
-        self._program = compiler.compile(ir, options)
+        whole = compiler.compile(ir, dataclasses.replace(options, backend=None))
+        self._program = legalise(with_checks(whole, debug), ir, self._options)
+        self._synthetic = None if synthetic_data is None else SyntheticData(synthetic_data, whole.inputs)
         self._device = resolve_device(device_desc, self._get_ipu_count())
-        self._executable = backend.load(self._program, options)
-        self._weights = Weights(self._program, self._executable)
+        self._load()
         self._weights_to_host_on_exit = weights_to_host_on_exit
         self._layout = HostLayout(ir.num_host_transfers, self._program.replicas)
         self._was_attached_stack: list[bool] = []
@@ -106,6 +119,7 @@ class Session:
     def __enter__(self: S) -> S:
         was_attached = self.is_attached
         if not was_attached:
+            self._load()
             self._device.attach()
             try:
                 self.weights_from_host()
@@ -217,6 +231,13 @@ class Session:
             if self.is_attached:
                 self._weights.send(checked)
 
+    def _load(self) -> None:
+        """Have the manager load the Program, which it may have evicted while the session was detached."""
+        device = self._device
+        executable = self._manager.load(self._program, self._options, lambda: device.isAttached)
+        if executable is not getattr(self, "_executable", None):
+            self._executable, self._weights = executable, Weights(self._program, executable)
+
     def _own(self, t: Any, kinds: tuple[type, ...], use: str) -> Any:
         if not isinstance(t, kinds):
             names = " or ".join(kind.__name__ for kind in kinds)
@@ -256,6 +277,8 @@ class Session:
 
     def _input_arrays(self, inputs: h2dStreamBufferMaps | None, downcast: bool) -> list[Array]:
         given, layout = {} if inputs is None else inputs, self._current_layout()
+        if self._synthetic is not None:
+            given = self._synthetic.completed(given, layout)
         check_streams(given, self._program.inputs, "inputs")
         return [layout.input_array(stream, given[stream], downcast) for stream in self._program.inputs]
 

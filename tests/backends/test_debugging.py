@@ -1,0 +1,116 @@
+import inspect
+
+import numpy as np
+import pytest
+
+import popxl
+from popxl import ops
+from popxl.backends import CpuBackend, ReferenceBackend
+from popxl.errors import BadValueError
+
+
+def run(function, *arrays, debug=True, replicas=1, backend=CpuBackend):
+    ir, feeds = popxl.Ir(replication=replicas), {}
+    with ir.main_graph, popxl.in_sequence():
+        for array in arrays:
+            feeds[popxl.h2d_stream(array.shape[replicas > 1 :], popxl.dtype.as_dtype(array))] = array
+        result = function(*map(ops.host_load, feeds))
+        sink = popxl.d2h_stream(result.shape, result.dtype)
+        ops.host_store(sink, result)
+    with popxl.Session(ir, debug=debug, options=popxl.CompilationOptions(backend=backend())) as session:
+        return session.run(feeds)[sink]
+
+
+def floats(*values, dtype=np.float32):
+    return np.array(values, dtype)
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+@pytest.mark.parametrize("backend", [CpuBackend, ReferenceBackend])
+def test_the_first_nan_names_its_op_line_and_position(backend):
+    def model(x):
+        with popxl.name_scope("head"):
+            y = ops.log(x - 2)
+        return ops.exp(y) * 2
+
+    line = inspect.getsourcelines(model)[1] + 2
+    with pytest.raises(BadValueError, match=rf"log at .*py:{line} \(in head\) gave nan at position \(1,\)"):
+        run(model, floats(3, 1, 0), backend=backend)
+    np.testing.assert_allclose(run(model, floats(3, 4), backend=backend), [2, 4], rtol=1e-6)
+
+
+def test_an_overflow_that_fusion_would_hide_is_found_inside_a_loop():
+    def model(x):
+        return ops.repeat(popxl.gir().create_graph(lambda t: ops.tanh(t * t) * 300, x), 3, x)[0]
+
+    assert run(model, floats(1, dtype=np.float16), debug=False) == 300
+    with pytest.raises(BadValueError, match=r"mul at .* gave inf"):
+        run(model, floats(1, dtype=np.float16))
+
+
+def test_a_bad_input_is_blamed_on_its_load_and_replica():
+    with pytest.raises(BadValueError, match=r"host_load .* on replica 1"):
+        run(ops.relu, floats([0], [np.nan]), replicas=2)
+
+
+def test_the_checks_can_be_chosen():
+    def masked(x):
+        return ops.softmax(x + floats(0, -np.inf), 0)
+
+    assert run(masked, floats(1, 2), debug=["nan", "index"]).tolist() == [1, 0]
+    with pytest.raises(BadValueError, match="-inf"):
+        run(masked, floats(1, 2), debug="inf")
+    with pytest.raises(ValueError, match="cannot check for"):
+        run(masked, floats(1, 2), debug="zeros")
+
+
+@pytest.mark.parametrize(
+    ("kind", "function", "good", "bad"),
+    [
+        ("gather", ops.gather, ints(0, 2), ints(0, 3)),
+        ("gather", ops.gather, ints(0, 2), ints(-1, 0)),
+        ("take_along_axis", lambda t, i: ops.take_along_axis(t, i, 0), ints(2), ints(3)),
+        ("dynamic_slice", lambda t, i: ops.dynamic_slice(t, i, [0], [2], False), ints(1), ints(2)),
+        ("dynamic_update_", lambda t, i: ops.dynamic_update_(t, i, t[:1], [0], [1], False), ints(2), ints(3)),
+        ("nll_loss", lambda t, i: ops.nll_loss(t.reshape((1, 3)), i, ignore_index=-100), ints(-100), ints(3)),
+    ],
+)
+def test_an_index_out_of_range(kind, function, good, bad):
+    table = floats(1, 2, 3)
+    np.testing.assert_array_equal(run(function, table, good), run(function, table, good, debug=False))
+    with pytest.raises(BadValueError, match=f"the {kind} at .*test_debugging.* needs an index from 0 to"):
+        run(function, table, bad)
+
+
+def test_a_gather_that_asks_for_zeros_may_leave_the_range():
+    assert run(lambda t, i: ops.gather(t, i, zero_OOR=True), floats(1, 2), ints(1, 5)).tolist() == [2, 0]
+
+
+def echo(dtype):
+    ir = popxl.Ir(replication=2)
+    with ir.main_graph:
+        source, sink = popxl.h2d_stream((2000,), dtype), popxl.d2h_stream((2000,), dtype)
+        ops.host_store(sink, ops.host_load(source))
+    return ir, source, sink
+
+
+def test_synthetic_data_stands_in_for_missing_inputs():
+    ir, source, sink = echo(popxl.float16)
+    with popxl.Session(ir, synthetic_data="zeros") as session:
+        assert not session.run()[sink].any()
+        assert session.run({source: np.ones((2, 2000), np.float16)})[sink].all()
+    with popxl.Session(ir, synthetic_data="random") as session:
+        drawn = session.run()[sink].astype(float)
+    assert abs(drawn.mean()) < 0.1
+    assert abs(drawn.std() - 1) < 0.1
+    with pytest.raises(ValueError, match="synthetic_data must be"):
+        popxl.Session(ir, synthetic_data="ones")
+
+
+def test_synthetic_integers_are_valid_indices():
+    ir, _, sink = echo(popxl.uint32)
+    with popxl.Session(ir, synthetic_data="random") as session:
+        assert set(session.run()[sink].flat) == {0, 1}
