@@ -1,4 +1,8 @@
-"""What a back end provides for collectives. They only move data, so they take every dtype."""
+"""What a back end provides for collectives. They only move data, so they take every dtype.
+
+An unused collective is pruned whole, before it expands. Its exchanges then count as effects: the rest of the group
+may need them, even where inlining shows that this replica does not.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +12,13 @@ from popxl.replica_grouping import ReplicaGrouping
 from popxl.tensor import Tensor, TensorSpec
 
 
-@op(grouped=True)
+@op(grouped=True, effect=True)
 def all_gather_rows(t: Tensor, group: ReplicaGrouping) -> Result:
     """A matrix whose row j is the flattened `t` of the group's member j."""
     return Result(TensorSpec((group.group_size, t.nelms), t.dtype), group=group)
 
 
-@op(grouped=True)
+@op(grouped=True, effect=True)
 def all_to_all_rows(t: Tensor, group: ReplicaGrouping) -> Result:
     """`t` has a row per member. On the member of rank r, row j of the result is row r of member j's `t`."""
     return Result(t.spec, group=group)
