@@ -62,3 +62,10 @@ def test_operands_are_compared_with_each_other_and_not_with_the_context(call):
         assert call(1, 1).ipu == 0
         with pytest.raises(ValueError, match="ipu_copy"):
             call(1, 0)
+
+
+@pytest.mark.parametrize("op", [ops.add, ops.matmul, ops.equal, ops.rms_norm, ops.var_updates.accumulate_])
+def test_operands_must_share_a_tile_set(op, ir):
+    t = ops.init((2,), popxl.float32)
+    with pytest.raises(ValueError, match="io_tile_copy"):
+        op(t, ops.io_tile_copy(t))

@@ -96,6 +96,15 @@ def test_a_draw_depends_only_on_the_seed_and_the_position():
     assert (values == values[0, 0]).all()
 
 
+def test_a_draw_is_the_same_on_every_run_and_device():
+    ir, feeds, (output,) = build(lambda seed: ops.random_uniform(seed, [9]), [SEED])
+    expected = random_oracle.fractions(SEED, (9,))[0].astype(np.float32)
+    for device in ("cpu", "ipu_model"):
+        with popxl.Session(ir, device) as session:
+            for _ in range(2):
+                np.testing.assert_array_equal(session.run(feeds)[output], expected)
+
+
 def test_a_split_is_a_tuple_of_any_length():
     def split(seed):
         assert ops.split_random_seed(seed, 0) == ()

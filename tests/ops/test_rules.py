@@ -1,5 +1,6 @@
 """Rules of the ops that fit no row of the table."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -7,9 +8,11 @@ import pytest
 
 import popxl
 from popxl import ops
+from popxl.backends import CpuBackend
+from popxl.errors import GradientError
 from popxl.ops import var_updates
 from tests.ops.checks import assert_results
-from tests.ops.programs import evaluate, gradients_of
+from tests.ops.programs import build, evaluate, gradients_of
 
 X = np.array([-1, 2, 3], np.float32)
 
@@ -60,6 +63,101 @@ def test_a_write_spares_a_constant_and_a_view_that_repeats_an_element(write):
         return write(constant), constant, write(ops.concat_([t, t])), t
 
     assert_results(evaluate(program, X), [2 * X, X, np.tile(2 * X, 2), X], 0)
+
+
+@pytest.mark.parametrize("pure", [ops.exp, ops.relu, ops.gelu, ops.geluerf, ops.swish])
+def test_an_activation_in_place_spares_them_too(pure):
+    def program(t):
+        constant, in_place = popxl.constant(X), getattr(ops, f"{pure.__name__}_")
+        return in_place(constant) - pure(t), constant, in_place(ops.concat_([t, t]))[3:] - pure(t), t
+
+    assert_results(evaluate(program, X), [0 * X, X, 0 * X, X], 0)
+
+
+def test_an_overwrite_off_the_gradients_path_is_refused(t):
+    def function(t):
+        ops.relu_(ops.init((2,), popxl.float32))
+        return t * t
+
+    with pytest.raises(GradientError, match="relu_"):
+        popxl.transforms.autodiff(popxl.gir().create_graph(function, t))
+
+
+@pytest.mark.parametrize("predicate", [ops.equal, ops.greater, ops.logical_and, ops.logical_or])
+def test_a_predicate_among_the_outputs_passes_no_gradient(predicate):
+    def gradient(t):
+        graph = popxl.gir().create_graph(lambda t: (t * t, predicate(t, -t)), t)
+        info = popxl.transforms.autodiff(graph)
+        seeds = [popxl.constant(np.ones(3), output.dtype) for output in graph.outputs]
+        return ops.call(info.graph, *seeds, inputs_dict=info.inputs_dict(ops.call_with_info(graph, t)))
+
+    assert_results(evaluate(gradient, X), [2 * X], 0)
+
+
+def test_no_gradient_flows_through_an_integer():
+    through_integers = gradients_of(lambda t: t + ops.cast(ops.cast(t, popxl.int32), t.dtype), 1, [0])
+    assert_results(evaluate(through_integers, X, X), [X], 0)
+
+
+def test_aliases_are_their_ops():
+    assert (ops.clamp, ops.rename) == (ops.clip, ops.identity)
+
+
+def test_half_partials_change_no_value():
+    def product(t):
+        popxl.gir().options.partialsTypeMatMuls = "half"
+        return t @ t
+
+    assert_results(evaluate(product, np.ones(5000, np.float16)), [np.array(5000, np.float16)], 0)
+
+
+@pytest.mark.parametrize(
+    "updater",
+    [
+        functools.partial(var_updates.adam_updater, beta1=0.9, beta2=0.99),
+        functools.partial(var_updates.lamb_updater, beta1=0.9, beta2=0.99),
+        var_updates.adamax_updater,
+    ],
+)
+def test_an_updater_writes_only_its_time_step_even_if_its_result_is_unused(updater):
+    def program(*tensors):
+        updater(*tensors, weight_decay=0.1)
+        return tensors
+
+    found = evaluate(program, X, X * X, -X, np.float32(4))
+    assert_results(found, [X, X * X, -X, np.array(5, np.float32)], 0)
+
+
+def test_a_factor_is_held_as_float32():
+    """As float16 this one would be 0."""
+    found = evaluate(lambda t, x: var_updates.accumulate_(t, x, 2.0**-30), np.float16(0), np.float16(2**15))
+    assert_results(found, [np.array(2.0**-15, np.float16)], 0)
+
+
+def test_updates_stay_within_a_replica():
+    def program(t, x):
+        return var_updates.accumulate_mean_(t, x, 1), ops.lamb_square(x)
+
+    t, x = np.stack([X, 2 * X]), np.stack([3 * X, 4 * X])
+    assert_results(evaluate(program, t, x, replicas=2), [(t + x) / 2, (x * x).sum(1)], 0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(
+    ("norm", "parameters", "kinds"),
+    [
+        (ops.layer_norm, 2, ["layer_norm", "group_norm_grad"]),
+        (ops.rms_norm, 1, ["rms_norm", "rms_norm_grad"]),
+    ],
+)
+def test_a_row_norm_and_its_gradient_are_a_kernel_each(norm, parameters, kinds, dtype):
+    def program(dy, *operands):
+        return norm(*operands), *gradients_of(norm, len(operands), range(len(operands)))(*operands, dy)
+
+    ir, _, _ = build(program, [np.ones((4, 8), dtype)] * 2 + [np.ones(8, dtype)] * parameters)
+    options = popxl.CompilationOptions(backend=CpuBackend())
+    body = options.backend.optimise(popxl.compiler.compile(ir, options), options).body
+    assert [i.kind.name for i in body if not i.kind.name.startswith("host_")] == kinds
 
 
 def test_updates_keep_the_targets_meta_shape(t):

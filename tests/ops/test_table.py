@@ -1,6 +1,7 @@
 """Runs every check on every row. `table.py` explains how to add a row."""
 
 import inspect
+import re
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.ops.checks import checks_for
 from tests.ops.table import all_cases
 
 ROWS = list(all_cases())
+NOT_ON_FLOATS = "bit|shift|seed|pow2scale|replication_index"
 
 
 @pytest.mark.parametrize(
@@ -31,3 +33,13 @@ def test_every_public_op_has_a_row(module):
     public = {name: op for name, op in inspect.getmembers(module, inspect.isfunction) if name[0] != "_"}
     missing = [name for name, op in public.items() if op not in covered]
     assert not missing, f"add a row to tests/ops/cases for {', '.join(missing)}"
+
+
+def test_every_op_on_floats_has_rows_in_float32_and_float16():
+    tried = {}
+    for _, case in ROWS:
+        for op in filter(None, (case.op, case.in_place, case.view, *case.covers)):
+            tried.setdefault(op, set()).update(case.dtypes)
+    both = {"float32", "float16"}
+    lacking = [op.__name__ for op, dtypes in tried.items() if not both <= dtypes]
+    assert not [name for name in lacking if not re.search(NOT_ON_FLOATS, name)]

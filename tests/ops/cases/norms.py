@@ -116,6 +116,7 @@ CASES = [
         saves=2,
         rejects=[NOT_FLOAT, Reject(ShapeError, [(), ()]), Reject(ShapeError, [(2, 3, 5), (3,)])],
     ),
+    Case(ops.rms_norm, rms_norm(), [(3, 0), (0,)], twice=False),
     Case(ops.rms_norm, rms_norm(0.5), [(5,), (5,)], {"eps": 0.5}, twice=False),
     Case(ops.rms_norm, rms_norm(), [NARROW, (67,)], name="squares_beyond_float16", twice=False),
     Case(

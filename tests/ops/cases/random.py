@@ -122,8 +122,22 @@ CASES = [
             Reject(ShapeError, shape=(2,)),
             Reject(ShapeError, shape=(1, 2, 9, 5)),
             Reject(CoreError, ratio=2),
+            Reject(ShapeError, [(9, 5), WRONG_SHAPE]),
+            Reject(DTypeError, [(9, 5), WRONG_DTYPE]),
         ],
     ),
+    *[
+        Case(
+            ops.shaped_dropout,
+            lambda t, seed, ratio=ratio: t * (1 - ratio),
+            [(2, 5), SEED],
+            kwargs={"shape": (5,), "ratio": ratio},
+            name=f"ratio_{ratio}",
+            exact=True,
+            twice=False,
+        )
+        for ratio in (0, 1)
+    ],
     *[
         draw(
             ops.random_uniform,

@@ -269,5 +269,11 @@ CASES = [
         saves=0,
     ),
     scaled_add("tensor_and_number", lambda x, y, a: a * x + 2 * y, [(5,), (5,), FACTOR], {"b": 2.0}),
+    scaled_add(
+        "number_and_tensor",
+        lambda x, y, b: 2 * x + b * y,
+        [(5,), (5,), FACTOR],
+        call=lambda op, x, y, b: op(x, y, 2.0, b),
+    ),
     scaled_add("tensors", lambda x, y, a, b: a * x + b * y, [(5,), (5,), (1,), FACTOR]),
 ]

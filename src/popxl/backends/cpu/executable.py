@@ -10,6 +10,7 @@ from popxl import _engine
 from popxl.backends.cpu.addresses import aligned_zeros, sparse_zeros
 from popxl.backends.cpu.plan import PlanWriter
 from popxl.backends.exchanges import disagreement
+from popxl.backends.host_calls import serve_host_call
 from popxl.compiler import CompilationOptions, Function, Program
 from popxl.compiler.target import Executable
 from popxl.dtype_sets import numeric_dtype
@@ -78,4 +79,4 @@ class EngineExecutable(Executable):
             arrays = [
                 np.frombuffer(data, numeric_dtype(view.dtype)).reshape(view.shape) for view, data in views
             ]
-            instruction.attributes["handler"](replica, *arrays)
+            serve_host_call(instruction, replica, arrays)

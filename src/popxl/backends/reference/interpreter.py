@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from popxl.backends.exchanges import EXCHANGES, disagreement, local_groups, meeting_of
+from popxl.backends.host_calls import serve_host_call
 from popxl.backends.reference.primitives import PRIMITIVES
 from popxl.compiler import Function, Instruction, Program
 from popxl.compiler.target import Executable
@@ -139,7 +140,7 @@ class Interpreter(Executable):
         if instruction.kind.name == "call_host":
             named = instruction.kind.group(instruction.names, arrays)
             if named.get("when", True):
-                instruction.attributes["handler"](index, *(array.copy() for array in named["ts"]))
+                serve_host_call(instruction, index, (array.copy() for array in named["ts"]))
             return
         stream, counts = instruction.attributes["stream"], self._replicas[index].transfers
         slot = slots[stream][counts[stream] % len(slots[stream]), index, ...]

@@ -1,0 +1,18 @@
+"""What every back end does when a run pauses for the host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from popxl.compiler import Instruction
+from popxl.errors import DeviceApplicationError
+from popxl.utils import Array
+
+
+def serve_host_call(instruction: Instruction, replica: int, arrays: Iterable[Array]) -> None:
+    """Call the handler of a `call_host`. A value that it refuses is blamed on the user's op."""
+    try:
+        instruction.attributes["handler"](replica, *arrays)
+    except DeviceApplicationError as error:
+        error.args = (f"{instruction.origin}, on replica {replica}: {error}",)
+        raise
