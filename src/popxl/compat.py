@@ -20,7 +20,7 @@ from popxl.replica_grouping import ReplicaGrouping
 from popxl.session import Session
 from popxl.session.devices import DeviceInfo, resolve_device
 from popxl.session.host_io import check_streams
-from popxl.session.weights import checked_data
+from popxl.session.weights import checked_data, overwrite_host_copies
 from popxl.session_options import SessionOptions
 from popxl.source import names_user_line, user_line
 from popxl.tensor import Tensor, Variable
@@ -90,8 +90,7 @@ class _SessionFacade(_Facade):
     def writeWeights(self, weights: Any) -> None:
         """Overwrite host copies by tensor id. Other ids are skipped."""
         variables = [v for v in self._session.ir.main_graph.variables if v.id in weights.arrays]
-        for variable, data in [(v, checked_data(v, weights.arrays[v.id])) for v in variables]:
-            variable._host_copy()[...] = data
+        overwrite_host_copies({v: checked_data(v, weights.arrays[v.id]) for v in variables})
 
     def weightsFromHost(self) -> None:
         self._session.weights_from_host()

@@ -1,12 +1,14 @@
-"""Faults of a graph that edits, or sites left incomplete, can leave behind."""
+"""Faults that show only once an Ir is complete."""
 
 from __future__ import annotations
 
 from popxl.errors import CoreError
 from popxl.graph import Graph
+from popxl.ir import Ir
 from popxl.op import Op
 from popxl.ops.remote import ENTRY_TRANSFERS
-from popxl.tensor import Constant
+from popxl.tensor import Constant, Variable
+from popxl.tensor.variables import RemoteEntry
 
 
 def check_graph(graph: Graph) -> int:
@@ -34,6 +36,33 @@ def check_graph(graph: Graph) -> int:
             )
         highest = max(highest, op.ipu)
     return highest + 1
+
+
+def check_variables(ir: Ir) -> None:
+    """Raise CoreError unless each variable fits the final replication factor, and its remote buffer."""
+    for variable in ir.main_graph.variables:
+        grouping = variable._grouping
+        if grouping is not None and grouping.num_replicas != ir.replication_factor:
+            raise CoreError(
+                f"the grouping of {variable.name}, made at {variable.source}, is of {grouping.num_replicas} "
+                f"replicas, but there are {ir.replication_factor}. Set the replication factor first"
+            )
+        if variable._entry is not None:
+            _check_remote_variable(variable, variable._entry)
+
+
+def _check_remote_variable(variable: Variable, entry: RemoteEntry) -> None:
+    subject, buffer = f"the remote variable {variable.name}, made at {variable.source},", entry.buffer
+    for user in variable.consumers:
+        remedy = "Load it with ops.remote_load" if entry.shard is None else "Use its shard"
+        raise CoreError(f"{subject} cannot be an operand of the {user.kind} at {user.source}. {remedy}")
+    if not 0 <= entry.offset < buffer.entries:
+        raise CoreError(
+            f"{subject} has the offset {entry.offset}, but its buffer's entries are 0 to {buffer.entries - 1}"
+        )
+    own, stored = variable.dtype, buffer.tensor_dtype
+    if own is not stored and not (own.is_int and stored.is_int and own.itemsize == stored.itemsize):
+        raise CoreError(f"{subject} is {own.name}, but its buffer holds {stored.name}")
 
 
 def _check_entry(transfer: Op) -> None:

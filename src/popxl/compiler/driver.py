@@ -6,7 +6,7 @@ import copy
 import dataclasses
 
 from popxl.collector import collector_paused
-from popxl.compiler.check import check_graph
+from popxl.compiler.check import check_graph, check_variables
 from popxl.compiler.hazards import check_unambiguous
 from popxl.compiler.legalise import Legaliser
 from popxl.compiler.lower import Lowering
@@ -28,6 +28,7 @@ def compile(ir: Ir, options: CompilationOptions | None = None) -> Program:
     """
     options = options or CompilationOptions()
     graphs = callees_first(ir.main_graph)
+    check_variables(ir)
     ipus = 1
     for graph in graphs:
         ipus = max(ipus, check_graph(graph))

@@ -15,7 +15,7 @@ from popxl.session_options import SessionOptions
 from popxl.source import SourceLine
 from popxl.storage.view import Buffer, View
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
-from popxl.tensor import Variable
+from popxl.tensor import Tensor
 
 # How an instruction uses an operand. WRITE sets every element and reads none.
 READ, WRITE, UPDATE = "r", "w", "u"
@@ -141,7 +141,7 @@ class Program:
     """A snapshot of an Ir. Later edits to the Ir do not reach it."""
 
     main: Function
-    variables: Mapping[Variable, Buffer]
+    variables: Mapping[Tensor, Buffer]  # the variables and shards that stay on the chip
     inputs: tuple[HostToDeviceStream, ...]
     outputs: tuple[DeviceToHostStream, ...]
     replica_indices: range  # the global index of each replica in this process

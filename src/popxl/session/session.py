@@ -19,7 +19,7 @@ from popxl.ir import Ir
 from popxl.session.devices import DeviceInfo, resolve_device
 from popxl.session.host_io import HostLayout, check_streams
 from popxl.session.synthetic import SyntheticData
-from popxl.session.weights import Weights, checked_data
+from popxl.session.weights import Weights, checked_data, overwrite_host_copies
 from popxl.source import names_user_line
 from popxl.streams import DeviceToHostStream, HostToDeviceStream, StreamSet
 from popxl.tensor import Constant, Tensor, Variable
@@ -95,7 +95,8 @@ class Session:
         self._synthetic = None if synthetic_data is None else SyntheticData(synthetic_data, whole.inputs)
         self._device = resolve_device(device_desc, self._get_ipu_count())
         self._load()
-        self._weights_to_host_on_exit = weights_to_host_on_exit
+        self._weights = Weights(ir, self._program)
+        self._weights_to_host_on_exit = weights_to_host_on_exit and self._weights.read_only is None
         self._layout = HostLayout(ir.num_host_transfers, self._program.replicas)
         self._was_attached_stack: list[bool] = []
         self._exclusive = _Exclusive()
@@ -182,7 +183,7 @@ class Session:
         """Refresh every variable's host copy from the device."""
         self._prepare("fetch weights")
         with self._exclusive:
-            self._weights.fetch()
+            self._weights.fetch(self._executable)
             self._mark_in_sync()
 
     @names_user_line
@@ -191,7 +192,7 @@ class Session:
         self._check_attached("send weights")
         self._check_device()
         with self._exclusive:
-            self._weights.send()
+            self._weights.send(self._executable)
             self._mark_in_sync()
             self._has_run, self._loaded_during = False, self._device._attachment
 
@@ -210,7 +211,7 @@ class Session:
             and any(isinstance(t, Variable) for t in stored)
         ):
             self.weights_to_host()
-        return {t: t._host_copy() if isinstance(t, Variable) else t.data for t in stored}
+        return {t: t._retrieved() if isinstance(t, Variable) else t.data for t in stored}
 
     def write_variable_data(self, tensor: Variable, data: Any) -> None:
         """Set a variable, on the host and on the device if attached. An array must have its exact type."""
@@ -223,20 +224,14 @@ class Session:
             raise TypeError(f"expected a dict from variable to data, not {type(tensors).__name__}")
         checked = {t: checked_data(self._own(t, (Variable,), "written"), data) for t, data in tensors.items()}
         with self._exclusive:
-            # Data may be a view of another variable's host copy, as when two are swapped.
-            for variable, data in [
-                (v, data.copy() if len(checked) > 1 else data) for v, data in checked.items()
-            ]:
-                variable._host_copy()[...] = data
+            overwrite_host_copies(checked)
             if self.is_attached:
-                self._weights.send(checked)
+                self._weights.send(self._executable, checked)
 
     def _load(self) -> None:
         """Have the manager load the Program, which it may have evicted while the session was detached."""
         device = self._device
-        executable = self._manager.load(self._program, self._options, lambda: device.isAttached)
-        if executable is not getattr(self, "_executable", None):
-            self._executable, self._weights = executable, Weights(self._program, executable)
+        self._executable = self._manager.load(self._program, self._options, lambda: device.isAttached)
 
     def _own(self, t: Any, kinds: tuple[type, ...], use: str) -> Any:
         if not isinstance(t, kinds):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,44 +12,121 @@ from popxl import dtypes
 from popxl.compiler import Program
 from popxl.compiler.target import Executable
 from popxl.dtype_sets import FLOAT8
+from popxl.host_data import as_array
+from popxl.ir import Ir
+from popxl.storage.view import Buffer
 from popxl.tensor import Variable
+from popxl.tensor.remote_variables import shard_count
 from popxl.utils import Array, to_numpy
 
 
+class _Holder(NamedTuple):
+    """A replica of this process, by its local index, and the run of its group's value that it holds."""
+
+    replica: int
+    group: int
+    shard: int
+
+
+class _Home(NamedTuple):
+    """Where each replica keeps its run of a variable: `length` elements of a buffer, from `start`."""
+
+    buffer: Buffer
+    start: int
+    length: int
+    holders: list[_Holder]
+
+    def run_of(self, value: Array, holder: _Holder) -> Array:
+        """The holder's part of a flat value. It is shorter than `length` where the value ends."""
+        return value[holder.shard * self.length :][: self.length]
+
+    def read(self, executable: Executable, holder: _Holder, value: Array) -> None:
+        """Fill the holder's part of a flat value from the device."""
+        executable.read(self.buffer, holder.replica, self.start, self.run_of(value, holder))
+
+
+def _home(variable: Variable, program: Program, replicas: range) -> _Home | None:
+    """None if no op can reach the variable."""
+    entry = variable._entry
+    if entry is None:
+        buffer, offset, length = program.variables.get(variable), 0, variable.nelms
+    else:
+        on_chip = entry.shard is not None
+        buffer = program.variables.get(entry.shard) if on_chip else program.remote_buffers.get(entry.buffer)
+        offset, length = entry.offset, math.prod(entry.buffer.tensor_shape)
+    if buffer is None:
+        return None
+    shards = shard_count(variable)
+    holders = [
+        _Holder(replica - replicas.start, group, rank % shards)
+        for group, members in enumerate(variable.replica_grouping.groups)
+        for rank, replica in enumerate(members)
+        if replica in replicas
+    ]
+    return _Home(buffer, offset * length, length, holders)
+
+
 class Weights:
-    """The variables that one loaded Program keeps on its device. Unused ones have only their host copy."""
+    """The variables that one Program keeps on its device. Unused ones have only their host copy.
 
-    def __init__(self, program: Program, executable: Executable) -> None:
-        self._program, self._executable = program, executable
+    Attributes:
+        read_only: A variable whose np.memmap cannot be written, if there is one. Nothing can be fetched then.
+    """
 
-    def send(self, variables: Iterable[Variable] | None = None) -> None:
+    def __init__(self, ir: Ir, program: Program) -> None:
+        variables = [t for t in ir.main_graph.tensors if isinstance(t, Variable)]
+        self._homes = {v: home for v in variables if (home := _home(v, program, ir.instance_replicas))}
+        self.read_only = next((variable for variable in variables if variable._is_read_only), None)
+
+    def send(self, executable: Executable, variables: Iterable[Variable] | None = None) -> None:
         """Overwrite device values with host copies: these, or all."""
-        buffers = self._program.variables
-        for variable in buffers if variables is None else filter(buffers.__contains__, variables):
-            for replica in range(self._program.replicas):
-                self._executable.write(buffers[variable], replica, 0, variable._host_copy().reshape(-1))
+        for variable in self._homes if variables is None else filter(self._homes.__contains__, variables):
+            home, values = self._homes[variable], variable._group_rows()
+            for holder in home.holders:
+                run = home.run_of(values[holder.group], holder)
+                executable.write(home.buffer, holder.replica, home.start, run)
+                if run.size < home.length and variable.location_info.sharded:
+                    padding = np.zeros(home.length - run.size, run.dtype)
+                    executable.write(home.buffer, holder.replica, home.start + run.size, padding)
+            variable._spread_groups()
 
-    def fetch(self) -> None:
-        """Refresh every host copy."""
-        for variable, buffer in self._program.variables.items():
-            self._executable.read(buffer, 0, 0, variable._host_copy().reshape(-1))
+    def fetch(self, executable: Executable) -> None:
+        """Refresh every host copy, from the lowest replica that holds each part."""
+        if self.read_only is not None:
+            raise Exception(
+                f"no weights can move to the host, because {self.read_only.name}, made at "
+                f"{self.read_only.source}, is a read-only np.memmap. Open it with mode='r+' or mode='c'"
+            )
+        for variable, home in self._homes.items():
+            values = variable._group_rows()
+            for holder in {(h.group, h.shard): h for h in reversed(home.holders)}.values():
+                home.read(executable, holder, values[holder.group])
+            if variable.location_info.sharded:
+                variable._spread_groups()
+            elif variable._keeps_every_replica:
+                for holder in home.holders:
+                    home.read(executable, holder, variable._replica_rows()[holder.replica])
+            variable._flush()
 
 
 def checked_data(variable: Variable, data: Any) -> Array:
-    """New data for a variable. A number is cast, and an array must match exactly."""
+    """New data for a variable, not copied. A number is cast, and an array must match exactly."""
+    if variable.retrieval_mode == "all_replicas" and variable.replica_grouping.group_size > 1:
+        raise NotImplementedError(
+            f'{variable.name} cannot be written, because it has retrieval_mode="all_replicas" '
+            "and groups of several replicas"
+        )
+    if variable._is_read_only:
+        raise ValueError(f"{variable.name} cannot be written, because it is a read-only np.memmap")
     if isinstance(data, int | float | complex | np.number | np.bool_):
         if variable.dtype in FLOAT8:
             raise TypeError(
                 f"{variable.name} is {variable.dtype.name}: convert the number with popxl.fp8_utils"
             )
         array = to_numpy(data, variable.dtype)
-    elif isinstance(data, list | tuple):
-        array = to_numpy(data, variable.dtype)
     else:
-        array = to_numpy(
-            np.asarray(data) if isinstance(data, np.memmap) else data, downcast=False, copy=False
-        )
-    if array.dtype != variable.dtype.as_numpy():
+        array = to_numpy(data, variable.dtype) if isinstance(data, list | tuple) else as_array(data)
+    if dtypes.dtype.as_dtype(array) is not variable.dtype:
         raise TypeError(
             f"{variable.name} is {variable.dtype.name}, but its data is {dtypes.dtype.as_dtype(array).name}"
         )
@@ -57,3 +135,22 @@ def checked_data(variable: Variable, data: Any) -> Array:
             f"{variable.name} has the shape {variable.shape_on_host} on the host, not {array.shape}"
         )
     return array
+
+
+def _byte_range(array: Array) -> tuple[int, int]:
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True) if size]
+    start = array.ctypes.data + sum(reach for reach in reaches if reach < 0)
+    return start, start + sum(map(abs, reaches)) + array.itemsize
+
+
+def overwrite_host_copies(data: Mapping[Variable, Array]) -> None:
+    """Set several host copies at once. Data may be a view of one of them, as when two variables are swapped."""
+    copies = [_byte_range(variable._host) for variable in data if not callable(variable._host)]
+    starts, ends = np.array(copies, np.uint64).reshape(-1, 2).T
+
+    def is_at_risk(array: Array) -> bool:
+        start, end = _byte_range(array)
+        return len(data) > 1 and bool(((starts < end) & (start < ends)).any())
+
+    for variable, array in [(v, array.copy() if is_at_risk(array) else array) for v, array in data.items()]:
+        variable._overwrite(array)

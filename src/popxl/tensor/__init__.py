@@ -7,6 +7,13 @@ import numpy as np
 
 from popxl.tensor.base import Constant, Tensor
 from popxl.tensor.creation import constant, graph_input, graph_output, variable
+from popxl.tensor.deferred import DeferredData
+from popxl.tensor.remote_variables import (
+    remote_replica_sharded_variable,
+    remote_variable,
+    replica_sharded_buffer,
+    replica_sharded_variable,
+)
 from popxl.tensor.spec import TensorSpec
 from popxl.tensor.variables import Variable
 
@@ -23,6 +30,7 @@ class TensorByRef(Tensor):
 
 __all__ = [
     "Constant",
+    "DeferredData",
     "HostScalarTensor",
     "HostTensor",
     "Tensor",
@@ -34,5 +42,9 @@ __all__ = [
     "graph_input",
     "graph_output",
     "host_tensor_types",
+    "remote_replica_sharded_variable",
+    "remote_variable",
+    "replica_sharded_buffer",
+    "replica_sharded_variable",
     "variable",
 ]

@@ -8,20 +8,44 @@ from typing import Any
 from popxl import dtypes
 from popxl.context import get_current_graph
 from popxl.dtype_sets import FLOAT8
+from popxl.replica_grouping import ReplicaGrouping
 from popxl.source import names_user_line
 from popxl.tensor.base import Constant, Tensor
+from popxl.tensor.recipes import variable_recipe
 from popxl.tensor.spec import TensorSpec
-from popxl.tensor.variables import Variable
+from popxl.tensor.variables import RetrievalMode, Variable
 from popxl.utils import to_numpy
 
 
 @names_user_line
 def variable(
-    data: Any, dtype: dtypes.dtype | None = None, name: str | None = None, downcast: bool = True
+    data: Any,
+    dtype: dtypes.dtype | None = None,
+    name: str | None = None,
+    downcast: bool = True,
+    replica_grouping: ReplicaGrouping | None = None,
+    retrieval_mode: RetrievalMode | None = None,
+    log2_scale: int | None = None,
+    nan_on_overflow: bool | None = None,
 ) -> Variable:
-    """A variable of the main graph, starting from a copy of `data`. 64-bit data is narrowed if `downcast`."""
-    array = to_numpy(data, dtype, downcast)
-    return Variable._holding(array, TensorSpec(array.shape, dtypes.dtype.as_dtype(array)), name)
+    """A variable of the main graph. Each replica keeps its own value from run to run.
+
+    Args:
+        data: The first value, which is copied. An `np.memmap` is not: it becomes the variable's host copy.
+            A `DeferredData` is made only when it is needed.
+        dtype: The dtype to cast to, by default the data's.
+        name: The variable's name.
+        downcast: Whether 64-bit data becomes 32-bit when there is no `dtype`.
+        replica_grouping: With several groups, the first axis of `data` holds a value for each.
+        retrieval_mode: A Session reads back each group's lowest replica (`"one_per_group"`, the default), or
+            `"all_replicas"`.
+        log2_scale: For a float8 dtype, the power of two that scales the data before the cast.
+        nan_on_overflow: For a float8 dtype, whether overflow gives NaN (the default) or the largest value.
+    """
+    recipe = variable_recipe(
+        data, dtype, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
+    )
+    return Variable._from(recipe, name)
 
 
 @names_user_line

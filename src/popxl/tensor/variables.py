@@ -3,41 +3,66 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from popxl.arguments import Shape
-from popxl.context import get_current_graph
-from popxl.tensor.base import StoredTensor
+from popxl.remote_buffer import RemoteBuffer
+from popxl.replica_grouping import ReplicaGrouping
+from popxl.tensor.base import LocationInfo, StoredTensor, Tensor
 from popxl.tensor.spec import TensorSpec
 from popxl.utils import Array
 
+RetrievalMode = Literal["one_per_group", "all_replicas"]
+
+
+class Recipe(NamedTuple):
+    """The checked arguments of a variable. A callable `host` is asked for the data when that is first needed."""
+
+    host: Array | Callable[[], Array]
+    spec: TensorSpec
+    grouping: ReplicaGrouping | None  # None follows the Ir's replication factor
+    retrieval_mode: RetrievalMode
+
+
+class RemoteEntry(NamedTuple):
+    """Where a remote variable lives. If it has a `shard`, that tensor holds the entry's contents on the chip."""
+
+    buffer: RemoteBuffer
+    offset: int
+    sharded: bool
+    shard: Tensor | None = None
+
 
 class Variable(StoredTensor):
-    """A tensor of the main graph that keeps its value between runs, and has a copy on the host."""
+    """A tensor of the main graph that keeps its value between runs.
+
+    Each replica has its own value. The host has a copy with one value for each replica group.
+    """
 
     _host: Array | Callable[[], Array]
+    _grouping: ReplicaGrouping | None
+    _retrieval_mode: RetrievalMode
+    _entry: RemoteEntry | None = None
+    _by_replica: Array | None = None  # for "all_replicas", a row for each replica of this process
 
     @classmethod
-    def _holding(cls, host: Array | Callable[[], Array], spec: TensorSpec, name: str | None) -> Variable:
-        """A new variable. A callable `host` is asked for the data only when that is first needed."""
-        graph = get_current_graph()
-        if graph is not graph.main_graph:
-            raise ValueError(
-                f"variables belong in the main graph, but the current graph is {graph.name}. "
-                "Make the variable outside and pass it in as an argument"
-            )
-        variable = cls._declare(name, spec)
-        variable._host = host
+    def _from(cls, recipe: Recipe, name: str | None) -> Variable:
+        variable = cls._declare(name, recipe.spec)
+        variable._host, variable._grouping = recipe.host, recipe.grouping
+        variable._retrieval_mode = recipe.retrieval_mode
         return variable
 
-    def _host_copy(self) -> Array:
-        if callable(self._host):
-            self._host = self._host()
-        return self._host
+    @property
+    def replica_grouping(self) -> ReplicaGrouping:
+        """The groups of replicas that start from the same value. By default, one group of all replicas."""
+        return self._grouping or self.ir.replica_grouping()
 
     @property
-    def in_sync_with_ipu(self) -> bool:
-        """False from a run until the next transfer to the host."""
-        return self.ir._host_in_sync
+    def retrieval_mode(self) -> RetrievalMode:
+        """Whether a Session reads back a value for each group or for each replica."""
+        return self._retrieval_mode
 
     @property
     def shape_on_replica(self) -> Shape:
@@ -46,5 +71,74 @@ class Variable(StoredTensor):
 
     @property
     def shape_on_host(self) -> Shape:
-        """The shape of the host's data."""
-        return self.shape
+        """`shape`, after an axis of replica groups if there are several."""
+        groups = self._grouping.num_groups if self._grouping else 1
+        return (groups, *self.shape) if groups > 1 else self.shape
+
+    @property
+    def location_info(self) -> LocationInfo:
+        """Whether the variable is in a remote buffer, and whether each replica holds only a shard."""
+        return LocationInfo(True, self._entry.sharded) if self._entry else LocationInfo()
+
+    @property
+    def in_sync_with_ipu(self) -> bool:
+        """False from a run until the next transfer to the host."""
+        return self.ir._host_in_sync
+
+    @property
+    def _is_read_only(self) -> bool:
+        return isinstance(self._host, np.memmap) and not self._host.flags.writeable
+
+    @property
+    def _keeps_every_replica(self) -> bool:
+        """Whether reads give something other than the host copy."""
+        if self._retrieval_mode != "all_replicas":
+            return False
+        return (
+            self.replica_grouping.group_size > 1
+            or len(self.ir.instance_replicas) < self.ir.replication_factor
+        )
+
+    def _host_copy(self) -> Array:
+        if callable(self._host):
+            self._host = self._host()
+        return self._host
+
+    def _group_rows(self) -> Array:
+        """A view of the host copy with a flat row for each group."""
+        groups = self._grouping.num_groups if self._grouping else 1
+        return np.asarray(self._host_copy()).reshape(groups, self.nelms)
+
+    def _replica_rows(self) -> Array:
+        if self._by_replica is None:
+            self._by_replica = self._group_rows()[self._local_groups()]
+        return self._by_replica
+
+    def _local_groups(self) -> list[int]:
+        assignment = self.replica_grouping.assignment
+        return [assignment[replica] for replica in self.ir.instance_replicas]
+
+    def _spread_groups(self) -> None:
+        """Give each replica's row, if there are any yet, the value of its group."""
+        if self._by_replica is not None:
+            for row, group in zip(self._by_replica, self._local_groups(), strict=True):
+                row[...] = self._group_rows()[group]
+
+    def _retrieved(self) -> Array:
+        """What a Session's reads give."""
+        if not self._keeps_every_replica:
+            return self._host_copy()
+        rows = self._replica_rows()
+        return rows.reshape((len(rows), *self.shape) if len(rows) > 1 else self.shape)
+
+    def _overwrite(self, data: Array) -> None:
+        """Set the host copy. An initialiser that has not been asked yet never will be."""
+        if callable(self._host):
+            self._host = np.empty(self.shape_on_host, self.dtype.as_numpy())
+        self._host[...] = data
+        self._spread_groups()
+        self._flush()
+
+    def _flush(self) -> None:
+        if isinstance(self._host, np.memmap):
+            self._host.flush()
