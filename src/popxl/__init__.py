@@ -50,12 +50,15 @@ from popxl.dtypes import (
     uint32,
     uint64,
 )
+from popxl.errors import OutOfMemoryError
 from popxl.graph import Graph
 from popxl.ir import Ir
 from popxl.linting import lint
 from popxl.log import configure_from_environment as _configure_logging
+from popxl.model import Chip
 from popxl.module import Module
 from popxl.op import Op
+from popxl.profile import Profile, estimate
 from popxl.random_seed import create_seeds
 from popxl.remote_buffer import RemoteBuffer, remote_buffer
 from popxl.replica_grouping import ReplicaGrouping

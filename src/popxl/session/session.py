@@ -16,8 +16,11 @@ from popxl.compiler.debugging import with_checks
 from popxl.compiler.driver import legalise
 from popxl.errors import CoreError
 from popxl.ir import Ir
-from popxl.session.devices import DeviceInfo, resolve_device
+from popxl.model import Chip
+from popxl.profile import Profile
+from popxl.session.devices import DeviceInfo, DeviceType, resolve_device
 from popxl.session.host_io import HostLayout, check_streams
+from popxl.session.modelling import Modelled
 from popxl.session.synthetic import SyntheticData
 from popxl.session.weights import Weights, checked_data, overwrite_host_copies
 from popxl.source import names_user_line
@@ -64,6 +67,9 @@ class Session:
         debug: Stop a run with a BadValueError at the first NaN, infinity or out-of-range index. A list of
             `"nan"`, `"inf"` and `"index"` chooses among them.
         synthetic_data: `"zeros"` or `"random"` makes up the inputs that a run is not given.
+        chip: The chip to model, as in `popxl.estimate`. It defaults to the device's.
+        check_memory: On any device but `"cpu"`, raise OutOfMemoryError for a program that certainly cannot
+            fit the chip, and warn of one that probably cannot. `"ipu_hw"` only warns.
     """
 
     @names_user_line
@@ -78,6 +84,8 @@ class Session:
         manager: DeviceManager | None = None,
         debug: bool | str | Iterable[str] = False,
         synthetic_data: str | None = None,
+        chip: str | Chip | None = None,
+        check_memory: bool = True,
     ) -> None:
         if not isinstance(ir, Ir):
             raise TypeError(f"a Session needs an Ir, not {type(ir).__name__}")
@@ -94,6 +102,9 @@ class Session:
         self._program = legalise(with_checks(whole, debug), ir, self._options)
         self._synthetic = None if synthetic_data is None else SyntheticData(synthetic_data, whole.inputs)
         self._device = resolve_device(device_desc, self._get_ipu_count())
+        self._modelled = Modelled(ir, whole, options, self._device.chip if chip is None else chip)
+        if self._device.type is not DeviceType.Cpu:
+            self._modelled.check(self._program, check_memory, self._device.stands_in_for_hardware)
         self._load()
         self._weights = Weights(ir, self._program)
         self._weights_to_host_on_exit = weights_to_host_on_exit and self._weights.read_only is None
@@ -138,6 +149,11 @@ class Session:
                 self.weights_to_host()
         finally:
             self._device.detach()
+
+    @names_user_line
+    def profile(self) -> Profile:
+        """What one run would need on IPUs, as `popxl.estimate` gives it. It runs nothing."""
+        return self._modelled.profile
 
     def expected_inputs(self) -> set[HostToDeviceStream]:
         """The set of streams that a run must be given, in creation order."""
