@@ -77,7 +77,7 @@ std::vector<std::span<char>> memories_of(const std::vector<py::array>& arrays, b
 // An Executor with the arrays that it points into.
 class HostedExecutor {
  public:
-  explicit HostedExecutor(const Plan& plan) : executor_(plan) {}
+  HostedExecutor(const Plan& plan, bool timed) : executor_(plan, timed) {}
 
   void bind(int slot, int replica, const py::array& array) {
     idle().bind(slot, replica, memory_of(array, false), array.writeable());
@@ -151,6 +151,8 @@ class HostedExecutor {
     return most;
   }
 
+  std::vector<double> kernel_seconds() { return idle().kernel_seconds(); }
+
  private:
   Executor& idle() {
     if (running_) throw std::runtime_error("the executor is already running");
@@ -215,11 +217,12 @@ PYBIND11_MODULE(_engine, module) {
       .def("suspend", append<Suspend, std::optional<Operand>, Operands, int64_t>);
 
   py::class_<HostedExecutor>(module, "Executor")
-      .def(py::init<const Plan&>())
+      .def(py::init<const Plan&, bool>(), py::arg("plan"), py::arg("timed") = false)
       .def("bind", &HostedExecutor::bind)
       .def("run", &HostedExecutor::run)
       .def("resume", &HostedExecutor::resume)
       .def("suspensions", &HostedExecutor::suspensions)
       .def("pending_exchanges", &HostedExecutor::pending_exchanges)
+      .def("kernel_seconds", &HostedExecutor::kernel_seconds)
       .def("transfer_counts", &HostedExecutor::transfer_counts);
 }

@@ -1,6 +1,7 @@
 #include "runtime/executor.h"
 
 #include <algorithm>
+#include <chrono>
 #include <type_traits>
 
 #include "runtime/cancellation.h"
@@ -11,14 +12,32 @@
 namespace popxl {
 namespace {
 
-LoadedFunction load(const Function& function) {
+class TimedKernel final : public Kernel {
+ public:
+  TimedKernel(std::unique_ptr<Kernel> kernel, std::atomic<int64_t>& nanoseconds)
+      : kernel_(std::move(kernel)), nanoseconds_(nanoseconds) {}
+
+  void run(Slots slots) const override {
+    const auto start = std::chrono::steady_clock::now();
+    kernel_->run(slots);
+    nanoseconds_ += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+  }
+
+ private:
+  std::unique_ptr<Kernel> kernel_;
+  std::atomic<int64_t>& nanoseconds_;
+};
+
+LoadedFunction load(const Function& function, std::deque<std::atomic<int64_t>>* timers) {
   LoadedFunction loaded{function.parameters, {}};
   loaded.body.reserve(function.body.size());
   for (const auto& instruction : function.body) {
     std::visit(
         [&](const auto& form) {
           if constexpr (std::is_same_v<decltype(form), const KernelSpec&>) {
-            loaded.body.emplace_back(make_kernel(form));
+            std::unique_ptr<Kernel> kernel = make_kernel(form);
+            if (timers) kernel = std::make_unique<TimedKernel>(std::move(kernel), timers->emplace_back(0));
+            loaded.body.emplace_back(std::move(kernel));
           } else {
             loaded.body.emplace_back(form);
           }
@@ -56,14 +75,15 @@ void point_at(std::vector<char*>& addresses, const std::vector<std::span<char>>&
 
 }  // namespace
 
-Executor::Executor(const Plan& plan)
+Executor::Executor(const Plan& plan, bool timed)
     : slots_(plan.slots),
       input_bytes_(plan.input_bytes),
       output_bytes_(plan.output_bytes),
       groupings_(plan.groupings) {
   validate(plan);
   input_alignments_ = input_alignments(plan);
-  for (const Function& function : plan.functions) functions_.push_back(load(function));
+  for (const Function& function : plan.functions)
+    functions_.push_back(load(function, timed ? &kernel_nanoseconds_ : nullptr));
   for (const Grouping& grouping : groupings_) {
     std::vector<Membership>& memberships = memberships_.emplace_back(plan.replicas);
     for (const std::vector<int>& group : grouping) {
@@ -130,6 +150,12 @@ bool Executor::proceed(std::function<bool()> should_stop) {
   }
   started_ = !std::all_of(replicas_.begin(), replicas_.end(), [](const Replica& r) { return r.finished(); });
   return !started_;
+}
+
+std::vector<double> Executor::kernel_seconds() const {
+  std::vector<double> seconds;
+  for (const std::atomic<int64_t>& nanoseconds : kernel_nanoseconds_) seconds.push_back(nanoseconds * 1e-9);
+  return seconds;
 }
 
 void Executor::abandon_run() {

@@ -1,6 +1,8 @@
 // Runs a plan on all replicas, and carries out what they wait for.
 #pragma once
 
+#include <atomic>
+#include <deque>
 #include <functional>
 #include <optional>
 #include <span>
@@ -12,7 +14,8 @@ namespace popxl {
 
 class Executor {
  public:
-  explicit Executor(const Plan& plan);
+  // With `timed`, every kernel adds up the time that it takes.
+  explicit Executor(const Plan& plan, bool timed = false);
   Executor(const Executor&) = delete;
 
   // Gives an external slot its memory on one replica. The caller keeps the memory alive. A suspended run is
@@ -28,6 +31,9 @@ class Executor {
   bool proceed(std::function<bool()> should_stop);
 
   const std::vector<Replica>& replicas() const { return replicas_; }
+
+  // The seconds spent so far in each kernel, in the plan's order, if they are timed.
+  std::vector<double> kernel_seconds() const;
 
  private:
   void abandon_run();
@@ -47,6 +53,7 @@ class Executor {
   std::vector<int64_t> output_bytes_;
   std::vector<Grouping> groupings_;
   std::vector<std::vector<Membership>> memberships_;  // by grouping, then replica
+  std::deque<std::atomic<int64_t>> kernel_nanoseconds_;
   std::vector<LoadedFunction> functions_;
   HostStreams streams_;
   std::vector<Replica> replicas_;

@@ -46,7 +46,7 @@ class Plan:
     def suspend(self, condition: _Operand | None, operands: Sequence[_Operand], tag: int, /) -> None: ...
 
 class Executor:
-    def __init__(self, plan: Plan, /) -> None: ...
+    def __init__(self, plan: Plan, timed: bool = False) -> None: ...
     def bind(self, slot: int, replica: int, array: npt.NDArray[Any], /) -> None: ...
     def run(
         self, inputs: Sequence[npt.NDArray[Any]], outputs: Sequence[npt.NDArray[Any]], transfers: int, /
@@ -57,5 +57,7 @@ class Executor:
         """The replica, tag and operand contents of each suspended replica."""
     def pending_exchanges(self) -> list[int | None]:
         """Per replica, the tag of the exchange it waits at."""
+    def kernel_seconds(self) -> list[float]:
+        """If timed, the time spent so far in each kernel, in the plan's order."""
     def transfer_counts(self) -> list[int]:
         """The most transfers that any replica made, for each input and then each output."""
