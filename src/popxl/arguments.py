@@ -12,6 +12,8 @@ Shape = tuple[int, ...]
 MAX_RANK = 24
 MAX_ELEMENTS = 2**44
 
+_ONLY_INT = frozenset({int})
+
 
 def as_int(value: Any, what: str) -> int:
     """A Python int from any kind of integer."""
@@ -28,6 +30,8 @@ def is_listed(value: Any) -> bool:
 
 def as_ints(values: Any, what: str) -> tuple[int, ...]:
     """A tuple of Python ints from a sequence or array of integers, or from one integer."""
+    if type(values) in (tuple, list) and _ONLY_INT.issuperset(map(type, values)):
+        return tuple(values)
     if not is_listed(values):
         return (as_int(values, what),)
     return tuple([as_int(value, f"each entry of {what}") for value in values])

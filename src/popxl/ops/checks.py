@@ -48,12 +48,12 @@ def check_in_graph(graph: Graph, /, **tensors: Any) -> None:
         for t in value if type(value) is tuple else (value,):
             if not isinstance(t, Tensor):
                 raise TypeError(f"`{name}` must be a tensor, not {type(t).__name__}")
-            if t.graph is not graph:
+            if t._graph is not graph:
                 raise ValueError(
                     f"`{name}` ({t.name}) is in {t.graph._title}, but the current graph is {graph._title}. "
                     "A graph cannot capture another's tensors: pass it in as an input"
                 )
-            if t not in graph:
+            if graph._tensors.get(t._name) is not t:
                 raise ValueError(f"`{name}` ({t.name}) has been erased from its graph")
 
 

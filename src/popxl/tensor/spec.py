@@ -30,7 +30,8 @@ class TensorSpec(Mapping[str, Any]):
     ) -> None:
         self.shape = as_shape(shape)
         self.dtype = dtypes.dtype.as_dtype(dtype)
-        self.meta_shape = () if meta_shape is None else as_shape(meta_shape, "meta_shape")
+        unsharded = meta_shape is None or (type(meta_shape) is tuple and not meta_shape)
+        self.meta_shape = () if unsharded else as_shape(meta_shape, "meta_shape")
 
     def to_dict(self) -> dict[str, Any]:
         """The three fields by name."""
@@ -53,7 +54,7 @@ class TensorSpec(Mapping[str, Any]):
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, TensorSpec):
-            return self.to_tuple() == other.to_tuple()
+            return self is other or self.to_tuple() == other.to_tuple()
         return super().__eq__(other)
 
     def __hash__(self) -> int:
