@@ -22,6 +22,7 @@ from popxl.ops.collectives import (
 )
 from tests.ops.checks import assert_results
 from tests.ops.programs import build, evaluate, gradients_of
+from tests.ops.table import as_list
 
 ACROSS_REPLICAS = [
     replicated_all_reduce,
@@ -226,3 +227,22 @@ def test_the_names_that_programs_import():
     }
     group = collectives.CommGroup(collectives.CommGroupType.Consecutive, 2)
     assert (group.type.name, group.replicaGroupSize) == ("Consecutive", 2)
+
+
+@pytest.mark.parametrize(
+    ("function", "lack"),
+    [
+        (lambda t: replicated_all_gather(t, 1, output_shape="new_axis"), "a new inner axis"),
+        (lambda t: replicated_all_gather(ops.sum(t)), "a scalar"),
+        (lambda t: replicated_slice(t, 1), "as long as the group"),
+        (lambda t: collectives.all_reduce([t], op="max"), "always adds"),
+        (lambda t: replicated_all_reduce(t, "mul"), "computes the mean"),
+        (lambda t: ops.replication_index(), "has no ops.replication_index"),
+    ],
+)
+def test_lint_names_what_graphcores_collectives_do_differently(function, lack):
+    def program(t):
+        return [collective(ops.identity(t)) for collective in ACROSS_REPLICAS] + as_list(function(t))
+
+    (finding,) = popxl.lint(build(program, [numbered(2, 4, 2, 3)], replicas=2)[0])
+    assert lack in str(finding)

@@ -51,7 +51,13 @@ def _settings(op: Op) -> Iterator[str]:
         yield "one tensor given twice"
     if op.definition.sites and len(set(op.modified_inputs)) < len(op.modified_inputs):
         yield "one tensor given twice by reference"
-    if attributes.get("op") == "mul":
+    if attributes.get("output_shape") == "new_axis" and (attributes["axis"] or not op.inputs[0].rank):
+        yield "a new inner axis" if attributes["axis"] else "a scalar"
+    if kind == "replicated_slice" and attributes["axis"] and op.outputs[0].rank < op.inputs[0].rank:
+        yield "an inner axis as long as the group"
+    if kind.startswith("all_reduce") and attributes["op"] != "add":
+        yield f'op="{attributes["op"]}" (it always adds)'
+    elif attributes.get("op") == "mul":
         yield 'op="mul" (it computes the mean)'
 
 
