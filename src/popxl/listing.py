@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from popxl.context import Placement
 from popxl.op import EXCHANGE_TAG, Callee, Op
-from popxl.tensor import Constant, Tensor
+from popxl.tensor import Constant, Tensor, Variable
 
 if TYPE_CHECKING:
     from popxl.graph import Graph
@@ -63,12 +63,21 @@ def _line(op: Op) -> str:
     return f"  {results}{' = ' if results else ''}{applied}  # {', '.join(notes)}"
 
 
+def _variable_line(variable: Variable) -> str:
+    entry, declared = variable._entry, f"{_declaration(variable)} = variable"
+    if entry is not None and entry.shard is not None:
+        declared += f", on the chip as {_declaration(entry.shard)}"
+    elif entry is not None:
+        declared += f", {'sharded ' * entry.sharded}in entry {entry.offset} of {entry.buffer}"
+    return f"  {declared}  # {printable(variable.source.short)}"
+
+
 def graph_listing(graph: Graph) -> str:
     """A line per op with its types and source line. `&` marks what is passed by reference."""
     by_ref = set(graph.by_ref_inputs)
     inputs = ", ".join(("&" if t in by_ref else "") + _declaration(t) for t in graph.inputs)
     lines = [f"graph @{printable(graph.name) or 'main'}({inputs}):"]
-    lines += [f"  {_declaration(v)} = variable  # {printable(v.source.short)}" for v in graph.variables]
+    lines += map(_variable_line, graph.variables)
     lines += map(_line, graph.ops)
     if graph.outputs:
         lines.append(f"  return {', '.join(map(_use, graph.outputs))}")

@@ -90,6 +90,26 @@ def test_the_session_refuses_a_misused_remote_variable(build, message):
         popxl.Session(ir)
 
 
+def test_two_variables_in_one_entry_get_a_warning(caplog):
+    ir = popxl.Ir()
+    with ir.main_graph:
+        buffer = popxl.remote_buffer((), popxl.float32, 2)
+        for name, value, offset in [("a", 1.0, 0), ("b", 2.0, 0), ("c", 3.0, 1)]:
+            popxl.remote_variable(value, buffer, offset, name=name)
+        entry = negate_entry(buffer)
+    with popxl.Session(ir) as session:
+        assert session.run()[entry] == 2
+    assert len(caplog.records) == 1 and "same entry" in caplog.text
+
+
+def test_a_listing_says_where_variables_live():
+    with popxl.Ir(2).main_graph as main:
+        popxl.remote_variable(numbers(3), popxl.remote_buffer((3,), popxl.float32, 2), 1)
+        popxl.replica_sharded_variable(numbers(3), name="w")
+    assert "variable, in entry 1 of RemoteBuffer[1: 2 of float32[3]]" in str(main)
+    assert "variable, on the chip as %w:shard: float32[2] shard of [3]" in str(main)
+
+
 def by_hand(room):
     return lambda: popxl.remote_buffer((room,), popxl.float32)
 

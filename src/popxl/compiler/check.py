@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+
 from popxl.errors import CoreError
 from popxl.graph import Graph
 from popxl.ir import Ir
@@ -40,6 +42,7 @@ def check_graph(graph: Graph) -> int:
 
 def check_variables(ir: Ir) -> None:
     """Raise CoreError unless each variable fits the final replication factor, and its remote buffer."""
+    tenants: dict[RemoteEntry, Variable] = {}
     for variable in ir.main_graph.variables:
         grouping = variable._grouping
         if grouping is not None and grouping.num_replicas != ir.replication_factor:
@@ -49,6 +52,12 @@ def check_variables(ir: Ir) -> None:
             )
         if variable._entry is not None:
             _check_remote_variable(variable, variable._entry)
+            other = tenants.setdefault(variable._entry._replace(sharded=False), variable)
+            if other is not variable:
+                logging.getLogger("popxl").warning(
+                    f"{other.name} ({other.source}) and {variable.name} ({variable.source}) live in the same "
+                    "entry of one remote buffer, so the later one overwrites the other. Give each its own offset"
+                )
 
 
 def _check_remote_variable(variable: Variable, entry: RemoteEntry) -> None:

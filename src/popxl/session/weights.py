@@ -51,9 +51,11 @@ def _home(variable: Variable, program: Program, replicas: range) -> _Home | None
     if entry is None:
         buffer, offset, length = program.variables.get(variable), 0, variable.nelms
     else:
-        on_chip = entry.shard is not None
-        buffer = program.variables.get(entry.shard) if on_chip else program.remote_buffers.get(entry.buffer)
         offset, length = entry.offset, math.prod(entry.buffer.tensor_shape)
+        if entry.shard is None:
+            buffer = program.remote_buffers.get(entry.buffer)
+        else:
+            buffer = program.variables.get(entry.shard)
     if buffer is None:
         return None
     shards = shard_count(variable)
