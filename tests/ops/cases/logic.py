@@ -29,6 +29,9 @@ def comparisons():
         (ops.equal, np.equal),
         (ops.greater, np.greater),
         (ops.greater_equal, np.greater_equal),
+        (ops.not_equal, np.not_equal),
+        (ops.less, np.less),
+        (ops.less_equal, np.less_equal),
     ]:
         row = functools.partial(predicate, op, on_arrays(function))
         yield row(

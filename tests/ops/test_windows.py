@@ -1,0 +1,116 @@
+"""Reading or updating a part of a large tensor costs only that part."""
+
+import numpy as np
+import pytest
+
+import popxl
+from popxl import ops
+from popxl.backends import CpuBackend
+from popxl.backends.cpu.kernels import KERNELS
+from popxl.compiler import CompilationOptions, compile
+from tests.ops.checks import assert_results
+from tests.ops.programs import evaluate
+
+CACHE = (2, 3, 1000, 16)
+
+
+def load(shape, dtype):
+    return ops.host_load(popxl.h2d_stream(shape, dtype))
+
+
+def window(axes, sizes):
+    return tuple(dict(zip(axes, sizes, strict=True)).get(axis, size) for axis, size in enumerate(CACHE))
+
+
+def update(axes, sizes):
+    def program(cache):
+        new = load(window(axes, sizes), cache.dtype)
+        ops.dynamic_update_(cache, load((len(axes),), popxl.int32), new, axes, sizes, True)
+
+    return program
+
+
+def read(axes, sizes):
+    def program(cache):
+        part = ops.dynamic_slice(cache, load((len(axes),), popxl.int32), axes, sizes, True)
+        ops.host_store(popxl.d2h_stream(part.shape, part.dtype), part)
+
+    return program
+
+
+def accumulate(cache):
+    gains = load(window([2], [4]), cache.dtype)
+    ops.var_updates.sparse_accumulate_(cache, gains, load((4,), popxl.int32), 2, 0.5)
+
+
+PROGRAMS = {
+    "update_one": update([2], [1]),
+    "update_some": update([2], [4]),
+    "update_two_axes": update([0, 2], [1, 4]),
+    "read_one": read([2], [1]),
+    "read_two_axes": read([0, 2], [1, 4]),
+    "accumulate": accumulate,
+}
+
+
+def by_reference(program, cache):
+    graph = cache.ir.create_empty_graph()
+    with graph:
+        inner = popxl.graph_input(cache.shape, cache.dtype, by_ref=True)
+        program(inner)
+        popxl.graph_output(inner)
+    return graph
+
+
+def instructions_under(function):
+    for instruction in function.body:
+        if not instruction.callees:
+            yield instruction
+        for callee in instruction.callees:
+            yield from instructions_under(callee)
+
+
+def assert_moves_only_runs(ir, whole):
+    """Only lookups see a tensor of the whole size, and they use one index for each contiguous row."""
+    options = CompilationOptions(backend=CpuBackend())
+    main = options.backend.optimise(compile(ir, options), options)
+    large = [i for i in instructions_under(main) if any(view.size > whole // 10 for view in i.operands)]
+    assert large
+    for instruction in large:
+        assert instruction.kind.name in ("take_along_axis", "put_along_axis_")
+        call = KERNELS[instruction.kind.name].call(instruction)
+        assert [view.strides[-1] for view in (*call.reads, *call.writes)] == [1, 0, 1]
+        assert call.reads[1].size <= whole // 10
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("in_a_loop", [False, True])
+@pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
+def test_only_the_window_is_moved(program, in_a_loop, dtype):
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        cache = popxl.variable(np.zeros(CACHE, dtype))
+        if in_a_loop:
+            ops.repeat(by_reference(program, cache), 2, cache)
+        else:
+            program(cache)
+    assert_moves_only_runs(ir, cache.nelms)
+
+
+@pytest.mark.parametrize("program", [update([0, 2], [1, 4]), read([0, 2], [1, 4])], ids=["update", "read"])
+def test_a_window_of_a_view_moves_no_more(program):
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        storage = popxl.variable(np.zeros((2, 1000, 3, 16), np.float32))
+        program(storage.transpose_((0, 2, 1, 3)))
+    assert_moves_only_runs(ir, storage.nelms)
+
+
+def test_an_update_may_read_its_own_target():
+    def program(t, u, start):
+        ops.dynamic_update_(t, start, ops.slice_(t, 0, 3), [0], [3], False)
+        ops.var_updates.sparse_accumulate_(u, ops.slice_(u, 0, 2), popxl.constant([1, 2]))
+        return t, u
+
+    x = np.float32([1, 2, 4, 8])
+    assert_results(evaluate(program, x, x, np.int32(1)), [np.float32([1, 1, 2, 4]), np.float32([1, 3, 6, 8])], 0)
