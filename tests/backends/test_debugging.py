@@ -7,6 +7,7 @@ import popxl
 from popxl import ops
 from popxl.backends import CpuBackend, ReferenceBackend
 from popxl.errors import BadValueError
+from tests.ops.programs import gradients_of
 
 
 def run(function, *arrays, debug=True, replicas=1, backend=CpuBackend):
@@ -76,6 +77,16 @@ def test_the_checks_can_be_chosen():
         ("dynamic_slice", lambda t, i: ops.dynamic_slice(t, i, [0], [2], False), ints(1), ints(2)),
         ("dynamic_update_", lambda t, i: ops.dynamic_update_(t, i, t[:1], [0], [1], False), ints(2), ints(3)),
         ("nll_loss", lambda t, i: ops.nll_loss(t.reshape((1, 3)), i, ignore_index=-100), ints(-100), ints(3)),
+        ("cross_entropy", lambda t, i: ops.cross_entropy(t[None], i, ignore_index=-100), ints(-100), ints(3)),
+        ("tied_gather", ops.tied_gather, ints(2), ints(3)),
+        ("groupedgather", lambda t, i: ops.groupedgather(t[:, None], i, 1, 3), ints(0, 0, 0), ints(0, 1, 0)),
+        ("gather_nd", lambda t, i: ops.gather_nd(t[None], i), ints(0, 2), ints(1, 0)),
+        ("scatter", lambda t, i: ops.scatter(t, i, t), ints(2), ints(3)),
+        ("scatter_reduce", lambda t, i: ops.scatter_reduce(t, i, "max", axis_size=5), ints(4), ints(5)),
+        ("grouped_scatter_reduce", lambda t, i: ops.grouped_scatter_reduce(t, i, "sum", t), ints(2), ints(3)),
+        ("onehot", lambda t, i: ops.onehot(i, popxl.constant(5), t[:2], 0), ints(4), ints(5)),
+        ("sparse_matmul", lambda t, i: ops.sparse_matmul(t[:1], i, i, t[:, None], 1), ints(2), ints(3)),
+        ("sparse_accumulate_", lambda t, i: ops.var_updates.sparse_accumulate_(t, t[:1], i), ints(2), ints(3)),
     ],
 )
 def test_an_index_out_of_range(kind, function, good, bad):
@@ -87,6 +98,21 @@ def test_an_index_out_of_range(kind, function, good, bad):
 
 def test_a_gather_that_asks_for_zeros_may_leave_the_range():
     assert run(lambda t, i: ops.gather(t, i, zero_OOR=True), floats(1, 2), ints(1, 5)).tolist() == [2, 0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda t, i: ops.cross_entropy(t[None], i, ignore_index=-100),
+        lambda t, i: ops.nll_loss(t[None], i, ignore_index=-100),
+        lambda t, i: ops.gather(t, i, zero_OOR=True).reshape(()),
+    ],
+    ids=["cross_entropy", "nll_loss", "gather"],
+)
+def test_an_index_that_an_op_allows_is_allowed_in_its_gradient(function):
+    gradient = gradients_of(function, 2, [0])
+    found = run(lambda *tensors: gradient(*tensors)[0], floats(1, 2), ints(-100), np.ones((), np.float32))
+    assert found.tolist() == [0, 0]
 
 
 def echo(dtype):

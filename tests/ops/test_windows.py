@@ -53,13 +53,15 @@ PROGRAMS = {
 }
 
 
-def by_reference(program, cache):
+def loop(program, cache, carried):
+    """Repeat the program on a cache that is either loop-carried or passed by reference."""
     graph = cache.ir.create_empty_graph()
     with graph:
-        inner = popxl.graph_input(cache.shape, cache.dtype, by_ref=True)
+        inner = popxl.graph_input(cache.shape, cache.dtype, by_ref=not carried)
         program(inner)
-        popxl.graph_output(inner)
-    return graph
+        if carried:
+            popxl.graph_output(inner)
+    return ops.repeat(graph, 2, cache)
 
 
 def instructions_under(function):
@@ -70,40 +72,53 @@ def instructions_under(function):
             yield from instructions_under(callee)
 
 
-def assert_moves_only_runs(ir, whole):
-    """Only lookups see a tensor of the whole size, and they use one index for each contiguous row."""
+def optimised(ir):
     options = CompilationOptions(backend=CpuBackend())
-    main = options.backend.optimise(compile(ir, options), options)
-    large = [i for i in instructions_under(main) if any(view.size > whole // 10 for view in i.operands)]
+    return options.backend.optimise(compile(ir, options), options)
+
+
+def assert_moves_only_runs(function):
+    """Only lookups see the whole cache, and they use one index for each contiguous row."""
+    limit = np.prod(CACHE) // 10
+    large = [i for i in instructions_under(function) if any(view.size > limit for view in i.operands)]
     assert large
     for instruction in large:
         assert instruction.kind.name in ("take_along_axis", "put_along_axis_")
         call = KERNELS[instruction.kind.name].call(instruction)
         assert [view.strides[-1] for view in (*call.reads, *call.writes)] == [1, 0, 1]
-        assert call.reads[1].size <= whole // 10
+        assert call.reads[1].size <= limit
 
 
+every_program = pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
+
+
+@every_program
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-@pytest.mark.parametrize("in_a_loop", [False, True])
-@pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
-def test_only_the_window_is_moved(program, in_a_loop, dtype):
+def test_only_the_window_is_moved(program, dtype):
     ir = popxl.Ir()
     with ir.main_graph, popxl.in_sequence():
         cache = popxl.variable(np.zeros(CACHE, dtype))
-        if in_a_loop:
-            ops.repeat(by_reference(program, cache), 2, cache)
-        else:
-            program(cache)
-    assert_moves_only_runs(ir, cache.nelms)
+        program(cache)
+        loop(program, cache, carried=False)
+    assert_moves_only_runs(optimised(ir))
 
 
-@pytest.mark.parametrize("program", [update([0, 2], [1, 4]), read([0, 2], [1, 4])], ids=["update", "read"])
-def test_a_window_of_a_view_moves_no_more(program):
+@every_program
+def test_an_iteration_does_not_copy_a_carried_cache(program):
     ir = popxl.Ir()
     with ir.main_graph, popxl.in_sequence():
-        storage = popxl.variable(np.zeros((2, 1000, 3, 16), np.float32))
-        program(storage.transpose_((0, 2, 1, 3)))
-    assert_moves_only_runs(ir, storage.nelms)
+        (cache,) = loop(program, ops.init(CACHE, popxl.float32), carried=True)
+        ops.host_store(popxl.d2h_stream(CACHE, cache.dtype), cache)
+    (body,) = [callee for instruction in optimised(ir).body for callee in instruction.callees]
+    assert_moves_only_runs(body)
+
+
+@pytest.mark.parametrize("program", [update([2], [4]), read([2], [4]), accumulate])
+def test_a_window_of_a_transposed_view_moves_no_more(program):
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        program(popxl.variable(np.zeros((2, 1000, 3, 16), np.float32)).transpose_((0, 2, 1, 3)))
+    assert_moves_only_runs(optimised(ir))
 
 
 def test_an_update_may_read_its_own_target():

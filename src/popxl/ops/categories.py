@@ -12,6 +12,7 @@ from popxl import dtypes, ops
 from popxl.arguments import is_listed
 from popxl.dtype_sets import INTEGERS, REALS
 from popxl.errors import ShapeError
+from popxl.op_kind import IndexBounds
 from popxl.ops.checks import as_number, check_axis, check_dtype
 from popxl.ops.composite import scalar
 from popxl.ops.define import Result, op
@@ -41,6 +42,9 @@ def onehot(t: Tensor, num_classes: Tensor, values: Tensor, axis: int) -> Result:
     if values.nelms != 2:
         raise ShapeError(f"values must be the pair [off, on], but has the shape {values.shape}")
     return Result(TensorSpec(with_axis(t.shape, axis, classes), values.dtype), axis=axis, classes=classes)
+
+
+onehot.bounds(lambda t, classes: IndexBounds(t, classes))
 
 
 @onehot.expansion

@@ -12,6 +12,7 @@ from popxl import ops
 from popxl.arguments import as_int
 from popxl.dtype_sets import INTEGERS, NUMBERS
 from popxl.errors import ShapeError
+from popxl.op_kind import IndexBounds
 from popxl.ops.checks import check_dtype, common_dtype
 from popxl.ops.composite import in_float32, widened
 from popxl.ops.define import Result, op
@@ -134,6 +135,9 @@ def sparse_matmul(values: Tensor, rows: Tensor, columns: Tensor, dense: Tensor, 
     num_rows = as_int(num_rows, "num_rows")
     spec = TensorSpec((num_rows, dense.shape[1]), common_dtype((values, dense), NUMBERS))
     return Result(spec, num_rows=num_rows)
+
+
+sparse_matmul.bounds(lambda columns, dense: IndexBounds(columns, dense.shape[0]))
 
 
 @sparse_matmul.expansion

@@ -10,6 +10,7 @@ from popxl import dtypes, ops
 from popxl.arguments import as_int
 from popxl.dtype_sets import INTEGERS
 from popxl.errors import ShapeError
+from popxl.op_kind import IndexBounds
 from popxl.ops.checks import check_axis, check_dtype
 from popxl.ops.composite import scalar
 from popxl.ops.define import Result, op, variant
@@ -61,6 +62,9 @@ def groupedgather(
     )
 
 
+groupedgather.bounds(lambda t, indices, axis, zero_OOR: None if zero_OOR else IndexBounds(indices, t.shape[axis]))
+
+
 @groupedgather.expansion
 def _(t: Tensor, indices: Tensor, axis: int, group_size: int) -> Tensor:
     lines = indices.reshape_(with_size((group_size, *[1] * (t.rank - 1)), axis, indices.nelms // group_size))
@@ -79,6 +83,9 @@ def gather_nd(t: Tensor, indices: Tensor) -> Result:
     if not indices.rank or not 1 <= indices.shape[-1] <= t.rank:
         raise ShapeError(f"the last axis of {indices.shape} must hold from 1 to {t.rank} coordinates")
     return Result(TensorSpec(indices.shape[:-1] + t.shape[indices.shape[-1] :], t.dtype))
+
+
+gather_nd.bounds(lambda t, indices: IndexBounds(indices, t.shape[: indices.shape[-1]]))
 
 
 @gather_nd.expansion

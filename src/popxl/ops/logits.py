@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from popxl import ops
+from popxl import dtypes, ops
 from popxl.dtype_sets import FLOATS
+from popxl.op_kind import IndexBounds
 from popxl.ops.checks import check_axis, check_dtype, elementwise_spec
 from popxl.ops.composite import in_float32, keep_where, scalar
 from popxl.ops.define import Result, op
@@ -47,8 +48,12 @@ def cross_entropy(
     return Result(spec, ignore_index=checked_ignore_index(ignore_index), reduction=reduction)
 
 
+cross_entropy.bounds(lambda logits, labels, ignore_index: IndexBounds(labels, logits.shape[-1], ignore_index))
+
+
 def _names_a_class(items: Items, logits: Tensor) -> Tensor:
-    return items.column(items.at_labels(ops.broadcast_to(scalar(1, logits), logits.shape)))
+    labels = ops.cast(items.column(items.labels), dtypes.uint64)  # negative ones become huge
+    return ops.less(labels, scalar(logits.shape[-1], labels))
 
 
 @cross_entropy.expansion

@@ -6,6 +6,7 @@ from popxl import ops
 from popxl.arguments import Shape, as_int
 from popxl.dtype_sets import EVERY, INTEGERS
 from popxl.errors import ShapeError
+from popxl.op_kind import IndexBounds
 from popxl.ops.checks import check_axis, check_choice, check_dtype, check_in_graph, common_dtype
 from popxl.ops.composite import keep_where, widened, zeros_like
 from popxl.ops.define import Result, op
@@ -89,6 +90,9 @@ def scatter(
             f"and off axis {axis} within {t.shape}"
         )
     return Result(t.spec, axis=axis, available_memory_proportion=available_memory_proportion)
+
+
+scatter.bounds(lambda t, indices, axis: IndexBounds(indices, t.shape[axis]))
 
 
 @scatter.expansion
@@ -191,6 +195,12 @@ def grouped_scatter_reduce(
     """
     options = (enable_index_broadcast, available_memory_proportion)
     return _reduction_result(data, indices, reduction, initial_values, axis, axis_size, group_size, *options)
+
+
+@scatter_reduce.bounds
+@grouped_scatter_reduce.bounds
+def _(indices: Tensor, axis_size: int) -> IndexBounds:
+    return IndexBounds(indices, axis_size)
 
 
 @scatter_reduce.expansion

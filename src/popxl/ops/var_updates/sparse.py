@@ -5,6 +5,7 @@ from __future__ import annotations
 from popxl import dtypes, ops
 from popxl.dtype_sets import INTEGERS, REALS
 from popxl.errors import ShapeError
+from popxl.op_kind import IndexBounds
 from popxl.ops.checks import check_axis, check_dtype, check_in_graph
 from popxl.ops.define import Result, op
 from popxl.ops.factors import Factor, check_factor, scaled, working
@@ -32,6 +33,9 @@ def sparse_accumulate_(
     if X.shape != gathered:
         raise ShapeError(f"X must have the shape {gathered} of the slices that it updates, not {X.shape}")
     return Result(t.spec, axis=axis, f=check_factor(1 if f is None else f, "f"))
+
+
+sparse_accumulate_.bounds(lambda t, indices, axis: IndexBounds(indices, t.shape[axis]))
 
 
 def _group_numbers(indices: Tensor) -> Tensor:
