@@ -86,7 +86,12 @@ def test_the_checks_can_be_chosen():
         ("grouped_scatter_reduce", lambda t, i: ops.grouped_scatter_reduce(t, i, "sum", t), ints(2), ints(3)),
         ("onehot", lambda t, i: ops.onehot(i, popxl.constant(5), t[:2], 0), ints(4), ints(5)),
         ("sparse_matmul", lambda t, i: ops.sparse_matmul(t[:1], i, i, t[:, None], 1), ints(2), ints(3)),
-        ("sparse_accumulate_", lambda t, i: ops.var_updates.sparse_accumulate_(t, t[:1], i), ints(2), ints(3)),
+        (
+            "sparse_accumulate_",
+            lambda t, i: ops.var_updates.sparse_accumulate_(t, t[:1], i),
+            ints(2),
+            ints(3),
+        ),
     ],
 )
 def test_an_index_out_of_range(kind, function, good, bad):

@@ -128,4 +128,6 @@ def test_an_update_may_read_its_own_target():
         return t, u
 
     x = np.float32([1, 2, 4, 8])
-    assert_results(evaluate(program, x, x, np.int32(1)), [np.float32([1, 1, 2, 4]), np.float32([1, 3, 6, 8])], 0)
+    assert_results(
+        evaluate(program, x, x, np.int32(1)), [np.float32([1, 1, 2, 4]), np.float32([1, 3, 6, 8])], 0
+    )

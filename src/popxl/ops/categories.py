@@ -78,7 +78,8 @@ def _(t: Tensor, levels: tuple[float, ...], absolute_of_input: bool) -> Tensor:
     bits = len(levels).bit_length()
     lowest = np.full(2**bits, np.nan)  # nothing reaches NaN, which stands for the bins that do not exist
     lowest[1 : len(levels) + 1] = levels
-    table, bins = scalar(lowest, t), as_constant([0], dtypes.int32)
+    table = scalar(lowest, t)
+    bins: Tensor = as_constant([0], dtypes.int32)
     for bit in reversed(range(bits)):
         higher = bins + 2**bit
         bins = ops.where(ops.greater_equal(elements, ops.gather(table, higher)), higher, bins)

@@ -62,7 +62,9 @@ def groupedgather(
     )
 
 
-groupedgather.bounds(lambda t, indices, axis, zero_OOR: None if zero_OOR else IndexBounds(indices, t.shape[axis]))
+groupedgather.bounds(
+    lambda t, indices, axis, zero_OOR: None if zero_OOR else IndexBounds(indices, t.shape[axis])
+)
 
 
 @groupedgather.expansion

@@ -10,7 +10,7 @@ from popxl.dtype_sets import EVERY, INTEGERS, NUMBERS, REALS
 from popxl.errors import ShapeError
 from popxl.op_kind import IndexBounds
 from popxl.ops.checks import broadcast_shapes, check_axis, check_choice, check_dtype, common_dtype
-from popxl.ops.define import Result, op
+from popxl.ops.define import Result, op, variant
 from popxl.tensor import Tensor, TensorSpec
 
 COMBINATIONS = {"assign": EVERY, "sum": NUMBERS, "max": REALS, "min": REALS}
@@ -49,6 +49,11 @@ def take_along_axis(t: Tensor, indices: Tensor, axis: int) -> Result:
 
 
 take_along_axis.gradient(lambda g, t, indices, axis: sum_along_axis(g, indices, axis, t.shape[axis]))
+
+
+take_or_zero = variant(
+    take_along_axis, "take_along_axis", "For indices that may be out of range: a debugging run lets them be."
+)
 
 
 @take_along_axis.bounds
@@ -90,7 +95,7 @@ def _(values: Tensor, indices: Tensor, axis: int, size: int) -> Tensor:
     )
 
 
-sum_along_axis.gradient(lambda g, indices, axis: take_along_axis(g, indices, axis))
+sum_along_axis.gradient(lambda g, indices, axis: take_or_zero(g, indices, axis))
 
 
 @op()

@@ -12,6 +12,7 @@ from popxl.op_kind import IndexBounds
 from popxl.ops.checks import as_number, check_choice, check_dtype
 from popxl.ops.composite import keep_where, scalar, widened
 from popxl.ops.define import Result, multi_op, op
+from popxl.ops.indexing import take_or_zero
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Tensor, TensorSpec
 from popxl.tensor.base import as_constant
@@ -51,7 +52,7 @@ class Items:
 
     def at_labels(self, probs: Tensor) -> Tensor:
         """Each row's entry at its label, in at least float32. A label out of range gives 0."""
-        return widened(ops.take_along_axis(probs, self.column(self.labels), -1)).reshape_(self.labels.shape)
+        return widened(take_or_zero(probs, self.column(self.labels), -1)).reshape_(self.labels.shape)
 
     def one_hot(self, classes: int) -> Tensor:
         """True at each row's label."""

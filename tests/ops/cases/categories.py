@@ -48,7 +48,9 @@ CASES = [
             Reject(ShapeError, axis=3),
             Reject(ShapeError, [indices((2,), 4), (3,)]),
             Reject(DTypeError, [(2,), (2,)]),
-            Reject(ShapeError, call=with_classes(lambda: popxl.constant(2) + 2), match="constant or a variable"),
+            Reject(
+                ShapeError, call=with_classes(lambda: popxl.constant(2) + 2), match="constant or a variable"
+            ),
             Reject(ShapeError, call=with_classes(lambda: popxl.constant([4, 4]))),
             Reject(ShapeError, call=with_classes(lambda: popxl.constant(-1))),
         ],

@@ -28,7 +28,10 @@ CASES = [
         twice=True,
         also=["int32", "complex64"],
         rejects=[
-            *[Reject(ValueError, equation=e) for e in ("ij", "ij,jk->ii", "ij,jk->z", "i1,1k", "i..,jk", "ij,jk->->")],
+            *[
+                Reject(ValueError, equation=e)
+                for e in ("ij", "ij,jk->ii", "ij,jk->z", "i1,1k", "i..,jk", "ij,jk->->")
+            ],
             Reject(TypeError, equation=None),
             Reject(ShapeError, equation="i,jk"),
             Reject(ShapeError, equation="ii,jk"),

@@ -29,9 +29,13 @@ def window(name, shape, starts, axes, sizes, index_dtype="int32", update=None, r
     inputs = [shape, given(starts, index_dtype, differentiable=False)]
     kwargs = {"axes": axes, "sizes": sizes, "no_overlap": len(axes) == 1}
     fields = {"name": name, "exact": True, "saves": 1, "twice": False, **fields}
-    yield Case(ops.dynamic_slice, read, inputs, kwargs, rejects=[r for r in rejects if not r.inputs], **fields)
+    yield Case(
+        ops.dynamic_slice, read, inputs, kwargs, rejects=[r for r in rejects if not r.inputs], **fields
+    )
     inputs = [*inputs, update or picked.shape]
-    yield Case(ops.dynamic_update, write, inputs, kwargs, in_place=ops.dynamic_update_, rejects=rejects, **fields)
+    yield Case(
+        ops.dynamic_update, write, inputs, kwargs, in_place=ops.dynamic_update_, rejects=rejects, **fields
+    )
 
 
 START = given(1, "int32")

@@ -28,18 +28,26 @@ def subscripted(name, oracle, inputs, key=None, **fields):
     def call(_, t, *keys):
         return t[keys[0] if keys else key]
 
-    return Case(ops.gather, oracle, inputs, call=call, name=f"subscript_{name}", exact=True, twice=False, **fields)
+    return Case(
+        ops.gather, oracle, inputs, call=call, name=f"subscript_{name}", exact=True, twice=False, **fields
+    )
 
 
 def refused_key(error, key):
     return Reject(error, call=lambda _, t, __: t[key])
 
 
-GATHER_REJECTS = [Reject(ShapeError, axis=3), Reject(DTypeError, [(2, 5, 3), (2,)]), Reject(TypeError, axis=0.5)]
+GATHER_REJECTS = [
+    Reject(ShapeError, axis=3),
+    Reject(DTypeError, [(2, 5, 3), (2,)]),
+    Reject(TypeError, axis=0.5),
+]
 
 CASES = [
     *[
-        lookup(op, taken(-2), [(2, 5, 3), indices((2, 4), 5)], {"axis": -2}, also=MOVED, rejects=GATHER_REJECTS)
+        lookup(
+            op, taken(-2), [(2, 5, 3), indices((2, 4), 5)], {"axis": -2}, also=MOVED, rejects=GATHER_REJECTS
+        )
         for op in (ops.gather, ops.tied_gather)
     ],
     lookup(ops.gather, taken(1), [(3, 4), indices((), 4, "uint32")], {"axis": 1}, twice=False),

@@ -23,7 +23,9 @@ def counted(arguments, result, dtypes=(), **fields):
 
 def triangles():
     for op, function in [(ops.tril, torch.tril), (ops.triu, torch.triu)]:
-        yield Case(op, function, [(2, 3, 5)], also=MOVED[2:], exact=True, rejects=[Reject(ShapeError, [(3,)])])
+        yield Case(
+            op, function, [(2, 3, 5)], also=MOVED[2:], exact=True, rejects=[Reject(ShapeError, [(3,)])]
+        )
         for k in (-1, 2, -(2**40)):
             oracle = on_arrays(lambda t, k=k, name=op.__name__: getattr(np, name)(t, k))
             yield Case(op, oracle, [(4, 3)], {"diagonal": k}, name=str(k), dtypes=["float32"], exact=True)

@@ -25,7 +25,9 @@ def sent(t, i, values, axis, reduction="none", include_self=True):
     return torch.stack(list(cells.values())).reshape(t.shape)
 
 
-def reduced(reduction, inputs, shape, axis, spread=lambda i, data: i, op=ops.scatter_reduce, more=(), **fields):
+def reduced(
+    reduction, inputs, shape, axis, spread=lambda i, data: i, op=ops.scatter_reduce, more=(), **fields
+):
     """A third input holds the initial values. `spread` gives an index for each element of the data that is used."""
 
     def oracle(data, i, initial=None):

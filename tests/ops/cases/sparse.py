@@ -21,7 +21,13 @@ def accumulated(name, inputs, axis=0, f=None, **fields):
         return op(t, X, i, axis, factor, W)
 
     return Case(
-        sparse_accumulate_, on_arrays(oracle), inputs, call=call, name=name, in_place=sparse_accumulate_, **fields
+        sparse_accumulate_,
+        on_arrays(oracle),
+        inputs,
+        call=call,
+        name=name,
+        in_place=sparse_accumulate_,
+        **fields,
     )
 
 
