@@ -52,10 +52,8 @@ def _home(variable: Variable, program: Program, replicas: range) -> _Home | None
         buffer, offset, length = program.variables.get(variable), 0, variable.nelms
     else:
         offset, length = entry.offset, math.prod(entry.buffer.tensor_shape)
-        if entry.shard is None:
-            buffer = program.remote_buffers.get(entry.buffer)
-        else:
-            buffer = program.variables.get(entry.shard)
+        shard = entry.shard
+        buffer = program.remote_buffers.get(entry.buffer) if shard is None else program.variables.get(shard)
     if buffer is None:
         return None
     shards = shard_count(variable)
