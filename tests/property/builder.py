@@ -6,7 +6,7 @@ import numpy as np
 
 import popxl
 from popxl import ops
-from tests.property.programs import LIKELY, REMOTE_ENTRIES, small_integers
+from tests.property.programs import REMOTE_ENTRIES, THRESHOLD, small_integers
 
 
 class Built:
@@ -46,8 +46,8 @@ class Built:
         data, apart = np.zeros((self.program.replicas, *value.shape)), self.ir.replica_grouping(group_size=1)
         return popxl.variable(data, self.dtype, value.name, replica_grouping=apart)
 
-    def scalar(self, number):
-        return popxl.constant(number, self.dtype)
+    def exceeds(self, x, number, dtype=popxl.bool):
+        return ops.cast(ops.greater(x, popxl.constant(number, self.dtype)), dtype)
 
     def fill(self, graph, tensors):
         with popxl.in_sequence() if self.program.in_sequence else contextlib.nullcontext():
@@ -73,10 +73,16 @@ class Built:
             return getattr(ops, name)(*operands, *bounds)
         if name in ("concat", "concat_"):
             return getattr(ops, name)(operands, **attributes)
+        if name.startswith("dynamic"):
+            x, chooser, *update = operands
+            index = self.exceeds(chooser, 0, popxl.uint32) * attributes["start"]
+            return getattr(ops, name)(x, index, *update, [attributes["axis"]], [attributes["size"]], False)
         if name.startswith("remote"):
-            return getattr(ops, name)(self.remote[shape], attributes["entry"], *operands)
-        if "stride" in attributes:
-            group = self.ir.replica_grouping(attributes["stride"], attributes["size"])
+            entry = attributes["entry"]
+            offset = self.exceeds(operands.pop(), 0, popxl.int32) if entry is None else entry
+            return getattr(ops, name)(self.remote[shape], offset, *operands)
+        if "groups" in attributes:
+            group = self.ir.replica_grouping_from_assignments(attributes["groups"])
             reduction = {"op": attributes["reduction"]} if "reduction" in attributes else {}
             return getattr(ops.collectives, f"replicated_{name}")(*operands, group=group, **reduction)
         special = {
@@ -87,9 +93,10 @@ class Built:
             "clip": lambda x: ops.clip(x, -3, 4),
             "select": lambda x, y, z: ops.where(ops.greater(x, y), z, x),
             "cast_and_back": lambda x, dtype: ops.cast(ops.cast(x, getattr(popxl, dtype)), self.dtype),
-            "likely": lambda x, axis: ops.cast(
-                ops.greater(ops.softmax(x, axis), self.scalar(LIKELY)), self.dtype
-            ),
+            "likely": lambda x, axis: self.exceeds(ops.softmax(x, axis), THRESHOLD, self.dtype),
+            "outstanding": lambda *xs: self.exceeds(ops.layer_norm(*xs), THRESHOLD, self.dtype),
+            "conv": lambda x, weight, step, padding: ops.conv(x, weight, (step,) * 2, (padding,) * 4),
+            "max_pool": lambda x: ops.max_pool(x, (2, 2), (2, 2)),
             "cumsum": lambda x, axis: ops.cumsum(x, axis),
         }
         function = special.get(name) or getattr(ops, name, None) or getattr(ops.var_updates, name)
@@ -106,8 +113,7 @@ class Built:
         elif step.op == "repeat":
             info = ops.repeat_with_info(*graphs, step.attributes["count"], *arguments[0])
         else:
-            positive = ops.greater(tensors[step.operands[0]], self.scalar(0))
-            info = ops.conditional_with_info(positive, *graphs, *arguments)
+            info = ops.conditional_with_info(self.exceeds(tensors[step.operands[0]], 0), *graphs, *arguments)
         for site, given in zip(sites, arguments, strict=True):
             for value, tensor in zip(site.arguments, given, strict=True):
                 if value in site.modified:

@@ -9,8 +9,9 @@ import popxl
 from popxl.backends import ReferenceBackend
 from popxl.compiler import OPTIMISATIONS
 from tests.property.builder import Built
+from tests.property.formulas import Inexact
 from tests.property.generator import generate
-from tests.property.model import Inexact, Model
+from tests.property.model import Model
 from tests.property.programs import small_integers
 
 RUNS = 3

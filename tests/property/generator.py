@@ -4,14 +4,13 @@ import itertools
 import math
 import random
 
-import numpy as np
-
-from tests.property.programs import REMOTE_ENTRIES, Graph, Program, Site, Step, Value
+from tests.property.programs import REMOTE_ENTRIES, Program, Site
+from tests.property.values import ValueMaker
 
 MAX_COST = 120
 MAX_DEPTH = 3
-MAX_ELEMENTS = 3000
 WRITES = ("add_", "relu_", "scaled_add_", "accumulate_", "increment_mod_", "accumulator_scale_")
+GROUPINGS = {2: [(0, 0), (0, 0), (0, 1)], 4: [(0, 0, 0, 0), (0, 0, 1, 1), (0, 1, 0, 1), (0, 1, 2, 3)]}
 CAST_DTYPES = ("float16", "float32", "int32", "bool")
 
 
@@ -19,8 +18,10 @@ def generate(seed):
     """The program for a seed."""
     rng = random.Random(seed)
     dtype = rng.choice(["float32"] * 4 + ["float16", "int32"])
-    program = Program(dtype, replicas=rng.choice([1, 1, 1, 1, 1]), in_sequence=rng.random() < 0.5)
+    program = Program(dtype, replicas=rng.choice([1, 1, 1, 2, 4]), in_sequence=rng.random() < 0.5)
     sizes = rng.choice([(2,), (2, 3), (2, 4), (1, 2, 3, 4, 6), (3,), (5, 24), (0, 1, 2, 3), (7, 17)])
+    if rng.random() < 0.03:  # enough for kernels to work in blocks and on several threads
+        sizes = (3, 70, 290)
     maker = GraphMaker(rng, program, sizes, (f"t{number}" for number in itertools.count()), depth=0)
     maker.declare([maker.shape() for _ in range(rng.randint(1, 3))])
     maker.fill(rng.randint(3, 22))
@@ -31,14 +32,13 @@ def generate(seed):
     return program
 
 
-class GraphMaker:
+class GraphMaker(ValueMaker):
     """Appends random steps to one graph."""
 
     def __init__(self, rng, program, sizes, names, depth, may_communicate=True):
-        self.rng, self.program, self.sizes, self.names, self.depth = rng, program, sizes, names, depth
+        super().__init__(rng, sizes, names)
+        self.program, self.depth = program, depth
         self.may_communicate = may_communicate and program.replicas > 1
-        self.graph = Graph("", [])
-        self.values = []
 
     def declare(self, shapes):
         self.graph.inputs = self.new_values(shapes)
@@ -46,9 +46,10 @@ class GraphMaker:
             self.graph.by_ref = [value for value in self.graph.inputs if self.rng.random() < 0.45]
 
     def fill(self, count):
-        actions = {self.view: 6, self.write: 6, self.chain: 4, self.reduce: 1, self.matmul: 2}
-        actions |= {self.softmax: self.program.dtype != "int32"}
-        actions |= {self.transfer: 2, self.remote: 0, self.collective: 2 * self.may_communicate}
+        actions = {self.view: 6, self.write: 6, self.chain: 4, self.reduce: 1, self.matmul: 2, self.window: 1}
+        if self.program.dtype != "int32":
+            actions |= {self.softmax: 0.7, self.layer_norm: 0.5, self.convolve: 0.7}
+        actions |= {self.transfer: 2, self.remote: 1, self.collective: 2 * self.may_communicate}
         if self.depth < MAX_DEPTH:
             weight = 1 / (1 + self.depth)
             actions |= {self.call: 2 * weight, self.repeat: 1.5 * weight, self.conditional: weight}
@@ -61,123 +62,6 @@ class GraphMaker:
         self.graph.name = f"g{len(self.program.graphs)}" if self.depth else "main"
         self.program.graphs.append(self.graph)
         return self.graph
-
-    def new_values(self, shapes):
-        values = [Value(next(self.names), tuple(shape)) for shape in shapes]
-        self.values += values
-        return values
-
-    def emit(self, op, operands, *shapes, **attributes):
-        """Append a step with results of these shapes, and return the first."""
-        results = self.new_values(shapes)
-        self.graph.steps.append(Step(op, tuple(operands), attributes, tuple(results)))
-        self.graph.cost += 1
-        return results[0] if results else None
-
-    # Choosing operands
-
-    def shape(self):
-        rank = self.rng.choice([0, 1, 1, 2, 2, 2, 2, 2, 3])
-        shape = tuple(self.rng.choices(self.sizes, k=rank))
-        return shape if math.prod(shape) <= MAX_ELEMENTS else shape[1:]
-
-    def pick(self, accepts=lambda shape: True):
-        """A value whose shape is accepted, or None. Inputs and recent values are likelier."""
-        for pool in (self.rng.choice([self.values, self.values[-3:], self.graph.inputs]), self.values):
-            if fitting := [value for value in pool if accepts(value.shape)]:
-                return self.rng.choice(fitting)
-        return None
-
-    def any_value(self):
-        return self.pick() or self.source(self.shape())
-
-    def shaped(self, shape):
-        """A value of this shape, where possible one that aliases an existing value."""
-        size = math.prod(shape)
-        if self.rng.random() < 0.08:
-            return self.source(shape)
-        if self.rng.random() < 0.7 and (same := self.pick(lambda other: other == shape)):
-            return same
-        larger = self.pick(lambda other: math.prod(other) >= max(size, 1))
-        if larger is None:
-            return self.source(shape)
-        if len(larger.shape) == len(shape) and all(np.greater_equal(larger.shape, shape)):
-            return self.sliced(larger, shape, "slice_")
-        flat = self.emit("reshape_", [larger], (math.prod(larger.shape),))
-        return (
-            self.emit("reshape_", [self.sliced(flat, (size,), "slice_")], shape)
-            if size
-            else self.source(shape)
-        )
-
-    def broadcastable(self, shape):
-        if self.rng.random() < 0.7:
-            return self.shaped(shape)
-        trailing = shape[self.rng.randint(0, len(shape)) :]
-        return self.shaped(tuple(self.rng.choice([1, size]) for size in trailing))
-
-    def source(self, shape):
-        op = self.rng.choice(["constant", "host_load", "host_load", "init"])
-        if op == "constant":
-            return self.emit(op, [], shape, seed=self.rng.randrange(4))
-        return self.emit(op, [], shape)
-
-    # Views and their copying forms
-
-    def view(self):
-        suffix = "_" if self.rng.random() < 0.75 else ""
-        x = self.any_value()
-        kind = self.rng.choice(["reshape", "transpose", "slice", "concat"]) if x.shape else "reshape"
-        return getattr(self, kind)(x, kind + suffix)
-
-    def reshape(self, x, op):
-        size = math.prod(x.shape)
-        if not size:
-            return x
-        first = self.rng.choice([divisor for divisor in range(1, size + 1) if size % divisor == 0])
-        return self.emit(op, [x], self.rng.choice([(size,), x.shape[::-1], (first, size // first)]))
-
-    def transpose(self, x, op):
-        order = list(range(len(x.shape)))[::-1]
-        if len(order) > 2:
-            self.rng.shuffle(order)
-        result = self.emit(op, [x], [x.shape[axis] for axis in order], permutation=tuple(order))
-        return self.reshape(result, "reshape_") if self.rng.random() < 0.3 else result
-
-    def slice(self, x, op):
-        least = 0 if self.rng.random() < 0.05 else 1
-        lengths = [self.rng.choice([size, self.rng.randint(min(least, size), size)]) for size in x.shape]
-        return self.sliced(x, lengths, op)
-
-    def sliced(self, x, lengths, op):
-        if not x.shape:
-            return x
-        return self.emit(op, [x], lengths, slices=tuple(map(self.positions, x.shape, lengths)))
-
-    def positions(self, size, length):
-        """A slice that takes `length` of `size` positions."""
-        if not length:
-            return slice(0, 0, 1)
-        step = self.rng.choice([step for step in (1, 1, 2, 3) if (length - 1) * step < size])
-        first = self.rng.randrange(size - (length - 1) * step)
-        last = first + (length - 1) * step
-        if self.rng.random() < 0.25:
-            return slice(last, first - 1 if first else None, -step)
-        return slice(first, last + 1, step)
-
-    def concat(self, x, op):
-        axis = self.rng.randrange(len(x.shape))
-
-        def with_length(length):
-            return (*x.shape[:axis], length, *x.shape[axis + 1 :])
-
-        lengths = self.rng.choices([x.shape[axis], 1, 2], k=self.rng.randint(1, 2))
-        shape = with_length(x.shape[axis] + sum(lengths))
-        if math.prod(shape) > MAX_ELEMENTS:
-            return x
-        parts = [x, *(self.shaped(with_length(length)) for length in lengths)]
-        self.rng.shuffle(parts)
-        return self.emit(op, parts, shape, axis=axis)
 
     # Computing
 
@@ -213,6 +97,7 @@ class GraphMaker:
             x = self.emit(op, operands, x.shape)
         if self.rng.random() < 0.3:
             self.emit("copy_var_update_", [self.shaped(x.shape), x], x.shape)
+        return x
 
     def reduce(self):
         if x := self.pick(len):
@@ -224,9 +109,41 @@ class GraphMaker:
         if x := self.pick(len):
             self.chain(self.emit("likely", [x], x.shape, axis=self.rng.randrange(len(x.shape))))
 
+    def layer_norm(self):
+        if x := self.pick(lambda shape: len(shape) == 2 and math.prod(shape)):
+            gain, bias = self.shaped(x.shape[1:]), self.shaped(x.shape[1:])
+            self.chain(self.emit("outstanding", [x, gain, bias], x.shape))
+
+    def convolve(self):
+        batch, channels, filters, kernel, stride = (self.rng.randint(1, 3) for _ in range(5))
+        size, padding = self.rng.randint(kernel, 5), self.rng.randint(0, 1)
+        operands = [
+            self.shaped((batch, channels, size, size)),
+            self.shaped((filters, channels, kernel, kernel)),
+        ]
+        size = (size + 2 * padding - kernel) // stride + 1
+        x = self.emit("conv", operands, (batch, filters, size, size), step=stride, padding=padding)
+        x = self.chain(x) if self.rng.random() < 0.6 else x
+        if size > 1 and self.rng.random() < 0.7:
+            self.emit("max_pool", [x], (batch, filters, size // 2, size // 2))
+
+    def window(self):
+        """Read or write a window that starts at 0 or at `start`, as a scalar decides at run time."""
+        if x := self.pick(lambda shape: shape and math.prod(shape)):
+            axis = self.rng.randrange(len(x.shape))
+            start, size = self.rng.randrange(x.shape[axis]), self.rng.randint(1, x.shape[axis])
+            shape, where = (
+                (*x.shape[:axis], size, *x.shape[axis + 1 :]),
+                {"axis": axis, "start": start, "size": size},
+            )
+            if self.rng.random() < 0.4:
+                self.emit("dynamic_slice", [x, self.shaped(())], shape, **where)
+            else:
+                self.emit("dynamic_update_", [x, self.shaped(()), self.shaped(shape)], x.shape, **where)
+
     def matmul(self):
         columns = self.rng.choice(self.sizes)
-        x = self.pick(lambda shape: shape and math.prod(shape) * columns <= 8 * MAX_ELEMENTS)
+        x = self.pick(lambda shape: shape and math.prod(shape) * columns <= 8 * self.max_elements)
         if x is None:
             return
         tail = self.rng.choice([(columns,), (columns,), x.shape[-1:] if x.shape[-1] < 30 else (), ()])
@@ -250,14 +167,16 @@ class GraphMaker:
         for op in self.rng.choices(["remote_store", "remote_load", "remote_load_"], k=3) if x else ():
             operands = [] if op == "remote_load" else [self.shaped(x.shape)]
             shapes = [] if op == "remote_store" else [x.shape]
-            self.emit(op, operands, *shapes, entry=self.rng.randrange(REMOTE_ENTRIES))
+            entry = self.rng.choice([*range(REMOTE_ENTRIES), None])  # None: a last, scalar operand decides
+            operands += [self.shaped(())] if entry is None else []
+            self.emit(op, operands, *shapes, entry=entry)
 
     def collective(self):
-        x = self.pick(lambda shape: shape and 0 < math.prod(shape) <= MAX_ELEMENTS // 4)
+        x = self.pick(lambda shape: shape and 0 < math.prod(shape) <= self.max_elements // 4)
         if x is None:
             return
-        stride, size = self.rng.choice([(1, 1), (1, 2), *[(1, 4), (2, 2)] * (self.program.replicas == 4)])
-        group = {"stride": stride, "size": size}
+        groups = self.rng.choice(GROUPINGS[self.program.replicas])
+        size, group = groups.count(0), {"groups": groups}
         op = self.rng.choice(["all_reduce", "all_reduce_", "reduce_scatter", "all_gather"])
         if op == "all_gather":
             self.emit(op, [x], (size * x.shape[0], *x.shape[1:]), **group)

@@ -4,48 +4,15 @@ A tensor is an array of addresses in one heap, which has a row per replica, so a
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 
 import numpy as np
 
-from tests.property.programs import LIKELY, REMOTE_ENTRIES, small_integers
+from tests.property.formulas import FORMULAS, REDUCTIONS, SUMS, VIEWS, Inexact
+from tests.property.programs import REMOTE_ENTRIES, small_integers
 
 # Below these, sums of whole numbers are exact in any order, so results can be compared bit for bit.
 EXACT_BELOW = {"float16": 2**11, "float32": 2**24, "int32": 2**24}
-
-VIEWS = {
-    "reshape": lambda shape, x: x.reshape(shape),
-    "transpose": lambda shape, x, permutation: x.transpose(permutation),
-    "slice": lambda shape, x, slices: x[slices],
-    "concat": lambda shape, *parts, axis: np.concatenate(parts, axis),
-}
-
-FORMULAS = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "maximum": np.maximum,
-    "negate": np.negative,
-    "relu": lambda x: np.maximum(x, 0),
-    "clip": lambda x: np.clip(x, -3, 4),
-    "select": lambda x, y, z: np.where(x > y, z, x),
-    "cast_and_back": lambda x, dtype: x.astype(dtype).astype(float),
-    "sum": np.sum,
-    "max": np.max,
-    "cumsum": np.cumsum,
-    "matmul": np.matmul,
-    "scaled_add": lambda x, y, a, b: a * x + b * y,
-    "accumulate": lambda x, y, f: x + f * y,
-    "accumulator_scale": lambda x, f: f * x,
-    "increment_mod": lambda x, increment, modulus: np.fmod(x + increment, modulus),
-    "copy_var_update": lambda x, y: y,
-}
-
-REDUCTIONS = {"add": np.sum, "max": np.max}
-
-
-class Inexact(Exception):
-    """A value grew so large that rounding could depend on the order of a sum."""
 
 
 class Model:
@@ -60,7 +27,10 @@ class Model:
         self.variables = {
             value: self.allocate(np.zeros(self.per_replica(value.shape))) for value in program.main.inputs
         }
-        self.remote = defaultdict(lambda: [0] * REMOTE_ENTRIES)
+        self.remote = {
+            shape: np.zeros(self.per_replica((REMOTE_ENTRIES, *shape)))
+            for shape in program.shapes_of("remote")
+        }
         self.seen = set()
 
     def run(self, inputs, transfers):
@@ -159,18 +129,10 @@ class Model:
         def apply(arrays):
             return np.array([FORMULAS[name](*own, **attributes) for own in zip(*arrays, strict=True)])
 
-        if name in ("sum", "cumsum", "matmul"):
+        if name in SUMS:
             self.check_exact(apply([np.abs(value) for value in values]))
         with np.errstate(over="ignore"):
             return apply(values)
-
-    def likely(self, shape, data, axis):
-        rows = data.reshape(len(data), math.prod(shape[:axis]), math.prod(shape[axis:]))
-        powers = np.exp(rows - rows.max(-1, keepdims=True, initial=-np.inf))
-        softmax = powers / powers.sum(-1, keepdims=True)
-        if np.isclose(softmax, LIKELY, rtol=2e-3).any():
-            raise Inexact
-        return (softmax > LIKELY).reshape(data.shape)
 
     def constant(self, shape, seed):
         return np.broadcast_to(small_integers(seed, shape), self.per_replica(shape))
@@ -196,32 +158,35 @@ class Model:
         for slot, replica in self.next_slots("store", shape):
             stream[slot, replica] = data[replica]
 
-    def remote_load(self, shape, *target, entry):
-        return self.init(shape) + self.remote[shape][entry]
+    def entries(self, entry, operands):
+        """The place of each replica's entry in a remote buffer."""
+        self.note("remote offset read at run time", entry is None)
+        return np.arange(self.program.replicas), (operands[-1] > 0).astype(int) if entry is None else entry
 
-    def remote_store(self, shape, data, entry):
-        contents = self.remote_load(shape, entry=entry)
+    def remote_load(self, shape, *operands, entry):
+        return self.remote[shape][self.entries(entry, operands)]
+
+    def remote_store(self, shape, data, *operands, entry):
+        contents = self.remote_load(shape, *operands, entry=entry)
         contents[self.active] = data[self.active]
-        self.remote[shape][entry] = contents
+        self.remote[shape][self.entries(entry, operands)] = contents
 
-    def groups(self, stride, size):
-        """For each replica, its rank and the members of its group."""
-        self.note("collective over part of the replicas", 1 < size < self.program.replicas)
-        for replica in range(self.program.replicas):
-            rank = replica // stride % size
-            yield rank, [replica + (other - rank) * stride for other in range(size)]
+    def members(self, groups):
+        """For each replica, the members of its group."""
+        self.note("collective over part of the replicas", 1 < groups.count(0) < self.program.replicas)
+        return [[other for other, theirs in enumerate(groups) if theirs == own] for own in groups]
 
-    def all_reduce(self, shape, data, reduction, stride, size):
-        self.check_exact(data * size)
-        return np.array([REDUCTIONS[reduction](data[members], 0) for _, members in self.groups(stride, size)])
+    def all_reduce(self, shape, data, reduction, groups):
+        self.check_exact(data * groups.count(0))
+        return np.array([REDUCTIONS[reduction](data[members], 0) for members in self.members(groups)])
 
-    def reduce_scatter(self, shape, data, reduction, stride, size):
-        flat = self.all_reduce(shape, data, reduction, stride, size).reshape(len(data), -1)
+    def reduce_scatter(self, shape, data, reduction, groups):
+        flat, size = self.all_reduce(shape, data, reduction, groups).reshape(len(data), -1), groups.count(0)
         chunks = np.pad(flat, [(0, 0), (0, size * shape[0] - flat.shape[1])]).reshape(len(data), size, -1)
-        return np.array([own[rank] for own, (rank, _) in zip(chunks, self.groups(stride, size), strict=True)])
+        return np.array([chunks[r, members.index(r)] for r, members in enumerate(self.members(groups))])
 
-    def all_gather(self, shape, data, stride, size):
-        return np.array([np.concatenate(data[members]) for _, members in self.groups(stride, size)])
+    def all_gather(self, shape, data, groups):
+        return np.array([np.concatenate(data[members]) for members in self.members(groups)])
 
     # Control flow
 

@@ -7,8 +7,9 @@ import numpy as np
 
 REMOTE_ENTRIES = 2
 
-# The step `likely` is 1 where a softmax exceeds this, and otherwise 0, which keeps every value whole.
-LIKELY = 0.1875
+# The steps `likely` and `outstanding` are 1 where a softmax or a layer norm exceeds this, and otherwise 0, which
+# keeps every value whole.
+THRESHOLD = 0.1875
 
 
 def small_integers(seed, shape):

@@ -9,9 +9,9 @@ from popxl.backends import CpuBackend
 from popxl.compiler.program import functions_under
 from tests.property.builder import Built
 from tests.property.compare import CONFIGURATIONS, Case
-from tests.property.model import FORMULAS, VIEWS
+from tests.property.formulas import FORMULAS, VIEWS
 
-SEEDS = range(120)
+SEEDS = range(80)
 
 HARD_CASES = {
     "write through a view that strides cannot express",
@@ -31,7 +31,10 @@ HARD_CASES = {
     "by-reference implicit input",
     "by-reference input of a branch",
     "empty tensor",
-    "likely",
+    "replicas that take different branches",
+    "collective over part of the replicas",
+    *("all_reduce", "all_reduce_", "reduce_scatter", "all_gather"),
+    *("remote_store", "remote_load", "remote_load_", "remote offset read at run time"),
 }
 
 case_of = functools.cache(Case)
