@@ -113,6 +113,11 @@ def on_arrays(function):
     return oracle
 
 
+def magnitude(t):
+    """`torch.abs`, whose own second gradient makes PyTorch spend seconds importing its compiler."""
+    return t * t.detach().sign()
+
+
 @dataclass
 class Case:
     """One row.

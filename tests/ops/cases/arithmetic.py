@@ -18,6 +18,7 @@ from tests.ops.table import (
     any_bits,
     between,
     given,
+    magnitude,
     on_arrays,
     positive,
 )
@@ -240,8 +241,8 @@ CASES = [
         dtypes=["int32"],
         also=INTEGERS,
     ),
-    Case(ops.abs, torch.abs, [(3, 67)], also=OTHER_REALS, exact=True, saves=1),
-    Case(ops.abs, torch.abs, [given([-1.0, 0.0])], name="at_zero"),
+    Case(ops.abs, magnitude, [(3, 67)], also=OTHER_REALS, exact=True, saves=1),
+    Case(ops.abs, magnitude, [given([-1.0, 0.0])], name="at_zero"),
     Case(ops.abs, on_integers(abs), [(67,)], name="wraps", data=edges, dtypes=["int32"], also=INTEGERS),
     clip(-0.5, 0.75, (3, 67), "inside", also=["float64"], saves=1, rejects=[Reject(TypeError, min=None)]),
     clip(-1, 2, given([-2.0, -1, 0, 2, 3]), "on_the_bounds", gradient=lambda g, t: g * (t == 0)),

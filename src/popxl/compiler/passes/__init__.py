@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 
 from popxl.compiler.options import CompilationOptions
@@ -13,13 +14,20 @@ from popxl.compiler.program import Instruction
 Pass = Callable[[list[Instruction]], list[Instruction]]
 
 
+def _same(body: list[Instruction], other: list[Instruction]) -> bool:
+    """Whether both hold the very same instructions, as after a pass that found nothing to do."""
+    return len(body) == len(other) and all(map(operator.is_, body, other))
+
+
 def run_passes(body: list[Instruction], options: CompilationOptions, **passes: Pass) -> list[Instruction]:
     """Run the passes in order, except those whose names are disabled."""
+    verified: list[Instruction] = []
     for name, rewrite in passes.items():
         if options.enables(name):
             body = rewrite(body)
-            if options.verify_passes:
+            if options.verify_passes and not _same(body, verified):
                 verify_body(body, name)
+                verified = list(body)
     return body
 
 
