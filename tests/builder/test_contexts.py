@@ -55,9 +55,9 @@ def test_an_exception_restores_the_context(ir, manager):
 
 
 def test_managers_need_no_graph_and_stay_in_force_inside_create_graph():
-    with popxl.ipu(3) as index, popxl.io_tiles(), popxl.name_scope("a"), popxl.name_scope("b") as scopes:
-        with popxl.in_sequence():
-            graph = popxl.Ir().create_graph(lambda x: (-x, -x), spec())
+    scope = popxl.name_scope
+    with popxl.ipu(3) as index, popxl.io_tiles(), popxl.in_sequence(), scope("a"), scope("b") as scopes:
+        graph = popxl.Ir().create_graph(lambda x: (-x, -x), spec())
     first, second = graph.ops
     assert (index, scopes, graph.inputs[0].name) == (3, ["a", "b"], "a/b/x")
     assert (second.ipu, second.tile_set, second.name, second.constraints) == (3, "io", "a/b/negate", (first,))

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
+import numpy as np
+
 import popxl  # The package's one import cycle: operators call `popxl.ops`, which is built on Tensor.
 from popxl import dtypes
 from popxl.arguments import Shape, as_shape
@@ -350,4 +352,5 @@ class Constant(StoredTensor):
 
 def as_constant(value: Any, dtype: dtypes.dtype) -> Constant:
     """A constant that serves an op. Its name never takes one that a user's tensor would get."""
-    return Constant._holding(to_numpy(value, dtype), f"const:{get_current_context().graph._next_number()}")
+    data = to_numpy(np.asarray(value) if isinstance(value, np.memmap) else value, dtype)
+    return Constant._holding(data, f"const:{get_current_context().graph._next_number()}")
