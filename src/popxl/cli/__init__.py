@@ -1,0 +1,22 @@
+"""The `popxl` command. Each subcommand is a module with `HELP`, `add_arguments(parser)` and `run(arguments)`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+
+from popxl.cli import demo
+
+_COMMANDS = {"demo": demo}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run a subcommand."""
+    parser = argparse.ArgumentParser(prog="popxl", description="An independent implementation of PopXL.")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.HELP, description=module.HELP)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    arguments.run(arguments)
