@@ -30,6 +30,10 @@ class Span:
         source: The user's `file:line`.
         folded: Whether it stands for many steps, such as the rest of a loop. It then includes their
             waits, and `kind` is what takes the longest.
+        stage: The outermost called graph that stays on this IPU. Outside one it is the op's outermost name
+            scope, or else `graph`.
+        call: Which call of that graph this is, from 0, or None outside one. In a pipeline it is the micro-batch.
+        iterations: How many iterations of a loop a folded span stands for, or 0.
     """
 
     ipu: int
@@ -41,6 +45,9 @@ class Span:
     graph: str
     source: str
     folded: bool = False
+    stage: str = ""
+    call: int | None = None
+    iterations: int = 0
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple, get_args
 
 import numpy as np
@@ -51,6 +51,8 @@ class Timeline:
         for function, steps in timing.steps.items():
             self._sizes[function] = len(steps) + sum(map(self._size, timing.sites[function].values()))
         self._played = 0
+        self._stage: tuple[str, int] | None = None  # the call that is being played, and its number
+        self._calls = Counter[str]()
         self._in_flight: dict[Placement, list[tuple[Origin, int, int]]] = defaultdict(list)
         self.overlaps: list[Overlap] = []
         self._play(memory.main, always, _BUDGET, 0)
@@ -107,7 +109,10 @@ class Timeline:
                 (work.activity, start + waiting, work.cycles - waiting),
             ]
             name, source = origin.label or origin.kind, str(origin.source)
-            self._spans[place] += [Span(*place, *part, name, graph, source) for part in parts if part[2]]
+            stage = self._stage or (origin.name_scopes[0] if origin.name_scopes else graph, None)
+            self._spans[place] += [
+                Span(*place, *part, name, graph, source, False, *stage) for part in parts if part[2]
+            ]
             clocks.advance(place, work.cycles)
         if step.holds:
             clocks.meet(step.meet)
@@ -128,6 +133,10 @@ class Timeline:
         affordable = int(budget / max(self._sizes[site.callee], 1) + 1e-6)
         shown = min(site.repeats, max(affordable, _FEWEST_ITERATIONS), _MOST_ITERATIONS)
         wanted = len(effect.places) > 1 or budget / shown + 1e-6 >= len(steps)
+        opens_stage = self._stage is None and self._is_stage(site)
+        if opens_stage:
+            self._stage = graph_name(site.callee), self._calls[graph_name(site.callee)]
+            self._calls[self._stage[0]] += 1
         played = 0
         while wanted and played < shown and depth < _MAX_DEPTH and self._played < _LIMIT:
             self._play(inner, held, budget / shown, depth + 1)
@@ -136,9 +145,28 @@ class Timeline:
             name = graph_name(site.callee)
             if site.repeats > 1:
                 name = f"{left:,} {'more ' * (played > 0)}iteration{'s' * (left > 1)} of {name}"
-            self._fold(inner, left, held, name, frame.function.body[position].origin)
+            self._fold(inner, left, site.repeats > 1, held, name, frame.function.body[position].origin)
+            if self._stage is None:
+                self._skip_calls(site.callee, left)
+        if opens_stage:
+            self._stage = None
 
-    def _fold(self, frame: Frame, count: int, held: Held, name: str, origin: Origin) -> None:
+    def _is_stage(self, site: Site) -> bool:
+        return site.repeats == 1 and len({p.ipu for p in self._timing.effects[site.callee].places}) == 1
+
+    def _skip_calls(self, function: Function, count: int) -> None:
+        """Count the calls of stages that so many runs of a folded function make."""
+        runs = Counter({function: count})
+        while runs:
+            callers, runs = runs, Counter()
+            for caller, times in callers.items():
+                for site in self._timing.sites[caller].values():
+                    if self._is_stage(site):
+                        self._calls[graph_name(site.callee)] += times
+                    else:
+                        runs[site.callee] += times * site.repeats
+
+    def _fold(self, frame: Frame, count: int, is_loop: bool, held: Held, name: str, origin: Origin) -> None:
         effect, totals = self._timing.effects[frame.function], self._totals[frame.function]
         starts = {place: self._clocks.now(place) for place in effect.places}
         self._clocks.apply(effect.repeated(count))
@@ -147,7 +175,10 @@ class Timeline:
             if place in totals and (cycles := self._clocks.now(place) - start):
                 kind = max(get_args(Activity), key=totals[place].__getitem__)
                 where = graph_name(frame.function), str(origin.source)
-                self._spans[place].append(Span(*place, kind, start, cycles, name, *where, folded=True))
+                stage = self._stage or (where[0], None)
+                self._spans[place].append(
+                    Span(*place, kind, start, cycles, name, *where, True, *stage, count * is_loop)
+                )
                 self._samples[place].append((start, held[place] + frame.peaks.get(place, NOTHING).nbytes))
 
 
