@@ -2,12 +2,14 @@
 
 from popxl.transforms.autodiff import ExpectedConnection, ExpectedConnectionType, GradGraphInfo, autodiff
 from popxl.transforms.exchange import io_tile_exchange, merge_exchange
+from popxl.transforms.sharding import auto_shard
 from popxl.transforms.sums import decompose_sum
 
 __all__ = [
     "ExpectedConnection",
     "ExpectedConnectionType",
     "GradGraphInfo",
+    "auto_shard",
     "autodiff",
     "decompose_sum",
     "io_tile_exchange",

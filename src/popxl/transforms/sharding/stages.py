@@ -1,0 +1,88 @@
+"""Cuts a list of ops into consecutive stages."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from popxl.transforms.sharding.storage import Footprints
+
+_BISECTIONS = 20
+_SLACK = 1.05  # how much slower the busiest stage may get, for cuts that copy less
+
+
+class Stage(NamedTuple):
+    """Consecutive ops, with their cost and the most bytes that they need."""
+
+    positions: range
+    cost: float
+    nbytes: int
+
+
+class Cutter:
+    """Finds the stages of at most `capacity` bytes whose costliest is cheapest, by bisecting on that cost."""
+
+    def __init__(self, costs: Sequence[float], footprints: Footprints, capacity: float) -> None:
+        self._costs, self._footprints, self._capacity = costs, footprints, capacity
+
+    def fewest(self) -> list[Stage] | None:
+        """As few stages as memory allows, or None if one op is too large."""
+        return self._within(range(len(self._costs)), len(self._costs))
+
+    def cut(self, count: int) -> list[Stage] | None:
+        """At most `count` stages, or None if that is too few."""
+        stages = self._balanced(range(len(self._costs)), count)
+        whole: set[Stage] = set()
+        # When one op sets the pace, IPUs are left over. They still even out the other stages.
+        while stages and len(stages) < count and not whole.issuperset(stages):
+            costliest = max(set(stages) - whole, key=lambda stage: (stage.cost, stage.positions.start))
+            halves = self._balanced(costliest.positions, 2) or [costliest]
+            if len(halves) == 1:
+                whole.add(costliest)
+            index = stages.index(costliest)
+            stages[index : index + 1] = halves
+        return stages
+
+    def _balanced(self, positions: range, count: int) -> list[Stage] | None:
+        if self._within(positions, count) is None:
+            return None
+        total = sum(self._costs[position] for position in positions)
+        budget = _SLACK * _least(total, lambda cost: self._within(positions, count, cost))
+        most = max(self._footprints.crossing, default=0)
+        crossing = _least(most, lambda nbytes: self._within(positions, count, budget, nbytes))
+        return self._within(positions, count, budget, crossing)
+
+    def _within(
+        self, positions: range, count: int, budget: float = math.inf, crossing: float = math.inf
+    ) -> list[Stage] | None:
+        stages: list[Stage] = []
+        while positions:
+            stage = self._longest(positions, budget, crossing)
+            if stage is None or len(stages) == count:
+                return None
+            stages.append(stage)
+            positions = positions[len(stage.positions) :]
+        return stages
+
+    def _longest(self, positions: range, budget: float, crossing: float) -> Stage | None:
+        footprints, longest = self._footprints, None
+        cost, resident, working = 0.0, 0, 0
+        for position in positions:
+            cost += self._costs[position]
+            resident += footprints.resident[position]
+            working = max(working, footprints.working[position])
+            if cost > budget or resident + working > self._capacity:
+                break
+            if footprints.crossing[position] <= crossing or position == positions[-1]:
+                longest = Stage(range(positions.start, position + 1), cost, resident + working)
+        return longest
+
+
+def _least(high: float, attempt: Callable[[float], list[Stage] | None]) -> float:
+    """The smallest limit under which an attempt succeeds, given that it does under `high`."""
+    low = 0.0
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if attempt(middle) is None else (low, middle)
+    return high
