@@ -28,6 +28,8 @@ downcast_np_dtypes: dict[np.dtype[Any], np.dtype[Any]] = {
     np.dtype("uint64"): np.dtype("uint32"),
 }
 
+_PAGED_BYTES = 1 << 18  # from this size, new zeros are pages that the system has yet to provide
+
 
 @names_user_line
 def to_numpy(
@@ -65,7 +67,16 @@ def to_numpy(
             return _to_float8(array, dtype, log2_scale, nan_on_overflow)
         if dtype not in FLOAT8 and array.dtype.kind == "V":
             array = host_pow2scale_cast_from_fp8(array, dtypes.float32)
+    if copy and _is_large_zeros(array):  # optimiser state then takes no host memory until it is read back
+        return np.zeros(array.shape, wanted)
     return array.astype(wanted, order="C", copy=copy or not array.flags.aligned)
+
+
+def _is_large_zeros(array: Array) -> bool:
+    if array.nbytes < _PAGED_BYTES or not array.flags.c_contiguous:
+        return False
+    raw = array.reshape(-1).view(np.uint8)
+    return not any(raw[start : start + _PAGED_BYTES].max() for start in range(0, raw.size, _PAGED_BYTES))
 
 
 def _to_float8(

@@ -120,8 +120,10 @@ POPXL_INLINE ExpParts exp_parts(Floats x) {
 
 // It holds for positive x too, up to 89.
 POPXL_INLINE Floats exp_of_negative(Floats x) {
-  const auto [excess, exponent] = exp_parts(at_least(x, splat(-105.0f)));
-  return scale(excess + 1.0f, exponent);
+  // Masked scores are common, and Intel's processors take a hundred cycles to underflow.
+  const Ints vanishes = x < -104.0f;
+  const auto [excess, exponent] = exp_parts(vanishes ? Floats{} : x);
+  return vanishes ? Floats{} : scale(excess + 1.0f, exponent);
 }
 
 POPXL_INLINE Floats exp(Floats x) { return exp_of_negative(at_most(x, splat(89.0f))); }

@@ -43,7 +43,7 @@ def _updater(
 
 def _unbiased(moment: Tensor, beta: Factor, step: Tensor) -> Tensor:
     rate, count = working(moment, beta, step)
-    return ops.div(moment, 1 - rate**count)
+    return moment * (1 / (1 - rate**count))  # one division, not one per element
 
 
 def _decayed(update: Tensor, weight: Tensor | None, weight_decay: Factor) -> Tensor:
