@@ -13,6 +13,7 @@ OPTIMISATIONS = (
     "forward_copies",
     "coalesce_copies",
     "inline",
+    "channels_last",
     "fuse",
     "schedule",
     "epilogues",

@@ -11,6 +11,7 @@ from popxl.backends.cpu.executable import EngineExecutable
 from popxl.backends.cpu.fusion import fuse
 from popxl.backends.cpu.inlining import inline_calls
 from popxl.backends.cpu.kernels import KERNELS, stage_contiguous
+from popxl.backends.cpu.layout import keep_channels_last, stage_channels_last
 from popxl.backends.cpu.map_steps import MAP_OPS
 from popxl.backends.cpu.plan import TRANSFERS
 from popxl.compiler import CompilationOptions, Function, Instruction, Program
@@ -58,8 +59,9 @@ def _only_computes(instruction: Instruction) -> bool:
 
 
 def _optimise_body(body: list[Instruction], options: CompilationOptions) -> list[Instruction]:
+    body = run_passes(body, options, channels_last=keep_channels_last)
     return run_passes(
-        stage_contiguous(body),
+        stage_contiguous(stage_channels_last(body)),
         options,
         fuse=fuse,
         schedule=lambda body: schedule(body, _only_computes),

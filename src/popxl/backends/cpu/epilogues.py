@@ -1,4 +1,4 @@
-"""Runs the map that consumes a matrix product on each block of it, while the block is in cache."""
+"""Runs the map that consumes a product, a convolution or a pool on each block of it, while that is in cache."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from popxl import dtypes
 from popxl.backends.cpu.fusion import reshaped
 from popxl.backends.cpu.kernels import MATMUL_MAP, matrices
 from popxl.backends.cpu.map_steps import MAP, MapProgram
+from popxl.backends.cpu.windows import WINDOWS_WITH_MAP, channels_moved_last
 from popxl.compiler import Instruction
 from popxl.compiler.memory import lifetimes
 from popxl.compiler.program import READ, WRITE
@@ -13,16 +14,17 @@ from popxl.storage.overlap import may_overlap
 from popxl.storage.view import View
 
 _LOOKAHEAD = 16  # instructions that a product may be delayed past, to meet its consumer
+_WITH_MAP = {"matmul": MATMUL_MAP, **WINDOWS_WITH_MAP}
 
 
 def attach_epilogues(body: list[Instruction]) -> list[Instruction]:
-    """Merge each matmul into its first consumer, if that is a map over the whole product."""
+    """Merge each such kernel into its first consumer, if that is a map over the whole product."""
     lives, body, merged = lifetimes(body), list(body), set()
     for position, instruction in enumerate(body):
-        product = instruction.operands[-1] if instruction.kind.name == "matmul" else None
+        product = instruction.operands[-1] if instruction.kind.name in _WITH_MAP else None
         if product is None or product.dtype not in (dtypes.float16, dtypes.float32):
             continue
-        if not (product.is_whole and product.buffer in lives and product.size):
+        if not (product.size == product.buffer.size and product.buffer in lives and product.size):
             continue
         consumer = _reachable_consumer(body, position)
         if consumer is not None and body[consumer].kind is MAP:
@@ -51,8 +53,15 @@ def _reachable_consumer(body: list[Instruction], position: int) -> int | None:
     return None
 
 
-def _with_epilogue(matmul: Instruction, consumer: Instruction, used_later: bool) -> Instruction | None:
-    a, b, product = matrices(matmul)
+def _with_epilogue(kernel: Instruction, consumer: Instruction, used_later: bool) -> Instruction | None:
+    if kernel.kind.name == "matmul":
+        *factors, product = matrices(kernel)
+        attributes = {}
+    else:  # the map takes the engine's order of axes, which has the channels last
+        *factors, product = kernel.operands
+        if product in consumer.operands:
+            consumer = consumer.with_operands(map(channels_moved_last, consumer.operands))
+        product, attributes = channels_moved_last(product), dict(kernel.attributes)
     shaped = reshaped(consumer, product.shape) if consumer.operands[-1].size == product.size else None
     if shaped is None or any(view.buffer is product.buffer and view != product for view in shaped.operands):
         return None
@@ -65,10 +74,10 @@ def _with_epilogue(matmul: Instruction, consumer: Instruction, used_later: bool)
     if used_later and product not in outputs:
         outputs.append(product)
         program = program._replace(results=(*program.results, 0))
-    return matmul._replace(
-        kind=MATMUL_MAP,
-        operands=(a, b, *inputs, *outputs),
-        modes=READ * (2 + len(inputs)) + WRITE * len(outputs),
+    return kernel._replace(
+        kind=_WITH_MAP[kernel.kind.name],
+        operands=(*factors, *inputs, *outputs),
+        modes=READ * (len(factors) + len(inputs)) + WRITE * len(outputs),
         names=(),
-        attributes={"program": program, "product": product.dtype},
+        attributes={**attributes, "program": program, "product": product.dtype},
     )

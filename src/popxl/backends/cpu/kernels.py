@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
 
 from popxl import dtypes
+from popxl.backends.cpu.kernel_call import Kernel, KernelCall, MapCall, epilogue_call
 from popxl.backends.cpu.map_steps import MAP, MapProgram
+from popxl.backends.cpu.windows import WINDOW_KERNELS
 from popxl.compiler import Instruction
 from popxl.compiler.emitter import temporary
 from popxl.compiler.program import READ, WRITE, copy_instruction
@@ -20,32 +20,6 @@ from popxl.storage.view import View
 
 # Its operands are the two factors, then those of a map whose input 0, the product, is left out.
 MATMUL_MAP = OpKind("matmul+map", elementwise=True)
-
-
-class MapCall(NamedTuple):
-    """A map's program and operands. An input that is only a dtype stands for the kernel's own result."""
-
-    program: MapProgram
-    inputs: Sequence[View | dtypes.dtype]
-    outputs: Sequence[View]
-
-
-class KernelCall(NamedTuple):
-    """One kernel of the engine, on views."""
-
-    name: str
-    reads: Sequence[View] = ()
-    writes: Sequence[View] = ()
-    attributes: Mapping[str, Any] = {}
-    map: MapCall | None = None
-
-
-class Kernel(NamedTuple):
-    """Which ops of a kind the engine takes, and the call for one. `contiguous` is asked of every operand."""
-
-    call: Callable[[Instruction], KernelCall]
-    accepts: Callable[[OpQuery], bool] = lambda query: True
-    contiguous: bool = False
 
 
 def _last(view: View, axis: int) -> View:
@@ -109,10 +83,7 @@ def _matmul(instruction: Instruction) -> KernelCall:
 
 
 def _matmul_map(instruction: Instruction) -> KernelCall:
-    a, b, *rest = instruction.operands
-    program: MapProgram = instruction.attributes["program"]
-    inputs = [instruction.attributes["product"], *rest[: program.inputs - 1]]
-    return KernelCall("matmul", [a, b], map=MapCall(program, inputs, rest[program.inputs - 1 :]))
+    return KernelCall("matmul", instruction.operands[:2], map=epilogue_call(instruction, 2))
 
 
 def _rows(instruction: Instruction) -> KernelCall:
@@ -160,6 +131,7 @@ KERNELS = {
     "put_along_axis_": Kernel(_scatter),
     "matmul": Kernel(_matmul),
     MATMUL_MAP.name: Kernel(_matmul_map),
+    **WINDOW_KERNELS,
     **dict.fromkeys(("softmax", "softmax_grad"), Kernel(_rows, _is_vectorised, contiguous=True)),
     **dict.fromkeys(
         ("standardise", "standardise_grad", "rms_norm", "rms_norm_grad"),

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from popxl import _engine
 from popxl.backends.cpu.addresses import Addresses, element_alignment
-from popxl.backends.cpu.kernels import KERNELS, MapCall
+from popxl.backends.cpu.kernel_call import MapCall
+from popxl.backends.cpu.kernels import KERNELS
 from popxl.backends.cpu.map_steps import as_map
 from popxl.backends.exchanges import EXCHANGES, local_groups, meeting_of
 from popxl.compiler import CompilationOptions, Function, Instruction, Program

@@ -1,0 +1,93 @@
+#include "kernels/channelwise.h"
+
+#include "runtime/require.h"
+#include "runtime/scratch.h"
+#include "runtime/thread_pool.h"
+
+namespace popxl {
+namespace {
+
+constexpr int64_t kStripElements = 2048;
+constexpr int64_t kTaskWork = 1 << 17;  // elements read or written
+
+thread_local Scratch strip_scratch;
+
+}  // namespace
+
+void require_adjacent_channels(const Image& image) {
+  require(image.channel_stride == 1, "the channels of an image that is read must be adjacent");
+}
+
+Partner partner_of(const Image& image, Slots slots) {
+  const int64_t size = image.element_size();
+  const Triple& strides = image.strides;
+  return {image.at(slots, 0),
+          image.image_stride * size,
+          {strides[0] * size, strides[1] * size, strides[2] * size},
+          {}};
+}
+
+ChannelwiseWalk::ChannelwiseWalk(ChannelwiseOp op, const Image& source, const Window& window,
+                                 Direction direction, const Triple& sizes, const std::optional<Image>& own)
+    : loop_(channelwise_leaves().loop(op, source.half)), source_(source), own_(own), sizes_(sizes) {
+  require_adjacent_channels(source);
+  if (own) require_adjacent_channels(*own);
+  const bool forward = direction == Direction::Forward;
+  int64_t most_taps = 1;
+  for (int axis = 0; axis < 3; ++axis) {
+    const BackwardSteps steps = backward_steps(window, axis);
+    position_steps_[axis] = forward ? window.dilation[axis] : steps.place;
+    tap_steps_[axis] = forward ? 1 : -steps.tap;
+    reaches_[axis].resize(sizes[axis]);
+    for (int64_t at = 0; at < sizes[axis]; ++at) {
+      reaches_[axis][at] =
+          (forward ? reach_of_place : reach_of_position)(window, axis, at, source.sizes[axis]);
+    }
+    most_taps *= std::ranges::max(reaches_[axis], {}, &Reach::count).count;
+  }
+  task_pixels_ = ceil_div(kTaskWork, (most_taps + 2) * round_up(source.channels, 16));
+}
+
+Tapped ChannelwiseWalk::tapped(const Partner& operand, const Line& line) const {
+  const Triple &by_position = operand.position_strides, &by_tap = operand.tap_strides;
+  Tapped tapped{operand.data + line.image * operand.image_stride, by_position[2], by_tap[2], {}};
+  for (int axis = 0; axis < 3; ++axis) {
+    tapped.steps[axis] = position_steps_[axis] * by_position[axis] + tap_steps_[axis] * by_tap[axis];
+    const Reach& reach = reaches_[axis][line.first[axis]];
+    if (axis < 2) tapped.data += reach.position * by_position[axis] + reach.tap * by_tap[axis];
+  }
+  return tapped;
+}
+
+void ChannelwiseWalk::run(Slots slots, const Partner& partner, Range pixels, FloatRows result) const {
+  const Partner source = partner_of(source_, slots), own = own_ ? partner_of(*own_, slots) : Partner{};
+  for_each_line(sizes_, pixels.first, pixels.count, [&](const Line& line, int64_t done) {
+    const char* own_data = own.data + line.image * own.image_stride;
+    for (int axis = 0; axis < 3; ++axis) own_data += line.first[axis] * own.position_strides[axis];
+    loop_({line.length,
+           source_.channels,
+           {reaches_[0][line.first[0]].count, reaches_[1][line.first[1]].count},
+           &reaches_[2][line.first[2]],
+           tapped(source, line),
+           tapped(partner, line),
+           own_data,
+           own.position_strides[2]},
+          {result.data + done * result.stride, result.stride});
+  });
+}
+
+void ChannelwiseWalk::run(Slots slots, const Partner& partner, const ImageWriter& writer) const {
+  const int64_t pixels = source_.count * volume(sizes_), stride = round_up(source_.channels, 16);
+  const int64_t strip_pixels = ceil_div(kStripElements, stride);
+  parallel_for(ceil_div(pixels, task_pixels_), [&](int64_t index) {
+    const Range task = nth_range(index, task_pixels_, pixels);
+    const FloatRows values{strip_scratch.reserve<float>(strip_pixels * stride), stride};
+    for (int64_t done = 0; done < task.count; done += strip_pixels) {
+      const Range strip{task.first + done, std::min(strip_pixels, task.count - done)};
+      run(slots, partner, strip, values);
+      writer.write(slots, {strip.first, strip.count, 0, source_.channels}, values);
+    }
+  });
+}
+
+}  // namespace popxl

@@ -1,0 +1,60 @@
+// Windows that keep channels apart: pooling and depthwise convolution.
+#pragma once
+
+#include <memory>
+
+#include "kernels/image_writer.h"
+
+namespace popxl {
+
+// Forward, the pixels are the window's places and the source is its input. Backward, they trade roles.
+enum class Direction { Forward, Backward };
+
+// What a ChannelwiseOp reads beside the source. Strides count bytes.
+struct Partner {
+  char* data = nullptr;
+  int64_t image_stride = 0;
+  Triple position_strides{};  // it is laid out like the source,
+  Triple tap_strides{};       // or like the window
+};
+
+// An image as a partner. Its channels must be adjacent.
+Partner partner_of(const Image& image, Slots slots);
+
+// Applies one op at each pixel of images of `sizes`, to the taps that lie inside the source.
+class ChannelwiseWalk {
+ public:
+  // `own` has the pixels' shape. It and `source` must have adjacent channels.
+  ChannelwiseWalk(ChannelwiseOp op, const Image& source, const Window& window, Direction direction,
+                  const Triple& sizes, const std::optional<Image>& own = {});
+
+  // Runs some pixels on the calling thread.
+  void run(Slots slots, const Partner& partner, Range pixels, FloatRows result) const;
+
+  // Runs all of them, in parallel.
+  void run(Slots slots, const Partner& partner, const ImageWriter& writer) const;
+
+  // How many pixels make a short piece of work.
+  int64_t task_pixels() const { return task_pixels_; }
+
+ private:
+  Tapped tapped(const Partner& operand, const Line& line) const;
+
+  ChannelwiseLoop loop_;
+  Image source_;
+  std::optional<Image> own_;
+  Triple sizes_;
+  std::array<std::vector<Reach>, 3> reaches_;
+  Triple position_steps_, tap_steps_;
+  int64_t task_pixels_;
+};
+
+void require_adjacent_channels(const Image& image);
+
+std::unique_ptr<Kernel> make_depthwise(const Image& source, const Image& weight, const Window& window,
+                                       Direction direction, const MapSpec& result);
+
+std::unique_ptr<Kernel> make_depthwise_gradient(const Image& x, const Image& dy, const Window& window,
+                                                const Image& weight);
+
+}  // namespace popxl

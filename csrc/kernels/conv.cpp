@@ -1,0 +1,114 @@
+// Checks a convolution or one of its gradients, and picks its implementation.
+#include "kernels/conv.h"
+
+#include "kernels/arity.h"
+#include "kernels/channelwise.h"
+#include "runtime/cancellation.h"
+#include "runtime/require.h"
+
+namespace popxl {
+namespace {
+
+// y is the convolution of x, whichever of the three is being computed.
+struct Convolution {
+  Convolution(const KernelSpec& spec, const Operand& input, const Operand& weight, const Operand& output)
+      : x(input),
+        w(weight),
+        y(output),
+        window(window_of(spec, input, w.sizes)),
+        groups(spec.attribute<int64_t>("groups")) {
+    require(weight.rank() == input.rank() && output.rank() == input.rank(), "operands need one rank");
+    require(w.half == x.half && y.half == x.half, "operands must share a dtype");
+    require(x.count == y.count, "the batch sizes must be equal");
+    require(groups >= 1 && x.channels % groups == 0 && y.channels % groups == 0,
+            "groups must divide the channels");
+    require(w.count == y.channels && w.channels == x.channels / groups, "the weight has the wrong shape");
+  }
+
+  bool is_depthwise() const { return groups > 1 && groups == x.channels && groups == y.channels; }
+
+  Filters filters() const {
+    const int64_t outputs = w.count / groups;
+    return {w, groups, w.channels, outputs, outputs * w.image_stride, w.channel_stride, w.image_stride};
+  }
+
+  Image x, w, y;
+  Window window;
+  int64_t groups;
+};
+
+void require_factors(const KernelSpec& spec) { require(spec.reads.size() == 2, "it reads two operands"); }
+
+std::unique_ptr<Kernel> make_conv(const KernelSpec& spec) {
+  require_factors(spec);
+  const MapSpec result = result_map(spec);
+  const Convolution conv(spec, spec.reads[0], spec.reads[1], result.inputs[0]);
+  if (conv.is_depthwise()) return make_depthwise(conv.x, conv.w, conv.window, Direction::Forward, result);
+  return make_patch_product({conv.x, conv.window, conv.y.sizes}, conv.filters(), result);
+}
+
+// Positions of x that are a multiple of the stride apart are read by the same taps. So their gradient is a
+// convolution of y's, with a stride of 1 and those taps in reverse.
+std::unique_ptr<Kernel> make_phase(const Convolution& conv, const Triple& phase, const MapSpec& whole) {
+  Filters filters = conv.filters();
+  std::swap(filters.inputs, filters.outputs);
+  std::swap(filters.input_stride, filters.output_stride);
+  Window window{{}, {1, 1, 1}, {}, {}};
+  Image& w = filters.storage;
+  for (int axis = 0; axis < 3; ++axis) {
+    // So many strides further on, the position is clear of the edge, and every tap of its phase meets a
+    // place.
+    const int64_t margin = w.sizes[axis] * conv.window.dilation[axis] + std::abs(conv.window.start[axis]);
+    const int64_t shift = ceil_div(margin, conv.window.stride[axis]);
+    const Reach reach =
+        reach_of_position(conv.window, axis, phase[axis] + shift * conv.window.stride[axis], INT64_MAX);
+    const BackwardSteps steps = backward_steps(conv.window, axis);
+    window.taps[axis] = w.sizes[axis] = reach.count;
+    window.dilation[axis] = steps.place;
+    window.start[axis] = shift - reach.position;
+    w.offset += reach.tap * w.strides[axis] * w.element_size();
+    w.strides[axis] *= reach.count > 1 ? -steps.tap : 0;
+  }
+  const MapSpec result = subsampled(whole, phase, conv.window.stride);
+  return make_patch_product({conv.y, window, Image(result.inputs[0]).sizes}, filters, result);
+}
+
+struct Phases final : Kernel {
+  void run(Slots slots) const override {
+    for (const auto& phase : kernels) {
+      phase->run(slots);
+      poll_cancellation();
+    }
+  }
+
+  std::vector<std::unique_ptr<Kernel>> kernels;
+};
+
+std::unique_ptr<Kernel> make_input_grad(const KernelSpec& spec) {
+  require_factors(spec);
+  const MapSpec result = result_map(spec);
+  const Convolution conv(spec, result.inputs[0], spec.reads[1], spec.reads[0]);
+  if (conv.is_depthwise()) return make_depthwise(conv.y, conv.w, conv.window, Direction::Backward, result);
+  Triple counts;
+  for (int axis = 0; axis < 3; ++axis) counts[axis] = std::min(conv.window.stride[axis], conv.x.sizes[axis]);
+  auto phases = std::make_unique<Phases>();
+  for (int64_t i = 0; i < volume(counts); ++i) {
+    const Triple phase{i / counts[2] / counts[1], i / counts[2] % counts[1], i % counts[2]};
+    phases->kernels.push_back(make_phase(conv, phase, result));
+  }
+  return phases;
+}
+
+std::unique_ptr<Kernel> make_weight_grad(const KernelSpec& spec) {
+  require_reads(spec, 2);
+  const Convolution conv(spec, spec.reads[0], spec.writes[0], spec.reads[1]);
+  if (conv.is_depthwise()) return make_depthwise_gradient(conv.x, conv.y, conv.window, conv.w);
+  return make_filter_gradient({conv.x, conv.window, conv.y.sizes}, conv.y, conv.filters());
+}
+
+const KernelRegistration forward("conv", make_conv);
+const KernelRegistration input_grad("conv_input_grad", make_input_grad);
+const KernelRegistration weight_grad("conv_weight_grad", make_weight_grad);
+
+}  // namespace
+}  // namespace popxl

@@ -1,0 +1,120 @@
+// The gradient of a convolution's weight: a small product whose depth is all the pixels.
+#include "kernels/conv.h"
+#include "runtime/cancellation.h"
+#include "runtime/scratch.h"
+#include "runtime/thread_pool.h"
+
+namespace popxl {
+namespace {
+
+constexpr int64_t kStepPixels = 96, kBlockLength = 576, kBlockOutputs = 128;
+// With fewer blocks than this the pixels are cut into parts, whose sums are then added in order.
+constexpr int64_t kWantedTasks = 32, kLeastPartPixels = 1024;
+constexpr int64_t kStepsBetweenPolls = 16;
+
+thread_local Scratch patch_scratch, response_scratch, sum_scratch;
+
+class FilterGradient final : public Kernel {
+ public:
+  FilterGradient(const Patches& patches, const Image& responses, const Filters& filters)
+      : patches_(patches),
+        responses_(responses),
+        filters_(filters),
+        block_inputs_(channels_per_step(filters.inputs, patches.taps(), kBlockLength)),
+        block_outputs_(ceil_div(filters.outputs, ceil_div(filters.outputs, kBlockOutputs))),
+        input_blocks_(ceil_div(filters.inputs, block_inputs_)),
+        output_blocks_(ceil_div(filters.outputs, block_outputs_)),
+        blocks_(filters.groups * input_blocks_ * output_blocks_),
+        sum_stride_(scratch_stride(block_inputs_ * patches.taps())) {
+    const int64_t parts =
+        std::clamp<int64_t>(patches.rows() / kLeastPartPixels, 1, ceil_div(kWantedTasks, blocks_));
+    part_pixels_ = ceil_div(patches.rows(), parts);
+    parts_ = ceil_div(patches.rows(), part_pixels_);
+  }
+
+  void run(Slots slots) const override {
+    const int64_t size = block_outputs_ * sum_stride_;
+    float* partials = parts_ > 1 ? sum_scratch.reserve<float>(blocks_ * parts_ * size) : nullptr;
+    parallel_for(parts_ * blocks_, [&](int64_t task) {
+      const int64_t part = task / blocks_, block = task % blocks_;
+      float* sums = partials ? partials + (block * parts_ + part) * size : sum_scratch.reserve<float>(size);
+      multiply(slots, block_at(block), nth_range(part, part_pixels_, patches_.rows()), {sums, sum_stride_});
+      if (!partials) store(slots, block_at(block), {sums, sum_stride_});
+    });
+    if (!partials) return;
+    parallel_for(blocks_, [&](int64_t index) {
+      const Block block = block_at(index);
+      float* sums = partials + index * parts_ * size;
+      for (int64_t row = 0; row < block.outputs.count; ++row) {
+        packs_.add_up(sums + row * sum_stride_, block.inputs.count * patches_.taps(), parts_, size);
+      }
+      store(slots, block, {sums, sum_stride_});
+    });
+  }
+
+ private:
+  // Its sums have a row per output, which holds the inputs of one tap after another.
+  struct Block {
+    int64_t group;
+    Range inputs;
+    Range outputs;
+  };
+
+  Block block_at(int64_t index) const {
+    const int64_t row = index / input_blocks_;
+    return {row / output_blocks_, nth_range(index % input_blocks_, block_inputs_, filters_.inputs),
+            nth_range(row % output_blocks_, block_outputs_, filters_.outputs)};
+  }
+
+  void multiply(Slots slots, const Block& block, Range part, FloatRows sums) const {
+    const auto rows_in = [](Scratch& scratch, int64_t stride) {
+      return FloatRows{scratch.reserve<float>(kStepPixels * stride), stride};
+    };
+    const FloatRows patches = rows_in(patch_scratch, patches_.target_stride(block.inputs.count));
+    const FloatRows responses = rows_in(response_scratch, responses_.target_stride(block.outputs.count));
+    const auto region = [&](int64_t step, int64_t group_channels, Range channels) {
+      const Range pixels = nth_range(step, kStepPixels, part.count);
+      return ImageRegion{part.first + pixels.first, pixels.count,
+                         block.group * group_channels + channels.first, channels.count};
+    };
+    for (int64_t step = 0; step * kStepPixels < part.count; ++step) {
+      const ImageRegion inputs = region(step, filters_.inputs, block.inputs);
+      patches_.read(slots, inputs, patches);
+      responses_.read(slots, region(step, filters_.outputs, block.outputs), responses);
+      Lookahead lookahead;
+      responses_.foresee(slots, region(step + 1, filters_.outputs, block.outputs), lookahead);
+      patches_.foresee(slots, region(step + 1, filters_.inputs, block.inputs), lookahead);
+      tiles_.multiply({block.outputs.count, inputs.pixels, block.inputs.count * patches_.taps()},
+                      transposed(as_matrix(responses)), {patches.data, patches.stride, tiles_.panel_width},
+                      sums, step > 0, lookahead);
+      if ((step + 1) % kStepsBetweenPolls == 0) poll_cancellation();
+    }
+  }
+
+  void store(Slots slots, const Block& block, FloatRows sums) const {
+    for (int64_t tap = 0; tap < patches_.taps(); ++tap) {
+      const Matrix target =
+          from(filters_.matrix(slots, block.group, tap), block.inputs.first, block.outputs.first);
+      packs_.write({sums.data + tap * block.inputs.count, sums.stride}, block.outputs.count,
+                   block.inputs.count, transposed(target));
+    }
+  }
+
+  Patches patches_, responses_;
+  Filters filters_;
+  int64_t block_inputs_, block_outputs_;
+  int64_t input_blocks_, output_blocks_, blocks_;
+  int64_t sum_stride_;
+  int64_t part_pixels_, parts_;
+  const TileLeaves& tiles_ = tile_leaves();
+  const PackLeaves& packs_ = pack_leaves();
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> make_filter_gradient(const Patches& patches, const Image& responses,
+                                             const Filters& filters) {
+  return std::make_unique<FilterGradient>(patches, responses, filters);
+}
+
+}  // namespace popxl

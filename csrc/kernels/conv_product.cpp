@@ -1,0 +1,245 @@
+// Convolution as a product of patches and filters. The smaller is packed once, and the larger passes over it.
+#include "kernels/conv.h"
+#include "runtime/cancellation.h"
+#include "runtime/scratch.h"
+#include "runtime/thread_pool.h"
+
+namespace popxl {
+namespace {
+
+// A step of the packed operand stays in L2, beside a strip of the other and the block's sums.
+constexpr int64_t kStepDepth = 576, kStepElements = 576 * 128, kStripRows = 48;
+constexpr int64_t kMostBlockRows = 384, kMostBlockColumns = 256;
+constexpr int64_t kLeastTaskWork = 1 << 18;  // multiply-adds
+constexpr int64_t kPackedPerTask = 1 << 13;
+constexpr int64_t kTasksPerThread = 4;
+constexpr int64_t kWorkBetweenPolls = 1 << 24;
+
+thread_local Scratch packed_scratch, strip_scratch, sum_scratch, turned_scratch;
+
+// For each group, a rows x depth matrix times a depth x columns one. A step of the depth is some input
+// channels with all their taps. Only the steps affect the order of additions.
+class PatchProduct : public Kernel {
+ public:
+  void run(Slots slots) const override {
+    float* packed = packed_scratch.reserve<float>(filters_.groups * panels_ * panel_stride_);
+    const int64_t pieces = taps_ ? filters_.groups * panels_ * steps_ : 0;
+    const int64_t per_task = ceil_div(kPackedPerTask, std::max<int64_t>(step_inputs_ * taps_ * width_, 1));
+    parallel_for(ceil_div(pieces, per_task), [&](int64_t task) {
+      for (int64_t piece = task * per_task; piece < std::min(pieces, (task + 1) * per_task); ++piece) {
+        const int64_t panel = piece / steps_;
+        const Range inputs = nth_range(piece % steps_, step_inputs_, filters_.inputs);
+        pack(slots, panel / panels_, inputs, nth_range(panel % panels_, width_, columns_),
+             {packed + panel * panel_stride_ + inputs.first * taps_ * width_, width_});
+      }
+    });
+    const int64_t across = column_blocks_ * group_blocks_;
+    parallel_for(ceil_div(rows_, block_rows_) * across, [&](int64_t task) {
+      multiply(slots, packed, nth_range(task / across, block_rows_, rows_),
+               nth_range(task % across / column_blocks_, block_groups_, filters_.groups),
+               nth_range(task % column_blocks_, block_columns_, columns_));
+    });
+  }
+
+ protected:
+  PatchProduct(const Patches& patches, const Filters& filters, const MapSpec& result, int64_t rows,
+               int64_t columns)
+      : patches_(patches),
+        filters_(filters),
+        writer_(result),
+        taps_(patches.taps()),
+        rows_(rows),
+        columns_(columns) {
+    step_inputs_ = taps_ ? channels_per_step(filters.inputs, taps_, kStepDepth) : filters.inputs;
+    steps_ = ceil_div(filters.inputs, step_inputs_);
+    width_ = std::min<int64_t>(tiles_.panel_width, round_up(columns, tiles_.lanes));
+    panels_ = ceil_div(columns, width_);
+    panel_stride_ = scratch_stride(filters.inputs * taps_ * width_);
+    cut_into_blocks();
+  }
+
+  // Fills one step of one panel.
+  virtual void pack(Slots slots, int64_t group, Range inputs, Range columns, FloatRows panel) const = 0;
+  // One step of a strip of the left operand, as float32.
+  virtual Matrix strip(Slots slots, int64_t group, Range inputs, Range rows) const = 0;
+  virtual void foresee_strip(Slots slots, Range inputs, Range rows, Lookahead& lookahead) const = 0;
+  // Here the columns of all groups are numbered together.
+  virtual void deliver(Slots slots, Range rows, Range columns, FloatRows sums) const = 0;
+  virtual void foresee_delivery(Slots, Range, Range, Lookahead&) const {}
+
+  Patches patches_;
+  Filters filters_;
+  ImageWriter writer_;
+  int64_t taps_;
+  const TileLeaves& tiles_ = tile_leaves();
+  const PackLeaves& packs_ = pack_leaves();
+
+ private:
+  void cut_into_blocks() {
+    const int64_t depth = std::max<int64_t>(taps_, 1) * step_inputs_;
+    const int64_t most_columns = std::clamp(kStepElements / depth, width_, kMostBlockColumns);
+    block_columns_ = round_up(ceil_div(columns_, ceil_div(columns_, most_columns)), width_);
+    column_blocks_ = ceil_div(columns_, block_columns_);
+    block_groups_ = column_blocks_ > 1 ? 1 : std::clamp<int64_t>(most_columns / columns_, 1, filters_.groups);
+    group_blocks_ = ceil_div(filters_.groups, block_groups_);
+
+    const int64_t row_work = depth * steps_ * block_columns_ * block_groups_, threads = thread_count();
+    const int64_t wanted = ceil_div(kTasksPerThread * threads, column_blocks_ * group_blocks_);
+    const int64_t least_rows = std::max(ceil_div(kLeastTaskWork, row_work), kStripRows);
+    int64_t row_blocks = std::clamp<int64_t>(rows_ / least_rows, 1, wanted);
+    row_blocks = std::max(row_blocks, ceil_div(rows_, std::max(kMostBlockRows, least_rows)));
+    if (row_blocks > 1) row_blocks = round_up(row_blocks, threads);
+    block_rows_ = round_up(ceil_div(rows_, row_blocks), tiles_.tile_rows);
+  }
+
+  void multiply(Slots slots, const float* packed, Range block, Range groups, Range columns) const {
+    const Range all_columns{groups.first * columns_ + columns.first, groups.count * columns.count};
+    const int64_t stride = scratch_stride(all_columns.count), end = block.first + block.count;
+    // Strips that are finished in one step can all use the same memory.
+    float* memory = sum_scratch.reserve<float>((steps_ == 1 ? kStripRows : block.count) * stride);
+    if (taps_ == 0) std::fill_n(memory, kStripRows * stride, 0.0f);
+    int64_t unpolled_work = 0;
+    for (int64_t step = 0; step < steps_; ++step) {
+      const Range inputs = nth_range(step, step_inputs_, filters_.inputs);
+      const int64_t depth = inputs.count * taps_;
+      const bool last = step + 1 == steps_;
+      for (int64_t row = block.first; row < end; row += kStripRows) {
+        const Range rows{row, std::min(kStripRows, end - row)};
+        float* sums = memory + (steps_ == 1 ? 0 : (row - block.first) * stride);
+        Lookahead lookahead;
+        if (last) foresee_delivery(slots, rows, all_columns, lookahead);
+        if (filters_.groups == 1) foresee_next(slots, block, step, row + rows.count, lookahead);
+        for (int64_t i = 0; depth > 0 && i < groups.count; ++i) {
+          const int64_t group = groups.first + i, panel = group * panels_ + columns.first / width_;
+          const Panels b{packed + panel * panel_stride_ + inputs.first * taps_ * width_, width_,
+                         panel_stride_};
+          tiles_.multiply({rows.count, depth, columns.count}, strip(slots, group, inputs, rows), b,
+                          {sums + i * columns.count, stride}, step > 0, lookahead);
+          lookahead.size = lookahead.lines = 0;
+        }
+        if (last) deliver(slots, rows, all_columns, {sums, stride});
+      }
+      unpolled_work += block.count * depth * all_columns.count;
+      if (unpolled_work < kWorkBetweenPolls) continue;
+      unpolled_work = 0;
+      poll_cancellation();
+    }
+  }
+
+  // The strip from `row` on, or else the first of the next step, or of the next block.
+  void foresee_next(Slots slots, Range block, int64_t step, int64_t row, Lookahead& lookahead) const {
+    if (row == block.first + block.count) {
+      step = (step + 1) % steps_;
+      if (step > 0) row = block.first;
+    }
+    if (row == rows_ || taps_ == 0) return;
+    foresee_strip(slots, nth_range(step, step_inputs_, filters_.inputs),
+                  {row, std::min(kStripRows, rows_ - row)}, lookahead);
+  }
+
+  int64_t rows_, columns_;
+  int64_t step_inputs_, steps_;
+  int64_t width_, panels_, panel_stride_;  // of each group's packed operand
+  int64_t block_rows_, block_columns_, block_groups_;
+  int64_t column_blocks_, group_blocks_;
+};
+
+// A row per pixel. A step runs through the channels of one tap after another.
+class PatchesByFilters final : public PatchProduct {
+ public:
+  PatchesByFilters(const Patches& patches, const Filters& filters, const MapSpec& result)
+      : PatchProduct(patches, filters, result, patches.rows(), filters.outputs) {}
+
+ private:
+  void pack(Slots slots, int64_t group, Range inputs, Range columns, FloatRows panel) const override {
+    for (int64_t tap = 0; tap < taps_; ++tap) {
+      packs_.read(from(filters_.matrix(slots, group, tap), inputs.first, columns.first), inputs.count,
+                  columns.count, {panel.data + tap * inputs.count * panel.stride, panel.stride});
+    }
+  }
+
+  Matrix strip(Slots slots, int64_t group, Range inputs, Range rows) const override {
+    const int64_t stride = patches_.target_stride(inputs.count);
+    const ImageRegion region{rows.first, rows.count, group * filters_.inputs + inputs.first, inputs.count};
+    return patches_.view(slots, region, {strip_scratch.reserve<float>(kStripRows * stride), stride});
+  }
+
+  void foresee_strip(Slots slots, Range inputs, Range rows, Lookahead& lookahead) const override {
+    patches_.foresee(slots, {rows.first, rows.count, inputs.first, inputs.count}, lookahead);
+  }
+
+  void deliver(Slots slots, Range rows, Range columns, FloatRows sums) const override {
+    writer_.write(slots, {rows.first, rows.count, columns.first, columns.count}, sums);
+  }
+
+  void foresee_delivery(Slots slots, Range rows, Range columns, Lookahead& lookahead) const override {
+    writer_.foresee(slots, {rows.first, rows.count, columns.first, columns.count}, lookahead);
+  }
+};
+
+// The transposed product, for few pixels: a row per filter, read once where it lies. A step runs through the
+// taps of one channel after another, as a row-major [M, C, *kernel] weight does.
+class FiltersByPatches final : public PatchProduct {
+ public:
+  FiltersByPatches(const Patches& patches, const Filters& filters, const MapSpec& result)
+      : PatchProduct(patches, filters, result, filters.outputs, patches.rows()) {}
+
+  static bool suits(const Patches& patches, const Filters& filters) {
+    const Image& w = filters.storage;
+    int64_t run = 1;
+    for (int axis = 2; axis >= 0; run *= w.sizes[axis--]) {
+      if (w.sizes[axis] != 1 && w.strides[axis] != run) return false;
+    }
+    return filters.groups == 1 && run > 0 && filters.input_stride == run && patches.rows() <= filters.outputs;
+  }
+
+ private:
+  void pack(Slots slots, int64_t, Range inputs, Range pixels, FloatRows panel) const override {
+    const int64_t stride = patches_.target_stride(inputs.count);
+    const Matrix rows = patches_.view(slots, {pixels.first, pixels.count, inputs.first, inputs.count},
+                                      {strip_scratch.reserve<float>(pixels.count * stride), stride});
+    for (int64_t tap = 0; tap < taps_; ++tap) {
+      packs_.read(transposed(from(rows, 0, tap * inputs.count)), inputs.count, pixels.count,
+                  {panel.data + tap * panel.stride, taps_ * panel.stride});
+    }
+  }
+
+  Matrix weights(Slots slots, Range inputs, Range rows) const {
+    const Matrix all{filters_.storage.at(slots, 0), filters_.output_stride, 1, filters_.storage.half};
+    return from(all, rows.first, inputs.first * taps_);
+  }
+
+  Matrix strip(Slots slots, int64_t, Range inputs, Range rows) const override {
+    if (!filters_.storage.half) return weights(slots, inputs, rows);
+    const int64_t stride = scratch_stride(inputs.count * taps_);
+    const FloatRows widened{strip_scratch.reserve<float>(kStripRows * stride), stride};
+    packs_.read(weights(slots, inputs, rows), rows.count, inputs.count * taps_, widened);
+    return as_matrix(widened);
+  }
+
+  void foresee_strip(Slots slots, Range inputs, Range rows, Lookahead& lookahead) const override {
+    look_ahead(lookahead, weights(slots, inputs, rows), rows.count, inputs.count * taps_);
+  }
+
+  void deliver(Slots slots, Range filters, Range pixels, FloatRows sums) const override {
+    const int64_t stride = scratch_stride(filters.count);
+    const FloatRows turned{turned_scratch.reserve<float>(pixels.count * stride), stride};
+    packs_.read(transposed(as_matrix(sums)), pixels.count, filters.count, turned);
+    writer_.write(slots, {pixels.first, pixels.count, filters.first, filters.count}, turned);
+  }
+
+  void foresee_delivery(Slots slots, Range filters, Range pixels, Lookahead& lookahead) const override {
+    writer_.foresee(slots, {pixels.first, pixels.count, filters.first, filters.count}, lookahead);
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> make_patch_product(const Patches& patches, const Filters& filters,
+                                           const MapSpec& result) {
+  if (FiltersByPatches::suits(patches, filters))
+    return std::make_unique<FiltersByPatches>(patches, filters, result);
+  return std::make_unique<PatchesByFilters>(patches, filters, result);
+}
+
+}  // namespace popxl

@@ -1,0 +1,95 @@
+#include "kernels/image_writer.h"
+
+#include "kernels/matmul.h"
+#include "runtime/require.h"
+
+namespace popxl {
+namespace {
+
+std::vector<Operand*> operands_of(MapSpec& map) {
+  std::vector<Operand*> operands;
+  for (Operand& operand : map.inputs) operands.push_back(&operand);
+  for (Operand& operand : map.outputs) operands.push_back(&operand);
+  return operands;
+}
+
+MapSpec with_merged_pixels(MapSpec map) {
+  const std::vector<Operand*> operands = operands_of(map);
+  std::ranges::fill(map.inputs[0].strides, 0);
+  Axes axes = axes_of({operands.begin(), operands.end()});
+  const Axis channels = take_last_axis(axes, operands.size());
+  axes = merge_axes(axes);
+  axes.push_back(take_last_axis(axes, operands.size()));  // one stays, even if there is a single pixel
+  axes.push_back(channels);
+  for (size_t i = 0; i < operands.size(); ++i) {
+    operands[i]->shape.clear();
+    operands[i]->strides.clear();
+    for (const Axis& axis : axes) {
+      operands[i]->shape.push_back(axis.extent);
+      operands[i]->strides.push_back(axis.strides[i]);
+    }
+  }
+  return map;
+}
+
+}  // namespace
+
+MapSpec result_map(const KernelSpec& spec) {
+  if (!spec.map) {
+    require(spec.writes.size() == 1, "it writes one operand");
+    const Operand& result = spec.writes[0];
+    return {{{kIndexSlot, 0, result.dtype, result.shape, result.strides}}, {}, {0}, {result}};
+  }
+  MapSpec map = *spec.map;
+  require(spec.writes.empty(), "with an epilogue it writes nothing itself");
+  require(!map.inputs.empty() && map.inputs[0].slot == kIndexSlot,
+          "an epilogue's first input must be a placeholder");
+  for (const Operand* operand : operands_of(map)) {
+    require(operand->shape == map.inputs[0].shape, "an epilogue's operands must have one shape");
+  }
+  return map;
+}
+
+MapSpec subsampled(MapSpec map, const Triple& first, const Triple& step) {
+  for (Operand* operand : operands_of(map)) {
+    const int64_t unit = operand->slot == kIndexSlot ? 1 : size_of(operand->dtype);
+    for (int axis = operand->rank() - 2, spatial = 2; axis > 0; --axis, --spatial) {
+      operand->offset += first[spatial] * operand->strides[axis] * unit;
+      operand->shape[axis] = ceil_div(operand->shape[axis] - first[spatial], step[spatial]);
+      operand->strides[axis] *= operand->shape[axis] > 1 ? step[spatial] : 0;
+    }
+  }
+  return map;
+}
+
+ImageWriter::ImageWriter(MapSpec map)
+    : map_(with_merged_pixels(std::move(map))), block_map_(map_), rows_(rows_of(map_.inputs[0])) {
+  for (const Operand* operand : operands_of(map_)) {
+    const bool is_float = operand->dtype == DType::Float16 || operand->dtype == DType::Float32;
+    if (operand->slot != kIndexSlot && is_float && operand->strides.back() == 1 &&
+        operand->strides.end()[-2] != 0) {
+      streamed_.push_back(*operand);
+    }
+  }
+}
+
+void ImageWriter::write(Slots slots, const ImageRegion& region, FloatRows values) const {
+  int64_t batch = region.pixel / rows_, row = region.pixel % rows_;
+  for (int64_t done = 0, rows; done < region.pixels; done += rows, ++batch, row = 0) {
+    rows = std::min(region.pixels - done, rows_ - row);
+    block_map_.run(slots, batch, row, rows, region.channel, region.channels,
+                   values.data + done * values.stride, values.stride);
+  }
+}
+
+void ImageWriter::foresee(Slots slots, const ImageRegion& region, Lookahead& lookahead) const {
+  const int64_t batch = region.pixel / rows_, row = region.pixel % rows_;
+  for (const Operand& operand : streamed_) {
+    const Matrix matrix{batch_data(operand, slots, size_of(operand.dtype), batch), operand.strides.end()[-2],
+                        1, operand.dtype == DType::Float16};
+    look_ahead(lookahead, from(matrix, row, region.channel), std::min(region.pixels, rows_ - row),
+               region.channels);
+  }
+}
+
+}  // namespace popxl

@@ -1,0 +1,32 @@
+// Takes finished float32 values to a kernel's result, through its epilogue if it has one.
+#pragma once
+
+#include "kernels/map.h"
+#include "kernels/window.h"
+
+namespace popxl {
+
+// A kernel's epilogue, or else a map that stores its one result. Input 0 has the result's shape and dtype.
+MapSpec result_map(const KernelSpec& spec);
+
+// The map over the positions `first`, `first + step` and so on of each spatial axis.
+MapSpec subsampled(MapSpec map, const Triple& first, const Triple& step);
+
+class ImageWriter {
+ public:
+  explicit ImageWriter(MapSpec map);
+
+  // `values` has a row per pixel.
+  void write(Slots slots, const ImageRegion& region, FloatRows values) const;
+
+  // Names the memory that writing a region will touch.
+  void foresee(Slots slots, const ImageRegion& region, Lookahead& lookahead) const;
+
+ private:
+  MapSpec map_;  // with as few pixel axes as its strides allow
+  BlockMap block_map_;
+  int64_t rows_;  // on the last of those axes
+  std::vector<Operand> streamed_;
+};
+
+}  // namespace popxl

@@ -1,0 +1,45 @@
+// An image as a matrix that is never stored whole: a row per place of a window, holding what its taps read.
+#pragma once
+
+#include "kernels/window.h"
+
+namespace popxl {
+
+class Patches {
+ public:
+  Patches(const Image& image, const Window& window, const Triple& places);
+
+  // The image itself: a row per pixel.
+  explicit Patches(const Image& image);
+
+  int64_t rows() const { return image_.count * volume(places_); }
+  int64_t taps() const { return volume(window_.taps); }
+
+  // How far apart rows of so many channels must be in the target of `read`.
+  int64_t target_stride(int64_t channels) const;
+
+  // A row holds the region's channels for one tap after another, with zeros for what is outside the image.
+  void read(Slots slots, const ImageRegion& region, FloatRows target) const;
+
+  // The same rows where they lie, if they are a float32 matrix there, and else read into `spare`.
+  Matrix view(Slots slots, const ImageRegion& region, FloatRows spare) const;
+
+  // Names most of what reading a region will touch that reading the pixels before it did not.
+  void foresee(Slots slots, const ImageRegion& region, Lookahead& lookahead) const;
+
+ private:
+  void read_places(const char* corner, const Reach (&reach)[3], int64_t places, int64_t channels,
+                   FloatRows target) const;
+
+  Image image_;
+  Window window_;
+  Triple places_;
+  int64_t inner_end_;                    // the first place on the last axis whose window overhangs the end
+  std::optional<int64_t> pixel_stride_;  // if the rows are just the pixels, and those are evenly spaced
+  const PackLeaves& packs_ = pack_leaves();
+};
+
+// How many channels to take at a time, with all their taps, for rows of about `length` elements.
+int64_t channels_per_step(int64_t channels, int64_t taps, int64_t length);
+
+}  // namespace popxl
