@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test fuzz lint format bench bench-scaling clean
+.PHONY: demo test fuzz lint format bench bench-scaling bench-ipu-model clean
 
 demo: $(VENV)/.examples
 	$(BIN)/popxl demo
@@ -31,6 +31,10 @@ bench: $(VENV)/.bench
 
 bench-scaling: $(VENV)/.examples
 	$(BIN)/python -m benchmarks.scaling
+
+# CSV is the path of the published measurements. Without it, only the time of an estimate is taken.
+bench-ipu-model: $(VENV)/.examples
+	$(BIN)/python -m benchmarks.ipu_model $(CSV) $(ARGS)
 
 clean:
 	rm -rf $(VENV) build

@@ -68,13 +68,13 @@ def _spanning(frame: Frame, position: int) -> set[Buffer]:
     body = frame.function.body
     here = body[position]
     before = {view.buffer for view in here.operands}
-    after, is_ordered = set(before), here.origin.in_sequence
+    after, follows_in_sequence = set(before), here.origin.in_sequence
     for instruction in reversed(body[:position]):
-        written = [
-            v.buffer for v, mode in zip(instruction.operands, instruction.modes, strict=True) if mode != READ
-        ]
-        if is_ordered or not before.isdisjoint(written):
+        modes = zip(instruction.operands, instruction.modes, strict=True)
+        written = [view.buffer for view, mode in modes if mode != READ]
+        if follows_in_sequence or not before.isdisjoint(written):
             before.update(view.buffer for view in instruction.operands)
+        follows_in_sequence = follows_in_sequence and instruction.origin.in_sequence
     affected: set[Buffer] = set()
     for instruction in body[position:]:
         buffers = [view.buffer for view in instruction.operands]
@@ -98,13 +98,15 @@ def unavoidable(memory: Memory, place: Placement) -> list[LiveTensor]:
     return largest_first(live)
 
 
-def _explained(headline: str, live: list[LiveTensor], place: Placement) -> Finding:
+def _explained(headline: str, live: list[LiveTensor], place: Placement, overshoot: int) -> Finding:
     lines = [headline, "The largest are:"]
     for t in live[:_LISTED]:
         spec, source = t.spec and f": {t.spec}", t.source and f", made at {t.source}"
         lines.append(f"  {format_bytes(t.nbytes):>10}  {t.name}{spec} ({t.kind}{source})")
     totals = {kind: sum(t.nbytes for t in live if t.kind == kind) for kind in _ADVICE}
-    advice = _ADVICE[max(totals, key=totals.__getitem__)]
+    largest, second = sorted(totals, key=totals.__getitem__, reverse=True)[:2]
+    kinds = [largest] + [kind for kind in (second, "scratch") if totals[kind] > max(overshoot, 0)]
+    advice = ". Or ".join(_ADVICE[kind] for kind in dict.fromkeys(kinds))
     if place.tile_set == "io":
         advice = "raise ir.options.numIOTiles, or transfer less at a time"
     lines.append(f"To make room, {advice}.")
@@ -132,5 +134,6 @@ def overflows(memory: Memory) -> list[tuple[bool, Finding]]:
                 f"about {format_bytes(peak.tile_bytes)}, which is {format_bytes(peak.tile_bytes - chip.tile_bytes)} "
                 f"more than it has. In all it needs {format_bytes(peak.nbytes)} of {format_bytes(capacity)}."
             )
-        found.append((needed > capacity, _explained(headline, live, place)))
+        overshoot = sum(t.nbytes for t in live) - capacity
+        found.append((needed > capacity, _explained(headline, live, place, overshoot)))
     return found

@@ -43,7 +43,7 @@ class CodeLoads:
         self._needs: dict[Function, set[str]] = {}  # runs it before it loads it
         self._leaves: dict[Function, set[str]] = {}  # loads it for a later caller
         for function in functions:
-            self._follow(function)
+            self._follow(function, is_main=function is layout.program.main)
         early = self._needs[
             layout.program.main
         ]  # code that runs before any load must be there from the start
@@ -53,7 +53,7 @@ class CodeLoads:
             if function.name in early or function.name not in self.sizes:
                 self.resident += layout.functions[function].code
 
-    def _follow(self, function: Function) -> None:
+    def _follow(self, function: Function, is_main: bool) -> None:
         needs = {function.name} & self.sizes.keys()
         stretches: dict[str, list[list[int]]] = {}
         unused: set[str] = set()
@@ -66,14 +66,14 @@ class CodeLoads:
                     needs.add(name)
             loads = {name for callee in instruction.callees for name in self._leaves[callee]}
             for name in loads | (self.sizes.keys() & {loaded_graph(instruction)}):
-                stretches.setdefault(name, []).append([position, position])
+                if name not in stretches or stretches[name][-1][1] < position:
+                    stretches.setdefault(name, []).append([position, position])
                 unused.add(name)
         self._needs[function], self._leaves[function] = needs, unused
+        held_by_caller = set() if is_main else needs | unused
         self.lives[function] = [
             (Code(name, nbytes), place, (first, last))
-            for name in sorted(
-                stretches.keys() - unused - needs
-            )  # the rest outlives this call: the caller holds it
+            for name in sorted(stretches.keys() - held_by_caller)
             for first, last in stretches[name]
             for place, nbytes in self.sizes[name].items()
         ]

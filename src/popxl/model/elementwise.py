@@ -37,7 +37,7 @@ _RATES = {
 
 # The other ops, by the steps above that one kernel takes for them.
 _STEPS = {
-    "copy": "init accumulator_zero bitcast replication_index",
+    "copy": "init copy_var_update accumulator_zero bitcast replication_index",
     "cast": "round_to_float8 pow2scale_cast_to_fp8 pow2scale_cast_from_fp8",
     "add": "sub mul mul_mixed scaled_add accumulate relu relu_grad iota "
     "bitwise_and bitwise_or bitwise_xor bitwise_not shift_left shift_right",
@@ -104,6 +104,8 @@ def sweep(spec: TensorSpec, rate: float, tiles: Tiles) -> Cost:
 
 def fused(queries: Sequence[OpQuery], tiles: Tiles) -> Cost:
     """One kernel for a chain of elementwise ops on one shape: it is launched once."""
+    if all(query.attributes.get("init_type") == "undef" for query in queries):
+        return Cost()
     specs = [_largest(query) for query in queries]
     rate = sum(_rate(query, spec.dtype) for query, spec in zip(queries, specs, strict=True))
     return sweep(specs[0], rate, tiles)

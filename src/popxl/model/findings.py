@@ -12,6 +12,7 @@ from popxl.model.results import Finding
 from popxl.model.shares import graph_name
 from popxl.model.steps import Step
 from popxl.model.timeline import Overlap
+from popxl.storage.view import Buffer
 
 _WORTH_SAYING = 0.05  # of the run
 _MOST_OF_A_KIND = 3
@@ -119,7 +120,7 @@ def blocking_transfers(timing: Timing) -> Iterator[Finding]:
             cycles[str(origin.source)] += _duration(step) * runs
             meant = any(function.body[work.position].placement.tile_set == "io" for work in step.works)
             first.setdefault(str(origin.source), (origin, meant and not io_tiles))
-    for source, spent in cycles.most_common(_MOST_OF_A_KIND):
+    for source, spent in (+cycles).most_common(_MOST_OF_A_KIND):
         origin, lacks_tiles = first[source]
         if lacks_tiles:
             reason = f"no IO tiles are set aside. Set ir.options.numIOTiles to {_LEAST_IO_TILES} or more."
@@ -143,6 +144,7 @@ def io_overlaps(overlaps: Sequence[Overlap]) -> Iterator[Finding]:
     for overlap in overlaps:
         by_line[str(overlap.transfer.source)].append(overlap)
     exposed = Counter({source: sum(o.cycles - o.hidden for o in found) for source, found in by_line.items()})
+    some_hidden = any(overlap.hidden for overlap in overlaps)  # a loop's first load and last store never are
     for source, _ in exposed.most_common(_MOST_OF_A_KIND):
         found = by_line[source]
         hidden = 1 - exposed[source] / max(sum(overlap.cycles for overlap in found), 1)
@@ -159,14 +161,14 @@ def io_overlaps(overlaps: Sequence[Overlap]) -> Iterator[Finding]:
                 f"{subject} did not overlap compute, because {worst.waiter} waits for it before any compute runs. "
                 "Put compute that does not need its data between the two."
             )
-        yield Finding("overlap", "note" if hidden > 0 else "warning", message, worst.ipu, source)
+        yield Finding("overlap", "note" if some_hidden else "warning", message, worst.ipu, source)
 
 
 def merging(timing: Timing) -> Iterator[Finding]:
     """Adjacent transfers that each pay for a synchronisation."""
     saved, syncs = Counter[str](), Counter[str]()
     for function, steps in timing.steps.items():
-        source, arriving = "", set()
+        source, arriving = "", set[Buffer]()
         for step in steps if timing.runs[function] else ():
             if not _is_stream(step):
                 source = ""
@@ -178,7 +180,7 @@ def merging(timing: Timing) -> Iterator[Finding]:
                 arriving |= buffers
             else:
                 source, arriving = str(_origin(function, step).source), buffers
-    for source, cycles in saved.most_common(_MOST_OF_A_KIND):
+    for source, cycles in (+saved).most_common(_MOST_OF_A_KIND):
         if cycles >= _WORTH_SAYING * timing.cycles:
             message = (
                 f"The adjacent transfers from {source} on each synchronise by themselves. Putting them in "

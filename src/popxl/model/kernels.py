@@ -14,8 +14,7 @@ _SUM = (0.25, 0.5, 7)
 _EXTREME = (1.5, 3, 7)
 _SCALAR = (7, 7, 7)  # one element at a time
 
-_FAN_IN = 32  # the partial results that one stage of a reduction combines
-_STAGE_CYCLES = 900
+_STAGE_CYCLES = 1050
 _LOOKUP_CYCLES = 50  # per index, on every tile that may hold its row
 _COPIED_TABLE_BYTES = 16 * 1024  # what a tile may spend on copies of a table, to share out the indices
 _COMPARE_AND_SWAP_CYCLES = 12
@@ -31,14 +30,13 @@ def _steps(spec: TensorSpec, steps: str, tiles: Tiles) -> Cost:
 
 
 def _reduce(spec: TensorSpec, results: int, rates: tuple[float, ...], tiles: Tiles) -> Cost:
-    """Each tile reduces what it holds, and then stages combine the tiles that share a result."""
+    """Each tile reduces what it holds. If several share a result, two stages then combine their parts."""
     cost, nbytes = sweep(spec, rates[column_of(spec.dtype)], tiles), nbytes_of(spec)
     sharing = tiles.used_by(nbytes) / max(results, 1)
-    while sharing > 1:
-        partials = 4 * math.ceil(results * sharing)
-        cost += tiles.exchange(4 * min(sharing, _FAN_IN), partials) + tiles.kernel(_STAGE_CYCLES, partials)
+    for parts in (sharing, math.sqrt(sharing)) if sharing > 1 else ():
+        partials = 4 * math.ceil(results * parts)
+        cost += tiles.exchange(4 * math.sqrt(sharing), partials) + tiles.kernel(_STAGE_CYCLES, partials)
         cost += tiles.holding(partials)
-        sharing /= _FAN_IN
     return cost
 
 

@@ -13,11 +13,13 @@ from popxl.compiler.options import CompilationOptions
 from popxl.compiler.passes import simplify
 from popxl.compiler.program import COPY, READ, Function, Instruction, Program, rewrite_functions
 from popxl.context import Placement
+from popxl.dtype_sets import FLOAT8
 from popxl.ir import Ir
 from popxl.model import links
 from popxl.model.backend import IpuCosts, compute_tiles, price
 from popxl.model.chips import Chip
 from popxl.model.costs import Cost, Tiles
+from popxl.model.elementwise import fused
 from popxl.storage.view import Buffer
 
 
@@ -58,6 +60,8 @@ class Layout:
 
     def tiles(self, *places: Placement) -> Tiles:
         """The tiles at a place, or at the smallest of several."""
+        if len(places) == 1:
+            return self._tiles[places[0].tile_set]
         return min((self._tiles[place.tile_set] for place in places), key=lambda tiles: tiles.number)
 
     def _actual(self, place: Placement) -> Placement:
@@ -113,7 +117,9 @@ class Layout:
                 transfer = links.transfer(query, activity, tiles, self.program.ipus)
                 self._prices[key] = Cost(code=tiles.move(links.payload(query)).code), transfer
             else:
-                self._prices[key] = price(query, tiles) or Cost(), None
+                # A primitive without a rule of its own must not stop a Session: it counts as a copy.
+                cost = price(query, tiles) or fused([query._replace(kind="copy")], tiles)
+                self._prices[key] = cost, None
         return self._prices[key]
 
 
@@ -132,7 +138,8 @@ def _expanded(program: Program, ir: Ir, costs: IpuCosts) -> Program:
         return body if unchanged else simplify(expanded, options)
 
     main = rewrite_functions(program.main, expand)
-    legaliser.verify(main)
+    if not FLOAT8.isdisjoint(dtypes_of(program)):
+        legaliser.verify(main)
     return dataclasses.replace(program, main=main)
 
 

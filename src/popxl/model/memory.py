@@ -6,9 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from popxl.compiler.program import WRITE, Function
+from popxl.compiler.program import WRITE, Function, Instruction
 from popxl.context import Placement
 from popxl.model.code import CodeLoads
+from popxl.model.elementwise import is_elementwise
 from popxl.model.layout import Layout, Priced
 from popxl.ops.call import CALL
 from popxl.storage.view import Buffer
@@ -71,13 +72,13 @@ class Frame:
             yield place, level if deeper is NOTHING else level.plus(deeper)
 
     def path_to_peak(self, place: Placement, figure: str) -> list[tuple[Frame, int]]:
-        """The position in each frame, from this one inwards, at which a figure of Level is highest."""
+        """The position in each frame, from this one inwards, at which a figure of Level is last at its highest."""
         path, frames = [], [self]
         while frames := [frame for frame in frames if place in frame.peaks]:
             frame = max(frames, key=lambda f: getattr(f.peaks[place], figure))
             position = next(
                 position
-                for position in range(len(frame.levels))
+                for position in reversed(range(len(frame.levels)))
                 for where, level in frame.totals(position)
                 if where == place and getattr(level, figure) == getattr(frame.peaks[place], figure)
             )
@@ -137,10 +138,11 @@ class Memory:
         for position, priced in enumerate(placed.body):
             if priced.instruction.callees:
                 self._enter(frame, position, priced)
-            elif priced.instruction.kind.elementwise:
+            elif _may_overwrite_operand(priced.instruction):
                 *operands, result = (view.buffer for view in priced.instruction.operands)
-                dying = [b for b in operands if b in lives and lives[b][1] == position and b is not result]
-                frame.absent[position] = [b for b in dying if b.nbytes == result.nbytes][:1]
+                if result in lives and lives[result][0] == position:
+                    dying = [b for b in operands if b in lives and lives[b][1] == position]
+                    frame.absent[position] = [b for b in dying if b.nbytes == result.nbytes][:1]
         for buffer, place, life in self.code.lives[function]:
             frame.homes[buffer], lives[buffer] = place, life
 
@@ -195,6 +197,14 @@ class Memory:
                 frame.peaks[place] = total.at_least(frame.peaks.get(place, NOTHING))
             for buffer in dying.get(position, ()):
                 held[frame.homes[buffer]] = held[frame.homes[buffer]].plus(sizes[buffer], -1)
+
+
+def _may_overwrite_operand(instruction: Instruction) -> bool:
+    """Whether an IPU compiler would put the result in the place of an operand that is no longer needed."""
+    kind = instruction.kind.name
+    return instruction.modes.endswith(WRITE) and (
+        is_elementwise(kind) or kind in ("softmax", "dynamic_update")
+    )
 
 
 def _stored(layout: Layout) -> dict[Placement, dict[Buffer, None]]:

@@ -16,7 +16,7 @@ from popxl.utils import Array
 
 DEFAULT_PROPORTION = 0.6
 
-_LAUNCH_CYCLES = 100
+KERNEL_LAUNCH_CYCLES = 100
 _REDUCE_LAUNCH_CYCLES = 150
 _SERIAL_STEP_CYCLES = 500  # slicing the operands and placing the result, beside moving their bytes
 _CODE_BYTES = 1300  # per tile
@@ -87,6 +87,7 @@ class _Plans(NamedTuple):
     exchange: Array
     sync: Array
     tile_scratch: Array
+    reused: Array  # the part of the scratch whose room the result takes over
     tiles: Array
 
     @property
@@ -125,16 +126,13 @@ def _splits(product: Product, unit: MatrixUnit | None, tiles: int) -> _Splits:
 
 
 def _distinct_fraction(window: Window | None, split: _Splits) -> Array | float:
-    """How much of a tile's patches is distinct data, if its positions form a square."""
-    if window is None or not window.size:
+    """How much of a tile's patches is distinct data. Its positions lie along the kernel's longest axis."""
+    if window is None:
         return 1.0
     positions, taps = (split.rows, split.inner) if window.positions_are_rows else (split.inner, split.rows)
-    side = positions ** (1 / len(window.size))
-    fraction: Array = np.ones_like(side)
-    for size, stride in zip(window.size, window.stride, strict=True):
-        fraction = fraction * ((side - 1) * min(stride, size) + size) / (side * size)
-    shared: Array = np.maximum(fraction, 1 / taps)
-    return shared
+    size, stride = max(zip(window.size, window.stride, strict=True))
+    fraction: Array = np.maximum(((positions - 1) * min(stride, size) + size) / (positions * size), 1 / taps)
+    return fraction
 
 
 def _kernel_cycles(product: Product, unit: MatrixUnit | None, split: _Splits) -> Array:
@@ -143,7 +141,7 @@ def _kernel_cycles(product: Product, unit: MatrixUnit | None, split: _Splits) ->
     else:
         per_cycle = 8 / product.partials.itemsize if product.dtype.is_floating_point else 1 / 14
         cycles = split.rows * split.columns * (split.inner / per_cycle + 2)
-    total: Array = _LAUNCH_CYCLES + split.groups * cycles
+    total: Array = KERNEL_LAUNCH_CYCLES + split.groups * cycles
     return total
 
 
@@ -162,13 +160,14 @@ def _parallel_plans(product: Product, unit: MatrixUnit | None, tiles: Tiles) -> 
         (left / paired + right + reduces * partials) / rate,
         (1 + reduces) * tiles.chip.sync_cycles,
         np.maximum(left + right + partials, reduces * 2 * partials),
+        ~reduces * np.minimum(left + right, partials * product.dtype.itemsize / product.partials.itemsize),
         split.tiles,
     )
 
 
 def _serial_plans(product: Product, unit: MatrixUnit | None, tiles: Tiles, axis: str, steps: int) -> _Plans:
     """Work through one axis in steps, which needs less memory and repeats the overheads."""
-    part = product._replace(**{axis: math.ceil(getattr(product, axis) / steps)})  # type: ignore[arg-type]
+    part = product._replace(**{axis: math.ceil(getattr(product, axis) / steps)})
     plans = _parallel_plans(part, unit, tiles)
     if steps == 1:
         return plans
@@ -180,6 +179,7 @@ def _serial_plans(product: Product, unit: MatrixUnit | None, tiles: Tiles, axis:
         steps * plans.exchange,
         steps * plans.sync,
         plans.tile_scratch + weights + (result if axis == "inner" else 0),
+        0 * plans.reused,
         plans.tiles,
     )
 
@@ -224,7 +224,8 @@ def plan(product: Product, tiles: Tiles, proportion: float) -> Cost:
     while bound < least:
         bound = 2 * bound if bound > 0 else least
     best = np.argmin(np.where(plans.tile_scratch <= bound, plans.cycles, np.inf))
-    compute, exchange, sync, tile_scratch, used = (float(column[best]) for column in plans)
+    compute, exchange, sync, tile_scratch, reused, used = (float(column[best]) for column in plans)
+    tile_scratch -= reused
     return Cost(
         compute,
         exchange,

@@ -15,8 +15,8 @@ from popxl.ops.linear_algebra import matrix_shapes
 from popxl.tensor import TensorSpec
 
 # Fitted to the published figures. The planner's formulas leave out putting operands into its layout.
-_SET_UP_CYCLES = 1500
-_REARRANGE_CYCLES_PER_BYTE = 0.25
+_SET_UP_CYCLES = 2000
+_REARRANGE_CYCLES_PER_BYTE = 0.5
 
 
 def proportion_of(attributes: Mapping[str, Any]) -> float:

@@ -58,8 +58,9 @@ def steps_of(function: Function, layout: Layout, code: CodeLoads) -> list[Step]:
 
 def _merge_key(priced: Priced) -> object:
     """Equal for transfers that may share an exchange, and None for one that stands alone."""
-    if priced.instruction.kind.name in ("ipu_copy", "io_tile_copy"):
-        return priced.instruction.kind
+    kind = priced.instruction.kind.name
+    if kind in ("ipu_copy", "io_tile_copy"):
+        return kind, priced.places[0].ipu if kind == "io_tile_copy" else None
     return priced.instruction.origin.exchange
 
 
@@ -144,11 +145,8 @@ class _Stepper:
         both_sets = tuple(dict.fromkeys([*places, *(Placement(place.ipu) for place in places)]))
         if all(place.tile_set == "io" for place in places) and all(len(part.places) == 1 for part in parts):
             # The compute tiles must get this far before it can start. Adjacent transfers queue behind it.
-            previous = self.steps[-1] if self.steps else None
-            queued = (
-                previous and not previous.holds and previous.works and previous.works[0].activity != "compute"
-            )
-            queued = queued and previous and {work.place for work in previous.works} >= places.keys()
+            previous = self.steps[-1] if self.steps else Step(last)
+            queued = not previous.holds and set(previous.meet) >= places.keys()
             return Step(last, tuple(works), tuple(places) if queued else both_sets)
         on_chip = all(
             p.transfer.activity == "exchange" and p.places[0].ipu == p.places[-1].ipu for p in parts
@@ -160,7 +158,7 @@ class _Stepper:
         chip, program = self.layout.chip, self.layout.program
         sent, received, hosted = Counter[Placement](), Counter[Placement](), Counter[Placement]()
         for _, ends, transfer in parts:
-            if transfer.activity == "exchange":
+            if transfer.activity == "exchange" and len(ends) > 1:
                 sent[ends[0]] += round(transfer.cycles)
                 received[ends[-1]] += round(transfer.cycles)
             elif transfer.activity == "host":

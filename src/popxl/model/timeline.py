@@ -111,7 +111,9 @@ class Timeline:
             name, source = origin.label or origin.kind, str(origin.source)
             stage = self._stage or (origin.name_scopes[0] if origin.name_scopes else graph, None)
             self._spans[place] += [
-                Span(*place, *part, name, graph, source, False, *stage) for part in parts if part[2]
+                Span(place.ipu, place.tile_set, *part, name, graph, source, False, *stage)
+                for part in parts
+                if part[2]
             ]
             clocks.advance(place, work.cycles)
         if step.holds:

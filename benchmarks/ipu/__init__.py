@@ -1,0 +1,1 @@
+"""The programs that `benchmarks.ipu_model` estimates."""
