@@ -167,6 +167,8 @@ class Graph:
                 raise ValueError(f"an output of {self._title} must be one of its tensors, not {t!r}")
         added = range(len(self._outputs), len(self._outputs) + len(tensors))
         self._outputs += tensors
+        for index in added:
+            self._outputs[index]._output_at |= {index}
         for site in self._call_sites:
             if site.kind == "call":
                 callee = site._attributes["callee"]
@@ -174,6 +176,18 @@ class Graph:
                 site.outputs += tuple(
                     site._new_result(t.spec, i) for t, i in zip(tensors, added, strict=True)
                 )
+
+    def _set_output(self, index: int, t: Tensor) -> None:
+        self._outputs[index]._output_at -= {index}
+        self._outputs[index] = t
+        t._output_at |= {index}
+        self._names.edits += 1
+
+    def _remove_output(self, index: int) -> None:
+        for later in range(index + 1, len(self._outputs)):
+            self._set_output(later - 1, self._outputs[later])
+        self._outputs.pop()._output_at -= {len(self._outputs)}
+        self._names.edits += 1
 
     @names_user_line
     def register_op_created_hook(self, fn: Callable[[Op], Any]) -> int:
@@ -240,8 +254,7 @@ class Graph:
             _APPEND_GAP if before is None else min(_INSERT_GAP, (before._position - low) // 2)
         )
         if op._position == low:
-            for index, linked in enumerate(self.ops, 1):
-                linked._position = index * _APPEND_GAP
+            _spread_out(op, low)
         if op.definition.sites and self._listed:
             for callee in op.called_graphs:
                 callee._call_sites[op] = None
@@ -261,6 +274,20 @@ class Graph:
         if graph_input in self._inputs:
             for site in self._call_sites:
                 yield from (bound[graph_input] for bound in site._bound().arguments if graph_input in bound)
+
+
+def _spread_out(first: Op, low: int) -> None:
+    """Renumber the shortest run of ops from `first` that has ample room above the position `low`.
+
+    Room for the square of their number makes an insertion cost O(log n), amortised (Dietz and Sleator).
+    """
+    crowded, end = [first], first._next
+    while end is not None and end._position - low <= (len(crowded) + 1) ** 2:
+        crowded.append(end)
+        end = end._next
+    gap = _APPEND_GAP if end is None else (end._position - low) // (len(crowded) + 1)
+    for index, op in enumerate(crowded, 1):
+        op._position = low + index * gap
 
 
 @contextmanager

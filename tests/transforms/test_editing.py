@@ -47,7 +47,7 @@ def test_position_decides_what_an_op_reads(ordered_ir):
 def test_many_insertions_at_one_place_keep_their_order(ir):
     first, last = (ops.init((), popxl.float32).producer for _ in range(2))
     added = []
-    for _ in range(70):
+    for _ in range(200):
         with editing.inserting(after=first):
             added.insert(0, ops.init((), popxl.float32).producer)
     assert (
@@ -183,6 +183,20 @@ def test_replace_op_hands_on_the_name_and_the_order(ordered_ir):
     assert new.name == "hidden"
 
 
+def test_replacements_take_their_turns_in_the_sequence(ordered_ir):
+    (x,) = floats(0)
+    for _ in range(8):
+        x += ops.relu(x)
+        x += ops.init((), popxl.float32)
+    for op in ordered_ir.main_graph.ops:
+        if op.kind != "add_":
+            with editing.inserting(before=op), editing.on_behalf_of(op):
+                replacement = (x + 1) * 0.5
+            editing.replace_op(op, replacement)
+    assert max(len(op.constraints) for op in ordered_ir.main_graph.ops) < 4
+    assert values(x) == [pytest.approx(1.5**16 - 1)]
+
+
 def test_remove_output_reaches_every_kind_of_site(ir):
     graph = ir.create_graph(lambda a, b: (a + 1, a * b), S, S)
     other = ir.create_graph(lambda: (popxl.constant(7.0), popxl.constant(8.0)))
@@ -222,6 +236,32 @@ def test_inlining_changes_no_value(ir, ordered):
         {2},
     )
     assert {op.ipu for op in added if op.kind == "add_"} == {1}
+
+
+def test_inlining_every_call_on_one_variable_adds_few_constraints(ir):
+    def double(x: TensorByRef):
+        x += x
+
+    (x,), graph, reads = floats(1), ir.create_graph(double, S), []
+    for _ in range(12):
+        ops.call(graph, x.reshape_(()))
+        reads.append(-x)
+    for site in graph.call_sites[::2] + graph.call_sites[1::2]:
+        editing.inline_call(site)
+    assert max(len(op.constraints) for op in ir.main_graph.ops) < 6
+    assert values(*reads) == [-(2**n) for n in range(1, 13)]
+
+
+def test_a_site_info_follows_edits_to_the_outputs(ir):
+    graph = ir.create_graph(lambda x: (x + 1, x + 2, x + 3), S)
+    info, (first, second, third) = ops.call_with_info(graph, 0), graph.outputs
+    assert info.graph_to_parent(third) is info.outputs[2]
+    editing.remove_output(graph, 0)
+    editing.replace_uses(third, first)
+    editing.erase_ops(third.producer)
+    assert (graph.outputs, values(info.graph_to_parent(first))) == ((second, first), [1])
+    with refused(ValueError, "still an output"):
+        editing.erase_ops(first.producer)
 
 
 def test_a_by_reference_input_can_be_threaded_through_finished_graphs(ordered_ir):

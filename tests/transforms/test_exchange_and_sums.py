@@ -32,6 +32,15 @@ def test_what_merges(ir, block, ordered, expected):
     assert exchanges(ir.main_graph) == expected
 
 
+def test_a_store_waits_for_a_load_into_its_tensor(ir):
+    buffer, t = popxl.remote_buffer((), popxl.float32), ops.init((), popxl.float32)
+    with popxl.in_sequence(), popxl.merge_exchange():
+        ops.remote_load_(buffer, 0, t)
+        store(t)
+        ops.remote_store(buffer, 0, t)
+    assert exchanges(ir.main_graph) == "abb"
+
+
 def test_a_block_merges_only_its_own_transfers_of_its_own_graph(ir):
     load()
     with popxl.merge_exchange():

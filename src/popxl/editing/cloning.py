@@ -118,8 +118,7 @@ def clone_with(originals: list[Op], mapping: TensorMap, recipe: Recipe) -> list[
 def move_ops(ops: Op | Iterable[Op], mapping: TensorMap) -> list[Op]:
     """As `clone_ops`, then erase the originals, whose results nothing that stays behind may use."""
     originals = in_order(ops)
-    if originals:
-        check_unused((t for op in originals for t in op.outputs), originals[0].graph, set(originals))
+    check_unused((t for op in originals for t in op.outputs), set(originals))
     clones = clone_ops(originals, mapping)
     erase_ops(originals)
     return clones

@@ -34,13 +34,12 @@ def _check_replacement(old: Tensor, new: Tensor) -> None:
     check_stand_in(old, new)
 
 
-def check_unused(results: Iterable[Tensor], graph: Graph, apart_from: Collection[Op] = ()) -> None:
-    """Raise ValueError if a result is an output of the graph, or an operand of some other op."""
-    outputs = set(graph.outputs)
+def check_unused(results: Iterable[Tensor], apart_from: Collection[Op] = ()) -> None:
+    """Raise ValueError if a result is an output of its graph, or an operand of some other op."""
     for t in results:
         user = next((op for op in t._consumers if op not in apart_from), None)
-        if user is not None or t in outputs:
-            use = f"an operand of {user}" if user else f"an output of {graph._title}"
+        if user is not None or t._output_at:
+            use = f"an operand of {user}" if user else f"an output of {t.graph._title}"
             raise ValueError(f"{t.name} is still {use}. Redirect that with replace_uses first")
 
 
@@ -48,8 +47,7 @@ def check_unused(results: Iterable[Tensor], graph: Graph, apart_from: Collection
 def erase_ops(ops: Op | Iterable[Op]) -> None:
     """Remove ops whose results nothing else uses. Ops that were ordered through them stay ordered."""
     doomed = in_order(ops)
-    if doomed:
-        check_unused((t for op in doomed for t in op.outputs), doomed[0].graph, set(doomed))
+    check_unused((t for op in doomed for t in op.outputs), set(doomed))
     for op in doomed:
         op._after = (*op._after, *(t.producer for t in op.inputs if t.producer))
         op._set_inputs((), ())
@@ -78,16 +76,16 @@ def replace_uses(old: Tensor, new: Tensor, ops: Op | Iterable[Op] | None = None)
             delay_until_after(op, new.producer)
         op._set_inputs(op.input_names, [new if t is old else t for t in op.inputs])
     if ops is None:
-        graph._outputs[:] = [new if t is old else t for t in graph._outputs]
-        graph._names.edits += 1
+        for index in old._output_at:
+            graph._set_output(index, new)
 
 
 @names_user_line
 def replace_op(op: Op, results: Iterable[Tensor]) -> None:
     """Erase an op, and let these tensors stand for its results.
 
-    Ops that had to follow it now follow the tensors' producers. A tensor with no name of its own takes that of
-    the result that it replaces.
+    The new ops that make the tensors take its turn in a sequence. A tensor with no name of its own takes that
+    of the result that it replaces.
     """
     in_order(op)
     replacements = [results] if isinstance(results, Tensor) else list(results)
@@ -96,13 +94,37 @@ def replace_op(op: Op, results: Iterable[Tensor]) -> None:
     pairs = list(zip(op.outputs, replacements, strict=True))
     for old, new in pairs:
         _check_replacement(old, new)
-    add_constraint([t.producer for t in replacements if t.producer], op)
+    producers = [t.producer for t in replacements if t.producer]
+    constraints = op.constraints
+    add_constraint(producers, op)
+    _hand_on(constraints, op, producers)
     for old, new in pairs:
         replace_uses(old, new)
     erase_ops(op)
     for old, new in pairs:
         if new.producer and new.name.rpartition("/")[2].startswith(f"{new.producer.kind}:{new.producer.id}"):
             rename(new, old.name)
+
+
+def _hand_on(constraints: tuple[Op, ...], op: Op, producers: list[Op]) -> None:
+    """Move an op's constraints to the first of the ops that were made to replace it."""
+    if not constraints:
+        return
+    last, old = in_order(constraints)[-1], {t.producer for t in op.inputs}
+
+    def new_among(ops: Iterable[Op]) -> list[Op]:
+        return [other for other in ops if other.id > op.id and other not in old and last.precedes(other)]
+
+    reached = new_among(dict.fromkeys(producers))
+    seen = set(reached)
+    for new in reached:
+        earlier = dict.fromkeys(new_among(new.predecessors))
+        if not earlier:
+            add_constraint(constraints, new)
+        reached.extend(other for other in earlier if other not in seen)
+        seen.update(earlier)
+    if reached:  # otherwise each replacement along a sequence would leave the next op a longer list
+        op._after = tuple(producers)
 
 
 def _ancestors(op: Op, candidates: list[Op]) -> set[Op]:
@@ -137,9 +159,8 @@ def remove_output(graph: Graph, index: int) -> None:
         for site in graph.call_sites
     }
     for site, positions in dropped.items():
-        check_unused((site.outputs[position] for position in positions), site.graph)
-    del graph._outputs[index]
-    graph._names.edits += 1
+        check_unused(site.outputs[position] for position in positions)
+    graph._remove_output(index)
     for site, positions in dropped.items():
         kept = [position for position in range(len(site.outputs)) if position not in positions]
         for attribute, _ in site.definition.sites:

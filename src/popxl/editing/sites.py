@@ -13,7 +13,6 @@ from popxl.ops.binding import check_complete
 from popxl.ops.call import CallSiteInfo
 from popxl.ops.conditional import ConditionalSiteInfo
 from popxl.ops.repeat import RepeatSiteInfo
-from popxl.reordering import Footprint
 from popxl.source import names_user_line
 from popxl.tensor import Tensor
 
@@ -39,12 +38,12 @@ def inline_call(call: Op) -> list[Op]:
     if call.kind != "call":
         raise ValueError(f"only a call can be inlined, not {call}")
     check_complete(call.called_graphs[0], call.sites[0][0].inputs)
-    rivals = _rivals(call)
+    _order_accesses(call.modified_inputs)
     with inserting(before=call), on_behalf_of(call), in_sequence(), recording(call.graph) as added:
         results = _add_callee(call)
     if added:
-        add_constraint([*call.predecessors, *(op for op in rivals if op.precedes(call))], added[0])
-        add_constraint(added[-1], [call, *(op for op in rivals if call.precedes(op))])
+        add_constraint(call.predecessors, added[0])
+        call._after = (added[-1],)
     for op in added:
         op.tags.update(call.tags | op.tags)
     replace_op(call, results)
@@ -73,14 +72,20 @@ def _copy_beside(t: Tensor) -> Tensor:
         return ops.identity(t)
 
 
-def _rivals(call: Op) -> list[Op]:
-    """The other ops whose order against the call matters. Inlining makes its hidden writes visible."""
-    footprint = Footprint(call)
-    aliases = list(storage_of(call.inputs))
+def _order_accesses(written: tuple[Tensor, ...]) -> None:
+    """Constrain the uses of some storage to their present order, since inlining makes a hidden write visible."""
+    aliases = list(storage_of(written))
     seen = set(aliases)
     for t in aliases:
         views = [op.outputs[0] for op in t.consumers if t in op.aliased_inputs and op.outputs[0] not in seen]
         aliases.extend(views)
         seen.update(views)
-    users = {op for t in aliases for op in t.consumers if op is not call}
-    return [op for op in in_order(users) if Footprint(op).conflicts_with(footprint)]
+    writer, readers = list[Op](), list[Op]()
+    for op in in_order(op for t in aliases for op in t.consumers if not op.definition.aliases):
+        writes = not seen.isdisjoint(op.modified_inputs)
+        if missing := set(writer + readers if writes else writer).difference(op.constraints):
+            add_constraint(missing, op)
+        if writes:
+            writer, readers = [op], []
+        else:
+            readers.append(op)

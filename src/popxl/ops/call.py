@@ -37,6 +37,7 @@ class CallSiteInfo:
 
     def __init__(self, op: Op) -> None:
         self._op = op
+        self._known: tuple[object, dict[Tensor, Tensor]] = None, {}  # with the state that it holds for
 
     @property
     def op(self) -> Op:
@@ -100,6 +101,13 @@ class CallSiteInfo:
 
     def _parents(self) -> dict[Tensor, Tensor]:
         """The parent's tensor for each of the callee's. Where there are several, the first."""
+        op = self._op
+        state = op.graph._names.edits, op.graph.ir._names.edits, len(op.outputs)
+        if self._known[0] != state:
+            self._known = state, self._find_parents()
+        return self._known[1]
+
+    def _find_parents(self) -> dict[Tensor, Tensor]:
         pairs: list[tuple[Tensor, Tensor]] = []
         for callee, arguments in self._op.sites:
             pairs += zip(callee.inputs + callee.returned, arguments + self.outputs, strict=True)

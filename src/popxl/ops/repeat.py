@@ -82,10 +82,10 @@ class RepeatSiteInfo(CallSiteInfo):
         inner = super().parent_to_graph(parent_tensor)
         return self.called_graph.inputs[2 + self._op.sites[0][0].inputs.index(inner)]
 
-    def _parents(self) -> dict[Tensor, Tensor]:
+    def _find_parents(self) -> dict[Tensor, Tensor]:
         wrapper = self.called_graph
         wrapped = zip(wrapper.inputs[2:] + wrapper.outputs[1:], self.inputs + self.outputs, strict=True)
-        return super()._parents() | dict(wrapped)
+        return super()._find_parents() | dict(wrapped)
 
     @names_user_line
     def carry(self, graph_input: Tensor, graph_output: Tensor) -> Tensor:

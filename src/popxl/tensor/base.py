@@ -56,6 +56,7 @@ class Tensor:
     _source: SourceLine
     _consumers: dict[Op, None]
     _producer: Op | None = None
+    _output_at: frozenset[int] = frozenset()  # where it is among its graph's outputs
     _usage: Usage | None = None
     _placed_like: tuple[int, Tensor] | None = None
 

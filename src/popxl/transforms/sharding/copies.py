@@ -55,7 +55,7 @@ class Placer:
         t = self._graph.outputs[index]
         if self.ipu_of(t, ipu) != ipu:
             with self._graph, editing.on_behalf_of(t.producer or self._graph.ops[-1]):
-                self._graph._outputs[index] = self._copy(t, ipu)
+                self._graph._set_output(index, self._copy(t, ipu))
 
     def _place_views(self, wanted: Mapping[Op, int]) -> None:
         for op, ipu in wanted.items():
