@@ -33,8 +33,11 @@ def program(build, replicas=1, **options):
 
 
 def estimate(build, chip=None, **settings):
-    """The profile of a program, checked for what must hold of every one."""
-    profile = popxl.estimate(program(build, **settings), chip)
+    return checked(popxl.estimate(program(build, **settings), chip))
+
+
+def checked(profile):
+    """The profile, checked for what must hold of every one."""
     ends = {}
     for span in profile.timeline:
         assert ends.get((span.ipu, span.tile_set), 0) <= span.start

@@ -1,0 +1,26 @@
+"""The parts of a profile agree with each other on random programs, scattered over IPUs and tile sets."""
+
+import random
+
+import pytest
+
+import popxl
+from popxl.context import Placement
+from tests.model.programs import checked
+from tests.property.builder import Built
+from tests.property.compare import Case
+
+TINY = popxl.Chip(tiles=64, tile_bytes=64)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_random_program_has_a_consistent_profile(seed):
+    ir, rng = Built(Case(seed).program).ir, random.Random(seed)
+    whole = checked(popxl.estimate(ir))
+    assert whole.fits and whole.ipus[0].idle_cycles == 0
+    ir.options.numIOTiles = 32 * (seed % 2)
+    for graph in ir.graphs:
+        for op in graph.ops:
+            op.placement = Placement(rng.randrange(3), rng.choice(["compute", "compute", "io"]))
+    scattered = checked(popxl.estimate(ir, TINY))
+    assert scattered.fits == all(finding.topic != "memory" for finding in scattered.findings)
