@@ -173,7 +173,13 @@ def test_scratch_memory_makes_an_overflow_only_probable():
 
 
 def test_a_session_that_obviously_fits_plans_nothing(monkeypatch):
+    def deep():
+        x = load(1024, 1024)
+        for _ in range(30):
+            x = ops.cumsum(ops.cumsum(x, 0), 1) @ x
+        store(x)
+
     monkeypatch.setattr(fit, "Layout", None)
-    popxl.Session(program(lambda: store(load(64, 64) @ load(64, 64))), "ipu_model")
+    popxl.Session(program(deep), "ipu_model", chip=popxl.Chip(tiles=128))
     with pytest.raises(TypeError, match="not callable"):
         popxl.Session(program(too_big), "ipu_model")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 
-from popxl.compiler.program import Program
+from popxl.compiler.memory import lifetimes
+from popxl.compiler.program import Function, Program
 from popxl.errors import OutOfMemoryError
 from popxl.ir import Ir
 from popxl.model.capacity import overflows
@@ -18,11 +20,20 @@ _ROOM = 0.35  # the part of a tile that a plan of the default proportion is sure
 _PRODUCT_CODE_BYTES, _OTHER_CODE_BYTES = 2000, 300  # the most that an op adds to a tile
 
 
+def _most_temporaries(function: Function) -> int:
+    changes = [0] * (len(function.body) + 1)
+    for buffer, (first, last) in lifetimes(function.body).items():
+        changes[first] += buffer.nbytes
+        changes[last + 1] -= buffer.nbytes
+    return max(itertools.accumulate(changes))
+
+
 def obviously_fits(program: Program, chip: Chip) -> bool:
-    """Whether the smaller tile set of one IPU could hold every buffer at once, with room for code and scratch."""
+    """Whether one IPU could hold every function's peak at once, with room for code and scratch memory."""
     instructions = [instruction for function in program.functions for instruction in function.body]
     buffers = {view.buffer for instruction in instructions for view in instruction.operands}
-    data = sum(buffer.nbytes for buffer in buffers if buffer.role not in ("parameter", "remote"))
+    data = sum(buffer.nbytes for buffer in buffers if buffer.role in ("variable", "constant"))
+    data += sum(map(_most_temporaries, program.functions))
     code, room = 0, _ROOM
     for instruction in instructions:
         if instruction.kind.name in PRODUCTS:

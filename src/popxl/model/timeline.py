@@ -179,7 +179,18 @@ class Timeline:
                 where = graph_name(frame.function), str(origin.source)
                 stage = self._stage or (where[0], None)
                 self._spans[place].append(
-                    Span(*place, kind, start, cycles, name, *where, True, *stage, count * is_loop)
+                    Span(
+                        place.ipu,
+                        place.tile_set,
+                        kind,
+                        start,
+                        cycles,
+                        name,
+                        *where,
+                        True,
+                        *stage,
+                        count * is_loop,
+                    )
                 )
                 self._samples[place].append((start, held[place] + frame.peaks.get(place, NOTHING).nbytes))
 
