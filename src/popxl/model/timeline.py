@@ -176,21 +176,11 @@ class Timeline:
             self._in_flight.pop(place, None)
             if place in totals and (cycles := self._clocks.now(place) - start):
                 kind = max(get_args(Activity), key=totals[place].__getitem__)
-                where = graph_name(frame.function), str(origin.source)
-                stage = self._stage or (where[0], None)
+                graph, source = graph_name(frame.function), str(origin.source)
+                stage, call = self._stage or (graph, None)
+                folding = True, stage, call, count * is_loop
                 self._spans[place].append(
-                    Span(
-                        place.ipu,
-                        place.tile_set,
-                        kind,
-                        start,
-                        cycles,
-                        name,
-                        *where,
-                        True,
-                        *stage,
-                        count * is_loop,
-                    )
+                    Span(place.ipu, place.tile_set, kind, start, cycles, name, graph, source, *folding)
                 )
                 self._samples[place].append((start, held[place] + frame.peaks.get(place, NOTHING).nbytes))
 
