@@ -139,6 +139,16 @@ class HostedExecutor {
     return tags;
   }
 
+  py::tuple exchange_memory(int replica) {
+    const auto [source, target] = idle().exchange_memory(replica);
+    const auto view = [owner = py::cast(this)](std::span<char> memory) {
+      return py::array_t<uint8_t>(memory.size(), reinterpret_cast<uint8_t*>(memory.data()), owner);
+    };
+    return py::make_tuple(view(source), view(target));
+  }
+
+  void pass_exchange(int replica) { idle().pass_exchange(replica); }
+
   std::vector<int64_t> transfer_counts() {
     std::vector<int64_t> most;
     for (const Replica& replica : idle().replicas()) {
@@ -223,6 +233,8 @@ PYBIND11_MODULE(_engine, module) {
       .def("resume", &HostedExecutor::resume)
       .def("suspensions", &HostedExecutor::suspensions)
       .def("pending_exchanges", &HostedExecutor::pending_exchanges)
+      .def("exchange_memory", &HostedExecutor::exchange_memory)
+      .def("pass_exchange", &HostedExecutor::pass_exchange)
       .def("kernel_seconds", &HostedExecutor::kernel_seconds)
       .def("transfer_counts", &HostedExecutor::transfer_counts);
 }

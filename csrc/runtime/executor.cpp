@@ -87,8 +87,9 @@ Executor::Executor(const Plan& plan, bool timed)
   for (const Grouping& grouping : groupings_) {
     std::vector<Membership>& memberships = memberships_.emplace_back(plan.replicas);
     for (const std::vector<int>& group : grouping) {
-      for (size_t rank = 0; rank < group.size(); ++rank)
-        memberships[group[rank]] = {&group, static_cast<int>(rank)};
+      for (size_t rank = 0; rank < group.size(); ++rank) {
+        if (group[rank] != kElsewhere) memberships[group[rank]] = {&group, static_cast<int>(rank)};
+      }
     }
   }
   streams_.inputs.resize(input_bytes_.size());
@@ -152,6 +153,26 @@ bool Executor::proceed(std::function<bool()> should_stop) {
   return !started_;
 }
 
+std::pair<std::span<char>, std::span<char>> Executor::exchange_memory(int replica) const {
+  const Exchange& exchange = exchange_of(replica);
+  const auto memory = [&](const Operand& operand) {
+    return std::span<char>(operand.data(replicas_[replica].slots()), static_cast<size_t>(operand.bytes()));
+  };
+  return {memory(exchange.source), memory(exchange.target)};
+}
+
+void Executor::pass_exchange(int replica) {
+  exchange_of(replica);
+  replicas_[replica].release();
+}
+
+const Exchange& Executor::exchange_of(int replica) const {
+  require(replica >= 0 && replica < streams_.replicas, "unknown replica");
+  const Exchange* exchange = replicas_[replica].waiting_at<Exchange>();
+  require(exchange != nullptr, "the replica is not waiting at an exchange");
+  return *exchange;
+}
+
 std::vector<double> Executor::kernel_seconds() const {
   std::vector<double> seconds;
   for (const std::atomic<int64_t>& nanoseconds : kernel_nanoseconds_) seconds.push_back(nanoseconds * 1e-9);
@@ -190,7 +211,7 @@ bool Executor::complete_exchanges() {
 
 bool Executor::all_arrived(const std::vector<int>& group, const Exchange& exchange) const {
   return std::all_of(group.begin(), group.end(), [&](int member) {
-    const Exchange* other = replicas_[member].waiting_at<Exchange>();
+    const Exchange* other = member == kElsewhere ? nullptr : replicas_[member].waiting_at<Exchange>();
     return other && other->tag == exchange.tag && other->grouping == exchange.grouping &&
            other->source.bytes() == exchange.source.bytes() &&
            other->target.bytes() == exchange.target.bytes();

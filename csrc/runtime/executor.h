@@ -6,6 +6,7 @@
 #include <functional>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "runtime/replica.h"
@@ -27,8 +28,14 @@ class Executor {
              int64_t transfers);
 
   // Runs until no replica can go on, first releasing those that were suspended. True if all have finished.
-  // Otherwise some are suspended, or they wait at exchanges that can never complete.
+  // Otherwise some are suspended, or they wait at exchanges that the executor cannot complete.
   bool proceed(std::function<bool()> should_stop);
+
+  // The source and the target of the exchange at which a replica waits.
+  std::pair<std::span<char>, std::span<char>> exchange_memory(int replica) const;
+
+  // Lets a replica pass its exchange, whose target the host has filled.
+  void pass_exchange(int replica);
 
   const std::vector<Replica>& replicas() const { return replicas_; }
 
@@ -36,6 +43,7 @@ class Executor {
   std::vector<double> kernel_seconds() const;
 
  private:
+  const Exchange& exchange_of(int replica) const;
   void abandon_run();
   void advance_replicas();
   bool complete_exchanges();

@@ -43,6 +43,7 @@ void check_grouping(const Grouping& grouping, int replicas) {
     require(group.size() == grouping[0].size(), "groups must be of one size");
     members.insert(members.end(), group.begin(), group.end());
   }
+  std::erase(members, kElsewhere);
   std::sort(members.begin(), members.end());
   require(members.size() == static_cast<size_t>(replicas), "a grouping must hold each replica once");
   for (int replica = 0; replica < replicas; ++replica) {

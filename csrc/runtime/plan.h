@@ -70,8 +70,10 @@ struct Function {
   std::vector<InstructionOf<KernelSpec>> body;
 };
 
-// Lists each group's replicas in rank order.
+// Lists each group's replicas in rank order. The host completes the exchanges of a group with a member that
+// runs in another process.
 using Grouping = std::vector<std::vector<int>>;
+constexpr int kElsewhere = -1;
 
 struct Plan {
   int replicas = 1;

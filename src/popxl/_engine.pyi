@@ -27,7 +27,8 @@ class Plan:
     def add_slot(self, nbytes: int, alignment: int, writable: bool, external: bool) -> int: ...
     def add_input(self, nbytes: int, /) -> int: ...
     def add_output(self, nbytes: int, /) -> int: ...
-    def add_grouping(self, groups: Sequence[Sequence[int]], /) -> int: ...
+    def add_grouping(self, groups: Sequence[Sequence[int]], /) -> int:
+        """A member of -1 runs in another process, so the host must complete its group's exchanges."""
     def begin_function(self, parameters: Sequence[int], /) -> int: ...
     def kernel(
         self,
@@ -51,12 +52,16 @@ class Executor:
     def run(
         self, inputs: Sequence[npt.NDArray[Any]], outputs: Sequence[npt.NDArray[Any]], transfers: int, /
     ) -> bool:
-        """Run from the start. False if replicas are suspended, or stuck at different exchanges."""
+        """Run from the start. False if replicas are suspended, or wait at exchanges that it cannot complete."""
     def resume(self) -> bool: ...
     def suspensions(self) -> list[tuple[int, int, list[bytes]]]:
         """The replica, tag and operand contents of each suspended replica."""
     def pending_exchanges(self) -> list[int | None]:
         """Per replica, the tag of the exchange it waits at."""
+    def exchange_memory(self, replica: int, /) -> tuple[npt.NDArray[Any], npt.NDArray[Any]]:
+        """The bytes of the source and the target where a replica waits. They are valid until it goes on."""
+    def pass_exchange(self, replica: int, /) -> None:
+        """Let a replica go on at the next `resume`, once its target is filled."""
     def kernel_seconds(self) -> list[float]:
         """If timed, the time spent so far in each kernel, in the plan's order."""
     def transfer_counts(self) -> list[int]:

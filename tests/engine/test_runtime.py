@@ -192,6 +192,28 @@ def test_replicas_meet_only_at_matching_exchanges(other_tag, other_part):
     assert m.memory[target].any() == matching
 
 
+def test_the_host_completes_an_exchange_with_a_member_elsewhere():
+    m = Machine(3)
+    value, gathered = m.variable([[10], [20], [30]]), m.variable([0, 0])
+    grouping = m.plan.add_grouping([[0, 1], [2, -1]])
+    m.plan.begin_function([])
+    m.plan.exchange(grouping, words(value), words(gathered, 2), 7)
+    m.add(words(value), words(gathered, first=1))
+    executor = m.load()
+    assert not executor.run([], [], 1)
+    assert executor.pending_exchanges() == [None, None, 7]
+    for call in (executor.exchange_memory, executor.pass_exchange):
+        for replica, complaint in [(0, "not waiting"), (3, "unknown replica"), (-1, "unknown replica")]:
+            with pytest.raises(ValueError, match=complaint):
+                call(replica)
+    source, target = (memory.view(np.int32) for memory in executor.exchange_memory(2))
+    target[:] = source[0], 5
+    executor.pass_exchange(2)
+    assert executor.resume()
+    assert m.memory[gathered].tolist() == [[10, 20], [10, 20], [30, 5]]
+    assert m.memory[value].tolist() == [[30], [40], [35]]
+
+
 def test_a_suspended_replica_holds_up_its_group_until_resumed():
     m = Machine(2)
     condition, counter, gathered = m.variable([[0], [1]]), m.variable([0]), m.variable([0, 0])
