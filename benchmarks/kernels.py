@@ -34,7 +34,9 @@ def _title(instruction: Instruction) -> str:
     return f"{instruction.kind.name} {shapes} {','.join(steps) if len(steps) < 7 else f'{len(steps)} steps'}"
 
 
-def breakdown(session: popxl.Session, feeds: dict, backend: _Observed, seconds: float, steps: int = 1) -> None:
+def breakdown(
+    session: popxl.Session, feeds: dict, backend: _Observed, seconds: float, steps: int = 1
+) -> None:
     """Print the median time per step of each kind and shape of kernel. `~` marks a strided operand."""
     executor, samples, totals, deadline = session._executable._executor, [], [], time.time() + seconds
     while len(samples) < 4 or time.time() < deadline:

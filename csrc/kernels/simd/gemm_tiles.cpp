@@ -8,6 +8,7 @@ namespace {
 // Three quarters of the registers hold sums. The rest hold a row of b and an element of a.
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8, kPanelWidth = kTileVectors * kLanes;
 
+constexpr int kPanelLookahead = 256;  // floats of b that are fetched ahead from L2
 constexpr int64_t kBurstDepth = 32;  // steps of the depth between bursts of prefetches
 
 // Works through a Lookahead in equal bursts.
@@ -98,7 +99,10 @@ POPXL_INLINE void add_outer_product(Floats (&sums)[kRows][kVectors], const float
                                     const float* b) {
   Floats b_row[kVectors];
 #pragma GCC unroll 4
-  for (int v = 0; v < kVectors; ++v) b_row[v] = load(b + v * kLanes);
+  for (int v = 0; v < kVectors; ++v) {
+    b_row[v] = load(b + v * kLanes);
+    if (v * kLanes % 16 == 0) __builtin_prefetch(b + v * kLanes + kPanelLookahead);
+  }
 #pragma GCC unroll 8
   for (int row = 0; row < kRows; ++row) {
     const Floats factor = splat(a[row * a_stride]);
