@@ -180,6 +180,7 @@ int cost_of(const CheckedStep& step) {
   const bool is_vectorised = kind_of(step.dtype) == kFloat && !is_wide(step.dtype);
   if (std::ranges::count(kElementary, step.op) > 0) return is_vectorised ? 5 : 100;
   if (step.op == DivByRoot) return 7;
+  if (step.args.size() == kAdamArgs) return 12;
   if (step.op == Div || step.op == Sqrt) return is_vectorised ? 3 : 30;
   return is_wide(step.dtype) ? 4 : 1;
 }

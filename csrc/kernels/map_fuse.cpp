@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/map_adam.h"
+
 namespace popxl {
 namespace {
 
@@ -17,6 +19,8 @@ class Fuser {
     }
     for (int result : map.results) ++uses_[result];
   }
+
+  const std::vector<bool>& scalars() const { return scalar_; }
 
   CheckedStep fused(const CheckedStep& step) const {
     const bool is_float = step.dtype == DType::Float32 || step.dtype == DType::Float16;
@@ -81,6 +85,7 @@ class Fuser {
 }  // namespace
 
 CheckedMap fuse_steps(CheckedMap map, const std::vector<Access>& access) {
+  fuse_adam(map, Fuser(map, access).scalars());
   const Fuser fuser(map, access);
   for (CheckedStep& step : map.steps) step = fuser.fused(step);
   drop_unused_steps(map);

@@ -25,8 +25,17 @@ enum class MapOp : uint8_t {
   SubProduct,  // a - b * c, likewise
   DivByRoot,  // a / (sqrt(b) + c), likewise
   Rotate,  // a << b | a >> c
+  Adam, AdamW, CorrectedAdam, CorrectedAdamW,  // the new weight, with bias correction and decay as named
+  Sibling,     // a further result of its argument's step, which follows that step's arguments in the wiring
   Copy,        // between any strides
   Index,       // stores each element's address rather than its contents
+};
+
+// The arguments of an Adam step: four streams, then scalars. Its two Siblings are the new moments.
+enum AdamArg {
+  kWeight, kFirstMoment, kSecondMoment, kGradient,
+  kFirstKeep, kFirstGain, kSecondKeep, kSecondGain, kFirstCorrection, kSecondCorrection, kEpsilon, kDecay, kRate,
+  kAdamArgs
 };
 // clang-format on
 
@@ -45,7 +54,7 @@ struct Extent {
 // Indices of places.
 struct Wiring {
   int32_t target;
-  int32_t args[3];
+  int32_t args[kAdamArgs + 2];
 };
 
 // Applies one op to a tile that is not empty. Except for Copy and Index, a row's elements are adjacent. The
@@ -62,6 +71,7 @@ struct LoopKey {
 // Returns null for a key that it has no loop for.
 using LoopFinder = Loop (*)(const LoopKey&);
 
+POPXL_DISPATCH(LoopFinder, adam_loops)
 POPXL_DISPATCH(LoopFinder, float_loops)
 POPXL_DISPATCH(LoopFinder, integer_loops)
 POPXL_DISPATCH(LoopFinder, moving_loops)

@@ -15,7 +15,7 @@ constexpr int32_t kPrefetchBytes = 512, kPrefetchDistance = 4096;
 constexpr int kUnused = -1;
 
 Loop find_loop(const LoopKey& key) {
-  for (LoopFinder find : {moving_loops(), float_loops(), integer_loops()}) {
+  for (LoopFinder find : {adam_loops(), moving_loops(), float_loops(), integer_loops()}) {
     if (const Loop loop = find(key)) return loop;
   }
   if (key.scalars != 0) return nullptr;
@@ -93,6 +93,7 @@ class Compiler {
 
   Home compute(int index) {
     const CheckedStep& step = map_.steps[index];
+    if (step.op == MapOp::Sibling) return add_sibling(index);
     std::vector<Home> args;
     for (int arg : step.args) args.push_back(values_[arg].home);
     const Loop loop = choose_loop(step, args);
@@ -109,6 +110,17 @@ class Compiler {
     for (size_t i = 0; i < args.size(); ++i) instruction.wiring.args[i] = args[i].place;
     (span == Span::One ? program_.prologue : program_.body).push_back(instruction);
 
+    return home;
+  }
+
+  // The step that makes it is the body's last instruction.
+  Home add_sibling(int index) {
+    const int ordinal = map_.inputs + index - map_.steps[index].args[0] - 1;
+    const Home home = choose_home(index, Span::Flat);
+    program_.fetches_ahead = true;
+    MapInstruction& maker = program_.body.back();
+    maker.wiring.args[kAdamArgs + ordinal] = home.place;
+    if (home.span == Span::Rows) maker.span = Span::Rows;
     return home;
   }
 
@@ -225,6 +237,7 @@ MapProgram compile_map(const CheckedMap& map, const std::vector<Access>& access,
 }
 
 void add_prefetches(MapProgram& program, const std::vector<Stream>& streams) {
+  if (program.fetches_ahead) return;
   std::vector<Wiring> requests;
   for (const Stream& stream : streams) {
     for (int32_t byte = 0; byte < stream.tile_bytes; byte += kPrefetchBytes) {

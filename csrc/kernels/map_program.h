@@ -41,6 +41,7 @@ struct MapProgram {
   int64_t register_bytes = 0;
   std::vector<MapInstruction> prologue;  // what all tiles share
   std::vector<MapInstruction> body;
+  bool fetches_ahead = false;  // a loop prefetches its own streams
 
   int64_t cost() const;  // of the body
 };
