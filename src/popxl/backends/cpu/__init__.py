@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from popxl.backends.cpu.environment import configure_engine
 from popxl.backends.cpu.epilogues import attach_epilogues
 from popxl.backends.cpu.executable import EngineExecutable
 from popxl.backends.cpu.fusion import fuse
@@ -19,6 +20,8 @@ from popxl.compiler.passes import run_passes
 from popxl.compiler.passes.schedule import schedule
 from popxl.compiler.program import rewrite_functions
 from popxl.compiler.target import Backend, Executable, OpQuery, Unsupported
+
+configure_engine()
 
 
 class CpuBackend(Backend):

@@ -1,0 +1,23 @@
+"""The environment variables that override what the engine finds for itself."""
+
+from __future__ import annotations
+
+import os
+
+from popxl import _engine
+
+_MAX_THREADS = 1024
+
+
+def configure_engine() -> None:
+    """Apply POPXL_ISA and POPXL_NUM_THREADS. Raises ValueError for a value that the engine cannot use."""
+    if isa := os.environ.get("POPXL_ISA", "").strip().lower():
+        if isa not in _engine.supported_isas():
+            raise ValueError(
+                f"POPXL_ISA is {isa!r}, but this processor runs only {', '.join(_engine.supported_isas())}"
+            )
+        _engine.set_active_isa(isa)
+    if threads := os.environ.get("POPXL_NUM_THREADS", "").strip():
+        if not threads.isdecimal() or not 1 <= int(threads) <= _MAX_THREADS:
+            raise ValueError(f"POPXL_NUM_THREADS is {threads!r}, but must be from 1 to {_MAX_THREADS}")
+        _engine.set_thread_count(int(threads))

@@ -1,0 +1,25 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from popxl import _engine
+from popxl.backends.cpu.environment import configure_engine
+
+
+def test_the_environment_chooses_the_instruction_set_and_threads():
+    narrowest = _engine.supported_isas()[0]
+    script = "from popxl import _engine; print(_engine.active_isa(), _engine.thread_count())"
+    environment = {**os.environ, "POPXL_ISA": narrowest.upper(), "POPXL_NUM_THREADS": "3"}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert printed.split() == [narrowest, "3"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("POPXL_ISA", "mmx"), ("POPXL_NUM_THREADS", "0"), ("POPXL_NUM_THREADS", "many")]
+)
+def test_a_bad_value_is_named(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=f"{name} is '{value}'"):
+        configure_engine()
