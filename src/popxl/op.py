@@ -66,7 +66,7 @@ class _Bindings:
 
     @staticmethod
     def _state(op: Op) -> list[object]:
-        return [op.inputs, op.outputs, *op._callees()]
+        return [op.inputs, op.outputs, *(callee.inputs for callee in op._callees())]
 
     def describes(self, op: Op) -> bool:
         """Whether the site is still as it was."""

@@ -65,6 +65,18 @@ def test_a_stash_passed_by_reference_is_never_copied():
     assert {view.buffer.role for view in views if view.buffer.size > DATA.size} == {"variable", "parameter"}
 
 
+def test_nested_concatenations_move_each_element_once():
+    def body(x):
+        joined = x
+        for _ in range(40):
+            joined = ops.concat_([joined, x])
+        store(joined)
+
+    (main,) = optimised(built(body))
+    assert sum(i.operands[-1].size for i in main.body if i.kind.name != "host_store") == 41 * DATA.size
+    np.testing.assert_equal(run(built(body))[0], np.tile(DATA, (41, 1)))
+
+
 def test_a_copy_stays_if_its_source_is_written_meanwhile():
     def body(x):
         before = x.T

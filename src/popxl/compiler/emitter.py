@@ -22,6 +22,18 @@ def temporary(dtype: dtypes.dtype, shape: Shape, tensor: Tensor | None = None) -
     return Buffer(dtype, shape, "temporary", tensor).whole()
 
 
+def _pieces(joined: Joined, whole: View) -> list[tuple[View, View]]:
+    """Each part with its place in `whole`. Nested joins are opened, so that their elements move only once."""
+    pieces, pending = [], joined.places(whole)[::-1]
+    while pending:
+        part, place = pending.pop()
+        if isinstance(part.buffer, Joined) and part.size and part == part.buffer.whole():
+            pending += reversed(part.buffer.places(place))
+        else:
+            pieces.append((part, place))
+    return pieces
+
+
 class Emitter:
     """Instructions take only views of memory, so this gathers and scatters for views of a Joined."""
 
@@ -60,16 +72,13 @@ class Emitter:
         pending = [view.buffer]
         while pending:
             joined = pending[-1]
-            missing = [
-                p.buffer
-                for p in joined.parts
-                if isinstance(p.buffer, Joined) and p.buffer not in self._gathered
-            ]
-            if missing:
+            whole = temporary(joined.dtype, joined.shape)
+            pieces = [] if joined in self._gathered else _pieces(joined, whole)
+            needed = (part.buffer for part, _ in pieces)
+            if missing := [b for b in needed if isinstance(b, Joined) and b not in self._gathered]:
                 pending.extend(missing)
             elif pending.pop() not in self._gathered:
-                whole = temporary(joined.dtype, joined.shape)
-                for part, place in joined.places(whole):
+                for part, place in pieces:
                     self.copy(place, self._in_memory(part))
                 self._gathered[joined] = whole.buffer
         return self._in_memory(view)
@@ -98,7 +107,7 @@ class Emitter:
             elif target.size == joined.size:
                 whole = temporary(joined.dtype, joined.shape)
                 self.copy(target._replace(buffer=whole.buffer), source)
-                pending.extend(joined.places(whole))
+                pending.extend(_pieces(joined, whole))
             else:
                 self._write_by_element(target, source)
 

@@ -88,6 +88,9 @@ class CallSiteInfo:
     @names_user_line
     def graph_to_parent(self, graph_tensor: Tensor) -> Tensor:
         """The argument for an input of the callee, or else the result for an output."""
+        arguments = self._op._bound().arguments[0]
+        if isinstance(graph_tensor, Tensor) and graph_tensor in arguments:
+            return arguments[graph_tensor]
         return self._to_parent([graph_tensor])[0]
 
     def _to_parent(self, graph_tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -113,27 +116,27 @@ class CallSiteInfo:
             pairs += zip(callee.inputs + callee.returned, arguments + self.outputs, strict=True)
         return dict(reversed(pairs))
 
+    def _inputs_given(self, argument: object) -> list[Tensor]:
+        return self._op._bound().inputs.get(argument, []) if isinstance(argument, Tensor) else []
+
     @names_user_line
     def parent_to_graph(self, parent_tensor: Tensor) -> Tensor:
         """The callee's first input that has this argument."""
-        for callee, arguments in self._op.sites:
-            if parent_tensor in arguments:
-                return callee.inputs[arguments.index(parent_tensor)]
+        if inputs := self._inputs_given(parent_tensor):
+            return inputs[0]
         raise ValueError(f"{parent_tensor!r} is not an argument of the {self._op.kind} at {self._op.source}")
 
     @names_user_line
     def set_parent_input_modified(self, parent_tensor: Tensor, infer_modified_regions: bool = False) -> None:
         """Pass this argument by reference, at this site only."""
-        if not any(parent_tensor in arguments for _, arguments in self._op.sites):
+        inputs = self._inputs_given(parent_tensor)
+        if not inputs:
             raise CoreError(
                 f"{parent_tensor!r} is not an argument of the {self._op.kind} at {self._op.source}"
             )
-        for (attribute, _), (callee, arguments) in zip(
-            self._op.definition.sites, self._op.sites, strict=True
-        ):
-            marked = {
-                inner for inner, outer in zip(callee.inputs, arguments, strict=True) if outer is parent_tensor
-            }
+        for (attribute, _), bound in zip(self._op.definition.sites, self._op._bound().arguments, strict=True):
+            callee = self._op._attributes[attribute]
+            marked = {inner for inner in inputs if bound.get(inner) is parent_tensor}
             self._op._attributes[attribute] = callee._replace(modified=callee.modified | marked)
 
     @names_user_line

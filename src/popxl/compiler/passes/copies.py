@@ -11,7 +11,9 @@ from popxl.storage.overlap import may_overlap
 from popxl.storage.view import Buffer, View
 
 # Coalescing gives up on a target whose buffer is touched more often than this while the source lives.
-_HORIZON = 64
+_HORIZON = 128
+# It also stops moving the same instructions on and on, as a concatenation that keeps growing would have it.
+_MAX_MOVES = 16
 
 
 def _moved(instruction: Instruction, bases: dict[Buffer, View]) -> Instruction:
@@ -97,45 +99,68 @@ def coalesce_copies(body: list[Instruction]) -> list[Instruction]:
     last_use = {
         view.buffer: position for position, instruction in enumerate(body) for view in instruction.operands
     }
-    kept: list[Instruction] = []
-    uses: dict[Buffer, list[int]] = defaultdict(list)  # positions in `kept`
-
-    def coalesce(source: View, target: View) -> bool:
-        own, others = uses[source.buffer], uses[target.buffer]
-        if not own or source.buffer is target.buffer:
-            return False
-        since = bisect.bisect_left(others, own[0])
-        if len(others) - since > _HORIZON or not _can_move(
-            [kept[user] for user in own], source.buffer, target
-        ):
-            return False
-        if not all(
-            _leaves_alone(kept[other], source.buffer, target, other == own[0]) for other in others[since:]
-        ):
-            return False
-        for user in own:
-            kept[user] = _moved(kept[user], {source.buffer: target})
-        others[since:] = sorted({*others[since:], *own})
-        return True
-
+    kept = _Coalescer()
     for position, instruction in enumerate(body):
         if instruction.kind is COPY:
             source, target = instruction.operands
             if (
                 last_use[source.buffer] == position
                 and _is_whole_temporary(source)
-                and coalesce(source, target)
+                and kept.move(source.buffer, target)
             ):
                 continue
-        for buffer in {view.buffer for view in instruction.operands}:
-            uses[buffer].append(len(kept))
         kept.append(instruction)
-    return [instruction for instruction in kept if not _is_idle_copy(instruction)]
+    return [instruction for instruction in kept.finish() if not _is_idle_copy(instruction)]
 
 
-def _leaves_alone(instruction: Instruction, temporary: Buffer, target: View, defines_temporary: bool) -> bool:
-    """Whether an instruction is unharmed if `temporary` moves to `target`."""
-    in_place = None
-    if defines_temporary and instruction.kind.elementwise and instruction.operands[-1].buffer is temporary:
-        in_place = instruction.retargeted(instruction.operands[-1], target)
-    return all(view == in_place or not may_overlap(view, target) for view in instruction.operands)
+class _Coalescer:
+    """The instructions so far. Operands are changed one by one, since a call may have thousands."""
+
+    def __init__(self) -> None:
+        self.body: list[Instruction] = []
+        self.changed: dict[int, list[View]] = {}  # new operands, by position in the body
+        self.uses: dict[Buffer, list[tuple[int, int]]] = defaultdict(list)  # (position, operand index)
+        self.moves: dict[Buffer, int] = defaultdict(int)  # the most times that any of those uses has moved
+
+    def append(self, instruction: Instruction) -> None:
+        position = len(self.body)
+        for index, view in enumerate(instruction.operands):
+            self.uses[view.buffer].append((position, index))
+        self.body.append(instruction)
+
+    def move(self, temporary: Buffer, target: View) -> bool:
+        """Put a temporary's elements at `target` from the start, if that harms no instruction."""
+        own, others = self.uses[temporary], self.uses[target.buffer]
+        if not own or temporary is target.buffer or self.moves[temporary] >= _MAX_MOVES:
+            return False
+        first = own[0][0]
+        since = bisect.bisect_left(others, (first, 0))
+        if len(others) - since > _HORIZON:
+            return False
+        moved = {}
+        for use in own:
+            view = self.body[use[0]].retargeted(self._operand(*use), target)
+            if view is None:
+                return False
+            moved[use] = view
+        definer = self.body[first]
+        in_place = moved.get((first, len(definer.operands) - 1)) if definer.kind.elementwise else None
+        for position, index in others[since:]:
+            view = self._operand(position, index)
+            if not (position == first and view == in_place) and may_overlap(view, target):
+                return False
+        for (position, index), view in moved.items():
+            if position not in self.changed:
+                self.changed[position] = list(self.body[position].operands)
+            self.changed[position][index] = view
+        others[since:] = sorted(others[since:] + own)
+        self.moves[target.buffer] = max(self.moves[target.buffer], self.moves[temporary] + 1)
+        return True
+
+    def finish(self) -> list[Instruction]:
+        for position, operands in self.changed.items():
+            self.body[position] = self.body[position].with_operands(operands)
+        return self.body
+
+    def _operand(self, position: int, index: int) -> View:
+        return self.changed.get(position, self.body[position].operands)[index]
