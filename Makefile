@@ -10,7 +10,7 @@ demo: $(VENV)/.examples
 	$(BIN)/popxl demo
 
 test: lint
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.property $(ARGS)
