@@ -10,7 +10,7 @@ from popxl.linting.finding import Finding
 from popxl.op import GRADIENT_TAG, Op
 
 # What Graphcore's `popxl.ops` offers. Any other of our public ops is an extension.
-_SHARED_OPS = frozenset(
+SHARED_OPS = frozenset(
     """abs add add_ argmax argmin average_pool batch_norm_inference call cast ceil clip concat concat_ conditional
     conv conv_pow2scaled conv_transpose conv_transpose_pow2scaled cos create_random_seed cumsum detach detach_ div
     dropout dynamic_slice dynamic_update dynamic_update_ equal exp exp_ flatten flatten_ floor fmod gather gelu
@@ -64,7 +64,7 @@ def _settings(op: Op) -> Iterator[str]:
 def _lacks(op: Op) -> Iterator[str]:
     if op.kind.startswith("custom."):
         yield f"has no custom_op, which {op.kind.removeprefix('custom.')} is"
-    elif op.kind not in _SHARED_OPS and callable(getattr(ops, op.kind, None)):
+    elif op.kind not in SHARED_OPS and callable(getattr(ops, op.kind, None)):
         yield f"has no ops.{op.kind}"
     for setting in _settings(op):
         yield f"does not support {op.kind} with {setting}"
