@@ -11,7 +11,6 @@ from popxl import ops
 from popxl.backends import CpuBackend
 from popxl.compiler import passes
 from popxl.errors import CoreError, InternalError
-from popxl.tensor import Variable
 from tests.compiler.programs import DATA, built, call, load, optimised, repeat, run, store
 
 DEEP = sys.getrecursionlimit() + 100
@@ -56,7 +55,7 @@ def test_compiling_reads_no_variable():
 
     ir = popxl.Ir()
     with ir.main_graph, popxl.in_sequence():
-        training_step(Variable._holding(data, popxl.TensorSpec(DATA.shape, popxl.float32), "x"))
+        training_step(popxl.variable(popxl.DeferredData(DATA.shape, popxl.float32, data), name="x"))
     session = popxl.Session(ir)
     with pytest.raises(AssertionError, match="the variable was read"):
         session.__enter__()

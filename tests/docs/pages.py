@@ -6,7 +6,9 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = [p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if "```python\n" in p.read_text()]
+PAGES = [
+    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if "```python\n" in p.read_text()
+]
 
 # A Python block, and the text block that may follow it at once to show what it prints.
 _BLOCK = re.compile(r"^(```python\n(?P<code>.*?)^```\n)(?P<listing>\n```text\n.*?^```\n)?", re.M | re.S)
