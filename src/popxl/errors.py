@@ -29,6 +29,10 @@ class UnsupportedOpError(CoreError):
     """The back end can neither run an op nor decompose it."""
 
 
+class ModelImportError(CoreError):
+    """A model of another framework cannot be read, or cannot become a graph."""
+
+
 class InternalError(CoreError):
     """popxl broke one of its own rules. This is a bug in popxl, not in the program."""
 

@@ -1,0 +1,113 @@
+"""What an importer returns: a graph and its named weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from popxl import ops
+from popxl.graph import Graph
+from popxl.ir import Ir
+from popxl.source import names_user_line
+from popxl.tensor import Tensor, TensorSpec, Variable, constant, variable
+from popxl.utils import Array, downcast_np_dtypes
+
+
+class ImportedModel:
+    """A graph whose inputs are a model's inputs and then its weights. It unpacks as `graph, weights`.
+
+    Attributes:
+        graph: An ordinary graph, to call, differentiate, shard or edit.
+        weights: The weights' data by name, in the order of the graph's inputs.
+        inputs: The graph's input for each of the model's inputs, by name.
+        weight_inputs: The graph's input for each weight, by name.
+        output_names: The names of the model's outputs, which are the graph's first.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        weights: Mapping[str, Array],
+        input_names: Sequence[str],
+        output_names: Sequence[str],
+    ) -> None:
+        self.graph = graph
+        self.weights = dict(weights)
+        self.inputs = dict(zip(input_names, graph.inputs[: len(input_names)], strict=True))
+        self.weight_inputs = dict(zip(weights, graph.inputs[len(input_names) :], strict=True))
+        self.output_names = tuple(output_names)
+        self._variables: dict[str, Variable] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.graph, self.weights))
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{name}: {t.spec}" for name, t in self.inputs.items())
+        return f"ImportedModel[({inputs}) -> ({', '.join(self.output_names)}), {len(self.weights)} weights]"
+
+    @property
+    def ir(self) -> Ir:
+        """The Ir that the graph is in."""
+        return self.graph.ir
+
+    @property
+    def input_specs(self) -> dict[str, TensorSpec]:
+        """The type of each of the model's inputs."""
+        return {name: t.spec for name, t in self.inputs.items()}
+
+    @property
+    def outputs(self) -> dict[str, Tensor]:
+        """The graph's output for each of the model's outputs, by name."""
+        return dict(zip(self.output_names, self.graph.outputs, strict=False))
+
+    def variables(self) -> dict[str, Variable]:
+        """A variable of the main graph for each weight. The first call makes them, and later ones share them."""
+        if self._variables is None:
+            with self.ir.main_graph:
+                self._variables = {
+                    name: variable(self.weights[name], t.dtype, name)
+                    for name, t in self.weight_inputs.items()
+                }
+        return dict(self._variables)
+
+    @names_user_line
+    def call_with_info(self, *inputs: Any, weights: Mapping[str, Tensor] | None = None) -> ops.CallSiteInfo:
+        """As calling the model, but returns the site, which autodiff's `inputs_dict` takes."""
+        given = self._by_name(inputs)
+        arguments = {t: _as_argument(given[name], t) for name, t in self.inputs.items()}
+        chosen = dict(weights or {})
+        if unknown := [name for name in chosen if name not in self.weight_inputs]:
+            raise ValueError(f"the model has no weights named {unknown}")
+        if len(chosen) < len(self.weight_inputs):
+            chosen = {**self.variables(), **chosen}
+        arguments |= {t: chosen[name] for name, t in self.weight_inputs.items()}
+        return ops.call_with_info(self.graph, inputs_dict=arguments)
+
+    def __call__(self, *inputs: Any, weights: Mapping[str, Tensor] | None = None) -> tuple[Tensor, ...]:
+        """Call the graph from the current one, and return a tuple of the model's outputs.
+
+        Args:
+            inputs: A tensor or array for each input in order, or one dict of them by name.
+            weights: Tensors to use for some weights. The others are `variables()`, which only the main graph
+                can read, so a call from another graph must give them all.
+        """
+        return self.call_with_info(*inputs, weights=weights).outputs[: len(self.output_names)]
+
+    def _by_name(self, inputs: Sequence[Any]) -> Mapping[str, Any]:
+        names = list(self.inputs)
+        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+            if set(inputs[0]) != set(names):
+                raise ValueError(f"the model's inputs are {names}, but it was given {list(inputs[0])}")
+            return inputs[0]
+        if len(inputs) != len(names):
+            raise ValueError(f"the model has the {len(names)} inputs {names}, but was given {len(inputs)}")
+        return dict(zip(names, inputs, strict=True))
+
+
+def _as_argument(value: Any, graph_input: Tensor) -> Tensor:
+    """Importers narrow 64-bit inputs, so a tensor of the model's original dtype is narrowed too."""
+    if not isinstance(value, Tensor):
+        return constant(value, graph_input.dtype)
+    if downcast_np_dtypes.get(value.dtype.as_numpy(), object) == graph_input.dtype.as_numpy():
+        return ops.cast(value, graph_input.dtype)
+    return value
