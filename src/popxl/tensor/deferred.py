@@ -39,5 +39,10 @@ class DeferredData:
         """The element type."""
         return self._dtype
 
+    @property
+    def initialiser(self) -> Callable[[], Any]:
+        """The function that makes the data."""
+        return self._initialiser
+
     def __repr__(self) -> str:
         return f"DeferredData[{self._dtype.name}{list(self._shape)}]"

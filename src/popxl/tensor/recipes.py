@@ -93,7 +93,7 @@ def _later(
     to_numpy(sample, dtype, True, True, log2_scale, nan_on_overflow)  # refuses bad options now
 
     def initialise() -> Array:
-        made = data._initialiser()
+        made = data.initialiser()
         made = np.asarray(made) if isinstance(made, np.memmap) else made
         try:
             array = to_numpy(made, dtype, True, True, log2_scale, nan_on_overflow)

@@ -1,0 +1,103 @@
+"""Graphs whose inputs can be bound by name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import popxl
+from popxl import Tensor, ops
+from popxl.source import names_user_line
+from popxl.transforms import GradGraphInfo
+from popxl_addons.named_tensors import NamedTensors
+
+if TYPE_CHECKING:
+    from popxl_addons.module import Module
+
+__all__ = ["BoundGraph", "GraphWithNamedArgs"]
+
+TensorMap = Mapping[Tensor, Any]
+
+
+class BoundGraph:
+    """A graph, and the caller's tensors for some of its inputs."""
+
+    def __init__(self, graph: popxl.Graph, args: TensorMap | None = None) -> None:
+        self.graph = graph
+        self.args = dict(args or {})
+
+    def bind(self, args: TensorMap) -> BoundGraph:
+        """A copy with more bindings, which override these."""
+        return BoundGraph(self.graph, {**self.args, **args})
+
+    def call(self, *targs: Any, args: TensorMap | None = None) -> tuple[Tensor, ...]:
+        """Call the graph with `targs` on its first inputs. `args` overrides the bindings."""
+        return self.call_with_info(*targs, args=args).outputs
+
+    def call_with_info(self, *targs: Any, args: TensorMap | None = None) -> ops.CallSiteInfo:
+        """As `call`, returning the site."""
+        return ops.call_with_info(self.graph, *targs, inputs_dict={**self.args, **(args or {})})
+
+
+class GraphWithNamedArgs:
+    """A graph, and a tree of names for some of its inputs."""
+
+    def __init__(
+        self,
+        graph: popxl.Graph,
+        args: NamedTensors | None = None,
+        grad_graph_info: GradGraphInfo | None = None,
+        from_module: Module | None = None,
+        aux: Mapping[str, Any] | None = None,
+        called_graphs_grad_info: Mapping[popxl.Graph, GradGraphInfo] | None = None,
+    ) -> None:
+        self.graph = graph
+        self.args = args or NamedTensors()
+        self.from_module = from_module
+        self.aux = dict(aux or {})
+        self.called_graphs_grad_info = dict(called_graphs_grad_info or {})
+        self._grad_graph_info = grad_graph_info
+
+    @property
+    def grad_graph_info(self) -> GradGraphInfo:
+        """For a gradient graph, how it connects to its forward graph."""
+        if self._grad_graph_info is None:
+            raise AttributeError(f"{self.graph.name} has no grad_graph_info: it is not a gradient graph")
+        return self._grad_graph_info
+
+    @grad_graph_info.setter
+    def grad_graph_info(self, info: GradGraphInfo) -> None:
+        self._grad_graph_info = info
+
+    @names_user_line
+    def bind(self, args: NamedTensors | None = None) -> BoundGraph:
+        """Pair named inputs with the tensors under the same names. Names on one side only are skipped."""
+        if args is not None and not hasattr(args, "to_dict"):
+            raise TypeError(f"bind needs NamedTensors, not {type(args).__name__}")
+        return BoundGraph(self.graph, self.args.to_mapping(args or NamedTensors()))
+
+    def call(self, *targs: Any, args: TensorMap | None = None) -> tuple[Tensor, ...]:
+        """Call the graph with nothing bound by name."""
+        return BoundGraph(self.graph).call(*targs, args=args)
+
+    def call_with_info(self, *targs: Any, args: TensorMap | None = None) -> ops.CallSiteInfo:
+        """As `call`, returning the site."""
+        return BoundGraph(self.graph).call_with_info(*targs, args=args)
+
+    def copy(self) -> GraphWithNamedArgs:
+        """A new wrapper of the same graph, with its own tree of names."""
+        return GraphWithNamedArgs(
+            self.graph,
+            self.args.copy(),
+            self._grad_graph_info,
+            self.from_module,
+            self.aux,
+            self.called_graphs_grad_info,
+        )
+
+    def print_schedule(self) -> str:
+        """The graph's ops in order, as text. Nothing is printed."""
+        return str(self.graph)
+
+    def __repr__(self) -> str:
+        return f"GraphWithNamedArgs[{self.graph.name}, args={self.args.keys_flat()}]"

@@ -1,0 +1,100 @@
+"""Traces a function once for each kind of arguments."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import popxl
+from popxl import Tensor, TensorSpec, ops
+from popxl.context import get_current_context
+from popxl.source import names_user_line
+from popxl_addons.dot_tree import DotTree
+
+__all__ = ["GraphCache", "function"]
+
+_settings: list[Callable[[], Hashable]] = [lambda: get_current_context().placement]
+
+
+def affects_tracing(setting: Callable[[], Hashable]) -> None:
+    """Register the getter of a context that changes what gets traced, so that caches tell its values apart."""
+    _settings.append(setting)
+
+
+def _described(value: Any) -> Hashable:
+    if isinstance(value, Tensor | TensorSpec):
+        return TensorSpec, value.shape, value.dtype, value.meta_shape
+    if isinstance(value, DotTree):
+        value = value.to_dict()
+    if isinstance(value, Mapping):
+        return dict, tuple((key, _described(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return list, tuple(map(_described, value))
+    if isinstance(value, set):
+        value = frozenset(value)
+    try:
+        hash(value)
+    except TypeError:
+        raise TypeError(
+            f"a cached graph's arguments must be hashable, but one is a {type(value).__name__}"
+        ) from None
+    return type(value), value
+
+
+def _bound(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments by parameter. If they do not fit, tracing is left to say so."""
+    try:
+        bound = inspect.signature(fn.build if isinstance(fn, popxl.Module) else fn).bind(*args, **kwargs)
+    except TypeError:
+        return {"": args, **kwargs}
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+class GraphCache:
+    """Graphs by function, Ir, placement and arguments. Tensors count by their type, and the rest by value."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, Any] = {}
+
+    @names_user_line
+    def create_graph(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> popxl.Graph:
+        """As `Ir.create_graph` in the current Ir, unless the same graph has been made before."""
+        graph: popxl.Graph = self.remember(
+            "graph", fn, args, kwargs, lambda: popxl.gir().create_graph(fn, *args, **kwargs)
+        )
+        return graph
+
+    def remember(
+        self, kind: str, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], trace: Callable[[], Any]
+    ) -> Any:
+        """What `trace` gave the first time for this kind of result, function and arguments."""
+        settings = tuple(setting() for setting in _settings)
+        key = kind, popxl.gir(), fn, hash(fn), settings, _described(_bound(fn, args, kwargs))
+        if key not in self._entries:
+            self._entries[key] = trace()
+        return self._entries[key]
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    items = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    )
+    return [item for item in items if isinstance(item, Tensor)]
+
+
+def function(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate a function so that each use calls a cached graph. One output comes back bare, and none as None."""
+    cache = GraphCache()
+
+    @functools.wraps(fn)
+    def outlined(*args: Any, **kwargs: Any) -> Any:
+        graph = cache.create_graph(fn, *args, **kwargs)
+        outputs = ops.call(
+            graph, *(t for value in _bound(fn, args, kwargs).values() for t in _tensors_in(value))
+        )
+        return outputs if len(outputs) > 1 else outputs[0] if outputs else None
+
+    return outlined

@@ -1,0 +1,96 @@
+"""What modules ask for while one of them is traced."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import popxl
+from popxl_addons.dot_tree import DotTree, Key, as_tree, key_path
+from popxl_addons.named_tensors import NamedTensors
+from popxl_addons.variable_factory import NamedVariableFactories, VariableFactory
+
+if TYPE_CHECKING:
+    from popxl_addons.module import Module
+
+
+class _Variable(NamedTuple):
+    factory: VariableFactory
+    tensor: popxl.Tensor
+
+
+class Recording:
+    """The named inputs of one `Module.create_graph`. It lasts only that long, so modules can be traced again."""
+
+    def __init__(self, root: Module) -> None:
+        self.root = root
+        # By identity, since a module may define its own hash for caching.
+        self._own: dict[int, DotTree[_Variable]] = defaultdict(DotTree)
+        self._overwritten: dict[int, list[str]] = defaultdict(list)
+        self._alive: list[Module] = []
+
+    def add(self, module: Module, name: Key, factories: Any, inputs: Any, overwrite: bool) -> None:
+        """Record a factory and its input, or a tree of each, as the module's own."""
+        own, key = self._own[id(module)], ".".join(key_path(name))
+        self._alive.append(module)
+        if overwrite:
+            self._overwritten[id(module)].append(key)
+        elif key in own or (key in module._children and not isinstance(factories, DotTree)):
+            raise ValueError(
+                f"{type(module).__name__} already has a variable or child called {key!r}. Calling a module twice "
+                "does not share its variables: trace it once with create_graph, and call that graph twice"
+            )
+        if isinstance(factories, DotTree):
+            tensors = iter(inputs.values_flat())
+            value: Any = factories.map(lambda factory: _Variable(factory, next(tensors)))
+        else:
+            value = _Variable(factories, inputs)
+        if overwrite:
+            own.insert(key, value, overwrite=True)
+        else:
+            own._merge(key_path(key), value)
+
+    def variables(self, graph: popxl.Graph) -> tuple[NamedVariableFactories, NamedTensors]:
+        """The factories and inputs of the root and its children."""
+        tree = self._gather(self.root, ())
+        for name, variable in tree.to_dict().items():
+            if variable.tensor not in graph:
+                raise ValueError(
+                    f"the variable {name!r} was added to {variable.tensor.graph.name}, not to {graph.name}. "
+                    "Trace a module that has variables with its own create_graph"
+                )
+        return (
+            as_tree(NamedVariableFactories, tree.map(lambda variable: variable.factory)),
+            as_tree(NamedTensors, tree.map(lambda variable: variable.tensor)),
+        )
+
+    def _gather(self, module: Module, above: tuple[int, ...]) -> DotTree[_Variable]:
+        above += (id(module),)
+        tree: DotTree[_Variable] = DotTree()
+        for name, child in module._children.items():
+            if id(child) not in above:  # a child may keep its parent in an attribute
+                tree.insert(name, self._gather(child, above))
+        for key in self._overwritten[id(module)]:
+            if key in tree:
+                tree.pop(key)
+        tree._merge([], self._own[id(module)])
+        return tree
+
+
+_current: ContextVar[Recording | None] = ContextVar("popxl_addons_recording", default=None)
+
+current_recording = _current.get
+
+
+@contextmanager
+def recording(root: Module) -> Iterator[Recording]:
+    """Record for one trace. A trace inside it has a record of its own."""
+    record = Recording(root)
+    token = _current.set(record)
+    try:
+        yield record
+    finally:
+        _current.reset(token)
