@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +22,8 @@ from popxl.utils import Array
 CHECKS = ("nan", "inf", "index")
 
 
-class _Alarm(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Alarm:
     """Raises the error for one check of one op."""
 
     origin: Origin

@@ -53,7 +53,7 @@ class Pool(NamedTuple):
             taps = np.arange(self.kernel_size[axis]) * self.dilation[axis] - self.padding[axis]
             at = np.add.outer(np.arange(places) * self.stride[axis], taps)
             counts.append(((at >= 0) & (at < spread[axis]) & (at % self.in_dilations[axis] == 0)).sum(1))
-        return functools.reduce(np.multiply.outer, counts)
+        return np.asarray(functools.reduce(np.multiply.outer, counts))
 
     def windows(self, t: Tensor, fill: Any = 0) -> Tensor:
         """`(N, C, *kernel, *places)`."""

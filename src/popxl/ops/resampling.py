@@ -84,7 +84,8 @@ def _source_positions(size: int, factor: float, transform: str) -> Array:
 
 def _keys_kernel(distance: Array) -> Array:
     near = ((_KEYS_A + 2) * distance - (_KEYS_A + 3)) * distance**2 + 1
-    return np.where(distance <= 1, near, _KEYS_A * (distance - 1) * (distance - 2) ** 2)
+    far: Array = _KEYS_A * (distance - 1) * (distance - 2) ** 2
+    return np.where(distance <= 1, near, far).astype(np.float64)
 
 
 def _taps(x: Array, mode: str) -> list[tuple[Array, Array]]:

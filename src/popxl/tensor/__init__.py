@@ -1,7 +1,7 @@
 """Tensors, their types and the functions that make them."""
 
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -24,8 +24,12 @@ HostScalarTensor: TypeAlias = HostTensor | int | float | bool
 TensorLike: TypeAlias = Tensor | HostScalarTensor
 
 
-class TensorByRef(Tensor):
-    """Annotates a parameter of a traced function whose writes reach the caller's tensor."""
+if TYPE_CHECKING:  # any Tensor may be passed
+    TensorByRef: TypeAlias = Tensor
+else:
+
+    class TensorByRef(Tensor):
+        """Annotates a parameter of a traced function whose writes reach the caller's tensor."""
 
 
 __all__ = [

@@ -62,8 +62,8 @@ def keep_channels_last(body: list[Instruction]) -> list[Instruction]:
         moved = [(user, user.retargeted(view, base)) for user, view in uses.pop(image.buffer)]
         if all(view is not None for _, view in moved):
             bases[image.buffer] = base
-            for user, view in moved:
-                if user.kind.elementwise and view is not None and _has_adjacent_channels(view):
+            for user, relaid in moved:
+                if user.kind.elementwise and relaid is not None and _has_adjacent_channels(relaid):
                     pending += user.operands
 
     def move(instruction: Instruction, view: View) -> View:

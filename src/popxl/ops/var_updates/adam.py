@@ -43,7 +43,8 @@ def _updater(
 
 def _unbiased(moment: Tensor, beta: Factor, step: Tensor) -> Tensor:
     rate, count = working(moment, beta, step)
-    return moment * (1 / (1 - rate**count))  # one division, not one per element
+    correction: Tensor = 1 / (1 - rate**count)  # one division, not one per element
+    return moment * correction
 
 
 def _decayed(update: Tensor, weight: Tensor | None, weight_decay: Factor) -> Tensor:
