@@ -1,6 +1,11 @@
 """What the launcher says about a distributed run. Without a launcher there is one process with one replica."""
 
+import typing as _typing
+from collections import abc as _abc
+
+from popxl.distributed import job as _job
 from popxl.launch import current_launch as _launch
+from popxl.source import names_user_line as _names_user_line
 
 
 def isPopdistEnvSet() -> bool:
@@ -11,6 +16,11 @@ def isPopdistEnvSet() -> bool:
 def getInstanceIndex() -> int:
     """This process's number."""
     return _launch().instance
+
+
+def getLocalInstanceIndex() -> int:
+    """This process's number among those on its machine."""
+    return _launch().local_instance
 
 
 def getNumInstances() -> int:
@@ -33,6 +43,46 @@ def getReplicaIndexOffset() -> int:
     return _launch().replica_offset
 
 
+def isUniformReplicasPerInstance() -> bool:
+    """True, because a launch with unequal shares is refused."""
+    return True
+
+
+@_names_user_line
 def init() -> None:
-    """Join the other processes, if there are any."""
-    _launch()
+    """Join the other processes, if there are any. `Ir(replication="popdist")` does this too."""
+    _job.join()
+
+
+initializeBackend = init
+
+
+def isBackendInitialized() -> bool:
+    """Whether this process has joined others, and has not left them."""
+    return _job.has_joined()
+
+
+@_names_user_line
+def finalizeBackend() -> None:
+    """Wait for the other processes to end their work together. Python's exit does this too."""
+    _job.leave()
+
+
+@_names_user_line
+def synchronize() -> None:
+    """Wait until every process has made this call."""
+    if peers := _job.join():
+        with peers.together():
+            peers.meet("synchronize", "waits in popdist.synchronize()")
+
+
+def execute_on_instances(
+    instances: _abc.Iterable[int], function: _abc.Callable[..., _typing.Any], *args: object, **kwargs: object
+) -> _typing.Any:
+    """Call `function` in these processes while the rest wait. Returns its result, or None in the rest."""
+    chosen = set(instances)
+    if not chosen <= set(range(getNumInstances())):
+        raise ValueError(f"the instances are numbered from 0 to {getNumInstances() - 1}, unlike {chosen}")
+    result = function(*args, **kwargs) if getInstanceIndex() in chosen else None
+    synchronize()
+    return result

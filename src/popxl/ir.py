@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from popxl import dot, tracing
 from popxl.arguments import as_int
+from popxl.distributed.job import join
 from popxl.graph import Graph, Names
 from popxl.launch import current_launch
 from popxl.replica_grouping import ReplicaGrouping
@@ -44,7 +45,9 @@ class Ir:
         else:
             self.replication_factor = replication
 
+    @names_user_line
     def _follow_launcher(self) -> None:
+        join()
         launch = current_launch()
         self.replication_factor = launch.local_replicas
         if launch.instances > 1:

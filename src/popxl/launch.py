@@ -1,8 +1,19 @@
-"""How the replicas of a run are shared among processes."""
+"""How the replicas of a run are shared among processes, as the launcher's environment variables tell it."""
 
 from __future__ import annotations
 
+import os
 from typing import NamedTuple
+
+REPLICAS_VARIABLE = "POPXL_REPLICAS"
+
+# Each launcher's names for the number of processes, this one's number, and its number on this machine.
+# Slurm is last because mpirun may run inside it. Only srun sets its count: a batch script is one process.
+_LAUNCHERS = (
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID"),
+    ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID"),
+)
 
 
 class Launch(NamedTuple):
@@ -13,12 +24,14 @@ class Launch(NamedTuple):
         instances: The number of processes.
         instance: This process's number.
         local_replicas: The replicas in each process.
+        local_instance: This process's number among those on its machine.
     """
 
     launched: bool = False
     instances: int = 1
     instance: int = 0
     local_replicas: int = 1
+    local_instance: int = 0
 
     @property
     def total_replicas(self) -> int:
@@ -31,6 +44,28 @@ class Launch(NamedTuple):
         return self.instance * self.local_replicas
 
 
+def _number(variable: str, default: int, least: int = 0) -> int:
+    text = os.environ.get(variable, "").strip()
+    if text and not (text.isdecimal() and int(text) >= least):
+        raise ValueError(f"{variable} must be a whole number from {least} up, not {text!r}")
+    return int(text) if text else default
+
+
 def current_launch() -> Launch:
-    """The facts that `popdist` reports and `Ir(replication="popdist")` follows."""
-    return Launch()
+    """The facts that `popdist` reports and `Ir(replication="popdist")` follows.
+
+    It needs no MPI, so an instance's own child processes, such as data loaders, get the same answers.
+    """
+    found = [names for names in _LAUNCHERS if os.environ.get(names[0]) and os.environ.get(names[1])]
+    if not found:
+        return Launch(
+            bool(os.environ.get(REPLICAS_VARIABLE)), local_replicas=_number(REPLICAS_VARIABLE, 1, 1)
+        )
+    instances, instance = _number(found[0][0], 1, 1), _number(found[0][1], 0)
+    replicas = _number(REPLICAS_VARIABLE, instances, 1)
+    if replicas % instances:
+        raise ValueError(
+            f"{instances} instances cannot share {REPLICAS_VARIABLE}={replicas} replicas equally"
+        )
+    local_instance = next((_number(names[2], 0) for names in found if names[2] in os.environ), 0)
+    return Launch(True, instances, instance, replicas // instances, local_instance)

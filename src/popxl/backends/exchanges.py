@@ -6,9 +6,10 @@ import itertools
 from collections.abc import Hashable, Iterable, Sequence
 
 from popxl.compiler import Instruction, Program
-from popxl.errors import RunError, UnsupportedOpError
+from popxl.errors import RunError
 
 EXCHANGES = frozenset({"all_gather_rows", "all_to_all_rows"})
+ELSEWHERE = -1  # a member of a group that another process runs
 
 
 def meeting_of(exchange: Instruction) -> Hashable:
@@ -18,34 +19,31 @@ def meeting_of(exchange: Instruction) -> Hashable:
 
 
 def local_groups(exchange: Instruction, program: Program) -> list[list[int]]:
-    """The exchange's groups in this process, as local replica indices in rank order."""
-    own, groups = program.replica_indices, []
-    for group in exchange.attributes["group"].groups:
-        members = [replica - own.start for replica in group if replica in own]
-        if 0 < len(members) < len(group):
-            raise UnsupportedOpError(
-                f"{exchange.origin} joins {_named(group)}, but this process runs only {_named(own)}"
-            )
-        if members:
-            groups.append(members)
-    return groups
-
-
-def disagreement(waiting: Sequence[Instruction | None], program: Program) -> RunError:
-    """The error for a run that is stuck. Each local replica waits at an exchange, or has finished."""
+    """The exchange's groups that have members in this process, as local replica indices in rank order."""
     own = program.replica_indices
+    return [
+        [replica - own.start if replica in own else ELSEWHERE for replica in group]
+        for group in exchange.attributes["group"].groups
+        if any(replica in own for replica in group)
+    ]
+
+
+def disagreement(waiting: Sequence[Instruction | None], first: int = 0) -> RunError:
+    """The error for a run that is stuck. Each replica from `first` on waits at an exchange, or has finished."""
     meetings: dict[Hashable, tuple[Instruction, set[int]]] = {}
-    for replica, exchange in zip(own, waiting, strict=True):
+    for replica, exchange in enumerate(waiting, first):
         if exchange is not None:
             meetings.setdefault(meeting_of(exchange), (exchange, set()))[1].add(replica)
     lines, awaited = [], set[int]()
     for exchange, arrived in meetings.values():
         groups = [group for group in exchange.attributes["group"].groups if not arrived.isdisjoint(group)]
         absent = {replica for group in groups for replica in group} - arrived
-        lines.append(f"{exchange.origin} was reached by {_named(arrived)}, but not by {_named(absent)}")
+        lines.append(
+            f"{exchange.origin} was reached by {name_replicas(arrived)}, but not by {name_replicas(absent)}"
+        )
         awaited |= absent
-    if finished := [replica for replica in awaited if waiting[replica - own.start] is None]:
-        lines.append(f"{_named(finished)} ran to the end")
+    if finished := [replica for replica in awaited if waiting[replica - first] is None]:
+        lines.append(f"{name_replicas(finished)} ran to the end")
     return RunError(
         "the replicas disagree about a collective:\n  "
         + "\n  ".join(lines)
@@ -54,7 +52,7 @@ def disagreement(waiting: Sequence[Instruction | None], program: Program) -> Run
     )
 
 
-def _named(replicas: Iterable[int]) -> str:
+def name_replicas(replicas: Iterable[int]) -> str:
     """Such as "replicas 0-3, 6"."""
     ordered, spans = sorted(replicas), []
     for _, run in itertools.groupby(enumerate(ordered), lambda entry: entry[1] - entry[0]):

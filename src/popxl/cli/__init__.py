@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
-from popxl.cli import demo
+from popxl.cli import demo, run
 
-_COMMANDS = {"demo": demo}
+_COMMANDS = {"demo": demo, "run": run}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -226,7 +226,7 @@ class Session:
             and (self._ran_since_transfer or overtaken)
             and any(isinstance(t, Variable) for t in stored)
         ):
-            self.weights_to_host()
+            self._refresh(stored)
         return {t: t._retrieved() if isinstance(t, Variable) else t.data for t in stored}
 
     def write_variable_data(self, tensor: Variable, data: Any) -> None:
@@ -243,6 +243,15 @@ class Session:
             overwrite_host_copies(checked)
             if self.is_attached:
                 self._weights.send(self._executable, checked)
+
+    def _refresh(self, tensors: Iterable[Tensor]) -> None:
+        """One instance may read, without the others, any variable that it holds whole."""
+        if not self._weights.can_skip_gathering(tensors):
+            self.weights_to_host()
+            return
+        self._prepare("fetch weights")
+        with self._exclusive:
+            self._weights.fetch(self._executable, gathering=False)
 
     def _load(self) -> None:
         """Have the manager load the Program, which it may have evicted while the session was detached."""
@@ -301,6 +310,7 @@ class Session:
     def _execute(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         layout = self._layout
         with self._exclusive:
+            self._weights.compare_instances()
             self._has_run = self._ran_since_transfer = True
             self.ir_._host_in_sync = False
             counts = self._executable.run(inputs, outputs, layout.transfers)

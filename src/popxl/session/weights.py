@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from popxl import dtypes
+from popxl.backends.crossings import crossings_of
 from popxl.compiler import Program
 from popxl.compiler.target import Executable
+from popxl.distributed.job import peers_holding
 from popxl.dtype_sets import FLOAT8
 from popxl.host_data import as_array
 from popxl.ir import Ir
+from popxl.session.gathering import gather, scattered_parts
+from popxl.session.starting_values import warn_of_unequal_starts
 from popxl.storage.view import Buffer
 from popxl.tensor import Variable
 from popxl.tensor.remote_variables import shard_count
@@ -35,6 +39,10 @@ class _Home(NamedTuple):
     start: int
     length: int
     holders: list[_Holder]
+
+    def lowest_holders(self) -> Iterable[_Holder]:
+        """One holder of each part."""
+        return {(holder.group, holder.shard): holder for holder in reversed(self.holders)}.values()
 
     def run_of(self, value: Array, holder: _Holder) -> Array:
         """The holder's part of a flat value. It is shorter than `length` where the value ends."""
@@ -77,6 +85,33 @@ class Weights:
         variables = [t for t in ir.main_graph.tensors if isinstance(t, Variable)]
         self._homes = {v: home for v in variables if (home := _home(v, program, ir.instance_replicas))}
         self.read_only = next((variable for variable in variables if variable._is_read_only), None)
+        self._peers = peers_holding(program.replica_indices, program.options)
+        self._scattered = {
+            variable: parts
+            for variable, home in self._homes.items()
+            if self._peers and (parts := scattered_parts(variable, home.length, program.replicas))
+        }
+        self._awaits_comparison = self._peers is not None and crossings_of(program) is not None
+
+    def compare_instances(self) -> None:
+        """Before the first run, if the instances make it together, check that they start from equal values."""
+        if self._peers and self._awaits_comparison:
+            runs = (
+                (
+                    variable,
+                    holder.group,
+                    holder.shard,
+                    home.run_of(variable._group_rows()[holder.group], holder),
+                )
+                for variable, home in self._homes.items()
+                for holder in home.lowest_holders()
+            )
+            warn_of_unequal_starts(runs, self._peers)
+            self._awaits_comparison = False
+
+    def can_skip_gathering(self, tensors: Iterable[object]) -> bool:
+        """Whether some variables have parts in other processes, but none of these does."""
+        return bool(self._scattered) and self._scattered.keys().isdisjoint(tensors)
 
     def send(self, executable: Executable, variables: Iterable[Variable] | None = None) -> None:
         """Overwrite device values with host copies: these, or all."""
@@ -90,17 +125,24 @@ class Weights:
                     executable.write(home.buffer, holder.replica, home.start + run.size, padding)
             variable._spread_groups()
 
-    def fetch(self, executable: Executable) -> None:
-        """Refresh every host copy, from the lowest replica that holds each part."""
+    def fetch(self, executable: Executable, gathering: bool = True) -> None:
+        """Refresh every host copy, from the lowest replica that holds each part.
+
+        Variables with parts in other processes need all of them to call this, or are left out without `gathering`.
+        """
         if self.read_only is not None:
             raise Exception(
                 f"no weights can move to the host, because {self.read_only.name}, made at "
                 f"{self.read_only.source}, is a read-only np.memmap. Open it with mode='r+' or mode='c'"
             )
-        for variable, home in self._homes.items():
+        homes = {v: home for v, home in self._homes.items() if gathering or v not in self._scattered}
+        for variable, home in homes.items():
             values = variable._group_rows()
-            for holder in {(h.group, h.shard): h for h in reversed(home.holders)}.values():
+            for holder in home.lowest_holders():
                 home.read(executable, holder, values[holder.group])
+        if gathering and self._peers and self._scattered:
+            gather(self._scattered, self._peers)
+        for variable, home in homes.items():
             if variable.location_info.sharded:
                 variable._spread_groups()
             elif variable._keeps_every_replica:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
 from popxl import _engine
 from popxl.backends.cpu.addresses import aligned_zeros, sparse_zeros
 from popxl.backends.cpu.plan import PlanWriter
+from popxl.backends.crossings import crossings_of
 from popxl.backends.exchanges import disagreement
 from popxl.backends.host_calls import serve_host_call
 from popxl.compiler import CompilationOptions, Function, Program
@@ -22,6 +24,7 @@ class EngineExecutable(Executable):
     """Owns each replica's memory, and serves the engine when it hands control back."""
 
     def __init__(self, program: Program, entry: Function, options: CompilationOptions) -> None:
+        self._crossings = crossings_of(program)
         writer = PlanWriter(program, entry, options)
         addresses, (arena_slot, arena_bytes) = writer.addresses, writer.arena
         self._executor = _engine.Executor(writer.plan)
@@ -62,17 +65,23 @@ class EngineExecutable(Executable):
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], transfers: int) -> Sequence[int]:
         """Run once, and count the transfers on each stream."""
-        finished = self._executor.run(inputs, outputs, transfers)
-        while not finished:
-            self._serve()
-            finished = self._executor.resume()
+        with self._crossings.running() if self._crossings else nullcontext():
+            finished = self._executor.run(inputs, outputs, transfers)
+            while not finished:
+                self._serve()
+                finished = self._executor.resume()
         return self._executor.transfer_counts()
 
     def _serve(self) -> None:
         suspensions = self._executor.suspensions()
         if not suspensions:
-            tags = self._executor.pending_exchanges()
-            raise disagreement([None if tag is None else self._pauses[tag] for tag in tags], self._program)
+            waiting = [
+                None if tag is None else self._pauses[tag] for tag in self._executor.pending_exchanges()
+            ]
+            if self._crossings is None:
+                raise disagreement(waiting, self._program.replica_indices.start)
+            for replica in self._crossings.complete(waiting, self._executor.exchange_memory):
+                self._executor.pass_exchange(replica)
         for replica, tag, contents in suspensions:
             instruction = self._pauses[tag]
             views = zip(instruction.named["ts"], contents, strict=True)

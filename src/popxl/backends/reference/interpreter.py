@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from popxl.backends.crossings import Crossings, crossings_of
 from popxl.backends.exchanges import EXCHANGES, disagreement, local_groups, meeting_of
 from popxl.backends.host_calls import serve_host_call
 from popxl.backends.reference.primitives import PRIMITIVES
@@ -73,13 +75,26 @@ def _compute(instruction: Instruction, arrays: list[Array]) -> None:
             results[0][...] = value
 
 
+def _complete_crossings(
+    crossings: Crossings, stuck: list[Instruction | None], waiting: dict[int, Transfer]
+) -> None:
+    """Serve and release the replicas whose groups reach into other processes, through contiguous copies."""
+    memory = {
+        index: (source.flatten().view(np.uint8), target.flatten().view(np.uint8))
+        for index, (_, (source, target)) in waiting.items()
+    }
+    for index in crossings.complete(stuck, memory.__getitem__):
+        _, (_, target) = waiting.pop(index)
+        target[...] = memory[index][1].view(target.dtype).reshape(target.shape)
+
+
 class Interpreter(Executable):
     """Advances the replicas in turn, each to its next transfer."""
 
     TRANSFERS = frozenset({"host_load", "host_store", "call_host", "replication_index", *EXCHANGES})
 
     def __init__(self, program: Program) -> None:
-        self._program = program
+        self._program, self._crossings = program, crossings_of(program)
         self._replicas = [_Replica() for _ in range(program.replicas)]
 
     def write(self, buffer: Buffer, replica: int, start: int, data: Array) -> None:
@@ -99,6 +114,11 @@ class Interpreter(Executable):
             )
             for stream, array in zip(streams, (*inputs, *outputs), strict=True)
         }
+        with self._crossings.running() if self._crossings else nullcontext():
+            self._run_replicas(slots)
+        return [max(replica.transfers[stream] for replica in self._replicas) for stream in streams]
+
+    def _run_replicas(self, slots: dict[Stream, Array]) -> None:
         running = {}
         for index, replica in enumerate(self._replicas):
             replica.transfers.clear()
@@ -115,10 +135,9 @@ class Interpreter(Executable):
                     waiting[index] = transfer
                 else:
                     self._carry_out(index, *transfer, slots)
-        return [max(replica.transfers[stream] for replica in self._replicas) for stream in streams]
 
     def _complete_exchanges(self, waiting: dict[int, Transfer]) -> None:
-        """Serve and release each group whose members all wait at one exchange. There must be such a group."""
+        """Serve and release each group whose members all wait at one exchange."""
         meetings = {index: meeting_of(exchange) for index, (exchange, _) in waiting.items()}
         for meeting, exchange in {meetings[index]: waiting[index][0] for index in meetings}.items():
             for group in local_groups(exchange, self._program):
@@ -129,7 +148,9 @@ class Interpreter(Executable):
                         target[...] = sent.reshape(target.shape) if gathers else sent[:, rank]
         if len(waiting) == len(meetings):
             stuck = [waiting[index][0] if index in waiting else None for index in range(len(self._replicas))]
-            raise disagreement(stuck, self._program)
+            if self._crossings is None:
+                raise disagreement(stuck, self._program.replica_indices.start)
+            _complete_crossings(self._crossings, stuck, waiting)
 
     def _carry_out(
         self, index: int, instruction: Instruction, arrays: list[Array], slots: dict[Stream, Array]

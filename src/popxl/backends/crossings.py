@@ -1,0 +1,148 @@
+"""Completes the exchanges whose groups cross from one process to another."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from popxl.backends.exchanges import EXCHANGES, disagreement, meeting_of, name_replicas
+from popxl.compiler import Instruction, Program
+from popxl.distributed.job import peers_holding
+from popxl.distributed.peers import Message, Peers
+from popxl.errors import UnsupportedOpError
+from popxl.utils import Array
+
+Memory = Callable[[int], tuple[Array, Array]]  # a waiting local replica's source and target, as flat bytes
+
+
+class Crossings:
+    """A Program's part in runs that all instances make together.
+
+    Each instance runs until none of its replicas can go on. All then learn where every replica waits, and complete
+    the groups that have arrived. Only bytes move, so the results are those of one process.
+    """
+
+    def __init__(self, program: Program, exchanges: Sequence[Instruction], peers: Peers) -> None:
+        self._own, self._peers, self._exchanges = program.replica_indices, peers, exchanges
+        # Op ids depend on what else a process has built, so instances name an exchange by its place.
+        self._numbers = {meeting_of(exchange): number for number, exchange in enumerate(exchanges)}
+        self._descriptions = [_described(exchange) for exchange in exchanges]
+        self._task = hashlib.sha256(ascii(self._descriptions).encode()).digest()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds a run, which ends when it has ended on every instance."""
+        with self._peers.together():
+            yield
+            finished = [None] * len(self._own)
+            while self._arrived_groups(finished):
+                pass
+
+    def complete(self, waiting: Sequence[Instruction | None], memory: Memory) -> list[int]:
+        """Take part in one round, and return the local replicas whose targets it filled. There may be none."""
+        sends: list[Message] = []
+        receives: list[Message] = []
+        copies: list[tuple[Array, Array]] = []
+        served, own = [], self._own
+        for exchange, group in self._arrived_groups(waiting):
+            here = {rank: memory(replica - own.start) for rank, replica in enumerate(group) if replica in own}
+            if here:
+                route = _route_gather if exchange.kind.name == "all_gather_rows" else _route_all_to_all
+                route([replica // len(own) for replica in group], here, sends, receives, copies)
+                served += [group[rank] - own.start for rank in here]
+        self._peers.transfer(sends, receives)
+        for target, source in copies:
+            target[...] = source
+        return served
+
+    def _arrived_groups(
+        self, waiting: Sequence[Instruction | None]
+    ) -> list[tuple[Instruction, Sequence[int]]]:
+        """The groups of the whole job that can go on. There are none only if all replicas have finished."""
+        own = [None if exchange is None else self._numbers[meeting_of(exchange)] for exchange in waiting]
+        first = next((number for number in own if number is not None), None)
+        doing = "has finished a run" if first is None else f"waits at {self._descriptions[first]}"
+        doing += f", in the program {self._task[:3].hex()}"
+        stops = [number for numbers in self._peers.meet(self._task, doing, own) for number in numbers]
+        numbers = sorted(set(stops) - {None})
+        arrived = [
+            (self._exchanges[number], group)
+            for number in numbers
+            for group in self._exchanges[number].attributes["group"].groups
+            if all(stops[replica] == number for replica in group)
+        ]
+        if numbers and not arrived:
+            stuck = [None if number is None else self._exchanges[number] for number in stops]
+            raise self._peers.common(disagreement(stuck))
+        return arrived
+
+
+def crossings_of(program: Program) -> Crossings | None:
+    """None if every group lies within one process, so that runs need no MPI."""
+    own = program.replica_indices
+    if not program.options.enableDistributedReplicatedGraphs:
+        return None
+    found = {
+        meeting_of(i): i for function in program.functions for i in function.body if i.kind.name in EXCHANGES
+    }
+    peers = peers_holding(own, program.options)
+    for grouping, exchange in {exchange.attributes["group"]: exchange for exchange in found.values()}.items():
+        for group in grouping.groups:
+            if peers is not None and group[0] // len(own) != group[-1] // len(own):
+                return Crossings(program, sorted(found.values(), key=lambda i: i.origin.op_id), peers)
+            if 0 < sum(replica in own for replica in group) < len(group):
+                raise UnsupportedOpError(
+                    f"{exchange.origin} joins {name_replicas(group)}, but this process runs only "
+                    f"{name_replicas(own)}, and no launcher has started the rest. Make the Ir with "
+                    'replication="popdist", leave its replication factor alone, and use `popxl run`'
+                )
+    return None
+
+
+def _described(exchange: Instruction) -> str:
+    """The same on every instance, wherever each machine keeps the script."""
+    origin, source, group = exchange.origin, exchange.operands[0], exchange.attributes["group"]
+    return (
+        f"the {origin.kind} at {origin.source.short} "
+        f"({source.dtype.name}{list(source.shape)}, groups of {group.group_size} with stride {group.stride})"
+    )
+
+
+def _route_gather(
+    homes: list[int],
+    here: dict[int, tuple[Array, Array]],
+    sends: list[Message],
+    receives: list[Message],
+    copies: list[tuple[Array, Array]],
+) -> None:
+    """`homes` has each member's instance. A source goes once to each, whose first member passes it on."""
+    first, *rest = (target for _, target in here.values())
+    others = sorted({home for rank, home in enumerate(homes) if rank not in here})
+    for rank, row in enumerate(first.reshape(len(homes), first.size // len(homes))):
+        if rank in here:
+            sends += [(other, here[rank][0]) for other in others]
+            copies.append((row, here[rank][0]))
+        else:
+            receives.append((homes[rank], row))
+    copies += [(target, first) for target in rest]
+
+
+def _route_all_to_all(
+    homes: list[int],
+    here: dict[int, tuple[Array, Array]],
+    sends: list[Message],
+    receives: list[Message],
+    copies: list[tuple[Array, Array]],
+) -> None:
+    """Messages are listed by sender, and then by receiver."""
+    sources, targets = (
+        {rank: pair[side].reshape(len(homes), pair[side].size // len(homes)) for rank, pair in here.items()}
+        for side in (0, 1)
+    )
+    for sender, home in enumerate(homes):
+        if sender in here:
+            sends += [(homes[rank], row) for rank, row in enumerate(sources[sender]) if rank not in here]
+            copies += [(rows[sender], sources[sender][rank]) for rank, rows in targets.items()]
+        else:
+            receives += [(home, rows[sender]) for rows in targets.values()]

@@ -1,0 +1,70 @@
+"""`popxl run`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import shlex
+import shutil
+import sys
+import sysconfig
+
+from popxl.cli.arguments import positive
+from popxl.distributed import instance, job
+
+HELP = "run a script in several processes, which share its replicas"
+
+# By default Open MPI refuses root, refuses more processes than cores, and may pin each to one core.
+# Other launchers ignore these.
+_OPEN_MPI_DEFAULTS = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's options."""
+    parser.add_argument("--instances", type=positive, default=1, metavar="N", help="processes (default: 1)")
+    parser.add_argument("--replicas", type=positive, metavar="R", help="replicas in all of them (default: N)")
+    parser.add_argument(
+        "--host", metavar="A,B", help="the machines, as mpirun takes them (default: this one)"
+    )
+    parser.add_argument(
+        "--mpi-args",
+        type=shlex.split,
+        default=[],
+        metavar="TEXT",
+        help="more for mpirun, as in --mpi-args='-l'",
+    )
+    parser.add_argument("script", help="a Python file")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
+
+
+def find_mpirun() -> str | None:
+    """The launcher's path. One in this Python environment comes first, since mpi4py prefers its library."""
+    folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    return shutil.which("mpirun", path=folders) or shutil.which("mpiexec", path=folders)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Become the launcher, so that its signals and its status are the command's."""
+    instances, replicas = arguments.instances, arguments.replicas or arguments.instances
+    if replicas % instances:
+        sys.exit(f"popxl run: {instances} instances cannot share {replicas} replicas equally")
+    if not os.path.isfile(arguments.script):
+        sys.exit(f"popxl run: there is no file {arguments.script!r}")
+    command = instance.command(replicas, arguments.script, arguments.arguments)
+    options = [*(["--host", arguments.host] if arguments.host else []), *arguments.mpi_args]
+    if instances == 1 and not options:
+        os.execv(command[0], command)
+    mpirun = find_mpirun()
+    if mpirun is None or importlib.util.find_spec("mpi4py") is None:
+        sys.exit(f"popxl run: {'mpi4py' if mpirun else 'mpirun'} was not found. {job.INSTALL_HINT}")
+    os.execve(
+        mpirun, [mpirun, "-n", str(instances), *options, *command], {**_OPEN_MPI_DEFAULTS, **os.environ}
+    )

@@ -1,0 +1,136 @@
+"""This process's part in a job: joining it, sharing the machine, and ending it."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import socket
+import sys
+import time
+from types import TracebackType
+from typing import Any
+
+from popxl.distributed.peers import Peers, wait_until
+from popxl.errors import RunError
+from popxl.launch import current_launch
+from popxl.session_options import SessionOptions
+
+INSTALL_HINT = (
+    'In the checkout, run: pip install ".[mpi]". If the machine has no MPI library, also: pip install mpich'
+)
+
+_peers: Peers | None = None
+_joined_by = 0  # a process id, since a forked child inherits the hooks but is no instance
+
+
+def load_mpi(initialize: bool = True) -> Any:
+    """mpi4py's `MPI` module. Raises ImportError if it or the MPI library is missing."""
+    try:
+        import mpi4py
+
+        if not initialize:
+            mpi4py.rc.initialize = False
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise ImportError(
+            f"several instances need mpi4py and an MPI library ({error}). {INSTALL_HINT}"
+        ) from None
+    return MPI
+
+
+def join() -> Peers | None:
+    """The job's instances, or None if there is only this one. The first call waits for them all."""
+    global _peers, _joined_by
+    if _peers is not None or (launch := current_launch()).instances == 1:
+        return _peers
+    mpi = load_mpi()
+    if not mpi.Is_initialized():
+        mpi.Init_thread()
+        atexit.register(lambda: mpi.Is_finalized() or mpi.Finalize())
+    world = mpi.COMM_WORLD
+    if (world.rank, world.size) != (launch.instance, launch.instances):
+        raise RunError(
+            f"the launcher made this instance {launch.instance} of {launch.instances}, but {library_name(mpi)} sees "
+            f"rank {world.rank} of {world.size}. Use that library's own mpirun, or give srun the right --mpi option"
+        )
+    communicator, request = world.Idup()
+    wait_until(request.Test)
+    _peers, _joined_by = Peers(communicator), os.getpid()
+    _end_all_on_failure()
+    atexit.register(_leave_at_exit)
+    _share_cores(_peers)
+    return _peers
+
+
+def has_joined() -> bool:
+    """Whether this process is in a job of several instances, and has not left it."""
+    return _peers is not None and not _peers.has_left
+
+
+def leave() -> None:
+    """Wait for the other instances to end too, if this process has joined any."""
+    if _peers is not None:
+        _peers.leave()
+
+
+def peers_holding(own: range, options: SessionOptions) -> Peers | None:
+    """The instances that run the rest of a program's replicas, or None if the launcher started no such ones."""
+    if not options.enableDistributedReplicatedGraphs:
+        return None
+    launch = current_launch()
+    expected = len(own) * launch.instance, len(own) * launch.instances
+    return join() if (own.start, options.globalReplicationFactor) == expected else None
+
+
+def library_name(mpi: Any) -> str:
+    """Such as "MPICH 5.0.2"."""
+    name, version = mpi.get_vendor()
+    return f"{name} {'.'.join(map(str, version))}"
+
+
+def abort(status: int) -> None:
+    """End every instance at once, if this process is one of several."""
+    if _peers is None or os.getpid() != _joined_by or load_mpi().Is_finalized():
+        return
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    try:
+        time.sleep(0.2)  # the launcher drops the output that it has not yet passed on
+    finally:
+        load_mpi().COMM_WORLD.Abort(status)
+
+
+def _end_all_on_failure() -> None:
+    report = sys.excepthook
+
+    def report_and_abort(
+        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        try:
+            report(kind, error, trace)
+        finally:
+            abort(130 if issubclass(kind, KeyboardInterrupt) else 1)
+
+    sys.excepthook = report_and_abort
+
+
+def _leave_at_exit() -> None:
+    if os.getpid() != _joined_by or load_mpi().Is_finalized():
+        return
+    try:
+        leave()
+    except (RunError, KeyboardInterrupt):
+        abort(130)
+
+
+def _share_cores(peers: Peers) -> None:
+    """Divide the engine's threads among the instances that may run on the same cores."""
+    from popxl import _engine
+
+    cores = os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
+    host = socket.gethostname()
+    places = peers.meet("join", "is starting", (host, cores))
+    sharers = sum(other_host == host and not cores.isdisjoint(others) for other_host, others in places)
+    _engine.set_thread_count(max(1, min(_engine.thread_count(), len(cores) // sharers)))
