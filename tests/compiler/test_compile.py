@@ -78,6 +78,7 @@ LINKS = {
     "views": (lambda t: t.T_.reshape_(DATA.T.shape).T_, 0),
     "writes": (lambda t: ops.add_(t, popxl.constant(1.0)), DEEP),
     "concatenations": (lambda t: ops.concat_([t, ops.slice_(t, 0, 0)]), 0),
+    "joined halves": (lambda t: ops.concat_([ops.slice_(t, 0, 1), ops.slice_(t, 1)]), 0),
 }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from popxl import dtypes
@@ -22,16 +22,38 @@ def temporary(dtype: dtypes.dtype, shape: Shape, tensor: Tensor | None = None) -
     return Buffer(dtype, shape, "temporary", tensor).whole()
 
 
-def _pieces(joined: Joined, whole: View) -> list[tuple[View, View]]:
+def _pieces(joined: Joined, whole: View, closed: Container[Buffer] = ()) -> list[tuple[View, View]]:
     """Each part with its place in `whole`. Nested joins are opened, so that their elements move only once."""
     pieces, pending = [], joined.places(whole)[::-1]
     while pending:
         part, place = pending.pop()
-        if isinstance(part.buffer, Joined) and part.size and part == part.buffer.whole():
+        if not part.size:
+            continue
+        if isinstance(part.buffer, Joined) and part == part.buffer.whole() and part.buffer not in closed:
             pending += reversed(part.buffer.places(place))
         else:
             pieces.append((part, place))
     return pieces
+
+
+def _joins_to_gather(outermost: Joined, gathered: Container[Buffer]) -> list[Joined]:
+    """The outermost and those within that are used twice or in part, each after the joins that it holds."""
+    order: list[Joined] = []
+    seen, needed = set[Buffer](), {outermost}
+    pending = [(outermost, iter(outermost.parts))]
+    while pending:
+        joined, parts = pending[-1]
+        part = next(parts, None)
+        if part is None:
+            order.append(joined)
+            pending.pop()
+        elif isinstance(part.buffer, Joined) and part.size and part.buffer not in gathered:
+            if part.buffer in seen or part != part.buffer.whole():
+                needed.add(part.buffer)
+            if part.buffer not in seen:
+                seen.add(part.buffer)
+                pending.append((part.buffer, iter(part.buffer.parts)))
+    return [joined for joined in order if joined in needed]
 
 
 class Emitter:
@@ -67,18 +89,10 @@ class Emitter:
 
     def read(self, view: View) -> View:
         """A view of memory with the same contents, not to be written."""
-        if not isinstance(view.buffer, Joined):
-            return view
-        pending = [view.buffer]
-        while pending:
-            joined = pending[-1]
-            whole = temporary(joined.dtype, joined.shape)
-            pieces = [] if joined in self._gathered else _pieces(joined, whole)
-            needed = (part.buffer for part, _ in pieces)
-            if missing := [b for b in needed if isinstance(b, Joined) and b not in self._gathered]:
-                pending.extend(missing)
-            elif pending.pop() not in self._gathered:
-                for part, place in pieces:
+        if isinstance(view.buffer, Joined) and view.buffer not in self._gathered:
+            for joined in _joins_to_gather(view.buffer, self._gathered):
+                whole = temporary(joined.dtype, joined.shape)
+                for part, place in _pieces(joined, whole, self._gathered):
                     self.copy(place, self._in_memory(part))
                 self._gathered[joined] = whole.buffer
         return self._in_memory(view)
