@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from popxl.context import pop_graph, push_graph
 from popxl.errors import CoreError
 from popxl.listing import graph_listing
+from popxl.notebook import graph_html
 from popxl.op import Op
 from popxl.source import names_user_line
 from popxl.tensor import Constant, Tensor, Variable
@@ -220,6 +221,9 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"Graph[id={self._id} name={self._id}]"
+
+    def _repr_html_(self) -> str:
+        return graph_html(self)
 
     def __str__(self) -> str:
         return graph_listing(self)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
-from popxl import dot, tracing
+from popxl import dot, notebook, tracing
 from popxl.arguments import as_int
 from popxl.distributed.job import join
 from popxl.graph import Graph, Names
@@ -180,6 +180,9 @@ class Ir:
         Making a Session is the checkpoint `Final`.
         """
         dot.checkpoint(self, check, save_dir)
+
+    def _repr_html_(self) -> str:
+        return notebook.ir_html(self)
 
     def __repr__(self) -> str:
         return f"Ir[id={self._id}]"

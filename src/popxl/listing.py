@@ -36,22 +36,34 @@ def constant_text(constant: Constant) -> str:
     return " ".join(str(constant.data[()]).split())
 
 
-def _use(t: Tensor) -> str:
+def use(t: Tensor) -> str:
+    """A tensor as an operand."""
     return constant_text(t) if isinstance(t, Constant) else f"%{printable(t.name)}"
 
 
-def _declaration(t: Tensor) -> str:
+def declaration(t: Tensor) -> str:
+    """A tensor with its type."""
     return f"%{printable(t.name)}: {t.spec}"
 
 
-def _line(op: Op) -> str:
+def results_text(op: Op) -> str:
+    """What an op makes."""
+    return ", ".join(map(declaration, op.outputs))
+
+
+def arguments_text(op: Op) -> str:
+    """An op's callees, operands and attributes."""
     by_ref = op.modified_inputs if op.definition.sites else ()
     arguments = [
         *(f"@{printable(graph.name)}" for graph in op.called_graphs),
-        *(("&" if t in by_ref else "") + _use(t) for t in op.inputs),
+        *(("&" if t in by_ref else "") + use(t) for t in op.inputs),
         *attribute_texts(op.attributes),
     ]
-    results = ", ".join(map(_declaration, op.outputs))
+    return ", ".join(arguments)
+
+
+def _line(op: Op) -> str:
+    results = results_text(op)
     notes = [printable(op.source.short)]
     if op.placement != Placement():
         notes.append(str(op.placement))
@@ -59,26 +71,31 @@ def _line(op: Op) -> str:
         notes.append("in sequence")
     if op._tags and EXCHANGE_TAG in op._tags:
         notes.append(f"exchange {op._tags[EXCHANGE_TAG]}")
-    applied = f"{printable(op.kind)}({', '.join(arguments)})"
+    applied = f"{printable(op.kind)}({arguments_text(op)})"
     return f"  {results}{' = ' if results else ''}{applied}  # {', '.join(notes)}"
 
 
 def _variable_line(variable: Variable) -> str:
-    entry, declared = variable._entry, f"{_declaration(variable)} = variable"
+    entry, declared = variable._entry, f"{declaration(variable)} = variable"
     if entry is not None and entry.shard is not None:
-        declared += f", on the chip as {_declaration(entry.shard)}"
+        declared += f", on the chip as {declaration(entry.shard)}"
     elif entry is not None:
         declared += f", {'sharded ' * entry.sharded}in entry {entry.offset} of {entry.buffer}"
     return f"  {declared}  # {printable(variable.source.short)}"
 
 
+def signature(graph: Graph) -> str:
+    """A graph's name and inputs."""
+    by_ref = set(graph.by_ref_inputs)
+    inputs = ", ".join(("&" if t in by_ref else "") + declaration(t) for t in graph.inputs)
+    return f"graph @{printable(graph.name) or 'main'}({inputs})"
+
+
 def graph_listing(graph: Graph) -> str:
     """A line per op with its types and source line. `&` marks what is passed by reference."""
-    by_ref = set(graph.by_ref_inputs)
-    inputs = ", ".join(("&" if t in by_ref else "") + _declaration(t) for t in graph.inputs)
-    lines = [f"graph @{printable(graph.name) or 'main'}({inputs}):"]
+    lines = [f"{signature(graph)}:"]
     lines += map(_variable_line, graph.variables)
     lines += map(_line, graph.ops)
     if graph.outputs:
-        lines.append(f"  return {', '.join(map(_use, graph.outputs))}")
+        lines.append(f"  return {', '.join(map(use, graph.outputs))}")
     return "\n".join(lines)

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
 from popxl import compiler
 from popxl.collector import collector_paused
 from popxl.compiler.program import Program
@@ -11,9 +16,51 @@ from popxl.model.layout import Layout, dtypes_of
 from popxl.model.results import ProfileData
 from popxl.source import names_user_line
 
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
 
 class Profile(ProfileData):
     """The memory and cycles of one run, from `popxl.estimate` or `Session.profile`. Nothing in it is measured."""
+
+    # Each method imports its own part of `report`, so that `import popxl` loads neither rich nor Jinja.
+
+    def summary(self) -> str:
+        """The time, each IPU's memory, the costliest lines and the findings. `rich.print(profile)` adds colour."""
+        from popxl.report.terminal import summary_text
+
+        return summary_text(self)
+
+    def save_html(self, path: str | os.PathLike[str], title: str | None = None) -> None:
+        """Write the report, as one file that needs no network. It quotes the program's source lines."""
+        from popxl.report.page import page
+
+        _write(path, page(self, title))
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the timeline and the memory over time as Trace Event JSON, which Perfetto opens."""
+        from popxl.report.trace import trace
+
+        _write(path, json.dumps(trace(self), separators=(",", ":")))
+
+    def __str__(self) -> str:
+        return self.summary()
+
+    def __rich__(self) -> RenderableType:
+        from popxl.report.terminal import summary
+
+        return summary(self)
+
+    def _repr_html_(self) -> str:
+        from popxl.report.page import embedded
+
+        return embedded(self)
+
+
+def _write(path: str | os.PathLike[str], text: str) -> None:
+    file = Path(path)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(text, encoding="utf-8")
 
 
 @collector_paused()

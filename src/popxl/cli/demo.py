@@ -7,6 +7,7 @@ import importlib.util
 import sys
 
 from popxl.cli.arguments import positive
+from popxl.cli.reporting import Reporter, add_report_arguments
 
 HELP = "train a digit classifier, pipelined over two simulated IPUs"
 
@@ -16,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--epochs", type=positive, default=40, help="passes over the data (default: %(default)s)"
     )
+    add_report_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -26,4 +28,5 @@ def run(arguments: argparse.Namespace) -> None:
         )
     from popxl.examples import digits
 
-    digits.main(arguments.epochs)
+    session = digits.main(arguments.epochs)
+    Reporter(arguments).report(session.profile(), "One training step of the digit classifier")

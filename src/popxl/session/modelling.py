@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from popxl import compiler
 from popxl.compiler.program import Program
@@ -15,6 +16,9 @@ from popxl.profile import Profile, profile_of
 
 _BEFORE_BACK_ENDS = ("prune", "forward_copies", "coalesce_copies")
 
+# Told of each new Session before its fit check, which is how `popxl profile` sees them.
+observers: list[Callable[[Modelled], None]] = []
+
 
 class Modelled:
     """The snapshot that the model reads. `whole` was compiled with `options`, but for no back end."""
@@ -25,11 +29,17 @@ class Modelled:
         self._ir, self._chip = ir, None if chip is None else as_chip(chip)
         # A switch for isolating a fault must not change an estimate.
         self._program = whole if all(map(options.enables, _BEFORE_BACK_ENDS)) else compiler.compile(ir)
+        for observer in observers:
+            observer(self)
 
     @functools.cached_property
     def profile(self) -> Profile:
         """The estimate of one run."""
-        return profile_of(self._program, self._ir, self._chip)
+        return self.profile_on(self._chip)
+
+    def profile_on(self, chip: Chip | None) -> Profile:
+        """The same for any chip."""
+        return profile_of(self._program, self._ir, chip)
 
     def check(self, expanded: Program, memory: bool, only_warn: bool) -> None:
         """Refuse what the chip cannot run. `expanded` shows the buffers inside custom ops too."""

@@ -1,0 +1,141 @@
+"""Figures and names, as the summary and the page both put them."""
+
+from __future__ import annotations
+
+import linecache
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import PurePath
+
+from popxl.model.results import IpuProfile, ProfileData, format_bytes
+
+_LONGEST_NAME, _LONGEST_SENTENCE = 160, 2000
+_TRACED_GRAPH = re.compile(r"^(?:\w+\.)*(?P<function>.+)_subgraph(?P<number>\(\d+\))")
+
+# Each kind of time, and what the reader sees it called.
+ACTIVITIES = {
+    "compute": "Compute",
+    "exchange": "Exchange",
+    "host": "Host",
+    "remote": "Remote",
+    "collective": "Collective",
+    "sync": "Sync",
+    "idle": "Idle",
+}
+
+
+def legible(text: str, limit: int = _LONGEST_NAME) -> str:
+    """A user's text on one line of bounded length, with control characters spelt out."""
+    shown = text if len(text) <= limit else text[: limit - 3] + "..."
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
+
+
+def counted(number: int, noun: str) -> str:
+    """As in `1 IPU` and `4 IPUs`."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def duration(seconds: float) -> str:
+    """A time to three figures."""
+    for unit, size in (("ns", 1e-9), ("us", 1e-6), ("ms", 1e-3), ("s", 1)):
+        if seconds < 999.5 * size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds:,.0f} s"
+
+
+def percent(part: float, whole: float) -> str:
+    """A share, which is 0% or 100% only if it is exactly so."""
+    if not part or not whole:
+        return "0%"
+    text = f"{part / whole:.0%}"
+    if text == "100%" and part != whole:
+        return ">99%" if part < whole else ">100%"
+    return "<1%" if text == "0%" else text
+
+
+def flop_rate(profile: ProfileData) -> str:
+    """The rate of one replica's matmuls and convolutions over the whole run."""
+    rate = sum(ipu.flops for ipu in profile.ipus) / (profile.seconds or 1)
+    return f"{rate / 1e12:,.1f} TFLOP/s" if rate >= 1e12 else f"{rate / 1e9:,.1f} GFLOP/s"
+
+
+def machine(profile: ProfileData) -> str:
+    """The hardware that was modelled."""
+    text = f"{counted(len(profile.ipus), 'IPU')} ({legible(profile.chip.name)})"
+    if profile.replicas > 1:
+        text = f"{profile.replicas:,} replicas of {text}"
+    return f"{text} with {counted(profile.io_tiles, 'IO tile')}" if profile.io_tiles else text
+
+
+def fullest(profile: ProfileData) -> IpuProfile:
+    """The IPU that comes nearest to overflowing."""
+    return max(profile.ipus, key=lambda ipu: ipu.max_tile_bytes)
+
+
+def headline(profile: ProfileData) -> str:
+    """The answers in two sentences."""
+    ipu = fullest(profile)
+    return (
+        f"One run takes about {duration(profile.seconds)} ({profile.cycles:,} cycles) on {machine(profile)}. "
+        f"It {'fits' if profile.fits else 'does not fit'}: the fullest tile, on IPU {ipu.index}, needs "
+        f"{format_bytes(ipu.max_tile_bytes)} of {format_bytes(profile.chip.tile_bytes)}."
+    )
+
+
+def cycles_by_activity(ipu: IpuProfile) -> dict[str, int]:
+    """The parts of an IPU's time, which add up to the run."""
+    return {activity: getattr(ipu, f"{activity}_cycles") for activity in ACTIVITIES}
+
+
+def code_at(source: str) -> str:
+    """The text of a `file:line`, or `""` if the file cannot be read."""
+    file, _, line = source.rpartition(":")
+    return legible(linecache.getline(file, int(line)).strip()) if line.isdecimal() else ""
+
+
+class ShortNames:
+    """The names of a profile's files and graphs, without the folders and numbers that tell none of them apart."""
+
+    def __init__(self, profile: ProfileData) -> None:
+        parts = (*profile.timeline, *profile.findings, *(t for ipu in profile.ipus for t in ipu.live_at_peak))
+        sources = {part.source for part in parts} | {share.name for share in profile.by_line}
+        self._files = _shortest_suffixes({source.rpartition(":")[0] for source in sources} - {""})
+        graphs = {share.name for share in profile.by_graph}
+        graphs.update(name for span in profile.timeline for name in (span.graph, span.stage))
+        bare = {graph: _TRACED_GRAPH.sub(r"\g<function>", graph) for graph in graphs}
+        uses = Counter(bare.values())
+        self._graphs = {
+            graph: name if uses[name] == 1 else _TRACED_GRAPH.sub(r"\g<function>\g<number>", graph)
+            for graph, name in bare.items()
+        }
+
+    def source(self, source: str) -> str:
+        """A `file:line`."""
+        file, colon, line = source.rpartition(":")
+        return legible(self._files.get(file, file)) + colon + line
+
+    def graph(self, name: str) -> str:
+        """A graph or a stage."""
+        return legible(self._graphs.get(name, name))
+
+    def sentences(self, message: str) -> list[str]:
+        """The lines of a finding."""
+        for file in sorted(self._files, key=len, reverse=True):
+            message = message.replace(f"{file}:", f"{self._files[file]}:")
+        if named := re.search(r"(?<=in the graph )\S+(?=\. )", message):
+            message = message.replace(named[0], self.graph(named[0]))
+        return [legible(line, _LONGEST_SENTENCE) for line in message.split("\n")]
+
+
+def _shortest_suffixes(files: Iterable[str]) -> dict[str, str]:
+    """For each path, the fewest last parts that no other ends with."""
+    left, found, length = {file: PurePath(file).parts for file in files}, {}, 1
+    while left:
+        uses = Counter(parts[-length:] for parts in left.values())
+        for file, parts in list(left.items()):
+            if uses[parts[-length:]] == 1 or length >= len(parts):
+                found[file] = file if length >= len(parts) else str(PurePath(*parts[-length:]))
+                del left[file]
+        length += 1
+    return found
