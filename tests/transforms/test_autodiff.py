@@ -274,3 +274,36 @@ def test_a_chain_longer_than_the_stack_under_many_calls(ir):
     for _ in range(20):
         graph = ir.create_graph(lambda x, callee: ops.call(callee, x), S, graph)
     assert values(*gradient_call(autodiff(graph), [2])) == [1]
+
+
+def square_and_total(x, total: TensorByRef):
+    with popxl.transforms.bookkeeping():
+        total += 2 * x
+    return x * x
+
+
+def test_bookkeeping_happens_once_through_nested_calls(ir):
+    inner = ir.create_graph(square_and_total, S, S)
+
+    def outer(x, total: TensorByRef):
+        with popxl.in_sequence():
+            return ops.call(inner, *ops.call(inner, x, total), total)
+
+    graph = ir.create_graph(outer, S, S)
+    x, total = floats(2, 100)
+    with popxl.in_sequence():
+        (dx,) = gradient_call(autodiff(graph, grads_required=graph.inputs[:1]), [x, total])
+        assert values(dx, total) == [32, 112]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("leak", [lambda y, total: y * total, lambda y, total: (y, total)])
+def test_what_bookkeeping_writes_is_for_bookkeeping_alone(ir, leak, nested):
+    inner = ir.create_graph(square_and_total, S, S)
+
+    def fn(x, total: TensorByRef):
+        return leak(ops.call(inner, x, total)[0] if nested else square_and_total(x, total), total)
+
+    graph = ir.create_graph(fn, S, S)
+    with refused(CoreError, "(overwrites|by reference) total"):
+        autodiff(graph, grads_required=graph.inputs[:1])

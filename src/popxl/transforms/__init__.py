@@ -1,6 +1,7 @@
 """Transforms from graphs to graphs."""
 
 from popxl.transforms.autodiff import ExpectedConnection, ExpectedConnectionType, GradGraphInfo, autodiff
+from popxl.transforms.autodiff.bookkeeping import bookkeeping
 from popxl.transforms.exchange import io_tile_exchange, merge_exchange
 from popxl.transforms.sharding import auto_shard
 from popxl.transforms.sums import decompose_sum
@@ -11,6 +12,7 @@ __all__ = [
     "GradGraphInfo",
     "auto_shard",
     "autodiff",
+    "bookkeeping",
     "decompose_sum",
     "io_tile_exchange",
     "merge_exchange",

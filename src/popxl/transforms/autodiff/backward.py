@@ -17,6 +17,7 @@ from popxl.ops.casts import with_meta_shape_
 from popxl.ops.composite import expand, zeros_like
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Tensor
+from popxl.transforms.autodiff.bookkeeping import is_kept_apart
 from popxl.transforms.autodiff.control_flow import Gradients, call_gradients, conditional_gradients
 from popxl.transforms.autodiff.workspace import JOINING, Workspace, tagging
 
@@ -24,11 +25,11 @@ from popxl.transforms.autodiff.workspace import JOINING, Workspace, tagging
 def check_no_writes(forward_ops: Iterable[Op], owner: str) -> None:
     """An overwritten value is gone by the time its gradient would need it."""
     for op in forward_ops:
-        if op.modified_inputs:
+        if seen := [t for t in op.modified_inputs if not is_kept_apart(t)]:
             how = "passes by reference" if op.definition.sites else "overwrites"
             raise GradientError(
                 f"{owner} cannot be differentiated: its {op.kind} at {op.source} {how} "
-                f"{op.modified_inputs[0].name}. Use the form that is not in place (`x = x + y` for `x += y`), "
+                f"{seen[0].name}. Use the form that is not in place (`x = x + y` for `x += y`), "
                 "or move the write out of the graph"
             )
 
