@@ -1,0 +1,30 @@
+"""The cross-entropy of logits whose last axis holds the classes."""
+
+from __future__ import annotations
+
+from popxl import Tensor, ops
+
+__all__ = ["cross_entropy", "cross_entropy_with_grad"]
+
+
+def cross_entropy(
+    x: Tensor, labels: Tensor, ignore_index: int | None = None, reduction: str = "mean"
+) -> Tensor:
+    """`-log(softmax(x)[label])`, reduced by `"mean"`, `"sum"` or `"none"`.
+
+    Items labelled `ignore_index` add nothing, and do not count in the mean.
+    """
+    return ops.cross_entropy(x, labels, ignore_index, reduction)
+
+
+def cross_entropy_with_grad(
+    x: Tensor,
+    labels: Tensor,
+    loss_scaling: float | Tensor = 1,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> tuple[Tensor, Tensor]:
+    """`cross_entropy`, and its gradient with respect to `x`. Only the gradient is scaled by `loss_scaling`."""
+    loss = cross_entropy(x, labels, ignore_index, reduction)  # from the logits, as probabilities underflow
+    _, dx = ops.nll_loss_with_softmax_grad(ops.softmax(x, -1), labels, loss_scaling, ignore_index, reduction)
+    return loss, dx

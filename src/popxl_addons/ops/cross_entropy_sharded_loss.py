@@ -1,0 +1,81 @@
+"""The cross-entropy of logits that are split by class among replicas."""
+
+from __future__ import annotations
+
+import popxl
+from popxl import ReplicaGrouping, Tensor, ops
+from popxl.ops.collectives import replicated_all_reduce
+from popxl.ops.utils import cast_if_needed
+from popxl.source import names_user_line
+from popxl_addons.ops._class_shards import at_indices, check_shard, is_below, zero_unless
+from popxl_addons.ops._common import column, group_or_all, widened
+
+__all__ = ["cross_entropy_sharded_loss"]
+
+
+@popxl.custom_op
+def _cross_entropy_sharded(
+    logits: Tensor, indices: Tensor, group: ReplicaGrouping, proportion: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's loss, and the two terms of its logsumexp, which spare the gradient any collective."""
+    x = widened(logits)
+    peak = replicated_all_reduce(ops.max(x, 1), "max", group)
+    log_sum = ops.log(replicated_all_reduce(ops.sum(ops.exp(x - column(peak)), 1), "add", group))
+    losses = peak - widened(at_indices(logits, indices, proportion)) + log_sum
+    own = zero_unless(is_below(indices, logits.shape[1]), losses)
+    return replicated_all_reduce(own, "add", group), peak, log_sum
+
+
+@_cross_entropy_sharded.gradient
+def _(
+    g: tuple[Tensor, ...], y: tuple[Tensor, ...], logits: Tensor, indices: Tensor, *_: object
+) -> dict[str, Tensor]:
+    probabilities = ops.exp(widened(logits) - column(y[1]) - column(y[2]))
+    return {"logits": column(g[0]) * (probabilities - _one_hot(indices, logits.shape[1], g[0].dtype))}
+
+
+def _one_hot(indices: Tensor, classes: int, dtype: popxl.dtype) -> Tensor:
+    labels = indices if indices.dtype.itemsize >= 4 else ops.cast(indices, popxl.int32)
+    return ops.cast(ops.equal(column(labels), ops.arange(classes, dtype=labels.dtype)), dtype)
+
+
+def _shifted(label: int, classes: int, group: ReplicaGrouping) -> Tensor:
+    """A label of the whole vocabulary, as this replica's indices have it."""
+    rank = ops.cast(ops.replication_index(), popxl.int32) / group.stride % group.group_size
+    return label - rank * classes
+
+
+@names_user_line
+def cross_entropy_sharded_loss(
+    logits: Tensor,
+    indices: Tensor,
+    ignore_index: Tensor | int | None = None,
+    replica_grouping: ReplicaGrouping | None = None,
+    reduction: str = "mean",
+    available_memory_proportion: float = 0.4,
+) -> Tensor:
+    """The loss over all classes, which every member of the group gets. Its gradient needs no collective.
+
+    Args:
+        logits: `(rows, classes / group size)`, this replica's range of the classes.
+        indices: `(rows,)`, the labels minus the range's first class. They may be negative or have wrapped.
+        ignore_index: The label of rows that count for nothing. A tensor is already shifted, as `indices` are.
+            An int is not: it is shifted here, by the replica's rank times the width of `logits`.
+        replica_grouping: The replicas that share the classes, by default all.
+        reduction: `"mean"`, `"sum"` or `"none"`.
+        available_memory_proportion: Steers an IPU's planner.
+    """
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    check_shard(logits, indices)
+    group = group_or_all(replica_grouping)
+    losses, _, _ = _cross_entropy_sharded(logits, indices, group, available_memory_proportion)
+    count: Tensor | int = len(losses)
+    if ignore_index is not None:
+        if not isinstance(ignore_index, Tensor):
+            ignore_index = _shifted(ignore_index, logits.shape[1], group)
+        kept = ops.not_equal(indices, cast_if_needed(ignore_index, indices.dtype))
+        losses, count = zero_unless(kept, losses), ops.clip(ops.sum(ops.cast(kept, losses.dtype)), 1)
+    if reduction != "none":
+        losses = ops.sum(losses) / count if reduction == "mean" else ops.sum(losses)
+    return cast_if_needed(losses, logits.dtype)

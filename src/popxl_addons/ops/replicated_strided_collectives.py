@@ -1,0 +1,61 @@
+"""Collectives over groups of any stride, which reduce by `"add"` or `"mean"`. Groups default to all replicas."""
+
+from __future__ import annotations
+
+import popxl
+from popxl import ReplicaGrouping, Tensor
+from popxl.ops import collectives
+from popxl.ops.collectives.collectives import CollectiveOps
+from popxl.source import names_user_line
+from popxl_addons.ops._all_reduce import all_reduce, check_op
+
+__all__ = [
+    "replicated_all_gather_strided",
+    "replicated_all_reduce_strided",
+    "replicated_all_reduce_strided_identical_grad_inputs",
+    "replicated_all_reduce_strided_identical_inputs",
+    "replicated_reduce_scatter_strided",
+]
+
+_OPS = ("add", "mean")
+
+
+def replicated_all_reduce_strided(t: Tensor, op: str = "add", group: ReplicaGrouping | None = None) -> Tensor:
+    """Reduce `t` over the group. The gradient is reduced likewise."""
+    return all_reduce(t, op, _OPS, group)
+
+
+def replicated_all_reduce_strided_identical_inputs(
+    t: Tensor, op: str = "add", group: ReplicaGrouping | None = None
+) -> Tensor:
+    """`t`, which every member holds alike. Only the gradient is reduced."""
+    return all_reduce(t, op, _OPS, group, forward=False)
+
+
+def replicated_all_reduce_strided_identical_grad_inputs(
+    t: Tensor, op: str = "add", group: ReplicaGrouping | None = None
+) -> Tensor:
+    """Reduce `t` over the group. The gradient, which every member holds alike, passes through."""
+    return all_reduce(t, op, _OPS, group, backward=False)
+
+
+def replicated_all_gather_strided(t: Tensor, group: ReplicaGrouping | None = None) -> Tensor:
+    """The members' flattened tensors in rank order, reshaped to `t.meta_shape` if any. No gradient flows through."""
+    return collectives.replicated_all_gather(popxl.ops.detach_(t), group=group, output_shape="meta_shape")
+
+
+@names_user_line
+def replicated_reduce_scatter_strided(
+    t: Tensor,
+    op: CollectiveOps = "add",
+    group: ReplicaGrouping | None = None,
+    configure_output_for_replicated_tensor_sharding: bool = False,
+) -> Tensor:
+    """This replica's flat, zero-padded slice of the reduction. There is no gradient.
+
+    If it is configured for sharding, the slice has `t`'s shape as its `meta_shape`.
+    """
+    check_op(op, _OPS)
+    return collectives.replicated_reduce_scatter(
+        t, op, group, configure_output_for_replicated_tensor_sharding
+    )

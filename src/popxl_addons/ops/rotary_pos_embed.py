@@ -1,0 +1,80 @@
+"""The rotary position embedding, and its tables."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+import popxl
+from popxl import Tensor, ops
+from popxl.errors import ShapeError
+from popxl.source import names_user_line
+
+__all__ = ["rotary_pos_embed", "trig_table_constants", "trig_tables"]
+
+
+def _pairs(rotary_dim: int) -> int:
+    if rotary_dim % 2:
+        raise ShapeError(f"features turn in pairs, so rotary_dim must be even, not {rotary_dim}")
+    return rotary_dim // 2
+
+
+@names_user_line
+def trig_tables(
+    seq_len: int, rotary_dim: int, base: float = 10000, np_dtype: DTypeLike = "float32"
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """`(sin, cos)` of the angles `position * base**(-2 * pair / rotary_dim)`, each `(seq_len, rotary_dim / 2)`.
+
+    The angles are computed in `np_dtype` too, so float16 tables are coarse at late positions.
+    """
+    frequencies = (float(base) ** (-2 * np.arange(_pairs(rotary_dim)) / rotary_dim)).astype(np_dtype)
+    angles = np.outer(np.arange(seq_len).astype(np_dtype), frequencies)
+    return np.sin(angles), np.cos(angles)
+
+
+def trig_table_constants(
+    seq_len: int, rotary_dim: int, base: float = 10000, dtype: popxl.dtype = popxl.float32
+) -> tuple[Tensor, Tensor]:
+    """`trig_tables`, as constants of the current graph."""
+    sin, cos = trig_tables(seq_len, rotary_dim, base, dtype.as_numpy())
+    return popxl.constant(sin, dtype, "sin"), popxl.constant(cos, dtype, "cos")
+
+
+@popxl.custom_op
+def _rotary_pos_embed(t: Tensor, sin: Tensor, cos: Tensor, interleaved: bool) -> Tensor:
+    sin, cos = (ops.unsqueeze(table, -2) for table in (sin, cos))  # the same for every head
+    return ops.rotary_embedding(t, cos, sin, interleaved)
+
+
+@_rotary_pos_embed.gradient
+def _(g: Tensor, y: Tensor, t: Tensor, sin: Tensor, cos: Tensor, interleaved: bool) -> dict[str, Tensor]:
+    return {"t": _rotary_pos_embed(g, -sin, cos, interleaved)}
+
+
+@names_user_line
+def rotary_pos_embed(
+    t: Tensor, sin: Tensor, cos: Tensor, rotary_dim: int | None = None, *, interleaved: bool = True
+) -> Tensor:
+    """Rotate pairs of the first `rotary_dim` features (by default all) by their position's angles.
+
+    Args:
+        t: `(batch, sequence, heads, width)`. Only it gets a gradient.
+        sin: `(sequence, rotary_dim / 2)`, or that after an axis of size 1 or `batch`.
+        cos: Likewise.
+        rotary_dim: Later features pass through.
+        interleaved: Feature `2j` pairs with `2j + 1`, as in GPT-J. If false, `j` pairs with
+            `j + rotary_dim / 2`, as in Llama and GPT-NeoX.
+    """
+    if t.rank != 4 or sin.rank not in (2, 3) or cos.rank not in (2, 3):
+        raise AssertionError(
+            f"t needs rank 4 and the tables rank 2 or 3, but they are {t.shape}, {sin.shape} and {cos.shape}"
+        )
+    pairs = _pairs(t.shape[-1] if rotary_dim is None else rotary_dim)
+    if sin.shape[-1] != pairs:
+        raise ShapeError(
+            f"{2 * pairs} features need tables of {pairs} columns, not {sin.shape}. Set rotary_dim"
+        )
+    y: Tensor = _rotary_pos_embed(t, sin, cos, interleaved)
+    return y
