@@ -1,0 +1,84 @@
+"""Counts of floating-point operations, at two for a multiply-add. `popxl.estimate` gives cycles and memory."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+
+import popxl
+from popxl import Graph, Op, Tensor
+from popxl.graph import callees_first
+from popxl.source import names_user_line
+from popxl_addons.graph import GraphWithNamedArgs
+
+__all__ = ["evaluate_FLOPs", "total_FLOPs"]
+
+# Per element. A norm takes 1 for the mean, 3 for the variance and 3 to scale and shift. Its gradient takes those
+# 4 again, 1 to scale, 3 for the parameters and 7 for the input. Without a mean or a shift there are fewer.
+_PER_ELEMENT = {
+    **{kind + suffix: 1 for kind in ("add", "sub", "mul", "div") for suffix in ("", "_")},
+    **dict.fromkeys(("group_norm", "layer_norm", "batch_norm_training"), 7),
+    **dict.fromkeys(("group_norm_grad", "batch_norm_training_grad"), 15),
+    "rms_norm": 4,
+    "rms_norm_grad": 11,
+}
+
+
+def _convolution(features: Tensor, weight: Tensor) -> int:
+    """Each element on the side of the weight's first axis meets the rest of the weight."""
+    return 2 * features.nelms * math.prod(weight.shape[1:])
+
+
+_PRODUCTS: dict[tuple[str, ...], Callable[[Op], int]] = {
+    ("matmul", "matmul_pow2scaled"): lambda op: 2 * op.outputs[0].nelms * op.inputs[0].shape[-1],
+    ("conv", "conv_pow2scaled"): lambda op: _convolution(op.outputs[0], op.inputs[1]),
+    ("conv_transpose", "conv_transpose_pow2scaled", "conv_input_grad"): lambda op: _convolution(
+        *op.inputs[:2]
+    ),
+    ("conv_weight_grad",): lambda op: _convolution(op.inputs[1], op.outputs[0]),
+}
+_RULES = {kind: rule for kinds, rule in _PRODUCTS.items() for kind in kinds}
+
+
+def _bodies(op: Op) -> tuple[Graph, ...]:
+    """The graphs that a call, loop, conditional or custom op stands for."""
+    return (op.attributes["call"].body,) if op.kind.startswith("custom.") else op.called_graphs
+
+
+def _below(graph: Graph) -> Iterable[Graph]:
+    return (body for op in graph.ops for body in _bodies(op))
+
+
+def _count(op: Op, known: Mapping[Graph, Counter[str]]) -> Mapping[str, int]:
+    if bodies := _bodies(op):
+        costliest = max((known[body] for body in bodies), key=Counter.total)
+        return {kind: count * op.attributes.get("count", 1) for kind, count in costliest.items()}
+    if not op.outputs or not op.outputs[0].dtype.is_floating_point:
+        return {}
+    if op.kind in _RULES:
+        return {op.kind: _RULES[op.kind](op)}
+    return {op.kind: _PER_ELEMENT[op.kind] * op.outputs[0].nelms} if op.kind in _PER_ELEMENT else {}
+
+
+@names_user_line
+def evaluate_FLOPs(graph: Graph | GraphWithNamedArgs) -> dict[str, int]:
+    """The operations in one run of a graph on one replica, by kind of op, with their sum under `"TOT"`.
+
+    Only matmuls, convolutions, norms and `+ - * /` count. A called graph counts each time that it runs, and a
+    conditional as its costlier branch.
+    """
+    root = graph.graph if isinstance(graph, GraphWithNamedArgs) else graph
+    if not isinstance(root, Graph):
+        raise TypeError(f"expected a graph, not {type(graph).__name__}")
+    known: dict[Graph, Counter[str]] = {}
+    for current in callees_first(root, _below):
+        known[current] = Counter()
+        for op in current.ops:
+            known[current].update(_count(op, known))
+    return {**known[root], "TOT": known[root].total()}
+
+
+def total_FLOPs(ir: popxl.Ir) -> dict[str, int]:
+    """`evaluate_FLOPs` of the main graph."""
+    return evaluate_FLOPs(ir.main_graph)

@@ -1,0 +1,37 @@
+"""FLOP counts, against PyTorch's counter and sums done by hand."""
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import popxl
+from popxl import ops
+from popxl_addons.performance_utils import evaluate_FLOPs, total_FLOPs
+from tests.building import spec
+
+
+def test_products_and_their_gradients_count_as_in_torch(ir):
+    shapes = [(2, 4, 9, 8), (6, 4, 3, 2), (6, 5, 2, 2), (8, 3)]
+
+    def ours(x, down, up, w):
+        return ops.conv_transpose(ops.conv(x, down, (2, 1)), up) @ w
+
+    graph = ir.create_graph(ours, *(spec(*shape) for shape in shapes))
+    counts = [evaluate_FLOPs(g)["TOT"] for g in (graph, popxl.transforms.autodiff(graph).graph)]
+    x, down, up, w = (torch.ones(shape, requires_grad=True) for shape in shapes)
+    with FlopCounterMode(display=False) as forward:
+        y = torch.conv_transpose2d(torch.conv2d(x, down, stride=(2, 1)), up) @ w
+    with FlopCounterMode(display=False) as backward:
+        y.sum().backward()
+    assert counts == [forward.get_total_flops(), backward.get_total_flops()]
+
+
+def test_graphs_count_each_time_that_they_run(ir):
+    x, row = ops.init((3, 3), popxl.float32), ops.init((3,), popxl.float32)
+    square = ir.create_graph(popxl.custom_op(lambda t: t @ t), x)
+    double = ir.create_graph(lambda t: t + t, x)
+    ops.repeat(ir.create_graph(lambda t: ops.call(square, *ops.call(double, t)), x), 10, x)
+    ops.conditional(popxl.constant(True), double, square, [x], [x])
+    ops.layer_norm(x / row, row, row)
+    ops.init((5,), popxl.int32) + 1
+    counts = {"matmul": 11 * 54, "add": 10 * 9, "div": 9, "layer_norm": 7 * 9}
+    assert total_FLOPs(ir) == {**counts, "TOT": sum(counts.values())}
