@@ -1,0 +1,121 @@
+"""Changes to the gradients before a step. `only` limits a hook to some parameters, as in `overrides`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import popxl
+from popxl import ReplicaGrouping, Tensor, ops
+from popxl.ops import collectives
+from popxl.ops.collectives.collectives import CollectiveOps
+from popxl.source import names_user_line
+from popxl_addons.ops._common import widened
+from popxl_addons.optimizers.parameter import Hook, Parameter, on_ipu, summed_over
+from popxl_addons.optimizers.settings import Number, Selector, checked_number, selected
+
+__all__ = [
+    "clip_global_norm",
+    "clip_values",
+    "global_norm",
+    "l1_decay",
+    "l2_decay",
+    "map_gradients",
+    "reduce_over_replicas",
+]
+
+
+def _chosen(parameters: Sequence[Parameter], only: Selector | None) -> list[Parameter]:
+    by_name = {p.name: p for p in parameters}
+    return [by_name[name] for name in selected(only, {p.name: p.layout.shape for p in parameters})]
+
+
+def map_gradients(function: Callable[[Parameter], Tensor], only: Selector | None = None) -> Hook:
+    """Replace each gradient with `function(parameter)`, which runs on the parameter's IPU."""
+
+    def hook(parameters: Sequence[Parameter]) -> None:
+        for parameter in _chosen(parameters, only):
+            with popxl.ipu(parameter.ipu):
+                parameter.grad = function(parameter)
+
+    return hook
+
+
+def global_norm(parameters: Sequence[Parameter]) -> Tensor:
+    """The L2 norm of all these gradients, across IPUs, shards and groups. It is on the first one's IPU."""
+    terms: dict[tuple[ReplicaGrouping, ...], dict[int, list[Tensor]]] = {}
+    for p in parameters:
+        terms.setdefault(p.layout.spread, {}).setdefault(p.ipu, []).append(p.local_grad_square())
+    home = parameters[0].ipu
+
+    def total(scalars: list[Tensor], ipu: int) -> Tensor:
+        with popxl.ipu(ipu):
+            return on_ipu(scalars[0] if len(scalars) == 1 else ops.sum(ops.stack(scalars)), home)
+
+    with popxl.ipu(home):
+        sums = [
+            summed_over(total([total(scalars, ipu) for ipu, scalars in by_ipu.items()], home), spread)
+            for spread, by_ipu in terms.items()
+        ]
+        return ops.sqrt(total(sums, home))
+
+
+@names_user_line
+def clip_global_norm(max_norm: Number, only: Selector | None = None) -> Hook:
+    """Scale the gradients together, so that their `global_norm` is at most `max_norm`."""
+    max_norm = checked_number("max_norm", max_norm)
+
+    def hook(parameters: Sequence[Parameter]) -> None:
+        if chosen := _chosen(parameters, only):
+            first = chosen[0]
+            with popxl.ipu(first.ipu):
+                factor = 1 / ops.clip(first.local(global_norm(chosen)) / first.local(max_norm), 1)
+            for parameter in chosen:
+                parameter.scale_grad(factor)
+
+    return hook
+
+
+@names_user_line
+def clip_values(limit: float, only: Selector | None = None) -> Hook:
+    """Clip each element of the gradients to `[-limit, limit]`."""
+    checked_number("limit", limit)
+    return map_gradients(lambda p: ops.clip(p.grad, -limit, limit), only)
+
+
+@names_user_line
+def l2_decay(rate: Number, only: Selector | None = None) -> Hook:
+    """Add `rate * weight` to the gradients."""
+    rate = checked_number("rate", rate)
+    return map_gradients(lambda p: ops.scaled_add(p.grad, p.weight, b=p.local(rate)), only)
+
+
+@names_user_line
+def l1_decay(rate: Number, only: Selector | None = None) -> Hook:
+    """Add `rate * sign(weight)` to the gradients."""
+    rate = checked_number("rate", rate)
+    return map_gradients(lambda p: ops.scaled_add(p.grad, ops.sign(widened(p.weight)), b=p.local(rate)), only)
+
+
+@names_user_line
+def reduce_over_replicas(op: CollectiveOps = "mean", only: Selector | None = None) -> Hook:
+    """Take the `"mean"` or the sum (`"add"`) of each gradient over the replicas that hold the same weight.
+
+    For a sharded weight, each replica gives its whole gradient and keeps its shard of the result.
+    """
+    if op not in ("add", "mean"):
+        raise ValueError(f"op must be 'add' or 'mean', not {op!r}")
+
+    def reduced(p: Parameter) -> Tensor:
+        group, shards = p.layout.replica_grouping, p.layout.shards
+        if p.grad.shape != p.layout.shape:
+            raise ValueError(
+                f"reducing {p.name} needs its whole gradient, {p.layout.shape}, not {p.grad.shape}"
+            )
+        if group.group_size == 1:
+            return p.grad
+        if shards == group.group_size:
+            return collectives.replicated_reduce_scatter(p.grad, op, group, True)
+        whole = collectives.replicated_all_reduce(p.grad, op, group)
+        return whole if shards == 1 else collectives.replica_sharded_slice(whole, p.layout.shard_grouping)
+
+    return map_gradients(reduced, only)

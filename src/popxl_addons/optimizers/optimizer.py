@@ -1,0 +1,254 @@
+"""What all optimisers share: settings per parameter, state, hooks and placement."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import popxl
+from popxl import ReplicaGrouping, Tensor
+from popxl.ops.utils import check_in_graph
+from popxl.source import names_user_line
+from popxl.tensor import Variable
+from popxl_addons.dot_tree import DotTree
+from popxl_addons.named_tensors import NamedTensors
+from popxl_addons.optimizers.parameter import (
+    Hook,
+    Layout,
+    Parameter,
+    Scalars,
+    ipu_of,
+    scalar_factory,
+    sharded_zeros,
+)
+from popxl_addons.optimizers.settings import (
+    Number,
+    Selector,
+    Settings,
+    checked_dtype,
+    checked_number,
+    is_number,
+    listed,
+    selected,
+)
+from popxl_addons.variable_factory import NamedVariableFactories, VariableFactory
+
+Named: TypeAlias = "DotTree[Any] | Mapping[str, Any]"
+
+# The state of one parameter: for each name, the dtype of a tensor like the weight, or None for a counter.
+Slots: TypeAlias = dict[str, popxl.dtype | None]
+
+
+def _flat(named: Named, what: str) -> dict[str, Any]:
+    if isinstance(named, DotTree):
+        return named.to_dict()
+    if not isinstance(named, Mapping):
+        raise TypeError(f"{what} must be a named tree or a dict by name, not {type(named).__name__}")
+    return {str(name): value for name, value in named.items()}
+
+
+def _tensors(named: Named, names: Collection[str], what: str) -> dict[str, Tensor]:
+    """The tensors of these names, which must be in the current graph."""
+    flat = _flat(named, what)
+    if missing := [name for name in names if name not in flat]:
+        raise ValueError(f"`{what}` lacks {listed(missing)}. It has {listed(flat) or 'nothing'}")
+    tensors = {name: flat[name] for name in names}
+    for name, t in tensors.items():
+        if not isinstance(t, Tensor):
+            raise TypeError(f"`{what}` must hold tensors, but {name} is a {type(t).__name__}")
+        if t.graph is not popxl.gcg():
+            raise ValueError(
+                f"{name} is not in the current graph. Pass `{what}` to the step as tensors of this graph"
+            )
+    return tensors
+
+
+class Optimizer(ABC):
+    """Updates a tree of parameters. A subclass gives `slots` and `update`.
+
+    Args:
+        parameters: Tensors, or the factories that make them, by name.
+        settings: The hyperparameters and switches of the update rule.
+        overrides: Other settings for some parameters. A key is a glob over dotted names, a tuple of them, or a
+            function of the name and shape. Later entries win. `lr_scale` multiplies the learning rate.
+        hooks: They change the gradients, in order, after loss scaling is undone.
+        tunable: The settings that are kept in variables, for `set` to change. The others are constants.
+        loss_scaling: What the gradients come multiplied by.
+        replica_groupings: By name, for tensors that are not variables, and so do not know their grouping.
+    """
+
+    @names_user_line
+    def __init__(
+        self,
+        parameters: Named,
+        settings: Settings,
+        *,
+        overrides: Mapping[Selector, Settings] | None = None,
+        hooks: Iterable[Hook] = (),
+        tunable: Collection[str] = ("lr",),
+        loss_scaling: Number = 1.0,
+        replica_groupings: Named | None = None,
+    ) -> None:
+        self._parameters = _flat(parameters, "parameters")
+        self._layouts = self._find_layouts(_flat(replica_groupings or {}, "replica_groupings"))
+        self._shapes = {name: layout.shape for name, layout in self._layouts.items()}
+        self._defaults = {**settings, "lr_scale": 1.0, "loss_scaling": loss_scaling}
+        self._defaults = self._checked(self._defaults)
+        self._overrides: dict[str, dict[str, Any]] = {name: {} for name in self._parameters}
+        for selector, changes in (overrides or {}).items():
+            checked = self._checked(changes)
+            for name in selected(selector, self._shapes):
+                self._overrides[name].update(checked)
+        self._tunable = frozenset([tunable] if isinstance(tunable, str) else tunable)
+        numeric = [key for key, value in self._defaults.items() if is_number(value)]
+        if unknown := sorted(self._tunable.difference(numeric)):
+            raise ValueError(f"{listed(unknown)} cannot be tunable. These can: {listed(numeric)}")
+        self._hooks = list(hooks)
+        if not all(map(callable, self._hooks)):
+            raise TypeError(f"each hook must be a function of the parameters, unlike in {self._hooks}")
+        self._slots = {name: self._initial_slots(name) for name in self._parameters}
+        self._shards: dict[Tensor, Tensor] = {}  # what ops use of each sharded variable of the state
+
+    @abstractmethod
+    def slots(self, settings: Settings, varying: Collection[str]) -> Slots:
+        """The state that a parameter with these settings needs. Those named in `varying` may change later."""
+
+    @abstractmethod
+    def update(self, parameter: Parameter, state: Mapping[str, Tensor], settings: Settings) -> None:
+        """Add the ops that overwrite one weight and its state. They run in sequence, on the weight's IPU."""
+
+    @cached_property
+    def factories(self) -> NamedVariableFactories:
+        """The recipes for the state: `defaults.<setting>`, and `params.<parameter>.<slot or setting>`."""
+        made = {f"defaults.{key}": scalar_factory(key, value) for key, value in self._kept(self._defaults)}
+        for name, layout in self._layouts.items():
+            own = {key: scalar_factory(key, value) for key, value in self._kept(self._overrides[name])}
+            for slot, dtype in self._slots[name].items():
+                own[slot] = scalar_factory(slot, 0) if dtype is None else layout.zeros(slot, dtype)
+            made.update({f"params.{name}.{key}": factory for key, factory in own.items()})
+        return NamedVariableFactories.from_dict(made)
+
+    @cached_property
+    def state(self) -> NamedTensors:
+        """The variables of `factories`, made on first use. Assign to it if you make them yourself."""
+        first = next(iter(self._parameters.values()))
+        variables: dict[str, Tensor] = {}
+        with (first.ir if isinstance(first, Tensor) else popxl.gir()).main_graph:
+            for key, factory in self.factories.to_dict().items():
+                if factory.meta_shape:
+                    variables[key], shard = sharded_zeros(factory, f"optimizer.{key}")
+                    self._shards[variables[key]] = shard
+                else:
+                    variables[key] = factory.create_tensor(f"optimizer.{key}")
+        return NamedTensors.from_dict(variables)
+
+    @names_user_line
+    def step(
+        self, grads: Named, *, parameters: Named | None = None, state: Named | None = None, **settings: Number
+    ) -> None:
+        """Add the ops of one update to the current graph. The gradients are left as they are.
+
+        Args:
+            grads: A gradient for each parameter, by name. Other names are ignored.
+            parameters: Stand-ins for the parameters, such as by-reference inputs or tensors loaded from afar.
+            state: Likewise for `state`.
+            settings: Numbers or tensors that replace the optimiser's defaults, but not its overrides.
+        """
+        weights = _tensors(self._parameters if parameters is None else parameters, self._shapes, "parameters")
+        gradients = _tensors(grads, self._shapes, "grads")
+        held = _tensors(self.state if state is None else state, self.factories.keys_flat(), "state")
+        held = {key: self._shards.get(t, t) for key, t in held.items()}
+        given = self._checked(settings)
+        defaults = {**self._defaults, **self._from_state(self._defaults, "defaults", held), **given}
+        scalars, updates = Scalars(), []
+        with popxl.in_sequence():
+            for name, layout in self._layouts.items():
+                overrides = self._overrides[name]
+                own = {**defaults, **overrides, **self._from_state(overrides, f"params.{name}", held)}
+                check_in_graph(popxl.gcg(), **{k: v for k, v in own.items() if isinstance(v, Tensor)})
+                ipu = ipu_of(weights[name], gradients[name], self._parameters[name])
+                parameter = Parameter(name, weights[name], gradients[name], layout, ipu, scalars)
+                with popxl.ipu(ipu):
+                    parameter.scale_grad(1 / parameter.local(own["loss_scaling"]))
+                updates.append((parameter, own))
+            for hook in self._hooks:
+                if hook([parameter for parameter, _ in updates]) is not None:
+                    raise TypeError(f"a hook must assign to each `grad` and return None, unlike {hook!r}")
+            for parameter, own in updates:
+                self._apply(parameter, own, held)
+
+    @names_user_line
+    def set(self, session: popxl.Session, only: Selector | None = None, **settings: float) -> None:
+        """Change tunable settings from the host, between runs and with no recompilation.
+
+        They are the defaults or, with `only`, the overrides of those parameters. If one is refused, none changes.
+        """
+        owners = {"defaults": self._defaults}
+        if only is not None:
+            owners = {f"params.{name}": self._overrides[name] for name in selected(only, self._shapes)}
+        data: dict[Variable, Any] = {}
+        for key, value in self._checked(settings).items():
+            for owner, known in owners.items():
+                if key not in known:
+                    raise ValueError(f"{owner} follows the default {key}. Give it its own in `overrides`")
+                if key not in dict(self._kept(known)):
+                    raise ValueError(
+                        f"{key} is not in a variable. Give it as a number, and list it in `tunable`"
+                    )
+                if "state" not in vars(self):
+                    raise ValueError("the optimiser has no variables. Assign those of `factories` to `state`")
+                data[self.state[f"{owner}.{key}"]] = value
+        session.write_variables_data(data)
+
+    def _apply(self, parameter: Parameter, settings: Settings, held: Mapping[str, Tensor]) -> None:
+        name, weight = parameter.name, parameter.weight
+        varying = {key for key, value in settings.items() if isinstance(value, Tensor)}
+        if absent := [slot for slot in self.slots(settings, varying) if slot not in self._slots[name]]:
+            raise ValueError(
+                f"these settings need a {absent[0]} for {name}. List those that vary in `tunable`"
+            )
+        state = {slot: held[f"params.{name}.{slot}"] for slot in self._slots[name]}
+        with popxl.ipu(parameter.ipu), popxl.name_scope(name):
+            like_weight = {
+                slot: state[slot] for slot, dtype in self._slots[name].items() if dtype is not None
+            }
+            for what, t in {"gradient": parameter.grad, **like_weight}.items():
+                if t.shape != weight.shape:
+                    raise ValueError(f"{name} has the shape {weight.shape}, but its {what} has {t.shape}")
+            local = {key: parameter.local(value) for key, value in settings.items()}
+            self.update(parameter, state, {**local, "lr": local["lr"] * local["lr_scale"]})
+
+    def _find_layouts(self, groupings: Mapping[str, ReplicaGrouping | None]) -> dict[str, Layout]:
+        if not self._parameters:
+            raise ValueError("there are no parameters to optimise")
+        for name, source in self._parameters.items():
+            if not isinstance(source, Tensor | VariableFactory):
+                raise TypeError(f"{name} must be a tensor or a variable factory, not {type(source).__name__}")
+            checked_dtype(name, source.dtype)
+        return {name: Layout.of(source, groupings.get(name)) for name, source in self._parameters.items()}
+
+    def _checked(self, settings: Settings) -> dict[str, Any]:
+        checked: dict[str, Any] = {}
+        for key, value in settings.items():
+            if key not in self._defaults:
+                raise ValueError(f"{type(self).__name__} has no {key!r}, only {listed(self._defaults, 20)}")
+            if key.endswith("_dtype"):
+                checked[key] = checked_dtype(key, value)
+            elif isinstance(self._defaults[key], bool):
+                checked[key] = bool(value)
+            else:
+                checked[key] = checked_number(key, value)
+        return checked
+
+    def _initial_slots(self, name: str) -> Slots:
+        settings = {**self._defaults, **self._overrides[name]}
+        return self.slots(settings, self._tunable | {k for k, v in settings.items() if isinstance(v, Tensor)})
+
+    def _kept(self, settings: Settings) -> list[tuple[str, float]]:
+        """The settings that live in variables."""
+        return [(k, v) for k, v in settings.items() if k in self._tunable and not isinstance(v, Tensor)]
+
+    def _from_state(self, settings: Settings, owner: str, held: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {key: held[f"{owner}.{key}"] for key, _ in self._kept(settings)}

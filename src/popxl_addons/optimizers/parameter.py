@@ -1,0 +1,180 @@
+"""One parameter, as hooks and update rules see it during a step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeAlias
+
+import popxl
+from popxl import ReplicaGrouping, Tensor, ops
+from popxl.context import get_current_context
+from popxl.errors import UndefinedValue
+from popxl.ops.collectives import replicated_all_reduce
+from popxl.ops.utils import cast_if_needed
+from popxl_addons.initializers import filled
+from popxl_addons.ops._common import widened
+from popxl_addons.optimizers.settings import Number, Shape, times
+from popxl_addons.variable_factory import VariableFactory
+
+
+class Layout(NamedTuple):
+    """How a parameter is spread over the replicas.
+
+    Attributes:
+        shape: The shape of one group's value.
+        dtype: Its dtype.
+        replica_grouping: Each group holds its own part of the model's parameter, as in tensor parallelism.
+        shards: Into how many flat runs a group's value is cut among its members.
+    """
+
+    shape: Shape
+    dtype: popxl.dtype
+    replica_grouping: ReplicaGrouping
+    shards: int
+
+    @classmethod
+    def of(cls, source: Tensor | VariableFactory, grouping: ReplicaGrouping | None) -> Layout:
+        """The layout of a tensor, or of the variables that a factory makes."""
+        grouping = grouping or getattr(source, "replica_grouping", None)
+        if grouping is None:
+            grouping = (source.ir if isinstance(source, Tensor) else popxl.gir()).replica_grouping()
+        if not source.meta_shape:
+            return cls(tuple(source.shape), source.dtype, grouping, 1)
+        size, members = math.prod(source.meta_shape), grouping.group_size
+        for shards in range(members, 0, -1):
+            if members % shards == 0 and (-(-size // shards),) == tuple(source.shape):
+                return cls(tuple(source.meta_shape), source.dtype, grouping, shards)
+        raise ValueError(
+            f"groups of {members} replicas cannot hold {source.meta_shape} in shards of {source.shape}. "
+            "Give the grouping that it is sharded over"
+        )
+
+    def zeros(self, name: str, dtype: popxl.dtype) -> VariableFactory:
+        """State that is spread as the parameter is."""
+        return VariableFactory(
+            filled(self.shape, dtype, 0), dtype, name, True, self.replica_grouping, self.shards
+        )
+
+    @property
+    def shard_grouping(self) -> ReplicaGrouping:
+        """The replicas that hold one group's value between them."""
+        return popxl.gir().replica_grouping(self.replica_grouping.const_rg.stride, self.shards)
+
+    @property
+    def spread(self) -> tuple[ReplicaGrouping, ...]:
+        """Summing over each of these in turn counts every element of the model's parameter once."""
+        groupings = [self.shard_grouping] if self.shards > 1 else []
+        if self.replica_grouping.num_groups > 1:
+            groupings.append(self.replica_grouping.transpose())
+        return tuple(groupings)
+
+
+def scalar_factory(name: str, value: float) -> VariableFactory:
+    """A float32 that every replica holds."""
+    return VariableFactory(filled((), popxl.float32, value), popxl.float32, name, True)
+
+
+def sharded_zeros(factory: VariableFactory, name: str) -> tuple[Tensor, Tensor]:
+    """A variable for a sharded factory of `Layout.zeros` that stays on the chip, and this replica's shard of it."""
+    grouping, shape = factory.replica_grouping, factory.meta_shape or ()
+    data = filled((grouping.num_groups, *shape) if grouping.num_groups > 1 else shape, factory.dtype, 0)
+    return popxl.replica_sharded_variable(
+        data, factory.dtype, name, replica_grouping=grouping, shard_over=factory.shard_over
+    )
+
+
+def summed_over(t: Tensor, groupings: Sequence[ReplicaGrouping]) -> Tensor:
+    """The sum over each grouping in turn."""
+    for grouping in groupings:
+        t = replicated_all_reduce(t, "add", grouping)
+    return t
+
+
+def ipu_of(*candidates: object) -> int:
+    """The IPU of the first tensor that has one yet, or else the current IPU."""
+    for t in candidates:
+        if isinstance(t, Tensor):
+            with suppress(UndefinedValue):
+                return t.ipu
+    return get_current_context().placement.ipu
+
+
+def on_ipu(t: Tensor, ipu: int) -> Tensor:
+    """`t`, or a copy if it is on another IPU."""
+    with popxl.ipu(ipu):
+        return t if ipu_of(t) == ipu else ops.ipu_copy(t, ipu)
+
+
+class Scalars:
+    """Brings a step's tensors of one element to where they are used, once for all parameters."""
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[Tensor, int, popxl.dtype], Tensor] = {}
+
+    def get(self, t: Tensor, ipu: int, dtype: popxl.dtype) -> Tensor:
+        """`t` as a scalar of this dtype on this IPU."""
+        if (t, ipu, dtype) not in self._made:
+            with popxl.ipu(ipu):  # an op here also fixes the IPU of a tensor that has none
+                self._made[t, ipu, dtype] = ops.cast(on_ipu(t, ipu), dtype).reshape_(())
+        return self._made[t, ipu, dtype]
+
+
+class Parameter:
+    """A weight and its gradient. Ops on them belong inside `with popxl.ipu(parameter.ipu):`.
+
+    Attributes:
+        name: The dotted name.
+        weight: The tensor that the step overwrites.
+        layout: How it is spread over the replicas.
+        ipu: The IPU that holds it.
+    """
+
+    def __init__(
+        self, name: str, weight: Tensor, grad: Tensor, layout: Layout, ipu: int, scalars: Scalars
+    ) -> None:
+        self.name, self.weight, self.layout, self.ipu = name, weight, layout, ipu
+        self._scalars = scalars
+        self._dtype = popxl.float64 if weight.dtype is popxl.float64 else popxl.float32
+        self.grad = on_ipu(grad, ipu)
+
+    @property
+    def grad(self) -> Tensor:
+        """The gradient so far, free of loss scaling, in at least float32. A hook may assign to it."""
+        with popxl.ipu(self.ipu):
+            self.grad = times(cast_if_needed(self._grad, self._dtype), self._factor)
+        return self._grad
+
+    @grad.setter
+    def grad(self, value: Tensor) -> None:
+        if not isinstance(value, Tensor):
+            raise TypeError(f"the gradient of {self.name} must be a tensor, not {value!r}")
+        self._grad = value
+        self._factor: Number = 1.0
+
+    def scale_grad(self, factor: Number) -> None:
+        """Multiply the gradient when it is next read, so that no float32 copy waits in memory till then."""
+        with popxl.ipu(self.ipu):
+            factor = self.local(factor)
+            self._factor = (
+                times(factor, self._factor) if isinstance(factor, Tensor) else self._factor * factor
+            )
+
+    def local(self, setting: Any) -> Any:
+        """A setting, fit to combine with `grad`: a tensor comes back as a scalar of its dtype, on its IPU."""
+        return self._scalars.get(setting, self.ipu, self._dtype) if isinstance(setting, Tensor) else setting
+
+    def local_grad_square(self) -> Tensor:
+        """The float32 sum of the squares of this replica's part of the gradient."""
+        with popxl.ipu(self.ipu):
+            total = ops.sumsquare(cast_if_needed(self._grad, self._dtype))
+            return cast_if_needed(times(total, self._factor * self._factor), popxl.float32)
+
+    def squared_norm(self, t: Tensor) -> Tensor:
+        """The sum of the squares of a tensor that is spread as the weight is, over all of its parts."""
+        return summed_over(ops.sumsquare(widened(t)), self.layout.spread)
+
+
+# Runs once in each step, before any update. It changes the parameters' `grad`.
+Hook: TypeAlias = Callable[[Sequence[Parameter]], None]
