@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test fuzz lint format bench bench-scaling bench-ipu-model clean
+.PHONY: demo test fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
 
 demo: $(VENV)/.examples
 	$(BIN)/popxl demo
@@ -28,6 +28,9 @@ format: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+bench-overheads: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.overheads
 
 bench-scaling: $(VENV)/.examples
 	$(BIN)/python -m benchmarks.scaling
