@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstdlib>
 #include <limits>
+#include <numeric>
 
 namespace popxl {
 namespace {
@@ -19,7 +20,6 @@ constexpr int64_t kTasksPerThread = 8;  // with this many, uneven shares matter 
 constexpr int64_t kSlabFloats = 64 * 1024;     // a step of b, which takes at most half of L2
 constexpr int64_t kCompactFloats = 16 * 1024;  // an operand that spans no more is read where it lies
 constexpr int64_t kBlockSide = 1024;
-constexpr int64_t kStripRows = 48;  // whole tiles, and whole vectors for transposing
 constexpr int64_t kPackedDepth = 256, kShortDepth = 32;
 constexpr int64_t kFewRows = 24, kTallRows = 384, kNarrowColumns = 64;
 
@@ -35,6 +35,9 @@ constexpr int64_t kTiledPart = 512, kCombinedPart = 128;
 int64_t even_piece(int64_t total, int64_t limit, int64_t unit) {
   return std::min(total, round_up(ceil_div(total, ceil_div(total, limit)), unit));
 }
+
+// Whole tiles, and whole vectors for transposing. No more, so that what an epilogue streams fits L2 too.
+int64_t strip_rows() { return std::lcm(tile_leaves().tile_rows, std::max(8, tile_leaves().lanes)); }
 
 double padded(int64_t extent) { return round_up(extent, tile_leaves().lanes); }
 
@@ -173,7 +176,7 @@ GemmPlan plan_with(const GemmProblem& problem, bool transpose, GemmMethod method
                            .pack_b = must_pack_b(problem, method),
                            .prefetch = method == GemmMethod::Tiles && cost(problem, method) >= kSerialCost,
                            .depth_step = depth_step,
-                           .strip_rows = kStripRows};
+                           .strip_rows = strip_rows()};
 
   const int64_t useful_threads = std::clamp<double>(2 * total_cost / kSerialCost, 1, threads);
   const Extents block = share_out(problem, method, largest_block(size, recipe, depth), useful_threads);

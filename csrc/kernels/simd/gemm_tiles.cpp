@@ -9,7 +9,7 @@ namespace {
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8, kPanelWidth = kTileVectors * kLanes;
 
 constexpr int kPanelLookahead = 256;  // floats of b that are fetched ahead from L2
-constexpr int64_t kBurstDepth = 32;  // steps of the depth between bursts of prefetches
+constexpr int64_t kBurstDepth = 32;   // steps of the depth between bursts of prefetches
 
 // Works through a Lookahead in equal bursts.
 class Prefetcher {
@@ -60,6 +60,7 @@ struct Tile {
   int64_t a_column_stride;
   const float* b;
   int64_t b_stride;
+  int64_t panel_stride;
   float* c;
   int64_t c_stride;
   int64_t depth;
@@ -111,42 +112,45 @@ POPXL_INLINE void add_outer_product(Floats (&sums)[kRows][kVectors], const float
   }
 }
 
-template <int kRows, int kVectors>
-void multiply_tile(const Tile& tile, Prefetcher& prefetcher) {
-  Floats sums[kRows][kVectors];
-  for_each_sum(sums, tile, kLanes, [](Floats& sum, float* c, int) __attribute__((always_inline)) {
-    sum = Floats{};
-    __builtin_prefetch(c);
-  });
-  const float* a = tile.a;
-  const float* b = tile.b;
-  const int64_t a_row_stride = tile.a_row_stride, b_stride = tile.b_stride;
-  const int64_t a_step = tile.a_column_stride;
-  int64_t remaining = tile.depth;
-  do {
-    int64_t steps = prefetcher.finished() || remaining < kBurstDepth ? remaining : kBurstDepth;
-    remaining -= steps;
-    prefetcher.burst();
-    do {
-      add_outer_product(sums, a, a_row_stride, b);
-      a += a_step;
-      b += b_stride;
-    } while (--steps > 0);
-  } while (remaining > 0);
-  store_tile(sums, tile, tile.last_lanes);
+// `count` tiles side by side. Only a single tile can be `kRagged`, with a last vector that is not whole.
+template <int kRows, int kVectors, bool kRagged>
+void multiply_tiles(Tile tile, int64_t count, Prefetcher& prefetcher) {
+  const int64_t a_row_stride = tile.a_row_stride, a_step = tile.a_column_stride, b_stride = tile.b_stride;
+  for (; count > 0; --count, tile.b += tile.panel_stride, tile.c += kPanelWidth) {
+    Floats sums[kRows][kVectors] = {};
+    if (tile.depth > kBurstDepth) {
+      for_each_sum(sums, tile, kLanes,
+                   [](Floats&, float* c, int) __attribute__((always_inline)) { __builtin_prefetch(c); });
+    }
+    const float *a = tile.a, *b = tile.b;
+    for (int64_t remaining = tile.depth; remaining > 0;) {
+      int64_t steps = remaining;
+      if (!prefetcher.finished()) {
+        steps = remaining < kBurstDepth ? remaining : kBurstDepth;
+        prefetcher.burst();
+      }
+      remaining -= steps;
+      do {
+        add_outer_product(sums, a, a_row_stride, b);
+        a += a_step;
+        b += b_stride;
+      } while (--steps != 0);
+    }
+    store_tile(sums, tile, kRagged ? tile.last_lanes : kLanes);
+  }
 }
 
-using TileFunction = void (*)(const Tile&, Prefetcher&);
+using TileFunction = void (*)(Tile, int64_t, Prefetcher&);
 
-template <int kRows = kTileRows, int kVectors = kTileVectors>
+template <bool kRagged, int kRows = kTileRows, int kVectors = kTileVectors>
 POPXL_INLINE TileFunction tile_function(int64_t rows, int64_t vectors) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return tile_function<kRows - 1, kVectors>(rows, vectors);
+    if (rows < kRows) return tile_function<kRagged, kRows - 1, kVectors>(rows, vectors);
   }
-  if constexpr (kVectors > 1) {
-    if (vectors < kVectors) return tile_function<kRows, kVectors - 1>(rows, vectors);
+  if constexpr (kRagged && kVectors > 1) {
+    if (vectors < kVectors) return tile_function<kRagged, kRows, kVectors - 1>(rows, vectors);
   }
-  return multiply_tile<kRows, kVectors>;
+  return multiply_tiles<kRows, kVectors, kRagged>;
 }
 
 // A tile of one or two rows has too few sums to hide the adder's latency, so the last two tiles share evenly.
@@ -160,19 +164,26 @@ void multiply(const Extents& size, const Matrix& a, const Panels& b, FloatRows c
   const int64_t tiles =
       (size.rows + kTileRows - 1) / kTileRows * ((size.columns + kPanelWidth - 1) / kPanelWidth);
   Prefetcher prefetcher(lookahead, tiles * ((size.depth + kBurstDepth - 1) / kBurstDepth));
-  Tile tile{nullptr, a.row_stride, a.column_stride, nullptr, b.row_stride,
-            nullptr, c.stride,     size.depth,      0,       add};
+  const int64_t panels = size.columns / kPanelWidth;
+  const int rest = size.columns % kPanelWidth, vectors = (rest + kLanes - 1) / kLanes;
   for (int64_t row = 0, rows; row < size.rows; row += rows) {
     rows = next_tile_rows(size.rows - row);
-    tile.a = reinterpret_cast<const float*>(a.data) + row * a.row_stride;
-    for (int64_t column = 0; column < size.columns; column += kPanelWidth) {
-      const int width = size.columns - column < kPanelWidth ? size.columns - column : kPanelWidth;
-      const int vectors = (width + kLanes - 1) / kLanes;
-      tile.b = b.data + column / kPanelWidth * b.panel_stride;
-      tile.c = c.data + row * c.stride + column;
-      tile.last_lanes = width - (vectors - 1) * kLanes;
-      tile_function(rows, vectors)(tile, prefetcher);
-    }
+    Tile tile{reinterpret_cast<const float*>(a.data) + row * a.row_stride,
+              a.row_stride,
+              a.column_stride,
+              b.data,
+              b.row_stride,
+              b.panel_stride,
+              c.data + row * c.stride,
+              c.stride,
+              size.depth,
+              rest - (vectors - 1) * kLanes,
+              add};
+    if (panels > 0) tile_function<false>(rows, kTileVectors)(tile, panels, prefetcher);
+    if (rest == 0) continue;
+    tile.b += panels * b.panel_stride;
+    tile.c += panels * kPanelWidth;
+    tile_function<true>(rows, vectors)(tile, 1, prefetcher);
   }
 }
 
