@@ -10,8 +10,6 @@ from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-import numpy as np
-
 from popxl import utils
 from popxl.context import Context
 from popxl.graph import Graph
@@ -124,10 +122,6 @@ def _to_variable_settings(grouping: ReplicaGrouping, retrieval_mode: str | None 
     return SimpleNamespace(groups=lambda replicas: list(map(list, grouping.groups)))
 
 
-def _memmap_arr(variable: Variable) -> np.memmap[Any, Any] | None:
-    return variable._host if isinstance(variable._host, np.memmap) else None
-
-
 def _to_device_info(device_type: str, num_ipus: int = 1) -> DeviceInfo:
     return resolve_device(device_type, num_ipus)
 
@@ -136,7 +130,7 @@ _PRIVATE_NAMES: dict[Any, dict[str, Any]] = {
     Ir: {"_pb_ir": property(_IrFacade)},
     Graph: {name: _OutOfScope(name) for name in ("_pb_graph", "_create_tensor_id", "_from_pb")},
     Tensor: {"_pb_tensor": property(_TensorFacade), "_from_pb_tensor": _OutOfScope("_from_pb_tensor")},
-    Variable: {"_memmap_arr": property(_memmap_arr)},
+    Variable: {"_memmap_arr": Variable.memmap},
     Context: {"__getattr__": lambda context, name: refuse(f"get_current_context().{name}")},
     ReplicaGrouping: {"_to_variable_settings": _to_variable_settings},
     Session: {

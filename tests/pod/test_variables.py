@@ -273,3 +273,10 @@ def test_a_bad_initialiser_names_its_variable(data, error):
     with pytest.raises(error, match=r"initialiser of the variable made at .*test_variables.py"), session:
         pass
     assert not session.is_attached
+
+
+def test_a_variable_tells_whether_it_is_mapped_without_making_its_data(ir, tmp_path):
+    mapped = np.memmap(tmp_path / "w", np.float32, "w+", shape=(2,))
+    assert popxl.variable(mapped).memmap is mapped
+    assert popxl.variable(np.ones(2)).memmap is None
+    assert popxl.variable(popxl.DeferredData((2,), popxl.float32, pytest.fail)).memmap is None

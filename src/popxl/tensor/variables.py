@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -86,8 +86,13 @@ class Variable(StoredTensor):
         return self.ir._host_in_sync
 
     @property
+    def memmap(self) -> np.memmap[Any, Any] | None:
+        """The host copy, if it is a mapped file. Asking makes no deferred data."""
+        return self._host if isinstance(self._host, np.memmap) else None
+
+    @property
     def _is_read_only(self) -> bool:
-        return isinstance(self._host, np.memmap) and not self._host.flags.writeable
+        return self.memmap is not None and not self.memmap.flags.writeable
 
     @property
     def _keeps_every_replica(self) -> bool:
