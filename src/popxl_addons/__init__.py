@@ -8,7 +8,26 @@ from popxl_addons import (
     named_tensors,
     ops,
     optimizers,
+    patterns,
     performance_utils,
+    rts,
+    testing_utils,
+)
+from popxl_addons.array_munging import (
+    handle_negative_axis,
+    pad_axis,
+    repeat,
+    repeat_axis,
+    repeat_shard,
+    shard,
+    shard2D,
+    split2D,
+    squeeze_safe,
+    tensor_parallel_input,
+    tensor_parallel_output,
+    unshard,
+    unshard2D,
+    unshard_arrays,
 )
 from popxl_addons.graph import BoundGraph, GraphWithNamedArgs
 from popxl_addons.graph_cache import GraphCache, function
@@ -19,11 +38,37 @@ from popxl_addons.named_replica_grouping import NamedReplicaGrouping
 from popxl_addons.named_tensors import NamedTensorData, NamedTensors
 from popxl_addons.ops import cross_entropy, cross_entropy_with_grad, fp8_amax_scale, host_load, host_store
 from popxl_addons.performance_utils import evaluate_FLOPs, total_FLOPs
+from popxl_addons.printing import print_tensor, print_text
+from popxl_addons.remote import (
+    NamedRemoteBuffers,
+    create_remote_buffer,
+    load_remote,
+    load_remote_graph,
+    named_buffers,
+    named_variable_buffers,
+    store_remote,
+    store_remote_graph,
+)
+from popxl_addons.seed_variable import seed_variable
+from popxl_addons.streams import InputStreams, OutputStreams
+from popxl_addons.task_session import (
+    CheckpointError,
+    TaskSession,
+    has_checkpoint,
+    initialise_memmap_dir_from_checkpoint,
+)
+from popxl_addons.transforms.available_memory_proportion import (
+    set_available_memory_proportion_by_ipu,
+    set_graph_available_memory_proportion_by_ipu,
+)
+from popxl_addons.transforms.use_fc_pass import disable_fc_pass, enable_fc_pass
+from popxl_addons.utils import OrderedDict, WeightsDict, timer
 from popxl_addons.variable_factory import (
     NamedVariableFactories,
     VariableFactory,
     add_replica_sharded_variable_input,
     add_variable_input,
 )
+from popxl_addons.weights import WeightsError, WeightsReport, load_weights, read_weights, save_weights
 
 GIT_COMMIT: str | None = None  # an installed package has no repository to ask

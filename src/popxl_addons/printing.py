@@ -1,0 +1,44 @@
+"""Run-time prints that are built in only at a log level."""
+
+from __future__ import annotations
+
+import logging
+import os
+from typing import Any
+
+import numpy as np
+
+import popxl
+from popxl import ops
+from popxl.source import names_user_line
+
+__all__ = ["print_tensor", "print_text"]
+
+
+def _number(level: int | str) -> int:
+    name = str(level).strip().upper()
+    number = int(name) if name.isdecimal() else logging.getLevelName(name)
+    if not isinstance(number, int):
+        raise ValueError(
+            f"a log level, as in MODEL_LOG_LEVEL, is a number or a name such as DEBUG, not {level!r}"
+        )
+    return number
+
+
+def _is_shown(level: int | str) -> bool:
+    return _number(level) >= _number(os.environ.get("MODEL_LOG_LEVEL") or logging.INFO)
+
+
+@names_user_line
+def print_tensor(
+    t: popxl.Tensor, title: str | None = None, level: int | str = logging.DEBUG, **options: Any
+) -> popxl.Tensor:
+    """`ops.print_tensor` if `level` reaches the environment's `MODEL_LOG_LEVEL` (INFO if unset), or else `t`."""
+    return ops.print_tensor(t, title, **options) if _is_shown(level) else t
+
+
+@names_user_line
+def print_text(text: str, level: int | str = logging.DEBUG) -> None:
+    """Print `text` whenever the program gets here, under the same rule as `print_tensor`."""
+    if _is_shown(level):
+        ops.print_tensor(popxl.constant(np.zeros(0, np.int32)), text)

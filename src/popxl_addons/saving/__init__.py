@@ -1,0 +1,1 @@
+"""The file formats behind `popxl_addons.weights` and `TaskSession`."""

@@ -1,0 +1,71 @@
+"""File operations that leave something whole behind, wherever the process stops."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+PathLike = str | os.PathLike[str]
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a directory's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot be asked
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def locked(directory: Path, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
+    """Hold an advisory lock, which ends with the process. A file system that has no locks goes without."""
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, mode)
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def staging(parent: Path) -> Iterator[Path]:
+    """A hidden directory in `parent`, removed after the block. Those that killed processes left go first."""
+    parent.mkdir(parents=True, exist_ok=True)
+    directory = parent / f".saving-{uuid.uuid4().hex}"
+    with ExitStack() as held:
+        with locked(parent):
+            for leftover in parent.glob(".saving-" + "[0-9a-f]" * 32):
+                with suppress(OSError), locked(leftover, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    shutil.rmtree(leftover)
+            directory.mkdir()
+            held.enter_context(locked(directory))
+        try:
+            yield directory
+        finally:
+            shutil.rmtree(directory, ignore_errors=True)
+
+
+def duplicate(source: Path, target: Path) -> None:
+    """Give `target` the contents of `source`, with no copy if the file system has hard links."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+        sync(target)

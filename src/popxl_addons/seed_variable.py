@@ -1,0 +1,28 @@
+"""A random seed that lasts from run to run."""
+
+from __future__ import annotations
+
+import popxl
+from popxl.source import names_user_line
+from popxl.tensor import Variable
+
+__all__ = ["seed_variable"]
+
+
+@names_user_line
+def seed_variable(
+    seed: int, replica_grouping: popxl.ReplicaGrouping | None = None
+) -> tuple[Variable, popxl.Tensor]:
+    """A variable with an unrelated seed for each replica group, and the `(2,)` uint32 tensor that ops use.
+
+    By default each replica is its own group. The tensor is in the main graph and shares the variable's
+    storage, so after `tensor += 1` the next run gets new random numbers. Put the variable in a TaskSession's
+    state, and a resumed run continues the sequence.
+    """
+    main = popxl.get_main_graph()
+    grouping = replica_grouping or main.ir.replica_grouping(group_size=1)
+    with main:
+        seeds = popxl.create_seeds(seed, replicas=grouping.num_groups)
+        variable = popxl.variable(seeds, popxl.uint32, "random_seed", replica_grouping=grouping)
+        # Unlike the variable, a view has an IPU at once, so `copy_to_ipu` needs no source.
+        return variable, variable.reshape_(variable.shape)

@@ -1,0 +1,82 @@
+"""Small helpers for the host side of a program."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import popxl
+from popxl.source import names_user_line
+from popxl.tensor import Variable
+
+__all__ = ["OrderedDict", "WeightsDict", "timer"]
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+@contextmanager
+def timer(title: str | None = None, log_to_wandb: bool = True) -> Iterator[None]:
+    """Log, at INFO on the root logger, when the block starts and how many minutes it took.
+
+    If the program has started a wandb run, the minutes also go in its summary under `<title>_mins`.
+    """
+    title = title or "Timer"
+    logging.getLogger().info("Starting %s", title)
+    start = time.perf_counter()
+    yield
+    minutes = (time.perf_counter() - start) / 60
+    logging.getLogger().info("%s duration: %.2f mins", title, minutes)
+    run = getattr(sys.modules.get("wandb"), "run", None)
+    if log_to_wandb and run is not None:
+        run.summary[f"{title.lower().replace(' ', '_')}_mins"] = minutes
+
+
+class OrderedDict(collections.OrderedDict[K, V]):
+    """An ordered dict whose values can also be found by position."""
+
+    def idx(self, idx: int) -> V:
+        """The value at this position."""
+        return list(self.values())[idx]
+
+
+class WeightsDict(MutableMapping[Variable, Any]):
+    """Data for `Session.write_variables_data`, checked against each variable as it is stored."""
+
+    def __init__(self, weights: Mapping[Any, Any] | Iterable[tuple[Any, Any]] = ()) -> None:
+        self._data: dict[Variable, Any] = {}
+        self.update(weights)
+
+    @names_user_line
+    def __setitem__(self, variable: Variable, data: Any) -> None:
+        if not isinstance(variable, Variable):
+            raise TypeError(f"the keys of a WeightsDict are variables, not {variable!r}")
+        is_array = hasattr(data, "dtype")  # a number or a list is cast, as the Session would
+        if is_array and (found := popxl.dtype.as_dtype(data.dtype)) is not variable.dtype:
+            raise ValueError(f"{variable.name} is {variable.dtype.name}, but its data is {found.name}")
+        shape = tuple((data if is_array else popxl.utils.to_numpy(data, variable.dtype)).shape)
+        if shape != variable.shape_on_host:
+            raise ValueError(
+                f"{variable.name} has the shape {variable.shape_on_host} on the host, not {shape}"
+            )
+        self._data[variable] = data
+
+    def __getitem__(self, variable: Variable) -> Any:
+        return self._data[variable]
+
+    def __delitem__(self, variable: Variable) -> None:
+        del self._data[variable]
+
+    def __iter__(self) -> Iterator[Variable]:
+        return iter(self._data)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __repr__(self) -> str:
+        return f"WeightsDict[{', '.join(variable.name for variable in self)}]"

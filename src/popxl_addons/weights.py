@@ -1,0 +1,211 @@
+"""Saves and loads variables by name, as safetensors."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import popxl
+from popxl.source import names_user_line
+from popxl.tensor import Variable
+from popxl.utils import Array, to_numpy
+from popxl_addons.dot_tree import DotTree
+from popxl_addons.saving.durable import PathLike
+from popxl_addons.saving.safetensors_files import (
+    DEFAULT_NAME,
+    StoredWeights,
+    WeightsError,
+    with_standard_dtype,
+    write_file,
+)
+
+__all__ = ["WeightsError", "WeightsReport", "load_weights", "read_weights", "save_weights"]
+
+Named = DotTree[Any] | Mapping[str, Any]
+Rename = Callable[[str], str | None] | Mapping[str, str | None]
+
+_SHOWN = 12
+
+
+def abridged(names: Iterable[str], separator: str = ", ") -> str:
+    """The first few of a list that may run to thousands."""
+    names = list(names)
+    rest = [f"and {len(names) - _SHOWN} more"] if len(names) > _SHOWN else []
+    return separator.join(names[:_SHOWN] + rest)
+
+
+@dataclass
+class WeightsReport:
+    """How stored weights matched the variables. Names are those after renaming.
+
+    Attributes:
+        loaded: The variables that had a fitting array.
+        missing: The variables that had no array.
+        unexpected: The arrays that had no variable.
+        misshapen: The array's shape and the variable's, where they differ.
+        mistyped: Why the variable's dtype cannot hold the array, where it cannot.
+    """
+
+    loaded: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    misshapen: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = field(default_factory=dict)
+    mistyped: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        """Whether every variable and every array found its match."""
+        return not (self.missing or self.unexpected or self.misshapen or self.mistyped)
+
+    def __str__(self) -> str:
+        misshapen = [
+            f"{name} is stored as {list(found)}, but the variable is {list(wanted)}"
+            + (" (its transpose)" if found[::-1] == wanted else "")
+            for name, (found, wanted) in self.misshapen.items()
+        ]
+        problems = {
+            "missing": abridged(self.missing),
+            "unexpected": abridged(self.unexpected),
+            "misshapen": abridged(misshapen, "; "),
+            "mistyped": abridged((f"{name} {why}" for name, why in self.mistyped.items()), "; "),
+        }
+        total = sum(map(len, (self.loaded, self.missing, self.misshapen, self.mistyped)))
+        lines = [f"  {kind}: {names}" for kind, names in problems.items() if names]
+        return "\n".join([f"{len(self.loaded)} of {total} variables match", *lines])
+
+
+def named_variables(variables: Named) -> dict[str, Variable]:
+    """A tree or dict of variables as a checked, flat dict."""
+    if not isinstance(variables, DotTree | Mapping):
+        raise TypeError(
+            f"expected NamedTensors or a dict from name to variable, not {type(variables).__name__}"
+        )
+    flat = variables.to_dict() if isinstance(variables, DotTree) else dict(variables)
+    for name, variable in flat.items():
+        if not isinstance(variable, Variable):
+            raise TypeError(
+                f"{name} must be a variable, as from `init` or `init_remote`, but is {variable!r}"
+            )
+    return flat
+
+
+def _converted(array: Array, dtype: popxl.dtype) -> Array:
+    """`array` in another dtype. Rounding is allowed, and any other change is an OverflowError."""
+    source = with_standard_dtype(array)
+    target = with_standard_dtype(np.empty(0, dtype.as_numpy())).dtype
+    if source.dtype != target:
+        if source.dtype.kind == "c" and not dtype.is_complex:
+            raise OverflowError(f"is complex, but the variable is {dtype.name}")
+        stored = source.dtype.name
+        source = to_numpy(source, popxl.float32) if stored.startswith("float8") else source
+        with np.errstate(all="ignore"):
+            array = source.astype(target)
+            if dtype.is_floating_point or dtype.is_complex:
+                kept = np.isfinite(array) | ~np.isfinite(source)
+            else:
+                kept = array == source
+        if not kept.all():
+            raise OverflowError(
+                f"holds the {stored} value {source[~kept].flat[0]}, which {dtype.name} cannot"
+            )
+    return array.view(dtype.as_numpy())
+
+
+def _renamed(names: Iterable[str], rename: Rename | None) -> dict[str, str]:
+    """The old name for each new one."""
+    old_names: dict[str, str] = {}
+    for old in names:
+        new = rename(old) if callable(rename) else (rename or {}).get(old, old)
+        if new is not None and old_names.setdefault(new, old) != old:
+            raise ValueError(f"both {old_names[new]} and {old} are renamed to {new}")
+    return old_names
+
+
+def _host_array(data: Any) -> Array:
+    return to_numpy(np.asarray(data) if isinstance(data, np.memmap) else data, downcast=False, copy=False)
+
+
+@names_user_line
+def read_weights(path: PathLike) -> Mapping[str, Array]:
+    """The arrays in a safetensors file, an index of shards, or a directory that holds either.
+
+    Each is read when it is asked for, in its stored dtype. bfloat16 and float8 use the types of `ml_dtypes`.
+    """
+    return StoredWeights(Path(path).expanduser())
+
+
+@names_user_line
+def load_weights(
+    session: popxl.Session,
+    variables: Named,
+    source: PathLike | Named,
+    strict: bool = True,
+    *,
+    rename: Rename | None = None,
+    transform: Callable[[str, Array], Any] | None = None,
+) -> WeightsReport:
+    """Write each variable from the array of the same name, cast to its dtype. An error changes no variable.
+
+    Args:
+        session: A session of the variables' Ir, attached or not.
+        variables: A tree or dict of variables.
+        source: A path as for `read_weights`, or a tree or dict of arrays, such as a PyTorch `state_dict()`.
+        strict: Raise WeightsError unless the report is `ok`. Otherwise load what fits.
+        rename: A function or dict from a stored name to a variable's name, or to None to ignore the array.
+        transform: `transform(name, array)` gives the data for the variable `name`, for example transposed.
+    """
+    targets = named_variables(variables)
+    where = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    arrays: Any = source if where is None else read_weights(where)
+    arrays = arrays.to_dict() if isinstance(arrays, DotTree) else arrays
+    if not isinstance(arrays, Mapping):
+        raise TypeError(
+            f"the source must be a path, or a tree or dict of arrays, not {type(source).__name__}"
+        )
+    stored = _renamed(arrays, rename)
+    report, data = WeightsReport(unexpected=[name for name in stored if name not in targets]), {}
+    for name, variable in targets.items():
+        if name not in stored:
+            report.missing.append(name)
+            continue
+        array = _host_array(arrays[stored[name]])
+        array = array if transform is None else _host_array(transform(name, array))
+        if array.shape != variable.shape_on_host:
+            report.misshapen[name] = (array.shape, variable.shape_on_host)
+            continue
+        try:
+            data[variable] = _converted(array, variable.dtype)
+            report.loaded.append(name)
+        except OverflowError as error:
+            report.mistyped[name] = str(error)
+    if strict and not report.ok:
+        refusal = WeightsError(
+            f"the weights{f' in {where}' if where else ''} do not fit, so none was loaded: {report}\n"
+            "Pass strict=False to load those that do"
+        )
+        refusal.report = report
+        raise refusal
+    session.write_variables_data(data)
+    return report
+
+
+@names_user_line
+def save_weights(
+    session: popxl.Session, variables: Named, path: PathLike, *, metadata: Mapping[str, str] | None = None
+) -> Path:
+    """Write the variables' current values to a safetensors file, which is replaced all at once.
+
+    A `path` that is a directory or ends in `/` means `model.safetensors` in it. Returns the file's path.
+    """
+    named = named_variables(variables)
+    file = Path(path).expanduser()
+    if file.is_dir() or os.fspath(path).endswith("/"):
+        file /= DEFAULT_NAME
+    data = session.get_tensors_data(named.values())
+    write_file(file, {name: data[variable] for name, variable in named.items()}, metadata or {})
+    return file
