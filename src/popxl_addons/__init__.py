@@ -3,6 +3,7 @@
 from popxl_addons import (
     dot_tree,
     initializers,
+    layers,
     module,
     named_replica_grouping,
     named_tensors,

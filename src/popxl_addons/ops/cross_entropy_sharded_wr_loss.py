@@ -17,7 +17,11 @@ __all__ = ["cross_entropy_sharded_wr_loss"]
 
 @names_user_line
 def cross_entropy_sharded_wr_loss(
-    logits: Sequence[Tensor], indices: Sequence[Tensor], ipus: Sequence[int] | None = None
+    logits: Sequence[Tensor],
+    indices: Sequence[Tensor],
+    ipus: Sequence[int] | None = None,
+    *,
+    ignore_index: int | None = None,
 ) -> Tensor:
     """The loss of each row, on the first IPU. Only two numbers per row leave each of the others.
 
@@ -25,6 +29,7 @@ def cross_entropy_sharded_wr_loss(
         logits: Consecutive ranges of the classes, each `(rows, classes in the range)`.
         indices: A copy of the `(rows,)` labels for each range, **not** shifted.
         ipus: Where each range is, by default the IPUs of the logits.
+        ignore_index: The label of rows that get a loss of 0, as do those whose label names no class.
     """
     places = [t.ipu for t in logits] if ipus is None else list(ipus)
     if not logits or not len(logits) == len(indices) == len(places):
@@ -45,4 +50,7 @@ def cross_entropy_sharded_wr_loss(
     with popxl.ipu(places[0]):
         gathered = ops.stack(summaries, 1)
         losses = ops.logsumexp(gathered[0], 0) - ops.sum(gathered[1], 0)
-        return cast_if_needed(zero_unless(is_below(indices[0], first_class), losses), logits[0].dtype)
+        kept = is_below(indices[0], first_class)
+        if ignore_index is not None and 0 <= ignore_index < first_class:
+            kept = kept & ops.not_equal(indices[0], popxl.constant(ignore_index, indices[0].dtype))
+        return cast_if_needed(zero_unless(kept, losses), logits[0].dtype)

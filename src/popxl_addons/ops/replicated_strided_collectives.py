@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 import popxl
 from popxl import ReplicaGrouping, Tensor
 from popxl.ops import collectives
 from popxl.ops.collectives.collectives import CollectiveOps
 from popxl.source import names_user_line
+from popxl_addons.graph import GraphWithNamedArgs
+from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.ops._all_reduce import all_reduce, check_op
+from popxl_addons.rts import named_graph
 
 __all__ = [
     "replicated_all_gather_strided",
     "replicated_all_reduce_strided",
+    "replicated_all_reduce_strided_graph",
     "replicated_all_reduce_strided_identical_grad_inputs",
     "replicated_all_reduce_strided_identical_inputs",
     "replicated_reduce_scatter_strided",
@@ -37,6 +43,22 @@ def replicated_all_reduce_strided_identical_grad_inputs(
 ) -> Tensor:
     """Reduce `t` over the group. The gradient, which every member holds alike, passes through."""
     return all_reduce(t, op, _OPS, group, backward=False)
+
+
+@names_user_line
+def replicated_all_reduce_strided_graph(
+    tensors: NamedTensors, group: ReplicaGrouping | None = None, op: str = "add", use_io_tiles: bool = False
+) -> tuple[GraphWithNamedArgs, list[str]]:
+    """A graph that reduces each tensor over the group, and its outputs' names.
+
+    With `use_io_tiles`, the inputs are copied to the IO tiles, and the outputs stay there.
+    """
+
+    def reduced(_: str, t: Tensor) -> Tensor:
+        with popxl.io_tiles() if use_io_tiles else nullcontext():
+            return replicated_all_reduce_strided(popxl.ops.io_tile_copy(t) if use_io_tiles else t, op, group)
+
+    return named_graph("all_reduce", tensors, reduced)
 
 
 def replicated_all_gather_strided(t: Tensor, group: ReplicaGrouping | None = None) -> Tensor:

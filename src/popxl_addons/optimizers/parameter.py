@@ -42,6 +42,8 @@ class Layout(NamedTuple):
             grouping = (source.ir if isinstance(source, Tensor) else popxl.gir()).replica_grouping()
         if not source.meta_shape:
             return cls(tuple(source.shape), source.dtype, grouping, 1)
+        if isinstance(source, VariableFactory):
+            return cls(source.meta_shape, source.dtype, grouping, source.shard_over)
         size, members = math.prod(source.meta_shape), grouping.group_size
         for shards in range(members, 0, -1):
             if members % shards == 0 and (-(-size // shards),) == tuple(source.shape):

@@ -1,0 +1,89 @@
+"""A dense layer that multiplies in float8."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import popxl
+from popxl import ReplicaGrouping, Tensor, ops
+from popxl.ops.utils import cast_if_needed
+from popxl.source import names_user_line
+from popxl_addons.layers.linear import Linear
+from popxl_addons.ops._float8 import LARGEST_SCALE, format_of
+from popxl_addons.ops.fp8_amax_scale import fp8_amax_scale
+from popxl_addons.ops.fp8_mse_scale import fp8_mse_scale
+
+__all__ = ["LinearFP8"]
+
+_METRICS = {"amax": fp8_amax_scale, "mse": fp8_mse_scale}
+
+
+class _Scaled(NamedTuple):
+    """A float8 matrix that holds its values times `2**log2_scale`."""
+
+    values: Tensor
+    log2_scale: Tensor
+
+    def transposed(self) -> _Scaled:
+        return self._replace(values=self.values.T_)
+
+
+def _product(lhs: _Scaled, rhs: _Scaled, dtype: popxl.dtype) -> Tensor:
+    # Two scales can sum to more than the matmul takes, as they do for a gradient of zeros.
+    wanted = -(lhs.log2_scale + rhs.log2_scale)
+    applied = ops.clip(wanted, -LARGEST_SCALE, LARGEST_SCALE)
+    product = ops.cast(ops.matmul_pow2scaled(lhs.values, rhs.values, applied), popxl.float32)
+    return cast_if_needed(product * 2.0 ** ops.cast(wanted - applied, popxl.float32), dtype)
+
+
+class LinearFP8(Linear):
+    """`Linear` with its operands rounded to float8_143, and the output's gradient to float8_152.
+
+    Products are rounded to float16. Each tensor is first scaled by a power of two, which `scale_metric` chooses:
+    `"amax"`, `"mse"`, or `"manual"` for `2**scale`. The layer has a `build_grad`, so use it through `call_module`.
+    """
+
+    @names_user_line
+    def __init__(
+        self,
+        out_features: int,
+        bias: bool = True,
+        scale_metric: str = "amax",
+        scale: int = 0,
+        replica_grouping: ReplicaGrouping | None = None,
+    ) -> None:
+        super().__init__(out_features, bias, replica_grouping)
+        if scale_metric not in (*_METRICS, "manual"):
+            raise ValueError(f"scale_metric must be 'amax', 'mse' or 'manual', not {scale_metric!r}")
+        if scale not in range(-LARGEST_SCALE, LARGEST_SCALE + 1):
+            raise ValueError(
+                f"scale must be an integer from {-LARGEST_SCALE} to {LARGEST_SCALE}, not {scale}"
+            )
+        self.scale_metric, self.scale = scale_metric, scale
+
+    def _rounded(self, t: Tensor, dtype: popxl.dtype) -> _Scaled:
+        metric = _METRICS.get(self.scale_metric)
+        log2_scale = metric(t, dtype) if metric else popxl.constant(self.scale, popxl.int32)
+        # Overflow gives NaN, and the least squared error may give up a few large values.
+        limit = 2.0 ** ops.cast(-log2_scale, popxl.float32) * format_of(dtype).largest
+        clipped = ops.maximum(ops.minimum(cast_if_needed(t, popxl.float32), limit), -limit)
+        return _Scaled(
+            ops.pow2scale_cast_to_fp8(clipped.reshape_((-1, t.shape[-1])), log2_scale, dtype), log2_scale
+        )
+
+    def build(self, x: Tensor) -> Tensor:
+        """Apply the layer. Only float8 values are kept for the gradient."""
+        weight = self._rounded(self._add_weight(x), popxl.float8_143)
+        rows = self._rounded(x, popxl.float8_143)
+        self.aux["x"], self.aux["x_scale"] = rows
+        self.aux["weight"], self.aux["weight_scale"] = weight
+        return self._biased(_product(rows, weight, x.dtype).reshape_((*x.shape[:-1], self.out_features)))
+
+    def build_grad(self, dLdy: Tensor) -> Tensor:
+        """The gradient of the input. Those of the parameters go in `var_grad`."""
+        rows, weight = (_Scaled(self.aux[name], self.aux[f"{name}_scale"]) for name in ("x", "weight"))
+        dy = self._rounded(dLdy, popxl.float8_152)
+        self.var_grad["weight"] = _product(rows.transposed(), dy, dLdy.dtype)
+        if self.bias:
+            self.var_grad["bias"] = ops.sum(dLdy.reshape_((-1, self.out_features)), 0)
+        return _product(dy, weight.transposed(), dLdy.dtype).reshape_((*dLdy.shape[:-1], -1))
