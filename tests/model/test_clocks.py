@@ -232,3 +232,20 @@ def test_an_all_reduce_occupies_each_of_its_ipus():
     first, second = estimate(build).ipus
     assert first.collective_cycles == second.collective_cycles > 0
     assert first.peak_bytes == second.peak_bytes
+
+
+def test_thinning_a_long_timeline_keeps_its_waits():
+    def build():
+        x = load(8, 8)
+        for turn in range(14):
+            with popxl.ipu(turn % 2):
+                for _ in range(601):
+                    x = ops.exp(x)
+            x = x.copy_to_ipu(1 - turn % 2)
+        keep(x)
+
+    profile = estimate(build)
+    for ipu in profile.ipus:
+        spans = [span for span in profile.timeline if span.ipu == ipu.index]
+        assert len(spans) <= 4000 and any(span.folded for span in spans)
+        assert sum(span.cycles for span in spans) == profile.cycles - ipu.idle_cycles

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import heapq
+import itertools
 import math
 from collections import Counter, defaultdict
 from typing import NamedTuple, get_args
@@ -185,16 +187,30 @@ class Timeline:
                 self._samples[place].append((start, held[place] + frame.peaks.get(place, NOTHING).nbytes))
 
 
+def _cuts(spans: list[Span]) -> list[int]:
+    """Where runs of spans begin. Half go to the edges of loops, the longest waits and changes of stage."""
+
+    def importance(index: int) -> tuple[bool, int, bool]:
+        before, after = spans[index - 1 : index + 1]
+        wait = after.start - before.start - before.cycles
+        is_loop = bool(before.iterations or after.iterations)
+        return is_loop, wait, (before.stage, before.call) != (after.stage, after.call)
+
+    half = _MAX_SPANS // 2
+    edges = heapq.nlargest(half, (i for i in range(1, len(spans)) if any(importance(i))), key=importance)
+    return sorted({*edges, *range(0, len(spans), math.ceil(len(spans) / half))})
+
+
 def _thinned(spans: list[Span]) -> list[Span]:
     """At most `_MAX_SPANS`, by folding neighbours."""
-    stride = math.ceil(len(spans) / _MAX_SPANS)
-    if stride <= 1:
+    if len(spans) <= _MAX_SPANS:
         return spans
     thinned = []
-    for first in range(0, len(spans), stride):
-        run = spans[first : first + stride]
+    for first, last in itertools.pairwise([*_cuts(spans), len(spans)]):
+        run = spans[first:last]
         longest = max(run, key=lambda span: span.cycles)
         start, end = run[0].start, run[-1].start + run[-1].cycles
-        name = f"{longest.name} and {len(run) - 1} more" if len(run) > 1 else longest.name
-        thinned.append(dataclasses.replace(longest, start=start, cycles=end - start, name=name, folded=True))
+        name = f"{longest.name} and {len(run) - 1} more"
+        folded = dataclasses.replace(longest, start=start, cycles=end - start, name=name, folded=True)
+        thinned.append(folded if len(run) > 1 else longest)
     return thinned
