@@ -53,10 +53,13 @@ def test_the_program_is_a_pipeline_over_two_ipus():
     assert loop.called_graphs[0].called_graphs == stages
 
 
-def test_the_demo_reaches_96_percent(capsys, tmp_path, monkeypatch):
+def test_the_demo_reaches_96_percent_and_writes_its_report(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cli.main(["demo"])
-    assert float(re.search(r"^test accuracy: (\d+\.\d)%$", capsys.readouterr().out, re.M)[1]) >= 96
+    printed, report = capsys.readouterr().out, tmp_path / "popxl_report.html"
+    assert float(re.search(r"^test accuracy: (\d+\.\d)%$", printed, re.M)[1]) >= 96
+    assert "on 2 IPUs (gc200)" in printed and f"Report: {report}" in printed
+    assert "middle_stage" in report.read_text(encoding="utf-8")
 
 
 def test_the_demo_refuses_a_bad_epoch_count(capsys):

@@ -83,7 +83,11 @@ def _findings(profile: ProfileData, names: ShortNames) -> Table:
     table = Table.grid(padding=(0, 1))
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
+    detailed = wording.fullest(profile).index
     for finding in profile.findings:
+        lines = names.sentences(finding.message)
+        if finding.topic == "memory" and finding.ipu != detailed:
+            del lines[1:]  # one IPU's list of tensors is enough here
         label = Text(f"{finding.severity}:", "bold yellow" if finding.severity == "warning" else "bold blue")
-        table.add_row(label, Text("\n".join(names.sentences(finding.message))))
+        table.add_row(label, Text("\n".join(lines)))
     return table

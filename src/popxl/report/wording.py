@@ -57,7 +57,10 @@ def percent(part: float, whole: float) -> str:
 def flop_rate(profile: ProfileData) -> str:
     """The rate of one replica's matmuls and convolutions over the whole run."""
     rate = sum(ipu.flops for ipu in profile.ipus) / (profile.seconds or 1)
-    return f"{rate / 1e12:,.1f} TFLOP/s" if rate >= 1e12 else f"{rate / 1e9:,.1f} GFLOP/s"
+    for prefix, size in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if rate >= size:
+            return f"{rate / size:,.1f} {prefix}FLOP/s"
+    return f"{rate:.0f} FLOP/s"
 
 
 def machine(profile: ProfileData) -> str:

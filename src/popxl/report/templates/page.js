@@ -63,7 +63,7 @@ function drawRow(svg, items, top, height, look) {
     flush();
     run = {colour, left, right: room < 3 ? right : right - 0.75};
     if (striped) boxes.add("stripes", left, right, top, height);
-    const name = names.find(name => name.length * CHARACTER_WIDTH + 3 < room);
+    const name = names.find(name => name.length * CHARACTER_WIDTH + 1.5 < room);
     if (name) labels.push([name, (left + right) / 2]);
   }
   flush();
