@@ -36,7 +36,9 @@ def test_the_summary_gives_the_three_answers(capsys):
     words = " ".join(summary.split())
     assert f"({profile.cycles:,} cycles) on 3 IPUs (gc200). It fits" in words
     assert f"IPU {SLOW_IPU} is the bottleneck" in words
-    assert re.search(rf"^report/programs.py:\d+ +{profile.by_line[0].cycles:,} +\d+%  x = x @ w$", summary, re.M)
+    assert re.search(
+        rf"^report/programs.py:\d+ +{profile.by_line[0].cycles:,} +\d+%  x = x @ w$", summary, re.M
+    )
     for ipu in profile.ipus:
         row = (
             rf"^ +{ipu.index} +{ipu.compute_cycles / profile.cycles:.0%} .* {ipu.peak_bytes / 2**20:.1f} MiB"

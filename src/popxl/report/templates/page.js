@@ -80,7 +80,7 @@ function blockLook({stage, call, iterations}, byCall) {
     return {colour: byCall ? "compute" : colour, striped: true, names: [`${name} ${times}`, times]};
   }
   if (call === NONE) return {colour: byCall ? "compute" : colour, names: [name]};
-  return {colour: byCall ? `s${call % COLOURS}` : colour, names: [`${name} ${call}`, `${call}`]};
+  return {colour: byCall ? `s${call % COLOURS}` : colour, names: [`${name} #${call}`, `${call}`]};
 }
 
 function spanLook(span) {
