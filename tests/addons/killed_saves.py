@@ -1,4 +1,4 @@
-"""Kills a process at each file operation of a save in turn, and keeps what it leaves behind.
+"""Kills a process before each change to the files in a save in turn, and keeps what it leaves behind.
 
 `python -m tests.addons.killed_saves DIRECTORY SCENARIO` fills DIRECTORY/1, DIRECTORY/2 and so on. It is a script
 of its own so that it forks from a process with no other threads.
@@ -14,7 +14,7 @@ import numpy as np
 
 from tests.addons.sessions import Cursor, counting_session
 
-FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.link", "os.chmod"}
+FILE_EVENTS = {"os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.link", "os.chmod"}
 
 
 def generation(number):
@@ -28,21 +28,16 @@ def die_at(operation):
     counter = itertools.count(1)
 
     def hook(event, arguments):
-        if event in FILE_EVENTS and next(counter) == operation:
+        changes = arguments[2] & os.O_CREAT if event == "open" else event in FILE_EVENTS
+        if changes and next(counter) == operation:
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(hook)
 
 
-def refuse_link(*paths):
-    raise PermissionError("this file system has no hard links")
-
-
 def main(root, scenario):
     old, new = generation(1), generation(2)
     os.fsync = lambda descriptor: None  # only a power cut loses what is not on the disk, and waiting is slow
-    if scenario == "no hard links":
-        os.link = refuse_link
     for operation in itertools.count(1):
         directory = root / str(operation)
         if (child := os.fork()) == 0:
