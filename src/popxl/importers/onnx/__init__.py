@@ -1,0 +1,31 @@
+"""Imports ONNX models. It needs the `onnx` extra, and `import popxl` does not load it."""
+
+try:
+    import onnx as _onnx
+except ModuleNotFoundError as _error:
+    if _error.name != "onnx":
+        raise
+    raise ModuleNotFoundError(
+        "importing ONNX models needs the onnx package: `pip install onnx`", name="onnx"
+    ) from None
+
+from popxl.importers.onnx.converter import Converter, infer_types
+from popxl.importers.onnx.files import OnnxModel, load_model
+from popxl.importers.onnx.fusion import fuse_patterns
+from popxl.importers.onnx.importing import unsupported_nodes
+from popxl.importers.onnx.problems import UnsupportedModelError, UnsupportedNode
+from popxl.importers.onnx.registry import supported_operators
+from popxl.importers.onnx_entry import from_onnx
+
+__all__ = [
+    "Converter",
+    "OnnxModel",
+    "UnsupportedModelError",
+    "UnsupportedNode",
+    "from_onnx",
+    "fuse_patterns",
+    "infer_types",
+    "load_model",
+    "supported_operators",
+    "unsupported_nodes",
+]

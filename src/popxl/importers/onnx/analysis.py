@@ -1,0 +1,109 @@
+"""Questions about a list of nodes that need no types or values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import onnx
+from onnx import NodeProto
+
+from popxl.errors import ModelImportError
+from popxl.importers.onnx.registry import constant_positions
+
+Functions = dict[tuple[str, str, str], onnx.FunctionProto]
+
+READS_ONLY_TYPES = frozenset({"Shape", "Size", "SequenceLength", "OptionalHasElement", "EyeLike"})
+
+
+def plain_domain(domain: str) -> str:
+    """ONNX's own domain has two spellings, of which this gives the empty one."""
+    return "" if domain == "ai.onnx" else domain
+
+
+def opset_versions(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    """The version of each domain."""
+    return {plain_domain(opset.domain): opset.version for opset in imports}
+
+
+def functions_by_key(functions: Iterable[onnx.FunctionProto]) -> Functions:
+    """A model's own functions, by `function_key`."""
+    return {(plain_domain(f.domain), f.name, f.overload): f for f in functions}
+
+
+def function_key(node: NodeProto) -> tuple[str, str, str]:
+    """Identifies the function that a node would call."""
+    return plain_domain(node.domain), node.op_type, node.overload
+
+
+def subgraphs(node: NodeProto) -> Iterator[onnx.GraphProto]:
+    """The branches or the body of a node."""
+    return (a.g for a in node.attribute if a.type == a.GRAPH and not a.ref_attr_name)
+
+
+def _defined_in(graph: onnx.GraphProto) -> set[str]:
+    names = {name for node in graph.node for name in node.output}
+    names.update(each.name for each in graph.input)
+    names.update(t.name for t in graph.initializer)
+    return names.union(t.values.name for t in graph.sparse_initializer)
+
+
+def names_read(node: NodeProto) -> list[str]:
+    """A node's inputs, and the names that its subgraphs take from outside."""
+    names = [name for name in node.input if name]
+    for graph in subgraphs(node):
+        local = _defined_in(graph)
+        inside = [name for inner in graph.node for name in names_read(inner)] + [o.name for o in graph.output]
+        names += [name for name in inside if name not in local]
+    return names
+
+
+def ordered_nodes(nodes: Iterable[NodeProto], wanted: Iterable[str] | None = None) -> list[NodeProto]:
+    """The nodes that the wanted names need (by default all), each after those that it reads, and else in order."""
+    listed = list(nodes)
+    producers = {name: index for index, node in enumerate(listed) for name in node.output if name}
+    sources = [[producers[name] for name in names_read(node) if name in producers] for node in listed]
+    live = set(range(len(listed))) if wanted is None else {producers[n] for n in wanted if n in producers}
+    pending = list(live)
+    while pending:
+        found = set(sources[pending.pop()]) - live
+        live |= found
+        pending += found
+    done: dict[int, None] = {}
+    for root in sorted(live):
+        path = {} if root in done else {root: iter(sources[root])}
+        while path:
+            last = next(reversed(path))
+            source = next((index for index in path[last] if index not in done), None)
+            if source is None:
+                done[path.popitem()[0]] = None
+            elif source in path:
+                raise ModelImportError(f"the graph has a cycle through {listed[source].output[0]!r}")
+            else:
+                path[source] = iter(sources[source])
+    return [listed[index] for index in done]
+
+
+def needed_at_import(
+    nodes: Sequence[NodeProto], functions: Functions, needed_outputs: Iterable[str] = ()
+) -> set[str]:
+    """The names whose values reach an input that must be a constant."""
+    needed = set(needed_outputs)
+    for node in reversed(ordered_nodes(nodes)):
+        key = function_key(node)
+        is_needed = not needed.isdisjoint(node.output)
+        if key in functions:
+            function, others = functions[key], {k: f for k, f in functions.items() if k != key}
+            wanted = [
+                inner for inner, outer in zip(function.output, node.output, strict=False) if outer in needed
+            ]
+            inside = needed_at_import(function.node, others, wanted)
+            positions: Iterable[int] = [i for i, name in enumerate(function.input) if name in inside]
+        elif is_needed and node.op_type not in READS_ONLY_TYPES:
+            positions = range(1 if node.op_type == "CastLike" else len(node.input))
+        else:
+            positions = constant_positions(*key[:2])
+        needed.update(node.input[i] for i in positions if i < len(node.input) and node.input[i])
+        for graph in subgraphs(node):
+            wanted = [output.name for output in graph.output] if is_needed else []
+            needed |= needed_at_import(graph.node, functions, wanted) - _defined_in(graph)
+    return needed

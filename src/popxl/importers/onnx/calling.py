@@ -1,0 +1,51 @@
+"""Hands a node's inputs to its rule in the forms that the rule asks for, or folds them if all are constants."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from popxl.importers.onnx.node import Conversion, Node
+from popxl.importers.onnx.registry import Rule
+from popxl.importers.onnx.values import FOLD_LIMIT, Value, evaluate
+
+
+def apply_rule(rule: Rule, node: Node, attributes: Mapping[str, Any]) -> tuple[Value, ...]:
+    """The node's results."""
+    options = dict(attributes)
+    inputs = [*node.inputs, *[None] * (len(rule.slots) - len(node.inputs))]
+    for position, slot in enumerate(rule.slots):
+        if slot.name in options:
+            inputs[position] = np.asarray(options.pop(slot.name))
+    if rule.rest is None:
+        del inputs[len(rule.slots) :]
+    kinds = [slot.kind for slot in map(rule.slot, range(len(inputs))) if slot]
+    for kind, value in zip(kinds, inputs, strict=True):
+        if isinstance(value, list) and kind != "Value":
+            raise TypeError("it needs a tensor, but was given a sequence")
+
+    def convert(node: Node) -> tuple[Value, ...]:
+        given = zip(kinds, inputs, strict=True)
+        arguments = [node.tensor(x) if kind == "Tensor" and x is not None else x for kind, x in given]
+        results = rule.convert(node, *arguments, **options)
+        return results if isinstance(results, tuple) else (results,)
+
+    with np.errstate(all="ignore"):
+        if "Tensor" not in kinds or not _are_small_constants(inputs):
+            return convert(node)
+        if rule.fold is not None:
+            if math.prod(np.broadcast_shapes(*(x.shape for x in inputs))) > FOLD_LIMIT:
+                return convert(node)
+            return (np.asarray(rule.fold(*inputs, **options)),)
+        exact = dataclasses.replace(node, conversion=Conversion(downcast=False), ipu=None)
+        folded = evaluate(lambda: [exact.tensor(x) for x in convert(exact)])
+        node.result_type = exact.result_type
+        return convert(node) if folded is None else tuple(folded)
+
+
+def _are_small_constants(inputs: Sequence[Value]) -> bool:
+    return all(x is None or (isinstance(x, np.ndarray) and x.size <= FOLD_LIMIT) for x in inputs)

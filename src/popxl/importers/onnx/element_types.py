@@ -1,0 +1,113 @@
+"""ONNX's element types. Those that popxl lacks, such as bfloat16 and int4, are held in a wider dtype."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from onnx import TensorProto, helper
+
+import popxl
+from popxl import Tensor, ops
+from popxl.errors import ModelImportError
+from popxl.utils import Array, downcast_np_dtypes
+
+_SMALLEST_SENTINEL = 2**62  # exporters write about ±2**63 for "no bound"
+_EXPONENT_BITS, _FRACTION_BITS = 0x7F800000, 0x007FFFFF
+
+
+def numpy_type(element_type: int) -> np.dtype[Any]:
+    """The exact NumPy dtype, which may be one of ml_dtypes'."""
+    if element_type == TensorProto.STRING:
+        raise ModelImportError("string tensors are not supported")
+    try:
+        return np.dtype(helper.tensor_dtype_to_np_dtype(element_type))
+    except KeyError:
+        raise ModelImportError(f"{element_type} is not an element type that onnx knows") from None
+
+
+def is_emulated(exact: np.dtype[Any]) -> bool:
+    """Whether a wider dtype holds this one's values."""
+    return exact.type.__module__ != "numpy"
+
+
+def is_integer(exact: np.dtype[Any]) -> bool:
+    """Whether this is an integer type of any width."""
+    return "int" in exact.name
+
+
+def holder(exact: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype that holds this one's values on the host."""
+    if not is_emulated(exact):
+        return exact
+    if not is_integer(exact):
+        return np.dtype(np.float32)
+    return np.dtype(np.uint8 if exact.name.startswith("u") else np.int8)
+
+
+def tensor_dtype(exact: np.dtype[Any], downcast: bool) -> popxl.dtype:
+    """The dtype that holds this one's values in a graph."""
+    held = holder(exact)
+    return popxl.dtype.as_dtype(downcast_np_dtypes.get(held, held) if downcast else held)
+
+
+def narrowed(array: Array, dtype: popxl.dtype) -> Array:
+    """An array in the dtype that holds it in a graph. Integers must survive that."""
+    wanted = dtype.as_numpy()
+    if array.dtype.kind in "iu" and array.dtype.itemsize > wanted.itemsize and array.size:
+        limits = np.iinfo(wanted)
+        outside = array[(array < limits.min) | (array > limits.max)]
+        lost = outside[np.abs(outside.astype(np.float64)) < _SMALLEST_SENTINEL]
+        if lost.size:
+            raise ModelImportError(
+                f"the constant {lost[0]} does not fit {wanted}: import with downcast=False"
+            )
+        array = np.asarray(np.clip(array, limits.min, limits.max))
+    with np.errstate(over="ignore"):
+        return array.astype(wanted, copy=False)
+
+
+def rounded(t: Tensor, exact: np.dtype[Any], saturate: bool = True, round_mode: str = "up") -> Tensor:
+    """A cast to an emulated type: the nearest of its values, in the dtype that holds them."""
+    if is_integer(exact):
+        limits = ml_dtypes.iinfo(exact)
+        wrapped = ops.bitwise_and(ops.cast(t, popxl.int32) - limits.min, _int32(2**limits.bits - 1))
+        return ops.cast(wrapped + limits.min, popxl.dtype.as_dtype(holder(exact)))
+    wide = ops.cast(t, popxl.float32)
+    fixed = ops.detach(wide)
+    if exact.name == "float8_e8m0fnu":
+        return _power_of_two(fixed, saturate, round_mode)
+    nearest = _nearest_float(fixed, exact, saturate)
+    # Rounding has no slope of its own, but a cast passes its gradient on.
+    return nearest - ops.where(ops.isfinite(fixed), fixed - wide, _float32(0))
+
+
+def _int32(value: int) -> Tensor:
+    return popxl.constant(value, popxl.int32)
+
+
+def _float32(value: float) -> Tensor:
+    return popxl.constant(value, popxl.float32)
+
+
+def _nearest_float(t: Tensor, exact: np.dtype[Any], saturate: bool) -> Tensor:
+    limits = ml_dtypes.finfo(exact)
+    largest = float(limits.max)
+    if limits.bits < 8 or (limits.bits == 8 and saturate):
+        t = ops.clip(t, -largest, largest)
+    power = ops.bitcast(ops.bitwise_and(ops.bitcast(t, popxl.int32), _int32(_EXPONENT_BITS)), popxl.float32)
+    step = ops.clip(power, float(limits.smallest_normal), largest) * float(limits.eps)
+    nearest = ops.round(t / step) * step
+    overflow = float(np.array(np.inf, np.float32).astype(exact).astype(np.float32))
+    nearest = ops.where(ops.greater(ops.abs(nearest), _float32(largest)), t * overflow, nearest)
+    nan = float(np.array(np.nan, np.float32).astype(exact).astype(np.float32))
+    return nearest if np.isnan(nan) else ops.where(ops.isnan(t), _float32(nan), nearest)
+
+
+def _power_of_two(t: Tensor, saturate: bool, round_mode: str) -> Tensor:
+    """float8e8m0 has only the powers of two from 2**-127 to 2**127."""
+    carry = {"up": _FRACTION_BITS, "nearest": _FRACTION_BITS // 2 + 1, "down": 0}[round_mode]
+    bits = ops.bitwise_and(ops.bitcast(ops.abs(t), popxl.int32) + carry, _int32(_EXPONENT_BITS))
+    power = ops.clip(ops.bitcast(bits, popxl.float32), 2.0**-127, 2.0**127 if saturate else np.inf)
+    return ops.where(ops.isfinite(t) & ops.isfinite(power), power, _float32(np.nan))

@@ -1,0 +1,178 @@
+"""Reads a model, and answers what can be known of it before any node is converted."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, numpy_helper
+
+from popxl.errors import ModelImportError
+from popxl.importers.onnx import element_types
+from popxl.importers.onnx.analysis import Functions, functions_by_key, needed_at_import, opset_versions
+from popxl.importers.onnx.external_data import read_external
+from popxl.source import names_user_line
+from popxl.utils import Array
+
+Stored = onnx.TensorProto | onnx.SparseTensorProto
+
+
+class OnnxModel:
+    """A model and the path that it came from. Make one with `load_model`.
+
+    Attributes:
+        proto: The `onnx.ModelProto`. External data is not loaded into it.
+        path: The model's file, if it had one.
+        opsets: The opset version of each domain. ONNX's own is `""`.
+        initializers: The stored tensors by name, for `read`.
+    """
+
+    def __init__(self, proto: onnx.ModelProto, path: Path | None = None) -> None:
+        self.proto, self.path = proto, path
+        self.opsets = opset_versions(proto.opset_import)
+        self.initializers = stored_tensors(proto.graph)
+        self.functions: Functions = functions_by_key(proto.functions)
+
+    @property
+    def inputs(self) -> dict[str, onnx.TypeProto]:
+        """The declared types of the inputs that have no initializer."""
+        return {i.name: i.type for i in self.proto.graph.input if i.name not in self.initializers}
+
+    def needed_at_import(self) -> set[str]:
+        """The tensors whose values decide a shape or a trip count, and so must be constants."""
+        return needed_at_import(self.proto.graph.node, self.functions)
+
+    def weight_names(self) -> list[str]:
+        """The initializers that hold learned values: arrays of floats, and matrices of quantised integers.
+
+        Scalars, indices and whatever is `needed_at_import` are left out.
+        """
+        needed = self.needed_at_import()
+        return [name for name, t in self.initializers.items() if name not in needed and _is_learned(t)]
+
+    @names_user_line
+    def read(self, tensor: Stored) -> Array:
+        """A stored tensor's value in its exact dtype, from the model or from the file that it names."""
+        return read_tensor(tensor, self.path)
+
+
+def stored_tensors(graph: onnx.GraphProto) -> dict[str, Stored]:
+    """A graph's dense and sparse initializers by name."""
+    return {**{t.name: t for t in graph.initializer}, **{t.values.name: t for t in graph.sparse_initializer}}
+
+
+def stored_type(tensor: Stored) -> int:
+    """The ONNX element type."""
+    return (tensor if isinstance(tensor, TensorProto) else tensor.values).data_type
+
+
+def _is_learned(tensor: Stored) -> bool:
+    if stored_type(tensor) == TensorProto.STRING:
+        return False
+    held = element_types.holder(element_types.numpy_type(stored_type(tensor)))
+    is_quantised = held.kind in "iu" and held.itemsize == 1
+    return len(tensor.dims) >= (1 if held.kind == "f" else 2 if is_quantised else math.inf)
+
+
+def read_tensor(tensor: Stored, model_path: Path | None) -> Array:
+    """A stored tensor's value in its exact dtype."""
+    exact = element_types.numpy_type(stored_type(tensor))
+    if isinstance(tensor, onnx.SparseTensorProto):
+        return _densified(tensor, exact, model_path)
+    if min(tensor.dims, default=0) < 0:
+        raise ModelImportError(f"the tensor {tensor.name!r} has the shape {list(tensor.dims)}")
+    if tensor.data_location == TensorProto.EXTERNAL and not tensor.HasField("raw_data"):
+        data = read_external(tensor, model_path, -(-math.prod(tensor.dims) * _bits(exact) // 8))
+        if not element_types.is_emulated(exact):
+            return np.frombuffer(data, exact.newbyteorder("<")).reshape(tensor.dims)
+        tensor = TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+    elif tensor.data_location == TensorProto.EXTERNAL:  # loaded already, but still marked
+        tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=tensor.raw_data)
+    try:
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError) as error:
+        raise ModelImportError(
+            f"the data of {tensor.name!r} does not fill its shape {list(tensor.dims)}: {error}"
+        ) from None
+
+
+def _bits(exact: np.dtype[Any]) -> int:
+    if not element_types.is_emulated(exact):
+        return 8 * exact.itemsize
+    return int((ml_dtypes.iinfo if element_types.is_integer(exact) else ml_dtypes.finfo)(exact).bits)
+
+
+def _densified(tensor: onnx.SparseTensorProto, exact: np.dtype[Any], model_path: Path | None) -> Array:
+    values, indices = read_tensor(tensor.values, model_path), read_tensor(tensor.indices, model_path)
+    try:
+        dense = np.zeros(tuple(tensor.dims), exact)
+        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = (
+            values
+        )
+    except (ValueError, IndexError, TypeError) as error:
+        raise ModelImportError(f"the sparse tensor {tensor.values.name!r} is not valid: {error}") from None
+    return dense
+
+
+@names_user_line
+def load_model(source: Any) -> OnnxModel:
+    """Read a model from a path, a binary file, bytes or an `onnx.ModelProto`, which is never changed."""
+    if isinstance(source, OnnxModel):
+        return source
+    path = None
+    if isinstance(source, str | os.PathLike):
+        path = Path(os.fsdecode(source)).absolute()
+        if path.is_dir():
+            raise ModelImportError(
+                f"{path} is a folder: name the model's file{_models_in(path.glob('*.onnx'))}"
+            )
+        source = path.read_bytes() if path.exists() else _missing(path)
+    elif hasattr(source, "read"):
+        name = getattr(source, "name", None)
+        path, source = Path(name).absolute() if isinstance(name, str) else None, source.read()
+    subject = str(path or "the data")
+    if isinstance(source, bytes | bytearray | memoryview):
+        source = _parsed(bytes(source), subject)
+    if not isinstance(source, onnx.ModelProto):
+        raise TypeError(f"a model must be a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+    # The opsets come after the graph in a file, so a cut between the two still parses.
+    for part, is_present in (("graph", source.HasField("graph")), ("opset", source.opset_import)):
+        if not is_present:
+            raise ModelImportError(f"{subject} is not an ONNX model, or is truncated: it has no {part}")
+    return OnnxModel(source, path)
+
+
+def _models_in(paths: Iterable[Path]) -> str:
+    names = sorted(path.name for path in paths)
+    return f", such as {names[0]}" if names else ""
+
+
+def _missing(path: Path) -> bytes:
+    raise FileNotFoundError(f"there is no model file {path}")
+
+
+_OTHER_FORMATS = {
+    b"version https://git-lfs": "It is a Git LFS pointer: run `git lfs pull`",
+    b"PK\x03\x04": "It is a zip archive, as PyTorch's checkpoints are",
+    b"\x1f\x8b": "It is compressed with gzip",
+    b"<": "It looks like a web page",
+}
+
+
+def _parsed(data: bytes, subject: str) -> onnx.ModelProto:
+    for start, remark in _OTHER_FORMATS.items():
+        if data.startswith(start):
+            raise ModelImportError(f"{subject} is not an ONNX model. {remark}")
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError:
+        raise ModelImportError(
+            f"{subject} is not an ONNX model, or is truncated: its {len(data)} bytes do not parse"
+        ) from None

@@ -1,0 +1,203 @@
+"""Imports a whole model as a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+
+import popxl
+from popxl import Tensor
+from popxl.collector import collector_paused
+from popxl.errors import ModelImportError
+from popxl.importers.model import ImportedModel
+from popxl.importers.onnx import analysis, element_types
+from popxl.importers.onnx.converter import Converter
+from popxl.importers.onnx.files import load_model, stored_type
+from popxl.importers.onnx.fusion import erase_unused, fuse_patterns
+from popxl.importers.onnx.input_types import InputType, check_resolved, input_types
+from popxl.importers.onnx.node import SeedNeeded
+from popxl.importers.onnx.problems import STRINGS, Unknown, UnsupportedModelError, UnsupportedNode
+from popxl.importers.onnx.values import outside_graphs
+from popxl.source import names_user_line
+from popxl.utils import Array
+
+SEED_INPUT = "random_seed"
+
+
+class Import:
+    """The checked arguments of an import."""
+
+    def __init__(
+        self,
+        model: Any,
+        input_shapes: Mapping[str, Any] | None,
+        constants: Mapping[str, Any] | None,
+        weights: Iterable[str] | None,
+        outputs: Iterable[str] | None,
+        downcast: bool,
+    ) -> None:
+        self.model, self.downcast = load_model(model), downcast
+        graph, declared = self.model.proto.graph, self.model.inputs
+        defined = {
+            *declared,
+            *self.model.initializers,
+            *(name for node in graph.node for name in node.output),
+        }
+        self.outputs = [each.name for each in graph.output] if outputs is None else _names(outputs)
+        _check_known(self.outputs, defined, "outputs", "tensor")
+        self.nodes = analysis.ordered_nodes(graph.node, self.outputs)
+
+        given = dict(constants or {})
+        _check_known(given, {*declared, *self.model.initializers}, "constants", "input or initializer")
+        self.inputs = input_types(declared, input_shapes)
+        self.constants = {name: self._constant(name, value) for name, value in given.items()}
+        self.inputs = {name: kind for name, kind in self.inputs.items() if name not in given}
+
+        if weights is None:
+            read = {name for node in self.nodes for name in analysis.names_read(node)}.union(self.outputs)
+            self.weights = [name for name in self.model.weight_names() if name in read and name not in given]
+        else:
+            self.weights = _names(weights)
+            _check_known(
+                self.weights, self.model.initializers.keys() - given.keys(), "weights", "initializer"
+            )
+
+    def _constant(self, name: str, value: Any) -> Array | None:
+        stored = self.model.initializers.get(name)
+        element_type = self.inputs[name].element_type if stored is None else stored_type(stored)
+        return None if value is None else np.array(value).astype(element_types.numpy_type(element_type))
+
+    def finish(self, ir: popxl.Ir | None, fuse: bool) -> ImportedModel:
+        """Read the weights and build the graph."""
+        strings = [name for name, kind in self.inputs.items() if kind.element_type == onnx.TensorProto.STRING]
+        if strings or any(kind.shape is None for kind in self.inputs.values()):
+            if problems := self.unsupported():  # these come first, since no shape would cure them
+                raise UnsupportedModelError.listing(problems)
+            if strings:
+                raise ModelImportError(
+                    f"string tensors are not supported, but the inputs {strings} hold them"
+                )
+            check_resolved(self.inputs)
+        data = self.weight_data()
+        graph, input_names, output_names = self.build(_target_ir(ir))
+        erase_unused(graph)
+        if fuse:
+            fuse_patterns(graph)
+        return ImportedModel(graph, data, input_names, output_names)
+
+    def build(self, ir: popxl.Ir) -> tuple[popxl.Graph, list[str], list[str]]:
+        """The graph, and the names of its inputs and outputs. Inputs with no shape are `Unknown`."""
+        try:
+            return self._build(ir, has_seed=False)
+        except (
+            SeedNeeded
+        ):  # only converting tells whether a Dropout drops, and the seed goes before the weights
+            return self._build(ir, has_seed=True)
+
+    def _build(self, ir: popxl.Ir, has_seed: bool) -> tuple[popxl.Graph, list[str], list[str]]:
+        inputs: dict[str, Tensor] = {}
+        outputs: dict[str, Tensor] = {}
+
+        def imported() -> list[Tensor]:
+            values = {name: self._declare(name, kind, inputs) for name, kind in self.inputs.items()}
+            seed = popxl.graph_input((2,), popxl.uint32, SEED_INPUT) if has_seed else None
+            if seed is not None:
+                inputs[seed.name if SEED_INPUT in inputs else SEED_INPUT] = seed
+            converter = Converter(self.model, downcast=self.downcast, seed=seed)
+            for name, value in values.items():
+                converter.bind(name, value, 0 if type(value) is Unknown else self.inputs[name].element_type)
+            for name in self.weights:
+                stored = self.model.initializers[name]
+                converter.bind(name, self._input(name, stored.dims, stored_type(stored)), stored_type(stored))
+            for name, constant in self.constants.items():
+                converter[name] = constant
+            converter.convert(self.nodes)
+            for name in self.outputs:
+                for label, value in _flattened(name, converter.value(name)):
+                    outputs[label] = converter.as_tensor(value)
+            return list(outputs.values())
+
+        imported.__qualname__ = self.model.proto.graph.name or "onnx"
+        with collector_paused():
+            return ir.create_graph(imported), list(inputs), list(outputs)
+
+    def _input(self, name: str, shape: Iterable[int], element_type: int) -> Tensor:
+        try:
+            dtype = element_types.tensor_dtype(element_types.numpy_type(element_type), self.downcast)
+            return popxl.graph_input(shape, dtype, name)
+        except (ModelImportError, ValueError) as error:
+            raise ModelImportError(f"{name!r} cannot be imported: {error}") from None
+
+    def _declare(self, name: str, kind: InputType, inputs: dict[str, Tensor]) -> Any:
+        if kind.element_type == onnx.TensorProto.STRING:
+            return STRINGS
+        if kind.shape is None:
+            return Unknown(at_run_time=True)
+        made = {
+            label: self._input(label, shape, kind.element_type)
+            for label, shape in _flattened(name, kind.shape)
+        }
+        inputs.update(made)
+        return list(made.values()) if isinstance(kind.shape, list) else made[name]
+
+    def unsupported(self) -> list[UnsupportedNode]:
+        """The nodes that fail in an Ir that is then thrown away."""
+        try:
+            outside_graphs(lambda: self.build(popxl.Ir()))
+        except UnsupportedModelError as error:
+            return list(error.nodes)
+        return []
+
+    def weight_data(self) -> dict[str, Array]:
+        """Each weight, in the dtype of its input."""
+        data = {}
+        for name in self.weights:
+            array = self.model.read(self.model.initializers[name])
+            dtype = element_types.tensor_dtype(array.dtype, self.downcast)
+            data[name] = np.require(element_types.narrowed(array, dtype), requirements="CAW")
+        return data
+
+
+def _flattened(name: str, value: Any) -> list[tuple[str, Any]]:
+    """A sequence's items as `name[0]`, `name[1]` and so on. An empty optional has none."""
+    if isinstance(value, list):
+        return [(f"{name}[{index}]", item) for index, item in enumerate(value)]
+    return [] if value is None or type(value) is Unknown else [(name, value)]
+
+
+def _names(names: Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+
+def _check_known(names: Iterable[str], known: set[str], argument: str, kind: str) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise ModelImportError(f"{unknown[0]!r} is among the {argument}, but the model has no such {kind}")
+
+
+def _target_ir(ir: popxl.Ir | None) -> popxl.Ir:
+    if ir is not None:
+        return ir
+    try:
+        return popxl.get_ir()
+    except RuntimeError:  # no graph is current
+        return popxl.Ir()
+
+
+@names_user_line
+def unsupported_nodes(
+    model: Any,
+    input_shapes: Mapping[str, Any] | None = None,
+    *,
+    constants: Mapping[str, Any] | None = None,
+    weights: Iterable[str] | None = None,
+    outputs: Iterable[str] | None = None,
+    downcast: bool = True,
+) -> list[UnsupportedNode]:
+    """The nodes that `from_onnx` would refuse, given the same arguments. No weight is read, and no Ir changes.
+
+    Shapes may be left unresolved. The faults that only a shape or a dtype shows are then missed.
+    """
+    return Import(model, input_shapes, constants, weights, outputs, downcast).unsupported()

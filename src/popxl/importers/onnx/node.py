@@ -1,0 +1,135 @@
+"""What a rule knows about the node that it converts."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+
+import popxl
+from popxl import Tensor, ops
+from popxl.errors import ModelImportError, UndefinedValue
+from popxl.importers.onnx import element_types
+from popxl.importers.onnx.analysis import Functions
+from popxl.importers.onnx.problems import UnsupportedNode
+from popxl.importers.onnx.values import Operand, Value, numpy_dtype
+from popxl.utils import Array
+
+if TYPE_CHECKING:
+    from popxl.importers.onnx.scope import Scope
+
+
+class SeedNeeded(ModelImportError):
+    """A node draws random numbers, but the conversion has no seed."""
+
+
+@dataclasses.dataclass
+class Conversion:
+    """The settings and the state that all the scopes of one conversion share."""
+
+    model_path: Path | None = None
+    functions: Functions = dataclasses.field(default_factory=dict)
+    downcast: bool = True
+    training: bool = False
+    placement: bool = True
+    seed: Tensor | None = None
+
+    problems: dict[UnsupportedNode, Exception | None] = dataclasses.field(default_factory=dict)
+    draws: int = 0
+    spans_ipus: bool = False
+    copies: dict[tuple[Tensor, int], Tensor] = dataclasses.field(default_factory=dict)
+    constants: dict[tuple[int, popxl.Graph, int | None], tuple[Array, Tensor]] = dataclasses.field(
+        default_factory=dict
+    )
+
+    def tensor(self, x: Operand, ipu: int | None = None) -> Tensor:
+        """`x` as a tensor of the current graph. An array that several nodes use becomes one constant."""
+        if isinstance(x, Tensor):
+            return x
+        if not isinstance(x, np.ndarray | np.generic):
+            raise TypeError(f"it needs a tensor, but was given {'nothing' if x is None else 'a sequence'}")
+        key = id(x), popxl.gcg(), ipu
+        if key not in self.constants:
+            self.constants[key] = x, _constant(np.asarray(x), self.downcast)  # holding x keeps its id unique
+        return self.constants[key][1]
+
+    def on_ipu(self, value: Value, ipu: int | None) -> Value:
+        """A value that ops on an IPU can read. Each tensor is copied there once."""
+        if isinstance(value, list):
+            return [self.on_ipu(item, ipu) for item in value]
+        if ipu is None or (source := ipu_of(value)) in (None, ipu):
+            return value
+        if (value, ipu) not in self.copies:
+            with popxl.ipu(source):
+                self.copies[value, ipu] = ops.ipu_copy(value, ipu, source)
+        return self.copies[value, ipu]
+
+
+def ipu_of(value: Value) -> int | None:
+    """Where a value is, if it is a tensor with a place."""
+    try:
+        return value.ipu if isinstance(value, Tensor) else None
+    except UndefinedValue:
+        return None
+
+
+def _constant(array: Array, downcast: bool) -> Tensor:
+    """Axes along which the array only repeats itself are broadcast by the graph."""
+    compact = array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
+    dtype = element_types.tensor_dtype(array.dtype, downcast)
+    t = popxl.constant(element_types.narrowed(compact, dtype), dtype)
+    return t if t.shape == array.shape else ops.broadcast_to(t, array.shape)
+
+
+@dataclasses.dataclass
+class Node:
+    """A node that is being converted.
+
+    Attributes:
+        result_type: A rule sets this to the exact type of its result, if that may be an emulated one.
+    """
+
+    proto: onnx.NodeProto
+    scope: Scope
+    conversion: Conversion
+    opset: int
+    inputs: Sequence[Value]
+    ipu: int | None = None
+    partials_type: str | None = None
+    result_type: np.dtype[Any] | None = None
+
+    @property
+    def output_count(self) -> int:
+        """How many outputs the node lists, counting the skipped ones."""
+        return len(self.proto.output)
+
+    def wants(self, index: int) -> bool:
+        """Whether the node names this optional output."""
+        return any(self.proto.output[index : index + 1])
+
+    def exact_type(self, index: int) -> np.dtype[Any]:
+        """An input's element type: the emulated one, if its dtype only holds that."""
+        return self.scope.emulated_type(self.proto.input[index]) or numpy_dtype(self.inputs[index])
+
+    def dtype(self, element_type: int) -> popxl.dtype:
+        """The dtype of tensors of an ONNX element type."""
+        return element_types.tensor_dtype(element_types.numpy_type(element_type), self.conversion.downcast)
+
+    @property
+    def index_dtype(self) -> popxl.dtype:
+        """The dtype that stands for ONNX's int64."""
+        return popxl.int32 if self.conversion.downcast else popxl.int64
+
+    def tensor(self, x: Operand) -> Tensor:
+        """`x` as a tensor."""
+        return self.conversion.tensor(x, self.ipu)
+
+    def new_seed(self) -> Tensor:
+        """A seed that no other node draws from."""
+        self.conversion.draws += 1
+        seed = self.conversion.on_ipu(self.scope.seed(), self.ipu)
+        return ops.create_random_seed(seed, popxl.constant(self.conversion.draws, popxl.uint32))

@@ -1,0 +1,116 @@
+"""Activations, and the softmax family."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal
+
+from popxl import Tensor, ops
+from popxl.importers.onnx.node import Node
+from popxl.importers.onnx.operators.arithmetic import unary
+from popxl.importers.onnx.operators.transcendental import in_float, log1p
+from popxl.importers.onnx.registry import operator
+from popxl.importers.onnx.values import (
+    axis_of,
+    moved,
+    scalar,
+)
+
+
+def _is_positive(x: Tensor) -> Tensor:
+    return ops.greater(x, scalar(0, x))
+
+
+def softplus(x: Tensor) -> Tensor:
+    """`log(1 + exp(x))`, without overflow."""
+    return ops.relu(x) + log1p(ops.exp(ops.where(_is_positive(x), -x, x)))
+
+
+def softsign(x: Tensor) -> Tensor:
+    """`x / (1 + abs(x))`."""
+    return x / (1 + ops.abs(x))
+
+
+unary("HardSwish", in_float(lambda x: x * ops.clip(x / 6 + 0.5, 0, 1)))
+unary("Mish", in_float(lambda x: x * ops.tanh(softplus(x))))
+unary("Relu", lambda x: ops.maximum(x, scalar(0, x)) if x.dtype.is_int else ops.relu(x))
+unary("Sigmoid", ops.sigmoid)
+unary("Softplus", in_float(softplus))
+unary("Softsign", in_float(softsign))
+
+
+@operator("Elu")
+def elu(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    """`x` above 0, and `alpha * (exp(x) - 1)` below."""
+    return ops.where(
+        _is_positive(x), x, in_float(lambda t: (ops.exp(ops.minimum(t, scalar(0, t))) - 1) * alpha)(x)
+    )
+
+
+@operator("Celu")
+def _celu(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    below = in_float(lambda t: (ops.exp(ops.minimum(t, scalar(0, t)) / alpha) - 1) * alpha)
+    return ops.where(_is_positive(x), x, below(x))
+
+
+@operator("Selu")
+def _selu(
+    node: Node, x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
+) -> Tensor:
+    return elu(node, x, alpha=alpha) * gamma
+
+
+@operator("Gelu")
+def _gelu(node: Node, x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    return ops.gelu(x) if approximate == "tanh" else ops.geluerf(x)
+
+
+@operator("Swish")
+def _swish(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return ops.swish(x) if alpha == 1 else x * ops.sigmoid(x * alpha)
+
+
+@operator("HardSigmoid")
+def hard_sigmoid(node: Node, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    """A line, limited to [0, 1]."""
+    return ops.clip(x * alpha + beta, 0, 1)
+
+
+@operator("LeakyRelu")
+def leaky_relu(node: Node, x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    """`x` above 0, and `alpha * x` below."""
+    return ops.where(_is_positive(x), x, x * alpha)
+
+
+@operator("PRelu")
+def _prelu(node: Node, x: Tensor, slope: Tensor) -> Tensor:
+    return ops.where(_is_positive(x), x, x * slope)
+
+
+@operator("ThresholdedRelu")
+def thresholded_relu(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    """`x` above `alpha`, and 0 elsewhere."""
+    return ops.where(ops.greater(x, scalar(alpha, x)), x, scalar(0, x))
+
+
+def _hardmax(rows: Tensor) -> Tensor:
+    positions = ops.arange(rows.shape[-1])
+    return ops.cast(ops.equal(ops.argmax(rows, rows.rank - 1, True), positions), rows.dtype)
+
+
+@operator("Softmax", "LogSoftmax", "Hardmax")
+def _softmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
+    """Before opset 13, `axis` and all the later axes count as one."""
+    functions: dict[str, Callable[[Tensor], Tensor]] = {
+        "Softmax": lambda rows: ops.softmax(rows, -1),
+        "LogSoftmax": ops.log_softmax,
+        "Hardmax": _hardmax,
+    }
+    over_rows, is_old = functions[node.proto.op_type], node.opset < 13
+    axis = axis_of((min(1, x.rank - 1) if is_old else -1) if axis is None else axis, x.rank)
+    if not x.nelms:
+        return x
+    if is_old and axis < x.rank - 1:
+        return over_rows(x.reshape((*x.shape[:axis], -1))).reshape(x.shape)
+    result: Tensor = moved(over_rows(moved(x, axis, -1)), -1, axis)
+    return result

@@ -1,0 +1,171 @@
+"""Elementwise arithmetic, comparisons, logic and casts."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from popxl import Tensor, ops
+from popxl.importers.onnx import element_types
+from popxl.importers.onnx.node import Node
+from popxl.importers.onnx.registry import operator
+from popxl.importers.onnx.values import (
+    FOLD_LIMIT,
+    Operand,
+    cast,
+    numpy_dtype,
+    scalar,
+    widened,
+)
+from popxl.utils import Array
+
+
+def unary(name: str, function: Callable[[Tensor], Tensor], fold: Callable[..., Any] | None = None) -> None:
+    """Register an operator of one tensor that has no attributes."""
+
+    @operator(name, fold=fold)
+    def _(node: Node, x: Tensor) -> Tensor:
+        return function(x)
+
+
+def binary(
+    name: str, function: Callable[[Tensor, Tensor], Tensor], fold: Callable[..., Any] | None = None
+) -> None:
+    """Register an operator of two tensors that has no attributes."""
+
+    @operator(name, fold=fold)
+    def _(node: Node, a: Tensor, b: Tensor) -> Tensor:
+        return function(a, b)
+
+
+def _variadic(name: str, function: Callable[[Tensor, Tensor], Tensor], fold: Callable[..., Any]) -> None:
+    @operator(name, fold=lambda *xs: functools.reduce(fold, xs))
+    def _(node: Node, first: Tensor, *others: Tensor) -> Tensor:
+        return functools.reduce(function, others, first)
+
+
+def _divide(a: Array, b: Array) -> Any:
+    """Integers truncate toward zero."""
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+unary("Abs", ops.abs, np.abs)
+unary("BitwiseNot", ops.bitwise_not, np.invert)
+unary("Ceil", ops.ceil, np.ceil)
+unary("Floor", ops.floor, np.floor)
+unary("IsNaN", ops.isnan, np.isnan)
+unary("Neg", ops.negate, np.negative)
+unary("Not", ops.logical_not, np.logical_not)
+unary("Reciprocal", ops.reciprocal, np.reciprocal)
+unary("Round", ops.round, np.rint)
+unary("Sign", ops.sign)
+
+binary("Add", ops.add, np.add)
+binary("And", ops.logical_and, np.logical_and)
+binary("BitwiseAnd", ops.bitwise_and, np.bitwise_and)
+binary("BitwiseOr", ops.bitwise_or, np.bitwise_or)
+binary("BitwiseXor", ops.bitwise_xor, np.bitwise_xor)
+binary("Div", ops.div, _divide)
+binary("Equal", ops.equal, np.equal)
+binary("Greater", ops.greater, np.greater)
+binary("GreaterOrEqual", ops.greater_equal, np.greater_equal)
+binary("Less", ops.less, np.less)
+binary("LessOrEqual", ops.less_equal, np.less_equal)
+binary("Mul", ops.mul, np.multiply)
+binary("Or", ops.logical_or, np.logical_or)
+binary("Sub", ops.sub, np.subtract)
+binary("Xor", ops.not_equal, np.logical_xor)
+
+_variadic("Max", ops.maximum, np.maximum)
+_variadic("Min", ops.minimum, np.minimum)
+_variadic("Sum", ops.add, np.add)
+
+
+@operator("Mean")
+def _mean(node: Node, first: Tensor, *others: Tensor) -> Tensor:
+    return functools.reduce(ops.add, others, first) / (1 + len(others))
+
+
+@operator("Mod", fold=lambda a, b, fmod=0: np.fmod(a, b) if fmod else np.mod(a, b))
+def _mod(node: Node, a: Tensor, b: Tensor, *, fmod: Literal[0, 1] = 0) -> Tensor:
+    return ops.fmod(a, b) if fmod else ops.remainder(a, b)
+
+
+@operator(
+    "Pow",
+    fold=lambda x, e: np.power(x, e if x.dtype.kind != "f" and (e >= 0).all() else e * 1.0).astype(x.dtype),
+)
+def _pow(node: Node, x: Tensor, exponent: Operand) -> Tensor:
+    is_fractional = x.dtype.is_int and numpy_dtype(exponent).kind == "f"
+    base = widened(x) if is_fractional else x
+    if isinstance(exponent, np.ndarray) and exponent.size == 1 and exponent.ndim <= x.rank:
+        return cast(ops.pow(base, exponent.item()), x.dtype)
+    return cast(ops.pow(base, cast(node.tensor(exponent), base.dtype)), x.dtype)
+
+
+@operator("BitShift")
+def _bit_shift(node: Node, x: Tensor, count: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tensor:
+    return ops.shift_left(x, count) if direction == "LEFT" else ops.shift_right(x, count)
+
+
+@operator("IsInf")
+def _is_inf(node: Node, x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    if detect_negative and detect_positive:
+        return ops.isinf(x)
+    return ops.equal(
+        x, scalar(math.inf if detect_positive else -math.inf if detect_negative else math.nan, x)
+    )
+
+
+@operator("Where", fold=np.where)
+def _where(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return ops.where(condition, a, b)
+
+
+@operator("Clip")
+def _clip(node: Node, x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    if not isinstance(min, Tensor) and not isinstance(max, Tensor):
+        return ops.clip(x, -math.inf if min is None else min.item(), math.inf if max is None else max.item())
+    x = x if min is None else ops.maximum(x, node.tensor(min).reshape(()))
+    return x if max is None else ops.minimum(x, node.tensor(max).reshape(()))
+
+
+RoundMode = Literal["up", "down", "nearest"]
+
+
+def converted(
+    node: Node, x: Operand, exact: np.dtype[Any], saturate: int = 1, round_mode: str = "up"
+) -> Operand:
+    """A cast to any of ONNX's types."""
+    node.result_type = exact
+    if element_types.is_emulated(exact):
+        return element_types.rounded(node.tensor(x), exact, bool(saturate), round_mode)
+    if isinstance(x, np.ndarray) and x.size <= FOLD_LIMIT:
+        return x.astype(exact)
+    return cast(node.tensor(x), element_types.tensor_dtype(exact, node.conversion.downcast))
+
+
+@operator("Cast")
+def _cast(node: Node, x: Operand, *, to: int, saturate: int = 1, round_mode: RoundMode = "up") -> Operand:
+    return converted(node, x, element_types.numpy_type(to), saturate, round_mode)
+
+
+@operator("CastLike")
+def _cast_like(
+    node: Node, x: Operand, like: Operand, *, saturate: int = 1, round_mode: RoundMode = "up"
+) -> Operand:
+    return converted(node, x, node.exact_type(1), saturate, round_mode)
+
+
+@operator("BitCast")
+def _bit_cast(node: Node, x: Tensor, *, to: int) -> Tensor:
+    exact = element_types.numpy_type(to)
+    if element_types.is_emulated(exact) or element_types.is_emulated(node.exact_type(0)):
+        raise ValueError("the bits of a type that is held in a wider one are not available")
+    if node.dtype(to).as_numpy() != exact:
+        raise ValueError("the bits of a 64-bit type need downcast=False")
+    return ops.bitcast(x, node.dtype(to))

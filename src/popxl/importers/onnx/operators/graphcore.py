@@ -1,0 +1,140 @@
+"""The operators that PopART's builder writes in the domain `ai.graphcore`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Literal
+
+from popxl import Tensor, ops
+from popxl.importers.onnx.node import Node
+from popxl.importers.onnx.operators.arithmetic import binary, unary
+from popxl.importers.onnx.operators.norms import row_statistics
+from popxl.importers.onnx.operators.transcendental import expm1, in_float, log1p
+from popxl.importers.onnx.registry import operator
+from popxl.importers.onnx.values import (
+    cast,
+    filled,
+    sliced,
+    widened,
+)
+
+Reduction = Literal["Mean", "Sum", "None"]
+
+unary("ai.graphcore.Detach", ops.detach)
+unary("ai.graphcore.Expm1", in_float(expm1))
+unary("ai.graphcore.Gelu", ops.gelu)
+unary("ai.graphcore.GeluErf", ops.geluerf)
+unary("ai.graphcore.Log1p", in_float(log1p))
+unary("ai.graphcore.Nop", ops.identity)
+unary("ai.graphcore.Round", ops.round)
+unary("ai.graphcore.Swish", ops.swish)
+binary("ai.graphcore.Fmod", ops.fmod)
+binary("ai.graphcore.Remainder", ops.remainder)
+
+
+@operator("ai.graphcore.IdentityLoss")
+def _identity_loss(node: Node, x: Tensor, *, reduction: Reduction = "Mean") -> Tensor:
+    return x if reduction == "None" else ops.sum(x) if reduction == "Sum" else ops.mean(x)
+
+
+@operator("ai.graphcore.L1")
+def _l1_loss(node: Node, x: Tensor, *, lambda_: float = 1.0, reduction: Reduction = "Mean") -> Tensor:
+    return cast(_identity_loss(node, ops.abs(widened(x)) * lambda_, reduction=reduction), x.dtype)
+
+
+@operator("ai.graphcore.Nll")
+def _nll_loss(
+    node: Node,
+    probs: Tensor,
+    labels: Tensor,
+    *,
+    ignoreIndex: int | None = None,
+    inputIsLogProbability: int = 0,
+    reduction: Reduction = "Mean",
+) -> Tensor:
+    return ops.nll_loss(probs, labels, ignoreIndex, reduction.lower(), bool(inputIsLogProbability))
+
+
+@operator("ai.graphcore.GroupNormalization")
+def _group_norm(
+    node: Node, x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
+) -> tuple[Tensor, ...]:
+    y = ops.group_norm(x, scale, bias, num_groups, epsilon)
+    return y, *(cast(t, x.dtype) for t in row_statistics(x, x.shape[0] * num_groups, epsilon))
+
+
+@operator("ai.graphcore.Scale")
+def _scale(node: Node, x: Tensor, *, scale: float) -> Tensor:
+    return cast(widened(x) * scale, x.dtype)
+
+
+@operator("ai.graphcore.ScaledAdd")
+def _scaled_add(node: Node, a: Tensor, b: Tensor, *, scale0: float = 1.0, scale1: float = 1.0) -> Tensor:
+    return ops.scaled_add(a, b, scale0, scale1)
+
+
+@operator("ai.graphcore.Subsample")
+def _subsample(node: Node, x: Tensor, *, strides: list[int]) -> Tensor:
+    return ops.subsample(x, strides)
+
+
+@operator("ai.graphcore.Reverse")
+def _reverse(node: Node, x: Tensor, *, dimensions: list[int]) -> Tensor:
+    return functools.reduce(lambda t, axis: sliced(t, axis, None, None, -1), dimensions, x)
+
+
+@operator("ai.graphcore.Init")
+def _init(
+    node: Node,
+    *,
+    data_type: int,
+    shape: Sequence[int] = (),
+    init_type: Literal[0, 1] = 1,
+    batch_axis: int = -1,
+) -> Tensor:
+    """`data_type` is one of ONNX's element types."""
+    return ops.init(shape, node.dtype(data_type), init_type="zero" if init_type else "undef")
+
+
+@operator("ai.graphcore.DynamicSlice")
+def _dynamic_slice(
+    node: Node, x: Tensor, index: Tensor, *, axes: list[int], sizes: list[int], noOverlap: int = 0
+) -> Tensor:
+    return ops.dynamic_slice(x, index, axes, sizes, bool(noOverlap))
+
+
+@operator("ai.graphcore.DynamicUpdate")
+def _dynamic_update(
+    node: Node,
+    x: Tensor,
+    index: Tensor,
+    update: Tensor,
+    *,
+    axes: list[int],
+    sizes: list[int],
+    noOverlap: int = 0,
+) -> Tensor:
+    return ops.dynamic_update(x, index, update, axes, sizes, bool(noOverlap))
+
+
+@operator("ai.graphcore.DynamicAdd")
+def _dynamic_add(
+    node: Node,
+    x: Tensor,
+    index: Tensor,
+    update: Tensor,
+    *,
+    axes: list[int],
+    sizes: list[int],
+    noOverlap: int = 0,
+) -> Tensor:
+    return x + ops.dynamic_update(filled(x.shape, 0, x), index, update, axes, sizes, bool(noOverlap))
+
+
+@operator("ai.graphcore.DynamicZero")
+def _dynamic_zero(
+    node: Node, x: Tensor, index: Tensor, *, axes: list[int], sizes: list[int], noOverlap: int = 0
+) -> Tensor:
+    window = ops.dynamic_slice(x, index, axes, sizes, bool(noOverlap))
+    return ops.dynamic_update(x, index, filled(window.shape, 0, x), axes, sizes, bool(noOverlap))

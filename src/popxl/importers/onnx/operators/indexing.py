@@ -1,0 +1,176 @@
+"""Gathers, scatters and masks. ONNX's negative indices count from the end, and popxl's do not."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from popxl import Tensor, ops
+from popxl.importers.onnx.node import Node
+from popxl.importers.onnx.registry import operator
+from popxl.importers.onnx.values import (
+    FOLD_LIMIT,
+    Operand,
+    along,
+    axis_of,
+    cast,
+    filled,
+    ints,
+    picked,
+    scalar,
+    size_of,
+    sliced,
+)
+from popxl.utils import Array
+
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+
+
+def wrapped(node: Node, indices: Operand, sizes: int | Sequence[int]) -> Operand:
+    """Indices counted from the front. Those known at import are checked."""
+    limits = np.array(sizes, np.int64)
+    if isinstance(indices, Tensor):
+        is_negative = ops.less(indices, scalar(0, indices))
+        return ops.where(is_negative, indices + scalar(limits, indices), indices)
+    if (outside := (indices < -limits) | (indices >= limits)).any():
+        raise ValueError(f"the index {indices[outside][0]} is out of range for the size {sizes}")
+    return np.where(indices < 0, indices + limits, indices)
+
+
+@operator("Gather")
+def _gather(node: Node, x: Operand, indices: Operand, *, axis: int = 0) -> Operand:
+    axis = axis_of(axis, len(x.shape))
+    at = wrapped(node, indices, x.shape[axis])
+    if isinstance(at, np.ndarray) and not at.ndim:
+        result: Operand = picked(x, axis, int(at))
+        return result
+    if (
+        isinstance(at, np.ndarray)
+        and isinstance(x, np.ndarray)
+        and x.size * at.size <= FOLD_LIMIT * x.shape[axis]
+    ):
+        return np.take(x, at, axis)
+    return ops.gather(node.tensor(x), node.tensor(at), axis)
+
+
+@operator("GatherElements")
+def _gather_elements(node: Node, x: Tensor, indices: Operand, *, axis: int = 0) -> Tensor:
+    axis = axis_of(axis, x.rank)
+    for other, (size, used) in enumerate(zip(x.shape, indices.shape, strict=True)):
+        if other != axis and used < size:
+            x = sliced(x, other, 0, used)
+    return ops.take_along_axis(x, node.tensor(wrapped(node, indices, x.shape[axis])), axis)
+
+
+def _rows(node: Node, indices: Operand, sizes: Sequence[int]) -> Tensor:
+    """The row-major position of each tuple of coordinates, or -1 if one is out of range."""
+    if not sizes:
+        return node.tensor(np.zeros(indices.shape[:-1], np.int64))
+    at = node.tensor(wrapped(node, indices, sizes))
+    strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    outside = ops.less(at, scalar(0, at)) | ops.greater_equal(at, scalar(list(sizes), at))
+    is_inside = ops.equal(ops.sum(ops.cast(outside, at.dtype), -1), scalar(0, at))
+    return ops.where(is_inside, ops.sum(at * scalar(strides, at), -1), scalar(-1, at))
+
+
+@operator("GatherND")
+def _gather_nd(node: Node, x: Tensor, indices: Operand, *, batch_dims: int = 0) -> Tensor:
+    end = batch_dims + indices.shape[-1]
+    if end > x.rank or indices.shape[:batch_dims] != x.shape[:batch_dims]:
+        raise ValueError(f"indices of the shape {indices.shape} do not fit the shape {x.shape}")
+    batch, sizes, rest = math.prod(x.shape[:batch_dims]), x.shape[batch_dims:end], x.shape[end:]
+    rows = _rows(node, indices, sizes).reshape((batch, math.prod(indices.shape[batch_dims:-1]), 1))
+    table = x.reshape((batch, math.prod(sizes), math.prod(rest)))
+    return ops.take_along_axis(table, rows, 1).reshape((*indices.shape[:-1], *rest))
+
+
+def _scattered(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str) -> Tensor:
+    """The indices have the updates' rank, and broadcast to them."""
+    if not updates.nelms:
+        return x
+    if reduction == "mul":  # each update becomes the product of all that share its index
+        same = ops.equal(ops.unsqueeze(indices, axis), ops.unsqueeze(indices, axis + 1))
+        products = ops.prod(ops.where(same, ops.unsqueeze(updates, axis), scalar(1, x)), axis + 1)
+        return x * _scattered(filled(x.shape, 1, x), indices, products, axis, "none")
+    if reduction == "mean":
+        counts = _scattered(filled(x.shape, 1, x), indices, filled(updates.shape, 1, x), axis, "add")
+        return _scattered(x, indices, updates, axis, "add") / counts
+    return ops.scatter_reduce(updates, indices, "sum" if reduction == "add" else reduction, x, axis)
+
+
+@operator("ScatterElements", "Scatter")
+def _scatter_elements(
+    node: Node, x: Tensor, indices: Operand, updates: Tensor, *, axis: int = 0, reduction: Reduction = "none"
+) -> Tensor:
+    axis = axis_of(axis, x.rank)
+    for other, (size, used) in enumerate(zip(updates.shape, indices.shape, strict=True)):
+        if used < size:
+            updates = sliced(updates, other, 0, used)
+    return _scattered(x, node.tensor(wrapped(node, indices, x.shape[axis])), updates, axis, reduction)
+
+
+@operator("ScatterND")
+def _scatter_nd(
+    node: Node, x: Tensor, indices: Operand, updates: Tensor, *, reduction: Reduction = "none"
+) -> Tensor:
+    sizes, rest = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
+    if updates.shape != (*indices.shape[:-1], *rest):
+        raise ValueError(f"updates {updates.shape} at indices {indices.shape} do not fit the shape {x.shape}")
+    rows, width = _rows(node, indices, sizes), math.prod(rest)
+    table, new = x.reshape((math.prod(sizes), width)), updates.reshape((rows.nelms, width))
+    return _scattered(table, rows.reshape((rows.nelms, 1)), new, 0, reduction).reshape(x.shape)
+
+
+@operator("TensorScatter")
+def _tensor_scatter(
+    node: Node,
+    cache: Tensor,
+    update: Tensor,
+    starts: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Tensor:
+    axis = axis_of(axis, cache.rank)
+    at = ops.arange(update.shape[axis], dtype=node.index_dtype)
+    at = at.reshape([at.nelms if each == axis else 1 for each in range(cache.rank)])
+    at = at if starts is None else at + along(starts, 0, cache.rank)
+    return _scattered(cache, at % cache.shape[axis] if mode == "circular" else at, update, axis, "none")
+
+
+@operator("Compress")
+def _compress(node: Node, x: Operand, condition: Array, *, axis: int | None = None) -> Operand:
+    return _gather(
+        node, x.reshape((size_of(x),)) if axis is None else x, np.flatnonzero(condition), axis=axis or 0
+    )
+
+
+@operator("OneHot")
+def _one_hot(node: Node, indices: Tensor, depth: Array, values: Tensor, *, axis: int = -1) -> Tensor:
+    (classes,), axis = ints(depth), axis_of(axis, indices.rank + 1)
+    at = node.tensor(wrapped(node, cast(indices, node.index_dtype), classes))
+    is_hot = ops.equal(ops.unsqueeze(at, axis), along(ops.arange(classes, dtype=at.dtype), axis, at.rank + 1))
+    return ops.where(is_hot, picked(values, 0, 1), picked(values, 0, 0))
+
+
+@operator("Trilu")
+def _trilu(node: Node, x: Tensor, k: Operand | None = None, *, upper: int = 1) -> Tensor:
+    if not x.nelms:
+        return x
+    if not isinstance(k, Tensor):
+        return (ops.triu if upper else ops.tril)(x, 0 if k is None else k.item())
+    rows, columns = (ops.arange(size, dtype=k.dtype) for size in x.shape[-2:])
+    is_kept = (ops.greater_equal if upper else ops.less_equal)(columns - along(rows, 0, 2), k.reshape(()))
+    return ops.where(is_kept, x, scalar(0, x))
+
+
+@operator("ReverseSequence")
+def _reverse_sequence(
+    node: Node, x: Tensor, lengths: Tensor, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
+) -> Tensor:
+    steps = along(ops.arange(x.shape[time_axis], dtype=lengths.dtype), time_axis, x.rank)
+    ends = along(lengths, batch_axis, x.rank)
+    return ops.take_along_axis(x, ops.where(ops.less(steps, ends), ends - 1 - steps, steps), time_axis)

@@ -1,0 +1,74 @@
+"""The two classification losses. Their classes lie on axis 1."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from popxl import Tensor, ops
+from popxl.importers.onnx.node import Node
+from popxl.importers.onnx.registry import operator
+from popxl.importers.onnx.values import (
+    cast,
+    filled,
+    moved,
+    picked,
+    scalar,
+    widened,
+)
+
+Reduction = Literal["mean", "sum", "none"]
+
+
+@operator("NegativeLogLikelihoodLoss")
+def _negative_log_likelihood(
+    node: Node,
+    log_probs: Tensor,
+    labels: Tensor,
+    weights: Tensor | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    at_labels = widened(
+        picked(ops.take_along_axis(log_probs, ops.unsqueeze(_kept(labels, ignore_index), 1), 1), 1, 0)
+    )
+    shares = (
+        filled(labels.shape, 1, at_labels)
+        if weights is None
+        else widened(ops.gather(weights, _kept(labels, ignore_index)))
+    )
+    losses = -at_labels * shares
+    if ignore_index is not None:
+        is_ignored = ops.equal(labels, scalar(ignore_index, labels))
+        losses, shares = (ops.masked_fill(t, is_ignored, 0) for t in (losses, shares))
+    if reduction != "none":
+        losses = ops.sum(losses) if reduction == "sum" else ops.sum(losses) / ops.sum(shares)
+    return cast(losses, log_probs.dtype)
+
+
+def _kept(labels: Tensor, ignore_index: int | None) -> Tensor:
+    """The labels with class 0 for the ignored one, which may be out of range."""
+    return (
+        labels
+        if ignore_index is None
+        else ops.masked_fill(labels, ops.equal(labels, scalar(ignore_index, labels)), 0)
+    )
+
+
+@operator("SoftmaxCrossEntropyLoss")
+def _softmax_cross_entropy(
+    node: Node,
+    scores: Tensor,
+    labels: Tensor,
+    weights: Tensor | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: Reduction = "mean",
+) -> tuple[Tensor, ...]:
+    if weights is None and not node.wants(1):
+        return (ops.cross_entropy(moved(scores, 1, -1), labels, ignore_index, reduction),)
+    log_probs = ops.log_softmax(scores, 1)
+    loss = _negative_log_likelihood(
+        node, log_probs, labels, weights, ignore_index=ignore_index, reduction=reduction
+    )
+    return loss, log_probs

@@ -1,0 +1,211 @@
+"""Linear quantisation, and the products of quantised tensors."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+
+import popxl
+from popxl import Tensor, ops
+from popxl.importers.onnx import element_types
+from popxl.importers.onnx.node import Node
+from popxl.importers.onnx.operators.windows import AutoPad, Ints, conv
+from popxl.importers.onnx.registry import operator
+from popxl.importers.onnx.values import (
+    along,
+    axis_of,
+    cast,
+    sliced,
+    widened,
+)
+
+_EXACT_TERMS = 256  # so many products of 8-bit differences add up exactly in float32
+
+
+def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
+    """A scale or a zero point, which is for the whole tensor, for each position on an axis, or for each block."""
+    if parameter.nelms == 1:
+        return parameter.reshape(())
+    axis = axis_of(axis, x.rank)
+    spread: Tensor = (
+        sliced(ops.repeat_interleave(parameter, block_size, axis), axis, 0, x.shape[axis])
+        if block_size
+        else along(parameter, axis, x.rank)
+    )
+    return spread
+
+
+def _centred(x: Tensor, zero_point: Tensor | None) -> Tensor:
+    return widened(x) if zero_point is None else widened(x) - widened(zero_point)
+
+
+def _quantised(
+    node: Node, scaled: Tensor, zero_point: Tensor | None, exact: np.dtype[Any], saturate: int = 1
+) -> Tensor:
+    node.result_type = exact
+    is_integer = element_types.is_integer(exact)
+    shifted = ops.round(widened(scaled)) if is_integer else widened(scaled)
+    shifted = shifted if zero_point is None else shifted + cast(zero_point, shifted.dtype)
+    if not is_integer:
+        return element_types.rounded(shifted, exact, bool(saturate))
+    limits = ml_dtypes.iinfo(exact)
+    return ops.cast(
+        ops.clip(shifted, limits.min, limits.max), element_types.tensor_dtype(exact, downcast=False)
+    )
+
+
+@operator("QuantizeLinear")
+def _quantize(
+    node: Node,
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    exact = (
+        element_types.numpy_type(output_dtype or onnx.TensorProto.UINT8)
+        if zero_point is None
+        else node.exact_type(2)
+    )
+    dtype = node.dtype(precision) if precision else popxl.float32 if scale.dtype.is_int else scale.dtype
+    scaled = cast(x, dtype) / cast(_spread(scale, x, axis, block_size), dtype)
+    offset = None if zero_point is None else _spread(zero_point, x, axis, block_size)
+    return _quantised(node, scaled, offset, exact, saturate)
+
+
+@operator("DequantizeLinear")
+def _dequantize(
+    node: Node,
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    centred = _centred(x, None if zero_point is None else _spread(zero_point, x, axis, block_size))
+    y = centred * widened(_spread(scale, x, axis, block_size))
+    return cast(y, node.dtype(output_dtype) if output_dtype else scale.dtype)
+
+
+def _per_row(parameter: Tensor) -> Tensor:
+    return parameter.reshape((-1, 1)) if parameter.rank == 1 and parameter.nelms > 1 else parameter
+
+
+@operator("MatMulInteger")
+def _matmul_integer(
+    node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+) -> Tensor:
+    """Floats multiply far faster than integers do, so the sum is split into parts that they hold exactly."""
+    left, right = _centred(a, None if a_zero is None else _per_row(a_zero)), _centred(b, b_zero)
+    parts = [
+        sliced(left, -1, start, start + _EXACT_TERMS)
+        @ sliced(right, max(b.rank - 2, 0), start, start + _EXACT_TERMS)
+        for start in range(0, max(a.shape[-1], 1), _EXACT_TERMS)
+    ]
+    return functools.reduce(ops.add, [ops.cast(part, popxl.int32) for part in parts])
+
+
+@operator("QLinearMatMul")
+def _qlinear_matmul(
+    node: Node,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+) -> Tensor:
+    if a.dtype.is_int and b.dtype.is_int:
+        product = widened(_matmul_integer(node, a, b, a_zero, b_zero))
+    else:
+        product = _centred(a, _per_row(a_zero)) @ _centred(b, b_zero)
+    factor = widened(_per_row(a_scale)) * widened(b_scale) / widened(y_scale)
+    return _quantised(node, product * factor, y_zero, node.exact_type(7))
+
+
+@operator("ConvInteger")
+def _conv_integer(
+    node: Node,
+    x: Tensor,
+    weight: Tensor,
+    x_zero: Tensor | None = None,
+    weight_zero: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    """The weight is split into digits small enough for float32 to sum their products exactly."""
+    image = _centred(x, x_zero)
+    rest = _centred(weight, None if weight_zero is None else along(weight_zero, 0, weight.rank))
+    bits = min(max(int(math.log2(_EXACT_TERMS * 256 / math.prod(weight.shape[1:]))), 1), 8)
+    options: dict[str, Any] = {
+        "auto_pad": auto_pad,
+        "dilations": dilations,
+        "group": group,
+        "pads": pads,
+        "strides": strides,
+    }
+    parts = []
+    for shift in range(0, 8, bits):
+        digit = rest % 2**bits
+        rest = (rest - digit) / 2**bits
+        parts.append(
+            ops.cast(conv(node, image, digit, kernel_shape=kernel_shape, **options), popxl.int32) * 2**shift
+        )
+    return functools.reduce(ops.add, parts)
+
+
+@operator("QLinearConv")
+def _qlinear_conv(
+    node: Node,
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    weight_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    total = _conv_integer(
+        node,
+        x,
+        weight,
+        x_zero,
+        weight_zero,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    total = total if bias is None else total + along(bias, 1, x.rank)
+    scaled = widened(total) * along(x_scale * weight_scale / y_scale, 1, x.rank)
+    return _quantised(node, scaled, y_zero, node.exact_type(7))

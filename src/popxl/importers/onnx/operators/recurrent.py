@@ -1,0 +1,184 @@
+"""RNN, GRU and LSTM. Each direction's cell is one graph, which is called for each step."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, NamedTuple
+
+import popxl
+from popxl import Tensor, ops
+from popxl.importers.onnx.node import Node
+from popxl.importers.onnx.operators import activations as functions
+from popxl.importers.onnx.registry import operator
+from popxl.importers.onnx.values import (
+    along,
+    filled,
+    moved,
+    picked,
+    scalar,
+)
+
+Direction = Literal["forward", "reverse", "bidirectional"]
+Activation = Callable[[Tensor], Tensor]
+
+# Each activation, and the defaults of the alpha and the beta that it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+    "affine": (lambda node, x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
+    "elu": (functions.elu, (1.0,)),
+    "hardsigmoid": (functions.hard_sigmoid, (0.2, 0.5)),
+    "leakyrelu": (functions.leaky_relu, (0.01,)),
+    "relu": (lambda node, x: ops.relu(x), ()),
+    "scaledtanh": (lambda node, x, alpha, beta: ops.tanh(x * beta) * alpha, (1.0, 1.0)),
+    "sigmoid": (lambda node, x: ops.sigmoid(x), ()),
+    "softplus": (lambda node, x: functions.softplus(x), ()),
+    "softsign": (lambda node, x: functions.softsign(x), ()),
+    "tanh": (lambda node, x: ops.tanh(x), ()),
+    "thresholdedrelu": (functions.thresholded_relu, (1.0,)),
+}
+_DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
+
+
+class Cell(NamedTuple):
+    """One direction's settings. Its methods take the input's share of the gates, the states and the weights."""
+
+    activations: list[Activation]
+    clip: float | None
+    variant: int  # GRU's linear_before_reset, or LSTM's input_forget
+
+    def gate(self, index: int, x: Tensor) -> Tensor:
+        """An activation of a clipped sum."""
+        return self.activations[index](x if self.clip is None else ops.clip(x, -self.clip, self.clip))
+
+    def rnn(self, x: Tensor, states: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
+        """The next hidden state."""
+        return [self.gate(0, x + states[0] @ weights[0].T + weights[1])]
+
+    def gru(self, x: Tensor, states: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
+        """The next hidden state."""
+        (hidden,), size = states, states[0].shape[1]
+        (x_gates, x_new), (r_gates, r_new), (b_gates, b_new) = (
+            ops.split(t, [2 * size, size], axis) for t, axis in ((x, 1), (weights[0], 0), (weights[1], 0))
+        )
+        update, reset = ops.split(self.gate(0, x_gates + hidden @ r_gates.T + b_gates), 2, 1)
+        recurrent = reset * (hidden @ r_new.T + b_new) if self.variant else (reset * hidden) @ r_new.T + b_new
+        return [(1 - update) * self.gate(1, x_new + recurrent) + update * hidden]
+
+    def lstm(self, x: Tensor, states: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
+        """The next hidden state and cell state."""
+        hidden, memory = states
+        sums = ops.split(x + hidden @ weights[0].T + weights[1], 4, 1)
+        peepholes = ops.split(weights[2], 3) if len(weights) > 2 else None
+
+        def peeping(index: int, seen: Tensor) -> Tensor:
+            return self.gate(0, sums[index] if peepholes is None else sums[index] + peepholes[index] * seen)
+
+        admit = peeping(0, memory)
+        memory = (1 - admit if self.variant else peeping(2, memory)) * memory + admit * self.gate(1, sums[3])
+        return [peeping(1, memory) * self.activations[2](memory), memory]
+
+
+def _activations(
+    node: Node, names: Sequence[str], alphas: Iterable[float], betas: Iterable[float]
+) -> list[Activation]:
+    """Each activation takes the next alpha and the next beta only if it needs them."""
+    found: list[Activation] = []
+    sources = {"alpha": iter(alphas), "beta": iter(betas)}
+    for name in names:
+        if name.lower() not in _ACTIVATIONS:
+            raise ValueError(f"the activation {name!r} is not supported")
+        function, defaults = _ACTIVATIONS[name.lower()]
+        options = {key: next(sources[key], default) for key, default in zip(sources, defaults, strict=False)}
+        found.append(functools.partial(function, node, **options))
+    return found
+
+
+def _sweep(
+    step: Callable[..., list[Tensor]],
+    inputs: Tensor,
+    states: list[Tensor],
+    weights: list[Tensor],
+    lengths: Tensor | None,
+    is_reversed: bool,
+) -> tuple[Tensor, list[Tensor]]:
+    """Every step's hidden state, and the last states. A step beyond a sequence's length keeps its states."""
+
+    def cell(
+        x: Tensor, states: list[Tensor], weights: list[Tensor], is_within: Tensor | None
+    ) -> list[Tensor]:
+        updated = step(x.reshape(x.shape[1:]), states, weights)
+        if is_within is None:
+            return updated
+        return [ops.where(is_within.reshape((-1, 1)), *pair) for pair in zip(updated, states, strict=True)]
+
+    count = inputs.shape[0]
+    mask = None if lengths is None else ops.less(along(ops.arange(count), 0, 3), along(lengths, 1, 3))
+    steps, masks = ops.split(inputs, count), None if mask is None else ops.split(mask, count)
+    graph = popxl.gir().create_graph(cell, steps[0], states, weights, masks and masks[0])
+    hidden = {}
+    for time in reversed(range(count)) if is_reversed else range(count):
+        states = list(ops.call(graph, steps[time], states, weights, [masks[time]] if masks else []))
+        hidden[time] = states[0]
+    outputs = ops.stack([hidden[time] for time in range(count)])
+    return outputs if mask is None else ops.where(mask, outputs, scalar(0, outputs)), states
+
+
+@operator("RNN", "GRU", "LSTM")
+def _recurrent(
+    node: Node,
+    x: Tensor,
+    input_weight: Tensor,
+    recurrent_weight: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial_hidden: Tensor | None = None,
+    initial_memory: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int = 0,
+    input_forget: int = 0,
+    layout: Literal[0, 1] = 0,
+    linear_before_reset: int = 0,
+) -> tuple[Tensor, ...]:
+    kind, (directions, width, size) = node.proto.op_type, recurrent_weight.shape
+    if directions != 1 + (direction == "bidirectional") or hidden_size not in (0, size):
+        raise ValueError(
+            f"a recurrent weight of the shape {recurrent_weight.shape} does not suit its attributes"
+        )
+    each = len(_DEFAULTS[kind])
+    listed = _activations(
+        node, activations or _DEFAULTS[kind] * directions, activation_alpha, activation_beta
+    )
+    x = moved(x, layout, 0)
+    initial = [
+        filled((directions, x.shape[1], size), 0, x) if t is None else moved(t, layout, 0)
+        for t in (initial_hidden, initial_memory)[: 2 if kind == "LSTM" else 1]
+    ]
+    sweeps = []
+    for index in range(directions):
+        cell = Cell(listed[index * each : (index + 1) * each], clip, input_forget or linear_before_reset)
+        input_bias, recurrent_bias = ops.split(
+            filled((2 * width,), 0, x) if bias is None else picked(bias, 0, index), 2
+        )
+        weights = [picked(recurrent_weight, 0, index), recurrent_bias]
+        weights += [] if peepholes is None else [picked(peepholes, 0, index)]
+        inputs = x @ picked(input_weight, 0, index).T + input_bias
+        states = [picked(t, 0, index) for t in initial]
+        sweeps.append(
+            _sweep(
+                getattr(cell, kind.lower()),
+                inputs,
+                states,
+                weights,
+                lengths,
+                bool(index) or direction == "reverse",
+            )
+        )
+    outputs = ops.stack([hidden for hidden, _ in sweeps], 1)
+    last = [ops.stack(states, layout) for states in zip(*(states for _, states in sweeps), strict=True)]
+    return moved(outputs, 2, 0) if layout else outputs, *last

@@ -1,0 +1,323 @@
+"""Convolutions and pools."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+import popxl
+from popxl import Tensor, ops
+from popxl.importers.onnx.node import Node
+from popxl.importers.onnx.registry import operator
+from popxl.importers.onnx.values import (
+    along,
+    cast,
+    filled,
+    ints,
+    widened,
+)
+from popxl.utils import Array
+
+AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
+Ints = list[int] | None
+
+
+class Window(NamedTuple):
+    """A sliding window, with an entry for each spatial axis in each field."""
+
+    kernel: list[int]
+    strides: list[int]
+    dilations: list[int]
+    starts: list[int]
+    ends: list[int]
+
+    @classmethod
+    def of(cls, kernel: Sequence[int], strides: Ints, dilations: Ints, pads: Ints) -> Window:
+        """The window that a node's attributes describe."""
+        rank = len(kernel)
+        pads = pads or [0] * 2 * rank
+        window = cls(list(kernel), strides or [1] * rank, dilations or [1] * rank, pads[:rank], pads[rank:])
+        if (
+            any(len(field) != rank for field in window)
+            or min(window.strides + window.dilations + window.kernel) < 1
+        ):
+            raise ValueError(
+                f"its strides, dilations and pads do not suit a kernel of the shape {list(kernel)}"
+            )
+        return window
+
+    @property
+    def spans(self) -> list[int]:
+        """The distance that the window covers."""
+        return [(size - 1) * gap + 1 for size, gap in zip(self.kernel, self.dilations, strict=True)]
+
+    @property
+    def pads(self) -> list[int]:
+        """The starts and then the ends."""
+        return self.starts + self.ends
+
+    def halving(self, totals: Iterable[int], auto_pad: str) -> Window:
+        """The window with each total shared between an axis's two pads."""
+        kept = [max(total, 0) for total in totals]
+        small, large = [total // 2 for total in kept], [total - total // 2 for total in kept]
+        return (
+            self._replace(starts=small, ends=large)
+            if auto_pad == "SAME_UPPER"
+            else self._replace(starts=large, ends=small)
+        )
+
+    def auto_padded(self, sizes: Sequence[int], auto_pad: str) -> Window:
+        """The window with the pads that `auto_pad` asks for."""
+        if auto_pad == "VALID":
+            return self.halving([0] * len(sizes), auto_pad)
+        if not auto_pad.startswith("SAME"):
+            return self
+        axes = zip(sizes, self.strides, self.spans, strict=True)
+        return self.halving(
+            [(-(-size // step) - 1) * step + span - size for size, step, span in axes], auto_pad
+        )
+
+    def places(self, sizes: Sequence[int], ceil_mode: int = 0) -> list[int]:
+        """The result's sizes. Rounding up adds no window that would start beyond the input."""
+        counts = []
+        for size, step, span, start, end in zip(
+            sizes, self.strides, self.spans, self.starts, self.ends, strict=True
+        ):
+            count = (size + start + end - span + (step - 1 if ceil_mode else 0)) // step + 1
+            counts.append(count - bool(ceil_mode and (count - 1) * step >= size + start))
+        return counts
+
+    def fitted(self, sizes: Sequence[int], ceil_mode: int) -> Window:
+        """The window with just the end pads that its last place needs."""
+        axes = zip(sizes, self.places(sizes, ceil_mode), self.strides, self.spans, self.starts, strict=True)
+        ends = [max((count - 1) * step + span - size - start, 0) for size, count, step, span, start in axes]
+        return self._replace(ends=ends) if ceil_mode else self
+
+    def coordinates(self, sizes: Sequence[int]) -> Array:
+        """For each axis, each tap and each place, the coordinate in the input."""
+        taps = np.indices(self.kernel).reshape(len(sizes), -1, 1) * along(np.array(self.dilations), 0, 3)
+        corners = np.indices(self.places(sizes)).reshape(len(sizes), 1, -1) * along(
+            np.array(self.strides), 0, 3
+        )
+        return np.asarray(taps + corners - along(np.array(self.starts), 0, 3))
+
+    def positions(self, sizes: Sequence[int]) -> Array:
+        """For each tap and each place, the row-major position in the input, or -1 in the padding."""
+        at = self.coordinates(sizes)
+        is_inside = ((at >= 0) & (at < along(np.array(sizes), 0, 3))).all(0)
+        return np.where(is_inside, np.ravel_multi_index(tuple(at), tuple(sizes), "clip"), -1)
+
+
+def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + along(bias, 1, y.rank)
+
+
+def _partials(node: Node) -> list[str] | None:
+    return None if node.partials_type is None else [node.partials_type]
+
+
+@operator("Conv")
+def conv(
+    node: Node,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    """A convolution."""
+    _check_kernel(kernel_shape, weight)
+    window = Window.of(weight.shape[2:], strides, dilations, pads).auto_padded(x.shape[2:], auto_pad)
+    y = ops.conv(
+        x, weight, window.strides, window.pads, window.dilations, group, partials_types=_partials(node)
+    )
+    return _biased(y, bias)
+
+
+def _check_kernel(kernel_shape: Ints, weight: Tensor) -> None:
+    if weight.rank < 3 or (kernel_shape and tuple(kernel_shape) != weight.shape[2:]):
+        raise ValueError(
+            f"a weight of the shape {weight.shape} does not hold kernels of the shape {kernel_shape}"
+        )
+
+
+@operator("ConvTranspose")
+def _conv_transpose(
+    node: Node,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    _check_kernel(kernel_shape, weight)
+    window = Window.of(weight.shape[2:], strides, dilations, None if auto_pad == "VALID" else pads)
+    sizes, steps = np.array(x.shape[2:]), np.array(window.strides)
+    full = (sizes - 1) * steps + window.spans + (output_padding or 0)
+    if output_shape or auto_pad.startswith("SAME"):
+        wanted = np.array(output_shape[-len(sizes) :]) if output_shape else sizes * steps
+        window = window.halving(ints(full - wanted), auto_pad)
+    else:
+        wanted = full - window.starts - window.ends
+    shape = (x.shape[0], weight.shape[1] * group, *ints(wanted))
+    y = ops.conv_transpose(
+        x,
+        weight,
+        window.strides,
+        window.pads,
+        window.dilations,
+        group,
+        output_shape=shape,
+        partials_types=_partials(node),
+    )
+    return _biased(y, bias)
+
+
+def _pool_windows(x: Tensor, window: Window, auto_pad: str, ceil_mode: int) -> tuple[Window, Window]:
+    """The window with the node's own pads, and with those that `ceil_mode` needs."""
+    if x.rank != len(window.kernel) + 2:
+        raise ValueError(f"a kernel of the shape {window.kernel} does not suit the shape {x.shape}")
+    window = window.auto_padded(x.shape[2:], auto_pad)
+    return window, window.fitted(x.shape[2:], ceil_mode and auto_pad in ("NOTSET", ""))
+
+
+def _mean_with_zeros(x: Tensor, window: Window, counted_ends: Sequence[int]) -> Tensor:
+    """An average in which the start pads, and so much of the end pads, count as zeros."""
+    ends = [min(pair) for pair in zip(window.ends, counted_ends, strict=True)]
+    if any(window.starts + ends):
+        x = ops.pad(x, [(0, 0), (0, 0), *zip(window.starts, ends, strict=True)])
+    beyond = [0] * len(ends) + [end - counted for end, counted in zip(window.ends, ends, strict=True)]
+    return ops.average_pool(x, window.kernel, window.strides, beyond, dilation=window.dilations)
+
+
+@operator("AveragePool")
+def _average_pool(
+    node: Node,
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    declared, window = _pool_windows(
+        x, Window.of(kernel_shape, strides, dilations, pads), auto_pad, ceil_mode
+    )
+    if count_include_pad:
+        return _mean_with_zeros(x, window, declared.ends)
+    return ops.average_pool(x, window.kernel, window.strides, window.pads, dilation=window.dilations)
+
+
+@operator("LpPool")
+def _lp_pool(
+    node: Node,
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    p: int = 2,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    _, window = _pool_windows(x, Window.of(kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
+    mean = _mean_with_zeros(ops.abs(widened(x)) ** p, window, window.ends)
+    return cast((mean * math.prod(kernel_shape)) ** (1 / p), x.dtype)
+
+
+@operator("MaxPool")
+def _max_pool(
+    node: Node,
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    storage_order: Literal[0, 1] = 0,
+    strides: Ints = None,
+) -> tuple[Tensor, ...]:
+    _, window = _pool_windows(x, Window.of(kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
+    y = ops.max_pool(x, window.kernel, window.strides, window.pads, dilation=window.dilations)
+    if not node.wants(1):
+        return (y,)
+    sizes, planes = x.shape[2:], x.shape[0] * x.shape[1]
+    positions = window.positions(sizes)
+    taps = ops.gather(x.reshape((planes, -1)), node.tensor(np.maximum(positions, 0)), 1)
+    is_largest = ops.equal(taps, y.reshape((planes, 1, -1))) & node.tensor(positions >= 0)
+    first = ops.argmax(ops.cast(is_largest, popxl.int32), 1, True)
+    if storage_order:
+        positions = np.arange(math.prod(sizes)).reshape(sizes, order="F").ravel()[positions]
+    within = ops.take_along_axis(node.tensor(positions[None]), first, 1)
+    return y, (within + node.tensor(np.arange(planes).reshape(-1, 1, 1) * math.prod(sizes))).reshape(y.shape)
+
+
+@operator("MaxUnpool")
+def _max_unpool(
+    node: Node,
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Array | None = None,
+    *,
+    kernel_shape: list[int],
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    window = Window.of(kernel_shape, strides, None, pads)
+    sizes = (np.array(x.shape[2:]) - 1) * window.strides + window.kernel - window.starts - window.ends
+    shape = (*x.shape[:2], *ints(sizes)) if output_shape is None else ints(output_shape)
+    return ops.scatter(filled((math.prod(shape),), 0, x), indices.flatten(), x.flatten()).reshape(shape)
+
+
+@operator("Col2Im")
+def _col_to_im(
+    node: Node,
+    x: Tensor,
+    image_shape: Array,
+    block_shape: Array,
+    *,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    sizes = ints(image_shape)
+    positions = Window.of(ints(block_shape), strides, dilations, pads).positions(sizes).ravel()
+    columns, inside = x.reshape((-1, positions.size)), np.flatnonzero(positions >= 0)
+    kept = ops.gather(columns, node.tensor(inside), 1)
+    images = ops.scatter_reduce(kept, node.tensor(positions[None, inside]), "sum", None, 1, math.prod(sizes))
+    return images.reshape((x.shape[0], -1, *sizes))
+
+
+@operator("GlobalAveragePool")
+def _global_average_pool(node: Node, x: Tensor) -> Tensor:
+    return ops.mean(x, range(2, x.rank), keepdims=True) if x.rank > 2 else x
+
+
+@operator("GlobalMaxPool")
+def _global_max_pool(node: Node, x: Tensor) -> Tensor:
+    return ops.max(x, range(2, x.rank), keepdims=True) if x.rank > 2 else x
+
+
+@operator("GlobalLpPool")
+def _global_lp_pool(node: Node, x: Tensor, *, p: int = 2) -> Tensor:
+    return cast(ops.sum(ops.abs(widened(x)) ** p, range(2, x.rank), keepdims=True) ** (1 / p), x.dtype)

@@ -1,0 +1,283 @@
+"""Walks nodes, keeping the value of each name. Subgraphs and function bodies get scopes of their own."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import NodeProto, helper
+
+import popxl
+from popxl import Tensor
+from popxl.errors import ModelImportError
+from popxl.importers.onnx import analysis, element_types, function_bodies, registry
+from popxl.importers.onnx.calling import apply_rule
+from popxl.importers.onnx.files import Stored, read_tensor, stored_tensors, stored_type
+from popxl.importers.onnx.node import Conversion, Node, SeedNeeded, ipu_of
+from popxl.importers.onnx.problems import STRINGS, Blocked, Unknown, UnsupportedNode, any_unknown
+from popxl.importers.onnx.values import Value
+
+_MAX_DEPTH = 40
+
+
+class Scope:
+    """The names of one graph or function body.
+
+    Args:
+        conversion: What all scopes share.
+        opsets: The version of each domain.
+        parent: The scope whose names this one can read, or for a function, the one that calls it.
+    """
+
+    def __init__(
+        self, conversion: Conversion, opsets: Mapping[str, int], parent: Scope | None = None
+    ) -> None:
+        self.conversion, self.opsets, self.parent = conversion, opsets, parent
+        self.depth: int = 0 if parent is None else parent.depth + 1
+        self.values: dict[str, Value] = {}
+        self.stored: dict[str, Stored] = {}  # read when first used
+        self.emulated: dict[str, np.dtype[Any]] = {}
+        self.is_blind = False  # the parent's values count as unknown
+        self.graph: popxl.Graph | None = None  # set if the scope fills a graph other than its parent's
+        self.captured: dict[Tensor, Tensor] = {}  # that graph's input for each outer tensor
+        if self.depth > _MAX_DEPTH:
+            raise ModelImportError(f"subgraphs and functions nest more than {_MAX_DEPTH} deep")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.values or name in self.stored or (self.parent is not None and name in self.parent)
+
+    def __getitem__(self, name: str) -> Value:
+        if name not in self.values:
+            if name in self.stored:
+                stored = self.stored[name]
+                is_text = stored_type(stored) == onnx.TensorProto.STRING
+                self.bind(name, STRINGS if is_text else read_tensor(stored, self.conversion.model_path))
+            elif self.parent is None:
+                raise ModelImportError(f"nothing defines the tensor {name!r}")
+            else:
+                self.bind(name, self.from_outside(self.parent[name]), self.parent.emulated_type(name))
+        return self.values[name]
+
+    def bind(self, name: str, value: Value, exact: np.dtype[Any] | None = None) -> None:
+        """Give a name its value. `exact` is the type that the value stands for, if that may be emulated."""
+        if isinstance(value, np.ndarray | np.generic):
+            exact = exact or value.dtype
+            value = np.asarray(value, element_types.holder(value.dtype))
+        self.values[name] = value
+        if exact is not None and element_types.is_emulated(exact):
+            self.emulated[name] = exact
+
+    def emulated_type(self, name: str) -> np.dtype[Any] | None:
+        """The type that a value stands for, if popxl lacks it."""
+        return self.emulated.get(name)
+
+    def seed(self) -> Tensor:
+        """The conversion's seed, as a tensor of this scope's graph."""
+        seed = self.conversion.seed if self.parent is None else self.from_outside(self.parent.seed())
+        if not isinstance(seed, Tensor):
+            raise SeedNeeded("it draws random numbers, but there is no seed")
+        return seed
+
+    def from_outside(self, value: Value) -> Value:
+        """One of the parent's values, as this scope sees it."""
+        if self.is_blind:
+            return Unknown(_at_run_time(value))
+        if isinstance(value, list):
+            return [self.from_outside(item) for item in value]
+        if self.graph is None or not isinstance(value, Tensor):
+            return value
+        if value not in self.captured:
+            with self.graph:
+                self.captured[value] = popxl.graph_input(value.shape, value.dtype, value.name)
+        return self.captured[value]
+
+    def child(self, graph: popxl.Graph | None = None) -> Scope:
+        """A scope for a subgraph. If it fills another `graph`, the tensors that it reads become inputs of that."""
+        scope = Scope(self.conversion, self.opsets, self)
+        scope.graph = graph
+        return scope
+
+    def run(self, graph: onnx.GraphProto, inputs: Sequence[Value]) -> list[Value]:
+        """Convert a subgraph in a child of this scope, and return its outputs."""
+        scope = self.child()
+        scope.stored = stored_tensors(graph)
+        names = [each.name for each in graph.input]
+        if not len(names) - len(scope.stored) <= len(inputs) <= len(names):
+            raise ValueError(f"its subgraph has {len(names)} inputs, but is given {len(inputs)}")
+        for name, value in zip(names, inputs, strict=False):
+            scope.bind(name, value)
+        return scope._outputs(graph.node, [each.name for each in graph.output])
+
+    def _outputs(self, nodes: Iterable[NodeProto], names: Sequence[str]) -> list[Value]:
+        for node in analysis.ordered_nodes(nodes, names):
+            self.convert(node)
+        outputs = [self[name] for name in names]
+        if any_unknown(outputs):
+            raise Blocked
+        return outputs
+
+    def convert(self, proto: NodeProto) -> None:
+        """Bind a node's outputs. If that fails, the reason is recorded and they are `Unknown`."""
+        names = list(proto.input)
+        # A stored tensor that cannot be read is the file's fault, not the node's, so that error is not caught.
+        inputs = [self[name] if name and name in self else None for name in names]
+        try:
+            if missing := [name for name in names if name and name not in self]:
+                raise ValueError(f"nothing defines its input {missing[0]!r}")
+            self._convert(proto, inputs)
+        except SeedNeeded:
+            raise
+        except Exception as error:
+            if not isinstance(error, Blocked):
+                self._report(proto, error)
+            at_run_time = proto.op_type not in analysis.READS_ONLY_TYPES and any(map(_at_run_time, inputs))
+            self.values.update(dict.fromkeys(filter(None, proto.output), Unknown(at_run_time)))
+
+    def _report(self, proto: NodeProto, error: Exception) -> None:
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        name = proto.name or next(iter(proto.output), "")
+        problem = UnsupportedNode(name, proto.op_type, analysis.plain_domain(proto.domain), reason)
+        self.conversion.problems.setdefault(problem, error)
+
+    def _convert(self, proto: NodeProto, inputs: list[Value]) -> None:
+        attributes = {registry.parameter_name(a.name): _attribute_value(a) for a in proto.attribute}
+        marks = {name: attributes.pop(name) for name in list(attributes) if name.startswith("__")}
+        ipu = self._ipu_for(marks, inputs)
+        key = analysis.function_key(proto)
+        if ipu is not None and proto.op_type not in analysis.READS_ONLY_TYPES:
+            inputs = [self.conversion.on_ipu(value, ipu) for value in inputs]
+        opset = self.opsets.get(key[0], 1)
+        node = Node(proto, self, self.conversion, opset, inputs, ipu, marks.get("__partials_type"))
+        with contextlib.nullcontext() if ipu is None else popxl.ipu(ipu):
+            if key in self.conversion.functions:
+                self._call(node, self.conversion.functions[key])
+            else:
+                self._convert_operator(node, key[0], attributes)
+
+    def _ipu_for(self, marks: Mapping[str, Any], inputs: Sequence[Value]) -> int | None:
+        """The node's own IPU or, once any node has had one, that of its first input with a place."""
+        if self.conversion.placement and "__ipu_number" in marks:
+            self.conversion.spans_ipus = True
+            return int(marks["__ipu_number"])
+        places = map(ipu_of, inputs) if self.conversion.spans_ipus else ()
+        return next((ipu for ipu in places if ipu is not None), None)
+
+    def _convert_operator(self, node: Node, domain: str, attributes: dict[str, Any]) -> None:
+        proto = node.proto
+        rule, schema = (
+            registry.RULES.get((domain, proto.op_type)),
+            registry.schema_of(domain, proto.op_type, node.opset),
+        )
+        if rule is None and (schema is None or not function_bodies.has_body(schema)):
+            raise ValueError("the operator is not supported")
+        if rule is not None and not domain and node.opset > registry.NEWEST_OPSET:
+            is_known = schema is not None and node.opset <= onnx.defs.onnx_opset_version()
+            if not is_known or schema.since_version > registry.NEWEST_OPSET:  # type: ignore[union-attr]
+                raise ValueError(
+                    f"opset {node.opset} is newer than {registry.NEWEST_OPSET}, the last supported"
+                )
+        try:
+            if rule is not None and (refusal := rule.refusal(list(proto.input), attributes)):
+                raise ValueError(refusal)
+            if any(value is STRINGS for value in node.inputs):
+                raise ValueError("string tensors are not supported")
+            _check_constants(node, domain)
+            if any_unknown(node.inputs):
+                raise Blocked
+        except (ValueError, Blocked):
+            self._survey_subgraphs(proto)
+            raise
+        if rule is None:
+            assert schema is not None
+            return self._call_standard_body(node, schema)
+        results = apply_rule(rule, node, attributes)
+        for index, name in enumerate(proto.output):
+            if name and index >= len(results):
+                raise ValueError(f"it lists {len(proto.output)} outputs, but has only {len(results)}")
+            if name:
+                self.bind(name, results[index], node.result_type or self._inherited_type(node, schema, index))
+
+    def _survey_subgraphs(self, proto: NodeProto) -> None:
+        """Find what else is unsupported inside a node that cannot be converted."""
+        blind = self.child()
+        blind.is_blind = True
+        for graph in analysis.subgraphs(proto):
+            with contextlib.suppress(Blocked):
+                blind.run(graph, [Unknown(False)] * len(graph.input))
+
+    def _inherited_type(
+        self, node: Node, schema: onnx.defs.OpSchema | None, index: int
+    ) -> np.dtype[Any] | None:
+        """The emulated type of an input that, by the operator's definition, has this output's type."""
+        if not self.emulated or schema is None or node.proto.op_type in ("Cast", "CastLike"):
+            return None
+        kind = schema.outputs[min(index, len(schema.outputs) - 1)].type_str
+        alike = (
+            name
+            for name, formal in zip(node.proto.input, schema.inputs, strict=False)
+            if formal.type_str == kind
+        )
+        return self.emulated_type(next(alike, ""))
+
+    def _call(self, node: Node, function: onnx.FunctionProto, conversion: Conversion | None = None) -> None:
+        opsets = {**self.opsets, **analysis.opset_versions(function.opset_import)}
+        scope = Scope(conversion or self.conversion, opsets, self)
+        scope.values = dict.fromkeys(function.input)
+        for inner, outer, value in zip(function.input, node.proto.input, node.inputs, strict=False):
+            scope.bind(inner, value, self.emulated_type(outer))
+        wanted = {
+            outer: inner for inner, outer in zip(function.output, node.proto.output, strict=False) if outer
+        }
+        nodes = function_bodies.bound_nodes(function, node.proto)
+        absent = {name for name in function.input if scope.values[name] is None}
+        for each in nodes if absent else ():
+            each.input[:] = ["" if name in absent else name for name in each.input]
+        outputs = scope._outputs(nodes, list(wanted.values()))
+        for (outer, inner), value in zip(wanted.items(), outputs, strict=True):
+            self.bind(outer, value, scope.emulated_type(inner))
+
+    def _call_standard_body(self, node: Node, schema: onnx.defs.OpSchema) -> None:
+        """The user never wrote the body's nodes, so a problem in them is reported as this node's."""
+        named = zip(node.proto.input, node.inputs, strict=True)
+        types = [function_bodies.type_proto(value, self.emulated_type(name)) for name, value in named]
+        function = function_bodies.standard_body(schema, node.proto, node.opset, types)
+        inner = dataclasses.replace(self.conversion, problems={})
+        try:
+            self._call(node, function, inner)
+        except Blocked:
+            if not inner.problems:
+                raise
+            first = next(iter(inner.problems))
+            raise ValueError(f"a {first.operator} in its definition fails: {first.reason}") from None
+        finally:
+            self.conversion.draws = inner.draws
+
+
+def _at_run_time(value: Value) -> bool:
+    if isinstance(value, list):
+        return any(map(_at_run_time, value))
+    return isinstance(value, Tensor) or (type(value) is Unknown and value.at_run_time)
+
+
+def _check_constants(node: Node, domain: str) -> None:
+    for position in _constant_positions(domain, node.proto.op_type):
+        if position < len(node.inputs) and _at_run_time(node.inputs[position]):
+            raise ValueError(
+                f"its input {node.proto.input[position]!r} is known only at run time, but shapes and trip counts "
+                "must be known at import"
+            )
+
+
+_constant_positions = functools.cache(registry.constant_positions)
+
+
+def _attribute_value(attribute: onnx.AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if attribute.type == attribute.STRINGS:
+        return [item.decode(errors="replace") for item in value]
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -1,0 +1,113 @@
+"""The values that flow between nodes: tensors, arrays that are known at import, and lists of either."""
+
+from __future__ import annotations
+
+import contextvars
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+import popxl
+from popxl import Tensor, ops
+from popxl.utils import Array
+
+Operand = Tensor | Array
+Value = Any  # an Operand, a list of them for a sequence, or None for an absent input or an empty optional
+
+T = TypeVar("T")
+
+FOLD_LIMIT = 1 << 16  # elements. Larger results are computed by the graph, which keeps constants small
+
+
+def ints(array: Any) -> list[int]:
+    """The elements of an array or a list, as Python ints."""
+    return [int(item) for item in np.ravel(array)]
+
+
+def size_of(x: Operand) -> int:
+    """The number of elements."""
+    return math.prod(x.shape)
+
+
+def numpy_dtype(x: Operand) -> np.dtype[Any]:
+    """The dtype that holds the elements."""
+    return x.dtype.as_numpy() if isinstance(x, Tensor) else x.dtype
+
+
+def axis_of(axis: Any, rank: int) -> int:
+    """An axis counted from the front."""
+    (index,) = ints(axis)
+    if not -rank <= index < rank:
+        raise ValueError(f"axis {index} is out of range for rank {rank}")
+    return index % rank
+
+
+def scalar(value: Any, like: Tensor) -> Tensor:
+    """A constant of another tensor's dtype."""
+    return popxl.constant(value, like.dtype)
+
+
+def filled(shape: Sequence[int], value: Any, like: Tensor) -> Tensor:
+    """One number everywhere, in another tensor's dtype."""
+    return ops.broadcast_to(scalar(value, like), shape)
+
+
+def cast(t: Tensor, dtype: popxl.dtype) -> Tensor:
+    """`t` itself if it has the dtype already."""
+    return t if t.dtype is dtype else ops.cast(t, dtype)
+
+
+def widened(t: Tensor) -> Tensor:
+    """A float16 or integer tensor as float32, for a result that takes several steps."""
+    return t if t.dtype is popxl.float64 else cast(t, popxl.float32)
+
+
+def along(x: Any, axis: int, rank: int) -> Any:
+    """A vector, shaped to broadcast along one axis of a tensor of this rank."""
+    return x.reshape((size_of(x),) + (1,) * (rank - 1 - axis))
+
+
+def sliced(x: Any, axis: int, start: int | None, stop: int | None, step: int = 1) -> Any:
+    """A Python slice of one axis."""
+    if isinstance(x, Tensor):
+        return ops.slice(x, start, stop, step, axis)
+    return x[(slice(None),) * (axis % x.ndim) + (slice(start, stop, step),)]
+
+
+def picked(x: Any, axis: int, index: int) -> Any:
+    """One position of a non-negative axis, which is dropped."""
+    return sliced(x, axis, index, index + 1).reshape((*x.shape[:axis], *x.shape[axis + 1 :]))
+
+
+def moved(x: Any, source: int, destination: int) -> Any:
+    """As `np.moveaxis`."""
+    order = list(range(len(x.shape)))
+    order.insert(destination % len(order), order.pop(source))
+    return x if order == sorted(order) else x.transpose(order)
+
+
+def outside_graphs(function: Callable[[], T]) -> T:
+    """Call a function as if no with-block were open, so that it can build in an Ir of its own."""
+    return contextvars.Context().run(function)
+
+
+def evaluate(build: Callable[[], Sequence[Tensor]]) -> list[Array] | None:
+    """The values of tensors that are built from constants alone, or None if they are too large to keep."""
+
+    def run() -> list[Array] | None:
+        ir = popxl.Ir()
+        with ir.main_graph:
+            results = build()
+            if not all(0 < t.nelms <= FOLD_LIMIT for t in results):
+                is_empty = not any(t.nelms for t in results)
+                return [np.zeros(t.shape, t.dtype.as_numpy()) for t in results] if is_empty else None
+            streams = [popxl.d2h_stream(t.shape, t.dtype) for t in results]
+            for stream, t in zip(streams, results, strict=True):
+                ops.host_store(stream, t)
+        with popxl.Session(ir, "cpu") as session:
+            outputs = session.run()
+        return [np.asarray(outputs[stream]) for stream in streams]
+
+    return outside_graphs(run)

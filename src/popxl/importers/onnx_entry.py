@@ -1,0 +1,47 @@
+"""`from_onnx`, apart from the package that does its work, so that `import popxl` never loads onnx."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from popxl.importers.model import ImportedModel
+from popxl.ir import Ir
+from popxl.source import names_user_line
+
+
+@names_user_line
+def from_onnx(
+    model: Any,
+    input_shapes: Mapping[str, Any] | None = None,
+    *,
+    ir: Ir | None = None,
+    constants: Mapping[str, Any] | None = None,
+    weights: Iterable[str] | None = None,
+    outputs: Iterable[str] | None = None,
+    downcast: bool = True,
+    fuse: bool = True,
+) -> ImportedModel:
+    """Import an ONNX model as a graph whose inputs are the model's inputs and then its weights.
+
+    A model that draws random numbers gains a last input `random_seed`, of two uint32 values.
+
+    Args:
+        model: A path, a binary file, bytes or an `onnx.ModelProto`.
+        input_shapes: By input name, a shape or anything that has one; by the name of a dimension, its size.
+            It is needed for whatever the model leaves open. A sequence takes a list of shapes.
+        ir: Where the graph goes. The default is the current graph's Ir, or else a new one.
+        constants: Values for inputs or initializers, which are then folded and are not inputs of the graph.
+        weights: The initializers that become inputs. By default they are the arrays of floats and the matrices
+            of quantised integers, unless they decide a shape. The other initializers are constants.
+        outputs: The names of the tensors to return, by default the model's outputs. Only their nodes are read.
+        downcast: Whether 64-bit tensors become 32-bit, as an IPU needs. Shape arithmetic is exact either way.
+        fuse: Whether a spelt-out layer norm or GELU becomes one op. See `fuse_patterns`.
+
+    Raises:
+        UnsupportedModelError: Some nodes cannot be imported. It lists them all.
+        ModelImportError: The file or its external data cannot be read, or an input's shape is unresolved.
+    """
+    from popxl.importers.onnx.importing import Import
+
+    return Import(model, input_shapes, constants, weights, outputs, downcast).finish(ir, fuse)
