@@ -8,6 +8,14 @@ from tests.building import floats, kinds, refused, spec, store, values
 S = spec()
 
 
+def test_ops_can_name_a_line_elsewhere(ir):
+    x = popxl.variable(1.0)
+    with editing.at_line("model.py", 7):
+        inside = -x
+    assert str(inside.producer.source) == "model.py:7"
+    assert (-x).producer.source.file == __file__
+
+
 def test_what_an_op_tells(ir):
     (x,) = floats([1, 2])
     with popxl.ipu(1), popxl.name_scope("s"):

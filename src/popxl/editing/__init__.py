@@ -2,13 +2,14 @@
 
 from popxl.editing.cloning import clone_ops, move_ops
 from popxl.editing.hints import set_hint
-from popxl.editing.ordering import add_constraint, in_order, inserting, on_behalf_of
+from popxl.editing.ordering import add_constraint, at_line, in_order, inserting, on_behalf_of
 from popxl.editing.placing import set_ipu
 from popxl.editing.rewiring import erase_ops, remove_output, rename, replace_op, replace_uses
 from popxl.editing.sites import inline_call, site_info
 
 __all__ = [
     "add_constraint",
+    "at_line",
     "clone_ops",
     "erase_ops",
     "in_order",

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from popxl.context import Context, ReplacedContext, changed_context, get_current_context
 from popxl.op import Op
 from popxl.reordering import delay_until_after
-from popxl.source import names_user_line, user_line
+from popxl.source import SourceLine, names_user_line, user_line
 
 
 @names_user_line
@@ -49,6 +49,11 @@ def on_behalf_of(op: Op) -> ReplacedContext:
     current = get_current_context()
     context = Context((current.graph,), op.placement, op.name_scopes, label=op.label, source=op.source)
     return ReplacedContext(context._replace(insert_before=current.insert_before, checks_placement=False))
+
+
+def at_line(file: str, line: int) -> AbstractContextManager[None]:
+    """A block whose new ops name this source line, for ops that stand for code elsewhere, such as a model's."""
+    return changed_context(source=SourceLine(file, line))
 
 
 @names_user_line
