@@ -53,6 +53,7 @@ from popxl.dtypes import (
 from popxl.errors import OutOfMemoryError
 from popxl.graph import Graph
 from popxl.importers.onnx_entry import from_onnx
+from popxl.importers.torch import from_torch
 from popxl.ir import Ir
 from popxl.linting import lint
 from popxl.log import configure_from_environment as _configure_logging

@@ -1,0 +1,45 @@
+"""The PyTorch importer. Only calling `from_torch` loads torch."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from popxl.ir import Ir
+from popxl.source import names_user_line
+
+if TYPE_CHECKING:
+    from popxl.importers.torch.model import TorchModel
+
+__all__ = ["from_torch"]
+
+
+@names_user_line
+def from_torch(
+    module: Any,
+    example_inputs: Any = (),
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    ipus: Mapping[Any, int] | None = None,
+    ir: Ir | None = None,
+) -> TorchModel:
+    """Turn a `torch.nn.Module`, in its present mode, into a graph and its named weights.
+
+    Args:
+        module: Any module that `torch.export` can trace. It is left as it was.
+        example_inputs: A tensor, a tuple of positional arguments, or a dict of keyword arguments. Each tensor,
+            array or `TensorSpec` among them becomes an input of its shape and dtype. Other values are fixed.
+        example_kwargs: Keyword arguments to go with positional ones.
+        ipus: The IPU of some submodules, each given by its path or as itself. An op outside them all stays on
+            the IPU of the op before it. The copies between IPUs are inserted.
+        ir: The Ir to add the graph to. By default it is the current one, or else a new one.
+
+    Raises:
+        UnsupportedOpError: It lists every op that cannot be converted, with the model's line.
+    """
+    if importlib.util.find_spec("torch") is None:
+        raise ImportError("from_torch needs PyTorch: install torch, or popxl with its `torch` extra")
+    from popxl.importers.torch.building import build
+
+    return build(module, example_inputs, example_kwargs, ipus, ir)

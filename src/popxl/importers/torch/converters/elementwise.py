@@ -1,0 +1,213 @@
+"""Arithmetic, comparisons and activations, with PyTorch's type promotion and its gradients at ties."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from popxl import dtypes, ops
+from popxl.custom import custom_op
+from popxl.importers import functions
+from popxl.importers.functions import choose
+from popxl.importers.torch.converters.table import Call, Operand, as_tensor, converts, dtype_of, widened
+from popxl.tensor import Tensor
+
+
+def _tie_sharing(pick: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`ops.maximum` or `ops.minimum`, but equal operands get half of the gradient each."""
+
+    def extreme(a: Tensor, b: Tensor) -> Tensor:
+        return pick(a, b)
+
+    def gradient(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
+        share = ops.where(ops.equal(a, b), g * 0.5, g)
+        return [choose(ops.equal(t, y), share, 0) for t in (a, b)]
+
+    extreme.__qualname__ = pick.__name__
+    op = custom_op(extreme)
+    op.gradient(gradient)
+    return op
+
+
+def _rounding(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda t: function(t) if t.dtype.is_floating_point else t
+
+
+@custom_op
+def fmod(a: Tensor, b: Tensor) -> Tensor:
+    """`ops.fmod`, with a gradient for the divisor too."""
+    return ops.fmod(a, b)
+
+
+fmod.gradient(lambda g, y, a, b: (g, -g * functions.trunc(a / b)))
+
+
+def _hard_sigmoid(t: Tensor) -> Tensor:
+    return ops.clip(t + 3, 0, 6) / 6
+
+
+# Ops whose arguments are all operands.
+_PROMOTING: dict[str, Callable[..., Tensor]] = {
+    "abs": ops.abs,
+    "neg": ops.negate,
+    "sign sgn": ops.sign,
+    "floor": _rounding(ops.floor),
+    "ceil": _rounding(ops.ceil),
+    "round.default": _rounding(ops.round),
+    "trunc": _rounding(functions.trunc),
+    "square": ops.square,
+    "sqrt": ops.sqrt,
+    "rsqrt": ops.rsqrt,
+    "reciprocal": ops.reciprocal,
+    "exp": ops.exp,
+    "exp2": lambda t: ops.pow(as_tensor(2, t.dtype), t),
+    "expm1": functions.expm1,
+    "log": ops.log,
+    "log2": ops.log2,
+    "log10": lambda t: ops.log(widened(t)) / math.log(10),
+    "log1p": functions.log1p,
+    "erf": ops.erf,
+    "erfc": lambda t: 1 - ops.erf(widened(t)),
+    "sin": ops.sin,
+    "cos": ops.cos,
+    "tan": functions.tan,
+    "asin": functions.asin,
+    "acos": functions.acos,
+    "atan": functions.atan,
+    "atan2": functions.atan2,
+    "sinh": functions.sinh,
+    "cosh": functions.cosh,
+    "tanh": ops.tanh,
+    "asinh": functions.asinh,
+    "acosh": functions.acosh,
+    "atanh": functions.atanh,
+    "relu": ops.relu,
+    "relu6": lambda t: ops.clip(t, 0, 6),
+    "sigmoid": ops.sigmoid,
+    "silu": ops.swish,
+    "log_sigmoid": lambda t: -functions.softplus(-t),
+    "hardsigmoid": _hard_sigmoid,
+    "hardswish": lambda t: t * _hard_sigmoid(t),
+    "mul": ops.mul,
+    "div.Tensor div.Scalar true_divide": ops.div,
+    "floor_divide": ops.floor_divide,
+    "remainder": ops.remainder,
+    "fmod": fmod,
+    "maximum max.other": _tie_sharing(ops.maximum),
+    "minimum min.other": _tie_sharing(ops.minimum),
+    "bitwise_left_shift __lshift__": ops.shift_left,
+    "bitwise_right_shift __rshift__": ops.shift_right,
+}
+_IN_RESULT_DTYPE: dict[str, Callable[..., Tensor]] = {
+    "bitwise_and __and__ logical_and": ops.bitwise_and,
+    "bitwise_or __or__ logical_or": ops.bitwise_or,
+    "bitwise_xor __xor__ logical_xor": ops.bitwise_xor,
+    "bitwise_not logical_not": ops.bitwise_not,
+}
+_COMPARISONS = {
+    "eq": ops.equal,
+    "ne": ops.not_equal,
+    "lt": ops.less,
+    "le": ops.less_equal,
+    "gt": ops.greater,
+    "ge": ops.greater_equal,
+}
+_TESTS = {"isnan": ops.isnan, "isinf": ops.isinf, "isfinite": ops.isfinite}
+
+
+def _compare(c: Call, function: Callable[..., Tensor], a: Operand, b: Operand) -> Tensor:
+    dtype = dtype_of(torch.result_type(*c.examples))
+    dtype = dtypes.int32 if dtype is dtypes.bool else dtype
+    return function(as_tensor(a, dtype), as_tensor(b, dtype))
+
+
+for _names, _function in _PROMOTING.items():
+    converts(_names)(lambda c, *operands, f=_function: f(*c.promoted(*operands)))
+for _names, _function in _IN_RESULT_DTYPE.items():
+    converts(_names)(lambda c, *operands, f=_function: f(*(as_tensor(t, c.dtype) for t in operands)))
+for _names, _function in _COMPARISONS.items():
+    converts(_names)(lambda c, a, b, f=_function: _compare(c, f, a, b))
+for _names, _function in _TESTS.items():
+    converts(_names)(
+        lambda c, t, f=_function: f(t if t.dtype.is_floating_point else ops.cast(t, dtypes.float32))
+    )
+
+
+def _terms(c: Call, a: Operand, b: Operand, alpha: float) -> list[Tensor]:
+    if alpha == 1:
+        return c.promoted(a, b)
+    first, second, factor = c.promoted(a, b, alpha)
+    return [first, second * factor]
+
+
+converts("add")(lambda c, a, b, alpha: ops.add(*_terms(c, a, b, alpha)))
+converts("sub")(lambda c, a, b, alpha: ops.sub(*_terms(c, a, b, alpha)))
+converts("rsub")(lambda c, a, b, alpha: ops.sub(*_terms(c, b, a, alpha)))
+
+
+@converts("div.Tensor_mode div.Scalar_mode")
+def _div(c: Call, a: Operand, b: Operand, rounding_mode: str | None) -> Tensor:
+    a, b = c.promoted(a, b)
+    if rounding_mode == "floor":
+        return ops.floor_divide(a, b)
+    return _rounding(functions.trunc)(a / b) if rounding_mode else a / b
+
+
+@converts("pow")
+def _pow(c: Call, base: Operand, exponent: Operand) -> Tensor:
+    t, power = c.promoted(base, exponent)
+    if isinstance(exponent, Tensor) or exponent not in (1, 2, 3):
+        return ops.pow(t, power)
+    return t if exponent == 1 else t * t if exponent == 2 else t * t * t
+
+
+@converts("where.self where.ScalarSelf where.ScalarOther where.Scalar")
+def _where(c: Call, condition: Tensor, a: Operand, b: Operand) -> Tensor:
+    return ops.where(condition, as_tensor(a, c.dtype), as_tensor(b, c.dtype))
+
+
+converts("masked_fill")(lambda c, t, mask, value: _where(c, mask, value, t))
+
+
+@converts("clamp clip")
+def _clamp(c: Call, t: Tensor, low: Operand | None, high: Operand | None = None) -> Tensor:
+    """Unlike `ops.clip`, it passes the gradient at the bounds."""
+    t = as_tensor(t, c.dtype)
+    for bound, beyond in ((low, ops.less), (high, ops.greater)):
+        if bound is not None:
+            limit = as_tensor(bound, c.dtype)
+            t = ops.where(beyond(t, limit), limit, t)
+    return t
+
+
+converts("clamp_min")(_clamp)
+converts("clamp_max")(lambda c, t, high: _clamp(c, t, None, high))
+converts("hardtanh")(lambda c, t, low, high: ops.clip(t, low, high))
+converts("gelu")(lambda c, t, approximate: ops.gelu(t) if approximate == "tanh" else ops.geluerf(t))
+
+
+@converts("leaky_relu _prelu_kernel")
+def _leaky_relu(c: Call, t: Tensor, slope: Any) -> Tensor:
+    return ops.where(ops.greater(t, as_tensor(0, t.dtype)), t, t * slope)
+
+
+@converts("elu")
+def _elu(c: Call, t: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    return functions.elu(widened(t), alpha, input_scale) * scale
+
+
+converts("celu")(lambda c, t, alpha: _elu(c, t, alpha, 1, 1 / alpha))
+
+
+@converts("softplus")
+def _softplus(c: Call, t: Tensor, beta: float, threshold: float) -> Tensor:
+    t = widened(t)
+    scaled = t * beta
+    return ops.where(ops.greater(scaled, as_tensor(threshold, t.dtype)), t, functions.softplus(scaled) / beta)
+
+
+# The second result is scratch for PyTorch's own gradient.
+converts("log_sigmoid_forward")(lambda c, t: (-functions.softplus(-t), None))

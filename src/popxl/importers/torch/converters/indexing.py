@@ -1,0 +1,164 @@
+"""Reads and writes at positions that tensors hold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from popxl import dtypes, ops
+from popxl.custom import custom_op
+from popxl.importers.functions import choose
+from popxl.importers.torch.converters.table import (
+    Call,
+    Declined,
+    Operand,
+    as_tensor,
+    at_least_1d,
+    broadcast,
+    converts,
+    filled,
+    permuted,
+    reshaped,
+)
+from popxl.tensor import Tensor
+
+Indices = Sequence[Tensor | None]
+
+
+@converts("embedding")
+def _embedding(c: Call, weight: Tensor, ids: Tensor, padding: int, by_frequency: bool, _: bool) -> Tensor:
+    if by_frequency:
+        raise Declined("scale_grad_by_freq is not supported")
+    rows = ops.gather(weight, ids)
+    if padding < 0:
+        return rows
+    is_padding = ops.equal(ops.unsqueeze(ids, -1), as_tensor(padding, ids.dtype))
+    return ops.where(is_padding, ops.detach(rows), rows)
+
+
+@converts("index_select")
+def _index_select(c: Call, t: Tensor, dim: int, index: Tensor) -> Tensor:
+    return reshaped(ops.gather(at_least_1d(t), at_least_1d(index), dim), c.shape)
+
+
+def _leading_block(t: Tensor, shape: Sequence[int]) -> Tensor:
+    return t if t.shape == tuple(shape) else ops.slice(t, stop=shape)
+
+
+def _gathered(t: Tensor, dim: int, index: Tensor) -> Tensor:
+    t, positions = at_least_1d(t), at_least_1d(index)
+    reach = list(positions.shape)
+    reach[dim] = t.shape[dim]
+    return reshaped(ops.take_along_axis(_leading_block(t, reach), positions, dim), index.shape)
+
+
+converts("gather")(lambda c, t, dim, index, _: _gathered(t, dim, index))
+
+
+@converts("one_hot")
+def _one_hot(c: Call, t: Tensor, classes: int) -> Tensor:
+    return ops.equal(ops.unsqueeze(t, -1), as_tensor(np.arange(classes), t.dtype))
+
+
+class _Subscript:
+    """NumPy's advanced indexing, as a lookup along one axis into which the indexed axes are merged."""
+
+    def __init__(self, t: Tensor, indices: Indices) -> None:
+        given = {axis: index for axis, index in enumerate(indices) if index is not None}
+        if any(index.dtype in (dtypes.bool, dtypes.uint8) for index in given.values()):
+            raise Declined("what a mask selects depends on the data. Use torch.where")
+        axes, others = list(given), [axis for axis in range(t.rank) if axis not in given]
+        self.axis = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+        self._order = [*others[: self.axis], *axes, *others[self.axis :]]
+        self._sizes = [t.shape[axis] for axis in self._order]
+        self.before, self.after = self._sizes[: self.axis], self._sizes[self.axis + len(axes) :]
+        merged = math.prod(t.shape[axis] for axis in axes)
+        self.table = reshaped(permuted(t, self._order), (*self.before, merged, *self.after))
+        self.positions = self._wrapped(given[axes[0]], t.shape[axes[0]])
+        for axis in axes[1:]:
+            self.positions = self.positions * t.shape[axis] + self._wrapped(given[axis], t.shape[axis])
+
+    @staticmethod
+    def _wrapped(index: Tensor, size: int) -> Tensor:
+        index = as_tensor(index, dtypes.int32)
+        return ops.where(ops.less(index, as_tensor(0, index.dtype)), index + size, index)
+
+    def restored(self, table: Tensor) -> Tensor:
+        """A tensor like `table`, in the shape that was indexed."""
+        return permuted(reshaped(table, self._sizes), np.argsort(self._order).tolist())
+
+
+@converts("index.Tensor _unsafe_index")
+def _index(c: Call, t: Tensor, indices: Indices) -> Tensor:
+    subscript = _Subscript(t, indices)
+    return ops.gather(subscript.table, subscript.positions, subscript.axis)
+
+
+@converts("index_put _unsafe_index_put")
+def _index_put(c: Call, t: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Tensor:
+    values = as_tensor(values, t.dtype)
+    (axis, mask), *others = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if mask.dtype is dtypes.bool and not others:
+        after = t.rank - axis - mask.rank
+        if math.prod(values.shape[: max(values.rank - after, 0)]) == 1:  # the same for every selected place
+            mask = reshaped(mask, mask.shape + (1,) * after)
+            values = reshaped(values, values.shape[max(values.rank - after, 0) :])
+            return ops.where(mask, t + values if accumulate else values, t)
+    subscript = _Subscript(t, indices)
+    before, positions, after = subscript.before, subscript.positions, subscript.after
+    selected = (*before, *positions.shape, *after)
+    values = broadcast(reshaped(values, values.shape[max(values.rank - len(selected), 0) :]), selected)
+    values = reshaped(values, (*before, positions.nelms, *after))
+    combine = "sum" if accumulate else "none"
+    written = ops.scatter_reduce(values, ops.flatten(positions), combine, subscript.table, subscript.axis)
+    return subscript.restored(written)
+
+
+def _scattered(t: Tensor, dim: int, index: Tensor, source: Operand, combine: str) -> Tensor:
+    index, values = at_least_1d(index), as_tensor(source, t.dtype)
+    values = _leading_block(values, index.shape) if values.rank else broadcast(values, index.shape)
+    return reshaped(ops.scatter_reduce(values, index, combine, at_least_1d(t), dim), t.shape)
+
+
+converts("scatter.src scatter.value")(lambda c, *arguments: _scattered(*arguments, "none"))
+converts("scatter_add")(lambda c, *arguments: _scattered(*arguments, "sum"))
+
+
+@custom_op
+def scatter_extreme(t: Tensor, dim: int, index: Tensor, source: Tensor, combine: str) -> Tensor:
+    """Scatter by "max" or "min". The values that tie share the gradient."""
+    return _scattered(t, dim, index, source, combine)
+
+
+@scatter_extreme.gradient
+def _(g: Tensor, y: Tensor, t: Tensor, dim: int, index: Tensor, source: Tensor, combine: str) -> Any:
+    kept, won = (
+        ops.cast(ops.equal(t, y), g.dtype),
+        ops.cast(ops.equal(source, _gathered(y, dim, index)), g.dtype),
+    )
+    share = g / _scattered(kept, dim, index, won, "sum")
+    return {"t": kept * share, "source": won * _gathered(share, dim, index)}
+
+
+@converts("scatter_reduce")
+def _scatter_reduce(
+    c: Call, t: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool
+) -> Tensor:
+    if reduce == "prod":
+        raise Declined('reduce="prod" is not supported')
+    if not include_self:
+        limits: Any = np.iinfo(t.dtype.as_numpy()) if t.dtype.is_int else None
+        low, high = (limits.min, limits.max) if limits else (-math.inf, math.inf)
+        t = _scattered(t, dim, index, {"amax": low, "amin": high}.get(reduce, 0), "none")
+    if reduce in ("amax", "amin"):
+        extreme: Tensor = scatter_extreme(t, dim, index, _leading_block(source, index.shape), reduce[1:])
+        return extreme
+    total = _scattered(t, dim, index, source, "sum")
+    if reduce == "sum":
+        return total
+    counts = _scattered(filled(t.shape, include_self, t.dtype), dim, index, 1, "sum")
+    counts = choose(ops.equal(counts, as_tensor(0, t.dtype)), 1, counts)
+    return ops.floor_divide(total, counts) if t.dtype.is_int else total / counts

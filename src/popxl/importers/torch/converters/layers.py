@@ -1,0 +1,160 @@
+"""Products, convolutions, attention and losses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from popxl import dtypes, ops
+from popxl.importers.functions import choose
+from popxl.importers.torch.converters.table import (
+    Call,
+    Declined,
+    as_tensor,
+    converts,
+    moved,
+    per_axis,
+    reshaped,
+)
+from popxl.tensor import Tensor
+
+Ints = Sequence[int]
+
+_REDUCTIONS = ("none", "mean", "sum")
+
+converts("matmul mm.default bmm.default mv dot")(lambda c, a, b: ops.matmul(*c.promoted(a, b)))
+
+
+def linear(t: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """As `torch.nn.functional.linear`."""
+    product = t @ ops.transpose(weight)
+    return product if bias is None else product + bias
+
+
+@converts("linear")
+def _linear(c: Call, *operands: Tensor | None) -> Tensor:
+    t, weight, bias = (None if t is None else as_tensor(t, c.dtype) for t in operands)
+    assert t is not None and weight is not None
+    return linear(t, weight, bias)
+
+
+@converts("addmm.default baddbmm.default addmv")
+def _add_product(c: Call, t: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
+    product = ops.matmul(as_tensor(a, c.dtype), as_tensor(b, c.dtype))
+    product, t = product if alpha == 1 else product * alpha, as_tensor(t, c.dtype)
+    return product if beta == 0 else product + (t if beta == 1 else t * beta)
+
+
+@converts("einsum")
+def _einsum(c: Call, equation: str, operands: Sequence[Tensor], _: Any) -> Tensor:
+    return ops.einsum(equation, *c.promoted(*operands))
+
+
+@converts("convolution")
+def _convolution(
+    c: Call,
+    t: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Ints,
+    padding: Ints | str,
+    dilation: Ints,
+    transposed: bool,
+    output_padding: Ints,
+    groups: int,
+) -> Tensor:
+    rank = weight.rank - 2
+    t, weight = as_tensor(t, c.dtype), as_tensor(weight, c.dtype)
+    t = t if t.rank == weight.rank else ops.unsqueeze(t, 0)
+    stride, dilation = per_axis(stride, rank), per_axis(dilation, rank)
+    if isinstance(padding, str):
+        spans = [(size - 1) * step for size, step in zip(weight.shape[2:], dilation, strict=True)]
+        totals = spans if padding == "same" else [0] * rank
+        pads = (*(total // 2 for total in totals), *(total - total // 2 for total in totals))
+    else:
+        pads = per_axis(padding, rank) * 2
+    if transposed:
+        extra = per_axis(output_padding, rank)
+        y = ops.conv_transpose(t, weight, stride, pads, dilation, groups, output_padding=extra)
+    else:
+        y = ops.conv(t, weight, stride, pads, dilation, groups)
+    if bias is not None:
+        y = y + reshaped(as_tensor(bias, c.dtype), bias.shape + (1,) * rank)
+    return reshaped(y, c.shape)
+
+
+@converts("conv1d conv2d conv3d")
+def _conv(c: Call, *arguments: Any) -> Tensor:
+    t, weight, bias, stride, padding, dilation, groups = arguments
+    return _convolution(c, t, weight, bias, stride, padding, dilation, False, (0,), groups)
+
+
+@converts("conv_transpose1d conv_transpose2d conv_transpose3d")
+def _conv_transpose(c: Call, *arguments: Any) -> Tensor:
+    t, weight, bias, stride, padding, output_padding, groups, dilation = arguments
+    return _convolution(c, t, weight, bias, stride, padding, dilation, True, output_padding, groups)
+
+
+@converts("scaled_dot_product_attention")
+def _attention(
+    c: Call,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+    shares_heads: bool,
+) -> Tensor:
+    query, key, value = (as_tensor(t, c.dtype) for t in (query, key, value))
+    if shares_heads:
+        key, value = (ops.repeat_interleave(t, query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+    wide = dtypes.float32 if c.dtype is dtypes.float16 else c.dtype
+    scores = ops.matmul(query, moved(key, -1, -2), output_type=wide)
+    scores = scores * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    if is_causal:
+        scores = scores + as_tensor(np.triu(np.full(scores.shape[-2:], -np.inf), 1), wide)
+    sees_nothing = None
+    if mask is not None:
+        # A query that may see no key gives zeros, where softmax would give NaN.
+        hidden = as_tensor(-np.inf, wide)
+        bias = choose(mask, 0, hidden) if mask.dtype is dtypes.bool else as_tensor(mask, wide)
+        sees_nothing = ops.equal(ops.max(bias, -1, keepdims=True), hidden)
+        scores = scores + choose(sees_nothing, 0, bias)
+    weights = as_tensor(ops.softmax(scores, -1), c.dtype)
+    result = (ops.dropout(weights, c.seed(), dropout) if dropout else weights) @ value
+    return result if sees_nothing is None else choose(sees_nothing, 0, result)
+
+
+def _classes_last(scores: Tensor, labels: Tensor, weight: Tensor | None) -> Tensor:
+    if weight is not None or not labels.dtype.is_int or labels.rank != scores.rank - 1:
+        raise Declined
+    return moved(scores, min(1, scores.rank - 1), -1)
+
+
+@converts("cross_entropy_loss")
+def _cross_entropy(
+    c: Call,
+    logits: Tensor,
+    labels: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignored: int,
+    smooth: float,
+) -> Tensor:
+    if smooth:
+        raise Declined
+    return ops.cross_entropy(_classes_last(logits, labels, weight), labels, ignored, _REDUCTIONS[reduction])
+
+
+@converts("nll_loss nll_loss_nd")
+def _nll_loss(
+    c: Call, t: Tensor, labels: Tensor, weight: Tensor | None, reduction: int, ignored: int
+) -> Tensor:
+    return ops.nll_loss(
+        _classes_last(t, labels, weight), labels, ignored, _REDUCTIONS[reduction], log_prob=True
+    )

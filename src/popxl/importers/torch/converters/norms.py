@@ -1,0 +1,108 @@
+"""Normalisation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from popxl import dtypes, ops
+from popxl.context import get_ir
+from popxl.importers.torch.converters.table import (
+    Call,
+    Declined,
+    as_tensor,
+    converts,
+    filled,
+    reshaped,
+    widened,
+)
+from popxl.tensor import Tensor
+
+
+def _parameter(t: Tensor | None, default: float, size: int, dtype: dtypes.dtype) -> Tensor:
+    return filled((size,), default, dtype) if t is None else reshaped(as_tensor(t, dtype), (size,))
+
+
+def _affine(t: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The operands of a norm whose parameters lie along axis 1. A float16 `t` may have float32 ones."""
+    t = t if weight is None or weight.dtype is t.dtype else widened(t)
+    return t, _parameter(weight, 1, t.shape[1], t.dtype), _parameter(bias, 0, t.shape[1], t.dtype)
+
+
+@converts("layer_norm")
+def _layer_norm(
+    c: Call, t: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float, _: bool
+) -> Tensor:
+    rows = reshaped(t, (t.nelms // math.prod(shape), math.prod(shape)))
+    return reshaped(ops.layer_norm(*_affine(rows, weight, bias), eps), c.shape)
+
+
+@converts("rms_norm")
+def _rms_norm(c: Call, t: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Tensor:
+    size = math.prod(shape)
+    if eps is None:
+        eps = float(np.finfo(np.float64 if t.dtype is dtypes.float64 else np.float32).eps)
+    rows = reshaped(t, (*t.shape[: t.rank - len(shape)], size))
+    return reshaped(ops.rms_norm(rows, _parameter(weight, 1, size, t.dtype), eps), c.shape)
+
+
+@converts("group_norm")
+def _group_norm(
+    c: Call, t: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, _: bool
+) -> Tensor:
+    if get_ir().options.groupNormStridedChannelGrouping:
+        raise Declined
+    return ops.group_norm(*_affine(t, weight, bias), groups, eps)
+
+
+# After its result, each batch norm returns two statistics that only PyTorch's own gradient reads.
+
+
+@converts("_native_batch_norm_legit_no_training")
+def _batch_norm_eval(
+    c: Call,
+    t: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    var: Tensor,
+    _: Any,
+    eps: float,
+) -> tuple[Any, ...]:
+    t, weight, bias = _affine(t, weight, bias)
+    y = ops.batch_norm_inference(t, weight, bias, as_tensor(mean, t.dtype), as_tensor(var, t.dtype), eps)
+    return y, None, None
+
+
+@converts("_native_batch_norm_legit.no_stats")
+def _batch_norm_untracked(
+    c: Call, t: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, _: Any, eps: float
+) -> tuple[Any, ...]:
+    return ops.batch_norm_training(*_affine(t, weight, bias), eps)[0], None, None
+
+
+@converts("_native_batch_norm_legit_functional")
+def _batch_norm_tracked(
+    c: Call,
+    t: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor,
+    running_var: Tensor,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Any, ...]:
+    if not training:
+        evaluated = _batch_norm_eval(c, t, weight, bias, running_mean, running_var, momentum, eps)
+        return *evaluated, running_mean, running_var
+
+    def blended(running: Tensor, batch: Tensor, correction: float) -> Tensor:
+        return widened(running) * (1 - momentum) + widened(ops.detach(batch)) * (momentum * correction)
+
+    y, mean, var = ops.batch_norm_training(*_affine(t, weight, bias), eps)
+    count = t.nelms // t.shape[1]
+    return y, None, None, blended(running_mean, mean, 1), blended(running_var, var, count / max(count - 1, 1))

@@ -1,0 +1,90 @@
+"""RNN, GRU and LSTM layers. Time is unrolled, because no gradient flows through a `repeat`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from popxl import ops
+from popxl.importers.torch.converters.layers import linear
+from popxl.importers.torch.converters.table import Call, converts, moved, reshaped
+from popxl.tensor import Tensor
+
+# A cell makes the next state, whose first item is the output, from the two products and the last state.
+State = tuple[Tensor, ...]
+Cell = Callable[[Tensor, Tensor, State], State]
+
+
+def _lstm_cell(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    admit, forget, candidate, emit = ops.split(from_input + from_hidden, 4, -1)
+    memory = ops.sigmoid(forget) * state[1] + ops.sigmoid(admit) * ops.tanh(candidate)
+    return ops.sigmoid(emit) * ops.tanh(memory), memory
+
+
+def _gru_cell(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    x, h = ops.split(from_input, 3, -1), ops.split(from_hidden, 3, -1)
+    reset, keep = ops.sigmoid(x[0] + h[0]), ops.sigmoid(x[1] + h[1])
+    candidate = ops.tanh(x[2] + reset * h[2])
+    return (candidate + keep * (state[0] - candidate),)
+
+
+def _unstacked(t: Tensor) -> list[Tensor]:
+    return [reshaped(part, t.shape[1:]) for part in ops.split(t, t.shape[0])]
+
+
+def _sweep(
+    cell: Cell, sequence: Tensor, state: State, weights: Sequence[Tensor], biased: bool, backwards: bool
+) -> tuple[Tensor, State]:
+    """One direction of one layer. The inputs of all steps take a single product."""
+    input_weight, hidden_weight, *rest = weights
+    input_bias, hidden_bias = rest[:2] if biased else (None, None)
+    projections = rest[2 * biased :]
+    order, outputs = -1 if backwards else 1, []
+    for from_input in _unstacked(linear(sequence, input_weight, input_bias))[::order]:
+        state = cell(from_input, linear(state[0], hidden_weight, hidden_bias), state)
+        if projections:
+            state = (linear(state[0], projections[0], None), *state[1:])
+        outputs.append(state[0])
+    return ops.stack(outputs[::order]), state
+
+
+def _layers(
+    c: Call,
+    cell: Cell,
+    t: Tensor,
+    initial: Tensor | Sequence[Tensor],
+    weights: Sequence[Tensor],
+    biased: bool,
+    layers: int,
+    dropout: float,
+    training: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> list[Any]:
+    states = list(zip(*map(_unstacked, [initial] if isinstance(initial, Tensor) else initial), strict=True))
+    sequence, directions, count = (
+        moved(t, int(batch_first), 0),
+        1 + bidirectional,
+        len(weights) // len(states),
+    )
+    for layer in range(layers):
+        if layer and training and dropout:
+            sequence = ops.dropout(sequence, c.seed(), dropout)
+        outputs = []
+        for direction in range(directions):
+            at = layer * directions + direction
+            own = weights[at * count : (at + 1) * count]
+            output, states[at] = _sweep(cell, sequence, states[at], own, biased, backwards=direction == 1)
+            outputs.append(output)
+        sequence = ops.concat(outputs, -1) if bidirectional else outputs[0]
+    return [moved(sequence, 0, int(batch_first)), *map(ops.stack, zip(*states, strict=True))]
+
+
+_CELLS: dict[str, Cell] = {
+    "lstm.input": _lstm_cell,
+    "gru.input": _gru_cell,
+    "rnn_tanh.input": lambda x, h, _: (ops.tanh(x + h),),
+    "rnn_relu.input": lambda x, h, _: (ops.relu(x + h),),
+}
+for _name, _cell in _CELLS.items():
+    converts(_name)(lambda c, *arguments, cell=_cell: _layers(c, cell, *arguments))

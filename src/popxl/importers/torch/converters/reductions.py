@@ -1,0 +1,153 @@
+"""Reductions, scans, sorts and softmax."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from popxl import dtypes, ops
+from popxl.custom import custom_op
+from popxl.importers.torch.converters.table import (
+    Call,
+    Declined,
+    as_tensor,
+    at_least_1d,
+    converts,
+    moved,
+    reshaped,
+    widened,
+)
+from popxl.tensor import Tensor
+
+Dims = Sequence[int] | int | None
+
+
+def _axes(t: Tensor, dims: Dims) -> list[int]:
+    """No dims, or an empty list of them, means all."""
+    listed = [dims] if isinstance(dims, int) else dims
+    return [dim % t.rank for dim in listed] if listed and t.rank else list(range(t.rank))
+
+
+def _orderable(t: Tensor) -> Tensor:
+    return as_tensor(t, dtypes.int32) if t.dtype is dtypes.bool else t
+
+
+def _reduced(c: Call, reduce: Callable[..., Tensor], t: Tensor, dims: Dims = None, *_: Any) -> Tensor:
+    (t,) = c.promoted(t)
+    return reshaped(reduce(t, _axes(t, dims)) if t.rank else t, c.shape)
+
+
+@custom_op
+def extreme(t: Tensor, axes: list[int], largest: bool) -> Tensor:
+    """`ops.max` or `ops.min`, keeping the axes. The elements that tie share the gradient."""
+    return (ops.max if largest else ops.min)(t, axes, keepdims=True)
+
+
+@extreme.gradient
+def _(g: Tensor, y: Tensor, t: Tensor, axes: list[int], largest: bool) -> Tensor:
+    ties = ops.cast(ops.equal(t, y), widened(g).dtype)
+    return ties * (widened(g) / ops.sum(ties, axes, keepdims=True))
+
+
+def _largest(t: Tensor, axes: list[int]) -> Any:
+    return extreme(t, axes, True)
+
+
+def _smallest(t: Tensor, axes: list[int]) -> Any:
+    return extreme(t, axes, False)
+
+
+_OVER_DIMS: dict[str, Callable[..., Tensor]] = {
+    "sum.dim_IntList": ops.sum,
+    "mean.dim": ops.mean,
+    "prod.dim_int": ops.prod,
+    "logsumexp": ops.logsumexp,
+    "amax max.default": _largest,
+    "amin min.default": _smallest,
+}
+for _names, _reduce in _OVER_DIMS.items():
+    converts(_names)(lambda c, *arguments, f=_reduce: _reduced(c, f, *arguments))
+for _names, _reduce in {"sum.default": ops.sum, "mean.default": ops.mean, "prod.default": ops.prod}.items():
+    converts(_names)(lambda c, t, _, f=_reduce: _reduced(c, f, t))
+for _names, _reduce in {"any": ops.max, "all": ops.min}.items():
+    converts(_names)(lambda c, t, *rest, f=_reduce: _reduced(c, f, as_tensor(t, dtypes.bool), *rest))
+
+
+@converts("var.correction")
+def _var(c: Call, t: Tensor, dims: Dims, correction: float | None, _: bool) -> Tensor:
+    return reshaped(ops.sumsquare(*_deviations(t, dims)) / _freedom(t, dims, correction), c.shape)
+
+
+@converts("std.correction")
+def _std(c: Call, t: Tensor, dims: Dims, correction: float | None, _: bool) -> Tensor:
+    return reshaped(ops.l2(*_deviations(t, dims)) / math.sqrt(_freedom(t, dims, correction)), c.shape)
+
+
+def _deviations(t: Tensor, dims: Dims) -> tuple[Tensor, list[int]]:
+    t = widened(at_least_1d(t))
+    return t - ops.mean(t, _axes(t, dims), keepdims=True), _axes(t, dims)
+
+
+def _freedom(t: Tensor, dims: Dims, correction: float | None) -> float:
+    count = math.prod(t.shape[axis] for axis in _axes(t, dims))
+    return max(count - (1 if correction is None else correction), 0)
+
+
+converts("var_mean.correction")(lambda c, t, *rest: (_var(c, t, *rest), _reduced(c, ops.mean, t, *rest)))
+converts("std_mean.correction")(lambda c, t, *rest: (_std(c, t, *rest), _reduced(c, ops.mean, t, *rest)))
+
+
+@converts("linalg_vector_norm")
+def _vector_norm(c: Call, t: Tensor, order: float, dims: Dims, *_: Any) -> Tensor:
+    if order not in (1, 2):
+        raise Declined
+    return _reduced(c, ops.l1 if order == 1 else ops.l2, at_least_1d(t), dims)
+
+
+def _position(c: Call, find: Callable[..., Tensor], t: Tensor, dim: int | None) -> Tensor:
+    t = ops.flatten(t) if dim is None else at_least_1d(t)
+    return reshaped(find(_orderable(t), dim or 0), c.shape)
+
+
+def _picked(c: Call, t: Tensor, positions: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Values and their positions. Only the element at each position gets the gradient."""
+    return reshaped(ops.take_along_axis(at_least_1d(t), positions, dim), c.shape), reshaped(
+        positions, c.shape
+    )
+
+
+def _best(c: Call, find: Callable[..., Tensor], t: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    return _picked(c, t, find(_orderable(at_least_1d(t)), dim, keepdim=True), dim)
+
+
+def _sorted(c: Call, t: Tensor, dim: int, descending: bool, k: int | None = None) -> tuple[Tensor, Tensor]:
+    return _picked(c, t, ops.argsort(_orderable(at_least_1d(t)), dim, descending, k), dim)
+
+
+@converts("kthvalue")
+def _kth_value(c: Call, t: Tensor, k: int, dim: int, *_: Any) -> tuple[Tensor, Tensor]:
+    return _picked(c, t, ops.slice(ops.argsort(at_least_1d(t), dim, k=k), k - 1, axis=dim), dim)
+
+
+converts("argmax")(lambda c, t, dim, _: _position(c, ops.argmax, t, dim))
+converts("argmin")(lambda c, t, dim, _: _position(c, ops.argmin, t, dim))
+converts("max.dim")(lambda c, t, dim, _: _best(c, ops.argmax, t, dim))
+converts("min.dim")(lambda c, t, dim, _: _best(c, ops.argmin, t, dim))
+converts("sort.default")(_sorted)
+converts("sort.stable")(lambda c, t, _, dim, descending: _sorted(c, t, dim, descending))
+converts("topk")(lambda c, t, k, dim, largest, _: _sorted(c, t, dim, largest, k))
+converts("median.default")(lambda c, t: ops.median(t))
+converts("median.dim")(lambda c, t, dim, _: _kth_value(c, t, (at_least_1d(t).shape[dim] + 1) // 2, dim))
+converts("cumsum")(lambda c, t, dim, _: reshaped(ops.cumsum(at_least_1d(*c.promoted(t)), dim), c.shape))
+
+
+@converts("softmax.int _softmax")
+def _softmax(c: Call, t: Tensor, dim: int, _: Any) -> Tensor:
+    rows = moved(at_least_1d(as_tensor(t, c.dtype)), dim, -1)
+    return reshaped(moved(ops.softmax(rows, -1), -1, dim), c.shape)
+
+
+@converts("log_softmax.int _log_softmax")
+def _log_softmax(c: Call, t: Tensor, dim: int, _: Any) -> Tensor:
+    return reshaped(ops.log_softmax(at_least_1d(as_tensor(t, c.dtype)), dim), c.shape)

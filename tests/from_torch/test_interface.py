@@ -1,0 +1,178 @@
+import dataclasses
+import inspect
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import popxl
+from popxl import ops
+from popxl.errors import CoreError, DTypeError, UnsupportedOpError
+from tests.building import refused, spec
+from tests.from_torch.oracle import run
+
+X = torch.ones(2, 2)
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def line_of(function, offset=0):
+    return f"{__file__}:{inspect.getsourcelines(function)[1] + offset}"
+
+
+def test_importing_popxl_does_not_load_torch():
+    script = "import sys, popxl; popxl.from_torch; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@dataclasses.dataclass
+class Summary:
+    total: torch.Tensor
+
+
+class Nested(nn.Module):
+    def forward(self, pair, power=1, *, extras):
+        pair[0].add_(1)
+        return {"sum": pair[0] ** power + pair[1], "rest": [extras["k"], None, 7, Summary(pair[1].sum())]}
+
+
+def test_nested_arguments_and_results_keep_their_arrangement(ir):
+    x = torch.ones(2)
+    model = popxl.from_torch(Nested(), ([x, x], 2), {"extras": {"k": spec(1, dtype=popxl.int64)}})
+    assert model.ir is ir and x.tolist() == [1, 1]
+    assert list(model.inputs) == ["pair.0", "pair.1", "extras.k"]
+    assert model.output_names == ("sum", "rest.0", "rest.3.total")
+
+    result = model([popxl.variable([1.0, 2]), np.array([10, 20])[::-1]], extras={"k": np.array([2**40])})
+    k, nothing, seven, summary = result["rest"]
+    found = run({"sum": result["sum"], "k": ops.identity(k), **summary})
+    assert {name: t.tolist() for name, t in found.items()} == {"sum": [24, 19], "k": [2**40], "total": 30}
+    assert (nothing, seven) == (None, 7)
+
+    with refused(ValueError, "power was fixed at 2"):
+        model([x, x], 3, extras={"k": np.array([1])})
+    with refused(ValueError, "extras.k"):
+        model([x, x])
+    with refused(TypeError, "do not fit Nested.forward"):
+        model([x, x], other=1)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(2, 2)
+
+    def forward(self, x):
+        return x + self.inner(x)
+
+
+def test_ops_take_the_ipu_scopes_and_line_of_their_submodule():
+    module = nn.Sequential(Block(), Block(), Block())
+    with popxl.ipu(2):
+        graph, weights = model = popxl.from_torch(module, X, ipus={"1": 1, module[1].inner: 3})
+    assert list(weights) == list(module.state_dict())
+    assert [(op.name_scopes, op.ipu) for op in graph.ops if op.kind in ("matmul", "add")] == [
+        *[(("0", "inner"), 2)] * 2,
+        (("0",), 2),
+        *[(("1", "inner"), 3)] * 2,
+        (("1",), 1),
+        *[(("2", "inner"), 1)] * 2,
+        (("2",), 1),
+    ]
+    assert {str(op.source) for op in graph.ops} == {line_of(Block.forward, 1)}
+    with model.ir.main_graph:
+        y = model(ops.identity(popxl.constant(X)))  # from IPU 0
+        np.testing.assert_allclose(run({"y": y})["y"], module(X).detach(), rtol=1e-5)
+
+
+def test_one_error_lists_every_unsupported_op(ir):
+    class Awkward(nn.Module):
+        def forward(self, x):
+            y = torch.lgamma(x) + 1
+            z = torch.linalg.inv(y).relu()
+            return torch.lgamma(z).digamma()[z > 0].exp(), x.bfloat16()
+
+    with refused(UnsupportedOpError) as caught:
+        popxl.from_torch(nn.Sequential(Awkward()), X)
+    first, second, third = (f"\n    at {line_of(Awkward.forward, offset)}, in 0" for offset in (1, 2, 3))
+    for expected in (
+        f"lgamma.default{first}{third}",
+        "linalg_inv",
+        second,
+        "digamma",
+        "tensor's values",
+        "bfloat16",
+    ):
+        assert expected in str(caught.value)
+    assert "relu" not in str(caught.value)
+    assert ir.graphs == (ir.main_graph,)
+
+
+def test_control_flow_on_values_names_the_line():
+    def branching(x):
+        return x if x.sum() > 0 else -x
+
+    with refused(CoreError, "depends on a tensor's values") as caught:
+        popxl.from_torch(Function(branching), X)
+    assert line_of(branching, 1) in str(caught.value)
+
+
+def test_a_custom_backward_is_reported():
+    class Reversal(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.view_as(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return -gradient
+
+    with pytest.warns(UserWarning, match="Reversal.backward is not imported"):
+        popxl.from_torch(Function(Reversal.apply), X)
+
+
+@pytest.mark.parametrize(
+    ("module", "inputs", "ipus", "error", "match"),
+    [
+        (torch.relu, X, None, TypeError, "needs a torch.nn.Module"),
+        (Block(), (X, X), None, TypeError, "do not fit Block.forward"),
+        (Block(), (), None, CoreError, "missing 1 required"),
+        (Block(), torch.ones(3), None, CoreError, "cannot trace Block"),
+        (Block(), X, {"outer": 1}, ValueError, r"'outer' is not a submodule of Block, which has \['inner'\]"),
+        (Block(), X, {Block(): 1}, ValueError, "this Block is not a submodule"),
+        (Block(), X, {"inner": -1}, ValueError, "IPU index"),
+        (Block(), X, [1], TypeError, "ipus must map"),
+        (Block().bfloat16(), X, None, DTypeError, r"inner.weight .*bfloat16.*\.float\(\)"),
+        (Block().to("meta"), X, None, ValueError, "inner.weight has no data"),
+        (nn.LazyLinear(2), X, None, ValueError, "weight has no data"),
+    ],
+)
+def test_bad_arguments(module, inputs, ipus, error, match):
+    with refused(error, match):
+        popxl.from_torch(module, inputs, ipus=ipus)
+
+
+def test_a_refused_copy_leaves_the_module_as_it_was(ir):
+    module = nn.Linear(2, 2)
+    model, before = popxl.from_torch(module, X), module.weight.tolist()
+    own = {"weight": popxl.variable(np.zeros((2, 2))), "bias": popxl.variable(np.zeros(3))}
+    session = popxl.Session(ir)
+    with refused(ValueError, "pass yours as `weights`"):
+        model.copy_weights_to_module(session)
+    with refused(ValueError, r"bias has the shape \(2,\)"):
+        model.copy_weights_to_module(session, own)
+    with refused(ValueError, "no weights named"):
+        model.copy_weights_to_module(session, {"scale": own["bias"]})
+    assert module.weight.tolist() == before
+    model.copy_weights_to_module(session, {"weight": own["weight"]})
+    assert not module.weight.any()
