@@ -22,7 +22,7 @@ from popxl_addons.saving.checkpoint import Checkpoint, write_checkpoint
 from popxl_addons.saving.directory import CheckpointError
 from popxl_addons.saving.durable import PathLike
 from popxl_addons.streams import InputStreams, OutputStreams
-from popxl_addons.weights import abridged, named_variables
+from popxl_addons.weights import abridged, named_variables, values_to_save
 
 __all__ = ["CheckpointError", "TaskSession", "has_checkpoint", "initialise_memmap_dir_from_checkpoint"]
 
@@ -177,8 +177,7 @@ class TaskSession(popxl.Session):
         If the process stops at any point, the directory holds either its previous checkpoint or the new one.
         """
         variables = named_variables(self.state)
-        fetched = self.get_tensors_data(variables.values())
-        data = {key: (variable, fetched[variable]) for key, variable in variables.items()}
+        data = {key: (variables[key], array) for key, array in values_to_save(self, variables).items()}
         if artifact := artifacts.artifact_name(checkpoint_dir):
             with artifacts.uploading(artifact) as path:
                 write_checkpoint(path, data, self.session_state, self._dataloader)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import popxl
-from popxl.source import names_user_line
+from popxl.source import names_user_line, user_line
 from popxl.tensor import Variable
 from popxl.utils import Array, to_numpy
 from popxl_addons.dot_tree import DotTree
@@ -92,6 +93,18 @@ def named_variables(variables: Named) -> dict[str, Variable]:
                 f"{name} must be a variable, as from `init` or `init_remote`, but is {variable!r}"
             )
     return flat
+
+
+def values_to_save(session: popxl.Session, variables: Mapping[str, Variable]) -> dict[str, Array]:
+    """The variables' data by name, with a warning if it is older than the last run."""
+    data = session.get_tensors_data(variables.values())
+    if not session.is_attached and not all(variable.in_sync_with_ipu for variable in variables.values()):
+        logging.getLogger("popxl_addons").warning(
+            "the save at %s misses the latest runs, because the session left its device without fetching the "
+            "weights, as it does after an exception. Save inside `with session:`",
+            user_line(),
+        )
+    return {name: data[variable] for name, variable in variables.items()}
 
 
 def _converted(array: Array, dtype: popxl.dtype) -> Array:
@@ -206,6 +219,5 @@ def save_weights(
     file = Path(path).expanduser()
     if file.is_dir() or os.fspath(path).endswith("/"):
         file /= DEFAULT_NAME
-    data = session.get_tensors_data(named.values())
-    write_file(file, {name: data[variable] for name, variable in named.items()}, metadata or {})
+    write_file(file, values_to_save(session, named), metadata or {})
     return file

@@ -193,6 +193,19 @@ def test_a_failed_save_keeps_the_previous_checkpoint(checkpoint):
     assert (values_of(session), sorted(checkpoint.rglob("*"))) == (LISTED, listing)
 
 
+def test_saving_weights_that_never_came_back_warns(tmp_path, caplog):
+    session = counting_session(SAVED)
+    with session:
+        session.run()
+    session.save_checkpoint(tmp_path)
+    assert not caplog.text
+    with pytest.raises(KeyboardInterrupt), session:
+        session.run()
+        raise KeyboardInterrupt
+    session.save_checkpoint(tmp_path)
+    assert "misses the latest runs" in caplog.text
+
+
 def test_saving_again_replaces_only_the_checkpoint(checkpoint):
     (checkpoint / "model/notes.txt").write_text("mine")
     counting_session({"other": np.int32(1)}).save_checkpoint(checkpoint)

@@ -54,10 +54,9 @@ def _raw_name(variable: Variable) -> str | None:
 
 
 def _write_variable(root: Path, key: str, variable: Variable, data: Array) -> str:
-    name = _raw_name(variable)
-    if name is not None and not (root / name).exists():
-        data.tofile(root / name)
-        return name
+    if (raw := _raw_name(variable)) and not (root / raw).exists():
+        data.tofile(root / raw)
+        return raw
     stem = key
     while (root / (name := f"{MODEL}/{stem}.npz")).exists():  # on some file systems, "W" is "w"
         stem += "~"

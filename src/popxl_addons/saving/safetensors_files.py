@@ -81,7 +81,8 @@ class _File:
         if entry["dtype"] not in _DTYPES:
             raise WeightsError(f"{name} in {self.path} has the type {entry['dtype']}, which cannot be read")
         start, end = entry["data_offsets"]
-        return self._data[start:end].copy().view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        flat: Array = self._data[start:end].copy().view(_DTYPES[entry["dtype"]])
+        return flat.reshape(tuple(entry["shape"]))
 
 
 def _diagnosis(path: Path, error: Exception) -> str:
