@@ -57,6 +57,13 @@ def test_the_page_holds_every_part_and_refers_to_nothing_outside(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("rows", "verdict"), [(1472 * 624 // 4, "probably does not fit"), (250_000, "does not fit")]
+)
+def test_the_verdict_is_as_sure_as_the_fit_check(rows, verdict):
+    assert f"It {verdict}:" in wording.headline(estimate(lambda: ops.exp_(weight(rows, 2048))))
+
+
 def test_like_tensors_share_a_row(tmp_path):
     profile = estimate(lambda: [ops.exp_(weight(1024, 1024, name="w")) for _ in range(30)])
     assert re.search(r"w and 29 alike.*?60\.0 MiB", page_of(profile, tmp_path).text, re.S)

@@ -6,6 +6,7 @@ import argparse
 import json
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from popxl.profile import Profile
@@ -50,7 +51,7 @@ class Reporter:
 
     def report(self, profile: Profile, title: str, number: int = 1) -> None:
         """From the second report on, the files have its number in their names."""
-        writers = [
+        writers: list[tuple[str, Path | None, Callable[[Path], object]]] = [
             ("Report", self._arguments.output, lambda path: profile.save_html(path, title)),
             ("Trace", self._arguments.trace, profile.save_trace),
             ("Figures", self._arguments.json, lambda path: path.write_text(json.dumps(profile.to_dict()))),

@@ -27,7 +27,7 @@ def analyse(layout: Layout, result_type: type[P]) -> P:
     timeline, breakdown = Timeline(timing, memory, totals), Breakdown(timing)
     program = layout.program
     found = [
-        *(finding for _, finding in capacity.overflows(memory)),
+        *capacity.overflows(memory),
         *findings.pipeline(timing),
         *findings.implicit_moves(timing),
         *findings.blocking_transfers(timing),

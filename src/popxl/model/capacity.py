@@ -98,7 +98,9 @@ def unavoidable(memory: Memory, place: Placement) -> list[LiveTensor]:
     return largest_first(live)
 
 
-def _explained(headline: str, live: list[LiveTensor], place: Placement, overshoot: int) -> Finding:
+def _explained(
+    headline: str, live: list[LiveTensor], place: Placement, overshoot: int, certain: bool
+) -> Finding:
     lines = [headline, "The largest are:"]
     for t in live[:_LISTED]:
         spec, source = t.spec and f": {t.spec}", t.source and f", made at {t.source}"
@@ -110,11 +112,11 @@ def _explained(headline: str, live: list[LiveTensor], place: Placement, overshoo
     if place.tile_set == "io":
         advice = "raise ir.options.numIOTiles, or transfer less at a time"
     lines.append(f"To make room, {advice}.")
-    return Finding("memory", "warning", "\n".join(lines), place.ipu, live[0].source if live else "")
+    return Finding("memory", "warning", "\n".join(lines), place.ipu, live[0].source if live else "", certain)
 
 
-def overflows(memory: Memory) -> list[tuple[bool, Finding]]:
-    """For each place whose fullest tile is too full: whether that is certain, and the explanation."""
+def overflows(memory: Memory) -> list[Finding]:
+    """The explanation for each place whose fullest tile is too full."""
     found, chip = [], memory.layout.chip
     for place in memory.layout.places:
         peak, capacity = memory.peak(place), memory.layout.tiles(place).number * chip.tile_bytes
@@ -135,5 +137,5 @@ def overflows(memory: Memory) -> list[tuple[bool, Finding]]:
                 f"more than it has. In all it needs {format_bytes(peak.nbytes)} of {format_bytes(capacity)}."
             )
         overshoot = sum(t.nbytes for t in live) - capacity
-        found.append((needed > capacity, _explained(headline, live, place, overshoot)))
+        found.append(_explained(headline, live, place, overshoot, needed > capacity))
     return found

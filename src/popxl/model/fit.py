@@ -52,10 +52,10 @@ def obviously_fits(program: Program, chip: Chip) -> bool:
 def check_fit(program: Program, ir: Ir, chip: Chip, only_warn: bool) -> None:
     """Raise OutOfMemoryError if a program certainly cannot fit, and warn if it probably cannot."""
     found = overflows(Memory(Layout(program, ir, chip)))
-    certain = [finding.message for is_certain, finding in found if is_certain]
+    certain = [finding.message for finding in found if finding.certain]
     if certain and not only_warn:
         raise OutOfMemoryError(
             "\n".join([*certain, "To run it here anyway, give the Session check_memory=False."])
         )
-    for _, finding in found:
+    for finding in found:
         warnings.warn_explicit(finding.message, RuntimeWarning, *user_line())

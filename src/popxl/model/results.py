@@ -163,6 +163,7 @@ class Finding:
         message: Full sentences, which name the lines concerned.
         ipu: The IPU, if it is about one.
         source: The `file:line` to look at first, or `""`.
+        certain: For memory, whether the overflow is certain rather than probable.
     """
 
     topic: Literal["memory", "pipeline", "overlap", "merging"]
@@ -170,6 +171,7 @@ class Finding:
     message: str
     ipu: int | None = None
     source: str = ""
+    certain: bool = False
 
 
 @dataclass(frozen=True)

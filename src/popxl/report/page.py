@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import html
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,7 +67,7 @@ def page(profile: ProfileData, title: str | None = None) -> str:
             names.source(profile.by_line[0].name).rpartition(":")[0] if profile.by_line else "Empty program"
         )
     return _template().render(
-        title=title,
+        title=str(title),
         profile=profile,
         names=names,
         wording=wording,
@@ -88,7 +88,7 @@ def embedded(profile: ProfileData) -> str:
 
 
 def _breakdowns(profile: ProfileData, names: ShortNames) -> list[_Breakdown]:
-    tables = (
+    tables: tuple[tuple[str, Sequence[Share], Callable[[str], tuple[str, str]]], ...] = (
         ("Line", profile.by_line, lambda name: (names.source(name), wording.code_at(name))),
         ("Op", profile.by_op, lambda name: (legible(name), "")),
         ("Name scope", profile.by_scope, lambda name: (legible(name) or "(none)", "")),

@@ -76,12 +76,19 @@ def fullest(profile: ProfileData) -> IpuProfile:
     return max(profile.ipus, key=lambda ipu: ipu.max_tile_bytes)
 
 
+def verdict(profile: ProfileData) -> str:
+    """Whether the program fits, as surely as the fit check would say it."""
+    if profile.fits:
+        return "fits"
+    return "does not fit" if any(finding.certain for finding in profile.findings) else "probably does not fit"
+
+
 def headline(profile: ProfileData) -> str:
     """The answers in two sentences."""
     ipu = fullest(profile)
     return (
         f"One run takes about {duration(profile.seconds)} ({profile.cycles:,} cycles) on {machine(profile)}. "
-        f"It {'fits' if profile.fits else 'does not fit'}: the fullest tile, on IPU {ipu.index}, needs "
+        f"It {verdict(profile)}: the fullest tile, on IPU {ipu.index}, needs "
         f"{format_bytes(ipu.max_tile_bytes)} of {format_bytes(profile.chip.tile_bytes)}."
     )
 
@@ -101,8 +108,9 @@ class ShortNames:
     """The names of a profile's files and graphs, without the folders and numbers that tell none of them apart."""
 
     def __init__(self, profile: ProfileData) -> None:
-        parts = (*profile.timeline, *profile.findings, *(t for ipu in profile.ipus for t in ipu.live_at_peak))
-        sources = {part.source for part in parts} | {share.name for share in profile.by_line}
+        sources = {share.name for share in profile.by_line} | {span.source for span in profile.timeline}
+        sources.update(finding.source for finding in profile.findings)
+        sources.update(tensor.source for ipu in profile.ipus for tensor in ipu.live_at_peak)
         self._files = _shortest_suffixes({source.rpartition(":")[0] for source in sources} - {""})
         graphs = {share.name for share in profile.by_graph}
         graphs.update(name for span in profile.timeline for name in (span.graph, span.stage))
