@@ -145,3 +145,7 @@ def test_synthetic_integers_are_valid_indices():
     ir, _, sink = echo(popxl.uint32)
     with popxl.Session(ir, synthetic_data="random") as session:
         assert set(session.run()[sink].flat) == {0, 1}
+
+
+def test_an_empty_tensor_has_no_bad_value():
+    assert run(ops.log, floats()).shape == (0,)

@@ -44,6 +44,8 @@ class _Alarm:
 
 
 def _stop_if(bad: Tensor, alarm: _Alarm, *details: Tensor) -> None:
+    if not bad.nelms:
+        return
     found = ops.cast(ops.max(ops.cast(bad, dtypes.int32)), dtypes.bool)
     call_host(alarm, [bad, *details], found)
 
