@@ -10,7 +10,7 @@ from popxl.utils import Array
 
 
 def serve_host_call(instruction: Instruction, replica: int, arrays: Iterable[Array]) -> None:
-    """Call the handler of a `call_host`. A value that it refuses is blamed on the user's op."""
+    """Call the handler of a `call_host` for a global replica index. A value that it refuses is blamed on the op."""
     try:
         instruction.attributes["handler"](replica, *arrays)
     except DeviceApplicationError as error:

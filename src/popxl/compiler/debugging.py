@@ -110,7 +110,7 @@ def with_checks(program: Program, wanted: bool | str | Iterable[str]) -> Program
         raise ValueError(f"cannot check for {sorted(unknown)}: the checks are {', '.join(CHECKS)}")
     if not checks:
         return program
-    replicated = program.replicas > 1
+    replicated = program.replicas > 1 or program.options.enableDistributedReplicatedGraphs
     main = rewrite_functions(
         program.main, lambda body: [c for i in body for c in _checked(i, checks, replicated)]
     )

@@ -88,4 +88,4 @@ class EngineExecutable(Executable):
             arrays = [
                 np.frombuffer(data, numeric_dtype(view.dtype)).reshape(view.shape) for view, data in views
             ]
-            serve_host_call(instruction, replica, arrays)
+            serve_host_call(instruction, self._program.replica_indices[replica], arrays)

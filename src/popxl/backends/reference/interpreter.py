@@ -161,7 +161,9 @@ class Interpreter(Executable):
         if instruction.kind.name == "call_host":
             named = instruction.kind.group(instruction.names, arrays)
             if named.get("when", True):
-                serve_host_call(instruction, index, (array.copy() for array in named["ts"]))
+                serve_host_call(
+                    instruction, self._program.replica_indices[index], (array.copy() for array in named["ts"])
+                )
             return
         stream, counts = instruction.attributes["stream"], self._replicas[index].transfers
         slot = slots[stream][counts[stream] % len(slots[stream]), index, ...]
