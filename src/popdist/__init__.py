@@ -86,3 +86,6 @@ def execute_on_instances(
     result = function(*args, **kwargs) if getInstanceIndex() in chosen else None
     synchronize()
     return result
+
+
+_job.join_early()

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -17,7 +18,7 @@ from popxl.ops import collectives
 IS_SECOND = popdist.getInstanceIndex() == 1
 
 
-def session_of(build, size=2):
+def session_of(build, size=2, debug=False):
     """A session that stores `build(t)`, and a function that runs it with `t` full of one number."""
     ir = popxl.Ir("popdist")
     with ir.main_graph:
@@ -25,7 +26,7 @@ def session_of(build, size=2):
         result = build(ops.host_load(source))
         sink = popxl.d2h_stream(result.shape, result.dtype)
         ops.host_store(sink, result)
-    session = popxl.Session(ir)
+    session = popxl.Session(ir, debug=debug)
     return session, lambda value=1: session.run({source: np.full(size, value, np.int32)})[sink].tolist()
 
 
@@ -81,8 +82,30 @@ def unequal_starts():
         return [run(), run(), [f"{Path(warning.filename).name}: {warning.message}" for warning in caught]]
 
 
+def child_process():
+    code = "import popdist, popxl; print(popdist.getInstanceIndex(), popxl.Ir('popdist').replication_factor)"
+    return subprocess.check_output([sys.executable, "-c", code], text=True) if IS_SECOND else None
+
+
+def bad_value():
+    def build(t):
+        return ops.log(ops.cast(t, popxl.float32))
+
+    session, run = session_of(build, debug=True)
+    with session:
+        return outcome(run, -1)
+
+
 def survivable(folder):
-    cases = different_shapes, different_branches, failure_within_a_run, lone_read_of_shards, unequal_starts
+    cases = (
+        different_shapes,
+        different_branches,
+        failure_within_a_run,
+        lone_read_of_shards,
+        unequal_starts,
+        child_process,
+        bad_value,
+    )
     Path(folder, f"{int(IS_SECOND)}.json").write_text(json.dumps({case.__name__: case() for case in cases}))
 
 
@@ -90,9 +113,11 @@ def fatal(what):
     """Only the end of the job can stop the first instance, which never finishes by itself."""
     if IS_SECOND and what == "raise at once":
         raise OSError("the data set is missing")
+    if IS_SECOND and what == "exit at once":
+        sys.exit(3)
     session, run = session_of(total)
     with session:
-        print("summed", run(), flush=True)
+        print(f"summed {run()}", flush=True)
         if not IS_SECOND:
             while what in ("kill", "return"):
                 run()

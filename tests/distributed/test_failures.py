@@ -27,6 +27,18 @@ def test_an_exception_before_there_is_an_ir_ends_the_job_with_the_scripts_own_tr
     assert "runpy" not in ended.stderr
 
 
+def test_plain_mpirun_ends_after_an_exit_before_there_is_an_ir():
+    ended = mpirun(2, SCRIPT, "exit at once")
+    assert ended.returncode != 0
+    assert "instance 1 has ended" in ended.stderr
+
+
+def test_plain_mpirun_ends_after_an_exception_in_a_script_that_has_not_joined():
+    ended = mpirun(2, "-c", "import os, popxl; 1 / int(os.environ['PMI_RANK']); popxl.Ir('popdist')")
+    assert ended.returncode != 0
+    assert "ZeroDivisionError" in ended.stderr
+
+
 def test_an_exit_status_becomes_the_jobs():
     assert popxl_run(2, 2, SCRIPT, "exit").returncode == 7
 
@@ -79,3 +91,12 @@ def test_unequal_first_values_get_one_warning(outcomes):
         assert warning.startswith(
             "mishaps.py: the instances start from different values of unseeded, although"
         )
+
+
+def test_a_child_process_gets_the_counts_without_joining(outcomes):
+    assert outcomes["child_process"][1] == "1 2\n"
+
+
+def test_errors_number_replicas_across_instances(outcomes):
+    for instance, error in enumerate(outcomes["bad_value"]):
+        assert f"on replica {instance}." in error

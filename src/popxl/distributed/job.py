@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import importlib.util
 import os
+import signal
 import socket
 import sys
 import time
@@ -21,7 +23,24 @@ INSTALL_HINT = (
 )
 
 _peers: Peers | None = None
-_joined_by = 0  # a process id, since a forked child inherits the hooks but is no instance
+_JOINED_BY = (
+    "POPXL_JOINED_BY"  # a process id: children inherit the hooks or the variables, but are no instances
+)
+
+
+def _is_child_of_instance() -> bool:
+    return os.environ.get(_JOINED_BY, str(os.getpid())) != str(os.getpid())
+
+
+def _launcher_ignores_early_exits() -> bool:
+    """MPICH's mpirun leaves the others waiting for a process that exits, with any status, before it has joined."""
+    return os.environ.get("PMI_SIZE", "1") != "1" and "MPI_LOCALNRANKS" in os.environ
+
+
+def join_early() -> None:
+    """Join now, if that is the only way to make the launcher notice this process's exit."""
+    if _launcher_ignores_early_exits() and importlib.util.find_spec("mpi4py"):
+        join()
 
 
 def load_mpi(initialize: bool = True) -> Any:
@@ -41,8 +60,8 @@ def load_mpi(initialize: bool = True) -> Any:
 
 def join() -> Peers | None:
     """The job's instances, or None if there is only this one. The first call waits for them all."""
-    global _peers, _joined_by
-    if _peers is not None or (launch := current_launch()).instances == 1:
+    global _peers
+    if _peers is not None or _is_child_of_instance() or (launch := current_launch()).instances == 1:
         return _peers
     mpi = load_mpi()
     if not mpi.Is_initialized():
@@ -56,7 +75,7 @@ def join() -> Peers | None:
         )
     communicator, request = world.Idup()
     wait_until(request.Test)
-    _peers, _joined_by = Peers(communicator), os.getpid()
+    _peers, os.environ[_JOINED_BY] = Peers(communicator), str(os.getpid())
     _end_all_on_failure()
     atexit.register(_leave_at_exit)
     _share_cores(_peers)
@@ -91,7 +110,8 @@ def library_name(mpi: Any) -> str:
 
 def abort(status: int) -> None:
     """End every instance at once, if this process is one of several."""
-    if _peers is None or os.getpid() != _joined_by or load_mpi().Is_finalized():
+    can_abort = not load_mpi().Is_finalized() if _peers else _launcher_ignores_early_exits()
+    if _is_child_of_instance() or not can_abort:
         return
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
@@ -99,6 +119,8 @@ def abort(status: int) -> None:
     try:
         time.sleep(0.2)  # the launcher drops the output that it has not yet passed on
     finally:
+        if _peers is None:
+            signal.raise_signal(signal.SIGKILL)  # a death by signal is the one that the launcher acts on
         load_mpi().COMM_WORLD.Abort(status)
 
 
@@ -117,7 +139,7 @@ def _end_all_on_failure() -> None:
 
 
 def _leave_at_exit() -> None:
-    if os.getpid() != _joined_by or load_mpi().Is_finalized():
+    if _is_child_of_instance() or load_mpi().Is_finalized():
         return
     try:
         leave()
@@ -134,3 +156,7 @@ def _share_cores(peers: Peers) -> None:
     places = peers.meet("join", "is starting", (host, cores))
     sharers = sum(other_host == host and not cores.isdisjoint(others) for other_host, others in places)
     _engine.set_thread_count(max(1, min(_engine.thread_count(), len(cores) // sharers)))
+
+
+if _launcher_ignores_early_exits():
+    _end_all_on_failure()
