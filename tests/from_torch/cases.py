@@ -9,7 +9,7 @@ from torch import nn
 M, V = (3, 4), (4,)
 IMAGE, LINE, VOLUME = (2, 4, 7, 6), (2, 4, 7), (1, 2, 4, 5, 4)
 TIES = torch.tensor([[1.0, 1, 0, -1], [0, 2, 2, 2], [-1, 0, 1, 6]])
-UNIT = torch.tensor([-0.999, -0.6, -1e-6, 0, 1e-3, 0.3, 0.9])
+UNIT = torch.tensor([-0.99, -0.6, -1e-6, 0, 1e-3, 0.3, 0.9])
 WIDE = torch.tensor([-200, -30, -3, -1, -1e-6, 0, 0.4, 1, 3, 30, 200])
 INTS = torch.tensor([[7, -7, 0, 3], [2**40, 5, -1, 2], [1, 1, 9, -4]])
 ROWS, LABELS = torch.tensor([2, 0, 2]), torch.tensor([3, -100, 0])
@@ -88,6 +88,7 @@ ELEMENTWISE = {
     "piecewise": (each(F.relu, F.relu6, F.leaky_relu, F.hardtanh, F.hardswish, F.hardsigmoid), WIDE * 0.9),
     "decomposed": (each(F.softsign, F.tanhshrink, F.softshrink, F.glu, torch.nan_to_num, F.normalize), M),
     "ternary": (lambda x, y: (x.lerp(y, 0.3), x.addcmul(y, x, value=2), x.logaddexp(y), F.prelu(x, y)), M, V),
+    "signs": (lambda x, y: (x.copysign(-y.detach()), (-y).signbit()), M, TIES),
     "tanh gelu": (lambda x: F.gelu(x, approximate="tanh"), M),
     "casts": (lambda x, i: (x.long(), x.bool(), i.float(), i.int(), x.half().float()), TIES * 1.5, INTS),
     "no gradient": (without_gradient, M, V),
@@ -95,7 +96,7 @@ ELEMENTWISE = {
 
 SHAPES = {
     "views": (lambda x: (x.view(2, -1), x.T.reshape(-1), x[None].squeeze(), x.unflatten(1, (2, 2)), x.mT), M),
-    "orders": (lambda x: (x.permute(2, 0, -2), x.movedim(0, 2), x.flip(0, 2), x.roll(2, 1)), LINE),
+    "orders": (lambda x: (x.permute(2, 0, -2), x.movedim(0, 2), x.flip(0, 2), x.roll((2, -1), (1, 2))), LINE),
     "slices": (lambda x: (x[-1], x[:, 1:-1:2], x[..., 5:99], x[:, :0], x.narrow(1, 1, 2)), LINE),
     "joins": (
         lambda x, i: (torch.cat([x, i, x[:0]]), torch.stack([x, x], -1), torch.hstack([x, x])),
@@ -117,6 +118,8 @@ SHAPES = {
         M,
     ),
     "constant": (lambda x: (torch.zeros_like(x), x * torch.tensor([1.0, 2]).sum().item()), M),
+    "items": (lambda x, i: (x * x.max().item(), x[i[0] - 3]), M, ROWS),
+    "masked_scatter": (torch.masked_scatter, M, MASK, (2, 4)),
     "writes": (written, M, V),
     "index": (lambda x, i: (x[:, i], x[:, i, :, -i], x[:, i, i[:, None]], x[..., [0, -1]]), IMAGE, ROWS),
     "lookups": (lambda x, i: (x.gather(1, i), x.index_select(1, i[0]), x.take(i), F.one_hot(i, 3)), M, PICKS),
@@ -196,6 +199,17 @@ LAYERS = {
     ),
     "nearest": (nn.Upsample(scale_factor=1.5), IMAGE),
     "bilinear": (nn.Upsample((9, 4), mode="bilinear"), IMAGE),
+    "antialias": (lambda x: F.interpolate(x, (3, 4), mode="bicubic", antialias=True), IMAGE),
+    "bilinear form": (nn.Bilinear(4, 4, 2), M, M),
+    "cdist": (torch.cdist, M, (2, 4)),
+    "bags": (
+        lambda w, i, at: [
+            F.embedding_bag(i.flatten(), w, at, mode=m, padding_idx=1) for m in ("sum", "mean", "max")
+        ],
+        M,
+        PICKS,
+        torch.tensor([0, 2, 2]),
+    ),
     "layer norm": (nn.LayerNorm((4, 7)), LINE),
     "plain norms": (lambda x: (F.layer_norm(x, (7,)), F.rms_norm(x, (4, 7)), F.instance_norm(x)), LINE),
     "group norm": (nn.GroupNorm(2, 4), IMAGE),

@@ -6,6 +6,7 @@ import transformers
 from torch import nn
 
 import popxl
+from popxl.compiler import compile
 from tests.building import kinds
 from tests.from_torch.oracle import check
 
@@ -21,12 +22,18 @@ def test_transformer_with_masks():
         torch.randn(2, 3, 8),
         src_key_padding_mask=IDS == 0,
         tgt_mask=module.generate_square_subsequent_mask(3),
-        tgt_is_causal=True,
         ipus={"decoder": 1},
     )
     assert list(model.inputs) == ["src", "tgt", "tgt_mask", "src_key_padding_mask"]
     assert {"softmax", "layer_norm", "geluerf"} <= set(kinds(model.graph))
     assert not {"exp", "erf", "rsqrt"} & set(kinds(model.graph))
+
+
+def test_a_convolutional_network_reaches_the_engines_kernels():
+    module = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1))
+    model = check(module.eval(), torch.randn(2, 2, 6, 6))
+    listing = str(compile(model.ir, popxl.CompilationOptions(backend=popxl.backends.CpuBackend())))
+    assert all(f"\n  {kernel} in " in listing for kernel in ("conv", "max_pool", "average_pool"))
 
 
 def test_bert_with_a_loss_and_tied_weights_on_two_ipus():

@@ -7,7 +7,7 @@ from torch import nn
 
 import popxl
 from popxl import ops
-from tests.building import store
+from tests.building import kinds, store
 from tests.from_torch.oracle import assert_same, check, run
 
 
@@ -81,6 +81,7 @@ class Noisy(nn.Module):
             "channels": nn.functional.dropout1d(x, 0.25),
             "attention": nn.functional.scaled_dot_product_attention(x[..., :1], x[..., :1], x, dropout_p=0.5),
             "normal": torch.randn_like(x) * 2 + 1,
+            "classes": torch.multinomial(x[0, :, :2] * torch.tensor([1, 3]), 200, replacement=True),
             "uniform": torch.rand(x.shape),
             "integers": torch.randint(2, 5, x.shape),
         }
@@ -112,6 +113,7 @@ def test_draws_differ_between_ops_runs_and_replicas_and_the_gradient_has_the_sam
     moments = {
         "attention": (1, 20**-0.5),
         "normal": (1, 2),
+        "classes": (0.75, 0.433),
         "uniform": (0.5, 12**-0.5),
         "integers": (3, 0.816),
     }
@@ -134,6 +136,15 @@ class Averaging(nn.Module):
 
 def test_the_gradient_sees_a_buffer_as_it_was_before_its_update():
     assert check(Averaging(), torch.randn(2)).updated == ("scale",)
+
+
+def test_buffers_and_inputs_follow_the_graph_to_another_ipu(ordered_ir):
+    model = popxl.from_torch(Averaging(), torch.ones(2))
+    popxl.editing.set_ipu(model.graph.ops, 1)
+    model(ops.identity(popxl.constant([1.0, 1])))
+    assert model.ipus == {"weight": 1, "scale": 1}
+    assert [(op.kind, op.ipu) for op in ordered_ir.main_graph.ops][-1] == ("copy_var_update_", 1)
+    assert "ipu_copy" in kinds(ordered_ir.main_graph)
 
 
 def test_a_call_from_another_graph_updates_the_buffers_that_it_is_given(ordered_ir):

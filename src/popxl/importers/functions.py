@@ -130,7 +130,8 @@ def atan(t: Tensor) -> Tensor:
     x = ops.where(is_small, size, 1 / size)
     for _ in range(2):
         x = x / (1 + ops.sqrt(1 + x * x))
-    square, series = x * x, constant(0, t.dtype)
+    square = x * x
+    series: Tensor = constant(0, t.dtype)
     for term in reversed(range(11 if t.dtype is dtypes.float64 else 5)):
         series = 1 / (2 * term + 1) - square * series
     angle = 4 * x * series

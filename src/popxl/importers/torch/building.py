@@ -50,7 +50,7 @@ def build(
     weights = {name: t.numpy(force=True).copy() for name, t in builder.weights.items()}
     if SEED in builder.updated:
         weights[SEED] = create_seeds(torch.initial_seed())
-    return TorchModel(graph, weights, module, exported, builder.updated, builder.ipus)
+    return TorchModel(graph, weights, module, exported, builder.updated)
 
 
 def _dtype(name: str, t: Any) -> Any:
@@ -70,7 +70,6 @@ class _Builder:
         self._first_names = {id(t): name for name, t in tensors_of(module).items()}
         self.weights = tensors_of(module)
         self.updated: list[str] = []
-        self.ipus: dict[Tensor, int] = {}
 
     def _name(self, target: str) -> str:
         """The first of a weight's names."""
@@ -97,17 +96,18 @@ class _Builder:
         outputs, updates = [], {}
         for spec, value in zip(self._signature.output_specs, results, strict=True):
             if spec.kind is OutputKind.USER_OUTPUT:
-                with ipu(placer.ipu):  # the copy gives a constant a place
-                    outputs.append(value if isinstance(value, Tensor) else ops.identity(placer.fetch(value)))
+                with ipu(placer.home(value) if isinstance(value, Tensor) else placer.ipu) as home:
+                    outputs.append(_placed_result(placer.fetch(value, home)))
             elif spec.kind in _UPDATES:
                 updates[self._updated_name(spec.target)] = value
-        updates = {name: placer.fetch(value, placer.home(weights[name])) for name, value in updates.items()}
+        for name, value in updates.items():
+            with ipu(placer.home(weights[name])) as home:
+                updates[name] = _placed_result(placer.fetch(value, home))
         if translator.seed is not None:
             weights[SEED], updates[SEED] = translator.seed, translator.next_seed()
         self.updated = list(updates)
-        self.ipus = {t: placer.home(t) for t in (*inputs.values(), *weights.values())}
         for name in updates:
-            _read_through_copy(weights[name], self.ipus[weights[name]])
+            _read_through_copy(weights[name], placer.home(weights[name]))
         return [*outputs, *updates.values()]
 
     def _updated_name(self, target: str) -> str:
@@ -135,6 +135,11 @@ class _Builder:
 
 def _declared(tensors: Mapping[str, Any]) -> dict[str, Tensor]:
     return {name: graph_input(tuple(t.shape), _dtype(name, t), name) for name, t in tensors.items()}
+
+
+def _placed_result(t: Tensor) -> Tensor:
+    """A constant or an input has no IPU of its own, but a copy of it has."""
+    return t if t.producer is not None else ops.identity(t)
 
 
 def _read_through_copy(t: Tensor, index: int) -> None:

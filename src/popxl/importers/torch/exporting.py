@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import os
 import re
+import traceback
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -66,7 +69,7 @@ def by_parameter(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) 
         bound = inspect.signature(module.forward).bind_partial(*args, **kwargs)
     except TypeError as error:
         raise TypeError(f"the arguments do not fit {type(module).__name__}.forward: {error}") from None
-    named = {}
+    named: dict[str, Any] = {}
     for name, value in bound.arguments.items():
         is_keywords = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
         named.update(value if is_keywords else {name: value})
@@ -103,7 +106,11 @@ class _Flattened(torch.nn.Module):  # type: ignore[misc]
         outputs: list[Nesting] = []
         dropped: set[str] = set()
         # Export undoes changes to a module's attributes, so the findings are kept outside them.
-        self.findings = lambda: (arguments, outputs, dropped)
+        self.findings: Callable[[], tuple[Nesting, list[Nesting], set[str]]] = lambda: (
+            arguments,
+            outputs,
+            dropped,
+        )
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         arguments, outputs, dropped = self.findings()
@@ -146,7 +153,7 @@ def export(module: Any, example_inputs: Any, example_kwargs: Mapping[str, Any] |
     kwargs = {name: kwargs[name] for name in sorted(kwargs, key=list(named).index)}
     flattened = _Flattened(module, Nesting((args, kwargs)))
     try:
-        with warnings.catch_warnings(), torch.enable_grad():
+        with warnings.catch_warnings(), torch.enable_grad(), _trusting_causal_hints():
             warnings.filterwarnings("ignore", r".*(_flat_weights|LeafSpec)")  # about torch's own code
             program = torch.export.export(flattened, _tensors_in((args, kwargs)), strict=False)
             _detach_under_no_grad(program.graph_module)
@@ -161,6 +168,16 @@ def export(module: Any, example_inputs: Any, example_kwargs: Mapping[str, Any] |
     for function in _custom_functions(program):
         _warn(f"{function.__name__}.backward is not imported: autodiff differentiates its forward instead")
     return Exported(program, Nesting(named), outputs[-1])
+
+
+def _trusting_causal_hints() -> Any:
+    """With no `is_causal`, nn.Transformer reads its mask to pick a faster road to the same result."""
+    return mock.patch.object(
+        torch.nn.modules.transformer,
+        "_detect_is_causal_mask",
+        lambda mask, is_causal=None, size=None: is_causal is True,
+        create=True,
+    )
 
 
 def _opened_early(program: Any) -> dict[Any, Any]:
@@ -180,19 +197,20 @@ def _warn(message: str) -> None:
 
 def is_torch_file(file: str) -> bool:
     """Whether a source file is part of PyTorch or of the tracing, rather than of a model."""
-    return file.startswith(("<", torch.__path__[0] + "/")) or file == __file__
+    return file.startswith(("<", torch.__path__[0] + os.sep, os.path.dirname(__file__) + os.sep))
 
 
 def _summary(error: BaseException) -> str:
     """The gist of an error from tracing, and the model's line."""
-    gist, where, traceback = str(error).strip().partition("\n")[0], "", error.__traceback__
-    while traceback is not None:
-        file = traceback.tb_frame.f_code.co_filename
-        where = where if is_torch_file(file) else f"\n  in the model at {file}:{traceback.tb_lineno}"
-        traceback = traceback.tb_next
+    gist = str(error).strip().partition("\n")[0]
     if "DataDependent" in type(error).__name__:
         gist = "its control flow or a shape depends on a tensor's values. Use torch.where or torch.cond"
-    return gist + where
+    frames = traceback.extract_tb(error.__traceback__)
+    layers = os.path.dirname(torch.nn.modules.__file__)
+    own = [f for f in frames if not is_torch_file(f.filename)]
+    in_layers = [f for f in frames if f.filename.startswith(layers) and f.name == "forward"]
+    shown = sorted(own[-1:] + in_layers[-1:], key=frames.index)
+    return gist + "".join(f"\n  in {f.name} at {f.filename}:{f.lineno}: {f.line}" for f in shown)
 
 
 def _detach_under_no_grad(root: Any) -> None:
@@ -218,7 +236,7 @@ def _writes(node: Any, operand: Any) -> bool:
     return schema is not None and schema.is_mutable and node.args[0] is operand
 
 
-def _subclasses(base: type) -> Iterator[Any]:
+def _subclasses(base: Any) -> Iterator[Any]:
     for derived in base.__subclasses__():
         yield derived
         yield from _subclasses(derived)

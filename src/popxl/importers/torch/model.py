@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +41,6 @@ class TorchModel(ImportedModel):
     Attributes:
         module: The module that was imported.
         updated: The weights that a call changes: running statistics, and the seed if the module draws numbers.
-        ipus: The IPU of each weight, by name.
     """
 
     def __init__(
@@ -52,7 +50,6 @@ class TorchModel(ImportedModel):
         module: Any,
         exported: Exported,
         updated: Sequence[str],
-        ipus: Mapping[Tensor, int],
     ) -> None:
         names = [
             path if path[:1].isidentifier() else f"output.{path}".rstrip(".")
@@ -61,10 +58,13 @@ class TorchModel(ImportedModel):
         super().__init__(graph, weights, exported.inputs.paths, names)
         self.module = module
         self.updated = tuple(updated)
-        self.ipus = {name: ipus[t] for name, t in self.weight_inputs.items()}
-        self._input_ipus = {name: ipus[t] for name, t in self.inputs.items()}
         self._fixed, self._outputs = exported.inputs.fixed, exported.outputs
         self._trainable = [name for name, t in module.named_parameters() if t.requires_grad]
+
+    @property
+    def ipus(self) -> dict[str, int]:
+        """The IPU of each weight by name, which `auto_shard` may change. An unused one is on IPU 0."""
+        return {name: _ipu_of(t) or 0 for name, t in self.weight_inputs.items()}
 
     @names_user_line
     def trainable(self, *outputs: Tensor) -> dict[str, Tensor]:
@@ -93,8 +93,10 @@ class TorchModel(ImportedModel):
             {name: self._fitted(name, given[name]) for name in given}, weights=weights
         )
         for name, value in zip(self.updated, site.outputs[len(self.output_names) :], strict=False):
-            with ipu(self.ipus[name]):
-                ops.var_updates.copy_var_update_(site.graph_to_parent(self.weight_inputs[name]), value)
+            weight = site.graph_to_parent(self.weight_inputs[name])
+            moved = _on_ipu(value, _ipu_of(weight))
+            with ipu(moved.ipu):
+                ops.var_updates.copy_var_update_(weight, moved)
         return site
 
     def __call__(self, *inputs: Any, weights: Mapping[str, Tensor] | None = None, **kwargs: Any) -> Any:
@@ -150,10 +152,23 @@ class TorchModel(ImportedModel):
 
     def _fitted(self, name: str, value: Any) -> Tensor:
         """Streams and variables are usually int32 where PyTorch has int64, and may be on another IPU."""
-        dtype, destination = self.inputs[name].dtype, self._input_ipus[name]
+        wanted = self.inputs[name]
         if not isinstance(value, Tensor):
-            return constant(value, dtype)
-        with contextlib.suppress(UndefinedValue):
-            value = value if value.ipu == destination else ops.ipu_copy(value, destination)
-        with ipu(destination):
-            return ops.utils.cast_if_needed(value, dtype) if dtype.is_int and value.dtype.is_int else value
+            return constant(value, wanted.dtype)
+        destination = _ipu_of(wanted)
+        value = _on_ipu(value, destination)
+        if not (wanted.dtype.is_int and value.dtype.is_int):
+            return value
+        with ipu((_ipu_of(value) if destination is None else destination) or 0):
+            return ops.utils.cast_if_needed(value, wanted.dtype)
+
+
+def _ipu_of(t: Tensor) -> int | None:
+    try:
+        return t.ipu
+    except UndefinedValue:
+        return None
+
+
+def _on_ipu(t: Tensor, destination: int | None) -> Tensor:
+    return t if destination is None or _ipu_of(t) in (None, destination) else ops.ipu_copy(t, destination)

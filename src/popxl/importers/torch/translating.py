@@ -29,6 +29,9 @@ _READS_NO_DATA = {
     for fill in ("empty", "zeros", "ones", "full")
     for name in (f"{fill}_like", f"new_{fill}", "new_empty_strided", "zero")
 }
+# The number that `item()` gives is known only at run time, so it stays a tensor. A few converters allow for that.
+_ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
+_ACCEPTS_ITEM = {f"aten::{name}" for name in ("add", "sub", "rsub", "mul", "div", "select")}
 _NOT_STATIC = "its result's shape, or a Python number, depends on a tensor's values"
 
 
@@ -39,7 +42,7 @@ class Translator:
         self.seed: Tensor | None = None
         self._placer = placer
         self._decompositions = Decompositions()
-        self._opened: list[Any] = []  # the ops whose decompositions are being converted
+        self._opened: list[Any] = []  # the decompositions and branches that are being converted
         self._problems: dict[tuple[str, str], dict[SourceLine, list[str]]] = {}
         self._replica_seed: Tensor | None = None
         self._draws = 0
@@ -78,8 +81,7 @@ class Translator:
         if self._replica_seed is None:
             self.seed = graph_input((2,), dtypes.uint32, "random_seed")
             replica = ops.cast(ops.replication_index(), dtypes.uint32)
-            self._replica_seed = ops.create_random_seed(self._placer.fetch(self.seed), replica)
-            self._placer.home(self._replica_seed)
+            self._replica_seed = self._placed(ops.create_random_seed(self._placer.fetch(self.seed), replica))
         self._draws += 1
         return ops.create_random_seed(
             self._placer.fetch(self._replica_seed), constant(self._draws, dtypes.uint32)
@@ -110,13 +112,17 @@ class Translator:
                 raise Declined
             return _MISSING
         if op is torch.ops.higher_order.cond:
-            return self._conditional(node, *args)
+            return self._conditional(*args)
         examples = map_arg((node.args, node.kwargs), lambda operand: operand.meta.get("val"))
         if is_aten and op._schema.name in _READS_NO_DATA and isinstance(args[0], Tensor):
             return _evaluated(op, (torch.empty(args[0].shape, dtype=examples[0][0].dtype), *args[1:]), kwargs)
         is_known = not any(isinstance(value, Tensor) for value in operands)
         if is_known and not (is_aten and _is_random(op)):
             return _evaluated(op, args, kwargs)
+        if op in _ITEMS:
+            return self._placed(ops.detach(ops.reshape(self._placer.fetch(args[0]), ())))
+        if _takes_item(operands, examples) and not (is_aten and op._schema.name in _ACCEPTS_ITEM):
+            raise Declined(_NOT_STATIC)
         if not is_aten:
             raise Declined
         if not _is_static(expected):
@@ -150,38 +156,41 @@ class Translator:
                 )
             if value.dtype is not dtype_of(expected.dtype):
                 value = as_tensor(self._placer.fetch(value), dtype_of(expected.dtype))
+        return self._placed(value)
+
+    def _placed(self, value: Any) -> Any:
         for t in pytree.tree_leaves(value):
             if isinstance(t, Tensor):
                 self._placer.home(t)
         return value
 
     def _decompose(self, op: Any, arguments: Any, examples: Any) -> Any:
-        if op in self._opened:
-            raise Declined
         given, typed = pytree.tree_flatten(arguments), pytree.tree_leaves(examples)
         pairs = list(zip(given[0], typed, strict=True))
         # A number that was worked out from constants is symbolic in the examples.
         leaves = [example if isinstance(value, Tensor) else value for value, example in pairs]
         module = self._decompositions.graph(op, *pytree.tree_unflatten(leaves, given[1]))
-        with self._opening(op):
+        if module in self._opened:  # an op and its prim may each be defined by the other
+            raise Declined
+        with self._opening(module):
             return self.run(module, [value for value in given[0] if isinstance(value, Tensor | torch.Tensor)])
 
     @contextlib.contextmanager
-    def _opening(self, op: Any) -> Iterator[None]:
-        self._opened.append(op)
+    def _opening(self, module: Any) -> Iterator[None]:
+        self._opened.append(module)
         try:
             yield
         finally:
             self._opened.pop()
 
-    def _conditional(self, node: Any, condition: Any, then: Any, otherwise: Any, operands: Any) -> Any:
+    def _conditional(self, condition: Any, then: Any, otherwise: Any, operands: Any) -> Any:
         if not isinstance(condition, Tensor):
             return self.run(then if condition else otherwise, operands)
         inputs = [self._placer.fetch(t) for t in operands if isinstance(t, Tensor)]
 
         def branch(module: Any, tensors: list[Tensor]) -> list[Tensor]:
             inner, remaining = Translator(Placer({}, self._placer.ipu)), iter(tensors)
-            with inner._opening(node.target):
+            with inner._opening(module):
                 results = inner.run(
                     module, [next(remaining) if isinstance(t, Tensor) else t for t in operands]
                 )
@@ -191,7 +200,7 @@ class Translator:
 
         graphs = [get_ir().create_graph(branch, module, inputs) for module in (then, otherwise)]
         taken = ops.reshape(as_tensor(self._placer.fetch(condition), dtypes.bool), ())
-        return self._checked(node, list(ops.conditional(taken, *graphs, inputs, inputs)), None)
+        return self._placed(list(ops.conditional(taken, graphs[0], graphs[1], inputs, inputs)))
 
 
 def _needed(graph: Any) -> list[Any]:
@@ -219,6 +228,11 @@ def _is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags or (
         op.namespace == "prims" and op._opname == "normal"
     )
+
+
+def _takes_item(operands: list[Any], examples: Any) -> bool:
+    pairs = zip(operands, pytree.tree_leaves(examples), strict=False)
+    return any(isinstance(t, Tensor) and not isinstance(example, torch.Tensor) for t, example in pairs)
 
 
 def _is_static(example: Any) -> bool:

@@ -45,6 +45,10 @@ def fmod(a: Tensor, b: Tensor) -> Tensor:
 fmod.gradient(lambda g, y, a, b: (g, -g * functions.trunc(a / b)))
 
 
+def _sign_bit(t: Tensor) -> Tensor:
+    return ops.less(t + 1 / t, as_tensor(0, t.dtype))  # the reciprocal shows the sign of a zero
+
+
 def _hard_sigmoid(t: Tensor) -> Tensor:
     return ops.clip(t + 3, 0, 6) / 6
 
@@ -93,6 +97,7 @@ _PROMOTING: dict[str, Callable[..., Tensor]] = {
     "hardswish": lambda t: t * _hard_sigmoid(t),
     "mul": ops.mul,
     "div.Tensor div.Scalar true_divide": ops.div,
+    "copysign": lambda t, like: ops.where(_sign_bit(like), -ops.abs(t), ops.abs(t)),
     "floor_divide": ops.floor_divide,
     "remainder": ops.remainder,
     "fmod": fmod,
@@ -107,7 +112,7 @@ _IN_RESULT_DTYPE: dict[str, Callable[..., Tensor]] = {
     "bitwise_xor __xor__ logical_xor": ops.bitwise_xor,
     "bitwise_not logical_not": ops.bitwise_not,
 }
-_COMPARISONS = {
+_COMPARISONS: dict[str, Callable[..., Tensor]] = {
     "eq": ops.equal,
     "ne": ops.not_equal,
     "lt": ops.less,
@@ -115,7 +120,12 @@ _COMPARISONS = {
     "gt": ops.greater,
     "ge": ops.greater_equal,
 }
-_TESTS = {"isnan": ops.isnan, "isinf": ops.isinf, "isfinite": ops.isfinite}
+_TESTS: dict[str, Callable[..., Tensor]] = {
+    "isnan": ops.isnan,
+    "isinf": ops.isinf,
+    "isfinite": ops.isfinite,
+    "signbit": _sign_bit,
+}
 
 
 def _compare(c: Call, function: Callable[..., Tensor], a: Operand, b: Operand) -> Tensor:

@@ -22,6 +22,7 @@ from popxl.importers.torch.converters.table import (
     filled,
     permuted,
     reshaped,
+    wrapped,
 )
 from popxl.tensor import Tensor
 
@@ -77,14 +78,9 @@ class _Subscript:
         self.before, self.after = self._sizes[: self.axis], self._sizes[self.axis + len(axes) :]
         merged = math.prod(t.shape[axis] for axis in axes)
         self.table = reshaped(permuted(t, self._order), (*self.before, merged, *self.after))
-        self.positions = self._wrapped(given[axes[0]], t.shape[axes[0]])
+        self.positions = wrapped(given[axes[0]], t.shape[axes[0]])
         for axis in axes[1:]:
-            self.positions = self.positions * t.shape[axis] + self._wrapped(given[axis], t.shape[axis])
-
-    @staticmethod
-    def _wrapped(index: Tensor, size: int) -> Tensor:
-        index = as_tensor(index, dtypes.int32)
-        return ops.where(ops.less(index, as_tensor(0, index.dtype)), index + size, index)
+            self.positions = self.positions * t.shape[axis] + wrapped(given[axis], t.shape[axis])
 
     def restored(self, table: Tensor) -> Tensor:
         """A tensor like `table`, in the shape that was indexed."""
@@ -102,10 +98,12 @@ def _index_put(c: Call, t: Tensor, indices: Indices, values: Tensor, accumulate:
     values = as_tensor(values, t.dtype)
     (axis, mask), *others = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if mask.dtype is dtypes.bool and not others:
-        after = t.rank - axis - mask.rank
-        if math.prod(values.shape[: max(values.rank - after, 0)]) == 1:  # the same for every selected place
-            mask = reshaped(mask, mask.shape + (1,) * after)
-            values = reshaped(values, values.shape[max(values.rank - after, 0) :])
+        trailing = t.rank - axis - mask.rank
+        if (
+            math.prod(values.shape[: max(values.rank - trailing, 0)]) == 1
+        ):  # the same for every selected place
+            mask = reshaped(mask, mask.shape + (1,) * trailing)
+            values = reshaped(values, values.shape[max(values.rank - trailing, 0) :])
             return ops.where(mask, t + values if accumulate else values, t)
     subscript = _Subscript(t, indices)
     before, positions, after = subscript.before, subscript.positions, subscript.after
@@ -123,8 +121,10 @@ def _scattered(t: Tensor, dim: int, index: Tensor, source: Operand, combine: str
     return reshaped(ops.scatter_reduce(values, index, combine, at_least_1d(t), dim), t.shape)
 
 
-converts("scatter.src scatter.value")(lambda c, *arguments: _scattered(*arguments, "none"))
-converts("scatter_add")(lambda c, *arguments: _scattered(*arguments, "sum"))
+converts("scatter.src scatter.value")(
+    lambda c, t, dim, index, source: _scattered(t, dim, index, source, "none")
+)
+converts("scatter_add")(lambda c, t, dim, index, source: _scattered(t, dim, index, source, "sum"))
 
 
 @custom_op
@@ -162,3 +162,35 @@ def _scatter_reduce(
     counts = _scattered(filled(t.shape, include_self, t.dtype), dim, index, 1, "sum")
     counts = choose(ops.equal(counts, as_tensor(0, t.dtype)), 1, counts)
     return ops.floor_divide(total, counts) if t.dtype.is_int else total / counts
+
+
+@converts("masked_scatter")
+def _masked_scatter(c: Call, t: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    if not source.nelms:
+        return broadcast(t, c.shape)
+    counts = ops.cumsum(ops.flatten(broadcast(as_tensor(mask, dtypes.int32), c.shape)))
+    return ops.where(mask, reshaped(ops.gather(ops.flatten(source), counts - 1, zero_OOR=True), c.shape), t)
+
+
+@converts("embedding_bag")
+def _embedding_bag(
+    c: Call,
+    weight: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    factors: Tensor | None,
+    has_last_offset: bool,
+    padding: int | None = None,
+) -> tuple[Tensor | None, ...]:
+    rows = _embedding(c, weight, ids, -1, by_frequency, sparse)
+    rows = rows if factors is None else rows * ops.unsqueeze(factors, -1)
+    starts = _scattered(filled((ids.nelms + 1,), 0, dtypes.int32), 0, offsets, 1, "sum")
+    bags, (count, width) = ops.slice(ops.cumsum(starts), stop=ids.nelms) - 1, c.shape
+    if padding is not None:  # those rows go to a spare bag
+        bags = choose(ops.equal(ids, as_tensor(padding % weight.shape[0], ids.dtype)), count, bags)
+    index, empty = broadcast(ops.unsqueeze(bags, -1), rows.shape), filled((count + 1, width), 0, rows.dtype)
+    reduced = _scatter_reduce(c, empty, 0, index, rows, ("sum", "mean", "amax")[mode], include_self=False)
+    return ops.slice(reduced, stop=count), None, None, None

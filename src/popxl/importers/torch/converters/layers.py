@@ -158,3 +158,16 @@ def _nll_loss(
     return ops.nll_loss(
         _classes_last(t, labels, weight), labels, ignored, _REDUCTIONS[reduction], log_prob=True
     )
+
+
+@converts("bilinear")
+def _bilinear(c: Call, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product = ops.einsum("...i,oij,...j->...o", a, weight, b)
+    return product if bias is None else product + bias
+
+
+@converts("cdist _cdist_forward")
+def _distances(c: Call, a: Tensor, b: Tensor, p: float, _: Any) -> Tensor:
+    if p not in (1, 2):
+        raise Declined("only p=1 and p=2 are supported")
+    return (ops.l1 if p == 1 else ops.l2)(ops.unsqueeze(a, -2) - ops.unsqueeze(b, -3), -1)

@@ -1,4 +1,4 @@
-"""Pooling over 1 to 3 spatial axes."""
+"""Pooling over 1 to 3 spatial axes, and the resizing that PyTorch does not decompose."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from popxl import dtypes, ops
 from popxl.custom import custom_op
@@ -163,3 +164,14 @@ def _adaptive_max_pool(c: Call, t: Tensor, _: Ints) -> tuple[Tensor, Tensor]:
     best = ops.argmax(windows, -1, keepdim=True)
     values, positions = (ops.take_along_axis(v, best, -1) for v in (windows, ops.unsqueeze(table, 0)))
     return reshaped(values, c.shape), reshaped(positions, c.shape)
+
+
+@converts("_upsample_bilinear2d_aa.default _upsample_bicubic2d_aa.default")
+def _antialiased(c: Call, t: Tensor, size: Ints, aligned: bool, *scales: float | None) -> Tensor:
+    """Each axis is resized by a matrix, which is what the op makes of the identity."""
+    for axis, count, scale in zip((2, 3), size, scales, strict=True):
+        length = t.shape[axis]
+        identity = torch.eye(length, dtype=torch.float64)[None, None]
+        shares = c.op(identity, [length, count], aligned, None, scale)[0, 0].numpy()
+        t = moved(moved(t, axis, -1) @ as_tensor(shares, t.dtype), -1, axis)
+    return t

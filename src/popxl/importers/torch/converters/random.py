@@ -49,3 +49,12 @@ converts("randint.low")(lambda c, low, high, *_: _integers(c, low, high))
 converts("randint_like.default")(lambda c, t, high, *_: _integers(c, 0, high))
 converts("randint_like.low_dtype")(lambda c, t, low, high, *_: _integers(c, low, high))
 converts("randperm")(lambda c, *_: ops.argsort(_uniform(c, dtypes.float32)))
+
+
+@converts("multinomial")
+def _multinomial(c: Call, weights: Tensor, count: int, replacement: bool, _: Any) -> Tensor:
+    """Each class has an exponential clock whose rate is its weight, and the first to ring is drawn."""
+    weights = as_tensor(ops.unsqueeze(weights, -2) if replacement else weights, dtypes.float32)
+    shape = (*c.shape, weights.shape[-1]) if replacement else weights.shape
+    speeds = weights / -ops.log(ops.random_uniform(c.seed(), shape, 2**-33, 1 - 2**-24))
+    return ops.argmax(speeds, -1) if replacement else ops.argsort(speeds, -1, descending=True, k=count)

@@ -20,6 +20,7 @@ from popxl.importers.torch.converters.table import (
     moved,
     permuted,
     reshaped,
+    wrapped,
 )
 from popxl.tensor import Tensor
 
@@ -57,7 +58,9 @@ def _transpose(c: Call, t: Tensor, first: int, second: int) -> Tensor:
 
 
 @converts("select.int")
-def _select(c: Call, t: Tensor, dim: int, index: int) -> Tensor:
+def _select(c: Call, t: Tensor, dim: int, index: int | Tensor) -> Tensor:
+    if isinstance(index, Tensor):
+        return ops.gather(t, wrapped(index, t.shape[dim]), dim)
     start = index % t.shape[dim]
     return reshaped(ops.slice(t, start, start + 1, axis=dim), c.shape)
 

@@ -138,3 +138,9 @@ def at_least_1d(t: Tensor) -> Tensor:
 def per_axis(values: Sequence[int], rank: int) -> tuple[int, ...]:
     """A setting for each spatial axis, where one may stand for all."""
     return tuple(values) * (rank if len(values) == 1 else 1)
+
+
+def wrapped(index: Tensor, size: int) -> Tensor:
+    """Positions along an axis, of which the negative ones counted from its end."""
+    index = as_tensor(index, dtypes.int32)
+    return ops.where(ops.less(index, as_tensor(0, index.dtype)), index + size, index)
