@@ -171,4 +171,6 @@ def _ipu_of(t: Tensor) -> int | None:
 
 
 def _on_ipu(t: Tensor, destination: int | None) -> Tensor:
-    return t if destination is None or _ipu_of(t) in (None, destination) else ops.ipu_copy(t, destination)
+    if destination is None or _ipu_of(t) in (None, destination):
+        return t
+    return t.copy_to_ipu(destination)
