@@ -26,6 +26,7 @@ from popxl.context import (
     io_tiles,
     ipu,
     name_scope,
+    no_backprop,
 )
 from popxl.custom import custom_op
 from popxl.dtypes import (
@@ -60,6 +61,7 @@ from popxl.log import configure_from_environment as _configure_logging
 from popxl.model import Chip
 from popxl.module import Module
 from popxl.op import Op
+from popxl.ops.transfers import call_host
 from popxl.profile import Profile, estimate
 from popxl.random_seed import create_seeds
 from popxl.remote_buffer import RemoteBuffer, remote_buffer

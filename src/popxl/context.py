@@ -60,6 +60,7 @@ class Context(NamedTuple):
     source: SourceLine | None = None
     insert_before: Op | None = None
     checks_placement: bool = True
+    backprop: bool = True
 
     @property
     def graph(self) -> Graph:
@@ -184,6 +185,16 @@ def in_sequence(mode: bool | Literal["pass"] = True) -> Iterator[None]:
         raise TypeError(f'in_sequence takes True, False or "pass", not {mode!r}\n  at {user_line()}')
     open_sequences = _current.get().sequences
     with changed_context(sequence_mode=mode, sequences={} if open_sequences is None else open_sequences):
+        yield
+
+
+@contextmanager
+def no_backprop() -> Iterator[None]:
+    """Let no gradient through the ops of the block, as if their results were detached.
+
+    It also covers the graphs that are traced in the block, wherever they are called from.
+    """
+    with changed_context(backprop=False):
         yield
 
 

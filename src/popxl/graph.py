@@ -133,7 +133,15 @@ class Graph:
     @property
     def ops(self) -> tuple[Op, ...]:
         """The ops in the order that defines the graph's results."""
-        ops, op = [], self._first
+        return self.ops_from(self._first) if self._first else ()
+
+    @names_user_line
+    def ops_from(self, first: Op) -> tuple[Op, ...]:
+        """One op and all those after it, at a cost that does not depend on how many come before."""
+        if first.graph is not self or first.erased:
+            raise ValueError(f"{first} is not an op of {self._title}")
+        ops: list[Op] = []
+        op: Op | None = first
         while op is not None:
             ops.append(op)
             op = op._next

@@ -23,6 +23,10 @@ EXCHANGE_TAG = "exchange"
 GRADIENT_TAG = "gradient_of"
 
 
+# The tag of the ops that were made under `no_backprop`.
+NO_BACKPROP_TAG = "no_backprop"
+
+
 class Callee(NamedTuple):
     """How one call, repeat or branch uses a graph."""
 
@@ -137,6 +141,16 @@ class Op:
         if self._tags is None:
             self._tags = {}
         return self._tags
+
+    @property
+    def differentiable(self) -> bool:
+        """False if the op's kind stops gradients, or it was made under `no_backprop`."""
+        return self.definition.differentiable and not (self._tags and NO_BACKPROP_TAG in self._tags)
+
+    @property
+    def erased(self) -> bool:
+        """Whether an edit has removed the op from its graph."""
+        return self._erased
 
     @property
     def ipu(self) -> int:
@@ -268,6 +282,8 @@ def create_op(
         op._result_name = str(result_name)
     if tags:
         op._tags = dict(tags)
+    if not context.backprop:
+        op.tags[NO_BACKPROP_TAG] = True
     op.outputs = tuple([op._new_result(spec, index) for index, spec in enumerate(results)])
     op._after = context.order(op)
     op._connect()

@@ -341,3 +341,26 @@ def test_a_refused_edit_changes_nothing(ir, edit, error):
     with refused(error):
         edit(y, graph)
     assert (str(ir.main_graph), str(graph)) == before
+
+
+def test_only_a_graph_that_nothing_runs_can_be_erased(ir):
+    inner = ir.create_graph(ops.relu, spec(2))
+    outer = ir.create_graph(lambda x: ops.call(inner, x), spec(2))
+    with refused(ValueError, "still run by the call"):
+        editing.erase_graph(inner)
+    editing.erase_graph(outer)
+    editing.erase_graph(inner)
+    assert ir.graphs == (ir.main_graph,)
+    with refused(ValueError, "still in its Ir"):
+        editing.erase_graph(inner)
+
+
+def test_no_backprop_survives_cloning_and_replacement(ir):
+    x = popxl.variable(1.0)
+    with popxl.no_backprop():
+        frozen = ops.relu(x).producer
+    editing.clone_ops(frozen, {})
+    with editing.on_behalf_of(frozen):
+        ops.gelu(x)
+    ops.tanh(x)
+    assert [op.differentiable for op in ir.main_graph.ops_from(frozen)] == [False, False, False, True]

@@ -1,16 +1,18 @@
 """Edits to graphs, for writing transforms. Graphs stay editable, and a Session compiles a snapshot."""
 
-from popxl.editing.cloning import clone_ops, move_ops
+from popxl.editing.cloning import beside, clone_ops, move_ops
 from popxl.editing.hints import set_hint
 from popxl.editing.ordering import add_constraint, at_line, in_order, inserting, on_behalf_of
 from popxl.editing.placing import set_ipu
-from popxl.editing.rewiring import erase_ops, remove_output, rename, replace_op, replace_uses
+from popxl.editing.rewiring import erase_graph, erase_ops, remove_output, rename, replace_op, replace_uses
 from popxl.editing.sites import inline_call, site_info
 
 __all__ = [
     "add_constraint",
     "at_line",
+    "beside",
     "clone_ops",
+    "erase_graph",
     "erase_ops",
     "in_order",
     "inline_call",

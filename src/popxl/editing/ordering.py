@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from popxl.context import Context, ReplacedContext, changed_context, get_current_context
-from popxl.op import Op
+from popxl.op import NO_BACKPROP_TAG, Op
 from popxl.reordering import delay_until_after
 from popxl.source import SourceLine, names_user_line, user_line
 
@@ -48,7 +48,13 @@ def on_behalf_of(op: Op) -> ReplacedContext:
     in_order(op)
     current = get_current_context()
     context = Context((current.graph,), op.placement, op.name_scopes, label=op.label, source=op.source)
-    return ReplacedContext(context._replace(insert_before=current.insert_before, checks_placement=False))
+    return ReplacedContext(
+        context._replace(
+            insert_before=current.insert_before,
+            checks_placement=False,
+            backprop=NO_BACKPROP_TAG not in (op._tags or ()),
+        )
+    )
 
 
 def at_line(file: str, line: int) -> AbstractContextManager[None]:

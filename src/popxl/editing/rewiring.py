@@ -60,6 +60,16 @@ def erase_ops(ops: Op | Iterable[Op]) -> None:
 
 
 @names_user_line
+def erase_graph(graph: Graph) -> None:
+    """Remove a graph that nothing runs from its Ir."""
+    if not isinstance(graph, Graph) or graph not in graph.ir.graphs or graph is graph.main_graph:
+        raise ValueError(f"only a subgraph that is still in its Ir can be erased, not {graph!r}")
+    for site in graph.call_sites:
+        raise ValueError(f"{graph._title} is still run by the {site.kind} at {site.source}")
+    graph.ir._discard_graph(graph)
+
+
+@names_user_line
 def replace_uses(old: Tensor, new: Tensor, ops: Op | Iterable[Op] | None = None) -> None:
     """Make the given ops take `new` for `old`. By default: the graph's outputs, and every op but `new`'s.
 

@@ -2,6 +2,7 @@
 
 from popxl.transforms.autodiff import ExpectedConnection, ExpectedConnectionType, GradGraphInfo, autodiff
 from popxl.transforms.autodiff.bookkeeping import bookkeeping
+from popxl.transforms.autodiff.repeating import without_effects
 from popxl.transforms.exchange import io_tile_exchange, merge_exchange
 from popxl.transforms.sharding import auto_shard
 from popxl.transforms.sums import decompose_sum
@@ -16,4 +17,5 @@ __all__ = [
     "decompose_sum",
     "io_tile_exchange",
     "merge_exchange",
+    "without_effects",
 ]

@@ -52,7 +52,7 @@ class _Callees:
         return GradientDraft(graph, provided, wanted, self._workspace, recompute or is_branch)
 
     def _missing(self, graph: Graph) -> list[Graph]:
-        sites = [op for op in graph.ops if op.definition.sites and op.definition.differentiable]
+        sites = [op for op in graph.ops if op.definition.sites and op.differentiable]
         missing = {callee: op for op in sites for callee in op.called_graphs if callee not in self.infos}
         for callee, op in missing.items():
             if not callee.differentiable:
@@ -98,8 +98,8 @@ def _check_reached(graph: Graph, required: list[Tensor], draft: GradientDraft) -
     for t in required:
         if t not in draft.gradients:
             raise GradientError(
-                f"no gradient reaches {t.name} (made at {t.source}) in {graph._title}: it is unused, detached, or "
-                "only an index, label, seed or condition. Leave it out of grads_required"
+                f"no gradient reaches {t.name} (made at {t.source}) in {graph._title}: it is unused, detached, "
+                "under no_backprop, or only an index, label, seed or condition. Leave it out of grads_required"
             )
 
 
@@ -110,6 +110,8 @@ def autodiff(
     grads_required: Tensors = None,
     called_graphs_grad_info: Infos = None,
     return_all_grad_graphs: Literal[False] = False,
+    *,
+    allow_unused: bool = False,
 ) -> GradGraphInfo: ...
 
 
@@ -121,6 +123,7 @@ def autodiff(
     called_graphs_grad_info: Infos = None,
     *,
     return_all_grad_graphs: Literal[True],
+    allow_unused: bool = False,
 ) -> dict[Graph, GradGraphInfo]: ...
 
 
@@ -131,6 +134,8 @@ def autodiff(
     grads_required: Tensors = None,
     called_graphs_grad_info: Infos = None,
     return_all_grad_graphs: bool = False,
+    *,
+    allow_unused: bool = False,
 ) -> Any:
     """Build a graph that computes the gradients of `graph`.
 
@@ -140,6 +145,8 @@ def autodiff(
 
     Called graphs are differentiated too, unless `called_graphs_grad_info` supplies their gradient graphs.
     With `return_all_grad_graphs`, the result is a dict that covers them as well.
+
+    A required tensor that no gradient reaches is an error. With `allow_unused` it is left out of the outputs.
 
     If it fails, every graph is left as it was.
     """
@@ -154,6 +161,8 @@ def autodiff(
         callees = _Callees(graph.ir, called_graphs_grad_info, undo)
         callees.differentiate_below(graph)
         draft = callees.draft(graph, provided, required)
+        if allow_unused:
+            required = [t for t in required if t in draft.gradients]
         _check_reached(graph, required, draft)
         info = draft.finish(required)
         undo.pop_all()

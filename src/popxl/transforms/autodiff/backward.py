@@ -60,18 +60,14 @@ class Backward:
         """
         varying = set(wanted)
         for op in forward_ops:
-            if op.definition.differentiable and not varying.isdisjoint(op.inputs):
+            if op.differentiable and not varying.isdisjoint(op.inputs):
                 varying.update(op.outputs)
         parts: dict[Tensor, list[Tensor]] = {}
         for t, seed in seeds:
             if t.dtype is not dtypes.bool:
                 parts.setdefault(t, []).append(seed)
         for op in reversed(forward_ops):
-            if (
-                not op.definition.differentiable
-                or varying.isdisjoint(op.inputs)
-                or parts.keys().isdisjoint(op.outputs)
-            ):
+            if not op.differentiable or varying.isdisjoint(op.inputs) or parts.keys().isdisjoint(op.outputs):
                 continue
             self.swept.append(op)
             with on_behalf_of(op), tagging(get_current_graph(), op.kind):

@@ -13,6 +13,7 @@ from popxl.graph import Graph, ops_under
 from popxl.op import Op
 from popxl.op_kind import OpKind, Rule
 from popxl.ops.composite import expand
+from popxl.source import names_user_line
 from popxl.tensor import Tensor, graph_input
 
 
@@ -30,11 +31,22 @@ def _reaches_outside(op: Op) -> bool:
     return op.definition.effect or op.definition.channel is not None
 
 
+@names_user_line
+def without_effects(graph: Graph) -> Graph:
+    """A graph that computes the same outputs, but prints and stores nothing. It is `graph` if that never does.
+
+    Remote loads stay. If an output depends on a host load, it raises GradientError.
+    """
+    return Silencer(graph.ir._add_graph, lambda op: op.definition.effect).graph(graph)
+
+
 class Silencer:
     """Makes forms of ops and graphs that have no effects. `new_graph` makes an empty graph from an id."""
 
-    def __init__(self, new_graph: Callable[[str], Graph]) -> None:
-        self._new_graph = new_graph
+    def __init__(
+        self, new_graph: Callable[[str], Graph], is_loud: Callable[[Op], bool] = _reaches_outside
+    ) -> None:
+        self._new_graph, self._is_loud = new_graph, is_loud
         self._graphs: dict[Graph, Graph] = {}
 
     def recipe(self, op: Op) -> tuple[OpKind, dict[str, Any]]:
@@ -43,7 +55,7 @@ class Silencer:
         for attribute, _ in kind.sites:
             callee = attributes[attribute]
             attributes[attribute] = callee.with_graph(self.graph(callee.graph))
-        if not _reaches_outside(op):
+        if not self._is_loud(op):
             return kind, attributes
         if kind.channel or kind.expansion is None:
             raise GradientError(
@@ -57,7 +69,7 @@ class Silencer:
     def graph(self, original: Graph) -> Graph:
         """A graph with the same inputs and outputs. It is `original` if that has no effects."""
         if original not in self._graphs:
-            loud = any(map(_reaches_outside, ops_under(original)))
+            loud = any(map(self._is_loud, ops_under(original)))
             self._graphs[original] = self._copy_of(original) if loud else original
         return self._graphs[original]
 
