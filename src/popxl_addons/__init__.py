@@ -1,5 +1,6 @@
 """Modules, optimisers and execution schemes on top of popxl."""
 
+from popxl import no_backprop
 from popxl_addons import (
     dot_tree,
     initializers,
@@ -37,6 +38,7 @@ from popxl_addons.mode import evaluating, is_training, training
 from popxl_addons.module import Module
 from popxl_addons.named_replica_grouping import NamedReplicaGrouping
 from popxl_addons.named_tensors import NamedTensorData, NamedTensors
+from popxl_addons.observations import Observations, observe
 from popxl_addons.ops import cross_entropy, cross_entropy_with_grad, fp8_amax_scale, host_load, host_store
 from popxl_addons.performance_utils import evaluate_FLOPs, total_FLOPs
 from popxl_addons.printing import print_tensor, print_text
@@ -50,6 +52,7 @@ from popxl_addons.remote import (
     store_remote,
     store_remote_graph,
 )
+from popxl_addons.route_tensor import is_subgraph, route_tensor_into_graph
 from popxl_addons.seed_variable import seed_variable
 from popxl_addons.streams import InputStreams, OutputStreams
 from popxl_addons.task_session import (
@@ -58,10 +61,21 @@ from popxl_addons.task_session import (
     has_checkpoint,
     initialise_memmap_dir_from_checkpoint,
 )
+from popxl_addons.transforms.autodiff import autodiff, autodiff_with_accumulation
 from popxl_addons.transforms.available_memory_proportion import (
     set_available_memory_proportion_by_ipu,
     set_graph_available_memory_proportion_by_ipu,
 )
+from popxl_addons.transforms.backprop import Backprop, backward
+from popxl_addons.transforms.batch_serialisation import (
+    BatchSerialResult,
+    RemoteHandle,
+    batch_serial_buffer,
+    batch_serialise,
+    batch_serialise_fwd_and_grad,
+)
+from popxl_addons.transforms.pipelining import StageContext, pipeline_ops, pipelined_execution
+from popxl_addons.transforms.recomputation import recompute_graph
 from popxl_addons.transforms.use_fc_pass import disable_fc_pass, enable_fc_pass
 from popxl_addons.utils import OrderedDict, WeightsDict, timer
 from popxl_addons.variable_factory import (

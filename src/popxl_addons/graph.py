@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import popxl
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = ["BoundGraph", "GraphWithNamedArgs"]
 
 TensorMap = Mapping[Tensor, Any]
+GradInfos = Mapping[Any, Any]  # from a graph to its GradGraphInfo. Either may be a GraphWithNamedArgs
 
 
 class BoundGraph:
@@ -42,6 +44,7 @@ class BoundGraph:
 class GraphWithNamedArgs:
     """A graph, and a tree of names for some of its inputs."""
 
+    @names_user_line
     def __init__(
         self,
         graph: popxl.Graph,
@@ -51,12 +54,16 @@ class GraphWithNamedArgs:
         aux: Mapping[str, Any] | None = None,
         called_graphs_grad_info: Mapping[popxl.Graph, GradGraphInfo] | None = None,
     ) -> None:
+        if not isinstance(graph, popxl.Graph):
+            raise TypeError(f"expected a graph, not {type(graph).__name__}")
         self.graph = graph
         self.args = args or NamedTensors()
         self.from_module = from_module
         self.aux = dict(aux or {})
         self.called_graphs_grad_info = dict(called_graphs_grad_info or {})
         self._grad_graph_info = grad_graph_info
+        self._own_outputs = graph.outputs  # before any differentiation appends to them
+        self._differentiated = False
 
     @property
     def grad_graph_info(self) -> GradGraphInfo:
@@ -86,14 +93,43 @@ class GraphWithNamedArgs:
 
     def copy(self) -> GraphWithNamedArgs:
         """A new wrapper of the same graph, with its own tree of names."""
-        return GraphWithNamedArgs(
-            self.graph,
-            self.args.copy(),
-            self._grad_graph_info,
-            self.from_module,
-            self.aux,
-            self.called_graphs_grad_info,
-        )
+        twin = copy.copy(self)
+        twin.args, twin.called_graphs_grad_info = self.args.copy(), dict(self.called_graphs_grad_info)
+        return twin
+
+    @names_user_line
+    def autodiff(
+        self,
+        grads_provided: Iterable[Tensor] | None = None,
+        grads_required: Iterable[Tensor] | None = None,
+        called_graphs_grad_info: GradInfos | None = None,
+        method: str = "auto",
+        force: bool = False,
+    ) -> GraphWithNamedArgs:
+        """The gradient graph. The first three arguments are those of `popxl.transforms.autodiff`.
+
+        `method` is "build_grad", "autodiff", or "auto" for the module's `build_grad` if it has one. Either appends
+        outputs to this graph, so a second use needs `force`.
+        """
+        if method not in ("auto", "autodiff", "build_grad"):
+            raise ValueError(f'method must be "auto", "autodiff" or "build_grad", not {method!r}')
+        if self._differentiated and not force:
+            raise Exception(
+                f"{self.graph.name} has been differentiated already: pass force=True to do it again"
+            )
+        module = self.from_module
+        if self._differentiated and grads_provided is None:
+            grads_provided = self._own_outputs
+        if method != "autodiff" and module is not None and module.has_build_grad:
+            gradient = module.create_grad_graph(self, grads_provided, grads_required)
+        elif method == "build_grad":
+            raise ValueError(f"{self.graph.name} does not come from a module that has build_grad")
+        else:
+            infos = known_gradients(self, called_graphs_grad_info)
+            info = popxl.transforms.autodiff(self.graph, grads_provided, grads_required, infos)
+            gradient = GraphWithNamedArgs(info.graph, grad_graph_info=info)
+        self._differentiated = True
+        return gradient
 
     def print_schedule(self) -> str:
         """The graph's ops in order, as text. Nothing is printed."""
@@ -101,3 +137,18 @@ class GraphWithNamedArgs:
 
     def __repr__(self) -> str:
         return f"GraphWithNamedArgs[{self.graph.name}, args={self.args.keys_flat()}]"
+
+
+def wrapped(graph: popxl.Graph | GraphWithNamedArgs) -> GraphWithNamedArgs:
+    """A wrapper as it is, or a plain graph in one with no names."""
+    return graph if isinstance(graph, GraphWithNamedArgs) else GraphWithNamedArgs(graph)
+
+
+def known_gradients(
+    graph: GraphWithNamedArgs, supplied: GradInfos | None
+) -> dict[popxl.Graph, GradGraphInfo]:
+    """The gradient graphs of a graph's callees: those that it was traced with, overridden by those supplied."""
+    return graph.called_graphs_grad_info | {
+        wrapped(callee).graph: info.grad_graph_info if isinstance(info, GraphWithNamedArgs) else info
+        for callee, info in (supplied or {}).items()
+    }

@@ -15,7 +15,10 @@ from popxl_addons.dot_tree import DotTree
 
 __all__ = ["GraphCache", "function"]
 
-_settings: list[Callable[[], Hashable]] = [lambda: get_current_context().placement]
+_settings: list[Callable[[], Hashable]] = [
+    lambda: get_current_context().placement,
+    lambda: get_current_context().backprop,
+]
 
 
 def affects_tracing(setting: Callable[[], Hashable]) -> None:
@@ -23,7 +26,7 @@ def affects_tracing(setting: Callable[[], Hashable]) -> None:
     _settings.append(setting)
 
 
-def _described(value: Any) -> Hashable:
+def _described(value: Any) -> object:
     if isinstance(value, Tensor | TensorSpec):
         return TensorSpec, value.shape, value.dtype, value.meta_shape
     if isinstance(value, DotTree):
@@ -78,10 +81,12 @@ class GraphCache:
         return self._entries[key]
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
-    items = (
-        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-    )
+def tensor_arguments(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors among the arguments, in the order of the inputs that tracing makes for them."""
+    items: list[Any] = []
+    for value in _bound(fn, args, kwargs).values():
+        value = list(value.values()) if isinstance(value, dict) else value
+        items += value if isinstance(value, list | tuple) else [value]
     return [item for item in items if isinstance(item, Tensor)]
 
 
@@ -92,9 +97,7 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fn)
     def outlined(*args: Any, **kwargs: Any) -> Any:
         graph = cache.create_graph(fn, *args, **kwargs)
-        outputs = ops.call(
-            graph, *(t for value in _bound(fn, args, kwargs).values() for t in _tensors_in(value))
-        )
+        outputs = ops.call(graph, *tensor_arguments(fn, args, kwargs))
         return outputs if len(outputs) > 1 else outputs[0] if outputs else None
 
     return outlined

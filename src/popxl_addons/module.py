@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
 import popxl
 from popxl import ReplicaGrouping, Tensor
-from popxl.source import names_user_line
-from popxl_addons import variable_factory
+from popxl.source import names_user_line, user_line
+from popxl_addons import hand_gradients, variable_factory
 from popxl_addons.dot_tree import DotTree, Key, as_tree, key_path
 from popxl_addons.graph import GraphWithNamedArgs
-from popxl_addons.graph_cache import GraphCache
+from popxl_addons.graph_cache import GraphCache, tensor_arguments
 from popxl_addons.initial_values import DataSource
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.recording import current_recording, recording
 from popxl_addons.variable_factory import NamedVariableFactories, VariableFactory
 
 __all__ = ["Module"]
+
+TensorsOf = Callable[[GraphWithNamedArgs], Iterable[Tensor]] | None
 
 
 def _scoped(build: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,19 +53,32 @@ class Module(popxl.Module):
         grad_inlining_error: What inlining a module that has `build_grad` does: "error", "warning" or "none".
     """
 
+    aux: Any = hand_gradients.PerModule(hand_gradients.Aux)
+    var_grad: Any = hand_gradients.PerModule(hand_gradients.VariableGradients)
+
     _children: dict[str, Module]
     _replaceable: set[str]  # the children that `build` assigned, as it will again if it is traced again
     _scope: str | None = None
     _building = False
     _is_list = False
+    _grad_inlining_error = "error"
     _graph_cache: GraphCache | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Let children be assigned before `Module.__init__` has run, or without it."""
         module = super().__new__(cls)
         module.__dict__.update(_children={}, _replaceable=set())
         return module
 
+    @names_user_line
     def __init__(self, cache: bool | GraphCache | None = False, grad_inlining_error: str = "error") -> None:
+        if grad_inlining_error not in ("error", "warning", "warn", "none"):
+            raise ValueError(
+                f'grad_inlining_error must be "error", "warning" or "none", not {grad_inlining_error!r}'
+            )
+        if cache and self.has_build_grad:
+            raise ValueError(f"{type(self).__name__} has build_grad, so its graphs cannot be cached")
+        self._grad_inlining_error = grad_inlining_error
         if cache:
             self._graph_cache = cache if isinstance(cache, GraphCache) else GraphCache()
 
@@ -80,6 +96,36 @@ class Module(popxl.Module):
             self._children[name], value._scope = value, name
         super().__setattr__(name, value)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run `build` in the current graph."""
+        record = current_recording()
+        if self.has_build_grad and (record is None or record.root is not self):
+            self._object_to_inlining()
+        return self.build(*args, **kwargs)
+
+    def _object_to_inlining(self) -> None:
+        message = (
+            f"{type(self).__name__} is inlined at {user_line()}, so its build_grad will not be used. Call it with "
+            'self.call_module(child)(...), or give it grad_inlining_error="none"'
+        )
+        if self._grad_inlining_error == "error":
+            raise Exception(message)
+        if self._grad_inlining_error != "none":
+            logging.getLogger("popxl").warning(message)
+
+    def build_grad(self, *args: Any, **kwargs: Any) -> Any:
+        """Override it to write the gradient by hand. It takes a gradient for each output.
+
+        It reads what `build` saved in `self.aux`, sets `self.var_grad[name]` for each variable, and returns the
+        gradients of the other required inputs.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no build_grad")
+
+    @property
+    def has_build_grad(self) -> bool:
+        """Whether the class overrides `build_grad`."""
+        return type(self).build_grad is not Module.build_grad
+
     @names_user_line
     def create_graph(self, *args: Any, **kwargs: Any) -> tuple[NamedVariableFactories, GraphWithNamedArgs]:
         """Trace `build` into a new graph of the current Ir.
@@ -88,11 +134,15 @@ class Module(popxl.Module):
         Those inputs follow the tensor arguments.
         """
         if self._graph_cache is None:
-            return self._trace(args, kwargs)
-        factories, graph = self._graph_cache.remember(
-            "module", self, args, kwargs, lambda: self._trace(args, kwargs)
-        )
-        return factories.copy(), graph.copy()
+            factories, graph = self._trace(args, kwargs)
+        else:
+            cached = self._graph_cache.remember(
+                "module", self, args, kwargs, lambda: self._trace(args, kwargs)
+            )
+            factories, graph = cached[0].copy(), cached[1].copy()
+        if (outer := current_recording()) is not None:
+            outer.grad_infos.update(graph.called_graphs_grad_info)
+        return factories, graph
 
     def _trace(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -100,7 +150,62 @@ class Module(popxl.Module):
         with recording(self) as record:
             graph = popxl.gir().create_graph(self, *args, **kwargs)
         factories, inputs = record.variables(graph)
-        return factories, GraphWithNamedArgs(graph, inputs, from_module=self)
+        graph.differentiable = not self.has_build_grad
+        return factories, GraphWithNamedArgs(graph, inputs, None, self, record.aux, record.grad_infos)
+
+    @names_user_line
+    def create_grad_graph(
+        self,
+        graph: GraphWithNamedArgs,
+        grads_provided: Iterable[Tensor] | None = None,
+        grads_required: Iterable[Tensor] | None = None,
+    ) -> GraphWithNamedArgs:
+        """Trace `build_grad` for a graph of this module, whose outputs gain the tensors in `aux`.
+
+        By default, gradients are provided for all outputs and required for all inputs.
+        """
+        return hand_gradients.gradient_graph(self, graph, grads_provided, grads_required)
+
+    @names_user_line
+    def call_module(
+        self,
+        module: Module,
+        name: str | None = None,
+        autodiff: bool | str = "auto",
+        grads_provided: TensorsOf = None,
+        grads_required: TensorsOf = None,
+    ) -> Callable[..., tuple[Tensor, ...]]:
+        """A function that calls `module` as a graph of its own, and returns a tuple of its outputs.
+
+        Args:
+            module: The child.
+            name: Where its variables go, by default under its class's name.
+            autodiff: Whether to build its gradient now, for the autodiff of this module's graph to use. "auto"
+                does so if it has `build_grad`. "build_grad" and "autodiff" also choose the method.
+            grads_provided: Picks tensors from the child's graph. The default is its outputs.
+            grads_required: The same. The default is its inputs.
+        """
+        if not isinstance(module, Module):
+            raise TypeError(f"call_module needs a Module, not {type(module).__name__}")
+        if autodiff not in (True, False, "auto", "build_grad", "autodiff"):
+            raise ValueError(f'autodiff must be a bool, "auto", "build_grad" or "autodiff", not {autodiff!r}')
+
+        def call(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+            factories, graph = module.create_graph(*args, **kwargs)
+            outputs, record = graph._own_outputs, current_recording()
+            if module.has_build_grad if autodiff == "auto" else autodiff:
+                gradient = graph.autodiff(
+                    grads_provided(graph) if grads_provided else outputs,
+                    grads_required(graph) if grads_required else None,
+                    method=autodiff if isinstance(autodiff, str) else "auto",
+                )
+                if record is not None:
+                    record.grad_infos[graph.graph] = gradient.grad_graph_info
+            key = type(module).__name__ if name is None else name
+            inputs = self.add_variable_inputs(key, factories) if factories.len_flat() else None
+            return graph.bind(inputs).call(*tensor_arguments(module, args, kwargs))[: len(outputs)]
+
+        return call
 
     def _record(self, name: Key, factories: Any, inputs: Any, overwrite: bool = False) -> None:
         record = current_recording()

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import popxl
+from popxl.transforms import GradGraphInfo
 from popxl_addons.dot_tree import DotTree, Key, as_tree, key_path
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.variable_factory import NamedVariableFactories, VariableFactory
@@ -27,6 +28,8 @@ class Recording:
 
     def __init__(self, root: Module) -> None:
         self.root = root
+        self.aux: dict[str, Any] = {}
+        self.grad_infos: dict[popxl.Graph, GradGraphInfo] = {}  # of the graphs below with their own gradients
         # By identity, since a module may define its own hash for caching.
         self._own: dict[int, DotTree[_Variable]] = defaultdict(DotTree)
         self._overwritten: dict[int, list[str]] = defaultdict(list)

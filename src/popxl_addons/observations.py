@@ -1,0 +1,106 @@
+"""Named values that a module reports to the host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+import popxl
+from popxl.context import get_current_context
+from popxl.source import names_user_line
+
+__all__ = ["Observations", "observe"]
+
+Array = npt.NDArray[Any]
+
+_listening: ContextVar[tuple[Observations, ...]] = ContextVar("popxl_addons_observers", default=())
+
+
+@names_user_line
+def observe(name: str, t: popxl.Tensor) -> popxl.Tensor:
+    """Report a tensor's value to the open `Observations` each time that this point runs. Returns the tensor.
+
+    The name goes under the open name scopes, so in a child module it reads like a variable's key. It needs no
+    stream, so it works in any graph however often that runs. The run pauses briefly for each value.
+    """
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"an observation needs a name, not {name!r}")
+    if not isinstance(t, popxl.Tensor):
+        raise TypeError(f"only a tensor can be observed, not {type(t).__name__}")
+    with popxl.editing.beside(t):
+        popxl.call_host(partial(_deliver, ".".join((*get_current_context().name_scopes, name))), [t])
+    return t
+
+
+def _deliver(name: str, replica: int, value: Array) -> None:
+    for observations in _listening.get():
+        observations._seen.setdefault(name, {}).setdefault(replica, []).append(np.array(value))
+
+
+class Observations(Mapping[str, Array]):
+    """A with-block that collects what this thread's runs observe.
+
+    `observations[name]` stacks the values in the order that they came. With several replicas, the second axis is
+    the replica.
+    """
+
+    def __init__(self) -> None:
+        self._seen: dict[str, dict[int, list[Array]]] = {}
+
+    def __enter__(self) -> Observations:
+        _listening.set((*(other for other in _listening.get() if other is not self), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _listening.set(tuple(other for other in _listening.get() if other is not self))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._seen)
+
+    def __len__(self) -> int:
+        return len(self._seen)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._seen
+
+    @names_user_line
+    def __getitem__(self, name: str) -> Array:
+        replicas = [values for _, values in sorted(self._by_replica(name).items())]
+        if (
+            len({len(values) for values in replicas}) > 1
+            or len({v.shape for values in replicas for v in values}) > 1
+        ):
+            raise ValueError(
+                f"the values of {name!r} differ in shape, or in number between replicas: read them with on_replica"
+            )
+        return (
+            np.stack([np.stack(values) for values in replicas], axis=1)
+            if replicas[1:]
+            else np.stack(replicas[0])
+        )
+
+    def _by_replica(self, name: str) -> dict[int, list[Array]]:
+        if name not in self._seen:
+            raise KeyError(f"{name!r} has not been observed. These have: {list(self._seen)}")
+        return self._seen[name]
+
+    def on_replica(self, name: str, replica: int) -> list[Array]:
+        """One replica's values, in the order that they came."""
+        return list(self._by_replica(name).get(replica, ()))
+
+    def means(self) -> dict[str, float]:
+        """For each name, the mean of all elements on all replicas, for logging."""
+        means = {}
+        for name, replicas in self._seen.items():
+            elements = np.concatenate([value.ravel() for values in replicas.values() for value in values])
+            means[name] = float(elements.mean(dtype=np.float64))
+        return means
+
+    def clear(self) -> None:
+        """Forget what has been collected."""
+        self._seen.clear()

@@ -1,0 +1,274 @@
+"""Splits the ops of a pipeline into stages, and makes a graph of each stage's compute."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import popxl
+from popxl import Op, Tensor, editing, ops
+from popxl.tensor import Constant
+from popxl_addons.transforms._aliases import Aliases
+from popxl_addons.transforms._building import input_like, place_of
+
+
+@dataclass(eq=False)
+class Stash:
+    """A ring that holds a tensor for the stages that need it more than one tick later."""
+
+    tensor: Tensor
+    writer: int
+    readers: list[int]
+
+    @property
+    def slots(self) -> int:
+        """Enough that the last reader comes before the slot is used again."""
+        return max(self.readers) - self.writer + 1
+
+
+@dataclass(eq=False)
+class Stage:
+    """One stage's ops by phase, and how its graph connects to a tick. All tensors are the original ones."""
+
+    index: int
+    loads: list[Op] = field(default_factory=list)
+    compute: list[Op] = field(default_factory=list)
+    stores: list[Op] = field(default_factory=list)
+    copies: list[Op] = field(default_factory=list)
+    order: list[Op] = field(default_factory=list)  # all of those
+    written: set[Tensor] = field(default_factory=set)
+    received: dict[Tensor, None] = field(default_factory=dict)  # from the stage before, a tick ago
+    stashed: list[Stash] = field(default_factory=list)
+    restored: list[Stash] = field(default_factory=list)
+    graph: popxl.Graph | None = None
+    arguments: list[Tensor] = field(default_factory=list)
+    results: list[Tensor | Op] = field(default_factory=list)  # an op stands for the operand that it moves
+
+
+class Plan:
+    """Which stage and phase each op is in, and how each value reaches the stages that use it."""
+
+    def __init__(self, stage_of: Mapping[Op, int], count: int) -> None:
+        self.ops = editing.in_order(stage_of)
+        self.aliases = Aliases(self.ops[0].graph.ops)
+        self._stage_of = dict(stage_of)
+        self._check_flow()
+        self.stages = [Stage(index) for index in range(count)]
+        for op in self.ops:
+            self.stages[stage_of[op]].written |= self.aliases.written_by([op])
+        self._sent = self._copies_between_ticks()
+        for op in self.ops:
+            stage = self.stages[self._stage_of[op]]
+            transfers = {"host_load": stage.loads, "host_store": stage.stores}
+            (stage.copies if op in self._sent else transfers.get(op.kind, stage.compute)).append(op)
+            stage.order.append(op)
+        self.stashes: list[Stash] = []
+        self._connect()
+
+    def stage_of(self, t: Tensor) -> int | None:
+        """The stage that computes a tensor for each micro-batch. None if all share its storage."""
+        if not any(root.producer in self._stage_of for root in self.aliases.roots(t)):
+            return None
+        assert t.producer is not None
+        return self._stage_of[t.producer]
+
+    def _check_flow(self) -> None:
+        outputs = set(self.ops[0].graph.outputs)
+        for op in self.ops:
+            for t in op.inputs:
+                if (made_in := self.stage_of(t)) is not None and made_in > self._stage_of[op]:
+                    raise RuntimeError(
+                        f"the {op.kind} at {op.source}, in stage {self._stage_of[op]}, uses {t.name} from the "
+                        f"later stage {made_in}. Values flow only to later stages"
+                    )
+            for t in op.outputs:
+                if t in outputs or any(user not in self._stage_of for user in t.consumers):
+                    raise RuntimeError(
+                        f"{t.name}, made at {t.source}, is used outside the pipeline, but has a value for each "
+                        "micro-batch. Accumulate it into a tensor from outside, or store it"
+                    )
+
+    def _copies_between_ticks(self) -> set[Op]:
+        """The copies to other IPUs that can wait for the end of a tick, where they hold up no compute."""
+        sent: set[Op] = set()
+        for op in reversed(self.ops):
+            if op.kind != "ipu_copy":
+                continue
+            stage, made_in = self._stage_of[op], self.stage_of(op.inputs[0])
+            if all(self._stage_of[user] > stage or user in sent for user in op.outputs[0].consumers):
+                sent.add(op)
+            elif made_in is not None and made_in < stage and not self._is_written(op.inputs[0], stage):
+                self._stage_of[op] = stage - 1  # it opens its stage, so it can as well close the one before
+                sent.add(op)
+        return sent
+
+    def _is_written(self, t: Tensor, stage: int) -> bool:
+        return not self.stages[stage].written.isdisjoint(self.aliases.roots(t))
+
+    def _routes(self) -> dict[tuple[Tensor, int], list[int]]:
+        """For a tensor and the stage that made or last overwrote it, the later stages that use that value."""
+        users: dict[Tensor, set[int]] = defaultdict(set)
+        for op in self.ops:
+            for t in op.inputs:
+                if self.stage_of(t) not in (None, self._stage_of[op]):
+                    users[t].add(self._stage_of[op])
+        routes = defaultdict(list)
+        for t, stages in users.items():
+            source = self.stage_of(t) or 0
+            for stage in sorted(stages):
+                routes[t, source].append(stage)
+                source = stage if self._is_written(t, stage) else source
+        return routes
+
+    def _connect(self) -> None:
+        routes = self._routes()
+        self._check_writes(routes)
+        for (t, source), stages in routes.items():
+            arrives_late = t.producer in self._sent and source == self.stage_of(
+                t
+            )  # after its stage's compute
+            if source + 1 in stages or arrives_late:
+                self.stages[source + 1].received[t] = None
+            if readers := [stage for stage in stages if stage > source + 1]:
+                stash = Stash(t, source + arrives_late, readers)
+                self.stashes.append(stash)
+                self.stages[stash.writer].stashed.append(stash)
+                for reader in readers:
+                    self.stages[reader].restored.append(stash)
+
+    def _check_writes(self, routes: dict[tuple[Tensor, int], list[int]]) -> None:
+        """A stage gets its own copy of an earlier stage's tensor, so a view of that would not see it written."""
+        crossings: dict[Tensor, list[range]] = defaultdict(list)  # by root, the stages that each route enters
+        for (t, source), stages in routes.items():
+            for root in self.aliases.roots(t):
+                crossings[root].append(range(source + 1, stages[-1] + 1))
+        for stage in self.stages:
+            for root in stage.written:
+                if sum(stage.index in crossing for crossing in crossings.get(root, ())) > 1:
+                    raise RuntimeError(
+                        f"stage {stage.index} overwrites {root.name} (made at {root.source}), which comes from an "
+                        "earlier stage under two names, such as a view and its base. Pass on one, or copy it"
+                    )
+
+
+class Rings:
+    """The storage of the stashes, and a cursor for each stage, ring size and place."""
+
+    def __init__(self, stashes: list[Stash]) -> None:
+        self.rings: dict[Stash, Tensor] = {}
+        self.cursors: dict[tuple[Stash, int], Tensor] = {}
+        alike: dict[object, Tensor] = {}
+        for stash in stashes:
+            t = stash.tensor
+            with editing.beside(t):
+                self.rings[stash] = ops.init((stash.slots, *t.shape), t.dtype, f"stash_{t.name}", "undef")
+                for stage in (stash.writer, *stash.readers):
+                    key = stage, stash.slots, place_of(t)
+                    if key not in alike:
+                        alike[key] = ops.init((), popxl.uint32, "stash_cursor")
+                    self.cursors[stash, stage] = alike[key]
+
+
+class StageGraph:
+    """Fills in a stage's graph, arguments and results."""
+
+    def __init__(self, plan: Plan, stage: Stage, rings: Rings) -> None:
+        self._plan, self._stage, self._rings = plan, stage, rings
+        self._inside: dict[Tensor, Tensor] = {}
+        self._results: dict[Tensor | Op, Tensor] = {}
+        self._at_hand = {*stage.received, *(op.outputs[0] for op in (*stage.loads, *stage.copies))}
+        self._cursors: dict[Tensor, Stash] = {}
+
+    def build(self) -> None:
+        """Restore, compute and stash."""
+        stage, stages = self._stage, self._plan.stages
+        graph = popxl.gir().create_empty_graph(f"stage_{stage.index}")
+        with graph, popxl.in_sequence():
+            for stash in stage.restored:
+                self._restore(stash)
+            self._compute()
+            for stash in stage.stashed:
+                value = self._value(stash.tensor)
+                with editing.beside(stash.tensor):
+                    ring, cursor = self._ring(stash, writes=True)
+                    ops.dynamic_update_(ring, cursor, value.reshape_((1, *value.shape)), [0], [1], True)
+            for cursor, stash in self._cursors.items():
+                with editing.beside(stash.tensor):
+                    ops.increment_mod_(cursor, 1, stash.slots)
+            for t in stages[stage.index + 1].received if stage is not stages[-1] else ():
+                if not self._tick_has(t):
+                    self._results[t] = self._value(t)
+            for result in self._results.values():
+                popxl.graph_output(result)
+        if graph.ops or graph.outputs:
+            stage.graph, stage.results = graph, list(self._results)
+        else:
+            editing.erase_graph(graph)
+
+    def _compute(self) -> None:
+        stage, aliases = self._stage, self._plan.aliases
+        compute, moves = set(stage.compute), {*stage.stores, *stage.copies}
+        last_write = {root: op for op in stage.compute for root in aliases.written_by([op])}
+        run: list[Op] = []  # cloned together, so that merged exchanges stay whole
+        for op in stage.order:
+            if op in compute:
+                run.append(op)
+            elif op in moves and not self._tick_has(t := op.inputs[0]):
+                self._clone(run)
+                self._results[op] = self._value(t)
+                if any(root in last_write and op.precedes(last_write[root]) for root in aliases.roots(t)):
+                    with editing.beside(t):
+                        self._results[op] = ops.identity(self._results[op])
+        self._clone(run)
+
+    def _clone(self, run: list[Op]) -> None:
+        made = {t for op in run for t in op.outputs}
+        for t in (t for op in run for t in op.inputs if t not in made):
+            self._value(t)
+        editing.clone_ops(run, self._inside)
+        run.clear()
+
+    def _tick_has(self, t: Tensor) -> bool:
+        """Whether the tick holds the tensor's value without going through the stage's graph."""
+        aliases = self._plan.aliases
+        is_shared = self._plan.stage_of(t) is None and aliases.is_root(t)
+        is_sent = t in self._at_hand and t.producer is not None and t.producer.kind == "ipu_copy"
+        if is_sent and t not in self._stage.received:
+            return True
+        return (t in self._at_hand or is_shared) and self._stage.written.isdisjoint(aliases.roots(t))
+
+    def _input(self, t: Tensor, by_ref: bool) -> Tensor:
+        if t not in self._inside:
+            self._inside[t] = input_like(t, by_ref)
+            self._stage.arguments.append(t)
+        return self._inside[t]
+
+    def _value(self, t: Tensor) -> Tensor:
+        """The stand-in for a tensor. Views of shared storage are made again, so that they still alias it."""
+        aliases = self._plan.aliases
+        if t in self._inside:
+            return self._inside[t]
+        if isinstance(t, Constant):
+            self._inside[t] = popxl.constant(t.data, t.dtype, t.name)
+        elif t in self._at_hand or aliases.is_root(t):
+            self._input(t, t not in self._at_hand and t in self._stage.written)
+        elif aliases.target(t) is not t:
+            self._inside[t] = self._value(aliases.target(t))
+        else:
+            assert t.producer is not None
+            self._clone([t.producer])
+        return self._inside[t]
+
+    def _ring(self, stash: Stash, writes: bool) -> tuple[Tensor, Tensor]:
+        cursor = self._input(self._rings.cursors[stash, self._stage.index], by_ref=True)
+        self._cursors[cursor] = stash
+        return self._input(self._rings.rings[stash], writes), cursor
+
+    def _restore(self, stash: Stash) -> None:
+        t = stash.tensor
+        with editing.beside(t):
+            value = ops.dynamic_slice(*self._ring(stash, writes=False), [0], [1], True).reshape_(t.shape)
+            if t.meta_shape:
+                value = ops.var_updates.copy_var_update_(ops.init(init_type="undef", **t.spec), value)
+        self._inside[t] = value

@@ -1,0 +1,226 @@
+"""Backward passes over the ops that are already in the current graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+import popxl
+from popxl import Op, Tensor, editing, ops
+from popxl.errors import GradientError
+from popxl.source import names_user_line
+from popxl.tensor import Constant
+from popxl.transforms import ExpectedConnectionType, GradGraphInfo
+from popxl_addons.dot_tree import DotTree
+from popxl_addons.graph import GradInfos, GraphWithNamedArgs, known_gradients
+from popxl_addons.recording import current_recording
+from popxl_addons.transforms._building import input_like
+from popxl_addons.transforms.autodiff import listed
+
+__all__ = ["Backprop", "backward"]
+
+Tensors = Tensor | Iterable[Tensor] | DotTree[Tensor]
+Gradients = dict[Tensor, Tensor]
+
+
+class Backprop:
+    """The gradients of one set of tensors in the current graph, built up over several backward passes.
+
+    Args:
+        wrt: The tensors whose gradients are wanted: one, a list or a tree.
+        called_graphs_grad_info: As for `autodiff`.
+    """
+
+    @names_user_line
+    def __init__(self, wrt: Tensors, called_graphs_grad_info: GradInfos | None = None) -> None:
+        self._wrt = wrt if isinstance(wrt, Tensor | DotTree) else list(wrt)
+        self._wanted = dict.fromkeys(_in_current_graph(self._wrt, "wrt"))
+        self._infos = known_gradients(GraphWithNamedArgs(popxl.gcg()), called_graphs_grad_info)
+        self._totals: Gradients = {}
+        self._kept: Gradients = {}  # where the early passes stopped
+
+    @names_user_line
+    def early_backward(self, roots: Tensors, until: Tensors, grads: Any = None) -> None:
+        """Differentiate now, from `roots` back to `until`, so that the activations between them can be freed.
+
+        Only the gradients of `until` are kept, and `backward` carries on from them. `grads` is as for `backward`.
+        """
+        stops = dict.fromkeys(_in_current_graph(until, "until"))
+        found = self._sweep(_seeds(roots, grads), stops)
+        for t, gradient in found.items():
+            _add(self._kept if t in stops else self._totals, t, gradient)
+
+    @names_user_line
+    def backward(self, roots: Tensors = (), grads: Any = None, allow_unused: bool = False) -> Any:
+        """Differentiate from `roots`, and from where the early passes stopped, in one pass.
+
+        Returns the total gradients in the form that `wrt` has, and starts afresh.
+
+        Args:
+            roots: Tensors of the current graph, such as losses.
+            grads: A tensor or number for each root: its gradient. The default is ones.
+            allow_unused: Give zeros for a tensor that no gradient reaches, with no error.
+        """
+        seeds, totals = _seeds(roots, grads), dict(self._totals)
+        for t, gradient in self._kept.items():
+            _add(seeds, t, gradient)
+        for t, gradient in self._sweep(seeds, {}).items():
+            _add(totals, t, gradient)
+        for t in self._wanted:
+            if t not in totals and not allow_unused:
+                raise GradientError(
+                    f"no gradient reaches {t.name} (made at {t.source}): it is unused, detached or under "
+                    "no_backprop. Leave it out of wrt, or pass allow_unused=True"
+                )
+            if t not in totals:
+                with editing.beside(t):
+                    totals[t] = ops.init(**t.spec)
+        self._totals, self._kept = {}, {}
+        if isinstance(self._wrt, DotTree):
+            return self._wrt.map(totals.__getitem__)
+        return totals[self._wrt] if isinstance(self._wrt, Tensor) else [totals[t] for t in self._wrt]
+
+    def _sweep(self, seeds: Gradients, stops: dict[Tensor, None]) -> Gradients:
+        """Copy the ops between the roots and the wanted tensors to a graph, differentiate it, and inline that."""
+        path, varying = _ops_between(seeds, self._wanted, stops)
+        roots = [t for t in seeds if t in varying]
+        if not roots:
+            return {}
+        scratch = popxl.gir().create_empty_graph("backprop")
+        try:
+            inside, clones = _copy_into(scratch, path, roots, stops)
+            info = self._differentiate(
+                scratch, [inside[t] for t in inside if t in stops or t in self._wanted]
+            )
+            # Calls have gained results by now, in both graphs.
+            outside = {clone: t for t, clone in inside.items()}
+            for op, clone in zip(path, clones, strict=True):
+                outside.update(zip(clone.outputs, op.outputs, strict=True))
+        finally:
+            editing.erase_graph(scratch)
+        editing.erase_graph(info.graph)
+        mapping, saved = {}, []
+        for inner, connection in zip(info.graph.inputs, info.expected_inputs, strict=True):
+            t = outside[connection.fwd_tensor]
+            if connection.connection_type is ExpectedConnectionType.Fwd:
+                saved.append(t)
+                mapping[inner] = t
+            else:
+                mapping[inner] = seeds[t]
+        _check_intact(path, saved, varying)
+        editing.clone_ops(info.graph.ops, mapping)
+        return {outside[t]: mapping[g] for t, g in zip(info.outputs, info.graph.outputs, strict=True)}
+
+    def _differentiate(self, graph: popxl.Graph, required: list[Tensor]) -> GradGraphInfo:
+        record = current_recording()
+        known = (record.grad_infos if record else {}) | self._infos
+        infos = popxl.transforms.autodiff(
+            graph, None, required, known, return_all_grad_graphs=True, allow_unused=True
+        )
+        info = infos.pop(graph)
+        self._infos = infos  # so that a graph that every pass calls is differentiated once
+        return info
+
+
+def backward(roots: Tensors, wrt: Tensors, grads: Any = None, allow_unused: bool = False) -> Any:
+    """Add one backward pass from all of `roots` to the current graph, and return the gradients of `wrt`.
+
+    `wrt` is a tensor, a list or a tree, and the result has the same form. The other arguments are those of
+    `Backprop.backward`.
+    """
+    return Backprop(wrt).backward(roots, grads, allow_unused)
+
+
+def _in_current_graph(tensors: Tensors, what: str) -> list[Tensor]:
+    found = listed(tensors)
+    for t in found:
+        if not isinstance(t, Tensor) or t not in popxl.gcg():
+            raise ValueError(f"{what} must hold tensors of the current graph, not {t!r}")
+    return found
+
+
+def _add(gradients: Gradients, t: Tensor, part: Tensor) -> None:
+    with editing.beside(part):
+        gradients[t] = gradients[t] + part if t in gradients else part
+
+
+def _seeds(roots: Tensors, grads: Any) -> Gradients:
+    tensors = _in_current_graph(roots, "roots")
+    if isinstance(grads, DotTree) and isinstance(roots, DotTree):
+        grads = [grads[key] for key in roots.keys_flat()]
+    given = list(grads) if isinstance(grads, list | tuple) else [grads] * len(tensors)
+    if len(given) != len(tensors):
+        raise ValueError(f"there are {len(tensors)} roots, but {len(given)} gradients")
+    seeds: Gradients = {}
+    for t, gradient in zip(tensors, given, strict=True):
+        if not isinstance(gradient, Tensor):
+            number = popxl.constant(np.asarray(1 if gradient is None else gradient), t.dtype)
+            with editing.beside(t):
+                gradient = (
+                    ops.identity(number) if number.shape == t.shape else ops.broadcast_to(number, t.shape)
+                )
+        if (gradient.shape, gradient.dtype) != (t.shape, t.dtype):
+            raise ValueError(f"the root {t.name} is {t.spec}, but its gradient is {gradient.spec}")
+        _add(seeds, t, gradient)
+    return seeds
+
+
+def _ops_between(
+    roots: Iterable[Tensor], wanted: Iterable[Tensor], stops: dict[Tensor, None]
+) -> tuple[list[Op], set[Tensor]]:
+    """In order, the ops that lead from a wanted tensor or a stop to a root. Also the tensors on those paths."""
+    reached, behind = list(roots), set[Op]()
+    for t in reached:
+        if t not in stops and t.producer is not None and t.producer not in behind:
+            behind.add(t.producer)
+            reached.extend(t.producer.inputs)
+    path, varying = [], {*wanted, *stops}
+    for op in editing.in_order(behind):
+        if not varying.isdisjoint(op.inputs):
+            path.append(op)
+            varying.update(op.outputs)
+    return path, varying
+
+
+def _copy_into(
+    graph: popxl.Graph, path: list[Op], roots: list[Tensor], stops: dict[Tensor, None]
+) -> tuple[dict[Tensor, Tensor], list[Op]]:
+    """Fill a graph with the ops. Returns its tensor for each of theirs, and its op for each."""
+    made = {t for op in path for t in op.outputs if t not in stops}
+    with graph:
+        needed = dict.fromkeys([*(t for op in path for t in op.inputs), *roots])
+        inputs = {t: input_like(t) for t in needed if t not in made}
+        inside, clones = dict(inputs), []
+        for op in path:
+            clones += editing.clone_ops(op, inside)
+            inside.update((t, inputs[t]) for t in op.outputs if t in inputs)
+        for t in roots:
+            popxl.graph_output(inside[t])
+    return inside, clones
+
+
+def _storage(tensors: Iterable[Tensor]) -> set[Tensor]:
+    reached = list(tensors)
+    found = set(reached)
+    for t in reached:
+        bases = [base for base in (t.producer.aliased_inputs if t.producer else ()) if base not in found]
+        found.update(bases)
+        reached.extend(bases)
+    return {t for t in found if not isinstance(t, Constant)}
+
+
+def _check_intact(path: Sequence[Op], saved: list[Tensor], varying: set[Tensor]) -> None:
+    """Refuse writes that the paths do not show: the gradient would use the wrong values, or miss a step."""
+    if not path:
+        return
+    on_path, kept = set(path), _storage(saved)
+    used = kept | _storage(t for op in path for t in op.inputs if t in varying)
+    for op in path[0].graph.ops_from(path[0]):
+        if op.modified_inputs and op not in on_path:
+            for t in _storage(op.modified_inputs) & (used if op.precedes(path[-1]) else kept):
+                raise GradientError(
+                    f"the backward pass needs {t.name}, but the {op.kind} at {op.source} has overwritten it. "
+                    "Differentiate before that write, or use the form that is not in place"
+                )

@@ -1,0 +1,244 @@
+"""Turns the ops for one micro-batch into a pipeline whose stages work on different micro-batches at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import popxl
+from popxl import Op, Tensor, editing, ops
+from popxl.arguments import as_int
+from popxl.source import names_user_line, user_line
+from popxl.tensor import Constant
+from popxl.transforms import GradGraphInfo
+from popxl_addons.graph import GraphWithNamedArgs
+from popxl_addons.transforms._building import fence, loop
+from popxl_addons.transforms._stages import Plan, Rings, Stage, StageGraph
+
+__all__ = ["StageContext", "pipeline_ops", "pipelined_execution"]
+
+Values = dict[Tensor, Tensor]
+
+
+class StageContext:
+    """Records which stage each new op of a graph belongs to. `pipelined_execution` yields one."""
+
+    def __init__(self) -> None:
+        self._stage_of: dict[Op, int] = {}
+        self._current: int | None = None
+        self._count = 0
+
+    def _record(self, op: Op) -> None:
+        if self._current is None:
+            raise RuntimeError(
+                f"the {op.kind} at {op.source} is in a pipeline, so it must be in one of its stages"
+            )
+        self._stage_of[op] = self._current
+
+    @contextmanager
+    def stage(self, i: int) -> Iterator[None]:
+        """Put the block's ops in stage `i`. Stages count from 0, can be opened again, and need not match IPUs."""
+        index, outer = _as_stage(i), self._current
+        self._current, self._count = index, max(self._count, index + 1)
+        try:
+            yield
+        finally:
+            self._current = outer
+
+    @names_user_line
+    def stash_and_restore_tensor(self, t: Tensor, from_stage: int | None = None) -> Tensor:
+        """The value that `t` had for this micro-batch in an earlier stage, by default the one that made it.
+
+        A scalar comes back with the shape `(1,)`.
+        """
+        current = self._open_stage()
+        if from_stage is None:
+            if t.producer not in self._stage_of:
+                raise RuntimeError(
+                    f"no stage computes {t.name}, so say which one to stash it in with from_stage"
+                )
+            from_stage = self._stage_of[t.producer]
+        if _as_stage(from_stage) >= current:
+            raise TypeError(
+                f"{t.name} cannot be restored in stage {current} from stage {from_stage}: it is no earlier"
+            )
+        held = self._held(t, from_stage)
+        with editing.beside(t):
+            return ops.reshape(held, t.shape or (1,))
+
+    @names_user_line
+    def stash_and_restore_activations(
+        self, call_info: ops.CallSiteInfo, grad_info: GradGraphInfo | GraphWithNamedArgs
+    ) -> Values:
+        """`grad_info.inputs_dict(call_info)`, with the values that the forward call had for this micro-batch."""
+        current = self._open_stage()
+        if not isinstance(call_info, ops.CallSiteInfo) or call_info.op not in self._stage_of:
+            raise RuntimeError("call_info must come from a call_with_info in a stage of this pipeline")
+        forward = self._stage_of[call_info.op]
+        if forward > current:
+            raise TypeError(f"the forward call is in stage {forward}, which is after this one, {current}")
+        info = grad_info.grad_graph_info if isinstance(grad_info, GraphWithNamedArgs) else grad_info
+        return {
+            inner: self._held(t, forward) if forward < current and t.producer in self._stage_of else t
+            for inner, t in info.inputs_dict(call_info).items()
+        }
+
+    def _open_stage(self) -> int:
+        if self._current is None:
+            raise RuntimeError("a tensor can be restored only inside `with pipeline.stage(...):`")
+        return self._current
+
+    def _held(self, t: Tensor, stage: int) -> Tensor:
+        """A tensor of an earlier stage with the value that `t` has there. Using it in a later one stashes it."""
+        if (
+            t.producer is not None
+            and t.producer.kind == "ipu_copy"
+            and self._stage_of.get(t.producer) == stage
+        ):
+            return t  # a use in its own stage would make that stage wait for the copy
+        with self.stage(stage), editing.beside(t):
+            return ops.identity(t)
+
+
+@names_user_line
+def _as_stage(index: int) -> int:
+    if as_int(index, "a stage") < 0:
+        raise ValueError(f"stages count from 0, so there is no stage {index}")
+    return int(index)
+
+
+@contextmanager
+def pipelined_execution(steps: int) -> Iterator[StageContext]:
+    """Write the ops for one micro-batch in the block's stages, and they are replaced by a pipeline of `steps`.
+
+    `steps` must be at least twice the number of stages. `pipeline_ops` describes the schedule.
+    """
+    graph, context = popxl.gcg(), StageContext()
+    hook = graph.register_op_created_hook(context._record)
+    try:
+        yield context
+    finally:
+        graph.remove_op_created_hook(hook)
+    if as_int(steps, "steps") < 2 * context._count:
+        raise ValueError(
+            f"a pipeline of {context._count} stages needs at least {2 * context._count} steps, not {steps}"
+            f"\n  at {user_line()}"
+        )
+    pipeline_ops({op: stage for op, stage in context._stage_of.items() if not op.erased}, steps)
+
+
+@names_user_line
+def pipeline_ops(stages: Mapping[Op, int], steps: int) -> None:
+    """Replace ops of one graph, which handle one micro-batch, by a pipeline that handles `steps` of them.
+
+    At tick t, stage s works on micro-batch t - s. A tick runs the host loads of its stages, then their compute,
+    then their host stores, and then the copies between IPUs. A value that a later stage uses stays with its
+    micro-batch. Other tensors are shared, so writes to them add up. The pipeline is ordered after the graph's
+    earlier ops and before its later ones, which cannot use its results.
+
+    Args:
+        stages: The stage of each op, from 0.
+        steps: The number of micro-batches. Any number from 1 will do.
+    """
+    if as_int(steps, "steps") < 1:
+        raise ValueError(f"a pipeline needs at least one step, not {steps}")
+    if not stages:
+        return
+    plan = Plan(stages, max(map(_as_stage, stages.values())) + 1)
+    last = plan.ops[-1]
+    graph, following = last.graph, len(last.graph.ops_from(last)) - 1
+    with editing.inserting(after=last), popxl.in_sequence():
+        rings = Rings(plan.stashes)
+        for stage in plan.stages:
+            StageGraph(plan, stage, rings).build()
+        _Schedule(plan, rings).emit(steps)
+    added = graph.ops_from(last)[1:]
+    editing.erase_ops(plan.ops)
+    if len(added) > following:
+        fence(added[0], added[-1 - following])
+
+
+class _Schedule:
+    """Adds the ticks to the current graph: those that fill and drain the pipeline, and a loop between them."""
+
+    def __init__(self, plan: Plan, rings: Rings) -> None:
+        self._stages = plan.stages
+        used = [t for stage in plan.stages for t in stage.arguments]
+        for stage in plan.stages:
+            results = set(stage.results)
+            used += (op.inputs[0] for op in (*stage.stores, *stage.copies) if op not in results)
+        self._shared = dict.fromkeys(
+            t for t in used if plan.stage_of(t) is None and not isinstance(t, Constant)
+        )
+        self._written = {*rings.rings.values(), *rings.cursors.values()}
+        self._written.update(*(stage.written for stage in plan.stages))
+
+    def emit(self, steps: int) -> None:
+        depth, shared = len(self._stages), {t: t for t in self._shared}
+        in_flight: dict[int, Values] = {}
+        for tick in range(depth - 1):
+            in_flight = self._tick(range(max(tick - steps + 1, 0), tick + 1), in_flight, shared)
+        keys = [(index, t) for index, values in in_flight.items() for t in values]
+
+        def flattened(values: dict[int, Values]) -> list[Tensor]:
+            return [values[index][t] for index, t in keys]
+
+        def nested(carried: list[Tensor]) -> dict[int, Values]:
+            values: dict[int, Values] = {}
+            for (index, t), value in zip(keys, carried, strict=True):
+                values.setdefault(index, {})[t] = value
+            return values
+
+        def body(carried: list[Tensor], inner: Values) -> list[Tensor]:
+            return flattened(self._tick(range(depth), nested(carried), inner))
+
+        in_flight = nested(
+            loop("pipeline", steps - depth + 1, flattened(in_flight), shared, self._written, body)
+        )
+        for tick in range(max(steps, depth - 1), steps + depth - 1):
+            in_flight = self._tick(range(tick - steps + 1, depth), in_flight, shared)
+
+    def _tick(self, active: range, in_flight: dict[int, Values], shared: Values) -> dict[int, Values]:
+        """Run the active stages on what each was sent. Returns what each stage is sent for the next tick."""
+        work = [_Work(self._stages[index], in_flight.get(index, {}), shared) for index in active]
+        for phase in (_Work.load, _Work.compute, _Work.store, _Work.copy):
+            for stage in work:
+                phase(stage)
+        return {
+            index + 1: {t: stage.value(t) for t in self._stages[index + 1].received}
+            for index, stage in zip(active, work, strict=True)
+            if index + 1 < len(self._stages)
+        }
+
+
+class _Work:
+    """One stage's part in one tick."""
+
+    def __init__(self, stage: Stage, received: Values, shared: Values) -> None:
+        self._stage, self._shared = stage, shared
+        self._values: dict[Tensor | Op, Tensor] = {**received}  # type: ignore[dict-item]
+
+    def value(self, t: Tensor) -> Tensor:
+        return self._values[t] if t in self._values else self._shared.get(t, t)
+
+    def _transfer(self, transfers: list[Op]) -> None:
+        for op in transfers:
+            mapping = {t: self._values[op] if op in self._values else self.value(t) for t in op.inputs}
+            editing.clone_ops(op, mapping)
+            self._values.update((t, mapping[t]) for t in op.outputs)
+
+    def load(self) -> None:
+        self._transfer(self._stage.loads)
+
+    def compute(self) -> None:
+        stage = self._stage
+        if stage.graph is not None:
+            with editing.beside(*stage.graph.outputs, *stage.arguments):
+                results = ops.call(stage.graph, *map(self.value, stage.arguments))
+            self._values.update(zip(stage.results, results, strict=True))
+
+    def store(self) -> None:
+        self._transfer(self._stage.stores)
+
+    def copy(self) -> None:
+        self._transfer(self._stage.copies)
