@@ -156,11 +156,11 @@ class TorchModel(ImportedModel):
         if not isinstance(value, Tensor):
             return constant(value, wanted.dtype)
         destination = _ipu_of(wanted)
-        value = _on_ipu(value, destination)
-        if not (wanted.dtype.is_int and value.dtype.is_int):
-            return value
-        with ipu((_ipu_of(value) if destination is None else destination) or 0):
-            return ops.utils.cast_if_needed(value, wanted.dtype)
+        moved = _on_ipu(value, destination)
+        if not (wanted.dtype.is_int and moved.dtype.is_int):
+            return moved
+        with ipu((_ipu_of(moved) if destination is None else destination) or 0):
+            return ops.utils.cast_if_needed(moved, wanted.dtype)
 
 
 def _ipu_of(t: Tensor) -> int | None:
