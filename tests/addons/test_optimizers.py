@@ -214,6 +214,26 @@ def test_a_step_inside_a_module_with_a_rate_from_a_tensor():
     assert_close(trained(AdamW, step=step), by_torch(lambda w: torch.optim.AdamW(w.values(), 0.25)))
 
 
+def test_a_step_on_weights_and_state_in_remote_memory(ir):
+    factories = addons.NamedVariableFactories(w=addons.VariableFactory(lambda: START["body.weight"]))
+    optimizer = AdamW(factories, lr=1)
+    recipes = addons.NamedVariableFactories(model=factories, optimizer=optimizer.factories)
+    buffers = addons.named_variable_buffers(recipes)
+    variables = recipes.init_remote(buffers)
+    optimizer.state = variables.optimizer
+    with popxl.in_sequence():
+        _, source, grad = addons.host_load(START["body.weight"], popxl.float32, "grad")
+        loaded = addons.load_remote(buffers)
+        optimizer.step({"w": grad}, parameters=loaded.model, state=loaded.optimizer)
+        addons.store_remote(buffers, loaded)
+    with popxl.Session(ir) as session:
+        optimizer.set(session, lr=0.25)
+        for grads in GRADS:
+            session.run({source: grads["body.weight"]})
+    expected = by_torch(lambda w: torch.optim.AdamW(w.values(), 0.25))["body.weight"]
+    np.testing.assert_allclose(session.get_tensor_data(variables.model.w), expected, atol=2e-5)
+
+
 @pytest.mark.parametrize("as_tensors", [False, True])
 @pytest.mark.parametrize(("moment", "tolerance"), [(popxl.float32, 2e-5), (popxl.float16, 1e-3)])
 def test_adam_step_for_one_variable(moment, tolerance, as_tensors):

@@ -72,7 +72,7 @@ def group_quantize_decompress_numpy(
     """The float16 values that `group_quantize_compress_numpy` coded, with the grouped axis back at `dim`."""
     scale, bias = _per_group(t.shape, group_scale=group_scale, group_bias=group_bias)
     codes = ((t[..., None] >> _SHIFTS) & _LARGEST_CODE).reshape(*t.shape[:-1], -1)
-    values = codes.astype(np.float16) * scale.astype(np.float16) + bias.astype(np.float16)
+    values: NDArray[Any] = codes.astype(np.float16) * scale.astype(np.float16) + bias.astype(np.float16)
     return np.moveaxis(values.reshape(*t.shape[:-2], -1), -1, dim)
 
 
