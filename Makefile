@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
+.PHONY: demo test test-aarch64 fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
 
 demo: $(VENV)/.examples
 	$(BIN)/popxl demo
 
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
+
+test-aarch64: $(VENV)/.tools
+	PATH="$(abspath $(BIN)):$$PATH" scripts/aarch64.sh $(ARGS)
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.property $(ARGS)
