@@ -56,19 +56,21 @@ class Module(popxl.Module):
     aux: Any = hand_gradients.PerModule(hand_gradients.Aux)
     var_grad: Any = hand_gradients.PerModule(hand_gradients.VariableGradients)
 
-    _children: dict[str, Module]
-    _replaceable: set[str]  # the children that `build` assigned, as it will again if it is traced again
     _scope: str | None = None
     _building = False
     _is_list = False
     _grad_inlining_error = "error"
     _graph_cache: GraphCache | None = None
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """Let children be assigned before `Module.__init__` has run, or without it."""
-        module = super().__new__(cls)
-        module.__dict__.update(_children={}, _replaceable=set())
-        return module
+    # Made on first use, so that children can be assigned before `Module.__init__` has run, or without it.
+    @functools.cached_property
+    def _children(self) -> dict[str, Module]:
+        return {}
+
+    @functools.cached_property
+    def _replaceable(self) -> set[str]:
+        """The children that `build` assigned, as it will again if it is traced again."""
+        return set()
 
     @names_user_line
     def __init__(self, cache: bool | GraphCache | None = False, grad_inlining_error: str = "error") -> None:
