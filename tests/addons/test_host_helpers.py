@@ -56,6 +56,16 @@ def test_a_seed_differs_by_group_and_lasts_between_runs(group_size, owners):
     np.testing.assert_array_equal(session.get_tensor_data(variable), first + 2)
 
 
+def test_a_seed_moves_on_in_every_iteration_of_a_repeated_main_graph(ir):
+    variable, seed = addons.seed_variable(7)
+    seed += 1
+    addons.transforms.repeat_graph.repeat_graph(ir.main_graph, 3)
+    with popxl.Session(ir) as session:
+        session.run()
+        session.run()
+    np.testing.assert_array_equal(session.get_tensor_data(variable), popxl.create_seeds(7) + 6)
+
+
 def test_a_weights_dict_checks_data_and_feeds_a_session(ir):
     w = popxl.variable(np.zeros(2, np.float32), name="w")
     ops.host_store(popxl.d2h_stream((2,), popxl.float32), w)
