@@ -86,7 +86,10 @@ class Module(popxl.Module):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls.build = _scoped(cls.build)  # type: ignore[method-assign]
+        # An inherited `build` is left alone, unless it comes from a mixin: a copy here would hide other bases'.
+        owner = next(base for base in cls.__mro__ if "build" in vars(base))
+        if owner is cls or not issubclass(owner, popxl.Module):
+            cls.build = _scoped(cls.build)  # type: ignore[method-assign]
 
     @names_user_line
     def __setattr__(self, name: str, value: Any) -> None:

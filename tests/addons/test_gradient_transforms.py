@@ -137,6 +137,21 @@ def test_recomputation_repeats_no_effect_but_loads_weights_again(ir):
     assert seen["y"].tolist() == [6]
 
 
+def test_recomputation_updates_no_running_statistics(ordered_ir):
+    def running(recompute):
+        x = popxl.constant(XS[0])
+        factories, graph = addons.layers.BatchNorm().create_graph(x)
+        sums, gradient = addons.autodiff_with_accumulation(graph, graph.args.tensors, allow_unused=True)
+        gradient = addons.recompute_graph(gradient) if recompute else gradient
+        variables, state = factories.init(), sums.init()
+        site = graph.bind(variables).call_with_info(x)
+        gradient.bind(state).call(x, args=gradient.grad_graph_info.inputs_dict(site))
+        return variables.running_mean, state.accum.weight
+
+    mean, dw, plain_mean, plain_dw = values(*running(True), *running(False))
+    assert mean == plain_mean == pytest.approx(0.1 * XS[0].mean(0), abs=1e-6) and dw == plain_dw
+
+
 def test_no_backprop_stops_gradients_in_traced_graphs_too(ir):
     with addons.no_backprop():
         frozen = ir.create_graph(lambda x, w: x * w, spec(), spec())

@@ -70,6 +70,22 @@ def test_a_child_made_in_build_can_be_traced_again(ir):
     assert [module.create_graph(spec())[0].keys_flat() for _ in range(2)] == [["child.weight"]] * 2
 
 
+def test_build_can_come_from_any_base(ir):
+    class Plain(addons.Module):
+        pass
+
+    class Mixin:
+        def build(self, x):
+            return self.add_variable_input("weight", [1.0])
+
+    class Parent(addons.Module):
+        def build(self, x):
+            self.a, self.b = type("A", (Plain, Scale), {})(), type("B", (Mixin, Plain), {})()
+            return self.a(x), self.b(x)
+
+    assert [t.name for t in Parent().create_graph(spec())[1].args.tensors] == ["a/weight", "b/weight"]
+
+
 def test_misused_children_are_refused_and_leave_the_module_usable(ir):
     class Twice(addons.Module):
         def __init__(self):

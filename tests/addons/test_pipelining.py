@@ -17,7 +17,7 @@ from tests.addons.training import (
 )
 from tests.building import floats, refused, store
 
-STEPS = 11
+STEPS, SEEDS = 11, 40
 XS, TARGETS = normal(100, STEPS, *X.shape), normal(101, STEPS, *X.shape)
 
 
@@ -77,6 +77,41 @@ def test_a_seed_that_advances_in_place_is_stashed_for_recomputation():
     assert_same_weights(train(dropout=0.5, recompute=True), train(dropout=0.5, pipelined=False))
 
 
+def test_an_ordinary_placed_graph_is_pipelined_by_its_copies():
+    with new_ir(STEPS).main_graph as main:
+        source, wanted = (popxl.h2d_stream(X.shape, X.dtype) for _ in range(2))
+        layers = [addons.NamedTensors(w=popxl.variable(w), b=popxl.variable(b)) for w, b in first_weights(3)]
+        variables = [t for layer in layers for t in layer.values()]
+        sums = [popxl.variable(np.zeros(t.shape, np.float32)) for t in variables]
+        x = ops.host_load(source)
+        for ipu, layer in enumerate(layers):
+            with popxl.ipu(ipu):
+                x = ops.tanh((x.copy_to_ipu(ipu) if ipu else x) @ layer.w + layer.b)
+        with popxl.ipu(2):
+            target = ops.host_load(wanted)
+            loss = ops.sumsquare(x - target) / 2
+        for total, gradient in zip(sums, addons.backward(loss, variables), strict=True):
+            with popxl.editing.beside(gradient):
+                ops.var_updates.accumulate_(total, gradient)
+        stages = addons.stages_by_placement(main.ops)
+        assert {(stage, op.ipu) for op, stage in stages.items() if op.kind != "ipu_copy"} == set(
+            enumerate([0, 1, 2, 1, 0])
+        )
+        addons.pipeline_ops(stages, STEPS)
+        for t, total in zip(variables, sums, strict=True):
+            with popxl.editing.beside(t):
+                ops.scaled_add_(t, total, b=-0.1 / STEPS)
+        found, _ = run({source: XS, wanted: TARGETS}, layers)
+    assert_same_weights(found, trained(first_weights(3), XS, TARGETS, updates=1))
+
+
+def test_state_that_one_stage_writes_and_another_reads_is_not_split_silently(ordered_ir):
+    (state,) = floats(1)
+    state += (state * 2).copy_to_ipu(1).copy_to_ipu(0)
+    with refused(RuntimeError, "stages 0, 2"):
+        addons.stages_by_placement(ordered_ir.main_graph.ops)
+
+
 def test_the_profile_shows_pipelining_saving_cycles():
     def cycles(pipelined):
         weights = [(np.zeros((1024, 1024), np.float32), np.zeros(1024, np.float32))] * 4
@@ -119,6 +154,49 @@ def test_every_value_stays_with_its_micro_batch(steps):
         n = np.arange(steps)
         expected = [n * n, n, 2 * (n * n + 1) + 2 * (n + 100) + n]
         assert outputs(source, before, early, late) == [array.tolist() for array in expected]
+
+
+def random_program(rng, source, total, steps):
+    """Builds random stages, and does the same to NumPy arrays that hold all micro-batches."""
+    stored, accumulated = {}, 0
+    with addons.pipelined_execution(steps) as pipeline:
+        with pipeline.stage(0):
+            pool = [(ops.host_load(source), np.arange(steps, dtype=np.float32))]
+        for stage in sorted(rng.integers(0, steps // 2, 14)):
+            (a, x), (b, y) = (pool[i] for i in rng.integers(0, len(pool), 2))
+            with pipeline.stage(stage):
+                match rng.integers(0, 7):
+                    case 0:
+                        pool.append((a + b + 1, x + y + 1))
+                    case 1:
+                        pool.append((a.copy_to_ipu(0), x.copy()))
+                    case 2:
+                        pool.append((a.reshape_(()), x))
+                    case 3:
+                        a += b
+                        x += y
+                    case 4:
+                        total += a
+                        accumulated += x.sum()
+                    case _:
+                        stored[store(a)] = x.tolist()
+    return stored, accumulated
+
+
+def test_random_programs_give_the_results_of_running_in_turn():
+    compared = 0
+    for seed in range(SEEDS):
+        with new_ir(8).main_graph, popxl.in_sequence():
+            source, (total,) = popxl.h2d_stream((), popxl.float32), floats(0)
+            try:
+                stored, accumulated = random_program(np.random.default_rng(seed), source, total, 8)
+            except RuntimeError as error:
+                assert "under two names" in str(error)
+                continue
+            *found, totals = outputs(source, *stored, store(total))
+        assert (found, totals[0]) == (list(stored.values()), accumulated), seed
+        compared += 1
+    assert compared > SEEDS / 2
 
 
 def test_shared_tensors_are_seen_in_tick_order_unless_stashed():

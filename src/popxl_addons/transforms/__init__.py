@@ -16,4 +16,5 @@ from popxl_addons.transforms.batch_serialisation import (
 )
 from popxl_addons.transforms.pipelining import StageContext, pipeline_ops, pipelined_execution
 from popxl_addons.transforms.recomputation import recompute_graph
+from popxl_addons.transforms.staging import stages_by_placement
 from popxl_addons.transforms.use_fc_pass import disable_fc_pass, enable_fc_pass
