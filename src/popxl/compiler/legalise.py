@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
@@ -56,12 +57,18 @@ class Legaliser:
         """Replace each declined composite by its expansion. A declined primitive stays, as it may yet be pruned."""
         legal = []
         for instruction in body:
-            signature = signature_of(instruction) if instruction.kind.expansion else None
+            kind, own = instruction.kind, instruction.kind.name in self._backend.expanded_kinds
+            signature = signature_of(instruction) if kind.expansion or own else None
             if signature is None or self._refusal(instruction, signature) is None:
                 legal.append(instruction)
                 continue
             if signature not in self._expansions:
-                self._expansions[signature] = self._expansion(instruction)
+                if own and (rule := self._backend.expansion(query_of(instruction))):
+                    kind = dataclasses.replace(kind, expansion=rule)
+                if kind.expansion is None:
+                    legal.append(instruction)
+                    continue
+                self._expansions[signature] = self._expansion(instruction._replace(kind=kind))
             function, inputs, results = self._expansions[signature]
             arguments = dict(zip(inputs + results, instruction.operands, strict=True))
             legal += instantiate(function, arguments, instruction, instruction.origin)

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from popxl.op_kind import Rule
 from popxl.storage.view import Buffer
 from popxl.tensor import TensorSpec
 from popxl.utils import Array
@@ -61,6 +62,12 @@ class Executable(ABC):
         A stream that runs out starts again from transfer 0.
         """
 
+    def attach(self) -> None:  # noqa: B027
+        """Take the hardware, unless it is held already. A Session calls it before it sends its weights."""
+
+    def detach(self) -> None:  # noqa: B027
+        """Let others use the hardware. Variables are sent again after the next `attach`."""
+
     def unload(self) -> None:  # noqa: B027
         """Free the device's memory at once, on eviction. An executable that is just dropped gets no call."""
 
@@ -69,10 +76,15 @@ class Backend(ABC):
     """Turns Programs into something that runs."""
 
     name: str
+    expanded_kinds: frozenset[str] = frozenset()  # the kinds of op that `expansion` is asked about
 
     @abstractmethod
     def cost(self, query: OpQuery) -> float | Unsupported:
         """What running the op whole costs, in the back end's own unit, or why it cannot."""
+
+    def expansion(self, query: OpQuery) -> Rule | None:
+        """The back end's own decomposition of an op that it declines, which may be a primitive."""
+        return None
 
     def group_cost(self, queries: Sequence[OpQuery]) -> float | Unsupported:
         """The cost of consecutive ops, each of which feeds the next. Fusion may make it less than their sum."""

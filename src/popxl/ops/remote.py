@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NoReturn
 
 from popxl import dtypes, ops
@@ -94,14 +95,21 @@ def check_offset(offset: Tensor, entries: int, transfer: str) -> Result:
     return Result(None, entries=entries, transfer=transfer)
 
 
-@check_offset.expansion
-def _(offset: Tensor, entries: int, transfer: str) -> None:
+def offset_refusal(entries: int, transfer: str) -> Callable[[int, Array], NoReturn]:
+    """The handler for the host call that reports an offset outside its buffer."""
+
     def refuse(replica: int, value: Array) -> NoReturn:
         raise RunError(
             f"{transfer} got the offset {value.item()} on replica {replica}, "
             f"but its buffer's entries are 0 to {entries - 1}"
         )
 
+    return refuse
+
+
+@check_offset.expansion
+def _(offset: Tensor, entries: int, transfer: str) -> None:
     # As unsigned, a negative offset lies beyond every entry.
     unsigned = offset if offset.dtype is dtypes.uint32 else ops.bitcast(offset, dtypes.uint32)
-    call_host(refuse, [offset], when=ops.greater_equal(unsigned, scalar(entries, unsigned)))
+    is_outside = ops.greater_equal(unsigned, scalar(entries, unsigned))
+    call_host(offset_refusal(entries, transfer), [offset], when=is_outside)
