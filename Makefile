@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find csrc -name '*.cpp' -o -name '*.h')
+CPP := $(shell find csrc src tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-aarch64 fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
+.PHONY: demo test test-aarch64 test-ipu fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
 
 demo: $(VENV)/.examples
 	$(BIN)/popxl demo
@@ -15,6 +16,11 @@ test: lint
 test-aarch64: $(VENV)/.tools
 	PATH="$(abspath $(BIN)):$$PATH" scripts/aarch64.sh $(ARGS)
 
+# For owners of the Poplar SDK: the op table and whole programs on IPUs, against the CPU engine.
+test-ipu: $(VENV)/.dev
+	@test -n "$$POPLAR_SDK_ENABLED" || { echo "Source the Poplar SDK's enable script first."; exit 1; }
+	POPXL_TEST_IPUS=1 $(BIN)/pytest tests/poplar/test_op_table.py tests/poplar/test_programs.py $(ARGS)
+
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.property $(ARGS)
 
@@ -23,11 +29,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(NATIVE))
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
 format: $(VENV)/.dev
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(filter csrc/%,$(NATIVE))
+	$(BIN)/clang-format -i $(CPP)
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.peers $(ARGS)

@@ -1,6 +1,11 @@
+import os
+
 import pytest
 
 import popxl
+
+if os.environ.get("POPXL_TEST_IPUS") != "1":
+    os.environ.pop("POPLAR_SDK_ENABLED", None)  # only `make test-ipu` may take a developer's IPUs
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from typing import Any
 
 from popart.enums import DeviceConnectionType, DeviceSelectionCriterion, SyncPattern
 from popxl.errors import CoreError
-from popxl.session.devices import DeviceInfo, DeviceType, chip_of_system, stand_in_for_hardware
+from popxl.session.devices import DeviceInfo, DeviceType, chip_of_system, hardware_device
 from popxl.source import names_user_line
 
 _MODEL_KEYS = ("numIPUs", "tilesPerIPU", "compileIPUCode", "ipuVersion")
@@ -32,7 +32,7 @@ def _simulated(device_type: DeviceType, options: Mapping[str, Any], default_tile
 
 
 class DeviceManager:
-    """Makes devices. There is no hardware, so the IPU model stands in for it, with a warning."""
+    """Makes devices. Without a Poplar SDK the IPU model stands in for hardware, with a warning."""
 
     def createCpuDevice(self) -> DeviceInfo:
         """A device that runs any program, and models nothing."""
@@ -61,8 +61,8 @@ class DeviceManager:
         connectionType: DeviceConnectionType = DeviceConnectionType.Always,
         selectionCriterion: DeviceSelectionCriterion = DeviceSelectionCriterion.First,
     ) -> DeviceInfo:
-        """What stands in for so many IPUs. It is already attached if `connectionType` is `Always`."""
-        device = stand_in_for_hardware(_count({"numIpus": numIpus}, "numIpus", 1))
+        """So many IPUs, or what stands in for them. It is already attached if `connectionType` is `Always`."""
+        device = hardware_device(_count({"numIpus": numIpus}, "numIpus", 1))
         if connectionType is DeviceConnectionType.Always:
             device.attach()
         return device
@@ -75,11 +75,11 @@ class DeviceManager:
         pattern: SyncPattern = SyncPattern.Full,
         connectionType: DeviceConnectionType = DeviceConnectionType.Always,
     ) -> DeviceInfo:
-        """What stands in for a single IPU, whatever the id."""
+        """Any single IPU, or what stands in for it, whatever the id."""
         return self.acquireAvailableDevice(1, pattern=pattern, connectionType=connectionType)
 
     def enumerateDevices(self, *filters: Any, **named_filters: Any) -> list[DeviceInfo]:
-        """The IPU hardware of this machine that popxl can drive, which is none."""
+        """Nothing: popxl looks for IPUs only when a Session needs them."""
         return []
 
     def setOnDemandAttachTimeout(self, attachTimeout: int) -> None:

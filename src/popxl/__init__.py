@@ -62,6 +62,7 @@ from popxl.model import Chip
 from popxl.module import Module
 from popxl.op import Op
 from popxl.ops.transfers import call_host
+from popxl.poplar_export import export_poplar
 from popxl.profile import Profile, estimate
 from popxl.random_seed import create_seeds
 from popxl.remote_buffer import RemoteBuffer, remote_buffer

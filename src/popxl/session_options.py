@@ -45,11 +45,13 @@ class SessionOptions:
     globalReplicationFactor: int = 1
     globalReplicaOffset: int = 0
 
-    # Programs read or set these, and they change nothing here.
+    # Only the Poplar back end acts on these.
     engineOptions: dict[str, str] = field(default_factory=dict)
     enableEngineCaching: bool = field(default_factory=lambda: bool(_cache_folder()))
     cachePath: str = field(default_factory=lambda: _cache_folder() or "session_cache")
     enableStochasticRounding: bool = False
+
+    # Programs read or set these, and they change nothing here.
     enableStableNorm: bool = False
     aliasZeroCopy: bool = True
     useHostCopyOps: bool = True

@@ -2,6 +2,7 @@
 
 from popxl.backends.cpu import CpuBackend
 from popxl.backends.manager import DeviceManager
+from popxl.backends.poplar import PoplarBackend
 from popxl.backends.reference import ReferenceBackend
 from popxl.compiler.target import Backend, Executable, OpQuery, Unsupported
 
@@ -11,6 +12,7 @@ __all__ = [
     "DeviceManager",
     "Executable",
     "OpQuery",
+    "PoplarBackend",
     "ReferenceBackend",
     "Unsupported",
 ]

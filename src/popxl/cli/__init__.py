@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
-from popxl.cli import demo, profile, run
+from popxl.cli import demo, info, profile, run
 
-_COMMANDS = {"demo": demo, "profile": profile, "run": run}
+_COMMANDS = {"demo": demo, "info": info, "profile": profile, "run": run}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

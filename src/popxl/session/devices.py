@@ -1,4 +1,4 @@
-"""The devices that a Session attaches to. All of them compute on this machine."""
+"""The devices that a Session attaches to. Without a Poplar SDK, all of them compute on this machine."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ import itertools
 import os
 import re
 import warnings
+import weakref
 from enum import Enum
 from typing import Any
 
+from popxl.backends import Backend, CpuBackend, Executable, PoplarBackend
+from popxl.backends.poplar.sdk import Sdk
 from popxl.errors import RunError
 
 # IPU system names, and the chip that each is modelled as.
@@ -22,7 +25,7 @@ _ids = itertools.count()
 
 
 class DeviceType(Enum):
-    """What a device is. No device here has the type `Ipu` or `Sim`."""
+    """What a device is. `Ipu` needs a Poplar SDK, and no device here has the type `Sim`."""
 
     IpuModel = 0
     Cpu = 1
@@ -32,7 +35,7 @@ class DeviceType(Enum):
 
 
 class DeviceInfo:
-    """A set of simulated IPUs. It detaches at the end of a `with` block.
+    """A set of IPUs, simulated unless its type is `Ipu`. It detaches at the end of a `with` block.
 
     Attributes:
         chip: The name of the chip that it models, if one was chosen.
@@ -52,6 +55,7 @@ class DeviceInfo:
         self._type, self._num_ipus, self._tiles_per_ipu = device_type, num_ipus, tiles_per_ipu
         self._id = next(_ids)
         self._attachment: object = None  # a new marker each time, since detaching wipes the device
+        self._executables = weakref.WeakSet[Executable]()  # those that were attached meanwhile
 
     @property
     def type(self) -> DeviceType:
@@ -83,7 +87,7 @@ class DeviceInfo:
         return self._num_ipus is None or num_ipus <= self._num_ipus
 
     def attach(self) -> bool:
-        """Take the device. A simulated one is always free, so this returns True."""
+        """Take the device. It returns True: real IPUs are taken only when a Session sends its weights."""
         if self._type is DeviceType.OfflineIpu:
             raise RunError('an offline device only compiles. Use "ipu_model" to run')
         self._attachment = self._attachment or object()
@@ -96,6 +100,8 @@ class DeviceInfo:
     def detach(self) -> None:
         """Give the device up."""
         self._attachment = None
+        while self._executables:
+            self._executables.pop().detach()
 
     def __enter__(self) -> DeviceInfo:
         return self
@@ -114,17 +120,27 @@ def chip_of_system(name: str) -> str | None:
     )
 
 
-def stand_in_for_hardware(num_ipus: int) -> DeviceInfo:
-    """The IPU model, for a program that asks for hardware."""
+def hardware_device(num_ipus: int) -> DeviceInfo:
+    """IPUs if a Poplar SDK is enabled, and otherwise the IPU model."""
+    if Sdk.enabled():
+        return DeviceInfo(DeviceType.Ipu, num_ipus, stands_in_for_hardware=True)
     if os.environ.get("POPXL_REQUIRE_HW") == "1":
-        raise RuntimeError(
-            "popxl cannot drive IPU hardware, and POPXL_REQUIRE_HW=1 forbids using the IPU model"
-        )
+        raise RuntimeError("no Poplar SDK is enabled, and POPXL_REQUIRE_HW=1 forbids using the IPU model")
     # From this one line, so that Python shows it once.
-    warnings.warn(
-        'popxl cannot drive IPU hardware, so "ipu_hw" runs on the IPU model', RuntimeWarning, stacklevel=1
-    )
+    warnings.warn('no Poplar SDK is enabled, so "ipu_hw" runs on the IPU model', RuntimeWarning, stacklevel=1)
     return DeviceInfo(DeviceType.IpuModel, num_ipus, stands_in_for_hardware=True)
+
+
+def backend_for(description: Any) -> Backend:
+    """What computes on the device that a Session's `device_desc` stands for."""
+    if isinstance(description, DeviceInfo):
+        return PoplarBackend() if description.type is DeviceType.Ipu else CpuBackend()
+    name = os.environ.get("POPXL_OFFLINE_DEVICE") or description
+    return (
+        PoplarBackend()
+        if isinstance(description, str) and name == "ipu_hw" and Sdk.enabled()
+        else CpuBackend()
+    )
 
 
 def resolve_device(description: Any, num_ipus: int) -> DeviceInfo:
@@ -136,7 +152,7 @@ def resolve_device(description: Any, num_ipus: int) -> DeviceInfo:
     if name == "cpu" or name == "ipu_model":
         return DeviceInfo(DeviceType.Cpu if name == "cpu" else DeviceType.IpuModel, num_ipus)
     if name == "ipu_hw":
-        return stand_in_for_hardware(num_ipus)
+        return hardware_device(num_ipus)
     chip = chip_of_system(name) if isinstance(name, str) else None
     if chip is None:
         raise ValueError(

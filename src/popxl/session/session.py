@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from popxl import compiler, dot
-from popxl.backends import CpuBackend, DeviceManager
+from popxl.backends import DeviceManager
 from popxl.collector import collector_paused
 from popxl.compiler.debugging import with_checks
 from popxl.compiler.driver import legalise
@@ -18,7 +18,7 @@ from popxl.errors import CoreError
 from popxl.ir import Ir
 from popxl.model import Chip
 from popxl.profile import Profile
-from popxl.session.devices import DeviceInfo, DeviceType, resolve_device
+from popxl.session.devices import DeviceInfo, DeviceType, backend_for, resolve_device
 from popxl.session.host_io import HostLayout, check_streams
 from popxl.session.modelling import Modelled
 from popxl.session.synthetic import SyntheticData
@@ -60,7 +60,8 @@ class Session:
 
     Args:
         ir: The program.
-        device_desc: `"cpu"`, `"ipu_model"`, `"ipu_hw"` or a device. All compute on this machine.
+        device_desc: `"cpu"`, `"ipu_model"`, `"ipu_hw"` or a device. All compute on this machine, except
+            `"ipu_hw"` when a Poplar SDK is enabled.
         weights_to_host_on_exit: Whether leaving the block refreshes the host copies.
         options: Another back end, or switches for isolating a fault.
         manager: A device to share with other sessions. Its back end is used.
@@ -92,7 +93,7 @@ class Session:
         if not any(graph.ops for graph in ir.graphs):
             raise RuntimeError("the Ir has no ops, so there is nothing to run")
         options = options or compiler.CompilationOptions()
-        self._manager = manager or DeviceManager(options.backend or CpuBackend())
+        self._manager = manager or DeviceManager(options.backend or backend_for(device_desc))
         if options.backend not in (None, self._manager.backend):
             raise ValueError("the options and the manager name different back ends")
         self._options = dataclasses.replace(options, backend=self._manager.backend)
@@ -208,6 +209,7 @@ class Session:
         self._check_attached("send weights")
         self._check_device()
         with self._exclusive:
+            self._attach_executable()
             self._weights.send(self._executable)
             self._mark_in_sync()
             self._has_run, self._loaded_during = False, self._device._attachment
@@ -242,7 +244,12 @@ class Session:
         with self._exclusive:
             overwrite_host_copies(checked)
             if self.is_attached:
+                self._attach_executable()
                 self._weights.send(self._executable, checked)
+
+    def _attach_executable(self) -> None:
+        self._executable.attach()
+        self._device._executables.add(self._executable)
 
     def _refresh(self, tensors: Iterable[Tensor]) -> None:
         """One instance may read, without the others, any variable that it holds whole."""

@@ -1,0 +1,48 @@
+"""Conversions of float8, which the device holds as bytes."""
+
+from __future__ import annotations
+
+from popxl import dtypes, ops
+from popxl.dtype_sets import FLOAT8
+from popxl.ops.composite import keep_where, scalar
+from popxl.ops.utils import cast_if_needed
+from popxl.tensor import Tensor
+
+_FORMATS = {
+    dtypes.float8_143: (3, 8),
+    dtypes.float8_152: (2, 16),
+}  # the mantissa's bits and the exponent's bias
+_SIGN = 0x80  # alone, it is the only NaN. There is no infinity and no negative zero
+_FLOAT32_MANTISSA_BITS, _FLOAT32_BIAS = 23, 127
+
+
+def _power_of_two(exponent: Tensor) -> Tensor:
+    bits = ops.shift_left(exponent + _FLOAT32_BIAS, scalar(_FLOAT32_MANTISSA_BITS, exponent))
+    return ops.bitcast(bits, dtypes.float32)
+
+
+def decoded(t: Tensor) -> Tensor:
+    """Float8 as float32. The only other casts that the back end declines are those that it refuses."""
+    assert t.dtype in FLOAT8
+    mantissa_bits, bias = _FORMATS[t.dtype]
+    byte = ops.cast(ops.bitcast(t, dtypes.uint8), dtypes.int32)
+    code = byte % _SIGN
+    exponent = ops.maximum(code / 2**mantissa_bits, scalar(1, code))
+    steps = code - (exponent - 1) * 2**mantissa_bits
+    size = ops.cast(steps, dtypes.float32) * _power_of_two(exponent - (bias + mantissa_bits))
+    value = ops.where(ops.greater(byte, code), -size, size)
+    return ops.where(ops.equal(byte, scalar(_SIGN, byte)), scalar(float("nan"), value), value)
+
+
+def encoded(t: Tensor, data_type: dtypes.dtype) -> Tensor:
+    """Round to the nearest float8, with ties to even."""
+    mantissa_bits, bias = _FORMATS[data_type]
+    t = cast_if_needed(t, dtypes.float32)
+    size = ops.abs(t)
+    own_exponent = ops.bitcast(size, dtypes.int32) / 2**_FLOAT32_MANTISSA_BITS - _FLOAT32_BIAS
+    exponent = ops.clip(own_exponent, 1 - bias, bias)
+    steps = ops.round(size * _power_of_two(mantissa_bits - exponent))
+    code = steps + ops.cast((exponent + (bias - 1)) * 2**mantissa_bits, dtypes.float32)
+    sign = keep_where(ops.less(t * code, scalar(0, t)), scalar(_SIGN, t))
+    byte = ops.where(ops.less(code, scalar(_SIGN, code)), code + sign, scalar(_SIGN, code))
+    return ops.bitcast(ops.cast(byte, dtypes.uint8), data_type)

@@ -1,0 +1,47 @@
+// The C interface of a program that popxl generated for Poplar.
+//
+// Streams, variables and remote buffers are numbered as in `describe()`. Data has the device's own format:
+// row-major, little-endian, with IEEE halves and a byte per bool. Use a program from one thread at a time.
+#pragma once
+
+#include <stddef.h>
+
+#define POPXL_INTERFACE_VERSION 1
+#define POPXL_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct popxl_program popxl_program;
+
+// Serves a print or a run-time check. `data` holds the call's tensors end to end. Calls never overlap.
+typedef void (*popxl_host_call)(void* context, unsigned call, unsigned replica, const void* data);
+
+// A function that returns int gives 0, or else 1 and leaves this thread a message.
+POPXL_API const char* popxl_last_error(void);
+
+// Builds and compiles the graph. `options` has the keys and values of engine options in turn, then NULL.
+POPXL_API int popxl_create(popxl_program** program, const void* constants, size_t bytes,
+                           const char* const* options);
+POPXL_API void popxl_destroy(popxl_program* program);
+
+// Takes free IPUs and loads the program. Variables and remote buffers start as zeros.
+POPXL_API int popxl_attach(popxl_program* program);
+POPXL_API int popxl_detach(popxl_program* program);
+
+// Moves bytes of one replica's variable or remote buffer.
+POPXL_API int popxl_write(popxl_program* program, unsigned storage, unsigned replica, size_t offset,
+                          const void* data, size_t bytes);
+POPXL_API int popxl_read(popxl_program* program, unsigned storage, unsigned replica, size_t offset,
+                         void* data, size_t bytes);
+
+// Runs the main graph once. Each stream's array is (transfers, replicas, tensor), and is reused from its
+// start if it runs out. `counts` gets the transfers made on each input and then each output. It may be NULL,
+// and so may `host_call`.
+POPXL_API int popxl_run(popxl_program* program, const void* const* inputs, void* const* outputs,
+                        size_t transfers, size_t* counts, popxl_host_call host_call, void* context);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,93 @@
+// Runs the exported program once, with no Python: `run DATA_DIRECTORY`. README.md describes the files.
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "popxl_program.h"
+#include "sizes.h"
+
+namespace {
+
+using Bytes = std::vector<char>;
+
+constexpr char kWeightsFormat[] = "popxl weights 1\n";
+
+[[noreturn]] void fail(const std::string& message) {
+  std::fprintf(stderr, "run: %s\n", message.c_str());
+  std::exit(1);
+}
+
+void check(int status) {
+  if (status) fail(popxl_last_error());
+}
+
+Bytes readFile(const std::string& path) {
+  std::FILE* file = std::fopen(path.c_str(), "rb");
+  if (!file) fail("cannot open " + path);
+  Bytes bytes;
+  char block[1 << 16];
+  while (std::size_t count = std::fread(block, 1, sizeof block, file))
+    bytes.insert(bytes.end(), block, block + count);
+  if (std::ferror(file) || std::fclose(file)) fail("cannot read " + path);
+  return bytes;
+}
+
+void writeFile(const std::string& path, const Bytes& bytes) {
+  std::FILE* file = std::fopen(path.c_str(), "wb");
+  if (!file || std::fwrite(bytes.data(), 1, bytes.size(), file) != bytes.size() || std::fclose(file)) {
+    fail("cannot write " + path);
+  }
+}
+
+void sendWeights(popxl_program* program, const std::string& path) {
+  const Bytes file = readFile(path);
+  std::size_t at = std::strlen(kWeightsFormat);
+  if (file.size() < at || std::memcmp(file.data(), kWeightsFormat, at)) fail(path + " has another format");
+  for (std::size_t number = 0; number < kWeightRecords; ++number) {
+    struct {
+      std::uint64_t storage, replica, offset, bytes;
+    } record;
+    if (file.size() - at < sizeof record) fail(path + " is cut short");
+    std::memcpy(&record, file.data() + at, sizeof record);
+    at += sizeof record;
+    if (file.size() - at < record.bytes) fail(path + " is cut short");
+    check(
+        popxl_write(program, record.storage, record.replica, record.offset, file.data() + at, record.bytes));
+    at += record.bytes;
+  }
+}
+
+// Only Python can format a print or word a check, so this says which one was reached.
+void reportHostCall(void*, unsigned call, unsigned replica, const void*) {
+  std::fprintf(stderr, "run: replica %u called the host at %s\n", replica, kHostCalls[call]);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  if (argc != 2) fail("usage: run DATA_DIRECTORY");
+  const std::string folder = std::string(argv[1]) + "/";
+  std::vector<Bytes> inputs, outputs;
+  for (std::size_t size : kInputBytes) {
+    const std::string path = folder + "input" + std::to_string(inputs.size()) + ".bin";
+    inputs.push_back(readFile(path));
+    if (inputs.back().size() != size) fail(path + " must have " + std::to_string(size) + " bytes");
+  }
+  for (std::size_t size : kOutputBytes) outputs.emplace_back(size);
+  std::vector<void*> sources, targets;
+  for (Bytes& bytes : inputs) sources.push_back(bytes.data());
+  for (Bytes& bytes : outputs) targets.push_back(bytes.data());
+
+  const Bytes constants = readFile(folder + "constants.bin");
+  popxl_program* program = nullptr;
+  check(popxl_create(&program, constants.data(), constants.size(), nullptr));
+  check(popxl_attach(program));
+  sendWeights(program, folder + "weights.bin");
+  check(popxl_run(program, sources.data(), targets.data(), kTransfers, nullptr, reportHostCall, nullptr));
+  popxl_destroy(program);
+  for (std::size_t i = 0; i < outputs.size(); ++i)
+    writeFile(folder + "output" + std::to_string(i) + ".bin", outputs[i]);
+}

@@ -1,0 +1,209 @@
+// A test double of Poplar: the calls that popxl emits, and no others. It is not Graphcore's code.
+//
+// Handles are plain pointers with no destructor, which keeps generated code quick to compile.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace mock {
+struct Elements;
+struct GraphState;
+struct EngineState;
+struct Step;
+struct Channel;
+}  // namespace mock
+
+namespace poplar {
+
+using Sizes = std::vector<std::size_t>;
+
+// A list that a call only reads.
+template <class Item>
+struct ArrayRef {
+  ArrayRef(std::initializer_list<Item> items) : first(std::data(items)), count(items.size()) {}
+  ArrayRef(const std::vector<Item>& items) : first(items.data()), count(items.size()) {}
+  std::vector<Item> list() const { return std::vector<Item>(first, first + count); }
+  const Item* first;
+  std::size_t count;
+};
+
+struct poplar_error : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct Type {
+  const char* name;
+  char kind;  // bool, signed, unsigned or float
+  unsigned size;
+  bool operator==(const Type& other) const { return kind == other.kind && size == other.size; }
+  bool operator!=(const Type& other) const { return !(*this == other); }
+};
+extern const Type BOOL, SIGNED_CHAR, UNSIGNED_CHAR, SHORT, UNSIGNED_SHORT, INT, UNSIGNED_INT, LONGLONG,
+    UNSIGNED_LONGLONG, HALF, FLOAT;
+
+struct DebugContext {
+  DebugContext(const char* name = "") : name(name) {}
+  const char* name;
+};
+
+struct OptionFlags {
+  struct Option {
+    const char *key, *value;
+  };
+  OptionFlags() = default;
+  OptionFlags(std::initializer_list<Option> options);
+  void set(const std::string& key, const std::string& value);
+  const std::vector<std::pair<std::string, std::string>>* entries = nullptr;
+};
+
+struct Tensor {
+  Sizes shape() const;
+  std::size_t dim(unsigned axis) const;
+  unsigned rank() const;
+  std::size_t numElements() const;
+  Type elementType() const;
+  bool isParallelWriteable() const;
+
+  Tensor slice(std::size_t begin, std::size_t end, unsigned axis) const;
+  Tensor dimShuffle(ArrayRef<unsigned> permutation) const;
+  Tensor reshape(ArrayRef<std::size_t> shape) const;
+  Tensor flatten() const;
+  Tensor expand(ArrayRef<std::size_t> axes) const;
+  Tensor squeeze(ArrayRef<std::size_t> axes) const;
+  Tensor broadcast(unsigned times, unsigned axis) const;
+  Tensor reverse(unsigned axis) const;
+  Tensor reinterpret(const Type& type) const;
+
+  const mock::Elements* elements = nullptr;
+};
+Tensor concat(const std::vector<Tensor>& ts, unsigned axis);
+
+struct DataStream {
+  const mock::Channel* channel;
+};
+struct RemoteBuffer {
+  const mock::Channel* channel;
+};
+struct Function {
+  const mock::Step* body;
+};
+
+namespace program {
+struct Program {
+  const mock::Step* step = nullptr;
+};
+struct Sequence : Program {
+  void add(const Program& program);
+};
+struct Copy : Program {
+  Copy(Tensor source, Tensor target, bool dontOutline, const DebugContext& debug);
+  Copy(const DataStream& source, Tensor target, bool rearrangeOnHost, const DebugContext& debug);
+  Copy(Tensor source, const DataStream& target, bool rearrangeOnHost, const DebugContext& debug);
+  Copy(const RemoteBuffer& source, Tensor target, Tensor offset, const DebugContext& debug);
+  Copy(Tensor source, const RemoteBuffer& target, Tensor offset, const DebugContext& debug);
+};
+struct Repeat : Program {
+  Repeat(unsigned count, const Program& body, const DebugContext& debug);
+};
+struct If : Program {
+  If(Tensor predicate, const Program& thenBody, const Program& elseBody, const DebugContext& debug);
+};
+struct Call : Program {
+  Call(Function function, const DebugContext& debug);
+};
+struct WriteUndef : Program {
+  explicit WriteUndef(Tensor t);
+};
+}  // namespace program
+
+enum class TargetType { IPU };
+struct Target {
+  unsigned getTilesPerIPU() const;
+  std::size_t getTypeSize(const Type& type) const { return type.size; }
+  unsigned ipus;
+};
+
+class Device {
+ public:
+  Device(unsigned first, unsigned ipus) : first_(first), target_{ipus} {}
+  Device(const Device&) = delete;
+  Device(Device&&) = default;
+  bool attach();
+  void detach();
+  const Target& getTarget() const { return target_; }
+  unsigned attachment = 0;  // another number each time, and 0 while detached
+
+ private:
+  unsigned first_;
+  Target target_;
+};
+
+struct DeviceManager {
+  static DeviceManager createDeviceManager() { return {}; }
+  std::vector<Device> getDevices(TargetType type, unsigned ipus, const OptionFlags& options) const;
+};
+
+struct replication_factor {
+  explicit replication_factor(unsigned count) : count(count) {}
+  unsigned count;
+};
+enum class VariableMappingMethod { LINEAR };
+enum class ReplicatedStreamMode { REPLICATE };
+
+class Graph {
+ public:
+  Graph(const Target& target, replication_factor replicas);
+  Graph(Graph&& other) noexcept : state(std::exchange(other.state, nullptr)) {}
+  ~Graph();
+
+  Graph createVirtualGraph(unsigned firstTile, unsigned endTile);
+  Graph createVirtualGraph(const std::vector<unsigned>& tiles);
+  Tensor addVariable(const Type& type, const Sizes& shape, const DebugContext& debug);
+  Tensor addVariable(const Type& type, const Sizes& shape, VariableMappingMethod, const DebugContext& debug);
+  template <class Number>
+  Tensor addConstant(const Type& type, const Sizes& shape, Number value, const DebugContext& debug) {
+    return constant(type, shape, value, debug);
+  }
+  Tensor addReplicationIndexConstant();
+  Tensor clone(const Tensor& t, const DebugContext& debug);
+  void setTileMapping(const Tensor& t, unsigned tile);
+  Function addFunction(const program::Program& body);
+  DataStream addHostToDeviceFIFO(const std::string& handle, const Type& type, std::size_t size,
+                                 ReplicatedStreamMode mode);
+  DataStream addDeviceToHostFIFO(const std::string& handle, const Type& type, std::size_t size);
+  RemoteBuffer addRemoteBuffer(const std::string& handle, const Type& type, std::size_t size,
+                               std::size_t rows, bool rearrangeOnHost, bool optimiseMemory);
+
+  mock::GraphState* state;
+
+ private:
+  explicit Graph(mock::GraphState* state) : state(state) {}
+  Tensor constant(const Type& type, const Sizes& shape, long double value, const DebugContext& debug);
+};
+
+void setStochasticRounding(Graph& graph, program::Sequence& prog, bool isOn, const DebugContext& debug);
+
+class Engine {
+ public:
+  Engine(const Graph& graph, const std::vector<program::Program>& programs, const OptionFlags& options);
+  Engine(const Engine&) = delete;
+  ~Engine();
+  void load(const Device& device);
+  void connectStreamToCallback(const std::string& handle, unsigned replica,
+                               std::function<void(void*)> callback);
+  void run(unsigned program);
+  void copyToRemoteBuffer(void* source, const std::string& handle, int row, unsigned replica);
+  void copyFromRemoteBuffer(const std::string& handle, void* target, int row, unsigned replica);
+
+ private:
+  mock::EngineState* state_;
+};
+
+}  // namespace poplar

@@ -1,0 +1,216 @@
+// A test double of PopLibs and GCL: the calls that popxl emits, and no others. It is not Graphcore's code.
+#pragma once
+
+#include "poplar.h"
+
+namespace mock {
+using Debug = const poplar::DebugContext&;
+using Options = const poplar::OptionFlags&;
+using Prog = poplar::program::Sequence&;
+using T = const poplar::Tensor&;
+using poplar::Graph, poplar::Sizes, poplar::Tensor, poplar::Type;
+}  // namespace mock
+
+namespace poputil {
+using namespace mock;
+struct poplibs_error : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+Tensor duplicate(Graph&, T t, Prog, Debug = {});
+Tensor copyToIpu(Graph& top, T t, Prog, unsigned ipu, Debug = {});
+}  // namespace poputil
+
+namespace popops {
+using namespace mock;
+
+namespace expr {
+
+// An expression points at its arguments, so it lasts only for the statement that it is written in.
+struct Expr {
+  const char* name;
+  const Expr* arguments[3] = {};
+  const poplar::Type* type = nullptr;
+  long double number = 0;
+};
+
+struct PlaceHolder : Expr {
+  explicit PlaceHolder(unsigned index);
+};
+extern const PlaceHolder _1, _2, _3, _4, _5, _6, _7, _8, _9, _10, _11, _12, _13, _14, _15, _16, _17, _18, _19,
+    _20;
+
+struct Const : Expr {
+  explicit Const(bool), Const(int), Const(unsigned), Const(long long), Const(unsigned long long),
+      Const(float);
+};
+struct ConstHalf : Expr {
+  explicit ConstHalf(float);
+};
+struct Cast : Expr {
+  Cast(const Expr& x, const poplar::Type& type);
+};
+
+// clang-format off
+#define MOCK_UNARY(X) X(Abs) X(BitwiseNot) X(Ceil) X(Cos) X(Erf) X(Exp) X(Exp2) X(Floor) X(GeluErf) X(IsFinite) \
+  X(IsInf) X(IsNaN) X(Log) X(NearbyInt) X(Neg) X(Not) X(Sigmoid) X(Sin) X(Sqrt) X(Tanh) X(Trunc)
+#define MOCK_BINARY(X) X(Add) X(Sub) X(Mul) X(Divide) X(Rem) X(Pow) X(Max) X(Min) X(Equal) X(NotEqual) X(Lt) \
+  X(Gt) X(Gte) X(And) X(Or) X(BitwiseAnd) X(BitwiseOr) X(BitwiseXor) X(Shl) X(Shr) X(ShrSE)
+#define MOCK_TERNARY(X) X(Select) X(Clamp)
+#define MOCK_DECLARE_1(Name) struct Name : Expr { Name(const Expr &); };
+#define MOCK_DECLARE_2(Name) struct Name : Expr { Name(const Expr &, const Expr &); };
+#define MOCK_DECLARE_3(Name) struct Name : Expr { Name(const Expr &, const Expr &, const Expr &); };
+MOCK_UNARY(MOCK_DECLARE_1) MOCK_BINARY(MOCK_DECLARE_2) MOCK_TERNARY(MOCK_DECLARE_3)
+// clang-format on
+
+}  // namespace expr
+
+void addCodelets(Graph&);
+
+// The operands are a std::vector<Tensor> in PopLibs. This accepts the same arguments, and compiles faster.
+using Tensors = poplar::ArrayRef<Tensor>;
+Tensor map(Graph&, const expr::Expr&, Tensors ts, Prog, Debug = {}, Options = {});
+void mapInPlace(Graph&, const expr::Expr&, Tensors ts, Prog, Debug = {}, Options = {});
+void mapWithOutput(Graph&, const expr::Expr&, Tensors ts, T out, Prog, Debug = {}, Options = {});
+Tensor cast(Graph&, T t, const Type& type, Prog, Debug = {});
+void zero(Graph&, T t, Prog, Debug = {});
+void iota(Graph&, T t, int start, Prog, Debug = {});
+void iota(Graph&, T t, unsigned start, Prog, Debug = {});
+
+enum class Operation { ADD, MUL, MAX, MIN, LOGICAL_AND, LOGICAL_OR };
+struct ReduceParams {
+  ReduceParams(Operation operation) : operation(operation) {}
+  Operation operation;
+};
+Tensor reduce(Graph&, T t, const Type& outType, const Sizes& axes, ReduceParams, Prog, Debug = {},
+              Options = {});
+
+struct SlicePlan {
+  std::size_t rows = 0, columns = 0;
+};
+namespace embedding {
+SlicePlan plan(const Graph&, const Type&, std::size_t rows, std::size_t columns, const Sizes& lookups,
+               Options);
+}
+using Plan = const SlicePlan&;
+Tensor createSliceableTensor(Graph&, const Type&, const Sizes& shape, const Sizes& dims, const Sizes& sizes,
+                             Plan, Options, Debug = {});
+Tensor dynamicSlice(Graph&, T t, T offset, const Sizes& dims, const Sizes& sizes, Prog, Debug = {},
+                    Options = {});
+void dynamicUpdate(Graph&, T t, T update, T offset, const Sizes& dims, const Sizes& sizes, Prog, Debug = {},
+                   Options = {});
+Tensor multiSlice(Graph&, T t, T offsets, const Sizes& dims, const Sizes& sizes, Prog, Plan, Options,
+                  Debug = {});
+void multiUpdate(Graph&, T t, T updates, T offsets, const Sizes& dims, const Sizes& sizes, Prog, Plan,
+                 Options, Debug = {});
+void multiUpdateMax(Graph&, T t, T updates, T offsets, const Sizes& dims, const Sizes& sizes, Prog, Plan,
+                    Options, Debug = {});
+void multiUpdateAdd(Graph&, T t, T updates, T offsets, T scale, const Sizes& dims, const Sizes& sizes, Prog,
+                    Plan, Options, Debug = {});
+
+enum class SortOrder { ASCENDING };
+struct TopKParams {
+  TopKParams(unsigned k, bool largest, SortOrder, bool stable = false)
+      : k(k), largest(largest), stable(stable) {}
+  unsigned k;
+  bool largest, stable;
+};
+std::pair<Tensor, Tensor> topKWithPermutation(Graph&, Prog, T t, const TopKParams&, Debug = {});
+
+}  // namespace popops
+
+namespace poplin {
+using namespace mock;
+
+void addCodelets(Graph&);
+struct PlanningCache {};
+
+Tensor matMulGrouped(Graph&, T a, T b, Prog, const Type& outType, Debug = {}, Options = {},
+                     PlanningCache* = nullptr);
+Tensor createMatMulGroupedInputLHS(Graph&, const Type& inType, const Type& outType, const Sizes& a,
+                                   const Sizes& b, Debug, Options = {}, PlanningCache* = nullptr);
+Tensor createMatMulGroupedInputRHS(Graph&, const Type& inType, const Type& outType, const Sizes& a,
+                                   const Sizes& b, Debug, Options = {}, PlanningCache* = nullptr);
+
+struct ConvParams {
+  using PerAxis = std::vector<unsigned>;
+  ConvParams(Type type, std::size_t batch, Sizes field, Sizes kernel, std::size_t inChannels,
+             std::size_t outChannels, std::size_t groups);
+  ConvParams(const ConvParams&);
+  ~ConvParams();
+  Type type;
+  std::size_t batch, inChannels, outChannels, groups;
+  Sizes field, kernel;
+  struct {
+    PerAxis truncationLower, truncationUpper, dilation, paddingLower, paddingUpper;
+  } inputTransform;
+  struct {
+    PerAxis dilation;
+  } kernelTransform;
+  struct {
+    PerAxis truncationLower, truncationUpper, stride, paddingLower, paddingUpper;
+  } outputTransform;
+};
+using Conv = const ConvParams&;
+ConvParams getGradientParams(Conv);
+Tensor createInput(Graph&, Conv, Debug = {}, Options = {}, PlanningCache* = nullptr);
+Tensor createWeights(Graph&, Conv, Debug = {}, Options = {}, PlanningCache* = nullptr);
+Tensor convolution(Graph&, T in, T weights, Conv, bool transposeAndFlipWeights, Prog, Debug = {},
+                   Options = {}, PlanningCache* = nullptr);
+Tensor calculateWeightDeltas(Graph&, T outGrad, T in, Conv, Prog, Debug = {}, Options = {},
+                             PlanningCache* = nullptr);
+
+}  // namespace poplin
+
+namespace popnn {
+using namespace mock;
+
+void addCodelets(Graph&);
+
+enum class NonLinearityType { SOFTMAX_STABLE, GELU, SWISH };
+Tensor nonLinearity(Graph&, NonLinearityType, Tensor t, Prog, Debug = {});
+Tensor nonLinearityInputGradient(Graph&, NonLinearityType, Tensor act, Tensor outGradient, Prog, Debug = {});
+Tensor logSoftmax(Graph&, Tensor t, Prog, Debug = {});
+
+enum class PoolingType { MAX, AVG };
+namespace pooling {
+struct PoolParams {
+  PoolParams(PoolingType kind, Sizes field, Sizes kernel, std::vector<unsigned> stride,
+             std::vector<int> padLower, std::vector<int> padUpper, std::size_t channels, std::size_t batch,
+             Type type);
+  PoolingType kind;
+  poplin::ConvParams window;
+};
+Tensor pool(Graph&, const PoolParams&, T in, Prog, Debug = {}, Options = {});
+Tensor poolInputGradient(Graph&, const PoolParams&, T in, T pooled, T pooledGradient, bool useScaledGradient,
+                         Prog, Debug = {}, Options = {});
+}  // namespace pooling
+
+namespace gn {
+using Pair = std::pair<Tensor, Tensor>;
+Pair groupNormStatistics(Graph&, T acts, float eps, Prog, unsigned groups, bool unbiased, bool stable = false,
+                         const Type& partials = poplar::FLOAT, Debug = {}, Options = {});
+Tensor groupNormWhiten(Graph&, T acts, T mean, T invStdDev, Prog, Debug = {}, Options = {});
+Pair groupNormalise(Graph&, T acts, T gamma, T beta, T mean, T invStdDev, Prog, Debug = {}, Options = {});
+Tensor groupNormGradients(Graph&, T whitened, T outGrad, T invStdDev, T gamma, Prog,
+                          const Type& partials = poplar::FLOAT, Debug = {}, Options = {});
+Pair groupNormParamGradients(Graph&, T whitened, T outGrad, Prog, const Type& partials = poplar::FLOAT,
+                             Debug = {}, Options = {});
+}  // namespace gn
+
+}  // namespace popnn
+
+namespace gcl {
+using namespace mock;
+
+enum class CollectiveOperator { ADD, MEAN, MUL, MIN, MAX, SQUARE_ADD, LOGICAL_AND, LOGICAL_OR };
+enum class CommGroupType { CONSECUTIVE };
+struct CommGroup {
+  CommGroupType type;
+  unsigned size, stride;
+};
+std::vector<unsigned> perIPUTiles(Graph&, unsigned offset, unsigned count, bool sorted, bool tilePairs);
+Tensor allReduceCrossReplica(Graph&, T t, CollectiveOperator, Prog, const CommGroup&, Debug, Options);
+Tensor reduceScatterCrossReplica(Graph&, T t, CollectiveOperator, Prog, const CommGroup&, Debug, Options);
+Tensor allGatherCrossReplica(Graph&, T t, Prog, const CommGroup&, Debug, Options);
+
+}  // namespace gcl

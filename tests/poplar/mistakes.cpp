@@ -1,0 +1,68 @@
+// Small Poplar programs with one mistake each: `mistakes NAME` makes it, and `mistakes NAME mended` does not.
+#include <cstdio>
+#include <cstring>
+#include <poplar/Engine.hpp>
+#include <popops/ElementWise.hpp>
+
+using namespace poplar;
+using namespace poplar::program;
+using namespace popops::expr;
+
+static void attempt(const char* name, bool errs) {
+  auto is = [&](const char* other) { return !std::strcmp(name, other); };
+  std::vector<Device> devices = DeviceManager::createDeviceManager().getDevices(TargetType::IPU, 2, {});
+  Graph top(devices[0].getTarget(), replication_factor(1));
+  if (!(errs && is("missing codelets"))) popops::addCodelets(top);
+  if (!(errs && is("another library's codelets"))) poplin::addCodelets(top);
+  Graph g = top.createVirtualGraph(0, 1472), other = top.createVirtualGraph(1472, 2944);
+  auto variable = [&](Type type, Sizes shape) {
+    return g.addVariable(type, shape, VariableMappingMethod::LINEAR, "v");
+  };
+  auto constant = [&](Type type, int value) {
+    const Tensor t = g.addConstant(type, {1}, value, "c");
+    g.setTileMapping(t, 0);
+    return t;
+  };
+  Sequence prog;
+  const Tensor x = variable(FLOAT, {4}), y = variable(FLOAT, {4}), one = constant(FLOAT, 1);
+  const Tensor target = errs ? y.slice(0, 1, 0).broadcast(4, 0) : y;
+  if (!(errs && is("unwritten operand"))) prog.add(Copy(one.broadcast(4, 0), x, false, "fill"));
+  popops::map(errs && is("operand on another IPU") ? other : g, Neg(_1), {x}, prog);
+  const Tensor cube = x.reshape({1, 2, 2});
+  poplin::matMulGrouped(g, cube, cube, prog, FLOAT, "",
+                        {{"partialsType", errs && is("bad option") ? "double" : "float"}});
+
+  if (is("unmapped operand") || is("unmapped variable")) {
+    const Tensor t = g.addVariable(FLOAT, {4}, "loose");
+    if (!errs) g.setTileMapping(t, 3);
+    prog.add(Copy(x, t, false, "copy"));
+    if (is("unmapped operand")) popops::map(g, Neg(_1), {t}, prog);
+  }
+  if (is("mixed types")) popops::map(g, Add(_1, _2), {x, constant(errs ? HALF : FLOAT, 1)}, prog);
+  if (is("mistyped constant"))
+    errs ? popops::map(g, Add(_1, Const(1)), {x}, prog) : popops::map(g, Add(_1, Const(1.0f)), {x}, prog);
+  if (is("unsupported type")) popops::map(g, Exp(_1), {constant(errs ? INT : HALF, 1)}, prog);
+  if (is("copy between types")) prog.add(Copy(x, variable(errs ? INT : FLOAT, {4}), false, "copy"));
+  if (is("copy to a broadcast")) prog.add(Copy(x, target, false, "copy"));
+  if (is("map to a broadcast")) popops::mapWithOutput(g, Neg(_1), {x}, target, prog);
+  if (is("write to a constant")) popops::mapInPlace(g, Neg(_1), {errs ? one : x}, prog);
+  if (is("overlapping output")) popops::mapWithOutput(g, Neg(_1), {x.reverse(0)}, errs ? x : y, prog);
+  if (is("division by zero")) popops::map(g, Divide(Const(1), _1), {constant(INT, !errs)}, prog);
+  if (is("offset out of range")) {
+    popops::dynamicSlice(g, x.reshape({2, 2}), constant(UNSIGNED_INT, errs ? 2 : 1), {0}, {1}, prog);
+  }
+
+  Engine engine(top, {prog}, {});
+  devices[0].attach();
+  engine.load(devices[0]);
+  engine.run(0);
+}
+
+int main(int argc, char** argv) {
+  try {
+    attempt(argv[1], argc == 2);
+  } catch (const std::exception& error) {
+    std::puts(error.what());
+    return 1;
+  }
+}
