@@ -49,10 +49,11 @@ class _WeightsFile(Executable):
         self._file.write(data.tobytes())
         self.records += 1
 
-    def read(self, *arguments: Any) -> NoReturn:
+    def read(self, buffer: Buffer, replica: int, start: int, out: Array) -> NoReturn:
         raise TypeError("a file of weights is only written")
 
-    run = read
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], transfers: int) -> NoReturn:
+        raise TypeError("a file of weights cannot run")
 
 
 @names_user_line
