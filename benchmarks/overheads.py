@@ -3,29 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
-from statistics import median
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
 import popxl
+from benchmarks.timing import interleaved
 from popxl import ops
-
-ROUNDS, ROUND_SECONDS = 15, 0.1
-
-
-def _interleaved(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-    """The median seconds per call, over rounds in which the contestants take turns."""
-    rounds: dict[str, list[float]] = {name: [] for name in calls}
-    for name in list(calls) * ROUNDS:
-        calls[name]()
-        start, count = time.perf_counter(), 0
-        while count < 3 or time.perf_counter() - start < ROUND_SECONDS:
-            calls[name]()
-            count += 1
-        rounds[name].append((time.perf_counter() - start) / count)
-    return {name: median(seconds) for name, seconds in rounds.items()}
 
 
 def _trivial_run() -> None:
@@ -36,7 +21,7 @@ def _trivial_run() -> None:
     jitted = jax.jit(lambda t: t + 1)
     with popxl.Session(ir, "ipu_model") as session:
         np.testing.assert_equal(session.run({source: x})[sink], np.asarray(jitted(x)))
-        seconds = _interleaved(
+        seconds = interleaved(
             {"popxl": lambda: session.run({source: x})[sink], "jax": lambda: np.asarray(jitted(x))}
         )
     ours, theirs = seconds["popxl"] * 1e6, seconds["jax"] * 1e6
@@ -74,7 +59,7 @@ def _training_step(replicas: int, batch: int, width: int, averaged: bool = False
 
 def _replicas(batch: int, width: int) -> None:
     programs = {"one": (1, False), "four": (4, False), "averaged": (4, True)}
-    one, four, averaged = _interleaved(
+    one, four, averaged = interleaved(
         {name: _training_step(count, batch, width, averaged) for name, (count, averaged) in programs.items()}
     ).values()
     print(

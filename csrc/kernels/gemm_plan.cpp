@@ -20,7 +20,7 @@ constexpr int64_t kTasksPerThread = 8;  // with this many, uneven shares matter 
 constexpr int64_t kSlabFloats = 64 * 1024;     // a step of b, which takes at most half of L2
 constexpr int64_t kCompactFloats = 16 * 1024;  // an operand that spans no more is read where it lies
 constexpr int64_t kBlockSide = 1024;
-constexpr int64_t kPackedDepth = 256, kShortDepth = 32;
+constexpr int64_t kPackedDepth = 256, kShortDepth = 16;
 constexpr int64_t kFewRows = 24, kTallRows = 384, kNarrowColumns = 64;
 
 // Blocking for the other two methods.
@@ -117,12 +117,13 @@ int64_t part_depth(const GemmProblem& problem, GemmMethod method, double total_c
 }
 
 // The largest block that suits the caches.
-Extents largest_block(const Extents& size, const BlockRecipe& recipe, int64_t depth) {
+Extents largest_block(const GemmProblem& problem, const BlockRecipe& recipe, int64_t depth) {
+  const Extents& size = problem.size;
   const TileLeaves& tiles = tile_leaves();
   int64_t columns = kThinColumns;
   if (recipe.method == GemmMethod::DotColumns)
     columns = std::clamp<int64_t>(kThinFloats / depth, 64, columns);
-  if (recipe.method == GemmMethod::Tiles)
+  if (recipe.method == GemmMethod::Tiles && !streams_b(problem))
     columns = std::min<int64_t>(kSlabFloats / recipe.depth_step, kBlockSide);
   return {even_piece(size.rows, kBlockSide, tiles.tile_rows), depth,
           even_piece(size.columns, columns, tiles.panel_width)};
@@ -179,7 +180,7 @@ GemmPlan plan_with(const GemmProblem& problem, bool transpose, GemmMethod method
                            .strip_rows = strip_rows()};
 
   const int64_t useful_threads = std::clamp<double>(2 * total_cost / kSerialCost, 1, threads);
-  const Extents block = share_out(problem, method, largest_block(size, recipe, depth), useful_threads);
+  const Extents block = share_out(problem, method, largest_block(problem, recipe, depth), useful_threads);
   const int64_t blocks = count_blocks(problem, block);
   const int64_t tasks = std::clamp<double>(total_cost / kTaskCost, 1, blocks);
   return {transpose, recipe, block, ceil_div(blocks, round_up(tasks, useful_threads))};
