@@ -35,8 +35,10 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP)
 
+# ARGS go to the workloads, and leave out the imported models.
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.peers $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.imported)
 
 bench-overheads: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.overheads
