@@ -147,6 +147,11 @@ class HostedExecutor {
     return py::make_tuple(view(source), view(target));
   }
 
+  void forget_copies(const py::array& memory) {
+    idle().forget_copies(
+        {static_cast<char*>(const_cast<void*>(memory.data())), static_cast<size_t>(memory.nbytes())});
+  }
+
   void pass_exchange(int replica) { idle().pass_exchange(replica); }
 
   std::vector<int64_t> transfer_counts() {
@@ -229,6 +234,7 @@ PYBIND11_MODULE(_engine, module) {
   py::class_<HostedExecutor>(module, "Executor")
       .def(py::init<const Plan&, bool>(), py::arg("plan"), py::arg("timed") = false)
       .def("bind", &HostedExecutor::bind)
+      .def("forget_copies", &HostedExecutor::forget_copies)
       .def("run", &HostedExecutor::run)
       .def("resume", &HostedExecutor::resume)
       .def("suspensions", &HostedExecutor::suspensions)

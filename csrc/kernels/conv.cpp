@@ -16,7 +16,8 @@ struct Convolution {
         w(weight),
         y(output),
         window(window_of(spec, input, w.sizes)),
-        groups(spec.attribute<int64_t>("groups")) {
+        groups(spec.attribute<int64_t>("groups")),
+        cache(&weight == &spec.reads[1] ? spec.cache_for(1) : nullptr) {
     require(weight.rank() == input.rank() && output.rank() == input.rank(), "operands need one rank");
     require(w.half == x.half && y.half == x.half, "operands must share a dtype");
     require(x.count == y.count, "the batch sizes must be equal");
@@ -29,22 +30,30 @@ struct Convolution {
 
   Filters filters() const {
     const int64_t outputs = w.count / groups;
-    return {w, groups, w.channels, outputs, outputs * w.image_stride, w.channel_stride, w.image_stride};
+    return {w,    groups, w.channels, outputs, outputs * w.image_stride, w.channel_stride, w.image_stride,
+            cache};
   }
 
   Image x, w, y;
   Window window;
   int64_t groups;
+  WeightCache* cache;
 };
 
 void require_factors(const KernelSpec& spec) { require(spec.reads.size() == 2, "it reads two operands"); }
+
+std::unique_ptr<Kernel> make_product(const Image& image, const Window& window, const Filters& filters,
+                                     const MapSpec& result) {
+  if (std::unique_ptr<Kernel> kernel = try_winograd(image, window, filters, result)) return kernel;
+  return make_patch_product({image, window, Image(result.inputs[0]).sizes}, filters, result);
+}
 
 std::unique_ptr<Kernel> make_conv(const KernelSpec& spec) {
   require_factors(spec);
   const MapSpec result = result_map(spec);
   const Convolution conv(spec, spec.reads[0], spec.reads[1], result.inputs[0]);
   if (conv.is_depthwise()) return make_depthwise(conv.x, conv.w, conv.window, Direction::Forward, result);
-  return make_patch_product({conv.x, conv.window, conv.y.sizes}, conv.filters(), result);
+  return make_product(conv.x, conv.window, conv.filters(), result);
 }
 
 // Positions of x that are a multiple of the stride apart are read by the same taps. So their gradient is a
@@ -70,7 +79,7 @@ std::unique_ptr<Kernel> make_phase(const Convolution& conv, const Triple& phase,
     w.strides[axis] *= reach.count > 1 ? -steps.tap : 0;
   }
   const MapSpec result = subsampled(whole, phase, conv.window.stride);
-  return make_patch_product({conv.y, window, Image(result.inputs[0]).sizes}, filters, result);
+  return make_product(conv.y, window, filters, result);
 }
 
 struct Phases final : Kernel {

@@ -13,6 +13,7 @@ struct Filters {
   Image storage;  // its spatial axes are the taps
   int64_t groups, inputs, outputs;
   int64_t group_stride, input_stride, output_stride;
+  WeightCache* cache;  // if they are steady
 
   Matrix matrix(Slots slots, int64_t group, int64_t tap) const {
     const Triple &sizes = storage.sizes, &strides = storage.strides;
@@ -21,11 +22,34 @@ struct Filters {
         line / sizes[1] * strides[0] + line % sizes[1] * strides[1] + tap % sizes[2] * strides[2];
     return {storage.at(slots, group * group_stride + element), input_stride, output_stride, storage.half};
   }
+
+  WeightCache::Layout layout(WeightCache::Layout::Form form, int64_t panel_width, int64_t floats) const {
+    const auto& [depth, height, width] = storage.sizes;
+    const Triple& strides = storage.strides;
+    return {form,
+            {panel_width, storage.half, groups, inputs, outputs, group_stride, input_stride, output_stride,
+             depth, height, width, strides[0], strides[1], strides[2]},
+            floats};
+  }
+
+  // What `fill` makes of them: the cache's copy if there is one, and else a new one in `scratch`.
+  template <class Fill>
+  const float* arranged(Slots slots, const WeightCache::Layout& layout, Scratch& scratch,
+                        const Fill& fill) const {
+    if (const float* kept = cache ? cache->find(storage.at(slots, 0), layout, fill) : nullptr) return kept;
+    float* made = scratch.reserve<float>(layout.floats);
+    fill(made);
+    return made;
+  }
 };
 
 // The patches times the filters.
 std::unique_ptr<Kernel> make_patch_product(const Patches& patches, const Filters& filters,
                                            const MapSpec& result);
+
+// The same by Winograd's method, or null where that does not apply or is no faster.
+std::unique_ptr<Kernel> try_winograd(const Image& image, const Window& window, const Filters& filters,
+                                     const MapSpec& result);
 
 // The transposed patches times `responses`, which has a row per patch, into the filters.
 std::unique_ptr<Kernel> make_filter_gradient(const Patches& patches, const Image& responses,

@@ -22,17 +22,8 @@ thread_local Scratch packed_scratch, strip_scratch, sum_scratch, turned_scratch;
 class PatchProduct : public Kernel {
  public:
   void run(Slots slots) const override {
-    float* packed = packed_scratch.reserve<float>(filters_.groups * panels_ * panel_stride_);
-    const int64_t pieces = taps_ ? filters_.groups * panels_ * steps_ : 0;
-    const int64_t per_task = ceil_div(kPackedPerTask, std::max<int64_t>(step_inputs_ * taps_ * width_, 1));
-    parallel_for(ceil_div(pieces, per_task), [&](int64_t task) {
-      for (int64_t piece = task * per_task; piece < std::min(pieces, (task + 1) * per_task); ++piece) {
-        const int64_t panel = piece / steps_;
-        const Range inputs = nth_range(piece % steps_, step_inputs_, filters_.inputs);
-        pack(slots, panel / panels_, inputs, nth_range(panel % panels_, width_, columns_),
-             {packed + panel * panel_stride_ + inputs.first * taps_ * width_, width_});
-      }
-    });
+    const float* packed =
+        filters_.arranged(slots, layout_, packed_scratch, [&](float* target) { pack_all(slots, target); });
     const int64_t across = column_blocks_ * group_blocks_;
     parallel_for(ceil_div(rows_, block_rows_) * across, [&](int64_t task) {
       multiply(slots, packed, nth_range(task / across, block_rows_, rows_),
@@ -55,6 +46,8 @@ class PatchProduct : public Kernel {
     width_ = std::min<int64_t>(tiles_.panel_width, round_up(columns, tiles_.lanes));
     panels_ = ceil_div(columns, width_);
     panel_stride_ = scratch_stride(filters.inputs * taps_ * width_);
+    layout_ =
+        filters.layout(WeightCache::Layout::Form::Filters, width_, filters.groups * panels_ * panel_stride_);
     cut_into_blocks();
   }
 
@@ -75,6 +68,19 @@ class PatchProduct : public Kernel {
   const PackLeaves& packs_ = pack_leaves();
 
  private:
+  void pack_all(Slots slots, float* packed) const {
+    const int64_t pieces = taps_ ? filters_.groups * panels_ * steps_ : 0;
+    const int64_t per_task = ceil_div(kPackedPerTask, std::max<int64_t>(step_inputs_ * taps_ * width_, 1));
+    parallel_for(ceil_div(pieces, per_task), [&](int64_t task) {
+      for (int64_t piece = task * per_task; piece < std::min(pieces, (task + 1) * per_task); ++piece) {
+        const int64_t panel = piece / steps_;
+        const Range inputs = nth_range(piece % steps_, step_inputs_, filters_.inputs);
+        pack(slots, panel / panels_, inputs, nth_range(panel % panels_, width_, columns_),
+             {packed + panel * panel_stride_ + inputs.first * taps_ * width_, width_});
+      }
+    });
+  }
+
   void cut_into_blocks() {
     const int64_t depth = std::max<int64_t>(taps_, 1) * step_inputs_;
     const int64_t most_columns = std::clamp(kStepElements / depth, width_, kMostBlockColumns);
@@ -109,6 +115,8 @@ class PatchProduct : public Kernel {
         Lookahead lookahead;
         if (last) foresee_delivery(slots, rows, all_columns, lookahead);
         if (filters_.groups == 1) foresee_next(slots, block, step, row + rows.count, lookahead);
+        if (filters_.cache && filters_.groups == 1 && row + kStripRows >= end)
+          foresee_panels(packed, step, columns, lookahead);
         for (int64_t i = 0; depth > 0 && i < groups.count; ++i) {
           const int64_t group = groups.first + i, panel = group * panels_ + columns.first / width_;
           const Panels b{packed + panel * panel_stride_ + inputs.first * taps_ * width_, width_,
@@ -126,6 +134,20 @@ class PatchProduct : public Kernel {
     }
   }
 
+  // Kept filters come from memory. This names their next step, or else the first of the next block of
+  // columns.
+  void foresee_panels(const float* packed, int64_t step, Range columns, Lookahead& lookahead) const {
+    if (++step == steps_) {
+      step = 0;
+      columns = {columns.first + columns.count,
+                 std::min(columns.count, columns_ - columns.first - columns.count)};
+    }
+    const Range inputs = nth_range(step, step_inputs_, filters_.inputs);
+    const FloatRows panels{const_cast<float*>(packed), panel_stride_};
+    look_ahead(lookahead, from(as_matrix(panels), columns.first / width_, inputs.first * taps_ * width_),
+               ceil_div(columns.count, width_), inputs.count * taps_ * width_);
+  }
+
   // The strip from `row` on, or else the first of the next step, or of the next block.
   void foresee_next(Slots slots, Range block, int64_t step, int64_t row, Lookahead& lookahead) const {
     if (row == block.first + block.count) {
@@ -140,6 +162,7 @@ class PatchProduct : public Kernel {
   int64_t rows_, columns_;
   int64_t step_inputs_, steps_;
   int64_t width_, panels_, panel_stride_;  // of each group's packed operand
+  WeightCache::Layout layout_;
   int64_t block_rows_, block_columns_, block_groups_;
   int64_t column_blocks_, group_blocks_;
 };
@@ -190,6 +213,8 @@ class FiltersByPatches final : public PatchProduct {
     for (int axis = 2; axis >= 0; run *= w.sizes[axis--]) {
       if (w.sizes[axis] != 1 && w.strides[axis] != run) return false;
     }
+    // A cache holds packed filters, which beat this from a few tiles of pixels on.
+    if (filters.cache && patches.rows() >= kStripRows) return false;
     return filters.groups == 1 && run > 0 && filters.input_stride == run && patches.rows() <= filters.outputs;
   }
 
@@ -237,9 +262,11 @@ class FiltersByPatches final : public PatchProduct {
 
 std::unique_ptr<Kernel> make_patch_product(const Patches& patches, const Filters& filters,
                                            const MapSpec& result) {
-  if (FiltersByPatches::suits(patches, filters))
-    return std::make_unique<FiltersByPatches>(patches, filters, result);
-  return std::make_unique<PatchesByFilters>(patches, filters, result);
+  if (!FiltersByPatches::suits(patches, filters))
+    return std::make_unique<PatchesByFilters>(patches, filters, result);
+  Filters uncached = filters;  // what this packs is the patches
+  uncached.cache = nullptr;
+  return std::make_unique<FiltersByPatches>(patches, uncached, result);
 }
 
 }  // namespace popxl

@@ -29,6 +29,14 @@ void look_ahead(Lookahead& lookahead, const Matrix& matrix, int64_t rows, int64_
   lookahead.lines += rows * lines;
 }
 
+int64_t packed_floats(int64_t depth, int64_t columns, int64_t panel_width) {
+  return (depth | 1) * round_up(columns, panel_width);
+}
+
+Matrix packed_matrix(const float* packed, int64_t depth, int64_t panel_width) {
+  return {reinterpret_cast<char*>(const_cast<float*>(packed)), panel_width, depth | 1, false};
+}
+
 void BlockMultiplier::multiply(const Factors& block, const Factors& next, FloatRows c) const {
   sweep(block, next, c, nullptr);
 }
@@ -86,7 +94,11 @@ void BlockMultiplier::foresee(const Factors& step, const Factors& next_step, int
 
   Matrix b = next_step.b;
   int64_t runs = next_step.size.depth, length = next_step.size.columns;
-  if (b.column_stride != 1) {
+  if (recipe_.b_is_packed) {
+    b = {b.data, b.column_stride * tiles_.panel_width, 1, false};
+    runs = ceil_div(next_step.size.columns, tiles_.panel_width);
+    length = next_step.size.depth * tiles_.panel_width;
+  } else if (b.column_stride != 1) {
     b = transposed(b);
     std::swap(runs, length);
   }
@@ -95,6 +107,9 @@ void BlockMultiplier::foresee(const Factors& step, const Factors& next_step, int
 }
 
 BlockMultiplier::Slab BlockMultiplier::prepare_b(const Matrix& b, int64_t depth, int64_t columns) const {
+  if (recipe_.b_is_packed) {
+    return {b, 0, {reinterpret_cast<const float*>(b.data), b.row_stride, b.column_stride * b.row_stride}};
+  }
   if (recipe_.method != GemmMethod::Tiles || (!recipe_.pack_b && columns % tiles_.lanes == 0)) {
     return {b, columns, {}};
   }

@@ -47,6 +47,8 @@ struct BlockRecipe {
   bool prefetch;
   int64_t depth_step;
   int64_t strip_rows;
+  // b is a `packed_matrix`, whose strides hold only for the columns at which panels start.
+  bool b_is_packed = false;
 };
 
 // Receives finished rows, numbered within the block, while they are in cache.
@@ -59,6 +61,11 @@ class StripSink {
  protected:
   ~StripSink() = default;
 };
+
+// How many floats all of b takes as panels.
+int64_t packed_floats(int64_t depth, int64_t columns, int64_t panel_width);
+// That memory as the b of a recipe with `b_is_packed`.
+Matrix packed_matrix(const float* packed, int64_t depth, int64_t panel_width);
 
 // For each step of the depth it packs b, which then stays in L2, and passes a over it in strips of rows.
 class BlockMultiplier {

@@ -60,9 +60,15 @@ bool b_is_compact(const GemmProblem& problem) {
   return compact(std::min(problem.size.depth, kPackedDepth), problem.b.row_stride);
 }
 
+// Widening a float16 b doubles what is read from memory, which only many rows hide.
+bool can_keep_b(const GemmProblem& problem) {
+  return problem.steady_b && problem.batches == 1 && (!problem.b.half || problem.size.rows > 2 * kFewRows);
+}
+
 // Few rows cannot repay packing a large row-major b. They take it in wide, short steps, as it lies in memory.
 bool streams_b(const GemmProblem& problem) {
-  return problem.size.rows <= kFewRows && problem.b.column_stride == 1 && !b_is_compact(problem);
+  return problem.size.rows <= kFewRows && problem.b.column_stride == 1 && !b_is_compact(problem) &&
+         !can_keep_b(problem);
 }
 
 bool must_pack_b(const GemmProblem& problem, GemmMethod method) {
@@ -101,6 +107,7 @@ double cost(const GemmProblem& problem, GemmMethod method) {
   double total = kBlockCost + arithmetic_cost(problem.size, method) + move_cost(problem.c, rows, columns);
   if (must_pack_a(problem, method))
     total += move_cost(problem.a, rows, depth) * ceil_div(columns, kSlabFloats / kPackedDepth);
+  // This counts a b that is kept too: where another method is nearly as fast, it saves that memory.
   if (must_pack_b(problem, method)) total += move_cost(problem.b, depth, columns);
   return total;
 }
@@ -183,18 +190,16 @@ GemmPlan plan_with(const GemmProblem& problem, bool transpose, GemmMethod method
   const Extents block = share_out(problem, method, largest_block(problem, recipe, depth), useful_threads);
   const int64_t blocks = count_blocks(problem, block);
   const int64_t tasks = std::clamp<double>(total_cost / kTaskCost, 1, blocks);
-  return {transpose, recipe, block, ceil_div(blocks, round_up(tasks, useful_threads))};
+  return {transpose, recipe, block, ceil_div(blocks, round_up(tasks, useful_threads)),
+          recipe.pack_b && can_keep_b(problem)};
 }
 
 }  // namespace
 
 GemmProblem transposed(const GemmProblem& problem) {
   const auto [rows, depth, columns] = problem.size;
-  return {problem.batches,
-          {columns, depth, rows},
-          transposed(problem.b),
-          transposed(problem.a),
-          transposed(problem.c)};
+  return {problem.batches,       {columns, depth, rows}, transposed(problem.b), transposed(problem.a),
+          transposed(problem.c), problem.steady_b,       problem.steady_a};
 }
 
 GemmPlan plan_gemm(const GemmProblem& problem, int threads) {

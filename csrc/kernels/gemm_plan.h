@@ -12,6 +12,7 @@ struct GemmProblem {
   Matrix a;
   Matrix b;
   Matrix c;
+  bool steady_a = false, steady_b = false;  // whether a packed copy would stay valid from run to run
 };
 
 // The problem whose product is the transpose of this one's.
@@ -22,6 +23,7 @@ struct GemmPlan {
   BlockRecipe recipe;
   Extents block;  // a depth below the problem's gives partial products, to be added up
   int64_t blocks_per_task;
+  bool keep_b;  // whether to keep all of b packed
 };
 
 // The thread count affects only the block's rows and columns, and so no result.

@@ -10,6 +10,8 @@
 namespace popxl {
 namespace {
 
+constexpr int64_t kPackedColumns = 256;  // for each task, in whole panels
+
 thread_local Scratch partial_scratch, turned_scratch;
 
 // Whether an operand's rows go on evenly across a batch axis, given `rows` rows of `stride` inside that axis.
@@ -163,6 +165,19 @@ class RegionSink final : public StripSink {
   const Region& region_;
 };
 
+BlockRecipe reading_packed_b(BlockRecipe recipe) {
+  recipe.b_is_packed = true;
+  return recipe;
+}
+
+WeightCache::Layout packed_layout(const GemmProblem& problem) {
+  const auto [rows, depth, columns] = problem.size;
+  const int64_t width = tile_leaves().panel_width;
+  return {WeightCache::Layout::Form::Panels,
+          {width, depth, columns, problem.b.row_stride, problem.b.column_stride, problem.b.half},
+          packed_floats(depth, columns, width)};
+}
+
 class FloatMatmul final : public Kernel {
  public:
   FloatMatmul(const KernelSpec& spec, const GemmProblem& problem)
@@ -172,18 +187,23 @@ class FloatMatmul final : public Kernel {
         b_(spec.reads[!plan_.transpose]),
         destination_(spec, problem, plan_.transpose),
         multiplier_(plan_.recipe),
+        packed_multiplier_(reading_packed_b(plan_.recipe)),
+        cache_(plan_.keep_b ? spec.cache : nullptr),
+        packed_layout_(packed_layout(problem_)),
         parts_(ceil_div(problem_.size.depth, plan_.block.depth)),
         row_blocks_(ceil_div(problem_.size.rows, plan_.block.rows)),
         column_blocks_(ceil_div(problem_.size.columns, plan_.block.columns)) {}
 
   void run(Slots slots) const override {
-    if (parts_ > 1) return run_in_parts(slots);
-    for_each_block(slots, [&](const Block& block, const Factors& next) {
+    const float* packed = cache_ ? packed_b(slots) : nullptr;
+    const BlockMultiplier& multiplier = packed ? packed_multiplier_ : multiplier_;
+    if (parts_ > 1) return run_in_parts({slots, packed}, multiplier);
+    for_each_block({slots, packed}, [&](const Block& block, const Factors& next) {
       if (!destination_.holds_sums()) {
-        return multiplier_.multiply(block.factors, next, RegionSink(destination_, slots, block.region));
+        return multiplier.multiply(block.factors, next, RegionSink(destination_, slots, block.region));
       }
       const Matrix c = destination_.corner(slots, block.region);
-      multiplier_.multiply(block.factors, next, FloatRows{reinterpret_cast<float*>(c.data), c.row_stride});
+      multiplier.multiply(block.factors, next, FloatRows{reinterpret_cast<float*>(c.data), c.row_stride});
     });
   }
 
@@ -194,33 +214,52 @@ class FloatMatmul final : public Kernel {
     Factors factors;
   };
 
-  Block block_at(Slots slots, int64_t batch, int64_t part, int64_t row, int64_t column) const {
+  struct Memory {
+    Slots slots;
+    const float* packed_b;  // or null
+  };
+
+  const float* packed_b(Slots slots) const {
+    const Matrix b = placed(problem_.b, b_, slots, 0);
+    return cache_->find(b.data, packed_layout_, [&](float* target) {
+      const auto [rows, depth, columns] = problem_.size;
+      const int64_t panel_floats = packed_floats(depth, 1, panel_width_);
+      parallel_for(ceil_div(columns, kPackedColumns), [&](int64_t task) {
+        const int64_t first = task * kPackedColumns;
+        packs_.read_panels(from(b, 0, first), depth, std::min(kPackedColumns, columns - first),
+                           target + first / panel_width_ * panel_floats, panel_width_, panel_floats);
+      });
+    });
+  }
+
+  Block block_at(Memory memory, int64_t batch, int64_t part, int64_t row, int64_t column) const {
     const Extents &whole = problem_.size, &limit = plan_.block;
     const int64_t k = part * limit.depth;
     const Extents size{std::min(limit.rows, whole.rows - row), std::min(limit.depth, whole.depth - k),
                        std::min(limit.columns, whole.columns - column)};
-    const Matrix a = placed(problem_.a, a_, slots, batch * destination_.folded());
-    const Matrix b = placed(problem_.b, b_, slots, batch * destination_.folded());
+    const Matrix a = placed(problem_.a, a_, memory.slots, batch * destination_.folded());
+    const Matrix b = memory.packed_b ? packed_matrix(memory.packed_b, whole.depth, panel_width_)
+                                     : placed(problem_.b, b_, memory.slots, batch * destination_.folded());
     return {{batch, row, size.rows, column, size.columns}, part, {size, from(a, row, k), from(b, k, column)}};
   }
 
-  Block block_at(Slots slots, int64_t index) const {
+  Block block_at(Memory memory, int64_t index) const {
     const int64_t strip = index / column_blocks_, matrix = strip / row_blocks_;
-    return block_at(slots, matrix / parts_, matrix % parts_, strip % row_blocks_ * plan_.block.rows,
+    return block_at(memory, matrix / parts_, matrix % parts_, strip % row_blocks_ * plan_.block.rows,
                     index % column_blocks_ * plan_.block.columns);
   }
 
   // Calls use(block, the next block's factors) for each block, in parallel.
   template <class Use>
-  void for_each_block(Slots slots, const Use& use) const {
+  void for_each_block(Memory memory, const Use& use) const {
     const int64_t blocks = problem_.batches * parts_ * row_blocks_ * column_blocks_;
-    if (blocks == 1) return use(block_at(slots, 0, 0, 0, 0), Factors{});
+    if (blocks == 1) return use(block_at(memory, 0, 0, 0, 0), Factors{});
     parallel_for(ceil_div(blocks, plan_.blocks_per_task), [&](int64_t task) {
       const int64_t begin = task * plan_.blocks_per_task,
                     end = std::min(blocks, begin + plan_.blocks_per_task);
-      Block block = block_at(slots, begin);
+      Block block = block_at(memory, begin);
       for (int64_t index = begin; index < end; ++index) {
-        const Block next = index + 1 < blocks ? block_at(slots, index + 1) : Block{};
+        const Block next = index + 1 < blocks ? block_at(memory, index + 1) : Block{};
         use(block, next.factors);
         block = next;
       }
@@ -228,20 +267,20 @@ class FloatMatmul final : public Kernel {
   }
 
   // The plan divides the depth only of small products, so the caller adds them up alone.
-  void run_in_parts(Slots slots) const {
+  void run_in_parts(Memory memory, const BlockMultiplier& multiplier) const {
     const int64_t rows = problem_.size.rows, columns = problem_.size.columns;
     const int64_t part_size = scratch_stride(rows * columns);
     float* partials = partial_scratch.reserve<float>(problem_.batches * parts_ * part_size);
-    for_each_block(slots, [&](const Block& block, const Factors& next) {
+    for_each_block(memory, [&](const Block& block, const Factors& next) {
       const Region& region = block.region;
       float* partial = partials + (region.batch * parts_ + block.part) * part_size;
-      multiplier_.multiply(block.factors, next,
-                           FloatRows{partial + region.row * columns + region.column, columns});
+      multiplier.multiply(block.factors, next,
+                          FloatRows{partial + region.row * columns + region.column, columns});
     });
     for (int64_t batch = 0; batch < problem_.batches; ++batch) {
       float* sums = partials + batch * parts_ * part_size;
       packs_.add_up(sums, rows * columns, parts_, part_size);
-      destination_.deliver(slots, {batch, 0, rows, 0, columns}, {sums, columns});
+      destination_.deliver(memory.slots, {batch, 0, rows, 0, columns}, {sums, columns});
     }
   }
 
@@ -249,7 +288,10 @@ class FloatMatmul final : public Kernel {
   GemmProblem problem_;
   Operand a_, b_;
   Destination destination_;
-  BlockMultiplier multiplier_;
+  BlockMultiplier multiplier_, packed_multiplier_;
+  WeightCache* cache_;
+  WeightCache::Layout packed_layout_;
+  int64_t panel_width_ = tile_leaves().panel_width;
   int64_t parts_, row_blocks_, column_blocks_;
   const PackLeaves& packs_ = pack_leaves();
 };
@@ -282,7 +324,8 @@ class ZeroMatmul final : public Kernel {
 }  // namespace
 
 std::unique_ptr<Kernel> make_float_matmul(const KernelSpec& spec) {
-  const GemmProblem problem = describe(spec.reads[0], spec.reads[1], spec.map ? nullptr : &spec.writes[0]);
+  GemmProblem problem = describe(spec.reads[0], spec.reads[1], spec.map ? nullptr : &spec.writes[0]);
+  problem.steady_a = spec.cache_for(0), problem.steady_b = spec.cache_for(1);
   if (problem.size.depth == 0) return std::make_unique<ZeroMatmul>(spec, problem);
   return std::make_unique<FloatMatmul>(spec, problem);
 }

@@ -28,14 +28,21 @@ class TimedKernel final : public Kernel {
   std::atomic<int64_t>& nanoseconds_;
 };
 
-LoadedFunction load(const Function& function, std::deque<std::atomic<int64_t>>* timers) {
+std::unique_ptr<Kernel> make_kernel_with(WeightCache& cache, const KernelSpec& spec) {
+  if (!spec.attributes.contains("steady")) return make_kernel(spec);
+  KernelSpec caching = spec;
+  caching.cache = &cache;
+  return make_kernel(caching);
+}
+
+LoadedFunction load(const Function& function, WeightCache& cache, std::deque<std::atomic<int64_t>>* timers) {
   LoadedFunction loaded{function.parameters, {}};
   loaded.body.reserve(function.body.size());
   for (const auto& instruction : function.body) {
     std::visit(
         [&](const auto& form) {
           if constexpr (std::is_same_v<decltype(form), const KernelSpec&>) {
-            std::unique_ptr<Kernel> kernel = make_kernel(form);
+            std::unique_ptr<Kernel> kernel = make_kernel_with(cache, form);
             if (timers) kernel = std::make_unique<TimedKernel>(std::move(kernel), timers->emplace_back(0));
             loaded.body.emplace_back(std::move(kernel));
           } else {
@@ -83,7 +90,7 @@ Executor::Executor(const Plan& plan, bool timed)
   validate(plan);
   input_alignments_ = input_alignments(plan);
   for (const Function& function : plan.functions)
-    functions_.push_back(load(function, timed ? &kernel_nanoseconds_ : nullptr));
+    functions_.push_back(load(function, cache_, timed ? &kernel_nanoseconds_ : nullptr));
   for (const Grouping& grouping : groupings_) {
     std::vector<Membership>& memberships = memberships_.emplace_back(plan.replicas);
     for (const std::vector<int>& group : grouping) {
@@ -111,8 +118,13 @@ void Executor::bind(int slot, int replica, std::span<char> memory, bool writable
   require(aligned(memory.data(), slots_[slot].alignment), "the array is misaligned");
   require(writable || !slots_[slot].writable, "the array is read-only");
   if (started_) abandon_run();
+  forget_copies(memory);
   unbound_ -= !replicas_[replica].slots()[slot];
   replicas_[replica].bind(slot, memory.data());
+}
+
+void Executor::forget_copies(std::span<char> memory) {
+  cache_.forget(memory.data(), memory.data() + memory.size());
 }
 
 void Executor::start(const std::vector<std::span<char>>& inputs, const std::vector<std::span<char>>& outputs,

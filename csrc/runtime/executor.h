@@ -23,6 +23,9 @@ class Executor {
   // abandoned, because its calls may point into the old memory.
   void bind(int slot, int replica, std::span<char> memory, bool writable);
 
+  // To be called when the host writes memory that kernels read as steady, with all of each tensor in it.
+  void forget_copies(std::span<char> memory);
+
   // Prepares a run over the host's arrays, which the caller keeps alive until it ends.
   void start(const std::vector<std::span<char>>& inputs, const std::vector<std::span<char>>& outputs,
              int64_t transfers);
@@ -62,6 +65,7 @@ class Executor {
   std::vector<Grouping> groupings_;
   std::vector<std::vector<Membership>> memberships_;  // by grouping, then replica
   std::deque<std::atomic<int64_t>> kernel_nanoseconds_;
+  WeightCache cache_;
   std::vector<LoadedFunction> functions_;
   HostStreams streams_;
   std::vector<Replica> replicas_;

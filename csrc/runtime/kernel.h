@@ -1,6 +1,7 @@
 // What the executor knows of a kernel: how it is described, built and run.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <optional>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "runtime/operand.h"
+#include "runtime/weight_cache.h"
 
 namespace popxl {
 
@@ -39,6 +41,13 @@ struct KernelSpec {
   std::vector<Operand> writes;
   std::map<std::string, Attribute> attributes;
   std::optional<MapSpec> map;  // the body of "map", or another kernel's epilogue
+  WeightCache* cache =
+      nullptr;  // the executor's, if the attribute "steady" lists reads that no instruction writes
+
+  // Where copies of a read operand may be kept, or null.
+  WeightCache* cache_for(int64_t read) const {
+    return cache && std::ranges::count(attribute<Dims>("steady"), read) ? cache : nullptr;
+  }
 
   template <class T>
   const T& attribute(const std::string& key) const {

@@ -41,6 +41,8 @@ CONVS = {
     "several_column_blocks": Conv((2, 5, 15, 14), (300, 5, 1, 1)),
     "few_pixels": Conv((1, 70, 9, 9), (100, 70, 3, 3), padding=(1, 1, 1, 1)),
     "few_pixels_pointwise": Conv((2, 700, 2, 3), (150, 700, 1, 1)),
+    "winograd": Conv((3, 21, 13, 10), (70, 21, 3, 3), padding=(1, 1, 1, 1)),
+    "winograd_cropped": Conv((1, 130, 17, 16), (150, 130, 3, 3), padding=(0, 3, -1, 2)),
     "strided_pointwise": Conv((2, 17, 8, 7), (5, 17, 1, 1), stride=2),
     "strided_dilated": Conv((1, 4, 21, 20), (6, 4, 4, 3), 4, 2, (5, 0, 1, 7)),
     "cropped": Conv((2, 2, 40), (3, 2, 5), 3, 2, (-4, -1)),
@@ -105,7 +107,22 @@ def test_conv_and_its_gradients(isa, name, dtype):
         np.testing.assert_array_equal(result, wanted.numpy().astype(dtype))
 
 
-@pytest.mark.parametrize("name", ["three_channels", "several_steps", "few_pixels", "depthwise"])
+@pytest.mark.parametrize("value", [np.inf, np.nan, 3e38])
+@pytest.mark.parametrize("operand", [0, 1])
+def test_extreme_values_reach_only_the_sums_that_hold_them(isa, operand, value):
+    conv = CONVS["winograd"]._replace(padding=(0, 0, 0, 0))
+    factors = [np.ones(shape, np.float32) for shape in (conv.x, conv.w)]
+    factors[0] /= 1024
+    factors[operand][-1, -1, 2, 1:3] = value, value / -2
+    windows = np.lib.stride_tricks.sliding_window_view(factors[0].astype(np.float64), (3, 3), (2, 3))
+    with np.errstate(invalid="ignore"):
+        expected = np.einsum("nchwij,mcij->nmhw", windows, factors[1])
+    np.testing.assert_allclose(run("conv", factors, expected.shape, conv.attributes), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "name", ["three_channels", "several_steps", "few_pixels", "winograd_cropped", "depthwise"]
+)
 def test_conv_does_not_depend_on_threads(set_threads, name):
     conv = CONVS[name]
     shapes = conv.x, conv.w, conv.oracle(torch.empty(conv.x), torch.empty(conv.w)).shape

@@ -18,13 +18,14 @@ OPTIMISATIONS = (
     "schedule",
     "epilogues",
     "borrow_inputs",
+    "keep_weights",
     "reuse_memory",
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompilationOptions:
-    """How to compile. No setting changes a result.
+    """How to compile. No setting changes a result, beyond the order in which a product's terms are added.
 
     Attributes:
         backend: What to compile for. A Session fills in its device's.

@@ -57,6 +57,8 @@ class EngineExecutable(Executable):
 
     def write(self, buffer: Buffer, replica: int, start: int, data: Array) -> None:
         """Overwrite part of a persistent buffer."""
+        slot, offset = self._places[buffer]
+        self._executor.forget_copies(self._persistent[replica][slot][offset : offset + buffer.nbytes])
         self._memory(buffer, replica, start, data)[...] = data
 
     def read(self, buffer: Buffer, replica: int, start: int, out: Array) -> None:

@@ -11,6 +11,7 @@ from popxl.backends.cpu.addresses import Addresses, element_alignment
 from popxl.backends.cpu.kernel_call import MapCall
 from popxl.backends.cpu.kernels import KERNELS
 from popxl.backends.cpu.map_steps import as_map
+from popxl.backends.cpu.steady import steady_buffers
 from popxl.backends.exchanges import EXCHANGES, local_groups, meeting_of
 from popxl.compiler import CompilationOptions, Function, Instruction, Program
 from popxl.compiler.memory import ALIGNMENT, plan_arena
@@ -46,6 +47,7 @@ class PlanWriter:
         self._streams: dict[Any, int] = {}
         self._written: dict[Function, _Written] = {}
         self._borrowed: set[Buffer] = set()
+        self._steady = steady_buffers(functions) if options.enables("keep_weights") else set()
         for streams, add in ((program.inputs, self.plan.add_input), (program.outputs, self.plan.add_output)):
             self._streams.update(
                 (stream, add(Buffer(stream.dtype, stream.shape).nbytes)) for stream in streams
@@ -106,6 +108,8 @@ class PlanWriter:
         if instruction.kind.name not in KERNELS:  # an elementwise instruction that fusion did not see
             instruction = as_map([instruction], lambda view: True)
         name, reads, writes, attributes, map_call = KERNELS[instruction.kind.name].call(instruction)
+        if steady := [index for index, view in enumerate(reads) if view.buffer in self._steady]:
+            attributes = {**attributes, "steady": steady}
         operand = self.addresses.operand
         fused = None if map_call is None else self._map(map_call)
         self.plan.kernel(name, list(map(operand, reads)), list(map(operand, writes)), attributes, fused)

@@ -1,0 +1,50 @@
+// Rearranged copies of weights that no instruction writes, kept until the host writes them.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "runtime/scratch.h"
+
+namespace popxl {
+
+// A copy never changes a result: without one, a kernel rearranges the weights in the same way as it goes.
+class WeightCache {
+ public:
+  // All that decides a copy's contents, other than the memory. Kernels that agree on it share the copy.
+  struct Layout {
+    enum class Form { Panels, Filters, Winograd } form;
+    std::vector<int64_t> numbers;
+    int64_t floats;
+
+    auto operator<=>(const Layout&) const = default;
+  };
+
+  WeightCache() = default;
+  WeightCache(const WeightCache&) = delete;
+  ~WeightCache();
+
+  // The copy of the weights that start at `source`. It is null the first time, so that weights which are used
+  // once cost no memory, and also once the copies of all caches would take a quarter of the machine's.
+  const float* find(const char* source, const Layout& layout, const std::function<void(float*)>& fill);
+
+  // Drops the copies of the weights that start in a range. No kernel may be running.
+  void forget(const char* begin, const char* end);
+
+ private:
+  struct Copy {
+    Scratch memory;
+    const float* values = nullptr;
+  };
+  using Copies = std::map<const char*, std::map<Layout, Copy>>;
+
+  void erase(Copies::iterator first, Copies::iterator last);
+
+  std::mutex mutex_;
+  Copies copies_;
+};
+
+}  // namespace popxl

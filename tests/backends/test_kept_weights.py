@@ -1,0 +1,98 @@
+"""The engine keeps rearranged copies of weights from their second use on. Every write must reach them."""
+
+import numpy as np
+import pytest
+
+import popxl
+from popxl import ops
+from tests.engine.conftest import isa  # noqa: F401
+
+RUNS = 3
+
+
+def convolved(x, w):
+    windows = np.lib.stride_tricks.sliding_window_view(x, w.shape[2:], (2, 3))
+    return np.einsum("nchwij,mcij->nmhw", windows, w, optimize=True)
+
+
+# The shapes of the input and the weight, our op, and NumPy's.
+PRODUCTS = {
+    "few_rows": ((9, 600), (600, 203), ops.matmul, np.matmul),
+    "transposed": ((70, 130), (301, 130), lambda x, w: x @ w.T, lambda x, w: x @ w.T),
+    "by_depth": ((30, 2100), (2100, 70), ops.matmul, np.matmul),
+    "left": ((200, 7), (333, 200), lambda x, w: (w @ x).T, lambda x, w: (w @ x).T),
+    "two_slices": (
+        (60, 200),
+        (200, 400),
+        lambda x, w: x @ w[:, :200] + x @ w[:, ::2] + x @ w[:, 200:],
+        lambda x, w: x @ w[:, :200] + x @ w[:, ::2] + x @ w[:, 200:],
+    ),
+    "conv": ((2, 80, 8, 7), (290, 80, 2, 4), ops.conv, convolved),
+    "conv_of_few_pixels": ((1, 40, 3, 3), (50, 40, 2, 2), ops.conv, convolved),
+    "winograd": ((1, 40, 10, 10), (70, 40, 3, 3), ops.conv, convolved),
+}
+
+
+def integers(shape, seed):
+    return np.random.default_rng(seed).integers(-2, 3, shape).astype(np.float32)
+
+
+def stored(t):
+    sink = popxl.d2h_stream(t.shape, t.dtype)
+    ops.host_store(sink, t)
+    return sink
+
+
+@pytest.mark.parametrize("dtype", [popxl.float32, popxl.float16], ids=lambda dtype: dtype.name)
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_write_from_the_host_reaches_each_replica(isa, name, dtype):  # noqa: F811
+    x_shape, w_shape, product, oracle = PRODUCTS[name]
+    x, ir = integers(x_shape, 0), popxl.Ir(replication=2)
+    with ir.main_graph:
+        w = popxl.variable(np.zeros((2, *w_shape)), dtype, replica_grouping=ir.replica_grouping(group_size=1))
+        sink = stored(product(popxl.constant(x, dtype), w))
+    with popxl.Session(ir) as session:
+        for seed in (1, 2):
+            weights = integers(w.shape_on_host, seed)
+            session.write_variable_data(w, weights.astype(dtype.as_numpy()))
+            for _ in range(RUNS):
+                np.testing.assert_array_equal(session.run()[sink], [oracle(x, each) for each in weights])
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_the_first_run_and_later_ones_agree_to_the_bit(name):
+    x_shape, w_shape, product, _ = PRODUCTS[name]
+    rng, ir = np.random.default_rng(0), popxl.Ir()
+    with ir.main_graph:
+        sink = stored(product(*(popxl.variable(rng.normal(size=shape)) for shape in (x_shape, w_shape))))
+    with popxl.Session(ir) as session:
+        assert len({session.run()[sink].tobytes() for _ in range(RUNS)}) == 1
+
+
+def _add_by_reference(w):
+    def add(t: popxl.TensorByRef):
+        ops.add_(t, popxl.constant(1.0))
+
+    ops.repeat(popxl.gir().create_graph(add, w), 2, w)
+
+
+WRITES = {
+    "through_a_view": lambda w: ops.add_(w.T_, popxl.constant(2.0)),
+    "by_reference": _add_by_reference,
+}
+
+
+@pytest.mark.parametrize("disabled", [(), "inline"])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_graph_shared_by_steady_and_changing_weights(write, disabled):
+    x, weights, ir = integers((40, 300), 0), integers((300, 200), 1), popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        steady, changing = popxl.variable(weights), popxl.variable(weights)
+        inner = ir.create_graph(lambda w: popxl.constant(x) @ w, steady)
+        outer = ir.create_graph(lambda w: ops.call(inner, w), steady)
+        WRITES[write](changing)
+        sinks = [stored(*ops.call(outer, t)) for t in (steady, changing, changing * 2)]
+    with popxl.Session(ir, options=popxl.CompilationOptions(disabled=disabled)) as session:
+        for run in range(1, RUNS + 1):
+            results, now = session.run(), weights + 2 * run
+            np.testing.assert_array_equal([results[s] for s in sinks], [x @ weights, x @ now, x @ (2 * now)])
