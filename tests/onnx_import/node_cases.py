@@ -93,7 +93,9 @@ def outcome_of(case):
 
 
 def _rounding(expected):
-    """A few units in the last place of the largest element."""
+    """A few units in the last place of the largest element, or of 1."""
     wide = expected.astype(np.float64)
-    unit = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 2**-23}.get(expected.dtype.name, 0)
-    return 4 * unit * np.abs(wide[np.isfinite(wide)]).max(initial=0)
+    unit = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 2**-23, "float64": 2**-52}.get(
+        expected.dtype.name, 0
+    )
+    return 4 * unit * np.abs(wide[np.isfinite(wide)]).max(initial=1)

@@ -17,7 +17,7 @@ from popxl.importers.onnx.values import FOLD_LIMIT, Value, evaluate
 def apply_rule(rule: Rule, node: Node, attributes: Mapping[str, Any]) -> tuple[Value, ...]:
     """The node's results."""
     options = dict(attributes)
-    inputs = [*node.inputs, *[None] * (len(rule.slots) - len(node.inputs))]
+    inputs: list[Value] = [*node.inputs, *[None] * (len(rule.slots) - len(node.inputs))]
     for position, slot in enumerate(rule.slots):
         if slot.name in options:
             inputs[position] = np.asarray(options.pop(slot.name))

@@ -37,6 +37,12 @@ def is_integer(exact: np.dtype[Any]) -> bool:
     return "int" in exact.name
 
 
+def limits_of(exact: np.dtype[Any]) -> Any:
+    """The `iinfo` or the `finfo` of a type."""
+    describe: Any = ml_dtypes.iinfo if is_integer(exact) else ml_dtypes.finfo
+    return describe(exact)
+
+
 def holder(exact: np.dtype[Any]) -> np.dtype[Any]:
     """The dtype that holds this one's values on the host."""
     if not is_emulated(exact):
@@ -71,9 +77,11 @@ def narrowed(array: Array, dtype: popxl.dtype) -> Array:
 def rounded(t: Tensor, exact: np.dtype[Any], saturate: bool = True, round_mode: str = "up") -> Tensor:
     """A cast to an emulated type: the nearest of its values, in the dtype that holds them."""
     if is_integer(exact):
-        limits = ml_dtypes.iinfo(exact)
-        wrapped = ops.bitwise_and(ops.cast(t, popxl.int32) - limits.min, _int32(2**limits.bits - 1))
-        return ops.cast(wrapped + limits.min, popxl.dtype.as_dtype(holder(exact)))
+        limits, whole = limits_of(exact), ops.cast(t, popxl.int32)
+        wrapped = ops.bitwise_and(whole - limits.min, _int32(2**limits.bits - 1)) + limits.min
+        if t.dtype.is_floating_point:  # out of range it is undefined, and onnx's own tests expect 0
+            wrapped = ops.where(ops.equal(wrapped, whole), wrapped, _int32(0))
+        return ops.cast(wrapped, popxl.dtype.as_dtype(holder(exact)))
     wide = ops.cast(t, popxl.float32)
     fixed = ops.detach(wide)
     if exact.name == "float8_e8m0fnu":
@@ -92,7 +100,7 @@ def _float32(value: float) -> Tensor:
 
 
 def _nearest_float(t: Tensor, exact: np.dtype[Any], saturate: bool) -> Tensor:
-    limits = ml_dtypes.finfo(exact)
+    limits = limits_of(exact)
     largest = float(limits.max)
     if limits.bits < 8 or (limits.bits == 8 and saturate):
         t = ops.clip(t, -largest, largest)

@@ -8,10 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 from onnx import TensorProto, numpy_helper
 
 from popxl.errors import ModelImportError
@@ -106,7 +105,7 @@ def read_tensor(tensor: Stored, model_path: Path | None) -> Array:
 def _bits(exact: np.dtype[Any]) -> int:
     if not element_types.is_emulated(exact):
         return 8 * exact.itemsize
-    return int((ml_dtypes.iinfo if element_types.is_integer(exact) else ml_dtypes.finfo)(exact).bits)
+    return int(element_types.limits_of(exact).bits)
 
 
 def _densified(tensor: onnx.SparseTensorProto, exact: np.dtype[Any], model_path: Path | None) -> Array:
@@ -171,7 +170,7 @@ def _parsed(data: bytes, subject: str) -> onnx.ModelProto:
         if data.startswith(start):
             raise ModelImportError(f"{subject} is not an ONNX model. {remark}")
     try:
-        return onnx.ModelProto.FromString(data)
+        return onnx.load_model_from_string(data)
     except DecodeError:
         raise ModelImportError(
             f"{subject} is not an ONNX model, or is truncated: its {len(data)} bytes do not parse"

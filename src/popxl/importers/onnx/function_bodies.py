@@ -49,7 +49,7 @@ def standard_body(
         data = native.get_function_with_opset_version(version)
     if not data:
         raise ValueError("ONNX gives no definition of it for these types and attributes")
-    function = onnx.FunctionProto.FromString(data)
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
     function.attribute_proto.extend(
         a.default_value for a in schema.attributes.values() if a.default_value.type
     )

@@ -157,7 +157,7 @@ class Import:
         for name in self.weights:
             array = self.model.read(self.model.initializers[name])
             dtype = element_types.tensor_dtype(array.dtype, self.downcast)
-            data[name] = np.require(element_types.narrowed(array, dtype), requirements="CAW")
+            data[name] = np.require(element_types.narrowed(array, dtype), requirements=("C", "A", "W"))
         return data
 
 

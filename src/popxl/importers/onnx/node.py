@@ -38,7 +38,7 @@ class Conversion:
     placement: bool = True
     seed: Tensor | None = None
 
-    problems: dict[UnsupportedNode, Exception | None] = dataclasses.field(default_factory=dict)
+    problems: dict[UnsupportedNode, None] = dataclasses.field(default_factory=dict)
     draws: int = 0
     spans_ipus: bool = False
     copies: dict[tuple[Tensor, int], Tensor] = dataclasses.field(default_factory=dict)

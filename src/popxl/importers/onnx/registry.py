@@ -102,7 +102,6 @@ FUNCTION_BODIES: dict[str, tuple[int, ...]] = {
     "HammingWindow": (0,),
     "HannWindow": (0,),
     "LinearAttention": (),
-    "LogCumSumExp": (),
     "MeanVarianceNormalization": (),
     "Pack": (),
     "RotaryEmbedding": (),

@@ -14,7 +14,7 @@ from onnx import NodeProto, helper
 
 import popxl
 from popxl import Tensor
-from popxl.errors import ModelImportError
+from popxl.errors import CoreError, ModelImportError
 from popxl.importers.onnx import analysis, element_types, function_bodies, registry
 from popxl.importers.onnx.calling import apply_rule
 from popxl.importers.onnx.files import Stored, read_tensor, stored_tensors, stored_type
@@ -139,10 +139,12 @@ class Scope:
             self.values.update(dict.fromkeys(filter(None, proto.output), Unknown(at_run_time)))
 
     def _report(self, proto: NodeProto, error: Exception) -> None:
-        reason = str(error).partition("\n")[0] or type(error).__name__
+        reason = str(error).partition("\n")[0]
+        if not isinstance(error, CoreError | ValueError | TypeError):  # a malformed node broke its rule
+            reason = f"it is not valid ({type(error).__name__}: {reason})"
         name = proto.name or next(iter(proto.output), "")
         problem = UnsupportedNode(name, proto.op_type, analysis.plain_domain(proto.domain), reason)
-        self.conversion.problems.setdefault(problem, error)
+        self.conversion.problems[problem] = None
 
     def _convert(self, proto: NodeProto, inputs: list[Value]) -> None:
         attributes = {registry.parameter_name(a.name): _attribute_value(a) for a in proto.attribute}

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Literal
 
 from popxl import Tensor, ops
+from popxl.importers import functions
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.arithmetic import unary
-from popxl.importers.onnx.operators.transcendental import in_float, log1p
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import (
-    axis_of,
-    moved,
-    scalar,
-)
+from popxl.importers.onnx.values import axis_of, cast, moved, scalar, widened
 
 
 def _is_positive(x: Tensor) -> Tensor:
     return ops.greater(x, scalar(0, x))
 
 
-def softplus(x: Tensor) -> Tensor:
-    """`log(1 + exp(x))`, without overflow."""
-    return ops.relu(x) + log1p(ops.exp(ops.where(_is_positive(x), -x, x)))
+def _in_float(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """A function of several steps whose float16 result is rounded only once."""
+    return lambda x: cast(function(widened(x)), x.dtype)
 
 
 def softsign(x: Tensor) -> Tensor:
@@ -31,26 +28,23 @@ def softsign(x: Tensor) -> Tensor:
     return x / (1 + ops.abs(x))
 
 
-unary("HardSwish", in_float(lambda x: x * ops.clip(x / 6 + 0.5, 0, 1)))
-unary("Mish", in_float(lambda x: x * ops.tanh(softplus(x))))
+unary("HardSwish", _in_float(lambda x: x * ops.clip(x / 6 + 0.5, 0, 1)))
+unary("Mish", _in_float(lambda x: x * ops.tanh(functions.softplus(x))))
 unary("Relu", lambda x: ops.maximum(x, scalar(0, x)) if x.dtype.is_int else ops.relu(x))
 unary("Sigmoid", ops.sigmoid)
-unary("Softplus", in_float(softplus))
-unary("Softsign", in_float(softsign))
+unary("Softplus", functions.softplus)
+unary("Softsign", _in_float(softsign))
 
 
 @operator("Elu")
 def elu(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     """`x` above 0, and `alpha * (exp(x) - 1)` below."""
-    return ops.where(
-        _is_positive(x), x, in_float(lambda t: (ops.exp(ops.minimum(t, scalar(0, t))) - 1) * alpha)(x)
-    )
+    return cast(functions.elu(widened(x), alpha), x.dtype)
 
 
 @operator("Celu")
 def _celu(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    below = in_float(lambda t: (ops.exp(ops.minimum(t, scalar(0, t)) / alpha) - 1) * alpha)
-    return ops.where(_is_positive(x), x, below(x))
+    return cast(functions.elu(widened(x), alpha, 1 / alpha), x.dtype)
 
 
 @operator("Selu")
@@ -93,6 +87,16 @@ def thresholded_relu(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return ops.where(ops.greater(x, scalar(alpha, x)), x, scalar(0, x))
 
 
+def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """A class that is almost certain keeps its small logarithm, which is found from the others' probabilities."""
+    rough = ops.log_softmax(widened(x), axis)
+    is_likely = ops.greater(rough, scalar(math.log(0.75), rough))
+    others = ops.sum(ops.masked_fill(ops.exp(rough), is_likely, 0), axis, keepdims=True)
+    return cast(
+        ops.where(is_likely, functions.log1p(-ops.minimum(others, scalar(0.5, rough))), rough), x.dtype
+    )
+
+
 def _hardmax(rows: Tensor) -> Tensor:
     positions = ops.arange(rows.shape[-1])
     return ops.cast(ops.equal(ops.argmax(rows, rows.rank - 1, True), positions), rows.dtype)
@@ -101,12 +105,12 @@ def _hardmax(rows: Tensor) -> Tensor:
 @operator("Softmax", "LogSoftmax", "Hardmax")
 def _softmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
     """Before opset 13, `axis` and all the later axes count as one."""
-    functions: dict[str, Callable[[Tensor], Tensor]] = {
+    by_operator: dict[str, Callable[[Tensor], Tensor]] = {
         "Softmax": lambda rows: ops.softmax(rows, -1),
-        "LogSoftmax": ops.log_softmax,
+        "LogSoftmax": log_softmax,
         "Hardmax": _hardmax,
     }
-    over_rows, is_old = functions[node.proto.op_type], node.opset < 13
+    over_rows, is_old = by_operator[node.proto.op_type], node.opset < 13
     axis = axis_of((min(1, x.rank - 1) if is_old else -1) if axis is None else axis, x.rank)
     if not x.nelms:
         return x

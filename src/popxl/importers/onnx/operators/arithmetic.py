@@ -9,18 +9,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+import popxl
 from popxl import Tensor, ops
 from popxl.importers.onnx import element_types
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import (
-    FOLD_LIMIT,
-    Operand,
-    cast,
-    numpy_dtype,
-    scalar,
-    widened,
-)
+from popxl.importers.onnx.values import FOLD_LIMIT, Operand, cast, numpy_dtype, scalar, widened
 from popxl.utils import Array
 
 
@@ -168,4 +162,6 @@ def _bit_cast(node: Node, x: Tensor, *, to: int) -> Tensor:
         raise ValueError("the bits of a type that is held in a wider one are not available")
     if node.dtype(to).as_numpy() != exact:
         raise ValueError("the bits of a 64-bit type need downcast=False")
-    return ops.bitcast(x, node.dtype(to))
+    return (
+        cast(x, node.dtype(to)) if popxl.bool in (x.dtype, node.dtype(to)) else ops.bitcast(x, node.dtype(to))
+    )

@@ -17,14 +17,7 @@ from popxl.importers.onnx.operators.sequences import stacked
 from popxl.importers.onnx.problems import Blocked
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.scope import Scope
-from popxl.importers.onnx.values import (
-    Operand,
-    Value,
-    moved,
-    numpy_dtype,
-    picked,
-    sliced,
-)
+from popxl.importers.onnx.values import Operand, Value, moved, numpy_dtype, picked, sliced
 from popxl.utils import Array
 
 LONGEST_UNROLLED = 256  # a longer loop becomes a `repeat` if it can
@@ -62,14 +55,26 @@ def _if(node: Node, condition: Operand, *, then_branch: Any, else_branch: Any) -
     if not isinstance(condition, Tensor):
         return tuple(node.scope.run(then_branch if condition.item() else else_branch, []))
 
+    layouts = []  # for each branch and output, a sequence's length, or None for a tensor
+
     def traced(name: str, branch: onnx.GraphProto) -> Any:
+        def fill(scope: Scope) -> list[Tensor]:
+            outputs = scope.run(branch, [])
+            layouts.append([len(x) if isinstance(x, list) else None for x in outputs])
+            return [node.tensor(item) for x in outputs for item in (x if isinstance(x, list) else [x])]
+
         with contextlib.suppress(Blocked):  # the other branch may have more to report
-            return _traced(node, name, lambda scope: [node.tensor(x) for x in scope.run(branch, [])])
+            return _traced(node, name, fill)
 
     then, otherwise = traced("then_branch", then_branch), traced("else_branch", else_branch)
     if then is None or otherwise is None:
         raise Blocked
-    return ops.conditional(condition, then[0], otherwise[0], None, None, then[1], otherwise[1])
+    if layouts[0] != layouts[1]:
+        raise ValueError("its condition is known only at run time, so its branches must give like sequences")
+    results = iter(ops.conditional(condition, then[0], otherwise[0], None, None, then[1], otherwise[1]))
+    return tuple(
+        next(results) if size is None else list(itertools.islice(results, size)) for size in layouts[0]
+    )
 
 
 def _unrolled(
@@ -205,6 +210,7 @@ def _scan(
         (count,) = {x.shape[0] for x in sources}
 
         def trip(scope: Scope, number: Operand, carried: list[Value]) -> Trip:
+            items: list[Value]
             if isinstance(number, Tensor):
                 items = [ops.gather(node.tensor(scope.from_outside(x)), number) for x in sources]
             else:

@@ -11,10 +11,7 @@ from popxl.importers.onnx import element_types
 from popxl.importers.onnx.files import read_tensor
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import (
-    Operand,
-    ints,
-)
+from popxl.importers.onnx.values import Operand, ints
 from popxl.utils import Array
 
 _LONGEST_RANGE = 1 << 27

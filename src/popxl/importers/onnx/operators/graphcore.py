@@ -7,28 +7,24 @@ from collections.abc import Sequence
 from typing import Literal
 
 from popxl import Tensor, ops
+from popxl.importers import functions
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.arithmetic import binary, unary
 from popxl.importers.onnx.operators.norms import row_statistics
-from popxl.importers.onnx.operators.transcendental import expm1, in_float, log1p
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import (
-    cast,
-    filled,
-    sliced,
-    widened,
-)
+from popxl.importers.onnx.values import cast, filled, sliced, widened
 
 Reduction = Literal["Mean", "Sum", "None"]
 
 unary("ai.graphcore.Detach", ops.detach)
-unary("ai.graphcore.Expm1", in_float(expm1))
+unary("ai.graphcore.Expm1", functions.expm1)
 unary("ai.graphcore.Gelu", ops.gelu)
 unary("ai.graphcore.GeluErf", ops.geluerf)
-unary("ai.graphcore.Log1p", in_float(log1p))
+unary("ai.graphcore.Log1p", functions.log1p)
 unary("ai.graphcore.Nop", ops.identity)
 unary("ai.graphcore.Round", ops.round)
 unary("ai.graphcore.Swish", ops.swish)
+binary("ai.graphcore.Atan2", functions.atan2)
 binary("ai.graphcore.Fmod", ops.fmod)
 binary("ai.graphcore.Remainder", ops.remainder)
 

@@ -97,7 +97,9 @@ def _scattered(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction
         return x * _scattered(filled(x.shape, 1, x), indices, products, axis, "none")
     if reduction == "mean":
         counts = _scattered(filled(x.shape, 1, x), indices, filled(updates.shape, 1, x), axis, "add")
-        return _scattered(x, indices, updates, axis, "add") / counts
+        return (ops.floor_divide if x.dtype.is_int else ops.div)(
+            _scattered(x, indices, updates, axis, "add"), counts
+        )
     return ops.scatter_reduce(updates, indices, "sum" if reduction == "add" else reduction, x, axis)
 
 

@@ -6,15 +6,9 @@ from typing import Literal
 
 from popxl import Tensor, ops
 from popxl.importers.onnx.node import Node
+from popxl.importers.onnx.operators.activations import log_softmax
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import (
-    cast,
-    filled,
-    moved,
-    picked,
-    scalar,
-    widened,
-)
+from popxl.importers.onnx.values import cast, filled, moved, picked, scalar, widened
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -67,7 +61,7 @@ def _softmax_cross_entropy(
 ) -> tuple[Tensor, ...]:
     if weights is None and not node.wants(1):
         return (ops.cross_entropy(moved(scores, 1, -1), labels, ignore_index, reduction),)
-    log_probs = ops.log_softmax(scores, 1)
+    log_probs = log_softmax(scores, 1)
     loss = _negative_log_likelihood(
         node, log_probs, labels, weights, ignore_index=ignore_index, reduction=reduction
     )

@@ -11,15 +11,7 @@ from popxl import Tensor, ops
 from popxl.importers.onnx.fusion import last_axis_layer_norm
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import (
-    along,
-    axis_of,
-    cast,
-    filled,
-    scalar,
-    sliced,
-    widened,
-)
+from popxl.importers.onnx.values import along, axis_of, cast, filled, scalar, sliced, widened
 
 
 def row_statistics(x: Tensor, rows: int, epsilon: float) -> tuple[Tensor, Tensor]:

@@ -6,10 +6,7 @@ import popxl
 from popxl import Tensor, ops
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import (
-    cast,
-    widened,
-)
+from popxl.importers.onnx.values import cast, moved, widened
 
 
 def _matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
@@ -36,9 +33,9 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if a.rank != 2 or b.rank != 2:
-        raise ValueError(f"it needs matrices, but is given the shapes {a.shape} and {b.shape}")
-    product = _matmul(node, a.T if transA else a, b.T if transB else b)
+    if b.rank != 2:
+        raise ValueError(f"its second input must be a matrix, but has the shape {b.shape}")
+    product = _matmul(node, moved(a, -1, -2) if transA and a.rank > 1 else a, b.T if transB else b)
     if a.dtype.is_int and (alpha % 1 or beta % 1):
         product = widened(product)
     product = _scaled(product, alpha)

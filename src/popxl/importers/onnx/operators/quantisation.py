@@ -6,7 +6,6 @@ import functools
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx
 
@@ -16,13 +15,7 @@ from popxl.importers.onnx import element_types
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.windows import AutoPad, Ints, conv
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import (
-    along,
-    axis_of,
-    cast,
-    sliced,
-    widened,
-)
+from popxl.importers.onnx.values import along, axis_of, cast, sliced, widened
 
 _EXACT_TERMS = 256  # so many products of 8-bit differences add up exactly in float32
 
@@ -53,7 +46,7 @@ def _quantised(
     shifted = shifted if zero_point is None else shifted + cast(zero_point, shifted.dtype)
     if not is_integer:
         return element_types.rounded(shifted, exact, bool(saturate))
-    limits = ml_dtypes.iinfo(exact)
+    limits = element_types.limits_of(exact)
     return ops.cast(
         ops.clip(shifted, limits.min, limits.max), element_types.tensor_dtype(exact, downcast=False)
     )
@@ -163,7 +156,7 @@ def _conv_integer(
         "pads": pads,
         "strides": strides,
     }
-    parts = []
+    parts: list[Tensor] = []
     for shift in range(0, 8, bits):
         digit = rest % 2**bits
         rest = (rest - digit) / 2**bits

@@ -11,12 +11,7 @@ from popxl import Tensor, ops
 from popxl.importers.onnx import element_types
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import (
-    Operand,
-    cast,
-    numpy_dtype,
-    scalar,
-)
+from popxl.importers.onnx.values import Operand, cast, numpy_dtype, scalar
 from popxl.utils import Array
 
 

@@ -8,16 +8,17 @@ from typing import Literal, NamedTuple
 
 import popxl
 from popxl import Tensor, ops
+from popxl.importers.functions import softplus
 from popxl.importers.onnx.node import Node
-from popxl.importers.onnx.operators import activations as functions
-from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import (
-    along,
-    filled,
-    moved,
-    picked,
-    scalar,
+from popxl.importers.onnx.operators.activations import (
+    elu,
+    hard_sigmoid,
+    leaky_relu,
+    softsign,
+    thresholded_relu,
 )
+from popxl.importers.onnx.registry import operator
+from popxl.importers.onnx.values import along, filled, moved, picked, scalar
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Activation = Callable[[Tensor], Tensor]
@@ -25,16 +26,16 @@ Activation = Callable[[Tensor], Tensor]
 # Each activation, and the defaults of the alpha and the beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "affine": (lambda node, x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
-    "elu": (functions.elu, (1.0,)),
-    "hardsigmoid": (functions.hard_sigmoid, (0.2, 0.5)),
-    "leakyrelu": (functions.leaky_relu, (0.01,)),
+    "elu": (elu, (1.0,)),
+    "hardsigmoid": (hard_sigmoid, (0.2, 0.5)),
+    "leakyrelu": (leaky_relu, (0.01,)),
     "relu": (lambda node, x: ops.relu(x), ()),
     "scaledtanh": (lambda node, x, alpha, beta: ops.tanh(x * beta) * alpha, (1.0, 1.0)),
     "sigmoid": (lambda node, x: ops.sigmoid(x), ()),
-    "softplus": (lambda node, x: functions.softplus(x), ()),
-    "softsign": (lambda node, x: functions.softsign(x), ()),
+    "softplus": (lambda node, x: softplus(x), ()),
+    "softsign": (lambda node, x: softsign(x), ()),
     "tanh": (lambda node, x: ops.tanh(x), ()),
-    "thresholdedrelu": (functions.thresholded_relu, (1.0,)),
+    "thresholdedrelu": (thresholded_relu, (1.0,)),
 }
 _DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 

@@ -9,16 +9,10 @@ import numpy as np
 
 import popxl
 from popxl import Tensor, ops
+from popxl.importers import functions
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import (
-    axis_of,
-    cast,
-    filled,
-    ints,
-    sliced,
-    widened,
-)
+from popxl.importers.onnx.values import axis_of, cast, filled, ints, sliced, widened
 from popxl.utils import Array
 
 
@@ -92,16 +86,28 @@ def _top_k(
     return values, cast(indices, node.index_dtype)
 
 
-def _shifted(x: Tensor, axis: int, distance: int, fill: int) -> Tensor:
+def _shifted(x: Tensor, axis: int, distance: int, fill: float) -> Tensor:
     widths = [(distance if each == axis else 0, 0) for each in range(x.rank)]
     return ops.pad(sliced(x, axis, 0, x.shape[axis] - distance), widths, "constant", fill)
 
 
-def _cumulative_product(x: Tensor, axis: int) -> Tensor:
-    """Each pass doubles the number of factors."""
-    for power in range((x.shape[axis] - 1).bit_length()):
-        x = x * _shifted(x, axis, 2**power, 1)
+def _scanned(x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor], neutral: float) -> Tensor:
+    """A running combination. Each pass doubles the number of elements that it takes in."""
+    for power in range(max(x.shape[axis] - 1, 0).bit_length()):
+        x = combine(x, _shifted(x, axis, 2**power, neutral))
     return x
+
+
+def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
+    is_first = ops.greater_equal(a, b)
+    high, low = ops.where(is_first, a, b), ops.where(is_first, b, a)
+    is_tied_infinity = ops.isinf(high) & ops.equal(high, low)
+    return high + functions.softplus(ops.masked_fill(low - high, is_tied_infinity, 0))
+
+
+@operator("LogCumSumExp")
+def _log_cum_sum_exp(node: Node, x: Tensor, *, axis: int = 0) -> Tensor:
+    return cast(_scanned(widened(x), axis_of(axis, x.rank), _log_add_exp, -math.inf), x.dtype)
 
 
 @operator("CumSum", "CumProd")
@@ -111,5 +117,5 @@ def _cumulative(node: Node, x: Tensor, axis: Array, *, exclusive: int = 0, rever
         return x
     x = sliced(x, at, None, None, -1) if reverse else x
     x = _shifted(x, at, 1, 0 if is_sum else 1) if exclusive else x
-    x = ops.cumsum(x, at) if is_sum else _cumulative_product(x, at)
+    x = ops.cumsum(x, at) if is_sum else _scanned(x, at, ops.mul, 1)
     return sliced(x, at, None, None, -1) if reverse else x

@@ -13,14 +13,7 @@ import numpy as np
 from popxl import Tensor, ops
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import (
-    along,
-    axis_of,
-    cast,
-    ints,
-    scalar,
-    widened,
-)
+from popxl.importers.onnx.values import along, axis_of, cast, ints, scalar, widened
 from popxl.utils import Array
 
 Mode = Literal["nearest", "linear", "bilinear", "cubic"]

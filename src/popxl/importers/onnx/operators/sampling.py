@@ -16,13 +16,7 @@ from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.resize import cubic_weight
 from popxl.importers.onnx.operators.windows import Ints, Window
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import (
-    along,
-    cast,
-    picked,
-    scalar,
-    widened,
-)
+from popxl.importers.onnx.values import along, cast, picked, scalar, widened
 
 Taps = list[tuple[Tensor, Tensor]]  # for one axis: whole positions, still as floats, and their weights
 
@@ -43,7 +37,8 @@ def _terms(images: Tensor, axes: Sequence[Taps]) -> list[Tensor]:
     sizes, terms = images.shape[2:], []
     flat = images.reshape((*images.shape[:2], math.prod(sizes)))
     for corner in itertools.product(*axes):
-        position, weight = popxl.constant(0, popxl.int32), scalar(1, images)
+        position: Tensor = popxl.constant(0, popxl.int32)
+        weight = scalar(1, images)
         for (at, share), size in zip(corner, sizes, strict=True):
             inside = ops.clip(at, 0, size - 1)
             position = position * size + ops.cast(inside, popxl.int32)

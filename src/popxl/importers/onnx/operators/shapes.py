@@ -13,15 +13,7 @@ import popxl
 from popxl import Tensor, ops
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import (
-    FOLD_LIMIT,
-    Operand,
-    Value,
-    axis_of,
-    ints,
-    size_of,
-    sliced,
-)
+from popxl.importers.onnx.values import FOLD_LIMIT, Operand, Value, axis_of, ints, size_of, sliced
 from popxl.utils import Array
 
 
@@ -152,9 +144,15 @@ def _pad(
         raise ValueError(f"it has {pads.size} pads for {len(chosen)} axes")
     widths = [(0, 0)] * x.rank
     for axis, before, after in zip(chosen, *map(ints, pads.reshape(2, -1)), strict=True):
-        widths[axis] = max(before, 0), max(after, 0)
+        size = x.shape[axis]
+        if size + before + after < 0:
+            raise ValueError(
+                f"the pads {before} and {after} remove more than the {size} elements of axis {axis}"
+            )
+        # A negative pad that is longer than the axis takes the rest from the other side's padding.
+        widths[axis] = max(before + min(size + after, 0), 0), max(after + min(size + before, 0), 0)
         if before < 0 or after < 0:
-            x = sliced(x, axis, max(-before, 0), x.shape[axis] + min(after, 0))
+            x = sliced(x, axis, max(-before, 0), max(size + min(after, 0), 0))
     if not any(map(any, widths)):
         return x
     if mode != "constant" or value is None or not size_of(value):

@@ -7,14 +7,7 @@ import numpy as np
 from popxl import Tensor, ops
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import (
-    along,
-    axis_of,
-    cast,
-    moved,
-    sliced,
-    widened,
-)
+from popxl.importers.onnx.values import along, axis_of, cast, moved, sliced, widened
 from popxl.utils import Array
 
 _LONGEST = 4096  # the matrix grows with the square of the length

@@ -12,13 +12,7 @@ import popxl
 from popxl import Tensor, ops
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import (
-    along,
-    cast,
-    filled,
-    ints,
-    widened,
-)
+from popxl.importers.onnx.values import along, cast, filled, ints, widened
 from popxl.utils import Array
 
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -222,6 +216,10 @@ def _average_pool(
         x, Window.of(kernel_shape, strides, dilations, pads), auto_pad, ceil_mode
     )
     if count_include_pad:
+        if max(window.dilations) > 1 and any(map(int.__gt__, window.ends, declared.ends)):
+            raise ValueError(
+                "ONNX and onnxruntime disagree on how a dilated window counts what is beyond the pads"
+            )
         return _mean_with_zeros(x, window, declared.ends)
     return ops.average_pool(x, window.kernel, window.strides, window.pads, dilation=window.dilations)
 
