@@ -44,6 +44,8 @@ def run_onnxruntime(proto, feeds):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
+    # Its optimiser fuses some graphs that only resemble a layer norm.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     source = proto.SerializeToString() if isinstance(proto, onnx.ModelProto) else proto
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"]).run(None, feeds)

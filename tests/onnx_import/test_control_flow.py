@@ -50,7 +50,8 @@ def loop(trips, condition="Identity(going)", scanned=True):
     outer, inner, step = (", float[?, 2, 3] all", ", float[2, 3] seen", ", all") if scanned else ("", "", "")
     return parse(
         f"""g (float[2, 3] x) => (float[2, 3] y{outer}) {{
-            y{step} = Loop(trips, yes, x) <body = b (int64 i, bool going, float[2, 3] h) => (bool on, float[2, 3] next{inner}) {{
+            y{step} = Loop(trips, yes, x) <body = b (int64 i, bool going, float[2, 3] h)
+            => (bool on, float[2, 3] next{inner}) {{
                 count = Cast<to = 1>(i)  m = MatMul(h, w)  t = Tanh(m)  next = Add(t, count)  seen = Sub(h, x)
                 top = ReduceMax<keepdims = 0>(next)  on = {condition}
             }}>
@@ -98,9 +99,27 @@ def test_a_scan_with_axes_and_directions(length):
             last, ys = Scan(start, xs) <
                 num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
                 scan_output_axes = [-1], scan_output_directions = [1],
-                body = b (float[3] h, float[3] x) => (float[3] next, float[3] y) { m = MatMul(h, w) next = Add(m, x) y = Neg(next) }
+                body = b (float[3] h, float[3] x) => (float[3] next, float[3] y)
+                { m = MatMul(h, w) next = Add(m, x) y = Neg(next) }
             >
         }""",
         w=W,
     )
     check_against_onnxruntime(proto, {"start": normal(3), "xs": normal(3, length)})
+
+
+def test_sequences_are_worked_through_at_import():
+    proto = parse(
+        """g (float[2, 3] x) => (float[?, ?] y, float[?] last, int64 length) {
+            columns = SplitToSequence<axis = 1, keepdims = 0>(x)  fewer = SequenceErase(columns, one)
+            last = SequenceAt(fewer, minus)  length = SequenceLength(fewer)  empty = SequenceEmpty()
+            grown = Loop(length, , empty) <body = b (int64 i, bool c, seq(float[2]) s) => (bool on, seq(float[2]) t) {
+                item = SequenceAt(fewer, i)  t = SequenceInsert(s, item, zero)  on = Identity(c)
+            }>
+            y = ConcatFromSequence<axis = -1, new_axis = 1>(grown)
+        }""",
+        zero=0,
+        one=1,
+        minus=-1,
+    )
+    check_against_onnxruntime(proto, {"x": X})

@@ -92,3 +92,12 @@ def test_types_are_inferred_node_by_node(ir):
     assert not ir.main_graph.tensors
     with pytest.raises(UnsupportedModelError, match="do not broadcast"):
         infer_types(helper.make_node("Add", ["x", "r"], ["y"]), known, {"": 9})
+
+
+def test_a_whole_model_keeps_its_placement_and_is_given_inputs_from_elsewhere():
+    model = popxl.from_onnx(two_stages())
+    assert [op.ipu for op in model.graph.ops if op.kind == "matmul"] == [0, 1]
+    with model.ir.main_graph, popxl.ipu(1):
+        (y,) = run_main(model.ir, model, [X])
+    r = np.maximum(X @ W, 0)
+    np.testing.assert_allclose(y, r @ W + r, atol=1e-5)

@@ -120,7 +120,7 @@ def test_a_file_cut_anywhere_is_refused(tmp_path):
     data = whole.SerializeToString()
     for length in range(len(data)):
         path.write_bytes(data[:length])
-        with pytest.raises(ModelImportError, match="cut.onnx is not an ONNX model, or is truncated"):
+        with pytest.raises(ModelImportError, match=r"cut.onnx is not an ONNX model, or is truncated"):
             popxl.from_onnx(path, {"N": 1})
 
 
@@ -139,7 +139,7 @@ def test_other_kinds_of_file(data, message):
 
 
 def test_what_is_no_file(tmp_path):
-    with pytest.raises(FileNotFoundError, match="absent.onnx"):
+    with pytest.raises(FileNotFoundError, match=r"absent.onnx"):
         popxl.from_onnx(tmp_path / "absent.onnx")
     with pytest.raises(ModelImportError, match="is a folder"):
         popxl.from_onnx(tmp_path)
@@ -190,7 +190,7 @@ def test_external_data_at_an_offset_in_a_subfolder_and_through_links(tmp_path):
 def test_a_missing_or_short_weights_file(tmp_path):
     path = saved_with_data_at(tmp_path, "w.bin")
     assert unsupported_nodes(path, {"N": 1}) == []  # it reads no weight
-    with pytest.raises(ModelImportError, match="'w' is in 'w.bin', but there is no such file"):
+    with pytest.raises(ModelImportError, match=r"'w' is in 'w.bin', but there is no such file"):
         check_loads(path)
     (tmp_path / "w.bin").write_bytes(W.tobytes()[:-1])
     with pytest.raises(ModelImportError, match="has only 63 bytes"):

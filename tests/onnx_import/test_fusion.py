@@ -50,11 +50,13 @@ def imported(nodes, outputs="float[?, ?, ?] y"):
         (GELU, "geluerf"),
         ("h = Mul(x, half)  a = Mul(x, inverse)  e = Erf(a)  p = Add(one, e)  y = Mul(h, p)", "geluerf"),
         (
-            "h = Mul(x, half)  q = Pow(x, three)  u = Mul(q, c)  s = Add(x, u)  a = Mul(s, k)  t = Tanh(a)  p = Add(t, one)  y = Mul(h, p)",
+            "h = Mul(x, half)  q = Pow(x, three)  u = Mul(q, c)  s = Add(x, u)  a = Mul(s, k)  t = Tanh(a)  "
+            "p = Add(t, one)  y = Mul(h, p)",
             "gelu",
         ),
         (
-            "u = Mul(x, c)  q = Mul(u, x)  s = Add(q, one)  z = Mul(x, k)  a = Mul(z, s)  t = Tanh(a)  p = Add(t, one)  h = Mul(p, half)  y = Mul(x, h)",
+            "u = Mul(x, c)  q = Mul(u, x)  s = Add(q, one)  z = Mul(x, k)  a = Mul(z, s)  t = Tanh(a)  "
+            "p = Add(t, one)  h = Mul(p, half)  y = Mul(x, h)",
             "gelu",
         ),
         ("s = Sigmoid(x)  y = Mul(s, x)", "swish"),

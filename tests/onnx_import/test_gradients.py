@@ -12,7 +12,8 @@ CASES = {
         (2, 2, 6, 6),
         """c = Conv<pads = [1, 1, 1, 1]>(x, w, b)  n = BatchNormalization(c, scale, b, mean, var)  r = PRelu(n, slope)
         p = MaxPool<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1>(r)  l = LRN<size = 2, alpha = 0.5>(p)
-        t = ConvTranspose<strides = [2, 2]>(l, w)  a = AveragePool<kernel_shape = [2, 2], pads = [1, 0, 0, 1], count_include_pad = 1>(t)
+        t = ConvTranspose<strides = [2, 2]>(l, w)
+        a = AveragePool<kernel_shape = [2, 2], pads = [1, 0, 0, 1], count_include_pad = 1>(t)
         u = Resize<mode = "cubic">(a, , scales)  y = GlobalAveragePool(u)""",
         {"w": (3, 2, 3, 3), "b": (3,), "scale": (3,), "slope": (3, 1, 1)},
         {"mean": np.zeros(3), "var": np.ones(3), "scales": np.float32([1, 1, 1.5, 0.5])},
@@ -20,14 +21,16 @@ CASES = {
     "transformer": (
         (1, 3, 4),
         """e = Gather(table, ids)  s = Add(x, e)  n = LayerNormalization(s, scale, b)  q = MatMul(n, w)
-        a = Attention<q_num_heads = 2, kv_num_heads = 2, is_causal = 1>(q, n, n)  g = Gelu(a)  r = RMSNormalization(g, scale)
+        a = Attention<q_num_heads = 2, kv_num_heads = 2, is_causal = 1>(q, n, n)  g = Gelu(a)
+        r = RMSNormalization(g, scale)
         t = Transpose<perm = [0, 2, 1]>(r)  y = SoftmaxCrossEntropyLoss<ignore_index = -100>(t, labels, b)""",
         {"table": (5, 4), "scale": (4,), "b": (4,), "w": (4, 4)},
         {"ids": [[0, -1, 0]], "labels": [[1, -100, 3]]},
     ),
     "recurrent": (
         (3, 2, 2),
-        """o, h = LSTM<hidden_size = 2, direction = "bidirectional">(x, w, r, b, lengths)  s = ReduceSum<keepdims = 0>(o, axes)
+        """o, h = LSTM<hidden_size = 2, direction = "bidirectional">(x, w, r, b, lengths)
+        s = ReduceSum<keepdims = 0>(o, axes)
         y = GRU<hidden_size = 2>(s, w2, r2)""",
         {"w": (2, 8, 2), "r": (2, 8, 2), "b": (2, 16), "w2": (1, 6, 2), "r2": (1, 6, 2)},
         {"lengths": np.int32([2, 3]), "axes": [1]},
@@ -35,14 +38,17 @@ CASES = {
     "control flow": (
         (2, 3),
         """top = ReduceMax<keepdims = 0>(x)  is_high = Greater(top, zero)
-        z = If(is_high) <then_branch = t () => (double[2, 3] a) { a = MatMul(x, w) }, else_branch = e () => (double[2, 3] b) { b = Neg(x) }>
-        y = Loop(three, , z) <body = b (int64 i, bool c, double[2, 3] h) => (bool c, double[2, 3] n) { m = MatMul(h, w) n = Atan(m) }>""",
+        z = If(is_high) <then_branch = t () => (double[2, 3] a) { a = MatMul(x, w) }, else_branch = e ()
+        => (double[2, 3] b) { b = Neg(x) }>
+        y = Loop(three, , z) <body = b (int64 i, bool c, double[2, 3] h) => (bool c, double[2, 3] n)
+        { m = MatMul(h, w) n = Atan(m) }>""",
         {"w": (3, 3)},
         {"zero": 0.0, "three": 3},
     ),
     "indexing": (
         (1, 2, 3, 3),
-        """g = GridSample<padding_mode = "reflection">(x, grid)  s = ScatterND<reduction = "mul">(g, at, new)  c = CumProd(s, last)
+        """g = GridSample<padding_mode = "reflection">(x, grid)  s = ScatterND<reduction = "mul">(g, at, new)
+        c = CumProd(s, last)
         p = Pad<mode = "reflect">(c, pads)  l = LogCumSumExp<axis = 3>(p)  y = LogSoftmax<axis = 1>(l)""",
         {"grid": (1, 2, 3, 2), "new": (2, 3)},
         {"at": [[0, 1, -1], [0, 1, 1]], "last": 3, "pads": [0, 0, 1, 0, 0, 0, 0, 2]},
@@ -82,7 +88,7 @@ def test_gradients_match_finite_differences(name):
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-8)
 
 
-def test_the_default_weights_can_all_be_asked_for_and_a_narrow_cast_passes_gradients():
+def test_running_statistics_are_not_trainable_and_a_narrow_cast_passes_gradients():
     proto = parse(
         """g (int64[2] ids) => (float y) {
             e = Gather(table, ids)  n = BatchNormalization(e, scale, bias, mean, var)  d = ai.graphcore.Detach(n)
@@ -95,7 +101,8 @@ def test_the_default_weights_can_all_be_asked_for_and_a_narrow_cast_passes_gradi
         var=np.ones(2, np.float32),
     )
     model = popxl.from_onnx(proto)
-    info = popxl.transforms.autodiff(model.graph, grads_required=list(model.weight_inputs.values()))
+    info = popxl.transforms.autodiff(model.graph, grads_required=list(model.trainable().values()))
+    assert list(model.trainable()) == ["table", "scale", "bias"]
 
     def build():
         return ops.call(info.graph, 1.0, inputs_dict=info.inputs_dict(model.call_with_info([2, 2])))

@@ -52,7 +52,7 @@ def test_calls_share_the_variables_and_can_replace_some():
         return *model({"x": x}), *model(X, weights={"b": popxl.constant(np.zeros(5))})
 
     plain, unbiased = run_main(model.ir, calls, [X])
-    assert [v.name for v in model.ir.main_graph.variables] == ["w", "b"]
+    assert [v.name for v in model.ir.main_graph.variables] == ["b", "w"]
     np.testing.assert_allclose(plain, (X @ W + B) * 2, rtol=1e-5)
     np.testing.assert_allclose(unbiased, X @ W * 2, rtol=1e-5)
     with model.ir.main_graph:
@@ -152,7 +152,8 @@ def test_a_models_own_functions():
 
 def test_random_nodes_draw_from_a_seed_input():
     proto = parse(
-        """g (float[4000] x) => (float[?] a, float[?] b, bool[?] mask, float[?] n, float[?] u, float[?] heads, int32[?, ?] picks) {
+        """g (float[4000] x) => (float[?] a, float[?] b, bool[?] mask, float[?] n, float[?] u,
+        float[?] heads, int32[?, ?] picks) {
             a = Dropout(x, ratio, yes)  b, mask = Dropout(x, ratio, yes)
             n = RandomNormalLike<mean = 3.0, scale = 2.0>(x)  u = RandomUniform<shape = [4000], low = 1.0, high = 3.0>()
             p = Mul(x, ratio)  heads = Bernoulli(p)  picks = Multinomial<sample_size = 4000>(logits)
@@ -217,3 +218,16 @@ popxl.from_onnx("model.onnx")
 """
     finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "ModuleNotFoundError: importing ONNX models needs the onnx package" in finished.stderr
+
+
+def test_random_nodes_change_with_the_seed():
+    text = """g (float[4000] x) => (float[?] n, float[?] u) {
+        n = RandomNormal<shape = [4000], mean = 2.0>()  u = RandomUniformLike<high = 4.0>(x)
+    }"""
+    first, again, other = (
+        run_imported(popxl.from_onnx(parse(text)), {"x": np.ones(4000), "random_seed": [0, seed]})
+        for seed in (1, 1, 2)
+    )
+    np.testing.assert_array_equal(first, again)
+    assert np.mean(np.equal(first, other)) < 0.01
+    np.testing.assert_allclose([np.mean(first, 1), np.std(first, 1)], [[2, 2], [1, 4 / 12**0.5]], atol=0.06)

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from popxl import ops
+from popxl.context import ipu
+from popxl.errors import UndefinedValue
 from popxl.graph import Graph
 from popxl.ir import Ir
 from popxl.source import names_user_line
@@ -36,6 +38,7 @@ class ImportedModel:
         self.inputs = dict(zip(input_names, graph.inputs[: len(input_names)], strict=True))
         self.weight_inputs = dict(zip(weights, graph.inputs[len(input_names) :], strict=True))
         self.output_names = tuple(output_names)
+        self._trainable = list(weights)
         self._variables: dict[str, Variable] | None = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -71,6 +74,26 @@ class ImportedModel:
         return dict(self._variables)
 
     @names_user_line
+    def trainable(self, *outputs: Tensor) -> dict[str, Tensor]:
+        """The graph's inputs, by name, for the weights that get a gradient from `outputs` (by default all).
+
+        That leaves out running statistics, frozen parameters, and what is read only through a detach or an
+        integer. Pass the values to autodiff as `grads_required`.
+        """
+        if strangers := [t for t in outputs if not isinstance(t, Tensor) or t.graph is not self.graph]:
+            raise ValueError(
+                f"{strangers[0]!r} is not a tensor of the model's graph: take one from `outputs`"
+            )
+        reached = {t for t in outputs or self.outputs.values() if t.dtype.is_floating_point}
+        for op in reversed(self.graph.ops):
+            if op.kind != "detach" and not reached.isdisjoint(op.outputs):
+                sources = (
+                    op.inputs[:3] if op.kind == "batch_norm_inference" else op.inputs
+                )  # not mean and var
+                reached.update(t for t in sources if t.dtype.is_floating_point)
+        return {name: t for name in self._trainable if (t := self.weight_inputs[name]) in reached}
+
+    @names_user_line
     def call_with_info(self, *inputs: Any, weights: Mapping[str, Tensor] | None = None) -> ops.CallSiteInfo:
         """As calling the model, but returns the site, which autodiff's `inputs_dict` takes."""
         given = self._by_name(inputs)
@@ -104,10 +127,29 @@ class ImportedModel:
         return dict(zip(names, inputs, strict=True))
 
 
+def ipu_of(value: Any) -> int | None:
+    """Where a value is, if it is a tensor with a place."""
+    try:
+        return value.ipu if isinstance(value, Tensor) else None
+    except UndefinedValue:
+        return None
+
+
+def on_ipu(t: Tensor, destination: int | None) -> Tensor:
+    """`t`, or a copy of it if it is known to be on another IPU."""
+    source = ipu_of(t)
+    if source is None or destination is None or source == destination:
+        return t
+    with ipu(source):
+        return ops.ipu_copy(t, destination, source)
+
+
 def _as_argument(value: Any, graph_input: Tensor) -> Tensor:
     """Importers narrow 64-bit inputs, so a tensor of the model's original dtype is narrowed too."""
     if not isinstance(value, Tensor):
         return constant(value, graph_input.dtype)
-    if downcast_np_dtypes.get(value.dtype.as_numpy(), object) == graph_input.dtype.as_numpy():
-        return ops.cast(value, graph_input.dtype)
-    return value
+    t = on_ipu(value, ipu_of(graph_input))
+    if downcast_np_dtypes.get(t.dtype.as_numpy(), object) != graph_input.dtype.as_numpy():
+        return t
+    with ipu(ipu_of(graph_input) or 0):
+        return ops.cast(t, graph_input.dtype)

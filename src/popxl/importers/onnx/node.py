@@ -12,7 +12,8 @@ import onnx
 
 import popxl
 from popxl import Tensor, ops
-from popxl.errors import ModelImportError, UndefinedValue
+from popxl.errors import ModelImportError
+from popxl.importers.model import on_ipu
 from popxl.importers.onnx import element_types
 from popxl.importers.onnx.analysis import Functions
 from popxl.importers.onnx.problems import UnsupportedNode
@@ -61,20 +62,11 @@ class Conversion:
         """A value that ops on an IPU can read. Each tensor is copied there once."""
         if isinstance(value, list):
             return [self.on_ipu(item, ipu) for item in value]
-        if ipu is None or (source := ipu_of(value)) in (None, ipu):
+        if ipu is None or not isinstance(value, Tensor):
             return value
         if (value, ipu) not in self.copies:
-            with popxl.ipu(source):
-                self.copies[value, ipu] = ops.ipu_copy(value, ipu, source)
+            self.copies[value, ipu] = on_ipu(value, ipu)
         return self.copies[value, ipu]
-
-
-def ipu_of(value: Value) -> int | None:
-    """Where a value is, if it is a tensor with a place."""
-    try:
-        return value.ipu if isinstance(value, Tensor) else None
-    except UndefinedValue:
-        return None
 
 
 def _constant(array: Array, downcast: bool) -> Tensor:

@@ -15,10 +15,11 @@ from onnx import NodeProto, helper
 import popxl
 from popxl import Tensor
 from popxl.errors import CoreError, ModelImportError
+from popxl.importers.model import ipu_of
 from popxl.importers.onnx import analysis, element_types, function_bodies, registry
 from popxl.importers.onnx.calling import apply_rule
 from popxl.importers.onnx.files import Stored, read_tensor, stored_tensors, stored_type
-from popxl.importers.onnx.node import Conversion, Node, SeedNeeded, ipu_of
+from popxl.importers.onnx.node import Conversion, Node, SeedNeeded
 from popxl.importers.onnx.problems import STRINGS, Blocked, Unknown, UnsupportedNode, any_unknown
 from popxl.importers.onnx.values import Value
 

@@ -10,9 +10,8 @@ import torch
 
 from popxl import ops
 from popxl.context import ipu
-from popxl.errors import UndefinedValue
 from popxl.graph import Graph
-from popxl.importers.model import ImportedModel
+from popxl.importers.model import ImportedModel, ipu_of, on_ipu
 from popxl.importers.torch.exporting import Exported, by_parameter, leaves_by_path
 from popxl.source import names_user_line
 from popxl.tensor import Tensor, constant
@@ -64,24 +63,7 @@ class TorchModel(ImportedModel):
     @property
     def ipus(self) -> dict[str, int]:
         """The IPU of each weight by name, which `auto_shard` may change. An unused one is on IPU 0."""
-        return {name: _ipu_of(t) or 0 for name, t in self.weight_inputs.items()}
-
-    @names_user_line
-    def trainable(self, *outputs: Tensor) -> dict[str, Tensor]:
-        """The graph's inputs, by name, for the parameters that PyTorch would give a gradient.
-
-        Those require one, and some of `outputs` (by default all) depend on them other than through `detach`,
-        `no_grad` or an integer. Pass the values to autodiff as `grads_required`.
-        """
-        if strangers := [t for t in outputs if not isinstance(t, Tensor) or t.graph is not self.graph]:
-            raise ValueError(
-                f"{strangers[0]!r} is not a tensor of the model's graph: take one from `outputs`"
-            )
-        reached = {t for t in outputs or self.outputs.values() if t.dtype.is_floating_point}
-        for op in reversed(self.graph.ops):
-            if op.kind != "detach" and not reached.isdisjoint(op.outputs):
-                reached.update(t for t in op.inputs if t.dtype.is_floating_point)
-        return {name: t for name in self._trainable if (t := self.weight_inputs[name]) in reached}
+        return {name: ipu_of(t) or 0 for name, t in self.weight_inputs.items()}
 
     @names_user_line
     def call_with_info(
@@ -94,7 +76,7 @@ class TorchModel(ImportedModel):
         )
         for name, value in zip(self.updated, site.outputs[len(self.output_names) :], strict=False):
             weight = site.graph_to_parent(self.weight_inputs[name])
-            moved = _on_ipu(value, _ipu_of(weight))
+            moved = on_ipu(value, ipu_of(weight))
             with ipu(moved.ipu):
                 ops.var_updates.copy_var_update_(weight, moved)
         return site
@@ -155,22 +137,9 @@ class TorchModel(ImportedModel):
         wanted = self.inputs[name]
         if not isinstance(value, Tensor):
             return constant(value, wanted.dtype)
-        destination = _ipu_of(wanted)
-        moved = _on_ipu(value, destination)
+        destination = ipu_of(wanted)
+        moved = on_ipu(value, destination)
         if not (wanted.dtype.is_int and moved.dtype.is_int):
             return moved
-        with ipu((_ipu_of(moved) if destination is None else destination) or 0):
+        with ipu((ipu_of(moved) if destination is None else destination) or 0):
             return ops.utils.cast_if_needed(moved, wanted.dtype)
-
-
-def _ipu_of(t: Tensor) -> int | None:
-    try:
-        return t.ipu
-    except UndefinedValue:
-        return None
-
-
-def _on_ipu(t: Tensor, destination: int | None) -> Tensor:
-    if destination is None or _ipu_of(t) in (None, destination):
-        return t
-    return t.copy_to_ipu(destination)
