@@ -231,3 +231,9 @@ def test_random_nodes_change_with_the_seed():
     np.testing.assert_array_equal(first, again)
     assert np.mean(np.equal(first, other)) < 0.01
     np.testing.assert_allclose([np.mean(first, 1), np.std(first, 1)], [[2, 2], [1, 4 / 12**0.5]], atol=0.06)
+
+
+def test_names_that_are_not_utf8():
+    proto = parse("QQ (float[3, 4] x) => (float[3, 4] y) { ZZ = Relu(x)  y = Neg(ZZ) }")
+    data = proto.SerializeToString().replace(b"QQ", b"\xe9q").replace(b"ZZ", b"\xe9z")
+    np.testing.assert_array_equal(run(data, {"x": X})[0], -np.maximum(X, 0))

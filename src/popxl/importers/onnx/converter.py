@@ -127,7 +127,7 @@ class Converter:
             value = self._scope.values.get(name)
             if isinstance(value, Tensor) and value in results:
                 results.remove(value)
-                editing.rename(value, name)
+                editing.rename(value, str(name))
         marks = {
             a.name: onnx.helper.get_attribute_value(a) for a in node.attribute if a.name.startswith("__")
         }

@@ -120,7 +120,9 @@ class Import:
                     outputs[label] = converter.as_tensor(value)
             return list(outputs.values())
 
-        imported.__qualname__ = self.model.proto.graph.name or "onnx"
+        imported.__qualname__ = str(
+            self.model.proto.graph.name or "onnx"
+        )  # protobuf gives bytes for bad UTF-8
         with collector_paused():
             return ir.create_graph(imported), list(inputs), list(outputs)
 
