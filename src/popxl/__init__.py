@@ -6,6 +6,7 @@ from popxl import (
     dtypes,
     editing,
     errors,
+    extending,
     fp8_utils,
     ops,
     random_seed,

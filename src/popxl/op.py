@@ -148,6 +148,16 @@ class Op:
         return self.definition.differentiable and not (self._tags and NO_BACKPROP_TAG in self._tags)
 
     @property
+    def is_view(self) -> bool:
+        """Whether the result only names elements of the operands, so that the op reads and writes nothing."""
+        return self.definition.aliases
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether the op itself acts on the world outside, as a store or a print does."""
+        return self.definition.effect
+
+    @property
     def erased(self) -> bool:
         """Whether an edit has removed the op from its graph."""
         return self._erased

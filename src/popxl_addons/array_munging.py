@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 from popxl.utils import Array
 
 __all__ = [

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 
 __all__ = ["DotTree", "to_mapping"]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import popxl
 from popxl import Tensor, ops
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 from popxl.transforms import GradGraphInfo
 from popxl_addons.named_tensors import NamedTensors
 

@@ -9,15 +9,15 @@ from typing import Any
 
 import popxl
 from popxl import Tensor, TensorSpec, ops
-from popxl.context import get_current_context
-from popxl.source import names_user_line
+from popxl.extending import names_user_line, open_blocks
 from popxl_addons.dot_tree import DotTree
 
 __all__ = ["GraphCache", "function"]
 
 _settings: list[Callable[[], Hashable]] = [
-    lambda: get_current_context().placement,
-    lambda: get_current_context().backprop,
+    lambda: open_blocks().ipu,
+    lambda: open_blocks().tile_set,
+    lambda: open_blocks().backprop,
 ]
 
 

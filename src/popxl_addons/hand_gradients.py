@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import popxl
 from popxl import Tensor, editing
-from popxl.context import get_current_context
-from popxl.source import names_user_line
+from popxl.extending import names_user_line, open_blocks
 from popxl.transforms import ExpectedConnection, GradGraphInfo
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.recording import current_recording, recording
@@ -26,11 +25,11 @@ class _GradientTrace:
         self.module, self.forward = module, forward
         self.saved: dict[Tensor, Tensor] = {}  # the input for each aux tensor, in order of first read
         self.variable_gradients: dict[Tensor, Tensor] = {}
-        self._depth = len(get_current_context().graphs)
+        self._depth = len(open_blocks().graphs)
 
     def input_for(self, key: str, t: Tensor) -> Tensor:
         if t not in self.saved:
-            with get_current_context().graphs[self._depth]:
+            with open_blocks().graphs[self._depth]:
                 self.saved[t] = popxl.graph_input(name=key, **t.spec)
         return self.saved[t]
 

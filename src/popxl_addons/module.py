@@ -10,7 +10,7 @@ from typing import Any
 
 import popxl
 from popxl import ReplicaGrouping, Tensor
-from popxl.source import names_user_line, user_line
+from popxl.extending import names_user_line, user_line
 from popxl_addons import hand_gradients, variable_factory
 from popxl_addons.dot_tree import DotTree, Key, as_tree, key_path
 from popxl_addons.graph import GraphWithNamedArgs

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import popxl
 from popxl import ReplicaGrouping
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 from popxl_addons.dot_tree import DotTree
 
 __all__ = [

@@ -11,8 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 import popxl
-from popxl.context import get_current_context
-from popxl.source import names_user_line
+from popxl.extending import names_user_line, open_blocks
 
 __all__ = ["Observations", "observe"]
 
@@ -33,7 +32,7 @@ def observe(name: str, t: popxl.Tensor) -> popxl.Tensor:
     if not isinstance(t, popxl.Tensor):
         raise TypeError(f"only a tensor can be observed, not {type(t).__name__}")
     with popxl.editing.beside(t):
-        popxl.call_host(partial(_deliver, ".".join((*get_current_context().name_scopes, name))), [t])
+        popxl.call_host(partial(_deliver, ".".join((*open_blocks().name_scopes, name))), [t])
     return t
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import popxl
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 
 __all__ = ["apply_pre_alias_patterns"]
 

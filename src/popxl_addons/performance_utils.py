@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 
 import popxl
 from popxl import Graph, Op, Tensor
-from popxl.graph import callees_first
-from popxl.source import names_user_line
+from popxl.editing import callees_first, expansion_of
+from popxl.extending import names_user_line
 from popxl_addons.graph import GraphWithNamedArgs
 
 __all__ = ["evaluate_FLOPs", "total_FLOPs"]
@@ -32,6 +33,7 @@ def _convolution(features: Tensor, weight: Tensor) -> int:
 
 _PRODUCTS: dict[tuple[str, ...], Callable[[Op], int]] = {
     ("matmul", "matmul_pow2scaled"): lambda op: 2 * op.outputs[0].nelms * op.inputs[0].shape[-1],
+    ("sparse_matmul",): lambda op: 2 * op.operands["values"].nelms * op.outputs[0].shape[1],
     ("conv", "conv_pow2scaled"): lambda op: _convolution(op.outputs[0], op.inputs[1]),
     ("conv_transpose", "conv_transpose_pow2scaled", "conv_input_grad"): lambda op: _convolution(
         *op.inputs[:2]
@@ -42,17 +44,14 @@ _RULES = {kind: rule for kinds, rule in _PRODUCTS.items() for kind in kinds}
 
 
 def _bodies(op: Op) -> tuple[Graph, ...]:
-    """The graphs that a call, loop, conditional or custom op stands for."""
-    return (op.attributes["call"].body,) if op.kind.startswith("custom.") else op.called_graphs
+    """The graphs that a call, loop, conditional, einsum or custom op stands for."""
+    inside = expansion_of(op) if op.kind == "einsum" or op.kind.startswith("custom.") else None
+    return op.called_graphs if inside is None else (inside,)
 
 
-def _below(graph: Graph) -> Iterable[Graph]:
-    return (body for op in graph.ops for body in _bodies(op))
-
-
-def _count(op: Op, known: Mapping[Graph, Counter[str]]) -> Mapping[str, int]:
-    if bodies := _bodies(op):
-        costliest = max((known[body] for body in bodies), key=Counter.total)
+def _count(op: Op, bodies: list[Counter[str]]) -> Mapping[str, int]:
+    if bodies:
+        costliest = max(bodies, key=Counter.total)
         return {kind: count * op.attributes.get("count", 1) for kind, count in costliest.items()}
     if not op.outputs or not op.outputs[0].dtype.is_floating_point:
         return {}
@@ -65,17 +64,18 @@ def _count(op: Op, known: Mapping[Graph, Counter[str]]) -> Mapping[str, int]:
 def evaluate_FLOPs(graph: Graph | GraphWithNamedArgs) -> dict[str, int]:
     """The operations in one run of a graph on one replica, by kind of op, with their sum under `"TOT"`.
 
-    Only matmuls, convolutions, norms and `+ - * /` count. A called graph counts each time that it runs, and a
-    conditional as its costlier branch.
+    Only matmuls (also those of an einsum), convolutions, norms and `+ - * /` count. A called graph counts each time
+    that it runs, and a conditional as its costlier branch.
     """
     root = graph.graph if isinstance(graph, GraphWithNamedArgs) else graph
     if not isinstance(root, Graph):
         raise TypeError(f"expected a graph, not {type(graph).__name__}")
     known: dict[Graph, Counter[str]] = {}
-    for current in callees_first(root, _below):
+    bodies = cache(_bodies)
+    for current in callees_first(root, lambda caller: (body for op in caller.ops for body in bodies(op))):
         known[current] = Counter()
         for op in current.ops:
-            known[current].update(_count(op, known))
+            known[current].update(_count(op, [known[body] for body in bodies(op)]))
     return {**known[root], "TOT": known[root].total()}
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import popxl
 from popxl import ops
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 
 __all__ = ["print_tensor", "print_text"]
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import popxl
 from popxl import ops
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.named_tensors import NamedTensors

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import popxl
 from popxl import Graph, Tensor, editing
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 
 __all__ = ["is_subgraph", "route_tensor_into_graph"]
 
@@ -68,7 +68,7 @@ def _input_for(tensor: Tensor, graph: Graph, modified: bool) -> Tensor:
 
 def _bind(site: popxl.Op, inner: Tensor, outer: Tensor, modified: bool) -> None:
     info = editing.site_info(site)
-    if any(callee.graph is inner.graph and inner not in callee.inputs for callee, _ in site.sites):
+    if inner in info.unbound_inputs:
         info.bind_input(inner, outer)
     if modified:
         info.set_parent_input_modified(outer)

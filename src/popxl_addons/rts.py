@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import popxl
 from popxl import ops
+from popxl.extending import names_user_line
 from popxl.ops import collectives
-from popxl.source import names_user_line
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.named_replica_grouping import NamedReplicaGrouping

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import popxl
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 from popxl.tensor import Variable
 
 __all__ = ["seed_variable"]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar, overload
 
 import popxl
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 from popxl.streams import Stream
 
 __all__ = ["InputStreams", "OutputStreams"]

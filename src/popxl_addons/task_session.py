@@ -10,8 +10,8 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 import popxl
+from popxl.extending import names_user_line
 from popxl.session import d2hStreamBufferMaps, h2dStreamBufferMaps
-from popxl.source import names_user_line
 from popxl.tensor import Variable
 from popxl.utils import Array
 from popxl_addons import weights

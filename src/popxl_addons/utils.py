@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import popxl
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 from popxl.tensor import Variable
 
 __all__ = ["OrderedDict", "WeightsDict", "timer"]

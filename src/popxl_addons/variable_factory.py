@@ -13,7 +13,7 @@ import numpy as np
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 from popxl.tensor import Variable
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.initial_values import DataSource, InitialValues, mapped_file
@@ -69,7 +69,7 @@ class VariableFactory:
         self.meta_shape: tuple[int, ...] | None = None
         if self.shard_over > 1:
             self.meta_shape, self.shape = self.shape, (-(-math.prod(self.shape) // self.shard_over),)
-        contexts = popxl.context.get_current_context().graphs
+        contexts = popxl.extending.open_blocks().graphs
         if self._grouping is None and contexts:
             self._grouping = contexts[-1].ir.replica_grouping()
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import popxl
-from popxl.source import names_user_line, user_line
+from popxl.extending import names_user_line, user_line
 from popxl.tensor import Variable
 from popxl.utils import Array, to_numpy
 from popxl_addons.dot_tree import DotTree

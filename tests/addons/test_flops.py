@@ -35,3 +35,14 @@ def test_graphs_count_each_time_that_they_run(ir):
     ops.init((5,), popxl.int32) + 1
     counts = {"matmul": 11 * 54, "add": 10 * 9, "div": 9, "layer_norm": 7 * 9}
     assert total_FLOPs(ir) == {**counts, "TOT": sum(counts.values())}
+
+
+def test_einsum_and_sparse_products_count_their_multiply_adds(ir):
+    def count(fn, *specs):
+        return evaluate_FLOPs(ir.create_graph(fn, *specs))["TOT"]
+
+    scores = count(lambda q, k: ops.einsum("bqd,bkd->bqk", q, k), spec(2, 3, 5), spec(2, 7, 5))
+    assert scores == 2 * (2 * 3 * 7) * 5
+    assert count(lambda a, b: ops.einsum("i,j->ij", a, b), spec(3), spec(4)) == 12
+    places = spec(6, dtype=popxl.int32)
+    assert count(ops.sparse_matmul, spec(6), places, places, spec(9, 4), 5) == 2 * 6 * 4

@@ -364,3 +364,14 @@ def test_no_backprop_survives_cloning_and_replacement(ir):
         ops.gelu(x)
     ops.tanh(x)
     assert [op.differentiable for op in ir.main_graph.ops_from(frozen)] == [False, False, False, True]
+
+
+def test_an_expansion_can_replace_its_op_and_leaves_the_ir_alone(ordered_ir):
+    x = popxl.variable([[1.0, 2.0], [3.0, 4.0]])
+    op = ops.einsum("ij,jk->ik", x, x).producer
+    graph = editing.expansion_of(op)
+    assert "matmul" in kinds(graph) and graph not in ordered_ir.graphs
+    mapping = dict(zip(graph.inputs, op.inputs, strict=True))
+    editing.clone_ops(graph.ops, mapping)
+    assert values(mapping[graph.outputs[0]]) == [[[7, 10], [15, 22]]]
+    assert editing.expansion_of(x.T_.producer) is None

@@ -1,19 +1,23 @@
 """Edits to graphs, for writing transforms. Graphs stay editable, and a Session compiles a snapshot."""
 
 from popxl.editing.cloning import beside, clone_ops, move_ops
+from popxl.editing.expanding import expansion_of
 from popxl.editing.hints import set_hint
 from popxl.editing.ordering import add_constraint, at_line, in_order, inserting, on_behalf_of
 from popxl.editing.placing import set_ipu
 from popxl.editing.rewiring import erase_graph, erase_ops, remove_output, rename, replace_op, replace_uses
 from popxl.editing.sites import inline_call, site_info
+from popxl.graph import callees_first, storage_of
 
 __all__ = [
     "add_constraint",
     "at_line",
     "beside",
+    "callees_first",
     "clone_ops",
     "erase_graph",
     "erase_ops",
+    "expansion_of",
     "in_order",
     "inline_call",
     "inserting",
@@ -26,4 +30,5 @@ __all__ = [
     "set_hint",
     "set_ipu",
     "site_info",
+    "storage_of",
 ]

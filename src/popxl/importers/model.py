@@ -8,9 +8,9 @@ from typing import Any
 from popxl import ops
 from popxl.context import ipu
 from popxl.errors import UndefinedValue
+from popxl.extending import names_user_line
 from popxl.graph import Graph
 from popxl.ir import Ir
-from popxl.source import names_user_line
 from popxl.tensor import Tensor, TensorSpec, Variable, constant, variable
 from popxl.utils import Array, downcast_np_dtypes
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from popxl.extending import names_user_line
 from popxl.importers.model import ImportedModel
 from popxl.ir import Ir
-from popxl.source import names_user_line
 
 
 @names_user_line

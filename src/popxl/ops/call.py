@@ -59,6 +59,12 @@ class CallSiteInfo:
         """The results. There are more after autodiff extends the callee."""
         return self._op.outputs
 
+    @property
+    def unbound_inputs(self) -> tuple[Tensor, ...]:
+        """The callees' inputs that have no argument yet, for `bind_input`."""
+        bound = zip(self._op.called_graphs, self._op._bound().arguments, strict=True)
+        return tuple({t: None for graph, arguments in bound for t in graph.inputs if t not in arguments})
+
     def graph_to_parent_input_index(self, idx: int) -> int:
         """The argument's index for an input's."""
         return idx

@@ -8,7 +8,7 @@ from typing import Any
 
 import popxl
 from popxl import ReplicaGrouping, Tensor
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 from popxl.utils import to_numpy
 from popxl_addons.initializers import filled
 from popxl_addons.module import Module

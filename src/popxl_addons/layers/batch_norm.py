@@ -8,9 +8,9 @@ import numpy as np
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
+from popxl.extending import names_user_line
 from popxl.ops.utils import cast_if_needed
 from popxl.ops.var_updates import accumulate_moving_average_
-from popxl.source import names_user_line
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.initializers import filled
 from popxl_addons.layers._common import add_affine, from_torch, input_size

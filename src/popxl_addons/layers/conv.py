@@ -9,7 +9,7 @@ import numpy as np
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 from popxl_addons.initializers import truncated_normal
 from popxl_addons.layers._common import add_filled, checked_size, from_torch, input_size
 from popxl_addons.module import Module

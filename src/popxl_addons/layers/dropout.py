@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from popxl import Tensor, ops
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 from popxl_addons.mode import is_training
 from popxl_addons.module import Module
 

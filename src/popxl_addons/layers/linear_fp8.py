@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
+from popxl.extending import names_user_line
 from popxl.ops.utils import cast_if_needed
-from popxl.source import names_user_line
 from popxl_addons.layers.linear import Linear
 from popxl_addons.ops._float8 import LARGEST_SCALE, format_of
 from popxl_addons.ops.fp8_amax_scale import fp8_amax_scale

@@ -8,8 +8,8 @@ import numpy as np
 
 import popxl
 from popxl import ReplicaGrouping, Tensor
+from popxl.extending import names_user_line
 from popxl.ops.utils import cast_if_needed
-from popxl.source import names_user_line
 from popxl.utils import to_numpy
 from popxl_addons.layers._common import add_filled, from_torch, input_size
 from popxl_addons.layers.linear import Linear

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import popxl
 from popxl import ReplicaGrouping, Tensor
 from popxl.errors import CoreError
-from popxl.ops.collectives import replicated_all_reduce
-from popxl.ops.collectives.collectives import CollectiveOps
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
+from popxl.ops.collectives import CollectiveOps, replicated_all_reduce
 from popxl_addons.ops._common import group_or_all
 
 

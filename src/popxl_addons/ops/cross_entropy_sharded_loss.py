@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
+from popxl.extending import names_user_line
 from popxl.ops.collectives import replicated_all_reduce
 from popxl.ops.utils import cast_if_needed
-from popxl.source import names_user_line
 from popxl_addons.ops._class_shards import at_indices, check_shard, is_below, zero_unless
 from popxl_addons.ops._common import column, group_or_all, widened
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import popxl
 from popxl import Tensor, ops
 from popxl.errors import ShapeError
+from popxl.extending import names_user_line
 from popxl.ops.utils import cast_if_needed
-from popxl.source import names_user_line
 from popxl_addons.ops._class_shards import at_indices, check_shard, is_below, zero_unless
 from popxl_addons.ops._common import widened
 

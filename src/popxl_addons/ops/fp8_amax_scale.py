@@ -6,7 +6,7 @@ import numpy as np
 
 import popxl
 from popxl import Tensor, ops
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 from popxl_addons.ops._float8 import LARGEST_SCALE, format_of, magnitudes
 
 __all__ = ["fp8_amax_scale"]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import popxl
 from popxl import Tensor, ops
+from popxl.extending import names_user_line
 from popxl.ops.utils import cast_if_needed
-from popxl.source import names_user_line
 
 __all__ = ["grad_reduce_square_add"]
 

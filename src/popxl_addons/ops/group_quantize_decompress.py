@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 import popxl
 from popxl import Tensor, ops
 from popxl.errors import DTypeError
+from popxl.extending import names_user_line
 from popxl.ops.utils import cast_if_needed
-from popxl.source import names_user_line
 from popxl.utils import to_numpy
 
 __all__ = ["group_quantize_compress_numpy", "group_quantize_decompress", "group_quantize_decompress_numpy"]

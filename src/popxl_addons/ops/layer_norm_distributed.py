@@ -5,8 +5,8 @@ from __future__ import annotations
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
 from popxl.errors import DTypeError, ShapeError
+from popxl.extending import names_user_line
 from popxl.ops.collectives import replicated_all_reduce
-from popxl.source import names_user_line
 from popxl_addons.ops._common import group_or_all, widened
 
 __all__ = ["layer_norm_distributed"]

@@ -6,9 +6,9 @@ from contextlib import nullcontext
 
 import popxl
 from popxl import ReplicaGrouping, Tensor
+from popxl.extending import names_user_line
 from popxl.ops import collectives
-from popxl.ops.collectives.collectives import CollectiveOps
-from popxl.source import names_user_line
+from popxl.ops.collectives import CollectiveOps
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.ops._all_reduce import all_reduce, check_op

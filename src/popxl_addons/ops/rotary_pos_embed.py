@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 import popxl
 from popxl import Tensor, ops
 from popxl.errors import ShapeError
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 
 __all__ = ["rotary_pos_embed", "trig_table_constants", "trig_tables"]
 

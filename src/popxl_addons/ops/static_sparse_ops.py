@@ -7,7 +7,7 @@ from typing import Any
 import popxl
 from popxl import Tensor, ops
 from popxl.errors import ShapeError
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 
 __all__ = ["static_sparse_matmul"]
 

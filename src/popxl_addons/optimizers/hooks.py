@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
+from popxl.extending import names_user_line
 from popxl.ops import collectives
-from popxl.ops.collectives.collectives import CollectiveOps
-from popxl.source import names_user_line
+from popxl.ops.collectives import CollectiveOps
 from popxl_addons.ops._common import widened
 from popxl_addons.optimizers.parameter import Hook, Parameter, on_ipu, summed_over
 from popxl_addons.optimizers.settings import Number, Selector, checked_number, selected

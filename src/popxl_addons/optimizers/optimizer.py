@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import popxl
 from popxl import ReplicaGrouping, Tensor
+from popxl.extending import names_user_line
 from popxl.ops.utils import check_in_graph
-from popxl.source import names_user_line
 from popxl.tensor import Variable
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.named_tensors import NamedTensors

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.context import get_current_context
 from popxl.errors import UndefinedValue
+from popxl.extending import open_blocks
 from popxl.ops.collectives import replicated_all_reduce
 from popxl.ops.utils import cast_if_needed
 from popxl_addons.initializers import filled
@@ -100,7 +100,7 @@ def ipu_of(*candidates: object) -> int:
         if isinstance(t, Tensor):
             with suppress(UndefinedValue):
                 return t.ipu
-    return get_current_context().placement.ipu
+    return open_blocks().ipu
 
 
 def on_ipu(t: Tensor, ipu: int) -> Tensor:

@@ -20,11 +20,11 @@ class Aliases:
         self._repeating: set[Tensor] = set()
         for op in graph_ops:
             bases = op.aliased_inputs
-            if not bases or (op.definition.returns_target and not self._is_writable(bases[0])):
+            if not bases or (not op.is_view and not self._is_writable(bases[0])):
                 continue  # a write that cannot reach its target gives a new tensor
             result = op.outputs[0]
             self._roots[result] = frozenset().union(*map(self.roots, bases))
-            if op.definition.returns_target:
+            if not op.is_view:
                 self._targets[result] = self.target(bases[0])
             elif result.nelms > sum(t.nelms for t in bases) or not self._repeating.isdisjoint(bases):
                 self._repeating.add(result)

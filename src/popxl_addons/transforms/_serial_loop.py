@@ -52,7 +52,7 @@ class SerialLoop:
         self._passed = [t for t in graph.inputs if t not in loads and t is not seed_input]
         self._overlaps = io_mode == "io_overlapped" and steps > 1
         self._tiles = "compute" if io_mode == "compute" else "io"
-        self._ipu = next((op.ipu for op in graph.ops), popxl.context.get_current_context().placement.ipu)
+        self._ipu = next((op.ipu for op in graph.ops), popxl.extending.open_blocks().ipu)
         # Asked before the graph gains a site whose arguments have no place yet.
         self._places = {t: place_of(t, self._ipu) for t in (*graph.inputs, *graph.outputs)}
 

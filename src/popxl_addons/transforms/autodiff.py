@@ -10,7 +10,7 @@ import numpy as np
 
 import popxl
 from popxl import Op, Tensor, editing, ops
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.graph import GradInfos, GraphWithNamedArgs, known_gradients, wrapped
 from popxl_addons.initial_values import deferred_init

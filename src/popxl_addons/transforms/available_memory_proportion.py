@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 import popxl
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 
 __all__ = ["set_available_memory_proportion_by_ipu", "set_graph_available_memory_proportion_by_ipu"]
 

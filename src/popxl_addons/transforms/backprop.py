@@ -10,7 +10,7 @@ import numpy as np
 import popxl
 from popxl import Op, Tensor, editing, ops
 from popxl.errors import GradientError
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 from popxl.tensor import Constant
 from popxl.transforms import ExpectedConnectionType, GradGraphInfo
 from popxl_addons.dot_tree import DotTree
@@ -202,13 +202,7 @@ def _copy_into(
 
 
 def _storage(tensors: Iterable[Tensor]) -> set[Tensor]:
-    reached = list(tensors)
-    found = set(reached)
-    for t in reached:
-        bases = [base for base in (t.producer.aliased_inputs if t.producer else ()) if base not in found]
-        found.update(bases)
-        reached.extend(bases)
-    return {t for t in found if not isinstance(t, Constant)}
+    return {t for t in editing.storage_of(tensors) if not isinstance(t, Constant)}
 
 
 def _check_intact(path: Sequence[Op], saved: list[Tensor], varying: set[Tensor]) -> None:

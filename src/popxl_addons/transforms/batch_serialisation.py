@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import popxl
 from popxl import DeviceToHostStream, HostToDeviceStream, RemoteBuffer, ReplicaGrouping, Tensor
-from popxl.arguments import as_int
-from popxl.source import names_user_line
+from popxl.extending import as_int, names_user_line
 from popxl.transforms import ExpectedConnectionType
 from popxl_addons.graph import GraphWithNamedArgs, wrapped
 from popxl_addons.named_tensors import NamedTensors

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 
 import popxl
 from popxl import Op, Tensor, editing, ops
-from popxl.arguments import as_int
-from popxl.source import names_user_line, user_line
+from popxl.extending import as_int, names_user_line, user_line
 from popxl.tensor import Constant
 from popxl.transforms import GradGraphInfo
 from popxl_addons.graph import GraphWithNamedArgs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import popxl
 from popxl import Tensor, ops
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 from popxl.transforms import ExpectedConnection, ExpectedConnectionType, GradGraphInfo
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.transforms._building import input_like

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import popxl
 from popxl import editing, ops
-from popxl.arguments import as_int
-from popxl.source import names_user_line
+from popxl.extending import as_int, names_user_line
 from popxl.tensor import Constant
 from popxl_addons.transforms._aliases import Aliases
 from popxl_addons.transforms._building import fence, input_like

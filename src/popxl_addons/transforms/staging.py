@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from popxl import Op, Tensor, editing
-from popxl.source import names_user_line
+from popxl.extending import names_user_line
 from popxl_addons.transforms._aliases import Aliases
 
 __all__ = ["stages_by_placement"]
@@ -28,7 +28,7 @@ def stages_by_placement(graph_ops: Iterable[Op]) -> dict[Op, int]:
     users: dict[Tensor, list[Op]] = defaultdict(list)  # of each written root, in order
     pinned = set()
     for op in listed:
-        touched = [] if op.definition.aliases else [r for t in op.inputs for r in aliases.roots(t) & written]
+        touched = [] if op.is_view else [r for t in op.inputs for r in aliases.roots(t) & written]
         earliest = [
             stages[t.producer] + (t.producer.kind == "ipu_copy") for t in op.inputs if t.producer in stages
         ]
@@ -49,7 +49,7 @@ def stages_by_placement(graph_ops: Iterable[Op]) -> dict[Op, int]:
     for op in listed:
         transfers[op.channel].append(op)
     for channel, accesses in transfers.items():
-        if channel is not None and any(op.definition.effect for op in accesses):
+        if channel is not None and any(op.has_effect for op in accesses):
             _check_one_stage(f"{channel} is", accesses, stages)
     return stages
 

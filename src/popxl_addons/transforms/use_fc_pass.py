@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import popxl
-from popxl.graph import callees_first
+from popxl.editing import callees_first
 from popxl_addons.graph import GraphWithNamedArgs
 
 __all__ = ["disable_fc_pass", "enable_fc_pass"]

@@ -6,8 +6,8 @@ import importlib.util
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from popxl.extending import names_user_line
 from popxl.ir import Ir
-from popxl.source import names_user_line
 
 if TYPE_CHECKING:
     from popxl.importers.torch.model import TorchModel

@@ -10,8 +10,9 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
 from popxl import editing, ops
-from popxl.context import get_current_context, get_ir, ipu
+from popxl.context import get_ir, ipu
 from popxl.errors import DTypeError, UnsupportedOpError
+from popxl.extending import open_blocks
 from popxl.importers.torch.converters.table import Declined, dtype_of
 from popxl.importers.torch.exporting import Exported, export, own_path
 from popxl.importers.torch.model import SEED, TorchModel, tensors_of
@@ -40,7 +41,7 @@ def build(
     with contextlib.suppress(RuntimeError):  # no graph is current
         ir = ir or get_ir()
     ir = ir or Ir()
-    builder = _Builder(module, exported, Placer(assigned, get_current_context().placement.ipu))
+    builder = _Builder(module, exported, Placer(assigned, open_blocks().ipu))
 
     def forward() -> list[Tensor]:
         return builder.trace()

@@ -17,7 +17,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from popxl.errors import CoreError
-from popxl.source import SourceLine, user_line
+from popxl.extending import SourceLine, user_line
 from popxl.tensor import Tensor, TensorSpec
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)

@@ -10,10 +10,10 @@ import torch
 
 from popxl import ops
 from popxl.context import ipu
+from popxl.extending import names_user_line
 from popxl.graph import Graph
 from popxl.importers.model import ImportedModel, ipu_of, on_ipu
 from popxl.importers.torch.exporting import Exported, by_parameter, leaves_by_path
-from popxl.source import names_user_line
 from popxl.tensor import Tensor, constant
 from popxl.utils import Array
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from popxl import ops
-from popxl.context import as_ipu, ipu
+from popxl.context import ipu
+from popxl.extending import as_ipu
 from popxl.importers.torch.converters.table import broadcast, dtype_of
 from popxl.tensor import Tensor, constant
 

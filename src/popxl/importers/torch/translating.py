@@ -14,11 +14,11 @@ from torch.utils import _pytree as pytree
 from popxl import dtypes, editing, ops
 from popxl.context import get_ir, ipu, name_scope
 from popxl.errors import CoreError, InternalError, UnsupportedOpError
+from popxl.extending import SourceLine, user_line
 from popxl.importers.torch.converters.table import Call, Declined, as_tensor, converter_for, dtype_of
 from popxl.importers.torch.decomposing import Decompositions, definition_of
 from popxl.importers.torch.exporting import frames_of, is_torch_file, own_path
 from popxl.importers.torch.placing import Placer
-from popxl.source import SourceLine, user_line
 from popxl.tensor import Tensor, constant, graph_input
 
 # A value is a tensor of the graph, a torch tensor or a number that is known already, a list of values, or:

@@ -13,4 +13,5 @@ from popxl.ops.collectives.across_replicas import (
     replicated_reduce_scatter,
     replicated_slice,
 )
+from popxl.ops.collectives.collectives import CollectiveOps
 from popxl.ops.collectives.comm_group import CommGroup, CommGroupType

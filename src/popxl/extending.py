@@ -1,0 +1,46 @@
+"""For libraries that are built on popxl, such as transforms and front ends. `popxl.editing` has the graph edits."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from popxl.arguments import as_int
+from popxl.collector import collector_paused
+from popxl.context import as_ipu, get_current_context
+from popxl.graph import Graph
+from popxl.source import SourceLine, names_user_line, user_line
+
+__all__ = [
+    "OpenBlocks",
+    "SourceLine",
+    "as_int",
+    "as_ipu",
+    "collector_paused",
+    "names_user_line",
+    "open_blocks",
+    "user_line",
+]
+
+
+class OpenBlocks(NamedTuple):
+    """What the open with-blocks say about the next op.
+
+    Attributes:
+        graphs: The graphs that have been entered, with the current one last. There may be none.
+        ipu: The current IPU.
+        tile_set: `"compute"` or `"io"`.
+        name_scopes: The open name scopes, outermost first.
+        backprop: False under `no_backprop`.
+    """
+
+    graphs: tuple[Graph, ...]
+    ipu: int
+    tile_set: str
+    name_scopes: tuple[str, ...]
+    backprop: bool
+
+
+def open_blocks() -> OpenBlocks:
+    """Where this thread's next op would go."""
+    context = get_current_context()
+    return OpenBlocks(context.graphs, *context.placement, context.name_scopes, context.backprop)
