@@ -1,6 +1,7 @@
 """Runs a generated program on the model and through a Session, and compares the two."""
 
 import itertools
+import random
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,13 @@ CONFIGURATIONS = {
     "reference": {"backend": ReferenceBackend()},
     **{f"no {name}": {"disabled": [name]} for name in OPTIMISATIONS},
 }
+
+
+def drawn_configuration(seed):
+    """Half of the seeds keep everything on, and the others switch off a random few optimisations."""
+    rng = random.Random(seed)
+    disabled = [name for name in OPTIMISATIONS if seed % 2 and rng.random() < 0.3]
+    return {f"no {', '.join(disabled)}" if disabled else "everything on": {"disabled": disabled}}
 
 
 class Run(NamedTuple):
@@ -65,7 +73,7 @@ class Case:
         try:
             built = Built(self.program)
             for name in configurations:
-                options = popxl.CompilationOptions(verify_passes=True, **CONFIGURATIONS[name])
+                options = popxl.CompilationOptions(verify_passes=True, **configurations[name])
                 with popxl.Session(built.ir, options=options) as session:
                     for run in self.runs:
                         self._check_run(built, session, run)

@@ -17,7 +17,7 @@ CAST_DTYPES = ("float16", "float32", "int32", "bool")
 def generate(seed):
     """The program for a seed."""
     rng = random.Random(seed)
-    dtype = rng.choice(["float32"] * 4 + ["float16", "int32"])
+    dtype = rng.choice(["float32"] * 6 + ["float16"] * 2 + ["float64", "int32", "int64"])
     program = Program(dtype, replicas=rng.choice([1, 1, 1, 2, 4]), in_sequence=rng.random() < 0.5)
     sizes = rng.choice([(2,), (2, 3), (2, 4), (1, 2, 3, 4, 6), (3,), (5, 24), (0, 1, 2, 3), (7, 17)])
     if rng.random() < 0.03:  # enough for kernels to work in blocks and on several threads
@@ -47,7 +47,7 @@ class GraphMaker(ValueMaker):
 
     def fill(self, count):
         actions = {self.view: 6, self.write: 6, self.chain: 4, self.reduce: 1, self.matmul: 2, self.window: 1}
-        if self.program.dtype != "int32":
+        if self.program.dtype.startswith("float"):
             actions |= {self.softmax: 0.7, self.layer_norm: 0.5, self.convolve: 0.7}
         actions |= {self.transfer: 2, self.remote: 1, self.collective: 2 * self.may_communicate}
         if self.depth < MAX_DEPTH:
@@ -69,6 +69,8 @@ class GraphMaker(ValueMaker):
         target = self.view() if self.rng.random() < 0.3 else self.any_value()
         shape = target.shape
         op = self.rng.choice([*WRITES, "add_", "copy_var_update_", "copy_var_update_"])
+        if op == "increment_mod_" and self.program.dtype.endswith("64"):  # which it refuses
+            op = "add_"
         if op == "add_":
             self.emit(op, [target, self.broadcastable(shape)], shape)
         elif op == "scaled_add_":

@@ -10,6 +10,7 @@ from popxl.compiler.program import functions_under
 from tests.property.builder import Built
 from tests.property.compare import CONFIGURATIONS, Case
 from tests.property.formulas import FORMULAS, VIEWS
+from tests.property.model import EXACT_BELOW
 
 SEEDS = range(80)
 
@@ -44,7 +45,7 @@ case_of = functools.cache(Case)
 def test_program_agrees_with_numpy(seed):
     """Every program runs fully optimised, and the other configurations take turns."""
     usual, *others = CONFIGURATIONS
-    case_of(seed).check([usual, *others[seed % 4 :: 4]])
+    case_of(seed).check({name: CONFIGURATIONS[name] for name in (usual, *others[seed % 4 :: 4])})
 
 
 def test_the_programs_hold_every_hard_case_and_op():
@@ -52,7 +53,7 @@ def test_the_programs_hold_every_hard_case_and_op():
     assert HARD_CASES - seen == set()
     assert {*VIEWS, *(f"{name}_" for name in VIEWS)} - seen == set()
     assert set(FORMULAS) - {name.removesuffix("_") for name in seen} == set()
-    assert {case_of(seed).program.dtype for seed in SEEDS} == {"float16", "float32", "int32"}
+    assert {case_of(seed).program.dtype for seed in SEEDS} == set(EXACT_BELOW)
 
 
 def test_the_programs_reach_fusion_and_epilogues():
@@ -74,4 +75,4 @@ def test_a_wrong_result_is_noticed():
     value = next(value for value, data in case.runs[-1].variables.items() if data.size)
     case.runs[-1].variables[value] += 1
     with pytest.raises(AssertionError, match=f"the variable {value}"):
-        case.check(["everything on"])
+        case.check()
