@@ -179,12 +179,14 @@ GemmPlan plan_with(const GemmProblem& problem, bool transpose, GemmMethod method
   const double total_cost = problem.batches * (cost(problem, method) + kFetchCost * fetched);
   const int64_t depth = part_depth(problem, method, total_cost);
   const int64_t depth_step = even_piece(depth, longest_step(problem, method), 16);
-  const BlockRecipe recipe{.method = method,
-                           .pack_a = must_pack_a(problem, method),
-                           .pack_b = must_pack_b(problem, method),
-                           .prefetch = method == GemmMethod::Tiles && cost(problem, method) >= kSerialCost,
-                           .depth_step = depth_step,
-                           .strip_rows = strip_rows()};
+  const BlockRecipe recipe{
+      .method = method,
+      .pack_a = must_pack_a(problem, method),
+      .pack_b = must_pack_b(problem, method),
+      .prefetch = method == GemmMethod::Tiles &&
+                  (cost(problem, method) >= kSerialCost || problem.batches * fetched > 4 * kSlabFloats),
+      .depth_step = depth_step,
+      .strip_rows = strip_rows()};
 
   const int64_t useful_threads = std::clamp<double>(2 * total_cost / kSerialCost, 1, threads);
   const Extents block = share_out(problem, method, largest_block(problem, recipe, depth), useful_threads);

@@ -12,7 +12,7 @@ from popxl.backends.cpu.executable import EngineExecutable
 from popxl.backends.cpu.fusion import fuse
 from popxl.backends.cpu.inlining import inline_calls
 from popxl.backends.cpu.kernels import KERNELS, stage_contiguous
-from popxl.backends.cpu.layout import keep_channels_last, stage_channels_last
+from popxl.backends.cpu.layout import keep_channels_last, multiply_in_place, stage_channels_last
 from popxl.backends.cpu.map_steps import MAP_OPS
 from popxl.backends.cpu.plan import TRANSFERS
 from popxl.compiler import CompilationOptions, Function, Instruction, Program
@@ -62,7 +62,7 @@ def _only_computes(instruction: Instruction) -> bool:
 
 
 def _optimise_body(body: list[Instruction], options: CompilationOptions) -> list[Instruction]:
-    body = run_passes(body, options, channels_last=keep_channels_last)
+    body = run_passes(body, options, coalesce_copies=multiply_in_place, channels_last=keep_channels_last)
     return run_passes(
         stage_contiguous(stage_channels_last(body)),
         options,

@@ -53,9 +53,16 @@ def _reachable_consumer(body: list[Instruction], position: int) -> int | None:
     return None
 
 
+def _turned(stack: View) -> View:
+    rank = len(stack.shape)
+    return stack.transpose([*range(rank - 2), rank - 1, rank - 2])
+
+
 def _with_epilogue(kernel: Instruction, consumer: Instruction, used_later: bool) -> Instruction | None:
     if kernel.kind.name == "matmul":
         *factors, product = matrices(kernel)
+        if not used_later and product not in consumer.operands and _turned(product) in consumer.operands:
+            factors, product = [_turned(factor) for factor in reversed(factors)], _turned(product)
         attributes = {}
     else:  # the map takes the engine's order of axes, which has the channels last
         *factors, product = kernel.operands

@@ -1,4 +1,4 @@
-"""Gives images the layout that the engine's convolutions and pools read, in which channels are adjacent."""
+"""Chooses the layouts of temporaries: adjacent channels for images, and for products the one that is wanted."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections import defaultdict
 from popxl.backends.cpu.windows import WINDOW_ROLES, channels_moved_last
 from popxl.compiler import Instruction
 from popxl.compiler.emitter import temporary
-from popxl.compiler.program import READ, copy_instruction
+from popxl.compiler.passes.copies import coalesce_copies
+from popxl.compiler.program import COPY, READ, copy_instruction
 from popxl.storage.view import Buffer, View
 
 
@@ -93,3 +94,18 @@ def stage_channels_last(body: list[Instruction]) -> list[Instruction]:
                 copies.pop(view.buffer, None)
         staged.append(instruction.with_operands(operands))
     return staged
+
+
+def multiply_in_place(body: list[Instruction]) -> list[Instruction]:
+    """Compute a product straight into the place to which a transpose of it is copied, as with attention's heads."""
+    products = {instruction.operands[-1].buffer for instruction in body if instruction.kind.name == "matmul"}
+
+    def in_memory_order(instruction: Instruction) -> Instruction:
+        if instruction.kind is not COPY or instruction.operands[0].buffer not in products:
+            return instruction
+        strides = instruction.operands[0].strides
+        order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+        source, target = (view.transpose(order) for view in instruction.operands)
+        return instruction.with_operands([source, target]) if source.is_whole else instruction
+
+    return coalesce_copies(list(map(in_memory_order, body))) if products else body
