@@ -5,13 +5,24 @@ BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find csrc -name '*.cpp' -o -name '*.h')
 CPP := $(shell find csrc src tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-aarch64 test-ipu fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
+.PHONY: demo docs test test-install test-versions test-aarch64 test-ipu fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
 
 demo: $(VENV)/.examples
 	$(BIN)/popxl demo
 
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
+
+docs: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+
+test-install: $(VENV)/.tools
+	PATH="$(abspath $(BIN)):$$PATH" scripts/check_install.sh $(ARGS)
+
+# OLDEST and NEWEST are the paths of those Pythons, if they are not on PATH as python3.N.
+test-versions:
+	scripts/check_versions.sh oldest "$(OLDEST)" $(ARGS)
+	scripts/check_versions.sh newest "$(NEWEST)" $(ARGS)
 
 test-aarch64: $(VENV)/.tools
 	PATH="$(abspath $(BIN)):$$PATH" scripts/aarch64.sh $(ARGS)
@@ -58,7 +69,7 @@ $(BIN)/python:
 
 # Keeping the build tools in the environment lets one install reuse the objects of the last.
 $(VENV)/.tools: | $(BIN)/python
-	$(BIN)/python -m pip install -q "scikit-build-core>=0.11" "pybind11>=2.13" cmake ninja
+	$(BIN)/python -m pip install -q "scikit-build-core>=0.11" "pybind11>=2.13" build cmake ninja
 	touch $@
 
 $(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(NATIVE) $(VENV)/.tools

@@ -1,6 +1,6 @@
 """Runs a pretrained ResNet-50 from Hugging Face over two IPUs through `from_torch`, and compares it with PyTorch.
 
-It needs the `torch` and `examples` extras. The first run downloads about 100 MB.
+It needs the `torch-examples` extra. The first run downloads about 100 MB.
 """
 
 import numpy as np

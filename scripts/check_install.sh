@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Installs popxl as users do, from a wheel built from the sdist and from a git URL, each into a new environment,
+# and runs it outside the checkout. The git install takes the last commit. Arguments choose: wheel, git.
+set -euo pipefail
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+unset PYTHONPATH
+
+check() { "$route/bin/python" "$checkout/scripts/inspect_install.py" "$@"; }
+
+[ $# -gt 0 ] || set -- wheel git
+for route in "$@"; do
+  echo "== $route"
+  python -m venv "$route"
+  install=("$route/bin/python" -m pip install -q --no-compile)
+  case $route in
+  wheel)
+    python -m build --outdir dist "$checkout" >build.log 2>&1 || { cat build.log; exit 1; }
+    check sdist dist/*.tar.gz
+    wheel=$(echo dist/*.whl)
+    "${install[@]}" "$wheel"
+    check core
+    "${install[@]}" "${wheel}[examples]"
+    ;;
+  git) "${install[@]}" "popxl[examples] @ git+file://$checkout" ;;
+  *) echo "$route is not wheel or git" >&2; exit 2 ;;
+  esac
+  check files
+  check size
+  "$route/bin/popxl" demo -o "$route.html"
+  test -s "$route.html"
+done
+echo "Installed and ran: $*"

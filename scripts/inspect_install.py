@@ -1,0 +1,72 @@
+"""The checks of check_install.sh. They run on the Python of the environment under test."""
+
+import importlib
+import pkgutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+from importlib import metadata
+from pathlib import Path
+
+CHECKOUT = Path(__file__).parents[1]
+PACKAGES = ["popxl", "popxl_addons", "popart", "popdist"]
+NEED_AN_EXTRA = ("popxl.importers.onnx.", "popxl.importers.torch.")
+MOST_MEGABYTES = 400
+
+
+def tracked(*folders: str) -> set[str]:
+    """The checkout's files that git knows."""
+    listing = subprocess.check_output(["git", "ls-files", "-z", *folders], cwd=CHECKOUT, text=True)
+    return set(filter(None, listing.split("\0")))
+
+
+def require_same(what: str, found: set[str], expected: set[str]) -> None:
+    """Exit with the differences, if there are any."""
+    if found != expected:
+        sys.exit(f"{what} lacks {sorted(expected - found)}, and should not hold {sorted(found - expected)}")
+
+
+def sdist(path: str) -> None:
+    """The sdist holds the tracked files and nothing else."""
+    with tarfile.open(path) as archive:
+        found = {member.name.partition("/")[2] for member in archive if member.isfile()}
+    expected = {name for name in tracked() if not name.startswith((".ci/", ".github/"))}
+    require_same("The sdist", found, expected | {"PKG-INFO"})
+
+
+def files() -> None:
+    """Every source file is installed, with the templates, type information and engine."""
+    found = {str(path) for path in metadata.files("popxl") or () if path.parts[0] != ".."}
+    found = {name for name in found if ".dist-info/" not in name and not name.endswith(".pyc")}
+    expected = {name.removeprefix("src/") for name in tracked("src")}
+    expected |= {f"{package}/py.typed" for package in PACKAGES}
+    expected |= {"popxl/_engine.pyi", "popxl/_engine" + sysconfig.get_config_var("EXT_SUFFIX")}
+    require_same("The installed package", found, expected)
+
+
+def core() -> None:
+    """Every module but the importers' can be imported without an extra."""
+
+    def import_all(name: str) -> None:
+        for module in pkgutil.iter_modules(
+            getattr(importlib.import_module(name), "__path__", ()), f"{name}."
+        ):
+            if not f"{module.name}.".startswith(NEED_AN_EXTRA) and not module.name.endswith("__main__"):
+                import_all(module.name)
+
+    for package in PACKAGES:
+        import_all(package)
+
+
+def size() -> None:
+    """The demo brings nothing large with it."""
+    installed = Path(sysconfig.get_path("platlib")).rglob("*")
+    megabytes = sum(path.stat().st_size for path in installed if path.is_file()) // 10**6
+    print(f"The environment takes {megabytes} MB.")
+    if megabytes > MOST_MEGABYTES:
+        sys.exit(f"That is over {MOST_MEGABYTES} MB. Has the `examples` extra gained a large dependency?")
+
+
+if __name__ == "__main__":
+    {"sdist": sdist, "files": files, "core": core, "size": size}[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,26 @@
+"""A pytest plugin for `make test-versions`: skips the tests that need more than popxl's core dependencies."""
+
+import pytest
+
+EXTRAS = {"huggingface_hub", "mkdocs", "mpi4py", "onnx", "playwright", "sklearn", "torch", "transformers"}
+
+
+def _skip_for_missing_extra(report, call):
+    error = call.excinfo.value if call and call.excinfo else None
+    while error is not None:
+        if isinstance(error, ModuleNotFoundError) and error.name in EXTRAS:
+            report.outcome, report.longrepr = "skipped", (report.fspath, 0, f"needs {error.name}")
+            break
+        error = error.__cause__
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    return _skip_for_missing_extra(report, getattr(report, "call", None))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call):
+    return _skip_for_missing_extra((yield), call)
