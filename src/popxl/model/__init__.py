@@ -3,3 +3,15 @@
 from popxl.model.backend import IpuCosts, cost_model
 from popxl.model.chips import Chip
 from popxl.model.results import Finding, IpuProfile, LiveTensor, MemorySample, Share, Span
+
+__all__ = [
+    "Chip",
+    "Finding",
+    "IpuCosts",
+    "IpuProfile",
+    "LiveTensor",
+    "MemorySample",
+    "Share",
+    "Span",
+    "cost_model",
+]

@@ -15,3 +15,18 @@ from popxl.ops.collectives.across_replicas import (
 )
 from popxl.ops.collectives.collectives import CollectiveOps
 from popxl.ops.collectives.comm_group import CommGroup, CommGroupType
+
+__all__ = [
+    "CollectiveOps",
+    "CommGroup",
+    "CommGroupType",
+    "all_reduce",
+    "all_reduce_identical_grad_inputs",
+    "all_reduce_identical_inputs",
+    "replica_sharded_slice",
+    "replicated_all_gather",
+    "replicated_all_reduce",
+    "replicated_all_reduce_",
+    "replicated_reduce_scatter",
+    "replicated_slice",
+]
