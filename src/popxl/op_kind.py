@@ -32,11 +32,15 @@ class Rule:
 
 
 class IndexBounds(NamedTuple):
-    """Each index should be from 0 to below `limit`, which broadcasts against them, or else equal `ignored`."""
+    """Each index should be from 0 to below `limit`, which broadcasts against them, or else equal `ignored`.
+
+    With `skips`, the op is defined to pass over any other index, and programs use that for padding and shards.
+    """
 
     indices: Tensor
     limit: int | Sequence[int]
     ignored: int | None = None
+    skips: bool = False
 
 
 @dataclass(eq=False, repr=False)

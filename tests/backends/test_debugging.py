@@ -81,11 +81,23 @@ def test_the_checks_can_be_chosen():
         ("tied_gather", ops.tied_gather, ints(2), ints(3)),
         ("groupedgather", lambda t, i: ops.groupedgather(t[:, None], i, 1, 3), ints(0, 0, 0), ints(0, 1, 0)),
         ("gather_nd", lambda t, i: ops.gather_nd(t[None], i), ints(0, 2), ints(1, 0)),
+        ("sparse_matmul", lambda t, i: ops.sparse_matmul(t[:1], i, i, t[:, None], 1), ints(2), ints(3)),
+    ],
+)
+def test_an_index_out_of_range(kind, function, good, bad):
+    table = floats(1, 2, 3)
+    np.testing.assert_array_equal(run(function, table, good), run(function, table, good, debug=False))
+    with pytest.raises(BadValueError, match=f"the {kind} at .*test_debugging.* needs an index from 0 to"):
+        run(function, table, bad)
+
+
+@pytest.mark.parametrize(
+    ("kind", "function", "good", "bad"),
+    [
         ("scatter", lambda t, i: ops.scatter(t, i, t), ints(2), ints(3)),
         ("scatter_reduce", lambda t, i: ops.scatter_reduce(t, i, "max", axis_size=5), ints(4), ints(5)),
         ("grouped_scatter_reduce", lambda t, i: ops.grouped_scatter_reduce(t, i, "sum", t), ints(2), ints(3)),
         ("onehot", lambda t, i: ops.onehot(i, popxl.constant(5), t[:2], 0), ints(4), ints(5)),
-        ("sparse_matmul", lambda t, i: ops.sparse_matmul(t[:1], i, i, t[:, None], 1), ints(2), ints(3)),
         (
             "sparse_accumulate_",
             lambda t, i: ops.var_updates.sparse_accumulate_(t, t[:1], i),
@@ -94,11 +106,13 @@ def test_the_checks_can_be_chosen():
         ),
     ],
 )
-def test_an_index_out_of_range(kind, function, good, bad):
+def test_an_index_that_is_skipped_stops_a_run_only_on_request(kind, function, good, bad):
     table = floats(1, 2, 3)
-    np.testing.assert_array_equal(run(function, table, good), run(function, table, good, debug=False))
+    for indices, debug in [(good, "skipped"), (bad, True)]:
+        expected = run(function, table, indices, debug=False)
+        np.testing.assert_array_equal(run(function, table, indices, debug=debug), expected)
     with pytest.raises(BadValueError, match=f"the {kind} at .*test_debugging.* needs an index from 0 to"):
-        run(function, table, bad)
+        run(function, table, bad, debug="skipped")
 
 
 def test_a_gather_that_asks_for_zeros_may_leave_the_range():
@@ -111,8 +125,10 @@ def test_a_gather_that_asks_for_zeros_may_leave_the_range():
         lambda t, i: ops.cross_entropy(t[None], i, ignore_index=-100),
         lambda t, i: ops.nll_loss(t[None], i, ignore_index=-100),
         lambda t, i: ops.gather(t, i, zero_OOR=True).reshape(()),
+        lambda t, i: ops.sum(ops.scatter(t.detach(), i, t)),
+        lambda t, i: ops.sum(ops.scatter_reduce(t, i, "max", axis_size=3)),
     ],
-    ids=["cross_entropy", "nll_loss", "gather"],
+    ids=["cross_entropy", "nll_loss", "gather", "scatter", "scatter_reduce"],
 )
 def test_an_index_that_an_op_allows_is_allowed_in_its_gradient(function):
     gradient = gradients_of(function, 2, [0])

@@ -19,7 +19,8 @@ from popxl.ops.transfers import call_host
 from popxl.tensor import Tensor
 from popxl.utils import Array
 
-CHECKS = ("nan", "inf", "index")
+DEFAULT_CHECKS = ("nan", "inf", "index")
+CHECKS = (*DEFAULT_CHECKS, "skipped")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,10 +66,10 @@ _VALUE_CHECK = OpKind("check_values", effect=True, expansion=Rule(_check_values)
 def _index_check(kind: OpKind) -> OpKind:
     """A kind that takes another's operands, and checks them by its `bounds` rule."""
 
-    def expansion(alarm: _Alarm, **arguments: Any) -> None:
+    def expansion(checks: frozenset[str], alarm: _Alarm, **arguments: Any) -> None:
         assert kind.bounds is not None
         bounds = kind.bounds(arguments)
-        if bounds is None:
+        if bounds is None or ("skipped" if bounds.skips else "index") not in checks:
             return
         indices = ops.cast(bounds.indices, dtypes.int64)
         limit = ops.broadcast_to(scalar(bounds.limit, indices), indices.shape)
@@ -83,12 +84,12 @@ def _index_check(kind: OpKind) -> OpKind:
 
 def _checked(instruction: Instruction, checks: frozenset[str], replicated: bool) -> Iterator[Instruction]:
     alarm, count = _Alarm(instruction.origin, replicated), len(instruction.names)
-    if "index" in checks and instruction.kind.bounds is not None:
+    if instruction.kind.bounds is not None and not checks.isdisjoint(("index", "skipped")):
         yield instruction._replace(
             kind=_index_check(instruction.kind),
             operands=instruction.operands[:count],
             modes=READ * count,
-            attributes={**instruction.attributes, "alarm": alarm},
+            attributes={**instruction.attributes, "checks": checks, "alarm": alarm},
         )
     yield instruction
     if instruction.callees or instruction.kind is COPY or checks.isdisjoint(("nan", "inf")):
@@ -102,9 +103,9 @@ def _checked(instruction: Instruction, checks: frozenset[str], replicated: bool)
 
 
 def with_checks(program: Program, wanted: bool | str | Iterable[str]) -> Program:
-    """The Program with the named `CHECKS`, or with all if `wanted` is True. Its ops must still be whole."""
+    """The Program with the named `CHECKS`, or the default ones for True. Its ops must still be whole."""
     if isinstance(wanted, bool):
-        wanted = CHECKS if wanted else ()
+        wanted = DEFAULT_CHECKS if wanted else ()
     checks = frozenset([wanted] if isinstance(wanted, str) else wanted)
     if unknown := checks.difference(CHECKS):
         raise ValueError(f"cannot check for {sorted(unknown)}: the checks are {', '.join(CHECKS)}")

@@ -44,7 +44,7 @@ def onehot(t: Tensor, num_classes: Tensor, values: Tensor, axis: int) -> Result:
     return Result(TensorSpec(with_axis(t.shape, axis, classes), values.dtype), axis=axis, classes=classes)
 
 
-onehot.bounds(lambda t, classes: IndexBounds(t, classes))
+onehot.bounds(lambda t, classes: IndexBounds(t, classes, skips=True))
 
 
 @onehot.expansion

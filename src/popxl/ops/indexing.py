@@ -78,7 +78,7 @@ def put_along_axis_(t: Tensor, indices: Tensor, values: Tensor, axis: int, combi
     return Result(t.spec, axis=axis, combine=combine)
 
 
-put_along_axis_.bounds(_axis_bounds)
+put_along_axis_.bounds(lambda t, indices, axis: IndexBounds(indices, t.shape[axis], skips=True))
 
 
 @op()

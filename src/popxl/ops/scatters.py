@@ -11,7 +11,7 @@ from popxl.ops.checks import check_axis, check_choice, check_dtype, check_in_gra
 from popxl.ops.composite import keep_where, widened, zeros_like
 from popxl.ops.define import Result, op
 from popxl.ops.gathers import check_groups
-from popxl.ops.indexing import COMBINATIONS, put_along_axis_, take_along_axis, with_size
+from popxl.ops.indexing import COMBINATIONS, put_along_axis_, take_or_zero, with_size
 from popxl.ops.slices import select_
 from popxl.tensor import Tensor, TensorSpec
 
@@ -51,7 +51,7 @@ def _(
     g: Tensor, y: Tensor, t: Tensor, indices: Tensor, values: Tensor, axis: int, combine: str
 ) -> dict[str, Tensor]:
     def read_back(whole: Tensor) -> Tensor:
-        return take_along_axis(_reach(whole, values, axis), indices, axis)
+        return take_or_zero(_reach(whole, values, axis), indices, axis)
 
     if combine == "sum":
         return {"t": g, "values": _spread(read_back(g), values)}
@@ -92,7 +92,7 @@ def scatter(
     return Result(t.spec, axis=axis, available_memory_proportion=available_memory_proportion)
 
 
-scatter.bounds(lambda t, indices, axis: IndexBounds(indices, t.shape[axis]))
+scatter.bounds(lambda t, indices, axis: IndexBounds(indices, t.shape[axis], skips=True))
 
 
 @scatter.expansion
@@ -200,7 +200,7 @@ def grouped_scatter_reduce(
 @scatter_reduce.bounds
 @grouped_scatter_reduce.bounds
 def _(indices: Tensor, axis_size: int) -> IndexBounds:
-    return IndexBounds(indices, axis_size)
+    return IndexBounds(indices, axis_size, skips=True)
 
 
 @scatter_reduce.expansion

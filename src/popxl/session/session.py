@@ -66,7 +66,8 @@ class Session:
         options: Another back end, or switches for isolating a fault.
         manager: A device to share with other sessions. Its back end is used.
         debug: Stop a run with a BadValueError at the first NaN, infinity or out-of-range index. A list of
-            `"nan"`, `"inf"` and `"index"` chooses among them.
+            `"nan"`, `"inf"` and `"index"` chooses among them. `"skipped"` adds the indices that scatters and
+            `onehot` pass over.
         synthetic_data: `"zeros"` or `"random"` makes up the inputs that a run is not given.
         chip: The chip to model, as in `popxl.estimate`. It defaults to the device's.
         check_memory: On any device but `"cpu"`, raise OutOfMemoryError for a program that certainly cannot

@@ -35,7 +35,7 @@ def sparse_accumulate_(
     return Result(t.spec, axis=axis, f=check_factor(1 if f is None else f, "f"))
 
 
-sparse_accumulate_.bounds(lambda t, indices, axis: IndexBounds(indices, t.shape[axis]))
+sparse_accumulate_.bounds(lambda t, indices, axis: IndexBounds(indices, t.shape[axis], skips=True))
 
 
 def _group_numbers(indices: Tensor) -> Tensor:
