@@ -71,6 +71,41 @@ def test_writes_inside_a_loop(ir):
     assert values(result, carried, lost, kept) == [1110, 111, 1, 6]
 
 
+def returned_after_its_write(x: TensorByRef):
+    x += 1
+    return x
+
+
+def copied_before_its_write(x: TensorByRef):
+    before = ops.identity(x)
+    x += 1
+    return before
+
+
+def returned_reversed(x: TensorByRef):
+    x += [1, 0]
+    return ops.slice_(x, step=-1)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("make", [popxl.variable, popxl.constant])
+@pytest.mark.parametrize(
+    ("body", "result", "left"),
+    [
+        (returned_after_its_write, [3, 13], [3, 13]),
+        (copied_before_its_write, [0, 10], [1, 11]),
+        (returned_reversed, [11, 2], [2, 11]),
+    ],
+)
+def test_a_carried_input_that_is_by_reference(ir, body, result, left, make, nested):
+    def outer(x: TensorByRef):
+        return ops.call(ir.create_graph(body, x), x)
+
+    x = make([0, 10])
+    found = values(*ops.repeat(ir.create_graph(outer if nested else body, x), 3, x), x)
+    assert found == [result, left if make is popxl.variable else [0, 10]]
+
+
 def test_a_loop_may_take_one_tensor_twice_and_carry_one_output_twice(ir):
     (x,) = floats(1)
     assert values(*ops.repeat(ir.create_graph(lambda a, b: [a + b] * 2, S, S), 3, x, x)) == [8, 8]

@@ -1,5 +1,7 @@
 """Reading or updating a part of a large tensor costs only that part."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -53,11 +55,11 @@ PROGRAMS = {
 }
 
 
-def loop(program, cache, carried):
-    """Repeat the program on a cache that is either loop-carried or passed by reference."""
+def loop(program, cache, carried, by_ref=False):
+    """Repeat the program on a cache that is loop-carried, passed by reference, or both."""
     graph = cache.ir.create_empty_graph()
     with graph:
-        inner = popxl.graph_input(cache.shape, cache.dtype, by_ref=not carried)
+        inner = popxl.graph_input(cache.shape, cache.dtype, by_ref=by_ref or not carried)
         program(inner)
         if carried:
             popxl.graph_output(inner)
@@ -104,20 +106,55 @@ def test_only_the_window_is_moved(program, dtype):
 
 
 @every_program
-def test_an_iteration_does_not_copy_a_carried_cache(program):
+@pytest.mark.parametrize("by_ref", [False, True])
+def test_an_iteration_does_not_copy_a_carried_cache(program, by_ref):
     ir = popxl.Ir()
     with ir.main_graph, popxl.in_sequence():
-        (cache,) = loop(program, ops.init(CACHE, popxl.float32), carried=True)
+        (cache,) = loop(program, ops.init(CACHE, popxl.float32), carried=True, by_ref=by_ref)
         ops.host_store(popxl.d2h_stream(CACHE, cache.dtype), cache)
     (body,) = [callee for instruction in optimised(ir).body for callee in instruction.callees]
     assert_moves_only_runs(body)
 
 
-@pytest.mark.parametrize("program", [update([2], [4]), read([2], [4]), accumulate])
+@every_program
 def test_a_window_of_a_transposed_view_moves_no_more(program):
     ir = popxl.Ir()
     with ir.main_graph, popxl.in_sequence():
         program(popxl.variable(np.zeros((2, 1000, 3, 16), np.float32)).transpose_((0, 2, 1, 3)))
+    assert_moves_only_runs(optimised(ir))
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+@pytest.mark.parametrize("shape", [(3, 4, 5), (3, 1, 5)])
+def test_a_window_of_a_transposed_view_has_its_elements(order, shape):
+    def program(t, starts, new):
+        view = t.transpose_(order)
+        part = ops.dynamic_slice(view, starts, [2, 0], [size, 1], False)
+        ops.dynamic_update_(view, starts, new, [2, 0], [size, 1], False)
+        return part, t
+
+    data = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    expected, size = data.copy(), min(shape[order[2]], 2)
+    row, column = shape[order[0]] - 1, shape[order[2]] - size
+    place = expected.transpose(order)[row, :, column:]
+    part = place[None].copy()
+    place[...] = -1 - place
+    assert_results(evaluate(program, data, np.int32([column, row]), place.copy()), [part, expected], 0)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_variable_that_is_carried_by_reference_is_never_copied(nested):
+    def step(cache: popxl.TensorByRef):
+        update([2], [1])(cache)
+        return cache
+
+    def outer(cache: popxl.TensorByRef):
+        return ops.call(ir.create_graph(step, cache), cache)
+
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        cache = popxl.variable(np.zeros(CACHE, np.float32))
+        ops.repeat(ir.create_graph(outer if nested else step, cache), 3, cache)
     assert_moves_only_runs(optimised(ir))
 
 

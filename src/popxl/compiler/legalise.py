@@ -13,6 +13,7 @@ from popxl.compiler.passes import simplify
 from popxl.compiler.program import Function, Instruction, functions_under, rewrite_functions
 from popxl.compiler.sites import Lowered
 from popxl.compiler.target import OpQuery, Unsupported
+from popxl.compiler.window_order import in_storage_order
 from popxl.context import Context, ReplacedContext
 from popxl.errors import UnsupportedOpError
 from popxl.graph import Graph
@@ -62,6 +63,8 @@ class Legaliser:
             if signature is None or self._refusal(instruction, signature) is None:
                 legal.append(instruction)
                 continue
+            if (reordered := in_storage_order(instruction)) is not instruction:
+                instruction, signature = reordered, signature_of(reordered)
             if signature not in self._expansions:
                 if own and (rule := self._backend.expansion(query_of(instruction))):
                     kind = dataclasses.replace(kind, expansion=rule)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from popxl.compiler.emitter import Emitter, temporary
 from popxl.compiler.options import CompilationOptions
 from popxl.compiler.passes import simplify
-from popxl.compiler.program import READ, UPDATE, WRITE, Function, Instruction
+from popxl.compiler.program import COPY, READ, UPDATE, WRITE, Function, Instruction, functions_under
 from popxl.op import Callee
 from popxl.ops import where
 from popxl.ops.call import CALL
@@ -138,15 +138,52 @@ def lower_repeat(
     positions = [position_of[inner] for inner in callee.carried]
     for position, result in zip(positions, results, strict=True):
         emitter.copy(result, emitter.read(views[position]))
-    if count:
-        iteration = _iteration(emitter, callee, lowered, positions, options)
-        _emit_call(
-            emitter, iteration, [*arguments, *(Argument(result, True) for result in results)], [], count
-        )
+    if not count:
+        return
+    # A by-reference input that the body returns always equals its carry, so the carry can stand in for it.
+    by_ref = {position: argument.view for position, argument in enumerate(arguments) if argument.by_ref}
+    alone = by_ref.keys() - overlapping(by_ref, by_ref)
+    returned = _returned_inputs(lowered.function) if alone.intersection(positions) else {}
+    merged = {
+        position: result
+        for position, output, result in zip(positions, callee.outputs, results, strict=True)
+        if position in alone and returned.get(lowered.results[output]) is lowered.inputs[position]
+    }
+    iteration = _iteration(emitter, callee, lowered, positions, merged, options)
+    _emit_call(emitter, iteration, [*arguments, *(Argument(result, True) for result in results)], [], count)
+    for position, result in merged.items():
+        if lowered.function.parameters[lowered.inputs[position]] != READ and is_writable(views[position]):
+            emitter.write(views[position], result)
+
+
+def _returned_inputs(entry: Function) -> dict[Buffer, Buffer]:
+    """For each result that ends as a copy of an input's final contents, that input."""
+    found: dict[Function, dict[Buffer, Buffer]] = {}
+    for function in functions_under(entry):
+        copies = found[function] = {}
+        written_later: set[Buffer] = set()
+        for instruction in reversed(function.body):
+            pairs = [instruction.operands] if instruction.kind is COPY else []
+            if instruction.kind is CALL:
+                given = dict(zip(instruction.callees[0].parameters, instruction.operands, strict=True))
+                pairs = [(given[a], given[b]) for b, a in found[instruction.callees[0]].items()]
+            for source, target in pairs:
+                ends = source.buffer, target.buffer
+                are_whole = source.is_whole and target.is_whole and written_later.isdisjoint(ends)
+                if are_whole and all(buffer.role == "parameter" for buffer in ends):
+                    copies[target.buffer] = source.buffer
+            accesses = zip(instruction.operands, instruction.modes, strict=True)
+            written_later.update(view.buffer for view, mode in accesses if mode != READ)
+    return found[entry]
 
 
 def _iteration(
-    outer: Emitter, callee: Callee, body: Lowered, positions: list[int], options: CompilationOptions
+    outer: Emitter,
+    callee: Callee,
+    body: Lowered,
+    positions: list[int],
+    merged: Container[int],
+    options: CompilationOptions,
 ) -> Lowered:
     """A function of the body's inputs and then the carried values: call the body, then move all carries at once."""
     emitter = Emitter(outer.graph, outer.origin, outer.placement)
@@ -154,7 +191,8 @@ def _iteration(
     carries = [Buffer(inputs[p].dtype, inputs[p].shape, "parameter", inputs[p].tensor) for p in positions]
     arguments = _arguments(callee, [buffer.whole() for buffer in inputs])
     for position, carry in zip(positions, carries, strict=True):
-        if arguments[position].by_ref:  # the caller gets the input as the last iteration left it
+        if arguments[position].by_ref and position not in merged:
+            # The caller gets the input as the last iteration left it.
             emitter.copy(arguments[position].view, carry.whole())
         else:  # the body may write the carry itself, since its output is about to replace it
             arguments[position] = Argument(carry.whole(), True)
