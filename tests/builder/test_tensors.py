@@ -111,6 +111,9 @@ def test_only_plus_equals_is_in_place(name, result):
         *((text, TypeError) for text in ["t[True]", "t['a']", "t[1.0]", "t[[0.5]]", "t[t]", "t + None"]),
         *((text, ValueError) for text in ["t[4]", "t[-5]", "t[0, 0, 0, 0]", "t[::0]", "t + []", "t.diag()"]),
         *((text, ValueError) for text in ["len(t[0, 0, 0])", "bool(t[0, 0, 0])"]),
+        *((text, TypeError) for text in ["t[:, [True] * 3]", "t[:, [0.5]]", "t[0, t]", "t[:t]", "t[0, 'a']"]),
+        *((text, ValueError) for text in ["t[:, [3]]", "t[:, [-4]]"]),
+        ("t[[0, 1], [0, 1, 2]]", popxl.errors.ShapeError),
         ("t.copy_to_ipu(1)", TypeError),
     ],
 )
@@ -132,6 +135,26 @@ def test_indexing_copies_what_numpy_picks(key):
     t = popxl.variable(CUBE)
     picked = t[key]
     t += 1
+    assert (picked.shape, values(picked)) == (CUBE[key].shape, [CUBE[key].tolist()])
+
+
+ROWS, COLUMNS = np.array([[2], [0]]), np.array([1, 0, 1])
+
+
+@pytest.mark.parametrize("as_tensors", [False, True])
+@pytest.mark.parametrize(
+    "key",
+    [
+        *(np.s_[ROWS, COLUMNS], np.s_[:, ROWS], np.s_[..., COLUMNS], np.s_[1:, ROWS, COLUMNS], (ROWS,)),
+        *(np.s_[ROWS, ::-1, COLUMNS], np.s_[1, :, COLUMNS], np.s_[:, -1, COLUMNS], np.s_[None, ROWS, 1]),
+        *(np.s_[:, ROWS, None, COLUMNS], np.s_[:, ROWS, ..., COLUMNS], np.s_[ROWS, ROWS, COLUMNS]),
+        *(np.s_[np.array(3), :, np.array(1)], np.s_[:, ROWS[:0], COLUMNS], np.s_[:, [-1, 0]]),
+        np.s_[ROWS.astype(np.uint32), COLUMNS],
+    ],
+)
+def test_indices_on_several_axes_pick_what_numpy_does(key, as_tensors):
+    parts = (popxl.variable(part) if as_tensors and isinstance(part, np.ndarray) else part for part in key)
+    picked = popxl.variable(CUBE)[tuple(parts)]
     assert (picked.shape, values(picked)) == (CUBE[key].shape, [CUBE[key].tolist()])
 
 

@@ -167,4 +167,4 @@ def diagonal(t: Tensor) -> Tensor:
     if t.rank != 2:
         raise ValueError(f"only a matrix has a diagonal, but {t.name} has the shape {t.shape}")
     rows, columns = t.shape
-    return ops.slice(flatten_(t), 0, min(rows, columns) * (columns + 1), columns + 1)
+    return ops.subsample(ops.slice(flatten(t), 0, min(rows, columns) * (columns + 1)), columns + 1)

@@ -66,6 +66,14 @@ CASES = [
     subscripted("tensor", taken(0), [(5, 3), indices((2, 2), 5)]),
     subscripted("list", lambda t: t[[[3, 0], [0, 1]], :], [(5, 3)], [[3, 0], [0, 1]]),
     subscripted("array", lambda t: t[[4, 4]], [(5, 3)], np.array([4, 4], np.int64)),
+    Case(
+        ops.gather_nd,
+        lambda t, rows, columns: t[1:, rows, columns],
+        [(3, 5, 4), indices((2, 1), 5), indices((6,), 4)],
+        call=lambda _, t, rows, columns: t[1:, rows, columns],
+        name="subscript",
+        exact=True,
+    ),
     subscripted(
         "mask",
         lambda t, mask: t * mask,
