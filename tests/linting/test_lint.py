@@ -118,6 +118,20 @@ def gradient_info(function, w):
         (lambda w: ops.slice(ops.concat([w, w]), step=2), "a step other than"),
         (lambda w: ops.cast(w, popxl.float64), "float64"),
         (gradient_of(lambda t: t.T_ * 2), "no gradient through transpose_"),
+        (lambda w: ops.equal(w, popxl.constant(1)), "different dtypes"),
+        (lambda w: ops.maximum(w, w[0]), "different shapes"),
+        (lambda w: ops.max_pool(w[None], [1], dilation=[2]), "a dilation"),
+        (lambda w: ops.average_pool(w[None], [1], out_pads=[0, 1]), "out_pads"),
+        (
+            lambda w: ops.interpolate(w, [1, 2], coordinate_transformation_mode="tf_crop_and_resize"),
+            "tf_crop",
+        ),
+        (lambda w: ops.interpolate(ops.cast(w, popxl.half), [1, 2], "linear"), "other than float32"),
+        (gradient_of(lambda t: ops.interpolate(t, [1, 1], "linear")), "cannot differentiate interpolate"),
+        (lambda w: ops.batch_norm_inference(w, *[w[0]] * 4), "rank 2"),
+        (lambda w: ops.var_updates.accumulate_(-w, w, 0), "a factor of 0"),
+        (lambda w: ops.scaled_add(w, w, w[0, 0]), "one factor"),
+        (lambda w: ops.scaled_add(w, w, 2, w[0, 0]), "one factor"),
     ],
 )
 def test_what_upstream_lacks(build, complaint):
@@ -128,6 +142,19 @@ def test_what_upstream_lacks(build, complaint):
 
 def test_ops_that_only_gradients_use_are_no_extension():
     assert findings(gradient_of(lambda t: ops.tanh(ops.softmax(ops.gelu(t @ t), 1)))) == []
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        gradient_of(lambda t: t[0] + t[:, 1] + t),
+        gradient_of(lambda t: t.diag() + t),
+        lambda w: ops.equal(ops.cast(popxl.constant(1), w.dtype), w),
+        lambda w: ops.scaled_add(w, w, b=w[0, 0]),
+    ],
+)
+def test_what_upstream_has_too(build):
+    assert findings(build) == []
 
 
 def test_the_demo_is_clean():

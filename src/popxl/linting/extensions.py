@@ -8,6 +8,7 @@ from popxl import dtypes, ops
 from popxl.graph import Graph
 from popxl.linting.finding import Finding
 from popxl.op import GRADIENT_TAG, Op
+from popxl.ops.logic import PROMOTION_TAG
 
 # What Graphcore's `popxl.ops` offers. Any other of our public ops is an extension.
 SHARED_OPS = frozenset(
@@ -30,17 +31,44 @@ _FAILING_GRADIENTS = frozenset(("slice_", "dynamic_slice", "dynamic_update", "ba
 _WIDE_DTYPES = (dtypes.int64, dtypes.uint64, dtypes.float64, dtypes.complex64, dtypes.complex128)
 
 
+def _is_promotion(op: Op | None) -> bool:
+    return op is not None and op._tags is not None and PROMOTION_TAG in op._tags
+
+
+def _is_linear_resize(op: Op) -> bool:
+    return op.kind == "interpolate" and op.attributes["mode"] == "linear"
+
+
+def _mixes_factors(op: Op) -> bool:
+    """A tensor `b` may go with the default `a`."""
+    if "a" in op.input_names:
+        return "b" not in op.input_names
+    return "b" in op.input_names and op.attributes["a"] != 1
+
+
 def _settings(op: Op) -> Iterator[str]:
     """The arguments of a shared op that only this implementation takes."""
     kind, attributes = op.kind, op.attributes
     if kind in ("slice", "slice_") and any(abs(r.step) > 1 and len(r) > 1 for r in attributes["ranges"]):
         yield "a step other than 1 or -1"
-    if kind in ("equal", "greater") and len({t.dtype for t in op.inputs}) > 1:
+    if kind in ("equal", "greater") and any(_is_promotion(t.producer) for t in op.inputs):
         yield "operands of different dtypes"
     if kind == "maximum" and len({t.shape for t in op.inputs}) > 1:
         yield "operands of different shapes"
     if kind in ("conv_transpose", "max_pool", "average_pool") and set(attributes.get("dilation", ())) - {1}:
         yield "a dilation"
+    if kind in ("max_pool", "average_pool") and (
+        max(attributes["in_dilations"]) > 1 or any(attributes["out_pads"])
+    ):
+        yield "in_dilations or out_pads"
+    if attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        yield '"tf_crop_and_resize"'
+    if _is_linear_resize(op) and op.inputs[0].dtype is not dtypes.float32:
+        yield 'mode="linear" in a dtype other than float32'
+    if kind in ("accumulate_", "accumulate_square_") and attributes.get("f") == 0:
+        yield "a factor of 0"
+    if kind in ("scaled_add", "scaled_add_") and _mixes_factors(op):
+        yield "one factor a tensor and the other a number"
     if kind == "roi_align" and attributes.get("sampling_ratio") == 0:
         yield "a sampling_ratio of 0"
     if kind == "batch_norm_inference" and op.inputs[0].rank < 3:
@@ -68,7 +96,7 @@ def _lacks(op: Op) -> Iterator[str]:
         yield f"has no ops.{op.kind}"
     for setting in _settings(op):
         yield f"does not support {op.kind} with {setting}"
-    if not op.definition.sites and not op.definition.view:
+    if not (op.definition.sites or op.definition.view or _is_promotion(op)):
         for dtype in dict.fromkeys(t.dtype for t in op.outputs if t.dtype in _WIDE_DTYPES):
             yield f"cannot compute in {dtype.name} on an IPU"
 
@@ -79,7 +107,7 @@ def _lacks_in_gradients(graph: Graph) -> Iterator[tuple[Op, str]]:
             yield op, "cannot differentiate a gradient graph"
         elif op.kind in _SILENT_GRADIENTS:
             yield op, f"silently passes no gradient through {op.kind}"
-        elif op.kind in _FAILING_GRADIENTS:
+        elif op.kind in _FAILING_GRADIENTS or _is_linear_resize(op):
             yield op, f"cannot differentiate {op.kind}"
 
 

@@ -12,13 +12,23 @@ from popxl.ops.define import Result, op
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Tensor
 
+# The tag of a cast that a comparison of different dtypes added.
+PROMOTION_TAG = "promotion"
+
+
+def _promoted(t: Tensor, dtype: dtypes.dtype) -> Tensor:
+    result = cast_if_needed(t, dtype)
+    if result is not t and result.producer is not None:
+        result.producer.tags[PROMOTION_TAG] = True
+    return result
+
 
 def _comparison(allowed: DTypes, **operands: Tensor) -> Result:
     for t in operands.values():
         check_dtype(t, allowed)
     spec = broadcast_spec(operands.values(), dtypes.bool)
     common = dtypes.dtype.as_dtype(np.result_type(*(t.dtype.as_numpy() for t in operands.values())))
-    return Result(spec, **{name: cast_if_needed(t, common) for name, t in operands.items()})
+    return Result(spec, **{name: _promoted(t, common) for name, t in operands.items()})
 
 
 @op(elementwise=True)
