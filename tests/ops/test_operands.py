@@ -64,6 +64,11 @@ def test_operands_are_compared_with_each_other_and_not_with_the_context(call):
             call(1, 0)
 
 
+def test_adam_var_update_does_not_compare_its_operands_places(ir):
+    norm = placed(1)[0, 0]
+    assert ops.var_updates.adam_var_update(placed(0), placed(1), norm, norm).ipu == 0
+
+
 @pytest.mark.parametrize("op", [ops.add, ops.matmul, ops.equal, ops.rms_norm, ops.var_updates.accumulate_])
 def test_operands_must_share_a_tile_set(op, ir):
     t = ops.init((2,), popxl.float32)

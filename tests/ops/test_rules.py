@@ -12,7 +12,7 @@ from popxl.backends import CpuBackend
 from popxl.errors import GradientError
 from popxl.ops import var_updates
 from tests.ops.checks import assert_results
-from tests.ops.programs import build, evaluate, gradients_of
+from tests.ops.programs import build, evaluate, gradients_of, numpy_dtype
 
 X = np.array([-1, 2, 3], np.float32)
 
@@ -48,6 +48,12 @@ def test_an_overwrite_returns_a_new_tensor_object(t):
     assert ops.relu_(t) is not t
 
 
+def doubled_through_a_buffer(t):
+    buffer = popxl.remote_buffer(t.shape, t.dtype)
+    ops.remote_store(buffer, 0, t + t)
+    return ops.remote_load_(buffer, 0, t)
+
+
 @pytest.mark.parametrize(
     "write",
     [
@@ -55,6 +61,11 @@ def test_an_overwrite_returns_a_new_tensor_object(t):
         lambda t: ops.scaled_add_(t, t),
         lambda t: var_updates.accumulate_(t, t),
         lambda t: var_updates.accumulator_scale_(t, 2),
+        lambda t: var_updates.copy_var_update_(t, t + t),
+        lambda t: var_updates.sparse_accumulate_(t, t, ops.arange(len(t))),
+        lambda t: var_updates.adam_var_update(t, -t, *[popxl.constant(1.0)] * 2),
+        lambda t: ops.dynamic_update_(t, popxl.constant(0), t + t, [0], t.shape, False),
+        doubled_through_a_buffer,
     ],
 )
 def test_a_write_spares_a_constant_and_a_view_that_repeats_an_element(write):
@@ -188,3 +199,35 @@ def test_a_broadcast_gradient_accumulates_in_float32():
     many, one = np.ones(5000, np.float16), np.float16(1)
     found = evaluate(gradients_of(ops.add, 2, [1]), many, one, many)
     assert_results(found, [np.array(5000, np.float16)], 0)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda t, i, **hint: ops.gather(t, i, **hint),
+        lambda t, i, **hint: ops.groupedgather(t[:, None], i * 0, 1, 3, **hint),
+        lambda t, i, **hint: ops.scatter(t, i, t, **hint),
+        lambda t, i, **hint: ops.scatter_reduce(t, i, "sum", t, **hint),
+        lambda t, i, **hint: ops.topk(t, 1, 0, True, True, **hint)[0],
+        lambda t, i, **hint: ops.matmul(t, t, **hint),
+    ],
+)
+def test_a_memory_proportion_is_any_real_scalar(build):
+    def results(**hint):
+        return evaluate(functools.partial(build, **hint), X, np.int32([2, 0, 1]))
+
+    assert_results(results(available_memory_proportion=np.array(0.25)), results()["reference"], 0)
+    with pytest.raises(TypeError, match=r"(?s)available_memory_proportion must be a number.*test_rules"):
+        results(available_memory_proportion=[0.25])
+
+
+def test_float8_can_be_masked():
+    data = np.float32([[1, 2], [3, 4]]).astype(numpy_dtype("float8_143"))
+    found = evaluate(lambda t: (ops.tril(t), ops.triu(t), t[[True, False]]), data)
+    expected = [[[1, 0], [3, 4]], [[1, 2], [0, 4]], [[1, 0], [3, 0]]]
+    assert_results(found, list(np.float32(expected).astype(data.dtype)), 0)
+
+
+def test_an_empty_batch_keeps_the_features_that_do_not_rotate():
+    t, angles = np.ones((0, 5), np.float32), np.ones(2, np.float32)
+    assert_results(evaluate(ops.rotary_embedding, t, angles, angles), [t], 0)

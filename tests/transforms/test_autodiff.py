@@ -122,6 +122,7 @@ def by_reference(x: TensorByRef):
         (ops.add, {"grads_required": []}, "empty"),
         (ops.add, {"grads_provided": []}, "no gradient reaches"),
         (lambda a, b: [a + b, ops.relu_(ops.init((), popxl.float32))][0], {}, "relu_"),
+        (lambda a, b: [ops.var_updates.adamax_updater(a, a, time_step=-b), a + b][1], {}, "adamax_updater"),
         (lambda a, b: [ops.call(popxl.gir().create_graph(by_reference, a), a), a + b][1], {}, "by reference"),
         (lambda a, b: ops.call(popxl.gir().create_graph(ops.add_, a, b), a, b), {}, "add_"),
     ],

@@ -150,6 +150,11 @@ def as_number(value: Any, what: str) -> int | float:
     return int(number) if isinstance(number, numbers.Integral) else float(number)
 
 
+def check_proportion(value: Any) -> float | None:
+    """An `available_memory_proportion`: None, or a Python float."""
+    return None if value is None else float(as_number(value, "available_memory_proportion"))
+
+
 def check_fill(value: Any, dtype: dtypes.dtype, what: str) -> int | float:
     """A Python number to store in a tensor. An integer dtype must hold it exactly, and others round it."""
     number = as_number(value, what)

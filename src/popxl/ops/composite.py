@@ -6,7 +6,10 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
+import numpy as np
+
 from popxl import dtypes, ops
+from popxl.dtype_sets import FLOAT8
 from popxl.op_kind import OpKind, Rule
 from popxl.ops.define import OpFunction, variant
 from popxl.ops.utils import cast_if_needed
@@ -48,7 +51,7 @@ def in_float32(rule: F) -> F:
 
 def scalar(value: Any, like: Tensor) -> Tensor:
     """A number as a constant of another tensor's dtype."""
-    return as_constant(value, like.dtype)
+    return as_constant(np.asarray(value, float) if like.dtype in FLOAT8 else value, like.dtype)
 
 
 def zeros_like(t: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from popxl.dtype_sets import FLOAT8
 from popxl.errors import DeviceApplicationError, GradientError
 from popxl.fp8_utils import LOG2_SCALES
 from popxl.ops.casts import round_to_float8
-from popxl.ops.checks import as_number, broadcast_spec, check_dtype
+from popxl.ops.checks import broadcast_spec, check_dtype, check_proportion
 from popxl.ops.composite import scalar, widened
 from popxl.ops.conv import (
     NO_PADDING,
@@ -125,10 +125,9 @@ def matmul_pow2scaled(
     """`matmul` of float8 operands in either format, times `2**log2_scale`, and only then rounded to float16."""
     _check_factors(lhs=lhs, rhs=rhs)
     _check_scale(log2_scale)
-    proportion = available_memory_proportion
     return Result(
         TensorSpec(product_shape(lhs, rhs), dtypes.float16),
-        available_memory_proportion=None if proportion is None else as_number(proportion, "the proportion"),
+        available_memory_proportion=check_proportion(available_memory_proportion),
     )
 
 

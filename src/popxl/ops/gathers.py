@@ -11,7 +11,7 @@ from popxl.arguments import as_int
 from popxl.dtype_sets import INTEGERS
 from popxl.errors import ShapeError
 from popxl.op_kind import IndexBounds
-from popxl.ops.checks import check_axis, check_dtype
+from popxl.ops.checks import check_axis, check_dtype, check_proportion
 from popxl.ops.composite import scalar
 from popxl.ops.define import Result, op, variant
 from popxl.ops.indexing import gather, take_along_axis, with_size
@@ -57,7 +57,7 @@ def groupedgather(
         TensorSpec((*t.shape[:axis], *indices.shape[1:], *t.shape[axis + 1 :]), t.dtype),
         axis=axis,
         group_size=groups,
-        available_memory_proportion=available_memory_proportion,
+        available_memory_proportion=check_proportion(available_memory_proportion),
         zero_OOR=bool(zero_OOR),
     )
 

@@ -9,7 +9,14 @@ from popxl.arguments import Shape
 from popxl.dtype_sets import EVERY, INTEGERS, NUMBERS, REALS
 from popxl.errors import ShapeError
 from popxl.op_kind import IndexBounds
-from popxl.ops.checks import broadcast_shapes, check_axis, check_choice, check_dtype, common_dtype
+from popxl.ops.checks import (
+    broadcast_shapes,
+    check_axis,
+    check_choice,
+    check_dtype,
+    check_proportion,
+    common_dtype,
+)
 from popxl.ops.define import Result, op, variant
 from popxl.tensor import Tensor, TensorSpec
 
@@ -111,7 +118,10 @@ def gather(
     check_dtype(indices, INTEGERS, "indices")
     spec = TensorSpec((*t.shape[:axis], *indices.shape, *t.shape[axis + 1 :]), t.dtype)
     return Result(
-        spec, axis=axis, available_memory_proportion=available_memory_proportion, zero_OOR=bool(zero_OOR)
+        spec,
+        axis=axis,
+        available_memory_proportion=check_proportion(available_memory_proportion),
+        zero_OOR=bool(zero_OOR),
     )
 
 

@@ -8,7 +8,7 @@ from popxl import dtypes
 from popxl.arguments import Shape
 from popxl.dtype_sets import NUMBERS
 from popxl.errors import ShapeError
-from popxl.ops.checks import as_number, broadcast_shapes, common_dtype
+from popxl.ops.checks import broadcast_shapes, check_proportion, common_dtype
 from popxl.ops.define import Result, op
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Tensor, TensorSpec
@@ -49,13 +49,12 @@ def matmul(
     output = dtype if output_type is None else dtypes.dtype.as_dtype(output_type)
     if partials_type is not None and dtypes.dtype.as_dtype(partials_type) not in _ACCUMULATED_IN_FLOAT32:
         raise ValueError(f"partials_type must be float16 or float32, not {partials_type}")
-    proportion = available_memory_proportion
     if output is not dtype and not {output, dtype} <= _ACCUMULATED_IN_FLOAT32:
         unrounded = dtypes.float32 if dtype is dtypes.float16 else dtype
-        return cast_if_needed(matmul(lhs, rhs, proportion, unrounded, partials_type), output)
+        return cast_if_needed(matmul(lhs, rhs, available_memory_proportion, unrounded, partials_type), output)
     return Result(
         TensorSpec(shape, output),
-        available_memory_proportion=None if proportion is None else as_number(proportion, "the proportion"),
+        available_memory_proportion=check_proportion(available_memory_proportion),
         output_type=output,
         partials_type=None if partials_type is None else dtypes.dtype.as_dtype(partials_type),
     )

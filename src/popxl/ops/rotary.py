@@ -41,4 +41,4 @@ def _(t: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         part.reshape_((*leading, pairs)) for part in ops.split(turning.reshape_(leading + grouped), 2, axis)
     )
     turned = ops.stack([x * cos - y * sin, y * cos + x * sin], axis).reshape_(turning.shape)
-    return ops.concat_([turned, rest], -1) if rest.nelms else turned
+    return ops.concat_([turned, rest], -1) if rest.shape[-1] else turned

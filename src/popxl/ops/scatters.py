@@ -7,7 +7,14 @@ from popxl.arguments import Shape, as_int
 from popxl.dtype_sets import EVERY, INTEGERS
 from popxl.errors import ShapeError
 from popxl.op_kind import IndexBounds
-from popxl.ops.checks import check_axis, check_choice, check_dtype, check_in_graph, common_dtype
+from popxl.ops.checks import (
+    check_axis,
+    check_choice,
+    check_dtype,
+    check_in_graph,
+    check_proportion,
+    common_dtype,
+)
 from popxl.ops.composite import keep_where, widened, zeros_like
 from popxl.ops.define import Result, op
 from popxl.ops.gathers import check_groups
@@ -89,7 +96,9 @@ def scatter(
             f"the indices {indices.shape} must fit within the values {values.shape}, "
             f"and off axis {axis} within {t.shape}"
         )
-    return Result(t.spec, axis=axis, available_memory_proportion=available_memory_proportion)
+    return Result(
+        t.spec, axis=axis, available_memory_proportion=check_proportion(available_memory_proportion)
+    )
 
 
 scatter.bounds(lambda t, indices, axis: IndexBounds(indices, t.shape[axis], skips=True))
@@ -152,7 +161,7 @@ def _reduction_result(
         axis_size=spec.shape[axis],
         index_shape=index_shape,
         enable_index_broadcast=bool(broadcast),
-        available_memory_proportion=available_memory_proportion,
+        available_memory_proportion=check_proportion(available_memory_proportion),
     )
 
 

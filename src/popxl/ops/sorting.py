@@ -8,7 +8,7 @@ from popxl import dtypes, ops
 from popxl.arguments import Shape, as_int
 from popxl.dtype_sets import BOOL, REALS
 from popxl.errors import ShapeError
-from popxl.ops.checks import check_axis, check_dtype
+from popxl.ops.checks import check_axis, check_dtype, check_proportion
 from popxl.ops.define import Result, multi_op, op
 from popxl.ops.indexing import sum_along_axis, take_along_axis, with_size
 from popxl.ops.reductions import Axes, reduced_shape, reduction
@@ -64,7 +64,7 @@ def topk(
         axis=axis,
         largest=bool(largest),
         sorted=bool(sorted),
-        available_memory_proportion=available_memory_proportion,
+        available_memory_proportion=check_proportion(available_memory_proportion),
     )
 
 
