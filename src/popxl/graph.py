@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from popxl.context import pop_graph, push_graph
 from popxl.errors import CoreError
+from popxl.handle import Handle
 from popxl.listing import graph_listing
 from popxl.notebook import graph_html
 from popxl.op import Op
@@ -31,7 +32,7 @@ class Names:
         self.edits = 0  # outdates what was worked out about placement
 
 
-class Graph:
+class Graph(Handle):
     """A list of ops that behaves as if they ran one at a time, in order. `with graph:` makes it current.
 
     Attributes:

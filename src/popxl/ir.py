@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from popxl import dot, notebook, tracing
 from popxl.arguments import as_int
 from popxl.distributed.job import join
 from popxl.graph import Graph, Names
+from popxl.handle import Handle
 from popxl.launch import current_launch
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.session_options import SessionOptions
@@ -22,7 +23,7 @@ MAX_REPLICAS = 2**16
 _ids = itertools.count()
 
 
-class Ir:
+class Ir(Handle):
     """A program: a main graph, the graphs that it calls, and how it is replicated.
 
     Args:
@@ -180,6 +181,9 @@ class Ir:
         Making a Session is the checkpoint `Final`.
         """
         dot.checkpoint(self, check, save_dir)
+
+    def __deepcopy__(self, memo: object) -> NoReturn:
+        raise TypeError("an Ir cannot be copied: run the code that builds it again")
 
     def _repr_html_(self) -> str:
         return notebook.ir_html(self)

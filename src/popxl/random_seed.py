@@ -32,7 +32,10 @@ def create_seeds(
     its axes of size 1.
     """
     shape = as_shape((batches_per_step, gradient_accumulation_factor, replicas), "the numbers of seeds")
-    generator = np.random.default_rng(as_int(seed, "seed") + as_int(offset, "offset"))
+    start = as_int(seed, "seed") + as_int(offset, "offset")
+    if start < 0:
+        raise ValueError(f"seed + offset cannot be negative, but is {start}")
+    generator = np.random.default_rng(start)
     drawn = generator.integers(0, 2**64 - 1, shape, np.uint64, endpoint=True)
     return np.stack([drawn >> np.uint64(32), drawn], axis=-1).astype(np.uint32).squeeze()
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from popxl import dtypes
 from popxl.arguments import Shape, as_int, as_shape
 from popxl.context import get_ir
+from popxl.handle import Handle
 from popxl.source import names_user_line, user_line
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ def _checked_entries(value: int) -> int:
     return entries
 
 
-class RemoteBuffer:
+class RemoteBuffer(Handle):
     """A table of tensors of one shape and dtype, off the chip. Any graph of the current Ir may use it.
 
     Each replica has its own entries. They start as zeros and keep their contents from run to run.
@@ -50,6 +51,8 @@ class RemoteBuffer:
     @names_user_line
     def validate_tensor_matches_buffer(self, t: Tensor, num_shards: int = 1) -> None:
         """Raise ValueError unless `t` has an entry's dtype and shape, or with several shards its `meta_shape`."""
+        if not hasattr(t, "spec"):
+            raise TypeError(f"`t` must be a tensor, not {type(t).__name__}")
         shape = self._shape if num_shards == 1 else self._meta_shape
         if (t.dtype, t.shape) != (self._dtype, shape):
             raise ValueError(

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from popxl.arguments import as_int, as_ints
+from popxl.handle import Handle
 from popxl.source import names_user_line
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 Groups = tuple[tuple[int, ...], ...]
 
 
-class ReplicaGrouping:
+class ReplicaGrouping(Handle):
     """Equal groups that cover the replicas. Make one with `Ir.replica_grouping`.
 
     A grouping is *constant* if one stride separates the neighbours in every group.

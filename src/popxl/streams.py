@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from popxl import dtypes
 from popxl.arguments import Shape
 from popxl.context import get_current_context
+from popxl.handle import Handle
 from popxl.source import SourceLine, names_user_line, user_line
 from popxl.tensor import TensorSpec
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 S = TypeVar("S", bound="Stream")
 
 
-class Stream:
+class Stream(Handle):
     """Carries tensors of one spec. Each executed transfer takes the next slot of the host's array."""
 
     _ir: Ir

@@ -1,3 +1,4 @@
+import copy
 import gc
 import importlib
 import weakref
@@ -61,6 +62,25 @@ def test_identity_of_irs_and_graphs():
     graph = a.create_empty_graph()
     assert (graph.ir, graph.main_graph, a.graphs) == (a, a.main_graph, (a.main_graph, graph))
     assert repr(graph) == "Graph[id=graph_subgraph(0) name=graph_subgraph(0)]"
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copied_handle_names_the_same_thing(ir, duplicate):
+    (x,), buffer = floats(2), popxl.remote_buffer((), popxl.float32)
+    handles = [x, -x, popxl.h2d_stream((), popxl.int32), buffer, ir.replica_grouping(), ir.main_graph]
+    assert list(map(duplicate, handles)) == handles
+    assert values(duplicate({"weight": x})["weight"] + x) == [4]
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(ir)
+
+
+def test_a_stream_serves_only_its_own_ir():
+    with popxl.Ir().main_graph:
+        source, sink = popxl.h2d_stream((), popxl.int32), popxl.d2h_stream((), popxl.int32)
+    with popxl.Ir().main_graph:
+        for transfer in (lambda: ops.host_load(source), lambda: ops.host_store(sink, popxl.constant(1))):
+            with refused(ValueError, "belongs to"):
+                transfer()
 
 
 def test_an_ir_that_has_run_can_be_collected():

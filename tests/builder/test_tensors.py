@@ -49,6 +49,19 @@ def test_properties(ir):
     assert (t.location_info.isRemote(), popxl.variable(1).location_info.isSharded()) == (False, False)
 
 
+def test_a_torch_size_serves_as_a_list_of_ints():
+    import torch
+
+    t = ops.init(torch.Size([2, 3]), popxl.int32).reshape(torch.Size([3, 2])).transpose(torch.Size([1, 0]))
+    assert (repr(t.shape), repr(popxl.h2d_stream(torch.Size([4]), t.dtype).shape)) == ("(2, 3)", "(4,)")
+
+
+def test_an_unplaced_tensor_is_copied_to_the_contexts_tile_set():
+    with popxl.io_tiles():
+        inside = ops.io_tile_copy(*floats(1))
+    assert (inside.tile_set, ops.io_tile_copy(*floats(1)).tile_set) == ("io", "compute")
+
+
 def test_a_spec_is_a_hashable_mapping():
     s = popxl.TensorSpec([2, np.int64(3)], popxl.int8, None)
     assert s.to_dict() == {**s} == {"shape": (2, 3), "dtype": popxl.int8, "meta_shape": ()}
@@ -136,6 +149,23 @@ def test_indexing_copies_what_numpy_picks(key):
     picked = t[key]
     t += 1
     assert (picked.shape, values(picked)) == (CUBE[key].shape, [CUBE[key].tolist()])
+
+
+@pytest.mark.parametrize(
+    ("use", "name"),
+    [
+        (lambda t: t > 0, "greater"),
+        (lambda t: operator.le(0, t), "greater_equal"),
+        (lambda t: 7 // t, "floor_divide"),
+        (abs, "abs"),
+        (lambda t: operator.setitem(t, 0, 1), "dynamic_update_"),
+        (lambda t: t[t[0] :], "dynamic_slice"),
+    ],
+)
+def test_syntax_that_tensors_lack_names_the_op_to_use(use, name):
+    assert callable(getattr(ops, name))
+    with refused(TypeError, rf"ops\.{name}\b"):
+        use(popxl.variable([1, 2]))
 
 
 ROWS, COLUMNS = np.array([[2], [0]]), np.array([1, 0, 1])

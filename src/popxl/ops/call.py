@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from popxl.arguments import as_int
 from popxl.context import get_current_context
 from popxl.errors import CoreError
 from popxl.graph import Graph
@@ -27,7 +28,7 @@ def create_site(kind: OpKind, operands: Mapping[str, Any], **attributes: Any) ->
 
 def item_at(items: Sequence[Tensor], index: int, what: str) -> Tensor:
     """`items[index]`, with no wrapping of negative indices."""
-    if not 0 <= index < len(items):
+    if not 0 <= as_int(index, "the index") < len(items):
         raise IndexError(f"the site has no {what} at index {index}")
     return items[index]
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from popxl import dtypes
+from popxl.arguments import as_int
 from popxl.context import get_current_graph
 from popxl.errors import CoreError
 from popxl.graph import Graph
@@ -25,7 +26,7 @@ CONDITIONAL = OpKind(
 
 @names_user_line
 def _within(index: int, count: int, what: str) -> int:
-    if not 0 <= index < count:
+    if not 0 <= as_int(index, "the index") < count:
         raise IndexError(f"the conditional has no such {what}")
     return index
 

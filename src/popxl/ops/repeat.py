@@ -75,7 +75,7 @@ class RepeatSiteInfo(CallSiteInfo):
     @names_user_line
     def parent_input(self, idx: int) -> Tensor:
         """The argument for an input of the wrapper, so argument 0 has index 2."""
-        return item_at(self.inputs, idx - 2, "argument")
+        return item_at(self.inputs, as_int(idx, "the index") - 2, "argument")
 
     def parent_to_graph(self, parent_tensor: Tensor) -> Tensor:
         """The wrapper's first input that has this argument."""

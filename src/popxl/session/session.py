@@ -222,6 +222,8 @@ class Session:
     @names_user_line
     def get_tensors_data(self, tensors: Iterable[Tensor]) -> dict[Tensor, Array]:
         """As `get_tensor_data` for several, with at most one transfer."""
+        if not isinstance(tensors, Iterable):
+            raise TypeError(f"expected a list of tensors, not {tensors!r}. get_tensor_data reads one")
         stored = [self._own(t, (Variable, Constant), "read") for t in tensors]
         overtaken = self._has_run and self.ir_._host_copies_from is not self._exclusive
         if (
@@ -232,9 +234,10 @@ class Session:
             self._refresh(stored)
         return {t: t._retrieved() if isinstance(t, Variable) else t.data for t in stored}
 
+    @names_user_line
     def write_variable_data(self, tensor: Variable, data: Any) -> None:
         """Set a variable, on the host and on the device if attached. An array must have its exact type."""
-        self.write_variables_data({tensor: data})
+        self.write_variables_data({self._own(tensor, (Variable,), "written"): data})
 
     @names_user_line
     def write_variables_data(self, tensors: Mapping[Variable, Any]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from popxl import dtypes
 from popxl.arguments import Shape, as_shape
 from popxl.context import Placement, TileSetName, get_current_context
 from popxl.errors import UndefinedValue
+from popxl.handle import Handle
 from popxl.placement import Usage, placement_of
 from popxl.source import SourceLine, names_user_line, user_line
 from popxl.tensor.spec import TensorSpec
@@ -41,7 +42,15 @@ class LocationInfo(NamedTuple):
         return self.sharded
 
 
-class Tensor:
+def _undefined(syntax: str, instead: str) -> Callable[..., NoReturn]:
+    @names_user_line
+    def refuse(*operands: object) -> NoReturn:
+        raise TypeError(f"tensors do not support {syntax}: use {instead}")
+
+    return refuse
+
+
+class Tensor(Handle):
     """Names storage in a graph. A reader sees what the storage holds when the reader runs.
 
     Tensors compare and hash by identity, so `==` builds no op.
@@ -49,6 +58,11 @@ class Tensor:
 
     __array_ufunc__ = None  # makes `array + tensor` reach __radd__
     __iter__ = None  # not a method that raises: programs tell a tensor from a list by isinstance(x, Iterable)
+    __lt__ = __gt__ = _undefined("< and >", "ops.greater or ops.less")
+    __le__ = __ge__ = _undefined("<= and >=", "ops.greater_equal or ops.less_equal")
+    __floordiv__ = __rfloordiv__ = _undefined("//", "ops.floor_divide")
+    __abs__ = _undefined("abs()", "ops.abs")
+    __setitem__ = _undefined("item assignment", "ops.dynamic_update_, or write to a view from ops.slice_")
 
     _graph: Graph
     _name: str
@@ -178,6 +192,7 @@ class Tensor:
             raise UndefinedValue(f"{self.name} has no place yet, because no op makes or uses it")
         return placement
 
+    @names_user_line
     def strides(self, shape: Iterable[int] | None = None) -> Shape:
         """The row-major strides in bytes, of this tensor's shape or the given one."""
         sizes = self.shape if shape is None else as_shape(shape)

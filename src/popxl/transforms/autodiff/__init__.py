@@ -29,6 +29,8 @@ class _Callees:
 
     def __init__(self, ir: Ir, supplied: Infos, undo: ExitStack) -> None:
         self._workspace = Workspace(ir, self._info_for, undo)
+        if not isinstance(supplied, Mapping | None):
+            raise TypeError(f"called_graphs_grad_info must be a dict, not {type(supplied).__name__}")
         self.infos = dict(supplied or {})
         for graph, info in self.infos.items():
             if not isinstance(info, GradGraphInfo) or info.forward_graph is not graph:
@@ -74,6 +76,8 @@ class _Callees:
 
 
 def _listed(tensors: Tensors, default: Iterable[Tensor], graph: Graph, what: str) -> list[Tensor]:
+    if not isinstance(tensors, Tensor | Iterable | None):
+        raise TypeError(f"{what} must be a list of the graph's tensors, not {tensors!r}")
     listed = [tensors] if isinstance(tensors, Tensor) else list(default if tensors is None else tensors)
     for t in listed:
         if t not in graph:
