@@ -4,6 +4,7 @@ import fcntl
 import os
 import shlex
 import shutil
+import sys
 
 import pytest
 
@@ -21,6 +22,8 @@ def run_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def double(run_folder):
+    if sys.platform != "linux":
+        pytest.skip("the Poplar SDK is only for Linux")
     root = run_folder / "poplar-double"
     with (run_folder / "poplar-double.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

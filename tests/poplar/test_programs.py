@@ -7,6 +7,7 @@ import popxl
 from examples import sharded_optimiser
 from popxl import ops
 from popxl.examples import digits
+from tests.ops.programs import build
 from tests.poplar.conftest import ON_IPUS
 from tests.property.builder import Built
 from tests.property.compare import Case
@@ -83,6 +84,27 @@ def test_io_tiles_and_several_ipus_exchange_alike():
             results.append([session.run(feeds)[sink], session.get_tensor_data(total).copy()])
     for found, expected in zip(*results, strict=True):
         np.testing.assert_array_equal(found, expected)
+
+
+def test_fusion_keeps_what_each_op_saw():
+    def bump(t: popxl.TensorByRef):
+        t += 100
+
+    def hazards(x, y, z):
+        before_a_write = x * 2
+        x += 1
+        before_a_call = y * 2
+        ops.call(popxl.gir().create_graph(bump, y), y)
+        seen = [before_a_write + x, before_a_call + y]
+        ops.var_updates.copy_var_update_(z, (z * 2).transpose_() + 1)  # once fused, it reads what it writes
+        return [*seen, z, ops.negate(ops.negate(x))]
+
+    a = np.arange(9, dtype=np.float32).reshape(3, 3)
+    ir, feeds, outputs = build(hazards, [a] * 3)
+    with popxl.Session(ir, "ipu_hw") as session:
+        found = session.run(feeds)
+    for stream, expected in zip(outputs, [3 * a + 1, 3 * a + 100, 2 * a.T + 1, a + 1], strict=True):
+        np.testing.assert_array_equal(found[stream], expected)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -155,6 +155,24 @@ def test_io_tiles_that_poplar_cannot_set_aside_are_refused():
         popxl.Session(p.ir, "ipu_hw")
 
 
+def test_replicas_in_other_processes_are_refused(tmp_path):
+    ir = accumulator().ir
+    ir.options.enableDistributedReplicatedGraphs, ir.options.globalReplicationFactor = True, 2
+    for attempt in (lambda: popxl.Session(ir, "ipu_hw"), lambda: popxl.export_poplar(ir, tmp_path)):
+        with pytest.raises(UnsupportedOpError, match="in one process, but this one has 1 of 2"):
+            attempt()
+
+
+def test_a_loop_that_poplar_cannot_count_is_refused(ir):
+    x = popxl.variable(0.0)
+    (y,) = ops.repeat(ir.create_graph(lambda t: t + 1, x), 2**32, x)
+    ops.host_store(popxl.d2h_stream((), y.dtype), y)
+    with pytest.raises(
+        UnsupportedOpError, match=r"repeat at .*test_session.py:\d+: Poplar counts in 32 bits"
+    ):
+        popxl.Session(ir, "ipu_hw")
+
+
 def test_a_failed_build_shows_the_compilers_words(monkeypatch):
     monkeypatch.setenv("CXXFLAGS", "-include no_such_header.h")
     with pytest.raises(DeviceError, match=r"did not build(.|\n)*error.*no_such_header\.h"):
@@ -192,12 +210,12 @@ def test_info_reports_what_was_found(monkeypatch, capsys, double, tmp_path):
         }
 
     monkeypatch.setitem(sys.modules, "mpi4py", SimpleNamespace(rc=SimpleNamespace(), MPI=SimpleNamespace()))
-    sys.modules["mpi4py"].MPI.Get_library_version = lambda: "Some MPI:\t 9.1\nbuilt today\0"
+    sys.modules["mpi4py"].MPI.get_vendor = lambda: ("Some MPI", (9, 1))
     found = info()
     assert found["Instruction set"].startswith(popxl._engine.active_isa())
     assert found["Threads"] == str(popxl._engine.thread_count())
     assert found["Poplar SDK"] == str(double)
-    assert found["MPI"].startswith("Some MPI: 9.1, ")
+    assert found["MPI"].startswith("Some MPI 9.1, ")
     monkeypatch.setenv("POPLAR_SDK_ENABLED", str(tmp_path))
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     assert "holds no Poplar" in info()["Poplar SDK"]

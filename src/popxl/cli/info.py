@@ -7,7 +7,7 @@ import argparse
 from popxl import _engine
 from popxl.backends.poplar.sdk import Sdk
 from popxl.cli.run import find_mpirun
-from popxl.distributed.job import load_mpi
+from popxl.distributed.job import library_name, load_mpi
 
 HELP = "show the instruction set, threads, Poplar SDK and MPI that were found"
 
@@ -25,10 +25,9 @@ def _sdk() -> str:
 
 def _mpi() -> str:
     try:
-        version = load_mpi(initialize=False).Get_library_version()
+        library = library_name(load_mpi(initialize=False))
     except ImportError as error:
         return f"not found: {error}"
-    library = " ".join(version.strip("\0").partition("\n")[0].split())
     return f"{library}, started by {find_mpirun() or 'no mpirun that was found'}"
 
 

@@ -130,6 +130,7 @@ static const Channel* addChannel(GraphState& graph, Channel channel) {
   const std::size_t most = limit ? std::atoll(limit) : 128'000'000;
   require(channel.kind == Channel::kRemote || channel.size * channel.type.size <= most,
           "a stream is too large");
+  require(channel.rows * channel.size * channel.type.size <= 1 << 30, "a remote buffer is too large");
   const auto [entry, isNew] = graph.root->channels.emplace(channel.handle, channel);
   require(isNew, "two streams or remote buffers have one handle");
   return &entry->second;

@@ -13,6 +13,7 @@ from popxl.backends.poplar.transfer_calls import TRANSFER_CALLS
 from popxl.backends.poplar.writer import Part, Writer
 from popxl.compiler import Function, Instruction
 from popxl.compiler.program import READ, WRITE, functions_under
+from popxl.errors import UnsupportedOpError
 from popxl.storage.view import View
 
 _INSTRUCTIONS_PER_PART = 64
@@ -73,6 +74,10 @@ def _write_site(w: Writer, site: Instruction, names: Names) -> None:
     if len(calls) == 1:
         body = f"m.body({names[calls[0][0]]})"
         count = site.attributes.get("count")
+        if count is not None and count >= 2**32:
+            raise UnsupportedOpError(
+                f"the poplar back end cannot run {site.origin}: Poplar counts in 32 bits"
+            )
         return _write_call(
             w, *calls[0], "prog", body if count is None else f"Repeat({count}, {body}, {w.debug})"
         )

@@ -16,7 +16,7 @@ from popxl.backends.poplar.homes import Homes
 from popxl.backends.poplar.writer import HostCall, Part, Writer
 from popxl.collector import collector_paused
 from popxl.compiler import CompilationOptions, Program
-from popxl.errors import CoreError
+from popxl.errors import CoreError, UnsupportedOpError
 from popxl.storage.view import Buffer
 from popxl.streams import Stream
 
@@ -70,16 +70,25 @@ def transfer_bytes(stream: Stream) -> int:
     return math.prod(stream.shape) * stream.dtype.itemsize
 
 
-@collector_paused()
-def generate(program: Program, options: CompilationOptions) -> Project:
-    """The project for a Program in which the Poplar back end accepts every instruction."""
-    io_tiles = program.options.numIOTiles
+def _check_device(program: Program) -> None:
+    options, io_tiles = program.options, program.options.numIOTiles
     if io_tiles and (io_tiles < _LEAST_IO_TILES or io_tiles % 2):
         raise CoreError(
             f"on IPUs, numIOTiles must be 0, or even and at least {_LEAST_IO_TILES}, not {io_tiles}"
         )
+    if options.enableDistributedReplicatedGraphs and options.globalReplicationFactor != program.replicas:
+        raise UnsupportedOpError(
+            f"the poplar back end runs all replicas in one process, but this one has {program.replicas} of "
+            f'{options.globalReplicationFactor}. Start one instance, or use "ipu_model"'
+        )
+
+
+@collector_paused()
+def generate(program: Program, options: CompilationOptions) -> Project:
+    """The project for a Program in which the Poplar back end accepts every instruction."""
+    _check_device(program)
     main, shared = bind_common_arguments(program.main)
-    homes = Homes(main, has_io_tiles=bool(io_tiles))
+    homes = Homes(main, has_io_tiles=bool(program.options.numIOTiles))
     w = Writer(program, homes, shared)
     graphs = write_functions(w, fuse(homes.localised(main), merging=options.enables("fuse")))
     sources = {"graphs.h": _header(graphs, w.parts)}

@@ -11,7 +11,6 @@ from popxl.backends.poplar.support import COLLECTIVES
 from popxl.backends.poplar.writer import HostCall, Writer
 from popxl.compiler import Instruction
 from popxl.compiler.remote_memory import constant_offset
-from popxl.errors import UnsupportedOpError
 from popxl.ops.remote import offset_refusal
 from popxl.storage.view import View
 
@@ -68,21 +67,13 @@ def _move(w: Writer, instruction: Instruction) -> None:
 
 
 def _replication_index(w: Writer, instruction: Instruction) -> None:
-    first = w.program.replica_indices.start
-    index = f"Add(Cast(_1, INT), Const({first}))" if first else "Cast(_1, INT)"
-    w.assign(
-        instruction.results[0],
-        f"popops::map({w.graph}, {index}, {{replicaIndex({w.graph})}}, prog, {w.debug})",
-    )
+    call = f"popops::cast({w.graph}, replicaIndex({w.graph}), INT, prog, {w.debug})"
+    w.assign(instruction.results[0], call, ())
 
 
 def _collective(w: Writer, instruction: Instruction) -> None:
     (t, result), given = instruction.operands, instruction.attributes
     group = given["group"]
-    if w.program.replicas % (group.group_size * group.stride):
-        raise UnsupportedOpError(
-            f"the poplar back end cannot run {instruction.origin}: its groups span several processes"
-        )
     if group.group_size == 1:
         return w.copy(w.tensor(t, result.shape), w.tensor(result))
     arguments = [w.graph, w.tensor(t, (t.size,))]
