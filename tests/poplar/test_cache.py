@@ -12,7 +12,8 @@ import pytest
 
 import popxl
 from popxl.backends.poplar.cache import Cache
-from popxl.backends.poplar.sdk import Sdk, Toolchain
+from popxl.backends.poplar.sdk import Sdk
+from popxl.backends.poplar.toolchain import Toolchain
 from tests.poplar.programs import accumulator
 
 CONTENT = b"machine code" * 100

@@ -29,7 +29,9 @@ BATCHES = 3
 ROWS = [case for _, case in all_cases()]
 
 # Apart from float64 and complex numbers, only these trials may be refused.
-REFUSED = r"(strided )?((pow|sqrt|l2)-.* in u?int|cast-\w+_to_(float64|complex|u?int64)|\w*(equal|greater|less)-mixed)"
+REFUSED = (
+    r"(strided )?((pow|sqrt|l2)-.* in u?int|cast-\w+_to_(float64|complex)|\w*(equal|greater|less)-mixed)"
+)
 
 # Each side is within one tolerance of the true value. A chip also sums in other orders and precisions.
 SLACK = 32 if ON_IPUS else 2

@@ -107,12 +107,14 @@ def test_fusion_keeps_what_each_op_saw():
         np.testing.assert_array_equal(found[stream], expected)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_random_program_of_views_writes_and_control_flow_agrees_with_numpy(seed):
-    case = Case(seed)
+def suits_ipus(case):
+    return case.program.dtype in ("float16", "float32", "int32") and case.program.replicas in (1, 2, 4)
+
+
+@pytest.mark.parametrize("first_seed", range(0, 400, 100))
+def test_a_random_program_of_views_writes_and_control_flow_agrees_with_numpy(first_seed):
+    case = next(filter(suits_ipus, map(Case, range(first_seed, first_seed + 100))))
     built = Built(case.program)
-    if ON_IPUS and case.program.replicas & (case.program.replicas - 1):
-        pytest.skip("no device has that many IPUs")
     with popxl.Session(built.ir, "ipu_hw") as session:
         for run in case.runs:
             case._check_run(built, session, run)

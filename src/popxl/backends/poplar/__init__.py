@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from popxl.backends.poplar.executable import PoplarExecutable
 from popxl.backends.poplar.expansions import EXPANSIONS
-from popxl.backends.poplar.project import generate
 from popxl.backends.poplar.sdk import Sdk
 from popxl.backends.poplar.support import cost_of, refusal_of
 from popxl.compiler import CompilationOptions, Program
@@ -32,6 +30,10 @@ class PoplarBackend(Backend):
 
     def load(self, program: Program, options: CompilationOptions) -> Executable:
         """Build the Program's library, or find it in the cache, and have Poplar compile the graph."""
+        # Most programs never come here, so `import popxl` leaves these out.
+        from popxl.backends.poplar.executable import PoplarExecutable
+        from popxl.backends.poplar.project import generate
+
         sdk = Sdk.enabled()
         if sdk is None:
             raise DeviceError(

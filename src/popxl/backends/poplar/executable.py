@@ -15,7 +15,8 @@ import numpy as np
 from popxl.backends.host_calls import serve_host_call
 from popxl.backends.poplar.cache import Cache
 from popxl.backends.poplar.project import Project
-from popxl.backends.poplar.sdk import Sdk, Toolchain
+from popxl.backends.poplar.sdk import Sdk
+from popxl.backends.poplar.toolchain import Toolchain
 from popxl.compiler import Program
 from popxl.compiler.target import Executable
 from popxl.dtype_sets import numeric_dtype

@@ -36,7 +36,6 @@ REFUSALS = (
     Refusal("Every op", _ABSENT, "the IPU has no float64 and no complex numbers"),
     Refusal("`pow`, except by 2", INTEGERS, "PopLibs raises only floats to a power", "pow"),
     Refusal("`sqrt`", INTEGERS, "PopLibs takes roots only of floats", "sqrt"),
-    Refusal("`cast` to int64 or uint64", FLOATS, "PopLibs casts to 64 bits only from integers", "cast"),
     Refusal("Sorts, `topk` and `median`", _LONGS, "PopLibs sorts no 64-bit keys", "ascending_order"),
     Refusal("Scatters that reduce", _LONGS, "PopLibs accumulates into no 64-bit table", "multi_update_"),
 )
@@ -64,6 +63,11 @@ def _on(allowed: DTypes, condition: Condition = lambda query: True) -> Condition
         and all(0 not in spec.shape for spec in query.specs)
         and condition(query)
     )
+
+
+def _is_plain_cast(query: OpQuery) -> bool:
+    old, new = (spec.dtype for spec in query.specs)
+    return old not in FLOAT8 and not (old in FLOATS and new in _LONGS)
 
 
 def _has_axes(query: OpQuery) -> bool:
@@ -100,7 +104,7 @@ _MOVES = """
 
 WHOLE: dict[str, Condition] = {
     **dict.fromkeys((*EXPRESSION_KINDS, *_MOVES.split()), lambda query: True),
-    "cast": lambda query: query.specs[0].dtype not in FLOAT8,
+    "cast": _is_plain_cast,
     **dict.fromkeys(("sum", "prod"), _on(FLOATS | _INT, _has_axes)),
     **dict.fromkeys(("max", "min"), _on(BOOL | _INT, _has_axes)),
     **dict.fromkeys(("matmul", "gelu", "gelu_grad", "swish", "softmax", "softmax_grad"), _on(FLOATS)),
@@ -118,9 +122,7 @@ def refusal_of(query: OpQuery) -> Refusal | None:
     if not _ABSENT.isdisjoint(types):
         return _BY_KIND[None]
     refusal = _BY_KIND.get(query.kind)
-    if refusal is None or types[0] not in refusal.dtypes:
-        return None
-    return refusal if query.kind != "cast" or types[-1] in _LONGS else None
+    return refusal if refusal is not None and types[0] in refusal.dtypes else None
 
 
 def cost_of(query: OpQuery) -> float | Unsupported:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from popxl import dtypes, ops
-from popxl.backends.poplar.expansions import float8, indexing, reductions
+from popxl.backends.poplar.expansions import casts, indexing, reductions
 from popxl.op_kind import Rule
 from popxl.ops.collectives.primitives import all_gather_rows, replication_index
 from popxl.ops.linear_algebra import product_shape
@@ -42,8 +42,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **reductions.FUNCTIONS,
     "take_along_axis": indexing.take,
     "put_along_axis_": indexing.put,
-    "cast": float8.decoded,
-    "round_to_float8": float8.encoded,
+    "cast": casts.cast,
+    "round_to_float8": casts.encoded,
     "all_to_all_rows": _all_to_all_rows,
     "matmul": _sum_of_products,
     "arange": _arange,

@@ -1,6 +1,8 @@
-"""Conversions of float8, which the device holds as bytes."""
+"""The conversions that PopLibs lacks: of float8, which the device holds as bytes, and of floats to 64 bits."""
 
 from __future__ import annotations
+
+import numpy as np
 
 from popxl import dtypes, ops
 from popxl.dtype_sets import FLOAT8
@@ -21,9 +23,23 @@ def _power_of_two(exponent: Tensor) -> Tensor:
     return ops.bitcast(bits, dtypes.float32)
 
 
-def decoded(t: Tensor) -> Tensor:
-    """Float8 as float32. The only other casts that the back end declines are those that it refuses."""
-    assert t.dtype in FLOAT8
+def cast(t: Tensor, data_type: dtypes.dtype) -> Tensor:
+    """A cast that the back end declines. Float8 gives float32, which is then cast again."""
+    return _decoded(t) if t.dtype in FLOAT8 else _as_long(cast_if_needed(t, dtypes.float32), data_type)
+
+
+def _as_long(t: Tensor, dtype: dtypes.dtype) -> Tensor:
+    """Truncate and saturate, by way of the two halves of the magnitude."""
+    limits, size = np.iinfo(dtype.as_numpy()), ops.abs(t)
+    high = ops.floor(size * 2.0**-32)
+    upper, lower = (ops.cast(ops.cast(half, dtypes.uint32), dtype) for half in (high, size - high * 2.0**32))
+    whole = ops.bitwise_or(ops.shift_left(upper, scalar(32, upper)), lower)
+    whole = ops.where(ops.less(t, scalar(0, t)), -whole, whole)
+    whole = ops.where(ops.less_equal(t, scalar(float(limits.min), t)), scalar(limits.min, whole), whole)
+    return ops.where(ops.greater_equal(t, scalar(float(limits.max), t)), scalar(limits.max, whole), whole)
+
+
+def _decoded(t: Tensor) -> Tensor:
     mantissa_bits, bias = _FORMATS[t.dtype]
     byte = ops.cast(ops.bitcast(t, dtypes.uint8), dtypes.int32)
     code = byte % _SIGN
