@@ -24,7 +24,7 @@ for route in "$@"; do
     check core
     "${install[@]}" "${wheel}[examples]"
     ;;
-  git) "${install[@]}" "popxl[examples] @ git+file://$checkout" ;;
+  git) "${install[@]}" "popxl[examples] @ git+file://localhost$checkout" ;; # older pips need a host
   *) echo "$route is not wheel or git" >&2; exit 2 ;;
   esac
   check files
