@@ -100,8 +100,8 @@ template <IsBool T>
 Loop loop_for(MapOp op) {
   // clang-format off
   switch (op) {
-    case BitwiseAnd: return binary_loop<T>([](T a, T b) { return uint8_t(bool(a) & bool(b)); });
-    case BitwiseOr: return binary_loop<T>([](T a, T b) { return uint8_t(bool(a) | bool(b)); });
+    case BitwiseAnd: return binary_loop<T>([](T a, T b) { return uint8_t(int(bool(a)) & int(bool(b))); });
+    case BitwiseOr: return binary_loop<T>([](T a, T b) { return uint8_t(int(bool(a)) | int(bool(b))); });
     case BitwiseXor: return binary_loop<T>([](T a, T b) { return uint8_t(bool(a) ^ bool(b)); });
     case BitwiseNot: return unary_loop<T>([](T x) { return uint8_t(!x); });
     default: return comparison<T>(op);

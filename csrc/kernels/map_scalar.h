@@ -20,7 +20,9 @@ void scalar_loop(const Place* places, const Wiring& wiring, Extent extent) {
   for (int64_t row = 0; row < extent.rows; ++row) {
     Result* target = row_of<Result>(places[wiring.target], row);
     const auto run_row = [&](const Args*... args) {
+#if !defined(__clang__)
 #pragma GCC ivdep
+#endif
       for (int64_t i = 0; i < extent.columns; ++i) target[i] = Function{}(args[i]...);
     };
     [&]<size_t... I>(std::index_sequence<I...>) {

@@ -67,7 +67,9 @@ void interleave(T* __restrict pixels, const T* __restrict planes, int64_t plane_
 
 template <int Channels, class T>
 void deinterleave(T* __restrict planes, int64_t plane_stride, const T* __restrict pixels, int64_t count) {
+#if !defined(__clang__)
 #pragma GCC ivdep
+#endif
   for (int64_t i = 0; i < count; ++i) {
     for (int channel = 0; channel < Channels; ++channel) {
       planes[channel * plane_stride + i] = pixels[i * Channels + channel];
