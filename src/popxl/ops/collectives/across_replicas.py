@@ -6,17 +6,18 @@ import math
 import numbers
 from typing import Any, Literal, get_args
 
-from popxl import ops
+from popxl import dtypes, ops
 from popxl.arguments import Shape
 from popxl.context import get_ir
 from popxl.errors import ShapeError
 from popxl.ops.checks import check_axis, check_choice
 from popxl.ops.collectives.collectives import CollectiveOps, check_reduction, reduce_rows, refuse_gradient
 from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows, replication_index
-from popxl.ops.composite import overwriting
+from popxl.ops.composite import overwriting, widened
 from popxl.ops.define import Result, op
 from popxl.ops.indexing import with_size
 from popxl.ops.slices import embed
+from popxl.ops.utils import cast_if_needed
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.tensor import Tensor, TensorSpec
 
@@ -24,6 +25,8 @@ OutputShape = Literal["new_axis", "concat", "meta_shape", "auto"]
 
 # Up to this many elements in a whole group, each member reduces them all, which saves one of two exchanges.
 _GATHERED_ELEMENTS = 4096
+# An exchange's work grows with the square of its group, so a larger group is reduced in levels.
+_LARGEST_FLAT_GROUP, _LEVEL_SIZE = 256, 16
 
 
 def _checked_group(group: Any) -> ReplicaGrouping:
@@ -71,7 +74,7 @@ def replicated_all_reduce(
 ) -> Result:
     """Reduce `t` elementwise over each group (by default all replicas). Every member gets the same result.
 
-    Sums add in rank order, and float16 ones in float32. No gradient flows through.
+    Sums over up to 256 members add in rank order, and float16 ones in float32. No gradient flows through.
     """
     # The result's type does not depend on the group, so the default can wait for the final replication factor.
     return Result(t.spec, op=check_reduction(op, t), group=None if group is None else _checked_group(group))
@@ -79,9 +82,32 @@ def replicated_all_reduce(
 
 @replicated_all_reduce.expansion
 def _(t: Tensor, op: CollectiveOps, group: ReplicaGrouping) -> Tensor:
+    if run := _run_length(group.group_size):
+        return _reduced_in_levels(t, op, group, run)
     if t.nelms * group.group_size <= _GATHERED_ELEMENTS:
         return reduce_rows(all_gather_rows(t, group), op).reshape_(t.shape)
     return _resized(all_gather_rows(replicated_reduce_scatter(t, op, group), group), t.shape)
+
+
+def _run_length(members: int) -> int | None:
+    """How many neighbours of a large group to reduce first."""
+    if members <= _LARGEST_FLAT_GROUP:
+        return None
+    lengths = (*range(_LEVEL_SIZE, 1, -1), *range(_LEVEL_SIZE + 1, math.isqrt(members) + 1))
+    return next((length for length in lengths if members % length == 0), None)
+
+
+def _reduced_in_levels(t: Tensor, op: CollectiveOps, group: ReplicaGrouping, run: int) -> Tensor:
+    """Reduce each run of neighbours, and then across the runs. Only the end result is rounded to `t`'s dtype."""
+    total = widened(t)
+    if op == "mean" and t.dtype.is_int:
+        total = cast_if_needed(t, dtypes.int64 if t.dtype.is_signed else dtypes.uint64)
+    elif op == "square_add":
+        total = total * total
+    for stride, size in ((group.stride, run), (group.stride * run, group.group_size // run)):
+        level = group._ir.replica_grouping(stride, size)
+        total = replicated_all_reduce(total, "add" if op in ("mean", "square_add") else op, level)
+    return cast_if_needed(total / group.group_size if op == "mean" else total, t.dtype)
 
 
 replicated_all_reduce_ = overwriting(replicated_all_reduce)
