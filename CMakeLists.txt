@@ -13,6 +13,12 @@ find_package(Threads REQUIRED)
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno)
 include_directories(csrc)
 
+set(POPXL_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
+if(POPXL_SANITIZE)
+  add_compile_options(-fsanitize=${POPXL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -O1 -g1)
+  add_link_options(-fsanitize=${POPXL_SANITIZE})
+endif()
+
 file(GLOB portable_sources CONFIGURE_DEPENDS csrc/*.cpp csrc/runtime/*.cpp csrc/kernels/*.cpp)
 file(GLOB simd_sources CONFIGURE_DEPENDS csrc/kernels/simd/*.cpp)
 
@@ -34,6 +40,13 @@ add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  if(POPXL_SANITIZE)
+    # Checking takes long to compile, so leave it out of code that this processor cannot run.
+    file(STRINGS /proc/cpuinfo avx512_flags REGEX avx512vl)
+    if(NOT avx512_flags)
+      target_compile_options(simd_avx512 PRIVATE -fno-sanitize=all -O0)
+    endif()
+  endif()
 endif()
 
 install(TARGETS _engine LIBRARY DESTINATION popxl)

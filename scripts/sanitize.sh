@@ -1,0 +1,51 @@
+#!/usr/bin/env bash
+# Builds the engine with GCC's sanitizers in build/asan or build/tsan, and runs tests on it. Linux only.
+# Usage: sanitize.sh asan|tsan [pytest arguments]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+name=${1:-}
+case $name in
+  asan)
+    sanitizers=address,undefined
+    tests=(tests)
+    ;;
+  tsan)
+    sanitizers=thread
+    tests=(tests/engine tests/pod tests/robustness/test_{threads,interrupts}.py -k "not forked")
+    ;;
+  *) echo "usage: $0 asan|tsan [pytest arguments]" >&2; exit 2 ;;
+esac
+shift
+[ $# -gt 0 ] || set -- "${tests[@]}"
+work=$PWD/build/$name
+
+cmake -S . -B "$work" -G Ninja -DCMAKE_CXX_COMPILER=g++ -DPOPXL_SANITIZE=$sanitizers \
+  -DCMAKE_CXX_COMPILER_LAUNCHER="$(command -v ccache || true)" -DPython_EXECUTABLE="$(command -v python)" \
+  -Dpybind11_DIR="$(python -m pybind11 --cmakedir)" >/dev/null
+cmake --build "$work"
+
+# An editable install outranks PYTHONPATH, so every Python of this run is told where the engine is.
+mkdir -p "$work/site"
+cat >"$work/site/sitecustomize.py" <<'PYTHON'
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+
+class SanitizedEngine:
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        return PathFinder.find_spec(name, [str(Path(__file__).parents[1])]) if name == "popxl._engine" else None
+
+
+sys.meta_path.insert(0, SanitizedEngine)
+PYTHON
+
+# Python keeps memory until it exits, so leaks are left to tests/robustness. The sanitizer's runtime must be
+# loaded first, and finds C++'s throw only if that is loaded too. Reports bypass pytest's capture.
+sanitized=(env PYTHONPATH="$work/site${PYTHONPATH:+:$PYTHONPATH}" POPXL_TEST_SANITIZER="$name"
+  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1
+  TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1
+  LD_PRELOAD="$(g++ -print-file-name="lib$name.so") $(g++ -print-file-name=libstdc++.so)" python)
+"${sanitized[@]}" -c "import sys; from popxl import _engine; assert _engine.__file__.startswith(sys.argv[1])" "$work"
+exec "${sanitized[@]}" -m pytest -q --capture=sys "$@"
