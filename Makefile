@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find csrc -name '*.cpp' -o -name '*.h')
 CPP := $(shell find csrc src tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo docs test test-install test-versions test-aarch64 test-ipu fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
+.PHONY: demo docs test test-asan test-tsan test-large test-install test-versions test-aarch64 test-ipu fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
 
 demo: $(VENV)/.examples
 	$(BIN)/popxl demo
@@ -23,6 +23,13 @@ test-install: $(VENV)/.tools
 test-versions:
 	scripts/check_versions.sh oldest "$(OLDEST)" $(ARGS)
 	scripts/check_versions.sh newest "$(NEWEST)" $(ARGS)
+
+test-asan test-tsan: test-%: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" scripts/sanitize.sh $* $(ARGS)
+
+# Needs 7 GB of memory, and times how soon Ctrl-C is heard.
+test-large: $(VENV)/.dev
+	$(BIN)/pytest -q tests/robustness/large_*.py $(ARGS)
 
 test-aarch64: $(VENV)/.tools
 	PATH="$(abspath $(BIN)):$$PATH" scripts/aarch64.sh $(ARGS)
@@ -55,7 +62,7 @@ bench-overheads: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.overheads
 
 bench-scaling: $(VENV)/.examples
-	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
 # CSV is the path of the published measurements. Without it, only the time of an estimate is taken.
 bench-ipu-model: $(VENV)/.examples

@@ -67,6 +67,7 @@ nav:
       - differences.md
   - Reference:
       - ops.md
+      - limits.md
       - api/popxl.md
       - api/popxl_addons.md
       - api/popart.md

@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include <atomic>
+#include <thread>
 #include <tuple>
 
 #include "runtime/cancellation.h"
@@ -74,6 +75,40 @@ std::vector<std::span<char>> memories_of(const std::vector<py::array>& arrays, b
   return memories;
 }
 
+// Releases the GIL. Python ends a daemon thread that asks for it during shutdown by unwinding its stack,
+// which would abort the process, so such a thread sleeps here until the process has gone.
+class Unlocked {
+ public:
+  Unlocked() : state_(PyEval_SaveThread()) {}
+  Unlocked(const Unlocked&) = delete;
+  ~Unlocked() { lock(); }
+
+  // Runs the handlers of pending signals. True if one raised.
+  bool signal_raises() {
+    lock();
+    const bool raised = PyErr_CheckSignals() != 0;
+    state_ = PyEval_SaveThread();
+    return raised;
+  }
+
+ private:
+  struct SleepIfUnwound {
+    bool returned = false;
+    ~SleepIfUnwound() {
+      while (!returned) std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+  };
+
+  // Not inlined into a destructor, where unwinding would terminate without running the guard.
+  [[gnu::noinline]] void lock() {
+    SleepIfUnwound guard;
+    PyEval_RestoreThread(state_);
+    guard.returned = true;
+  }
+
+  PyThreadState* state_;
+};
+
 // An Executor with the arrays that it points into.
 class HostedExecutor {
  public:
@@ -96,11 +131,12 @@ class HostedExecutor {
     running_ = true;
     bool finished = false;
     try {
-      const py::gil_scoped_release unlocked;
-      finished = executor.proceed([] {
-        const py::gil_scoped_acquire locked;
-        return PyErr_CheckSignals() != 0;
-      });
+      Unlocked unlocked;
+      finished = executor.proceed([&] { return unlocked.signal_raises(); });
+    } catch (const std::bad_alloc&) {
+      running_ = false;
+      py::set_error(PyExc_MemoryError, "this machine cannot provide the working memory that an op needs");
+      throw py::error_already_set();
     } catch (...) {
       running_ = false;
       if (PyErr_Occurred()) throw py::error_already_set();  // what the signal handler raised
@@ -204,7 +240,7 @@ PYBIND11_MODULE(_engine, module) {
   module.def("active_isa", active_isa_name);
   module.def("set_active_isa", set_active_isa);
   module.def("thread_count", thread_count);
-  module.def("set_thread_count", set_thread_count, py::call_guard<py::gil_scoped_release>());
+  module.def("set_thread_count", set_thread_count, py::call_guard<Unlocked>());
 
   py::class_<Plan>(module, "Plan")
       .def(py::init([](int replicas) { return Plan{replicas, {}, {}, {}, {}, {}}; }))

@@ -18,6 +18,16 @@ constexpr int64_t kPartialRatio = 32;  // a heap pays when it keeps at most one 
 template <class T>
 using EntryOf = std::conditional_t<sizeof(T) <= 4, uint64_t, __uint128_t>;
 
+// Calls visit(0) to visit(length - 1), polling for cancellation along a long row.
+template <class Visit>
+void for_each_polling(int64_t length, Visit visit) {
+  for (int64_t begin = 0; begin < length; begin += kPollElements) {
+    if (length >= kPollElements) poll_cancellation();
+    const int64_t end = std::min(begin + kPollElements, length);
+    for (int64_t i = begin; i < end; ++i) visit(i);
+  }
+}
+
 // Both zeros share a key, and all NaNs share the greatest.
 template <class Key>
 Key float_key(Key bits, Key infinity) {
@@ -46,10 +56,10 @@ template <class T>
 void make_entries(EntryOf<T>* entries, const T* x, int64_t step, int64_t length, bool descending) {
   using Key = decltype(key_of(T{}));
   const Key flip = descending ? std::numeric_limits<Key>::max() : 0;
-  for (int64_t i = 0; i < length; ++i) {
+  for_each_polling(length, [=](int64_t i) {
     const Key key = key_of(x[i * step]) ^ flip;
     entries[i] = EntryOf<T>{key} << kPositionBits | static_cast<uint32_t>(i);
-  }
+  });
 }
 
 // Quadratic, but free of unpredictable branches.
@@ -66,18 +76,29 @@ void sort_by_counting(const Entry* entries, Entry* sorted, int64_t length) {
 template <class Entry>
 Entry* sort_by_radix(Entry* entries, Entry* spare, int64_t length, int key_bytes) {
   for (int byte = 0; byte < key_bytes; ++byte) {
-    if (length >= kPollElements) poll_cancellation();
     const auto digit = [byte](Entry entry) {
       return static_cast<uint8_t>(entry >> (kPositionBits + 8 * byte));
     };
     uint32_t places[256] = {};
-    for (int64_t i = 0; i < length; ++i) ++places[digit(entries[i])];
+    for_each_polling(length, [&](int64_t i) { ++places[digit(entries[i])]; });
     if (places[digit(entries[0])] == length) continue;
     uint32_t before = 0;
     for (uint32_t& place : places) before += std::exchange(place, before);
-    for (int64_t i = 0; i < length; ++i) spare[places[digit(entries[i])]++] = entries[i];
+    for_each_polling(length, [&](int64_t i) { spare[places[digit(entries[i])]++] = entries[i]; });
     std::swap(entries, spare);
   }
+  return entries;
+}
+
+// Returns the least `wanted` entries in order. Those of each stretch are carried to the start of the next.
+template <class Entry>
+Entry* sort_by_heap(Entry* entries, int64_t length, int64_t wanted) {
+  for (; length > 2 * kPollElements; entries += kPollElements, length -= kPollElements) {
+    std::partial_sort(entries, entries + wanted, entries + wanted + kPollElements);
+    std::copy_n(entries, wanted, entries + kPollElements);
+    poll_cancellation();
+  }
+  std::partial_sort(entries, entries + wanted, entries + length);
   return entries;
 }
 
@@ -85,10 +106,8 @@ Entry* sort_by_radix(Entry* entries, Entry* spare, int64_t length, int key_bytes
 template <class Entry>
 [[gnu::noinline]] const Entry* sort_entries(Entry* entries, Entry* spare, int64_t length, int64_t wanted,
                                             int key_bytes) {
-  if (wanted * kPartialRatio <= length && wanted <= kTaskElements) {
-    std::partial_sort(entries, entries + wanted, entries + length);
-    return entries;
-  }
+  if (wanted * kPartialRatio <= length && wanted <= kTaskElements)
+    return sort_by_heap(entries, length, wanted);
   if (length <= kLongestCounted) {
     sort_by_counting(entries, spare, length);
     return spare;
@@ -111,7 +130,8 @@ void sort_rows(const RowPairs::Group& group, const RowPairs::Shape& shape, bool 
     make_entries(entries, reinterpret_cast<const T*>(group.x) + row * x_pitch, x_step, length, descending);
     const EntryOf<T>* sorted = sort_entries(entries, entries + length, length, wanted, sizeof(T));
     int32_t* y = reinterpret_cast<int32_t*>(group.y) + row * y_pitch;
-    for (int64_t i = 0; i < wanted; ++i) y[i * y_step] = static_cast<int32_t>(sorted[i]);
+    for_each_polling(wanted,
+                     [=, step = y_step](int64_t i) { y[i * step] = static_cast<int32_t>(sorted[i]); });
   }
 }
 

@@ -9,6 +9,7 @@
 #include <condition_variable>
 #include <exception>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -104,7 +105,10 @@ class Pool {
 
   void start_workers() {
     shares_ = std::vector<Share>(threads());
-    for (int index = 1; index < threads(); ++index) workers_.emplace_back([this, index] { serve(index); });
+    try {
+      for (int index = 1; index < threads(); ++index) workers_.emplace_back([this, index] { serve(index); });
+    } catch (const std::system_error&) {  // the system allows no more, so the others take their shares
+    }
   }
 
   void open_job() {

@@ -50,5 +50,5 @@ def check_size(shape: Shape) -> None:
     """Refuse a shape beyond the limits on rank and size."""
     if len(shape) > MAX_RANK:
         raise ValueError(f"a tensor can have at most {MAX_RANK} axes, not {len(shape)}")
-    if math.prod(shape) > MAX_ELEMENTS:
+    if (math.prod(shape) or math.prod(filter(None, shape))) > MAX_ELEMENTS:  # an empty tensor has strides too
         raise ValueError(f"a tensor can have at most 2**44 elements, but the shape is {shape}")

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from popxl.arguments import as_int
+from popxl.errors import CoreError
 from popxl.source import SourceLine, names_user_line, user_line
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 TileSetName = Literal["compute", "io"]
 
 MAX_IPUS = 2**16
+MAX_OPEN_GRAPHS = 64  # reached before Python's own recursion limit
 
 
 class Placement(NamedTuple):
@@ -114,6 +116,11 @@ def push_graph(graph: Graph) -> None:
     context = _current.get()
     if context.graphs and context.graphs[-1].ir is not graph.ir:
         raise RuntimeError(f"cannot enter a graph of {graph.ir} inside a graph of {context.graph.ir}")
+    if len(context.graphs) >= MAX_OPEN_GRAPHS and len({*context.graphs, graph}) > MAX_OPEN_GRAPHS:
+        raise CoreError(
+            f"at most {MAX_OPEN_GRAPHS} graphs can be open, one inside another, and {graph._title} is one more. "
+            "A function cannot trace itself without end: use ops.repeat, or create the inner graphs first"
+        )
     _current.set(context._replace(graphs=(*context.graphs, graph)))
 
 

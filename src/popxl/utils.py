@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from popxl import dtypes
+from popxl.arguments import check_size
 from popxl.dtype_sets import FLOAT8
 from popxl.dtypes import np_dtype_float8_143, np_dtype_float8_152
 from popxl.fp8_utils import host_pow2scale_cast_from_fp8, host_pow2scale_cast_to_fp8
@@ -58,6 +59,7 @@ def to_numpy(
         return np.array(x) if copy else x
 
     array = as_array(x, dtype)
+    check_size(array.shape)  # before a broadcast array is copied
     if dtype is None:
         wanted = dtypes.dtype.as_dtype(array.dtype).as_numpy()
         wanted = downcast_np_dtypes.get(wanted, wanted) if downcast else wanted

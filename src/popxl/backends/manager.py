@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from popxl.arguments import as_int
 from popxl.compiler import CompilationOptions, Program
 from popxl.compiler.target import Backend, Executable
 from popxl.errors import CoreError, DeviceError
+from popxl.locks import SharedLock
 from popxl.source import names_user_line
 
 
@@ -41,7 +41,7 @@ class DeviceManager:
             raise ValueError(f"the capacity must be at least 1, not {capacity}")
         self.backend, self.capacity = backend, capacity
         self._running = False
-        self._lock = threading.RLock()
+        self._lock = SharedLock("the device manager")
         self._residents = weakref.WeakKeyDictionary[Program, _Resident]()  # least recently used first
 
     @property
@@ -57,7 +57,7 @@ class DeviceManager:
     @names_user_line
     def init(self) -> None:
         """Start the device, unless it is running. `load` does this too."""
-        with self._lock, self._reporting("start"):
+        with self._lock.held(), self._reporting("start"):
             if not self._running:
                 self.backend.open_device()
                 self._running = True
@@ -65,7 +65,7 @@ class DeviceManager:
     @names_user_line
     def stop(self) -> None:
         """Evict every Program and stop the device. Raises DeviceError if one is in use."""
-        with self._lock:
+        with self._lock.held():
             for program in self.programs:
                 self._check_idle(program)
             for program in self.programs:
@@ -83,7 +83,7 @@ class DeviceManager:
         in_use: Callable[[], bool] = lambda: False,
     ) -> Executable:
         """The Program on the device. It stays there while `in_use()` holds, and goes when it is dropped."""
-        with self._lock:
+        with self._lock.held():
             self.init()
             resident = self._residents.pop(program, None)
             if resident is None:
@@ -95,7 +95,7 @@ class DeviceManager:
     @names_user_line
     def evict(self, program: Program) -> None:
         """Take a Program off the device, if it is there. Raises DeviceError if it is in use."""
-        with self._lock:
+        with self._lock.held():
             if program in self._residents:
                 self._check_idle(program)
                 with self._reporting("unload a program"):

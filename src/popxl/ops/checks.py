@@ -135,6 +135,15 @@ def check_axis(axis: Any, rank: int) -> int:
     return index % rank
 
 
+def check_positions(t: Tensor, axis: int) -> None:
+    """Refuse an axis whose positions do not all fit in int32."""
+    if t.shape[axis] >= 2**31:
+        raise ShapeError(
+            f"positions are int32, so axis {axis} can have at most 2**31 - 1 elements, not {t.shape[axis]:,}. "
+            "Reshape it into two axes"
+        )
+
+
 def check_axes(axes: Any, rank: int) -> tuple[int, ...]:
     """Distinct non-negative axes in ascending order. None means all."""
     if axes is None:

@@ -9,7 +9,7 @@ from popxl import dtypes, ops
 from popxl.arguments import Shape
 from popxl.dtype_sets import BOOL, FLOATS, NUMBERS, REALS, DTypes
 from popxl.errors import ShapeError
-from popxl.ops.checks import check_axes, check_axis, check_dtype
+from popxl.ops.checks import check_axes, check_axis, check_dtype, check_positions
 from popxl.ops.composite import in_float32, keep_where, scalar
 from popxl.ops.define import Result, op
 from popxl.ops.utils import cast_if_needed
@@ -180,6 +180,7 @@ lamb_square.expansion(lambda t: sumsquare(cast_if_needed(t, dtypes.float32)))
 def _position_result(t: Tensor, dim: int, keepdim: bool) -> Result:
     check_dtype(t, REALS | BOOL)
     dim = check_axis(dim, t.rank)
+    check_positions(t, dim)
     if not t.shape[dim]:
         raise ShapeError(f"axis {dim} is empty, so it has no extreme")
     return Result(

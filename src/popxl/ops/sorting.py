@@ -8,7 +8,7 @@ from popxl import dtypes, ops
 from popxl.arguments import Shape, as_int
 from popxl.dtype_sets import BOOL, REALS
 from popxl.errors import ShapeError
-from popxl.ops.checks import check_axis, check_dtype, check_proportion
+from popxl.ops.checks import check_axis, check_dtype, check_positions, check_proportion
 from popxl.ops.define import Result, multi_op, op
 from popxl.ops.indexing import sum_along_axis, take_along_axis, with_size
 from popxl.ops.reductions import Axes, reduced_shape, reduction
@@ -19,6 +19,7 @@ def _checked_selection(t: Tensor, axis: int, k: int | None) -> tuple[int, int]:
     """The non-negative axis, and how many of its elements to keep."""
     check_dtype(t, REALS | BOOL)
     axis = check_axis(axis, t.rank)
+    check_positions(t, axis)
     count = t.shape[axis] if k is None else as_int(k, "k")
     if not 0 <= count <= t.shape[axis]:
         raise ShapeError(f"k must be from 0 to {t.shape[axis]}, the size of axis {axis}, not {count}")
@@ -36,8 +37,8 @@ def argsort(t: Tensor, axis: int = -1, descending: bool = False, k: int | None =
 @op()
 def sort(t: Tensor, axis: int = -1, descending: bool = False) -> Result:
     """The values in order along `axis`, with NaN as the greatest. `argsort` gives their positions."""
-    check_dtype(t, REALS | BOOL)
-    return Result(TensorSpec(t.shape, t.dtype), axis=check_axis(axis, t.rank), descending=bool(descending))
+    axis, _ = _checked_selection(t, axis, None)
+    return Result(TensorSpec(t.shape, t.dtype), axis=axis, descending=bool(descending))
 
 
 sort.expansion(lambda t, axis, descending: take_along_axis(t, argsort(t, axis, descending), axis))

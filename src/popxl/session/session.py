@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from popxl.compiler.debugging import with_checks
 from popxl.compiler.driver import legalise
 from popxl.errors import CoreError
 from popxl.ir import Ir
+from popxl.locks import SharedLock
 from popxl.model import Chip
 from popxl.profile import Profile
 from popxl.session.devices import DeviceInfo, DeviceType, backend_for, resolve_device
@@ -32,25 +34,6 @@ h2dStreamBufferMaps: TypeAlias = Mapping[HostToDeviceStream, Any]
 d2hStreamBufferMaps: TypeAlias = Mapping[DeviceToHostStream, Array]
 
 S = TypeVar("S", bound="Session")
-
-
-class _Exclusive:
-    """Lets one caller at a time use a Session's device. Others wait, but a call from within is refused."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._busy = False
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-        if self._busy:
-            self._lock.release()
-            raise RuntimeError("the session is in the middle of a run")
-        self._busy = True
-
-    def __exit__(self, *exception: object) -> None:
-        self._busy = False
-        self._lock.release()
 
 
 class Session:
@@ -112,7 +95,8 @@ class Session:
         self._weights_to_host_on_exit = weights_to_host_on_exit and self._weights.read_only is None
         self._layout = HostLayout(ir.num_host_transfers, self._program.replicas)
         self._was_attached_stack: list[bool] = []
-        self._exclusive = _Exclusive()
+        self._lock = SharedLock("the session")
+        self._running_thread: int | None = None
         self._has_run = self._ran_since_transfer = False
         self._loaded_during: object = None  # the device's attachment when the weights were last sent
         ir._has_session = True
@@ -131,26 +115,28 @@ class Session:
 
     @names_user_line
     def __enter__(self: S) -> S:
-        was_attached = self.is_attached
-        if not was_attached:
-            self._load()
-            self._device.attach()
-            try:
-                self.weights_from_host()
-            except BaseException:
-                self._device.detach()
-                raise
-        self._was_attached_stack.append(was_attached)
+        with self._lock.held():
+            was_attached = self.is_attached
+            if not was_attached:
+                self._load()
+                self._device.attach()
+                try:
+                    self.weights_from_host()
+                except BaseException:
+                    self._device.detach()
+                    raise
+            self._was_attached_stack.append(was_attached)
         return self
 
     def __exit__(self, error_type: object = None, *details: object) -> None:
-        if not self._was_attached_stack or self._was_attached_stack.pop():
-            return
-        try:
-            if error_type is None and self._weights_to_host_on_exit and self.is_attached:
-                self.weights_to_host()
-        finally:
-            self._device.detach()
+        with self._lock.held():
+            if not self._was_attached_stack or self._was_attached_stack.pop():
+                return
+            try:
+                if error_type is None and self._weights_to_host_on_exit and self.is_attached:
+                    self.weights_to_host()
+            finally:
+                self._device.detach()
 
     @names_user_line
     def profile(self) -> Profile:
@@ -175,9 +161,10 @@ class Session:
         Each array has the shape `(num_host_transfers, replicas, *stream.shape)`, without those of the first
         two axes that are 1. With `downcast_inputs`, 64-bit arrays may feed 32-bit streams.
         """
-        self._prepare("run")
-        outputs = self.create_host_outputs()
-        self._execute(self._input_arrays(inputs, downcast_inputs), list(outputs.values()))
+        with self._exclusive():
+            self._prepare("run")
+            outputs = self.create_host_outputs()
+            self._execute(self._input_arrays(inputs, downcast_inputs), list(outputs.values()))
         return outputs
 
     @names_user_line
@@ -188,28 +175,29 @@ class Session:
         downcast_inputs: bool = True,
     ) -> None:
         """As `run`, filling the caller's arrays."""
-        self._prepare("run")
-        sources, targets = self._input_arrays(inputs, downcast_inputs), self._output_arrays(outputs)
-        # The engine reads inputs in place, so one that an output would overwrite needs a copy.
-        sources = [
-            a.copy() if any(np.may_share_memory(a, target) for target in targets) else a for a in sources
-        ]
-        self._execute(sources, targets)
+        with self._exclusive():
+            self._prepare("run")
+            sources, targets = self._input_arrays(inputs, downcast_inputs), self._output_arrays(outputs)
+            # The engine reads inputs in place, so one that an output would overwrite needs a copy.
+            sources = [
+                a.copy() if any(np.may_share_memory(a, target) for target in targets) else a for a in sources
+            ]
+            self._execute(sources, targets)
 
     @names_user_line
     def weights_to_host(self) -> None:
         """Refresh every variable's host copy from the device."""
-        self._prepare("fetch weights")
-        with self._exclusive:
+        with self._exclusive():
+            self._prepare("fetch weights")
             self._weights.fetch(self._executable)
             self._mark_in_sync()
 
     @names_user_line
     def weights_from_host(self) -> None:
         """Overwrite every variable on the device with its host copy."""
-        self._check_attached("send weights")
-        self._check_device()
-        with self._exclusive:
+        with self._exclusive():
+            self._check_attached("send weights")
+            self._check_device()
             self._attach_executable()
             self._weights.send(self._executable)
             self._mark_in_sync()
@@ -225,13 +213,11 @@ class Session:
         if not isinstance(tensors, Iterable):
             raise TypeError(f"expected a list of tensors, not {tensors!r}. get_tensor_data reads one")
         stored = [self._own(t, (Variable, Constant), "read") for t in tensors]
-        overtaken = self._has_run and self.ir_._host_copies_from is not self._exclusive
-        if (
-            self.is_attached
-            and (self._ran_since_transfer or overtaken)
-            and any(isinstance(t, Variable) for t in stored)
-        ):
-            self._refresh(stored)
+        if any(isinstance(t, Variable) for t in stored):
+            with self._lock.held():
+                overtaken = self._has_run and self.ir_._host_copies_from is not self._lock
+                if self.is_attached and (self._ran_since_transfer or overtaken):
+                    self._refresh(stored)
         return {t: t._retrieved() if isinstance(t, Variable) else t.data for t in stored}
 
     @names_user_line
@@ -245,11 +231,17 @@ class Session:
         if not isinstance(tensors, Mapping):
             raise TypeError(f"expected a dict from variable to data, not {type(tensors).__name__}")
         checked = {t: checked_data(self._own(t, (Variable,), "written"), data) for t, data in tensors.items()}
-        with self._exclusive:
+        with self._exclusive():
             overwrite_host_copies(checked)
             if self.is_attached:
                 self._attach_executable()
                 self._weights.send(self._executable, checked)
+
+    def _exclusive(self) -> AbstractContextManager[object]:
+        """Lets one caller at a time use the device. Other threads wait, but a call from within a run is refused."""
+        if self._running_thread == threading.get_ident():
+            raise RuntimeError("the session is in the middle of a run")
+        return self._lock.held()
 
     def _attach_executable(self) -> None:
         self._executable.attach()
@@ -260,8 +252,8 @@ class Session:
         if not self._weights.can_skip_gathering(tensors):
             self.weights_to_host()
             return
-        self._prepare("fetch weights")
-        with self._exclusive:
+        with self._exclusive():
+            self._prepare("fetch weights")
             self._weights.fetch(self._executable, gathering=False)
 
     def _load(self) -> None:
@@ -279,7 +271,7 @@ class Session:
 
     def _mark_in_sync(self) -> None:
         self._ran_since_transfer = False
-        self.ir_._host_in_sync, self.ir_._host_copies_from = True, self._exclusive
+        self.ir_._host_in_sync, self.ir_._host_copies_from = True, self._lock
 
     def _check_attached(self, action: str) -> None:
         if not self._device.isAttached:
@@ -320,10 +312,13 @@ class Session:
 
     def _execute(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         layout = self._layout
-        with self._exclusive:
-            self._weights.compare_instances()
-            self._has_run = self._ran_since_transfer = True
-            self.ir_._host_in_sync = False
+        self._weights.compare_instances()
+        self._has_run = self._ran_since_transfer = True
+        self.ir_._host_in_sync = False
+        try:
+            self._running_thread = threading.get_ident()
             counts = self._executable.run(inputs, outputs, layout.transfers)
+        finally:
+            self._running_thread = None
         if counts and max(counts) > layout.transfers:
             layout.warn_of_wrapping((*self._program.inputs, *self._program.outputs), counts)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import os
 import sys
 from collections.abc import Iterable
 
@@ -38,6 +39,17 @@ def sparse_zeros(nbytes: int) -> Array:
         return np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | _NO_RESERVE), np.uint8)
     except (OSError, OverflowError):
         raise MemoryError(f"this machine cannot provide {nbytes:,} bytes of remote buffers") from None
+
+
+def could_provide(nbytes: int) -> bool:
+    """Whether the system would back so many bytes, which it never judges while they come as several arrays."""
+    if nbytes <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        return True
+    try:
+        mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE).close()  # there may be swap space
+    except (OSError, OverflowError):
+        return False
+    return True
 
 
 def element_alignment(buffer: Buffer) -> int:

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import numpy as np
 
 from popxl import _engine
-from popxl.backends.cpu.addresses import aligned_zeros, sparse_zeros
+from popxl.backends.cpu.addresses import aligned_zeros, could_provide, sparse_zeros
 from popxl.backends.cpu.plan import PlanWriter
 from popxl.backends.crossings import crossings_of
 from popxl.backends.exchanges import disagreement
@@ -27,28 +27,38 @@ class EngineExecutable(Executable):
         self._crossings = crossings_of(program)
         writer = PlanWriter(program, entry, options)
         addresses, (arena_slot, arena_bytes) = writer.addresses, writer.arena
-        self._executor = _engine.Executor(writer.plan)
         self._program, self._pauses = program, writer.pauses
         persistent = (*program.variables.values(), *program.remote_buffers.values())
         self._places = {buffer: addresses.places[buffer] for buffer in persistent}
+        self._state_bytes, self._arena_bytes = addresses.state_bytes, arena_bytes
         try:
             states = [aligned_zeros(addresses.state_bytes) for _ in range(program.replicas)]
             arenas = [aligned_zeros(arena_bytes) for _ in range(program.replicas)]
         except MemoryError:
-            raise MemoryError(
-                f"this machine cannot provide {addresses.state_bytes:,} bytes of variables and {arena_bytes:,} bytes "
-                f"of temporaries for each of {program.replicas} replicas"
-            ) from None
+            raise self._shortage() from None
         self._persistent = [
             {addresses.state: state, addresses.remote: sparse_zeros(addresses.remote_bytes)}
             for state in states
         ]
+        self._executor = _engine.Executor(writer.plan)
         for replica, (own, arena) in enumerate(zip(self._persistent, arenas, strict=True)):
             for slot, array in {**addresses.shared, **own, arena_slot: arena}.items():
                 self._executor.bind(slot, replica, array)
             self._executor.bind(
                 writer.replica_index, replica, np.array([program.replica_indices[replica]], np.int32)
             )
+
+    def _shortage(self) -> MemoryError:
+        each = f" for each of {self._program.replicas} replicas" if self._program.replicas > 1 else ""
+        return MemoryError(
+            f"this machine cannot provide {self._state_bytes:,} bytes of variables and {self._arena_bytes:,} bytes "
+            f"of temporaries{each}. popxl.estimate lists the largest tensors, and needs no such memory"
+        )
+
+    def attach(self) -> None:
+        """Refuse replicas that fit only one at a time. Until now no page was touched, so any number can be profiled."""
+        if not could_provide((self._state_bytes + self._arena_bytes) * self._program.replicas):
+            raise self._shortage()
 
     def _memory(self, buffer: Buffer, replica: int, start: int, like: Array) -> Array:
         slot, offset = self._places[buffer]

@@ -18,6 +18,9 @@ from popxl.ops.linear_algebra import matrix_shapes
 from popxl.ops.reductions import reduced_shape
 from popxl.storage.view import View
 
+# One thread takes a whole row of a softmax or a norm, and cannot be interrupted. Longer ones are decomposed.
+_LONGEST_ROW = 2**24
+
 # Its operands are the two factors, then those of a map whose input 0, the product, is left out.
 MATMUL_MAP = OpKind("matmul+map", elementwise=True)
 
@@ -95,7 +98,9 @@ def _rows(instruction: Instruction) -> KernelCall:
 
 
 def _is_vectorised(query: OpQuery) -> bool:
-    return query.results[0].dtype in (dtypes.float16, dtypes.float32)
+    result = query.results[0]
+    row = math.prod(result.shape[query.attributes.get("axis", -1) :])
+    return result.dtype in (dtypes.float16, dtypes.float32) and row <= _LONGEST_ROW
 
 
 def _row_norm(instruction: Instruction) -> KernelCall:
