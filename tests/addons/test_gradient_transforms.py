@@ -226,3 +226,17 @@ def test_a_tensor_is_routed_down_every_path_once(ordered_ir):
     assert addons.is_subgraph(ir.main_graph, leaf) and not addons.is_subgraph(leaf, middle)
     with refused(ValueError, "does not run"):
         addons.route_tensor_into_graph(count, stranger)
+
+
+def test_zeroing_the_counter_clears_an_overflow(ordered_ir):
+    w = popxl.variable([1.0, 1.0])
+    graph = ordered_ir.create_graph(lambda x, w: x * w, w, w)
+    factories, gradient = addons.autodiff_with_accumulation(graph, graph.inputs[1:])
+    state = factories.init()
+    for x in ([np.inf, np.nan], None, [1.0, 2.0], [3.0, 4.0]):
+        if x is None:
+            ops.var_updates.accumulator_zero_(state.mean_accum_counter)
+            continue
+        site = ops.call_with_info(graph, popxl.constant(x), w)
+        gradient.bind(state).call(w, args=gradient.grad_graph_info.inputs_dict(site))
+    assert values(state.accum.w) == [[2, 3]]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from popxl import ops
 from popxl.ops.assign import copy_var_update_
-from popxl.ops.composite import zeros_like
+from popxl.ops.composite import keep_where, scalar, zeros_like
 from popxl.ops.define import Result, op
 from popxl.ops.factors import Factor, check_factor, check_update, scaled, weighted_sum, working
 from popxl.ops.utils import cast_if_needed
@@ -49,7 +50,10 @@ def _(t: Tensor, X: Tensor, f: Factor) -> Tensor:
 
 @op(**UPDATE)
 def accumulate_mean_(t: Tensor, X: Tensor, step: Factor) -> Result:
-    """Take `X` into the mean `t` of `step` earlier samples. `step` is not incremented."""
+    """Take `X` into the mean `t` of `step` earlier samples. `step` is not incremented.
+
+    With no earlier samples, what `t` held does not matter, even if it is infinite or NaN.
+    """
     check_update(t, X)
     return Result(t.spec, step=check_factor(step, "step"))
 
@@ -58,6 +62,10 @@ def accumulate_mean_(t: Tensor, X: Tensor, step: Factor) -> Result:
 def _(t: Tensor, X: Tensor, step: Factor) -> Tensor:
     mean, X, step, one = working(t, t, X, step, 1)
     share = one / (step + one)
+    if isinstance(step, Tensor):
+        mean = keep_where(ops.not_equal(step, scalar(0, step)), mean)
+    elif step == 0:
+        return store(t, X)
     return store(t, mean * (one - share) + X * share)
 
 
