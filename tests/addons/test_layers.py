@@ -247,3 +247,12 @@ def test_a_bias_is_never_dropped_silently(ir):
     variables = layers.Linear(2, bias=False).create_graph(spec(3))[0].init()
     with refused(ValueError, "this layer has no bias"):
         layers.Linear.torch_mapping(variables, nn.Linear(3, 2))
+
+
+def test_truncated_normal_matches_scipy_in_float64_across_blocks():
+    np.random.seed(5)
+    expected = scipy.stats.truncnorm.rvs(-2, 2, 0, 3, (300, 101)), np.random.random()
+    np.random.seed(5)
+    found = addons.initializers.truncated_normal((300, 101), popxl.float64, 3).initialiser()
+    np.testing.assert_allclose(found, expected[0], rtol=0, atol=1e-12)
+    assert np.random.random() == expected[1]
