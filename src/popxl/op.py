@@ -26,6 +26,9 @@ GRADIENT_TAG = "gradient_of"
 # The tag of the ops that were made under `no_backprop`.
 NO_BACKPROP_TAG = "no_backprop"
 
+# The tag that holds, on the ops that were made under `editing.lasting_writes`, what they do.
+LASTING_TAG = "lasting"
+
 
 class Callee(NamedTuple):
     """How one call, repeat or branch uses a graph."""

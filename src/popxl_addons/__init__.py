@@ -78,7 +78,7 @@ from popxl_addons.transforms.pipelining import StageContext, pipeline_ops, pipel
 from popxl_addons.transforms.recomputation import recompute_graph
 from popxl_addons.transforms.staging import stages_by_placement
 from popxl_addons.transforms.use_fc_pass import disable_fc_pass, enable_fc_pass
-from popxl_addons.utils import OrderedDict, WeightsDict, timer
+from popxl_addons.utils import OrderedDict, WeightsDict, timer, write_variables_pb
 from popxl_addons.variable_factory import (
     NamedVariableFactories,
     VariableFactory,

@@ -232,6 +232,18 @@ class _MissingKey(KeyError):
         return f"there is no {self.args[0]!r}. The keys at that level are {self.args[1].keys()}"
 
 
+Named = DotTree[Any] | Mapping[str, Any]
+
+
+def flattened(named: Named, what: str) -> dict[str, Any]:
+    """A tree or a dict as a dict by dotted name."""
+    if isinstance(named, DotTree):
+        return named.to_dict()
+    if not isinstance(named, Mapping):
+        raise TypeError(f"{what} must be a named tree or a dict by name, not {type(named).__name__}")
+    return {str(name): value for name, value in named.items()}
+
+
 def as_tree(cls: type[Tree], tree: DotTree[Any]) -> Tree:
     """A copy of a tree, with nodes of another class."""
     return cls.pack(tree.keys(), tree.values())

@@ -10,14 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 import popxl
-from popxl.utils import to_numpy
+from popxl.utils import Array, to_numpy
 
 __all__ = ["deferred_init"]
 
-Array = npt.NDArray[Any]
 DataSource = Callable[[], Any] | Iterable[Any] | popxl.DeferredData
 
 _deferring = ContextVar("popxl_addons_deferring", default=False)

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import popxl
 from popxl import ReplicaGrouping
 from popxl.extending import names_user_line
+from popxl_addons._shared import group_or_all
 from popxl_addons.dot_tree import DotTree
 
 __all__ = [
@@ -27,7 +28,7 @@ class NamedReplicaGrouping(DotTree[ReplicaGrouping]):
     @classmethod
     def build_groups(cls, names: Iterable[str], value: ReplicaGrouping | None = None) -> NamedReplicaGrouping:
         """Give every name the same grouping, by default that of all replicas."""
-        return cls.from_dict(dict.fromkeys(names, value or popxl.gir().replica_grouping()))
+        return cls.from_dict(dict.fromkeys(names, group_or_all(value)))
 
 
 def fill_none_group(rg: ReplicaGrouping | None, none_value: ReplicaGrouping) -> ReplicaGrouping:
@@ -60,7 +61,7 @@ def get_instance_replica_grouping(replica_grouping: ReplicaGrouping | None = Non
 
 def _limited(grouping: ReplicaGrouping | None, span: int, what: str) -> ReplicaGrouping:
     ir = popxl.gir()
-    grouping = grouping or ir.replica_grouping()
+    grouping = group_or_all(grouping)
     if grouping.stride > span:
         raise ValueError(f"the stride of {grouping} is larger than the {span} replicas of {what}")
     if grouping.stride * grouping.group_size <= span:

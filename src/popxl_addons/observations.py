@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 import popxl
 from popxl.extending import names_user_line, open_blocks
+from popxl.utils import Array
 
 __all__ = ["Observations", "observe"]
 
-Array = npt.NDArray[Any]
 
 _listening: ContextVar[tuple[Observations, ...]] = ContextVar("popxl_addons_observers", default=())
 

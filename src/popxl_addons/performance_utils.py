@@ -11,7 +11,7 @@ import popxl
 from popxl import Graph, Op, Tensor
 from popxl.editing import callees_first, expansion_of
 from popxl.extending import names_user_line
-from popxl_addons.graph import GraphWithNamedArgs
+from popxl_addons.graph import GraphWithNamedArgs, wrapped
 
 __all__ = ["evaluate_FLOPs", "total_FLOPs"]
 
@@ -67,9 +67,7 @@ def evaluate_FLOPs(graph: Graph | GraphWithNamedArgs) -> dict[str, int]:
     Only matmuls (also those of an einsum), convolutions, norms and `+ - * /` count. A called graph counts each time
     that it runs, and a conditional as its costlier branch.
     """
-    root = graph.graph if isinstance(graph, GraphWithNamedArgs) else graph
-    if not isinstance(root, Graph):
-        raise TypeError(f"expected a graph, not {type(graph).__name__}")
+    root = wrapped(graph).graph
     known: dict[Graph, Counter[str]] = {}
     bodies = cache(_bodies)
     for current in callees_first(root, lambda caller: (body for op in caller.ops for body in bodies(op))):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import popxl
 from popxl import ops
 from popxl.extending import names_user_line
+from popxl_addons._shared import group_or_all, io_tiles_if
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.named_tensors import NamedTensors
@@ -43,7 +44,7 @@ def _buffer(
     grouping: popxl.ReplicaGrouping | None,
     shard_over: int | None,
 ) -> popxl.RemoteBuffer:
-    grouping = grouping or popxl.get_ir().replica_grouping()
+    grouping = group_or_all(grouping)
     if shard_over is None or shard_over is True:
         shard_over = grouping.const_rg.group_size  # the largest group that a collective can gather over
     elif shard_over is False:
@@ -123,7 +124,7 @@ def _one_exchange(use_io_tiles: bool) -> Iterator[None]:
     with (
         popxl.merge_exchange(),
         popxl.in_sequence(False),
-        popxl.io_tiles() if use_io_tiles else nullcontext(),
+        io_tiles_if(use_io_tiles),
     ):
         yield
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, Literal
 
 import popxl
 from popxl import ops
 from popxl.extending import names_user_line
 from popxl.ops import collectives
+from popxl_addons._shared import group_or_all, io_tiles_if
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.named_replica_grouping import NamedReplicaGrouping
@@ -44,18 +44,12 @@ def _divides(group: popxl.ReplicaGrouping, shape: tuple[int, ...]) -> bool:
     return group.group_size > 1 and math.prod(shape) % group.group_size == 0
 
 
-def _or_all(group: popxl.ReplicaGrouping | None) -> popxl.ReplicaGrouping:
-    if group is not None and not isinstance(group, popxl.ReplicaGrouping):
-        raise TypeError(f"expected a ReplicaGrouping, as from ir.replica_grouping(), not {group!r}")
-    return group or popxl.get_ir().replica_grouping()
-
-
 @names_user_line
 def replica_sharded_spec(
     t: popxl.Tensor | popxl.TensorSpec, shard_over: popxl.ReplicaGrouping | None
 ) -> popxl.TensorSpec:
     """The spec of one replica's shard of `t`. It is `t`'s own if `t` is a shard or cannot be cut evenly."""
-    group = _or_all(shard_over).const_rg
+    group = group_or_all(shard_over).const_rg
     if t.meta_shape or not _divides(group, t.shape):
         return popxl.TensorSpec(t.shape, t.dtype, t.meta_shape)
     return popxl.TensorSpec((math.prod(t.shape) // group.group_size,), t.dtype, t.shape)
@@ -70,8 +64,8 @@ def gather_replica_sharded_tensor(
     With `use_io_tiles`, `t` is on the IO tiles and the result is copied to the compute tiles.
     """
     if t.meta_shape:
-        with popxl.io_tiles() if use_io_tiles else nullcontext():
-            t = collectives.replicated_all_gather(t, group=_or_all(replica_group).const_rg)
+        with io_tiles_if(use_io_tiles):
+            t = collectives.replicated_all_gather(t, group=group_or_all(replica_group).const_rg)
     return ops.io_tile_copy(t) if use_io_tiles else t
 
 
@@ -101,8 +95,8 @@ def reduce_replica_sharded_tensor(
     The shards are those of `replica_sharded_spec(t, shard_group)`, so a tensor that cannot be cut evenly stays
     whole. `shard_group` defaults to `replica_group`.
     """
-    replica_group = _or_all(replica_group)
-    shard_group = _or_all(shard_group or replica_group).const_rg
+    replica_group = group_or_all(replica_group)
+    shard_group = group_or_all(shard_group or replica_group).const_rg
     is_cut = not t.meta_shape and _divides(shard_group, t.shape)
     if is_cut and shard_group == replica_group:
         return collectives.replicated_reduce_scatter(t, op, replica_group, True)
@@ -125,7 +119,7 @@ def reduce_replica_sharded_graph(
     groups = {} if shard_groups is None else shard_groups.to_dict()
 
     def reduce(key: str, t: popxl.Tensor) -> popxl.Tensor:
-        with popxl.io_tiles() if use_io_tiles else nullcontext():
+        with io_tiles_if(use_io_tiles):
             moved = ops.io_tile_copy(t) if use_io_tiles else t
             return reduce_replica_sharded_tensor(moved, op, replica_group, groups.get(key))
 

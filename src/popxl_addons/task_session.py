@@ -15,6 +15,7 @@ from popxl.session import d2hStreamBufferMaps, h2dStreamBufferMaps
 from popxl.tensor import Variable
 from popxl.utils import Array
 from popxl_addons import weights
+from popxl_addons._shared import abridged
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.named_tensors import NamedTensorData, NamedTensors
 from popxl_addons.saving import artifacts, directory
@@ -22,9 +23,16 @@ from popxl_addons.saving.checkpoint import Checkpoint, write_checkpoint
 from popxl_addons.saving.directory import CheckpointError
 from popxl_addons.saving.durable import PathLike
 from popxl_addons.streams import InputStreams, OutputStreams
-from popxl_addons.weights import abridged, named_variables, values_to_save
+from popxl_addons.utils import write_variables_pb
+from popxl_addons.weights import named_variables, values_to_save
 
-__all__ = ["CheckpointError", "TaskSession", "has_checkpoint", "initialise_memmap_dir_from_checkpoint"]
+__all__ = [
+    "CheckpointError",
+    "TaskSession",
+    "has_checkpoint",
+    "initialise_memmap_dir_from_checkpoint",
+    "write_variables_pb",
+]
 
 ReportMissing = Literal["none", "warn", "error"]
 
@@ -168,7 +176,8 @@ class TaskSession(popxl.Session):
         self._restore({variable: data[theirs[key]] for key, variable in shared.items()})
 
     def _restore(self, data: Mapping[Variable, Array]) -> None:
-        self.write_variables_data({v: array for v, array in data.items() if not _is_read_only_copy(v, array)})
+        writable = {v: array for v, array in data.items() if not _is_read_only_copy(v, array)}
+        self.write_variables_data(writable, by_replica=True)
 
     @names_user_line
     def save_checkpoint(self, checkpoint_dir: PathLike) -> None:

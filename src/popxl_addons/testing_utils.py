@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import popxl
 from popxl import ops
 from popxl.utils import Array
+from popxl_addons.graph_cache import tensor_arguments
 from popxl_addons.module import Module
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.weights import load_weights
@@ -58,7 +58,7 @@ def run_module(
         factories, graph = module.create_graph(*args, **kwargs)
         variables = factories.init()
         streams = []
-        for output in graph.bind(variables).call(*_in_signature_order(module, args, kwargs)):
+        for output in graph.bind(variables).call(*tensor_arguments(module, args, kwargs)):
             streams.append(popxl.d2h_stream(output.shape, output.dtype))
             ops.host_store(streams[-1], output)
     session = popxl.Session(ir)
@@ -69,18 +69,3 @@ def run_module(
     with session:
         results = session.run()
     return [results[stream] for stream in streams]
-
-
-def _in_signature_order(module: Module, args: Iterable[Any], kwargs: dict[str, Any]) -> list[popxl.Tensor]:
-    """The tensors among the arguments, in the order of the graph's inputs."""
-    tensors = []
-    for value in inspect.signature(module.build).bind(*args, **kwargs).arguments.values():
-        items = (
-            value.values()
-            if isinstance(value, dict)
-            else value
-            if isinstance(value, list | tuple)
-            else [value]
-        )
-        tensors += [item for item in items if isinstance(item, popxl.Tensor)]
-    return tensors

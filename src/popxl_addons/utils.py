@@ -14,7 +14,7 @@ import popxl
 from popxl.extending import names_user_line
 from popxl.tensor import Variable
 
-__all__ = ["OrderedDict", "WeightsDict", "timer"]
+__all__ = ["OrderedDict", "WeightsDict", "timer", "write_variables_pb"]
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -80,3 +80,8 @@ class WeightsDict(MutableMapping[Variable, Any]):
 
     def __repr__(self) -> str:
         return f"WeightsDict[{', '.join(variable.name for variable in self)}]"
+
+
+def write_variables_pb(session: popxl.Session, weights: Mapping[Variable, Any]) -> None:
+    """`session.write_variables_data(weights)`, which Graphcore's library has a faster form of under this name."""
+    session.write_variables_data(weights)

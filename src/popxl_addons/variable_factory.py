@@ -9,14 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.extending import names_user_line
+from popxl.extending import names_user_line, open_blocks
 from popxl.tensor import Variable
+from popxl_addons._shared import group_or_all
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.initial_values import DataSource, InitialValues, mapped_file
+from popxl_addons.initializers import filled
 from popxl_addons.named_replica_grouping import NamedReplicaGrouping
 from popxl_addons.named_tensors import NamedTensors
 
@@ -53,12 +53,10 @@ class VariableFactory:
         replica_grouping: ReplicaGrouping | None = None,
         shard_over: int = 1,
     ) -> None:
-        if not isinstance(replica_grouping, ReplicaGrouping | None):
-            raise TypeError(
-                f"replica_grouping must come from ir.replica_grouping(), not {replica_grouping!r}"
-            )
         self.name, self.by_ref, self.shard_over = name, by_ref, int(shard_over)
-        self._grouping = replica_grouping
+        self._grouping = (
+            group_or_all(replica_grouping) if replica_grouping is not None or open_blocks().graphs else None
+        )
         if self.shard_over < 1:
             raise ValueError(f"shard_over must be at least 1, not {shard_over}")
         if self.shard_over > 1 and self.shard_over > self.replica_grouping.group_size:
@@ -69,14 +67,11 @@ class VariableFactory:
         self.meta_shape: tuple[int, ...] | None = None
         if self.shard_over > 1:
             self.meta_shape, self.shape = self.shape, (-(-math.prod(self.shape) // self.shard_over),)
-        contexts = popxl.extending.open_blocks().graphs
-        if self._grouping is None and contexts:
-            self._grouping = contexts[-1].ir.replica_grouping()
 
     @property
     def replica_grouping(self) -> ReplicaGrouping:
         """The groups of replicas that start from the same value."""
-        return self._grouping or popxl.gir().replica_grouping()
+        return group_or_all(self._grouping)
 
     @replica_grouping.setter
     def replica_grouping(self, grouping: ReplicaGrouping | None) -> None:
@@ -139,7 +134,7 @@ class VariableFactory:
             path = Path(memmap_dir).expanduser() / file_name
             return mapped_file(path, shape, self.dtype, None if empty else take, read_only)
         if empty:
-            return popxl.DeferredData(shape, self.dtype, partial(np.zeros, shape, self.dtype.as_numpy()))
+            return filled(shape, self.dtype, 0)
         return popxl.DeferredData(shape, self.dtype, take) if self._values.is_deferred else take()
 
 
@@ -232,6 +227,6 @@ def add_replica_sharded_variable_input(
 ) -> tuple[Tensor, VariableFactory]:
     """As `add_variable_input`, for one of `shard_over` flat shards (by default, the group size)."""
     if shard_over is None:
-        shard_over = (replica_grouping or popxl.gir().replica_grouping()).group_size
+        shard_over = group_or_all(replica_grouping).group_size
     factory = VariableFactory(data_iter, dtype, name, by_ref, replica_grouping, shard_over)
     return factory.create_input(), factory

@@ -15,7 +15,8 @@ import popxl
 from popxl.extending import names_user_line, user_line
 from popxl.tensor import Variable
 from popxl.utils import Array, to_numpy
-from popxl_addons.dot_tree import DotTree
+from popxl_addons._shared import abridged
+from popxl_addons.dot_tree import DotTree, Named, flattened
 from popxl_addons.saving.durable import PathLike
 from popxl_addons.saving.safetensors_files import (
     DEFAULT_NAME,
@@ -27,17 +28,7 @@ from popxl_addons.saving.safetensors_files import (
 
 __all__ = ["WeightsError", "WeightsReport", "load_weights", "read_weights", "save_weights"]
 
-Named = DotTree[Any] | Mapping[str, Any]
 Rename = Callable[[str], str | None] | Mapping[str, str | None]
-
-_SHOWN = 12
-
-
-def abridged(names: Iterable[str], separator: str = ", ") -> str:
-    """The first few of a list that may run to thousands."""
-    names = list(names)
-    rest = [f"and {len(names) - _SHOWN} more"] if len(names) > _SHOWN else []
-    return separator.join(names[:_SHOWN] + rest)
 
 
 @dataclass
@@ -82,11 +73,7 @@ class WeightsReport:
 
 def named_variables(variables: Named) -> dict[str, Variable]:
     """A tree or dict of variables as a checked, flat dict."""
-    if not isinstance(variables, DotTree | Mapping):
-        raise TypeError(
-            f"expected NamedTensors or a dict from name to variable, not {type(variables).__name__}"
-        )
-    flat = variables.to_dict() if isinstance(variables, DotTree) else dict(variables)
+    flat = flattened(variables, "the variables")
     for name, variable in flat.items():
         if not isinstance(variable, Variable):
             raise TypeError(
@@ -188,7 +175,7 @@ def load_weights(
             continue
         array = _host_array(arrays[stored[name]])
         array = array if transform is None else _host_array(transform(name, array))
-        if array.shape != variable.shape_on_host:
+        if array.shape not in (variable.shape_on_host, variable.shape_retrieved):
             report.misshapen[name] = (array.shape, variable.shape_on_host)
             continue
         try:
@@ -203,7 +190,7 @@ def load_weights(
         )
         refusal.report = report
         raise refusal
-    session.write_variables_data(data)
+    session.write_variables_data(data, by_replica=True)
     return report
 
 

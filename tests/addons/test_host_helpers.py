@@ -13,8 +13,12 @@ from popxl_addons.testing_utils import TensorInput, ops_of_type, run_module
 
 
 def test_importing_needs_none_of_the_heavy_packages():
-    heavy = "{'torch', 'wandb', 'mpi4py', 'transformers'}"
-    script = f"import sys, popxl_addons; print(sorted({heavy} & set(sys.modules)))"
+    heavy = "{'torch', 'wandb', 'mpi4py', 'transformers', 'scipy'}"
+    script = f"""import sys
+sys.modules["fcntl"] = None  # as on a system that lacks it
+import popxl, popxl_addons
+popxl_addons.initializers.truncated_normal((3,), popxl.float32).initialiser()
+print(sorted({heavy} & set(sys.modules)))"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
 
 

@@ -344,3 +344,29 @@ def test_a_refused_change_changes_nothing(ir):
             optimizer.set(session, lr=-1)
         session.run()
     assert session.get_tensor_data(w) == 0.5
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.parametrize("kept", [None, "by reference", "returned", "stored", "at the site"])
+def test_an_update_to_a_by_value_input_is_refused_only_if_it_is_lost(ordered_ir, legacy, kept):
+    w, sink = popxl.variable([1.0, 2.0]), popxl.d2h_stream((2,), popxl.float32)
+    with ordered_ir.create_empty_graph() as graph:
+        inner = popxl.graph_input((2,), popxl.float32, "inner", by_ref=kept == "by reference")
+        if legacy:
+            factories, step = AdamOptimizerStep().create_graph(inner, inner, lr=0.5, weight_decay=0.0)
+            step.bind(factories.init_zero()).call(inner, inner * 1)
+        else:
+            SGD({"w": w}, 0.5, tunable=()).step({"w": ops.sign(inner)}, parameters={"w": inner})
+        kept == "returned" and popxl.graph_output(inner)
+        kept == "stored" and ops.host_store(sink, inner)
+    site = ops.call_with_info(graph, w)
+    kept == "at the site" and site.set_parent_input_modified(w)
+    if kept is None:
+        with pytest.raises(
+            popxl.errors.CoreError, match=r"test_optimizers.py:\d+ is lost.*inner.*TensorByRef"
+        ):
+            popxl.Session(ordered_ir)
+        return
+    kept != "stored" and ops.host_store(sink, site.outputs[0] if site.outputs else w)
+    with popxl.Session(ordered_ir) as session:
+        np.testing.assert_allclose(session.run()[sink], [0.5, 1.5], atol=1e-3)

@@ -274,3 +274,64 @@ def test_flows_that_no_pipeline_can_have_are_refused_before_any_change(ordered_i
         with refused(RuntimeError, message):
             addons.pipeline_ops(stages, 8)
     assert ordered_ir.main_graph.ops == before
+
+
+@pytest.mark.parametrize("advance", ["before", "after", "in the backward stage", "in a call"])
+@pytest.mark.parametrize(
+    "make", [lambda: popxl.variable([7, 0], popxl.uint32), lambda: addons.seed_variable(7)[1]]
+)
+def test_recomputed_dropout_sees_the_shared_seed_that_its_forward_call_saw(advance, make):
+    """The gradient of dropout(1) is dropout(1) itself, if both use one mask."""
+
+    def step(seed: popxl.TensorByRef):
+        seed += 1
+
+    with new_ir(6).main_graph as main, popxl.in_sequence():
+        seed, ones = make(), popxl.variable(np.ones(64, np.float32))
+        forward = main.ir.create_graph(lambda x, seed: ops.dropout(x, seed, 0.5), ones, seed)
+        gradient = addons.recompute_graph(addons.autodiff(forward, grads_required=forward.inputs[:1]))
+        with addons.pipelined_execution(6) as pipeline:
+            with pipeline.stage(0):
+                advance == "before" and step(seed)
+                advance == "in a call" and ops.call(main.ir.create_graph(step, seed), seed)
+                site = ops.call_with_info(forward, ones, seed)
+                advance == "after" and step(seed)
+                masks = store(site.outputs[0])
+            with pipeline.stage(2):
+                saved = pipeline.stash_and_restore_activations(site, gradient.grad_graph_info)
+                assert ones in saved.values()
+                again = store(gradient.call(ones, args=saved)[0])
+                advance == "in the backward stage" and step(seed)
+    with popxl.Session(main.ir) as session:
+        found = session.run()
+    assert len(np.unique(found[masks], axis=0)) > 2
+    np.testing.assert_array_equal(found[again], found[masks])
+
+
+def test_a_seed_that_an_earlier_stage_advances_needs_no_stash_by_hand():
+    with new_ir(6).main_graph as main, popxl.in_sequence():
+        seed = popxl.variable([0, 10], popxl.uint32)
+        with addons.pipelined_execution(6) as pipeline:
+            with pipeline.stage(0):
+                ops.add_(seed, popxl.constant(1, popxl.uint32))
+            with pipeline.stage(2):
+                seen = store(seed)
+    with popxl.Session(main.ir) as session:
+        assert session.run()[seen].tolist() == [[i, 10 + i] for i in range(1, 7)]
+
+
+def test_an_input_that_its_stage_overwrites_after_the_call_is_stashed_as_the_call_saw_it():
+    with new_ir(4).main_graph as main, popxl.in_sequence():
+        source = popxl.h2d_stream((), popxl.float32)
+        forward = main.ir.create_graph(lambda x: x * x, source.spec)
+        gradient = addons.autodiff(forward)
+        with addons.pipelined_execution(4) as pipeline:
+            with pipeline.stage(0):
+                x = ops.host_load(source)
+                site = ops.call_with_info(forward, x)
+                x += 100
+            with pipeline.stage(1):
+                sink = store(
+                    gradient.call(1.0, args=pipeline.stash_and_restore_activations(site, gradient))[0]
+                )
+        assert outputs(source, sink) == [[0, 2, 4, 6]]

@@ -286,3 +286,34 @@ def test_a_wandb_path_is_an_artifact(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(ImportError, match="pip install wandb"):
         session.load_checkpoint("wandb://model")
+
+
+@pytest.mark.parametrize("attached", [False, True])
+@pytest.mark.parametrize("route", ["checkpoint", "weights", "session"])
+def test_replicas_that_have_diverged_are_restored_one_by_one(tmp_path, route, attached):
+    def build():
+        ir = popxl.Ir(4)
+        with ir.main_graph:
+            pairs = ir.replica_grouping(group_size=2)
+            w = popxl.variable([[0.0], [100.0]], replica_grouping=pairs, retrieval_mode="all_replicas")
+            popxl.ops.add_(w, popxl.ops.cast(popxl.ops.replication_index(), popxl.float32))
+        return addons.TaskSession([], [], addons.NamedTensors(w=w), ir=ir)
+
+    with build() as first:
+        first.run()
+        first.save_checkpoint(tmp_path)
+        file = first.save_weights(tmp_path / "w.safetensors")
+    second = build()
+    restore = {
+        "checkpoint": lambda: second.load_checkpoint(tmp_path),
+        "weights": lambda: second.load_weights(file),
+        "session": lambda: second.load_from_session(first),
+    }[route]
+    attached or restore()
+    with second:
+        attached and restore()
+        second.run()
+        assert second.get_named_tensors_data().w.tolist() == [[0], [2], [104], [106]]
+        second.load_weights({"w": np.float32([[5], [7]])})
+        second.run()
+        assert second.get_named_tensors_data().w.tolist() == [[5], [6], [9], [10]]

@@ -9,6 +9,7 @@ from popxl.collector import collector_paused
 from popxl.compiler.check import check_graph, check_variables
 from popxl.compiler.hazards import check_unambiguous
 from popxl.compiler.legalise import Legaliser
+from popxl.compiler.lost_writes import check_lasting_writes
 from popxl.compiler.lower import Lowering
 from popxl.compiler.options import CompilationOptions
 from popxl.compiler.passes import simplify
@@ -34,6 +35,7 @@ def compile(ir: Ir, options: CompilationOptions | None = None) -> Program:
         ipus = max(ipus, check_graph(graph))
         if ir.options.enableInplaceAmbiguityChecking:
             check_unambiguous(graph)
+    check_lasting_writes(graphs)
     lowering = Lowering(options)
     main = lowering.lower(ir.main_graph).function
     program = Program(

@@ -3,7 +3,7 @@
 from popxl.editing.cloning import beside, clone_ops, move_ops
 from popxl.editing.expanding import expansion_of
 from popxl.editing.hints import set_hint
-from popxl.editing.ordering import add_constraint, at_line, in_order, inserting, on_behalf_of
+from popxl.editing.ordering import add_constraint, at_line, in_order, inserting, lasting_writes, on_behalf_of
 from popxl.editing.placing import set_ipu
 from popxl.editing.rewiring import erase_graph, erase_ops, remove_output, rename, replace_op, replace_uses
 from popxl.editing.sites import inline_call, site_info
@@ -21,6 +21,7 @@ __all__ = [
     "in_order",
     "inline_call",
     "inserting",
+    "lasting_writes",
     "move_ops",
     "on_behalf_of",
     "remove_output",

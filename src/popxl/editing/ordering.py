@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from popxl.context import Context, ReplacedContext, changed_context, get_current_context
-from popxl.op import NO_BACKPROP_TAG, Op
+from popxl.graph import recording
+from popxl.op import LASTING_TAG, NO_BACKPROP_TAG, Op
 from popxl.reordering import delay_until_after
 from popxl.source import SourceLine, names_user_line, user_line
 
@@ -60,6 +61,18 @@ def on_behalf_of(op: Op) -> ReplacedContext:
 def at_line(file: str, line: int) -> AbstractContextManager[None]:
     """A block whose new ops name this source line, for ops that stand for code elsewhere, such as a model's."""
     return changed_context(source=SourceLine(file, line))
+
+
+@contextmanager
+def lasting_writes(what: str) -> Iterator[None]:
+    """A block, such as "the optimiser step", whose point is what it overwrites in the current graph.
+
+    A Session refuses a program in which that is a by-value input that nothing later reads or returns.
+    """
+    with recording(get_current_context().graph) as added:
+        yield
+    for op in added:
+        op.tags[LASTING_TAG] = what
 
 
 @names_user_line

@@ -226,13 +226,20 @@ class Session:
         self.write_variables_data({self._own(tensor, (Variable,), "written"): data})
 
     @names_user_line
-    def write_variables_data(self, tensors: Mapping[Variable, Any]) -> None:
-        """As `write_variable_data` for several. If any is refused, none is written."""
+    def write_variables_data(self, tensors: Mapping[Variable, Any], *, by_replica: bool = False) -> None:
+        """As `write_variable_data` for several. If any is refused, none is written.
+
+        With `by_replica`, a variable that has `retrieval_mode="all_replicas"` takes either a value for each group
+        or what reading it gives, a value for each replica.
+        """
         if not isinstance(tensors, Mapping):
             raise TypeError(f"expected a dict from variable to data, not {type(tensors).__name__}")
-        checked = {t: checked_data(self._own(t, (Variable,), "written"), data) for t, data in tensors.items()}
+        checked = {
+            t: checked_data(self._own(t, (Variable,), "written"), data, by_replica)
+            for t, data in tensors.items()
+        }
         with self._exclusive():
-            overwrite_host_copies(checked)
+            overwrite_host_copies(checked, by_replica)
             if self.is_attached:
                 self._attach_executable()
                 self._weights.send(self._executable, checked)

@@ -116,14 +116,16 @@ class Weights:
     def send(self, executable: Executable, variables: Iterable[Variable] | None = None) -> None:
         """Overwrite device values with host copies: these, or all."""
         for variable in self._homes if variables is None else filter(self._homes.__contains__, variables):
-            home, values = self._homes[variable], variable._group_rows()
+            home, by_replica = self._homes[variable], variable._sends_replica_rows
+            values = variable._replica_rows() if by_replica else variable._group_rows()
             for holder in home.holders:
-                run = home.run_of(values[holder.group], holder)
+                run = home.run_of(values[holder.replica if by_replica else holder.group], holder)
                 executable.write(home.buffer, holder.replica, home.start, run)
                 if run.size < home.length and variable.location_info.sharded:
                     padding = np.zeros(home.length - run.size, run.dtype)
                     executable.write(home.buffer, holder.replica, home.start + run.size, padding)
-            variable._spread_groups()
+            if not by_replica:
+                variable._spread_groups()
 
     def fetch(self, executable: Executable, gathering: bool = True) -> None:
         """Refresh every host copy, from the lowest replica that holds each part.
@@ -143,6 +145,7 @@ class Weights:
         if gathering and self._peers and self._scattered:
             gather(self._scattered, self._peers)
         for variable, home in homes.items():
+            variable._sends_replica_rows = False
             if variable.location_info.sharded:
                 variable._spread_groups()
             elif variable._keeps_every_replica:
@@ -151,12 +154,16 @@ class Weights:
             variable._flush()
 
 
-def checked_data(variable: Variable, data: Any) -> Array:
+def checked_data(variable: Variable, data: Any, by_replica: bool = False) -> Array:
     """New data for a variable, not copied. A number is cast, and an array must match exactly."""
-    if variable.retrieval_mode == "all_replicas" and variable.replica_grouping.group_size > 1:
+    if (
+        variable.retrieval_mode == "all_replicas"
+        and variable.replica_grouping.group_size > 1
+        and not by_replica
+    ):
         raise NotImplementedError(
             f'{variable.name} cannot be written, because it has retrieval_mode="all_replicas" '
-            "and groups of several replicas"
+            "and groups of several replicas. Use write_variables_data with by_replica=True"
         )
     if variable._is_read_only:
         raise ValueError(f"{variable.name} cannot be written, because it is a read-only np.memmap")
@@ -172,7 +179,7 @@ def checked_data(variable: Variable, data: Any) -> Array:
         raise TypeError(
             f"{variable.name} is {variable.dtype.name}, but its data is {dtypes.dtype.as_dtype(array).name}"
         )
-    if array.shape != variable.shape_on_host:
+    if array.shape != variable.shape_on_host and not (by_replica and array.shape == variable.shape_retrieved):
         raise ValueError(
             f"{variable.name} has the shape {variable.shape_on_host} on the host, not {array.shape}"
         )
@@ -185,9 +192,10 @@ def _byte_range(array: Array) -> tuple[int, int]:
     return start, start + sum(map(abs, reaches)) + array.itemsize
 
 
-def overwrite_host_copies(data: Mapping[Variable, Array]) -> None:
+def overwrite_host_copies(data: Mapping[Variable, Array], by_replica: bool = False) -> None:
     """Set several host copies at once. Data may be a view of one of them, as when two variables are swapped."""
-    copies = [_byte_range(variable._host) for variable in data if not callable(variable._host)]
+    held = (copy for variable in data for copy in (variable._host, variable._by_replica))
+    copies = [_byte_range(copy) for copy in held if isinstance(copy, np.ndarray)]
     starts, ends = np.array(copies, np.uint64).reshape(-1, 2).T
 
     def is_at_risk(array: Array) -> bool:
@@ -195,4 +203,4 @@ def overwrite_host_copies(data: Mapping[Variable, Array]) -> None:
         return len(data) > 1 and bool(((starts < end) & (start < ends)).any())
 
     for variable, array in [(v, array.copy() if is_at_risk(array) else array) for v, array in data.items()]:
-        variable._overwrite(array)
+        variable._overwrite(array, by_replica)

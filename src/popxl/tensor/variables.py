@@ -46,6 +46,7 @@ class Variable(StoredTensor):
     _retrieval_mode: RetrievalMode
     _entry: RemoteEntry | None = None
     _by_replica: Array | None = None  # for "all_replicas", a row for each replica of this process
+    _sends_replica_rows = False  # from a write of those rows until the next fetch
 
     @classmethod
     def _from(cls, recipe: Recipe, name: str | None) -> Variable:
@@ -74,6 +75,14 @@ class Variable(StoredTensor):
         """`shape`, after an axis of replica groups if there are several."""
         groups = self._grouping.num_groups if self._grouping else 1
         return (groups, *self.shape) if groups > 1 else self.shape
+
+    @property
+    def shape_retrieved(self) -> Shape:
+        """The shape that a Session reads: `shape_on_host` or, for `"all_replicas"`, a row per local replica."""
+        if not self._keeps_every_replica:
+            return self.shape_on_host
+        replicas = len(self.ir.instance_replicas)
+        return (replicas, *self.shape) if replicas > 1 else self.shape
 
     @property
     def location_info(self) -> LocationInfo:
@@ -133,11 +142,20 @@ class Variable(StoredTensor):
         """What a Session's reads give."""
         if not self._keeps_every_replica:
             return self._host_copy()
-        rows = self._replica_rows()
-        return rows.reshape((len(rows), *self.shape) if len(rows) > 1 else self.shape)
+        return self._replica_rows().reshape(self.shape_retrieved)
 
-    def _overwrite(self, data: Array) -> None:
-        """Set the host copy. An initialiser that has not been asked yet never will be."""
+    def _overwrite(self, data: Array, by_replica: bool = False) -> None:
+        """Set the host copy. An initialiser that has not been asked yet never will be, unless `by_replica`."""
+        self._sends_replica_rows = (
+            by_replica and self._keeps_every_replica and data.shape == self.shape_retrieved
+        )
+        if self._sends_replica_rows:
+            rows = self._replica_rows()
+            rows[...] = data.reshape(rows.shape)
+            for row, group in zip(rows[::-1], self._local_groups()[::-1], strict=True):
+                self._group_rows()[group] = row
+            self._flush()
+            return
         if callable(self._host):
             self._host = np.empty(self.shape_on_host, self.dtype.as_numpy())
         self._host[...] = data

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
+from popxl.utils import Array
 from popxl_addons.initializers import truncated_normal
 from popxl_addons.layers._common import checked_size, from_torch
 from popxl_addons.module import Module
@@ -71,7 +72,7 @@ class Embedding(Module):
         """The table of a `torch.nn.Embedding`, padded with zeros and cut into the shards."""
         shards = variables.weight.replica_grouping.num_groups
 
-        def sharded(table: NDArray[Any]) -> NDArray[Any]:
+        def sharded(table: Array) -> Array:
             rows = Embedding.get_vocab_shard_size(len(table), shards)
             padded = np.pad(table, ((0, rows * shards - len(table)), (0, 0)))
             return padded.reshape(shards, rows, -1) if shards > 1 else padded

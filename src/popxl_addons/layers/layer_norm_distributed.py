@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from popxl import ReplicaGrouping, Tensor
+from popxl_addons._shared import group_or_all
 from popxl_addons.layers._common import add_affine, input_size
 from popxl_addons.module import Module
-from popxl_addons.ops._common import group_or_all
 from popxl_addons.ops.layer_norm_distributed import layer_norm_distributed
 
 __all__ = ["LayerNormDistributed"]

@@ -9,7 +9,7 @@ from popxl import ReplicaGrouping, Tensor
 from popxl.errors import CoreError
 from popxl.extending import names_user_line
 from popxl.ops.collectives import CollectiveOps, replicated_all_reduce
-from popxl_addons.ops._common import group_or_all
+from popxl_addons._shared import group_or_all
 
 
 def check_op(op: str, allowed: Sequence[str]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import popxl
-from popxl import ReplicaGrouping, Tensor
+from popxl import Tensor
 from popxl.ops.utils import cast_if_needed
 
 
@@ -15,10 +15,3 @@ def widened(t: Tensor) -> Tensor:
 def column(t: Tensor) -> Tensor:
     """A value per row, shaped to broadcast along the rows."""
     return t.reshape_((t.nelms, 1))
-
-
-def group_or_all(group: ReplicaGrouping | None) -> ReplicaGrouping:
-    """The grouping, where None means one group of all replicas."""
-    if group is not None and not isinstance(group, ReplicaGrouping):
-        raise TypeError(f"a grouping must come from ir.replica_grouping(), unlike {group!r}")
-    return popxl.gir().replica_grouping() if group is None else group

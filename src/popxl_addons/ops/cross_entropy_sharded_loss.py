@@ -7,8 +7,9 @@ from popxl import ReplicaGrouping, Tensor, ops
 from popxl.extending import names_user_line
 from popxl.ops.collectives import replicated_all_reduce
 from popxl.ops.utils import cast_if_needed
+from popxl_addons._shared import group_or_all
 from popxl_addons.ops._class_shards import at_indices, check_shard, is_below, zero_unless
-from popxl_addons.ops._common import column, group_or_all, widened
+from popxl_addons.ops._common import column, widened
 
 __all__ = ["cross_entropy_sharded_loss"]
 

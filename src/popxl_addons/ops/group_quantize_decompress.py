@@ -12,7 +12,7 @@ from popxl import Tensor, ops
 from popxl.errors import DTypeError
 from popxl.extending import names_user_line
 from popxl.ops.utils import cast_if_needed
-from popxl.utils import to_numpy
+from popxl.utils import Array, to_numpy
 
 __all__ = ["group_quantize_compress_numpy", "group_quantize_decompress", "group_quantize_decompress_numpy"]
 
@@ -67,12 +67,12 @@ def _per_group(shape: tuple[int, ...], **parameters: Any) -> list[Any]:
 
 @names_user_line
 def group_quantize_decompress_numpy(
-    t: NDArray[Any], group_scale: NDArray[Any], group_bias: NDArray[Any], dim: int
+    t: Array, group_scale: Array, group_bias: Array, dim: int
 ) -> NDArray[np.float16]:
     """The float16 values that `group_quantize_compress_numpy` coded, with the grouped axis back at `dim`."""
     scale, bias = _per_group(t.shape, group_scale=group_scale, group_bias=group_bias)
     codes = ((t[..., None] >> _SHIFTS) & _LARGEST_CODE).reshape(*t.shape[:-1], -1)
-    values: NDArray[Any] = codes.astype(np.float16) * scale.astype(np.float16) + bias.astype(np.float16)
+    values: Array = codes.astype(np.float16) * scale.astype(np.float16) + bias.astype(np.float16)
     return np.moveaxis(values.reshape(*t.shape[:-2], -1), -1, dim)
 
 

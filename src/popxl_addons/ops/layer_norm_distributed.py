@@ -7,7 +7,8 @@ from popxl import ReplicaGrouping, Tensor, ops
 from popxl.errors import DTypeError, ShapeError
 from popxl.extending import names_user_line
 from popxl.ops.collectives import replicated_all_reduce
-from popxl_addons.ops._common import group_or_all, widened
+from popxl_addons._shared import group_or_all
+from popxl_addons.ops._common import widened
 
 __all__ = ["layer_norm_distributed"]
 

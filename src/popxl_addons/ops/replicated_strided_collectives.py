@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
-
 import popxl
 from popxl import ReplicaGrouping, Tensor
 from popxl.extending import names_user_line
 from popxl.ops import collectives
 from popxl.ops.collectives import CollectiveOps
+from popxl_addons._shared import io_tiles_if
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.ops._all_reduce import all_reduce, check_op
@@ -55,7 +54,7 @@ def replicated_all_reduce_strided_graph(
     """
 
     def reduced(_: str, t: Tensor) -> Tensor:
-        with popxl.io_tiles() if use_io_tiles else nullcontext():
+        with io_tiles_if(use_io_tiles):
             return replicated_all_reduce_strided(popxl.ops.io_tile_copy(t) if use_io_tiles else t, op, group)
 
     return named_graph("all_reduce", tensors, reduced)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 import popxl
 from popxl import Tensor, ops
 from popxl.errors import ShapeError
 from popxl.extending import names_user_line
+from popxl.utils import Array
 
 __all__ = ["rotary_pos_embed", "trig_table_constants", "trig_tables"]
 
@@ -24,7 +23,7 @@ def _pairs(rotary_dim: int) -> int:
 @names_user_line
 def trig_tables(
     seq_len: int, rotary_dim: int, base: float = 10000, np_dtype: DTypeLike = "float32"
-) -> tuple[NDArray[Any], NDArray[Any]]:
+) -> tuple[Array, Array]:
     """`(sin, cos)` of the angles `position * base**(-2 * pair / rotary_dim)`, each `(seq_len, rotary_dim / 2)`.
 
     The angles are computed in `np_dtype` too, so float16 tables are coarse at late positions.

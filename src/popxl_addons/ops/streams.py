@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from numpy.typing import NDArray
-
 import popxl
 from popxl import DeviceToHostStream, HostToDeviceStream, Tensor, ops
-from popxl.utils import to_numpy
+from popxl.utils import Array, to_numpy
 
 __all__ = ["host_load", "host_store"]
 
 
-def host_load(t: Any, dtype: popxl.dtype, name: str) -> tuple[NDArray[Any], HostToDeviceStream, Tensor]:
+def host_load(t: Any, dtype: popxl.dtype, name: str) -> tuple[Array, HostToDeviceStream, Tensor]:
     """Load from a new stream shaped like the array `t`. Returns `t` as `dtype`, the stream and the tensor."""
     data = to_numpy(t, dtype)
     stream = popxl.h2d_stream(data.shape, dtype, f"{name}_stream")

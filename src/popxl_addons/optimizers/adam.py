@@ -10,8 +10,9 @@ import popxl
 from popxl import ReplicaGrouping, Tensor, TensorByRef, ops
 from popxl.ops import var_updates
 from popxl.ops.utils import cast_if_needed
+from popxl_addons.dot_tree import Named
 from popxl_addons.module import Module
-from popxl_addons.optimizers.optimizer import Named, Optimizer, Slots
+from popxl_addons.optimizers.optimizer import Optimizer, Slots
 from popxl_addons.optimizers.parameter import Layout, Parameter, scalar_factory
 from popxl_addons.optimizers.settings import Number, Settings, is_zero
 
@@ -165,7 +166,7 @@ class AdamOptimizerStep(Module):
             state[name] = self.add_variable_factory(name, layout.zeros(name, dtype))
         if bias_correction:
             state["step"] = self.add_variable_factory("step", scalar_factory("step", 0))
-        with popxl.in_sequence():
+        with popxl.in_sequence(), popxl.editing.lasting_writes("the optimiser step"):
             scale = 1 / _float32(loss_scaling)
             if global_norm is not None and global_norm_max is not None:
                 excess = _float32(global_norm) / _float32(global_norm_max)

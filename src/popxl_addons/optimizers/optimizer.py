@@ -12,14 +12,14 @@ from popxl import ReplicaGrouping, Tensor
 from popxl.extending import names_user_line
 from popxl.ops.utils import check_in_graph
 from popxl.tensor import Variable
-from popxl_addons.dot_tree import DotTree
+from popxl_addons._shared import abridged, place_of
+from popxl_addons.dot_tree import Named, flattened
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.optimizers.parameter import (
     Hook,
     Layout,
     Parameter,
     Scalars,
-    ipu_of,
     scalar_factory,
     sharded_zeros,
 )
@@ -30,30 +30,19 @@ from popxl_addons.optimizers.settings import (
     checked_dtype,
     checked_number,
     is_number,
-    listed,
     selected,
 )
 from popxl_addons.variable_factory import NamedVariableFactories, VariableFactory
-
-Named: TypeAlias = "DotTree[Any] | Mapping[str, Any]"
 
 # The state of one parameter: for each name, the dtype of a tensor like the weight, or None for a counter.
 Slots: TypeAlias = dict[str, popxl.dtype | None]
 
 
-def _flat(named: Named, what: str) -> dict[str, Any]:
-    if isinstance(named, DotTree):
-        return named.to_dict()
-    if not isinstance(named, Mapping):
-        raise TypeError(f"{what} must be a named tree or a dict by name, not {type(named).__name__}")
-    return {str(name): value for name, value in named.items()}
-
-
 def _tensors(named: Named, names: Collection[str], what: str) -> dict[str, Tensor]:
     """The tensors of these names, which must be in the current graph."""
-    flat = _flat(named, what)
+    flat = flattened(named, what)
     if missing := [name for name in names if name not in flat]:
-        raise ValueError(f"`{what}` lacks {listed(missing)}. It has {listed(flat) or 'nothing'}")
+        raise ValueError(f"`{what}` lacks {abridged(missing)}. It has {abridged(flat) or 'nothing'}")
     tensors = {name: flat[name] for name in names}
     for name, t in tensors.items():
         if not isinstance(t, Tensor):
@@ -91,8 +80,8 @@ class Optimizer(ABC):
         loss_scaling: Number = 1.0,
         replica_groupings: Named | None = None,
     ) -> None:
-        self._parameters = _flat(parameters, "parameters")
-        self._layouts = self._find_layouts(_flat(replica_groupings or {}, "replica_groupings"))
+        self._parameters = flattened(parameters, "parameters")
+        self._layouts = self._find_layouts(flattened(replica_groupings or {}, "replica_groupings"))
         self._shapes = {name: layout.shape for name, layout in self._layouts.items()}
         self._defaults = {**settings, "lr_scale": 1.0, "loss_scaling": loss_scaling}
         self._defaults = self._checked(self._defaults)
@@ -104,7 +93,7 @@ class Optimizer(ABC):
         self._tunable = frozenset([tunable] if isinstance(tunable, str) else tunable)
         numeric = [key for key, value in self._defaults.items() if is_number(value)]
         if unknown := sorted(self._tunable.difference(numeric)):
-            raise ValueError(f"{listed(unknown)} cannot be tunable. These can: {listed(numeric)}")
+            raise ValueError(f"{abridged(unknown)} cannot be tunable. These can: {abridged(numeric)}")
         self._hooks = list(hooks)
         if not all(map(callable, self._hooks)):
             raise TypeError(f"each hook must be a function of the parameters, unlike in {self._hooks}")
@@ -163,12 +152,12 @@ class Optimizer(ABC):
         given = self._checked(settings)
         defaults = {**self._defaults, **self._from_state(self._defaults, "defaults", held), **given}
         scalars, updates = Scalars(), []
-        with popxl.in_sequence():
+        with popxl.in_sequence(), popxl.editing.lasting_writes("the optimiser step"):
             for name, layout in self._layouts.items():
                 overrides = self._overrides[name]
                 own = {**defaults, **overrides, **self._from_state(overrides, f"params.{name}", held)}
                 check_in_graph(popxl.gcg(), **{k: v for k, v in own.items() if isinstance(v, Tensor)})
-                ipu = ipu_of(weights[name], gradients[name], self._parameters[name])
+                ipu, _ = place_of(weights[name], gradients[name], self._parameters[name])
                 parameter = Parameter(name, weights[name], gradients[name], layout, ipu, scalars)
                 with popxl.ipu(ipu):
                     parameter.scale_grad(1 / parameter.local(own["loss_scaling"]))
@@ -233,7 +222,9 @@ class Optimizer(ABC):
         checked: dict[str, Any] = {}
         for key, value in settings.items():
             if key not in self._defaults:
-                raise ValueError(f"{type(self).__name__} has no {key!r}, only {listed(self._defaults, 20)}")
+                raise ValueError(
+                    f"{type(self).__name__} has no {key!r}, only {abridged(self._defaults, shown=20)}"
+                )
             if key.endswith("_dtype"):
                 checked[key] = checked_dtype(key, value)
             elif isinstance(self._defaults[key], bool):

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.errors import UndefinedValue
-from popxl.extending import open_blocks
 from popxl.ops.collectives import replicated_all_reduce
 from popxl.ops.utils import cast_if_needed
+from popxl_addons._shared import place_of
 from popxl_addons.initializers import filled
 from popxl_addons.ops._common import widened
 from popxl_addons.optimizers.settings import Number, Shape, times
@@ -94,19 +92,10 @@ def summed_over(t: Tensor, groupings: Sequence[ReplicaGrouping]) -> Tensor:
     return t
 
 
-def ipu_of(*candidates: object) -> int:
-    """The IPU of the first tensor that has one yet, or else the current IPU."""
-    for t in candidates:
-        if isinstance(t, Tensor):
-            with suppress(UndefinedValue):
-                return t.ipu
-    return open_blocks().ipu
-
-
 def on_ipu(t: Tensor, ipu: int) -> Tensor:
     """`t`, or a copy if it is on another IPU."""
     with popxl.ipu(ipu):
-        return t if ipu_of(t) == ipu else ops.ipu_copy(t, ipu)
+        return t if place_of(t)[0] == ipu else ops.ipu_copy(t, ipu)
 
 
 class Scalars:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import popxl
 from popxl import Tensor
+from popxl_addons._shared import abridged
 
 Shape: TypeAlias = tuple[int, ...]
 Number: TypeAlias = float | Tensor
@@ -80,12 +81,6 @@ def selected(selector: Selector | None, shapes: Mapping[str, Shape]) -> list[str
     for glob in [selector] if isinstance(selector, str) else selector:
         matches = [glob] if glob in shapes else [name for name in shapes if fnmatchcase(name, glob)]
         if not matches:
-            raise ValueError(f"{glob!r} matches no parameter. They are {listed(shapes)}")
+            raise ValueError(f"{glob!r} matches no parameter. They are {abridged(shapes)}")
         picked.update(matches)
     return [name for name in shapes if name in picked]
-
-
-def listed(names: Collection[str], limit: int = 12) -> str:
-    """Names for an error message."""
-    shown = ", ".join(list(names)[:limit])
-    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

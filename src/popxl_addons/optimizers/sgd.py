@@ -7,7 +7,8 @@ from typing import Any
 
 import popxl
 from popxl import Tensor, ops
-from popxl_addons.optimizers.optimizer import Named, Optimizer, Slots
+from popxl_addons.dot_tree import Named
+from popxl_addons.optimizers.optimizer import Optimizer, Slots
 from popxl_addons.optimizers.parameter import Parameter
 from popxl_addons.optimizers.settings import Number, Settings, is_zero
 

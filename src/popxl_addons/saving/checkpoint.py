@@ -46,7 +46,7 @@ def _plain(value: Any) -> Any:
 def _raw_name(variable: Variable) -> str | None:
     """Where a checkpoint keeps a variable that is one whole mapped file."""
     mapped = variable.memmap
-    if mapped is None or not mapped.filename or mapped.offset:
+    if mapped is None or not mapped.filename or mapped.offset or variable.shape_retrieved != mapped.shape:
         return None
     file = Path(mapped.filename)
     is_whole = file.suffix != ".npz" and file.is_file() and file.stat().st_size == mapped.nbytes
@@ -141,7 +141,7 @@ class Checkpoint:
                 found = self._raw_type(key, path, dtype, variable.shape_on_host)
                 if found == wanted:
                     data[variable] = np.memmap(path, dtype, "r", shape=variable.shape_on_host)
-            if found != wanted:
+            if found not in (wanted, _described(dtype, variable.shape_retrieved)):
                 misfits.append(f"\n  {key} is {found} in the checkpoint, but {wanted} in the session")
         if misfits:
             raise CheckpointError(f"the checkpoint in {self._root} does not fit:{''.join(misfits)}")

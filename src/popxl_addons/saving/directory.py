@@ -7,7 +7,6 @@ mixture of two saves.
 
 from __future__ import annotations
 
-import fcntl
 import json
 import zlib
 from collections.abc import Iterator
@@ -122,7 +121,7 @@ def reading(directory: Path) -> Iterator[tuple[Path, Manifest | None]]:
     absent = FileNotFoundError(f"there is no checkpoint in {directory}")
     if not directory.is_dir():
         raise absent
-    with locked(directory, fcntl.LOCK_SH):
+    with locked(directory, shared=True):
         root = _root(directory)
         if root is None:
             raise absent

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import errno
-import fcntl
+import importlib.util
 import os
 import shutil
 import uuid
@@ -27,12 +27,19 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def locked(directory: Path, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
-    """Hold an advisory lock, which ends with the process. A file system that has no locks goes without."""
+def locked(directory: Path, shared: bool = False, wait: bool = True) -> Iterator[None]:
+    """Hold an advisory lock, which ends with the process. A system or file system that has no locks goes without."""
+    if importlib.util.find_spec("fcntl") is None:
+        yield
+        return
+    import fcntl
+
     descriptor = os.open(directory, os.O_RDONLY)
     try:
         try:
-            fcntl.flock(descriptor, mode)
+            fcntl.flock(
+                descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
+            )
         except BlockingIOError:
             raise
         except OSError:
@@ -50,7 +57,7 @@ def staging(parent: Path) -> Iterator[Path]:
     with ExitStack() as held:
         with locked(parent):
             for leftover in parent.glob(".saving-" + "[0-9a-f]" * 32):
-                with suppress(OSError), locked(leftover, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                with suppress(OSError), locked(leftover, wait=False):
                     shutil.rmtree(leftover)
             directory.mkdir()
             held.enter_context(locked(directory))

@@ -6,20 +6,11 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 import popxl
 from popxl import Op, Tensor, editing, ops
-from popxl.errors import UndefinedValue
 
 
 def input_like(t: Tensor, by_ref: bool = False) -> Tensor:
     """A new input of the current graph with a tensor's name and type."""
     return popxl.graph_input(name=t.name, by_ref=by_ref, **t.spec)
-
-
-def place_of(t: Tensor, default_ipu: int = 0) -> tuple[int, str]:
-    """A tensor's IPU and tile set. One that nothing makes or uses counts as on compute tiles."""
-    try:
-        return t.ipu, t.tile_set
-    except UndefinedValue:
-        return default_ipu, "compute"
 
 
 def loop(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 import popxl
 from popxl import DeviceToHostStream, HostToDeviceStream, Tensor, ops
-from popxl_addons.transforms._building import input_like, loop, place_of
+from popxl_addons._shared import io_tiles_if, place_of
+from popxl_addons.transforms._building import input_like, loop
 
 if TYPE_CHECKING:
     from popxl_addons.transforms.batch_serialisation import RemoteHandle
@@ -54,7 +55,8 @@ class SerialLoop:
         self._tiles = "compute" if io_mode == "compute" else "io"
         self._ipu = next((op.ipu for op in graph.ops), popxl.extending.open_blocks().ipu)
         # Asked before the graph gains a site whose arguments have no place yet.
-        self._places = {t: place_of(t, self._ipu) for t in (*graph.inputs, *graph.outputs)}
+        with popxl.ipu(self._ipu):
+            self._places = {t: place_of(t) for t in (*graph.inputs, *graph.outputs)}
 
     def build(self) -> tuple[popxl.Graph, dict[Tensor, Tensor]]:
         """The new graph, and its input for each original input that is passed to every step."""
@@ -131,7 +133,7 @@ class SerialLoop:
 
     @contextmanager
     def _at(self, t: Tensor, tiles: str) -> Iterator[None]:
-        with popxl.ipu(self._places[t][0]), popxl.io_tiles() if tiles == "io" else nullcontext():
+        with popxl.ipu(self._places[t][0]), io_tiles_if(tiles == "io"):
             yield
 
     def _load(self, entries: dict[tuple[bool, object], Tensor]) -> list[Tensor]:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 import popxl
 from popxl import Op, Tensor, editing, ops
 from popxl.tensor import Constant
+from popxl_addons._shared import place_of
 from popxl_addons.transforms._aliases import Aliases
-from popxl_addons.transforms._building import input_like, place_of
+from popxl_addons.transforms._building import input_like
 
 
 @dataclass(eq=False)

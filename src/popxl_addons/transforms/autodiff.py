@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from functools import partial
-
-import numpy as np
 
 import popxl
 from popxl import Op, Tensor, editing, ops
 from popxl.extending import names_user_line
+from popxl_addons._shared import place_of
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.graph import GradInfos, GraphWithNamedArgs, known_gradients, wrapped
 from popxl_addons.initial_values import deferred_init
+from popxl_addons.initializers import filled
 from popxl_addons.named_tensors import NamedTensors
-from popxl_addons.transforms._building import place_of
 from popxl_addons.variable_factory import NamedVariableFactories, VariableFactory
 
 __all__ = ["autodiff", "autodiff_with_accumulation"]
@@ -115,9 +113,8 @@ def _keys(forward: GraphWithNamedArgs, tensors: list[Tensor]) -> dict[Tensor, st
 def _zeros(
     name: str, shape: tuple[int, ...], dtype: popxl.dtype, grouping: popxl.ReplicaGrouping | None
 ) -> VariableFactory:
-    data = popxl.DeferredData(shape, dtype, partial(np.zeros, shape, dtype.as_numpy()))
     with deferred_init():  # zeros draw no random numbers, so nothing can tell when they are made
-        return VariableFactory(data, dtype, name, by_ref=True, replica_grouping=grouping)
+        return VariableFactory(filled(shape, dtype, 0), dtype, name, by_ref=True, replica_grouping=grouping)
 
 
 def _accumulate(graph: popxl.Graph, accumulators: list[Tensor], counter: Tensor | None) -> None:

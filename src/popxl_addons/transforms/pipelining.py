@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import popxl
@@ -12,6 +12,7 @@ from popxl.tensor import Constant
 from popxl.transforms import GradGraphInfo
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.transforms._building import fence, loop
+from popxl_addons.transforms._seeds import is_seed, with_seeds_held
 from popxl_addons.transforms._stages import Plan, Rings, Stage, StageGraph
 
 __all__ = ["StageContext", "pipeline_ops", "pipelined_execution"]
@@ -69,7 +70,10 @@ class StageContext:
     def stash_and_restore_activations(
         self, call_info: ops.CallSiteInfo, grad_info: GradGraphInfo | GraphWithNamedArgs
     ) -> Values:
-        """`grad_info.inputs_dict(call_info)`, with the values that the forward call had for this micro-batch."""
+        """`grad_info.inputs_dict(call_info)`, with the values that the forward call had for this micro-batch.
+
+        Shared tensors, such as weights, are passed as they are, unless they are seeds or an earlier stage writes them.
+        """
         current = self._open_stage()
         if not isinstance(call_info, ops.CallSiteInfo) or call_info.op not in self._stage_of:
             raise RuntimeError("call_info must come from a call_with_info in a stage of this pipeline")
@@ -77,10 +81,22 @@ class StageContext:
         if forward > current:
             raise TypeError(f"the forward call is in stage {forward}, which is after this one, {current}")
         info = grad_info.grad_graph_info if isinstance(grad_info, GraphWithNamedArgs) else grad_info
-        return {
-            inner: self._held(t, forward) if forward < current and t.producer in self._stage_of else t
-            for inner, t in info.inputs_dict(call_info).items()
-        }
+        arguments = info.inputs_dict(call_info)
+        if forward == current:
+            return arguments
+        earlier = (op for op, stage in self._stage_of.items() if stage < current and not op.erased)
+        written = editing.storage_of(t for op in earlier for t in _overwritten(op))
+        site, held = call_info.op, {}
+        for t in dict.fromkeys(arguments.values()):
+            varies = t.producer in self._stage_of or not written.isdisjoint(editing.storage_of([t]))
+            if varies or (is_seed(t) and not isinstance(t, Constant)):
+                # Right beside the call, since a later op of its stage may overwrite the tensor.
+                there = (
+                    editing.inserting(after=site) if t.producer is site else editing.inserting(before=site)
+                )
+                with there, self.stage(forward), editing.beside(t):
+                    held[t] = ops.identity(t)
+        return {inner: held.get(t, t) for inner, t in arguments.items()}
 
     def _open_stage(self) -> int:
         if self._current is None:
@@ -97,6 +113,14 @@ class StageContext:
             return t  # a use in its own stage would make that stage wait for the copy
         with self.stage(stage), editing.beside(t):
             return ops.identity(t)
+
+
+def _overwritten(op: Op) -> Iterable[Tensor]:
+    """`op.modified_inputs`, without what a call takes by reference and only reads."""
+    if op.kind != "call" or not op.modified_inputs:
+        return op.modified_inputs
+    site = editing.site_info(op)
+    return set(op.modified_inputs).intersection(map(site.graph_to_parent, site.called_graph.modified_inputs))
 
 
 @names_user_line
@@ -132,8 +156,9 @@ def pipeline_ops(stages: Mapping[Op, int], steps: int) -> None:
 
     At tick t, stage s works on micro-batch t - s. A tick runs the host loads of its stages, then their compute,
     then their host stores, and then the copies between IPUs. A value that a later stage uses stays with its
-    micro-batch. Other tensors are shared, so writes to them add up. The pipeline is ordered after the graph's
-    earlier ops and before its later ones, which cannot use its results.
+    micro-batch, and so does a seed that an earlier stage advances. Other tensors are shared, so writes to them
+    add up. The pipeline is ordered after the graph's earlier ops and before its later ones, which cannot use its
+    results.
 
     Args:
         stages: The stage of each op, from 0.
@@ -143,7 +168,8 @@ def pipeline_ops(stages: Mapping[Op, int], steps: int) -> None:
         raise ValueError(f"a pipeline needs at least one step, not {steps}")
     if not stages:
         return
-    plan = Plan(stages, max(map(_as_stage, stages.values())) + 1)
+    count = max(map(_as_stage, stages.values())) + 1
+    plan = Plan(with_seeds_held(stages), count)
     last = plan.ops[-1]
     graph, following = last.graph, len(last.graph.ops_from(last)) - 1
     with editing.inserting(after=last), popxl.in_sequence():

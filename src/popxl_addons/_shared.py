@@ -1,0 +1,39 @@
+"""Small helpers that several parts of the package use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+import popxl
+from popxl import ReplicaGrouping, Tensor
+from popxl.errors import UndefinedValue
+from popxl.extending import open_blocks
+
+
+def group_or_all(group: ReplicaGrouping | None) -> ReplicaGrouping:
+    """The grouping, where None means one group of all replicas."""
+    if group is not None and not isinstance(group, ReplicaGrouping):
+        raise TypeError(f"a ReplicaGrouping must come from ir.replica_grouping(), unlike {group!r}")
+    return popxl.gir().replica_grouping() if group is None else group
+
+
+def io_tiles_if(condition: bool) -> AbstractContextManager[None]:
+    """A block on the IO tiles, or one that changes nothing."""
+    return popxl.io_tiles() if condition else nullcontext()
+
+
+def place_of(*candidates: object) -> tuple[int, str]:
+    """The IPU and tile set of the first tensor that has a place yet, or else the current IPU's compute tiles."""
+    for t in candidates:
+        if isinstance(t, Tensor):
+            with suppress(UndefinedValue):
+                return t.ipu, t.tile_set
+    return open_blocks().ipu, "compute"
+
+
+def abridged(names: Iterable[str], separator: str = ", ", shown: int = 12) -> str:
+    """For a message, the first few of a list that may run to thousands."""
+    names = list(names)
+    rest = [f"and {len(names) - shown} more"] if len(names) > shown else []
+    return separator.join(names[:shown] + rest)
