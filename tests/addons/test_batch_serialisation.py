@@ -186,3 +186,21 @@ def test_bad_arguments_are_refused(ir):
     ir.replication_factor = 4
     with refused(ValueError, "4 shards"):
         batch_serial_buffer(X, shard_group=ir.replica_grouping())
+
+
+def test_overlapped_transfers_on_one_buffer_are_ordered_and_still_overlap():
+    def program(io_mode):
+        ir = popxl.Ir()
+        ir.options.numIOTiles = 64
+        with ir.main_graph, popxl.in_sequence():
+            w = ops.init((2048, 2048), popxl.float32)
+            graph = ir.create_graph(lambda x, w: x @ w, popxl.TensorSpec((256, 2048), popxl.float32), w)
+            x, y, table = graph.inputs[0], graph.outputs[0], addons.batch_serial_buffer(graph.inputs[0])
+            addons.batch_serialise(
+                graph, 16, {x: (table, 0)}, {}, {y: (table, 1)}, io_mode=io_mode
+            ).graph.call(0, w)
+        return ir
+
+    overlapped = program("io_overlapped")
+    assert popxl.lint(overlapped) == []
+    assert popxl.estimate(overlapped).cycles < 0.95 * popxl.estimate(program("io")).cycles

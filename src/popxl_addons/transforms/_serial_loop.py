@@ -126,9 +126,10 @@ class SerialLoop:
                     entries[stores, offset] = (
                         ops.utils.cast_if_needed(own_row, popxl.int32) * self._steps + column
                     )
-        # Transfers on one stream must keep their order, which an unordered exchange would not promise.
-        streams = [handle for _, handle in (*self._loads, *self._stores) if not isinstance(handle, tuple)]
-        with popxl.merge_exchange(), popxl.in_sequence(len(set(streams)) < len(streams)):
+        # Transfers on one stream or buffer must keep their order, which an unordered exchange would not promise.
+        active = (*(() if loading is None else self._loads), *(() if storing is None else self._stores))
+        channels = [handle.buffer if isinstance(handle, tuple) else handle for _, handle in active]
+        with popxl.merge_exchange(), popxl.in_sequence(len(set(channels)) < len(channels)):
             yield entries
 
     @contextmanager
