@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from popxl.arguments import as_int
 from popxl.collector import collector_paused
 from popxl.context import as_ipu, get_current_context
-from popxl.graph import Graph
+from popxl.graph import Graph, recording
+from popxl.op import PORTABLE_TAG
 from popxl.source import SourceLine, names_user_line, user_line
 
 __all__ = [
@@ -18,6 +21,7 @@ __all__ = [
     "collector_paused",
     "names_user_line",
     "open_blocks",
+    "portable",
     "user_line",
 ]
 
@@ -44,3 +48,12 @@ def open_blocks() -> OpenBlocks:
     """Where this thread's next op would go."""
     context = get_current_context()
     return OpenBlocks(context.graphs, *context.placement, context.name_scopes, context.backprop)
+
+
+@contextmanager
+def portable() -> Iterator[None]:
+    """A block or decorator for what Graphcore's libraries also have: `lint` calls none of its ops an extension."""
+    with recording(get_current_context().graph) as added:
+        yield
+    for op in added:
+        op.tags[PORTABLE_TAG] = True

@@ -29,6 +29,9 @@ NO_BACKPROP_TAG = "no_backprop"
 # The tag that holds, on the ops that were made under `editing.lasting_writes`, what they do.
 LASTING_TAG = "lasting"
 
+# The tag of the ops that were made under `extending.portable`.
+PORTABLE_TAG = "portable"
+
 
 class Callee(NamedTuple):
     """How one call, repeat or branch uses a graph."""

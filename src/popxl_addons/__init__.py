@@ -188,4 +188,5 @@ __all__ = [
     "unshard",
     "unshard2D",
     "unshard_arrays",
+    "write_variables_pb",
 ]

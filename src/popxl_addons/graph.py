@@ -11,6 +11,7 @@ from popxl import Tensor, ops
 from popxl.extending import names_user_line
 from popxl.transforms import GradGraphInfo
 from popxl_addons.named_tensors import NamedTensors
+from popxl_addons.variable_factory import NamedVariableFactories
 
 if TYPE_CHECKING:
     from popxl_addons.module import Module
@@ -79,8 +80,8 @@ class GraphWithNamedArgs:
     @names_user_line
     def bind(self, args: NamedTensors | None = None) -> BoundGraph:
         """Pair named inputs with the tensors under the same names. Names on one side only are skipped."""
-        if args is not None and not hasattr(args, "to_dict"):
-            raise TypeError(f"bind needs NamedTensors, not {type(args).__name__}")
+        if args is not None and (not hasattr(args, "to_dict") or isinstance(args, NamedVariableFactories)):
+            raise TypeError(f"bind needs NamedTensors, as from factories.init(), not {type(args).__name__}")
         return BoundGraph(self.graph, self.args.to_mapping(args or NamedTensors()))
 
     def call(self, *targs: Any, args: TensorMap | None = None) -> tuple[Tensor, ...]:

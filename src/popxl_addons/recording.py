@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,12 +34,12 @@ class Recording:
         # By identity, since a module may define its own hash for caching.
         self._own: dict[int, DotTree[_Variable]] = defaultdict(DotTree)
         self._overwritten: dict[int, list[str]] = defaultdict(list)
-        self._alive: list[Module] = []
+        self._alive: dict[int, Module] = {}
 
     def add(self, module: Module, name: Key, factories: Any, inputs: Any, overwrite: bool) -> None:
         """Record a factory and its input, or a tree of each, as the module's own."""
         own, key = self._own[id(module)], ".".join(key_path(name))
-        self._alive.append(module)
+        self._alive[id(module)] = module
         if overwrite:
             self._overwritten[id(module)].append(key)
         elif key in own or (key in module._children and not isinstance(factories, DotTree)):
@@ -59,6 +60,7 @@ class Recording:
     def variables(self, graph: popxl.Graph) -> tuple[NamedVariableFactories, NamedTensors]:
         """The factories and inputs of the root and its children."""
         tree = self._gather(self.root, ())
+        self._warn_of_strays(graph, {variable.tensor for variable in tree.values_flat()})
         for name, variable in tree.to_dict().items():
             if variable.tensor not in graph:
                 raise ValueError(
@@ -69,6 +71,18 @@ class Recording:
             as_tree(NamedVariableFactories, tree.map(lambda variable: variable.factory)),
             as_tree(NamedTensors, tree.map(lambda variable: variable.tensor)),
         )
+
+    def _warn_of_strays(self, graph: popxl.Graph, named: set[popxl.Tensor]) -> None:
+        for key, module in self._alive.items():
+            own = [variable.tensor for variable in self._own[key].values_flat()]
+            if own and named.isdisjoint(own) and own[0] in graph:
+                logging.getLogger("popxl_addons").warning(
+                    "the variables of the %s that is built at %s are left out, because it is not a child of %s. "
+                    "Assign it to an attribute, or a list of them with Module.from_list",
+                    type(module).__name__,
+                    own[0].source,
+                    type(self.root).__name__,
+                )
 
     def _gather(self, module: Module, above: tuple[int, ...]) -> DotTree[_Variable]:
         above += (id(module),)

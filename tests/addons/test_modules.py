@@ -259,3 +259,21 @@ def test_observations_come_by_name_from_every_call_and_replica():
     assert seen.means() == {"part.total": 38.5, "part.doubled": 38.5}
     with pytest.raises(KeyError, match=r"part\.total"):
         seen["total"]
+
+
+def test_two_common_slips_are_named(ir, caplog):
+    class Stack(addons.Module):
+        def __init__(self, container):
+            super().__init__()
+            self.layers = container([addons.layers.Linear(2)])
+
+        def build(self, x):
+            return self.layers[0](x)
+
+    x = popxl.TensorSpec((2,), popxl.float32)
+    factories, graph = Stack(addons.Module.from_list).create_graph(x)
+    assert not caplog.text
+    with refused(TypeError, r"factories.init\(\)"):
+        graph.bind(factories)
+    Stack(list).create_graph(x)
+    assert "Linear that is built at" in caplog.text and "from_list" in caplog.text

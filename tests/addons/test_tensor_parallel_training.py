@@ -99,3 +99,27 @@ def test_the_weights_are_those_of_the_plain_run(optimizer, stride):
     actual = trained(ir, model, optimizer, cut(START), batches)
     for name, value in cut(expected).items():
         np.testing.assert_allclose(actual[name], value, atol=2e-5, err_msg=name)
+
+
+def test_lint_finds_no_extension_in_what_graphcores_addons_also_have():
+    def loss(x, w, labels):
+        x = addons.ops.replicated_all_reduce_TP.replicated_all_reduce_identical_inputs(x)
+        x = addons.ops.layer_norm_distributed.layer_norm_distributed(x, w, w)
+        sharded = addons.ops.cross_entropy_sharded_loss.cross_entropy_sharded_loss(x, labels, labels)
+        return sharded + addons.cross_entropy(x, labels)
+
+    ir = popxl.Ir(2)
+    with ir.main_graph, popxl.in_sequence():
+        x, w = ops.init((3, 4), popxl.float32), popxl.variable(np.ones(4, np.float32))
+        labels = ops.init((3,), popxl.int32)
+        graph = ir.create_graph(loss, x, w, labels)
+        gradient = addons.autodiff(graph, grads_required=graph.inputs[1:2])
+        site = ops.call_with_info(graph, x, w, labels)
+        (dw,) = gradient.call(1.0, args=gradient.grad_graph_info.inputs_dict(site))
+        norm = addons.ops.grad_reduce_square_add.grad_reduce_square_add(dw, site.outputs[0])
+        step = addons.optimizers.AdamOptimizerStep()
+        factories, graph = step.create_graph(w, dw, lr=norm, global_norm=norm, global_norm_max=1.0)
+        graph.bind(factories.init()).call(w, dw, norm, norm)
+        assert popxl.lint(ir) == []
+        ops.cross_entropy(x, labels)
+    assert ["ops.cross_entropy" in finding.message for finding in popxl.lint(ir)] == [True]

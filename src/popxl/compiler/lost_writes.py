@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from popxl.errors import CoreError
-from popxl.graph import Graph, storage_of
+from popxl.graph import Graph
 from popxl.op import LASTING_TAG, Op
 from popxl.tensor import Tensor
 
@@ -14,20 +14,35 @@ def check_lasting_writes(graphs: Iterable[Graph]) -> None:
     """Raise CoreError if a write under `editing.lasting_writes` can never be seen. Callees come first."""
     owed: dict[Tensor, Op] = {}  # for an input, the write that only its callers can keep
     for graph in graphs:
-        unread: dict[Tensor, Op] = {}
-        for op in graph.ops:
-            if op._tags and LASTING_TAG in op._tags:
-                unread.update(dict.fromkeys(storage_of(op.modified_inputs), op))
-                continue
-            passed = _passed_on(op, owed) if owed else {}
-            if unread and not op.is_view:
-                for t in storage_of(t for t in op.inputs if t not in passed):
-                    unread.pop(t, None)
-            for outer, write in passed.items():
-                unread.update(dict.fromkeys(storage_of([outer]), write))
-        if unread:
-            returned = storage_of(graph.outputs)
-            owed.update((t, unread[t]) for t in graph.inputs if t in unread and t not in returned)
+        if owed or any(map(_is_lasting, graph.ops)):
+            owed.update(_unread_writes(graph, owed))
+
+
+def _is_lasting(op: Op) -> bool:
+    return op._tags is not None and LASTING_TAG in op._tags
+
+
+def _unread_writes(graph: Graph, owed: dict[Tensor, Op]) -> dict[Tensor, Op]:
+    """The inputs that a lasting write changes, and that the graph then neither reads nor returns."""
+    named = {t: {t} for t in graph.inputs}  # the inputs whose storage each tensor shares
+
+    def inputs_behind(tensors: Iterable[Tensor]) -> set[Tensor]:
+        return set().union(*(named.get(t, ()) for t in tensors))
+
+    unread: dict[Tensor, Op] = {}
+    for op in graph.ops:
+        if named and (bases := inputs_behind(op.aliased_inputs)):
+            named[op.outputs[0]] = bases
+        if _is_lasting(op):
+            unread.update(dict.fromkeys(inputs_behind(op.modified_inputs), op))
+            continue
+        if unread and not op.is_view:
+            for t in inputs_behind(op.inputs):
+                unread.pop(t, None)
+        for outer, write in _passed_on(op, owed).items():
+            unread.update(dict.fromkeys(inputs_behind([outer]), write))
+    returned = inputs_behind(graph.outputs)
+    return {t: write for t, write in unread.items() if t not in returned}
 
 
 def _passed_on(site: Op, owed: dict[Tensor, Op]) -> dict[Tensor, Op]:

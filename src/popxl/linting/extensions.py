@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from popxl import dtypes, ops
 from popxl.graph import Graph
 from popxl.linting.finding import Finding
-from popxl.op import GRADIENT_TAG, Op
+from popxl.op import GRADIENT_TAG, PORTABLE_TAG, Op
 from popxl.ops.logic import PROMOTION_TAG
 
 # What Graphcore's `popxl.ops` offers. Any other of our public ops is an extension.
@@ -116,4 +116,5 @@ def extensions_used(graph: Graph) -> Iterator[Finding]:
     written = (op for op in graph.ops if not (op._tags and GRADIENT_TAG in op._tags))
     found = [*((op, lack) for op in written for lack in _lacks(op)), *_lacks_in_gradients(graph)]
     for op, lack in found:
-        yield Finding("extension", f"Graphcore's PopXL {lack}", op.source)
+        if not (op._tags and PORTABLE_TAG in op._tags):
+            yield Finding("extension", f"Graphcore's PopXL {lack}", op.source)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.extending import names_user_line
+from popxl.extending import names_user_line, portable
 from popxl.ops.utils import cast_if_needed
 from popxl_addons.layers.linear import Linear
 from popxl_addons.ops._float8 import LARGEST_SCALE, format_of
@@ -71,6 +71,7 @@ class LinearFP8(Linear):
             ops.pow2scale_cast_to_fp8(clipped.reshape_((-1, t.shape[-1])), log2_scale, dtype), log2_scale
         )
 
+    @portable()
     def build(self, x: Tensor) -> Tensor:
         """Apply the layer. Only float8 values are kept for the gradient."""
         weight = self._rounded(self._add_weight(x), popxl.float8_143)
@@ -79,6 +80,7 @@ class LinearFP8(Linear):
         self.aux["weight"], self.aux["weight_scale"] = weight
         return self._biased(_product(rows, weight, x.dtype).reshape_((*x.shape[:-1], self.out_features)))
 
+    @portable()
     def build_grad(self, dLdy: Tensor) -> Tensor:
         """The gradient of the input. Those of the parameters go in `var_grad`."""
         rows, weight = (_Scaled(self.aux[name], self.aux[f"{name}_scale"]) for name in ("x", "weight"))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import popxl
 from popxl import ReplicaGrouping, Tensor
 from popxl.errors import CoreError
-from popxl.extending import names_user_line
+from popxl.extending import names_user_line, portable
 from popxl.ops.collectives import CollectiveOps, replicated_all_reduce
 from popxl_addons._shared import group_or_all
 
@@ -33,6 +33,7 @@ def _(
 
 
 @names_user_line
+@portable()
 def all_reduce(
     t: Tensor,
     op: str,

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from popxl import Tensor, ops
+from popxl.extending import portable
 
 __all__ = ["cross_entropy", "cross_entropy_with_grad"]
 
 
+@portable()
 def cross_entropy(
     x: Tensor, labels: Tensor, ignore_index: int | None = None, reduction: str = "mean"
 ) -> Tensor:
@@ -17,6 +19,7 @@ def cross_entropy(
     return ops.cross_entropy(x, labels, ignore_index, reduction)
 
 
+@portable()
 def cross_entropy_with_grad(
     x: Tensor,
     labels: Tensor,

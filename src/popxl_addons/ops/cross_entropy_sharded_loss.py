@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.extending import names_user_line
+from popxl.extending import names_user_line, portable
 from popxl.ops.collectives import replicated_all_reduce
 from popxl.ops.utils import cast_if_needed
 from popxl_addons._shared import group_or_all
@@ -47,6 +47,7 @@ def _shifted(label: int, classes: int, group: ReplicaGrouping) -> Tensor:
 
 
 @names_user_line
+@portable()
 def cross_entropy_sharded_loss(
     logits: Tensor,
     indices: Tensor,

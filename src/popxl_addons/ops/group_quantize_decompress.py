@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 import popxl
 from popxl import Tensor, ops
 from popxl.errors import DTypeError
-from popxl.extending import names_user_line
+from popxl.extending import names_user_line, portable
 from popxl.ops.utils import cast_if_needed
 from popxl.utils import Array, to_numpy
 
@@ -77,6 +77,7 @@ def group_quantize_decompress_numpy(
 
 
 @names_user_line
+@portable()
 def group_quantize_decompress(t: Tensor, group_scale: Tensor, group_bias: Tensor, dim: int = -1) -> Tensor:
     """`group_quantize_decompress_numpy` as an op, for a matrix. No gradient flows through."""
     if t.rank != 3:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
 from popxl.errors import DTypeError, ShapeError
-from popxl.extending import names_user_line
+from popxl.extending import names_user_line, portable
 from popxl.ops.collectives import replicated_all_reduce
 from popxl_addons._shared import group_or_all
 from popxl_addons.ops._common import widened
@@ -47,6 +47,7 @@ def _(
 
 
 @names_user_line
+@portable()
 def layer_norm_distributed(
     t: Tensor, w: Tensor, b: Tensor, epsilon: float = 1e-5, group: ReplicaGrouping | None = None
 ) -> Tensor:

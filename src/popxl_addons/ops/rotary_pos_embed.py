@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 import popxl
 from popxl import Tensor, ops
 from popxl.errors import ShapeError
-from popxl.extending import names_user_line
+from popxl.extending import names_user_line, portable
 from popxl.utils import Array
 
 __all__ = ["rotary_pos_embed", "trig_table_constants", "trig_tables"]
@@ -53,6 +53,7 @@ def _(g: Tensor, y: Tensor, t: Tensor, sin: Tensor, cos: Tensor, interleaved: bo
 
 
 @names_user_line
+@portable()
 def rotary_pos_embed(
     t: Tensor, sin: Tensor, cos: Tensor, rotary_dim: int | None = None, *, interleaved: bool = True
 ) -> Tensor:

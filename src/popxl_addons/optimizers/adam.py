@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, TensorByRef, ops
+from popxl.extending import portable
 from popxl.ops import var_updates
 from popxl.ops.utils import cast_if_needed
 from popxl_addons.dot_tree import Named
@@ -137,6 +138,7 @@ def _float32(value: Number) -> Number:
 class AdamOptimizerStep(Module):
     """A step of AdamW for one variable. Its named inputs are `first_order`, `second_order` and `step`."""
 
+    @portable()
     def build(
         self,
         var: TensorByRef,
