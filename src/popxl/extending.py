@@ -8,20 +8,35 @@ from typing import NamedTuple
 
 from popxl.arguments import as_int
 from popxl.collector import collector_paused
+from popxl.compat import refuse
 from popxl.context import as_ipu, get_current_context
-from popxl.graph import Graph, recording
+from popxl.enums import PascalCaseEnum
+from popxl.graph import Graph, has_effects, recording
+from popxl.log import set_level as set_log_level
 from popxl.op import PORTABLE_TAG
+from popxl.session.devices import DeviceInfo, DeviceType, chip_of_system, hardware_device
+from popxl.session_options import SessionOptions, VirtualGraphMode
 from popxl.source import SourceLine, names_user_line, user_line
 
 __all__ = [
+    "DeviceInfo",
+    "DeviceType",
     "OpenBlocks",
+    "PascalCaseEnum",
+    "SessionOptions",
     "SourceLine",
+    "VirtualGraphMode",
     "as_int",
     "as_ipu",
+    "chip_of_system",
     "collector_paused",
+    "hardware_device",
+    "has_effects",
     "names_user_line",
     "open_blocks",
     "portable",
+    "refuse",
+    "set_log_level",
     "user_line",
 ]
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from enum import Enum
+
+from popxl.enums import PascalCaseEnum
 
 
-class VirtualGraphMode(Enum):
+class VirtualGraphMode(PascalCaseEnum):
     """How ops get their IPUs. A PopXL program always places them by hand."""
 
     Off = 0

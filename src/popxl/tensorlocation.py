@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import Enum
+
+from popxl.enums import PascalCaseEnum
 
 
-class TensorStorage(Enum):
+class TensorStorage(PascalCaseEnum):
     """On the chip or in remote memory."""
 
     OnChip = 0
     OffChip = 1
 
 
-class ReplicatedTensorSharding(Enum):
+class ReplicatedTensorSharding(PascalCaseEnum):
     """Whether replicas share out a tensor."""
 
     Off = 0
     On = 1
 
 
-class TileSet(Enum):
+class TileSet(PascalCaseEnum):
     """One of an IPU's sets of tiles."""
 
     Compute = 0
@@ -28,7 +29,7 @@ class TileSet(Enum):
     Undefined = 2
 
 
-class ExecutionContext(Enum):
+class ExecutionContext(PascalCaseEnum):
     """A part of a PopART program."""
 
     Normal = 0

@@ -7,11 +7,11 @@ import os
 import re
 import warnings
 import weakref
-from enum import Enum
 from typing import Any
 
 from popxl.backends import Backend, CpuBackend, Executable, PoplarBackend
 from popxl.backends.poplar.sdk import Sdk
+from popxl.enums import PascalCaseEnum
 from popxl.errors import RunError
 
 # IPU system names, and the chip that each is modelled as.
@@ -24,7 +24,7 @@ _SYSTEMS = {
 _ids = itertools.count()
 
 
-class DeviceType(Enum):
+class DeviceType(PascalCaseEnum):
     """What a device is. `Ipu` needs a Poplar SDK, and no device here has the type `Sim`."""
 
     IpuModel = 0

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import Enum
+
+from popxl.enums import PascalCaseEnum
 
 
-class CommGroupType(Enum):
+class CommGroupType(PascalCaseEnum):
     """How replicas form groups: all together, as neighbours, at a stride, or each alone."""
 
     All = 0
