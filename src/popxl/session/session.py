@@ -15,6 +15,7 @@ from popxl.backends import DeviceManager
 from popxl.collector import collector_paused
 from popxl.compiler.debugging import with_checks
 from popxl.compiler.driver import legalise
+from popxl.compiler.transfer_hooks import TransferHook, with_transfer_hook
 from popxl.errors import CoreError
 from popxl.ir import Ir
 from popxl.locks import SharedLock
@@ -55,6 +56,8 @@ class Session:
         chip: The chip to model, as in `popxl.estimate`. It defaults to the device's.
         check_memory: On any device but `"cpu"`, raise OutOfMemoryError for a program that certainly cannot
             fit the chip, and warn of one that probably cannot. `"ipu_hw"` only warns.
+        on_transfer: Called with the stream and the replica just before each host load, and just after each host
+            store. It may fill or read that transfer's slot in the arrays of `run_with_outputs`.
     """
 
     @names_user_line
@@ -71,6 +74,7 @@ class Session:
         synthetic_data: str | None = None,
         chip: str | Chip | None = None,
         check_memory: bool = True,
+        on_transfer: TransferHook | None = None,
     ) -> None:
         if not isinstance(ir, Ir):
             raise TypeError(f"a Session needs an Ir, not {type(ir).__name__}")
@@ -84,7 +88,9 @@ class Session:
         self.ir_ = ir
         dot.final_checkpoint(ir)
         whole = compiler.compile(ir, dataclasses.replace(options, backend=None))
-        self._program = legalise(with_checks(whole, debug), ir, self._options)
+        self._program = legalise(
+            with_transfer_hook(with_checks(whole, debug), on_transfer), ir, self._options
+        )
         self._synthetic = None if synthetic_data is None else SyntheticData(synthetic_data, whole.inputs)
         self._device = resolve_device(device_desc, self._get_ipu_count())
         self._modelled = Modelled(ir, whole, options, self._device.chip if chip is None else chip)
