@@ -9,9 +9,11 @@ except ModuleNotFoundError as _error:
         "importing ONNX models needs the onnx package: `pip install onnx`", name="onnx"
     ) from None
 
+from popxl.importers.onnx import element_types
+from popxl.importers.onnx.analysis import ordered_nodes
 from popxl.importers.onnx.converter import Converter, infer_types
-from popxl.importers.onnx.files import OnnxModel, load_model
-from popxl.importers.onnx.fusion import fuse_patterns
+from popxl.importers.onnx.files import OnnxModel, load_model, stored_type
+from popxl.importers.onnx.fusion import erase_unused, fuse_patterns
 from popxl.importers.onnx.importing import unsupported_nodes
 from popxl.importers.onnx.problems import UnsupportedModelError, UnsupportedNode
 from popxl.importers.onnx.registry import supported_operators
@@ -22,10 +24,14 @@ __all__ = [
     "OnnxModel",
     "UnsupportedModelError",
     "UnsupportedNode",
+    "element_types",
+    "erase_unused",
     "from_onnx",
     "fuse_patterns",
     "infer_types",
     "load_model",
+    "ordered_nodes",
+    "stored_type",
     "supported_operators",
     "unsupported_nodes",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from popxl import Tensor, ops
 from popxl.importers import functions
@@ -12,7 +12,7 @@ from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.arithmetic import binary, unary
 from popxl.importers.onnx.operators.norms import row_statistics
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import cast, filled, sliced, widened
+from popxl.importers.onnx.values import Operand, Value, cast, filled, sliced, widened
 
 Reduction = Literal["Mean", "Sum", "None"]
 
@@ -134,3 +134,13 @@ def _dynamic_zero(
 ) -> Tensor:
     window = ops.dynamic_slice(x, index, axes, sizes, bool(noOverlap))
     return ops.dynamic_update(x, index, filled(window.shape, 0, x), axes, sizes, bool(noOverlap))
+
+
+@operator("ai.graphcore.Call")
+def _call(node: Node, *inputs: Value, callee: Any) -> tuple[Value, ...]:
+    return tuple(node.scope.run(callee, inputs))
+
+
+@operator("ai.graphcore.PrintTensor")
+def _print_tensor(node: Node, x: Operand, *, print_gradient: int = 1, title: str = "") -> Tensor:
+    return ops.print_tensor(node.tensor(x), title or node.proto.input[0], print_gradient=bool(print_gradient))
