@@ -1,20 +1,30 @@
-"""The names of PopART that PopXL programs use: exceptions, enums, options, devices and the logger."""
+"""PopART's Python API on popxl: build an ONNX model, and run or train it in a session.
 
-from collections.abc import Mapping
-from importlib import metadata
-from typing import Any
+`Builder` and the sessions need the `onnx` extra, and load it when they are first used.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
 
 from popart._internal import ir as _internal_ir
+from popart.dataflow import AnchorReturnType, DataFlow
 from popart.devices import DeviceManager
 from popart.enums import (
+    AdamMode,
+    AnchorReturnTypeId,
     DataType,
     DeviceConnectionType,
     DeviceSelectionCriterion,
+    ExchangeStrategy,
+    InitType,
     MeanReductionStrategy,
+    PatternsLevel,
     RecomputationType,
     ReductionType,
+    ReplicatedStreamMode,
     SyncPattern,
     SyntheticDataMode,
+    WeightDecayMode,
 )
 from popart.exceptions import (
     OutOfMemoryException,
@@ -31,28 +41,123 @@ from popart.exceptions import (
     poplibs_exception,
 )
 from popart.logger import Logger, getLogger
+from popart.optimizers import SGD, Adam, ClipNormSettings, ConstSGD, Optimizer, OptimizerValue
 from popart.options import SessionOptions
-from popxl.ops.collectives import CommGroup, CommGroupType
-from popxl.session.devices import DeviceInfo, DeviceType
-from popxl.session_options import VirtualGraphMode
-from popxl.tensorlocation import (
+from popart.patterns import Patterns
+from popart.removed import no_attribute as _no_attribute
+from popart.reserved import (
+    reservedAccl1Prefix,
+    reservedAccl2Prefix,
+    reservedAcclPrefix,
+    reservedGradientPrefix,
+    reservedStepPrefix,
+)
+from popart.stepio import PyStepIO, PyStepIOCallback, PyWeightsIO
+from popart.tensor_info import InputSettings, InputShapeInfo, TensorInfo
+from popxl import (
     ExecutionContext,
     ReplicatedTensorSharding,
     TensorLocation,
     TensorStorage,
     TileSet,
 )
+from popxl.extending import DeviceInfo, DeviceType, VirtualGraphMode
+from popxl.ops.collectives import CommGroup, CommGroupType
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamMode",
+    "AnchorReturnType",
+    "AnchorReturnTypeId",
+    "Builder",
+    "ClipNormSettings",
+    "CommGroup",
+    "CommGroupType",
+    "ConstSGD",
+    "DataFlow",
+    "DataType",
+    "DeviceConnectionType",
+    "DeviceInfo",
+    "DeviceManager",
+    "DeviceSelectionCriterion",
+    "DeviceType",
+    "ExchangeStrategy",
+    "ExecutionContext",
+    "InferenceSession",
+    "InitType",
+    "InputSettings",
+    "InputShapeInfo",
+    "Logger",
+    "MeanReductionStrategy",
+    "Optimizer",
+    "OptimizerValue",
+    "OutOfMemoryException",
+    "Patterns",
+    "PatternsLevel",
+    "PyStepIO",
+    "PyStepIOCallback",
+    "PyWeightsIO",
+    "RecomputationType",
+    "ReductionType",
+    "ReplicatedStreamMode",
+    "ReplicatedTensorSharding",
+    "SessionOptions",
+    "SyncPattern",
+    "SyntheticDataMode",
+    "TensorInfo",
+    "TensorLocation",
+    "TensorStorage",
+    "TileSet",
+    "TrainingSession",
+    "VirtualGraphMode",
+    "WeightDecayMode",
+    "getLogger",
+    "popart_exception",
+    "popart_internal_exception",
+    "popart_runtime_error",
+    "poplar_application_runtime_error",
+    "poplar_exception",
+    "poplar_recoverable_runtime_error",
+    "poplar_runtime_error",
+    "poplar_system_runtime_error",
+    "poplar_unknown_runtime_error",
+    "poplar_unrecoverable_runtime_error",
+    "poplibs_exception",
+    "reservedAccl1Prefix",
+    "reservedAccl2Prefix",
+    "reservedAcclPrefix",
+    "reservedGradientPrefix",
+    "reservedStepPrefix",
+    "versionString",
+]
+
+_NEED_ONNX = {
+    "Builder": "popart.building.builder",
+    "InferenceSession": "popart.sessions",
+    "TrainingSession": "popart.sessions",
+}
+
+if TYPE_CHECKING:
+    from popart.building.builder import Builder
+    from popart.sessions import InferenceSession, TrainingSession
+else:
+
+    def __getattr__(name):
+        if name not in _NEED_ONNX:
+            raise _no_attribute("popart", name)
+        _import_module("popxl.importers.onnx")  # it says how to install onnx, if that is missing
+        return getattr(_import_module(_NEED_ONNX[name]), name)
 
 
-class PyWeightsIO:
-    """Weights by tensor id."""
-
-    def __init__(self, weights: Mapping[str, Any]) -> None:
-        self.arrays = dict(weights)
+def __dir__() -> list[str]:
+    return list(__all__)
 
 
 def versionString() -> str:
     """The version of popxl, and of the API that it implements."""
+    from importlib import metadata
+
     try:
         version = metadata.version("popxl")
     except metadata.PackageNotFoundError:

@@ -7,8 +7,7 @@ from typing import Any
 
 from popart.enums import DeviceConnectionType, DeviceSelectionCriterion, SyncPattern
 from popxl.errors import CoreError
-from popxl.session.devices import DeviceInfo, DeviceType, chip_of_system, hardware_device
-from popxl.source import names_user_line
+from popxl.extending import DeviceInfo, DeviceType, chip_of_system, hardware_device, names_user_line
 
 _MODEL_KEYS = ("numIPUs", "tilesPerIPU", "compileIPUCode", "ipuVersion")
 

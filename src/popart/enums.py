@@ -2,6 +2,8 @@
 
 from enum import Enum, auto
 
+from popxl.extending import PascalCaseEnum
+
 
 class DataType(Enum):
     """Element types. `popxl.dtype.as_dtype` converts them."""
@@ -27,7 +29,7 @@ class DataType(Enum):
     UNDEFINED = auto()
 
 
-class ReductionType(Enum):
+class ReductionType(PascalCaseEnum):
     """How a loss or gradients are combined."""
 
     Sum = auto()
@@ -35,14 +37,14 @@ class ReductionType(Enum):
     NoReduction = auto()
 
 
-class MeanReductionStrategy(Enum):
+class MeanReductionStrategy(PascalCaseEnum):
     """When a mean divides."""
 
     Running = auto()
     Post = auto()
 
 
-class RecomputationType(Enum):
+class RecomputationType(PascalCaseEnum):
     """Which activations are computed again in the backward pass."""
 
     NoRecompute = auto()
@@ -52,7 +54,7 @@ class RecomputationType(Enum):
     RecomputeAll = auto()
 
 
-class SyntheticDataMode(Enum):
+class SyntheticDataMode(PascalCaseEnum):
     """What stands in for a program's inputs."""
 
     Off = auto()
@@ -61,7 +63,7 @@ class SyntheticDataMode(Enum):
     RandomUniform = auto()
 
 
-class SyncPattern(Enum):
+class SyncPattern(PascalCaseEnum):
     """Which IPUs synchronise together."""
 
     Full = auto()
@@ -69,7 +71,7 @@ class SyncPattern(Enum):
     ReplicaAndLadder = auto()
 
 
-class DeviceConnectionType(Enum):
+class DeviceConnectionType(PascalCaseEnum):
     """When a device is attached."""
 
     Always = auto()
@@ -77,8 +79,66 @@ class DeviceConnectionType(Enum):
     Never = auto()
 
 
-class DeviceSelectionCriterion(Enum):
+class DeviceSelectionCriterion(PascalCaseEnum):
     """Which free device is taken."""
 
     First = auto()
     Random = auto()
+
+
+class InitType(int, PascalCaseEnum):
+    """What a new tensor from `aiGraphcore.init` holds."""
+
+    NoInit = 0
+    Zero = 1
+
+
+class AnchorReturnTypeId(PascalCaseEnum):
+    """Which of a tensor's values a run returns."""
+
+    Final = auto()
+    EveryN = auto()
+    All = auto()
+    Sum = auto()
+
+
+class PatternsLevel(PascalCaseEnum):
+    """A ready-made set of patterns."""
+
+    NoPatterns = auto()
+    Minimal = auto()
+    Default = auto()
+    All = auto()
+
+
+class ReplicatedStreamMode(PascalCaseEnum):
+    """Whether each replica has its own data for an input, or all share it."""
+
+    Replicate = auto()
+    Broadcast = auto()
+
+
+class ExchangeStrategy(PascalCaseEnum):
+    """When PopART would transfer an input. It changes nothing here."""
+
+    JustInTime = auto()
+    OverlapInnerLoop = auto()
+    OverlapLoops = auto()
+    OverlapStep = auto()
+
+
+class AdamMode(PascalCaseEnum):
+    """The member of the Adam family."""
+
+    Adam = auto()
+    AdamNoBias = auto()
+    AdaMax = auto()
+    Lamb = auto()
+    LambNoBias = auto()
+
+
+class WeightDecayMode(PascalCaseEnum):
+    """Whether weight decay joins the step, as in AdamW, or the gradient."""
+
+    Decay = auto()
+    L2Regularization = auto()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from popxl import log
+from popxl.extending import set_log_level
 
 
 class Logger:
@@ -15,7 +15,7 @@ class Logger:
 
     def setLevel(self, level: str) -> None:
         """One of TRACE, DEBUG, INFO, WARN, ERR, CRITICAL and OFF."""
-        log.set_level(level, self._target)
+        set_log_level(level, self._target)
 
     def debug(self, message: str) -> None:
         """Log at DEBUG."""
@@ -40,4 +40,4 @@ class Logger:
 
 def getLogger(name: str = "all") -> Logger:
     """The logger of one module, or of all."""
-    return Logger(log.logger if name == "all" else log.logger.getChild(name))
+    return Logger(logging.getLogger("popxl" if name == "all" else f"popxl.{name}"))

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import difflib
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum
+from typing import TYPE_CHECKING, Any
 
 from popart.enums import MeanReductionStrategy, RecomputationType, ReductionType, SyntheticDataMode
-from popxl import session_options
-from popxl.session_options import VirtualGraphMode
-
-_REPLACED = {
-    "ignoreData": "syntheticDataMode = SyntheticDataMode.Zeros",
-    "enableVirtualGraphs": "virtualGraphMode = VirtualGraphMode.Manual",
-    "autoVirtualGraph": "virtualGraphMode = VirtualGraphMode.Auto",
-}
+from popart.removed import no_attribute
+from popxl import extending
+from popxl.extending import VirtualGraphMode
 
 
 @dataclass
-class SessionOptions(session_options.SessionOptions):
+class SessionOptions(extending.SessionOptions):
     """The options of an Ir with PopART's own added, under PopART's defaults. An unknown name is refused."""
 
     virtualGraphMode: VirtualGraphMode = VirtualGraphMode.Off
@@ -38,15 +34,26 @@ class SessionOptions(session_options.SessionOptions):
     convolutionOptions: dict[str, str] = field(default_factory=dict)
     matmulOptions: dict[str, str] = field(default_factory=dict)
     reportOptions: dict[str, str] = field(default_factory=dict)
+    lstmOptions: dict[str, str] = field(default_factory=dict)
+    gclOptions: dict[str, str] = field(default_factory=dict)
+    enableSupportedDataTypeCasting: bool = True
+    enableFullyConnectedPass: bool = True
+    rearrangeAnchorsOnHost: bool = True
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.__dataclass_fields__:
-            alternatives = (
-                [_REPLACED[name]]
-                if name in _REPLACED
-                else difflib.get_close_matches(name, self.__dataclass_fields__, 1)
-            )
-            raise AttributeError(
-                f"there is no option {name}" + "".join(f". Use {other}" for other in alternatives)
-            )
+            raise _no_option(name)
+        default = self.__dataclass_fields__[name].default
+        if isinstance(default, Enum) and not isinstance(value, type(default)):
+            raise TypeError(f"{name} must be a popart.{type(default).__name__}, not {value!r}")
         super().__setattr__(name, value)
+
+    if not TYPE_CHECKING:  # a type checker would take any name for an option
+
+        def __getattr__(self, name):
+            raise _no_option(name)
+
+
+def _no_option(name: str) -> AttributeError:
+    similar = difflib.get_close_matches(name, SessionOptions.__dataclass_fields__, 1)
+    return no_attribute("SessionOptions", name, "".join(f". Use {other}" for other in similar))

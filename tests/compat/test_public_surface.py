@@ -11,7 +11,7 @@ import pytest
 import popxl
 
 SOURCE = Path(__file__).parents[2] / "src"
-CLIENTS = ["popxl_addons", "popxl/importers"]
+CLIENTS = ["popart", "popxl_addons", "popxl/importers"]
 PENDING = ["popxl/importers/onnx"]
 
 _MODULES = """dtypes editing errors extending fp8_utils ops ops.collectives ops.utils ops.var_updates random_seed

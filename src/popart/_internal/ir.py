@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from popxl.compat import refuse
+from popxl.extending import refuse
 
 
 def __getattr__(name: str) -> NoReturn:

@@ -1,0 +1,1 @@
+"""Writes ONNX models. It needs the `onnx` extra."""

@@ -1,0 +1,321 @@
+"""The Builder."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, helper, numpy_helper
+
+import popxl
+from popart import model_files
+from popart.building.draft import Draft
+from popart.building.graphcore import AiGraphcore
+from popart.building.operators import AiOnnx, attribute_proto, element_type, native_array
+from popart.building.types import Types
+from popart.enums import ReplicatedStreamMode
+from popart.model_files import BROADCAST_KEY, IPU_ATTRIBUTE, STAGE_ATTRIBUTE, PathLike
+from popart.tensor_info import InputSettings, TensorInfo
+from popxl.errors import CoreError
+from popxl.extending import as_int, names_user_line, user_line
+from popxl.importers.onnx import OnnxModel, load_model, ordered_nodes
+
+_IR_VERSION = 4
+
+
+def _opset(version: int) -> property:
+    return property(lambda builder: builder._operators(version), doc=f"ONNX's operators in opset {version}.")
+
+
+class Builder:
+    """Writes an ONNX model node by node, or continues one. Tensors are known by their ids, which are strings.
+
+    Args:
+        modelProtoOrFilename: A model to continue, as bytes or a path.
+        opsets: The version of each domain, by default `{"ai.onnx": 10, "ai.graphcore": 1}`.
+    """
+
+    @names_user_line
+    def __init__(self, modelProtoOrFilename: Any = None, opsets: Mapping[str, int] | None = None) -> None:
+        if modelProtoOrFilename is None:
+            proto = onnx.ModelProto(ir_version=_IR_VERSION, producer_name="popxl")
+            proto.graph.name = "BuilderGraph"
+        else:
+            proto = model_files.self_contained(load_model(modelProtoOrFilename))
+        self._start(Draft(proto, opsets or {}), proto.graph, None)
+        model = OnnxModel(proto)
+        for name in model.initializers:
+            self._types.add_initializer(name, model)
+        for declared in proto.graph.input:
+            if declared.name not in model.initializers:
+                self._types.add_input(declared)
+        for node in ordered_nodes(proto.graph.node):
+            self._take_in(node)
+
+    def _start(self, draft: Draft, graph: onnx.GraphProto, parent: Builder | None) -> None:
+        self._draft, self._graph, self._parent = draft, graph, parent
+        self._types: Types = Types(None if parent is None else parent._types)
+        self._producers: dict[str, onnx.NodeProto] = {}
+        self._scopes: list[str] = [] if parent is None else list(parent._scopes)
+        self._marks: dict[str, int] = {}
+
+    @property
+    def graph(self) -> onnx.GraphProto:
+        """The graph so far."""
+        return self._graph
+
+    @property
+    def aiOnnx(self) -> AiOnnx:
+        """ONNX's operators in the model's opset."""
+        return self._operators(self._draft.opsets[""])
+
+    aiOnnxOpset6, aiOnnxOpset7, aiOnnxOpset8 = map(_opset, (6, 7, 8))
+    aiOnnxOpset9, aiOnnxOpset10, aiOnnxOpset11 = map(_opset, (9, 10, 11))
+
+    @property
+    def aiGraphcore(self) -> AiGraphcore:
+        """Graphcore's operators, which include the losses."""
+        return AiGraphcore(self)
+
+    aiGraphcoreOpset1 = aiGraphcore
+
+    @names_user_line
+    def addInputTensor(self, *args: Any, **kwargs: Any) -> str:
+        """An input, with the shape of one micro-batch on one replica.
+
+        It takes `(tensorInfo, [settings], debugContext)` or `(dataType, shape, [settings], debugContext)`.
+        """
+        given = list(args)
+        info = kwargs.pop("tensorInfo", None) or (given.pop(0) if given else kwargs.pop("dataType", None))
+        if not isinstance(info, TensorInfo):
+            info = TensorInfo(info, given.pop(0) if given else kwargs.pop("shape", None))
+        has_settings = bool(given) and isinstance(given[0], InputSettings)
+        settings = given.pop(0) if has_settings else kwargs.pop("settings", InputSettings())
+        debug_name = given.pop(0) if given else kwargs.pop("debugContext", "")
+        if given or kwargs:
+            raise TypeError(f"addInputTensor does not take {[*given, *kwargs][0]!r}")
+        is_shared = settings.replicatedStreamMode() is ReplicatedStreamMode.Broadcast
+        name, sizes = (
+            self._new_id(debug_name, "input"),
+            [size if size >= 0 else None for size in info.shape()],
+        )
+        self._add_input(helper.make_tensor_value_info(name, element_type(info.data_type()), sizes))
+        if is_shared:
+            self._draft.proto.metadata_props.add(key=BROADCAST_KEY + name, value="1")
+        return name
+
+    @names_user_line
+    def addUntypedInputTensor(self, debugContext: str = "") -> str:
+        """An input whose type comes from the node that runs this subgraph, or from an `InputShapeInfo`."""
+        name = self._new_id(debugContext, "input")
+        self._add_input(onnx.ValueInfoProto(name=name))
+        return name
+
+    @names_user_line
+    def addInputTensorFromParentGraph(self, tensorId: str) -> None:
+        """Check that a subgraph can read this tensor. It can read any of its parents' without being told."""
+        self._check_known(tensorId)
+
+    @names_user_line
+    def addInitializedInputTensor(self, initVal: Any, debugContext: str = "") -> str:
+        """A weight, which starts as a copy of an array."""
+        array = native_array(initVal)
+        name = self._new_id(debugContext, "init_input")
+        self._graph.initializer.append(numpy_helper.from_array(array, name))
+        if self._parent is None:  # a subgraph's inputs are matched to arguments by position
+            self._graph.input.append(model_files.value_info(name, array))
+        self._types.add_array(name, array)
+        return name
+
+    @names_user_line
+    def addOutputTensor(self, outputName: str) -> None:
+        """Mark an output of the graph. Only anchors decide what a run returns."""
+        self._check_known(outputName)
+        declared = onnx.ValueInfoProto(name=outputName)
+        if hasattr(self._types.known.get(outputName), "shape"):
+            data_type, shape = self.getTensorDtypeString(outputName), self.getTensorShape(outputName)
+            declared = helper.make_tensor_value_info(outputName, element_type(data_type), shape)
+        self._graph.output.append(declared)
+
+    @names_user_line
+    def add_node(
+        self,
+        op_type: str,
+        inputs: Sequence[str],
+        num_outputs: int = 1,
+        attributes: Iterable[AttributeProto] = (),
+        domain: str = "",
+        debugContext: str = "",
+    ) -> list[str]:
+        """Add any node, and return the ids of its outputs. It warns if their types cannot be worked out."""
+        for name in filter(None, inputs):
+            self._check_known(name)
+        node_name = self._scoped(debugContext) if debugContext else None
+        outputs = [self._new_id("", f"{op_type}:{index}") for index in range(num_outputs)]
+        node = self._graph.node.add(
+            op_type=op_type, input=inputs, output=outputs, name=node_name, domain=domain
+        )
+        node.attribute.extend([*attributes, *(helper.make_attribute(*mark) for mark in self._marks.items())])
+        fault = self._take_in(node)
+        if fault and self._parent is None:  # a loop's body may have types only once it is unrolled
+            warnings.warn_explicit(f"a session will refuse the node {fault}", RuntimeWarning, *user_line())
+        return outputs
+
+    @names_user_line
+    def reshape_const(
+        self, aiOnnx: AiOnnx, args: Sequence[str], shape: Sequence[int], debugContext: str = ""
+    ) -> str:
+        """A Reshape, and the Constant that holds its shape."""
+        return str(
+            aiOnnx.reshape([*args, aiOnnx.constant(np.array(shape, np.int64))], debugContext=debugContext)
+        )
+
+    def createSubgraphBuilder(self) -> Builder:
+        """A builder for a branch, a loop's body or a callee. It can read the tensors of this one."""
+        child = object.__new__(Builder)
+        child._start(self._draft, onnx.GraphProto(name=self._draft.new_id("BuilderSubgraph")), self)
+        return child
+
+    def setGraphName(self, name: str) -> None:
+        """Name the graph."""
+        self._graph.name = name
+
+    @names_user_line
+    def getModelProto(self) -> bytes:
+        """The model, serialised."""
+        return model_files.serialised(self._draft.finished())
+
+    @names_user_line
+    def saveModelProto(self, filename: PathLike) -> None:
+        """Write the model to a file."""
+        model_files.save(self._draft.finished(), filename)
+
+    @names_user_line
+    def getTensorShape(self, id: str) -> list[int]:
+        """A tensor's shape."""
+        return list(self._type_of(id).shape)
+
+    @names_user_line
+    def getTensorDtypeString(self, id: str) -> str:
+        """NumPy's name for a tensor's element type."""
+        return popxl.dtype.as_dtype(self._type_of(id).dtype).name
+
+    def isInitializer(self, id: str) -> bool:
+        """Whether a tensor is a weight."""
+        return any(tensor.name == id for tensor in self._graph.initializer)
+
+    def getInputTensorIds(self) -> list[str]:
+        """The graph's inputs, which include the weights."""
+        return [each.name for each in self._graph.input]
+
+    def getOutputTensorIds(self) -> list[str]:
+        """The graph's outputs."""
+        return [each.name for each in self._graph.output]
+
+    def getValueTensorIds(self) -> list[str]:
+        """The outputs of the graph's nodes."""
+        return list(self._producers)
+
+    @contextmanager
+    def nameScope(self, name: str) -> Iterator[None]:
+        """Put `name/` before the ids that the block makes."""
+        self._scopes.append(str(name))
+        try:
+            yield
+        finally:
+            self._scopes.pop()
+
+    def virtualGraph(self, nodeOutputName: Any, value: int | None = None) -> Any:
+        """`with builder.virtualGraph(n):` puts the block's nodes on IPU n. `virtualGraph(id, n)` moves one node."""
+        return self._mark(IPU_ATTRIBUTE, "a virtual graph", nodeOutputName, value)
+
+    def pipelineStage(self, nodeOutputName: Any, value: int | None = None) -> Any:
+        """As `virtualGraph`, for the stage of a pipeline."""
+        return self._mark(STAGE_ATTRIBUTE, "a pipeline stage", nodeOutputName, value)
+
+    @names_user_line
+    def setAvailableMemoryProportion(self, nodeOutputName: str, availableMemoryProportion: float) -> None:
+        """Limit the share of a tile that the plan of a matmul or a convolution may use."""
+        if not 0 < availableMemoryProportion <= 1:
+            raise CoreError(
+                f"a memory proportion must be above 0 and at most 1, not {availableMemoryProportion}"
+            )
+        self._set(nodeOutputName, "__available_memory", AttributeProto.FLOAT, availableMemoryProportion)
+
+    @names_user_line
+    def recomputeOutputInBackwardPass(self, nodeOutputName: str | Iterable[str]) -> None:
+        """Have the backward pass run a node again, so that its outputs need not be kept."""
+        self._set(nodeOutputName, "__recompute_output_in_backward_pass", AttributeProto.INT, 1)
+
+    @names_user_line
+    def setPartialsType(self, nodeOutputName: str, partialsType: str) -> None:
+        """Say whether an IPU would add up a matmul or a convolution in `"FLOAT"` or `"HALF"`."""
+        if str(partialsType).upper() not in ("FLOAT", "HALF"):
+            raise CoreError(f'a partials type is "FLOAT" or "HALF", not {partialsType!r}')
+        self._set(nodeOutputName, "__partials_type", AttributeProto.STRING, partialsType)
+
+    @names_user_line
+    def _operators(self, version: int) -> AiOnnx:
+        self._draft.choose("", version)
+        return AiOnnx(self, version)
+
+    def _scoped(self, name: str) -> str:
+        if not isinstance(name, str):
+            raise TypeError(f"a debug name must be a string, not {name!r}")
+        return "/".join([*self._scopes, name])
+
+    def _new_id(self, debug_name: str, default: str) -> str:
+        return self._draft.new_id(self._scoped(default if debug_name == "" else debug_name))
+
+    def _add_input(self, declared: onnx.ValueInfoProto) -> None:
+        self._graph.input.append(declared)
+        self._types.add_input(declared)
+
+    def _take_in(self, node: onnx.NodeProto) -> str | None:
+        self._producers.update(dict.fromkeys(filter(None, node.output), node))
+        return self._types.add_node(node, self._draft.opsets)
+
+    def _check_known(self, name: str) -> None:
+        if not isinstance(name, str) or name not in self._types:
+            raise CoreError(f"the builder has no tensor {name!r}")
+
+    def _type_of(self, name: str) -> Any:
+        self._check_known(name)
+        found = self._types.known.get(name)
+        if not hasattr(found, "shape"):
+            raise CoreError(
+                f"the type of {name!r} is not known: {self._types.unknown.get(name, 'it is a sequence')}"
+            )
+        return found
+
+    @names_user_line
+    def _mark(self, attribute: str, what: str, first: Any, second: int | None) -> Any:
+        number = as_int(first if second is None else second, what)
+        if number < 0:
+            raise CoreError(f"{what} cannot be negative, but is {number}")
+        if second is None:
+            return self._marking(attribute, number)
+        return self._set(first, attribute, AttributeProto.INT, number)
+
+    @contextmanager
+    def _marking(self, attribute: str, number: int) -> Iterator[None]:
+        outer = self._marks
+        self._marks = {**outer, attribute: number}
+        try:
+            yield
+        finally:
+            self._marks = outer
+
+    def _set(self, outputs: str | Iterable[str], name: str, kind: int, value: Any) -> None:
+        """Give an attribute to the nodes that make these tensors."""
+        attribute = attribute_proto(name, kind, value)
+        for output in [outputs] if isinstance(outputs, str) else outputs:
+            if output not in self._producers:
+                raise CoreError(f"no node of the builder makes {output!r}")
+            attributes = self._producers[output].attribute
+            old = next((each for each in attributes if each.name == name), None)
+            (attributes.add() if old is None else old).CopyFrom(attribute)

@@ -1,0 +1,85 @@
+"""Works out the types of a builder's tensors."""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+from onnx import helper
+
+import popxl
+from popxl import TensorSpec
+from popxl.errors import ModelImportError
+from popxl.importers.onnx import OnnxModel, UnsupportedModelError, infer_types
+
+_SMALL = 64  # elements. An initializer no larger may hold a shape, so its value is kept
+
+
+def declared_spec(declared: onnx.TypeProto) -> TensorSpec | None:
+    """The type of a tensor whose declaration leaves nothing open."""
+    tensor = declared.tensor_type
+    sizes = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim]
+    if not tensor.elem_type or not tensor.HasField("shape") or min(sizes, default=0) < 0:
+        return None
+    return _spec(sizes, tensor.elem_type)
+
+
+def _spec(shape: Any, element_type: int) -> TensorSpec | None:
+    try:
+        return TensorSpec(tuple(shape), popxl.dtype.as_dtype(helper.tensor_dtype_to_np_dtype(element_type)))
+    except (ValueError, KeyError):  # such as strings
+        return None
+
+
+class Types:
+    """The spec of each tensor of one graph, or its value if that is constant. Subgraphs see their parents'."""
+
+    def __init__(self, parent: Types | None = None) -> None:
+        self.known: ChainMap[str, Any] = ChainMap() if parent is None else parent.known.new_child()
+        self.unknown: ChainMap[str, str] = ChainMap() if parent is None else parent.unknown.new_child()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.known or name in self.unknown
+
+    def add_input(self, declared: onnx.ValueInfoProto) -> None:
+        """Take in an input."""
+        self._add(
+            declared.name, declared_spec(declared.type), f"the input {declared.name!r} has no fixed shape"
+        )
+
+    def add_initializer(self, name: str, model: OnnxModel) -> None:
+        """Take in one of a model's initializers."""
+        stored = model.initializers[name]
+        spec = _spec(
+            stored.dims, (stored if isinstance(stored, onnx.TensorProto) else stored.values).data_type
+        )
+        is_small = spec is not None and math.prod(spec.shape) <= _SMALL
+        self._add(name, model.read(stored) if is_small else spec, f"popxl has no dtype for {name!r}")
+
+    def add_array(self, name: str, array: Any) -> None:
+        """Take in a new initializer."""
+        spec = TensorSpec(array.shape, popxl.dtype.as_dtype(array))
+        self.known[name] = array.copy() if array.size <= _SMALL else spec
+
+    def add_node(self, node: onnx.NodeProto, opsets: Mapping[str, int]) -> str | None:
+        """Take in a node's outputs. Returns what is wrong with the node, if its inputs are known but do not suit."""
+        reason = next((self.unknown[name] for name in node.input if name in self.unknown), None)
+        fault, found = None, {}
+        if reason is None:
+            try:
+                found = infer_types(node, self.known, opsets)
+            except ModelImportError as error:
+                nodes = error.nodes if isinstance(error, UnsupportedModelError) else ()
+                reason = fault = "; ".join(map(str, nodes)) or str(error)
+        for name in filter(None, node.output):
+            self._add(name, found.get(name), reason or f"{name!r} is not a tensor")
+        return fault
+
+    def _add(self, name: str, found: Any, reason: str) -> None:
+        if found is None:
+            self.unknown[name] = reason
+        else:
+            self.known[name] = found

@@ -1,0 +1,164 @@
+"""Converts the nodes that a session needs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+import onnx
+from onnx import NodeProto
+
+import popxl
+from popart.building.types import declared_spec
+from popart.lowering.micro_batch import MicroBatch
+from popart.lowering.placement import Placement
+from popart.lowering.settings import Settings
+from popart.tensor_info import InputShapeInfo, as_dtype
+from popxl import Op, Tensor, TensorSpec, ops
+from popxl.errors import CoreError
+from popxl.importers.onnx import (
+    Converter,
+    OnnxModel,
+    UnsupportedModelError,
+    UnsupportedNode,
+    element_types,
+    erase_unused,
+    fuse_patterns,
+    ordered_nodes,
+    stored_type,
+)
+
+
+def _input_spec(name: str, declared: onnx.TypeProto, shapes: InputShapeInfo) -> TensorSpec:
+    """An input's type, before it is narrowed."""
+    tensor = declared.tensor_type
+    sizes = [dim.dim_value if dim.HasField("dim_value") else dim.dim_param or "?" for dim in tensor.shape.dim]
+    if not shapes.has(name):
+        if (spec := declared_spec(declared)) is None:
+            raise CoreError(
+                f"the input {name!r} has no fixed shape and type{f': it is {sizes}' * bool(sizes)}. Add its "
+                "TensorInfo to an InputShapeInfo, and give that to the session"
+            )
+        return spec
+    info = shapes.get(name)
+    spec = TensorSpec(info.shape(), as_dtype(info.data_type()))
+    fixed = [(a, b) for a, b in zip(sizes, spec.shape, strict=False) if isinstance(a, int) and a >= 0]
+    if tensor.HasField("shape") and (len(sizes) != info.rank() or any(a != b for a, b in fixed)):
+        raise CoreError(
+            f"the InputShapeInfo gives {name!r} the shape {info.shape()}, but the model has {sizes}"
+        )
+    if tensor.elem_type:
+        dtypes = element_types.numpy_type(tensor.elem_type), spec.dtype.as_numpy()
+        if len({element_types.tensor_dtype(dtype, downcast=True) for dtype in dtypes}) > 1:
+            raise CoreError(f"the InputShapeInfo makes {name!r} {dtypes[1]}, but the model has {dtypes[0]}")
+    return spec
+
+
+class _Forward:
+    def __init__(self, model: OnnxModel, settings: Settings, graph: popxl.Graph) -> None:
+        self._model, self._settings = model, settings
+        self._downcast = settings.options.enableSupportedDataTypeCasting
+        self.placement = Placement(model.proto.graph.node, settings)
+        seed = popxl.graph_input((2,), popxl.uint32, "seed")
+        self.batch = MicroBatch(graph, seed, settings.options.enablePipelining)
+        self.converter = Converter(
+            model, downcast=self._downcast, training=settings.training, seed=seed, placement=False
+        )
+
+    def declare(self, shapes: InputShapeInfo) -> None:
+        model, batch = self._model, self.batch
+        if unknown := [name for name in shapes.getAllTensorIds() if name not in model.inputs]:
+            raise CoreError(f"the InputShapeInfo has {unknown[0]!r}, but the inputs are {list(model.inputs)}")
+        for name, declared in model.inputs.items():
+            spec = _input_spec(name, declared, shapes)
+            batch.inputs[name] = self._input(
+                name, spec.shape, onnx.helper.np_dtype_to_tensor_dtype(spec.dtype.as_numpy())
+            )
+        has_variables = self._settings.training or not self._settings.options.constantWeights
+        constants = model.needed_at_import() if has_variables else model.initializers
+        for name, stored in model.initializers.items():
+            if name not in constants and stored_type(stored) != onnx.TensorProto.STRING:
+                batch.weights[name] = self._input(name, stored.dims, stored_type(stored))
+
+    def _input(self, name: str, shape: Iterable[int], element_type: int) -> Tensor:
+        dtype = element_types.tensor_dtype(element_types.numpy_type(element_type), self._downcast)
+        t = popxl.graph_input(shape, dtype, name)
+        self.converter.bind(name, t, element_type)
+        self.batch.specs[name] = t.spec
+        return t
+
+    def convert(self, nodes: list[NodeProto]) -> None:
+        problems: list[UnsupportedNode] = []
+        created: list[Op] = []
+        hook = self.batch.graph.register_op_created_hook(created.append)
+        for node in nodes:
+            created.clear()
+            try:
+                self.converter.convert([node])
+            except UnsupportedModelError as error:
+                problems += error.nodes
+            if not problems:
+                self._separate_outputs(node, created)
+                self._follow_statistics(node)
+                self.placement.note(node, created)
+        self.batch.graph.remove_op_created_hook(hook)
+        if problems:
+            raise UnsupportedModelError.listing(problems)
+
+    def _separate_outputs(self, node: NodeProto, created: list[Op]) -> None:
+        """A node such as Identity passes its input on, but its output needs a place and a gradient of its own."""
+        own = {t for op in created for t in op.outputs}
+        for name in filter(None, node.output):
+            value = self.converter.value(name)
+            if isinstance(value, Tensor):
+                if value not in own:
+                    self.converter[name] = ops.identity(value)
+                    created[-1].tags["onnx_node"] = node.name or name
+                own.discard(value)
+            if hasattr(value, "shape"):
+                exact = value.dtype.as_numpy() if isinstance(value, Tensor) else value.dtype
+                self.batch.specs[name] = TensorSpec(
+                    value.shape, element_types.tensor_dtype(exact, self._downcast)
+                )
+
+    def _follow_statistics(self, node: NodeProto) -> None:
+        """In training, a batch norm's second and third outputs replace its running mean and variance."""
+        if node.op_type != "BatchNormalization" or not self._settings.training:
+            return
+        for index, name in enumerate(node.input[3:], start=1):
+            if name in self.batch.weights:
+                updated = "".join(node.output[index : index + 1])
+                self.batch.statistics[name] = self.converter[name] = self.converter[updated or name]
+
+
+def forward_pass(
+    ir: popxl.Ir,
+    model: OnnxModel,
+    shapes: InputShapeInfo,
+    wanted: Collection[str],
+    settings: Settings,
+    fuse: bool,
+) -> MicroBatch:
+    """The staged ops that compute the wanted tensors, which become the batch's results."""
+    nodes = model.proto.graph.node
+    printed = [name for node in nodes if node.op_type == "PrintTensor" for name in node.output]
+    graph = ir.create_empty_graph("model")
+    with graph:
+        forward = _Forward(model, settings, graph)
+        forward.declare(shapes)
+        forward.convert(ordered_nodes(nodes, [*wanted, *printed]))
+        batch = forward.batch
+        results = [
+            batch.weights[name] if name in batch.weights else forward.converter[name] for name in wanted
+        ]
+    for t in (*results, *batch.statistics.values()):
+        graph.add_output(t)
+    erase_unused(graph)
+    forward.placement.check_flow(batch)
+    if fuse:
+        fuse_patterns(graph)
+    forward.placement.apply(batch)
+    outputs = iter(graph.outputs)  # the edits may have replaced them
+    batch.results = {name: next(outputs) for name in wanted}
+    batch.statistics = {name: next(outputs) for name in batch.statistics}
+    batch.specs.update((name, t.spec) for name, t in batch.results.items())
+    return batch

@@ -1,0 +1,95 @@
+"""Checks a session's options against each other and against its device."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from typing import NamedTuple
+
+import popxl
+from popart.enums import ReductionType, SyntheticDataMode
+from popart.options import SessionOptions
+from popxl import extending
+from popxl.errors import CoreError
+from popxl.extending import DeviceInfo, VirtualGraphMode, as_int
+
+
+class Settings(NamedTuple):
+    """A session's options, as they were when it was made.
+
+    Attributes:
+        options: A copy of the user's.
+        device: The user's device.
+        training: Whether it is a TrainingSession.
+        batches: The batches in a run.
+        accumulation: The micro-batches in a batch, on each replica.
+        replicas: The number of replicas.
+    """
+
+    options: SessionOptions
+    device: DeviceInfo
+    training: bool
+    batches: int
+    accumulation: int
+    replicas: int
+
+    @property
+    def micro_batches(self) -> int:
+        """How many each replica handles in a run."""
+        return self.batches * self.accumulation
+
+    @property
+    def is_synthetic(self) -> bool:
+        """Whether the device makes up its inputs, and nothing is transferred."""
+        return self.options.syntheticDataMode is not SyntheticDataMode.Off
+
+    @property
+    def ipus_per_replica(self) -> int | None:
+        """None on a CPU device, which holds any number."""
+        return None if self.device.holds(self.device.numIpus + 1) else self.device.numIpus // self.replicas
+
+    def new_ir(self) -> popxl.Ir:
+        """An empty Ir with the options that popxl shares."""
+        ir = popxl.Ir(self.replicas)
+        ir.num_host_transfers = self.micro_batches
+        for field in dataclasses.fields(extending.SessionOptions):
+            if field.name != "virtualGraphMode":
+                setattr(ir.options, field.name, getattr(self.options, field.name))
+        return ir
+
+
+def _positive(options: SessionOptions, name: str) -> int:
+    value = as_int(getattr(options, name), name)
+    if value < 1:
+        raise CoreError(f"{name} must be at least 1, not {value}")
+    return value
+
+
+def checked_settings(options: SessionOptions, device: DeviceInfo, batches: int, training: bool) -> Settings:
+    """Raises CoreError for options that cannot work, whatever the model."""
+    accumulation = _positive(options, "accumulationFactor")
+    if options.enableGradientAccumulation and not training:
+        raise CoreError("enableGradientAccumulation is for training only. Inference has batchesPerStep")
+    if accumulation > 1 and not options.enableGradientAccumulation:
+        raise CoreError(
+            f"accumulationFactor is {accumulation}, which needs enableGradientAccumulation = True"
+        )
+    if options.accumulationAndReplicationReductionType is ReductionType.NoReduction:
+        raise CoreError("accumulationAndReplicationReductionType must be ReductionType.Sum or Mean")
+    if options.enableDistributedReplicatedGraphs:
+        raise CoreError(
+            'a popart session runs in one process. For several, use popxl.Ir(replication="popdist")'
+        )
+    is_sharded = options.virtualGraphMode is not VirtualGraphMode.Off
+    if options.enablePipelining and not is_sharded:
+        raise CoreError("pipelining needs virtual graphs: set virtualGraphMode to Manual or Auto")
+    replicas = _positive(options, "replicatedGraphCount") if options.enableReplicatedGraphs else 1
+    settings = Settings(copy.deepcopy(options), device, training, batches, accumulation, replicas)
+    if settings.ipus_per_replica is not None and device.numIpus % replicas:
+        raise CoreError(f"the {replicas} replicas must divide the device's number of IPUs, {device.numIpus}")
+    if not is_sharded and settings.ipus_per_replica not in (None, 1):
+        raise CoreError(
+            f"the device has {device.numIpus} IPUs, but without virtual graphs only {replicas} would be used, one "
+            "for each replica. Set virtualGraphMode, or change the number of IPUs or of replicas"
+        )
+    return settings

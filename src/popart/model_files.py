@@ -1,0 +1,60 @@
+"""Reads and writes the ONNX models of builders and sessions."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from pathlib import Path
+
+import onnx
+from onnx import helper, numpy_helper
+
+from popxl.errors import CoreError
+from popxl.importers.onnx import OnnxModel
+from popxl.utils import Array
+
+PathLike = str | os.PathLike[str]
+
+IPU_ATTRIBUTE, STAGE_ATTRIBUTE = "__ipu_number", "__pipeline_stage"
+
+# A model's metadata has this key, followed by an input's id, if all replicas share that input's data.
+BROADCAST_KEY = "__broadcast_stream::"
+
+
+def self_contained(model: OnnxModel) -> onnx.ModelProto:
+    """A copy that holds the data of its initializers, and so can be saved in any folder."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model.proto)
+    for tensor in proto.graph.initializer:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor.CopyFrom(numpy_helper.from_array(model.read(tensor), tensor.name))
+    return proto
+
+
+def value_info(name: str, array: Array) -> onnx.ValueInfoProto:
+    """Declares a tensor with an array's type."""
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+
+
+def serialised(proto: onnx.ModelProto) -> bytes:
+    """The contents of a model's file."""
+    if proto.ByteSize() >= 2**31:
+        raise CoreError(f"the model has {proto.ByteSize():,} bytes, but an ONNX file holds less than 2 GiB")
+    return bytes(proto.SerializeToString())
+
+
+def save(proto: onnx.ModelProto, path: PathLike) -> None:
+    """Write a model. If that fails, a file that was there stays as it was."""
+    target, data = Path(path).resolve(), serialised(proto)
+    if target.is_dir():
+        raise CoreError(f"{path} is a folder: name a file for the model")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{uuid.uuid4().hex}.saving")
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
