@@ -96,19 +96,18 @@ def overlap(profile):
 @pytest.mark.parametrize("training", [True, False])
 def test_the_stages_of_a_pipeline_overlap(training):
     builder = popart.Builder()
-    x = builder.addInputTensor("FLOAT", [256, 512])
-    for layer in range(4):
-        with builder.virtualGraph(layer // 2):
-            x = builder.aiOnnx.matmul(
-                [x, builder.addInitializedInputTensor(np.zeros((512, 512), np.float32))]
-            )
+    x = builder.addInputTensor("FLOAT", [1024, 4])
+    for layer in range(5):
+        w = builder.addInitializedInputTensor(np.zeros((builder.getTensorShape(x)[1], 1024), np.float32))
+        with builder.virtualGraph(layer // 3):
+            x = builder.aiOnnx.matmul([x, w])
     with builder.virtualGraph(1):
         loss = builder.aiGraphcore.identityloss([x])
     settings = {"loss": loss, **accumulating(12)} if training else {"batches": 12}
     sharded, pipelined = (
         new_session(builder, [loss], ipus=2, **settings, **o).profile() for o in (MANUAL, PIPELINED)
     )
-    assert overlap(pipelined) > 0
+    assert overlap(sharded) == 0 < overlap(pipelined)
     assert pipelined.cycles < 0.85 * sharded.cycles
     assert not [finding for finding in pipelined.findings if finding.severity == "warning"]
 
