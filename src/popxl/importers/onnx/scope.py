@@ -16,7 +16,7 @@ import popxl
 from popxl import Tensor
 from popxl.errors import CoreError, ModelImportError
 from popxl.importers.model import ipu_of
-from popxl.importers.onnx import analysis, element_types, function_bodies, registry
+from popxl.importers.onnx import analysis, element_types, function_bodies, opset6, registry
 from popxl.importers.onnx.calling import apply_rule
 from popxl.importers.onnx.files import Stored, read_tensor, stored_tensors, stored_type
 from popxl.importers.onnx.node import Conversion, Node, SeedNeeded
@@ -155,11 +155,14 @@ class Scope:
         if ipu is not None and proto.op_type not in analysis.READS_ONLY_TYPES:
             inputs = [self.conversion.on_ipu(value, ipu) for value in inputs]
         opset = self.opsets.get(key[0], 1)
-        node = Node(proto, self, self.conversion, opset, inputs, ipu, marks.get("__partials_type"))
+        partials_type = marks["__partials_type"].lower() if "__partials_type" in marks else None
+        node = Node(proto, self, self.conversion, opset, inputs, ipu, partials_type)
         with contextlib.nullcontext() if ipu is None else popxl.ipu(ipu):
             if key in self.conversion.functions:
                 self._call(node, self.conversion.functions[key])
             else:
+                if not key[0] and opset <= 6:
+                    opset6.modernise(node, attributes)
                 self._convert_operator(node, key[0], attributes)
 
     def _ipu_for(self, marks: Mapping[str, Any], inputs: Sequence[Value]) -> int | None:
