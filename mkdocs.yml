@@ -63,6 +63,7 @@ nav:
   - Other systems:
       - pytorch.md
       - onnx.md
+      - popart.md
       - poplar.md
       - differences.md
   - Reference:

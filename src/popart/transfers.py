@@ -126,9 +126,8 @@ class Transfers:
 
     def _run(self, session: popxl.Session, inputs: Mapping[Any, Array], outputs: Mapping[Any, Array]) -> None:
         leading = tuple(size for size in (self._settings.micro_batches, self._settings.replicas) if size > 1)
-        session.run_with_outputs(
-            *(
-                {s: array.reshape(leading + s.shape) for s, array in side.items()}
-                for side in (inputs, outputs)
-            )
-        )
+
+        def shaped(arrays: Mapping[Any, Array]) -> dict[Any, Array]:
+            return {stream: array.reshape(leading + stream.shape) for stream, array in arrays.items()}
+
+        session.run_with_outputs(shaped(inputs), shaped(outputs))

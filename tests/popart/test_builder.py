@@ -227,8 +227,8 @@ def test_attributes_from_parameters_contexts_and_hints():
 @pytest.mark.parametrize("condition", [True, False])
 def test_training_through_a_branch_a_loop_and_a_call(condition):
     builder = popart.Builder()
-    flag, w = builder.addInputTensor("BOOL", []), builder.addInitializedInputTensor(normal(3), "w")
     then, otherwise, body, callee = (builder.createSubgraphBuilder() for _ in range(4))
+    flag, w = builder.addInputTensor("BOOL", []), body.addInitializedInputTensor(normal(3), "w")
     then.addInputTensorFromParentGraph(w)
     then.addOutputTensor(then.aiOnnx.sin([w]))
     otherwise.addOutputTensor(otherwise.aiOnnx.exp([w]))

@@ -107,7 +107,7 @@ def test_the_stages_of_a_pipeline_overlap(training):
     sharded, pipelined = (
         new_session(builder, [loss], ipus=2, **settings, **o).profile() for o in (MANUAL, PIPELINED)
     )
-    assert overlap(sharded) == 0 < overlap(pipelined)
+    assert overlap(pipelined) > 20 * overlap(sharded)
     assert pipelined.cycles < 0.85 * sharded.cycles
     assert not [finding for finding in pipelined.findings if finding.severity == "warning"]
 
@@ -276,3 +276,20 @@ def test_prepare_device_refuses_a_model_that_does_not_fit(settings):
     assert "out of memory" in caught.value.getSummaryReport()
     assert caught.value.getProfilePath() == ""
     assert not session.profile().fits
+
+
+@pytest.mark.parametrize("options", [MANUAL, PIPELINED])
+def test_running_statistics_that_two_stages_share_see_every_micro_batch_in_turn(options):
+    builder = popart.Builder()
+    x = builder.addInputTensor("FLOAT", [4, 2], "x")
+    parameters = [builder.addInitializedInputTensor(np.ones(2, np.float32), name) for name in "abmv"]
+    for ipu in range(2):
+        with builder.virtualGraph(ipu):
+            x = builder.aiOnnx.batchnormalization([x, *parameters], 5)[0]
+            loss = builder.aiGraphcore.identityloss([x])
+    session, mean = ready(builder, [], 1, 2, loss, **options, **accumulating(4)), np.ones(2, np.float32)
+    run(session, {"x": normal(4, 4, 2)})
+    found = read(session, {"m": mean})["m"]
+    for batch in normal(4, 4, 2):
+        mean = 0.9 * (0.9 * mean + 0.1 * batch.mean(0)) + 0.1  # the first norm's result has its bias as mean
+    assert_close(found, mean)

@@ -125,10 +125,12 @@ class Builder:
         """A weight, which starts as a copy of an array."""
         array = native_array(initVal)
         name = self._new_id(debugContext, "init_input")
-        self._graph.initializer.append(numpy_helper.from_array(array, name))
-        if self._parent is None:  # a subgraph's inputs are matched to arguments by position
-            self._graph.input.append(model_files.value_info(name, array))
-        self._types.add_array(name, array)
+        root = self
+        while root._parent is not None:  # only the main graph's initializers are trained
+            root = root._parent
+        root._graph.initializer.append(numpy_helper.from_array(array, name))
+        root._graph.input.append(model_files.value_info(name, array))
+        root._types.add_array(name, array)
         return name
 
     @names_user_line
@@ -206,7 +208,7 @@ class Builder:
 
     def isInitializer(self, id: str) -> bool:
         """Whether a tensor is a weight."""
-        return any(tensor.name == id for tensor in self._graph.initializer)
+        return any(tensor.name == id for tensor in self._draft.proto.graph.initializer)
 
     def getInputTensorIds(self) -> list[str]:
         """The graph's inputs, which include the weights."""

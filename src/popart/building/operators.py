@@ -96,7 +96,7 @@ def attribute_proto(name: str, kind: int, value: Any) -> AttributeProto:
         value = element_type(value)
     description, convert = _CONVERSIONS.get(kind, ("an ONNX message", lambda value: value))
     try:
-        return helper.make_attribute(name, convert(value), attr_type=kind)  # type: ignore[arg-type]
+        return helper.make_attribute(name, convert(value), attr_type=kind)
     except (TypeError, ValueError, AttributeError, OverflowError):
         raise TypeError(f"`{name}` must be {description}, not {value!r}") from None
 
@@ -174,14 +174,14 @@ def _default_of(attribute: defs.OpSchema.Attribute) -> Any:
     if attribute.required:
         return REQUIRED
     if not attribute.default_value.type:
-        return [] if int(attribute.type) in _LISTS else None
+        return [] if attribute.type.value in _LISTS else None
     value = helper.get_attribute_value(attribute.default_value)
     return value.decode() if isinstance(value, bytes) else value
 
 
 def _operator_of(schema: defs.OpSchema) -> Operator:
     ordered = sorted(schema.attributes.values(), key=lambda each: (not each.required, each.name))
-    attributes = {each.name: Attribute(int(each.type), _default_of(each)) for each in ordered}
+    attributes = {each.name: Attribute(each.type.value, _default_of(each)) for each in ordered}
     named_only = tuple(name for name in attributes if name == "auto_pad")
     if schema.name == "Constant":  # later opsets added other ways to give the value
         attributes = {"value": Attribute(AttributeProto.TENSOR)}

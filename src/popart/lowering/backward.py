@@ -66,7 +66,8 @@ def _check_no_loops(graph: popxl.Graph, sources: Collection[Tensor]) -> None:
     """A gradient stops at a `repeat`, which would leave the weights before it untrained."""
     varying = set(sources)
     for op in graph.ops:
-        if op.kind == "repeat" and not varying.isdisjoint(op.inputs):
+        inner = (each for callee in op.called_graphs for g in editing.callees_first(callee) for each in g.ops)
+        if any(each.kind == "repeat" for each in (op, *inner)) and not varying.isdisjoint(op.inputs):
             raise GradientError(
                 f"the loop {op.tags['onnx_node']!r} has too many trips to be unrolled, so no gradient can go through it"
             )

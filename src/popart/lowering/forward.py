@@ -160,5 +160,6 @@ def forward_pass(
     outputs = iter(graph.outputs)  # the edits may have replaced them
     batch.results = {name: next(outputs) for name in wanted}
     batch.statistics = {name: next(outputs) for name in batch.statistics}
+    batch.gather_statistics()
     batch.specs.update((name, t.spec) for name, t in batch.results.items())
     return batch

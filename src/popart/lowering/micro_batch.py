@@ -55,6 +55,19 @@ class MicroBatch:
         ready = (self.stages[t.producer] for t in op.inputs if t.producer and self.is_pipelined)
         self.stages[op] = max([stage, *ready])
 
+    def gather_statistics(self) -> None:
+        """In a pipeline, read each statistic in the stage that writes it, or a micro-batch would get an old value."""
+        while self.is_pipelined and (
+            late := {
+                op: self.home(value)
+                for name, value in self.statistics.items()
+                for op in self.weights[name].consumers
+                if self.stages[op] < self.home(value)
+            }
+        ):
+            for op, stage in list(self.stages.items()):
+                self.assign(op, late.get(op, stage))
+
     def move_ops(self, ipus: list[int]) -> None:
         """Put each op on the IPU that this list gives for its stage."""
         moved: dict[int, list[Op]] = {}

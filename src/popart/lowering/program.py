@@ -228,8 +228,7 @@ class Program:
         batch = self._batch
         for name, t in batch.statistics.items():
             if t.producer is not None:
-                is_home = batch.ipus[batch.home(t)] == batch.ipus[self._update_stage(name)]
-                with self._writer.at(stage := batch.home(t) if is_home else self._update_stage(name)):
+                with self._writer.at(stage := batch.home(batch.weights[name])):
                     target = self._loops.inside(self.variables[name])
                     ops.var_updates.copy_var_update_(target, self._writer.value(t, stage))
 
