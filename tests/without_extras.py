@@ -1,5 +1,7 @@
 """A pytest plugin for `make test-versions`: skips the tests that need more than popxl's core dependencies."""
 
+import sys
+
 import pytest
 
 EXTRAS = {"huggingface_hub", "mkdocs", "mpi4py", "onnx", "playwright", "sklearn", "torch", "transformers"}
@@ -18,6 +20,8 @@ def _skip_for_missing_extra(report, call):
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     report = yield
+    if report.failed:  # pytest keeps the half-imported module, which would hide the cause from its importers
+        sys.modules.pop(report.nodeid.removesuffix(".py").replace("/", "."), None)
     return _skip_for_missing_extra(report, getattr(report, "call", None))
 
 
