@@ -12,7 +12,6 @@ import popxl
 
 SOURCE = Path(__file__).parents[2] / "src"
 CLIENTS = ["popart", "popxl_addons", "popxl/importers"]
-PENDING = ["popxl/importers/onnx"]
 
 _MODULES = """dtypes editing errors extending fp8_utils ops ops.collectives ops.utils ops.var_updates random_seed
 session streams tensor transforms utils"""
@@ -102,7 +101,6 @@ def test_a_client_uses_only_public_names(client):
     assert not [
         f"{path}:{line}: {name}"
         for path, tree in trees.items()
-        if not any(path.is_relative_to(SOURCE / folder) for folder in PENDING)
         for line, name in trespasses(tree, own)
     ]
 

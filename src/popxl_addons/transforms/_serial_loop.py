@@ -128,7 +128,7 @@ class SerialLoop:
                     )
         # Transfers on one stream or buffer must keep their order, which an unordered exchange would not promise.
         active = (*(() if loading is None else self._loads), *(() if storing is None else self._stores))
-        channels = [handle.buffer if isinstance(handle, tuple) else handle for _, handle in active]
+        channels = [getattr(handle, "buffer", handle) for _, handle in active]
         with popxl.merge_exchange(), popxl.in_sequence(len(set(channels)) < len(channels)):
             yield entries
 

@@ -11,6 +11,7 @@ import onnx
 import popxl
 from popxl import Tensor, TensorSpec, editing
 from popxl.errors import ModelImportError
+from popxl.extending import names_user_line
 from popxl.importers.onnx import (
     analysis,
     element_types,
@@ -21,7 +22,6 @@ from popxl.importers.onnx.node import Conversion
 from popxl.importers.onnx.problems import UnsupportedModelError
 from popxl.importers.onnx.scope import Scope
 from popxl.importers.onnx.values import Value, cast, numpy_dtype, outside_graphs
-from popxl.source import names_user_line
 from popxl.utils import Array
 
 _TAGS = {"__pipeline_stage": "pipeline_stage", "__recompute_output_in_backward_pass": "recompute"}

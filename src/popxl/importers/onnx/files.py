@@ -14,10 +14,10 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped,u
 from onnx import TensorProto, numpy_helper
 
 from popxl.errors import ModelImportError
+from popxl.extending import names_user_line
 from popxl.importers.onnx import element_types
 from popxl.importers.onnx.analysis import Functions, functions_by_key, needed_at_import, opset_versions
 from popxl.importers.onnx.external_data import read_external
-from popxl.source import names_user_line
 from popxl.utils import Array
 
 Stored = onnx.TensorProto | onnx.SparseTensorProto

@@ -10,8 +10,8 @@ import onnx
 
 import popxl
 from popxl import Tensor
-from popxl.collector import collector_paused
 from popxl.errors import ModelImportError
+from popxl.extending import collector_paused, names_user_line
 from popxl.importers.model import ImportedModel
 from popxl.importers.onnx import analysis, element_types
 from popxl.importers.onnx.converter import Converter
@@ -21,7 +21,6 @@ from popxl.importers.onnx.input_types import InputType, check_resolved, input_ty
 from popxl.importers.onnx.node import SeedNeeded
 from popxl.importers.onnx.problems import STRINGS, Unknown, UnsupportedModelError, UnsupportedNode
 from popxl.importers.onnx.values import outside_graphs
-from popxl.source import names_user_line
 from popxl.utils import Array
 
 SEED_INPUT = "random_seed"
