@@ -99,9 +99,7 @@ def test_a_client_uses_only_public_names(client):
     own = members(trees.values())
     assert trees
     assert not [
-        f"{path}:{line}: {name}"
-        for path, tree in trees.items()
-        for line, name in trespasses(tree, own)
+        f"{path}:{line}: {name}" for path, tree in trees.items() for line, name in trespasses(tree, own)
     ]
 
 
