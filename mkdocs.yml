@@ -28,6 +28,7 @@ plugins:
             heading_level: 3
             inherited_members: true
             merge_init_into_class: true
+            preload_modules: [popxl]  # popart re-exports some of its names
             show_root_full_path: false
             show_root_toc_entry: false
             show_source: false

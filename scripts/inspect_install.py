@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 import subprocess
 import sys
 import sysconfig
@@ -11,7 +12,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[1]
 PACKAGES = ["popxl", "popxl_addons", "popart", "popdist"]
-NEED_AN_EXTRA = ("popxl.importers.onnx.", "popxl.importers.torch.")
+MAY_NEED_AN_EXTRA = ("popxl.importers.", "popart.")
 MOST_MEGABYTES = 400
 
 
@@ -46,14 +47,18 @@ def files() -> None:
 
 
 def core() -> None:
-    """Every module but the importers' can be imported without an extra."""
+    """Without an extra, every module can be imported but those that read or write models."""
 
     def import_all(name: str) -> None:
-        for module in pkgutil.iter_modules(
-            getattr(importlib.import_module(name), "__path__", ()), f"{name}."
-        ):
-            if not f"{module.name}.".startswith(NEED_AN_EXTRA) and not module.name.endswith("__main__"):
-                import_all(module.name)
+        try:
+            module = importlib.import_module(name)
+        except ImportError as error:
+            if name.startswith(MAY_NEED_AN_EXTRA) and re.search("onnx|torch|google", str(error)):
+                return
+            raise
+        for child in pkgutil.iter_modules(getattr(module, "__path__", ()), f"{name}."):
+            if not child.name.endswith("__main__"):
+                import_all(child.name)
 
     for package in PACKAGES:
         import_all(package)
