@@ -12,7 +12,7 @@ from typing import NamedTuple, ParamSpec, TypeVar
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_LIBRARY_PACKAGES = {"popxl", "popxl_addons", "popart", "contextlib"}
+_LIBRARY_PACKAGES = {"popxl", "popxl_addons", "popart", "popdist", "contextlib"}
 _LOCATED = "_popxl_located"
 
 

@@ -9,6 +9,7 @@ import popdist
 import popxl
 from popxl.cli import main
 from popxl.launch import Launch, current_launch
+from tests.building import refused
 from tests.distributed.launching import finish
 
 SRUN = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}
@@ -55,6 +56,12 @@ def test_without_mpi4py_the_counts_work_and_joining_says_what_to_install(given, 
     assert (popdist.getInstanceIndex(), popdist.getNumInstances()) == (3, 4)
     with pytest.raises(ImportError, match=r"pip install \"\.\[mpi\]\""):
         popxl.Ir("popdist")
+
+
+def test_popdists_errors_name_the_users_line(given):
+    given(SRUN | {"POPXL_REPLICAS": "6"})
+    with refused(ValueError, "cannot share"):
+        popdist.init()
 
 
 def test_a_launcher_of_another_mpi_library_is_noticed():
