@@ -24,7 +24,7 @@ def test_an_exception_before_there_is_an_ir_ends_the_job_with_the_scripts_own_tr
     ended = popxl_run(2, 2, SCRIPT, "raise at once")
     assert ended.returncode != 0
     assert "OSError: the data set is missing" in ended.stderr
-    assert "runpy" not in ended.stderr
+    assert "instance.py" not in ended.stderr
 
 
 def test_plain_mpirun_ends_after_an_exit_before_there_is_an_ir():

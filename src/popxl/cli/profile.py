@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import argparse
 import atexit
-import builtins
 import itertools
 import os
 import sys
-import types
 from pathlib import Path
 
 from popxl.cli.reporting import Reporter, add_report_arguments
 from popxl.model.chips import CHIPS, as_chip
+from popxl.script import run_as_main
 from popxl.session import modelling
 from popxl.source import user_line
 
@@ -40,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     observer = _Observer(Reporter(arguments), arguments.chip)
     modelling.observers.append(observer)
     atexit.register(observer.finish)
-    _run_as_main(code, argv)
+    run_as_main(code, argv)
 
 
 class _Observer:
@@ -64,19 +63,3 @@ class _Observer:
     def finish(self) -> None:
         if os.getpid() == self._process and next(self._numbers) == 1:
             print("popxl profile: the script made no Session, so there is no report", file=sys.stderr)
-
-
-def _run_as_main(code: bytes, argv: list[str]) -> None:
-    """As `python script.py`. runpy cannot give `__file__` in full while it leaves `argv[0]` as it was typed."""
-    path = os.path.abspath(argv[0])
-    main = types.ModuleType("__main__")
-    vars(main).update(__file__=path, __builtins__=builtins, __cached__=None)
-    sys.modules["__main__"], sys.argv = main, argv
-    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
-        sys.path[0] = os.path.dirname(os.path.realpath(path))
-    try:
-        exec(compile(code, path, "exec", dont_inherit=True), vars(main))
-    except Exception as error:
-        scripts_frames = error.__traceback__ and error.__traceback__.tb_next
-        sys.excepthook(type(error), error.with_traceback(scripts_frames), scripts_frames)
-        sys.exit(1)

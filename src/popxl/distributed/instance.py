@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-import runpy
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from popxl.distributed import job
 from popxl.launch import REPLICAS_VARIABLE
+from popxl.script import run_as_main
 
 
 def command(replicas: int, script: str, arguments: Sequence[str]) -> list[str]:
@@ -20,11 +21,9 @@ def command(replicas: int, script: str, arguments: Sequence[str]) -> list[str]:
 def _run(replicas: str, packed: str) -> None:
     os.environ[REPLICAS_VARIABLE] = replicas
     job.join()
-    script, *arguments = json.loads(packed)
-    sys.argv = [os.path.abspath(script), *arguments]
-    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    argv = json.loads(packed)
     try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        run_as_main(Path(argv[0]).read_bytes(), argv)
     except SystemExit as request:
         if request.code is None or request.code == 0:
             raise
@@ -32,10 +31,7 @@ def _run(replicas: str, packed: str) -> None:
             print(request.code, file=sys.stderr)
         _fail(request.code % 256 or 1 if isinstance(request.code, int) else 1)
     except BaseException as error:
-        trace = error.__traceback__
-        while trace is not None and trace.tb_frame.f_code.co_filename != sys.argv[0]:
-            trace = trace.tb_next
-        sys.excepthook(type(error), error.with_traceback(trace), trace)
+        sys.excepthook(type(error), error, error.__traceback__)
         _fail(130 if isinstance(error, KeyboardInterrupt) else 1)  # the script may have replaced the hook
 
 
