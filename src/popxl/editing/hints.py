@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from popxl.arguments import is_listed
 from popxl.editing.ordering import in_order
 from popxl.op import Op
 from popxl.ops.checks import as_number
@@ -19,19 +18,12 @@ def _proportion(value: Any) -> float:
     return proportion
 
 
-def _proportions(values: Any) -> tuple[float, ...]:
-    return tuple(map(_proportion, values if is_listed(values) else [values]))
-
-
-_HINTS: dict[str, Callable[[Any], Any]] = {
-    "available_memory_proportion": _proportion,
-    "available_memory_proportions": _proportions,
-}
+_HINTS: dict[str, Callable[[Any], Any]] = {"available_memory_proportion": _proportion}
 
 
 @names_user_line
 def set_hint(op: Op, name: str, value: Any) -> None:
-    """Set an op's `available_memory_proportion`, or a convolution's `available_memory_proportions`.
+    """Set a hint of an op. The only one is `available_memory_proportion`, which convolutions have too.
 
     None restores the default. `name in op.attributes` tells whether an op has the hint.
     """

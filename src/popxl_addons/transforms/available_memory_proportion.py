@@ -9,7 +9,7 @@ from popxl.extending import names_user_line
 
 __all__ = ["set_available_memory_proportion_by_ipu", "set_graph_available_memory_proportion_by_ipu"]
 
-_HINTS = ("available_memory_proportion", "available_memory_proportions")
+_HINT = "available_memory_proportion"
 
 
 def _set(graphs: Iterable[popxl.Graph], proportions: Iterable[float]) -> None:
@@ -17,8 +17,8 @@ def _set(graphs: Iterable[popxl.Graph], proportions: Iterable[float]) -> None:
     if not by_ipu or not all(0 <= proportion <= 1 for proportion in by_ipu.values()):
         raise ValueError(f"expected one or more proportions from 0 to 1, not {list(by_ipu.values())}")
     for op in (op for graph in graphs for op in graph.ops):
-        for hint in filter(op.attributes.__contains__, _HINTS):
-            popxl.editing.set_hint(op, hint, by_ipu.get(op.ipu, by_ipu[0]))
+        if _HINT in op.attributes:
+            popxl.editing.set_hint(op, _HINT, by_ipu.get(op.ipu, by_ipu[0]))
 
 
 @names_user_line

@@ -134,9 +134,8 @@ class Converter:
         tags = {tag: marks[mark] for mark, tag in _TAGS.items() if mark in marks}
         for op in created:
             op.tags.update(tags, onnx_node=node.name or next(iter(node.output), ""))
-            for hint in ("available_memory_proportion", "available_memory_proportions"):
-                if "__available_memory" in marks and hint in op.attributes:
-                    editing.set_hint(op, hint, np.ravel(marks["__available_memory"])[0])
+            if "__available_memory" in marks and "available_memory_proportion" in op.attributes:
+                editing.set_hint(op, "available_memory_proportion", np.ravel(marks["__available_memory"])[0])
 
 
 @names_user_line
