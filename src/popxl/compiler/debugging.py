@@ -94,8 +94,8 @@ def _checked(instruction: Instruction, checks: frozenset[str], replicated: bool)
     yield instruction
     if instruction.callees or instruction.kind is COPY or checks.isdisjoint(("nan", "inf")):
         return
-    for view, mode in zip(instruction.operands, instruction.modes, strict=True):
-        if mode != READ and view.dtype.is_floating_point:
+    for view in instruction.written:
+        if view.dtype.is_floating_point:
             attributes = {"checks": checks, "alarm": alarm}
             yield instruction._replace(
                 kind=_VALUE_CHECK, operands=(view,), modes=READ, names=("t",), attributes=attributes

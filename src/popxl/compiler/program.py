@@ -66,6 +66,11 @@ class Instruction(NamedTuple):
         return self.operands[len(self.names) :]
 
     @property
+    def written(self) -> list[View]:
+        """The operands that the instruction overwrites or updates."""
+        return [view for view, mode in zip(self.operands, self.modes, strict=True) if mode != READ]
+
+    @property
     def has_effect(self) -> bool:
         """Whether the instruction acts on the world outside, at any depth."""
         return self.kind.effect or any(callee.has_effect for callee in self.callees)

@@ -172,8 +172,7 @@ def _returned_inputs(entry: Function) -> dict[Buffer, Buffer]:
                 are_whole = source.is_whole and target.is_whole and written_later.isdisjoint(ends)
                 if are_whole and all(buffer.role == "parameter" for buffer in ends):
                     copies[target.buffer] = source.buffer
-            accesses = zip(instruction.operands, instruction.modes, strict=True)
-            written_later.update(view.buffer for view, mode in accesses if mode != READ)
+            written_later.update(view.buffer for view in instruction.written)
     return found[entry]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from popxl.compiler.program import READ, Instruction
+from popxl.compiler.program import Instruction
 from popxl.context import Placement
 from popxl.model.code import Code
 from popxl.model.memory import Frame, Memory
@@ -70,9 +70,7 @@ def _spanning(frame: Frame, position: int) -> set[Buffer]:
     before = {view.buffer for view in here.operands}
     after, follows_in_sequence = set(before), here.origin.in_sequence
     for instruction in reversed(body[:position]):
-        modes = zip(instruction.operands, instruction.modes, strict=True)
-        written = [view.buffer for view, mode in modes if mode != READ]
-        if follows_in_sequence or not before.isdisjoint(written):
+        if follows_in_sequence or not before.isdisjoint(view.buffer for view in instruction.written):
             before.update(view.buffer for view in instruction.operands)
         follows_in_sequence = follows_in_sequence and instruction.origin.in_sequence
     affected: set[Buffer] = set()
@@ -80,7 +78,7 @@ def _spanning(frame: Frame, position: int) -> set[Buffer]:
         buffers = [view.buffer for view in instruction.operands]
         if instruction is here or instruction.origin.in_sequence or not affected.isdisjoint(buffers):
             after.update(buffers)
-            affected.update(b for b, mode in zip(buffers, instruction.modes, strict=True) if mode != READ)
+            affected.update(view.buffer for view in instruction.written)
     return {
         buffer
         for buffer, (first, last) in frame.lives.items()

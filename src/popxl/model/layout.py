@@ -10,7 +10,7 @@ from typing import NamedTuple
 from popxl import dtypes
 from popxl.compiler.legalise import Legaliser, query_of, signature_of
 from popxl.compiler.options import CompilationOptions
-from popxl.compiler.passes import simplify
+from popxl.compiler.passes import is_same_body, simplify
 from popxl.compiler.program import COPY, READ, Function, Instruction, Program, rewrite_functions
 from popxl.context import Placement
 from popxl.dtype_sets import FLOAT8
@@ -134,8 +134,7 @@ def _expanded(program: Program, ir: Ir, costs: IpuCosts) -> Program:
 
     def expand(body: list[Instruction]) -> list[Instruction]:
         expanded = legaliser.decompose(body)
-        unchanged = len(expanded) == len(body) and all(a is b for a, b in zip(expanded, body, strict=True))
-        return body if unchanged else simplify(expanded, options)
+        return body if is_same_body(expanded, body) else simplify(expanded, options)
 
     main = rewrite_functions(program.main, expand)
     if not FLOAT8.isdisjoint(dtypes_of(program)):

@@ -122,8 +122,7 @@ class _Stepper:
                 )
         else:
             self.parts.append(_Part(position, priced.places, transfer))
-        modes = zip(instruction.operands, instruction.modes, strict=True)
-        self.arriving.update(view.buffer for view, mode in modes if mode != READ)
+        self.arriving.update(view.buffer for view in instruction.written)
 
     def _close(self) -> None:
         if self.parts:

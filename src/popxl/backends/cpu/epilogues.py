@@ -38,8 +38,7 @@ def attach_epilogues(body: list[Instruction]) -> list[Instruction]:
 
 
 def _overwrites(instruction: Instruction, views: tuple[View, ...]) -> bool:
-    accesses = zip(instruction.operands, instruction.modes, strict=True)
-    return any(mode != READ and may_overlap(written, view) for written, mode in accesses for view in views)
+    return any(may_overlap(written, view) for written in instruction.written for view in views)
 
 
 def _reachable_consumer(body: list[Instruction], position: int) -> int | None:

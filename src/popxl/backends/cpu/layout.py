@@ -8,7 +8,7 @@ from popxl.backends.cpu.windows import WINDOW_ROLES, channels_moved_last
 from popxl.compiler import Instruction
 from popxl.compiler.emitter import temporary
 from popxl.compiler.passes.copies import coalesce_copies
-from popxl.compiler.program import COPY, READ, copy_instruction
+from popxl.compiler.program import COPY, copy_instruction
 from popxl.storage.view import Buffer, View
 
 
@@ -89,9 +89,8 @@ def stage_channels_last(body: list[Instruction]) -> list[Instruction]:
                 copies[image.buffer][image] = copy
                 staged.append(copy_instruction(copy, image, instruction.origin, instruction.placement))
             operands[index] = copies[image.buffer][image]
-        for view, mode in zip(operands, instruction.modes, strict=True):
-            if mode != READ:
-                copies.pop(view.buffer, None)
+        for view in instruction.written:
+            copies.pop(view.buffer, None)
         staged.append(instruction.with_operands(operands))
     return staged
 

@@ -90,4 +90,5 @@ def as_map(members: Sequence[Instruction], is_kept: Callable[[View], bool]) -> I
     outputs = [view for view in written if is_kept(view)] or [members[-1].operands[-1]]
     program = MapProgram(len(inputs), counters, tuple(steps), tuple([values[view] for view in outputs]))
     modes = READ * len(inputs) + WRITE * len(outputs)
-    return Instruction(MAP, (*inputs, *outputs), modes, (), {"program": program}, *members[-1][5:])
+    last = members[-1]
+    return Instruction(MAP, (*inputs, *outputs), modes, (), {"program": program}, last.origin, last.placement)

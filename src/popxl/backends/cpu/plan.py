@@ -171,9 +171,7 @@ def _unwritten_loads(body: list[Instruction]) -> list[Buffer]:
     loaded = [i.operands[0] for i in body if i.kind.name == "host_load"]
     if not loaded:
         return []
-    writes = Counter(
-        [v.buffer for i in body for v, mode in zip(i.operands, i.modes, strict=True) if mode != READ]
-    )
+    writes = Counter([view.buffer for instruction in body for view in instruction.written])
     return [
         v.buffer
         for v in loaded

@@ -53,7 +53,7 @@ def write_functions(w: Writer, main: Function) -> list[str]:
 def _write_instructions(w: Writer, body: Sequence[Instruction], names: Names) -> None:
     comment = ""
     for instruction in body:
-        written = [v for v, mode in zip(instruction.operands, instruction.modes, strict=True) if mode != READ]
+        written = instruction.written
         if written and not instruction.callees and not any(view.size for view in written):
             continue
         w.place, w.debug = w.homes.actual(instruction.placement), cpp.quoted(cpp.describe(instruction.origin))

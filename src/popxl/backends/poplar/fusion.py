@@ -57,9 +57,8 @@ class _Fuser:
         for position, instruction in enumerate(body):
             is_map = instruction.kind.name in EXPRESSION_KINDS and instruction.operands[-1].size
             self._body.append(self._absorbing(instruction) if is_map else instruction)
-            for view, mode in zip(instruction.operands, instruction.modes, strict=True):
-                if mode != READ:
-                    self._last_write[view.buffer] = position
+            for view in instruction.written:
+                self._last_write[view.buffer] = position
             if instruction.callees:
                 self._last_call = position
         return [instruction for instruction in self._body if instruction is not None]

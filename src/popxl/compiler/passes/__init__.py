@@ -14,7 +14,7 @@ from popxl.compiler.program import Instruction
 Pass = Callable[[list[Instruction]], list[Instruction]]
 
 
-def _same(body: list[Instruction], other: list[Instruction]) -> bool:
+def is_same_body(body: list[Instruction], other: list[Instruction]) -> bool:
     """Whether both hold the very same instructions, as after a pass that found nothing to do."""
     return len(body) == len(other) and all(map(operator.is_, body, other))
 
@@ -25,7 +25,7 @@ def run_passes(body: list[Instruction], options: CompilationOptions, **passes: P
     for name, rewrite in passes.items():
         if options.enables(name):
             body = rewrite(body)
-            if options.verify_passes and not _same(body, verified):
+            if options.verify_passes and not is_same_body(body, verified):
                 verify_body(body, name)
                 verified = list(body)
     return body

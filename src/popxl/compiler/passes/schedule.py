@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from popxl.compiler.memory import lifetimes
-from popxl.compiler.program import READ, Instruction
+from popxl.compiler.program import Instruction
 from popxl.storage.view import Buffer
 
 # Scalars may be made early too, or they would hold back the large instructions that use them.
@@ -24,9 +24,7 @@ def schedule(body: list[Instruction], may_move: Callable[[Instruction], bool]) -
     slots = []  # the position of the unmoved instruction that each one follows, or its own
     for position, instruction in enumerate(body):
         buffers = {view.buffer for view in instruction.operands}
-        written = {
-            v.buffer for v, mode in zip(instruction.operands, instruction.modes, strict=True) if mode != READ
-        }
+        written = {view.buffer for view in instruction.written}
         slot = position
         if may_move(instruction):
             temporaries = [buffer for buffer in buffers if buffer in lives]
