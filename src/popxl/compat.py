@@ -5,7 +5,6 @@ Nothing else in popxl uses or defines them.
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -14,6 +13,7 @@ from popxl import utils
 from popxl.context import Context
 from popxl.graph import Graph
 from popxl.ir import Ir
+from popxl.log import logger
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.session import Session
 from popxl.session.devices import DeviceInfo, resolve_device
@@ -65,7 +65,7 @@ class _IrFacade(_Facade):
 
     def logIr(self) -> None:
         for graph in self._ir.graphs:
-            logging.getLogger("popxl").debug("%s", graph)
+            logger.debug("%s", graph)
 
 
 class _TensorFacade(_Facade):

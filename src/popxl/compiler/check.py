@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import logging
-
 from popxl.errors import CoreError
 from popxl.graph import Graph
 from popxl.ir import Ir
+from popxl.log import logger
 from popxl.op import Op
 from popxl.ops.remote import ENTRY_TRANSFERS
 from popxl.tensor import Constant, Variable
@@ -54,7 +53,7 @@ def check_variables(ir: Ir) -> None:
             _check_remote_variable(variable, variable._entry)
             other = tenants.setdefault(variable._entry._replace(sharded=False), variable)
             if other is not variable:
-                logging.getLogger("popxl").warning(
+                logger.warning(
                     f"{other.name} ({other.source}) and {variable.name} ({variable.source}) live in the same "
                     "entry of one remote buffer, so the later one overwrites the other. Give each its own offset"
                 )

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from popxl import dtypes
 from popxl.compiler.target import OpQuery
 from popxl.model.chips import Chip
-from popxl.tensor import TensorSpec
 
 WORKERS = 6
 GRAIN_BYTES = 8
@@ -96,8 +95,3 @@ class Tiles(NamedTuple):
 
 
 Rule = Callable[[OpQuery, Tiles], Cost]
-
-
-def nbytes_of(spec: TensorSpec) -> int:
-    """The size of a tensor."""
-    return math.prod(spec.shape) * spec.dtype.itemsize

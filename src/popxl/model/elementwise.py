@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from popxl import dtypes
 from popxl.compiler.target import OpQuery
-from popxl.model.costs import Cost, Tiles, nbytes_of
+from popxl.model.costs import Cost, Tiles
 from popxl.tensor import TensorSpec
+from popxl.tensor.spec import nbytes_of
 
 LAUNCH_CYCLES = 240
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 
 from popxl.compiler.target import OpQuery
-from popxl.model.costs import Cost, Rule, Tiles, nbytes_of
+from popxl.model.costs import Cost, Rule, Tiles
 from popxl.model.elementwise import LAUNCH_CYCLES, column_of, rates_of, sweep
 from popxl.tensor import TensorSpec
+from popxl.tensor.spec import nbytes_of
 
 # Tile cycles per element of float16, of float32 and of an integer type.
 _SUM = (0.25, 0.5, 7)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from popxl.compiler.target import OpQuery
 from popxl.context import Placement
 from popxl.model.chips import Chip
-from popxl.model.costs import Tiles, nbytes_of
+from popxl.model.costs import Tiles
 from popxl.model.results import Activity
+from popxl.tensor.spec import nbytes_of
 
 _HOST = {"host_load", "host_store", "print_tensor", "call_host"}
 _REMOTE = {"remote_load", "remote_load_", "remote_store", "remote_code_load"}

@@ -9,10 +9,11 @@ from typing import Any
 from popxl import dtypes
 from popxl.compiler.target import OpQuery
 from popxl.dtype_sets import FLOAT8
-from popxl.model.costs import Cost, Rule, Tiles, nbytes_of
+from popxl.model.costs import Cost, Rule, Tiles
 from popxl.model.planner import DEFAULT_PROPORTION, Product, Window, plan
 from popxl.ops.linear_algebra import matrix_shapes
 from popxl.tensor import TensorSpec
+from popxl.tensor.spec import nbytes_of
 
 # Fitted to the published figures. The planner's formulas leave out putting operands into its layout.
 _SET_UP_CYCLES = 2000

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -13,6 +12,7 @@ from popxl.arguments import Shape
 from popxl.context import get_current_graph, get_ir
 from popxl.dtype_sets import FLOAT8
 from popxl.errors import ShapeError
+from popxl.log import logger
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.source import user_line
 from popxl.tensor.deferred import DeferredData
@@ -78,7 +78,7 @@ def _stays_mapped(data: Any, grouping: ReplicaGrouping | None) -> bool:
         return False
     if grouping is None or grouping.is_const:
         return True
-    logging.getLogger("popxl").warning(
+    logger.warning(
         "the np.memmap of the variable at %s is copied into memory, because its replica grouping is not constant",
         user_line(),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -66,3 +67,8 @@ class TensorSpec(Mapping[str, Any]):
     def __str__(self) -> str:
         shard = f" shard of {list(self.meta_shape)}" if self.meta_shape else ""
         return f"{self.dtype.name}{list(self.shape)}{shard}"
+
+
+def nbytes_of(spec: TensorSpec) -> int:
+    """The size of a tensor on one replica."""
+    return math.prod(spec.shape) * spec.dtype.itemsize

@@ -19,6 +19,7 @@ from popxl.compiler.program import READ, WRITE, functions_under
 from popxl.dtypes import uint8
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.storage.view import Buffer, View, row_major
+from popxl.tensor.spec import nbytes_of
 
 
 class _Written(NamedTuple):
@@ -49,9 +50,7 @@ class PlanWriter:
         self._borrowed: set[Buffer] = set()
         self._steady = steady_buffers(functions) if options.enables("keep_weights") else set()
         for streams, add in ((program.inputs, self.plan.add_input), (program.outputs, self.plan.add_output)):
-            self._streams.update(
-                (stream, add(Buffer(stream.dtype, stream.shape).nbytes)) for stream in streams
-            )
+            self._streams.update((stream, add(nbytes_of(stream.spec))) for stream in streams)
         for function in functions:
             slot = self._write_function(function, is_entry=function is entry)
         self.arena = slot, self._written[entry].arena_bytes

@@ -17,13 +17,13 @@ from popxl.backends.poplar.project import (
     ipus_per_replica,
     runtime_file,
     runtime_sources,
-    transfer_bytes,
 )
 from popxl.backends.poplar.toolchain import LIBRARIES
 from popxl.compiler import CompilationOptions, Program
 from popxl.compiler.target import Executable
 from popxl.storage.view import Buffer
 from popxl.streams import Stream
+from popxl.tensor.spec import nbytes_of
 from popxl.utils import Array
 
 _FORMAT = {"format": "popxl poplar project", "version": 1}
@@ -118,7 +118,7 @@ def _manifest(transfers: int, program: Program, project: Project) -> dict[str, A
 
 def _sizes(transfers: int, program: Program, project: Project, weight_records: int) -> str:
     def files(streams: Sequence[Stream]) -> str:
-        return cpp.braces(transfers * program.replicas * transfer_bytes(s) for s in streams)
+        return cpp.braces(transfers * program.replicas * nbytes_of(s.spec) for s in streams)
 
     calls = cpp.braces(cpp.quoted(cpp.describe(call.instruction.origin)) for call in project.host_calls)
     return (

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -19,6 +18,7 @@ from popxl.compiler import CompilationOptions, Program
 from popxl.errors import CoreError, UnsupportedOpError
 from popxl.storage.view import Buffer
 from popxl.streams import Stream
+from popxl.tensor.spec import nbytes_of
 
 STREAM_LIMIT = 128_000_000  # bytes. A larger tensor is sent in pieces
 _LEAST_IO_TILES = 32
@@ -63,11 +63,6 @@ def runtime_sources() -> dict[str, str]:
 def ipus_per_replica(program: Program) -> int:
     """IPUs come in powers of two."""
     return 1 << (program.ipus - 1).bit_length()
-
-
-def transfer_bytes(stream: Stream) -> int:
-    """The size of one transfer on one replica."""
-    return math.prod(stream.shape) * stream.dtype.itemsize
 
 
 def _check_device(program: Program) -> None:
@@ -117,7 +112,7 @@ def _header(graphs: Sequence[str], parts: Sequence[Part]) -> str:
 
 
 def _stream_row(stream: Stream) -> str:
-    return f"{transfer_bytes(stream)},  // {cpp.plain(f'{stream.tensor_id}: {stream.spec}')}"
+    return f"{nbytes_of(stream.spec)},  // {cpp.plain(f'{stream.tensor_id}: {stream.spec}')}"
 
 
 def _storage_row(buffer: Buffer) -> str:

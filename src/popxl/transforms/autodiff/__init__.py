@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, Literal, overload
@@ -11,6 +10,7 @@ from popxl.collector import collector_paused
 from popxl.errors import GradientError
 from popxl.graph import Graph, callees_first
 from popxl.ir import Ir
+from popxl.log import logger
 from popxl.source import names_user_line, user_line
 from popxl.tensor import Tensor
 from popxl.transforms.autodiff.backward import check_no_writes
@@ -90,7 +90,7 @@ def _listed(tensors: Tensors, default: Iterable[Tensor], graph: Graph, what: str
 def _warn_of_intermediates(graph: Graph, provided: list[Tensor]) -> None:
     outputs = set(graph.outputs)
     if names := [t.name for t in provided if t not in outputs]:
-        logging.getLogger("popxl").warning(
+        logger.warning(
             "the autodiff at %s is provided gradients for tensors that are not outputs of %s: %s",
             user_line(),
             graph._title,

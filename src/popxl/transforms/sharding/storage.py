@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
 
 from popxl.graph import Graph
 from popxl.op import Op
 from popxl.tensor import Tensor
-
-
-def _nbytes(t: Tensor) -> int:
-    return math.prod(t.shape) * t.dtype.itemsize
+from popxl.tensor.spec import nbytes_of
 
 
 class Homes:
@@ -62,12 +58,12 @@ class Footprints:
         self.resident = [0] * len(ops)
         working, crossing = [0] * (len(ops) + 1), [0] * (len(ops) + 1)
         for t, start in first.items():
-            crossing[start] += _nbytes(t)
-            crossing[last[t]] -= _nbytes(t)
+            crossing[start] += nbytes_of(t.spec)
+            crossing[last[t]] -= nbytes_of(t.spec)
             if t.producer is None:
-                self.resident[start] += _nbytes(t)
+                self.resident[start] += nbytes_of(t.spec)
             else:
-                working[start] += _nbytes(t)
-                working[len(ops) if t in returned else last[t] + 1] -= _nbytes(t)
+                working[start] += nbytes_of(t.spec)
+                working[len(ops) if t in returned else last[t] + 1] -= nbytes_of(t.spec)
         self.working = list(itertools.accumulate(working[:-1]))
         self.crossing = list(itertools.accumulate(crossing[:-1]))
