@@ -94,9 +94,8 @@ class Decoder:
                         *variables(*(f"h.{layer}.{name}" for name in BLOCK_LAYERS)),
                     )
                     with popxl.ipu(ipu), popxl.name_scope("block"):
-                        graph = graph or self.ir.create_graph(
-                            self.block, *arguments
-                        )  # shared by the IPU's layers
+                        # The IPU's layers share one graph.
+                        graph = graph or self.ir.create_graph(self.block, *arguments)
                     (x,) = ops.call(graph, *arguments)
             x = ops.layer_norm(x.copy_to_ipu(0), *variables("ln_f"), self.epsilon)
             ops.host_store(self.logits, (x @ words.T).flatten())

@@ -158,7 +158,7 @@ class Ir(Handle):
         return graph
 
     def _discard_graph(self, graph: Graph) -> None:
-        """Forget a graph that was never finished, and the sites in it."""
+        """Forget a graph that nothing runs, and the sites in it."""
         for op in graph.ops:
             for callee in op.called_graphs:
                 callee._call_sites.pop(op, None)

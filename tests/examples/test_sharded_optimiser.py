@@ -9,9 +9,8 @@ from examples.sharded_optimiser import BETA1, BETA2, EPSILON, LEARNING_RATE, mai
 
 def test_sharded_adam_matches_pytorch_on_the_whole_batch():
     rng = np.random.default_rng(0)
-    weights = [
-        rng.normal(0, 0.3, shape).astype(np.float32) for shape in [(7, 9), (9, 3)]
-    ]  # both need padding
+    padded_shapes = [(7, 9), (9, 3)]
+    weights = [rng.normal(0, 0.3, shape).astype(np.float32) for shape in padded_shapes]
     inputs, labels = rng.normal(size=(6, 12, 7)).astype(np.float32), rng.integers(0, 3, (6, 12))
     losses, trained, moments = train(weights, inputs, labels)
 

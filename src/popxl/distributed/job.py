@@ -23,9 +23,8 @@ INSTALL_HINT = (
 )
 
 _peers: Peers | None = None
-_JOINED_BY = (
-    "POPXL_JOINED_BY"  # a process id: children inherit the hooks or the variables, but are no instances
-)
+# Holds a process id: children inherit the hooks or the variables, but are no instances.
+_JOINED_BY = "POPXL_JOINED_BY"
 
 
 def _is_child_of_instance() -> bool:

@@ -87,9 +87,8 @@ class ImportedModel:
         reached = {t for t in outputs or self.outputs.values() if t.dtype.is_floating_point}
         for op in reversed(self.graph.ops):
             if op.kind != "detach" and not reached.isdisjoint(op.outputs):
-                sources = (
-                    op.inputs[:3] if op.kind == "batch_norm_inference" else op.inputs
-                )  # not mean and var
+                # A batch norm's mean and variance get no gradient.
+                sources = op.inputs[:3] if op.kind == "batch_norm_inference" else op.inputs
                 reached.update(t for t in sources if t.dtype.is_floating_point)
         return {name: t for name in self._trainable if (t := self.weight_inputs[name]) in reached}
 

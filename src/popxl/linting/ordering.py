@@ -15,9 +15,8 @@ from popxl.tensor import Constant, Tensor
 
 _FIX = "Put both inside one `with popxl.in_sequence():`"
 
-Channels = dict[
-    Any, bool
-]  # whether each stream or remote buffer is changed, which using a stream always does
+# Whether each stream or remote buffer is changed, which using a stream always does.
+Channels = dict[Any, bool]
 
 
 def unordered_accesses(graphs: Sequence[Graph]) -> Iterator[Finding]:

@@ -44,9 +44,8 @@ class CodeLoads:
         self._leaves: dict[Function, set[str]] = {}  # loads it for a later caller
         for function in functions:
             self._follow(function, is_main=function is layout.program.main)
-        early = self._needs[
-            layout.program.main
-        ]  # code that runs before any load must be there from the start
+        # Code that runs before any load must be there from the start.
+        early = self._needs[layout.program.main]
         self.resident = Counter[Placement]()
         for function in functions:
             self.lives[function] = [life for life in self.lives[function] if life[0].graph not in early]

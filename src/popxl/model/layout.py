@@ -73,10 +73,8 @@ class Layout:
         if instruction.callees:
             inner = [self.functions[f].homes.get(p) for f in instruction.callees for p in f.parameters]
             return (*[None] * (count - len(inner)), *inner)
-        if (
-            instruction.kind is COPY or instruction.kind.name == "init"
-        ):  # these happen wherever the data is wanted
-            return (None,) * count
+        if instruction.kind is COPY or instruction.kind.name == "init":
+            return (None,) * count  # these happen wherever the data is wanted
         if instruction.kind.name in ("ipu_copy", "io_tile_copy"):
             return self._actual(attributes["source"]), self._actual(attributes["destination"])
         if instruction.kind.name.startswith("all_reduce"):

@@ -71,10 +71,8 @@ def _conv(query: OpQuery, tiles: Tiles) -> Cost:
 def _conv_input_grad(query: OpQuery, tiles: Tiles) -> Cost:
     """A strided convolution's adjoint is a small convolution of stride 1 for each phase of the stride."""
     dy, weight = query.specs[:2]
-    forward, axes = (
-        _forward(query, weight, dy),
-        list(zip(weight.shape[2:], query.attributes["stride"], strict=True)),
-    )
+    forward = _forward(query, weight, dy)
+    axes = list(zip(weight.shape[2:], query.attributes["stride"], strict=True))
     phases = math.prod(min(size, stride) for size, stride in axes)
     product = forward._replace(
         rows=forward.rows * phases,

@@ -92,13 +92,10 @@ class _Builder:
             locate(error, f"{self.kind.name}: ", describe_operands(operands))
             raise
         name, specs = attributes.pop("name", None), result.specs
+        flat = flatten_operands(operands)
         if isinstance(specs, TensorSpec):
-            return create_op(
-                context, self.kind, flatten_operands(operands), attributes, (specs,), name
-            ).outputs[0]
-        outputs = create_op(
-            context, self.kind, flatten_operands(operands), attributes, specs or (), name
-        ).outputs
+            return create_op(context, self.kind, flat, attributes, (specs,), name).outputs[0]
+        outputs = create_op(context, self.kind, flat, attributes, specs or (), name).outputs
         return None if specs is None else list(outputs) if isinstance(specs, list) else outputs
 
     def _find_operands(self, args: list[Any], kwargs: dict[str, Any], operands: dict[str, Any]) -> None:
@@ -124,10 +121,8 @@ class _Builder:
         self, context: Context, arguments: Mapping[str, Any], operands: dict[str, Any]
     ) -> dict[str, Any]:
         """Move the tensors among `arguments` to `operands`, and return the rest."""
-        attributes, given = (
-            {},
-            dict(operands),
-        )  # a body may replace these by casts, made in the context's place
+        given = dict(operands)  # a body may replace these by casts, made in the context's place
+        attributes = {}
         for name, value in arguments.items():
             if isinstance(value, Tensor) or name in self.kind.variadic:
                 check_in_graph(context.graph, **{name: value})

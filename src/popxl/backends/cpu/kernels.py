@@ -73,10 +73,8 @@ def matrices(matmul: Instruction) -> tuple[View, View, View]:
     """A matmul's operands as stacks of matrices with the same batch axes."""
     lhs, rhs, product = matmul.operands
     left, right, shape = matrix_shapes(lhs.shape, rhs.shape)
-    a, b = (
-        lhs.reshape(left).broadcast(shape[:-2] + left[-2:]),
-        rhs.reshape(right).broadcast(shape[:-2] + right[-2:]),
-    )
+    a = lhs.reshape(left).broadcast(shape[:-2] + left[-2:])
+    b = rhs.reshape(right).broadcast(shape[:-2] + right[-2:])
     return a, b, product.reshape(shape)
 
 

@@ -148,10 +148,8 @@ class PlanWriter:
         self.plan.exchange(self._groupings[group], source, target, tag)
 
     def _replication_index(self, instruction: Instruction) -> None:
-        source, target = (
-            (self.replica_index, 0, "int32", (), ()),
-            self.addresses.operand(instruction.operands[0]),
-        )
+        source = self.replica_index, 0, "int32", (), ()
+        target = self.addresses.operand(instruction.operands[0])
         self.plan.kernel("copy", [source], [target], {}, None)
 
 

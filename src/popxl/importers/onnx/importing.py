@@ -91,9 +91,8 @@ class Import:
         """The graph, and the names of its inputs and outputs. Inputs with no shape are `Unknown`."""
         try:
             return self._build(ir, has_seed=False)
-        except (
-            SeedNeeded
-        ):  # only converting tells whether a Dropout drops, and the seed goes before the weights
+        except SeedNeeded:
+            # Only converting tells whether a Dropout drops, and the seed goes before the weights.
             return self._build(ir, has_seed=True)
 
     def _build(self, ir: popxl.Ir, has_seed: bool) -> tuple[popxl.Graph, list[str], list[str]]:
@@ -119,9 +118,8 @@ class Import:
                     outputs[label] = converter.as_tensor(value)
             return list(outputs.values())
 
-        imported.__qualname__ = str(
-            self.model.proto.graph.name or "onnx"
-        )  # protobuf gives bytes for bad UTF-8
+        # For bad UTF-8, protobuf gives bytes.
+        imported.__qualname__ = str(self.model.proto.graph.name or "onnx")
         with collector_paused():
             return ir.create_graph(imported), list(inputs), list(outputs)
 

@@ -82,9 +82,8 @@ def _unrolled(
 ) -> tuple[list[Value], list[list[Value]]]:
     """The last carried values, and what each trip scanned."""
     scans = []
-    is_running: Tensor | None = (
-        None  # once the condition depends on data, later trips keep or drop their results
-    )
+    # Once the condition depends on data, later trips keep or drop their results.
+    is_running: Tensor | None = None
     for number in range(count):
         trip = body(node.scope, np.array(number, np.int64), carried)
         scans.append(trip.scanned)
