@@ -1,25 +1,18 @@
-"""How the time to build, differentiate and compile grows with a program's size.
-
-Run `python -m benchmarks.scaling`. Times are the process's CPU time. A growth of 1.0 means that an op costs
-the same in the largest program as in the smallest.
-"""
+"""Programs of awkward shapes, which are built, compiled, estimated and reported."""
 
 from __future__ import annotations
 
-import argparse
-import contextlib
 import functools
-import gc
-import time
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable
 
 import numpy as np
 
 import popxl
+from benchmarks.scaling.measuring import Case, Meter
 from popxl import ops
 
 SHAPE = (4, 4)
-STAGES = ("build", "autodiff", "Session")
 
 # Adds about `size` ops to the main graph, starting from a tensor, and returns the last result.
 Workload = Callable[[popxl.Tensor, int], popxl.Tensor]
@@ -124,52 +117,45 @@ WORKLOADS = (
     many_views,
     deep_nesting,
 )
-DIFFERENTIABLE = (chain, many_calls)
+DIFFERENTIABLE = (chain, many_calls, deep_nesting)
 
 
-@contextlib.contextmanager
-def timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
-    """Record the CPU time of a block."""
-    gc.collect()
-    start = time.process_time()
-    yield
-    seconds[stage] = time.process_time() - start
-
-
-def measure(workload: Workload, size: int) -> dict[str, float]:
-    """The seconds that each stage takes. The Session holds the forward ops only."""
-    seconds: dict[str, float] = {}
+def every_stage(workload: Workload, size: int, meter: Meter) -> None:
+    """The Session and the estimate hold the forward ops only."""
     ir = popxl.Ir()
-    with timed(seconds, "build"), ir.main_graph:
+    with meter("build"), ir.main_graph:
         result = workload(ops.host_load(popxl.h2d_stream(SHAPE, popxl.float32)), size)
         ops.host_store(popxl.d2h_stream(SHAPE, popxl.float32), result)
-    with timed(seconds, "Session"):
+    with meter("Session"):
         popxl.Session(ir)
+    with meter("estimate"):
+        profile = popxl.estimate(ir)
+    with tempfile.TemporaryDirectory() as folder, meter("report"):
+        profile.summary()
+        profile.save_html(f"{folder}/report.html")
+        profile.save_trace(f"{folder}/trace.json")
     if workload in DIFFERENTIABLE:
-        ir = popxl.Ir()
-        graph = ir.create_graph(workload, result.spec, size)
-        with timed(seconds, "autodiff"):
+        graph = popxl.Ir().create_graph(workload, result.spec, size)
+        with meter("autodiff"):
             popxl.transforms.autodiff(graph)
-    return seconds
 
 
-def main() -> None:
-    """Print a row for each workload and stage."""
-    by_name = {workload.__name__: workload for workload in WORKLOADS}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[10_000, 100_000], help="numbers of ops")
-    parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name), help="workloads")
-    arguments = parser.parse_args()
-    sizes = "".join(f"{size:>10,}" for size in arguments.sizes)
-    print(f"{'microseconds per op, at':<36}{sizes}{'growth':>10}")
-    for name in arguments.only:
-        measure(by_name[name], 12)  # fills the caches that every program shares
-        results = [(size, measure(by_name[name], size)) for size in arguments.sizes]
-        for stage in STAGES:
-            if per_op := [1e6 * seconds[stage] / size for size, seconds in results if stage in seconds]:
-                cells = "".join(f"{value:>10.1f}" for value in per_op)
-                print(f"{name:<26}{stage:<10}{cells}{per_op[-1] / per_op[0]:>10.2f}", flush=True)
+def replicas(size: int, meter: Meter) -> None:
+    """Every replica takes part in an all-reduce of a scalar, and in one of a vector."""
+    ir = popxl.Ir(size)
+    with ir.main_graph:
+        for shape in ((), (256,)):
+            w = popxl.variable(np.ones(shape, np.float32))
+            ops.collectives.replicated_all_reduce_(w, "mean")
+    with meter("Session"):
+        session = popxl.Session(ir)
+    with meter("run"), session:
+        session.run()
+    with meter("estimate"):
+        popxl.estimate(ir)
 
 
-if __name__ == "__main__":
-    main()
+CASES = {
+    **{workload.__name__: Case(functools.partial(every_stage, workload), 10_000) for workload in WORKLOADS},
+    "replicas": Case(replicas, 512),
+}
