@@ -35,6 +35,7 @@ class Meter:
 
     @contextlib.contextmanager
     def __call__(self, stage: str) -> Iterator[None]:
+        """Measure a block."""
         gc.freeze()  # a full collection of what earlier stages made is not this one's cost
         start = time.process_time()
         yield

@@ -11,7 +11,7 @@ from benchmarks.scaling.programs import SHAPE, weight
 from popxl import ops, transforms
 from popxl_addons import performance_utils, remote, rts
 from popxl_addons.optimizers import Adam
-from popxl_addons.route_tensor import route_tensor_into_graph
+from popxl_addons.route_tensor import route_tensors_into_graph
 from popxl_addons.transforms import disable_fc_pass, set_available_memory_proportion_by_ipu
 from popxl_addons.transforms.repeat_graph import repeat_graph
 
@@ -175,15 +175,14 @@ def batch_serial(size: int, meter: Meter) -> None:
 
 
 def loops(size: int, meter: Meter) -> None:
-    """The main graph becomes a loop, and tensors are then passed into it one by one."""
+    """The main graph becomes a loop, and many tensors are then passed into it."""
     with popxl.Ir().main_graph as main:
         store(unrolled(size)[0])
         outside = [weight() for _ in range(size // LAYER_OPS)]
         with meter("repeat_graph"):
             body = repeat_graph(main, 2)
-        with meter("route_tensor_into_graph"):
-            for t in outside:
-                route_tensor_into_graph(t, body)
+        with meter("route_tensors_into_graph"):
+            route_tensors_into_graph(outside, body)
     with meter("lint"):
         popxl.lint(main.ir)
 

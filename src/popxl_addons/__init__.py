@@ -52,7 +52,7 @@ from popxl_addons.remote import (
     store_remote,
     store_remote_graph,
 )
-from popxl_addons.route_tensor import is_subgraph, route_tensor_into_graph
+from popxl_addons.route_tensor import is_subgraph, route_tensor_into_graph, route_tensors_into_graph
 from popxl_addons.seed_variable import seed_variable
 from popxl_addons.streams import InputStreams, OutputStreams
 from popxl_addons.task_session import (
@@ -167,6 +167,7 @@ __all__ = [
     "repeat_axis",
     "repeat_shard",
     "route_tensor_into_graph",
+    "route_tensors_into_graph",
     "rts",
     "save_weights",
     "seed_variable",

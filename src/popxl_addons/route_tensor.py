@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable
+
 import popxl
 from popxl import Graph, Tensor, editing
 from popxl.extending import names_user_line
 
-__all__ = ["is_subgraph", "route_tensor_into_graph"]
+__all__ = ["is_subgraph", "route_tensor_into_graph", "route_tensors_into_graph"]
 
 _ROUTED = "routed"  # on a site, the callee's input for each tensor that was routed through it
 
@@ -34,41 +37,69 @@ def route_tensor_into_graph(tensor: Tensor, graph: Graph | None = None, modified
     Each graph and each site on the way gains an input, unless the tensor has been routed through it before. With
     `modified`, writes to the stand-in reach the tensor.
     """
-    target = graph or popxl.gcg()
-    if tensor in target:
-        return tensor
+    return route_tensors_into_graph([tensor], graph, modified)[0]
+
+
+@names_user_line
+def route_tensors_into_graph(
+    tensors: Iterable[Tensor], graph: Graph | None = None, modified: bool = False
+) -> list[Tensor]:
+    """`route_tensor_into_graph` for each. It rebuilds every site once, so for thousands it is much faster."""
+    target, listed = graph or popxl.gcg(), list(tensors)
     above = _callers(target)
-    if tensor.graph not in above:
-        raise ValueError(
-            f"{tensor.name} cannot be routed into {target.name or 'the main graph'}, because its own graph does "
-            "not run that one. Add the call first"
-        )
-    stand_ins, pending = {tensor.graph: tensor}, [tensor.graph]
+    by_home: dict[Graph, dict[Tensor, None]] = defaultdict(dict)
+    for tensor in listed:
+        if tensor not in target and tensor.graph not in above:
+            raise ValueError(
+                f"{tensor.name} cannot be routed into {target.name or 'the main graph'}, because its own graph "
+                "does not run that one. Add the call first"
+            )
+        by_home[tensor.graph][tensor] = None
+    callees: dict[Graph, list[Graph]] = defaultdict(list)  # only those on the way to the target
+    for callee in (target, *above):
+        for site in callee.call_sites:
+            callees[site.graph].append(callee)
+    routed: dict[Tensor, Tensor] = {}
+    for home, own in by_home.items():
+        routed.update(zip(own, _route(list(own), home, callees, modified)[target], strict=True))
+    return [routed[tensor] for tensor in listed]
+
+
+def _route(
+    tensors: list[Tensor], home: Graph, callees: dict[Graph, list[Graph]], modified: bool
+) -> dict[Graph, list[Tensor]]:
+    """The tensors' stand-ins in each graph from their home down."""
+    stand_ins, pending = {home: tensors}, [home]
     for caller in pending:
-        for callee in caller.called_graphs:
-            if callee not in stand_ins and (callee is target or callee in above):
-                stand_ins[callee] = _input_for(tensor, callee, modified)
+        for callee in callees[caller]:
+            if callee not in stand_ins:
+                stand_ins[callee] = _inputs_for(tensors, callee, modified)
                 pending.append(callee)
     for callee in pending[1:]:
         for site in callee.call_sites:
             if site.graph in stand_ins:
-                _bind(site, stand_ins[callee], stand_ins[site.graph], modified)
-                site.tags[_ROUTED] = {**site.tags.get(_ROUTED, {}), (tensor, callee): stand_ins[callee]}
-    return stand_ins[target]
+                _bind(site, dict(zip(stand_ins[callee], stand_ins[site.graph], strict=True)), modified)
+                marks = {(t, callee): inner for t, inner in zip(tensors, stand_ins[callee], strict=True)}
+                site.tags[_ROUTED] = site.tags.get(_ROUTED, {}) | marks
+    return stand_ins
 
 
-def _input_for(tensor: Tensor, graph: Graph, modified: bool) -> Tensor:
-    for site in graph.call_sites:
-        earlier: Tensor | None = site.tags.get(_ROUTED, {}).get((tensor, graph))
-        if earlier is not None:
-            return earlier
+def _inputs_for(tensors: list[Tensor], graph: Graph, modified: bool) -> list[Tensor]:
+    earlier = ChainMap(*(site.tags[_ROUTED] for site in graph.call_sites if _ROUTED in site.tags))
     with graph:
-        return popxl.graph_input(name=tensor.name, by_ref=modified, **tensor.spec)
+        return [
+            earlier[t, graph]
+            if (t, graph) in earlier
+            else popxl.graph_input(name=t.name, by_ref=modified, **t.spec)
+            for t in tensors
+        ]
 
 
-def _bind(site: popxl.Op, inner: Tensor, outer: Tensor, modified: bool) -> None:
+def _bind(site: popxl.Op, arguments: dict[Tensor, Tensor], modified: bool) -> None:
     info = editing.site_info(site)
-    if inner in info.unbound_inputs:
-        info.bind_input(inner, outer)
-    if modified:
-        info.set_parent_input_modified(outer)
+    unbound = {inner: arguments[inner] for inner in info.unbound_inputs if inner in arguments}
+    if unbound:
+        info.bind_inputs(unbound, modified)
+    for inner, outer in arguments.items():
+        if modified and inner not in unbound:
+            info.set_parent_input_modified(outer)

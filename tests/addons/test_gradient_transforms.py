@@ -240,3 +240,20 @@ def test_zeroing_the_counter_clears_an_overflow(ordered_ir):
         site = ops.call_with_info(graph, popxl.constant(x), w)
         gradient.bind(state).call(w, args=gradient.grad_graph_info.inputs_dict(site))
     assert values(state.accum.w) == [[2, 3]]
+
+
+def test_tensors_of_several_graphs_are_routed_at_once(ordered_ir):
+    first, second = popxl.variable(1.0), popxl.variable(2.0)
+    leaf, middle = ordered_ir.create_empty_graph(), ordered_ir.create_empty_graph()
+    with middle:
+        step = popxl.constant(5.0) * 2
+        ops.repeat(leaf, 3)
+    ops.call(middle)
+    with leaf:
+        a, b, c, again = addons.route_tensors_into_graph([first, step, second, first], modified=True)
+        assert again is a
+        a += b
+        c += c
+    with popxl.Session(ordered_ir) as session:
+        session.run()
+    assert [session.get_tensor_data(t) for t in (first, second)] == [31, 16]

@@ -9,7 +9,7 @@ from popxl.arguments import as_int
 from popxl.context import get_current_context
 from popxl.errors import CoreError
 from popxl.graph import Graph
-from popxl.op import Callee, Op, create_op
+from popxl.op import Op, create_op
 from popxl.op_kind import OpKind
 from popxl.ops.binding import as_argument, bind, check_unbound_input
 from popxl.ops.checks import flatten_operands
@@ -153,26 +153,33 @@ class CallSiteInfo:
         With `modified`, it is passed by reference. A site that is ahead of the argument's producer moves behind
         it, as with `editing.add_constraint`.
         """
+        self.bind_inputs({graph_input: parent_tensor}, modified)
+
+    @names_user_line
+    def bind_inputs(self, inputs_dict: Mapping[Tensor, Any], modified: bool = False) -> None:
+        """As `bind_input` for several inputs. Each call takes time in proportion to all the site's arguments."""
         op = self._op
         if op._erased:
             raise ValueError(f"{op} has been erased")
-        callees: list[Callee] = [callee for callee, _ in op.sites]
-        owners = [callee for callee in callees if callee.graph is getattr(graph_input, "graph", None)]
-        first = min(owners or callees, key=lambda callee: graph_input in callee.inputs)
-        check_unbound_input(first.graph, graph_input, first.inputs)
-        argument = as_argument(op.graph, graph_input, parent_tensor)
-        if argument.producer is not None:
-            delay_until_after(op, argument.producer)
+        callees, bound = op._callees(), op._bound().arguments
+        for inner in inputs_dict:
+            owners = [i for i, callee in enumerate(callees) if callee.graph is getattr(inner, "graph", None)]
+            first = next((i for i in owners if inner not in bound[i]), owners[0] if owners else 0)
+            check_unbound_input(callees[first].graph, inner, bound[first])
+        arguments = {inner: as_argument(op.graph, inner, value) for inner, value in inputs_dict.items()}
+        producers = [t.producer for t in arguments.values() if t.producer is not None]
+        for producer in sorted(producers, key=lambda producer: producer._position, reverse=True):
+            delay_until_after(op, producer)
         operands = op.operands
-        for (attribute, operand), callee in zip(op.definition.sites, callees, strict=True):
-            given = dict(zip(callee.inputs, operands.pop(operand), strict=True))
-            if callee.graph is first.graph and graph_input not in given:
-                given[graph_input] = argument
-                callee = callee._replace(
+        for (attribute, operand), callee, old in zip(op.definition.sites, callees, bound, strict=True):
+            new = {i: t for i, t in arguments.items() if i.graph is callee.graph and i not in old}
+            given = old | new
+            if new:
+                callee = op._attributes[attribute] = callee._replace(
                     inputs=tuple(inner for inner in callee.graph.inputs if inner in given),
-                    modified=callee.modified | {graph_input} if modified else callee.modified,
+                    modified=callee.modified.union(new) if modified else callee.modified,
                 )
-            op._attributes[attribute] = callee
+            del operands[operand]  # the sites' operands stay in their order
             operands[operand] = tuple(given[inner] for inner in callee.inputs)
         op._set_inputs(*flatten_operands(operands))
 
