@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from popart.lowering.settings import Settings
 from popart.model_files import BROADCAST_KEY
 from popart.stepio import PyStepIO, PyStepIOCallback
 from popxl.errors import RunError
+from popxl.extending import sparse_zeros
 from popxl.importers.onnx import OnnxModel, element_types
 from popxl.streams import Stream
 from popxl.utils import Array
@@ -57,7 +59,7 @@ class Transfers:
             if step.checks_sizes:
                 check_size(subject, array, anchor.shape)
             fills_slots = (
-                array.size == self._buffer(stream).size and anchor.transfers == self._settings.micro_batches
+                array.size == math.prod(anchor.shape) and anchor.transfers == self._settings.micro_batches
             )
             is_direct = fills_slots and array.flags.c_contiguous and array.flags.aligned
             outputs[stream] = array if is_direct else self._buffer(stream)
@@ -121,7 +123,8 @@ class Transfers:
         """Slots of our own. Those that are never used take no memory."""
         if stream not in self._buffers:
             shape = (self._settings.micro_batches, self._settings.replicas, *stream.shape)
-            self._buffers[stream] = np.zeros(shape, stream.dtype.as_numpy())
+            memory = sparse_zeros(math.prod(shape) * stream.dtype.itemsize)
+            self._buffers[stream] = memory.view(stream.dtype.as_numpy()).reshape(shape)
         return self._buffers[stream]
 
     def _run(self, session: popxl.Session, inputs: Mapping[Any, Array], outputs: Mapping[Any, Array]) -> None:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from popxl.arguments import as_int
+from popxl.backends.cpu.addresses import sparse_zeros
 from popxl.collector import collector_paused
 from popxl.compat import refuse
 from popxl.context import as_ipu, get_current_context
@@ -37,6 +38,7 @@ __all__ = [
     "portable",
     "refuse",
     "set_log_level",
+    "sparse_zeros",
     "user_line",
 ]
 

@@ -170,18 +170,22 @@ def method_for(name: str, operator: Operator) -> Callable[..., Any]:
     return names_user_line(method)
 
 
+def _kind_of(attribute: Any) -> int:
+    return int(attribute.type)
+
+
 def _default_of(attribute: defs.OpSchema.Attribute) -> Any:
     if attribute.required:
         return REQUIRED
     if not attribute.default_value.type:
-        return [] if attribute.type.value in _LISTS else None
+        return [] if _kind_of(attribute) in _LISTS else None
     value = helper.get_attribute_value(attribute.default_value)
     return value.decode() if isinstance(value, bytes) else value
 
 
 def _operator_of(schema: defs.OpSchema) -> Operator:
     ordered = sorted(schema.attributes.values(), key=lambda each: (not each.required, each.name))
-    attributes = {each.name: Attribute(each.type.value, _default_of(each)) for each in ordered}
+    attributes = {each.name: Attribute(_kind_of(each), _default_of(each)) for each in ordered}
     named_only = tuple(name for name in attributes if name == "auto_pad")
     if schema.name == "Constant":  # later opsets added other ways to give the value
         attributes = {"value": Attribute(AttributeProto.TENSOR)}
