@@ -125,7 +125,7 @@ def test_only_plus_equals_is_in_place(name, result):
         *((text, ValueError) for text in ["t[4]", "t[-5]", "t[0, 0, 0, 0]", "t[::0]", "t + []", "t.diag()"]),
         *((text, ValueError) for text in ["len(t[0, 0, 0])", "bool(t[0, 0, 0])"]),
         *((text, TypeError) for text in ["t[:, [True] * 3]", "t[:, [0.5]]", "t[0, t]", "t[:t]", "t[0, 'a']"]),
-        *((text, ValueError) for text in ["t[:, [3]]", "t[:, [-4]]"]),
+        *((text, ValueError) for text in ["t[:, [3]]", "t[:, [-4]]", "t[[4]]", "t[0, 0, 0][[0]]"]),
         ("t[[0, 1], [0, 1, 2]]", popxl.errors.ShapeError),
         ("t.copy_to_ipu(1)", TypeError),
     ],
@@ -140,7 +140,7 @@ def test_what_a_tensor_refuses(expression, error):
     [
         *(1, -1, np.int64(2), (1, 2), (1, -1, 0), (), None, ..., np.s_[..., 1], np.s_[None, 1, ..., None]),
         *np.s_[1:, -3:-1, -99:99, ::-1, 3:0:-2, 2:2],
-        *(np.s_[::2, 1], [2, 0, 2], np.array([[0], [3]]), np.array(1)),
+        *(np.s_[::2, 1], [2, 0, 2], np.array([[0], [3]]), np.array(1), [0, -1], np.array(-2)),
     ],
     ids=repr,
 )

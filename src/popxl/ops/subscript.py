@@ -26,6 +26,8 @@ def subscript(t: Tensor, key: Any) -> Tensor:
         return _picked(t, key)
     if key is None or key is Ellipsis or isinstance(key, int | np.integer | slice):
         return _picked(t, (key,))
+    if not isinstance(key, Tensor) and to_numpy(key).dtype.kind in "iu":
+        return _picked(t, (key,))
     key = _as_tensor(key)
     return keep_where(key, t) if key.dtype is dtypes.bool else ops.gather(t, key)
 
