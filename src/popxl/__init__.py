@@ -2,7 +2,7 @@
 
 from popxl import (
     backends,
-    compat,
+    compat,  # noqa: F401 (importing it installs the private names)
     dtypes,
     editing,
     errors,
@@ -121,7 +121,6 @@ __all__ = [
     "backends",
     "bool",
     "call_host",
-    "compat",
     "complex64",
     "complex128",
     "constant",

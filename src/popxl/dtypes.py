@@ -8,6 +8,31 @@ from typing import Any
 
 import numpy as np
 
+__all__ = [
+    "bool",
+    "complex64",
+    "complex128",
+    "double",
+    "dtype",
+    "float",
+    "float8_143",
+    "float8_152",
+    "float16",
+    "float32",
+    "float64",
+    "half",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "np_dtype_float8_143",
+    "np_dtype_float8_152",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+]
+
 np_dtype_float8_143 = np.dtype([("float8_143", "u1")])
 np_dtype_float8_152 = np.dtype([("float8_152", "u1")])
 

@@ -1,6 +1,6 @@
 """Every op. Each adds a node to the current graph; a trailing underscore means a view or an in-place write."""
 
-from popxl.ops import collectives, subscript, utils, var_updates
+from popxl.ops import collectives, subscript, utils, var_updates  # noqa: F401 (Tensor uses subscript)
 from popxl.ops.activations import gelu, gelu_, geluerf, geluerf_, relu, relu_, sigmoid, softmax, swish, swish_
 from popxl.ops.arithmetic import (
     abs,
@@ -282,7 +282,6 @@ __all__ = [
     "stack",
     "sub",
     "subsample",
-    "subscript",
     "sum",
     "sumsquare",
     "swish",
