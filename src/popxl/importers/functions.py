@@ -23,7 +23,8 @@ def _below(t: Tensor, bound: float) -> Tensor:
     return ops.less(t, constant(bound, t.dtype))
 
 
-def _widened(t: Tensor) -> Tensor:
+def widened(t: Tensor) -> Tensor:
+    """A float16 tensor as float32, and any other as it is."""
     return ops.cast(t, dtypes.float32) if t.dtype is dtypes.float16 else t
 
 
@@ -33,10 +34,10 @@ def _with_slope(slope: Unary) -> Callable[[Unary], Unary]:
     def define(formula: Unary) -> Unary:
         @functools.wraps(formula)
         def rounded(t: Tensor) -> Tensor:
-            return ops.utils.cast_if_needed(formula(_widened(t)), t.dtype)
+            return ops.utils.cast_if_needed(formula(widened(t)), t.dtype)
 
         op = custom_op(rounded)
-        op.gradient(lambda g, y, t: _widened(g) * slope(_widened(t)))
+        op.gradient(lambda g, y, t: widened(g) * slope(widened(t)))
         return op
 
     return define
@@ -44,6 +45,11 @@ def _with_slope(slope: Unary) -> Callable[[Unary], Unary]:
 
 def _signed_like(magnitude: Tensor, t: Tensor) -> Tensor:
     return ops.where(_below(t, 0), -magnitude, magnitude)
+
+
+def sign_bit(t: Tensor) -> Tensor:
+    """True for negative numbers, and for the negative zero, whose sign shows in its reciprocal."""
+    return _below(t + 1 / t, 0)
 
 
 def trunc(t: Tensor) -> Tensor:
@@ -141,17 +147,17 @@ def atan(t: Tensor) -> Tensor:
 @custom_op
 def atan2(y: Tensor, x: Tensor) -> Tensor:
     """The angle of the point `(x, y)`, from -pi to pi."""
-    rise, run = ops.abs(_widened(y)), ops.abs(_widened(x))
+    rise, run = ops.abs(widened(y)), ops.abs(widened(x))
     diagonal = ops.sign(rise)  # which also serves for 0 / 0 and inf / inf
     angle = atan(ops.where(ops.equal(rise, run), diagonal, rise / run))
-    left, down = (_below(t + 1 / t, 0) for t in (x, y))  # the reciprocal shows the sign of a zero
+    left, down = sign_bit(x), sign_bit(y)
     angle = ops.where(left, math.pi - angle, angle)
     return ops.utils.cast_if_needed(ops.where(down, -angle, angle), y.dtype)
 
 
 @atan2.gradient
 def _(g: Tensor, angle: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    g, y, x = map(_widened, (g, y, x))
+    g, y, x = map(widened, (g, y, x))
     distance = x * x + y * y
     share = choose(ops.equal(distance, constant(0, x.dtype)), 0, g / distance)
     return share * x, -share * y

@@ -8,7 +8,7 @@ from typing import Any
 from popxl import ops
 from popxl.context import ipu
 from popxl.errors import UndefinedValue
-from popxl.extending import names_user_line
+from popxl.extending import names_user_line, open_blocks
 from popxl.graph import Graph
 from popxl.ir import Ir
 from popxl.tensor import Tensor, TensorSpec, Variable, constant, variable
@@ -124,6 +124,12 @@ class ImportedModel:
         if len(inputs) != len(names):
             raise ValueError(f"the model has the {len(names)} inputs {names}, but was given {len(inputs)}")
         return dict(zip(names, inputs, strict=True))
+
+
+def target_ir(given: Ir | None) -> Ir:
+    """Where an imported graph goes: the given Ir, or else the current one, or else a new one."""
+    graphs = open_blocks().graphs
+    return given or (graphs[-1].ir if graphs else Ir())
 
 
 def ipu_of(value: Any) -> int | None:

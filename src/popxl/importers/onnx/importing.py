@@ -12,7 +12,7 @@ import popxl
 from popxl import Tensor
 from popxl.errors import ModelImportError
 from popxl.extending import collector_paused, names_user_line
-from popxl.importers.model import ImportedModel
+from popxl.importers.model import ImportedModel, target_ir
 from popxl.importers.onnx import analysis, element_types
 from popxl.importers.onnx.converter import Converter
 from popxl.importers.onnx.files import load_model, stored_type
@@ -81,7 +81,7 @@ class Import:
                 )
             check_resolved(self.inputs)
         data = self.weight_data()
-        graph, input_names, output_names = self.build(_target_ir(ir))
+        graph, input_names, output_names = self.build(target_ir(ir))
         erase_unused(graph)
         if fuse:
             fuse_patterns(graph)
@@ -174,15 +174,6 @@ def _names(names: Iterable[str]) -> list[str]:
 def _check_known(names: Iterable[str], known: set[str], argument: str, kind: str) -> None:
     if unknown := [name for name in names if name not in known]:
         raise ModelImportError(f"{unknown[0]!r} is among the {argument}, but the model has no such {kind}")
-
-
-def _target_ir(ir: popxl.Ir | None) -> popxl.Ir:
-    if ir is not None:
-        return ir
-    try:
-        return popxl.get_ir()
-    except RuntimeError:  # no graph is current
-        return popxl.Ir()
 
 
 @names_user_line

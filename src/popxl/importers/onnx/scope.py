@@ -97,11 +97,9 @@ class Scope:
                 self.captured[value] = popxl.graph_input(value.shape, value.dtype, value.name)
         return self.captured[value]
 
-    def child(self, graph: popxl.Graph | None = None) -> Scope:
-        """A scope for a subgraph. If it fills another `graph`, the tensors that it reads become inputs of that."""
-        scope = Scope(self.conversion, self.opsets, self)
-        scope.graph = graph
-        return scope
+    def child(self) -> Scope:
+        """A scope for a subgraph. Once its `graph` is set, the tensors that it reads become inputs of that."""
+        return Scope(self.conversion, self.opsets, self)
 
     def run(self, graph: onnx.GraphProto, inputs: Sequence[Value]) -> list[Value]:
         """Convert a subgraph in a child of this scope, and return its outputs."""
@@ -175,10 +173,8 @@ class Scope:
 
     def _convert_operator(self, node: Node, domain: str, attributes: dict[str, Any]) -> None:
         proto = node.proto
-        rule, schema = (
-            registry.RULES.get((domain, proto.op_type)),
-            registry.schema_of(domain, proto.op_type, node.opset),
-        )
+        rule = registry.RULES.get((domain, proto.op_type))
+        schema = registry.schema_of(domain, proto.op_type, node.opset)
         if rule is None and (schema is None or not function_bodies.has_body(schema)):
             raise ValueError("the operator is not supported")
         if rule is not None and not domain and node.opset > registry.NEWEST_OPSET:

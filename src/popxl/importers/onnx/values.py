@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 FOLD_LIMIT = 1 << 16  # elements. Larger results are computed by the graph, which keeps constants small
 
+cast = ops.utils.cast_if_needed
+
 
 def ints(array: Any) -> list[int]:
     """The elements of an array or a list, as Python ints."""
@@ -52,11 +54,6 @@ def scalar(value: Any, like: Tensor) -> Tensor:
 def filled(shape: Sequence[int], value: Any, like: Tensor) -> Tensor:
     """One number everywhere, in another tensor's dtype."""
     return ops.broadcast_to(scalar(value, like), shape)
-
-
-def cast(t: Tensor, dtype: popxl.dtype) -> Tensor:
-    """`t` itself if it has the dtype already."""
-    return t if t.dtype is dtype else ops.cast(t, dtype)
 
 
 def widened(t: Tensor) -> Tensor:

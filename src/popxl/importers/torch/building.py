@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,9 +9,10 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
 from popxl import editing, ops
-from popxl.context import get_ir, ipu
+from popxl.context import ipu
 from popxl.errors import DTypeError, UnsupportedOpError
 from popxl.extending import open_blocks
+from popxl.importers.model import target_ir
 from popxl.importers.torch.converters.table import Declined, dtype_of
 from popxl.importers.torch.exporting import Exported, export, own_path
 from popxl.importers.torch.model import SEED, TorchModel, tensors_of
@@ -38,16 +38,13 @@ def build(
         _dtype(name, t)
     assigned = assignments(module, ipus)
     exported = export(module, inputs, kwargs)
-    with contextlib.suppress(RuntimeError):  # no graph is current
-        ir = ir or get_ir()
-    ir = ir or Ir()
     builder = _Builder(module, exported, Placer(assigned, open_blocks().ipu))
 
     def forward() -> list[Tensor]:
         return builder.trace()
 
     forward.__qualname__ = type(module).__name__
-    graph = ir.create_graph(forward)
+    graph = target_ir(ir).create_graph(forward)
     weights = {name: t.numpy(force=True).copy() for name, t in builder.weights.items()}
     if SEED in builder.updated:
         weights[SEED] = create_seeds(torch.initial_seed())

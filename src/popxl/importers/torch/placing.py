@@ -40,9 +40,8 @@ class Placer:
         self._assigned = assigned
         self.ipu = first
         self._homes: dict[Tensor, int] = {}
-        self._copies: dict[
-            tuple[int, int], tuple[Any, Tensor]
-        ] = {}  # the source is kept, so its id stays its own
+        # Each source is kept beside its copy, so that its id stays its own.
+        self._copies: dict[tuple[int, int], tuple[Any, Tensor]] = {}
 
     def enter(self, paths: Iterable[str]) -> None:
         """Move to the IPU of the innermost assigned module, given those being called, outermost first."""

@@ -11,8 +11,8 @@ import torch
 from popxl import dtypes, ops
 from popxl.custom import custom_op
 from popxl.importers import functions
-from popxl.importers.functions import choose
-from popxl.importers.torch.converters.table import Call, Operand, as_tensor, converts, dtype_of, widened
+from popxl.importers.functions import choose, widened
+from popxl.importers.torch.converters.table import Call, Operand, as_tensor, converts, dtype_of
 from popxl.tensor import Tensor
 
 
@@ -43,10 +43,6 @@ def fmod(a: Tensor, b: Tensor) -> Tensor:
 
 
 fmod.gradient(lambda g, y, a, b: (g, -g * functions.trunc(a / b)))
-
-
-def _sign_bit(t: Tensor) -> Tensor:
-    return ops.less(t + 1 / t, as_tensor(0, t.dtype))  # the reciprocal shows the sign of a zero
 
 
 def _hard_sigmoid(t: Tensor) -> Tensor:
@@ -97,7 +93,7 @@ _PROMOTING: dict[str, Callable[..., Tensor]] = {
     "hardswish": lambda t: t * _hard_sigmoid(t),
     "mul": ops.mul,
     "div.Tensor div.Scalar true_divide": ops.div,
-    "copysign": lambda t, like: ops.where(_sign_bit(like), -ops.abs(t), ops.abs(t)),
+    "copysign": lambda t, like: ops.where(functions.sign_bit(like), -ops.abs(t), ops.abs(t)),
     "floor_divide": ops.floor_divide,
     "remainder": ops.remainder,
     "fmod": fmod,
@@ -124,7 +120,7 @@ _TESTS: dict[str, Callable[..., Tensor]] = {
     "isnan": ops.isnan,
     "isinf": ops.isinf,
     "isfinite": ops.isfinite,
-    "signbit": _sign_bit,
+    "signbit": functions.sign_bit,
 }
 
 

@@ -99,9 +99,8 @@ def _index_put(c: Call, t: Tensor, indices: Indices, values: Tensor, accumulate:
     (axis, mask), *others = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if mask.dtype is dtypes.bool and not others:
         trailing = t.rank - axis - mask.rank
-        if (
-            math.prod(values.shape[: max(values.rank - trailing, 0)]) == 1
-        ):  # the same for every selected place
+        is_same_for_every_place = math.prod(values.shape[: max(values.rank - trailing, 0)]) == 1
+        if is_same_for_every_place:
             mask = reshaped(mask, mask.shape + (1,) * trailing)
             values = reshaped(values, values.shape[max(values.rank - trailing, 0) :])
             return ops.where(mask, t + values if accumulate else values, t)
@@ -135,10 +134,8 @@ def scatter_extreme(t: Tensor, dim: int, index: Tensor, source: Tensor, combine:
 
 @scatter_extreme.gradient
 def _(g: Tensor, y: Tensor, t: Tensor, dim: int, index: Tensor, source: Tensor, combine: str) -> Any:
-    kept, won = (
-        ops.cast(ops.equal(t, y), g.dtype),
-        ops.cast(ops.equal(source, _gathered(y, dim, index)), g.dtype),
-    )
+    kept = ops.cast(ops.equal(t, y), g.dtype)
+    won = ops.cast(ops.equal(source, _gathered(y, dim, index)), g.dtype)
     share = g / _scattered(kept, dim, index, won, "sum")
     return {"t": kept * share, "source": won * _gathered(share, dim, index)}
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from popxl import dtypes, ops
 from popxl.context import get_ir
+from popxl.importers.functions import widened
 from popxl.importers.torch.converters.table import (
     Call,
     Declined,
@@ -17,7 +18,6 @@ from popxl.importers.torch.converters.table import (
     converts,
     filled,
     reshaped,
-    widened,
 )
 from popxl.tensor import Tensor
 

@@ -62,11 +62,9 @@ def _layers(
     batch_first: bool,
 ) -> list[Any]:
     states = list(zip(*map(_unstacked, [initial] if isinstance(initial, Tensor) else initial), strict=True))
-    sequence, directions, count = (
-        moved(t, int(batch_first), 0),
-        1 + bidirectional,
-        len(weights) // len(states),
-    )
+    sequence = moved(t, int(batch_first), 0)
+    directions = 1 + bidirectional
+    count = len(weights) // len(states)
     for layer in range(layers):
         if layer and training and dropout:
             sequence = ops.dropout(sequence, c.seed(), dropout)

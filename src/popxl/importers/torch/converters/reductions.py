@@ -8,6 +8,7 @@ from typing import Any
 
 from popxl import dtypes, ops
 from popxl.custom import custom_op
+from popxl.importers.functions import widened
 from popxl.importers.torch.converters.table import (
     Call,
     Declined,
@@ -16,7 +17,6 @@ from popxl.importers.torch.converters.table import (
     converts,
     moved,
     reshaped,
-    widened,
 )
 from popxl.tensor import Tensor
 
@@ -112,9 +112,8 @@ def _position(c: Call, find: Callable[..., Tensor], t: Tensor, dim: int | None) 
 
 def _picked(c: Call, t: Tensor, positions: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """Values and their positions. Only the element at each position gets the gradient."""
-    return reshaped(ops.take_along_axis(at_least_1d(t), positions, dim), c.shape), reshaped(
-        positions, c.shape
-    )
+    values = ops.take_along_axis(at_least_1d(t), positions, dim)
+    return reshaped(values, c.shape), reshaped(positions, c.shape)
 
 
 def _best(c: Call, find: Callable[..., Tensor], t: Tensor, dim: int) -> tuple[Tensor, Tensor]:

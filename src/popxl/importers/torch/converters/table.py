@@ -98,11 +98,6 @@ def as_tensor(value: Any, dtype: dtypes.dtype) -> Tensor:
         return constant(np.asarray(value).astype(dtype.as_numpy()), dtype)
 
 
-def widened(t: Tensor) -> Tensor:
-    """A float16 tensor as float32, and any other as it is."""
-    return as_tensor(t, dtypes.float32) if t.dtype is dtypes.float16 else t
-
-
 def reshaped(t: Tensor, shape: Sequence[int]) -> Tensor:
     """`ops.reshape`, if the shape differs."""
     return t if t.shape == tuple(shape) else ops.reshape(t, shape)
