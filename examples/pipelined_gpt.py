@@ -100,9 +100,8 @@ class Part:
             sums, backward = addons.autodiff_with_accumulation(
                 forward, forward.args.tensors, grads_required=forward.graph.inputs[:1] if ipu else []
             )
-            if (
-                ipu != LAST
-            ):  # a micro-batch's gradient comes back ticks later, so keep only its input till then
+            # A micro-batch's gradient comes back ticks later, so keep only its input till then.
+            if ipu != LAST:
                 backward = addons.recompute_graph(backward)
             self.weights, accumulators = factories.init(f"ipu{ipu}"), sums.init_zero()
         self.gradients, self.info = accumulators.accum, backward.grad_graph_info

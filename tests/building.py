@@ -23,6 +23,10 @@ def kinds(graph):
     return [op.kind for op in graph.ops]
 
 
+def names(items):
+    return [item.name for item in items]
+
+
 def store(t):
     """Send a tensor to the host on a new stream, and return the stream."""
     stream = popxl.d2h_stream(t.shape, t.dtype)
@@ -49,3 +53,8 @@ def refused(error, match=None):
     with pytest.raises(error, match=match) as caught:
         yield caught
     assert f"{caught.traceback[1].path}:" in str(caught.value)
+
+
+def numbered(*shape):
+    """float32 data that counts from 0."""
+    return np.arange(np.prod(shape), dtype=np.float32).reshape(shape)

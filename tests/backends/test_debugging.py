@@ -7,6 +7,7 @@ import popxl
 from popxl import ops
 from popxl.backends import CpuBackend, ReferenceBackend
 from popxl.errors import BadValueError
+from tests.building import store
 from tests.ops.programs import gradients_of
 
 
@@ -16,8 +17,7 @@ def run(function, *arrays, debug=True, replicas=1, backend=CpuBackend):
         for array in arrays:
             feeds[popxl.h2d_stream(array.shape[replicas > 1 :], popxl.dtype.as_dtype(array))] = array
         result = function(*map(ops.host_load, feeds))
-        sink = popxl.d2h_stream(result.shape, result.dtype)
-        ops.host_store(sink, result)
+        sink = store(result)
     with popxl.Session(ir, debug=debug, options=popxl.CompilationOptions(backend=backend())) as session:
         return session.run(feeds)[sink]
 

@@ -5,6 +5,7 @@ import pytest
 
 import popxl
 from popxl import ops
+from tests.building import store
 from tests.engine.conftest import isa  # noqa: F401
 
 RUNS = 3
@@ -37,12 +38,6 @@ def integers(shape, seed):
     return np.random.default_rng(seed).integers(-2, 3, shape).astype(np.float32)
 
 
-def stored(t):
-    sink = popxl.d2h_stream(t.shape, t.dtype)
-    ops.host_store(sink, t)
-    return sink
-
-
 @pytest.mark.parametrize("dtype", [popxl.float32, popxl.float16], ids=lambda dtype: dtype.name)
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_a_write_from_the_host_reaches_each_replica(isa, name, dtype):  # noqa: F811
@@ -50,7 +45,7 @@ def test_a_write_from_the_host_reaches_each_replica(isa, name, dtype):  # noqa: 
     x, ir = integers(x_shape, 0), popxl.Ir(replication=2)
     with ir.main_graph:
         w = popxl.variable(np.zeros((2, *w_shape)), dtype, replica_grouping=ir.replica_grouping(group_size=1))
-        sink = stored(product(popxl.constant(x, dtype), w))
+        sink = store(product(popxl.constant(x, dtype), w))
     with popxl.Session(ir) as session:
         for seed in (1, 2):
             weights = integers(w.shape_on_host, seed)
@@ -64,7 +59,7 @@ def test_the_first_run_and_later_ones_agree_to_the_bit(name):
     x_shape, w_shape, product, _ = PRODUCTS[name]
     rng, ir = np.random.default_rng(0), popxl.Ir()
     with ir.main_graph:
-        sink = stored(product(*(popxl.variable(rng.normal(size=shape)) for shape in (x_shape, w_shape))))
+        sink = store(product(*(popxl.variable(rng.normal(size=shape)) for shape in (x_shape, w_shape))))
     with popxl.Session(ir) as session:
         assert len({session.run()[sink].tobytes() for _ in range(RUNS)}) == 1
 
@@ -91,7 +86,7 @@ def test_a_graph_shared_by_steady_and_changing_weights(write, disabled):
         inner = ir.create_graph(lambda w: popxl.constant(x) @ w, steady)
         outer = ir.create_graph(lambda w: ops.call(inner, w), steady)
         WRITES[write](changing)
-        sinks = [stored(*ops.call(outer, t)) for t in (steady, changing, changing * 2)]
+        sinks = [store(*ops.call(outer, t)) for t in (steady, changing, changing * 2)]
     with popxl.Session(ir, options=popxl.CompilationOptions(disabled=disabled)) as session:
         for run in range(1, RUNS + 1):
             results, now = session.run(), weights + 2 * run

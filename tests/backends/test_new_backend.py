@@ -8,6 +8,7 @@ from popxl import ops
 from popxl.errors import UnsupportedOpError
 from popxl.examples import digits
 from tests.backends import tiny_backend
+from tests.building import store
 from tests.examples.test_digits import unpipelined_losses_and_weights
 
 OPTIONS = popxl.CompilationOptions(backend=tiny_backend.TinyBackend())
@@ -37,7 +38,7 @@ def session_of(function, stored=True):
     with ir.main_graph:
         result = function(popxl.variable(np.ones(3, np.float32)))
         if stored:
-            ops.host_store(popxl.d2h_stream(result.shape, result.dtype), result)
+            store(result)
     return popxl.Session(ir, options=OPTIONS)
 
 

@@ -5,13 +5,9 @@ import pytest
 
 import popxl
 from popxl import Tensor, TensorByRef, ops
-from tests.building import floats, refused, spec, values
+from tests.building import floats, names, refused, spec, values
 
 S = spec(2)
-
-
-def names(tensors):
-    return [t.name for t in tensors]
 
 
 def test_inputs_follow_the_signature_and_come_before_those_made_inside():

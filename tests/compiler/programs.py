@@ -17,6 +17,7 @@ def load(shape=DATA.shape):
 
 
 def store(t):
+    """It returns nothing, so that it can be the body of a graph."""
     ops.host_store(popxl.d2h_stream(t.shape, t.dtype), t)
 
 

@@ -10,6 +10,14 @@ ARITHMETIC = [*ORDERED, "complex64", "complex128"]
 ONE_OF_EACH_SIZE = [ml_dtypes.float8_e4m3fnuz, "float16", "float32", "int64", "complex128"]
 
 
+def zeros(*shape, dtype=np.float32):
+    return np.zeros(shape, dtype)
+
+
+def normal(shape, dtype=np.float32, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
+
+
 def random_array(rng, shape, dtype):
     """Integers cover their whole range, and floats are normal."""
     dtype = np.dtype(dtype)

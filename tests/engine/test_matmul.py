@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.engine.harness import kernel_runner, run_kernel
+from tests.engine.layouts import zeros
 
 # (M, K, N), chosen so that between them they take every method, tail and way of blocking.
 SIZES = [
@@ -235,10 +236,6 @@ def test_epilogue_takes_the_rounded_product(isa):
     steps = [("add", "float16", [0, 1]), ("relu", "float16", [2])]
     run_kernel("matmul", [a, b], map=(inputs, steps, [3], [c]))
     np.testing.assert_array_equal(c, np.maximum(matmul(a, b) + bias, 0))
-
-
-def zeros(*shape, dtype=np.float32):
-    return np.zeros(shape, dtype)
 
 
 @pytest.mark.parametrize(

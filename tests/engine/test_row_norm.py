@@ -4,15 +4,12 @@ import torch
 from torch.nn import functional
 
 from tests.engine.harness import run_kernel
+from tests.engine.layouts import normal
 
 SHAPES = [(1, 1), (35, 10), (3, 16), (700, 77), (2, 9001), (0, 4), (4, 0)]
 TOLERANCES = {np.float16: 6e-4, np.float32: 2e-6}
 FORMS = {"plain": (True, 0), "rms": (False, 1), "layer": (True, 2)}  # centred, and how many parameters
 EPS = 1e-3
-
-
-def normal(shape, dtype=np.float32, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
 
 
 def operands(shape, dtype, count):

@@ -3,13 +3,10 @@ import pytest
 import torch
 
 from tests.engine.harness import run_kernel
+from tests.engine.layouts import normal
 
 SHAPES = [(1,), (5, 1), (32, 10), (70, 16), (3, 5, 37), (300, 128), (1, 50257), (2, 70001), (0, 4), (4, 0)]
 TOLERANCES = {np.float16: {"rtol": 5e-4, "atol": 6e-8}, np.float32: {"rtol": 2e-6, "atol": 1e-44}}
-
-
-def normal(shape, dtype=np.float32, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
 
 
 def exact_softmax(x):

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from popxl import _engine
 from tests.engine.harness import kernel_runner, run_kernel
-from tests.engine.layouts import assert_same_bits, relaid
+from tests.engine.layouts import assert_same_bits, relaid, zeros
 
 DTYPES = ["float32", "float16"]
 
@@ -194,10 +194,6 @@ def test_pools_pass_nan_on_and_give_zero_for_an_empty_window(isa, name, expected
     x = np.float32([[[1, np.nan, -3, -np.inf]]])
     y = run(name, [x], (1, 1, 7), {"kernel": [2], "stride": [1], "dilation": [1], "start": [2]})
     np.testing.assert_array_equal(y.ravel(), expected)
-
-
-def zeros(*shape, dtype=np.float32):
-    return np.zeros(shape, dtype)
 
 
 X, W = zeros(2, 5, 4), zeros(4, 1, 4)

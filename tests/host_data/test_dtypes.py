@@ -10,16 +10,13 @@ import torch
 
 import popxl
 from popxl.testing import get_all_dtypes, get_all_int_dtypes
+from tests.building import names
 
 SIGNED = ["int8", "int16", "int32", "int64"]
 UNSIGNED = ["uint8", "uint16", "uint32", "uint64"]
 FLOATS = ["float8_143", "float8_152", "float16", "float32", "float64"]
 COMPLEX = ["complex64", "complex128"]
 NAMES = ["bool", *SIGNED, *UNSIGNED, *FLOATS, *COMPLEX]
-
-
-def names(dtypes):
-    return [dtype.name for dtype in dtypes]
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -3,6 +3,7 @@ import pytest
 
 import popxl
 from popxl import ops
+from tests.compiler.programs import store
 
 ONES = np.ones((2, 2), np.float32)
 
@@ -13,10 +14,6 @@ def findings(build, transfers=1):
     with ir.main_graph:
         build(popxl.variable(ONES, name="w"))
     return popxl.lint(ir)
-
-
-def store(t):
-    ops.host_store(popxl.d2h_stream(t.shape, t.dtype), t)
 
 
 def bump(t: popxl.TensorByRef):

@@ -5,6 +5,7 @@ import onnx.parser
 
 import popxl
 from popxl import ops
+from tests.building import store
 
 
 def parse(text, opset=17, functions="", **initializers):
@@ -22,9 +23,7 @@ def run_main(ir, build, feeds):
     with ir.main_graph:
         sources = [popxl.h2d_stream(array.shape, popxl.dtype.as_dtype(array)) for array in feeds]
         results = build(*map(ops.host_load, sources))
-        sinks = [popxl.d2h_stream(t.shape, t.dtype) for t in results]
-        for sink, t in zip(sinks, results, strict=True):
-            ops.host_store(sink, t)
+        sinks = [store(t) for t in results]
     ipus = 1 + max((op.ipu for graph in ir.graphs for op in graph.ops), default=0)
     with popxl.Session(ir, "cpu" if ipus == 1 else "ipu_model") as session:
         outputs = session.run(dict(zip(sources, feeds, strict=True)))
@@ -62,7 +61,3 @@ def check_against_onnxruntime(proto, feeds, tolerance=2e-5, **options):
 
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
-
-
-def kinds(graph):
-    return [op.kind for op in graph.ops]

@@ -3,7 +3,8 @@ import pytest
 
 import popxl
 from popxl.importers.onnx import UnsupportedModelError
-from tests.onnx_import.running import check_against_onnxruntime, kinds, normal, parse, run
+from tests.building import kinds
+from tests.onnx_import.running import check_against_onnxruntime, normal, parse, run
 
 X, W = normal(2, 3), normal(3, 3) / 3
 

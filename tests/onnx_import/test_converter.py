@@ -5,7 +5,8 @@ from onnx import helper
 import popxl
 from popxl.errors import ModelImportError
 from popxl.importers.onnx import Converter, UnsupportedModelError, infer_types
-from tests.onnx_import.running import kinds, normal, parse, run_main
+from tests.building import kinds
+from tests.onnx_import.running import normal, parse, run_main
 
 X, W = normal(2, 3), normal(3, 3)
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import popxl
-from tests.onnx_import.running import check_against_onnxruntime, kinds, normal, parse
+from tests.building import kinds
+from tests.onnx_import.running import check_against_onnxruntime, normal, parse
 
 NUMBERS = {
     "half": 0.5,

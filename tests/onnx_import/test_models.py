@@ -12,6 +12,7 @@ from onnx import helper
 
 import popxl
 from popxl import ops
+from tests.building import store
 from tests.onnx_import.running import (
     check_against_onnxruntime,
     kinds,
@@ -128,10 +129,8 @@ def test_sparse_and_bfloat16_weights():
         "g (float[2, 2] x) => (float[2, 2] y) { wide = Cast<to = 1>(w) h = Add(x, wide) y = Add(h, s) }"
     )
     proto.graph.initializer.append(helper.make_tensor("w", onnx.TensorProto.BFLOAT16, [2], [1.5, -2]))
-    values, at = (
-        onnx.numpy_helper.from_array(np.float32([7]), "s"),
-        onnx.numpy_helper.from_array(np.array([[1, 0]])),
-    )
+    values = onnx.numpy_helper.from_array(np.float32([7]), "s")
+    at = onnx.numpy_helper.from_array(np.array([[1, 0]]))
     proto.graph.sparse_initializer.append(helper.make_sparse_tensor(values, at, [2, 2]))
     np.testing.assert_array_equal(run(proto, {"x": np.zeros((2, 2))})[0], [[1.5, -2], [8.5, -2]])
 
@@ -191,8 +190,7 @@ def test_it_can_be_sharded_and_estimated():
     with model.ir.main_graph:
         (y,) = model(X)
         with popxl.ipu(y.ipu):
-            sink = popxl.d2h_stream(y.shape, y.dtype)
-            ops.host_store(sink, y)
+            sink = store(y)
     assert popxl.estimate(model.ir).fits
     with popxl.Session(model.ir, "ipu_model") as session:
         np.testing.assert_allclose(session.run()[sink], run_onnxruntime(proto, {"x": X})[0], atol=1e-5)

@@ -211,10 +211,8 @@ def gradients(case):
 
     for dtype in case.dtypes:
         arrays = make_inputs(case, dtype)
-        wanted, seeds = (
-            differentiable_inputs(case, arrays),
-            seeds_for(expected_results(case, arrays, dtype), 1),
-        )
+        wanted = differentiable_inputs(case, arrays)
+        seeds = seeds_for(expected_results(case, arrays, dtype), 1)
         if not wanted:
             continue
         expected = oracle_gradients(case, leaves(arrays), leaves(seeds), wanted)

@@ -6,6 +6,7 @@ import popxl
 from popxl import ops
 from popxl.backends import CpuBackend, ReferenceBackend
 from popxl.dtype_sets import numeric_dtype
+from tests.building import store
 from tests.ops.table import FLOAT8, as_list
 
 BACKENDS = {"engine": CpuBackend, "reference": ReferenceBackend}
@@ -23,14 +24,12 @@ def popxl_dtype(array):
 
 def build(function, arrays, replicas=1):
     """An Ir that streams the arrays through the function, with its feeds and its output streams."""
-    ir, feeds, outputs = popxl.Ir(replication=replicas), {}, []
+    ir, feeds = popxl.Ir(replication=replicas), {}
     with ir.main_graph, popxl.in_sequence():
         for array in map(np.asarray, arrays):
             stream = popxl.h2d_stream(array.shape[replicas > 1 :], popxl_dtype(array))
             feeds[stream] = array.view(stream.dtype.as_numpy())
-        for result in as_list(function(*[ops.host_load(stream) for stream in feeds])):
-            outputs.append(popxl.d2h_stream(result.shape, result.dtype))
-            ops.host_store(outputs[-1], result)
+        outputs = [store(t) for t in as_list(function(*[ops.host_load(stream) for stream in feeds]))]
     return ir, feeds, outputs
 
 

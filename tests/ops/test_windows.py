@@ -10,6 +10,7 @@ from popxl import ops
 from popxl.backends import CpuBackend
 from popxl.backends.cpu.kernels import KERNELS
 from popxl.compiler import CompilationOptions, compile
+from tests.building import store
 from tests.ops.checks import assert_results
 from tests.ops.programs import evaluate
 
@@ -35,7 +36,7 @@ def update(axes, sizes):
 def read(axes, sizes):
     def program(cache):
         part = ops.dynamic_slice(cache, load((len(axes),), popxl.int32), axes, sizes, True)
-        ops.host_store(popxl.d2h_stream(part.shape, part.dtype), part)
+        store(part)
 
     return program
 

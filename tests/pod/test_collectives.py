@@ -20,6 +20,7 @@ from popxl.ops.collectives import (
     replicated_reduce_scatter,
     replicated_slice,
 )
+from tests.building import numbered, store
 from tests.ops.checks import assert_results
 from tests.ops.programs import build, evaluate, gradients_of
 from tests.ops.table import as_list
@@ -36,10 +37,6 @@ ACROSS_REPLICAS = [
 
 def grouping(*arguments):
     return popxl.gcg().ir.replica_grouping(*arguments)
-
-
-def numbered(*shape):
-    return np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
 
 
 @pytest.mark.parametrize(
@@ -184,7 +181,7 @@ def instance_of_eight(function):
     ir.options.globalReplicationFactor, ir.options.globalReplicaOffset = 8, 4
     with ir.main_graph:
         result = function(ops.replication_index())
-        ops.host_store(output := popxl.d2h_stream(result.shape, result.dtype), result)
+        output = store(result)
     return ir, output
 
 

@@ -11,17 +11,14 @@ import popxl
 from popxl import ops
 from popxl.compiler import compile
 from popxl.errors import CoreError
-
-
-def numbers(*shape):
-    return np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+from tests.building import numbered
 
 
 def add_replica_index(t):
     """Make the replicas diverge, and return a stream of `t` as it was."""
     ir = popxl.gir()
     before = popxl.d2h_stream(t.shape, t.dtype)
-    indices = numbers(ir.replication_factor) if ir.replication_factor > 1 else np.float32(0)
+    indices = numbered(ir.replication_factor) if ir.replication_factor > 1 else np.float32(0)
     with popxl.in_sequence():
         ops.host_store(before, t)
         t += popxl.variable(indices, replica_grouping=ir.replica_grouping(group_size=1))
@@ -37,7 +34,7 @@ def mapped(tmp_path, data, mode="r+"):
 @pytest.mark.parametrize("shape", [(), (2, 3), (0,)], ids=str)
 def test_each_group_starts_from_its_row_and_its_lowest_replica_is_read(assignment, shape):
     ir, groups = popxl.Ir(4), max(assignment) + 1
-    data = 10 * numbers(groups, *shape)
+    data = 10 * numbered(groups, *shape)
     with ir.main_graph:
         w = popxl.variable(data, replica_grouping=ir.replica_grouping_from_assignments(assignment))
         before = add_replica_index(w)
@@ -55,18 +52,18 @@ def test_each_group_starts_from_its_row_and_its_lowest_replica_is_read(assignmen
 def test_the_default_grouping_follows_the_final_replication_factor():
     ir = popxl.Ir()
     with ir.main_graph:
-        w = popxl.variable(numbers(3))
+        w = popxl.variable(numbered(3))
         ir.replication_factor = 4
         before = add_replica_index(w)
     assert (w.replica_grouping, w.retrieval_mode) == (ir.replica_grouping(), "one_per_group")
     with popxl.Session(ir) as session:
-        assert_array_equal(session.run()[before], [numbers(3)] * 4)
+        assert_array_equal(session.run()[before], [numbered(3)] * 4)
 
 
 def test_a_grouping_of_another_replication_factor_is_refused():
     ir = popxl.Ir(2)
     with ir.main_graph:
-        ops.relu(popxl.variable(numbers(2), name="w", replica_grouping=ir.replica_grouping(group_size=1)))
+        ops.relu(popxl.variable(numbered(2), name="w", replica_grouping=ir.replica_grouping(group_size=1)))
     ir.replication_factor = 4
     with pytest.raises(CoreError, match=r"grouping of w.*test_variables.py"):
         popxl.Session(ir)
@@ -83,14 +80,14 @@ def test_bad_arguments_leave_no_variable():
     ]
     for error, arguments in refusals:
         with ir.main_graph, pytest.raises(error, match=r"test_variables.py"):
-            popxl.variable(numbers(3), **arguments)
+            popxl.variable(numbered(3), **arguments)
     with ir.create_empty_graph(), pytest.raises(ValueError, match="main graph"):
         popxl.variable(1.0)
     assert not ir.main_graph.variables
 
 
 def test_all_replicas_shows_divergence_until_the_session_is_entered_again():
-    ir, data = popxl.Ir(4), 10 * numbers(2, 3)
+    ir, data = popxl.Ir(4), 10 * numbered(2, 3)
     with ir.main_graph:
         w = popxl.variable(
             data, replica_grouping=ir.replica_grouping(stride=2), retrieval_mode="all_replicas"
@@ -101,7 +98,7 @@ def test_all_replicas_shows_divergence_until_the_session_is_entered_again():
     assert_array_equal(seen, data[[0, 1, 0, 1]])
     with session:
         session.run()
-    diverged = data[[0, 1, 0, 1]] + numbers(4, 1)
+    diverged = data[[0, 1, 0, 1]] + numbered(4, 1)
     assert_array_equal(session.get_tensor_data(w), diverged)
     assert_array_equal(seen, diverged)
     with session:
@@ -115,16 +112,16 @@ def test_all_replicas_can_be_written_when_no_replicas_share_a_value(replicas, sh
     ir = popxl.Ir(replicas)
     with ir.main_graph:
         own = ir.replica_grouping(group_size=1)
-        w = popxl.variable(numbers(*shape), replica_grouping=own, retrieval_mode="all_replicas")
+        w = popxl.variable(numbered(*shape), replica_grouping=own, retrieval_mode="all_replicas")
         w += 1
     with popxl.Session(ir) as session:
-        session.write_variable_data(w, -numbers(*shape))
+        session.write_variable_data(w, -numbered(*shape))
         session.run()
-        assert_array_equal(session.get_tensor_data(w), 1 - numbers(*shape), strict=True)
+        assert_array_equal(session.get_tensor_data(w), 1 - numbered(*shape), strict=True)
 
 
 def test_an_instance_holds_the_groups_of_its_global_replicas():
-    ir, data = popxl.Ir(2), 10 * numbers(2, 3)
+    ir, data = popxl.Ir(2), 10 * numbered(2, 3)
     ir.options.enableDistributedReplicatedGraphs = True
     ir.options.globalReplicationFactor, ir.options.globalReplicaOffset = 4, 2
     with ir.main_graph:
@@ -143,9 +140,9 @@ def test_float8_data_is_scaled_and_cast():
 
 
 def test_a_write_copies_only_the_data_that_another_write_would_spoil():
-    ir, large = popxl.Ir(), numbers(512, 512)
+    ir, large = popxl.Ir(), numbered(512, 512)
     with ir.main_graph:
-        a, b, c = popxl.variable(numbers(3)), popxl.variable(-numbers(3)), popxl.variable(large)
+        a, b, c = popxl.variable(numbered(3)), popxl.variable(-numbered(3)), popxl.variable(large)
         ops.add(a, b)
     session = popxl.Session(ir)
     held = session.get_tensors_data([a, b, c])
@@ -153,7 +150,7 @@ def test_a_write_copies_only_the_data_that_another_write_would_spoil():
     session.write_variables_data({a: held[b], b: held[a][::-1], c: large.T})
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert_array_equal([held[a], held[b]], [-numbers(3), numbers(3)[::-1]])
+    assert_array_equal([held[a], held[b]], [-numbered(3), numbered(3)[::-1]])
     assert_array_equal(held[c], large.T)
     assert peak < large.nbytes / 4
 
@@ -187,32 +184,32 @@ every_kind = pytest.mark.parametrize("counter", [plain, remote, remote_sharded, 
 
 @every_kind
 def test_a_memmap_is_the_host_copy(counter, tmp_path):
-    ir, file, flushes = popxl.Ir(2), mapped(tmp_path, numbers(3, 5)), []
+    ir, file, flushes = popxl.Ir(2), mapped(tmp_path, numbered(3, 5)), []
     file.flush = lambda: flushes.append(file.copy())
     with ir.main_graph:
         w = counter(file)
     with popxl.Session(ir) as session:
         session.run()
-        assert_array_equal(file, numbers(3, 5))
+        assert_array_equal(file, numbered(3, 5))
     assert session.get_tensor_data(w) is file and w._memmap_arr is file
-    assert_array_equal(flushes, [numbers(3, 5) + 1])
-    assert_array_equal(np.fromfile(tmp_path / "data", np.float32), numbers(15) + 1)
+    assert_array_equal(flushes, [numbered(3, 5) + 1])
+    assert_array_equal(np.fromfile(tmp_path / "data", np.float32), numbered(15) + 1)
 
 
 def test_a_memmap_with_a_non_constant_grouping_is_copied(tmp_path, caplog):
-    ir, file = popxl.Ir(4), mapped(tmp_path, numbers(2, 3), "r")
+    ir, file = popxl.Ir(4), mapped(tmp_path, numbered(2, 3), "r")
     with ir.main_graph, caplog.at_level(logging.WARNING, "popxl"):
         w = plain(file, replica_grouping=ir.replica_grouping_from_assignments([0, 1, 1, 0]))
     with popxl.Session(ir) as session:
         session.run()
     assert len(caplog.records) == 1 and w._memmap_arr is None
-    assert_array_equal(session.get_tensor_data(w), numbers(2, 3) + 1)
+    assert_array_equal(session.get_tensor_data(w), numbered(2, 3) + 1)
 
 
 def test_a_read_only_memmap_stops_every_transfer_to_the_host(tmp_path):
     ir = popxl.Ir()
     with ir.main_graph:
-        frozen, w = popxl.variable(mapped(tmp_path, numbers(3), "r"), name="frozen"), plain(numbers(3))
+        frozen, w = popxl.variable(mapped(tmp_path, numbered(3), "r"), name="frozen"), plain(numbered(3))
     with popxl.Session(ir) as session:
         session.run()
         for transfer in (session.weights_to_host, lambda: session.get_tensor_data(w)):
@@ -220,13 +217,13 @@ def test_a_read_only_memmap_stops_every_transfer_to_the_host(tmp_path):
                 transfer()
             assert raised.type is Exception
         with pytest.raises(ValueError, match="read-only"):
-            session.write_variables_data({w: -numbers(3), frozen: numbers(3)})
-    assert_array_equal(session.get_tensor_data(w), numbers(3))
+            session.write_variables_data({w: -numbered(3), frozen: numbered(3)})
+    assert_array_equal(session.get_tensor_data(w), numbered(3))
 
 
 @every_kind
 def test_deferred_data_is_asked_for_once_and_only_when_needed(counter):
-    ir, calls, data = popxl.Ir(2), [], numbers(3, 5).astype(np.float64)
+    ir, calls, data = popxl.Ir(2), [], numbered(3, 5).astype(np.float64)
     with ir.main_graph:
         w = counter(popxl.DeferredData((3, 5), popxl.float32, lambda: calls.append(1) or data))
     session = popxl.Session(ir)
@@ -235,7 +232,7 @@ def test_deferred_data_is_asked_for_once_and_only_when_needed(counter):
         with session:
             session.run()
     assert calls == [1]
-    assert_array_equal(session.get_tensor_data(w), numbers(3, 5) + 2, strict=True)
+    assert_array_equal(session.get_tensor_data(w), numbered(3, 5) + 2, strict=True)
 
 
 def test_deferred_data_is_made_in_creation_order_unless_written_first():
@@ -264,7 +261,7 @@ def test_a_terabyte_of_deferred_data_compiles(counter):
     assert buffer.nbytes == (2**39 if "sharded" in counter.__name__ else 2**40)
 
 
-@pytest.mark.parametrize(("data", "error"), [(numbers(4), ValueError), (None, TypeError)])
+@pytest.mark.parametrize(("data", "error"), [(numbered(4), ValueError), (None, TypeError)])
 def test_a_bad_initialiser_names_its_variable(data, error):
     ir = popxl.Ir()
     with ir.main_graph:

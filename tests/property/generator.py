@@ -134,10 +134,8 @@ class GraphMaker(ValueMaker):
         if x := self.pick(lambda shape: shape and math.prod(shape)):
             axis = self.rng.randrange(len(x.shape))
             start, size = self.rng.randrange(x.shape[axis]), self.rng.randint(1, x.shape[axis])
-            shape, where = (
-                (*x.shape[:axis], size, *x.shape[axis + 1 :]),
-                {"axis": axis, "start": start, "size": size},
-            )
+            shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
+            where = {"axis": axis, "start": start, "size": size}
             if self.rng.random() < 0.4:
                 self.emit("dynamic_slice", [x, self.shaped(())], shape, **where)
             else:

@@ -8,7 +8,7 @@ import pytest
 import popxl
 from popxl import ops
 from popxl.errors import CoreError, RunError
-from tests.building import refused, store
+from tests.building import numbered, refused, store
 
 
 @contextlib.contextmanager
@@ -21,10 +21,6 @@ def echo(shape=(2,), dtype=popxl.float32, transfers=1, replicas=1, count=None):
         ops.repeat(ir.create_graph(lambda: ops.host_store(sink, ops.host_load(source))), count or transfers)
     with popxl.Session(ir) as session:
         yield session, source, sink
-
-
-def counting(*shape):
-    return np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
 
 
 @pytest.mark.parametrize(
@@ -44,12 +40,12 @@ def counting(*shape):
 )
 def test_shapes_that_fit(shape, transfers, replicas, given, host):
     with echo(shape, transfers=transfers, replicas=replicas) as (session, source, sink):
-        first, second = (session.run({source: counting(*given)})[sink] for _ in range(2))
+        first, second = (session.run({source: numbered(*given)})[sink] for _ in range(2))
         target = np.full(given, -1, np.float32)
-        session.run_with_outputs({source: counting(*given)}, {sink: target})
+        session.run_with_outputs({source: numbered(*given)}, {sink: target})
     assert type(first) is np.ndarray and not np.shares_memory(first, second)
     for result in (first, second):
-        np.testing.assert_array_equal(result, counting(*host), strict=True)
+        np.testing.assert_array_equal(result, numbered(*host), strict=True)
     assert target.ravel().tolist() == first.ravel().tolist() + [-1] * (target.size - first.size)
 
 
@@ -71,9 +67,9 @@ def test_shapes_that_fit(shape, transfers, replicas, given, host):
 def test_shapes_that_do_not_fit(shape, transfers, replicas, given):
     with echo(shape, transfers=transfers, replicas=replicas) as (session, source, sink):
         with refused(ValueError, "source.*must have"):
-            session.run({source: counting(*given)})
+            session.run({source: numbered(*given)})
         with refused(ValueError, "must have"):
-            session.run_with_outputs({source: session.create_host_outputs()[sink]}, {sink: counting(*given)})
+            session.run_with_outputs({source: session.create_host_outputs()[sink]}, {sink: numbered(*given)})
 
 
 @pytest.mark.parametrize(
@@ -113,7 +109,7 @@ def test_python_numbers_take_the_streams_dtype(dtype):
 
 def test_streams_and_outputs_are_checked_before_anything_runs():
     with echo() as (session, source, sink):
-        data, target = counting(2), np.full(2, -1, np.float32)
+        data, target = numbered(2), np.full(2, -1, np.float32)
         for inputs, outputs, error in [
             (None, {sink: target}, ValueError),
             ({source: data, sink: data}, {sink: target}, ValueError),
@@ -127,7 +123,7 @@ def test_streams_and_outputs_are_checked_before_anything_runs():
             ({source: data}, {sink: [0, 0]}, TypeError),
             ({source: data}, {sink: np.zeros(2)}, ValueError),
             ({source: data}, {sink: np.zeros(2, target.dtype.newbyteorder())}, ValueError),
-            ({source: data}, {sink: counting(4)[::2]}, CoreError),
+            ({source: data}, {sink: numbered(4)[::2]}, CoreError),
             ({source: data}, {sink: np.frombuffer(bytes(8), np.float32)}, CoreError),
         ]:
             with refused(error):
@@ -137,7 +133,7 @@ def test_streams_and_outputs_are_checked_before_anything_runs():
 
 def test_an_output_may_be_a_slice_that_overlaps_an_input():
     with echo(transfers=2) as (session, source, sink):
-        memory = counting(3, 2)
+        memory = numbered(3, 2)
         assert session.run_with_outputs({source: memory[:2]}, {sink: memory[1:]}) is None
     assert memory.tolist() == [[0, 1], [0, 1], [2, 3]]
 
@@ -164,7 +160,7 @@ def test_every_executed_load_advances_and_leaves_the_input_unchanged(ordered_ir)
     ordered_ir.num_host_transfers = 3
     source = popxl.h2d_stream((), popxl.float32)
     ops.call(ordered_ir.create_graph(lambda: ops.host_load(source)))
-    loaded, data = ops.host_load(source), counting(3)
+    loaded, data = ops.host_load(source), numbered(3)
     loaded += 10
     sink = store(loaded)
     with popxl.Session(ordered_ir) as session:

@@ -6,6 +6,7 @@ import pytest
 import popxl
 from popxl import ops
 from popxl.transforms import auto_shard, autodiff
+from tests.building import store
 
 WIDTHS = (512, 512, 512, 512, 32, 32, 32, 32, 32, 32, 32, 32, 32)  # most of the work comes first
 rng = np.random.default_rng(0)
@@ -28,7 +29,7 @@ def program(apply):
     with ir.main_graph, popxl.in_sequence():
         source = popxl.h2d_stream(X.shape, popxl.float32)
         result = apply(ops.host_load(source), [popxl.variable(w) for w in WEIGHTS])
-        ops.host_store(popxl.d2h_stream(result.shape, result.dtype), result)
+        store(result)
     return ir
 
 

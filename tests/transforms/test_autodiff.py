@@ -6,7 +6,7 @@ import popxl
 from popxl import TensorByRef, ops
 from popxl.errors import CoreError
 from popxl.transforms import ExpectedConnection, ExpectedConnectionType, GradGraphInfo, autodiff
-from tests.building import floats, kinds, refused, spec, store, values
+from tests.building import floats, kinds, names, refused, spec, store, values
 
 S = spec()
 
@@ -14,10 +14,6 @@ S = spec()
 def gradient_call(info, arguments, seeds=(1,)):
     site = ops.call_with_info(info.forward_graph, *arguments)
     return ops.call(info.graph, *seeds, inputs_dict=info.inputs_dict(site))
-
-
-def names(tensors):
-    return [t.name for t in tensors]
 
 
 def test_inputs_are_seeds_then_activations_sorted_by_id(ir):
