@@ -15,12 +15,18 @@ class OnlyDLPack:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
+class OnlyArrayMethod:
+    """As a JAX array is."""
+
+    def __init__(self, array):
+        self._array = array
+
+    def __array__(self, dtype=None, copy=None):
+        return self._array
+
+
 def unaligned(array):
     return np.frombuffer(bytearray(b"\0" + array.tobytes()), array.dtype, offset=1).reshape(array.shape)
-
-
-def from_jax(dtype):
-    return pytest.importorskip("jax.numpy").asarray(VALUES, dtype)
 
 
 SOURCES = {
@@ -39,8 +45,8 @@ SOURCES = {
     "ml_dtypes bfloat16": lambda: VALUES.astype(ml_dtypes.bfloat16),
     "ml_dtypes e5m2": lambda: VALUES.astype(ml_dtypes.float8_e5m2),
     "dlpack": lambda: OnlyDLPack(VALUES),
-    "jax": lambda: from_jax("float32"),
-    "jax bfloat16": lambda: from_jax("bfloat16"),
+    "__array__": lambda: OnlyArrayMethod(VALUES),
+    "__array__ bfloat16": lambda: OnlyArrayMethod(VALUES.astype(ml_dtypes.bfloat16)),
 }
 every_source = pytest.mark.parametrize("make", SOURCES.values(), ids=SOURCES)
 
