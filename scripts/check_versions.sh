@@ -26,7 +26,7 @@ fi
 
 env=build/$end
 "$python" -m venv --clear "$env"
-"$env/bin/python" -m pip install -q . pytest pytest-xdist "${pins[@]}"
+"$env/bin/python" -m pip install -q . pytest pytest-xdist psutil "${pins[@]}"
 "$env/bin/python" -c 'import sys, numpy; print("Python", sys.version.split()[0], "NumPy", numpy.__version__)'
 # The tests left out start MPI or a C++ compiler.
 PATH=$PWD/$env/bin:$PATH python -m pytest -q -p tests.without_extras --ignore tests/distributed --ignore tests/poplar "$@"

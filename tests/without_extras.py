@@ -4,7 +4,17 @@ import sys
 
 import pytest
 
-EXTRAS = {"huggingface_hub", "mkdocs", "mpi4py", "onnx", "playwright", "sklearn", "torch", "transformers"}
+EXTRAS = {
+    "huggingface_hub",
+    "mkdocs",
+    "mpi4py",
+    "onnx",
+    "playwright",
+    "scipy",
+    "sklearn",
+    "torch",
+    "transformers",
+}
 
 
 def _skip_for_missing_extra(report, call):

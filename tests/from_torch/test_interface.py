@@ -176,3 +176,9 @@ def test_a_refused_copy_leaves_the_module_as_it_was(ir):
     assert module.weight.tolist() == before
     model.copy_weights_to_module(session, {"weight": own["weight"]})
     assert not module.weight.any()
+
+
+def test_an_old_pytorch_is_named_as_the_cause(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0"))
+    with pytest.raises(ImportError, match=r"PyTorch 2\.6\.0 is too old"):
+        popxl.from_torch(nn.Linear(2, 2), torch.ones(2))

@@ -40,6 +40,12 @@ def from_torch(
     """
     if importlib.util.find_spec("torch") is None:
         raise ImportError("from_torch needs PyTorch: install torch, or popxl with its `torch` extra")
+    import torch
+
+    if torch.__version__ < "2.9":  # which compares as a version, not as text
+        raise ImportError(
+            f"PyTorch {torch.__version__} is too old for from_torch: popxl's `torch` extra installs one that works"
+        )
     from popxl.importers.torch.building import build
 
     return build(module, example_inputs, example_kwargs, ipus, ir)
