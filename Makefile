@@ -61,7 +61,7 @@ bench: $(VENV)/.bench
 bench-overheads: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.overheads
 
-bench-scaling: $(VENV)/.examples
+bench-scaling: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
 # CSV is the path of the published measurements. Without it, only the time of an estimate is taken.

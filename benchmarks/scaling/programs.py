@@ -117,7 +117,7 @@ WORKLOADS = (
     many_views,
     deep_nesting,
 )
-DIFFERENTIABLE = (chain, many_calls, deep_nesting)
+DIFFERENTIABLE = (chain, many_calls)
 
 
 def every_stage(workload: Workload, size: int, meter: Meter) -> None:

@@ -126,11 +126,11 @@ class PatchProduct : public Kernel {
           lookahead.size = lookahead.lines = 0;
         }
         if (last) deliver(slots, rows, all_columns, {sums, stride});
+        unpolled_work += rows.count * depth * all_columns.count;
+        if (unpolled_work < kWorkBetweenPolls) continue;
+        unpolled_work = 0;
+        poll_cancellation();
       }
-      unpolled_work += block.count * depth * all_columns.count;
-      if (unpolled_work < kWorkBetweenPolls) continue;
-      unpolled_work = 0;
-      poll_cancellation();
     }
   }
 

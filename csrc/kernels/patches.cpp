@@ -1,9 +1,12 @@
 #include "kernels/patches.h"
 
+#include "runtime/cancellation.h"
+
 namespace popxl {
 namespace {
 
 constexpr int64_t kWidestVector = 16;
+constexpr int64_t kLongPatch = 1 << 16;  // elements, from which copying a strip of patches polls as it goes
 
 std::optional<int64_t> pixel_stride_of(const Image& image) {
   Axes axes{{image.count, {image.image_stride}}};
@@ -64,6 +67,7 @@ void Patches::read_places(const char* corner, const Reach (&reach)[3], int64_t p
   const Triple &strides = image_.strides, &dilation = window_.dilation;
   const bool taps_adjoin = dilation[2] * strides[2] == channels * image_.channel_stride;
   const int64_t run_taps = taps_adjoin ? reach[2].count : 1;
+  const bool is_long = taps() * channels >= kLongPatch;
   int64_t filled = 0;
   const auto pad_to = [&](int64_t end) {
     for (int64_t row = 0; filled < end && row < places; ++row) {
@@ -72,6 +76,7 @@ void Patches::read_places(const char* corner, const Reach (&reach)[3], int64_t p
   };
   for (int64_t i = 0; i < reach[0].count; ++i) {
     for (int64_t j = 0; j < reach[1].count; ++j) {
+      if (is_long) poll_cancellation();
       const int64_t line = (reach[0].tap + i) * window_.taps[1] + reach[1].tap + j;
       const int64_t offset = (reach[0].position + i * dilation[0]) * strides[0] +
                              (reach[1].position + j * dilation[1]) * strides[1];
