@@ -3,9 +3,13 @@ import pytest
 
 import popxl
 from popxl import ops
-from tests.compiler.programs import store
 
 ONES = np.ones((2, 2), np.float32)
+
+
+def store(t):
+    """Defined here, so that findings name this file."""
+    ops.host_store(popxl.d2h_stream(t.shape, t.dtype), t)
 
 
 def findings(build, transfers=1):
