@@ -37,7 +37,7 @@ def _reduce(w: Writer, instruction: Instruction) -> None:
     w.assign(result, _cast(w, call, dtype, t.dtype), kept)
 
 
-def _planner_options(instruction: Instruction, default_partials: str = "", **more: str | None) -> str:
+def _planner_options(instruction: Instruction, default_partials: str = "", /, **more: str | None) -> str:
     given = instruction.attributes
     asked = default_partials if given["partials_type"] is None else TYPES[given["partials_type"]].lower()
     partials = "half" if asked == "half" and instruction.operands[0].dtype is dtypes.float16 else "float"

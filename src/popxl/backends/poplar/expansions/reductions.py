@@ -72,8 +72,9 @@ def _cumsum(t: Tensor, dim: int) -> Tensor:
     """Each step doubles the reach. A product with a triangle of ones would spread a NaN backwards."""
     total, size = widened(t), t.shape[dim]
     for step in range(max(size - 1, 0).bit_length()):
-        done, rest = (ops.slice_(total, *ends, axis=dim) for ends in ((0, 2**step), (2**step, size)))
-        total = ops.concat([done, rest + ops.slice_(total, 0, size - 2**step, axis=dim)], dim)
+        reach = 2**step
+        done, rest = ops.slice_(total, 0, reach, axis=dim), ops.slice_(total, reach, size, axis=dim)
+        total = ops.concat([done, rest + ops.slice_(total, 0, size - reach, axis=dim)], dim)
     return total
 
 
