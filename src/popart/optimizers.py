@@ -149,10 +149,8 @@ class Optimizer:
         for weight in (None, *self.specifics):
             values = new.values_for(weight)
             for name, before in self.values_for(weight).items():
-                subject, after = (
-                    _default_key(name) if weight is None else f"{name} of {weight!r}",
-                    values[name],
-                )
+                subject = _default_key(name) if weight is None else f"{name} of {weight!r}"
+                after = values[name]
                 if before.const != after.const:
                     raise CoreError(f"{subject} was made with isConst={before.const}, which cannot change")
                 if before.value != after.value and name == "nesterov":

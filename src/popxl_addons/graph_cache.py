@@ -97,9 +97,8 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fn)
     def outlined(*args: Any, **kwargs: Any) -> Any:
         graph = cache.create_graph(fn, *args, **kwargs)
-        count = cache.remember(
-            "outputs", fn, args, kwargs, lambda: len(graph.outputs)
-        )  # autodiff appends more
+        # Counted at the first use, because autodiff appends more outputs.
+        count = cache.remember("outputs", fn, args, kwargs, lambda: len(graph.outputs))
         outputs = ops.call(graph, *tensor_arguments(fn, args, kwargs))[:count]
         return outputs if len(outputs) > 1 else outputs[0] if outputs else None
 

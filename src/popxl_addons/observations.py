@@ -68,18 +68,14 @@ class Observations(Mapping[str, Array]):
     @names_user_line
     def __getitem__(self, name: str) -> Array:
         replicas = [values for _, values in sorted(self._by_replica(name).items())]
-        if (
-            len({len(values) for values in replicas}) > 1
-            or len({v.shape for values in replicas for v in values}) > 1
-        ):
+        counts = {len(values) for values in replicas}
+        shapes = {value.shape for values in replicas for value in values}
+        if len(counts) > 1 or len(shapes) > 1:
             raise ValueError(
                 f"the values of {name!r} differ in shape, or in number between replicas: read them with on_replica"
             )
-        return (
-            np.stack([np.stack(values) for values in replicas], axis=1)
-            if replicas[1:]
-            else np.stack(replicas[0])
-        )
+        stacks = [np.stack(values) for values in replicas]
+        return np.stack(stacks, axis=1) if len(stacks) > 1 else stacks[0]
 
     def _by_replica(self, name: str) -> dict[int, list[Array]]:
         if name not in self._seen:

@@ -193,10 +193,8 @@ def test_rotary_embedding(dtype, interleaved, turned, batched):
     a, b = (slice(0, turned, 2), slice(1, turned, 2)) if interleaved else (slice(0, 3), slice(3, 6))
 
     def rotated(x):
-        z, y = (
-            torch.complex(x[..., a], x[..., b]) * torch.tensor(np.exp(1j * angles)[..., None, :]),
-            x.clone(),
-        )
+        z = torch.complex(x[..., a], x[..., b]) * torch.tensor(np.exp(1j * angles)[..., None, :])
+        y = x.clone()
         y[..., a], y[..., b] = z.real, z.imag
         return y
 

@@ -162,10 +162,8 @@ def remote_training(replicas, shards, io=False):
         backward = popxl.transforms.autodiff(forward.graph)
         group = ir.replica_grouping(group_size=shards)
         groups = NamedReplicaGrouping.build_groups(factories.keys_flat(), group)
-        steps, everything = (
-            {},
-            addons.NamedVariableFactories(model=factories, adam=addons.NamedVariableFactories()),
-        )
+        steps = {}
+        everything = addons.NamedVariableFactories(model=factories, adam=addons.NamedVariableFactories())
         for key, t in forward.args.to_dict().items():
             spec = rts.replica_sharded_spec(t, group)
             state, steps[key] = AdamOptimizerStep().create_graph(

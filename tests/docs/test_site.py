@@ -42,10 +42,8 @@ def documented_names(module):
 
 @pytest.mark.parametrize("package", PACKAGES)
 def test_the_api_reference_has_every_public_function_and_class(site, package):
-    source, html = (
-        (DOCS / "api" / f"{package}.md").read_text(),
-        (site / "api" / f"{package}.html").read_text(),
-    )
+    source = (DOCS / "api" / f"{package}.md").read_text()
+    html = (site / "api" / f"{package}.html").read_text()
     anchors = set(re.findall(r' id="([\w.]+)"', html))
     missing = []
     for path in [package, *re.findall(r"^## `(.*)`", source, re.M)]:

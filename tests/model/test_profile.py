@@ -97,9 +97,8 @@ def test_the_benchmarks_training_step_does_the_arithmetic_of_a_transformer():
     size = bert.Size(layers=4, width=128, batch=2, sequence=16)
     profile = popxl.estimate(bert.training(size, ipus=4, micro_batches=3))
     forward = 2 * size.tokens * size.width * (12 * size.width + 2 * size.sequence)
-    assert [ipu.flops for ipu in profile.ipus] == [
-        3 * 4 * forward
-    ] * 4  # forward, again, and two for backward
+    passes = 4  # forward, again, and two for backward
+    assert [ipu.flops for ipu in profile.ipus] == [3 * passes * forward] * 4
 
 
 def test_the_benchmark_reports_errors_and_fails_on_a_miss(tmp_path, capsys):

@@ -41,10 +41,8 @@ def named_program(name):
 
     def fill():
         with ir.main_graph, popxl.in_sequence(), popxl.name_scope(name):
-            source, sink = (
-                popxl.h2d_stream((2,), popxl.float32, name),
-                popxl.d2h_stream((2,), popxl.float32, name),
-            )
+            source = popxl.h2d_stream((2,), popxl.float32, name)
+            sink = popxl.d2h_stream((2,), popxl.float32, name)
             w = popxl.variable(WEIGHTS, name=name)
             graph = ir.create_graph(layer, source.spec, w)
             for _ in range(2):

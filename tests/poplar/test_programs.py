@@ -39,9 +39,8 @@ def test_the_pipelined_demo_trains_alike():
 def test_replicas_with_sharded_remote_optimiser_state_train_alike(monkeypatch):
     rng = np.random.default_rng(0)
     points, labels = rng.normal(size=(5, 8, 3)).astype(np.float32), rng.integers(0, 5, (5, 8), np.int32)
-    start = [
-        rng.normal(0, 0.3, shape).astype(np.float32) for shape in [(3, 7), (7, 5)]
-    ]  # shards need padding
+    shapes = [(3, 7), (7, 5)]  # their shards need padding
+    start = [rng.normal(0, 0.3, shape).astype(np.float32) for shape in shapes]
     session_on, results = popxl.Session, []
     for device in ("ipu_hw", "cpu"):
         monkeypatch.setattr(popxl, "Session", lambda ir, _, device=device: session_on(ir, device))

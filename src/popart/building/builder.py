@@ -99,10 +99,8 @@ class Builder:
         if given or kwargs:
             raise TypeError(f"addInputTensor does not take {[*given, *kwargs][0]!r}")
         is_shared = settings.replicatedStreamMode() is ReplicatedStreamMode.Broadcast
-        name, sizes = (
-            self._new_id(debug_name, "input"),
-            [size if size >= 0 else None for size in info.shape()],
-        )
+        name = self._new_id(debug_name, "input")
+        sizes = [size if size >= 0 else None for size in info.shape()]
         self._add_input(helper.make_tensor_value_info(name, element_type(info.data_type()), sizes))
         if is_shared:
             self._draft.proto.metadata_props.add(key=BROADCAST_KEY + name, value="1")

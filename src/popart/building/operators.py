@@ -189,10 +189,8 @@ def _operator_of(schema: defs.OpSchema) -> Operator:
     named_only = tuple(name for name in attributes if name == "auto_pad")
     if schema.name == "Constant":  # later opsets added other ways to give the value
         attributes = {"value": Attribute(AttributeProto.TENSOR)}
-    inputs, outputs = (
-        range(schema.min_input, schema.max_input + 1),
-        range(schema.min_output, schema.max_output + 1),
-    )
+    inputs = range(schema.min_input, schema.max_input + 1)
+    outputs = range(schema.min_output, schema.max_output + 1)
     return Operator(schema.name, inputs, attributes, outputs, named_only=named_only)
 
 

@@ -13,9 +13,8 @@ class Loops:
     """The loops that are open."""
 
     def __init__(self) -> None:
-        self._open: list[
-            tuple[popxl.Graph, dict[Tensor, Tensor]]
-        ] = []  # each body, and its input for a tensor
+        # Each body, and its input for a tensor.
+        self._open: list[tuple[popxl.Graph, dict[Tensor, Tensor]]] = []
 
     @contextmanager
     def repeating(self, count: int, name: str) -> Iterator[None]:

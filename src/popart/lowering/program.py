@@ -154,10 +154,8 @@ class Program:
 
     def _accumulate(self, totals: Mapping[str, Tensor], name: str) -> None:
         stage = self._update_stage(name)
-        gradient, factor = (
-            self._writer.value(self._gradients[name], stage),
-            gradient_factors(self._settings)[0],
-        )
+        gradient = self._writer.value(self._gradients[name], stage)
+        factor = gradient_factors(self._settings)[0]
         with self._writer.at(stage):
             ops.var_updates.accumulate_(self._loops.inside(totals[name]), gradient, factor)
 
@@ -235,9 +233,8 @@ class Program:
 
 def _random_input(like: Tensor, seed: Tensor, index: int, mode: SyntheticDataMode) -> Tensor:
     """Integers are 0 or 1, which are valid labels and indices."""
-    own = ops.create_random_seed(
-        seed, popxl.constant(2**32 - 1 - index, popxl.uint32)
-    )  # nodes count up from 0
+    modifier = popxl.constant(2**32 - 1 - index, popxl.uint32)  # the nodes' own count up from 0
+    own = ops.create_random_seed(seed, modifier)
     if not like.dtype.is_floating_point:
         return ops.cast(ops.random_uniform(own, like.shape, 0, 1, popxl.int32), like.dtype)
     if mode is SyntheticDataMode.RandomNormal:

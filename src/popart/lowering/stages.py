@@ -22,9 +22,8 @@ class StageWriter:
     def __init__(self, batch: MicroBatch) -> None:
         self.stages: dict[Op, int] = {}
         self._batch = batch
-        self._values: dict[int, dict[Tensor, Tensor]] = defaultdict(
-            dict
-        )  # by IPU and then the batch's tensor
+        # By IPU, and then by the batch's tensor.
+        self._values: dict[int, dict[Tensor, Tensor]] = defaultdict(dict)
         self._readers: dict[Tensor, list[Callable[[], object]]] = defaultdict(list)
         self._homes: dict[Tensor, int] = {}
 

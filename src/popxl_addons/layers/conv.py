@@ -47,10 +47,8 @@ class Conv2D(Module):
         replica_grouping: ReplicaGrouping | None = None,
     ) -> None:
         super().__init__()
-        self.out_channels, self.groups = (
-            checked_size(out_channels, "out_channels"),
-            checked_size(groups, "groups"),
-        )
+        self.out_channels = checked_size(out_channels, "out_channels")
+        self.groups = checked_size(groups, "groups")
         self.kernel_size = tuple(checked_size(size, "kernel_size") for size in _per_axis(kernel_size, 2))
         self.strides, self.dilations = _per_axis(strides, 2), _per_axis(dilations, 2)
         self.paddings = _per_axis(paddings, 4)

@@ -69,8 +69,6 @@ class LinearGQ(Linear):
         codes, scale, offset = group_quantize_compress_numpy(nn_layer.weight.detach().T, group_size, dim)
         weights = from_torch(variables, nn_layer, dtype, bias=np.ravel)
         weights[variables[_CODES]] = codes
-        weights[variables[_SCALE]], weights[variables[_OFFSET]] = (
-            to_numpy(scale, dtype),
-            to_numpy(offset, dtype),
-        )
+        weights[variables[_SCALE]] = to_numpy(scale, dtype)
+        weights[variables[_OFFSET]] = to_numpy(offset, dtype)
         return weights

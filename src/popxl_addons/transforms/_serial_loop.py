@@ -60,10 +60,8 @@ class SerialLoop:
 
     def build(self) -> tuple[popxl.Graph, dict[Tensor, Tensor]]:
         """The new graph, and its input for each original input that is passed to every step."""
-        serial, by_ref = (
-            self._graph.ir.create_empty_graph(f"{self._graph.name}_serial"),
-            self._graph.by_ref_inputs,
-        )
+        serial = self._graph.ir.create_empty_graph(f"{self._graph.name}_serial")
+        by_ref = self._graph.by_ref_inputs
         with serial, popxl.in_sequence(), popxl.ipu(self._ipu):
             row = popxl.graph_input((), popxl.int32, "row")
             seed = [] if self._seed_input is None else [input_like(self._seed_input)]

@@ -126,9 +126,8 @@ class Plan:
         routes = self._routes()
         self._check_writes(routes)
         for (t, source), stages in routes.items():
-            arrives_late = t.producer in self._sent and source == self.stage_of(
-                t
-            )  # after its stage's compute
+            # Late means after its stage's compute.
+            arrives_late = t.producer in self._sent and source == self.stage_of(t)
             if source + 1 in stages or arrives_late:
                 self.stages[source + 1].received[t] = None
             if readers := [stage for stage in stages if stage > source + 1]:
