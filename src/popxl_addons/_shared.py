@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 
@@ -9,6 +10,8 @@ import popxl
 from popxl import ReplicaGrouping, Tensor
 from popxl.errors import UndefinedValue
 from popxl.extending import open_blocks
+
+logger = logging.getLogger("popxl_addons")
 
 
 def group_or_all(group: ReplicaGrouping | None) -> ReplicaGrouping:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -12,6 +11,7 @@ import popxl
 from popxl import ReplicaGrouping, Tensor
 from popxl.extending import names_user_line, user_line
 from popxl_addons import hand_gradients, variable_factory
+from popxl_addons._shared import logger
 from popxl_addons.dot_tree import DotTree, Key, as_tree, key_path
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.graph_cache import GraphCache, tensor_arguments
@@ -116,7 +116,7 @@ class Module(popxl.Module):
         if self._grad_inlining_error == "error":
             raise Exception(message)
         if self._grad_inlining_error != "none":
-            logging.getLogger("popxl").warning(message)
+            logger.warning(message)
 
     def build_grad(self, *args: Any, **kwargs: Any) -> Any:
         """Override it to write the gradient by hand. It takes a gradient for each output.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import popxl
 from popxl.transforms import GradGraphInfo
+from popxl_addons._shared import logger
 from popxl_addons.dot_tree import DotTree, Key, as_tree, key_path
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.variable_factory import NamedVariableFactories, VariableFactory
@@ -76,7 +76,7 @@ class Recording:
         for key, module in self._alive.items():
             own = [variable.tensor for variable in self._own[key].values_flat()]
             if own and named.isdisjoint(own) and own[0] in graph:
-                logging.getLogger("popxl_addons").warning(
+                logger.warning(
                     "the variables of the %s that is built at %s are left out, because it is not a child of %s. "
                     "Assign it to an attribute, or a list of them with Module.from_list",
                     type(module).__name__,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -15,7 +14,7 @@ from popxl.session import d2hStreamBufferMaps, h2dStreamBufferMaps
 from popxl.tensor import Variable
 from popxl.utils import Array
 from popxl_addons import weights
-from popxl_addons._shared import abridged
+from popxl_addons._shared import abridged, logger
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.named_tensors import NamedTensorData, NamedTensors
 from popxl_addons.saving import artifacts, directory
@@ -35,8 +34,6 @@ __all__ = [
 ]
 
 ReportMissing = Literal["none", "warn", "error"]
-
-_log = logging.getLogger("popxl_addons")
 
 
 def has_checkpoint(checkpoint_dir: PathLike) -> bool:
@@ -58,7 +55,7 @@ def _report(mode: ReportMissing, source: str, absences: Mapping[str, list[str]])
     if lines and mode == "error":
         raise CheckpointError(f"{source} does not match this session, so nothing was loaded:{lines}")
     if lines and mode == "warn":
-        _log.warning("%s does not match this session:%s", source, lines)
+        logger.warning("%s does not match this session:%s", source, lines)
 
 
 def _one_sided(own: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, list[str]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ import popxl
 from popxl.extending import names_user_line, user_line
 from popxl.tensor import Variable
 from popxl.utils import Array, to_numpy
-from popxl_addons._shared import abridged
+from popxl_addons._shared import abridged, logger
 from popxl_addons.dot_tree import DotTree, Named, flattened
 from popxl_addons.saving.durable import PathLike
 from popxl_addons.saving.safetensors_files import (
@@ -86,7 +85,7 @@ def values_to_save(session: popxl.Session, variables: Mapping[str, Variable]) ->
     """The variables' data by name, with a warning if it is older than the last run."""
     data = session.get_tensors_data(variables.values())
     if not session.is_attached and not all(variable.in_sync_with_ipu for variable in variables.values()):
-        logging.getLogger("popxl_addons").warning(
+        logger.warning(
             "the save at %s misses the latest runs, because the session left its device without fetching the "
             "weights, as it does after an exception. Save inside `with session:`",
             user_line(),
