@@ -10,6 +10,7 @@ import popxl
 import popxl_addons as addons
 from popxl import ops
 from popxl_addons.testing_utils import TensorInput, ops_of_type, run_module
+from tests.building import store
 
 
 def test_importing_needs_none_of_the_heavy_packages():
@@ -72,7 +73,7 @@ def test_a_seed_moves_on_in_every_iteration_of_a_repeated_main_graph(ir):
 
 def test_a_weights_dict_checks_data_and_feeds_a_session(ir):
     w = popxl.variable(np.zeros(2, np.float32), name="w")
-    ops.host_store(popxl.d2h_stream((2,), popxl.float32), w)
+    store(w)
     weights = addons.WeightsDict({w: np.float32([1, 2])})
     with pytest.raises(ValueError, match="w is float32, but its data is float64"):
         weights[w] = np.zeros(2)
@@ -135,7 +136,7 @@ def test_prints_obey_the_model_log_level(level, shown, ordered_ir, monkeypatch, 
     monkeypatch.setenv("MODEL_LOG_LEVEL", level or "")
     t = addons.print_tensor(popxl.variable([1, 2]), "quiet")
     addons.print_text("loud", logging.WARNING)
-    ops.host_store(popxl.d2h_stream(t.shape, t.dtype), t)
+    store(t)
     with popxl.Session(ordered_ir) as session:
         session.run()
     printed = capfd.readouterr().err

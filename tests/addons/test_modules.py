@@ -256,6 +256,7 @@ def test_observations_come_by_name_from_every_call_and_replica():
         session.run()
     assert seen["part.total"].tolist() == [[3, 30], [6, 60], [12, 120]]
     assert seen["part.doubled"][:, 1].tolist() == [[20, 40], [40, 80], [80, 160]]
+    assert [total.tolist() for total in seen.on_replica("part.total", 1)] == [30, 60, 120]
     assert seen.means() == {"part.total": 38.5, "part.doubled": 38.5}
     with pytest.raises(KeyError, match=r"part\.total"):
         seen["total"]

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 import popxl
 import popxl_addons as addons
 from tests.addons.sessions import counting_session, values_of
+from tests.building import store
 
 W = np.float32([[1.5, -2, 0.25], [4, 5, 384]])  # exact in every float type here
 B = np.float32([1, 2, 3])
@@ -50,7 +51,7 @@ def test_any_float_type_loads_into_an_attached_session(dtype, session, tmp_path)
 
 def test_float8_variables_make_the_round_trip(ir, tmp_path):
     w = popxl.variable(B, popxl.float8_143)
-    popxl.ops.host_store(popxl.d2h_stream(w.shape, w.dtype), w)
+    store(w)
     session = popxl.Session(ir)
     path = addons.save_weights(session, {"w": w}, tmp_path / "w.safetensors")
     assert addons.read_weights(path)["w"].astype(np.float32).tolist() == [1, 2, 3]

@@ -14,6 +14,7 @@ import popxl
 from popxl import ops
 from popxl.errors import UnsupportedOpError
 from popxl.examples import digits
+from tests.building import store
 from tests.poplar.programs import accumulator
 
 HOSTILE = [
@@ -130,7 +131,7 @@ def test_the_demo_keeps_its_structure(tmp_path):
 
 def graph_code(ir, folder, *results):
     for t in results:
-        ops.host_store(popxl.d2h_stream(t.shape, t.dtype), t)
+        store(t)
     return code_of(popxl.export_poplar(ir, folder))["graphs_0.cpp"]
 
 
