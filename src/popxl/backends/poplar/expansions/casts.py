@@ -10,10 +10,8 @@ from popxl.ops.composite import keep_where, scalar
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Tensor
 
-_FORMATS = {
-    dtypes.float8_143: (3, 8),
-    dtypes.float8_152: (2, 16),
-}  # the mantissa's bits and the exponent's bias
+# The mantissa's bits and the exponent's bias.
+_FORMATS = {dtypes.float8_143: (3, 8), dtypes.float8_152: (2, 16)}
 _SIGN = 0x80  # alone, it is the only NaN. There is no infinity and no negative zero
 _FLOAT32_MANTISSA_BITS, _FLOAT32_BIAS = 23, 127
 
