@@ -145,6 +145,8 @@ def test_what_is_no_file(tmp_path):
         popxl.from_onnx(tmp_path)
     with pytest.raises(TypeError, match="not int"):
         popxl.from_onnx(3)
+    with open(__file__) as text, pytest.raises(TypeError, match="binary mode"):
+        popxl.from_onnx(text)
 
 
 def test_a_weight_with_too_little_data():
@@ -185,6 +187,15 @@ def test_external_data_at_an_offset_in_a_subfolder_and_through_links(tmp_path):
     (tmp_path / "file.onnx").symlink_to(path)
     for each in (path, tmp_path / "folder" / "model.onnx", tmp_path / "file.onnx"):
         check_loads(each)
+
+
+def test_a_pointer_is_not_read_as_weights(tmp_path):
+    path = saved_with_data_at(tmp_path, "w.bin")
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize {W.nbytes}\n"
+    assert len(pointer) > W.nbytes
+    (tmp_path / "w.bin").write_text(pointer)
+    with pytest.raises(ModelImportError, match=r"'w.bin', which is a Git LFS pointer"):
+        check_loads(path)
 
 
 def test_a_missing_or_short_weights_file(tmp_path):

@@ -9,6 +9,8 @@ from onnx import TensorProto
 
 from popxl.errors import ModelImportError
 
+LFS_POINTER = b"version https://git-lfs"
+
 
 def read_external(tensor: TensorProto, model_path: Path | None, size: int) -> bytes:
     """The `size` bytes of a tensor whose data is external."""
@@ -25,11 +27,14 @@ def read_external(tensor: TensorProto, model_path: Path | None, size: int) -> by
         raise ModelImportError(
             f"{subject} at offset {offset} with length {length}, but its shape needs {size} bytes"
         )
-    if (found := path.stat().st_size) < int(offset) + size:
-        raise ModelImportError(
-            f"{subject} up to byte {int(offset) + size}, but that file has only {found} bytes. Is it truncated?"
-        )
     with path.open("rb") as file:
+        # A pointer is long enough to pass for a small tensor.
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise ModelImportError(f"{subject}, which is a Git LFS pointer: run `git lfs pull`")
+        if (found := path.stat().st_size) < int(offset) + size:
+            raise ModelImportError(
+                f"{subject} up to byte {int(offset) + size}, but that file has only {found} bytes. Is it truncated?"
+            )
         file.seek(int(offset))
         return file.read(size)
 

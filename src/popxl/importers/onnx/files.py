@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
 from collections.abc import Iterable
@@ -17,7 +18,7 @@ from popxl.errors import ModelImportError
 from popxl.extending import names_user_line
 from popxl.importers.onnx import element_types
 from popxl.importers.onnx.analysis import Functions, functions_by_key, needed_at_import, opset_versions
-from popxl.importers.onnx.external_data import read_external
+from popxl.importers.onnx.external_data import LFS_POINTER, read_external
 from popxl.utils import Array
 
 Stored = onnx.TensorProto | onnx.SparseTensorProto
@@ -133,6 +134,8 @@ def load_model(source: Any) -> OnnxModel:
                 f"{path} is a folder: name the model's file{_models_in(path.glob('*.onnx'))}"
             )
         source = path.read_bytes() if path.exists() else _missing(path)
+    elif isinstance(source, io.TextIOBase):
+        raise TypeError('a model\'s file must be opened in binary mode, with "rb"')
     elif hasattr(source, "read"):
         name = getattr(source, "name", None)
         path, source = Path(name).absolute() if isinstance(name, str) else None, source.read()
@@ -158,7 +161,7 @@ def _missing(path: Path) -> bytes:
 
 
 _OTHER_FORMATS = {
-    b"version https://git-lfs": "It is a Git LFS pointer: run `git lfs pull`",
+    LFS_POINTER: "It is a Git LFS pointer: run `git lfs pull`",
     b"PK\x03\x04": "It is a zip archive, as PyTorch's checkpoints are",
     b"\x1f\x8b": "It is compressed with gzip",
     b"<": "It looks like a web page",
