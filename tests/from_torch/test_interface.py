@@ -182,3 +182,9 @@ def test_an_old_pytorch_is_named_as_the_cause(monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0"))
     with pytest.raises(ImportError, match=r"PyTorch 2\.6\.0 is too old"):
         popxl.from_torch(nn.Linear(2, 2), torch.ones(2))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused_by_name():
+    with pytest.raises(TypeError, match="cannot trace TorchScript"):
+        popxl.from_torch(torch.jit.trace(nn.ReLU(), X), X)

@@ -32,6 +32,11 @@ def build(
     """`from_torch`, once PyTorch is known to be installed."""
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"from_torch needs a torch.nn.Module, not {type(module).__name__}")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise TypeError(
+            "torch.export cannot trace TorchScript. Pass the module that it was made from, or export it to ONNX "
+            "for from_onnx"
+        )
     for name, t in tensors_of(module).items():
         if torch.nn.parameter.is_lazy(t) or t.is_meta:
             raise ValueError(f"{name} has no data yet. Load the weights, or run a lazy module once, first")
