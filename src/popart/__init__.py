@@ -44,7 +44,7 @@ from popart.logger import Logger, getLogger
 from popart.optimizers import SGD, Adam, ClipNormSettings, ConstSGD, Optimizer, OptimizerValue
 from popart.options import SessionOptions
 from popart.patterns import Patterns
-from popart.removed import no_attribute as _no_attribute
+from popart.removed import no_export as _no_export
 from popart.reserved import (
     reservedAccl1Prefix,
     reservedAccl2Prefix,
@@ -145,7 +145,7 @@ else:
 
     def __getattr__(name):
         if name not in _NEED_ONNX:
-            raise _no_attribute("popart", name)
+            raise _no_export(name)
         _import_module("popxl.importers.onnx")  # it says how to install onnx, if that is missing
         return getattr(_import_module(_NEED_ONNX[name]), name)
 

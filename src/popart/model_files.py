@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import uuid
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx
@@ -22,13 +23,32 @@ BROADCAST_KEY = "__broadcast_stream::"
 
 
 def self_contained(model: OnnxModel) -> onnx.ModelProto:
-    """A copy that holds the data of its initializers, and so can be saved in any folder."""
+    """A copy that holds the data of its tensors, and so can be saved in any folder."""
     proto = onnx.ModelProto()
     proto.CopyFrom(model.proto)
-    for tensor in proto.graph.initializer:
+    for tensor in _tensors_in([proto.graph], [node for body in proto.functions for node in body.node]):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.CopyFrom(numpy_helper.from_array(model.read(tensor), tensor.name))
     return proto
+
+
+def _tensors_in(
+    graphs: Iterable[onnx.GraphProto], nodes: Iterable[onnx.NodeProto] = ()
+) -> Iterator[onnx.TensorProto]:
+    """The initializers and the attributes' tensors, at any depth."""
+    for graph in graphs:
+        yield from graph.initializer
+        for sparse in graph.sparse_initializer:
+            yield from (sparse.values, sparse.indices)
+        yield from _tensors_in((), graph.node)
+    for node in nodes:
+        for attribute in node.attribute:
+            if attribute.HasField("t"):
+                yield attribute.t
+            elif attribute.HasField("sparse_tensor"):
+                yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+            elif attribute.HasField("g"):
+                yield from _tensors_in([attribute.g])
 
 
 def value_info(name: str, array: Array) -> onnx.ValueInfoProto:

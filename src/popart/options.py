@@ -39,6 +39,15 @@ class SessionOptions(extending.SessionOptions):
     enableSupportedDataTypeCasting: bool = True
     enableFullyConnectedPass: bool = True
     rearrangeAnchorsOnHost: bool = True
+    rearrangeStreamsOnHost: bool = False
+    enableOutliningCopyCostPruning: bool = True
+    enableNonStableSoftmax: bool = False
+    disableGradAccumulationTensorStreams: bool = False
+    decomposeGradSum: bool = False
+    delayVarUpdates: bool = True
+    defaultBufferingDepth: int = 1
+    timeLimitScheduler: float = 1e9
+    swapLimitScheduler: int = 10**9
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.__dataclass_fields__:

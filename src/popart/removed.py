@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -35,6 +36,13 @@ def no_attribute(owner: str, name: str, advice: str = "") -> AttributeError:
     if replacement := _REPLACEMENTS.get(f"{owner}.{name}"):
         return AttributeError(f"{owner}.{name} was removed. Use {replacement}")
     return AttributeError(f"{owner} has no attribute {name!r}{advice}")
+
+
+def no_export(name: str) -> AttributeError | ImportError:
+    """The error for the package's `__getattr__`. `from popart import` would discard an AttributeError's words."""
+    error = no_attribute("popart", name)
+    is_import = sys._getframe(2).f_code.co_name == "_handle_fromlist"
+    return ImportError(str(error)) if is_import and f"popart.{name}" in _REPLACEMENTS else error
 
 
 def refuses_removed_keywords(function: Callable[P, R]) -> Callable[P, R]:

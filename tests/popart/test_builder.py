@@ -311,3 +311,25 @@ def test_tensor_info():
             name,
             "float32" if name == "FLOAT" else name.lower(),
         )
+
+
+@pytest.mark.parametrize(
+    ("method", "operands", "attributes", "expected"),
+    [
+        ("dynamicslice", [], ([1], [2], True), [[1, 2], [5, 6]]),
+        ("dynamiczero", [], ([1], [2]), [[0, 0, 0, 3], [4, 0, 0, 7]]),
+        ("dynamicupdate", [np.full((2, 2), 9, np.float32)], ([1], [2], True), [[0, 9, 9, 3], [4, 9, 9, 7]]),
+        ("dynamicadd", [np.full((2, 2), 9, np.float32)], ([1], [2]), [[0, 10, 11, 3], [4, 14, 15, 7]]),
+        ("subsample", None, ([2, 3],), [[0, 3]]),
+        ("reverse", None, ([1],), [[3, 2, 1, 0], [7, 6, 5, 4]]),
+        ("reshape", None, ([4, 2],), [[0, 1], [2, 3], [4, 5], [6, 7]]),
+    ],
+)
+def test_graphcore_operators_that_move_elements(method, operands, attributes, expected):
+    builder = popart.Builder()
+    args = [builder.addInputTensor("FLOAT", [2, 4], "x")]
+    if operands is not None:
+        args += [builder.aiOnnx.constant(value) for value in (np.array([1], np.uint32), *operands)]
+    y = getattr(builder.aiGraphcore, method)(args, *attributes)
+    found = run(ready(builder, [y]), {"x": np.arange(8, dtype=np.float32).reshape(2, 4)})
+    assert found[y].tolist() == expected

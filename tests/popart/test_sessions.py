@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 import torch
 
@@ -274,3 +275,31 @@ def test_a_removed_spelling_names_its_replacement(model, code, replacement):
     }
     with pytest.raises(TypeError if "b''" in code else AttributeError, match=f"Use .*{replacement}"):
         exec(code, names)
+
+
+def test_importing_a_removed_name_gives_its_replacement():
+    with pytest.raises(ImportError, match=r"aiGraphcore\.l1loss"):
+        from popart import L1Loss  # noqa: F401
+    assert not hasattr(popart, "L1Loss")
+
+
+def test_external_data_of_constants_branches_and_functions(tmp_path):
+    proto = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 17, "own": 1]>
+        g (float[1] x, bool flag) => (float[1] y) {
+            a = Constant<value = float[1] {1}>()
+            b = If(flag) <then_branch = t () => (float[1] r) <float[1] w = {10}> { r = Identity(w) },
+                          else_branch = e () => (float[1] s) { s = Identity(x) }>
+            c = own.Hundred()
+            y = Sum(x, a, b, c)
+        }
+        <domain: "own", opset_import: ["": 17]> Hundred () => (c) { c = Constant<value = float[1] {100}>() }
+    """)
+    constant, branch = proto.graph.node[0].attribute[0], proto.graph.node[1].attribute[0]
+    for tensor in (constant.t, branch.g.initializer[0], proto.functions[0].node[0].attribute[0].t):
+        tensor.raw_data = np.float32(tensor.float_data.pop()).tobytes()  # only raw data is moved out
+    onnx.save(
+        proto, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0, convert_attribute=True
+    )
+    for source in (tmp_path / "m.onnx", popart.Builder(tmp_path / "m.onnx")):
+        assert run(ready(source, ["y"]), {"x": np.float32([1000]), "flag": np.array(True)})["y"] == 1111
