@@ -166,6 +166,18 @@ def test_an_export_replaces_only_an_earlier_export(tmp_path):
         popxl.export_poplar("ir", folder)
 
 
+def test_a_new_repository_counts_as_empty(tmp_path):
+    (tmp_path / ".git").mkdir()
+    popxl.export_poplar(accumulator().ir, tmp_path)
+    assert (tmp_path / ".git").is_dir() and (tmp_path / "CMakeLists.txt").is_file()
+
+
+def test_a_choice_between_two_numbers_takes_its_type_from_a_tensor(ir, tmp_path):
+    condition = ops.host_load(popxl.h2d_stream((4,), popxl.bool))
+    code = graph_code(ir, tmp_path, ops.where(condition, popxl.constant(1.0), popxl.constant(2.0)))
+    assert "Select(_1, Const(2.0f), _2)" in code
+
+
 def test_a_refused_program_writes_nothing(ir, tmp_path):
     with pytest.raises(UnsupportedOpError, match=r"host_load at .*test_export.py:\d+.*no float64"):
         graph_code(ir, tmp_path / "export", ops.host_load(popxl.h2d_stream((), popxl.float64)))

@@ -30,16 +30,22 @@ class _Placeholders:
             is_half = expression.dtype is dtypes.float16
             return f"Const{'Half' * is_half}({cpp.literal(*expression)})"
         first, *others = expression.arguments
-        if isinstance(first, Number) and all(isinstance(other, Number) for other in others):
-            self.tensors.append(first)  # PopLibs infers an operation's type from a tensor in it
-            texts = [self._placeholder(len(self.tensors) - 1), *map(self.text, others)]
+        if expression.name == "Select":  # its condition has a type of its own
+            texts = [*self._typed(first, others[0]), *self._typed(others[1])]
         else:
-            texts = [self.text(argument) for argument in expression.arguments]
+            texts = self._typed(first, *others)
         if expression.name == "Cast":
             texts.append(cpp.TYPES[expression.dtype])
         elif not others and isinstance(first, Node) and first.name == expression.name:
             texts = [f"static_cast<const Expr &>({texts[0]})"]  # or C++ would take Neg(Neg(x)) for a copy
         return f"{expression.name}({', '.join(texts)})"
+
+    def _typed(self, first: Expression, *others: Expression) -> list[str]:
+        """Arguments of one type. PopLibs infers it from a tensor, so one of them must be or hold a tensor."""
+        if isinstance(first, Number) and all(isinstance(other, Number) for other in others):
+            self.tensors.append(first)
+            return [self._placeholder(len(self.tensors) - 1), *map(self.text, others)]
+        return [self.text(argument) for argument in (first, *others)]
 
     @staticmethod
     def _placeholder(index: int) -> str:

@@ -60,7 +60,7 @@ def write_project(
     send_weights: Callable[[Executable], None],
 ) -> None:
     """Fill a folder that is new, empty or an earlier export. `send_weights` writes the variables to a device."""
-    if folder.exists() and not (folder.is_dir() and (_is_export(folder) or not any(folder.iterdir()))):
+    if folder.exists() and not (folder.is_dir() and (_is_export(folder) or _looks_empty(folder))):
         raise FileExistsError(f"{folder} exists, and is neither empty nor an earlier export. Choose another")
     project = generate(program, options)
 
@@ -87,6 +87,11 @@ def write_project(
     for path in folder.iterdir():
         if re.fullmatch(r"graphs_\d+\.cpp", path.name) and path.name not in files:
             path.unlink()
+
+
+def _looks_empty(folder: Path) -> bool:
+    """An export has no hidden files, so it cannot harm those of git or of a file manager."""
+    return all(path.name.startswith(".") for path in folder.iterdir())
 
 
 def _is_export(folder: Path) -> bool:
