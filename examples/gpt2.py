@@ -28,11 +28,20 @@ from popxl import Tensor, TensorByRef, ops
 BLOCK_IPUS = (1, 2, 3)
 BLOCK_LAYERS = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
 FILES = ("config.json", "tokenizer.json", "model.safetensors")
+# GPT-2 has variants, which this program would get wrong.
+SETTINGS = {
+    "activation_function": "gelu_new",
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
 
 
 def load(model: str) -> tuple[dict[str, Any], Tokenizer, dict[str, np.ndarray]]:
     """The configuration, tokeniser and weights, from a folder or from the Hugging Face Hub."""
     folder = Path(model).expanduser()
+    if not folder.is_dir() and (folder.is_absolute() or folder.exists() or model.startswith(".")):
+        raise FileNotFoundError("there is no such folder")
     paths = [
         folder / name if folder.is_dir() else Path(huggingface_hub.hf_hub_download(model, name))
         for name in FILES
@@ -42,10 +51,17 @@ def load(model: str) -> tuple[dict[str, Any], Tokenizer, dict[str, np.ndarray]]:
     config = json.loads(paths[0].read_text(encoding="utf-8-sig"))
     if config.get("model_type") != "gpt2":
         raise ValueError(f"{model} is a {config.get('model_type')} model, not a GPT-2")
+    for name, value in SETTINGS.items():
+        if config.get(name, value) != value:
+            raise ValueError(f"its {name} is {config[name]!r}, and only {value!r} is supported")
+    try:
+        tokenizer = Tokenizer.from_file(str(paths[1]))
+    except Exception as error:  # the library has no class for its errors
+        raise ValueError(f"{paths[1].name} is damaged: {error}") from None
     weights = {
         name.removeprefix("transformer."): w for name, w in safetensors.numpy.load_file(paths[2]).items()
     }
-    return config, Tokenizer.from_file(str(paths[1])), weights
+    return config, tokenizer, weights
 
 
 class Decoder:
@@ -151,6 +167,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         decoder = Decoder(config, weights, len(prompt) + args.tokens, popxl.dtype.from_name(args.dtype))
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         sys.exit(f"cannot use {args.model}: {error}")
+    except KeyError as error:
+        sys.exit(f"cannot use {args.model}: its files lack {error}")
 
     with popxl.Session(decoder.ir, "ipu_model", weights_to_host_on_exit=False) as session:
         start = time.perf_counter()

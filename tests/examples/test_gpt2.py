@@ -1,7 +1,10 @@
+import json
 import re
 
 import numpy as np
 import pytest
+import safetensors.numpy
+import tokenizers
 import torch
 
 import popxl
@@ -46,3 +49,27 @@ def test_greedy_text_is_that_of_transformers(reference, capsys):
 def test_a_folder_without_the_model_is_named(tmp_path):
     with pytest.raises(SystemExit, match=r"lacks config\.json"):
         gpt2.main(["--model", str(tmp_path)])
+
+
+@pytest.mark.parametrize(
+    ("settings", "tokenizer", "message"),
+    [
+        ({"activation_function": "relu"}, None, "activation_function is 'relu'"),
+        ({"tie_word_embeddings": False}, None, "tie_word_embeddings is False"),
+        ({}, "not JSON", r"tokenizer\.json is damaged"),
+        ({}, None, "lack 'n_positions'"),
+    ],
+)
+def test_a_variant_or_a_damaged_folder_is_refused(tmp_path, settings, tokenizer, message):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "bos_token_id": 0, **settings}))
+    (tmp_path / "tokenizer.json").write_text(
+        tokenizer or tokenizers.Tokenizer(tokenizers.models.BPE()).to_str()
+    )
+    safetensors.numpy.save_file({}, tmp_path / "model.safetensors")
+    with pytest.raises(SystemExit, match=message):
+        gpt2.main(["--model", str(tmp_path)])
+
+
+def test_a_missing_folder_is_not_sought_on_the_hub(tmp_path):
+    with pytest.raises(SystemExit, match="no such folder"):
+        gpt2.main(["--model", str(tmp_path / "absent")])
