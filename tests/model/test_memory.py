@@ -135,6 +135,12 @@ def test_an_oversized_program_still_runs_where_it_is_allowed_to():
             assert list(session.run().values()) == [ONE_MIB]
 
 
+def test_a_name_cannot_control_the_terminal_through_the_error():
+    ir = program(lambda: store(ops.sum(popxl.variable(np.ones(ONE_MIB, np.float32), name="w\x1b[2J"))))
+    with pytest.raises(popxl.OutOfMemoryError, match=r"w\\x1b\[2J"):
+        popxl.Session(ir, "ipu_model", chip=SMALL)
+
+
 def test_tensors_that_a_scheduler_could_keep_apart_only_warn():
     def build(ordered):
         with popxl.in_sequence(ordered):

@@ -106,6 +106,7 @@ def test_the_example_shows_its_bottleneck(profile):
         (["-o", "no/report.html", "a.py"], "there is no folder"),
         (["-o", ".", "a.py"], "is a folder"),
         (["--trace", "train.py", "data"], "will not overwrite the script"),
+        (["--trace", "out", "--json", "./out", __file__], "a file of their own"),
         (["--chip", "gc9", "a.py"], "invalid choice"),
     ],
 )

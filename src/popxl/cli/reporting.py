@@ -46,6 +46,9 @@ class Reporter:
     def __init__(self, arguments: argparse.Namespace) -> None:
         from rich.console import Console  # the other commands start faster without it
 
+        paths = [path.resolve() for path in (arguments.output, arguments.trace, arguments.json) if path]
+        if len(set(paths)) < len(paths):
+            sys.exit("popxl: the report, the trace and the figures each need a file of their own")
         self._arguments = arguments
         self._console = Console(file=sys.stdout, markup=False, emoji=False, highlight=False)
 

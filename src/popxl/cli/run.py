@@ -42,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="more for mpirun, as in --mpi-args='-l'",
     )
     parser.add_argument("script", help="a Python file")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
+    # Otherwise argparse lists them as required when the script is missing.
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own").required = False
 
 
 def find_mpirun() -> str | None:

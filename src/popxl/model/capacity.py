@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from popxl.compiler.program import Instruction
 from popxl.context import Placement
+from popxl.listing import printable
 from popxl.model.code import Code
 from popxl.model.memory import Frame, Memory
 from popxl.model.results import Finding, LiveTensor, format_bytes
@@ -102,7 +103,7 @@ def _explained(
     lines = [headline, "The largest are:"]
     for t in live[:_LISTED]:
         spec, source = t.spec and f": {t.spec}", t.source and f", made at {t.source}"
-        lines.append(f"  {format_bytes(t.nbytes):>10}  {t.name}{spec} ({t.kind}{source})")
+        lines.append(f"  {format_bytes(t.nbytes):>10}  {printable(t.name)}{spec} ({t.kind}{source})")
     totals = {kind: sum(t.nbytes for t in live if t.kind == kind) for kind in _ADVICE}
     largest, second = sorted(totals, key=totals.__getitem__, reverse=True)[:2]
     kinds = [largest] + [kind for kind in (second, "scratch") if totals[kind] > max(overshoot, 0)]
