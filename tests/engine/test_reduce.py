@@ -69,7 +69,7 @@ def test_any_axes_and_layouts(op, dtype):
         if op == "prod" and x.dtype.kind in "fc":
             x = np.asarray(1 + x / 1000, dtype)
         elif op == "prod" and x.dtype.kind in "iu":
-            x = np.asarray(x | 1)  # even factors would soon make every product zero
+            x = np.asarray(x | x.dtype.type(1))  # even factors would soon make every product zero
         check(x, tuple(np.flatnonzero(rng.random(x.ndim) < 0.5)), op, rng)
 
 

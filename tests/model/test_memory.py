@@ -127,7 +127,8 @@ def test_an_oversized_program_still_runs_where_it_is_allowed_to():
     with pytest.warns(RuntimeWarning) as caught:
         sessions = [popxl.Session(ir, "ipu_hw", chip=SMALL)]
     assert "out of memory" in str(caught[-1].message) and caught[-1].filename == __file__
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         sessions.append(popxl.Session(ir, "ipu_model", chip=SMALL, check_memory=False))
         sessions.append(popxl.Session(ir, "cpu", chip=SMALL))
     for session in sessions:
@@ -174,7 +175,8 @@ def test_scratch_memory_makes_an_overflow_only_probable():
 
     with pytest.warns(RuntimeWarning, match="(?s)scratch of matmul.*available_memory_proportion"):
         popxl.Session(program(lambda: build(0.9)), "ipu_model", chip=SMALL)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         popxl.Session(program(lambda: build(0.03)), "ipu_model", chip=SMALL)
 
 
