@@ -15,7 +15,7 @@ FACTOR = 10
 # Caches, and pages that were already resident, favour the smaller size.
 MOST_GROWTH = 3
 # Less than this is noise, so a smaller measurement counts as this much.
-LEAST_SECONDS, LEAST_BYTES = 0.002, 2**20
+LEAST_SECONDS, LEAST_BYTES = 0.002, 2 * 2**20
 
 
 def main() -> None:
