@@ -12,10 +12,9 @@ from onnx import helper
 
 import popxl
 from popxl import ops
-from tests.building import store
+from tests.building import kinds, store
 from tests.onnx_import.running import (
     check_against_onnxruntime,
-    kinds,
     normal,
     parse,
     run,
