@@ -81,5 +81,5 @@ $(VENV)/.tools: | $(BIN)/python
 
 $(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(NATIVE) $(VENV)/.tools
 	@echo "Installing popxl[$*]. Compiling the engine takes a few minutes the first time."
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install -q --no-build-isolation -e ".[$*]"
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install -q --no-compile --no-build-isolation -e ".[$*]"
 	touch $@
