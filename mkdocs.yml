@@ -70,6 +70,7 @@ nav:
   - Reference:
       - ops.md
       - limits.md
+      - performance.md
       - api/popxl.md
       - api/popxl_addons.md
       - api/popart.md
