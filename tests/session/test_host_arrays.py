@@ -8,7 +8,7 @@ from popxl import ops
 from tests.building import spec, store, values
 from tests.host_data.test_to_numpy import SOURCES, VALUES
 
-every_source = pytest.mark.parametrize("name", [name for name in SOURCES if "jax" not in name])
+every_source = pytest.mark.parametrize("name", SOURCES)
 
 
 @every_source
