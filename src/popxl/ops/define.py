@@ -181,6 +181,6 @@ def variant(original: OpFunction[P, Tensor], name: str, doc: str, /, **facts: An
 
 def copying(view: OpFunction[P, Tensor]) -> OpFunction[P, Tensor]:
     """The form of a view op, such as `reshape_`, whose result has storage of its own."""
-    doc = f"{view.__doc__}\n\nThe result is a copy; `{view.__name__}` gives a view."
-    view.__doc__ = f"{view.__doc__}\n\nThe result is a view, so writes to it go through."
+    doc = f"{inspect.getdoc(view)}\n\nThe result is a copy; `{view.__name__}` gives a view."
+    view.__doc__ = f"{inspect.getdoc(view)}\n\nThe result is a view, so writes to it go through."
     return variant(view, view.__name__.removesuffix("_"), doc, copies=True)
