@@ -13,6 +13,7 @@ EXTRAS = {
     "scipy",
     "sklearn",
     "torch",
+    "tokenizers",
     "transformers",
 }
 
