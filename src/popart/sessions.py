@@ -256,8 +256,8 @@ class Session:
                 )
             return popxl.Session(self.ir, device)
         except OutOfMemoryError as error:
-            findings = str(error).partition("To run it here anyway")[0]
-            raise OutOfMemoryError(f"{findings}To run it here anyway, use createCpuDevice().") from None
+            advice = "To run it here anyway, use createCpuDevice()."
+            raise OutOfMemoryError("\n".join([*error.findings, advice]), findings=error.findings) from None
 
 
 class InferenceSession(Session):

@@ -46,7 +46,15 @@ class BadValueError(RunError):
 
 
 class OutOfMemoryError(CoreError):
-    """The program cannot fit the chip. Programs also know it as `popart.OutOfMemoryException`."""
+    """The program cannot fit the chip. Programs also know it as `popart.OutOfMemoryException`.
+
+    Attributes:
+        findings: What a Session found not to fit, without the advice on how to run the program anyway.
+    """
+
+    def __init__(self, *args: object, findings: tuple[str, ...] = ()) -> None:
+        super().__init__(*args)
+        self.findings = findings
 
     def getSummaryReport(self) -> str:
         """What does not fit, and what would help."""

@@ -54,8 +54,7 @@ def check_fit(program: Program, ir: Ir, chip: Chip, only_warn: bool) -> None:
     found = overflows(Memory(Layout(program, ir, chip)))
     certain = [finding.message for finding in found if finding.certain]
     if certain and not only_warn:
-        raise OutOfMemoryError(
-            "\n".join([*certain, "To run it here anyway, give the Session check_memory=False."])
-        )
+        advice = "To run it here anyway, give the Session check_memory=False."
+        raise OutOfMemoryError("\n".join([*certain, advice]), findings=tuple(certain))
     for finding in found:
         warnings.warn_explicit(finding.message, RuntimeWarning, *user_line())
