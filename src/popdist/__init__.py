@@ -3,44 +3,42 @@
 import typing as _typing
 from collections import abc as _abc
 
-from popxl.distributed import job as _job
-from popxl.launch import current_launch as _launch
-from popxl.source import names_user_line as _names_user_line
+from popxl import extending as _extending
 
 
 def isPopdistEnvSet() -> bool:
     """Whether a launcher started this process."""
-    return _launch().launched
+    return _extending.current_launch().launched
 
 
 def getInstanceIndex() -> int:
     """This process's number."""
-    return _launch().instance
+    return _extending.current_launch().instance
 
 
 def getLocalInstanceIndex() -> int:
     """This process's number among those on its machine."""
-    return _launch().local_instance
+    return _extending.current_launch().local_instance
 
 
 def getNumInstances() -> int:
     """The number of processes."""
-    return _launch().instances
+    return _extending.current_launch().instances
 
 
 def getNumTotalReplicas() -> int:
     """The replicas that the launcher asks for, in all processes."""
-    return _launch().total_replicas
+    return _extending.current_launch().total_replicas
 
 
 def getNumLocalReplicas() -> int:
     """The replicas that the launcher asks for in this process."""
-    return _launch().local_replicas
+    return _extending.current_launch().local_replicas
 
 
 def getReplicaIndexOffset() -> int:
     """The number of this process's first replica."""
-    return _launch().replica_offset
+    return _extending.current_launch().replica_offset
 
 
 def isUniformReplicasPerInstance() -> bool:
@@ -48,10 +46,10 @@ def isUniformReplicasPerInstance() -> bool:
     return True
 
 
-@_names_user_line
+@_extending.names_user_line
 def init() -> None:
     """Join the other processes, if there are any. `Ir(replication="popdist")` does this too."""
-    _job.join()
+    _extending.join_job()
 
 
 initializeBackend = init
@@ -59,23 +57,22 @@ initializeBackend = init
 
 def isBackendInitialized() -> bool:
     """Whether this process has joined others, and has not left them."""
-    return _job.has_joined()
+    return _extending.has_joined_job()
 
 
-@_names_user_line
+@_extending.names_user_line
 def finalizeBackend() -> None:
     """Wait for the other processes to end their work together. Python's exit does this too."""
-    _job.leave()
+    _extending.leave_job()
 
 
-@_names_user_line
+@_extending.names_user_line
 def synchronize() -> None:
     """Wait until every process has made this call."""
-    if peers := _job.join():
-        with peers.together():
-            peers.meet("synchronize", "waits in popdist.synchronize()")
+    _extending.synchronize_job()
 
 
+@_extending.names_user_line
 def execute_on_instances(
     instances: _abc.Iterable[int], function: _abc.Callable[..., _typing.Any], *args: object, **kwargs: object
 ) -> _typing.Any:
@@ -88,4 +85,4 @@ def execute_on_instances(
     return result
 
 
-_job.join_early()
+_extending.join_job_early()  # here, because `import popxl` alone must not start MPI

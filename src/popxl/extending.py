@@ -11,8 +11,14 @@ from popxl.backends.cpu.addresses import sparse_zeros
 from popxl.collector import collector_paused
 from popxl.compat import refuse
 from popxl.context import as_ipu, get_current_context
+from popxl.distributed.job import has_joined as has_joined_job
+from popxl.distributed.job import join as join_job
+from popxl.distributed.job import join_early as join_job_early
+from popxl.distributed.job import leave as leave_job
+from popxl.distributed.job import synchronize as synchronize_job
 from popxl.enums import PascalCaseEnum
 from popxl.graph import Graph, has_effects, recording
+from popxl.launch import Launch, current_launch
 from popxl.log import set_level as set_log_level
 from popxl.op import PORTABLE_TAG
 from popxl.session.devices import DeviceInfo, DeviceType, chip_of_system, hardware_device
@@ -22,6 +28,7 @@ from popxl.source import SourceLine, names_user_line, user_line
 __all__ = [
     "DeviceInfo",
     "DeviceType",
+    "Launch",
     "OpenBlocks",
     "PascalCaseEnum",
     "SessionOptions",
@@ -31,14 +38,20 @@ __all__ = [
     "as_ipu",
     "chip_of_system",
     "collector_paused",
+    "current_launch",
     "hardware_device",
     "has_effects",
+    "has_joined_job",
+    "join_job",
+    "join_job_early",
+    "leave_job",
     "names_user_line",
     "open_blocks",
     "portable",
     "refuse",
     "set_log_level",
     "sparse_zeros",
+    "synchronize_job",
     "user_line",
 ]
 

@@ -11,7 +11,7 @@ import pytest
 import popxl
 
 SOURCE = Path(__file__).parents[2] / "src"
-CLIENTS = ["popart", "popxl_addons", "popxl/importers"]
+CLIENTS = ["popart", "popdist", "popxl_addons", "popxl/importers"]
 
 _MODULES = """dtypes editing errors extending fp8_utils ops ops.collectives ops.utils ops.var_updates random_seed
 session streams tensor transforms utils"""
@@ -109,6 +109,7 @@ def test_a_client_uses_only_public_names(client):
         "from popxl.source import user_line",
         "from popxl.graph import recording",
         "from popxl import compat",
+        "from popxl.distributed import job",
         "import popxl.compiler",
         "import popxl; popxl.context.changed_context",
         "from popxl import ops as o; o.checks",

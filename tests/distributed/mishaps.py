@@ -1,6 +1,7 @@
 """A script for two instances of one replica, in which something goes wrong. Its arguments: what, and a folder."""
 
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -87,6 +88,20 @@ def child_process():
     return subprocess.check_output([sys.executable, "-c", code], text=True) if IS_SECOND else None
 
 
+def has_joined_after_every_call():
+    popdist.synchronize()
+    joined = popdist.isBackendInitialized()
+    popdist.finalizeBackend()
+    return joined
+
+
+def forked_child():
+    if not IS_SECOND:
+        return None
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return [pool.apply(has_joined_after_every_call), popdist.isBackendInitialized()]
+
+
 def bad_value():
     def build(t):
         return ops.log(ops.cast(t, popxl.float32))
@@ -104,6 +119,7 @@ def survivable(folder):
         lone_read_of_shards,
         unequal_starts,
         child_process,
+        forked_child,
         bad_value,
     )
     Path(folder, f"{int(IS_SECOND)}.json").write_text(json.dumps({case.__name__: case() for case in cases}))

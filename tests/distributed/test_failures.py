@@ -34,7 +34,8 @@ def test_plain_mpirun_ends_after_an_exit_before_there_is_an_ir():
 
 
 def test_plain_mpirun_ends_after_an_exception_in_a_script_that_has_not_joined():
-    ended = mpirun(2, "-c", "import os, popxl; 1 / int(os.environ['PMI_RANK']); popxl.Ir('popdist')")
+    script = "import os, sys, popxl; assert 'mpi4py' not in sys.modules; 1 / int(os.environ['PMI_RANK'])"
+    ended = mpirun(2, "-c", f"{script}; popxl.Ir('popdist')")
     assert ended.returncode != 0
     assert "ZeroDivisionError" in ended.stderr
 
@@ -95,6 +96,10 @@ def test_unequal_first_values_get_one_warning(outcomes):
 
 def test_a_child_process_gets_the_counts_without_joining(outcomes):
     assert outcomes["child_process"][1] == "1 2\n"
+
+
+def test_a_forked_child_leaves_its_parents_job_alone(outcomes):
+    assert outcomes["forked_child"][1] == [False, True]
 
 
 def test_errors_number_replicas_across_instances(outcomes):

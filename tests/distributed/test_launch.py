@@ -59,6 +59,8 @@ def test_without_mpi4py_the_counts_work_and_joining_says_what_to_install(given, 
 
 
 def test_popdists_errors_name_the_users_line(given):
+    with refused(ValueError, "numbered from 0 to 0"):
+        popdist.execute_on_instances({1}, print)
     given(SRUN | {"POPXL_REPLICAS": "6"})
     with refused(ValueError, "cannot share"):
         popdist.init()

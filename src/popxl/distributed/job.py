@@ -37,7 +37,7 @@ def _launcher_ignores_early_exits() -> bool:
 
 
 def join_early() -> None:
-    """Join now, if that is the only way to make the launcher notice this process's exit."""
+    """Join the job now, if that is the only way to make the launcher notice this process's exit."""
     if _launcher_ignores_early_exits() and importlib.util.find_spec("mpi4py"):
         join()
 
@@ -57,11 +57,11 @@ def load_mpi(initialize: bool = True) -> Any:
     return MPI
 
 
-def join() -> Peers | None:
-    """The job's instances, or None if there is only this one. The first call waits for them all."""
+def join() -> None:
+    """Join the other instances, if a launcher has started any. The first call waits for them all."""
     global _peers
     if _peers is not None or _is_child_of_instance() or (launch := current_launch()).instances == 1:
-        return _peers
+        return
     mpi = load_mpi()
     if not mpi.Is_initialized():
         mpi.Init_thread()
@@ -78,18 +78,31 @@ def join() -> Peers | None:
     _end_all_on_failure()
     atexit.register(_leave_at_exit)
     _share_cores(_peers)
-    return _peers
+
+
+def _own_peers() -> Peers | None:
+    """None in a forked child, whose copy of the communicator would take its parent's messages."""
+    return None if _is_child_of_instance() else _peers
 
 
 def has_joined() -> bool:
     """Whether this process is in a job of several instances, and has not left it."""
-    return _peers is not None and not _peers.has_left
+    peers = _own_peers()
+    return peers is not None and not peers.has_left
+
+
+def synchronize() -> None:
+    """Join the job, and wait until every instance has made this call."""
+    join()
+    if peers := _own_peers():
+        with peers.together():
+            peers.meet("synchronize", "waits in popdist.synchronize()")
 
 
 def leave() -> None:
     """Wait for the other instances to end too, if this process has joined any."""
-    if _peers is not None:
-        _peers.leave()
+    if peers := _own_peers():
+        peers.leave()
 
 
 def peers_holding(own: range, options: SessionOptions) -> Peers | None:
@@ -98,7 +111,10 @@ def peers_holding(own: range, options: SessionOptions) -> Peers | None:
         return None
     launch = current_launch()
     expected = len(own) * launch.instance, len(own) * launch.instances
-    return join() if (own.start, options.globalReplicationFactor) == expected else None
+    if (own.start, options.globalReplicationFactor) != expected:
+        return None
+    join()
+    return _own_peers()
 
 
 def library_name(mpi: Any) -> str:
