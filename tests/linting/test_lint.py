@@ -3,6 +3,8 @@ import pytest
 
 import popxl
 from popxl import ops
+from popxl.context import changed_context
+from popxl.source import SourceLine
 
 ONES = np.ones((2, 2), np.float32)
 
@@ -78,6 +80,33 @@ def test_different_remote_entries_do_not_conflict():
         store(ops.remote_load(buffer, 1))
 
     assert findings(build) == []
+
+
+@pytest.mark.parametrize(
+    ("transfers", "hazards"),
+    [
+        ("store0 store1 load0", 1),
+        ("store0 store1 store0", 1),
+        ("load0 store1 store0", 1),
+        ("store0 store1 load?", 2),
+        ("load? store0 store1", 2),
+        ("store? load0 load1", 2),
+        ("load0 load? load0", 0),
+    ],
+)
+def test_a_transfer_of_another_entry_hides_no_hazard(transfers, hazards):
+    def build(w):
+        buffer, unknown = popxl.remote_buffer(w.shape, w.dtype, 2), popxl.variable(0)
+        for line, transfer in enumerate(transfers.split()):
+            offset = unknown if transfer.endswith("?") else int(transfer[-1])
+            with changed_context(source=SourceLine("model.py", line)):
+                if transfer.startswith("store"):
+                    ops.remote_store(buffer, offset, w)
+                else:
+                    ops.remote_load(buffer, offset)
+
+    assert [finding.check for finding in findings(build)] == ["hazard"] * hazards
+    assert findings(popxl.in_sequence()(build)) == []
 
 
 @pytest.mark.parametrize(("transfers", "complaint"), [(2, "run out"), (6, None), (7, "unused")])

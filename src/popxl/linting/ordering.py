@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from popxl.compiler.hazards import find_hazards
 from popxl.compiler.reachability import unchained
@@ -12,6 +13,8 @@ from popxl.linting.finding import Finding
 from popxl.op import Op
 from popxl.streams import Stream
 from popxl.tensor import Constant, Tensor
+
+T = TypeVar("T")
 
 _FIX = "Put both inside one `with popxl.in_sequence():`"
 
@@ -58,29 +61,48 @@ def _channels_of(op: Op, of_graphs: dict[Graph, Channels]) -> Channels:
     return {op.channel: op.definition.effect}
 
 
+class _History:
+    """The uses of one channel that a later use may conflict with, by entry. None stands for any entry."""
+
+    def __init__(self) -> None:
+        self._last_change: dict[int | None, Op] = {}
+        self._reads_since: dict[int | None, list[Op]] = {}
+
+    def add(self, op: Op, changes: bool) -> list[Op]:
+        """Take in the next use, and return those that it must follow."""
+        entry = _constant_entry(op)
+        rivals = _touching(self._last_change, entry)
+        if not changes:
+            self._reads_since.setdefault(entry, []).append(op)
+            return rivals
+        rivals += (read for reads in _touching(self._reads_since, entry) for read in reads)
+        if entry is None:
+            self._last_change, self._reads_since = {}, {}
+        self._last_change[entry] = op
+        self._reads_since.pop(entry, None)
+        return rivals
+
+
+def _touching(by_entry: dict[int | None, T], entry: int | None) -> list[T]:
+    return [by_entry[key] for key in (by_entry if entry is None else (None, entry)) if key in by_entry]
+
+
+def _constant_entry(op: Op) -> int | None:
+    """The entry of a remote transfer, if that is known before the run."""
+    offset = op.operands.get("offset")
+    return int(offset.data.item()) if isinstance(offset, Constant) else None
+
+
 def _unordered_transfers(graph: Graph, used: dict[Op, Channels]) -> Iterator[Finding]:
-    last_change: dict[Any, list[Op]] = {}
-    reads_since: dict[Any, list[Op]] = {}
-    conflicts: dict[tuple[Op, Op], Any] = {}
-    for op, channels in used.items():
-        for channel, changes in channels.items():
-            rivals = last_change.get(channel, []) + (reads_since.pop(channel, []) if changes else [])
-            conflicts.update(((rival, op), channel) for rival in rivals if not _different_entries(rival, op))
-            if changes:
-                last_change[channel] = [op]
-            else:
-                reads_since.setdefault(channel, []).append(op)
+    histories: dict[Any, _History] = defaultdict(_History)
+    conflicts = {
+        (rival, op): channel
+        for op, channels in used.items()
+        for channel, changes in channels.items()
+        for rival in histories[channel].add(op, changes)
+    }
     for earlier, later in unchained(graph.ops, list(conflicts)):
         channel = conflicts[earlier, later]
         name = f"the stream {channel.tensor_id}" if isinstance(channel, Stream) else repr(channel)
         message = f"this {later.kind} uses {name}, unordered against the {earlier.kind} at {earlier.source}"
         yield Finding("hazard", f"{message}. {_FIX}", later.source)
-
-
-def _different_entries(a: Op, b: Op) -> bool:
-    """Whether two remote transfers have constant offsets that differ."""
-    offsets = [op.operands.get("offset") for op in (a, b)]
-    return (
-        all(isinstance(t, Constant) for t in offsets)
-        and len({t.data.item() for t in offsets if t is not None}) == 2
-    )
