@@ -8,6 +8,7 @@ import pytest
 
 import popxl
 from popxl import ops
+from popxl.backends import CpuBackend, DeviceManager
 from popxl.errors import CoreError, RunError
 from popxl.session.devices import DeviceInfo, DeviceType
 from tests.building import floats, refused, spec, store
@@ -237,6 +238,20 @@ def test_a_device_that_is_attached_by_hand_gets_the_weights_and_stays_attached(c
             session.run()
         assert after_a_run(session, counter) == 12
     assert not session.is_attached
+
+
+@pytest.mark.parametrize("writes_first", [True, False])
+def test_a_device_that_is_attached_by_hand_gets_an_evicted_program_back(counter, writes_first):
+    manager, device = DeviceManager(CpuBackend(), capacity=1), DeviceInfo(DeviceType.Cpu)
+    session = popxl.Session(counter.ir, device, manager=manager)
+    loaded = manager.programs
+    popxl.Session(counter.ir, manager=manager)
+    assert manager.programs != loaded
+    device.attach()
+    if writes_first:
+        session.write_variable_data(counter, 20)
+        assert manager.programs == loaded
+    assert (after_a_run(session, counter), manager.programs) == (21 if writes_first else 11, loaded)
 
 
 def test_devices_that_cannot_run_the_program(counter):

@@ -131,23 +131,25 @@ def hardware_device(num_ipus: int) -> DeviceInfo:
     return DeviceInfo(DeviceType.IpuModel, num_ipus, stands_in_for_hardware=True)
 
 
+def _override(description: Any) -> str | None:
+    """What the environment puts in place of a device that is given by name."""
+    return os.environ.get("POPXL_OFFLINE_DEVICE") if isinstance(description, str) else None
+
+
 def backend_for(description: Any) -> Backend:
     """What computes on the device that a Session's `device_desc` stands for."""
     if isinstance(description, DeviceInfo):
-        return PoplarBackend() if description.type is DeviceType.Ipu else CpuBackend()
-    name = os.environ.get("POPXL_OFFLINE_DEVICE") or description
-    return (
-        PoplarBackend()
-        if isinstance(description, str) and name == "ipu_hw" and Sdk.enabled()
-        else CpuBackend()
-    )
+        is_hardware = description.type is DeviceType.Ipu
+    else:
+        is_hardware = (_override(description) or description) == "ipu_hw" and bool(Sdk.enabled())
+    return PoplarBackend() if is_hardware else CpuBackend()
 
 
 def resolve_device(description: Any, num_ipus: int) -> DeviceInfo:
     """The device that a Session's `device_desc` stands for."""
     if isinstance(description, DeviceInfo):
         return description
-    override = os.environ.get("POPXL_OFFLINE_DEVICE") if isinstance(description, str) else None
+    override = _override(description)
     name = override or description
     if name == "cpu" or name == "ipu_model":
         return DeviceInfo(DeviceType.Cpu if name == "cpu" else DeviceType.IpuModel, num_ipus)

@@ -81,6 +81,10 @@ class Session:
         if not any(graph.ops for graph in ir.graphs):
             raise RuntimeError("the Ir has no ops, so there is nothing to run")
         options = options or compiler.CompilationOptions()
+        if not isinstance(options, compiler.CompilationOptions):
+            raise TypeError(f"options must be a popxl.CompilationOptions, not {type(options).__name__}")
+        if manager is not None and not isinstance(manager, DeviceManager):
+            raise TypeError(f"manager must be a popxl.backends.DeviceManager, not {type(manager).__name__}")
         self._manager = manager or DeviceManager(options.backend or backend_for(device_desc))
         if options.backend not in (None, self._manager.backend):
             raise ValueError("the options and the manager name different back ends")
@@ -257,6 +261,8 @@ class Session:
         return self._lock.held()
 
     def _attach_executable(self) -> None:
+        if self._loaded_during is not self._device._attachment:  # perhaps attached by hand, after an eviction
+            self._load()
         self._executable.attach()
         self._device._executables.add(self._executable)
 
