@@ -212,7 +212,7 @@ def op_debug_context(name: str | Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        label = name if isinstance(name, str) else function.__name__
+        label = name if isinstance(name, str) else getattr(function, "__name__", type(function).__name__)
 
         @functools.wraps(function)
         def labelled(*args: Any, **kwargs: Any) -> Any:

@@ -122,6 +122,7 @@ class CustomOp:
         )
         self._kinds = {False: pure, True: dataclasses.replace(pure, effect=True)}
 
+    @names_user_line
     def gradient(self, rule: Callable[..., Any]) -> Callable[..., Any]:
         """Decorate the op's gradient, which then hides the op's body from autodiff.
 
@@ -129,6 +130,8 @@ class CustomOp:
         a sequence) and the op's own arguments. It returns an entry for each argument that holds tensors, in
         order or in a dict by name. An entry is None, or gradients arranged as the argument's tensors are.
         """
+        if not callable(rule):
+            raise TypeError(f"the gradient of {self._name} must be a function, not {rule!r}")
         self._gradient = rule
         for kind in self._kinds.values():
             kind.gradient = Rule(self._apply_gradient)
@@ -154,11 +157,15 @@ class CustomOp:
     def _trace(self, bound: inspect.BoundArguments, context: Context) -> _Call:
         body = Graph._create(context.graph.ir, self._name)
         with ReplacedContext(Context((body,), context.placement, checks_placement=False)):
-            traced = _rebound(
-                bound, [graph_input(name=t.name, **t.spec) for t in _tensors_in(bound.arguments)]
-            )
-            given = _rebound(traced, body.inputs)  # the function may change its lists
+            tensors = [graph_input(name=t.name, **t.spec) for t in _tensors_in(bound.arguments)]
+            traced = _rebound(bound, tensors)
+            given = _rebound(bound, tensors)  # the function may change its lists
             returned = self._function(*given.args, **given.kwargs)
+            if body.outputs or len(body.inputs) > len(tensors):
+                raise CoreError(
+                    f"the op {body.name} calls graph_input or graph_output, but a custom op has no graph to extend. "
+                    "Take each input as an argument, and return each output"
+                )
             tracing.add_outputs(body, self._function, returned)
         _check_body(body, context.graph)
         return _Call(body, traced, isinstance(returned, Tensor))

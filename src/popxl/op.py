@@ -22,7 +22,6 @@ EXCHANGE_TAG = "exchange"
 # The tag that holds, on each op of a gradient graph, the kind of the forward op that it serves.
 GRADIENT_TAG = "gradient_of"
 
-
 # The tag of the ops that were made under `no_backprop`.
 NO_BACKPROP_TAG = "no_backprop"
 

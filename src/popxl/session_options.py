@@ -33,6 +33,9 @@ class SessionOptions:
         partialsTypeMatMuls: `"half"` makes the IPU model assume float16 accumulation.
         dotChecks: The checkpoints at which `Ir.dot_checkpoint` writes a file.
         logDir: Where it writes them.
+        enableDistributedReplicatedGraphs: This process holds only some replicas. `Ir("popdist")` sets it.
+        globalReplicationFactor: Then, the replicas in all processes.
+        globalReplicaOffset: Then, the index of this process's first replica.
     """
 
     enableInplaceAmbiguityChecking: bool = True

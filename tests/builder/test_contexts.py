@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import inspect
 from concurrent.futures import ThreadPoolExecutor
 
@@ -150,3 +151,7 @@ def test_op_debug_context_gives_a_label_and_the_callers_line(ir, decorator, labe
     op, line = decorator(new_op)(), inspect.currentframe().f_lineno
     assert (op.name, op.source) == (label, (__file__, line))
     assert new_op().name == "init"
+
+
+def test_op_debug_context_takes_a_callable_with_no_name(ir):
+    assert op_debug_context(functools.partial(new_op))().name == "partial"

@@ -4,13 +4,18 @@ import pytest
 
 import popxl
 from popxl import ops
+from popxl.errors import CoreError
 from popxl.transforms import autodiff
 from tests.building import floats, refused
 
 
-def session(x):
+def session(x, **settings):
     ops.relu(x)
-    return popxl.Session(x.ir)
+    return popxl.Session(x.ir, **settings)
+
+
+def ragged_variable():
+    return popxl.variable(popxl.DeferredData((2,), popxl.float32, lambda: [[1], [1, 2]]))
 
 
 def branches(x, graph):
@@ -32,6 +37,20 @@ def branches(x, graph):
             TypeError,
             "a tensor",
         ),
+        (lambda x, g: session(x, options=x.ir.options), TypeError, "must be a popxl.CompilationOptions"),
+        (lambda x, g: session(x, manager="cpu"), TypeError, "must be a popxl.backends.DeviceManager"),
+        (
+            lambda x, g: session(ragged_variable()).__enter__(),
+            ValueError,
+            "initialiser of the variable made at",
+        ),
+        (lambda x, g: popxl.custom_op(ops.relu).gradient(0), TypeError, "must be a function"),
+        (
+            lambda x, g: popxl.custom_op(lambda t: t + popxl.graph_input(**t.spec))(x),
+            CoreError,
+            "graph_input",
+        ),
+        (lambda x, g: popxl.custom_op(lambda t: popxl.graph_output(-t) or t)(x), CoreError, "graph_output"),
         (lambda x, g: x.strides([-1]), ValueError, "negative size"),
         (lambda x, g: popxl.create_seeds(1, -2), ValueError, "cannot be negative"),
     ],

@@ -97,10 +97,9 @@ def _later(
         made = np.asarray(made) if isinstance(made, np.memmap) else made
         try:
             array = to_numpy(made, dtype, True, True, log2_scale, nan_on_overflow)
-        except TypeError as error:
-            raise TypeError(
-                f"the initialiser of the variable made at {source} gave bad data: {error}"
-            ) from None
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"the initialiser of the variable made at {source} gave bad data: {error}") from None
         if array.shape != data.shape:
             raise ValueError(
                 f"the initialiser of the variable made at {source} gave the shape {array.shape}, not {data.shape}"
