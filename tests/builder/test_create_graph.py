@@ -1,4 +1,5 @@
 import functools
+import sys
 import typing
 
 import pytest
@@ -56,6 +57,14 @@ def test_annotations_that_mean_by_reference(annotation, argument, by_ref):
     fn.__annotations__["x"] = annotation
     graph = popxl.Ir().create_graph(fn, argument)
     assert graph.inputs and graph.by_ref_inputs == (graph.inputs if by_ref else ())
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="earlier Pythons evaluate annotations at once")
+def test_annotations_may_name_what_only_a_type_checker_imports():
+    def fn(a: Unknown, b: TensorByRef, c: px.TensorByRef, d: list[px.TensorByRef]):  # noqa: F821
+        pass
+
+    assert names(popxl.Ir().create_graph(fn, S, S, S, [S]).by_ref_inputs) == ["b", "c", "d_0"]
 
 
 def test_starred_parameters_can_be_by_reference_behind_a_wrapper():
