@@ -29,13 +29,18 @@ _ADVICE = {
 def _described(buffer: Buffer, place: Placement, user: Instruction | None = None) -> LiveTensor:
     if isinstance(buffer, Code):
         return LiveTensor(f"code of {buffer.graph}", "code", buffer.nbytes, tile_set=place.tile_set)
-    kind, tensor = buffer.role, buffer.tensor
-    source = tensor.source if tensor is not None else user.origin.source if user else ""
+    if buffer.tensor is not None:
+        name, source = buffer.tensor.id, str(buffer.tensor.source)
+    elif user is not None:
+        name, source = f"inside {user.origin.kind}", str(user.origin.source)
+    else:
+        name, source = "a copy", ""
+    role = buffer.role
     return LiveTensor(
-        tensor.id if tensor is not None else f"inside {user.origin.kind}" if user else "a copy",
-        kind if kind == "variable" or kind == "constant" else "temporary",
+        name,
+        role if role == "variable" or role == "constant" else "temporary",
         buffer.nbytes,
-        str(source),
+        source,
         place.tile_set,
         f"{buffer.dtype.name}{list(buffer.shape)}",
     )

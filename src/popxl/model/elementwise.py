@@ -81,7 +81,9 @@ def is_elementwise(kind: str) -> bool:
 
 def column_of(dtype: dtypes.dtype) -> int:
     """Which of a kernel's rates holds for a type."""
-    return 2 if not dtype.is_floating_point else 0 if dtype.itemsize <= 2 else 1
+    if not dtype.is_floating_point:
+        return 2
+    return 0 if dtype.itemsize <= 2 else 1
 
 
 def _largest(query: OpQuery) -> TensorSpec:

@@ -73,7 +73,9 @@ def _norm(query: OpQuery, tiles: Tiles) -> Cost:
     else:
         groups = query.attributes.get("num_groups")
         rows = spec.shape[0] * groups if groups else _size(spec) // max(_size(channels), 1)
-    statistics = 0 if "inference" in query.kind else 1 if query.kind.startswith("rms") else 2
+    statistics = 1 if query.kind.startswith("rms") else 2
+    if "inference" in query.kind:  # it is given them
+        statistics = 0
     cost = _normalise(spec, rows, statistics, "negate negate add add", tiles)
     if not query.kind.endswith("_grad"):
         return cost
@@ -99,7 +101,7 @@ def _lookup(table: TensorSpec, values: TensorSpec, indices: int, tables: int, ti
     spare = min(_COPIED_TABLE_BYTES * tiles.number / max(table_bytes, 1), tiles.number / max(tables, 1))
     copies = max(1, int(min(per_table, spare)))
     looking = _LOOKUP_CYCLES * math.ceil(per_table / copies) * math.ceil(tables / tiles.number)
-    moved = value_bytes + (copies > 1) * copies * table_bytes
+    moved = value_bytes + (copies * table_bytes if copies > 1 else 0)
     kernel = tiles.kernel(LAUNCH_CYCLES + looking + tiles.share(value_bytes) / 4, table_bytes)
     return tiles.move(moved) + kernel + tiles.move(value_bytes) + tiles.holding(moved + value_bytes)
 

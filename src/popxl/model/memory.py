@@ -132,8 +132,9 @@ class Memory:
                 elif buffer.role == "temporary" or buffer in frame.lent:
                     lives[buffer] = position, position
         for buffer in frame.lent & lives.keys():
+            first, last = lives[buffer]
             is_result = function.parameters[buffer] == WRITE
-            lives[buffer] = (lives[buffer][0], len(function.body)) if is_result else (-1, lives[buffer][1])
+            lives[buffer] = (first, len(function.body)) if is_result else (-1, last)
         frame.homes = placed.homes
         for position, priced in enumerate(placed.body):
             if priced.instruction.callees:
@@ -154,13 +155,10 @@ class Memory:
             bound = zip(site.callees[0].parameters, site.operands, site.modes, priced.expects, strict=True)
             for parameter, view, mode, place in bound:
                 life = frame.lives.get(view.buffer)
-                ends_here = life is not None and life[mode != WRITE] == position
-                if (
-                    ends_here
-                    and view.is_whole
-                    and uses[view.buffer] == 1
-                    and place == frame.homes[view.buffer]
-                ):
+                if life is None or not view.is_whole or uses[view.buffer] > 1:
+                    continue
+                first, last = life
+                if position == (first if mode == WRITE else last) and place == frame.homes[view.buffer]:
                     lent[parameter] = view.buffer
         frame.inner[position] = []
         for callee in site.callees:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -96,6 +96,10 @@ class _Plans(NamedTuple):
         return cycles
 
 
+def _joined(plans: Iterable[_Plans]) -> _Plans:
+    return _Plans(*map(np.concatenate, zip(*plans, strict=True)))
+
+
 @functools.lru_cache(maxsize=1024)
 def _part_counts(size: int, grain: int, limit: int) -> Array:
     """The numbers of parts worth trying for an axis: the fewest that give each size of part."""
@@ -115,13 +119,13 @@ def _splits(product: Product, unit: MatrixUnit | None, tiles: int) -> _Splits:
     parts = group_parts * inner_parts * column_parts
     rows = np.ceil(product.rows / (tiles // parts))
     return _Splits(
-        np.ceil(product.groups / group_parts),
-        rows,
-        np.ceil(product.inner / inner_grain / inner_parts) * inner_grain,
-        np.ceil(product.columns / column_grain / column_parts) * column_grain,
-        inner_parts,
-        column_parts,
-        parts * np.ceil(product.rows / rows),
+        groups=np.ceil(product.groups / group_parts),
+        rows=rows,
+        inner=np.ceil(product.inner / inner_grain / inner_parts) * inner_grain,
+        columns=np.ceil(product.columns / column_grain / column_parts) * column_grain,
+        inner_parts=inner_parts,
+        column_parts=column_parts,
+        tiles=parts * np.ceil(product.rows / rows),
     )
 
 
@@ -155,13 +159,14 @@ def _parallel_plans(product: Product, unit: MatrixUnit | None, tiles: Tiles) -> 
     reduces = split.inner_parts > 1
     paired = np.where(split.column_parts % 2 == 0, 2, 1)  # neighbours that receive the same data share a bus
     summing = _REDUCE_LAUNCH_CYCLES + partials / split.inner_parts / 16 * (2 * split.inner_parts + 7)
+    result = partials * product.dtype.itemsize / product.partials.itemsize
     return _Plans(
-        _kernel_cycles(product, unit, split) + reduces * summing,
-        (left / paired + right + reduces * partials) / rate,
-        (1 + reduces) * tiles.chip.sync_cycles,
-        np.maximum(left + right + partials, reduces * 2 * partials),
-        ~reduces * np.minimum(left + right, partials * product.dtype.itemsize / product.partials.itemsize),
-        split.tiles,
+        compute=_kernel_cycles(product, unit, split) + reduces * summing,
+        exchange=(left / paired + right + reduces * partials) / rate,
+        sync=(1 + reduces) * tiles.chip.sync_cycles,
+        tile_scratch=np.maximum(left + right + partials, reduces * 2 * partials),
+        reused=np.where(reduces, 0, np.minimum(left + right, result)),
+        tiles=split.tiles,
     )
 
 
@@ -175,12 +180,12 @@ def _serial_plans(product: Product, unit: MatrixUnit | None, tiles: Tiles, axis:
     weights = tiles.share(part.groups * part.inner * part.columns * part.dtype.itemsize)
     slicing = _SERIAL_STEP_CYCLES + (result + weights) / 8
     return _Plans(
-        steps * (plans.compute + slicing),
-        steps * plans.exchange,
-        steps * plans.sync,
-        plans.tile_scratch + weights + (result if axis == "inner" else 0),
-        0 * plans.reused,
-        plans.tiles,
+        compute=steps * (plans.compute + slicing),
+        exchange=steps * plans.exchange,
+        sync=steps * plans.sync,
+        tile_scratch=plans.tile_scratch + weights + (result if axis == "inner" else 0),
+        reused=np.zeros_like(plans.reused),
+        tiles=plans.tiles,
     )
 
 
@@ -194,7 +199,7 @@ def _candidates(product: Product, tiles: Tiles, steps: int) -> _Plans:
                 for axis in ("columns",) if steps == 1 else ("columns", "inner"):
                     yield _serial_plans(oriented, unit, tiles, axis, steps)
 
-    return _Plans(*map(np.concatenate, zip(*families(), strict=True)))
+    return _joined(families())
 
 
 def _search(product: Product, tiles: Tiles, bound: float) -> _Plans:
@@ -206,7 +211,7 @@ def _search(product: Product, tiles: Tiles, bound: float) -> _Plans:
         best = min(best, plans.cycles.min(where=plans.tile_scratch <= bound, initial=math.inf))
         if best <= plans.cycles.min() or steps >= max(product.rows, product.inner, product.columns):
             break
-    return _Plans(*map(np.concatenate, zip(*found, strict=True)))
+    return _joined(found)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -215,7 +220,7 @@ def plan(product: Product, tiles: Tiles, proportion: float) -> Cost:
 
     A bound that no plan meets is doubled until one does. Zero asks for the least memory.
     """
-    multiply_adds = math.prod(product[:4])
+    multiply_adds = product.groups * product.rows * product.inner * product.columns
     if not multiply_adds:
         return Cost()
     bound = proportion * tiles.chip.tile_bytes

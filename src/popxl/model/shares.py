@@ -59,12 +59,10 @@ class Breakdown:
                 total = self._ops[function, instruction.origin]
                 for name, amount in _parts(work):
                     total[name] += amount * runs
-                results = [
-                    v.nbytes
-                    for v, m in zip(instruction.operands, instruction.modes, strict=True)
-                    if m == WRITE
-                ]
-                total["bytes"], total["runs"] = max(total["bytes"], cost.scratch + sum(results)), runs
+                uses = zip(instruction.operands, instruction.modes, strict=True)
+                results = sum(view.nbytes for view, mode in uses if mode == WRITE)
+                total["bytes"] = max(total["bytes"], cost.scratch + results)
+                total["runs"] = runs
 
     def by(self, name_of: Callable[[Function, Origin], str]) -> tuple[Share, ...]:
         """The shares of the ops that have each name, largest first."""
@@ -78,5 +76,16 @@ def _share(name: str, ops: list[Counter[str]]) -> Share:
     def total(*figures: str) -> int:
         return sum(op.get(figure, 0) for figure in figures for op in ops)
 
-    cycles = total("compute"), total("exchange"), total("host", "remote", "collective"), total("sync")
-    return Share(name, total("runs"), sum(cycles), *cycles, total("flops"), max(op["bytes"] for op in ops))
+    compute, exchange, sync = total("compute"), total("exchange"), total("sync")
+    transfers = total("host", "remote", "collective")
+    return Share(
+        name=name,
+        executions=total("runs"),
+        cycles=compute + exchange + transfers + sync,
+        compute_cycles=compute,
+        exchange_cycles=exchange,
+        transfer_cycles=transfers,
+        sync_cycles=sync,
+        flops=total("flops"),
+        max_bytes=max(op["bytes"] for op in ops),
+    )

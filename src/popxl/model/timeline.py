@@ -111,11 +111,11 @@ class Timeline:
                 (work.activity, start + waiting, work.cycles - waiting),
             ]
             name, source = origin.label or origin.kind, str(origin.source)
-            stage = self._stage or (origin.name_scopes[0] if origin.name_scopes else graph, None)
+            stage, call = self._stage or (origin.name_scopes[0] if origin.name_scopes else graph, None)
             self._spans[place] += [
-                Span(place.ipu, place.tile_set, *part, name, graph, source, False, *stage)
-                for part in parts
-                if part[2]
+                Span(*place, kind, begins, cycles, name, graph, source, stage=stage, call=call)
+                for kind, begins, cycles in parts
+                if cycles
             ]
             clocks.advance(place, work.cycles)
         if step.holds:
@@ -146,10 +146,7 @@ class Timeline:
             self._play(inner, held, budget / shown, depth + 1)
             played += 1
         if left := site.repeats - played:
-            name = graph_name(site.callee)
-            if site.repeats > 1:
-                name = f"{left:,} {'more ' * (played > 0)}iteration{'s' * (left > 1)} of {name}"
-            self._fold(inner, left, site.repeats > 1, held, name, frame.function.body[position].origin)
+            self._fold(inner, site, left, held, frame.function.body[position].origin)
             if self._stage is None:
                 self._skip_calls(site.callee, left)
         if opens_stage:
@@ -170,21 +167,28 @@ class Timeline:
                     else:
                         runs[site.callee] += times * site.repeats
 
-    def _fold(self, frame: Frame, count: int, is_loop: bool, held: Held, name: str, origin: Origin) -> None:
-        effect, totals = self._timing.effects[frame.function], self._totals[frame.function]
+    def _fold(self, frame: Frame, site: Site, count: int, held: Held, origin: Origin) -> None:
+        """Draw the last `count` runs of a site's callee as one span on each of its places."""
+        effect, totals = self._timing.effects[site.callee], self._totals[site.callee]
+        name, graph, source = _folded_name(site, count), graph_name(site.callee), str(origin.source)
+        stage, call = self._stage or (graph, None)
+        iterations = count if site.repeats > 1 else 0
         starts = {place: self._clocks.now(place) for place in effect.places}
         self._clocks.apply(effect.repeated(count))
         for place, start in starts.items():
             self._in_flight.pop(place, None)
             if place in totals and (cycles := self._clocks.now(place) - start):
                 kind = max(get_args(Activity), key=totals[place].__getitem__)
-                graph, source = graph_name(frame.function), str(origin.source)
-                stage, call = self._stage or (graph, None)
-                folding = True, stage, call, count * is_loop
-                self._spans[place].append(
-                    Span(place.ipu, place.tile_set, kind, start, cycles, name, graph, source, *folding)
-                )
+                span = Span(*place, kind, start, cycles, name, graph, source, True, stage, call, iterations)
+                self._spans[place].append(span)
                 self._samples[place].append((start, held[place] + frame.peaks.get(place, NOTHING).nbytes))
+
+
+def _folded_name(site: Site, count: int) -> str:
+    if site.repeats == 1:
+        return graph_name(site.callee)
+    more = "more " if count < site.repeats else ""
+    return f"{count:,} {more}{'iteration' if count == 1 else 'iterations'} of {graph_name(site.callee)}"
 
 
 def _cuts(spans: list[Span]) -> list[int]:

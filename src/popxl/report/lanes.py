@@ -31,6 +31,11 @@ def lanes(profile: ProfileData) -> dict[Placement, list[Span]]:
     return dict(sorted(found.items()))
 
 
+def _continues(before: Block, block: Block) -> bool:
+    is_same_call = (before.stage, before.call) == (block.stage, block.call)
+    return before.end == block.start and is_same_call and not (before.iterations or block.iterations)
+
+
 def blocks(spans: Iterable[Span]) -> list[Block]:
     """The blocks of one lane. The gaps between them are its bubbles."""
     found: list[Block] = []
@@ -38,7 +43,7 @@ def blocks(spans: Iterable[Span]) -> list[Block]:
         is_transfer = span.kind != "compute" and span.call is None and not span.iterations
         stage = None if is_transfer else span.stage
         block = Block(span.start, span.start + span.cycles, stage, span.call, span.iterations)
-        if found and found[-1].end == block.start and found[-1][2:] == block[2:] and not block.iterations:
+        if found and _continues(found[-1], block):
             block = block._replace(start=found.pop().start)
         found.append(block)
     return found

@@ -49,11 +49,15 @@ def _ipus(profile: ProfileData) -> Table:
     times = [wording.cycles_by_activity(ipu) for ipu in profile.ipus]
     shown = [a for a in wording.ACTIVITIES if a in ("compute", "idle") or any(time[a] for time in times)]
     table = Table(box=None, pad_edge=False)
-    headings = ["IPU", *(wording.ACTIVITIES[a] for a in shown), *["IO busy"] * bool(profile.io_tiles)]
+    headings = ["IPU", *(wording.ACTIVITIES[a] for a in shown)]
+    if profile.io_tiles:
+        headings.append("IO busy")
     for heading in (*headings, "Peak memory", "Fullest tile"):
         table.add_column(heading, justify="right", overflow="fold")
     for ipu, time in zip(profile.ipus, times, strict=True):
-        cycles = [*(time[activity] for activity in shown), *[ipu.io_cycles] * bool(profile.io_tiles)]
+        cycles = [time[activity] for activity in shown]
+        if profile.io_tiles:
+            cycles.append(ipu.io_cycles)
         table.add_row(
             str(ipu.index),
             *(percent(part, profile.cycles) for part in cycles),

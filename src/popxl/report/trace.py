@@ -70,4 +70,5 @@ def _events(profile: ProfileData) -> Iterator[Event]:
             if block.stage is not None:
                 numbers = {"call": block.call, "iterations": block.iterations or None}
                 given = {key: number for key, number in numbers.items() if number is not None}
-                yield {"name": block.stage, "cat": "stage", **track, **during(*block[:2]), "args": given}
+                timing = during(block.start, block.end)
+                yield {"name": block.stage, "cat": "stage", **track, **timing, "args": given}

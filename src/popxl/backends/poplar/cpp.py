@@ -71,8 +71,10 @@ def literal(value: float, dtype: dtypes.dtype) -> str:
     if dtype is dtypes.bool:
         return "true" if value else "false"
     if dtype in (dtypes.float16, dtypes.float32):
-        if not math.isfinite(value):
-            return "kNan" if math.isnan(value) else "kInfinity" if value > 0 else "-kInfinity"
+        if math.isnan(value):
+            return "kNan"
+        if math.isinf(value):
+            return "kInfinity" if value > 0 else "-kInfinity"
         return f"{np.float32(value)!s}f"
     suffix = _SUFFIXES.get(dtype, "")
     if value == -(2 ** (8 * max(dtype.itemsize, 4) - 1)):  # its magnitude alone would take a wider type
@@ -127,8 +129,6 @@ def viewed(tensor: str, view: View) -> str:
         return f"strided({tensor}, {view.offset}, {braces(view.shape)}, {braces(view.strides)})"
     shape = view.buffer.shape
     if not block.is_whole:
-        tensor = (
-            f"{tensor}{'.flatten()' * (len(shape) != 1)}.slice({view.offset}, {view.offset + view.size}, 0)"
-        )
-        shape = (view.size,)
+        flat = tensor if len(shape) == 1 else f"{tensor}.flatten()"
+        tensor, shape = f"{flat}.slice({view.offset}, {view.offset + view.size}, 0)", (view.size,)
     return shuffled(reshaped(tensor, shape, block.shape), inverse(order))

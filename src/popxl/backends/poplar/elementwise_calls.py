@@ -12,7 +12,8 @@ from popxl.compiler import Instruction
 from popxl.storage.overlap import may_overlap
 from popxl.storage.view import View
 
-_ZEROED = (dtypes.float16, dtypes.float32, dtypes.int32, dtypes.uint32)
+_ZEROED = (dtypes.float16, dtypes.float32, dtypes.int32, dtypes.uint32)  # what popops::zero is given
+_NAMED_PLACEHOLDERS = 20  # PopLibs declares _1 to _20
 
 
 class _Placeholders:
@@ -27,8 +28,8 @@ class _Placeholders:
                 self.tensors.append(expression)
             return self._placeholder(self.tensors.index(expression))
         if isinstance(expression, Number):
-            is_half = expression.dtype is dtypes.float16
-            return f"Const{'Half' * is_half}({cpp.literal(*expression)})"
+            name = "ConstHalf" if expression.dtype is dtypes.float16 else "Const"
+            return f"{name}({cpp.literal(*expression)})"
         first, *others = expression.arguments
         if expression.name == "Select":  # its condition has a type of its own
             texts = [*self._typed(first, others[0]), *self._typed(others[1])]
@@ -49,7 +50,7 @@ class _Placeholders:
 
     @staticmethod
     def _placeholder(index: int) -> str:
-        return f"_{index + 1}" if index < 20 else f"PlaceHolder({index + 1})"
+        return f"_{index + 1}" if index < _NAMED_PLACEHOLDERS else f"PlaceHolder({index + 1})"
 
 
 def _operands(w: Writer, tensors: list[View | Number], result: View) -> str:
@@ -114,10 +115,8 @@ def write_iota(w: Writer, instruction: Instruction) -> None:
     """PopLibs counts only in 32 bits, which is more than a chip holds."""
     (result,) = instruction.operands
     is_wide = result.dtype.itemsize == 8
-    dtype = dtypes.uint32 if is_wide else result.dtype
-    counter = (
-        w.local("iota", w.variable(dtype, (result.size,))) if is_wide else w.tensor(result, (result.size,))
-    )
+    dtype, shape = dtypes.uint32 if is_wide else result.dtype, (result.size,)
+    counter = w.local("iota", w.variable(dtype, shape)) if is_wide else w.tensor(result, shape)
     w.line(f"popops::iota({w.graph}, {counter}, {cpp.literal(0, dtype)}, prog, {w.debug});")
     if is_wide:
         w.assign(result, f"popops::cast({w.graph}, {counter}, {cpp.TYPES[result.dtype]}, prog, {w.debug})")

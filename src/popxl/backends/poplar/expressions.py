@@ -194,9 +194,8 @@ def expression_of(instruction: Instruction) -> Expression:
     """The value of an instruction of one of the EXPRESSION_KINDS."""
     *operands, result = instruction.operands
     arguments, kind = map(_widened, operands), instruction.kind.name
-    return _as(
-        _cast(next(arguments), result.dtype) if kind == "cast" else _FORMS[kind](*arguments), result.dtype
-    )
+    value = _cast(next(arguments), result.dtype) if kind == "cast" else _FORMS[kind](*arguments)
+    return _as(value, result.dtype)
 
 
 def views_in(expression: Expression) -> list[View]:

@@ -72,15 +72,15 @@ def _write_instructions(w: Writer, body: Sequence[Instruction], names: Names) ->
 def _write_site(w: Writer, site: Instruction, names: Names) -> None:
     calls = site.calls()
     if len(calls) == 1:
-        body = f"m.body({names[calls[0][0]]})"
+        callee, arguments = calls[0]
+        body = f"m.body({names[callee]})"
         count = site.attributes.get("count")
         if count is not None and count >= 2**32:
             raise UnsupportedOpError(
                 f"the poplar back end cannot run {site.origin}: Poplar counts in 32 bits"
             )
-        return _write_call(
-            w, *calls[0], "prog", body if count is None else f"Repeat({count}, {body}, {w.debug})"
-        )
+        program = body if count is None else f"Repeat({count}, {body}, {w.debug})"
+        return _write_call(w, callee, arguments, "prog", program)
     condition = w.tensor(site.operands[0], ())
     branches = [w.local(hint, "", "Sequence") for hint in ("then", "else")]
     for (callee, arguments), branch in zip(calls, branches, strict=True):

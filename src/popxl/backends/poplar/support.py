@@ -10,7 +10,7 @@ from popxl.backends.poplar.expressions import EXPRESSION_KINDS
 from popxl.compiler.target import OpQuery, Unsupported
 from popxl.dtype_sets import BOOL, COMPLEX, EVERY, FLOAT8, INTEGERS, DTypes
 
-FLOATS = frozenset({dtypes.float16, dtypes.float32})
+_FLOATS = frozenset({dtypes.float16, dtypes.float32})  # those that the IPU computes on
 _LONGS = frozenset({dtypes.int64, dtypes.uint64})
 _INT = frozenset({dtypes.int32})
 _ABSENT = COMPLEX | {dtypes.float64}
@@ -43,10 +43,10 @@ _BY_KIND = {refusal.kind: refusal for refusal in REFUSALS}
 
 # GCL's operator for each reduction, and the types that it is known to take.
 COLLECTIVES = {
-    "add": ("ADD", FLOATS | _INT | _LONGS),
-    "mul": ("MUL", FLOATS | _INT | _LONGS),
-    "mean": ("MEAN", FLOATS),
-    "square_add": ("SQUARE_ADD", FLOATS),
+    "add": ("ADD", _FLOATS | _INT | _LONGS),
+    "mul": ("MUL", _FLOATS | _INT | _LONGS),
+    "mean": ("MEAN", _FLOATS),
+    "square_add": ("SQUARE_ADD", _FLOATS),
     "min": ("MIN", _INT),
     "max": ("MAX", _INT),
     "and": ("LOGICAL_AND", BOOL),
@@ -67,7 +67,7 @@ def _on(allowed: DTypes, condition: Condition = lambda query: True) -> Condition
 
 def _is_plain_cast(query: OpQuery) -> bool:
     old, new = (spec.dtype for spec in query.specs)
-    return old not in FLOAT8 and not (old in FLOATS and new in _LONGS)
+    return old not in FLOAT8 and not (old in _FLOATS and new in _LONGS)
 
 
 def _has_axes(query: OpQuery) -> bool:
@@ -105,13 +105,13 @@ _MOVES = """
 WHOLE: dict[str, Condition] = {
     **dict.fromkeys((*EXPRESSION_KINDS, *_MOVES.split()), lambda query: True),
     "cast": _is_plain_cast,
-    **dict.fromkeys(("sum", "prod"), _on(FLOATS | _INT, _has_axes)),
+    **dict.fromkeys(("sum", "prod"), _on(_FLOATS | _INT, _has_axes)),
     **dict.fromkeys(("max", "min"), _on(BOOL | _INT, _has_axes)),
-    **dict.fromkeys(("matmul", "gelu", "gelu_grad", "swish", "softmax", "softmax_grad"), _on(FLOATS)),
-    **dict.fromkeys(("log_softmax", "group_norm", "layer_norm", "group_norm_grad"), _on(FLOATS)),
-    **dict.fromkeys(("conv", "conv_input_grad", "conv_weight_grad"), _on(FLOATS, _leaves_some_input)),
-    **dict.fromkeys(("max_pool", "max_pool_grad"), _on(FLOATS, _is_plain_pool)),
-    **dict.fromkeys(("average_pool", "average_pool_grad"), _on(FLOATS, _is_plain_pool)),
+    **dict.fromkeys(("matmul", "gelu", "gelu_grad", "swish", "softmax", "softmax_grad"), _on(_FLOATS)),
+    **dict.fromkeys(("log_softmax", "group_norm", "layer_norm", "group_norm_grad"), _on(_FLOATS)),
+    **dict.fromkeys(("conv", "conv_input_grad", "conv_weight_grad"), _on(_FLOATS, _leaves_some_input)),
+    **dict.fromkeys(("max_pool", "max_pool_grad"), _on(_FLOATS, _is_plain_pool)),
+    **dict.fromkeys(("average_pool", "average_pool_grad"), _on(_FLOATS, _is_plain_pool)),
     **dict.fromkeys(("replicated_all_reduce", "replicated_reduce_scatter"), _on(EVERY, _is_gcl_reduction)),
 }
 

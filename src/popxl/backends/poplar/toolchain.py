@@ -101,10 +101,10 @@ class Toolchain:
         done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, check=False)
         if done.returncode:
             words = (done.stdout + done.stderr).decode(errors="replace")
+            if len(words) > _LONGEST_OUTPUT:
+                words = words[:_LONGEST_OUTPUT] + "\n..."
             raise DeviceError(
                 f"the generated Poplar code did not build (exit status {done.returncode}). "
-                f"popxl.export_poplar writes it out.\n$ {shlex.join(command)}\n"
-                + words[:_LONGEST_OUTPUT]
-                + "\n..." * (len(words) > _LONGEST_OUTPUT)
+                f"popxl.export_poplar writes it out.\n$ {shlex.join(command)}\n{words}"
             )
         return (folder / output).read_bytes()

@@ -14,9 +14,16 @@ from popxl.compiler.remote_memory import constant_offset
 from popxl.ops.remote import offset_refusal
 from popxl.storage.view import View
 
+_GCL_FUNCTIONS = {
+    "replicated_all_reduce": "allReduce",
+    "replicated_reduce_scatter": "reduceScatter",
+    "all_gather_rows": "allGather",
+}
+
 
 def _stream(w: Writer, instruction: Instruction) -> None:
-    (t,), name = instruction.operands, "load" if instruction.kind.name == "host_load" else "store"
+    (t,) = instruction.operands
+    name = "load" if instruction.kind.name == "host_load" else "store"
     if t.size:
         w.line(f"m.{name}(prog, {w.streams[instruction.attributes['stream']]}, {w.tensor(t)}, {w.debug});")
 
@@ -42,7 +49,9 @@ def _remote(w: Writer, instruction: Instruction) -> None:
     buffer = w.program.remote_buffers[instruction.attributes["remote_buffer"]]
     entries, known = buffer.shape[0], constant_offset(instruction)
     offset, t = instruction.named["offset"], instruction.named.get("t") or instruction.results[0]
-    row = w.tensor(offset, (1,)) + ".reinterpret(UNSIGNED_INT)" * (offset.dtype is dtypes.int32)
+    row = w.tensor(offset, (1,))
+    if offset.dtype is dtypes.int32:  # a negative offset then lies beyond every row
+        row += ".reinterpret(UNSIGNED_INT)"
     program = "Sequence()"
     if t.size:
         name = "remoteStore" if instruction.kind.name == "remote_store" else "remoteLoad"
@@ -83,12 +92,6 @@ def _collective(w: Writer, instruction: Instruction) -> None:
     name = _GCL_FUNCTIONS[instruction.kind.name]
     w.assign(result, f"gcl::{name}CrossReplica({', '.join(arguments)}, prog, {members}, {w.debug}, {{}})")
 
-
-_GCL_FUNCTIONS = {
-    "replicated_all_reduce": "allReduce",
-    "replicated_reduce_scatter": "reduceScatter",
-    "all_gather_rows": "allGather",
-}
 
 TRANSFER_CALLS: dict[str, Callable[[Writer, Instruction], None]] = {
     **dict.fromkeys(("host_load", "host_store"), _stream),

@@ -57,6 +57,8 @@ class Writer:
         place: Where the instruction being written runs.
         debug: Its debug context, as a string literal.
         constants: The data that the device is given, besides variables.
+        storage: The number of each variable and remote buffer.
+        streams: The number of each stream, among the inputs or among the outputs.
     """
 
     def __init__(self, program: Program, homes: Homes, shared: Container[Buffer]) -> None:
@@ -65,9 +67,8 @@ class Writer:
         self.place, self.debug = Placement(), '""'
         self.constants: list[Array] = []
         self.host_calls: list[HostCall] = []
-        self.storage = {
-            b: i for i, b in enumerate((*program.variables.values(), *program.remote_buffers.values()))
-        }
+        stored = (*program.variables.values(), *program.remote_buffers.values())
+        self.storage = {buffer: number for number, buffer in enumerate(stored)}
         self.streams = {s: i for streams in (program.inputs, program.outputs) for i, s in enumerate(streams)}
         self._declared: dict[Hashable, _Declared] = {}
         self._numbers, self._slots = itertools.count(), itertools.count()
@@ -89,7 +90,7 @@ class Writer:
 
     def graph_at(self, place: Placement) -> str:
         """The virtual graph of an IPU's compute tiles or IO tiles."""
-        name = f"ipu{place.ipu}{'_io' * (place.tile_set == 'io')}"
+        name = f"ipu{place.ipu}_io" if place.tile_set == "io" else f"ipu{place.ipu}"
         self.parts[-1].imports[name] = f"Graph &{name} = m.{place.tile_set}({place.ipu});"
         return name
 

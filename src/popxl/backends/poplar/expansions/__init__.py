@@ -32,9 +32,8 @@ def _sum_of_products(lhs: Tensor, rhs: Tensor) -> Tensor:
 def _arange(start: float, step: float, count: int, dtype: dtypes.dtype) -> Tensor:
     """The host counts, since the usual expansion computes in 64 bits."""
     if dtype.is_int:
-        return as_constant(
-            np.array(range(int(start), int(start) + count * int(step), int(step)), dtype.as_numpy()), dtype
-        )
+        numbers = range(int(start), int(start) + count * int(step), int(step))
+        return as_constant(np.array(numbers, dtype.as_numpy()), dtype)
     return as_constant(np.arange(count) * float(step) + float(start), dtype)
 
 

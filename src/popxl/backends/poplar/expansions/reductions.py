@@ -31,10 +31,12 @@ def identity_of(operation: str, dtype: dtypes.dtype) -> float:
     """The value that a reduction of nothing gives."""
     if operation in ("sum", "prod"):
         return int(operation == "prod")
-    limits: tuple[float, float] = (False, True) if dtype is dtypes.bool else (-math.inf, math.inf)
+    if dtype is dtypes.bool:
+        return operation == "min"
     if dtype.is_int:
-        limits = np.iinfo(dtype.as_numpy()).min, np.iinfo(dtype.as_numpy()).max
-    return limits[operation == "min"]
+        limits = np.iinfo(dtype.as_numpy())
+        return limits.max if operation == "min" else limits.min
+    return math.inf if operation == "min" else -math.inf
 
 
 def _by_halving(operation: str, t: Tensor, axis: int) -> Tensor:
