@@ -60,6 +60,17 @@ def test_a_shared_weight_is_one_long_product():
     )
 
 
+def test_a_softmax_and_its_gradient_cost_what_they_do_on_the_flattened_rows():
+    def build(*shape):
+        x = weight(*shape)
+        graph = popxl.gir().create_graph(ops.softmax, x, 1)
+        grad = popxl.transforms.autodiff(graph)
+        site = ops.call_with_info(graph, x)
+        keep(*ops.call(grad.graph, x, inputs_dict=grad.inputs_dict(site)))
+
+    assert estimate(lambda: build(8, 16, 4096)).by_op == estimate(lambda: build(8, 16 * 4096)).by_op
+
+
 def test_a_convolution_and_its_gradients_each_do_the_same_arithmetic():
     def build(**planning):
         x, w = weight(4, 32, 28, 28), weight(64, 16, 3, 3)

@@ -46,9 +46,10 @@ def _reduction(rates: tuple[float, ...]) -> Rule:
 
 
 def _rows(query: OpQuery) -> int:
-    """How many separate stretches an op works along."""
-    spec = query.specs[0]
-    return _size(spec) // max(spec.shape[query.attributes.get("axis", query.attributes.get("dim", -1))], 1)
+    """How many separate stretches an op works along. A softmax takes in the axes after its own too."""
+    spec, axis = query.specs[0], query.attributes["dim" if query.kind == "cumsum" else "axis"]
+    along = spec.shape[axis:] if query.kind.startswith("softmax") else (spec.shape[axis],)
+    return _size(spec) // max(math.prod(along), 1)
 
 
 def _normalise(spec: TensorSpec, rows: int, sums: int, steps: str, tiles: Tiles) -> Cost:
