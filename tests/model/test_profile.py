@@ -10,6 +10,7 @@ from benchmarks import ipu_model
 from benchmarks.ipu import bert
 from popxl import ops
 from popxl.compiler.options import OPTIMISATIONS
+from popxl.model import cost_model
 from tests.building import refused, store
 from tests.model.programs import estimate, keep, load, program, weight
 
@@ -60,6 +61,7 @@ def test_chips_are_data():
     ("error", "match", "call"),
     [
         (TypeError, "needs an Ir", lambda: popxl.estimate("model.py")),
+        (TypeError, "needs an Ir", lambda: cost_model(popxl.Ir().main_graph)),
         (ValueError, "gc200, bow, c600", lambda: popxl.estimate(popxl.Ir(), "mk3")),
         (ValueError, "gc200, bow, c600", lambda: popxl.Session(program(network), chip="mk3")),
         (TypeError, "a name or a popxl.Chip", lambda: popxl.estimate(popxl.Ir(), 2)),

@@ -17,6 +17,7 @@ from popxl.model.costs import Cost, Tiles
 from popxl.model.kernels import KERNELS
 from popxl.model.products import PRODUCTS
 from popxl.session_options import SessionOptions
+from popxl.source import names_user_line
 
 _RULES = KERNELS | PRODUCTS
 
@@ -96,8 +97,11 @@ def compute_tiles(options: SessionOptions, chip: Chip) -> Tiles:
     return Tiles(chip, chip.tiles - int(options.numIOTiles), partials)
 
 
+@names_user_line
 def cost_model(ir: Ir, chip: str | Chip | None = None) -> IpuCosts:
     """The costs on an Ir's compute tiles, under its options. The chip defaults as in `popxl.estimate`."""
+    if not isinstance(ir, Ir):
+        raise TypeError(f"cost_model needs an Ir, not {type(ir).__name__}")
     if chip is None:
         ops = (op for graph in ir.graphs for op in graph.ops)
         chip = default_chip({t.dtype for op in ops for t in (*op.inputs, *op.outputs)})
