@@ -143,6 +143,14 @@ def test_a_chain_of_elementwise_ops_is_one_expression(ir, tmp_path):
     ]
 
 
+def test_numpys_print_options_do_not_round_a_number(ir, tmp_path):
+    x = ops.host_load(popxl.h2d_stream((4,), popxl.float32))
+    with np.printoptions(legacy="1.13"):
+        code = graph_code(ir, tmp_path, x * (1 / 3))
+    (number,) = re.findall(r"Const\((\S+)f\)", code)
+    assert np.float32(number) == np.float32(1 / 3)
+
+
 def test_planner_options_reach_poplin(ir, tmp_path):
     x = ops.host_load(popxl.h2d_stream((1, 2, 3, 3), popxl.float16))
     product = ops.matmul(x, x, 0.25, partials_type=popxl.float16)

@@ -75,7 +75,8 @@ def literal(value: float, dtype: dtypes.dtype) -> str:
             return "kNan"
         if math.isinf(value):
             return "kInfinity" if value > 0 else "-kInfinity"
-        return f"{np.float32(value)!s}f"
+        # The fewest digits that give this float32 back. `str` would follow the user's print options.
+        return f"{float(np.format_float_scientific(np.float32(value)))}f"
     suffix = _SUFFIXES.get(dtype, "")
     if value == -(2 ** (8 * max(dtype.itemsize, 4) - 1)):  # its magnitude alone would take a wider type
         return f"({int(value) + 1}{suffix} - 1)"
