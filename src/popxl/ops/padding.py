@@ -24,7 +24,8 @@ _MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 def _checked_widths(pad_width: Any, rank: int) -> Widths:
     """A (before, after) pair per axis."""
     entries = list(pad_width) if is_listed(pad_width) else [pad_width]
-    rows = [as_ints(row, "pad_width") for row in (entries if any(map(is_listed, entries)) else [entries])]
+    is_one_row = entries and not any(map(is_listed, entries))
+    rows = [as_ints(row, "pad_width") for row in ([entries] if is_one_row else entries)]
     if len(rows) not in (1, rank) or any(len(row) not in (1, 2) or min(row) < 0 for row in rows):
         raise ValueError(
             f"pad_width must be a width, a (before, after) pair, or a pair for each of the {rank} axes, "

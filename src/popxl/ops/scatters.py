@@ -91,6 +91,8 @@ def scatter(
     axis = check_axis(axis, t.rank)
     check_dtype(indices, INTEGERS, "indices")
     common_dtype((t, values), EVERY)
+    if indices.rank != t.rank:
+        raise ShapeError(f"the indices must have rank {t.rank}, but have the shape {indices.shape}")
     if not _fits(indices.shape, values.shape) or not _fits(with_size(indices.shape, axis, 0), t.shape):
         raise ShapeError(
             f"the indices {indices.shape} must fit within the values {values.shape}, "

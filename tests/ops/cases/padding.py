@@ -17,6 +17,7 @@ CASES = [
         also=MOVED,
         rejects=[
             Reject(ValueError, pad_width=-1),
+            Reject(ValueError, pad_width=[]),
             Reject(ValueError, pad_width=(1, 2, 3)),
             Reject(ValueError, pad_width=[(1, 1)] * 3),
             Reject(TypeError, pad_width=1.5),
@@ -31,6 +32,7 @@ CASES = [
         name="filled",
         also=["int8"],
     ),
+    padded(torch.clone, inputs=[()], kwargs={"pad_width": []}, twice=False),
     *[
         padded(
             rearranged(functools.partial(np.pad, pad_width=(1, 4), mode=mode)),

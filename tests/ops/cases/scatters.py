@@ -66,6 +66,7 @@ CASES = [
             Reject(ShapeError, [(3, 4), UNIQUE, (2, 1)]),
             Reject(ShapeError, [(1, 4), UNIQUE, (2, 2)]),
             Reject(ShapeError, [(4,), UNIQUE, (2, 2)]),
+            Reject(ShapeError, [(3, 4), indices((2,), 4), (2,)], match="scatter: .*rank 2"),
             Reject(ShapeError, axis=2),
             Reject(DTypeError, [(3, 4), (2, 2), (2, 2)]),
             Reject(DTypeError, [(3, 4), UNIQUE, Input((2, 2), dtype="float16")]),
