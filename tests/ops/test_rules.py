@@ -9,6 +9,7 @@ import pytest
 import popxl
 from popxl import ops
 from popxl.backends import CpuBackend
+from popxl.editing import expansion_of
 from popxl.errors import GradientError
 from popxl.ops import var_updates
 from tests.ops.checks import assert_results
@@ -108,6 +109,16 @@ def test_a_predicate_among_the_outputs_passes_no_gradient(predicate):
 def test_no_gradient_flows_through_an_integer():
     through_integers = gradients_of(lambda t: t + ops.cast(ops.cast(t, popxl.int32), t.dtype), 1, [0])
     assert_results(evaluate(through_integers, X, X), [X], 0)
+
+
+@pytest.mark.parametrize(("extremum", "expected"), [(ops.maximum, [0, 2, 3]), (ops.minimum, [-1, 2, 0])])
+def test_the_expansion_of_an_extremum_passes_its_gradient(extremum, expected):
+    def gradient(t, bound):
+        graph = expansion_of(extremum(t, bound).producer)
+        info = popxl.transforms.autodiff(graph, grads_required=graph.inputs[:1])
+        return ops.call(info.graph, t, inputs_dict=info.inputs_dict(ops.call_with_info(graph, t, bound)))
+
+    assert_results(evaluate(gradient, X, np.float32(2)), [np.float32(expected)], 0)
 
 
 def test_aliases_are_their_ops():

@@ -140,6 +140,12 @@ def _least(lhs: Tensor, rhs: Tensor) -> Result:
     return Result(elementwise_spec(REALS, lhs, rhs))
 
 
+@_greatest.gradient
+@_least.gradient
+def _(g: Tensor, y: Tensor, lhs: Tensor, rhs: Tensor) -> Gradients:
+    return {"lhs": keep_where(ops.equal(lhs, y), g), "rhs": keep_where(ops.equal(rhs, y), g)}
+
+
 def _extremum_result(ts: tuple[Tensor, ...]) -> Result:
     if not ts:
         raise ValueError("at least one tensor is needed")
