@@ -11,7 +11,8 @@ import numpy as np
 from popxl import dtypes, ops
 from popxl.dtype_sets import NUMBERS, REALS
 from popxl.errors import DTypeError, ShapeError
-from popxl.ops.checks import as_number, broadcast_spec, check_dtype, elementwise_spec
+from popxl.ops.assign import copy_var_update_
+from popxl.ops.checks import as_number, at_least_one, broadcast_spec, check_dtype, elementwise_spec
 from popxl.ops.composite import in_float32, keep_where, overwriting, scalar, zeros_like
 from popxl.ops.define import Result, op
 from popxl.tensor import Tensor
@@ -40,7 +41,7 @@ def add_(lhs: Tensor, rhs: Tensor) -> Result:
     return Result(lhs.spec)
 
 
-add_.expansion(lambda lhs, rhs: ops.assign.copy_var_update_(lhs, lhs + rhs))
+add_.expansion(lambda lhs, rhs: copy_var_update_(lhs, lhs + rhs))
 
 
 @op()
@@ -146,22 +147,16 @@ def _(g: Tensor, y: Tensor, lhs: Tensor, rhs: Tensor) -> Gradients:
     return {"lhs": keep_where(ops.equal(lhs, y), g), "rhs": keep_where(ops.equal(rhs, y), g)}
 
 
-def _extremum_result(ts: tuple[Tensor, ...]) -> Result:
-    if not ts:
-        raise ValueError("at least one tensor is needed")
-    return Result(elementwise_spec(REALS, *ts))
-
-
 @op()
 def maximum(*ts: Tensor) -> Result:
     """The elementwise maximum of one or more tensors. Every operand that ties gets the whole gradient."""
-    return _extremum_result(ts)
+    return Result(elementwise_spec(REALS, *at_least_one(ts)))
 
 
 @op()
 def minimum(*ts: Tensor) -> Result:
     """The elementwise minimum of one or more tensors. Every operand that ties gets the whole gradient."""
-    return _extremum_result(ts)
+    return Result(elementwise_spec(REALS, *at_least_one(ts)))
 
 
 maximum.expansion(lambda ts: functools.reduce(_greatest, ts))

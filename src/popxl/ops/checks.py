@@ -81,6 +81,14 @@ def check_dtype(t: Tensor, allowed: DTypes, role: str = "") -> None:
         )
 
 
+def at_least_one(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The tensors as a list, which must not be empty."""
+    listed = list(tensors)
+    if not listed:
+        raise ValueError("at least one tensor is needed")
+    return listed
+
+
 def common_dtype(tensors: Iterable[Tensor], allowed: DTypes) -> dtypes.dtype:
     """The one dtype that the tensors must share."""
     first, *others = tensors

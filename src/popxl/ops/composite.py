@@ -11,6 +11,7 @@ import numpy as np
 from popxl import dtypes, ops
 from popxl.dtype_sets import FLOAT8
 from popxl.op_kind import OpKind, Rule
+from popxl.ops.assign import copy_var_update_
 from popxl.ops.define import OpFunction, variant
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Tensor
@@ -31,6 +32,13 @@ def expand(kind: OpKind, arguments: Mapping[str, Any], result_dtypes: Sequence[d
 def widened(t: Tensor) -> Tensor:
     """A float16 tensor as float32, and any other as it is."""
     return ops.cast(t, dtypes.float32) if t.dtype is dtypes.float16 else t
+
+
+def widened_for_mean(t: Tensor) -> Tensor:
+    """As `widened`, with integers in 64 bits: their sum and their count need not fit their own dtype."""
+    if t.dtype.is_int:
+        return cast_if_needed(t, dtypes.int64 if t.dtype.is_signed else dtypes.uint64)
+    return widened(t)
 
 
 def _widened_argument(value: Any) -> Any:
@@ -68,7 +76,7 @@ def overwriting(pure: OpFunction[P, Tensor], target: str = "t") -> OpFunction[P,
     """The form of an op, such as `relu_`, that writes its result over an operand."""
 
     def expansion(**arguments: Any) -> Tensor:
-        return ops.assign.copy_var_update_(arguments[target], cast(Any, pure)(**arguments))
+        return copy_var_update_(arguments[target], cast(Any, pure)(**arguments))
 
     doc = f"`{pure.__name__}` in place: overwrites `{target}`, and returns a tensor that shares its storage."
     return variant(

@@ -14,7 +14,7 @@ from popxl.op_kind import IndexBounds
 from popxl.ops.checks import check_axis, check_dtype, check_proportion
 from popxl.ops.composite import scalar
 from popxl.ops.define import Result, op, variant
-from popxl.ops.indexing import gather, take_along_axis, with_size
+from popxl.ops.indexing import gather, gathered_shape, take_along_axis, with_size
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Tensor, TensorSpec
 
@@ -54,7 +54,7 @@ def groupedgather(
     if groups == 1:
         return gather(t, indices, axis, available_memory_proportion, zero_OOR)
     return Result(
-        TensorSpec((*t.shape[:axis], *indices.shape[1:], *t.shape[axis + 1 :]), t.dtype),
+        TensorSpec(gathered_shape(t.shape, axis, indices.shape[1:]), t.dtype),
         axis=axis,
         group_size=groups,
         available_memory_proportion=check_proportion(available_memory_proportion),
@@ -70,9 +70,7 @@ groupedgather.bounds(
 @groupedgather.expansion
 def _(t: Tensor, indices: Tensor, axis: int, group_size: int) -> Tensor:
     lines = indices.reshape_(with_size((group_size, *[1] * (t.rank - 1)), axis, indices.nelms // group_size))
-    return take_along_axis(t, lines, axis).reshape_(
-        (*t.shape[:axis], *indices.shape[1:], *t.shape[axis + 1 :])
-    )
+    return take_along_axis(t, lines, axis).reshape_(gathered_shape(t.shape, axis, indices.shape[1:]))
 
 
 @op()

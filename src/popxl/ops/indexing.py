@@ -17,6 +17,7 @@ from popxl.ops.checks import (
     check_proportion,
     common_dtype,
 )
+from popxl.ops.composite import widened
 from popxl.ops.define import Result, op, variant
 from popxl.tensor import Tensor, TensorSpec
 
@@ -31,6 +32,11 @@ def with_size(shape: Shape, axis: int, size: int) -> Shape:
 def with_axis(shape: Shape, axis: int, size: int = 1) -> Shape:
     """The shape with one more axis."""
     return (*shape[:axis], size, *shape[axis:])
+
+
+def gathered_shape(shape: Shape, axis: int, index_shape: Shape) -> Shape:
+    """The shape with one axis replaced by the axes of some indices."""
+    return (*shape[:axis], *index_shape, *shape[axis + 1 :])
 
 
 @op(elementwise=True)
@@ -96,7 +102,7 @@ def sum_along_axis(values: Tensor, indices: Tensor, axis: int, size: int) -> Res
 
 @sum_along_axis.expansion
 def _(values: Tensor, indices: Tensor, axis: int, size: int) -> Tensor:
-    wide = ops.composite.widened(values)
+    wide = widened(values)
     return put_along_axis_(
         ops.init(with_size(wide.shape, axis, size), wide.dtype), indices, wide, axis, "sum"
     )
@@ -116,9 +122,8 @@ def gather(
     """As `np.take`: `axis` is replaced by the axes of `indices`. An index out of range gives zeros."""
     axis = check_axis(axis, t.rank)
     check_dtype(indices, INTEGERS, "indices")
-    spec = TensorSpec((*t.shape[:axis], *indices.shape, *t.shape[axis + 1 :]), t.dtype)
     return Result(
-        spec,
+        TensorSpec(gathered_shape(t.shape, axis, indices.shape), t.dtype),
         axis=axis,
         available_memory_proportion=check_proportion(available_memory_proportion),
         zero_OOR=bool(zero_OOR),
@@ -130,6 +135,5 @@ gather.bounds(lambda t, indices, axis, zero_OOR: None if zero_OOR else _axis_bou
 
 @gather.expansion
 def _(t: Tensor, indices: Tensor, axis: int) -> Tensor:
-    before, after = t.shape[:axis], t.shape[axis + 1 :]
     line = indices.reshape_(with_size((1,) * t.rank, axis, indices.nelms))
-    return take_along_axis(t, line, axis).reshape_((*before, *indices.shape, *after))
+    return take_along_axis(t, line, axis).reshape_(gathered_shape(t.shape, axis, indices.shape))

@@ -10,7 +10,7 @@ from popxl.arguments import Shape
 from popxl.dtype_sets import BOOL, FLOATS, NUMBERS, REALS, DTypes
 from popxl.errors import ShapeError
 from popxl.ops.checks import check_axes, check_axis, check_dtype, check_positions
-from popxl.ops.composite import in_float32, keep_where, scalar
+from popxl.ops.composite import in_float32, keep_where, scalar, widened_for_mean
 from popxl.ops.define import Result, op
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Tensor, TensorSpec
@@ -96,12 +96,7 @@ def mean(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
     return reduction(t, axis, keepdims, NUMBERS)
 
 
-@mean.expansion
-@in_float32
-def _(t: Tensor, axis: Shape, keepdims: bool) -> Tensor:
-    if t.dtype.is_int:  # neither the sum nor the count need fit the dtype
-        t = cast_if_needed(t, dtypes.int64 if t.dtype.is_signed else dtypes.uint64)
-    return sum(t, axis, keepdims) / _count(t, axis)
+mean.expansion(lambda t, axis, keepdims: sum(widened_for_mean(t), axis, keepdims) / _count(t, axis))
 
 
 @mean.gradient

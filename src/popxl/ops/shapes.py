@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from popxl import ops
 from popxl.arguments import Shape, as_int, as_ints, as_shape, is_listed
 from popxl.errors import ShapeError
-from popxl.ops.checks import broadcast_shapes, check_axis
+from popxl.ops.checks import at_least_one, broadcast_shapes, check_axis
 from popxl.ops.define import Result, copying, multi_op, op
+from popxl.ops.indexing import with_size
 from popxl.source import names_user_line
 from popxl.storage.view import concatenate
 from popxl.tensor import Tensor, TensorSpec
@@ -113,9 +114,7 @@ for _broadcasting in (broadcast_to, expand):
 @op()
 def concat_(ts: Iterable[Tensor], axis: int = 0) -> Result:
     """The tensors end to end along `axis`."""
-    parts = list(ts)
-    if not parts:
-        raise ValueError("at least one tensor is needed")
+    parts = at_least_one(ts)
     first = parts[0]
     axis = check_axis(axis, first.rank)
     before, after = first.shape[:axis], first.shape[axis + 1 :]
@@ -148,7 +147,7 @@ def split(t: Tensor, splits: int | Iterable[int], axis: int = 0) -> Result:
         if count < 1 or length % count:
             raise ValueError(f"axis {axis}, of size {length}, cannot be cut into {count} equal parts")
         lengths = (length // count,) * count
-    specs = [TensorSpec((*t.shape[:axis], size, *t.shape[axis + 1 :]), t.dtype) for size in lengths]
+    specs = [TensorSpec(with_size(t.shape, axis, size), t.dtype) for size in lengths]
     return Result(specs, splits=lengths, axis=axis)
 
 

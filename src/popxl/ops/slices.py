@@ -9,6 +9,7 @@ from typing import Any
 from popxl import ops
 from popxl.arguments import Shape, as_int, as_ints, is_listed
 from popxl.errors import ShapeError
+from popxl.ops.assign import copy_var_update_
 from popxl.ops.checks import check_axis
 from popxl.ops.define import Result, copying, op, variant
 from popxl.storage.view import View
@@ -81,7 +82,7 @@ def embed(t: Tensor, shape: Shape, ranges: Ranges) -> Result:
 @embed.expansion
 def _(t: Tensor, shape: Shape, ranges: Ranges) -> Tensor:
     result = ops.init(shape, t.dtype)
-    ops.assign.copy_var_update_(select_(result, ranges), t)
+    copy_var_update_(select_(result, ranges), t)
     return result
 
 

@@ -10,6 +10,7 @@ from popxl import dtypes, ops
 from popxl.arguments import as_int, is_listed
 from popxl.ops.checks import broadcast_shapes
 from popxl.ops.composite import keep_where
+from popxl.ops.slices import select
 from popxl.ops.utils import cast_if_needed
 from popxl.source import names_user_line
 from popxl.tensor import Tensor
@@ -64,7 +65,7 @@ def _picked(t: Tensor, keys: tuple[Any, ...]) -> Tensor:
             shape.append(t.shape[axis])
         else:
             ranges.append(_single(key, axis, t))
-    picked = ops.slices.select(t, ranges)
+    picked = select(t, ranges)
     picked = picked if picked.shape == tuple(shape) else picked.reshape(shape)
     if not lookups:
         return picked

@@ -8,7 +8,7 @@ from popxl import ops
 from popxl.arguments import Shape, as_int, as_shape
 from popxl.dtype_sets import EVERY
 from popxl.errors import ShapeError
-from popxl.ops.checks import check_axis, common_dtype
+from popxl.ops.checks import at_least_one, check_axis, common_dtype
 from popxl.ops.define import Result, op
 from popxl.ops.indexing import with_axis, with_size
 from popxl.tensor import Tensor, TensorSpec
@@ -59,9 +59,7 @@ def _(t: Tensor, repeats: int, axis: int) -> Tensor:
 @op()
 def stack(ts: Iterable[Tensor], axis: int = 0) -> Result:
     """Tensors of one shape, side by side along a new axis."""
-    parts = list(ts)
-    if not parts:
-        raise ValueError("at least one tensor is needed")
+    parts = at_least_one(ts)
     shape = parts[0].shape
     axis = check_axis(axis, len(shape) + 1)
     for part in parts:

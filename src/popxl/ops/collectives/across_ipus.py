@@ -12,7 +12,7 @@ from popxl.context import Placement, as_ipu
 from popxl.dtype_sets import EVERY
 from popxl.errors import ShapeError
 from popxl.op import Op
-from popxl.ops.checks import common_dtype
+from popxl.ops.checks import at_least_one, common_dtype
 from popxl.ops.collectives.collectives import CollectiveOps, check_reduction, reduce_rows, refuse_gradient
 from popxl.ops.define import OpFunction, Result, multi_op
 from popxl.placement import placement_of
@@ -32,9 +32,7 @@ def _ipu_of(t: Tensor) -> int:
 
 
 def _checked(ts: Iterable[Tensor], ipus: Iterable[int] | None, op: str) -> Result:
-    parts = list(ts)
-    if not parts:
-        raise ValueError("at least one tensor is needed")
+    parts = at_least_one(ts)
     check_reduction(op, parts[0])
     chosen = tuple(map(_ipu_of, parts) if ipus is None else map(as_ipu, as_ints(ipus, "ipus")))
     if len(chosen) != len(parts):

@@ -6,16 +6,16 @@ import math
 import numbers
 from typing import Any, Literal, get_args
 
-from popxl import dtypes, ops
+from popxl import ops
 from popxl.arguments import Shape
 from popxl.context import get_ir
 from popxl.errors import ShapeError
 from popxl.ops.checks import check_axis, check_choice
 from popxl.ops.collectives.collectives import CollectiveOps, check_reduction, reduce_rows, refuse_gradient
 from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows, replication_index
-from popxl.ops.composite import overwriting, widened
+from popxl.ops.composite import overwriting, widened, widened_for_mean
 from popxl.ops.define import Result, op
-from popxl.ops.indexing import with_size
+from popxl.ops.indexing import with_axis, with_size
 from popxl.ops.slices import embed
 from popxl.ops.utils import cast_if_needed
 from popxl.replica_grouping import ReplicaGrouping
@@ -99,10 +99,8 @@ def _run_length(members: int) -> int | None:
 
 def _reduced_in_levels(t: Tensor, op: CollectiveOps, group: ReplicaGrouping, run: int) -> Tensor:
     """Reduce each run of neighbours, and then across the runs. Only the end result is rounded to `t`'s dtype."""
-    total = widened(t)
-    if op == "mean" and t.dtype.is_int:
-        total = cast_if_needed(t, dtypes.int64 if t.dtype.is_signed else dtypes.uint64)
-    elif op == "square_add":
+    total = widened_for_mean(t) if op == "mean" else widened(t)
+    if op == "square_add":
         total = total * total
     for stride, size in ((group.stride, run), (group.stride * run, group.group_size // run)):
         level = group._ir.replica_grouping(stride, size)
@@ -209,7 +207,7 @@ def replicated_all_gather(
             )
     elif form == "new_axis" or not t.rank:
         form, axis = "new_axis", check_axis(axis, t.rank + 1)
-        shape = (*t.shape[:axis], members, *t.shape[axis:])
+        shape = with_axis(t.shape, axis, members)
     else:
         form, axis = "concat", check_axis(axis, t.rank)
         shape = with_size(t.shape, axis, members * t.shape[axis])

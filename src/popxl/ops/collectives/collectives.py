@@ -28,11 +28,12 @@ def check_reduction(op: str, t: Tensor) -> str:
 
 def reduce_rows(rows: Tensor, op: str) -> Tensor:
     """Reduce a matrix that has a row per participant to a vector of the same dtype, rounding only once."""
-    wide = widened(rows)
     if op in _ORDERINGS:
-        wide = cast_if_needed(rows, dtypes.bool) if op in ("and", "or") else rows
-        total = (ops.min if op in ("and", "min") else ops.max)(wide, 0)
-    elif op == "mul":
+        compared = cast_if_needed(rows, dtypes.bool) if op in ("and", "or") else rows
+        extreme = ops.min if op in ("and", "min") else ops.max
+        return cast_if_needed(extreme(compared, 0), rows.dtype)
+    wide = widened(rows)
+    if op == "mul":
         total = ops.prod(wide, 0)
     elif op == "mean":
         total = ops.mean(rows, 0) if rows.dtype.is_int else _sum_in_order(wide) / rows.shape[0]

@@ -9,7 +9,7 @@ from popxl.op_kind import IndexBounds
 from popxl.ops.checks import check_axis, check_dtype, check_in_graph
 from popxl.ops.define import Result, op
 from popxl.ops.factors import Factor, check_factor, scaled, working
-from popxl.ops.indexing import put_along_axis_, sum_along_axis, take_along_axis, with_size
+from popxl.ops.indexing import gathered_shape, put_along_axis_, sum_along_axis, take_along_axis, with_size
 from popxl.ops.utils import cast_if_needed
 from popxl.ops.var_updates.accumulators import UPDATE
 from popxl.tensor import Tensor
@@ -29,7 +29,7 @@ def sparse_accumulate_(
     check_dtype(indices, INTEGERS, "indices")
     if W is not None:
         check_in_graph(t.graph, W=W)
-    gathered = (*t.shape[:axis], *indices.shape, *t.shape[axis + 1 :])
+    gathered = gathered_shape(t.shape, axis, indices.shape)
     if X.shape != gathered:
         raise ShapeError(f"X must have the shape {gathered} of the slices that it updates, not {X.shape}")
     return Result(t.spec, axis=axis, f=check_factor(1 if f is None else f, "f"))
