@@ -8,6 +8,7 @@ import popxl
 from popxl import ops
 from popxl.backends import CpuBackend
 from popxl.ops.threefry import random_bits, threefry
+from tests.compiler.programs import optimised
 from tests.ops import random_oracle
 from tests.ops.programs import build, evaluate
 
@@ -124,6 +125,5 @@ def test_positions_beyond_32_bits_reach_the_generator():
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_dropout_is_one_pass_over_the_tensor(dtype):
     ir, _, _ = build(lambda t, seed: ops.dropout(t, seed, 0.1), [np.zeros((64, 100), dtype), SEED])
-    options = popxl.CompilationOptions(backend=CpuBackend())
-    body = options.backend.optimise(popxl.compiler.compile(ir, options), options).body
+    body = optimised(ir)[-1].body
     assert [i.kind.name for i in body if i.operands[-1].size == 6400] == ["host_load", "map", "host_store"]

@@ -8,10 +8,10 @@ import pytest
 
 import popxl
 from popxl import ops
-from popxl.backends import CpuBackend
 from popxl.editing import expansion_of
 from popxl.errors import GradientError
 from popxl.ops import var_updates
+from tests.compiler.programs import optimised
 from tests.ops.checks import assert_results
 from tests.ops.programs import build, evaluate, gradients_of, numpy_dtype
 
@@ -177,8 +177,7 @@ def test_a_row_norm_and_its_gradient_are_a_kernel_each(norm, parameters, kinds, 
         return norm(*operands), *gradients_of(norm, len(operands), range(len(operands)))(*operands, dy)
 
     ir, _, _ = build(program, [np.ones((4, 8), dtype)] * 2 + [np.ones(8, dtype)] * parameters)
-    options = popxl.CompilationOptions(backend=CpuBackend())
-    body = options.backend.optimise(popxl.compiler.compile(ir, options), options).body
+    body = optimised(ir)[-1].body
     assert [i.kind.name for i in body if not i.kind.name.startswith("host_")] == kinds
 
 
@@ -213,7 +212,7 @@ def test_a_broadcast_gradient_accumulates_in_float32():
 
 
 @pytest.mark.parametrize(
-    "build",
+    "call",
     [
         lambda t, i, **hint: ops.gather(t, i, **hint),
         lambda t, i, **hint: ops.groupedgather(t[:, None], i * 0, 1, 3, **hint),
@@ -223,9 +222,9 @@ def test_a_broadcast_gradient_accumulates_in_float32():
         lambda t, i, **hint: ops.matmul(t, t, **hint),
     ],
 )
-def test_a_memory_proportion_is_any_real_scalar(build):
+def test_a_memory_proportion_is_any_real_scalar(call):
     def results(**hint):
-        return evaluate(functools.partial(build, **hint), X, np.int32([2, 0, 1]))
+        return evaluate(functools.partial(call, **hint), X, np.int32([2, 0, 1]))
 
     assert_results(results(available_memory_proportion=np.array(0.25)), results()["reference"], 0)
     with pytest.raises(TypeError, match=r"(?s)available_memory_proportion must be a number.*test_rules"):

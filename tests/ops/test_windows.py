@@ -7,10 +7,9 @@ import pytest
 
 import popxl
 from popxl import ops
-from popxl.backends import CpuBackend
 from popxl.backends.cpu.kernels import KERNELS
-from popxl.compiler import CompilationOptions, compile
 from tests.building import store
+from tests.compiler.programs import optimised
 from tests.ops.checks import assert_results
 from tests.ops.programs import evaluate
 
@@ -75,11 +74,6 @@ def instructions_under(function):
             yield from instructions_under(callee)
 
 
-def optimised(ir):
-    options = CompilationOptions(backend=CpuBackend())
-    return options.backend.optimise(compile(ir, options), options)
-
-
 def assert_moves_only_runs(function):
     """Only lookups see the whole cache, and they use one index for each contiguous row."""
     limit = np.prod(CACHE) // 10
@@ -103,7 +97,7 @@ def test_only_the_window_is_moved(program, dtype):
         cache = popxl.variable(np.zeros(CACHE, dtype))
         program(cache)
         loop(program, cache, carried=False)
-    assert_moves_only_runs(optimised(ir))
+    assert_moves_only_runs(optimised(ir)[-1])
 
 
 @every_program
@@ -113,7 +107,7 @@ def test_an_iteration_does_not_copy_a_carried_cache(program, by_ref):
     with ir.main_graph, popxl.in_sequence():
         (cache,) = loop(program, ops.init(CACHE, popxl.float32), carried=True, by_ref=by_ref)
         ops.host_store(popxl.d2h_stream(CACHE, cache.dtype), cache)
-    (body,) = [callee for instruction in optimised(ir).body for callee in instruction.callees]
+    (body,) = [callee for instruction in optimised(ir)[-1].body for callee in instruction.callees]
     assert_moves_only_runs(body)
 
 
@@ -122,7 +116,7 @@ def test_a_window_of_a_transposed_view_moves_no_more(program):
     ir = popxl.Ir()
     with ir.main_graph, popxl.in_sequence():
         program(popxl.variable(np.zeros((2, 1000, 3, 16), np.float32)).transpose_((0, 2, 1, 3)))
-    assert_moves_only_runs(optimised(ir))
+    assert_moves_only_runs(optimised(ir)[-1])
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
@@ -156,7 +150,7 @@ def test_a_variable_that_is_carried_by_reference_is_never_copied(nested):
     with ir.main_graph, popxl.in_sequence():
         cache = popxl.variable(np.zeros(CACHE, np.float32))
         ops.repeat(ir.create_graph(outer if nested else step, cache), 3, cache)
-    assert_moves_only_runs(optimised(ir))
+    assert_moves_only_runs(optimised(ir)[-1])
 
 
 def test_an_update_may_read_its_own_target():

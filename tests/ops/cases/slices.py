@@ -1,20 +1,15 @@
 import numpy as np
-import torch
 
 from popxl import ops
 from popxl.errors import ShapeError
+from tests.ops.oracles import rearranged
 from tests.ops.table import OTHER_DTYPES, Case, Reject
-
-
-def indexed(key):
-    """NumPy's `t[key]`, since PyTorch has no negative steps."""
-    return lambda t: t.flatten()[torch.from_numpy(np.arange(t.numel()).reshape(t.shape)[key].copy())]
 
 
 def sliced(name, key, arguments, **fields):
     return Case(
         ops.slice,
-        indexed(key),
+        rearranged(lambda t: t[key]),  # PyTorch has no negative steps
         [(5, 7)],
         arguments,
         name=name,
