@@ -40,8 +40,8 @@ def cross_entropy(
 ) -> Result:
     """The loss of integer labels given logits, whose **last** axis holds the classes.
 
-    `reduction` is `"mean"`, `"sum"` or `"none"`. Items labelled `ignore_index` count for nothing, and any
-    other label that names no class has a loss of 0.
+    `reduction` is `"mean"`, `"sum"` or `"none"`. Items labelled `ignore_index` count for nothing, as in
+    `nll_loss`, and any other label that names no class has a loss of 0.
     """
     check_dtype(logits, FLOATS, "logits")
     spec = loss_spec(logits, labels, reduction)

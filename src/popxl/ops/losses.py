@@ -93,7 +93,8 @@ def nll_loss(
 ) -> Result:
     """The negative log-likelihood of integer labels, given **probabilities** unless `log_prob`.
 
-    `reduction` is `"mean"`, `"sum"` or `"none"`. Items labelled `ignore_index` count for nothing.
+    `reduction` is `"mean"`, `"sum"` or `"none"`. Items labelled `ignore_index` count for nothing. It is
+    converted to the labels' dtype first, so for uint8 labels -100 means 156.
     """
     spec, ignore_index = loss_spec(probs, labels, reduction), checked_ignore_index(ignore_index)
     return Result(spec, ignore_index=ignore_index, reduction=reduction, log_prob=bool(log_prob))

@@ -126,7 +126,7 @@ sumsquare.gradient(in_float32(lambda g, t, axis: 2 * aligned(g, t, axis) * t))
 
 @op()
 def l2(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
-    """The square root of the sum of squares. Where that is 0, so is the gradient."""
+    """The square root of the sum of squares. Where that is 0, so is the gradient. An integer sum wraps."""
     return reduction(t, axis, keepdims, REALS)
 
 

@@ -80,7 +80,10 @@ topk.gradient(lambda g, y, t, axis: sum_along_axis(g[0], y[1], axis, t.shape[axi
 
 @op()
 def median(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
-    """The middle value in sorted order. Of two it is the lower, as in PyTorch, and not their mean."""
+    """The middle value in sorted order. Of two it is the lower, as in PyTorch, and not their mean.
+
+    NaN counts as the greatest value, whereas in PyTorch it propagates.
+    """
     result = reduction(t, axis, keepdims, REALS | BOOL)
     if any(not t.shape[i] for i in result.arguments["axis"]):
         raise ShapeError(f"an empty axis of {t.shape} has no median")
