@@ -105,7 +105,8 @@ def _converted(array: Array, dtype: popxl.dtype) -> Array:
         with np.errstate(all="ignore"):
             array = source.astype(target)
             if dtype.is_floating_point or dtype.is_complex:
-                kept = np.isfinite(array) | ~np.isfinite(source)
+                # float8 has no infinity, and turns one into NaN.
+                kept = (np.isfinite(array) == np.isfinite(source)) & (np.isnan(array) == np.isnan(source))
             else:
                 kept = array == source
         if not kept.all():

@@ -227,6 +227,36 @@ def test_only_this_sessions_oldest_checkpoints_are_deleted(checkpoint, tmp_path,
     assert addons.has_checkpoint(tmp_path / "a/inner") and not addons.has_checkpoint(tmp_path / "a")
 
 
+def test_a_users_file_does_not_pass_for_a_deleted_checkpoint(tmp_path):
+    session = counting_session(SAVED)
+    session.save_checkpoint(tmp_path / "old")
+    (tmp_path / "old/model/notes.txt").write_text("mine")
+    session.save_checkpoint(tmp_path / "new")
+    assert not addons.has_checkpoint(tmp_path / "old")
+    assert_refused(blank(), tmp_path / "old", "no checkpoint in", FileNotFoundError)
+
+
+def test_new_directories_are_on_the_disk_before_an_old_checkpoint_goes(tmp_path, monkeypatch):
+    session, synced = counting_session(SAVED), set()
+    session.save_checkpoint(tmp_path / "old")
+
+    def fsync(descriptor):
+        assert addons.has_checkpoint(tmp_path / "old")
+        synced.add(os.fstat(descriptor).st_ino)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    session.save_checkpoint(tmp_path / "a/b")
+    assert {(tmp_path / name).stat().st_ino for name in ("", "a", "a/b")} <= synced
+
+
+def test_keys_may_be_too_long_to_name_a_file(tmp_path):
+    saved = {"w" * 251: 1, "w" * 252: 2, "w" * 253: 3, "重" * 90: 4}
+    counting_session(saved).save_checkpoint(tmp_path)
+    session = counting_session(dict.fromkeys(saved, 0))
+    session.load_checkpoint(tmp_path, "error")
+    assert values_of(session) == saved and (tmp_path / "model" / f"{'w' * 251}.npz").exists()
+
+
 def test_one_session_loads_from_another():
     source, target = counting_session(SAVED), counting_session({"file": np.float16(0), "own": np.int32(2)})
     with pytest.raises(ValueError, match="missing: own"):
@@ -269,6 +299,14 @@ def test_memory_mapped_variables_are_saved_raw(has_manifest, tmp_path):
     assert values_of(read_only) == {"w": [1, 1], "n": 1}
 
 
+def test_mapped_files_can_be_restored_into_the_checkpoints_own_directory(tmp_path):
+    with mapped_session(tmp_path / "first") as session:
+        session.run()
+        session.save_checkpoint(tmp_path / "run")
+    addons.initialise_memmap_dir_from_checkpoint(tmp_path / "run", tmp_path / "run")
+    assert np.fromfile(tmp_path / "run/w.npy", np.float32).tolist() == [1, 1]
+
+
 def test_a_wandb_path_is_an_artifact(tmp_path, monkeypatch):
     def artifact(name, type):
         return SimpleNamespace(add_dir=lambda path: shutil.copytree(path, tmp_path / f"{name}:latest"))
@@ -283,6 +321,8 @@ def test_a_wandb_path_is_an_artifact(tmp_path, monkeypatch):
     session = counting_session({"file": np.float16(0)})
     session.load_checkpoint("wandb://model", "none")
     assert (values_of(session), len(logged)) == ({"file": 5}, 1)
+    with pytest.raises(ValueError, match="name of an artifact"):
+        session.save_checkpoint("wandb://")
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(ImportError, match="pip install wandb"):
         session.load_checkpoint("wandb://model")

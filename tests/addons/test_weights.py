@@ -59,6 +59,14 @@ def test_float8_variables_make_the_round_trip(ir, tmp_path):
     assert session.get_tensor_data(w).view(ml_dtypes.float8_e4m3fnuz).tolist() == [-1, -2, -3]
     addons.load_weights(session, {"w": w}, path)
     assert session.get_tensor_data(w).view(ml_dtypes.float8_e4m3fnuz).tolist() == [1, 2, 3]
+    with pytest.raises(addons.WeightsError, match="value -inf"):
+        addons.load_weights(session, {"w": w}, {"w": np.float32([1, -np.inf, 3])})
+
+
+def test_weights_that_are_named_like_an_index_open(session, tmp_path):
+    path = counting_session({"fc.w": W, "fc.b": B}).save_weights(tmp_path / "weights.json")
+    session.load_weights(path)
+    assert values_of(session) == {"fc.w": W.tolist(), "fc.b": B.tolist()}
 
 
 def write_shards(directory):

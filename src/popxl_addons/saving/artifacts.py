@@ -16,9 +16,11 @@ _SCHEME = "wandb://"
 
 def artifact_name(location: PathLike) -> str | None:
     """None for a directory."""
-    return (
-        location.removeprefix(_SCHEME) if isinstance(location, str) and location.startswith(_SCHEME) else None
-    )
+    if not isinstance(location, str) or not location.startswith(_SCHEME):
+        return None
+    if location == _SCHEME:
+        raise ValueError(f"{_SCHEME} must be followed by the name of an artifact")
+    return location.removeprefix(_SCHEME)
 
 
 def _wandb() -> Any:

@@ -17,11 +17,12 @@ import numpy as np
 from popxl.tensor import Variable
 from popxl.utils import Array
 from popxl_addons.saving import directory
-from popxl_addons.saving.directory import MODEL, CheckpointError, Manifest
+from popxl_addons.saving.directory import MODEL, SESSION_INFO, CheckpointError, Manifest
 from popxl_addons.saving.durable import staging, sync
 
-SESSION_INFO = "session_info.json"
 DATALOADER = "dataloader.bin"
+
+_LONGEST_STEM = 255 - len(".npz")  # bytes, on most file systems
 
 # What NumPy and zipfile raise for bytes that are not an array.
 _UNREADABLE = (
@@ -53,11 +54,19 @@ def _raw_name(variable: Variable) -> str | None:
     return f"{MODEL}/{file.name}" if is_whole else None
 
 
+def _stem(key: str) -> str:
+    """The key, or if that is too long to name a file, its start and a checksum. The manifest has all of it."""
+    encoded = key.encode()
+    if len(encoded) <= _LONGEST_STEM:
+        return key
+    return f"{encoded[:100].decode(errors='ignore')}~{zlib.crc32(encoded):08x}"
+
+
 def _write_variable(root: Path, key: str, variable: Variable, data: Array) -> str:
     if (raw := _raw_name(variable)) and not (root / raw).exists():
         data.tofile(root / raw)
         return raw
-    stem = key
+    stem = _stem(key)
     while (root / (name := f"{MODEL}/{stem}.npz")).exists():  # on some file systems, "W" is "w"
         stem += "~"
     # np.savez would mistake the keys "file" and "allow_pickle" for its own arguments.
@@ -184,3 +193,4 @@ class Checkpoint:
                 sync(scratch / source.name)
             for source in sources:
                 (scratch / source.name).replace(target / source.name)
+            sync(target)

@@ -19,6 +19,7 @@ from popxl_addons.saving.durable import duplicate, locked, staging, sync
 FORMAT, VERSION = "popxl-checkpoint", 1
 MANIFEST = "checkpoint.json"
 MODEL = "model"
+SESSION_INFO = "session_info.json"
 
 _COMMITTED = ".committed"
 _DELETING = ".deleting"
@@ -101,13 +102,20 @@ class Manifest:
         )
 
 
+def _has_unlisted_checkpoint(directory: Path) -> bool:
+    """Whether it holds one with no manifest. `model/` alone proves nothing: it may hold only the user's files."""
+    if not (directory / MODEL).is_dir():
+        return False
+    return (directory / SESSION_INFO).is_file() or any((directory / MODEL).glob("[!.]*.np[yz]"))
+
+
 def _root(directory: Path) -> Path | None:
     """Where the current files are, if there are any."""
     if (directory / _COMMITTED).is_dir():
         return directory / _COMMITTED
     if (directory / _DELETING).exists():
         return None
-    return directory if (directory / MANIFEST).is_file() or (directory / MODEL).is_dir() else None
+    return directory if (directory / MANIFEST).is_file() or _has_unlisted_checkpoint(directory) else None
 
 
 def exists(directory: Path) -> bool:

@@ -13,6 +13,8 @@ from pathlib import Path
 
 PathLike = str | os.PathLike[str]
 
+_STAGING = ".saving-"
+
 
 def sync(path: Path) -> None:
     """Wait until a file, or a directory's list of names, is on the disk."""
@@ -49,16 +51,32 @@ def locked(directory: Path, shared: bool = False, wait: bool = True) -> Iterator
         os.close(descriptor)
 
 
+def _make_directory(path: Path) -> None:
+    """Make a directory and its parents, and wait until their names are on the disk."""
+    new = [level for level in (path, *path.parents) if not level.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    for level in new:
+        with suppress(PermissionError):  # a directory may be writable but not readable
+            sync(level.parent)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """Remove the staging directories of killed processes. While `parent` is in use, they wait for the next save."""
+    with suppress(BlockingIOError), locked(parent, wait=False):
+        for leftover in parent.glob(_STAGING + "[0-9a-f]" * 32):
+            with suppress(OSError), locked(leftover, wait=False):
+                shutil.rmtree(leftover)
+
+
 @contextmanager
 def staging(parent: Path) -> Iterator[Path]:
     """A hidden directory in `parent`, removed after the block. Those that killed processes left go first."""
-    parent.mkdir(parents=True, exist_ok=True)
-    directory = parent / f".saving-{uuid.uuid4().hex}"
+    _make_directory(parent)
+    _remove_abandoned(parent)
+    directory = parent / f"{_STAGING}{uuid.uuid4().hex}"
     with ExitStack() as held:
-        with locked(parent):
-            for leftover in parent.glob(".saving-" + "[0-9a-f]" * 32):
-                with suppress(OSError), locked(leftover, wait=False):
-                    shutil.rmtree(leftover)
+        # Until it is locked, it looks abandoned. The caller may be reading `parent`, so this lock is shared.
+        with locked(parent, shared=True):
             directory.mkdir()
             held.enter_context(locked(directory))
         try:

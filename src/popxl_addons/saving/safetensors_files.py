@@ -113,6 +113,14 @@ def _main_file(directory: Path) -> Path:
     raise FileNotFoundError(f"there are no safetensors files in {directory}{hint}")
 
 
+def _is_index(path: Path) -> bool:
+    """Weights may have been saved under any name. Unlike text, they start with a length whose high half is 0."""
+    if path.suffix != ".json":
+        return False
+    with path.open("rb") as file:
+        return not file.read(_HEADER_START).endswith(bytes(4))
+
+
 def _shards(index: Path) -> dict[str, _File]:
     try:
         shard_of = dict(json.loads(index.read_bytes())["weight_map"])
@@ -135,7 +143,7 @@ class StoredWeights(Mapping[str, Array]):
 
     def __init__(self, path: Path) -> None:
         path = _main_file(path) if path.is_dir() else path
-        if path.suffix == ".json":
+        if _is_index(path):
             self._files = _shards(path)
         else:
             file = _File(path)
