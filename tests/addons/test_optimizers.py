@@ -234,6 +234,38 @@ def test_a_step_on_weights_and_state_in_remote_memory(ir):
     np.testing.assert_allclose(session.get_tensor_data(variables.model.w), expected, atol=2e-5)
 
 
+def test_norms_span_the_shards_of_a_whole_parameter_in_a_sharded_buffer():
+    start, ir = START["body.weight"], popxl.Ir(replication=2)
+    with ir.main_graph, popxl.in_sequence():
+        factories = addons.NamedVariableFactories(w=addons.VariableFactory([start]))
+        optimizer = SGD(factories, 0.5, tunable=(), hooks=[reduce_over_replicas(), clip_global_norm(1.0)])
+        buffers = addons.named_variable_buffers(factories)
+        variables, shards = factories.init_remote(buffers), addons.load_remote(buffers)
+        optimizer.step({"w": popxl.constant(GRADS[0]["body.weight"])}, parameters=shards)
+        addons.store_remote(buffers, shards)
+    with popxl.Session(ir) as session:
+        session.run()
+    direction = GRADS[0]["body.weight"] / np.linalg.norm(GRADS[0]["body.weight"])
+    np.testing.assert_allclose(session.get_tensor_data(variables.w), start - 0.5 * direction, atol=1e-6)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_sharded_factory_takes_its_shard_or_the_whole_as_a_stand_in(sharded):
+    ir, zeros = popxl.Ir(replication=4), np.zeros(2, np.float32)
+    with ir.main_graph, popxl.in_sequence():
+        if sharded:
+            variable, weight = popxl.replica_sharded_variable(zeros, shard_over=2)
+        else:
+            variable = weight = popxl.variable(zeros)
+        factory = addons.VariableFactory([zeros], shard_over=2)
+        optimizer = SGD({"w": factory}, 1.0, hooks=[reduce_over_replicas(), clip_global_norm(1.0)])
+        optimizer.step({"w": popxl.constant([3.0, 4.0])}, parameters={"w": weight})
+        held = addons.host_store(weight)
+    with popxl.Session(ir) as session:
+        np.testing.assert_allclose(session.run()[held].reshape(-1, 2) - [-0.6, -0.8], 0, atol=1e-6)
+    np.testing.assert_allclose(session.get_tensor_data(variable), [-0.6, -0.8], atol=1e-6)
+
+
 @pytest.mark.parametrize("as_tensors", [False, True])
 @pytest.mark.parametrize(("moment", "tolerance"), [(popxl.float32, 2e-5), (popxl.float16, 1e-3)])
 def test_adam_step_for_one_variable(moment, tolerance, as_tensors):

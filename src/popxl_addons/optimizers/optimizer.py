@@ -157,8 +157,9 @@ class Optimizer(ABC):
                 overrides = self._overrides[name]
                 own = {**defaults, **overrides, **self._from_state(overrides, f"params.{name}", held)}
                 check_in_graph(popxl.gcg(), **{k: v for k, v in own.items() if isinstance(v, Tensor)})
-                ipu, _ = place_of(weights[name], gradients[name], self._parameters[name])
-                parameter = Parameter(name, weights[name], gradients[name], layout, ipu, scalars)
+                weight, grad = weights[name], gradients[name]
+                ipu, _ = place_of(weight, grad, self._parameters[name])
+                parameter = Parameter(name, weight, grad, layout.held_in(weight), ipu, scalars)
                 with popxl.ipu(ipu):
                     parameter.scale_grad(1 / parameter.local(own["loss_scaling"]))
                 updates.append((parameter, own))

@@ -51,6 +51,16 @@ class Layout(NamedTuple):
             "Give the grouping that it is sharded over"
         )
 
+    def held_in(self, weight: Tensor) -> Layout:
+        """The layout of a stand-in. A whole variable that is loaded from a sharded buffer arrives as a shard."""
+        size, members = math.prod(self.shape), self.replica_grouping.group_size
+        if weight.meta_shape and self.shards == 1:
+            enough = (n for n in range(1, members) if members % n == 0 and n * weight.nelms >= size)
+            return self._replace(shards=next(enough, members))
+        if self.shards > 1 and not weight.meta_shape and weight.nelms == size > 1:
+            return self._replace(shards=1)
+        return self
+
     def zeros(self, name: str, dtype: popxl.dtype) -> VariableFactory:
         """State that is spread as the parameter is."""
         return VariableFactory(
