@@ -214,6 +214,17 @@ def test_shared_tensors_are_seen_in_tick_order_unless_stashed():
         assert outputs(source, *sinks) == [[0, 1, 2, 3, 4, 5], [3, 4, 5, 6, 6, 6], [1, 2, 3, 4, 5, 6]]
 
 
+def test_a_stage_writes_through_a_long_chain_of_views():
+    with new_ir(4).main_graph, popxl.in_sequence():
+        source, (total,) = popxl.h2d_stream((), popxl.float32), floats(0)
+        view = total
+        for _ in range(1000):
+            view = view.reshape_((1,))
+        with addons.pipelined_execution(4) as pipeline, pipeline.stage(0):
+            ops.add_(view, ops.host_load(source))
+        assert outputs(source, store(total))[0][0] == 6
+
+
 def test_a_pipeline_works_in_a_repeated_subgraph():
     def body(total: popxl.TensorByRef):
         ops.var_updates.accumulator_scale_(total, 10)

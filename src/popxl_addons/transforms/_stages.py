@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import popxl
@@ -245,20 +245,36 @@ class StageGraph:
         return self._inside[t]
 
     def _value(self, t: Tensor) -> Tensor:
-        """The stand-in for a tensor. Views of shared storage are made again, so that they still alias it."""
+        """The stand-in for a tensor, made after those that it is an alias of."""
+        pending = [t]
+        while pending:
+            if pending[-1] in self._inside:
+                pending.pop()
+            elif absent := [base for base in self._bases(pending[-1]) if base not in self._inside]:
+                pending += reversed(absent)
+            else:
+                self._add_stand_in(pending.pop())
+        return self._inside[t]
+
+    def _bases(self, t: Tensor) -> Sequence[Tensor]:
+        """What a stand-in is made from. Views of shared storage are made again, so that they still alias it."""
         aliases = self._plan.aliases
-        if t in self._inside:
-            return self._inside[t]
+        if t in self._at_hand or aliases.is_root(t):
+            return ()
+        assert t.producer is not None
+        return t.producer.inputs if aliases.target(t) is t else (aliases.target(t),)
+
+    def _add_stand_in(self, t: Tensor) -> None:
+        aliases = self._plan.aliases
         if isinstance(t, Constant):
             self._inside[t] = popxl.constant(t.data, t.dtype, t.name)
         elif t in self._at_hand or aliases.is_root(t):
             self._input(t, t not in self._at_hand and t in self._stage.written)
         elif aliases.target(t) is not t:
-            self._inside[t] = self._value(aliases.target(t))
+            self._inside[t] = self._inside[aliases.target(t)]
         else:
             assert t.producer is not None
-            self._clone([t.producer])
-        return self._inside[t]
+            editing.clone_ops(t.producer, self._inside)
 
     def _ring(self, stash: Stash, writes: bool) -> tuple[Tensor, Tensor]:
         cursor = self._input(self._rings.cursors[stash, self._stage.index], by_ref=True)
