@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -90,12 +91,18 @@ def tensor_arguments(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
     return [item for item in items if isinstance(item, Tensor)]
 
 
+def _function_caches(ir: popxl.Ir) -> defaultdict[object, GraphCache]:
+    """They are kept on the Ir. A function lasts as long as the process, and would keep every Ir's weights alive."""
+    caches: defaultdict[object, GraphCache] = vars(ir).setdefault("_addons_caches", defaultdict(GraphCache))
+    return caches
+
+
 def function(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Decorate a function so that each use calls a cached graph. One output comes back bare, and none as None."""
-    cache = GraphCache()
 
     @functools.wraps(fn)
     def outlined(*args: Any, **kwargs: Any) -> Any:
+        cache = _function_caches(popxl.gir())[outlined]
         graph = cache.create_graph(fn, *args, **kwargs)
         # Counted at the first use, because autodiff appends more outputs.
         count = cache.remember("outputs", fn, args, kwargs, lambda: len(graph.outputs))

@@ -1,5 +1,7 @@
+import gc
 import itertools
 import tracemalloc
+import weakref
 from functools import partial
 
 import numpy as np
@@ -139,6 +141,19 @@ def test_function_outlines_once(ir):
     one, three = popxl.constant(1.0), popxl.constant(3.0)
     assert values(difference(three, one), difference(b=three, a=one)) == [2, -2]
     assert len(ir.main_graph.called_graphs) == 1
+
+
+def test_a_function_does_not_keep_an_ir_alive():
+    increment = addons.function(lambda x: x + 1)
+
+    def build():
+        with popxl.Ir().main_graph as main:
+            increment(popxl.variable(1.0))
+        return weakref.ref(main.ir)
+
+    ir = build()
+    gc.collect()
+    assert ir() is None
 
 
 def test_values_are_drawn_in_the_original_order():
