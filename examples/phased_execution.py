@@ -26,7 +26,7 @@ def head(x: popxl.Tensor) -> popxl.Tensor:
 def infer(weights: np.ndarray, inputs: np.ndarray) -> np.ndarray:
     """The network's output for a batch. `weights` has the shape (layers, width, width)."""
     ir = popxl.Ir()
-    ir._pb_ir.getSessionOptions().numIOTiles = 32
+    ir.options.numIOTiles = 32
 
     def phase(x: popxl.Tensor, weight: popxl.Tensor, following: popxl.Tensor) -> list[popxl.Tensor]:
         with popxl.io_tile_exchange():

@@ -101,9 +101,8 @@ def named_variable_buffers(
     """
     buffers = {}
     for name, factory in factories.to_dict().items():
-        spec = popxl.TensorSpec(factory.shape, factory.dtype, factory.meta_shape)
         shards = _shard_count(shard_over_dict, name)
-        buffers[name] = _buffer(name, spec, entries, factory.replica_grouping, shards)
+        buffers[name] = _buffer(name, factory.spec, entries, factory.replica_grouping, shards)
     return NamedRemoteBuffers.from_dict(buffers)
 
 

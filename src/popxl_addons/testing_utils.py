@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import popxl
-from popxl import ops
 from popxl.utils import Array
 from popxl_addons.graph_cache import tensor_arguments
 from popxl_addons.module import Module
 from popxl_addons.named_tensors import NamedTensors
+from popxl_addons.ops.streams import host_store
 from popxl_addons.weights import load_weights
 
 __all__ = ["TensorInput", "ops_of_type", "run_module"]
@@ -57,10 +57,8 @@ def run_module(
         args, kwargs = as_tensors(args), {key: as_tensors(value) for key, value in kwargs.items()}
         factories, graph = module.create_graph(*args, **kwargs)
         variables = factories.init()
-        streams = []
-        for output in graph.bind(variables).call(*tensor_arguments(module, args, kwargs)):
-            streams.append(popxl.d2h_stream(output.shape, output.dtype))
-            ops.host_store(streams[-1], output)
+        outputs = graph.bind(variables).call(*tensor_arguments(module, args, kwargs))
+        streams = [host_store(output) for output in outputs]
     session = popxl.Session(ir)
     if callable(weights):
         session.write_variables_data(weights(variables))
