@@ -196,7 +196,10 @@ class HostedExecutor {
       most.resize(replica.loads().size() + replica.stores().size());
       auto entry = most.begin();
       for (const auto* counts : {&replica.loads(), &replica.stores()}) {
-        for (int64_t count : *counts) *entry = std::max(*entry, count), ++entry;
+        for (int64_t count : *counts) {
+          *entry = std::max(*entry, count);
+          ++entry;
+        }
       }
     }
     return most;

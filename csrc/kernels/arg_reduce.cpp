@@ -92,9 +92,7 @@ class ArgReduce : public Kernel {
   Fold fold_rows_;
 };
 
-const KernelRegistration registration("arg_reduce", [](const KernelSpec& spec) -> std::unique_ptr<Kernel> {
-  return std::make_unique<ArgReduce>(spec);
-});
+const KernelRegistration registration("arg_reduce", construct<ArgReduce>);
 
 }  // namespace
 }  // namespace popxl

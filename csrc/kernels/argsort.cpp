@@ -156,9 +156,7 @@ class Argsort : public Kernel {
   SortRows sort_;
 };
 
-const KernelRegistration registration("argsort", [](const KernelSpec& spec) -> std::unique_ptr<Kernel> {
-  return std::make_unique<Argsort>(spec);
-});
+const KernelRegistration registration("argsort", construct<Argsort>);
 
 }  // namespace
 }  // namespace popxl

@@ -45,7 +45,7 @@ ChannelwiseWalk::ChannelwiseWalk(ChannelwiseOp op, const Image& source, const Wi
     }
     most_taps *= std::ranges::max(reaches_[axis], {}, &Reach::count).count;
   }
-  task_pixels_ = ceil_div(kTaskWork, (most_taps + 2) * round_up(source.channels, 16));
+  task_pixels_ = ceil_div(kTaskWork, (most_taps + 2) * round_up(source.channels, kWidestVector));
 }
 
 Tapped ChannelwiseWalk::tapped(const Partner& operand, const Line& line) const {
@@ -77,7 +77,7 @@ void ChannelwiseWalk::run(Slots slots, const Partner& partner, Range pixels, Flo
 }
 
 void ChannelwiseWalk::run(Slots slots, const Partner& partner, const ImageWriter& writer) const {
-  const int64_t pixels = source_.count * volume(sizes_), stride = round_up(source_.channels, 16);
+  const int64_t pixels = source_.count * volume(sizes_), stride = round_up(source_.channels, kWidestVector);
   const int64_t strip_pixels = ceil_div(kStripElements, stride);
   parallel_for(ceil_div(pixels, task_pixels_), [&](int64_t index) {
     const Range task = nth_range(index, task_pixels_, pixels);

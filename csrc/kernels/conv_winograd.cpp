@@ -13,8 +13,8 @@ namespace {
 
 constexpr int64_t kPositions = 16, kTaps = 9;
 constexpr int64_t kLeastChannels = 16, kMostInputs = 2048;
-constexpr int64_t kLeastTiles = 32,
-                  kLeastTilesIfCached = 12;  // that repay transforming or reading the filters
+// So many tiles repay transforming the filters, or reading their kept transform.
+constexpr int64_t kLeastTiles = 32, kLeastTilesIfCached = 12;
 // Filters that outgrow L2 are passed over less often, by taller strips.
 constexpr int64_t kNearFilterFloats = 64 * 1024, kShortStrip = 24, kTallStrip = 66;
 constexpr int64_t kBlockOutputs = 64;

@@ -14,7 +14,7 @@ thread_local Scratch tap_scratch;
 // A weight as float32, with a row of channels per tap.
 class TapRows {
  public:
-  explicit TapRows(const Image& weight) : weight_(weight), stride_(round_up(weight.count, 16)) {}
+  explicit TapRows(const Image& weight) : weight_(weight), stride_(round_up(weight.count, kWidestVector)) {}
 
   int64_t size() const { return volume(weight_.sizes) * stride_; }
 

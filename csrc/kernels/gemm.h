@@ -6,8 +6,6 @@
 
 namespace popxl {
 
-inline int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
-
 inline int64_t element_size(const Matrix& matrix) { return matrix.half ? 2 : 4; }
 
 // The part of a matrix that starts at an element.

@@ -1,5 +1,6 @@
 #include "kernels/image_writer.h"
 
+#include "kernels/arity.h"
 #include "kernels/matmul.h"
 #include "runtime/require.h"
 
@@ -35,17 +36,11 @@ MapSpec with_merged_pixels(MapSpec map) {
 }  // namespace
 
 MapSpec result_map(const KernelSpec& spec) {
-  if (!spec.map) {
-    require(spec.writes.size() == 1, "it writes one operand");
-    const Operand& result = spec.writes[0];
-    return {{{kIndexSlot, 0, result.dtype, result.shape, result.strides}}, {}, {0}, {result}};
-  }
+  const Operand& result = result_of(spec);
+  if (!spec.map) return {{{kIndexSlot, 0, result.dtype, result.shape, result.strides}}, {}, {0}, {result}};
   MapSpec map = *spec.map;
-  require(spec.writes.empty(), "with an epilogue it writes nothing itself");
-  require(!map.inputs.empty() && map.inputs[0].slot == kIndexSlot,
-          "an epilogue's first input must be a placeholder");
   for (const Operand* operand : operands_of(map)) {
-    require(operand->shape == map.inputs[0].shape, "an epilogue's operands must have one shape");
+    require(operand->shape == result.shape, "an epilogue's operands must have one shape");
   }
   return map;
 }
@@ -65,8 +60,7 @@ MapSpec subsampled(MapSpec map, const Triple& first, const Triple& step) {
 ImageWriter::ImageWriter(MapSpec map)
     : map_(with_merged_pixels(std::move(map))), block_map_(map_), rows_(rows_of(map_.inputs[0])) {
   for (const Operand* operand : operands_of(map_)) {
-    const bool is_float = operand->dtype == DType::Float16 || operand->dtype == DType::Float32;
-    if (operand->slot != kIndexSlot && is_float && operand->strides.back() == 1 &&
+    if (operand->slot != kIndexSlot && is_vector_float(operand->dtype) && operand->strides.back() == 1 &&
         operand->strides.end()[-2] != 0) {
       streamed_.push_back(*operand);
     }

@@ -97,10 +97,6 @@ class MapKernel final : public Kernel {
   int64_t tiles_per_task_;
 };
 
-class EmptyKernel final : public Kernel {
-  void run(Slots) const override {}
-};
-
 std::unique_ptr<Kernel> make_map(const KernelSpec& spec) {
   require(spec.map && spec.reads.empty() && spec.writes.empty(), "expected a program and no other operands");
   const CheckedMap map = check_map(*spec.map);
@@ -116,10 +112,9 @@ MapSpec reading_block(MapSpec spec) {
   require(!spec.inputs.empty() && spec.inputs[0].slot == kIndexSlot && spec.inputs[0].rank() >= 2,
           "an epilogue's first input must be a placeholder of rank 2 or more");
   Operand& block = spec.inputs[0];
-  require(block.dtype == DType::Float16 || block.dtype == DType::Float32,
-          "an epilogue's placeholder must be float16 or float32");
-  const int inputs = static_cast<int>(spec.inputs.size()),
-            values = inputs + static_cast<int>(spec.steps.size());
+  require(is_vector_float(block.dtype), "an epilogue's placeholder must be float16 or float32");
+  const int inputs = static_cast<int>(spec.inputs.size());
+  const int values = inputs + static_cast<int>(spec.steps.size());
   const auto renumber = [&](int& value) {
     value = value == 0 ? inputs : value + (value >= inputs && value <= values);
   };

@@ -177,7 +177,7 @@ int cost_of(const CheckedStep& step) {
   constexpr MapOp kElementary[] = {Pow,  Fmod,    Exp,   Log,      Sin,         Cos,
                                    Tanh, Log2,    Log1p, Expm1,    Erf,         Sigmoid,
                                    Gelu, GeluErf, Swish, GeluGrad, GeluErfGrad, SwishGrad};
-  const bool is_vectorised = kind_of(step.dtype) == kFloat && !is_wide(step.dtype);
+  const bool is_vectorised = is_vector_float(step.dtype);
   if (std::ranges::count(kElementary, step.op) > 0) return is_vectorised ? 5 : 100;
   if (step.op == DivByRoot) return 7;
   if (step.args.size() == kAdamArgs) return 12;
@@ -204,7 +204,8 @@ void drop_unused_steps(CheckedMap& map) {
 CheckedMap check_map(const MapSpec& spec) {
   check_operands(spec);
   CheckedMap map{spec.inputs, static_cast<int>(spec.inputs.size()), {}, {}};
-  std::vector<DType> dtypes;  // these two follow the spec's numbering
+  // For each value of the MapSpec, its dtype and its number in the CheckedMap.
+  std::vector<DType> dtypes;
   std::vector<int> renamed;
   for (int input = 0; input < map.inputs; ++input) {
     dtypes.push_back(spec.inputs[input].dtype);

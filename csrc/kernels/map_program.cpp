@@ -109,7 +109,6 @@ class Compiler {
     MapInstruction instruction{loop, {home.place, {}}, span, is_scalar(span) ? 0 : cost_of(step)};
     for (size_t i = 0; i < args.size(); ++i) instruction.wiring.args[i] = args[i].place;
     (span == Span::One ? program_.prologue : program_.body).push_back(instruction);
-
     return home;
   }
 
@@ -202,7 +201,7 @@ class Compiler {
     const int64_t elements =
         (span == Span::One ? 1 : largest_.rows) * (span == Span::Flat ? largest_.columns : 1);
     program_.registers.push_back({program_.register_bytes, size_of(dtype), span});
-    program_.register_bytes += ceil_div(elements * size_of(dtype), kCacheLine) * kCacheLine;
+    program_.register_bytes += round_up(elements * size_of(dtype), kCacheLine);
     return {static_cast<int>(program_.operands + program_.registers.size()) - 1, span};
   }
 

@@ -106,13 +106,12 @@ Access row_access(const Operand& operand, int64_t column_stride, bool is_input) 
 
 bool should_pack(const CheckedMap& map, const std::vector<Access>& access, int64_t columns) {
   // In elements: a loop over one row rounds it up to whole vectors, and spends one more to start.
-  constexpr int64_t kVector = 16;
-  const int64_t padded = ceil_div(columns, kVector) * kVector;
+  const int64_t padded = round_up(columns, kWidestVector);
   const int64_t copies =
       std::ranges::count(access, Access::Rows) + std::ranges::count(access, Access::PerRow);
   int64_t saved = 0;
-  for (const CheckedStep& step : map.steps) saved += cost_of(step) * (padded - columns) + kVector;
-  return saved > copies * (padded + kVector);
+  for (const CheckedStep& step : map.steps) saved += cost_of(step) * (padded - columns) + kWidestVector;
+  return saved > copies * (padded + kWidestVector);
 }
 
 std::vector<Stream> streams_of(const CheckedMap& map, const Tiling& tiling, size_t loops) {

@@ -52,8 +52,8 @@ GemmProblem describe(const Operand& a, const Operand& b, const Operand* c) {
 // Whether an epilogue's input has a float for each element of the product, as weights under an update do.
 bool is_streamed(const Operand& input) {
   const Matrix layout = layout_of(input);
-  return input.slot != kIndexSlot && (layout.half || input.dtype == DType::Float32) &&
-         layout.row_stride != 0 && layout.column_stride != 0;
+  return input.slot != kIndexSlot && is_vector_float(input.dtype) && layout.row_stride != 0 &&
+         layout.column_stride != 0;
 }
 
 Matrix placed(Matrix layout, const Operand& operand, Slots slots, int64_t batch) {
@@ -255,8 +255,8 @@ class FloatMatmul final : public Kernel {
     const int64_t blocks = problem_.batches * parts_ * row_blocks_ * column_blocks_;
     if (blocks == 1) return use(block_at(memory, 0, 0, 0, 0), Factors{});
     parallel_for(ceil_div(blocks, plan_.blocks_per_task), [&](int64_t task) {
-      const int64_t begin = task * plan_.blocks_per_task,
-                    end = std::min(blocks, begin + plan_.blocks_per_task);
+      const int64_t begin = task * plan_.blocks_per_task;
+      const int64_t end = std::min(blocks, begin + plan_.blocks_per_task);
       Block block = block_at(memory, begin);
       for (int64_t index = begin; index < end; ++index) {
         const Block next = index + 1 < blocks ? block_at(memory, index + 1) : Block{};
@@ -325,7 +325,8 @@ class ZeroMatmul final : public Kernel {
 
 std::unique_ptr<Kernel> make_float_matmul(const KernelSpec& spec) {
   GemmProblem problem = describe(spec.reads[0], spec.reads[1], spec.map ? nullptr : &spec.writes[0]);
-  problem.steady_a = spec.cache_for(0), problem.steady_b = spec.cache_for(1);
+  problem.steady_a = spec.cache_for(0);
+  problem.steady_b = spec.cache_for(1);
   if (problem.size.depth == 0) return std::make_unique<ZeroMatmul>(spec, problem);
   return std::make_unique<FloatMatmul>(spec, problem);
 }

@@ -5,7 +5,6 @@
 namespace popxl {
 namespace {
 
-constexpr int64_t kWidestVector = 16;
 constexpr int64_t kLongPatch = 1 << 16;  // elements, from which copying a strip of patches polls as it goes
 
 std::optional<int64_t> pixel_stride_of(const Image& image) {

@@ -116,7 +116,7 @@ int64_t tile_width(const Layout& layout, DType total_dtype) {
 int64_t chunk_length(const Layout& layout, DType total_dtype) {
   const int64_t elements = positions(layout.kept) * layout.across.extent * layout.length();
   const int64_t per_task = std::clamp(elements / kWantedTasks, 2 * kTaskElements, kLongestTask);
-  return ceil_div(per_task / tile_width(layout, total_dtype), kColumnLeaf) * kColumnLeaf;
+  return round_up(per_task / tile_width(layout, total_dtype), kColumnLeaf);
 }
 
 // Reduces each chunk of x to an element of y.

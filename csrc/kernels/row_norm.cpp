@@ -30,7 +30,7 @@ class RowTasks : public Kernel {
   RowTasks(const KernelSpec& spec, size_t matrices_read) : reads_(spec.reads), writes_(spec.writes) {
     const Operand& x = reads_[0];
     require(!spec.map, "it takes no map");
-    require(x.dtype == DType::Float32 || x.dtype == DType::Float16, "expected float16 or float32");
+    require(is_vector_float(x.dtype), "expected float16 or float32");
     require(x.rank() == 2, "x must be a matrix");
     check_operands(reads_, matrices_read, x);
     check_operands(writes_, 1, x);
@@ -89,7 +89,7 @@ class RowNorm final : public RowTasks {
 class RowNormGrad final : public RowTasks {
  public:
   explicit RowNormGrad(const KernelSpec& spec) : RowTasks(spec, 2) {
-    if (writes_.size() > 1) pitch_ = ceil_div(columns(), kColumnSumsPadding) * kColumnSumsPadding;
+    if (writes_.size() > 1) pitch_ = round_up(columns(), kWidestVector);
   }
 
   void run(Slots slots) const override {

@@ -17,12 +17,10 @@ struct NormRows {
   const void* weight;
 };
 
-// Sums per column are padded to a multiple of this, so that loops need not treat their last vector apart.
-inline constexpr int64_t kColumnSumsPadding = 16;
-
 struct RowNormLoops {
   void (*forward)(const NormRows&, const void* bias, void* y);
-  // With a weight, it adds the rows' shares of the parameters' gradients to the two sums.
+  // With a weight, it adds the rows' shares of the parameters' gradients to the two sums, which are padded to
+  // whole vectors.
   void (*backward)(const NormRows&, const void* dy, void* dx, float* weight_sums, float* bias_sums);
   // Adds `count` sums that lie `pitch` apart, in order, and rounds them into `total`.
   void (*add_up)(const float* sums, int64_t count, int64_t pitch, int64_t columns, void* total);

@@ -66,9 +66,7 @@ class Scan : public Kernel {
   ScanGroup scan_;
 };
 
-const KernelRegistration registration("scan", [](const KernelSpec& spec) -> std::unique_ptr<Kernel> {
-  return std::make_unique<Scan>(spec);
-});
+const KernelRegistration registration("scan", construct<Scan>);
 
 }  // namespace
 }  // namespace popxl

@@ -25,7 +25,7 @@ class SoftmaxKernel final : public Kernel {
     if (operands[0]->elements() == 0) return;
 
     element_size_ = size_of(operands[0]->dtype);
-    const int64_t padded_columns = ceil_div(columns_, 16) * 16;
+    const int64_t padded_columns = round_up(columns_, kWidestVector);
     group_rows_ = std::clamp<int64_t>(kGroupElements / padded_columns, 1, kMostGroupRows);
     const int64_t rows = planes_.size() * rows_.extent;
     task_rows_ = ceil_div(rows, std::max<int64_t>(rows / ceil_div(kTaskElements, padded_columns), 1));
@@ -44,8 +44,8 @@ class SoftmaxKernel final : public Kernel {
     float* kept = scratch.reserve<float>(kSoftmaxScratch);
     while (begin < end) {
       const auto offsets = planes_.at(begin / rows_.extent);
-      const int64_t row = begin % rows_.extent,
-                    rows = std::min({group_rows_, rows_.extent - row, end - begin});
+      const int64_t row = begin % rows_.extent;
+      const int64_t rows = std::min({group_rows_, rows_.extent - row, end - begin});
       RowsOf group[N];
       for (size_t i = 0; i < N; ++i) {
         const int64_t stride = rows_.strides[i];
@@ -71,7 +71,7 @@ template <size_t kReads>
 std::unique_ptr<Kernel> make(const KernelSpec& spec, SoftmaxLoop float32, SoftmaxLoop float16) {
   require(spec.reads.size() == kReads && spec.writes.size() == 1 && !spec.map, "wrong number of operands");
   const Operand& output = spec.writes[0];
-  require(output.dtype == DType::Float32 || output.dtype == DType::Float16, "expected float16 or float32");
+  require(is_vector_float(output.dtype), "expected float16 or float32");
   require(output.rank() >= 1, "expected at least one axis");
   std::vector<const Operand*> operands;
   for (const Operand& operand : spec.reads) operands.push_back(&operand);

@@ -17,11 +17,13 @@ int64_t floor_div(int64_t a, int64_t b) { return b == 1 ? a : a / b - (a % b < 0
 Image::Image(const Operand& operand)
     : slot(operand.slot), offset(operand.offset), half(operand.dtype == DType::Float16) {
   const int rank = operand.rank();
-  require(half || operand.dtype == DType::Float32, "expected float16 or float32");
+  require(is_vector_float(operand.dtype), "expected float16 or float32");
   require(rank >= 3 && rank <= 5, "expected one to three spatial axes");
   require(operand.elements() > 0 && operand.elements() <= kLargestSize, "an operand is empty or too large");
-  count = operand.shape[0], image_stride = operand.strides[0];
-  channels = operand.shape.back(), channel_stride = channels == 1 ? 1 : operand.strides.back();
+  count = operand.shape[0];
+  image_stride = operand.strides[0];
+  channels = operand.shape.back();
+  channel_stride = channels == 1 ? 1 : operand.strides.back();
   std::copy_backward(operand.shape.begin() + 1, operand.shape.end() - 1, sizes.end());
   std::copy_backward(operand.strides.begin() + 1, operand.strides.end() - 1, strides.end());
 }

@@ -31,4 +31,6 @@ const char* name_of(DType dtype) { return kDescriptions[static_cast<int>(dtype)]
 
 int64_t size_of(DType dtype) { return kDescriptions[static_cast<int>(dtype)].size; }
 
+bool is_vector_float(DType dtype) { return dtype == DType::Float16 || dtype == DType::Float32; }
+
 }  // namespace popxl

@@ -29,4 +29,7 @@ DType parse_dtype(std::string_view name);
 const char* name_of(DType dtype);
 int64_t size_of(DType dtype);
 
+// True of float16 and float32, the two floats that vector loops compute with.
+bool is_vector_float(DType dtype);
+
 }  // namespace popxl

@@ -4,7 +4,6 @@
 #include <atomic>
 #include <deque>
 #include <functional>
-#include <optional>
 #include <span>
 #include <utility>
 #include <vector>

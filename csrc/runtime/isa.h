@@ -1,12 +1,16 @@
 // Chooses among the copies of kernels/simd, which is compiled once per instruction set.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
 namespace popxl {
 
 enum class Isa { Baseline, Avx2, Avx512 };
+
+// The most float32 lanes that any set has. Memory that is padded to whole vectors is padded to this.
+inline constexpr int64_t kWidestVector = 16;
 
 // The names of the sets that this processor runs, narrowest first. The baseline is "sse2" or "neon".
 std::vector<std::string> supported_isas();

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <variant>
 #include <vector>
@@ -41,8 +42,9 @@ struct KernelSpec {
   std::vector<Operand> writes;
   std::map<std::string, Attribute> attributes;
   std::optional<MapSpec> map;  // the body of "map", or another kernel's epilogue
-  WeightCache* cache =
-      nullptr;  // the executor's, if the attribute "steady" lists reads that no instruction writes
+
+  // The executor's, if the attribute "steady" lists reads that no instruction writes.
+  WeightCache* cache = nullptr;
 
   // Where copies of a read operand may be kept, or null.
   WeightCache* cache_for(int64_t read) const {
@@ -66,8 +68,19 @@ class Kernel {
   virtual void run(Slots slots) const = 0;
 };
 
+// For a result without elements.
+struct EmptyKernel final : Kernel {
+  void run(Slots) const override {}
+};
+
 // A factory may assume that operands lie inside their slots, and must `require` everything else.
 using KernelFactory = std::unique_ptr<Kernel> (*)(const KernelSpec&);
+
+// The factory of a kernel whose constructor does the checking.
+template <class T>
+std::unique_ptr<Kernel> construct(const KernelSpec& spec) {
+  return std::make_unique<T>(spec);
+}
 
 // Define one at namespace scope to offer a kernel under a name.
 struct KernelRegistration {

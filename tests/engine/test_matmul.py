@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from popxl import _engine
 from tests.engine.harness import kernel_runner, run_kernel
 from tests.engine.layouts import zeros
 
@@ -201,7 +202,7 @@ def test_wide_floats(dtype):
 
 
 def placeholder(shape, dtype="float32"):
-    return -1, 0, dtype, shape, [0] * len(shape)
+    return _engine.INDEX_SLOT, 0, dtype, shape, [0] * len(shape)
 
 
 def accumulate(a, b, total):

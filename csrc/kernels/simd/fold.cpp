@@ -57,14 +57,7 @@ POPXL_INLINE Floats fold_row(const T* x, int64_t length) {
 template <int Distance, class Op>
 POPXL_INLINE Floats fold_pair(Floats a, Floats b) {
   const Ints from_b = (lane_numbers() & Distance) != 0;
-  const Floats crossing = from_b ? a : b;
-#if defined(__clang__)
-  Floats crossed;
-  for (int lane = 0; lane < kLanes; ++lane) crossed[lane] = crossing[lane ^ Distance];
-#else
-  const Floats crossed = __builtin_shuffle(crossing, lane_numbers() ^ Distance);
-#endif
-  return Op{}(from_b ? b : a, crossed);
+  return Op{}(from_b ? b : a, swap_lanes(from_b ? a : b, Distance));
 }
 
 // Lane i of the result folds all lanes of rows[i], as fold_lanes would, for a fraction of the shuffles.

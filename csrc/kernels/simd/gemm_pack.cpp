@@ -5,8 +5,6 @@
 namespace popxl::POPXL_ISA {
 namespace {
 
-POPXL_INLINE int64_t at_most(int64_t value, int64_t limit) { return value < limit ? value : limit; }
-
 // The target's rows are padded when `kPad` is set. Otherwise nothing outside the block is written.
 template <bool kPad, class From, class To>
 POPXL_INLINE void copy_rows(const From* source, int64_t source_stride, int64_t rows, int64_t columns,
@@ -25,9 +23,10 @@ POPXL_INLINE void copy_rows(const From* source, int64_t source_stride, int64_t r
   }
 }
 
+// A whole square of kLanes a side. Unlike the loops of transpose.h, this converts its elements.
 template <class From, class To>
-POPXL_INLINE void transpose_square(const From* source, int64_t source_stride, To* target,
-                                   int64_t target_stride) {
+POPXL_INLINE void transpose_interior(const From* source, int64_t source_stride, To* target,
+                                     int64_t target_stride) {
   Floats square[kLanes];
 #pragma GCC unroll 16
   for (int row = 0; row < kLanes; ++row, source += source_stride) square[row] = load(source);
@@ -62,10 +61,10 @@ void transpose_rows(const From* source, int64_t source_stride, int64_t rows, int
       const From* from = source + row * source_stride + column;
       To* to = target + column * target_stride + row;
       if (row + kLanes <= rows && column + kLanes <= columns) {
-        transpose_square(from, source_stride, to, target_stride);
+        transpose_interior(from, source_stride, to, target_stride);
       } else {
-        transpose_edge<kPad>(from, source_stride, at_most(rows - row, kLanes),
-                             at_most(columns - column, kLanes), to, target_stride);
+        transpose_edge<kPad>(from, source_stride, lesser(rows - row, kLanes),
+                             lesser(columns - column, kLanes), to, target_stride);
       }
     }
   }
@@ -76,7 +75,7 @@ void gather_rows(const T* source, const Matrix& layout, int64_t rows, int64_t co
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t column = 0; column < columns; column += kLanes) {
       const T* from = source + row * layout.row_stride + column * layout.column_stride;
-      const int count = at_most(columns - column, kLanes);
+      const int count = lesser(columns - column, kLanes);
       T values[kLanes] = {};
       for (int lane = 0; lane < count; ++lane) values[lane] = from[lane * layout.column_stride];
       store(target.data + row * target.stride + column, load(values));
@@ -89,7 +88,7 @@ void scatter_rows(FloatRows source, int64_t rows, int64_t columns, T* target, co
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t column = 0; column < columns; column += kLanes) {
       T* to = target + row * layout.row_stride + column * layout.column_stride;
-      const int count = at_most(columns - column, kLanes);
+      const int count = lesser(columns - column, kLanes);
       T values[kLanes];
       store(values, load_first(source.data + row * source.stride + column, count));
       for (int lane = 0; lane < count; ++lane) to[lane * layout.column_stride] = values[lane];
@@ -117,7 +116,7 @@ void read_panels_as(const T* source, const Matrix& layout, int64_t rows, int64_t
     float* panel = target + row * width;
     for (int64_t column = 0; column < columns; column += width, panel += panel_stride) {
       read_as(source + row * layout.row_stride + column * layout.column_stride, layout,
-              at_most(rows - row, band), at_most(columns - column, width), {panel, width});
+              lesser(rows - row, band), lesser(columns - column, width), {panel, width});
     }
   }
 }
@@ -155,7 +154,7 @@ void write(FloatRows source, int64_t rows, int64_t columns, const Matrix& target
 
 void add_up(float* values, int64_t length, int64_t count, int64_t stride) {
   for (int64_t at = 0; at < length; at += kLanes) {
-    const int lanes = at_most(length - at, kLanes);
+    const int lanes = lesser(length - at, kLanes);
     Floats sum = load_lanes(values + at, lanes);
     for (int64_t part = 1; part < count; ++part) sum += load_lanes(values + part * stride + at, lanes);
     store_lanes(values + at, sum, lanes);

@@ -9,8 +9,6 @@ namespace {
 
 constexpr int64_t kMostGroupRows = 16, kGroupElements = 1024;
 
-POPXL_INLINE int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
-
 POPXL_INLINE int64_t group_size(int64_t columns) {
   return lesser(kMostGroupRows, (kGroupElements + columns - 1) / columns);
 }

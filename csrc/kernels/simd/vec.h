@@ -6,6 +6,8 @@
 
 #include <cstdint>
 
+#include "runtime/isa.h"
+
 #if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
@@ -25,11 +27,14 @@ inline constexpr int kLanes = 4, kRegisters = 32;
 #else
 inline constexpr int kLanes = 4, kRegisters = 16;
 #endif
+static_assert(kLanes <= kWidestVector);
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+POPXL_INLINE int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 
 POPXL_INLINE Floats splat(float value) { return value - Floats{}; }
 
@@ -140,18 +145,23 @@ POPXL_INLINE void store_first(T* target, Floats values, int count) {
 #endif
 }
 
+// Lane i of the result is lane i ^ distance. The distance must be a constant once inlined.
+POPXL_INLINE Floats swap_lanes(Floats values, int distance) {
+#if defined(__clang__)
+  Floats swapped;
+  for (int lane = 0; lane < kLanes; ++lane) swapped[lane] = values[lane ^ distance];
+  return swapped;
+#else
+  return __builtin_shuffle(values, lane_numbers() ^ distance);
+#endif
+}
+
 // Combines all lanes pairwise, in a fixed order.
 template <class Combine>
 POPXL_INLINE float fold_lanes(Floats values, Combine combine) {
 #pragma GCC unroll 4
   for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-#if defined(__clang__)
-    Floats partners;
-    for (int lane = 0; lane < kLanes; ++lane) partners[lane] = values[lane ^ distance];
-#else
-    const Floats partners = __builtin_shuffle(values, lane_numbers() ^ distance);
-#endif
-    values = combine(values, partners);
+    values = combine(values, swap_lanes(values, distance));
   }
   return values[0];
 }
