@@ -18,16 +18,6 @@ constexpr int64_t kPartialRatio = 32;  // a heap pays when it keeps at most one 
 template <class T>
 using EntryOf = std::conditional_t<sizeof(T) <= 4, uint64_t, __uint128_t>;
 
-// Calls visit(0) to visit(length - 1), polling for cancellation along a long row.
-template <class Visit>
-void for_each_polling(int64_t length, Visit visit) {
-  for (int64_t begin = 0; begin < length; begin += kPollElements) {
-    if (length >= kPollElements) poll_cancellation();
-    const int64_t end = std::min(begin + kPollElements, length);
-    for (int64_t i = begin; i < end; ++i) visit(i);
-  }
-}
-
 // Both zeros share a key, and all NaNs share the greatest.
 template <class Key>
 Key float_key(Key bits, Key infinity) {

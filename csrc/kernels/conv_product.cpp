@@ -13,7 +13,6 @@ constexpr int64_t kMostBlockRows = 384, kMostBlockColumns = 256;
 constexpr int64_t kLeastTaskWork = 1 << 18;  // multiply-adds
 constexpr int64_t kPackedPerTask = 1 << 13;
 constexpr int64_t kTasksPerThread = 4;
-constexpr int64_t kWorkBetweenPolls = 1 << 24;
 
 thread_local Scratch packed_scratch, strip_scratch, sum_scratch, turned_scratch;
 
@@ -104,7 +103,7 @@ class PatchProduct : public Kernel {
     // Strips that are finished in one step can all use the same memory.
     float* memory = sum_scratch.reserve<float>((steps_ == 1 ? kStripRows : block.count) * stride);
     if (taps_ == 0) std::fill_n(memory, kStripRows * stride, 0.0f);
-    int64_t unpolled_work = 0;
+    WorkMeter meter(kPollMultiplyAdds);
     for (int64_t step = 0; step < steps_; ++step) {
       const Range inputs = nth_range(step, step_inputs_, filters_.inputs);
       const int64_t depth = inputs.count * taps_;
@@ -126,10 +125,7 @@ class PatchProduct : public Kernel {
           lookahead.size = lookahead.lines = 0;
         }
         if (last) deliver(slots, rows, all_columns, {sums, stride});
-        unpolled_work += rows.count * depth * all_columns.count;
-        if (unpolled_work < kWorkBetweenPolls) continue;
-        unpolled_work = 0;
-        poll_cancellation();
+        meter.add(rows.count * depth * all_columns.count);
       }
     }
   }

@@ -9,8 +9,6 @@
 namespace popxl {
 namespace {
 
-constexpr int64_t kWorkBetweenPolls = 1 << 24;  // multiply-adds
-
 thread_local Scratch a_scratch, b_scratch, c_scratch;
 
 }  // namespace
@@ -53,7 +51,7 @@ void BlockMultiplier::sweep(const Factors& block, const Factors& next, FloatRows
   const Extents& size = block.size;
   // Strips that are finished in one step can all use the same memory.
   const bool reuse_strip = sink && size.depth <= recipe_.depth_step;
-  int64_t unpolled_work = 0;
+  WorkMeter meter(kPollMultiplyAdds);
   for (int64_t k = 0; k < size.depth; k += recipe_.depth_step) {
     const Factors step = step_at(block, k);
     const int64_t depth = step.size.depth;
@@ -71,10 +69,7 @@ void BlockMultiplier::sweep(const Factors& block, const Factors& next, FloatRows
       multiply_strip({rows, depth, size.columns}, a, slab, strip, k > 0, lookahead);
       if (sink && last) sink->take(row, rows, strip);
     }
-    unpolled_work += size.rows * depth * size.columns;
-    if (unpolled_work < kWorkBetweenPolls) continue;
-    unpolled_work = 0;
-    poll_cancellation();
+    meter.add(size.rows * depth * size.columns);
   }
 }
 

@@ -1,6 +1,7 @@
 #include "kernels/map.h"
 
 #include "kernels/map_tiling.h"
+#include "runtime/cancellation.h"
 #include "runtime/require.h"
 #include "runtime/thread_pool.h"
 
@@ -16,12 +17,6 @@ int64_t address_of(const Operand& operand, Slots slots) {
   return operand.slot == kIndexSlot ? operand.offset : reinterpret_cast<int64_t>(operand.data(slots));
 }
 
-bool writes_an_element_twice(const CheckedMap& map) {
-  return std::ranges::any_of(merge_axes(byte_axes(map)), [&](const Axis& axis) {
-    return std::count(axis.strides.begin() + map.inputs, axis.strides.end(), 0) > 0;
-  });
-}
-
 int64_t tiles_per_task(const Tiling& tiling, const MapProgram& program) {
   const int64_t tile_work = tiling.tile.rows * tiling.tile.columns * (program.cost() + 1);
   const int64_t share = ceil_div(tiling.tiles, kTasksPerThread * thread_count());
@@ -35,16 +30,19 @@ class MapKernel final : public Kernel {
   explicit MapKernel(const CheckedMap& map)
       : operands_(map.operands),
         tiling_(tile_map(map)),
-        program_(compile_map(map, tiling_.access, tiling_.tile)) {
+        program_(compile_map(map, tiling_.access, tiling_.tile)),
+        independent_(std::all_of(operands_.begin() + map.inputs, operands_.end(), has_distinct_elements)) {
     add_prefetches(program_, streams_of(map, tiling_, program_.body.size()));
-    tiles_per_task_ = writes_an_element_twice(map) ? tiling_.tiles : tiles_per_task(tiling_, program_);
+    tiles_per_task_ = tiles_per_task(tiling_, program_);
     tasks_ = ceil_div(tiling_.tiles, tiles_per_task_);
   }
 
   void run(Slots slots) const override {
     if (tiling_.tiles == 1) return start(slots).run_body(tiling_.tile);
+    if (!independent_) return run_in_order(slots);
     parallel_for(tasks_, [&](int64_t task) {
-      run_tiles(slots, task * tiles_per_task_, std::min((task + 1) * tiles_per_task_, tiling_.tiles));
+      MapFrame frame = start(slots);
+      run_task(frame, task);
     });
   }
 
@@ -52,16 +50,31 @@ class MapKernel final : public Kernel {
   // A frame that is ready for the first tile.
   MapFrame start(Slots slots) const {
     MapFrame frame(program_);
-    for (size_t i = 0; i < program_.operands; ++i) {
-      frame.operands()[i] = {address_of(operands_[i], slots), tiling_.rows.strides[i],
-                             tiling_.columns.strides[i]};
-    }
+    point_at_first_tile(frame, slots);
     frame.run_prologue(tiling_.tile);
     return frame;
   }
 
-  void run_tiles(Slots slots, int64_t begin, int64_t end) const {
+  void point_at_first_tile(MapFrame& frame, Slots slots) const {
+    for (size_t i = 0; i < program_.operands; ++i) {
+      frame.operands()[i] = {address_of(operands_[i], slots), tiling_.rows.strides[i],
+                             tiling_.columns.strides[i]};
+    }
+  }
+
+  // The prologue runs only once, because the tiles may overwrite what it reads.
+  void run_in_order(Slots slots) const {
     MapFrame frame = start(slots);
+    for (int64_t task = 0; task < tasks_; ++task) {
+      poll_cancellation();
+      point_at_first_tile(frame, slots);
+      run_task(frame, task);
+    }
+  }
+
+  // `frame` points at the first tile of the whole map.
+  void run_task(MapFrame& frame, int64_t task) const {
+    const int64_t begin = task * tiles_per_task_, end = std::min(begin + tiles_per_task_, tiling_.tiles);
     const Axes& grid = tiling_.grid;
     const auto move = [places = frame.operands(), count = program_.operands](const Axis& axis,
                                                                              int64_t steps) {
@@ -93,6 +106,7 @@ class MapKernel final : public Kernel {
   std::vector<Operand> operands_;
   Tiling tiling_;
   MapProgram program_;
+  bool independent_;  // whether tiles write to different elements
   int64_t tasks_;
   int64_t tiles_per_task_;
 };

@@ -1,6 +1,7 @@
 #include "kernels/row_norm.h"
 
 #include "kernels/strided.h"
+#include "runtime/cancellation.h"
 #include "runtime/kernel.h"
 #include "runtime/require.h"
 #include "runtime/scratch.h"
@@ -49,6 +50,12 @@ class RowTasks : public Kernel {
 
   int64_t columns() const { return reads_[0].shape[1]; }
 
+  template <class Task>
+  void for_each_task(const Task& task) const {
+    if (task_rows_ * columns() >= kPollElements) poll_cancellation();  // a few long rows may be a single task
+    parallel_for(tasks_, task);
+  }
+
   char* first_row(const Operand& matrix, Slots slots, int64_t task) const {
     return matrix.data(slots) + task * task_rows_ * columns() * size_of(matrix.dtype);
   }
@@ -80,7 +87,7 @@ class RowNorm final : public RowTasks {
   explicit RowNorm(const KernelSpec& spec) : RowTasks(spec, 1) {}
 
   void run(Slots slots) const override {
-    parallel_for(tasks_, [&](int64_t task) {
+    for_each_task([&](int64_t task) {
       loops_.forward(rows_of(slots, task), parameter(2, slots), first_row(writes_[0], slots, task));
     });
   }
@@ -95,7 +102,7 @@ class RowNormGrad final : public RowTasks {
   void run(Slots slots) const override {
     thread_local Scratch scratch;
     float* const sums = scratch.reserve<float>(tasks_ * 2 * pitch_);
-    parallel_for(tasks_, [&](int64_t task) {
+    for_each_task([&](int64_t task) {
       float* const own = sums + task * 2 * pitch_;
       std::fill_n(own, 2 * pitch_, 0.0f);
       loops_.backward(rows_of(slots, task), first_row(reads_[1], slots, task),

@@ -111,15 +111,12 @@ class Scatter : public Kernel {
 
  private:
   void go_along_axis(Slots slots, Tile<kOperands> block) const {
-    int64_t unpolled = 0;
+    WorkMeter meter(kPollElements);
     for (int64_t first = 0; first < axis_.extent; first += advance_) {
       if (along_axis_) block.rows = std::min(advance_, axis_.extent - first);
       mover_.move(slots, block);
       for (int operand : {kDense, kIndices}) block.offsets[operand] += advance_ * axis_.strides[operand];
-      unpolled += block.rows * block.columns;
-      if (unpolled < kPollElements) continue;
-      poll_cancellation();
-      unpolled = 0;
+      meter.add(block.rows * block.columns);
     }
   }
 

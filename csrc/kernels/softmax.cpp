@@ -1,6 +1,7 @@
 #include "kernels/softmax.h"
 
 #include "kernels/strided.h"
+#include "runtime/cancellation.h"
 #include "runtime/kernel.h"
 #include "runtime/require.h"
 #include "runtime/scratch.h"
@@ -33,6 +34,7 @@ class SoftmaxKernel final : public Kernel {
   }
 
   void run(Slots slots) const override {
+    if (columns_ >= kPollElements) poll_cancellation();  // a single row is one task, however long
     parallel_for(tasks_, [&](int64_t task) {
       run_rows(slots, task * task_rows_, std::min((task + 1) * task_rows_, planes_.size() * rows_.extent));
     });

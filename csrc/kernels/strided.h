@@ -57,6 +57,17 @@ inline Axes in_memory_order(Axes axes, size_t operand) {
   return axes;
 }
 
+// False if two positions may share an address, as they do along a zero stride.
+inline bool has_distinct_elements(const Operand& operand) {
+  Axes axes = merge_axes(in_memory_order(axes_of({&operand}), 0));
+  for (int64_t span = 1; !axes.empty(); axes.pop_back()) {
+    const int64_t stride = std::abs(axes.back().strides[0]);
+    if (stride < span) return false;
+    span += (axes.back().extent - 1) * stride;
+  }
+  return true;
+}
+
 // Removes and returns the innermost axis, or one of size 1 if there is none.
 inline Axis take_last_axis(Axes& axes, size_t operands) {
   if (axes.empty()) return {1, Dims(operands, 0)};

@@ -10,20 +10,6 @@ namespace popxl {
 // A task of this many cheap elements takes a few microseconds, several times the cost of handing it over.
 inline constexpr int64_t kTaskElements = 16 * 1024;
 
-// A loop that cannot be split into tasks polls for cancellation after this many elements.
-inline constexpr int64_t kPollElements = 1024 * 1024;
-
-// False if two positions may share an address, as they do along a zero stride.
-inline bool has_distinct_elements(const Operand& operand) {
-  Axes axes = merge_axes(in_memory_order(axes_of({&operand}), 0));
-  for (int64_t span = 1; !axes.empty(); axes.pop_back()) {
-    const int64_t stride = std::abs(axes.back().strides[0]);
-    if (stride < span) return false;
-    span += (axes.back().extent - 1) * stride;
-  }
-  return true;
-}
-
 // An axis, and how many of its positions go in one tile.
 struct TiledAxis {
   Axis axis;

@@ -192,6 +192,19 @@ def test_an_output_may_repeat_an_element():
     repeated = np.broadcast_to(y, 500_000)
     run_map([np.arange(500_000, dtype=np.float32)], [], [0], [repeated])
     assert y[0] == 499_999
+    run_map([repeated], [("add", "float32", [0, 0])], [1], [repeated])
+    assert y[0] == 999_998
+
+
+def test_an_output_whose_rows_overlap_is_written_in_order(set_threads):
+    set_threads(3)
+    x = np.arange(512 * 4096, dtype=np.float32).reshape(512, 4096)
+    y, expected = np.zeros((2, 511 * 2048 + 4096), np.float32)
+    for index, row in enumerate(x):
+        expected[index * 2048 :][:4096] = row
+    rows = np.ndarray(x.shape, y.dtype, y, strides=(2048 * y.itemsize, y.itemsize))
+    run_map([x], [], [0], [rows])
+    assert_same(y, expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

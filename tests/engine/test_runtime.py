@@ -304,9 +304,20 @@ def run_a_huge_kernel(m):
     m.plan.kernel("scatter", [ones, ones], [words(m.variable([0, 0]), 2)], {"axis": 0, "op": "sum"}, None)
 
 
+def map_onto_one_element(m):
+    source, target = ((slot, 0, "int32", [2**46], [0]) for slot in (m.one, m.variable([0])))
+    m.plan.kernel("map", [], [], {}, ([source], [], [0], [target]))
+
+
 @pytest.mark.parametrize(
     ("conditions", "body"),
-    [([1], lambda m: None), ([0, 1], lambda m: None), ([1, 1], exchange_something), ([1], run_a_huge_kernel)],
+    [
+        ([1], lambda m: None),
+        ([0, 1], lambda m: None),
+        ([1, 1], exchange_something),
+        ([1], run_a_huge_kernel),
+        ([1], map_onto_one_element),
+    ],
 )
 def test_a_signal_handlers_exception_stops_a_run(set_threads, conditions, body):
     set_threads(2)
