@@ -48,13 +48,16 @@ class Plan:
 
 class Executor:
     def __init__(self, plan: Plan, timed: bool = False) -> None: ...
-    def bind(self, slot: int, replica: int, array: npt.NDArray[Any], /) -> None: ...
-    def forget_copies(self, memory: npt.NDArray[Any], /) -> None: ...
+    def bind(self, slot: int, replica: int, array: npt.NDArray[Any], /) -> None:
+        """Give an external slot its memory on one replica. This abandons a suspended run."""
+    def forget_copies(self, memory: npt.NDArray[Any], /) -> None:
+        """Drop the packed copies of the weights in this contiguous memory, which the host is writing."""
     def run(
         self, inputs: Sequence[npt.NDArray[Any]], outputs: Sequence[npt.NDArray[Any]], transfers: int, /
     ) -> bool:
         """Run from the start. False if replicas are suspended, or wait at exchanges that it cannot complete."""
-    def resume(self) -> bool: ...
+    def resume(self) -> bool:
+        """Go on with a run that returned False. The result is as for `run`."""
     def suspensions(self) -> list[tuple[int, int, list[bytes]]]:
         """The replica, tag and operand contents of each suspended replica."""
     def pending_exchanges(self) -> list[int | None]:

@@ -95,6 +95,15 @@ def test_argsort_is_stable_with_nan_greatest(dtype, length, wanted):
     check_argsort(rng, np.sort(random_array(rng, (3, length), dtype)), wanted)
 
 
+def test_argsort_finds_the_first_few_of_a_long_row():
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(1, 100, 2**21 + 2**20 + 5, np.uint8), np.empty(7, np.int32)
+    least = [3, 2**20 - 1, 2**20, 2**20 + 6, 2**20 + 7, 2**21 + 1, x.size - 1]
+    x[least] = 0
+    run_kernel("argsort", [x], [y], {"descending": False})
+    assert y.tolist() == least
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_many_rows(set_threads, threads, order):
