@@ -1,12 +1,13 @@
 """Builds a generated program with popxl's public API."""
 
 import contextlib
+import math
 
 import numpy as np
 
 import popxl
 from popxl import ops
-from tests.property.programs import REMOTE_ENTRIES, THRESHOLD, small_integers
+from tests.property.programs import PERIOD, REMOTE_ENTRIES, THRESHOLD, small_integers
 
 
 class Built:
@@ -88,6 +89,7 @@ class Built:
         special = {
             "constant": lambda seed: popxl.constant(small_integers(seed, shape), self.dtype),
             "init": lambda: ops.init(shape, self.dtype),
+            "positions": lambda: ops.cast(ops.arange(math.prod(shape)) % PERIOD, self.dtype).reshape(shape),
             "host_load": lambda: ops.host_load(self.inputs[shape]),
             "host_store": lambda x: ops.host_store(self.outputs[shape], x),
             "clip": lambda x: ops.clip(x, -3, 4),

@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 
 from tests.property.formulas import FORMULAS, REDUCTIONS, SUMS, VIEWS, Inexact
-from tests.property.programs import REMOTE_ENTRIES, small_integers
+from tests.property.programs import PERIOD, REMOTE_ENTRIES, small_integers
 
 # Below these, sums of whole numbers are exact in any order, so results can be compared bit for bit.
 EXACT_BELOW = {"float16": 2**11, "float32": 2**24, "int32": 2**24, "float64": 2**24, "int64": 2**24}
@@ -139,6 +139,9 @@ class Model:
 
     def init(self, shape):
         return np.zeros(self.per_replica(shape))
+
+    def positions(self, shape):
+        return self.init(shape) + np.arange(math.prod(shape)).reshape(shape) % PERIOD
 
     # Transfers and collectives
 

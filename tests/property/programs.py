@@ -7,6 +7,9 @@ import numpy as np
 
 REMOTE_ENTRIES = 2
 
+# The step `positions` numbers its elements in row-major order, modulo this. The engine counts them in no memory.
+PERIOD = 7
+
 # The steps `likely` and `outstanding` are 1 where a softmax or a layer norm exceeds this, and otherwise 0, which
 # keeps every value whole.
 THRESHOLD = 0.1875

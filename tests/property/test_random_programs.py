@@ -32,6 +32,7 @@ HARD_CASES = {
     "by-reference implicit input",
     "by-reference input of a branch",
     "empty tensor",
+    "positions",
     "replicas that take different branches",
     "collective over part of the replicas",
     *("all_reduce", "all_reduce_", "reduce_scatter", "all_gather"),

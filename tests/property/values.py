@@ -71,7 +71,7 @@ class ValueMaker:
         return self.shaped(tuple(self.rng.choice([1, size]) for size in trailing))
 
     def source(self, shape):
-        op = self.rng.choice(["constant", "host_load", "host_load", "init"])
+        op = self.rng.choice(["constant", "host_load", "host_load", "init", "positions"])
         if op == "constant":
             return self.emit(op, [], shape, seed=self.rng.randrange(4))
         return self.emit(op, [], shape)

@@ -58,6 +58,7 @@ def _turned(stack: View) -> View:
 
 
 def _with_epilogue(kernel: Instruction, consumer: Instruction, used_later: bool) -> Instruction | None:
+    program: MapProgram = consumer.attributes["program"]
     if kernel.kind.name == "matmul":
         *factors, product = matrices(kernel)
         if not used_later and product not in consumer.operands and _turned(product) in consumer.operands:
@@ -66,12 +67,13 @@ def _with_epilogue(kernel: Instruction, consumer: Instruction, used_later: bool)
     else:  # the map takes the engine's order of axes, which has the channels last
         *factors, product = kernel.operands
         if product in consumer.operands:
+            if program.counters:  # they count along the map's axes, so those must stay in their order
+                return None
             consumer = consumer.with_operands(map(channels_moved_last, consumer.operands))
         product, attributes = channels_moved_last(product), dict(kernel.attributes)
     shaped = reshaped(consumer, product.shape) if consumer.operands[-1].size == product.size else None
     if shaped is None or any(view.buffer is product.buffer and view != product for view in shaped.operands):
         return None
-    program: MapProgram = consumer.attributes["program"]
     inputs, outputs = list(shaped.operands[: program.inputs]), list(shaped.operands[program.inputs :])
     if inputs.count(product) != 1:
         return None

@@ -36,7 +36,10 @@ Step = tuple[str, str, tuple[int, ...]]
 
 
 class MapProgram(NamedTuple):
-    """Values are numbered: the inputs, then an index counter for each dtype of `counters`, then the steps."""
+    """Values are numbered: the inputs, then an index counter for each dtype of `counters`, then the steps.
+
+    A counter is each element's row-major position, so a map that has one can be reshaped but not transposed.
+    """
 
     inputs: int
     counters: tuple[str, ...]
