@@ -12,6 +12,9 @@ from popxl.ops.transfers import call_host
 
 TransferHook = Callable[[Any, int], None]  # takes the stream and the replica
 
+# The attribute of a load whose slot of the host's array may change during the run, so it cannot be read in place.
+REFILLED = "refilled"
+
 
 def _hooked(instruction: Instruction, hook: TransferHook) -> Iterator[Instruction]:
     if instruction.kind.name not in ("host_load", "host_store"):
@@ -21,7 +24,10 @@ def _hooked(instruction: Instruction, hook: TransferHook) -> Iterator[Instructio
     pause = instruction._replace(
         kind=call_host.kind, operands=(), modes="", names=(), attributes={"handler": handler}
     )
-    yield from (pause, instruction) if instruction.kind.name == "host_load" else (instruction, pause)
+    if instruction.kind.name == "host_load":
+        yield from (pause, instruction._replace(attributes={**instruction.attributes, REFILLED: True}))
+    else:
+        yield from (instruction, pause)
 
 
 def with_transfer_hook(program: Program, hook: TransferHook | None) -> Program:

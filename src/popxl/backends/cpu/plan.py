@@ -16,6 +16,7 @@ from popxl.backends.exchanges import EXCHANGES, local_groups, meeting_of
 from popxl.compiler import CompilationOptions, Function, Instruction, Program
 from popxl.compiler.memory import ALIGNMENT, plan_arena
 from popxl.compiler.program import READ, WRITE, functions_under
+from popxl.compiler.transfer_hooks import REFILLED
 from popxl.dtypes import uint8
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.storage.view import Buffer, View, row_major
@@ -165,7 +166,7 @@ TRANSFERS: dict[str, Callable[[PlanWriter, Instruction], None]] = {
 
 def _unwritten_loads(body: list[Instruction]) -> list[Buffer]:
     """The temporaries that a load fills and nothing else writes, which can stay in the host's array."""
-    loaded = [i.operands[0] for i in body if i.kind.name == "host_load"]
+    loaded = [i.operands[0] for i in body if i.kind.name == "host_load" and REFILLED not in i.attributes]
     if not loaded:
         return []
     writes = Counter([view.buffer for instruction in body for view in instruction.written])
