@@ -41,18 +41,15 @@ class Crossings:
 
     def complete(self, waiting: Sequence[Instruction | None], memory: Memory) -> list[int]:
         """Take part in one round, and return the local replicas whose targets it filled. There may be none."""
-        sends: list[Message] = []
-        receives: list[Message] = []
-        copies: list[tuple[Array, Array]] = []
-        served, own = [], self._own
+        routes, served, own = _Routes(), [], self._own
         for exchange, group in self._arrived_groups(waiting):
             here = {rank: memory(replica - own.start) for rank, replica in enumerate(group) if replica in own}
             if here:
-                route = _route_gather if exchange.kind.name == "all_gather_rows" else _route_all_to_all
-                route([replica // len(own) for replica in group], here, sends, receives, copies)
+                add = routes.add_gather if exchange.kind.name == "all_gather_rows" else routes.add_all_to_all
+                add([replica // len(own) for replica in group], here)
                 served += [group[rank] - own.start for rank in here]
-        self._peers.transfer(sends, receives)
-        for target, source in copies:
+        self._peers.transfer(routes.sends, routes.receives)
+        for target, source in routes.copies:
             target[...] = source
         return served
 
@@ -109,40 +106,40 @@ def _described(exchange: Instruction) -> str:
     )
 
 
-def _route_gather(
-    homes: list[int],
-    here: dict[int, tuple[Array, Array]],
-    sends: list[Message],
-    receives: list[Message],
-    copies: list[tuple[Array, Array]],
-) -> None:
-    """`homes` has each member's instance. A source goes once to each, whose first member passes it on."""
-    first, *rest = (target for _, target in here.values())
-    others = sorted({home for rank, home in enumerate(homes) if rank not in here})
-    for rank, row in enumerate(first.reshape(len(homes), first.size // len(homes))):
-        if rank in here:
-            sends += [(other, here[rank][0]) for other in others]
-            copies.append((row, here[rank][0]))
-        else:
-            receives.append((homes[rank], row))
-    copies += [(target, first) for target in rest]
+class _Routes:
+    """The messages and local copies of one round.
+
+    Each method adds one group. `homes` has each member's instance, and `here` the local members' memory by rank.
+    """
+
+    def __init__(self) -> None:
+        self.sends: list[Message] = []
+        self.receives: list[Message] = []
+        self.copies: list[tuple[Array, Array]] = []  # (target, source), made once the messages have arrived
+
+    def add_gather(self, homes: list[int], here: dict[int, tuple[Array, Array]]) -> None:
+        """A source goes once to each instance, whose first member passes it on."""
+        first, *rest = (target for _, target in here.values())
+        others = sorted({home for rank, home in enumerate(homes) if rank not in here})
+        for rank, row in enumerate(_rows(first, len(homes))):
+            if rank in here:
+                self.sends += [(other, here[rank][0]) for other in others]
+                self.copies.append((row, here[rank][0]))
+            else:
+                self.receives.append((homes[rank], row))
+        self.copies += [(target, first) for target in rest]
+
+    def add_all_to_all(self, homes: list[int], here: dict[int, tuple[Array, Array]]) -> None:
+        """Messages are listed by sender, and then by receiver."""
+        targets = {rank: _rows(target, len(homes)) for rank, (_, target) in here.items()}
+        for sender, home in enumerate(homes):
+            if sender in here:
+                sent = _rows(here[sender][0], len(homes))
+                self.sends += [(homes[rank], row) for rank, row in enumerate(sent) if rank not in here]
+                self.copies += [(rows[sender], sent[rank]) for rank, rows in targets.items()]
+            else:
+                self.receives += [(home, rows[sender]) for rows in targets.values()]
 
 
-def _route_all_to_all(
-    homes: list[int],
-    here: dict[int, tuple[Array, Array]],
-    sends: list[Message],
-    receives: list[Message],
-    copies: list[tuple[Array, Array]],
-) -> None:
-    """Messages are listed by sender, and then by receiver."""
-    sources, targets = (
-        {rank: pair[side].reshape(len(homes), pair[side].size // len(homes)) for rank, pair in here.items()}
-        for side in (0, 1)
-    )
-    for sender, home in enumerate(homes):
-        if sender in here:
-            sends += [(homes[rank], row) for rank, row in enumerate(sources[sender]) if rank not in here]
-            copies += [(rows[sender], sources[sender][rank]) for rank, rows in targets.items()]
-        else:
-            receives += [(home, rows[sender]) for rows in targets.values()]
+def _rows(flat: Array, count: int) -> Array:
+    return flat.reshape(count, flat.size // count)  # -1 would fail for an empty array
