@@ -7,7 +7,7 @@ from collections import defaultdict
 from popxl.backends.cpu.windows import WINDOW_ROLES, channels_moved_last
 from popxl.compiler import Instruction
 from popxl.compiler.emitter import temporary
-from popxl.compiler.passes.copies import coalesce_copies
+from popxl.compiler.passes.copies import coalesce_copies, rebased
 from popxl.compiler.program import COPY, copy_instruction
 from popxl.storage.view import Buffer, View
 
@@ -35,11 +35,9 @@ def _relaid(image: View) -> View | None:
 
 def _images(instruction: Instruction) -> tuple[View, ...]:
     roles = WINDOW_ROLES.get(instruction.kind.name)
-    return (
-        ()
-        if roles is None
-        else instruction.operands[: roles.images] + instruction.results * roles.writes_image
-    )
+    if roles is None:
+        return ()
+    return instruction.operands[: roles.images] + (instruction.results if roles.writes_image else ())
 
 
 def keep_channels_last(body: list[Instruction]) -> list[Instruction]:
@@ -66,11 +64,7 @@ def keep_channels_last(body: list[Instruction]) -> list[Instruction]:
             for user, relaid in moved:
                 if user.kind.elementwise and relaid is not None and _has_adjacent_channels(relaid):
                     pending += user.operands
-
-    def move(instruction: Instruction, view: View) -> View:
-        return instruction.retargeted(view, bases[view.buffer]) or view if view.buffer in bases else view
-
-    return [i.with_operands([move(i, view) for view in i.operands]) for i in body]
+    return [rebased(instruction, bases) for instruction in body]
 
 
 def stage_channels_last(body: list[Instruction]) -> list[Instruction]:

@@ -16,7 +16,7 @@ _HORIZON = 128
 _MAX_MOVES = 16
 
 
-def _moved(instruction: Instruction, bases: dict[Buffer, View]) -> Instruction:
+def rebased(instruction: Instruction, bases: dict[Buffer, View]) -> Instruction:
     """The instruction with each buffer's elements taken from its base. The strides are known to fit."""
     return instruction.with_operands(
         [
@@ -79,7 +79,7 @@ def forward_copies(body: list[Instruction]) -> list[Instruction]:
     kept = []
     for position, instruction in enumerate(body):
         if bases and any([view.buffer in bases for view in instruction.operands]):  # noqa: C419 (a list is faster)
-            instruction = _moved(instruction, bases)
+            instruction = rebased(instruction, bases)
         if instruction.kind is not COPY or not (
             _is_idle_copy(instruction) or forward(position, *instruction.operands)
         ):

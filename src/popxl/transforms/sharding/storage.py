@@ -28,7 +28,8 @@ class Homes:
     def of(self, t: Tensor) -> Tensor:
         """The tensor that stands for all that share `t`'s home."""
         while (parent := self._parents.get(t, t)) is not t:
-            self._parents[t] = t = self._parents.get(parent, parent)
+            grandparent = self._parents[t] = self._parents.get(parent, parent)  # halves the path
+            t = grandparent
         return t
 
 
