@@ -139,8 +139,8 @@ def test_an_index_that_an_op_allows_is_allowed_in_its_gradient(function):
 def echo(dtype):
     ir = popxl.Ir(replication=2)
     with ir.main_graph:
-        source, sink = popxl.h2d_stream((2000,), dtype), popxl.d2h_stream((2000,), dtype)
-        ops.host_store(sink, ops.host_load(source))
+        source = popxl.h2d_stream((2000,), dtype)
+        sink = store(ops.host_load(source))
     return ir, source, sink
 
 

@@ -2,14 +2,13 @@
 
 import contextlib
 
-import numpy as np
-
 import popxl
 from popxl import ops
 from popxl.backends import CpuBackend
 from popxl.compiler.program import functions_under
+from tests import building
 
-DATA = np.arange(-4, 8, dtype=np.float32).reshape(3, 4)
+DATA = building.numbered(3, 4) - 4
 
 
 def load(shape=DATA.shape):
@@ -18,7 +17,7 @@ def load(shape=DATA.shape):
 
 def store(t):
     """It returns nothing, so that it can be the body of a graph."""
-    ops.host_store(popxl.d2h_stream(t.shape, t.dtype), t)
+    building.store(t)
 
 
 def call(fn, *arguments):

@@ -1,7 +1,6 @@
 """Which unordered writes a Session refuses, and what the accepted programs compute."""
 
 import inspect
-import itertools
 import random
 
 import numpy as np
@@ -161,11 +160,9 @@ def test_accepted_programs_run_in_creation_order(name):
 def _is_ambiguous_by_brute_force(accesses):
     """Each access is (elements, writes, the earlier accesses that lead to it)."""
     return any(
-        (a_writes or b_writes) and a_elements & b_elements and index not in ancestors
-        for (index, (a_elements, a_writes, _)), (
-            _,
-            (b_elements, b_writes, ancestors),
-        ) in itertools.combinations(enumerate(accesses), 2)
+        (writes or later_writes) and elements & later_elements and index not in ancestors
+        for index, (elements, writes, _) in enumerate(accesses)
+        for later_elements, later_writes, ancestors in accesses[index + 1 :]
     )
 
 

@@ -1,6 +1,5 @@
 """Variables in remote buffers, whole and sharded."""
 
-import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -8,11 +7,12 @@ import popxl
 from popxl import ops
 from popxl.backends import CpuBackend, ReferenceBackend
 from popxl.errors import CoreError
-from tests.building import store
+from tests.building import numbered, store
 
 
 def numbers(*shape):
-    return np.arange(1, np.prod(shape) + 1, dtype=np.float32).reshape(shape)
+    """Data with no zero, which would pass for padding."""
+    return numbered(*shape) + 1
 
 
 def negate_entry(buffer, offset=0):

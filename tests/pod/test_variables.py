@@ -11,16 +11,15 @@ import popxl
 from popxl import ops
 from popxl.compiler import compile
 from popxl.errors import CoreError
-from tests.building import numbered
+from tests.building import numbered, store
 
 
 def add_replica_index(t):
     """Make the replicas diverge, and return a stream of `t` as it was."""
     ir = popxl.gir()
-    before = popxl.d2h_stream(t.shape, t.dtype)
     indices = numbered(ir.replication_factor) if ir.replication_factor > 1 else np.float32(0)
     with popxl.in_sequence():
-        ops.host_store(before, t)
+        before = store(t)
         t += popxl.variable(indices, replica_grouping=ir.replica_grouping(group_size=1))
     return before
 
@@ -242,8 +241,7 @@ def test_deferred_data_is_made_in_creation_order_unless_written_first():
             popxl.variable(popxl.DeferredData((), popxl.int32, lambda n=n: order.append(n) or 1), name=n)
             for n in "cba"
         )
-        total = popxl.d2h_stream((), popxl.int32)
-        ops.host_store(total, a + b + c)
+        total = store(a + b + c)
     session = popxl.Session(ir)
     session.write_variable_data(b, 5)
     with session:
@@ -273,7 +271,7 @@ def test_a_bad_initialiser_names_its_variable(data, error):
 
 
 def test_a_variable_tells_whether_it_is_mapped_without_making_its_data(ir, tmp_path):
-    mapped = np.memmap(tmp_path / "w", np.float32, "w+", shape=(2,))
-    assert popxl.variable(mapped).memmap is mapped
+    file = mapped(tmp_path, numbered(2))
+    assert popxl.variable(file).memmap is file
     assert popxl.variable(np.ones(2)).memmap is None
     assert popxl.variable(popxl.DeferredData((2,), popxl.float32, pytest.fail)).memmap is None

@@ -33,8 +33,8 @@ def program(apply):
     return ir
 
 
-def run(ir, checks=("placement", "hazard")):
-    assert [f for f in popxl.lint(ir) if f.check in checks] == []
+def run(ir):
+    assert [f for f in popxl.lint(ir) if f.check in ("placement", "hazard")] == []
     with popxl.Session(ir, "ipu_model") as session:
         return next(iter(session.run(dict.fromkeys(session.expected_inputs(), X)).values()))
 
@@ -90,9 +90,8 @@ def test_gradients_follow_a_sharded_forward_graph():
         auto_shard(graph, 2)
         info = autodiff(graph, grads_required=graph.inputs[:1])
         assert {op.ipu for op in info.graph.ops if op.kind == "matmul"} == {0, 1}
-        return ops.call(info.graph, 1.0, inputs_dict=info.inputs_dict(ops.call_with_info(graph, x, weights)))[
-            0
-        ]
+        forward = ops.call_with_info(graph, x, weights)
+        return ops.call(info.graph, 1.0, inputs_dict=info.inputs_dict(forward))[0]
 
     slope = 1
     for depth in reversed(range(len(WEIGHTS))):
