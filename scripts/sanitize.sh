@@ -48,4 +48,4 @@ sanitized=(env PYTHONPATH="$work/site${PYTHONPATH:+:$PYTHONPATH}" POPXL_TEST_SAN
   TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1
   LD_PRELOAD="$(g++ -print-file-name="lib$name.so") $(g++ -print-file-name=libstdc++.so)" python)
 "${sanitized[@]}" -c "import sys; from popxl import _engine; assert _engine.__file__.startswith(sys.argv[1])" "$work"
-exec "${sanitized[@]}" -m pytest -q --capture=sys "$@"
+exec "${sanitized[@]}" -m pytest -q --capture=sys -n auto --maxprocesses 4 --dist loadgroup "$@"
