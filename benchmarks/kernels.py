@@ -11,7 +11,7 @@ import numpy as np
 
 import popxl
 from benchmarks.peers.on_popxl import create_ir
-from benchmarks.peers.workloads import WORKLOADS, materialise
+from benchmarks.peers.workloads import WORKLOADS
 from popxl import _engine
 from popxl.backends import CpuBackend
 from popxl.backends.cpu.plan import TRANSFERS
@@ -71,9 +71,9 @@ def main() -> None:
     args = parser.parse_args()
     for name in args.workloads:
         w = WORKLOADS[name]
-        weights, cache = materialise(w.weights, 0.02, seed=0), materialise(w.cache, 1.0, seed=1)
+        weights, cache, arrays = w.data()
         ir, streams, _ = create_ir(name, weights, cache, popxl.dtype.from_name(args.dtype))
-        inputs = zip(streams, materialise(w.inputs, 1.0, seed=2).values(), strict=True)
+        inputs = zip(streams, arrays, strict=True)
         session, backend = timed_session(ir)
         print(f"\n{name}: ", end="")
         feeds = {stream: array.astype(stream.dtype.as_numpy()) for stream, array in inputs}

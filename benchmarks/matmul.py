@@ -1,11 +1,11 @@
 """Prints the matmul kernel's GFLOP/s beside PyTorch's. From the repository: python -m benchmarks.matmul"""
 
 import argparse
-import time
 
 import numpy as np
 import torch
 
+from benchmarks.timing import interleaved
 from popxl import _engine
 
 # (batches, M, K, N, layouts of a and b: N for row-major, T for transposed)
@@ -71,29 +71,22 @@ def torch_runner(a, b, c, repeats):
     return run
 
 
-def seconds(run):
-    """Time one run, after another that wakes the threads and fills the caches."""
-    time.sleep(0.01)  # lets the other library's threads stop spinning
-    run()
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
+COLUMNS = {
+    "float32": (engine_runner, torch.float32),
+    "float16": (engine_runner, torch.float16),
+    "torch float32": (torch_runner, torch.float32),
+}
 
 
 def gflops(batches, m, k, n, layouts):
-    """Return the best rate of each column. They take turns, so that all meet the same load."""
+    """Return the median rate of each column."""
     flops = 2 * batches * m * k * n
     repeats = int(np.clip(ROUND_SECONDS * 1e11 / (flops + 20 * batches * k * n), 1, 1000))
-    runs = []
-    for runner, dtype in [
-        (engine_runner, torch.float32),
-        (engine_runner, torch.float16),
-        (torch_runner, torch.float32),
-    ]:
+    runs = {}
+    for title, (runner, dtype) in COLUMNS.items():
         a, b = matrices(batches, m, k, layouts[0], dtype), matrices(batches, k, n, layouts[1], dtype)
-        runs.append(runner(a, b, torch.empty(batches, m, n, dtype=dtype), repeats))
-    times = [[seconds(run) for run in runs] for _ in range(ROUNDS)]
-    return flops * repeats / np.min(times, axis=0) / 1e9
+        runs[title] = runner(a, b, torch.empty(batches, m, n, dtype=dtype), repeats)
+    return [flops * repeats / seconds / 1e9 for seconds in interleaved(runs, ROUNDS, ROUND_SECONDS).values()]
 
 
 def main():
@@ -103,11 +96,10 @@ def main():
     _engine.set_active_isa(parser.parse_args().isa)
     torch.set_num_threads(_engine.thread_count())
     print(f"{_engine.active_isa()}, {_engine.thread_count()} threads, GFLOP/s")
-    print(f"{'batches x M x K x N':24}{'float32':>9}{'float16':>9}{'torch float32':>15}")
+    print(f"{'batches x M x K x N':24}", *(f"{title:>13}" for title in COLUMNS))
     for case in CASES:
         name = f"{'x'.join(map(str, case[:4]))} {case[4]}"
-        single, half, peer = gflops(*case)
-        print(f"{name:24}{single:9.1f}{half:9.1f}{peer:15.1f}")
+        print(f"{name:24}", *(f"{rate:13.1f}" for rate in gflops(*case)))
 
 
 if __name__ == "__main__":

@@ -36,6 +36,11 @@ class Workload:
     cache: Shapes = field(default_factory=dict)
     gradient_given: bool = False  # the input is the model's gradient: only the optimiser runs
 
+    def data(self) -> tuple[Tensors, Tensors, list[np.ndarray]]:
+        """The weights, the cache and the inputs, which are the same in every process."""
+        weights, cache = _materialise(self.weights, 0.02, seed=0), _materialise(self.cache, 1.0, seed=1)
+        return weights, cache, list(_materialise(self.inputs, 1.0, seed=2).values())
+
     def traffic(self) -> int:
         """Bytes that one step must read or write, activations aside."""
         passes = {None: 1, "sgd": 2, "adam": 6}[self.optimiser]
@@ -46,7 +51,7 @@ def _size(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes.values()))
 
 
-def materialise(shapes: Shapes, std: float, seed: int) -> Tensors:
+def _materialise(shapes: Shapes, std: float, seed: int) -> Tensors:
     """Seeded arrays, 64-byte aligned so that a peer can use them without copying."""
     rng, arrays = np.random.default_rng(seed), {}
     for name, shape in shapes.items():

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import gc
 import multiprocessing
-import resource
-import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
+
+from benchmarks.memory import peak_resident_bytes
 
 _WARM_UP_SIZE = 32
 
@@ -22,16 +22,12 @@ class Usage(NamedTuple):
     nbytes: int
 
 
-def _peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
 class Meter:
     """`with meter("name"):` records a stage."""
 
     def __init__(self) -> None:
         self.stages: dict[str, Usage] = {}
-        self._bytes_before = _peak_bytes()
+        self._bytes_before = peak_resident_bytes()
 
     @contextlib.contextmanager
     def __call__(self, stage: str) -> Iterator[None]:
@@ -39,7 +35,7 @@ class Meter:
         gc.freeze()  # a full collection of what earlier stages made is not this one's cost
         start = time.process_time()
         yield
-        self.stages[stage] = Usage(time.process_time() - start, _peak_bytes() - self._bytes_before)
+        self.stages[stage] = Usage(time.process_time() - start, peak_resident_bytes() - self._bytes_before)
 
 
 class Case(NamedTuple):
