@@ -15,11 +15,17 @@ if TYPE_CHECKING:
 
 _MOST_ROWS, _MOST_GRAPHS, _MOST_ROWS_IN_IR, _LONGEST_CELL = 200, 30, 40, 240
 _IPU_COLOURS = "#4c6fe0", "#13998a", "#dd7420", "#8f5bd4", "#d24d86", "#5d9630", "#1b8cc4", "#a98211"
+# Jupyter would typeset what lies between the dollar signs of two constants. MathJax 2 and 3 each have a class.
+_NO_MATHS = "tex2jax_ignore mathjax_ignore"
 _CELL = "text-align:left;padding:2px 10px"
 
 
 def _text(text: str) -> str:
     return html.escape(text if len(text) <= _LONGEST_CELL else text[:_LONGEST_CELL] + "...")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _row(cells: Iterable[str], tag: str = "td") -> str:
@@ -56,8 +62,8 @@ def _details(graph: Graph, most_rows: int, is_open: bool) -> str:
     if graph.outputs:
         rows.append(_row(["", f"<b>return</b> {_text(', '.join(map(listing.use, graph.outputs)))}", "", ""]))
     return (
-        f"<details{' open' * is_open}><summary><code>{_text(listing.signature(graph))}</code> "
-        f"{len(ops):,} op{'s' * (len(ops) != 1)}</summary>"
+        f'<details class="{_NO_MATHS}"{" open" if is_open else ""}>'
+        f"<summary><code>{_text(listing.signature(graph))}</code> {_counted(len(ops), 'op')}</summary>"
         f'<table style="font:12px monospace">{"".join(rows)}</table></details>'
     )
 
@@ -71,8 +77,7 @@ def ir_html(ir: Ir) -> str:
     """The start of each graph, with all but the main one closed."""
     graphs, replicas = ir.graphs, ir.replication_factor
     parts = [
-        f"<p><b>{ir!r}</b>: {len(graphs):,} graph{'s' * (len(graphs) != 1)}, "
-        f"{replicas:,} replica{'s' * (replicas != 1)}</p>",
+        f"<p><b>{ir!r}</b>: {_counted(len(graphs), 'graph')}, {_counted(replicas, 'replica')}</p>",
         *(_details(graph, _MOST_ROWS_IN_IR, graph is ir.main_graph) for graph in graphs[:_MOST_GRAPHS]),
     ]
     if len(graphs) > _MOST_GRAPHS:

@@ -163,6 +163,13 @@ def test_a_graph_in_a_notebook_has_a_row_per_op(ir):
         assert re.search(r"%w: float16\[2, 3\]variable.*relu\(%w\)IPU 1test_outputs.py:\d+", view.text)
 
 
+def test_a_notebook_does_not_typeset_the_dollar_signs_of_constants(ir):
+    popxl.constant([1.0] * 8, name="a") + popxl.constant([2.0] * 8, name="b")
+    view = Parsed(ir.main_graph._repr_html_())
+    assert "add($a, $b)" in view.text
+    assert {"tex2jax_ignore", "mathjax_ignore"} <= set(view.tags[0][1]["class"].split())
+
+
 def test_only_stretches_with_nothing_but_folded_loops_are_shortened():
     def span(ipu, start, end, iterations=0):
         return Span(ipu, "compute", "compute", start, end - start, "", "", "", iterations=iterations)
