@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import os
 import re
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -30,4 +32,6 @@ def with_real_listings(text):
 
 if __name__ == "__main__":
     for page in PAGES:
-        page.write_text(with_real_listings(page.read_text()))
+        with tempfile.TemporaryDirectory() as folder:  # some pages write files
+            os.chdir(folder)
+            page.write_text(with_real_listings(page.read_text()))

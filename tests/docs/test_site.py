@@ -19,7 +19,7 @@ pytestmark = pytest.mark.xdist_group("site")
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    importlib.import_module("mkdocs")
+    importlib.import_module("mkdocs")  # tests/without_extras.py turns its absence into a skip
     folder = tmp_path_factory.mktemp("site")
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", folder]
     build = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
