@@ -77,6 +77,7 @@ def test_a_launcher_of_another_mpi_library_is_noticed():
     [
         (["--instances", "2", "--replicas", "3", __file__], "2 instances cannot share 3 replicas"),
         (["--instances", "2", "absent.py"], "there is no file 'absent.py'"),
+        (["--instances", "2"], "name a script"),
     ],
 )
 def test_bad_arguments_start_nothing(arguments, message):
@@ -87,6 +88,8 @@ def test_bad_arguments_start_nothing(arguments, message):
 def test_one_instance_needs_no_mpi(tmp_path):
     (tmp_path / "beside.py").write_text("import popxl\nir = popxl.Ir('popdist')")
     script = tmp_path / "script.py"
-    script.write_text("import sys, beside\nprint(beside.ir.replication_factor, 'mpi4py' in sys.modules)")
-    command = [sys.executable, "-m", "popxl", "run", "--replicas", "3", script]
-    assert subprocess.check_output(command, text=True) == "3 False\n"
+    script.write_text(
+        "import sys, beside\nprint(beside.ir.replication_factor, 'mpi4py' in sys.modules, *sys.argv[1:])"
+    )
+    command = [sys.executable, "-m", "popxl", "run", "--replicas", "3", script, "--", "-x"]
+    assert subprocess.check_output(command, text=True) == "3 False -- -x\n"

@@ -1,4 +1,4 @@
-"""`popxl profile`, in a process of its own as a user runs it."""
+"""The `popxl` command, and `popxl profile` in a process of its own as a user runs it."""
 
 import json
 import os
@@ -105,6 +105,7 @@ def test_the_example_shows_its_bottleneck(profile):
         (["."], "cannot read '.'"),
         (["-o", "no/report.html", "a.py"], "there is no folder"),
         (["-o", ".", "a.py"], "is a folder"),
+        (["-o", "long" * 100, "a.py"], "cannot write 'long"),
         (["--trace", "train.py", "data"], "will not overwrite the script"),
         (["--trace", "out", "--json", "./out", __file__], "a file of their own"),
         (["--chip", "gc9", "a.py"], "invalid choice"),
@@ -116,3 +117,18 @@ def test_bad_arguments_are_refused_before_anything_runs(arguments, message, caps
         cli.main(["profile", *arguments])
     assert stop.value.code and message in f"{stop.value.code}{capsys.readouterr().err}"
     assert not list(tmp_path.iterdir())
+
+
+def test_the_version_is_that_of_the_installed_package(capsys, tmp_path, monkeypatch):
+    (tmp_path / "popxl-7.8.9.dist-info").mkdir()
+    (tmp_path / "popxl-7.8.9.dist-info/METADATA").write_text("Name: popxl\nVersion: 7.8.9\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(SystemExit) as stop:
+        cli.main(["--version"])
+    assert (stop.value.code, capsys.readouterr().out) == (0, "popxl 7.8.9\n")
+
+
+def test_without_a_command_all_are_listed(capsys):
+    with pytest.raises(SystemExit):
+        cli.main([])
+    assert "demo,info,profile,run" in capsys.readouterr().err

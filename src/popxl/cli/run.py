@@ -10,7 +10,7 @@ import shutil
 import sys
 import sysconfig
 
-from popxl.cli.arguments import positive
+from popxl.cli.arguments import add_script_arguments, positive, script_argv
 from popxl.distributed import instance, job
 
 HELP = "run a script in several processes, which share its replicas"
@@ -29,6 +29,7 @@ _OPEN_MPI_DEFAULTS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
+    parser.epilog = 'The script gets its replicas by making its Ir with replication="popdist".'
     parser.add_argument("--instances", type=positive, default=1, metavar="N", help="processes (default: 1)")
     parser.add_argument("--replicas", type=positive, metavar="R", help="replicas in all of them (default: N)")
     parser.add_argument(
@@ -41,9 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="more for mpirun, as in --mpi-args='-l'",
     )
-    parser.add_argument("script", help="a Python file")
-    # Otherwise argparse lists them as required when the script is missing.
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own").required = False
+    add_script_arguments(parser)
 
 
 def find_mpirun() -> str | None:
@@ -57,9 +56,10 @@ def run(arguments: argparse.Namespace) -> None:
     instances, replicas = arguments.instances, arguments.replicas or arguments.instances
     if replicas % instances:
         sys.exit(f"popxl run: {instances} instances cannot share {replicas} replicas equally")
-    if not os.path.isfile(arguments.script):
-        sys.exit(f"popxl run: there is no file {arguments.script!r}")
-    command = instance.command(replicas, arguments.script, arguments.arguments)
+    script, *script_arguments = script_argv(arguments)
+    if not os.path.isfile(script):
+        sys.exit(f"popxl run: there is no file {script!r}")
+    command = instance.command(replicas, script, script_arguments)
     options = [*(["--host", arguments.host] if arguments.host else []), *arguments.mpi_args]
     if instances == 1 and not options:
         os.execv(command[0], command)

@@ -140,13 +140,11 @@ class Trainer:
             weights, gradients, stashes, (_, read) = regroup(tensors, state)
             values = dict(zip(self.front.inputs[1:], weights[:FRONT_WEIGHTS], strict=True))
             for stash, activation in zip(stashes, self.stashed, strict=True):
-                values[activation] = ops.dynamic_slice(stash, read, [0], [1], no_overlap=True).reshape_(
-                    activation.shape
-                )
+                slot = ops.dynamic_slice(stash, read, [0], [1], no_overlap=True)
+                values[activation] = slot.reshape_(activation.shape)
             ops.increment_mod_(read, 1, STASH_DEPTH)
-            d_weights = ops.call(
-                self.front_grad.graph, d_hidden, [values[t] for t in self.front_grad.inputs[1:]]
-            )
+            activations = [values[t] for t in self.front_grad.inputs[1:]]
+            d_weights = ops.call(self.front_grad.graph, d_hidden, activations)
             for total, part in zip(gradients[:FRONT_WEIGHTS], d_weights, strict=True):
                 var_updates.accumulate_(total, part)
 
@@ -280,7 +278,7 @@ def main(epochs: int = 40) -> popxl.Session:
             order = rng.permutation(len(train_images))
             batches = order[: len(order) // batch * batch].reshape(-1, batch)
             losses = [trainer.step(session, train_images[chosen], train_labels[chosen]) for chosen in batches]
-            if epoch == 1 or epoch % 5 == 0:
+            if epoch in (1, epochs) or epoch % 5 == 0:
                 print(f"epoch {epoch:2}: loss {np.mean(losses):.4f}")
     weights = [session.get_tensor_data(w) for w in trainer.weights]
     print(f"test accuracy: {np.mean(predict(weights, test_images) == test_labels):.1%}")
