@@ -1,10 +1,12 @@
-"""Turns the many ways to spell an integer or a shape into one."""
+"""Turns the many ways to spell an argument, such as an integer or a shape, into one."""
 
 from __future__ import annotations
 
+import inspect
 import math
 import operator
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 Shape = tuple[int, ...]
@@ -52,3 +54,12 @@ def check_size(shape: Shape) -> None:
         raise ValueError(f"a tensor can have at most {MAX_RANK} axes, not {len(shape)}")
     if (math.prod(shape) or math.prod(filter(None, shape))) > MAX_ELEMENTS:  # an empty tensor has strides too
         raise ValueError(f"a tensor can have at most 2**44 elements, but the shape is {shape}")
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """The signature of a user's function, whose annotations may name what only a type checker imports."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from popxl.arguments import as_int
+from popxl.arguments import as_int, signature_of
 from popxl.backends.cpu.addresses import sparse_zeros
 from popxl.collector import collector_paused
 from popxl.compat import refuse
@@ -24,6 +24,7 @@ from popxl.op import PORTABLE_TAG
 from popxl.session.devices import DeviceInfo, DeviceType, chip_of_system, hardware_device
 from popxl.session_options import SessionOptions, VirtualGraphMode
 from popxl.source import SourceLine, names_user_line, user_line
+from popxl.tensor.remote_variables import declared_shard_count
 
 __all__ = [
     "DeviceInfo",
@@ -39,6 +40,7 @@ __all__ = [
     "chip_of_system",
     "collector_paused",
     "current_launch",
+    "declared_shard_count",
     "hardware_device",
     "has_effects",
     "has_joined_job",
@@ -50,6 +52,7 @@ __all__ = [
     "portable",
     "refuse",
     "set_log_level",
+    "signature_of",
     "sparse_zeros",
     "synchronize_job",
     "user_line",

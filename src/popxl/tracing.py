@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import inspect
 import re
-import sys
 import typing
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from popxl.arguments import is_listed
+from popxl.arguments import is_listed, signature_of
 from popxl.graph import Graph
 from popxl.module import Module
 from popxl.tensor import Tensor, TensorByRef, TensorSpec, graph_input
@@ -21,21 +20,13 @@ def base_name(fn: Callable[..., Any]) -> str:
     return named.__qualname__.replace(".<locals>", "")
 
 
-def _signature(fn: Callable[..., Any]) -> inspect.Signature:
-    if sys.version_info >= (3, 14):  # an annotation may then name what only a type checker imports
-        from annotationlib import Format
-
-        return inspect.signature(fn, annotation_format=Format.FORWARDREF)
-    return inspect.signature(fn)
-
-
 def bind_arguments(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> inspect.BoundArguments:
     """The arguments by parameter, with defaults filled in."""
     if not callable(fn):
         raise TypeError(f"create_graph needs a function or a Module, not {type(fn).__name__}")
-    signature = _signature(fn.build if isinstance(fn, Module) else fn)
+    signature = signature_of(fn.build if isinstance(fn, Module) else fn)
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:

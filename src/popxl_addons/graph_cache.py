@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import popxl
 from popxl import Tensor, TensorSpec, ops
-from popxl.extending import names_user_line, open_blocks
+from popxl.extending import names_user_line, open_blocks, signature_of
 from popxl_addons.dot_tree import DotTree
 
 __all__ = ["GraphCache", "function"]
@@ -50,7 +49,7 @@ def _described(value: Any) -> object:
 def _bound(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments by parameter. If they do not fit, tracing is left to say so."""
     try:
-        bound = inspect.signature(fn.build if isinstance(fn, popxl.Module) else fn).bind(*args, **kwargs)
+        bound = signature_of(fn.build if isinstance(fn, popxl.Module) else fn).bind(*args, **kwargs)
     except TypeError:
         return {"": args, **kwargs}
     bound.apply_defaults()

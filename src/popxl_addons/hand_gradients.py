@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import popxl
 from popxl import Tensor, editing
-from popxl.extending import names_user_line, open_blocks
+from popxl.extending import names_user_line, open_blocks, signature_of
 from popxl.transforms import ExpectedConnection, GradGraphInfo
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.recording import current_recording, recording
@@ -131,7 +130,7 @@ def gradient_graph(
 ) -> GraphWithNamedArgs:
     """Trace `build_grad`. If it fails, the forward graph is left as it was."""
     graph = forward.graph
-    for parameter in inspect.signature(module.build_grad).parameters.values():
+    for parameter in signature_of(module.build_grad).parameters.values():
         if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
             raise TypeError(f"the parameters of build_grad must be positional, but `{parameter.name}` is not")
     provided = _listed(grads_provided, forward._own_outputs, set(graph.outputs), "outputs")

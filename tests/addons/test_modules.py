@@ -1,5 +1,6 @@
 import gc
 import itertools
+import sys
 import tracemalloc
 import weakref
 from functools import partial
@@ -293,3 +294,18 @@ def test_two_common_slips_are_named(ir, caplog):
         graph.bind(factories)
     Stack(list).create_graph(x)
     assert "Linear that is built at" in caplog.text and "from_list" in caplog.text
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="earlier Pythons evaluate annotations at once")
+def test_annotations_may_name_what_only_a_type_checker_imports(ir):
+    class Doubler(addons.Module):
+        def build(self, x: Unknown):  # noqa: F821
+            return x * 2
+
+        def build_grad(self, dy: Unknown):  # noqa: F821
+            return dy * 3
+
+    x = popxl.variable(1.0)
+    _, forward = Doubler().create_graph(x)
+    backward = forward.autodiff()
+    assert values(*forward.call(x), *backward.call(x)) == [2, 3]

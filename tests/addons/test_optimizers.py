@@ -266,6 +266,28 @@ def test_a_sharded_factory_takes_its_shard_or_the_whole_as_a_stand_in(sharded):
     np.testing.assert_allclose(session.get_tensor_data(variable), [-0.6, -0.8], atol=1e-6)
 
 
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("shards", [2, 4])
+def test_a_shard_whose_length_fits_several_counts(remote, shards):
+    ir, zeros = popxl.Ir(replication=4), np.zeros(2, np.float32)
+    with ir.main_graph, popxl.in_sequence():
+        if remote:
+            buffer = popxl.replica_sharded_buffer((2,), popxl.float32, shard_over=shards)
+            variable = popxl.remote_replica_sharded_variable(zeros, buffer)
+            shard = ops.remote_load(buffer, 0)
+        else:
+            variable, shard = popxl.replica_sharded_variable(zeros, shard_over=shards)
+        optimizer = SGD({"w": shard}, 1.0, hooks=[reduce_over_replicas(), clip_global_norm(1.0)])
+        optimizer.step({"w": popxl.constant([3.0, 4.0])})
+        if remote:
+            ops.remote_store(buffer, 0, shard)
+        held = addons.host_store(shard)
+    with popxl.Session(ir) as session:
+        on_replicas = session.run()[held].ravel()
+    np.testing.assert_allclose(on_replicas, np.resize([-0.6, -0.8, 0, 0][:shards], 4), atol=1e-6)
+    np.testing.assert_allclose(session.get_tensor_data(variable), [-0.6, -0.8], atol=1e-6)
+
+
 @pytest.mark.parametrize("as_tensors", [False, True])
 @pytest.mark.parametrize(("moment", "tolerance"), [(popxl.float32, 2e-5), (popxl.float16, 1e-3)])
 def test_adam_step_for_one_variable(moment, tolerance, as_tensors):

@@ -159,3 +159,15 @@ def shard_count(variable: Variable) -> int:
     exact = (k for k in (grouping.const_rg.group_size, size) if _shard_size(variable.nelms, k) == room)
     fitting = (k for k in range(1, size) if size % k == 0 and _shard_size(variable.nelms, k) <= room)
     return next(exact, None) or next(fitting, size)
+
+
+def declared_shard_count(shard: Tensor) -> int | None:
+    """The `shard_over` of a shard that `replica_sharded_variable` or a remote load gave. None for other tensors.
+
+    A shard's shape may not tell: two elements give shards of one, whether over two replicas or over four.
+    """
+    if shard.producer is not None:
+        buffer = shard.producer.channel
+        return buffer._shard_count if isinstance(buffer, RemoteBuffer) else None
+    variables = (t for t in shard.graph.tensors if isinstance(t, Variable))
+    return next((shard_count(t) for t in variables if t._entry and t._entry.shard is shard), None)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
+from popxl.extending import declared_shard_count
 from popxl.ops.collectives import replicated_all_reduce
 from popxl.ops.utils import cast_if_needed
 from popxl_addons._shared import place_of
@@ -15,6 +16,10 @@ from popxl_addons.initializers import filled
 from popxl_addons.ops._common import widened
 from popxl_addons.optimizers.settings import Number, Shape, times
 from popxl_addons.variable_factory import VariableFactory
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
 
 
 class Layout(NamedTuple):
@@ -43,20 +48,22 @@ class Layout(NamedTuple):
         if isinstance(source, VariableFactory):
             return cls(source.meta_shape, source.dtype, grouping, source.shard_over)
         size, members = math.prod(source.meta_shape), grouping.group_size
-        for shards in range(members, 0, -1):
-            if members % shards == 0 and (-(-size // shards),) == tuple(source.shape):
-                return cls(tuple(source.meta_shape), source.dtype, grouping, shards)
-        raise ValueError(
-            f"groups of {members} replicas cannot hold {source.meta_shape} in shards of {source.shape}. "
-            "Give the grouping that it is sharded over"
-        )
+        fitting = [n for n in _divisors(members) if (-(-size // n),) == tuple(source.shape)]
+        if not fitting:
+            raise ValueError(
+                f"groups of {members} replicas cannot hold {source.meta_shape} in shards of {source.shape}. "
+                "Give the grouping that it is sharded over"
+            )
+        declared = declared_shard_count(source) if len(fitting) > 1 else None
+        shards = declared if declared in fitting else fitting[-1]
+        return cls(tuple(source.meta_shape), source.dtype, grouping, shards)
 
     def held_in(self, weight: Tensor) -> Layout:
         """The layout of a stand-in. A whole variable that is loaded from a sharded buffer arrives as a shard."""
         size, members = math.prod(self.shape), self.replica_grouping.group_size
         if weight.meta_shape and self.shards == 1:
-            enough = (n for n in range(1, members) if members % n == 0 and n * weight.nelms >= size)
-            return self._replace(shards=next(enough, members))
+            enough = [n for n in _divisors(members) if n * weight.nelms >= size] or [members]
+            return self._replace(shards=enough[0])
         if self.shards > 1 and not weight.meta_shape and weight.nelms == size > 1:
             return self._replace(shards=1)
         return self

@@ -17,7 +17,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from popxl.errors import CoreError
-from popxl.extending import SourceLine, user_line
+from popxl.extending import SourceLine, signature_of, user_line
 from popxl.tensor import Tensor, TensorSpec
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
@@ -66,7 +66,7 @@ def frames_of(node: Any) -> list[SourceLine]:
 def by_parameter(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Arguments by the name that `forward` has for each, in its order."""
     try:
-        bound = inspect.signature(module.forward).bind_partial(*args, **kwargs)
+        bound = signature_of(module.forward).bind_partial(*args, **kwargs)
     except TypeError as error:
         raise TypeError(f"the arguments do not fit {type(module).__name__}.forward: {error}") from None
     named: dict[str, Any] = {}
