@@ -53,6 +53,7 @@ class Graph(Handle):
     _first: Op | None = None
     _last: Op | None = None
     _call_sites: dict[Op, None]
+    _outputs_in_custom_ops = 0  # how many of the outputs a site in a custom op takes, which no edit reaches
     _differentiated_through: tuple[Op, ...] = ()  # for a gradient graph, the forward ops on its paths
     _hooks: dict[int, Callable[[Op], Any]]
     _hook_handles: Iterator[int]

@@ -120,3 +120,15 @@ def test_functions_that_are_refused(ir, function, error):
     with refused(error):
         popxl.custom_op(function)(*floats(1))
     assert ir.main_graph.ops == ()
+
+
+def test_a_graph_that_the_op_calls_keeps_the_outputs_that_it_had(ir):
+    x = popxl.variable(3.0)
+    graph = ir.create_graph(lambda x: (x + 1, x * 2), x)
+    y = popxl.custom_op(lambda x: ops.call(graph, x)[1])(x)
+    with graph:
+        popxl.graph_output(-graph.inputs[0])
+    with refused(ValueError, "inside a custom op, so its output 0 must stay"):
+        popxl.editing.remove_output(graph, 0)
+    popxl.editing.remove_output(graph, 2)
+    assert values(y) == [6]

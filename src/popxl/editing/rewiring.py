@@ -160,6 +160,11 @@ def remove_output(graph: Graph, index: int) -> None:
     if not -len(graph.outputs) <= index < len(graph.outputs):
         raise IndexError(f"{graph._title} has no output at index {index}")
     index %= len(graph.outputs)
+    if index < graph._outputs_in_custom_ops:
+        raise ValueError(
+            f"{graph._title} is called inside a custom op, so its output {index} must stay. "
+            "Remove outputs before the op is used"
+        )
     dropped = {
         site: {
             callee.outputs.index(index)
