@@ -50,6 +50,7 @@ __all__ = [
     "names_user_line",
     "open_blocks",
     "portable",
+    "recording",
     "refuse",
     "set_log_level",
     "signature_of",

@@ -8,6 +8,7 @@ import onnx
 
 from popart.building.graphcore import DOMAIN
 from popxl.errors import CoreError
+from popxl.importers.onnx import plain_domain
 
 _DEFAULT_OPSET, _OLDEST_OPSET = 10, 6
 
@@ -19,9 +20,9 @@ class Draft:
         self.proto = proto
         self._taken: dict[str, int] = {}  # with the last suffix that each was given
         self._reserve(proto.graph)
-        self._chosen = {_plain(each.domain): each.version for each in proto.opset_import}
+        self._chosen = {plain_domain(each.domain): each.version for each in proto.opset_import}
         for domain, version in opsets.items():
-            self.choose(_plain(domain), version)
+            self.choose(plain_domain(domain), version)
 
     @property
     def opsets(self) -> dict[str, int]:
@@ -66,7 +67,3 @@ class Draft:
             for attribute in node.attribute:
                 if attribute.HasField("g"):
                     self._reserve(attribute.g)
-
-
-def _plain(domain: str) -> str:
-    return "" if domain == "ai.onnx" else domain

@@ -13,7 +13,7 @@ from onnx import helper
 import popxl
 from popxl import TensorSpec
 from popxl.errors import ModelImportError
-from popxl.importers.onnx import OnnxModel, UnsupportedModelError, infer_types
+from popxl.importers.onnx import OnnxModel, UnsupportedModelError, infer_types, stored_type
 
 _SMALL = 64  # elements. An initializer no larger may hold a shape, so its value is kept
 
@@ -53,9 +53,7 @@ class Types:
     def add_initializer(self, name: str, model: OnnxModel) -> None:
         """Take in one of a model's initializers."""
         stored = model.initializers[name]
-        spec = _spec(
-            stored.dims, (stored if isinstance(stored, onnx.TensorProto) else stored.values).data_type
-        )
+        spec = _spec(stored.dims, stored_type(stored))
         is_small = spec is not None and math.prod(spec.shape) <= _SMALL
         self._add(name, model.read(stored) if is_small else spec, f"popxl has no dtype for {name!r}")
 

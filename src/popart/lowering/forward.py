@@ -15,6 +15,7 @@ from popart.lowering.settings import Settings
 from popart.tensor_info import InputShapeInfo, as_dtype
 from popxl import Op, Tensor, TensorSpec, ops
 from popxl.errors import CoreError
+from popxl.extending import recording
 from popxl.importers.onnx import (
     Converter,
     OnnxModel,
@@ -88,19 +89,16 @@ class _Forward:
 
     def convert(self, nodes: list[NodeProto]) -> None:
         problems: list[UnsupportedNode] = []
-        created: list[Op] = []
-        hook = self.batch.graph.register_op_created_hook(created.append)
         for node in nodes:
-            created.clear()
-            try:
-                self.converter.convert([node])
-            except UnsupportedModelError as error:
-                problems += error.nodes
-            if not problems:
-                self._separate_outputs(node, created)
-                self._follow_statistics(node)
-                self.placement.note(node, created)
-        self.batch.graph.remove_op_created_hook(hook)
+            with recording(self.batch.graph) as created:
+                try:
+                    self.converter.convert([node])
+                except UnsupportedModelError as error:
+                    problems += error.nodes
+                if not problems:
+                    self._separate_outputs(node, created)
+                    self._follow_statistics(node)
+                    self.placement.note(node, created)
         if problems:
             raise UnsupportedModelError.listing(problems)
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import popxl
 from popart.lowering.micro_batch import MicroBatch
 from popxl import Op, Tensor, editing, ops
+from popxl.extending import recording
 from popxl.tensor import Constant
 
 
@@ -30,11 +31,8 @@ class StageWriter:
     @contextmanager
     def at(self, stage: int) -> Iterator[None]:
         """Put the block's ops in a stage, and on its IPU. An inner block wins."""
-        graph, created = popxl.gcg(), list[Op]()
-        hook = graph.register_op_created_hook(created.append)
-        with popxl.ipu(self._batch.ipus[stage]):
+        with popxl.ipu(self._batch.ipus[stage]), recording(popxl.gcg()) as created:
             yield
-        graph.remove_op_created_hook(hook)
         for op in created:
             self.stages.setdefault(op, stage)
 

@@ -10,7 +10,7 @@ except ModuleNotFoundError as _error:
     ) from None
 
 from popxl.importers.onnx import element_types
-from popxl.importers.onnx.analysis import ordered_nodes
+from popxl.importers.onnx.analysis import ordered_nodes, plain_domain
 from popxl.importers.onnx.converter import Converter, infer_types
 from popxl.importers.onnx.files import OnnxModel, load_model, stored_type
 from popxl.importers.onnx.fusion import erase_unused, fuse_patterns
@@ -31,6 +31,7 @@ __all__ = [
     "infer_types",
     "load_model",
     "ordered_nodes",
+    "plain_domain",
     "stored_type",
     "supported_operators",
     "unsupported_nodes",

@@ -11,7 +11,7 @@ import onnx
 import popxl
 from popxl import Tensor, TensorSpec, editing
 from popxl.errors import ModelImportError
-from popxl.extending import names_user_line
+from popxl.extending import names_user_line, recording
 from popxl.importers.onnx import (
     analysis,
     element_types,
@@ -104,17 +104,11 @@ class Converter:
         """
         graph, problems = popxl.gcg(), self._scope.conversion.problems
         problems.clear()
-        created: list[popxl.Op] = []
-        hook = graph.register_op_created_hook(created.append)
-        try:
-            for node in analysis.ordered_nodes(
-                self.model.proto.graph.node if nodes is None else nodes, outputs
-            ):
+        listed = self.model.proto.graph.node if nodes is None else nodes
+        for node in analysis.ordered_nodes(listed, outputs):
+            with recording(graph) as created:
                 self._scope.convert(node)
-                self._label(node, created)
-                created.clear()
-        finally:
-            graph.remove_op_created_hook(hook)
+            self._label(node, created)
         if problems:
             raise UnsupportedModelError.listing(problems)
 

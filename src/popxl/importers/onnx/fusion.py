@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import popxl
 from popxl import Op, Tensor, editing, ops
+from popxl.extending import recording
 from popxl.tensor import Constant
 
 Replacement = Callable[[], Tensor]
@@ -94,12 +96,12 @@ def _activation(t: Tensor) -> Replacement | None:
         curve, one = _plus_number(gate)
         if one == 1 and x.spec == t.spec:
             if _is_product(_only(curve, "erf"), math.sqrt(0.5), x):
-                return lambda x=x: ops.geluerf(x)  # type: ignore[misc]
+                return partial(ops.geluerf, x)
             if _is_tanh_argument(_only(curve, "tanh"), x):
-                return lambda x=x: ops.gelu(x)  # type: ignore[misc]
+                return partial(ops.gelu, x)
     for x, gate in _both_ways(t, "mul"):
         if _only(gate, "sigmoid") is x:
-            return lambda x=x: ops.swish(x)  # type: ignore[misc]
+            return partial(ops.swish, x)
     return None
 
 
@@ -151,17 +153,17 @@ def _norm(t: Tensor) -> Replacement | None:
     for scaled, bias in _both_ways(t, "add"):
         found = _scaled_norm(scaled) if bias.shape == t.shape[-1:] and scaled.spec == t.spec else None
         if found and (x := _deviation_of(found[0])) is not None:
-            return lambda x=x, bias=bias, found=found: last_axis_layer_norm(x, found[1], bias, found[2])  # type: ignore[misc]
+            return partial(last_axis_layer_norm, x, found[1], bias, found[2])
     if (rms := _scaled_norm(t)) is None:
         return None
     if (x := _deviation_of(rms[0])) is None:
-        return lambda: ops.rms_norm(*rms)
+        return partial(ops.rms_norm, *rms)
     weight = rms[1]
     return lambda: last_axis_layer_norm(x, weight, ops.init(weight.shape, weight.dtype), rms[2])
 
 
 def _is_unused(op: Op, outputs: set[Tensor]) -> bool:
-    is_pure = bool(op.outputs) and op.kind not in ("print_tensor", "host_load") and not op.modified_inputs
+    is_pure = bool(op.outputs) and not op.has_effect and not op.modified_inputs
     return is_pure and not op.called_graphs and not any(t.consumers or t in outputs for t in op.outputs)
 
 
@@ -190,10 +192,10 @@ def fuse_patterns(graph: popxl.Graph) -> None:
         replacement = (_activation(old) or _norm(old)) if old.nelms else None
         if replacement is None:
             continue
-        hook = graph.register_op_created_hook(lambda made, op=op: made.tags.update(op.tags))  # type: ignore[misc]
-        with editing.inserting(before=op), editing.on_behalf_of(op):
+        with editing.inserting(before=op), editing.on_behalf_of(op), recording(graph) as created:
             new = replacement()
-        graph.remove_op_created_hook(hook)
+        for made in created:
+            made.tags.update(op.tags)
         pending = [t.producer for t in op.inputs]
         editing.replace_op(op, [new])
         if old in outputs:

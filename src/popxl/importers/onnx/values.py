@@ -78,13 +78,6 @@ def picked(x: Any, axis: int, index: int) -> Any:
     return sliced(x, axis, index, index + 1).reshape((*x.shape[:axis], *x.shape[axis + 1 :]))
 
 
-def moved(x: Any, source: int, destination: int) -> Any:
-    """As `np.moveaxis`."""
-    order = list(range(len(x.shape)))
-    order.insert(destination % len(order), order.pop(source))
-    return x if order == sorted(order) else x.transpose(order)
-
-
 def outside_graphs(function: Callable[[], T]) -> T:
     """Call a function as if no with-block were open, so that it can build in an Ir of its own."""
     return contextvars.Context().run(function)

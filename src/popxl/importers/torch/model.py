@@ -76,9 +76,9 @@ class TorchModel(ImportedModel):
         )
         for name, value in zip(self.updated, site.outputs[len(self.output_names) :], strict=False):
             weight = site.graph_to_parent(self.weight_inputs[name])
-            moved = on_ipu(value, ipu_of(weight))
-            with ipu(moved.ipu):
-                ops.var_updates.copy_var_update_(weight, moved)
+            update = on_ipu(value, ipu_of(weight))
+            with ipu(update.ipu):
+                ops.var_updates.copy_var_update_(weight, update)
         return site
 
     def __call__(self, *inputs: Any, weights: Mapping[str, Tensor] | None = None, **kwargs: Any) -> Any:

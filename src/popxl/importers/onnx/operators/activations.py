@@ -8,10 +8,11 @@ from typing import Literal
 
 from popxl import Tensor, ops
 from popxl.importers import functions
+from popxl.importers.axes import moved
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.arithmetic import unary
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import axis_of, cast, moved, scalar, widened
+from popxl.importers.onnx.values import axis_of, cast, scalar, widened
 
 
 def _is_positive(x: Tensor) -> Tensor:
@@ -116,5 +117,4 @@ def _softmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
         return x
     if is_old and axis < x.rank - 1:
         return over_rows(x.reshape((*x.shape[:axis], -1))).reshape(x.shape)
-    result: Tensor = moved(over_rows(moved(x, axis, -1)), -1, axis)
-    return result
+    return moved(over_rows(moved(x, axis, -1)), -1, axis)

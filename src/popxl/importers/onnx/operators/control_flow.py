@@ -12,12 +12,13 @@ import onnx
 
 import popxl
 from popxl import Tensor, ops
+from popxl.importers.axes import moved
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.sequences import stacked
 from popxl.importers.onnx.problems import Blocked
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.scope import Scope
-from popxl.importers.onnx.values import Operand, Value, moved, numpy_dtype, picked, sliced
+from popxl.importers.onnx.values import Operand, Value, numpy_dtype, picked, sliced
 from popxl.utils import Array
 
 LONGEST_UNROLLED = 256  # a longer loop becomes a `repeat` if it can

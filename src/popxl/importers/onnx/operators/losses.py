@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Literal
 
 from popxl import Tensor, ops
+from popxl.importers.axes import moved
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.activations import log_softmax
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import cast, filled, moved, picked, scalar, widened
+from popxl.importers.onnx.values import cast, filled, picked, scalar, widened
 
 Reduction = Literal["mean", "sum", "none"]
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from popxl import Tensor, ops
+from popxl.importers.axes import reshaped
 from popxl.importers.onnx.fusion import last_axis_layer_norm
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
@@ -62,7 +63,7 @@ def rms_norm(
     rows = x if len(shape) == 1 else x.reshape((-1, math.prod(shape)))
     is_fused = scale.rank <= len(shape) and scale.dtype is x.dtype
     y = ops.rms_norm(rows, _as_vector(scale, shape) if is_fused else filled(rows.shape[-1:], 1, x), epsilon)
-    y = y if rows is x else y.reshape(x.shape)
+    y = reshaped(y, x.shape)
     return y if is_fused else cast(y, scale.dtype) * scale
 
 
@@ -114,7 +115,7 @@ def _batch_norm(
             ops.detach(old * momentum + new * (1 - momentum)) for old, new in zip(running, batch, strict=True)
         ]
         statistics = [cast(each, mean.dtype).reshape(mean.shape) for each in (*updated, *batch)]
-    return cast(y if y.shape == x.shape else y.reshape(x.shape), x.dtype), *statistics
+    return cast(reshaped(y, x.shape), x.dtype), *statistics
 
 
 @operator("LpNormalization")

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import popxl
 from popxl import Tensor, ops
+from popxl.importers.axes import moved
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import cast, moved, widened
+from popxl.importers.onnx.values import cast, widened
 
 
 def _matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import popxl
 from popxl import Tensor, ops
+from popxl.importers.axes import moved
 from popxl.importers.functions import softplus
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.activations import (
@@ -18,7 +19,7 @@ from popxl.importers.onnx.operators.activations import (
     thresholded_relu,
 )
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import along, filled, moved, picked, scalar
+from popxl.importers.onnx.values import along, filled, picked, scalar
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Activation = Callable[[Tensor], Tensor]

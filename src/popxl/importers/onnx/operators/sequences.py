@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from popxl.importers.axes import reshaped
 from popxl.importers.onnx.node import Node
-from popxl.importers.onnx.operators.shapes import concat, parts_of, reshaped
+from popxl.importers.onnx.operators.shapes import concat, parts_of
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.values import Operand, Value, axis_of, ints
 from popxl.utils import Array

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
 import popxl
 from popxl import Tensor, ops
+from popxl.importers.axes import reshaped
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.values import FOLD_LIMIT, Operand, Value, axis_of, ints, size_of, sliced
@@ -30,12 +31,6 @@ def _shape(node: Node, x: Operand, *, start: int = 0, end: int | None = None) ->
 @operator("Size")
 def _size(node: Node, x: Operand) -> Array:
     return np.array(size_of(x), np.int64)
-
-
-def reshaped(x: Operand, shape: Iterable[int]) -> Operand:
-    """`x` itself if it has the shape already."""
-    sizes = tuple(shape)
-    return x if sizes == x.shape else x.reshape(sizes)
 
 
 @operator("Reshape", "ai.graphcore.Reshape")

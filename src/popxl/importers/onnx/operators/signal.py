@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from popxl import Tensor, ops
+from popxl.importers.axes import moved
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import along, axis_of, cast, moved, sliced, widened
+from popxl.importers.onnx.values import along, axis_of, cast, sliced, widened
 from popxl.utils import Array
 
 _LONGEST = 4096  # the matrix grows with the square of the length
@@ -43,8 +44,7 @@ def _dft(
     at = axis_of((1 if node.opset < 20 else -2) if axis is None else axis, x.rank)
     natural = 2 * (x.shape[at] - 1) if inverse and onesided else x.shape[at]
     spectrum = _transformed(moved(x, at, -2), natural if length is None else length.item(), inverse, onesided)
-    result: Tensor = moved(spectrum, -2, at)
-    return result
+    return moved(spectrum, -2, at)
 
 
 @operator("STFT")

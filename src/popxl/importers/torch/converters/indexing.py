@@ -10,6 +10,7 @@ import numpy as np
 
 from popxl import dtypes, ops
 from popxl.custom import custom_op
+from popxl.importers.axes import permuted, reshaped
 from popxl.importers.functions import choose
 from popxl.importers.torch.converters.table import (
     Call,
@@ -20,8 +21,6 @@ from popxl.importers.torch.converters.table import (
     broadcast,
     converts,
     filled,
-    permuted,
-    reshaped,
     wrapped,
 )
 from popxl.tensor import Tensor

@@ -9,16 +9,9 @@ from typing import Any
 import numpy as np
 
 from popxl import dtypes, ops
+from popxl.importers.axes import moved, reshaped
 from popxl.importers.functions import choose
-from popxl.importers.torch.converters.table import (
-    Call,
-    Declined,
-    as_tensor,
-    converts,
-    moved,
-    per_axis,
-    reshaped,
-)
+from popxl.importers.torch.converters.table import Call, Declined, as_tensor, converts, per_axis
 from popxl.tensor import Tensor
 
 Ints = Sequence[int]

@@ -10,15 +10,9 @@ import numpy as np
 
 from popxl import dtypes, ops
 from popxl.context import get_ir
+from popxl.importers.axes import reshaped
 from popxl.importers.functions import widened
-from popxl.importers.torch.converters.table import (
-    Call,
-    Declined,
-    as_tensor,
-    converts,
-    filled,
-    reshaped,
-)
+from popxl.importers.torch.converters.table import Call, Declined, as_tensor, converts, filled
 from popxl.tensor import Tensor
 
 

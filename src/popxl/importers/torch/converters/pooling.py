@@ -12,16 +12,9 @@ import torch
 
 from popxl import dtypes, ops
 from popxl.custom import custom_op
+from popxl.importers.axes import moved, reshaped
 from popxl.importers.functions import choose
-from popxl.importers.torch.converters.table import (
-    Call,
-    as_tensor,
-    converts,
-    filled,
-    moved,
-    per_axis,
-    reshaped,
-)
+from popxl.importers.torch.converters.table import Call, as_tensor, converts, filled, per_axis
 from popxl.tensor import Tensor
 
 Ints = Sequence[int]

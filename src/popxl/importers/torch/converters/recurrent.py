@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from popxl import ops
+from popxl.importers.axes import moved, reshaped
 from popxl.importers.torch.converters.layers import linear
-from popxl.importers.torch.converters.table import Call, converts, moved, reshaped
+from popxl.importers.torch.converters.table import Call, converts
 from popxl.tensor import Tensor
 
 # A cell makes the next state, whose first item is the output, from the two products and the last state.

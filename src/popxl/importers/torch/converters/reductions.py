@@ -8,16 +8,9 @@ from typing import Any
 
 from popxl import dtypes, ops
 from popxl.custom import custom_op
+from popxl.importers.axes import moved, reshaped
 from popxl.importers.functions import widened
-from popxl.importers.torch.converters.table import (
-    Call,
-    Declined,
-    as_tensor,
-    at_least_1d,
-    converts,
-    moved,
-    reshaped,
-)
+from popxl.importers.torch.converters.table import Call, Declined, as_tensor, at_least_1d, converts
 from popxl.tensor import Tensor
 
 Dims = Sequence[int] | int | None

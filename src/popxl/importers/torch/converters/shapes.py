@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from popxl import dtypes, ops
+from popxl.importers.axes import moved, permuted, reshaped
 from popxl.importers.torch.converters.table import (
     Call,
     Declined,
@@ -17,9 +18,6 @@ from popxl.importers.torch.converters.table import (
     at_least_1d,
     broadcast,
     converts,
-    moved,
-    permuted,
-    reshaped,
     wrapped,
 )
 from popxl.tensor import Tensor

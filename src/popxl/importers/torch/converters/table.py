@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from popxl import dtypes, ops
+from popxl.importers.axes import reshaped
 from popxl.tensor import Tensor, constant
 
 # A converter takes a `Call` and then every argument of the op's schema in order. Its results are cast to the
@@ -98,11 +99,6 @@ def as_tensor(value: Any, dtype: dtypes.dtype) -> Tensor:
         return constant(np.asarray(value).astype(dtype.as_numpy()), dtype)
 
 
-def reshaped(t: Tensor, shape: Sequence[int]) -> Tensor:
-    """`ops.reshape`, if the shape differs."""
-    return t if t.shape == tuple(shape) else ops.reshape(t, shape)
-
-
 def broadcast(t: Tensor, shape: Sequence[int]) -> Tensor:
     """`ops.broadcast_to`, if the shape differs."""
     return t if t.shape == tuple(shape) else ops.broadcast_to(t, shape)
@@ -111,18 +107,6 @@ def broadcast(t: Tensor, shape: Sequence[int]) -> Tensor:
 def filled(shape: Sequence[int], value: float, dtype: dtypes.dtype) -> Tensor:
     """A tensor that holds one number."""
     return broadcast(as_tensor(value, dtype), shape)
-
-
-def permuted(t: Tensor, order: Sequence[int]) -> Tensor:
-    """`ops.transpose`, if the order differs."""
-    return t if list(order) == list(range(t.rank)) else ops.transpose(t, order)
-
-
-def moved(t: Tensor, source: int, destination: int) -> Tensor:
-    """As `np.moveaxis`."""
-    order = list(range(t.rank))
-    order.insert(destination % t.rank, order.pop(source))
-    return permuted(t, order)
 
 
 def at_least_1d(t: Tensor) -> Tensor:
