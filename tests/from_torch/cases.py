@@ -62,6 +62,7 @@ ELEMENTWISE = {
     "division": (lambda i: (i // 3, i % -3, i.fmod(3), i.div(-2, rounding_mode="trunc"), i.floor()), INTS),
     "remainders": (lambda x, y: (x % y, x.fmod(y), x.div(y, rounding_mode="floor")), M, V),
     "powers": (lambda x, y: (x**2, x**3, x.abs() ** -0.5, 2**x, x.abs() ** y, x.exp2()), M, V),
+    "integer powers": (lambda i: (i.clamp(-1, 2) ** i.clamp(-3, 3).flip(0), (-1) ** -i.clamp(0, 5)), INTS),
     "rounding": (each(torch.floor, torch.ceil, torch.round, torch.trunc, torch.sign, torch.frac), WIDE),
     "logarithms": (lambda x: each(torch.log, torch.log2, torch.log10, torch.sqrt, torch.rsqrt)(x.exp()), M),
     "near zero": (lambda x: (x.log1p() * 1e6, x.expm1() * 1e6, x.sinh() * 1e6), UNIT[2:4]),
@@ -160,6 +161,15 @@ SHAPES = {
     "sorts": (
         lambda x: (*x.sort(0, True), x.argsort(), *x.topk(2), *x.kthvalue(2), *x.median(1), x.cumsum(1)),
         M,
+    ),
+    "medians": (
+        lambda x, m: (
+            x.median(),
+            x.masked_fill(m, math.nan).median().detach(),
+            *x.masked_fill(m, math.nan).median(1),
+        ),
+        M,
+        MASK,
     ),
     "softmax": (lambda x: (x.softmax(1), x.softmax(-1), x.log_softmax(0), F.softmin(x, 2)), LINE),
     "branches": (lambda x: torch.cond(x.sum() > 0, lambda t: t.sin(), lambda t: t * 2, (x,)), M),

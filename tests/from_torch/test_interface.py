@@ -127,6 +127,17 @@ def test_control_flow_on_values_names_the_line():
     assert line_of(branching, 1) in str(caught.value)
 
 
+def test_any_index_that_is_out_of_range_reads_zeros_and_writes_nothing(ir):
+    class Cells(nn.Module):
+        def forward(self, x, rows, columns):
+            return {"read": x[rows, columns], "written": x.index_put((rows, columns), torch.tensor(9.0))}
+
+    x, rows, columns = np.float32([[1, 2], [3, 4]]), np.array([0, 1, 2, -1]), np.array([2, -3, 0, -1])
+    found = run(popxl.from_torch(Cells(), (x, rows, columns))(x, rows, columns))
+    assert found["read"].tolist() == [0, 0, 0, 4]
+    assert found["written"].tolist() == [[1, 2], [3, 9]]
+
+
 def test_a_custom_backward_is_reported():
     class Reversal(torch.autograd.Function):
         @staticmethod

@@ -10,6 +10,7 @@ from popxl.importers.onnx import UnsupportedModelError, unsupported_nodes
 from tests.onnx_import.running import normal, parse, run
 
 W = normal(4, 4)
+BODY = "body = b (first, second) => (first) {}"
 
 
 def linear():
@@ -74,6 +75,8 @@ def test_one_error_lists_every_node_and_the_query_agrees(ir):
         ("z, y = Relu(x)", "lists 2 outputs"),
         ("y = Softmax<axis = 2>(x)", "axis 2 is out of range"),
         ("y = Attention(x, x, x)", "Attention 'y'"),
+        (f"y = Scan<num_scan_inputs = 2, {BODY}>(x, big)", r"one length, but have \[3, 1\]"),
+        (f"y = Scan<num_scan_inputs = 2, scan_output_axes = [2], {BODY}>(x, x)", "axis 2 is out of range"),
         ("y = Relu(z) z = Relu(y)", "cycle"),
         ("y = local.Again(x)", "nest more than"),
     ],

@@ -7,6 +7,7 @@ import onnx
 import pytest
 from onnx import helper
 
+import popxl
 from tests.onnx_import.running import check_against_onnxruntime, normal, run
 
 
@@ -134,6 +135,12 @@ def test_recurrent_layers(op_type, gates, options, direction):
     check(op_type, 14, inputs, 2 + (op_type == "LSTM"), hidden_size=3, direction=direction, **options)
 
 
+@pytest.mark.parametrize("constants", [[], [1], [0, 1]])
+@pytest.mark.parametrize("exponent", [-3, [-2, -2, -1, 3]])
+def test_negative_powers_of_integers(exponent, constants):
+    check("Pow", 15, [[1, -1, 2, -2], exponent], constants=constants)
+
+
 def test_integer_products_are_exact_beyond_float32():
     rng = np.random.default_rng(0)
     a, b = (rng.integers(200, 256, shape, np.uint8) for shape in [(2, 1001), (1001, 3)])
@@ -219,3 +226,13 @@ def test_graphcore_operators(op_type, inputs, attributes, expected):
     for found, wanted in zip(results, expected, strict=True):
         assert found.shape == np.shape(wanted)
         np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-6)
+
+
+def test_only_graphcores_group_norm_follows_the_option_for_strided_groups():
+    standard, graphcore = popxl.Ir(), popxl.Ir()
+    for ir in (standard, graphcore):
+        ir.options.groupNormStridedChannelGrouping = True
+    inputs = [IMAGE, *STATISTICS[:2]]
+    check_against_onnxruntime(*single("GroupNormalization", 21, inputs, num_groups=2), ir=standard)
+    _, mean, _ = run(*single("ai.graphcore.GroupNormalization", 1, inputs, 3, num_groups=2), ir=graphcore)
+    np.testing.assert_allclose(mean, [x[group::2].mean() for x in IMAGE for group in (0, 1)], atol=1e-6)

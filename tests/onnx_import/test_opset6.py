@@ -18,3 +18,10 @@ X, B = np.arange(12, dtype=np.float32).reshape(1, 3, 2, 2), np.float32([1, 2, 3]
 def test_attributes_that_opset_7_dropped(node, expected):
     model = parse(f"g (float[1, 3, 2, 2] x) => (y) {{ y = {node} }}", opset=6, b=B)
     np.testing.assert_array_equal(run(model, {"x": X})[0], expected)
+
+
+@pytest.mark.parametrize("width", [2, 3])
+def test_a_vector_of_slopes_has_one_for_each_channel(width):
+    x = -np.ones((1, 3, width), np.float32)
+    model = parse(f"g (float[1, 3, {width}] x) => (y) {{ y = PRelu(x, b) }}", opset=6, b=B)
+    np.testing.assert_array_equal(run(model, {"x": x})[0], x * B[:, None])

@@ -296,6 +296,13 @@ def test_bad_nodes_warn_at_their_lines_and_a_session_lists_them_all():
         new_session(builder, outputs)
 
 
+def test_types_are_worked_out_through_a_sequence():
+    def build(builder, ids):
+        return builder.aiOnnx.concatfromsequence([builder.aiOnnx.splittosequence(ids)], 1)
+
+    assert_close(computed(build, normal(2, 3), opset=11), normal(2, 3).reshape(1, 6))
+
+
 def test_tensor_info():
     info = popart.TensorInfo("FLOAT16", [2, 3])
     assert (info.shape(), info.rank(), info.nelms(), info.nbytes()) == ([2, 3], 2, 6, 12)

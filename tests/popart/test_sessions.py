@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx.parser
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import popart
+from tests.onnx_import.running import parse
 from tests.popart.models import (
     Classifier,
     accumulating,
@@ -69,9 +71,7 @@ def test_the_constructor_refuses(model, settings, message):
 
 
 def test_open_shapes_come_from_an_input_shape_info():
-    proto = onnx.parser.parse_model(
-        '<ir_version: 8, opset_import: ["": 17]> g (float[n, 2] x) => (float[n, 2] y) {y = Neg(x)}'
-    )
+    proto = parse("g (float[n, 2] x) => (float[n, 2] y) { y = Neg(x) }")
     shapes = popart.InputShapeInfo()
     with refused(r"'x' has no fixed shape and type: it is \['n', 2\]"):
         new_session(proto.SerializeToString(), ["y"])
@@ -83,6 +83,12 @@ def test_open_shapes_come_from_an_input_shape_info():
     assert (shapes.has("x"), shapes.has("y"), shapes.get("x").shape()) == (True, False, [5, 2])
     session = ready(proto, ["y"], arguments={"inputShapeInfo": shapes})
     assert_close(run(session, {"x": normal(5, 2)})["y"], -normal(5, 2))
+
+
+def test_a_bfloat16_input_is_held_in_float32():
+    session = ready(parse("g (bfloat16[2] x) => (float[2] y) { y = Cast<to = 1>(x) }"), ["y"])
+    assert session.getInfo("x") == popart.TensorInfo("FLOAT", [2])
+    assert run(session, {"x": np.array([1.5, -2], ml_dtypes.bfloat16)})["y"].tolist() == [1.5, -2]
 
 
 def test_the_host_copy_and_the_device_copy(model):
@@ -144,10 +150,16 @@ def test_inference_from_a_checkpoint_of_a_model_with_external_data(model, tmp_pa
     assert_close(run(session, data)[model.probs], expected)
 
 
-def test_an_initializer_that_decides_a_shape_is_a_constant():
+@pytest.mark.parametrize("in_a_call", [False, True])
+def test_an_initializer_that_decides_a_shape_is_a_constant(in_a_call):
     builder = popart.Builder()
     w, shape = (builder.addInitializedInputTensor(array) for array in (normal(6), np.array([2, 3])))
-    matrix = builder.aiOnnx.reshape([w, shape])
+    if in_a_call:
+        callee = builder.createSubgraphBuilder()
+        callee.addOutputTensor(callee.aiOnnx.reshape([callee.addUntypedInputTensor() for _ in range(2)]))
+        (matrix,) = builder.aiGraphcore.call([w, shape], 1, callee)
+    else:
+        matrix = builder.aiOnnx.reshape([w, shape])
     session = ready(builder, [matrix], loss=builder.aiGraphcore.identityloss([matrix]))
     assert_close(run(session, {})[matrix], normal(6).reshape(2, 3))
     with refused("decides a shape", RUNTIME):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import onnx
 
@@ -60,8 +60,8 @@ class Draft:
         return name
 
     def _reserve(self, graph: onnx.GraphProto) -> None:
-        names: Iterable[str] = (each.name for each in (*graph.input, *graph.initializer))
-        self._taken.update(dict.fromkeys(names, 0))
+        sparse = [each.values for each in graph.sparse_initializer]
+        self._taken.update((each.name, 0) for each in (*graph.input, *graph.initializer, *sparse))
         for node in graph.node:
             self._taken.update(dict.fromkeys(node.output, 0))
             for attribute in node.attribute:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import onnx
@@ -18,16 +18,14 @@ from popxl.importers.onnx import OnnxModel, UnsupportedModelError, infer_types, 
 _SMALL = 64  # elements. An initializer no larger may hold a shape, so its value is kept
 
 
-def declared_spec(declared: onnx.TypeProto) -> TensorSpec | None:
-    """The type of a tensor whose declaration leaves nothing open."""
+def fixed_shape(declared: onnx.TypeProto) -> list[int] | None:
+    """The shape of a tensor whose declaration leaves no size open."""
     tensor = declared.tensor_type
     sizes = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim]
-    if not tensor.elem_type or not tensor.HasField("shape") or min(sizes, default=0) < 0:
-        return None
-    return _spec(sizes, tensor.elem_type)
+    return sizes if tensor.HasField("shape") and min(sizes, default=0) >= 0 else None
 
 
-def _spec(shape: Any, element_type: int) -> TensorSpec | None:
+def _spec(shape: Iterable[int], element_type: int) -> TensorSpec | None:
     try:
         return TensorSpec(tuple(shape), popxl.dtype.as_dtype(helper.tensor_dtype_to_np_dtype(element_type)))
     except (ValueError, KeyError):  # such as strings
@@ -46,9 +44,13 @@ class Types:
 
     def add_input(self, declared: onnx.ValueInfoProto) -> None:
         """Take in an input."""
-        self._add(
-            declared.name, declared_spec(declared.type), f"the input {declared.name!r} has no fixed shape"
-        )
+        name, shape = declared.name, fixed_shape(declared.type)
+        if shape is None:
+            self.unknown[name] = f"the input {name!r} has no fixed shape"
+        else:
+            self._add(
+                name, _spec(shape, declared.type.tensor_type.elem_type), f"popxl has no dtype for {name!r}"
+            )
 
     def add_initializer(self, name: str, model: OnnxModel) -> None:
         """Take in one of a model's initializers."""

@@ -8,7 +8,7 @@ import onnx
 from onnx import NodeProto
 
 import popxl
-from popart.building.types import declared_spec
+from popart.building.types import fixed_shape
 from popart.lowering.micro_batch import MicroBatch
 from popart.lowering.placement import Placement
 from popart.lowering.settings import Settings
@@ -29,29 +29,29 @@ from popxl.importers.onnx import (
 )
 
 
-def _input_spec(name: str, declared: onnx.TypeProto, shapes: InputShapeInfo) -> TensorSpec:
-    """An input's type, before it is narrowed."""
+def _input_type(name: str, declared: onnx.TypeProto, shapes: InputShapeInfo) -> tuple[list[int], int]:
+    """An input's shape, and its ONNX element type before it is narrowed."""
     tensor = declared.tensor_type
     sizes = [dim.dim_value if dim.HasField("dim_value") else dim.dim_param or "?" for dim in tensor.shape.dim]
     if not shapes.has(name):
-        if (spec := declared_spec(declared)) is None:
+        shape = fixed_shape(declared)
+        if shape is None or not tensor.elem_type:
+            found = f": it is {sizes}" if sizes else ""
             raise CoreError(
-                f"the input {name!r} has no fixed shape and type{f': it is {sizes}' * bool(sizes)}. Add its "
-                "TensorInfo to an InputShapeInfo, and give that to the session"
+                f"the input {name!r} has no fixed shape and type{found}. Add its TensorInfo to an "
+                "InputShapeInfo, and give that to the session"
             )
-        return spec
+        return shape, tensor.elem_type
     info = shapes.get(name)
-    spec = TensorSpec(info.shape(), as_dtype(info.data_type()))
-    fixed = [(a, b) for a, b in zip(sizes, spec.shape, strict=False) if isinstance(a, int) and a >= 0]
-    if tensor.HasField("shape") and (len(sizes) != info.rank() or any(a != b for a, b in fixed)):
-        raise CoreError(
-            f"the InputShapeInfo gives {name!r} the shape {info.shape()}, but the model has {sizes}"
-        )
+    shape, given = info.shape(), as_dtype(info.data_type()).as_numpy()
+    fixed = [(a, b) for a, b in zip(sizes, shape, strict=False) if isinstance(a, int) and a >= 0]
+    if tensor.HasField("shape") and (len(sizes) != len(shape) or any(a != b for a, b in fixed)):
+        raise CoreError(f"the InputShapeInfo gives {name!r} the shape {shape}, but the model has {sizes}")
     if tensor.elem_type:
-        dtypes = element_types.numpy_type(tensor.elem_type), spec.dtype.as_numpy()
-        if len({element_types.tensor_dtype(dtype, downcast=True) for dtype in dtypes}) > 1:
-            raise CoreError(f"the InputShapeInfo makes {name!r} {dtypes[1]}, but the model has {dtypes[0]}")
-    return spec
+        own = element_types.numpy_type(tensor.elem_type)
+        if element_types.tensor_dtype(own, downcast=True) != element_types.tensor_dtype(given, downcast=True):
+            raise CoreError(f"the InputShapeInfo makes {name!r} {given}, but the model has {own}")
+    return shape, onnx.helper.np_dtype_to_tensor_dtype(given)
 
 
 class _Forward:
@@ -70,10 +70,7 @@ class _Forward:
         if unknown := [name for name in shapes.getAllTensorIds() if name not in model.inputs]:
             raise CoreError(f"the InputShapeInfo has {unknown[0]!r}, but the inputs are {list(model.inputs)}")
         for name, declared in model.inputs.items():
-            spec = _input_spec(name, declared, shapes)
-            batch.inputs[name] = self._input(
-                name, spec.shape, onnx.helper.np_dtype_to_tensor_dtype(spec.dtype.as_numpy())
-            )
+            batch.inputs[name] = self._input(name, *_input_type(name, declared, shapes))
         has_variables = self._settings.training or not self._settings.options.constantWeights
         constants = model.needed_at_import() if has_variables else model.initializers
         for name, stored in model.initializers.items():
@@ -124,7 +121,7 @@ class _Forward:
             return
         for index, name in enumerate(node.input[3:], start=1):
             if name in self.batch.weights:
-                updated = "".join(node.output[index : index + 1])
+                updated = node.output[index] if index < len(node.output) else ""
                 self.batch.statistics[name] = self.converter[name] = self.converter[updated or name]
 
 

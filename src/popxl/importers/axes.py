@@ -26,5 +26,8 @@ def permuted(x: X, order: Iterable[int]) -> X:
 def moved(x: X, source: int, destination: int) -> X:
     """As `np.moveaxis`."""
     order = list(range(len(x.shape)))
+    for axis in (source, destination):
+        if not -len(order) <= axis < len(order):
+            raise ValueError(f"axis {axis} is out of range for rank {len(order)}")
     order.insert(destination % len(order), order.pop(source))
     return permuted(x, order)

@@ -57,6 +57,14 @@ def trunc(t: Tensor) -> Tensor:
     return ops.where(_below(t, 0), ops.ceil(t), ops.floor(t))
 
 
+def power(base: Tensor, exponent: Tensor) -> Tensor:
+    """`ops.pow`, but a negative power of the integer 1 or -1 is not 0."""
+    if base.dtype.is_int and base.dtype.is_signed:
+        is_unit = ops.equal(ops.abs(base), constant(1, base.dtype))
+        exponent = ops.where(is_unit, ops.abs(exponent), exponent)
+    return ops.pow(base, exponent)
+
+
 @_with_slope(lambda t: 1 / (1 + t))
 def log1p(t: Tensor) -> Tensor:
     """`log(1 + t)`. The ratio undoes the rounding of the sum."""

@@ -102,8 +102,11 @@ def needed_at_import(
             positions = range(1 if node.op_type == "CastLike" else len(node.input))
         else:
             positions = constant_positions(*key[:2])
-        needed.update(node.input[i] for i in positions if i < len(node.input) and node.input[i])
         for graph in subgraphs(node):
             wanted = [output.name for output in graph.output] if is_needed else []
-            needed |= needed_at_import(graph.node, functions, wanted) - _defined_in(graph)
+            inside = needed_at_import(graph.node, functions, wanted)
+            needed |= inside - _defined_in(graph)
+            passed = zip(graph.input, node.input, strict=False)
+            needed.update(outer for inner, outer in passed if outer and inner.name in inside)
+        needed.update(node.input[i] for i in positions if i < len(node.input) and node.input[i])
     return needed

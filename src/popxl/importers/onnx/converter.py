@@ -142,6 +142,8 @@ def infer_types(
 ) -> dict[str, TensorSpec | Array]:
     """The type of each of a node's outputs by name or, if it can be folded, its value. No graph is changed.
 
+    A sequence is a list of types or values, among the inputs too.
+
     Args:
         node: The node.
         inputs: The type of each name that it reads, or the value of one that is a constant. Others are ignored,
@@ -161,10 +163,23 @@ def infer_types(
             converter = Converter(model, downcast=downcast, seed=seed, placement=False)
             for name in analysis.names_read(node):
                 if name in inputs:
-                    given = inputs[name]
-                    converter[name] = popxl.graph_input(**given) if isinstance(given, TensorSpec) else given
+                    converter[name] = _stand_in(inputs[name])
             converter.convert([node])
             values = {name: converter.value(name) for name in node.output if name}
-        return {name: x.spec if isinstance(x, Tensor) else x for name, x in values.items()}
+        return {name: _described(value) for name, value in values.items()}
 
     return outside_graphs(infer)
+
+
+def _stand_in(description: Any) -> Value:
+    """A value of the current graph for a type, a constant or a list of them."""
+    if isinstance(description, list):
+        return [_stand_in(item) for item in description]
+    return popxl.graph_input(**description) if isinstance(description, TensorSpec) else description
+
+
+def _described(value: Value) -> Any:
+    """The inverse of `_stand_in`."""
+    if isinstance(value, list):
+        return [_described(item) for item in value]
+    return value.spec if isinstance(value, Tensor) else value

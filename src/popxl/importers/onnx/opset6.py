@@ -1,4 +1,4 @@
-"""Restates the attributes that opset 7 dropped, so that no rule has to know them."""
+"""Restates the attributes and the broadcasting that opset 7 dropped, so that no rule has to know them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.problems import any_unknown
-from popxl.importers.onnx.values import axis_of
+from popxl.importers.onnx.values import along, axis_of
 
 
 def modernise(node: Node, attributes: dict[str, Any]) -> None:
@@ -18,6 +18,10 @@ def modernise(node: Node, attributes: dict[str, Any]) -> None:
     if op_type == "Upsample" and {"height_scale", "width_scale"} <= attributes.keys():
         attributes["scales"] = [1.0, 1.0, attributes.pop("height_scale"), attributes.pop("width_scale")]
         attributes["mode"] = attributes.get("mode", "nearest").replace("bilinear", "linear")
+    if op_type == "PRelu" and not any_unknown(node.inputs):
+        x, slope = node.inputs
+        if len(x.shape) > 2 and slope.shape == x.shape[1:2]:  # a slope for each channel
+            node.inputs = [x, along(slope, 1, len(x.shape))]
     if "broadcast" in attributes:
         is_broadcast, axis = attributes.pop("broadcast"), attributes.pop("axis", None)
         if is_broadcast and axis is not None and not any_unknown(node.inputs):

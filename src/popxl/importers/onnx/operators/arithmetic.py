@@ -11,6 +11,7 @@ import numpy as np
 
 import popxl
 from popxl import Tensor, ops
+from popxl.importers import functions
 from popxl.importers.onnx import element_types
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
@@ -89,16 +90,21 @@ def _mod(node: Node, a: Tensor, b: Tensor, *, fmod: Literal[0, 1] = 0) -> Tensor
     return ops.fmod(a, b) if fmod else ops.remainder(a, b)
 
 
-@operator(
-    "Pow",
-    fold=lambda x, e: np.power(x, e if x.dtype.kind != "f" and (e >= 0).all() else e * 1.0).astype(x.dtype),
-)
+def _power(x: Array, exponent: Array) -> Any:
+    """NumPy refuses a negative integer power of an integer."""
+    is_whole = x.dtype.kind != "f" and (exponent >= 0).all()
+    return np.power(x, exponent if is_whole else exponent * 1.0).astype(x.dtype)
+
+
+@operator("Pow", fold=_power)
 def _pow(node: Node, x: Tensor, exponent: Operand) -> Tensor:
     is_fractional = x.dtype.is_int and numpy_dtype(exponent).kind == "f"
     base = widened(x) if is_fractional else x
     if isinstance(exponent, np.ndarray) and exponent.size == 1 and exponent.ndim <= x.rank:
-        return cast(ops.pow(base, exponent.item()), x.dtype)
-    return cast(ops.pow(base, cast(node.tensor(exponent), base.dtype)), x.dtype)
+        number = exponent.item()
+        if number >= 0 or not base.dtype.is_int:
+            return cast(ops.pow(base, number), x.dtype)
+    return cast(functions.power(base, cast(node.tensor(exponent), base.dtype)), x.dtype)
 
 
 @operator("BitShift")
@@ -110,9 +116,9 @@ def _bit_shift(node: Node, x: Tensor, count: Tensor, *, direction: Literal["LEFT
 def _is_inf(node: Node, x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     if detect_negative and detect_positive:
         return ops.isinf(x)
-    return ops.equal(
-        x, scalar(math.inf if detect_positive else -math.inf if detect_negative else math.nan, x)
-    )
+    if detect_negative or detect_positive:
+        return ops.equal(x, scalar(math.inf if detect_positive else -math.inf, x))
+    return ops.broadcast_to(popxl.constant(False), x.shape)
 
 
 @operator("Where", fold=np.where)
@@ -160,8 +166,7 @@ def _bit_cast(node: Node, x: Tensor, *, to: int) -> Tensor:
     exact = element_types.numpy_type(to)
     if element_types.is_emulated(exact) or element_types.is_emulated(node.exact_type(0)):
         raise ValueError("the bits of a type that is held in a wider one are not available")
-    if node.dtype(to).as_numpy() != exact:
+    dtype = node.dtype(to)
+    if dtype.as_numpy() != exact:
         raise ValueError("the bits of a 64-bit type need downcast=False")
-    return (
-        cast(x, node.dtype(to)) if popxl.bool in (x.dtype, node.dtype(to)) else ops.bitcast(x, node.dtype(to))
-    )
+    return cast(x, dtype) if popxl.bool in (x.dtype, dtype) else ops.bitcast(x, dtype)

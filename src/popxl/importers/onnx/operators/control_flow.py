@@ -150,10 +150,8 @@ def _repeated(node: Node, body: Body, count: int, carried: list[Value]) -> list[
 
 def _iterate(node: Node, body: Body, count: int, carried: list[Value]) -> list[Value]:
     """The last carried values, and then each scan output with its trips along axis 0."""
-    if (
-        LONGEST_UNROLLED < count < 2**31 - 1
-        and (results := _repeated(node, body, count, carried)) is not None
-    ):
+    is_long = LONGEST_UNROLLED < count < 2**31 - 1
+    if is_long and (results := _repeated(node, body, count, carried)) is not None:
         return list(results)
     if count > 0:
         carried, scans = _unrolled(node, body, count, carried)
@@ -207,7 +205,10 @@ def _scan(
             strict=False,
         )
         sources = [_flipped(moved(x, axis, 0), direction) for x, axis, direction in oriented]
-        (count,) = {x.shape[0] for x in sources}
+        lengths = [x.shape[0] for x in sources]
+        if len(set(lengths)) != 1:
+            raise ValueError(f"its scan inputs must have one length, but have {lengths}")
+        count = lengths[0]
 
         def trip(scope: Scope, number: Operand, carried: list[Value]) -> Trip:
             items: list[Value]
@@ -225,7 +226,8 @@ def _scan(
         placed = zip(
             results[states:], scan_output_axes or zeros, scan_output_directions or zeros, strict=False
         )
-        return [*results[:states], *(moved(_flipped(x, direction), 0, axis) for x, axis, direction in placed)]
+        scanned = [moved(_flipped(x, direction), 0, axis) for x, axis, direction in placed]
+        return [*results[:states], *scanned]
 
     if node.opset > 8:
         return tuple(scan(inputs))

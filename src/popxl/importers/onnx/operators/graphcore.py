@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import popxl
 from popxl import Tensor, ops
 from popxl.importers import functions
 from popxl.importers.onnx.node import Node
@@ -57,6 +58,8 @@ def _group_norm(
     node: Node, x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
 ) -> tuple[Tensor, ...]:
     y = ops.group_norm(x, scale, bias, num_groups, epsilon)
+    if popxl.gir().options.groupNormStridedChannelGrouping:  # the statistics are of the groups that y used
+        x = x.reshape((x.shape[0], x.shape[1] // num_groups, num_groups, -1)).transpose((0, 2, 1, 3))
     return y, *(cast(t, x.dtype) for t in row_statistics(x, x.shape[0] * num_groups, epsilon))
 
 

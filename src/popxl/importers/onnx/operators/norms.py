@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+import popxl
 from popxl import Tensor, ops
 from popxl.importers.axes import reshaped
 from popxl.importers.onnx.fusion import last_axis_layer_norm
@@ -85,7 +86,12 @@ def _group_norm(
 ) -> Tensor:
     if scale.nelms != x.shape[1]:  # before opset 21, there is one for each group
         scale, bias = (ops.repeat_interleave(t, x.shape[1] // num_groups, 0) for t in (scale, bias))
-    return ops.group_norm(x, scale, bias, num_groups, epsilon)
+    if not popxl.gir().options.groupNormStridedChannelGrouping:
+        return ops.group_norm(x, scale, bias, num_groups, epsilon)
+    # ONNX's groups are of neighbouring channels whatever that option says, and one channel cannot be strided.
+    ones, zeros = (filled((num_groups,), value, x) for value in (1, 0))
+    y = ops.group_norm(x.reshape((x.shape[0], num_groups, -1)), ones, zeros, num_groups, epsilon)
+    return y.reshape(x.shape) * along(scale, 1, x.rank) + along(bias, 1, x.rank)
 
 
 @operator("BatchNormalization")

@@ -165,7 +165,9 @@ def _div(c: Call, a: Operand, b: Operand, rounding_mode: str | None) -> Tensor:
 @converts("pow")
 def _pow(c: Call, base: Operand, exponent: Operand) -> Tensor:
     t, power = c.promoted(base, exponent)
-    if isinstance(exponent, Tensor) or exponent not in (1, 2, 3):
+    if isinstance(exponent, Tensor):
+        return functions.power(t, power)
+    if exponent not in (1, 2, 3):
         return ops.pow(t, power)
     return t if exponent == 1 else t * t if exponent == 2 else t * t * t
 

@@ -66,7 +66,7 @@ def _one_hot(c: Call, t: Tensor, classes: int) -> Tensor:
 class _Subscript:
     """NumPy's advanced indexing, as a lookup along one axis into which the indexed axes are merged."""
 
-    def __init__(self, t: Tensor, indices: Indices) -> None:
+    def __init__(self, c: Call, t: Tensor, indices: Indices) -> None:
         given = {axis: index for axis, index in enumerate(indices) if index is not None}
         if any(index.dtype in (dtypes.bool, dtypes.uint8) for index in given.values()):
             raise Declined("what a mask selects depends on the data. Use torch.where")
@@ -78,8 +78,13 @@ class _Subscript:
         merged = math.prod(t.shape[axis] for axis in axes)
         self.table = reshaped(permuted(t, self._order), (*self.before, merged, *self.after))
         self.positions = wrapped(given[axes[0]], t.shape[axes[0]])
+        is_trusted = "_unsafe" in c.op._schema.name  # PyTorch's decompositions promise to stay in range
         for axis in axes[1:]:
-            self.positions = self.positions * t.shape[axis] + wrapped(given[axis], t.shape[axis])
+            size = t.shape[axis]
+            index = wrapped(given[axis], size)
+            self.positions = self.positions * size + index
+            if not is_trusted:  # an index out of range would otherwise land in a neighbouring row
+                self.positions = choose(ops.equal(index, ops.clip(index, 0, size - 1)), self.positions, -1)
 
     def restored(self, table: Tensor) -> Tensor:
         """A tensor like `table`, in the shape that was indexed."""
@@ -88,7 +93,7 @@ class _Subscript:
 
 @converts("index.Tensor _unsafe_index")
 def _index(c: Call, t: Tensor, indices: Indices) -> Tensor:
-    subscript = _Subscript(t, indices)
+    subscript = _Subscript(c, t, indices)
     return ops.gather(subscript.table, subscript.positions, subscript.axis)
 
 
@@ -103,7 +108,7 @@ def _index_put(c: Call, t: Tensor, indices: Indices, values: Tensor, accumulate:
             mask = reshaped(mask, mask.shape + (1,) * trailing)
             values = reshaped(values, values.shape[max(values.rank - trailing, 0) :])
             return ops.where(mask, t + values if accumulate else values, t)
-    subscript = _Subscript(t, indices)
+    subscript = _Subscript(c, t, indices)
     before, positions, after = subscript.before, subscript.positions, subscript.after
     selected = (*before, *positions.shape, *after)
     values = broadcast(reshaped(values, values.shape[max(values.rank - len(selected), 0) :]), selected)

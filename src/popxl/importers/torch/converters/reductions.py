@@ -9,7 +9,7 @@ from typing import Any
 from popxl import dtypes, ops
 from popxl.custom import custom_op
 from popxl.importers.axes import moved, reshaped
-from popxl.importers.functions import widened
+from popxl.importers.functions import choose, widened
 from popxl.importers.torch.converters.table import Call, Declined, as_tensor, at_least_1d, converts
 from popxl.tensor import Tensor
 
@@ -117,9 +117,27 @@ def _sorted(c: Call, t: Tensor, dim: int, descending: bool, k: int | None = None
     return _picked(c, t, ops.argsort(_orderable(at_least_1d(t)), dim, descending, k), dim)
 
 
-@converts("kthvalue")
-def _kth_value(c: Call, t: Tensor, k: int, dim: int, *_: Any) -> tuple[Tensor, Tensor]:
-    return _picked(c, t, ops.slice(ops.argsort(at_least_1d(t), dim, k=k), k - 1, axis=dim), dim)
+def _kth_position(t: Tensor, k: int, dim: int) -> Tensor:
+    return ops.slice(ops.argsort(at_least_1d(t), dim, k=k), k - 1, axis=dim)
+
+
+@converts("median.dim")
+def _median_along(c: Call, t: Tensor, dim: int, _: bool) -> tuple[Tensor, Tensor]:
+    """The median of a row that holds a NaN is its first NaN, which is also its maximum."""
+    t = at_least_1d(t)
+    positions = _kth_position(t, (t.shape[dim] + 1) // 2, dim)
+    if t.dtype.is_floating_point:
+        has_nan = ops.isnan(ops.max(t, dim, keepdims=True))
+        positions = ops.where(
+            has_nan, as_tensor(ops.argmax(t, dim, keepdim=True), positions.dtype), positions
+        )
+    return _picked(c, t, positions, dim)
+
+
+@converts("median.default")
+def _median(c: Call, t: Tensor) -> Tensor:
+    median = ops.median(t)
+    return choose(ops.isnan(ops.max(t)), math.nan, median) if t.dtype.is_floating_point else median
 
 
 converts("argmax")(lambda c, t, dim, _: _position(c, ops.argmax, t, dim))
@@ -129,8 +147,7 @@ converts("min.dim")(lambda c, t, dim, _: _best(c, ops.argmin, t, dim))
 converts("sort.default")(_sorted)
 converts("sort.stable")(lambda c, t, _, dim, descending: _sorted(c, t, dim, descending))
 converts("topk")(lambda c, t, k, dim, largest, _: _sorted(c, t, dim, largest, k))
-converts("median.default")(lambda c, t: ops.median(t))
-converts("median.dim")(lambda c, t, dim, _: _kth_value(c, t, (at_least_1d(t).shape[dim] + 1) // 2, dim))
+converts("kthvalue")(lambda c, t, k, dim, _: _picked(c, t, _kth_position(t, k, dim), dim))
 converts("cumsum")(lambda c, t, dim, _: reshaped(ops.cumsum(at_least_1d(*c.promoted(t)), dim), c.shape))
 
 
