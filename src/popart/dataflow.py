@@ -46,7 +46,8 @@ class AnchorReturnType:
         return hash((self._id, self._period))
 
     def __repr__(self) -> str:
-        return f"AnchorReturnType({self._id.name!r}{f', {self._period}' * bool(self._period)})"
+        period = f", {self._period}" if self._period else ""
+        return f"AnchorReturnType({self._id.name!r}{period})"
 
 
 class DataFlow:

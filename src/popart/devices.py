@@ -12,11 +12,11 @@ from popxl.extending import DeviceInfo, DeviceType, chip_of_system, hardware_dev
 _MODEL_KEYS = ("numIPUs", "tilesPerIPU", "compileIPUCode", "ipuVersion")
 
 
-def _count(options: Mapping[str, Any], key: str, default: int) -> int:
+def _count(name: str, value: Any) -> int:
     """PopART takes numbers as strings too."""
-    text = str(options.get(key, default))
+    text = str(value)
     if not text.isdecimal() or not int(text):
-        raise CoreError(f"{key} must be a positive integer, not {options[key]!r}")
+        raise CoreError(f"{name} must be a positive integer, not {value!r}")
     return int(text)
 
 
@@ -25,9 +25,9 @@ def _simulated(device_type: DeviceType, options: Mapping[str, Any], default_tile
     chip = None if version is None else chip_of_system(str(version))
     if version is not None and chip is None:
         raise CoreError(f'ipuVersion must be "ipu2" or "ipu21", not {version!r}')
-    return DeviceInfo(
-        device_type, _count(options, "numIPUs", 1), _count(options, "tilesPerIPU", default_tiles), chip
-    )
+    ipus = _count("numIPUs", options.get("numIPUs", 1))
+    tiles = _count("tilesPerIPU", options.get("tilesPerIPU", default_tiles))
+    return DeviceInfo(device_type, ipus, tiles, chip)
 
 
 class DeviceManager:
@@ -61,7 +61,7 @@ class DeviceManager:
         selectionCriterion: DeviceSelectionCriterion = DeviceSelectionCriterion.First,
     ) -> DeviceInfo:
         """So many IPUs, or what stands in for them. It is already attached if `connectionType` is `Always`."""
-        device = hardware_device(_count({"numIpus": numIpus}, "numIpus", 1))
+        device = hardware_device(_count("numIpus", numIpus))
         if connectionType is DeviceConnectionType.Always:
             device.attach()
         return device

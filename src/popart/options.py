@@ -65,4 +65,4 @@ class SessionOptions(extending.SessionOptions):
 
 def _no_option(name: str) -> AttributeError:
     similar = difflib.get_close_matches(name, SessionOptions.__dataclass_fields__, 1)
-    return no_attribute("SessionOptions", name, "".join(f". Use {other}" for other in similar))
+    return no_attribute("SessionOptions", name, f". Use {similar[0]}" if similar else "")

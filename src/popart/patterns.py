@@ -42,8 +42,8 @@ class Patterns:
         if isinstance(level, str):
             raise TypeError(f"Patterns takes a PatternsLevel or a list of names: use [{level!r}]")
         self._asserts = True
-        self._enabled = set(_LEVELS[level]) if isinstance(level, PatternsLevel) else set()
-        for name in () if isinstance(level, PatternsLevel) else level:
+        self._enabled: set[str] = set()
+        for name in _LEVELS[level] if isinstance(level, PatternsLevel) else level:
             self.enablePattern(name, True)
 
     def enablePattern(self, name: str, enable: bool) -> Patterns:

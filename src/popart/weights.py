@@ -43,15 +43,10 @@ class HostWeights:
         pairs = []
         for name, array in arrays.items():
             if name in self._arrays or name in self._model.initializers:
-                value = (
-                    self._arrays[name]
-                    if name in self._arrays
-                    else self._model.read(self._model.initializers[name])
-                )
                 subject = f"the weight {name!r}"
-                check_size(
-                    subject, writable(subject, array, value.dtype, self._saved_dtype(name)), value.shape
-                )
+                value = self._arrays[name] if name in self._arrays else self._stored(name)
+                writable(subject, array, value.dtype, self._saved_dtype(name))
+                check_size(subject, array, value.shape)
                 pairs.append((array, value))
         for array, value in pairs:
             array[...] = value.reshape(array.shape)
@@ -94,9 +89,8 @@ class HostWeights:
                 del graph.sparse_initializer[index]
         for name, value in values.items():
             array = value.astype(self._saved_dtype(name), copy=False)
-            (dense[name] if name in dense else graph.initializer.add()).CopyFrom(
-                numpy_helper.from_array(array, name)
-            )
+            initializer = dense[name] if name in dense else graph.initializer.add()
+            initializer.CopyFrom(numpy_helper.from_array(array, name))
             if name not in self._model.initializers:
                 graph.input.append(model_files.value_info(name, array))
         return proto
@@ -104,6 +98,9 @@ class HostWeights:
     def _on_device(self, session: popxl.Session) -> dict[str, Array]:
         data = session.get_tensors_data(self._variables.values())
         return {name: data[variable] for name, variable in self._variables.items()}
+
+    def _stored(self, name: str) -> Array:
+        return self._model.read(self._model.initializers[name])
 
     def _saved_dtype(self, name: str) -> np.dtype[Any]:
         stored = self._model.initializers.get(name)
@@ -120,5 +117,5 @@ class HostWeights:
         return element_types.narrowed(array, variable.dtype).reshape(variable.shape)
 
     def _check_unchanged(self, name: str, value: Any) -> None:
-        if not np.array_equal(np.ravel(value), self._model.read(self._model.initializers[name]).ravel()):
+        if not np.array_equal(np.ravel(value), self._stored(name).ravel()):
             raise RunError(f"{name!r} decides a shape, so it is compiled in and cannot be changed")

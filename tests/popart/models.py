@@ -7,14 +7,11 @@ import numpy as np
 import pytest
 
 import popart
+from tests.onnx_import.running import normal
 
 BATCH, WIDTH, CLASSES = 3, 6, 4
 MANUAL = {"virtualGraphMode": popart.VirtualGraphMode.Manual}
 PIPELINED = {**MANUAL, "enablePipelining": True}
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
 
 
 def accumulating(factor):

@@ -8,7 +8,8 @@ from torch.nn import functional
 
 import popart
 from popart import ReductionType
-from tests.popart.models import assert_close, new_session, normal, ready, refused, run
+from tests.onnx_import.running import normal
+from tests.popart.models import assert_close, new_session, ready, refused, run
 
 
 def saved(builder):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import popart
+from tests.onnx_import.running import normal
 from tests.popart.models import (
     MANUAL,
     PIPELINED,
@@ -14,7 +15,6 @@ from tests.popart.models import (
     accumulating,
     assert_close,
     new_session,
-    normal,
     read,
     ready,
     refused,

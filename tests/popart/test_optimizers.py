@@ -6,17 +6,8 @@ import pytest
 
 import popart
 from popart import AdamMode, ClipNormSettings, WeightDecayMode
-from tests.popart.models import (
-    MANUAL,
-    accumulating,
-    assert_close,
-    new_session,
-    normal,
-    read,
-    ready,
-    refused,
-    run,
-)
+from tests.onnx_import.running import normal
+from tests.popart.models import MANUAL, accumulating, assert_close, new_session, read, ready, refused, run
 
 START = {"a": normal(2, 3), "a.*": 3 * normal(2, 3, seed=1)}
 DATA = normal(4, 2, 3)

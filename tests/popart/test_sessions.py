@@ -11,18 +11,8 @@ import pytest
 import torch
 
 import popart
-from tests.onnx_import.running import parse
-from tests.popart.models import (
-    Classifier,
-    accumulating,
-    assert_close,
-    new_session,
-    normal,
-    read,
-    ready,
-    refused,
-    run,
-)
+from tests.onnx_import.running import normal, parse
+from tests.popart.models import Classifier, accumulating, assert_close, new_session, read, ready, refused, run
 
 RUNTIME = popart.popart_runtime_error
 

@@ -6,6 +6,7 @@ import torch
 
 import popart
 from popart import AnchorReturnType, SyntheticDataMode
+from tests.onnx_import.running import normal
 from tests.popart.models import (
     MANUAL,
     PIPELINED,
@@ -13,7 +14,6 @@ from tests.popart.models import (
     accumulating,
     assert_close,
     new_session,
-    normal,
     read,
     ready,
     refused,

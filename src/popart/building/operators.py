@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import onnx
 from onnx import AttributeProto, defs, helper, numpy_helper
 
 from popart.tensor_info import as_dtype
@@ -139,11 +138,11 @@ def write_node(
 def method_for(name: str, operator: Operator) -> Callable[..., Any]:
     """The method that writes an operator's nodes. ONNX's own operators leave their defaults unwritten."""
     parameter = functools.partial(inspect.Parameter, kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    leading = [
-        "self",
-        *["args"] * (operator.inputs != range(1)),
-        *["num_outputs"] * (len(operator.outputs) > 1),
-    ]
+    leading = ["self"]
+    if operator.inputs != range(1):
+        leading.append("args")
+    if len(operator.outputs) > 1:
+        leading.append("num_outputs")
     attributes = {key: parameter(key, default=each.default) for key, each in operator.attributes.items()}
     named_only = [
         attributes.pop(key).replace(kind=inspect.Parameter.KEYWORD_ONLY) for key in operator.named_only
@@ -198,14 +197,14 @@ def _operator_of(schema: defs.OpSchema) -> Operator:
 def _op_types() -> dict[str, str]:
     """Each of ONNX's operators, by the name of its method."""
     names = (schema.name for schema in defs.get_all_schemas() if not schema.domain)
-    return {"logical_" * (name in _LOGICAL) + name.lower(): name for name in names}
+    return {f"logical_{name.lower()}" if name in _LOGICAL else name.lower(): name for name in names}
 
 
 @functools.cache
 def _onnx_method(name: str, version: int) -> Callable[..., Any] | None:
     try:
         return method_for(name, _operator_of(defs.get_schema(_op_types()[name], version)))
-    except (KeyError, onnx.defs.SchemaError):
+    except (KeyError, defs.SchemaError):
         return None
 
 

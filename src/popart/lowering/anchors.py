@@ -40,9 +40,8 @@ class Anchor:
         self.stream = popxl.d2h_stream(spec.shape, spec.dtype, name)
         self._kept: Tensor | None = None
         self._counter: Tensor | None = None
-        dtype = (
-            popxl.float32 if kind is AnchorReturnTypeId.Sum and spec.dtype is popxl.float16 else spec.dtype
-        )
+        is_sum_of_halves = kind is AnchorReturnTypeId.Sum and spec.dtype is popxl.float16
+        dtype = popxl.float32 if is_sum_of_halves else spec.dtype
         with popxl.ipu(ipu):
             if settings.is_synthetic:  # a variable, or the compiler would drop the work that nobody sees
                 self._kept = popxl.variable(np.zeros(spec.shape), dtype, f"anchor_{name}")

@@ -57,16 +57,18 @@ class MicroBatch:
 
     def gather_statistics(self) -> None:
         """In a pipeline, read each statistic in the stage that writes it, or a micro-batch would get an old value."""
-        while self.is_pipelined and (
-            late := {
-                op: self.home(value)
-                for name, value in self.statistics.items()
-                for op in self.weights[name].consumers
-                if self.stages[op] < self.home(value)
-            }
-        ):
+        while self.is_pipelined and (late := self._early_readers()):
             for op, stage in list(self.stages.items()):
                 self.assign(op, late.get(op, stage))
+
+    def _early_readers(self) -> dict[Op, int]:
+        """The ops that read a statistic before the stage that writes it, each with that stage."""
+        return {
+            op: self.home(value)
+            for name, value in self.statistics.items()
+            for op in self.weights[name].consumers
+            if self.stages[op] < self.home(value)
+        }
 
     def move_ops(self, ipus: list[int]) -> None:
         """Put each op on the IPU that this list gives for its stage."""

@@ -28,10 +28,9 @@ class Objective(NamedTuple):
 
 def _check_defined(role: str, name: str, defined: Collection[str]) -> None:
     if name not in defined:
-        similar = "".join(
-            f". Did you mean {other!r}?" for other in difflib.get_close_matches(name, defined, 1)
-        )
-        raise CoreError(f"{role} {name!r} is not a tensor of the model{similar}")
+        similar = difflib.get_close_matches(name, defined, 1)
+        advice = f". Did you mean {similar[0]!r}?" if similar else ""
+        raise CoreError(f"{role} {name!r} is not a tensor of the model{advice}")
 
 
 def _check_objective(objective: Objective, model: OnnxModel, defined: Collection[str]) -> None:
@@ -52,7 +51,11 @@ def micro_batch(
     settings: Settings,
 ) -> MicroBatch:
     """Every anchor is among its results, apart from those that name an optimiser's state."""
-    graph, prefix = model.proto.graph, reservedGradientPrefix()
+    graph, prefix, state_prefixes = (
+        model.proto.graph,
+        reservedGradientPrefix(),
+        tuple(STATE_PREFIXES.values()),
+    )
     defined = {
         *model.inputs,
         *model.initializers,
@@ -70,9 +73,7 @@ def micro_batch(
                 raise CoreError(f"the anchor {name!r} is a gradient, which only a TrainingSession computes")
             name = name.removeprefix(prefix)
             differentiated.append(name)
-        elif (
-            name not in defined and objective is not None and name.startswith(tuple(STATE_PREFIXES.values()))
-        ):
+        elif name not in defined and objective is not None and name.startswith(state_prefixes):
             continue
         _check_defined("the anchor", name, defined)
         wanted[name] = None

@@ -45,9 +45,9 @@ class Placement:
             self._take_in(node)
         self._indices = {number: index for index, number in enumerate(sorted(self._ipus))}
         if self._is_pipelined and self._ipus and max(self._ipus) - min(self._ipus) >= len(self._ipus):
+            remark = "" if has_stages else ". Without pipelineStage, a node's stage is its virtual graph"
             raise CoreError(
-                f"pipeline stages must be numbered without gaps, but are {sorted(self._ipus)}"
-                + ". Without pipelineStage, a node's stage is its virtual graph" * (not has_stages)
+                f"pipeline stages must be numbered without gaps, but are {sorted(self._ipus)}{remark}"
             )
 
     def _take_in(self, node: NodeProto) -> None:
@@ -121,9 +121,10 @@ class Placement:
         depth = settings.accumulation if is_accumulating else settings.batches
         if depth < count:
             option = "accumulationFactor" if is_accumulating else "batchesPerStep"
+            remark = ", counting the backward ones" if settings.training else ""
             raise CoreError(
-                f"the pipeline has {count} stages{', counting the backward ones' * settings.training}, so its depth, "
-                f"{option}, must be at least {count}, not {depth}"
+                f"the pipeline has {count} stages{remark}, so its depth, {option}, must be at least {count}, "
+                f"not {depth}"
             )
 
 

@@ -97,10 +97,8 @@ class Program:
                 self._gradients[name] = gradient
                 groups.setdefault(self._update_stage(name) if self._is_continuous else 0, {})[name] = variable
         for clip in optimizer.clip_norm_settings:
-            if (
-                sum(clip.weightIds is None or not set(clip.weightIds).isdisjoint(g) for g in groups.values())
-                > 1
-            ):
+            clipped = set(self._gradients if clip.weightIds is None else clip.weightIds)
+            if sum(not clipped.isdisjoint(weights) for weights in groups.values()) > 1:
                 raise CoreError(
                     "a pipeline without gradient accumulation updates each stage on its own, so it cannot clip the "
                     "gradients of several stages together. Set enableGradientAccumulation"
@@ -171,8 +169,8 @@ class Program:
                     self._record(name)
                 else:
                     writer.when_ready(batch.results[name], functools.partial(self._record, name))
-            for name, gradient in self._gradients.items():
-                if on_gradient is not None:
+            if on_gradient is not None:
+                for name, gradient in self._gradients.items():
                     writer.when_ready(gradient, functools.partial(on_gradient, name))
             writer.write()
             self._write_statistics()

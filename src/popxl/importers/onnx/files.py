@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import math
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -77,8 +76,8 @@ def _is_learned(tensor: Stored) -> bool:
     if stored_type(tensor) == TensorProto.STRING:
         return False
     held = element_types.holder(element_types.numpy_type(stored_type(tensor)))
-    is_quantised = held.kind in "iu" and held.itemsize == 1
-    return len(tensor.dims) >= (1 if held.kind == "f" else 2 if is_quantised else math.inf)
+    is_quantised, rank = held.kind in "iu" and held.itemsize == 1, len(tensor.dims)
+    return (held.kind == "f" and rank >= 1) or (is_quantised and rank >= 2)
 
 
 def read_tensor(tensor: Stored, model_path: Path | None) -> Array:
@@ -113,9 +112,8 @@ def _densified(tensor: onnx.SparseTensorProto, exact: np.dtype[Any], model_path:
     values, indices = read_tensor(tensor.values, model_path), read_tensor(tensor.indices, model_path)
     try:
         dense = np.zeros(tuple(tensor.dims), exact)
-        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = (
-            values
-        )
+        positions = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)
+        dense.flat[positions] = values
     except (ValueError, IndexError, TypeError) as error:
         raise ModelImportError(f"the sparse tensor {tensor.values.name!r} is not valid: {error}") from None
     return dense
@@ -130,10 +128,12 @@ def load_model(source: Any) -> OnnxModel:
     if isinstance(source, str | os.PathLike):
         path = Path(os.fsdecode(source)).absolute()
         if path.is_dir():
-            raise ModelImportError(
-                f"{path} is a folder: name the model's file{_models_in(path.glob('*.onnx'))}"
-            )
-        source = path.read_bytes() if path.exists() else _missing(path)
+            models = sorted(path.glob("*.onnx"))
+            example = f", such as {models[0].name}" if models else ""
+            raise ModelImportError(f"{path} is a folder: name the model's file{example}")
+        if not path.exists():
+            raise FileNotFoundError(f"there is no model file {path}")
+        source = path.read_bytes()
     elif isinstance(source, io.TextIOBase):
         raise TypeError('a model\'s file must be opened in binary mode, with "rb"')
     elif hasattr(source, "read"):
@@ -149,15 +149,6 @@ def load_model(source: Any) -> OnnxModel:
         if not is_present:
             raise ModelImportError(f"{subject} is not an ONNX model, or is truncated: it has no {part}")
     return OnnxModel(source, path)
-
-
-def _models_in(paths: Iterable[Path]) -> str:
-    names = sorted(path.name for path in paths)
-    return f", such as {names[0]}" if names else ""
-
-
-def _missing(path: Path) -> bytes:
-    raise FileNotFoundError(f"there is no model file {path}")
 
 
 _OTHER_FORMATS = {

@@ -106,7 +106,9 @@ class Import:
                 inputs[seed.name if SEED_INPUT in inputs else SEED_INPUT] = seed
             converter = Converter(self.model, downcast=self.downcast, seed=seed)
             for name, value in values.items():
-                converter.bind(name, value, 0 if type(value) is Unknown else self.inputs[name].element_type)
+                converter.bind(
+                    name, value, None if type(value) is Unknown else self.inputs[name].element_type
+                )
             for name in self.weights:
                 stored = self.model.initializers[name]
                 converter.bind(name, self._input(name, stored.dims, stored_type(stored)), stored_type(stored))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
-from popxl import editing, ops
+from popxl import dtypes, editing, ops
 from popxl.context import ipu
 from popxl.errors import DTypeError, UnsupportedOpError
 from popxl.extending import open_blocks
@@ -56,7 +56,7 @@ def build(
     return TorchModel(graph, weights, module, exported, builder.updated)
 
 
-def _dtype(name: str, t: Any) -> Any:
+def _dtype(name: str, t: Any) -> dtypes.dtype:
     try:
         return dtype_of(t.dtype)
     except Declined as declined:

@@ -248,10 +248,8 @@ def _custom_functions(program: Any) -> list[Any]:
     found = []
     for function in _subclasses(torch.autograd.Function):
         code = getattr(inspect.unwrap(function.forward), "__code__", None)
-        if (
-            code
-            and "forward" in vars(function)
-            and any((code.co_filename, n) in lines for *_, n in code.co_lines())
-        ):
+        if code is None or "forward" not in vars(function):
+            continue
+        if any((code.co_filename, line) in lines for *_, line in code.co_lines()):
             found.append(function)
     return found

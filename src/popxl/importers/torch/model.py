@@ -118,12 +118,8 @@ class TorchModel(ImportedModel):
         session.write_variables_data({variables[name]: t.numpy(force=True) for name, t in sources.items()})
 
     def _flattened(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mapping[str, Any]:
-        if (
-            len(args) == 1
-            and not kwargs
-            and isinstance(args[0], Mapping)
-            and set(args[0]) == set(self.inputs)
-        ):
+        is_one_dict = len(args) == 1 and not kwargs and isinstance(args[0], Mapping)
+        if is_one_dict and set(args[0]) == set(self.inputs):
             return args[0]
         flat = leaves_by_path(by_parameter(self.module, args, kwargs))
         for path in [path for path in flat if path in self._fixed]:

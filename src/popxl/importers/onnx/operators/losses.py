@@ -24,30 +24,17 @@ def _negative_log_likelihood(
     ignore_index: int | None = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    at_labels = widened(
-        picked(ops.take_along_axis(log_probs, ops.unsqueeze(_kept(labels, ignore_index), 1), 1), 1, 0)
-    )
-    shares = (
-        filled(labels.shape, 1, at_labels)
-        if weights is None
-        else widened(ops.gather(weights, _kept(labels, ignore_index)))
-    )
+    is_ignored = None if ignore_index is None else ops.equal(labels, scalar(ignore_index, labels))
+    if is_ignored is not None:  # the ignored label may be out of range
+        labels = ops.masked_fill(labels, is_ignored, 0)
+    at_labels = widened(picked(ops.take_along_axis(log_probs, ops.unsqueeze(labels, 1), 1), 1, 0))
+    shares = filled(labels.shape, 1, at_labels) if weights is None else widened(ops.gather(weights, labels))
     losses = -at_labels * shares
-    if ignore_index is not None:
-        is_ignored = ops.equal(labels, scalar(ignore_index, labels))
+    if is_ignored is not None:
         losses, shares = (ops.masked_fill(t, is_ignored, 0) for t in (losses, shares))
     if reduction != "none":
         losses = ops.sum(losses) if reduction == "sum" else ops.sum(losses) / ops.sum(shares)
     return cast(losses, log_probs.dtype)
-
-
-def _kept(labels: Tensor, ignore_index: int | None) -> Tensor:
-    """The labels with class 0 for the ignored one, which may be out of range."""
-    return (
-        labels
-        if ignore_index is None
-        else ops.masked_fill(labels, ops.equal(labels, scalar(ignore_index, labels)), 0)
-    )
 
 
 @operator("SoftmaxCrossEntropyLoss")

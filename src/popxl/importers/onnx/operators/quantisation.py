@@ -149,20 +149,20 @@ def _conv_integer(
     image = _centred(x, x_zero)
     rest = _centred(weight, None if weight_zero is None else along(weight_zero, 0, weight.rank))
     bits = min(max(int(math.log2(_EXACT_TERMS * 256 / math.prod(weight.shape[1:]))), 1), 8)
-    options: dict[str, Any] = {
-        "auto_pad": auto_pad,
-        "dilations": dilations,
-        "group": group,
-        "pads": pads,
-        "strides": strides,
-    }
+    convolve = functools.partial(
+        conv,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
     parts: list[Tensor] = []
     for shift in range(0, 8, bits):
         digit = rest % 2**bits
         rest = (rest - digit) / 2**bits
-        parts.append(
-            ops.cast(conv(node, image, digit, kernel_shape=kernel_shape, **options), popxl.int32) * 2**shift
-        )
+        parts.append(ops.cast(convolve(node, image, digit), popxl.int32) * 2**shift)
     return functools.reduce(ops.add, parts)
 
 

@@ -171,16 +171,8 @@ def _recurrent(
         weights += [] if peepholes is None else [picked(peepholes, 0, index)]
         inputs = x @ picked(input_weight, 0, index).T + input_bias
         states = [picked(t, 0, index) for t in initial]
-        sweeps.append(
-            _sweep(
-                getattr(cell, kind.lower()),
-                inputs,
-                states,
-                weights,
-                lengths,
-                bool(index) or direction == "reverse",
-            )
-        )
+        is_reversed = index == 1 or direction == "reverse"
+        sweeps.append(_sweep(getattr(cell, kind.lower()), inputs, states, weights, lengths, is_reversed))
     outputs = ops.stack([hidden for hidden, _ in sweeps], 1)
     last = [ops.stack(states, layout) for states in zip(*(states for _, states in sweeps), strict=True)]
     return moved(outputs, 2, 0) if layout else outputs, *last

@@ -41,10 +41,9 @@ def _sources(mode: str, size: int, length: int, scale: float, region: Sequence[f
     new = np.arange(length, dtype=np.float64)
     if mode in ("align_corners", "tf_crop_and_resize"):
         start, end = region if mode == "tf_crop_and_resize" else (0.0, 1.0)
-        lone = 0.5 * (mode == "tf_crop_and_resize")
-        at = start * (size - 1) + (end - start) * (size - 1) * (
-            new / (length - 1) if length > 1 else new + lone
-        )
+        lone = 0.5 if mode == "tf_crop_and_resize" else 0.0  # how far along a single new element lies
+        fraction = new / (length - 1) if length > 1 else new + lone
+        at = start * (size - 1) + (end - start) * (size - 1) * fraction
     elif mode in ("asymmetric", "tf_half_pixel_for_nn"):
         at = (new + 0.5 * (mode != "asymmetric")) / scale
     elif mode == "pytorch_half_pixel" and length == 1:
@@ -126,21 +125,17 @@ def _resize(
         if length == size and scale == 1 and tuple(region) == (0, 1):
             continue
         at = _sources(coordinates, size, length, scale, region)
-        is_outside = (
-            is_outside | along((at < 0) | (at > size - 1), axis, x.rank) if is_cropping else is_outside
-        )
+        if is_cropping:
+            is_outside = is_outside | along((at < 0) | (at > size - 1), axis, x.rank)
         if mode == "nearest":
             rounding = _ROUNDINGS[("floor" if scale >= 1 else "ceil") if is_old else nearest_mode]
             y = ops.gather(y, node.tensor(np.clip(rounding(at), 0, size - 1).astype(np.int64)), axis)
             continue
         stretch = max(1 / scale, 1) if antialias else 1
-        taps = zip(
-            *_taps(at, size, cubic_coeff_a if mode == "cubic" else None, stretch, exclude_outside),
-            strict=True,
-        )
+        taps, shares = _taps(at, size, cubic_coeff_a if mode == "cubic" else None, stretch, exclude_outside)
         terms = [
             ops.gather(y, node.tensor(tap), axis) * along(share, axis, x.rank)
-            for tap, share in taps
+            for tap, share in zip(taps, shares, strict=True)
             if share.any()
         ]
         y = functools.reduce(ops.add, terms)

@@ -118,9 +118,9 @@ def _slice(
         size = x.shape[axis_of(axis, len(x.shape))]
         start = max(start, -size)  # going backwards from before the front, ONNX keeps the first element
         if range(size)[start:end:step] != range(size):
-            x = sliced(
-                x, axis, min(start, size), max(min(end, size), -size - 1), max(min(step, size + 1), -size - 1)
-            )
+            # Exporters write about ±2**63 for "no bound". Anything beyond the axis means the same.
+            end, step = max(min(end, size), -size - 1), max(min(step, size + 1), -size - 1)
+            x = sliced(x, axis, min(start, size), end, step)
     return x
 
 

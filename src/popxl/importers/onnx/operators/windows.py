@@ -216,7 +216,7 @@ def _average_pool(
         x, Window.of(kernel_shape, strides, dilations, pads), auto_pad, ceil_mode
     )
     if count_include_pad:
-        if max(window.dilations) > 1 and any(map(int.__gt__, window.ends, declared.ends)):
+        if max(window.dilations) > 1 and np.greater(window.ends, declared.ends).any():
             raise ValueError(
                 "ONNX and onnxruntime disagree on how a dilated window counts what is beyond the pads"
             )
