@@ -18,7 +18,7 @@ def modernise(node: Node, attributes: dict[str, Any]) -> None:
     if op_type == "Upsample" and {"height_scale", "width_scale"} <= attributes.keys():
         attributes["scales"] = [1.0, 1.0, attributes.pop("height_scale"), attributes.pop("width_scale")]
         attributes["mode"] = attributes.get("mode", "nearest").replace("bilinear", "linear")
-    if op_type == "PRelu" and not any_unknown(node.inputs):
+    if op_type == "PRelu" and len(node.inputs) == 2 and all(hasattr(x, "shape") for x in node.inputs):
         x, slope = node.inputs
         if len(x.shape) > 2 and slope.shape == x.shape[1:2]:  # a slope for each channel
             node.inputs = [x, along(slope, 1, len(x.shape))]
