@@ -118,9 +118,9 @@ class TorchModel(ImportedModel):
         session.write_variables_data({variables[name]: t.numpy(force=True) for name, t in sources.items()})
 
     def _flattened(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mapping[str, Any]:
-        is_one_dict = len(args) == 1 and not kwargs and isinstance(args[0], Mapping)
-        if is_one_dict and set(args[0]) == set(self.inputs):
-            return args[0]
+        only = args[0] if len(args) == 1 and not kwargs else None
+        if isinstance(only, Mapping) and set(only) == set(self.inputs):
+            return only
         flat = leaves_by_path(by_parameter(self.module, args, kwargs))
         for path in [path for path in flat if path in self._fixed]:
             value, fixed = flat.pop(path), self._fixed[path]

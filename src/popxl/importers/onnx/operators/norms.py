@@ -91,7 +91,7 @@ def _group_norm(
     # ONNX's groups are of neighbouring channels whatever that option says, and one channel cannot be strided.
     ones, zeros = (filled((num_groups,), value, x) for value in (1, 0))
     y = ops.group_norm(x.reshape((x.shape[0], num_groups, -1)), ones, zeros, num_groups, epsilon)
-    return y.reshape(x.shape) * along(scale, 1, x.rank) + along(bias, 1, x.rank)
+    return ops.add(y.reshape(x.shape) * along(scale, 1, x.rank), along(bias, 1, x.rank))
 
 
 @operator("BatchNormalization")
