@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import linecache
 import os
 import sys
 from collections.abc import Callable
@@ -40,12 +41,24 @@ def _in_library(frame: FrameType) -> bool:
     return _is_library(frame.f_globals.get("__name__") or "")
 
 
+def _cell_name(frame: FrameType) -> str:
+    """A notebook's cell is named as its prompt is, and not by the temporary file that stands for it."""
+    file = frame.f_code.co_filename
+    try:
+        _, cell = frame.f_globals["get_ipython"]().compile.format_code_name(file)
+        linecache.cache[cell] = linecache.cache[file]  # so that reports can quote its lines
+    except (AttributeError, KeyError, TypeError):  # not a cell, or an IPython that cannot tell
+        return file
+    return str(cell)
+
+
 def user_line() -> SourceLine:
     """The innermost line on the call stack that is not popxl's own."""
     frame = sys._getframe(1)
     while _in_library(frame) and frame.f_back is not None:
         frame = frame.f_back
-    return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+    file = _cell_name(frame) if "get_ipython" in frame.f_globals else frame.f_code.co_filename
+    return SourceLine(file, frame.f_lineno)
 
 
 def locate(error: Exception, subject: str = "", details: str = "") -> None:
