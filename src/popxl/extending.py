@@ -18,6 +18,7 @@ from popxl.distributed.job import leave as leave_job
 from popxl.distributed.job import synchronize as synchronize_job
 from popxl.enums import PascalCaseEnum
 from popxl.graph import Graph, has_effects, recording
+from popxl.hints import not_a_tensor
 from popxl.launch import Launch, current_launch
 from popxl.log import set_level as set_log_level
 from popxl.op import PORTABLE_TAG
@@ -48,6 +49,7 @@ __all__ = [
     "join_job_early",
     "leave_job",
     "names_user_line",
+    "not_a_tensor",
     "open_blocks",
     "portable",
     "recording",

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from popxl import dot, notebook, tracing
 from popxl.arguments import as_int
 from popxl.distributed.job import join
 from popxl.graph import Graph, Names
 from popxl.handle import Handle
+from popxl.hints import warn_if_misspelt
 from popxl.launch import current_launch
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.session_options import SessionOptions
@@ -181,6 +182,12 @@ class Ir(Handle):
         Making a Session is the checkpoint `Final`.
         """
         dot.checkpoint(self, check, save_dir)
+
+    if not TYPE_CHECKING:  # a type checker would let any name be set
+
+        def __setattr__(self, name, value):
+            warn_if_misspelt(self, name, ("num_host_transfers", "replication_factor"))
+            super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: object) -> NoReturn:
         raise TypeError("an Ir cannot be copied: run the code that builds it again")

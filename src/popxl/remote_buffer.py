@@ -9,6 +9,7 @@ from popxl import dtypes
 from popxl.arguments import Shape, as_int, as_shape
 from popxl.context import get_ir
 from popxl.handle import Handle
+from popxl.hints import not_a_tensor
 from popxl.source import names_user_line, user_line
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class RemoteBuffer(Handle):
     Each replica has its own entries. They start as zeros and keep their contents from run to run.
     """
 
+    _tensor_hint = "ops.remote_load reads one from the buffer"
     _shard_count: int | None  # known if `replica_sharded_buffer` chose the shape
 
     @names_user_line
@@ -52,7 +54,7 @@ class RemoteBuffer(Handle):
     def validate_tensor_matches_buffer(self, t: Tensor, num_shards: int = 1) -> None:
         """Raise ValueError unless `t` has an entry's dtype and shape, or with several shards its `meta_shape`."""
         if not hasattr(t, "spec"):
-            raise TypeError(f"`t` must be a tensor, not {type(t).__name__}")
+            raise not_a_tensor("`t` must be a tensor", t)
         shape = self._shape if num_shards == 1 else self._meta_shape
         if (t.dtype, t.shape) != (self._dtype, shape):
             raise ValueError(

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from popxl.enums import PascalCaseEnum
+from popxl.hints import warn_if_misspelt
 
 
 class VirtualGraphMode(PascalCaseEnum):
@@ -24,6 +26,8 @@ def _cache_folder() -> str:
 @dataclass
 class SessionOptions:
     """Options under the names that existing programs use. Any other name is stored and ignored.
+
+    A name that is nearly an option's also gives a warning.
 
     Attributes:
         enableInplaceAmbiguityChecking: Refuse in-place writes that nothing orders against other uses.
@@ -63,3 +67,10 @@ class SessionOptions:
     explicitRecomputation: bool = True
     constantWeights: bool = True
     virtualGraphMode: VirtualGraphMode = VirtualGraphMode.Manual
+
+    if not TYPE_CHECKING:  # a type checker would let any name be set
+
+        def __setattr__(self, name, value):
+            if name not in self.__dataclass_fields__:
+                warn_if_misspelt(self, name, self.__dataclass_fields__)
+            super().__setattr__(name, value)

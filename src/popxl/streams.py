@@ -71,9 +71,13 @@ class Stream(Handle):
 class HostToDeviceStream(Stream):
     """A stream that `ops.host_load` reads."""
 
+    _tensor_hint = "ops.host_load reads one from the stream"
+
 
 class DeviceToHostStream(Stream):
     """A stream that `ops.host_store` writes."""
+
+    _tensor_hint = "Use the tensor that ops.host_store sent to the stream"
 
 
 class StreamSet(set[S]):

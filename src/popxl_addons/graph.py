@@ -25,6 +25,8 @@ GradInfos = Mapping[Any, Any]  # from a graph to its GradGraphInfo. Either may b
 class BoundGraph:
     """A graph, and the caller's tensors for some of its inputs."""
 
+    _graph_hint = "Call it with `.call(...)`"
+
     def __init__(self, graph: popxl.Graph, args: TensorMap | None = None) -> None:
         self.graph = graph
         self.args = dict(args or {})
@@ -44,6 +46,8 @@ class BoundGraph:
 
 class GraphWithNamedArgs:
     """A graph, and a tree of names for some of its inputs."""
+
+    _graph_hint = "Call it with `.bind(variables).call(...)`, or take the plain graph from its `graph`"
 
     @names_user_line
     def __init__(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import popxl
 from popxl import Tensor, editing
-from popxl.extending import names_user_line, open_blocks, signature_of
+from popxl.extending import names_user_line, not_a_tensor, open_blocks, signature_of
 from popxl.transforms import ExpectedConnection, GradGraphInfo
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.recording import current_recording, recording
@@ -89,7 +89,7 @@ class VariableGradients:
     def __setitem__(self, name: str, gradient: Tensor) -> None:
         trace = _trace_of(self._module, "set var_grad")
         if not isinstance(gradient, Tensor):
-            raise TypeError(f"the gradient of {name!r} must be a tensor, not {type(gradient).__name__}")
+            raise not_a_tensor(f"the gradient of {name!r} must be a tensor", gradient)
         variables = trace.forward.args
         if name not in variables or not isinstance(variables[name], Tensor):
             raise KeyError(f"there is no variable {name!r}, only {variables.keys_flat()}")

@@ -14,6 +14,8 @@ __all__ = ["NamedTensorData", "NamedTensors"]
 class NamedTensors(DotTree[Tensor]):
     """A tree of tensors."""
 
+    _tensor_hint = "Pick one by its name, or go through its `tensors`"
+
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         """The leaves, sorted by `Tensor.name` (not by key)."""

@@ -43,6 +43,8 @@ class VariableFactory:
         shard_over: Above 1, an input is a flat shard: one of this many.
     """
 
+    _tensor_hint = "Its `create_input` and `create_tensor` make one"
+
     @names_user_line
     def __init__(
         self,
@@ -140,6 +142,8 @@ class VariableFactory:
 
 class NamedVariableFactories(DotTree[VariableFactory]):
     """A tree of variable factories. Its methods give trees of tensors under the same keys."""
+
+    _tensor_hint = "Its `init` makes a tree of them"
 
     def _create(self, create: Callable[[str, VariableFactory], Tensor]) -> NamedTensors:
         names, factories = self.unpack()

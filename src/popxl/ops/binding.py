@@ -8,6 +8,7 @@ from typing import Any
 from popxl.context import get_current_graph
 from popxl.errors import CoreError
 from popxl.graph import Graph
+from popxl.hints import not_a_graph
 from popxl.op import Callee
 from popxl.ops.checks import check_in_graph
 from popxl.tensor import Tensor
@@ -20,7 +21,7 @@ def bind(
     """The callee, with all its outputs, and its arguments in the order of its inputs."""
     parent = get_current_graph()
     if not isinstance(graph, Graph):
-        raise TypeError(f"expected a graph from Ir.create_graph, not {type(graph).__name__}")
+        raise not_a_graph("expected a graph from Ir.create_graph", graph)
     if graph.ir is not parent.ir:
         raise ValueError(f"{graph._title} belongs to {graph.ir}, not to {parent.ir}")
     if graph is parent or graph is parent.main_graph:

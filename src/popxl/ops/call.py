@@ -36,6 +36,8 @@ def item_at(items: Sequence[Tensor], index: int, what: str) -> Tensor:
 class CallSiteInfo:
     """A live window on a call, relating the callee's tensors to the caller's (the parent's)."""
 
+    _tensor_hint = "The results are in its `outputs`"
+
     def __init__(self, op: Op) -> None:
         self._op = op
         self._known: tuple[object, dict[Tensor, Tensor]] = None, {}  # with the state that it holds for

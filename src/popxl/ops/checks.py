@@ -12,6 +12,7 @@ from popxl import dtypes
 from popxl.arguments import Shape, as_int, as_ints
 from popxl.dtype_sets import DTypes
 from popxl.errors import DTypeError, ShapeError
+from popxl.hints import not_a_tensor
 from popxl.placement import placement_of
 from popxl.source import names_user_line
 from popxl.tensor import Tensor, TensorSpec
@@ -47,7 +48,7 @@ def check_in_graph(graph: Graph, /, **tensors: Any) -> None:
     for name, value in tensors.items():
         for t in value if type(value) is tuple else (value,):
             if not isinstance(t, Tensor):
-                raise TypeError(f"`{name}` must be a tensor, not {type(t).__name__}")
+                raise not_a_tensor(f"`{name}` must be a tensor", t)
             if t._graph is not graph:
                 raise ValueError(
                     f"`{name}` ({t.name}) is in {t.graph._title}, but the current graph is {graph._title}. "

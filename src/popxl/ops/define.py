@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 from popxl.context import Context, get_current_context
+from popxl.hints import not_a_tensor
 from popxl.op import create_op
 from popxl.op_kind import OpKind, Rule
 from popxl.ops.checks import (
@@ -25,6 +27,7 @@ R = TypeVar("R", covariant=True)
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LISTS = ("Iterable[Tensor]", "Sequence[Tensor]")
+_ADMITS_TENSOR = re.compile("Tensor|Factor|Any")  # in an annotation
 
 
 class Result:
@@ -89,7 +92,7 @@ class _Builder:
                 return result
             attributes = self._sort_arguments(context, result.arguments, operands)
         except Exception as error:
-            locate(error, f"{self.kind.name}: ", describe_operands(operands))
+            self._explain(error, operands)
             raise
         name, specs = attributes.pop("name", None), result.specs
         flat = flatten_operands(operands)
@@ -111,11 +114,31 @@ class _Builder:
                     raise TypeError(f"`{name}` must be a list of tensors, not {type(holder[key]).__name__}")
                 holder[key] = tuple(holder[key])
             elif not isinstance(holder[key], Tensor):
-                raise TypeError(
-                    f"`{name}` must be a tensor, not {type(holder[key]).__name__}. "
-                    "popxl.constant makes one from a number or an array"
-                )
+                raise not_a_tensor(f"`{name}` must be a tensor", holder[key], self._order_hint(args))
             operands[name] = holder[key]
+
+    def _order_hint(self, args: list[Any]) -> str:
+        """Advice for a call that has a tensor in the place of something else."""
+        parameters = inspect.signature(self.body).parameters.values()
+        for parameter, value in zip(parameters, args, strict=False):
+            if isinstance(value, Tensor) and not _ADMITS_TENSOR.search(str(parameter.annotation)):
+                return f"Are the arguments swapped? The order is {self._usage()}"
+        return ""
+
+    def _usage(self) -> str:
+        """As in `softmax(t, axis)`."""
+        signature = inspect.signature(self.body)
+        bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+        return f"{self.kind.name}{inspect.Signature(bare)}"
+
+    def _explain(self, error: Exception, operands: dict[str, Any]) -> None:
+        """Add the op's name, its operands and the user's line to an error."""
+        details = describe_operands(operands)
+        body_name = f"{self.body.__qualname__}() "  # how Python starts on arguments that do not fit
+        if type(error) is TypeError and str(error).startswith(body_name):
+            error.args = (str(error).removeprefix(body_name),)
+            details = f"\n  usage: {self._usage()}{details}"
+        locate(error, f"{self.kind.name}: ", details)
 
     def _sort_arguments(
         self, context: Context, arguments: Mapping[str, Any], operands: dict[str, Any]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -13,8 +13,24 @@ from popxl.arguments import Shape
 from popxl.dtype_sets import FLOAT8
 from popxl.errors import CoreError, RunError
 from popxl.source import user_line
-from popxl.streams import Stream
+from popxl.streams import DeviceToHostStream, Stream
+from popxl.tensor import Tensor, Variable
 from popxl.utils import Array, to_numpy
+
+
+class Outputs(dict[DeviceToHostStream, Array]):
+    """The arrays of a run, by stream. The KeyError for any other key has advice as its second argument."""
+
+    __slots__ = ()
+
+    def __missing__(self, key: object) -> NoReturn:
+        if isinstance(key, Variable):
+            advice = "Session.get_tensor_data reads a variable"
+        elif isinstance(key, Tensor):
+            advice = "use the stream that ops.host_store sent the tensor to"
+        else:
+            advice = f"this program stores to {list(self)}"
+        raise KeyError(key, f"outputs are keyed by stream: {advice}")
 
 
 class HostLayout:
@@ -39,9 +55,10 @@ class HostLayout:
         split = len(self.leading)
         if cut.shape[:split] != self.leading or _squeezed(cut.shape[split:]) != _squeezed(stream.shape):
             axes = ["num_host_transfers"] * (self.transfers > 1) + ["replicas"] * (self.replicas > 1)
+            meaning = f": ({', '.join(axes)}, *stream.shape)" if axes else ""
             raise ValueError(
                 f"the array for the stream {stream.tensor_id} (made at {stream._source.short}) has the shape "
-                f"{array.shape}, but must have {wanted}: ({', '.join([*axes, '*stream.shape'])})"
+                f"{array.shape}, but must have {wanted}{meaning}"
             )
         return cut
 

@@ -22,7 +22,7 @@ from popxl.locks import SharedLock
 from popxl.model import Chip
 from popxl.profile import Profile
 from popxl.session.devices import DeviceInfo, DeviceType, backend_for, resolve_device
-from popxl.session.host_io import HostLayout, check_streams
+from popxl.session.host_io import HostLayout, Outputs, check_streams
 from popxl.session.modelling import Modelled
 from popxl.session.synthetic import SyntheticData
 from popxl.session.weights import Weights, checked_data, overwrite_host_copies
@@ -159,8 +159,10 @@ class Session:
 
     def create_host_outputs(self) -> dict[DeviceToHostStream, Array]:
         """Zeroed arrays for `run_with_outputs`."""
-        layout = self._current_layout()
-        return {stream: layout.allocate(stream) for stream in self._program.outputs}
+        layout, outputs = self._current_layout(), Outputs()
+        for stream in self._program.outputs:
+            outputs[stream] = layout.allocate(stream)
+        return outputs
 
     @names_user_line
     def run(
@@ -333,7 +335,8 @@ class Session:
         layout = self._layout
         self._weights.compare_instances()
         self._has_run = self._ran_since_transfer = True
-        self.ir_._host_in_sync = False
+        if self.ir_._host_in_sync:  # spares most runs the Ir's __setattr__
+            self.ir_._host_in_sync = False
         try:
             self._running_thread = threading.get_ident()
             counts = self._executable.run(inputs, outputs, layout.transfers)

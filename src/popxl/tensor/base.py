@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from popxl.arguments import Shape, as_shape
 from popxl.context import Placement, TileSetName, get_current_context
 from popxl.errors import UndefinedValue
 from popxl.handle import Handle
+from popxl.hints import not_a_tensor, tensor_hint
 from popxl.placement import Usage, placement_of
 from popxl.source import SourceLine, names_user_line, user_line
 from popxl.tensor.spec import TensorSpec
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from popxl.op import Op
 
 T = TypeVar("T", bound="Tensor")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class LocationInfo(NamedTuple):
@@ -48,6 +51,27 @@ def _undefined(syntax: str, instead: str) -> Callable[..., NoReturn]:
         raise TypeError(f"tensors do not support {syntax}: use {instead}")
 
     return refuse
+
+
+def _takes_one(sequence: str) -> Callable[[F], F]:
+    """For a method whose namesakes in NumPy and PyTorch also take the sequence as separate arguments."""
+
+    def decorate(method: F) -> F:
+        @functools.wraps(method)
+        def checked(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if len(args) > 1:
+                raise TypeError(
+                    f"{method.__name__} takes one {sequence}, not {len(args)} arguments\n  at {user_line()}"
+                )
+            return method(self, *args, **kwargs)
+
+        return cast(F, checked)
+
+    return decorate
+
+
+_takes_shape = _takes_one("shape, such as (2, 3)")
+_takes_permutation = _takes_one("permutation of all the axes, such as (1, 0)")
 
 
 class Tensor(Handle):
@@ -208,18 +232,22 @@ class Tensor(Handle):
         """A view with all axes reversed."""
         return popxl.ops.transpose_(self)
 
+    @_takes_permutation
     def transpose(self, permutation: Iterable[int] | None = None) -> Tensor:
         """See `ops.transpose`."""
         return popxl.ops.transpose(self, permutation)
 
+    @_takes_permutation
     def transpose_(self, permutation: Iterable[int] | None = None) -> Tensor:
         """See `ops.transpose_`."""
         return popxl.ops.transpose_(self, permutation)
 
+    @_takes_shape
     def reshape(self, shape: Iterable[int]) -> Tensor:
         """See `ops.reshape`."""
         return popxl.ops.reshape(self, shape)
 
+    @_takes_shape
     def reshape_(self, shape: Iterable[int]) -> Tensor:
         """See `ops.reshape_`."""
         return popxl.ops.reshape_(self, shape)
@@ -368,5 +396,10 @@ class Constant(StoredTensor):
 
 def as_constant(value: Any, dtype: dtypes.dtype) -> Constant:
     """A constant that serves an op. Its name never takes one that a user's tensor would get."""
-    data = to_numpy(np.asarray(value) if isinstance(value, np.memmap) else value, dtype)
+    try:
+        data = to_numpy(np.asarray(value) if isinstance(value, np.memmap) else value, dtype)
+    except TypeError:
+        if tensor_hint(value):
+            raise not_a_tensor("an operand must be a tensor, a number or an array", value) from None
+        raise
     return Constant._holding(data, f"const:{get_current_context().graph._next_number()}")

@@ -19,6 +19,7 @@ class TensorSpec(Mapping[str, Any]):
     It is also a mapping of those three names, so `graph_input(**spec)` works.
     """
 
+    _tensor_hint = "A spec has no value: ops.init(**spec) or popxl.graph_input(**spec) makes a tensor"
     __slots__ = _KEYS
 
     shape: Shape

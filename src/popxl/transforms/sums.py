@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from popxl import editing, ops
 from popxl.graph import Graph, storage_of
+from popxl.hints import not_a_graph
 from popxl.op import Op
 from popxl.source import names_user_line
 from popxl.tensor import Tensor
@@ -18,7 +19,7 @@ def decompose_sum(graph: Graph) -> Graph:
     Each operand is added as soon as it exists, which lowers the peak of memory. Returns the graph.
     """
     if not isinstance(graph, Graph):
-        raise TypeError(f"decompose_sum needs a graph, not {type(graph).__name__}")
+        raise not_a_graph("decompose_sum needs a graph", graph)
     overwritten = storage_of(t for op in graph.ops for t in op.modified_inputs)
     for op in graph.ops:
         if op.kind == "add_n" and len(op.inputs) > 2:

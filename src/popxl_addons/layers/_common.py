@@ -8,7 +8,7 @@ from typing import Any
 
 import popxl
 from popxl import ReplicaGrouping, Tensor
-from popxl.extending import names_user_line
+from popxl.extending import names_user_line, not_a_tensor
 from popxl.utils import to_numpy
 from popxl_addons.initializers import filled
 from popxl_addons.module import Module
@@ -31,7 +31,7 @@ def input_size(layer: Module, x: Tensor, axis: int, rank: int | None = None) -> 
     """The size of one axis of a layer's input, which must hold floats, and have the `rank` if there is one."""
     title = type(layer).__name__
     if not isinstance(x, Tensor):
-        raise TypeError(f"{title} needs a tensor, not {type(x).__name__}")
+        raise not_a_tensor(f"{title} needs a tensor", x)
     if not x.dtype.is_floating_point:
         raise TypeError(f"{title} needs floats, but {x.name} is {x.dtype.name}. ops.cast converts it")
     if rank not in (None, x.rank):

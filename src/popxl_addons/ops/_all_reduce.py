@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import popxl
 from popxl import ReplicaGrouping, Tensor
 from popxl.errors import CoreError
-from popxl.extending import names_user_line, portable
+from popxl.extending import names_user_line, not_a_tensor, portable
 from popxl.ops.collectives import CollectiveOps, replicated_all_reduce
 from popxl_addons._shared import group_or_all
 
@@ -46,6 +46,6 @@ def all_reduce(
     """Reduce the value if `forward` and its gradient if `backward`, with an `op` that is `allowed`."""
     check_op(op, allowed)
     if not isinstance(t, Tensor):
-        raise TypeError(f"`t` must be a tensor, not {type(t).__name__}")
+        raise not_a_tensor("`t` must be a tensor", t)
     result: Tensor = _all_reduce(t, op, group_or_all(group), forward, backward)
     return result

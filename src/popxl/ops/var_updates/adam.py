@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from popxl import ops
+from popxl.hints import not_a_tensor
 from popxl.ops.composite import scalar
 from popxl.ops.define import Result, op, variant
 from popxl.ops.factors import Factor, check_factor, check_update, scaled, working
@@ -25,7 +26,7 @@ def _updater(
 ) -> Result:
     for name, t in (("weight", weight), ("time_step", time_step)):
         if t is not None and not isinstance(t, Tensor):
-            raise TypeError(f"`{name}` must be a tensor, not {type(t).__name__}")
+            raise not_a_tensor(f"`{name}` must be a tensor", t)
     decay = check_factor(0 if weight_decay is None else weight_decay, "weight_decay")
     if decay != 0 and weight is None:
         raise ValueError("weight decay needs the `weight`")

@@ -9,6 +9,7 @@ from typing import Any, Literal, overload
 from popxl.collector import collector_paused
 from popxl.errors import GradientError
 from popxl.graph import Graph, callees_first
+from popxl.hints import not_a_graph
 from popxl.ir import Ir
 from popxl.log import logger
 from popxl.source import names_user_line, user_line
@@ -155,7 +156,7 @@ def autodiff(
     If it fails, every graph is left as it was.
     """
     if not isinstance(graph, Graph):
-        raise TypeError(f"autodiff needs a graph from Ir.create_graph, not {type(graph).__name__}")
+        raise not_a_graph("autodiff needs a graph from Ir.create_graph", graph)
     provided = _listed(grads_provided, graph.outputs, graph, "grads_provided")
     required = _listed(grads_required, graph.inputs, graph, "grads_required")
     if not required:
