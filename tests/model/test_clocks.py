@@ -187,6 +187,16 @@ def test_a_transfer_on_compute_tiles_stops_every_ipu():
     assert "it is on the compute tiles" in messages(profile, "overlap")
 
 
+def test_transfers_that_block_for_one_reason_share_a_finding():
+    def build():
+        x = ops.host_load(popxl.h2d_stream((1024, 1024), popxl.float32))
+        y = ops.host_load(popxl.h2d_stream((1024, 1024), popxl.float32))
+        store(x + y)
+
+    (finding,) = [finding for finding in estimate(build).findings if finding.topic == "overlap"]
+    assert [finding.message.count(text) for text in ("host_load", "host_store", "numIOTiles")] == [2, 1, 1]
+
+
 def test_merging_saves_syncs():
     def loads():
         for _ in range(5):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from popxl.compiler.program import Function, Origin
 from popxl.context import Placement
@@ -120,22 +121,37 @@ def blocking_transfers(timing: Timing) -> Iterator[Finding]:
             cycles[str(origin.source)] += _duration(step) * runs
             meant = any(function.body[work.position].placement.tile_set == "io" for work in step.works)
             first.setdefault(str(origin.source), (origin, meant and not io_tiles))
+    lacking_tiles, on_compute_tiles = [], []
     for source, spent in (+cycles).most_common(_MOST_OF_A_KIND):
         origin, lacks_tiles = first[source]
         if lacks_tiles:
-            reason = f"no IO tiles are set aside. Set ir.options.numIOTiles to {_LEAST_IO_TILES} or more."
+            lacking_tiles.append((origin, spent / timing.cycles))
         elif spent >= _WORTH_SAYING * timing.cycles:
-            reason = (
-                "it is on the compute tiles. Set ir.options.numIOTiles, and start it in popxl.io_tile_exchange() "
-                "ahead of compute that does not need it."
-            )
-        else:
-            continue
-        message = (
-            f"The {origin.kind} at {source} takes {spent / timing.cycles:.0%} of the run and did not overlap "
-            f"compute, because {reason}"
+            on_compute_tiles.append((origin, spent / timing.cycles))
+    if lacking_tiles:
+        reason = f"no IO tiles are set aside. Set ir.options.numIOTiles to {_LEAST_IO_TILES} or more."
+        yield _unhidden(lacking_tiles, "warning", reason)
+    if on_compute_tiles:
+        reason = (
+            "it is on the compute tiles. Set ir.options.numIOTiles, and start it in popxl.io_tile_exchange() "
+            "ahead of compute that does not need it."
         )
-        yield Finding("overlap", "warning" if lacks_tiles else "note", message, source=source)
+        yield _unhidden(on_compute_tiles, "note", reason)
+
+
+def _unhidden(
+    shares: list[tuple[Origin, float]], severity: Literal["warning", "note"], reason: str
+) -> Finding:
+    """One finding for the transfers that block for one reason, each with its share of the run."""
+    (worst, share), *others = shares
+    message = (
+        f"The {worst.kind} at {worst.source} takes {share:.0%} of the run and did not overlap compute, "
+        f"because {reason}"
+    )
+    if others:
+        listed = " and ".join(f"the {origin.kind} at {origin.source} ({part:.0%})" for origin, part in others)
+        message += f" The same goes for {listed}."
+    return Finding("overlap", severity, message, source=str(worst.source))
 
 
 def io_overlaps(overlaps: Sequence[Overlap]) -> Iterator[Finding]:
@@ -183,7 +199,7 @@ def merging(timing: Timing) -> Iterator[Finding]:
     for source, cycles in (+saved).most_common(_MOST_OF_A_KIND):
         if cycles >= _WORTH_SAYING * timing.cycles:
             message = (
-                f"The adjacent transfers from {source} on each synchronise by themselves. Putting them in "
+                f"Several adjacent transfers, the first at {source}, synchronise separately. Putting them in "
                 f"popxl.merge_exchange() and popxl.in_sequence(False) would save {syncs[source]:,} of those "
                 f"synchronisations, or {cycles / timing.cycles:.0%} of the run."
             )
