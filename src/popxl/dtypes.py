@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import sys
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -114,6 +114,10 @@ class dtype:
 
     def __reduce__(self) -> str:
         return self._name
+
+
+# An argument that goes through `as_dtype`: `popxl.float32`, `np.float32`, `np.dtype("f4")` or `"float32"`.
+DTypeLike: TypeAlias = dtype | np.dtype[Any] | type | str
 
 
 def _find(value: Any) -> dtype | None:

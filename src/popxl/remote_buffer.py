@@ -35,7 +35,7 @@ class RemoteBuffer(Handle):
     _shard_count: int | None  # known if `replica_sharded_buffer` chose the shape
 
     @names_user_line
-    def __init__(self, tensor_shape: Iterable[int], tensor_dtype: dtypes.dtype, entries: int = 1) -> None:
+    def __init__(self, tensor_shape: Iterable[int], tensor_dtype: dtypes.DTypeLike, entries: int = 1) -> None:
         self._ir, self._source = get_ir(), user_line()
         self._meta_shape: Shape = ()
         self.set_remote_buffer_info(tensor_dtype, tensor_shape, entries)
@@ -43,7 +43,7 @@ class RemoteBuffer(Handle):
 
     @names_user_line
     def set_remote_buffer_info(
-        self, tensor_dtype: dtypes.dtype, tensor_shape: Iterable[int], entries: int
+        self, tensor_dtype: dtypes.DTypeLike, tensor_shape: Iterable[int], entries: int
     ) -> None:
         """Replace the dtype, the shape and the number of entries."""
         checked = dtypes.dtype.as_dtype(tensor_dtype), as_shape(tensor_shape), _checked_entries(entries)
@@ -101,7 +101,9 @@ class RemoteBuffer(Handle):
         return f"RemoteBuffer[{self._id}: {self._entries} of {self._dtype.name}{list(self._shape)}]"
 
 
-def remote_buffer(tensor_shape: Iterable[int], tensor_dtype: dtypes.dtype, entries: int = 1) -> RemoteBuffer:
+def remote_buffer(
+    tensor_shape: Iterable[int], tensor_dtype: dtypes.DTypeLike, entries: int = 1
+) -> RemoteBuffer:
     """A new remote buffer, with room on each replica for `entries` tensors of this shape and dtype."""
     return RemoteBuffer(tensor_shape, tensor_dtype, entries)
 

@@ -34,7 +34,7 @@ class Stream(Handle):
         raise NotImplementedError("streams come from popxl.h2d_stream and popxl.d2h_stream")
 
     @classmethod
-    def _create(cls: type[S], shape: Iterable[int], dtype: dtypes.dtype, name: str) -> S:
+    def _create(cls: type[S], shape: Iterable[int], dtype: dtypes.DTypeLike, name: str) -> S:
         context = get_current_context()
         main = context.graph.main_graph
         stream = object.__new__(cls)
@@ -88,13 +88,13 @@ class StreamSet(set[S]):
 
 
 @names_user_line
-def h2d_stream(shape: Iterable[int], dtype: dtypes.dtype, name: str | None = None) -> HostToDeviceStream:
+def h2d_stream(shape: Iterable[int], dtype: dtypes.DTypeLike, name: str | None = None) -> HostToDeviceStream:
     """A new stream from the host. `shape` is that of one transfer on one replica."""
     return HostToDeviceStream._create(shape, dtype, name or "h2d_stream")
 
 
 @names_user_line
-def d2h_stream(shape: Iterable[int], dtype: dtypes.dtype, name: str | None = None) -> DeviceToHostStream:
+def d2h_stream(shape: Iterable[int], dtype: dtypes.DTypeLike, name: str | None = None) -> DeviceToHostStream:
     """A new stream to the host. `shape` is that of one transfer on one replica."""
     return DeviceToHostStream._create(shape, dtype, name or "d2h_stream")
 

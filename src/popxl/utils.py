@@ -35,7 +35,7 @@ _PAGED_BYTES = 1 << 18  # from this size, new zeros are pages that the system ha
 @names_user_line
 def to_numpy(
     x: Any,
-    dtype: dtypes.dtype | None = None,
+    dtype: dtypes.DTypeLike | None = None,
     downcast: bool = True,
     copy: bool = True,
     log2_scale: int | None = None,

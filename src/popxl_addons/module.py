@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import popxl
 from popxl import ReplicaGrouping, Tensor
@@ -101,12 +101,14 @@ class Module(popxl.Module):
             self._children[name], value._scope = value, name
         super().__setattr__(name, value)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Run `build` in the current graph."""
-        record = current_recording()
-        if self.has_build_grad and (record is None or record.root is not self):
-            self._object_to_inlining()
-        return self.build(*args, **kwargs)
+    if not TYPE_CHECKING:  # a type checker keeps the base's, which has the signature of `build`
+
+        def __call__(self, *args, **kwargs):
+            """Run `build` in the current graph."""
+            record = current_recording()
+            if self.has_build_grad and (record is None or record.root is not self):
+                self._object_to_inlining()
+            return self.build(*args, **kwargs)
 
     def _object_to_inlining(self) -> None:
         message = (

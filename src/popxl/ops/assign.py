@@ -33,7 +33,7 @@ def copy_var_update_(t: Tensor, X: Tensor) -> Result:
 @op(differentiable=False)
 def init(
     shape: Iterable[int],
-    dtype: dtypes.dtype,
+    dtype: dtypes.DTypeLike,
     name: str | None = None,
     init_type: str = "zero",
     meta_shape: Iterable[int] | None = None,

@@ -47,7 +47,7 @@ def shift_right(t: Tensor, count: Tensor) -> Result:
 
 
 @op(elementwise=True)
-def bitcast(t: Tensor, data_type: dtypes.dtype) -> Result:
+def bitcast(t: Tensor, data_type: dtypes.DTypeLike) -> Result:
     """The same bits as another dtype of the same size."""
     data_type = dtypes.dtype.as_dtype(data_type)
     check_dtype(t, EVERY - BOOL)

@@ -11,7 +11,7 @@ from popxl.tensor import Tensor, TensorSpec
 
 
 @op(elementwise=True)
-def cast(t: Tensor, data_type: dtypes.dtype) -> Result:
+def cast(t: Tensor, data_type: dtypes.DTypeLike) -> Result:
     """Convert to another dtype. Floats round to nearest even; to integers they truncate and saturate."""
     data_type = dtypes.dtype.as_dtype(data_type)
     if data_type in FLOAT8:

@@ -82,7 +82,7 @@ def _refuse_gradients(*functions: OpFunction[..., Tensor]) -> None:
 
 
 @op(colocated=False)
-def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Result:
+def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.DTypeLike) -> Result:
     """The float16 or float32 `t` times `2**log2_scale`, rounded once to the float8 `data_type`.
 
     Overflow and infinity give NaN. `log2_scale` is an int32 scalar in [-32, 32).
@@ -102,7 +102,7 @@ def _(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:
 
 
 @op(colocated=False)
-def pow2scale_cast_from_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Result:
+def pow2scale_cast_from_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.DTypeLike) -> Result:
     """The float8 `t` times `2**log2_scale`, as float16 or float32. A round trip negates the scale."""
     data_type = dtypes.dtype.as_dtype(data_type)
     if data_type not in _WIDER:

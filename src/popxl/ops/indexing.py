@@ -40,7 +40,7 @@ def gathered_shape(shape: Shape, axis: int, index_shape: Shape) -> Shape:
 
 
 @op(elementwise=True)
-def iota(shape: Iterable[int], dtype: dtypes.dtype = dtypes.int32) -> Result:
+def iota(shape: Iterable[int], dtype: dtypes.DTypeLike = dtypes.int32) -> Result:
     """Each element's row-major position, in a 32-bit or 64-bit integer dtype."""
     return Result(TensorSpec(shape, dtype))
 

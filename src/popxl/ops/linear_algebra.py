@@ -38,8 +38,8 @@ def matmul(
     lhs: Tensor,
     rhs: Tensor,
     available_memory_proportion: float | None = None,
-    output_type: dtypes.dtype | None = None,
-    partials_type: dtypes.dtype | None = None,
+    output_type: dtypes.DTypeLike | None = None,
+    partials_type: dtypes.DTypeLike | None = None,
 ) -> Result | Tensor:
     """As `np.matmul`. float16 accumulates in float32, and is not rounded on its way to a float32 output.
 

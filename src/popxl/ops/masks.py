@@ -17,7 +17,7 @@ from popxl.tensor import Tensor, TensorSpec
 
 @op(differentiable=False)
 def arange(
-    start: float, stop: float | None = None, step: float = 1, dtype: dtypes.dtype | None = None
+    start: float, stop: float | None = None, step: float = 1, dtype: dtypes.DTypeLike | None = None
 ) -> Result:
     """As `np.arange`. The default dtype is int32 if the arguments are integers, and otherwise float32."""
     given = (0, start, step) if stop is None else (start, stop, step)

@@ -107,7 +107,7 @@ shaped_dropout.expansion(_dropped)
 shaped_dropout.gradient(lambda g, seed_tensor, shape, ratio: shaped_dropout(g, seed_tensor, shape, ratio))
 
 
-def _drawn_spec(seed: Tensor, shape: Iterable[int], dtype: dtypes.dtype, allowed: DTypes) -> TensorSpec:
+def _drawn_spec(seed: Tensor, shape: Iterable[int], dtype: dtypes.DTypeLike, allowed: DTypes) -> TensorSpec:
     _check_seed(seed)
     spec = TensorSpec(shape, dtypes.dtype.as_dtype(dtype))
     if spec.dtype not in allowed:
@@ -156,7 +156,7 @@ def random_uniform(
     shape: Iterable[int],
     low: float = 0.0,
     high: float = 1.0,
-    dtype: dtypes.dtype = dtypes.float32,
+    dtype: dtypes.DTypeLike = dtypes.float32,
 ) -> Result:
     """Floats or integers that are uniform on the closed interval [low, high]."""
     spec = _drawn_spec(seed_tensor, shape, dtype, REALS)
@@ -179,7 +179,7 @@ def random_normal(
     shape: Iterable[int],
     mean: float = 0.0,
     std: float = 1.0,
-    dtype: dtypes.dtype = dtypes.float32,
+    dtype: dtypes.DTypeLike = dtypes.float32,
 ) -> Result:
     """Normally distributed floats."""
     spec = _drawn_spec(seed_tensor, shape, dtype, FLOATS)

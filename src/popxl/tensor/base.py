@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from popxl.ir import Ir
     from popxl.op import Op
 
-T = TypeVar("T", bound="Tensor")
+Kind = TypeVar("Kind", bound="Tensor")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -102,7 +102,7 @@ class Tensor(Handle):
         raise RuntimeError("tensors come from ops, popxl.variable, popxl.constant and popxl.graph_input")
 
     @classmethod
-    def _create(cls: type[T], graph: Graph, name: str, spec: TensorSpec, source: SourceLine) -> T:
+    def _create(cls: type[Kind], graph: Graph, name: str, spec: TensorSpec, source: SourceLine) -> Kind:
         """Add a tensor to a graph. `name` already includes its scopes."""
         tensor = object.__new__(cls)
         tensor._graph = graph
@@ -113,7 +113,7 @@ class Tensor(Handle):
         return tensor
 
     @classmethod
-    def _declare(cls: type[T], name: str | None, spec: TensorSpec) -> T:
+    def _declare(cls: type[Kind], name: str | None, spec: TensorSpec) -> Kind:
         """Add a tensor with no producer to the current graph, under the open name scopes."""
         context = get_current_context()
         scoped = "/".join((*context.name_scopes, str(name) if name else "t"))
@@ -291,7 +291,7 @@ class Tensor(Handle):
     def __radd__(self, other: Any) -> Tensor:
         return popxl.ops.add(self._operand(other), self)
 
-    def __iadd__(self, other: Any) -> Tensor:
+    def __iadd__(self: Kind, other: Any) -> Kind:
         popxl.ops.add_(self, self._operand(other))
         return self
 

@@ -20,7 +20,7 @@ from popxl.utils import to_numpy
 @names_user_line
 def variable(
     data: Any,
-    dtype: dtypes.dtype | None = None,
+    dtype: dtypes.DTypeLike | None = None,
     name: str | None = None,
     downcast: bool = True,
     replica_grouping: ReplicaGrouping | None = None,
@@ -51,7 +51,7 @@ def variable(
 @names_user_line
 def constant(
     data: Any,
-    dtype: dtypes.dtype | None = None,
+    dtype: dtypes.DTypeLike | None = None,
     name: str | None = None,
     downcast: bool = True,
     log2_scale: int | None = None,
@@ -67,7 +67,7 @@ def constant(
 @names_user_line
 def graph_input(
     shape: Iterable[int],
-    dtype: dtypes.dtype,
+    dtype: dtypes.DTypeLike,
     name: str | None = None,
     by_ref: bool = False,
     meta_shape: Iterable[int] | None = None,

@@ -23,7 +23,7 @@ class DeferredData:
     """
 
     @names_user_line
-    def __init__(self, shape: Iterable[int], dtype: dtypes.dtype, initialiser: Callable[[], Any]) -> None:
+    def __init__(self, shape: Iterable[int], dtype: dtypes.DTypeLike, initialiser: Callable[[], Any]) -> None:
         if not callable(initialiser):
             raise TypeError(f"the initialiser must be callable, not {type(initialiser).__name__}")
         self._shape, self._dtype = as_shape(shape), dtypes.dtype.as_dtype(dtype)

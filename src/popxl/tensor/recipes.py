@@ -23,7 +23,7 @@ from popxl.utils import Array, to_numpy
 
 def variable_recipe(
     data: Any,
-    dtype: dtypes.dtype | None,
+    dtype: dtypes.DTypeLike | None,
     downcast: bool,
     grouping: ReplicaGrouping | None,
     retrieval_mode: RetrievalMode | None,

@@ -23,7 +23,7 @@ def remote_variable(
     data: Any,
     remote_buffer: RemoteBuffer,
     offset: int = 0,
-    dtype: dtypes.dtype | None = None,
+    dtype: dtypes.DTypeLike | None = None,
     name: str | None = None,
     downcast: bool = True,
     replica_grouping: ReplicaGrouping | None = None,
@@ -51,7 +51,7 @@ def remote_replica_sharded_variable(
     data: Any,
     remote_buffer: RemoteBuffer,
     offset: int = 0,
-    dtype: dtypes.dtype | None = None,
+    dtype: dtypes.DTypeLike | None = None,
     name: str | None = None,
     downcast: bool = True,
     replica_grouping: ReplicaGrouping | None = None,
@@ -83,7 +83,7 @@ def remote_replica_sharded_variable(
 @names_user_line
 def replica_sharded_buffer(
     shape: Iterable[int],
-    dtype: dtypes.dtype,
+    dtype: dtypes.DTypeLike,
     replica_grouping: ReplicaGrouping | None = None,
     shard_over: int | None = None,
     entries: int = 1,
@@ -101,7 +101,7 @@ def replica_sharded_buffer(
 @names_user_line
 def replica_sharded_variable(
     data: Any,
-    dtype: dtypes.dtype | None = None,
+    dtype: dtypes.DTypeLike | None = None,
     name: str | None = None,
     downcast: bool = True,
     replica_grouping: ReplicaGrouping | None = None,
@@ -133,7 +133,11 @@ def _check_replicated() -> None:
 
 
 def _sharded_buffer(
-    whole: Shape, dtype: dtypes.dtype, grouping: ReplicaGrouping | None, shard_over: int | None, entries: int
+    whole: Shape,
+    dtype: dtypes.DTypeLike,
+    grouping: ReplicaGrouping | None,
+    shard_over: int | None,
+    entries: int,
 ) -> RemoteBuffer:
     grouping = grouping or get_ir().replica_grouping()
     count = grouping.const_rg.group_size if shard_over is None else as_int(shard_over, "shard_over")

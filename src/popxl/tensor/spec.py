@@ -28,7 +28,7 @@ class TensorSpec(Mapping[str, Any]):
 
     @names_user_line
     def __init__(
-        self, shape: Iterable[int], dtype: dtypes.dtype, meta_shape: Iterable[int] | None = ()
+        self, shape: Iterable[int], dtype: dtypes.DTypeLike, meta_shape: Iterable[int] | None = ()
     ) -> None:
         self.shape = as_shape(shape)
         self.dtype = dtypes.dtype.as_dtype(dtype)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from popxl.errors import GradientError
 from popxl.extending import names_user_line
 from popxl.tensor import Constant
 from popxl.transforms import ExpectedConnectionType, GradGraphInfo
-from popxl_addons.dot_tree import DotTree
+from popxl_addons.dot_tree import DotTree, Tree
 from popxl_addons.graph import GradInfos, GraphWithNamedArgs, known_gradients
 from popxl_addons.recording import current_recording
 from popxl_addons.transforms._building import input_like
@@ -124,6 +124,14 @@ class Backprop:
         return info
 
 
+@overload
+def backward(roots: Tensors, wrt: Tensor, grads: Any = None, allow_unused: bool = False) -> Tensor: ...
+@overload
+def backward(roots: Tensors, wrt: Tree, grads: Any = None, allow_unused: bool = False) -> Tree: ...
+@overload
+def backward(
+    roots: Tensors, wrt: Iterable[Tensor], grads: Any = None, allow_unused: bool = False
+) -> list[Tensor]: ...
 def backward(roots: Tensors, wrt: Tensors, grads: Any = None, allow_unused: bool = False) -> Any:
     """Add one backward pass from all of `roots` to the current graph, and return the gradients of `wrt`.
 
