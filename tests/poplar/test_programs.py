@@ -116,4 +116,4 @@ def test_a_random_program_of_views_writes_and_control_flow_agrees_with_numpy(fir
     built = Built(case.program)
     with popxl.Session(built.ir, "ipu_hw") as session:
         for run in case.runs:
-            case._check_run(built, session, run)
+            case.check_run(built, session, run)

@@ -76,11 +76,12 @@ class Case:
                 options = popxl.CompilationOptions(verify_passes=True, **configurations[name])
                 with popxl.Session(built.ir, options=options) as session:
                     for run in self.runs:
-                        self._check_run(built, session, run)
+                        self.check_run(built, session, run)
         except Exception as error:
             raise AssertionError(f"seed {self.seed}, {name}: {error!r}\n{self.program}") from error
 
-    def _check_run(self, built, session, run):
+    def check_run(self, built, session, run):
+        """Make the host's writes of one of `runs`, run the session, and compare all that it leaves."""
         for value, data in run.written.items():
             session.write_variable_data(built.variables[value], self._for_host(data, 1))
         shapes = {stream: shape for shape, stream in (*built.inputs.items(), *built.outputs.items())}
