@@ -1,4 +1,4 @@
-"""A long run of the property test: `python -m tests.property --seeds 5000`."""
+"""A long run of the property tests: `python -m tests.property --seeds 5000 --networks 300`."""
 
 import argparse
 import sys
@@ -7,27 +7,51 @@ import traceback
 from tests.property.compare import CONFIGURATIONS, Case, drawn_configuration
 
 
-def main():
-    parser = argparse.ArgumentParser(description="Compare random programs with a NumPy model.")
-    parser.add_argument("--seeds", type=int, default=50_000, help="how many programs to try")
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument(
-        "--thorough", action="store_true", help="try every configuration on each program, not a random one"
-    )
-    arguments = parser.parse_args()
+def check_program(seed, configurations):
+    Case(seed).check(configurations)
+
+
+def check_network(seed, configurations):
+    from tests.property.networks.compare import check  # only the networks need PyTorch
+
+    check(seed, configurations)
+
+
+def count_failures(check, noun, seeds, thorough):
+    """Try each seed, and print the failures: a line for each, and the shortest in full."""
     failures = []
-    for seed in range(arguments.first, arguments.first + arguments.seeds):
+    for done, seed in enumerate(seeds, 1):
         try:
-            Case(seed).check(CONFIGURATIONS if arguments.thorough else drawn_configuration(seed))
+            check(seed, CONFIGURATIONS if thorough else drawn_configuration(seed))
         except AssertionError as error:
             print(str(error).partition("\n")[0][:200], flush=True)
             failures.append(error)
-        if (seed + 1 - arguments.first) % 1000 == 0:
-            print(f"{seed + 1 - arguments.first} programs, {len(failures)} failed", flush=True)
+        if done % 1000 == 0:
+            print(f"{done} {noun}s, {len(failures)} failed", flush=True)
     if failures:
-        print("\nThe shortest failing program:")
+        print(f"\nThe shortest failing {noun}:")
         traceback.print_exception(min(failures, key=lambda error: str(error).count("\n")), file=sys.stdout)
-    print(f"{len(failures)} of {arguments.seeds} programs failed")
+    print(f"{len(failures)} of {len(seeds)} {noun}s failed")
+    return len(failures)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description="Compare random programs with a NumPy model, and random networks with PyTorch."
+    )
+    parser.add_argument("--seeds", type=int, default=50_000, help="how many programs to try")
+    parser.add_argument("--networks", type=int, default=3_000, help="how many networks to try")
+    parser.add_argument("--first", type=int, default=0, help="the first seed of each")
+    parser.add_argument(
+        "--thorough", action="store_true", help="try every configuration on each seed, not a random one"
+    )
+    arguments = parser.parse_args()
+    kinds = (check_program, "program", arguments.seeds), (check_network, "network", arguments.networks)
+    failures = sum(
+        count_failures(check, noun, range(arguments.first, arguments.first + count), arguments.thorough)
+        for check, noun, count in kinds
+        if count
+    )
     return 1 if failures else 0
 
 
