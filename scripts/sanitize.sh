@@ -11,7 +11,7 @@ case $name in
     ;;
   tsan)
     sanitizers=thread
-    tests=(tests/engine tests/pod tests/robustness/test_{threads,interrupts}.py -k "not forked")
+    tests=(tests/{backends,engine,pod,property,session} tests/robustness/test_{threads,interrupts}.py -k "not forked")
     ;;
   *) echo "usage: $0 asan|tsan [pytest arguments]" >&2; exit 2 ;;
 esac
