@@ -185,7 +185,7 @@ class Ir(Handle):
 
     if not TYPE_CHECKING:  # a type checker would let any name be set
 
-        def __setattr__(self, name, value):
+        def __setattr__(self, name: str, value: object) -> None:
             warn_if_misspelt(self, name, ("num_host_transfers", "replication_factor"))
             super().__setattr__(name, value)
 

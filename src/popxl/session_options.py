@@ -70,7 +70,7 @@ class SessionOptions:
 
     if not TYPE_CHECKING:  # a type checker would let any name be set
 
-        def __setattr__(self, name, value):
+        def __setattr__(self, name: str, value: object) -> None:
             if name not in self.__dataclass_fields__:
                 warn_if_misspelt(self, name, self.__dataclass_fields__)
             super().__setattr__(name, value)

@@ -103,7 +103,7 @@ class Module(popxl.Module):
 
     if not TYPE_CHECKING:  # a type checker keeps the base's, which has the signature of `build`
 
-        def __call__(self, *args, **kwargs):
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
             """Run `build` in the current graph."""
             record = current_recording()
             if self.has_build_grad and (record is None or record.root is not self):

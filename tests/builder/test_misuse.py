@@ -142,19 +142,6 @@ def test_the_objects_of_addons_have_hints(ir, misuse, message):
         misuse(x, *Linear(2).create_graph(x))
 
 
-def test_outputs_say_what_their_keys_are(ir):
-    (w,) = floats(1)
-    y = w + 1
-    stream = store(y)
-    with popxl.Session(ir) as running:
-        outputs = running.run()
-    assert outputs == {stream: 2} and y not in outputs and outputs.get(y) is None
-    for key, advice in ((y, "ops.host_store"), (w, "get_tensor_data"), (0, stream.tensor_id)):
-        with pytest.raises(KeyError, match=advice) as caught:
-            outputs[key]
-        assert caught.value.args[0] is key
-
-
 @pytest.mark.parametrize(("transfers", "ending"), [(1, "(2,)"), (3, "(num_host_transfers, *stream.shape)")])
 def test_a_wrong_shape_names_only_the_leading_axes_that_there_are(ir, transfers, ending):
     ir.num_host_transfers = transfers

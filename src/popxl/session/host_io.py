@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -13,24 +13,8 @@ from popxl.arguments import Shape
 from popxl.dtype_sets import FLOAT8
 from popxl.errors import CoreError, RunError
 from popxl.source import user_line
-from popxl.streams import DeviceToHostStream, Stream
-from popxl.tensor import Tensor, Variable
+from popxl.streams import Stream
 from popxl.utils import Array, to_numpy
-
-
-class Outputs(dict[DeviceToHostStream, Array]):
-    """The arrays of a run, by stream. The KeyError for any other key has advice as its second argument."""
-
-    __slots__ = ()
-
-    def __missing__(self, key: object) -> NoReturn:
-        if isinstance(key, Variable):
-            advice = "Session.get_tensor_data reads a variable"
-        elif isinstance(key, Tensor):
-            advice = "use the stream that ops.host_store sent the tensor to"
-        else:
-            advice = f"this program stores to {list(self)}"
-        raise KeyError(key, f"outputs are keyed by stream: {advice}")
 
 
 class HostLayout:

@@ -22,7 +22,7 @@ from popxl.locks import SharedLock
 from popxl.model import Chip
 from popxl.profile import Profile
 from popxl.session.devices import DeviceInfo, DeviceType, backend_for, resolve_device
-from popxl.session.host_io import HostLayout, Outputs, check_streams
+from popxl.session.host_io import HostLayout, check_streams
 from popxl.session.modelling import Modelled
 from popxl.session.synthetic import SyntheticData
 from popxl.session.weights import Weights, checked_data, overwrite_host_copies
@@ -159,10 +159,8 @@ class Session:
 
     def create_host_outputs(self) -> dict[DeviceToHostStream, Array]:
         """Zeroed arrays for `run_with_outputs`."""
-        layout, outputs = self._current_layout(), Outputs()
-        for stream in self._program.outputs:
-            outputs[stream] = layout.allocate(stream)
-        return outputs
+        layout = self._current_layout()
+        return {stream: layout.allocate(stream) for stream in self._program.outputs}
 
     @names_user_line
     def run(
