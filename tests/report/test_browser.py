@@ -84,8 +84,9 @@ def check_tables(page):
 
 
 @pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="there is no chromium on PATH")
-def test_the_report_in_a_browser(tmp_path):
+def test_the_report_in_a_browser(tmp_path, monkeypatch):
     assert CHROMIUM, "CI needs chromium on PATH"
+    monkeypatch.delenv("LD_PRELOAD", raising=False)  # Chromium hangs with a sanitizer's runtime loaded
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM)
         page, faults, requests = browser.new_page(offline=True), [], []
