@@ -77,12 +77,17 @@ def test_a_launcher_of_another_mpi_library_is_noticed():
     [
         (["--instances", "2", "--replicas", "3", __file__], "2 instances cannot share 3 replicas"),
         (["--instances", "2", "absent.py"], "there is no file 'absent.py'"),
-        (["--instances", "2"], "name a script"),
     ],
 )
 def test_bad_arguments_start_nothing(arguments, message):
     with pytest.raises(SystemExit, match=message):
         main(["run", *arguments])
+
+
+def test_a_missing_script_is_a_usage_error(capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["run", "--instances", "2"])
+    assert stop.value.code == 2 and "required: script" in capsys.readouterr().err
 
 
 def test_one_instance_needs_no_mpi(tmp_path):
@@ -92,4 +97,4 @@ def test_one_instance_needs_no_mpi(tmp_path):
         "import sys, beside\nprint(beside.ir.replication_factor, 'mpi4py' in sys.modules, *sys.argv[1:])"
     )
     command = [sys.executable, "-m", "popxl", "run", "--replicas", "3", script, "--", "-x"]
-    assert subprocess.check_output(command, text=True) == "3 False -- -x\n"
+    assert subprocess.check_output(command, text=True) == "3 False -x\n"

@@ -9,7 +9,6 @@ import os
 import sys
 from pathlib import Path
 
-from popxl.cli.arguments import add_script_arguments, script_argv
 from popxl.cli.reporting import Reporter, add_report_arguments
 from popxl.model.chips import CHIPS, as_chip
 from popxl.script import run_as_main
@@ -21,14 +20,18 @@ HELP = "run a script, and estimate each of its Sessions on IPUs"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
+    parser.usage = "%(prog)s [options] script.py [argument ...]"
     parser.add_argument("--chip", choices=CHIPS, help="the chip to model (default: each Session's own)")
     add_report_arguments(parser)
-    add_script_arguments(parser)
+    # One list, because argparse would take a `--` that follows the script for its own.
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="script.py", help="and its arguments")
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Hand the process to the script. Each report is made with its Session, so no later failure can lose it."""
-    argv = script_argv(arguments)
+    argv = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not argv:
+        sys.exit("popxl profile: name a script, as in `popxl profile train.py`")
     try:
         code = Path(argv[0]).read_bytes()
     except OSError as error:

@@ -10,7 +10,7 @@ import shutil
 import sys
 import sysconfig
 
-from popxl.cli.arguments import add_script_arguments, positive, script_argv
+from popxl.cli.arguments import positive
 from popxl.distributed import instance, job
 
 HELP = "run a script in several processes, which share its replicas"
@@ -42,7 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="more for mpirun, as in --mpi-args='-l'",
     )
-    add_script_arguments(parser)
+    parser.add_argument("script", help="a Python file")
+    # Otherwise argparse lists them as required when the script is missing.
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own").required = False
 
 
 def find_mpirun() -> str | None:
@@ -56,10 +58,9 @@ def run(arguments: argparse.Namespace) -> None:
     instances, replicas = arguments.instances, arguments.replicas or arguments.instances
     if replicas % instances:
         sys.exit(f"popxl run: {instances} instances cannot share {replicas} replicas equally")
-    script, *script_arguments = script_argv(arguments)
-    if not os.path.isfile(script):
-        sys.exit(f"popxl run: there is no file {script!r}")
-    command = instance.command(replicas, script, script_arguments)
+    if not os.path.isfile(arguments.script):
+        sys.exit(f"popxl run: there is no file {arguments.script!r}")
+    command = instance.command(replicas, arguments.script, arguments.arguments)
     options = [*(["--host", arguments.host] if arguments.host else []), *arguments.mpi_args]
     if instances == 1 and not options:
         os.execv(command[0], command)
