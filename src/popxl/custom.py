@@ -161,10 +161,12 @@ class CustomOp:
             traced = _rebound(bound, tensors)
             given = _rebound(bound, tensors)  # the function may change its lists
             returned = self._function(*given.args, **given.kwargs)
-            if body.outputs or len(body.inputs) > len(tensors):
+            if len(body.inputs) > len(tensors):
+                raise CoreError(f"the op {body.name} calls graph_input. Take each input as an argument")
+            if body.outputs and isinstance(returned, Tensor):
                 raise CoreError(
-                    f"the op {body.name} calls graph_input or graph_output, but a custom op has no graph to extend. "
-                    "Take each input as an argument, and return each output"
+                    f"the op {body.name} calls graph_output, which would replace the one tensor that it returns. "
+                    "Return all of its outputs"
                 )
             tracing.add_outputs(body, self._function, returned)
         _check_body(body, context.graph)

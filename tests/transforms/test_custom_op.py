@@ -122,6 +122,16 @@ def test_functions_that_are_refused(ir, function, error):
     assert ir.main_graph.ops == ()
 
 
+def test_outputs_may_be_declared_as_in_a_graph(ir):
+    def negated_and_doubled(x):
+        popxl.graph_output(-x)
+        return [x * 2]
+
+    x = popxl.variable(3.0)
+    assert values(*popxl.custom_op(negated_and_doubled)(x)) == [-3, 6]
+    assert values(*popxl.custom_op(lambda x: popxl.graph_output(-x))(x)) == [-3]
+
+
 def test_a_graph_that_the_op_calls_keeps_the_outputs_that_it_had(ir):
     x = popxl.variable(3.0)
     graph = ir.create_graph(lambda x: (x + 1, x * 2), x)
