@@ -16,16 +16,18 @@ def _new_file(text: str) -> Path:
     """A path that can be written. It is absolute, since a script may change the directory."""
     path = Path(text).absolute()
     try:
-        exists, is_folder, has_folder = path.exists(), path.is_dir(), path.parent.is_dir()
+        path.stat()  # from Python 3.14, `exists` hides every error, such as a name that is too long
+    except (FileNotFoundError, NotADirectoryError):
+        pass
     except OSError as error:
         raise argparse.ArgumentTypeError(f"cannot write {text!r}: {error.strerror}") from None
-    if is_folder:
+    if path.is_dir():
         raise argparse.ArgumentTypeError(f"{text!r} is a folder: name a file")
-    if not has_folder:
+    if not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"there is no folder {str(path.parent)!r}")
     if path.suffix == ".py":
         raise argparse.ArgumentTypeError(f"needs a file to write, and will not overwrite the script {text!r}")
-    if not os.access(path if exists else path.parent, os.W_OK):
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise argparse.ArgumentTypeError(f"no permission to write {str(path)!r}")
     return path
 
