@@ -170,8 +170,9 @@ class CustomOp:
                 )
             tracing.add_outputs(body, self._function, returned)
         _check_body(body, context.graph)
-        for callee in body.called_graphs:
-            callee._outputs_in_custom_ops = len(callee.outputs)
+        for op in body.ops:
+            for callee in op.called_graphs:
+                callee._sites_in_custom_ops.append(op)
         return _Call(body, traced, isinstance(returned, Tensor))
 
     def _apply_gradient(self, g: Any, y: Any, call: _Call, operands: tuple[Tensor, ...]) -> dict[str, Any]:

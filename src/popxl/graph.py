@@ -53,7 +53,7 @@ class Graph(Handle):
     _first: Op | None = None
     _last: Op | None = None
     _call_sites: dict[Op, None]
-    _outputs_in_custom_ops = 0  # how many of the outputs a site in a custom op takes, which no edit reaches
+    _sites_in_custom_ops: list[Op]  # hidden from users, but they must follow a change of the outputs
     _differentiated_through: tuple[Op, ...] = ()  # for a gradient graph, the forward ops on its paths
     _hooks: dict[int, Callable[[Op], Any]]
     _hook_handles: Iterator[int]
@@ -69,6 +69,7 @@ class Graph(Handle):
         graph._names, graph._listed = names or Names(), names is not None
         graph._tensors, graph._stream_ids, graph._inputs, graph._outputs = {}, set(), {}, []
         graph._call_sites, graph._hooks, graph._hook_handles = {}, {}, itertools.count()
+        graph._sites_in_custom_ops = []
         return graph
 
     @property

@@ -132,13 +132,11 @@ def test_outputs_may_be_declared_as_in_a_graph(ir):
     assert values(*popxl.custom_op(lambda x: popxl.graph_output(-x))(x)) == [-3]
 
 
-def test_a_graph_that_the_op_calls_keeps_the_outputs_that_it_had(ir):
+def test_a_call_inside_the_op_follows_the_removal_of_an_output(ir):
     x = popxl.variable(3.0)
-    graph = ir.create_graph(lambda x: (x + 1, x * 2), x)
+    graph = ir.create_graph(lambda x: (x + 1, x * 2, -x), x)
     y = popxl.custom_op(lambda x: ops.call(graph, x)[1])(x)
-    with graph:
-        popxl.graph_output(-graph.inputs[0])
-    with refused(ValueError, "inside a custom op, so its output 0 must stay"):
-        popxl.editing.remove_output(graph, 0)
-    popxl.editing.remove_output(graph, 2)
+    with refused(ValueError, "is still an output of .*custom"):
+        popxl.editing.remove_output(graph, 1)
+    popxl.editing.remove_output(graph, 0)
     assert values(y) == [6]

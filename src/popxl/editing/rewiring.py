@@ -160,18 +160,13 @@ def remove_output(graph: Graph, index: int) -> None:
     if not -len(graph.outputs) <= index < len(graph.outputs):
         raise IndexError(f"{graph._title} has no output at index {index}")
     index %= len(graph.outputs)
-    if index < graph._outputs_in_custom_ops:
-        raise ValueError(
-            f"{graph._title} is called inside a custom op, so its output {index} must stay. "
-            "Remove outputs before the op is used"
-        )
     dropped = {
         site: {
             callee.outputs.index(index)
             for callee, _ in site.sites
             if callee.graph is graph and index in callee.outputs
         }
-        for site in graph.call_sites
+        for site in (*graph.call_sites, *graph._sites_in_custom_ops)
     }
     for site, positions in dropped.items():
         check_unused(site.outputs[position] for position in positions)
