@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import popxl
-from popxl.importers.onnx import UnsupportedModelError
+from popxl.importers.onnx import UnsupportedModelError, load_model
 from tests.building import kinds
 from tests.onnx_import.running import check_against_onnxruntime, normal, parse, run
 
@@ -124,3 +124,19 @@ def test_sequences_are_worked_through_at_import():
         minus=-1,
     )
     check_against_onnxruntime(proto, {"x": X})
+
+
+@pytest.mark.parametrize(("opset", "lengths"), [(8, '"", '), (9, "")])
+def test_a_scans_state_that_decides_a_shape_is_needed_at_import(opset, lengths):
+    proto = parse(
+        f"""g (int64[1] first, float[1, 2, 3] x) => (int64[1] last, float[1, 2, 3] y) {{
+            last, y = Scan <
+                num_scan_inputs = 1,
+                body = b (int64[1] shape, float[3] row) => (int64[1] kept, float[3] same) {{
+                    kept = Identity(shape)  same = Reshape(row, shape)
+                }}
+            > ({lengths}first, x)
+        }}""",
+        opset,
+    )
+    assert load_model(proto).needed_at_import() == {"first"}

@@ -106,7 +106,9 @@ def needed_at_import(
             wanted = [output.name for output in graph.output] if is_needed else []
             inside = needed_at_import(graph.node, functions, wanted)
             needed |= inside - _defined_in(graph)
-            passed = zip(graph.input, node.input, strict=False)  # a body's inputs line up with its node's
+            # A body's inputs line up with its node's, after the sequence lengths that opset 8's Scan starts with.
+            skipped = max(0, len(node.input) - len(graph.input))
+            passed = zip(graph.input, node.input[skipped:], strict=False)
             needed.update(outer for inner, outer in passed if outer and inner.name in inside)
         needed.update(node.input[i] for i in positions if i < len(node.input) and node.input[i])
     return needed
