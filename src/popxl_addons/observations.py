@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 import popxl
-from popxl.extending import names_user_line, open_blocks
+from popxl.extending import names_user_line, not_a_tensor, open_blocks
 from popxl.utils import Array
 
 __all__ = ["Observations", "observe"]
@@ -28,7 +28,7 @@ def observe(name: str, t: popxl.Tensor) -> popxl.Tensor:
     if not isinstance(name, str) or not name:
         raise TypeError(f"an observation needs a name, not {name!r}")
     if not isinstance(t, popxl.Tensor):
-        raise TypeError(f"only a tensor can be observed, not {type(t).__name__}")
+        raise not_a_tensor("only a tensor can be observed", t)
     with popxl.editing.beside(t):
         popxl.call_host(partial(_deliver, ".".join((*open_blocks().name_scopes, name))), [t])
     return t
