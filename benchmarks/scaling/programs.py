@@ -1,4 +1,4 @@
-"""Programs of awkward shapes, which are built, compiled, estimated and reported."""
+"""Programs of awkward shapes, which are built, compiled, estimated, reported and exported."""
 
 from __future__ import annotations
 
@@ -134,6 +134,8 @@ def every_stage(workload: Workload, size: int, meter: Meter) -> None:
         profile.summary()
         profile.save_html(f"{folder}/report.html")
         profile.save_trace(f"{folder}/trace.json")
+    with tempfile.TemporaryDirectory() as folder, meter("export_poplar"):
+        popxl.export_poplar(ir, folder)
     if workload in DIFFERENTIABLE:
         graph = popxl.Ir().create_graph(workload, result.spec, size)
         with meter("autodiff"):
