@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs popxl as users do, from a wheel built from the sdist and from a git URL, each into a new environment,
-# and runs it outside the checkout. The git install takes the last commit. Arguments choose: wheel, git.
+# and runs it and checks its types outside the checkout. The git install takes the last commit.
+# Arguments choose: wheel, git.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -31,5 +32,7 @@ for route in "$@"; do
   check size
   "$route/bin/popxl" demo -o "$route.html"
   test -s "$route.html"
+  "${install[@]}" mypy
+  "$route/bin/mypy" --strict "$checkout/scripts/typed_program.py"
 done
 echo "Installed and ran: $*"
