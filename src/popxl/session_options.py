@@ -9,6 +9,13 @@ from typing import TYPE_CHECKING
 from popxl.enums import PascalCaseEnum
 from popxl.hints import warn_if_misspelt
 
+LEAST_IO_TILES = 32
+
+
+def is_valid_io_tile_count(io_tiles: int) -> bool:
+    """Whether an IPU can set this many tiles aside for transfers."""
+    return not io_tiles or (io_tiles >= LEAST_IO_TILES and not io_tiles % 2)
+
 
 class VirtualGraphMode(PascalCaseEnum):
     """How ops get their IPUs. A PopXL program always places them by hand."""

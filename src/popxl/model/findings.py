@@ -13,12 +13,12 @@ from popxl.model.results import Finding
 from popxl.model.shares import graph_name
 from popxl.model.steps import Step
 from popxl.model.timeline import Overlap
+from popxl.session_options import LEAST_IO_TILES, is_valid_io_tile_count
 from popxl.storage.view import Buffer
 
 _WORTH_SAYING = 0.05  # of the run
 _MOST_OF_A_KIND = 3
 _BALANCED = 1.15  # the busiest IPU's work over the average
-_LEAST_IO_TILES = 32
 
 
 def _steps(timing: Timing) -> Iterator[tuple[Function, Step, int]]:
@@ -109,10 +109,8 @@ def implicit_moves(timing: Timing) -> Iterator[Finding]:
 def blocking_transfers(timing: Timing) -> Iterator[Finding]:
     """Transfers that stop the compute tiles, and IO tiles that are missing or that hardware would refuse."""
     io_tiles = timing.layout.io_tiles
-    if io_tiles and (io_tiles % 2 or io_tiles < _LEAST_IO_TILES):
-        message = (
-            f"numIOTiles is {io_tiles}, but hardware needs an even number of at least {_LEAST_IO_TILES}."
-        )
+    if not is_valid_io_tile_count(io_tiles):
+        message = f"numIOTiles is {io_tiles}, but hardware needs an even number of at least {LEAST_IO_TILES}."
         yield Finding("overlap", "warning", message)
     cycles, first = Counter[str](), dict[str, tuple[Origin, int]]()
     for function, step, runs in _steps(timing):
@@ -129,7 +127,7 @@ def blocking_transfers(timing: Timing) -> Iterator[Finding]:
         elif spent >= _WORTH_SAYING * timing.cycles:
             on_compute_tiles.append((origin, spent / timing.cycles))
     if lacking_tiles:
-        reason = f"no IO tiles are set aside. Set ir.options.numIOTiles to {_LEAST_IO_TILES} or more."
+        reason = f"no IO tiles are set aside. Set ir.options.numIOTiles to {LEAST_IO_TILES} or more."
         yield _unhidden(lacking_tiles, "warning", reason)
     if on_compute_tiles:
         reason = (

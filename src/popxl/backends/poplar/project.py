@@ -16,12 +16,12 @@ from popxl.backends.poplar.writer import HostCall, Part, Writer
 from popxl.collector import collector_paused
 from popxl.compiler import CompilationOptions, Program
 from popxl.errors import CoreError, UnsupportedOpError
+from popxl.session_options import LEAST_IO_TILES, is_valid_io_tile_count
 from popxl.storage.view import Buffer
 from popxl.streams import Stream
 from popxl.tensor.spec import nbytes_of
 
 STREAM_LIMIT = 128_000_000  # bytes. A larger tensor is sent in pieces
-_LEAST_IO_TILES = 32
 _PARTS_PER_FILE = 64
 
 _PREAMBLE = (
@@ -67,9 +67,9 @@ def ipus_per_replica(program: Program) -> int:
 
 def _check_device(program: Program) -> None:
     options, io_tiles = program.options, program.options.numIOTiles
-    if io_tiles and (io_tiles < _LEAST_IO_TILES or io_tiles % 2):
+    if not is_valid_io_tile_count(io_tiles):
         raise CoreError(
-            f"on IPUs, numIOTiles must be 0, or even and at least {_LEAST_IO_TILES}, not {io_tiles}"
+            f"on IPUs, numIOTiles must be 0, or even and at least {LEAST_IO_TILES}, not {io_tiles}"
         )
     if options.enableDistributedReplicatedGraphs and options.globalReplicationFactor != program.replicas:
         raise UnsupportedOpError(
