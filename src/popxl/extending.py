@@ -19,6 +19,7 @@ from popxl.distributed.job import synchronize as synchronize_job
 from popxl.enums import PascalCaseEnum
 from popxl.graph import Graph, has_effects, recording
 from popxl.hints import not_a_tensor
+from popxl.host_data import plain_array
 from popxl.launch import Launch, current_launch
 from popxl.log import set_level as set_log_level
 from popxl.op import PORTABLE_TAG
@@ -51,6 +52,7 @@ __all__ = [
     "names_user_line",
     "not_a_tensor",
     "open_blocks",
+    "plain_array",
     "portable",
     "recording",
     "refuse",

@@ -29,6 +29,16 @@ def as_array(data: Any, wanted: dtypes.dtype | None = None) -> Array:
     return _from_item(data, wanted, depth=0)
 
 
+def plain_array(data: Any) -> Array:
+    """As `np.asarray`, keeping any dtype, but it also reads DLPack arrays and any torch tensor."""
+    if hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
+        return as_array(data)
+    try:
+        return np.asarray(data)
+    except (TypeError, RuntimeError):  # torch refuses bfloat16, and tensors that need gradients
+        return as_array(data)
+
+
 def _from_sequence(items: list[Any] | tuple[Any, ...], wanted: dtypes.dtype | None) -> Array:
     """NumPy reads most nested lists at once. The rest are read item by item, which also finds their faults."""
     try:

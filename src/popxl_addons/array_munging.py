@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from popxl.extending import names_user_line
+from popxl.extending import names_user_line, plain_array
 from popxl.utils import Array
 
 __all__ = [
@@ -38,7 +38,7 @@ def _axis_of(rank: int, axis: int) -> int:
 
 
 def _split(x: Array, n: int, axis: int) -> list[Array]:
-    x = np.asarray(x)
+    x = plain_array(x)
     length = x.shape[_axis_of(x.ndim, axis)]
     if n < 1 or length % n:
         raise ValueError(f"axis {axis} of the shape {x.shape} cannot be cut into {n} equal pieces")
@@ -58,7 +58,7 @@ def _data_parallel_size(tp: int, rf: int) -> int:
 @names_user_line
 def handle_negative_axis(x: Array, axis: int) -> int:
     """The axis of `x`, counted from the front."""
-    return _axis_of(np.ndim(x), axis)
+    return _axis_of(plain_array(x).ndim, axis)
 
 
 @names_user_line
@@ -70,13 +70,14 @@ def shard(x: Array, n: int, axis: int) -> Array:
 @names_user_line
 def unshard(x: Array, axis: int) -> Array:
     """Undo `shard`."""
-    return np.concatenate(list(x), _axis_of(np.ndim(x) - 1, axis))
+    x = plain_array(x)
+    return np.concatenate(list(x), _axis_of(x.ndim - 1, axis))
 
 
 @names_user_line
 def unshard_arrays(xs: Iterable[Array], axis: int) -> Array:
     """`unshard` for a list of pieces, each with a leading axis of size 1."""
-    return unshard(np.concatenate(list(xs)), axis)
+    return unshard(np.concatenate([plain_array(x) for x in xs]), axis)
 
 
 @names_user_line
@@ -94,19 +95,20 @@ def shard2D(x: Array, n_1: int, n_2: int, axis_1: int, axis_2: int) -> Array:
 @names_user_line
 def unshard2D(x: Array, n_1: int, n_2: int, axis_1: int, axis_2: int) -> Array:
     """Undo `shard2D`."""
+    x = plain_array(x)
     if len(x) != n_1 * n_2:
-        raise ValueError(f"{n_1} by {n_2} pieces need {n_1 * n_2} rows, but the shape is {np.shape(x)}")
+        raise ValueError(f"{n_1} by {n_2} pieces need {n_1 * n_2} rows, but the shape is {x.shape}")
     return unshard(np.stack([unshard(rows, axis_2) for rows in _split(x, n_1, 0)]), axis_1)
 
 
 def repeat(x: Array, n: int, axis: int = 0) -> Array:
     """`n` copies, stacked on a new axis."""
-    return np.repeat(np.expand_dims(x, axis), n, axis)
+    return np.repeat(np.expand_dims(plain_array(x), axis), n, axis)
 
 
 def repeat_axis(x: Array, n: int, axis: int = 0) -> Array:
     """`n` copies, one after another along an existing axis."""
-    return np.concatenate([x] * n, axis)
+    return np.concatenate([plain_array(x)] * n, axis)
 
 
 @names_user_line
@@ -139,7 +141,7 @@ def tensor_parallel_input(
     `repeat_fn(copy, i)` may change the copy for rank i, which has an axis of size 1 after the items'. The
     result has the axes (host transfers, replicas, ...), without those of the first two that are 1.
     """
-    items, per_transfer = np.asarray(input_data), _data_parallel_size(tp, rf)
+    items, per_transfer = plain_array(input_data), _data_parallel_size(tp, rf)
     if len(items) % per_transfer:
         raise ValueError(f"each transfer takes rf / tp = {per_transfer} items, but there are {len(items)}")
     copies = [items[:, np.newaxis]] * tp
@@ -164,7 +166,7 @@ def tensor_parallel_output(
     The result has the axes (items, `*data_shape`), or (items, tp, `*data_shape`) unless `tp_identical`.
     """
     shape = (num_host_transfers, _data_parallel_size(tp, rf), tp, *data_shape)
-    kept = np.reshape(output_data, shape)[:true_num_host_transfers]
+    kept = plain_array(output_data).reshape(shape)[:true_num_host_transfers]
     items = kept.reshape(len(kept) * shape[1], *kept.shape[2:])
     return items[:, 0] if tp_identical else items
 
@@ -172,7 +174,7 @@ def tensor_parallel_output(
 @names_user_line
 def pad_axis(x: Array, n: int, axis: int, value: Any = 0) -> Array:
     """`x` with `value` appended along `axis`, up to the length `n`."""
-    x = np.asarray(x)
+    x = plain_array(x)
     axis = _axis_of(x.ndim, axis)
     if x.shape[axis] > n:
         raise AssertionError(f"axis {axis} of the shape {x.shape} is already longer than {n}")
@@ -183,7 +185,7 @@ def pad_axis(x: Array, n: int, axis: int, value: Any = 0) -> Array:
 @names_user_line
 def squeeze_safe(x: Array, axis: int | Iterable[int] | None = None) -> Array:
     """`x` without those of these axes (by default all) that have size 1."""
-    x = np.asarray(x)
+    x = plain_array(x)
     if axis is None:
         return x.squeeze()
     axes = {_axis_of(x.ndim, one) for one in (axis if isinstance(axis, Iterable) else [axis])}

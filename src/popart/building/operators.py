@@ -13,7 +13,8 @@ from onnx import AttributeProto, defs, helper, numpy_helper
 
 from popart.tensor_info import as_dtype
 from popxl.errors import CoreError
-from popxl.extending import names_user_line
+from popxl.extending import names_user_line, plain_array
+from popxl.utils import to_numpy
 
 if TYPE_CHECKING:
     from popart.building.builder import Builder
@@ -85,7 +86,9 @@ _CONVERSIONS: dict[int, tuple[str, Callable[[Any], Any]]] = {
 
 def native_array(value: Any) -> Any:
     """An array of numbers, in this machine's byte order."""
-    array = np.asarray(value)
+    array = plain_array(value)
+    if array.dtype.type.__module__ == "ml_dtypes":  # such as bfloat16, which widens
+        array = to_numpy(array)
     return array.astype(as_dtype(array.dtype).as_numpy(), copy=False)
 
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
-import numpy as np
-
 import popxl
 from popxl import Op, Tensor, editing, ops
 from popxl.errors import GradientError
-from popxl.extending import names_user_line
+from popxl.extending import names_user_line, plain_array
 from popxl.tensor import Constant
 from popxl.transforms import ExpectedConnectionType, GradGraphInfo
 from popxl_addons.dot_tree import DotTree, Tree
@@ -164,7 +162,7 @@ def _seeds(roots: Tensors, grads: Any) -> Gradients:
     seeds: Gradients = {}
     for t, gradient in zip(tensors, given, strict=True):
         if not isinstance(gradient, Tensor):
-            number = popxl.constant(np.asarray(1 if gradient is None else gradient), t.dtype)
+            number = popxl.constant(plain_array(1 if gradient is None else gradient), t.dtype)
             with editing.beside(t):
                 gradient = (
                     ops.identity(number) if number.shape == t.shape else ops.broadcast_to(number, t.shape)

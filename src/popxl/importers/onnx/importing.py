@@ -11,7 +11,7 @@ import onnx
 import popxl
 from popxl import Tensor
 from popxl.errors import ModelImportError
-from popxl.extending import collector_paused, names_user_line
+from popxl.extending import collector_paused, names_user_line, plain_array
 from popxl.importers.model import ImportedModel, target_ir
 from popxl.importers.onnx import analysis, element_types
 from popxl.importers.onnx.converter import Converter
@@ -21,7 +21,7 @@ from popxl.importers.onnx.input_types import InputType, check_resolved, input_ty
 from popxl.importers.onnx.node import SeedNeeded
 from popxl.importers.onnx.problems import STRINGS, Unknown, UnsupportedModelError, UnsupportedNode
 from popxl.importers.onnx.values import outside_graphs
-from popxl.utils import Array
+from popxl.utils import Array, to_numpy
 
 SEED_INPUT = "random_seed"
 
@@ -65,9 +65,17 @@ class Import:
             )
 
     def _constant(self, name: str, value: Any) -> Array | None:
+        if value is None:
+            return None
         stored = self.model.initializers.get(name)
         element_type = self.inputs[name].element_type if stored is None else stored_type(stored)
-        return None if value is None else np.array(value).astype(element_types.numpy_type(element_type))
+        exact = element_types.numpy_type(element_type)
+        try:
+            array = plain_array(value)
+            # NumPy would cast the bytes of popxl's float8, which is a structured dtype.
+            return (to_numpy(array, popxl.float32) if array.dtype.names else array).astype(exact)
+        except (TypeError, ValueError) as error:
+            raise ModelImportError(f"constants[{name!r}] must be an array of {exact}: {error}") from None
 
     def finish(self, ir: popxl.Ir | None, fuse: bool) -> ImportedModel:
         """Read the weights and build the graph."""
