@@ -16,6 +16,12 @@ def test_the_environment_chooses_the_instruction_set_and_threads():
     assert printed.split() == [narrowest, "3"]
 
 
+def test_sources_without_an_engine_say_how_to_build_it():
+    script = "import sys; sys.modules['popxl._engine'] = None; import popxl"
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert printed.endswith("build it with: pip install .\n")
+
+
 @pytest.mark.parametrize(
     ("name", "value"), [("POPXL_ISA", "mmx"), ("POPXL_NUM_THREADS", "0"), ("POPXL_NUM_THREADS", "many")]
 )

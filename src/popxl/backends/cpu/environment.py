@@ -4,7 +4,13 @@ from __future__ import annotations
 
 import os
 
-from popxl import _engine
+try:  # the first import of the engine
+    from popxl import _engine
+except ImportError as error:
+    raise ImportError(
+        "popxl's native engine cannot be loaded, so these sources cannot run as they are. "
+        "In the checkout, build it with: pip install ."
+    ) from error
 
 _MAX_THREADS = 1024
 
