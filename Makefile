@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find csrc -name '*.cpp' -o -name '*.h')
 CPP := $(shell find csrc src tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo docs test test-asan test-tsan test-large test-install test-versions test-aarch64 test-ipu fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
+.PHONY: demo docs test test-asan test-tsan test-clang test-large test-install test-versions test-aarch64 test-ipu fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
 
 demo: $(VENV)/.examples
 	$(BIN)/popxl demo
@@ -24,8 +24,8 @@ test-versions:
 	scripts/check_versions.sh oldest "$(OLDEST)" $(ARGS)
 	scripts/check_versions.sh newest "$(NEWEST)" $(ARGS)
 
-test-asan test-tsan: test-%: $(VENV)/.dev
-	PATH="$(abspath $(BIN)):$$PATH" scripts/sanitize.sh $* $(ARGS)
+test-asan test-tsan test-clang: test-%: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" scripts/check_build.sh $* $(ARGS)
 
 # Needs 7 GB of memory, and times how soon Ctrl-C is heard.
 test-large: $(VENV)/.dev

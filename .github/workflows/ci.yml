@@ -35,6 +35,17 @@ jobs:
           python-version: "3.11"
       - run: make test-install
 
+  clang:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: sudo apt-get update && sudo apt-get install -y clang libc++-dev libc++abi-dev
+      - run: make test-clang CLANG_FLAGS=-stdlib=libc++
+
   versions:
     runs-on: ubuntu-latest
     timeout-minutes: 60

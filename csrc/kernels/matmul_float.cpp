@@ -222,7 +222,7 @@ class FloatMatmul final : public Kernel {
   const float* packed_b(Slots slots) const {
     const Matrix b = placed(problem_.b, b_, slots, 0);
     return cache_->find(b.data, packed_layout_, [&](float* target) {
-      const auto [rows, depth, columns] = problem_.size;
+      const int64_t depth = problem_.size.depth, columns = problem_.size.columns;
       const int64_t panel_floats = packed_floats(depth, 1, panel_width_);
       parallel_for(ceil_div(columns, kPackedColumns), [&](int64_t task) {
         const int64_t first = task * kPackedColumns;

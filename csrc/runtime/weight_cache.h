@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <tuple>
 #include <vector>
 
 #include "runtime/scratch.h"
@@ -20,7 +21,10 @@ class WeightCache {
     std::vector<int64_t> numbers;
     int64_t floats;
 
-    auto operator<=>(const Layout&) const = default;
+    // Before version 17, libc++ has no <=> for vectors.
+    bool operator<(const Layout& other) const {
+      return std::tie(form, numbers, floats) < std::tie(other.form, other.numbers, other.floats);
+    }
   };
 
   WeightCache() = default;
