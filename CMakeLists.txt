@@ -24,6 +24,10 @@ file(GLOB simd_sources CONFIGURE_DEPENDS csrc/kernels/simd/*.cpp)
 
 pybind11_add_module(_engine NO_EXTRAS ${portable_sources})
 target_link_libraries(_engine PRIVATE Threads::Threads)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_FLAGS MATCHES "stdlib=libc\\+\\+")
+  # libc++ brings LLVM's unwinder. Unless GCC's comes first, an exception in another library crashes.
+  target_link_libraries(_engine PRIVATE gcc_s)
+endif()
 
 # Compiles kernels/simd once more, into the namespace popxl::<name>.
 function(add_instruction_set name)
