@@ -68,7 +68,12 @@ POPXL_INLINE Floats sqrt(Floats x) {
 
 // Ties to even.
 POPXL_INLINE Floats round(Floats x) {
+#if defined(__AVX512F__)
+  // Clang 19 miscompiles the other form, by swapping the operands of a masked vpternlog.
+  return _mm512_maskz_roundscale_ps(0xffff, x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#else
   return abs(x) < 0x1p23f ? with_sign(abs(x) + 0x1p23f - 0x1p23f, x) : x;
+#endif
 }
 
 POPXL_INLINE Floats floor(Floats x) {
