@@ -9,7 +9,7 @@ try:  # the first import of the engine
 except ImportError as error:
     raise ImportError(
         "popxl's native engine cannot be loaded, so these sources cannot run as they are. "
-        "In the checkout, build it with: pip install ."
+        "Take them off Python's path, and in the checkout build it with: pip install ."
     ) from error
 
 _MAX_THREADS = 1024
