@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from popxl import ops
+from popxl import dtypes, ops
 from popxl.context import ipu
 from popxl.errors import UndefinedValue
 from popxl.extending import names_user_line, open_blocks
 from popxl.graph import Graph
 from popxl.ir import Ir
-from popxl.tensor import Tensor, TensorSpec, Variable, constant, variable
-from popxl.utils import Array, downcast_np_dtypes
+from popxl.tensor import Constant, Tensor, TensorSpec, Variable, constant, variable
+from popxl.utils import Array
 
 
 class ImportedModel:
@@ -24,6 +24,11 @@ class ImportedModel:
         inputs: The graph's input for each of the model's inputs, by name.
         weight_inputs: The graph's input for each weight, by name.
         output_names: The names of the model's outputs, which are the graph's first.
+        updated: The weights that a call changes, such as running statistics.
+        updated_inputs: The inputs that a call overwrites.
+
+    A graph that writes cannot be differentiated, so after the model's outputs the graph returns a new value for
+    each of `updated` and `updated_inputs`. Calling the model stores those.
     """
 
     def __init__(
@@ -32,13 +37,16 @@ class ImportedModel:
         weights: Mapping[str, Array],
         input_names: Sequence[str],
         output_names: Sequence[str],
+        updated: Sequence[str] = (),
+        updated_inputs: Sequence[str] = (),
     ) -> None:
         self.graph = graph
         self.weights = dict(weights)
         self.inputs = dict(zip(input_names, graph.inputs[: len(input_names)], strict=True))
         self.weight_inputs = dict(zip(weights, graph.inputs[len(input_names) :], strict=True))
         self.output_names = tuple(output_names)
-        self._trainable = list(weights)
+        self.updated, self.updated_inputs = tuple(updated), tuple(updated_inputs)
+        self._trainable = [name for name in weights if name not in updated]
         self._variables: dict[str, Variable] | None = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -86,7 +94,7 @@ class ImportedModel:
             )
         reached = {t for t in outputs or self.outputs.values() if t.dtype.is_floating_point}
         for op in reversed(self.graph.ops):
-            if op.kind != "detach" and not reached.isdisjoint(op.outputs):
+            if op.differentiable and op.kind != "detach" and not reached.isdisjoint(op.outputs):
                 # A batch norm's mean and variance get no gradient.
                 sources = op.inputs[:3] if op.kind == "batch_norm_inference" else op.inputs
                 reached.update(t for t in sources if t.dtype.is_floating_point)
@@ -102,8 +110,15 @@ class ImportedModel:
             raise ValueError(f"the model has no weights named {unknown}")
         if len(chosen) < len(self.weight_inputs):
             chosen = {**self.variables(), **chosen}
-        arguments |= {t: chosen[name] for name, t in self.weight_inputs.items()}
-        return ops.call_with_info(self.graph, inputs_dict=arguments)
+        arguments |= {t: _as_weight(chosen[name], t) for name, t in self.weight_inputs.items()}
+        site = ops.call_with_info(self.graph, inputs_dict=arguments)
+        targets = [*(chosen[name] for name in self.updated), *(given[name] for name in self.updated_inputs)]
+        for target, value in zip(targets, site.outputs[len(self.output_names) :], strict=False):
+            if isinstance(target, Tensor) and not isinstance(target, Constant):
+                update = on_ipu(value, ipu_of(target))
+                with ipu(update.ipu):
+                    ops.var_updates.copy_var_update_(target, _converted(update, target.dtype))
+        return site
 
     def __call__(self, *inputs: Any, weights: Mapping[str, Tensor] | None = None) -> tuple[Tensor, ...]:
         """Call the graph from the current one, and return a tuple of the model's outputs.
@@ -149,12 +164,23 @@ def on_ipu(t: Tensor, destination: int | None) -> Tensor:
         return ops.ipu_copy(t, destination, source)
 
 
-def _as_argument(value: Any, graph_input: Tensor) -> Tensor:
-    """Importers narrow 64-bit inputs, so a tensor of the model's original dtype is narrowed too."""
+def _converted(t: Tensor, dtype: dtypes.dtype) -> Tensor:
+    return ops.utils.cast_if_needed(t, dtype)
+
+
+def _as_weight(t: Any, graph_input: Tensor) -> Any:
+    """Streams and variables are usually 32 bits wide where a model has 64, and may be given for such inputs."""
+    if not isinstance(t, Tensor):
+        return t
+    kinds = {t.dtype, graph_input.dtype}
+    if not (all(dtype.is_int for dtype in kinds) or kinds == {dtypes.float32, dtypes.float64}):
+        return t
+    place = ipu_of(t)
+    with ipu((ipu_of(graph_input) or 0) if place is None else place):
+        return _converted(t, graph_input.dtype)
+
+
+def _as_argument(value: Any, graph_input: Tensor) -> Any:
     if not isinstance(value, Tensor):
         return constant(value, graph_input.dtype)
-    t = on_ipu(value, ipu_of(graph_input))
-    if downcast_np_dtypes.get(t.dtype.as_numpy(), object) != graph_input.dtype.as_numpy():
-        return t
-    with ipu(ipu_of(graph_input) or 0):
-        return ops.cast(t, graph_input.dtype)
+    return _as_weight(on_ipu(value, ipu_of(graph_input)), graph_input)

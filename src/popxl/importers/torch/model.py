@@ -9,12 +9,11 @@ import numpy as np
 import torch
 
 from popxl import ops
-from popxl.context import ipu
 from popxl.extending import names_user_line
 from popxl.graph import Graph
-from popxl.importers.model import ImportedModel, ipu_of, on_ipu
+from popxl.importers.model import ImportedModel, ipu_of
 from popxl.importers.torch.exporting import Exported, by_parameter, leaves_by_path
-from popxl.tensor import Tensor, constant
+from popxl.tensor import Tensor, Variable
 from popxl.utils import Array
 
 if TYPE_CHECKING:
@@ -34,12 +33,8 @@ def tensors_of(module: Any, with_ties: bool = False) -> dict[str, Any]:
 class TorchModel(ImportedModel):
     """The result of `from_torch`. Its weights are the module's parameters and buffers, under their own names.
 
-    A graph that writes cannot be differentiated, so after the module's outputs the graph returns a new value for
-    each weight in `updated`. Calling the model stores those.
-
     Attributes:
         module: The module that was imported.
-        updated: The weights that a call changes: running statistics, and the seed if the module draws numbers.
     """
 
     def __init__(
@@ -49,16 +44,29 @@ class TorchModel(ImportedModel):
         module: Any,
         exported: Exported,
         updated: Sequence[str],
+        updated_inputs: Sequence[str] = (),
     ) -> None:
         names = [
             path if path[:1].isidentifier() else f"output.{path}".rstrip(".")
             for path in exported.outputs.paths
         ]
-        super().__init__(graph, weights, exported.inputs.paths, names)
+        super().__init__(graph, weights, exported.inputs.paths, names, updated, updated_inputs)
         self.module = module
-        self.updated = tuple(updated)
         self._fixed, self._outputs = exported.inputs.fixed, exported.outputs
         self._trainable = [name for name, t in module.named_parameters() if t.requires_grad]
+
+    def variables(self) -> dict[str, Variable]:
+        """A variable of the main graph for each weight. The first call makes them, and later ones share them."""
+        if self._variables is None:
+            tensors, saved = tensors_of(self.module, with_ties=True), self.module.state_dict(keep_vars=True)
+            names: dict[int, list[str]] = {}
+            for name, t in tensors.items():
+                names.setdefault(id(t), []).append(name)
+            for name, variable in super().variables().items():
+                tied = names.get(id(tensors.get(name)), [])
+                variable.aliases = tuple(tied) if len(tied) > 1 else ()
+                variable.persistent = any(alias in saved for alias in tied)
+        return super().variables()
 
     @property
     def ipus(self) -> dict[str, int]:
@@ -70,16 +78,7 @@ class TorchModel(ImportedModel):
         self, *inputs: Any, weights: Mapping[str, Tensor] | None = None, **kwargs: Any
     ) -> ops.CallSiteInfo:
         """As calling the model, but returns the site, which autodiff's `inputs_dict` takes."""
-        given = self._by_name([self._flattened(inputs, kwargs)])
-        site = super().call_with_info(
-            {name: self._fitted(name, given[name]) for name in given}, weights=weights
-        )
-        for name, value in zip(self.updated, site.outputs[len(self.output_names) :], strict=False):
-            weight = site.graph_to_parent(self.weight_inputs[name])
-            update = on_ipu(value, ipu_of(weight))
-            with ipu(update.ipu):
-                ops.var_updates.copy_var_update_(weight, update)
-        return site
+        return super().call_with_info(self._flattened(inputs, kwargs), weights=weights)
 
     def __call__(self, *inputs: Any, weights: Mapping[str, Tensor] | None = None, **kwargs: Any) -> Any:
         """Call the graph from the current one, with arguments and results arranged as the module's are.
@@ -127,15 +126,3 @@ class TorchModel(ImportedModel):
             if isinstance(value, Tensor | np.ndarray | torch.Tensor) or value != fixed:
                 raise ValueError(f"{path} was fixed at {fixed!r} by the import, so it cannot be {value!r}")
         return flat
-
-    def _fitted(self, name: str, value: Any) -> Tensor:
-        """Streams and variables are usually int32 where PyTorch has int64, and may be on another IPU."""
-        wanted = self.inputs[name]
-        if not isinstance(value, Tensor):
-            return constant(value, wanted.dtype)
-        destination = ipu_of(wanted)
-        moved = on_ipu(value, destination)
-        if not (wanted.dtype.is_int and moved.dtype.is_int):
-            return moved
-        with ipu((ipu_of(moved) if destination is None else destination) or 0):
-            return ops.utils.cast_if_needed(moved, wanted.dtype)
