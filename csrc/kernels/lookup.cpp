@@ -7,11 +7,6 @@ namespace {
 
 constexpr int64_t kMostPositions = 256;  // in a block
 
-ReadIndices reader_for(DType dtype) {
-  require(dtype >= DType::Int8 && dtype <= DType::UInt64, "indices must be integers");
-  return lookup_loops().read_indices[static_cast<int>(dtype) - static_cast<int>(DType::Int8)];
-}
-
 bool counts_upwards(const int64_t* positions, int64_t count) {
   for (int64_t i = 1; i < count; ++i) {
     if (positions[i] != positions[0] + i) return false;
@@ -20,6 +15,11 @@ bool counts_upwards(const int64_t* positions, int64_t count) {
 }
 
 }  // namespace
+
+ReadIndices reader_for(DType dtype) {
+  require(dtype >= DType::Int8 && dtype <= DType::UInt64, "indices must be integers");
+  return lookup_loops().read_indices[static_cast<int>(dtype) - static_cast<int>(DType::Int8)];
+}
 
 Axes Operands::checked_axes() const {
   require(dense.dtype == table.dtype && dense.rank() == table.rank(),

@@ -22,6 +22,8 @@ struct Operands {
   Axes checked_axes() const;
 };
 
+ReadIndices reader_for(DType dtype);
+
 // Takes the innermost axis if one index serves all of it, and otherwise gives an axis of size 1.
 Axis take_columns(Axes& axes);
 

@@ -10,18 +10,28 @@ using ScanGroup = void (*)(const RowPairs::Group& group, const RowPairs::Shape& 
 // Enough rows to use whole cache lines when the scan runs across memory.
 constexpr int64_t kLeastRowsTogether = 64;
 
+// A running total of floats is kept in double precision, or a long one would drift.
+template <class T>
+using Total = std::conditional_t<IsFloat<T>, double,
+                                 std::conditional_t<IsComplex<T>, std::complex<double>, Compute<T>>>;
+
+template <class T>
+T take_in(Total<T>& total, T x) {
+  total = Sum::apply(total, static_cast<Total<T>>(static_cast<Compute<T>>(x)));
+  return static_cast<T>(static_cast<Compute<T>>(total));
+}
+
 template <class T>
 void scan_each(const RowPairs::Group& group, const RowPairs::Shape& shape) {
   const auto [length, x_step, x_pitch, y_length, y_step, y_pitch] = shape;
   for (int64_t row = 0; row < group.rows; ++row) {
     const T* x = reinterpret_cast<const T*>(group.x) + row * x_pitch;
     T* y = reinterpret_cast<T*>(group.y) + row * y_pitch;
-    Compute<T> total{};
+    Total<T> total{};
     for (int64_t begin = 0; begin < length; begin += kPollElements) {
       if (begin > 0) poll_cancellation();
       for (int64_t i = begin, end = std::min(begin + kPollElements, length); i < end; ++i) {
-        total = Sum::apply(total, static_cast<Compute<T>>(x[i * x_step]));
-        y[i * y_step] = static_cast<T>(total);
+        y[i * y_step] = take_in(total, x[i * x_step]);
       }
     }
   }
@@ -31,15 +41,14 @@ template <class T>
 void scan_together(const RowPairs::Group& group, const RowPairs::Shape& shape) {
   const auto [length, x_step, x_pitch, y_length, y_step, y_pitch] = shape;
   const int64_t rows = group.rows;
-  Compute<T> totals[RowPairs::kMostRows];
-  std::fill_n(totals, rows, Compute<T>{});
+  Total<T> totals[RowPairs::kMostRows];
+  std::fill_n(totals, rows, Total<T>{});
   for (int64_t i = 0; i < length; ++i) {
     if ((i + 1) % (kPollElements / RowPairs::kMostRows) == 0) poll_cancellation();
     const T* x = reinterpret_cast<const T*>(group.x) + i * x_step;
     T* y = reinterpret_cast<T*>(group.y) + i * y_step;
     for (int64_t row = 0; row < rows; ++row) {
-      totals[row] = Sum::apply(totals[row], static_cast<Compute<T>>(x[row * x_pitch]));
-      y[row * y_pitch] = static_cast<T>(totals[row]);
+      y[row * y_pitch] = take_in(totals[row], x[row * x_pitch]);
     }
   }
 }

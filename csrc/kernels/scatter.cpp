@@ -4,6 +4,7 @@
 #include "kernels/combine.h"
 #include "kernels/elements.h"
 #include "kernels/lookup.h"
+#include "kernels/scatter_sum.h"
 
 namespace popxl::lookup {
 namespace {
@@ -129,9 +130,13 @@ class Scatter : public Kernel {
 
 std::unique_ptr<Kernel> make_scatter(const KernelSpec& spec) {
   require_reads(spec, 2);
-  return std::make_unique<Scatter>(
-      Operands{spec.reads[0], spec.reads[1], spec.writes[0], spec.attribute<int64_t>("axis")},
-      spec.attribute<std::string>("op"));
+  const Operands operands{spec.reads[0], spec.reads[1], spec.writes[0], spec.attribute<int64_t>("axis")};
+  const std::string& op = spec.attribute<std::string>("op");
+  const int64_t length = operands.checked_axes()[operands.axis].extent;
+  if (op == "sum" && operands.table.dtype == DType::Float32 && length > kLongestSerialSum) {
+    return make_long_sum(operands);
+  }
+  return std::make_unique<Scatter>(operands, op);
 }
 
 const KernelRegistration registration("scatter", make_scatter);

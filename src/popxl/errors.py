@@ -42,7 +42,11 @@ class RunError(CoreError):
 
 
 class BadValueError(RunError):
-    """A Session with `debug` on met a NaN, an infinity or an index out of range."""
+    """A run met an index or a label out of range or, with `debug` on, a NaN or an infinity."""
+
+
+class PartialRunError(RunError):
+    """A run was cut short and could not be undone, so the device holds half an update."""
 
 
 class OutOfMemoryError(CoreError):

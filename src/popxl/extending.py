@@ -20,15 +20,21 @@ from popxl.enums import PascalCaseEnum
 from popxl.graph import Graph, has_effects, recording
 from popxl.hints import not_a_tensor
 from popxl.host_data import plain_array
+from popxl.interrupts import interrupts_held
 from popxl.launch import Launch, current_launch
 from popxl.log import set_level as set_log_level
 from popxl.op import PORTABLE_TAG
+from popxl.ops.index_checks import check_indices, checked_cast
+from popxl.ops.losses import IGNORE_INDEX_ADVICE
 from popxl.session.devices import DeviceInfo, DeviceType, chip_of_system, hardware_device
+from popxl.session.replica_rows import gather_replicas, is_one_instances_rows
+from popxl.session.session import progress_of
 from popxl.session_options import SessionOptions, VirtualGraphMode
 from popxl.source import SourceLine, names_user_line, user_line
 from popxl.tensor.remote_variables import declared_shard_count
 
 __all__ = [
+    "IGNORE_INDEX_ADVICE",
     "DeviceInfo",
     "DeviceType",
     "Launch",
@@ -39,13 +45,18 @@ __all__ = [
     "VirtualGraphMode",
     "as_int",
     "as_ipu",
+    "check_indices",
+    "checked_cast",
     "chip_of_system",
     "collector_paused",
     "current_launch",
     "declared_shard_count",
+    "gather_replicas",
     "hardware_device",
     "has_effects",
     "has_joined_job",
+    "interrupts_held",
+    "is_one_instances_rows",
     "join_job",
     "join_job_early",
     "leave_job",
@@ -54,6 +65,7 @@ __all__ = [
     "open_blocks",
     "plain_array",
     "portable",
+    "progress_of",
     "recording",
     "refuse",
     "set_log_level",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import sys
+import warnings
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
@@ -12,10 +13,14 @@ import numpy.typing as npt
 
 from popxl import dtypes
 from popxl.arguments import MAX_RANK
+from popxl.source import user_line
 
 Array = npt.NDArray[Any]
 
 _LARGEST_EXACT_FLOAT = 2.0**53
+_CAST_ADVICE = "Use a dtype that can (ops.cast converts a tensor), or round or wrap the data with astype"
+
+_warned: dict[Any, Any] = {}  # lets the default filter show each warning once
 
 
 def as_array(data: Any, wanted: dtypes.dtype | None = None) -> Array:
@@ -39,6 +44,47 @@ def plain_array(data: Any) -> Array:
         return as_array(data)
 
 
+def as_integers(array: Array, dtype: np.dtype[Any], advice: str = _CAST_ADVICE) -> Array:
+    """A C-ordered copy in an integer dtype. Raises ValueError if that would change a value."""
+    with np.errstate(all="ignore"):
+        converted = array.real.astype(dtype, order="C")
+        changed = converted != array
+        if array.dtype.kind in "fc":  # a saturated 64-bit integer compares equal to the float just above it
+            changed |= array.real >= np.float64(np.iinfo(dtype).max + 1)
+    if changed.any():
+        raise ValueError(f"{dtype} cannot hold {_first(array, changed)}. {advice}")
+    return converted
+
+
+def as_floats(array: Array, dtype: np.dtype[Any], is_literal: bool) -> Array:
+    """A C-ordered copy in a floating dtype, with a warning if a value is lost rather than rounded.
+
+    A finite value may become infinite, or an integer another. Only a number that was written out, which
+    `is_literal`, is missed if it becomes 0: any large array has some tiny elements.
+    """
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype, order="C")
+        lost = np.isinf(converted)
+        if lost.any():
+            lost &= np.isfinite(array)
+        if array.dtype.kind in "iu":
+            lost |= converted.real.astype(array.dtype) != array
+        elif is_literal and dtype == np.float16:
+            lost |= (converted == 0) & (array != 0)
+    if lost.any():
+        message = (
+            f"{_first(array, lost)} becomes {converted[lost][0].item()} in {dtype}. "
+            "Use a wider dtype (ops.cast converts a tensor), or a number that this one holds"
+        )
+        warnings.warn_explicit(message, RuntimeWarning, *user_line(), registry=_warned)
+    return converted
+
+
+def _first(array: Array, chosen: Array) -> str:
+    position = tuple(map(int, np.unravel_index(np.argmax(chosen), array.shape)))
+    return f"{array[position]}" + f" (at position {position})" * (array.size > 1)
+
+
 def _from_sequence(items: list[Any] | tuple[Any, ...], wanted: dtypes.dtype | None) -> Array:
     """NumPy reads most nested lists at once. The rest are read item by item, which also finds their faults."""
     try:
@@ -46,7 +92,7 @@ def _from_sequence(items: list[Any] | tuple[Any, ...], wanted: dtypes.dtype | No
     except (TypeError, ValueError, RuntimeError):
         return _stacked(items, wanted, depth=0)
     # NumPy holds a mixture of int64 and uint64 values as float64.
-    to_integers = wanted is not None and wanted.is_int and array.dtype == np.float64
+    to_integers = (wanted is None or wanted.is_int) and array.dtype == np.float64
     is_rounded = to_integers and (np.abs(array) >= _LARGEST_EXACT_FLOAT).any()
     return array if _is_plain(array.dtype) and not is_rounded else _stacked(items, wanted, depth=0)
 
@@ -75,12 +121,10 @@ def _from_item(data: Any, wanted: dtypes.dtype | None, depth: int) -> Array:
 def _from_int(number: int, wanted: dtypes.dtype | None) -> Array:
     if -(2**63) <= number < 2**63:
         return np.asarray(number, np.int64)
-    if wanted is not None and wanted.is_int:
-        return np.asarray(number % 2**64, np.uint64).view(np.int64)
     if 0 <= number < 2**64:
         return np.asarray(number, np.uint64)
-    if wanted is None:
-        raise ValueError(f"{number} does not fit in 64 bits: give a dtype")
+    if wanted is None or wanted.is_int:
+        raise ValueError(f"{number} does not fit in 64 bits: give a floating dtype")
     return np.asarray(float(number))
 
 
@@ -126,4 +170,8 @@ def _stacked(items: Iterable[Any], wanted: dtypes.dtype | None, depth: int) -> A
             )
         if array.dtype != arrays[0].dtype and "V" in (array.dtype.kind, arrays[0].dtype.kind):
             raise TypeError("the host data mixes float8 with another type")
+    if wanted is not None and wanted.is_int and all(array.dtype.kind != "V" for array in arrays):
+        arrays = [as_integers(array, wanted.as_numpy()) for array in arrays]
+    elif wanted is None and {array.dtype.name for array in arrays} == {"int64", "uint64"}:
+        arrays = [as_integers(array, np.dtype(np.uint64)) for array in arrays]
     return np.stack(arrays) if arrays else np.zeros(0)

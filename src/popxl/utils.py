@@ -11,7 +11,7 @@ from popxl.arguments import check_size
 from popxl.dtype_sets import FLOAT8
 from popxl.dtypes import np_dtype_float8_143, np_dtype_float8_152
 from popxl.fp8_utils import host_pow2scale_cast_from_fp8, host_pow2scale_cast_to_fp8
-from popxl.host_data import Array, as_array
+from popxl.host_data import Array, as_array, as_floats, as_integers
 from popxl.source import names_user_line
 
 __all__ = [
@@ -29,6 +29,7 @@ downcast_np_dtypes: dict[np.dtype[Any], np.dtype[Any]] = {
     np.dtype("uint64"): np.dtype("uint32"),
 }
 
+_DOWNCAST_ADVICE = "64-bit data is narrowed unless it is given a 64-bit dtype, or downcast=False"
 _PAGED_BYTES = 1 << 18  # from this size, new zeros are pages that the system has yet to provide
 
 
@@ -43,8 +44,11 @@ def to_numpy(
 ) -> Array:
     """Convert a scalar, nested sequence, array, torch tensor or DLPack array to a C-ordered array.
 
-    An explicit `dtype` wins, as a plain cast. Otherwise `downcast` narrows 64-bit types to 32 bits, and types
-    that popxl lacks, such as bfloat16, become float32. With `copy=False` the result shares memory with `x`
+    An explicit `dtype` wins. Otherwise `downcast` narrows 64-bit types to 32 bits, and types that popxl lacks,
+    such as bfloat16, become float32. A value that an integer dtype cannot hold exactly is a ValueError. A float
+    dtype rounds, and warns of an overflow, a changed integer, or a Python number that float16 makes 0.
+
+    With `copy=False` the result shares memory with `x`
     unless it had to be converted. An `np.memmap` that would need converting is refused.
 
     For a float8 `dtype`, data in that format is kept as it is. Other floats are cast by
@@ -71,6 +75,10 @@ def to_numpy(
             array = host_pow2scale_cast_from_fp8(array, dtypes.float32)
     if copy and _is_large_zeros(array):  # optimiser state then takes no host memory until it is read back
         return np.zeros(array.shape, wanted)
+    if wanted.kind in "iu" and not np.can_cast(array.dtype, wanted):
+        return as_integers(array, wanted) if dtype else as_integers(array, wanted, _DOWNCAST_ADVICE)
+    if wanted.kind in "fc" and (array.dtype.kind in "iu" or not np.can_cast(array.dtype, wanted)):
+        return as_floats(array, wanted, isinstance(x, float | np.floating | list | tuple))
     return array.astype(wanted, order="C", copy=copy or not array.flags.aligned)
 
 

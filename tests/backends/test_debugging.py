@@ -68,27 +68,13 @@ def test_the_checks_can_be_chosen():
         run(masked, floats(1, 2), debug="zeros")
 
 
-@pytest.mark.parametrize(
-    ("kind", "function", "good", "bad"),
-    [
-        ("gather", ops.gather, ints(0, 2), ints(0, 3)),
-        ("gather", ops.gather, ints(0, 2), ints(-1, 0)),
-        ("take_along_axis", lambda t, i: ops.take_along_axis(t, i, 0), ints(2), ints(3)),
-        ("dynamic_slice", lambda t, i: ops.dynamic_slice(t, i, [0], [2], False), ints(1), ints(2)),
-        ("dynamic_update_", lambda t, i: ops.dynamic_update_(t, i, t[:1], [0], [1], False), ints(2), ints(3)),
-        ("nll_loss", lambda t, i: ops.nll_loss(t.reshape((1, 3)), i, ignore_index=-100), ints(-100), ints(3)),
-        ("cross_entropy", lambda t, i: ops.cross_entropy(t[None], i, ignore_index=-100), ints(-100), ints(3)),
-        ("tied_gather", ops.tied_gather, ints(2), ints(3)),
-        ("groupedgather", lambda t, i: ops.groupedgather(t[:, None], i, 1, 3), ints(0, 0, 0), ints(0, 1, 0)),
-        ("gather_nd", lambda t, i: ops.gather_nd(t[None], i), ints(0, 2), ints(1, 0)),
-        ("sparse_matmul", lambda t, i: ops.sparse_matmul(t[:1], i, i, t[:, None], 1), ints(2), ints(3)),
-    ],
-)
-def test_an_index_out_of_range(kind, function, good, bad):
-    table = floats(1, 2, 3)
-    np.testing.assert_array_equal(run(function, table, good), run(function, table, good, debug=False))
-    with pytest.raises(BadValueError, match=f"the {kind} at .*test_debugging.* needs an index from 0 to"):
-        run(function, table, bad)
+def test_a_window_that_wraps_stops_a_run_only_on_request():
+    def window(t, start):
+        return ops.dynamic_slice(t, start, [0], [2], False)
+
+    assert run(window, floats(1, 2, 3), ints(2), debug=False).tolist() == [3, 1]
+    with pytest.raises(BadValueError, match="needs a start on axis 0 from 0 to 1, but got 2"):
+        run(window, floats(1, 2, 3), ints(2), debug="index")
 
 
 @pytest.mark.parametrize(

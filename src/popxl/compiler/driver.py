@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 
+from popxl import dtypes
 from popxl.collector import collector_paused
 from popxl.compiler.check import check_graph, check_variables
 from popxl.compiler.hazards import check_unambiguous
@@ -15,10 +16,20 @@ from popxl.compiler.options import CompilationOptions
 from popxl.compiler.passes import simplify
 from popxl.compiler.program import Program, rewrite_functions
 from popxl.compiler.remote_memory import remote_tables, with_local_tables
+from popxl.compiler.target import OpQuery, Unsupported
 from popxl.graph import callees_first
 from popxl.ir import Ir
+from popxl.ops.index_checks import AllowedBits, any_outside
 from popxl.ops.remote import ENTRY_TRANSFERS
 from popxl.streams import DeviceToHostStream, HostToDeviceStream, streams_of
+from popxl.tensor import TensorSpec
+
+_INDEX_CHECK = OpQuery(
+    any_outside.kind.name,
+    {"allowed": AllowedBits(0, 0, 0)},
+    {"t": TensorSpec((1,), dtypes.int32)},
+    (TensorSpec((), dtypes.bool),),
+)
 
 
 @collector_paused()
@@ -53,7 +64,9 @@ def compile(ir: Ir, options: CompilationOptions | None = None) -> Program:
 
 def legalise(program: Program, ir: Ir, options: CompilationOptions) -> Program:
     """A Program of `ir` with only instructions that the back end of `options` accepts."""
-    legaliser = Legaliser(ir, options)
+    assert options.backend is not None
+    is_checked = program.index_checks or not isinstance(options.backend.cost(_INDEX_CHECK), Unsupported)
+    legaliser = Legaliser(ir, options, program.index_checks if is_checked else None)
     transfers = (i for function in program.functions for i in function.body if i.kind in ENTRY_TRANSFERS)
     lacks_remote_memory = program.remote_buffers and any(map(legaliser.declines, transfers))
     main = with_local_tables(program) if lacks_remote_memory else program.main

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
+from popxl.compiler.debugging import with_index_checks
 from popxl.compiler.inline import instantiate
 from popxl.compiler.lower import Lowering
 from popxl.compiler.options import CompilationOptions
@@ -45,19 +46,26 @@ def signature_of(instruction: Instruction) -> Hashable:
 
 
 class Legaliser:
-    """Asks the back end once per signature, and traces and lowers each expansion once."""
+    """Asks the back end once per signature, and traces and lowers each expansion once.
 
-    def __init__(self, ir: Ir, options: CompilationOptions) -> None:
+    Unless `index_checks` is None it also checks indices, since only it sees inside custom ops.
+    """
+
+    def __init__(
+        self, ir: Ir, options: CompilationOptions, index_checks: frozenset[str] | None = None
+    ) -> None:
         assert options.backend is not None
         self._ir, self._options, self._backend = ir, options, options.backend
-        self._lowering = Lowering(options)
+        self._lowering, self._index_checks = Lowering(options), index_checks
         self._refusals: dict[Hashable, Unsupported | None] = {}
         self._expansions: dict[Hashable, Lowered] = {}
 
     def decompose(self, body: list[Instruction]) -> list[Instruction]:
         """Replace each declined composite by its expansion. A declined primitive stays, as it may yet be pruned."""
         legal = []
-        for instruction in body:
+        for instruction in (
+            body if self._index_checks is None else with_index_checks(body, self._index_checks)
+        ):
             kind, own = instruction.kind, instruction.kind.name in self._backend.expanded_kinds
             signature = signature_of(instruction) if kind.expansion or own else None
             if signature is None or self._refusal(instruction, signature) is None:

@@ -153,6 +153,7 @@ class Program:
     ipus: int  # per replica
     options: SessionOptions
     remote_buffers: Mapping[RemoteBuffer, Buffer] = field(default_factory=dict)  # axis 0 counts entries
+    index_checks: frozenset[str] = frozenset()  # those of `debug`, which legalisation adds
 
     @property
     def replicas(self) -> int:

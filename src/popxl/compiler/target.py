@@ -44,7 +44,16 @@ class Unsupported(NamedTuple):
 
 
 class Executable(ABC):
-    """A loaded Program, with the device's state: the variables of each replica."""
+    """A loaded Program, with the device's state: the variables of each replica.
+
+    Attributes:
+        outlives_detach: Whether `read` and `write` still reach the same values after `detach` and `unload`.
+        defers_interrupts: Set before each run. If True, the first Ctrl-C should wait for the end of a run that
+            can no longer be undone.
+    """
+
+    outlives_detach = False
+    defers_interrupts = False
 
     @abstractmethod
     def write(self, buffer: Buffer, replica: int, start: int, data: Array) -> None:
@@ -59,8 +68,15 @@ class Executable(ABC):
         """Run once, and return the most transfers that a replica made on each input and then each output.
 
         There is a contiguous array for each of the Program's streams, laid out as (transfer, replica, data).
-        A stream that runs out starts again from transfer 0.
+        A stream that runs out is an error.
         """
+
+    def recover(self) -> int | None:
+        """After `run` has raised, undo that run unless it had finished, and return how many runs have finished.
+
+        None means that the variables may hold half an update. Asking again gives the same answer.
+        """
+        return None
 
     def attach(self) -> None:  # noqa: B027
         """Take the hardware, unless it is held already. A Session calls it before it sends its weights."""

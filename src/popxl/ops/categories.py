@@ -12,10 +12,10 @@ from popxl import dtypes, ops
 from popxl.arguments import is_listed
 from popxl.dtype_sets import INTEGERS, REALS
 from popxl.errors import ShapeError
-from popxl.op_kind import IndexBounds
 from popxl.ops.checks import as_number, check_axis, check_dtype
 from popxl.ops.composite import scalar
 from popxl.ops.define import Result, op
+from popxl.ops.index_checks import IndexBounds
 from popxl.ops.indexing import iota_along, sum_along_axis, with_axis
 from popxl.tensor import Constant, Tensor, TensorSpec, Variable
 from popxl.tensor.base import as_constant
@@ -26,7 +26,7 @@ def _known_count(num_classes: Tensor) -> int:
     if not isinstance(num_classes, Constant | Variable):
         raise ShapeError("num_classes sets the result's shape, so it must be a constant or a variable")
     counts = np.unique(num_classes.data if isinstance(num_classes, Constant) else num_classes._host_copy())
-    if num_classes.nelms != 1 or len(counts) != 1 or not 0 <= counts[0] < math.inf:
+    if num_classes.nelms != 1 or len(counts) != 1 or not 0 <= counts[0] < math.inf or counts[0] % 1:
         raise ShapeError(f"num_classes must hold one count, the same on every replica, not {counts}")
     return int(counts[0])
 
@@ -82,6 +82,6 @@ def _(t: Tensor, levels: tuple[float, ...], absolute_of_input: bool) -> Tensor:
     bins: Tensor = as_constant([0], dtypes.int32)
     for bit in reversed(range(bits)):
         higher = bins + 2**bit
-        bins = ops.where(ops.greater_equal(elements, ops.gather(table, higher)), higher, bins)
+        bins = ops.where(ops.greater_equal(elements, ops.gather(table, higher, zero_OOR=True)), higher, bins)
     ones = ops.broadcast_to(as_constant(1, dtypes.uint32), elements.shape)
     return sum_along_axis(ones, bins, 0, len(levels) + 1)

@@ -10,12 +10,13 @@ import numpy as np
 
 from popxl import dtypes
 from popxl.arguments import Shape, as_int, as_ints
-from popxl.dtype_sets import DTypes
+from popxl.dtype_sets import FLOATS, DTypes
 from popxl.errors import DTypeError, ShapeError
 from popxl.hints import not_a_tensor
 from popxl.placement import placement_of
 from popxl.source import names_user_line
 from popxl.tensor import Tensor, TensorSpec
+from popxl.utils import to_numpy
 
 if TYPE_CHECKING:
     from popxl.graph import Graph
@@ -177,6 +178,8 @@ def check_fill(value: Any, dtype: dtypes.dtype, what: str) -> int | float:
     """A Python number to store in a tensor. An integer dtype must hold it exactly, and others round it."""
     number = as_number(value, what)
     if not dtype.is_int:
+        if dtype in FLOATS:
+            to_numpy(float(number), dtype)  # warns if the number is lost
         return number
     limits = np.iinfo(dtype.as_numpy())
     if not limits.min <= number <= limits.max or number % 1:

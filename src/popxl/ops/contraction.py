@@ -12,11 +12,11 @@ from popxl import ops
 from popxl.arguments import as_int
 from popxl.dtype_sets import INTEGERS, NUMBERS
 from popxl.errors import ShapeError
-from popxl.op_kind import IndexBounds
 from popxl.ops.checks import check_dtype, common_dtype
 from popxl.ops.composite import in_float32, widened
 from popxl.ops.define import Result, op
 from popxl.ops.equations import Labels, parse_equation
+from popxl.ops.index_checks import IndexBounds
 from popxl.ops.indexing import sum_along_axis
 from popxl.tensor import Tensor, TensorSpec
 
@@ -126,7 +126,7 @@ def _(operands: tuple[Tensor, ...], inputs: tuple[Labels, ...], output: Labels) 
 def sparse_matmul(values: Tensor, rows: Tensor, columns: Tensor, dense: Tensor, num_rows: int) -> Result:
     """`A @ dense`, where the matrix `A` has `num_rows` rows and is zero but for `A[rows[i], columns[i]] = values[i]`.
 
-    Entries at one place add up. To pad the lists, give a row that is out of range.
+    Entries at one place add up. To pad the lists, give a row that is out of range, and any valid column.
     """
     check_dtype(rows, INTEGERS, "rows")
     check_dtype(columns, INTEGERS, "columns")
@@ -137,12 +137,14 @@ def sparse_matmul(values: Tensor, rows: Tensor, columns: Tensor, dense: Tensor, 
     return Result(spec, num_rows=num_rows)
 
 
-sparse_matmul.bounds(lambda columns, dense: IndexBounds(columns, dense.shape[0]))
+@sparse_matmul.bounds
+def _(columns: Tensor, dense: Tensor) -> IndexBounds:
+    return IndexBounds(columns, dense.shape[0], what="a column", advice="Pad the lists with column 0")
 
 
 @sparse_matmul.expansion
 @in_float32
 def _(values: Tensor, rows: Tensor, columns: Tensor, dense: Tensor, num_rows: int) -> Tensor:
     column = (values.nelms, 1)
-    products = values.reshape_(column) * ops.gather(dense, columns)
+    products = values.reshape_(column) * ops.gather(dense, columns, zero_OOR=True)
     return sum_along_axis(products, rows.reshape_(column), 0, num_rows)

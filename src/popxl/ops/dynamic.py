@@ -11,11 +11,11 @@ from popxl import dtypes, ops
 from popxl.arguments import Shape, as_ints
 from popxl.dtype_sets import BOOL, EVERY, REALS
 from popxl.errors import ShapeError
-from popxl.op_kind import IndexBounds
 from popxl.ops.checks import check_axis, check_dtype, common_dtype
 from popxl.ops.composite import scalar, zeros_like
 from popxl.ops.define import Result, op, variant
-from popxl.ops.indexing import iota_along, put_along_axis_, take_along_axis, with_size
+from popxl.ops.index_checks import IndexBounds
+from popxl.ops.indexing import iota_along, put_along_axis_, take_or_zero, with_size
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Tensor, TensorSpec
 
@@ -49,6 +49,9 @@ class _Window:
     def __init__(self, t: Tensor, index: Tensor, axes: Shape, sizes: Shape) -> None:
         self.shape = _window_shape(t, axes, sizes)
         self.axis, self._stop = min(axes), max(axes) + 1
+        if index.dtype.is_int and index.dtype.itemsize == 8:  # a huge start must not wrap into the axis
+            index = ops.cast(index, dtypes.uint64)
+            index = ops.minimum(index, scalar(2**32 - 1, index))
         if sizes == (1,):  # one position cannot wrap, and a lookup checks its range itself
             positions = cast_if_needed(index, dtypes.uint32)
         else:
@@ -82,59 +85,97 @@ class _Window:
 
 @op()
 def dynamic_slice(
-    t: Tensor, index: Tensor, axes: Iterable[int], sizes: Iterable[int], no_overlap: bool
+    t: Tensor,
+    index: Tensor,
+    axes: Iterable[int],
+    sizes: Iterable[int],
+    no_overlap: bool,
+    *,
+    zero_OOR: bool = False,
 ) -> Result:
     """A copy of the window of `sizes[i]` elements that starts at element `index[i]` of each axis `axes[i]`.
 
-    A window that overruns its axis wraps around, and one that starts outside it reads zeros.
-    `no_overlap` changes neither the values nor the gradient.
+    A window that overruns its axis wraps around. One that starts outside it stops the run, or with `zero_OOR`
+    reads zeros. `no_overlap` changes neither the values nor the gradient.
     """
     axes, sizes = _checked_window(t, index, axes, sizes)
     spec = TensorSpec(_window_shape(t, axes, sizes), t.dtype)
-    return Result(spec, axes=axes, sizes=sizes, no_overlap=bool(no_overlap))
+    return Result(spec, axes=axes, sizes=sizes, no_overlap=bool(no_overlap), zero_OOR=bool(zero_OOR))
+
+
+def _start_bounds(
+    t: Tensor, index: Tensor, axes: Shape, sizes: Shape, strict: bool, advice: str
+) -> list[IndexBounds]:
+    starts = (index if index.dtype.is_int else ops.cast(index, dtypes.int64)).flatten_()
+    limits = [
+        t.shape[axis] - (size - 1 if strict or not size else 0)
+        for axis, size in zip(axes, sizes, strict=True)
+    ]
+    return [
+        IndexBounds(starts[i], limit, what=f"a start on axis {axis}", advice=advice)
+        for i, (axis, limit) in enumerate(zip(axes, limits, strict=True))
+    ]
 
 
 @dynamic_slice.bounds
-def _start_bounds(t: Tensor, index: Tensor, axes: Shape, sizes: Shape) -> IndexBounds:
-    limits = [t.shape[axis] - size + 1 for axis, size in zip(axes, sizes, strict=True)]
-    return IndexBounds(index.flatten_(), limits)
+def _(t: Tensor, index: Tensor, axes: Shape, sizes: Shape, strict: bool, zero_OOR: bool) -> list[IndexBounds]:
+    advice = "To read zeros instead, pass zero_OOR=True"
+    return [] if zero_OOR else _start_bounds(t, index, axes, sizes, strict, advice)
 
 
 @dynamic_slice.expansion
 def _(t: Tensor, index: Tensor, axes: Shape, sizes: Shape) -> Tensor:
     window = _Window(t, index, axes, sizes)
-    return take_along_axis(window.merged(t), window.positions, window.axis).reshape_(window.shape)
+    return take_or_zero(window.merged(t), window.positions, window.axis).reshape_(window.shape)
 
 
 @dynamic_slice.gradient
-def _(g: Tensor, t: Tensor, index: Tensor, axes: Shape, sizes: Shape, no_overlap: bool) -> Tensor:
-    return dynamic_update(zeros_like(t), index, g, axes, sizes, no_overlap)
+def _(
+    g: Tensor, t: Tensor, index: Tensor, axes: Shape, sizes: Shape, no_overlap: bool
+) -> dict[str, Tensor | None]:
+    return {
+        "t": dynamic_update(zeros_like(t), index, g, axes, sizes, no_overlap, skip_OOR=True),
+        "index": None,
+    }
 
 
 @op()
 def dynamic_update(
-    t: Tensor, index: Tensor, t_update: Tensor, axes: Iterable[int], sizes: Iterable[int], no_overlap: bool
+    t: Tensor,
+    index: Tensor,
+    t_update: Tensor,
+    axes: Iterable[int],
+    sizes: Iterable[int],
+    no_overlap: bool,
+    *,
+    skip_OOR: bool = False,
 ) -> Result:
     """A copy of `t` in which `t_update` replaces the window that `dynamic_slice` would read.
 
     `t_update` has the window's shape, or that shape without a leading 1. A window that starts outside its
-    axis changes nothing.
+    axis stops the run, or with `skip_OOR` changes nothing.
     """
     axes, sizes = _checked_window(t, index, axes, sizes)
     common_dtype((t, t_update), EVERY)
     window = _window_shape(t, axes, sizes)
     if window not in (t_update.shape, (1, *t_update.shape)):
         raise ShapeError(f"the update must have the window's shape {window}, not {t_update.shape}")
-    return Result(t.spec, axes=axes, sizes=sizes, no_overlap=bool(no_overlap))
+    return Result(t.spec, axes=axes, sizes=sizes, no_overlap=bool(no_overlap), skip_OOR=bool(skip_OOR))
 
 
-dynamic_update.bounds(_start_bounds)
+@dynamic_update.bounds
+def _(t: Tensor, index: Tensor, axes: Shape, sizes: Shape, strict: bool, skip_OOR: bool) -> list[IndexBounds]:
+    advice = "To write nothing instead, pass skip_OOR=True"
+    return [] if skip_OOR else _start_bounds(t, index, axes, sizes, strict, advice)
+
+
 dynamic_update_ = variant(
     dynamic_update,
     "dynamic_update_",
     "`dynamic_update` in place, at the cost of the window alone. The result shares `t`'s storage.",
     writes="t",
     checked_operands=("t",),
+    out_of_place=dynamic_update.kind,
 )
 
 
@@ -153,8 +194,9 @@ def _(t: Tensor, index: Tensor, t_update: Tensor, axes: Shape, sizes: Shape) -> 
 @dynamic_update.gradient
 def _(
     g: Tensor, index: Tensor, t_update: Tensor, axes: Shape, sizes: Shape, no_overlap: bool
-) -> dict[str, Tensor]:
+) -> dict[str, Tensor | None]:
     return {
-        "t": dynamic_update(g, index, zeros_like(t_update), axes, sizes, no_overlap),
-        "t_update": dynamic_slice(g, index, axes, sizes, no_overlap).reshape_(t_update.shape),
+        "index": None,
+        "t": dynamic_update(g, index, zeros_like(t_update), axes, sizes, no_overlap, skip_OOR=True),
+        "t_update": dynamic_slice(g, index, axes, sizes, no_overlap, zero_OOR=True).reshape_(t_update.shape),
     }

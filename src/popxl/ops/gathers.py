@@ -1,4 +1,4 @@
-"""Lookups beyond the plain `gather`. An index out of range, negative ones included, gives zeros."""
+"""Lookups beyond the plain `gather`. An index out of range, negative ones included, is an error."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from popxl import dtypes, ops
 from popxl.arguments import as_int
 from popxl.dtype_sets import INTEGERS
 from popxl.errors import ShapeError
-from popxl.op_kind import IndexBounds
 from popxl.ops.checks import check_axis, check_dtype, check_proportion
 from popxl.ops.composite import scalar
 from popxl.ops.define import Result, op, variant
-from popxl.ops.indexing import gather, gathered_shape, take_along_axis, with_size
+from popxl.ops.index_checks import ZERO_OOR_ADVICE, IndexBounds
+from popxl.ops.indexing import axis_bounds, gather, gathered_shape, take_or_zero, with_size
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Tensor, TensorSpec
 
@@ -62,30 +62,37 @@ def groupedgather(
     )
 
 
-groupedgather.bounds(
-    lambda t, indices, axis, zero_OOR: None if zero_OOR else IndexBounds(indices, t.shape[axis])
-)
+groupedgather.bounds(axis_bounds)
 
 
 @groupedgather.expansion
 def _(t: Tensor, indices: Tensor, axis: int, group_size: int) -> Tensor:
     lines = indices.reshape_(with_size((group_size, *[1] * (t.rank - 1)), axis, indices.nelms // group_size))
-    return take_along_axis(t, lines, axis).reshape_(gathered_shape(t.shape, axis, indices.shape[1:]))
+    return take_or_zero(t, lines, axis).reshape_(gathered_shape(t.shape, axis, indices.shape[1:]))
 
 
 @op()
-def gather_nd(t: Tensor, indices: Tensor) -> Result:
+def gather_nd(t: Tensor, indices: Tensor, zero_OOR: bool = False) -> Result:
     """Index several axes at once, as ONNX's GatherND: the last axis of `indices` holds leading coordinates.
 
-    For two coordinates it is NumPy's `t[indices[..., 0], indices[..., 1]]`.
+    For two coordinates it is NumPy's `t[indices[..., 0], indices[..., 1]]`. `zero_OOR` is as in `gather`.
     """
     check_dtype(indices, INTEGERS, "indices")
     if not indices.rank or not 1 <= indices.shape[-1] <= t.rank:
         raise ShapeError(f"the last axis of {indices.shape} must hold from 1 to {t.rank} coordinates")
-    return Result(TensorSpec(indices.shape[:-1] + t.shape[indices.shape[-1] :], t.dtype))
+    return Result(
+        TensorSpec(indices.shape[:-1] + t.shape[indices.shape[-1] :], t.dtype), zero_OOR=bool(zero_OOR)
+    )
 
 
-gather_nd.bounds(lambda t, indices: IndexBounds(indices, t.shape[: indices.shape[-1]]))
+@gather_nd.bounds
+def _(t: Tensor, indices: Tensor, zero_OOR: bool) -> list[IndexBounds]:
+    if zero_OOR:
+        return []
+    return [
+        IndexBounds(indices[..., axis], size, what=f"an index for axis {axis}", advice=ZERO_OOR_ADVICE)
+        for axis, size in enumerate(t.shape[: indices.shape[-1]])
+    ]
 
 
 @gather_nd.expansion
@@ -98,4 +105,4 @@ def _(t: Tensor, indices: Tensor) -> Tensor:
     )
     row = functools.reduce(operator.add, [c * math.prod(sizes[i + 1 :]) for i, c in enumerate(coordinates)])
     row = ops.where(inside, row, scalar(total, row))
-    return gather(t.reshape_((total, *t.shape[count:])), row.reshape_(indices.shape[:-1]))
+    return gather(t.reshape_((total, *t.shape[count:])), row.reshape_(indices.shape[:-1]), zero_OOR=True)

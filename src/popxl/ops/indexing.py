@@ -8,7 +8,6 @@ from popxl import dtypes, ops
 from popxl.arguments import Shape
 from popxl.dtype_sets import EVERY, INTEGERS, NUMBERS, REALS
 from popxl.errors import ShapeError
-from popxl.op_kind import IndexBounds
 from popxl.ops.checks import (
     broadcast_shapes,
     check_axis,
@@ -19,6 +18,7 @@ from popxl.ops.checks import (
 )
 from popxl.ops.composite import widened
 from popxl.ops.define import Result, op, variant
+from popxl.ops.index_checks import ZERO_OOR_ADVICE, IndexBounds
 from popxl.tensor import Tensor, TensorSpec
 
 COMBINATIONS = {"assign": EVERY, "sum": NUMBERS, "max": REALS, "min": REALS}
@@ -51,8 +51,13 @@ def iota_along(shape: Shape, axis: int, dtype: dtypes.dtype = dtypes.int32) -> T
 
 
 @op()
-def take_along_axis(t: Tensor, indices: Tensor, axis: int) -> Result:
-    """As `np.take_along_axis`: the operands have one rank and broadcast off `axis`. Out of range gives 0."""
+def take_along_axis(t: Tensor, indices: Tensor, axis: int, zero_OOR: bool = False) -> Result | Tensor:
+    """As `np.take_along_axis`: the operands have one rank and broadcast off `axis`.
+
+    An index out of range stops the run, or with `zero_OOR` gives 0.
+    """
+    if zero_OOR:
+        return take_or_zero(t, indices, axis)
     axis = check_axis(axis, t.rank)
     check_dtype(indices, INTEGERS, "indices")
     if indices.rank != t.rank:
@@ -65,13 +70,16 @@ take_along_axis.gradient(lambda g, t, indices, axis: sum_along_axis(g, indices, 
 
 
 take_or_zero = variant(
-    take_along_axis, "take_along_axis", "For indices that may be out of range: a debugging run lets them be."
+    take_along_axis,
+    "take_along_axis",
+    "For indices that have had a check, need none, or may be out of range.",
 )
 
 
 @take_along_axis.bounds
-def _axis_bounds(t: Tensor, indices: Tensor, axis: int) -> IndexBounds:
-    return IndexBounds(indices, t.shape[axis])
+def axis_bounds(t: Tensor, indices: Tensor, axis: int, zero_OOR: bool = False) -> IndexBounds | None:
+    """The bounds of a lookup along one axis."""
+    return None if zero_OOR else IndexBounds(indices, t.shape[axis], advice=ZERO_OOR_ADVICE)
 
 
 @op(writes="t", checked_operands=("t",))
@@ -119,7 +127,10 @@ def gather(
     available_memory_proportion: float | None = None,
     zero_OOR: bool = False,
 ) -> Result:
-    """As `np.take`: `axis` is replaced by the axes of `indices`. An index out of range gives zeros."""
+    """As `np.take`: `axis` is replaced by the axes of `indices`.
+
+    An index out of range, as a negative one is, stops the run. With `zero_OOR` it gives zeros.
+    """
     axis = check_axis(axis, t.rank)
     check_dtype(indices, INTEGERS, "indices")
     return Result(
@@ -130,10 +141,10 @@ def gather(
     )
 
 
-gather.bounds(lambda t, indices, axis, zero_OOR: None if zero_OOR else _axis_bounds(t, indices, axis))
+gather.bounds(axis_bounds)
 
 
 @gather.expansion
 def _(t: Tensor, indices: Tensor, axis: int) -> Tensor:
     line = indices.reshape_(with_size((1,) * t.rank, axis, indices.nelms))
-    return take_along_axis(t, line, axis).reshape_(gathered_shape(t.shape, axis, indices.shape))
+    return take_or_zero(t, line, axis).reshape_(gathered_shape(t.shape, axis, indices.shape))

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from popxl import dtypes, ops
 from popxl.dtype_sets import FLOATS
-from popxl.op_kind import IndexBounds
 from popxl.ops.checks import check_axis, check_dtype, elementwise_spec
 from popxl.ops.composite import in_float32, keep_where, scalar
 from popxl.ops.define import Result, op
-from popxl.ops.losses import Items, checked_ignore_index, loss_spec
+from popxl.ops.losses import Items, checked_ignore_index, checked_labels, label_bounds, loss_spec
 from popxl.tensor import Tensor
 
 
@@ -41,14 +40,14 @@ def cross_entropy(
     """The loss of integer labels given logits, whose **last** axis holds the classes.
 
     `reduction` is `"mean"`, `"sum"` or `"none"`. Items labelled `ignore_index` count for nothing, as in
-    `nll_loss`, and any other label that names no class has a loss of 0.
+    `nll_loss`. Any other label that names no class stops the run.
     """
     check_dtype(logits, FLOATS, "logits")
     spec = loss_spec(logits, labels, reduction)
-    return Result(spec, ignore_index=checked_ignore_index(ignore_index), reduction=reduction)
+    return Result(spec, ignore_index=checked_ignore_index(ignore_index, logits, labels), reduction=reduction)
 
 
-cross_entropy.bounds(lambda logits, labels, ignore_index: IndexBounds(labels, logits.shape[-1], ignore_index))
+cross_entropy.bounds(lambda logits, labels, ignore_index: label_bounds(logits, labels, ignore_index))
 
 
 def _names_a_class(items: Items, logits: Tensor) -> Tensor:
@@ -68,6 +67,6 @@ def _(logits: Tensor, labels: Tensor, ignore_index: int | None, reduction: str) 
 @cross_entropy.gradient
 @in_float32
 def _(g: Tensor, logits: Tensor, labels: Tensor, ignore_index: int | None, reduction: str) -> Tensor:
-    items = Items(labels, ignore_index, reduction)
+    items = Items(checked_labels(logits, labels, ignore_index), ignore_index, reduction)
     error = ops.softmax(logits, -1) - ops.cast(items.one_hot(logits.shape[-1]), logits.dtype)
     return items.masked(keep_where(_names_a_class(items, logits), error * items.column(items.averaged(g))))

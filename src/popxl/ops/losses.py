@@ -8,10 +8,10 @@ from popxl import dtypes, ops
 from popxl.arguments import as_int
 from popxl.dtype_sets import FLOATS, INTEGERS, REALS
 from popxl.errors import ShapeError
-from popxl.op_kind import IndexBounds
 from popxl.ops.checks import as_number, check_choice, check_dtype
 from popxl.ops.composite import keep_where, scalar, widened
 from popxl.ops.define import Result, multi_op, op
+from popxl.ops.index_checks import IndexBounds, check_indices
 from popxl.ops.indexing import take_or_zero
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Tensor, TensorSpec
@@ -19,6 +19,8 @@ from popxl.tensor.base import as_constant
 
 _SMALLEST_NORMAL_HALF = 6.104e-5
 _LOSS_FLOOR, _GRADIENT_FLOOR = 1e-7, 1e-10
+
+IGNORE_INDEX_ADVICE = "To leave items out, give them one label and name it, as in ignore_index=-100"
 
 
 def loss_spec(probs: Tensor, labels: Tensor, reduction: str) -> TensorSpec:
@@ -33,9 +35,34 @@ def loss_spec(probs: Tensor, labels: Tensor, reduction: str) -> TensorSpec:
     return TensorSpec(labels.shape if reduction == "none" else (), probs.dtype)
 
 
-def checked_ignore_index(ignore_index: int | None) -> int | None:
-    """None, or a Python int."""
-    return None if ignore_index is None else as_int(ignore_index, "ignore_index")
+def _as_label(ignore_index: int, labels: Tensor) -> int:
+    """What `ignore_index` becomes in the labels' dtype. Unsigned labels hold -100 as their wrapped value."""
+    limits = np.iinfo(labels.dtype.as_numpy())
+    return int((ignore_index - limits.min) % 2**limits.bits + limits.min)
+
+
+def checked_ignore_index(ignore_index: int | None, probs: Tensor, labels: Tensor) -> int | None:
+    """None, or a Python int that does not wrap onto a class."""
+    if ignore_index is None:
+        return None
+    ignore_index = as_int(ignore_index, "ignore_index")
+    label = _as_label(ignore_index, labels)
+    if label != ignore_index and 0 <= label < probs.shape[-1]:
+        raise ValueError(
+            f"ignore_index={ignore_index} is {label} in {labels.dtype.name}, which names a class. "
+            "Give the labels a wider dtype"
+        )
+    return ignore_index
+
+
+def label_bounds(probs: Tensor, labels: Tensor, ignore_index: int | None) -> IndexBounds:
+    """The bounds of a loss's labels."""
+    return IndexBounds(labels, probs.shape[-1], ignore_index, what="a label", advice=IGNORE_INDEX_ADVICE)
+
+
+def checked_labels(probs: Tensor, labels: Tensor, ignore_index: int | None) -> Tensor:
+    """The labels for a loss's gradient, which may run although the loss itself is unused."""
+    return check_indices(labels, probs.shape[-1], ignore_index, what="a label", advice=IGNORE_INDEX_ADVICE)
 
 
 class Items:
@@ -43,7 +70,9 @@ class Items:
 
     def __init__(self, labels: Tensor, ignore_index: int | None, reduction: str) -> None:
         self.labels, self.reduction = labels, reduction
-        self.kept = None if ignore_index is None else ~ops.equal(labels, scalar(ignore_index, labels))
+        self.kept: Tensor | None = None
+        if ignore_index is not None:
+            self.kept = ~ops.equal(labels, scalar(_as_label(ignore_index, labels), labels))
 
     @staticmethod
     def column(per_item: Tensor) -> Tensor:
@@ -93,10 +122,13 @@ def nll_loss(
 ) -> Result:
     """The negative log-likelihood of integer labels, given **probabilities** unless `log_prob`.
 
-    `reduction` is `"mean"`, `"sum"` or `"none"`. Items labelled `ignore_index` count for nothing. It is
-    converted to the labels' dtype first, so for uint8 labels -100 means 156.
+    `reduction` is `"mean"`, `"sum"` or `"none"`. Items labelled `ignore_index` count for nothing, and any
+    other label that names no class stops the run. Unsigned labels hold a negative `ignore_index` wrapped.
     """
-    spec, ignore_index = loss_spec(probs, labels, reduction), checked_ignore_index(ignore_index)
+    spec, ignore_index = (
+        loss_spec(probs, labels, reduction),
+        checked_ignore_index(ignore_index, probs, labels),
+    )
     return Result(spec, ignore_index=ignore_index, reduction=reduction, log_prob=bool(log_prob))
 
 
@@ -111,16 +143,14 @@ def _(probs: Tensor, labels: Tensor, ignore_index: int | None, reduction: str, l
 def _(
     g: Tensor, probs: Tensor, labels: Tensor, ignore_index: int | None, reduction: str, log_prob: bool
 ) -> Tensor:
-    items = Items(labels, ignore_index, reduction)
+    items = Items(checked_labels(probs, labels, ignore_index), ignore_index, reduction)
     slope = -items.averaged(widened(g))
     if not log_prob:
         slope = slope / _floored(items.at_labels(probs), probs, _GRADIENT_FLOOR)
     return keep_where(items.one_hot(probs.shape[-1]), items.column(items.masked(slope)))
 
 
-@nll_loss.bounds
-def _label_bounds(probs: Tensor, labels: Tensor, ignore_index: int | None) -> IndexBounds:
-    return IndexBounds(labels, probs.shape[-1], ignore_index)
+nll_loss.bounds(label_bounds)
 
 
 def _checked_loss_grad(loss_grad: float | Tensor, loss: TensorSpec) -> float | Tensor:
@@ -134,7 +164,7 @@ def _checked_loss_grad(loss_grad: float | Tensor, loss: TensorSpec) -> float | T
     return loss_grad
 
 
-@multi_op(differentiable=False)
+@multi_op()
 def nll_loss_with_softmax_grad(
     probs: Tensor,
     labels: Tensor,
@@ -144,14 +174,17 @@ def nll_loss_with_softmax_grad(
 ) -> Result:
     """Given the softmax of some logits, the loss and its gradient **with respect to those logits**.
 
-    The gradient, but not the loss, is scaled by `loss_grad`. No gradient flows through either result.
+    The gradient, but not the loss, is scaled by `loss_grad`.
     """
-    loss, ignore_index = loss_spec(probs, labels, reduction), checked_ignore_index(ignore_index)
+    loss, ignore_index = (
+        loss_spec(probs, labels, reduction),
+        checked_ignore_index(ignore_index, probs, labels),
+    )
     loss_grad = _checked_loss_grad(loss_grad, loss)
     return Result((loss, probs.spec), loss_grad=loss_grad, ignore_index=ignore_index, reduction=reduction)
 
 
-nll_loss_with_softmax_grad.bounds(_label_bounds)
+nll_loss_with_softmax_grad.bounds(label_bounds)
 
 
 @nll_loss_with_softmax_grad.expansion

@@ -147,7 +147,7 @@ def _uniform_integers(seed: Tensor, shape: Shape, low: int, high: int) -> Tensor
     """The remainder of 64 random bits favours no value measurably in a 32-bit range. The sum wraps."""
     upper, lower = (ops.cast(bits, dtypes.uint64) for bits in random_bits(seed, shape))
     bits, count = ops.bitwise_or(ops.shift_left(upper, scalar(32, upper)), lower), high - low + 1
-    return (bits % count if count < 2**64 else bits) + low
+    return (bits % count if count < 2**64 else bits) + low % 2**64
 
 
 @op(differentiable=False)

@@ -15,6 +15,7 @@ from popxl.errors import ShapeError
 from popxl.ops.checks import as_number, check_choice, check_dtype
 from popxl.ops.composite import keep_where, scalar, widened
 from popxl.ops.define import Result, op
+from popxl.ops.index_checks import IndexBounds
 from popxl.ops.indexing import iota, sum_along_axis
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Tensor, TensorSpec
@@ -135,7 +136,7 @@ def roi_align(
 
     `rois` has a row `x1, y1, x2, y2` per box, and `batch_index` its image. A bin is the mean of
     `sampling_ratio` bilinear samples per axis, or for 0 as many as it is wide. A sample beyond the bottom or
-    right edge counts as 0, and the others clamp into the image. Only `t` gets a gradient.
+    right edge counts as 0, and the others clamp into the image.
     """
     if t.rank != 4 or 0 in t.shape[2:] or batch_index.rank != 1 or rois.shape != (*batch_index.shape, 4):
         raise ShapeError(
@@ -154,6 +155,9 @@ def roi_align(
         spatial_scale=float(as_number(spatial_scale, "spatial_scale")),
         sampling_ratio=max(ratio, 0),
     )
+
+
+roi_align.bounds(lambda t, batch_index: IndexBounds(batch_index, len(t), what="a batch_index"))
 
 
 def _bin_taps(low: Tensor, high: Tensor, bins: int, ratio: int, size: int) -> tuple[Tensor, Tensor]:
@@ -193,7 +197,7 @@ def _(
 ) -> Tensor:
     t, boxes, (tall, wide) = widened(t), len(rois), output_size
     batch, channels, height, width = t.shape
-    corners = cast_if_needed(ops.detach(rois), t.dtype).reshape_((boxes, 4, 1)) * spatial_scale
+    corners = cast_if_needed(rois, t.dtype).reshape_((boxes, 4, 1)) * spatial_scale
     left, top, right, bottom = ops.split(corners, 4, axis=1)
     rows, row_weights = _bin_taps(top, bottom, tall, sampling_ratio, height)
     columns, column_weights = _bin_taps(left, right, wide, sampling_ratio, width)

@@ -17,6 +17,7 @@ from popxl_addons.layers._common import add_affine, from_torch, input_size
 from popxl_addons.mode import is_training
 from popxl_addons.module import Module
 from popxl_addons.named_tensors import NamedTensors
+from popxl_addons.ops._common import widened
 from popxl_addons.utils import WeightsDict
 
 __all__ = ["BatchNorm", "trainable"]
@@ -52,7 +53,8 @@ class BatchNorm(Module):
     def build(self, x: Tensor) -> Tensor:
         """Apply the layer."""
         channels = input_size(self, x, 1)
-        weight, bias = add_affine(self, channels, x.dtype, self.replica_grouping)
+        # The statistics take the parameters' dtype, and a variance soon overflows float16.
+        weight, bias = map(widened, add_affine(self, channels, x.dtype, self.replica_grouping))
         running = [
             self.add_variable_input(
                 name, filled((channels,), popxl.float32, value), None, is_training(), self.replica_grouping
@@ -60,7 +62,7 @@ class BatchNorm(Module):
             for name, value in _STATISTICS.items()
         ]
         if not is_training():
-            mean, var = (cast_if_needed(t, x.dtype) for t in running)
+            mean, var = (cast_if_needed(t.detach_(), weight.dtype) for t in running)
             return ops.batch_norm_inference(x, weight, bias, mean, var, self.eps)
         count = x.nelms // max(channels, 1)
         if count < 2:

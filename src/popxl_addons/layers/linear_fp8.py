@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import popxl
@@ -28,18 +29,10 @@ class _Scaled(NamedTuple):
         return self._replace(values=self.values.T_)
 
 
-def _product(lhs: _Scaled, rhs: _Scaled, dtype: popxl.dtype) -> Tensor:
-    # Two scales can sum to more than the matmul takes, as they do for a gradient of zeros.
-    wanted = -(lhs.log2_scale + rhs.log2_scale)
-    applied = ops.clip(wanted, -LARGEST_SCALE, LARGEST_SCALE)
-    product = ops.cast(ops.matmul_pow2scaled(lhs.values, rhs.values, applied), popxl.float32)
-    return cast_if_needed(product * 2.0 ** ops.cast(wanted - applied, popxl.float32), dtype)
-
-
 class LinearFP8(Linear):
     """`Linear` with its operands rounded to float8_143, and the output's gradient to float8_152.
 
-    Products are rounded to float16. Each tensor is first scaled by a power of two, which `scale_metric` chooses:
+    Products have float16's precision. Each tensor is first scaled by a power of two, which `scale_metric` chooses:
     `"amax"`, `"mse"`, or `"manual"` for `2**scale`. The layer has a `build_grad`, so use it through `call_module`.
     """
 
@@ -71,6 +64,17 @@ class LinearFP8(Linear):
             ops.pow2scale_cast_to_fp8(clipped.reshape_((-1, t.shape[-1])), log2_scale, dtype), log2_scale
         )
 
+    def _product(self, lhs: _Scaled, rhs: _Scaled, dtype: popxl.dtype) -> Tensor:
+        wanted = -(lhs.log2_scale + rhs.log2_scale)
+        if dtype is popxl.float16 or self.scale_metric == "manual":
+            # Two scales can sum to more than the matmul takes, as they do for a gradient of zeros.
+            applied = ops.clip(wanted, -LARGEST_SCALE, LARGEST_SCALE)
+        else:  # the result may lie outside float16's range, so the matmul gets a scale that keeps its own inside
+            largest = math.prod(format_of(t.values.dtype).largest for t in (lhs, rhs)) * len(rhs.values)
+            applied = popxl.constant(max(15 - math.frexp(largest)[1], -LARGEST_SCALE), popxl.int32)
+        product = ops.cast(ops.matmul_pow2scaled(lhs.values, rhs.values, applied), popxl.float32)
+        return cast_if_needed(product * 2.0 ** ops.cast(wanted - applied, popxl.float32), dtype)
+
     @portable()
     def build(self, x: Tensor) -> Tensor:
         """Apply the layer. Only float8 values are kept for the gradient."""
@@ -78,14 +82,14 @@ class LinearFP8(Linear):
         rows = self._rounded(x, popxl.float8_143)
         self.aux["x"], self.aux["x_scale"] = rows
         self.aux["weight"], self.aux["weight_scale"] = weight
-        return self._biased(_product(rows, weight, x.dtype).reshape_((*x.shape[:-1], self.out_features)))
+        return self._biased(self._product(rows, weight, x.dtype).reshape_((*x.shape[:-1], self.out_features)))
 
     @portable()
     def build_grad(self, dLdy: Tensor) -> Tensor:
         """The gradient of the input. Those of the parameters go in `var_grad`."""
         rows, weight = (_Scaled(self.aux[name], self.aux[f"{name}_scale"]) for name in ("x", "weight"))
         dy = self._rounded(dLdy, popxl.float8_152)
-        self.var_grad["weight"] = _product(rows.transposed(), dy, dLdy.dtype)
+        self.var_grad["weight"] = self._product(rows.transposed(), dy, dLdy.dtype)
         if self.bias:
             self.var_grad["bias"] = ops.sum(dLdy.reshape_((-1, self.out_features)), 0)
-        return _product(dy, weight.transposed(), dLdy.dtype).reshape_((*dLdy.shape[:-1], -1))
+        return self._product(dy, weight.transposed(), dLdy.dtype).reshape_((*dLdy.shape[:-1], -1))

@@ -55,7 +55,9 @@ class LinearGQ(Linear):
             add_filled(self, name, (rows, groups, 1), x.dtype, self.replica_grouping)
             for name in (_SCALE, _OFFSET)
         )
-        return cast_if_needed(group_quantize_decompress(codes, scale, offset, self.dim), x.dtype)
+        return cast_if_needed(
+            group_quantize_decompress(codes, scale.detach_(), offset.detach_(), self.dim), x.dtype
+        )
 
     @staticmethod
     def torch_mapping(

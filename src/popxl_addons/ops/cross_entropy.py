@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from popxl import Tensor, ops
 from popxl.extending import portable
+from popxl.ops.utils import cast_if_needed
+from popxl_addons.ops._common import widened
 
 __all__ = ["cross_entropy", "cross_entropy_with_grad"]
 
@@ -29,5 +31,6 @@ def cross_entropy_with_grad(
 ) -> tuple[Tensor, Tensor]:
     """`cross_entropy`, and its gradient with respect to `x`. Only the gradient is scaled by `loss_scaling`."""
     loss = cross_entropy(x, labels, ignore_index, reduction)  # from the logits, as probabilities underflow
-    _, dx = ops.nll_loss_with_softmax_grad(ops.softmax(x, -1), labels, loss_scaling, ignore_index, reduction)
-    return loss, dx
+    probabilities = ops.softmax(widened(x), -1)
+    _, dx = ops.nll_loss_with_softmax_grad(probabilities, labels, loss_scaling, ignore_index, reduction)
+    return loss, cast_if_needed(dx, x.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.extending import names_user_line, portable
+from popxl.extending import IGNORE_INDEX_ADVICE, check_indices, names_user_line, portable
 from popxl.ops.collectives import replicated_all_reduce
 from popxl.ops.utils import cast_if_needed
 from popxl_addons._shared import group_or_all
@@ -27,11 +27,20 @@ def _cross_entropy_sharded(
     return replicated_all_reduce(own, "add", group), peak, log_sum
 
 
+@popxl.custom_op
+def _softmax_statistic(t: Tensor) -> Tensor:
+    return t
+
+
+_softmax_statistic.gradient(lambda *_: {})  # makes a second derivative an error: the rule below covers one
+
+
 @_cross_entropy_sharded.gradient
 def _(
     g: tuple[Tensor, ...], y: tuple[Tensor, ...], logits: Tensor, indices: Tensor, *_: object
 ) -> dict[str, Tensor]:
-    probabilities = ops.exp(widened(logits) - column(y[1]) - column(y[2]))
+    peak, log_sum = (column(_softmax_statistic(t)) for t in y[1:])
+    probabilities = ops.exp(widened(logits) - peak - log_sum)
     return {"logits": column(g[0]) * (probabilities - _one_hot(indices, logits.shape[1], g[0].dtype))}
 
 
@@ -61,6 +70,7 @@ def cross_entropy_sharded_loss(
     Args:
         logits: `(rows, classes / group size)`, this replica's range of the classes.
         indices: `(rows,)`, the labels minus the range's first class. They may be negative or have wrapped.
+            A label that is in no replica's range, and is not ignored, stops the run.
         ignore_index: The label of rows that count for nothing. A tensor is already shifted, as `indices` are.
             An int is not: it is shifted here, by the replica's rank times the width of `logits`.
         replica_grouping: The replicas that share the classes, by default all.
@@ -71,12 +81,18 @@ def cross_entropy_sharded_loss(
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     check_shard(logits, indices)
     group = group_or_all(replica_grouping)
+    width = logits.shape[1]
+    if ignore_index is not None:
+        if not isinstance(ignore_index, Tensor):
+            ignore_index = _shifted(ignore_index, width, group)
+        ignore_index = cast_if_needed(ignore_index, indices.dtype)
+    # A bad label is too high for the first range, or too low for the last.
+    classes, what = width * group.group_size, "a label, less its range's first class,"
+    indices = check_indices(indices, classes, ignore_index, width - classes, what, IGNORE_INDEX_ADVICE)
     losses, _, _ = _cross_entropy_sharded(logits, indices, group, available_memory_proportion)
     count: Tensor | int = len(losses)
     if ignore_index is not None:
-        if not isinstance(ignore_index, Tensor):
-            ignore_index = _shifted(ignore_index, logits.shape[1], group)
-        kept = ops.not_equal(indices, cast_if_needed(ignore_index, indices.dtype))
+        kept = ops.not_equal(indices, ignore_index)
         losses, count = zero_unless(kept, losses), ops.clip(ops.sum(ops.cast(kept, losses.dtype)), 1)
     if reduction != "none":
         losses = ops.sum(losses) / count if reduction == "mean" else ops.sum(losses)

@@ -29,12 +29,13 @@ def window(name, shape, starts, axes, sizes, index_dtype="int32", update=None, r
     inputs = [shape, given(starts, index_dtype, differentiable=False)]
     kwargs = {"axes": axes, "sizes": sizes, "no_overlap": len(axes) == 1}
     fields = {"name": name, "exact": True, "saves": 1, "twice": False, **fields}
+    reading, writing = (kwargs if inside else {**kwargs, key: True} for key in ("zero_OOR", "skip_OOR"))
     yield Case(
-        ops.dynamic_slice, read, inputs, kwargs, rejects=[r for r in rejects if not r.inputs], **fields
+        ops.dynamic_slice, read, inputs, reading, rejects=[r for r in rejects if not r.inputs], **fields
     )
     inputs = [*inputs, update or picked.shape]
     yield Case(
-        ops.dynamic_update, write, inputs, kwargs, in_place=ops.dynamic_update_, rejects=rejects, **fields
+        ops.dynamic_update, write, inputs, writing, in_place=ops.dynamic_update_, rejects=rejects, **fields
     )
 
 
@@ -63,6 +64,7 @@ CASES = [
     *window("two_axes_that_wrap", (4, 2, 5), [[4], [3]], [2, 0], [3, 2], "int64"),
     *window("float_index", (5,), [3.0], [0], [5], "float32"),
     *window("past_the_end", (4, 3), [1, 3], [0, 1], [2, 2], dtypes=["float32"]),
+    *window("beyond_32_bits", (4, 3), 2**32 + 1, [0], [2], "int64", dtypes=["float32"]),
     *window("negative", (4, 3), -1, [0], [2], dtypes=["float32"]),
     *window("negative_single", (4, 3), -1, [0], [1], dtypes=["float32"]),
 ]

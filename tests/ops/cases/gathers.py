@@ -57,11 +57,11 @@ CASES = [
             ops.gather,
             rows_or_zeros,
             [(4, 67), given(np.array(STRAYS).astype(dtype), dtype, False)],
-            {"zero_OOR": zero},
+            {"zero_OOR": True},
             name=f"out_of_range_{dtype}",
             twice=False,
         )
-        for dtype, zero in [("int32", True), ("uint32", False), ("int8", False), ("uint64", True)]
+        for dtype in ("int32", "uint32", "int8", "uint64")
     ],
     subscripted("tensor", taken(0), [(5, 3), indices((2, 2), 5)]),
     subscripted("list", lambda t: t[[[3, 0], [0, 1]], :], [(5, 3)], [[3, 0], [0, 1]]),
@@ -127,6 +127,7 @@ CASES = [
         ops.gather_nd,
         pairs_or_zeros,
         [(3, 4, 2), given([[0, 4], [1, -1], [-1, 5], [2, 3]], "int32", False)],
+        {"zero_OOR": True},
         name="out_of_range",
         twice=False,
     ),

@@ -9,10 +9,9 @@ from tests.ops.table import Case, Reject, given
 EXTREME = given([[6e4, 6e4, -np.inf], [0, -200, -1000]])
 
 
-def entropy(inputs, name, rejects=(), unnamed=-100, **kwargs):
+def entropy(inputs, name, rejects=(), **kwargs):
     def oracle(logits, labels):
-        options = {"ignore_index": unnamed, **kwargs}
-        losses = torch.nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten(), **options)
+        losses = torch.nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten(), **kwargs)
         return losses.reshape(labels.shape) if losses.ndim else losses
 
     return Case(ops.cross_entropy, oracle, inputs, kwargs, name=name, rejects=rejects)
@@ -37,6 +36,8 @@ CASES = [
         ],
     ),
     entropy([(4, 5), given([1, 4, 1, 0], "uint32", False)], "ignoring", ignore_index=1),
-    entropy([(3, 5), given([1, -1, 0], "int32", False)], "no_class", unnamed=-1, reduction="none"),
+    entropy(
+        [(3, 5), given([1, -1, 0], "int32", False)], "ignoring_no_class", ignore_index=-1, reduction="none"
+    ),
     entropy([EXTREME, given([0, 2], "int32", False)], "extreme", reduction="sum"),
 ]

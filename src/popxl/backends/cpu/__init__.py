@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from popxl.backends.cpu.checks import settle_checks
 from popxl.backends.cpu.environment import configure_engine
 from popxl.backends.cpu.epilogues import attach_epilogues
 from popxl.backends.cpu.executable import EngineExecutable
@@ -62,7 +63,9 @@ def _only_computes(instruction: Instruction) -> bool:
 
 
 def _optimise_body(body: list[Instruction], options: CompilationOptions) -> list[Instruction]:
-    body = run_passes(body, options, coalesce_copies=multiply_in_place, channels_last=keep_channels_last)
+    body = run_passes(
+        settle_checks(body), options, coalesce_copies=multiply_in_place, channels_last=keep_channels_last
+    )
     return run_passes(
         stage_contiguous(stage_channels_last(body)),
         options,

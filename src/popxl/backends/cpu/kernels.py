@@ -69,6 +69,12 @@ def _scatter(instruction: Instruction) -> KernelCall:
     return KernelCall("scatter", [values, indices.broadcast(values.shape)], [y], attributes)
 
 
+def _any_outside(instruction: Instruction) -> KernelCall:
+    allowed = instruction.attributes["allowed"]._asdict()
+    signed = {name: bits - 2**64 * (bits >= 2**63) for name, bits in allowed.items()}
+    return KernelCall("any_outside", instruction.operands[:1], instruction.operands[1:], signed)
+
+
 def matrices(matmul: Instruction) -> tuple[View, View, View]:
     """A matmul's operands as stacks of matrices with the same batch axes."""
     lhs, rhs, product = matmul.operands
@@ -132,6 +138,7 @@ KERNELS = {
     "argsort": Kernel(_argsort),
     "take_along_axis": Kernel(_gather),
     "put_along_axis_": Kernel(_scatter),
+    "any_outside": Kernel(_any_outside, contiguous=True),
     "matmul": Kernel(_matmul),
     MATMUL_MAP.name: Kernel(_matmul_map),
     **WINDOW_KERNELS,

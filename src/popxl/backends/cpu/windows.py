@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
 from popxl import dtypes
@@ -12,6 +13,7 @@ from popxl.compiler.target import OpQuery
 from popxl.op_kind import OpKind
 from popxl.storage.view import View
 
+_LARGEST_SERIAL_SUM = 2048  # the kernel would drift over a larger window, so that becomes a pairwise sum
 _LARGEST_ATTRIBUTE = 2**20
 
 
@@ -67,6 +69,7 @@ def _accepts(query: OpQuery) -> bool:
         all(spec.dtype in (dtypes.float16, dtypes.float32) and 0 not in spec.shape for spec in query.specs)
         and max(map(abs, numbers)) <= _LARGEST_ATTRIBUTE
         and max(given.get("in_dilations", [1])) == 1
+        and (query.kind != "average_pool" or math.prod(given["kernel_size"]) <= _LARGEST_SERIAL_SUM)
         and not any(given.get("out_pads", ()))
     )
 

@@ -24,6 +24,12 @@ def _wide(x: Array) -> Array:
     return x if x.dtype.kind in "biuc" or x.dtype in (np.float32, np.float64) else x.astype(np.float32)
 
 
+def _summed(x: Array, terms: int) -> Array:
+    """The precision for sums of this many terms. Short ones round as the engine's do, and long ones must not drift."""
+    x = _wide(x)
+    return x.astype(np.promote_types(x.dtype, np.float64)) if terms > 256 and x.dtype.kind in "fc" else x
+
+
 def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda operands: function(*map(_wide, operands))
 
@@ -58,7 +64,16 @@ def _cast(t: Array, data_type: dtypes.dtype) -> Array:
 
 
 def _accumulation(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda t, axis, keepdims: function(_wide(t), axis, dtype=_wide(t).dtype, keepdims=keepdims)
+    def reduce(t: Array, axis: tuple[int, ...], keepdims: bool) -> Any:
+        t = _summed(t, math.prod(t.shape[i] for i in axis))
+        return function(t, axis, dtype=t.dtype, keepdims=keepdims)
+
+    return reduce
+
+
+def _cumsum(t: Array, dim: int) -> Array:
+    t = _summed(t, t.shape[dim])
+    return np.cumsum(t, dim, t.dtype)
 
 
 def _extremum(function: Callable[..., Any], largest: bool) -> Callable[..., Any]:
@@ -103,7 +118,9 @@ def _put_along_axis(t: Array, indices: Array, values: Array, axis: int, combine:
     if combine == "assign":
         t[coordinates] = values[valid]
     else:
-        _COMBINERS[combine].at(t, coordinates, values[valid])
+        totals = _summed(t, values.shape[axis])
+        _COMBINERS[combine].at(totals, coordinates, values[valid])
+        t[coordinates] = totals[coordinates]
 
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -160,10 +177,11 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "min": _extremum(np.min, largest=False),
     "argmax": lambda t, dim, keepdim: np.argmax(t, dim, keepdims=keepdim),
     "argmin": lambda t, dim, keepdim: np.argmin(t, dim, keepdims=keepdim),
-    "cumsum": lambda t, dim: np.cumsum(_wide(t), dim, _wide(t).dtype),
+    "cumsum": _cumsum,
     "take_along_axis": _take_along_axis,
+    "any_outside": lambda t, allowed: allowed.outside(t).any(),
     "put_along_axis_": _put_along_axis,
-    "matmul": lambda lhs, rhs: np.matmul(_wide(lhs), _wide(rhs)),
+    "matmul": lambda lhs, rhs: np.matmul(*(_summed(t, lhs.shape[-1]) for t in (lhs, rhs))),
 }
 
 PRIMITIVES = {

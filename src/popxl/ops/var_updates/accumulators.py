@@ -8,7 +8,15 @@ from popxl import ops
 from popxl.ops.assign import copy_var_update_
 from popxl.ops.composite import keep_where, scalar, zeros_like
 from popxl.ops.define import Result, op
-from popxl.ops.factors import Factor, check_factor, check_update, scaled, weighted_sum, working
+from popxl.ops.factors import (
+    Factor,
+    check_factor,
+    check_update,
+    exact_or_working,
+    scaled,
+    weighted_sum,
+    working,
+)
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Tensor
 
@@ -22,7 +30,7 @@ def store(t: Tensor, value: Tensor) -> Tensor:
 
 def _accumulation(t: Tensor, X: Tensor, f: Factor | None) -> Result:
     check_update(t, X)
-    return Result(t.spec, f=check_factor(1 if f is None else f, "f"))
+    return Result(t.spec, f=check_factor(1 if f is None else f, "f", t))
 
 
 @op(**UPDATE)
@@ -42,9 +50,7 @@ def accumulate_square_(t: Tensor, X: Tensor, f: Factor = 1.0) -> Result:
 
 @accumulate_square_.expansion
 def _(t: Tensor, X: Tensor, f: Factor) -> Tensor:
-    if t.dtype.is_int and X.dtype.is_int and f == 1:
-        return store(t, t + cast_if_needed(X, t.dtype) ** 2)
-    total, X, f = working(t, t, X, f)
+    total, X, f = exact_or_working(t, t, X, f)
     return store(t, total + scaled(f, X) * X)
 
 
@@ -97,14 +103,14 @@ def _(t: Tensor, X: Tensor, f: Factor) -> Tensor:
 def accumulator_scale_(t: Tensor, f: Factor) -> Result:
     """`t *= f`. The number 0 stores zeros, clearing NaN and infinity, whereas a tensor of 0 multiplies."""
     check_update(t)
-    return Result(t.spec, f=check_factor(f, "f"))
+    return Result(t.spec, f=check_factor(f, "f", t))
 
 
 @accumulator_scale_.expansion
 def _(t: Tensor, f: Factor) -> Tensor:
     if f == 0:
         return accumulator_zero_(t)
-    return store(t, t if f == 1 else scaled(*working(t, f, t)))
+    return store(t, t if f == 1 else scaled(*exact_or_working(t, f, t)))
 
 
 @op(**UPDATE)

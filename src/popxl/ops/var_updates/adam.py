@@ -12,7 +12,7 @@ from popxl.ops.factors import Factor, check_factor, check_update, scaled, workin
 from popxl.ops.var_updates.accumulators import UPDATE, store
 from popxl.tensor import Tensor
 
-_UPDATER: dict[str, Any] = {"writes": "time_step", "hidden_write": True, "differentiable": False}
+_UPDATER: dict[str, Any] = {"writes": "time_step", "hidden_write": True}
 
 
 def _updater(
