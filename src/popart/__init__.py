@@ -156,10 +156,6 @@ def __dir__() -> list[str]:
 
 def versionString() -> str:
     """The version of popxl, and of the API that it implements."""
-    from importlib import metadata
+    from popxl import __version__
 
-    try:
-        version = metadata.version("popxl")
-    except metadata.PackageNotFoundError:
-        version = "from source"
-    return f"3.4.0 (popxl {version})"
+    return f"3.4.0 (popxl {__version__})"

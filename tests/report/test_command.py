@@ -4,10 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
+import popxl
 from popxl import cli
 
 HELPER = """
@@ -119,13 +121,11 @@ def test_bad_arguments_are_refused_before_anything_runs(arguments, message, caps
     assert not list(tmp_path.iterdir())
 
 
-def test_the_version_is_that_of_the_installed_package(capsys, tmp_path, monkeypatch):
-    (tmp_path / "popxl-7.8.9.dist-info").mkdir()
-    (tmp_path / "popxl-7.8.9.dist-info/METADATA").write_text("Name: popxl\nVersion: 7.8.9\n")
-    monkeypatch.syspath_prepend(tmp_path)
+def test_the_version_is_that_of_the_package(capsys):
     with pytest.raises(SystemExit) as stop:
         cli.main(["--version"])
-    assert (stop.value.code, capsys.readouterr().out) == (0, "popxl 7.8.9\n")
+    assert (stop.value.code, capsys.readouterr().out) == (0, f"popxl {popxl.__version__}\n")
+    assert popxl.__version__ == metadata.version("popxl")
 
 
 def test_without_a_command_all_are_listed(capsys):

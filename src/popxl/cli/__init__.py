@@ -4,24 +4,17 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
-from importlib import metadata
 
 from popxl.cli import demo, info, profile, run
+from popxl.version import __version__
 
 _COMMANDS = {"demo": demo, "info": info, "profile": profile, "run": run}
-
-
-def _version() -> str:
-    try:
-        return metadata.version("popxl")
-    except metadata.PackageNotFoundError:
-        return "(not installed, so its version is unknown)"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a subcommand."""
     parser = argparse.ArgumentParser(prog="popxl", description="An independent implementation of PopXL.")
-    parser.add_argument("--version", action="version", version=f"popxl {_version()}")
+    parser.add_argument("--version", action="version", version=f"popxl {__version__}")
     commands = parser.add_subparsers(required=True, title="commands")
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.HELP, description=module.HELP)
