@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx
 from onnx import helper, numpy_helper
 
+from popxl.durable import replace_file
 from popxl.errors import CoreError
 from popxl.importers.onnx import OnnxModel
 from popxl.utils import Array
@@ -65,16 +65,6 @@ def serialised(proto: onnx.ModelProto) -> bytes:
 
 def save(proto: onnx.ModelProto, path: PathLike) -> None:
     """Write a model. If that fails, a file that was there stays as it was."""
-    target, data = Path(path).resolve(), serialised(proto)
-    if target.is_dir():
+    if Path(path).is_dir():
         raise CoreError(f"{path} is a folder: name a file for the model")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{uuid.uuid4().hex}.saving")
-    try:
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    replace_file(path, serialised(proto))

@@ -4,6 +4,7 @@ from popxl import (
     backends,
     compat,  # noqa: F401 (importing it installs the private names)
     dtypes,
+    durable,
     editing,
     errors,
     extending,
@@ -92,6 +93,7 @@ from popxl.tensorlocation import (
     TileSet,
 )
 from popxl.transforms import io_tile_exchange, merge_exchange
+from popxl.version import __version__ as __version__
 
 _configure_logging()
 
@@ -130,6 +132,7 @@ __all__ = [
     "double",
     "dtype",
     "dtypes",
+    "durable",
     "editing",
     "errors",
     "estimate",

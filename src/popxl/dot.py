@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
+from popxl.durable import replace_file
 from popxl.graph import Graph
 from popxl.listing import printable
 
@@ -67,7 +68,5 @@ def _write_if_enabled(ir: Ir, check: str) -> None:
     chosen = [*ir.options.dotChecks, *os.environ.get(_CHECKS_VARIABLE, "").split(":")]
     if {"ALL", check.upper()}.isdisjoint(name.upper() for name in chosen if name):
         return
-    folder = Path(ir.options.logDir)
-    folder.mkdir(parents=True, exist_ok=True)
     stem = "".join(quote(c, safe="") if c in "/\\" or not c.isprintable() else c for c in check)
-    (folder / f"{stem}_all.dot").write_text(to_dot(ir), encoding="utf-8")
+    replace_file(Path(ir.options.logDir, f"{stem}_all.dot"), to_dot(ir))

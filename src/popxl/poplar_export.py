@@ -17,7 +17,7 @@ def export_poplar(ir: Ir, directory: str | os.PathLike[str]) -> Path:
     """Write the C++ that `"ipu_hw"` would build, as a CMake project, and return its directory. It needs no SDK.
 
     The variables' host copies and the constants go to files under `data/`. The directory must be new, empty or
-    an earlier export, whose generated files are replaced.
+    an earlier export, whose generated files are replaced once all the new ones are on the disk.
 
     Raises:
         UnsupportedOpError: The Poplar back end refuses an op. Nothing is written then.

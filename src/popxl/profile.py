@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from popxl import compiler
 from popxl.collector import collector_paused
 from popxl.compiler.program import Program
+from popxl.durable import replace_file
 from popxl.ir import Ir
 from popxl.model.chips import Chip, as_chip, default_chip
 from popxl.model.layout import Layout, dtypes_of
@@ -35,13 +35,13 @@ class Profile(ProfileData):
         """Write the report, as one file that needs no network. It quotes the program's source lines."""
         from popxl.report.page import page
 
-        _write(path, page(self, title))
+        replace_file(path, page(self, title))
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the timeline and the memory over time as Trace Event JSON, which Perfetto opens."""
         from popxl.report.trace import trace
 
-        _write(path, json.dumps(trace(self), separators=(",", ":")))
+        replace_file(path, json.dumps(trace(self), separators=(",", ":")))
 
     def __str__(self) -> str:
         return self.summary()
@@ -55,12 +55,6 @@ class Profile(ProfileData):
         from popxl.report.page import embedded
 
         return embedded(self)
-
-
-def _write(path: str | os.PathLike[str], text: str) -> None:
-    file = Path(path)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(text, encoding="utf-8")
 
 
 @collector_paused()

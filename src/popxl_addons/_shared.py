@@ -6,10 +6,13 @@ import logging
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 
+import numpy as np
+
 import popxl
 from popxl import ReplicaGrouping, Tensor
 from popxl.errors import UndefinedValue
 from popxl.extending import open_blocks
+from popxl.utils import Array
 
 logger = logging.getLogger("popxl_addons")
 
@@ -33,6 +36,11 @@ def place_of(*candidates: object) -> tuple[int, str]:
             with suppress(UndefinedValue):
                 return t.ipu, t.tile_set
     return open_blocks().ipu, "compute"
+
+
+def raw_bytes(array: Array) -> Array:
+    """The bytes of the elements, in C order. They are copied only if they do not lie so."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def abridged(names: Iterable[str], separator: str = ", ", shown: int = 12) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,7 +11,9 @@ from typing import Any
 import numpy as np
 
 import popxl
+from popxl.durable import replacing_file
 from popxl.utils import Array, to_numpy
+from popxl_addons._shared import raw_bytes
 
 __all__ = ["deferred_init"]
 
@@ -115,16 +116,10 @@ def mapped_file(
         return np.zeros(shape, element)
     existed = path.exists()
     if not existed:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-        try:
-            with partial.open("wb") as file:
-                if fill is not None:
-                    fill().tofile(file)
-                file.truncate(size)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing_file(path) as draft, draft.open("wb") as file:
+            if fill is not None:  # `tofile` can overlook a full disk
+                file.write(raw_bytes(fill()).data)
+            file.truncate(size)
     elif path.stat().st_size != size:
         raise ValueError(
             f"{path} has {path.stat().st_size} bytes, but {dtype.name}{list(shape)} needs {size} with no header"

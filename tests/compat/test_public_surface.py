@@ -13,8 +13,8 @@ import popxl
 SOURCE = Path(__file__).parents[2] / "src"
 CLIENTS = ["popart", "popdist", "popxl_addons", "popxl/importers"]
 
-_MODULES = """dtypes editing errors extending fp8_utils ops ops.collectives ops.utils ops.var_updates random_seed
-session streams tensor transforms utils"""
+_MODULES = """dtypes durable editing errors extending fp8_utils ops ops.collectives ops.utils ops.var_updates
+random_seed session streams tensor transforms utils"""
 PUBLIC = {"popxl", *(f"popxl.{name}" for name in _MODULES.split())}
 
 # The importers load while `popxl` does, so they take its names from the modules that define them.
@@ -29,6 +29,8 @@ def is_public(module, name):
     value = getattr(module, name, None)
     if isinstance(value, types.ModuleType):
         return value.__name__ in PUBLIC
+    if name == "__version__":
+        return module is popxl
     if module.__name__ in HOMES:
         return value is not None and getattr(popxl, name, None) is value
     return module.__name__ in PUBLIC and name in getattr(module, "__all__", [name]) and name[0] != "_"

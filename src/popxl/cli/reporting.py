@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from popxl.durable import replace_file
 from popxl.profile import Profile
 
 
@@ -63,7 +64,7 @@ class Reporter:
         writers: list[tuple[str, Path | None, Callable[[Path], object]]] = [
             ("Report", self._arguments.output, lambda path: profile.save_html(path, title)),
             ("Trace", self._arguments.trace, profile.save_trace),
-            ("Figures", self._arguments.json, lambda path: path.write_text(json.dumps(profile.to_dict()))),
+            ("Figures", self._arguments.json, lambda path: replace_file(path, json.dumps(profile.to_dict()))),
         ]
         written = []
         for label, path, write in writers:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from popxl_addons.saving.durable import PathLike
+from popxl.durable import PathLike
 
 _SCHEME = "wandb://"
 

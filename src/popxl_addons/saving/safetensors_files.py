@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,8 +13,8 @@ import safetensors
 import safetensors.numpy
 
 import popxl
+from popxl.durable import replacing_file
 from popxl.utils import Array
-from popxl_addons.saving.durable import staging, sync
 
 if TYPE_CHECKING:
     from popxl_addons.weights import WeightsReport
@@ -169,15 +168,8 @@ def write_file(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str, s
     dense = {name: with_standard_dtype(np.asarray(array, order="C")) for name, array in arrays.items()}
     # Hugging Face's loaders refuse a file whose metadata names no framework.
     metadata = {"format": "pt", **metadata, VERSION_KEY: str(VERSION)}
-    with staging(path.parent) as scratch:
-        new = scratch / "new"
-        new.touch()
-        usual_mode = stat.S_IMODE(new.stat().st_mode)  # the library makes its files private
+    with replacing_file(path) as draft:
         try:
-            safetensors.numpy.save_file(dense, new, metadata)
+            safetensors.numpy.save_file(dense, draft, metadata)
         except safetensors.SafetensorError as error:
             raise WeightsError(f"{path} could not be written: {error}") from None
-        new.chmod(usual_mode)
-        sync(new)
-        new.replace(path)
-        sync(path.parent)

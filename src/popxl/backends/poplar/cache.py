@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+
+from popxl.durable import replace_file
 
 _FORMAT = b"popxl build cache 1\n"
 
@@ -60,12 +61,8 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, content: bytes) -> None:
-    partial = path.with_suffix(f".{os.urandom(8).hex()}.partial")
     try:
-        partial.write_bytes(_seal(path.name, content) + content)
-        partial.replace(path)
+        replace_file(path, _seal(path.name, content) + content)
     except OSError as error:
-        with contextlib.suppress(OSError):
-            partial.unlink()
         message = f"the build cannot be cached in {path.parent}: {error.strerror}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)

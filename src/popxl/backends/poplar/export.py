@@ -21,6 +21,7 @@ from popxl.backends.poplar.project import (
 from popxl.backends.poplar.toolchain import LIBRARIES
 from popxl.compiler import CompilationOptions, Program
 from popxl.compiler.target import Executable
+from popxl.durable import replacing_files
 from popxl.storage.view import Buffer
 from popxl.streams import Stream
 from popxl.tensor.spec import nbytes_of
@@ -63,35 +64,37 @@ def write_project(
     if folder.exists() and not (folder.is_dir() and (_is_export(folder) or _looks_empty(folder))):
         raise FileExistsError(f"{folder} exists, and is neither empty nor an earlier export. Choose another")
     project = generate(program, options)
-
-    folder.mkdir(parents=True, exist_ok=True)
     manifest = json.dumps(_manifest(transfers, program, project), indent=2)
-    (folder / "manifest.json").write_text(manifest + "\n", encoding="utf-8")
-    (folder / "data").mkdir(exist_ok=True)
-    (folder / "data" / "constants.bin").write_bytes(project.constants)
-    with (folder / "data" / "weights.bin").open("wb") as file:
-        weights = _WeightsFile(file, project.storage)
-        send_weights(weights)
     library = {**project.sources, **runtime_sources()}
     cmake = Template(runtime_file("CMakeLists.txt.in")).substitute(
         sources=" ".join(name for name in library if name.endswith(".cpp")), libraries=" ".join(LIBRARIES)
     )
-    files = {
-        **library,
-        **{name: runtime_file(name) for name in ("run.cpp", "README.md")},
-        "sizes.h": _sizes(transfers, program, project, weights.records),
-        "CMakeLists.txt": cmake,
-    }
-    for name, text in files.items():
-        (folder / name).write_text(text, encoding="utf-8")
-    for path in folder.iterdir():
-        if re.fullmatch(r"graphs_\d+\.cpp", path.name) and path.name not in files:
-            path.unlink()
+    with replacing_files(folder) as drafts:
+        # The manifest is first, so that whatever a kill leaves is still known for an export.
+        drafts.new(folder / "manifest.json").write_text(manifest + "\n", encoding="utf-8")
+        drafts.new(folder / "data" / "constants.bin").write_bytes(project.constants)
+        with drafts.new(folder / "data" / "weights.bin").open("wb") as file:
+            weights = _WeightsFile(file, project.storage)
+            send_weights(weights)
+        files = {
+            **library,
+            **{name: runtime_file(name) for name in ("run.cpp", "README.md")},
+            "sizes.h": _sizes(transfers, program, project, weights.records),
+            "CMakeLists.txt": cmake,
+        }
+        for name, text in files.items():
+            drafts.new(folder / name).write_text(text, encoding="utf-8")
+        for path in folder.iterdir():
+            if re.fullmatch(r"graphs_\d+\.cpp", path.name) and path.name not in files:
+                drafts.remove(path)
 
 
 def _looks_empty(folder: Path) -> bool:
-    """An export has no hidden files, so it cannot harm those of git or of a file manager."""
-    return all(path.name.startswith(".") for path in folder.iterdir())
+    """An export cannot harm the hidden files of git or of a file manager. One that failed may have left `data/`."""
+    return all(
+        path.name.startswith(".") or (path.name == "data" and path.is_dir() and _looks_empty(path))
+        for path in folder.iterdir()
+    )
 
 
 def _is_export(folder: Path) -> bool:

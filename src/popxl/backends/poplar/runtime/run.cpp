@@ -35,9 +35,13 @@ Bytes readFile(const std::string& path) {
   return bytes;
 }
 
+// Through a draft, so that a full disk leaves the last run's file as it was.
 void writeFile(const std::string& path, const Bytes& bytes) {
-  std::FILE* file = std::fopen(path.c_str(), "wb");
-  if (!file || std::fwrite(bytes.data(), 1, bytes.size(), file) != bytes.size() || std::fclose(file)) {
+  const std::string draft = path + ".saving";
+  std::FILE* file = std::fopen(draft.c_str(), "wb");
+  if (!file || std::fwrite(bytes.data(), 1, bytes.size(), file) != bytes.size() || std::fclose(file) ||
+      std::rename(draft.c_str(), path.c_str())) {
+    std::remove(draft.c_str());
     fail("cannot write " + path);
   }
 }
