@@ -15,6 +15,8 @@ V = TypeVar("V")
 Tree = TypeVar("Tree", bound="DotTree[Any]")
 Key = str | int
 
+_OWN: Any = None  # the key of the leaf `a` in the subtree that holds `a.b`
+
 
 def key_path(key: Key) -> list[str]:
     """The checked segments of a key that is about to be stored."""
@@ -24,18 +26,19 @@ def key_path(key: Key) -> list[str]:
         return [str(int(key))]
     if not isinstance(key, str):
         raise TypeError(f"a key must be a string or an int, not {key!r}")
-    path = key.split(".")
-    if not all(segment.isidentifier() or segment.isdecimal() for segment in path):
-        raise ValueError(
-            f"{key!r} is not a valid key: each part between dots must be an identifier or digits"
-        )
-    return path
+    return key.split(".")
+
+
+def _shown(entry: Any) -> Any:
+    """What a key gives: its own leaf if it has one, even if longer keys start with it."""
+    return entry._map.get(_OWN, entry) if isinstance(entry, DotTree) else entry
 
 
 class DotTree(Generic[V]):
     """A tree in insertion order. `tree.a.b`, `tree["a.b"]` and `tree.get("a.b")` are the same leaf or subtree.
 
-    Numeric keys are stored as strings, and a negative index counts back from the largest.
+    A key is any text, in which dots nest. Numeric keys are stored as strings, and a negative index counts back
+    from the largest. If `a` is a leaf beside `a.b`, the second is a top-level entry, found by its whole name.
     """
 
     __iter__ = None  # or Python would iterate by indexing
@@ -49,11 +52,11 @@ class DotTree(Generic[V]):
         entries = self.__dict__.get("_map", {})
         if key not in entries:
             raise AttributeError(f"{type(self).__name__} has no {key!r}. Its keys are {list(entries)}")
-        return entries[key]
+        return _shown(entries[key])
 
     def __getitem__(self, key: Key) -> Any:
         owner, segment = self._locate(key)
-        return owner._map[segment]
+        return _shown(owner._map[segment])
 
     def __contains__(self, key: Key) -> bool:
         try:
@@ -66,8 +69,15 @@ class DotTree(Generic[V]):
         return [*super().__dir__(), *filter(str.isidentifier, self._map)]
 
     def __repr__(self) -> str:
-        entries = ", ".join(f"{key}={value!r}" for key, value in self._map.items())
+        entries = ", ".join(f"{key}={value!r}" for key, value in self._entries())
         return f"{type(self).__name__}({entries})"
+
+    def _entries(self) -> Iterator[tuple[str, Any]]:
+        for key, value in self._map.items():
+            if key is not _OWN:
+                yield key, (shown := _shown(value))
+                if shown is not value:
+                    yield from ((f"{key}.{rest}", child) for rest, child in value._entries())
 
     def _locate(self, key: Key) -> tuple[DotTree[V], str]:
         """The node that holds a key's last segment, and that segment."""
@@ -102,6 +112,8 @@ class DotTree(Generic[V]):
             old, new = node._map.get(segment), type(self)()
             if isinstance(old, DotTree):
                 new._map.update(old._map)
+            elif segment in node._map:
+                new._map[_OWN] = old
             node._map[segment] = new
             node = new
         node._map[last] = value
@@ -118,7 +130,10 @@ class DotTree(Generic[V]):
     def pop(self, key: Key) -> Any:
         """Remove a leaf or subtree, and return it."""
         owner, segment = self._locate(key)
-        return owner._map.pop(segment)
+        entry = owner._map[segment]
+        if _shown(entry) is not entry and len(entry._map) > 1:
+            return entry._map.pop(_OWN)
+        return _shown(owner._map.pop(segment))
 
     def _clear(self) -> None:
         """Remove every leaf in place, and keep the nodes."""
@@ -145,22 +160,22 @@ class DotTree(Generic[V]):
 
     def keys(self) -> list[str]:
         """The top-level keys."""
-        return list(self._map)
+        return [key for key, _ in self._entries()]
 
     def values(self) -> list[Any]:
         """The top-level leaves and subtrees."""
-        return list(self._map.values())
+        return [value for _, value in self._entries()]
 
     def len(self) -> int:
         """The number of top-level entries."""
-        return len(self._map)
+        return len(self.keys())
 
     def _leaves(self, prefix: str = "") -> Iterator[tuple[str, V]]:
         for key, value in self._map.items():
             if isinstance(value, DotTree):
                 yield from value._leaves(f"{prefix}{key}.")
             else:
-                yield prefix + key, value
+                yield prefix[:-1] if key is _OWN else prefix + key, value
 
     def to_dict(self) -> dict[str, V]:
         """The leaves by dotted name, depth first."""
@@ -208,18 +223,22 @@ class DotTree(Generic[V]):
         is_tree = isinstance(value, DotTree)
         node = self
         for segment in path if is_tree else path[:-1]:
-            if segment not in node._map:
-                node._map[segment] = type(self)()
+            if not isinstance(node._map.get(segment), DotTree):
+                subtree = type(self)()
+                if segment in node._map:
+                    subtree._map[_OWN] = node._map[segment]
+                node._map[segment] = subtree
             node = node._map[segment]
-            if not isinstance(node, DotTree):
-                raise ValueError(f"the key {'.'.join(path)!r} cannot be added, because {segment!r} is a leaf")
         if is_tree:
             for key, child in value._map.items():
-                self._merge([*path, key], child)
-        elif path[-1] in node._map:
+                self._merge(path if key is _OWN else [*path, key], child)
+            return
+        last = path[-1]
+        if isinstance(node._map.get(last), DotTree):
+            node, last = node._map[last], _OWN
+        if last in node._map:
             raise ValueError(f"the key {'.'.join(path)!r} is already in use")
-        else:
-            node._map[path[-1]] = value
+        node._map[last] = value
 
 
 class _MissingKey(KeyError):
@@ -246,7 +265,9 @@ def flattened(named: Named, what: str) -> dict[str, Any]:
 
 def as_tree(cls: type[Tree], tree: DotTree[Any]) -> Tree:
     """A copy of a tree, with nodes of another class."""
-    return cls.pack(tree.keys(), tree.values())
+    copied = cls()
+    copied._merge([], tree)
+    return copied
 
 
 def to_mapping(key: DotTree[K], value: DotTree[V]) -> dict[K, V]:

@@ -39,15 +39,17 @@ class Recording:
     def add(self, module: Module, name: Key, factories: Any, inputs: Any, overwrite: bool) -> None:
         """Record a factory and its input, or a tree of each, as the module's own."""
         own, key = self._own[id(module)], ".".join(key_path(name))
-        self._alive[id(module)] = module
+        self._alive[id(module)], is_tree = module, isinstance(factories, DotTree)
         if overwrite:
             self._overwritten[id(module)].append(key)
-        elif key in own or (key in module._children and not isinstance(factories, DotTree)):
+        elif (key in own and isinstance(own[key], DotTree) == is_tree) or (
+            key in module._children and not is_tree
+        ):
             raise ValueError(
                 f"{type(module).__name__} already has a variable or child called {key!r}. Calling a module twice "
                 "does not share its variables: trace it once with create_graph, and call that graph twice"
             )
-        if isinstance(factories, DotTree):
+        if is_tree:
             tensors = iter(inputs.values_flat())
             value: Any = factories.map(lambda factory: _Variable(factory, next(tensors)))
         else:

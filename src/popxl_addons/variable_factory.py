@@ -19,6 +19,7 @@ from popxl_addons.initial_values import DataSource, InitialValues, mapped_file
 from popxl_addons.initializers import filled
 from popxl_addons.named_replica_grouping import NamedReplicaGrouping
 from popxl_addons.named_tensors import NamedTensors
+from popxl_addons.saving.file_names import hashed, is_stem
 
 __all__ = [
     "NamedVariableFactories",
@@ -130,10 +131,9 @@ class VariableFactory:
         shape = (groups, *self._values.shape) if groups > 1 else self._values.shape
         take = partial(self._values.take, groups)
         if memmap_dir is not None:
-            file_name = f"{name}.npy"
-            if not name or Path(file_name).name != file_name:
-                raise ValueError(f"a memory-mapped variable needs a name that can name a file, not {name!r}")
-            path = Path(memmap_dir).expanduser() / file_name
+            if name is None:
+                raise ValueError("a memory-mapped variable needs a name, for its file")
+            path = Path(memmap_dir).expanduser() / f"{name if is_stem(name) else hashed(name)}.npy"
             return mapped_file(path, shape, self.dtype, None if empty else take, read_only)
         if empty:
             return filled(shape, self.dtype, 0)
@@ -162,7 +162,7 @@ class NamedVariableFactories(DotTree[VariableFactory]):
             prefix: The start of the variables' names.
             empty: Take no values, for variables that will be loaded.
             memmap_dir: Back each variable with the raw file `<memmap_dir>/<name>.npy`. One that exists is used
-                as it is.
+                as it is. A name that no file can have, such as one with a slash, is escaped.
             read_only_if_exists: Never write to a file that exists.
         """
         return self._create(

@@ -203,8 +203,6 @@ def test_memory_maps_are_raw_files_that_are_reused(ir, tmp_path):
     path.write_bytes(b"short")
     with refused(ValueError, "has 5 bytes"):
         factories.init("a", memmap_dir=path.parent)
-    with refused(ValueError, "name a file"):
-        factories.init("../a", memmap_dir=path.parent)
 
 
 def test_deferred_values_are_made_when_a_session_needs_them(ir):
