@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,7 @@ class HostWeights:
 
     def write(self, arrays: Mapping[str, Any]) -> None:
         """Take the arrays of those ids that are weights."""
+        self._check_any_known(arrays)
         new = {}
         for name, value in arrays.items():
             if name in self._arrays:
@@ -77,6 +78,7 @@ class HostWeights:
                     f"the model has the weight {name!r}, which the session lacks. To skip such weights, pass "
                     "ignoreWeightsInModelWithoutCorrespondingHostWeight=True"
                 )
+        self._check_any_known(model.initializers)
         self._arrays.update(new)
 
     def model_from(self, session: popxl.Session) -> onnx.ModelProto:
@@ -115,6 +117,13 @@ class HostWeights:
                 f"{name!r} is {variable.spec} in the session, but {array.dtype}{list(array.shape)} in the model"
             )
         return element_types.narrowed(array, variable.dtype).reshape(variable.shape)
+
+    def _check_any_known(self, names: Collection[str]) -> None:
+        if names and not any(name in self._arrays or name in self._model.initializers for name in names):
+            raise RunError(
+                f"none of the ids is a weight of the session, so nothing was loaded. They begin {list(names)[:3]}, "
+                f"and the session's {list(self._arrays)[:3]}"
+            )
 
     def _check_unchanged(self, name: str, value: Any) -> None:
         if not np.array_equal(np.ravel(value), self._stored(name).ravel()):

@@ -17,12 +17,14 @@ def seed_variable(
 
     By default each replica is its own group. The tensor is in the main graph and shares the variable's
     storage, so after `tensor += 1` the next run gets new random numbers. Put the variable in a TaskSession's
-    state, and a resumed run continues the sequence.
+    state, and a resumed run continues the sequence. Under another number of groups, the first ones do, and any
+    new ones get seeds of their own.
     """
     main = popxl.get_main_graph()
     grouping = replica_grouping or main.ir.replica_grouping(group_size=1)
     with main:
         seeds = popxl.create_seeds(seed, replicas=grouping.num_groups)
         variable = popxl.variable(seeds, popxl.uint32, "random_seed", replica_grouping=grouping)
+        variable.holds_seeds = True
         # Unlike the variable, a view has an IPU at once, so `copy_to_ipu` needs no source.
         return variable, variable.reshape_(variable.shape)

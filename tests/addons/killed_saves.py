@@ -42,6 +42,7 @@ def main(root, scenario):
         directory = root / str(operation)
         if (child := os.fork()) == 0:
             if scenario == "rotating":
+                old.max_checkpoints = 1
                 old.save_checkpoint(directory / "old")
                 die_at(operation)
                 old.save_checkpoint(directory / "new")

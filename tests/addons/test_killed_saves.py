@@ -42,7 +42,6 @@ def test_a_killed_save_leaves_the_old_checkpoint_or_the_new(tmp_path):
     assert numbers == sorted(numbers) and min(numbers.count(1), numbers.count(2)) > 5
 
     third = generation(3)
-    third.max_checkpoints = None
     for directory in directories:
         third.save_checkpoint(directory)
         assert sorted(os.listdir(directory / "model")) == ["only3.npz", "shared.npz"]

@@ -97,16 +97,42 @@ def test_files_with_no_manifest_load_however_numpy_stored_them(tmp_path):
 
 
 def test_keys_on_one_side_are_ignored_logged_or_refused(checkpoint, caplog):
-    (checkpoint / "model/file.npz").unlink()
-    assert_refused(blank(new=np.int32(0)), checkpoint, "missing: file, new", report_missing="error")
+    assert_refused(blank(new=np.int32(0)), checkpoint, "missing: new", report_missing="error")
     assert_refused(blank(), checkpoint, "report_missing must be", ValueError, report_missing="warning")
     session = counting_session({"fc.w": np.zeros((2, 2), np.float32), "new": np.int32(8)})
     with caplog.at_level(logging.WARNING):
         session.load_checkpoint(checkpoint, "none")
         assert not caplog.text
         session.load_checkpoint(checkpoint)
-    assert "missing: new\n  unexpected: steps.0\n  files lost since saving: model/file.npz" in caplog.text
+    assert "missing: new\n  unexpected: file, steps.0" in caplog.text
     assert values_of(session) == {"fc.w": LISTED["fc.w"], "new": 8}
+
+
+@pytest.mark.parametrize("mode", ["none", "warn"])
+def test_a_checkpoint_with_no_matching_key_is_refused(mode, checkpoint):
+    session = counting_session({"model.fc.w": np.zeros((2, 2), np.float32)})
+    session.dataloader = Cursor()
+    assert_refused(session, checkpoint, "none of this session's keys", report_missing=mode)
+    with pytest.raises(addons.CheckpointError, match="none of this session's keys"):
+        session.load_from_session(blank(), mode)
+
+
+@pytest.mark.parametrize("has_manifest", [True, False])
+@pytest.mark.parametrize("name", ["model/file.npz", "model/fc.w.npz", "session_info.json"])
+def test_a_checkpoint_that_lost_a_file_is_refused_even_if_it_is_not_wanted(name, has_manifest, checkpoint):
+    (checkpoint / name).unlink()
+    if not has_manifest:
+        (checkpoint / "checkpoint.json").unlink()
+    session = counting_session({"file": np.float16(0), "steps.0": np.uint32([0])})
+    session.dataloader = Cursor()
+    message = f"has lost {name if has_manifest else 'checkpoint.json and'}"
+    assert_refused(session, checkpoint, message, report_missing="none")
+
+
+def test_a_file_that_is_not_wanted_must_be_whole_too(checkpoint):
+    os.truncate(checkpoint / "model/fc.w.npz", 100)
+    with pytest.raises(addons.CheckpointError, match="100 bytes"):
+        counting_session({"file": np.float16(0)}).load_checkpoint(checkpoint, "none")
 
 
 def test_every_misfit_is_listed(checkpoint):
@@ -175,6 +201,8 @@ def test_a_manifest_is_checked(change, message, checkpoint):
 
 def test_a_failing_data_loader_or_an_absent_checkpoint_changes_nothing(checkpoint, tmp_path):
     (checkpoint / "dataloader.bin").unlink()
+    assert_refused(blank(), checkpoint, r"has lost dataloader\.bin")
+    counting_session(SAVED).save_checkpoint(checkpoint)
     assert_refused(blank(), checkpoint, r"dataloader\.bin", FileNotFoundError)
     for path in (tmp_path, tmp_path / "absent"):
         assert not addons.has_checkpoint(path)
@@ -199,9 +227,8 @@ def test_saving_weights_that_never_came_back_warns(tmp_path, caplog):
         session.run()
     session.save_checkpoint(tmp_path)
     assert not caplog.text
-    with pytest.raises(KeyboardInterrupt), session:
+    with counting_session(SAVED, weights_to_host_on_exit=False) as session:
         session.run()
-        raise KeyboardInterrupt
     session.save_checkpoint(tmp_path)
     assert "misses the latest runs" in caplog.text
 
@@ -211,6 +238,26 @@ def test_saving_again_replaces_only_the_checkpoint(checkpoint):
     counting_session({"other": np.int32(1)}).save_checkpoint(checkpoint)
     assert sorted(os.listdir(checkpoint / "model")) == ["notes.txt", "other.npz"]
     assert not (checkpoint / "dataloader.bin").exists()
+
+
+def test_by_default_no_checkpoint_is_deleted(tmp_path):
+    session = counting_session(SAVED)
+    for name in ("best", "last", "later"):
+        session.save_checkpoint(tmp_path / name)
+    assert all(addons.has_checkpoint(tmp_path / name) for name in ("best", "last", "later"))
+
+
+@pytest.mark.parametrize("newcomer", ["another run's save", "a copy", "a file"])
+def test_what_has_taken_an_old_checkpoints_place_is_not_deleted(newcomer, checkpoint, tmp_path):
+    session, old = counting_session(SAVED, max_checkpoints=1), tmp_path / "old"
+    session.save_checkpoint(old)
+    if newcomer == "another run's save":
+        counting_session(SAVED).save_checkpoint(old)
+    else:
+        shutil.rmtree(old)
+        shutil.copytree(checkpoint, old) if newcomer == "a copy" else old.write_text("mine")
+    session.save_checkpoint(tmp_path / "new")
+    assert old.read_text() == "mine" if newcomer == "a file" else addons.has_checkpoint(old)
 
 
 def test_only_this_sessions_oldest_checkpoints_are_deleted(checkpoint, tmp_path, monkeypatch):
@@ -228,7 +275,7 @@ def test_only_this_sessions_oldest_checkpoints_are_deleted(checkpoint, tmp_path,
 
 
 def test_a_users_file_does_not_pass_for_a_deleted_checkpoint(tmp_path):
-    session = counting_session(SAVED)
+    session = counting_session(SAVED, max_checkpoints=1)
     session.save_checkpoint(tmp_path / "old")
     (tmp_path / "old/model/notes.txt").write_text("mine")
     session.save_checkpoint(tmp_path / "new")
@@ -237,7 +284,7 @@ def test_a_users_file_does_not_pass_for_a_deleted_checkpoint(tmp_path):
 
 
 def test_new_directories_are_on_the_disk_before_an_old_checkpoint_goes(tmp_path, monkeypatch):
-    session, synced = counting_session(SAVED), set()
+    session, synced = counting_session(SAVED, max_checkpoints=1), set()
     session.save_checkpoint(tmp_path / "old")
 
     def fsync(descriptor):
@@ -297,6 +344,22 @@ def test_memory_mapped_variables_are_saved_raw(has_manifest, tmp_path):
     read_only = mapped_session(tmp_path / "second", mode="r")
     read_only.load_checkpoint(checkpoint, "error")
     assert values_of(read_only) == {"w": [1, 1], "n": 1}
+
+
+def test_a_mapped_variable_that_was_not_saved_raw_is_never_skipped(tmp_path):
+    counting_session({"w": np.float32([3, 4]), "n": np.int32(5)}).save_checkpoint(tmp_path / "saved")
+    addons.initialise_memmap_dir_from_checkpoint(tmp_path / "saved", tmp_path / "mapped")
+    session = mapped_session(tmp_path / "mapped")
+    session.load_checkpoint(tmp_path / "saved", skip_memmap=True)
+    assert values_of(session) == {"w": [3, 4], "n": 5}
+
+
+def test_a_read_only_file_with_other_values_stops_the_data_loader_too(tmp_path):
+    saver = counting_session({"w": np.float32([3, 4]), "n": np.int32(5)})
+    session = mapped_session(tmp_path / "mapped", mode="r")
+    saver.dataloader, session.dataloader = Cursor(9), Cursor()
+    saver.save_checkpoint(tmp_path / "saved")
+    assert_refused(session, tmp_path / "saved", "read-only", ValueError)
 
 
 def test_mapped_files_can_be_restored_into_the_checkpoints_own_directory(tmp_path):

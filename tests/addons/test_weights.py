@@ -114,10 +114,41 @@ def test_strict_loading_reports_everything_and_changes_nothing():
     assert values_of(session) == {**before, "b": [1, 2, 3]}
 
 
+def test_weights_with_no_matching_name_are_refused_even_if_not_strict(session):
+    with pytest.raises(addons.WeightsError, match="No name matches"):
+        session.load_weights({"model.fc.w": W, "model.fc.b": B}, strict=False)
+
+
+@pytest.mark.parametrize("prefix", ["", "model."])
+def test_a_tied_variable_loads_under_any_of_its_names(prefix, ir):
+    w, scratch = popxl.variable(B * 0, name="table"), popxl.variable(B)
+    w.aliases, scratch.persistent = ("head",), False
+    store(w + scratch)
+    session, named = popxl.Session(ir), {f"{prefix}table": w, "scratch": scratch}
+    for number, names in enumerate([["table"], ["head"], ["head", "table"]], 1):
+        report = addons.load_weights(session, named, {prefix + name: B * number for name in names})
+        assert (report.loaded, session.get_tensor_data(w)[0]) == ([f"{prefix}table"], number)
+    with pytest.raises(addons.WeightsError, match="head are tied, but stored with different values"):
+        addons.load_weights(session, named, {f"{prefix}table": B, f"{prefix}head": -B})
+    assert (session.get_tensor_data(w)[0], session.get_tensor_data(scratch)[0]) == (3, 1)
+    addons.load_weights(session, named, {f"{prefix}table": B, "scratch": -B})
+    assert session.get_tensor_data(scratch)[0] == -1
+
+
+def test_one_variable_under_two_keys_is_a_tie(ir):
+    w = popxl.variable(B * 0)
+    store(w)
+    session = popxl.Session(ir)
+    assert addons.load_weights(session, {"a": w, "b": w}, {"b": B}).loaded == ["a", "b"]
+    report = addons.load_weights(session, {"a": w, "b": w}, {"a": 2 * B, "b": 3 * B}, strict=False)
+    assert (report.conflicting, session.get_tensor_data(w)[0]) == ({"a": ["a", "b"]}, 1)
+
+
 def test_casts_keep_infinities_and_whole_numbers_but_never_wrap():
     session = counting_session({"mask": np.float16([0, 0]), "ids": np.int32([0, 0])})
     session.load_weights({"mask": np.float32([-np.inf, 0.1]), "ids": np.int64([-5, 7])})
     assert values_of(session) == {"mask": [-np.inf, float(np.float16(0.1))], "ids": [-5, 7]}
+    assert "2049" in session.load_weights({"mask": np.int64([2048, 2049])}, strict=False).mistyped["mask"]
     assert "4294967296" in session.load_weights({"ids": np.int64([0, 2**32])}, strict=False).mistyped["ids"]
 
 

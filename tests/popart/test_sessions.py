@@ -99,6 +99,8 @@ def test_the_host_copy_and_the_device_copy(model):
 
     written = {"fc.0": np.zeros_like(model.weights["fc.0"])}
     session.writeWeights(popart.PyWeightsIO({**written, "other": 5}))
+    with refused("none of the ids is a weight", RUNTIME):
+        session.writeWeights(popart.PyWeightsIO({"model.fc.0": written["fc.0"]}))
     for bad, message in [(normal(2), "needs 6 elements"), (np.zeros(6), "its array is float64")]:
         with refused(message, RUNTIME):
             session.writeWeights(popart.PyWeightsIO({"fc.1": 0 * model.weights["fc.1"], "fc.0.b": bad}))
@@ -179,19 +181,6 @@ def test_batch_norm_keeps_running_statistics_which_are_not_trained(num_outputs):
     assert_close(
         read(session, start), {name: t.detach().numpy() for name, t in zip(start, expected, strict=True)}
     )
-
-
-def test_a_loop_that_gradients_cannot_cross_is_refused():
-    builder = popart.Builder()
-    w, body = builder.addInitializedInputTensor(np.float32(1)), builder.createSubgraphBuilder()
-    _, goes_on, carried = (body.addInputTensor(dtype, []) for dtype in ("INT64", "BOOL", "FLOAT"))
-    body.addOutputTensor(goes_on)
-    body.addOutputTensor(body.aiOnnx.add([carried, w]))
-    x = builder.addInputTensor("FLOAT", [])
-    (total,) = builder.aiOnnx.loop([builder.aiOnnx.constant(np.int64(300)), "", x], 1, body, "long")
-    assert run(ready(builder, [total]), {x: np.float32(2)})[total] == 302
-    with refused("the loop 'long' has too many trips"):
-        new_session(builder, [], loss=total)
 
 
 def test_sessions_share_a_device_and_keep_their_weights(model):

@@ -39,13 +39,27 @@ class Variable(StoredTensor):
     """A tensor of the main graph that keeps its value between runs.
 
     Each replica has its own value. The host has a copy with one value for each replica group.
+
+    Attributes:
+        aliases: The names under which a file of weights may hold it, if it is tied to others.
+        persistent: If False, a file of weights may lack it, and it then keeps its value.
+        assemble: For files that hold it renamed or in parts. It takes a function that reads an array by name, and
+            gives the value. Either gives None for what is absent.
+        holds_seeds: Whether each replica's value is a random seed. Loading under another number of replicas then
+            derives seeds for those that the file lacks.
     """
+
+    aliases: tuple[str, ...] = ()
+    persistent: bool = True
+    assemble: Callable[[Callable[[str], Array | None]], Array | None] | None = None
+    holds_seeds: bool = False
 
     _host: Array | Callable[[], Array]
     _grouping: ReplicaGrouping | None
     _retrieval_mode: RetrievalMode
     _entry: RemoteEntry | None = None
     _by_replica: Array | None = None  # for "all_replicas", a row for each replica of this process
+    _gathered: Array | None = None  # the rows of all processes, until the next write or fetch
     _sends_replica_rows = False  # from a write of those rows until the next fetch
 
     @classmethod
@@ -92,7 +106,7 @@ class Variable(StoredTensor):
     @property
     def in_sync_with_ipu(self) -> bool:
         """False from a run until the next transfer to the host."""
-        return self.ir._host_in_sync
+        return self.ir._host_copies is None or self.ir._host_copies.in_sync
 
     @property
     def memmap(self) -> np.memmap[Any, Any] | None:
@@ -163,5 +177,7 @@ class Variable(StoredTensor):
         self._flush()
 
     def _flush(self) -> None:
+        """Follows each change to the host's values."""
+        self._gathered = None
         if isinstance(self._host, np.memmap):
             self._host.flush()

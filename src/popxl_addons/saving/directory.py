@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from popxl_addons.saving.durable import duplicate, locked, staging, sync
+from popxl.durable import duplicate, locked, staging, sync
+from popxl_addons._shared import abridged
 
 FORMAT, VERSION = "popxl-checkpoint", 1
 MANIFEST = "checkpoint.json"
@@ -23,6 +24,8 @@ SESSION_INFO = "session_info.json"
 
 _COMMITTED = ".committed"
 _DELETING = ".deleting"
+
+Stamp = tuple[int, ...]  # tells one save to a directory from any other
 
 
 class CheckpointError(ValueError):
@@ -50,7 +53,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def _is_inside(name: str) -> bool:
     path = PurePosixPath(name)
-    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and "\0" not in name
 
 
 class Manifest:
@@ -88,18 +91,27 @@ class Manifest:
         """The file of each variable, by key."""
         return {key: str(entry["file"]) for key, entry in self.variables.items()}
 
+    def verify_all_present(self, root: Path) -> None:
+        """Refuse a checkpoint that has lost a file or a part of one, whether or not that file is wanted."""
+        if lost := [name for name in self.files if not (root / name).is_file()]:
+            raise CheckpointError(
+                f"the checkpoint in {root} has lost {abridged(lost)}, so nothing was loaded. "
+                "Copy it again, or resume from an earlier one"
+            )
+        for name, saved in self.files.items():
+            if name != SESSION_INFO and (size := (root / name).stat().st_size) != saved.get("bytes"):
+                raise _damaged(root / name, f"it has {size} bytes, but {saved.get('bytes')} were saved")
+
     def verify(self, root: Path, name: str) -> None:
-        """Refuse a file that is not as it was saved."""
-        saved, found = self.files[name], _fingerprint(root / name)
-        if found["bytes"] != saved.get("bytes"):
-            problem = f"it has {found['bytes']} bytes, but {saved.get('bytes')} were saved"
-        elif found["crc32"] != saved.get("crc32"):
-            problem = "its checksum has changed since it was saved"
-        else:
-            return
-        raise CheckpointError(
-            f"{root / name} is cut short or damaged: {problem}. If you replaced it on purpose, delete {MANIFEST}"
-        )
+        """Refuse a file whose bytes are not those that were saved."""
+        if _fingerprint(root / name)["crc32"] != self.files[name].get("crc32"):
+            raise _damaged(root / name, "its checksum has changed since it was saved")
+
+
+def _damaged(path: Path, problem: str) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is cut short or damaged: {problem}. If you replaced it on purpose, delete {MANIFEST}"
+    )
 
 
 def _has_unlisted_checkpoint(directory: Path) -> bool:
@@ -136,13 +148,12 @@ def reading(directory: Path) -> Iterator[tuple[Path, Manifest | None]]:
         yield root, Manifest(root / MANIFEST) if (root / MANIFEST).exists() else None
 
 
-@contextmanager
-def writing(directory: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """A directory to fill, and the manifest's `variables`. They replace the checkpoint if the block ends."""
+def save(directory: Path, fill: Callable[[Path], dict[str, Any]]) -> Stamp:
+    """Replace the checkpoint with the files that `fill` puts in a directory. It returns the manifest's `variables`."""
     with staging(directory) as scratch:
-        root, variables = scratch / "new", dict[str, Any]()
+        root = scratch / "new"
         (root / MODEL).mkdir(parents=True)
-        yield root, variables
+        variables = fill(root)
         paths = sorted(root.rglob("*"))
         files = {path.relative_to(root).as_posix(): _fingerprint(path) for path in paths if path.is_file()}
         manifest = {"format": FORMAT, "version": VERSION, "variables": variables, "files": files}
@@ -154,6 +165,12 @@ def writing(directory: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
             root.rename(directory / _COMMITTED)
             sync(directory)
             _publish(directory, scratch / "published")
+            return _stamp(directory)
+
+
+def _stamp(directory: Path) -> Stamp:
+    status = (directory / MANIFEST).stat()
+    return status.st_ino, status.st_mtime_ns, _fingerprint(directory / MANIFEST)["crc32"]
 
 
 def _listed_files(manifest: Path) -> set[str]:
@@ -188,9 +205,11 @@ def _publish(directory: Path, discard: Path) -> None:
     committed.rename(discard)
 
 
-def delete(directory: Path) -> None:
-    """Remove a checkpoint, and its directory if nothing else is in it."""
-    with suppress(FileNotFoundError), locked(directory):
+def delete(directory: Path, stamp: Stamp) -> None:
+    """Remove a save, unless another has replaced it, and its directory if nothing else is in it."""
+    with suppress(FileNotFoundError, NotADirectoryError), locked(directory):
+        if _root(directory) != directory or _stamp(directory) != stamp:
+            return
         (directory / MANIFEST).rename(directory / _DELETING)
         _remove(directory, _listed_files(directory / _DELETING))
         (directory / _DELETING).unlink()

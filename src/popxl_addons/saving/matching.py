@@ -1,0 +1,74 @@
+"""Matches saved keys and values to the variables of a session."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Literal, get_args
+
+import numpy as np
+
+from popxl.tensor import Variable
+from popxl.utils import Array
+from popxl_addons._shared import abridged, logger, raw_bytes
+from popxl_addons.saving.directory import CheckpointError
+
+ReportMissing = Literal["none", "warn", "error"]
+
+ONE_INSTANCES_ROWS = (
+    "has values for the replicas of one instance only, and every instance was given the same ones. "
+    "Give each instance the file that it saved"
+)
+
+
+def check_keys(mode: ReportMissing, source: str, own: Collection[str], theirs: Collection[str]) -> None:
+    """Deal with the keys that only one side has. Having none in common is always an error."""
+    if mode not in get_args(ReportMissing):
+        raise ValueError(f'report_missing must be "none", "warn" or "error", not {mode!r}')
+    missing = [key for key in own if key not in theirs]
+    one_sided = {"missing": missing, "unexpected": [key for key in theirs if key not in own]}
+    lines = "".join(f"\n  {what}: {abridged(keys)}" for what, keys in one_sided.items() if keys)
+    if own and len(missing) == len(own):
+        raise CheckpointError(f"{source} has none of this session's keys, so nothing was loaded:{lines}")
+    if lines and mode == "error":
+        raise CheckpointError(f"{source} does not match this session, so nothing was loaded:{lines}")
+    if lines and mode == "warn":
+        logger.warning("%s does not match this session:%s", source, lines)
+
+
+def fitted(variable: Variable, saved: Array) -> Array:
+    """What this process writes to a variable for a value that any number of replicas and instances saved."""
+    own, total = variable.ir.instance_replicas, variable.ir.replication_factor
+    if variable.holds_seeds and saved.dtype == np.uint32 and saved.shape[-1:] == (2,) and saved.size:
+        return _seeds(saved.reshape(-1, 2), variable.replica_grouping.num_groups).reshape(
+            variable.shape_on_host
+        )
+    if (
+        variable.retrieval_mode == "all_replicas"
+        and len(own) < total
+        and saved.shape == (total, *variable.shape)
+    ):
+        return saved[own.start : own.stop].reshape(variable.shape_retrieved)
+    return saved
+
+
+def _seeds(saved: Array, count: int) -> Array:
+    """The first groups carry on with their own seeds. Any others get unrelated ones, derived from those."""
+    derived = np.random.SeedSequence(saved.reshape(-1).tolist()).generate_state(2 * count).reshape(count, 2)
+    return np.concatenate([saved, derived])[:count]
+
+
+def writable(data: Mapping[Variable, Array]) -> dict[Variable, Array]:
+    """Leave out the read-only files that hold their data already. Any other read-only file is an error."""
+    kept = {}
+    for variable, array in data.items():
+        mapped = variable.memmap
+        if mapped is None or mapped.flags.writeable:
+            kept[variable] = array
+        elif (mapped.dtype, mapped.shape) != (array.dtype, array.shape) or not np.array_equal(
+            raw_bytes(mapped), raw_bytes(array)
+        ):
+            raise ValueError(
+                f"{variable.name} is a read-only np.memmap that holds other values, so nothing was loaded. "
+                "Open it with mode='r+' or mode='c'"
+            )
+    return kept
