@@ -1,8 +1,8 @@
 """Trains residual MLP blocks on eight replicas: each block is split four ways, and each batch two ways.
 
 A block is `x + gelu(x @ up) @ down`. A replica holds some columns of `up` and the matching rows of `down`, so it
-computes one term of the product, and an all-reduce adds the terms. `replicated_all_reduce` has no gradient, so
-autodiff sees only the local part, and the collectives go around the calls.
+computes one term of the product, and an all-reduce adds the terms. Autodiff sees only the local part, and the
+collectives go around the calls.
 
                          shard 0   shard 1   shard 2   shard 3
     first half-batch        0         1         2         3       <- a tensor-parallel group

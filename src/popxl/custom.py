@@ -15,7 +15,7 @@ from popxl.editing.cloning import clone_graph_body
 from popxl.errors import CoreError, GradientError
 from popxl.graph import Graph, callees_first, has_effects, ops_under, recording, storage_of
 from popxl.op import Op, create_op
-from popxl.op_kind import OpKind, Rule
+from popxl.op_kind import Omitted, OpKind, Rule
 from popxl.ops.casts import with_meta_shape_
 from popxl.ops.checks import check_in_graph
 from popxl.placement import placement_of
@@ -44,12 +44,12 @@ def _with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
 
 def _gradients_in(returned: Any, argument: Any) -> list[Any]:
     """One entry per tensor of an argument, from gradients that are arranged as it is. None covers them all."""
-    if returned is None or not _tensors_in(argument):
-        return [None] * len(_tensors_in(argument))
+    if returned is None or returned is Omitted or not _tensors_in(argument):
+        return [returned] * len(_tensors_in(argument))
     if isinstance(argument, Tensor):
         return [returned]
     if isinstance(argument, dict) and isinstance(returned, dict) and returned.keys() <= argument.keys():
-        return [g for key, item in argument.items() for g in _gradients_in(returned.get(key), item)]
+        return [g for key, item in argument.items() for g in _gradients_in(returned.get(key, Omitted), item)]
     if isinstance(argument, dict) or not isinstance(returned, list | tuple) or len(returned) != len(argument):
         raise GradientError(f"{returned!r} is not arranged as {argument!r} is")
     return [g for pair in zip(returned, argument, strict=True) for g in _gradients_in(*pair)]
@@ -128,7 +128,8 @@ class CustomOp:
 
         It is called as `rule(g, y, *args)`, with the result's gradient, the result (tuples, if the op returns
         a sequence) and the op's own arguments. It returns an entry for each argument that holds tensors, in
-        order or in a dict by name. An entry is None, or gradients arranged as the argument's tensors are.
+        order or in a dict by name. An entry is None for zero, or gradients arranged as the argument's tensors
+        are. To need the gradient of a float that a dict leaves out is a GradientError.
         """
         if not callable(rule):
             raise TypeError(f"the gradient of {self._name} must be a function, not {rule!r}")
@@ -192,7 +193,7 @@ class CustomOp:
     def _flat_gradients(self, returned: Any, call: _Call) -> list[Any]:
         arguments = {name: value for name, value in call.traced.arguments.items() if _tensors_in(value)}
         if isinstance(returned, dict) and returned.keys() <= call.traced.arguments.keys():
-            entries = [returned.get(name) for name in arguments]
+            entries = [returned.get(name, Omitted) for name in arguments]
         elif len(arguments) == 1 and not _is_one_entry(returned, *arguments.values()):
             entries = [returned]
         else:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from popxl.context import pop_graph, push_graph
@@ -55,6 +56,9 @@ class Graph(Handle):
     _call_sites: dict[Op, None]
     _sites_in_custom_ops: list[Op]  # hidden from users, but they must follow a change of the outputs
     _differentiated_through: tuple[Op, ...] = ()  # for a gradient graph, the forward ops on its paths
+    _activations: Mapping[Tensor, Tensor] = MappingProxyType(
+        {}
+    )  # and the forward value that an input stands for
     _hooks: dict[int, Callable[[Op], Any]]
     _hook_handles: Iterator[int]
 

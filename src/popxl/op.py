@@ -28,6 +28,12 @@ NO_BACKPROP_TAG = "no_backprop"
 # The tag that holds, on the ops that were made under `editing.lasting_writes`, what they do.
 LASTING_TAG = "lasting"
 
+# The tag of the sites that were made under `editing.scratch_arguments`.
+SCRATCH_TAG = "scratch"
+
+# The tag of an op that `-=` or the like made: the operator, and the position of the operand on its left.
+AUGMENTED_TAG = "augmented"
+
 # The tag of the ops that were made under `extending.portable`.
 PORTABLE_TAG = "portable"
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from popxl.context import Placement
     from popxl.op import Op
-    from popxl.tensor import Tensor
 
 
 class Rule:
@@ -31,16 +30,8 @@ class Rule:
         return self.function(**{name: value for name, value in arguments.items() if self.wants(name)})
 
 
-class IndexBounds(NamedTuple):
-    """Each index should be from 0 to below `limit`, which broadcasts against them, or else equal `ignored`.
-
-    With `skips`, the op is defined to pass over any other index, and programs use that for padding and shards.
-    """
-
-    indices: Tensor
-    limit: int | Sequence[int]
-    ignored: int | None = None
-    skips: bool = False
+class Omitted:
+    """Stands for a gradient that a rule leaves out, which is unknown. None stands for one that is zero."""
 
 
 @dataclass(eq=False, repr=False)
@@ -52,6 +43,7 @@ class OpKind:
         elementwise: Each result element depends only on the broadcast operands' elements at its position.
         writes: The operand that the op overwrites. The op's result aliases it, unless `hidden_write`.
         hidden_write: The results are new tensors, and the ambiguity check takes the write for a read.
+        out_of_place: For an op that writes, the kind that has the same operands and returns a new tensor instead.
         checked_operands: The only operands that the ambiguity check sees, if not all.
         view: Maps the operands' views to the result's. The result aliases them unless `copies`.
         effect: The op acts on the world outside, so it runs even if its results are unused.
@@ -62,9 +54,10 @@ class OpKind:
         colocated: The operands that must share an IPU and tile set: all, none, or those named.
         placements: The places of the operands and of the results, where they are not the op's own.
         expansion: The op as a function of other ops, used when a back end declines it.
-        gradient: The operands' gradients. Without one, a composite differentiates its expansion.
-        bounds: The IndexBounds that a debugging run holds the op's run-time indices to, or None.
-        differentiable: False stops gradients, even for a composite.
+        gradient: The operands' gradients. Without one, a composite differentiates its expansion, and a
+            primitive refuses a gradient that reaches a float result.
+        bounds: The IndexBounds that a run holds the op's indices to: one, a list or None.
+        differentiable: False makes the gradient zero. It is for `detach`, and for ops with no float operand.
         variadic: The operands that are lists of tensors.
         returns_sequence: The results are a sequence, even if there is only one.
     """
@@ -73,6 +66,7 @@ class OpKind:
     elementwise: bool = False
     writes: str | None = None
     hidden_write: bool = False
+    out_of_place: OpKind | None = None
     checked_operands: tuple[str, ...] | None = None
     view: Rule | None = None
     copies: bool = False

@@ -241,6 +241,43 @@ def refused_inputs(case):
     ]
 
 
+def lost_gradients(case):
+    """Where no oracle checks a float input's gradient, autodiff may leave it out only if the results are flat."""
+    arrays = make_inputs(case, case.dtypes[0])
+
+    def is_left_out(index):
+        def differentiate(*tensors):
+            graph = popxl.gcg().ir.create_graph(form(case, case.op), *tensors)
+            provided = [t for t in graph.outputs if t.dtype.is_floating_point]
+            infos.append(popxl.transforms.autodiff(graph, provided, graph.inputs[index], allow_unused=True))
+            return []
+
+        infos = []
+        try:
+            build(differentiate, arrays, case.replicas)
+        except GradientError:
+            return False
+        except ValueError as error:
+            assert "variables belong in the main graph" in str(error)
+            return False
+        return infos[0].inputs and not infos[0].outputs
+
+    for index in filter(is_left_out, unchecked_inputs(case, arrays)):
+        nudged = [a * a.dtype.type(1 + 2**-9) if i == index else a for i, a in enumerate(arrays)]
+        before, after = (
+            evaluate(form(case, case.op), *xs, replicas=case.replicas) for xs in (arrays, nudged)
+        )
+        for old, new in zip(before["engine"], after["engine"], strict=True):
+            if is_float(old):
+                np.testing.assert_array_equal(new, old, f"input {index} matters, but gets no gradient")
+
+
+def unchecked_inputs(case, arrays):
+    checked = [] if case.gradient is UNCHECKED else differentiable_inputs(case, arrays)
+    is_meant = case.op in (ops.detach, ops.detach_)
+    return [i for i, array in enumerate(arrays) if is_float(array) and i not in checked and not is_meant]
+
+
 def second_gradients(case):
     """Differentiate the gradient graph in the inputs and the seeds."""
     arrays = make_inputs(case, "float32")
@@ -290,6 +327,7 @@ def checks_for(case):
         gradients: differentiable,
         second_gradients: differentiable and case.twice and "float32" in case.dtypes,
         refused_gradients: refused_inputs(case),
+        lost_gradients: unchecked_inputs(case, arrays),
         rejections: case.rejects,
     }
     return [check for check, applied in applies.items() if applied]

@@ -121,18 +121,18 @@ def test_a_gather_undoes_a_slice_in_the_gradient_too():
     assert_results(evaluate(gradients_of(squared_in_shards, 1, [0]), x, seed, replicas=4), [2 * x * seed], 0)
 
 
-def test_a_gradient_passes_by_an_all_reduce():
+def test_the_gradient_of_an_all_reduce_adds_to_that_of_another_path():
     x = numbered(2, 3)
     function = gradients_of(lambda t: t * 2 + replicated_all_reduce(t), 1, [0])
-    assert_results(evaluate(function, x, x, replicas=2), [2 * x], 0)
+    assert_results(evaluate(function, x, x, replicas=2), [2 * x + x.sum(0)], 0)
 
 
-@pytest.mark.parametrize(
-    "collective", [replicated_reduce_scatter, lambda t: collectives.all_reduce([t], [0], "max")[0]]
-)
-def test_a_missing_gradient_is_an_error_even_beside_another_path(collective):
-    with pytest.raises(GradientError, match=r"at \S*test_collectives\.py:\d+ has no gradient"):
-        build(gradients_of(lambda t: t + collective(t), 1, [0]), [numbered(3)] * 2)
+def test_identical_inputs_have_a_gradient_only_for_a_sum():
+    def function(t):
+        return t + collectives.all_reduce_identical_inputs([t], [0], "max")[0]
+
+    with pytest.raises(GradientError, match=r"test_collectives\.py:\d+, which has none"):
+        build(gradients_of(function, 1, [0]), [numbered(3)] * 2)
 
 
 def test_an_all_reduce_leaves_copies_on_its_inputs_ipus():

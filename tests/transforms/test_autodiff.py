@@ -75,7 +75,7 @@ def test_work_that_is_not_required_is_left_out_but_an_unused_seed_is_kept(ir):
         (lambda x: (x, x), [5, 1], 6),
         (lambda x: (square := x * x, square * 10), [1, 2], 126),
         (lambda x: x * x.detach() + x.detach_(), [1], 3),
-        (lambda x: x + ops.repeat(popxl.gir().create_graph(ops.sin, x), 2, x)[0], [1], 1),
+        (lambda x: x + ops.repeat(popxl.gir().create_graph(lambda t: t * 2, x), 3, x)[0], [1], 9),
     ],
 )
 def test_contributions_add_up(ir, fn, seeds, expected):
@@ -114,7 +114,6 @@ def by_reference(x: TensorByRef):
         (lambda a, b: a * b.detach(), {}, "no gradient reaches b"),
         (lambda a, b: a[ops.cast(b, popxl.int32)], {}, "no gradient reaches b"),
         (lambda a, b: ops.where(ops.cast(b, popxl.bool), a, a), {}, "no gradient reaches b"),
-        (lambda a, b: a + ops.increment_mod(b, 1, 2), {}, "no gradient reaches b"),
         (ops.add, {"grads_required": []}, "empty"),
         (ops.add, {"grads_provided": []}, "no gradient reaches"),
         (lambda a, b: [a + b, ops.relu_(ops.init((), popxl.float32))][0], {}, "relu_"),

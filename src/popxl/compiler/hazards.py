@@ -77,7 +77,7 @@ class _History:
         return itertools.takewhile(lambda reader: not own.writer or own.writer.precedes(reader), latest)
 
 
-class _Aliases(dict[Tensor, View]):
+class Aliases(dict[Tensor, View]):
     """The storage that each tensor names. A tensor that is no alias gets a buffer when first looked up."""
 
     def __missing__(self, t: Tensor) -> View:
@@ -87,6 +87,7 @@ class _Aliases(dict[Tensor, View]):
         return view
 
     def follow(self, op: Op) -> None:
+        """Take in the next op."""
         kind = op.definition
         if kind.view is not None and kind.aliases:
             views = kind.group(op.input_names, [self[t] for t in op.inputs])
@@ -97,7 +98,7 @@ class _Aliases(dict[Tensor, View]):
 
 def find_hazards(graph: Graph, accesses: Accesses) -> Iterator[Hazard]:
     """The unordered conflicts among a graph's own ops."""
-    ops, aliases = graph.ops, _Aliases()
+    ops, aliases = graph.ops, Aliases()
     for op in ops:
         aliases.follow(op)
     uses = [(op, *accesses(op)) for op in ops if not op.definition.aliases]

@@ -3,7 +3,15 @@
 from popxl.editing.cloning import beside, clone_ops, move_ops
 from popxl.editing.expanding import expansion_of
 from popxl.editing.hints import set_hint
-from popxl.editing.ordering import add_constraint, at_line, in_order, inserting, lasting_writes, on_behalf_of
+from popxl.editing.ordering import (
+    add_constraint,
+    at_line,
+    in_order,
+    inserting,
+    lasting_writes,
+    on_behalf_of,
+    scratch_arguments,
+)
 from popxl.editing.placing import set_ipu
 from popxl.editing.rewiring import erase_graph, erase_ops, remove_output, rename, replace_op, replace_uses
 from popxl.editing.sites import inline_call, site_info
@@ -28,6 +36,7 @@ __all__ = [
     "rename",
     "replace_op",
     "replace_uses",
+    "scratch_arguments",
     "set_hint",
     "set_ipu",
     "site_info",

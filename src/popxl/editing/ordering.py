@@ -8,7 +8,7 @@ from typing import Any
 
 from popxl.context import Context, ReplacedContext, changed_context, get_current_context
 from popxl.graph import recording
-from popxl.op import LASTING_TAG, NO_BACKPROP_TAG, Op
+from popxl.op import LASTING_TAG, NO_BACKPROP_TAG, SCRATCH_TAG, Op
 from popxl.reordering import delay_until_after
 from popxl.source import SourceLine, names_user_line, user_line
 
@@ -73,6 +73,15 @@ def lasting_writes(what: str) -> Iterator[None]:
         yield
     for op in added:
         op.tags[LASTING_TAG] = what
+
+
+@contextmanager
+def scratch_arguments() -> Iterator[None]:
+    """A block whose calls mean their callees' writes to by-value inputs to be dropped, so that no Session warns."""
+    with recording(get_current_context().graph) as added:
+        yield
+    for op in added:
+        op.tags[SCRATCH_TAG] = True
 
 
 @names_user_line

@@ -25,9 +25,12 @@ SHARED_OPS = frozenset(
     subsample sum sumsquare swish swish_ tanh tied_gather topk transpose transpose_ where""".split()  # noqa: SIM905
 )
 _SILENT_GRADIENTS = frozenset(
-    ("reshape_", "flatten_", "transpose_", "scaled_add", "ipu_copy", "io_tile_copy", "conv_transpose")
+    """reshape_ flatten_ transpose_ scaled_add ipu_copy io_tile_copy conv_transpose repeat replicated_all_reduce
+    increment_mod lamb_square nll_loss_with_softmax_grad adam_updater lamb_updater""".split()  # noqa: SIM905
 )
-_FAILING_GRADIENTS = frozenset(("slice_", "dynamic_slice", "dynamic_update", "batch_norm_inference"))
+_FAILING_GRADIENTS = frozenset(
+    ("slice_", "dynamic_slice", "dynamic_update", "batch_norm_inference", "replicated_reduce_scatter")
+)
 _WIDE_DTYPES = (dtypes.int64, dtypes.uint64, dtypes.float64, dtypes.complex64, dtypes.complex128)
 
 
@@ -81,6 +84,8 @@ def _settings(op: Op) -> Iterator[str]:
         yield "one tensor given twice by reference"
     if attributes.get("output_shape") == "new_axis" and (attributes["axis"] or not op.inputs[0].rank):
         yield "a new inner axis" if attributes["axis"] else "a scalar"
+    if attributes.get("sum_gradients"):
+        yield "sum_gradients"
     if kind == "replicated_slice" and attributes["axis"] and op.outputs[0].rank < op.inputs[0].rank:
         yield "an inner axis as long as the group"
     if kind.startswith("all_reduce") and attributes["op"] != "add":

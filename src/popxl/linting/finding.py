@@ -8,9 +8,9 @@ from popxl.source import SourceLine
 
 
 class Finding(NamedTuple):
-    """Something that runs here, but may not do the same on Graphcore's PopXL."""
+    """Something that runs here, but is probably a mistake, or may not do the same on Graphcore's PopXL."""
 
-    check: Literal["hazard", "transfers", "placement", "extension"]
+    check: Literal["hazard", "transfers", "placement", "extension", "gradient"]
     message: str
     source: SourceLine
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from popxl.compiler.hazards import find_hazards
@@ -11,8 +11,9 @@ from popxl.compiler.reachability import unchained
 from popxl.graph import Graph
 from popxl.linting.finding import Finding
 from popxl.op import Op
+from popxl.ops.remote import constant_entry
 from popxl.streams import Stream
-from popxl.tensor import Constant, Tensor
+from popxl.tensor import Tensor
 
 T = TypeVar("T")
 
@@ -22,24 +23,32 @@ _FIX = "Put both inside one `with popxl.in_sequence():`"
 Channels = dict[Any, bool]
 
 
-def unordered_accesses(graphs: Sequence[Graph]) -> Iterator[Finding]:
-    """Hazards on tensors, streams and remote buffers. `graphs` has callees first."""
-    modified: dict[Graph, set[Tensor]] = {}
-    channels: dict[Graph, Channels] = {}
+# Gives the operands that an op really overwrites: a site may pass by reference what its callee only reads.
+Writes = Callable[[Op], Iterable[Tensor]]
 
-    def accesses(op: Op) -> tuple[Iterable[Tensor], Iterable[Tensor]]:
+
+def real_writes(graphs: Iterable[Graph]) -> Writes:
+    """The writes of the ops in these graphs."""
+    modified = {graph: set(graph.modified_inputs) for graph in graphs}
+
+    def written_by(op: Op) -> Iterable[Tensor]:
         if not op.definition.sites:
-            return op.inputs, op.modified_inputs
-        return op.inputs, [
+            return op.modified_inputs
+        return [
             outer
             for callee, arguments in op.sites
             for inner, outer in zip(callee.inputs, arguments, strict=True)
             if callee.by_ref(inner) and (inner in modified[callee.graph] or inner in callee.carried)
         ]
 
+    return written_by
+
+
+def unordered_accesses(graphs: Sequence[Graph], written_by: Writes) -> Iterator[Finding]:
+    """Hazards on tensors, streams and remote buffers. `graphs` has callees first."""
+    channels: dict[Graph, Channels] = {}
     for graph in graphs:
-        modified[graph] = set(graph.modified_inputs)
-        for tensor, writer, other in find_hazards(graph, accesses):
+        for tensor, writer, other in find_hazards(graph, lambda op: (op.inputs, written_by(op))):
             message = f"this {writer.kind} writes {tensor.name}, unordered against the {other.kind} at {other.source}"
             yield Finding("hazard", f"{message}. {_FIX}", writer.source)
         used = {op: _channels_of(op, channels) for op in graph.ops}
@@ -70,7 +79,7 @@ class _History:
 
     def add(self, op: Op, changes: bool) -> list[Op]:
         """Take in the next use, and return those that it must follow."""
-        entry = _constant_entry(op)
+        entry = constant_entry(op)
         rivals = _touching(self._last_change, entry)
         if not changes:
             self._reads_since.setdefault(entry, []).append(op)
@@ -85,12 +94,6 @@ class _History:
 
 def _touching(by_entry: dict[int | None, T], entry: int | None) -> list[T]:
     return [by_entry[key] for key in (by_entry if entry is None else (None, entry)) if key in by_entry]
-
-
-def _constant_entry(op: Op) -> int | None:
-    """The entry of a remote transfer, if that is known before the run."""
-    offset = op.operands.get("offset")
-    return int(offset.data.item()) if isinstance(offset, Constant) else None
 
 
 def _unordered_transfers(graph: Graph, used: dict[Op, Channels]) -> Iterator[Finding]:

@@ -12,7 +12,14 @@ from popxl import dtypes, ops
 from popxl.dtype_sets import NUMBERS, REALS
 from popxl.errors import DTypeError, ShapeError
 from popxl.ops.assign import copy_var_update_
-from popxl.ops.checks import as_number, at_least_one, broadcast_spec, check_dtype, elementwise_spec
+from popxl.ops.checks import (
+    as_number,
+    at_least_one,
+    broadcast_spec,
+    check_dtype,
+    check_fill,
+    elementwise_spec,
+)
 from popxl.ops.composite import in_float32, keep_where, overwriting, scalar, zeros_like
 from popxl.ops.define import Result, op
 from popxl.tensor import Tensor
@@ -31,7 +38,7 @@ def add(lhs: Tensor, rhs: Tensor) -> Result:
 add.gradient(lambda g: {"lhs": g, "rhs": g})
 
 
-@op(writes="lhs")
+@op(writes="lhs", out_of_place=add.kind)
 def add_(lhs: Tensor, rhs: Tensor) -> Result:
     """Add `rhs` to `lhs` in place. It is also spelt `lhs += rhs`."""
     if elementwise_spec(NUMBERS, lhs, rhs).shape != lhs.shape:
@@ -98,11 +105,11 @@ def _(g: Tensor, lhs: Tensor, rhs: Tensor) -> Gradients:
 
 @op(elementwise=True)
 def fmod(lhs: Tensor, rhs: Tensor) -> Result:
-    """The remainder with the sign of `lhs`, as `np.fmod`. Only `lhs` gets a gradient."""
+    """The remainder with the sign of `lhs`, as `np.fmod`."""
     return Result(elementwise_spec(REALS, lhs, rhs))
 
 
-fmod.gradient(lambda g: g)
+fmod.gradient(in_float32(lambda g, y, lhs, rhs: {"lhs": g, "rhs": -g * round((lhs - y) / rhs)}))
 
 
 @op(elementwise=True)
@@ -126,9 +133,12 @@ def pow(t: Tensor, e: Any) -> Result | Tensor:
 def _(g: Tensor, y: Tensor, t: Tensor, e: Tensor) -> Gradients:
     # The guards keep 0 * infinity out of the cases t**0 and 0**e.
     zero, one = scalar(0, t), scalar(1, t)
-    by_base = g * e * t ** ops.where(ops.equal(e, zero), one, e - 1)
-    by_exponent = None if t.dtype.is_int else g * y * ops.log(ops.where(ops.equal(t, zero), one, t))
-    return {"t": by_base, "e": by_exponent}
+    is_constant = ops.equal(e, zero)
+    by_base = ops.where(is_constant, zero, g * e * ops.where(is_constant, one, t) ** (e - 1))
+    if t.dtype.is_int:
+        return {"t": by_base, "e": None}
+    is_flat = ops.equal(t, zero) & ops.greater_equal(e, zero) if t.dtype in REALS else ops.equal(t, zero)
+    return {"t": by_base, "e": g * y * ops.log(ops.where(is_flat, one, t))}
 
 
 @op(elementwise=True)
@@ -220,7 +230,7 @@ def _representable(bound: float, dtype: dtypes.dtype) -> float:
         if math.isnan(bound):
             raise ValueError("a bound of an integer tensor cannot be NaN")
         limits = np.iinfo(dtype.as_numpy())
-        return int(min(max(bound, limits.min), limits.max))
+        return check_fill(min(max(bound, limits.min), limits.max), dtype, "a bound")
     if dtype is dtypes.float16:
         return min(max(bound, -65504.0), 65504.0)
     too_large = math.fabs(bound) > float(np.finfo(dtype.as_numpy()).max)
@@ -243,22 +253,22 @@ def _(g: Tensor, y: Tensor, min: float, max: float) -> Tensor:
     return keep_where(~(ops.equal(y, scalar(min, y)) | ops.equal(y, scalar(max, y))), g)
 
 
-def _truncated(value: Any, t: Tensor, what: str) -> float:
-    """A number, made whole if `t` holds integers."""
-    number = as_number(value, what)
-    if t.dtype.is_int and not math.isfinite(number):
-        raise ValueError(f"the {what} of an integer tensor must be finite, not {number}")
-    return int(number) if t.dtype.is_int else number
-
-
-@op(differentiable=False)
+@op()
 def increment_mod(t: Tensor, increment: float, modulus: float) -> Result:
     """`fmod(t + increment, modulus)` in `t`'s dtype, as for a ring buffer's counter."""
     spec = elementwise_spec(REALS - {dtypes.int64, dtypes.uint64, dtypes.float64}, t)
     return Result(
-        spec, increment=_truncated(increment, t, "increment"), modulus=_truncated(modulus, t, "modulus")
+        spec,
+        increment=check_fill(increment, t.dtype, "increment"),
+        modulus=check_fill(modulus, t.dtype, "modulus"),
     )
 
 
-increment_mod.expansion(in_float32(lambda t, increment, modulus: (t + increment) % modulus))
+@increment_mod.expansion
+@in_float32
+def _(t: Tensor, increment: float, modulus: float) -> Tensor:
+    t = ops.cast(t, dtypes.int32) if t.dtype.itemsize < 4 else t  # the sum need not fit a narrow integer
+    return (t + increment) % modulus
+
+
 increment_mod_ = overwriting(increment_mod)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from popxl import dtypes
 from popxl.arguments import Shape
-from popxl.dtype_sets import FLOAT8, FLOATS
+from popxl.dtype_sets import COMPLEX, FLOAT8, FLOATS
 from popxl.ops.checks import broadcast_spec
 from popxl.ops.define import Result, copying, op
 from popxl.tensor import Tensor, TensorSpec
@@ -19,7 +19,7 @@ def cast(t: Tensor, data_type: dtypes.DTypeLike) -> Result:
     return Result(broadcast_spec((t,), data_type), data_type=data_type)
 
 
-cast.gradient(lambda g, t: g if t.dtype in FLOATS else None)
+cast.gradient(lambda g, t: {"t": g} if t.dtype in FLOATS | COMPLEX else {})
 
 
 @op(elementwise=True)

@@ -59,7 +59,10 @@ def in_float32(rule: F) -> F:
 
 def scalar(value: Any, like: Tensor) -> Tensor:
     """A number as a constant of another tensor's dtype."""
-    return as_constant(np.asarray(value, float) if like.dtype in FLOAT8 else value, like.dtype)
+    if like.dtype.is_floating_point:  # rounded here, since to_numpy would warn the user of a number of ours
+        with np.errstate(over="ignore"):
+            value = np.asarray(value, float if like.dtype in FLOAT8 else like.dtype.as_numpy())
+    return as_constant(value, like.dtype)
 
 
 def zeros_like(t: Tensor) -> Tensor:
@@ -84,6 +87,7 @@ def overwriting(pure: OpFunction[P, Tensor], target: str = "t") -> OpFunction[P,
         f"{pure.__name__}_",
         doc,
         writes=target,
+        out_of_place=pure.kind,
         elementwise=False,
         expansion=Rule(expansion),
         gradient=None,

@@ -58,11 +58,15 @@ class OpFunction(Protocol[P, R]):
         """`rule` also takes the result `y` and its gradient `g`, which are tuples if there are several.
 
         It returns the first operand's gradient, or gradients by operand name. Autodiff sums each over
-        broadcast axes, casts it, and drops whatever turns out not to be needed.
+        broadcast axes, casts it, and drops whatever turns out not to be needed. None means zero. To need the
+        gradient of a float operand that the rule leaves out is a GradientError.
         """
 
     def bounds(self, rule: F) -> F:
-        """`rule` gives the IndexBounds of the op's run-time indices, or None if any index is meant."""
+        """`rule` gives the IndexBounds of the op's run-time indices, a list of them, or None if any is meant.
+
+        It may take `strict`, which `debug="index"` sets.
+        """
 
     def view(self, rule: F) -> F:
         """`rule` maps the operands' storage views to the result's."""

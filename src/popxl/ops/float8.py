@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from popxl import dtypes, ops
 from popxl.arguments import Shape
-from popxl.context import get_current_context, get_ir
+from popxl.context import get_ir
 from popxl.dtype_sets import FLOAT8
-from popxl.errors import DeviceApplicationError, GradientError
+from popxl.errors import DeviceApplicationError
 from popxl.fp8_utils import LOG2_SCALES
 from popxl.ops.casts import round_to_float8
 from popxl.ops.checks import broadcast_spec, check_dtype, check_proportion
@@ -25,7 +25,7 @@ from popxl.ops.conv import (
     conv_with,
     transposed_window,
 )
-from popxl.ops.define import OpFunction, Result, op
+from popxl.ops.define import Result, op
 from popxl.ops.linear_algebra import product_shape
 from popxl.ops.transfers import call_host
 from popxl.tensor import Tensor, TensorSpec
@@ -65,20 +65,6 @@ def _power_of_two(log2_scale: Tensor) -> Tensor:
         call_host(_refuse_scale, [log2_scale], when=is_outside)
     bits = ops.shift_left(log2_scale + _FLOAT32_BIAS, scalar(_FLOAT32_MANTISSA_BITS, log2_scale))
     return ops.bitcast(bits, dtypes.float32)
-
-
-def _refuse_gradients(*functions: OpFunction[..., Tensor]) -> None:
-    def refusal(name: str) -> Callable[[], Any]:
-        def rule() -> NoReturn:
-            raise GradientError(
-                f"a gradient reaches the {name} at {get_current_context().source}, but float8 ops have none. "
-                "Detach its result, or give the gradient yourself with popxl.custom_op"
-            )
-
-        return rule
-
-    for function in functions:
-        function.gradient(refusal(function.__name__))
 
 
 @op(colocated=False)
@@ -197,10 +183,11 @@ def _(t: Tensor, weight: Tensor, log2_scale: Tensor, shape: Shape, **settings: A
     return conv_input_grad(t, weight, shape, settings) * factor
 
 
-_refuse_gradients(
+for _quantised in (
     pow2scale_cast_to_fp8,
     pow2scale_cast_from_fp8,
     matmul_pow2scaled,
     conv_pow2scaled,
     conv_transpose_pow2scaled,
-)
+):
+    _quantised.gradient(lambda: {})  # float8 cannot hold a gradient without a scale of its own

@@ -5,21 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from popxl import ops
+from popxl import dtypes, ops
 from popxl.arguments import Shape, as_int
 from popxl.context import get_ir
 from popxl.dtype_sets import FLOATS
 from popxl.errors import ShapeError
 from popxl.ops.checks import as_number, common_dtype
-from popxl.ops.composite import in_float32
+from popxl.ops.composite import in_float32, widened
 from popxl.ops.define import Result, multi_op, op
 from popxl.ops.standardise import inverse_spread, moments, standardise, standardise_grad, without_components
 from popxl.tensor import Tensor, TensorSpec
 
 
-def _check_parameters(t: Tensor, axis: int, **parameters: Tensor) -> None:
+def _check_parameters(t: Tensor, axis: int, may_be_wider: bool = False, **parameters: Tensor) -> None:
     """Each parameter has an element per position along `axis`, which is 1 or -1."""
-    common_dtype((t, *parameters.values()), FLOATS)
+    dtype = common_dtype(parameters.values(), FLOATS)
+    if not (may_be_wider and t.dtype is dtypes.float16 and dtype is dtypes.float32):
+        common_dtype((t, *parameters.values()), FLOATS)
     least_rank, where = (2, "axis 1") if axis == 1 else (1, "the last axis")
     if t.rank < least_rank:
         raise ShapeError(f"`t` needs a rank of at least {least_rank}, but has the shape {t.shape}")
@@ -149,9 +151,10 @@ def batch_norm_inference(
 ) -> Result:
     """`(t - mean) / sqrt(var + epsilon) * scale + bias`, with the parameters along axis 1.
 
-    Nothing is updated, so `momentum` is unused. `mean` and `var` get no gradient.
+    For a float16 `t`, the four may all be float32.
+    Nothing is updated, so `momentum` is unused. Detach `mean` and `var` if they must get no gradient.
     """
-    _check_parameters(t, 1, scale=scale, bias=bias, mean=mean, var=var)
+    _check_parameters(t, 1, may_be_wider=True, scale=scale, bias=bias, mean=mean, var=var)
     return Result(t.spec, epsilon=float(as_number(epsilon, "epsilon")))
 
 
@@ -171,15 +174,18 @@ def _(t: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, epsilon
 
 @batch_norm_inference.gradient
 def _(g: Tensor, t: Tensor, scale: Tensor, mean: Tensor, var: Tensor, epsilon: float) -> dict[str, Tensor]:
-    gradients = _batch_norm_inference_grad(t, scale, mean, var, g, epsilon)
-    return dict(zip(("t", "scale", "bias"), gradients, strict=True))
+    dt, dscale, dbias = _batch_norm_inference_grad(t, scale, mean, var, g, epsilon)
+    factor = inverse_spread(widened(var), epsilon)
+    slope = -widened(scale) * factor
+    dmean, dvar = widened(dbias) * slope, widened(dscale) * slope * factor / 2
+    return {"t": dt, "scale": dscale, "bias": dbias, "mean": dmean, "var": dvar}
 
 
 @_batch_norm_inference_grad.expansion
 @in_float32
 def _(t: Tensor, scale: Tensor, mean: Tensor, var: Tensor, dy: Tensor, epsilon: float) -> Sequence[Tensor]:
-    factor, axes = inverse_spread(var.detach_(), epsilon), _other_axes(t)
-    dscale = ops.sum(dy * (t - _per_channel(mean.detach_(), t)), axes) * factor
+    factor, axes = inverse_spread(var, epsilon), _other_axes(t)
+    dscale = ops.sum(dy * (t - _per_channel(mean, t)), axes) * factor
     return dy * _per_channel(scale * factor, t), dscale, ops.sum(dy, axes)
 
 
@@ -188,10 +194,11 @@ def batch_norm_training(t: Tensor, scale: Tensor, bias: Tensor, epsilon: float =
     """`batch_norm_inference` with the batch's own statistics. Returns `(y, mean, var)`.
 
     `var` is the biased variance. Keep running averages of the two for inference. Each replica sees only its
-    own batch.
+    own batch. The statistics have the dtype of `scale` and `bias`. For a float16 `t` that may be float32, which
+    holds the variance of any such `t`.
     """
-    _check_parameters(t, 1, scale=scale, bias=bias)
-    statistic = TensorSpec(scale.shape, t.dtype)
+    _check_parameters(t, 1, may_be_wider=True, scale=scale, bias=bias)
+    statistic = TensorSpec(scale.shape, scale.dtype)
     return Result((t.spec, statistic, statistic), epsilon=float(as_number(epsilon, "epsilon")))
 
 

@@ -69,7 +69,8 @@ def _(g: Tensor, t: Tensor, axis: Shape) -> Tensor:
         ops.equal(other_zeros, scalar(1, zeros)), sum(the_zero, axis, keepdims=True) - the_zero
     )
     others = prod(non_zero, axis, keepdims=True) / non_zero
-    return aligned(g, t, axis) * ops.where(other_zeros, others * other_zero, others)
+    finite = keep_where(ops.isfinite(others), others)  # a zero also cancels a product that overflowed
+    return aligned(g, t, axis) * ops.where(other_zeros, finite * other_zero, others)
 
 
 @op()
@@ -126,11 +127,11 @@ sumsquare.gradient(in_float32(lambda g, t, axis: 2 * aligned(g, t, axis) * t))
 
 @op()
 def l2(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
-    """The square root of the sum of squares. Where that is 0, so is the gradient. An integer sum wraps."""
+    """The square root of the sum of squares. Where that is 0, so is the gradient."""
     return reduction(t, axis, keepdims, REALS)
 
 
-l2.expansion(in_float32(lambda t, axis, keepdims: ops.sqrt(sumsquare(t, axis, keepdims))))
+l2.expansion(lambda t, axis, keepdims: ops.sqrt(sumsquare(widened_for_mean(t), axis, keepdims)))
 
 
 @l2.gradient
@@ -162,7 +163,7 @@ def _(t: Tensor, axis: Shape, keepdims: bool) -> Tensor:
     return shift + ops.log(sum(ops.exp(t - aligned(shift, t, axis)), axis, keepdims))
 
 
-@op(differentiable=False)
+@op()
 def lamb_square(t: Tensor) -> Result:
     """The sum of all squares, as a float32 scalar."""
     check_dtype(t, REALS)

@@ -10,12 +10,13 @@ from popxl.arguments import as_int
 from popxl.context import get_current_graph
 from popxl.errors import CoreError, RunError, ShapeError
 from popxl.graph import Graph
+from popxl.op import Op
 from popxl.ops.checks import check_dtype, check_in_graph
 from popxl.ops.composite import scalar
 from popxl.ops.define import Result, op, statement
 from popxl.ops.transfers import call_host
 from popxl.remote_buffer import MAX_ENTRIES, RemoteBuffer, check_remote_buffer
-from popxl.tensor import Tensor, TensorSpec
+from popxl.tensor import Constant, Tensor, TensorSpec
 from popxl.tensor.base import as_constant
 from popxl.utils import Array
 
@@ -40,7 +41,7 @@ def _entry_spec(buffer: RemoteBuffer) -> TensorSpec:
     return TensorSpec(buffer.tensor_shape, buffer.tensor_dtype, buffer.meta_shape)
 
 
-@op(channel="remote_buffer", colocated=False, differentiable=False)
+@op(channel="remote_buffer", colocated=False)
 def remote_load(remote_buffer: RemoteBuffer, offset: int | Tensor, name: str | None = None) -> Result:
     """A new tensor from this replica's entry `offset`, an int or a one-element int32 or uint32 tensor."""
     check_remote_buffer(remote_buffer)
@@ -113,3 +114,9 @@ def _(offset: Tensor, entries: int, transfer: str) -> None:
     unsigned = offset if offset.dtype is dtypes.uint32 else ops.bitcast(offset, dtypes.uint32)
     is_outside = ops.greater_equal(unsigned, scalar(entries, unsigned))
     call_host(offset_refusal(entries, transfer), [offset], when=is_outside)
+
+
+def constant_entry(op: Op) -> int | None:
+    """The entry of a remote transfer, if that is known before the run."""
+    offset = op.operands.get("offset")
+    return int(offset.data.item()) if isinstance(offset, Constant) else None

@@ -17,7 +17,7 @@ from popxl.ops.call import CALL, CallSiteInfo, create_site, item_at
 from popxl.source import names_user_line
 from popxl.tensor import Tensor, graph_input
 
-REPEAT = OpKind("repeat", sites=CALL.sites, variadic=CALL.variadic, differentiable=False)
+REPEAT = OpKind("repeat", sites=CALL.sites, variadic=CALL.variadic)
 
 _MAX_COUNT = 2**63 - 1
 

@@ -6,7 +6,6 @@ from popxl import ops
 from popxl.arguments import Shape, as_int
 from popxl.dtype_sets import EVERY, INTEGERS
 from popxl.errors import ShapeError
-from popxl.op_kind import IndexBounds
 from popxl.ops.checks import (
     check_axis,
     check_choice,
@@ -18,6 +17,7 @@ from popxl.ops.checks import (
 from popxl.ops.composite import keep_where, widened, zeros_like
 from popxl.ops.define import Result, op
 from popxl.ops.gathers import check_groups
+from popxl.ops.index_checks import IndexBounds
 from popxl.ops.indexing import COMBINATIONS, put_along_axis_, take_or_zero, with_size
 from popxl.ops.slices import select_
 from popxl.tensor import Tensor, TensorSpec
@@ -42,6 +42,9 @@ def _reach(t: Tensor, values: Tensor, axis: int) -> Tensor:
 def _put_along_axis(t: Tensor, indices: Tensor, values: Tensor, axis: int, combine: str) -> Result:
     """`put_along_axis_` on a copy of `t`, which may be larger than `values` off the axis."""
     return Result(t.spec, axis=axis, combine=combine)
+
+
+put_along_axis_.kind.out_of_place = _put_along_axis.kind
 
 
 @_put_along_axis.expansion

@@ -10,7 +10,7 @@ from popxl.dtype_sets import BOOL, REALS
 from popxl.errors import ShapeError
 from popxl.ops.checks import check_axis, check_dtype, check_positions, check_proportion
 from popxl.ops.define import Result, multi_op, op
-from popxl.ops.indexing import sum_along_axis, take_along_axis, with_size
+from popxl.ops.indexing import sum_along_axis, take_or_zero, with_size
 from popxl.ops.reductions import Axes, reduced_shape, reduction
 from popxl.tensor import Tensor, TensorSpec
 
@@ -41,7 +41,7 @@ def sort(t: Tensor, axis: int = -1, descending: bool = False) -> Result:
     return Result(TensorSpec(t.shape, t.dtype), axis=axis, descending=bool(descending))
 
 
-sort.expansion(lambda t, axis, descending: take_along_axis(t, argsort(t, axis, descending), axis))
+sort.expansion(lambda t, axis, descending: take_or_zero(t, argsort(t, axis, descending), axis))
 
 
 @multi_op()
@@ -72,7 +72,7 @@ def topk(
 @topk.expansion
 def _(t: Tensor, k: int, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
     positions = argsort(t, axis, largest, k)
-    return take_along_axis(t, positions, axis), positions
+    return take_or_zero(t, positions, axis), positions
 
 
 topk.gradient(lambda g, y, t, axis: sum_along_axis(g[0], y[1], axis, t.shape[axis]))
@@ -96,4 +96,4 @@ def _(t: Tensor, axis: Shape, keepdims: bool) -> Tensor:
     others = [i for i in range(t.rank) if i not in axis]
     lines = t.transpose_((*others, *axis)).reshape_((*reduced_shape(t.shape, axis, keepdims=False), count))
     middle = ops.slice_(argsort(lines, k=(count + 1) // 2), -1, axis=-1)
-    return take_along_axis(lines, middle, -1).reshape_(reduced_shape(t.shape, axis, keepdims))
+    return take_or_zero(lines, middle, -1).reshape_(reduced_shape(t.shape, axis, keepdims))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, cast
 
@@ -13,6 +14,7 @@ import popxl  # The package's one import cycle: operators call `popxl.ops`, whic
 from popxl import dtypes
 from popxl.arguments import Shape, as_shape
 from popxl.context import Placement, TileSetName, get_current_context
+from popxl.dtype_sets import FLOAT8
 from popxl.errors import UndefinedValue
 from popxl.handle import Handle
 from popxl.hints import not_a_tensor, tensor_hint
@@ -53,6 +55,18 @@ def _undefined(syntax: str, instead: str) -> Callable[..., NoReturn]:
     return refuse
 
 
+def _rebinding(symbol: str, compute: Callable[[Tensor, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
+    """An augmented operator that gives a new tensor, as in Graphcore's PopXL. A Session checks that it is read."""
+
+    def augmented(self: Tensor, other: Any) -> Tensor:
+        result = compute(self, other)
+        if result.producer is not None and self in result.producer.inputs:
+            result.producer.tags[popxl.op.AUGMENTED_TAG] = symbol, result.producer.inputs.index(self)
+        return result
+
+    return augmented
+
+
 def _takes_one(sequence: str) -> Callable[[F], F]:
     """For a method whose namesakes in NumPy and PyTorch also take the sequence as separate arguments."""
 
@@ -87,6 +101,10 @@ class Tensor(Handle):
     __floordiv__ = __rfloordiv__ = _undefined("//", "ops.floor_divide")
     __abs__ = _undefined("abs()", "ops.abs")
     __setitem__ = _undefined("item assignment", "ops.dynamic_update_, or write to a view from ops.slice_")
+    __isub__, __imul__ = _rebinding("-=", operator.sub), _rebinding("*=", operator.mul)
+    __itruediv__, __imod__ = _rebinding("/=", operator.truediv), _rebinding("%=", operator.mod)
+    __ipow__, __imatmul__ = _rebinding("**=", operator.pow), _rebinding("@=", operator.matmul)
+    __iand__, __ior__ = _rebinding("&=", operator.and_), _rebinding("|=", operator.or_)
 
     _graph: Graph
     _name: str
@@ -396,6 +414,8 @@ class Constant(StoredTensor):
 
 def as_constant(value: Any, dtype: dtypes.dtype) -> Constant:
     """A constant that serves an op. Its name never takes one that a user's tensor would get."""
+    if isinstance(value, int | np.integer) and dtype.is_floating_point and dtype not in FLOAT8:
+        value = float(value)  # beside floats, it may round
     try:
         data = to_numpy(np.asarray(value) if isinstance(value, np.memmap) else value, dtype)
     except TypeError:

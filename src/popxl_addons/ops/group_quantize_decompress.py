@@ -79,7 +79,7 @@ def group_quantize_decompress_numpy(
 @names_user_line
 @portable()
 def group_quantize_decompress(t: Tensor, group_scale: Tensor, group_bias: Tensor, dim: int = -1) -> Tensor:
-    """`group_quantize_decompress_numpy` as an op, for a matrix. No gradient flows through."""
+    """`group_quantize_decompress_numpy` as an op, for a matrix."""
     if t.rank != 3:
         raise NotImplementedError(f"the codes must be (rows, groups, words), not {t.shape}")
     if t.dtype is not popxl.uint16:
@@ -87,7 +87,7 @@ def group_quantize_decompress(t: Tensor, group_scale: Tensor, group_bias: Tensor
     if dim not in range(-2, 2):
         raise ValueError(f"dim must be an axis of a matrix, not {dim}")
     scale, bias = (
-        cast_if_needed(parameter.detach_(), popxl.float16)
+        cast_if_needed(parameter, popxl.float16)
         for parameter in _per_group(t.shape, group_scale=group_scale, group_bias=group_bias)
     )
     values = ops.cast(ops.unpack_4bit(t, high_first=True), popxl.float16) * scale + bias

@@ -42,6 +42,8 @@ def _(
     dy, (_, mean, factor) = widened(g[0]), y
     z, dz = (widened(t) - mean) * factor, dy * widened(w)
     local_means = ops.concat([ops.mean(term, 1, keepdims=True) for term in (dz, dz * z)], 1)
+    # Only a second derivative reaches the two statistics.
+    local_means = local_means + ops.concat([-g[1] / factor, g[2] * factor], 1) / t.shape[1]
     offset, slope = ops.split(replicated_all_reduce(local_means, "mean", group), 2, 1)
     return (dz - offset - z * slope) * factor, ops.sum(dy * z, 0), ops.sum(dy, 0)
 

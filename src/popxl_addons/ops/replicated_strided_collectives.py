@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import popxl
 from popxl import ReplicaGrouping, Tensor
-from popxl.extending import names_user_line
+from popxl.extending import names_user_line, portable
 from popxl.ops import collectives
 from popxl.ops.collectives import CollectiveOps
 from popxl_addons._shared import io_tiles_if
@@ -60,9 +60,13 @@ def replicated_all_reduce_strided_graph(
     return named_graph("all_reduce", tensors, reduced)
 
 
+@portable()
 def replicated_all_gather_strided(t: Tensor, group: ReplicaGrouping | None = None) -> Tensor:
-    """The members' flattened tensors in rank order, reshaped to `t.meta_shape` if any. No gradient flows through."""
-    return collectives.replicated_all_gather(popxl.ops.detach_(t), group=group, output_shape="meta_shape")
+    """The members' flattened tensors in rank order, reshaped to `t.meta_shape` if any.
+
+    The members' gradients are summed.
+    """
+    return collectives.replicated_all_gather(t, group=group, output_shape="meta_shape", sum_gradients=True)
 
 
 @names_user_line
@@ -72,7 +76,7 @@ def replicated_reduce_scatter_strided(
     group: ReplicaGrouping | None = None,
     configure_output_for_replicated_tensor_sharding: bool = False,
 ) -> Tensor:
-    """This replica's flat, zero-padded slice of the reduction. There is no gradient.
+    """This replica's flat, zero-padded slice of the reduction.
 
     If it is configured for sharding, the slice has `t`'s shape as its `meta_shape`.
     """

@@ -26,11 +26,12 @@ def trig_tables(
 ) -> tuple[Array, Array]:
     """`(sin, cos)` of the angles `position * base**(-2 * pair / rotary_dim)`, each `(seq_len, rotary_dim / 2)`.
 
-    The angles are computed in `np_dtype` too, so float16 tables are coarse at late positions.
+    The angles are computed in at least float32, and only their sines and cosines are rounded to `np_dtype`.
     """
-    frequencies = (float(base) ** (-2 * np.arange(_pairs(rotary_dim)) / rotary_dim)).astype(np_dtype)
-    angles = np.outer(np.arange(seq_len).astype(np_dtype), frequencies)
-    return np.sin(angles), np.cos(angles)
+    wide = np.promote_types(np_dtype, np.float32)
+    frequencies = (float(base) ** (-2 * np.arange(_pairs(rotary_dim)) / rotary_dim)).astype(wide)
+    angles = np.outer(np.arange(seq_len).astype(wide), frequencies)
+    return np.sin(angles).astype(np_dtype), np.cos(angles).astype(np_dtype)
 
 
 def trig_table_constants(
@@ -60,7 +61,7 @@ def rotary_pos_embed(
     """Rotate pairs of the first `rotary_dim` features (by default all) by their position's angles.
 
     Args:
-        t: `(batch, sequence, heads, width)`. Only it gets a gradient.
+        t: `(batch, sequence, heads, width)`. Only it has a gradient: to need a table's is an error.
         sin: `(sequence, rotary_dim / 2)`, or that after an axis of size 1 or `batch`.
         cos: Likewise.
         rotary_dim: Later features pass through.

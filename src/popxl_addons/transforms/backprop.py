@@ -216,10 +216,16 @@ def _check_intact(path: Sequence[Op], saved: list[Tensor], varying: set[Tensor])
     if not path:
         return
     on_path, kept = set(path), _storage(saved)
-    used = kept | _storage(t for op in path for t in op.inputs if t in varying)
+    flowing = _storage(t for op in path for t in op.inputs if t in varying)
+    seen: set[Tensor] = (
+        set()
+    )  # a write before a tensor's first use on the path, as of a seed, changes nothing
     for op in path[0].graph.ops_from(path[0]):
-        if op.modified_inputs and op not in on_path:
-            for t in _storage(op.modified_inputs) & (used if op.precedes(path[-1]) else kept):
+        if op in on_path:
+            seen |= _storage((*op.inputs, *op.outputs))
+            continue
+        for t in _storage(op.modified_inputs):
+            if (t in kept and t in seen) or (t in flowing and op.precedes(path[-1])):
                 raise GradientError(
                     f"the backward pass needs {t.name}, but the {op.kind} at {op.source} has overwritten it. "
                     "Differentiate before that write, or use the form that is not in place"

@@ -258,7 +258,7 @@ class _Work:
     def compute(self) -> None:
         stage = self._stage
         if stage.graph is not None:
-            with editing.beside(*stage.graph.outputs, *stage.arguments):
+            with editing.beside(*stage.graph.outputs, *stage.arguments), editing.scratch_arguments():
                 results = ops.call(stage.graph, *map(self.value, stage.arguments))
             self._values.update(zip(stage.results, results, strict=True))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import popxl
-from popxl import Tensor, ops
+from popxl import Tensor, editing, ops
 from popxl.extending import names_user_line
 from popxl.transforms import ExpectedConnection, ExpectedConnectionType, GradGraphInfo
 from popxl_addons.graph import GraphWithNamedArgs
@@ -50,7 +50,11 @@ def recompute_graph(grad_graph: GraphWithNamedArgs) -> GraphWithNamedArgs:
         for inner in sorted(backward.inputs[len(info.expected_inputs) :], key=_by_name):
             arguments[inner] = input_like(inner, inner in by_ref)
 
-        results = ops.call(silent, *(values[t] for t in forward.inputs))
+        given = dict(values)
+        for t in forward.modified_inputs:
+            with editing.beside(t):
+                given[t] = ops.identity(values[t])
+        results = ops.call(silent, *(given[t] for t in forward.inputs))
         values = dict(zip(forward.outputs, results, strict=True)) | values
         for inner, t in zip(backward.inputs, info.inputs, strict=False):
             if inner not in arguments:

@@ -8,7 +8,6 @@ from popxl.errors import DTypeError, ShapeError
 from tests.ops.table import (
     COMPLEX,
     INTEGERS,
-    NO_GRADIENT,
     OTHER_REALS,
     SIGNED,
     UNCHECKED,
@@ -139,7 +138,6 @@ def increment_mod(increment, modulus, oracle, name, **fields):
         arguments,
         name=name,
         in_place=ops.increment_mod_,
-        gradient=NO_GRADIENT,
         **fields,
     )
 
@@ -174,10 +172,9 @@ CASES = [
     Case(
         ops.fmod,
         torch.fmod,
-        [(3, 67), Input((67,), differentiable=False)],
+        [(3, 67), (67,)],
         exact=True,
         also=["float64"],
-        saves=0,
         rejects=MISMATCHES,
     ),
     Case(
@@ -200,6 +197,15 @@ CASES = [
         name="special",
     ),
     Case(ops.pow, torch.pow, [given([0.0, 0, 0, 2]), given([0.0, 1, 2, 0])], name="zeros", twice=False),
+    Case(
+        ops.pow,
+        lambda t: t**0,
+        [given([*SPECIAL, -1])],
+        {"e": 0},
+        name="exponent_0",
+        gradient=lambda g, t: torch.zeros_like(t),
+        twice=False,
+    ),
     Case(
         ops.pow,
         on_integers(lambda a, b: 0 if b < 0 else pow(a, b, 2**64)),

@@ -5,7 +5,8 @@ import popxl
 from popxl import ops
 from popxl.errors import DTypeError, ShapeError
 from popxl.ops import collectives
-from tests.ops.table import FLOAT8, NO_GRADIENT, OTHER_NUMBERS, Case, Reject, on_arrays, positive
+from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows
+from tests.ops.table import FLOAT8, NO_GRADIENT, OTHER_NUMBERS, Case, Reject, normal, on_arrays
 
 # Six replicas in two groups, (0, 2, 4) and (1, 3, 5). Replica r has rank r // 2.
 REPLICAS, GROUPS, MEMBERS = 6, 2, 3
@@ -25,6 +26,17 @@ REDUCTIONS = {
     "or": (lambda t: t.bool().any(0).to(t.dtype), ["int32", "bool"]),
     "square_add": (lambda t: t.square().sum(0), ["int32"]),
 }
+
+
+def with_zeros(rng, shape, dtype):
+    return normal(rng, shape, dtype) * (rng.random(shape) < 0.7)
+
+
+def gradient_of(name):
+    """A row's fields. The logical reductions are steps, and a product's gradient must survive zeros."""
+    if name in ("and", "or"):
+        return {"gradient": NO_GRADIENT}
+    return {"data": with_zeros} if name == "mul" else {}
 
 
 def in_groups(function, t, **kwargs):
@@ -76,12 +88,14 @@ def as_plain_tensor(function, t, **kwargs):
 
 
 def across_replicas(function, oracle, shape, kwargs=(), call=in_groups, **more):
-    return Case(function, oracle, [shape], dict(kwargs), call, replicas=REPLICAS, twice=False, **more)
+    return Case(function, oracle, [shape], dict(kwargs), call, replicas=REPLICAS, **more)
 
 
 def moving(function, oracle, gradient, shape, kwargs=(), **more):
     """The gradient of a gather is a slice and the reverse, which is not what PyTorch would derive."""
-    return across_replicas(function, oracle, shape, kwargs, gradient=gradient, exact=True, saves=0, **more)
+    return across_replicas(
+        function, oracle, shape, kwargs, gradient=gradient, twice=False, exact=True, saves=0, **more
+    )
 
 
 def across_ipus(function, oracle, kwargs=(), **more):
@@ -138,7 +152,7 @@ CASES = [
             {"op": name},
             name=name,
             also=also,
-            gradient=NO_GRADIENT,
+            **gradient_of(name),
         )
         for name, (_, also) in REDUCTIONS.items()
     ),
@@ -148,7 +162,6 @@ CASES = [
             reduced("add"),
             shape,
             in_place=collectives.replicated_all_reduce_,
-            gradient=NO_GRADIENT,
             rejects=BAD_GROUPS + BAD_REDUCTIONS if not shape else (),
         )
         for shape in [(), (37, 41), (36, 41)]  # the larger ones are scattered first, with and without padding
@@ -160,11 +173,18 @@ CASES = [
             shape,
             {"op": name},
             name=name,
-            data=positive,
-            gradient=NO_GRADIENT,
+            **gradient_of(name),
             rejects=BAD_GROUPS + BAD_REDUCTIONS if name == "add" else (),
         )
-        for name, shape in {"add": (2, 5), "mean": (3, 4), "mul": (), "min": (4,), "or": (4,)}.items()
+        for name, shape in {
+            "add": (2, 5),
+            "mean": (3, 4),
+            "mul": (),
+            "min": (4,),
+            "max": (7,),
+            "square_add": (5,),
+            "or": (4,),
+        }.items()
     ),
     moving(
         collectives.replica_sharded_slice,
@@ -229,6 +249,23 @@ CASES = [
         {"output_shape": "meta_shape"},
         name="flat",
     ),
+    *(
+        across_replicas(
+            collectives.replicated_all_gather,
+            oracle,
+            shape,
+            {**kwargs, "sum_gradients": True},
+            call,
+            name=f"summing_{name}",
+        )
+        for name, oracle, shape, kwargs, call in [
+            ("concat", joined(1), (2, 3, 4), {"axis": 1}, in_groups),
+            ("new_axis", stacked(1), (2, 5), {"axis": 1, "output_shape": "new_axis"}, in_groups),
+            ("shards", joined_shards, (4,), {}, as_shard),
+        ]
+    ),
+    across_replicas(all_gather_rows, stacked(0), (5,)),
+    across_replicas(all_to_all_rows, per_replica(lambda ts, rank: ts[:, rank]), (MEMBERS, 5)),
     across_ipus(collectives.all_reduce, summed, saves=0, rejects=BAD_LISTS),
     *(
         across_ipus(
@@ -237,7 +274,7 @@ CASES = [
             {"op": name},
             name=name,
             also=also,
-            gradient=NO_GRADIENT,
+            **gradient_of(name),
         )
         for name, (reduce, also) in REDUCTIONS.items()
         if name != "add"

@@ -5,7 +5,7 @@ import torch
 import popxl
 from popxl import ops
 from popxl.errors import CoreError
-from tests.ops.table import NO_GRADIENT, UNCHECKED, Case, Input, Reject, given
+from tests.ops.table import NO_GRADIENT, Case, Input, Reject, given
 
 PAIR = [(5,), (5,)]
 
@@ -55,7 +55,7 @@ def outputs_of(op):
     return lambda *arguments: op(*arguments).outputs
 
 
-loop = functools.partial(Case, ops.repeat, inputs=PAIR, gradient=UNCHECKED)
+loop = functools.partial(Case, ops.repeat, inputs=PAIR)
 
 CASES = [
     Case(
@@ -95,12 +95,17 @@ CASES = [
     ),
     loop(lambda a, b: (b, a, a), call=repeating(lambda a, b: (b, a), 3), name="swaps"),
     loop(lambda a, b: (a, b, a), call=repeating(product_and_sum, 0), name="no_iterations"),
-    loop(lambda a, b: a + 3 * b, call=repeating(add_into_reference, 3), name="by_reference", tolerance=3),
+    loop(
+        lambda a, b: a + 3 * b,
+        call=repeating(add_into_reference, 3),
+        name="by_reference",
+        tolerance=3,
+        gradient=NO_GRADIENT,
+    ),
     Case(
         ops.repeat_with_info,
         lambda a, b: a * b * b,
         PAIR,
-        gradient=NO_GRADIENT,
         call=lambda op, a, b: op(graph(lambda a, b: a * b, a, b), 2, a, b).outputs,
     ),
     Case(

@@ -39,9 +39,11 @@ def rms_norm(eps=1e-5):
 
 
 def batch_norm_inference(eps=1e-5):
-    return lambda t, scale, bias, mean, var: functional.batch_norm(
-        t, mean.detach(), var.detach(), scale, bias, eps=eps
-    )
+    def oracle(t, *parameters):
+        scale, bias, mean, var = (p.reshape(-1, *[1] * (t.ndim - 2)) for p in parameters)
+        return (t - mean) / (var + eps).sqrt() * scale + bias
+
+    return oracle
 
 
 def batch_norm_training(eps=1e-5):
@@ -54,8 +56,7 @@ def batch_norm_training(eps=1e-5):
 
 def with_statistics(shape, var_shape=None):
     channels = shape[1:2]
-    fixed = [Input(channels, differentiable=False), Input(var_shape or channels, positive, None, False)]
-    return [shape, channels, channels, *fixed]
+    return [shape, channels, channels, channels, Input(var_shape or channels, positive)]
 
 
 CASES = [

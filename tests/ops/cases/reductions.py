@@ -139,6 +139,14 @@ CASES = [
     ],
     reduce(ops.mean, given([[-3, -4], [127, 127], [3, 4]]), 1, name="truncates", dtypes=["int8", "int32"]),
     reduce(ops.prod, given([[2.0, 0, 3], [0, 5, 0], [0, 0, 0], [1, 2, 3]]), 1, name="zeros"),
+    reduce(
+        ops.prod,
+        given([[0, 2.0**70, 0, 2.0**70]]),
+        1,
+        name="zeros_and_overflow",
+        dtypes=["float32"],
+        twice=False,
+    ),
     reduce(ops.logsumexp, (3, 5), 1, name="large", data=between(990, 1000)),
     reduce(
         ops.logsumexp,
@@ -157,7 +165,6 @@ CASES = [
         [(3, 67)],
         data=between(-300, 300),
         results=["float32"],
-        gradient=NO_GRADIENT,
     ),
     Case(
         ops.cumsum,

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from popxl import ops
 from popxl.errors import DTypeError, ShapeError
-from tests.ops.table import UNCHECKED, Case, Input, Reject, distinct, given, on_arrays
+from tests.ops.table import FROM_ORACLE, UNCHECKED, Case, Input, Reject, distinct, given, on_arrays
 
 
 def padded(t, padding, value=0.0):
@@ -62,20 +62,17 @@ def pooling(combine, kernel, stride=None, padding=None, dilation=None, spread=No
 def aligned(bins, scale, ratio):
     def samples(low, high, count, size):
         """A row per bin, with the weight of each element."""
-        weights, width = np.zeros((count, size)), max((high - low) * scale, 1) / count
-        n = ratio or math.ceil(width)
-        for row, i in itertools.product(range(count), range(n)):
-            at = low * scale + (row + (i + 0.5) / n) * width
-            if at <= size:
-                weights[row] += np.maximum(1 - abs(np.arange(size) - np.clip(at, 0, size - 1)), 0) / n
-        return torch.tensor(weights)
+        width = ((high - low) * scale).clamp(min=1) / count
+        n = ratio or math.ceil(width.item())
+        at = low * scale + (torch.arange(count * n).double().reshape(count, n, 1) + 0.5) / n * width
+        return ((1 - (torch.arange(size) - at.clamp(0, size - 1)).abs()).relu() * (at <= size)).mean(1)
 
     def oracle(t, rois, images):
         height, width = t.shape[2:]
         return torch.stack(
             [
                 samples(y1, y2, bins[0], height) @ t[image] @ samples(x1, x2, bins[1], width).T
-                for (x1, y1, x2, y2), image in zip(rois.tolist(), images, strict=True)
+                for (x1, y1, x2, y2), image in zip(rois, images, strict=True)
             ]
         )
 
@@ -159,7 +156,9 @@ SPARSE = {"stride": (2, 1), "padding": (1, 0, 2, 3), "dilation": (1, 2)}
 SPREAD = {"dilation": (2,), "in_dilations": (3,), "out_pads": (1, 2), "padding": (1,)}
 CORNERS = {"coordinate_transformation_mode": "align_corners"}
 # Inside, tiny, over each far edge, and far before the image.
-BOXES = given([[1, 2, 9, 7], [3, 3, 3.5, 3], [6, 5, 19.5, 17], [-41, -30.5, 5, 3]], differentiable=False)
+BOXES = given([[1, 2, 9, 7], [3, 3, 3.5, 3], [6, 5, 19.5, 17], [-41, -30.5, 5, 3]])
+# The same kinds, with no sample on a pixel's centre, where the gradient of a box has a kink.
+SHIFTED = given([[1.1, 2.3, 9.2, 7.4], [3.2, 3.3, 3.7, 3.3], [6.1, 5.2, 19.6, 17.3], [-41, -30.5, 5.3, 3.1]])
 IMAGES = given([1, 0, 1, 0], "uint32")
 
 CASES = [
@@ -290,9 +289,10 @@ CASES = [
         Case(
             ops.roi_align,
             aligned((2, 3), 0.5, ratio),
-            [(2, 3, 5, 6), BOXES, IMAGES],
+            [(2, 3, 5, 6), boxes, IMAGES],
             {"output_size": (2, 3), "spatial_scale": 0.5, "sampling_ratio": ratio},
-            name=f"ratio_{ratio}",
+            name=f"ratio_{ratio}_{name}",
+            gradient=gradient,
             twice=False,
             rejects=[
                 Reject(ShapeError, [(3, 5, 6), BOXES, IMAGES]),
@@ -303,5 +303,6 @@ CASES = [
             ],
         )
         for ratio in (2, 0)
+        for name, boxes, gradient in [("exact", BOXES, UNCHECKED), ("shifted", SHIFTED, FROM_ORACLE)]
     ],
 ]

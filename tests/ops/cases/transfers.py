@@ -63,7 +63,7 @@ CASES = [
         call=lambda op, t: op((), t.dtype, init_type="undef"),
         gradient=NO_GRADIENT,
     ),
-    Case(ops.init, torch.clone, [(5,)], call=init_in_a_loop, name="zeroed_each_time", gradient=NO_GRADIENT),
+    Case(ops.init, torch.clone, [(5,)], call=init_in_a_loop, name="zeroed_each_time"),
     Case(
         ops.ipu_copy,
         torch.square,

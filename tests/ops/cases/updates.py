@@ -94,7 +94,6 @@ def updaters():
             adam_direction,
             MOMENTS,
             name="no_time_step",
-            gradient=NO_GRADIENT,
             rejects=[
                 Reject(ValueError, weight_decay=0.1),
                 Reject(ValueError, [*MOMENTS, SHAPE, ()], beta1=0.9),
@@ -187,7 +186,7 @@ CASES = [
         [(), (), given([3], "uint32")],
         name="integer_step",
     ),
-    update(var_updates.accumulator_scale_, lambda t: t * 0.75, [SHAPE], {"f": 0.75}, also=["int32"]),
+    update(var_updates.accumulator_scale_, lambda t: t * 0.75, [SHAPE], {"f": 0.75}),
     update(
         var_updates.accumulator_scale_,
         torch.clone,

@@ -8,19 +8,20 @@ from typing import Any
 
 from popxl import ops
 from popxl.arguments import as_ints
-from popxl.context import Placement, as_ipu
+from popxl.context import Placement, as_ipu, ipu
 from popxl.dtype_sets import EVERY
 from popxl.errors import ShapeError
 from popxl.op import Op
 from popxl.ops.checks import at_least_one, common_dtype
-from popxl.ops.collectives.collectives import CollectiveOps, check_reduction, reduce_rows, refuse_gradient
+from popxl.ops.collectives.collectives import CollectiveOps, check_reduction, reduce_rows, reduction_gradient
+from popxl.ops.composite import zeros_like
 from popxl.ops.define import OpFunction, Result, multi_op
 from popxl.placement import placement_of
 from popxl.tensor import Tensor
 
 
 def _one_per_ipu(op: Op) -> tuple[list[Placement], list[Placement]]:
-    places = [op.placement._replace(ipu=ipu) for ipu in op.attributes["ipus"]]
+    places = [op.placement._replace(ipu=index) for index in op.attributes["ipus"]]
     return places, places
 
 
@@ -48,7 +49,7 @@ def _checked(ts: Iterable[Tensor], ipus: Iterable[int] | None, op: str) -> Resul
 def all_reduce(ts: Iterable[Tensor], ipus: Iterable[int] | None = None, op: CollectiveOps = "add") -> Result:
     """Reduce equally shaped tensors elementwise, and return a list with a copy of the result on each of `ipus`.
 
-    `ipus` defaults to the tensors' own. Each input's gradient is the sum of the results' gradients.
+    `ipus` defaults to the tensors' own. The results' gradients are summed.
     """
     return _checked(ts, ipus, op)
 
@@ -80,13 +81,26 @@ all_reduce_identical_inputs.expansion(lambda ts: list(ts))
 
 
 def _gradient(
-    backward: OpFunction[Any, Sequence[Tensor]], g: Sequence[Tensor], ipus: Sequence[int], op: str
-) -> dict[str, Sequence[Tensor]]:
-    if op != "add":
-        refuse_gradient(f"all-reduce with op={op!r}")
-    return {"ts": backward(g, ipus)}
+    backward: OpFunction[Any, Sequence[Tensor]],
+    g: Sequence[Tensor],
+    y: Sequence[Tensor],
+    ts: Sequence[Tensor],
+    ipus: Sequence[int],
+    op: str,
+) -> dict[str, list[Tensor | None]]:
+    gradients = []
+    for i, (total, t) in enumerate(zip(backward(g, ipus), ts, strict=True)):
+        with ipu(ipus[i]):
+            reduced = y[i]
+            if op == "mul":
+                one = zeros_like(t) + 1
+                reduced = all_reduce([*ts[:i], one, *ts[i + 1 :]], ipus, "mul")[i]
+            gradients.append(reduction_gradient(op, total, t, reduced, len(ts)))
+    return {"ts": gradients}
 
 
 all_reduce.gradient(functools.partial(_gradient, all_reduce))
-all_reduce_identical_inputs.gradient(functools.partial(_gradient, all_reduce_identical_grad_inputs))
 all_reduce_identical_grad_inputs.gradient(functools.partial(_gradient, all_reduce_identical_inputs))
+all_reduce_identical_inputs.gradient(
+    lambda g, ipus, op: {"ts": all_reduce_identical_grad_inputs(g, ipus)} if op == "add" else {}
+)

@@ -11,11 +11,11 @@ from popxl.arguments import Shape
 from popxl.context import get_ir
 from popxl.errors import ShapeError
 from popxl.ops.checks import check_axis, check_choice
-from popxl.ops.collectives.collectives import CollectiveOps, check_reduction, reduce_rows, refuse_gradient
+from popxl.ops.collectives.collectives import CollectiveOps, check_reduction, reduce_rows, reduction_gradient
 from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows, replication_index
-from popxl.ops.composite import overwriting, widened, widened_for_mean
+from popxl.ops.composite import overwriting, scalar, widened, widened_for_mean
 from popxl.ops.define import Result, op
-from popxl.ops.indexing import with_axis, with_size
+from popxl.ops.indexing import iota_along, with_axis, with_size
 from popxl.ops.slices import embed
 from popxl.ops.utils import cast_if_needed
 from popxl.replica_grouping import ReplicaGrouping
@@ -63,18 +63,28 @@ def _shards(t: Tensor, group: ReplicaGrouping) -> Tensor:
     return _resized(t, (group.group_size, _shard_size(t, group)))
 
 
+def _rank(group: ReplicaGrouping) -> Tensor:
+    return replication_index() / group.stride % group.group_size
+
+
 def _own_part(parts: Tensor, axis: int, group: ReplicaGrouping) -> Tensor:
     """Index an axis with the replica's rank."""
-    return ops.gather(parts, replication_index() / group.stride % group.group_size, axis)
+    return ops.gather(parts, _rank(group), axis, zero_OOR=True)
 
 
-@op(grouped=True, differentiable=False)
+def _product_of_others(t: Tensor, group: ReplicaGrouping) -> Tensor:
+    rows = replicated_all_gather(t, 0, group, "new_axis", sum_gradients=True)
+    is_own = ops.equal(iota_along(rows.shape, 0), _rank(group))
+    return ops.prod(ops.where(is_own, scalar(1, t), rows), 0)
+
+
+@op(grouped=True)
 def replicated_all_reduce(
     t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
 ) -> Result:
     """Reduce `t` elementwise over each group (by default all replicas). Every member gets the same result.
 
-    Sums over up to 256 members add in rank order, and float16 ones in float32. No gradient flows through.
+    Sums over up to 256 members add in rank order, and float16 ones in float32. The members' gradients are summed.
     """
     # The result's type does not depend on the group, so the default can wait for the final replication factor.
     return Result(t.spec, op=check_reduction(op, t), group=None if group is None else _checked_group(group))
@@ -87,6 +97,15 @@ def _(t: Tensor, op: CollectiveOps, group: ReplicaGrouping) -> Tensor:
     if t.nelms * group.group_size <= _GATHERED_ELEMENTS:
         return reduce_rows(all_gather_rows(t, group), op).reshape_(t.shape)
     return _resized(all_gather_rows(replicated_reduce_scatter(t, op, group), group), t.shape)
+
+
+@replicated_all_reduce.gradient
+def _(g: Tensor, y: Tensor, t: Tensor, op: CollectiveOps, group: ReplicaGrouping | None) -> Tensor | None:
+    if op in ("add", "mean"):
+        return replicated_all_reduce(g, op, group)
+    known = _checked_group(group)
+    reduced = _product_of_others(t, known) if op == "mul" else y
+    return reduction_gradient(op, replicated_all_reduce(g, "add", group), t, reduced, known.group_size)
 
 
 def _run_length(members: int) -> int | None:
@@ -120,7 +139,7 @@ def replicated_reduce_scatter(
 ) -> Result:
     """Reduce `t` over each group, and give each member its shard of the result, as `replica_sharded_slice` does.
 
-    The shard has `t`'s shape as its `meta_shape` only if it is configured for sharding. There is no gradient.
+    The shard has `t`'s shape as its `meta_shape` only if it is configured for sharding.
     """
     op_name, group = check_reduction(op, t), _checked_group(group)
     meta_shape = t.shape if configure_output_for_replicated_tensor_sharding else ()
@@ -130,7 +149,15 @@ def replicated_reduce_scatter(
 replicated_reduce_scatter.expansion(
     lambda t, op, group: reduce_rows(all_to_all_rows(_shards(t, group), group), op)
 )
-replicated_reduce_scatter.gradient(lambda: refuse_gradient("replicated_reduce_scatter"))
+
+
+@replicated_reduce_scatter.gradient
+def _(g: Tensor, y: Tensor, t: Tensor, op: CollectiveOps, group: ReplicaGrouping) -> Tensor | None:
+    def whole(shard: Tensor) -> Tensor:
+        return _resized(replicated_all_gather(shard, 0, group, "concat", sum_gradients=True), t.shape)
+
+    reduced = _product_of_others(t, group) if op == "mul" else whole(y)
+    return reduction_gradient(op, whole(g), t, reduced, group.group_size)
 
 
 @op(grouped=True)
@@ -182,9 +209,14 @@ replicated_slice.gradient(
 
 @op(grouped=True)
 def replicated_all_gather(
-    t: Tensor, axis: int = 0, group: ReplicaGrouping | None = None, output_shape: OutputShape = "auto"
+    t: Tensor,
+    axis: int = 0,
+    group: ReplicaGrouping | None = None,
+    output_shape: OutputShape = "auto",
+    *,
+    sum_gradients: bool = False,
 ) -> Result:
-    """Every member's `t`, in rank order. The gradient is the replica's part of its own gradient, with no sum.
+    """Every member's `t`, in rank order.
 
     Args:
         t: This replica's part. A scalar gathers to a vector.
@@ -193,6 +225,8 @@ def replicated_all_gather(
         output_shape: `"concat"` joins the parts along `axis`, and `"new_axis"` stacks them there. `"meta_shape"`
             joins shards into `t.meta_shape` without their padding, or into a vector if there is none. `"auto"` is
             `"meta_shape"` for a shard and `"concat"` for any other tensor.
+        sum_gradients: By default the members are taken to get one and the same gradient, as in tensor parallelism,
+            and each keeps its part of its own. If they use the result differently, pass True to sum theirs.
     """
     form = check_choice(output_shape, get_args(OutputShape), "output_shape")
     _check_integer(axis)
@@ -211,7 +245,14 @@ def replicated_all_gather(
     else:
         form, axis = "concat", check_axis(axis, t.rank)
         shape = with_size(t.shape, axis, members * t.shape[axis])
-    return Result(TensorSpec(shape, t.dtype), axis=axis, group=group, output_shape=form, shape=shape)
+    return Result(
+        TensorSpec(shape, t.dtype),
+        axis=axis,
+        group=group,
+        output_shape=form,
+        shape=shape,
+        sum_gradients=bool(sum_gradients),
+    )
 
 
 @replicated_all_gather.expansion
@@ -221,6 +262,11 @@ def _(t: Tensor, axis: int, group: ReplicaGrouping, shape: Shape) -> Tensor:
 
 
 @replicated_all_gather.gradient
-def _(g: Tensor, t: Tensor, axis: int, group: ReplicaGrouping, output_shape: str) -> Tensor:
+def _(
+    g: Tensor, t: Tensor, axis: int, group: ReplicaGrouping, output_shape: str, sum_gradients: bool
+) -> Tensor:
+    if sum_gradients:
+        parts = _resized(g, (math.prod(t.shape[:axis]), group.group_size, math.prod(t.shape[axis:])))
+        return replicated_reduce_scatter(parts.transpose_((1, 0, 2)), "add", group).reshape_(t.shape)
     whole = _resized(g, (group.group_size * t.nelms,)) if output_shape == "meta_shape" else g
     return replicated_slice(whole, axis, group).reshape_(t.shape)

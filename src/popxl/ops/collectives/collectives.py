@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Literal, NoReturn, get_args
+from typing import Literal, get_args
 
 from popxl import dtypes, ops
-from popxl.context import get_current_context
 from popxl.dtype_sets import BOOL, NUMBERS, REALS
-from popxl.errors import GradientError
 from popxl.ops.checks import check_choice, check_dtype
-from popxl.ops.composite import widened
+from popxl.ops.composite import keep_where, widened
 from popxl.ops.indexing import put_along_axis_
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Tensor
@@ -50,9 +48,15 @@ def _sum_in_order(rows: Tensor) -> Tensor:
     return total.flatten_()
 
 
-def refuse_gradient(collective: str) -> NoReturn:
-    """For a gradient rule: fail, where dropping the path in silence would give a wrong gradient."""
-    raise GradientError(
-        f"the {collective} at {get_current_context().source} has no gradient. "
-        "Move it out of the graph that is differentiated"
-    )
+def reduction_gradient(op: str, g: Tensor, t: Tensor, y: Tensor, members: int) -> Tensor | None:
+    """The gradient of a participant's `t`, given the whole gradient `g` of the reduction.
+
+    For "min" and "max", `y` is the reduction. For "mul" it is the product of the other participants.
+    """
+    if op in ("and", "or"):
+        return None
+    if op in ("min", "max"):
+        return keep_where(ops.equal(t, y), g)
+    if op == "mean":
+        return widened(g) / members
+    return g if op == "add" else g * y if op == "mul" else 2 * widened(g) * widened(t)

@@ -6,7 +6,7 @@ may need them, even where inlining shows that this replica does not.
 
 from __future__ import annotations
 
-from popxl import dtypes
+from popxl import dtypes, ops
 from popxl.ops.define import Result, op
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.tensor import Tensor, TensorSpec
@@ -22,6 +22,10 @@ def all_gather_rows(t: Tensor, group: ReplicaGrouping) -> Result:
 def all_to_all_rows(t: Tensor, group: ReplicaGrouping) -> Result:
     """`t` has a row per member. On the member of rank r, row j of the result is row r of member j's `t`."""
     return Result(t.spec, group=group)
+
+
+all_gather_rows.gradient(lambda g, t, group: ops.sum(all_to_all_rows(g, group), 0).reshape_(t.shape))
+all_to_all_rows.gradient(lambda g, group: all_to_all_rows(g, group))
 
 
 @op(differentiable=False)

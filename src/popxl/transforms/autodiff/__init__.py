@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Literal, overload
 
 from popxl.collector import collector_paused
+from popxl.context import get_current_context
 from popxl.errors import GradientError
 from popxl.graph import Graph, callees_first
 from popxl.hints import not_a_graph
 from popxl.ir import Ir
 from popxl.log import logger
-from popxl.source import names_user_line, user_line
+from popxl.ops.repeat import REPEAT
+from popxl.source import SourceLine, names_user_line, user_line
 from popxl.tensor import Tensor
-from popxl.transforms.autodiff.backward import check_no_writes
 from popxl.transforms.autodiff.gradient_graph import GradientDraft
 from popxl.transforms.autodiff.info import ExpectedConnection, ExpectedConnectionType, GradGraphInfo
 from popxl.transforms.autodiff.workspace import Workspace
+from popxl.transforms.autodiff.writes import check_no_writes
 
 __all__ = ["ExpectedConnection", "ExpectedConnectionType", "GradGraphInfo", "autodiff"]
 
@@ -25,14 +27,15 @@ Tensors = Iterable[Tensor] | None
 Infos = Mapping[Graph, GradGraphInfo] | None
 
 
-class _Callees:
+class _Callees(Workspace):
     """The gradient graphs of the graphs below the one being differentiated."""
 
     def __init__(self, ir: Ir, supplied: Infos, undo: ExitStack) -> None:
-        self._workspace = Workspace(ir, self._info_for, undo)
+        super().__init__(ir, undo)
         if not isinstance(supplied, Mapping | None):
             raise TypeError(f"called_graphs_grad_info must be a dict, not {type(supplied).__name__}")
-        self.infos = dict(supplied or {})
+        self._supplied = supplied or {}
+        self.infos = dict(self._supplied)
         for graph, info in self.infos.items():
             if not isinstance(info, GradGraphInfo) or info.forward_graph is not graph:
                 raise GradientError(
@@ -48,32 +51,42 @@ class _Callees:
             self._differentiate(graph, recompute)
 
     def draft(
-        self, graph: Graph, provided: list[Tensor], wanted: list[Tensor], recompute: bool = False
+        self, graph: Graph, provided: Sequence[Tensor], wanted: Sequence[Tensor], recompute: bool = True
     ) -> GradientDraft:
-        """A conditional's branch cannot gain outputs, so its gradient recomputes."""
+        """A conditional's branch cannot gain outputs, so its gradient always recomputes."""
         is_branch = any(site.kind == "conditional" for site in graph.call_sites)
-        return GradientDraft(graph, provided, wanted, self._workspace, recompute or is_branch)
+        return GradientDraft(graph, provided, wanted, self, recompute or is_branch)
 
-    def _missing(self, graph: Graph) -> list[Graph]:
-        sites = [op for op in graph.ops if op.definition.sites and op.differentiable]
-        missing = {callee: op for op in sites for callee in op.called_graphs if callee not in self.infos}
-        for callee, op in missing.items():
-            if not callee.differentiable:
-                raise GradientError(
-                    f"{callee._title}, called at {op.source}, is marked as not differentiable. "
-                    "Supply its gradient graph in called_graphs_grad_info"
-                )
-        return list(missing)
+    def has_own_gradient(self, graph: Graph) -> bool:
+        """Whether a graph's gradient is to come from the user, and not from its ops."""
+        return graph in self._supplied or not graph.differentiable
 
-    def _differentiate(self, graph: Graph, recompute: bool) -> None:
-        draft = self.draft(graph, list(graph.outputs), list(graph.inputs), recompute)
-        self.infos[graph] = draft.finish(list(draft.gradients))
-
-    def _info_for(self, graph: Graph) -> GradGraphInfo:
-        if graph not in self.infos:  # called from inside a custom op, whose body cannot gain results
+    def info_for(self, graph: Graph) -> GradGraphInfo:
+        """A callee's gradient graph."""
+        if graph not in self.infos:  # called from a loop body or a custom op, which cannot gain results
+            _check_differentiable(graph, get_current_context().source)
             self.differentiate_below(graph, recompute=True)
             self._differentiate(graph, recompute=True)
         return self.infos[graph]
+
+    def _missing(self, graph: Graph) -> list[Graph]:
+        sites = [op for op in graph.ops if op.differentiable and op.definition is not REPEAT]
+        missing = {callee: op for op in sites for callee in op.called_graphs if callee not in self.infos}
+        for callee, op in missing.items():
+            _check_differentiable(callee, op.source)
+        return list(missing)
+
+    def _differentiate(self, graph: Graph, recompute: bool) -> None:
+        draft = self.draft(graph, graph.outputs, graph.inputs, recompute)
+        self.infos[graph] = draft.finish(list(draft.gradients))
+
+
+def _check_differentiable(callee: Graph, site: SourceLine | None) -> None:
+    if not callee.differentiable:
+        raise GradientError(
+            f"{callee._title}, called at {site}, is marked as not differentiable. "
+            "Supply its gradient graph in called_graphs_grad_info"
+        )
 
 
 def _listed(tensors: Tensors, default: Iterable[Tensor], graph: Graph, what: str) -> list[Tensor]:
@@ -152,6 +165,7 @@ def autodiff(
     With `return_all_grad_graphs`, the result is a dict that covers them as well.
 
     A required tensor that no gradient reaches is an error. With `allow_unused` it is left out of the outputs.
+    It is always an error if a required gradient passes through an op that has none: `ops.detach` stops it.
 
     If it fails, every graph is left as it was.
     """
@@ -165,7 +179,9 @@ def autodiff(
     with collector_paused(), ExitStack() as undo:
         callees = _Callees(graph.ir, called_graphs_grad_info, undo)
         callees.differentiate_below(graph)
-        draft = callees.draft(graph, provided, required)
+        draft = callees.draft(graph, provided, required, recompute=False)
+        for refusal in draft.refusals.values():
+            raise refusal
         if allow_unused:
             required = [t for t in required if t in draft.gradients]
         _check_reached(graph, required, draft)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from popxl import dtypes, ops
@@ -12,26 +12,30 @@ from popxl.editing.cloning import beside
 from popxl.errors import GradientError
 from popxl.graph import recording
 from popxl.op import Op
+from popxl.op_kind import Omitted
 from popxl.ops.arithmetic import add_n
+from popxl.ops.call import CALL
 from popxl.ops.casts import with_meta_shape_
 from popxl.ops.composite import expand, zeros_like
+from popxl.ops.conditional import CONDITIONAL
+from popxl.ops.repeat import REPEAT
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Tensor
-from popxl.transforms.autodiff.bookkeeping import is_kept_apart
-from popxl.transforms.autodiff.control_flow import Gradients, call_gradients, conditional_gradients
-from popxl.transforms.autodiff.workspace import JOINING, Workspace, tagging
+from popxl.transforms.autodiff.control_flow import call_gradients, conditional_gradients
+from popxl.transforms.autodiff.loops import repeat_gradients
+from popxl.transforms.autodiff.paths import RemoteStores, is_continuous
+from popxl.transforms.autodiff.workspace import (
+    JOINING,
+    STOP_IT,
+    Gradients,
+    Outcomes,
+    ValueOf,
+    Workspace,
+    tagging,
+)
+from popxl.transforms.autodiff.writes import check_no_writes
 
-
-def check_no_writes(forward_ops: Iterable[Op], owner: str) -> None:
-    """An overwritten value is gone by the time its gradient would need it."""
-    for op in forward_ops:
-        if seen := [t for t in op.modified_inputs if not is_kept_apart(t)]:
-            how = "passes by reference" if op.definition.sites else "overwrites"
-            raise GradientError(
-                f"{owner} cannot be differentiated: its {op.kind} at {op.source} {how} "
-                f"{seen[0].name}. Use the form that is not in place (`x = x + y` for `x += y`), "
-                "or move the write out of the graph"
-            )
+_THROUGH_SITE = {CALL: call_gradients, CONDITIONAL: conditional_gradients, REPEAT: repeat_gradients}
 
 
 class Backward:
@@ -40,58 +44,85 @@ class Backward:
     Attributes:
         recomputed: The forward ops that were added again, whose effects must not be.
         swept: The ops that a gradient went through, those of expansions included.
+        unknown: The tensors that stand for gradients that could not be made, each with the reason.
     """
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self.recomputed: set[Op] = set()
         self.swept: list[Op] = []
+        self.unknown: dict[Tensor, GradientError] = {}
 
     def sweep(
         self,
         forward_ops: Sequence[Op],
-        value_of: Callable[[Tensor], Tensor],
+        value_of: ValueOf,
         seeds: Iterable[tuple[Tensor, Tensor]],
         wanted: Sequence[Tensor],
     ) -> Gradients:
-        """The gradient of each wanted tensor, or None where none arrives.
-
-        `value_of` gives the current graph's stand-in for a forward tensor.
-        """
-        varying = set(wanted)
-        for op in forward_ops:
-            if op.differentiable and not varying.isdisjoint(op.inputs):
+        """The gradient of each wanted tensor, or None where none arrives."""
+        varying, stores, reloaded = set(wanted), RemoteStores(), dict[Op, list[Tensor]]()
+        for op in (op for op in forward_ops if op.differentiable):
+            if op.definition is ops.remote_store.kind and op.operands["t"] in varying:
+                stores.add(op)
+            elif op.definition is ops.remote_load.kind and (stored := stores.read_by(op)):
+                reloaded[op] = stored
+            if op in reloaded or not varying.isdisjoint(op.inputs):
                 varying.update(op.outputs)
         parts: dict[Tensor, list[Tensor]] = {}
         for t, seed in seeds:
             if t.dtype is not dtypes.bool:
                 parts.setdefault(t, []).append(seed)
         for op in reversed(forward_ops):
+            if op in reloaded and op.outputs[0] in parts:
+                for t in filter(is_continuous, reloaded[op]):
+                    parts.setdefault(t, []).append(self._as_gradient(_no_rule(op, t), t, op))
             if not op.differentiable or varying.isdisjoint(op.inputs) or parts.keys().isdisjoint(op.outputs):
                 continue
             self.swept.append(op)
-            with on_behalf_of(op), tagging(get_current_graph(), op.kind):
+            with on_behalf_of(op), tagging(get_current_graph(), op.kind) as added:
                 incoming = [_total(t, parts) for t in op.outputs]
-                for t, gradient in zip(op.inputs, self._through(op, value_of, incoming), strict=True):
-                    if gradient is not None and t in varying and t.dtype is not dtypes.bool:
-                        parts.setdefault(t, []).append(_conformed(gradient, t, op))
+                try:
+                    outcomes = self._through(op, value_of, incoming, varying)
+                except GradientError as error:
+                    outcomes = [error if is_continuous(t) else None for t in op.inputs]
+                    self.recomputed.update(added)
+                for t, outcome in zip(op.inputs, outcomes, strict=True):
+                    if outcome is not None and t in varying and t.dtype is not dtypes.bool:
+                        parts.setdefault(t, []).append(self._as_gradient(outcome, t, op))
         with tagging(get_current_graph(), JOINING):
             return [_total(t, parts) for t in wanted]
 
-    def _through(self, op: Op, value_of: Callable[[Tensor], Tensor], incoming: Gradients) -> Gradients:
-        """A gradient or None for each operand."""
+    def _as_gradient(self, outcome: Tensor | GradientError, t: Tensor, op: Op) -> Tensor:
+        if not isinstance(outcome, GradientError):
+            return _conformed(outcome, t, op)
+        stand_in = zeros_like(t)
+        self.unknown[stand_in] = outcome
+        return stand_in
+
+    def _through(
+        self, op: Op, value_of: ValueOf, incoming: Gradients, varying: Container[Tensor]
+    ) -> Outcomes:
+        """What each operand gets."""
         kind = op.definition
         if kind.sites:
-            through_site = call_gradients if op.kind == "call" else conditional_gradients
-            return through_site(op, self._workspace, value_of, incoming)
-        if kind.gradient is not None:
-            return _apply_rule(op, value_of, incoming)
-        if kind.expansion is not None:
-            return self._through_expansion(op, value_of, incoming)
-        return [None] * len(op.inputs)
+            return _THROUGH_SITE[kind](op, self._workspace, value_of, incoming, varying)
+        if kind.gradient is None and kind.expansion is not None:
+            return self._through_expansion(op, value_of, incoming, varying)
+        given = _apply_rule(op, value_of, incoming) if kind.gradient else [Omitted] * len(op.inputs)
+        # Integers and bools are steps, whose slope is zero.
+        is_smooth = any(g is not None and is_continuous(t) for t, g in zip(op.outputs, incoming, strict=True))
+        return [
+            gradient
+            if gradient is not Omitted
+            else _no_rule(op, t)
+            if is_smooth and is_continuous(t)
+            else None
+            for t, gradient in zip(op.inputs, given, strict=True)
+        ]
 
     def _through_expansion(
-        self, op: Op, value_of: Callable[[Tensor], Tensor], incoming: Gradients
+        self, op: Op, value_of: ValueOf, incoming: Gradients, varying: Container[Tensor]
     ) -> Gradients:
         """Recompute a composite from its operands and differentiate that, leaving the forward node whole."""
         # The views keep the operands distinct, even if one tensor is given twice.
@@ -99,10 +130,22 @@ class Backward:
         arguments = {**op.attributes, **op.definition.group(op.input_names, operands)}
         with recording(get_current_graph()) as expanded:
             results = expand(op.definition, arguments, [t.dtype for t in op.outputs])
-        check_no_writes(expanded, f"the {op.kind} at {op.source}, which has no gradient rule,")
+        try:
+            check_no_writes(expanded, f"the {op.kind} at {op.source}, which has no gradient rule,")
+        except GradientError as error:
+            raise GradientError(f"{error}. {STOP_IT}") from None
         self.recomputed.update(expanded)
         seeds = [(t, gradient) for t, gradient in zip(results, incoming, strict=True) if gradient is not None]
-        return self.sweep(expanded, lambda t: t, seeds, operands)
+        wanted = [operand for operand, t in zip(operands, op.inputs, strict=True) if t in varying]
+        found = dict(zip(wanted, self.sweep(expanded, lambda t: t, seeds, wanted), strict=True))
+        return [found.get(operand) for operand in operands]
+
+
+def _no_rule(op: Op, operand: Tensor) -> GradientError:
+    return GradientError(
+        f"a gradient reaches the {op.kind} at {op.source}, which has none for {operand.name}. "
+        f"{STOP_IT}. Otherwise give the gradient yourself, with popxl.custom_op"
+    )
 
 
 def _total(t: Tensor, parts: dict[Tensor, list[Tensor]]) -> Tensor | None:
@@ -113,7 +156,7 @@ def _total(t: Tensor, parts: dict[Tensor, list[Tensor]]) -> Tensor | None:
     return parts[t][0] if t in parts else None
 
 
-def _apply_rule(op: Op, value_of: Callable[[Tensor], Tensor], incoming: Gradients) -> Gradients:
+def _apply_rule(op: Op, value_of: ValueOf, incoming: Gradients) -> list[Any]:
     rule = op.definition.gradient
     assert rule is not None
     arguments: dict[str, Any] = dict(op.attributes)
@@ -127,9 +170,11 @@ def _apply_rule(op: Op, value_of: Callable[[Tensor], Tensor], incoming: Gradient
     several = len(seeds) > 1 or op.definition.returns_sequence
     arguments.update(g=tuple(seeds) if several else seeds[0], y=tuple(results) if several else results[0])
     returned = rule(arguments)
+    if returned is None:
+        return [None] * len(op.inputs)
     by_name = returned if isinstance(returned, dict) else {op.input_names[0]: returned}
     streams = {name: iter(value) for name, value in by_name.items() if isinstance(value, list | tuple)}
-    return [next(streams[name]) if name in streams else by_name.get(name) for name in op.input_names]
+    return [next(streams[name]) if name in streams else by_name.get(name, Omitted) for name in op.input_names]
 
 
 def _conformed(gradient: Tensor, t: Tensor, op: Op) -> Tensor:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from popxl import ops
 from popxl.context import Context, ReplacedContext, get_current_graph
 from popxl.editing import clone_ops, rename
-from popxl.editing.cloning import TensorMap, beside, clone_with, counterpart, same_recipe
-from popxl.graph import Graph
+from popxl.editing.cloning import beside, clone_with, counterpart, same_recipe
+from popxl.errors import GradientError
+from popxl.graph import Graph, storage_of
 from popxl.op import GRADIENT_TAG, Op
 from popxl.op_kind import OpKind
 from popxl.tensor import Constant, Tensor, graph_input
 from popxl.transforms.autodiff.backward import Backward
 from popxl.transforms.autodiff.info import ExpectedConnection, GradGraphInfo
-from popxl.transforms.autodiff.repeating import needed_ops
+from popxl.transforms.autodiff.repeating import must_run, needed_ops
 from popxl.transforms.autodiff.workspace import JOINING, Workspace, tagging
 
 GRADIENT_PREFIX = "Gradient___"
@@ -29,6 +30,7 @@ class GradientDraft:
 
     Attributes:
         gradients: For each wanted tensor that a gradient reaches, that gradient.
+        refusals: In place of that, for one whose gradient passes through an op that has none, the error.
     """
 
     def __init__(
@@ -54,52 +56,79 @@ class GradientDraft:
             found = self._backward.sweep(
                 forward.ops, self._value_of, zip(provided, self._seeds, strict=True), wanted
             )
-        self.gradients = {t: g for t, g in zip(wanted, found, strict=True) if g is not None}
+        for op in self._backward.recomputed:
+            op._after = ()
+        self._wanted, self._unknown = wanted, self._spread(self._backward.unknown)
+        reached = {t: g for t, g in zip(wanted, found, strict=True) if g is not None}
+        self.gradients = {t: g for t, g in reached.items() if g not in self._unknown}
+        self.refusals = {t: self._unknown[g] for t, g in reached.items() if g in self._unknown}
+
+    def _spread(self, unknown: dict[Tensor, GradientError]) -> dict[Tensor, GradientError]:
+        """Add all that is computed from an unknown gradient, or overwritten with one."""
+        for op in self._graph.ops if unknown else ():
+            if cause := next((unknown[t] for t in op.inputs if t in unknown), None):
+                unknown.update(dict.fromkeys([*op.outputs, *storage_of(op.modified_inputs)], cause))
+        return unknown
 
     def _value_of(self, t: Tensor) -> Tensor:
         if t not in self._values and not isinstance(t, Constant):
             self._values[t] = Tensor._create(self._graph, t.name, t.spec, t.source)
         return counterpart(t, self._values)
 
+    def activations(self, required: Sequence[Tensor]) -> list[Tensor]:
+        """The forward tensors that these gradients need and cannot make, sorted by id."""
+        live = {t for op in self._needed(required) for t in op.inputs}.union(
+            map(self.gradients.get, required)
+        )
+        unmade = (t for t, v in self._values.items() if v in live and v.producer is None)
+        return sorted((t for t in unmade if not isinstance(t, Constant)), key=lambda t: t.id)
+
+    def add(
+        self, required: Sequence[Tensor], seeds: Sequence[Tensor], activations: Mapping[Tensor, Tensor]
+    ) -> list[Tensor]:
+        """Add what computes these gradients to the current graph, and return them."""
+        mapping = dict(zip(self._seeds, seeds, strict=True))
+        mapping.update((self._values[t], value) for t, value in activations.items())
+        clone_with(self._needed(required), mapping, self._recipe)
+        return [counterpart(self.gradients[t], mapping) for t in required]
+
     def finish(self, required: Sequence[Tensor]) -> GradGraphInfo:
         """Make the gradient graph, and append the activations that it needs to the forward outputs."""
-        forward, results = self._forward, [self.gradients[t] for t in required]
-        for op in self._backward.recomputed:
-            op._after = ()
-        needed = needed_ops(self._graph.ops, results, self._must_run)
-        saved = self._activations({*results, *(t for op in needed for t in op.inputs)})
+        forward, saved = self._forward, self.activations(required)
         at_hand = {*forward.inputs, *forward.outputs}
         self._workspace.add_outputs(forward, [t for t in saved if t not in at_hand])
         graph = self._workspace.new_graph(self._graph.id)
         with ReplacedContext(Context((graph,), checks_placement=False)):
-            mapping = {t: graph_input(name=t.name, **t.spec) for t in self._seeds}
-            mapping.update((self._values[t], graph_input(name=t.name, **t.spec)) for t in saved)
-            clone_with(needed, mapping, self._recipe)
+            seeds = [graph_input(name=t.name, **t.spec) for t in self._seeds]
+            gradients = self.add(required, seeds, {t: graph_input(name=t.name, **t.spec) for t in saved})
             with tagging(graph, JOINING):
-                self._return(required, mapping)
+                self._return(required, gradients)
         graph._differentiated_through = tuple(op for op in self._backward.swept if op.graph is forward)
         inputs = [
             *map(ExpectedConnection.gradient_of, self._provided),
             *map(ExpectedConnection.value_of, saved),
         ]
-        return GradGraphInfo.create(graph, forward, inputs, map(ExpectedConnection.gradient_of, required))
+        info = GradGraphInfo.create(graph, forward, inputs, map(ExpectedConnection.gradient_of, required))
+        info._left_out = {t: self.refusals.get(t) for t in self._wanted if t not in self.gradients}
+        return info
+
+    def _needed(self, required: Sequence[Tensor]) -> list[Op]:
+        return needed_ops(self._graph.ops, (self.gradients[t] for t in required), self._must_run)
 
     def _must_run(self, op: Op) -> bool:
-        return op not in self._backward.recomputed and bool(op.definition.effect or op.modified_inputs)
+        return (
+            must_run(op)
+            and op not in self._backward.recomputed
+            and self._unknown.keys().isdisjoint(op.inputs)
+        )
 
     def _recipe(self, op: Op) -> tuple[OpKind, dict[str, Any]]:
         return self._workspace.silencer.recipe(op) if op in self._backward.recomputed else same_recipe(op)
 
-    def _activations(self, live: set[Tensor]) -> list[Tensor]:
-        """The forward tensors that the live ones stand for, and that the gradient graph cannot make."""
-        unmade = (t for t, v in self._values.items() if v in live and v.producer is None)
-        return sorted((t for t in unmade if not isinstance(t, Constant)), key=lambda t: t.id)
-
-    def _return(self, required: Sequence[Tensor], mapping: TensorMap) -> None:
+    def _return(self, required: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         """Make each gradient an output of the current graph, under a name of its own."""
         named: set[Tensor] = set()
-        for t in required:
-            gradient = counterpart(self.gradients[t], mapping)
+        for t, gradient in zip(required, gradients, strict=True):
             if gradient.producer is None or gradient in named:
                 with beside(t):
                     gradient = ops.identity(gradient)

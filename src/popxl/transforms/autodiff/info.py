@@ -65,6 +65,7 @@ class GradGraphInfo:
     _forward_graph: Graph
     _expected_inputs: tuple[ExpectedConnection, ...]
     _expected_outputs: tuple[ExpectedConnection, ...]
+    _left_out: dict[Tensor, GradientError | None]  # why autodiff gave an input no gradient. None: it is zero
 
     def __init__(self) -> None:
         raise TypeError("a GradGraphInfo comes from autodiff, or from GradGraphInfo.create")
@@ -82,10 +83,12 @@ class GradGraphInfo:
         info = object.__new__(cls)
         info._graph, info._forward_graph = graph, forward_graph
         info._expected_inputs, info._expected_outputs = tuple(expected_inputs), tuple(expected_outputs)
+        info._left_out = {}
         _check_connections(info._expected_inputs, graph.inputs, forward_graph)
         _check_connections(info._expected_outputs, graph.outputs, forward_graph)
         if any(c.connection_type is ExpectedConnectionType.Fwd for c in info._expected_outputs):
             raise GradientError("every output of a gradient graph must be a gradient")
+        graph._activations = info._activations()
         return info
 
     @property
@@ -122,12 +125,15 @@ class GradGraphInfo:
     def inputs_dict(self, fwd_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
         """The activations from a forward call, as the `inputs_dict` of a call of the gradient graph."""
         _check_site(fwd_call_info, self._forward_graph)
-        activations = {
+        activations = self._activations()
+        return dict(zip(activations, fwd_call_info._to_parent(list(activations.values())), strict=True))
+
+    def _activations(self) -> dict[Tensor, Tensor]:
+        return {
             inner: connection.fwd_tensor
             for inner, connection in zip(self._graph.inputs, self._expected_inputs, strict=False)
             if connection.connection_type is ExpectedConnectionType.Fwd
         }
-        return dict(zip(activations, fwd_call_info._to_parent(list(activations.values())), strict=True))
 
     @names_user_line
     def fwd_graph_ins_to_grad_parent_outs(self, grad_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:

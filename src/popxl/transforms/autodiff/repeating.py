@@ -27,6 +27,11 @@ def needed_ops(ops: Sequence[Op], results: Iterable[Tensor], must_run: Callable[
     return needed[::-1]
 
 
+def must_run(op: Op) -> bool:
+    """Whether an op matters even if its results are unused."""
+    return bool(op.definition.effect or op.modified_inputs)
+
+
 def _reaches_outside(op: Op) -> bool:
     return op.definition.effect or op.definition.channel is not None
 

@@ -2,41 +2,61 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 from popxl import editing
+from popxl.errors import GradientError
 from popxl.graph import Graph, recording
 from popxl.ir import Ir
-from popxl.op import GRADIENT_TAG
+from popxl.op import GRADIENT_TAG, Op
 from popxl.tensor import Tensor
 from popxl.transforms.autodiff.info import GradGraphInfo
 from popxl.transforms.autodiff.repeating import Silencer
+
+if TYPE_CHECKING:
+    from popxl.transforms.autodiff.gradient_graph import GradientDraft
+
+ValueOf = Callable[[Tensor], Tensor]  # gives the current graph's stand-in for a forward tensor
+Gradients = list[Tensor | None]
+# An error stands for a gradient that is unknown. It is raised only if a required gradient needs that one.
+Outcomes = Sequence[Tensor | GradientError | None]
+
+STOP_IT = "If no gradient should flow there, stop it with ops.detach"
 
 # What the ops that only sum or return gradients are tagged with.
 JOINING = "gradient"
 
 
 @contextmanager
-def tagging(graph: Graph, forward_kind: str) -> Iterator[None]:
+def tagging(graph: Graph, forward_kind: str) -> Iterator[list[Op]]:
     """Note on the block's new ops which kind of forward op they serve. The outermost block wins."""
     with recording(graph) as added:
-        yield
+        yield added
     for op in added:
         op.tags[GRADIENT_TAG] = forward_kind
 
 
-class Workspace:
-    """Makes all of one autodiff's changes to the Ir, and pushes the undoing of each onto `undo`.
+class Workspace(abc.ABC):
+    """Makes all of one autodiff's changes to the Ir, and pushes the undoing of each onto `undo`."""
 
-    Attributes:
-        info_for: Gives a callee's gradient graph.
-    """
-
-    def __init__(self, ir: Ir, info_for: Callable[[Graph], GradGraphInfo], undo: ExitStack) -> None:
+    def __init__(self, ir: Ir, undo: ExitStack) -> None:
         self._ir, self._undo = ir, undo
-        self.info_for = info_for
         self.silencer = Silencer(self.new_graph)
+
+    @abc.abstractmethod
+    def info_for(self, graph: Graph) -> GradGraphInfo:
+        """A callee's gradient graph."""
+
+    @abc.abstractmethod
+    def has_own_gradient(self, graph: Graph) -> bool:
+        """Whether a graph's gradient is to come from the user, and not from its ops."""
+
+    @abc.abstractmethod
+    def draft(self, graph: Graph, provided: Sequence[Tensor], wanted: Sequence[Tensor]) -> GradientDraft:
+        """Gradients that recompute from the graph's inputs, so that it gains no outputs."""
 
     def new_graph(self, graph_id: str) -> Graph:
         """An empty graph of the Ir."""

@@ -1,0 +1,74 @@
+"""Where gradients can flow, judged from a graph's structure alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+
+from popxl import dtypes
+from popxl.op import Op
+from popxl.ops.remote import constant_entry
+from popxl.tensor import Tensor
+
+
+def is_continuous(t: Tensor) -> bool:
+    """Whether a tensor holds floats or complex numbers, so that leaving out its gradient would lose something."""
+    return not t.dtype.is_int and t.dtype is not dtypes.bool
+
+
+def closure(start: Iterable[Tensor], neighbours: Callable[[Tensor], Iterable[Tensor]]) -> set[Tensor]:
+    """The tensors, their neighbours, and so on."""
+    reached = list(start)
+    seen = set(reached)
+    for t in reached:
+        for other in neighbours(t):
+            if other not in seen:
+                seen.add(other)
+                reached.append(other)
+    return seen
+
+
+def reached_from(results: Iterable[Tensor], carried: Mapping[Tensor, Tensor] | None = None) -> set[Tensor]:
+    """What the gradients of `results` may reach. In a loop body, `carried` gives the output that feeds an input."""
+    feeding, visited = carried or {}, set()
+
+    def operands(t: Tensor) -> Iterable[Tensor]:
+        op, is_exact = t.producer, not is_continuous(t)
+        if op is None:
+            return [feeding[t]] if t in feeding else []
+        if not op.differentiable or (op, is_exact) in visited:
+            return []
+        visited.add((op, is_exact))
+        return [u for u in op.inputs if is_continuous(u) or (is_exact and u.dtype.is_int)]
+
+    return closure(results, operands)
+
+
+def varying_with(sources: Iterable[Tensor], carried: Mapping[Tensor, Tensor]) -> set[Tensor]:
+    """The tensors of a loop body whose gradients may reach `sources`, in this iteration or an earlier one."""
+    fed: dict[Tensor, list[Tensor]] = {}
+    for inner, output in carried.items():
+        fed.setdefault(output, []).append(inner)
+    visited = set()
+
+    def results(t: Tensor) -> Iterable[Tensor]:
+        users = [op for op in t.consumers if op.differentiable and op not in visited]
+        visited.update(users)
+        return [*fed.get(t, ()), *(u for op in users for u in op.outputs if u.dtype is not dtypes.bool)]
+
+    return closure(sources, results)
+
+
+class RemoteStores:
+    """The tensors that a graph has stored so far, so that a gradient is not lost on its way through a buffer."""
+
+    def __init__(self) -> None:
+        self._latest: dict[object, dict[int | None, Tensor]] = {}  # by buffer and entry. None is any entry
+
+    def add(self, store: Op) -> None:
+        """Take in a `remote_store`."""
+        self._latest.setdefault(store.channel, {})[constant_entry(store)] = store.operands["t"]
+
+    def read_by(self, load: Op) -> list[Tensor]:
+        """Those that a `remote_load` may return."""
+        latest, entry = self._latest.get(load.channel, {}), constant_entry(load)
+        return [latest[key] for key in (latest if entry is None else (None, entry)) if key in latest]

@@ -1,0 +1,163 @@
+"""A gradient that cannot be made is an error where it is needed, and only there."""
+
+import numpy as np
+import pytest
+
+import popxl
+import popxl_addons as addons
+from popxl import ops
+from popxl.errors import GradientError
+from popxl.transforms import autodiff
+from popxl_addons.ops.layer_norm_distributed import layer_norm_distributed
+from popxl_addons.ops.replicated_strided_collectives import replicated_all_gather_strided
+from tests.building import floats, refused, spec, values
+from tests.ops.programs import evaluate, gradients_of
+
+S = spec()
+
+
+def graph_of(function, *arguments):
+    return popxl.gir().create_graph(function, *arguments)
+
+
+def gradients(info, *arguments):
+    site = ops.call_with_info(info.forward_graph, *arguments)
+    return values(*ops.call(info.graph, 1, inputs_dict=info.inputs_dict(site)))
+
+
+def no_rule(t):
+    return ops.bitcast(t, popxl.float32)
+
+
+def through_float8(t):
+    scale = popxl.constant(0, popxl.int32)
+    return ops.cast(ops.pow2scale_cast_to_fp8(t, scale, popxl.float8_143), popxl.float32)
+
+
+def through_a_buffer(t):
+    buffer = popxl.remote_buffer((), popxl.float32)
+    with popxl.in_sequence():
+        ops.remote_store(buffer, 0, t)
+        return ops.remote_load(buffer, 0)
+
+
+def product_with(rule):
+    product = popxl.custom_op(lambda a, b: a * b)
+    product.gradient(rule)
+    return product
+
+
+def omitted_by_a_rule(t):
+    return product_with(lambda g, y, a, b: {"a": g * b})(popxl.constant(1.0), t)
+
+
+@popxl.custom_op
+def writes_inside(t):
+    return ops.relu_(ops.identity(t))
+
+
+WRAPPERS = {
+    "inline": lambda f, *ts: f(*ts),
+    "call": lambda f, *ts: ops.call(graph_of(f, *ts), *ts)[0],
+    "conditional": lambda f, *ts: ops.conditional(popxl.constant(True), *[graph_of(f, *ts)] * 2, ts, ts)[0],
+    "repeat": lambda f, *ts: ops.repeat(graph_of(f, *ts), 1, *ts)[0],
+    "custom_op": lambda f, *ts: popxl.custom_op(f)(*ts),
+}
+STOPS = [no_rule, through_float8, omitted_by_a_rule, writes_inside]
+
+
+@pytest.mark.parametrize(
+    ("stop", "wrapper"), [*((stop, name) for stop in STOPS for name in WRAPPERS), (through_a_buffer, "call")]
+)
+def test_another_path_hides_nothing_and_other_gradients_are_spared(ordered_ir, stop, wrapper):
+    def model(x, w, stop):
+        return WRAPPERS[wrapper](lambda x, w: x * 2 + stop(w) + w, x, w)
+
+    graph = graph_of(model, S, S, stop)
+    before = [str(each) for each in ordered_ir.graphs]
+    for options in [{}, {"allow_unused": True}]:
+        with refused(GradientError, r"at \S*test_missing_gradients\.py:\d+.*ops\.detach"):
+            autodiff(graph, **options)
+    assert [str(each) for each in ordered_ir.graphs] == before
+    assert gradients(autodiff(graph, grads_required=graph.inputs[:1]), 3, 4) == [2]
+    assert gradients(autodiff(graph_of(model, S, S, lambda t: stop(t).detach())), 3, 4) == [2, 1]
+
+
+@pytest.mark.parametrize(
+    "rule", [lambda g, y, a, b: (g * b, None), lambda g, y, a, b: {"a": g * b, "b": None}]
+)
+def test_none_from_a_rule_is_zero(ir, rule):
+    assert gradients(autodiff(graph_of(lambda x: product_with(rule)(x, x), S)), 3) == [3]
+
+
+def test_steps_are_zero(ir):
+    def steps(x):
+        whole = [ops.greater(x, x), ops.argmax(x.reshape((1,))), ops.cast(x, popxl.int32), ops.floor(x)]
+        return sum((ops.cast(t, popxl.float32) for t in whole), x)
+
+    assert gradients(autodiff(graph_of(steps, S)), 3) == [1]
+
+
+def test_a_result_of_a_callee_that_gets_no_gradient_does_not_matter(ir):
+    inner = graph_of(lambda x: (x * x, no_rule(x)), S)
+    assert gradients(autodiff(graph_of(lambda x: ops.call(inner, x)[0], S)), 3) == [6]
+
+
+def test_an_op_with_no_rule_on_a_carry_spoils_the_gradients_of_earlier_iterations(ir):
+    body = graph_of(lambda h, w: no_rule(h) + w, S, S)
+    graph = graph_of(lambda w: ops.repeat(body, 2, 1, w), S)
+    with refused(GradientError, "bitcast"):
+        autodiff(graph)
+
+
+@pytest.mark.parametrize(
+    ("lists", "message"),
+    [
+        (lambda inner: (None, inner.inputs[:1]), "returns none for the input w"),
+        (lambda inner: (inner.outputs[:1], None), "takes none for the output"),
+    ],
+)
+def test_a_given_gradient_graph_must_cover_what_the_site_needs(ir, lists, message):
+    inner = graph_of(lambda x, w: (x * w, x + w), S, S)
+    given = {inner: autodiff(inner, *lists(inner))}
+    with refused(GradientError, message):
+        autodiff(graph_of(lambda x: ops.add(*ops.call(inner, x, x)[:2]), S), called_graphs_grad_info=given)
+    covered = graph_of(lambda x: ops.call(inner, x, 5)[0], S)
+    assert gradients(autodiff(covered, called_graphs_grad_info=given), 3) == [5]
+
+
+def test_a_given_gradient_graph_need_not_cover_a_condition(ir):
+    inner = graph_of(lambda x, mask: ops.where(mask, x * x, x), S, S)
+    given = {inner: autodiff(inner, grads_required=inner.inputs[:1])}
+    graph = graph_of(lambda x: ops.call(inner, x, x)[0], S)
+    assert gradients(autodiff(graph, called_graphs_grad_info=given), 3) == [6]
+
+
+def test_the_addons_backward_refuses_too(ordered_ir):
+    (x,) = floats(3)
+    with refused(GradientError, "ops.detach"):
+        addons.backward(no_rule(x) + x, x, allow_unused=True)
+
+
+def test_a_cast_passes_the_gradient_of_a_complex_number(ir):
+    graph = graph_of(lambda x: ops.cast(ops.cast(x, popxl.complex64) * 3, popxl.float32) + x, S)
+    assert gradients(autodiff(graph), 2) == [4]
+
+
+def test_the_strided_gather_sums_its_gradients():
+    seeds = np.arange(8, dtype=np.float32).reshape(2, 4)
+    function = gradients_of(replicated_all_gather_strided, 1, [0])
+    (found,) = evaluate(function, seeds[:, :2], seeds, replicas=2)["engine"]
+    np.testing.assert_array_equal(found, seeds.sum(0).reshape(2, 2))
+
+
+def test_the_second_derivative_of_the_distributed_layer_norm_is_that_of_the_plain_one():
+    def twice(norm):
+        return gradients_of(gradients_of(norm, 3, [0]), 4, [0])
+
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=shape).astype(np.float32) for shape in [(3, 8), 8, 8, (3, 8), (3, 8)]]
+    (expected,) = evaluate(twice(ops.layer_norm), *arrays)["engine"]
+    halves = [np.stack(np.split(a, 2, -1)) for a in arrays]
+    (found,) = evaluate(twice(layer_norm_distributed), *halves, replicas=2)["engine"]
+    np.testing.assert_allclose(np.concatenate(found, -1), expected, rtol=1e-4, atol=1e-5)
