@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx.parser
+from onnx import helper
 
 import popxl
 from popxl import ops
@@ -28,6 +29,26 @@ def run_main(ir, build, feeds):
     with popxl.Session(ir, "cpu" if ipus == 1 else "ipu_model") as session:
         outputs = session.run(dict(zip(sources, feeds, strict=True)))
     return [outputs[sink] for sink in sinks]
+
+
+def single(op_type, opset, inputs, outputs=1, constants=(), **attributes):
+    """A model of one node, and its feeds. `constants` are the positions of the inputs that are initializers."""
+    domain, _, name = op_type.rpartition(".")
+    names = ["" if x is None else f"i{index}" for index, x in enumerate(inputs)]
+    arrays = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}
+    stored = [onnx.numpy_helper.from_array(arrays.pop(names[index]), names[index]) for index in constants]
+    results = [f"o{index}" for index in range(outputs)]
+    graph = helper.make_graph(
+        [helper.make_node(name, names, results, domain=domain, **attributes)],
+        "g",
+        [
+            helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for n, x in arrays.items()
+        ],
+        [onnx.ValueInfoProto(name=n) for n in results],
+        stored,
+    )
+    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid(domain, opset)]), arrays
 
 
 def run_imported(model, feeds):

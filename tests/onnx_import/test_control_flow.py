@@ -83,6 +83,21 @@ def test_a_loop_that_ends_by_its_data_needs_a_bound_and_no_scan_output():
             popxl.from_onnx(proto)
 
 
+@pytest.mark.parametrize("first", [-1, 1])
+def test_a_loop_that_ends_by_its_data_and_slices_by_its_trip_skips_the_late_trips(first):
+    proto = parse(
+        """g (int64[4] at, float[3] xs) => (float[1] y) {
+            y = Loop(four, yes, zero) <body = b (int64 i, bool c, float[1] total) => (bool on, float[1] next) {
+                start = Unsqueeze(i, axes)  end = Add(start, one)  place = Slice(at, start, end)
+                x = Gather(xs, place)  next = Add(total, x)  on = Greater(x, zero)
+            }>
+        }""",
+        **{"four": 4, "yes": True, "zero": np.float32([0]), "axes": [0], "one": 1},
+    )
+    feeds = {"at": np.int64([first, 0, 2, 99]), "xs": np.float32([1, 2, -4])}
+    assert kinds(check_against_onnxruntime(proto, feeds).graph).count("conditional") == 3
+
+
 def test_an_endless_loop_is_refused():
     proto = parse(
         "g () => (bool y) { y = Loop(most, yes, yes) <body = b (int64 i, bool c, bool v) => (bool c, bool v) {}> }",

@@ -67,7 +67,6 @@ def test_one_error_lists_every_node_and_the_query_agrees(ir):
     [
         ("y = MatMul(x, x)", "MatMul 'y': matmul"),
         ("y = Gather(x, big)", "the index 1099511627776 is out of range"),
-        ("i = Cast<to = 7>(x) y = Add(i, big)", "does not fit int32: import with downcast=False"),
         ("y = Cast<to = 8>(x)", "string tensors"),
         ("y = Cast(x)", "attribute `to` is missing"),
         ("y = Add(x)", "input `b` is missing"),

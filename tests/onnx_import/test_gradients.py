@@ -1,11 +1,14 @@
-"""The gradients of imported graphs, against central differences of the same graphs in float64."""
+"""The gradients of imported graphs, against PyTorch or central differences of the same graphs in float64."""
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 
 import popxl
 from popxl import ops
-from tests.onnx_import.running import normal, parse, run_main
+from tests.building import kinds
+from tests.onnx_import.running import normal, parse, run_main, single
 
 CASES = {
     "convnet": (
@@ -110,3 +113,122 @@ def test_running_statistics_are_not_trainable_and_a_narrow_cast_passes_gradients
     gradients = dict(zip([t.name for t in info.outputs], run_main(model.ir, build, []), strict=True))
     np.testing.assert_allclose(gradients["table"], [[0, 0], [0, 0], [4, 6]], rtol=1e-4)
     np.testing.assert_allclose(gradients["bias"], [2, 2])
+
+
+def imported_gradients(proto, feeds):
+    """The gradients of the sum of the first output, for the float inputs and then the weights."""
+    model = popxl.from_onnx(proto, feeds)
+    wanted = [t for t in model.graph.inputs if t.dtype.is_floating_point]
+    y = model.graph.outputs[0]
+    info = popxl.transforms.autodiff(model.graph, [y], wanted)
+
+    def build(*inputs):
+        site = model.call_with_info(*inputs)
+        return ops.call(info.graph, np.ones(y.shape), inputs_dict=info.inputs_dict(site))
+
+    return run_main(model.ir, build, [np.asarray(feeds[name]) for name in model.inputs]), model
+
+
+def check_against_pytorch(proto, feeds, function):
+    found, model = imported_gradients(proto, feeds)
+    arrays = [*(feeds[name] for name in model.inputs), *model.weights.values()]
+    leaves = [torch.tensor(x, requires_grad=x.dtype.kind == "f") for x in arrays]
+    expected = torch.autograd.grad(function(*leaves).sum(), [t for t in leaves if t.requires_grad])
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=2e-4, atol=2e-5)
+    return model
+
+
+FLAT, ZEROS, X = np.ones((1, 1, 3, 4), np.float32), np.zeros((1, 1, 2, 2), np.float32), normal(4, 3)
+QUERY, MASK = normal(1, 1, 2, 4), np.array([[True, False], [False, False]])
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "attributes", "function"),
+    [
+        ("Max", [FLAT, FLAT], {}, torch.maximum),
+        ("Min", [FLAT, FLAT], {}, torch.minimum),
+        ("ReduceMax", [FLAT], {}, torch.amax),
+        ("ReduceMin", [FLAT], {}, torch.amin),
+        ("GlobalMaxPool", [FLAT], {}, torch.amax),
+        ("MaxPool", [FLAT], {"kernel_shape": [2, 2], "pads": [1] * 4}, lambda x: F.max_pool2d(x, 2, 1, 1)),
+        ("Clip", [FLAT, np.float32(1), np.float32(1)], {}, lambda x, low, high: x + 0 * (low + high)),
+        ("GlobalLpPool", [ZEROS], {}, torch.linalg.vector_norm),
+        ("LpPool", [ZEROS], {"kernel_shape": [2, 2]}, torch.linalg.vector_norm),
+        ("Mod", [7 * X, np.abs(normal(3))], {"fmod": 1}, torch.fmod),
+        ("ai.graphcore.Fmod", [7 * X, np.abs(normal(3))], {}, torch.fmod),
+        ("ai.graphcore.Remainder", [7 * X, np.abs(normal(3))], {}, torch.remainder),
+        (
+            "BatchNormalization",
+            [X, X[0], X[1], X[2], np.abs(X[3])],
+            {},
+            lambda x, scale, bias, mean, var: (x - mean) / (var + 1e-5).sqrt() * scale + bias,
+        ),
+        ("Attention", [QUERY, QUERY, QUERY, MASK], {}, F.scaled_dot_product_attention),
+    ],
+)
+def test_ties_zeros_and_masked_rows(op_type, inputs, attributes, function):
+    check_against_pytorch(*single(op_type, 1 if "." in op_type else 23, inputs, **attributes), function)
+
+
+SCAN = """g (float[3] start, float[N, 3] xs) => (float[N, 3] ys) {
+    last, ys = Scan(start, xs) <num_scan_inputs = 1, body = b (float[3] h, float[3] x) => (float[3] n, float[3] y) {
+        m = MatMul(h, w)  s = Add(m, x)  top = ReduceSum<keepdims = 0>(x)  is_high = Greater(top, zero)
+        n = If(is_high) <then_branch = t () => (float[3] a) { a = Tanh(s) },
+                         else_branch = e () => (float[3] b) { b = Sin(s) }>
+        y = Mul(n, x)
+    }>
+}"""
+
+
+@pytest.mark.parametrize("length", [3, 300])
+def test_a_scan_with_a_branch(length):
+    def scan(hidden, xs, w):
+        ys = []
+        for x in xs:
+            hidden = (torch.tanh if x.sum() > 0 else torch.sin)(hidden @ w + x)
+            ys.append(hidden * x)
+        return torch.stack(ys)
+
+    proto = parse(SCAN, w=normal(3, 3) / 3, zero=np.float32(0))
+    model = check_against_pytorch(proto, {"start": normal(3), "xs": normal(length, 3)}, scan)
+    assert ("repeat" in kinds(model.graph)) == (length == 300)
+
+
+@pytest.mark.parametrize("most", [2, 6, 400])
+def test_the_trips_after_an_exit_add_nothing(most):
+    """One more trip would take the root of a negative number."""
+
+    def loop(x, step):
+        for _ in range(most):
+            x = x.sqrt() - step[0]
+            if x < 0:
+                break
+        return x
+
+    proto = parse(
+        """g (float x) => (float y) {
+            y = Loop(most, yes, x) <body = b (int64 i, bool c, float h) => (bool on, float n) {
+                r = Sqrt(h)  s = Squeeze(step)  n = Sub(r, s)  on = GreaterOrEqual(n, zero)
+            }>
+        }""",
+        most=most,
+        yes=True,
+        step=np.float32([1]),
+        zero=np.float32(0),
+    )
+    check_against_pytorch(proto, {"x": np.float32(50)}, loop)
+
+
+def test_padding_reaches_no_gradient_of_a_long_recurrence():
+    def rnn(x, lengths, w, r):
+        hidden, total = torch.zeros(1, 2), 0
+        for step in x[:290]:
+            hidden = torch.tanh(step @ w[0].T + hidden @ r[0].T)
+            total = total + hidden
+        return total
+
+    x = normal(300, 1, 2)
+    x[290:] = np.nan
+    inputs = [x, normal(1, 2, 2), normal(1, 2, 2) / 3, None, np.int32([290])]
+    check_against_pytorch(*single("RNN", 14, inputs, constants=[1, 2], hidden_size=2), rnn)

@@ -101,7 +101,7 @@ def test_shape_arithmetic_leaves_no_ops():
     assert (kinds(model.graph), model.weights) == (["reshape"], {})
 
 
-@pytest.mark.parametrize("downcast", [True, False])
+@pytest.mark.parametrize("downcast", [True, False, None])
 def test_int64_indices(downcast):
     proto = parse(
         "g (int64[3] i) => (float[3, 5] y, int64[3] j) { y = Gather(w, i) j = Min(i, most) }",

@@ -8,27 +8,7 @@ import pytest
 from onnx import helper
 
 import popxl
-from tests.onnx_import.running import check_against_onnxruntime, normal, run
-
-
-def single(op_type, opset, inputs, outputs=1, constants=(), **attributes):
-    """A model of one node, and its feeds. `constants` are the positions of the inputs that are initializers."""
-    domain, _, name = op_type.rpartition(".")
-    names = ["" if x is None else f"i{index}" for index, x in enumerate(inputs)]
-    arrays = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}
-    stored = [onnx.numpy_helper.from_array(arrays.pop(names[index]), names[index]) for index in constants]
-    results = [f"o{index}" for index in range(outputs)]
-    graph = helper.make_graph(
-        [helper.make_node(name, names, results, domain=domain, **attributes)],
-        "g",
-        [
-            helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-            for n, x in arrays.items()
-        ],
-        [onnx.ValueInfoProto(name=n) for n in results],
-        stored,
-    )
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid(domain, opset)]), arrays
+from tests.onnx_import.running import check_against_onnxruntime, normal, run, single
 
 
 def check(*arguments, **attributes):

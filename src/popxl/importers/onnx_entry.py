@@ -19,12 +19,13 @@ def from_onnx(
     constants: Mapping[str, Any] | None = None,
     weights: Iterable[str] | None = None,
     outputs: Iterable[str] | None = None,
-    downcast: bool = True,
+    downcast: bool | None = None,
     fuse: bool = True,
 ) -> ImportedModel:
     """Import an ONNX model as a graph whose inputs are the model's inputs and then its weights.
 
-    A model that draws random numbers gains a last input `random_seed`, of two uint32 values.
+    A model that draws random numbers gains a last input `random_seed`, of two uint32 values. A call may
+    leave it out, and then draws new numbers each time it runs.
 
     Args:
         model: A path, a binary file, bytes or an `onnx.ModelProto`.
@@ -35,7 +36,8 @@ def from_onnx(
         weights: The initializers that become inputs. By default they are the arrays of floats and the matrices
             of quantised integers, unless they decide a shape. The other initializers are constants.
         outputs: The names of the tensors to return, by default the model's outputs. Only their nodes are read.
-        downcast: Whether 64-bit tensors become 32-bit, as an IPU needs. Shape arithmetic is exact either way.
+        downcast: By default 64-bit types are computed as the file says, and only integers that provably fit are
+            held in 32 bits. False holds none so. True also makes inputs, weights and doubles 32-bit, as an IPU needs.
         fuse: Whether a spelt-out layer norm or GELU becomes one op. See `fuse_patterns`.
 
     Raises:

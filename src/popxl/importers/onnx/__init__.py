@@ -9,7 +9,7 @@ except ModuleNotFoundError as _error:
         "importing ONNX models needs the onnx package: `pip install onnx`", name="onnx"
     ) from None
 
-from popxl.importers.onnx import element_types
+from popxl.importers.onnx import element_types, narrowing
 from popxl.importers.onnx.analysis import ordered_nodes, plain_domain
 from popxl.importers.onnx.converter import Converter, infer_types
 from popxl.importers.onnx.files import OnnxModel, load_model, stored_type
@@ -30,6 +30,7 @@ __all__ = [
     "fuse_patterns",
     "infer_types",
     "load_model",
+    "narrowing",
     "ordered_nodes",
     "plain_domain",
     "stored_type",

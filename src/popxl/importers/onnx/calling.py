@@ -11,11 +11,18 @@ import numpy as np
 
 from popxl.importers.onnx.node import Conversion, Node
 from popxl.importers.onnx.registry import Rule
-from popxl.importers.onnx.values import FOLD_LIMIT, Value, evaluate
+from popxl.importers.onnx.values import FOLD_LIMIT, Value, as_half, evaluate, is_half, unrounded
 
 
 def apply_rule(rule: Rule, node: Node, attributes: Mapping[str, Any]) -> tuple[Value, ...]:
     """The node's results."""
+    if not (rule.in_float32 and is_half(node.inputs[0])):
+        return _applied(rule, node, attributes)
+    node.inputs = [unrounded(value) for value in node.inputs]
+    return tuple(map(as_half, _applied(rule, node, attributes)))
+
+
+def _applied(rule: Rule, node: Node, attributes: Mapping[str, Any]) -> tuple[Value, ...]:
     options = dict(attributes)
     inputs: list[Value] = [*node.inputs, *[None] * (len(rule.slots) - len(node.inputs))]
     for position, slot in enumerate(rule.slots):

@@ -15,9 +15,10 @@ from popxl.extending import names_user_line, recording
 from popxl.importers.onnx import (
     analysis,
     element_types,
+    narrowing,
     operators,  # noqa: F401 (it registers the rules)
 )
-from popxl.importers.onnx.files import OnnxModel, load_model
+from popxl.importers.onnx.files import OnnxModel, load_model, stored_type
 from popxl.importers.onnx.node import Conversion
 from popxl.importers.onnx.problems import UnsupportedModelError
 from popxl.importers.onnx.scope import Scope
@@ -38,9 +39,10 @@ class Converter:
 
     Args:
         model: Anything that `load_model` takes.
-        downcast: Whether 64-bit tensors become 32-bit.
+        downcast: As for `from_onnx`. Unless it is False, an int64 tensor whose values provably fit is int32.
         training: Whether Dropout drops in opsets before 12, where the node itself cannot say.
         seed: A uint32 tensor of shape (2,), for the nodes that draw random numbers. Each derives its own seed.
+        stream: Converters that are given one seed draw unrelated numbers if this differs.
         placement: Whether a node with the attribute `__ipu_number` goes on that IPU, and reads copies of the
             tensors that are elsewhere. Nodes without it then follow their first input.
     """
@@ -49,15 +51,20 @@ class Converter:
         self,
         model: Any,
         *,
-        downcast: bool = True,
+        downcast: bool | None = None,
         training: bool = False,
         seed: Tensor | None = None,
+        stream: int = 0,
         placement: bool = True,
     ) -> None:
         self.model: OnnxModel = load_model(model)
-        conversion = Conversion(self.model.path, self.model.functions, downcast, training, placement, seed)
+        conversion = Conversion(
+            self.model.path, self.model.functions, downcast, training, placement, seed, stream
+        )
         self._scope = Scope(conversion, self.model.opsets)
         self._scope.stored = self.model.initializers
+        self._declared = {name: kind.tensor_type.elem_type for name, kind in self.model.inputs.items()}
+        self._declared.update((name, stored_type(t)) for name, t in self.model.initializers.items())
 
     def __contains__(self, name: str) -> bool:
         return name in self._scope
@@ -67,15 +74,34 @@ class Converter:
 
     def bind(self, name: str, value: Any, element_type: int | None = None) -> None:
         """As `converter[name] = value`. `element_type` is the ONNX type, such as bfloat16, that a tensor holds."""
+        element_type = element_type or (self._declared.get(name) if isinstance(value, Tensor) else None)
         exact = element_types.numpy_type(element_type) if element_type else None
-        self._scope.bind(name, self._narrowed(value), exact)
+        self._scope.bind(name, self._conformed(value, exact), exact)
+        if name in self.model.initializers and isinstance(value, Tensor):
+            self._scope.conversion.weights[value] = name
 
-    def _narrowed(self, value: Value) -> Value:
+    def _conformed(self, value: Value, exact: np.dtype[Any] | None) -> Value:
+        """A double's tensor, in the precision that doubles are computed in."""
         if isinstance(value, list):
-            return [self._narrowed(item) for item in value]
-        if not isinstance(value, Tensor):
-            return value
-        return cast(value, element_types.tensor_dtype(numpy_dtype(value), self._scope.conversion.downcast))
+            return [self._conformed(item, exact) for item in value]
+        if isinstance(value, Tensor) and np.float64 in (exact, numpy_dtype(value)):
+            return cast(value, self._scope.conversion.dtype(np.dtype(np.float64)))
+        return value
+
+    @property
+    def statistics(self) -> dict[str, Tensor]:
+        """The next value of each weight that a BatchNormalization in training mode updates, by name."""
+        return dict(self._scope.conversion.statistics)
+
+    @property
+    def has_own_seeds(self) -> bool:
+        """Whether a node that has drawn random numbers has the attribute `seed`."""
+        return any(own is not None for own in self._scope.conversion.draws)
+
+    def element_type(self, name: str) -> int:
+        """A tensor's ONNX type, which may not be that of the dtype that holds it."""
+        held = numpy_dtype(self.value(name))
+        return onnx.helper.np_dtype_to_tensor_dtype(self._scope.emulated_type(name) or held)
 
     @names_user_line
     def __getitem__(self, name: str) -> Tensor:
@@ -91,7 +117,10 @@ class Converter:
 
     def as_tensor(self, value: Tensor | Array) -> Tensor:
         """A tensor as it is, or an array as a constant of the current graph."""
-        return self._scope.conversion.tensor(value)
+        conversion = self._scope.conversion
+        if conversion.downcast is not False and isinstance(value, np.ndarray) and narrowing.fits(value):
+            value = value.astype(narrowing.SHORT[value.dtype].as_numpy())
+        return conversion.tensor(value)
 
     @names_user_line
     def convert(
@@ -149,7 +178,7 @@ def infer_types(
         inputs: The type of each name that it reads, or the value of one that is a constant. Others are ignored,
             so one dict can serve a whole model, updated with each result.
         opsets: The version of each domain.
-        downcast: Whether 64-bit tensors become 32-bit.
+        downcast: Whether doubles become float32, and the int64 results that provably fit become int32.
 
     Raises:
         UnsupportedModelError: The node cannot be converted with these inputs.

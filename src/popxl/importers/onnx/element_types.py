@@ -13,7 +13,6 @@ from popxl import Tensor, ops
 from popxl.errors import ModelImportError
 from popxl.utils import Array, downcast_np_dtypes
 
-_SMALLEST_SENTINEL = 2**62  # exporters write about ±2**63 for "no bound"
 _EXPONENT_BITS, _FRACTION_BITS = 0x7F800000, 0x007FFFFF
 
 
@@ -52,8 +51,8 @@ def holder(exact: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.uint8 if exact.name.startswith("u") else np.int8)
 
 
-def tensor_dtype(exact: np.dtype[Any], downcast: bool) -> popxl.dtype:
-    """The dtype that holds this one's values in a graph."""
+def tensor_dtype(exact: np.dtype[Any], downcast: bool | None) -> popxl.dtype:
+    """The dtype of a graph's input for this type. With `downcast`, a 64-bit type becomes a 32-bit one."""
     held = holder(exact)
     return popxl.dtype.as_dtype(downcast_np_dtypes.get(held, held) if downcast else held)
 
@@ -63,13 +62,8 @@ def narrowed(array: Array, dtype: popxl.dtype) -> Array:
     wanted = dtype.as_numpy()
     if array.dtype.kind in "iu" and array.dtype.itemsize > wanted.itemsize and array.size:
         limits = np.iinfo(wanted)
-        outside = array[(array < limits.min) | (array > limits.max)]
-        lost = outside[np.abs(outside.astype(np.float64)) < _SMALLEST_SENTINEL]
-        if lost.size:
-            raise ModelImportError(
-                f"the constant {lost[0]} does not fit {wanted}: import with downcast=False"
-            )
-        array = np.asarray(np.clip(array, limits.min, limits.max))
+        if (lost := array[(array < limits.min) | (array > limits.max)]).size:
+            raise ModelImportError(f"the value {lost[0]} does not fit {wanted}: keep its tensor in 64 bits")
     with np.errstate(over="ignore"):
         return array.astype(wanted, copy=False)
 

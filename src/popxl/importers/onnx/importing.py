@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,18 +13,21 @@ import popxl
 from popxl import Tensor
 from popxl.errors import ModelImportError
 from popxl.extending import collector_paused, names_user_line, plain_array
-from popxl.importers.model import ImportedModel, target_ir
+from popxl.importers.model import target_ir
 from popxl.importers.onnx import analysis, element_types
 from popxl.importers.onnx.converter import Converter
 from popxl.importers.onnx.files import load_model, stored_type
 from popxl.importers.onnx.fusion import erase_unused, fuse_patterns
-from popxl.importers.onnx.input_types import InputType, check_resolved, input_types
+from popxl.importers.onnx.imported import Built, ImportedOnnx
+from popxl.importers.onnx.input_types import InputType, check_resolved, constant_shape, input_types
 from popxl.importers.onnx.node import SeedNeeded
 from popxl.importers.onnx.problems import STRINGS, Unknown, UnsupportedModelError, UnsupportedNode
 from popxl.importers.onnx.values import outside_graphs
 from popxl.utils import Array, to_numpy
 
 SEED_INPUT = "random_seed"
+
+_RANDOM_IMPORTS = weakref.WeakKeyDictionary[popxl.Ir, int]()  # how many that draw random numbers each Ir has
 
 
 class Import:
@@ -36,7 +40,7 @@ class Import:
         constants: Mapping[str, Any] | None,
         weights: Iterable[str] | None,
         outputs: Iterable[str] | None,
-        downcast: bool,
+        downcast: bool | None,
     ) -> None:
         self.model, self.downcast = load_model(model), downcast
         graph, declared = self.model.proto.graph, self.model.inputs
@@ -59,7 +63,7 @@ class Import:
             read = {name for node in self.nodes for name in analysis.names_read(node)}.union(self.outputs)
             self.weights = [name for name in self.model.weight_names() if name in read and name not in given]
         else:
-            self.weights = _names(weights)
+            self.weights = list(dict.fromkeys(_names(weights)))
             _check_known(
                 self.weights, self.model.initializers.keys() - given.keys(), "weights", "initializer"
             )
@@ -73,11 +77,18 @@ class Import:
         try:
             array = plain_array(value)
             # NumPy would cast the bytes of popxl's float8, which is a structured dtype.
-            return (to_numpy(array, popxl.float32) if array.dtype.names else array).astype(exact)
-        except (TypeError, ValueError) as error:
+            array = to_numpy(array, popxl.float32) if array.dtype.names else array
+            with np.errstate(invalid="ignore"):
+                converted: Array = array.astype(exact)
+        except (TypeError, ValueError, OverflowError) as error:
             raise ModelImportError(f"constants[{name!r}] must be an array of {exact}: {error}") from None
+        is_whole = element_types.is_integer(exact) or exact == np.bool_
+        if is_whole and (lost := array[converted.astype(element_types.holder(exact)) != array]).size:
+            raise ModelImportError(f"constants[{name!r}] is {exact}, which cannot hold {lost[0]}")
+        declared: Any = self.inputs[name].declared if stored is None else list(stored.dims)
+        return converted.reshape(constant_shape(name, converted.shape, declared))
 
-    def finish(self, ir: popxl.Ir | None, fuse: bool) -> ImportedModel:
+    def finish(self, ir: popxl.Ir | None, fuse: bool) -> ImportedOnnx:
         """Read the weights and build the graph."""
         strings = [name for name, kind in self.inputs.items() if kind.element_type == onnx.TensorProto.STRING]
         if strings or any(kind.shape is None for kind in self.inputs.values()):
@@ -89,30 +100,33 @@ class Import:
                 )
             check_resolved(self.inputs)
         data = self.weight_data()
-        graph, input_names, output_names = self.build(target_ir(ir))
-        erase_unused(graph)
+        built = self.build(target_ir(ir))
+        erase_unused(built.graph)
         if fuse:
-            fuse_patterns(graph)
-        return ImportedModel(graph, data, input_names, output_names)
+            fuse_patterns(built.graph)
+        return ImportedOnnx(built, data)
 
-    def build(self, ir: popxl.Ir) -> tuple[popxl.Graph, list[str], list[str]]:
-        """The graph, and the names of its inputs and outputs. Inputs with no shape are `Unknown`."""
+    def build(self, ir: popxl.Ir) -> Built:
+        """The graph. Inputs with no shape are `Unknown`."""
         try:
             return self._build(ir, has_seed=False)
         except SeedNeeded:
             # Only converting tells whether a Dropout drops, and the seed goes before the weights.
             return self._build(ir, has_seed=True)
 
-    def _build(self, ir: popxl.Ir, has_seed: bool) -> tuple[popxl.Graph, list[str], list[str]]:
+    def _build(self, ir: popxl.Ir, has_seed: bool) -> Built:
         inputs: dict[str, Tensor] = {}
-        outputs: dict[str, Tensor] = {}
+        built = Built()
 
         def imported() -> list[Tensor]:
             values = {name: self._declare(name, kind, inputs) for name, kind in self.inputs.items()}
             seed = popxl.graph_input((2,), popxl.uint32, SEED_INPUT) if has_seed else None
             if seed is not None:
-                inputs[seed.name if SEED_INPUT in inputs else SEED_INPUT] = seed
-            converter = Converter(self.model, downcast=self.downcast, seed=seed)
+                built.seed_name = seed.name if SEED_INPUT in inputs else SEED_INPUT
+                inputs[built.seed_name] = seed
+            converter = Converter(
+                self.model, downcast=self.downcast, seed=seed, stream=_RANDOM_IMPORTS.get(ir, 0)
+            )
             for name, value in values.items():
                 converter.bind(
                     name, value, None if type(value) is Unknown else self.inputs[name].element_type
@@ -123,15 +137,18 @@ class Import:
             for name, constant in self.constants.items():
                 converter[name] = constant
             converter.convert(self.nodes)
-            for name in self.outputs:
-                for label, value in _flattened(name, converter.value(name)):
-                    outputs[label] = converter.as_tensor(value)
-            return list(outputs.values())
+            outputs = [pair for name in self.outputs for pair in _flattened(name, converter.value(name))]
+            built.input_names, built.output_names = list(inputs), [label for label, _ in outputs]
+            built.updated, built.has_own_seeds = list(converter.statistics), converter.has_own_seeds
+            return [*(converter.as_tensor(value) for _, value in outputs), *converter.statistics.values()]
 
         # For bad UTF-8, protobuf gives bytes.
         imported.__qualname__ = str(self.model.proto.graph.name or "onnx")
         with collector_paused():
-            return ir.create_graph(imported), list(inputs), list(outputs)
+            built.graph = ir.create_graph(imported)
+        if has_seed:
+            _RANDOM_IMPORTS[ir] = _RANDOM_IMPORTS.get(ir, 0) + 1
+        return built
 
     def _input(self, name: str, shape: Iterable[int], element_type: int) -> Tensor:
         try:
@@ -178,7 +195,7 @@ def _flattened(name: str, value: Any) -> list[tuple[str, Any]]:
 
 
 def _names(names: Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+    return [names] if isinstance(names, str) else list(names)
 
 
 def _check_known(names: Iterable[str], known: set[str], argument: str, kind: str) -> None:
@@ -194,7 +211,7 @@ def unsupported_nodes(
     constants: Mapping[str, Any] | None = None,
     weights: Iterable[str] | None = None,
     outputs: Iterable[str] | None = None,
-    downcast: bool = True,
+    downcast: bool | None = None,
 ) -> list[UnsupportedNode]:
     """The nodes that `from_onnx` would refuse, given the same arguments. No weight is read, and no Ir changes.
 

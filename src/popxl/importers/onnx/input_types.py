@@ -72,6 +72,16 @@ def check_resolved(types: Mapping[str, InputType]) -> None:
         )
 
 
+def constant_shape(name: str, shape: Shape, declared: Declared | None) -> Shape:
+    """The shape of a value from `constants`, which must be the declared one. A number will do for one element."""
+    if declared is None or _fits(shape, declared):
+        return shape
+    if not shape and all(size == 1 for size in declared):
+        return (1,) * len(declared)
+    expected = InputType(0, None, declared).describe()
+    raise ModelImportError(f"constants[{name!r}] has the shape {shape}, but the model declares {expected}")
+
+
 def _tensor_part(name: str, kind: onnx.TypeProto) -> tuple[onnx.TypeProto.Tensor, bool]:
     """The type of an input's tensors, and whether it is a sequence of them."""
     if kind.HasField("optional_type"):

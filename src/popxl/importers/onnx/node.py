@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import zlib
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,10 +16,10 @@ import popxl
 from popxl import Tensor, ops
 from popxl.errors import ModelImportError
 from popxl.importers.model import on_ipu
-from popxl.importers.onnx import element_types
+from popxl.importers.onnx import element_types, narrowing
 from popxl.importers.onnx.analysis import Functions
 from popxl.importers.onnx.problems import UnsupportedNode
-from popxl.importers.onnx.values import Operand, Value, numpy_dtype
+from popxl.importers.onnx.values import Operand, Value, numpy_dtype, widened
 from popxl.utils import Array
 
 if TYPE_CHECKING:
@@ -34,18 +36,28 @@ class Conversion:
 
     model_path: Path | None = None
     functions: Functions = dataclasses.field(default_factory=dict)
-    downcast: bool = True
+    downcast: bool | None = None
     training: bool = False
     placement: bool = True
     seed: Tensor | None = None
+    stream: int = 0  # tells this conversion's random numbers from those of others with the same seed
+    defining: str = ""  # the operator whose standard body is being converted
 
     problems: dict[UnsupportedNode, None] = dataclasses.field(default_factory=dict)
-    draws: int = 0
+    draws: Counter[float | None] = dataclasses.field(default_factory=Counter)  # by the nodes' `seed`
+    weights: dict[Tensor, str] = dataclasses.field(
+        default_factory=dict
+    )  # the initializer that each stands for
+    statistics: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # the latest value of each
     spans_ipus: bool = False
     copies: dict[tuple[Tensor, int], Tensor] = dataclasses.field(default_factory=dict)
     constants: dict[tuple[int, popxl.Graph, int | None], tuple[Array, Tensor]] = dataclasses.field(
         default_factory=dict
     )
+
+    def dtype(self, exact: np.dtype[Any]) -> popxl.dtype:
+        """The dtype in which a type is computed. No integer is narrowed, since arithmetic could then wrap."""
+        return element_types.tensor_dtype(exact, self.downcast and not element_types.is_integer(exact))
 
     def tensor(self, x: Operand, ipu: int | None = None) -> Tensor:
         """`x` as a tensor of the current graph. An array that several nodes use becomes one constant."""
@@ -55,7 +67,10 @@ class Conversion:
             raise TypeError(f"it needs a tensor, but was given {'nothing' if x is None else 'a sequence'}")
         key = id(x), popxl.gcg(), ipu
         if key not in self.constants:
-            self.constants[key] = x, _constant(np.asarray(x), self.downcast)  # holding x keeps its id unique
+            self.constants[key] = (
+                x,
+                _constant(np.asarray(x), self.dtype(x.dtype)),
+            )  # holding x keeps its id unique
         return self.constants[key][1]
 
     def on_ipu(self, value: Value, ipu: int | None) -> Value:
@@ -69,10 +84,9 @@ class Conversion:
         return self.copies[value, ipu]
 
 
-def _constant(array: Array, downcast: bool) -> Tensor:
+def _constant(array: Array, dtype: popxl.dtype) -> Tensor:
     """Axes along which the array only repeats itself are broadcast by the graph."""
     compact = array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
-    dtype = element_types.tensor_dtype(array.dtype, downcast)
     t = popxl.constant(element_types.narrowed(compact, dtype), dtype)
     return t if t.shape == array.shape else ops.broadcast_to(t, array.shape)
 
@@ -95,6 +109,11 @@ class Node:
     result_type: np.dtype[Any] | None = None
 
     @property
+    def title(self) -> str:
+        """How an error speaks of the node. One with no name goes by that of its first output."""
+        return f"the {self.proto.op_type} node {self.proto.name or next(iter(self.proto.output), '')!r}"
+
+    @property
     def output_count(self) -> int:
         """How many outputs the node lists, counting the skipped ones."""
         return len(self.proto.output)
@@ -109,19 +128,28 @@ class Node:
 
     def dtype(self, element_type: int) -> popxl.dtype:
         """The dtype of tensors of an ONNX element type."""
-        return element_types.tensor_dtype(element_types.numpy_type(element_type), self.conversion.downcast)
+        return self.conversion.dtype(element_types.numpy_type(element_type))
 
-    @property
-    def index_dtype(self) -> popxl.dtype:
-        """The dtype that stands for ONNX's int64."""
-        return popxl.int32 if self.conversion.downcast else popxl.int64
+    def real(self, t: Tensor) -> Tensor:
+        """As `widened`, but integers that float32 would round become doubles, unless those are downcast."""
+        is_long = t.dtype.is_int and t.dtype.itemsize >= 4
+        return ops.cast(t, self.dtype(onnx.TensorProto.DOUBLE)) if is_long else widened(t)
 
     def tensor(self, x: Operand) -> Tensor:
         """`x` as a tensor."""
         return self.conversion.tensor(x, self.ipu)
 
-    def new_seed(self) -> Tensor:
-        """A seed that no other node draws from."""
-        self.conversion.draws += 1
-        seed = self.conversion.on_ipu(self.scope.seed(), self.ipu)
-        return ops.create_random_seed(seed, popxl.constant(self.conversion.draws, popxl.uint32))
+    def positions(self, x: Operand) -> Tensor:
+        """Indices as a tensor. Those that are known at import become int32, if that holds them."""
+        return self.tensor(x.astype(np.int32) if isinstance(x, np.ndarray) and narrowing.fits(x) else x)
+
+    def new_seed(self, own: float | None) -> Tensor:
+        """A seed that no other node draws from. A node's `own` seed takes the place of the conversion's stream."""
+        conversion = self.conversion
+        conversion.draws[own] += 1
+        seed: Tensor = conversion.on_ipu(self.scope.seed(), self.ipu)
+        stream = conversion.stream if own is None else zlib.crc32(repr(own).encode())
+        # The first stream takes one step, and no draw counts from 0, so the other streams branch off there.
+        for modifier in (*((0, stream) if stream else ()), conversion.draws[own]):
+            seed = ops.create_random_seed(seed, popxl.constant(modifier, popxl.uint32))
+        return seed

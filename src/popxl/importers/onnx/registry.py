@@ -39,8 +39,10 @@ class Slot(NamedTuple):
 class Rule:
     """How to convert one operator."""
 
-    def __init__(self, convert: Callable[..., Any], fold: Callable[..., Any] | None) -> None:
-        self.convert, self.fold = convert, fold
+    def __init__(
+        self, convert: Callable[..., Any], fold: Callable[..., Any] | None, in_float32: bool
+    ) -> None:
+        self.convert, self.fold, self.in_float32 = convert, fold, in_float32
         self.slots: list[Slot] = []
         self.rest: Slot | None = None
         self.attributes: dict[str, inspect.Parameter] = {}
@@ -102,7 +104,6 @@ FUNCTION_BODIES: dict[str, tuple[int, ...]] = {
     "HammingWindow": (0,),
     "HannWindow": (0,),
     "LinearAttention": (),
-    "MeanVarianceNormalization": (),
     "Pack": (),
     "RotaryEmbedding": (),
     "SequenceMap": (),
@@ -118,15 +119,18 @@ def _key(qualified: str) -> tuple[str, str]:
     return domain, op_type
 
 
-def operator(*names: str, fold: Callable[..., Any] | None = None) -> Callable[[F], F]:
+def operator(
+    *names: str, fold: Callable[..., Any] | None = None, in_float32: bool = False
+) -> Callable[[F], F]:
     """Register a rule for these op types, each after its domain unless that is ONNX's own.
 
     `fold` computes the result with NumPy from the inputs and attributes. It is a short cut for small constants,
-    which are otherwise folded by running the rule's ops.
+    which are otherwise folded by running the rule's ops. A rule of several steps sets `in_float32`. If the node's
+    first input is float16, the rule then gets float32, and only its results are rounded.
     """
 
     def register(convert: F) -> F:
-        RULES.update(dict.fromkeys(map(_key, names), Rule(convert, fold)))
+        RULES.update(dict.fromkeys(map(_key, names), Rule(convert, fold, in_float32)))
         return convert
 
     return register
@@ -137,6 +141,7 @@ def parameter_name(attribute: str) -> str:
     return f"{attribute}_" if keyword.iskeyword(attribute) else attribute
 
 
+@functools.cache
 def constant_positions(domain: str, op_type: str) -> tuple[int, ...]:
     """The inputs of an operator that must be known at import."""
     rule = RULES.get((domain, op_type))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,15 +12,15 @@ import onnx
 from onnx import NodeProto, helper
 
 import popxl
-from popxl import Tensor
+from popxl import Tensor, ops
 from popxl.errors import CoreError, ModelImportError
 from popxl.importers.model import ipu_of
-from popxl.importers.onnx import analysis, element_types, function_bodies, opset6, registry
+from popxl.importers.onnx import analysis, element_types, function_bodies, narrowing, opset6, registry
 from popxl.importers.onnx.calling import apply_rule
 from popxl.importers.onnx.files import Stored, read_tensor, stored_tensors, stored_type
 from popxl.importers.onnx.node import Conversion, Node, SeedNeeded
 from popxl.importers.onnx.problems import STRINGS, Blocked, Unknown, UnsupportedNode, any_unknown
-from popxl.importers.onnx.values import Value
+from popxl.importers.onnx.values import Value, as_half, cast, is_half, unrounded
 
 _MAX_DEPTH = 40
 
@@ -46,6 +45,7 @@ class Scope:
         self.is_blind = False  # the parent's values count as unknown
         self.graph: popxl.Graph | None = None  # set if the scope fills a graph other than its parent's
         self.captured: dict[Tensor, Tensor] = {}  # that graph's input for each outer tensor
+        self.trip: Tensor | None = None  # counts the runs of that graph, if it is a loop's body
         if self.depth > _MAX_DEPTH:
             raise ModelImportError(f"subgraphs and functions nest more than {_MAX_DEPTH} deep")
 
@@ -69,12 +69,15 @@ class Scope:
         if isinstance(value, np.ndarray | np.generic):
             exact = exact or value.dtype
             value = np.asarray(value, element_types.holder(value.dtype))
+        elif self.conversion.downcast is not False and narrowing.was_widened(value):
+            value, exact = value.producer.inputs[0], value.dtype.as_numpy()
         self.values[name] = value
-        if exact is not None and element_types.is_emulated(exact):
+        self.emulated.pop(name, None)
+        if exact is not None and (element_types.is_emulated(exact) or narrowing.is_short(value, exact)):
             self.emulated[name] = exact
 
     def emulated_type(self, name: str) -> np.dtype[Any] | None:
-        """The type that a value stands for, if popxl lacks it."""
+        """The type that a value stands for, if popxl lacks it or the value is held in fewer bits."""
         return self.emulated.get(name)
 
     def seed(self) -> Tensor:
@@ -82,7 +85,7 @@ class Scope:
         seed = self.conversion.seed if self.parent is None else self.from_outside(self.parent.seed())
         if not isinstance(seed, Tensor):
             raise SeedNeeded("it draws random numbers, but there is no seed")
-        return seed
+        return seed if self.trip is None else ops.create_random_seed(seed, cast(self.trip, popxl.uint32) + 1)
 
     def from_outside(self, value: Value) -> Value:
         """One of the parent's values, as this scope sees it."""
@@ -95,7 +98,18 @@ class Scope:
         if value not in self.captured:
             with self.graph:
                 self.captured[value] = popxl.graph_input(value.shape, value.dtype, value.name)
+            if value in self.conversion.weights:
+                self.conversion.weights[self.captured[value]] = self.conversion.weights[value]
         return self.captured[value]
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether this scope's ops go in a branch or a loop's body, and not in the conversion's own graph."""
+        return self.graph is not None or (self.parent is not None and self.parent.is_nested)
+
+    def reached(self, t: Tensor) -> Tensor:
+        """A tensor of the conversion's own graph, as this scope sees it."""
+        return t if self.parent is None else self.from_outside(self.parent.reached(t))
 
     def child(self) -> Scope:
         """A scope for a subgraph. Once its `graph` is set, the tensors that it reads become inputs of that."""
@@ -110,7 +124,9 @@ class Scope:
             raise ValueError(f"its subgraph has {len(names)} inputs, but is given {len(inputs)}")
         for name, value in zip(names, inputs, strict=False):
             scope.bind(name, value)
-        return scope._outputs(graph.node, [each.name for each in graph.output])
+        names = [each.name for each in graph.output]
+        outputs = zip(scope._outputs(graph.node, names), map(scope.emulated_type, names), strict=True)
+        return [narrowing.lengthened(value, exact) for value, exact in outputs]
 
     def _outputs(self, nodes: Iterable[NodeProto], names: Sequence[str]) -> list[Value]:
         for node in analysis.ordered_nodes(nodes, names):
@@ -194,6 +210,8 @@ class Scope:
         except (ValueError, Blocked):
             self._survey_subgraphs(proto)
             raise
+        types = [self.emulated_type(name) for name in proto.input]
+        node.inputs, long_type = narrowing.operands(proto.op_type, node.inputs, types)
         if rule is None:
             assert schema is not None
             return self._call_standard_body(node, schema)
@@ -202,7 +220,8 @@ class Scope:
             if name and index >= len(results):
                 raise ValueError(f"it lists {len(proto.output)} outputs, but has only {len(results)}")
             if name:
-                self.bind(name, results[index], node.result_type or self._inherited_type(node, schema, index))
+                exact = node.result_type or long_type or self._inherited_type(node, schema, index)
+                self.bind(name, results[index], exact)
 
     def _survey_subgraphs(self, proto: NodeProto) -> None:
         """Find what else is unsupported inside a node that cannot be converted."""
@@ -218,13 +237,9 @@ class Scope:
         """The emulated type of an input that, by the operator's definition, has this output's type."""
         if not self.emulated or schema is None or node.proto.op_type in ("Cast", "CastLike"):
             return None
-        kind = schema.outputs[min(index, len(schema.outputs) - 1)].type_str
-        alike = (
-            name
-            for name, formal in zip(node.proto.input, schema.inputs, strict=False)
-            if formal.type_str == kind
-        )
-        return self.emulated_type(next(alike, ""))
+        position = _input_typed_like(schema, index)
+        names = node.proto.input
+        return None if position is None or position >= len(names) else self.emulated_type(names[position])
 
     def _call(self, node: Node, function: onnx.FunctionProto, conversion: Conversion | None = None) -> None:
         opsets = {**self.opsets, **analysis.opset_versions(function.opset_import)}
@@ -244,11 +259,17 @@ class Scope:
             self.bind(outer, value, scope.emulated_type(inner))
 
     def _call_standard_body(self, node: Node, schema: onnx.defs.OpSchema) -> None:
-        """The user never wrote the body's nodes, so a problem in them is reported as this node's."""
+        """The user never wrote the body's nodes, so a problem in them is reported as this node's.
+
+        They are steps of one operator, so float16 goes through them as float32.
+        """
+        given = node.inputs
+        if not any(analysis.subgraphs(node.proto)):
+            node.inputs = [unrounded(value) for value in given]
         named = zip(node.proto.input, node.inputs, strict=True)
         types = [function_bodies.type_proto(value, self.emulated_type(name)) for name, value in named]
         function = function_bodies.standard_body(schema, node.proto, node.opset, types)
-        inner = dataclasses.replace(self.conversion, problems={})
+        inner = dataclasses.replace(self.conversion, problems={}, defining=node.proto.op_type)
         try:
             self._call(node, function, inner)
         except Blocked:
@@ -256,8 +277,17 @@ class Scope:
                 raise
             first = next(iter(inner.problems))
             raise ValueError(f"a {first.operator} in its definition fails: {first.reason}") from None
-        finally:
-            self.conversion.draws = inner.draws
+        for index, name in enumerate(node.proto.output):
+            position = _input_typed_like(schema, index) or 0
+            like = given[position] if any(node.proto.input[position : position + 1]) else given[0]
+            if name and is_half(like):
+                self.bind(name, as_half(self.values[name]))
+
+
+def _input_typed_like(schema: onnx.defs.OpSchema, output: int) -> int | None:
+    """The first input that, by the operator's definition, has an output's type."""
+    kind = schema.outputs[min(output, len(schema.outputs) - 1)].type_str
+    return next((i for i, formal in enumerate(schema.inputs) if formal.type_str == kind), None)
 
 
 def _at_run_time(value: Value) -> bool:
@@ -267,15 +297,12 @@ def _at_run_time(value: Value) -> bool:
 
 
 def _check_constants(node: Node, domain: str) -> None:
-    for position in _constant_positions(domain, node.proto.op_type):
+    for position in registry.constant_positions(domain, node.proto.op_type):
         if position < len(node.inputs) and _at_run_time(node.inputs[position]):
             raise ValueError(
                 f"its input {node.proto.input[position]!r} is known only at run time, but shapes and trip counts "
                 "must be known at import"
             )
-
-
-_constant_positions = functools.cache(registry.constant_positions)
 
 
 def _attribute_value(attribute: onnx.AttributeProto) -> Any:

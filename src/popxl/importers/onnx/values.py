@@ -61,6 +61,26 @@ def widened(t: Tensor) -> Tensor:
     return t if t.dtype is popxl.float64 else cast(t, popxl.float32)
 
 
+def is_half(value: Value) -> bool:
+    """Whether this is a tensor or an array of float16."""
+    return isinstance(value, Tensor | np.ndarray) and numpy_dtype(value) == np.float16
+
+
+def unrounded(value: Value) -> Value:
+    """A float16 tensor or array as float32, and any other value as it is."""
+    if not is_half(value):
+        return value
+    return ops.cast(value, popxl.float32) if isinstance(value, Tensor) else value.astype(np.float32)
+
+
+def as_half(value: Value) -> Value:
+    """A float32 tensor or array as float16, and any other value as it is."""
+    if not isinstance(value, Tensor | np.ndarray) or numpy_dtype(value) != np.float32:
+        return value
+    with np.errstate(over="ignore"):
+        return ops.cast(value, popxl.float16) if isinstance(value, Tensor) else value.astype(np.float16)
+
+
 def along(x: Any, axis: int, rank: int) -> Any:
     """A vector, shaped to broadcast along one axis of a tensor of this rank."""
     return x.reshape((size_of(x),) + (1,) * (rank - 1 - axis))

@@ -19,36 +19,31 @@ def _is_positive(x: Tensor) -> Tensor:
     return ops.greater(x, scalar(0, x))
 
 
-def _in_float(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """A function of several steps whose float16 result is rounded only once."""
-    return lambda x: cast(function(widened(x)), x.dtype)
-
-
 def softsign(x: Tensor) -> Tensor:
     """`x / (1 + abs(x))`."""
     return x / (1 + ops.abs(x))
 
 
-unary("HardSwish", _in_float(lambda x: x * ops.clip(x / 6 + 0.5, 0, 1)))
-unary("Mish", _in_float(lambda x: x * ops.tanh(functions.softplus(x))))
+unary("HardSwish", lambda x: x * (ops.clip(x + 3, 0, 6) / 6), in_float32=True)
+unary("Mish", lambda x: x * ops.tanh(functions.softplus(x)), in_float32=True)
 unary("Relu", lambda x: ops.maximum(x, scalar(0, x)) if x.dtype.is_int else ops.relu(x))
 unary("Sigmoid", ops.sigmoid)
 unary("Softplus", functions.softplus)
-unary("Softsign", _in_float(softsign))
+unary("Softsign", softsign, in_float32=True)
 
 
-@operator("Elu")
+@operator("Elu", in_float32=True)
 def elu(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     """`x` above 0, and `alpha * (exp(x) - 1)` below."""
-    return cast(functions.elu(widened(x), alpha), x.dtype)
+    return functions.elu(x, alpha)
 
 
-@operator("Celu")
+@operator("Celu", in_float32=True)
 def _celu(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return cast(functions.elu(widened(x), alpha, 1 / alpha), x.dtype)
+    return functions.elu(x, alpha, 1 / alpha)
 
 
-@operator("Selu")
+@operator("Selu", in_float32=True)
 def _selu(
     node: Node, x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
 ) -> Tensor:
@@ -60,18 +55,18 @@ def _gelu(node: Node, x: Tensor, *, approximate: Literal["none", "tanh"] = "none
     return ops.gelu(x) if approximate == "tanh" else ops.geluerf(x)
 
 
-@operator("Swish")
+@operator("Swish", in_float32=True)
 def _swish(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return ops.swish(x) if alpha == 1 else x * ops.sigmoid(x * alpha)
 
 
-@operator("HardSigmoid")
+@operator("HardSigmoid", in_float32=True)
 def hard_sigmoid(node: Node, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     """A line, limited to [0, 1]."""
     return ops.clip(x * alpha + beta, 0, 1)
 
 
-@operator("LeakyRelu")
+@operator("LeakyRelu", in_float32=True)
 def leaky_relu(node: Node, x: Tensor, *, alpha: float = 0.01) -> Tensor:
     """`x` above 0, and `alpha * x` below."""
     return ops.where(_is_positive(x), x, x * alpha)
@@ -82,7 +77,7 @@ def _prelu(node: Node, x: Tensor, slope: Tensor) -> Tensor:
     return ops.where(_is_positive(x), x, x * slope)
 
 
-@operator("ThresholdedRelu")
+@operator("ThresholdedRelu", in_float32=True)
 def thresholded_relu(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     """`x` above `alpha`, and 0 elsewhere."""
     return ops.where(ops.greater(x, scalar(alpha, x)), x, scalar(0, x))
@@ -98,6 +93,12 @@ def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     )
 
 
+def _attention_weights(scores: Tensor) -> Tensor:
+    """A row that is wholly masked gives zeros. Were its NaN replaced afterwards, it would reach the gradients."""
+    is_masked = ops.equal(ops.max(scores, -1, keepdims=True), scalar(-math.inf, scores))
+    return ops.masked_fill(ops.softmax(ops.masked_fill(scores, is_masked, 0), -1), is_masked, 0)
+
+
 def _hardmax(rows: Tensor) -> Tensor:
     positions = ops.arange(rows.shape[-1])
     return ops.cast(ops.equal(ops.argmax(rows, rows.rank - 1, True), positions), rows.dtype)
@@ -107,7 +108,9 @@ def _hardmax(rows: Tensor) -> Tensor:
 def _softmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
     """Before opset 13, `axis` and all the later axes count as one."""
     by_operator: dict[str, Callable[[Tensor], Tensor]] = {
-        "Softmax": lambda rows: ops.softmax(rows, -1),
+        "Softmax": _attention_weights
+        if node.conversion.defining.endswith("Attention")
+        else lambda rows: ops.softmax(rows, -1),
         "LogSoftmax": log_softmax,
         "Hardmax": _hardmax,
     }

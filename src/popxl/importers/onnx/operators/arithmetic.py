@@ -11,18 +11,23 @@ import numpy as np
 
 import popxl
 from popxl import Tensor, ops
-from popxl.importers import functions
+from popxl.importers import functions, ties
 from popxl.importers.onnx import element_types
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import FOLD_LIMIT, Operand, cast, numpy_dtype, scalar, widened
+from popxl.importers.onnx.values import FOLD_LIMIT, Operand, cast, numpy_dtype, scalar
 from popxl.utils import Array
 
 
-def unary(name: str, function: Callable[[Tensor], Tensor], fold: Callable[..., Any] | None = None) -> None:
+def unary(
+    name: str,
+    function: Callable[[Tensor], Tensor],
+    fold: Callable[..., Any] | None = None,
+    in_float32: bool = False,
+) -> None:
     """Register an operator of one tensor that has no attributes."""
 
-    @operator(name, fold=fold)
+    @operator(name, fold=fold, in_float32=in_float32)
     def _(node: Node, x: Tensor) -> Tensor:
         return function(x)
 
@@ -37,8 +42,13 @@ def binary(
         return function(a, b)
 
 
-def _variadic(name: str, function: Callable[[Tensor, Tensor], Tensor], fold: Callable[..., Any]) -> None:
-    @operator(name, fold=lambda *xs: functools.reduce(fold, xs))
+def _variadic(
+    name: str,
+    function: Callable[[Tensor, Tensor], Tensor],
+    fold: Callable[..., Any],
+    in_float32: bool = False,
+) -> None:
+    @operator(name, fold=lambda *xs: functools.reduce(fold, xs), in_float32=in_float32)
     def _(node: Node, first: Tensor, *others: Tensor) -> Tensor:
         return functools.reduce(function, others, first)
 
@@ -75,12 +85,12 @@ binary("Or", ops.logical_or, np.logical_or)
 binary("Sub", ops.sub, np.subtract)
 binary("Xor", ops.not_equal, np.logical_xor)
 
-_variadic("Max", ops.maximum, np.maximum)
-_variadic("Min", ops.minimum, np.minimum)
-_variadic("Sum", ops.add, np.add)
+_variadic("Max", ties.maximum, np.maximum)
+_variadic("Min", ties.minimum, np.minimum)
+_variadic("Sum", ops.add, np.add, in_float32=True)
 
 
-@operator("Mean")
+@operator("Mean", in_float32=True)
 def _mean(node: Node, first: Tensor, *others: Tensor) -> Tensor:
     return functools.reduce(ops.add, others, first) / (1 + len(others))
 
@@ -92,19 +102,21 @@ def _mod(node: Node, a: Tensor, b: Tensor, *, fmod: Literal[0, 1] = 0) -> Tensor
 
 def _power(x: Array, exponent: Array) -> Any:
     """NumPy refuses a negative integer power of an integer."""
-    is_whole = x.dtype.kind != "f" and (exponent >= 0).all()
-    return np.power(x, exponent if is_whole else exponent * 1.0).astype(x.dtype)
+    if x.dtype.kind != "f" and (exponent >= 0).all() and not (exponent % 1).any():
+        return np.power(x, exponent.astype(x.dtype))
+    return np.power(x, exponent.astype(np.float64)).astype(x.dtype)
 
 
 @operator("Pow", fold=_power)
 def _pow(node: Node, x: Tensor, exponent: Operand) -> Tensor:
-    is_fractional = x.dtype.is_int and numpy_dtype(exponent).kind == "f"
-    base = widened(x) if is_fractional else x
-    if isinstance(exponent, np.ndarray) and exponent.size == 1 and exponent.ndim <= x.rank:
-        number = exponent.item()
-        if number >= 0 or not base.dtype.is_int:
-            return cast(ops.pow(base, number), x.dtype)
-    return cast(functions.power(base, cast(node.tensor(exponent), base.dtype)), x.dtype)
+    is_number = isinstance(exponent, np.ndarray) and exponent.size == 1 and exponent.ndim <= x.rank
+    number = exponent.item() if isinstance(exponent, np.ndarray) and is_number else None
+    if number is not None and number % 1 == 0 and 0 <= number < 128:  # every type holds it
+        return ops.pow(x, int(number))
+    power = node.tensor(exponent)
+    base = x if x.dtype is power.dtype or (x.dtype.is_int and power.dtype.is_int) else node.real(x)
+    base = cast(base, power.dtype) if power.dtype is popxl.float64 else base
+    return cast(functions.power(base, cast(power, base.dtype)), x.dtype)
 
 
 @operator("BitShift")
@@ -130,8 +142,11 @@ def _where(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def _clip(node: Node, x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     if not isinstance(min, Tensor) and not isinstance(max, Tensor):
         return ops.clip(x, -math.inf if min is None else min.item(), math.inf if max is None else max.item())
-    x = x if min is None else ops.maximum(x, node.tensor(min).reshape(()))
-    return x if max is None else ops.minimum(x, node.tensor(max).reshape(()))
+    for bound, is_beyond in ((min, ops.less), (max, ops.greater)):
+        if bound is not None:
+            limit = node.tensor(bound).reshape(())
+            x = ops.where(is_beyond(x, limit), limit, x)
+    return x
 
 
 RoundMode = Literal["up", "down", "nearest"]
@@ -146,7 +161,10 @@ def converted(
         return element_types.rounded(node.tensor(x), exact, bool(saturate), round_mode)
     if isinstance(x, np.ndarray) and x.size <= FOLD_LIMIT:
         return x.astype(exact)
-    return cast(node.tensor(x), element_types.tensor_dtype(exact, node.conversion.downcast))
+    t = node.tensor(x)
+    if exact == np.int64 and np.can_cast(numpy_dtype(t), np.int32):
+        t = cast(t, popxl.int32)  # which shows that the result fits 32 bits
+    return cast(t, node.conversion.dtype(exact))
 
 
 @operator("Cast")
@@ -168,5 +186,5 @@ def _bit_cast(node: Node, x: Tensor, *, to: int) -> Tensor:
         raise ValueError("the bits of a type that is held in a wider one are not available")
     dtype = node.dtype(to)
     if dtype.as_numpy() != exact:
-        raise ValueError("the bits of a 64-bit type need downcast=False")
+        raise ValueError("the bits of a double are not available with downcast=True")
     return cast(x, dtype) if popxl.bool in (x.dtype, dtype) else ops.bitcast(x, dtype)

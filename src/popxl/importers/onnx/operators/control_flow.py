@@ -1,8 +1,9 @@
-"""Branches and loops. Short loops are unrolled, which lets autodiff and folding see through them."""
+"""Branches and loops. Short loops are unrolled, which lets folding see through them."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,9 +13,10 @@ import onnx
 
 import popxl
 from popxl import Tensor, ops
-from popxl.importers.axes import moved
+from popxl.importers.axes import moved, reshaped
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.sequences import stacked
+from popxl.importers.onnx.operators.shapes import parts_of
 from popxl.importers.onnx.problems import Blocked
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.scope import Scope
@@ -22,7 +24,8 @@ from popxl.importers.onnx.values import Operand, Value, numpy_dtype, picked, sli
 from popxl.utils import Array
 
 LONGEST_UNROLLED = 256  # a longer loop becomes a `repeat` if it can
-MOST_TRIPS = 10_000  # of a loop that cannot
+MOST_UNROLLED = 10_000  # trips of a loop that cannot
+MOST_CONDITIONAL = 1_000_000  # trips of a loop that ends by its data, all of which take time
 
 
 class Trip(NamedTuple):
@@ -78,67 +81,59 @@ def _if(node: Node, condition: Operand, *, then_branch: Any, else_branch: Any) -
     )
 
 
-def _unrolled(
-    node: Node, body: Body, count: int, carried: list[Value]
-) -> tuple[list[Value], list[list[Value]]]:
-    """The last carried values, and what each trip scanned."""
-    scans = []
-    # Once the condition depends on data, later trips keep or drop their results.
-    is_running: Tensor | None = None
-    for number in range(count):
-        trip = body(node.scope, np.array(number, np.int64), carried)
-        scans.append(trip.scanned)
-        if is_running is None:
-            carried = trip.carried
-        else:
-            carried = [_chosen(node, is_running, *pair) for pair in zip(trip.carried, carried, strict=True)]
-        if isinstance(trip.goes_on, Tensor):
-            if trip.scanned or count > MOST_TRIPS:
+def _guarded(node: Node, body: Body, number: Array, state: Sequence[Value]) -> list[Tensor]:
+    """The next state, which is whether the loop still runs and then its carried values.
+
+    A trip after the exit is skipped, not masked: it might index out of range, or send NaN to a gradient.
+    """
+    kept = [node.tensor(x) for x in state]
+
+    def fill(inner: Scope) -> list[Tensor]:
+        trip = body(inner, number, inner.from_outside(list(state[1:])))
+        results = [node.tensor(trip.goes_on).reshape(()), *map(node.tensor, trip.carried)]
+        for old, new in zip(kept, results, strict=True):
+            if old.spec != new.spec:
                 raise ValueError(
-                    f"its condition is known only at run time, which needs a trip count of at most {MOST_TRIPS} "
-                    "and no scan outputs"
+                    f"a carried value changes from {old.spec} to {new.spec} under a run-time condition"
                 )
-            goes_on = trip.goes_on.reshape(())
-            is_running = goes_on if is_running is None else is_running & goes_on
-        elif not trip.goes_on.item():
-            break
-        if number == MOST_TRIPS:
-            raise ValueError(f"it must be unrolled, but has more than {MOST_TRIPS} trips")
-    return carried, scans
+        return results
+
+    def skipped(*values: Tensor) -> tuple[Tensor, ...]:
+        return values
+
+    graph, captured = _traced(node, "trip", fill)
+    skip = popxl.gir().create_graph(skipped, *kept)
+    return list(ops.conditional(kept[0], graph, skip, None, kept, captured))
 
 
-def _chosen(node: Node, condition: Tensor, new: Value, old: Value) -> Tensor:
-    a, b = node.tensor(new), node.tensor(old)
-    if a.spec != b.spec:
-        raise ValueError(f"a carried value changes from {b.spec} to {a.spec} under a run-time condition")
-    return ops.where(condition, a, b)
+# Takes the trip's number and a state, and gives the next state and the scanned values.
+Step = Callable[[Scope, Tensor, list[Tensor]], tuple[list[Value], list[Value]]]
 
 
-def _repeated(node: Node, body: Body, count: int, carried: list[Value]) -> list[Tensor] | None:
-    """The loop's results from a `repeat`, or None if the trips differ in more than their values."""
-    conversion = node.conversion
-    problems, draws = dict(conversion.problems), conversion.draws
+def _repeated(node: Node, step: Step, count: int, state: Sequence[Value]) -> list[Tensor] | None:
+    """The last state and the scan outputs from a `repeat`, or None if the trips differ in more than values."""
+    problems = dict(node.conversion.problems)
     updates: list[tuple[Tensor, Tensor]] = []  # each input that is carried, and its next value
 
     def fill(scope: Scope) -> list[Tensor]:
-        inputs = [popxl.graph_input(**t.spec) for t in initial]
-        trip = body(scope, inputs[0], list(inputs[1:]))
-        updates.extend(zip(inputs, [inputs[0] + 1, *map(node.tensor, trip.carried)], strict=True))
-        for t in map(node.tensor, trip.scanned):
+        number, *old = (popxl.graph_input(**t.spec) for t in initial)
+        scope.trip = number
+        new, scanned = step(scope, number, old)
+        updates.extend(zip([number, *old], [number + 1, *map(node.tensor, new)], strict=True))
+        for t in map(node.tensor, scanned):
             table = popxl.graph_input((count, *t.shape), t.dtype)
-            at = ops.cast(inputs[0], popxl.uint32).reshape((1,))
-            updates.append((table, ops.dynamic_update(table, at, ops.unsqueeze(t, 0), [0], [1], True)))
-        is_endless = not isinstance(trip.goes_on, Tensor) and trip.goes_on.item()
-        if not is_endless or conversion.draws != draws or any(a.spec != b.spec for a, b in updates):
+            at = ops.cast(number, popxl.uint32).reshape((1,))
+            updates.append((table, ops.dynamic_update_(table, at, ops.unsqueeze(t, 0), [0], [1], True)))
+        if any(a.spec != b.spec for a, b in updates):
             raise Blocked
         return []
 
     try:
-        initial = [popxl.constant(0, node.index_dtype), *map(node.tensor, carried)]
+        initial = [popxl.constant(0, popxl.int32), *map(node.tensor, state)]
         graph, captured = _traced(node, "loop_body", fill)
     except (Blocked, TypeError):  # the latter for a sequence
-        conversion.problems.clear()
-        conversion.problems.update(problems)
+        node.conversion.problems.clear()
+        node.conversion.problems.update(problems)
         return None
     initial += [ops.init(table.shape, table.dtype) for table, _ in updates[len(initial) :]]
     arguments = {inner: outer for (inner, _), outer in zip(updates, initial, strict=True)}
@@ -148,18 +143,76 @@ def _repeated(node: Node, body: Body, count: int, carried: list[Value]) -> list[
     return [site.carry(inner, update) for inner, update in updates][1:]
 
 
+def _until_exit(node: Node, body: Body, numbers: range, carried: list[Value]) -> list[Tensor] | None:
+    """The last carried values of a loop that ends by its data, or None if its trips are not alike.
+
+    From the exit on, each trip repeats that one. Under a conditional, a look-up's gradient would be a whole table.
+    """
+
+    def step(scope: Scope, _: Tensor, old: list[Tensor]) -> tuple[list[Value], list[Value]]:
+        scope.trip, given = old[0], old[1 : 1 + len(carried)]
+        trip = body(scope, old[0], list(given))
+        goes_on, results = node.tensor(trip.goes_on).reshape(()), list(map(node.tensor, trip.carried))
+        if [t.spec for t in results] != [t.spec for t in given]:
+            raise Blocked
+        following = zip([old[0] + 1, *results], old, strict=False)
+        return [*(ops.where(goes_on, *pair) for pair in following), *results], []
+
+    last = _repeated(node, step, len(numbers), [np.int32(numbers.start), *carried, *carried])
+    return None if last is None else last[1 + len(carried) :]
+
+
+def _check_unrollable(count: int) -> None:
+    if count > MOST_UNROLLED:
+        raise ValueError(f"it must be unrolled, but has more than {MOST_UNROLLED} trips")
+
+
+def _unrolled(node: Node, body: Body, count: int, carried: list[Value]) -> list[Value]:
+    """As `_iterate`, with a copy of the body for each trip for as long as the condition is known."""
+    scans = []
+    for number in range(count):
+        _check_unrollable(number + 1)
+        given = carried
+        goes_on, carried, scanned = body(node.scope, np.array(number, np.int64), given)
+        scans.append(scanned)
+        if isinstance(goes_on, Tensor):
+            if scanned or count > MOST_CONDITIONAL:
+                raise ValueError(
+                    "its condition is known only at run time, which needs a trip count of at most "
+                    f"{MOST_CONDITIONAL} and no scan outputs"
+                )
+            if (results := _until_exit(node, body, range(number, count), given)) is not None:
+                return list(results)
+            _check_unrollable(count)
+            state = [goes_on.reshape(()), *carried]
+            for later in range(number + 1, count):
+                state = _guarded(node, body, np.array(later, np.int64), state)
+            return state[1:]
+        if not goes_on.item():
+            break
+    return [*carried, *(stacked(node, items, 0) for items in zip(*scans, strict=True))]
+
+
 def _iterate(node: Node, body: Body, count: int, carried: list[Value]) -> list[Value]:
     """The last carried values, and then each scan output with its trips along axis 0."""
+
+    def step(scope: Scope, number: Tensor, old: list[Tensor]) -> tuple[list[Value], list[Value]]:
+        trip = body(scope, number, list(old))
+        if isinstance(trip.goes_on, Tensor) or not trip.goes_on.item():
+            raise Blocked
+        return trip.carried, trip.scanned
+
     is_long = LONGEST_UNROLLED < count < 2**31 - 1
-    if is_long and (results := _repeated(node, body, count, carried)) is not None:
+    if is_long and (results := _repeated(node, step, count, carried)) is not None:
         return list(results)
     if count > 0:
-        carried, scans = _unrolled(node, body, count, carried)
-        return [*carried, *(stacked(node, items, 0) for items in zip(*scans, strict=True))]
+        return _unrolled(node, body, count, carried)
+    if node.output_count <= len(carried):
+        return carried
     # With no trips, the body still gives the scan outputs their types.
-    scanned = (
-        body(node.scope, np.array(0, np.int64), carried).scanned if node.output_count > len(carried) else []
-    )
+    statistics = dict(node.conversion.statistics)
+    scanned = body(node.scope, np.array(0, np.int64), carried).scanned
+    node.conversion.statistics = statistics
     return [*carried, *(np.zeros((0, *x.shape), numpy_dtype(x)) for x in scanned)]
 
 
@@ -171,6 +224,7 @@ def _loop(
         raise ValueError("it has neither a trip count nor a condition, so it never ends")
 
     def trip(scope: Scope, number: Operand, carried: list[Value]) -> Trip:
+        number = ops.cast(number, popxl.int64) if isinstance(number, Tensor) else number
         goes_on, *outputs = scope.run(body, [number, np.array(True), *carried])
         return Trip(
             np.array(True) if condition is None else goes_on, outputs[: len(initial)], outputs[len(initial) :]
@@ -209,16 +263,19 @@ def _scan(
         if len(set(lengths)) != 1:
             raise ValueError(f"its scan inputs must have one length, but have {lengths}")
         count = lengths[0]
+        # The gradient of one split is one concat, where that of each slice would be as large as the source.
+        rows = functools.cache(lambda: [parts_of(x, [1] * count, 0) for x in sources])
 
         def trip(scope: Scope, number: Operand, carried: list[Value]) -> Trip:
             items: list[Value]
             if isinstance(number, Tensor):
-                items = [ops.gather(node.tensor(scope.from_outside(x)), number) for x in sources]
-            else:
                 items = [
-                    picked(x, 0, int(number)) if count else np.zeros(x.shape[1:], numpy_dtype(x))
-                    for x in sources
+                    ops.gather(node.tensor(scope.from_outside(x)), number, zero_OOR=True) for x in sources
                 ]
+            elif count:
+                items = [reshaped(each[int(number)], each[0].shape[1:]) for each in rows()]
+            else:
+                items = [np.zeros(x.shape[1:], numpy_dtype(x)) for x in sources]
             outputs = scope.run(body, [*carried, *items])
             return Trip(np.array(True), outputs[:states], outputs[states:])
 

@@ -44,7 +44,7 @@ def _constant_of_shape(node: Node, shape: Array, *, value: Any = None) -> Array:
     return np.broadcast_to(fill.astype(element_types.holder(fill.dtype)).reshape(()), ints(shape))
 
 
-@operator("Range")
+@operator("Range", in_float32=True)
 def _range(node: Node, start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
     first, last, step = start.item(), limit.item(), delta.item()
     if not step:

@@ -11,6 +11,8 @@ from popxl import Tensor, ops
 from popxl.importers import functions
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.arithmetic import binary, unary
+from popxl.importers.onnx.operators.indexing import in_range
+from popxl.importers.onnx.operators.losses import checked_labels
 from popxl.importers.onnx.operators.norms import row_statistics
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.values import Operand, Value, cast, filled, sliced, widened
@@ -50,6 +52,7 @@ def _nll_loss(
     inputIsLogProbability: int = 0,
     reduction: Reduction = "Mean",
 ) -> Tensor:
+    labels = checked_labels(node, labels, probs.shape[-1], ignoreIndex, "ignoreIndex")
     return ops.nll_loss(probs, labels, ignoreIndex, reduction.lower(), bool(inputIsLogProbability))
 
 
@@ -96,11 +99,21 @@ def _init(
     return ops.init(shape, node.dtype(data_type), init_type="zero" if init_type else "undef")
 
 
+def _starts(node: Node, x: Tensor, index: Tensor, axes: list[int]) -> Tensor:
+    """A window's starts, each of which must lie on its axis."""
+    if not index.dtype.is_int or index.nelms != len(axes):
+        return index  # the op says what is wrong, if anything
+    starts = zip(ops.split(index.flatten(), len(axes)), axes, strict=True)
+    return ops.concat(
+        [in_range(node, t, x.shape[axis], what=f"a start on axis {axis}") for t, axis in starts]
+    )
+
+
 @operator("ai.graphcore.DynamicSlice")
 def _dynamic_slice(
     node: Node, x: Tensor, index: Tensor, *, axes: list[int], sizes: list[int], noOverlap: int = 0
 ) -> Tensor:
-    return ops.dynamic_slice(x, index, axes, sizes, bool(noOverlap))
+    return ops.dynamic_slice(x, _starts(node, x, index, axes), axes, sizes, bool(noOverlap))
 
 
 @operator("ai.graphcore.DynamicUpdate")
@@ -114,7 +127,7 @@ def _dynamic_update(
     sizes: list[int],
     noOverlap: int = 0,
 ) -> Tensor:
-    return ops.dynamic_update(x, index, update, axes, sizes, bool(noOverlap))
+    return ops.dynamic_update(x, _starts(node, x, index, axes), update, axes, sizes, bool(noOverlap))
 
 
 @operator("ai.graphcore.DynamicAdd")
@@ -128,13 +141,14 @@ def _dynamic_add(
     sizes: list[int],
     noOverlap: int = 0,
 ) -> Tensor:
-    return x + ops.dynamic_update(filled(x.shape, 0, x), index, update, axes, sizes, bool(noOverlap))
+    return x + _dynamic_update(node, filled(x.shape, 0, x), index, update, axes=axes, sizes=sizes)
 
 
 @operator("ai.graphcore.DynamicZero")
 def _dynamic_zero(
     node: Node, x: Tensor, index: Tensor, *, axes: list[int], sizes: list[int], noOverlap: int = 0
 ) -> Tensor:
+    index = _starts(node, x, index, axes)
     window = ops.dynamic_slice(x, index, axes, sizes, bool(noOverlap))
     return ops.dynamic_update(x, index, filled(window.shape, 0, x), axes, sizes, bool(noOverlap))
 

@@ -20,25 +20,38 @@ from popxl.importers.onnx.values import (
     cast,
     filled,
     ints,
+    numpy_dtype,
     picked,
     scalar,
     size_of,
     sliced,
+    widened,
 )
+from popxl.ops.index_checks import check_indices
 from popxl.utils import Array
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
-def wrapped(node: Node, indices: Operand, sizes: int | Sequence[int]) -> Operand:
-    """Indices counted from the front. Those known at import are checked."""
-    limits = np.array(sizes, np.int64)
+def in_range(node: Node, indices: Tensor, limit: int, low: int = 0, what: str = "an index") -> Tensor:
+    """The indices. A run stops, and names the node, unless they are in `range(low, limit)`."""
+    low = low if indices.dtype.is_signed else 0
+    return check_indices(indices, limit, low=low, what=what, advice=f"It is an input of {node.title}")
+
+
+def _from_front(indices: Tensor, size: int) -> Tensor:
+    if not indices.dtype.is_signed:
+        return indices
+    return ops.where(ops.less(indices, scalar(0, indices)), indices + size, indices)
+
+
+def wrapped(node: Node, indices: Operand, size: int) -> Operand:
+    """Indices counted from the front. They are checked, so their look-up need not be."""
     if isinstance(indices, Tensor):
-        is_negative = ops.less(indices, scalar(0, indices))
-        return ops.where(is_negative, indices + scalar(limits, indices), indices)
-    if (outside := (indices < -limits) | (indices >= limits)).any():
-        raise ValueError(f"the index {indices[outside][0]} is out of range for the size {sizes}")
-    return np.where(indices < 0, indices + limits, indices)
+        return _from_front(in_range(node, indices, size, -size), size)
+    if (outside := (indices < -size) | (indices >= size)).any():
+        raise ValueError(f"the index {indices[outside][0]} is out of range for the size {size}")
+    return np.where(indices < 0, indices + size, indices)
 
 
 @operator("Gather")
@@ -54,7 +67,7 @@ def _gather(node: Node, x: Operand, indices: Operand, *, axis: int = 0) -> Opera
         and x.size * at.size <= FOLD_LIMIT * x.shape[axis]
     ):
         return np.take(x, at, axis)
-    return ops.gather(node.tensor(x), node.tensor(at), axis)
+    return ops.gather(node.tensor(x), node.positions(at), axis, zero_OOR=True)
 
 
 @operator("GatherElements")
@@ -63,18 +76,17 @@ def _gather_elements(node: Node, x: Tensor, indices: Operand, *, axis: int = 0) 
     for other, (size, used) in enumerate(zip(x.shape, indices.shape, strict=True)):
         if other != axis and used < size:
             x = sliced(x, other, 0, used)
-    return ops.take_along_axis(x, node.tensor(wrapped(node, indices, x.shape[axis])), axis)
+    return ops.take_along_axis(x, node.positions(wrapped(node, indices, x.shape[axis])), axis, zero_OOR=True)
 
 
 def _rows(node: Node, indices: Operand, sizes: Sequence[int]) -> Tensor:
-    """The row-major position of each tuple of coordinates, or -1 if one is out of range."""
-    if not sizes:
-        return node.tensor(np.zeros(indices.shape[:-1], np.int64))
-    at = node.tensor(wrapped(node, indices, sizes))
-    strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
-    outside = ops.less(at, scalar(0, at)) | ops.greater_equal(at, scalar(list(sizes), at))
-    is_inside = ops.equal(ops.sum(ops.cast(outside, at.dtype), -1), scalar(0, at))
-    return ops.where(is_inside, ops.sum(at * scalar(strides, at), -1), scalar(-1, at))
+    """The row-major position of each tuple of coordinates."""
+    dtype = popxl.int32 if math.prod(sizes) < 2**31 else popxl.int64
+    rows = ops.broadcast_to(popxl.constant(0, dtype), indices.shape[:-1])
+    for axis, size in enumerate(sizes):
+        at = wrapped(node, picked(indices, len(indices.shape) - 1, axis), size)
+        rows = rows * size + cast(node.positions(at), dtype)
+    return rows
 
 
 @operator("GatherND")
@@ -85,13 +97,15 @@ def _gather_nd(node: Node, x: Tensor, indices: Operand, *, batch_dims: int = 0) 
     batch, sizes, rest = math.prod(x.shape[:batch_dims]), x.shape[batch_dims:end], x.shape[end:]
     rows = _rows(node, indices, sizes).reshape((batch, math.prod(indices.shape[batch_dims:-1]), 1))
     table = x.reshape((batch, math.prod(sizes), math.prod(rest)))
-    return ops.take_along_axis(table, rows, 1).reshape((*indices.shape[:-1], *rest))
+    return ops.take_along_axis(table, rows, 1, zero_OOR=True).reshape((*indices.shape[:-1], *rest))
 
 
 def _scattered(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str) -> Tensor:
     """The indices have the updates' rank, and broadcast to them."""
     if not updates.nelms:
         return x
+    if reduction in ("mul", "mean") and x.dtype is popxl.float16:
+        return cast(_scattered(widened(x), indices, widened(updates), axis, reduction), x.dtype)
     if reduction == "mul":  # the first update for each place stands for the product of them all
         same = ops.equal(ops.unsqueeze(indices, axis), ops.unsqueeze(indices, axis + 1))
         products = ops.prod(ops.where(same, ops.unsqueeze(updates, axis), scalar(1, x)), axis + 1)
@@ -115,7 +129,7 @@ def _scatter_elements(
     for other, (size, used) in enumerate(zip(updates.shape, indices.shape, strict=True)):
         if used < size:
             updates = sliced(updates, other, 0, used)
-    return _scattered(x, node.tensor(wrapped(node, indices, x.shape[axis])), updates, axis, reduction)
+    return _scattered(x, node.positions(wrapped(node, indices, x.shape[axis])), updates, axis, reduction)
 
 
 @operator("ScatterND")
@@ -141,10 +155,11 @@ def _tensor_scatter(
     mode: Literal["linear", "circular"] = "linear",
 ) -> Tensor:
     axis = axis_of(axis, cache.rank)
-    at = ops.arange(update.shape[axis], dtype=node.index_dtype)
+    at = ops.arange(update.shape[axis], dtype=popxl.int32 if starts is None else starts.dtype)
     at = at.reshape([at.nelms if each == axis else 1 for each in range(cache.rank)])
     at = at if starts is None else at + along(starts, 0, cache.rank)
-    return _scattered(cache, at % cache.shape[axis] if mode == "circular" else at, update, axis, "none")
+    at = at % cache.shape[axis] if mode == "circular" else in_range(node, at, cache.shape[axis])
+    return _scattered(cache, at, update, axis, "none")
 
 
 @operator("Compress")
@@ -157,7 +172,9 @@ def _compress(node: Node, x: Operand, condition: Array, *, axis: int | None = No
 @operator("OneHot")
 def _one_hot(node: Node, indices: Tensor, depth: Array, values: Tensor, *, axis: int = -1) -> Tensor:
     (classes,), axis = ints(depth), axis_of(axis, indices.rank + 1)
-    at = node.tensor(wrapped(node, cast(indices, node.index_dtype), classes))
+    # A float that is cast saturates, and so stays out of range.
+    is_short = indices.dtype.is_floating_point or np.can_cast(numpy_dtype(indices), np.int32)
+    at = _from_front(cast(indices, popxl.int32) if is_short else indices, classes)
     is_hot = ops.equal(ops.unsqueeze(at, axis), along(ops.arange(classes, dtype=at.dtype), axis, at.rank + 1))
     return ops.where(is_hot, picked(values, 0, 1), picked(values, 0, 0))
 
@@ -178,5 +195,5 @@ def _reverse_sequence(
     node: Node, x: Tensor, lengths: Tensor, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
 ) -> Tensor:
     steps = along(ops.arange(x.shape[time_axis], dtype=lengths.dtype), time_axis, x.rank)
-    ends = along(lengths, batch_axis, x.rank)
+    ends = along(in_range(node, lengths, x.shape[time_axis] + 1, what="a length"), batch_axis, x.rank)
     return ops.take_along_axis(x, ops.where(ops.less(steps, ends), ends - 1 - steps, steps), time_axis)

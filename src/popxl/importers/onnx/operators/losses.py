@@ -10,8 +10,17 @@ from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.activations import log_softmax
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.values import cast, filled, picked, scalar, widened
+from popxl.ops.index_checks import check_indices
 
 Reduction = Literal["mean", "sum", "none"]
+
+
+def checked_labels(
+    node: Node, labels: Tensor, classes: int, ignored: int | None, option: str = "ignore_index"
+) -> Tensor:
+    """The labels. A run stops, and names the node, at one that is neither a class nor ignored."""
+    advice = f"To leave items out, give them one label and name it in the `{option}` of {node.title}"
+    return check_indices(labels, classes, ignored, what="a label", advice=advice)
 
 
 @operator("NegativeLogLikelihoodLoss")
@@ -24,6 +33,7 @@ def _negative_log_likelihood(
     ignore_index: int | None = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
+    labels = checked_labels(node, labels, log_probs.shape[1], ignore_index)
     is_ignored = None if ignore_index is None else ops.equal(labels, scalar(ignore_index, labels))
     if is_ignored is not None:  # the ignored label may be out of range
         labels = ops.masked_fill(labels, is_ignored, 0)
@@ -48,9 +58,10 @@ def _softmax_cross_entropy(
     reduction: Reduction = "mean",
 ) -> tuple[Tensor, ...]:
     if weights is None and not node.wants(1):
+        labels = checked_labels(node, labels, scores.shape[1], ignore_index)
         return (ops.cross_entropy(moved(scores, 1, -1), labels, ignore_index, reduction),)
-    log_probs = log_softmax(scores, 1)
+    log_probs = log_softmax(widened(scores), 1)
     loss = _negative_log_likelihood(
         node, log_probs, labels, weights, ignore_index=ignore_index, reduction=reduction
     )
-    return loss, log_probs
+    return cast(loss, scores.dtype), cast(log_probs, scores.dtype)

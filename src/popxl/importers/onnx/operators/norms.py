@@ -13,6 +13,7 @@ from popxl.importers.axes import reshaped
 from popxl.importers.onnx.fusion import last_axis_layer_norm
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
+from popxl.importers.onnx.statistics import RunningStatistic
 from popxl.importers.onnx.values import along, axis_of, cast, filled, scalar, sliced, widened
 
 
@@ -45,8 +46,10 @@ def layer_norm(
     if max(scale.rank, bias.rank) <= len(shape):
         y = last_axis_layer_norm(x, _as_vector(scale, shape), _as_vector(bias, shape), epsilon)
     else:
-        ones, zeros = (filled((math.prod(shape),), value, x) for value in (1, 0))
-        y = last_axis_layer_norm(x, ones, zeros, epsilon) * scale + bias
+        wide = widened(x)
+        ones, zeros = (filled((math.prod(shape),), value, wide) for value in (1, 0))
+        y = last_axis_layer_norm(wide, ones, zeros, epsilon) * widened(scale) + widened(bias)
+        y = cast(y, x.dtype)
     if not (node.wants(1) or node.wants(2)):
         return (y,)
     statistics = row_statistics(x, math.prod(x.shape[:axis]), epsilon)
@@ -62,10 +65,11 @@ def rms_norm(
     """`x` over the root of its mean square, times a scale."""
     shape = x.shape[axis_of(axis, x.rank) :]
     rows = x if len(shape) == 1 else x.reshape((-1, math.prod(shape)))
-    is_fused = scale.rank <= len(shape) and scale.dtype is x.dtype
-    y = ops.rms_norm(rows, _as_vector(scale, shape) if is_fused else filled(rows.shape[-1:], 1, x), epsilon)
-    y = reshaped(y, x.shape)
-    return y if is_fused else cast(y, scale.dtype) * scale
+    if scale.rank <= len(shape) and scale.dtype is x.dtype:
+        return reshaped(ops.rms_norm(rows, _as_vector(scale, shape), epsilon), x.shape)
+    rows, factor = widened(rows), widened(scale)
+    y = reshaped(ops.rms_norm(rows, filled(rows.shape[-1:], 1, rows), epsilon), x.shape)
+    return cast(cast(y, factor.dtype) * factor, scale.dtype)
 
 
 @operator("InstanceNormalization")
@@ -89,9 +93,10 @@ def _group_norm(
     if not popxl.gir().options.groupNormStridedChannelGrouping:
         return ops.group_norm(x, scale, bias, num_groups, epsilon)
     # ONNX's groups are of neighbouring channels whatever that option says, and one channel cannot be strided.
-    ones, zeros = (filled((num_groups,), value, x) for value in (1, 0))
-    y = ops.group_norm(x.reshape((x.shape[0], num_groups, -1)), ones, zeros, num_groups, epsilon)
-    return ops.add(y.reshape(x.shape) * along(scale, 1, x.rank), along(bias, 1, x.rank))
+    groups = widened(x).reshape((x.shape[0], num_groups, -1))
+    ones, zeros = (filled((num_groups,), value, groups) for value in (1, 0))
+    y = ops.group_norm(groups, ones, zeros, num_groups, epsilon).reshape(x.shape)
+    return cast(y * along(widened(scale), 1, x.rank) + along(widened(bias), 1, x.rank), x.dtype)
 
 
 @operator("BatchNormalization")
@@ -109,36 +114,50 @@ def _batch_norm(
     training_mode: int = 0,
 ) -> tuple[Tensor, ...]:
     """Before opset 14, a node trains if it lists more than one output."""
-    parameters = (scale, bias, mean, var)
-    t = x if all(each.dtype is x.dtype for each in parameters) else widened(x)
-    t = t if spatial and t.rank > 1 else t.reshape((x.shape[0], -1))
-    scale, bias, *running = (cast(each if each.rank == 1 else each.flatten(), t.dtype) for each in parameters)
-    if not training_mode and (node.opset >= 14 or node.output_count == 1):
-        y, statistics = ops.batch_norm_inference(t, scale, bias, running[0], running[1], epsilon), []
-    else:
+    trains = training_mode or (node.opset < 14 and node.output_count > 1)
+    kept = [RunningStatistic(node, each) for each in (mean, var)]
+    parameters = (scale, bias, *(each.value for each in kept))
+    is_plain = not trains and all(each.dtype is x.dtype for each in parameters)
+    dtype = popxl.float32 if x.dtype is popxl.float16 and not is_plain else x.dtype
+    t = x if spatial and x.rank > 1 else x.reshape((x.shape[0], -1))
+    scale, bias, *running = (cast(each if each.rank == 1 else each.flatten(), dtype) for each in parameters)
+    statistics = []
+    if trains:
         y, *batch = ops.batch_norm_training(t, scale, bias, epsilon)
-        updated = [
-            ops.detach(old * momentum + new * (1 - momentum)) for old, new in zip(running, batch, strict=True)
-        ]
-        statistics = [cast(each, mean.dtype).reshape(mean.shape) for each in (*updated, *batch)]
-    return cast(reshaped(y, x.shape), x.dtype), *statistics
+        for each, old, new in zip(kept, running, batch, strict=True):
+            statistics.append(each.update(old * momentum + new * (1 - momentum), parameters[:2]))
+        statistics += [reshaped(cast(each, mean.dtype), mean.shape) for each in batch]
+    else:
+        y = ops.batch_norm_inference(t, scale, bias, running[0], running[1], epsilon)
+    return reshaped(y, x.shape), *statistics
 
 
-@operator("LpNormalization")
+@operator("MeanVarianceNormalization", in_float32=True)
+def _mean_variance_norm(
+    node: Node, x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
+    """ONNX's own definition subtracts the squared mean from the mean square, which cancels."""
+    axes = axes or range(x.rank)
+    rough = x - ops.mean(x, axes, keepdims=True)
+    deviation = rough - ops.mean(rough, axes, keepdims=True)  # takes out the rounding of the first mean
+    norm = ops.l2(deviation, axes, keepdims=True)
+    return ops.div(deviation, norm * math.sqrt(norm.nelms / max(x.nelms, 1)) + epsilon)
+
+
+@operator("LpNormalization", in_float32=True)
 def _lp_norm(node: Node, x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
     norm = (ops.l1 if p == 1 else ops.l2)(x, axis, keepdims=True)
     return x / ops.where(ops.equal(norm, scalar(0, x)), scalar(1, x), norm)
 
 
-@operator("LRN")
+@operator("LRN", in_float32=True)
 def _local_response_norm(
     node: Node, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
-    wide = widened(x)
     squares = ops.pad(
-        wide * wide, [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.rank)]
+        x * x, [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.rank)]
     )
     total = functools.reduce(
         ops.add, [sliced(squares, 1, start, start + x.shape[1]) for start in range(size)]
     )
-    return cast(wide / (total * (alpha / size) + bias) ** beta, x.dtype)
+    return ops.div(x, (total * (alpha / size) + bias) ** beta)

@@ -7,19 +7,23 @@ from popxl import Tensor, ops
 from popxl.importers.axes import moved
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import cast, widened
+from popxl.importers.onnx.values import cast
 
 
-def _matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def product_of(node: Node, a: Tensor, b: Tensor, rounds: bool) -> Tensor:
+    """`a @ b`. A product of float16 that does not round is float32."""
     partials = {None: None, "half": popxl.float16, "float": popxl.float32}[node.partials_type]
-    return ops.matmul(a, b, partials_type=partials)
+    wide = popxl.float32 if a.dtype is popxl.float16 and not rounds else None
+    return ops.matmul(a, b, output_type=wide, partials_type=partials)
 
 
-operator("MatMul")(_matmul)
+@operator("MatMul")
+def _matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    return product_of(node, a, b, rounds=True)
 
 
 def _scaled(t: Tensor, factor: float) -> Tensor:
-    return t if factor == 1 else t * factor
+    return t if factor == 1 else t * (int(factor) if t.dtype.is_int else factor)
 
 
 @operator("Gemm")
@@ -36,9 +40,10 @@ def _gemm(
 ) -> Tensor:
     if b.rank != 2:
         raise ValueError(f"its second input must be a matrix, but has the shape {b.shape}")
-    product = _matmul(node, moved(a, -1, -2) if transA and a.rank > 1 else a, b.T if transB else b)
+    left, right = moved(a, -1, -2) if transA and a.rank > 1 else a, b.T if transB else b
+    product = product_of(node, left, right, rounds=alpha == 1 and (c is None or not beta))
     if a.dtype.is_int and (alpha % 1 or beta % 1):
-        product = widened(product)
+        product = node.real(product)
     product = _scaled(product, alpha)
     return cast(
         product if c is None or not beta else product + _scaled(cast(c, product.dtype), beta), a.dtype

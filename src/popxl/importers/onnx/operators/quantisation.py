@@ -47,9 +47,7 @@ def _quantised(
     if not is_integer:
         return element_types.rounded(shifted, exact, bool(saturate))
     limits = element_types.limits_of(exact)
-    return ops.cast(
-        ops.clip(shifted, limits.min, limits.max), element_types.tensor_dtype(exact, downcast=False)
-    )
+    return ops.cast(ops.clip(shifted, limits.min, limits.max), node.conversion.dtype(exact))
 
 
 @operator("QuantizeLinear")

@@ -1,4 +1,4 @@
-"""Operators that draw random numbers. They use the conversion's seed, so a node's own `seed` has no effect."""
+"""Operators that draw random numbers."""
 
 from __future__ import annotations
 
@@ -8,21 +8,35 @@ import numpy as np
 
 import popxl
 from popxl import Tensor, ops
-from popxl.importers.onnx import element_types
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import Operand, cast, numpy_dtype, scalar
+from popxl.importers.onnx.values import Operand, cast, numpy_dtype, scalar, widened
 from popxl.utils import Array
 
 
-def _uniform(node: Node, shape: Sequence[int]) -> Tensor:
-    """On [0, 1), so that a probability of 0 or 1 is exact."""
-    return ops.random_uniform(node.new_seed(), shape, 0.0, 1 - 2.0**-24)
+def _uniform(
+    node: Node,
+    shape: Sequence[int],
+    seed: float | None,
+    low: float = 0,
+    high: float = 1,
+    dtype: popxl.dtype = popxl.float32,
+) -> Tensor:
+    """On [low, high), so that a probability of 0 or 1 is exact, and a draw that is scaled to an index is in range."""
+    end, start = np.array([high, low], dtype.as_numpy())
+    return ops.random_uniform(
+        node.new_seed(seed), shape, low, max(low, float(np.nextafter(end, start))), dtype
+    )
 
 
 @operator("Dropout")
 def _dropout(
-    node: Node, x: Operand, ratio: Operand | None = None, training_mode: Array | None = None, *, seed: int = 0
+    node: Node,
+    x: Operand,
+    ratio: Operand | None = None,
+    training_mode: Array | None = None,
+    *,
+    seed: int | None = None,
 ) -> tuple[Operand, Operand]:
     is_training = (
         node.conversion.training if node.opset < 12 else training_mode is not None and training_mode.item()
@@ -32,33 +46,42 @@ def _dropout(
         return x, np.broadcast_to(np.ones((), bool if node.opset >= 10 else numpy_dtype(x)), x.shape)
     t = node.tensor(x)
     if isinstance(ratio, np.ndarray) and not node.wants(1):
-        return ops.dropout(t, node.new_seed(), ratio.item()), np.ones((), bool)
-    share = ops.detach(cast(node.tensor(ratio), popxl.float32)).reshape(())
-    is_kept = ops.greater_equal(_uniform(node, t.shape), share)
-    y = ops.where(is_kept, t * cast(1 / (1 - share), t.dtype), scalar(0, t))
+        return ops.dropout(t, node.new_seed(seed), ratio.item()), np.ones((), bool)
+    wide = widened(t)
+    share = ops.detach(cast(node.tensor(ratio), wide.dtype)).reshape(())
+    is_kept = ops.greater_equal(cast(_uniform(node, t.shape, seed), wide.dtype), share)
+    y = cast(ops.where(is_kept, wide / (1 - share), scalar(0, wide)), t.dtype)
     return y, is_kept if node.opset >= 10 else ops.cast(is_kept, t.dtype)
 
 
 @operator("RandomNormal")
 def _random_normal(
-    node: Node, *, shape: list[int], dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: float = 0
+    node: Node,
+    *,
+    shape: list[int],
+    dtype: int = 1,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
 ) -> Tensor:
-    return ops.random_normal(node.new_seed(), shape, mean, scale, node.dtype(dtype))
+    return ops.random_normal(node.new_seed(seed), shape, mean, scale, node.dtype(dtype))
 
 
 @operator("RandomUniform")
 def _random_uniform(
-    node: Node, *, shape: list[int], dtype: int = 1, high: float = 1.0, low: float = 0.0, seed: float = 0
+    node: Node,
+    *,
+    shape: list[int],
+    dtype: int = 1,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: float | None = None,
 ) -> Tensor:
-    return ops.random_uniform(node.new_seed(), shape, low, high, node.dtype(dtype))
+    return _uniform(node, shape, seed, low, high, node.dtype(dtype))
 
 
 def _dtype_like(node: Node, x: Operand, dtype: int | None) -> popxl.dtype:
-    return (
-        element_types.tensor_dtype(numpy_dtype(x), node.conversion.downcast)
-        if dtype is None
-        else node.dtype(dtype)
-    )
+    return node.conversion.dtype(numpy_dtype(x)) if dtype is None else node.dtype(dtype)
 
 
 @operator("RandomNormalLike")
@@ -69,29 +92,37 @@ def _random_normal_like(
     dtype: int | None = None,
     mean: float = 0.0,
     scale: float = 1.0,
-    seed: float = 0,
+    seed: float | None = None,
 ) -> Tensor:
-    return ops.random_normal(node.new_seed(), x.shape, mean, scale, _dtype_like(node, x, dtype))
+    return ops.random_normal(node.new_seed(seed), x.shape, mean, scale, _dtype_like(node, x, dtype))
 
 
 @operator("RandomUniformLike")
 def _random_uniform_like(
-    node: Node, x: Operand, *, dtype: int | None = None, high: float = 1.0, low: float = 0.0, seed: float = 0
+    node: Node,
+    x: Operand,
+    *,
+    dtype: int | None = None,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: float | None = None,
 ) -> Tensor:
-    return ops.random_uniform(node.new_seed(), x.shape, low, high, _dtype_like(node, x, dtype))
+    return _uniform(node, x.shape, seed, low, high, _dtype_like(node, x, dtype))
 
 
 @operator("Bernoulli")
-def _bernoulli(node: Node, p: Operand, *, dtype: int | None = None, seed: float = 0) -> Tensor:
-    return ops.cast(ops.less(_uniform(node, p.shape), node.tensor(p)), _dtype_like(node, p, dtype))
+def _bernoulli(node: Node, p: Operand, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
+    chance = widened(node.tensor(p))
+    is_one = ops.less(cast(_uniform(node, p.shape, seed), chance.dtype), chance)
+    return ops.cast(is_one, _dtype_like(node, p, dtype))
 
 
 @operator("Multinomial")
 def _multinomial(
-    node: Node, logits: Operand, *, dtype: int = 6, sample_size: int = 1, seed: float = 0
+    node: Node, logits: Operand, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
 ) -> Tensor:
     """The largest logit after adding Gumbel noise is a sample."""
     batch, classes = logits.shape
-    noise = -ops.log(-ops.log(_uniform(node, (batch, sample_size, classes))))
+    noise = -ops.log(-ops.log(_uniform(node, (batch, sample_size, classes), seed)))
     noisy = ops.unsqueeze(cast(node.tensor(logits), popxl.float32), 1) + noise
     return cast(ops.argmax(noisy, 2), node.dtype(dtype))

@@ -18,6 +18,7 @@ from popxl.importers.onnx.operators.activations import (
     softsign,
     thresholded_relu,
 )
+from popxl.importers.onnx.operators.indexing import in_range
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.values import along, filled, picked, scalar
 
@@ -100,7 +101,7 @@ def _sweep(
     inputs: Tensor,
     states: list[Tensor],
     weights: list[Tensor],
-    lengths: Tensor | None,
+    mask: Tensor | None,
     is_reversed: bool,
 ) -> tuple[Tensor, list[Tensor]]:
     """Every step's hidden state, and the last states. A step beyond a sequence's length keeps its states."""
@@ -114,7 +115,6 @@ def _sweep(
         return [ops.where(is_within.reshape((-1, 1)), *pair) for pair in zip(updated, states, strict=True)]
 
     count = inputs.shape[0]
-    mask = None if lengths is None else ops.less(along(ops.arange(count), 0, 3), along(lengths, 1, 3))
     steps, masks = ops.split(inputs, count), None if mask is None else ops.split(mask, count)
     graph = popxl.gir().create_graph(cell, steps[0], states, weights, masks and masks[0])
     hidden = {}
@@ -125,7 +125,7 @@ def _sweep(
     return outputs if mask is None else ops.where(mask, outputs, scalar(0, outputs)), states
 
 
-@operator("RNN", "GRU", "LSTM")
+@operator("RNN", "GRU", "LSTM", in_float32=True)
 def _recurrent(
     node: Node,
     x: Tensor,
@@ -156,7 +156,11 @@ def _recurrent(
     listed = _activations(
         node, activations or _DEFAULTS[kind] * directions, activation_alpha, activation_beta
     )
-    x = moved(x, layout, 0)
+    x, mask = moved(x, layout, 0), None
+    if lengths is not None:
+        ends = along(in_range(node, lengths, x.shape[0] + 1, what="a length"), 1, 3)
+        mask = ops.less(along(ops.arange(x.shape[0]), 0, 3), ends)
+        x = ops.where(mask, x, scalar(0, x))  # padding may hold anything, and a NaN would reach the gradients
     initial = [
         filled((directions, x.shape[1], size), 0, x) if t is None else moved(t, layout, 0)
         for t in (initial_hidden, initial_memory)[: 2 if kind == "LSTM" else 1]
@@ -172,7 +176,7 @@ def _recurrent(
         inputs = x @ picked(input_weight, 0, index).T + input_bias
         states = [picked(t, 0, index) for t in initial]
         is_reversed = index == 1 or direction == "reverse"
-        sweeps.append(_sweep(getattr(cell, kind.lower()), inputs, states, weights, lengths, is_reversed))
+        sweeps.append(_sweep(getattr(cell, kind.lower()), inputs, states, weights, mask, is_reversed))
     outputs = ops.stack([hidden for hidden, _ in sweeps], 1)
     last = [ops.stack(states, layout) for states in zip(*(states for _, states in sweeps), strict=True)]
     return moved(outputs, 2, 0) if layout else outputs, *last

@@ -9,46 +9,46 @@ import numpy as np
 
 import popxl
 from popxl import Tensor, ops
-from popxl.importers import functions
+from popxl.importers import functions, ties
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import axis_of, cast, filled, ints, sliced, widened
+from popxl.importers.onnx.values import axis_of, cast, filled, ints, sliced
 from popxl.utils import Array
 
 
-def _extreme(function: Callable[..., Tensor], of_nothing: int) -> Callable[..., Tensor]:
-    """A maximum or a minimum that also takes bools, and no elements. `of_nothing` is the sign of the latter's."""
+def _extreme(largest: bool) -> Callable[..., Tensor]:
+    """A maximum or a minimum that also takes bools, and no elements."""
 
     def reduce(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
         if x.dtype is popxl.bool:
             return ops.cast(reduce(ops.cast(x, popxl.uint8), axes, keepdims), popxl.bool)
         if x.nelms:
-            return function(x, axes, keepdims)
+            y: Tensor = ties.extreme(x, axes, largest)
+            return y if keepdims else ops.squeeze(y, axes)
         limits = np.iinfo(x.dtype.as_numpy()) if x.dtype.is_int else None
-        bound = of_nothing * math.inf if limits is None else limits.max if of_nothing > 0 else limits.min
+        bound = (
+            (-math.inf if largest else math.inf) if limits is None else limits.min if largest else limits.max
+        )
         return filled(ops.sum(x, axes, keepdims).shape, bound, x)
 
     return reduce
-
-
-def _of_floats(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda x, axes, keepdims: cast(
-        function(widened(x) if x.dtype.is_int else x, axes, keepdims), x.dtype
-    )
 
 
 def _log_sum_exp(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
     return (ops.logsumexp if x.nelms else ops.logsum)(x, axes, keepdims)
 
 
+_OF_FLOATS: dict[str, Callable[..., Tensor]] = {
+    "ReduceL2": ops.l2,
+    "ReduceLogSum": ops.logsum,
+    "ReduceLogSumExp": _log_sum_exp,
+}
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    **_OF_FLOATS,
     "ReduceL1": ops.l1,
-    "ReduceL2": _of_floats(ops.l2),
-    "ReduceLogSum": _of_floats(ops.logsum),
-    "ReduceLogSumExp": _of_floats(_log_sum_exp),
-    "ReduceMax": _extreme(ops.max, -1),
+    "ReduceMax": _extreme(largest=True),
     "ReduceMean": ops.mean,
-    "ReduceMin": _extreme(ops.min, 1),
+    "ReduceMin": _extreme(largest=False),
     "ReduceProd": ops.prod,
     "ReduceSum": ops.sum,
     "ReduceSumSquare": ops.sumsquare,
@@ -61,9 +61,10 @@ def _reduce(
 ) -> Tensor:
     function = _REDUCTIONS[node.proto.op_type]
     chosen = [] if axes is None else ints(axes)
+    t = node.real(x) if x.dtype.is_int and node.proto.op_type in _OF_FLOATS else x
     if not chosen and (noop_with_empty_axes or not x.rank):  # the steps around the reduction still apply
-        return function(ops.unsqueeze(x, 0), [0], False)
-    return function(x, chosen or list(range(x.rank)), bool(keepdims))
+        return cast(function(ops.unsqueeze(t, 0), [0], False), x.dtype)
+    return cast(function(t, chosen or list(range(x.rank)), bool(keepdims)), x.dtype)
 
 
 @operator("ArgMax", "ArgMin")
@@ -72,10 +73,8 @@ def _arg_extreme(
 ) -> Tensor:
     find, axis = ops.argmax if node.proto.op_type == "ArgMax" else ops.argmin, axis_of(axis, x.rank)
     if not select_last_index:
-        return cast(find(x, axis, bool(keepdims)), node.index_dtype)
-    return cast(
-        x.shape[axis] - 1 - find(sliced(x, axis, None, None, -1), axis, bool(keepdims)), node.index_dtype
-    )
+        return cast(find(x, axis, bool(keepdims)), popxl.int64)
+    return cast(x.shape[axis] - 1 - find(sliced(x, axis, None, None, -1), axis, bool(keepdims)), popxl.int64)
 
 
 @operator("TopK")
@@ -83,7 +82,7 @@ def _top_k(
     node: Node, x: Tensor, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
     values, indices = ops.topk(x, k.item(), axis_of(axis, x.rank), bool(largest), bool(sorted))
-    return values, cast(indices, node.index_dtype)
+    return values, cast(indices, popxl.int64)
 
 
 def _shifted(x: Tensor, axis: int, distance: int, fill: float) -> Tensor:
@@ -105,12 +104,12 @@ def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
     return high + functions.softplus(ops.masked_fill(low - high, is_tied_infinity, 0))
 
 
-@operator("LogCumSumExp")
+@operator("LogCumSumExp", in_float32=True)
 def _log_cum_sum_exp(node: Node, x: Tensor, *, axis: int = 0) -> Tensor:
-    return cast(_scanned(widened(x), axis_of(axis, x.rank), _log_add_exp, -math.inf), x.dtype)
+    return _scanned(x, axis_of(axis, x.rank), _log_add_exp, -math.inf)
 
 
-@operator("CumSum", "CumProd")
+@operator("CumSum", "CumProd", in_float32=True)
 def _cumulative(node: Node, x: Tensor, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
     is_sum, at = node.proto.op_type == "CumSum", axis_of(axis, x.rank)
     if not x.nelms:

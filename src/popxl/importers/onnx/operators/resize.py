@@ -13,7 +13,7 @@ import numpy as np
 from popxl import Tensor, ops
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import along, axis_of, cast, ints, scalar, widened
+from popxl.importers.onnx.values import along, axis_of, cast, ints, scalar
 from popxl.utils import Array
 
 Mode = Literal["nearest", "linear", "bilinear", "cubic"]
@@ -119,7 +119,7 @@ def _resize(
     )
     is_cropping = coordinates == "tf_crop_and_resize" and roi is not None and roi.size > 0
     regions = np.reshape(roi, (2, -1)).T.tolist() if is_cropping else [(0.0, 1.0)] * len(chosen)  # type: ignore[arg-type]
-    y, is_outside = x if mode == "nearest" else widened(x), np.zeros((), bool)
+    y, is_outside = x if mode == "nearest" else node.real(x), np.zeros((), bool)
     for axis, length, scale, region in zip(chosen, lengths, factors, regions, strict=True):
         size = x.shape[axis]
         if length == size and scale == 1 and tuple(region) == (0, 1):
@@ -129,18 +129,22 @@ def _resize(
             is_outside = is_outside | along((at < 0) | (at > size - 1), axis, x.rank)
         if mode == "nearest":
             rounding = _ROUNDINGS[("floor" if scale >= 1 else "ceil") if is_old else nearest_mode]
-            y = ops.gather(y, node.tensor(np.clip(rounding(at), 0, size - 1).astype(np.int64)), axis)
+            y = ops.gather(y, node.positions(np.clip(rounding(at), 0, size - 1).astype(np.int64)), axis)
             continue
         stretch = max(1 / scale, 1) if antialias else 1
         taps, shares = _taps(at, size, cubic_coeff_a if mode == "cubic" else None, stretch, exclude_outside)
         terms = [
-            ops.gather(y, node.tensor(tap), axis) * along(share, axis, x.rank)
+            ops.gather(y, node.positions(tap), axis) * along(share, axis, x.rank)
             for tap, share in zip(taps, shares, strict=True)
             if share.any()
         ]
         y = functools.reduce(ops.add, terms)
     if is_outside.any():
-        y = ops.where(node.tensor(is_outside), scalar(extrapolation_value, y), y)
+        y = ops.where(
+            node.tensor(is_outside),
+            scalar(int(extrapolation_value) if y.dtype.is_int else extrapolation_value, y),
+            y,
+        )
     return cast(ops.round(y) if x.dtype.is_int and y.dtype is not x.dtype else y, x.dtype)
 
 

@@ -12,7 +12,9 @@ import numpy as np
 
 import popxl
 from popxl import Tensor, ops
+from popxl.importers import ties
 from popxl.importers.onnx.node import Node
+from popxl.importers.onnx.operators.indexing import in_range
 from popxl.importers.onnx.operators.resize import cubic_weight
 from popxl.importers.onnx.operators.windows import Ints, Window
 from popxl.importers.onnx.registry import operator
@@ -43,7 +45,9 @@ def _terms(images: Tensor, axes: Sequence[Taps]) -> list[Tensor]:
             inside = ops.clip(at, 0, size - 1)
             position = position * size + ops.cast(inside, popxl.int32)
             weight = weight * ops.where(ops.equal(at, inside), share, scalar(0, share))
-        terms.append(ops.take_along_axis(flat, ops.unsqueeze(position, 1), 2) * ops.unsqueeze(weight, 1))
+        terms.append(
+            ops.take_along_axis(flat, ops.unsqueeze(position, 1), 2, zero_OOR=True) * ops.unsqueeze(weight, 1)
+        )
     return terms
 
 
@@ -86,7 +90,7 @@ def _grid_sample(
     return cast(_sampled(images, axes), x.dtype).reshape((*x.shape[:2], *grid.shape[1:-1]))
 
 
-@operator("DeformConv")
+@operator("DeformConv", in_float32=True)
 def _deform_conv(
     node: Node,
     x: Tensor,
@@ -105,12 +109,12 @@ def _deform_conv(
     window, sizes, batch = Window.of(weight.shape[2:], strides, dilations, pads), x.shape[2:], x.shape[0]
     places, planes = window.places(sizes), batch * offset_group
     regular = window.coordinates(sizes)
-    shifts = widened(offset).reshape((planes, regular.shape[1], len(sizes), regular.shape[2]))
+    shifts = offset.reshape((planes, regular.shape[1], len(sizes), regular.shape[2]))
     axes = [
         _taps((picked(shifts, 2, axis) + regular[axis]).reshape((planes, -1)), "linear")
         for axis in range(len(sizes))
     ]
-    columns = cast(_sampled(widened(x).reshape((planes, -1, *sizes)), axes), x.dtype)
+    columns = _sampled(x.reshape((planes, -1, *sizes)), axes)
     columns = columns if mask is None else columns * mask.reshape((planes, 1, -1))
     kernels = weight.reshape((group, weight.shape[0] // group, -1))
     y = (kernels @ columns.reshape((batch, group, -1, math.prod(places)))).reshape((batch, -1, *places))
@@ -137,7 +141,8 @@ def _roi_align(
     (batch, channels, height, width), count = x.shape, rois.shape[0]
     corners = ops.split(widened(rois) * spatial_scale - 0.5 * is_centred, 4, 1)
     shape = (count, output_height * sampling_ratio, output_width * sampling_ratio)
-    axes = [[(ops.cast(batch_indices, corners[0].dtype).reshape((count, 1, 1)), scalar(1, corners[0]))]]
+    images = in_range(node, batch_indices, batch)
+    axes = [[(ops.cast(images, corners[0].dtype).reshape((count, 1, 1)), scalar(1, corners[0]))]]
     for axis, size in ((1, height), (2, width)):
         start, extent = corners[2 - axis], corners[4 - axis] - corners[2 - axis]
         extent = extent if is_centred else ops.maximum(extent, scalar(1, extent))
@@ -152,6 +157,9 @@ def _roi_align(
         for taps in axes
     ]
     terms = _terms(widened(x).transpose((1, 0, 2, 3)).reshape((1, channels, batch, height, width)), flat)
-    samples = functools.reduce(ops.add if mode == "avg" else ops.maximum, terms)
+    samples = functools.reduce(ops.add if mode == "avg" else ties.maximum, terms)
     bins = samples.reshape((channels, count, output_height, sampling_ratio, output_width, sampling_ratio))
-    return cast((ops.mean if mode == "avg" else ops.max)(bins, (3, 5)), x.dtype).transpose((1, 0, 2, 3))
+    pooled = (
+        ops.mean(bins, (3, 5)) if mode == "avg" else ops.squeeze(ties.extreme(bins, [3, 5], True), (3, 5))
+    )
+    return cast(pooled, x.dtype).transpose((1, 0, 2, 3))

@@ -47,7 +47,7 @@ def _dft(
     return moved(spectrum, -2, at)
 
 
-@operator("STFT")
+@operator("STFT", in_float32=True)
 def _stft(
     node: Node,
     x: Tensor,
@@ -60,5 +60,5 @@ def _stft(
     x = x if x.rank == 3 else ops.unsqueeze(x, 2)  # PyTorch exports a real signal without its last axis
     size = length.item() if length is not None else x.shape[1] if window is None else window.nelms
     starts = np.arange(0, x.shape[1] - size + 1, step.item())
-    frames = ops.gather(x, node.tensor(np.add.outer(starts, np.arange(size))), 1)
+    frames = ops.gather(x, node.positions(np.add.outer(starts, np.arange(size))), 1)
     return _transformed(frames if window is None else frames * along(window, 0, 2), size, 0, onesided)

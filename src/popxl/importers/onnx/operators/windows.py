@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 import popxl
 from popxl import Tensor, ops
+from popxl.importers import ties
 from popxl.importers.onnx.node import Node
+from popxl.importers.onnx.operators.indexing import in_range
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import along, cast, filled, ints, widened
+from popxl.importers.onnx.values import along, cast, filled, ints, scalar, widened
 from popxl.utils import Array
 
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -105,12 +108,23 @@ class Window(NamedTuple):
         return np.where(is_inside, np.ravel_multi_index(tuple(at), tuple(sizes), "clip"), -1)
 
 
-def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
-    return y if bias is None else y + along(bias, 1, y.rank)
+def _biased(
+    convolve: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """A convolution rounds to its operands' dtype, so those are widened if a bias is still to be added."""
+    if bias is None:
+        return convolve(x, weight)
+    return cast(convolve(widened(x), widened(weight)) + along(widened(bias), 1, x.rank), x.dtype)
 
 
-def _partials(node: Node) -> list[str] | None:
-    return None if node.partials_type is None else [node.partials_type]
+def _settings(node: Node, window: Window, group: int) -> dict[str, Any]:
+    return {
+        "stride": window.strides,
+        "padding": window.pads,
+        "dilation": window.dilations,
+        "groups": group,
+        "partials_types": node.partials_type,
+    }
 
 
 @operator("Conv")
@@ -130,10 +144,7 @@ def conv(
     """A convolution."""
     _check_kernel(kernel_shape, weight)
     window = Window.of(weight.shape[2:], strides, dilations, pads).auto_padded(x.shape[2:], auto_pad)
-    y = ops.conv(
-        x, weight, window.strides, window.pads, window.dilations, group, partials_types=_partials(node)
-    )
-    return _biased(y, bias)
+    return _biased(functools.partial(ops.conv, **_settings(node, window, group)), x, weight, bias)
 
 
 def _check_kernel(kernel_shape: Ints, weight: Tensor) -> None:
@@ -169,17 +180,8 @@ def _conv_transpose(
     else:
         wanted = full - window.starts - window.ends
     shape = (x.shape[0], weight.shape[1] * group, *ints(wanted))
-    y = ops.conv_transpose(
-        x,
-        weight,
-        window.strides,
-        window.pads,
-        window.dilations,
-        group,
-        output_shape=shape,
-        partials_types=_partials(node),
-    )
-    return _biased(y, bias)
+    convolve = functools.partial(ops.conv_transpose, output_shape=shape, **_settings(node, window, group))
+    return _biased(convolve, x, weight, bias)
 
 
 def _pool_windows(x: Tensor, window: Window, auto_pad: str, ceil_mode: int) -> tuple[Window, Window]:
@@ -224,6 +226,12 @@ def _average_pool(
     return ops.average_pool(x, window.kernel, window.strides, window.pads, dilation=window.dilations)
 
 
+def _root(total: Tensor, p: float) -> Tensor:
+    """The root's slope is infinite at 0, where a norm's gradient is taken to be 0."""
+    is_zero = ops.equal(total, scalar(0, total))
+    return ops.masked_fill(ops.masked_fill(total, is_zero, 1) ** (1 / p), is_zero, 0)
+
+
 @operator("LpPool")
 def _lp_pool(
     node: Node,
@@ -239,7 +247,7 @@ def _lp_pool(
 ) -> Tensor:
     _, window = _pool_windows(x, Window.of(kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
     mean = _mean_with_zeros(ops.abs(widened(x)) ** p, window, window.ends)
-    return cast((mean * math.prod(kernel_shape)) ** (1 / p), x.dtype)
+    return cast(_root(mean * math.prod(kernel_shape), p), x.dtype)
 
 
 @operator("MaxPool")
@@ -256,18 +264,21 @@ def _max_pool(
     strides: Ints = None,
 ) -> tuple[Tensor, ...]:
     _, window = _pool_windows(x, Window.of(kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
-    y = ops.max_pool(x, window.kernel, window.strides, window.pads, dilation=window.dilations)
+    y = ties.max_pool(
+        x, ties.Windows(window.kernel, window.strides, window.starts, window.ends, window.dilations)
+    )
     if not node.wants(1):
         return (y,)
     sizes, planes = x.shape[2:], x.shape[0] * x.shape[1]
     positions = window.positions(sizes)
-    taps = ops.gather(x.reshape((planes, -1)), node.tensor(np.maximum(positions, 0)), 1)
+    taps = ops.gather(x.reshape((planes, -1)), node.positions(np.maximum(positions, 0)), 1)
     is_largest = ops.equal(taps, y.reshape((planes, 1, -1))) & node.tensor(positions >= 0)
     first = ops.argmax(ops.cast(is_largest, popxl.int32), 1, True)
     if storage_order:
         positions = np.arange(math.prod(sizes)).reshape(sizes, order="F").ravel()[positions]
-    within = ops.take_along_axis(node.tensor(positions[None]), first, 1)
-    return y, (within + node.tensor(np.arange(planes).reshape(-1, 1, 1) * math.prod(sizes))).reshape(y.shape)
+    within = ops.take_along_axis(node.positions(positions[None]), first, 1)
+    starts = node.positions(np.arange(planes).reshape(-1, 1, 1) * math.prod(sizes))
+    return y, cast((cast(within, starts.dtype) + starts).reshape(y.shape), popxl.int64)
 
 
 @operator("MaxUnpool")
@@ -284,7 +295,8 @@ def _max_unpool(
     window = Window.of(kernel_shape, strides, None, pads)
     sizes = (np.array(x.shape[2:]) - 1) * window.strides + window.kernel - window.starts - window.ends
     shape = (*x.shape[:2], *ints(sizes)) if output_shape is None else ints(output_shape)
-    return ops.scatter(filled((math.prod(shape),), 0, x), indices.flatten(), x.flatten()).reshape(shape)
+    at = in_range(node, indices.flatten(), math.prod(shape))
+    return ops.scatter(filled((math.prod(shape),), 0, x), at, x.flatten()).reshape(shape)
 
 
 @operator("Col2Im")
@@ -301,8 +313,10 @@ def _col_to_im(
     sizes = ints(image_shape)
     positions = Window.of(ints(block_shape), strides, dilations, pads).positions(sizes).ravel()
     columns, inside = x.reshape((-1, positions.size)), np.flatnonzero(positions >= 0)
-    kept = ops.gather(columns, node.tensor(inside), 1)
-    images = ops.scatter_reduce(kept, node.tensor(positions[None, inside]), "sum", None, 1, math.prod(sizes))
+    kept = ops.gather(columns, node.positions(inside), 1)
+    images = ops.scatter_reduce(
+        kept, node.positions(positions[None, inside]), "sum", None, 1, math.prod(sizes)
+    )
     return images.reshape((x.shape[0], -1, *sizes))
 
 
@@ -313,9 +327,9 @@ def _global_average_pool(node: Node, x: Tensor) -> Tensor:
 
 @operator("GlobalMaxPool")
 def _global_max_pool(node: Node, x: Tensor) -> Tensor:
-    return ops.max(x, range(2, x.rank), keepdims=True) if x.rank > 2 else x
+    return ties.extreme(x, list(range(2, x.rank)), True) if x.rank > 2 else x
 
 
 @operator("GlobalLpPool")
 def _global_lp_pool(node: Node, x: Tensor, *, p: int = 2) -> Tensor:
-    return cast(ops.sum(ops.abs(widened(x)) ** p, range(2, x.rank), keepdims=True) ** (1 / p), x.dtype)
+    return cast(_root(ops.sum(ops.abs(widened(x)) ** p, range(2, x.rank), keepdims=True), p), x.dtype)
