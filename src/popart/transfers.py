@@ -29,6 +29,13 @@ def _check_ids(what: str, given: Mapping[str, Any], needed: Collection[str], kno
         raise RunError(f"the step has no array for the {what} {missing[0]!r}")
 
 
+def _check_holds(subject: str, array: Array, values: Array) -> None:
+    if array.dtype != values.dtype and (lost := values[values.astype(array.dtype) != values]).size:
+        raise RunError(
+            f"{subject} is {array.dtype}, which cannot hold {lost[0]}. Give it an array of {values.dtype}"
+        )
+
+
 class Transfers:
     """Runs a session on either kind of step IO. A stream's array has a slot for each micro-batch and replica."""
 
@@ -55,18 +62,20 @@ class Transfers:
         outputs, indirect = {}, []
         for name, anchor in program.anchors.items():
             subject, stream = f"the anchor {name!r}", anchor.stream
-            array = writable(subject, step.outputs[name], stream.dtype.as_numpy())
+            array = writable(subject, step.outputs[name], anchor.dtype.as_numpy(), stream.dtype.as_numpy())
             if step.checks_sizes:
                 check_size(subject, array, anchor.shape)
             fills_slots = (
                 array.size == math.prod(anchor.shape) and anchor.transfers == self._settings.micro_batches
             )
-            is_direct = fills_slots and array.flags.c_contiguous and array.flags.aligned
+            is_plain = array.flags.c_contiguous and array.flags.aligned
+            is_direct = fills_slots and is_plain and array.dtype == stream.dtype.as_numpy()
             outputs[stream] = array if is_direct else self._buffer(stream)
             if not is_direct:
-                indirect.append((array, outputs[stream][: anchor.transfers]))
+                indirect.append((subject, array, outputs[stream][: anchor.transfers]))
         self._run(session, inputs, outputs)
-        for array, values in indirect:
+        for subject, array, values in indirect:
+            _check_holds(subject, array, values)
             if array.size == values.size:
                 array[...] = values.reshape(array.shape)
             elif array.size:
@@ -87,8 +96,11 @@ class Transfers:
         slots = self._buffer(stream)[position]
         if isinstance(stream, popxl.DeviceToHostStream):
             subject = f"the anchor {name!r}"
-            array = writable(subject, step.output_callback(name), slots.dtype)
+            array = writable(
+                subject, step.output_callback(name), self._program.anchors[name].dtype.as_numpy(), slots.dtype
+            )
             check_size(subject, array, stream.shape)
+            _check_holds(subject, array, slots[replica])
             array[...] = slots[replica].reshape(array.shape)
             step.output_complete_callback(name)
         elif name not in self._broadcast:

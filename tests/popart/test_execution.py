@@ -148,29 +148,23 @@ def test_a_tied_weight_and_a_skip_connection(options):
     assert_close(read(session, {"w": normal(4, 4)})["w"], w.detach().numpy())
 
 
-def test_a_pipeline_without_accumulation_updates_each_stage_as_it_goes():
+@pytest.mark.parametrize("clipping", [[], [popart.ClipNormSettings.clipAllWeights(1.0)]])
+def test_a_pipeline_without_accumulation_has_no_stale_weights(clipping):
     builder = popart.Builder()
     x = builder.addInputTensor("FLOAT", [], "x")
-    for ipu, name in enumerate("ab"):
-        with builder.virtualGraph(ipu):
-            x = builder.aiOnnx.mul([x, builder.addInitializedInputTensor(np.float32(ipu + 1), name)])
-    session, data = ready(builder, [x], 6, 2, x, popart.ConstSGD(0.1), **PIPELINED), normal(6)
+    for stage, name in enumerate("abc"):
+        with builder.virtualGraph(stage % 2), builder.pipelineStage(stage):
+            x = builder.aiOnnx.mul([x, builder.addInitializedInputTensor(np.float32(stage + 1), name)])
+    session, data = ready(builder, [x], 6, 2, x, popart.SGD({}, clipping), **PIPELINED), normal(6)
     found = run(session, {"x": data})[x]
-    a, b, hidden, gradients, losses = 1.0, 2.0, [], [], []
-    for tick in range(8):
-        if tick < 6:
-            hidden.append(data[tick] * a)
-        if 1 <= tick < 7:
-            losses.append(hidden[tick - 1] * b)
-            gradients.append(b)
-            b -= 0.1 * hidden[tick - 1]
-        if tick >= 2:
-            a -= 0.1 * gradients[tick - 2] * data[tick - 2]
+    weights, losses = np.float64([1, 2, 3]), []
+    for item in data:
+        losses.append(item * weights.prod())
+        gradients = losses[-1] / weights
+        weights -= 0.1 * gradients / (max(np.linalg.norm(gradients), 1) if clipping else 1)
     assert_close(found, np.array(losses))
-    assert_close(read(session, dict.fromkeys("ab", np.zeros((), np.float32))), {"a": a, "b": b})
-    clipping = popart.SGD({}, [popart.ClipNormSettings.clipAllWeights(1.0)])
-    with refused("cannot clip the gradients of several stages"):
-        new_session(builder, [x], 6, 2, x, clipping, **PIPELINED)
+    trained = read(session, dict.fromkeys("abc", np.zeros((), np.float32)))
+    assert_close(trained, dict(zip("abc", weights, strict=True)))
 
 
 @pytest.mark.parametrize("mode", ["Standard", "Pipeline", "by hand"])

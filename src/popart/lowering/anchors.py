@@ -23,10 +23,17 @@ class Anchor:
         stream: What carries the values.
         transfers: How often each replica uses the stream in a run.
         shape: The shape of the user's array.
+        dtype: Its type. The stream's integers may be wider, so that none wraps unseen.
     """
 
     def __init__(
-        self, name: str, spec: TensorSpec, art: AnchorReturnType, ipu: int, settings: Settings
+        self,
+        name: str,
+        spec: TensorSpec,
+        dtype: popxl.dtype,
+        art: AnchorReturnType,
+        ipu: int,
+        settings: Settings,
     ) -> None:
         self._art, self._ipu, self._settings = art, ipu, settings
         kind = art.id()
@@ -37,11 +44,13 @@ class Anchor:
         series = (settings.batches // self._period, settings.accumulation) if is_series else ()
         self.transfers = math.prod(series)
         self.shape = (*(size for size in (*series, settings.replicas) if size > 1), *spec.shape)
-        self.stream = popxl.d2h_stream(spec.shape, spec.dtype, name)
+        is_sum = kind is AnchorReturnTypeId.Sum
+        is_total_of_integers = is_sum and spec.dtype.is_int and spec.dtype.itemsize < 8
+        carried = popxl.int64 if is_total_of_integers else spec.dtype
+        self.dtype, self.stream = dtype, popxl.d2h_stream(spec.shape, carried, name)
         self._kept: Tensor | None = None
         self._counter: Tensor | None = None
-        is_sum_of_halves = kind is AnchorReturnTypeId.Sum and spec.dtype is popxl.float16
-        dtype = popxl.float32 if is_sum_of_halves else spec.dtype
+        dtype = popxl.float32 if is_sum and carried is popxl.float16 else carried
         with popxl.ipu(ipu):
             if settings.is_synthetic:  # a variable, or the compiler would drop the work that nobody sees
                 self._kept = popxl.variable(np.zeros(spec.shape), dtype, f"anchor_{name}")
@@ -52,6 +61,7 @@ class Anchor:
 
     def record(self, t: Tensor, loops: Loops) -> None:
         """Take in the value for one micro-batch."""
+        t = cast_if_needed(t, self.stream.dtype)
         if self._kept is not None and self._art.id() is AnchorReturnTypeId.Sum:
             ops.var_updates.accumulate_(loops.inside(self._kept), t)
         elif self._kept is not None:

@@ -62,19 +62,6 @@ class _Activations:
         return self._again[t] if t in self._again and self._batch.home(t) == stage else t
 
 
-def _check_no_loops(graph: popxl.Graph, sources: Collection[Tensor]) -> None:
-    """A gradient stops at a `repeat`, which would leave the weights before it untrained."""
-    varying = set(sources)
-    for op in graph.ops:
-        inner = (each for callee in op.called_graphs for g in editing.callees_first(callee) for each in g.ops)
-        if any(each.kind == "repeat" for each in (op, *inner)) and not varying.isdisjoint(op.inputs):
-            raise GradientError(
-                f"the loop {op.tags['onnx_node']!r} has too many trips to be unrolled, so no gradient can go through it"
-            )
-        if op.differentiable and not varying.isdisjoint(op.inputs):
-            varying.update(op.outputs)
-
-
 def _loss_gradient(batch: MicroBatch, loss: Tensor, scaling: OptimizerValue) -> Tensor:
     if scaling.const:
         return popxl.constant(scaling.value, loss.dtype).reshape(loss.shape)
@@ -121,7 +108,6 @@ def backward_pass(
 def _gradients(
     batch: MicroBatch, loss: Tensor, wanted: list[Tensor], scaling: OptimizerValue, mode: RecomputationType
 ) -> dict[Tensor, Tensor]:
-    _check_no_loops(batch.graph, wanted)
     info = popxl.transforms.autodiff(batch.graph, [loss], wanted, allow_unused=True)
     activations, (seed, *saved) = _Activations(batch, mode), info.graph.inputs
     originals = dict(zip(saved, info.inputs[1:], strict=True))

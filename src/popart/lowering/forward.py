@@ -24,6 +24,7 @@ from popxl.importers.onnx import (
     element_types,
     erase_unused,
     fuse_patterns,
+    narrowing,
     ordered_nodes,
     stored_type,
 )
@@ -60,7 +61,7 @@ class _Forward:
         self._downcast = settings.options.enableSupportedDataTypeCasting
         self.placement = Placement(model.proto.graph.node, settings)
         seed = popxl.graph_input((2,), popxl.uint32, "seed")
-        self.batch = MicroBatch(graph, seed, settings.options.enablePipelining)
+        self.batch = MicroBatch(graph, seed, settings.overlaps_stages)
         self.converter = Converter(
             model, downcast=self._downcast, training=settings.training, seed=seed, placement=False
         )
@@ -78,8 +79,13 @@ class _Forward:
                 batch.weights[name] = self._input(name, stored.dims, stored_type(stored))
 
     def _input(self, name: str, shape: Iterable[int], element_type: int) -> Tensor:
-        dtype = element_types.tensor_dtype(element_types.numpy_type(element_type), self._downcast)
-        t = popxl.graph_input(shape, dtype, name)
+        exact, stored = element_types.numpy_type(element_type), self._model.initializers.get(name)
+        is_too_wide = (
+            stored is not None and exact in narrowing.SHORT and not narrowing.fits(self._model.read(stored))
+        )
+        t = popxl.graph_input(
+            shape, element_types.tensor_dtype(exact, self._downcast and not is_too_wide), name
+        )
         self.converter.bind(name, t, element_type)
         self.batch.specs[name] = t.spec
         return t
@@ -94,7 +100,6 @@ class _Forward:
                     problems += error.nodes
                 if not problems:
                     self._separate_outputs(node, created)
-                    self._follow_statistics(node)
                     self.placement.note(node, created)
         if problems:
             raise UnsupportedModelError.listing(problems)
@@ -106,7 +111,7 @@ class _Forward:
             value = self.converter.value(name)
             if isinstance(value, Tensor):
                 if value not in own:
-                    self.converter[name] = ops.identity(value)
+                    self.converter.bind(name, ops.identity(value), self.converter.element_type(name))
                     created[-1].tags["onnx_node"] = node.name or name
                 own.discard(value)
             if hasattr(value, "shape"):
@@ -115,14 +120,13 @@ class _Forward:
                     value.shape, element_types.tensor_dtype(exact, self._downcast)
                 )
 
-    def _follow_statistics(self, node: NodeProto) -> None:
-        """In training, a batch norm's second and third outputs replace its running mean and variance."""
-        if node.op_type != "BatchNormalization" or not self._settings.training:
-            return
-        for index, name in enumerate(node.input[3:], start=1):
-            if name in self.batch.weights:
-                updated = node.output[index] if index < len(node.output) else ""
-                self.batch.statistics[name] = self.converter[name] = self.converter[updated or name]
+    def statistics(self, nodes: list[NodeProto]) -> dict[str, Tensor]:
+        """The next value of each running mean and variance. Those that no node updates are still not trained."""
+        if not self._settings.training:
+            return {}
+        names = [name for node in nodes if node.op_type == "BatchNormalization" for name in node.input[3:]]
+        weights = self.batch.weights
+        return {name: weights[name] for name in names if name in weights} | self.converter.statistics
 
 
 def forward_pass(
@@ -140,8 +144,10 @@ def forward_pass(
     with graph:
         forward = _Forward(model, settings, graph)
         forward.declare(shapes)
-        forward.convert(ordered_nodes(nodes, [*wanted, *printed]))
+        needed = ordered_nodes(nodes, [*wanted, *printed])
+        forward.convert(needed)
         batch = forward.batch
+        batch.statistics, batch.has_own_seeds = forward.statistics(needed), forward.converter.has_own_seeds
         results = [
             batch.weights[name] if name in batch.weights else forward.converter[name] for name in wanted
         ]
@@ -156,5 +162,7 @@ def forward_pass(
     batch.results = {name: next(outputs) for name in wanted}
     batch.statistics = {name: next(outputs) for name in batch.statistics}
     batch.gather_statistics()
-    batch.specs.update((name, t.spec) for name, t in batch.results.items())
+    for name, t in batch.results.items():  # an int64 result is computed whole, and narrowed on the host
+        downcast = settings.options.enableSupportedDataTypeCasting and name not in batch.weights
+        batch.specs[name] = TensorSpec(t.shape, element_types.tensor_dtype(t.dtype.as_numpy(), downcast))
     return batch

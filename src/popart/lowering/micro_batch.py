@@ -22,10 +22,11 @@ class MicroBatch:
         weights: The same for each initializer that is not a constant.
         results: The anchors, the loss and the gradients, by id.
         statistics: The next value of each weight that is a running statistic.
-        specs: The type of every tensor that is computed, by id.
+        specs: The type that the user sees for every tensor that is computed, by id.
         ipus: The IPU of each stage.
         stages: The stage of each op.
         loss_scaling: The graph's input for it, if it can change.
+        has_own_seeds: Whether a node that draws random numbers has the attribute `seed`.
     """
 
     graph: popxl.Graph
@@ -39,6 +40,7 @@ class MicroBatch:
     ipus: list[int] = field(default_factory=lambda: [0])
     stages: dict[Op, int] = field(default_factory=dict)
     loss_scaling: Tensor | None = None
+    has_own_seeds: bool = False
 
     def home(self, t: Tensor) -> int:
         """The stage that makes a tensor or, for an input of the graph, the first that reads it."""

@@ -55,10 +55,8 @@ class Program:
         self.seed: Variable | None = None
         self._loss_scaling: Variable | None = None
         self._gradients: dict[str, Tensor] = {}
-        self._updates: list[Updates] = []
+        self._updates: Updates | None = None
         self._owners: dict[str, str] = {}  # the weight of each part of the state
-        # Without accumulation a pipeline never drains, so each stage updates its own weights as it goes.
-        self._is_continuous = batch.is_pipelined and settings.training and settings.accumulation == 1
         with self.ir.main_graph, popxl.in_sequence():
             self._declare_variables(model)
             if objective is not None:
@@ -71,8 +69,8 @@ class Program:
 
     def set_optimizer(self, session: popxl.Session, optimizer: Optimizer) -> None:
         """Send the hyperparameters that are not const."""
-        for updates in self._updates:
-            updates.set(session, optimizer)
+        if self._updates is not None:
+            self._updates.set(session, optimizer)
         if self._loss_scaling is not None:
             session.write_variable_data(self._loss_scaling, optimizer.getLossScalingVal())
 
@@ -82,30 +80,25 @@ class Program:
             data = element_types.narrowed(model.read(model.initializers[name]), t.dtype)
             self.variables[name] = popxl.variable(data, t.dtype, name)
         if batch.seed.consumers or settings.options.syntheticDataMode in _RANDOM_DATA:
-            seeds = popxl.create_seeds(time.time_ns(), replicas=settings.replicas)
+            seeds = popxl.create_seeds(
+                0 if batch.has_own_seeds else time.time_ns(), replicas=settings.replicas
+            )
             self.seed = popxl.variable(
                 seeds, name="seed", replica_grouping=self.ir.replica_grouping(group_size=1)
             )
 
     def _declare_updates(self, optimizer: Optimizer) -> None:
-        batch, groups = self._batch, dict[int, dict[str, Variable]]()
+        batch = self._batch
         if batch.loss_scaling is not None:
             self._loss_scaling = popxl.variable(optimizer.getLossScalingVal(), popxl.float32, "lossScaling")
-        for name, variable in self.variables.items():
+        for name in self.variables:
             gradient = batch.results.get(reservedGradientPrefix() + name)
             if gradient is not None and name not in batch.statistics:
                 self._gradients[name] = gradient
-                groups.setdefault(self._update_stage(name) if self._is_continuous else 0, {})[name] = variable
-        for clip in optimizer.clip_norm_settings:
-            clipped = set(self._gradients if clip.weightIds is None else clip.weightIds)
-            if sum(not clipped.isdisjoint(weights) for weights in groups.values()) > 1:
-                raise CoreError(
-                    "a pipeline without gradient accumulation updates each stage on its own, so it cannot clip the "
-                    "gradients of several stages together. Set enableGradientAccumulation"
-                )
-        self._updates = [Updates(optimizer, weights, self._settings) for weights in groups.values()]
-        for updates in self._updates:
-            for name, (variable, owner) in updates.state.items():
+        if self._gradients:
+            weights = {name: self.variables[name] for name in self._gradients}
+            self._updates = Updates(optimizer, weights, self._settings)
+            for name, (variable, owner) in self._updates.state.items():
                 self.variables[name], self._owners[name], self.specs[name] = variable, owner, variable.spec
 
     def _update_stage(self, weight: str) -> int:
@@ -122,7 +115,8 @@ class Program:
 
     def _anchor(self, name: str, flow: DataFlow) -> Anchor:
         ipu = self._batch.ipus[self._anchor_stage(name)]
-        return Anchor(name, self.specs[name], flow.art(name), ipu, self._settings)
+        held = self.variables[name] if name in self._owners else self._batch.results[name]
+        return Anchor(name, held.spec, self.specs[name].dtype, flow.art(name), ipu, self._settings)
 
     def _write_run(self, objective: Objective | None) -> None:
         settings, writer = self._settings, self._writer
@@ -132,16 +126,16 @@ class Program:
                 self._write_micro_batches(
                     settings.accumulation, functools.partial(self._accumulate, totals), None
                 )
-                for updates in self._updates:
-                    updates.step(totals, self._loops)
+                if self._updates is not None:
+                    self._updates.step(totals, self._loops)
             return
 
         def update() -> None:
             stages = {name: self._update_stage(name) for name in self._gradients}
             gradients = {name: writer.value(t, stages[name]) for name, t in self._gradients.items()}
-            for updates in self._updates:
-                with writer.at(stages[next(iter(updates.weights))]):
-                    updates.step(gradients, self._loops)
+            if self._updates is not None:
+                with writer.at(next(iter(stages.values()))):
+                    self._updates.step(gradients, self._loops)
 
         self._write_micro_batches(settings.batches, None, update)
 
@@ -185,7 +179,7 @@ class Program:
         for name, t in batch.weights.items():
             if t.consumers or t in results:
                 writer.bind(t, inside(self.variables[name]))
-                if batch.is_pipelined and not self._is_continuous and name not in batch.statistics:
+                if batch.is_pipelined and name not in batch.statistics:
                     writer.spread(t)
         if batch.loss_scaling is not None and self._loss_scaling is not None:
             writer.bind(batch.loss_scaling, inside(self._loss_scaling))

@@ -39,6 +39,11 @@ class Settings(NamedTuple):
         return self.batches * self.accumulation
 
     @property
+    def overlaps_stages(self) -> bool:
+        """Whether a pipeline has several micro-batches in flight. None may start before the last update is made."""
+        return self.options.enablePipelining and (self.accumulation > 1 or not self.training)
+
+    @property
     def is_synthetic(self) -> bool:
         """Whether the device makes up its inputs, and nothing is transferred."""
         return self.options.syntheticDataMode is not SyntheticDataMode.Off
