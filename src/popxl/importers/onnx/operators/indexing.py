@@ -10,6 +10,7 @@ import numpy as np
 
 import popxl
 from popxl import Tensor, ops
+from popxl.extending import check_indices
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.values import (
@@ -27,7 +28,6 @@ from popxl.importers.onnx.values import (
     sliced,
     widened,
 )
-from popxl.ops.index_checks import check_indices
 from popxl.utils import Array
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]

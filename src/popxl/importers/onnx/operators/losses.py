@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Literal
 
 from popxl import Tensor, ops
+from popxl.extending import check_indices
 from popxl.importers.axes import moved
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.activations import log_softmax
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.values import cast, filled, picked, scalar, widened
-from popxl.ops.index_checks import check_indices
 
 Reduction = Literal["mean", "sum", "none"]
 
