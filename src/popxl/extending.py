@@ -24,6 +24,7 @@ from popxl.interrupts import interrupts_held
 from popxl.launch import Launch, current_launch
 from popxl.log import set_level as set_log_level
 from popxl.op import PORTABLE_TAG
+from popxl.ops.gathers import gather_ids
 from popxl.ops.index_checks import check_indices, checked_cast
 from popxl.ops.losses import IGNORE_INDEX_ADVICE
 from popxl.session.devices import DeviceInfo, DeviceType, chip_of_system, hardware_device
@@ -51,6 +52,7 @@ __all__ = [
     "collector_paused",
     "current_launch",
     "declared_shard_count",
+    "gather_ids",
     "gather_replicas",
     "hardware_device",
     "has_effects",

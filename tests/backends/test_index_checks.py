@@ -8,8 +8,9 @@ import pytest
 import popxl
 import popxl_addons as addons
 from popxl import ops
-from popxl.backends import CpuBackend, PoplarBackend
+from popxl.backends import CpuBackend, PoplarBackend, ReferenceBackend
 from popxl.compiler.program import functions_under
+from popxl.compiler.target import Unsupported
 from popxl.errors import BadValueError
 from popxl.extending import check_indices, checked_cast
 from popxl_addons.layers import Embedding
@@ -35,10 +36,10 @@ def gives(expected, function, *arrays, replicas=1):
         np.testing.assert_allclose(results[0], expected, rtol=1e-5)
 
 
-def engine_kinds(function, *arrays):
+def engine_instructions(function, *arrays):
     options = popxl.CompilationOptions(backend=CpuBackend())
     main = options.backend.optimise(popxl.compiler.compile(build(function, arrays)[0], options), options)
-    return [instruction.kind.name for f in functions_under(main) for instruction in f.body]
+    return [instruction for f in functions_under(main) for instruction in f.body]
 
 
 @popxl.custom_op
@@ -105,6 +106,24 @@ def test_every_integer_dtype(dtype):
         stops(rf"got {bad} at position \(66,\)", ops.gather, TABLE, indices)
 
 
+class WithoutChecks(ReferenceBackend):
+    def cost(self, query):
+        return Unsupported("not here") if query.kind == "any_outside" else super().cost(query)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint32", "int64"])
+def test_a_back_end_without_the_check_gets_it_under_debug(dtype):
+    ir, feeds, (sink,) = build(lambda t: check_indices(t, 3, -100), [np.zeros(3, dtype)])
+    good, bad = ({next(iter(feeds)): np.array([0, last, -100]).astype(dtype)} for last in (2, 3))
+    options = popxl.CompilationOptions(backend=WithoutChecks())
+    with popxl.Session(ir, options=options) as session:
+        assert session.run(bad)[sink][1] == 3
+    with popxl.Session(ir, options=options, debug="index") as session:
+        assert session.run(good)[sink][1] == 2
+        with pytest.raises(BadValueError, match="but got 3"):
+            session.run(bad)
+
+
 def test_a_table_may_be_longer_than_its_indices_reach_or_empty():
     table = np.arange(300, dtype=np.float32)
     gives([255], ops.gather, table, np.uint8([255]))
@@ -150,11 +169,16 @@ def test_indices_are_checked_again_once_they_change():
     stops("got 3", twice, TABLE, np.int32([2]))
 
 
-def test_a_training_step_has_one_check_which_comes_first():
-    step = gradients_of(lambda t, i: ops.cross_entropy(ops.tanh(t), i), 2, [0])
-    kinds = engine_kinds(step, TABLE, np.int32(1), np.float32(1))
-    assert kinds.index("call_host") < kinds.index("softmax")
-    assert kinds.count("call_host") == 1
+def test_a_training_step_has_one_check_which_precedes_every_update():
+    def step(x, label):
+        steps, w = popxl.variable(0.0), popxl.variable(TABLE)
+        steps += 1
+        (gradient,) = gradients_of(ops.cross_entropy, 2, [0])(w * x, label, popxl.constant(1.0))
+        return ops.scaled_add_(w, gradient, b=-0.1)
+
+    body = engine_instructions(step, TABLE, np.int32(1))
+    (check,) = [n for n, i in enumerate(body) if i.kind.name == "call_host"]
+    assert not [view for i in body[:check] for view in i.written if view.buffer.role == "variable"]
 
 
 def test_constant_indices_and_unused_lookups_cost_nothing():
@@ -162,7 +186,9 @@ def test_constant_indices_and_unused_lookups_cost_nothing():
         ops.gather(t, check_indices(i * 2, 3))
         return ops.dynamic_update_(t, popxl.constant(2), t[[0]], [0], [1], True)
 
-    assert not {"any_outside", "call_host"} & set(engine_kinds(model, TABLE, np.int32(9)))
+    assert not {"any_outside", "call_host"} & {
+        i.kind.name for i in engine_instructions(model, TABLE, np.int32(9))
+    }
 
 
 def test_checks_change_no_estimate_and_no_export():
@@ -207,6 +233,12 @@ def test_an_id_may_lie_outside_its_shard_but_not_outside_the_vocabulary(dtype):
         assert rows.any(-1).tolist() == [[True, True, False, False], [False, False, True, True]]
     for bad in (-1, 40, 64):
         stops("The vocabulary has 40 ids", embedded, shifted(0, bad), replicas=2)
+
+
+def test_the_gradient_of_an_embedding_needs_no_saved_activation(ir):
+    _, graph = Embedding(popxl.float32, 40, 2).create_graph(popxl.TensorSpec((3,), popxl.int32))
+    addons.autodiff(graph, grads_required=[graph.args.weight])
+    assert len(graph.graph.outputs) == 1
 
 
 def test_the_rows_that_pad_a_table_are_no_ids():

@@ -25,8 +25,9 @@ def check_arg_reduce(rng, x):
 def check_scan(rng, x):
     y = random_output(rng, x.shape, x.dtype)
     run_kernel("scan", [x], [y])
-    total_dtype = np.float32 if x.dtype == np.float16 else x.dtype
-    np.testing.assert_array_equal(y, np.cumsum(x, -1, total_dtype).astype(x.dtype))
+    total_dtype = np.promote_types(x.dtype, np.float64) if x.dtype.kind in "fc" else x.dtype
+    totals = np.cumsum(x, -1, total_dtype).astype(np.float32 if x.dtype == np.float16 else x.dtype)
+    np.testing.assert_array_equal(y, totals.astype(x.dtype))
 
 
 def check_argsort(rng, x, wanted):

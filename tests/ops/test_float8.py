@@ -149,7 +149,7 @@ MOVES = {
     "concat": lambda t: ops.concat_(ops.split(t, 2, axis=1)[::-1]),
     "slice": lambda t: ops.slice_(ops.subsample(t[::-1], [2, 3]), 1, 5),
     "broadcast": lambda t: ops.broadcast_to(t, (2, 16, 16)),
-    "gather": lambda t: [ops.gather(t, index(8, 0, 99), axis) for axis in (0, 1)],
+    "gather": lambda t: [ops.gather(t, index(8, 0, 99), axis, zero_OOR=True) for axis in (0, 1)],
     "dynamic_slice": lambda t: ops.dynamic_slice(t, index(7), [0], [3], False),
     "dynamic_update": lambda t: ops.dynamic_update(t, index(1), t[7:9], [0], [2], False),
     "dynamic_update_": lambda t: ops.dynamic_update_(t, index(1), t[7:9], [0], [2], False),

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.extending import check_indices
+from popxl.extending import gather_ids
 from popxl.utils import Array
 from popxl_addons.initializers import truncated_normal
 from popxl_addons.layers._common import checked_size, from_torch
@@ -65,11 +65,10 @@ class Embedding(Module):
         """The rows at these indices."""
         data = truncated_normal((self.vocab_shard_size, self.hidden_size), self.dtype)
         self.weight = self.add_variable_input("weight", data, replica_grouping=self.replica_grouping)
-        if self.axis % 2 == 0:  # a bad id is too high for the first shard, or too low for the last
-            what = "an id" if self.n_shards == 1 else "an id, less its shard's offset,"
-            advice = f"The vocabulary has {self.vocab_size} ids. For zeros, use ops.gather with zero_OOR=True"
-            indices = check_indices(indices, self.vocab_size, low=-self.offsets[-1], what=what, advice=advice)
-        return ops.gather(self.weight, indices, self.axis, zero_OOR=self.n_shards > 1)
+        if self.axis not in (0, -2):  # the indices are no ids
+            return ops.gather(self.weight, indices, self.axis, zero_OOR=self.n_shards > 1)
+        # A bad id is too high for the first shard, or too low for the last.
+        return gather_ids(self.weight, indices, self.axis, range(-self.offsets[-1], self.vocab_size))
 
     @staticmethod
     def torch_mapping(

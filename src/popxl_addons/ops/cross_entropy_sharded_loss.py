@@ -16,9 +16,12 @@ __all__ = ["cross_entropy_sharded_loss"]
 
 @popxl.custom_op
 def _cross_entropy_sharded(
-    logits: Tensor, indices: Tensor, group: ReplicaGrouping, proportion: float
+    logits: Tensor, indices: Tensor, ignored: Tensor | None, group: ReplicaGrouping, proportion: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's loss, and the two terms of its logsumexp, which spare the gradient any collective."""
+    # A bad label is too high for the first range, or too low for the last.
+    classes, what = logits.shape[1] * group.group_size, "a label, less its range's first class,"
+    indices = check_indices(indices, classes, ignored, logits.shape[1] - classes, what, IGNORE_INDEX_ADVICE)
     x = widened(logits)
     peak = replicated_all_reduce(ops.max(x, 1), "max", group)
     log_sum = ops.log(replicated_all_reduce(ops.sum(ops.exp(x - column(peak)), 1), "add", group))
@@ -81,15 +84,11 @@ def cross_entropy_sharded_loss(
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     check_shard(logits, indices)
     group = group_or_all(replica_grouping)
-    width = logits.shape[1]
     if ignore_index is not None:
         if not isinstance(ignore_index, Tensor):
-            ignore_index = _shifted(ignore_index, width, group)
+            ignore_index = _shifted(ignore_index, logits.shape[1], group)
         ignore_index = cast_if_needed(ignore_index, indices.dtype)
-    # A bad label is too high for the first range, or too low for the last.
-    classes, what = width * group.group_size, "a label, less its range's first class,"
-    indices = check_indices(indices, classes, ignore_index, width - classes, what, IGNORE_INDEX_ADVICE)
-    losses, _, _ = _cross_entropy_sharded(logits, indices, group, available_memory_proportion)
+    losses, _, _ = _cross_entropy_sharded(logits, indices, ignore_index, group, available_memory_proportion)
     count: Tensor | int = len(losses)
     if ignore_index is not None:
         kept = ops.not_equal(indices, ignore_index)
