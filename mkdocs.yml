@@ -38,6 +38,7 @@ nav:
   - tutorial.md
   - Guide:
       - guide/graphs.md
+      - guide/interruptions.md
       - guide/contexts.md
       - guide/ordering.md
       - guide/autodiff.md

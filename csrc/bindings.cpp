@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include <atomic>
+#include <chrono>
 #include <thread>
 #include <tuple>
 
@@ -83,12 +84,12 @@ class Unlocked {
   Unlocked(const Unlocked&) = delete;
   ~Unlocked() { lock(); }
 
-  // Runs the handlers of pending signals. True if one raised.
-  bool signal_raises() {
+  template <class Question>
+  bool ask_locked(const Question& question) {
     lock();
-    const bool raised = PyErr_CheckSignals() != 0;
+    const bool answer = question();
     state_ = PyEval_SaveThread();
-    return raised;
+    return answer;
   }
 
  private:
@@ -119,8 +120,11 @@ class HostedExecutor {
     bound_[{slot, replica}] = array;
   }
 
-  bool run(std::vector<py::array> inputs, std::vector<py::array> outputs, int64_t transfers) {
+  bool run(std::vector<py::array> inputs, std::vector<py::array> outputs, int64_t transfers,
+           bool defers_signal) {
     idle().start(memories_of(inputs, false), memories_of(outputs, true), transfers);
+    defers_signal_ = defers_signal;
+    deferred_.reset();
     inputs_ = std::move(inputs);
     outputs_ = std::move(outputs);
     return resume();
@@ -132,7 +136,7 @@ class HostedExecutor {
     bool finished = false;
     try {
       Unlocked unlocked;
-      finished = executor.proceed([&] { return unlocked.signal_raises(); });
+      finished = executor.proceed([&] { return unlocked.ask_locked([&] { return should_stop(); }); });
     } catch (const std::bad_alloc&) {
       running_ = false;
       py::set_error(PyExc_MemoryError, "this machine cannot provide the working memory that an op needs");
@@ -147,8 +151,22 @@ class HostedExecutor {
     if (finished) {
       inputs_.clear();
       outputs_.clear();
+      if (deferred_) throw *std::exchange(deferred_, std::nullopt);
     }
     return finished;
+  }
+
+  void confirm() { idle().confirm(); }
+
+  std::optional<int64_t> recover() {
+    deferred_.reset();
+    return idle().recover();
+  }
+
+  int64_t saved_bytes() {
+    int64_t bytes = 0;
+    for (const Replica& replica : idle().replicas()) bytes += replica.undo_log().saved_bytes();
+    return bytes;
   }
 
   py::list suspensions() {
@@ -208,6 +226,24 @@ class HostedExecutor {
   std::vector<double> kernel_seconds() { return idle().kernel_seconds(); }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
+  // Runs the handlers of pending signals. What the first one raises may wait for the end of a committed run.
+  bool should_stop() {
+    if (PyErr_CheckSignals() != 0) {
+      if (executor_.stop_undoably() || !defers_signal_ || deferred_) return true;
+      deferred_.emplace();
+      notice_due_ = Clock::now() + std::chrono::seconds(1);
+    }
+    if (deferred_ && Clock::now() >= notice_due_) {
+      notice_due_ = Clock::time_point::max();
+      PySys_WriteStderr(
+          "popxl is finishing a run that has begun to update the weights. Press Ctrl-C again to abandon "
+          "it.\n");
+    }
+    return false;
+  }
+
   Executor& idle() {
     if (running_) throw std::runtime_error("the executor is already running");
     return executor_;
@@ -218,6 +254,9 @@ class HostedExecutor {
   std::vector<py::array> inputs_;
   std::vector<py::array> outputs_;
   std::atomic<bool> running_ = false;
+  bool defers_signal_ = false;
+  std::optional<py::error_already_set> deferred_;
+  Clock::time_point notice_due_;
 };
 
 // A Plan method that appends an instruction, made of its arguments, to the newest function.
@@ -246,7 +285,7 @@ PYBIND11_MODULE(_engine, module) {
   module.def("set_thread_count", set_thread_count, py::call_guard<Unlocked>());
 
   py::class_<Plan>(module, "Plan")
-      .def(py::init([](int replicas) { return Plan{replicas, {}, {}, {}, {}, {}}; }))
+      .def(py::init([](int replicas) { return Plan{replicas, {}, {}, {}, {}, {}, {}}; }))
       .def(
           "add_slot",
           [](Plan& plan, int64_t bytes, int64_t alignment, bool writable, bool external) {
@@ -257,6 +296,12 @@ PYBIND11_MODULE(_engine, module) {
       .def("add_output", [](Plan& plan, int64_t bytes) { return numbered(plan.output_bytes, bytes); })
       .def("add_grouping",
            [](Plan& plan, Grouping groups) { return numbered(plan.groupings, std::move(groups)); })
+      .def(
+          "set_undo",
+          [](Plan& plan, std::vector<int> slots, int64_t capacity, bool saves_all, bool awaits_confirmation) {
+            plan.undo = {std::move(slots), capacity, saves_all, awaits_confirmation};
+          },
+          py::arg("slots"), py::arg("capacity"), py::arg("saves_all"), py::arg("awaits_confirmation"))
       .def("begin_function",
            [](Plan& plan, std::vector<int> slots) {
              return numbered(plan.functions, Function{std::move(slots), {}});
@@ -274,7 +319,11 @@ PYBIND11_MODULE(_engine, module) {
       .def(py::init<const Plan&, bool>(), py::arg("plan"), py::arg("timed") = false)
       .def("bind", &HostedExecutor::bind)
       .def("forget_copies", &HostedExecutor::forget_copies)
-      .def("run", &HostedExecutor::run)
+      .def("run", &HostedExecutor::run, py::arg("inputs"), py::arg("outputs"), py::arg("transfers"),
+           py::arg("defers_signal") = false)
+      .def("confirm", &HostedExecutor::confirm)
+      .def("recover", &HostedExecutor::recover)
+      .def("saved_bytes", &HostedExecutor::saved_bytes)
       .def("resume", &HostedExecutor::resume)
       .def("suspensions", &HostedExecutor::suspensions)
       .def("pending_exchanges", &HostedExecutor::pending_exchanges)

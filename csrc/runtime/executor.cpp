@@ -36,7 +36,7 @@ std::unique_ptr<Kernel> make_kernel_with(WeightCache& cache, const KernelSpec& s
 }
 
 LoadedFunction load(const Function& function, WeightCache& cache, std::deque<std::atomic<int64_t>>* timers) {
-  LoadedFunction loaded{function.parameters, {}};
+  LoadedFunction loaded{function.parameters, {}, {}};
   loaded.body.reserve(function.body.size());
   for (const auto& instruction : function.body) {
     std::visit(
@@ -52,6 +52,63 @@ LoadedFunction load(const Function& function, WeightCache& cache, std::deque<std
         instruction);
   }
   return loaded;
+}
+
+std::vector<const Call*> calls_of(const InstructionOf<KernelSpec>& instruction) {
+  if (const Call* call = std::get_if<Call>(&instruction)) return {call};
+  if (const Branch* branch = std::get_if<Branch>(&instruction))
+    return {&branch->then_call, &branch->else_call};
+  return {};
+}
+
+// The slots that the policy names, and the parameters that a call may point into one of them.
+std::vector<bool> lasting_slots(const Plan& plan) {
+  std::vector<bool> lasting(plan.slots.size());
+  for (int slot : plan.undo.slots) lasting[slot] = true;
+  for (auto function = plan.functions.rbegin(); function != plan.functions.rend(); ++function) {
+    for (const auto& instruction : function->body) {
+      for (const Call* call : calls_of(instruction)) {
+        for (size_t i = 0; i < call->arguments.size(); ++i) {
+          if (lasting[call->arguments[i].slot]) lasting[plan.functions[call->function].parameters[i]] = true;
+        }
+      }
+    }
+  }
+  return lasting;
+}
+
+std::vector<Footprint> writes_to(const std::vector<bool>& slots,
+                                 const InstructionOf<KernelSpec>& instruction) {
+  std::vector<Footprint> writes;
+  const auto add = [&](const Operand& target, const auto&... lookup) {
+    if (slots[target.slot] && target.elements() > 0) writes.emplace_back(target, lookup...);
+  };
+  if (const HostLoad* load = std::get_if<HostLoad>(&instruction)) add(load->target);
+  if (const Exchange* exchange = std::get_if<Exchange>(&instruction)) add(exchange->target);
+  if (const KernelSpec* kernel = std::get_if<KernelSpec>(&instruction)) {
+    if (kernel->name == "scatter") {
+      add(kernel->writes[0], kernel->reads[1], static_cast<int>(kernel->attribute<int64_t>("axis")));
+    } else {
+      for (const Operand& target : kernel->writes) add(target);
+    }
+    for (size_t i = 0; kernel->map && i < kernel->map->outputs.size(); ++i) add(kernel->map->outputs[i]);
+  }
+  return writes;
+}
+
+// A loop counts as a stop because it may run for so long that it must be interruptible.
+void prepare_undo(const Plan& plan, std::vector<LoadedFunction>& functions) {
+  const std::vector<bool> lasting = lasting_slots(plan);
+  for (size_t index = 0; index < functions.size(); ++index) {
+    LoadedFunction& loaded = functions[index];
+    for (const auto& instruction : plan.functions[index].body) {
+      loaded.lasting_writes.push_back(writes_to(lasting, instruction));
+      bool may_stop = std::holds_alternative<Suspend>(instruction);
+      for (const Call* call : calls_of(instruction))
+        may_stop |= call->count > 1 || functions[call->function].stops_end > 0;
+      if (may_stop) loaded.stops_end = loaded.lasting_writes.size();
+    }
+  }
 }
 
 bool aligned(const char* address, int64_t alignment) {
@@ -86,11 +143,13 @@ Executor::Executor(const Plan& plan, bool timed)
     : slots_(plan.slots),
       input_bytes_(plan.input_bytes),
       output_bytes_(plan.output_bytes),
-      groupings_(plan.groupings) {
+      groupings_(plan.groupings),
+      undo_(plan.undo) {
   validate(plan);
   input_alignments_ = input_alignments(plan);
   for (const Function& function : plan.functions)
     functions_.push_back(load(function, cache_, timed ? &kernel_nanoseconds_ : nullptr));
+  prepare_undo(plan, functions_);
   for (const Grouping& grouping : groupings_) {
     std::vector<Membership>& memberships = memberships_.emplace_back(plan.replicas);
     for (const std::vector<int>& group : grouping) {
@@ -103,7 +162,7 @@ Executor::Executor(const Plan& plan, bool timed)
   streams_.outputs.resize(output_bytes_.size());
   streams_.replicas = plan.replicas;
   for (int index = 0; index < plan.replicas; ++index)
-    replicas_.emplace_back(index, slots_.size(), functions_, streams_);
+    replicas_.emplace_back(index, plan, functions_, streams_, phase_);
   selected_.reserve(plan.replicas);
   unbound_ =
       plan.replicas * std::count_if(slots_.begin(), slots_.end(), [](const Slot& s) { return s.external; });
@@ -121,6 +180,10 @@ void Executor::bind(int slot, int replica, std::span<char> memory, bool writable
   forget_copies(memory);
   unbound_ -= !replicas_[replica].slots()[slot];
   replicas_[replica].bind(slot, memory.data());
+  for (size_t region = 0; region < undo_.slots.size(); ++region) {
+    if (undo_.slots[region] == slot)
+      replicas_[replica].undo_log().cover(region, memory.first(slots_[slot].bytes));
+  }
 }
 
 void Executor::forget_copies(std::span<char> memory) {
@@ -140,7 +203,8 @@ void Executor::start(const std::vector<std::span<char>>& inputs, const std::vect
   }
   streams_.transfers = transfers;
   for (Replica& replica : replicas_) replica.restart();
-  started_ = true;
+  phase_.restart();
+  started_ = is_open_ = true;
 }
 
 bool Executor::proceed(std::function<bool()> should_stop) {
@@ -153,7 +217,7 @@ bool Executor::proceed(std::function<bool()> should_stop) {
   }
   try {
     advance_replicas();
-    while (complete_exchanges()) {
+    while (complete_exchanges() || commit_together()) {
       poll_cancellation();
       advance_replicas();
     }
@@ -162,7 +226,19 @@ bool Executor::proceed(std::function<bool()> should_stop) {
     throw;
   }
   started_ = !std::all_of(replicas_.begin(), replicas_.end(), [](const Replica& r) { return r.finished(); });
+  if (!started_ && !undo_.awaits_confirmation) confirm();
   return !started_;
+}
+
+void Executor::confirm() { finished_runs_ += std::exchange(is_open_, false); }
+
+std::optional<int64_t> Executor::recover() {
+  abandon_run();
+  if (is_open_ && phase_.committed()) return std::nullopt;
+  if (std::exchange(is_open_, false)) {
+    for (Replica& replica : replicas_) replica.undo_log().restore();
+  }
+  return finished_runs_;
 }
 
 std::pair<std::span<char>, std::span<char>> Executor::exchange_memory(int replica) const {
@@ -219,6 +295,18 @@ bool Executor::complete_exchanges() {
   parallel_for(static_cast<int64_t>(selected_.size()), [this](int64_t i) { receive(selected_[i]); });
   for (int index : selected_) replicas_[index].release();
   return !selected_.empty();
+}
+
+// Once no replica waits for the host, all are past the points at which they could fail.
+bool Executor::commit_together() {
+  if (std::ranges::none_of(replicas_, &Replica::awaits_commit) ||
+      std::ranges::any_of(replicas_, &Replica::awaits_host))
+    return false;
+  if (!phase_.commit()) throw Cancelled{};
+  for (Replica& replica : replicas_) {
+    if (replica.awaits_commit()) replica.release();
+  }
+  return true;
 }
 
 bool Executor::all_arrived(const std::vector<int>& group, const Exchange& exchange) const {

@@ -30,8 +30,18 @@ class Executor {
              int64_t transfers);
 
   // Runs until no replica can go on, first releasing those that were suspended. True if all have finished.
-  // Otherwise some are suspended, or they wait at exchanges that the executor cannot complete.
+  // Otherwise some are suspended or out of transfers, or wait at exchanges that the executor cannot complete.
   bool proceed(std::function<bool()> should_stop);
+
+  // For `should_stop`. If it is true, the run stays undoable, and `should_stop` must return true.
+  bool stop_undoably() { return phase_.stop(); }
+
+  // Counts a run that has reached its end. `proceed` does so itself, unless the plan awaits confirmation.
+  void confirm();
+
+  // Ends any run that has not been counted, and undoes it. Gives the number of runs that have been counted,
+  // or nothing if the last one had committed.
+  std::optional<int64_t> recover();
 
   // The source and the target of the exchange at which a replica waits.
   std::pair<std::span<char>, std::span<char>> exchange_memory(int replica) const;
@@ -49,6 +59,7 @@ class Executor {
   void abandon_run();
   void advance_replicas();
   bool complete_exchanges();
+  bool commit_together();
   bool all_arrived(const std::vector<int>& group, const Exchange& exchange) const;
   void receive(int receiver);
 
@@ -71,6 +82,10 @@ class Executor {
   std::vector<int> selected_;  // the replicas of the current round
   int64_t unbound_ = 0;
   bool started_ = false;
+  UndoPolicy undo_;
+  RunPhase phase_;
+  bool is_open_ = false;  // from a run's start until it is counted or undone
+  int64_t finished_runs_ = 0;
 };
 
 }  // namespace popxl

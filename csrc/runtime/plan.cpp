@@ -184,6 +184,11 @@ void validate(const Plan& plan) {
       require(bytes >= 0 && bytes <= kMaxBytes, "a stream's size is out of range");
   }
   for (const Grouping& grouping : plan.groupings) check_grouping(grouping, plan.replicas);
+  for (int slot : plan.undo.slots) {
+    const Slot& kept = item(plan.slots, slot, "unknown slot");
+    require(kept.external && kept.writable, "only a writable external slot can be undone");
+  }
+  require(plan.undo.capacity >= 0, "an undo log's capacity cannot be negative");
   Validator validator(plan);
   for (size_t index = 0; index < plan.functions.size(); ++index)
     validator.check_function(static_cast<int>(index));

@@ -75,6 +75,16 @@ struct Function {
 using Grouping = std::vector<std::vector<int>>;
 constexpr int kElsewhere = -1;
 
+// How a run that stops early is undone. A write to one of `slots` is saved first if a Suspend or a loop may
+// still come after it. The first write that is not saved commits the run, which can then only be finished.
+struct UndoPolicy {
+  std::vector<int> slots;  // external ones, whose contents outlast a run
+  int64_t capacity = 0;    // the bytes that one replica may save
+  bool saves_all = false;  // for a plan that can fail anywhere
+  bool awaits_confirmation =
+      false;  // a run that has reached its end can be undone until the host confirms it
+};
+
 struct Plan {
   int replicas = 1;
   std::vector<Slot> slots;
@@ -82,6 +92,7 @@ struct Plan {
   std::vector<int64_t> input_bytes;  // per stream, for one transfer of one replica
   std::vector<int64_t> output_bytes;
   std::vector<Grouping> groupings;
+  UndoPolicy undo;
 };
 
 // Throws unless every access of the plan stays inside memory that is bound, aligned and open to it.

@@ -11,19 +11,23 @@ constexpr int kStepsPerPoll = 64;
 
 }  // namespace
 
-Replica::Replica(int index, size_t slots, std::span<const LoadedFunction> functions,
-                 const HostStreams& streams)
+Replica::Replica(int index, const Plan& plan, std::span<const LoadedFunction> functions,
+                 const HostStreams& streams, RunPhase& phase)
     : index_(index),
       functions_(functions),
       streams_(streams),
-      slots_(slots),
+      slots_(plan.slots.size()),
       loads_(streams.inputs.size()),
-      stores_(streams.outputs.size()) {
+      stores_(streams.outputs.size()),
+      phase_(phase),
+      undo_log_(plan.undo.slots.size(), plan.undo.capacity),
+      saves_all_(plan.undo.saves_all) {
   frames_.reserve(functions.size());
 }
 
 void Replica::restart() {
-  frames_.assign(1, {&functions_.back(), 0, 1});
+  frames_.assign(1, {&functions_.back(), 0, 1, saves_all_});
+  undo_log_.clear();
   std::fill(loads_.begin(), loads_.end(), 0);
   std::fill(stores_.begin(), stores_.end(), 0);
   release();
@@ -38,12 +42,31 @@ void Replica::advance() {
       if (--frame.remaining == 0) frames_.pop_back();
       continue;
     }
+    if (!phase_.committed() && !prepare_writes(frame)) {
+      awaits_commit_ = true;
+      return;
+    }
     const Instruction& instruction = frame.function->body[frame.next++];
     if (!std::visit([this](const auto& form) { return execute(form); }, instruction)) {
       waiting_at_ = &instruction;
       return;
     }
   }
+}
+
+bool Replica::prepare_writes(const Frame& frame) {
+  for (const Footprint& write : frame.function->lasting_writes[frame.next]) {
+    const int region = undo_log_.region_of(write.base(slots()));
+    if (region < 0) continue;
+    if (frame.stop_follows || frame.next < frame.function->stops_end) {
+      if (undo_log_.save(region, write, slots())) continue;
+    } else if (streams_.replicas > 1 && functions_.back().stops_end > 0) {
+      return false;
+    }
+    if (!phase_.commit()) throw Cancelled{};
+    break;
+  }
+  return true;
 }
 
 bool Replica::execute(const std::unique_ptr<Kernel>& kernel) {
@@ -56,7 +79,9 @@ bool Replica::execute(const Call& call) {
   for (size_t i = 0; i < call.arguments.size(); ++i) {
     slots_[callee.parameters[i]] = slots_[call.arguments[i].slot] + call.arguments[i].offset;
   }
-  if (call.count > 0) frames_.push_back({&callee, 0, call.count});
+  const Frame& caller = frames_.back();
+  const bool stop_follows = caller.stop_follows || caller.next < caller.function->stops_end || call.count > 1;
+  if (call.count > 0) frames_.push_back({&callee, 0, call.count, stop_follows});
   return true;
 }
 
@@ -65,8 +90,9 @@ bool Replica::execute(const Branch& branch) {
 }
 
 bool Replica::execute(const HostLoad& load) {
-  const int64_t bytes = load.target.bytes();
-  char* source = next_transfer(streams_.inputs[load.stream], loads_[load.stream], bytes);
+  const int64_t bytes = load.target.bytes(), transfer = loads_[load.stream]++;
+  if (transfer >= streams_.transfers) return false;
+  char* source = transfer_slot(streams_.inputs[load.stream], transfer, bytes);
   if (load.borrow) {
     slots_[load.target.slot] = source;
   } else {
@@ -76,9 +102,10 @@ bool Replica::execute(const HostLoad& load) {
 }
 
 bool Replica::execute(const HostStore& store) {
-  const int64_t bytes = store.source.bytes();
-  copy_bytes(next_transfer(streams_.outputs[store.stream], stores_[store.stream], bytes),
-             store.source.data(slots()), bytes);
+  const int64_t bytes = store.source.bytes(), transfer = stores_[store.stream]++;
+  if (transfer >= streams_.transfers) return false;
+  copy_bytes(transfer_slot(streams_.outputs[store.stream], transfer, bytes), store.source.data(slots()),
+             bytes);
   return true;
 }
 
@@ -86,8 +113,8 @@ bool Replica::execute(const Suspend& suspend) {
   return suspend.condition && !*suspend.condition->data(slots());
 }
 
-char* Replica::next_transfer(char* array, int64_t& cursor, int64_t bytes) const {
-  return array + (cursor++ % streams_.transfers * streams_.replicas + index_) * bytes;
+char* Replica::transfer_slot(char* array, int64_t transfer, int64_t bytes) const {
+  return array + (transfer * streams_.replicas + index_) * bytes;
 }
 
 }  // namespace popxl

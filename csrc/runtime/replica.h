@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime/plan.h"
+#include "runtime/undo_log.h"
 
 namespace popxl {
 
@@ -14,6 +15,9 @@ using Instruction = InstructionOf<std::unique_ptr<Kernel>>;
 struct LoadedFunction {
   std::vector<int> parameters;
   std::vector<Instruction> body;
+  std::vector<std::vector<Footprint>>
+      lasting_writes;    // by instruction, those that may reach persistent memory
+  size_t stops_end = 0;  // one past the last instruction that may suspend or loop, at any depth
 };
 
 // The host's arrays for one run, each laid out as (transfer, replica, bytes).
@@ -26,7 +30,8 @@ struct HostStreams {
 
 class Replica {
  public:
-  Replica(int index, size_t slots, std::span<const LoadedFunction> functions, const HostStreams& streams);
+  Replica(int index, const Plan& plan, std::span<const LoadedFunction> functions, const HostStreams& streams,
+          RunPhase& phase);
 
   void bind(int slot, char* address) { slots_[slot] = address; }
   Slots slots() const { return slots_.data(); }
@@ -34,12 +39,18 @@ class Replica {
   // Returns to the start of the entry function and of every stream.
   void restart();
 
-  // Runs to the end, or to an Exchange or Suspend, where it stays until `release`.
+  // Runs to the end, or stays until `release` at an Exchange, a Suspend, a transfer that has no slot left, or
+  // a write that would commit the run while another replica may yet fail.
   void advance();
-  void release() { waiting_at_ = nullptr; }
+  void release() { waiting_at_ = nullptr, awaits_commit_ = false; }
 
-  bool runnable() const { return !waiting_at_ && !frames_.empty(); }
+  bool runnable() const { return !waiting_at_ && !awaits_commit_ && !frames_.empty(); }
   bool finished() const { return !waiting_at_ && frames_.empty(); }
+  bool awaits_commit() const { return awaits_commit_; }
+  bool awaits_host() const { return waiting_at_ && !waiting_at<Exchange>(); }
+
+  UndoLog& undo_log() { return undo_log_; }
+  const UndoLog& undo_log() const { return undo_log_; }
 
   template <class T>
   const T* waiting_at() const {
@@ -55,7 +66,11 @@ class Replica {
     const LoadedFunction* function;
     size_t next;
     int64_t remaining;
+    bool stop_follows;  // whether the run may suspend or loop after this pass through the function
   };
+
+  // Saves or commits the writes of the frame's next instruction. False if that must wait for other replicas.
+  bool prepare_writes(const Frame& frame);
 
   // Each returns whether the replica can go on.
   bool execute(const std::unique_ptr<Kernel>& kernel);
@@ -66,7 +81,7 @@ class Replica {
   bool execute(const Exchange&) { return false; }
   bool execute(const Suspend& suspend);
 
-  char* next_transfer(char* array, int64_t& cursor, int64_t bytes) const;
+  char* transfer_slot(char* array, int64_t transfer, int64_t bytes) const;
 
   int index_;
   std::span<const LoadedFunction> functions_;
@@ -76,6 +91,10 @@ class Replica {
   std::vector<int64_t> loads_;
   std::vector<int64_t> stores_;
   const Instruction* waiting_at_ = nullptr;
+  RunPhase& phase_;
+  UndoLog undo_log_;
+  bool saves_all_;
+  bool awaits_commit_ = false;
 };
 
 }  // namespace popxl

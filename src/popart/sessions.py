@@ -22,8 +22,8 @@ from popart.stepio import PyStepIO, PyStepIOCallback, PyWeightsIO
 from popart.tensor_info import InputShapeInfo, TensorInfo
 from popart.transfers import Transfers
 from popart.weights import HostWeights
-from popxl.errors import CoreError, OutOfMemoryError, RunError
-from popxl.extending import DeviceInfo, DeviceType, collector_paused, names_user_line, user_line
+from popxl.errors import CoreError, OutOfMemoryError, PartialRunError, RunError
+from popxl.extending import DeviceInfo, DeviceType, collector_paused, names_user_line, progress_of, user_line
 from popxl.importers.onnx import OnnxModel, load_model
 from popxl.random_seed import uint64_to_two_uint32
 from popxl.utils import Array
@@ -117,9 +117,7 @@ class Session:
 
     def initAnchorArrays(self) -> dict[str, Array]:
         """An array for each anchor, with the shape and dtype that a run fills."""
-        return {
-            name: np.zeros(a.shape, a.stream.dtype.as_numpy()) for name, a in self._program.anchors.items()
-        }
+        return {name: np.zeros(a.shape, a.dtype.as_numpy()) for name, a in self._program.anchors.items()}
 
     @names_user_line
     def getInfo(self, id: str) -> TensorInfo:
@@ -134,7 +132,7 @@ class Session:
     def run(self, stepio: PyStepIO | PyStepIOCallback, debugName: str = "") -> None:
         """Run one step, of `batchesPerStep` batches."""
         _check_type("stepio", stepio, PyStepIO, PyStepIOCallback)
-        session = self._prepared("run")
+        session = self._whole("run")
         self._settings.device.attach()
         if self._settings.is_synthetic:
             session.run()
@@ -149,14 +147,18 @@ class Session:
     def weightsFromHost(self) -> None:
         """Copy the weights and the optimiser's state to the device."""
         session = self._prepared("weightsFromHost")
+        if progress_of(session).fault is not None:
+            session.weights_from_host()  # for the seed and the accumulators, which are not weights
         if not self._settings.is_synthetic:
             self._weights.send(session)
         self._awaits_weights = False
 
     @names_user_line
-    def weightsToHost(self) -> None:
-        """Copy them back, from the first replica."""
-        session = self._prepared("weightsToHost")
+    def weightsToHost(self, *, acceptPartial: bool = False) -> None:
+        """Copy them back, from the first replica. With `acceptPartial`, even if they are half an update."""
+        if acceptPartial:
+            self._prepared("weightsToHost").weights_to_host(accept_partial=True)
+        session = self._whole("weightsToHost")
         if not self._settings.is_synthetic:
             self._weights.fetch(session)
 
@@ -187,7 +189,7 @@ class Session:
     @names_user_line
     def modelToHost(self, path: model_files.PathLike) -> None:
         """Save the model with the device's weights and optimiser state. A session made from it resumes."""
-        model_files.save(self._weights.model_from(self._prepared("modelToHost")), path)
+        model_files.save(self._weights.model_from(self._whole("modelToHost")), path)
 
     @names_user_line
     def setRandomSeed(self, seedValue: int) -> None:
@@ -222,6 +224,15 @@ class Session:
             raise RunError(f"call prepareDevice before {action}")
         return self._active
 
+    def _whole(self, action: str) -> popxl.Session:
+        session = self._prepared(action)
+        if fault := progress_of(session).fault:
+            raise PartialRunError(
+                f"{action} is refused, because {fault}. Call weightsFromHost() to go back to the host copy, or "
+                "weightsToHost(acceptPartial=True) to take the values as they are"
+            )
+        return session
+
     def _check_variable(self, action: str) -> None:
         if not self._settings.training and self._settings.options.constantWeights:
             raise RunError(f"{action} cannot change constants. Make the session with constantWeights = False")
@@ -250,11 +261,13 @@ class Session:
             device = DeviceInfo(kind, chip=device.chip, stands_in_for_hardware=device.stands_in_for_hardware)
         device.attach()
         try:
-            if for_callbacks:
-                return popxl.Session(
-                    self.ir, device, check_memory=False, on_transfer=self._transfers.on_transfer
-                )
-            return popxl.Session(self.ir, device)
+            return popxl.Session(
+                self.ir,
+                device,
+                check_memory=not for_callbacks,
+                on_transfer=self._transfers.on_transfer if for_callbacks else None,
+                warn_unused_slots=False,  # an anchor need not be returned for every micro-batch
+            )
         except OutOfMemoryError as error:
             advice = "To run it here anyway, use createCpuDevice()."
             raise OutOfMemoryError("\n".join([*error.findings, advice]), findings=error.findings) from None

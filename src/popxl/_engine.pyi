@@ -29,6 +29,9 @@ class Plan:
     def add_output(self, nbytes: int, /) -> int: ...
     def add_grouping(self, groups: Sequence[Sequence[int]], /) -> int:
         """A member of -1 runs in another process, so the host must complete its group's exchanges."""
+    def set_undo(
+        self, slots: Sequence[int], capacity: int, saves_all: bool, awaits_confirmation: bool
+    ) -> None: ...
     def begin_function(self, parameters: Sequence[int], /) -> int: ...
     def kernel(
         self,
@@ -53,9 +56,22 @@ class Executor:
     def forget_copies(self, memory: npt.NDArray[Any], /) -> None:
         """Drop the packed copies of the weights in this contiguous memory, which the host is writing."""
     def run(
-        self, inputs: Sequence[npt.NDArray[Any]], outputs: Sequence[npt.NDArray[Any]], transfers: int, /
+        self,
+        inputs: Sequence[npt.NDArray[Any]],
+        outputs: Sequence[npt.NDArray[Any]],
+        transfers: int,
+        defers_signal: bool = False,
     ) -> bool:
-        """Run from the start. False if replicas are suspended, or wait at exchanges that it cannot complete."""
+        """Run from the start. False if replicas are suspended, out of transfers, or wait at exchanges.
+
+        With `defers_signal`, what the first signal handler raises in a committed run waits for the run's end.
+        """
+    def confirm(self) -> None:
+        """Count a run that has reached its end, if the plan awaits confirmation."""
+    def recover(self) -> int | None:
+        """Undo any run that was not counted, and return how many were. None if that run had committed."""
+    def saved_bytes(self) -> int:
+        """What the replicas saved in the last run, to be able to undo it."""
     def resume(self) -> bool:
         """Go on with a run that returned False. The result is as for `run`."""
     def suspensions(self) -> list[tuple[int, int, list[bytes]]]:

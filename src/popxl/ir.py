@@ -19,6 +19,9 @@ from popxl.session_options import SessionOptions
 from popxl.source import names_user_line
 from popxl.streams import DeviceToHostStream, HostToDeviceStream, StreamSet, streams_of
 
+if TYPE_CHECKING:
+    from popxl.session.state import HostCopies
+
 MAX_REPLICAS = 2**16
 
 _ids = itertools.count()
@@ -39,8 +42,7 @@ class Ir(Handle):
         self._options = SessionOptions()
         self._remote_buffer_ids = itertools.count(1)
         self._has_session = False
-        self._host_in_sync = True
-        self._host_copies_from: object = None  # marks the Session that last refreshed them
+        self._host_copies: HostCopies | None = None  # what its Sessions know about them
         self._num_host_transfers = 1
         if isinstance(replication, str) and replication == "popdist":
             self._follow_launcher()

@@ -1,7 +1,6 @@
 """The engine reads a host array in place only while nothing can change it."""
 
 import numpy as np
-import pytest
 
 import popxl
 from popxl import ops
@@ -11,11 +10,12 @@ from tests.building import store
 def test_a_hook_that_refills_a_slot_leaves_the_earlier_load_alone(ir):
     source = popxl.h2d_stream((4,), popxl.float32)
     first, second = ops.host_load(source), ops.host_load(source)
-    sink, slot = store(10 * first + second), np.zeros(4, np.float32)
+    sink, slots = store(10 * first + second), np.zeros((2, 4), np.float32)
+    ir.num_host_transfers = 2
 
     def refill(stream, replica):
         if stream is source:
-            slot[...] += 1
+            slots[...] += 1
 
-    with popxl.Session(ir, on_transfer=refill) as session, pytest.warns(RuntimeWarning, match="wrapped"):
-        assert session.run({source: slot})[sink].tolist() == [12] * 4
+    with popxl.Session(ir, on_transfer=refill, warn_unused_slots=False) as session:
+        assert session.run({source: slots})[sink][0].tolist() == [12] * 4

@@ -83,6 +83,6 @@ class TinyExecutable(Executable):
                     arrays[-1][...] = result
             else:
                 slots = self.slots[stream := step.attributes["stream"]]
-                slot = slots[self.counts[stream] % len(slots), ...]
+                slot = slots[self.counts[stream], ...]
                 np.copyto(*((arrays[0], slot) if kind == "host_load" else (slot, arrays[0])))
                 self.counts[stream] += 1

@@ -1,5 +1,6 @@
 """A script for two instances of one replica, in which something goes wrong. Its arguments: what, and a folder."""
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -65,6 +66,40 @@ def failure_within_a_run():
         return [outcome(run, 9 * IS_SECOND), run(0)]
 
 
+def counting_session(sums):
+    """Each run adds 1 to a plain and a sharded variable, checks an index, and perhaps sums it first."""
+    ir = popxl.Ir("popdist")
+    with ir.main_graph, popxl.in_sequence():
+        source, plain = popxl.h2d_stream((), popxl.int32), popxl.variable(0)
+        sharded, shard = popxl.replica_sharded_variable(np.zeros(2, np.int32))
+        index = ops.host_load(source)
+        plain += total(popxl.constant(1)) - 1 if sums else 1
+        shard += ops.gather(popxl.variable([1]), index)
+    session = popxl.Session(ir)
+    return session, lambda index=0: session.run({source: index}), plain, sharded
+
+
+def bad_index_after_the_last_collective():
+    session, run, plain, sharded = counting_session(sums=True)
+    with contextlib.suppress(popxl.errors.RunError), session:
+        run(), run(), run(int(IS_SECOND))
+    with session:
+        return [session.get_tensor_data(variable).tolist() for variable in (plain, sharded)]
+
+
+def lone_exception_in_a_block():
+    """The second instance leaves without waiting for the first, and joins its gather later."""
+    session, run, plain, sharded = counting_session(sums=False)
+    with contextlib.suppress(KeyError), session:
+        run(), run()
+        if IS_SECOND:
+            raise KeyError
+        popdist.synchronize()
+    if IS_SECOND:
+        popdist.synchronize()
+    return [session.get_tensor_data(variable).tolist() for variable in (plain, sharded)]
+
+
 def lone_read_of_shards():
     session, run = session_of(lambda t: total(t + popxl.replica_sharded_variable(np.arange(4), name="m")[1]))
     with session:
@@ -116,6 +151,8 @@ def survivable(folder):
         different_shapes,
         different_branches,
         failure_within_a_run,
+        bad_index_after_the_last_collective,
+        lone_exception_in_a_block,
         lone_read_of_shards,
         unequal_starts,
         child_process,

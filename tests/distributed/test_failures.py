@@ -81,6 +81,11 @@ def test_a_failed_run_fails_on_the_other_instance_too_and_the_next_run_works(out
     assert first_later == second_later == [6, 6]
 
 
+@pytest.mark.parametrize("mishap", ["bad_index_after_the_last_collective", "lone_exception_in_a_block"])
+def test_an_exception_on_one_instance_leaves_the_finished_runs_on_both(outcomes, mishap):
+    assert outcomes[mishap] == ([2, [2, 2]], [2, [2, 2]])
+
+
 def test_one_instance_cannot_read_shards_alone(outcomes):
     for error in outcomes["lone_read_of_shards"]:
         assert "instance 0 waits to read back variables that span instances (m)" in error

@@ -109,7 +109,7 @@ def test_streams_carry_each_transfer_of_each_replica(borrow, count):
     assert executor.transfer_counts() == [2, 2]
 
 
-def test_streams_wrap_and_each_run_starts_afresh():
+def test_a_replica_waits_at_a_stream_that_has_run_out_and_each_run_starts_afresh():
     m = Machine()
     loaded, total = m.variable([0]), m.variable([0])
     step = m.plan.begin_function([])
@@ -118,10 +118,10 @@ def test_streams_wrap_and_each_run_starts_afresh():
     m.plan.host_store(m.plan.add_output(4), words(total))
     m.repeat_last(step, 5)
     executor, totals = m.load(), np.zeros(3, np.int32)
-    for before in (0, 122):
-        assert executor.run([np.array([1, 10, 100], np.int32)], [totals], 3)
-        assert (totals - before).tolist() == [112, 122, 111]
-        assert executor.transfer_counts() == [5, 5]
+    for before in (0, 111):
+        assert not executor.run([np.array([1, 10, 100], np.int32)], [totals], 3)
+        assert (totals - before).tolist() == [1, 11, 111]
+        assert executor.transfer_counts() == [4, 3]
 
 
 def test_a_borrowed_array_must_have_the_slots_alignment():
@@ -345,9 +345,9 @@ def test_a_signal_handler_cannot_reenter_the_engine(action, error, message):
 
 
 def echoes_a_large_array():
-    source = np.arange(300_000, dtype=np.int32)
+    source = np.arange(20 * 300_000, dtype=np.int32)
     target = np.zeros_like(source)
-    return echo(1, source.size, 20, False).run([source], [target], 1) and np.array_equal(source, target)
+    return echo(1, 300_000, 20, False).run([source], [target], 20) and np.array_equal(source, target)
 
 
 def test_python_threads_share_the_pool(set_threads):

@@ -205,19 +205,36 @@ def test_a_memmap_with_a_non_constant_grouping_is_copied(tmp_path, caplog):
     assert_array_equal(session.get_tensor_data(w), numbered(2, 3) + 1)
 
 
-def test_a_read_only_memmap_stops_every_transfer_to_the_host(tmp_path):
-    ir = popxl.Ir()
-    with ir.main_graph:
-        frozen, w = popxl.variable(mapped(tmp_path, numbered(3), "r"), name="frozen"), plain(numbered(3))
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_read_only_memmap_leaves_the_other_variables_alone(tmp_path, caplog, remote):
+    ir, file = popxl.Ir(), mapped(tmp_path, numbered(3), "r")
+    with ir.main_graph, popxl.in_sequence():
+        buffer, w = popxl.remote_buffer((3,), popxl.float32, 2), popxl.variable(numbered(3))
+        frozen = popxl.remote_variable(file, buffer, 0) if remote else popxl.variable(file)
+        w += ops.remote_load(buffer, 0) if remote else frozen
+        ops.remote_store(buffer, 1, w)
     with popxl.Session(ir) as session:
         session.run()
-        for transfer in (session.weights_to_host, lambda: session.get_tensor_data(w)):
-            with pytest.raises(Exception, match=r"frozen.*read-only") as raised:
-                transfer()
-            assert raised.type is Exception
+        session.weights_to_host()
+        session.run()
         with pytest.raises(ValueError, match="read-only"):
             session.write_variables_data({w: -numbered(3), frozen: numbered(3)})
-    assert_array_equal(session.get_tensor_data(w), numbered(3))
+    assert_array_equal(session.get_tensor_data(w), 3 * numbered(3))
+    assert session.get_tensor_data(frozen) is file and not caplog.text
+
+
+@every_kind
+def test_a_read_only_memmap_that_the_program_writes_moves_to_memory(counter, tmp_path, caplog):
+    ir, file = popxl.Ir(2), mapped(tmp_path, numbered(3, 5), "r")
+    with ir.main_graph:
+        w = counter(file)
+    session = popxl.Session(ir)
+    for _ in range(2):
+        with session:
+            session.run()
+    assert_array_equal(session.get_tensor_data(w), numbered(3, 5) + 2)
+    assert_array_equal(file, numbered(3, 5))
+    assert caplog.text.count("the file is unchanged") == 1
 
 
 @every_kind

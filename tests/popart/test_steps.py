@@ -6,6 +6,7 @@ import torch
 
 import popart
 from popart import AnchorReturnType, SyntheticDataMode
+from popxl.backends.cpu.executable import EngineExecutable
 from tests.onnx_import.running import normal
 from tests.popart.models import (
     MANUAL,
@@ -194,6 +195,44 @@ def test_training_can_alternate_between_arrays_and_callbacks():
         data = model.data(3, seed=step)
         assert_close(way(mixed, data), run(plain, data), 0)
     assert_close(read(mixed, model.weights), read(plain, model.weights), 0)
+
+
+def fail_at_the_anchor(session, data):
+    rows = {name: iter(array) for name, array in data.items()}
+    with pytest.raises(ZeroDivisionError):
+        session.run(popart.PyStepIOCallback(lambda name, _: next(rows[name]), str, lambda _: 1 / 0, str))
+
+
+def final_loss_session(model):
+    return model.training(popart.Adam(), {model.loss: AnchorReturnType("Final")}, batches=3)
+
+
+def test_a_callback_that_raises_leaves_the_weights_of_the_last_step():
+    model = Classifier()
+    plain, harmed = final_loss_session(model), final_loss_session(model)
+    for step in range(2):
+        data = model.data(3, seed=step)
+        assert_close(run(harmed, data), run(plain, data), 0)
+        fail_at_the_anchor(harmed, data)
+    assert_close(read(harmed, model.weights), read(plain, model.weights), 0)
+
+
+@pytest.mark.parametrize("accepts", [False, True])
+def test_half_an_update_is_refused_until_a_way_out_is_taken(accepts, monkeypatch, tmp_path):
+    monkeypatch.setattr(EngineExecutable, "recover", lambda self: None)  # as on a device that cannot undo
+    model = Classifier()
+    session, data = final_loss_session(model), model.data(3)
+    first = run_by_callbacks(session, data)
+    fail_at_the_anchor(session, data)
+    for action in (
+        session.weightsToHost,
+        lambda: session.modelToHost(tmp_path / "m"),
+        lambda: run(session, data),
+    ):
+        with refused("ZeroDivisionError.*weightsFromHost.*acceptPartial", RUNTIME):
+            action()
+    session.weightsToHost(acceptPartial=True) if accepts else session.weightsFromHost()
+    assert (run(session, data)[model.loss] == first[model.loss]) != accepts
 
 
 @pytest.mark.parametrize(

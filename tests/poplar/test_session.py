@@ -94,7 +94,7 @@ def checked(sdk):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(project, "STREAM_LIMIT", 8)
         patch.setenv("POPLAR_DOUBLE_STREAM_LIMIT", "8")
-        session = popxl.Session(ir, "ipu_hw", False, debug="nan")
+        session = popxl.Session(ir, "ipu_hw", False, debug="nan", warn_unused_slots=False)
 
     def run(value, offsets):
         transfers = ir.num_host_transfers
@@ -124,10 +124,22 @@ def test_a_failed_check_names_the_line_and_leaves_the_session_usable(checked):
         assert checked.run(0, [0, 0])[0].tolist() == [[0, 0, 0, 0, 200], [0, 0, 0, 0, 100]]
 
 
-def test_a_stream_that_runs_out_warns(checked, monkeypatch):
-    monkeypatch.setattr(checked.ir, "num_host_transfers", 1)
-    with checked.session, pytest.warns(RuntimeWarning, match="made 2 transfers"):
-        assert checked.run(0, [0, 0]).tolist() == [[0, 0, 0, 0, 100]] * 2
+def test_a_stream_that_runs_out_overwrites_nothing_and_leaves_half_an_update(ordered_ir):
+    w, twice = popxl.variable(0.0), popxl.h2d_stream((), popxl.bool)
+    sink, target = popxl.d2h_stream((), popxl.float32), np.zeros((), np.float32)
+    w += 1
+    ops.host_store(sink, w)
+    again = ordered_ir.create_graph(lambda: ops.host_store(sink, popxl.constant(-1.0)))
+    ops.conditional(ops.host_load(twice), again, ordered_ir.create_graph(lambda: None))
+    session = popxl.Session(ordered_ir, "ipu_hw")
+    with pytest.raises(RunError, match="num_host_transfers = 2"), session:
+        session.run({twice: False})
+        session.run_with_outputs({twice: True}, {sink: target})
+    with session:
+        with pytest.raises(popxl.errors.PartialRunError):
+            session.get_tensor_data(w)
+        session.weights_to_host(accept_partial=True)
+        assert (target, session.run({twice: False})[sink]) == (2, 3)
 
 
 @pytest.mark.parametrize(

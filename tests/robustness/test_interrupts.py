@@ -53,19 +53,22 @@ def test_ctrl_c_stops_a_run_and_the_session_runs_again(work, replicas):
         np.testing.assert_array_equal(run(False), 2)
 
 
-def test_variables_keep_what_an_interrupted_run_wrote_and_can_be_reset(ir):
+def test_an_interrupted_loop_of_updates_is_undone(ir):
     def step(count: popxl.TensorByRef):
         count += 1
 
-    count = popxl.variable(0, popxl.int64)
-    ops.repeat(ir.create_graph(step, count), 2**62, count)
+    def loop(count: popxl.TensorByRef):
+        ops.repeat(ir.create_graph(step, count), 2**62, count)
+
+    count, loops = popxl.variable(0, popxl.int64), popxl.h2d_stream((), popxl.bool)
+    ops.conditional(
+        ops.host_load(loops), *(ir.create_graph(f, count) for f in (loop, step)), [count], [count]
+    )
     with popxl.Session(ir) as session:
+        session.run({loops: False})
         with ctrl_c(after=0.3):
-            session.run()
-        assert session.get_tensor_data(count) > 0
-        session.write_variable_data(count, -5)
-        session.weights_to_host()
-        assert session.get_tensor_data(count) == -5
+            session.run({loops: True})
+        assert session.get_tensor_data(count) == 1
 
 
 def test_an_interrupt_at_any_point_of_a_call_leaves_the_session_free(ir):

@@ -90,11 +90,11 @@ def test_only_the_outermost_block_transfers_and_detaches(counter):
     assert after_a_run(session.__enter__(), counter) == 13
 
 
-@pytest.mark.parametrize("fails", [True, False])
-def test_leaving_without_a_transfer_loses_the_progress(counter, fails):
-    session = popxl.Session(counter.ir, weights_to_host_on_exit=fails)
+@pytest.mark.parametrize("error", [KeyError, None])
+def test_leaving_without_a_transfer_loses_the_progress(counter, error):
+    session = popxl.Session(counter.ir, weights_to_host_on_exit=False)
     session.__enter__().run()
-    assert not session.__exit__(KeyError if fails else None, None, None)
+    assert not session.__exit__(error, None, None)
     assert (session.is_attached, session.get_tensor_data(counter)) == (False, 10)
     assert after_a_run(session.__enter__(), counter) == 11
 

@@ -142,20 +142,25 @@ def test_num_host_transfers_is_read_at_each_run_and_adds_no_loop():
     with echo(()) as (session, source, sink):
         session.ir.num_host_transfers = 3
         target = np.full(3, -1, np.float32)
-        session.run_with_outputs({source: [7, 8, 9]}, {sink: target})
-        assert (target.tolist(), session.run({source: [4, 5, 6]})[sink].tolist()) == ([7, -1, -1], [4, 0, 0])
+        with pytest.warns(RuntimeWarning, match="is 3.*source makes 1.*unused") as caught:
+            session.run_with_outputs({source: [7, 8, 9]}, {sink: target})
+            assert (target.tolist(), session.run({source: [4, 5, 6]})[sink].tolist()) == (
+                [7, -1, -1],
+                [4, 0, 0],
+            )
+        assert [warning.filename for warning in caught] == [__file__]
 
 
-def test_an_exhausted_stream_wraps_with_a_warning(ordered_ir):
-    ordered_ir.num_host_transfers = 2
-    source, sink = popxl.h2d_stream((), popxl.int32, "in"), popxl.d2h_stream((), popxl.int32, "out")
-    for factor in (1, 10, 100):
-        ops.host_store(sink, ops.host_load(source) * factor)
-    with popxl.Session(ordered_ir) as session, pytest.warns(RuntimeWarning, match="transfers = 3") as caught:
-        assert session.run({source: [1, 2]})[sink].tolist() == [100, 20]
-    assert [(str(w.message).split()[2], w.filename) for w in caught] == [("in", __file__), ("out", __file__)]
+def test_too_few_slots_are_refused_before_anything_runs():
+    with echo((), transfers=2, count=3) as (session, source, sink):
+        target = np.zeros(2, np.float32)
+        with refused(RunError, "source.*num_host_transfers = 3"):
+            session.run_with_outputs({source: [1, 2]}, {sink: target})
+        session.ir.num_host_transfers = 3
+        assert (target.tolist(), session.run({source: [1, 2, 3]})[sink].tolist()) == ([0, 0], [1, 2, 3])
 
 
+@pytest.mark.filterwarnings("error")
 def test_every_executed_load_advances_and_leaves_the_input_unchanged(ordered_ir):
     ordered_ir.num_host_transfers = 3
     source = popxl.h2d_stream((), popxl.float32)
@@ -163,7 +168,7 @@ def test_every_executed_load_advances_and_leaves_the_input_unchanged(ordered_ir)
     loaded, data = ops.host_load(source), numbered(3)
     loaded += 10
     sink = store(loaded)
-    with popxl.Session(ordered_ir) as session:
+    with popxl.Session(ordered_ir, warn_unused_slots=False) as session:
         assert (session.run({source: data})[sink][0], data.tolist()) == (11, [0, 1, 2])
 
 

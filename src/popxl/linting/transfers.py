@@ -2,33 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
+from popxl.compiler.transfer_counts import count_transfers
 from popxl.graph import Graph
 from popxl.linting.finding import Finding
-from popxl.streams import Stream
-
-
-def _transfers(graphs: Sequence[Graph], choose: Callable[[int, int], int]) -> Counter[Stream]:
-    """Transfers per stream in one run, where `choose` picks between a conditional's branches."""
-    counts: dict[Graph, Counter[Stream]] = {}
-    for graph in graphs:
-        total = counts[graph] = Counter()
-        for op in graph.ops:
-            if isinstance(op.channel, Stream):
-                total[op.channel] += 1
-            elif op.called_graphs:
-                first, last = counts[op.called_graphs[0]], counts[op.called_graphs[-1]]
-                for stream in {**first, **last}:
-                    total[stream] += choose(first[stream], last[stream]) * op.attributes.get("count", 1)
-    return counts[graphs[-1]]
 
 
 def mismatched_transfers(graphs: Sequence[Graph]) -> Iterator[Finding]:
     """One finding per stream. `graphs` has callees first, and the main graph last."""
     room = graphs[-1].ir.num_host_transfers
-    fewest, most = _transfers(graphs, min), _transfers(graphs, max)
+    fewest, most = count_transfers(graphs, min), count_transfers(graphs, max)
     for stream, count in most.items():
         if count == room:
             continue

@@ -7,12 +7,15 @@ import os
 import re
 import warnings
 import weakref
+from contextlib import ExitStack
 from typing import Any
 
-from popxl.backends import Backend, CpuBackend, Executable, PoplarBackend
+from popxl.backends import Backend, CpuBackend, PoplarBackend
 from popxl.backends.poplar.sdk import Sdk
 from popxl.enums import PascalCaseEnum
 from popxl.errors import RunError
+from popxl.interrupts import interrupts_held
+from popxl.session.state import WeightState
 
 # IPU system names, and the chip that each is modelled as.
 _SYSTEMS = {
@@ -55,7 +58,7 @@ class DeviceInfo:
         self._type, self._num_ipus, self._tiles_per_ipu = device_type, num_ipus, tiles_per_ipu
         self._id = next(_ids)
         self._attachment: object = None  # a new marker each time, since detaching wipes the device
-        self._executables = weakref.WeakSet[Executable]()  # those that were attached meanwhile
+        self._users = weakref.WeakKeyDictionary[WeightState, None]()  # those attached meanwhile, in order
 
     @property
     def type(self) -> DeviceType:
@@ -98,10 +101,15 @@ class DeviceInfo:
         return self.attach()
 
     def detach(self) -> None:
-        """Give the device up."""
-        self._attachment = None
-        while self._executables:
-            self._executables.pop().detach()
+        """Give the device up. The host copies stay as they are, but each session keeps its finished runs."""
+        self._detach(fetches=False)
+
+    def _detach(self, fetches: bool) -> None:
+        with interrupts_held(), ExitStack() as steps:
+            steps.callback(setattr, self, "_attachment", None)
+            steps.callback(self._users.clear)
+            for user in self._users:
+                steps.callback(user.detach, fetches)
 
     def __enter__(self) -> DeviceInfo:
         return self

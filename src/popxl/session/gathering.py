@@ -44,7 +44,7 @@ def name_some(names: list[str]) -> str:
 
 
 def gather(variables: Mapping[Variable, list[Part]], peers: Peers) -> None:
-    """Send each part from its instance's host copy to those of all the others."""
+    """Send each part from its instance's host copy to those of all the others, unless one of those is read-only."""
     task = tuple((v.dtype.name, v.nelms, tuple(parts)) for v, parts in variables.items())
     names = name_some([variable.name for variable in variables])
     others = [other for other in range(peers.instances) if other != peers.instance]
@@ -52,9 +52,11 @@ def gather(variables: Mapping[Variable, list[Part]], peers: Peers) -> None:
         messages = [
             _messages(variable, parts, peers.instance, others) for variable, parts in variables.items()
         ]
-        peers.meet(task, f"waits to read back variables that span instances ({names})")
-        for sends, receives in messages:
-            peers.transfer(sends, receives)
+        doing = f"waits to read back variables that span instances ({names})"
+        read_only = peers.meet(task, doing, [variable._is_read_only for variable in variables])
+        for (sends, receives), *flags in zip(messages, *read_only, strict=True):
+            if not any(flags):
+                peers.transfer(sends, receives)
 
 
 def _messages(

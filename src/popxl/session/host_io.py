@@ -10,8 +10,10 @@ import numpy as np
 
 from popxl import dtypes
 from popxl.arguments import Shape
+from popxl.compiler.transfer_counts import check_transfers
 from popxl.dtype_sets import FLOAT8
 from popxl.errors import CoreError, RunError
+from popxl.session.gathering import name_some
 from popxl.source import user_line
 from popxl.streams import Stream
 from popxl.utils import Array, to_numpy
@@ -24,7 +26,6 @@ class HostLayout:
         self.transfers = transfers
         self.replicas = replicas
         self.leading = tuple(size for size in (transfers, replicas) if size > 1)
-        self._warned: dict[Any, Any] = {}  # lets the default filter show each warning once
 
     def allocate(self, stream: Stream) -> Array:
         """Zeros for all of a stream's transfers."""
@@ -57,7 +58,7 @@ class HostLayout:
         ):
             return self.fitted(stream, value)
         if not hasattr(value, "dtype") and not hasattr(value, "__dlpack__"):
-            return self.fitted(stream, to_numpy(value, stream.dtype))
+            return self.fitted(stream, _converted(stream, value, stream.dtype))
         array = to_numpy(
             np.asarray(value) if isinstance(value, np.memmap) else value, downcast=False, copy=False
         )
@@ -65,7 +66,7 @@ class HostLayout:
         if stream.dtype in FLOAT8 and array.dtype == np.uint8:
             array = array.view(dtype)
         elif array.dtype != dtype and (downcast or array.dtype == np.int64):
-            array = to_numpy(array, copy=False)
+            array = _converted(stream, array, None)
         if array.dtype != dtype:
             raise RunError(
                 f"the stream {stream.tensor_id} (made at {stream._source.short}) carries {stream.dtype.name}, "
@@ -85,16 +86,26 @@ class HostLayout:
             raise CoreError(f"{subject} must be C-contiguous, aligned and writable")
         return cut
 
-    def warn_of_wrapping(self, streams: Sequence[Stream], counts: Sequence[int]) -> None:
-        """Warn of each stream that was used more often than the host has room for."""
-        line = user_line()
-        for stream, count in zip(streams, counts, strict=True):
-            if count > self.transfers:
-                message = (
-                    f"the stream {stream.tensor_id} made {count} transfers in one run, so it wrapped around to its "
-                    f"first slot. Set ir.num_host_transfers = {count} (it is {self.transfers})"
-                )
-                warnings.warn_explicit(message, RuntimeWarning, line.file, line.line, registry=self._warned)
+    def check_use(self, fewest: Mapping[Stream, int], most: Mapping[Stream, int]) -> None:
+        """Raise RunError if a stream is certain to run out of slots, and warn of any that can never use them all."""
+        check_transfers(fewest, fewest.values(), self.transfers)
+        if unused := [f"{s.tensor_id} makes {count}" for s, count in most.items() if count < self.transfers]:
+            message = (
+                f"num_host_transfers is {self.transfers}, but some streams make fewer transfers in a run: "
+                f"{name_some(unused)}. Their other slots go unused, so inputs there are ignored and outputs there "
+                "are not filled. num_host_transfers adds no loop: use ops.repeat. If this is meant, give the "
+                "Session warn_unused_slots=False"
+            )
+            warnings.warn_explicit(message, RuntimeWarning, *user_line())
+
+
+def _converted(stream: Stream, value: Any, dtype: dtypes.dtype | None) -> Array:
+    try:
+        return to_numpy(value, dtype, copy=False)
+    except ValueError as error:
+        raise ValueError(
+            f"the data for the stream {stream.tensor_id} (made at {stream._source.short}) is refused: {error}"
+        ) from None
 
 
 def _squeezed(shape: Shape) -> Shape:

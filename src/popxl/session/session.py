@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -15,17 +13,20 @@ from popxl.backends import DeviceManager
 from popxl.collector import collector_paused
 from popxl.compiler.debugging import with_checks
 from popxl.compiler.driver import legalise
+from popxl.compiler.transfer_counts import check_transfers, count_transfers
 from popxl.compiler.transfer_hooks import TransferHook, with_transfer_hook
 from popxl.errors import CoreError
+from popxl.graph import callees_first
 from popxl.ir import Ir
-from popxl.locks import SharedLock
+from popxl.log import logger
 from popxl.model import Chip
 from popxl.profile import Profile
 from popxl.session.devices import DeviceInfo, DeviceType, backend_for, resolve_device
 from popxl.session.host_io import HostLayout, check_streams
 from popxl.session.modelling import Modelled
+from popxl.session.state import Progress, WeightState
 from popxl.session.synthetic import SyntheticData
-from popxl.session.weights import Weights, checked_data, overwrite_host_copies
+from popxl.session.weights import Weights, checked_data
 from popxl.source import names_user_line
 from popxl.streams import DeviceToHostStream, HostToDeviceStream, StreamSet
 from popxl.tensor import Constant, Tensor, Variable
@@ -40,7 +41,9 @@ S = TypeVar("S", bound="Session")
 class Session:
     """Compiles a snapshot of an Ir, and runs it inside `with session:`.
 
-    Entering sends the variables' host copies to the device, and leaving brings them back.
+    Entering sends the variables' host copies to the device, and leaving brings them back, even by an exception.
+    A run that raises is undone, unless it had finished. If neither is possible, the session raises PartialRunError
+    until it is told which values to go on from.
 
     Args:
         ir: The program.
@@ -49,15 +52,16 @@ class Session:
         weights_to_host_on_exit: Whether leaving the block refreshes the host copies.
         options: Another back end, or switches for isolating a fault.
         manager: A device to share with other sessions. Its back end is used.
-        debug: Stop a run with a BadValueError at the first NaN, infinity or out-of-range index. A list of
-            `"nan"`, `"inf"` and `"index"` chooses among them. `"skipped"` adds the indices that scatters and
-            `onehot` pass over.
+        debug: Stop a run with a BadValueError at the first NaN or infinity, or dynamic window that overruns its
+            axis. A list of `"nan"`, `"inf"` and `"index"` chooses among them. `"skipped"` adds the indices that
+            scatters and `onehot` pass over. Other indices and labels are always checked.
         synthetic_data: `"zeros"` or `"random"` makes up the inputs that a run is not given.
         chip: The chip to model, as in `popxl.estimate`. It defaults to the device's.
         check_memory: On any device but `"cpu"`, raise OutOfMemoryError for a program that certainly cannot
             fit the chip, and warn of one that probably cannot. `"ipu_hw"` only warns.
         on_transfer: Called with the stream and the replica just before each host load, and just after each host
             store. It may fill or read that transfer's slot in the arrays of `run_with_outputs`.
+        warn_unused_slots: Warn if a stream always makes fewer transfers than `ir.num_host_transfers`.
     """
 
     @names_user_line
@@ -75,6 +79,7 @@ class Session:
         chip: str | Chip | None = None,
         check_memory: bool = True,
         on_transfer: TransferHook | None = None,
+        warn_unused_slots: bool = True,
     ) -> None:
         if not isinstance(ir, Ir):
             raise TypeError(f"a Session needs an Ir, not {type(ir).__name__}")
@@ -102,16 +107,17 @@ class Session:
             self._modelled.check(self._program, check_memory, self._device.stands_in_for_hardware)
         self._load()
         self._weights = Weights(ir, self._program)
-        self._weights_to_host_on_exit = weights_to_host_on_exit and self._weights.read_only is None
+        self._state = WeightState(ir, self._weights, self._executable, weights_to_host_on_exit)
+        self._weights_to_host_on_exit = weights_to_host_on_exit
+        graphs = callees_first(ir.main_graph)
+        self._fewest_transfers = count_transfers(graphs, min)
+        self._most_transfers = count_transfers(graphs, max) if warn_unused_slots else {}
         self._layout = HostLayout(ir.num_host_transfers, self._program.replicas)
+        self._checked_layout: HostLayout | None = None
         self._was_attached_stack: list[bool] = []
-        self._lock = SharedLock("the session")
-        self._running_thread: int | None = None
-        self._has_run = self._ran_since_transfer = False
-        self._loaded_during: object = None  # the device's attachment when the weights were last sent
         ir._has_session = True
         if self.is_attached:
-            self.weights_from_host()
+            self._prepare("send weights")
 
     @property
     def ir(self) -> Ir:
@@ -123,30 +129,44 @@ class Session:
         """Whether the session holds its device, and so can run."""
         return self._device.isAttached
 
+    @property
+    def weights_to_host_on_exit(self) -> bool:
+        """Whether leaving the block refreshes the host copies."""
+        return self._weights_to_host_on_exit
+
     @names_user_line
     def __enter__(self: S) -> S:
-        with self._lock.held():
+        with self._state.lock.held():
             was_attached = self.is_attached
             if not was_attached:
                 self._load()
                 self._device.attach()
                 try:
-                    self.weights_from_host()
+                    self._prepare("send weights")
                 except BaseException:
                     self._device.detach()
                     raise
+                self._state.open_blocks = self._was_attached_stack
             self._was_attached_stack.append(was_attached)
         return self
 
     def __exit__(self, error_type: object = None, *details: object) -> None:
-        with self._lock.held():
+        state = self._state
+        with state.lock.held():
             if not self._was_attached_stack or self._was_attached_stack.pop():
                 return
+            state.open_blocks, fetches = None, self._weights_to_host_on_exit
+            self._device._users[state] = None  # in case the device was detached by hand
             try:
-                if error_type is None and self._weights_to_host_on_exit and self.is_attached:
-                    self.weights_to_host()
-            finally:
-                self._device.detach()
+                self._device._detach(fetches=True)
+            except Exception as failure:
+                if error_type is None:
+                    raise
+                logger.warning("the weights could not be fetched on leaving the session: %r", failure)
+            if fetches and error_type is None and state.progress.fault is None:
+                state.gather()  # after an exception, the other instances may never come
+            elif fetches:
+                self._weights.keep_replicas_apart()
 
     @names_user_line
     def profile(self) -> Profile:
@@ -171,7 +191,7 @@ class Session:
         Each array has the shape `(num_host_transfers, replicas, *stream.shape)`, without those of the first
         two axes that are 1. With `downcast_inputs`, 64-bit arrays may feed 32-bit streams.
         """
-        with self._exclusive():
+        with self._state.exclusive():
             self._prepare("run")
             outputs = self.create_host_outputs()
             self._execute(self._input_arrays(inputs, downcast_inputs), list(outputs.values()))
@@ -185,7 +205,7 @@ class Session:
         downcast_inputs: bool = True,
     ) -> None:
         """As `run`, filling the caller's arrays."""
-        with self._exclusive():
+        with self._state.exclusive():
             self._prepare("run")
             sources, targets = self._input_arrays(inputs, downcast_inputs), self._output_arrays(outputs)
             # The engine reads inputs in place, so one that an output would overwrite needs a copy.
@@ -195,23 +215,21 @@ class Session:
             self._execute(sources, targets)
 
     @names_user_line
-    def weights_to_host(self) -> None:
-        """Refresh every variable's host copy from the device."""
-        with self._exclusive():
+    def weights_to_host(self, *, accept_partial: bool = False) -> None:
+        """Refresh every variable's host copy from the device.
+
+        With `accept_partial`, take the values even if they are half an update, and carry on from them.
+        """
+        with self._state.exclusive():
             self._prepare("fetch weights")
-            self._weights.fetch(self._executable)
-            self._mark_in_sync()
+            self._state.to_host(accept_partial)
 
     @names_user_line
     def weights_from_host(self) -> None:
         """Overwrite every variable on the device with its host copy."""
-        with self._exclusive():
-            self._check_attached("send weights")
-            self._check_device()
-            self._attach_executable()
-            self._weights.send(self._executable)
-            self._mark_in_sync()
-            self._has_run, self._loaded_during = False, self._device._attachment
+        with self._state.exclusive():
+            self._prepare("send weights")
+            self._state.send()
 
     def get_tensor_data(self, tensor: Tensor) -> Array:
         """The value of a variable or constant. It is a view of the host copy, which later transfers change."""
@@ -223,11 +241,9 @@ class Session:
         if not isinstance(tensors, Iterable):
             raise TypeError(f"expected a list of tensors, not {tensors!r}. get_tensor_data reads one")
         stored = [self._own(t, (Variable, Constant), "read") for t in tensors]
-        if any(isinstance(t, Variable) for t in stored):
-            with self._lock.held():
-                overtaken = self._has_run and self.ir_._host_copies_from is not self._lock
-                if self.is_attached and (self._ran_since_transfer or overtaken):
-                    self._refresh(stored)
+        if variables := [t for t in stored if isinstance(t, Variable)]:
+            with self._state.exclusive():
+                self._state.refresh(variables)
         return {t: t._retrieved() if isinstance(t, Variable) else t.data for t in stored}
 
     @names_user_line
@@ -248,32 +264,10 @@ class Session:
             t: checked_data(self._own(t, (Variable,), "written"), data, by_replica)
             for t, data in tensors.items()
         }
-        with self._exclusive():
-            overwrite_host_copies(checked, by_replica)
+        with self._state.exclusive():
+            self._state.write(checked, by_replica)
             if self.is_attached:
-                self._attach_executable()
-                self._weights.send(self._executable, checked)
-
-    def _exclusive(self) -> AbstractContextManager[object]:
-        """Lets one caller at a time use the device. Other threads wait, but a call from within a run is refused."""
-        if self._running_thread == threading.get_ident():
-            raise RuntimeError("the session is in the middle of a run")
-        return self._lock.held()
-
-    def _attach_executable(self) -> None:
-        if self._loaded_during is not self._device._attachment:  # perhaps attached by hand, after an eviction
-            self._load()
-        self._executable.attach()
-        self._device._executables.add(self._executable)
-
-    def _refresh(self, tensors: Iterable[Tensor]) -> None:
-        """One instance may read, without the others, any variable that it holds whole."""
-        if not self._weights.can_skip_gathering(tensors):
-            self.weights_to_host()
-            return
-        with self._exclusive():
-            self._prepare("fetch weights")
-            self._weights.fetch(self._executable, gathering=False)
+                self._prepare("send weights")
 
     def _load(self) -> None:
         """Have the manager load the Program, which it may have evicted while the session was detached."""
@@ -288,19 +282,16 @@ class Session:
             raise ValueError(f"{t.name} belongs to {t.ir}, not to the session's {self.ir_}")
         return t
 
-    def _mark_in_sync(self) -> None:
-        self._ran_since_transfer = False
-        self.ir_._host_in_sync, self.ir_._host_copies_from = True, self._lock
-
-    def _check_attached(self, action: str) -> None:
-        if not self._device.isAttached:
-            raise ValueError(f"cannot {action} while the session is detached: do it inside `with session:`")
-
     def _prepare(self, action: str) -> None:
         """A device that was attached by hand, or by another session, does not hold the weights yet."""
-        self._check_attached(action)
-        if self._loaded_during is not self._device._attachment:
-            self.weights_from_host()
+        attachment = self._device._attachment
+        if attachment is None:
+            raise ValueError(f"cannot {action} while the session is detached: do it inside `with session:`")
+        if self._state.attachment is not attachment:
+            self._check_device()
+            self._load()
+            self._device._users[self._state] = None
+            self._state.attach(self._executable, attachment)
 
     def _check_device(self) -> None:
         if not self._device.holds(self._program.ipus * self._program.replicas):
@@ -331,14 +322,16 @@ class Session:
 
     def _execute(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         layout = self._layout
-        self._weights.compare_instances()
-        self._has_run = self._ran_since_transfer = True
-        if self.ir_._host_in_sync:  # spares most runs the Ir's __setattr__
-            self.ir_._host_in_sync = False
-        try:
-            self._running_thread = threading.get_ident()
-            counts = self._executable.run(inputs, outputs, layout.transfers)
-        finally:
-            self._running_thread = None
-        if counts and max(counts) > layout.transfers:
-            layout.warn_of_wrapping((*self._program.inputs, *self._program.outputs), counts)
+        if (
+            layout is not self._checked_layout
+        ):  # each run reads num_host_transfers, so no earlier check is certain
+            layout.check_use(self._fewest_transfers, self._most_transfers)
+            self._checked_layout = layout
+        counts = self._state.run(inputs, outputs, layout.transfers)
+        if counts and max(counts) > layout.transfers:  # a back end that does not check
+            check_transfers((*self._program.inputs, *self._program.outputs), counts, layout.transfers)
+
+
+def progress_of(session: Session) -> Progress:
+    """How many finished runs are behind a session's weights, and whether they are whole."""
+    return session._state.progress

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,12 +16,30 @@ from popxl.distributed.job import peers_holding
 from popxl.dtype_sets import FLOAT8
 from popxl.host_data import as_array
 from popxl.ir import Ir
+from popxl.log import logger
+from popxl.ops.remote import remote_store
 from popxl.session.gathering import gather, scattered_parts
 from popxl.session.starting_values import warn_of_unequal_starts
 from popxl.storage.view import Buffer
 from popxl.tensor import Variable
 from popxl.tensor.remote_variables import shard_count
 from popxl.utils import Array, to_numpy
+
+
+class _CopiedMemory:
+    """Stands in for a device that has been detached. It has a run of elements for each variable and replica."""
+
+    def __init__(self) -> None:
+        self.runs: dict[tuple[Buffer, int, int], Array] = {}
+
+    def read(self, buffer: Buffer, replica: int, start: int, out: Array) -> None:
+        out[...] = self.runs[buffer, replica, start][: out.size]
+
+    def write(self, buffer: Buffer, replica: int, start: int, data: Array) -> None:
+        self.runs[buffer, replica, start] = data.copy()
+
+
+Memory: TypeAlias = Executable | _CopiedMemory
 
 
 class _Holder(NamedTuple):
@@ -48,9 +66,9 @@ class _Home(NamedTuple):
         """The holder's part of a flat value. It is shorter than `length` where the value ends."""
         return value[holder.shard * self.length :][: self.length]
 
-    def read(self, executable: Executable, holder: _Holder, value: Array) -> None:
+    def read(self, memory: Memory, holder: _Holder, value: Array) -> None:
         """Fill the holder's part of a flat value from the device."""
-        executable.read(self.buffer, holder.replica, self.start, self.run_of(value, holder))
+        memory.read(self.buffer, holder.replica, self.start, self.run_of(value, holder))
 
 
 def _home(variable: Variable, program: Program, replicas: range) -> _Home | None:
@@ -74,23 +92,39 @@ def _home(variable: Variable, program: Program, replicas: range) -> _Home | None
     return _Home(buffer, offset * length, length, holders)
 
 
+def _written_buffers(program: Program) -> set[Buffer]:
+    """The variables and remote buffers that a run may write."""
+    stores = (i for function in program.functions for i in function.body if i.kind is remote_store.kind)
+    written = {view.buffer for instruction in program.main.body for view in instruction.written}
+    written.update(program.remote_buffers[store.attributes["remote_buffer"]] for store in stores)
+    return written.intersection([*program.variables.values(), *program.remote_buffers.values()])
+
+
 class Weights:
     """The variables that one Program keeps on its device. Unused ones have only their host copy.
 
     Attributes:
-        read_only: A variable whose np.memmap cannot be written, if there is one. Nothing can be fetched then.
+        written: The variables that a run may change.
+        are_written: Whether a run may change anything that outlasts it, counting remote buffers.
+        fit_host_copies: Whether the host copies can hold all of that. They have a value per group, not per replica.
+        are_scattered: Whether some have parts in other processes.
     """
 
     def __init__(self, ir: Ir, program: Program) -> None:
         variables = [t for t in ir.main_graph.tensors if isinstance(t, Variable)]
         self._homes = {v: home for v in variables if (home := _home(v, program, ir.instance_replicas))}
-        self.read_only = next((variable for variable in variables if variable._is_read_only), None)
+        buffers = _written_buffers(program)
+        self.written = {variable for variable, home in self._homes.items() if home.buffer in buffers}
+        self.are_written = bool(buffers)
+        held = sum(self._homes[variable].length for variable in self.written)
+        self.fit_host_copies = ir.replication_factor == 1 and held >= sum(buffer.size for buffer in buffers)
         self._peers = peers_holding(program.replica_indices, program.options)
         self._scattered = {
             variable: parts
             for variable, home in self._homes.items()
             if self._peers and (parts := scattered_parts(variable, home.length, program.replicas))
         }
+        self.are_scattered = bool(self._scattered)
         self._awaits_comparison = self._peers is not None and crossings_of(program) is not None
 
     def compare_instances(self) -> None:
@@ -104,54 +138,89 @@ class Weights:
                     home.run_of(variable._group_rows()[holder.group], holder),
                 )
                 for variable, home in self._homes.items()
+                if not variable._sends_replica_rows
                 for holder in home.lowest_holders()
             )
             warn_of_unequal_starts(runs, self._peers)
             self._awaits_comparison = False
 
-    def can_skip_gathering(self, tensors: Iterable[object]) -> bool:
-        """Whether some variables have parts in other processes, but none of these does."""
-        return bool(self._scattered) and self._scattered.keys().isdisjoint(tensors)
+    def are_local(self, variables: Iterable[Variable]) -> bool:
+        """Whether none of these has parts in other processes."""
+        return self._scattered.keys().isdisjoint(variables)
 
-    def send(self, executable: Executable, variables: Iterable[Variable] | None = None) -> None:
+    def send(self, memory: Memory, variables: Iterable[Variable] | None = None) -> None:
         """Overwrite device values with host copies: these, or all."""
         for variable in self._homes if variables is None else filter(self._homes.__contains__, variables):
             home, by_replica = self._homes[variable], variable._sends_replica_rows
             values = variable._replica_rows() if by_replica else variable._group_rows()
             for holder in home.holders:
                 run = home.run_of(values[holder.replica if by_replica else holder.group], holder)
-                executable.write(home.buffer, holder.replica, home.start, run)
+                memory.write(home.buffer, holder.replica, home.start, run)
                 if run.size < home.length and variable.location_info.sharded:
                     padding = np.zeros(home.length - run.size, run.dtype)
-                    executable.write(home.buffer, holder.replica, home.start + run.size, padding)
+                    memory.write(home.buffer, holder.replica, home.start + run.size, padding)
             if not by_replica:
                 variable._spread_groups()
 
-    def fetch(self, executable: Executable, gathering: bool = True) -> None:
-        """Refresh every host copy, from the lowest replica that holds each part.
+    def fetch(self, memory: Memory, everything: bool) -> list[Variable]:
+        """Refresh the host copies that the program writes, or all, and return their variables.
 
-        Variables with parts in other processes need all of them to call this, or are left out without `gathering`.
+        Each part that this process holds comes from its lowest replica.
         """
-        if self.read_only is not None:
-            raise Exception(
-                f"no weights can move to the host, because {self.read_only.name}, made at "
-                f"{self.read_only.source}, is a read-only np.memmap. Open it with mode='r+' or mode='c'"
-            )
-        homes = {v: home for v, home in self._homes.items() if gathering or v not in self._scattered}
-        for variable, home in homes.items():
-            values = variable._group_rows()
+        fetched = [v for v in self._homes if v in self.written or (everything and not v._is_read_only)]
+        for variable in fetched:
+            home, is_read_only = self._homes[variable], variable._is_read_only
+            values = variable._group_rows().copy() if is_read_only else variable._group_rows()
             for holder in home.lowest_holders():
-                home.read(executable, holder, values[holder.group])
-        if gathering and self._peers and self._scattered:
-            gather(self._scattered, self._peers)
-        for variable, home in homes.items():
+                home.read(memory, holder, values[holder.group])
+            if is_read_only:
+                self._leave_file(variable, values)
             variable._sends_replica_rows = False
             if variable.location_info.sharded:
                 variable._spread_groups()
             elif variable._keeps_every_replica:
                 for holder in home.holders:
-                    home.read(executable, holder, variable._replica_rows()[holder.replica])
-            variable._flush()
+                    home.read(memory, holder, variable._replica_rows()[holder.replica])
+        return fetched
+
+    def _leave_file(self, variable: Variable, values: Array) -> None:
+        """Give a read-only variable a host copy in memory, if its value has changed or another instance's may have."""
+        is_same = np.array_equal(values.view(np.uint8), variable._group_rows().view(np.uint8))
+        if variable in self._scattered or not is_same:
+            variable._host = values.reshape(variable.shape_on_host)
+            logger.warning(
+                "the program writes %s, made at %s, whose np.memmap is read-only. The new value is kept in memory, "
+                "and the file is unchanged. Open it with mode='r+' to update the file",
+                variable.name,
+                variable.source,
+            )
+
+    def gather(self) -> None:
+        """Complete the host copies that have parts in other processes, all of which must call this."""
+        if self._peers and self._scattered:
+            gather(self._scattered, self._peers)
+            for variable in self._scattered:
+                if variable.location_info.sharded:
+                    variable._spread_groups()
+                variable._flush()
+
+    def keep_replicas_apart(self) -> None:
+        """Have the next `send` give each replica its own row, where those were fetched, and not its group's."""
+        for variable in self.written:
+            variable._sends_replica_rows = (
+                variable._keeps_every_replica and not variable.location_info.sharded
+            )
+
+    def copy_of(self, executable: Executable) -> Memory:
+        """The variables as the device has them now, in a place of their own."""
+        copy = _CopiedMemory()
+        for variable, home in self._homes.items():
+            for holder in home.holders:
+                copy.runs[home.buffer, holder.replica, home.start] = run = np.empty(
+                    home.length, variable.dtype.as_numpy()
+                )
+                executable.read(home.buffer, holder.replica, home.start, run)
+        return copy
 
 
 def checked_data(variable: Variable, data: Any, by_replica: bool = False) -> Array:
@@ -167,14 +236,15 @@ def checked_data(variable: Variable, data: Any, by_replica: bool = False) -> Arr
         )
     if variable._is_read_only:
         raise ValueError(f"{variable.name} cannot be written, because it is a read-only np.memmap")
-    if isinstance(data, int | float | complex | np.number | np.bool_):
-        if variable.dtype in FLOAT8:
-            raise TypeError(
-                f"{variable.name} is {variable.dtype.name}: convert the number with popxl.fp8_utils"
-            )
-        array = to_numpy(data, variable.dtype)
-    else:
-        array = to_numpy(data, variable.dtype) if isinstance(data, list | tuple) else as_array(data)
+    is_number = isinstance(data, int | float | complex | np.number | np.bool_)
+    if is_number and variable.dtype in FLOAT8:
+        raise TypeError(f"{variable.name} is {variable.dtype.name}: convert the number with popxl.fp8_utils")
+    try:
+        array = (
+            to_numpy(data, variable.dtype) if is_number or isinstance(data, list | tuple) else as_array(data)
+        )
+    except ValueError as error:
+        raise ValueError(f"the data for {variable.name} is refused: {error}") from None
     if dtypes.dtype.as_dtype(array) is not variable.dtype:
         raise TypeError(
             f"{variable.name} is {variable.dtype.name}, but its data is {dtypes.dtype.as_dtype(array).name}"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 import numpy as np
 
@@ -11,17 +11,32 @@ from popxl import _engine
 from popxl.backends.cpu.addresses import aligned_zeros, could_provide, sparse_zeros
 from popxl.backends.cpu.plan import PlanWriter
 from popxl.backends.crossings import crossings_of
-from popxl.backends.exchanges import disagreement
+from popxl.backends.exchanges import EXCHANGES, disagreement
 from popxl.backends.host_calls import serve_host_call
 from popxl.compiler import CompilationOptions, Function, Program
 from popxl.compiler.target import Executable
+from popxl.compiler.transfer_counts import check_transfers
 from popxl.dtype_sets import numeric_dtype
 from popxl.storage.view import Buffer
 from popxl.utils import Array
 
 
+def _meets_conditionally(program: Program) -> bool:
+    """Whether a branch holds a transfer or an exchange, so that a stream may run out or replicas may disagree."""
+    kinds, meeting = {"host_load", "host_store", *EXCHANGES}, set[Function]()
+    for function in program.functions:
+        for instruction in function.body:
+            if instruction.kind.name in kinds or not meeting.isdisjoint(instruction.callees):
+                if len(instruction.callees) > 1:
+                    return True
+                meeting.add(function)
+    return False
+
+
 class EngineExecutable(Executable):
     """Owns each replica's memory, and serves the engine when it hands control back."""
+
+    outlives_detach = True
 
     def __init__(self, program: Program, entry: Function, options: CompilationOptions) -> None:
         self._crossings = crossings_of(program)
@@ -40,6 +55,15 @@ class EngineExecutable(Executable):
             {addresses.state: state, addresses.remote: sparse_zeros(addresses.remote_bytes)}
             for state in states
         ]
+        # Variables have a host copy too. The undo log may take half of the memory that is left.
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // program.replicas
+        spare = max(0, memory - 2 * addresses.state_bytes - arena_bytes) // 2
+        writer.plan.set_undo(
+            [addresses.state, addresses.remote],
+            capacity=min(spare, addresses.state_bytes + addresses.remote_bytes),
+            saves_all=self._crossings is not None or _meets_conditionally(program),
+            awaits_confirmation=self._crossings is not None,  # another instance may fail after this one's end
+        )
         self._executor = _engine.Executor(writer.plan)
         for replica, (own, arena) in enumerate(zip(self._persistent, arenas, strict=True)):
             for slot, array in {**addresses.shared, **own, arena_slot: arena}.items():
@@ -77,12 +101,26 @@ class EngineExecutable(Executable):
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], transfers: int) -> Sequence[int]:
         """Run once, and count the transfers on each stream."""
-        with self._crossings.running() if self._crossings else nullcontext():
-            finished = self._executor.run(inputs, outputs, transfers)
-            while not finished:
-                self._serve()
-                finished = self._executor.resume()
+        if self._crossings is None:
+            self._run_here(inputs, outputs, transfers)
+        else:
+            with self._crossings.running():
+                self._run_here(inputs, outputs, transfers)
+            self._executor.confirm()
         return self._executor.transfer_counts()
+
+    def recover(self) -> int | None:
+        """Put back what the engine's undo log saved."""
+        return self._executor.recover()
+
+    def _run_here(self, inputs: Sequence[Array], outputs: Sequence[Array], transfers: int) -> None:
+        finished = self._executor.run(inputs, outputs, transfers, self.defers_interrupts)
+        while not finished:
+            counts = self._executor.transfer_counts()
+            if counts and max(counts) > transfers:
+                check_transfers((*self._program.inputs, *self._program.outputs), counts, transfers)
+            self._serve()
+            finished = self._executor.resume()
 
     def _serve(self) -> None:
         suspensions = self._executor.suspensions()

@@ -19,8 +19,10 @@ from popxl.backends.poplar.sdk import Sdk
 from popxl.backends.poplar.toolchain import Toolchain
 from popxl.compiler import Program
 from popxl.compiler.target import Executable
+from popxl.compiler.transfer_counts import check_transfers
 from popxl.dtype_sets import numeric_dtype
 from popxl.errors import DeviceError, DeviceRuntimeError
+from popxl.interrupts import interrupts_held
 from popxl.storage.view import Buffer
 from popxl.utils import Array
 
@@ -54,6 +56,8 @@ class PoplarExecutable(Executable):
             getattr(self._library, f"popxl_{name}").argtypes = parameters
         self._library.popxl_last_error.restype = c_char_p
         self._storage, self._host_calls = project.storage, project.host_calls
+        self._streams = (*program.inputs, *program.outputs)
+        self._finished_runs, self._has_failed = 0, False
         self._lock = threading.Lock()
         self._handle = c_void_p()
         words = [str(word).encode() for pair in options.engineOptions.items() for word in pair]
@@ -94,7 +98,7 @@ class PoplarExecutable(Executable):
             out[...] = dense
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], transfers: int) -> Sequence[int]:
-        """Run once. The device cannot be stopped, so what a host call raises is raised at the end."""
+        """Run once. The device cannot be stopped, so Ctrl-C and what a host call raises come at the end."""
         failures: list[BaseException] = []
 
         def serve(context: int, number: int, replica: int, address: int) -> None:
@@ -105,14 +109,22 @@ class PoplarExecutable(Executable):
                 failures.append(error)
 
         counts = (c_size_t * (len(inputs) + len(outputs)))()
-        try:
-            self._call(
-                "run", _addresses(inputs), _addresses(outputs), transfers, counts, _HostCall(serve), None
-            )
-        finally:
-            if failures:
-                raise failures[0]
+        with interrupts_held():
+            self._has_failed = True
+            try:
+                self._call(
+                    "run", _addresses(inputs), _addresses(outputs), transfers, counts, _HostCall(serve), None
+                )
+            finally:
+                if failures:
+                    raise failures[0]
+                check_transfers(self._streams, counts, transfers)
+            self._finished_runs, self._has_failed = self._finished_runs + 1, False
         return list(counts)
+
+    def recover(self) -> int | None:
+        """A run that failed has gone on to its end with bad values, and nothing can undo it."""
+        return None if self._has_failed else self._finished_runs
 
     def _serve(self, number: int, replica: int, address: int) -> None:
         call, arrays = self._host_calls[number], []

@@ -15,6 +15,7 @@ from popxl.backends.host_calls import serve_host_call
 from popxl.backends.reference.primitives import PRIMITIVES
 from popxl.compiler import Function, Instruction, Program
 from popxl.compiler.target import Executable
+from popxl.compiler.transfer_counts import check_transfers
 from popxl.dtype_sets import numeric_dtype
 from popxl.storage.view import Buffer, View
 from popxl.streams import Stream
@@ -92,10 +93,13 @@ class Interpreter(Executable):
     """Advances the replicas in turn, each to its next transfer."""
 
     TRANSFERS = frozenset({"host_load", "host_store", "call_host", "replication_index", *EXCHANGES})
+    outlives_detach = True
 
     def __init__(self, program: Program) -> None:
         self._program, self._crossings = program, crossings_of(program)
         self._replicas = [_Replica() for _ in range(program.replicas)]
+        self._finished_runs = 0
+        self._before_run: list[Frame] = []  # while a run is open, each replica's state as the run found it
 
     def write(self, buffer: Buffer, replica: int, start: int, data: Array) -> None:
         """Overwrite part of a persistent buffer."""
@@ -114,9 +118,25 @@ class Interpreter(Executable):
             )
             for stream, array in zip(streams, (*inputs, *outputs), strict=True)
         }
+        written = {view.buffer for instruction in self._program.main.body for view in instruction.written}
         with self._crossings.running() if self._crossings else nullcontext():
+            self._before_run = [
+                {
+                    buffer: array.copy() if buffer in written else array
+                    for buffer, array in replica.state.items()
+                }
+                for replica in self._replicas
+            ]
             self._run_replicas(slots)
+        self._before_run, self._finished_runs = [], self._finished_runs + 1
         return [max(replica.transfers[stream] for replica in self._replicas) for stream in streams]
+
+    def recover(self) -> int:
+        """Go back to the state from before the open run."""
+        for replica, state in zip(self._replicas, self._before_run, strict=False):
+            replica.state = state
+        self._before_run = []
+        return self._finished_runs
 
     def _run_replicas(self, slots: dict[Stream, Array]) -> None:
         running = {}
@@ -166,8 +186,9 @@ class Interpreter(Executable):
                 )
             return
         stream, counts = instruction.attributes["stream"], self._replicas[index].transfers
-        slot = slots[stream][counts[stream] % len(slots[stream]), index, ...]
         counts[stream] += 1
+        check_transfers([stream], [counts[stream]], len(slots[stream]))
+        slot = slots[stream][counts[stream] - 1, index, ...]
         if instruction.kind.name == "host_load":
             arrays[0][...] = slot
         else:

@@ -148,6 +148,10 @@ struct popxl_program {
     arrived_.assign(model_.hostCallBytes.size() * replicas(), 0);
     engine_.run(Model::kMain);
     if (counts) count(counts);
+    for (std::size_t made : cursors_) {
+      if (made > run.transfers)
+        throw std::runtime_error("a stream made more transfers than there is room for");
+    }
   }
 
  private:
@@ -212,8 +216,13 @@ struct popxl_program {
   // Fills or takes one transfer. Poplar may call it from several threads.
   void serve(std::size_t index, unsigned replica, void* data) {
     const Fifo& fifo = model_.fifos[index];
+    const bool isStream = fifo.role == Fifo::kInput || fifo.role == Fifo::kOutput;
+    const std::size_t transfer = isStream ? cursors_[index * replicas() + replica]++ : 0;
+    if (isStream && transfer >= run_.transfers) {  // the device cannot be stopped, so `run` fails at the end
+      if (fifo.role == Fifo::kInput) std::memset(data, 0, fifo.bytes);
+      return;
+    }
     auto slot = [&](const std::vector<std::size_t>& sizes) {
-      const std::size_t transfer = cursors_[index * replicas() + replica]++ % run_.transfers;
       return (transfer * replicas() + replica) * sizes[fifo.number] + fifo.offset;
     };
     auto mirrored = [&] { return &mirrors_[fifo.number].bytes[replica * sizeOf(fifo.number) + fifo.offset]; };

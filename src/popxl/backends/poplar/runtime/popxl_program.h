@@ -36,8 +36,8 @@ POPXL_API int popxl_write(popxl_program* program, unsigned storage, unsigned rep
 POPXL_API int popxl_read(popxl_program* program, unsigned storage, unsigned replica, size_t offset,
                          void* data, size_t bytes);
 
-// Runs the main graph once. Each stream's array is (transfers, replicas, tensor), and is reused from its
-// start if it runs out. `counts` gets the transfers made on each input and then each output. It may be NULL,
+// Runs the main graph once. Each stream's array is (transfers, replicas, tensor), and it is a failure
+// if one runs out. `counts` gets the transfers made on each input and then each output. It may be NULL,
 // and so may `host_call`.
 POPXL_API int popxl_run(popxl_program* program, const void* const* inputs, void* const* outputs,
                         size_t transfers, size_t* counts, popxl_host_call host_call, void* context);

@@ -1,0 +1,63 @@
+"""Remembers where a data loader stood after each run, since it has moved on by the time the next one fails."""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from popxl_addons._shared import logger
+from popxl_addons.saving.checkpoint import DATALOADER
+
+
+@dataclass(frozen=True)
+class _Position:
+    """The files that a loader's `save` once wrote. It stands in for the loader in a checkpoint."""
+
+    files: dict[Path, bytes]
+
+    def save(self, filename: str) -> None:
+        for name, contents in self.files.items():
+            path = Path(filename).parent / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(contents)
+
+
+class LoaderPositions:
+    """A loader's positions by the number of finished runs, starting with its present one."""
+
+    def __init__(self, loader: Any, runs: int) -> None:
+        self.loader = loader
+        self._positions = {runs: self._present()}
+        # Most loaders move as they hand out a batch, but some are moved after its run. The first run tells which.
+        self._moves_before_runs: bool | None = None
+
+    def before_run(self, runs: int, runs_on_host: int) -> None:
+        """Forget the positions that the weights can no longer go back to."""
+        self._positions = {count: self._positions.get(count) for count in (runs_on_host, runs)}
+        if not self._moves_before_runs:
+            present = self._present()
+            if self._moves_before_runs is None:
+                self._moves_before_runs = present != self._positions[runs]
+            if not self._moves_before_runs:
+                self._positions[runs] = present
+
+    def after_run(self, runs: int) -> None:
+        """Note the position that goes with a finished run."""
+        if self._moves_before_runs:
+            self._positions[runs] = self._present()
+
+    def at(self, runs: int) -> Any:
+        """What saves the position after so many runs: the loader itself, if it has not moved on."""
+        return self._positions.get(runs) or self.loader
+
+    def _present(self) -> _Position | None:
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                self.loader.save(str(Path(folder, DATALOADER)))
+                files = (path for path in Path(folder).rglob("*") if path.is_file())
+                return _Position({path.relative_to(folder): path.read_bytes() for path in files})
+        except Exception as error:  # it must not end the training, or hide the error that did
+            logger.warning("the data loader's position could not be noted: %r", error)
+            return None

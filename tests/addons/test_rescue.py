@@ -1,0 +1,130 @@
+"""After a failure, a checkpoint's step count and data loader position go with its weights."""
+
+import contextlib
+import random
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import popxl
+import popxl_addons as addons
+from popxl import ops
+from popxl.errors import BadValueError
+
+
+class Loader:
+    def __init__(self):
+        self.position = 0
+
+    def save(self, filename):
+        Path(filename).write_text(str(self.position))
+
+    def resume(self, filename):
+        self.position = int(Path(filename).read_text())
+
+
+def counting_session(**options):
+    """A run adds 1 to `early`, looks its input up in a table of 5 ones, and adds that to `late`."""
+    with popxl.Ir().main_graph as main, popxl.in_sequence():
+        source, state = popxl.h2d_stream((), popxl.int32), {k: popxl.variable(0) for k in ("early", "late")}
+        state["early"] += 1
+        state["late"] += ops.gather(popxl.variable(np.ones(5, np.int32)), ops.host_load(source))
+    session = addons.TaskSession([source], [], state, ir=main.ir, **options)
+    session.dataloader = Loader()
+    return session
+
+
+def step(session, takes_first=True):
+    """It fails on the loader's sixth batch."""
+    loader = session.dataloader
+    batch = loader.position
+    loader.position += takes_first
+    session.run({session.inputs[0]: batch})
+    loader.position += not takes_first
+
+
+def saved(folder):
+    session = counting_session()
+    session.load_checkpoint(folder)
+    values = map(int, session.get_named_tensors_data().values_flat())
+    return {*values, session.session_state["steps"], session.dataloader.position}
+
+
+@pytest.mark.parametrize("takes_first", [True, False])
+def test_a_bad_batch(tmp_path, takes_first):
+    session = counting_session()
+    with pytest.raises(BadValueError), session:
+        while True:
+            step(session, takes_first)
+    session.save_checkpoint(tmp_path / "outside")
+    with session:
+        session.save_checkpoint(tmp_path / "inside")
+    assert saved(tmp_path / "outside") == saved(tmp_path / "inside") == {5}
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_ctrl_c_between_taking_a_batch_and_running_it(tmp_path, steps):
+    session = counting_session()
+    with contextlib.suppress(KeyboardInterrupt), session:
+        for _ in range(steps):
+            step(session)
+        session.dataloader.position += 1
+        try:
+            raise KeyboardInterrupt
+        finally:
+            session.save_checkpoint(tmp_path / "inside")
+    session.save_checkpoint(tmp_path / "outside")
+    assert saved(tmp_path / "outside") == saved(tmp_path / "inside") == {steps}
+
+
+def test_without_a_failure_the_loader_is_saved_as_it_stands(tmp_path):
+    with counting_session() as session:
+        step(session)
+        session.dataloader.position = 40
+        session.save_checkpoint(tmp_path)
+    assert saved(tmp_path) == {1, 40}
+
+
+@pytest.mark.parametrize("goes_back", [True, False], ids=["weights_from_host", "no fetch on exit"])
+def test_runs_that_are_given_up_are_not_counted(tmp_path, goes_back):
+    with counting_session(weights_to_host_on_exit=goes_back) as session:
+        step(session)
+        session.weights_to_host()
+        step(session), step(session)
+        if goes_back:
+            session.weights_from_host()
+    session.save_checkpoint(tmp_path)
+    assert saved(tmp_path) == {1}
+
+
+def test_going_back_stops_at_a_loaded_checkpoint(tmp_path):
+    with counting_session() as session:
+        step(session)
+        session.save_checkpoint(tmp_path)
+        step(session), step(session)
+        session.load_checkpoint(tmp_path)
+        step(session)
+        session.weights_from_host()
+        session.save_checkpoint(tmp_path)
+    assert saved(tmp_path) == {1}
+
+
+def test_an_interrupt_at_any_point_of_a_run_keeps_the_count_with_the_weights():
+    session, moments = counting_session(), random.Random(0)
+    session.dataloader = None
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with session:
+            for _ in range(1000):
+                with contextlib.suppress(KeyboardInterrupt):
+                    signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-4, 4e-4))
+                    for _ in range(1000):  # Python drops an exception that lands in a finaliser
+                        session.run({session.inputs[0]: 0})
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+                early, late = session.get_named_tensors_data().values_flat()
+                assert early == late == session.session_state["steps"]
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert early > 0
