@@ -60,6 +60,10 @@ class Built:
                     results = [
                         self.op(step.op, (step.results or step.operands)[0].shape, operands, step.attributes)
                     ]
+                    if results[0] is not None and results[0].producer and results[0].producer.modified_inputs:
+                        ops.identity(
+                            results[0]
+                        )  # a write that nothing reads may be refused, and this copy is pruned
                 tensors.update(zip(step.results, results, strict=False))
         for value in graph.outputs:
             popxl.graph_output(tensors[value])

@@ -139,6 +139,25 @@ def test_the_addons_backward_refuses_too(ordered_ir):
         addons.backward(no_rule(x) + x, x, allow_unused=True)
 
 
+@pytest.mark.parametrize("first", [lambda x: x * 2, lambda x: ops.init((), popxl.float32)])
+@pytest.mark.parametrize("finish", [lambda loss, x: loss, lambda loss, x: loss + x])
+def test_the_addons_backward_refuses_a_term_that_is_added_in_place(ordered_ir, first, finish):
+    (x,) = floats(3)
+    loss = first(x)
+    loss += x * x
+    with refused(GradientError, "x = x \\+ y"):
+        addons.backward(finish(loss, x), x, allow_unused=True)
+
+
+def test_the_addons_backward_takes_a_detached_term_and_a_later_write(ordered_ir):
+    (x,) = floats(3)
+    offset = ops.init((), popxl.float32)
+    offset += x.detach()
+    loss = x * 2 + offset
+    offset += x
+    assert values(addons.backward(loss, x)) == [2]
+
+
 def test_a_cast_passes_the_gradient_of_a_complex_number(ir):
     graph = graph_of(lambda x: ops.cast(ops.cast(x, popxl.complex64) * 3, popxl.float32) + x, S)
     assert gradients(autodiff(graph), 2) == [4]

@@ -89,8 +89,8 @@ class _Scan:
     def _writes(self, target: Tensor, write: Op) -> bool:
         """Note a write, and return whether it goes through."""
         view = self._aliases[target]
-        if not is_writable(view):
-            return False
+        if not view.size or not is_writable(view):
+            return not view.size
         for root in filter(self._inputs.__contains__, view.roots):
             if root not in self._unread or _has(write, LASTING_TAG):
                 self._unread[root] = write

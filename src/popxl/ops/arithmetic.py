@@ -257,11 +257,10 @@ def _(g: Tensor, y: Tensor, min: float, max: float) -> Tensor:
 def increment_mod(t: Tensor, increment: float, modulus: float) -> Result:
     """`fmod(t + increment, modulus)` in `t`'s dtype, as for a ring buffer's counter."""
     spec = elementwise_spec(REALS - {dtypes.int64, dtypes.uint64, dtypes.float64}, t)
-    return Result(
-        spec,
-        increment=check_fill(increment, t.dtype, "increment"),
-        modulus=check_fill(modulus, t.dtype, "modulus"),
-    )
+    increment, modulus = as_number(increment, "increment"), check_fill(modulus, t.dtype, "modulus")
+    if increment < 0 < modulus and not t.dtype.is_signed:
+        increment %= modulus  # an unsigned counter goes down by going round
+    return Result(spec, increment=check_fill(increment, t.dtype, "increment"), modulus=modulus)
 
 
 @increment_mod.expansion

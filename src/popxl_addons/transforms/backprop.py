@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from typing import Any, overload
 
 import popxl
@@ -14,6 +14,7 @@ from popxl.transforms import ExpectedConnectionType, GradGraphInfo
 from popxl_addons.dot_tree import DotTree, Tree
 from popxl_addons.graph import GradInfos, GraphWithNamedArgs, known_gradients
 from popxl_addons.recording import current_recording
+from popxl_addons.transforms._aliases import Aliases
 from popxl_addons.transforms._building import input_like
 from popxl_addons.transforms.autodiff import listed
 
@@ -82,7 +83,9 @@ class Backprop:
 
     def _sweep(self, seeds: Gradients, stops: dict[Tensor, None]) -> Gradients:
         """Copy the ops between the roots and the wanted tensors to a graph, differentiate it, and inline that."""
-        path, varying = _ops_between(seeds, self._wanted, stops)
+        behind = _ops_behind(seeds, stops)
+        _check_no_hidden_terms(behind, seeds, {**self._wanted, **stops})
+        path, varying = _varying_among(behind, [*self._wanted, *stops])
         roots = [t for t in seeds if t in varying]
         if not roots:
             return {}
@@ -173,17 +176,20 @@ def _seeds(roots: Tensors, grads: Any) -> Gradients:
     return seeds
 
 
-def _ops_between(
-    roots: Iterable[Tensor], wanted: Iterable[Tensor], stops: dict[Tensor, None]
-) -> tuple[list[Op], set[Tensor]]:
-    """In order, the ops that lead from a wanted tensor or a stop to a root. Also the tensors on those paths."""
+def _ops_behind(roots: Iterable[Tensor], stops: Container[Tensor] = ()) -> list[Op]:
+    """In order, the ops that the roots come from, as far back as the stops."""
     reached, behind = list(roots), set[Op]()
     for t in reached:
         if t not in stops and t.producer is not None and t.producer not in behind:
             behind.add(t.producer)
             reached.extend(t.producer.inputs)
-    path, varying = [], {*wanted, *stops}
-    for op in editing.in_order(behind):
+    return editing.in_order(behind)
+
+
+def _varying_among(behind: list[Op], sources: Iterable[Tensor]) -> tuple[list[Op], set[Tensor]]:
+    """The ops that depend on the sources, and the tensors that do."""
+    path, varying = [], set(sources)
+    for op in behind:
         if not varying.isdisjoint(op.inputs):
             path.append(op)
             varying.update(op.outputs)
@@ -209,6 +215,33 @@ def _copy_into(
 
 def _storage(tensors: Iterable[Tensor]) -> set[Tensor]:
     return {t for t in editing.storage_of(tensors) if not isinstance(t, Constant)}
+
+
+def _check_no_hidden_terms(behind: list[Op], roots: Iterable[Tensor], wanted: Collection[Tensor]) -> None:
+    """Refuse `loss += term` and its like. The name keeps its old producer, so no path leads to the term.
+
+    Variables and inputs are state, whose writes pass no gradient.
+    """
+    graph_ops = popxl.gcg().ops
+    writers = [op for op in graph_ops if op.modified_inputs and op.differentiable]
+    if not writers:
+        return
+    aliases, on_path = Aliases(graph_ops), set(behind)
+    last_read: dict[Tensor, Op | None] = {
+        root: op for op in behind for t in op.inputs for root in aliases.roots(t)
+    }
+    last_read.update((root, None) for t in roots for root in aliases.roots(t))
+    for op in (op for op in writers if op not in on_path):
+        for t in aliases.written_by([op]):
+            if t.producer is None or t in wanted or t not in last_read:
+                continue
+            if (reader := last_read[t]) is None or op.precedes(reader):
+                flowing = [earlier for earlier in _ops_behind(op.inputs) if earlier.differentiable]
+                if not _varying_among(flowing, wanted)[1].isdisjoint(op.inputs):
+                    raise GradientError(
+                        f"the backward pass cannot see through the {op.kind} at {op.source}, which has overwritten "
+                        f"{t.name}. Use the form that is not in place (`x = x + y` for `x += y`), or ops.detach"
+                    )
 
 
 def _check_intact(path: Sequence[Op], saved: list[Tensor], varying: set[Tensor]) -> None:

@@ -87,7 +87,9 @@ class Backward:
                 except GradientError as error:
                     outcomes = [error if is_continuous(t) else None for t in op.inputs]
                     self.recomputed.update(added)
+                earlier = next((self.unknown[g] for g in incoming if g in self.unknown), None)
                 for t, outcome in zip(op.inputs, outcomes, strict=True):
+                    outcome = earlier if earlier and isinstance(outcome, GradientError) else outcome
                     if outcome is not None and t in varying and t.dtype is not dtypes.bool:
                         parts.setdefault(t, []).append(self._as_gradient(outcome, t, op))
         with tagging(get_current_graph(), JOINING):
@@ -109,17 +111,15 @@ class Backward:
             return _THROUGH_SITE[kind](op, self._workspace, value_of, incoming, varying)
         if kind.gradient is None and kind.expansion is not None:
             return self._through_expansion(op, value_of, incoming, varying)
-        given = _apply_rule(op, value_of, incoming) if kind.gradient else [Omitted] * len(op.inputs)
+        given: list[Any] = (
+            _apply_rule(op, value_of, incoming) if kind.gradient else [Omitted] * len(op.inputs)
+        )
         # Integers and bools are steps, whose slope is zero.
         is_smooth = any(g is not None and is_continuous(t) for t, g in zip(op.outputs, incoming, strict=True))
-        return [
-            gradient
-            if gradient is not Omitted
-            else _no_rule(op, t)
-            if is_smooth and is_continuous(t)
-            else None
-            for t, gradient in zip(op.inputs, given, strict=True)
-        ]
+        for index, t in enumerate(op.inputs):
+            if given[index] is Omitted:
+                given[index] = _no_rule(op, t) if is_smooth and is_continuous(t) else None
+        return given
 
     def _through_expansion(
         self, op: Op, value_of: ValueOf, incoming: Gradients, varying: Container[Tensor]

@@ -42,8 +42,7 @@ def _choose(
     if any(map(info._left_out.get, wanted)) and not _seeds_of(info) <= set(seeded):
         # The op with no gradient may lie only behind results that get none here.
         with suppress(GradientError):
-            draft = workspace.draft(callee.graph, seeded, wanted)
-            info = draft.finish(list(draft.gradients))
+            info = workspace.narrowed(callee.graph, tuple(seeded), tuple(wanted))
     refusals = {t: error for t in wanted if (error := info._left_out.get(t))}
     return info, _gaps(op, info, seeded, list(filter(is_continuous, wanted))) | refusals
 

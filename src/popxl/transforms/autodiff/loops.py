@@ -17,10 +17,12 @@ from popxl.errors import GradientError
 from popxl.graph import Graph, recording
 from popxl.op import Op
 from popxl.ops.arithmetic import add_n
-from popxl.ops.binding import check_complete
+from popxl.ops.binding import bind, check_complete
+from popxl.ops.call import create_site
 from popxl.ops.casts import with_meta_shape_
 from popxl.ops.composite import widened, zeros_like
 from popxl.ops.indexing import put_along_axis_, sum_along_axis
+from popxl.ops.repeat import REPEAT
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Tensor, graph_input
 from popxl.tensor.base import as_constant
@@ -85,9 +87,11 @@ class _Loop:
 
     def run(self) -> dict[Tensor, Tensor]:
         """Add the repeat, and return the last value of each carried input."""
-        site = ops.repeat_with_info(self._body, self._count, inputs_dict=self._arguments)
         self._body._add_outputs(list(self._following.values()))
-        return {inner: site.carry(inner, following) for inner, following in self._following.items()}
+        callee, arguments = bind(self._body, (), self._arguments, complete=True)
+        callee = callee._replace(carried=tuple(self._following))
+        site = create_site(REPEAT, {"inputs": arguments}, callee=callee, count=self._count)
+        return dict(zip(self._following, site.outputs, strict=True))
 
 
 class _Reversal:
@@ -197,13 +201,14 @@ class _Reversal:
 
 def _accumulated(total: Tensor, gradient: Tensor) -> Tensor:
     """Add a gradient to a total in place. That of a window or a look-up costs only its own size."""
-    pending = [gradient]
-    for part in pending:
+    joining = gradient.producer
+    is_sum = (
+        joining and joining.definition is add_n.kind and all(t.spec == gradient.spec for t in joining.inputs)
+    )
+    for part in joining.inputs if joining and is_sum else [gradient]:
         op = part.producer
         kind, operands = (op.definition, op.operands) if op else (None, {})
-        if op and kind is add_n.kind and all(t.spec == part.spec for t in op.inputs):
-            pending += op.inputs
-        elif op and kind is sum_along_axis.kind:
+        if op and kind is sum_along_axis.kind:
             values = cast_if_needed(operands["values"], total.dtype)
             total = put_along_axis_(total, operands["indices"], values, op.attributes["axis"], "sum")
         elif op and kind is ops.dynamic_update.kind and _is_zero(operands["t"]):

@@ -44,6 +44,7 @@ class Workspace(abc.ABC):
 
     def __init__(self, ir: Ir, undo: ExitStack) -> None:
         self._ir, self._undo = ir, undo
+        self._narrowed: dict[object, GradGraphInfo] = {}
         self.silencer = Silencer(self.new_graph)
 
     @abc.abstractmethod
@@ -57,6 +58,16 @@ class Workspace(abc.ABC):
     @abc.abstractmethod
     def draft(self, graph: Graph, provided: Sequence[Tensor], wanted: Sequence[Tensor]) -> GradientDraft:
         """Gradients that recompute from the graph's inputs, so that it gains no outputs."""
+
+    def narrowed(
+        self, graph: Graph, provided: tuple[Tensor, ...], wanted: tuple[Tensor, ...]
+    ) -> GradGraphInfo:
+        """A callee's gradient graph for only some of its outputs and inputs."""
+        key = graph, provided, wanted
+        if key not in self._narrowed:
+            draft = self.draft(graph, provided, wanted)
+            self._narrowed[key] = draft.finish(list(draft.gradients))
+        return self._narrowed[key]
 
     def new_graph(self, graph_id: str) -> Graph:
         """An empty graph of the Ir."""
