@@ -87,6 +87,18 @@ def softplus(t: Tensor) -> Tensor:
     return ops.relu(t) + log1p(ops.exp(-ops.abs(t)))
 
 
+@_with_slope(lambda t: ops.exp(-t * t) * (-2 / math.sqrt(math.pi)))
+def erfc(t: Tensor) -> Tensor:
+    """`1 - erf(t)`. Where that would cancel, it is the even part of Laplace's continued fraction."""
+    start, terms = (2.0, 28) if t.dtype is dtypes.float64 else (1.5, 9)
+    square = t * t
+    fraction = square + 2 * terms
+    for n in range(terms, 0, -1):
+        fraction = square + (2 * n - 1.5) - n * (n - 0.5) / fraction
+    tail = choose(ops.isinf(square), 0, ops.exp(-square) * (t / fraction) / math.sqrt(math.pi))
+    return ops.where(_below(t, start), 1 - ops.erf(t), tail)
+
+
 def elu(t: Tensor, alpha: float = 1.0, input_scale: float = 1.0) -> Tensor:
     """`t` where it is positive, and elsewhere `alpha * expm1(input_scale * t)`."""
     positive = ops.greater(t, constant(0, t.dtype))

@@ -8,11 +8,14 @@ from typing import Any
 from popxl import dtypes, ops
 from popxl.context import ipu
 from popxl.errors import UndefinedValue
-from popxl.extending import names_user_line, open_blocks
+from popxl.extending import checked_cast, names_user_line, open_blocks
 from popxl.graph import Graph
 from popxl.ir import Ir
 from popxl.tensor import Constant, Tensor, TensorSpec, Variable, constant, variable
 from popxl.utils import Array
+
+# On an op that passes a gradient to only some of its operands, their positions.
+DIFFERENTIABLE_TAG = "differentiable operands"
 
 
 class ImportedModel:
@@ -94,9 +97,10 @@ class ImportedModel:
             )
         reached = {t for t in outputs or self.outputs.values() if t.dtype.is_floating_point}
         for op in reversed(self.graph.ops):
-            if op.differentiable and op.kind != "detach" and not reached.isdisjoint(op.outputs):
-                # A batch norm's mean and variance get no gradient.
-                sources = op.inputs[:3] if op.kind == "batch_norm_inference" else op.inputs
+            if op.differentiable and not reached.isdisjoint(op.outputs):
+                sources = (
+                    op.inputs[index] for index in op.tags.get(DIFFERENTIABLE_TAG, range(len(op.inputs)))
+                )
                 reached.update(t for t in sources if t.dtype.is_floating_point)
         return {name: t for name in self._trainable if (t := self.weight_inputs[name]) in reached}
 
@@ -165,7 +169,9 @@ def on_ipu(t: Tensor, destination: int | None) -> Tensor:
 
 
 def _converted(t: Tensor, dtype: dtypes.dtype) -> Tensor:
-    return ops.utils.cast_if_needed(t, dtype)
+    return (
+        checked_cast(t, dtype, f"a value of {t.name}") if dtype.is_int else ops.utils.cast_if_needed(t, dtype)
+    )
 
 
 def _as_weight(t: Any, graph_input: Tensor) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
 
 from popxl import dtypes, editing, ops
 from popxl.context import ipu
@@ -14,10 +15,11 @@ from popxl.errors import DTypeError, UnsupportedOpError
 from popxl.extending import open_blocks
 from popxl.importers.model import target_ir
 from popxl.importers.torch.converters.table import Declined, dtype_of
-from popxl.importers.torch.exporting import Exported, export, own_path
-from popxl.importers.torch.model import SEED, TorchModel, tensors_of
+from popxl.importers.torch.exporting import Exported, Results, export, tensors_of
+from popxl.importers.torch.model import SEED, TorchModel
+from popxl.importers.torch.model_translator import ModelTranslator
+from popxl.importers.torch.origins import own_path
 from popxl.importers.torch.placing import Placer, assignments
-from popxl.importers.torch.translating import Translator
 from popxl.ir import Ir
 from popxl.random_seed import create_seeds
 from popxl.tensor import Tensor, graph_input
@@ -42,18 +44,20 @@ def build(
             raise ValueError(f"{name} has no data yet. Load the weights, or run a lazy module once, first")
         _dtype(name, t)
     assigned = assignments(module, ipus)
-    exported = export(module, inputs, kwargs)
-    builder = _Builder(module, exported, Placer(assigned, open_blocks().ipu))
+    with torch.inference_mode(False):
+        exported = export(module, inputs, kwargs)
+    builder, ir = _Builder(module, exported, Placer(assigned, open_blocks().ipu)), target_ir(ir)
 
     def forward() -> list[Tensor]:
         return builder.trace()
 
     forward.__qualname__ = type(module).__name__
-    graph = target_ir(ir).create_graph(forward)
+    graph = ir.create_graph(forward)
     weights = {name: t.numpy(force=True).copy() for name, t in builder.weights.items()}
     if SEED in builder.updated:
-        weights[SEED] = create_seeds(torch.initial_seed())
-    return TorchModel(graph, weights, module, exported, builder.updated)
+        # Two imports into one Ir differ even if torch.manual_seed comes before each.
+        weights[SEED] = create_seeds(int(torch.randint(2**62, ())), offset=len(ir.graphs))
+    return TorchModel(graph, weights, module, exported, builder.updated, builder.updated_inputs)
 
 
 def _dtype(name: str, t: Any) -> dtypes.dtype:
@@ -64,7 +68,7 @@ def _dtype(name: str, t: Any) -> dtypes.dtype:
 
 
 class _Builder:
-    """The graph takes the inputs, the weights and a seed. It returns the outputs and the updated weights."""
+    """The graph takes the inputs, the weights and a seed. It returns the outputs and what it updates."""
 
     def __init__(self, module: Any, exported: Exported, placer: Placer) -> None:
         self._module, self._exported, self._placer = module, exported, placer
@@ -73,6 +77,7 @@ class _Builder:
         self._first_names = {id(t): name for name, t in tensors_of(module).items()}
         self.weights = tensors_of(module)
         self.updated: list[str] = []
+        self.updated_inputs: list[str] = []
 
     def _name(self, target: str) -> str:
         """The first of a weight's names."""
@@ -83,35 +88,59 @@ class _Builder:
         program, placer = self._exported.program, self._placer
         nodes = program.graph.find_nodes(op="placeholder")
         specs = self._signature.input_specs
-        examples = [
-            n.meta["val"] for n, s in zip(nodes, specs, strict=True) if s.kind is InputKind.USER_INPUT
-        ]
-        inputs = _declared(dict(zip(self._exported.inputs.paths, examples, strict=True)))
+        given = [node for node, spec in zip(nodes, specs, strict=True) if spec.kind is InputKind.USER_INPUT]
+        names, paths = [node.name for node in given], self._exported.inputs.paths
+        inputs = _declared({path: node.meta["val"] for path, node in zip(paths, given, strict=True)})
         weights = _declared(self.weights)
         placer.enter([""])
         for t in inputs.values():
             placer.home(t)
 
-        translator = Translator(placer)
-        results = translator.run(program.graph_module, self._arguments(inputs, weights))
+        results, written, overwritten = self._sorted_outputs(dict(zip(names, inputs, strict=True)))
+        translator = ModelTranslator(program.graph, results.gradients, placer)
+        values = dict(zip(nodes, self._arguments(inputs, weights), strict=True))
+        outputs, updates = pytree.tree_leaves(results.outputs), written | results.assigned
+        outputs = [node for node in outputs if isinstance(node, torch.fx.Node)]
+        wanted = [*outputs, *updates.values(), *overwritten.values()]
+        translator.evaluate(translator.shared.dependencies, wanted, values)
         translator.check(type(self._module).__name__)
 
-        outputs, updates = [], {}
-        for spec, value in zip(self._signature.output_specs, results, strict=True):
+        returned = [self._result(values[node]) for node in outputs]
+        returned += [self._update(weights[name], values[node]) for name, node in updates.items()]
+        self.updated, self.updated_inputs = list(updates), list(overwritten)
+        new_inputs = [self._update(inputs[name], values[node]) for name, node in overwritten.items()]
+        draws = translator.shared.draws
+        if draws.seed is not None:
+            self.updated.append(SEED)
+            returned.append(draws.next_seed())
+        for t in [*map(weights.get, updates), *map(inputs.get, overwritten), draws.seed]:
+            if t is not None:
+                _read_through_copy(t, placer.home(t))
+        return returned + new_inputs
+
+    def _sorted_outputs(self, paths: Mapping[str, str]) -> tuple[Results, dict[str, Any], dict[str, Any]]:
+        """The nodes that the program returns: its results, and the new values of what it writes, by name."""
+        returned, weights, inputs = [], {}, {}
+        nodes = self._exported.program.graph.output_node().args[0]
+        for spec, node in zip(self._signature.output_specs, nodes, strict=True):
             if spec.kind is OutputKind.USER_OUTPUT:
-                with ipu(placer.home(value) if isinstance(value, Tensor) else placer.ipu) as home:
-                    outputs.append(_placed_result(placer.fetch(value, home)))
+                returned.append(node)
+            elif spec.kind is OutputKind.USER_INPUT_MUTATION:
+                inputs[paths[spec.target]] = node
             elif spec.kind in _UPDATES:
-                updates[self._updated_name(spec.target)] = value
-        for name, value in updates.items():
-            with ipu(placer.home(weights[name])) as home:
-                updates[name] = _placed_result(placer.fetch(value, home))
-        if translator.seed is not None:
-            weights[SEED], updates[SEED] = translator.seed, translator.next_seed()
-        self.updated = list(updates)
-        for name in updates:
-            _read_through_copy(weights[name], placer.home(weights[name]))
-        return [*outputs, *updates.values()]
+                weights[self._updated_name(spec.target)] = node
+        return self._exported.results.filled(returned), weights, inputs
+
+    def _result(self, value: Any, home: int | None = None) -> Tensor:
+        """A constant or an input has no IPU of its own, but a copy of it has."""
+        if home is None:
+            home = self._placer.home(value) if isinstance(value, Tensor) else self._placer.ipu
+        with ipu(home):
+            t: Tensor = self._placer.fetch(value, home)
+            return t if t.producer is not None else ops.identity(t)
+
+    def _update(self, target: Tensor, value: Any) -> Tensor:
+        return self._result(value, self._placer.home(target))
 
     def _updated_name(self, target: str) -> str:
         if own_path(target) not in self._all:
@@ -138,11 +167,6 @@ class _Builder:
 
 def _declared(tensors: Mapping[str, Any]) -> dict[str, Tensor]:
     return {name: graph_input(tuple(t.shape), _dtype(name, t), name) for name, t in tensors.items()}
-
-
-def _placed_result(t: Tensor) -> Tensor:
-    """A constant or an input has no IPU of its own, but a copy of it has."""
-    return t if t.producer is not None else ops.identity(t)
 
 
 def _read_through_copy(t: Tensor, index: int) -> None:

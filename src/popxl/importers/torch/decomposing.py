@@ -1,8 +1,8 @@
-"""PyTorch's own definitions of ops in terms of simpler ones."""
+"""PyTorch's own definitions of ops in terms of simpler ones, and its own gradients of them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,9 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
+from popxl.importers.torch.aliasing import is_aten
 from popxl.importers.torch.converters.table import Declined
+from popxl.importers.torch.nesting import replaced
 
 
 def definition_of(op: Any) -> Callable[..., Any] | None:
@@ -23,40 +25,75 @@ def definition_of(op: Any) -> Callable[..., Any] | None:
     return decomposition_table.get(op)  # type: ignore[no-any-return]
 
 
-class Decompositions:
-    """Traces each op's definition once for each signature."""
+def has_own_derivative(op: Any) -> bool:
+    """False if autograd sees an op only as its parts."""
+    return op.namespace != "prims" and not op._can_decompose()
 
-    def __init__(self) -> None:
-        self._graphs: dict[str, Any] = {}
 
-    def graph(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """A graph that takes the tensors among the example arguments, and returns what the op does."""
-        definition = definition_of(op)
-        if definition is None:
+class Signature:
+    """An op with its arguments, of whose tensors only the types count.
+
+    Attributes:
+        key: Equal for equal signatures.
+    """
+
+    def __init__(self, op: Any, args: Any, kwargs: Any) -> None:
+        self.op = op
+        self._leaves, self._nesting = pytree.tree_flatten((args, kwargs))
+        self._tensors = [t for t in self._leaves if isinstance(t, torch.Tensor)]
+        types = [(t.shape, t.dtype) if isinstance(t, torch.Tensor) else t for t in self._leaves]
+        self.key = repr((op, self._nesting, types))
+
+    def _called(self, function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
+        leaves = replaced(self._leaves, torch.is_tensor, tensors)
+        args, kwargs = pytree.tree_unflatten(leaves, self._nesting)
+        result = function(*args, **kwargs)
+        return tuple(result) if isinstance(result, tuple) else result  # a named one would be a node
+
+    def decomposition(self) -> Any:
+        """A graph that takes the tensors among the arguments, and returns what the op does."""
+        if (definition := definition_of(self.op)) is None:
             raise Declined
-        leaves, spec = pytree.tree_flatten((args, kwargs))
-        types = [(t.shape, t.dtype) if isinstance(t, torch.Tensor) else t for t in leaves]
-        key = repr((op, spec, types))
+        return _traced(lambda *tensors: self._called(definition, tensors), self._tensors)
 
-        def traced(*tensors: Any) -> Any:
-            remaining = iter(tensors)
-            given = [next(remaining) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-            given_args, given_kwargs = pytree.tree_unflatten(given, spec)
-            result = definition(*given_args, **given_kwargs)
-            return tuple(result) if isinstance(result, tuple) else result  # a named one would be a node
+    def backward(self, wanted: Sequence[int], results: Sequence[Any]) -> Any:
+        """A graph of autograd's work, which returns a gradient or None for each wanted tensor of the arguments.
 
-        if key not in self._graphs:
-            with FakeTensorMode():
-                fakes = [torch.empty(t.shape, dtype=t.dtype) for t in leaves if isinstance(t, torch.Tensor)]
-            try:
-                graph = make_fx(traced, tracing_mode="fake")(*fakes)
-                if any(_is_write(node) for node in graph.graph.nodes):
-                    graph = make_fx(torch.func.functionalize(graph), tracing_mode="fake")(*fakes)
-            except Exception as error:
-                raise Declined from error
-            self._graphs[key] = graph
-        return self._graphs[key]
+        It takes those tensors, and then a gradient for each float among the op's results.
+        """
+
+        def gradients(*given: Any) -> list[Any]:
+            tensors, seeds = given[: len(self._tensors)], given[len(self._tensors) :]
+            sources = [tensors[index].requires_grad_() for index in wanted]
+            made = pytree.tree_leaves(self._called(self.op, tensors))
+            floats = [t for t in made if t is not None and t.is_floating_point()]
+            pairs = [pair for pair in zip(floats, seeds, strict=True) if pair[0].requires_grad]
+            if not pairs:
+                return [None] * len(sources)
+            outputs, seeds = zip(*pairs, strict=True)
+            return list(torch.autograd.grad(outputs, sources, seeds, allow_unused=True))
+
+        floats = [t for t in results if t is not None and t.is_floating_point()]
+        module = _traced(gradients, [*self._tensors, *floats])
+        # Autograd detaches the results that it saves, which would hide them from a second derivative.
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+            node.replace_all_uses_with(node.args[0])
+        return module
 
 
-def _is_write(node: Any) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+def _traced(function: Callable[..., Any], likes: Sequence[Any]) -> Any:
+    """A graph with no writes."""
+
+    def trace(traced: Callable[..., Any]) -> Any:
+        with FakeTensorMode():
+            fakes = [torch.empty(t.shape, dtype=t.dtype) for t in likes]
+        return make_fx(traced, tracing_mode="fake")(*fakes)
+
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            module = trace(function)
+            if any(is_aten(node.target) and node.target._schema.is_mutable for node in module.graph.nodes):
+                module = trace(torch.func.functionalize(module))
+    except Exception as error:
+        raise Declined from error
+    return module

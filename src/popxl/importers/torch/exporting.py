@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import os
-import re
-import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -17,50 +14,47 @@ import torch
 from torch.utils import _pytree as pytree
 
 from popxl.errors import CoreError
-from popxl.extending import SourceLine, signature_of, user_line
+from popxl.extending import signature_of, user_line
+from popxl.importers.torch.fingerprints import Fingerprints
+from popxl.importers.torch.interception import Interception
+from popxl.importers.torch.nesting import Nesting
+from popxl.importers.torch.origins import summary
+from popxl.importers.torch.python_state import Snapshot, state_behind_result
+from popxl.importers.torch.recorder import Recorder
 from popxl.tensor import Tensor, TensorSpec
 
-_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
-_TENSOR = object()
 _PLAIN = (type(None), bool, int, float, str)
 
 
-class Nesting:
-    """How tensors sit among the other values of nested tuples, lists and dicts."""
+class Results(NamedTuple):
+    """What a traced call gives. The program returns the tensors of these, in order.
 
-    def __init__(self, value: Any) -> None:
-        leaves, self._spec = pytree.tree_flatten_with_path(value)
-        self._leaves = [_TENSOR if isinstance(leaf, torch.Tensor) else leaf for _, leaf in leaves]
-        self.paths = [_dotted(path) for path, leaf in leaves if isinstance(leaf, torch.Tensor)]
-        self.fixed = {_dotted(path): leaf for path, leaf in leaves if not isinstance(leaf, torch.Tensor)}
+    Attributes:
+        outputs: What the module returned.
+        assigned: The new value of each weight that it assigned to.
+        gradients: By the key of each piece of backward code, its results, or why it has none.
+    """
 
-    def filled(self, tensors: Iterable[Any]) -> Any:
-        """The value, with the first of these in place of its tensors."""
-        remaining = iter(tensors)
-        leaves = [next(remaining) if leaf is _TENSOR else leaf for leaf in self._leaves]
-        return pytree.tree_unflatten(leaves, self._spec)
-
-
-def leaves_by_path(value: Any) -> dict[str, Any]:
-    """What nested tuples, lists and dicts hold, by paths such as "state.0"."""
-    return {_dotted(path): leaf for path, leaf in pytree.tree_flatten_with_path(value)[0]}
-
-
-def _dotted(path: Any) -> str:
-    return ".".join(str(getattr(key, "key", getattr(key, "idx", getattr(key, "name", key)))) for key in path)
+    outputs: Any
+    assigned: dict[str, Any]
+    gradients: dict[int, Any]
 
 
 class Exported(NamedTuple):
-    """A traced module. The program's own inputs and outputs are the tensors of the two nestings, in order."""
+    """A traced module. The program's own inputs and outputs are the tensors of `inputs` and `results`."""
 
     program: Any
     inputs: Nesting
     outputs: Nesting
+    results: Nesting
 
 
-def frames_of(node: Any) -> list[SourceLine]:
-    """The lines of the `forward` methods that made a node, outermost first."""
-    return [SourceLine(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+def tensors_of(module: Any, with_ties: bool = False) -> dict[str, Any]:
+    """A module's parameters and then its buffers. One with several names comes under the first, or under all."""
+    once = not with_ties
+    return dict(
+        [*module.named_parameters(remove_duplicate=once), *module.named_buffers(remove_duplicate=once)]
+    )
 
 
 def by_parameter(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,7 +77,8 @@ def _example(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
     if isinstance(value, torch.Tensor):
-        return value.detach().clone(memory_format=torch.contiguous_format)
+        copy = value.detach().clone(memory_format=torch.contiguous_format)
+        return copy.requires_grad_(value.requires_grad and value.is_leaf)
     return value
 
 
@@ -97,27 +92,89 @@ def _arguments(inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any
     return examples
 
 
+class _Trace:
+    """Calls a module while it is being exported, and keeps what the program will not tell."""
+
+    results: Results
+
+    def __init__(self, module: Any, arguments: Nesting) -> None:
+        self._arguments, self._originals = arguments, tensors_of(module)
+        self._fingerprints = Fingerprints()
+        self.dropped: set[str] = set()
+        self.state: list[str] = []
+
+    def __call__(self, module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        recorder, start = Recorder(lambda: self._fingerprints.ops_run), Snapshot(module)
+
+        def again() -> Hashable:
+            return self._call(module, tuple(map(_example, inputs)), recorder)[1]
+
+        types = [(t.shape, t.dtype) for t in inputs]
+        try:
+            with recorder.recording():
+                self.results, fingerprint = self._call(module, inputs, recorder)
+            if types != [(t.shape, t.dtype) for t in inputs]:
+                raise NotImplementedError("it changes the shape of an input in place")
+            with recorder.discarding():
+                self.state = state_behind_result(module, start, fingerprint, again)
+            if self._fingerprints.repeats_draws:
+                raise NotImplementedError(
+                    "it seeds a generator to repeat random numbers, which a graph would draw anew. "
+                    "Draw them once, and keep them in a buffer"
+                )
+        finally:
+            start.restore()
+            self._fingerprints.restore_generators()
+        return _tensors_in(self.results)
+
+    def _call(self, module: Any, inputs: tuple[Any, ...], recorder: Recorder) -> tuple[Results, Hashable]:
+        weights, interception = tensors_of(module, with_ties=True), Interception(recorder)
+        named = {name: weights[name] for name in self._originals if name in weights}
+        self._fingerprints.start_call({str(index): t for index, t in enumerate(inputs)}, named)
+        args, kwargs = self._arguments.filled(inputs)
+        with self._fingerprints, interception.active():
+            self._register_hooks(named)
+            outputs = _plain(module(*args, **kwargs), self.dropped)
+            assigned = self._assigned(weights, tensors_of(module, with_ties=True), interception.reassigned)
+            outputs, assigned = pytree.tree_map_only(torch.Tensor, torch.clone, (outputs, assigned))
+            results = Results(outputs, assigned, interception.backward_code.traced())
+        return results, self._fingerprints.of((results, inputs, named))
+
+    def _register_hooks(self, weights: Mapping[str, Any]) -> None:
+        """Export puts stand-ins in the place of the weights, without their hooks."""
+        for name, t in weights.items():
+            for hook in (self._originals[name]._backward_hooks or {}).values():
+                t.register_hook(hook)
+            for hook in (self._originals[name]._post_accumulate_grad_hooks or {}).values():
+                t.register_post_accumulate_grad_hook(hook)
+
+    def _assigned(
+        self, before: dict[str, Any], after: dict[str, Any], reassigned: set[Any]
+    ) -> dict[str, Any]:
+        """A weight that is given another shape or dtype is no longer that weight, but Python state."""
+        firsts = {before[name]: name for name in self._originals if name in before}
+        assigned = {}
+        for name, old in before.items():
+            if old not in firsts or (new := after.get(name)) is None:
+                continue
+            if new is not after.get(firsts[old]):
+                raise NotImplementedError(
+                    f"{name} is tied to {firsts[old]}, but only one is assigned. Use copy_"
+                )
+            if (new is not old or old in reassigned) and (new.shape, new.dtype) == (old.shape, old.dtype):
+                assigned[firsts[old]] = new
+        return assigned
+
+
 class _Flattened(torch.nn.Module):  # type: ignore[misc]
     """A module that takes and returns tensors alone, so that export need not know the types around them."""
 
-    def __init__(self, module: Any, arguments: Nesting) -> None:
+    def __init__(self, module: Any, trace: _Trace) -> None:
         super().__init__()
-        self.module = module
-        outputs: list[Nesting] = []
-        dropped: set[str] = set()
-        # Export undoes changes to a module's attributes, so the findings are kept outside them.
-        self.findings: Callable[[], tuple[Nesting, list[Nesting], set[str]]] = lambda: (
-            arguments,
-            outputs,
-            dropped,
-        )
+        self.module, self.trace = module, trace.__call__  # export would undo the changes to an object
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        arguments, outputs, dropped = self.findings()
-        args, kwargs = arguments.filled(tensors)
-        returned = _plain(self.module(*args, **kwargs), dropped)
-        outputs.append(Nesting(returned))
-        return _tensors_in(returned)
+        return self.trace(self.module, tensors)
 
 
 def _tensors_in(value: Any) -> tuple[Any, ...]:
@@ -140,34 +197,33 @@ def _plain(returned: Any, dropped: set[str]) -> Any:
     return pytree.tree_map(known, returned)
 
 
-def own_path(path: str) -> str:
-    """The path of a submodule or weight within the user's module, given that within the traced one."""
-    return path.partition(".")[2]
-
-
 def export(module: Any, example_inputs: Any, example_kwargs: Mapping[str, Any] | None) -> Exported:
     """Trace a module. Composite ops such as `linear` stay whole."""
     args, kwargs = _arguments(example_inputs, example_kwargs)
     title = type(module).__name__
     named = by_parameter(module, args, kwargs)
     kwargs = {name: kwargs[name] for name in sorted(kwargs, key=list(named).index)}
-    flattened = _Flattened(module, Nesting((args, kwargs)))
+    trace = _Trace(module, Nesting((args, kwargs)))
     try:
         with warnings.catch_warnings(), torch.enable_grad(), _trusting_causal_hints():
             warnings.filterwarnings("ignore", r".*(_flat_weights|LeafSpec)")  # about torch's own code
-            program = torch.export.export(flattened, _tensors_in((args, kwargs)), strict=False)
-            _detach_under_no_grad(program.graph_module)
+            program = torch.export.export(
+                _Flattened(module, trace), _tensors_in((args, kwargs)), strict=False
+            )
             program = program.run_decompositions(_opened_early(program))
     except Exception as error:
-        raise CoreError(f"torch.export cannot trace {title}: {_summary(error)}") from error
-    _, outputs, dropped = flattened.findings()
-    if dropped:
-        _warn(
-            f"the {', '.join(sorted(dropped))} that {title} returns is not made of tensors, so it is left out"
+        raise CoreError(f"torch.export cannot trace {title}: {summary(error)}") from error
+    if trace.state:
+        raise CoreError(
+            f"what {title} computes depends on Python state that it changes: {', '.join(trace.state[:5])}. A graph "
+            "would repeat the first call. Keep state in buffers of a fixed shape and dtype (register_buffer), and "
+            "draw random numbers with torch"
         )
-    for function in _custom_functions(program):
-        _warn(f"{function.__name__}.backward is not imported: autodiff differentiates its forward instead")
-    return Exported(program, Nesting(named), outputs[-1])
+    if trace.dropped:
+        dropped = ", ".join(sorted(trace.dropped))
+        message = f"the {dropped} that {title} returns is not made of tensors, so it is left out"
+        warnings.warn_explicit(message, UserWarning, *user_line())
+    return Exported(program, Nesting(named), Nesting(trace.results.outputs), Nesting(trace.results))
 
 
 def _trusting_causal_hints() -> Any:
@@ -183,73 +239,6 @@ def _trusting_causal_hints() -> Any:
 def _opened_early(program: Any) -> dict[Any, Any]:
     """Left whole, instance_norm would hide its writes to the running statistics."""
     op = torch.ops.aten.instance_norm.default
-    is_used = any(node.target is op for node in _all_nodes(program.graph_module))
+    graphs = [m.graph for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)]
+    is_used = any(node.target is op for graph in graphs for node in graph.nodes)
     return {op: torch.export.default_decompositions()[op]} if is_used else {}
-
-
-def _all_nodes(root: Any) -> list[Any]:
-    return [node for m in root.modules() if isinstance(m, torch.fx.GraphModule) for node in m.graph.nodes]
-
-
-def _warn(message: str) -> None:
-    warnings.warn_explicit(message, UserWarning, *user_line())
-
-
-def is_torch_file(file: str) -> bool:
-    """Whether a source file is part of PyTorch or of the tracing, rather than of a model."""
-    return file.startswith(("<", torch.__path__[0] + os.sep, os.path.dirname(__file__) + os.sep))
-
-
-def _summary(error: BaseException) -> str:
-    """The gist of an error from tracing, and the model's line."""
-    gist = str(error).strip().partition("\n")[0]
-    if "DataDependent" in type(error).__name__:
-        gist = "its control flow or a shape depends on a tensor's values. Use torch.where or torch.cond"
-    frames = traceback.extract_tb(error.__traceback__)
-    layers = os.path.dirname(torch.nn.modules.__file__)
-    own = [f for f in frames if not is_torch_file(f.filename)]
-    in_layers = [f for f in frames if f.filename.startswith(layers) and f.name == "forward"]
-    shown = sorted(own[-1:] + in_layers[-1:], key=frames.index)
-    return gist + "".join(f"\n  in {f.name} at {f.filename}:{f.lineno}: {f.line}" for f in shown)
-
-
-def _detach_under_no_grad(root: Any) -> None:
-    """Removing writes also removes `no_grad` blocks, so detach what each block reads."""
-    for node in _all_nodes(root):
-        if node.target is not torch.ops.higher_order.wrap_with_set_grad_enabled or node.args[0]:
-            continue
-        block = getattr(node.graph.owning_module, node.args[1].target)
-        operands = block.graph.find_nodes(op="placeholder")
-        for operand in operands:
-            if isinstance(operand.meta.get("val"), torch.Tensor):
-                readers = [user for user in operand.users if not _writes(user, operand)]
-                with block.graph.inserting_after(operands[-1]):
-                    detached = block.graph.call_function(torch.ops.aten.detach.default, (operand,))
-                detached.meta.update(readers[0].meta if readers else {}, val=operand.meta["val"])
-                for reader in readers:
-                    reader.replace_input_with(operand, detached)
-        block.recompile()
-
-
-def _writes(node: Any, operand: Any) -> bool:
-    schema = getattr(node.target, "_schema", None)
-    return schema is not None and schema.is_mutable and node.args[0] is operand
-
-
-def _subclasses(base: Any) -> Iterator[Any]:
-    for derived in base.__subclasses__():
-        yield derived
-        yield from _subclasses(derived)
-
-
-def _custom_functions(program: Any) -> list[Any]:
-    """The `autograd.Function`s whose `forward` made a node."""
-    lines = {frame for node in program.graph.nodes for frame in frames_of(node)}
-    found = []
-    for function in _subclasses(torch.autograd.Function):
-        code = getattr(inspect.unwrap(function.forward), "__code__", None)
-        if code is None or "forward" not in vars(function):
-            continue
-        if any((code.co_filename, line) in lines for *_, line in code.co_lines()):
-            found.append(function)
-    return found

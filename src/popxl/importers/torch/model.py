@@ -12,7 +12,9 @@ from popxl import ops
 from popxl.extending import names_user_line
 from popxl.graph import Graph
 from popxl.importers.model import ImportedModel, ipu_of
-from popxl.importers.torch.exporting import Exported, by_parameter, leaves_by_path
+from popxl.importers.torch.exporting import Exported, by_parameter, tensors_of
+from popxl.importers.torch.nesting import leaves_by_path
+from popxl.importers.torch.pretrained import follow_save_pretrained
 from popxl.tensor import Tensor, Variable
 from popxl.utils import Array
 
@@ -20,14 +22,6 @@ if TYPE_CHECKING:
     from popxl.session import Session
 
 SEED = "<random seed>"  # no attribute is likely to have this name
-
-
-def tensors_of(module: Any, with_ties: bool = False) -> dict[str, Any]:
-    """A module's parameters and then its buffers. One with several names comes under the first, or under all."""
-    once = not with_ties
-    return dict(
-        [*module.named_parameters(remove_duplicate=once), *module.named_buffers(remove_duplicate=once)]
-    )
 
 
 class TorchModel(ImportedModel):
@@ -44,7 +38,7 @@ class TorchModel(ImportedModel):
         module: Any,
         exported: Exported,
         updated: Sequence[str],
-        updated_inputs: Sequence[str] = (),
+        updated_inputs: Sequence[str],
     ) -> None:
         names = [
             path if path[:1].isidentifier() else f"output.{path}".rstrip(".")
@@ -64,8 +58,9 @@ class TorchModel(ImportedModel):
                 names.setdefault(id(t), []).append(name)
             for name, variable in super().variables().items():
                 tied = names.get(id(tensors.get(name)), [])
-                variable.aliases = tuple(tied) if len(tied) > 1 else ()
+                variable.aliases = tuple(tied)
                 variable.persistent = any(alias in saved for alias in tied)
+            follow_save_pretrained(self.module, super().variables())
         return super().variables()
 
     @property

@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons and activations, with PyTorch's type promotion and its gradients at ties."""
+"""Arithmetic, comparisons and activations, with PyTorch's type promotion."""
 
 from __future__ import annotations
 
@@ -9,44 +9,18 @@ from typing import Any
 import torch
 
 from popxl import dtypes, ops
-from popxl.custom import custom_op
 from popxl.importers import functions
-from popxl.importers.functions import choose, widened
+from popxl.importers.functions import widened
 from popxl.importers.torch.converters.table import Call, Operand, as_tensor, converts, dtype_of
 from popxl.tensor import Tensor
-
-
-def _tie_sharing(pick: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`ops.maximum` or `ops.minimum`, but equal operands get half of the gradient each."""
-
-    def extreme(a: Tensor, b: Tensor) -> Tensor:
-        return pick(a, b)
-
-    def gradient(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
-        share = ops.where(ops.equal(a, b), g * 0.5, g)
-        return [choose(ops.equal(t, y), share, 0) for t in (a, b)]
-
-    extreme.__qualname__ = pick.__name__
-    op = custom_op(extreme)
-    op.gradient(gradient)
-    return op
 
 
 def _rounding(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     return lambda t: function(t) if t.dtype.is_floating_point else t
 
 
-@custom_op
-def fmod(a: Tensor, b: Tensor) -> Tensor:
-    """`ops.fmod`, with a gradient for the divisor too."""
-    return ops.fmod(a, b)
-
-
-fmod.gradient(lambda g, y, a, b: (g, -g * functions.trunc(a / b)))
-
-
 def _hard_sigmoid(t: Tensor) -> Tensor:
-    return ops.clip(t + 3, 0, 6) / 6
+    return ops.clip(widened(t) + 3, 0, 6) / 6
 
 
 # Ops whose arguments are all operands.
@@ -70,14 +44,13 @@ _PROMOTING: dict[str, Callable[..., Tensor]] = {
     "log10": lambda t: ops.log(widened(t)) / math.log(10),
     "log1p": functions.log1p,
     "erf": ops.erf,
-    "erfc": lambda t: 1 - ops.erf(widened(t)),
+    "erfc": functions.erfc,
     "sin": ops.sin,
     "cos": ops.cos,
     "tan": functions.tan,
     "asin": functions.asin,
     "acos": functions.acos,
     "atan": functions.atan,
-    "atan2": functions.atan2,
     "sinh": functions.sinh,
     "cosh": functions.cosh,
     "tanh": ops.tanh,
@@ -85,22 +58,24 @@ _PROMOTING: dict[str, Callable[..., Tensor]] = {
     "acosh": functions.acosh,
     "atanh": functions.atanh,
     "relu": ops.relu,
-    "relu6": lambda t: ops.clip(t, 0, 6),
     "sigmoid": ops.sigmoid,
     "silu": ops.swish,
     "log_sigmoid": lambda t: -functions.softplus(-t),
-    "hardsigmoid": _hard_sigmoid,
-    "hardswish": lambda t: t * _hard_sigmoid(t),
     "mul": ops.mul,
     "div.Tensor div.Scalar true_divide": ops.div,
-    "copysign": lambda t, like: ops.where(functions.sign_bit(like), -ops.abs(t), ops.abs(t)),
     "floor_divide": ops.floor_divide,
-    "remainder": ops.remainder,
-    "fmod": fmod,
-    "maximum max.other": _tie_sharing(ops.maximum),
-    "minimum min.other": _tie_sharing(ops.minimum),
     "bitwise_left_shift __lshift__": ops.shift_left,
     "bitwise_right_shift __rshift__": ops.shift_right,
+}
+_WITH_KINKS: dict[str, Callable[..., Tensor]] = {
+    "atan2": functions.atan2,
+    "hardsigmoid": _hard_sigmoid,
+    "hardswish": lambda t: widened(t) * _hard_sigmoid(t),
+    "copysign": lambda t, like: ops.where(functions.sign_bit(like), -ops.abs(t), ops.abs(t)),
+    "remainder": ops.remainder,
+    "fmod": ops.fmod,
+    "maximum": ops.maximum,
+    "minimum": ops.minimum,
 }
 _IN_RESULT_DTYPE: dict[str, Callable[..., Tensor]] = {
     "bitwise_and __and__ logical_and": ops.bitwise_and,
@@ -130,8 +105,10 @@ def _compare(c: Call, function: Callable[..., Tensor], a: Operand, b: Operand) -
     return function(as_tensor(a, dtype), as_tensor(b, dtype))
 
 
-for _names, _function in _PROMOTING.items():
-    converts(_names)(lambda c, *operands, f=_function: f(*c.promoted(*operands)))
+for _names, _function in (_PROMOTING | _WITH_KINKS).items():
+    converts(_names, values_only=_names in _WITH_KINKS)(
+        lambda c, *operands, f=_function: f(*c.promoted(*operands))
+    )
 for _names, _function in _IN_RESULT_DTYPE.items():
     converts(_names)(lambda c, *operands, f=_function: f(*(as_tensor(t, c.dtype) for t in operands)))
 for _names, _function in _COMPARISONS.items():
@@ -162,14 +139,14 @@ def _div(c: Call, a: Operand, b: Operand, rounding_mode: str | None) -> Tensor:
     return _rounding(functions.trunc)(a / b) if rounding_mode else a / b
 
 
-@converts("pow")
+@converts("pow", values_only=True)
 def _pow(c: Call, base: Operand, exponent: Operand) -> Tensor:
     t, power = c.promoted(base, exponent)
     if isinstance(exponent, Tensor):
         return functions.power(t, power)
     if exponent not in (1, 2, 3):
         return ops.pow(t, power)
-    return t if exponent == 1 else t * t if exponent == 2 else t * t * t
+    return t if exponent == 1 else t * t if exponent == 2 else ops.square(widened(t)) * widened(t)
 
 
 @converts("where.self where.ScalarSelf where.ScalarOther where.Scalar")
@@ -180,26 +157,25 @@ def _where(c: Call, condition: Tensor, a: Operand, b: Operand) -> Tensor:
 converts("masked_fill")(lambda c, t, mask, value: _where(c, mask, value, t))
 
 
-@converts("clamp clip")
+@converts("clamp", values_only=True)
 def _clamp(c: Call, t: Tensor, low: Operand | None, high: Operand | None = None) -> Tensor:
-    """Unlike `ops.clip`, it passes the gradient at the bounds."""
     t = as_tensor(t, c.dtype)
-    for bound, beyond in ((low, ops.less), (high, ops.greater)):
+    for bound, pick in ((low, ops.maximum), (high, ops.minimum)):
         if bound is not None:
-            limit = as_tensor(bound, c.dtype)
-            t = ops.where(beyond(t, limit), limit, t)
+            t = pick(t, as_tensor(bound, c.dtype))
     return t
 
 
-converts("clamp_min")(_clamp)
-converts("clamp_max")(lambda c, t, high: _clamp(c, t, None, high))
-converts("hardtanh")(lambda c, t, low, high: ops.clip(t, low, high))
+converts("clamp_min", values_only=True)(_clamp)
+converts("clamp_max", values_only=True)(lambda c, t, high: _clamp(c, t, None, high))
+converts("hardtanh", values_only=True)(_clamp)
 converts("gelu")(lambda c, t, approximate: ops.gelu(t) if approximate == "tanh" else ops.geluerf(t))
 
 
 @converts("leaky_relu _prelu_kernel")
 def _leaky_relu(c: Call, t: Tensor, slope: Any) -> Tensor:
-    return ops.where(ops.greater(t, as_tensor(0, t.dtype)), t, t * slope)
+    t, factor = c.promoted(t, slope)
+    return ops.where(ops.greater(t, as_tensor(0, t.dtype)), t, t * factor)
 
 
 @converts("elu")

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from popxl import dtypes, ops
-from popxl.custom import custom_op
 from popxl.importers.axes import permuted, reshaped
 from popxl.importers.functions import choose
 from popxl.importers.torch.converters.table import (
@@ -21,6 +21,7 @@ from popxl.importers.torch.converters.table import (
     broadcast,
     converts,
     filled,
+    in_range,
     wrapped,
 )
 from popxl.tensor import Tensor
@@ -28,11 +29,15 @@ from popxl.tensor import Tensor
 Indices = Sequence[Tensor | None]
 
 
+def _taken(t: Tensor, index: Tensor, axis: int = 0) -> Tensor:
+    return ops.gather(t, in_range(index, t.shape[axis]), axis, zero_OOR=True)
+
+
 @converts("embedding")
 def _embedding(c: Call, weight: Tensor, ids: Tensor, padding: int, by_frequency: bool, _: bool) -> Tensor:
     if by_frequency:
-        raise Declined("scale_grad_by_freq is not supported")
-    rows = ops.gather(weight, ids)
+        raise Declined
+    rows = _taken(weight, ids)
     if padding < 0:
         return rows
     is_padding = ops.equal(ops.unsqueeze(ids, -1), as_tensor(padding, ids.dtype))
@@ -41,26 +46,25 @@ def _embedding(c: Call, weight: Tensor, ids: Tensor, padding: int, by_frequency:
 
 @converts("index_select")
 def _index_select(c: Call, t: Tensor, dim: int, index: Tensor) -> Tensor:
-    return reshaped(ops.gather(at_least_1d(t), at_least_1d(index), dim), c.shape)
+    return reshaped(_taken(at_least_1d(t), at_least_1d(index), dim), c.shape)
 
 
 def _leading_block(t: Tensor, shape: Sequence[int]) -> Tensor:
     return t if t.shape == tuple(shape) else ops.slice(t, stop=shape)
 
 
-def _gathered(t: Tensor, dim: int, index: Tensor) -> Tensor:
-    t, positions = at_least_1d(t), at_least_1d(index)
+@converts("gather")
+def _gather(c: Call, t: Tensor, dim: int, index: Tensor, _: bool) -> Tensor:
+    t = at_least_1d(t)
+    positions = in_range(at_least_1d(index), t.shape[dim])
     reach = list(positions.shape)
     reach[dim] = t.shape[dim]
-    return reshaped(ops.take_along_axis(_leading_block(t, reach), positions, dim), index.shape)
-
-
-converts("gather")(lambda c, t, dim, index, _: _gathered(t, dim, index))
+    return reshaped(ops.take_along_axis(_leading_block(t, reach), positions, dim, zero_OOR=True), index.shape)
 
 
 @converts("one_hot")
 def _one_hot(c: Call, t: Tensor, classes: int) -> Tensor:
-    return ops.equal(ops.unsqueeze(t, -1), as_tensor(np.arange(classes), t.dtype))
+    return ops.equal(ops.unsqueeze(in_range(t, classes), -1), as_tensor(np.arange(classes), t.dtype))
 
 
 class _Subscript:
@@ -77,14 +81,10 @@ class _Subscript:
         self.before, self.after = self._sizes[: self.axis], self._sizes[self.axis + len(axes) :]
         merged = math.prod(t.shape[axis] for axis in axes)
         self.table = reshaped(permuted(t, self._order), (*self.before, merged, *self.after))
-        self.positions = wrapped(given[axes[0]], t.shape[axes[0]])
         is_trusted = "_unsafe" in c.op._schema.name  # PyTorch's decompositions promise to stay in range
+        self.positions = wrapped(given[axes[0]], t.shape[axes[0]], is_trusted)
         for axis in axes[1:]:
-            size = t.shape[axis]
-            index = wrapped(given[axis], size)
-            self.positions = self.positions * size + index
-            if not is_trusted:  # an index out of range would otherwise land in a neighbouring row
-                self.positions = choose(ops.equal(index, ops.clip(index, 0, size - 1)), self.positions, -1)
+            self.positions = self.positions * t.shape[axis] + wrapped(given[axis], t.shape[axis], is_trusted)
 
     def restored(self, table: Tensor) -> Tensor:
         """A tensor like `table`, in the shape that was indexed."""
@@ -94,7 +94,7 @@ class _Subscript:
 @converts("index.Tensor _unsafe_index")
 def _index(c: Call, t: Tensor, indices: Indices) -> Tensor:
     subscript = _Subscript(c, t, indices)
-    return ops.gather(subscript.table, subscript.positions, subscript.axis)
+    return ops.gather(subscript.table, subscript.positions, subscript.axis, zero_OOR=True)
 
 
 @converts("index_put _unsafe_index_put")
@@ -124,39 +124,25 @@ def _scattered(t: Tensor, dim: int, index: Tensor, source: Operand, combine: str
     return reshaped(ops.scatter_reduce(values, index, combine, at_least_1d(t), dim), t.shape)
 
 
-converts("scatter.src scatter.value")(
-    lambda c, t, dim, index, source: _scattered(t, dim, index, source, "none")
-)
-converts("scatter_add")(lambda c, t, dim, index, source: _scattered(t, dim, index, source, "sum"))
+@converts("scatter.src scatter.value scatter_add")
+def _scatter(c: Call, t: Tensor, dim: int, index: Tensor, source: Operand) -> Tensor:
+    combine = "sum" if c.op is torch.ops.aten.scatter_add.default else "none"
+    return _scattered(t, dim, in_range(index, at_least_1d(t).shape[dim]), source, combine)
 
 
-@custom_op
-def scatter_extreme(t: Tensor, dim: int, index: Tensor, source: Tensor, combine: str) -> Tensor:
-    """Scatter by "max" or "min". The values that tie share the gradient."""
-    return _scattered(t, dim, index, source, combine)
-
-
-@scatter_extreme.gradient
-def _(g: Tensor, y: Tensor, t: Tensor, dim: int, index: Tensor, source: Tensor, combine: str) -> Any:
-    kept = ops.cast(ops.equal(t, y), g.dtype)
-    won = ops.cast(ops.equal(source, _gathered(y, dim, index)), g.dtype)
-    share = g / _scattered(kept, dim, index, won, "sum")
-    return {"t": kept * share, "source": won * _gathered(share, dim, index)}
-
-
-@converts("scatter_reduce")
+@converts("scatter_reduce", values_only=True)
 def _scatter_reduce(
     c: Call, t: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool
 ) -> Tensor:
     if reduce == "prod":
         raise Declined('reduce="prod" is not supported')
+    index = in_range(index, at_least_1d(t).shape[dim])
     if not include_self:
         limits: Any = np.iinfo(t.dtype.as_numpy()) if t.dtype.is_int else None
         low, high = (limits.min, limits.max) if limits else (-math.inf, math.inf)
         t = _scattered(t, dim, index, {"amax": low, "amin": high}.get(reduce, 0), "none")
     if reduce in ("amax", "amin"):
-        extreme: Tensor = scatter_extreme(t, dim, index, _leading_block(source, index.shape), reduce[1:])
-        return extreme
+        return _scattered(t, dim, index, source, reduce[1:])
     total = _scattered(t, dim, index, source, "sum")
     if reduce == "sum":
         return total
@@ -186,12 +172,34 @@ def _embedding_bag(
     has_last_offset: bool,
     padding: int | None = None,
 ) -> tuple[Tensor | None, ...]:
-    rows = _embedding(c, weight, ids, -1, by_frequency, sparse)
+    if by_frequency:
+        raise Declined("scale_grad_by_freq is not supported")
+    rows = _taken(weight, ids)
     rows = rows if factors is None else rows * ops.unsqueeze(factors, -1)
     starts = _scattered(filled((ids.nelms + 1,), 0, dtypes.int32), 0, offsets, 1, "sum")
     bags, (count, width) = ops.slice(ops.cumsum(starts), stop=ids.nelms) - 1, c.shape
     if padding is not None:  # those rows go to a spare bag
         bags = choose(ops.equal(ids, as_tensor(padding % weight.shape[0], ids.dtype)), count, bags)
     index, empty = broadcast(ops.unsqueeze(bags, -1), rows.shape), filled((count + 1, width), 0, rows.dtype)
-    reduced = _scatter_reduce(c, empty, 0, index, rows, ("sum", "mean", "amax")[mode], include_self=False)
+    if mode == 2:  # only the first of equal rows gets the gradient
+        largest = ops.gather(
+            _scatter_reduce(c, empty, 0, index, ops.detach(rows), "amax", False), bags, zero_OOR=True
+        )
+        numbers = broadcast(as_tensor(np.arange(ids.nelms)[:, None], dtypes.int32), rows.shape)
+        none = filled(empty.shape, ids.nelms, dtypes.int32)
+        firsts = _scattered(none, 0, index, choose(ops.less(rows, largest), ids.nelms, numbers), "min")
+        reduced = ops.take_along_axis(rows, firsts, 0, zero_OOR=True)
+    else:
+        reduced = _scatter_reduce(c, empty, 0, index, rows, ("sum", "mean")[mode], include_self=False)
     return ops.slice(reduced, stop=count), None, None, None
+
+
+@converts("histc")
+def _histogram(c: Call, t: Tensor, bins: int, low: float, high: float) -> Tensor:
+    t = as_tensor(ops.flatten(ops.detach(t)), dtypes.float64 if t.dtype is dtypes.float64 else dtypes.float32)
+    start, end = (ops.min(t), ops.max(t)) if low == high else (as_tensor(v, t.dtype) for v in (low, high))
+    margin = ops.cast(ops.equal(start, end), t.dtype)
+    start, end = start - margin, end + margin
+    places = ops.clip(ops.cast((t - start) * bins / (end - start), dtypes.int32), 0, bins - 1)
+    is_counted = ops.greater_equal(t, start) & ops.less_equal(t, end)
+    return _scattered(filled((bins,), 0, dtypes.int32), 0, places, is_counted, "sum")

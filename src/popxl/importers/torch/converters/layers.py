@@ -36,9 +36,22 @@ def _linear(c: Call, *operands: Tensor | None) -> Tensor:
 
 @converts("addmm.default baddbmm.default addmv")
 def _add_product(c: Call, t: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
-    product = ops.matmul(as_tensor(a, c.dtype), as_tensor(b, c.dtype))
-    product, t = product if alpha == 1 else product * alpha, as_tensor(t, c.dtype)
+    wide = dtypes.float32 if c.dtype is dtypes.float16 and (alpha, beta) != (1, 1) else c.dtype
+    product = ops.matmul(as_tensor(a, c.dtype), as_tensor(b, c.dtype), output_type=wide)
+    product, t = product if alpha == 1 else product * alpha, as_tensor(t, wide)
     return product if beta == 0 else product + (t if beta == 1 else t * beta)
+
+
+@converts("_grouped_mm transformers::grouped_mm_fallback")
+def _grouped_product(c: Call, rows: Tensor, weights: Tensor, ends: Tensor | None, *rest: Any) -> Tensor:
+    """The groups' sizes are known only at run time, so each row meets every matrix, and keeps one product."""
+    if (rows.rank, weights.rank) != (2, 3) or ends is None or any(option is not None for option in rest):
+        raise Declined("only groups of rows, with a matrix each, are supported")
+    numbers = as_tensor(np.arange(rows.shape[0])[:, None], ends.dtype)
+    groups = ops.sum(ops.cast(ops.greater_equal(numbers, ends), dtypes.int32), 1)
+    return reshaped(
+        ops.take_along_axis(rows @ weights, reshaped(groups, (1, -1, 1)), 0, zero_OOR=True), c.shape
+    )
 
 
 @converts("einsum")
@@ -129,6 +142,13 @@ def _classes_last(scores: Tensor, labels: Tensor, weight: Tensor | None) -> Tens
     return moved(scores, min(1, scores.rank - 1), -1)
 
 
+def _undefined_without_labels(loss: Tensor, labels: Tensor, ignored: int, reduction: int) -> Tensor:
+    """PyTorch's mean over no labels is NaN, where ours is 0."""
+    if _REDUCTIONS[reduction] != "mean":
+        return loss
+    return choose(ops.max(ops.not_equal(labels, as_tensor(ignored, labels.dtype))), loss, math.nan)
+
+
 @converts("cross_entropy_loss")
 def _cross_entropy(
     c: Call,
@@ -141,16 +161,18 @@ def _cross_entropy(
 ) -> Tensor:
     if smooth:
         raise Declined
-    return ops.cross_entropy(_classes_last(logits, labels, weight), labels, ignored, _REDUCTIONS[reduction])
+    loss = ops.cross_entropy(_classes_last(logits, labels, weight), labels, ignored, _REDUCTIONS[reduction])
+    return _undefined_without_labels(loss, labels, ignored, reduction)
 
 
 @converts("nll_loss nll_loss_nd")
 def _nll_loss(
     c: Call, t: Tensor, labels: Tensor, weight: Tensor | None, reduction: int, ignored: int
 ) -> Tensor:
-    return ops.nll_loss(
+    loss = ops.nll_loss(
         _classes_last(t, labels, weight), labels, ignored, _REDUCTIONS[reduction], log_prob=True
     )
+    return _undefined_without_labels(loss, labels, ignored, reduction)
 
 
 @converts("bilinear")

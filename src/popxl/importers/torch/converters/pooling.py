@@ -5,29 +5,18 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from popxl import dtypes, ops
-from popxl.custom import custom_op
 from popxl.importers.axes import moved, reshaped
-from popxl.importers.functions import choose
-from popxl.importers.torch.converters.table import Call, as_tensor, converts, filled, per_axis
+from popxl.importers.ties import Windows, first_maxima, max_pool
+from popxl.importers.torch.converters.table import Call, as_tensor, converts, per_axis
 from popxl.tensor import Tensor
 
 Ints = Sequence[int]
-
-
-class _Windows(NamedTuple):
-    """Where a pool's windows lie. `ends` is as much padding as the last window reaches."""
-
-    kernel: Ints
-    stride: Ints
-    starts: Ints
-    ends: Ints
-    dilation: Ints
 
 
 def _batched(c: Call, t: Tensor) -> Tensor:
@@ -36,9 +25,7 @@ def _batched(c: Call, t: Tensor) -> Tensor:
     return t if t.rank == rank + 2 else ops.unsqueeze(t, 0)
 
 
-def _windows(
-    c: Call, t: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)
-) -> _Windows:
+def _windows(c: Call, t: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)) -> Windows:
     rank = t.rank - 2
     kernel, stride, starts, dilation = (
         per_axis(v, rank) for v in (kernel, stride or kernel, padding, dilation)
@@ -47,44 +34,12 @@ def _windows(
         max((places - 1) * stride[i] + (kernel[i] - 1) * dilation[i] + 1 - starts[i] - t.shape[2 + i], 0)
         for i, places in enumerate(c.shape[-rank:])
     ]
-    return _Windows(kernel, stride, starts, tuple(ends), dilation)
+    return Windows(kernel, stride, starts, tuple(ends), dilation)
 
 
-def _first_maxima(t: Tensor, largest: Tensor, windows: _Windows) -> Tensor:
-    """The row-major position within its channel of the first maximum of each window."""
-    kernel, stride, starts, ends, dilation = windows
-    widths = list(zip(starts, ends, strict=True))
-    padded = ops.pad(t, [(0, 0), (0, 0), *widths], constant_values=math.nan) if any(map(any, widths)) else t
-    sizes, places = t.shape[2:], largest.shape[2:]
-    pitches = np.array([math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))])
-    offset = filled(largest.shape, 0, dtypes.int32)
-    for tap in reversed(list(itertools.product(*map(range, kernel)))):
-        first = np.multiply(tap, dilation)
-        last = first + np.multiply(np.subtract(places, 1), stride)
-        seen = ops.slice(padded, first.tolist(), (last + 1).tolist(), stride, range(2, t.rank))
-        offset = choose(ops.equal(seen, largest), int(first @ pitches), offset)
-    corners = (np.moveaxis(np.indices(places), 0, -1) * stride - starts) @ pitches
-    return offset + as_tensor(corners, dtypes.int32)
-
-
-@custom_op
-def max_pool(t: Tensor, windows: _Windows) -> Tensor:
-    """`ops.max_pool`, but only the first maximum of a window gets its gradient. Flat regions are all ties."""
-    kernel, stride, starts, ends, dilation = windows
-    return ops.max_pool(t, kernel, stride, (*starts, *ends), dilation=dilation)
-
-
-@max_pool.gradient
-def _(g: Tensor, y: Tensor, t: Tensor, windows: _Windows) -> Tensor:
-    rows = (math.prod(y.shape[:2]), math.prod(y.shape[2:]))
-    positions = reshaped(_first_maxima(t, y, windows), rows)
-    spread = ops.scatter_reduce(reshaped(g, rows), positions, "sum", axis=1, axis_size=math.prod(t.shape[2:]))
-    return reshaped(spread, t.shape)
-
-
-def _max_pooled(c: Call, t: Tensor, windows: _Windows) -> tuple[Tensor, Any]:
+def _max_pooled(c: Call, t: Tensor, windows: Windows) -> tuple[Tensor, Any]:
     y = max_pool(t, windows)
-    return reshaped(y, c.shape), lambda: reshaped(_first_maxima(t, y, windows), c.shape)
+    return reshaped(y, c.shape), lambda: reshaped(first_maxima(t, y, windows), c.shape)
 
 
 @converts("max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices")
@@ -155,7 +110,9 @@ def _adaptive_max_pool(c: Call, t: Tensor, _: Ints) -> tuple[Tensor, Tensor]:
     table = as_tensor([np.resize(window, width) for window in members], dtypes.int32)  # repeats do no harm
     windows = ops.gather(reshaped(t, (-1, numbered.size)), table, 1)
     best = ops.argmax(windows, -1, keepdim=True)
-    values, positions = (ops.take_along_axis(v, best, -1) for v in (windows, ops.unsqueeze(table, 0)))
+    values, positions = (
+        ops.take_along_axis(v, best, -1, zero_OOR=True) for v in (windows, ops.unsqueeze(table, 0))
+    )
     return reshaped(values, c.shape), reshaped(positions, c.shape)
 
 

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM layers. Time is unrolled, because no gradient flows through a `repeat`."""
+"""RNN, GRU and LSTM layers. Time is unrolled."""
 
 from __future__ import annotations
 

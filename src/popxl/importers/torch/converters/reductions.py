@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from popxl import dtypes, ops
-from popxl.custom import custom_op
 from popxl.importers.axes import moved, reshaped
 from popxl.importers.functions import choose, widened
 from popxl.importers.torch.converters.table import Call, Declined, as_tensor, at_least_1d, converts
@@ -31,38 +30,18 @@ def _reduced(c: Call, reduce: Callable[..., Tensor], t: Tensor, dims: Dims = Non
     return reshaped(reduce(t, _axes(t, dims)) if t.rank else t, c.shape)
 
 
-@custom_op
-def extreme(t: Tensor, axes: list[int], largest: bool) -> Tensor:
-    """`ops.max` or `ops.min`, keeping the axes. The elements that tie share the gradient."""
-    return (ops.max if largest else ops.min)(t, axes, keepdims=True)
-
-
-@extreme.gradient
-def _(g: Tensor, y: Tensor, t: Tensor, axes: list[int], largest: bool) -> Tensor:
-    ties = ops.cast(ops.equal(t, y), widened(g).dtype)
-    return ties * (widened(g) / ops.sum(ties, axes, keepdims=True))
-
-
-def _largest(t: Tensor, axes: list[int]) -> Any:
-    return extreme(t, axes, True)
-
-
-def _smallest(t: Tensor, axes: list[int]) -> Any:
-    return extreme(t, axes, False)
-
-
 _OVER_DIMS: dict[str, Callable[..., Tensor]] = {
     "sum.dim_IntList": ops.sum,
     "mean.dim": ops.mean,
     "prod.dim_int": ops.prod,
     "logsumexp": ops.logsumexp,
-    "amax max.default": _largest,
-    "amin min.default": _smallest,
 }
 for _names, _reduce in _OVER_DIMS.items():
     converts(_names)(lambda c, *arguments, f=_reduce: _reduced(c, f, *arguments))
 for _names, _reduce in {"sum.default": ops.sum, "mean.default": ops.mean, "prod.default": ops.prod}.items():
     converts(_names)(lambda c, t, _, f=_reduce: _reduced(c, f, t))
+for _names, _reduce in {"amax max.default": ops.max, "amin min.default": ops.min}.items():
+    converts(_names, values_only=True)(lambda c, *arguments, f=_reduce: _reduced(c, f, *arguments))
 for _names, _reduce in {"any": ops.max, "all": ops.min}.items():
     converts(_names)(lambda c, t, *rest, f=_reduce: _reduced(c, f, as_tensor(t, dtypes.bool), *rest))
 
@@ -105,7 +84,7 @@ def _position(c: Call, find: Callable[..., Tensor], t: Tensor, dim: int | None) 
 
 def _picked(c: Call, t: Tensor, positions: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """Values and their positions. Only the element at each position gets the gradient."""
-    values = ops.take_along_axis(at_least_1d(t), positions, dim)
+    values = ops.take_along_axis(at_least_1d(t), positions, dim, zero_OOR=True)
     return reshaped(values, c.shape), reshaped(positions, c.shape)
 
 
@@ -134,7 +113,7 @@ def _median_along(c: Call, t: Tensor, dim: int, _: bool) -> tuple[Tensor, Tensor
     return _picked(c, t, positions, dim)
 
 
-@converts("median.default")
+@converts("median.default", values_only=True)
 def _median(c: Call, t: Tensor) -> Tensor:
     median = ops.median(t)
     return choose(ops.isnan(ops.max(t)), math.nan, median) if t.dtype.is_floating_point else median

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from popxl import dtypes, ops
+from popxl.extending import check_indices
 from popxl.importers.axes import reshaped
 from popxl.tensor import Tensor, constant
 
@@ -17,30 +18,42 @@ from popxl.tensor import Tensor, constant
 # dtypes that PyTorch gives. One of several results may be a function, which is called only if it is used.
 Converter = Callable[..., Any]
 C = TypeVar("C", bound=Converter)
+V = TypeVar("V")
 Operand = Tensor | float
 
 CONVERTERS: dict[str, Converter] = {}
+VALUES_ONLY: dict[str, bool] = {}
 
 
 class Declined(Exception):
     """An op cannot be converted with these arguments. PyTorch's decomposition of it is tried next."""
 
 
-def converts(names: str) -> Callable[[C], C]:
-    """Register a converter for ATen ops, such as "add.Tensor". A bare name stands for all its overloads."""
+def converts(names: str, *, values_only: bool = False) -> Callable[[C], C]:
+    """Register a converter for ATen ops, such as "add.Tensor". A bare name stands for all its overloads.
+
+    With `values_only` the gradient comes from PyTorch, as it should wherever that has a rule for ties or bounds.
+    The op must then have a derivative of its own, and not be a composite to autograd.
+    """
 
     def register(converter: C) -> C:
         for name in names.split():
-            CONVERTERS[name if "::" in name else f"aten::{name}"] = converter
+            key = name if "::" in name else f"aten::{name}"
+            CONVERTERS[key], VALUES_ONLY[key] = converter, values_only
         return converter
 
     return register
 
 
+def look_up(table: Mapping[str, V], op: Any) -> V | None:
+    """A table's entry for an overload, or else for its name."""
+    name = op._schema.name
+    return table.get(f"{name}.{op._overloadname}", table.get(name))
+
+
 def converter_for(op: Any) -> Converter | None:
     """The converter of an overload, if it has one."""
-    name = op._schema.name
-    return CONVERTERS.get(f"{name}.{op._overloadname}") or CONVERTERS.get(name)
+    return look_up(CONVERTERS, op)
 
 
 def dtype_of(torch_dtype: Any) -> dtypes.dtype:
@@ -119,7 +132,12 @@ def per_axis(values: Sequence[int], rank: int) -> tuple[int, ...]:
     return tuple(values) * (rank if len(values) == 1 else 1)
 
 
-def wrapped(index: Tensor, size: int) -> Tensor:
-    """Positions along an axis, of which the negative ones counted from its end."""
-    index = as_tensor(index, dtypes.int32)
+def in_range(index: Tensor, size: int) -> Tensor:
+    """Positions along an axis. A run stops at one that PyTorch would refuse."""
+    return check_indices(index, size)
+
+
+def wrapped(index: Tensor, size: int, is_trusted: bool = False) -> Tensor:
+    """As `in_range`, but negative positions count from the end."""
+    index = as_tensor(index if is_trusted else check_indices(index, size, low=-size), dtypes.int32)
     return ops.where(ops.less(index, as_tensor(0, index.dtype)), index + size, index)

@@ -1,0 +1,71 @@
+"""Which nodes of a traced graph a value needs. Branches and backward code lie in that graph among the rest."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any
+
+from popxl.importers.torch import markers
+
+
+class Dependencies:
+    """A `cond` or a `with_backward` owns a region: what its branches or its backward code compute.
+
+    A region computes for itself every node that it needs and that comes after its start. It captures the others.
+
+    Args:
+        graph: A graph with no writes.
+        gradients: By the key of each `with_backward`, a node or None for each source, or why there are none.
+    """
+
+    def __init__(self, graph: Any, gradients: Mapping[int, Sequence[Any] | str] | None = None) -> None:
+        self.gradients = gradients or {}
+        self._positions: dict[Any, tuple[int, int]] = {}
+        for index, node in enumerate(graph.nodes):
+            is_item = node.target is operator.getitem  # which so goes wherever its op goes
+            self._positions[node] = (self._positions[node.args[0]][0] if is_item else index, index)
+        self._regions: dict[Any, tuple[list[Any], list[Any]]] = {}
+
+    def operands(self, node: Any) -> Sequence[Any]:
+        """The nodes whose values converting a node takes."""
+        if node.target is markers.cond:
+            return [node.args[0], *self.region(node)[1]]
+        if node.target is markers.with_backward:
+            return [*node.all_input_nodes, *self.region(node)[1]]
+        return [] if node.target is markers.incoming_gradients else list(node.all_input_nodes)
+
+    def needed(self, wanted: Iterable[Any], known: Container[Any] = ()) -> list[Any]:
+        """In order, the unknown nodes that the wanted ones depend on. That leaves out assertions."""
+        reached = [node for node in dict.fromkeys(wanted) if node is not None and node not in known]
+        seen = set(reached)
+        for node in reached:
+            new = [operand for operand in self.operands(node) if operand not in seen and operand not in known]
+            reached.extend(dict.fromkeys(new))
+            seen.update(new)
+        return sorted(reached, key=lambda node: self._positions[node][1])
+
+    def region(self, owner: Any) -> tuple[list[Any], list[Any]]:
+        """The nodes that a region computes, and those that it captures."""
+        if owner not in self._regions:
+            if owner.target is markers.cond:
+                start, results = owner.args[0], [*owner.args[1], *owner.args[2]]
+            else:
+                start, results = owner, self.gradients[owner.args[2]]
+                results = [] if isinstance(results, str) else results
+            before = _Before(self._positions, start)
+            inside = self.needed(results, before)
+            read = [*filter(None, results), *(operand for node in inside for operand in self.operands(node))]
+            captured = [node for node in read if node in before and node is not owner]
+            self._regions[owner] = inside, list(dict.fromkeys(captured))
+        return self._regions[owner]
+
+
+class _Before:
+    """The nodes up to a start, but not the items of that start."""
+
+    def __init__(self, positions: Mapping[Any, tuple[int, int]], start: Any) -> None:
+        self._positions, self._end = positions, positions[start]
+
+    def __contains__(self, node: Any) -> bool:
+        return self._positions[node] <= self._end

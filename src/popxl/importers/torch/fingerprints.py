@@ -1,0 +1,112 @@
+"""Tells whether two calls of a model compute the same thing, though their tensors hold no data."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from popxl.importers.torch.aliasing import by_name, is_aten, written_operands
+from popxl.importers.torch.draws import may_draw
+
+_SYMBOL = re.compile(r"\b(?:u|zuf)\d+\b")  # PyTorch numbers each value that is unknown while tracing
+
+
+class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
+    """Numbers the contents of each storage by the ops that led to them, so that equal work gets equal numbers.
+
+    Attributes:
+        ops_run: How many ops it has seen.
+        repeats_draws: Whether a call has seeded a generator so as to draw some numbers again.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops_run = 0
+        self._numbers: dict[Hashable, int] = {}
+        self._contents: dict[Any, int] = {}
+        self._transient: set[int] = (
+            set()
+        )  # what comes from an input or a random draw, and is new in each call
+        self._draws, self.repeats_draws = 0, False
+        self._seeds: set[int] = set()
+        self._generators: dict[int, tuple[Any, Any]] = {}
+        self._items: set[int] = set()
+
+    def start_call(self, inputs: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
+        """What is left from the inputs and draws of earlier calls now equals nothing else."""
+        for storage, number in self._contents.items():
+            if number in self._transient:
+                self._contents[storage] = self._number(object())
+        for name, t in (*inputs.items(), *weights.items()):
+            self._contents[_storage(t)] = self._number((name, name in inputs))
+        self._transient.update(self._contents[_storage(t)] for t in inputs.values())
+        self._draws, self._items = 0, set()
+
+    def of(self, results: Any) -> Hashable:
+        """Equal for the results of two calls if they are the same function of the inputs and weights."""
+        leaves, nesting = pytree.tree_flatten(results)
+        return str(nesting), tuple(map(self._key, leaves)), frozenset(self._items)
+
+    def _draw_from(self, generator: Any) -> None:
+        """Tracing draws nothing, so move the generator on by hand. If it comes back, the model has seeded it."""
+        self._draws += 1
+        self.repeats_draws |= generator.initial_seed() in self._seeds
+        self._seeds.add(generator.initial_seed())
+        with torch.utils._python_dispatch._disable_current_modes():
+            self._generators.setdefault(generator._cdata, (generator, generator.get_state()))
+        generator.seed()
+
+    def restore_generators(self) -> None:
+        """Leave PyTorch's generators as the first draw from each found them."""
+        for generator, state in self._generators.values():
+            generator.set_state(state)
+
+    def _number(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def _key(self, value: Any) -> Hashable:
+        if isinstance(value, FakeTensor):
+            contents = self._contents.setdefault(_storage(value), self._number(_storage(value)))
+            return contents, self._key((value.shape, value.stride(), value.storage_offset(), value.dtype))
+        if isinstance(value, torch.Tensor):
+            with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+                data = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+            return hashlib.blake2b(data).digest(), value.shape, value.dtype
+        return _SYMBOL.sub("?", repr(value))
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = op(*args, **kwargs)
+        if not is_aten(op) or op.namespace == "prim":
+            return result
+        self.ops_run += 1
+        operands = pytree.tree_leaves((args, kwargs))
+        read = {_storage(t) for t in operands if isinstance(t, FakeTensor)}
+        if is_random := may_draw(op, args, kwargs):
+            self._draw_from(by_name(op, args, kwargs).get("generator") or torch.default_generator)
+        number = self._number((op, *map(self._key, operands), is_random and self._draws))
+        is_transient = is_random or any(self._contents[storage] in self._transient for storage in read)
+        made = [
+            t for t in pytree.tree_leaves(result) if isinstance(t, FakeTensor) and _storage(t) not in read
+        ]
+        for index, t in enumerate([*made, *written_operands(op, args, kwargs)]):
+            self._contents[_storage(t)] = self._number((number, index))
+            if is_transient:
+                self._transient.add(self._contents[_storage(t)])
+        if isinstance(result, torch.SymInt | torch.SymFloat | torch.SymBool):
+            self._items.add(number)
+        return result
+
+
+def _storage(t: Any) -> Any:
+    return StorageWeakRef(t.untyped_storage())

@@ -1,0 +1,183 @@
+"""Catches the calls of a model that `torch.export` would drop, refuse or trace with another meaning."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.autograd.function import _SingleLevelFunction
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.nn.modules import module as modules
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from popxl.importers.torch import markers
+from popxl.importers.torch.backward_code import BackwardCode, is_float
+from popxl.importers.torch.recorder import Recorder
+
+_Tensor = torch._C.TensorBase
+
+
+def _refusing(reason: str) -> Callable[..., Any]:
+    def refuse(*_: Any, **__: Any) -> Any:
+        raise NotImplementedError(reason)
+
+    return refuse
+
+
+def _as_full_hook(hook: Any, module: Any, *gradients: Any) -> Any:
+    """An old-style hook sees the operands of the module's last op. Only an activation has just one op."""
+    changed = hook(module, *gradients)
+    if changed is not None and (
+        type(module).__module__ != "torch.nn.modules.activation" or module._parameters
+    ):
+        raise NotImplementedError("register_backward_hook is deprecated. Use register_full_backward_hook")
+    return changed
+
+
+class _GradFn:
+    """A tensor's `grad_fn`, which would otherwise take hooks and never call them."""
+
+    def __init__(self, node: Any, register_hook: Callable[[Any], Any]) -> None:
+        self._node = node
+        refuse = _refusing("hooks of a grad_fn are not supported. Register it on the tensor")
+        self.register_hook = self.register_prehook = lambda _: register_hook(refuse)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._node, name)
+
+
+class Interception(TorchFunctionMode):  # type: ignore[misc]
+    """One call of a model.
+
+    Attributes:
+        backward_code: The Functions and hooks that the call used.
+        reassigned: The tensors whose `data` it assigned.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder, self.backward_code = recorder, BackwardCode(recorder)
+        self.reassigned: set[Any] = set()
+        self._frozen: dict[Any, Any] = {}
+        self._thread: int | None = threading.get_ident()  # None while PyTorch's own code runs
+        self._handlers: dict[Any, Callable[..., Any]] = {
+            torch.Tensor.register_hook: self.backward_code.register_hook,
+            torch.Tensor.register_post_accumulate_grad_hook: self._hook_after_accumulation,
+            torch.Tensor.backward: _refusing("it calls backward()"),
+            torch.autograd.backward: _refusing("it calls backward()"),
+            torch.autograd.grad: self._grad,
+            torch.ops.higher_order.cond: self._cond,
+            _Tensor.data.__get__: _Tensor.detach,
+            _Tensor.data.__set__: self._set_data,
+            _Tensor.grad_fn.__get__: self._grad_fn,
+            _Tensor.requires_grad.__set__: self._set_requires_grad,
+            _Tensor.requires_grad_: self._set_requires_grad,
+        }
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in self._handlers:
+            return self._handlers[function](*args, **(kwargs or {}))
+        is_mapped = getattr(function, "__name__", "") == "custom_function_call"
+        if is_mapped and torch.is_grad_enabled() and any(is_float(t) and t.requires_grad for t in args):
+            raise NotImplementedError(
+                f"{args[0].__name__} is an autograd.Function inside a torch.func transform"
+            )
+        thread, self._thread = self._thread, None
+        try:
+            return function(*args, **(kwargs or {}))
+        finally:
+            self._thread = thread
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Enter the mode, and replace for this thread what no mode is told of."""
+        code, module_hooks, hooks_of = (
+            self.backward_code,
+            modules.BackwardHook,
+            modules.Module._get_backward_hooks,
+        )
+
+        def is_ours() -> bool:
+            return self._thread == threading.get_ident()
+
+        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+            if not is_ours() or function.__module__.startswith("torch._"):  # such as that of a library op
+                return super(_SingleLevelFunction, function).apply(*args, **kwargs)
+            return code.apply(function, *args, **kwargs)
+
+        def full_hooks(module: Any) -> Any:
+            full, old = hooks_of(module)
+            return (
+                (full + [functools.partial(_as_full_hook, hook) for hook in old], [])
+                if is_ours()
+                else (full, old)
+            )
+
+        class Hooks:
+            def __init__(self, *arguments: Any) -> None:
+                self._arguments = arguments
+
+            def setup_input_hook(self, args: Any) -> Any:
+                self.setup_output_hook: Callable[[Any], Any] = lambda result: result
+                if torch.is_grad_enabled():
+                    args, self.setup_output_hook = code.hook_module(*self._arguments, args)
+                return args
+
+        with (
+            mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply)),
+            mock.patch.object(modules, "BackwardHook", lambda *a: (Hooks if is_ours() else module_hooks)(*a)),
+            mock.patch.object(modules.Module, "_get_backward_hooks", full_hooks),
+            torch.compiler.set_stance("force_eager"),  # torch.cond would compile its branches
+            self,
+        ):
+            yield
+
+    def _hook_after_accumulation(self, t: Any, _: Any) -> Any:
+        reason = "register_post_accumulate_grad_hook is not supported. Use register_hook"
+        return self.backward_code.register_hook(t, _refusing(reason))
+
+    def _grad_fn(self, t: Any) -> Any:
+        return t.grad_fn and _GradFn(t.grad_fn, functools.partial(self.backward_code.register_hook, t))
+
+    def _grad(self, *args: Any, **kwargs: Any) -> Any:
+        gradients = torch.autograd.grad(*args, **kwargs)
+        return (
+            gradients
+            if kwargs.get("create_graph")
+            else pytree.tree_map_only(_Tensor, _Tensor.detach, gradients)
+        )
+
+    def _set_data(self, t: Any, value: Any) -> None:
+        if (t.shape, t.dtype) != (value.shape, value.dtype):
+            raise NotImplementedError("it assigns `data` of another shape or dtype")
+        self._recorder.rebind(t, markers.pass_gradient(value, t) if is_float(t) else value.clone())
+        with disable_proxy_modes_tracing():  # for the fingerprints
+            t.detach().copy_(value)
+        self.reassigned.add(t)
+
+    def _set_requires_grad(self, t: Any, requires_grad: bool = True) -> Any:
+        if t.requires_grad and t.is_leaf and not requires_grad:
+            with torch.enable_grad():
+                self._frozen[t] = torch.ops.aten.alias(t)
+            self._recorder.rebind(t, t.detach())
+        elif requires_grad and t in self._frozen:
+            self._recorder.rebind(t, self._frozen.pop(t))
+        return t.requires_grad_(requires_grad)
+
+    def _cond(self, condition: Any, then: Any, otherwise: Any, operands: Any) -> Any:
+        """Both branches are traced in line, where they can use all that the rest of the model can."""
+        if not isinstance(condition, torch.Tensor):
+            condition = torch.scalar_tensor(condition, dtype=torch.bool)
+        start = markers.branch_on(condition)
+        with self, self._recorder.without_side_effects():
+            (first, nesting), (second, other) = (pytree.tree_flatten(f(*operands)) for f in (then, otherwise))
+        types = [[(tuple(t.shape), t.dtype) for t in results] for results in (first, second)]
+        if nesting != other or types[0] != types[1]:
+            raise TypeError(f"the branches of torch.cond return {types[0]} and {types[1]}")
+        return pytree.tree_unflatten(markers.cond(start, first, second), nesting)

@@ -1,0 +1,42 @@
+"""Takes tensors out of nested values, and puts others in their places."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+_TENSOR = object()
+
+
+def replaced(values: Iterable[Any], is_chosen: Callable[[Any], bool], others: Iterable[Any]) -> list[Any]:
+    """The values, with the first of the others in place of the chosen ones."""
+    remaining = iter(others)
+    return [next(remaining) if is_chosen(value) else value for value in values]
+
+
+class Nesting:
+    """How tensors sit among the other values of nested tuples, lists and dicts."""
+
+    def __init__(self, value: Any) -> None:
+        leaves, self._spec = pytree.tree_flatten_with_path(value)
+        self._leaves = [_TENSOR if isinstance(leaf, torch.Tensor) else leaf for _, leaf in leaves]
+        self.paths = [_dotted(path) for path, leaf in leaves if isinstance(leaf, torch.Tensor)]
+        self.fixed = {_dotted(path): leaf for path, leaf in leaves if not isinstance(leaf, torch.Tensor)}
+
+    def filled(self, tensors: Iterable[Any]) -> Any:
+        """The value, with the first of these in place of its tensors."""
+        return pytree.tree_unflatten(
+            replaced(self._leaves, lambda leaf: leaf is _TENSOR, tensors), self._spec
+        )
+
+
+def leaves_by_path(value: Any) -> dict[str, Any]:
+    """What nested tuples, lists and dicts hold, by paths such as "state.0"."""
+    return {_dotted(path): leaf for path, leaf in pytree.tree_flatten_with_path(value)[0]}
+
+
+def _dotted(path: Any) -> str:
+    return ".".join(str(getattr(key, "key", getattr(key, "idx", getattr(key, "name", key)))) for key in path)

@@ -1,0 +1,119 @@
+"""Edits the graph that `torch.export` is recording, from inside the model's `forward`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from popxl.importers.torch import aliasing
+
+
+class Recorder:
+    """The edits do nothing once `discarding` has begun.
+
+    Args:
+        ops_run: Counts the ops that have reached PyTorch's dispatcher.
+    """
+
+    def __init__(self, ops_run: Callable[[], int]) -> None:
+        self._tracer = get_proxy_mode().tracer
+        self._graph = self._tracer.graph
+        self._ops_run = ops_run
+        self._made: list[tuple[Any, bool, int]] = []
+        self._is_final = False
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Trace the block, and then turn its `no_grad` blocks and detached writes into data flow."""
+        create_node = self._tracer.create_node
+
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            node = create_node(*args, **kwargs)
+            self._made.append((node, torch.is_grad_enabled(), self._ops_run()))
+            return node
+
+        with mock.patch.object(self._tracer, "create_node", noted):
+            yield
+        stretches, stretch = {}, 0
+        counts = [*(count for *_, count in self._made[1:]), self._ops_run()]
+        for (node, has_gradient, before), after in zip(self._made, counts, strict=False):
+            stretch += has_gradient
+            # An op that ran nothing, such as `float()` of a float, returned its operand, gradient and all.
+            if not has_gradient and aliasing.is_aten(node.target) and after > before:
+                stretches[node] = stretch
+        for node in self._graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
+            self._graph.erase_node(node)
+        aliasing.detach_operands(self._graph, stretches)
+        aliasing.separate_aliases(self._graph)
+
+    @contextlib.contextmanager
+    def discarding(self) -> Iterator[None]:
+        """Trace the block and then erase it. Untraced, PyTorch would run other ops for the same calls."""
+        last, self._is_final = self.last(), True
+        try:
+            yield
+        finally:
+            self.erase_after(last)
+
+    def last(self) -> Any:
+        """The newest node."""
+        return next(iter(reversed(self._graph.nodes)))
+
+    def _after(self, start: Any) -> Iterator[Any]:
+        """The nodes after one, newest first."""
+        return iter(iter(reversed(self._graph.nodes)).__next__, start)
+
+    def erase_after(self, start: Any) -> None:
+        """Take back what was traced after a node."""
+        for node in list(self._after(start)):
+            self._graph.erase_node(node)
+
+    @contextlib.contextmanager
+    def without_side_effects(self) -> Iterator[None]:
+        """Raise if the block writes to a tensor that it did not make."""
+        start = self.last()
+        yield
+        nodes = dict.fromkeys(self._after(start))
+        older = {
+            s for node in nodes for t in node.all_input_nodes if t not in nodes for s in aliasing.storages(t)
+        }
+        if any(not older.isdisjoint(aliasing.storages(t)) for node in nodes for t in aliasing.writes(node)):
+            raise NotImplementedError("a branch or a backward pass writes to a tensor from outside it")
+
+    def node_of(self, t: Any) -> Any:
+        """The node that a tensor stands for now. It is None for a constant."""
+        tracked = None if self._is_final else self._tracer.tensor_tracker.get(t)
+        return tracked and tracked.proxy.node
+
+    def rebind(self, t: Any, other: Any) -> None:
+        """From now on, trace uses of `t` as uses of the other tensor."""
+        if (old := self.node_of(t)) is not None:
+            self.node_of(other).meta["val"] = old.meta[
+                "val"
+            ]  # which shares the storage of later views of `t`
+            self._tracer.tensor_tracker[t] = self._tracer.tensor_tracker[other]
+
+    def last_change(self, t: Any) -> Any:
+        """The node after which a tensor has had its present value."""
+        own = self.node_of(t)
+        held = aliasing.storages(own) if own else set()
+        for node in reversed(self._graph.nodes):
+            overwrites = any(not held.isdisjoint(aliasing.storages(t)) for t in aliasing.writes(node))
+            if not own or node is own or overwrites or node.op == "placeholder":
+                return node
+
+    def interpose(self, start: Any, tensors: list[Any], function: Callable[[], list[Any]]) -> list[Any]:
+        """Trace a function right after an earlier node. Its first results replace the tensors from there on."""
+        later = set(self._after(start))
+        with self._graph.inserting_before(start.next):
+            results = function()
+        for t, result in zip(tensors, results, strict=False):
+            if (old := self.node_of(t)) is not None:
+                old.replace_all_uses_with(self.node_of(result), later.__contains__)
+                self.rebind(t, result)
+        return results
