@@ -33,6 +33,7 @@ from popxl.session.session import progress_of
 from popxl.session_options import SessionOptions, VirtualGraphMode
 from popxl.source import SourceLine, names_user_line, user_line
 from popxl.tensor.remote_variables import declared_shard_count
+from popxl.transforms.autodiff.reloads import check_no_reloads
 
 __all__ = [
     "IGNORE_INDEX_ADVICE",
@@ -47,6 +48,7 @@ __all__ = [
     "as_int",
     "as_ipu",
     "check_indices",
+    "check_no_reloads",
     "checked_cast",
     "chip_of_system",
     "collector_paused",

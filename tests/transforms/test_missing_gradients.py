@@ -41,6 +41,16 @@ def through_a_buffer(t):
         return ops.remote_load(buffer, 0)
 
 
+def store_and_load():
+    buffer = popxl.remote_buffer((), popxl.float32, entries=2)
+
+    def store(t, entry=0):
+        ops.remote_store(buffer, entry, t)
+        return popxl.constant(0.0) + 0
+
+    return store, lambda t: ops.remote_load(buffer, 0) + t
+
+
 def product_with(rule):
     product = popxl.custom_op(lambda a, b: a * b)
     product.gradient(rule)
@@ -180,3 +190,62 @@ def test_the_second_derivative_of_the_distributed_layer_norm_is_that_of_the_plai
     halves = [np.stack(np.split(a, 2, -1)) for a in arrays]
     (found,) = evaluate(twice(layer_norm_distributed), *halves, replicas=2)["engine"]
     np.testing.assert_allclose(np.concatenate(found, -1), expected, rtol=1e-4, atol=1e-5)
+
+
+SITES = ["inline", "call", "conditional", "repeat"]
+
+
+def backward_pass(model, wanted):
+    variables = [popxl.variable(3.0), popxl.variable(4.0)]
+    return values(addons.backward(model(*variables), variables[wanted]))
+
+
+def gradient_graph(model, wanted):
+    graph = graph_of(model, S, S)
+    return gradients(autodiff(graph, grads_required=[graph.inputs[wanted]]), 3, 4)
+
+
+@pytest.mark.parametrize("differentiate", [backward_pass, gradient_graph])
+@pytest.mark.parametrize("storing", SITES)
+@pytest.mark.parametrize("loading", SITES)
+def test_a_remote_store_and_load_are_seen_in_any_graphs(ordered_ir, differentiate, storing, loading):
+    store, load = store_and_load()
+
+    def model(x, w):
+        WRAPPERS[storing](lambda w: WRAPPERS["call"](store, w * 5), w)
+        return WRAPPERS[loading](load, x * 2) + w
+
+    assert differentiate(model, 0) == [2]
+    with refused(GradientError, r"at \S*test_missing_gradients\.py:\d+.*remote_store.*ops\.detach"):
+        differentiate(model, 1)
+
+
+@pytest.mark.parametrize("differentiate", [backward_pass, gradient_graph])
+def test_a_load_sees_what_an_earlier_iteration_stored(ordered_ir, differentiate):
+    store, load = store_and_load()
+
+    def model(count):
+        return lambda x, w: ops.repeat(graph_of(lambda x, w: load(x) + store(w), S, S), count, x, w)[0] + w
+
+    assert differentiate(model(1), 1) == [1]
+    with refused(GradientError, "remote_store"):
+        differentiate(model(2), 1)
+
+
+@pytest.mark.parametrize("differentiate", [backward_pass, gradient_graph])
+@pytest.mark.parametrize("reason", ["detached store", "detached load", "other entry", "later store"])
+def test_a_buffer_that_carries_no_gradient_is_no_error(ordered_ir, differentiate, reason):
+    store, load = store_and_load()
+    call = WRAPPERS["call"]
+
+    def model(x, w):
+        if reason == "detached store":
+            call(lambda t: store(ops.detach(t)), w)
+        elif reason != "later store":
+            call(lambda t: store(t, int(reason == "other entry")), w)
+        y = call(load, x)
+        y = call(lambda y, w: (ops.detach(y) if reason == "detached load" else y) + w * 7, y, w)
+        call(store, w)
+        return y
+
+    assert differentiate(model, 1) == [7]

@@ -8,7 +8,7 @@ from typing import Any, overload
 import popxl
 from popxl import Op, Tensor, editing, ops
 from popxl.errors import GradientError
-from popxl.extending import names_user_line, plain_array
+from popxl.extending import check_no_reloads, names_user_line, plain_array
 from popxl.tensor import Constant
 from popxl.transforms import ExpectedConnectionType, GradGraphInfo
 from popxl_addons.dot_tree import DotTree, Tree
@@ -85,6 +85,7 @@ class Backprop:
         """Copy the ops between the roots and the wanted tensors to a graph, differentiate it, and inline that."""
         behind = _ops_behind(seeds, stops)
         _check_no_hidden_terms(behind, seeds, {**self._wanted, **stops})
+        check_no_reloads(popxl.gcg(), self._wanted, seeds)
         path, varying = _varying_among(behind, [*self._wanted, *stops])
         roots = [t for t in seeds if t in varying]
         if not roots:

@@ -23,7 +23,7 @@ from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Tensor
 from popxl.transforms.autodiff.control_flow import call_gradients, conditional_gradients
 from popxl.transforms.autodiff.loops import repeat_gradients
-from popxl.transforms.autodiff.paths import RemoteStores, is_continuous
+from popxl.transforms.autodiff.paths import is_continuous
 from popxl.transforms.autodiff.workspace import (
     JOINING,
     STOP_IT,
@@ -61,22 +61,19 @@ class Backward:
         wanted: Sequence[Tensor],
     ) -> Gradients:
         """The gradient of each wanted tensor, or None where none arrives."""
-        varying, stores, reloaded = set(wanted), RemoteStores(), dict[Op, list[Tensor]]()
-        for op in (op for op in forward_ops if op.differentiable):
-            if op.definition is ops.remote_store.kind and op.operands["t"] in varying:
-                stores.add(op)
-            elif op.definition is ops.remote_load.kind and (stored := stores.read_by(op)):
-                reloaded[op] = stored
-            if op in reloaded or not varying.isdisjoint(op.inputs):
+        reloaded = self._workspace.reloads.among(forward_ops, wanted)
+        varying = {*wanted, *reloaded}
+        for op in forward_ops:
+            if op.differentiable and not varying.isdisjoint(op.inputs):
                 varying.update(op.outputs)
         parts: dict[Tensor, list[Tensor]] = {}
         for t, seed in seeds:
             if t.dtype is not dtypes.bool:
                 parts.setdefault(t, []).append(seed)
         for op in reversed(forward_ops):
-            if op in reloaded and op.outputs[0] in parts:
-                for t in filter(is_continuous, reloaded[op]):
-                    parts.setdefault(t, []).append(self._as_gradient(_no_rule(op, t), t, op))
+            for loaded in filter(parts.__contains__, op.outputs if reloaded else ()):
+                for t, lost in reloaded.get(loaded, {}).items():
+                    parts.setdefault(t, []).append(self._as_gradient(lost, t, op))
             if not op.differentiable or varying.isdisjoint(op.inputs) or parts.keys().isdisjoint(op.outputs):
                 continue
             self.swept.append(op)

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 
 from popxl import dtypes
-from popxl.op import Op
-from popxl.ops.remote import constant_entry
 from popxl.tensor import Tensor
 
 
@@ -56,19 +54,3 @@ def varying_with(sources: Iterable[Tensor], carried: Mapping[Tensor, Tensor]) ->
         return [*fed.get(t, ()), *(u for op in users for u in op.outputs if u.dtype is not dtypes.bool)]
 
     return closure(sources, results)
-
-
-class RemoteStores:
-    """The tensors that a graph has stored so far, so that a gradient is not lost on its way through a buffer."""
-
-    def __init__(self) -> None:
-        self._latest: dict[object, dict[int | None, Tensor]] = {}  # by buffer and entry. None is any entry
-
-    def add(self, store: Op) -> None:
-        """Take in a `remote_store`."""
-        self._latest.setdefault(store.channel, {})[constant_entry(store)] = store.operands["t"]
-
-    def read_by(self, load: Op) -> list[Tensor]:
-        """Those that a `remote_load` may return."""
-        latest, entry = self._latest.get(load.channel, {}), constant_entry(load)
-        return [latest[key] for key in (latest if entry is None else (None, entry)) if key in latest]

@@ -14,6 +14,7 @@ from popxl.ir import Ir
 from popxl.op import GRADIENT_TAG, Op
 from popxl.tensor import Tensor
 from popxl.transforms.autodiff.info import GradGraphInfo
+from popxl.transforms.autodiff.reloads import Reloads
 from popxl.transforms.autodiff.repeating import Silencer
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class Workspace(abc.ABC):
         self._ir, self._undo = ir, undo
         self._narrowed: dict[object, GradGraphInfo] = {}
         self.silencer = Silencer(self.new_graph)
+        self.reloads = Reloads()
 
     @abc.abstractmethod
     def info_for(self, graph: Graph) -> GradGraphInfo:
