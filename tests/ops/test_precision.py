@@ -117,6 +117,28 @@ def test_float16_values_and_gradients(name):
 
 
 @pytest.mark.parametrize(
+    "function",
+    [
+        lambda w, t: w * t,
+        lambda w, t: t * w,
+        lambda w, t: w / (1 / t),
+        lambda w, t: (w[None] @ t[:, None, None]).flatten(),
+        lambda w, t: (t[:, None, None] @ w[None, None]).flatten(),
+    ],
+    ids=["mul_lhs", "mul_rhs", "div", "matmul_lhs", "matmul_rhs"],
+)
+@pytest.mark.parametrize(
+    ("t", "seed"),
+    [([512, -512, 1], [256] * 3), ([2**-13] * 4096, [2**-13] * 4096)],
+    ids=["terms_overflow", "terms_underflow"],
+)
+def test_the_gradient_of_a_broadcast_operand_rounds_only_its_sum(function, t, seed):
+    arrays = [np.float16(array) for array in ([1], t, seed)]
+    for (found,) in evaluate(gradients_of(function, 2, [0]), *arrays).values():
+        assert found == np.dot(t, seed)
+
+
+@pytest.mark.parametrize(
     ("function", "oracle"),
     [
         (lambda t, x: var_updates.accumulate_mean_(t, x, 7), lambda t, x: (7 * t + x) / 8),

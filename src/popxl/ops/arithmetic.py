@@ -20,7 +20,7 @@ from popxl.ops.checks import (
     check_fill,
     elementwise_spec,
 )
-from popxl.ops.composite import in_float32, keep_where, overwriting, scalar, zeros_like
+from popxl.ops.composite import in_float32, keep_where, overwriting, scalar, widened, zeros_like
 from popxl.ops.define import Result, op
 from popxl.tensor import Tensor
 from popxl.tensor.base import as_constant
@@ -79,7 +79,13 @@ def mul(lhs: Tensor, rhs: Tensor) -> Result | Tensor:
     return Result(elementwise_spec(NUMBERS, lhs, rhs))
 
 
-mul.gradient(lambda g, lhs, rhs: {"lhs": g * rhs, "rhs": g * lhs})
+@mul.gradient
+def _(g: Tensor, lhs: Tensor, rhs: Tensor) -> Gradients:
+    def terms(t: Tensor, other: Tensor) -> Tensor:
+        is_summed = t.nelms < g.nelms  # then only the sum is rounded
+        return widened(g) * widened(other) if is_summed else g * other
+
+    return {"lhs": terms(lhs, rhs), "rhs": terms(rhs, lhs)}
 
 
 @op()

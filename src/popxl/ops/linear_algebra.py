@@ -76,16 +76,18 @@ def _(
     available_memory_proportion: float | None,
     partials_type: dtypes.dtype | None,
 ) -> dict[str, Tensor]:
-    def product(a: Tensor, b: Tensor) -> Tensor:
-        return matmul(a, b, available_memory_proportion, partials_type=partials_type)
+    def product(a: Tensor, b: Tensor, operand: Tensor) -> Tensor:
+        is_summed = math.prod(operand.shape[:-2]) < math.prod(g.shape[:-2])  # then only the sum is rounded
+        wide = dtypes.float32 if is_summed and a.dtype is dtypes.float16 else None
+        return matmul(a, b, available_memory_proportion, wide, partials_type)
 
     dtype = lhs.dtype if g.dtype is lhs.dtype else dtypes.float32
     a, b, g = (
         cast_if_needed(t if t.shape == shape else t.reshape_(shape), dtype)
         for t, shape in zip((lhs, rhs, g), matrix_shapes(lhs.shape, rhs.shape), strict=True)
     )
-    by_lhs = product(g, _swapped(b))
+    by_lhs = product(g, _swapped(b), lhs)
     if b.rank == 2:  # one product over all rows, not one per batch and then a sum
         a, g = _stacked_rows(a), _stacked_rows(g)
-    by_rhs = product(_swapped(a), g)
+    by_rhs = product(_swapped(a), g, rhs)
     return {"lhs": by_lhs, "rhs": by_rhs if rhs.rank > 1 else by_rhs.reshape_(rhs.shape)}
