@@ -288,6 +288,13 @@ def test_a_shard_whose_length_fits_several_counts(remote, shards):
     np.testing.assert_allclose(session.get_tensor_data(variable), [-0.6, -0.8], atol=1e-6)
 
 
+def test_a_shard_whose_count_is_unknown_is_refused():
+    with popxl.Ir(replication=4).main_graph as main:
+        _, shard = popxl.replica_sharded_variable(np.zeros(2, np.float32), shard_over=2)
+        with pytest.raises(ValueError, match=r"one of 2 or 4 shards.*shard_over"):
+            main.ir.create_graph(lambda w: SGD({"w": w}, 1.0), shard)
+
+
 @pytest.mark.parametrize("as_tensors", [False, True])
 @pytest.mark.parametrize(("moment", "tolerance"), [(popxl.float32, 2e-5), (popxl.float16, 1e-3)])
 def test_adam_step_for_one_variable(moment, tolerance, as_tensors):

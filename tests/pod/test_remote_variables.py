@@ -90,16 +90,15 @@ def test_the_session_refuses_a_misused_remote_variable(build, message):
         popxl.Session(ir)
 
 
-def test_two_variables_in_one_entry_get_a_warning(caplog):
+def test_two_variables_in_one_entry_are_refused():
     ir = popxl.Ir()
     with ir.main_graph:
         buffer = popxl.remote_buffer((), popxl.float32, 2)
         for name, value, offset in [("a", 1.0, 0), ("b", 2.0, 0), ("c", 3.0, 1)]:
             popxl.remote_variable(value, buffer, offset, name=name)
-        entry = negate_entry(buffer)
-    with popxl.Session(ir) as session:
-        assert session.run()[entry] == 2
-    assert len(caplog.records) == 1 and "same entry" in caplog.text
+        negate_entry(buffer)
+    with pytest.raises(CoreError, match=r"a \(.*\) and b \(.*same entry.*its own offset"):
+        popxl.Session(ir)
 
 
 def test_a_listing_says_where_variables_live():

@@ -5,7 +5,6 @@ from __future__ import annotations
 from popxl.errors import CoreError
 from popxl.graph import Graph
 from popxl.ir import Ir
-from popxl.log import logger
 from popxl.op import Op
 from popxl.ops.remote import ENTRY_TRANSFERS
 from popxl.tensor import Constant, Variable
@@ -53,9 +52,9 @@ def check_variables(ir: Ir) -> None:
             _check_remote_variable(variable, variable._entry)
             other = tenants.setdefault(variable._entry._replace(sharded=False), variable)
             if other is not variable:
-                logger.warning(
+                raise CoreError(
                     f"{other.name} ({other.source}) and {variable.name} ({variable.source}) live in the same "
-                    "entry of one remote buffer, so the later one overwrites the other. Give each its own offset"
+                    "entry of one remote buffer, so one would overwrite the other. Give each its own offset"
                 )
 
 

@@ -54,8 +54,13 @@ class Layout(NamedTuple):
                 f"groups of {members} replicas cannot hold {source.meta_shape} in shards of {source.shape}. "
                 "Give the grouping that it is sharded over"
             )
-        declared = declared_shard_count(source) if len(fitting) > 1 else None
-        shards = declared if declared in fitting else fitting[-1]
+        shards = declared_shard_count(source) if len(fitting) > 1 else fitting[0]
+        if shards is None or shards not in fitting:
+            raise ValueError(
+                f"{source.name} may be one of {' or '.join(map(str, fitting))} shards of {source.meta_shape}. "
+                "Make the optimiser from the shard that replica_sharded_variable or remote_load gave, or from a "
+                "VariableFactory with its shard_over, and give this tensor to `step` in `parameters`"
+            )
         return cls(tuple(source.meta_shape), source.dtype, grouping, shards)
 
     def held_in(self, weight: Tensor) -> Layout:
