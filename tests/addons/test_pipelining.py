@@ -123,7 +123,9 @@ def test_the_profile_shows_pipelining_saving_cycles():
 
 
 def outputs(source, *sinks):
-    with popxl.Session(popxl.gir(), options=popxl.CompilationOptions(verify_passes=True)) as session:
+    with popxl.Session(
+        popxl.gir(), options=popxl.CompilationOptions(verify_passes=True), warn_unused_slots=False
+    ) as session:
         transfers = popxl.gir().num_host_transfers
         found = session.run({source: np.arange(transfers, dtype=np.float32).squeeze()})
     return [found[sink].reshape(-1).tolist() for sink in sinks]

@@ -77,7 +77,7 @@ def test_small_facts(program):
 def test_a_manual_detach_transfers_nothing_and_entering_again_works(program):
     ir, w, source, sink = program
     feed = {source: np.ones((3, 2, 4), np.float32)}
-    session = popxl.Session(ir, "ipu_model").__enter__()
+    session = popxl.Session(ir, "ipu_model", warn_unused_slots=False).__enter__()
     session.run(feed)
     session._was_attached_stack.pop()
     session._device.detach()
@@ -131,7 +131,7 @@ def test_the_device_manager_makes_devices_that_sessions_use(program):
     with manager.createIpuModelDevice({"numIPUs": "8", "ipuVersion": "ipu21"}) as device:
         assert (device.type, device.numIpus, device.tilesPerIpu) == (popart.DeviceType.IpuModel, 8, 4)
         device.attach()
-        session = popxl.Session(ir, device)
+        session = popxl.Session(ir, device, warn_unused_slots=False)
         with session:
             session.run({source: np.ones((3, 2, 4), np.float32)})
         assert session.is_attached

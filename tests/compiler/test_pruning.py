@@ -54,7 +54,7 @@ def test_an_unused_load_advances_its_stream():
         stream = popxl.h2d_stream((), popxl.float32)
         ops.host_load(stream)
         store(ops.host_load(stream))
-    with popxl.Session(ir) as session:
+    with popxl.Session(ir, warn_unused_slots=False) as session:
         (stored,) = session.run({stream: np.array([3, 5], np.float32)}).values()
     assert stored[0] == 5
 

@@ -74,7 +74,7 @@ class Case:
             built = Built(self.program)
             for name in configurations:
                 options = popxl.CompilationOptions(verify_passes=True, **configurations[name])
-                with popxl.Session(built.ir, options=options) as session:
+                with popxl.Session(built.ir, options=options, warn_unused_slots=False) as session:
                     for run in self.runs:
                         self.check_run(built, session, run)
         except Exception as error:

@@ -58,7 +58,7 @@ def test_an_io_tile_exchange_is_one_step_of_a_sequence_and_changes_no_value(orde
         a, b = ops.host_load(source), ops.host_load(source)
     sink = store(ops.io_tile_copy(a) - ops.io_tile_copy(b))
     assert (a.tile_set, b.producer.constraints, exchanges(popxl.gcg())) == ("io", (), "aab")
-    with popxl.Session(ordered_ir) as session:
+    with popxl.Session(ordered_ir, warn_unused_slots=False) as session:
         assert session.run({source: [5, 3]})[sink][0] == 2
 
 
