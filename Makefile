@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find csrc -name '*.cpp' -o -name '*.h')
 CPP := $(shell find csrc src tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo docs test test-asan test-tsan test-clang test-large test-install test-versions test-aarch64 test-ipu fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
+.PHONY: demo docs test test-asan test-tsan test-clang test-large test-install test-versions test-aarch64 test-ipu test-torch-ops fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
 
 demo: $(VENV)/.examples
 	$(BIN)/popxl demo
@@ -38,6 +38,10 @@ test-aarch64: $(VENV)/.tools
 test-ipu: $(VENV)/.dev
 	@test -n "$$POPLAR_SDK_ENABLED" || { echo "Source the Poplar SDK's enable script first."; exit 1; }
 	POPXL_TEST_IPUS=1 $(BIN)/pytest tests/poplar/test_op_table.py tests/poplar/test_programs.py $(ARGS)
+
+# PyTorch's own table of operators, through from_torch.
+test-torch-ops: $(VENV)/.dev
+	$(BIN)/python -m tests.from_torch.operator_table $(ARGS)
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.property $(ARGS)

@@ -10,8 +10,8 @@ from torch import nn
 
 import popxl
 from popxl import ops
-from popxl.errors import CoreError, DTypeError, UnsupportedOpError
-from tests.building import refused, spec
+from popxl.errors import BadValueError, CoreError, DTypeError, UnsupportedOpError
+from tests.building import refused, spec, store
 from tests.from_torch.oracle import run
 
 X = torch.ones(2, 2)
@@ -127,29 +127,43 @@ def test_control_flow_on_values_names_the_line():
     assert line_of(branching, 1) in str(caught.value)
 
 
-def test_any_index_that_is_out_of_range_reads_zeros_and_writes_nothing(ir):
-    class Cells(nn.Module):
-        def forward(self, x, rows, columns):
-            return {"read": x[rows, columns], "written": x.index_put((rows, columns), torch.tensor(9.0))}
+@pytest.mark.parametrize(
+    ("function", "bad"),
+    [
+        (lambda x, i: nn.functional.embedding(i, x), -1),
+        (lambda x, i: x[0, i], -3),
+        (lambda x, i: x[i * 0, i], 2),
+        (lambda x, i: x[i], 2**32),
+        (lambda x, i: x.gather(1, i[None]), 2),
+        (lambda x, i: x.index_put((i,), torch.tensor(9.0)), 2),
+        (lambda x, i: x.scatter(1, i[None], 9), 2),
+        (lambda x, i: nn.functional.one_hot(i, 2), 2),
+        (lambda x, i: nn.functional.cross_entropy(x, i), -1),
+        (lambda x, i: nn.functional.cross_entropy(x, i, x[0], label_smoothing=0.1), 2),
+    ],
+)
+def test_an_index_that_pytorch_refuses_stops_the_run(ir, function, bad):
+    class Lookup(nn.Module):
+        def forward(self, x, i):
+            return function(x, i)
 
-    x, rows, columns = np.float32([[1, 2], [3, 4]]), np.array([0, 1, 2, -1]), np.array([2, -3, 0, -1])
-    found = run(popxl.from_torch(Cells(), (x, rows, columns))(x, rows, columns))
-    assert found["read"].tolist() == [0, 0, 0, 4]
-    assert found["written"].tolist() == [[1, 2], [3, 9]]
+    x, good = torch.tensor([[1.0, 2], [3, 4]]), torch.tensor([1, 0])
+    source = popxl.h2d_stream((2,), popxl.int64)
+    sink = store(popxl.from_torch(Lookup(), (x, good))(x, ops.host_load(source)))
+    with popxl.Session(ir) as session:
+        np.testing.assert_allclose(session.run({source: good})[sink], function(x, good), 1e-6)
+        with pytest.raises(BadValueError, match=f"but got {bad}") as caught:
+            session.run({source: [1, bad]})
+    assert f"test_interface.py:{inspect.getsourcelines(Lookup.forward)[1] + 1}" in str(caught.value)
 
 
-def test_a_custom_backward_is_reported():
-    class Reversal(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x.view_as(x)
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return -gradient
-
-    with pytest.warns(UserWarning, match="Reversal.backward is not imported"):
-        popxl.from_torch(Function(Reversal.apply), X)
+def test_a_call_refuses_an_integer_that_its_input_cannot_hold(ir):
+    model = popxl.from_torch(Function(torch.neg), torch.ones(1, dtype=torch.int32))
+    with refused(ValueError, "4294967296"):
+        model(np.array([2**32]))
+    store(model(ops.identity(popxl.constant([2**32], popxl.int64, downcast=False))))
+    with pytest.raises(BadValueError, match="4294967296"), popxl.Session(ir) as session:
+        session.run()
 
 
 @pytest.mark.parametrize(

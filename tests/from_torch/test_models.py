@@ -61,3 +61,15 @@ def test_vit_with_one_output():
     with model.ir.main_graph:
         assert model(pixel_values=torch.randn(2, 3, 8, 8)).logits.producer.kind == "call"
     assert "slice" not in kinds(model.ir.main_graph)
+
+
+def test_mixtral_sends_each_token_to_its_experts():
+    config = transformers.MixtralConfig(
+        vocab_size=11,
+        num_key_value_heads=1,
+        num_local_experts=4,
+        use_cache=False,
+        initializer_range=0.5,
+        **SIZES,
+    )
+    check(transformers.MixtralForCausalLM(config).eval(), IDS, labels=IDS, tolerance=1e-4)

@@ -47,7 +47,9 @@ class _Pending(NamedTuple):
 class _Context(torch.autograd.function.FunctionCtx):  # type: ignore[misc]
     """The `ctx` of a Function. Autograd's own would hand back saved tensors that the trace does not know."""
 
-    to_save = dirty_tensors = non_differentiable = ()
+    to_save: Sequence[Any] = ()
+    dirty_tensors: Sequence[Any] = ()
+    non_differentiable: Sequence[Any] = ()
 
     @property
     def saved_tensors(self) -> tuple[Any, ...]:

@@ -113,9 +113,9 @@ class _Builder:
         if draws.seed is not None:
             self.updated.append(SEED)
             returned.append(draws.next_seed())
-        for t in [*map(weights.get, updates), *map(inputs.get, overwritten), draws.seed]:
-            if t is not None:
-                _read_through_copy(t, placer.home(t))
+            weights[SEED] = draws.seed
+        for t in [*(weights[name] for name in self.updated), *(inputs[name] for name in overwritten)]:
+            _read_through_copy(t, placer.home(t))
         return returned + new_inputs
 
     def _sorted_outputs(self, paths: Mapping[str, str]) -> tuple[Results, dict[str, Any], dict[str, Any]]:
@@ -135,6 +135,8 @@ class _Builder:
         """A constant or an input has no IPU of its own, but a copy of it has."""
         if home is None:
             home = self._placer.home(value) if isinstance(value, Tensor) else self._placer.ipu
+        if isinstance(value, torch.Tensor):
+            _dtype("a result", value)
         with ipu(home):
             t: Tensor = self._placer.fetch(value, home)
             return t if t.producer is not None else ops.identity(t)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,19 +16,25 @@ from popxl.importers.torch.aliasing import is_aten
 from popxl.importers.torch.converters.table import Declined
 from popxl.importers.torch.nesting import replaced
 
+# PyTorch has only kernels for their backward ops, and none of those guards anything.
+_WITH_PLAIN_GRADIENTS = re.compile(
+    r"_?upsample_|grid_sampler_|replication_pad|_weight_norm_interface|(hard|soft)shrink|multi(label)?_margin_loss"
+)
+
 
 def definition_of(op: Any) -> Callable[..., Any] | None:
     """A function that computes an op with other ops, if PyTorch has one."""
     if op.namespace == "prims":
         return getattr(op, "impl_aten", None)
-    if op._can_decompose():
+    is_kernel = op._opname.endswith("_backward") and op in decomposition_table  # `decompose` may just call it
+    if op._can_decompose() and not is_kernel:
         return op.decompose  # type: ignore[no-any-return]
     return decomposition_table.get(op)  # type: ignore[no-any-return]
 
 
 def has_own_derivative(op: Any) -> bool:
-    """False if autograd sees an op only as its parts."""
-    return op.namespace != "prims" and not op._can_decompose()
+    """False if an op's gradient is to be that of its parts."""
+    return not (op.namespace == "prims" or op._can_decompose() or _WITH_PLAIN_GRADIENTS.match(op._opname))
 
 
 class Signature:
@@ -54,7 +61,11 @@ class Signature:
         """A graph that takes the tensors among the arguments, and returns what the op does."""
         if (definition := definition_of(self.op)) is None:
             raise Declined
-        return _traced(lambda *tensors: self._called(definition, tensors), self._tensors)
+        module = _traced(lambda *tensors: self._called(definition, tensors), self._tensors)
+        if "margin_loss" in self.op._opname:  # the kernels give no gradient on the margin itself
+            for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.clamp_min.default):
+                node.target, node.args = torch.ops.aten.relu.default, node.args[:1]
+        return module
 
     def backward(self, wanted: Sequence[int], results: Sequence[Any]) -> Any:
         """A graph of autograd's work, which returns a gradient or None for each wanted tensor of the arguments.
@@ -74,7 +85,10 @@ class Signature:
             return list(torch.autograd.grad(outputs, sources, seeds, allow_unused=True))
 
         floats = [t for t in results if t is not None and t.is_floating_point()]
-        module = _traced(gradients, [*self._tensors, *floats])
+        try:
+            module = _traced(gradients, [*self._tensors, *floats])
+        except Declined as declined:
+            raise Declined(str(declined.__cause__).partition("\n")[0]) from declined
         # Autograd detaches the results that it saves, which would hide them from a second derivative.
         for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
             node.replace_all_uses_with(node.args[0])

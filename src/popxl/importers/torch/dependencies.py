@@ -51,8 +51,8 @@ class Dependencies:
             if owner.target is markers.cond:
                 start, results = owner.args[0], [*owner.args[1], *owner.args[2]]
             else:
-                start, results = owner, self.gradients[owner.args[2]]
-                results = [] if isinstance(results, str) else results
+                gradients = self.gradients[owner.args[2]]
+                start, results = owner, [] if isinstance(gradients, str) else list(gradients)
             before = _Before(self._positions, start)
             inside = self.needed(results, before)
             read = [*filter(None, results), *(operand for node in inside for operand in self.operands(node))]

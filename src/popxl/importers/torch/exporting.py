@@ -107,6 +107,10 @@ class _Trace:
         recorder, start = Recorder(lambda: self._fingerprints.ops_run), Snapshot(module)
 
         def again() -> Hashable:
+            for name, t in tensors_of(module).items():
+                if t.grad_fn is not None:  # a graph's call starts from weights that have no history
+                    owner, _, attribute = name.rpartition(".")
+                    module.get_submodule(owner)._buffers[attribute] = t.detach()
             return self._call(module, tuple(map(_example, inputs)), recorder)[1]
 
         types = [(t.shape, t.dtype) for t in inputs]
@@ -155,7 +159,8 @@ class _Trace:
         firsts = {before[name]: name for name in self._originals if name in before}
         assigned = {}
         for name, old in before.items():
-            if old not in firsts or (new := after.get(name)) is None:
+            new: Any = after.get(name)
+            if old not in firsts or new is None:
                 continue
             if new is not after.get(firsts[old]):
                 raise NotImplementedError(
@@ -203,7 +208,7 @@ def export(module: Any, example_inputs: Any, example_kwargs: Mapping[str, Any] |
     title = type(module).__name__
     named = by_parameter(module, args, kwargs)
     kwargs = {name: kwargs[name] for name in sorted(kwargs, key=list(named).index)}
-    trace = _Trace(module, Nesting((args, kwargs)))
+    trace, start = _Trace(module, Nesting((args, kwargs))), Snapshot(module)
     try:
         with warnings.catch_warnings(), torch.enable_grad(), _trusting_causal_hints():
             warnings.filterwarnings("ignore", r".*(_flat_weights|LeafSpec)")  # about torch's own code
@@ -213,6 +218,8 @@ def export(module: Any, example_inputs: Any, example_kwargs: Mapping[str, Any] |
             program = program.run_decompositions(_opened_early(program))
     except Exception as error:
         raise CoreError(f"torch.export cannot trace {title}: {summary(error)}") from error
+    finally:
+        start.restore()  # export leaves copies in place of a module's lists and dicts
     if trace.state:
         raise CoreError(
             f"what {title} computes depends on Python state that it changes: {', '.join(trace.state[:5])}. A graph "

@@ -77,7 +77,8 @@ class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
     def _key(self, value: Any) -> Hashable:
         if isinstance(value, FakeTensor):
             contents = self._contents.setdefault(_storage(value), self._number(_storage(value)))
-            return contents, self._key((value.shape, value.stride(), value.storage_offset(), value.dtype))
+            view = value.shape, value.stride(), value.storage_offset(), value.dtype, value.requires_grad
+            return contents, self._key(view)
         if isinstance(value, torch.Tensor):
             with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
                 data = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()

@@ -120,13 +120,13 @@ class Interception(TorchFunctionMode):  # type: ignore[misc]
             )
 
         class Hooks:
-            def __init__(self, *arguments: Any) -> None:
-                self._arguments = arguments
+            def __init__(self, module: Any, hooks: list[Any], pre_hooks: list[Any]) -> None:
+                self._hook = functools.partial(code.hook_module, module, hooks, pre_hooks)
 
             def setup_input_hook(self, args: Any) -> Any:
                 self.setup_output_hook: Callable[[Any], Any] = lambda result: result
                 if torch.is_grad_enabled():
-                    args, self.setup_output_hook = code.hook_module(*self._arguments, args)
+                    args, self.setup_output_hook = self._hook(args)
                 return args
 
         with (

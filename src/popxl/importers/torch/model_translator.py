@@ -24,6 +24,8 @@ from popxl.importers.torch.translating import MISSING, Import, Translator, Value
 class ModelTranslator(Translator):
     """It carries on past the nodes that it cannot convert, so that one error can list them all."""
 
+    _names_ops = False
+
     def __init__(self, graph: Any, gradients: Mapping[int, Any], placer: Placer) -> None:
         _postpone_hooks_of_weights(graph)
         draws = Draws(placer)

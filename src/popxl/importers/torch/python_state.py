@@ -105,11 +105,12 @@ def _variables(function: Any) -> Iterator[_Slot]:
     yield _slot(str, lambda: {name: scope.get(name) for name in names}, scope.update)
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     cells = {name: cell for name, cell in cells.items() if cell != types.CellType()}  # which is an empty one
-    yield _slot(
-        str,
-        lambda: {name: cell.cell_contents for name, cell in cells.items()},
-        lambda held: [setattr(cells[name], "cell_contents", value) for name, value in held.items()],
-    )
+
+    def refill(held: dict[str, Any]) -> None:
+        for name, value in held.items():
+            cells[name].cell_contents = value
+
+    yield _slot(str, lambda: {name: cell.cell_contents for name, cell in cells.items()}, refill)
 
 
 class Snapshot:
@@ -117,7 +118,7 @@ class Snapshot:
 
     def __init__(self, module: Any) -> None:
         self._slots: list[_Slot] = []
-        roots = [("np.random", np.random.mtrand._rand), ("random", random._inst)]  # type: ignore[attr-defined]
+        roots = [("np.random", np.random.mtrand._rand), ("random", random._inst)]
         for path, submodule in module.named_modules(prefix="self"):
             roots += [(path, submodule), (path, type(submodule).forward)]
         seen: dict[int, Any] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -61,12 +62,12 @@ class Recorder:
             self.erase_after(last)
 
     def last(self) -> Any:
-        """The newest node."""
-        return next(iter(reversed(self._graph.nodes)))
+        """The newest node, or else the end of the empty list."""
+        return next(iter(reversed(self._graph.nodes)), self._graph._root)
 
     def _after(self, start: Any) -> Iterator[Any]:
         """The nodes after one, newest first."""
-        return iter(iter(reversed(self._graph.nodes)).__next__, start)
+        return itertools.takewhile(lambda node: node is not start, reversed(self._graph.nodes))
 
     def erase_after(self, start: Any) -> None:
         """Take back what was traced after a node."""

@@ -9,7 +9,7 @@ from popxl import dtypes, ops
 from popxl.context import get_ir
 from popxl.errors import GradientError
 from popxl.importers.torch import markers
-from popxl.importers.torch.converters.table import as_tensor
+from popxl.importers.torch.converters.table import Declined, as_tensor
 from popxl.importers.torch.draws import may_draw
 from popxl.importers.torch.gradients import Backward, Tensors, is_ours, with_backward
 from popxl.importers.torch.nesting import replaced
@@ -54,7 +54,7 @@ class _Region:
 
 
 def _conditional(translator: Translator, node: Any, values: Values) -> list[Any]:
-    condition, then, otherwise = values[node.args[0]], *node.args[1:]
+    condition, then, otherwise = values[node.args[0]], node.args[1], node.args[2]
     if not is_ours(condition):
         return translator.evaluate(
             translator.shared.dependencies, then if condition else otherwise, dict(values)
@@ -86,7 +86,12 @@ def _with_backward(translator: Translator, node: Any, values: Values) -> list[An
             ]
             return {node: list(y)} | {start: list(g) for start in starts}
 
-        return region.computed([slope for _, slope in pairs], saved, known)
+        try:
+            return region.computed([slope for _, slope in pairs], saved, known)
+        except Declined as declined:
+            raise GradientError(
+                f"the backward code for {y[0].source} cannot be imported: {declined}"
+            ) from None
 
     backward = Backward("the model's backward code", build)
     return with_backward(list(map(fetch, results)), [fetch(t) for t, _ in pairs], region.inputs, backward)

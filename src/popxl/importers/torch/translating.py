@@ -30,7 +30,6 @@ from popxl.importers.torch.decomposing import Signature, definition_of, has_own_
 from popxl.importers.torch.dependencies import Dependencies
 from popxl.importers.torch.draws import Draws, is_random
 from popxl.importers.torch.gradients import with_op_gradient
-from popxl.importers.torch.nesting import replaced
 from popxl.importers.torch.placing import Placer
 from popxl.tensor import Tensor
 
@@ -68,13 +67,15 @@ class Translator:
         replica_seed: Gives the seed that draws are derived from.
     """
 
+    _names_ops = True  # in the reason for declining
+
     def __init__(self, shared: Import, placer: Placer, replica_seed: Callable[[], Tensor]) -> None:
         self.shared, self.placer, self.replica_seed = shared, placer, replica_seed
         self._opened: list[Any] = []  # the decompositions that are being converted
-        self._wants_gradients = True
+        self._wants_gradients = True  # False inside an op that takes its gradient as a whole
         self._draw: tuple[Any, int] = None, 0  # the model's node, and how many seeds it has had
 
-    def inner(self, seed: Tensor | None = None, wants_gradients: bool = True) -> Translator:
+    def inner(self, seed: Tensor | None = None) -> Translator:
         """A translator for the graph and the IPU that are current now, such as those of a branch or a gradient."""
 
         def replica_seed() -> Tensor:
@@ -82,9 +83,7 @@ class Translator:
                 raise Declined("it draws random numbers")
             return seed
 
-        inner = Translator(self.shared, Placer({}, open_blocks().ipu), replica_seed)
-        inner._wants_gradients = wants_gradients
-        return inner
+        return Translator(self.shared, Placer({}, open_blocks().ipu), replica_seed)
 
     def evaluate(self, graph: Dependencies, wanted: Sequence[Any], values: Values) -> list[Any]:
         """The values of some nodes, or None for None. `values` holds those at hand, and gains the rest."""
@@ -97,7 +96,7 @@ class Translator:
                 try:
                     values[node] = self.convert(node, values)
                 except Declined as declined:
-                    if self._opened:
+                    if self._opened and (declined.args or not self._names_ops):
                         raise
                     raise Declined(f"it uses {node.target}" + f": {declined}" * bool(declined.args)) from None
         return [None if node is None else values[node] for node in wanted]
@@ -188,21 +187,21 @@ class Translator:
         typed = [example if isinstance(value, Tensor) else value for value, example in pairs]
         signature = Signature(node.target, *pytree.tree_unflatten(typed, nesting))
 
-        def forward(tensors: Sequence[Any], wants_gradients: bool) -> Any:
-            if look_up(VALUES_ONLY, node.target):
-                leaves = replaced(given, _is_tensor, tensors)
-                with _unless_explained():
-                    return self._by_converter(node, *pytree.tree_unflatten(leaves, nesting), examples)
-            before, self._wants_gradients = self._wants_gradients, wants_gradients
+        tensors, result = list(filter(_is_tensor, given)), None
+        takes_gradient = self._wants_gradients and has_own_derivative(node.target)
+        if look_up(VALUES_ONLY, node.target):
+            with _unless_explained():
+                result = self._by_converter(node, args, kwargs, examples)
+        if result is None:
+            before, self._wants_gradients = (
+                self._wants_gradients,
+                self._wants_gradients and not takes_gradient,
+            )
             try:
-                return self._decomposed(signature, tensors)
+                result = self._decomposed(signature, tensors)
             finally:
                 self._wants_gradients = before
-
-        tensors = list(filter(_is_tensor, given))
-        if self._wants_gradients and has_own_derivative(node.target):
-            return with_op_gradient(self, node, signature, tensors, forward)
-        return forward(tensors, self._wants_gradients)
+        return with_op_gradient(self, node, signature, tensors, result) if takes_gradient else result
 
     def _decomposed(self, signature: Signature, tensors: Sequence[Any]) -> Any:
         if signature.key not in self.shared.decompositions:

@@ -118,6 +118,13 @@ def _index_put(c: Call, t: Tensor, indices: Indices, values: Tensor, accumulate:
     return subscript.restored(written)
 
 
+@converts("put")
+def _put(c: Call, t: Tensor, index: Tensor, values: Tensor, accumulate: bool) -> Tensor:
+    return reshaped(
+        _index_put(c, ops.flatten(t), [ops.flatten(index)], ops.flatten(values), accumulate), t.shape
+    )
+
+
 def _scattered(t: Tensor, dim: int, index: Tensor, source: Operand, combine: str) -> Tensor:
     index, values = at_least_1d(index), as_tensor(source, t.dtype)
     values = _leading_block(values, index.shape) if values.rank else broadcast(values, index.shape)
