@@ -195,14 +195,15 @@ def test_a_memmap_is_the_host_copy(counter, tmp_path):
     assert_array_equal(np.fromfile(tmp_path / "data", np.float32), numbered(15) + 1)
 
 
-def test_a_memmap_with_a_non_constant_grouping_is_copied(tmp_path, caplog):
-    ir, file = popxl.Ir(4), mapped(tmp_path, numbered(2, 3), "r")
-    with ir.main_graph, caplog.at_level(logging.WARNING, "popxl"):
-        w = plain(file, replica_grouping=ir.replica_grouping_from_assignments([0, 1, 1, 0]))
+def test_a_memmap_with_a_non_constant_grouping_is_written_back(tmp_path):
+    ir, file = popxl.Ir(4), mapped(tmp_path, 10 * numbered(2, 3))
+    with ir.main_graph:
+        w = popxl.variable(file, replica_grouping=ir.replica_grouping_from_assignments([0, 1, 1, 0]))
+        add_replica_index(w)
     with popxl.Session(ir) as session:
         session.run()
-    assert len(caplog.records) == 1 and w._memmap_arr is None
-    assert_array_equal(session.get_tensor_data(w), numbered(2, 3) + 1)
+    assert session.get_tensor_data(w) is file
+    assert_array_equal(np.fromfile(tmp_path / "data", np.float32), 10 * numbered(6) + [0, 0, 0, 1, 1, 1])
 
 
 @pytest.mark.parametrize("remote", [False, True])

@@ -12,7 +12,6 @@ from popxl.arguments import Shape
 from popxl.context import get_current_graph, get_ir
 from popxl.dtype_sets import FLOAT8
 from popxl.errors import ShapeError
-from popxl.log import logger
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.source import user_line
 from popxl.tensor.deferred import DeferredData
@@ -45,7 +44,7 @@ def variable_recipe(
         dtype, shape = dtypes.dtype.as_dtype(data.dtype if dtype is None else dtype), data.shape
         host = _later(data, dtype, log2_scale, nan_on_overflow)
     else:
-        host = to_numpy(data, dtype, downcast, not _stays_mapped(data, grouping), log2_scale, nan_on_overflow)
+        host = to_numpy(data, dtype, downcast, not isinstance(data, np.memmap), log2_scale, nan_on_overflow)
         dtype, shape = dtypes.dtype.as_dtype(host), host.shape
     spec = TensorSpec(shape_per_group(shape, grouping), dtype)
     return Recipe(host, spec, grouping, retrieval_mode or "one_per_group")
@@ -71,18 +70,6 @@ def shape_per_group(shape: Shape, grouping: ReplicaGrouping | None) -> Shape:
             f"but its shape is {shape}"
         )
     return shape[1:]
-
-
-def _stays_mapped(data: Any, grouping: ReplicaGrouping | None) -> bool:
-    if not isinstance(data, np.memmap):
-        return False
-    if grouping is None or grouping.is_const:
-        return True
-    logger.warning(
-        "the np.memmap of the variable at %s is copied into memory, because its replica grouping is not constant",
-        user_line(),
-    )
-    return False
 
 
 def _later(
