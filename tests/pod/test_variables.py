@@ -1,6 +1,5 @@
 """Grouped, memory-mapped and deferred variables, and a Session's reads and writes of them."""
 
-import logging
 import tracemalloc
 
 import numpy as np
@@ -85,7 +84,7 @@ def test_bad_arguments_leave_no_variable():
     assert not ir.main_graph.variables
 
 
-def test_all_replicas_shows_divergence_until_the_session_is_entered_again():
+def test_all_replicas_shows_divergence_until_the_session_is_entered_again(caplog):
     ir, data = popxl.Ir(4), 10 * numbered(2, 3)
     with ir.main_graph:
         w = popxl.variable(
@@ -100,7 +99,9 @@ def test_all_replicas_shows_divergence_until_the_session_is_entered_again():
     diverged = data[[0, 1, 0, 1]] + numbered(4, 1)
     assert_array_equal(session.get_tensor_data(w), diverged)
     assert_array_equal(seen, diverged)
+    assert not caplog.text
     with session:
+        assert "start again from one for each group" in caplog.text
         assert_array_equal(session.get_tensor_data(w), diverged[[0, 1, 0, 1]])
         with pytest.raises(NotImplementedError):
             session.write_variable_data(w, data)

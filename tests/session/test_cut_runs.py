@@ -42,6 +42,18 @@ def fail_if(condition, *written):
     popxl.call_host(fail, written, condition)
 
 
+def wipe_on_detach(monkeypatch):
+    """Make the engine lose its memory as hardware does."""
+
+    def wipe(executable):
+        for replica in executable._persistent:
+            for memory in replica.values():
+                memory.fill(0)
+
+    monkeypatch.setattr(EngineExecutable, "outlives_detach", False)
+    monkeypatch.setattr(EngineExecutable, "detach", wipe)
+
+
 @pytest.fixture
 def pair(ordered_ir):
     """Two variables that start at 0, and that each run adds 1 to."""
@@ -87,13 +99,58 @@ def test_detaching_by_hand_keeps_them_through_an_eviction(ir, pair):
     assert read(session, pair) == [2, 2]
 
 
-def test_runs_that_were_detached_by_hand_do_not_overwrite_later_work(ir, pair):
+@pytest.mark.parametrize("loss", ["eviction", "detaching"])
+def test_remote_entries_with_no_variable_outlast_the_device(monkeypatch, loss):
+    monkeypatch.setattr("popxl.session.weights._CHUNK", 4)
+    if loss == "detaching":
+        wipe_on_detach(monkeypatch)
+    with popxl.Ir(2).main_graph as main, popxl.in_sequence():
+        buffer, sinks = popxl.remote_buffer((3,), popxl.float16, 5), []
+        w = popxl.remote_variable(np.float16([1, 2, 3]), buffer, 2)
+        own = ops.cast(ops.replication_index(), popxl.float16) + 1
+        for entry in (1, 2, 4):
+            ops.remote_store(buffer, entry, total := ops.remote_load(buffer, entry) + own * entry)
+            sinks.append(store(total))
+    manager = DeviceManager(CpuBackend())
+    session = popxl.Session(main.ir, manager=manager)
+    for runs in (1, 0, 1):
+        with session:
+            found = [session.run() for _ in range(runs)]
+        session.write_variable_data(w, np.zeros(3, np.float16))
+        if loss == "eviction":
+            manager.stop()
+    assert [found[0][sink].tolist() for sink in sinks] == [[[n] * 3, [2 * n] * 3] for n in (2, 2, 8)]
+
+
+def test_runs_that_were_detached_by_hand_do_not_overwrite_later_work(ir, pair, caplog):
     with DeviceInfo(DeviceType.Cpu) as device:
         device.attach()
         (earlier := popxl.Session(ir, device)).run()
     with popxl.Session(ir) as later:
         later.run(), later.run()
     assert read(earlier, pair) == [2, 2]
+    assert "with 1 runs not fetched" in caplog.text
+
+
+def test_a_block_on_an_attached_device_is_fetched_when_that_detaches(ordered_ir, tmp_path):
+    w = popxl.variable(np.memmap(tmp_path / "w", np.int32, "w+", shape=(2,)))
+    w += 3
+    with DeviceInfo(DeviceType.Cpu) as device:
+        device.attach()
+        with popxl.Session(ordered_ir, device) as session:
+            session.run()
+    assert np.fromfile(tmp_path / "w", np.int32).tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("fetches", [False, True])
+def test_ending_a_block_by_hand_says_what_it_gives_up(ir, pair, caplog, fetches):
+    session = popxl.Session(ir).__enter__()
+    session.run(), session.run()
+    if fetches:
+        session.weights_to_host()
+    session._was_attached_stack.pop()
+    session._device.detach()
+    assert (read(session, pair), "given up" in caplog.text) == ([2 * fetches] * 2, not fetches)
 
 
 def test_a_session_that_shares_a_device_keeps_its_runs_when_the_other_detaches(ir, pair):
@@ -377,10 +434,7 @@ def half_updated(request, ordered_ir, monkeypatch):
     fail_if(ops.host_load(fails), pair[0])
     pair[1] += ops.cast(ops.host_load(one := popxl.h2d_stream((), popxl.int32)), popxl.float32)
     if not request.param:
-        monkeypatch.setattr(EngineExecutable, "outlives_detach", False)
-        monkeypatch.setattr(
-            EngineExecutable, "detach", lambda self: [m.fill(0) for m in self._persistent[0].values()]
-        )
+        wipe_on_detach(monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(os, "sysconf", lambda name: 0)
         session = popxl.Session(ordered_ir)

@@ -101,7 +101,7 @@ class DeviceInfo:
         return self.attach()
 
     def detach(self) -> None:
-        """Give the device up. The host copies stay as they are, but each session keeps its finished runs."""
+        """Give the device up. Its sessions keep their finished runs, and those used in a `with` block fetch them."""
         self._detach(fetches=False)
 
     def _detach(self, fetches: bool) -> None:

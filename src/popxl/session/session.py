@@ -148,6 +148,7 @@ class Session:
                     raise
                 self._state.open_blocks = self._was_attached_stack
             self._was_attached_stack.append(was_attached)
+            self._state.was_entered = True
         return self
 
     def __exit__(self, error_type: object = None, *details: object) -> None:

@@ -13,7 +13,8 @@ from popxl.interrupts import interrupts_held
 from popxl.ir import Ir
 from popxl.locks import SharedLock
 from popxl.log import logger
-from popxl.session.weights import Memory, Weights, overwrite_host_copies
+from popxl.session.weights import Memory, Runs, Weights, overwrite_host_copies
+from popxl.source import user_line
 from popxl.tensor import Variable
 from popxl.utils import Array
 
@@ -60,6 +61,7 @@ class WeightState:
     Attributes:
         attachment: The device's marker from when it was given the weights, until it is detached.
         open_blocks: The Session's stack of `with` blocks, while one of them is responsible for detaching.
+        was_entered: Whether a block has begun since the device was last detached.
     """
 
     def __init__(self, ir: Ir, weights: Weights, executable: Executable, fetches_on_detach: bool) -> None:
@@ -68,8 +70,11 @@ class WeightState:
         self.lock = SharedLock("the session")
         self.attachment: object = None
         self.open_blocks: list[bool] | None = None
+        self.was_entered = False
         self._key = object()  # stands for this session in a history
         self._memory: Memory | None = None  # has the device's values, for as long as they are needed
+        self._entries: Runs = {}  # of remote buffers, while no device has them
+        self._has_entries = False  # whether the executable may have any that are not zeros
         self._runs = self._runs_on_host = self._runs_when_sent = 0
         self._executable_runs = 0  # as `Executable.recover` counts them
         self._ancestry = self._host.history  # that of the host copies from which the device's values descend
@@ -98,8 +103,13 @@ class WeightState:
         if self._fault is None and self._is_ahead():
             self.fetch()
         if executable is not self._executable:
+            self._take_entries()
             self._executable, self._executable_runs = executable, 0
         executable.attach()
+        for place, run in self._entries.items():
+            executable.write(*place, run)
+        self._has_entries |= bool(self._entries)
+        self._entries = {}
         if self._fault is None:
             self.send()
         self.attachment = attachment
@@ -107,29 +117,55 @@ class WeightState:
     def detach(self, fetches: bool) -> None:
         """Keep every finished run that the device is about to lose. No other instance is needed.
 
-        Unless it `fetches`, they are kept apart from the host copies until this session next needs those.
+        Unless it `fetches` or `was_entered`, they stay apart from the host copies until this session next needs those.
         """
         with self.exclusive():
             try:
                 # Upstream's way to detach without a transfer is to empty the stack of blocks by hand.
                 if not self._fetches_on_detach or self.open_blocks == []:
                     self._host.mend()
+                    if self._fetches_on_detach:
+                        self._warn_of_unfetched_runs("They are given up")
                     self._go_back()
                 elif self._fault is not None:
                     logger.warning("%s, so the host copies miss the latest runs", self._fault)
-                elif fetches and self._is_ahead():
+                elif not fetches and not self.was_entered:
+                    self._warn_of_unfetched_runs(
+                        "The host copies lack them until this session is read or entered"
+                    )
+                elif self._is_ahead():
                     self.fetch()
                 if self._fault is None and not self._is_ahead():
                     self._memory = None
             finally:
                 self.attachment, self.open_blocks, self._left_at = None, None, self._host.history
+                self.was_entered = False
                 try:
-                    self._copy_device_memory()
+                    if not self._executable.outlives_detach:
+                        self._copy_device_memory()
+                        self._has_entries &= self._fetches_on_detach
+                        self._take_entries()
                 finally:
                     self._executable.detach()
 
+    def _warn_of_unfetched_runs(self, consequence: str) -> None:
+        if self._weights.written and self._is_ahead():
+            logger.warning(
+                "the device was detached by hand at %s with %d runs not fetched. %s. "
+                "Call session.weights_to_host() first",
+                user_line(),
+                self._runs - self._runs_on_host,
+                consequence,
+            )
+
+    def _take_entries(self) -> None:
+        """Remote entries that hold no variable have no host copy, so they go from one device to the next."""
+        if self._has_entries:
+            self._has_entries = False  # even if reading fails, since the device is about to go
+            self._entries = self._weights.free_entries(self._executable)
+
     def _copy_device_memory(self) -> None:
-        if self._memory is not self._executable or self._executable.outlives_detach:
+        if self._memory is not self._executable:
             return
         try:
             self._memory = self._weights.copy_of(self._executable)
@@ -147,6 +183,7 @@ class WeightState:
             self._check_whole("run")
             host.mend()
         self._weights.compare_instances()
+        self._has_entries = True
         executable.defers_interrupts = self._equal_to is not host.history
         try:
             try:

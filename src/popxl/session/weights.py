@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -25,12 +26,16 @@ from popxl.tensor import Variable
 from popxl.tensor.remote_variables import shard_count
 from popxl.utils import Array, to_numpy
 
+Runs: TypeAlias = dict[tuple[Buffer, int, int], Array]  # elements by buffer, replica and start
+
+_CHUNK = 1 << 20  # elements
+
 
 class _CopiedMemory:
     """Stands in for a device that has been detached. It has a run of elements for each variable and replica."""
 
     def __init__(self) -> None:
-        self.runs: dict[tuple[Buffer, int, int], Array] = {}
+        self.runs: Runs = {}
 
     def read(self, buffer: Buffer, replica: int, start: int, out: Array) -> None:
         out[...] = self.runs[buffer, replica, start][: out.size]
@@ -100,6 +105,21 @@ def _written_buffers(program: Program) -> set[Buffer]:
     return written.intersection([*program.variables.values(), *program.remote_buffers.values()])
 
 
+def _merge_replicas(variable: Variable) -> None:
+    """Give each replica's row the value of its group, with a warning if that loses what a read has shown."""
+    if variable._by_replica is None:
+        return
+    rows = zip(variable._by_replica, variable._local_groups(), strict=True)
+    if any(row.tobytes() != variable._group_rows()[group].tobytes() for row, group in rows):
+        logger.warning(
+            "the replicas of %s, made at %s, had different values, and start again from one for each group. To keep "
+            "them, first write back what was read, with write_variables_data(data, by_replica=True)",
+            variable.name,
+            variable.source,
+        )
+        variable._spread_groups()
+
+
 class Weights:
     """The variables that one Program keeps on its device. Unused ones have only their host copy.
 
@@ -118,6 +138,8 @@ class Weights:
         self.are_written = bool(buffers)
         held = sum(self._homes[variable].length for variable in self.written)
         self.fit_host_copies = ir.replication_factor == 1 and held >= sum(buffer.size for buffer in buffers)
+        self._replicas = program.replicas
+        self._stored_buffers = buffers.intersection(program.remote_buffers.values())
         self._peers = peers_holding(program.replica_indices, program.options)
         self._scattered = {
             variable: parts
@@ -160,7 +182,7 @@ class Weights:
                     padding = np.zeros(home.length - run.size, run.dtype)
                     memory.write(home.buffer, holder.replica, home.start + run.size, padding)
             if not by_replica:
-                variable._spread_groups()
+                _merge_replicas(variable)
 
     def fetch(self, memory: Memory, everything: bool) -> list[Variable]:
         """Refresh the host copies that the program writes, or all, and return their variables.
@@ -221,6 +243,23 @@ class Weights:
                 )
                 executable.read(home.buffer, holder.replica, home.start, run)
         return copy
+
+    def free_entries(self, executable: Executable) -> Runs:
+        """What runs have stored in the remote entries that hold no variable. Zeros are left out."""
+        taken = {buffer: [(buffer.size, 0)] for buffer in self._stored_buffers}
+        for home in self._homes.values():
+            taken.get(home.buffer, []).append((home.start, home.length))
+        runs: Runs = {}
+        for buffer, places in taken.items():
+            free = 0
+            for end, length in sorted(places):
+                for replica, start in itertools.product(range(self._replicas), range(free, end, _CHUNK)):
+                    run = np.empty(min(_CHUNK, end - start), buffer.dtype.as_numpy())
+                    executable.read(buffer, replica, start, run)
+                    if run.view(np.uint8).any():
+                        runs[buffer, replica, start] = run
+                free = end + length
+        return runs
 
 
 def checked_data(variable: Variable, data: Any, by_replica: bool = False) -> Array:
