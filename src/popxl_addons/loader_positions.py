@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from popxl_addons._shared import logger
 from popxl_addons.saving.checkpoint import DATALOADER
+
+_PATIENCE = 5.0  # seconds of saving before its cost is worth a warning
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,9 @@ class LoaderPositions:
 
     def __init__(self, loader: Any, runs: int) -> None:
         self.loader = loader
+        self._writes_files = True
+        self._warnings: set[str] = set()
+        self._start, self._seconds = time.monotonic(), 0.0
         self._positions = {runs: self._present()}
         # Most loaders move as they hand out a batch, but some are moved after its run. The first run tells which.
         self._moves_before_runs: bool | None = None
@@ -36,7 +42,8 @@ class LoaderPositions:
     def before_run(self, runs: int, runs_on_host: int) -> None:
         """Forget the positions that the weights can no longer go back to."""
         self._positions = {count: self._positions.get(count) for count in (runs_on_host, runs)}
-        if not self._moves_before_runs:
+        # One that is moved after its run stands right if the run fails, and is noted only for going back.
+        if self._moves_before_runs is None or (not self._moves_before_runs and runs == runs_on_host):
             present = self._present()
             if self._moves_before_runs is None:
                 self._moves_before_runs = present != self._positions[runs]
@@ -53,11 +60,30 @@ class LoaderPositions:
         return self._positions.get(runs) or self.loader
 
     def _present(self) -> _Position | None:
+        if not self._writes_files:
+            return None
+        start = time.monotonic()
         try:
             with tempfile.TemporaryDirectory() as folder:
                 self.loader.save(str(Path(folder, DATALOADER)))
-                files = (path for path in Path(folder).rglob("*") if path.is_file())
-                return _Position({path.relative_to(folder): path.read_bytes() for path in files})
+                paths = (path for path in Path(folder).rglob("*") if path.is_file())
+                files = {path.relative_to(folder): path.read_bytes() for path in paths}
         except Exception as error:  # it must not end the training, or hide the error that did
-            logger.warning("the data loader's position could not be noted: %r", error)
+            self._warn_once("the data loader's position could not be noted: %r", error)
             return None
+        self._seconds += time.monotonic() - start
+        if self._seconds > max(_PATIENCE, (time.monotonic() - self._start) / 5):
+            self._warn_once(
+                "the data loader's save, which is called once a run so that a checkpoint after a failure has the right "
+                "position, has taken %.0f seconds so far. Make it cheaper, or set session.dataloader only while "
+                "saving and loading",
+                self._seconds,
+            )
+        # A loader that keeps its position elsewhere would overwrite there what the last checkpoint needs.
+        self._writes_files = bool(files)
+        return _Position(files) if files else None
+
+    def _warn_once(self, message: str, value: object) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning(message, value)

@@ -47,6 +47,13 @@ def initialise_memmap_dir_from_checkpoint(checkpoint_dir: PathLike, memmap_dir: 
         Checkpoint(*files).copy_raw_files(Path(memmap_dir).expanduser())
 
 
+def _may_diverge(variable: Variable) -> bool:
+    """Whether reads can show values that the host copy, which has one for each group, lacks."""
+    is_writable = variable.memmap is None or variable.memmap.flags.writeable
+    is_shared = variable.replica_grouping.group_size > 1 and not variable.location_info.sharded
+    return variable.retrieval_mode == "all_replicas" and is_shared and is_writable
+
+
 class TaskSession(popxl.Session):
     """A Session with named streams, a tree of variables and checkpoints.
 
@@ -96,8 +103,10 @@ class TaskSession(popxl.Session):
         super().__exit__(error_type, *details)
         has_fetched = was_attached and not self.is_attached and self.weights_to_host_on_exit
         if error_type is None and has_fetched and progress_of(self).fault is None:
-            # One instance can then save alone.
-            gather_replicas(t for t in self.state.values_flat() if isinstance(t, Variable))
+            variables = [t for t in self.state.values_flat() if isinstance(t, Variable)]
+            # The next block would otherwise give each replica its group's value, and a save would hold that.
+            self.write_variables_data(self.get_tensors_data(filter(_may_diverge, variables)), by_replica=True)
+            gather_replicas(variables)  # one instance can then save alone
 
     @property
     def session_state(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import contextlib
 import random
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import popxl
 import popxl_addons as addons
 from popxl import ops
 from popxl.errors import BadValueError
+from popxl_addons import loader_positions
 
 
 class Loader:
@@ -88,11 +90,12 @@ def test_without_a_failure_the_loader_is_saved_as_it_stands(tmp_path):
 
 
 @pytest.mark.parametrize("goes_back", [True, False], ids=["weights_from_host", "no fetch on exit"])
-def test_runs_that_are_given_up_are_not_counted(tmp_path, goes_back):
+@pytest.mark.parametrize("takes_first", [True, False])
+def test_runs_that_are_given_up_are_not_counted(tmp_path, goes_back, takes_first):
     with counting_session(weights_to_host_on_exit=goes_back) as session:
-        step(session)
+        step(session, takes_first)
         session.weights_to_host()
-        step(session), step(session)
+        step(session, takes_first), step(session, takes_first)
         if goes_back:
             session.weights_from_host()
     session.save_checkpoint(tmp_path)
@@ -109,6 +112,54 @@ def test_going_back_stops_at_a_loaded_checkpoint(tmp_path):
         session.weights_from_host()
         session.save_checkpoint(tmp_path)
     assert saved(tmp_path) == {1}
+
+
+@pytest.mark.parametrize(
+    ("writes", "takes_first", "calls"), [(True, True, 6), (True, False, 2), (False, True, 1)]
+)
+def test_a_loader_is_saved_only_when_that_can_help(writes, takes_first, calls):
+    session, loader, names = counting_session(), Loader(), []
+    loader.save = lambda name: (names.append(name), writes and Loader.save(loader, name))
+    session.dataloader = loader
+    with session:
+        for _ in range(4):
+            step(session, takes_first)
+    assert len(names) == calls
+
+
+@pytest.mark.parametrize(("fails", "words"), [(True, "could not be noted"), (False, "has taken 6 seconds")])
+def test_a_failing_or_costly_loader_warns_once(caplog, monkeypatch, fails, words):
+    session, loader, clock = counting_session(), Loader(), SimpleNamespace(now=0)
+    monkeypatch.setattr(loader_positions, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def save(filename):
+        clock.now += 2 / (not fails)
+        Loader.save(loader, filename)
+
+    loader.save = save
+    session.dataloader = loader
+    with session:
+        for _ in range(4):
+            step(session)
+    assert [words in message for message in caplog.messages] == [True]
+
+
+def test_entering_again_to_save_keeps_each_replicas_value(tmp_path, caplog):
+    def build():
+        with popxl.Ir(4).main_graph as main:
+            pairs = main.ir.replica_grouping(group_size=2)
+            w = popxl.variable([10, 20], replica_grouping=pairs, retrieval_mode="all_replicas")
+            w += ops.cast(ops.replication_index(), popxl.int32)
+        return addons.TaskSession([], [], {"w": w}, ir=main.ir)
+
+    session, resumed = build(), build()
+    for _ in range(2):
+        with session:
+            session.run()
+    with session:
+        session.save_checkpoint(tmp_path)
+    resumed.load_checkpoint(tmp_path)
+    assert (resumed.get_named_tensors_data().w.tolist(), caplog.text) == ([10, 12, 24, 26], "")
 
 
 def test_an_interrupt_at_any_point_of_a_run_keeps_the_count_with_the_weights():
