@@ -98,6 +98,24 @@ def test_a_call_takes_32_bit_tensors():
     assert_array_equal(y, THIRD + np.float64([1, 2, 0]), strict=True)
 
 
+def test_a_plain_call_takes_32_bit_integers():
+    proto = parse("g (int64[2] i) => (int64[2] h) { h = Mul(i, w) }", w=[1000003, 3])
+    graph, weights = popxl.from_onnx(proto, weights=["w"])
+
+    def build(ids):
+        return ops.call(graph, ids, popxl.variable(weights["w"]))
+
+    assert run_main(graph.ir, build, [np.int32([50000, -2])])[0].tolist() == [50000 * 1000003, -6]
+
+
+def test_a_copy_never_stands_in_for_a_reference(ir):
+    def count(t: popxl.TensorByRef):
+        t += 1
+
+    with pytest.raises(CoreError, match="neither broadcast nor cast"):
+        ops.call(ir.create_graph(count, popxl.TensorSpec((), popxl.int64)), popxl.variable(0))
+
+
 def test_downcast_narrows_inputs_and_doubles_but_no_integer_wraps():
     model = popxl.from_onnx(hashing(), downcast=True)
     assert [t.dtype for t in model.graph.inputs] == [popxl.int32, popxl.float32, popxl.float32]

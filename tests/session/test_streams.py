@@ -87,11 +87,15 @@ def test_shapes_that_do_not_fit(shape, transfers, replicas, given):
         ("float16", "float32", True, False),
         ("float32", "int32", True, False),
         ("uint32", "int64", True, False),
-        ("int64", "int32", True, False),
+        ("int64", "int32", True, True),
+        ("uint64", "uint32", False, True),
+        ("float64", "float32", True, True),
+        ("uint64", "int32", True, False),
+        ("float64", "int32", True, False),
     ],
 )
 def test_input_dtypes(stream, given, downcast, accepted):
-    data = np.array([1, 2**40 + 1 if stream.endswith("64") else 64]).astype(given)
+    data = np.array([1, 2**40 + 1 if stream == given else 64]).astype(given)
     with echo(dtype=popxl.dtype.from_name(stream)) as (session, source, sink):
         if accepted:
             result = session.run({source: data}, downcast)[sink]

@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from popxl.context import get_current_graph
+from popxl import dtypes, ops
+from popxl.context import ReplacedContext, get_current_context, get_current_graph
 from popxl.errors import CoreError
 from popxl.graph import Graph
 from popxl.hints import not_a_graph
 from popxl.op import Callee
 from popxl.ops.checks import check_in_graph
+from popxl.placement import placement_of
 from popxl.tensor import Tensor
 from popxl.tensor.base import as_constant
+
+_LONGER = {dtypes.int32: dtypes.int64, dtypes.uint32: dtypes.uint64}
 
 
 def bind(
@@ -38,7 +42,7 @@ def bind(
     if complete:
         check_complete(graph, given)
     bound = tuple(inner for inner in inputs if inner in given)
-    arguments = tuple(as_argument(parent, inner, given[inner]) for inner in bound)
+    arguments = tuple(as_argument(parent, inner, _lengthened(given[inner], inner)) for inner in bound)
     return Callee(graph, bound, tuple(range(len(graph.outputs)))), arguments
 
 
@@ -70,6 +74,21 @@ def as_argument(parent: Graph, inner: Tensor, value: Any) -> Tensor:
         )
     assert isinstance(value, Tensor)
     return value
+
+
+def _lengthened(value: Any, inner: Tensor) -> Any:
+    """32-bit integers will do for a 64-bit input that is passed by value, as an imported model's ids are.
+
+    Floats will not: a site would then pair a gradient with the copy, and an update of that would be lost.
+    """
+    context = get_current_context()
+    if not isinstance(value, Tensor) or _LONGER.get(value.dtype) is not inner.dtype:
+        return value
+    if value.graph is not context.graph or value.shape != inner.shape or inner.graph._inputs[inner]:
+        return value
+    place = placement_of(value) or placement_of(inner) or context.placement
+    with ReplacedContext(context._replace(placement=place)):
+        return ops.cast(value, inner.dtype)
 
 
 def _flattened(positional: Iterable[Any], inputs: tuple[Tensor, ...]) -> list[Any]:

@@ -16,7 +16,7 @@ from popxl.errors import CoreError, RunError
 from popxl.session.gathering import name_some
 from popxl.source import user_line
 from popxl.streams import Stream
-from popxl.utils import Array, to_numpy
+from popxl.utils import Array, downcast_np_dtypes, to_numpy
 
 
 class HostLayout:
@@ -65,7 +65,9 @@ class HostLayout:
         given = dtypes.dtype.as_dtype(array).name
         if stream.dtype in FLOAT8 and array.dtype == np.uint8:
             array = array.view(dtype)
-        elif array.dtype != dtype and (downcast or array.dtype == np.int64):
+        elif array.dtype == downcast_np_dtypes.get(dtype, dtype):  # widening to 64 bits loses nothing
+            array = array.astype(dtype, copy=False)
+        elif downcast or array.dtype == np.int64:
             array = _converted(stream, array, None)
         if array.dtype != dtype:
             raise RunError(
