@@ -1,10 +1,10 @@
-"""An index that ONNX calls an error stops the run and names its node. Others wrap, or read what ONNX says."""
+"""An index out of range stops the run and names its node, unless the operator skips it or ONNX gives it a meaning."""
 
 import numpy as np
 import pytest
 
 from popxl.errors import BadValueError
-from tests.onnx_import.running import check_against_onnxruntime, normal, parse, run, single
+from tests.onnx_import.running import check_against_onnxruntime, normal, parse, run, run_onnxruntime, single
 
 X, IMAGE = normal(3, 4), normal(1, 1, 2, 2)
 WINDOW = {"axes": [0], "sizes": [1]}
@@ -16,8 +16,6 @@ CASES = [
     ("GatherElements", lambda i: [X, [[0, i]]], {}, -3, 2),
     ("GatherND", lambda i: [X, [[1, i]]], {}, -4, 3),
     ("GatherND", lambda i: [X, [[0], [i], [1]]], {"batch_dims": 1}, -4, 3),
-    ("ScatterElements", lambda i: [X, [[0, i]], X[:1, :2]], {}, -3, 2),
-    ("ScatterND", lambda i: [X, [[1, i]], X[0, :1]], {"reduction": "add"}, -4, 3),
     ("MaxUnpool", lambda i: [IMAGE[..., :1, :1], [[[[i]]]]], {"kernel_shape": [2, 2]}, 0, 3),
     ("ReverseSequence", lambda i: [X, [i, 1, 2, 3]], {}, 0, 3),
     ("RoiAlign", lambda i: [IMAGE, np.float32([[-5, -5, 9, 9]]), [i]], {"sampling_ratio": 3}, 0, 0),
@@ -55,6 +53,23 @@ def test_the_range_of_an_index(op_type, inputs, attributes, low, high):
 def test_a_huge_index_does_not_wrap_into_range():
     with pytest.raises(BadValueError, match=str(2**32 + 1)):
         run(*single("GatherND", 18, [X, [[2**32 + 1, 0]]]))
+
+
+@pytest.mark.parametrize("reduction", ["none", "add", "mul", "max"])
+@pytest.mark.parametrize(
+    ("op_type", "good", "bad"),
+    [
+        ("ScatterElements", [[-3], [2]], [[-4], [3], [2**32 + 1]]),
+        ("ScatterND", [[-3, 3], [2, -4]], [[0, 4], [1, -5], [3, 0], [-4, 3], [2**32, 1], [1, 2**32]]),
+    ],
+)
+def test_a_scatter_skips_an_index_out_of_range(op_type, good, bad, reduction):
+    def scatter(indices):
+        updates = np.arange(2, 2 + len(indices), dtype=np.float32)
+        updates = updates if op_type == "ScatterND" else updates[:, None]
+        return single(op_type, 18, [X, indices, updates], reduction=reduction)
+
+    np.testing.assert_allclose(run(*scatter(good + bad)), run_onnxruntime(*scatter(good)), rtol=1e-6)
 
 
 @pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])

@@ -45,10 +45,10 @@ def _from_front(indices: Tensor, size: int) -> Tensor:
     return ops.where(ops.less(indices, scalar(0, indices)), indices + size, indices)
 
 
-def wrapped(node: Node, indices: Operand, size: int) -> Operand:
-    """Indices counted from the front. They are checked, so their look-up need not be."""
+def wrapped(node: Node, indices: Operand, size: int, skips: bool = False) -> Operand:
+    """Indices counted from the front, and checked. With `skips`, a bad one of a tensor stays out of range."""
     if isinstance(indices, Tensor):
-        return _from_front(in_range(node, indices, size, -size), size)
+        return _from_front(indices if skips else in_range(node, indices, size, -size), size)
     if (outside := (indices < -size) | (indices >= size)).any():
         raise ValueError(f"the index {indices[outside][0]} is out of range for the size {size}")
     return np.where(indices < 0, indices + size, indices)
@@ -79,13 +79,16 @@ def _gather_elements(node: Node, x: Tensor, indices: Operand, *, axis: int = 0) 
     return ops.take_along_axis(x, node.positions(wrapped(node, indices, x.shape[axis])), axis, zero_OOR=True)
 
 
-def _rows(node: Node, indices: Operand, sizes: Sequence[int]) -> Tensor:
-    """The row-major position of each tuple of coordinates."""
+def _rows(node: Node, indices: Operand, sizes: Sequence[int], skips: bool = False) -> Tensor:
+    """The row-major position of each tuple of coordinates. With `skips` it is -1 if one is out of range."""
     dtype = popxl.int32 if math.prod(sizes) < 2**31 else popxl.int64
     rows = ops.broadcast_to(popxl.constant(0, dtype), indices.shape[:-1])
     for axis, size in enumerate(sizes):
-        at = wrapped(node, picked(indices, len(indices.shape) - 1, axis), size)
-        rows = rows * size + cast(node.positions(at), dtype)
+        at = node.positions(wrapped(node, picked(indices, len(indices.shape) - 1, axis), size, skips))
+        earlier, rows = rows, rows * size + cast(at, dtype)
+        if skips:
+            is_outside = ops.less(at, scalar(0, at)) | ops.greater_equal(at, scalar(size, at))
+            rows = ops.masked_fill(rows, is_outside | ops.less(earlier, scalar(0, earlier)), -1)
     return rows
 
 
@@ -129,7 +132,8 @@ def _scatter_elements(
     for other, (size, used) in enumerate(zip(updates.shape, indices.shape, strict=True)):
         if used < size:
             updates = sliced(updates, other, 0, used)
-    return _scattered(x, node.positions(wrapped(node, indices, x.shape[axis])), updates, axis, reduction)
+    at = node.positions(wrapped(node, indices, x.shape[axis], skips=True))
+    return _scattered(x, at, updates, axis, reduction)
 
 
 @operator("ScatterND")
@@ -139,7 +143,7 @@ def _scatter_nd(
     sizes, rest = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
     if updates.shape != (*indices.shape[:-1], *rest):
         raise ValueError(f"updates {updates.shape} at indices {indices.shape} do not fit the shape {x.shape}")
-    rows, width = _rows(node, indices, sizes), math.prod(rest)
+    rows, width = _rows(node, indices, sizes, skips=True), math.prod(rest)
     table, new = x.reshape((math.prod(sizes), width)), updates.reshape((rows.nelms, width))
     return _scattered(table, rows.reshape((rows.nelms, 1)), new, 0, reduction).reshape(x.shape)
 
