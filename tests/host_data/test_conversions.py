@@ -116,6 +116,7 @@ def test_a_counter_does_not_wrap_on_the_way_to_its_modulus(ir):
         (lambda t: -1e9 * t, "becomes -inf"),
         (lambda t: t / 70000, "becomes inf"),
         (lambda t: ops.masked_fill(t, t, -1e9), "becomes -inf"),
+        (lambda t: ops.clip(t, 1e-12), "1e-12 becomes 0.0"),
         (lambda t: popxl.constant([1, 1e-9], t.dtype), r"1e-09 \(at position \(1,\)\) becomes 0"),
         (lambda t: popxl.variable(np.float32([1e5]), t.dtype), "becomes inf"),
         (lambda t: popxl.constant(np.arange(3000), t.dtype), r"2049 .* becomes 2048"),
@@ -134,5 +135,5 @@ def test_ordinary_rounding_is_silent(ir):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         popxl.constant([0.1, 1e-60, np.inf, np.nan])
-        store(ops.clip(t * 0.1 / 2049 + -np.inf + 0.0, 1e-12, 1e9))
+        store(ops.clip(t * 0.1 / 2049 + -np.inf + 0.0, 1e-7, 1e9))
         popxl.Session(ir)

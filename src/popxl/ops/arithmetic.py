@@ -238,7 +238,7 @@ def _representable(bound: float, dtype: dtypes.dtype) -> float:
         limits = np.iinfo(dtype.as_numpy())
         return check_fill(min(max(bound, limits.min), limits.max), dtype, "a bound")
     if dtype is dtypes.float16:
-        return min(max(bound, -65504.0), 65504.0)
+        return check_fill(min(max(bound, -65504.0), 65504.0), dtype, "a bound")
     too_large = math.fabs(bound) > float(np.finfo(dtype.as_numpy()).max)
     return math.copysign(math.inf, bound) if too_large else bound
 
