@@ -156,6 +156,26 @@ def test_writes_to_inputs_that_are_read_returned_or_marked_modified_are_quiet(or
     assert values(w, *results) == [2, 3, -3]
 
 
+@pytest.mark.parametrize("write", ["directly", "update", "call", "repeat"])
+@pytest.mark.parametrize("part", [lambda w: w[0], lambda w: w[:, :1], lambda w: w.T.flatten()])
+def test_a_write_to_a_copy_that_looks_like_a_view_warns(ordered_ir, part, write):
+    w = popxl.variable([[1.0, 2.0]])
+    WRITES[write](part(w))
+    with pytest.warns(RuntimeWarning, match=f"{HERE}.*slice_"):
+        assert values(w) == [[[1, 2]]]
+
+
+def test_such_a_copy_may_be_written_and_then_read(ordered_ir):
+    def count(total, i: TensorByRef):
+        total = total + i
+        i += 1
+        return total
+
+    w = popxl.variable([1.0, 2.0])
+    (total,) = ops.repeat(graph_of(count, w[0], w[0]), 3, 0, w[1])
+    assert values(ops.add_(w[0], total), w) == [10, [1, 2]]
+
+
 def test_recomputing_a_running_average_is_quiet(ordered_ir):
     x = popxl.constant(np.float32([[1], [3]]))
     factories, graph = BatchNorm(momentum=0.5).create_graph(spec(2, 1))

@@ -58,9 +58,8 @@ class _Scan:
     def __init__(self, graph: Graph, summaries: dict[Graph, _Summary]) -> None:
         self._graph, self._summaries, self._aliases = graph, summaries, Aliases()
         self._inputs = {self._aliases[t].buffer: t for t in graph.inputs}
-        self._copies: dict[
-            Buffer, Tensor
-        ] = {}  # the results that took an update, with the tensor it was meant for
+        self._copies: dict[Buffer, Tensor] = {}  # the results that took an update, with its true target
+        self._parts: dict[Buffer, Tensor] = {}  # the copies that look like views, as `w[0]` does of `w`
         self._unread: dict[Buffer, Op] = {}
         self._read: set[Buffer] = set()
 
@@ -75,6 +74,8 @@ class _Scan:
         for buffer, write in self._unread.items():
             if buffer in self._copies:
                 self._report(write, self._copies[buffer])
+            elif buffer in self._parts:
+                _warn_of_part(write, self._parts[buffer])
         owed = {t: self._unread[buffer] for buffer, t in self._inputs.items() if buffer in self._unread}
         return _Summary(owed, {t for buffer, t in self._inputs.items() if buffer in self._read})
 
@@ -91,7 +92,7 @@ class _Scan:
         view = self._aliases[target]
         if not view.size or not is_writable(view):
             return not view.size
-        for root in filter(self._inputs.__contains__, view.roots):
+        for root in (root for root in view.roots if root in self._inputs or root in self._parts):
             if root not in self._unread or _has(write, LASTING_TAG):
                 self._unread[root] = write
         return True
@@ -108,6 +109,10 @@ class _Scan:
         for target in op.modified_inputs:
             if not self._writes(target, op) and updated:
                 self._copied(op, target)
+        for root in self._aliases[op.inputs[0]].roots if kind.copies else ():
+            whole = self._parts.get(root, root.tensor)
+            if isinstance(whole, Variable) or (whole is not None and self._graph._inputs.get(whole)):
+                self._parts[self._aliases[op.outputs[0]].buffer] = whole
         if _has(op, AUGMENTED_TAG):
             for root in self._aliases[op.inputs[op.tags[AUGMENTED_TAG][1]]].roots:
                 meant = self._copies.get(root, root.tensor)
@@ -127,6 +132,8 @@ class _Scan:
                 elif inner in owed:
                     _report_by_value(owed[inner], site, outer, inner)
         for outer, write, is_read_again in passed:
+            if is_read_again and self._parts.keys() >= set(self._aliases[outer].roots):
+                continue
             if not self._writes(outer, write) and not (is_read_again or write.definition.hidden_write):
                 raise _unwritable(write, outer, f"the {site.kind} at {site.source} passes by reference")
 
@@ -142,6 +149,14 @@ class _Scan:
         warnings.warn_explicit(
             f"{message}, and annotate it with popxl.TensorByRef", RuntimeWarning, *write.source
         )
+
+
+def _warn_of_part(write: Op, whole: Tensor) -> None:
+    message = (
+        f"{_described(write)} is lost: it writes to a copy made from {whole.name}, which nothing reads. Indexing, "
+        "`.T` and reshape make copies: for a view, use ops.slice_, `.T_` or reshape_"
+    )
+    warnings.warn_explicit(message, RuntimeWarning, *write.source)
 
 
 def _report_by_value(write: Op, site: Op, outer: Tensor, inner: Tensor) -> None:
