@@ -346,6 +346,24 @@ def test_memory_mapped_variables_are_saved_raw(has_manifest, tmp_path):
     assert values_of(read_only) == {"w": [1, 1], "n": 1}
 
 
+def test_a_read_only_file_accepts_its_own_values_for_each_replica(tmp_path):
+    def build(*data):
+        np.float32(data).tofile(tmp_path / "table")
+        with popxl.Ir(4).main_graph as main:
+            file, pairs = np.memmap(tmp_path / "table", np.float32, "r"), main.ir.replica_grouping(stride=2)
+            table, w = popxl.variable(file, None, "table", True, pairs, "all_replicas"), popxl.variable(0.0)
+            w += table
+        return addons.TaskSession([], [], {"table": table, "w": w}, ir=main.ir)
+
+    with build(3, 5) as session:
+        session.run()
+    session.save_checkpoint(tmp_path / "saved")
+    (resumed := build(3, 5)).load_checkpoint(tmp_path / "saved", "error")
+    assert values_of(resumed) == {"table": [3, 5, 3, 5], "w": 3}
+    with pytest.raises(ValueError, match="holds other values"):
+        build(3, 6).load_checkpoint(tmp_path / "saved")
+
+
 def test_a_mapped_variable_that_was_not_saved_raw_is_never_skipped(tmp_path):
     counting_session({"w": np.float32([3, 4]), "n": np.int32(5)}).save_checkpoint(tmp_path / "saved")
     addons.initialise_memmap_dir_from_checkpoint(tmp_path / "saved", tmp_path / "mapped")

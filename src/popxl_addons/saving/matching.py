@@ -57,6 +57,16 @@ def _seeds(saved: Array, count: int) -> Array:
     return np.concatenate([saved, derived])[:count]
 
 
+def _holds(variable: Variable, mapped: Array, array: Array) -> bool:
+    """Whether a file has these values already, which may be a row for each replica."""
+    if variable.retrieval_mode == "all_replicas" and array.shape == variable.shape_retrieved:
+        grouping, own = variable.replica_grouping, variable.ir.instance_replicas
+        groups = mapped.reshape(grouping.num_groups, *variable.shape)
+        mapped = groups[list(grouping.assignment[own.start : own.stop])].reshape(array.shape)
+    is_alike = (mapped.dtype, mapped.shape) == (array.dtype, array.shape)
+    return is_alike and np.array_equal(raw_bytes(mapped), raw_bytes(array))
+
+
 def writable(data: Mapping[Variable, Array]) -> dict[Variable, Array]:
     """Leave out the read-only files that hold their data already. Any other read-only file is an error."""
     kept = {}
@@ -64,9 +74,7 @@ def writable(data: Mapping[Variable, Array]) -> dict[Variable, Array]:
         mapped = variable.memmap
         if mapped is None or mapped.flags.writeable:
             kept[variable] = array
-        elif (mapped.dtype, mapped.shape) != (array.dtype, array.shape) or not np.array_equal(
-            raw_bytes(mapped), raw_bytes(array)
-        ):
+        elif not _holds(variable, mapped, array):
             raise ValueError(
                 f"{variable.name} is a read-only np.memmap that holds other values, so nothing was loaded. "
                 "Open it with mode='r+' or mode='c'"
