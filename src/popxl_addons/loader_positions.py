@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 import tempfile
 import time
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,11 +30,25 @@ class _Position:
             path.write_bytes(contents)
 
 
+def _take_files(folder: Path) -> dict[Path, bytes]:
+    """Empty a folder, and return what it held."""
+    files = {}
+    for parent, folders, names in os.walk(folder, topdown=False):
+        for path in (Path(parent, name) for name in names):
+            files[path.relative_to(folder)] = path.read_bytes()
+            path.unlink()
+        for name in folders:
+            Path(parent, name).rmdir()
+    return files
+
+
 class LoaderPositions:
     """A loader's positions by the number of finished runs, starting with its present one."""
 
     def __init__(self, loader: Any, runs: int) -> None:
         self.loader = loader
+        self._folder = Path(tempfile.mkdtemp())  # one for each run would cost more than most saves
+        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self._writes_files = True
         self._warnings: set[str] = set()
         self._start, self._seconds = time.monotonic(), 0.0
@@ -64,10 +81,10 @@ class LoaderPositions:
             return None
         start = time.monotonic()
         try:
-            with tempfile.TemporaryDirectory() as folder:
-                self.loader.save(str(Path(folder, DATALOADER)))
-                paths = (path for path in Path(folder).rglob("*") if path.is_file())
-                files = {path.relative_to(folder): path.read_bytes() for path in paths}
+            try:
+                self.loader.save(str(self._folder / DATALOADER))
+            finally:
+                files = _take_files(self._folder)
         except Exception as error:  # it must not end the training, or hide the error that did
             self._warn_once("the data loader's position could not be noted: %r", error)
             return None

@@ -105,7 +105,8 @@ class TaskSession(popxl.Session):
         if error_type is None and has_fetched and progress_of(self).fault is None:
             variables = [t for t in self.state.values_flat() if isinstance(t, Variable)]
             # The next block would otherwise give each replica its group's value, and a save would hold that.
-            self.write_variables_data(self.get_tensors_data(filter(_may_diverge, variables)), by_replica=True)
+            rows = {v: self.get_tensor_data(v) for v in variables if _may_diverge(v)}
+            self.write_variables_data(rows, by_replica=True)
             gather_replicas(variables)  # one instance can then save alone
 
     @property

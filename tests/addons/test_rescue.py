@@ -127,6 +127,21 @@ def test_a_loader_is_saved_only_when_that_can_help(writes, takes_first, calls):
     assert len(names) == calls
 
 
+def test_a_position_may_be_a_folder_of_files(tmp_path):
+    def save(filename):
+        Path(filename).mkdir()
+        Path(filename, f"at {loader.position}").write_text("shard")
+
+    session, loader = counting_session(), Loader()
+    loader.save = save
+    session.dataloader = loader
+    with pytest.raises(BadValueError), session:
+        while True:
+            step(session)
+    session.save_checkpoint(tmp_path)
+    assert {path.name: path.read_text() for path in tmp_path.glob("dataloader.bin/*")} == {"at 5": "shard"}
+
+
 @pytest.mark.parametrize(("fails", "words"), [(True, "could not be noted"), (False, "has taken 6 seconds")])
 def test_a_failing_or_costly_loader_warns_once(caplog, monkeypatch, fails, words):
     session, loader, clock = counting_session(), Loader(), SimpleNamespace(now=0)
