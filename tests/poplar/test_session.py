@@ -64,6 +64,17 @@ def test_an_evicted_program_is_loaded_again():
     assert session.get_tensor_data(p.total).tolist() == [3, 6, 9]
 
 
+def test_remote_entries_with_no_variable_outlast_a_block(ordered_ir):
+    buffer, sink = popxl.remote_buffer((2,), popxl.float32, 3), popxl.d2h_stream((2,), popxl.float32)
+    popxl.remote_variable(np.float32([1, 2]), buffer, 1)
+    ops.remote_store(buffer, 2, total := ops.remote_load(buffer, 2) + ops.remote_load(buffer, 1))
+    ops.host_store(sink, total)
+    session = popxl.Session(ordered_ir, "ipu_hw")
+    for runs in (1, 2, 3):
+        with session:
+            assert session.run()[sink].tolist() == [runs, 2 * runs]
+
+
 def test_too_few_ipus_and_bad_engine_options_give_poplars_words(monkeypatch):
     p = accumulator()
     p.ir.options.engineOptions = {"turbo": "on"}
