@@ -69,6 +69,14 @@ ELEMENTWISE = {
     "inverses": (each(torch.asin, torch.acos, torch.atanh, torch.log1p, torch.erf, torch.erfc), UNIT),
     "angles": (each(torch.sin, torch.cos, torch.tan, torch.atan, torch.asinh, torch.tanh), WIDE),
     "hyperbolic": (lambda x: (x.sinh(), x.cosh(), (x.abs() + 1.1).acosh(), x.expm1()), M),
+    "tails": (
+        lambda x: (x.erfc().log(), x.double().erfc().log(), (x * 89 / 9).cosh(), (x * -89 / 9).sinh()),
+        torch.tensor([-3, 1.4, 1.6, 2.1, 4, 9]),
+    ),
+    "shrinking": (
+        each(F.softshrink, F.hardshrink, F.hardswish, F.hardsigmoid, F.relu6),
+        torch.arange(-6, 13) / 2,
+    ),
     "atan2": (torch.atan2, TIES, TIES.flip(0) - 1),
     "ties": (
         lambda x, y: (x.maximum(y), x.min(y), x.clamp(0, 1), x.clamp(max=y), x.clamp_min(0)),
@@ -210,6 +218,13 @@ LAYERS = {
     "nearest": (nn.Upsample(scale_factor=1.5), IMAGE),
     "bilinear": (nn.Upsample((9, 4), mode="bilinear"), IMAGE),
     "antialias": (lambda x: F.interpolate(x, (3, 4), mode="bicubic", antialias=True), IMAGE),
+    "sampling": (
+        lambda x, grid: [
+            F.grid_sample(x, grid, padding_mode=m, align_corners=True) for m in ("border", "reflection")
+        ],
+        IMAGE,
+        torch.tensor([[-1, 0.3], [1, 1], [0.1, -1], [-1.3, 0.45]]).expand(2, 1, 4, 2),
+    ),
     "bilinear form": (nn.Bilinear(4, 4, 2), M, M),
     "cdist": (torch.cdist, M, (2, 4)),
     "bags": (
@@ -242,6 +257,8 @@ LAYERS = {
     "lstm cell": (nn.LSTMCell(4, 2), M),
     "gru cell": (nn.GRUCell(4, 2), M),
     "cross entropy": (lambda x, y: [F.cross_entropy(x, y, reduction=r) for r in ("mean", "none")], M, LABELS),
+    "no labels": (F.cross_entropy, M, torch.full((3,), -100)),
+    "by frequency": (nn.Embedding(3, 5, padding_idx=1, scale_grad_by_freq=True), ROWS),
     "pixel classes": (F.cross_entropy, (2, 4, 3), PICKS),
     "smoothed": (nn.CrossEntropyLoss(torch.rand(4), label_smoothing=0.1), M, LABELS),
     "soft labels": (lambda x, y: F.cross_entropy(x, y.softmax(1)), M, M),

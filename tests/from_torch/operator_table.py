@@ -147,7 +147,7 @@ def _ours(samples):
 
 def _difference(found, expected, types_only):
     """What is wrong with an array, if anything."""
-    wanted = expected.detach().to_dense().numpy()
+    wanted = expected.to_dense().numpy(force=True)
     if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
         return f"{found.dtype}{found.shape}, not {wanted.dtype}{wanted.shape}"
     tolerance = TOLERANCES.get(expected.dtype, 1e-4 * expected.is_floating_point())
@@ -163,7 +163,7 @@ def _faults(name, sample, number, found):
     types_only = sample.is_random or "empty" in name
     ours = {f"result {i}": found[f"output.{number}.{i}"] for i in range(len(sample.results))}
     for i, gradient in sample.gradients.items():
-        ours[f"gradient {i}"] = found.get(f"d {number}.{i}", torch.zeros_like(gradient).to_dense().numpy())
+        ours[f"gradient {i}"] = found.get(f"d {number}.{i}", torch.zeros(gradient.shape, dtype=gradient.dtype).numpy())
     for index, expected in enumerate([*sample.results, *sample.gradients.values()]):
         what, value = list(ours.items())[index]
         difference = _difference(value, expected, types_only)

@@ -9,7 +9,7 @@ from tests.from_torch.operator_table import OPERATORS, check_operator
 # Their gradients have guards, or rules for ties and bounds, that their decompositions lack.
 GUARDED = [
     "clamp",
-    "hypot",
+    "logaddexp",
     "logit",
     "nn.functional.binary_cross_entropy",
     "nn.functional.multilabel_margin_loss",

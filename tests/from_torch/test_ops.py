@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch import nn
 
+import popxl
 from tests.from_torch.cases import FAMILIES
-from tests.from_torch.oracle import assert_same, both_ways
+from tests.from_torch.oracle import assert_same, both_ways, run
 
 
 class Case(nn.Module):
@@ -60,3 +61,24 @@ def test_values_and_gradients_are_those_of_pytorch(family, name, request):
     )
     assert expected
     assert_same(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "operands"),
+    [
+        (lambda t, a: t.addmm(a, a.T, alpha=1e-3), ([[1.0]], [[200.0] * 32])),
+        (lambda t, a: t.baddbmm(a, a.mT, beta=-2), ([[[4e4]]], [[[60.0] * 32]])),
+        (lambda a: nn.functional.leaky_relu(a, 1e-8), ([-6e4],)),
+        (lambda a: nn.functional.mse_loss(a, -a), ([200.0] + [0] * 99,)),
+        (lambda a: a.var(), ([300.0] + [0] * 99,)),
+        (lambda a: a.norm(3), ([300.0, 100],)),
+        (lambda a: torch.lerp(a, -a, 0.25), ([6e4],)),
+        (lambda a: torch.addcmul(a, a, a, value=1e-3), ([300.0],)),
+    ],
+)
+def test_a_float16_op_rounds_only_its_result(function, operands):
+    case = Case(function, *(torch.tensor(t).half() for t in operands))
+    model = popxl.from_torch(case, ([],))
+    with model.ir.main_graph:
+        found = run({"y": model([])})["y"]
+    assert found == pytest.approx(case.double()([]).numpy(force=True), rel=1e-3)

@@ -114,14 +114,14 @@ def tan(t: Tensor) -> Tensor:
 @_with_slope(lambda t: sinh(t))
 def cosh(t: Tensor) -> Tensor:
     """The hyperbolic cosine."""
-    grown = ops.exp(ops.abs(t))
-    return 0.5 * grown + 0.5 / grown
+    root = ops.exp(ops.abs(t) * 0.5)  # whose square may overflow where half of that does not
+    return 0.5 * root * root + 0.5 / root / root
 
 
 @_with_slope(cosh)
 def sinh(t: Tensor) -> Tensor:
     """The hyperbolic sine."""
-    return 0.5 * (expm1(t) - expm1(-t))
+    return ops.where(_below(ops.abs(t), 40), 0.5 * (expm1(t) - expm1(-t)), _signed_like(cosh(t), t))
 
 
 def _hypot1(t: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from popxl.importers.torch.aliasing import is_aten
 from popxl.importers.torch.converters.table import Declined
 from popxl.importers.torch.nesting import replaced
 
-# PyTorch has only kernels for their backward ops, and none of those guards anything.
+# PyTorch has only kernels for their backward ops, so their decompositions are differentiated.
 _WITH_PLAIN_GRADIENTS = re.compile(
     r"_?upsample_|grid_sampler_|replication_pad|_weight_norm_interface|(hard|soft)shrink|multi(label)?_margin_loss"
 )
@@ -54,7 +55,7 @@ class Signature:
     def _called(self, function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
         leaves = replaced(self._leaves, torch.is_tensor, tensors)
         args, kwargs = pytree.tree_unflatten(leaves, self._nesting)
-        result = function(*args, **kwargs)
+        result = function(*(list(a) if isinstance(a, list) else a for a in args), **kwargs)  # fx's are frozen
         return tuple(result) if isinstance(result, tuple) else result  # a named one would be a node
 
     def decomposition(self) -> Any:
@@ -62,9 +63,8 @@ class Signature:
         if (definition := definition_of(self.op)) is None:
             raise Declined
         module = _traced(lambda *tensors: self._called(definition, tensors), self._tensors)
-        if "margin_loss" in self.op._opname:  # the kernels give no gradient on the margin itself
-            for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.clamp_min.default):
-                node.target, node.args = torch.ops.aten.relu.default, node.args[:1]
+        if _WITH_PLAIN_GRADIENTS.match(self.op._opname):
+            _close_bounds(module.graph)
         return module
 
     def backward(self, wanted: Sequence[int], results: Sequence[Any]) -> Any:
@@ -93,6 +93,19 @@ class Signature:
         for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
             node.replace_all_uses_with(node.args[0])
         return module
+
+
+def _close_bounds(graph: Any) -> None:
+    """The kernels pass no gradient at a margin or at an image's border, and neither does `hardtanh`."""
+    aten = torch.ops.aten
+    for node in graph.nodes:
+        if (
+            node.target in (aten.clamp.default, aten.clamp_min.default)
+            and node.meta["val"].is_floating_point()
+        ):
+            t, low, high, *_ = *node.args, None, None
+            node.target = aten.hardtanh.default
+            node.args = t, -math.inf if low is None else low, math.inf if high is None else high
 
 
 def _traced(function: Callable[..., Any], likes: Sequence[Any]) -> Any:
