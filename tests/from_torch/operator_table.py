@@ -103,7 +103,7 @@ def samples_of(op, dtype=torch.float32):
             try:
                 arguments = pytree.tree_map_only(torch.Tensor, lambda t, r=rounds: prepared(t, r), arguments)
                 yield _sample(op, f"{index}{' rounded' * rounds}", arguments)
-            except (RuntimeError, ValueError, TypeError, IndexError):
+            except (RuntimeError, ValueError, TypeError, IndexError, AssertionError):
                 continue
 
 

@@ -9,9 +9,10 @@ from tests.from_torch.operator_table import OPERATORS, check_operator
 # Their gradients have guards, or rules for ties and bounds, that their decompositions lack.
 GUARDED = [
     "clamp",
-    "logaddexp",
+    "div.trunc_rounding",
     "logit",
     "nn.functional.binary_cross_entropy",
+    "nn.functional.multi_margin_loss",
     "nn.functional.multilabel_margin_loss",
     "xlogy",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from popxl.importers.torch.nesting import replaced
 
 # PyTorch has only kernels for their backward ops, so their decompositions are differentiated.
 _WITH_PLAIN_GRADIENTS = re.compile(
-    r"_?upsample_|grid_sampler_|replication_pad|_weight_norm_interface|(hard|soft)shrink|multi(label)?_margin_loss"
+    r"_?upsample_|grid_sampler_|replication_pad|_weight_norm_interface|(hard|soft)shrink|multilabel_margin_loss"
 )
 
 
@@ -64,7 +64,7 @@ class Signature:
             raise Declined
         module = _traced(lambda *tensors: self._called(definition, tensors), self._tensors)
         if _WITH_PLAIN_GRADIENTS.match(self.op._opname):
-            _close_bounds(module.graph)
+            close_bounds(module.graph.nodes)
         return module
 
     def backward(self, wanted: Sequence[int], results: Sequence[Any]) -> Any:
@@ -95,10 +95,10 @@ class Signature:
         return module
 
 
-def _close_bounds(graph: Any) -> None:
+def close_bounds(nodes: Iterable[Any]) -> None:
     """The kernels pass no gradient at a margin or at an image's border, and neither does `hardtanh`."""
     aten = torch.ops.aten
-    for node in graph.nodes:
+    for node in nodes:
         if (
             node.target in (aten.clamp.default, aten.clamp_min.default)
             and node.meta["val"].is_floating_point()

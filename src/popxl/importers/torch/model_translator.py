@@ -14,6 +14,7 @@ from popxl.errors import UnsupportedOpError
 from popxl.extending import SourceLine
 from popxl.importers.torch import markers
 from popxl.importers.torch.converters.table import Declined, dtype_of
+from popxl.importers.torch.decomposing import close_bounds
 from popxl.importers.torch.dependencies import Dependencies
 from popxl.importers.torch.draws import Draws
 from popxl.importers.torch.origins import line_of, own_path
@@ -28,6 +29,8 @@ class ModelTranslator(Translator):
 
     def __init__(self, graph: Any, gradients: Mapping[int, Any], placer: Placer) -> None:
         _postpone_hooks_of_weights(graph)
+        # Export has decomposed this one already.
+        close_bounds(node for node in graph.nodes if "multi_margin_loss" in str(node.meta.get("torch_fn")))
         draws = Draws(placer)
         super().__init__(Import(Dependencies(graph, gradients), draws), placer, draws.replica_seed)
         self._problems: dict[tuple[str, str], dict[SourceLine, list[str]]] = {}

@@ -131,7 +131,7 @@ converts("sub")(lambda c, a, b, alpha: ops.sub(*_terms(c, a, b, alpha)))
 converts("rsub")(lambda c, a, b, alpha: ops.sub(*_terms(c, b, a, alpha)))
 
 
-@converts("div.Tensor_mode div.Scalar_mode")
+@converts("div.Tensor_mode div.Scalar_mode", values_only=True)
 def _div(c: Call, a: Operand, b: Operand, rounding_mode: str | None) -> Tensor:
     a, b = c.promoted(a, b)
     if rounding_mode == "floor":

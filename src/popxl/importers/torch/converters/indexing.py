@@ -118,6 +118,15 @@ def _index_put(c: Call, t: Tensor, indices: Indices, values: Tensor, accumulate:
     return subscript.restored(written)
 
 
+@converts("index_fill")
+def _index_fill(c: Call, t: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    t = at_least_1d(t)
+    size, trailing = t.shape[dim], t.rank - 1 - dim % t.rank
+    marks = _scattered(filled((size,), 0, dtypes.int32), 0, wrapped(index, size), 1, "none")
+    is_filled = reshaped(as_tensor(marks, dtypes.bool), (size,) + (1,) * trailing)
+    return reshaped(ops.where(is_filled, as_tensor(value, t.dtype), t), c.shape)
+
+
 @converts("put")
 def _put(c: Call, t: Tensor, index: Tensor, values: Tensor, accumulate: bool) -> Tensor:
     return reshaped(

@@ -151,7 +151,7 @@ def _rearranged(c: Call, *arguments: Any) -> Tensor:
     return ops.gather(elements, as_tensor(positions, dtypes.int32))
 
 
-@converts("as_strided")
+@converts("as_strided as_strided_copy")
 def _as_strided(
     c: Call, t: Tensor, sizes: Sequence[int], strides: Sequence[int], offset: int | None
 ) -> Tensor:
