@@ -163,7 +163,9 @@ def _faults(name, sample, number, found):
     types_only = sample.is_random or "empty" in name
     ours = {f"result {i}": found[f"output.{number}.{i}"] for i in range(len(sample.results))}
     for i, gradient in sample.gradients.items():
-        ours[f"gradient {i}"] = found.get(f"d {number}.{i}", torch.zeros(gradient.shape, dtype=gradient.dtype).numpy())
+        ours[f"gradient {i}"] = found.get(
+            f"d {number}.{i}", torch.zeros(gradient.shape, dtype=gradient.dtype).numpy()
+        )
     for index, expected in enumerate([*sample.results, *sample.gradients.values()]):
         what, value = list(ours.items())[index]
         difference = _difference(value, expected, types_only)

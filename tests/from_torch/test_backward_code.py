@@ -163,6 +163,37 @@ def hook_after_write(m, x):
     return h * x
 
 
+def hook_on_the_same_tensor(m, x):
+    h = m.w * x
+    early = h * 3
+    F.dropout(h, training=False).float().register_hook(torch.neg)
+    return early + h * m.v
+
+
+class Surrogate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sign()
+
+    @staticmethod
+    def backward(ctx, g):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            return torch.autograd.grad(x.sigmoid(), x, g)[0]
+
+
+def gradient_in_forward(m, x):
+    h = m.w * x
+    return torch.autograd.grad((h * m.v).tanh().sum(), h, create_graph=True)[0]
+
+
+def held_elsewhere():
+    module = Net(lambda m, x: m.held[0] * x + m.held[1])
+    module.held = [module.w, module.v[1:2]]
+    return module
+
+
 def branches(m, x):
     def stopped(t):
         with torch.no_grad():
@@ -197,11 +228,16 @@ FUNCTIONS = [
     dirty,
     tensor_hooks,
     hook_after_write,
+    hook_on_the_same_tensor,
+    gradient_in_forward,
     branches,
 ]
 reverse = Reversal.apply
 CASES = {f.__name__: lambda f=f: Net(f) for f in FUNCTIONS} | {
     "reversal": lambda: Net(lambda m, x: reverse(m.w * x, 0.5) * m.v),
+    "surrogate": lambda: Net(lambda m, x: Surrogate.apply(m.w * x)),
+    "vmap": lambda: Net(lambda m, x: torch.vmap(lambda a, b: a * b.detach().sin())(m.w, m.v)),
+    "weights in a list": held_elsewhere,
     "several": lambda: Net(lambda m, x: Several.apply(m.w, x * 1, m.v)),
     "reentrant": lambda: Net(lambda m, x: checkpoint(lambda t: t.tanh() * m.v, m.w * x, use_reentrant=True)),
     "checkpoint": lambda: Net(
@@ -292,6 +328,7 @@ def hooked(hook):
         (lambda m, h: h.register_hook(lambda g: g if g.sum() > 0 else -g), "depends on a tensor's values"),
         (lambda m, h: h.register_hook(lambda g: g.lgamma()), "lgamma"),
         (lambda m, h: h.register_hook(lambda g: m.seen.add_(g)), "writes to a tensor from outside"),
+        (lambda m, h: h.register_hook(lambda g: setattr(m, "seen", g)), "assigns to seen"),
         (lambda m, h: h.grad_fn.register_hook(print), "Register it on the tensor"),
         (lambda m, h: m.w.register_post_accumulate_grad_hook(print), "Use register_hook"),
     ],
@@ -303,6 +340,13 @@ def test_backward_code_that_cannot_be_imported_stops_only_training(hook, match):
         popxl.transforms.autodiff(model.graph, grads_required=list(model.trainable().values()))
     with model.ir.main_graph:
         assert run({"y": model(X)})["y"] == pytest.approx((model.module.w * X).tolist())
+
+
+def test_a_branch_draws_random_numbers():
+    model = popxl.from_torch(Net(lambda m, x: torch.cond(x[0] > 0, torch.rand_like, torch.neg, (x,))), X)
+    with model.ir.main_graph, popxl.in_sequence():
+        found = run({"first": model(X), "second": model(X), "other": model(-X)})
+    assert len({*found["first"], *found["second"]}) == 6 and found["other"].tolist() == X.tolist()
 
 
 def test_a_branch_that_writes_outside_itself_is_refused():

@@ -1,6 +1,7 @@
 """What a module keeps from one call to the next: buffers, inputs that it writes, and Python state."""
 
 import copy
+import functools
 import itertools
 import random
 import types
@@ -14,7 +15,7 @@ import popxl
 from popxl import ops
 from popxl.errors import CoreError
 from tests.building import refused, store
-from tests.from_torch.oracle import Net, run
+from tests.from_torch.oracle import Net, check, run
 
 XS = torch.tensor([[1.5, -2.0, 0.5], [1, 2, 3], [-4, 0, 2]])
 CALLS = 0
@@ -65,9 +66,35 @@ def cached_table(m, x):
     return x * m.table * m.mask
 
 
+def assigned_view(m, x):
+    y = m.a * m.w
+    m.a = torch.stack([x, y], 1)[:, 1].detach()
+    return y
+
+
+def logged_now_and_then(m, x):
+    m.calls += 1
+    if m.calls % 100 == 0:
+        m.log.append(x.mean().item())
+    return x * x.sum().item()
+
+
+def layer_drop_switched_off(m, x):
+    random.random()
+    return x if np.random.uniform(0, 1) < 0.0 else m.w * x
+
+
 @pytest.mark.parametrize(
     ("function", "updated"),
-    [(average, {"a"}), (swap, {"a", "b"}), (written_and_assigned, {"a", "b", "w"}), (cached_table, set())],
+    [
+        (average, {"a"}),
+        (swap, {"a", "b"}),
+        (written_and_assigned, {"a", "b", "w"}),
+        (assigned_view, {"a"}),
+        (cached_table, set()),
+        (logged_now_and_then, set()),
+        (layer_drop_switched_off, set()),
+    ],
 )
 def test_assignments_are_writes_and_caches_are_harmless(function, updated):
     module = Net(function, a=torch.zeros(3), b=torch.ones(3), calls=0, log=[])
@@ -77,6 +104,47 @@ def test_assignments_are_writes_and_caches_are_harmless(function, updated):
 
 def test_a_buffer_of_a_submodule_is_assigned():
     assert assert_calls_match(nn.Sequential(nn.ReLU(), Net(average, a=torch.zeros(3)))).updated == ("1.a",)
+
+
+def test_a_shared_submodule_writes_its_buffers_each_time():
+    norm = nn.BatchNorm1d(3)
+    check(nn.Sequential(norm, nn.Tanh(), norm), XS)
+
+
+def test_tables_are_cached_anywhere_and_leave_nothing_behind():
+    @functools.cache
+    def squares(size):
+        return torch.arange(size) ** 2
+
+    class Tables(nn.Module):
+        ramp = None
+
+        def __init__(self):
+            super().__init__()
+            self.grown = nn.Buffer(torch.zeros(1), persistent=False)
+
+        def table(self, size):
+            if Tables.ramp is None:
+                Tables.ramp = torch.arange(size) + 1
+            if len(self.grown) < size:
+                self.grown = torch.arange(size).exp()
+            return Tables.ramp * self.grown + squares(size)
+
+        def forward(self, x):
+            return x * self.table(len(x))
+
+    module = Tables()
+    model = popxl.from_torch(module, XS[0])
+    with model.ir.main_graph:
+        np.testing.assert_allclose(run({"y": model(XS[0])})["y"], module(XS[0]), 1e-6)
+
+
+def test_a_refused_write_to_a_plain_tensor_is_undone():
+    module = Net(lambda m, x: x * m.step.add_(1))
+    module.step = torch.zeros(())
+    with refused(CoreError, "step"):
+        popxl.from_torch(module, XS[0])
+    assert module.step == 0
 
 
 def counted(use):
@@ -96,6 +164,31 @@ def global_count(m, x):
 def nested_count(m, x):
     m.schedule.steps["done"] += 1
     return x * m.schedule.steps["done"]
+
+
+class Steps:
+    __slots__ = ("own",)
+    shared = 0
+
+
+def class_count(m, x):
+    Steps.shared += 1
+    return x if Steps.shared < 500 else -x
+
+
+def slot_count(m, x):
+    m.steps.own += 1
+    return x if m.steps.own < 500 else -x
+
+
+def length_count(m, x):
+    m.queue.append(1)
+    return x if len(m.queue) < 500 else -x
+
+
+def earlier_item(m, x):
+    earlier, m.hidden = m.hidden, x.sum().item()
+    return x * (m.hidden if earlier is None else earlier)
 
 
 def recurrent(m, x):
@@ -143,6 +236,10 @@ def scheduled_reversal(m, x):
         (counted(lambda n, x: x * 0.5 ** (n // 5000)), "self.calls"),
         (global_count, "CALLS"),
         (nested_count, r"self.schedule.steps\['done'\]"),
+        (class_count, "Steps.shared"),
+        (slot_count, "self.steps.own"),
+        (length_count, "self.queue"),
+        (earlier_item, "self.hidden"),
         (recurrent, "self.hidden"),
         (delayed, "self.queue"),
         (growing, "self.a"),
@@ -151,6 +248,8 @@ def scheduled_reversal(m, x):
         (scheduled_reversal, "self.calls"),
         (lambda m, x: x + torch.from_numpy(np.random.rand(3)), "np.random"),
         (lambda m, x: x if random.random() > 1e-9 else -x, "random"),
+        (lambda m, x: -x if 0.3 < random.random() < 0.3001 else x, "random"),
+        (lambda m, x: -x if random.randrange(10**9) == 5 else x, "random"),
         (lambda m, x: x * m.generator.random(), "self.generator"),
         (lambda m, x, count=itertools.count(): x * next(count), "state outside the module"),  # noqa: B008
     ],
@@ -158,10 +257,13 @@ def scheduled_reversal(m, x):
 def test_python_state_that_reaches_the_result_is_refused(function, cause):
     module = Net(function, calls=0, hidden=None, queue=[], a=torch.zeros(0))
     module.schedule, module.generator = types.SimpleNamespace(steps={"done": 0}), np.random.default_rng(0)
+    module.steps = Steps()
+    module.steps.own = np.int64(0)
     with refused(CoreError, f"depends on Python state that it changes: {cause}"):
         popxl.from_torch(module, XS[0])
     assert (module.calls, module.hidden, module.queue, module.schedule.steps) == (0, None, [], {"done": 0})
-    assert CALLS == 0 and module.generator.random() == np.random.default_rng(0).random()
+    assert CALLS == Steps.shared == module.steps.own == 0
+    assert module.generator.random() == np.random.default_rng(0).random()
 
 
 def test_numbers_that_pytorch_would_repeat_are_refused():
@@ -171,6 +273,11 @@ def test_numbers_that_pytorch_would_repeat_are_refused():
 
     with refused(CoreError, "seeds a generator to repeat random numbers"):
         popxl.from_torch(Net(reseeded), XS[0])
+
+
+def test_a_generator_of_the_modules_own_is_refused():
+    with refused(CoreError, "Leave out `generator`"):
+        popxl.from_torch(Net(lambda m, x: x + torch.randn(3, generator=m.g), g=torch.Generator()), XS[0])
 
 
 def test_imports_draw_different_numbers_and_manual_seed_repeats_them():

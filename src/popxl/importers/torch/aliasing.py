@@ -48,10 +48,17 @@ def writes(node: Any) -> list[Any]:
     return written_operands(node.target, node.args, node.kwargs)
 
 
+def storage_of(t: Any) -> Any:
+    """Equal for tensors that share their elements. Those of `vmap` wrap another, and sparse ones have none."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(t):
+        t = torch._C._functorch.get_unwrapped(t)
+    return StorageWeakRef(t.untyped_storage()) if t.layout is torch.strided else id(t)
+
+
 def storages(node: Any) -> set[Any]:
     """The storage of a node's result, or of each of them."""
     values = pytree.tree_leaves(node.meta.get("val"))
-    return {StorageWeakRef(t.untyped_storage()) for t in values if isinstance(t, torch.Tensor)}
+    return {storage_of(t) for t in values if isinstance(t, torch.Tensor)}
 
 
 def _is_float(node: Any) -> bool:

@@ -55,6 +55,8 @@ class _Context(torch.autograd.function.FunctionCtx):  # type: ignore[misc]
     def saved_tensors(self) -> tuple[Any, ...]:
         return tuple(t if t is None else t.clone() for t in self.to_save)  # `backward` may overwrite them
 
+    saved_variables = saved_tensors
+
 
 class BackwardCode:
     """Marks where a call of a model hands over backward code, and traces that code once the call is over."""

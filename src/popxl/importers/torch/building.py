@@ -15,7 +15,7 @@ from popxl.errors import DTypeError, UnsupportedOpError
 from popxl.extending import open_blocks
 from popxl.importers.model import target_ir
 from popxl.importers.torch.converters.table import Declined, dtype_of
-from popxl.importers.torch.exporting import Exported, Results, export, tensors_of
+from popxl.importers.torch.exporting import WEIGHTS, Exported, Results, export, tensors_of
 from popxl.importers.torch.model import SEED, TorchModel
 from popxl.importers.torch.model_translator import ModelTranslator
 from popxl.importers.torch.origins import own_path
@@ -24,7 +24,6 @@ from popxl.ir import Ir
 from popxl.random_seed import create_seeds
 from popxl.tensor import Tensor, graph_input
 
-_WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER)
 _UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
@@ -156,7 +155,7 @@ class _Builder:
         for spec in self._signature.input_specs:
             if spec.kind is InputKind.USER_INPUT:
                 arguments.append(next(remaining))
-            elif spec.kind in _WEIGHTS:
+            elif spec.kind in WEIGHTS:
                 arguments.append(weights[self._name(spec.target)])
             elif spec.kind is InputKind.CONSTANT_TENSOR:
                 arguments.append(self._exported.program.constants[spec.target].detach().cpu())

@@ -103,7 +103,7 @@ def close_bounds(nodes: Iterable[Any]) -> None:
             node.target in (aten.clamp.default, aten.clamp_min.default)
             and node.meta["val"].is_floating_point()
         ):
-            t, low, high, *_ = *node.args, None, None
+            t, low, high = [*node.args, None, None][:3]
             node.target = aten.hardtanh.default
             node.args = t, -math.inf if low is None else low, math.inf if high is None else high
 

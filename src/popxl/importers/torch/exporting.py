@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from popxl.errors import CoreError
@@ -23,6 +24,7 @@ from popxl.importers.torch.python_state import Snapshot, state_behind_result
 from popxl.importers.torch.recorder import Recorder
 from popxl.tensor import Tensor, TensorSpec
 
+WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER)
 _PLAIN = (type(None), bool, int, float, str)
 
 
@@ -106,11 +108,10 @@ class _Trace:
     def __call__(self, module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         recorder, start = Recorder(lambda: self._fingerprints.ops_run), Snapshot(module)
 
+        first = tensors_of(module, with_ties=True)
+
         def again() -> Hashable:
-            for name, t in tensors_of(module).items():
-                if t.grad_fn is not None:  # a graph's call starts from weights that have no history
-                    owner, _, attribute = name.rpartition(".")
-                    module.get_submodule(owner)._buffers[attribute] = t.detach()
+            _renew_weights(module, first)
             return self._call(module, tuple(map(_example, inputs)), recorder)[1]
 
         types = [(t.shape, t.dtype) for t in inputs]
@@ -132,43 +133,70 @@ class _Trace:
         return _tensors_in(self.results)
 
     def _call(self, module: Any, inputs: tuple[Any, ...], recorder: Recorder) -> tuple[Results, Hashable]:
-        weights, interception = tensors_of(module, with_ties=True), Interception(recorder)
-        named = {name: weights[name] for name in self._originals if name in weights}
+        weights = tensors_of(module, with_ties=True)
+        named = {name: weights[name] for name, t in self._originals.items() if _is_like(weights.get(name), t)}
+        interception = Interception(recorder, {self._originals[name]: t for name, t in named.items()})
         self._fingerprints.start_call({str(index): t for index, t in enumerate(inputs)}, named)
         args, kwargs = self._arguments.filled(inputs)
         with self._fingerprints, interception.active():
             self._register_hooks(named)
             outputs = _plain(module(*args, **kwargs), self.dropped)
-            assigned = self._assigned(weights, tensors_of(module, with_ties=True), interception.reassigned)
+            after = tensors_of(module, with_ties=True)
+            assigned = _assigned(named, weights, after, interception.reassigned)
             outputs, assigned = pytree.tree_map_only(torch.Tensor, torch.clone, (outputs, assigned))
-            results = Results(outputs, assigned, interception.backward_code.traced())
-        return results, self._fingerprints.of((results, inputs, named))
+            interception.reassigned.clear()
+            gradients = interception.backward_code.traced()
+        for name, t in tensors_of(module, with_ties=True).items():
+            if name in named and (t is not after.get(name) or t in interception.reassigned):
+                gradients = dict.fromkeys(
+                    gradients, f"backward code assigns to {name}, which a gradient cannot do"
+                )
+        results = Results(outputs, assigned, gradients)
+        kept = {name: t for name, t in named.items() if _is_like(after.get(name), t)}
+        return results, self._fingerprints.of((results, inputs, kept))
 
     def _register_hooks(self, weights: Mapping[str, Any]) -> None:
         """Export puts stand-ins in the place of the weights, without their hooks."""
         for name, t in weights.items():
-            for hook in (self._originals[name]._backward_hooks or {}).values():
+            with torch._C.DisableTorchFunction():  # which would ask the stand-in
+                original = self._originals[name]
+                hooks, late_hooks = original._backward_hooks, original._post_accumulate_grad_hooks
+            for hook in (hooks or {}).values():
                 t.register_hook(hook)
-            for hook in (self._originals[name]._post_accumulate_grad_hooks or {}).values():
+            for hook in (late_hooks or {}).values():
                 t.register_post_accumulate_grad_hook(hook)
 
-    def _assigned(
-        self, before: dict[str, Any], after: dict[str, Any], reassigned: set[Any]
-    ) -> dict[str, Any]:
-        """A weight that is given another shape or dtype is no longer that weight, but Python state."""
-        firsts = {before[name]: name for name in self._originals if name in before}
-        assigned = {}
-        for name, old in before.items():
-            new: Any = after.get(name)
-            if old not in firsts or new is None:
-                continue
-            if new is not after.get(firsts[old]):
-                raise NotImplementedError(
-                    f"{name} is tied to {firsts[old]}, but only one is assigned. Use copy_"
-                )
-            if (new is not old or old in reassigned) and (new.shape, new.dtype) == (old.shape, old.dtype):
-                assigned[firsts[old]] = new
-        return assigned
+
+def _is_like(new: Any, old: Any) -> bool:
+    """A weight that is given another shape or dtype is no longer that weight, but Python state."""
+    return new is not None and (new.shape, new.dtype) == (old.shape, old.dtype)
+
+
+def _assigned(
+    named: dict[str, Any], before: dict[str, Any], after: dict[str, Any], reassigned: set[Any]
+) -> dict[str, Any]:
+    """The new value of each of the named weights that has one. `before` and `after` have all their names."""
+    firsts, assigned = {t: name for name, t in named.items()}, {}
+    for name, old in before.items():
+        if old not in firsts or (new := after.get(name)) is None:
+            continue
+        if new is not after.get(firsts[old]):
+            raise NotImplementedError(f"{name} is tied to {firsts[old]}, but only one is assigned. Use copy_")
+        if (new is not old or old in reassigned) and _is_like(new, old):
+            assigned[firsts[old]] = new
+    return assigned
+
+
+def _renew_weights(module: Any, first: dict[str, Any]) -> None:
+    """A graph's call starts from weights that have no history, and are no views of other tensors."""
+    renewed: dict[Any, Any] = {}
+    for name, t in tensors_of(module, with_ties=True).items():
+        if name in first and _is_like(t, first[name]) and (t is not first[name] or t.grad_fn is not None):
+            path, _, attribute = name.rpartition(".")
+            owner = module.get_submodule(path)
+            table = owner._parameters if attribute in owner._parameters else owner._buffers
+            new = torch.empty_like(first[name], requires_grad=t.requires_grad and t.is_leaf)
+            table[attribute] = renewed.setdefault(t, new)
 
 
 class _Flattened(torch.nn.Module):  # type: ignore[misc]
@@ -215,6 +243,7 @@ def export(module: Any, example_inputs: Any, example_kwargs: Mapping[str, Any] |
             program = torch.export.export(
                 _Flattened(module, trace), _tensors_in((args, kwargs)), strict=False
             )
+            _untie(program)
             program = program.run_decompositions(_opened_early(program))
     except Exception as error:
         raise CoreError(f"torch.export cannot trace {title}: {summary(error)}") from error
@@ -241,6 +270,18 @@ def _trusting_causal_hints() -> Any:
         lambda mask, is_causal=None, size=None: is_causal is True,
         create=True,
     )
+
+
+def _untie(program: Any) -> None:
+    """A tied weight is an input under each name, and only one is used. Export cannot write to it unless they differ."""
+    inputs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    for node, spec in inputs:
+        for table in (program.state_dict, program.constants):
+            if not node.users and spec.kind in WEIGHTS and spec.target in table:
+                t = table[spec.target]
+                spare = torch.empty_like(t)
+                is_parameter = isinstance(t, torch.nn.Parameter)
+                table[spec.target] = torch.nn.Parameter(spare, t.requires_grad) if is_parameter else spare
 
 
 def _opened_early(program: Any) -> dict[Any, Any]:

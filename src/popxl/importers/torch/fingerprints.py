@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from popxl.importers.torch.aliasing import by_name, is_aten, written_operands
+from popxl.importers.torch.aliasing import by_name, is_aten, storage_of, written_operands
 from popxl.importers.torch.draws import may_draw
 
 _SYMBOL = re.compile(r"\b(?:u|zuf)\d+\b")  # PyTorch numbers each value that is unknown while tracing
@@ -34,13 +33,10 @@ class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
         self.ops_run = 0
         self._numbers: dict[Hashable, int] = {}
         self._contents: dict[Any, int] = {}
-        self._transient: set[int] = (
-            set()
-        )  # what comes from an input or a random draw, and is new in each call
+        self._transient: set[int] = set()  # what comes from an input or a draw, and is new in each call
         self._draws, self.repeats_draws = 0, False
         self._seeds: set[int] = set()
         self._generators: dict[int, tuple[Any, Any]] = {}
-        self._items: set[int] = set()
 
     def start_call(self, inputs: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
         """What is left from the inputs and draws of earlier calls now equals nothing else."""
@@ -48,14 +44,14 @@ class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
             if number in self._transient:
                 self._contents[storage] = self._number(object())
         for name, t in (*inputs.items(), *weights.items()):
-            self._contents[_storage(t)] = self._number((name, name in inputs))
-        self._transient.update(self._contents[_storage(t)] for t in inputs.values())
-        self._draws, self._items = 0, set()
+            self._contents[storage_of(t)] = self._number((name, name in inputs))
+        self._transient.update(self._contents[storage_of(t)] for t in inputs.values())
+        self._draws = 0
 
     def of(self, results: Any) -> Hashable:
         """Equal for the results of two calls if they are the same function of the inputs and weights."""
         leaves, nesting = pytree.tree_flatten(results)
-        return str(nesting), tuple(map(self._key, leaves)), frozenset(self._items)
+        return str(nesting), tuple(map(self._key, leaves))
 
     def _draw_from(self, generator: Any) -> None:
         """Tracing draws nothing, so move the generator on by hand. If it comes back, the model has seeded it."""
@@ -76,14 +72,14 @@ class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
 
     def _key(self, value: Any) -> Hashable:
         if isinstance(value, FakeTensor):
-            contents = self._contents.setdefault(_storage(value), self._number(_storage(value)))
+            contents = self._contents.setdefault(storage_of(value), self._number(storage_of(value)))
             view = value.shape, value.stride(), value.storage_offset(), value.dtype, value.requires_grad
             return contents, self._key(view)
         if isinstance(value, torch.Tensor):
             with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
                 data = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
             return hashlib.blake2b(data).digest(), value.shape, value.dtype
-        return _SYMBOL.sub("?", repr(value))
+        return _SYMBOL.sub(lambda symbol: f"<{self._contents.get(symbol[0])}>", repr(value))
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -92,22 +88,22 @@ class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
             return result
         self.ops_run += 1
         operands = pytree.tree_leaves((args, kwargs))
-        read = {_storage(t) for t in operands if isinstance(t, FakeTensor)}
+        read = {storage_of(t) for t in operands if isinstance(t, FakeTensor)}
+        read.update(symbol for t in operands for symbol in _symbols(t) if symbol in self._contents)
         if is_random := may_draw(op, args, kwargs):
             self._draw_from(by_name(op, args, kwargs).get("generator") or torch.default_generator)
         number = self._number((op, *map(self._key, operands), is_random and self._draws))
         is_transient = is_random or any(self._contents[storage] in self._transient for storage in read)
-        made = [
-            t for t in pytree.tree_leaves(result) if isinstance(t, FakeTensor) and _storage(t) not in read
-        ]
-        for index, t in enumerate([*made, *written_operands(op, args, kwargs)]):
-            self._contents[_storage(t)] = self._number((number, index))
+        made = [storage_of(t) for t in pytree.tree_leaves(result) if isinstance(t, FakeTensor)]
+        made = [place for place in (*made, *_symbols(result)) if place not in read]
+        for index, place in enumerate([*made, *map(storage_of, written_operands(op, args, kwargs))]):
+            self._contents[place] = self._number((number, index))
             if is_transient:
-                self._transient.add(self._contents[_storage(t)])
-        if isinstance(result, torch.SymInt | torch.SymFloat | torch.SymBool):
-            self._items.add(number)
+                self._transient.add(self._contents[place])
         return result
 
 
-def _storage(t: Any) -> Any:
-    return StorageWeakRef(t.untyped_storage())
+def _symbols(value: Any) -> list[str]:
+    """The unknowns in a number, such as one from `item()`. Each has contents, as a storage has."""
+    is_symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return _SYMBOL.findall(repr(value)) if is_symbolic else []

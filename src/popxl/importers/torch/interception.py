@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -40,6 +40,12 @@ def _as_full_hook(hook: Any, module: Any, *gradients: Any) -> Any:
     return changed
 
 
+def _dropout(t: Any, p: float, training: bool, inplace: bool) -> Any:
+    """Switched off, it returns its operand, with which hooks and writes are then shared. Export would copy it."""
+    is_off = p == 0 or (not training and 0 <= p <= 1)
+    return t if is_off else torch.nn.functional.dropout(t, p, training, inplace)
+
+
 class _GradFn:
     """A tensor's `grad_fn`, which would otherwise take hooks and never call them."""
 
@@ -55,13 +61,18 @@ class _GradFn:
 class Interception(TorchFunctionMode):  # type: ignore[misc]
     """One call of a model.
 
+    Args:
+        recorder: The trace that it is part of.
+        stand_ins: The tensor that export has put in the place of each weight.
+
     Attributes:
         backward_code: The Functions and hooks that the call used.
         reassigned: The tensors whose `data` it assigned.
     """
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, stand_ins: Mapping[Any, Any]) -> None:
         super().__init__()
+        self._stand_ins = stand_ins
         self._recorder, self.backward_code = recorder, BackwardCode(recorder)
         self.reassigned: set[Any] = set()
         self._frozen: dict[Any, Any] = {}
@@ -72,6 +83,7 @@ class Interception(TorchFunctionMode):  # type: ignore[misc]
             torch.Tensor.backward: _refusing("it calls backward()"),
             torch.autograd.backward: _refusing("it calls backward()"),
             torch.autograd.grad: self._grad,
+            torch.nn.functional.dropout: _dropout,
             torch.ops.higher_order.cond: self._cond,
             _Tensor.data.__get__: _Tensor.detach,
             _Tensor.data.__set__: self._set_data,
@@ -81,18 +93,37 @@ class Interception(TorchFunctionMode):  # type: ignore[misc]
         }
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = (
+            self._with_stand_ins(args),
+            {k: self._with_stand_ins(v) for k, v in (kwargs or {}).items()},
+        )
         if function in self._handlers:
-            return self._handlers[function](*args, **(kwargs or {}))
+            return self._handlers[function](*args, **kwargs)
+        if kwargs.get("generator") is not None:
+            raise NotImplementedError("a graph cannot draw from a torch.Generator. Leave out `generator`")
         is_mapped = getattr(function, "__name__", "") == "custom_function_call"
         if is_mapped and torch.is_grad_enabled() and any(is_float(t) and t.requires_grad for t in args):
             raise NotImplementedError(
                 f"{args[0].__name__} is an autograd.Function inside a torch.func transform"
             )
-        thread, self._thread = self._thread, None
+        start, thread, self._thread = self._recorder.last(), self._thread, None
         try:
-            return function(*args, **(kwargs or {}))
+            result = function(*args, **kwargs)
         finally:
             self._thread = thread
+        if is_float(result) and args and result is args[0] and self._recorder.last() is start.next:
+            self._recorder.bypass_if_idle(result)
+        return result
+
+    def _with_stand_ins(self, value: Any) -> Any:
+        """Export takes a weight for a constant if the model has it from a list or a closure, or has a view of it."""
+        if type(value) in (tuple, list):
+            return type(value)(map(self._with_stand_ins, value))
+        if type(value) not in (torch.Tensor, torch.nn.Parameter):
+            return value
+        if value._base in self._stand_ins and value not in self._stand_ins:
+            return value._view_func_unsafe(self._stand_ins[value._base])
+        return self._stand_ins.get(value, value)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -146,7 +177,8 @@ class Interception(TorchFunctionMode):  # type: ignore[misc]
         return t.grad_fn and _GradFn(t.grad_fn, functools.partial(self.backward_code.register_hook, t))
 
     def _grad(self, *args: Any, **kwargs: Any) -> Any:
-        gradients = torch.autograd.grad(*args, **kwargs)
+        with self._recorder.finding_saved_results():
+            gradients = torch.autograd.grad(*args, **kwargs)
         return (
             gradients
             if kwargs.get("create_graph")

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
+import functools
+import math
 import random
 import sys
+import threading
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
 
 from popxl.importers.torch.origins import is_torch_file
 
-_DEPTH = 4  # of objects and containers below a submodule
+_DEPTH = 5  # of objects and containers below a submodule
 _LARGEST_ARRAY = 2**16  # a larger one is data, and too costly to copy
 _MOST_CALLS = 8
 _FAR = 720720 * 1000  # a count beyond any schedule, which the usual periods divide
+_LONG = 2**17  # the same for the length of a list
 _ABSENT = object()
 _SCALARS = (type(None), bool, int, float, str, np.generic)
 _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
@@ -26,6 +32,10 @@ _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] 
     np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
     np.random.Generator: (lambda g: g.bit_generator.state, lambda g, s: setattr(g.bit_generator, "state", s)),
 }
+_UNIFORM_DRAWS = [
+    *((random, name) for name in ("random", "uniform")),
+    *((np.random, name) for name in ("random", "uniform", "rand")),
+]
 
 
 class _Slot(NamedTuple):
@@ -36,6 +46,7 @@ class _Slot(NamedTuple):
     write: Callable[[dict[Any, Any]], Any]
     held: dict[Any, Any]
     is_generator: bool = False
+    is_list: bool = False
 
 
 def _slot(name: Callable[[Any], str], read: Callable[[], dict[Any, Any]], write: Any) -> _Slot:
@@ -56,13 +67,23 @@ def _own_slots(path: str, value: Any) -> Iterator[_Slot]:
     if isinstance(value, dict):
         yield _slot(lambda key: f"{path}[{key!r}]", lambda: dict(value), lambda held: _refill(value, held))
     elif isinstance(value, list | set | collections.deque):
-        yield _slot(
+        slot = _slot(
             lambda _: path, lambda: dict(enumerate(value)), lambda held: _refill(value, held.values())
         )
+        yield slot._replace(is_list=isinstance(value, list))
     elif isinstance(value, np.ndarray):
         if value.size <= _LARGEST_ARRAY and value.flags.writeable and not value.dtype.hasobject:
             before = value.copy()
             yield _slot(lambda _: path, lambda: {0: value.tobytes()}, lambda _: np.copyto(value, before))
+    elif type(value) is torch.Tensor:  # tracing really writes to a tensor of one element
+        with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+            is_number = value.numel() == 1 and value.is_cpu and value.layout is torch.strided
+            data = value.detach().as_strided((1,), (1,)).view(torch.uint8).numpy() if is_number else None
+        yield from _own_slots(path, data)
+    elif isinstance(value, functools._lru_cache_wrapper):  # which would keep tensors that hold no data
+        yield _slot(
+            lambda _: path, lambda: {0: str(value.cache_info().misses)}, lambda _: value.cache_clear()
+        )
     elif type(value) in _GENERATORS:
         get, put = _GENERATORS[type(value)]
         state = copy.deepcopy(get(value))
@@ -70,10 +91,28 @@ def _own_slots(path: str, value: Any) -> Iterator[_Slot]:
         yield slot._replace(is_generator=True)
     elif isinstance(value, types.FunctionType):
         yield from _variables(value)
-    elif _has_own_attributes(value):
-        yield _attributes(path, vars(value))
-        if isinstance(value, torch.nn.Module):
-            yield from (_attributes(path, table) for table in (value._parameters, value._buffers))
+    elif isinstance(value, type):
+        if not _is_foreign(value):
+            yield _set_by_name(value.__name__, value, lambda: [k for k in vars(value) if k[:2] != "__"])
+    elif isinstance(value, torch.nn.Module):
+        tables = vars(value), value._parameters, value._buffers
+        yield from (_attributes(path, table) for table in tables if isinstance(table, dict))
+    elif isinstance(value, types.SimpleNamespace) or not (_is_foreign(type(value)) or torch.is_tensor(value)):
+        if hasattr(value, "__dict__"):
+            yield _attributes(path, vars(value))
+        elif names := getattr(value, "__slots__", ()):
+            yield _set_by_name(path, value, lambda: [name for name in names if hasattr(value, name)])
+
+
+def _parts(value: Any) -> Sequence[Any]:
+    """What an object leads to, besides what its slots hold."""
+    if isinstance(value, tuple):
+        return value
+    if isinstance(value, staticmethod | classmethod | types.MethodType):
+        return [value.__func__]
+    return [
+        cls for cls in (value if isinstance(value, type) else type(value)).__mro__ if not _is_foreign(cls)
+    ]
 
 
 def _plain(state: Any) -> Any:
@@ -88,12 +127,29 @@ def _attributes(path: str, table: dict[str, Any]) -> _Slot:
     return _slot(lambda key: f"{path}.{key}", lambda: dict(table), lambda held: _refill(table, held))
 
 
-def _has_own_attributes(value: Any) -> bool:
-    """False for loggers, locks, tensors and the like."""
-    package = type(value).__module__.partition(".")[0]
-    is_foreign = package in sys.stdlib_module_names or package == "torch" or isinstance(value, torch.Tensor)
-    is_wanted = isinstance(value, torch.nn.Module | types.SimpleNamespace)
-    return is_wanted or (not is_foreign and not isinstance(value, type) and hasattr(value, "__dict__"))
+def _set_by_name(path: str, owner: Any, names: Callable[[], list[str]]) -> _Slot:
+    """The attributes of a class, or of an object with `__slots__`."""
+
+    def read() -> dict[str, Any]:
+        return {
+            name: vars(owner)[name] if isinstance(owner, type) else getattr(owner, name) for name in names()
+        }
+
+    def write(held: dict[str, Any]) -> None:
+        now = read()
+        for name in now.keys() - held.keys():
+            delattr(owner, name)
+        for name, value in held.items():
+            if now.get(name, _ABSENT) is not value:
+                setattr(owner, name, value)
+
+    return _slot(lambda key: f"{path}.{key}", read, write)
+
+
+def _is_foreign(cls: type) -> bool:
+    """True for the classes of loggers, locks, tensors and the like."""
+    package = str(cls.__module__).partition(".")[0]
+    return package in sys.stdlib_module_names or package in ("torch", "numpy")
 
 
 def _variables(function: Any) -> Iterator[_Slot]:
@@ -120,16 +176,15 @@ class Snapshot:
         self._slots: list[_Slot] = []
         roots = [("np.random", np.random.mtrand._rand), ("random", random._inst)]
         for path, submodule in module.named_modules(prefix="self"):
-            roots += [(path, submodule), (path, type(submodule).forward)]
-        seen: dict[int, Any] = {}
+            roots += [(path, submodule), *((path, cls) for cls in _parts(submodule))]
+        seen = {id(table): table for m in module.modules() for table in (m._parameters, m._buffers)}
         for _ in range(_DEPTH):
             found = []
             for path, value in roots:
                 if isinstance(value, _SCALARS) or id(value) in seen:
                     continue
                 seen[id(value)] = value
-                if isinstance(value, tuple):
-                    found += [(path, item) for item in value]
+                found += [(path, part) for part in _parts(value)]
                 for slot in _own_slots(path, value):
                     self._slots.append(slot)
                     found += [(slot.name(k), v) for k, v in slot.held.items() if not isinstance(v, _SCALARS)]
@@ -157,16 +212,29 @@ class Snapshot:
         return [slot.name(key) for slot, key, *_ in self._changes() if slot.is_generator]
 
     def has_only_new_tensors(self) -> bool:
-        """Whether each change put one tensor in the place of another."""
-        return all(isinstance(v, torch.Tensor) for _, _, *values in self._changes() for v in values)
+        """Whether each change, but for draws, put one tensor in the place of another."""
+        changes = (values for slot, _, *values in self._changes() if not slot.is_generator)
+        return all(isinstance(value, torch.Tensor) for values in changes for value in values)
 
     def counters(self) -> list[_Counter]:
         """The numbers that have changed since."""
         return [
-            _Counter(slot, key, new, new - old)
+            _Counter(slot, key, _plain_number(new), _plain_number(new) - _plain_number(old))
             for slot, key, old, new in self._changes()
-            if {type(old), type(new)} <= {int, float}
+            if _is_number(old) and _is_number(new)
         ]
+
+    def grown(self) -> list[_Slot]:
+        """The lists that have become longer since."""
+        return [slot for slot in self._slots if slot.is_list and len(slot.read()) > len(slot.held)]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
+
+
+def _plain_number(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
 
 
 class _Counter(NamedTuple):
@@ -201,38 +269,44 @@ def _watched(number: float, landmarks: set[float]) -> float:
     return watched
 
 
-def state_behind_result(
-    module: Any, start: Snapshot, first: Hashable, call: Callable[[], Hashable]
-) -> list[str]:
-    """The state that makes a later call compute something else than the first, which came after `start`.
+def _with_uniform_draws(fraction: float, call: Callable[[], bool]) -> bool:
+    """Make a call in which a single uniform draw from a global generator is this far through its range."""
+    thread = threading.get_ident()
 
-    `call` makes another call, and returns its fingerprint.
-    """
+    def fixed(module: Any, name: str) -> Any:
+        original = getattr(module, name)
 
-    def differs() -> bool:
-        try:
-            return call() != first
-        except Exception:
-            return True
+        def draw(*args: Any, **kwargs: Any) -> Any:
+            is_single = not kwargs and (not args or (name == "uniform" and len(args) == 2))
+            if not is_single or threading.get_ident() != thread:
+                return original(*args, **kwargs)
+            return fraction if args in ((), (0, 1)) else args[0] + fraction * (args[1] - args[0])
 
-    def culprits() -> list[str]:
-        return start.changed() or ["state outside the module"]
+        return mock.patch.object(module, name, draw)
 
-    for _ in range(_MOST_CALLS):
-        before = Snapshot(module)
-        if differs():
-            return before.drawn_from() or culprits()
-        if drawn := before.drawn_from():  # two draws may have the same effect by chance
-            return drawn
-        if before.has_only_new_tensors():
-            return []
-    # A count may matter only much later, as at the end of a warm-up.
-    counters, landmarks = before.counters(), set[float]()
+    with contextlib.ExitStack() as patches:
+        for module, name in _UNIFORM_DRAWS:
+            patches.enter_context(fixed(module, name))
+        return call()
+
+
+def _draws_matter(module: Any, differs: Callable[[], bool]) -> bool:
+    """False for the draw of a layer drop that is switched off. Calls alone could agree by chance."""
+    before, landmarks = Snapshot(module), set[float]()
+    if any(_with_uniform_draws(_watched(end, landmarks), differs) for end in (2**-53, 1 - 2**-53)):
+        return True
+    inner = [math.nextafter(landmark, 1) for landmark in landmarks if 0 < landmark < 1]
+    return any(_with_uniform_draws(fraction, differs) for fraction in inner) or bool(before.drawn_from())
+
+
+def _counts_matter(counters: list[_Counter], differs: Callable[[], bool]) -> bool:
+    """A count may matter only much later, as at the end of a warm-up."""
+    landmarks = set[float]()
     for counter in counters:
         counter.set(_watched(counter.value, landmarks))
-    if counters and differs():
-        return culprits()
-    for landmark in [*sorted(landmarks), _FAR] if counters else ():
+    if differs():
+        return True
+    for landmark in [*sorted(landmarks), _FAR]:
         for offset in (-1, 0, 1):
             for counter in counters:
                 origin = landmark if landmark != _FAR or counter.step > 0 else -landmark
@@ -241,5 +315,38 @@ def state_behind_result(
                     type(counter.value)(origin + offset * counter.step) if is_ahead else counter.value
                 )
             if differs():
-                return [counter.slot.name(counter.key) for counter in counters]
-    return []
+                return True
+    return False
+
+
+def state_behind_result(
+    module: Any, start: Snapshot, first: Hashable, call: Callable[[], Hashable]
+) -> list[str]:
+    """The state that makes a later call compute something else than the first, which came after `start`.
+
+    `call` makes another call, and returns its fingerprint.
+    """
+
+    def differs(if_it_fails: bool = True) -> bool:
+        try:
+            return call() != first
+        except Exception:
+            return if_it_fails
+
+    drawn = start.drawn_from()
+    if drawn and _draws_matter(module, differs):
+        return drawn
+    for _ in range(_MOST_CALLS):
+        before = Snapshot(module)
+        if differs():
+            return start.changed() or ["state outside the module"]
+        if newly := [name for name in before.drawn_from() if name not in drawn]:
+            return newly
+        if before.has_only_new_tensors():
+            return []
+    counters, lists = before.counters(), before.grown()
+    if counters and _counts_matter(counters, differs):
+        return [counter.slot.name(counter.key) for counter in counters]
+    for slot in lists:
+        slot.write(dict(enumerate([0] * _LONG + list(slot.read().values()))))
+    return [slot.name(0) for slot in lists] if lists and differs(if_it_fails=False) else []

@@ -9,9 +9,12 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from popxl.importers.torch import aliasing
+
+aten = torch.ops.aten
 
 
 class Recorder:
@@ -94,10 +97,37 @@ class Recorder:
     def rebind(self, t: Any, other: Any) -> None:
         """From now on, trace uses of `t` as uses of the other tensor."""
         if (old := self.node_of(t)) is not None:
-            self.node_of(other).meta["val"] = old.meta[
-                "val"
-            ]  # which shares the storage of later views of `t`
+            self.node_of(other).meta["val"] = old.meta["val"]  # later views of `t` share its storage
             self._tracer.tensor_tracker[t] = self._tracer.tensor_tracker[other]
+
+    def bypass_if_idle(self, t: Any) -> None:
+        """After an op has returned its operand, as `float()` of a float does, leave one node for the tensor."""
+        node = self.node_of(t)
+        if node is self.last() and aliasing.is_aten(node.target) and not node.target._schema.is_mutable:
+            self._tracer.tensor_tracker[t].proxy.node = node.all_input_nodes[0]
+
+    @contextlib.contextmanager
+    def finding_saved_results(self) -> Iterator[None]:
+        """Autograd keeps an op's result as a tensor that the trace does not know, and detaches that to use it."""
+        create_arg, saved = self._tracer.create_arg, []
+        hidden = NotImplementedError("torch.autograd.grad needs a tensor that an op keeps to itself")
+
+        def found(value: Any) -> Any:
+            if not isinstance(value, FakeTensor):
+                return create_arg(value)
+            made = next((n for n in self._graph.nodes if _view(n.meta.get("val")) == _view(value)), None)
+            if made is None:
+                raise hidden
+            saved.append(self._graph.call_function(aten.alias.default, (made,)))
+            saved[-1].meta.update(made.meta)
+            return saved[-1]
+
+        with mock.patch.object(self._tracer, "create_arg", found):
+            yield
+        for user in [user for node in saved for user in node.users]:
+            if user.target is not aten.detach.default:
+                raise hidden
+            user.target = aten.alias.default
 
     def last_change(self, t: Any) -> Any:
         """The node after which a tensor has had its present value."""
@@ -118,3 +148,7 @@ class Recorder:
                 old.replace_all_uses_with(self.node_of(result), later.__contains__)
                 self.rebind(t, result)
         return results
+
+
+def _view(t: Any) -> Any:
+    return isinstance(t, FakeTensor) and (aliasing.storage_of(t), t.shape, t.stride(), t.storage_offset())
