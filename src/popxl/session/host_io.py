@@ -65,7 +65,7 @@ class HostLayout:
         given = dtypes.dtype.as_dtype(array).name
         if stream.dtype in FLOAT8 and array.dtype == np.uint8:
             array = array.view(dtype)
-        elif array.dtype == downcast_np_dtypes.get(dtype, dtype):  # widening to 64 bits loses nothing
+        elif array.dtype in (dtype, downcast_np_dtypes.get(dtype, dtype)):  # widening loses nothing
             array = array.astype(dtype, copy=False)
         elif downcast or array.dtype == np.int64:
             array = _converted(stream, array, None)

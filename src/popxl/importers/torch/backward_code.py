@@ -93,7 +93,7 @@ class BackwardCode:
         return results
 
     def apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        """In place of `Function.apply`."""
+        """Call a Function, and note its `backward`."""
         if function is CheckpointFunction:
             return args[0](*args[2:])  # recomputing changes no gradient
         ctx = _Context()

@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.nn.modules import module as modules
 from torch.overrides import TorchFunctionMode
@@ -44,6 +44,29 @@ def _dropout(t: Any, p: float, training: bool, inplace: bool) -> Any:
     """Switched off, it returns its operand, with which hooks and writes are then shared. Export would copy it."""
     is_off = p == 0 or (not training and 0 <= p <= 1)
     return t if is_off else torch.nn.functional.dropout(t, p, training, inplace)
+
+
+def _divert_forward(function: Any, code: BackwardCode) -> None:
+    """Have the `apply` that is under way call us. It is native, and a model may have bound it long before."""
+    has_gradient = torch.is_grad_enabled()
+    takes_context = function.setup_context is torch.autograd.Function.setup_context
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        patch.stop()
+        with torch.set_grad_enabled(has_gradient):
+            returned = code.apply(function, *args[takes_context:], **kwargs)
+
+            def own(t: Any) -> Any:  # `apply` would detach an argument that came back unmarked
+                return (
+                    torch.ops.aten.alias(t)
+                    if takes_context and is_float(t) and any(t is a for a in args)
+                    else t
+                )
+
+            return tuple(map(own, returned)) if isinstance(returned, tuple) else own(returned)
+
+    patch = mock.patch.object(function, "forward", staticmethod(forward))
+    patch.start()
 
 
 class _GradFn:
@@ -137,10 +160,10 @@ class Interception(TorchFunctionMode):  # type: ignore[misc]
         def is_ours() -> bool:
             return self._thread == threading.get_ident()
 
-        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-            if not is_ours() or function.__module__.startswith("torch._"):  # such as that of a library op
-                return super(_SingleLevelFunction, function).apply(*args, **kwargs)
-            return code.apply(function, *args, **kwargs)
+        def context_made(ctx: Any) -> None:
+            # Those of PyTorch's own serve its library ops, which the trace keeps whole.
+            if is_ours() and not ctx._forward_cls.__module__.startswith("torch._"):
+                _divert_forward(ctx._forward_cls, code)
 
         def full_hooks(module: Any) -> Any:
             full, old = hooks_of(module)
@@ -161,7 +184,7 @@ class Interception(TorchFunctionMode):  # type: ignore[misc]
                 return args
 
         with (
-            mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply)),
+            mock.patch.object(BackwardCFunction, "__init__", context_made),
             mock.patch.object(modules, "BackwardHook", lambda *a: (Hooks if is_ours() else module_hooks)(*a)),
             mock.patch.object(modules.Module, "_get_backward_hooks", full_hooks),
             torch.compiler.set_stance("force_eager"),  # torch.cond would compile its branches
