@@ -66,6 +66,22 @@ def cached_table(m, x):
     return x * m.table * m.mask
 
 
+def filled_once(m, x):
+    if not m.calls:
+        m.calls = 1
+        m.a.copy_(torch.arange(3))
+        m.b = torch.arange(3).exp()
+    return x * m.a + m.b
+
+
+def reset_each_time(m, x):
+    y = x + m.b
+    m.b.zero_()
+    m.a.fill_(2)
+    m.a[0] = 1
+    return y * m.a
+
+
 def assigned_view(m, x):
     y = m.a * m.w
     m.a = torch.stack([x, y], 1)[:, 1].detach()
@@ -91,6 +107,8 @@ def layer_drop_switched_off(m, x):
         (swap, {"a", "b"}),
         (written_and_assigned, {"a", "b", "w"}),
         (assigned_view, {"a"}),
+        (filled_once, {"a", "b"}),
+        (reset_each_time, {"a", "b"}),
         (cached_table, set()),
         (logged_now_and_then, set()),
         (layer_drop_switched_off, set()),

@@ -152,8 +152,8 @@ class _Trace:
                     gradients, f"backward code assigns to {name}, which a gradient cannot do"
                 )
         results = Results(outputs, assigned, gradients)
-        kept = {name: t for name, t in named.items() if _is_like(after.get(name), t)}
-        return results, self._fingerprints.of((results, inputs, kept))
+        kept = {name: after[name] for name, t in named.items() if _is_like(after.get(name), t)}
+        return results, self._fingerprints.of((outputs, gradients, inputs), kept)
 
     def _register_hooks(self, weights: Mapping[str, Any]) -> None:
         """Export puts stand-ins in the place of the weights, without their hooks."""

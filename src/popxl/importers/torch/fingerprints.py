@@ -16,6 +16,7 @@ from popxl.importers.torch.aliasing import by_name, is_aten, storage_of, written
 from popxl.importers.torch.draws import may_draw
 
 _SYMBOL = re.compile(r"\b(?:u|zuf)\d+\b")  # PyTorch numbers each value that is unknown while tracing
+_OVERWRITES = ("aten::copy_", "aten::fill_", "aten::zero_")
 
 
 class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
@@ -34,6 +35,9 @@ class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
         self._numbers: dict[Hashable, int] = {}
         self._contents: dict[Any, int] = {}
         self._transient: set[int] = set()  # what comes from an input or a draw, and is new in each call
+        self._from_weights: set[int] = set()
+        self._used: set[int] = set()  # what an op has computed with
+        self._filled: dict[str, int] | None = None
         self._draws, self.repeats_draws = 0, False
         self._seeds: set[int] = set()
         self._generators: dict[int, tuple[Any, Any]] = {}
@@ -46,11 +50,25 @@ class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
         for name, t in (*inputs.items(), *weights.items()):
             self._contents[storage_of(t)] = self._number((name, name in inputs))
         self._transient.update(self._contents[storage_of(t)] for t in inputs.values())
+        for name, t in weights.items():
+            self._from_weights.add(self._number((name, False)))
+            if self._filled and name in self._filled:
+                self._contents[storage_of(t)] = self._filled[name]
         self._draws = 0
 
-    def of(self, results: Any) -> Hashable:
-        """Equal for the results of two calls if they are the same function of the inputs and weights."""
-        leaves, nesting = pytree.tree_flatten(results)
+    def of(self, results: Any, weights: Mapping[str, Any]) -> Hashable:
+        """Equal for two calls if their results and new weights are the same function of the inputs and weights."""
+        if self._filled is None:  # a weight that the first call sets to a constant, unread, is a cache
+            final = {name: self._contents.get(storage_of(t)) for name, t in weights.items()}
+            varying = self._transient | self._from_weights
+            self._filled = {
+                name: number
+                for name, number in final.items()
+                if number is not None
+                and number not in varying
+                and self._number((name, False)) not in self._used
+            }
+        leaves, nesting = pytree.tree_flatten((results, dict(weights)))
         return str(nesting), tuple(map(self._key, leaves))
 
     def _draw_from(self, generator: Any) -> None:
@@ -87,20 +105,29 @@ class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
         if not is_aten(op) or op.namespace == "prim":
             return result
         self.ops_run += 1
-        operands = pytree.tree_leaves((args, kwargs))
+        operands, targets = pytree.tree_leaves((args, kwargs)), written_operands(op, args, kwargs)
+        if op._schema.name in _OVERWRITES and _is_whole(args[0]):
+            operands[0] = args[0].shape, args[0].stride(), args[0].dtype
         read = {storage_of(t) for t in operands if isinstance(t, FakeTensor)}
         read.update(symbol for t in operands for symbol in _symbols(t) if symbol in self._contents)
         if is_random := may_draw(op, args, kwargs):
             self._draw_from(by_name(op, args, kwargs).get("generator") or torch.default_generator)
         number = self._number((op, *map(self._key, operands), is_random and self._draws))
-        is_transient = is_random or any(self._contents[storage] in self._transient for storage in read)
+        sources = {self._contents[place] for place in read}
         made = [storage_of(t) for t in pytree.tree_leaves(result) if isinstance(t, FakeTensor)]
         made = [place for place in (*made, *_symbols(result)) if place not in read]
-        for index, place in enumerate([*made, *map(storage_of, written_operands(op, args, kwargs))]):
+        for index, place in enumerate([*made, *map(storage_of, targets)]):
             self._contents[place] = self._number((number, index))
-            if is_transient:
+            self._used |= sources
+            if is_random or not sources.isdisjoint(self._transient):
                 self._transient.add(self._contents[place])
+            if not sources.isdisjoint(self._from_weights):
+                self._from_weights.add(self._contents[place])
         return result
+
+
+def _is_whole(t: Any) -> bool:
+    return t.untyped_storage().nbytes() == t.nbytes if all(type(size) is int for size in t.shape) else False
 
 
 def _symbols(value: Any) -> list[str]:
