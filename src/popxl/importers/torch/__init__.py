@@ -36,13 +36,14 @@ def from_torch(
         ir: The Ir to add the graph to. By default it is the current one, or else a new one.
 
     Raises:
+        CoreError: It cannot be traced, or its result depends on Python state that it changes.
         UnsupportedOpError: It lists every op that cannot be converted, with the model's line.
     """
     if importlib.util.find_spec("torch") is None:
         raise ImportError("from_torch needs PyTorch: install torch, or popxl with its `torch` extra")
     import torch
 
-    if torch.__version__ < "2.9":  # which compares as a version, not as text
+    if torch.__version__ < "2.13":  # which compares as a version, not as text
         raise ImportError(
             f"PyTorch {torch.__version__} is too old for from_torch: popxl's `torch` extra installs one that works"
         )
