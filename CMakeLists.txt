@@ -22,11 +22,11 @@ endif()
 file(GLOB portable_sources CONFIGURE_DEPENDS csrc/*.cpp csrc/runtime/*.cpp csrc/kernels/*.cpp)
 file(GLOB simd_sources CONFIGURE_DEPENDS csrc/kernels/simd/*.cpp)
 
-pybind11_add_module(_engine NO_EXTRAS ${portable_sources})
-target_link_libraries(_engine PRIVATE Threads::Threads)
+pybind11_add_module(_popxl_engine NO_EXTRAS ${portable_sources})
+target_link_libraries(_popxl_engine PRIVATE Threads::Threads)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_FLAGS MATCHES "stdlib=libc\\+\\+")
   # libc++ brings LLVM's unwinder. Unless GCC's comes first, an exception in another library crashes.
-  target_link_libraries(_engine PRIVATE gcc_s)
+  target_link_libraries(_popxl_engine PRIVATE gcc_s)
 endif()
 
 # Compiles kernels/simd once more, into the namespace popxl::<name>.
@@ -35,7 +35,7 @@ function(add_instruction_set name)
     add_library(simd_${name} OBJECT ${simd_sources})
     target_compile_definitions(simd_${name} PRIVATE POPXL_ISA=${name})
     target_compile_options(simd_${name} PRIVATE ${ARGN})
-    target_link_libraries(_engine PRIVATE simd_${name})
+    target_link_libraries(_popxl_engine PRIVATE simd_${name})
   endif()
 endfunction()
 
@@ -53,4 +53,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
 endif()
 
-install(TARGETS _engine LIBRARY DESTINATION popxl)
+# Beside the package and not in it, where Python started inside a clone would find the source tree instead.
+install(TARGETS _popxl_engine LIBRARY DESTINATION .)

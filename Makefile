@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find csrc -name '*.cpp' -o -name '*.h')
-CPP := $(shell find csrc src tests -name '*.cpp' -o -name '*.h')
+CPP := $(shell find csrc popxl tests -name '*.cpp' -o -name '*.h')
 
 .PHONY: demo docs test test-asan test-tsan test-clang test-large test-install test-versions test-aarch64 test-ipu test-torch-ops fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
 
@@ -37,11 +37,11 @@ test-aarch64: $(VENV)/.tools
 # For owners of the Poplar SDK: the op table and whole programs on IPUs, against the CPU engine.
 test-ipu: $(VENV)/.dev
 	@test -n "$$POPLAR_SDK_ENABLED" || { echo "Source the Poplar SDK's enable script first."; exit 1; }
-	POPXL_TEST_IPUS=1 $(BIN)/pytest tests/poplar/test_op_table.py tests/poplar/test_programs.py $(ARGS)
+	POPXL_TEST_IPUS=1 $(BIN)/pytest tests/backends/poplar/test_op_table.py tests/backends/poplar/test_programs.py $(ARGS)
 
 # PyTorch's own table of operators, through from_torch.
 test-torch-ops: $(VENV)/.dev
-	$(BIN)/python -m tests.from_torch.operator_table $(ARGS)
+	$(BIN)/python -m tests.importers.torch.operator_table $(ARGS)
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.property $(ARGS)

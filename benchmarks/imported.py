@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import _popxl_engine
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
@@ -16,7 +17,7 @@ import popxl
 from benchmarks import kernels
 from benchmarks.peers.workloads import THREADS
 from benchmarks.timing import interleaved
-from popxl import _engine, ops
+from popxl import ops
 from popxl.importers.model import ImportedModel
 
 
@@ -86,7 +87,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15, help="turns per contestant")
     parser.add_argument("--kernels", action="store_true", help="also show where our time goes")
     args = parser.parse_args()
-    _engine.set_thread_count(THREADS)
+    _popxl_engine.set_thread_count(THREADS)
     for name in args.only:
         for case in MODELS[name]():
             _time(case, args.rounds, args.kernels)

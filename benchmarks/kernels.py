@@ -7,12 +7,12 @@ import time
 from collections import defaultdict
 from unittest import mock
 
+import _popxl_engine
 import numpy as np
 
 import popxl
 from benchmarks.peers.on_popxl import create_ir
 from benchmarks.peers.workloads import WORKLOADS
-from popxl import _engine
 from popxl.backends import CpuBackend
 from popxl.backends.cpu.plan import TRANSFERS
 from popxl.compiler import CompilationOptions, Function, Instruction, Program
@@ -57,8 +57,8 @@ def breakdown(
 
 def timed_session(ir: popxl.Ir) -> tuple[popxl.Session, _Observed]:
     """An attached Session whose kernels are timed."""
-    backend, untimed = _Observed(), _engine.Executor
-    with mock.patch.object(_engine, "Executor", lambda plan: untimed(plan, timed=True)):
+    backend, untimed = _Observed(), _popxl_engine.Executor
+    with mock.patch.object(_popxl_engine, "Executor", lambda plan: untimed(plan, timed=True)):
         return popxl.Session(ir, options=CompilationOptions(backend=backend)).__enter__(), backend
 
 

@@ -2,11 +2,11 @@
 
 import argparse
 
+import _popxl_engine
 import numpy as np
 import torch
 
 from benchmarks.timing import interleaved
-from popxl import _engine
 
 # (batches, M, K, N, layouts of a and b: N for row-major, T for transposed)
 CASES = [
@@ -43,7 +43,7 @@ def matrices(batches, rows, columns, layout, dtype):
 
 def engine_runner(a, b, c, repeats):
     """Return a function that multiplies `repeats` times without coming back to Python."""
-    plan = _engine.Plan(1)
+    plan = _popxl_engine.Plan(1)
     arrays = [tensor.numpy() for tensor in (a, b, c)]
     slots = [plan.add_slot(x.nbytes, x.itemsize, writable=True, external=True) for x in arrays]
     operands = [
@@ -54,7 +54,7 @@ def engine_runner(a, b, c, repeats):
     plan.kernel("matmul", operands[:2], operands[2:], {}, None)
     plan.begin_function([])
     plan.call((body, [], repeats))
-    executor = _engine.Executor(plan)
+    executor = _popxl_engine.Executor(plan)
     for slot, x in zip(slots, arrays, strict=True):
         executor.bind(slot, 0, x.ravel(order="K"))
     return lambda: executor.run([], [], 1)
@@ -92,10 +92,10 @@ def gflops(batches, m, k, n, layouts):
 def main():
     """Print the table."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--isa", choices=_engine.supported_isas(), default=_engine.active_isa())
-    _engine.set_active_isa(parser.parse_args().isa)
-    torch.set_num_threads(_engine.thread_count())
-    print(f"{_engine.active_isa()}, {_engine.thread_count()} threads, GFLOP/s")
+    parser.add_argument("--isa", choices=_popxl_engine.supported_isas(), default=_popxl_engine.active_isa())
+    _popxl_engine.set_active_isa(parser.parse_args().isa)
+    torch.set_num_threads(_popxl_engine.thread_count())
+    print(f"{_popxl_engine.active_isa()}, {_popxl_engine.thread_count()} threads, GFLOP/s")
     print(f"{'batches x M x K x N':24}", *(f"{title:>13}" for title in COLUMNS))
     for case in CASES:
         name = f"{'x'.join(map(str, case[:4]))} {case[4]}"

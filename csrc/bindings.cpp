@@ -1,4 +1,4 @@
-// The Python face of the engine. src/popxl/_engine.pyi documents it.
+// The Python face of the engine. _popxl_engine.pyi documents it.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -274,7 +274,7 @@ int numbered(std::vector<T>& items, T item) {
 
 }  // namespace
 
-PYBIND11_MODULE(_engine, module) {
+PYBIND11_MODULE(_popxl_engine, module) {
   using Operands = std::vector<Operand>;
 
   module.attr("INDEX_SLOT") = kIndexSlot;

@@ -40,9 +40,5 @@ cmake --build "$work/engine"
 
 # qemu itself aborts when a forked child starts a thread.
 [ $# -gt 0 ] || set -- tests/engine tests/property -k "not forked"
-rm -rf "$work/src"
-cp -r src "$work/src"
-rm -f "$work"/src/popxl/_engine*.so
-cp "$work"/engine/_engine*.so "$work/src/popxl/_engine.so"
-PYTHONHOME=$root/usr PYTHONPATH=$work/src:$work/packages qemu-aarch64 -cpu neoverse-n1 -L "$root" \
+PYTHONHOME=$root/usr PYTHONPATH=$PWD:$work/engine:$work/packages qemu-aarch64 -cpu neoverse-n1 -L "$root" \
   "$root/usr/bin/python3" -m pytest -q -p no:cacheprovider "$@"

@@ -12,13 +12,13 @@ case $name in
     ;;
   tsan)
     options=(-DCMAKE_CXX_COMPILER=g++ -DPOPXL_SANITIZE=thread)
-    tests=(tests/{backends,engine,pod,property,session} tests/robustness/test_{threads,interrupts}.py -k "not forked")
+    tests=(tests/{backends,engine,property,session} tests/ops/test_{collectives,remote_buffers}.py --ignore tests/backends/poplar tests/robustness/test_{threads,interrupts}.py -k "not forked")
     ;;
   clang)
     compiler=${CLANG:-clang++}
     work=$PWD/build/$(basename "$compiler") # CMake cannot change a folder's compiler
     options=(-DCMAKE_CXX_COMPILER="$compiler" -DCMAKE_CXX_FLAGS="${CLANG_FLAGS:-}" -DCMAKE_BUILD_TYPE=Release)
-    tests=(tests/{backends,engine,ops,pod,property,robustness,session})
+    tests=(tests/{backends,engine,ops,property,robustness,session} --ignore tests/backends/poplar)
     ;;
   *) echo "usage: $0 asan|tsan|clang [pytest arguments]" >&2; exit 2 ;;
 esac
@@ -41,7 +41,7 @@ from pathlib import Path
 class ThisEngine:
     @staticmethod
     def find_spec(name, path=None, target=None):
-        return PathFinder.find_spec(name, [str(Path(__file__).parents[1])]) if name == "popxl._engine" else None
+        return PathFinder.find_spec(name, [str(Path(__file__).parents[1])]) if name == "_popxl_engine" else None
 
 
 sys.meta_path.insert(0, ThisEngine)
@@ -57,6 +57,6 @@ if [ "$name" != clang ]; then
     LD_PRELOAD="$(g++ -print-file-name="lib$name.so") $(g++ -print-file-name=libstdc++.so)")
 fi
 python=(env "${variables[@]}" python)
-"${python[@]}" -c "import sys; from popxl import _engine; assert _engine.__file__.startswith(sys.argv[1])" "$work"
+"${python[@]}" -c "import sys, _popxl_engine; assert _popxl_engine.__file__.startswith(sys.argv[1])" "$work"
 # With --capture=sys, a sanitizer's reports bypass pytest.
 exec "${python[@]}" -m pytest -q --capture=sys -n auto --maxprocesses 4 --dist loadgroup "$@"

@@ -32,6 +32,7 @@ for route in "$@"; do
   check size
   "$route/bin/popxl" demo -o "$route.html"
   test -s "$route.html"
+  (cd "$checkout" && "$work/$route/bin/python" -m popxl info) # the source tree must not hide the engine
   "${install[@]}" mypy
   "$route/bin/mypy" --strict "$checkout/scripts/typed_program.py"
 done

@@ -29,4 +29,4 @@ env=build/$end
 "$env/bin/python" -m pip install -q . pytest pytest-xdist psutil "${pins[@]}"
 "$env/bin/python" -c 'import sys, numpy; print("Python", sys.version.split()[0], "NumPy", numpy.__version__)'
 # The tests left out start MPI or a C++ compiler.
-PATH=$PWD/$env/bin:$PATH python -m pytest -q -p tests.without_extras --ignore tests/distributed --ignore tests/poplar "$@"
+PATH=$PWD/$env/bin:$PATH python -m pytest -q -p tests.without_extras --ignore tests/distributed --ignore tests/backends/poplar "$@"

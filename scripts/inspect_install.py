@@ -40,9 +40,9 @@ def files() -> None:
     """Every source file is installed, with the templates, type information and engine."""
     found = {str(path) for path in metadata.files("popxl") or () if path.parts[0] != ".."}
     found = {name for name in found if ".dist-info/" not in name and not name.endswith(".pyc")}
-    expected = {name.removeprefix("src/") for name in tracked("src")}
+    expected = tracked(*PACKAGES)
     expected |= {f"{package}/py.typed" for package in PACKAGES}
-    expected |= {"popxl/_engine.pyi", "popxl/_engine" + sysconfig.get_config_var("EXT_SUFFIX")}
+    expected |= {"_popxl_engine" + sysconfig.get_config_var("EXT_SUFFIX")}
     require_same("The installed package", found, expected)
 
 

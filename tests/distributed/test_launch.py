@@ -8,7 +8,7 @@ import pytest
 import popdist
 import popxl
 from popxl.cli import main
-from popxl.launch import Launch, current_launch
+from popxl.distributed.launch import Launch, current_launch
 from tests.building import refused
 from tests.distributed.launching import finish
 

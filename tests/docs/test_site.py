@@ -81,7 +81,8 @@ def test_the_paths_that_pages_quote_exist():
         path
         for page in (ROOT / "README.md", *DOCS.rglob("*.md"))
         for path in re.findall(
-            r"`((?:src|csrc|tests|examples|scripts|benchmarks)/[\w./]*)`", page.read_text()
+            r"`((?:popxl|popxl_addons|popart|popdist|csrc|tests|examples|scripts|benchmarks)/[\w./]*)`",
+            page.read_text(),
         )
     }
     assert quoted

@@ -1,9 +1,8 @@
 """Runs single kernels on NumPy arrays, whose strides become the operands' strides."""
 
+import _popxl_engine
 import ml_dtypes
 import numpy as np
-
-from popxl import _engine
 
 FLOAT8_NAMES = {
     np.dtype(ml_dtypes.float8_e4m3fnuz): "float8_143",
@@ -17,7 +16,7 @@ def dtype_name(dtype):
 
 def kernel_runner(name, reads=(), writes=(), attributes=None, map=None):
     """Load one kernel and return a function that runs it. A tuple among the arrays is a ready operand."""
-    plan, owners = _engine.Plan(1), {}
+    plan, owners = _popxl_engine.Plan(1), {}
 
     def operand(array):
         if isinstance(array, tuple):
@@ -36,7 +35,7 @@ def kernel_runner(name, reads=(), writes=(), attributes=None, map=None):
         map = [operand(a) for a in inputs], steps, results, [operand(a) for a in outputs]
     plan.begin_function([])
     plan.kernel(name, [operand(a) for a in reads], [operand(a) for a in writes], attributes or {}, map)
-    executor = _engine.Executor(plan)
+    executor = _popxl_engine.Executor(plan)
     for slot, owner in owners.values():
         executor.bind(slot, 0, owner.ravel(order="K"))
     return lambda: executor.run([], [], 1)

@@ -4,10 +4,10 @@ import ctypes
 import itertools
 import mmap
 
+import _popxl_engine
 import numpy as np
 import pytest
 
-from popxl import _engine
 from tests.engine.harness import dtype_name, run_kernel
 from tests.engine.map_harness import DTYPES, assert_same, run_map
 
@@ -156,8 +156,8 @@ def test_epilogues_over_random_views(isa, shape, product_dtype):
     a = rng.integers(0, 60, (*shape[:-1], 3)).astype(np.float32)
     b = rng.integers(0, 60, (*shape[:-2], 3, shape[-1])).astype(np.float32)
     product = (a @ b).astype(product_dtype).astype(np.float32)
-    placeholder = (_engine.INDEX_SLOT, 0, dtype_name(product_dtype), shape, [0] * len(shape))
-    index = (_engine.INDEX_SLOT, 0, "float32", shape, [0] * (len(shape) - 2) + [2, 1])
+    placeholder = (_popxl_engine.INDEX_SLOT, 0, dtype_name(product_dtype), shape, [0] * len(shape))
+    index = (_popxl_engine.INDEX_SLOT, 0, "float32", shape, [0] * (len(shape) - 2) + [2, 1])
     steps = [
         ("cast", "float32", [0]),
         *((op, "float32", [i + 4, i + 1]) for i, op in enumerate(["mul", "sub", "add"])),
@@ -213,13 +213,13 @@ def test_index_inputs(isa, dtype, shape):
     rows, columns = np.indices(shape)
     for down, across in [(shape[1], 1), (1, 0), (0, 1), (0, 0), (-3, 2)]:
         y = np.empty(shape, dtype)
-        run_map([(_engine.INDEX_SLOT, -2, dtype_name(dtype), shape, (down, across))], [], [0], [y])
+        run_map([(_popxl_engine.INDEX_SLOT, -2, dtype_name(dtype), shape, (down, across))], [], [0], [y])
         assert_same(y, (rows * down + columns * across - 2).astype(dtype))
 
 
 def test_an_index_counts_in_64_bits():
     y = np.empty(3, np.int64)
-    run_map([(_engine.INDEX_SLOT, 2**40, "int64", (3,), (2**33,))], [], [0], [y])
+    run_map([(_popxl_engine.INDEX_SLOT, 2**40, "int64", (3,), (2**33,))], [], [0], [y])
     assert y.tolist() == [2**40 + i * 2**33 for i in range(3)]
 
 

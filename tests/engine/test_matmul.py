@@ -2,10 +2,10 @@
 
 import itertools
 
+import _popxl_engine
 import numpy as np
 import pytest
 
-from popxl import _engine
 from tests.engine.harness import kernel_runner, run_kernel
 from tests.engine.layouts import zeros
 
@@ -202,7 +202,7 @@ def test_wide_floats(dtype):
 
 
 def placeholder(shape, dtype="float32"):
-    return _engine.INDEX_SLOT, 0, dtype, shape, [0] * len(shape)
+    return _popxl_engine.INDEX_SLOT, 0, dtype, shape, [0] * len(shape)
 
 
 def accumulate(a, b, total):

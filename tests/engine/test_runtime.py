@@ -6,10 +6,9 @@ import threading
 import weakref
 from contextlib import contextmanager
 
+import _popxl_engine
 import numpy as np
 import pytest
-
-from popxl import _engine
 
 FOREVER = 2**62
 
@@ -26,7 +25,7 @@ class Machine:
     """A plan with int32 memory for each of its external slots."""
 
     def __init__(self, replicas=1):
-        self.plan, self.replicas, self.memory = _engine.Plan(replicas), replicas, {}
+        self.plan, self.replicas, self.memory = _popxl_engine.Plan(replicas), replicas, {}
         self.zero, self.one = self.variable([0]), self.variable([1])
 
     def variable(self, values):
@@ -51,7 +50,7 @@ class Machine:
         self.plan.call((function, [], count))
 
     def load(self):
-        executor = _engine.Executor(self.plan)
+        executor = _popxl_engine.Executor(self.plan)
         for slot, rows in self.memory.items():
             for replica, row in enumerate(rows):
                 executor.bind(slot, replica, row)
@@ -236,12 +235,12 @@ def test_a_suspended_replica_holds_up_its_group_until_resumed():
 
 
 def test_host_arrays_live_as_long_as_the_run():
-    plan = _engine.Plan(1)
+    plan = _popxl_engine.Plan(1)
     slot = plan.add_slot(4, 4, writable=False, external=False)
     plan.begin_function([])
     plan.host_load(plan.add_input(4), words(slot), True)
     plan.suspend(None, [words(slot)], 0)
-    executor, array = _engine.Executor(plan), np.array([7], np.int32)
+    executor, array = _popxl_engine.Executor(plan), np.array([7], np.int32)
     alive = weakref.ref(array)
     assert not executor.run([array], [], 1)
     del array
@@ -335,7 +334,7 @@ def test_a_signal_handlers_exception_stops_a_run(set_threads, conditions, body):
     [
         (lambda executor: executor.run([], [], 1), RuntimeError, "already running"),
         (lambda _: endless([0])[0].run([], [], 1), ValueError, "inside another"),
-        (lambda _: _engine.set_thread_count(1), ValueError, "during a run"),
+        (lambda _: _popxl_engine.set_thread_count(1), ValueError, "during a run"),
     ],
 )
 def test_a_signal_handler_cannot_reenter_the_engine(action, error, message):
@@ -356,7 +355,7 @@ def test_python_threads_share_the_pool(set_threads):
     threads = [threading.Thread(target=lambda: results.append(echoes_a_large_array())) for _ in range(3)]
     for thread in threads:
         thread.start()
-    _engine.set_thread_count(3)
+    _popxl_engine.set_thread_count(3)
     for thread in threads:
         thread.join()
     assert results == [True] * 3
@@ -372,7 +371,7 @@ def test_a_forked_child_has_a_pool_of_its_own(set_threads):
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(30)
-            _engine.set_thread_count(3)  # would wait for ever on the parent's workers
+            _popxl_engine.set_thread_count(3)  # would wait for ever on the parent's workers
             status = 0 if echoes_a_large_array() else 1
         finally:
             os._exit(status)

@@ -1,11 +1,11 @@
-"""`_engine.pyi` describes the extension as it is built."""
+"""`_popxl_engine.pyi` describes the extension as it is built."""
 
 import ast
-from importlib import resources
+from pathlib import Path
 
-from popxl import _engine
+import _popxl_engine
 
-STUB = ast.parse(resources.files("popxl").joinpath("_engine.pyi").read_text())
+STUB = ast.parse((Path(__file__).parents[2] / "csrc" / "_popxl_engine.pyi").read_text())
 
 
 def public(names):
@@ -20,7 +20,7 @@ def declared(scope):
 
 
 def test_the_stub_has_the_names_of_the_module_and_its_classes():
-    assert declared(STUB) == public(vars(_engine))
+    assert declared(STUB) == public(vars(_popxl_engine))
     for node in STUB.body:
         if isinstance(node, ast.ClassDef):
-            assert declared(node) == public(vars(getattr(_engine, node.name)))
+            assert declared(node) == public(vars(getattr(_popxl_engine, node.name)))

@@ -1,9 +1,8 @@
 """What the engine refuses: plans when they load, and arrays when they are bound or streamed."""
 
+import _popxl_engine
 import numpy as np
 import pytest
-
-from popxl import _engine
 
 # The slots of `base_plan`, each of 16 bytes.
 WRITABLE, OTHER, CONSTANT, PARAMETER, UNBOUND = range(5)
@@ -13,7 +12,7 @@ CALL = CALLEE, [(WRITABLE, 0)], 1
 
 def base_plan():
     """Two replicas in one group, a stream each way, and an entry function that is still empty."""
-    plan = _engine.Plan(2)
+    plan = _popxl_engine.Plan(2)
     for writable, external in [(True, True), (True, True), (False, True), (True, False), (False, False)]:
         plan.add_slot(16, 4, writable, external)
     plan.add_input(16)
@@ -69,7 +68,7 @@ BAD_PLANS = [
     (claiming(PARAMETER), "bound in two ways"),
     (claiming(9), "unknown slot"),
     (reading(slot=9), "unknown slot"),
-    (reading(slot=_engine.INDEX_SLOT), "unknown slot"),
+    (reading(slot=_popxl_engine.INDEX_SLOT), "unknown slot"),
     (reading(slot=PARAMETER), "before it is bound"),
     (reading(slot=UNBOUND), "before it is bound"),
     (reading(dtype="int3"), "unknown dtype"),
@@ -87,7 +86,7 @@ BAD_PLANS = [
     (lambda plan: plan.kernel("copy", [view()], [view(CONSTANT)], {}, None), "read-only slot is written"),
     (lambda plan: plan.kernel("teleport", [], [], {}, None), "teleport: no kernel has this name"),
     (mapping("map", [view(offset=4)], [view(OTHER)]), "outside its slot"),
-    (mapping("map", [view(_engine.INDEX_SLOT, strides=())], [view(OTHER)]), "one stride per axis"),
+    (mapping("map", [view(_popxl_engine.INDEX_SLOT, strides=())], [view(OTHER)]), "one stride per axis"),
     (mapping("map", [view()], [view(CONSTANT)]), "read-only slot is written"),
     (mapping("copy", [view()], [view(OTHER)]), "takes no map"),
     (lambda plan: plan.call((ENTRY, [], 1)), "only earlier ones"),
@@ -123,16 +122,16 @@ def test_bad_plans(change, message):
     plan = base_plan()
     with pytest.raises(ValueError, match=message):
         change(plan)
-        _engine.Executor(plan)
+        _popxl_engine.Executor(plan)
 
 
 def test_a_plan_needs_a_replica_and_a_function():
     with pytest.raises(ValueError, match="needs a replica"):
-        _engine.Executor(_engine.Plan(0))
+        _popxl_engine.Executor(_popxl_engine.Plan(0))
     with pytest.raises(ValueError, match="entry function"):
-        _engine.Executor(_engine.Plan(1))
+        _popxl_engine.Executor(_popxl_engine.Plan(1))
     with pytest.raises(ValueError, match="begin a function first"):
-        _engine.Plan(1).call(CALL)
+        _popxl_engine.Plan(1).call(CALL)
 
 
 def room(words=8):
@@ -160,7 +159,7 @@ BAD_USES = [
 
 @pytest.mark.parametrize(("use", "message"), BAD_USES, ids=[message for _, message in BAD_USES])
 def test_bad_uses_leave_the_executor_usable(use, message):
-    executor = _engine.Executor(base_plan())
+    executor = _popxl_engine.Executor(base_plan())
     for slot in (WRITABLE, OTHER, CONSTANT):
         for replica in (0, 1):
             executor.bind(slot, replica, room())
@@ -170,7 +169,7 @@ def test_bad_uses_leave_the_executor_usable(use, message):
 
 
 def test_every_external_slot_needs_memory():
-    executor = _engine.Executor(base_plan())
+    executor = _popxl_engine.Executor(base_plan())
     for _ in range(6):
         executor.bind(WRITABLE, 0, room())
     with pytest.raises(ValueError, match="has no memory"):
@@ -180,6 +179,6 @@ def test_every_external_slot_needs_memory():
 def test_bad_settings():
     for count in (0, 1025):
         with pytest.raises(ValueError, match="thread count"):
-            _engine.set_thread_count(count)
+            _popxl_engine.set_thread_count(count)
     with pytest.raises(ValueError, match="instruction set"):
-        _engine.set_active_isa("mmx")
+        _popxl_engine.set_active_isa("mmx")

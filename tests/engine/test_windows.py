@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+import _popxl_engine
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
-from popxl import _engine
 from tests.engine.harness import kernel_runner, run_kernel
 from tests.engine.layouts import assert_same_bits, relaid, zeros
 
@@ -145,7 +145,7 @@ def test_an_epilogue_sees_each_element_once(kernel, name):
     total = turned(image(result.shape, "float32", 3))
     expected = turned(result.detach().numpy()) + total + np.arange(total.size).reshape(total.shape)
     strides = [step // 4 for step in np.empty(total.shape, np.float32).strides]
-    index = (_engine.INDEX_SLOT, 0, "float32", total.shape, strides)
+    index = (_popxl_engine.INDEX_SLOT, 0, "float32", total.shape, strides)
     steps = [("add", "float32", [0, 1]), ("add", "float32", [3, 2])]
     epilogue = [index, total, index], steps, [4], [total]
     run_kernel(kernel, [turned(read), turned(w)], [], conv.attributes, epilogue)

@@ -2,7 +2,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 from examples import onnx_embeddings
-from tests.onnx_import.running import run_onnxruntime
+from tests.importers.onnx.running import run_onnxruntime
 
 
 def test_the_states_match_onnxruntime():

@@ -3,8 +3,8 @@ import pytest
 
 import popxl
 from popxl import ops
-from popxl.context import changed_context
-from popxl.source import SourceLine
+from popxl._base.source import SourceLine
+from popxl._ir.context import changed_context
 
 ONES = np.ones((2, 2), np.float32)
 

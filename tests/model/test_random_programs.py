@@ -5,7 +5,7 @@ import random
 import pytest
 
 import popxl
-from popxl.context import Placement
+from popxl._ir.context import Placement
 from tests.model.programs import checked
 from tests.property.builder import Built
 from tests.property.compare import Case

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import popart
-from tests.onnx_import.running import normal
+from tests.importers.onnx.running import normal
 
 BATCH, WIDTH, CLASSES = 3, 6, 4
 MANUAL = {"virtualGraphMode": popart.VirtualGraphMode.Manual}

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import popart
 from popart import ReductionType
-from tests.onnx_import.running import normal
+from tests.importers.onnx.running import normal
 from tests.popart.models import assert_close, new_session, ready, refused, run
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import popart
-from tests.onnx_import.running import normal
+from tests.importers.onnx.running import normal
 from tests.popart.models import (
     MANUAL,
     PIPELINED,

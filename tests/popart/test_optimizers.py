@@ -6,7 +6,7 @@ import pytest
 
 import popart
 from popart import AdamMode, ClipNormSettings, WeightDecayMode
-from tests.onnx_import.running import normal
+from tests.importers.onnx.running import normal
 from tests.popart.models import MANUAL, accumulating, assert_close, new_session, read, ready, refused, run
 
 START = {"a": normal(2, 3), "a.*": 3 * normal(2, 3, seed=1)}

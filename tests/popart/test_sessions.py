@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import popart
-from tests.onnx_import.running import normal, parse
+from tests.importers.onnx.running import normal, parse
 from tests.popart.models import Classifier, accumulating, assert_close, new_session, read, ready, refused, run
 
 RUNTIME = popart.popart_runtime_error

@@ -7,7 +7,7 @@ import torch
 import popart
 from popart import AnchorReturnType, SyntheticDataMode
 from popxl.backends.cpu.executable import EngineExecutable
-from tests.onnx_import.running import normal
+from tests.importers.onnx.running import normal
 from tests.popart.models import (
     MANUAL,
     PIPELINED,

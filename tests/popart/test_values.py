@@ -5,7 +5,7 @@ import pytest
 
 import popart
 from popxl.errors import BadValueError
-from tests.onnx_import.running import normal, parse
+from tests.importers.onnx.running import normal, parse
 from tests.popart.models import MANUAL, PIPELINED, accumulating, read, ready, refused, replicated, run
 
 RUNTIME = popart.popart_runtime_error

@@ -7,10 +7,11 @@ import itertools
 import signal
 import time
 
+import _popxl_engine
 import pytest
 
 import popxl
-from popxl import _engine, ops
+from popxl import ops
 from tests.robustness.programs import optional_work
 from tests.robustness.test_interrupts import WORK, total
 
@@ -42,7 +43,7 @@ CASES = {**WORK, **{name: (work, 4 if name == "all-gather" else 1) for name, wor
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_signal_is_heard_within_a_second(name):
-    _engine.set_thread_count(1)
+    _popxl_engine.set_thread_count(1)
     session, run = optional_work(*CASES[name])
 
     def listen(*_):

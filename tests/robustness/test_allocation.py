@@ -58,14 +58,15 @@ def test_outputs_that_no_machine_has():
 def test_a_run_that_gets_no_threads_and_no_working_memory():
     script = """
         import resource, psutil, popxl
-        from popxl import _engine, ops
+        import _popxl_engine
+        from popxl import ops
         from tests.robustness.programs import counter, optional_work
 
         def sort(one):
             return ops.cast(ops.sum(ops.argsort(ops.broadcast_to(one, (2**30,)), k=1)), popxl.float32)
 
         (session, run), made = optional_work(sort), counter()
-        _engine.set_thread_count(512)  # their stacks do not fit
+        _popxl_engine.set_thread_count(512)  # their stacks do not fit
         room = psutil.Process().memory_info().vms + 2**29
         resource.setrlimit(resource.RLIMIT_AS, (room, room))
         with session, made.session:

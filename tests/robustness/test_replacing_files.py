@@ -16,8 +16,8 @@ import pytest
 import popart
 import popxl
 import popxl_addons as addons
-from popxl import durable
-from tests.addons.sessions import counting_session
+from popxl._base import durable
+from tests.popxl_addons.sessions import counting_session
 
 
 def program(value):
@@ -149,7 +149,7 @@ def test_a_pipe_stays_a_pipe(tmp_path):
 
 
 def test_standard_output_may_lead_to_a_file(tmp_path):
-    code = "from popxl import durable; durable.replace_file('/dev/stdout', 'report '); print('end')"
+    code = "from popxl._base import durable; durable.replace_file('/dev/stdout', 'report '); print('end')"
     (tmp_path / "log").write_text("start ")
     with (tmp_path / "log").open("a") as log:
         subprocess.run([sys.executable, "-c", code], stdout=log, check=True)

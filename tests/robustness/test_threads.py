@@ -11,8 +11,8 @@ import pytest
 
 import popxl
 from popxl import ops
+from popxl._base.collector import collector_paused
 from popxl.backends import CpuBackend, DeviceManager
-from popxl.collector import collector_paused
 from tests.building import store
 from tests.robustness.programs import PATIENCE, counter
 

@@ -5,8 +5,8 @@ import pytest
 
 import popxl
 from popxl import ops
+from tests.base.test_to_numpy import SOURCES, VALUES
 from tests.building import spec, store, values
-from tests.host_data.test_to_numpy import SOURCES, VALUES
 
 every_source = pytest.mark.parametrize("name", SOURCES)
 

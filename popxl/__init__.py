@@ -1,0 +1,182 @@
+"""An independent implementation of PopXL: build IPU programs in Python, and run them on this machine."""
+
+from popxl import (
+    _compat,  # noqa: F401 (importing it installs the private names)
+    backends,
+    dtypes,
+    editing,
+    errors,
+    extending,
+    fp8_utils,
+    ops,
+    random_seed,
+    tensor,
+    testing,
+    transforms,
+    utils,
+)
+from popxl._base.log import configure_from_environment as _configure_logging
+from popxl._base.version import __version__ as __version__
+from popxl._ir.context import (
+    gcg,
+    get_current_graph,
+    get_ir,
+    get_main_graph,
+    gir,
+    gmg,
+    in_sequence,
+    io_tiles,
+    ipu,
+    name_scope,
+    no_backprop,
+)
+from popxl._ir.graph import Graph
+from popxl._ir.ir import Ir
+from popxl._ir.module import Module
+from popxl._ir.op import Op
+from popxl._ir.remote_buffer import RemoteBuffer, remote_buffer
+from popxl._ir.replica_grouping import ReplicaGrouping
+from popxl._ir.streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream
+from popxl._ir.tensor.base import Tensor, TensorByRef
+from popxl._ir.tensor.creation import constant, graph_input, graph_output, variable
+from popxl._ir.tensor.deferred import DeferredData
+from popxl._ir.tensor.remote_variables import (
+    remote_replica_sharded_variable,
+    remote_variable,
+    replica_sharded_buffer,
+    replica_sharded_variable,
+)
+from popxl._ir.tensor.spec import TensorSpec
+from popxl.compiler import CompilationOptions
+from popxl.dtypes import (
+    bool,
+    complex64,
+    complex128,
+    double,
+    dtype,
+    float,
+    float8_143,
+    float8_152,
+    float16,
+    float32,
+    float64,
+    half,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from popxl.editing.custom import custom_op
+from popxl.errors import OutOfMemoryError
+from popxl.importers.onnx_entry import from_onnx
+from popxl.importers.torch import from_torch
+from popxl.linting import lint
+from popxl.model import Chip
+from popxl.ops.transfers import call_host
+from popxl.random_seed import create_seeds
+from popxl.report.profile import Profile, estimate
+from popxl.session import Session
+from popxl.session.poplar_export import export_poplar
+from popxl.tensorlocation import (
+    ExecutionContext,
+    ReplicatedTensorSharding,
+    TensorLocation,
+    TensorStorage,
+    TileSet,
+)
+from popxl.transforms import io_tile_exchange, merge_exchange
+
+_configure_logging()
+
+__all__ = [
+    "Chip",
+    "CompilationOptions",
+    "DeferredData",
+    "DeviceToHostStream",
+    "ExecutionContext",
+    "Graph",
+    "HostToDeviceStream",
+    "Ir",
+    "Module",
+    "Op",
+    "OutOfMemoryError",
+    "Profile",
+    "RemoteBuffer",
+    "ReplicaGrouping",
+    "ReplicatedTensorSharding",
+    "Session",
+    "Tensor",
+    "TensorByRef",
+    "TensorLocation",
+    "TensorSpec",
+    "TensorStorage",
+    "TileSet",
+    "backends",
+    "bool",
+    "call_host",
+    "complex64",
+    "complex128",
+    "constant",
+    "create_seeds",
+    "custom_op",
+    "d2h_stream",
+    "double",
+    "dtype",
+    "dtypes",
+    "editing",
+    "errors",
+    "estimate",
+    "export_poplar",
+    "extending",
+    "float",
+    "float8_143",
+    "float8_152",
+    "float16",
+    "float32",
+    "float64",
+    "fp8_utils",
+    "from_onnx",
+    "from_torch",
+    "gcg",
+    "get_current_graph",
+    "get_ir",
+    "get_main_graph",
+    "gir",
+    "gmg",
+    "graph_input",
+    "graph_output",
+    "h2d_stream",
+    "half",
+    "in_sequence",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "io_tile_exchange",
+    "io_tiles",
+    "ipu",
+    "lint",
+    "merge_exchange",
+    "name_scope",
+    "no_backprop",
+    "ops",
+    "random_seed",
+    "remote_buffer",
+    "remote_replica_sharded_variable",
+    "remote_variable",
+    "replica_sharded_buffer",
+    "replica_sharded_variable",
+    "tensor",
+    "testing",
+    "transforms",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "utils",
+    "variable",
+]

@@ -1,0 +1,150 @@
+"""The private names of Graphcore's PopXL that existing programs touch. Importing this module installs them.
+
+Nothing else in popxl uses or defines them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+from popxl import utils
+from popxl._base.log import logger
+from popxl._base.source import names_user_line, user_line
+from popxl._ir.context import Context
+from popxl._ir.graph import Graph
+from popxl._ir.ir import Ir
+from popxl._ir.replica_grouping import ReplicaGrouping
+from popxl._ir.session_options import SessionOptions
+from popxl._ir.tensor.base import Tensor
+from popxl._ir.tensor.variables import Variable
+from popxl.session import Session
+from popxl.session.devices import DeviceInfo, resolve_device
+from popxl.session.host_io import check_streams
+from popxl.session.weights import checked_data, overwrite_host_copies
+
+
+def refuse(name: str) -> NoReturn:
+    """Raise the AttributeError for a name that reaches into PopART's C++."""
+    raise AttributeError(
+        f"{name} reaches into PopART's C++ IR, which this implementation does not have, so it is out of scope. "
+        f"Use popxl.custom_op for new ops, and popxl.editing for graph surgery\n  at {user_line()}"
+    )
+
+
+class _OutOfScope:
+    """An attribute that explains its own absence."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        refuse(f"{owner.__name__}.{self._name}")
+
+
+class _Facade:
+    """Stands for a C++ object, of which only a few members exist."""
+
+    _stands_for: str
+
+    def __getattr__(self, name: str) -> NoReturn:
+        refuse(f"{self._stands_for}.{name}")
+
+
+class _IrFacade(_Facade):
+    _stands_for = "_pb_ir"
+
+    def __init__(self, ir: Ir) -> None:
+        self._ir = ir
+
+    def getSessionOptions(self) -> SessionOptions:
+        return self._ir.options
+
+    def updateVertices(self) -> None:
+        """There is nothing to bring up to date."""
+
+    def logIr(self) -> None:
+        for graph in self._ir.graphs:
+            logger.debug("%s", graph)
+
+
+class _TensorFacade(_Facade):
+    _stands_for = "_pb_tensor"
+
+    def __init__(self, t: Tensor) -> None:
+        self.info = SimpleNamespace(shape=lambda: list(t.shape), data_type_lcase=lambda: t.dtype.name)
+
+
+class _SessionFacade(_Facade):
+    _stands_for = "_pb_session"
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def setEngineIsLoaded(self, loaded: bool) -> None:
+        """The engine is always loaded, and entering the session sends the weights again."""
+
+    @names_user_line
+    def writeWeights(self, weights: Any) -> None:
+        """Overwrite host copies by tensor id. Other ids are skipped."""
+        variables = [v for v in self._session.ir.main_graph.variables if v.id in weights.arrays]
+        overwrite_host_copies({v: checked_data(v, weights.arrays[v.id]) for v in variables})
+
+    def weightsFromHost(self) -> None:
+        self._session.weights_from_host()
+
+
+def _full_input_shape(session: Session, shape: Iterable[int]) -> tuple[int, ...]:
+    return (*session._current_layout().leading, *shape)
+
+
+def _set_device(session: Session, device: DeviceInfo) -> None:
+    session._device = device
+
+
+@names_user_line
+def _validate_run_inputs(session: Session, inputs: Mapping[Any, Any]) -> None:
+    _check_shapes(session, inputs, session._program.inputs, "inputs")
+
+
+@names_user_line
+def _validate_run_outputs(session: Session, outputs: Mapping[Any, Any]) -> None:
+    _check_shapes(session, outputs, session._program.outputs, "outputs")
+
+
+def _check_shapes(session: Session, arrays: Mapping[Any, Any], streams: Any, what: str) -> None:
+    check_streams(arrays, streams, what)
+    for stream in streams:
+        session._current_layout().fitted(stream, utils.to_numpy(arrays[stream], stream.dtype, copy=False))
+
+
+def _to_variable_settings(grouping: ReplicaGrouping, retrieval_mode: str | None = None) -> SimpleNamespace:
+    return SimpleNamespace(groups=lambda replicas: list(map(list, grouping.groups)))
+
+
+def _to_device_info(device_type: str, num_ipus: int = 1) -> DeviceInfo:
+    return resolve_device(device_type, num_ipus)
+
+
+_PRIVATE_NAMES: dict[Any, dict[str, Any]] = {
+    Ir: {"_pb_ir": property(_IrFacade)},
+    Graph: {name: _OutOfScope(name) for name in ("_pb_graph", "_create_tensor_id", "_from_pb")},
+    Tensor: {"_pb_tensor": property(_TensorFacade), "_from_pb_tensor": _OutOfScope("_from_pb_tensor")},
+    Variable: {"_memmap_arr": Variable.memmap},
+    Context: {"__getattr__": lambda context, name: refuse(f"get_current_context().{name}")},
+    ReplicaGrouping: {"_to_variable_settings": _to_variable_settings},
+    Session: {
+        "_pb_session": property(_SessionFacade),
+        "_full_input_shape": _full_input_shape,
+        "_set_device": _set_device,
+        "_validate_run_inputs": _validate_run_inputs,
+        "_validate_run_outputs": _validate_run_outputs,
+        "_get_ipus_per_replica": lambda session: session._program.ipus,
+    },
+    utils: {"_to_device_info": _to_device_info},
+}
+
+for _owner, _members in _PRIVATE_NAMES.items():
+    for _name, _member in _members.items():
+        setattr(_owner, _name, _member)

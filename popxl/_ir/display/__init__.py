@@ -1,0 +1,1 @@
+"""An Ir as a listing, as Graphviz text and as HTML."""

@@ -1,0 +1,365 @@
+"""Graphs: ordered lists of ops with inputs and outputs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from popxl._base.handle import Handle
+from popxl._base.source import names_user_line
+from popxl._ir.context import pop_graph, push_graph
+from popxl._ir.display.listing import graph_listing
+from popxl._ir.display.notebook import graph_html
+from popxl._ir.op import Op
+from popxl._ir.tensor.base import Constant, Tensor
+from popxl._ir.tensor.variables import Variable
+from popxl.errors import CoreError
+
+if TYPE_CHECKING:
+    from popxl._ir.ir import Ir
+
+# Positions leave room between ops, so that inserting one seldom renumbers the rest.
+_APPEND_GAP, _INSERT_GAP = 2**40, 2**20
+
+
+class Names:
+    """The counters that the graphs of one Ir share."""
+
+    def __init__(self) -> None:
+        self.numbers = itertools.count()
+        self.clashes = itertools.count()
+        self.edits = 0  # outdates what was worked out about placement
+
+
+class Graph(Handle):
+    """A list of ops that behaves as if they ran one at a time, in order. `with graph:` makes it current.
+
+    Attributes:
+        differentiable: Set it to False to make `autodiff` refuse a call of this graph whose gradient graph
+            was not supplied.
+    """
+
+    differentiable = True
+
+    _ir: Ir
+    _id: str
+    _names: Names
+    _listed: bool
+    _tensors: dict[str, Tensor]
+    _stream_ids: set[str]
+    _inputs: dict[Tensor, bool]  # whether each is by reference
+    _outputs: list[Tensor]
+    _first: Op | None = None
+    _last: Op | None = None
+    _call_sites: dict[Op, None]
+    _sites_in_custom_ops: list[Op]  # hidden from users, but they must follow a change of the outputs
+    _differentiated_through: tuple[Op, ...] = ()  # for a gradient graph, the forward ops on its paths
+    _activations: Mapping[Tensor, Tensor] = MappingProxyType(
+        {}
+    )  # and the forward value that an input stands for
+    _hooks: dict[int, Callable[[Op], Any]]
+    _hook_handles: Iterator[int]
+
+    def __init__(self) -> None:
+        raise TypeError("graphs come from Ir.main_graph, Ir.create_graph and Ir.create_empty_graph")
+
+    @classmethod
+    def _create(cls, ir: Ir, graph_id: str, names: Names | None = None) -> Graph:
+        """A new graph. Without the Ir's `names` it is a draft, which leaves no trace in the Ir."""
+        graph = object.__new__(cls)
+        graph._ir, graph._id = ir, graph_id
+        graph._names, graph._listed = names or Names(), names is not None
+        graph._tensors, graph._stream_ids, graph._inputs, graph._outputs = {}, set(), {}, []
+        graph._call_sites, graph._hooks, graph._hook_handles = {}, {}, itertools.count()
+        graph._sites_in_custom_ops = []
+        return graph
+
+    @property
+    def id(self) -> str:
+        """Unique in the Ir. The main graph's is the empty string."""
+        return self._id
+
+    @property
+    def name(self) -> str:
+        """The same as `id`."""
+        return self._id
+
+    @property
+    def ir(self) -> Ir:
+        """The Ir that the graph is in."""
+        return self._ir
+
+    @property
+    def main_graph(self) -> Graph:
+        """The Ir's main graph."""
+        return self._ir.main_graph
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The inputs in order."""
+        return tuple(self._inputs)
+
+    @property
+    def inputs_by_name(self) -> dict[str, Tensor]:
+        """The inputs keyed by name."""
+        return {t.name: t for t in self._inputs}
+
+    @property
+    def by_ref_inputs(self) -> tuple[Tensor, ...]:
+        """The inputs that every site copies back."""
+        return tuple(t for t, by_ref in self._inputs.items() if by_ref)
+
+    @property
+    def modified_inputs(self) -> tuple[Tensor, ...]:
+        """The inputs that an op may overwrite or passes by reference, directly or through a view."""
+        written = storage_of(t for op in self.ops for t in op.modified_inputs)
+        return tuple(t for t in self._inputs if t in written)
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        """The outputs in order. One may repeat, or be an input."""
+        return tuple(self._outputs)
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Every tensor."""
+        return tuple(self._tensors.values())
+
+    @property
+    def variables(self) -> tuple[Variable, ...]:
+        """The variables, sorted by id."""
+        return tuple(sorted((t for t in self.tensors if isinstance(t, Variable)), key=lambda t: t.name))
+
+    @property
+    def constants(self) -> tuple[Constant, ...]:
+        """The constants, sorted by id."""
+        return tuple(sorted((t for t in self.tensors if isinstance(t, Constant)), key=lambda t: t.name))
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        """The ops in the order that defines the graph's results."""
+        return self.ops_from(self._first) if self._first else ()
+
+    @names_user_line
+    def ops_from(self, first: Op) -> tuple[Op, ...]:
+        """One op and all those after it, at a cost that does not depend on how many come before."""
+        if first.graph is not self or first.erased:
+            raise ValueError(f"{first} is not an op of {self._title}")
+        ops: list[Op] = []
+        op: Op | None = first
+        while op is not None:
+            ops.append(op)
+            op = op._next
+        return tuple(ops)
+
+    @property
+    def called_graphs(self) -> tuple[Graph, ...]:
+        """The distinct graphs that this graph's own ops run."""
+        return tuple({graph: None for op in self.ops if op.definition.sites for graph in op.called_graphs})
+
+    @property
+    def call_sites(self) -> tuple[Op, ...]:
+        """The calls, repeats and conditionals that run this graph."""
+        return tuple(self._call_sites)
+
+    @names_user_line
+    def get_tensor(self, tensor_id: str) -> Tensor:
+        """The tensor with this full id."""
+        found = self._tensors.get(str(tensor_id).removeprefix(f"{self._id}/" if self._id else ""))
+        if found is None or found.id != tensor_id:
+            raise CoreError(f"{self._title} has no tensor with the id {tensor_id!r}")
+        return found
+
+    @names_user_line
+    def add_output(self, t: Tensor) -> None:
+        """Append an output. Existing calls gain a result; existing repeats and conditionals do not."""
+        self._add_outputs([t])
+
+    def _add_outputs(self, tensors: Sequence[Tensor]) -> None:
+        for t in tensors:
+            if not isinstance(t, Tensor) or t not in self:
+                raise ValueError(f"an output of {self._title} must be one of its tensors, not {t!r}")
+        added = range(len(self._outputs), len(self._outputs) + len(tensors))
+        self._outputs += tensors
+        for index in added:
+            self._outputs[index]._output_at |= {index}
+        for site in self._call_sites:
+            if site.kind == "call":
+                callee = site._attributes["callee"]
+                site._attributes["callee"] = callee._replace(outputs=(*callee.outputs, *added))
+                site.outputs += tuple(
+                    site._new_result(t.spec, i) for t, i in zip(tensors, added, strict=True)
+                )
+
+    def _set_output(self, index: int, t: Tensor) -> None:
+        self._outputs[index]._output_at -= {index}
+        self._outputs[index] = t
+        t._output_at |= {index}
+        self._names.edits += 1
+
+    def _remove_output(self, index: int) -> None:
+        for later in range(index + 1, len(self._outputs)):
+            self._set_output(later - 1, self._outputs[later])
+        self._outputs.pop()._output_at -= {len(self._outputs)}
+        self._names.edits += 1
+
+    @names_user_line
+    def register_op_created_hook(self, fn: Callable[[Op], Any]) -> int:
+        """Call `fn(op)` after each op is added to this graph. Returns a handle for removing it."""
+        if not callable(fn):
+            raise TypeError(f"a hook must be callable, not {fn!r}")
+        handle = next(self._hook_handles)
+        self._hooks[handle] = fn
+        return handle
+
+    @names_user_line
+    def remove_op_created_hook(self, handle: int) -> None:
+        """Stop calling a hook."""
+        if self._hooks.pop(handle, None) is None:
+            raise ValueError(f"{self._title} has no hook with the handle {handle!r}")
+
+    @names_user_line
+    def __contains__(self, t: Any) -> bool:
+        if not isinstance(t, Tensor):
+            raise TypeError(f"only a tensor can be in a graph, not {type(t).__name__}")
+        return self._tensors.get(t._name) is t
+
+    @names_user_line
+    def __enter__(self) -> Graph:
+        push_graph(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pop_graph()
+
+    def __repr__(self) -> str:
+        return f"Graph[id={self._id} name={self._id}]"
+
+    def _repr_html_(self) -> str:
+        return graph_html(self)
+
+    def __str__(self) -> str:
+        return graph_listing(self)
+
+    @property
+    def _title(self) -> str:
+        return f"the graph {self._id}" if self._id else "the main graph"
+
+    def _next_number(self) -> int:
+        return next(self._names.numbers)
+
+    def _free_name(self, name: str) -> str:
+        free = name
+        while free in self._tensors or free in self._stream_ids:
+            free = f"{name}__t{next(self._names.clashes)}"
+        return free
+
+    def _register(self, tensor: Tensor, name: str) -> str:
+        name = self._free_name(name)
+        self._tensors[name] = tensor
+        return name
+
+    def _insert(self, op: Op, before: Op | None) -> None:
+        """Link an op in ahead of `before`, or at the end."""
+        while before is not None and before._erased:
+            before = before._next
+        previous = self._last if before is None else before._previous
+        self._link(previous, op)
+        self._link(op, before)
+        low = 0 if previous is None else previous._position
+        op._position = low + (
+            _APPEND_GAP if before is None else min(_INSERT_GAP, (before._position - low) // 2)
+        )
+        if op._position == low:
+            _spread_out(op, low)
+        if op.definition.sites and self._listed:
+            for callee in op.called_graphs:
+                callee._call_sites[op] = None
+
+    def _link(self, first: Op | None, second: Op | None) -> None:
+        if first is None:
+            self._first = second
+        else:
+            first._next = second
+        if second is None:
+            self._last = first
+        else:
+            second._previous = first
+
+    def _arguments_for(self, graph_input: Tensor) -> Iterator[Tensor]:
+        """What the call sites pass for an input."""
+        if graph_input in self._inputs:
+            for site in self._call_sites:
+                yield from (bound[graph_input] for bound in site._bound().arguments if graph_input in bound)
+
+
+def _spread_out(first: Op, low: int) -> None:
+    """Renumber the shortest run of ops from `first` that has ample room above the position `low`.
+
+    Room for the square of their number makes an insertion cost O(log n), amortised (Dietz and Sleator).
+    """
+    crowded, end = [first], first._next
+    while end is not None and end._position - low <= (len(crowded) + 1) ** 2:
+        crowded.append(end)
+        end = end._next
+    gap = _APPEND_GAP if end is None else (end._position - low) // (len(crowded) + 1)
+    for index, op in enumerate(crowded, 1):
+        op._position = low + index * gap
+
+
+@contextmanager
+def recording(graph: Graph) -> Iterator[list[Op]]:
+    """Yields a list that collects the ops added to the graph in the block."""
+    created: list[Op] = []
+    hook = graph.register_op_created_hook(created.append)
+    try:
+        yield created
+    finally:
+        graph.remove_op_created_hook(hook)
+
+
+def storage_of(tensors: Iterable[Tensor]) -> set[Tensor]:
+    """The tensors, and all that they are views or overwritten forms of."""
+    reached = list(tensors)
+    seen = set(reached)
+    for tensor in reached:
+        for base in tensor.producer.aliased_inputs if tensor.producer else ():
+            if base not in seen:
+                seen.add(base)
+                reached.append(base)
+    return seen
+
+
+def callees_first(root: Graph, callees: Callable[[Graph], Iterable[Graph]] | None = None) -> list[Graph]:
+    """`root` and the graphs below it, each after those that it runs."""
+    callees = callees or (lambda graph: graph.called_graphs)
+    finished: dict[Graph, None] = {}
+    path = {root: iter(callees(root))}
+    while path:
+        graph = next(reversed(path))
+        callee = next(path[graph], None)
+        if callee is None:
+            del path[graph]
+            finished[graph] = None
+        elif callee in path:
+            site = next(op for op in graph.ops if callee in op.called_graphs)
+            raise CoreError(
+                f"{callee._title} ends up calling itself, through the {site.kind} at {site.source}. "
+                "Graphs cannot be recursive: use ops.repeat"
+            )
+        elif callee not in finished:
+            path[callee] = iter(callees(callee))
+    return list(finished)
+
+
+def ops_under(graph: Graph) -> Iterator[Op]:
+    """The ops of a graph and of all the graphs below it."""
+    return (op for below in callees_first(graph) for op in below.ops)
+
+
+def has_effects(graph: Graph) -> bool:
+    """Whether running the graph acts on the world outside, at any depth."""
+    return any(op.definition.effect for op in ops_under(graph))

@@ -1,0 +1,315 @@
+"""The nodes of a graph, and the one path that creates them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from popxl._base.source import SourceLine, user_line
+from popxl._ir.context import Context, Placement, TileSetName
+from popxl._ir.op_kind import OpKind
+from popxl._ir.tensor.base import Tensor
+from popxl._ir.tensor.spec import TensorSpec
+
+if TYPE_CHECKING:
+    from popxl._ir.graph import Graph
+
+# The tag that the transfers of one merged exchange share a value of.
+EXCHANGE_TAG = "exchange"
+
+# The tag that holds, on each op of a gradient graph, the kind of the forward op that it serves.
+GRADIENT_TAG = "gradient_of"
+
+# The tag of the ops that were made under `no_backprop`.
+NO_BACKPROP_TAG = "no_backprop"
+
+# The tag that holds, on the ops that were made under `editing.lasting_writes`, what they do.
+LASTING_TAG = "lasting"
+
+# The tag of the sites that were made under `editing.scratch_arguments`.
+SCRATCH_TAG = "scratch"
+
+# The tag of an op that `-=` or the like made: the operator, and the position of the operand on its left.
+AUGMENTED_TAG = "augmented"
+
+# The tag of the ops that were made under `extending.portable`.
+PORTABLE_TAG = "portable"
+
+
+class Callee(NamedTuple):
+    """How one call, repeat or branch uses a graph."""
+
+    graph: Graph
+    inputs: tuple[Tensor, ...]  # the graph's input for each argument of the site
+    outputs: tuple[int, ...]  # the graph's output for each result of the site
+    modified: frozenset[Tensor] = frozenset()  # inputs that this site alone takes by reference
+    carried: tuple[Tensor, ...] = ()  # for a repeat, the input that each result feeds
+
+    @property
+    def returned(self) -> tuple[Tensor, ...]:
+        """The graph's tensor for each result of the site."""
+        return tuple(self.graph._outputs[index] for index in self.outputs)
+
+    def with_graph(self, graph: Graph) -> Callee:
+        """The same use of a graph that has the same inputs and outputs."""
+        twin = dict(zip(self.graph.inputs, graph.inputs, strict=True)).__getitem__
+        return self._replace(
+            graph=graph,
+            inputs=tuple(map(twin, self.inputs)),
+            modified=frozenset(map(twin, self.modified)),
+            carried=tuple(map(twin, self.carried)),
+        )
+
+    def by_ref(self, graph_input: Tensor) -> bool:
+        """Whether the site copies this input back."""
+        return graph_input in self.modified or self.graph._inputs[graph_input]
+
+
+class _Bindings:
+    """Look-ups between a site's tensors and its callees', which stay cheap with thousands of arguments."""
+
+    def __init__(self, op: Op) -> None:
+        self._made_from = self._state(op)
+        self.arguments = [dict(zip(callee.inputs, given, strict=True)) for callee, given in op.sites]
+        self.inputs: dict[Tensor, list[Tensor]] = {}  # by argument
+        for bound in self.arguments:
+            for inner, outer in bound.items():
+                self.inputs.setdefault(outer, []).append(inner)
+        self.result_index = {t: index for index, t in enumerate(op.outputs)}
+
+    @staticmethod
+    def _state(op: Op) -> list[object]:
+        return [op.inputs, op.outputs, *(callee.inputs for callee in op._callees())]
+
+    def describes(self, op: Op) -> bool:
+        """Whether the site is still as it was."""
+        return all(map(operator.is_, self._made_from, self._state(op)))
+
+
+class Op:
+    """One node of a graph. Change it only through `popxl.editing`, apart from its `tags`.
+
+    Attributes:
+        graph: The graph that the op is in.
+        id: A number that is unique in the Ir.
+        definition: What is known about ops of this kind.
+        inputs: The operands.
+        input_names: The parameter that each operand was given for.
+        outputs: The results.
+        placement: The IPU and tile set.
+        name_scopes: The name scopes that were open.
+        label: The name given by `op_debug_context`, if any.
+        source: The user's line.
+        tags: Free for transforms to use. Clones keep them.
+    """
+
+    graph: Graph
+    id: int
+    definition: OpKind
+    inputs: tuple[Tensor, ...]
+    input_names: tuple[str, ...]
+    outputs: tuple[Tensor, ...]
+    placement: Placement
+    name_scopes: tuple[str, ...]
+    label: str | None
+    source: SourceLine
+
+    _attributes: dict[str, Any]
+    _after: tuple[Op, ...]
+    _previous: Op | None
+    _next: Op | None
+    _position: int
+    _result_name: str | None = None
+    _tags: dict[str, Any] | None = None
+    _bindings: _Bindings | None = None
+    _erased = False
+
+    @property
+    def kind(self) -> str:
+        """The kind of op, such as `"matmul"`."""
+        return self.definition.name
+
+    @property
+    def name(self) -> str:
+        """The label or kind, under the name scopes."""
+        return "/".join((*self.name_scopes, self.label or self.kind))
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        """The arguments that are not tensors, by name."""
+        return MappingProxyType(self._attributes)
+
+    @property
+    def operands(self) -> dict[str, Any]:
+        """The tensor arguments by name. A list of tensors is a tuple."""
+        return self.definition.group(self.input_names, self.inputs)
+
+    @property
+    def tags(self) -> dict[str, Any]:
+        """Notes that transforms keep on the op."""
+        if self._tags is None:
+            self._tags = {}
+        return self._tags
+
+    @property
+    def differentiable(self) -> bool:
+        """False if the op's kind stops gradients, or it was made under `no_backprop`."""
+        return self.definition.differentiable and not (self._tags and NO_BACKPROP_TAG in self._tags)
+
+    @property
+    def is_view(self) -> bool:
+        """Whether the result only names elements of the operands, so that the op reads and writes nothing."""
+        return self.definition.aliases
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether the op itself acts on the world outside, as a store or a print does."""
+        return self.definition.effect
+
+    @property
+    def erased(self) -> bool:
+        """Whether an edit has removed the op from its graph."""
+        return self._erased
+
+    @property
+    def ipu(self) -> int:
+        """The IPU that the op runs on."""
+        return self.placement.ipu
+
+    @property
+    def tile_set(self) -> TileSetName:
+        """`"compute"` or `"io"`."""
+        return self.placement.tile_set
+
+    @property
+    def sites(self) -> list[tuple[Callee, tuple[Tensor, ...]]]:
+        """For control flow, each callee with its arguments."""
+        operands = self.operands if self.definition.sites else {}
+        return [(self._attributes[callee], operands[given]) for callee, given in self.definition.sites]
+
+    @property
+    def called_graphs(self) -> tuple[Graph, ...]:
+        """The graphs that the op runs."""
+        return tuple(self._attributes[callee].graph for callee, _ in self.definition.sites)
+
+    @property
+    def modified_inputs(self) -> tuple[Tensor, ...]:
+        """The operands that the op overwrites, or passes by reference."""
+        if self.definition.sites:
+            return tuple(
+                outer
+                for callee, arguments in self.sites
+                for inner, outer in zip(callee.inputs, arguments, strict=True)
+                if callee.by_ref(inner)
+            )
+        written = self.definition.writes
+        return (self.inputs[self.input_names.index(written)],) if written in self.input_names else ()
+
+    @property
+    def aliased_inputs(self) -> tuple[Tensor, ...]:
+        """The operands whose storage the result shares."""
+        if self.definition.returns_target:
+            return self.modified_inputs
+        return self.inputs if self.definition.aliases else ()
+
+    @property
+    def constraints(self) -> tuple[Op, ...]:
+        """The ops that `in_sequence` or `editing.add_constraint` put directly before this one."""
+        if any(op._erased for op in self._after):
+            self._after = _surviving(self._after)
+        return self._after
+
+    @property
+    def predecessors(self) -> list[Op]:
+        """The constraints and the producers of the operands."""
+        return [*self.constraints, *(t._producer for t in self.inputs if t._producer is not None)]
+
+    @property
+    def channel(self) -> Any:
+        """The stream, remote buffer or graph that the op transfers through, or None."""
+        return self._attributes[self.definition.channel] if self.definition.channel else None
+
+    def precedes(self, other: Op) -> bool:
+        """Whether this op comes before another of the same graph."""
+        return self._position < other._position
+
+    def _callees(self) -> list[Callee]:
+        return [self._attributes[callee] for callee, _ in self.definition.sites]
+
+    def _bound(self) -> _Bindings:
+        if self._bindings is None or not self._bindings.describes(self):
+            self._bindings = _Bindings(self)
+        return self._bindings
+
+    def _set_inputs(self, names: Iterable[str], inputs: Iterable[Tensor]) -> None:
+        for tensor in self.inputs:
+            tensor._consumers.pop(self, None)
+            tensor._usage = None
+        self.input_names, self.inputs = tuple(names), tuple(inputs)
+        self._connect()
+        self.graph._names.edits += 1
+
+    def _connect(self) -> None:
+        for tensor in self.inputs:
+            tensor._consumers[self] = None
+            if tensor._usage is not None:
+                tensor._usage.add(tensor, self)
+
+    def _new_result(self, spec: TensorSpec, index: int) -> Tensor:
+        name = self._result_name or f"{self.definition.name}:{self.id}" + (f".{index}" if index else "")
+        result = Tensor._create(self.graph, "/".join((*self.name_scopes, name)), spec, self.source)
+        result._producer = self
+        return result
+
+    def __repr__(self) -> str:
+        return f"Op[{self.id} {self.name} at {self.source.short}]"
+
+
+def _surviving(ops: Sequence[Op]) -> tuple[Op, ...]:
+    """Replace each erased op by what it followed, so that erasing breaks no chain of constraints."""
+    reached = list(dict.fromkeys(ops))
+    seen = set(reached)
+    for op in reached:
+        if op._erased:
+            reached.extend(earlier for earlier in op._after if earlier not in seen)
+            seen.update(op._after)
+    return tuple(op for op in reached if not op._erased)
+
+
+def create_op(
+    context: Context,
+    kind: OpKind,
+    operands: tuple[Sequence[str], Sequence[Tensor]],
+    attributes: dict[str, Any],
+    results: Sequence[TensorSpec],
+    result_name: str | None = None,
+    tags: Mapping[str, Any] | None = None,
+) -> Op:
+    """Add a node to the context's graph and tell the graph's hooks. The operands are already checked."""
+    graph = context.graph
+    op = Op()
+    op.graph = graph
+    op.id = graph._next_number()
+    op.definition = kind
+    op.input_names, op.inputs = tuple(operands[0]), tuple(operands[1])
+    op.placement = context.placement
+    op.name_scopes = context.name_scopes
+    op.label = context.label
+    op.source = context.source or user_line()
+    op._attributes = attributes
+    if result_name:
+        op._result_name = str(result_name)
+    if tags:
+        op._tags = dict(tags)
+    if not context.backprop:
+        op.tags[NO_BACKPROP_TAG] = True
+    op.outputs = tuple([op._new_result(spec, index) for index, spec in enumerate(results)])
+    op._after = context.order(op)
+    op._connect()
+    before = context.insert_before
+    graph._insert(op, before if before is not None and before.graph is graph else None)
+    for hook in tuple(graph._hooks.values()):
+        hook(op)
+    return op

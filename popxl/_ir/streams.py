@@ -1,0 +1,105 @@
+"""Streams between the host and the device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar
+
+from popxl import dtypes
+from popxl._base.arguments import Shape
+from popxl._base.handle import Handle
+from popxl._base.source import SourceLine, names_user_line, user_line
+from popxl._ir.context import get_current_context
+from popxl._ir.tensor.spec import TensorSpec
+
+if TYPE_CHECKING:
+    from popxl._ir.graph import Graph
+    from popxl._ir.ir import Ir
+
+__all__ = ["DeviceToHostStream", "HostToDeviceStream", "Stream", "d2h_stream", "h2d_stream"]
+
+S = TypeVar("S", bound="Stream")
+
+
+class Stream(Handle):
+    """Carries tensors of one spec. Each executed transfer takes the next slot of the host's array."""
+
+    _ir: Ir
+    _id: str
+    _spec: TensorSpec
+    _number: int
+    _source: SourceLine
+
+    def __init__(self) -> None:
+        raise NotImplementedError("streams come from popxl.h2d_stream and popxl.d2h_stream")
+
+    @classmethod
+    def _create(cls: type[S], shape: Iterable[int], dtype: dtypes.DTypeLike, name: str) -> S:
+        context = get_current_context()
+        main = context.graph.main_graph
+        stream = object.__new__(cls)
+        stream._ir, stream._spec, stream._source = main.ir, TensorSpec(shape, dtype), user_line()
+        stream._id = main._free_name("/".join((*context.name_scopes, str(name))))
+        stream._number = len(main._stream_ids)
+        main._stream_ids.add(stream._id)
+        return stream
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        """The element type."""
+        return self._spec.dtype
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of one transfer on one replica."""
+        return self._spec.shape
+
+    @property
+    def spec(self) -> TensorSpec:
+        """The shape and dtype together."""
+        return self._spec
+
+    @property
+    def tensor_id(self) -> str:
+        """The stream's name, unique among the ids of the main graph."""
+        return self._id
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}[{self._id!r} {self._spec}]"
+
+
+class HostToDeviceStream(Stream):
+    """A stream that `ops.host_load` reads."""
+
+    _tensor_hint = "ops.host_load reads one from the stream"
+
+
+class DeviceToHostStream(Stream):
+    """A stream that `ops.host_store` writes."""
+
+    _tensor_hint = "Use the tensor that ops.host_store sent to the stream"
+
+
+class StreamSet(set[S]):
+    """A set that iterates in the order in which its streams were made, so that it can be zipped with data."""
+
+    def __iter__(self) -> Iterator[S]:
+        return iter(sorted(super().__iter__(), key=lambda stream: stream._number))
+
+
+@names_user_line
+def h2d_stream(shape: Iterable[int], dtype: dtypes.DTypeLike, name: str | None = None) -> HostToDeviceStream:
+    """A new stream from the host. `shape` is that of one transfer on one replica."""
+    return HostToDeviceStream._create(shape, dtype, name or "h2d_stream")
+
+
+@names_user_line
+def d2h_stream(shape: Iterable[int], dtype: dtypes.DTypeLike, name: str | None = None) -> DeviceToHostStream:
+    """A new stream to the host. `shape` is that of one transfer on one replica."""
+    return DeviceToHostStream._create(shape, dtype, name or "d2h_stream")
+
+
+def streams_of(graphs: Iterable[Graph], kind: type[S]) -> list[S]:
+    """The streams of one direction that the graphs' own ops use, in creation order."""
+    channels = (op.channel for graph in graphs for op in graph.ops)
+    return list(StreamSet(channel for channel in channels if isinstance(channel, kind)))

@@ -1,0 +1,96 @@
+"""Checks the arguments that every kind of variable shares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, get_args
+
+import numpy as np
+
+from popxl import dtypes
+from popxl._base.arguments import Shape
+from popxl._base.source import user_line
+from popxl._ir.context import get_current_graph, get_ir
+from popxl._ir.replica_grouping import ReplicaGrouping
+from popxl._ir.tensor.deferred import DeferredData
+from popxl._ir.tensor.spec import TensorSpec
+from popxl._ir.tensor.variables import Recipe, RetrievalMode
+from popxl.dtype_sets import FLOAT8
+from popxl.errors import ShapeError
+from popxl.utils import Array, to_numpy
+
+
+def variable_recipe(
+    data: Any,
+    dtype: dtypes.DTypeLike | None,
+    downcast: bool,
+    grouping: ReplicaGrouping | None,
+    retrieval_mode: RetrievalMode | None,
+    log2_scale: int | None,
+    nan_on_overflow: bool | None,
+) -> Recipe:
+    """Everything that a new variable needs. It adds nothing to the graph, so a refusal leaves no trace."""
+    graph = get_current_graph()
+    if graph is not graph.main_graph:
+        raise ValueError(
+            f"variables belong in the main graph, but the current graph is {graph.name}. "
+            "Make the variable outside and pass it in as an argument"
+        )
+    if retrieval_mode not in (None, *get_args(RetrievalMode)):
+        raise ValueError(f'retrieval_mode must be "one_per_group" or "all_replicas", not {retrieval_mode!r}')
+    check_grouping(grouping)
+    host: Array | Callable[[], Array]
+    if isinstance(data, DeferredData):
+        dtype, shape = dtypes.dtype.as_dtype(data.dtype if dtype is None else dtype), data.shape
+        host = _later(data, dtype, log2_scale, nan_on_overflow)
+    else:
+        host = to_numpy(data, dtype, downcast, not isinstance(data, np.memmap), log2_scale, nan_on_overflow)
+        dtype, shape = dtypes.dtype.as_dtype(host), host.shape
+    spec = TensorSpec(shape_per_group(shape, grouping), dtype)
+    return Recipe(host, spec, grouping, retrieval_mode or "one_per_group")
+
+
+def check_grouping(grouping: Any) -> None:
+    """Refuse anything but None or a grouping of the current Ir."""
+    if grouping is None:
+        return
+    if not isinstance(grouping, ReplicaGrouping):
+        raise TypeError(f"replica_grouping must come from ir.replica_grouping(), but is {grouping!r}")
+    if grouping._ir is not get_ir():
+        raise ValueError(f"{grouping} belongs to {grouping._ir}, not to {get_ir()}")
+
+
+def shape_per_group(shape: Shape, grouping: ReplicaGrouping | None) -> Shape:
+    """The shape of host data without its axis of groups, which it has only if there are several."""
+    if grouping is None or grouping.num_groups == 1:
+        return shape
+    if shape[:1] != (grouping.num_groups,):
+        raise ShapeError(
+            f"with {grouping.num_groups} replica groups, the data's first axis must have that size, "
+            f"but its shape is {shape}"
+        )
+    return shape[1:]
+
+
+def _later(
+    data: DeferredData, dtype: dtypes.dtype, log2_scale: int | None, nan_on_overflow: bool | None
+) -> Callable[[], Array]:
+    source = user_line()
+    sample = np.zeros(0, np.float32 if dtype in FLOAT8 else dtype.as_numpy())
+    to_numpy(sample, dtype, True, True, log2_scale, nan_on_overflow)  # refuses bad options now
+
+    def initialise() -> Array:
+        made = data.initialiser()
+        made = np.asarray(made) if isinstance(made, np.memmap) else made
+        try:
+            array = to_numpy(made, dtype, True, True, log2_scale, nan_on_overflow)
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"the initialiser of the variable made at {source} gave bad data: {error}") from None
+        if array.shape != data.shape:
+            raise ValueError(
+                f"the initialiser of the variable made at {source} gave the shape {array.shape}, not {data.shape}"
+            )
+        return array
+
+    return initialise

@@ -1,0 +1,110 @@
+"""Where each buffer lives in the engine's memory."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import sys
+from collections.abc import Iterable
+
+import _popxl_engine
+import numpy as np
+
+from popxl._ir import Buffer, Constant, View
+from popxl.compiler import Function, Program
+from popxl.compiler.memory import ALIGNMENT, aligned
+from popxl.utils import Array
+
+Operand = tuple[int, int, str, tuple[int, ...], tuple[int, ...]]
+
+_POOLED_BYTES = 4096  # constants up to this size share one array
+# Follows each large variable, so that a weight and its moments do not compete for the same cache sets.
+_STAGGER_BYTES = 5 * ALIGNMENT
+# Lets a mapping exceed the machine's memory. Python names the flag only from 3.13.
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
+
+
+def aligned_zeros(nbytes: int) -> Array:
+    """Bytes that start on a cache line. The system provides pages only as they are touched."""
+    memory = np.zeros(nbytes + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:nbytes]
+
+
+def sparse_zeros(nbytes: int) -> Array:
+    """As `aligned_zeros`, for bytes of which few may ever be written: they come in small pages, unreserved."""
+    if not nbytes or sys.platform == "win32":
+        return aligned_zeros(nbytes)
+    try:
+        return np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | _NO_RESERVE), np.uint8)
+    except (OSError, OverflowError):
+        raise MemoryError(f"this machine cannot provide {nbytes:,} bytes of remote buffers") from None
+
+
+def could_provide(nbytes: int) -> bool:
+    """Whether the system would back so many bytes, which it never judges while they come as several arrays."""
+    if nbytes <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        return True
+    try:
+        mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE).close()  # there may be swap space
+    except (OSError, OverflowError):
+        return False
+    return True
+
+
+def element_alignment(buffer: Buffer) -> int:
+    """What the engine needs of the buffer's address."""
+    return min(buffer.dtype.itemsize, 8)
+
+
+class Addresses:
+    """The slot and byte offset of every buffer.
+
+    Attributes:
+        state: The slot that holds one replica's variables.
+        state_bytes: Its size.
+        remote: The slot that holds one replica's remote buffers.
+        remote_bytes: Its size.
+        shared: The read-only array behind each slot of constants.
+    """
+
+    def __init__(self, plan: _popxl_engine.Plan, functions: Iterable[Function], program: Program) -> None:
+        self.places: dict[Buffer, tuple[int, int]] = {}
+        self.shared: dict[int, Array] = {}
+        used = {view.buffer: None for function in functions for i in function.body for view in i.operands}
+        self._place_constants(plan, [buffer for buffer in used if buffer.role == "constant"])
+        self.state, self.state_bytes = self._place_persistent(plan, program.variables.values())
+        self.remote, self.remote_bytes = self._place_persistent(plan, program.remote_buffers.values())
+
+    def _place_persistent(self, plan: _popxl_engine.Plan, buffers: Iterable[Buffer]) -> tuple[int, int]:
+        """Lay the buffers out in a new slot, and return it with its size."""
+        offsets, nbytes = {}, 0
+        for buffer in buffers:
+            offsets[buffer] = nbytes
+            nbytes += aligned(buffer.nbytes) + (_STAGGER_BYTES if buffer.nbytes >= 4096 else 0)
+        slot = plan.add_slot(nbytes, ALIGNMENT, writable=True, external=True)
+        self.places.update((buffer, (slot, offset)) for buffer, offset in offsets.items())
+        return slot, nbytes
+
+    def _place_constants(self, plan: _popxl_engine.Plan, constants: list[Buffer]) -> None:
+        pool = aligned_zeros(sum(aligned(b.nbytes) for b in constants if b.nbytes <= _POOLED_BYTES))
+        pool_slot, used = plan.add_slot(pool.nbytes, ALIGNMENT, writable=False, external=True), 0
+        self.shared[pool_slot] = pool
+        for buffer in constants:
+            assert isinstance(buffer.tensor, Constant)
+            data = buffer.tensor.data.reshape(-1).view(np.uint8)
+            if buffer.nbytes <= _POOLED_BYTES:
+                pool[used : used + buffer.nbytes] = data
+                self.places[buffer] = pool_slot, used
+                used += aligned(buffer.nbytes)
+            else:
+                slot = plan.add_slot(buffer.nbytes, element_alignment(buffer), writable=False, external=True)
+                self.shared[slot], self.places[buffer] = data, (slot, 0)
+
+    def address(self, view: View) -> tuple[int, int]:
+        """The slot and byte offset of a view's first element."""
+        slot, offset = self.places[view.buffer]
+        return slot, offset if 0 in view.shape else offset + view.offset * view.buffer.dtype.itemsize
+
+    def operand(self, view: View) -> Operand:
+        """A view as the engine takes it."""
+        return *self.address(view), view.buffer.dtype.name, view.shape, view.strides

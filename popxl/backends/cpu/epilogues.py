@@ -1,0 +1,91 @@
+"""Runs the map that consumes a product, a convolution or a pool on each block of it, while that is in cache."""
+
+from __future__ import annotations
+
+from popxl import dtypes
+from popxl._ir import View
+from popxl._ir.storage.overlap import may_overlap
+from popxl.backends.cpu.fusion import reshaped
+from popxl.backends.cpu.kernels import MATMUL_MAP, matrices
+from popxl.backends.cpu.map_steps import MAP, MapProgram
+from popxl.backends.cpu.windows import WINDOWS_WITH_MAP, channels_moved_last
+from popxl.compiler import Instruction
+from popxl.compiler.memory import lifetimes
+from popxl.compiler.program import READ, WRITE
+
+_LOOKAHEAD = 16  # instructions that a product may be delayed past, to meet its consumer
+_WITH_MAP = {"matmul": MATMUL_MAP, **WINDOWS_WITH_MAP}
+
+
+def attach_epilogues(body: list[Instruction]) -> list[Instruction]:
+    """Merge each such kernel into its first consumer, if that is a map over the whole product."""
+    lives, body, merged = lifetimes(body), list(body), set()
+    for position, instruction in enumerate(body):
+        product = instruction.operands[-1] if instruction.kind.name in _WITH_MAP else None
+        if product is None or product.dtype not in (dtypes.float16, dtypes.float32):
+            continue
+        if not (product.size == product.buffer.size and product.buffer in lives and product.size):
+            continue
+        consumer = _reachable_consumer(body, position)
+        if consumer is not None and body[consumer].kind is MAP:
+            fused = _with_epilogue(
+                instruction, body[consumer], used_later=lives[product.buffer][1] > consumer
+            )
+            if fused is not None:
+                body[consumer] = fused
+                merged.add(position)
+    return [instruction for position, instruction in enumerate(body) if position not in merged]
+
+
+def _overwrites(instruction: Instruction, views: tuple[View, ...]) -> bool:
+    return any(may_overlap(written, view) for written in instruction.written for view in views)
+
+
+def _reachable_consumer(body: list[Instruction], position: int) -> int | None:
+    """The product's first user, unless a factor is overwritten on the way or by that user."""
+    *factors, product = body[position].operands
+    for later in range(position + 1, min(position + 1 + _LOOKAHEAD, len(body))):
+        if _overwrites(body[later], tuple(factors)):
+            return None
+        if any(view.buffer is product.buffer for view in body[later].operands):
+            return later
+    return None
+
+
+def _turned(stack: View) -> View:
+    rank = len(stack.shape)
+    return stack.transpose([*range(rank - 2), rank - 1, rank - 2])
+
+
+def _with_epilogue(kernel: Instruction, consumer: Instruction, used_later: bool) -> Instruction | None:
+    program: MapProgram = consumer.attributes["program"]
+    if kernel.kind.name == "matmul":
+        *factors, product = matrices(kernel)
+        if not used_later and product not in consumer.operands and _turned(product) in consumer.operands:
+            factors, product = [_turned(factor) for factor in reversed(factors)], _turned(product)
+        attributes = {}
+    else:  # the map takes the engine's order of axes, which has the channels last
+        *factors, product = kernel.operands
+        if product in consumer.operands:
+            if program.counters:  # they count along the map's axes, so those must stay in their order
+                return None
+            consumer = consumer.with_operands(map(channels_moved_last, consumer.operands))
+        product, attributes = channels_moved_last(product), dict(kernel.attributes)
+    shaped = reshaped(consumer, product.shape) if consumer.operands[-1].size == product.size else None
+    if shaped is None or any(view.buffer is product.buffer and view != product for view in shaped.operands):
+        return None
+    inputs, outputs = list(shaped.operands[: program.inputs]), list(shaped.operands[program.inputs :])
+    if inputs.count(product) != 1:
+        return None
+    program = program.with_input_first(inputs.index(product))
+    inputs.remove(product)
+    if used_later and product not in outputs:
+        outputs.append(product)
+        program = program._replace(results=(*program.results, 0))
+    return kernel._replace(
+        kind=_WITH_MAP[kernel.kind.name],
+        operands=(*factors, *inputs, *outputs),
+        modes=READ * (len(factors) + len(inputs)) + WRITE * len(outputs),
+        names=(),
+        attributes={**attributes, "program": program, "product": product.dtype},
+    )

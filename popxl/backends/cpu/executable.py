@@ -1,0 +1,141 @@
+"""A Program loaded into the engine."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+import _popxl_engine
+import numpy as np
+
+from popxl._ir import Buffer
+from popxl.backends.cpu.addresses import aligned_zeros, could_provide, sparse_zeros
+from popxl.backends.cpu.plan import PlanWriter
+from popxl.backends.crossings import crossings_of
+from popxl.backends.exchanges import EXCHANGES, disagreement
+from popxl.backends.host_calls import serve_host_call
+from popxl.compiler import CompilationOptions, Function, Program
+from popxl.compiler.target import Executable
+from popxl.compiler.transfer_counts import check_transfers
+from popxl.dtype_sets import numeric_dtype
+from popxl.utils import Array
+
+
+def _meets_conditionally(program: Program) -> bool:
+    """Whether a branch holds a transfer or an exchange, so that a stream may run out or replicas may disagree."""
+    kinds, meeting = {"host_load", "host_store", *EXCHANGES}, set[Function]()
+    for function in program.functions:
+        for instruction in function.body:
+            if instruction.kind.name in kinds or not meeting.isdisjoint(instruction.callees):
+                if len(instruction.callees) > 1:
+                    return True
+                meeting.add(function)
+    return False
+
+
+class EngineExecutable(Executable):
+    """Owns each replica's memory, and serves the engine when it hands control back."""
+
+    outlives_detach = True
+
+    def __init__(self, program: Program, entry: Function, options: CompilationOptions) -> None:
+        self._crossings = crossings_of(program)
+        writer = PlanWriter(program, entry, options)
+        addresses, (arena_slot, arena_bytes) = writer.addresses, writer.arena
+        self._program, self._pauses = program, writer.pauses
+        persistent = (*program.variables.values(), *program.remote_buffers.values())
+        self._places = {buffer: addresses.places[buffer] for buffer in persistent}
+        self._state_bytes, self._arena_bytes = addresses.state_bytes, arena_bytes
+        try:
+            states = [aligned_zeros(addresses.state_bytes) for _ in range(program.replicas)]
+            arenas = [aligned_zeros(arena_bytes) for _ in range(program.replicas)]
+        except MemoryError:
+            raise self._shortage() from None
+        self._persistent = [
+            {addresses.state: state, addresses.remote: sparse_zeros(addresses.remote_bytes)}
+            for state in states
+        ]
+        # Variables have a host copy too. The undo log may take half of the memory that is left.
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // program.replicas
+        spare = max(0, memory - 2 * addresses.state_bytes - arena_bytes) // 2
+        writer.plan.set_undo(
+            [addresses.state, addresses.remote],
+            capacity=min(spare, addresses.state_bytes + addresses.remote_bytes),
+            saves_all=self._crossings is not None or _meets_conditionally(program),
+            awaits_confirmation=self._crossings is not None,  # another instance may fail after this one's end
+        )
+        self._executor = _popxl_engine.Executor(writer.plan)
+        for replica, (own, arena) in enumerate(zip(self._persistent, arenas, strict=True)):
+            for slot, array in {**addresses.shared, **own, arena_slot: arena}.items():
+                self._executor.bind(slot, replica, array)
+            self._executor.bind(
+                writer.replica_index, replica, np.array([program.replica_indices[replica]], np.int32)
+            )
+
+    def _shortage(self) -> MemoryError:
+        each = f" for each of {self._program.replicas} replicas" if self._program.replicas > 1 else ""
+        return MemoryError(
+            f"this machine cannot provide {self._state_bytes:,} bytes of variables and {self._arena_bytes:,} bytes "
+            f"of temporaries{each}. popxl.estimate lists the largest tensors, and needs no such memory"
+        )
+
+    def attach(self) -> None:
+        """Refuse replicas that fit only one at a time. Until now no page was touched, so any number can be profiled."""
+        if not could_provide((self._state_bytes + self._arena_bytes) * self._program.replicas):
+            raise self._shortage()
+
+    def _memory(self, buffer: Buffer, replica: int, start: int, like: Array) -> Array:
+        slot, offset = self._places[buffer]
+        first = offset + start * like.itemsize
+        return self._persistent[replica][slot][first : first + like.nbytes].view(like.dtype)
+
+    def write(self, buffer: Buffer, replica: int, start: int, data: Array) -> None:
+        """Overwrite part of a persistent buffer."""
+        slot, offset = self._places[buffer]
+        self._executor.forget_copies(self._persistent[replica][slot][offset : offset + buffer.nbytes])
+        self._memory(buffer, replica, start, data)[...] = data
+
+    def read(self, buffer: Buffer, replica: int, start: int, out: Array) -> None:
+        """Copy out part of a persistent buffer."""
+        out[...] = self._memory(buffer, replica, start, out)
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], transfers: int) -> Sequence[int]:
+        """Run once, and count the transfers on each stream."""
+        if self._crossings is None:
+            self._run_here(inputs, outputs, transfers)
+        else:
+            with self._crossings.running():
+                self._run_here(inputs, outputs, transfers)
+            self._executor.confirm()
+        return self._executor.transfer_counts()
+
+    def recover(self) -> int | None:
+        """Put back what the engine's undo log saved."""
+        return self._executor.recover()
+
+    def _run_here(self, inputs: Sequence[Array], outputs: Sequence[Array], transfers: int) -> None:
+        finished = self._executor.run(inputs, outputs, transfers, self.defers_interrupts)
+        while not finished:
+            counts = self._executor.transfer_counts()
+            if counts and max(counts) > transfers:
+                check_transfers((*self._program.inputs, *self._program.outputs), counts, transfers)
+            self._serve()
+            finished = self._executor.resume()
+
+    def _serve(self) -> None:
+        suspensions = self._executor.suspensions()
+        if not suspensions:
+            waiting = [
+                None if tag is None else self._pauses[tag] for tag in self._executor.pending_exchanges()
+            ]
+            if self._crossings is None:
+                raise disagreement(waiting, self._program.replica_indices.start)
+            for replica in self._crossings.complete(waiting, self._executor.exchange_memory):
+                self._executor.pass_exchange(replica)
+        for replica, tag, contents in suspensions:
+            instruction = self._pauses[tag]
+            views = zip(instruction.named["ts"], contents, strict=True)
+            arrays = [
+                np.frombuffer(data, numeric_dtype(view.dtype)).reshape(view.shape) for view, data in views
+            ]
+            serve_host_call(instruction, self._program.replica_indices[replica], arrays)

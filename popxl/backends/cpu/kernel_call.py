@@ -1,0 +1,45 @@
+"""What an instruction becomes for the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from popxl import dtypes
+from popxl._ir import View
+from popxl.backends.cpu.map_steps import MapProgram
+from popxl.compiler import Instruction
+from popxl.compiler.target import OpQuery
+
+
+class MapCall(NamedTuple):
+    """A map's program and operands. An input that is only a dtype stands for the kernel's own result."""
+
+    program: MapProgram
+    inputs: Sequence[View | dtypes.dtype]
+    outputs: Sequence[View]
+
+
+class KernelCall(NamedTuple):
+    """One kernel of the engine, on views."""
+
+    name: str
+    reads: Sequence[View] = ()
+    writes: Sequence[View] = ()
+    attributes: Mapping[str, Any] = {}
+    map: MapCall | None = None
+
+
+class Kernel(NamedTuple):
+    """Which ops of a kind the engine takes, and the call for one. `contiguous` is asked of every operand."""
+
+    call: Callable[[Instruction], KernelCall]
+    accepts: Callable[[OpQuery], bool] = lambda query: True
+    contiguous: bool = False
+
+
+def epilogue_call(instruction: Instruction, reads: int) -> MapCall:
+    """The map whose operands follow the first `reads`. Its input 0, the kernel's result, is not among them."""
+    program: MapProgram = instruction.attributes["program"]
+    rest, count = instruction.operands[reads:], program.inputs - 1
+    return MapCall(program, [instruction.attributes["product"], *rest[:count]], rest[count:])

@@ -1,0 +1,176 @@
+"""How each kind of instruction is put to the engine's kernels, which `docs/engine.md` describes."""
+
+from __future__ import annotations
+
+import math
+
+from popxl import dtypes
+from popxl._ir import OpKind, View
+from popxl.backends.cpu.kernel_call import Kernel, KernelCall, MapCall, epilogue_call
+from popxl.backends.cpu.map_steps import MAP, MapProgram
+from popxl.backends.cpu.windows import WINDOW_KERNELS
+from popxl.compiler import Instruction
+from popxl.compiler.emitter import temporary
+from popxl.compiler.program import READ, WRITE, copy_instruction
+from popxl.compiler.target import OpQuery
+from popxl.ops.indexing import with_size
+from popxl.ops.linear_algebra import matrix_shapes
+from popxl.ops.reductions import reduced_shape
+
+# One thread takes a whole row of a softmax or a norm, and cannot be interrupted. Longer ones are decomposed.
+_LONGEST_ROW = 2**24
+
+# Its operands are the two factors, then those of a map whose input 0, the product, is left out.
+MATMUL_MAP = OpKind("matmul+map", elementwise=True)
+
+
+def _last(view: View, axis: int) -> View:
+    return view.transpose([*range(axis), *range(axis + 1, len(view.shape)), axis])
+
+
+def _map(instruction: Instruction) -> KernelCall:
+    program: MapProgram = instruction.attributes["program"]
+    operands = instruction.operands
+    return KernelCall("map", map=MapCall(program, operands[: program.inputs], operands[program.inputs :]))
+
+
+def _reduce(instruction: Instruction) -> KernelCall:
+    x, y = instruction.operands
+    kept = reduced_shape(x.shape, instruction.attributes["axis"], keepdims=True)
+    return KernelCall("reduce", [x], [y.reshape(kept)], {"op": instruction.kind.name})
+
+
+def _arg_reduce(instruction: Instruction) -> KernelCall:
+    (x, y), axis = instruction.operands, instruction.attributes["dim"]
+    y = y.reshape(with_size(x.shape, axis, 1))
+    return KernelCall("arg_reduce", [_last(x, axis)], [_last(y, axis)], {"op": instruction.kind.name[3:]})
+
+
+def _scan(instruction: Instruction) -> KernelCall:
+    x, y = (_last(view, instruction.attributes["dim"]) for view in instruction.operands)
+    return KernelCall("scan", [x], [y])
+
+
+def _argsort(instruction: Instruction) -> KernelCall:
+    x, y = (_last(view, instruction.attributes["axis"]) for view in instruction.operands)
+    return KernelCall("argsort", [x], [y], {"descending": instruction.attributes["descending"]})
+
+
+def _gather(instruction: Instruction) -> KernelCall:
+    (x, indices, y), axis = instruction.operands, instruction.attributes["axis"]
+    reads = [x.broadcast(with_size(y.shape, axis, x.shape[axis])), indices.broadcast(y.shape)]
+    return KernelCall("gather", reads, [y], {"axis": axis})
+
+
+def _scatter(instruction: Instruction) -> KernelCall:
+    y, indices, values = instruction.operands
+    attributes = {"axis": instruction.attributes["axis"], "op": instruction.attributes["combine"]}
+    return KernelCall("scatter", [values, indices.broadcast(values.shape)], [y], attributes)
+
+
+def _any_outside(instruction: Instruction) -> KernelCall:
+    allowed = instruction.attributes["allowed"]._asdict()
+    signed = {name: bits - 2**64 * (bits >= 2**63) for name, bits in allowed.items()}
+    return KernelCall("any_outside", instruction.operands[:1], instruction.operands[1:], signed)
+
+
+def matrices(matmul: Instruction) -> tuple[View, View, View]:
+    """A matmul's operands as stacks of matrices with the same batch axes."""
+    lhs, rhs, product = matmul.operands
+    left, right, shape = matrix_shapes(lhs.shape, rhs.shape)
+    a = lhs.reshape(left).broadcast(shape[:-2] + left[-2:])
+    b = rhs.reshape(right).broadcast(shape[:-2] + right[-2:])
+    return a, b, product.reshape(shape)
+
+
+def _matmul(instruction: Instruction) -> KernelCall:
+    a, b, c = matrices(instruction)
+    return KernelCall("matmul", [a, b], [c])
+
+
+def _matmul_map(instruction: Instruction) -> KernelCall:
+    return KernelCall("matmul", instruction.operands[:2], map=epilogue_call(instruction, 2))
+
+
+def _rows(instruction: Instruction) -> KernelCall:
+    shape, axis = instruction.operands[0].shape, instruction.attributes["axis"]
+    *reads, y = (
+        view.reshape((math.prod(shape[:axis]), math.prod(shape[axis:]))) for view in instruction.operands
+    )
+    return KernelCall(instruction.kind.name, reads, [y])
+
+
+def _is_vectorised(query: OpQuery) -> bool:
+    result = query.results[0]
+    row = math.prod(result.shape[query.attributes.get("axis", -1) :])
+    return result.dtype in (dtypes.float16, dtypes.float32) and row <= _LONGEST_ROW
+
+
+def _row_norm(instruction: Instruction) -> KernelCall:
+    kind, attributes = instruction.kind.name, instruction.attributes
+    named = dict(zip(instruction.names, instruction.operands, strict=False))
+    shape = named["t"].shape
+    rows = (math.prod(shape[:-1]), shape[-1])
+    reads = [named[name].reshape(rows) for name in ("t", "dy") if name in named]
+    reads += [named[name] for name in ("weight", "bias") if name in named]
+    first, *parameter_gradients = instruction.results
+    return KernelCall(
+        "row_norm_grad" if "dy" in named else "row_norm",
+        reads,
+        [first.reshape(rows), *parameter_gradients],
+        {"eps": attributes["eps"], "centred": attributes.get("centred", not kind.startswith("rms"))},
+    )
+
+
+def _groups_are_rows(query: OpQuery) -> bool:
+    return _is_vectorised(query) and len(query.results[0].shape) == 2 and query.attributes["num_groups"] == 1
+
+
+KERNELS = {
+    "copy": Kernel(
+        lambda instruction: KernelCall("copy", instruction.operands[:1], instruction.operands[1:])
+    ),
+    MAP.name: Kernel(_map),
+    **dict.fromkeys(("sum", "prod", "max", "min"), Kernel(_reduce)),
+    **dict.fromkeys(("argmax", "argmin"), Kernel(_arg_reduce)),
+    "cumsum": Kernel(_scan),
+    "argsort": Kernel(_argsort),
+    "take_along_axis": Kernel(_gather),
+    "put_along_axis_": Kernel(_scatter),
+    "any_outside": Kernel(_any_outside, contiguous=True),
+    "matmul": Kernel(_matmul),
+    MATMUL_MAP.name: Kernel(_matmul_map),
+    **WINDOW_KERNELS,
+    **dict.fromkeys(("softmax", "softmax_grad"), Kernel(_rows, _is_vectorised, contiguous=True)),
+    **dict.fromkeys(
+        ("standardise", "standardise_grad", "rms_norm", "rms_norm_grad"),
+        Kernel(_row_norm, _is_vectorised, contiguous=True),
+    ),
+    **dict.fromkeys(
+        ("layer_norm", "group_norm", "group_norm_grad"), Kernel(_row_norm, _groups_are_rows, contiguous=True)
+    ),
+}
+
+
+def stage_contiguous(body: list[Instruction]) -> list[Instruction]:
+    """Put strided operands through contiguous copies, for transfers and the kernels that need that."""
+    staged = []
+    for instruction in body:
+        kernel = KERNELS.get(instruction.kind.name)
+        if not (kernel.contiguous if kernel else not instruction.kind.elementwise):
+            staged.append(instruction)
+            continue
+        operands, after = list(instruction.operands), []
+        for index, (view, mode) in enumerate(zip(instruction.operands, instruction.modes, strict=True)):
+            if not view.contiguous:
+                operands[index] = temporary(view.dtype, view.shape)
+                if mode != WRITE:
+                    staged.append(
+                        copy_instruction(operands[index], view, instruction.origin, instruction.placement)
+                    )
+                if mode != READ:
+                    after.append(
+                        copy_instruction(view, operands[index], instruction.origin, instruction.placement)
+                    )
+        staged += [instruction.with_operands(operands), *after]
+    return staged

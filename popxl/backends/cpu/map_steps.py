@@ -1,0 +1,96 @@
+"""Elementwise instructions as programs for the engine's map kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from popxl._ir import OpKind, View
+from popxl.compiler import Instruction
+from popxl.compiler.program import READ, WRITE
+
+MAP = OpKind("map", elementwise=True)
+
+_SAME_NAME = """
+    add sub mul div fmod pow negate abs sign floor ceil round sqrt exp log log2 sin cos tanh erf cast where
+    equal greater greater_equal isnan isinf isfinite sigmoid
+    bitwise_and bitwise_or bitwise_xor bitwise_not shift_left shift_right bitcast
+    relu relu_grad gelu gelu_grad geluerf geluerf_grad swish swish_grad
+"""
+
+# The engine's step for each kind of instruction. A copy needs none, and an iota becomes an index input.
+MAP_OPS = {
+    **{name: name for name in _SAME_NAME.split()},
+    "round_to_float8": "cast",
+    "greatest": "maximum",
+    "least": "minimum",
+    "logical_and": "bitwise_and",
+    "logical_or": "bitwise_or",
+    "logical_not": "bitwise_not",
+    "copy": "",
+    "iota": "",
+}
+
+Step = tuple[str, str, tuple[int, ...]]
+
+
+class MapProgram(NamedTuple):
+    """Values are numbered: the inputs, then an index counter for each dtype of `counters`, then the steps.
+
+    A counter is each element's row-major position, so a map that has one can be reshaped but not transposed.
+    """
+
+    inputs: int
+    counters: tuple[str, ...]
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]  # the value of each output
+
+    def with_input_first(self, index: int) -> MapProgram:
+        """The program for the same inputs with one moved to the front."""
+
+        def moved(values: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple([0 if value == index else value + (value < index) for value in values])
+
+        steps = tuple([(op, dtype, moved(arguments)) for op, dtype, arguments in self.steps])
+        return self._replace(steps=steps, results=moved(self.results))
+
+    def __repr__(self) -> str:
+        first = self.inputs + len(self.counters)
+        steps = [
+            f"v{first + i}={op}({', '.join(f'v{a}' for a in args)})"
+            for i, (op, _, args) in enumerate(self.steps)
+        ]
+        return f"{{{'; '.join(steps)} -> {', '.join(f'v{value}' for value in self.results)}}}"
+
+
+def as_map(members: Sequence[Instruction], is_kept: Callable[[View], bool]) -> Instruction:
+    """One instruction for elementwise ones of one shape, storing only the results that are kept.
+
+    Any two of their operands that overlap must be the very same view.
+    """
+    inputs: dict[View, None] = {}
+    written: dict[View, None] = {}
+    for member in members:
+        inputs.update((view, None) for view in member.operands[:-1] if view not in written)
+        written[member.operands[-1]] = None
+    counters = tuple(
+        {member.operands[0].dtype.name: None for member in members if member.kind.name == "iota"}
+    )
+    values = {view: number for number, view in enumerate(inputs)}
+    steps: list[Step] = []
+    for member in members:
+        *operands, result = member.operands
+        if member.kind.name == "iota":
+            values[result] = len(inputs) + counters.index(result.dtype.name)
+        elif member.kind.name == "copy":
+            values[result] = values[operands[0]]
+        else:
+            steps.append(
+                (MAP_OPS[member.kind.name], result.dtype.name, tuple([values[view] for view in operands]))
+            )
+            values[result] = len(inputs) + len(counters) + len(steps) - 1
+    outputs = [view for view in written if is_kept(view)] or [members[-1].operands[-1]]
+    program = MapProgram(len(inputs), counters, tuple(steps), tuple([values[view] for view in outputs]))
+    modes = READ * len(inputs) + WRITE * len(outputs)
+    last = members[-1]
+    return Instruction(MAP, (*inputs, *outputs), modes, (), {"program": program}, last.origin, last.placement)

@@ -1,0 +1,178 @@
+"""Writes optimised functions out as the engine's plan."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import _popxl_engine
+
+from popxl._ir import Buffer, ReplicaGrouping, View
+from popxl._ir.storage.view import row_major
+from popxl._ir.tensor.spec import nbytes_of
+from popxl.backends.cpu.addresses import Addresses, element_alignment
+from popxl.backends.cpu.kernel_call import MapCall
+from popxl.backends.cpu.kernels import KERNELS
+from popxl.backends.cpu.map_steps import as_map
+from popxl.backends.cpu.steady import steady_buffers
+from popxl.backends.exchanges import EXCHANGES, local_groups, meeting_of
+from popxl.compiler import CompilationOptions, Function, Instruction, Program
+from popxl.compiler.memory import ALIGNMENT, plan_arena
+from popxl.compiler.program import READ, WRITE, functions_under
+from popxl.compiler.transfer_hooks import REFILLED
+from popxl.dtypes import uint8
+
+
+class _Written(NamedTuple):
+    number: int
+    arena_bytes: int
+
+
+class PlanWriter:
+    """Builds the plan.
+
+    Attributes:
+        arena: The slot of the entry function's temporaries, and its size.
+        pauses: The instruction behind each tag with which the engine can hand control back.
+        replica_index: The slot of the int32 that holds each replica's global index.
+    """
+
+    def __init__(self, program: Program, entry: Function, options: CompilationOptions) -> None:
+        functions = functions_under(entry)
+        self.plan = _popxl_engine.Plan(program.replicas)
+        self.addresses = Addresses(self.plan, functions, program)
+        self.pauses: list[Instruction] = []
+        self.replica_index = self.plan.add_slot(4, 4, writable=False, external=True)
+        self._program, self._options = program, options
+        self._groupings: dict[ReplicaGrouping, int] = {}
+        self._meetings: dict[Hashable, int] = {}
+        self._streams: dict[Any, int] = {}
+        self._written: dict[Function, _Written] = {}
+        self._borrowed: set[Buffer] = set()
+        self._steady = steady_buffers(functions) if options.enables("keep_weights") else set()
+        for streams, add in ((program.inputs, self.plan.add_input), (program.outputs, self.plan.add_output)):
+            self._streams.update((stream, add(nbytes_of(stream.spec))) for stream in streams)
+        for function in functions:
+            slot = self._write_function(function, is_entry=function is entry)
+        self.arena = slot, self._written[entry].arena_bytes
+
+    def _write_function(self, function: Function, is_entry: bool) -> int:
+        """Add a function, and return the slot of its arena."""
+        body = [self._with_callee_arena(instruction) for instruction in function.body]
+        parameters = [self._own_slot(buffer, mode != READ) for buffer, mode in function.parameters.items()]
+        for buffer in _unwritten_loads(body) if self._options.enables("borrow_inputs") else ():
+            self._borrowed.add(buffer)
+            self._own_slot(buffer, writable=False)
+        offsets, arena_bytes = plan_arena(body, self._options.enables("reuse_memory"), self._borrowed)
+        arena = self.plan.add_slot(arena_bytes, ALIGNMENT, writable=True, external=is_entry)
+        self.addresses.places.update((buffer, (arena, offset)) for buffer, offset in offsets.items())
+        number = self.plan.begin_function([] if is_entry else [*parameters, arena])
+        self._written[function] = _Written(number, arena_bytes)
+        for instruction in body:
+            if instruction.callees:
+                self._control_flow(instruction)
+            else:
+                TRANSFERS.get(instruction.kind.name, PlanWriter._kernel)(self, instruction)
+        return arena
+
+    def _own_slot(self, buffer: Buffer, writable: bool) -> int:
+        slot = self.plan.add_slot(buffer.nbytes, element_alignment(buffer), writable, external=False)
+        self.addresses.places[buffer] = slot, 0
+        return slot
+
+    def _with_callee_arena(self, instruction: Instruction) -> Instruction:
+        """A callee's temporaries are one temporary of its caller, which becomes the first operand."""
+        if not instruction.callees:
+            return instruction
+        arena = Buffer(uint8, (max(self._written[callee].arena_bytes for callee in instruction.callees),))
+        return instruction._replace(
+            operands=(arena.whole(), *instruction.operands), modes=WRITE + instruction.modes
+        )
+
+    def _control_flow(self, instruction: Instruction) -> None:
+        arena, count = instruction.operands[0], instruction.attributes.get("count", 1)
+        calls = [
+            (
+                self._written[callee].number,
+                [self.addresses.address(view) for view in (*arguments, arena)],
+                count,
+            )
+            for callee, arguments in instruction.calls()
+        ]
+        if len(calls) == 1:
+            self.plan.call(calls[0])
+        else:
+            self.plan.branch(self.addresses.operand(instruction.operands[1]), calls[0], calls[1])
+
+    def _kernel(self, instruction: Instruction) -> None:
+        if instruction.kind.name not in KERNELS:  # an elementwise instruction that fusion did not see
+            instruction = as_map([instruction], lambda view: True)
+        name, reads, writes, attributes, map_call = KERNELS[instruction.kind.name].call(instruction)
+        if steady := [index for index, view in enumerate(reads) if view.buffer in self._steady]:
+            attributes = {**attributes, "steady": steady}
+        operand = self.addresses.operand
+        fused = None if map_call is None else self._map(map_call)
+        self.plan.kernel(name, list(map(operand, reads)), list(map(operand, writes)), attributes, fused)
+
+    def _map(self, call: MapCall) -> Any:
+        shape, operand = call.outputs[0].shape, self.addresses.operand
+
+        def index(dtype_name: str) -> Any:
+            return _popxl_engine.INDEX_SLOT, 0, dtype_name, shape, row_major(shape)
+
+        inputs = [operand(view) if isinstance(view, View) else index(view.name) for view in call.inputs]
+        inputs += map(index, call.program.counters)
+        return inputs, call.program.steps, call.program.results, list(map(operand, call.outputs))
+
+    def _host_load(self, instruction: Instruction) -> None:
+        stream, target = self._streams[instruction.attributes["stream"]], instruction.operands[0]
+        self.plan.host_load(stream, self.addresses.operand(target), target.buffer in self._borrowed)
+
+    def _host_store(self, instruction: Instruction) -> None:
+        stream = self._streams[instruction.attributes["stream"]]
+        self.plan.host_store(stream, self.addresses.operand(instruction.operands[0]))
+
+    def _call_host(self, instruction: Instruction) -> None:
+        named, operand = instruction.named, self.addresses.operand
+        when = operand(named["when"]) if "when" in named else None
+        self.plan.suspend(when, list(map(operand, named["ts"])), len(self.pauses))
+        self.pauses.append(instruction)
+
+    def _exchange(self, instruction: Instruction) -> None:
+        group = instruction.attributes["group"]
+        if group not in self._groupings:
+            self._groupings[group] = self.plan.add_grouping(local_groups(instruction, self._program))
+        tag = self._meetings.setdefault(meeting_of(instruction), len(self.pauses))
+        if tag == len(self.pauses):
+            self.pauses.append(instruction)
+        source, target = map(self.addresses.operand, instruction.operands)
+        self.plan.exchange(self._groupings[group], source, target, tag)
+
+    def _replication_index(self, instruction: Instruction) -> None:
+        source = self.replica_index, 0, "int32", (), ()
+        target = self.addresses.operand(instruction.operands[0])
+        self.plan.kernel("copy", [source], [target], {}, None)
+
+
+# The kinds that are instructions of the engine's runtime, not kernels.
+TRANSFERS: dict[str, Callable[[PlanWriter, Instruction], None]] = {
+    "host_load": PlanWriter._host_load,
+    "host_store": PlanWriter._host_store,
+    "call_host": PlanWriter._call_host,
+    "replication_index": PlanWriter._replication_index,
+    **dict.fromkeys(EXCHANGES, PlanWriter._exchange),
+}
+
+
+def _unwritten_loads(body: list[Instruction]) -> list[Buffer]:
+    """The temporaries that a load fills and nothing else writes, which can stay in the host's array."""
+    loaded = [i.operands[0] for i in body if i.kind.name == "host_load" and REFILLED not in i.attributes]
+    if not loaded:
+        return []
+    writes = Counter([view.buffer for instruction in body for view in instruction.written])
+    return [
+        v.buffer
+        for v in loaded
+        if v.buffer.role == "temporary" and v.is_whole and v.size and writes[v.buffer] == 1
+    ]

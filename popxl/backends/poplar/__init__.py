@@ -1,0 +1,42 @@
+"""The back end that writes C++ for Graphcore's Poplar SDK. `docs/poplar.md` says how far it has been checked."""
+
+from __future__ import annotations
+
+from popxl._ir import Rule
+from popxl.backends.poplar.expansions import EXPANSIONS
+from popxl.backends.poplar.sdk import Sdk
+from popxl.backends.poplar.support import cost_of, refusal_of
+from popxl.compiler import CompilationOptions, Program
+from popxl.compiler.target import Backend, Executable, OpQuery, Unsupported
+from popxl.errors import DeviceError
+
+
+class PoplarBackend(Backend):
+    """Generates a C++ project, builds it against the enabled SDK, and drives IPUs through it.
+
+    Only `load` needs the SDK.
+    """
+
+    name = "poplar"
+    expanded_kinds = frozenset(EXPANSIONS)
+
+    def cost(self, query: OpQuery) -> float | Unsupported:
+        """The number of elements that the op touches, if Poplar, PopLibs or GCL takes it whole."""
+        return cost_of(query)
+
+    def expansion(self, query: OpQuery) -> Rule | None:
+        """A primitive as a function of the calls that PopLibs has."""
+        return None if refusal_of(query) else EXPANSIONS[query.kind]
+
+    def load(self, program: Program, options: CompilationOptions) -> Executable:
+        """Build the Program's library, or find it in the cache, and have Poplar compile the graph."""
+        # Most programs never come here, so `import popxl` leaves these out.
+        from popxl.backends.poplar.executable import PoplarExecutable
+        from popxl.backends.poplar.project import generate
+
+        sdk = Sdk.enabled()
+        if sdk is None:
+            raise DeviceError(
+                "no Poplar SDK is enabled: source its `enable` script, which sets POPLAR_SDK_ENABLED"
+            )
+        return PoplarExecutable(generate(program, options), program, sdk)

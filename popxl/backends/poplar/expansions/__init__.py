@@ -1,0 +1,49 @@
+"""The primitives that PopLibs lacks, or defines more loosely than popxl, as functions of those that it has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from popxl import dtypes, ops
+from popxl._ir import ReplicaGrouping, Rule, Tensor
+from popxl._ir.tensor.base import as_constant
+from popxl.backends.poplar.expansions import casts, indexing, reductions
+from popxl.ops.collectives.primitives import all_gather_rows, replication_index
+from popxl.ops.linear_algebra import product_shape
+
+
+def _all_to_all_rows(t: Tensor, group: ReplicaGrouping) -> Tensor:
+    everyones = all_gather_rows(t, group).reshape_((group.group_size, *t.shape))
+    return ops.gather(everyones, replication_index() / group.stride % group.group_size, axis=1)
+
+
+def _sum_of_products(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """A matmul that poplin cannot do: one of integers, or of nothing."""
+    left = lhs.reshape_((*(lhs.shape[:-1] or (1,)), lhs.shape[-1], 1))
+    right = rhs.reshape_((*rhs.shape[:-2], 1, lhs.shape[-1], rhs.shape[-1] if rhs.rank > 1 else 1))
+    return ops.sum(left * right, -2).reshape_(product_shape(lhs, rhs))
+
+
+def _arange(start: float, step: float, count: int, dtype: dtypes.dtype) -> Tensor:
+    """The host counts, since the usual expansion computes in 64 bits."""
+    if dtype.is_int:
+        numbers = range(int(start), int(start) + count * int(step), int(step))
+        return as_constant(np.array(numbers, dtype.as_numpy()), dtype)
+    return as_constant(np.arange(count) * float(step) + float(start), dtype)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **reductions.FUNCTIONS,
+    "take_along_axis": indexing.take,
+    "put_along_axis_": indexing.put,
+    "cast": casts.cast,
+    "round_to_float8": casts.encoded,
+    "all_to_all_rows": _all_to_all_rows,
+    "matmul": _sum_of_products,
+    "arange": _arange,
+}
+
+EXPANSIONS = {kind: Rule(function) for kind, function in _FUNCTIONS.items()}

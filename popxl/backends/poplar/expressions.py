@@ -1,0 +1,217 @@
+"""Elementwise instructions as `popops::expr` trees.
+
+The trees spell out what PopLibs leaves open: NaN in a maximum, division by zero, long shifts and casts out of
+range. They compute on bool, half, float and integers of at least 32 bits. Narrower ones are widened on the way
+in, and wrapped on the way out.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from popxl import dtypes
+from popxl._ir import View
+from popxl.backends.poplar.cpp import TYPES, scalar_of
+from popxl.compiler import Instruction
+from popxl.dtype_sets import FLOAT8
+
+
+class Number(NamedTuple):
+    """A constant in an expression."""
+
+    value: float
+    dtype: dtypes.dtype
+
+
+class Node(NamedTuple):
+    """A class of `popops::expr` applied to arguments. `dtype` is that of the result."""
+
+    name: str
+    arguments: tuple[Expression, ...]
+    dtype: dtypes.dtype
+
+
+Expression: TypeAlias = Node | Number | View
+
+_WIDER = {
+    **dict.fromkeys((dtypes.int8, dtypes.int16), dtypes.int32),
+    **dict.fromkeys((dtypes.uint8, dtypes.uint16, *FLOAT8), dtypes.uint32),
+}
+_PREDICATES = {"Equal", "NotEqual", "Lt", "Gt", "Gte", "IsNaN", "IsInf", "IsFinite"}
+
+
+def _apply(name: str, first: Expression, *others: Expression | float) -> Node:
+    """Bare numbers take the type of the first argument."""
+    rest = [other if isinstance(other, tuple) else Number(other, first.dtype) for other in others]
+    return Node(name, (first, *rest), dtypes.bool if name in _PREDICATES else first.dtype)
+
+
+def _select(condition: Expression, if_true: Expression | float, if_false: Expression) -> Node:
+    chosen = if_true if isinstance(if_true, tuple) else Number(if_true, if_false.dtype)
+    return _apply("Select", chosen, if_false, condition)
+
+
+def _as(x: Expression, dtype: dtypes.dtype) -> Expression:
+    return x if TYPES[x.dtype] == TYPES[dtype] else Node("Cast", (x,), dtype)
+
+
+def _widened(view: View) -> Expression:
+    wide, number = _WIDER.get(view.dtype, view.dtype), scalar_of(view)
+    return _as(view, wide) if number is None else Number(number, wide)
+
+
+def _is_float(x: Expression) -> bool:
+    return x.dtype.is_floating_point
+
+
+def _negate(x: Expression) -> Expression:
+    return _apply("Neg", x) if x.dtype.is_signed else _apply("Sub", Number(0, x.dtype), x)
+
+
+def _needs_no_guard(divisor: Expression) -> bool:
+    return _is_float(divisor) or (isinstance(divisor, Number) and divisor.value > 0)
+
+
+def _safe_divisor(b: Expression) -> Expression:
+    """1 in place of 0, and of the -1 that would overflow the lowest integer."""
+    is_unsafe = _apply("Equal", b, 0)
+    return _select(_apply("Or", is_unsafe, _apply("Equal", b, -1)) if b.dtype.is_signed else is_unsafe, 1, b)
+
+
+def _divide(a: Expression, b: Expression) -> Expression:
+    if _needs_no_guard(b):
+        return _apply("Divide", a, b)
+    quotient = _apply("Divide", a, _safe_divisor(b))
+    if b.dtype.is_signed:
+        quotient = _select(_apply("Equal", b, -1), _negate(a), quotient)
+    return _select(_apply("Equal", b, 0), 0, quotient)
+
+
+def _extreme(name: str, loses: str) -> Callable[[Expression, Expression], Expression]:
+    def choose(a: Expression, b: Expression) -> Expression:
+        if not _is_float(a):
+            return _apply(name, a, b)
+        takes_b = _apply(loses, a, b)
+        if not isinstance(b, Number) or math.isnan(b.value):
+            takes_b = _apply("Or", takes_b, _apply("IsNaN", b))
+        return _select(takes_b, b, a)
+
+    return choose
+
+
+def _shift(name: str, x: Expression, count: Expression) -> Expression:
+    """A narrow integer needs no case of its own: what passes its width is wrapped away, or is its sign."""
+    width = 8 * x.dtype.itemsize
+    if isinstance(count, Number) and 0 <= count.value < width:
+        return _apply(name, x, count)
+    is_long = _apply("NotEqual", _apply("BitwiseAnd", count, width - 1), count)
+    shifted = _apply(name, x, _select(is_long, width - 1, count))
+    return shifted if name == "ShrSE" else _select(is_long, 0, shifted)
+
+
+def _log2(x: Expression) -> Expression:
+    wide = _as(x, dtypes.float32)
+    estimate = _apply("Mul", _apply("Log", wide), math.log2(math.e))
+    whole = _apply("NearbyInt", estimate)
+    return _select(_apply("Equal", _apply("Exp2", whole), wide), whole, estimate)
+
+
+def _saturated(x: Expression, dtype: dtypes.dtype) -> Expression:
+    x, limits = _as(x, dtypes.float32), np.iinfo(dtype.as_numpy())
+    highest = float(np.nextafter(np.float32(limits.max + 1), np.float32(0)))
+    inside = _apply("Clamp", _select(_apply("IsNaN", x), 0, x), limits.min, highest)
+    whole = _as(_apply("Trunc", inside), _WIDER.get(dtype, dtype))
+    return whole if dtype in _WIDER else _select(_apply("Gt", x, highest), limits.max, whole)
+
+
+def _cast(x: Expression, dtype: dtypes.dtype) -> Expression:
+    if dtype is dtypes.bool and x.dtype is not dtype:
+        return _apply("NotEqual", x, 0)
+    if _is_float(x) and dtype.is_int:
+        return _saturated(x, dtype)
+    if dtype is dtypes.float16 and x.dtype.is_int:
+        return _as(x, dtypes.float32)
+    return _as(x, _WIDER.get(dtype, dtype))
+
+
+def _direct(name: str) -> Callable[..., Expression]:
+    return lambda *arguments: _apply(name, *arguments)
+
+
+def _ordering(name: str) -> Callable[..., Expression]:
+    return lambda *xs: _apply(name, *(_as(x, dtypes.int32) if x.dtype is dtypes.bool else x for x in xs))
+
+
+def _bitwise(name: str, on_bool: str) -> Callable[..., Expression]:
+    return lambda *xs: _apply(on_bool if xs[0].dtype is dtypes.bool else name, *xs)
+
+
+def _rounding(name: str) -> Callable[[Expression], Expression]:
+    return lambda x: _apply(name, x) if _is_float(x) else x
+
+
+_CAPITALISED = "add sub mul pow sqrt exp log sin cos tanh erf sigmoid equal"
+
+_FORMS: dict[str, Callable[..., Expression]] = {
+    **{kind: _direct(kind.capitalize()) for kind in _CAPITALISED.split()},
+    "geluerf": _direct("GeluErf"),
+    "isnan": _direct("IsNaN"),
+    "isinf": _direct("IsInf"),
+    "isfinite": _direct("IsFinite"),
+    "logical_and": _direct("And"),
+    "logical_or": _direct("Or"),
+    "logical_not": _direct("Not"),
+    "greater": _ordering("Gt"),
+    "greater_equal": _ordering("Gte"),
+    "bitwise_and": _bitwise("BitwiseAnd", "And"),
+    "bitwise_or": _bitwise("BitwiseOr", "Or"),
+    "bitwise_xor": _bitwise("BitwiseXor", "NotEqual"),
+    "bitwise_not": _bitwise("BitwiseNot", "Not"),
+    "floor": _rounding("Floor"),
+    "ceil": _rounding("Ceil"),
+    "round": _rounding("NearbyInt"),
+    "negate": _negate,
+    "abs": lambda x: _apply("Abs", x) if x.dtype.is_signed else x,
+    "sign": lambda x: _apply("Sub", _as(_apply("Gt", x, 0), x.dtype), _as(_apply("Lt", x, 0), x.dtype)),
+    "div": _divide,
+    "fmod": lambda a, b: _apply("Rem", a, b if _needs_no_guard(b) else _safe_divisor(b)),
+    "greatest": _extreme("Max", loses="Lt"),
+    "least": _extreme("Min", loses="Gt"),
+    "shift_left": lambda x, count: _shift("Shl", x, count),
+    "shift_right": lambda x, count: _shift("ShrSE" if x.dtype.is_signed else "Shr", x, count),
+    "log2": _log2,
+    "where": _select,
+}
+
+EXPRESSION_KINDS = frozenset({*_FORMS, "cast"})
+
+
+def expression_of(instruction: Instruction) -> Expression:
+    """The value of an instruction of one of the EXPRESSION_KINDS."""
+    *operands, result = instruction.operands
+    arguments, kind = map(_widened, operands), instruction.kind.name
+    value = _cast(next(arguments), result.dtype) if kind == "cast" else _FORMS[kind](*arguments)
+    return _as(value, result.dtype)
+
+
+def views_in(expression: Expression) -> list[View]:
+    """The tensors that an expression reads, as often as it reads them."""
+    if isinstance(expression, Node):
+        return [view for argument in expression.arguments for view in views_in(argument)]
+    return [expression] if isinstance(expression, View) else []
+
+
+def size_of(expression: Expression) -> int:
+    """The number of operations."""
+    return 1 + sum(map(size_of, expression.arguments)) if isinstance(expression, Node) else 0
+
+
+def substituted(expression: Expression, replace: Callable[[View], Expression]) -> Expression:
+    """The expression with another in place of each tensor."""
+    if isinstance(expression, Node):
+        return expression._replace(arguments=tuple([substituted(x, replace) for x in expression.arguments]))
+    return replace(expression) if isinstance(expression, View) else expression

@@ -1,0 +1,193 @@
+"""Runs a Program on NumPy arrays."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from popxl._ir import Buffer, Constant, Stream, View
+from popxl.backends.crossings import Crossings, crossings_of
+from popxl.backends.exchanges import EXCHANGES, disagreement, local_groups, meeting_of
+from popxl.backends.host_calls import serve_host_call
+from popxl.backends.reference.primitives import PRIMITIVES
+from popxl.compiler import Function, Instruction, Program
+from popxl.compiler.target import Executable
+from popxl.compiler.transfer_counts import check_transfers
+from popxl.dtype_sets import numeric_dtype
+from popxl.utils import Array
+
+Frame = dict[Buffer, Array]  # a flat array per parameter and temporary
+Transfer = tuple[Instruction, list[Array]]
+
+
+class _Replica:
+    """One replica's persistent buffers, and its progress through a run."""
+
+    def __init__(self) -> None:
+        self.state: Frame = {}
+        self.transfers = Counter[Stream]()
+
+    def memory(self, buffer: Buffer, frame: Frame) -> Array:
+        dtype = numeric_dtype(buffer.dtype)
+        if isinstance(buffer.tensor, Constant) and buffer.role == "constant":
+            return buffer.tensor.data.reshape(-1).view(dtype)
+        home = frame if buffer.role in ("temporary", "parameter") else self.state
+        if buffer not in home:
+            home[buffer] = np.zeros(buffer.size, dtype)
+        return home[buffer]
+
+    def array(self, view: View, frame: Frame) -> Array:
+        memory = self.memory(view.buffer, frame)
+        raw = memory.view(f"V{memory.itemsize}")[view.offset :]  # as_strided cannot describe float8
+        return as_strided(raw, view.shape, [stride * memory.itemsize for stride in view.strides]).view(
+            memory.dtype
+        )
+
+    def run(self, function: Function, frame: Frame) -> Iterator[Transfer]:
+        """Compute, and yield each transfer with its operands for the interpreter to carry out."""
+        for instruction in function.body:
+            arrays = [self.array(view, frame) for view in instruction.operands]
+            if instruction.callees:
+                calls = instruction.calls()
+                callee, arguments = calls[1] if len(calls) == 2 and not arrays[0] else calls[0]
+                flat = [self.array(view, frame).reshape(-1) for view in arguments]
+                for _ in range(instruction.attributes.get("count", 1)):
+                    yield from self.run(callee, dict(zip(callee.parameters, flat, strict=True)))
+            elif instruction.kind.name in PRIMITIVES:
+                _compute(instruction, arrays)
+            else:
+                yield instruction, arrays
+
+
+def _compute(instruction: Instruction, arrays: list[Array]) -> None:
+    operands, results = arrays[: len(instruction.names)], arrays[len(instruction.names) :]
+    named = instruction.kind.group(instruction.names, operands)
+    with np.errstate(all="ignore"):
+        value = PRIMITIVES[instruction.kind.name](
+            {**instruction.attributes, **named, "operands": operands, "result": arrays[-1]}
+        )
+        if results:
+            results[0][...] = value
+
+
+def _complete_crossings(
+    crossings: Crossings, stuck: list[Instruction | None], waiting: dict[int, Transfer]
+) -> None:
+    """Serve and release the replicas whose groups reach into other processes, through contiguous copies."""
+    memory = {
+        index: (source.flatten().view(np.uint8), target.flatten().view(np.uint8))
+        for index, (_, (source, target)) in waiting.items()
+    }
+    for index in crossings.complete(stuck, memory.__getitem__):
+        _, (_, target) = waiting.pop(index)
+        target[...] = memory[index][1].view(target.dtype).reshape(target.shape)
+
+
+class Interpreter(Executable):
+    """Advances the replicas in turn, each to its next transfer."""
+
+    TRANSFERS = frozenset({"host_load", "host_store", "call_host", "replication_index", *EXCHANGES})
+    outlives_detach = True
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._crossings = program, crossings_of(program)
+        self._replicas = [_Replica() for _ in range(program.replicas)]
+        self._finished_runs = 0
+        self._before_run: list[Frame] = []  # while a run is open, each replica's state as the run found it
+
+    def write(self, buffer: Buffer, replica: int, start: int, data: Array) -> None:
+        """Overwrite part of a persistent buffer."""
+        self._replicas[replica].memory(buffer, {}).view(data.dtype)[start : start + data.size] = data
+
+    def read(self, buffer: Buffer, replica: int, start: int, out: Array) -> None:
+        """Copy out part of a persistent buffer."""
+        out[...] = self._replicas[replica].memory(buffer, {}).view(out.dtype)[start : start + out.size]
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], transfers: int) -> Sequence[int]:
+        """Run once, and count the transfers on each stream."""
+        streams: tuple[Stream, ...] = (*self._program.inputs, *self._program.outputs)
+        slots = {
+            stream: array.view(numeric_dtype(stream.dtype)).reshape(
+                transfers, len(self._replicas), *stream.shape
+            )
+            for stream, array in zip(streams, (*inputs, *outputs), strict=True)
+        }
+        written = {view.buffer for instruction in self._program.main.body for view in instruction.written}
+        with self._crossings.running() if self._crossings else nullcontext():
+            self._before_run = [
+                {
+                    buffer: array.copy() if buffer in written else array
+                    for buffer, array in replica.state.items()
+                }
+                for replica in self._replicas
+            ]
+            self._run_replicas(slots)
+        self._before_run, self._finished_runs = [], self._finished_runs + 1
+        return [max(replica.transfers[stream] for replica in self._replicas) for stream in streams]
+
+    def recover(self) -> int:
+        """Go back to the state from before the open run."""
+        for replica, state in zip(self._replicas, self._before_run, strict=False):
+            replica.state = state
+        self._before_run = []
+        return self._finished_runs
+
+    def _run_replicas(self, slots: dict[Stream, Array]) -> None:
+        running = {}
+        for index, replica in enumerate(self._replicas):
+            replica.transfers.clear()
+            running[index] = replica.run(self._program.main, {})
+        waiting: dict[int, Transfer] = {}
+        while running:
+            if len(waiting) == len(running):
+                self._complete_exchanges(waiting)
+            for index in [index for index in running if index not in waiting]:
+                transfer = next(running[index], None)
+                if transfer is None:
+                    del running[index]
+                elif transfer[0].kind.name in EXCHANGES:
+                    waiting[index] = transfer
+                else:
+                    self._carry_out(index, *transfer, slots)
+
+    def _complete_exchanges(self, waiting: dict[int, Transfer]) -> None:
+        """Serve and release each group whose members all wait at one exchange."""
+        meetings = {index: meeting_of(exchange) for index, (exchange, _) in waiting.items()}
+        for meeting, exchange in {meetings[index]: waiting[index][0] for index in meetings}.items():
+            for group in local_groups(exchange, self._program):
+                if all(meetings.get(member) == meeting for member in group):
+                    sources, targets = zip(*(waiting.pop(member)[1] for member in group), strict=True)
+                    sent, gathers = np.stack(sources), exchange.kind.name == "all_gather_rows"
+                    for rank, target in enumerate(targets):
+                        target[...] = sent.reshape(target.shape) if gathers else sent[:, rank]
+        if len(waiting) == len(meetings):
+            stuck = [waiting[index][0] if index in waiting else None for index in range(len(self._replicas))]
+            if self._crossings is None:
+                raise disagreement(stuck, self._program.replica_indices.start)
+            _complete_crossings(self._crossings, stuck, waiting)
+
+    def _carry_out(
+        self, index: int, instruction: Instruction, arrays: list[Array], slots: dict[Stream, Array]
+    ) -> None:
+        if instruction.kind.name == "replication_index":
+            arrays[0][...] = self._program.replica_indices[index]
+            return
+        if instruction.kind.name == "call_host":
+            named = instruction.kind.group(instruction.names, arrays)
+            if named.get("when", True):
+                serve_host_call(
+                    instruction, self._program.replica_indices[index], (array.copy() for array in named["ts"])
+                )
+            return
+        stream, counts = instruction.attributes["stream"], self._replicas[index].transfers
+        counts[stream] += 1
+        check_transfers([stream], [counts[stream]], len(slots[stream]))
+        slot = slots[stream][counts[stream] - 1, index, ...]
+        if instruction.kind.name == "host_load":
+            arrays[0][...] = slot
+        else:
+            slot[...] = arrays[0]

@@ -1,0 +1,65 @@
+"""`popxl profile`."""
+
+from __future__ import annotations
+
+import argparse
+import atexit
+import itertools
+import os
+import sys
+from pathlib import Path
+
+from popxl._base.script import run_as_main
+from popxl._base.source import user_line
+from popxl.cli.reporting import Reporter, add_report_arguments
+from popxl.model.chips import CHIPS, as_chip
+from popxl.session import modelling
+
+HELP = "run a script, and estimate each of its Sessions on IPUs"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's options."""
+    parser.usage = "%(prog)s [options] script.py [argument ...]"
+    parser.add_argument("--chip", choices=CHIPS, help="the chip to model (default: each Session's own)")
+    add_report_arguments(parser)
+    # One list, because argparse would take a `--` that follows the script for its own.
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="script.py", help="and its arguments")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Hand the process to the script. Each report is made with its Session, so no later failure can lose it."""
+    argv = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not argv:
+        sys.exit("popxl profile: name a script, as in `popxl profile train.py`")
+    try:
+        code = Path(argv[0]).read_bytes()
+    except OSError as error:
+        sys.exit(f"popxl profile: cannot read {argv[0]!r}: {error.strerror}")
+    observer = _Observer(Reporter(arguments), arguments.chip)
+    modelling.observers.append(observer)
+    atexit.register(observer.finish)
+    run_as_main(code, argv)
+
+
+class _Observer:
+    """Reports on each Session of this process. A fault in a report never reaches the script."""
+
+    def __init__(self, reporter: Reporter, chip: str | None) -> None:
+        self._reporter, self._chip = reporter, chip and as_chip(chip)
+        self._numbers, self._process = itertools.count(1), os.getpid()
+
+    def __call__(self, modelled: modelling.Modelled) -> None:
+        if os.getpid() != self._process:  # a forked child would overwrite its parent's files
+            return
+        number = next(self._numbers)
+        title = f"Session {number}, made at {user_line().short}"
+        try:
+            profile = modelled.profile_on(self._chip) if self._chip else modelled.profile
+            self._reporter.report(profile, title, number)
+        except Exception as error:
+            print(f"popxl profile: no report for {title}: {error}", file=sys.stderr)
+
+    def finish(self) -> None:
+        if os.getpid() == self._process and next(self._numbers) == 1:
+            print("popxl profile: the script made no Session, so there is no report", file=sys.stderr)

@@ -1,0 +1,94 @@
+"""Faults that show only once an Ir is complete."""
+
+from __future__ import annotations
+
+from popxl._ir import Constant, Graph, Ir, Op, Variable
+from popxl._ir.tensor.variables import RemoteEntry
+from popxl.errors import CoreError
+from popxl.ops.remote import ENTRY_TRANSFERS
+
+
+def check_graph(graph: Graph) -> int:
+    """Raise CoreError unless the graph can run. Returns the number of IPUs that its ops span."""
+    if graph is graph.main_graph and graph.inputs:
+        first = graph.inputs[0]
+        raise CoreError(
+            f"the main graph has the input {first.name}, made at {first.source}, but nothing can call it. "
+            "Use ops.host_load or a variable"
+        )
+    highest = 0
+    for op in graph.ops:
+        for earlier in op.predecessors:
+            if not earlier.precedes(op):
+                raise CoreError(
+                    f"the {op.kind} at {op.source} was inserted ahead of the {earlier.kind} at {earlier.source}, "
+                    "which it must follow"
+                )
+        _check_sites(op)
+        if op.definition in ENTRY_TRANSFERS:
+            _check_entry(op)
+        if op.definition.placements:
+            highest = max(
+                highest, *(place.ipu for places in op.definition.placements(op) for place in places)
+            )
+        highest = max(highest, op.ipu)
+    return highest + 1
+
+
+def check_variables(ir: Ir) -> None:
+    """Raise CoreError unless each variable fits the final replication factor, and its remote buffer."""
+    tenants: dict[RemoteEntry, Variable] = {}
+    for variable in ir.main_graph.variables:
+        grouping = variable._grouping
+        if grouping is not None and grouping.num_replicas != ir.replication_factor:
+            raise CoreError(
+                f"the grouping of {variable.name}, made at {variable.source}, is of {grouping.num_replicas} "
+                f"replicas, but there are {ir.replication_factor}. Set the replication factor first"
+            )
+        if variable._entry is not None:
+            _check_remote_variable(variable, variable._entry)
+            other = tenants.setdefault(variable._entry._replace(sharded=False), variable)
+            if other is not variable:
+                raise CoreError(
+                    f"{other.name} ({other.source}) and {variable.name} ({variable.source}) live in the same "
+                    "entry of one remote buffer, so one would overwrite the other. Give each its own offset"
+                )
+
+
+def _check_remote_variable(variable: Variable, entry: RemoteEntry) -> None:
+    subject, buffer = f"the remote variable {variable.name}, made at {variable.source},", entry.buffer
+    for user in variable.consumers:
+        remedy = "Load it with ops.remote_load" if entry.shard is None else "Use its shard"
+        raise CoreError(f"{subject} cannot be an operand of the {user.kind} at {user.source}. {remedy}")
+    if not 0 <= entry.offset < buffer.entries:
+        raise CoreError(
+            f"{subject} has the offset {entry.offset}, but its buffer's entries are 0 to {buffer.entries - 1}"
+        )
+    own, stored = variable.dtype, buffer.tensor_dtype
+    if own is not stored and not (own.is_int and stored.is_int and own.itemsize == stored.itemsize):
+        raise CoreError(f"{subject} is {own.name}, but its buffer holds {stored.name}")
+
+
+def _check_entry(transfer: Op) -> None:
+    """A remote buffer may change after its transfers are made, so only now is it known whether they fit."""
+    buffer, offset = transfer.channel, transfer.operands["offset"]
+    moved = transfer.outputs[0] if transfer.outputs else transfer.operands["t"]
+    if (moved.dtype, moved.shape) != (buffer.tensor_dtype, buffer.tensor_shape):
+        raise CoreError(
+            f"the {transfer.kind} at {transfer.source} moves {moved.spec}, but its buffer has become {buffer}"
+        )
+    if isinstance(offset, Constant) and not 0 <= offset.data.item() < buffer.entries:
+        raise CoreError(
+            f"the {transfer.kind} at {transfer.source} has the offset {offset.data.item()}, but the entries of "
+            f"the buffer made at {buffer._source} are 0 to {buffer.entries - 1}. Raise its `entries`"
+        )
+
+
+def _check_sites(op: Op) -> None:
+    for callee, arguments in op.sites:
+        if len(arguments) != len(callee.graph._inputs):
+            missing = ", ".join(t.name for t in callee.graph.inputs if t not in callee.inputs)
+            raise CoreError(
+                f"the {op.kind} at {op.source} gives {callee.graph._title} no argument for its inputs {missing}. "
+                "Bind them with the site's bind_input"
+            )

@@ -1,0 +1,74 @@
+"""The stages of a compilation, in order."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+
+from popxl import dtypes
+from popxl._base.collector import collector_paused
+from popxl._ir import DeviceToHostStream, HostToDeviceStream, Ir, TensorSpec
+from popxl._ir.graph import callees_first
+from popxl._ir.streams import streams_of
+from popxl.compiler.check import check_graph, check_variables
+from popxl.compiler.hazards import check_unambiguous
+from popxl.compiler.legalise import Legaliser
+from popxl.compiler.lost_writes import check_lasting_writes
+from popxl.compiler.lower import Lowering
+from popxl.compiler.options import CompilationOptions
+from popxl.compiler.passes import simplify
+from popxl.compiler.program import Program, rewrite_functions
+from popxl.compiler.remote_memory import remote_tables, with_local_tables
+from popxl.compiler.target import OpQuery, Unsupported
+from popxl.ops.index_checks import AllowedBits, any_outside
+from popxl.ops.remote import ENTRY_TRANSFERS
+
+_INDEX_CHECK = OpQuery(
+    any_outside.kind.name,
+    {"allowed": AllowedBits(0, 0, 0)},
+    {"t": TensorSpec((1,), dtypes.int32)},
+    (TensorSpec((), dtypes.bool),),
+)
+
+
+@collector_paused()
+def compile(ir: Ir, options: CompilationOptions | None = None) -> Program:
+    """Check an Ir and take a snapshot of it as a Program. It reads no variable's data, and changes nothing.
+
+    With a back end in `options`, the ops that it declines are decomposed. Without one, all stay whole.
+    """
+    options = options or CompilationOptions()
+    graphs = callees_first(ir.main_graph)
+    check_variables(ir)
+    ipus = 1
+    for graph in graphs:
+        ipus = max(ipus, check_graph(graph))
+        if ir.options.enableInplaceAmbiguityChecking:
+            check_unambiguous(graph)
+    check_lasting_writes(graphs)
+    lowering = Lowering(options)
+    main = lowering.lower(ir.main_graph).function
+    program = Program(
+        main,
+        lowering.variables,
+        tuple(streams_of(graphs, HostToDeviceStream)),
+        tuple(streams_of(graphs, DeviceToHostStream)),
+        ir.instance_replicas,
+        ipus,
+        copy.deepcopy(ir.options),
+        remote_buffers=remote_tables(graphs),
+    )
+    return program if options.backend is None else legalise(program, ir, options)
+
+
+def legalise(program: Program, ir: Ir, options: CompilationOptions) -> Program:
+    """A Program of `ir` with only instructions that the back end of `options` accepts."""
+    assert options.backend is not None
+    is_checked = program.index_checks or not isinstance(options.backend.cost(_INDEX_CHECK), Unsupported)
+    legaliser = Legaliser(ir, options, program.index_checks if is_checked else None)
+    transfers = (i for function in program.functions for i in function.body if i.kind in ENTRY_TRANSFERS)
+    lacks_remote_memory = program.remote_buffers and any(map(legaliser.declines, transfers))
+    main = with_local_tables(program) if lacks_remote_memory else program.main
+    main = rewrite_functions(main, lambda body: simplify(legaliser.decompose(body), options))
+    legaliser.verify(main)
+    return dataclasses.replace(program, main=main)

@@ -1,0 +1,55 @@
+"""Copies a function's body into a caller."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from popxl._ir import Buffer, View
+from popxl.compiler.program import READ, WRITE, Function, Instruction, Origin, copy_instruction
+
+
+def instantiate(
+    function: Function, arguments: Mapping[Buffer, View], site: Instruction, origin: Origin | None = None
+) -> list[Instruction]:
+    """The body on these arguments, with temporaries of its own, and with another origin if one is given.
+
+    An argument whose strides some instruction cannot take goes through a contiguous copy.
+    """
+    given = dict(arguments)
+    before, after = [], []
+    for parameter in _unfit(function, given):
+        argument, mode = given[parameter], function.parameters[parameter]
+        given[parameter] = staged = Buffer(argument.dtype, argument.shape).whole()
+        if mode != WRITE:
+            before.append(copy_instruction(staged, argument, site.origin, site.placement))
+        if mode != READ:
+            after.append(copy_instruction(argument, staged, site.origin, site.placement))
+    fresh: dict[Buffer, Buffer] = {}
+
+    def moved(view: View) -> View:
+        buffer = view.buffer
+        if buffer.role == "parameter":
+            return given[buffer].select(view.offset, view.shape, view.strides) or view
+        if buffer.role != "temporary":
+            return view
+        if buffer not in fresh:
+            fresh[buffer] = Buffer(buffer.dtype, buffer.shape, tensor=None if origin else buffer.tensor)
+        return View(fresh[buffer], *view[1:])
+
+    body = [
+        Instruction(
+            i.kind, tuple(map(moved, i.operands)), i.modes, i.names, i.attributes, origin or i.origin, *i[6:]
+        )
+        for i in function.body
+    ]
+    return before + body + after
+
+
+def _unfit(function: Function, arguments: Mapping[Buffer, View]) -> dict[Buffer, None]:
+    strided = {parameter: view for parameter, view in arguments.items() if not view.contiguous}
+    return {
+        view.buffer: None
+        for instruction in (function.body if strided else ())
+        for view in instruction.operands
+        if view.buffer in strided and instruction.retargeted(view, strided[view.buffer]) is None
+    }

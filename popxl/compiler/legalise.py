@@ -1,0 +1,133 @@
+"""Decomposes the ops that a back end declines, and checks that nothing it declines is left."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+from popxl._ir import Context, Graph, Ir, ReplacedContext, TensorSpec
+from popxl._ir.tensor.creation import graph_input
+from popxl.compiler.debugging import with_index_checks
+from popxl.compiler.inline import instantiate
+from popxl.compiler.lower import Lowering
+from popxl.compiler.options import CompilationOptions
+from popxl.compiler.passes import simplify
+from popxl.compiler.program import Function, Instruction, functions_under, rewrite_functions
+from popxl.compiler.sites import Lowered
+from popxl.compiler.target import OpQuery, Unsupported
+from popxl.compiler.window_order import in_storage_order
+from popxl.errors import UnsupportedOpError
+from popxl.ops.composite import expand
+
+
+def query_of(instruction: Instruction) -> OpQuery:
+    """The question that a back end is asked about an instruction."""
+    specs = [TensorSpec(view.shape, view.dtype) for view in instruction.operands]
+    count = len(instruction.names)
+    operands = instruction.kind.group(instruction.names, specs[:count])
+    return OpQuery(instruction.kind.name, instruction.attributes, operands, tuple(specs[count:]))
+
+
+def _exactly(value: Any) -> tuple[Any, ...]:
+    """A key under which 1, 1.0 and True differ, as do 0.0 and -0.0."""
+    if type(value) is tuple:
+        return tuple(map(_exactly, value))
+    return (type(value), value.hex() if isinstance(value, float) else value)
+
+
+def signature_of(instruction: Instruction) -> Hashable:
+    """Equal for instructions that differ only in which buffers they use, and where they come from."""
+    types = tuple([(view.buffer.dtype, view.shape) for view in instruction.operands])
+    attributes = _exactly(tuple(instruction.attributes.values())) if instruction.attributes else None
+    return instruction.kind, instruction.names, types, attributes, instruction.placement
+
+
+class Legaliser:
+    """Asks the back end once per signature, and traces and lowers each expansion once.
+
+    Unless `index_checks` is None it also checks indices, since only it sees inside custom ops.
+    """
+
+    def __init__(
+        self, ir: Ir, options: CompilationOptions, index_checks: frozenset[str] | None = None
+    ) -> None:
+        assert options.backend is not None
+        self._ir, self._options, self._backend = ir, options, options.backend
+        self._lowering, self._index_checks = Lowering(options), index_checks
+        self._refusals: dict[Hashable, Unsupported | None] = {}
+        self._expansions: dict[Hashable, Lowered] = {}
+
+    def decompose(self, body: list[Instruction]) -> list[Instruction]:
+        """Replace each declined composite by its expansion. A declined primitive stays, as it may yet be pruned."""
+        legal = []
+        for instruction in (
+            body if self._index_checks is None else with_index_checks(body, self._index_checks)
+        ):
+            kind, own = instruction.kind, instruction.kind.name in self._backend.expanded_kinds
+            signature = signature_of(instruction) if kind.expansion or own else None
+            if signature is None or self._refusal(instruction, signature) is None:
+                legal.append(instruction)
+                continue
+            if (reordered := in_storage_order(instruction)) is not instruction:
+                instruction, signature = reordered, signature_of(reordered)
+            if signature not in self._expansions:
+                if own and (rule := self._backend.expansion(query_of(instruction))):
+                    kind = dataclasses.replace(kind, expansion=rule)
+                if kind.expansion is None:
+                    legal.append(instruction)
+                    continue
+                self._expansions[signature] = self._expansion(instruction._replace(kind=kind))
+            function, inputs, results = self._expansions[signature]
+            arguments = dict(zip(inputs + results, instruction.operands, strict=True))
+            legal += instantiate(function, arguments, instruction, instruction.origin)
+        return legal
+
+    def declines(self, instruction: Instruction) -> bool:
+        """Whether the back end cannot run an instruction whole."""
+        return self._refusal(instruction, signature_of(instruction)) is not None
+
+    def verify(self, entry: Function) -> None:
+        """Raise UnsupportedOpError for the first instruction that the back end declines."""
+        for function in functions_under(entry):
+            for instruction in function.body:
+                refusal = (
+                    None if instruction.callees else self._refusal(instruction, signature_of(instruction))
+                )
+                if refusal is not None:
+                    types = ", ".join(map(str, query_of(instruction).specs))
+                    raise UnsupportedOpError(
+                        f"the {self._backend.name} back end cannot run {instruction.origin}. "
+                        f"It declines {instruction.kind.name}({types}): {refusal.reason}"
+                    )
+
+    def _refusal(self, instruction: Instruction, signature: Hashable) -> Unsupported | None:
+        if signature not in self._refusals:
+            answer = self._backend.cost(query_of(instruction))
+            self._refusals[signature] = answer if isinstance(answer, Unsupported) else None
+        return self._refusals[signature]
+
+    def _expansion(self, instruction: Instruction) -> Lowered:
+        kind, names = instruction.kind, instruction.names
+        graph = Graph._create(self._ir, kind.name)
+        context = Context(
+            (graph,), instruction.placement, source=instruction.origin.source, checks_placement=False
+        )
+        with ReplacedContext(context):
+            inputs = [
+                graph_input(v.shape, v.dtype, name)
+                for name, v in zip(names, instruction.operands, strict=False)
+            ]
+            arguments = {**instruction.attributes, **kind.group(names, inputs)}
+            expected = [inputs[names.index(kind.writes)]] if kind.returns_target else instruction.results
+            results = expand(kind, arguments, [result.dtype for result in expected])
+        for result, view in zip(results, instruction.results, strict=False):
+            assert result.shape == view.shape, (
+                f"the expansion of {kind.name} gave {result.spec} for {view.shape}"
+            )
+            graph.add_output(result)
+        lowered = self._lowering.lower(graph)
+        legal = rewrite_functions(
+            lowered.function, lambda body: simplify(self.decompose(body), self._options)
+        )
+        return lowered._replace(function=legal)

@@ -1,0 +1,173 @@
+"""The second level of IR: functions of instructions over strided views of buffers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from popxl._base.source import SourceLine
+from popxl._ir import (
+    Buffer,
+    DeviceToHostStream,
+    HostToDeviceStream,
+    OpKind,
+    Placement,
+    RemoteBuffer,
+    SessionOptions,
+    Tensor,
+    View,
+)
+from popxl.compiler.listing import program_listing
+
+# How an instruction uses an operand. WRITE sets every element and reads none.
+READ, WRITE, UPDATE = "r", "w", "u"
+
+COPY = OpKind("copy", elementwise=True)
+
+
+class Origin(NamedTuple):
+    """The user's op that an instruction comes from."""
+
+    op_id: int
+    kind: str
+    source: SourceLine
+    name_scopes: tuple[str, ...] = ()
+    label: str | None = None
+    exchange: int | None = None  # shared by the transfers of a merged exchange
+    in_sequence: bool = False
+
+    def __str__(self) -> str:
+        return f"the {self.kind} at {self.source}"
+
+
+class Instruction(NamedTuple):
+    """One step of a function.
+
+    The op's operands come first, one for each of `names`, and then its results. Control flow has no names:
+    after a conditional's condition come the arguments of each callee in turn, which are contiguous. What an
+    instruction writes overlaps no other operand, except that an elementwise result may be the very view of one.
+    """
+
+    kind: OpKind
+    operands: tuple[View, ...]
+    modes: str
+    names: tuple[str, ...]
+    attributes: Mapping[str, Any]
+    origin: Origin
+    placement: Placement
+    callees: tuple[Function, ...] = ()
+
+    @property
+    def named(self) -> dict[str, Any]:
+        """The op's operands by name."""
+        return self.kind.group(self.names, self.operands[: len(self.names)])
+
+    @property
+    def results(self) -> tuple[View, ...]:
+        """Where the op's results go. An op that returns its overwritten operand has none."""
+        return self.operands[len(self.names) :]
+
+    @property
+    def written(self) -> list[View]:
+        """The operands that the instruction overwrites or updates."""
+        return [view for view, mode in zip(self.operands, self.modes, strict=True) if mode != READ]
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether the instruction acts on the world outside, at any depth."""
+        return self.kind.effect or any(callee.has_effect for callee in self.callees)
+
+    def with_operands(self, operands: Iterable[View]) -> Instruction:
+        """The same instruction on other views."""
+        return Instruction(self.kind, tuple(operands), *self[2:])
+
+    def calls(self) -> list[tuple[Function, tuple[View, ...]]]:
+        """Each callee with its arguments."""
+        start = len(self.operands) - sum(len(callee.parameters) for callee in self.callees)
+        calls = []
+        for callee in self.callees:
+            calls.append((callee, self.operands[start : start + len(callee.parameters)]))
+            start += len(callee.parameters)
+        return calls
+
+    def retargeted(self, operand: View, base: View) -> View | None:
+        """`operand` if its buffer's elements were those of `base`, or None if this instruction cannot take that."""
+        view = base.select(operand.offset, operand.shape, operand.strides)
+        return None if view is None or (self.callees and not view.contiguous) else view
+
+
+def copy_instruction(target: View, source: View, origin: Origin, placement: Placement) -> Instruction:
+    """`target = source`."""
+    return Instruction(COPY, (source, target), READ + WRITE, ("t",), {}, origin, placement)
+
+
+class Function:
+    """Instructions in order. `parameters` maps each to its mode, which is the function's summary."""
+
+    def __init__(self, name: str, parameters: Mapping[Buffer, str], body: Iterable[Instruction]) -> None:
+        self.name = name
+        self.parameters = parameters
+        self.body = tuple(body)
+        self.callees = tuple({callee: None for instruction in self.body for callee in instruction.callees})
+        self.has_effect: bool = any(i.kind.effect for i in self.body) or any(
+            f.has_effect for f in self.callees
+        )
+
+    def __repr__(self) -> str:
+        return f"Function[{self.name}]"
+
+
+def functions_under(entry: Function) -> list[Function]:
+    """`entry` and all that it runs, each after its callees."""
+    finished: dict[Function, None] = {}
+    path = [(entry, iter(entry.callees))]
+    while path:
+        callee = next(path[-1][1], None)
+        if callee is None:
+            finished[path.pop()[0]] = None
+        elif callee not in finished:
+            path.append((callee, iter(callee.callees)))
+    return list(finished)
+
+
+def redirected(body: Iterable[Instruction], new: Mapping[Function, Function]) -> list[Instruction]:
+    """The instructions, running the new form of each callee."""
+    return [i._replace(callees=tuple([new[f] for f in i.callees])) if i.callees else i for i in body]
+
+
+def rewrite_functions(entry: Function, rewrite: Callable[[list[Instruction]], list[Instruction]]) -> Function:
+    """New functions with each body rewritten, callees first. The old ones stay as they were."""
+    new: dict[Function, Function] = {}
+    for function in functions_under(entry):
+        new[function] = Function(function.name, function.parameters, rewrite(redirected(function.body, new)))
+    return new[entry]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A snapshot of an Ir. Later edits to the Ir do not reach it."""
+
+    main: Function
+    variables: Mapping[Tensor, Buffer]  # the variables and shards that stay on the chip
+    inputs: tuple[HostToDeviceStream, ...]
+    outputs: tuple[DeviceToHostStream, ...]
+    replica_indices: range  # the global index of each replica in this process
+    ipus: int  # per replica
+    options: SessionOptions
+    remote_buffers: Mapping[RemoteBuffer, Buffer] = field(default_factory=dict)  # axis 0 counts entries
+    index_checks: frozenset[str] = frozenset()  # those of `debug`, which legalisation adds
+
+    @property
+    def replicas(self) -> int:
+        """The number of replicas in this process. Back ends and host arrays count them from 0."""
+        return len(self.replica_indices)
+
+    @functools.cached_property
+    def functions(self) -> list[Function]:
+        """Every function after its callees, so `main` is last."""
+        return functions_under(self.main)
+
+    def __str__(self) -> str:
+        return program_listing(self.functions)

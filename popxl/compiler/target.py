@@ -1,0 +1,121 @@
+"""What the compiler and a Session ask of a back end."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from popxl._ir import Buffer, Rule, TensorSpec
+from popxl.utils import Array
+
+if TYPE_CHECKING:
+    from popxl.compiler.options import CompilationOptions
+    from popxl.compiler.program import Program
+
+
+class OpQuery(NamedTuple):
+    """An op that may or may not exist yet. An operand that is a list of tensors is a tuple of specs."""
+
+    kind: str
+    attributes: Mapping[str, Any]
+    operands: Mapping[str, Any]
+    results: tuple[TensorSpec, ...]
+
+    @property
+    def specs(self) -> list[TensorSpec]:
+        """The types of all operands, then of the results."""
+        operands = [value if isinstance(value, tuple) else (value,) for value in self.operands.values()]
+        return [*(spec for group in operands for spec in group), *self.results]
+
+    @property
+    def elements(self) -> int:
+        """The number of elements in all operands and results."""
+        return sum(math.prod(spec.shape) for spec in self.specs)
+
+
+class Unsupported(NamedTuple):
+    """A back end's refusal of an op. A composite is then decomposed, and a primitive is an error."""
+
+    reason: str
+
+
+class Executable(ABC):
+    """A loaded Program, with the device's state: the variables of each replica.
+
+    Attributes:
+        outlives_detach: Whether `read` and `write` still reach the same values after `detach` and `unload`.
+        defers_interrupts: Set before each run. If True, the first Ctrl-C should wait for the end of a run that
+            can no longer be undone.
+    """
+
+    outlives_detach = False
+    defers_interrupts = False
+
+    @abstractmethod
+    def write(self, buffer: Buffer, replica: int, start: int, data: Array) -> None:
+        """Overwrite a persistent buffer, from element `start`, with a flat array."""
+
+    @abstractmethod
+    def read(self, buffer: Buffer, replica: int, start: int, out: Array) -> None:
+        """Fill a flat array from a persistent buffer, from element `start`."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], transfers: int) -> Sequence[int]:
+        """Run once, and return the most transfers that a replica made on each input and then each output.
+
+        There is a contiguous array for each of the Program's streams, laid out as (transfer, replica, data).
+        A stream that runs out is an error.
+        """
+
+    def recover(self) -> int | None:
+        """After `run` has raised, undo that run unless it had finished, and return how many runs have finished.
+
+        None means that the variables may hold half an update. Asking again gives the same answer.
+        """
+        return None
+
+    def attach(self) -> None:  # noqa: B027
+        """Take the hardware, unless it is held already. A Session calls it before it sends its weights."""
+
+    def detach(self) -> None:  # noqa: B027
+        """Let others use the hardware. Variables are sent again after the next `attach`."""
+
+    def unload(self) -> None:  # noqa: B027
+        """Free the device's memory at once, on eviction. An executable that is just dropped gets no call."""
+
+
+class Backend(ABC):
+    """Turns Programs into something that runs."""
+
+    name: str
+    expanded_kinds: frozenset[str] = frozenset()  # the kinds of op that `expansion` is asked about
+
+    @abstractmethod
+    def cost(self, query: OpQuery) -> float | Unsupported:
+        """What running the op whole costs, in the back end's own unit, or why it cannot."""
+
+    def expansion(self, query: OpQuery) -> Rule | None:
+        """The back end's own decomposition of an op that it declines, which may be a primitive."""
+        return None
+
+    def group_cost(self, queries: Sequence[OpQuery]) -> float | Unsupported:
+        """The cost of consecutive ops, each of which feeds the next. Fusion may make it less than their sum."""
+        total = 0.0
+        for query in queries:
+            cost = self.cost(query)
+            if isinstance(cost, Unsupported):
+                return cost
+            total += cost
+        return total
+
+    def open_device(self) -> None:  # noqa: B027
+        """Start the device, before the first `load`."""
+
+    def close_device(self) -> None:  # noqa: B027
+        """Stop the device, after the last Program was unloaded."""
+
+    @abstractmethod
+    def load(self, program: Program, options: CompilationOptions) -> Executable:
+        """Prepare a Program in which it accepts every instruction."""

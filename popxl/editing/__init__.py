@@ -1,0 +1,44 @@
+"""Edits to graphs, for writing transforms. Graphs stay editable, and a Session compiles a snapshot."""
+
+from popxl._ir.graph import callees_first, storage_of
+from popxl.editing.cloning import beside, clone_ops, move_ops
+from popxl.editing.expanding import expansion_of
+from popxl.editing.hints import set_hint
+from popxl.editing.ordering import (
+    add_constraint,
+    at_line,
+    in_order,
+    inserting,
+    lasting_writes,
+    on_behalf_of,
+    scratch_arguments,
+)
+from popxl.editing.placing import set_ipu
+from popxl.editing.rewiring import erase_graph, erase_ops, remove_output, rename, replace_op, replace_uses
+from popxl.editing.sites import inline_call, site_info
+
+__all__ = [
+    "add_constraint",
+    "at_line",
+    "beside",
+    "callees_first",
+    "clone_ops",
+    "erase_graph",
+    "erase_ops",
+    "expansion_of",
+    "in_order",
+    "inline_call",
+    "inserting",
+    "lasting_writes",
+    "move_ops",
+    "on_behalf_of",
+    "remove_output",
+    "rename",
+    "replace_op",
+    "replace_uses",
+    "scratch_arguments",
+    "set_hint",
+    "set_ipu",
+    "site_info",
+    "storage_of",
+]

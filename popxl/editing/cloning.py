@@ -1,0 +1,142 @@
+"""Copying ops from one graph to another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, MutableMapping
+from typing import Any
+
+from popxl._base.source import names_user_line
+from popxl._ir import Constant, Graph, Op, OpKind, ReplacedContext, Tensor, get_current_context
+from popxl._ir.op import EXCHANGE_TAG, create_op
+from popxl._ir.placement import placement_of
+from popxl._ir.tensor.creation import graph_input
+from popxl.editing.ordering import in_order
+from popxl.editing.rewiring import check_stand_in, check_unused, erase_ops
+
+TensorMap = MutableMapping[Tensor, Tensor]
+
+# Gives the kind and attributes of an op's copy.
+Recipe = Callable[[Op], tuple[OpKind, dict[str, Any]]]
+
+
+def counterpart(t: Tensor, mapping: TensorMap) -> Tensor:
+    """What stands for `t` in the current graph. A constant is made again there."""
+    graph, found = get_current_context().graph, mapping.get(t, t)
+    if isinstance(t, Constant) and isinstance(found, Constant) and found.graph is not graph:
+        mapping[t] = constant = Constant._create(graph, found.name, found.spec, found.source)
+        constant._data = found.data
+        found = constant
+    if found not in graph:
+        raise ValueError(f"{t.name} needs an entry in the mapping that is a tensor of {graph._title}")
+    check_stand_in(t, found)
+    return found
+
+
+class _Constraints:
+    """Carries constraints over to clones, even those that ran through ops that are not cloned."""
+
+    def __init__(self, first: Op) -> None:
+        self.first = first
+        self.standing_for: dict[Op, tuple[Op, ...]] = {}
+
+    def before(self, op: Op) -> tuple[Op, ...]:
+        pending = list(op.constraints)
+        while pending:
+            earlier = pending[-1]
+            if earlier.precedes(self.first):
+                self.standing_for[earlier] = ()
+            unknown = (
+                []
+                if earlier in self.standing_for
+                else [c for c in earlier.constraints if c not in self.standing_for]
+            )
+            if unknown:
+                pending.extend(unknown)
+            elif pending.pop() not in self.standing_for:
+                self.standing_for[earlier] = self._clones_before(earlier)
+        return self._clones_before(op)
+
+    def _clones_before(self, op: Op) -> tuple[Op, ...]:
+        return tuple({clone: None for earlier in op.constraints for clone in self.standing_for[earlier]})
+
+
+@names_user_line
+def clone_ops(ops: Op | Iterable[Op], mapping: TensorMap) -> list[Op]:
+    """Copy ops into the current graph, in their order, and return the copies.
+
+    `mapping` gives a tensor of the current graph for each operand that is neither a constant nor made by
+    these ops, and gains an entry for each result. The copies keep their placement, name scopes, source
+    lines, tags and the constraints among them, and also join an open `in_sequence`.
+    """
+    return clone_with(in_order(ops), mapping, same_recipe)
+
+
+def same_recipe(op: Op) -> tuple[OpKind, dict[str, Any]]:
+    """The recipe of an exact copy."""
+    return op.definition, dict(op.attributes)
+
+
+def clone_with(originals: list[Op], mapping: TensorMap, recipe: Recipe) -> list[Op]:
+    """As `clone_ops`, for ops that are in order, with a say in what each copy does."""
+    if not originals:
+        return []
+    context = get_current_context()
+    if originals[0].graph.ir is not context.graph.ir:
+        raise ValueError(f"ops of {originals[0].graph.ir} cannot be copied into {context.graph.ir}")
+    made = {t for op in originals for t in op.outputs}
+    for t in [t for op in originals for t in op.inputs if t not in made]:
+        counterpart(t, mapping)  # fail before any op is added
+    constraints, clones, exchanges = _Constraints(originals[0]), [], dict[int, int]()
+    for op in originals:
+        kind, attributes = recipe(op)
+        clone = create_op(
+            context._replace(
+                placement=op.placement,
+                name_scopes=context.name_scopes + op.name_scopes,
+                label=op.label,
+                source=op.source,
+            ),
+            kind,
+            (op.input_names, [mapping.get(t, t) for t in op.inputs]),
+            attributes,
+            [t.spec for t in op.outputs],
+            op._result_name,
+            op._tags,
+        )
+        if op._tags and EXCHANGE_TAG in op._tags:  # the copies form an exchange of their own
+            clone.tags[EXCHANGE_TAG] = exchanges.setdefault(op._tags[EXCHANGE_TAG], clone.id)
+        clone._after += constraints.before(op)
+        constraints.standing_for[op] = (clone,)
+        mapping.update(zip(op.outputs, clone.outputs, strict=True))
+        clones.append(clone)
+    return clones
+
+
+@names_user_line
+def move_ops(ops: Op | Iterable[Op], mapping: TensorMap) -> list[Op]:
+    """As `clone_ops`, then erase the originals, whose results nothing that stays behind may use."""
+    originals = in_order(ops)
+    check_unused((t for op in originals for t in op.outputs), set(originals))
+    clones = clone_ops(originals, mapping)
+    erase_ops(originals)
+    return clones
+
+
+def clone_inputs(graph: Graph) -> list[Tensor]:
+    """Give the current graph inputs like another's."""
+    return [graph_input(name=t.name, by_ref=by_ref, **t.spec) for t, by_ref in graph._inputs.items()]
+
+
+def clone_graph_body(graph: Graph, arguments: Iterable[Tensor]) -> list[Tensor]:
+    """Copy all of a graph's ops into the current graph, on these arguments, and return its outputs there."""
+    mapping = dict(zip(graph.inputs, arguments, strict=True))
+    clone_ops(graph.ops, mapping)
+    return [counterpart(t, mapping) for t in graph.outputs]
+
+
+def beside(*tensors: Tensor) -> ReplacedContext:
+    """A block whose ops go where the first of the tensors with a known place is."""
+    context = get_current_context()
+    return ReplacedContext(
+        context._replace(placement=next(filter(None, map(placement_of, tensors)), context.placement))
+    )

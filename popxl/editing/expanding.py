@@ -1,0 +1,27 @@
+"""Looking inside composite ops."""
+
+from __future__ import annotations
+
+from popxl._base.source import names_user_line
+from popxl._ir import Context, Graph, Op, ReplacedContext
+from popxl._ir.tensor.creation import graph_input
+from popxl.editing.ordering import in_order
+from popxl.ops.composite import expand
+
+
+@names_user_line
+def expansion_of(op: Op) -> Graph | None:
+    """A composite or custom op spelt out in simpler ops, or None for a primitive, a view or control flow.
+
+    The graph's inputs and outputs stand for the op's. It is not added to the Ir: read it, or clone its ops.
+    """
+    in_order(op)
+    kind = op.definition
+    if kind.expansion is None:
+        return None
+    graph = Graph._create(op.graph.ir, op.kind)
+    with ReplacedContext(Context((graph,), op.placement, source=op.source, checks_placement=False)):
+        operands = [graph_input(name=t.name, **t.spec) for t in op.inputs]
+        arguments = {**op.attributes, **kind.group(op.input_names, operands)}
+        graph._add_outputs(expand(kind, arguments, [t.dtype for t in op.outputs]))
+    return graph

@@ -1,0 +1,100 @@
+"""Where ops go in a graph's list, and the constraints between them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from popxl._base.source import SourceLine, names_user_line, user_line
+from popxl._ir import Context, Op, ReplacedContext, get_current_context
+from popxl._ir.context import changed_context
+from popxl._ir.graph import recording
+from popxl._ir.op import LASTING_TAG, NO_BACKPROP_TAG, SCRATCH_TAG
+from popxl._ir.reordering import delay_until_after
+
+
+@names_user_line
+def in_order(ops: Op | Iterable[Op]) -> list[Op]:
+    """Ops of one graph in the graph's order, each once."""
+    listed: list[Any] = list(dict.fromkeys(ops)) if isinstance(ops, Iterable) else [ops]
+    for op in listed:
+        if not isinstance(op, Op):
+            raise TypeError(f"expected an op, such as `tensor.producer`, not {op!r}")
+        if op._erased:
+            raise ValueError(f"{op} has been erased")
+        if op.graph is not listed[0].graph:
+            raise ValueError(f"{listed[0]} and {op} are in different graphs")
+    return sorted(listed, key=lambda op: op._position)
+
+
+@contextmanager
+def inserting(*, before: Op | None = None, after: Op | None = None) -> Iterator[None]:
+    """Make an op's graph current, and put the block's new ops just before or just after that op.
+
+    An open `in_sequence` orders them only among themselves. `add_constraint` ties them to other ops.
+    """
+    if (before is None) == (after is None):
+        raise ValueError(f"give either `before` or `after`\n  at {user_line()}")
+    (anchor,) = in_order(op for op in (before, after) if op is not None)
+    sequences = None if get_current_context().sequences is None else dict[Any, Any]()
+    with anchor.graph, changed_context(insert_before=before or anchor._next, sequences=sequences):
+        yield
+
+
+def on_behalf_of(op: Op) -> ReplacedContext:
+    """A block whose new ops take an op's placement, name scopes and source line, whatever contexts are open.
+
+    They go where they would have gone in the current graph, and their operands may be on any IPU.
+    """
+    in_order(op)
+    current = get_current_context()
+    context = Context((current.graph,), op.placement, op.name_scopes, label=op.label, source=op.source)
+    return ReplacedContext(
+        context._replace(
+            insert_before=current.insert_before,
+            checks_placement=False,
+            backprop=NO_BACKPROP_TAG not in (op._tags or ()),
+        )
+    )
+
+
+def at_line(file: str, line: int) -> AbstractContextManager[None]:
+    """A block whose new ops name this source line, for ops that stand for code elsewhere, such as a model's."""
+    return changed_context(source=SourceLine(file, line))
+
+
+@contextmanager
+def lasting_writes(what: str) -> Iterator[None]:
+    """A block, such as "the optimiser step", whose point is what it overwrites in the current graph.
+
+    A Session refuses a program in which that is a by-value input that nothing later reads or returns.
+    """
+    with recording(get_current_context().graph) as added:
+        yield
+    for op in added:
+        op.tags[LASTING_TAG] = what
+
+
+@contextmanager
+def scratch_arguments() -> Iterator[None]:
+    """A block whose calls mean their callees' writes to by-value inputs to be dropped, so that no Session warns."""
+    with recording(get_current_context().graph) as added:
+        yield
+    for op in added:
+        op.tags[SCRATCH_TAG] = True
+
+
+@names_user_line
+def add_constraint(first: Op | Iterable[Op], second: Op | Iterable[Op]) -> None:
+    """Make each op of `first` run before each of `second`, as `in_sequence` would.
+
+    An op of `second` that is ahead in the list moves back. So do the ops that depend on it, or that touch
+    what it writes or write what it reads, so all other accesses keep their order.
+    """
+    earlier, later = in_order(first), in_order(second)
+    in_order(earlier + later)
+    for op in later:
+        for anchor in earlier:
+            delay_until_after(op, anchor)
+        op._after = tuple(dict.fromkeys((*op._after, *earlier)))

@@ -1,0 +1,74 @@
+"""Moving ops, and the graphs that they run, to another IPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from popxl._base.source import names_user_line
+from popxl._ir import Callee, Context, Graph, Op, Placement, ReplacedContext
+from popxl._ir.context import as_ipu
+from popxl.editing.cloning import clone_inputs, clone_with, counterpart, same_recipe
+from popxl.editing.ordering import in_order
+
+
+def copy_of(graph: Graph) -> Graph:
+    """A new graph with the same inputs, ops and outputs. It shares the graphs that those ops run."""
+    copy = graph.ir._add_graph(graph.id) if graph._listed else Graph._create(graph.ir, graph.id)
+    with ReplacedContext(Context((copy,), checks_placement=False)):
+        mapping = dict(zip(graph.inputs, clone_inputs(graph), strict=True))
+        clone_with(list(graph.ops), mapping, same_recipe)
+        copy._add_outputs([counterpart(t, mapping) for t in graph.outputs])
+    return copy
+
+
+def set_attributes(op: Op, attributes: Mapping[str, Any]) -> None:
+    """Replace attributes, which may name other graphs to run."""
+    for callee in op.called_graphs:
+        callee._call_sites.pop(op, None)
+    op._attributes.update(attributes)
+    for callee in op.called_graphs if op.graph._listed else ():
+        callee._call_sites[op] = None
+    op.graph._names.edits += 1
+
+
+class Mover:
+    """Moves ops between IPUs. A graph that they run is copied, once per IPU, so that its other sites stay put."""
+
+    def __init__(self) -> None:
+        self._copies: dict[tuple[Graph, int], Graph] = {}
+
+    def move(self, op: Op, ipu: int) -> None:
+        """Run an op, and all that it runs, on an IPU."""
+        pending = [op]
+        for moved in pending:
+            moved.placement = moved.placement._replace(ipu=ipu)
+            set_attributes(moved, {k: self._moved(v, ipu, pending) for k, v in moved.attributes.items()})
+            for t in moved.inputs:
+                t._usage = None
+
+    def _moved(self, value: Any, ipu: int, pending: list[Op]) -> Any:
+        if isinstance(value, Placement):
+            return value._replace(ipu=ipu)
+        if isinstance(value, Callee):
+            return value.with_graph(self._copy(value.graph, ipu, pending))
+        if hasattr(value, "with_body"):  # a custom op's traced call
+            return value.with_body(self._copy(value.body, ipu, pending))
+        return value
+
+    def _copy(self, graph: Graph, ipu: int, pending: list[Op]) -> Graph:
+        if (graph, ipu) not in self._copies:
+            copy = self._copies[graph, ipu] = copy_of(graph)
+            pending.extend(copy.ops)
+        return self._copies[graph, ipu]
+
+
+@names_user_line
+def set_ipu(ops: Op | list[Op] | tuple[Op, ...], ipu: int) -> None:
+    """Run ops on another IPU, on the same tile set. It inserts no `ipu_copy`.
+
+    A call, repeat or conditional then runs a copy of its graph, so other sites are not affected.
+    """
+    mover, ipu = Mover(), as_ipu(ipu)
+    for op in in_order(ops):
+        mover.move(op, ipu)

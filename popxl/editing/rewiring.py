@@ -1,0 +1,193 @@
+"""Erasing ops and redirecting tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from popxl._base.arguments import as_int
+from popxl._base.source import names_user_line
+from popxl._ir import Graph, Op, Tensor
+from popxl._ir.reordering import delay_until_after
+from popxl.editing.ordering import add_constraint, in_order
+from popxl.errors import CoreError
+from popxl.ops.checks import check_in_graph
+
+
+def _graph_of(t: Tensor) -> Graph:
+    if not isinstance(t, Tensor):
+        raise TypeError(f"expected a tensor, not {t!r}")
+    check_in_graph(t.graph, t=t)
+    return t.graph
+
+
+def check_stand_in(old: Tensor, new: Tensor) -> None:
+    """Raise CoreError unless the tensors have one spec."""
+    if new.spec != old.spec:
+        raise CoreError(f"{new.name} ({new.spec}) cannot stand in for {old.name} ({old.spec})")
+
+
+def _check_replacement(old: Tensor, new: Tensor) -> None:
+    if _graph_of(new) is not old.graph:
+        raise ValueError(f"{new.name} is not in {old.graph._title}, where {old.name} is")
+    check_stand_in(old, new)
+
+
+def check_unused(results: Iterable[Tensor], apart_from: Collection[Op] = ()) -> None:
+    """Raise ValueError if a result is an output of its graph, or an operand of some other op."""
+    for t in results:
+        user = next((op for op in t._consumers if op not in apart_from), None)
+        if user is not None or t._output_at:
+            use = f"an operand of {user}" if user else f"an output of {t.graph._title}"
+            raise ValueError(f"{t.name} is still {use}. Redirect that with replace_uses first")
+
+
+@names_user_line
+def erase_ops(ops: Op | Iterable[Op]) -> None:
+    """Remove ops whose results nothing else uses. Ops that were ordered through them stay ordered."""
+    doomed = in_order(ops)
+    check_unused((t for op in doomed for t in op.outputs), set(doomed))
+    for op in doomed:
+        op._after = (*op._after, *(t.producer for t in op.inputs if t.producer))
+        op._set_inputs((), ())
+        op._erased = True
+        op.graph._link(op._previous, op._next)
+        for callee in op.called_graphs:
+            callee._call_sites.pop(op, None)
+        for t in op.outputs:
+            del op.graph._tensors[t.name]
+
+
+@names_user_line
+def erase_graph(graph: Graph) -> None:
+    """Remove a graph that nothing runs from its Ir."""
+    if not isinstance(graph, Graph) or graph not in graph.ir.graphs or graph is graph.main_graph:
+        raise ValueError(f"only a subgraph that is still in its Ir can be erased, not {graph!r}")
+    for site in graph.call_sites:
+        raise ValueError(f"{graph._title} is still run by the {site.kind} at {site.source}")
+    graph.ir._discard_graph(graph)
+
+
+@names_user_line
+def replace_uses(old: Tensor, new: Tensor, ops: Op | Iterable[Op] | None = None) -> None:
+    """Make the given ops take `new` for `old`. By default: the graph's outputs, and every op but `new`'s.
+
+    An op that is ahead of `new`'s producer moves behind it, as with `add_constraint`.
+    """
+    graph = _graph_of(old)
+    _check_replacement(old, new)
+    users = [op for op in in_order(old.consumers if ops is None else ops) if old in op.inputs]
+    if ops is None and new.producer is not None:
+        feeding = _ancestors(new.producer, users)
+        users = [op for op in users if op not in feeding]
+    for op in users:
+        if new.producer is not None:
+            delay_until_after(op, new.producer)
+        op._set_inputs(op.input_names, [new if t is old else t for t in op.inputs])
+    if ops is None:
+        for index in old._output_at:
+            graph._set_output(index, new)
+
+
+@names_user_line
+def replace_op(op: Op, results: Iterable[Tensor]) -> None:
+    """Erase an op, and let these tensors stand for its results.
+
+    The new ops that make the tensors take its turn in a sequence. A tensor with no name of its own takes that
+    of the result that it replaces.
+    """
+    in_order(op)
+    replacements = [results] if isinstance(results, Tensor) else list(results)
+    if len(replacements) != len(op.outputs):
+        raise ValueError(f"{op} has {len(op.outputs)} results, not {len(replacements)}")
+    pairs = list(zip(op.outputs, replacements, strict=True))
+    for old, new in pairs:
+        _check_replacement(old, new)
+    producers = [t.producer for t in replacements if t.producer]
+    constraints = op.constraints
+    add_constraint(producers, op)
+    _hand_on(constraints, op, producers)
+    for old, new in pairs:
+        replace_uses(old, new)
+    erase_ops(op)
+    for old, new in pairs:
+        if new.producer and new.name.rpartition("/")[2].startswith(f"{new.producer.kind}:{new.producer.id}"):
+            rename(new, old.name)
+
+
+def _hand_on(constraints: tuple[Op, ...], op: Op, producers: list[Op]) -> None:
+    """Move an op's constraints to the first of the ops that were made to replace it."""
+    if not constraints:
+        return
+    last, old = in_order(constraints)[-1], {t.producer for t in op.inputs}
+
+    def new_among(ops: Iterable[Op]) -> list[Op]:
+        return [other for other in ops if other.id > op.id and other not in old and last.precedes(other)]
+
+    reached = new_among(dict.fromkeys(producers))
+    seen = set(reached)
+    for new in reached:
+        earlier = dict.fromkeys(new_among(new.predecessors))
+        if not earlier:
+            add_constraint(constraints, new)
+        reached.extend(other for other in earlier if other not in seen)
+        seen.update(earlier)
+    if reached:  # otherwise each replacement along a sequence would leave the next op a longer list
+        op._after = tuple(producers)
+
+
+def _ancestors(op: Op, candidates: list[Op]) -> set[Op]:
+    """`op` and the ops that its operands come from, as far back as the first candidate."""
+    reached, seen = [op], {op}
+    for later in reached:
+        for producer in (t.producer for t in later.inputs):
+            if producer and producer not in seen and candidates and not producer.precedes(candidates[0]):
+                seen.add(producer)
+                reached.append(producer)
+    return seen
+
+
+@names_user_line
+def remove_output(graph: Graph, index: int) -> None:
+    """Drop an output, and the matching result of every site. Those results must be unused.
+
+    A loop stops carrying the value. Later outputs move up one place.
+    """
+    if not isinstance(graph, Graph):
+        raise TypeError(f"expected a graph, not {graph!r}")
+    index = as_int(index, "the index")
+    if not -len(graph.outputs) <= index < len(graph.outputs):
+        raise IndexError(f"{graph._title} has no output at index {index}")
+    index %= len(graph.outputs)
+    dropped = {
+        site: {
+            callee.outputs.index(index)
+            for callee, _ in site.sites
+            if callee.graph is graph and index in callee.outputs
+        }
+        for site in (*graph.call_sites, *graph._sites_in_custom_ops)
+    }
+    for site, positions in dropped.items():
+        check_unused(site.outputs[position] for position in positions)
+    graph._remove_output(index)
+    for site, positions in dropped.items():
+        kept = [position for position in range(len(site.outputs)) if position not in positions]
+        for attribute, _ in site.definition.sites:
+            callee = site.attributes[attribute]
+            outputs = [callee.outputs[position] for position in kept]
+            site._attributes[attribute] = callee._replace(
+                outputs=tuple(i - (callee.graph is graph and i > index) for i in outputs),
+                carried=tuple(t for position, t in enumerate(callee.carried) if position not in positions),
+            )
+        for position in positions:
+            del site.graph._tensors[site.outputs[position].name]
+        site.outputs = tuple(site.outputs[position] for position in kept)
+
+
+@names_user_line
+def rename(t: Tensor, name: str) -> None:
+    """Give a tensor another name. As ever, a name that is taken gets a suffix."""
+    graph = _graph_of(t)
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"a name must be a string that is not empty, not {name!r}")
+    del graph._tensors[t.name]
+    t._name = graph._register(t, name)

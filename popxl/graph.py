@@ -1,0 +1,5 @@
+"""Graphs: ordered lists of ops with inputs and outputs."""
+
+from popxl._ir.graph import Graph
+
+__all__ = ["Graph"]

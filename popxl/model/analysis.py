@@ -1,0 +1,83 @@
+"""Runs the parts of the model in order, and gathers what they find."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TypeVar
+
+from popxl._ir import Placement
+from popxl.model import capacity, findings
+from popxl.model.clocks import Timing
+from popxl.model.layout import Layout
+from popxl.model.memory import Memory
+from popxl.model.results import IpuProfile, LiveTensor, ProfileData
+from popxl.model.shares import Breakdown, Totals, busy_cycles, graph_name, totals_by_function
+from popxl.model.timeline import Timeline
+
+P = TypeVar("P", bound=ProfileData)
+
+_MOST_LISTED = 200  # tensors at an IPU's peak
+
+
+def analyse(layout: Layout, result_type: type[P]) -> P:
+    """The whole estimate of one run."""
+    memory = Memory(layout)
+    timing = Timing(layout, memory.code)
+    totals = totals_by_function(timing)
+    timeline, breakdown = Timeline(timing, memory, totals), Breakdown(timing)
+    program = layout.program
+    found = [
+        *capacity.overflows(memory),
+        *findings.pipeline(timing),
+        *findings.implicit_moves(timing),
+        *findings.blocking_transfers(timing),
+        *findings.io_overlaps(timeline.overlaps),
+        *findings.merging(timing),
+    ]
+    return result_type(
+        chip=layout.chip,
+        cycles=timing.cycles,
+        seconds=timing.cycles / layout.chip.clock_hz,
+        replicas=program.replicas,
+        io_tiles=layout.io_tiles,
+        ipus=tuple(
+            _ipu(i, timing.cycles, totals[program.main], memory, timeline) for i in range(program.ipus)
+        ),
+        by_op=breakdown.by(lambda _, origin: origin.kind),
+        by_line=breakdown.by(lambda _, origin: str(origin.source)),
+        by_scope=breakdown.by(lambda _, origin: "/".join(origin.name_scopes)),
+        by_graph=breakdown.by(lambda function, _: graph_name(function)),
+        timeline=timeline.spans(),
+        findings=tuple(sorted(found, key=lambda finding: finding.severity != "warning")),
+    )
+
+
+def _ipu(index: int, cycles: int, totals: Totals, memory: Memory, timeline: Timeline) -> IpuProfile:
+    chip, both = memory.layout.chip, (Placement(index), Placement(index, "io"))
+    compute, io = (totals.get(place, Counter()) for place in both)
+    places = [place for place in both if place in memory.always_live]
+    live = capacity.largest_first(t for place in places for t in capacity.live_at_peak(memory, place))
+    if rest := live[_MOST_LISTED:]:
+        other = LiveTensor(f"{len(rest):,} smaller tensors", "other", sum(t.nbytes for t in rest))
+        live = capacity.largest_first([*live[:_MOST_LISTED], other])
+    max_tile_bytes = max((memory.peak(place).tile_bytes for place in places), default=0)
+    return IpuProfile(
+        index=index,
+        compute_cycles=compute["compute"],
+        exchange_cycles=compute["exchange"],
+        host_cycles=compute["host"],
+        remote_cycles=compute["remote"],
+        collective_cycles=compute["collective"],
+        sync_cycles=compute["sync"],
+        idle_cycles=max(cycles - busy_cycles(compute), 0),
+        io_cycles=busy_cycles(io),
+        flops=compute["flops"] + io["flops"],
+        capacity_bytes=chip.memory_bytes,
+        peak_bytes=sum(memory.peak(place).nbytes for place in places),
+        always_live_bytes=sum(memory.always_live[place].nbytes for place in places),
+        code_bytes=sum(memory.code.resident[place] for place in places),
+        max_tile_bytes=max_tile_bytes,
+        fits=max_tile_bytes <= chip.tile_bytes,
+        memory=timeline.memory(index),
+        live_at_peak=tuple(live),
+    )

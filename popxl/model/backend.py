@@ -1,0 +1,108 @@
+"""A chip's costs, asked for as a back end's are."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from popxl import dtypes
+from popxl._base.source import names_user_line
+from popxl._ir import Ir, SessionOptions
+from popxl.compiler.options import CompilationOptions
+from popxl.compiler.program import Program
+from popxl.compiler.target import Backend, Executable, OpQuery, Unsupported
+from popxl.dtype_sets import FLOAT8
+from popxl.errors import UnsupportedOpError
+from popxl.model import elementwise, links
+from popxl.model.chips import Chip, as_chip, default_chip
+from popxl.model.costs import Cost, Tiles
+from popxl.model.kernels import KERNELS
+from popxl.model.products import PRODUCTS
+
+_RULES = KERNELS | PRODUCTS
+
+
+def price(query: OpQuery, tiles: Tiles) -> Cost | None:
+    """What an op that is no transfer costs on some tiles, or None if only its expansion can tell."""
+    if query.kind in _RULES:
+        return _RULES[query.kind](query, tiles)
+    if elementwise.is_elementwise(query.kind):
+        return elementwise.fused([query], tiles)
+    if query.kind in links.LAPS:  # a collective with nobody to talk to
+        return elementwise.fused([query._replace(kind="copy")], tiles)
+    return Cost(sync=tiles.chip.sync_cycles) if query.kind == "call_host" else None
+
+
+class IpuCosts(Backend):
+    """Prices ops in cycles of one IPU. It runs nothing.
+
+    It declines float8 on a chip without it, and any composite that it has no kernel for. Compiling with it
+    therefore leaves only ops that have a price.
+
+    Args:
+        chip: A `Chip` or its name.
+        tiles: How many tiles do the work, if not all.
+        matmul_partials: What float16 matmuls accumulate in, unless they name a type.
+    """
+
+    def __init__(
+        self,
+        chip: str | Chip = "gc200",
+        *,
+        tiles: int | None = None,
+        matmul_partials: dtypes.dtype = dtypes.float32,
+    ) -> None:
+        self.chip = as_chip(chip)
+        self.name = self.chip.name
+        if tiles is not None and not 0 < tiles <= self.chip.tiles:
+            raise ValueError(f"tiles must be from 1 to {self.chip.tiles}, not {tiles}")
+        self._tiles = Tiles(self.chip, tiles or self.chip.tiles, matmul_partials)
+
+    def cost(self, query: OpQuery) -> float | Unsupported:
+        """The op's cycles. A transfer includes its synchronisation."""
+        if not self.chip.float8 and any(spec.dtype in FLOAT8 for spec in query.specs):
+            return Unsupported(f'the {self.name} has no float8 hardware. The "c600" has')
+        if activity := links.activity_of(query):
+            transfer = links.transfer(query, activity, self._tiles, ipus=1)
+            return transfer.sync + transfer.cycles
+        cost = price(query, self._tiles)
+        return Unsupported("the IPU model has no kernel for it") if cost is None else cost.cycles
+
+    def group_cost(self, queries: Sequence[OpQuery]) -> float | Unsupported:
+        """The cycles of a chain of ops, in which elementwise neighbours of one shape share a kernel."""
+        runs: list[list[OpQuery]] = []
+        total = 0.0
+        for query in queries:
+            cost = self.cost(query)
+            if isinstance(cost, Unsupported):
+                return cost
+            if runs and elementwise.can_fuse(runs[-1][-1], query):
+                runs[-1].append(query)
+            else:
+                runs.append([query])
+            total += 0 if elementwise.is_elementwise(query.kind) else cost
+        fusable = [run for run in runs if elementwise.is_elementwise(run[0].kind)]
+        return total + sum(elementwise.fused(run, self._tiles).cycles for run in fusable)
+
+    def load(self, program: Program, options: CompilationOptions) -> Executable:
+        """Refuse, because costs compute no values."""
+        raise UnsupportedOpError('IpuCosts only prices ops. To run a program, use the device "ipu_model"')
+
+
+def compute_tiles(options: SessionOptions, chip: Chip) -> Tiles:
+    """The tiles that a program's options leave for compute."""
+    if not 0 <= options.numIOTiles < chip.tiles:
+        raise ValueError(f"numIOTiles must be from 0 to {chip.tiles - 1}, not {options.numIOTiles}")
+    partials = dtypes.float16 if options.partialsTypeMatMuls == "half" else dtypes.float32
+    return Tiles(chip, chip.tiles - int(options.numIOTiles), partials)
+
+
+@names_user_line
+def cost_model(ir: Ir, chip: str | Chip | None = None) -> IpuCosts:
+    """The costs on an Ir's compute tiles, under its options. The chip defaults as in `popxl.estimate`."""
+    if not isinstance(ir, Ir):
+        raise TypeError(f"cost_model needs an Ir, not {type(ir).__name__}")
+    if chip is None:
+        ops = (op for graph in ir.graphs for op in graph.ops)
+        chip = default_chip({t.dtype for op in ops for t in (*op.inputs, *op.outputs)})
+    tiles = compute_tiles(ir.options, as_chip(chip))
+    return IpuCosts(tiles.chip, tiles=tiles.number, matmul_partials=tiles.matmul_partials)

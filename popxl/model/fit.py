@@ -1,0 +1,60 @@
+"""The check that a Session makes. For a program that obviously fits, it is one glance at the buffers."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+
+from popxl._base.source import user_line
+from popxl._ir import Ir
+from popxl.compiler.memory import lifetimes
+from popxl.compiler.program import Function, Program
+from popxl.errors import OutOfMemoryError
+from popxl.model.capacity import overflows
+from popxl.model.chips import Chip
+from popxl.model.layout import Layout
+from popxl.model.memory import Memory
+from popxl.model.products import PRODUCTS, proportion_of
+
+_ROOM = 0.35  # the part of a tile that a plan of the default proportion is sure to leave
+_PRODUCT_CODE_BYTES, _OTHER_CODE_BYTES = 2000, 300  # the most that an op adds to a tile
+
+
+def _most_temporaries(function: Function) -> int:
+    changes = [0] * (len(function.body) + 1)
+    for buffer, (first, last) in lifetimes(function.body).items():
+        changes[first] += buffer.nbytes
+        changes[last + 1] -= buffer.nbytes
+    return max(itertools.accumulate(changes))
+
+
+def obviously_fits(program: Program, chip: Chip) -> bool:
+    """Whether one IPU could hold every function's peak at once, with room for code and scratch memory."""
+    instructions = [instruction for function in program.functions for instruction in function.body]
+    buffers = {view.buffer for instruction in instructions for view in instruction.operands}
+    data = sum(buffer.nbytes for buffer in buffers if buffer.role in ("variable", "constant"))
+    data += sum(map(_most_temporaries, program.functions))
+    code, room = 0, _ROOM
+    for instruction in instructions:
+        if instruction.kind.name in PRODUCTS:
+            code += _PRODUCT_CODE_BYTES * chip.tiles
+            if data > chip.memory_bytes / 100:  # a small product cannot use a large proportion
+                room = min(room, 0.95 - proportion_of(instruction.attributes))
+        elif instruction.operands:
+            code += _OTHER_CODE_BYTES + min(
+                _OTHER_CODE_BYTES * chip.tiles, 2 * instruction.operands[0].buffer.nbytes
+            )
+    io_tiles = program.options.numIOTiles
+    fits_io_tiles = not io_tiles or data <= _ROOM * io_tiles * chip.tile_bytes
+    return fits_io_tiles and data + code <= room * (chip.tiles - io_tiles) * chip.tile_bytes
+
+
+def check_fit(program: Program, ir: Ir, chip: Chip, only_warn: bool) -> None:
+    """Raise OutOfMemoryError if a program certainly cannot fit, and warn if it probably cannot."""
+    found = overflows(Memory(Layout(program, ir, chip)))
+    certain = [finding.message for finding in found if finding.certain]
+    if certain and not only_warn:
+        advice = "To run it here anyway, give the Session check_memory=False."
+        raise OutOfMemoryError("\n".join([*certain, advice]), findings=tuple(certain))
+    for finding in found:
+        warnings.warn_explicit(finding.message, RuntimeWarning, *user_line())

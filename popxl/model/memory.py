@@ -1,0 +1,217 @@
+"""What each set of tiles holds over time."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from popxl._ir import Buffer, Placement
+from popxl.compiler.program import WRITE, Function, Instruction
+from popxl.model.code import CodeLoads
+from popxl.model.elementwise import is_elementwise
+from popxl.model.layout import Layout, Priced
+from popxl.ops.call import CALL
+
+_MAX_FRAMES = 8  # per function
+
+Life = tuple[int, int]  # the first and the last position, inclusive
+
+
+class Level(NamedTuple):
+    """An amount of memory."""
+
+    nbytes: int = 0
+    tile_bytes: int = 0  # on the fullest tile
+    tensor_bytes: int = 0  # in the user's tensors alone
+
+    def plus(self, other: Level, sign: int = 1) -> Level:
+        """The sum, or with a sign of -1 the difference."""
+        return Level(self[0] + sign * other[0], self[1] + sign * other[1], self[2] + sign * other[2])
+
+    def at_least(self, other: Level) -> Level:
+        """The larger of each figure."""
+        return Level(*map(max, self, other))
+
+
+NOTHING = Level()
+
+
+class Frame:
+    """A function's own memory when it is called in a certain way.
+
+    A caller *lends* an argument that it no longer needs, or a result that it does not have yet. The callee
+    counts those as its own, so that saved activations build up over a forward graph and drain over a backward.
+    """
+
+    def __init__(self, function: Function, lent: frozenset[Buffer]) -> None:
+        self.function, self.lent = function, lent
+        self.lives: dict[Buffer, Life] = {}
+        self.homes: dict[Buffer, Placement] = {}
+        self.inner: dict[int, list[Frame]] = {}  # the callees' frames, by position
+        self.absent: dict[int, list[Buffer]] = {}  # what is lent to a callee or overwritten by a result
+        self.levels: list[dict[Placement, Level]] = []  # during each instruction, without its callees
+        self.peaks: dict[Placement, Level] = {}
+
+    def live_at(self, position: int, place: Placement) -> list[Buffer]:
+        """The buffers that the level at a position counts."""
+        absent = set(self.absent.get(position, ()))
+        return [
+            buffer
+            for buffer, (first, last) in self.lives.items()
+            if first <= position <= last and self.homes[buffer] == place and buffer not in absent
+        ]
+
+    def totals(self, position: int) -> Iterator[tuple[Placement, Level]]:
+        """The most that each place holds during an instruction, with its callees."""
+        for place, level in self.levels[position].items():
+            deeper = NOTHING
+            for frame in self.inner.get(position, ()):
+                deeper = deeper.at_least(frame.peaks.get(place, NOTHING))
+            yield place, level if deeper is NOTHING else level.plus(deeper)
+
+    def path_to_peak(self, place: Placement, figure: str) -> list[tuple[Frame, int]]:
+        """The position in each frame, from this one inwards, at which a figure of Level is last at its highest."""
+        path, frames = [], [self]
+        while frames := [frame for frame in frames if place in frame.peaks]:
+            frame = max(frames, key=lambda f: getattr(f.peaks[place], figure))
+            position = next(
+                position
+                for position in reversed(range(len(frame.levels)))
+                for where, level in frame.totals(position)
+                if where == place and getattr(level, figure) == getattr(frame.peaks[place], figure)
+            )
+            path.append((frame, position))
+            frames = frame.inner.get(position, [])
+        return path
+
+
+class Memory:
+    """The always-live memory of each place, and the frame of the main function."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.code = layout, CodeLoads(layout)
+        self.stored = _stored(layout)
+        self.main = Frame(layout.program.main, frozenset())
+        self._frames: dict[Function, dict[frozenset[Buffer], Frame]] = defaultdict(dict)
+        self._frames[self.main.function][self.main.lent] = self.main
+        for function in reversed(layout.program.functions):
+            for frame in self._frames[function].values():
+                self._find_lives(frame)
+        for function in layout.program.functions:
+            for frame in self._frames[function].values():
+                self._find_levels(frame)
+        self.always_live = {place: self._always_live(place) for place in layout.places}
+
+    def peak(self, place: Placement) -> Level:
+        """The most that a place holds."""
+        return self.always_live[place].plus(self.main.peaks.get(place, NOTHING))
+
+    def _level(self, buffer: Buffer, place: Placement) -> Level:
+        nbytes = buffer.nbytes
+        return Level(
+            nbytes, self.layout.tiles(place).footprint(nbytes), nbytes if buffer.tensor is not None else 0
+        )
+
+    def _always_live(self, place: Placement) -> Level:
+        code = self.code.resident[place]
+        level = Level(code, self.layout.tiles(place).footprint(code))
+        for buffer in self.stored[place]:
+            level = level.plus(self._level(buffer, place))
+        return level
+
+    def _find_lives(self, frame: Frame) -> None:
+        function, placed = frame.function, self.layout.functions[frame.function]
+        lives = frame.lives
+        for position, instruction in enumerate(function.body):
+            for view in instruction.operands:
+                buffer = view.buffer
+                if buffer in lives:
+                    lives[buffer] = lives[buffer][0], position
+                elif buffer.role == "temporary" or buffer in frame.lent:
+                    lives[buffer] = position, position
+        for buffer in frame.lent & lives.keys():
+            first, last = lives[buffer]
+            is_result = function.parameters[buffer] == WRITE
+            lives[buffer] = (first, len(function.body)) if is_result else (-1, last)
+        frame.homes = placed.homes
+        for position, priced in enumerate(placed.body):
+            if priced.instruction.callees:
+                self._enter(frame, position, priced)
+            elif _may_overwrite_operand(priced.instruction):
+                *operands, result = (view.buffer for view in priced.instruction.operands)
+                if result in lives and lives[result][0] == position:
+                    dying = [b for b in operands if b in lives and lives[b][1] == position]
+                    frame.absent[position] = [b for b in dying if b.nbytes == result.nbytes][:1]
+        for buffer, place, life in self.code.lives[function]:
+            frame.homes[buffer], lives[buffer] = place, life
+
+    def _enter(self, frame: Frame, position: int, priced: Priced) -> None:
+        """Find the frame of each callee of a site."""
+        site, lent = priced.instruction, {}
+        if site.kind is CALL:
+            uses = Counter(view.buffer for view in site.operands)
+            bound = zip(site.callees[0].parameters, site.operands, site.modes, priced.expects, strict=True)
+            for parameter, view, mode, place in bound:
+                life = frame.lives.get(view.buffer)
+                if life is None or not view.is_whole or uses[view.buffer] > 1:
+                    continue
+                first, last = life
+                if position == (first if mode == WRITE else last) and place == frame.homes[view.buffer]:
+                    lent[parameter] = view.buffer
+        frame.inner[position] = []
+        for callee in site.callees:
+            frames = self._frames[callee]
+            if len(frames) >= _MAX_FRAMES and frozenset(lent) not in frames:
+                lent = {}
+            frame.inner[position].append(frames.setdefault(frozenset(lent), Frame(callee, frozenset(lent))))
+        frame.absent[position] = list(lent.values())
+
+    def _find_levels(self, frame: Frame) -> None:
+        body = self.layout.functions[frame.function].body
+        sizes = {buffer: self._level(buffer, frame.homes[buffer]) for buffer in frame.lives}
+        born, dying = defaultdict(list), defaultdict(list)
+        for buffer, (first, last) in frame.lives.items():
+            born[max(first, 0)].append(buffer)
+            dying[last].append(buffer)
+        held = dict.fromkeys(self.layout.places, NOTHING)
+        for position, priced in enumerate(body):
+            places = list(priced.places)
+            for buffer in born.get(position, ()):
+                places.append(home := frame.homes[buffer])
+                held[home] = held[home].plus(sizes[buffer])
+            for inner in frame.inner.get(position, ()):
+                places += inner.peaks
+            levels = {place: held[place] for place in places}
+            for buffer in frame.absent.get(position, ()):
+                if (home := frame.homes[buffer]) in levels:
+                    levels[home] = levels[home].plus(sizes[buffer], -1)
+            if priced.cost.scratch:
+                scratch = Level(priced.cost.scratch, priced.cost.tile_scratch)
+                levels[places[0]] = levels[places[0]].plus(scratch)
+            frame.levels.append(levels)
+            for place, total in frame.totals(position):
+                frame.peaks[place] = total.at_least(frame.peaks.get(place, NOTHING))
+            for buffer in dying.get(position, ()):
+                held[frame.homes[buffer]] = held[frame.homes[buffer]].plus(sizes[buffer], -1)
+
+
+def _may_overwrite_operand(instruction: Instruction) -> bool:
+    """Whether an IPU compiler would put the result in the place of an operand that is no longer needed."""
+    kind = instruction.kind.name
+    return instruction.modes.endswith(WRITE) and (
+        is_elementwise(kind) or kind in ("softmax", "dynamic_update")
+    )
+
+
+def _stored(layout: Layout) -> dict[Placement, dict[Buffer, None]]:
+    """The variables that each place holds, and the constants that it uses."""
+    stored: dict[Placement, dict[Buffer, None]] = {place: {} for place in layout.places}
+    for placed in layout.functions.values():
+        for priced in placed.body:
+            for view, place in zip(priced.instruction.operands, priced.expects, strict=True):
+                if view.buffer.role == "variable":
+                    stored[placed.homes[view.buffer]][view.buffer] = None
+                elif view.buffer.role == "constant" and place:
+                    stored[place][view.buffer] = None
+    return stored

@@ -1,0 +1,201 @@
+"""Calls of graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from popxl._base.arguments import as_int
+from popxl._base.source import names_user_line
+from popxl._ir import Graph, Op, OpKind, Tensor, get_current_context
+from popxl._ir.op import create_op
+from popxl._ir.reordering import delay_until_after
+from popxl.errors import CoreError
+from popxl.ops.binding import as_argument, bind, check_unbound_input
+from popxl.ops.checks import flatten_operands
+
+CALL = OpKind("call", sites=(("callee", "inputs"),), variadic=frozenset({"inputs"}))
+
+
+def create_site(kind: OpKind, operands: Mapping[str, Any], **attributes: Any) -> Op:
+    """Add a control-flow op whose results are those of its first callee."""
+    specs = [t.spec for t in attributes[kind.sites[0][0]].returned]
+    return create_op(get_current_context(), kind, flatten_operands(operands), attributes, specs)
+
+
+def item_at(items: Sequence[Tensor], index: int, what: str) -> Tensor:
+    """`items[index]`, with no wrapping of negative indices."""
+    if not 0 <= as_int(index, "the index") < len(items):
+        raise IndexError(f"the site has no {what} at index {index}")
+    return items[index]
+
+
+class CallSiteInfo:
+    """A live window on a call, relating the callee's tensors to the caller's (the parent's)."""
+
+    _tensor_hint = "The results are in its `outputs`"
+
+    def __init__(self, op: Op) -> None:
+        self._op = op
+        self._known: tuple[object, dict[Tensor, Tensor]] = None, {}  # with the state that it holds for
+
+    @property
+    def op(self) -> Op:
+        """The node."""
+        return self._op
+
+    @property
+    def called_graph(self) -> Graph:
+        """The callee."""
+        return self._op.called_graphs[0]
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The arguments, in the order of the callee's inputs."""
+        return self._op.inputs
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        """The results. There are more after autodiff extends the callee."""
+        return self._op.outputs
+
+    @property
+    def unbound_inputs(self) -> tuple[Tensor, ...]:
+        """The callees' inputs that have no argument yet, for `bind_input`."""
+        bound = zip(self._op.called_graphs, self._op._bound().arguments, strict=True)
+        return tuple({t: None for graph, arguments in bound for t in graph.inputs if t not in arguments})
+
+    def graph_to_parent_input_index(self, idx: int) -> int:
+        """The argument's index for an input's."""
+        return idx
+
+    def parent_to_graph_input_index(self, idx: int) -> int:
+        """The input's index for an argument's."""
+        return idx
+
+    def graph_to_parent_output_index(self, idx: int) -> int:
+        """The result's index for an output's."""
+        return idx
+
+    def parent_to_graph_output_index(self, idx: int) -> int:
+        """The output's index for a result's."""
+        return idx
+
+    @names_user_line
+    def parent_input(self, idx: int) -> Tensor:
+        """One argument."""
+        return item_at(self.inputs, idx, "input")
+
+    @names_user_line
+    def parent_output(self, idx: int) -> Tensor:
+        """One result."""
+        return item_at(self.outputs, idx, "output")
+
+    @names_user_line
+    def graph_to_parent(self, graph_tensor: Tensor) -> Tensor:
+        """The argument for an input of the callee, or else the result for an output."""
+        arguments = self._op._bound().arguments[0]
+        if isinstance(graph_tensor, Tensor) and graph_tensor in arguments:
+            return arguments[graph_tensor]
+        return self._to_parent([graph_tensor])[0]
+
+    def _to_parent(self, graph_tensors: Sequence[Tensor]) -> list[Tensor]:
+        parents = self._parents()
+        for t in graph_tensors:
+            if not isinstance(t, Tensor) or t not in parents:
+                raise ValueError(
+                    f"{t!r} is not an input or output of the {self._op.kind} at {self._op.source}"
+                )
+        return [parents[t] for t in graph_tensors]
+
+    def _parents(self) -> dict[Tensor, Tensor]:
+        """The parent's tensor for each of the callee's. Where there are several, the first."""
+        op = self._op
+        state = op.graph._names.edits, op.graph.ir._names.edits, len(op.outputs)
+        if self._known[0] != state:
+            self._known = state, self._find_parents()
+        return self._known[1]
+
+    def _find_parents(self) -> dict[Tensor, Tensor]:
+        pairs: list[tuple[Tensor, Tensor]] = []
+        for callee, arguments in self._op.sites:
+            pairs += zip(callee.inputs + callee.returned, arguments + self.outputs, strict=True)
+        return dict(reversed(pairs))
+
+    def _inputs_given(self, argument: object) -> list[Tensor]:
+        return self._op._bound().inputs.get(argument, []) if isinstance(argument, Tensor) else []
+
+    @names_user_line
+    def parent_to_graph(self, parent_tensor: Tensor) -> Tensor:
+        """The callee's first input that has this argument."""
+        if inputs := self._inputs_given(parent_tensor):
+            return inputs[0]
+        raise ValueError(f"{parent_tensor!r} is not an argument of the {self._op.kind} at {self._op.source}")
+
+    @names_user_line
+    def set_parent_input_modified(self, parent_tensor: Tensor, infer_modified_regions: bool = False) -> None:
+        """Pass this argument by reference, at this site only."""
+        inputs = self._inputs_given(parent_tensor)
+        if not inputs:
+            raise CoreError(
+                f"{parent_tensor!r} is not an argument of the {self._op.kind} at {self._op.source}"
+            )
+        for (attribute, _), bound in zip(self._op.definition.sites, self._op._bound().arguments, strict=True):
+            callee = self._op._attributes[attribute]
+            marked = {inner for inner in inputs if bound.get(inner) is parent_tensor}
+            self._op._attributes[attribute] = callee._replace(modified=callee.modified | marked)
+
+    @names_user_line
+    def bind_input(self, graph_input: Tensor, parent_tensor: Any, modified: bool = False) -> None:
+        """Give an argument to an input that has none, such as one added after the site was made.
+
+        With `modified`, it is passed by reference. A site that is ahead of the argument's producer moves behind
+        it, as with `editing.add_constraint`.
+        """
+        self.bind_inputs({graph_input: parent_tensor}, modified)
+
+    @names_user_line
+    def bind_inputs(self, inputs_dict: Mapping[Tensor, Any], modified: bool = False) -> None:
+        """As `bind_input` for several inputs. Each call takes time in proportion to all the site's arguments."""
+        op = self._op
+        if op._erased:
+            raise ValueError(f"{op} has been erased")
+        callees, bound = op._callees(), op._bound().arguments
+        for inner in inputs_dict:
+            owners = [i for i, callee in enumerate(callees) if callee.graph is getattr(inner, "graph", None)]
+            first = next((i for i in owners if inner not in bound[i]), owners[0] if owners else 0)
+            check_unbound_input(callees[first].graph, inner, bound[first])
+        arguments = {inner: as_argument(op.graph, inner, value) for inner, value in inputs_dict.items()}
+        producers = [t.producer for t in arguments.values() if t.producer is not None]
+        for producer in sorted(producers, key=lambda producer: producer._position, reverse=True):
+            delay_until_after(op, producer)
+        operands = op.operands
+        for (attribute, operand), callee, old in zip(op.definition.sites, callees, bound, strict=True):
+            new = {i: t for i, t in arguments.items() if i.graph is callee.graph and i not in old}
+            given = old | new
+            if new:
+                callee = op._attributes[attribute] = callee._replace(
+                    inputs=tuple(inner for inner in callee.graph.inputs if inner in given),
+                    modified=callee.modified.union(new) if modified else callee.modified,
+                )
+            del operands[operand]  # the sites' operands stay in their order
+            operands[operand] = tuple(given[inner] for inner in callee.inputs)
+        op._set_inputs(*flatten_operands(operands))
+
+
+@names_user_line
+def call_with_info(
+    graph: Graph, *inputs: Any, inputs_dict: Mapping[Tensor, Any] | None = None, check_inputs: bool = True
+) -> CallSiteInfo:
+    """As `call`, returning the site. With `check_inputs=False`, inputs may be bound later."""
+    callee, arguments = bind(graph, inputs, inputs_dict, check_inputs)
+    return CallSiteInfo(create_site(CALL, {"inputs": arguments}, callee=callee))
+
+
+def call(graph: Graph, *inputs: Any, inputs_dict: Mapping[Tensor, Any] | None = None) -> tuple[Tensor, ...]:
+    """Run a graph, and return a tuple of copies of its outputs.
+
+    Positional arguments bind to its inputs in order, and `inputs_dict` maps the other inputs to theirs.
+    Arguments are passed by value, unless the input is by reference.
+    """
+    return call_with_info(graph, *inputs, inputs_dict=inputs_dict).outputs

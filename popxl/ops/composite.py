@@ -1,0 +1,93 @@
+"""Ops as functions of other ops."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar, cast
+
+import numpy as np
+
+from popxl import dtypes, ops
+from popxl._ir import OpKind, Rule, Tensor
+from popxl._ir.tensor.base import as_constant
+from popxl.dtype_sets import FLOAT8
+from popxl.ops.assign import copy_var_update_
+from popxl.ops.define import OpFunction, variant
+from popxl.ops.utils import cast_if_needed
+
+P = ParamSpec("P")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def expand(kind: OpKind, arguments: Mapping[str, Any], result_dtypes: Sequence[dtypes.dtype]) -> list[Tensor]:
+    """Add a composite's expansion to the current graph, and return its results."""
+    assert kind.expansion is not None
+    results = kind.expansion(arguments)
+    results = [results] if isinstance(results, Tensor) else results or []
+    return [cast_if_needed(t, dtype) for t, dtype in zip(results, result_dtypes, strict=True)]
+
+
+def widened(t: Tensor) -> Tensor:
+    """A float16 tensor as float32, and any other as it is."""
+    return ops.cast(t, dtypes.float32) if t.dtype is dtypes.float16 else t
+
+
+def widened_for_mean(t: Tensor) -> Tensor:
+    """As `widened`, with integers in 64 bits: their sum and their count need not fit their own dtype."""
+    if t.dtype.is_int:
+        return cast_if_needed(t, dtypes.int64 if t.dtype.is_signed else dtypes.uint64)
+    return widened(t)
+
+
+def _widened_argument(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_widened_argument, value))
+    return widened(value) if isinstance(value, Tensor) else value
+
+
+def in_float32(rule: F) -> F:
+    """Hand a rule its float16 tensors as float32, so that only its results are rounded."""
+
+    @functools.wraps(rule)
+    def wide(**arguments: Any) -> Any:
+        return rule(**{name: _widened_argument(value) for name, value in arguments.items()})
+
+    return cast(F, wide)
+
+
+def scalar(value: Any, like: Tensor) -> Tensor:
+    """A number as a constant of another tensor's dtype."""
+    if like.dtype.is_floating_point:  # rounded here, since to_numpy would warn the user of a number of ours
+        with np.errstate(over="ignore"):
+            value = np.asarray(value, float if like.dtype in FLOAT8 else like.dtype.as_numpy())
+    return as_constant(value, like.dtype)
+
+
+def zeros_like(t: Tensor) -> Tensor:
+    """Zeros of a tensor's spec. The tensor is not read."""
+    return ops.init(t.shape, t.dtype, meta_shape=t.meta_shape)
+
+
+def keep_where(condition: Tensor, t: Tensor) -> Tensor:
+    """`t` where the condition holds, and zero elsewhere."""
+    return ops.where(condition, t, scalar(0, t))
+
+
+def overwriting(pure: OpFunction[P, Tensor], target: str = "t") -> OpFunction[P, Tensor]:
+    """The form of an op, such as `relu_`, that writes its result over an operand."""
+
+    def expansion(**arguments: Any) -> Tensor:
+        return copy_var_update_(arguments[target], cast(Any, pure)(**arguments))
+
+    doc = f"`{pure.__name__}` in place: overwrites `{target}`, and returns a tensor that shares its storage."
+    return variant(
+        pure,
+        f"{pure.__name__}_",
+        doc,
+        writes=target,
+        out_of_place=pure.kind,
+        elementwise=False,
+        expansion=Rule(expansion),
+        gradient=None,
+    )

@@ -1,0 +1,93 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+
+from popxl import dtypes
+from popxl._base.arguments import Shape
+from popxl._ir import Tensor, TensorSpec
+from popxl.dtype_sets import NUMBERS
+from popxl.errors import ShapeError
+from popxl.ops.checks import broadcast_shapes, check_proportion, common_dtype
+from popxl.ops.define import Result, op
+from popxl.ops.utils import cast_if_needed
+
+_ACCUMULATED_IN_FLOAT32 = {dtypes.float16, dtypes.float32}
+
+
+def matrix_shapes(lhs: Shape, rhs: Shape) -> tuple[Shape, Shape, Shape]:
+    """The shapes of both operands and the product, once vectors are matrices and batch axes broadcast."""
+    lhs, rhs = (1, *lhs) if len(lhs) == 1 else lhs, (*rhs, 1) if len(rhs) == 1 else rhs
+    return lhs, rhs, (*broadcast_shapes(lhs[:-2], rhs[:-2]), lhs[-2], rhs[-1])
+
+
+def product_shape(lhs: Tensor, rhs: Tensor) -> Shape:
+    """The shape that `np.matmul` gives."""
+    if not lhs.rank or not rhs.rank:
+        raise ShapeError("an operand is a scalar. Did you mean `*`?")
+    left, right, (*batch, rows, columns) = matrix_shapes(lhs.shape, rhs.shape)
+    if left[-1] != right[-2]:
+        hint = f". Did you mean {rhs.name}.T?" if rhs.rank == 2 and left[-1] == right[-1] else ""
+        raise ShapeError(f"the inner sizes must be equal, but {left[-1]} != {right[-2]}{hint}")
+    return (*batch, *[rows] * (lhs.rank > 1), *[columns] * (rhs.rank > 1))
+
+
+@op()
+def matmul(
+    lhs: Tensor,
+    rhs: Tensor,
+    available_memory_proportion: float | None = None,
+    output_type: dtypes.DTypeLike | None = None,
+    partials_type: dtypes.DTypeLike | None = None,
+) -> Result | Tensor:
+    """As `np.matmul`. float16 accumulates in float32, and is not rounded on its way to a float32 output.
+
+    `available_memory_proportion` and `partials_type` steer an IPU's planner, and change no value here.
+    """
+    shape, dtype = product_shape(lhs, rhs), common_dtype((lhs, rhs), NUMBERS)
+    output = dtype if output_type is None else dtypes.dtype.as_dtype(output_type)
+    if partials_type is not None and dtypes.dtype.as_dtype(partials_type) not in _ACCUMULATED_IN_FLOAT32:
+        raise ValueError(f"partials_type must be float16 or float32, not {partials_type}")
+    if output is not dtype and not {output, dtype} <= _ACCUMULATED_IN_FLOAT32:
+        unrounded = dtypes.float32 if dtype is dtypes.float16 else dtype
+        return cast_if_needed(matmul(lhs, rhs, available_memory_proportion, unrounded, partials_type), output)
+    return Result(
+        TensorSpec(shape, output),
+        available_memory_proportion=check_proportion(available_memory_proportion),
+        output_type=output,
+        partials_type=None if partials_type is None else dtypes.dtype.as_dtype(partials_type),
+    )
+
+
+def _swapped(t: Tensor) -> Tensor:
+    return t.transpose_((*range(t.rank - 2), t.rank - 1, t.rank - 2))
+
+
+def _stacked_rows(t: Tensor) -> Tensor:
+    return t if t.rank == 2 else t.reshape_((math.prod(t.shape[:-1]), t.shape[-1]))
+
+
+@matmul.gradient
+def _(
+    g: Tensor,
+    lhs: Tensor,
+    rhs: Tensor,
+    available_memory_proportion: float | None,
+    partials_type: dtypes.dtype | None,
+) -> dict[str, Tensor]:
+    def product(a: Tensor, b: Tensor, operand: Tensor) -> Tensor:
+        is_summed = math.prod(operand.shape[:-2]) < math.prod(g.shape[:-2])  # then only the sum is rounded
+        wide = dtypes.float32 if is_summed and a.dtype is dtypes.float16 else None
+        return matmul(a, b, available_memory_proportion, wide, partials_type)
+
+    dtype = lhs.dtype if g.dtype is lhs.dtype else dtypes.float32
+    a, b, g = (
+        cast_if_needed(t if t.shape == shape else t.reshape_(shape), dtype)
+        for t, shape in zip((lhs, rhs, g), matrix_shapes(lhs.shape, rhs.shape), strict=True)
+    )
+    by_lhs = product(g, _swapped(b), lhs)
+    if b.rank == 2:  # one product over all rows, not one per batch and then a sum
+        a, g = _stacked_rows(a), _stacked_rows(g)
+    by_rhs = product(_swapped(a), g, rhs)
+    return {"lhs": by_lhs, "rhs": by_rhs if rhs.rank > 1 else by_rhs.reshape_(rhs.shape)}

@@ -1,0 +1,133 @@
+"""Comparisons, logic and selection. Only `where` passes a gradient."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from popxl import dtypes
+from popxl._ir import Tensor
+from popxl.dtype_sets import BOOL, COMPLEX, EVERY, FLOATS, NUMBERS, REALS, DTypes
+from popxl.ops.checks import broadcast_spec, check_dtype, common_dtype
+from popxl.ops.composite import scalar
+from popxl.ops.define import Result, op
+from popxl.ops.utils import cast_if_needed
+
+# The tag of a cast that a comparison of different dtypes added.
+PROMOTION_TAG = "promotion"
+
+
+def _promoted(t: Tensor, dtype: dtypes.dtype) -> Tensor:
+    result = cast_if_needed(t, dtype)
+    if result is not t and result.producer is not None:
+        result.producer.tags[PROMOTION_TAG] = True
+    return result
+
+
+def _comparison(allowed: DTypes, **operands: Tensor) -> Result:
+    for t in operands.values():
+        check_dtype(t, allowed)
+    spec = broadcast_spec(operands.values(), dtypes.bool)
+    common = dtypes.dtype.as_dtype(np.result_type(*(t.dtype.as_numpy() for t in operands.values())))
+    return Result(spec, **{name: _promoted(t, common) for name, t in operands.items()})
+
+
+@op(elementwise=True)
+def equal(lhs: Tensor, rhs: Tensor) -> Result:
+    """Elementwise `lhs == rhs`. Different dtypes are compared in NumPy's common type."""
+    return _comparison(NUMBERS | BOOL, lhs=lhs, rhs=rhs)
+
+
+@op(elementwise=True)
+def greater(input: Tensor, other: Tensor) -> Result:
+    """Elementwise `input > other`. Different dtypes are compared in NumPy's common type."""
+    return _comparison(REALS | BOOL, input=input, other=other)
+
+
+@op(elementwise=True)
+def greater_equal(input: Tensor, other: Tensor) -> Result:
+    """Elementwise `input >= other`. Different dtypes are compared in NumPy's common type."""
+    return _comparison(REALS | BOOL, input=input, other=other)
+
+
+@op(elementwise=True)
+def not_equal(lhs: Tensor, rhs: Tensor) -> Result:
+    """Elementwise `lhs != rhs`. Different dtypes are compared in NumPy's common type."""
+    return _comparison(NUMBERS | BOOL, lhs=lhs, rhs=rhs)
+
+
+@op(elementwise=True)
+def less(input: Tensor, other: Tensor) -> Result:
+    """Elementwise `input < other`. Different dtypes are compared in NumPy's common type."""
+    return _comparison(REALS | BOOL, input=input, other=other)
+
+
+@op(elementwise=True)
+def less_equal(input: Tensor, other: Tensor) -> Result:
+    """Elementwise `input <= other`. Different dtypes are compared in NumPy's common type."""
+    return _comparison(REALS | BOOL, input=input, other=other)
+
+
+not_equal.expansion(lambda lhs, rhs: ~equal(lhs, rhs))
+less.expansion(lambda input, other: greater(other, input))
+less_equal.expansion(lambda input, other: greater_equal(other, input))
+
+
+def _on_truth_values(**operands: Tensor) -> Result:
+    spec = broadcast_spec(operands.values(), dtypes.bool)
+    return Result(spec, **{name: cast_if_needed(t, dtypes.bool) for name, t in operands.items()})
+
+
+@op(elementwise=True)
+def logical_and(lhs: Tensor, rhs: Tensor) -> Result:
+    """True where both are non-zero."""
+    return _on_truth_values(lhs=lhs, rhs=rhs)
+
+
+@op(elementwise=True)
+def logical_or(lhs: Tensor, rhs: Tensor) -> Result:
+    """True where either is non-zero."""
+    return _on_truth_values(lhs=lhs, rhs=rhs)
+
+
+@op(elementwise=True)
+def logical_not(t: Tensor) -> Result:
+    """True where `t` is zero."""
+    return _on_truth_values(t=t)
+
+
+def _classification(t: Tensor) -> Result:
+    check_dtype(t, EVERY - COMPLEX)
+    return Result(
+        broadcast_spec((t,), dtypes.bool), t=t if t.dtype in FLOATS else cast_if_needed(t, dtypes.float32)
+    )
+
+
+@op(elementwise=True)
+def isnan(t: Tensor) -> Result:
+    """True where `t` is NaN."""
+    return _classification(t)
+
+
+@op(elementwise=True)
+def isinf(t: Tensor) -> Result:
+    """True where `t` is infinite, with either sign."""
+    return _classification(t)
+
+
+@op(elementwise=True)
+def isfinite(t: Tensor) -> Result:
+    """True where `t` is neither NaN nor infinite."""
+    return _classification(t)
+
+
+@op(elementwise=True)
+def where(condition: Tensor, lhs: Tensor, rhs: Tensor) -> Result:
+    """`lhs` where the condition is non-zero, and `rhs` elsewhere. All three broadcast."""
+    spec = broadcast_spec((condition, lhs, rhs), common_dtype((lhs, rhs), EVERY))
+    return Result(spec, condition=cast_if_needed(condition, dtypes.bool))
+
+
+@where.gradient
+def _(g: Tensor, condition: Tensor) -> dict[str, Tensor]:
+    zero = scalar(0, g)
+    return {"lhs": where(condition, g, zero), "rhs": where(condition, zero, g)}

@@ -1,0 +1,138 @@
+"""Loops with a fixed count."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from popxl import dtypes
+from popxl._base.arguments import as_int
+from popxl._base.source import names_user_line
+from popxl._ir import Context, Graph, Op, OpKind, ReplacedContext, Tensor
+from popxl._ir.tensor.creation import graph_input
+from popxl.errors import CoreError
+from popxl.ops.binding import bind
+from popxl.ops.call import CALL, CallSiteInfo, create_site, item_at
+
+REPEAT = OpKind("repeat", sites=CALL.sites, variadic=CALL.variadic)
+
+_MAX_COUNT = 2**63 - 1
+
+
+def _check_carry(inner: Tensor, output: Tensor) -> None:
+    if inner.spec != output.spec:
+        raise CoreError(
+            f"the output {output.name} ({output.spec}) of {inner.graph._title} is carried to its input "
+            f"{inner.name} ({inner.spec}), so they must have one spec"
+        )
+
+
+def _wrapper_of(op: Op) -> Graph:
+    callee = op.sites[0][0]
+    wrapper = Graph._create(op.graph.ir, f"{callee.graph.id}_loop_wrapper")
+    with ReplacedContext(Context(graphs=(wrapper,), placement=op.placement)):
+        graph_input((), dtypes.int32, "Iterator___")
+        flag = graph_input((), dtypes.bool, "LoopCond___")
+        inputs = tuple(graph_input(name=t.name, **t.spec) for t in callee.inputs)
+        call = create_site(CALL, {"inputs": inputs}, callee=callee._replace(carried=()))
+    wrapper._add_outputs([flag, *call.outputs])
+    return wrapper
+
+
+class RepeatSiteInfo(CallSiteInfo):
+    """A live window on a repeat.
+
+    Indices are those of a wrapper around the body, which has two more inputs in front (a counter and a flag)
+    and one more output (the flag). Tensors of the body and of the wrapper can both be looked up.
+    """
+
+    _wrapper: tuple[object, Graph] | None = None  # with the interface that it was made for
+
+    @property
+    def body(self) -> Graph:
+        """The graph that is repeated."""
+        return self._op.called_graphs[0]
+
+    @property
+    def called_graph(self) -> Graph:
+        """The wrapper. It only describes the loop: editing it changes nothing."""
+        callee = self._op.sites[0][0]
+        if self._wrapper is None or self._wrapper[0] != (callee.inputs, callee.outputs):
+            self._wrapper = (callee.inputs, callee.outputs), _wrapper_of(self._op)
+        return self._wrapper[1]
+
+    def graph_to_parent_output_index(self, idx: int) -> int:
+        """The result's index for an output of the wrapper."""
+        return idx - 1
+
+    def parent_to_graph_output_index(self, idx: int) -> int:
+        """The wrapper's output index for a result's."""
+        return idx + 1
+
+    @names_user_line
+    def parent_input(self, idx: int) -> Tensor:
+        """The argument for an input of the wrapper, so argument 0 has index 2."""
+        return item_at(self.inputs, as_int(idx, "the index") - 2, "argument")
+
+    def parent_to_graph(self, parent_tensor: Tensor) -> Tensor:
+        """The wrapper's first input that has this argument."""
+        inner = super().parent_to_graph(parent_tensor)
+        return self.called_graph.inputs[2 + self._op.sites[0][0].inputs.index(inner)]
+
+    def _find_parents(self) -> dict[Tensor, Tensor]:
+        wrapper = self.called_graph
+        wrapped = zip(wrapper.inputs[2:] + wrapper.outputs[1:], self.inputs + self.outputs, strict=True)
+        return super()._find_parents() | dict(wrapped)
+
+    @names_user_line
+    def carry(self, graph_input: Tensor, graph_output: Tensor) -> Tensor:
+        """Feed an output of the body to a bound input at each iteration. Returns the loop's new result."""
+        op, callee = self._op, self._op.sites[0][0]
+        if graph_input not in callee.inputs or graph_input in callee.carried:
+            raise ValueError(f"{graph_input!r} must be a bound input of the body that is not yet carried")
+        free = [i for i, t in enumerate(self.body.outputs) if t is graph_output and i not in callee.outputs]
+        if not free:
+            raise ValueError(
+                f"{graph_output!r} must be an output of the body that is not yet carried. graph_output adds one"
+            )
+        _check_carry(graph_input, graph_output)
+        outputs = (*callee.outputs, free[0])
+        op._attributes["callee"] = callee._replace(outputs=outputs, carried=(*callee.carried, graph_input))
+        op.outputs += (op._new_result(graph_output.spec, len(op.outputs)),)
+        return op.outputs[-1]
+
+
+@names_user_line
+def repeat_with_info(
+    graph: Graph,
+    repeat_count: int,
+    *inputs: Any,
+    inputs_dict: Mapping[Tensor, Any] | None = None,
+    check_inputs: bool = True,
+) -> RepeatSiteInfo:
+    """As `repeat`, returning the site. With `check_inputs=False`, inputs may be bound later."""
+    count = as_int(repeat_count, "repeat_count")
+    if not 0 <= count <= _MAX_COUNT:
+        raise ValueError(f"repeat_count must be from 0 to 2**63 - 1, not {count}")
+    callee, arguments = bind(graph, inputs, inputs_dict, check_inputs)
+    if len(graph.outputs) > len(graph.inputs):
+        raise ValueError(
+            f"each output of a loop body is carried to an input, but {graph._title} has "
+            f"{len(graph.outputs)} outputs and only {len(graph.inputs)} inputs"
+        )
+    carried = graph.inputs[: len(graph.outputs)]
+    for inner, output in zip(carried, graph.outputs, strict=True):
+        _check_carry(inner, output)
+    site = create_site(REPEAT, {"inputs": arguments}, callee=callee._replace(carried=carried), count=count)
+    return RepeatSiteInfo(site)
+
+
+def repeat(
+    graph: Graph, repeat_count: int, *inputs: Any, inputs_dict: Mapping[Tensor, Any] | None = None
+) -> tuple[Tensor, ...]:
+    """Run a graph `repeat_count` times, and return copies of its last outputs.
+
+    Output i becomes input i of the next iteration. The other inputs start each iteration from their
+    arguments, unless they are by reference, in which case writes to them last.
+    """
+    return repeat_with_info(graph, repeat_count, *inputs, inputs_dict=inputs_dict).outputs

@@ -1,0 +1,51 @@
+"""A Session's use of the IPU model: the fit check when it is made, and a profile on request."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from popxl import compiler
+from popxl._ir import Ir
+from popxl.compiler.program import Program
+from popxl.dtype_sets import FLOAT8
+from popxl.model.chips import Chip, as_chip, default_chip
+from popxl.model.fit import check_fit, obviously_fits
+from popxl.model.layout import Layout, dtypes_of
+from popxl.report.profile import Profile, profile_of
+
+_BEFORE_BACK_ENDS = ("prune", "forward_copies", "coalesce_copies")
+
+# Told of each new Session before its fit check, which is how `popxl profile` sees them.
+observers: list[Callable[[Modelled], None]] = []
+
+
+class Modelled:
+    """The snapshot that the model reads. `whole` was compiled with `options`, but for no back end."""
+
+    def __init__(
+        self, ir: Ir, whole: Program, options: compiler.CompilationOptions, chip: str | Chip | None
+    ) -> None:
+        self._ir, self._chip = ir, None if chip is None else as_chip(chip)
+        # A switch for isolating a fault must not change an estimate.
+        self._program = whole if all(map(options.enables, _BEFORE_BACK_ENDS)) else compiler.compile(ir)
+        for observer in observers:
+            observer(self)
+
+    @functools.cached_property
+    def profile(self) -> Profile:
+        """The estimate of one run."""
+        return self.profile_on(self._chip)
+
+    def profile_on(self, chip: Chip | None) -> Profile:
+        """The same for any chip."""
+        return profile_of(self._program, self._ir, chip)
+
+    def check(self, expanded: Program, memory: bool, only_warn: bool) -> None:
+        """Refuse what the chip cannot run. `expanded` shows the buffers inside custom ops too."""
+        types = dtypes_of(self._program)
+        chip = self._chip or default_chip(types)
+        if not chip.float8 and not FLOAT8.isdisjoint(types):
+            Layout(self._program, self._ir, chip)  # names the op that it declines
+        if memory and not obviously_fits(expanded, chip):
+            check_fit(self._program, self._ir, chip, only_warn)

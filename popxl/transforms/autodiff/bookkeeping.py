@@ -1,0 +1,44 @@
+"""Writes that autodiff can leave alone, because nothing that it differentiates sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from popxl._ir import Tensor, get_current_graph
+from popxl._ir.graph import recording, storage_of
+
+_TAG = "bookkeeping"
+
+
+@contextmanager
+def bookkeeping() -> Iterator[None]:
+    """Let the block's ops write in place, though their graph is differentiated.
+
+    It is for counters and running averages in by-reference inputs. The block may read anything, but only such
+    blocks may use what it writes or computes. Callers can pass those inputs by reference and be differentiated too.
+    """
+    with recording(get_current_graph()) as added:
+        yield
+    for op in added:
+        op.tags[_TAG] = True
+
+
+def is_kept_apart(written: Tensor) -> bool:
+    """Whether only bookkeeping uses this tensor's storage, here and in the graphs that it is passed to."""
+    reached = list(storage_of([written]))
+    seen = set(reached)
+    for t in reached:
+        if t in t.graph.outputs:
+            return False
+        for op in t.consumers:
+            if op.tags.get(_TAG):
+                onward = op.outputs
+            else:
+                bindings = (zip(callee.inputs, given, strict=True) for callee, given in op.sites)
+                onward = tuple(inner for pairs in bindings for inner, outer in pairs if outer is t)
+                if not onward:
+                    return False
+            reached.extend(later for later in onward if later not in seen)
+            seen.update(onward)
+    return True

@@ -1,0 +1,67 @@
+"""Writes in place, in graphs that are differentiated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from popxl._ir import Constant, Graph, Op, OpKind, Tensor
+from popxl.editing.cloning import clone_with, counterpart, same_recipe
+from popxl.errors import GradientError
+from popxl.transforms.autodiff.bookkeeping import is_kept_apart
+from popxl.transforms.autodiff.paths import closure
+
+
+def _refusal(op: Op, written: Tensor, owner: str) -> GradientError:
+    how = "passes by reference" if op.definition.sites else "overwrites"
+    return GradientError(
+        f"{owner} cannot be differentiated: its {op.kind} at {op.source} {how} "
+        f"{written.name}. Use the form that is not in place (`x = x + y` for `x += y`), "
+        "or move the write out of the graph"
+    )
+
+
+def check_no_writes(forward_ops: Iterable[Op], owner: str) -> None:
+    """An overwritten value is gone by the time its gradient would need it."""
+    for op in forward_ops:
+        if seen := [t for t in op.modified_inputs if not is_kept_apart(t)]:
+            raise _refusal(op, seen[0], owner)
+
+
+def clone_out_of_place(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
+    """Copy a graph's ops into the current graph, and return its outputs there.
+
+    A write of a whole tensor, such as `i += 1`, makes a new tensor instead, which the later readers get.
+    """
+    mapping = dict(zip(graph.inputs, arguments, strict=True))
+    first_name: dict[Tensor, Tensor] = {}  # for the result of a write, the tensor that it overwrote
+    views: dict[Tensor, list[Tensor]] = {}  # by first name, those made since the last write
+    stale: dict[Tensor, Op] = {}  # views that a write has changed
+
+    def current(t: Tensor) -> Tensor:
+        if t in stale:
+            raise _refusal(stale[t], t, graph._title)
+        mapping[t] = counterpart(first_name.get(t, t), mapping)
+        return mapping[t]
+
+    for op in graph.ops:
+        for t in op.inputs:
+            current(t)
+        shared = [first_name.get(t, t) for t in op.aliased_inputs]
+        is_replaced = op.definition.out_of_place is not None and not _is_view(shared[0])
+        clone_with([op], mapping, _out_of_place if is_replaced else same_recipe)
+        for base in shared:
+            if not is_replaced:
+                views.setdefault(base, []).append(op.outputs[0])
+            elif not isinstance(base, Constant):
+                first_name[op.outputs[0]], mapping[base] = base, mapping[op.outputs[0]]
+                stale.update(dict.fromkeys(closure(views.pop(base, ()), lambda t: views.get(t, ())), op))
+    return [current(t) for t in graph.outputs]
+
+
+def _is_view(t: Tensor) -> bool:
+    return t.producer is not None and bool(t.producer.aliased_inputs)
+
+
+def _out_of_place(op: Op) -> tuple[OpKind, dict[str, Any]]:
+    return op.definition.out_of_place or op.definition, dict(op.attributes)

@@ -1,0 +1,123 @@
+"""Places a graph over several IPUs."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from popxl import editing
+from popxl._base.arguments import as_int
+from popxl._base.source import names_user_line
+from popxl._ir import Context, Graph, Op, ReplacedContext
+from popxl._ir.graph import ops_under
+from popxl.compiler.target import Backend
+from popxl.editing.placing import Mover, copy_of, set_attributes
+from popxl.errors import OutOfMemoryError
+from popxl.model import Chip, cost_model
+from popxl.transforms.sharding.copies import Placer
+from popxl.transforms.sharding.costs import op_costs
+from popxl.transforms.sharding.stages import Cutter, Stage
+from popxl.transforms.sharding.storage import Footprints
+
+_USABLE_MEMORY = 0.85  # the rest is for code and kernels' scratch
+_SITES_PER_STAGE = 4  # a call is opened if it is more than this share of a stage
+
+
+class Shard(NamedTuple):
+    """The planned load of one IPU: its cost in the back end's unit (cycles, for a chip), and its tensors' bytes."""
+
+    cost: float
+    nbytes: int
+
+
+@names_user_line
+def auto_shard(
+    graph: Graph, n: int, chip: Chip | str | None = None, *, backend: Backend | None = None
+) -> tuple[Shard, ...]:
+    """Spread a graph over IPUs 0 to n - 1 in place, and insert the `ipu_copy` ops. No value changes.
+
+    Each IPU gets consecutive ops, cut so that the busiest has the fewest cycles and all fit the chip. A write
+    stays with the tensor that it writes. Large calls are inlined, so keep no `CallSiteInfo` across this. Shard a
+    forward graph before `autodiff`, and each gradient op goes where its forward op is.
+
+    Args:
+        graph: A graph whose ops are all on one IPU.
+        n: The most IPUs to use.
+        chip: The chip whose costs and memory count, as for `popxl.estimate`.
+        backend: Another source of costs.
+
+    Returns:
+        The load of each IPU that is used.
+
+    Raises:
+        OutOfMemoryError: No such cuts fit the chip.
+    """
+    if not isinstance(graph, Graph):
+        raise TypeError(f"auto_shard needs a Graph, not {type(graph).__name__}")
+    if as_int(n, "n") < 1:
+        raise ValueError(f"n must be at least 1, not {n}")
+    _check_unsharded(graph)
+    model = cost_model(graph.ir, chip)
+    with ReplacedContext(Context((graph,))):
+        stages = _Sharder(int(n), backend or model, model.chip).shard(graph)[0]
+    return tuple(Shard(stage.cost, stage.nbytes) for stage in stages)
+
+
+def _check_unsharded(graph: Graph) -> None:
+    first = None
+    for op in ops_under(graph):
+        first = first or op
+        if op.ipu != first.ipu or op.kind == "ipu_copy":
+            raise ValueError(f"{graph._title} is already spread over IPUs: see its {op.kind} at {op.source}")
+
+
+class _Sharder:
+    def __init__(self, count: int, backend: Backend, chip: Chip) -> None:
+        self._count, self._backend, self._chip = count, backend, chip
+        self._mover = Mover()
+
+    def shard(self, graph: Graph) -> tuple[list[Stage], Placer]:
+        costs = self._open_large_calls(graph)
+        heaviest = max(costs, key=costs.__getitem__, default=None)
+        if heaviest is not None and heaviest.kind == "repeat" and 2 * costs[heaviest] > sum(costs.values()):
+            placer = Placer(graph, self._mover, spread=heaviest)
+            return self._shard_loop(heaviest, placer), placer
+        stages, ops, placer = self._cut(graph, costs), graph.ops, Placer(graph, self._mover)
+        placer.place({ops[position]: ipu for ipu, stage in enumerate(stages) for position in stage.positions})
+        return stages, placer
+
+    def _open_large_calls(self, graph: Graph) -> dict[Op, float]:
+        while True:
+            costs = op_costs(graph, self._backend)
+            limit = sum(costs.values()) / (self._count * _SITES_PER_STAGE) if self._count > 1 else math.inf
+            large = [op for op, cost in costs.items() if op.kind == "call" and cost > limit]
+            if not large:
+                return costs
+            for call in large:
+                editing.inline_call(call)
+
+    def _cut(self, graph: Graph, costs: dict[Op, float]) -> list[Stage]:
+        footprints, capacity = Footprints(graph), self._chip.memory_bytes * _USABLE_MEMORY
+        cutter = Cutter(list(costs.values()), footprints, capacity)
+        stages = cutter.cut(self._count)
+        if stages is None:
+            fewest = len(cutter.fewest() or ())
+            sizes = [a + b for a, b in zip(footprints.resident, footprints.working, strict=True)]
+            largest = graph.ops[sizes.index(max(sizes))]
+            alone = f"The {largest.kind} at {largest.source} alone needs {max(sizes):,}"
+            raise OutOfMemoryError(
+                f"{graph._title} does not fit {self._count} IPUs with {int(capacity):,} bytes for tensors each. "
+                + (f"It needs {fewest}" if fewest else alone)
+            )
+        return stages
+
+    def _shard_loop(self, loop: Op, placer: Placer) -> list[Stage]:
+        """Spread the body of a loop that is most of a graph's work."""
+        callee = loop.sites[0][0]
+        callee = callee.with_graph(copy_of(callee.graph))
+        set_attributes(loop, {"callee": callee})
+        stages, inner = self.shard(callee.graph)
+        for index, t in zip(callee.outputs, callee.carried, strict=True):
+            inner.return_on(index, inner.ipu_of(t))
+        placer.place_around(list(map(inner.ipu_of, callee.inputs)), list(map(inner.ipu_of, callee.returned)))
+        return stages

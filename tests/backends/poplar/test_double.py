@@ -1,0 +1,48 @@
+"""The double rejects what Poplar would, so agreeing through it means something."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.backends.poplar.sdk import COMPILER
+
+pytestmark = pytest.mark.xdist_group("poplar mistakes")
+
+MISTAKES = {
+    "unmapped operand": "an operand is not mapped to tiles",
+    "unmapped variable": "the tensor loose is not mapped to tiles",
+    "operand on another IPU": "outside the virtual graph",
+    "missing codelets": "the codelets of popops were not added",
+    "another library's codelets": "the codelets of poplin were not added",
+    "mixed types": "Add is given the wrong types",
+    "mistyped constant": "Add is given the wrong types",
+    "unsupported type": "Exp does not take the type int",
+    "copy between types": "differ in type or shape",
+    "copy to a broadcast": "writes a constant or a broadcast view",
+    "map to a broadcast": "writes a constant or a broadcast view",
+    "write to a constant": "writes a constant or a broadcast view",
+    "overlapping output": "an operand overlaps the output",
+    "bad option": "bad option partialsType=double",
+    "unwritten operand": "reads an unwritten element",
+    "division by zero": "divided by zero",
+    "offset out of range": "an offset is out of range",
+}
+
+
+@pytest.fixture(scope="module")
+def mistakes(double, tmp_path_factory):
+    program = tmp_path_factory.mktemp("mistakes") / "mistakes"
+    paths = [f"-I{double / 'include'}", f"-L{double / 'lib'}", f"-Wl,-rpath,{double / 'lib'}"]
+    source = Path(__file__).with_name("mistakes.cpp")
+    subprocess.run([*COMPILER, source, *paths, "-lpoplar", "-o", program], check=True)
+    return lambda *arguments: subprocess.run(
+        [program, *arguments], capture_output=True, text=True, check=False
+    )
+
+
+@pytest.mark.parametrize(("name", "words"), MISTAKES.items(), ids=MISTAKES)
+def test_a_mistake_is_rejected_and_its_mended_form_is_not(mistakes, name, words):
+    wrong, mended = mistakes(name), mistakes(name, "mended")
+    assert (wrong.returncode, mended.returncode, mended.stdout) == (1, 0, "")
+    assert words in wrong.stdout
