@@ -62,6 +62,7 @@ from popxl import (
     TileSet,
 )
 from popxl.extending import DeviceInfo, DeviceType, VirtualGraphMode
+from popxl.extending import register_library as _register_library
 from popxl.ops.collectives import CommGroup, CommGroupType
 
 __all__ = [
@@ -147,7 +148,9 @@ else:
         if name not in _NEED_ONNX:
             raise _no_export(name)
         _import_module("popxl.importers.onnx")  # it says how to install onnx, if that is missing
-        return getattr(_import_module(_NEED_ONNX[name]), name)
+        module = _import_module(_NEED_ONNX[name])
+        _register_library(module.__name__)
+        return getattr(module, name)
 
 
 def __dir__() -> list[str]:
@@ -159,3 +162,6 @@ def versionString() -> str:
     from popxl import __version__
 
     return f"3.4.0 (popxl {__version__})"
+
+
+_register_library(__name__)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from popart.enums import AnchorReturnTypeId
 from popxl.errors import CoreError
-from popxl.extending import as_int, names_user_line
+from popxl.extending import as_int
 
 _KINDS = {kind.name.lower(): kind for kind in AnchorReturnTypeId}
 
@@ -14,7 +14,6 @@ _KINDS = {kind.name.lower(): kind for kind in AnchorReturnTypeId}
 class AnchorReturnType:
     """`"All"` micro-batches, the `"Final"` one, their `"Sum"`, or `"EveryN"` with a period. Case is ignored."""
 
-    @names_user_line
     def __init__(self, artString: str, returnPeriod: int | None = None) -> None:
         if not isinstance(artString, str) or artString.lower() not in _KINDS:
             raise CoreError(f"an anchor return type is All, Final, EveryN or Sum, not {artString!r}")
@@ -32,7 +31,6 @@ class AnchorReturnType:
         """The kind."""
         return self._id
 
-    @names_user_line
     def rp(self) -> int:
         """The N of EveryN."""
         if not self._period:
@@ -53,7 +51,6 @@ class AnchorReturnType:
 class DataFlow:
     """The batches in one run, and its anchors: a dict of return types, or ids that share one (by default All)."""
 
-    @names_user_line
     def __init__(
         self,
         batchesPerStep: int,
@@ -99,7 +96,6 @@ class DataFlow:
         """Whether a run returns this tensor."""
         return id in self._anchors
 
-    @names_user_line
     def art(self, id: str) -> AnchorReturnType:
         """An anchor's return type."""
         if id not in self._anchors:

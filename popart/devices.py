@@ -7,7 +7,7 @@ from typing import Any
 
 from popart.enums import DeviceConnectionType, DeviceSelectionCriterion, SyncPattern
 from popxl.errors import CoreError
-from popxl.extending import DeviceInfo, DeviceType, chip_of_system, hardware_device, names_user_line
+from popxl.extending import DeviceInfo, DeviceType, chip_of_system, hardware_device
 
 _MODEL_KEYS = ("numIPUs", "tilesPerIPU", "compileIPUCode", "ipuVersion")
 
@@ -37,7 +37,6 @@ class DeviceManager:
         """A device that runs any program, and models nothing."""
         return DeviceInfo(DeviceType.Cpu, tiles_per_ipu=1)
 
-    @names_user_line
     def createIpuModelDevice(self, options: Mapping[str, Any] | None = None) -> DeviceInfo:
         """The IPU model. The keys are `numIPUs`, `tilesPerIPU`, `compileIPUCode` and `ipuVersion`."""
         if unknown := [key for key in options or {} if key not in _MODEL_KEYS]:
@@ -46,12 +45,10 @@ class DeviceManager:
             )
         return _simulated(DeviceType.IpuModel, options or {}, default_tiles=4)
 
-    @names_user_line
     def createOfflineIPUDevice(self, options: Mapping[str, Any] | None = None) -> DeviceInfo:
         """A device to compile for, which cannot run."""
         return _simulated(DeviceType.OfflineIpu, options or {}, default_tiles=1472)
 
-    @names_user_line
     def acquireAvailableDevice(
         self,
         numIpus: int = 1,

@@ -9,8 +9,8 @@ from pathlib import Path
 import onnx
 from onnx import helper, numpy_helper
 
-from popxl._base.durable import replace_file
 from popxl.errors import CoreError
+from popxl.extending import replace_file
 from popxl.importers.onnx import OnnxModel
 from popxl.utils import Array
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from popart.enums import AdamMode, DataType, WeightDecayMode
 from popxl.errors import CoreError
-from popxl.extending import names_user_line
 
 _Range = tuple[str, Callable[[float], bool]]
 
@@ -57,7 +56,6 @@ class ClipNormSettings:
     weightIds: list[str] | None
     maxNorm: float
 
-    @names_user_line
     def __init__(self, weightIds: Iterable[str] | None, maxNorm: float) -> None:
         if isinstance(weightIds, str):
             raise TypeError(f"weightIds must be a list of ids: use [{weightIds!r}]")
@@ -120,7 +118,6 @@ class Optimizer:
         if not all(isinstance(each, ClipNormSettings) for each in self.clip_norm_settings):
             raise TypeError(f"clip_norm_settings must hold ClipNormSettings, not {self.clip_norm_settings}")
 
-    @names_user_line
     def insertSpecific(self, id: str, values: Mapping[str, Any]) -> None:
         """Give one weight its own values, under keys without "default". Do it before the session is made."""
         own = _parsed(values, {name: name for name in self._DEFAULTS if name != "lossScaling"})
@@ -185,7 +182,6 @@ class SGD(Optimizer):
         "nesterov": 0.0,
     }
 
-    @names_user_line
     def __init__(
         self, values: Mapping[str, Any] | None = None, clip_norm_settings: Iterable[ClipNormSettings] = ()
     ) -> None:
@@ -233,7 +229,6 @@ class Adam(Optimizer):
         "lossScaling": 1.0,
     }
 
-    @names_user_line
     def __init__(
         self,
         values: Mapping[str, Any] | None = None,

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from popart.enums import PatternsLevel
 from popxl.errors import CoreError
-from popxl.extending import names_user_line, user_line
+from popxl.extending import user_line
 
 _MANDATORY = """
     Atan2Arg0GradOp Atan2Arg1GradOp CosGradOp CoshOp DecomposeBinaryConstScalar DivArg0GradOp DivArg1GradOp
@@ -37,7 +37,6 @@ class Patterns:
 
     __slots__ = ("_asserts", "_enabled")
 
-    @names_user_line
     def __init__(self, level: PatternsLevel | Iterable[str] = PatternsLevel.Default) -> None:
         if isinstance(level, str):
             raise TypeError(f"Patterns takes a PatternsLevel or a list of names: use [{level!r}]")

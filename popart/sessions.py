@@ -23,7 +23,7 @@ from popart.tensor_info import InputShapeInfo, TensorInfo
 from popart.transfers import Transfers
 from popart.weights import HostWeights
 from popxl.errors import CoreError, OutOfMemoryError, PartialRunError, RunError
-from popxl.extending import DeviceInfo, DeviceType, collector_paused, names_user_line, progress_of, user_line
+from popxl.extending import DeviceInfo, DeviceType, collector_paused, progress_of, user_line
 from popxl.importers.onnx import OnnxModel, load_model
 from popxl.random_seed import uint64_to_two_uint32
 from popxl.utils import Array
@@ -99,7 +99,6 @@ class Session:
         """The number of replicas."""
         return self._settings.replicas
 
-    @names_user_line
     def prepareDevice(self, loadEngine: bool = True) -> None:
         """Compile the program and, with `loadEngine`, attach the device.
 
@@ -119,7 +118,6 @@ class Session:
         """An array for each anchor, with the shape and dtype that a run fills."""
         return {name: np.zeros(a.shape, a.dtype.as_numpy()) for name, a in self._program.anchors.items()}
 
-    @names_user_line
     def getInfo(self, id: str) -> TensorInfo:
         """The type of a tensor on the device, for one micro-batch on one replica."""
         if id not in self._program.specs:
@@ -128,7 +126,6 @@ class Session:
             )
         return TensorInfo(self._program.specs[id].dtype, self._program.specs[id].shape)
 
-    @names_user_line
     def run(self, stepio: PyStepIO | PyStepIOCallback, debugName: str = "") -> None:
         """Run one step, of `batchesPerStep` batches."""
         _check_type("stepio", stepio, PyStepIO, PyStepIOCallback)
@@ -143,7 +140,6 @@ class Session:
         else:
             self._transfers.run_callbacks(self._activate(for_callbacks=True), stepio)
 
-    @names_user_line
     def weightsFromHost(self) -> None:
         """Copy the weights and the optimiser's state to the device."""
         session = self._prepared("weightsFromHost")
@@ -153,7 +149,6 @@ class Session:
             self._weights.send(session)
         self._awaits_weights = False
 
-    @names_user_line
     def weightsToHost(self, *, acceptPartial: bool = False) -> None:
         """Copy them back, from the first replica. With `acceptPartial`, even if they are half an update."""
         if acceptPartial:
@@ -162,20 +157,17 @@ class Session:
         if not self._settings.is_synthetic:
             self._weights.fetch(session)
 
-    @names_user_line
     def readWeights(self, weightsIo: PyWeightsIO) -> None:
         """Fill arrays from the host copy, which `weightsToHost` refreshes. Ids that are not weights are skipped."""
         _check_type("weightsIo", weightsIo, PyWeightsIO)
         self._weights.read(weightsIo.arrays)
 
-    @names_user_line
     def writeWeights(self, weightsIo: PyWeightsIO) -> None:
         """Change the host copy, which `weightsFromHost` sends. Ids that are not weights are skipped."""
         _check_type("weightsIo", weightsIo, PyWeightsIO)
         self._check_variable("writeWeights")
         self._weights.write(weightsIo.arrays)
 
-    @names_user_line
     def resetHostWeights(
         self, modelProtoOrFilename: Any, ignoreWeightsInModelWithoutCorrespondingHostWeight: bool = False
     ) -> None:
@@ -186,12 +178,10 @@ class Session:
         )
         self._awaits_weights = self._settings.training
 
-    @names_user_line
     def modelToHost(self, path: model_files.PathLike) -> None:
         """Save the model with the device's weights and optimiser state. A session made from it resumes."""
         model_files.save(self._weights.model_from(self._whole("modelToHost")), path)
 
-    @names_user_line
     def setRandomSeed(self, seedValue: int) -> None:
         """Start the random numbers again from a uint64. Each replica draws its own."""
         session = self._prepared("setRandomSeed")
@@ -203,7 +193,6 @@ class Session:
             seeds = popxl.create_seeds(seedValue, replicas=self._settings.replicas)
             session.write_variable_data(self._program.seed, seeds)
 
-    @names_user_line
     def profile(self) -> popxl.Profile:
         """What one run would need on IPUs. It runs nothing, and works for a model that does not fit."""
         if self._active is None:
@@ -276,7 +265,6 @@ class Session:
 class InferenceSession(Session):
     """Runs a model, which is given as bytes or a path, and returns its anchors."""
 
-    @names_user_line
     @refuses_removed_keywords
     def __init__(
         self,
@@ -294,7 +282,6 @@ class InferenceSession(Session):
 class TrainingSession(Session):
     """Trains a model's initializers to lower `loss`, the id of a scalar."""
 
-    @names_user_line
     @refuses_removed_keywords
     def __init__(
         self,
@@ -317,13 +304,11 @@ class TrainingSession(Session):
             fnModel, dataFlow, deviceInfo, inputShapeInfo, patterns, userOptions, name, objective
         )
 
-    @names_user_line
     def prepareDevice(self, loadEngine: bool = True) -> None:
         """Compile the program, and upload the optimiser's values."""
         super().prepareDevice(loadEngine)
         self._program.set_optimizer(self._prepared("uploading"), self._optimizer)
 
-    @names_user_line
     def updateOptimizerFromHost(self, optimizer: Optimizer) -> None:
         """Change the hyperparameters that are not const, with no recompilation. All else must stay the same."""
         self._optimizer.check_replacement(optimizer)

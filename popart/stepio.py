@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from popxl.extending import names_user_line
-
 
 def _by_id(arrays: Mapping[str, Any], what: str) -> dict[str, Any]:
     if not isinstance(arrays, Mapping):
@@ -17,7 +15,6 @@ def _by_id(arrays: Mapping[str, Any], what: str) -> dict[str, Any]:
 class PyStepIO:
     """The arrays for one run, by tensor id. The outputs are filled in place."""
 
-    @names_user_line
     def __init__(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
         self.inputs, self.outputs = _by_id(inputs, "inputs"), _by_id(outputs, "outputs")
         self.checks_sizes = True
@@ -37,7 +34,6 @@ class PyStepIOCallback:
         output_complete_callback: Takes the id, once that array has been filled.
     """
 
-    @names_user_line
     def __init__(
         self,
         input_callback: Callable[[str, bool], Any],
@@ -55,6 +51,5 @@ class PyStepIOCallback:
 class PyWeightsIO:
     """Arrays by the id of their weight, for `readWeights` and `writeWeights`."""
 
-    @names_user_line
     def __init__(self, weights: Mapping[str, Any]) -> None:
         self.arrays = _by_id(weights, "weights")

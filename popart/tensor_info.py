@@ -13,7 +13,6 @@ import popxl
 from popart.enums import DataType, ExchangeStrategy, ReplicatedStreamMode
 from popxl import TileSet
 from popxl.errors import CoreError
-from popxl.extending import names_user_line
 
 _NAMES = {"float32": "FLOAT", "float64": "DOUBLE"}
 
@@ -30,7 +29,6 @@ def as_dtype(data_type: Any) -> popxl.dtype:
 class TensorInfo:
     """An element type and a shape: `TensorInfo("FLOAT", [2, 3])`, or `TensorInfo(array)`."""
 
-    @names_user_line
     def __init__(self, dataType: Any, shape: Iterable[int] | None = None) -> None:
         if shape is None and not isinstance(dataType, np.ndarray | np.generic):
             raise TypeError(f"a TensorInfo needs a data type and a shape, or an array, not just {dataType!r}")
@@ -80,7 +78,6 @@ class InputShapeInfo:
     def __init__(self) -> None:
         self._infos: dict[str, TensorInfo] = {}
 
-    @names_user_line
     def add(self, id: str, tensorInfo: TensorInfo) -> None:
         """Give an input its type."""
         if not isinstance(tensorInfo, TensorInfo):
@@ -91,7 +88,6 @@ class InputShapeInfo:
         """Whether an input has been given a type."""
         return id in self._infos
 
-    @names_user_line
     def get(self, id: str) -> TensorInfo:
         """The type that an input was given."""
         if id not in self._infos:
@@ -106,7 +102,6 @@ class InputShapeInfo:
 class InputSettings:
     """How an input is streamed. Of a `TileSet`, an `ExchangeStrategy` and a mode, only the mode has an effect."""
 
-    @names_user_line
     def __init__(self, *settings: Any, **named_settings: Any) -> None:
         self._mode = ReplicatedStreamMode.Replicate
         for setting in (*settings, *named_settings.values()):

@@ -46,7 +46,6 @@ def isUniformReplicasPerInstance() -> bool:
     return True
 
 
-@_extending.names_user_line
 def init() -> None:
     """Join the other processes, if there are any. `Ir(replication="popdist")` does this too."""
     _extending.join_job()
@@ -60,19 +59,16 @@ def isBackendInitialized() -> bool:
     return _extending.has_joined_job()
 
 
-@_extending.names_user_line
 def finalizeBackend() -> None:
     """Wait for the other processes to end their work together. Python's exit does this too."""
     _extending.leave_job()
 
 
-@_extending.names_user_line
 def synchronize() -> None:
     """Wait until every process has made this call."""
     _extending.synchronize_job()
 
 
-@_extending.names_user_line
 def execute_on_instances(
     instances: _abc.Iterable[int], function: _abc.Callable[..., _typing.Any], *args: object, **kwargs: object
 ) -> _typing.Any:
@@ -86,3 +82,5 @@ def execute_on_instances(
 
 
 _extending.join_job_early()  # here, because `import popxl` alone must not start MPI
+
+_extending.register_library(__name__)

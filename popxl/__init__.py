@@ -1,5 +1,7 @@
 """An independent implementation of PopXL: build IPU programs in Python, and run them on this machine."""
 
+import sys as _sys
+
 from popxl import (
     _compat,  # noqa: F401 (importing it installs the private names)
     backends,
@@ -16,6 +18,8 @@ from popxl import (
     utils,
 )
 from popxl._base.log import configure_from_environment as _configure_logging
+from popxl._base.public import PUBLIC_MODULES as _PUBLIC_MODULES
+from popxl._base.public import wrap_exports as _wrap_exports
 from popxl._base.version import __version__ as __version__
 from popxl._ir.context import (
     gcg,
@@ -49,6 +53,7 @@ from popxl._ir.tensor.remote_variables import (
 from popxl._ir.tensor.spec import TensorSpec
 from popxl.compiler import CompilationOptions
 from popxl.dtypes import (
+    bfloat16,
     bool,
     complex64,
     complex128,
@@ -90,8 +95,6 @@ from popxl.tensorlocation import (
 )
 from popxl.transforms import io_tile_exchange, merge_exchange
 
-_configure_logging()
-
 __all__ = [
     "Chip",
     "CompilationOptions",
@@ -116,6 +119,7 @@ __all__ = [
     "TensorStorage",
     "TileSet",
     "backends",
+    "bfloat16",
     "bool",
     "call_host",
     "complex64",
@@ -180,3 +184,8 @@ __all__ = [
     "utils",
     "variable",
 ]
+
+_configure_logging()
+for _name in _PUBLIC_MODULES:
+    if _name in _sys.modules:  # one that needs an extra wraps its own when it is imported
+        _wrap_exports(_sys.modules[_name])

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import sys
 from typing import Any, TypeAlias
 
 import numpy as np
 
 __all__ = [
+    "bfloat16",
     "bool",
     "complex64",
     "complex128",
@@ -37,7 +39,7 @@ np_dtype_float8_143 = np.dtype([("float8_143", "u1")])
 np_dtype_float8_152 = np.dtype([("float8_152", "u1")])
 
 _BY_NAME: dict[str, dtype] = {}
-_BY_NUMPY: dict[np.dtype[Any], dtype] = {}
+_STRUCTURED = {"float8_143": np_dtype_float8_143, "float8_152": np_dtype_float8_152}
 _POPART_NAMES = {"FLOAT": "float32", "DOUBLE": "float64"}
 
 
@@ -45,7 +47,8 @@ class dtype:
     """The type of a tensor's elements. Each is a singleton, such as `popxl.float32`."""
 
     _name: str
-    _numpy: np.dtype[Any]
+    _kind: str  # NumPy's letter, which is f for every real float
+    _itemsize: int
 
     def __init__(self) -> None:
         raise TypeError("dtypes cannot be constructed: use one such as popxl.float32, or dtype.as_dtype")
@@ -58,27 +61,38 @@ class dtype:
     @property
     def itemsize(self) -> int:
         """Bytes per element."""
-        return self._numpy.itemsize
+        return self._itemsize
 
     @property
     def is_complex(self) -> builtins.bool:
         """Whether this is complex64 or complex128."""
-        return self._numpy.kind == "c"
+        return self._kind == "c"
 
     @property
     def is_int(self) -> builtins.bool:
         """Whether this is a signed or unsigned integer. bool is not."""
-        return self._numpy.kind in "iu"
+        return self._kind in "iu"
 
     @property
     def is_floating_point(self) -> builtins.bool:
-        """Whether this is a real floating-point type, float8 included."""
-        return self._numpy.kind in "fV"
+        """Whether this is a real floating-point type, float8 and bfloat16 included."""
+        return self._kind == "f"
 
     @property
     def is_signed(self) -> builtins.bool:
         """Whether values can be negative."""
-        return self._numpy.kind in "ifVc"
+        return self._kind in "ifc"
+
+    @property
+    def compute_dtype(self) -> dtype:
+        """What arithmetic on this dtype is done in: float32 for the narrower floats, and otherwise itself."""
+        return float32 if self.is_floating_point and self._itemsize < float32.itemsize else self
+
+    @functools.cached_property
+    def _numpy(self) -> np.dtype[Any]:
+        if self is bfloat16:
+            import ml_dtypes  # noqa: F401 (it teaches NumPy the name)
+        return _STRUCTURED.get(self._name) or np.dtype(self._name)
 
     @classmethod
     def from_name(cls, name: str) -> dtype:
@@ -98,7 +112,7 @@ class dtype:
         return found
 
     def as_numpy(self) -> np.dtype[Any]:
-        """The NumPy dtype. For float8 it is a structured dtype of one byte."""
+        """The NumPy dtype. For float8 it is a structured dtype of one byte, and bfloat16 is that of `ml_dtypes`."""
         return self._numpy
 
     def as_torch(self) -> Any:
@@ -137,16 +151,17 @@ def _find(value: Any) -> dtype | None:
         return None
     try:
         numpy = np.dtype(value)
-        return _BY_NUMPY.get(numpy.newbyteorder("=")) or FLOAT8_BY_STANDARD_NAME.get(numpy.name)
+        name = next((name for name, known in _STRUCTURED.items() if numpy == known), numpy.name)
+        return _BY_NAME.get(name) or FLOAT8_BY_STANDARD_NAME.get(name)
     except (TypeError, ValueError, SyntaxError):  # NumPy parses strings
         return None
 
 
-def _define(name: str, numpy: np.dtype[Any] | None = None) -> dtype:
-    defined = object.__new__(dtype)
+def _define(name: str, kind: str = "", itemsize: int = 0) -> dtype:
+    """Only a dtype that NumPy lacks needs its kind and size spelt out."""
+    defined = _BY_NAME[name] = object.__new__(dtype)
     defined._name = name
-    defined._numpy = np.dtype(name) if numpy is None else numpy
-    _BY_NAME[name] = _BY_NUMPY[defined._numpy] = defined
+    defined._kind, defined._itemsize = kind or np.dtype(name).kind, itemsize or np.dtype(name).itemsize
     return defined
 
 
@@ -159,8 +174,9 @@ uint8 = _define("uint8")
 uint16 = _define("uint16")
 uint32 = _define("uint32")
 uint64 = _define("uint64")
-float8_143 = _define("float8_143", np_dtype_float8_143)
-float8_152 = _define("float8_152", np_dtype_float8_152)
+float8_143 = _define("float8_143", "f", 1)
+float8_152 = _define("float8_152", "f", 1)
+bfloat16 = _define("bfloat16", "f", 2)
 float16 = half = _define("float16")
 float32 = float = _define("float32")
 float64 = double = _define("float64")

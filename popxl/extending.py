@@ -8,15 +8,26 @@ from typing import NamedTuple
 
 from popxl._base.arguments import as_int, signature_of
 from popxl._base.collector import collector_paused
+from popxl._base.durable import (
+    PathLike,
+    duplicate,
+    locked,
+    replace_file,
+    replacing_file,
+    replacing_files,
+    staging,
+    sync,
+)
 from popxl._base.enums import PascalCaseEnum
 from popxl._base.hints import not_a_tensor
 from popxl._base.host_data import plain_array
 from popxl._base.interrupts import interrupts_held
 from popxl._base.log import set_level as set_log_level
+from popxl._base.public import register_library
 from popxl._base.source import SourceLine, names_user_line, user_line
 from popxl._compat import refuse
 from popxl._ir.context import as_ipu, get_current_context
-from popxl._ir.graph import Graph, has_effects, recording
+from popxl._ir.graph import Graph, has_effects, recording, tagging
 from popxl._ir.op import PORTABLE_TAG
 from popxl._ir.session_options import SessionOptions, VirtualGraphMode
 from popxl._ir.tensor.remote_variables import declared_shard_count
@@ -42,6 +53,7 @@ __all__ = [
     "Launch",
     "OpenBlocks",
     "PascalCaseEnum",
+    "PathLike",
     "SessionOptions",
     "SourceLine",
     "VirtualGraphMode",
@@ -54,6 +66,7 @@ __all__ = [
     "collector_paused",
     "current_launch",
     "declared_shard_count",
+    "duplicate",
     "gather_ids",
     "gather_replicas",
     "hardware_device",
@@ -64,6 +77,7 @@ __all__ = [
     "join_job",
     "join_job_early",
     "leave_job",
+    "locked",
     "names_user_line",
     "not_a_tensor",
     "open_blocks",
@@ -72,9 +86,15 @@ __all__ = [
     "progress_of",
     "recording",
     "refuse",
+    "register_library",
+    "replace_file",
+    "replacing_file",
+    "replacing_files",
     "set_log_level",
     "signature_of",
     "sparse_zeros",
+    "staging",
+    "sync",
     "synchronize_job",
     "user_line",
 ]
@@ -107,7 +127,5 @@ def open_blocks() -> OpenBlocks:
 @contextmanager
 def portable() -> Iterator[None]:
     """A block or decorator for what Graphcore's libraries also have: `lint` calls none of its ops an extension."""
-    with recording(get_current_context().graph) as added:
+    with tagging(PORTABLE_TAG):
         yield
-    for op in added:
-        op.tags[PORTABLE_TAG] = True

@@ -12,7 +12,6 @@ import numpy as np
 from popxl import dtypes
 from popxl._base.arguments import as_int
 from popxl._base.host_data import Array, as_array
-from popxl._base.source import names_user_line
 from popxl.dtype_sets import FLOAT8, FLOATS, DTypes
 
 __all__ = [
@@ -74,7 +73,6 @@ def _checked_scale(log2_scale: Any) -> int:
     return scale
 
 
-@names_user_line
 def host_pow2scale_cast_to_fp8(
     src: Any, dtype: dtypes.dtype | None = None, log2_scale: int = 0, nan_on_overflow: bool = True
 ) -> Array:
@@ -95,7 +93,6 @@ def host_pow2scale_cast_to_fp8(
     return result
 
 
-@names_user_line
 def host_pow2scale_cast_from_fp8(src: Any, dtype: dtypes.dtype | None = None, log2_scale: int = 0) -> Array:
     """The float8 `src` times `2**log2_scale`, as float16, float32 or float64.
 
@@ -117,7 +114,6 @@ def _exponent_histogram(array: Array, mantissa_bits: int) -> tuple[Array, Array]
     return 2.0 ** (biased - 127), counts[biased]
 
 
-@names_user_line
 def host_fp8_mse_scale(src: Any, dtype: dtypes.dtype | None = None) -> tuple[float, int]:
     """The least mean squared error of a cast of `src` to the float8 `dtype`, and the `log2_scale` that gives it.
 

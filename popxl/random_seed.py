@@ -6,7 +6,6 @@ import numpy as np
 
 from popxl._base.arguments import as_int, as_shape
 from popxl._base.host_data import Array
-from popxl._base.source import names_user_line
 
 __all__ = ["create_seeds", "two_uint32_to_uint64", "uint64_to_two_uint32"]
 
@@ -18,7 +17,6 @@ def _unsigned(value: int, bits: int, what: str) -> int:
     return number
 
 
-@names_user_line
 def create_seeds(
     seed: int,
     offset: int = 0,
@@ -40,13 +38,11 @@ def create_seeds(
     return np.stack([drawn >> np.uint64(32), drawn], axis=-1).astype(np.uint32).squeeze()
 
 
-@names_user_line
 def uint64_to_two_uint32(num: int) -> tuple[int, int]:
     """The high word and the low word."""
     return divmod(_unsigned(num, 64, "num"), 2**32)
 
 
-@names_user_line
 def two_uint32_to_uint64(a: int, b: int) -> int:
     """The number whose high word is `a` and whose low word is `b`."""
     return _unsigned(a, 32, "a") << 32 | _unsigned(b, 32, "b")

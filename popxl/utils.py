@@ -9,7 +9,6 @@ import numpy as np
 from popxl import dtypes
 from popxl._base.arguments import check_size
 from popxl._base.host_data import Array, as_array, as_floats, as_integers
-from popxl._base.source import names_user_line
 from popxl.dtype_sets import FLOAT8
 from popxl.dtypes import np_dtype_float8_143, np_dtype_float8_152
 from popxl.fp8_utils import host_pow2scale_cast_from_fp8, host_pow2scale_cast_to_fp8
@@ -33,7 +32,6 @@ _DOWNCAST_ADVICE = "64-bit data is narrowed unless it is given a 64-bit dtype, o
 _PAGED_BYTES = 1 << 18  # from this size, new zeros are pages that the system has yet to provide
 
 
-@names_user_line
 def to_numpy(
     x: Any,
     dtype: dtypes.DTypeLike | None = None,

@@ -1,6 +1,7 @@
 """Modules, optimisers and execution schemes on top of popxl."""
 
 from popxl import no_backprop
+from popxl.extending import register_library
 from popxl_addons import (
     dot_tree,
     initializers,
@@ -191,3 +192,5 @@ __all__ = [
     "unshard_arrays",
     "write_variables_pb",
 ]
+
+register_library(__name__)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from popxl.extending import names_user_line, plain_array
+from popxl.extending import plain_array
 from popxl.utils import Array
 
 __all__ = [
@@ -55,44 +55,37 @@ def _data_parallel_size(tp: int, rf: int) -> int:
     return rf // tp
 
 
-@names_user_line
 def handle_negative_axis(x: Array, axis: int) -> int:
     """The axis of `x`, counted from the front."""
     return _axis_of(plain_array(x).ndim, axis)
 
 
-@names_user_line
 def shard(x: Array, n: int, axis: int) -> Array:
     """`n` equal pieces of `axis`, stacked on a new first axis."""
     return _stacked(_split(x, n, axis))
 
 
-@names_user_line
 def unshard(x: Array, axis: int) -> Array:
     """Undo `shard`."""
     x = plain_array(x)
     return np.concatenate(list(x), _axis_of(x.ndim - 1, axis))
 
 
-@names_user_line
 def unshard_arrays(xs: Iterable[Array], axis: int) -> Array:
     """`unshard` for a list of pieces, each with a leading axis of size 1."""
     return unshard(np.concatenate([plain_array(x) for x in xs]), axis)
 
 
-@names_user_line
 def split2D(x: Array, n_1: int, n_2: int, axis_1: int, axis_2: int) -> list[list[Array]]:
     """Views of `x`, where `[i][j]` is piece i of `axis_1` and piece j of `axis_2`."""
     return [_split(piece, n_2, axis_2) for piece in _split(x, n_1, axis_1)]
 
 
-@names_user_line
 def shard2D(x: Array, n_1: int, n_2: int, axis_1: int, axis_2: int) -> Array:
     """The pieces of `split2D`, with `[i][j]` in row `i * n_2 + j`."""
     return _stacked([piece for row in split2D(x, n_1, n_2, axis_1, axis_2) for piece in row])
 
 
-@names_user_line
 def unshard2D(x: Array, n_1: int, n_2: int, axis_1: int, axis_2: int) -> Array:
     """Undo `shard2D`."""
     x = plain_array(x)
@@ -111,7 +104,6 @@ def repeat_axis(x: Array, n: int, axis: int = 0) -> Array:
     return np.concatenate([plain_array(x)] * n, axis)
 
 
-@names_user_line
 def repeat_shard(
     x: Array,
     n_repeats: int,
@@ -132,7 +124,6 @@ def repeat_shard(
     return shards[rows % n_shards]
 
 
-@names_user_line
 def tensor_parallel_input(
     input_data: Array, tp: int, rf: int, repeat_fn: Callable[[Array, int], Array] | None = None
 ) -> Array:
@@ -151,7 +142,6 @@ def tensor_parallel_input(
     return squeeze_safe(joined.reshape(len(items) // per_transfer, rf, *joined.shape[2:]), (0, 1))
 
 
-@names_user_line
 def tensor_parallel_output(
     output_data: Array,
     num_host_transfers: int,
@@ -171,7 +161,6 @@ def tensor_parallel_output(
     return items[:, 0] if tp_identical else items
 
 
-@names_user_line
 def pad_axis(x: Array, n: int, axis: int, value: Any = 0) -> Array:
     """`x` with `value` appended along `axis`, up to the length `n`."""
     x = plain_array(x)
@@ -182,7 +171,6 @@ def pad_axis(x: Array, n: int, axis: int, value: Any = 0) -> Array:
     return np.pad(x, widths, constant_values=value)
 
 
-@names_user_line
 def squeeze_safe(x: Array, axis: int | Iterable[int] | None = None) -> Array:
     """`x` without those of these axes (by default all) that have size 1."""
     x = plain_array(x)

@@ -6,8 +6,6 @@ import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
-from popxl.extending import names_user_line
-
 __all__ = ["DotTree", "to_mapping"]
 
 K = TypeVar("K")
@@ -97,7 +95,6 @@ class DotTree(Generic[V]):
         """The leaf or subtree under a key. KeyError if there is none."""
         return self[key]
 
-    @names_user_line
     def insert(self, key: Key, value: Any, overwrite: bool = False) -> None:
         """Store a leaf, or a subtree itself (not a copy).
 
@@ -118,7 +115,6 @@ class DotTree(Generic[V]):
             node = new
         node._map[last] = value
 
-    @names_user_line
     def update(self, values: DotTree[V], overwrite: bool = False) -> None:
         """Insert copies of another tree's top-level entries. If one clashes, none is inserted."""
         if not isinstance(values, DotTree):
@@ -152,7 +148,6 @@ class DotTree(Generic[V]):
             mapped._map[key] = value.map(fn) if isinstance(value, DotTree) else fn(value)
         return mapped
 
-    @names_user_line
     def filter_keys(self: Tree, keys: Iterable[Key]) -> Tree:
         """A tree with only these keys."""
         keys = list(keys)
@@ -205,7 +200,6 @@ class DotTree(Generic[V]):
         return names, [leaves[name] for name in names]
 
     @classmethod
-    @names_user_line
     def pack(cls: type[Tree], keys: Iterable[Key], values: Iterable[Any]) -> Tree:
         """A tree from dotted names and their leaves or subtrees. It undoes `unpack`."""
         tree = cls()

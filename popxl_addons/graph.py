@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import popxl
 from popxl import Tensor, ops
-from popxl.extending import names_user_line
 from popxl.transforms import GradGraphInfo
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.variable_factory import NamedVariableFactories
@@ -49,7 +48,6 @@ class GraphWithNamedArgs:
 
     _graph_hint = "Call it with `.bind(variables).call(...)`, or take the plain graph from its `graph`"
 
-    @names_user_line
     def __init__(
         self,
         graph: popxl.Graph,
@@ -81,7 +79,6 @@ class GraphWithNamedArgs:
     def grad_graph_info(self, info: GradGraphInfo) -> None:
         self._grad_graph_info = info
 
-    @names_user_line
     def bind(self, args: NamedTensors | None = None) -> BoundGraph:
         """Pair named inputs with the tensors under the same names. Names on one side only are skipped."""
         if args is not None and (not hasattr(args, "to_dict") or isinstance(args, NamedVariableFactories)):
@@ -102,7 +99,6 @@ class GraphWithNamedArgs:
         twin.args, twin.called_graphs_grad_info = self.args.copy(), dict(self.called_graphs_grad_info)
         return twin
 
-    @names_user_line
     def autodiff(
         self,
         grads_provided: Iterable[Tensor] | None = None,

@@ -9,7 +9,7 @@ from typing import Any
 
 import popxl
 from popxl import Tensor, TensorSpec, ops
-from popxl.extending import names_user_line, open_blocks, signature_of
+from popxl.extending import open_blocks, signature_of
 from popxl_addons.dot_tree import DotTree
 
 __all__ = ["GraphCache", "function"]
@@ -62,7 +62,6 @@ class GraphCache:
     def __init__(self) -> None:
         self._entries: dict[Hashable, Any] = {}
 
-    @names_user_line
     def create_graph(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> popxl.Graph:
         """As `Ir.create_graph` in the current Ir, unless the same graph has been made before."""
         graph: popxl.Graph = self.remember(

@@ -96,6 +96,7 @@ class VariableGradients:
         _check_shape(variables[name], gradient)
         trace.variable_gradients[variables[name]] = gradient
 
+    @names_user_line
     def __getitem__(self, name: str) -> Tensor:
         trace = _trace_of(self._module, "read var_grad")
         return trace.variable_gradients[trace.forward.args[name]]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import popxl
-from popxl._base.durable import replacing_file
+from popxl.extending import replacing_file
 from popxl.utils import Array, to_numpy
 from popxl_addons._shared import raw_bytes
 

@@ -72,7 +72,6 @@ class Module(popxl.Module):
         """The children that `build` assigned, as it will again if it is traced again."""
         return set()
 
-    @names_user_line
     def __init__(self, cache: bool | GraphCache | None = False, grad_inlining_error: str = "error") -> None:
         if grad_inlining_error not in ("error", "warning", "warn", "none"):
             raise ValueError(
@@ -133,7 +132,6 @@ class Module(popxl.Module):
         """Whether the class overrides `build_grad`."""
         return type(self).build_grad is not Module.build_grad
 
-    @names_user_line
     def create_graph(self, *args: Any, **kwargs: Any) -> tuple[NamedVariableFactories, GraphWithNamedArgs]:
         """Trace `build` into a new graph of the current Ir.
 
@@ -160,7 +158,6 @@ class Module(popxl.Module):
         graph.differentiable = not self.has_build_grad
         return factories, GraphWithNamedArgs(graph, inputs, None, self, record.aux, record.grad_infos)
 
-    @names_user_line
     def create_grad_graph(
         self,
         graph: GraphWithNamedArgs,
@@ -173,7 +170,6 @@ class Module(popxl.Module):
         """
         return hand_gradients.gradient_graph(self, graph, grads_provided, grads_required)
 
-    @names_user_line
     def call_module(
         self,
         module: Module,
@@ -219,7 +215,6 @@ class Module(popxl.Module):
         if record is not None:
             record.add(self, name, factories, inputs, overwrite)
 
-    @names_user_line
     def add_variable_input(
         self,
         name: str,
@@ -234,7 +229,6 @@ class Module(popxl.Module):
         factory = VariableFactory(data_iter, dtype, name, by_ref, replica_grouping)
         return self.add_variable_factory(name, factory, overwrite)
 
-    @names_user_line
     def add_replica_sharded_variable_input(
         self,
         name: str,
@@ -251,14 +245,12 @@ class Module(popxl.Module):
         self._record(name, factory, tensor)
         return tensor
 
-    @names_user_line
     def add_variable_factory(self, name: str, variable_f: VariableFactory, overwrite: bool = False) -> Tensor:
         """Add a named input for a factory that exists."""
         tensor = variable_f.create_input()
         self._record(name, variable_f, tensor, overwrite)
         return tensor
 
-    @names_user_line
     def add_variable_inputs(
         self, name: Key, variable_f: NamedVariableFactories, overwrite: bool = False
     ) -> NamedTensors:
@@ -271,7 +263,6 @@ class Module(popxl.Module):
         return inputs
 
     @classmethod
-    @names_user_line
     def from_list(cls, sub_modules: Iterable[Module]) -> Module:
         """A module with the children "0", "1", ..., which can be indexed and iterated."""
         container = Module()

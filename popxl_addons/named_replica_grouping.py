@@ -8,7 +8,6 @@ from collections.abc import Iterable
 
 import popxl
 from popxl import ReplicaGrouping
-from popxl.extending import names_user_line
 from popxl_addons._shared import group_or_all
 from popxl_addons.dot_tree import DotTree
 
@@ -36,7 +35,6 @@ def fill_none_group(rg: ReplicaGrouping | None, none_value: ReplicaGrouping) -> 
     return none_value if rg is None else rg
 
 
-@names_user_line
 def get_ild_replica_grouping(replica_grouping: ReplicaGrouping | None = None) -> ReplicaGrouping:
     """Cut a grouping (by default of all replicas) so that no group leaves an IPU-link domain.
 
@@ -53,7 +51,6 @@ def get_ild_replica_grouping(replica_grouping: ReplicaGrouping | None = None) ->
     return _limited(replica_grouping, size, "an IPU-link domain")
 
 
-@names_user_line
 def get_instance_replica_grouping(replica_grouping: ReplicaGrouping | None = None) -> ReplicaGrouping:
     """Cut a grouping (by default of all replicas) so that no group leaves a process."""
     return _limited(replica_grouping, popxl.gir().instance_replication_factor, "a process")

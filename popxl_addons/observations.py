@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 import popxl
-from popxl.extending import names_user_line, not_a_tensor, open_blocks
+from popxl.extending import not_a_tensor, open_blocks
 from popxl.utils import Array
 
 __all__ = ["Observations", "observe"]
@@ -18,7 +18,6 @@ __all__ = ["Observations", "observe"]
 _listening: ContextVar[tuple[Observations, ...]] = ContextVar("popxl_addons_observers", default=())
 
 
-@names_user_line
 def observe(name: str, t: popxl.Tensor) -> popxl.Tensor:
     """Report a tensor's value to the open `Observations` each time that this point runs. Returns the tensor.
 
@@ -65,7 +64,6 @@ class Observations(Mapping[str, Array]):
     def __contains__(self, name: object) -> bool:
         return name in self._seen
 
-    @names_user_line
     def __getitem__(self, name: str) -> Array:
         replicas = [values for _, values in sorted(self._by_replica(name).items())]
         counts = {len(values) for values in replicas}

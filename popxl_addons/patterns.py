@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import popxl
-from popxl.extending import names_user_line
 
 __all__ = ["apply_pre_alias_patterns"]
 
 _LEVELS = ("none", "no_patterns", "minimal", "default", "all")
 
 
-@names_user_line
 def apply_pre_alias_patterns(ir: popxl.Ir, level: str = "default") -> None:
     """Check `level`, and leave the Ir as it is: every Session simplifies its own snapshot."""
     if level not in _LEVELS:

@@ -10,7 +10,6 @@ from functools import cache
 import popxl
 from popxl import Graph, Op, Tensor
 from popxl.editing import callees_first, expansion_of
-from popxl.extending import names_user_line
 from popxl_addons.graph import GraphWithNamedArgs, wrapped
 
 __all__ = ["evaluate_FLOPs", "total_FLOPs"]
@@ -60,7 +59,6 @@ def _count(op: Op, bodies: list[Counter[str]]) -> Mapping[str, int]:
     return {op.kind: _PER_ELEMENT[op.kind] * op.outputs[0].nelms} if op.kind in _PER_ELEMENT else {}
 
 
-@names_user_line
 def evaluate_FLOPs(graph: Graph | GraphWithNamedArgs) -> dict[str, int]:
     """The operations in one run of a graph on one replica, by kind of op, with their sum under `"TOT"`.
 

@@ -10,7 +10,6 @@ import numpy as np
 
 import popxl
 from popxl import ops
-from popxl.extending import names_user_line
 
 __all__ = ["print_tensor", "print_text"]
 
@@ -29,7 +28,6 @@ def _is_shown(level: int | str) -> bool:
     return _number(level) >= _number(os.environ.get("MODEL_LOG_LEVEL") or logging.INFO)
 
 
-@names_user_line
 def print_tensor(
     t: popxl.Tensor, title: str | None = None, level: int | str = logging.DEBUG, **options: Any
 ) -> popxl.Tensor:
@@ -37,7 +35,6 @@ def print_tensor(
     return ops.print_tensor(t, title, **options) if _is_shown(level) else t
 
 
-@names_user_line
 def print_text(text: str, level: int | str = logging.DEBUG) -> None:
     """Print `text` whenever the program gets here, under the same rule as `print_tensor`."""
     if _is_shown(level):

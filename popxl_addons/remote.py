@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 import popxl
 from popxl import ops
-from popxl.extending import names_user_line
 from popxl_addons._shared import group_or_all, io_tiles_if
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.graph import GraphWithNamedArgs
@@ -67,7 +66,6 @@ def _buffer(
     return popxl.replica_sharded_buffer((*groups, *spec.shape), spec.dtype, grouping, shard_over, entries)
 
 
-@names_user_line
 def create_remote_buffer(
     spec: popxl.TensorSpec | popxl.Tensor,
     entries: int = 1,
@@ -90,7 +88,6 @@ def _shard_count(shard_over_dict: ShardOver, name: str) -> int | None:
     return shard_over_dict
 
 
-@names_user_line
 def named_variable_buffers(
     factories: NamedVariableFactories, entries: int = 1, shard_over_dict: ShardOver = True
 ) -> NamedRemoteBuffers:
@@ -106,7 +103,6 @@ def named_variable_buffers(
     return NamedRemoteBuffers.from_dict(buffers)
 
 
-@names_user_line
 def named_buffers(
     tensors: NamedTensors, entries: int = 1, shard_over_dict: ShardOver = False
 ) -> NamedRemoteBuffers:
@@ -133,7 +129,6 @@ def _grow(buffers: NamedRemoteBuffers, entries: int) -> None:
         buffer.entries = max(buffer.entries, entries)
 
 
-@names_user_line
 def load_remote(
     buffers: NamedRemoteBuffers, entry: int | popxl.Tensor = 0, use_io_tiles: bool = False
 ) -> NamedTensors:
@@ -144,7 +139,6 @@ def load_remote(
     return NamedTensors.pack(names, loaded)
 
 
-@names_user_line
 def store_remote(
     buffers: NamedRemoteBuffers,
     tensors: NamedTensors,
@@ -160,7 +154,6 @@ def store_remote(
             ops.remote_store(buffer, entry, tensors[name])
 
 
-@names_user_line
 def load_remote_graph(
     buffers: NamedRemoteBuffers, entries: int = 1, use_io_tiles: bool = False
 ) -> tuple[GraphWithNamedArgs, list[str]]:
@@ -177,7 +170,6 @@ def load_remote_graph(
     return GraphWithNamedArgs(graph), list(names)
 
 
-@names_user_line
 def store_remote_graph(
     buffers: NamedRemoteBuffers, entries: int = 1, use_io_tiles: bool = False
 ) -> GraphWithNamedArgs:

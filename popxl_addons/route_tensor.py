@@ -7,7 +7,6 @@ from collections.abc import Iterable
 
 import popxl
 from popxl import Graph, Tensor, editing
-from popxl.extending import names_user_line
 
 __all__ = ["is_subgraph", "route_tensor_into_graph", "route_tensors_into_graph"]
 
@@ -30,7 +29,6 @@ def is_subgraph(parent: Graph, subgraph: Graph) -> bool:
     return parent in _callers(subgraph)
 
 
-@names_user_line
 def route_tensor_into_graph(tensor: Tensor, graph: Graph | None = None, modified: bool = False) -> Tensor:
     """The stand-in for a tensor in `graph` (by default the current one), which the tensor's graph runs.
 
@@ -40,7 +38,6 @@ def route_tensor_into_graph(tensor: Tensor, graph: Graph | None = None, modified
     return route_tensors_into_graph([tensor], graph, modified)[0]
 
 
-@names_user_line
 def route_tensors_into_graph(
     tensors: Iterable[Tensor], graph: Graph | None = None, modified: bool = False
 ) -> list[Tensor]:

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import popxl
 from popxl import ops
-from popxl.extending import names_user_line
 from popxl.ops import collectives
 from popxl_addons._shared import group_or_all, io_tiles_if
 from popxl_addons.dot_tree import DotTree
@@ -44,7 +43,6 @@ def _divides(group: popxl.ReplicaGrouping, shape: tuple[int, ...]) -> bool:
     return group.group_size > 1 and math.prod(shape) % group.group_size == 0
 
 
-@names_user_line
 def replica_sharded_spec(
     t: popxl.Tensor | popxl.TensorSpec, shard_over: popxl.ReplicaGrouping | None
 ) -> popxl.TensorSpec:
@@ -55,7 +53,6 @@ def replica_sharded_spec(
     return popxl.TensorSpec((math.prod(t.shape) // group.group_size,), t.dtype, t.shape)
 
 
-@names_user_line
 def gather_replica_sharded_tensor(
     t: popxl.Tensor, use_io_tiles: bool = False, replica_group: popxl.ReplicaGrouping | None = None
 ) -> popxl.Tensor:
@@ -69,7 +66,6 @@ def gather_replica_sharded_tensor(
     return ops.io_tile_copy(t) if use_io_tiles else t
 
 
-@names_user_line
 def all_gather_replica_sharded_graph(
     tensors: NamedTensors, use_io_tiles: bool = False, replica_groups: NamedReplicaGrouping | None = None
 ) -> tuple[GraphWithNamedArgs, list[str]]:
@@ -83,7 +79,6 @@ def all_gather_replica_sharded_graph(
     )
 
 
-@names_user_line
 def reduce_replica_sharded_tensor(
     t: popxl.Tensor,
     op: Literal["add", "mean"] = "add",
@@ -104,7 +99,6 @@ def reduce_replica_sharded_tensor(
     return collectives.replica_sharded_slice(whole, shard_group) if is_cut else whole
 
 
-@names_user_line
 def reduce_replica_sharded_graph(
     tensors: NamedTensors,
     op: Literal["add", "mean"] = "add",

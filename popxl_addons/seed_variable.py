@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import popxl
-from popxl.extending import names_user_line
 from popxl.tensor import Variable
 
 __all__ = ["seed_variable"]
 
 
-@names_user_line
 def seed_variable(
     seed: int, replica_grouping: popxl.ReplicaGrouping | None = None
 ) -> tuple[Variable, popxl.Tensor]:

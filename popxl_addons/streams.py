@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar, overload
 
 import popxl
-from popxl.extending import names_user_line
 from popxl.streams import Stream
 
 __all__ = ["InputStreams", "OutputStreams"]
@@ -20,7 +19,6 @@ class _Streams(Generic[S]):
 
     _kind: type[S]
 
-    @names_user_line
     def __init__(self, /, **specs: tuple[Iterable[int], popxl.dtype] | popxl.TensorSpec) -> None:
         self._streams: dict[str, S] = {}
         for name, spec in specs.items():
@@ -35,7 +33,6 @@ class _Streams(Generic[S]):
         raise NotImplementedError
 
     @classmethod
-    @names_user_line
     def from_streams(cls: type[C], streams: Iterable[Stream] | Mapping[str, Stream]) -> C:
         """Collect existing streams, each under its `tensor_id`, or under its key in a dict."""
         collection = cls()

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import popxl
-from popxl._base.durable import PathLike
-from popxl.extending import gather_replicas, interrupts_held, names_user_line, progress_of
+from popxl.extending import PathLike, gather_replicas, interrupts_held, progress_of
 from popxl.session import d2hStreamBufferMaps, h2dStreamBufferMaps
 from popxl.tensor import Variable
 from popxl.utils import Array
@@ -40,7 +39,6 @@ def has_checkpoint(checkpoint_dir: PathLike) -> bool:
     return directory.exists(Path(checkpoint_dir).expanduser())
 
 
-@names_user_line
 def initialise_memmap_dir_from_checkpoint(checkpoint_dir: PathLike, memmap_dir: PathLike) -> None:
     """Copy a checkpoint's memory-mapped variables to `memmap_dir`. Do it before making variables from there."""
     with directory.reading(artifacts.local_directory(checkpoint_dir)) as files:
@@ -67,7 +65,6 @@ class TaskSession(popxl.Session):
 
     initialise_memmap_dir_from_checkpoint = staticmethod(initialise_memmap_dir_from_checkpoint)
 
-    @names_user_line
     def __init__(
         self,
         inputs: InputStreams | Iterable[popxl.HostToDeviceStream],
@@ -136,7 +133,6 @@ class TaskSession(popxl.Session):
         return None if self._positions is None else self._positions.loader
 
     @dataloader.setter
-    @names_user_line
     def dataloader(self, loader: Any) -> None:
         if loader is not None and not all(
             callable(getattr(loader, name, None)) for name in ("save", "resume")
@@ -186,7 +182,6 @@ class TaskSession(popxl.Session):
         data = self.get_tensors_data(named.values())
         return NamedTensorData.from_dict({key: data[t] for key, t in named.items()})
 
-    @names_user_line
     def load_from_session(self, src: TaskSession, report_missing: ReportMissing = "none") -> None:
         """Copy the variables whose keys both sessions have. `report_missing` is as for `load_checkpoint`."""
         own, theirs = self.state.to_dict(), src.state.to_dict()
@@ -196,7 +191,6 @@ class TaskSession(popxl.Session):
         data = {variable: fitted(variable, values[theirs[key]]) for key, variable in shared.items()}
         self.write_variables_data(writable(data), by_replica=True)
 
-    @names_user_line
     def save_checkpoint(self, checkpoint_dir: PathLike) -> None:
         """Save `state`, `session_state` and the data loader. Then delete those beyond `max_checkpoints`.
 
@@ -219,7 +213,6 @@ class TaskSession(popxl.Session):
         for old in list(self._saved)[: -self.max_checkpoints] if self.max_checkpoints else ():
             directory.delete(old, self._saved.pop(old))
 
-    @names_user_line
     def load_checkpoint(
         self, checkpoint_dir: PathLike, report_missing: ReportMissing = "warn", skip_memmap: bool = False
     ) -> None:

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import popxl
-from popxl.extending import names_user_line
 from popxl.tensor import Variable
 
 __all__ = ["OrderedDict", "WeightsDict", "timer", "write_variables_pb"]
@@ -52,7 +51,6 @@ class WeightsDict(MutableMapping[Variable, Any]):
         self._data: dict[Variable, Any] = {}
         self.update(weights)
 
-    @names_user_line
     def __setitem__(self, variable: Variable, data: Any) -> None:
         if not isinstance(variable, Variable):
             raise TypeError(f"the keys of a WeightsDict are variables, not {variable!r}")

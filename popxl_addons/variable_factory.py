@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.extending import names_user_line, open_blocks
+from popxl.extending import open_blocks
 from popxl.tensor import Variable
 from popxl_addons._shared import group_or_all
 from popxl_addons.dot_tree import DotTree
@@ -46,7 +46,6 @@ class VariableFactory:
 
     _tensor_hint = "Its `create_input` and `create_tensor` make one"
 
-    @names_user_line
     def __init__(
         self,
         data_iter: DataSource,
@@ -93,7 +92,6 @@ class VariableFactory:
         name = _joined(prefix, self.name) if self.name else prefix
         return popxl.graph_input(self.shape, self.dtype, name, self.by_ref, self.meta_shape)
 
-    @names_user_line
     def create_tensor(
         self,
         name: str | None = None,
@@ -106,7 +104,6 @@ class VariableFactory:
         data = self._host_data(name, empty, memmap_dir, read_only_if_exists)
         return popxl.variable(data, self.dtype, name, replica_grouping=self._variable_grouping())
 
-    @names_user_line
     def create_remote_tensor(
         self,
         buffer: popxl.RemoteBuffer,

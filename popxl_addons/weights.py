@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 import popxl
-from popxl._base.durable import PathLike
-from popxl.extending import gather_replicas, is_one_instances_rows, names_user_line, user_line
+from popxl.extending import PathLike, gather_replicas, is_one_instances_rows, user_line
 from popxl.tensor import Variable
 from popxl.utils import Array, to_numpy
 from popxl_addons._shared import abridged, logger, raw_bytes
@@ -181,7 +180,6 @@ def _host_array(data: Any) -> Array:
     return to_numpy(np.asarray(data) if isinstance(data, np.memmap) else data, downcast=False, copy=False)
 
 
-@names_user_line
 def read_weights(path: PathLike) -> Mapping[str, Array]:
     """The arrays in a safetensors file, an index of shards, or a directory that holds either.
 
@@ -190,7 +188,6 @@ def read_weights(path: PathLike) -> Mapping[str, Array]:
     return StoredWeights(Path(path).expanduser())
 
 
-@names_user_line
 def load_weights(
     session: popxl.Session,
     variables: Named,
@@ -264,7 +261,6 @@ def load_weights(
     return report
 
 
-@names_user_line
 def save_weights(
     session: popxl.Session, variables: Named, path: PathLike, *, metadata: Mapping[str, str] | None = None
 ) -> Path:

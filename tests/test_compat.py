@@ -53,7 +53,7 @@ def test_session_options_are_one_object_that_takes_any_name():
     ],
 )
 def test_names_of_the_cpp_ir_say_that_they_are_out_of_scope(program, touch):
-    with program[0].main_graph, pytest.raises(AttributeError, match=r"(?s)out of scope.*test_private_names"):
+    with program[0].main_graph, pytest.raises(AttributeError, match=r"(?s)out of scope.*test_compat"):
         touch(*program[:2])
 
 

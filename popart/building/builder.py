@@ -39,7 +39,6 @@ class Builder:
         opsets: The version of each domain, by default `{"ai.onnx": 10, "ai.graphcore": 1}`.
     """
 
-    @names_user_line
     def __init__(self, modelProtoOrFilename: Any = None, opsets: Mapping[str, int] | None = None) -> None:
         if modelProtoOrFilename is None:
             proto = onnx.ModelProto(ir_version=_IR_VERSION, producer_name="popxl")
@@ -83,7 +82,6 @@ class Builder:
 
     aiGraphcoreOpset1 = aiGraphcore
 
-    @names_user_line
     def addInputTensor(self, *args: Any, **kwargs: Any) -> str:
         """An input, with the shape of one micro-batch on one replica.
 
@@ -106,19 +104,16 @@ class Builder:
             self._draft.proto.metadata_props.add(key=BROADCAST_KEY + name, value="1")
         return name
 
-    @names_user_line
     def addUntypedInputTensor(self, debugContext: str = "") -> str:
         """An input whose type comes from the node that runs this subgraph, or from an `InputShapeInfo`."""
         name = self._new_id(debugContext, "input")
         self._add_input(onnx.ValueInfoProto(name=name))
         return name
 
-    @names_user_line
     def addInputTensorFromParentGraph(self, tensorId: str) -> None:
         """Check that a subgraph can read this tensor. It can read any of its parents' without being told."""
         self._check_known(tensorId)
 
-    @names_user_line
     def addInitializedInputTensor(self, initVal: Any, debugContext: str = "") -> str:
         """A weight, which starts as a copy of an array."""
         array = native_array(initVal)
@@ -131,7 +126,6 @@ class Builder:
         root._types.add_array(name, array)
         return name
 
-    @names_user_line
     def addOutputTensor(self, outputName: str) -> None:
         """Mark an output of the graph. Only anchors decide what a run returns."""
         self._check_known(outputName)
@@ -141,7 +135,6 @@ class Builder:
             declared = helper.make_tensor_value_info(outputName, element_type(data_type), shape)
         self._graph.output.append(declared)
 
-    @names_user_line
     def add_node(
         self,
         op_type: str,
@@ -165,7 +158,6 @@ class Builder:
             warnings.warn_explicit(f"a session will refuse the node {fault}", RuntimeWarning, *user_line())
         return outputs
 
-    @names_user_line
     def reshape_const(
         self, aiOnnx: AiOnnx, args: Sequence[str], shape: Sequence[int], debugContext: str = ""
     ) -> str:
@@ -184,22 +176,18 @@ class Builder:
         """Name the graph."""
         self._graph.name = name
 
-    @names_user_line
     def getModelProto(self) -> bytes:
         """The model, serialised."""
         return model_files.serialised(self._draft.finished())
 
-    @names_user_line
     def saveModelProto(self, filename: PathLike) -> None:
         """Write the model to a file."""
         model_files.save(self._draft.finished(), filename)
 
-    @names_user_line
     def getTensorShape(self, id: str) -> list[int]:
         """A tensor's shape."""
         return list(self._type_of(id).shape)
 
-    @names_user_line
     def getTensorDtypeString(self, id: str) -> str:
         """NumPy's name for a tensor's element type."""
         return popxl.dtype.as_dtype(self._type_of(id).dtype).name
@@ -237,7 +225,6 @@ class Builder:
         """As `virtualGraph`, for the stage of a pipeline."""
         return self._mark(STAGE_ATTRIBUTE, "a pipeline stage", nodeOutputName, value)
 
-    @names_user_line
     def setAvailableMemoryProportion(self, nodeOutputName: str, availableMemoryProportion: float) -> None:
         """Limit the share of a tile that the plan of a matmul or a convolution may use."""
         if not 0 < availableMemoryProportion <= 1:
@@ -246,12 +233,10 @@ class Builder:
             )
         self._set(nodeOutputName, "__available_memory", AttributeProto.FLOAT, availableMemoryProportion)
 
-    @names_user_line
     def recomputeOutputInBackwardPass(self, nodeOutputName: str | Iterable[str]) -> None:
         """Have the backward pass run a node again, so that its outputs need not be kept."""
         self._set(nodeOutputName, "__recompute_output_in_backward_pass", AttributeProto.INT, 1)
 
-    @names_user_line
     def setPartialsType(self, nodeOutputName: str, partialsType: str) -> None:
         """Say whether an IPU would add up a matmul or a convolution in `"FLOAT"` or `"HALF"`."""
         if str(partialsType).upper() not in ("FLOAT", "HALF"):

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import linecache
 import os
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_LIBRARY_PACKAGES = {"popxl", "popxl_addons", "popart", "popdist", "contextlib"}
-_LOCATED = "_popxl_located"
+_STANDARD_LIBRARY = (os.path.dirname(os.__file__), "<frozen ")
+
+_libraries = {"popxl"}
 
 
 class SourceLine(NamedTuple):
@@ -32,13 +34,26 @@ class SourceLine(NamedTuple):
         return f"{os.path.basename(self.file)}:{self.line}"
 
 
+def add_library(package: str) -> None:
+    """Count a package's frames as not the user's."""
+    _libraries.add(package)
+    is_library.cache_clear()
+
+
 @functools.cache
-def _is_library(module: str) -> bool:
-    return module.partition(".")[0] in _LIBRARY_PACKAGES and not module.startswith("popxl.examples")
+def is_library(module: str) -> bool:
+    """Whether a module is part of popxl or of a library that registered itself. The demo is a user's program."""
+    inside = any(f"{module}.".startswith(f"{package}.") for package in _libraries)
+    return inside and not module.startswith("popxl.examples")
 
 
 def _in_library(frame: FrameType) -> bool:
-    return _is_library(frame.f_globals.get("__name__") or "")
+    """The standard library counts too, since `functools` and the like stand between frames of ours."""
+    module = frame.f_globals.get("__name__") or ""
+    return is_library(module) or (
+        module.partition(".")[0] in sys.stdlib_module_names  # a user's own file may have such a name
+        and frame.f_code.co_filename.startswith(_STANDARD_LIBRARY)
+    )
 
 
 def _cell_name(frame: FrameType) -> str:
@@ -53,7 +68,7 @@ def _cell_name(frame: FrameType) -> str:
 
 
 def user_line() -> SourceLine:
-    """The innermost line on the call stack that is not popxl's own."""
+    """The innermost line on the call stack that is not a library's."""
     frame = sys._getframe(1)
     while _in_library(frame) and frame.f_back is not None:
         frame = frame.f_back
@@ -68,14 +83,17 @@ def locate(error: Exception, subject: str = "", details: str = "") -> None:
         if not _in_library(traceback.tb_frame):
             return
         traceback = traceback.tb_next
-    if hasattr(error, _LOCATED) or len(error.args) != 1 or not isinstance(error.args[0], str):
+    if len(error.args) != 1 or not isinstance(error.args[0], str):
         return
-    setattr(error, _LOCATED, True)
-    error.args = (f"{subject}{error.args[0]}{details}\n  at {user_line()}",)
+    # A message that has only gained its line so far can still gain the op that it is about.
+    message = getattr(error, "_popxl_message", error.args[0])
+    if message is not None and (subject or message is error.args[0]):
+        vars(error)["_popxl_message"] = None if subject else message
+        error.args = (f"{subject}{message}{details}\n  at {user_line()}",)
 
 
 def names_user_line(function: Callable[P, R]) -> Callable[P, R]:
-    """Make the errors of a public function name the line that called it."""
+    """Make a function's errors name the user's line. `register_library` does this for all that a package exports."""
 
     @functools.wraps(function)
     def located(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -85,4 +103,12 @@ def names_user_line(function: Callable[P, R]) -> Callable[P, R]:
             locate(error)
             raise
 
-    return located
+    @functools.wraps(function)
+    def located_generator(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return (yield from cast(Any, function)(*args, **kwargs))
+        except Exception as error:
+            locate(error)
+            raise
+
+    return located_generator if inspect.isgeneratorfunction(function) else located

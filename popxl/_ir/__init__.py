@@ -4,7 +4,7 @@ from popxl._ir.context import Context, Placement, ReplacedContext, get_current_c
 from popxl._ir.graph import Graph
 from popxl._ir.ir import Ir
 from popxl._ir.op import Callee, Op
-from popxl._ir.op_kind import OpKind, Rule
+from popxl._ir.op_kind import Family, OpKind, Rule
 from popxl._ir.remote_buffer import RemoteBuffer
 from popxl._ir.replica_grouping import ReplicaGrouping
 from popxl._ir.session_options import SessionOptions

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from popxl._base.arguments import as_int
-from popxl._base.source import SourceLine, names_user_line, user_line
+from popxl._base.source import SourceLine, user_line
 from popxl.errors import CoreError
 
 if TYPE_CHECKING:
@@ -118,7 +118,7 @@ def push_graph(graph: Graph) -> None:
         raise RuntimeError(f"cannot enter a graph of {graph.ir} inside a graph of {context.graph.ir}")
     if len(context.graphs) >= MAX_OPEN_GRAPHS and len({*context.graphs, graph}) > MAX_OPEN_GRAPHS:
         raise CoreError(
-            f"at most {MAX_OPEN_GRAPHS} graphs can be open, one inside another, and {graph._title} is one more. "
+            f"at most {MAX_OPEN_GRAPHS} graphs can be open, one inside another, and {graph.title} is one more. "
             "A function cannot trace itself without end: use ops.repeat, or create the inner graphs first"
         )
     _current.set(context._replace(graphs=(*context.graphs, graph)))
@@ -130,7 +130,6 @@ def pop_graph() -> None:
     _current.set(context._replace(graphs=context.graphs[:-1]))
 
 
-@names_user_line
 def get_current_graph() -> Graph:
     """The graph that new ops go into."""
     return _current.get().graph
@@ -149,7 +148,6 @@ def get_ir() -> Ir:
 gcg, gmg, gir = get_current_graph, get_main_graph, get_ir
 
 
-@names_user_line
 def as_ipu(index: Any) -> int:
     """A checked IPU index."""
     checked = as_int(index, "an IPU index")

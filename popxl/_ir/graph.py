@@ -9,8 +9,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from popxl._base.handle import Handle
-from popxl._base.source import names_user_line
-from popxl._ir.context import pop_graph, push_graph
+from popxl._ir.context import get_current_graph, pop_graph, push_graph
 from popxl._ir.display.listing import graph_listing
 from popxl._ir.display.notebook import graph_html
 from popxl._ir.op import Op
@@ -143,11 +142,10 @@ class Graph(Handle):
         """The ops in the order that defines the graph's results."""
         return self.ops_from(self._first) if self._first else ()
 
-    @names_user_line
     def ops_from(self, first: Op) -> tuple[Op, ...]:
         """One op and all those after it, at a cost that does not depend on how many come before."""
         if first.graph is not self or first.erased:
-            raise ValueError(f"{first} is not an op of {self._title}")
+            raise ValueError(f"{first} is not an op of {self.title}")
         ops: list[Op] = []
         op: Op | None = first
         while op is not None:
@@ -165,15 +163,13 @@ class Graph(Handle):
         """The calls, repeats and conditionals that run this graph."""
         return tuple(self._call_sites)
 
-    @names_user_line
     def get_tensor(self, tensor_id: str) -> Tensor:
         """The tensor with this full id."""
         found = self._tensors.get(str(tensor_id).removeprefix(f"{self._id}/" if self._id else ""))
         if found is None or found.id != tensor_id:
-            raise CoreError(f"{self._title} has no tensor with the id {tensor_id!r}")
+            raise CoreError(f"{self.title} has no tensor with the id {tensor_id!r}")
         return found
 
-    @names_user_line
     def add_output(self, t: Tensor) -> None:
         """Append an output. Existing calls gain a result; existing repeats and conditionals do not."""
         self._add_outputs([t])
@@ -181,7 +177,7 @@ class Graph(Handle):
     def _add_outputs(self, tensors: Sequence[Tensor]) -> None:
         for t in tensors:
             if not isinstance(t, Tensor) or t not in self:
-                raise ValueError(f"an output of {self._title} must be one of its tensors, not {t!r}")
+                raise ValueError(f"an output of {self.title} must be one of its tensors, not {t!r}")
         added = range(len(self._outputs), len(self._outputs) + len(tensors))
         self._outputs += tensors
         for index in added:
@@ -206,7 +202,6 @@ class Graph(Handle):
         self._outputs.pop()._output_at -= {len(self._outputs)}
         self._names.edits += 1
 
-    @names_user_line
     def register_op_created_hook(self, fn: Callable[[Op], Any]) -> int:
         """Call `fn(op)` after each op is added to this graph. Returns a handle for removing it."""
         if not callable(fn):
@@ -215,19 +210,16 @@ class Graph(Handle):
         self._hooks[handle] = fn
         return handle
 
-    @names_user_line
     def remove_op_created_hook(self, handle: int) -> None:
         """Stop calling a hook."""
         if self._hooks.pop(handle, None) is None:
-            raise ValueError(f"{self._title} has no hook with the handle {handle!r}")
+            raise ValueError(f"{self.title} has no hook with the handle {handle!r}")
 
-    @names_user_line
     def __contains__(self, t: Any) -> bool:
         if not isinstance(t, Tensor):
             raise TypeError(f"only a tensor can be in a graph, not {type(t).__name__}")
         return self._tensors.get(t._name) is t
 
-    @names_user_line
     def __enter__(self) -> Graph:
         push_graph(self)
         return self
@@ -245,7 +237,8 @@ class Graph(Handle):
         return graph_listing(self)
 
     @property
-    def _title(self) -> str:
+    def title(self) -> str:
+        """How a message speaks of the graph."""
         return f"the graph {self._id}" if self._id else "the main graph"
 
     def _next_number(self) -> int:
@@ -321,6 +314,15 @@ def recording(graph: Graph) -> Iterator[list[Op]]:
         graph.remove_op_created_hook(hook)
 
 
+@contextmanager
+def tagging(tag: str, value: Any = True) -> Iterator[list[Op]]:
+    """Tag the ops that the block adds to the current graph, and yield the list of them. An inner block wins."""
+    with recording(get_current_graph()) as added:
+        yield added
+    for op in added:
+        op.tags.setdefault(tag, value)
+
+
 def storage_of(tensors: Iterable[Tensor]) -> set[Tensor]:
     """The tensors, and all that they are views or overwritten forms of."""
     reached = list(tensors)
@@ -347,7 +349,7 @@ def callees_first(root: Graph, callees: Callable[[Graph], Iterable[Graph]] | Non
         elif callee in path:
             site = next(op for op in graph.ops if callee in op.called_graphs)
             raise CoreError(
-                f"{callee._title} ends up calling itself, through the {site.kind} at {site.source}. "
+                f"{callee.title} ends up calling itself, through the {site.kind} at {site.source}. "
                 "Graphs cannot be recursive: use ops.repeat"
             )
         elif callee not in finished:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 from popxl._base.arguments import as_int
 from popxl._base.handle import Handle
 from popxl._base.hints import warn_if_misspelt
-from popxl._base.source import names_user_line
 from popxl._ir import tracing
 from popxl._ir.display import dot, notebook
 from popxl._ir.graph import Graph, Names
@@ -50,7 +49,6 @@ class Ir(Handle):
         else:
             self.replication_factor = replication
 
-    @names_user_line
     def _follow_launcher(self) -> None:
         join()
         launch = current_launch()
@@ -88,7 +86,6 @@ class Ir(Handle):
         return self._local_replicas
 
     @replication_factor.setter
-    @names_user_line
     def replication_factor(self, value: int) -> None:
         if self._has_session:
             raise RuntimeError("the replication factor cannot change once a Session has been made")
@@ -108,7 +105,6 @@ class Ir(Handle):
         first = self._options.globalReplicaOffset if self._options.enableDistributedReplicatedGraphs else 0
         return range(first, first + self._local_replicas)
 
-    @names_user_line
     def replica_grouping(self, stride: int = 1, group_size: int | None = None) -> ReplicaGrouping:
         """Divide the replicas into groups of `group_size` (by default as many as fit), `stride` apart.
 
@@ -117,7 +113,6 @@ class Ir(Handle):
         """
         return ReplicaGrouping._strided(self, self.replication_factor, stride, group_size)
 
-    @names_user_line
     def replica_grouping_from_assignments(self, assignment: Iterable[int]) -> ReplicaGrouping:
         """Put replica r in group `assignment[r]`. The groups are equal in size, and numbered as they appear."""
         return ReplicaGrouping._assigned(self, assignment)
@@ -128,14 +123,12 @@ class Ir(Handle):
         return self._num_host_transfers
 
     @num_host_transfers.setter
-    @names_user_line
     def num_host_transfers(self, value: int) -> None:
         transfers = as_int(value, "num_host_transfers")
         if transfers < 1:
             raise ValueError(f"num_host_transfers must be at least 1, not {transfers}")
         self._num_host_transfers = transfers
 
-    @names_user_line
     def create_graph(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Graph:
         """Trace a function or Module into a new graph.
 
@@ -176,7 +169,6 @@ class Ir(Handle):
         """The streams that some `host_store` writes."""
         return StreamSet(streams_of(self.graphs, DeviceToHostStream))
 
-    @names_user_line
     def dot_checkpoint(self, check: str, save_dir: str | os.PathLike[str] | None = None) -> None:
         """Write the Ir as it is now to `<logDir>/<check>_all.dot`, if that check is enabled.
 

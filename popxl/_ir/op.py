@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from popxl._base.source import SourceLine, user_line
 from popxl._ir.context import Context, Placement, TileSetName
-from popxl._ir.op_kind import OpKind
+from popxl._ir.op_kind import Family, OpKind
 from popxl._ir.tensor.base import Tensor
 from popxl._ir.tensor.spec import TensorSpec
 
@@ -33,6 +33,9 @@ SCRATCH_TAG = "scratch"
 
 # The tag of an op that `-=` or the like made: the operator, and the position of the operand on its left.
 AUGMENTED_TAG = "augmented"
+
+# The tag that holds an op's pipeline stage.
+STAGE_TAG = "stage"
 
 # The tag of the ops that were made under `extending.portable`.
 PORTABLE_TAG = "portable"
@@ -130,6 +133,20 @@ class Op:
     def kind(self) -> str:
         """The kind of op, such as `"matmul"`."""
         return self.definition.name
+
+    @property
+    def family(self) -> Family:
+        """What sort of op it is, such as `Family.NORM`."""
+        return self.definition.family
+
+    def is_a(self, *functions: Any) -> bool:
+        """Whether this is one of these ops, as in `op.is_a(ops.add, ops.add_)`."""
+        return any(self.definition is function.kind for function in functions)
+
+    @property
+    def stage(self) -> int | None:
+        """The pipeline stage that `editing.STAGE_TAG` gives the op, if any."""
+        return self._tags.get(STAGE_TAG) if self._tags else None
 
     @property
     def name(self) -> str:

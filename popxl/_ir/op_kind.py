@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from popxl._ir.context import Placement
     from popxl._ir.op import Op
+
+
+_BY_NAME: dict[str, OpKind] = {}
 
 
 class Rule:
@@ -34,12 +38,35 @@ class Omitted:
     """Stands for a gradient that a rule leaves out, which is unknown. None stands for one that is zero."""
 
 
+class Family(enum.Enum):
+    """What sort of op a kind is. An op's in-place form and the ops of its gradient are in its family."""
+
+    OTHER = enum.auto()
+    MATMUL = enum.auto()
+    CONVOLUTION = enum.auto()
+    POOLING = enum.auto()
+    NORM = enum.auto()
+    SOFTMAX = enum.auto()
+    REDUCTION = enum.auto()
+    RANDOM = enum.auto()
+    COLLECTIVE = enum.auto()
+    HOST_TRANSFER = enum.auto()
+    REMOTE_TRANSFER = enum.auto()
+    DEVICE_COPY = enum.auto()  # between IPUs, or between an IPU's two sets of tiles
+    CALL = enum.auto()
+    REPEAT = enum.auto()
+    CONDITIONAL = enum.auto()
+    CUSTOM = enum.auto()
+
+
 @dataclass(eq=False, repr=False)
 class OpKind:
     """The facts about a kind of op that transforms, the compiler and back ends need.
 
     Attributes:
         name: What `Op.kind` reads.
+        family: What sort of op it is.
+        gradient_of: For an op that exists to compute another's gradient, that other.
         elementwise: Each result element depends only on the broadcast operands' elements at its position.
         writes: The operand that the op overwrites. The op's result aliases it, unless `hidden_write`.
         hidden_write: The results are new tensors, and the ambiguity check takes the write for a read.
@@ -63,6 +90,8 @@ class OpKind:
     """
 
     name: str
+    family: Family = Family.OTHER
+    gradient_of: OpKind | None = None
     elementwise: bool = False
     writes: str | None = None
     hidden_write: bool = False
@@ -82,6 +111,14 @@ class OpKind:
     differentiable: bool = True
     variadic: frozenset[str] = frozenset()
     returns_sequence: bool = False
+
+    def __post_init__(self) -> None:
+        _BY_NAME.setdefault(self.name, self)
+
+    @staticmethod
+    def named(name: str) -> OpKind:
+        """The first kind that was defined with this name, or else one of which nothing is known."""
+        return _BY_NAME.get(name) or OpKind(name)
 
     @property
     def returns_target(self) -> bool:

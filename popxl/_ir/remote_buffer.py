@@ -9,7 +9,7 @@ from popxl import dtypes
 from popxl._base.arguments import Shape, as_int, as_shape
 from popxl._base.handle import Handle
 from popxl._base.hints import not_a_tensor
-from popxl._base.source import names_user_line, user_line
+from popxl._base.source import user_line
 from popxl._ir.context import get_ir
 
 if TYPE_CHECKING:
@@ -34,14 +34,12 @@ class RemoteBuffer(Handle):
     _tensor_hint = "ops.remote_load reads one from the buffer"
     _shard_count: int | None  # known if `replica_sharded_buffer` chose the shape
 
-    @names_user_line
     def __init__(self, tensor_shape: Iterable[int], tensor_dtype: dtypes.DTypeLike, entries: int = 1) -> None:
         self._ir, self._source = get_ir(), user_line()
         self._meta_shape: Shape = ()
         self.set_remote_buffer_info(tensor_dtype, tensor_shape, entries)
         self._id = next(self._ir._remote_buffer_ids)
 
-    @names_user_line
     def set_remote_buffer_info(
         self, tensor_dtype: dtypes.DTypeLike, tensor_shape: Iterable[int], entries: int
     ) -> None:
@@ -50,7 +48,6 @@ class RemoteBuffer(Handle):
         self._dtype, self._shape, self._entries = checked
         self._shard_count = None
 
-    @names_user_line
     def validate_tensor_matches_buffer(self, t: Tensor, num_shards: int = 1) -> None:
         """Raise ValueError unless `t` has an entry's dtype and shape, or with several shards its `meta_shape`."""
         if not hasattr(t, "spec"):
@@ -83,7 +80,6 @@ class RemoteBuffer(Handle):
         return self._entries
 
     @entries.setter
-    @names_user_line
     def entries(self, value: int) -> None:
         self._entries = _checked_entries(value)
 
@@ -93,7 +89,6 @@ class RemoteBuffer(Handle):
         return self._meta_shape
 
     @meta_shape.setter
-    @names_user_line
     def meta_shape(self, value: Iterable[int] | None) -> None:
         self._meta_shape = () if value is None else as_shape(value, "meta_shape")
 

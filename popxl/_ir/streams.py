@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from popxl import dtypes
 from popxl._base.arguments import Shape
 from popxl._base.handle import Handle
-from popxl._base.source import SourceLine, names_user_line, user_line
+from popxl._base.source import SourceLine, user_line
 from popxl._ir.context import get_current_context
 from popxl._ir.tensor.spec import TensorSpec
 
@@ -87,13 +87,11 @@ class StreamSet(set[S]):
         return iter(sorted(super().__iter__(), key=lambda stream: stream._number))
 
 
-@names_user_line
 def h2d_stream(shape: Iterable[int], dtype: dtypes.DTypeLike, name: str | None = None) -> HostToDeviceStream:
     """A new stream from the host. `shape` is that of one transfer on one replica."""
     return HostToDeviceStream._create(shape, dtype, name or "h2d_stream")
 
 
-@names_user_line
 def d2h_stream(shape: Iterable[int], dtype: dtypes.DTypeLike, name: str | None = None) -> DeviceToHostStream:
     """A new stream to the host. `shape` is that of one transfer on one replica."""
     return DeviceToHostStream._create(shape, dtype, name or "d2h_stream")

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from popxl._base.arguments import as_int
 from popxl._base.locks import SharedLock
-from popxl._base.source import names_user_line
 from popxl.compiler import CompilationOptions, Program
 from popxl.compiler.target import Backend, Executable
 from popxl.errors import CoreError, DeviceError
@@ -33,7 +32,6 @@ class DeviceManager:
         capacity: How many Programs the device holds at once. By default, as many as its memory allows.
     """
 
-    @names_user_line
     def __init__(self, backend: Backend, capacity: int | None = None) -> None:
         if not isinstance(backend, Backend):
             raise TypeError(f"a DeviceManager needs a Backend, not {backend!r}")
@@ -54,7 +52,6 @@ class DeviceManager:
         """What is loaded, least recently used first."""
         return tuple(self._residents)
 
-    @names_user_line
     def init(self) -> None:
         """Start the device, unless it is running. `load` does this too."""
         with self._lock.held(), self._reporting("start"):
@@ -62,7 +59,6 @@ class DeviceManager:
                 self.backend.open_device()
                 self._running = True
 
-    @names_user_line
     def stop(self) -> None:
         """Evict every Program and stop the device. Raises DeviceError if one is in use."""
         with self._lock.held():
@@ -75,7 +71,6 @@ class DeviceManager:
                 with self._reporting("stop"):
                     self.backend.close_device()
 
-    @names_user_line
     def load(
         self,
         program: Program,
@@ -92,7 +87,6 @@ class DeviceManager:
             self._residents[program] = resident._replace(in_use=in_use)
             return resident.executable
 
-    @names_user_line
     def evict(self, program: Program) -> None:
         """Take a Program off the device, if it is there. Raises DeviceError if it is in use."""
         with self._lock.held():

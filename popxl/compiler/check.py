@@ -89,6 +89,6 @@ def _check_sites(op: Op) -> None:
         if len(arguments) != len(callee.graph._inputs):
             missing = ", ".join(t.name for t in callee.graph.inputs if t not in callee.inputs)
             raise CoreError(
-                f"the {op.kind} at {op.source} gives {callee.graph._title} no argument for its inputs {missing}. "
+                f"the {op.kind} at {op.source} gives {callee.graph.title} no argument for its inputs {missing}. "
                 "Bind them with the site's bind_input"
             )

@@ -26,7 +26,7 @@ def query_of(instruction: Instruction) -> OpQuery:
     specs = [TensorSpec(view.shape, view.dtype) for view in instruction.operands]
     count = len(instruction.names)
     operands = instruction.kind.group(instruction.names, specs[:count])
-    return OpQuery(instruction.kind.name, instruction.attributes, operands, tuple(specs[count:]))
+    return OpQuery(instruction.kind, instruction.attributes, operands, tuple(specs[count:]))
 
 
 def _exactly(value: Any) -> tuple[Any, ...]:

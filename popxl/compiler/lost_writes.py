@@ -161,7 +161,7 @@ def _warn_of_part(write: Op, whole: Tensor) -> None:
 def _report_by_value(write: Op, site: Op, outer: Tensor, inner: Tensor) -> None:
     message = (
         f"{_described(write)} is lost: the {site.kind} at {site.source} passes {outer.name} by value to "
-        f"{inner.graph._title}, which updates it and does not return it. "
+        f"{inner.graph.title}, which updates it and does not return it. "
         f"Annotate {inner.name} with popxl.TensorByRef, or make it with by_ref=True"
     )
     if _has(write, LASTING_TAG):

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from popxl._base.source import names_user_line
 from popxl.compiler.target import Backend
 
 OPTIMISATIONS = (
@@ -37,7 +36,6 @@ class CompilationOptions:
     disabled: Iterable[str] = ()
     verify_passes: bool = False
 
-    @names_user_line
     def __post_init__(self) -> None:
         names = frozenset([self.disabled] if isinstance(self.disabled, str) else self.disabled)
         if unknown := names.difference(OPTIMISATIONS):

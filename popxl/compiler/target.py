@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from popxl._ir import Buffer, Rule, TensorSpec
+from popxl._ir import Buffer, OpKind, Rule, TensorSpec
 from popxl.utils import Array
 
 if TYPE_CHECKING:
@@ -15,13 +15,30 @@ if TYPE_CHECKING:
     from popxl.compiler.program import Program
 
 
-class OpQuery(NamedTuple):
-    """An op that may or may not exist yet. An operand that is a list of tensors is a tuple of specs."""
+class OpQuery:
+    """An op that may or may not exist yet.
 
-    kind: str
-    attributes: Mapping[str, Any]
-    operands: Mapping[str, Any]
-    results: tuple[TensorSpec, ...]
+    Attributes:
+        kind: The op's name, such as `"matmul"`.
+        definition: The op's traits. It is what `ops.matmul.kind` holds, and may be given in place of the name.
+        attributes: The arguments that are not tensors.
+        operands: The type of each operand by name. A list of tensors is a tuple of them.
+        results: The types of the results.
+    """
+
+    def __init__(
+        self,
+        kind: str | OpKind,
+        attributes: Mapping[str, Any],
+        operands: Mapping[str, Any],
+        results: tuple[TensorSpec, ...],
+    ) -> None:
+        self.definition = OpKind.named(kind) if isinstance(kind, str) else kind
+        self.kind = self.definition.name
+        self.attributes, self.operands, self.results = attributes, operands, results
+
+    def __repr__(self) -> str:
+        return f"OpQuery({self.kind!r}, {self.attributes}, {self.operands}, {self.results})"
 
     @property
     def specs(self) -> list[TensorSpec]:

@@ -11,12 +11,14 @@ import socket
 import sys
 import time
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from popxl._ir import SessionOptions
 from popxl.distributed.launch import current_launch
 from popxl.distributed.peers import Peers, wait_until
 from popxl.errors import RunError
+
+if TYPE_CHECKING:
+    from popxl._ir import SessionOptions
 
 INSTALL_HINT = (
     'In the checkout, run: pip install ".[mpi]". If the machine has no MPI library, also: pip install mpich'

@@ -1,7 +1,10 @@
 """Edits to graphs, for writing transforms. Graphs stay editable, and a Session compiles a snapshot."""
 
-from popxl._ir.graph import callees_first, storage_of
+from popxl._ir.graph import callees_first, storage_of, tagging
+from popxl._ir.op import STAGE_TAG
+from popxl._ir.op_kind import Family
 from popxl.editing.cloning import beside, clone_ops, move_ops
+from popxl.editing.custom import CustomOp
 from popxl.editing.expanding import expansion_of
 from popxl.editing.hints import set_hint
 from popxl.editing.ordering import (
@@ -12,12 +15,16 @@ from popxl.editing.ordering import (
     lasting_writes,
     on_behalf_of,
     scratch_arguments,
+    unchecked_placement,
 )
 from popxl.editing.placing import set_ipu
 from popxl.editing.rewiring import erase_graph, erase_ops, remove_output, rename, replace_op, replace_uses
 from popxl.editing.sites import inline_call, site_info
 
 __all__ = [
+    "STAGE_TAG",
+    "CustomOp",
+    "Family",
     "add_constraint",
     "at_line",
     "beside",
@@ -41,4 +48,6 @@ __all__ = [
     "set_ipu",
     "site_info",
     "storage_of",
+    "tagging",
+    "unchecked_placement",
 ]

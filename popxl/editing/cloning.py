@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
-from popxl._base.source import names_user_line
 from popxl._ir import Constant, Graph, Op, OpKind, ReplacedContext, Tensor, get_current_context
 from popxl._ir.op import EXCHANGE_TAG, create_op
 from popxl._ir.placement import placement_of
@@ -27,7 +26,7 @@ def counterpart(t: Tensor, mapping: TensorMap) -> Tensor:
         constant._data = found.data
         found = constant
     if found not in graph:
-        raise ValueError(f"{t.name} needs an entry in the mapping that is a tensor of {graph._title}")
+        raise ValueError(f"{t.name} needs an entry in the mapping that is a tensor of {graph.title}")
     check_stand_in(t, found)
     return found
 
@@ -60,7 +59,6 @@ class _Constraints:
         return tuple({clone: None for earlier in op.constraints for clone in self.standing_for[earlier]})
 
 
-@names_user_line
 def clone_ops(ops: Op | Iterable[Op], mapping: TensorMap) -> list[Op]:
     """Copy ops into the current graph, in their order, and return the copies.
 
@@ -112,7 +110,6 @@ def clone_with(originals: list[Op], mapping: TensorMap, recipe: Recipe) -> list[
     return clones
 
 
-@names_user_line
 def move_ops(ops: Op | Iterable[Op], mapping: TensorMap) -> list[Op]:
     """As `clone_ops`, then erase the originals, whose results nothing that stays behind may use."""
     originals = in_order(ops)

@@ -9,7 +9,6 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from popxl._base.source import names_user_line
 from popxl._ir import (
     Context,
     Graph,
@@ -111,7 +110,7 @@ def _check_body(body: Graph, parent: Graph) -> None:
         )
     if parent in callees_first(body):
         raise CoreError(
-            f"the op {body.name} calls {parent._title}, which it is in: graphs cannot be recursive"
+            f"the op {body.name} calls {parent.title}, which it is in: graphs cannot be recursive"
         )
     for op in ops_under(body):
         if op.definition.channel:
@@ -133,7 +132,6 @@ class CustomOp:
         )
         self._kinds = {False: pure, True: dataclasses.replace(pure, effect=True)}
 
-    @names_user_line
     def gradient(self, rule: Callable[..., Any]) -> Callable[..., Any]:
         """Decorate the op's gradient, which then hides the op's body from autodiff.
 
@@ -149,7 +147,6 @@ class CustomOp:
             kind.gradient = Rule(self._apply_gradient)
         return rule
 
-    @names_user_line
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Add the op to the current graph."""
         context = get_current_context()
@@ -226,7 +223,6 @@ def _is_one_entry(returned: Any, argument: Any) -> bool:
     return isinstance(argument, Tensor) or not isinstance(returned[0], Tensor)
 
 
-@names_user_line
 def custom_op(function: Callable[..., Any]) -> CustomOp:
     """Make a function of other ops into one op, which stays one node of the graph.
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from popxl._base.source import names_user_line
 from popxl._ir import Context, Graph, Op, ReplacedContext
 from popxl._ir.tensor.creation import graph_input
 from popxl.editing.ordering import in_order
 from popxl.ops.composite import expand
 
 
-@names_user_line
 def expansion_of(op: Op) -> Graph | None:
     """A composite or custom op spelt out in simpler ops, or None for a primitive, a view or control flow.
 

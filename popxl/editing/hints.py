@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from popxl._base.source import names_user_line
 from popxl._ir import Op
 from popxl.editing.ordering import in_order
 from popxl.ops.checks import as_number
@@ -21,7 +20,6 @@ def _proportion(value: Any) -> float:
 _HINTS: dict[str, Callable[[Any], Any]] = {"available_memory_proportion": _proportion}
 
 
-@names_user_line
 def set_hint(op: Op, name: str, value: Any) -> None:
     """Set a hint of an op. The only one is `available_memory_proportion`, which convolutions have too.
 

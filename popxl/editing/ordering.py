@@ -6,15 +6,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from popxl._base.source import SourceLine, names_user_line, user_line
+from popxl._base.source import SourceLine, user_line
 from popxl._ir import Context, Op, ReplacedContext, get_current_context
 from popxl._ir.context import changed_context
-from popxl._ir.graph import recording
+from popxl._ir.graph import tagging
 from popxl._ir.op import LASTING_TAG, NO_BACKPROP_TAG, SCRATCH_TAG
 from popxl._ir.reordering import delay_until_after
 
 
-@names_user_line
 def in_order(ops: Op | Iterable[Op]) -> list[Op]:
     """Ops of one graph in the graph's order, each once."""
     listed: list[Any] = list(dict.fromkeys(ops)) if isinstance(ops, Iterable) else [ops]
@@ -64,28 +63,24 @@ def at_line(file: str, line: int) -> AbstractContextManager[None]:
     return changed_context(source=SourceLine(file, line))
 
 
-@contextmanager
-def lasting_writes(what: str) -> Iterator[None]:
+def lasting_writes(what: str) -> AbstractContextManager[object]:
     """A block, such as "the optimiser step", whose point is what it overwrites in the current graph.
 
     A Session refuses a program in which that is a by-value input that nothing later reads or returns.
     """
-    with recording(get_current_context().graph) as added:
-        yield
-    for op in added:
-        op.tags[LASTING_TAG] = what
+    return tagging(LASTING_TAG, what)
 
 
-@contextmanager
-def scratch_arguments() -> Iterator[None]:
+def scratch_arguments() -> AbstractContextManager[object]:
     """A block whose calls mean their callees' writes to by-value inputs to be dropped, so that no Session warns."""
-    with recording(get_current_context().graph) as added:
-        yield
-    for op in added:
-        op.tags[SCRATCH_TAG] = True
+    return tagging(SCRATCH_TAG)
 
 
-@names_user_line
+def unchecked_placement() -> AbstractContextManager[None]:
+    """A block whose ops may have operands on any IPU. `transforms.insert_ipu_copies` then adds the copies."""
+    return changed_context(checks_placement=False)
+
+
 def add_constraint(first: Op | Iterable[Op], second: Op | Iterable[Op]) -> None:
     """Make each op of `first` run before each of `second`, as `in_sequence` would.
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from popxl._base.source import names_user_line
 from popxl._ir import Callee, Context, Graph, Op, Placement, ReplacedContext
 from popxl._ir.context import as_ipu
 from popxl.editing.cloning import clone_inputs, clone_with, counterpart, same_recipe
@@ -63,7 +62,6 @@ class Mover:
         return self._copies[graph, ipu]
 
 
-@names_user_line
 def set_ipu(ops: Op | list[Op] | tuple[Op, ...], ipu: int) -> None:
     """Run ops on another IPU, on the same tile set. It inserts no `ipu_copy`.
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from popxl._base.arguments import as_int
-from popxl._base.source import names_user_line
 from popxl._ir import Graph, Op, Tensor
 from popxl._ir.reordering import delay_until_after
 from popxl.editing.ordering import add_constraint, in_order
@@ -28,7 +27,7 @@ def check_stand_in(old: Tensor, new: Tensor) -> None:
 
 def _check_replacement(old: Tensor, new: Tensor) -> None:
     if _graph_of(new) is not old.graph:
-        raise ValueError(f"{new.name} is not in {old.graph._title}, where {old.name} is")
+        raise ValueError(f"{new.name} is not in {old.graph.title}, where {old.name} is")
     check_stand_in(old, new)
 
 
@@ -37,11 +36,10 @@ def check_unused(results: Iterable[Tensor], apart_from: Collection[Op] = ()) -> 
     for t in results:
         user = next((op for op in t._consumers if op not in apart_from), None)
         if user is not None or t._output_at:
-            use = f"an operand of {user}" if user else f"an output of {t.graph._title}"
+            use = f"an operand of {user}" if user else f"an output of {t.graph.title}"
             raise ValueError(f"{t.name} is still {use}. Redirect that with replace_uses first")
 
 
-@names_user_line
 def erase_ops(ops: Op | Iterable[Op]) -> None:
     """Remove ops whose results nothing else uses. Ops that were ordered through them stay ordered."""
     doomed = in_order(ops)
@@ -57,17 +55,15 @@ def erase_ops(ops: Op | Iterable[Op]) -> None:
             del op.graph._tensors[t.name]
 
 
-@names_user_line
 def erase_graph(graph: Graph) -> None:
     """Remove a graph that nothing runs from its Ir."""
     if not isinstance(graph, Graph) or graph not in graph.ir.graphs or graph is graph.main_graph:
         raise ValueError(f"only a subgraph that is still in its Ir can be erased, not {graph!r}")
     for site in graph.call_sites:
-        raise ValueError(f"{graph._title} is still run by the {site.kind} at {site.source}")
+        raise ValueError(f"{graph.title} is still run by the {site.kind} at {site.source}")
     graph.ir._discard_graph(graph)
 
 
-@names_user_line
 def replace_uses(old: Tensor, new: Tensor, ops: Op | Iterable[Op] | None = None) -> None:
     """Make the given ops take `new` for `old`. By default: the graph's outputs, and every op but `new`'s.
 
@@ -88,7 +84,6 @@ def replace_uses(old: Tensor, new: Tensor, ops: Op | Iterable[Op] | None = None)
             graph._set_output(index, new)
 
 
-@names_user_line
 def replace_op(op: Op, results: Iterable[Tensor]) -> None:
     """Erase an op, and let these tensors stand for its results.
 
@@ -146,7 +141,6 @@ def _ancestors(op: Op, candidates: list[Op]) -> set[Op]:
     return seen
 
 
-@names_user_line
 def remove_output(graph: Graph, index: int) -> None:
     """Drop an output, and the matching result of every site. Those results must be unused.
 
@@ -156,7 +150,7 @@ def remove_output(graph: Graph, index: int) -> None:
         raise TypeError(f"expected a graph, not {graph!r}")
     index = as_int(index, "the index")
     if not -len(graph.outputs) <= index < len(graph.outputs):
-        raise IndexError(f"{graph._title} has no output at index {index}")
+        raise IndexError(f"{graph.title} has no output at index {index}")
     index %= len(graph.outputs)
     dropped = {
         site: {
@@ -183,7 +177,6 @@ def remove_output(graph: Graph, index: int) -> None:
         site.outputs = tuple(site.outputs[position] for position in kept)
 
 
-@names_user_line
 def rename(t: Tensor, name: str) -> None:
     """Give a tensor another name. As ever, a name that is taken gets a suffix."""
     graph = _graph_of(t)

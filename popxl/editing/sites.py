@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from popxl import ops
-from popxl._base.source import names_user_line
 from popxl._ir import Op, Tensor
 from popxl._ir.context import in_sequence
 from popxl._ir.graph import recording, storage_of
@@ -18,7 +17,6 @@ from popxl.ops.repeat import RepeatSiteInfo
 _INFOS = {"call": CallSiteInfo, "repeat": RepeatSiteInfo, "conditional": ConditionalSiteInfo}
 
 
-@names_user_line
 def site_info(site: Op) -> CallSiteInfo:
     """The window on an existing call, repeat or conditional that its `_with_info` function returns."""
     in_order(site)
@@ -27,7 +25,6 @@ def site_info(site: Op) -> CallSiteInfo:
     return _INFOS[site.kind](site)
 
 
-@names_user_line
 def inline_call(call: Op) -> list[Op]:
     """Replace a call by a copy of its callee's ops, with the same results. Returns the new ops.
 

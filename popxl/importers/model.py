@@ -8,7 +8,7 @@ from typing import Any
 from popxl import dtypes, ops
 from popxl.context import ipu
 from popxl.errors import UndefinedValue
-from popxl.extending import checked_cast, names_user_line, open_blocks
+from popxl.extending import checked_cast, open_blocks
 from popxl.graph import Graph
 from popxl.ir import Ir
 from popxl.tensor import Constant, Tensor, TensorSpec, Variable, constant, variable
@@ -84,7 +84,6 @@ class ImportedModel:
                 }
         return dict(self._variables)
 
-    @names_user_line
     def trainable(self, *outputs: Tensor) -> dict[str, Tensor]:
         """The graph's inputs, by name, for the weights that get a gradient from `outputs` (by default all).
 
@@ -104,7 +103,6 @@ class ImportedModel:
                 reached.update(t for t in sources if t.dtype.is_floating_point)
         return {name: t for name in self._trainable if (t := self.weight_inputs[name]) in reached}
 
-    @names_user_line
     def call_with_info(self, *inputs: Any, weights: Mapping[str, Tensor] | None = None) -> ops.CallSiteInfo:
         """As calling the model, but returns the site, which autodiff's `inputs_dict` takes."""
         given = self._by_name(inputs)

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from popxl.extending import names_user_line
 from popxl.importers.model import ImportedModel
 from popxl.ir import Ir
 
 
-@names_user_line
 def from_onnx(
     model: Any,
     input_shapes: Mapping[str, Any] | None = None,

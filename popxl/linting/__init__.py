@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from popxl._base.source import names_user_line
 from popxl._ir import Ir
 from popxl._ir.graph import callees_first
 from popxl.linting.activations import overwritten_activations
@@ -13,7 +12,6 @@ from popxl.linting.ordering import real_writes, unordered_accesses
 from popxl.linting.transfers import mismatched_transfers
 
 
-@names_user_line
 def lint(ir: Ir) -> list[Finding]:
     """What may go wrong on Graphcore's PopXL, in source order. An empty list means that nothing was found.
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from popxl import dtypes
-from popxl._base.source import names_user_line
 from popxl._ir import Ir, SessionOptions
 from popxl.compiler.options import CompilationOptions
 from popxl.compiler.program import Program
@@ -28,7 +27,7 @@ def price(query: OpQuery, tiles: Tiles) -> Cost | None:
     if elementwise.is_elementwise(query.kind):
         return elementwise.fused([query], tiles)
     if query.kind in links.LAPS:  # a collective with nobody to talk to
-        return elementwise.fused([query._replace(kind="copy")], tiles)
+        return elementwise.fused([OpQuery("copy", {}, query.operands, query.results)], tiles)
     return Cost(sync=tiles.chip.sync_cycles) if query.kind == "call_host" else None
 
 
@@ -96,7 +95,6 @@ def compute_tiles(options: SessionOptions, chip: Chip) -> Tiles:
     return Tiles(chip, chip.tiles - int(options.numIOTiles), partials)
 
 
-@names_user_line
 def cost_model(ir: Ir, chip: str | Chip | None = None) -> IpuCosts:
     """The costs on an Ir's compute tiles, under its options. The chip defaults as in `popxl.estimate`."""
     if not isinstance(ir, Ir):

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from popxl import dtypes
-from popxl._base.source import names_user_line
 from popxl.dtype_sets import FLOAT8
 
 
@@ -60,14 +59,12 @@ class Chip:
     remote_bytes_per_second: float = 10e9
     remote_latency_seconds: float = 8.81e-6
 
-    @names_user_line
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = _checked(field.name, str(field.type), getattr(self, field.name))
             object.__setattr__(self, field.name, value)
 
     @staticmethod
-    @names_user_line
     def named(name: str) -> Chip:
         """The chip `"gc200"`, `"bow"` or `"c600"`."""
         if not isinstance(name, str):
@@ -76,7 +73,6 @@ class Chip:
             raise ValueError(f"there is no chip {name!r}: the chips are {', '.join(CHIPS)}")
         return CHIPS[name.lower()]
 
-    @names_user_line
     def replace(self, **changes: Any) -> Chip:
         """A copy with some fields changed."""
         names = [field.name for field in dataclasses.fields(self)]

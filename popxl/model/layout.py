@@ -13,6 +13,7 @@ from popxl.compiler.legalise import Legaliser, query_of, signature_of
 from popxl.compiler.options import CompilationOptions
 from popxl.compiler.passes import is_same_body, simplify
 from popxl.compiler.program import COPY, READ, Function, Instruction, Program, rewrite_functions
+from popxl.compiler.target import OpQuery
 from popxl.dtype_sets import FLOAT8
 from popxl.model import links
 from popxl.model.backend import IpuCosts, compute_tiles, price
@@ -114,7 +115,9 @@ class Layout:
                 self._prices[key] = Cost(code=tiles.move(links.payload(query)).code), transfer
             else:
                 # A primitive without a rule of its own must not stop a Session: it counts as a copy.
-                cost = price(query, tiles) or fused([query._replace(kind="copy")], tiles)
+                cost = price(query, tiles) or fused(
+                    [OpQuery("copy", {}, query.operands, query.results)], tiles
+                )
                 self._prices[key] = cost, None
         return self._prices[key]
 

@@ -28,7 +28,7 @@ from popxl.ops.call import CallSiteInfo, call, call_with_info
 from popxl.ops.casts import cast, detach, detach_, identity
 from popxl.ops.categories import histogram, onehot
 from popxl.ops.collectives.primitives import replication_index
-from popxl.ops.conditional import conditional, conditional_with_info
+from popxl.ops.conditional import ConditionalSiteInfo, conditional, conditional_with_info
 from popxl.ops.contraction import einsum, sparse_matmul
 from popxl.ops.conv import PadType, conv, conv_transpose
 from popxl.ops.division import floor_divide, remainder
@@ -93,7 +93,7 @@ from popxl.ops.reductions import (
     sumsquare,
 )
 from popxl.ops.remote import remote_code_load, remote_load, remote_load_, remote_store
-from popxl.ops.repeat import repeat, repeat_with_info
+from popxl.ops.repeat import RepeatSiteInfo, repeat, repeat_with_info
 from popxl.ops.resampling import interpolate, roi_align
 from popxl.ops.rotary import rotary_embedding
 from popxl.ops.scatters import grouped_scatter_reduce, scatter, scatter_reduce
@@ -123,7 +123,9 @@ rename = identity
 
 __all__ = [
     "CallSiteInfo",
+    "ConditionalSiteInfo",
     "PadType",
+    "RepeatSiteInfo",
     "abs",
     "add",
     "add_",

@@ -24,14 +24,14 @@ def bind(
     if not isinstance(graph, Graph):
         raise not_a_graph("expected a graph from Ir.create_graph", graph)
     if graph.ir is not parent.ir:
-        raise ValueError(f"{graph._title} belongs to {graph.ir}, not to {parent.ir}")
+        raise ValueError(f"{graph.title} belongs to {graph.ir}, not to {parent.ir}")
     if graph is parent or graph is parent.main_graph:
-        raise CoreError(f"{graph._title} cannot be called from {parent._title}: graphs cannot be recursive")
+        raise CoreError(f"{graph.title} cannot be called from {parent.title}: graphs cannot be recursive")
     if by_input is not None and not hasattr(by_input, "items"):
         raise TypeError(f"inputs_dict must map inputs to their arguments, but is a {type(by_input).__name__}")
     inputs, values = graph.inputs, _flattened(positional, graph.inputs)
     if len(values) > len(inputs):
-        raise ValueError(f"{graph._title} has {len(inputs)} inputs, but was given {len(values)} arguments")
+        raise ValueError(f"{graph.title} has {len(inputs)} inputs, but was given {len(values)} arguments")
     given = dict(zip(inputs, values, strict=False))
     for inner, value in (by_input or {}).items():
         check_unbound_input(graph, inner, given)
@@ -46,16 +46,16 @@ def bind(
 def check_unbound_input(graph: Graph, inner: Any, bound: Iterable[Tensor]) -> None:
     """Raise ValueError unless `inner` is an input of the graph that has no argument yet."""
     if not isinstance(inner, Tensor) or inner not in graph._inputs:
-        raise ValueError(f"{inner!r} is not an input of {graph._title}")
+        raise ValueError(f"{inner!r} is not an input of {graph.title}")
     if inner in bound:
-        raise ValueError(f"the input {inner.name} of {graph._title} is given twice")
+        raise ValueError(f"the input {inner.name} of {graph.title} is given twice")
 
 
 def check_complete(graph: Graph, bound: Iterable[Tensor]) -> None:
     """Raise ValueError if an input has no argument."""
     given = set(bound)
     if missing := [inner.name for inner in graph.inputs if inner not in given]:
-        raise ValueError(f"{graph._title} gets no argument for its inputs {', '.join(missing)}")
+        raise ValueError(f"{graph.title} gets no argument for its inputs {', '.join(missing)}")
 
 
 def as_argument(parent: Graph, inner: Tensor, value: Any) -> Tensor:
@@ -66,7 +66,7 @@ def as_argument(parent: Graph, inner: Tensor, value: Any) -> Tensor:
     check_in_graph(parent, **{inner.name: value})
     if value.spec != inner.spec:
         raise CoreError(
-            f"the input {inner.name} of {inner.graph._title} is {inner.spec}, but its argument {value.name} "
+            f"the input {inner.name} of {inner.graph.title} is {inner.spec}, but its argument {value.name} "
             f"(made at {value.source.short}) is {value.spec}. Arguments are neither broadcast nor cast"
         )
     assert isinstance(value, Tensor)

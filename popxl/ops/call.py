@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from popxl._base.arguments import as_int
-from popxl._base.source import names_user_line
 from popxl._ir import Graph, Op, OpKind, Tensor, get_current_context
 from popxl._ir.op import create_op
 from popxl._ir.reordering import delay_until_after
@@ -81,17 +80,14 @@ class CallSiteInfo:
         """The output's index for a result's."""
         return idx
 
-    @names_user_line
     def parent_input(self, idx: int) -> Tensor:
         """One argument."""
         return item_at(self.inputs, idx, "input")
 
-    @names_user_line
     def parent_output(self, idx: int) -> Tensor:
         """One result."""
         return item_at(self.outputs, idx, "output")
 
-    @names_user_line
     def graph_to_parent(self, graph_tensor: Tensor) -> Tensor:
         """The argument for an input of the callee, or else the result for an output."""
         arguments = self._op._bound().arguments[0]
@@ -125,14 +121,12 @@ class CallSiteInfo:
     def _inputs_given(self, argument: object) -> list[Tensor]:
         return self._op._bound().inputs.get(argument, []) if isinstance(argument, Tensor) else []
 
-    @names_user_line
     def parent_to_graph(self, parent_tensor: Tensor) -> Tensor:
         """The callee's first input that has this argument."""
         if inputs := self._inputs_given(parent_tensor):
             return inputs[0]
         raise ValueError(f"{parent_tensor!r} is not an argument of the {self._op.kind} at {self._op.source}")
 
-    @names_user_line
     def set_parent_input_modified(self, parent_tensor: Tensor, infer_modified_regions: bool = False) -> None:
         """Pass this argument by reference, at this site only."""
         inputs = self._inputs_given(parent_tensor)
@@ -145,7 +139,6 @@ class CallSiteInfo:
             marked = {inner for inner in inputs if bound.get(inner) is parent_tensor}
             self._op._attributes[attribute] = callee._replace(modified=callee.modified | marked)
 
-    @names_user_line
     def bind_input(self, graph_input: Tensor, parent_tensor: Any, modified: bool = False) -> None:
         """Give an argument to an input that has none, such as one added after the site was made.
 
@@ -154,7 +147,6 @@ class CallSiteInfo:
         """
         self.bind_inputs({graph_input: parent_tensor}, modified)
 
-    @names_user_line
     def bind_inputs(self, inputs_dict: Mapping[Tensor, Any], modified: bool = False) -> None:
         """As `bind_input` for several inputs. Each call takes time in proportion to all the site's arguments."""
         op = self._op
@@ -183,7 +175,6 @@ class CallSiteInfo:
         op._set_inputs(*flatten_operands(operands))
 
 
-@names_user_line
 def call_with_info(
     graph: Graph, *inputs: Any, inputs_dict: Mapping[Tensor, Any] | None = None, check_inputs: bool = True
 ) -> CallSiteInfo:

@@ -11,7 +11,6 @@ import numpy as np
 from popxl import dtypes
 from popxl._base.arguments import Shape, as_int, as_ints
 from popxl._base.hints import not_a_tensor
-from popxl._base.source import names_user_line
 from popxl._ir import Tensor, TensorSpec
 from popxl._ir.placement import placement_of
 from popxl.dtype_sets import FLOATS, DTypes
@@ -52,7 +51,7 @@ def check_in_graph(graph: Graph, /, **tensors: Any) -> None:
                 raise not_a_tensor(f"`{name}` must be a tensor", t)
             if t._graph is not graph:
                 raise ValueError(
-                    f"`{name}` ({t.name}) is in {t.graph._title}, but the current graph is {graph._title}. "
+                    f"`{name}` ({t.name}) is in {t.graph.title}, but the current graph is {graph.title}. "
                     "A graph cannot capture another's tensors: pass it in as an input"
                 )
             if graph._tensors.get(t._name) is not t:
@@ -187,7 +186,6 @@ def check_fill(value: Any, dtype: dtypes.dtype, what: str) -> int | float:
     return int(number)
 
 
-@names_user_line
 def check_choice(value: Any, choices: Iterable[str], what: str) -> str:
     """Raise ValueError unless `value` is one of the strings."""
     if not isinstance(value, str) or value not in choices:

@@ -7,7 +7,6 @@ from typing import Any
 
 from popxl import dtypes
 from popxl._base.arguments import as_int
-from popxl._base.source import names_user_line
 from popxl._ir import Graph, OpKind, Tensor, get_current_graph
 from popxl.errors import CoreError
 from popxl.ops.binding import bind
@@ -21,7 +20,6 @@ CONDITIONAL = OpKind(
 )
 
 
-@names_user_line
 def _within(index: int, count: int, what: str) -> int:
     if not 0 <= as_int(index, "the index") < count:
         raise IndexError(f"the conditional has no such {what}")
@@ -61,7 +59,6 @@ class ConditionalSiteInfo(CallSiteInfo):
         return _within(idx, len(self.outputs), "output")
 
 
-@names_user_line
 def conditional_with_info(
     cond: Tensor,
     then_branch: Graph,

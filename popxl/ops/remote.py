@@ -76,9 +76,9 @@ def remote_code_load(graph: Graph, destination: str) -> Result:
         raise TypeError(f"the code to load must be a Graph's, not {graph!r}")
     current = get_current_graph()
     if graph.ir is not current.ir:
-        raise ValueError(f"{graph._title} belongs to {graph.ir}, not to {current.ir}")
+        raise ValueError(f"{graph.title} belongs to {graph.ir}, not to {current.ir}")
     if graph is current:
-        raise ValueError(f"{graph._title} cannot load its own code: load it in the graph that calls it")
+        raise ValueError(f"{graph.title} cannot load its own code: load it in the graph that calls it")
     if destination != "executable":
         raise NotImplementedError(f'the only destination for code is "executable", not {destination!r}')
     return Result(None, graph=graph, destination=destination)

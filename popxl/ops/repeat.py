@@ -7,7 +7,6 @@ from typing import Any
 
 from popxl import dtypes
 from popxl._base.arguments import as_int
-from popxl._base.source import names_user_line
 from popxl._ir import Context, Graph, Op, OpKind, ReplacedContext, Tensor
 from popxl._ir.tensor.creation import graph_input
 from popxl.errors import CoreError
@@ -22,7 +21,7 @@ _MAX_COUNT = 2**63 - 1
 def _check_carry(inner: Tensor, output: Tensor) -> None:
     if inner.spec != output.spec:
         raise CoreError(
-            f"the output {output.name} ({output.spec}) of {inner.graph._title} is carried to its input "
+            f"the output {output.name} ({output.spec}) of {inner.graph.title} is carried to its input "
             f"{inner.name} ({inner.spec}), so they must have one spec"
         )
 
@@ -69,7 +68,6 @@ class RepeatSiteInfo(CallSiteInfo):
         """The wrapper's output index for a result's."""
         return idx + 1
 
-    @names_user_line
     def parent_input(self, idx: int) -> Tensor:
         """The argument for an input of the wrapper, so argument 0 has index 2."""
         return item_at(self.inputs, as_int(idx, "the index") - 2, "argument")
@@ -84,7 +82,6 @@ class RepeatSiteInfo(CallSiteInfo):
         wrapped = zip(wrapper.inputs[2:] + wrapper.outputs[1:], self.inputs + self.outputs, strict=True)
         return super()._find_parents() | dict(wrapped)
 
-    @names_user_line
     def carry(self, graph_input: Tensor, graph_output: Tensor) -> Tensor:
         """Feed an output of the body to a bound input at each iteration. Returns the loop's new result."""
         op, callee = self._op, self._op.sites[0][0]
@@ -102,7 +99,6 @@ class RepeatSiteInfo(CallSiteInfo):
         return op.outputs[-1]
 
 
-@names_user_line
 def repeat_with_info(
     graph: Graph,
     repeat_count: int,
@@ -117,7 +113,7 @@ def repeat_with_info(
     callee, arguments = bind(graph, inputs, inputs_dict, check_inputs)
     if len(graph.outputs) > len(graph.inputs):
         raise ValueError(
-            f"each output of a loop body is carried to an input, but {graph._title} has "
+            f"each output of a loop body is carried to an input, but {graph.title} has "
             f"{len(graph.outputs)} outputs and only {len(graph.inputs)} inputs"
         )
     carried = graph.inputs[: len(graph.outputs)]

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 
 from popxl import ops
 from popxl._base.arguments import Shape, as_int, as_ints, as_shape, is_listed
-from popxl._base.source import names_user_line
 from popxl._ir import Tensor, TensorSpec
 from popxl._ir.storage.view import concatenate
 from popxl.errors import ShapeError
@@ -160,7 +159,6 @@ def _(t: Tensor, splits: Shape, axis: int) -> list[Tensor]:
 split.gradient(lambda g, axis: concat(g, axis))
 
 
-@names_user_line
 def diagonal(t: Tensor) -> Tensor:
     """The main diagonal of a matrix."""
     if t.rank != 2:

@@ -8,7 +8,6 @@ import numpy as np
 
 from popxl import dtypes, ops
 from popxl._base.arguments import as_int, is_listed
-from popxl._base.source import names_user_line
 from popxl._ir import Tensor
 from popxl._ir.tensor.base import as_constant
 from popxl.ops.checks import broadcast_shapes
@@ -18,7 +17,6 @@ from popxl.ops.utils import cast_if_needed
 from popxl.utils import to_numpy
 
 
-@names_user_line
 def subscript(t: Tensor, key: Any) -> Tensor:
     """A copy picked as NumPy would by ints, slices and integer indices, or zeroed where a mask is false."""
     if isinstance(key, bool | np.bool_ | str | float):

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from popxl import compiler
 from popxl._base.collector import collector_paused
 from popxl._base.durable import replace_file
-from popxl._base.source import names_user_line
 from popxl._ir import Ir
 from popxl.compiler.program import Program
 from popxl.model.chips import Chip, as_chip, default_chip
@@ -65,7 +64,6 @@ def profile_of(program: Program, ir: Ir, chip: Chip | None) -> Profile:
     return analyse(Layout(program, ir, chip or default_chip(dtypes_of(program))), Profile)
 
 
-@names_user_line
 def estimate(ir: Ir, chip: str | Chip | None = None) -> Profile:
     """What one run of a program would need on IPUs. It runs nothing, and reads no variable's data.
 

@@ -6,13 +6,11 @@ import os
 from pathlib import Path
 
 from popxl import compiler
-from popxl._base.source import names_user_line
 from popxl._ir import Ir
 from popxl.backends import PoplarBackend
 from popxl.session.weights import Weights
 
 
-@names_user_line
 def export_poplar(ir: Ir, directory: str | os.PathLike[str]) -> Path:
     """Write the C++ that `"ipu_hw"` would build, as a CMake project, and return its directory. It needs no SDK.
 

@@ -11,7 +11,6 @@ import numpy as np
 from popxl import compiler
 from popxl._base.collector import collector_paused
 from popxl._base.log import logger
-from popxl._base.source import names_user_line
 from popxl._ir import Constant, DeviceToHostStream, HostToDeviceStream, Ir, Tensor, Variable
 from popxl._ir.display import dot
 from popxl._ir.graph import callees_first
@@ -64,7 +63,6 @@ class Session:
         warn_unused_slots: Warn if a stream always makes fewer transfers than `ir.num_host_transfers`.
     """
 
-    @names_user_line
     @collector_paused()
     def __init__(
         self,
@@ -134,7 +132,6 @@ class Session:
         """Whether leaving the block refreshes the host copies."""
         return self._weights_to_host_on_exit
 
-    @names_user_line
     def __enter__(self: S) -> S:
         with self._state.lock.held():
             was_attached = self.is_attached
@@ -169,7 +166,6 @@ class Session:
             elif fetches:
                 self._weights.keep_replicas_apart()
 
-    @names_user_line
     def profile(self) -> Profile:
         """What one run would need on IPUs, as `popxl.estimate` gives it. It runs nothing."""
         return self._modelled.profile
@@ -183,7 +179,6 @@ class Session:
         layout = self._current_layout()
         return {stream: layout.allocate(stream) for stream in self._program.outputs}
 
-    @names_user_line
     def run(
         self, inputs: h2dStreamBufferMaps | None = None, downcast_inputs: bool = True
     ) -> dict[DeviceToHostStream, Array]:
@@ -198,7 +193,6 @@ class Session:
             self._execute(self._input_arrays(inputs, downcast_inputs), list(outputs.values()))
         return outputs
 
-    @names_user_line
     def run_with_outputs(
         self,
         inputs: h2dStreamBufferMaps | None = None,
@@ -215,7 +209,6 @@ class Session:
             ]
             self._execute(sources, targets)
 
-    @names_user_line
     def weights_to_host(self, *, accept_partial: bool = False) -> None:
         """Refresh every variable's host copy from the device.
 
@@ -225,7 +218,6 @@ class Session:
             self._prepare("fetch weights")
             self._state.to_host(accept_partial)
 
-    @names_user_line
     def weights_from_host(self) -> None:
         """Overwrite every variable on the device with its host copy."""
         with self._state.exclusive():
@@ -236,7 +228,6 @@ class Session:
         """The value of a variable or constant. It is a view of the host copy, which later transfers change."""
         return self.get_tensors_data([tensor])[tensor]
 
-    @names_user_line
     def get_tensors_data(self, tensors: Iterable[Tensor]) -> dict[Tensor, Array]:
         """As `get_tensor_data` for several, with at most one transfer."""
         if not isinstance(tensors, Iterable):
@@ -247,12 +238,10 @@ class Session:
                 self._state.refresh(variables)
         return {t: t._retrieved() if isinstance(t, Variable) else t.data for t in stored}
 
-    @names_user_line
     def write_variable_data(self, tensor: Variable, data: Any) -> None:
         """Set a variable, on the host and on the device if attached. An array must have its exact type."""
         self.write_variables_data({self._own(tensor, (Variable,), "written"): data})
 
-    @names_user_line
     def write_variables_data(self, tensors: Mapping[Variable, Any], *, by_replica: bool = False) -> None:
         """As `write_variable_data` for several. If any is refused, none is written.
 

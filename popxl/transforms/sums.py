@@ -6,12 +6,10 @@ from collections.abc import Collection
 
 from popxl import editing, ops
 from popxl._base.hints import not_a_graph
-from popxl._base.source import names_user_line
 from popxl._ir import Graph, Op, Tensor
 from popxl._ir.graph import storage_of
 
 
-@names_user_line
 def decompose_sum(graph: Graph) -> Graph:
     """Turn each of autodiff's sums of more than two operands into zeros and a chain of adds, in place.
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import popxl
 from popxl import ReplicaGrouping, Tensor
-from popxl.extending import names_user_line, not_a_tensor
+from popxl.extending import not_a_tensor
 from popxl.utils import to_numpy
 from popxl_addons.initializers import filled
 from popxl_addons.module import Module
@@ -16,7 +16,6 @@ from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.utils import WeightsDict
 
 
-@names_user_line
 def checked_size(value: Any, name: str) -> int:
     """A positive int."""
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
@@ -26,7 +25,6 @@ def checked_size(value: Any, name: str) -> int:
     return int(value)
 
 
-@names_user_line
 def input_size(layer: Module, x: Tensor, axis: int, rank: int | None = None) -> int:
     """The size of one axis of a layer's input, which must hold floats, and have the `rank` if there is one."""
     title = type(layer).__name__
@@ -61,7 +59,6 @@ def add_affine(
     return weight, add_filled(layer, "bias", (size,), dtype, grouping)
 
 
-@names_user_line
 def from_torch(
     variables: NamedTensors, nn_layer: Any, dtype: popxl.dtype, **arrange: Callable[[Any], Any]
 ) -> WeightsDict:

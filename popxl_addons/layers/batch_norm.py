@@ -8,7 +8,6 @@ import numpy as np
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.extending import names_user_line
 from popxl.ops.utils import cast_if_needed
 from popxl.ops.var_updates import accumulate_moving_average_
 from popxl_addons.dot_tree import DotTree
@@ -40,7 +39,6 @@ class BatchNorm(Module):
     `momentum`. Under `evaluating()` it uses the running ones. Each replica sees only its own batches.
     """
 
-    @names_user_line
     def __init__(
         self, eps: float = 1e-5, momentum: float = 0.1, replica_grouping: ReplicaGrouping | None = None
     ) -> None:
@@ -49,7 +47,6 @@ class BatchNorm(Module):
             raise ValueError(f"momentum must lie in [0, 1], but is {momentum}")
         self.eps, self.momentum, self.replica_grouping = eps, momentum, replica_grouping
 
-    @names_user_line
     def build(self, x: Tensor) -> Tensor:
         """Apply the layer."""
         channels = input_size(self, x, 1)

@@ -9,7 +9,6 @@ import numpy as np
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.extending import names_user_line
 from popxl_addons.initializers import truncated_normal
 from popxl_addons.layers._common import add_filled, checked_size, from_torch, input_size
 from popxl_addons.module import Module
@@ -31,7 +30,6 @@ class Conv2D(Module):
     `paddings` is `(top, left, bottom, right)`, `(height, width)` or, like the other sizes, one int.
     """
 
-    @names_user_line
     def __init__(
         self,
         out_channels: int,
@@ -56,7 +54,6 @@ class Conv2D(Module):
         self.available_memory_proportions = available_memory_proportions
         self.partials_types, self.enable_conv_dithering = partials_types, enable_conv_dithering
 
-    @names_user_line
     def build(self, x: Tensor) -> Tensor:
         """Apply the layer."""
         channels = input_size(self, x, 1, rank=4)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from popxl import Tensor, ops
-from popxl.extending import names_user_line
 from popxl_addons.mode import is_training
 from popxl_addons.module import Module
 
@@ -13,14 +12,12 @@ __all__ = ["Dropout"]
 class Dropout(Module):
     """`ops.dropout` with probability `p` in training. Under `evaluating()` it adds no op and needs no seed."""
 
-    @names_user_line
     def __init__(self, p: float = 0.5) -> None:
         super().__init__()
         if not 0 <= p <= 1:
             raise ValueError(f"p is a probability, so it must lie in [0, 1], but is {p}")
         self.p = p
 
-    @names_user_line
     def build(self, x: Tensor, seed: Tensor | None = None) -> Tensor:
         """One seed always gives one mask, so give each use its own from `ops.split_random_seed`."""
         if not self.p or not is_training():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.extending import names_user_line, portable
+from popxl.extending import portable
 from popxl.ops.utils import cast_if_needed
 from popxl_addons.layers.linear import Linear
 from popxl_addons.ops._float8 import LARGEST_SCALE, format_of
@@ -36,7 +36,6 @@ class LinearFP8(Linear):
     `"amax"`, `"mse"`, or `"manual"` for `2**scale`. The layer has a `build_grad`, so use it through `call_module`.
     """
 
-    @names_user_line
     def __init__(
         self,
         out_features: int,

@@ -8,7 +8,6 @@ import numpy as np
 
 import popxl
 from popxl import ReplicaGrouping, Tensor
-from popxl.extending import names_user_line
 from popxl.ops.utils import cast_if_needed
 from popxl.utils import to_numpy
 from popxl_addons.layers._common import add_filled, from_torch, input_size
@@ -32,7 +31,6 @@ class LinearGQ(Linear):
     Groups of `group_size`, a multiple of 4, run along the outputs if `dim` is -1 or 1, and along the inputs if it is 0.
     """
 
-    @names_user_line
     def __init__(
         self,
         out_features: int,
@@ -46,7 +44,6 @@ class LinearGQ(Linear):
             raise ValueError(f"dim must be an axis of the (in, out) weight, not {dim}")
         self.group_size, self.dim = group_size, dim
 
-    @names_user_line
     def _add_weight(self, x: Tensor) -> Tensor:
         sizes = input_size(self, x, -1), self.out_features
         rows, (groups, words) = sizes[1 - self.dim % 2], packed_shape(sizes[self.dim], self.group_size)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import popxl
 from popxl import ReplicaGrouping, Tensor
 from popxl.errors import CoreError
-from popxl.extending import names_user_line, not_a_tensor, portable
+from popxl.extending import not_a_tensor, portable
 from popxl.ops.collectives import CollectiveOps, replicated_all_reduce
 from popxl_addons._shared import group_or_all
 
@@ -32,7 +32,6 @@ def _(
     return _all_reduce(g, op, group, backward, forward)
 
 
-@names_user_line
 @portable()
 def all_reduce(
     t: Tensor,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.extending import IGNORE_INDEX_ADVICE, check_indices, names_user_line, portable
+from popxl.extending import IGNORE_INDEX_ADVICE, check_indices, portable
 from popxl.ops.collectives import replicated_all_reduce
 from popxl.ops.utils import cast_if_needed
 from popxl_addons._shared import group_or_all
@@ -58,7 +58,6 @@ def _shifted(label: int, classes: int, group: ReplicaGrouping) -> Tensor:
     return label - rank * classes
 
 
-@names_user_line
 @portable()
 def cross_entropy_sharded_loss(
     logits: Tensor,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import popxl
 from popxl import Tensor, ops
 from popxl.errors import ShapeError
-from popxl.extending import IGNORE_INDEX_ADVICE, check_indices, names_user_line, portable
+from popxl.extending import IGNORE_INDEX_ADVICE, check_indices, portable
 from popxl.ops.utils import cast_if_needed
 from popxl_addons.ops._class_shards import at_indices, check_shard, is_below, zero_unless
 from popxl_addons.ops._common import widened
@@ -15,7 +15,6 @@ from popxl_addons.ops._common import widened
 __all__ = ["cross_entropy_sharded_wr_loss"]
 
 
-@names_user_line
 @portable()
 def cross_entropy_sharded_wr_loss(
     logits: Sequence[Tensor],

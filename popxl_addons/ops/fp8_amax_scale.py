@@ -6,13 +6,12 @@ import numpy as np
 
 import popxl
 from popxl import Tensor, ops
-from popxl.extending import names_user_line, portable
+from popxl.extending import portable
 from popxl_addons.ops._float8 import LARGEST_SCALE, format_of, magnitudes
 
 __all__ = ["fp8_amax_scale"]
 
 
-@names_user_line
 @portable()
 def fp8_amax_scale(src: Tensor, dtype: popxl.dtype = popxl.float8_143) -> Tensor:
     """The greatest int32 `log2_scale` from -31 to 31 at which `src` fits the float8 `dtype`."""

@@ -6,7 +6,7 @@ import numpy as np
 
 import popxl
 from popxl import Tensor, ops
-from popxl.extending import names_user_line, portable
+from popxl.extending import portable
 from popxl_addons.ops._float8 import LARGEST_SCALE, format_of, magnitudes
 
 __all__ = ["fp8_mse_scale"]
@@ -15,7 +15,6 @@ _SCALES = np.arange(-LARGEST_SCALE, LARGEST_SCALE + 1)
 _POWERS = 2.0 ** np.arange(-50, 49)  # no scale brings a value beyond these into either format
 
 
-@names_user_line
 @portable()
 def fp8_mse_scale(src: Tensor, dtype: popxl.dtype = popxl.float8_143) -> Tensor:
     """The int32 `log2_scale` from -31 to 31 with the least squared error in a cast to the float8 `dtype`.

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import popxl
 from popxl import Tensor, ops
-from popxl.extending import names_user_line, portable
+from popxl.extending import portable
 from popxl.ops.utils import cast_if_needed
 
 __all__ = ["grad_reduce_square_add"]
 
 
-@names_user_line
 @portable()
 def grad_reduce_square_add(t: Tensor, loss_scaling: float | Tensor) -> Tensor:
     """`sum(t**2) / loss_scaling**2` over this replica's elements, as a float32 scalar."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 import popxl
 from popxl import Tensor, ops
 from popxl.errors import DTypeError
-from popxl.extending import names_user_line, portable
+from popxl.extending import portable
 from popxl.ops.utils import cast_if_needed
 from popxl.utils import Array, to_numpy
 
@@ -31,7 +31,6 @@ def packed_shape(length: int, group_size: int) -> tuple[int, int]:
     return length // group_size, group_size // CODES_PER_WORD
 
 
-@names_user_line
 def group_quantize_compress_numpy(
     t: Any, group_size: int, dim: int
 ) -> tuple[NDArray[np.uint16], NDArray[np.float16], NDArray[np.float16]]:
@@ -65,7 +64,6 @@ def _per_group(shape: tuple[int, ...], **parameters: Any) -> list[Any]:
     return [value.reshape((*shape[:-1], 1)) for value in parameters.values()]
 
 
-@names_user_line
 def group_quantize_decompress_numpy(
     t: Array, group_scale: Array, group_bias: Array, dim: int
 ) -> NDArray[np.float16]:
@@ -76,7 +74,6 @@ def group_quantize_decompress_numpy(
     return np.moveaxis(values.reshape(*t.shape[:-2], -1), -1, dim)
 
 
-@names_user_line
 @portable()
 def group_quantize_decompress(t: Tensor, group_scale: Tensor, group_bias: Tensor, dim: int = -1) -> Tensor:
     """`group_quantize_decompress_numpy` as an op, for a matrix."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
 from popxl.errors import DTypeError, ShapeError
-from popxl.extending import names_user_line, portable
+from popxl.extending import portable
 from popxl.ops.collectives import replicated_all_reduce
 from popxl_addons._shared import group_or_all
 from popxl_addons.ops._common import widened
@@ -48,7 +48,6 @@ def _(
     return (dz - offset - z * slope) * factor, ops.sum(dy * z, 0), ops.sum(dy, 0)
 
 
-@names_user_line
 @portable()
 def layer_norm_distributed(
     t: Tensor, w: Tensor, b: Tensor, epsilon: float = 1e-5, group: ReplicaGrouping | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import popxl
 from popxl import ReplicaGrouping, Tensor
-from popxl.extending import names_user_line, portable
+from popxl.extending import portable
 from popxl.ops import collectives
 from popxl.ops.collectives import CollectiveOps
 from popxl_addons._shared import io_tiles_if
@@ -44,7 +44,6 @@ def replicated_all_reduce_strided_identical_grad_inputs(
     return all_reduce(t, op, _OPS, group, backward=False)
 
 
-@names_user_line
 def replicated_all_reduce_strided_graph(
     tensors: NamedTensors, group: ReplicaGrouping | None = None, op: str = "add", use_io_tiles: bool = False
 ) -> tuple[GraphWithNamedArgs, list[str]]:
@@ -69,7 +68,6 @@ def replicated_all_gather_strided(t: Tensor, group: ReplicaGrouping | None = Non
     return collectives.replicated_all_gather(t, group=group, output_shape="meta_shape", sum_gradients=True)
 
 
-@names_user_line
 def replicated_reduce_scatter_strided(
     t: Tensor,
     op: CollectiveOps = "add",

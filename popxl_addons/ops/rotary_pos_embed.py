@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 import popxl
 from popxl import Tensor, ops
 from popxl.errors import ShapeError
-from popxl.extending import names_user_line, portable
+from popxl.extending import portable
 from popxl.utils import Array
 
 __all__ = ["rotary_pos_embed", "trig_table_constants", "trig_tables"]
@@ -20,7 +20,6 @@ def _pairs(rotary_dim: int) -> int:
     return rotary_dim // 2
 
 
-@names_user_line
 def trig_tables(
     seq_len: int, rotary_dim: int, base: float = 10000, np_dtype: DTypeLike = "float32"
 ) -> tuple[Array, Array]:
@@ -53,7 +52,6 @@ def _(g: Tensor, y: Tensor, t: Tensor, sin: Tensor, cos: Tensor, interleaved: bo
     return {"t": _rotary_pos_embed(g, -sin, cos, interleaved)}
 
 
-@names_user_line
 @portable()
 def rotary_pos_embed(
     t: Tensor, sin: Tensor, cos: Tensor, rotary_dim: int | None = None, *, interleaved: bool = True

@@ -7,12 +7,11 @@ from typing import Any
 import popxl
 from popxl import Tensor, ops
 from popxl.errors import ShapeError
-from popxl.extending import names_user_line, portable
+from popxl.extending import portable
 
 __all__ = ["static_sparse_matmul"]
 
 
-@names_user_line
 @portable()
 def static_sparse_matmul(dense: Tensor, sparse: Any) -> Tensor:
     """`dense @ sparse`, for a constant SciPy sparse matrix in CSR or any other format."""

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.extending import names_user_line
 from popxl.ops import collectives
 from popxl.ops.collectives import CollectiveOps
 from popxl_addons.ops._common import widened
@@ -59,7 +58,6 @@ def global_norm(parameters: Sequence[Parameter]) -> Tensor:
         return ops.sqrt(total(sums, home))
 
 
-@names_user_line
 def clip_global_norm(max_norm: Number, only: Selector | None = None) -> Hook:
     """Scale the gradients together, so that their `global_norm` is at most `max_norm`."""
     max_norm = checked_number("max_norm", max_norm)
@@ -75,28 +73,24 @@ def clip_global_norm(max_norm: Number, only: Selector | None = None) -> Hook:
     return hook
 
 
-@names_user_line
 def clip_values(limit: float, only: Selector | None = None) -> Hook:
     """Clip each element of the gradients to `[-limit, limit]`."""
     checked_number("limit", limit)
     return map_gradients(lambda p: ops.clip(p.grad, -limit, limit), only)
 
 
-@names_user_line
 def l2_decay(rate: Number, only: Selector | None = None) -> Hook:
     """Add `rate * weight` to the gradients."""
     rate = checked_number("rate", rate)
     return map_gradients(lambda p: ops.scaled_add(p.grad, p.weight, b=p.local(rate)), only)
 
 
-@names_user_line
 def l1_decay(rate: Number, only: Selector | None = None) -> Hook:
     """Add `rate * sign(weight)` to the gradients."""
     rate = checked_number("rate", rate)
     return map_gradients(lambda p: ops.scaled_add(p.grad, ops.sign(widened(p.weight)), b=p.local(rate)), only)
 
 
-@names_user_line
 def reduce_over_replicas(op: CollectiveOps = "mean", only: Selector | None = None) -> Hook:
     """Take the `"mean"` or the sum (`"add"`) of each gradient over the replicas that hold the same weight.
 

@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 
 import popxl
 from popxl import ReplicaGrouping, Tensor
-from popxl.extending import names_user_line
 from popxl.ops.utils import check_in_graph
 from popxl.tensor import Variable
 from popxl_addons._shared import abridged, place_of
@@ -68,7 +67,6 @@ class Optimizer(ABC):
         replica_groupings: By name, for tensors that are not variables, and so do not know their grouping.
     """
 
-    @names_user_line
     def __init__(
         self,
         parameters: Named,
@@ -133,7 +131,6 @@ class Optimizer(ABC):
                     variables[key] = factory.create_tensor(f"optimizer.{key}")
         return NamedTensors.from_dict(variables)
 
-    @names_user_line
     def step(
         self, grads: Named, *, parameters: Named | None = None, state: Named | None = None, **settings: Number
     ) -> None:
@@ -169,7 +166,6 @@ class Optimizer(ABC):
             for parameter, own in updates:
                 self._apply(parameter, own, held)
 
-    @names_user_line
     def set(self, session: popxl.Session, only: Selector | None = None, **settings: float) -> None:
         """Change tunable settings from the host, between runs and with no recompilation.
 

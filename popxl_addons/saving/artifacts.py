@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from popxl._base.durable import PathLike
+from popxl.extending import PathLike
 
 _SCHEME = "wandb://"
 

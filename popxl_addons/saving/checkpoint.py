@@ -16,8 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from popxl._base.durable import replacing_files
-from popxl.extending import is_one_instances_rows
+from popxl.extending import is_one_instances_rows, replacing_files
 from popxl.tensor import Variable
 from popxl.utils import Array
 from popxl_addons._shared import raw_bytes

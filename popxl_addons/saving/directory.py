@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from popxl._base.durable import duplicate, locked, staging, sync
+from popxl.extending import duplicate, locked, staging, sync
 from popxl_addons._shared import abridged
 
 FORMAT, VERSION = "popxl-checkpoint", 1

@@ -13,7 +13,7 @@ import safetensors
 import safetensors.numpy
 
 import popxl
-from popxl._base.durable import replacing_file
+from popxl.extending import replacing_file
 from popxl.utils import Array
 
 if TYPE_CHECKING:

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 
 import popxl
 from popxl import Op, Tensor, editing, ops
-from popxl.extending import names_user_line
 from popxl_addons._shared import place_of
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.graph import GradInfos, GraphWithNamedArgs, known_gradients, wrapped
@@ -21,7 +20,6 @@ __all__ = ["autodiff", "autodiff_with_accumulation"]
 _COUNTER = "mean_accum_counter"
 
 
-@names_user_line
 def autodiff(
     graph: popxl.Graph | GraphWithNamedArgs,
     grads_provided: Iterable[Tensor] | None = None,
@@ -42,7 +40,6 @@ def autodiff(
     return GraphWithNamedArgs(info.graph, grad_graph_info=info)
 
 
-@names_user_line
 def autodiff_with_accumulation(
     graph: popxl.Graph | GraphWithNamedArgs,
     tensors_to_accumulate_grads: Iterable[Tensor],

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 import popxl
-from popxl.extending import names_user_line
 
 __all__ = ["set_available_memory_proportion_by_ipu", "set_graph_available_memory_proportion_by_ipu"]
 
@@ -21,7 +20,6 @@ def _set(graphs: Iterable[popxl.Graph], proportions: Iterable[float]) -> None:
             popxl.editing.set_hint(op, _HINT, by_ipu.get(op.ipu, by_ipu[0]))
 
 
-@names_user_line
 def set_graph_available_memory_proportion_by_ipu(graph: popxl.Graph, proportions: Iterable[float]) -> None:
     """Give the graph's own matmuls, convolutions, gathers and scatters the proportion listed for their IPU.
 
@@ -30,7 +28,6 @@ def set_graph_available_memory_proportion_by_ipu(graph: popxl.Graph, proportions
     _set([graph], proportions)
 
 
-@names_user_line
 def set_available_memory_proportion_by_ipu(ir: popxl.Ir, proportions: Iterable[float]) -> None:
     """`set_graph_available_memory_proportion_by_ipu` for every graph that exists so far."""
     _set(ir.graphs, proportions)

@@ -8,7 +8,7 @@ from typing import Any, overload
 import popxl
 from popxl import Op, Tensor, editing, ops
 from popxl.errors import GradientError
-from popxl.extending import check_no_reloads, names_user_line, plain_array
+from popxl.extending import check_no_reloads, plain_array
 from popxl.tensor import Constant
 from popxl.transforms import ExpectedConnectionType, GradGraphInfo
 from popxl_addons.dot_tree import DotTree, Tree
@@ -32,7 +32,6 @@ class Backprop:
         called_graphs_grad_info: As for `autodiff`.
     """
 
-    @names_user_line
     def __init__(self, wrt: Tensors, called_graphs_grad_info: GradInfos | None = None) -> None:
         self._wrt = wrt if isinstance(wrt, Tensor | DotTree) else list(wrt)
         self._wanted = dict.fromkeys(_in_current_graph(self._wrt, "wrt"))
@@ -40,7 +39,6 @@ class Backprop:
         self._totals: Gradients = {}
         self._kept: Gradients = {}  # where the early passes stopped
 
-    @names_user_line
     def early_backward(self, roots: Tensors, until: Tensors, grads: Any = None) -> None:
         """Differentiate now, from `roots` back to `until`, so that the activations between them can be freed.
 
@@ -51,7 +49,6 @@ class Backprop:
         for t, gradient in found.items():
             _add(self._kept if t in stops else self._totals, t, gradient)
 
-    @names_user_line
     def backward(self, roots: Tensors = (), grads: Any = None, allow_unused: bool = False) -> Any:
         """Differentiate from `roots`, and from where the early passes stopped, in one pass.
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import popxl
 from popxl import DeviceToHostStream, HostToDeviceStream, RemoteBuffer, ReplicaGrouping, Tensor
-from popxl.extending import as_int, names_user_line
+from popxl.extending import as_int
 from popxl.transforms import ExpectedConnectionType
 from popxl_addons.graph import GraphWithNamedArgs, wrapped
 from popxl_addons.named_tensors import NamedTensors
@@ -54,7 +54,6 @@ class BatchSerialResult:
     stored_buffers: dict[Tensor, RemoteHandle]
 
 
-@names_user_line
 def batch_serial_buffer(
     t: Tensor | popxl.TensorSpec, steps: int = 1, rows: int = 1, shard_group: ReplicaGrouping | None = None
 ) -> RemoteBuffer:
@@ -69,7 +68,6 @@ def batch_serial_buffer(
     return buffer
 
 
-@names_user_line
 def batch_serialise(
     graph: GraphWithNamedArgs,
     steps: int,
@@ -132,7 +130,6 @@ def batch_serialise(
     return BatchSerialResult(GraphWithNamedArgs(serial, source.args.remap(passed)), stored)
 
 
-@names_user_line
 def batch_serialise_fwd_and_grad(
     forward_graph: GraphWithNamedArgs,
     gradient_graph: GraphWithNamedArgs,

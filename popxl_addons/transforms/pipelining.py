@@ -45,7 +45,6 @@ class StageContext:
         finally:
             self._current = outer
 
-    @names_user_line
     def stash_and_restore_tensor(self, t: Tensor, from_stage: int | None = None) -> Tensor:
         """The value that `t` had for this micro-batch in an earlier stage, by default the one that made it.
 
@@ -66,7 +65,6 @@ class StageContext:
         with editing.beside(t):
             return ops.reshape(held, t.shape or (1,))
 
-    @names_user_line
     def stash_and_restore_activations(
         self, call_info: ops.CallSiteInfo, grad_info: GradGraphInfo | GraphWithNamedArgs
     ) -> Values:
@@ -150,7 +148,6 @@ def pipelined_execution(steps: int) -> Iterator[StageContext]:
     pipeline_ops({op: stage for op, stage in context._stage_of.items() if not op.erased}, steps)
 
 
-@names_user_line
 def pipeline_ops(stages: Mapping[Op, int], steps: int) -> None:
     """Replace ops of one graph, which handle one micro-batch, by a pipeline that handles `steps` of them.
 

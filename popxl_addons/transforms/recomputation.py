@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import popxl
 from popxl import Tensor, editing, ops
-from popxl.extending import names_user_line
 from popxl.transforms import ExpectedConnection, ExpectedConnectionType, GradGraphInfo
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.transforms._building import input_like
@@ -16,7 +15,6 @@ def _by_name(t: Tensor) -> str:
     return t.name
 
 
-@names_user_line
 def recompute_graph(grad_graph: GraphWithNamedArgs) -> GraphWithNamedArgs:
     """A graph that runs the forward graph and then its gradient graph, so it needs only the forward inputs.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import popxl
 from popxl import editing, ops
-from popxl.extending import as_int, names_user_line
+from popxl.extending import as_int
 from popxl.tensor import Constant
 from popxl_addons.transforms._aliases import Aliases
 from popxl_addons.transforms._building import fence, input_like
@@ -12,7 +12,6 @@ from popxl_addons.transforms._building import fence, input_like
 __all__ = ["repeat_graph"]
 
 
-@names_user_line
 def repeat_graph(graph: popxl.Graph, repeat_count: int) -> popxl.Graph:
     """Move all of a graph's ops to a new graph, which is returned, and make the graph repeat that.
 

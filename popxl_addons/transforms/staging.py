@@ -6,14 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from popxl import Op, Tensor, editing
-from popxl.extending import names_user_line
 from popxl_addons.transforms._aliases import Aliases
 from popxl_addons.transforms._seeds import is_seed
 
 __all__ = ["stages_by_placement"]
 
 
-@names_user_line
 def stages_by_placement(graph_ops: Iterable[Op]) -> dict[Op, int]:
     """Stages for `pipeline_ops`, in which each `ipu_copy` leads to the next stage.
 

@@ -48,7 +48,6 @@ class LocationInfo(NamedTuple):
 
 
 def _undefined(syntax: str, instead: str) -> Callable[..., NoReturn]:
-    @names_user_line
     def refuse(*operands: object) -> NoReturn:
         raise TypeError(f"tensors do not support {syntax}: use {instead}")
 
@@ -234,7 +233,6 @@ class Tensor(Handle):
             raise UndefinedValue(f"{self.name} has no place yet, because no op makes or uses it")
         return placement
 
-    @names_user_line
     def strides(self, shape: Iterable[int] | None = None) -> Shape:
         """The row-major strides in bytes, of this tensor's shape or the given one."""
         sizes = self.shape if shape is None else as_shape(shape)
@@ -294,7 +292,6 @@ class Tensor(Handle):
         """See `ops.ipu_copy`."""
         return popxl.ops.ipu_copy(self, destination, source)
 
-    @names_user_line
     def _operand(self, value: Any) -> Tensor:
         if isinstance(value, Tensor):
             return value
@@ -371,7 +368,6 @@ class Tensor(Handle):
     def __getitem__(self, key: Any) -> Tensor:
         return popxl.ops.subscript.subscript(self, key)
 
-    @names_user_line
     def __len__(self) -> int:
         if not self.shape:
             raise ValueError(f"{self.name} is a scalar, so it has no length or truth value")

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from popxl import dtypes
-from popxl._base.source import names_user_line
 from popxl._ir.context import get_current_graph
 from popxl._ir.replica_grouping import ReplicaGrouping
 from popxl._ir.tensor.base import Constant, Tensor
@@ -17,7 +16,6 @@ from popxl.dtype_sets import FLOAT8
 from popxl.utils import to_numpy
 
 
-@names_user_line
 def variable(
     data: Any,
     dtype: dtypes.DTypeLike | None = None,
@@ -48,7 +46,6 @@ def variable(
     return Variable._from(recipe, name)
 
 
-@names_user_line
 def constant(
     data: Any,
     dtype: dtypes.DTypeLike | None = None,
@@ -64,7 +61,6 @@ def constant(
     return Constant._holding(array, name)
 
 
-@names_user_line
 def graph_input(
     shape: Iterable[int],
     dtype: dtypes.DTypeLike,
@@ -78,7 +74,6 @@ def graph_input(
     return tensor
 
 
-@names_user_line
 def graph_output(t: Tensor) -> None:
     """Append an output to the current graph. Existing calls of the graph gain it too."""
     get_current_graph().add_output(t)

@@ -7,7 +7,6 @@ from typing import Any
 
 from popxl import dtypes
 from popxl._base.arguments import Shape, as_shape
-from popxl._base.source import names_user_line
 
 
 class DeferredData:
@@ -22,7 +21,6 @@ class DeferredData:
         initialiser: Returns host data of that shape.
     """
 
-    @names_user_line
     def __init__(self, shape: Iterable[int], dtype: dtypes.DTypeLike, initialiser: Callable[[], Any]) -> None:
         if not callable(initialiser):
             raise TypeError(f"the initialiser must be callable, not {type(initialiser).__name__}")

@@ -8,7 +8,6 @@ from typing import Any
 
 from popxl import dtypes
 from popxl._base.arguments import Shape, as_int, as_shape
-from popxl._base.source import names_user_line
 from popxl._ir.context import get_ir
 from popxl._ir.remote_buffer import RemoteBuffer, check_remote_buffer
 from popxl._ir.replica_grouping import ReplicaGrouping
@@ -18,7 +17,6 @@ from popxl._ir.tensor.variable_checks import check_grouping, shape_per_group, va
 from popxl._ir.tensor.variables import RemoteEntry, RetrievalMode, Variable
 
 
-@names_user_line
 def remote_variable(
     data: Any,
     remote_buffer: RemoteBuffer,
@@ -46,7 +44,6 @@ def remote_variable(
     return variable
 
 
-@names_user_line
 def remote_replica_sharded_variable(
     data: Any,
     remote_buffer: RemoteBuffer,
@@ -80,7 +77,6 @@ def remote_replica_sharded_variable(
     return variable
 
 
-@names_user_line
 def replica_sharded_buffer(
     shape: Iterable[int],
     dtype: dtypes.DTypeLike,
@@ -98,7 +94,6 @@ def replica_sharded_buffer(
     return _sharded_buffer(whole, dtype, replica_grouping, shard_over, entries)
 
 
-@names_user_line
 def replica_sharded_variable(
     data: Any,
     dtype: dtypes.DTypeLike | None = None,

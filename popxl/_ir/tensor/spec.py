@@ -8,7 +8,6 @@ from typing import Any
 
 from popxl import dtypes
 from popxl._base.arguments import Shape, as_shape
-from popxl._base.source import names_user_line
 
 _KEYS = ("shape", "dtype", "meta_shape")
 
@@ -26,7 +25,6 @@ class TensorSpec(Mapping[str, Any]):
     dtype: dtypes.dtype
     meta_shape: Shape
 
-    @names_user_line
     def __init__(
         self, shape: Iterable[int], dtype: dtypes.DTypeLike, meta_shape: Iterable[int] | None = ()
     ) -> None:

@@ -9,6 +9,7 @@ except ModuleNotFoundError as _error:
         "importing ONNX models needs the onnx package: `pip install onnx`", name="onnx"
     ) from None
 
+from popxl.extending import register_library
 from popxl.importers.onnx import element_types, narrowing
 from popxl.importers.onnx.analysis import ordered_nodes, plain_domain
 from popxl.importers.onnx.converter import Converter, infer_types
@@ -37,3 +38,5 @@ __all__ = [
     "supported_operators",
     "unsupported_nodes",
 ]
+
+register_library(__name__)

@@ -11,7 +11,7 @@ import onnx
 import popxl
 from popxl import Tensor, TensorSpec, editing
 from popxl.errors import ModelImportError
-from popxl.extending import names_user_line, recording
+from popxl.extending import recording
 from popxl.importers.onnx import (
     analysis,
     element_types,
@@ -103,14 +103,12 @@ class Converter:
         held = numpy_dtype(self.value(name))
         return onnx.helper.np_dtype_to_tensor_dtype(self._scope.emulated_type(name) or held)
 
-    @names_user_line
     def __getitem__(self, name: str) -> Tensor:
         value = self.value(name)
         if value is None or isinstance(value, list):
             raise ModelImportError(f"{name!r} is a sequence or an empty optional, not a tensor")
         return self.as_tensor(value)
 
-    @names_user_line
     def value(self, name: str) -> Any:
         """What a name holds: a tensor, an array if it is known at import, a list of them, or None."""
         return self._scope[name]
@@ -122,7 +120,6 @@ class Converter:
             value = value.astype(narrowing.SHORT[value.dtype].as_numpy())
         return conversion.tensor(value)
 
-    @names_user_line
     def convert(
         self, nodes: Iterable[onnx.NodeProto] | None = None, outputs: Iterable[str] | None = None
     ) -> None:
@@ -161,7 +158,6 @@ class Converter:
                 editing.set_hint(op, "available_memory_proportion", np.ravel(marks["__available_memory"])[0])
 
 
-@names_user_line
 def infer_types(
     node: onnx.NodeProto,
     inputs: Mapping[str, TensorSpec | Array],

@@ -14,7 +14,6 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped,u
 from onnx import TensorProto, numpy_helper
 
 from popxl.errors import ModelImportError
-from popxl.extending import names_user_line
 from popxl.importers.onnx import element_types
 from popxl.importers.onnx.analysis import Functions, functions_by_key, needed_at_import, opset_versions
 from popxl.importers.onnx.external_data import LFS_POINTER, read_external
@@ -56,7 +55,6 @@ class OnnxModel:
         needed = self.needed_at_import()
         return [name for name, t in self.initializers.items() if name not in needed and _is_learned(t)]
 
-    @names_user_line
     def read(self, tensor: Stored) -> Array:
         """A stored tensor's value in its exact dtype, from the model or from the file that it names."""
         return read_tensor(tensor, self.path)
@@ -119,7 +117,6 @@ def _densified(tensor: onnx.SparseTensorProto, exact: np.dtype[Any], model_path:
     return dense
 
 
-@names_user_line
 def load_model(source: Any) -> OnnxModel:
     """Read a model from a path, a binary file, bytes or an `onnx.ModelProto`, which is never changed."""
     if isinstance(source, OnnxModel):

@@ -11,7 +11,7 @@ import numpy as np
 
 import popxl
 from popxl import Tensor, ops
-from popxl.extending import names_user_line
+from popxl.extending import register_library
 from popxl.importers.model import ImportedModel, ipu_of
 from popxl.tensor import Variable
 from popxl.utils import Array
@@ -52,7 +52,6 @@ class ImportedOnnx(ImportedModel):
             each_replica = self.ir.replica_grouping(group_size=1)
             return popxl.variable(seeds, name="random_seed", replica_grouping=each_replica)
 
-    @names_user_line
     def call_with_info(self, *inputs: Any, weights: Mapping[str, Tensor] | None = None) -> ops.CallSiteInfo:
         """As calling the model, but returns the site, which autodiff's `inputs_dict` takes."""
         name, is_by_name = self._seed_name, len(inputs) == 1 and isinstance(inputs[0], Mapping)
@@ -72,3 +71,6 @@ class ImportedOnnx(ImportedModel):
             seed, following = ops.split_random_seed(state)
             self._advanced = ops.var_updates.copy_var_update_(state, following)
         return seed
+
+
+register_library(__name__)

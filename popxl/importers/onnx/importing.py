@@ -12,7 +12,7 @@ import onnx
 import popxl
 from popxl import Tensor
 from popxl.errors import ModelImportError
-from popxl.extending import collector_paused, names_user_line, plain_array
+from popxl.extending import collector_paused, plain_array
 from popxl.importers.model import target_ir
 from popxl.importers.onnx import analysis, element_types
 from popxl.importers.onnx.converter import Converter
@@ -203,7 +203,6 @@ def _check_known(names: Iterable[str], known: set[str], argument: str, kind: str
         raise ModelImportError(f"{unknown[0]!r} is among the {argument}, but the model has no such {kind}")
 
 
-@names_user_line
 def unsupported_nodes(
     model: Any,
     input_shapes: Mapping[str, Any] | None = None,

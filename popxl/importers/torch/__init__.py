@@ -6,7 +6,6 @@ import importlib.util
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from popxl.extending import names_user_line
 from popxl.ir import Ir
 
 if TYPE_CHECKING:
@@ -15,7 +14,6 @@ if TYPE_CHECKING:
 __all__ = ["from_torch"]
 
 
-@names_user_line
 def from_torch(
     module: Any,
     example_inputs: Any = (),

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from popxl import ops
-from popxl.extending import names_user_line
+from popxl.extending import register_library
 from popxl.graph import Graph
 from popxl.importers.model import ImportedModel, ipu_of
 from popxl.importers.torch.exporting import Exported, by_parameter, tensors_of
@@ -68,7 +68,6 @@ class TorchModel(ImportedModel):
         """The IPU of each weight by name, which `auto_shard` may change. An unused one is on IPU 0."""
         return {name: ipu_of(t) or 0 for name, t in self.weight_inputs.items()}
 
-    @names_user_line
     def call_with_info(
         self, *inputs: Any, weights: Mapping[str, Tensor] | None = None, **kwargs: Any
     ) -> ops.CallSiteInfo:
@@ -84,7 +83,6 @@ class TorchModel(ImportedModel):
         site = self.call_with_info(*inputs, weights=weights, **kwargs)
         return self._outputs.filled(site.outputs)
 
-    @names_user_line
     def copy_weights_to_module(self, session: Session, weights: Mapping[str, Tensor] | None = None) -> None:
         """Overwrite the module's parameters and buffers with their values in a session.
 
@@ -105,7 +103,6 @@ class TorchModel(ImportedModel):
             for name, t in variables.items():
                 targets[name].copy_(torch.from_numpy(np.array(values[t])))
 
-    @names_user_line
     def copy_weights_from_module(self, session: Session) -> None:
         """Overwrite `variables()` in a session with the module's present parameters and buffers."""
         variables, sources = self.variables(), tensors_of(self.module)
@@ -121,3 +118,6 @@ class TorchModel(ImportedModel):
             if isinstance(value, Tensor | np.ndarray | torch.Tensor) or value != fixed:
                 raise ValueError(f"{path} was fixed at {fixed!r} by the import, so it cannot be {value!r}")
         return flat
+
+
+register_library(__name__)

@@ -9,7 +9,7 @@ from typing import Any, Literal, overload
 from popxl._base.collector import collector_paused
 from popxl._base.hints import not_a_graph
 from popxl._base.log import logger
-from popxl._base.source import SourceLine, names_user_line, user_line
+from popxl._base.source import SourceLine, user_line
 from popxl._ir import Graph, Ir, Tensor, get_current_context
 from popxl._ir.graph import callees_first
 from popxl.errors import GradientError
@@ -44,7 +44,7 @@ class _Callees(Workspace):
         """Check `root` and all below it before changing any, then differentiate those below."""
         graphs = callees_first(root, self._missing)
         for graph in graphs:
-            check_no_writes(graph.ops, graph._title)
+            check_no_writes(graph.ops, graph.title)
         for graph in graphs[:-1]:
             self._differentiate(graph, recompute)
 
@@ -82,7 +82,7 @@ class _Callees(Workspace):
 def _check_differentiable(callee: Graph, site: SourceLine | None) -> None:
     if not callee.differentiable:
         raise GradientError(
-            f"{callee._title}, called at {site}, is marked as not differentiable. "
+            f"{callee.title}, called at {site}, is marked as not differentiable. "
             "Supply its gradient graph in called_graphs_grad_info"
         )
 
@@ -94,7 +94,7 @@ def _listed(tensors: Tensors, default: Iterable[Tensor], graph: Graph, what: str
     for t in listed:
         if t not in graph:
             raise GradientError(
-                f"{what} lists {t.name}, which is in {t.graph._title} and not in {graph._title}"
+                f"{what} lists {t.name}, which is in {t.graph.title} and not in {graph.title}"
             )
     return listed
 
@@ -105,7 +105,7 @@ def _warn_of_intermediates(graph: Graph, provided: list[Tensor]) -> None:
         logger.warning(
             "the autodiff at %s is provided gradients for tensors that are not outputs of %s: %s",
             user_line(),
-            graph._title,
+            graph.title,
             ", ".join(names),
         )
 
@@ -114,7 +114,7 @@ def _check_reached(graph: Graph, required: list[Tensor], draft: GradientDraft) -
     for t in required:
         if t not in draft.gradients:
             raise GradientError(
-                f"no gradient reaches {t.name} (made at {t.source}) in {graph._title}: it is unused, detached, "
+                f"no gradient reaches {t.name} (made at {t.source}) in {graph.title}: it is unused, detached, "
                 "under no_backprop, or only an index, label, seed or condition. Leave it out of grads_required"
             )
 
@@ -143,7 +143,6 @@ def autodiff(
 ) -> dict[Graph, GradGraphInfo]: ...
 
 
-@names_user_line
 def autodiff(
     graph: Graph,
     grads_provided: Tensors = None,
@@ -172,7 +171,7 @@ def autodiff(
     provided = _listed(grads_provided, graph.outputs, graph, "grads_provided")
     required = _listed(grads_required, graph.inputs, graph, "grads_required")
     if not required:
-        raise GradientError(f"no gradient of {graph._title} is asked for: grads_required is empty")
+        raise GradientError(f"no gradient of {graph.title} is asked for: grads_required is empty")
     _warn_of_intermediates(graph, provided)
     with collector_paused(), ExitStack() as undo:
         callees = _Callees(graph.ir, called_graphs_grad_info, undo)

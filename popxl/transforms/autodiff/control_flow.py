@@ -55,7 +55,7 @@ def _gaps(op: Op, info: GradGraphInfo, seeded: list[Tensor], wanted: list[Tensor
     def lack(what: str, name: str) -> GradientError:
         return GradientError(
             f"a gradient reaches the {op.kind} at {op.source}, but the gradient graph that is given for "
-            f"{info.forward_graph._title} {what}. Add that to its {name}. {STOP_IT}"
+            f"{info.forward_graph.title} {what}. Add that to its {name}. {STOP_IT}"
         )
 
     refusals, taken, known = {}, _seeds_of(info), {*info.outputs, *info._left_out}
@@ -82,7 +82,7 @@ def _activations(
     for t in needed:
         if t not in values:
             raise GradientError(
-                f"{info.graph.name} needs {t.name}, which is neither an input nor an output of {callee.graph._title}"
+                f"{info.graph.name} needs {t.name}, which is neither an input nor an output of {callee.graph.title}"
             )
     return values
 
@@ -94,7 +94,7 @@ def _call_gradient_graph(
     callee = site[0]
     if extra := info.graph.inputs[len(info.expected_inputs) :]:
         raise GradientError(
-            f"the input {extra[0].name} of {info.graph._title} stands for nothing in the forward graph, so the "
+            f"the input {extra[0].name} of {info.graph.title} stands for nothing in the forward graph, so the "
             f"gradient of the {op.kind} at {op.source} has no argument for it"
         )
     seeds: dict[Tensor, list[Tensor]] = {}

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from enum import Enum
 
-from popxl._base.source import names_user_line
 from popxl._ir import Graph, Tensor
 from popxl.errors import GradientError
 from popxl.ops.call import CallSiteInfo
@@ -70,7 +69,6 @@ class GradGraphInfo:
         raise TypeError("a GradGraphInfo comes from autodiff, or from GradGraphInfo.create")
 
     @classmethod
-    @names_user_line
     def create(
         cls,
         graph: Graph,
@@ -120,7 +118,6 @@ class GradGraphInfo:
         """The **forward** tensor whose gradient each output is."""
         return tuple(connection.fwd_tensor for connection in self._expected_outputs)
 
-    @names_user_line
     def inputs_dict(self, fwd_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
         """The activations from a forward call, as the `inputs_dict` of a call of the gradient graph."""
         _check_site(fwd_call_info, self._forward_graph)
@@ -134,13 +131,11 @@ class GradGraphInfo:
             if connection.connection_type is ExpectedConnectionType.Fwd
         }
 
-    @names_user_line
     def fwd_graph_ins_to_grad_parent_outs(self, grad_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
         """The results of a gradient call, keyed by the forward graph's inputs."""
         _check_site(grad_call_info, self._graph)
         return dict(zip(self.outputs, grad_call_info.outputs, strict=False))
 
-    @names_user_line
     def fwd_parent_ins_to_grad_parent_outs(
         self, fwd_call_info: CallSiteInfo, grad_call_info: CallSiteInfo
     ) -> dict[Tensor, Tensor]:

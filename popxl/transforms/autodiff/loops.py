@@ -109,7 +109,7 @@ class _Reversal:
             is_whole = workspace.has_own_gradient(body)
             outputs = ops.call(body, *inputs) if is_whole else clone_out_of_place(body, inputs)
         step._add_outputs([outputs[index] for index in callee.outputs])
-        check_no_writes(step.ops, body._title)
+        check_no_writes(step.ops, body.title)
         twin = dict(zip(body.inputs, inputs, strict=True))
         self._arguments = {twin[t]: outer for t, outer in zip(callee.inputs, arguments, strict=True)}
         self._carried = {twin[t]: output for t, output in zip(callee.carried, step.outputs, strict=True)}

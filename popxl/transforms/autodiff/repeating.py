@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from popxl._base.source import names_user_line
 from popxl._ir import Context, Graph, Op, OpKind, ReplacedContext, Rule, Tensor, get_current_context
 from popxl._ir.graph import ops_under
 from popxl._ir.tensor.creation import graph_input
@@ -34,7 +33,6 @@ def _reaches_outside(op: Op) -> bool:
     return op.definition.effect or op.definition.channel is not None
 
 
-@names_user_line
 def without_effects(graph: Graph) -> Graph:
     """A graph that computes the same outputs, but prints and stores nothing. It is `graph` if that never does.
 

@@ -40,7 +40,7 @@ def clone_out_of_place(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor
 
     def current(t: Tensor) -> Tensor:
         if t in stale:
-            raise _refusal(stale[t], t, graph._title)
+            raise _refusal(stale[t], t, graph.title)
         mapping[t] = counterpart(first_name.get(t, t), mapping)
         return mapping[t]
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from popxl import editing
 from popxl._base.arguments import as_int
-from popxl._base.source import names_user_line
 from popxl._ir import Context, Graph, Op, ReplacedContext
 from popxl._ir.graph import ops_under
 from popxl.compiler.target import Backend
@@ -30,7 +29,6 @@ class Shard(NamedTuple):
     nbytes: int
 
 
-@names_user_line
 def auto_shard(
     graph: Graph, n: int, chip: Chip | str | None = None, *, backend: Backend | None = None
 ) -> tuple[Shard, ...]:
@@ -68,7 +66,7 @@ def _check_unsharded(graph: Graph) -> None:
     for op in ops_under(graph):
         first = first or op
         if op.ipu != first.ipu or op.kind == "ipu_copy":
-            raise ValueError(f"{graph._title} is already spread over IPUs: see its {op.kind} at {op.source}")
+            raise ValueError(f"{graph.title} is already spread over IPUs: see its {op.kind} at {op.source}")
 
 
 class _Sharder:
@@ -106,7 +104,7 @@ class _Sharder:
             largest = graph.ops[sizes.index(max(sizes))]
             alone = f"The {largest.kind} at {largest.source} alone needs {max(sizes):,}"
             raise OutOfMemoryError(
-                f"{graph._title} does not fit {self._count} IPUs with {int(capacity):,} bytes for tensors each. "
+                f"{graph.title} does not fit {self._count} IPUs with {int(capacity):,} bytes for tensors each. "
                 + (f"It needs {fewest}" if fewest else alone)
             )
         return stages
