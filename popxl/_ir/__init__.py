@@ -1,7 +1,7 @@
 """The graph IR. No other folder touches the private members of its classes."""
 
 from popxl._ir.context import Context, Placement, ReplacedContext, get_current_context, get_current_graph
-from popxl._ir.graph import Graph
+from popxl._ir.graph import Graph, draft_graph
 from popxl._ir.ir import Ir
 from popxl._ir.op import Callee, Op
 from popxl._ir.op_kind import Family, OpKind, Rule

@@ -9,10 +9,12 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from popxl._base.handle import Handle
+from popxl._base.traversal import post_order, reachable
 from popxl._ir.context import get_current_graph, pop_graph, push_graph
 from popxl._ir.display.listing import graph_listing
 from popxl._ir.display.notebook import graph_html
 from popxl._ir.op import Op
+from popxl._ir.op_kind import Family
 from popxl._ir.tensor.base import Constant, Tensor
 from popxl._ir.tensor.variables import Variable
 from popxl.errors import CoreError
@@ -39,9 +41,15 @@ class Graph(Handle):
     Attributes:
         differentiable: Set it to False to make `autodiff` refuse a call of this graph whose gradient graph
             was not supplied.
+        differentiated_ops: For a gradient graph, the forward ops that its gradients pass through.
+        activations: For a gradient graph, the forward tensor that each input stands for, gradients apart.
+        sites_in_custom_ops: The call sites that `call_sites` leaves out, since custom ops hide them.
     """
 
     differentiable = True
+    differentiated_ops: tuple[Op, ...] = ()
+    activations: Mapping[Tensor, Tensor] = MappingProxyType({})
+    sites_in_custom_ops: list[Op]
 
     _ir: Ir
     _id: str
@@ -54,11 +62,6 @@ class Graph(Handle):
     _first: Op | None = None
     _last: Op | None = None
     _call_sites: dict[Op, None]
-    _sites_in_custom_ops: list[Op]  # hidden from users, but they must follow a change of the outputs
-    _differentiated_through: tuple[Op, ...] = ()  # for a gradient graph, the forward ops on its paths
-    _activations: Mapping[Tensor, Tensor] = MappingProxyType(
-        {}
-    )  # and the forward value that an input stands for
     _hooks: dict[int, Callable[[Op], Any]]
     _hook_handles: Iterator[int]
 
@@ -73,7 +76,7 @@ class Graph(Handle):
         graph._names, graph._listed = names or Names(), names is not None
         graph._tensors, graph._stream_ids, graph._inputs, graph._outputs = {}, set(), {}, []
         graph._call_sites, graph._hooks, graph._hook_handles = {}, {}, itertools.count()
-        graph._sites_in_custom_ops = []
+        graph.sites_in_custom_ops = []
         return graph
 
     @property
@@ -97,6 +100,11 @@ class Graph(Handle):
         return self._ir.main_graph
 
     @property
+    def is_in_ir(self) -> bool:
+        """False for a draft, such as a custom op's body, which `Ir.graphs` does not list."""
+        return self._listed
+
+    @property
     def inputs(self) -> tuple[Tensor, ...]:
         """The inputs in order."""
         return tuple(self._inputs)
@@ -110,6 +118,14 @@ class Graph(Handle):
     def by_ref_inputs(self) -> tuple[Tensor, ...]:
         """The inputs that every site copies back."""
         return tuple(t for t, by_ref in self._inputs.items() if by_ref)
+
+    def has_input(self, t: object) -> bool:
+        """Whether this is one of the inputs."""
+        return isinstance(t, Tensor) and t in self._inputs
+
+    def is_by_ref(self, t: Tensor) -> bool:
+        """Whether this is one of `by_ref_inputs`."""
+        return self._inputs.get(t, False)
 
     @property
     def modified_inputs(self) -> tuple[Tensor, ...]:
@@ -172,9 +188,10 @@ class Graph(Handle):
 
     def add_output(self, t: Tensor) -> None:
         """Append an output. Existing calls gain a result; existing repeats and conditionals do not."""
-        self._add_outputs([t])
+        self.add_outputs([t])
 
-    def _add_outputs(self, tensors: Sequence[Tensor]) -> None:
+    def add_outputs(self, tensors: Sequence[Tensor]) -> None:
+        """As `add_output` for several, at the cost of one."""
         for t in tensors:
             if not isinstance(t, Tensor) or t not in self:
                 raise ValueError(f"an output of {self.title} must be one of its tensors, not {t!r}")
@@ -183,24 +200,12 @@ class Graph(Handle):
         for index in added:
             self._outputs[index]._output_at |= {index}
         for site in self._call_sites:
-            if site.kind == "call":
+            if site.family is Family.CALL:
                 callee = site._attributes["callee"]
                 site._attributes["callee"] = callee._replace(outputs=(*callee.outputs, *added))
                 site.outputs += tuple(
                     site._new_result(t.spec, i) for t, i in zip(tensors, added, strict=True)
                 )
-
-    def _set_output(self, index: int, t: Tensor) -> None:
-        self._outputs[index]._output_at -= {index}
-        self._outputs[index] = t
-        t._output_at |= {index}
-        self._names.edits += 1
-
-    def _remove_output(self, index: int) -> None:
-        for later in range(index + 1, len(self._outputs)):
-            self._set_output(later - 1, self._outputs[later])
-        self._outputs.pop()._output_at -= {len(self._outputs)}
-        self._names.edits += 1
 
     def register_op_created_hook(self, fn: Callable[[Op], Any]) -> int:
         """Call `fn(op)` after each op is added to this graph. Returns a handle for removing it."""
@@ -286,7 +291,12 @@ class Graph(Handle):
         """What the call sites pass for an input."""
         if graph_input in self._inputs:
             for site in self._call_sites:
-                yield from (bound[graph_input] for bound in site._bound().arguments if graph_input in bound)
+                yield from (bound[graph_input] for bound in site.bindings.arguments if graph_input in bound)
+
+
+def draft_graph(ir: Ir, name: str) -> Graph:
+    """An empty graph that may use the Ir's graphs, but leaves no trace in the Ir."""
+    return Graph._create(ir, name)
 
 
 def _spread_out(first: Op, low: int) -> None:
@@ -315,46 +325,34 @@ def recording(graph: Graph) -> Iterator[list[Op]]:
 
 
 @contextmanager
-def tagging(tag: str, value: Any = True) -> Iterator[list[Op]]:
-    """Tag the ops that the block adds to the current graph, and yield the list of them. An inner block wins."""
+def tagging(tag: str, value: Any = True, *, override: bool = False) -> Iterator[list[Op]]:
+    """Tag the ops that the block adds to the current graph, and yield the list of them.
+
+    An op that has the tag already, as from an inner block, keeps its value unless `override` is set.
+    """
     with recording(get_current_graph()) as added:
         yield added
     for op in added:
-        op.tags.setdefault(tag, value)
+        if override or tag not in op.tags:
+            op.tags[tag] = value
 
 
 def storage_of(tensors: Iterable[Tensor]) -> set[Tensor]:
     """The tensors, and all that they are views or overwritten forms of."""
-    reached = list(tensors)
-    seen = set(reached)
-    for tensor in reached:
-        for base in tensor.producer.aliased_inputs if tensor.producer else ():
-            if base not in seen:
-                seen.add(base)
-                reached.append(base)
-    return seen
+    return set(reachable(tensors, lambda t: t._producer.aliased_inputs if t._producer else ()))
 
 
 def callees_first(root: Graph, callees: Callable[[Graph], Iterable[Graph]] | None = None) -> list[Graph]:
     """`root` and the graphs below it, each after those that it runs."""
-    callees = callees or (lambda graph: graph.called_graphs)
-    finished: dict[Graph, None] = {}
-    path = {root: iter(callees(root))}
-    while path:
-        graph = next(reversed(path))
-        callee = next(path[graph], None)
-        if callee is None:
-            del path[graph]
-            finished[graph] = None
-        elif callee in path:
-            site = next(op for op in graph.ops if callee in op.called_graphs)
-            raise CoreError(
-                f"{callee.title} ends up calling itself, through the {site.kind} at {site.source}. "
-                "Graphs cannot be recursive: use ops.repeat"
-            )
-        elif callee not in finished:
-            path[callee] = iter(callees(callee))
-    return list(finished)
+    return post_order(root, callees or (lambda graph: graph.called_graphs), _refuse_recursion)
+
+
+def _refuse_recursion(caller: Graph, callee: Graph) -> None:
+    site = next(op for op in caller.ops if callee in op.called_graphs)
+    raise CoreError(
+        f"{callee.title} ends up calling itself, through the {site.kind} at {site.source}. "
+        "Graphs cannot be recursive: use ops.repeat"
+    )
 
 
 def ops_under(graph: Graph) -> Iterator[Op]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from popxl._base.source import SourceLine, user_line
+from popxl._base.traversal import reachable
 from popxl._ir.context import Context, Placement, TileSetName
 from popxl._ir.op_kind import Family, OpKind
 from popxl._ir.tensor.base import Tensor
@@ -70,13 +71,19 @@ class Callee(NamedTuple):
         return graph_input in self.modified or self.graph._inputs[graph_input]
 
 
-class _Bindings:
-    """Look-ups between a site's tensors and its callees', which stay cheap with thousands of arguments."""
+class Bindings:
+    """Look-ups between a call site's tensors and its callees', which stay cheap with thousands of arguments.
+
+    Attributes:
+        arguments: For each callee, the argument of each input.
+        inputs: The callees' inputs that each argument is given for.
+        result_index: The position of each result.
+    """
 
     def __init__(self, op: Op) -> None:
         self._made_from = self._state(op)
         self.arguments = [dict(zip(callee.inputs, given, strict=True)) for callee, given in op.sites]
-        self.inputs: dict[Tensor, list[Tensor]] = {}  # by argument
+        self.inputs: dict[Tensor, list[Tensor]] = {}
         for bound in self.arguments:
             for inner, outer in bound.items():
                 self.inputs.setdefault(outer, []).append(inner)
@@ -105,6 +112,7 @@ class Op:
         name_scopes: The name scopes that were open.
         label: The name given by `op_debug_context`, if any.
         source: The user's line.
+        result_name: The name that was asked for the results, if any.
         tags: Free for transforms to use. Clones keep them.
     """
 
@@ -118,15 +126,15 @@ class Op:
     name_scopes: tuple[str, ...]
     label: str | None
     source: SourceLine
+    result_name: str | None = None
 
     _attributes: dict[str, Any]
     _after: tuple[Op, ...]
     _previous: Op | None
     _next: Op | None
     _position: int
-    _result_name: str | None = None
     _tags: dict[str, Any] | None = None
-    _bindings: _Bindings | None = None
+    _bindings: Bindings | None = None
     _erased = False
 
     @property
@@ -146,7 +154,7 @@ class Op:
     @property
     def stage(self) -> int | None:
         """The pipeline stage that `editing.STAGE_TAG` gives the op, if any."""
-        return self._tags.get(STAGE_TAG) if self._tags else None
+        return cast(int | None, self.tag(STAGE_TAG))
 
     @property
     def name(self) -> str:
@@ -173,7 +181,7 @@ class Op:
     @property
     def differentiable(self) -> bool:
         """False if the op's kind stops gradients, or it was made under `no_backprop`."""
-        return self.definition.differentiable and not (self._tags and NO_BACKPROP_TAG in self._tags)
+        return self.definition.differentiable and not self.tag(NO_BACKPROP_TAG)
 
     @property
     def is_view(self) -> bool:
@@ -248,25 +256,33 @@ class Op:
         """The stream, remote buffer or graph that the op transfers through, or None."""
         return self._attributes[self.definition.channel] if self.definition.channel else None
 
+    @property
+    def bindings(self) -> Bindings:
+        """For a call site, how its tensors pair with its callees'."""
+        if self._bindings is None or not self._bindings.describes(self):
+            self._bindings = Bindings(self)
+        return self._bindings
+
+    @property
+    def position(self) -> int:
+        """A key that sorts a graph's ops into their order. An edit may change it."""
+        return self._position
+
+    @property
+    def next_op(self) -> Op | None:
+        """The op after this one in its graph."""
+        return self._next
+
+    def tag(self, name: str, default: Any = None) -> Any:
+        """One of the `tags`."""
+        return self._tags.get(name, default) if self._tags else default
+
     def precedes(self, other: Op) -> bool:
         """Whether this op comes before another of the same graph."""
         return self._position < other._position
 
     def _callees(self) -> list[Callee]:
         return [self._attributes[callee] for callee, _ in self.definition.sites]
-
-    def _bound(self) -> _Bindings:
-        if self._bindings is None or not self._bindings.describes(self):
-            self._bindings = _Bindings(self)
-        return self._bindings
-
-    def _set_inputs(self, names: Iterable[str], inputs: Iterable[Tensor]) -> None:
-        for tensor in self.inputs:
-            tensor._consumers.pop(self, None)
-            tensor._usage = None
-        self.input_names, self.inputs = tuple(names), tuple(inputs)
-        self._connect()
-        self.graph._names.edits += 1
 
     def _connect(self) -> None:
         for tensor in self.inputs:
@@ -275,7 +291,7 @@ class Op:
                 tensor._usage.add(tensor, self)
 
     def _new_result(self, spec: TensorSpec, index: int) -> Tensor:
-        name = self._result_name or f"{self.definition.name}:{self.id}" + (f".{index}" if index else "")
+        name = self.result_name or f"{self.definition.name}:{self.id}" + (f".{index}" if index else "")
         result = Tensor._create(self.graph, "/".join((*self.name_scopes, name)), spec, self.source)
         result._producer = self
         return result
@@ -286,13 +302,7 @@ class Op:
 
 def _surviving(ops: Sequence[Op]) -> tuple[Op, ...]:
     """Replace each erased op by what it followed, so that erasing breaks no chain of constraints."""
-    reached = list(dict.fromkeys(ops))
-    seen = set(reached)
-    for op in reached:
-        if op._erased:
-            reached.extend(earlier for earlier in op._after if earlier not in seen)
-            seen.update(op._after)
-    return tuple(op for op in reached if not op._erased)
+    return tuple(op for op in reachable(ops, lambda op: op._after if op._erased else ()) if not op._erased)
 
 
 def create_op(
@@ -317,7 +327,7 @@ def create_op(
     op.source = context.source or user_line()
     op._attributes = attributes
     if result_name:
-        op._result_name = str(result_name)
+        op.result_name = str(result_name)
     if tags:
         op._tags = dict(tags)
     if not context.backprop:

@@ -66,7 +66,7 @@ class OpKind:
     Attributes:
         name: What `Op.kind` reads.
         family: What sort of op it is.
-        gradient_of: For an op that exists to compute another's gradient, that other.
+        gradient_of: For an op that exists to compute another's gradient, that other. It sets `family`.
         elementwise: Each result element depends only on the broadcast operands' elements at its position.
         writes: The operand that the op overwrites. The op's result aliases it, unless `hidden_write`.
         hidden_write: The results are new tensors, and the ambiguity check takes the write for a read.
@@ -113,6 +113,8 @@ class OpKind:
     returns_sequence: bool = False
 
     def __post_init__(self) -> None:
+        if self.gradient_of:
+            self.family = self.gradient_of.family
         _BY_NAME.setdefault(self.name, self)
 
     @staticmethod

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from popxl._ir.context import Placement
+from popxl._ir.op_kind import Family
 
 if TYPE_CHECKING:
     from popxl._ir.op import Op
@@ -23,8 +24,8 @@ class Usage:
     def add(self, tensor: Tensor, op: Op) -> None:
         """Count one more consumer."""
         if op.definition.sites:
-            self.callee_inputs.update(dict.fromkeys(op._bound().inputs.get(tensor, ())))
-            if op.kind != "conditional" or op.inputs[op.input_names.index("cond")] is not tensor:
+            self.callee_inputs.update(dict.fromkeys(op.bindings.inputs.get(tensor, ())))
+            if op.family is not Family.CONDITIONAL or op.inputs[op.input_names.index("cond")] is not tensor:
                 return
         rule = op.definition.placements
         placement = rule(op)[0][op.inputs.index(tensor)] if rule else op.placement
@@ -71,9 +72,9 @@ def _behind_calls(tensor: Tensor) -> Tensor:
         if producer is not None and producer.definition.sites:
             callee = producer._callees()[0]
             sites.append(producer)
-            origin = callee.graph._outputs[callee.outputs[producer._bound().result_index[origin]]]
-        elif producer is None and sites and origin in sites[-1]._bound().arguments[0]:
-            origin = sites.pop()._bound().arguments[0][origin]
+            origin = callee.graph._outputs[callee.outputs[producer.bindings.result_index[origin]]]
+        elif producer is None and sites and origin in sites[-1].bindings.arguments[0]:
+            origin = sites.pop().bindings.arguments[0][origin]
             seen.clear()
         else:
             break

@@ -29,16 +29,20 @@ class RemoteBuffer(Handle):
     """A table of tensors of one shape and dtype, off the chip. Any graph of the current Ir may use it.
 
     Each replica has its own entries. They start as zeros and keep their contents from run to run.
+
+    Attributes:
+        ir: The Ir that the buffer is in.
+        source: The user's line that made it.
     """
 
     _tensor_hint = "ops.remote_load reads one from the buffer"
     _shard_count: int | None  # known if `replica_sharded_buffer` chose the shape
 
     def __init__(self, tensor_shape: Iterable[int], tensor_dtype: dtypes.DTypeLike, entries: int = 1) -> None:
-        self._ir, self._source = get_ir(), user_line()
+        self.ir, self.source = get_ir(), user_line()
         self._meta_shape: Shape = ()
         self.set_remote_buffer_info(tensor_dtype, tensor_shape, entries)
-        self._id = next(self._ir._remote_buffer_ids)
+        self._id = next(self.ir._remote_buffer_ids)
 
     def set_remote_buffer_info(
         self, tensor_dtype: dtypes.DTypeLike, tensor_shape: Iterable[int], entries: int
@@ -55,7 +59,7 @@ class RemoteBuffer(Handle):
         shape = self._shape if num_shards == 1 else self._meta_shape
         if (t.dtype, t.shape) != (self._dtype, shape):
             raise ValueError(
-                f"remote buffer {self._id}, made at {self._source}, holds {self._dtype.name}{list(shape)}, "
+                f"remote buffer {self._id}, made at {self.source}, holds {self._dtype.name}{list(shape)}, "
                 f"but {t.name} is {t.dtype.name}{list(t.shape)}"
             )
 
@@ -107,5 +111,5 @@ def check_remote_buffer(buffer: Any) -> None:
     """Refuse anything but a remote buffer of the current Ir."""
     if not isinstance(buffer, RemoteBuffer):
         raise TypeError(f"the buffer must be a RemoteBuffer, not {buffer!r}")
-    if buffer._ir is not get_ir():
-        raise ValueError(f"{buffer} belongs to {buffer._ir}, not to {get_ir()}")
+    if buffer.ir is not get_ir():
+        raise ValueError(f"{buffer} belongs to {buffer.ir}, not to {get_ir()}")

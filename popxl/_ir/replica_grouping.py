@@ -32,6 +32,11 @@ class ReplicaGrouping(Handle):
             "a ReplicaGrouping comes from ir.replica_grouping() or ir.replica_grouping_from_assignments()"
         )
 
+    @property
+    def ir(self) -> Ir:
+        """The Ir whose replicas these are."""
+        return self._ir
+
     @classmethod
     def _of(cls, ir: Ir, groups: Iterable[Iterable[int]]) -> ReplicaGrouping:
         grouping = cls.__new__(cls)

@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from popxl._ir.graph import Graph
     from popxl._ir.ir import Ir
 
-__all__ = ["DeviceToHostStream", "HostToDeviceStream", "Stream", "d2h_stream", "h2d_stream"]
-
 S = TypeVar("S", bound="Stream")
 
 
@@ -43,6 +41,16 @@ class Stream(Handle):
         stream._number = len(main._stream_ids)
         main._stream_ids.add(stream._id)
         return stream
+
+    @property
+    def ir(self) -> Ir:
+        """The Ir that the stream is in."""
+        return self._ir
+
+    @property
+    def source(self) -> SourceLine:
+        """The user's line that made the stream."""
+        return self._source
 
     @property
     def dtype(self) -> dtypes.dtype:

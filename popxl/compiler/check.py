@@ -80,7 +80,7 @@ def _check_entry(transfer: Op) -> None:
     if isinstance(offset, Constant) and not 0 <= offset.data.item() < buffer.entries:
         raise CoreError(
             f"the {transfer.kind} at {transfer.source} has the offset {offset.data.item()}, but the entries of "
-            f"the buffer made at {buffer._source} are 0 to {buffer.entries - 1}. Raise its `entries`"
+            f"the buffer made at {buffer.source} are 0 to {buffer.entries - 1}. Raise its `entries`"
         )
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
-from popxl._ir import Constant, Graph, Op, OpKind, ReplacedContext, Tensor, get_current_context
+from popxl._ir import Constant, Graph, Op, OpKind, ReplacedContext, Tensor, get_current_context, mutation
 from popxl._ir.op import EXCHANGE_TAG, create_op
 from popxl._ir.placement import placement_of
+from popxl._ir.tensor.base import constant_in
 from popxl._ir.tensor.creation import graph_input
 from popxl.editing.ordering import in_order
 from popxl.editing.rewiring import check_stand_in, check_unused, erase_ops
@@ -22,9 +23,7 @@ def counterpart(t: Tensor, mapping: TensorMap) -> Tensor:
     """What stands for `t` in the current graph. A constant is made again there."""
     graph, found = get_current_context().graph, mapping.get(t, t)
     if isinstance(t, Constant) and isinstance(found, Constant) and found.graph is not graph:
-        mapping[t] = constant = Constant._create(graph, found.name, found.spec, found.source)
-        constant._data = found.data
-        found = constant
+        found = mapping[t] = constant_in(graph, found.name, found.data, found.spec, found.source)
     if found not in graph:
         raise ValueError(f"{t.name} needs an entry in the mapping that is a tensor of {graph.title}")
     check_stand_in(t, found)
@@ -98,12 +97,12 @@ def clone_with(originals: list[Op], mapping: TensorMap, recipe: Recipe) -> list[
             (op.input_names, [mapping.get(t, t) for t in op.inputs]),
             attributes,
             [t.spec for t in op.outputs],
-            op._result_name,
-            op._tags,
+            op.result_name,
+            op.tags,
         )
-        if op._tags and EXCHANGE_TAG in op._tags:  # the copies form an exchange of their own
-            clone.tags[EXCHANGE_TAG] = exchanges.setdefault(op._tags[EXCHANGE_TAG], clone.id)
-        clone._after += constraints.before(op)
+        if EXCHANGE_TAG in op.tags:  # the copies form an exchange of their own
+            clone.tags[EXCHANGE_TAG] = exchanges.setdefault(op.tags[EXCHANGE_TAG], clone.id)
+        mutation.set_constraints(clone, (*clone.constraints, *constraints.before(op)))
         constraints.standing_for[op] = (clone,)
         mapping.update(zip(op.outputs, clone.outputs, strict=True))
         clones.append(clone)
@@ -121,7 +120,7 @@ def move_ops(ops: Op | Iterable[Op], mapping: TensorMap) -> list[Op]:
 
 def clone_inputs(graph: Graph) -> list[Tensor]:
     """Give the current graph inputs like another's."""
-    return [graph_input(name=t.name, by_ref=by_ref, **t.spec) for t, by_ref in graph._inputs.items()]
+    return [graph_input(name=t.name, by_ref=graph.is_by_ref(t), **t.spec) for t in graph.inputs]
 
 
 def clone_graph_body(graph: Graph, arguments: Iterable[Tensor]) -> list[Tensor]:

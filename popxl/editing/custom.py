@@ -11,6 +11,7 @@ from typing import Any
 
 from popxl._ir import (
     Context,
+    Family,
     Graph,
     Op,
     OpKind,
@@ -18,6 +19,7 @@ from popxl._ir import (
     ReplacedContext,
     Rule,
     Tensor,
+    draft_graph,
     get_current_context,
     get_current_graph,
     tracing,
@@ -128,7 +130,11 @@ class CustomOp:
         self._function = function
         self._name = f"custom.{tracing.base_name(function)}"
         pure = OpKind(
-            self._name, expansion=Rule(_expansion), placements=_placements, variadic=frozenset({"operands"})
+            self._name,
+            Family.CUSTOM,
+            expansion=Rule(_expansion),
+            placements=_placements,
+            variadic=frozenset({"operands"}),
         )
         self._kinds = {False: pure, True: dataclasses.replace(pure, effect=True)}
 
@@ -164,7 +170,7 @@ class CustomOp:
         return self if instance is None else types.MethodType(self, instance)
 
     def _trace(self, bound: inspect.BoundArguments, context: Context) -> _Call:
-        body = Graph._create(context.graph.ir, self._name)
+        body = draft_graph(context.graph.ir, self._name)
         with ReplacedContext(Context((body,), context.placement, checks_placement=False)):
             tensors = [graph_input(name=t.name, **t.spec) for t in _tensors_in(bound.arguments)]
             traced = _rebound(bound, tensors)
@@ -181,7 +187,7 @@ class CustomOp:
         _check_body(body, context.graph)
         for op in body.ops:
             for callee in op.called_graphs:
-                callee._sites_in_custom_ops.append(op)
+                callee.sites_in_custom_ops.append(op)
         return _Call(body, traced, isinstance(returned, Tensor))
 
     def _apply_gradient(self, g: Any, y: Any, call: _Call, operands: tuple[Tensor, ...]) -> dict[str, Any]:

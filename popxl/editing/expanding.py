@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from popxl._ir import Context, Graph, Op, ReplacedContext
+from popxl._ir import Context, Graph, Op, ReplacedContext, draft_graph
 from popxl._ir.tensor.creation import graph_input
 from popxl.editing.ordering import in_order
 from popxl.ops.composite import expand
@@ -17,9 +17,9 @@ def expansion_of(op: Op) -> Graph | None:
     kind = op.definition
     if kind.expansion is None:
         return None
-    graph = Graph._create(op.graph.ir, op.kind)
+    graph = draft_graph(op.graph.ir, op.kind)
     with ReplacedContext(Context((graph,), op.placement, source=op.source, checks_placement=False)):
         operands = [graph_input(name=t.name, **t.spec) for t in op.inputs]
         arguments = {**op.attributes, **kind.group(op.input_names, operands)}
-        graph._add_outputs(expand(kind, arguments, [t.dtype for t in op.outputs]))
+        graph.add_outputs(expand(kind, arguments, [t.dtype for t in op.outputs]))
     return graph

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from popxl._ir import Op
+from popxl._ir import Op, mutation
 from popxl.editing.ordering import in_order
 from popxl.ops.checks import as_number
 
@@ -29,4 +29,4 @@ def set_hint(op: Op, name: str, value: Any) -> None:
     hints = [hint for hint in _HINTS if hint in op.attributes]
     if name not in hints:
         raise ValueError(f"{op} has no hint {name!r}. Its hints are: {', '.join(hints) or 'none'}")
-    op._attributes[name] = None if value is None else _HINTS[name](value)
+    mutation.set_attributes(op, {name: None if value is None else _HINTS[name](value)})

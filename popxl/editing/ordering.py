@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from popxl._base.source import SourceLine, user_line
-from popxl._ir import Context, Op, ReplacedContext, get_current_context
+from popxl._base.source import SourceLine
+from popxl._ir import Context, Op, ReplacedContext, get_current_context, mutation
 from popxl._ir.context import changed_context
 from popxl._ir.graph import tagging
 from popxl._ir.op import LASTING_TAG, NO_BACKPROP_TAG, SCRATCH_TAG
@@ -20,11 +20,11 @@ def in_order(ops: Op | Iterable[Op]) -> list[Op]:
     for op in listed:
         if not isinstance(op, Op):
             raise TypeError(f"expected an op, such as `tensor.producer`, not {op!r}")
-        if op._erased:
+        if op.erased:
             raise ValueError(f"{op} has been erased")
         if op.graph is not listed[0].graph:
             raise ValueError(f"{listed[0]} and {op} are in different graphs")
-    return sorted(listed, key=lambda op: op._position)
+    return sorted(listed, key=lambda op: op.position)
 
 
 @contextmanager
@@ -34,10 +34,10 @@ def inserting(*, before: Op | None = None, after: Op | None = None) -> Iterator[
     An open `in_sequence` orders them only among themselves. `add_constraint` ties them to other ops.
     """
     if (before is None) == (after is None):
-        raise ValueError(f"give either `before` or `after`\n  at {user_line()}")
+        raise ValueError("give either `before` or `after`")
     (anchor,) = in_order(op for op in (before, after) if op is not None)
     sequences = None if get_current_context().sequences is None else dict[Any, Any]()
-    with anchor.graph, changed_context(insert_before=before or anchor._next, sequences=sequences):
+    with anchor.graph, changed_context(insert_before=before or anchor.next_op, sequences=sequences):
         yield
 
 
@@ -53,7 +53,7 @@ def on_behalf_of(op: Op) -> ReplacedContext:
         context._replace(
             insert_before=current.insert_before,
             checks_placement=False,
-            backprop=NO_BACKPROP_TAG not in (op._tags or ()),
+            backprop=not op.tag(NO_BACKPROP_TAG),
         )
     )
 
@@ -92,4 +92,4 @@ def add_constraint(first: Op | Iterable[Op], second: Op | Iterable[Op]) -> None:
     for op in later:
         for anchor in earlier:
             delay_until_after(op, anchor)
-        op._after = tuple(dict.fromkeys((*op._after, *earlier)))
+        mutation.set_constraints(op, (*op.constraints, *earlier))

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
-from popxl._ir import Callee, Context, Graph, Op, Placement, ReplacedContext
+from popxl._ir import Callee, Context, Graph, Op, Placement, ReplacedContext, draft_graph, mutation
 from popxl._ir.context import as_ipu
 from popxl.editing.cloning import clone_inputs, clone_with, counterpart, same_recipe
 from popxl.editing.ordering import in_order
@@ -13,22 +12,12 @@ from popxl.editing.ordering import in_order
 
 def copy_of(graph: Graph) -> Graph:
     """A new graph with the same inputs, ops and outputs. It shares the graphs that those ops run."""
-    copy = graph.ir._add_graph(graph.id) if graph._listed else Graph._create(graph.ir, graph.id)
+    copy = (mutation.add_graph if graph.is_in_ir else draft_graph)(graph.ir, graph.id)
     with ReplacedContext(Context((copy,), checks_placement=False)):
         mapping = dict(zip(graph.inputs, clone_inputs(graph), strict=True))
         clone_with(list(graph.ops), mapping, same_recipe)
-        copy._add_outputs([counterpart(t, mapping) for t in graph.outputs])
+        copy.add_outputs([counterpart(t, mapping) for t in graph.outputs])
     return copy
-
-
-def set_attributes(op: Op, attributes: Mapping[str, Any]) -> None:
-    """Replace attributes, which may name other graphs to run."""
-    for callee in op.called_graphs:
-        callee._call_sites.pop(op, None)
-    op._attributes.update(attributes)
-    for callee in op.called_graphs if op.graph._listed else ():
-        callee._call_sites[op] = None
-    op.graph._names.edits += 1
 
 
 class Mover:
@@ -41,10 +30,10 @@ class Mover:
         """Run an op, and all that it runs, on an IPU."""
         pending = [op]
         for moved in pending:
-            moved.placement = moved.placement._replace(ipu=ipu)
-            set_attributes(moved, {k: self._moved(v, ipu, pending) for k, v in moved.attributes.items()})
-            for t in moved.inputs:
-                t._usage = None
+            mutation.set_placement(moved, moved.placement._replace(ipu=ipu))
+            mutation.set_attributes(
+                moved, {k: self._moved(v, ipu, pending) for k, v in moved.attributes.items()}
+            )
 
     def _moved(self, value: Any, ipu: int, pending: list[Op]) -> Any:
         if isinstance(value, Placement):

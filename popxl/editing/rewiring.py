@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from popxl._base.arguments import as_int
-from popxl._ir import Graph, Op, Tensor
+from popxl._base.traversal import reachable
+from popxl._ir import Graph, Op, Tensor, mutation
 from popxl._ir.reordering import delay_until_after
 from popxl.editing.ordering import add_constraint, in_order
 from popxl.errors import CoreError
@@ -34,8 +35,8 @@ def _check_replacement(old: Tensor, new: Tensor) -> None:
 def check_unused(results: Iterable[Tensor], apart_from: Collection[Op] = ()) -> None:
     """Raise ValueError if a result is an output of its graph, or an operand of some other op."""
     for t in results:
-        user = next((op for op in t._consumers if op not in apart_from), None)
-        if user is not None or t._output_at:
+        user = next((op for op in t.consumers if op not in apart_from), None)
+        if user is not None or mutation.output_indices(t):
             use = f"an operand of {user}" if user else f"an output of {t.graph.title}"
             raise ValueError(f"{t.name} is still {use}. Redirect that with replace_uses first")
 
@@ -45,14 +46,7 @@ def erase_ops(ops: Op | Iterable[Op]) -> None:
     doomed = in_order(ops)
     check_unused((t for op in doomed for t in op.outputs), set(doomed))
     for op in doomed:
-        op._after = (*op._after, *(t.producer for t in op.inputs if t.producer))
-        op._set_inputs((), ())
-        op._erased = True
-        op.graph._link(op._previous, op._next)
-        for callee in op.called_graphs:
-            callee._call_sites.pop(op, None)
-        for t in op.outputs:
-            del op.graph._tensors[t.name]
+        mutation.erase(op)
 
 
 def erase_graph(graph: Graph) -> None:
@@ -61,7 +55,7 @@ def erase_graph(graph: Graph) -> None:
         raise ValueError(f"only a subgraph that is still in its Ir can be erased, not {graph!r}")
     for site in graph.call_sites:
         raise ValueError(f"{graph.title} is still run by the {site.kind} at {site.source}")
-    graph.ir._discard_graph(graph)
+    mutation.discard_graph(graph)
 
 
 def replace_uses(old: Tensor, new: Tensor, ops: Op | Iterable[Op] | None = None) -> None:
@@ -78,10 +72,10 @@ def replace_uses(old: Tensor, new: Tensor, ops: Op | Iterable[Op] | None = None)
     for op in users:
         if new.producer is not None:
             delay_until_after(op, new.producer)
-        op._set_inputs(op.input_names, [new if t is old else t for t in op.inputs])
+        mutation.set_operands(op, op.input_names, [new if t is old else t for t in op.inputs])
     if ops is None:
-        for index in old._output_at:
-            graph._set_output(index, new)
+        for index in mutation.output_indices(old):
+            mutation.set_output(graph, index, new)
 
 
 def replace_op(op: Op, results: Iterable[Tensor]) -> None:
@@ -127,18 +121,17 @@ def _hand_on(constraints: tuple[Op, ...], op: Op, producers: list[Op]) -> None:
         reached.extend(other for other in earlier if other not in seen)
         seen.update(earlier)
     if reached:  # otherwise each replacement along a sequence would leave the next op a longer list
-        op._after = tuple(producers)
+        mutation.set_constraints(op, producers)
 
 
 def _ancestors(op: Op, candidates: list[Op]) -> set[Op]:
     """`op` and the ops that its operands come from, as far back as the first candidate."""
-    reached, seen = [op], {op}
-    for later in reached:
-        for producer in (t.producer for t in later.inputs):
-            if producer and producer not in seen and candidates and not producer.precedes(candidates[0]):
-                seen.add(producer)
-                reached.append(producer)
-    return seen
+
+    def producers(later: Op) -> list[Op]:
+        found = (t.producer for t in later.inputs if candidates)
+        return [producer for producer in found if producer and not producer.precedes(candidates[0])]
+
+    return set(reachable([op], producers))
 
 
 def remove_output(graph: Graph, index: int) -> None:
@@ -158,29 +151,27 @@ def remove_output(graph: Graph, index: int) -> None:
             for callee, _ in site.sites
             if callee.graph is graph and index in callee.outputs
         }
-        for site in (*graph.call_sites, *graph._sites_in_custom_ops)
+        for site in (*graph.call_sites, *graph.sites_in_custom_ops)
     }
     for site, positions in dropped.items():
         check_unused(site.outputs[position] for position in positions)
-    graph._remove_output(index)
+    mutation.drop_output(graph, index)
     for site, positions in dropped.items():
         kept = [position for position in range(len(site.outputs)) if position not in positions]
         for attribute, _ in site.definition.sites:
             callee = site.attributes[attribute]
             outputs = [callee.outputs[position] for position in kept]
-            site._attributes[attribute] = callee._replace(
+            callee = callee._replace(
                 outputs=tuple(i - (callee.graph is graph and i > index) for i in outputs),
                 carried=tuple(t for position, t in enumerate(callee.carried) if position not in positions),
             )
-        for position in positions:
-            del site.graph._tensors[site.outputs[position].name]
-        site.outputs = tuple(site.outputs[position] for position in kept)
+            mutation.set_attributes(site, {attribute: callee})
+        mutation.drop_results(site, positions)
 
 
 def rename(t: Tensor, name: str) -> None:
     """Give a tensor another name. As ever, a name that is taken gets a suffix."""
-    graph = _graph_of(t)
+    _graph_of(t)
     if not isinstance(name, str) or not name:
         raise ValueError(f"a name must be a string that is not empty, not {name!r}")
-    del graph._tensors[t.name]
-    t._name = graph._register(t, name)
+    mutation.set_name(t, name)

@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 from popxl import ops
-from popxl._ir import Op, Tensor
+from popxl._base.traversal import reachable
+from popxl._ir import Op, Tensor, mutation
 from popxl._ir.context import in_sequence
 from popxl._ir.graph import recording, storage_of
 from popxl.editing.cloning import beside, clone_graph_body
 from popxl.editing.ordering import add_constraint, in_order, inserting, on_behalf_of
 from popxl.editing.rewiring import replace_op
 from popxl.ops.binding import check_complete
-from popxl.ops.call import CallSiteInfo
-from popxl.ops.conditional import ConditionalSiteInfo
-from popxl.ops.repeat import RepeatSiteInfo
+from popxl.ops.call import CALL, CallSiteInfo
+from popxl.ops.conditional import CONDITIONAL, ConditionalSiteInfo
+from popxl.ops.repeat import REPEAT, RepeatSiteInfo
 
-_INFOS = {"call": CallSiteInfo, "repeat": RepeatSiteInfo, "conditional": ConditionalSiteInfo}
+_INFOS = {CALL: CallSiteInfo, REPEAT: RepeatSiteInfo, CONDITIONAL: ConditionalSiteInfo}
 
 
 def site_info(site: Op) -> CallSiteInfo:
-    """The window on an existing call, repeat or conditional that its `_with_info` function returns."""
+    """For an existing call, repeat or conditional, what its `_with_info` function returns."""
     in_order(site)
-    if site.kind not in _INFOS:
+    if site.definition not in _INFOS:
         raise ValueError(f"{site} is not a call, repeat or conditional")
-    return _INFOS[site.kind](site)
+    return _INFOS[site.definition](site)
 
 
 def inline_call(call: Op) -> list[Op]:
@@ -31,7 +32,7 @@ def inline_call(call: Op) -> list[Op]:
     They run in sequence, and take the call's tags beside their own.
     """
     in_order(call)
-    if call.kind != "call":
+    if call.definition is not CALL:
         raise ValueError(f"only a call can be inlined, not {call}")
     check_complete(call.called_graphs[0], call.sites[0][0].inputs)
     _order_accesses(call.modified_inputs)
@@ -39,7 +40,7 @@ def inline_call(call: Op) -> list[Op]:
         results = _add_callee(call)
     if added:
         add_constraint(call.predecessors, added[0])
-        call._after = (added[-1],)
+        mutation.set_constraints(call, [added[-1]])
     for op in added:
         op.tags.update(call.tags | op.tags)
     replace_op(call, results)
@@ -70,12 +71,10 @@ def _copy_beside(t: Tensor) -> Tensor:
 
 def _order_accesses(written: tuple[Tensor, ...]) -> None:
     """Constrain the uses of some storage to their present order, since inlining makes a hidden write visible."""
-    aliases = list(storage_of(written))
+    aliases = reachable(
+        storage_of(written), lambda t: [op.outputs[0] for op in t.consumers if t in op.aliased_inputs]
+    )
     seen = set(aliases)
-    for t in aliases:
-        views = [op.outputs[0] for op in t.consumers if t in op.aliased_inputs and op.outputs[0] not in seen]
-        aliases.extend(views)
-        seen.update(views)
     writer, readers = list[Op](), list[Op]()
     for op in in_order(op for t in aliases for op in t.consumers if not op.definition.aliases):
         writes = not seen.isdisjoint(op.modified_inputs)

@@ -21,7 +21,7 @@ def overwritten_activations(graph: Graph, written_by: Writes) -> Iterator[Findin
         aliases.follow(op)
         for callee, arguments in op.sites:
             bound = dict(zip(callee.inputs, arguments, strict=True))
-            saved = {t: bound[inner] for inner, t in callee.graph._activations.items() if inner in bound}
+            saved = {t: bound[inner] for inner, t in callee.graph.activations.items() if inner in bound}
             forward = _forward_call(saved, latest)
             for t in dict.fromkeys(saved.values()):
                 if forward and (writer := _writer_since(forward, aliases[t], writes)):

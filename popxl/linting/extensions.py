@@ -107,7 +107,7 @@ def _lacks(op: Op) -> Iterator[str]:
 
 
 def _lacks_in_gradients(graph: Graph) -> Iterator[tuple[Op, str]]:
-    for op in graph._differentiated_through:
+    for op in graph.differentiated_ops:
         if op._tags and GRADIENT_TAG in op._tags:
             yield op, "cannot differentiate a gradient graph"
         elif op.kind in _SILENT_GRADIENTS:

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from popxl._base.arguments import as_int
-from popxl._ir import Graph, Op, OpKind, Tensor, get_current_context
+from popxl._ir import Family, Graph, Op, OpKind, Tensor, get_current_context, mutation
 from popxl._ir.op import create_op
 from popxl._ir.reordering import delay_until_after
 from popxl.errors import CoreError
 from popxl.ops.binding import as_argument, bind, check_unbound_input
 from popxl.ops.checks import flatten_operands
 
-CALL = OpKind("call", sites=(("callee", "inputs"),), variadic=frozenset({"inputs"}))
+CALL = OpKind("call", Family.CALL, sites=(("callee", "inputs"),), variadic=frozenset({"inputs"}))
 
 
 def create_site(kind: OpKind, operands: Mapping[str, Any], **attributes: Any) -> Op:
@@ -61,7 +61,7 @@ class CallSiteInfo:
     @property
     def unbound_inputs(self) -> tuple[Tensor, ...]:
         """The callees' inputs that have no argument yet, for `bind_input`."""
-        bound = zip(self._op.called_graphs, self._op._bound().arguments, strict=True)
+        bound = zip(self._op.called_graphs, self._op.bindings.arguments, strict=True)
         return tuple({t: None for graph, arguments in bound for t in graph.inputs if t not in arguments})
 
     def graph_to_parent_input_index(self, idx: int) -> int:
@@ -90,7 +90,7 @@ class CallSiteInfo:
 
     def graph_to_parent(self, graph_tensor: Tensor) -> Tensor:
         """The argument for an input of the callee, or else the result for an output."""
-        arguments = self._op._bound().arguments[0]
+        arguments = self._op.bindings.arguments[0]
         if isinstance(graph_tensor, Tensor) and graph_tensor in arguments:
             return arguments[graph_tensor]
         return self._to_parent([graph_tensor])[0]
@@ -119,7 +119,7 @@ class CallSiteInfo:
         return dict(reversed(pairs))
 
     def _inputs_given(self, argument: object) -> list[Tensor]:
-        return self._op._bound().inputs.get(argument, []) if isinstance(argument, Tensor) else []
+        return self._op.bindings.inputs.get(argument, []) if isinstance(argument, Tensor) else []
 
     def parent_to_graph(self, parent_tensor: Tensor) -> Tensor:
         """The callee's first input that has this argument."""
@@ -134,7 +134,7 @@ class CallSiteInfo:
             raise CoreError(
                 f"{parent_tensor!r} is not an argument of the {self._op.kind} at {self._op.source}"
             )
-        for (attribute, _), bound in zip(self._op.definition.sites, self._op._bound().arguments, strict=True):
+        for (attribute, _), bound in zip(self._op.definition.sites, self._op.bindings.arguments, strict=True):
             callee = self._op._attributes[attribute]
             marked = {inner for inner in inputs if bound.get(inner) is parent_tensor}
             self._op._attributes[attribute] = callee._replace(modified=callee.modified | marked)
@@ -152,7 +152,7 @@ class CallSiteInfo:
         op = self._op
         if op._erased:
             raise ValueError(f"{op} has been erased")
-        callees, bound = op._callees(), op._bound().arguments
+        callees, bound = op._callees(), op.bindings.arguments
         for inner in inputs_dict:
             owners = [i for i, callee in enumerate(callees) if callee.graph is getattr(inner, "graph", None)]
             first = next((i for i in owners if inner not in bound[i]), owners[0] if owners else 0)
@@ -172,7 +172,7 @@ class CallSiteInfo:
                 )
             del operands[operand]  # the sites' operands stay in their order
             operands[operand] = tuple(given[inner] for inner in callee.inputs)
-        op._set_inputs(*flatten_operands(operands))
+        mutation.set_operands(op, *flatten_operands(operands))
 
 
 def call_with_info(

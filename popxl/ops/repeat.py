@@ -7,13 +7,13 @@ from typing import Any
 
 from popxl import dtypes
 from popxl._base.arguments import as_int
-from popxl._ir import Context, Graph, Op, OpKind, ReplacedContext, Tensor
+from popxl._ir import Context, Family, Graph, Op, OpKind, ReplacedContext, Tensor
 from popxl._ir.tensor.creation import graph_input
 from popxl.errors import CoreError
 from popxl.ops.binding import bind
 from popxl.ops.call import CALL, CallSiteInfo, create_site, item_at
 
-REPEAT = OpKind("repeat", sites=CALL.sites, variadic=CALL.variadic)
+REPEAT = OpKind("repeat", Family.REPEAT, sites=CALL.sites, variadic=CALL.variadic)
 
 _MAX_COUNT = 2**63 - 1
 
@@ -34,7 +34,7 @@ def _wrapper_of(op: Op) -> Graph:
         flag = graph_input((), dtypes.bool, "LoopCond___")
         inputs = tuple(graph_input(name=t.name, **t.spec) for t in callee.inputs)
         call = create_site(CALL, {"inputs": inputs}, callee=callee._replace(carried=()))
-    wrapper._add_outputs([flag, *call.outputs])
+    wrapper.add_outputs([flag, *call.outputs])
     return wrapper
 
 

@@ -10,6 +10,7 @@ from popxl._ir import Op, Tensor, get_current_graph
 from popxl._ir.context import in_sequence, io_tiles
 from popxl._ir.graph import recording, storage_of
 from popxl._ir.op import EXCHANGE_TAG
+from popxl.ops import init
 
 
 def _waits_for(transfer: Op, group: Collection[Op]) -> bool:
@@ -18,7 +19,7 @@ def _waits_for(transfer: Op, group: Collection[Op]) -> bool:
     before = (
         transfer.predecessors if transfer.outputs else [t.producer for t in transfer.inputs if t.producer]
     )
-    behind_inits = [earlier for op in before if op.kind == "init" for earlier in op.constraints]
+    behind_inits = [earlier for op in before if op.is_a(init) for earlier in op.constraints]
     return any(op in group for op in (*before, *behind_inits))
 
 
@@ -28,7 +29,7 @@ def _merge(ops: list[Op]) -> list[Op]:
     group: set[Op] = set()
     loaded: set[Tensor] = set()  # the storage that the group fills
     for op in ops:
-        if op.kind == "init" or op._erased:
+        if op.is_a(init) or op.erased:
             continue
         joins = group and op.definition.channel and loaded.isdisjoint(storage_of(op.inputs))
         if not joins or _waits_for(op, group):

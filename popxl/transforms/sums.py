@@ -8,6 +8,7 @@ from popxl import editing, ops
 from popxl._base.hints import not_a_graph
 from popxl._ir import Graph, Op, Tensor
 from popxl._ir.graph import storage_of
+from popxl.ops.arithmetic import add_n
 
 
 def decompose_sum(graph: Graph) -> Graph:
@@ -19,7 +20,7 @@ def decompose_sum(graph: Graph) -> Graph:
         raise not_a_graph("decompose_sum needs a graph", graph)
     overwritten = storage_of(t for op in graph.ops for t in op.modified_inputs)
     for op in graph.ops:
-        if op.kind == "add_n" and len(op.inputs) > 2:
+        if op.is_a(add_n) and len(op.inputs) > 2:
             _decompose(op, overwritten)
     return graph
 

@@ -93,7 +93,7 @@ def test_popdist_replication_is_one_without_a_launcher():
 
 def test_popdist_replication_follows_the_launcher(monkeypatch):
     monkeypatch.setattr(
-        popxl.ir, "current_launch", lambda: Launch(True, instances=3, instance=1, local_replicas=2)
+        popxl._ir.ir, "current_launch", lambda: Launch(True, instances=3, instance=1, local_replicas=2)
     )
     ir = popxl.Ir(replication="popdist")
     assert (ir.replication_factor, ir.instance_replication_factor) == (6, 2)

@@ -162,6 +162,11 @@ class Tensor(Handle):
         return self._graph.ir
 
     @property
+    def erased(self) -> bool:
+        """Whether an edit has removed the tensor from its graph."""
+        return self._graph._tensors.get(self._name) is not self
+
+    @property
     def producer(self) -> Op | None:
         """The op whose result this is. Inputs, variables and constants have none."""
         return self._producer
@@ -406,6 +411,18 @@ class Constant(StoredTensor):
     def data(self) -> Array:
         """The value, read-only."""
         return self._data
+
+
+def placeholder(graph: Graph, like: Tensor) -> Tensor:
+    """A tensor of a draft graph that nothing makes, to stand for one of another graph."""
+    return Tensor._create(graph, like.name, like.spec, like.source)
+
+
+def constant_in(graph: Graph, name: str, data: Array, spec: TensorSpec, source: SourceLine) -> Constant:
+    """A constant that shares `data`, whatever with-blocks are open."""
+    constant = Constant._create(graph, name, spec, source)
+    constant._data = data
+    return constant
 
 
 def as_constant(value: Any, dtype: dtypes.dtype) -> Constant:

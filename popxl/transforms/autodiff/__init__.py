@@ -13,6 +13,7 @@ from popxl._base.source import SourceLine, user_line
 from popxl._ir import Graph, Ir, Tensor, get_current_context
 from popxl._ir.graph import callees_first
 from popxl.errors import GradientError
+from popxl.ops.conditional import CONDITIONAL
 from popxl.ops.repeat import REPEAT
 from popxl.transforms.autodiff.gradient_graph import GradientDraft
 from popxl.transforms.autodiff.info import ExpectedConnection, ExpectedConnectionType, GradGraphInfo
@@ -52,7 +53,7 @@ class _Callees(Workspace):
         self, graph: Graph, provided: Sequence[Tensor], wanted: Sequence[Tensor], recompute: bool = True
     ) -> GradientDraft:
         """A conditional's branch cannot gain outputs, so its gradient always recomputes."""
-        is_branch = any(site.kind == "conditional" for site in graph.call_sites)
+        is_branch = any(site.definition is CONDITIONAL for site in graph.call_sites)
         return GradientDraft(graph, provided, wanted, self, recompute or is_branch)
 
     def has_own_gradient(self, graph: Graph) -> bool:

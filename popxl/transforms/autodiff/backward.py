@@ -29,7 +29,7 @@ from popxl.transforms.autodiff.workspace import (
     Outcomes,
     ValueOf,
     Workspace,
-    tagging,
+    gradient_ops_of,
 )
 from popxl.transforms.autodiff.writes import check_no_writes
 
@@ -75,7 +75,7 @@ class Backward:
             if not op.differentiable or varying.isdisjoint(op.inputs) or parts.keys().isdisjoint(op.outputs):
                 continue
             self.swept.append(op)
-            with on_behalf_of(op), tagging(get_current_graph(), op.kind) as added:
+            with on_behalf_of(op), gradient_ops_of(op.kind) as added:
                 incoming = [_total(t, parts) for t in op.outputs]
                 try:
                     outcomes = self._through(op, value_of, incoming, varying)
@@ -87,7 +87,7 @@ class Backward:
                     outcome = earlier if earlier and isinstance(outcome, GradientError) else outcome
                     if outcome is not None and t in varying and t.dtype is not dtypes.bool:
                         parts.setdefault(t, []).append(self._as_gradient(outcome, t, op))
-        with tagging(get_current_graph(), JOINING):
+        with gradient_ops_of(JOINING):
             return [_total(t, parts) for t in wanted]
 
     def _as_gradient(self, outcome: Tensor | GradientError, t: Tensor, op: Op) -> Tensor:

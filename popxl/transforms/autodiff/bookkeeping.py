@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from popxl._ir import Tensor, get_current_graph
-from popxl._ir.graph import recording, storage_of
+from popxl._ir import Tensor
+from popxl._ir.graph import storage_of, tagging
 
 _TAG = "bookkeeping"
 
@@ -18,10 +18,8 @@ def bookkeeping() -> Iterator[None]:
     It is for counters and running averages in by-reference inputs. The block may read anything, but only such
     blocks may use what it writes or computes. Callers can pass those inputs by reference and be differentiated too.
     """
-    with recording(get_current_graph()) as added:
+    with tagging(_TAG):
         yield
-    for op in added:
-        op.tags[_TAG] = True
 
 
 def is_kept_apart(written: Tensor) -> bool:
@@ -32,7 +30,7 @@ def is_kept_apart(written: Tensor) -> bool:
         if t in t.graph.outputs:
             return False
         for op in t.consumers:
-            if op.tags.get(_TAG):
+            if op.tag(_TAG):
                 onward = op.outputs
             else:
                 bindings = (zip(callee.inputs, given, strict=True) for callee, given in op.sites)

@@ -15,7 +15,14 @@ from popxl.ops.binding import check_complete
 from popxl.ops.composite import zeros_like
 from popxl.transforms.autodiff.info import ExpectedConnectionType, GradGraphInfo
 from popxl.transforms.autodiff.paths import is_continuous, reached_from
-from popxl.transforms.autodiff.workspace import STOP_IT, Gradients, Outcomes, ValueOf, Workspace, tagging
+from popxl.transforms.autodiff.workspace import (
+    STOP_IT,
+    Gradients,
+    Outcomes,
+    ValueOf,
+    Workspace,
+    gradient_ops_of,
+)
 
 Site = tuple[Callee, tuple[Tensor, ...]]
 Refusals = dict[Tensor, GradientError]  # by the callee's input
@@ -162,7 +169,7 @@ def _branch(
             value = value_of(t)
         return passed_in(value)
 
-    with branch, tagging(branch, op.kind):
+    with branch, gradient_ops_of(op.kind):
         seeds = [None if gradient is None else passed_in(gradient) for gradient in incoming]
         gradients = _call_gradient_graph(op, site, info, workspace, value_inside, seeds)
         for target in targets:

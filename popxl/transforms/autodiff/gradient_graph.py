@@ -6,9 +6,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from popxl import ops
-from popxl._ir import Constant, Context, Graph, Op, OpKind, ReplacedContext, Tensor, get_current_graph
+from popxl._ir import (
+    Constant,
+    Context,
+    Graph,
+    Op,
+    OpKind,
+    ReplacedContext,
+    Tensor,
+    draft_graph,
+    get_current_graph,
+    mutation,
+)
 from popxl._ir.graph import storage_of
 from popxl._ir.op import GRADIENT_TAG
+from popxl._ir.tensor.base import placeholder
 from popxl._ir.tensor.creation import graph_input
 from popxl.editing import clone_ops, rename
 from popxl.editing.cloning import beside, clone_with, counterpart, same_recipe
@@ -16,7 +28,7 @@ from popxl.errors import GradientError
 from popxl.transforms.autodiff.backward import Backward
 from popxl.transforms.autodiff.info import ExpectedConnection, GradGraphInfo
 from popxl.transforms.autodiff.repeating import must_run, needed_ops
-from popxl.transforms.autodiff.workspace import JOINING, Workspace, tagging
+from popxl.transforms.autodiff.workspace import JOINING, Workspace, gradient_ops_of
 
 GRADIENT_PREFIX = "Gradient___"
 
@@ -41,7 +53,7 @@ class GradientDraft:
         recompute: bool,
     ) -> None:
         self._forward, self._provided, self._workspace = forward, provided, workspace
-        self._graph = Graph._create(forward.ir, f"{forward.id}_bwd")
+        self._graph = draft_graph(forward.ir, f"{forward.id}_bwd")
         self._values: dict[Tensor, Tensor] = {}
         self._backward = Backward(workspace)
         with ReplacedContext(Context((self._graph,), checks_placement=False)):
@@ -56,7 +68,7 @@ class GradientDraft:
                 forward.ops, self._value_of, zip(provided, self._seeds, strict=True), wanted
             )
         for op in self._backward.recomputed:
-            op._after = ()
+            mutation.set_constraints(op, ())
         self._wanted, self._unknown = wanted, self._spread(self._backward.unknown)
         reached = {t: g for t, g in zip(wanted, found, strict=True) if g is not None}
         self.gradients = {t: g for t, g in reached.items() if g not in self._unknown}
@@ -71,7 +83,7 @@ class GradientDraft:
 
     def _value_of(self, t: Tensor) -> Tensor:
         if t not in self._values and not isinstance(t, Constant):
-            self._values[t] = Tensor._create(self._graph, t.name, t.spec, t.source)
+            self._values[t] = placeholder(self._graph, t)
         return counterpart(t, self._values)
 
     def activations(self, required: Sequence[Tensor]) -> list[Tensor]:
@@ -100,9 +112,9 @@ class GradientDraft:
         with ReplacedContext(Context((graph,), checks_placement=False)):
             seeds = [graph_input(name=t.name, **t.spec) for t in self._seeds]
             gradients = self.add(required, seeds, {t: graph_input(name=t.name, **t.spec) for t in saved})
-            with tagging(graph, JOINING):
+            with gradient_ops_of(JOINING):
                 self._return(required, gradients)
-        graph._differentiated_through = tuple(op for op in self._backward.swept if op.graph is forward)
+        graph.differentiated_ops = tuple(op for op in self._backward.swept if op.graph is forward)
         inputs = [
             *map(ExpectedConnection.gradient_of, self._provided),
             *map(ExpectedConnection.value_of, saved),

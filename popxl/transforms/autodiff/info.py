@@ -85,7 +85,7 @@ class GradGraphInfo:
         _check_connections(info._expected_outputs, graph.outputs, forward_graph)
         if any(c.connection_type is ExpectedConnectionType.Fwd for c in info._expected_outputs):
             raise GradientError("every output of a gradient graph must be a gradient")
-        graph._activations = info._activations()
+        graph.activations = info._activations()
         return info
 
     @property

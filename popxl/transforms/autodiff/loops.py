@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from popxl import dtypes, ops
-from popxl._ir import Context, Graph, Op, Placement, ReplacedContext, Tensor, get_current_context
+from popxl._base.traversal import reachable
+from popxl._ir import Context, Graph, Op, Placement, ReplacedContext, Tensor, draft_graph, get_current_context
 from popxl._ir.context import in_sequence
 from popxl._ir.graph import recording
 from popxl._ir.tensor.base import as_constant
@@ -26,9 +27,16 @@ from popxl.ops.composite import widened, zeros_like
 from popxl.ops.indexing import put_along_axis_, sum_along_axis
 from popxl.ops.repeat import REPEAT
 from popxl.ops.utils import cast_if_needed
-from popxl.transforms.autodiff.paths import closure, reached_from, varying_with
+from popxl.transforms.autodiff.paths import reached_from, varying_with
 from popxl.transforms.autodiff.repeating import must_run, needed_ops
-from popxl.transforms.autodiff.workspace import STOP_IT, Gradients, Outcomes, ValueOf, Workspace, tagging
+from popxl.transforms.autodiff.workspace import (
+    STOP_IT,
+    Gradients,
+    Outcomes,
+    ValueOf,
+    Workspace,
+    gradient_ops_of,
+)
 from popxl.transforms.autodiff.writes import check_no_writes, clone_out_of_place
 
 if TYPE_CHECKING:
@@ -58,7 +66,7 @@ class _Loop:
     @contextmanager
     def inside(self) -> Iterator[None]:
         """A block that adds to the body."""
-        with self._body, in_sequence(), tagging(self._body, "repeat"):
+        with self._body, in_sequence(), gradient_ops_of(REPEAT.name):
             yield
 
     def given(self, argument: Tensor) -> Tensor:
@@ -87,7 +95,7 @@ class _Loop:
 
     def run(self) -> dict[Tensor, Tensor]:
         """Add the repeat, and return the last value of each carried input."""
-        self._body._add_outputs(list(self._following.values()))
+        self._body.add_outputs(list(self._following.values()))
         callee, arguments = bind(self._body, (), self._arguments, complete=True)
         callee = callee._replace(carried=tuple(self._following))
         site = create_site(REPEAT, {"inputs": arguments}, callee=callee, count=self._count)
@@ -103,12 +111,12 @@ class _Reversal:
         check_complete(body, callee.inputs)
         self._name, self._count = body.id, op.attributes["count"]
         self._workspace, self._value_of = workspace, value_of
-        self._step = step = Graph._create(body.ir, body.id)
+        self._step = step = draft_graph(body.ir, body.id)
         with ReplacedContext(Context((step,), op.placement, source=op.source, checks_placement=False)):
             inputs = clone_inputs(body)
             is_whole = workspace.has_own_gradient(body)
             outputs = ops.call(body, *inputs) if is_whole else clone_out_of_place(body, inputs)
-        step._add_outputs([outputs[index] for index in callee.outputs])
+        step.add_outputs([outputs[index] for index in callee.outputs])
         check_no_writes(step.ops, body.title)
         twin = dict(zip(body.inputs, inputs, strict=True))
         self._arguments = {twin[t]: outer for t, outer in zip(callee.inputs, arguments, strict=True)}
@@ -129,7 +137,7 @@ class _Reversal:
         found = self._reverse(draft, {t: seeds.get(t) for t in carries}) if draft.gradients else {}
         return [draft.refusals.get(t) or found.get(t) for t in self._arguments]
 
-    def _home(self, t: Tensor) -> ReplacedContext:
+    def _beside(self, t: Tensor) -> ReplacedContext:
         return beside(self._carried.get(t, t), t, self._arguments[t])
 
     def _stash(self, kept: list[Tensor]) -> dict[Tensor, Tensor]:
@@ -138,13 +146,13 @@ class _Reversal:
         def sources(t: Tensor) -> tuple[Tensor, ...]:
             return t.producer.inputs if t.producer else (self._carried[t],) if t in self._carried else ()
 
-        live = closure(kept, sources)
+        live = set(reachable(kept, sources))
         values = {t: self._value_of(outer) for t, outer in self._arguments.items() if t in live}
         loop, tables = _Loop(self._workspace.new_graph(f"{self._name}_stash"), self._count), {}
         with loop.inside():
             mapping = {t: loop.given(value) for t, value in values.items()}
             for t in kept:
-                with self._home(t):
+                with self._beside(t):
                     shape = (self._count, *t.shape)
                     tables[t] = table = loop.made(lambda: ops.init(shape, t.dtype, init_type="undef"))  # noqa: B023
                     row = mapping[t].reshape_((1, *t.shape))
@@ -170,25 +178,25 @@ class _Reversal:
         with loop.inside():
             values, totals = {t: loop.given(outer) for t, outer in given.items()}, {}
             for t in kept:
-                with self._home(t):
+                with self._beside(t):
                     row = ops.dynamic_slice(
                         values[t], loop.counter(self._count - 1, -1), [0], [1], True, zero_OOR=True
                     )
                     values[t] = with_meta_shape_(row.reshape_(t.shape), t.meta_shape)
             for t, seed in seeds.items():
-                with self._home(t):
+                with self._beside(t):
                     totals[t] = loop.made(lambda: zeros_like(t) if seed is None else seed)  # noqa: B023
             with recording(get_current_context().graph) as added:
                 parts = dict(zip(required, draft.add(required, list(totals.values()), values), strict=True))
             following = {}
             for t in (t for t in required if t not in self._carried):
-                with beside(parts[t]) if parts[t].producer else self._home(t):
+                with beside(parts[t]) if parts[t].producer else self._beside(t):
                     totals[t] = loop.made(lambda: widened(zeros_like(t)))  # noqa: B023
                     following[t] = _accumulated(totals[t], parts[t])
             for t in seeds:
-                with self._home(t):
+                with self._beside(t):
                     following[t] = parts[t] if t in parts else zeros_like(t)
-            following = _without_whole_copies(added, following, totals)
+            following = _updating_in_place(added, following, totals)
             for t, total in totals.items():
                 loop.carry(total, following[t])
         results, gradients = loop.run(), {}
@@ -225,7 +233,7 @@ def _is_zero(t: Tensor) -> bool:
     return t.producer is not None and t.producer.definition is ops.init.kind
 
 
-def _without_whole_copies(
+def _updating_in_place(
     added: list[Op], following: dict[Tensor, Tensor], totals: Mapping[Tensor, Tensor]
 ) -> dict[Tensor, Tensor]:
     """Clear a carried gradient's window in place, after all its readers, and erase the ops that are now idle."""

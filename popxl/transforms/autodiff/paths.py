@@ -2,27 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from popxl import dtypes
+from popxl._base.traversal import reachable
 from popxl._ir import Tensor
 
 
 def is_continuous(t: Tensor) -> bool:
     """Whether a tensor holds floats or complex numbers, so that leaving out its gradient would lose something."""
     return not t.dtype.is_int and t.dtype is not dtypes.bool
-
-
-def closure(start: Iterable[Tensor], neighbours: Callable[[Tensor], Iterable[Tensor]]) -> set[Tensor]:
-    """The tensors, their neighbours, and so on."""
-    reached = list(start)
-    seen = set(reached)
-    for t in reached:
-        for other in neighbours(t):
-            if other not in seen:
-                seen.add(other)
-                reached.append(other)
-    return seen
 
 
 def reached_from(results: Iterable[Tensor], carried: Mapping[Tensor, Tensor] | None = None) -> set[Tensor]:
@@ -38,7 +27,7 @@ def reached_from(results: Iterable[Tensor], carried: Mapping[Tensor, Tensor] | N
         visited.add((op, is_exact))
         return [u for u in op.inputs if is_continuous(u) or (is_exact and u.dtype.is_int)]
 
-    return closure(results, operands)
+    return set(reachable(results, operands))
 
 
 def varying_with(sources: Iterable[Tensor], carried: Mapping[Tensor, Tensor]) -> set[Tensor]:
@@ -53,4 +42,4 @@ def varying_with(sources: Iterable[Tensor], carried: Mapping[Tensor, Tensor]) ->
         visited.update(users)
         return [*fed.get(t, ()), *(u for op in users for u in op.outputs if u.dtype is not dtypes.bool)]
 
-    return closure(sources, results)
+    return set(reachable(sources, results))

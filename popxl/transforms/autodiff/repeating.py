@@ -3,10 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from popxl._ir import Context, Graph, Op, OpKind, ReplacedContext, Rule, Tensor, get_current_context
+from popxl._ir import (
+    Context,
+    Graph,
+    Op,
+    OpKind,
+    ReplacedContext,
+    Rule,
+    Tensor,
+    draft_graph,
+    get_current_context,
+    mutation,
+)
 from popxl._ir.graph import ops_under
 from popxl._ir.tensor.creation import graph_input
 from popxl.editing.cloning import clone_inputs, clone_with, counterpart, same_recipe
@@ -38,7 +50,9 @@ def without_effects(graph: Graph) -> Graph:
 
     Remote loads stay. If an output depends on a host load, it raises GradientError.
     """
-    return Silencer(graph.ir._add_graph, lambda op: op.definition.effect).graph(graph)
+    return Silencer(functools.partial(mutation.add_graph, graph.ir), lambda op: op.definition.effect).graph(
+        graph
+    )
 
 
 class Silencer:
@@ -84,7 +98,7 @@ class Silencer:
     def _copy_of(self, original: Graph) -> Graph:
         copy = self._new_graph(f"{original.id}_silent")
         with ReplacedContext(Context((copy,))):
-            copy._add_outputs(self.replay(original, clone_inputs(original)))
+            copy.add_outputs(self.replay(original, clone_inputs(original)))
         return copy
 
 
@@ -92,8 +106,8 @@ def _expand_silently(op: Op, arguments: dict[str, Any]) -> list[Tensor]:
     context, kind = get_current_context(), op.definition
     ir, given = context.graph.ir, [arguments[name] for name in dict.fromkeys(op.input_names)]
     operands = [t for value in given for t in ([value] if isinstance(value, Tensor) else value)]
-    loud = Graph._create(ir, kind.name)
+    loud = draft_graph(ir, kind.name)
     with ReplacedContext(context._replace(graphs=(loud,))):
         inputs = kind.group(op.input_names, [graph_input(**t.spec) for t in operands])
-        loud._add_outputs(expand(kind, arguments | inputs, [t.dtype for t in op.outputs]))
-    return Silencer(lambda graph_id: Graph._create(ir, graph_id)).replay(loud, operands)
+        loud.add_outputs(expand(kind, arguments | inputs, [t.dtype for t in op.outputs]))
+    return Silencer(functools.partial(draft_graph, ir)).replay(loud, operands)

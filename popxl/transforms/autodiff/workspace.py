@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING
 
 from popxl import editing
-from popxl._ir import Graph, Ir, Op, Tensor
-from popxl._ir.graph import recording
+from popxl._ir import Graph, Ir, Op, Tensor, mutation
+from popxl._ir.graph import tagging
 from popxl._ir.op import GRADIENT_TAG
 from popxl.errors import GradientError
 from popxl.transforms.autodiff.info import GradGraphInfo
@@ -30,13 +30,9 @@ STOP_IT = "If no gradient should flow there, stop it with ops.detach"
 JOINING = "gradient"
 
 
-@contextmanager
-def tagging(graph: Graph, forward_kind: str) -> Iterator[list[Op]]:
-    """Note on the block's new ops which kind of forward op they serve. The outermost block wins."""
-    with recording(graph) as added:
-        yield added
-    for op in added:
-        op.tags[GRADIENT_TAG] = forward_kind
+def gradient_ops_of(forward_kind: str) -> AbstractContextManager[list[Op]]:
+    """A block that notes on its new ops which kind of forward op they serve. The outermost block wins."""
+    return tagging(GRADIENT_TAG, forward_kind, override=True)
 
 
 class Workspace(abc.ABC):
@@ -72,14 +68,14 @@ class Workspace(abc.ABC):
 
     def new_graph(self, graph_id: str) -> Graph:
         """An empty graph of the Ir."""
-        graph = self._ir._add_graph(graph_id)
-        self._undo.callback(self._ir._discard_graph, graph)
+        graph = mutation.add_graph(self._ir, graph_id)
+        self._undo.callback(mutation.discard_graph, graph)
         return graph
 
     def add_outputs(self, forward: Graph, activations: Sequence[Tensor]) -> None:
         """Append to a forward graph's outputs."""
         self._undo.callback(_keep_outputs, forward, len(forward.outputs))
-        forward._add_outputs(activations)
+        forward.add_outputs(activations)
 
 
 def _keep_outputs(graph: Graph, count: int) -> None:

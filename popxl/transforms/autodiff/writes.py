@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from popxl._base.traversal import reachable
 from popxl._ir import Constant, Graph, Op, OpKind, Tensor
 from popxl.editing.cloning import clone_with, counterpart, same_recipe
 from popxl.errors import GradientError
 from popxl.transforms.autodiff.bookkeeping import is_kept_apart
-from popxl.transforms.autodiff.paths import closure
 
 
 def _refusal(op: Op, written: Tensor, owner: str) -> GradientError:
@@ -55,7 +55,7 @@ def clone_out_of_place(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor
                 views.setdefault(base, []).append(op.outputs[0])
             elif not isinstance(base, Constant):
                 first_name[op.outputs[0]], mapping[base] = base, mapping[op.outputs[0]]
-                stale.update(dict.fromkeys(closure(views.pop(base, ()), lambda t: views.get(t, ())), op))
+                stale.update(dict.fromkeys(reachable(views.pop(base, ()), lambda t: views.get(t, ())), op))
     return [current(t) for t in graph.outputs]
 
 

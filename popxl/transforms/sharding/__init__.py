@@ -9,8 +9,9 @@ from popxl import editing
 from popxl._base.arguments import as_int
 from popxl._ir import Context, Graph, Op, ReplacedContext
 from popxl._ir.graph import ops_under
+from popxl._ir.mutation import set_attributes
 from popxl.compiler.target import Backend
-from popxl.editing.placing import Mover, copy_of, set_attributes
+from popxl.editing.placing import Mover, copy_of
 from popxl.errors import OutOfMemoryError
 from popxl.model import Chip, cost_model
 from popxl.transforms.sharding.copies import Placer

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from popxl import editing, ops
+from popxl._ir import mutation
 from popxl._ir import Constant, Graph, Op, Placement, Tensor
 from popxl._ir.context import changed_context
 from popxl._ir.placement import placement_of
@@ -53,7 +54,7 @@ class Placer:
         t = self._graph.outputs[index]
         if self.ipu_of(t, ipu) != ipu:
             with self._graph, editing.on_behalf_of(t.producer or self._graph.ops[-1]):
-                self._graph._set_output(index, self._copy(t, ipu))
+                mutation.set_output(self._graph, index, self._copy(t, ipu))
 
     def _place_views(self, wanted: Mapping[Op, int]) -> None:
         for op, ipu in wanted.items():
@@ -74,7 +75,7 @@ class Placer:
             if self.ipu_of(t, ipu) != ipu and not is_number and t not in modified:
                 with editing.inserting(before=op), editing.on_behalf_of(op):
                     operands[index] = self._copy(t, ipu)
-        op._set_inputs(op.input_names, operands)
+        mutation.set_operands(op, op.input_names, operands)
         for home in dict.fromkeys(map(self._homes.of, modified)):
             # The copies are new readers, so nothing but these constraints orders them against the writes.
             earlier = [copy.producer for copy in self._copies.pop(home, {}).values()]
