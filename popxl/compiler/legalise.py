@@ -8,15 +8,15 @@ from typing import Any
 
 from popxl._ir import Context, Graph, Ir, ReplacedContext, TensorSpec
 from popxl._ir.tensor.creation import graph_input
-from popxl.compiler.debugging import with_index_checks
+from popxl.compiler.control_flow import Lowered
+from popxl.compiler.dynamic_slices import in_storage_order
 from popxl.compiler.inline import instantiate
 from popxl.compiler.lower import Lowering
 from popxl.compiler.options import CompilationOptions
 from popxl.compiler.passes import simplify
 from popxl.compiler.program import Function, Instruction, functions_under, rewrite_functions
-from popxl.compiler.sites import Lowered
+from popxl.compiler.runtime_checks import with_index_checks
 from popxl.compiler.target import OpQuery, Unsupported
-from popxl.compiler.window_order import in_storage_order
 from popxl.errors import UnsupportedOpError
 from popxl.ops.composite import expand
 

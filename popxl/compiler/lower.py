@@ -11,10 +11,10 @@ from popxl._ir.graph import callees_first
 from popxl._ir.op import EXCHANGE_TAG
 from popxl._ir.placement import placement_of
 from popxl._ir.storage.overlap import is_writable, may_overlap
+from popxl.compiler.control_flow import Lowered, finish_function, lower_call, lower_conditional, lower_repeat
 from popxl.compiler.emitter import Emitter, temporary
 from popxl.compiler.options import CompilationOptions
 from popxl.compiler.program import READ, UPDATE, WRITE, Origin
-from popxl.compiler.sites import Lowered, finish_function, lower_call, lower_conditional, lower_repeat
 from popxl.errors import CoreError
 from popxl.ops.assign import copy_var_update_
 from popxl.ops.call import CALL

@@ -16,8 +16,8 @@ from popxl._ir.display import dot
 from popxl._ir.graph import callees_first
 from popxl._ir.streams import StreamSet
 from popxl.backends import DeviceManager
-from popxl.compiler.debugging import with_checks
 from popxl.compiler.driver import legalise
+from popxl.compiler.runtime_checks import with_checks
 from popxl.compiler.transfer_counts import check_transfers, count_transfers
 from popxl.compiler.transfer_hooks import TransferHook, with_transfer_hook
 from popxl.errors import CoreError

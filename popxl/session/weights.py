@@ -14,7 +14,7 @@ from popxl._base.host_data import as_array
 from popxl._base.log import logger
 from popxl._ir import Buffer, Ir, Variable
 from popxl._ir.tensor.remote_variables import shard_count
-from popxl.backends.crossings import crossings_of
+from popxl.backends.cross_process import cross_process_collectives
 from popxl.compiler import Program
 from popxl.compiler.target import Executable
 from popxl.distributed.job import peers_holding
@@ -145,7 +145,7 @@ class Weights:
             if self._peers and (parts := scattered_parts(variable, home.length, program.replicas))
         }
         self.are_scattered = bool(self._scattered)
-        self._awaits_comparison = self._peers is not None and crossings_of(program) is not None
+        self._awaits_comparison = self._peers is not None and cross_process_collectives(program) is not None
 
     def compare_instances(self) -> None:
         """Before the first run, if the instances make it together, check that they start from equal values."""

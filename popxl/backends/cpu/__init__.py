@@ -6,11 +6,11 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from popxl.backends.cpu.checks import settle_checks
 from popxl.backends.cpu.environment import configure_engine
 from popxl.backends.cpu.epilogues import attach_epilogues
 from popxl.backends.cpu.executable import EngineExecutable
 from popxl.backends.cpu.fusion import fuse
+from popxl.backends.cpu.index_checks import settle_checks
 from popxl.backends.cpu.inlining import inline_calls
 from popxl.backends.cpu.kernels import KERNELS, stage_contiguous
 from popxl.backends.cpu.layout import keep_channels_last, multiply_in_place, stage_channels_last

@@ -8,7 +8,7 @@ from popxl._ir.storage.overlap import may_overlap
 from popxl.backends.cpu.fusion import reshaped
 from popxl.backends.cpu.kernels import MATMUL_MAP, matrices
 from popxl.backends.cpu.map_steps import MAP, MapProgram
-from popxl.backends.cpu.windows import WINDOWS_WITH_MAP, channels_moved_last
+from popxl.backends.cpu.sliding_windows import WINDOWS_WITH_MAP, channels_moved_last
 from popxl.compiler import Instruction
 from popxl.compiler.memory import lifetimes
 from popxl.compiler.program import READ, WRITE

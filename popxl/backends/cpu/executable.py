@@ -9,10 +9,10 @@ import _popxl_engine
 import numpy as np
 
 from popxl._ir import Buffer
+from popxl.backends.collectives import EXCHANGES, disagreement
 from popxl.backends.cpu.addresses import aligned_zeros, could_provide, sparse_zeros
 from popxl.backends.cpu.plan import PlanWriter
-from popxl.backends.crossings import crossings_of
-from popxl.backends.exchanges import EXCHANGES, disagreement
+from popxl.backends.cross_process import cross_process_collectives
 from popxl.backends.host_calls import serve_host_call
 from popxl.compiler import CompilationOptions, Function, Program
 from popxl.compiler.target import Executable
@@ -39,7 +39,7 @@ class EngineExecutable(Executable):
     outlives_detach = True
 
     def __init__(self, program: Program, entry: Function, options: CompilationOptions) -> None:
-        self._crossings = crossings_of(program)
+        self._crossings = cross_process_collectives(program)
         writer = PlanWriter(program, entry, options)
         addresses, (arena_slot, arena_bytes) = writer.addresses, writer.arena
         self._program, self._pauses = program, writer.pauses

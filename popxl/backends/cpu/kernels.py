@@ -8,7 +8,7 @@ from popxl import dtypes
 from popxl._ir import OpKind, View
 from popxl.backends.cpu.kernel_call import Kernel, KernelCall, MapCall, epilogue_call
 from popxl.backends.cpu.map_steps import MAP, MapProgram
-from popxl.backends.cpu.windows import WINDOW_KERNELS
+from popxl.backends.cpu.sliding_windows import WINDOW_KERNELS
 from popxl.compiler import Instruction
 from popxl.compiler.emitter import temporary
 from popxl.compiler.program import READ, WRITE, copy_instruction

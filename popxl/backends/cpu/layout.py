@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from popxl._ir import Buffer, View
-from popxl.backends.cpu.windows import WINDOW_ROLES, channels_moved_last
+from popxl.backends.cpu.sliding_windows import WINDOW_ROLES, channels_moved_last
 from popxl.compiler import Instruction
 from popxl.compiler.emitter import temporary
 from popxl.compiler.passes.copies import coalesce_copies, rebased

@@ -11,12 +11,12 @@ import _popxl_engine
 from popxl._ir import Buffer, ReplicaGrouping, View
 from popxl._ir.storage.view import row_major
 from popxl._ir.tensor.spec import nbytes_of
+from popxl.backends.collectives import EXCHANGES, local_groups, meeting_of
 from popxl.backends.cpu.addresses import Addresses, element_alignment
 from popxl.backends.cpu.kernel_call import MapCall
 from popxl.backends.cpu.kernels import KERNELS
 from popxl.backends.cpu.map_steps import as_map
-from popxl.backends.cpu.steady import steady_buffers
-from popxl.backends.exchanges import EXCHANGES, local_groups, meeting_of
+from popxl.backends.cpu.read_only import steady_buffers
 from popxl.compiler import CompilationOptions, Function, Instruction, Program
 from popxl.compiler.memory import ALIGNMENT, plan_arena
 from popxl.compiler.program import READ, WRITE, functions_under

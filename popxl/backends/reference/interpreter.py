@@ -10,8 +10,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from popxl._ir import Buffer, Constant, Stream, View
-from popxl.backends.crossings import Crossings, crossings_of
-from popxl.backends.exchanges import EXCHANGES, disagreement, local_groups, meeting_of
+from popxl.backends.collectives import EXCHANGES, disagreement, local_groups, meeting_of
+from popxl.backends.cross_process import CrossProcessCollectives, cross_process_collectives
 from popxl.backends.host_calls import serve_host_call
 from popxl.backends.reference.primitives import PRIMITIVES
 from popxl.compiler import Function, Instruction, Program
@@ -75,7 +75,7 @@ def _compute(instruction: Instruction, arrays: list[Array]) -> None:
 
 
 def _complete_crossings(
-    crossings: Crossings, stuck: list[Instruction | None], waiting: dict[int, Transfer]
+    crossings: CrossProcessCollectives, stuck: list[Instruction | None], waiting: dict[int, Transfer]
 ) -> None:
     """Serve and release the replicas whose groups reach into other processes, through contiguous copies."""
     memory = {
@@ -94,7 +94,7 @@ class Interpreter(Executable):
     outlives_detach = True
 
     def __init__(self, program: Program) -> None:
-        self._program, self._crossings = program, crossings_of(program)
+        self._program, self._crossings = program, cross_process_collectives(program)
         self._replicas = [_Replica() for _ in range(program.replicas)]
         self._finished_runs = 0
         self._before_run: list[Frame] = []  # while a run is open, each replica's state as the run found it

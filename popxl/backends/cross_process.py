@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from popxl.backends.exchanges import EXCHANGES, disagreement, meeting_of, name_replicas
+from popxl.backends.collectives import EXCHANGES, disagreement, meeting_of, name_replicas
 from popxl.compiler import Instruction, Program
 from popxl.distributed.job import peers_holding
 from popxl.distributed.peers import Message, Peers
@@ -16,7 +16,7 @@ from popxl.utils import Array
 Memory = Callable[[int], tuple[Array, Array]]  # a waiting local replica's source and target, as flat bytes
 
 
-class Crossings:
+class CrossProcessCollectives:
     """A Program's part in runs that all instances make together.
 
     Each instance runs until none of its replicas can go on. All then learn where every replica waits, and complete
@@ -75,7 +75,7 @@ class Crossings:
         return arrived
 
 
-def crossings_of(program: Program) -> Crossings | None:
+def cross_process_collectives(program: Program) -> CrossProcessCollectives | None:
     """None if every group lies within one process, so that runs need no MPI."""
     own = program.replica_indices
     if not program.options.enableDistributedReplicatedGraphs:
@@ -87,7 +87,9 @@ def crossings_of(program: Program) -> Crossings | None:
     for grouping, exchange in {exchange.attributes["group"]: exchange for exchange in found.values()}.items():
         for group in grouping.groups:
             if peers is not None and group[0] // len(own) != group[-1] // len(own):
-                return Crossings(program, sorted(found.values(), key=lambda i: i.origin.op_id), peers)
+                return CrossProcessCollectives(
+                    program, sorted(found.values(), key=lambda i: i.origin.op_id), peers
+                )
             if 0 < sum(replica in own for replica in group) < len(group):
                 raise UnsupportedOpError(
                     f"{exchange.origin} joins {name_replicas(group)}, but this process runs only "
