@@ -26,14 +26,12 @@ from popxl.ops.assign import init
 from popxl.ops.bits import bitcast, bitwise_and, bitwise_not, bitwise_or, bitwise_xor, shift_left, shift_right
 from popxl.ops.call import CallSiteInfo, call, call_with_info
 from popxl.ops.casts import cast, detach, detach_, identity
-from popxl.ops.categories import histogram, onehot
 from popxl.ops.collectives.primitives import replication_index
 from popxl.ops.conditional import ConditionalSiteInfo, conditional, conditional_with_info
 from popxl.ops.contraction import einsum, sparse_matmul
 from popxl.ops.conv import PadType, conv, conv_transpose
 from popxl.ops.division import floor_divide, remainder
 from popxl.ops.dynamic import dynamic_slice, dynamic_update, dynamic_update_
-from popxl.ops.factors import scaled_add, scaled_add_
 from popxl.ops.float8 import (
     conv_pow2scaled,
     conv_transpose_pow2scaled,
@@ -63,6 +61,7 @@ from popxl.ops.logits import cross_entropy, log_softmax
 from popxl.ops.losses import nll_loss, nll_loss_with_softmax_grad
 from popxl.ops.masks import arange, masked_fill, tril, triu
 from popxl.ops.norms import batch_norm_inference, batch_norm_training, group_norm, layer_norm, rms_norm
+from popxl.ops.onehot_and_histogram import histogram, onehot
 from popxl.ops.packing import unpack_4bit
 from popxl.ops.padding import pad
 from popxl.ops.pooling import average_pool, max_pool
@@ -96,6 +95,7 @@ from popxl.ops.remote import remote_code_load, remote_load, remote_load_, remote
 from popxl.ops.repeat import RepeatSiteInfo, repeat, repeat_with_info
 from popxl.ops.resampling import interpolate, roi_align
 from popxl.ops.rotary import rotary_embedding
+from popxl.ops.scale_factors import scaled_add, scaled_add_
 from popxl.ops.scatters import grouped_scatter_reduce, scatter, scatter_reduce
 from popxl.ops.shapes import (
     broadcast_to,
@@ -114,7 +114,7 @@ from popxl.ops.shapes import (
 )
 from popxl.ops.slices import slice, slice_, subsample
 from popxl.ops.sorting import argsort, median, sort, topk
-from popxl.ops.tiling import repeat_interleave, stack, tile
+from popxl.ops.stacking import repeat_interleave, stack, tile
 from popxl.ops.transcendental import cos, erf, exp, exp_, log, log2, sin, sqrt, tanh
 from popxl.ops.transfers import host_load, host_store, io_tile_copy, ipu_copy
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from popxl import ops
-from popxl._ir import Tensor
+from popxl._ir import Family, Tensor
 from popxl.dtype_sets import FLOATS, REALS
 from popxl.ops.checks import check_axis, elementwise_spec
 from popxl.ops.composite import in_float32, keep_where, overwriting, scalar
@@ -21,7 +21,7 @@ def relu(t: Tensor) -> Result:
     return Result(elementwise_spec(REALS, t))
 
 
-@op(elementwise=True)
+@op(gradient_of=relu.kind, elementwise=True)
 def _relu_grad(t: Tensor, dy: Tensor) -> Result:
     return Result(elementwise_spec(REALS, t, dy))
 
@@ -48,7 +48,7 @@ def gelu(t: Tensor) -> Result:
     return Result(elementwise_spec(FLOATS, t))
 
 
-@op(elementwise=True)
+@op(gradient_of=gelu.kind, elementwise=True)
 def _gelu_grad(t: Tensor, dy: Tensor) -> Result:
     return Result(elementwise_spec(FLOATS, t, dy))
 
@@ -76,7 +76,7 @@ def geluerf(t: Tensor) -> Result:
     return Result(elementwise_spec(FLOATS, t))
 
 
-@op(elementwise=True)
+@op(gradient_of=geluerf.kind, elementwise=True)
 def _geluerf_grad(t: Tensor, dy: Tensor) -> Result:
     return Result(elementwise_spec(FLOATS, t, dy))
 
@@ -102,7 +102,7 @@ def swish(t: Tensor) -> Result:
     return Result(elementwise_spec(FLOATS, t))
 
 
-@op(elementwise=True)
+@op(gradient_of=swish.kind, elementwise=True)
 def _swish_grad(t: Tensor, dy: Tensor) -> Result:
     return Result(elementwise_spec(FLOATS, t, dy))
 
@@ -119,13 +119,13 @@ def _(t: Tensor, dy: Tensor) -> Tensor:
     return dy * (gate * (1 + t * (1 - gate)))
 
 
-@op()
+@op(family=Family.SOFTMAX)
 def softmax(t: Tensor, axis: int) -> Result:
     """The softmax over `axis` **and all later axes** together. It matches PyTorch's on the last axis."""
     return Result(elementwise_spec(FLOATS, t), axis=check_axis(axis, t.rank))
 
 
-@op()
+@op(gradient_of=softmax.kind)
 def _softmax_grad(probs: Tensor, dy: Tensor, axis: int) -> Result:
     return Result(elementwise_spec(FLOATS, probs, dy), axis=axis)
 

@@ -22,8 +22,9 @@ from popxl.ops.checks import (
     check_fill,
     elementwise_spec,
 )
-from popxl.ops.composite import in_float32, keep_where, overwriting, scalar, widened, zeros_like
+from popxl.ops.composite import in_float32, keep_where, overwriting, scalar, zeros_like
 from popxl.ops.define import Result, op
+from popxl.ops.utils import widened
 from popxl.utils import to_numpy
 
 Gradients = dict[str, Any]

@@ -14,7 +14,7 @@ from popxl._ir.tensor.base import as_constant
 from popxl.dtype_sets import FLOAT8
 from popxl.ops.assign import copy_var_update_
 from popxl.ops.define import OpFunction, variant
-from popxl.ops.utils import cast_if_needed
+from popxl.ops.utils import cast_if_needed, widened
 
 P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -26,11 +26,6 @@ def expand(kind: OpKind, arguments: Mapping[str, Any], result_dtypes: Sequence[d
     results = kind.expansion(arguments)
     results = [results] if isinstance(results, Tensor) else results or []
     return [cast_if_needed(t, dtype) for t, dtype in zip(results, result_dtypes, strict=True)]
-
-
-def widened(t: Tensor) -> Tensor:
-    """A float16 tensor as float32, and any other as it is."""
-    return ops.cast(t, dtypes.float32) if t.dtype is dtypes.float16 else t
 
 
 def widened_for_mean(t: Tensor) -> Tensor:
@@ -47,7 +42,7 @@ def _widened_argument(value: Any) -> Any:
 
 
 def in_float32(rule: F) -> F:
-    """Hand a rule its float16 tensors as float32, so that only its results are rounded."""
+    """Hand a rule its float16 and bfloat16 tensors as float32, so that only its results are rounded."""
 
     @functools.wraps(rule)
     def wide(**arguments: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from popxl import dtypes
 from popxl._base.arguments import as_int
-from popxl._ir import Graph, OpKind, Tensor, get_current_graph
+from popxl._ir import Family, Graph, OpKind, Tensor, get_current_graph
 from popxl.errors import CoreError
 from popxl.ops.binding import bind
 from popxl.ops.call import CallSiteInfo, create_site
@@ -15,6 +15,7 @@ from popxl.ops.checks import check_in_graph
 
 CONDITIONAL = OpKind(
     "conditional",
+    Family.CONDITIONAL,
     sites=(("then_callee", "then_inputs"), ("else_callee", "else_inputs")),
     variadic=frozenset({"then_inputs", "else_inputs"}),
 )

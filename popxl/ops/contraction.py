@@ -14,11 +14,12 @@ from popxl._ir import Tensor, TensorSpec
 from popxl.dtype_sets import INTEGERS, NUMBERS
 from popxl.errors import ShapeError
 from popxl.ops.checks import check_dtype, common_dtype
-from popxl.ops.composite import in_float32, widened
+from popxl.ops.composite import in_float32
 from popxl.ops.define import Result, op
-from popxl.ops.equations import Labels, parse_equation
+from popxl.ops.einsum_equation import Labels, parse_equation
 from popxl.ops.index_checks import IndexBounds
 from popxl.ops.indexing import sum_along_axis
+from popxl.ops.utils import widened
 
 
 class _Term(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Any
 
 from popxl import dtypes, ops
 from popxl._base.arguments import Shape, as_int, as_ints, is_listed
-from popxl._ir import Tensor, TensorSpec
+from popxl._ir import Family, Tensor, TensorSpec
 from popxl.dtype_sets import NUMBERS
 from popxl.errors import ShapeError
 from popxl.ops.checks import as_number, check_choice, common_dtype
-from popxl.ops.define import Result, op
+from popxl.ops.define import Result, constructor, op
 from popxl.ops.windows import (
     PAD_TYPES,
     PadType,
@@ -73,7 +73,7 @@ def checked_settings(
     return dict(zip(_SETTINGS, values, strict=True))
 
 
-@op()
+@op(family=Family.CONVOLUTION)
 def conv(
     t: Tensor,
     weight: Tensor,
@@ -115,7 +115,7 @@ def conv_window(
     ).auto_padded(t.shape[2:], check_choice(pad_type, PAD_TYPES, "pad_type"))
 
 
-@op()
+@op(family=Family.CONVOLUTION)
 def conv_transpose(
     t: Tensor,
     weight: Tensor,
@@ -210,22 +210,19 @@ def _settings(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: arguments[name] for name in _SETTINGS}
 
 
-@op()
-def _conv(t: Tensor, weight: Tensor, settings: dict[str, Any]) -> Result:
+@constructor(conv)
+def conv_with(t: Tensor, weight: Tensor, settings: dict[str, Any]) -> Result:
     """`conv` from a node's attributes, whose padding may be negative."""
     return Result(TensorSpec(conv_shape(t, weight, settings), t.dtype), **settings)
 
 
-conv_with = _conv  # the underscore keeps the kind's name "conv"
-
-
-@op()
+@op(gradient_of=conv.kind)
 def conv_input_grad(dy: Tensor, weight: Tensor, shape: Shape, settings: dict[str, Any]) -> Result:
     """The gradient of a convolution's input, which has `shape`."""
     return Result(TensorSpec(shape, dy.dtype), shape=shape, **settings)
 
 
-@op()
+@op(gradient_of=conv.kind)
 def conv_weight_grad(t: Tensor, dy: Tensor, shape: Shape, settings: dict[str, Any]) -> Result:
     """The gradient of a convolution's weight, which has `shape`."""
     return Result(TensorSpec(shape, dy.dtype), shape=shape, **settings)
@@ -254,7 +251,6 @@ def _batch_among_places(t: Tensor) -> Tensor:
 
 
 @conv.expansion
-@_conv.expansion
 def _(t: Tensor, weight: Tensor, **settings: Any) -> Tensor:
     window, groups = _window(weight.shape[2:], settings), settings["groups"]
     product = _filters(weight, groups) @ _columns(t, window, groups)
@@ -284,7 +280,6 @@ def _(t: Tensor, weight: Tensor, shape: Shape, **settings: Any) -> Tensor:
 
 
 @conv.gradient
-@_conv.gradient
 def _(g: Tensor, t: Tensor, weight: Tensor, **arguments: Any) -> Gradients:
     settings = _settings(arguments)
     return {
@@ -296,16 +291,16 @@ def _(g: Tensor, t: Tensor, weight: Tensor, **arguments: Any) -> Gradients:
 @conv_transpose.gradient
 def _(g: Tensor, t: Tensor, weight: Tensor, **arguments: Any) -> Gradients:
     settings = _settings(arguments)
-    return {"t": _conv(g, weight, settings), "weight": conv_weight_grad(g, t, weight.shape, settings)}
+    return {"t": conv_with(g, weight, settings), "weight": conv_weight_grad(g, t, weight.shape, settings)}
 
 
 @conv_input_grad.gradient
 def _(g: Tensor, dy: Tensor, weight: Tensor, **arguments: Any) -> Gradients:
     settings = _settings(arguments)
-    return {"dy": _conv(g, weight, settings), "weight": conv_weight_grad(g, dy, weight.shape, settings)}
+    return {"dy": conv_with(g, weight, settings), "weight": conv_weight_grad(g, dy, weight.shape, settings)}
 
 
 @conv_weight_grad.gradient
 def _(g: Tensor, t: Tensor, dy: Tensor, **arguments: Any) -> Gradients:
     settings = _settings(arguments)
-    return {"t": conv_input_grad(dy, g, t.shape, settings), "dy": _conv(t, g, settings)}
+    return {"t": conv_input_grad(dy, g, t.shape, settings), "dy": conv_with(t, g, settings)}

@@ -204,6 +204,11 @@ def variant(original: OpFunction[P, Tensor], name: str, doc: str, /, **facts: An
     return cast("OpFunction[P, Tensor]", function)
 
 
+def constructor(of: OpFunction[..., Tensor]) -> Callable[[Callable[P, Result]], Callable[P, Tensor]]:
+    """Define another way to add a node of an existing op, with parameters and checks of its own."""
+    return lambda body: cast("Callable[P, Tensor]", _op_function(body, of.kind))
+
+
 def copying(view: OpFunction[P, Tensor]) -> OpFunction[P, Tensor]:
     """The form of a view op, such as `reshape_`, whose result has storage of its own."""
     doc = f"{inspect.getdoc(view)}\n\nThe result is a copy; `{view.__name__}` gives a view."

@@ -7,14 +7,14 @@ from typing import Any, NoReturn
 
 from popxl import dtypes, ops
 from popxl._base.arguments import Shape
-from popxl._ir import Tensor, TensorSpec
+from popxl._ir import Family, Tensor, TensorSpec
 from popxl._ir.context import get_ir
 from popxl.dtype_sets import FLOAT8
 from popxl.errors import DeviceApplicationError
 from popxl.fp8_utils import LOG2_SCALES
 from popxl.ops.casts import round_to_float8
 from popxl.ops.checks import broadcast_spec, check_dtype, check_proportion
-from popxl.ops.composite import scalar, widened
+from popxl.ops.composite import scalar
 from popxl.ops.conv import (
     NO_PADDING,
     UNIT_STEPS,
@@ -29,6 +29,7 @@ from popxl.ops.conv import (
 from popxl.ops.define import Result, op
 from popxl.ops.linear_algebra import product_shape
 from popxl.ops.transfers import call_host
+from popxl.ops.utils import widened
 from popxl.utils import Array
 
 _WIDER = frozenset({dtypes.float16, dtypes.float32})
@@ -104,7 +105,7 @@ def _(t: Tensor, log2_scale: Tensor) -> Tensor:
     return ops.cast(t, dtypes.float32) * factor
 
 
-@op(colocated=("lhs", "rhs"))
+@op(family=Family.MATMUL, colocated=("lhs", "rhs"))
 def matmul_pow2scaled(
     lhs: Tensor, rhs: Tensor, log2_scale: Tensor, available_memory_proportion: float | None = None
 ) -> Result:
@@ -124,7 +125,7 @@ def _(lhs: Tensor, rhs: Tensor, log2_scale: Tensor, available_memory_proportion:
     return ops.matmul(lhs, rhs, available_memory_proportion, dtypes.float32) * factor
 
 
-@op(colocated=("t", "weight"))
+@op(family=Family.CONVOLUTION, colocated=("t", "weight"))
 def conv_pow2scaled(
     t: Tensor,
     weight: Tensor,
@@ -145,7 +146,7 @@ def conv_pow2scaled(
     return Result(TensorSpec(conv_shape(t, weight, settings), dtypes.float16), **settings)
 
 
-@op(colocated=("t", "weight"))
+@op(family=Family.CONVOLUTION, colocated=("t", "weight"))
 def conv_transpose_pow2scaled(
     t: Tensor,
     weight: Tensor,

@@ -13,7 +13,7 @@ from popxl.dtype_sets import INTEGERS
 from popxl.errors import ShapeError
 from popxl.ops.checks import check_axis, check_dtype, check_proportion
 from popxl.ops.composite import scalar
-from popxl.ops.define import Result, op, variant
+from popxl.ops.define import Result, constructor, op, variant
 from popxl.ops.index_checks import ZERO_OOR_ADVICE, IndexBounds
 from popxl.ops.indexing import axis_bounds, gather, gathered_shape, take_or_zero, with_size
 from popxl.ops.utils import cast_if_needed
@@ -23,24 +23,13 @@ tied_gather = variant(
 )
 
 
-@op()
-def _gather(t: Tensor, indices: Tensor, axis: int, ids: range) -> Result:
+@constructor(gather)
+def gather_ids(t: Tensor, indices: Tensor, axis: int, ids: range) -> Result:
     """`gather` from part of a table: an index outside the axis gives zeros, and one outside `ids` stops the run."""
     axis = check_axis(axis, t.rank)
     check_dtype(indices, INTEGERS, "indices")
     spec = TensorSpec(gathered_shape(t.shape, axis, indices.shape), t.dtype)
     return Result(spec, axis=axis, available_memory_proportion=None, zero_OOR=True, ids=ids)
-
-
-_gather.kind.expansion = gather.kind.expansion
-gather_ids = _gather  # the underscore keeps the kind's name "gather"
-
-
-@_gather.bounds
-def _(indices: Tensor, ids: range) -> IndexBounds:
-    what = "an id, less its shard's offset," if ids.start else "an id"
-    advice = f"The vocabulary has {ids.stop} ids. To read zeros instead, use ops.gather with zero_OOR=True"
-    return IndexBounds(indices, ids.stop, low=ids.start, what=what, advice=advice)
 
 
 def check_groups(group_size: int, axis: int, *tensors: Tensor) -> int:

@@ -17,9 +17,9 @@ from popxl.ops.checks import (
     check_proportion,
     common_dtype,
 )
-from popxl.ops.composite import widened
 from popxl.ops.define import Result, op, variant
 from popxl.ops.index_checks import ZERO_OOR_ADVICE, IndexBounds
+from popxl.ops.utils import widened
 
 COMBINATIONS = {"assign": EVERY, "sum": NUMBERS, "max": REALS, "min": REALS}
 
@@ -141,7 +141,13 @@ def gather(
     )
 
 
-gather.bounds(axis_bounds)
+@gather.bounds
+def _(t: Tensor, indices: Tensor, axis: int, zero_OOR: bool, ids: range | None = None) -> IndexBounds | None:
+    if ids is None:  # which only `gather_ids` sets
+        return axis_bounds(t, indices, axis, zero_OOR)
+    what = "an id, less its shard's offset," if ids.start else "an id"
+    advice = f"The vocabulary has {ids.stop} ids. To read zeros instead, use ops.gather with zero_OOR=True"
+    return IndexBounds(indices, ids.stop, low=ids.start, what=what, advice=advice)
 
 
 @gather.expansion

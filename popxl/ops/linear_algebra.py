@@ -6,7 +6,7 @@ import math
 
 from popxl import dtypes
 from popxl._base.arguments import Shape
-from popxl._ir import Tensor, TensorSpec
+from popxl._ir import Family, Tensor, TensorSpec
 from popxl.dtype_sets import NUMBERS
 from popxl.errors import ShapeError
 from popxl.ops.checks import broadcast_shapes, check_proportion, common_dtype
@@ -33,7 +33,7 @@ def product_shape(lhs: Tensor, rhs: Tensor) -> Shape:
     return (*batch, *[rows] * (lhs.rank > 1), *[columns] * (rhs.rank > 1))
 
 
-@op()
+@op(family=Family.MATMUL)
 def matmul(
     lhs: Tensor,
     rhs: Tensor,

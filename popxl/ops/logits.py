@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from popxl import dtypes, ops
-from popxl._ir import Tensor
+from popxl._ir import Family, Tensor
 from popxl.dtype_sets import FLOATS
 from popxl.ops.checks import check_axis, check_dtype, elementwise_spec
 from popxl.ops.composite import in_float32, keep_where, scalar
@@ -17,7 +17,7 @@ def _peak_and_log_sum(t: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     return peak, ops.log(ops.sum(ops.exp(t - peak), axis, keepdims=True))
 
 
-@op()
+@op(family=Family.SOFTMAX)
 def log_softmax(t: Tensor, axis: int = -1) -> Result:
     """The logarithm of the softmax over `axis` alone, as PyTorch's. `softmax` takes in the later axes too."""
     return Result(elementwise_spec(FLOATS, t), axis=check_axis(axis, t.rank))

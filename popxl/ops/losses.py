@@ -11,11 +11,11 @@ from popxl._ir.tensor.base import as_constant
 from popxl.dtype_sets import FLOATS, INTEGERS, REALS
 from popxl.errors import ShapeError
 from popxl.ops.checks import as_number, check_choice, check_dtype
-from popxl.ops.composite import keep_where, scalar, widened
+from popxl.ops.composite import keep_where, scalar
 from popxl.ops.define import Result, multi_op, op
 from popxl.ops.index_checks import IndexBounds, check_indices
 from popxl.ops.indexing import take_or_zero
-from popxl.ops.utils import cast_if_needed
+from popxl.ops.utils import cast_if_needed, widened
 
 _SMALLEST_NORMAL_HALF = 6.104e-5
 _LOSS_FLOOR, _GRADIENT_FLOOR = 1e-7, 1e-10

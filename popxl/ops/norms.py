@@ -7,14 +7,15 @@ from collections.abc import Sequence
 
 from popxl import dtypes, ops
 from popxl._base.arguments import Shape, as_int
-from popxl._ir import Tensor, TensorSpec
+from popxl._ir import Family, Tensor, TensorSpec
 from popxl._ir.context import get_ir
 from popxl.dtype_sets import FLOATS
 from popxl.errors import ShapeError
 from popxl.ops.checks import as_number, common_dtype
-from popxl.ops.composite import in_float32, widened
+from popxl.ops.composite import in_float32
 from popxl.ops.define import Result, multi_op, op
 from popxl.ops.standardise import inverse_spread, moments, standardise, standardise_grad, without_components
+from popxl.ops.utils import widened
 
 
 def _check_parameters(t: Tensor, axis: int, may_be_wider: bool = False, **parameters: Tensor) -> None:
@@ -68,7 +69,7 @@ def _grouped(t: Tensor, weight: Tensor, bias: Tensor, num_groups: int, eps: floa
     return Result(t.spec, num_groups=num_groups, eps=float(as_number(eps, "eps")))
 
 
-@op()
+@op(family=Family.NORM)
 def group_norm(t: Tensor, weight: Tensor, bias: Tensor, num_groups: int, eps: float = 1e-5) -> Result:
     """Normalise each sample of `t`, `(N, C, ...)`, within groups of neighbouring channels, as PyTorch does.
 
@@ -78,13 +79,13 @@ def group_norm(t: Tensor, weight: Tensor, bias: Tensor, num_groups: int, eps: fl
     return _grouped(t, weight, bias, as_int(num_groups, "num_groups"), eps)
 
 
-@op()
+@op(family=Family.NORM)
 def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Result:
     """`group_norm` with one group. It matches PyTorch's layer norm **only at rank 2**, so flatten to that."""
     return _grouped(t, weight, bias, 1, eps)
 
 
-@multi_op()
+@multi_op(gradient_of=group_norm.kind)
 def _group_norm_grad(t: Tensor, weight: Tensor, dy: Tensor, num_groups: int, eps: float) -> Result:
     return Result((t.spec, weight.spec, weight.spec), num_groups=num_groups, eps=eps)
 
@@ -112,14 +113,14 @@ def _(t: Tensor, weight: Tensor, dy: Tensor, num_groups: int, eps: float) -> Seq
     return dt, ops.sum(dy * z, _other_axes(t)), ops.sum(dy, _other_axes(t))
 
 
-@op()
+@op(family=Family.NORM)
 def rms_norm(t: Tensor, weight: Tensor, eps: float = 1e-5) -> Result:
     """`t / sqrt(mean(t * t) + eps) * weight` along the **last** axis, at any rank."""
     _check_parameters(t, -1, weight=weight)
     return Result(t.spec, eps=float(as_number(eps, "eps")))
 
 
-@multi_op()
+@multi_op(gradient_of=rms_norm.kind)
 def _rms_norm_grad(t: Tensor, weight: Tensor, dy: Tensor, eps: float) -> Result:
     return Result((t.spec, weight.spec), eps=eps)
 
@@ -139,7 +140,7 @@ def _(t: Tensor, weight: Tensor, dy: Tensor, eps: float) -> Sequence[Tensor]:
     return dt, ops.sum(dy * standardise(t, eps, centred=False), range(t.rank - 1))
 
 
-@op()
+@op(family=Family.NORM)
 def batch_norm_inference(
     t: Tensor,
     scale: Tensor,
@@ -158,7 +159,7 @@ def batch_norm_inference(
     return Result(t.spec, epsilon=float(as_number(epsilon, "epsilon")))
 
 
-@multi_op()
+@multi_op(gradient_of=batch_norm_inference.kind)
 def _batch_norm_inference_grad(
     t: Tensor, scale: Tensor, mean: Tensor, var: Tensor, dy: Tensor, epsilon: float
 ) -> Result:
@@ -189,7 +190,7 @@ def _(t: Tensor, scale: Tensor, mean: Tensor, var: Tensor, dy: Tensor, epsilon: 
     return dy * _per_channel(scale * factor, t), dscale, ops.sum(dy, axes)
 
 
-@multi_op()
+@multi_op(family=Family.NORM)
 def batch_norm_training(t: Tensor, scale: Tensor, bias: Tensor, epsilon: float = 1e-5) -> Result:
     """`batch_norm_inference` with the batch's own statistics. Returns `(y, mean, var)`.
 
@@ -202,7 +203,7 @@ def batch_norm_training(t: Tensor, scale: Tensor, bias: Tensor, epsilon: float =
     return Result((t.spec, statistic, statistic), epsilon=float(as_number(epsilon, "epsilon")))
 
 
-@multi_op()
+@multi_op(gradient_of=batch_norm_training.kind)
 def _batch_norm_training_grad(
     t: Tensor, scale: Tensor, dy: Tensor, dmean: Tensor, dvar: Tensor, epsilon: float
 ) -> Result:

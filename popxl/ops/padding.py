@@ -12,9 +12,10 @@ from popxl._ir import Tensor, TensorSpec
 from popxl._ir.tensor.base import as_constant
 from popxl.errors import ShapeError
 from popxl.ops.checks import check_choice, check_fill
-from popxl.ops.composite import scalar, widened
+from popxl.ops.composite import scalar
 from popxl.ops.define import Result, op
 from popxl.ops.slices import embed
+from popxl.ops.utils import widened
 
 Widths = tuple[Shape, ...]
 

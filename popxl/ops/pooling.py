@@ -10,13 +10,14 @@ import numpy as np
 
 from popxl import dtypes, ops
 from popxl._base.arguments import Shape, as_ints
-from popxl._ir import Tensor, TensorSpec
+from popxl._ir import Family, Tensor, TensorSpec
 from popxl._ir.tensor.base import as_constant
 from popxl.dtype_sets import FLOATS, REALS
 from popxl.errors import ShapeError
 from popxl.ops.checks import check_dtype
-from popxl.ops.composite import keep_where, widened
+from popxl.ops.composite import keep_where
 from popxl.ops.define import Result, op
+from popxl.ops.utils import widened
 from popxl.ops.windows import PAD_TYPES, PadType, Window, fitted, fold, pad, spatial_rank, unfold, unpad
 from popxl.utils import Array
 
@@ -111,7 +112,7 @@ def _pooled(t: Tensor, given: Pool, auto_pad: str | None, ceil_mode: bool) -> Re
     return Result(TensorSpec(shape, t.dtype), **pool._asdict())
 
 
-@op()
+@op(family=Family.POOLING)
 def max_pool(
     t: Tensor,
     kernel_size: Iterable[int],
@@ -133,7 +134,7 @@ def max_pool(
     return _pooled(t, Pool(*given), auto_pad, ceil_mode)
 
 
-@op()
+@op(family=Family.POOLING)
 def average_pool(
     t: Tensor,
     kernel_size: Iterable[int],
@@ -156,13 +157,13 @@ def average_pool(
     return _pooled(t, Pool(*given), auto_pad, ceil_mode)
 
 
-@op()
+@op(gradient_of=max_pool.kind)
 def max_pool_grad(t: Tensor, largest: Tensor, dy: Tensor, pool: Pool) -> Result:
     """The gradient of the input of a `max_pool` whose result was `largest`."""
     return Result(TensorSpec(t.shape, dy.dtype), **pool._asdict())
 
 
-@op()
+@op(gradient_of=average_pool.kind)
 def average_pool_grad(dy: Tensor, shape: Shape, pool: Pool) -> Result:
     """The gradient of the input of an `average_pool`, which has `shape`."""
     return Result(TensorSpec(shape, dy.dtype), shape=shape, **pool._asdict())

@@ -9,14 +9,15 @@ import numpy as np
 
 from popxl import dtypes, ops
 from popxl._base.arguments import Shape, as_int, as_shape
-from popxl._ir import Tensor, TensorSpec
+from popxl._ir import Family, Tensor, TensorSpec
 from popxl.dtype_sets import FLOATS, REALS, DTypes
 from popxl.errors import CoreError, DTypeError, ShapeError
 from popxl.ops.checks import as_number, broadcast_shapes, check_dtype
-from popxl.ops.composite import keep_where, scalar, widened, zeros_like
+from popxl.ops.composite import keep_where, scalar, zeros_like
 from popxl.ops.define import Result, multi_op, op
 from popxl.ops.indexing import iota
 from popxl.ops.threefry import random_bits, threefry
+from popxl.ops.utils import widened
 
 _SEED = TensorSpec((2,), dtypes.uint32)
 
@@ -35,7 +36,7 @@ def _children(seed: Tensor, modifiers: Tensor) -> Tensor:
     return ops.concat(threefry(seed, modifiers, scalar(_CHILD_COUNTER, seed)), axis=-1)
 
 
-@op(differentiable=False)
+@op(family=Family.RANDOM, differentiable=False)
 def create_random_seed(seed: Tensor, modifier: Tensor) -> Result:
     """A new seed, unrelated to `seed` and to its children for other values of the uint32 scalar `modifier`."""
     _check_seed(seed)
@@ -48,7 +49,7 @@ def create_random_seed(seed: Tensor, modifier: Tensor) -> Result:
 create_random_seed.expansion(lambda seed, modifier: _children(seed, modifier.reshape_((1,))))
 
 
-@multi_op(differentiable=False)
+@multi_op(family=Family.RANDOM, differentiable=False)
 def split_random_seed(seed: Tensor, n: int = 2) -> Result:
     """A tuple of `n` unrelated seeds. Number `i` is `create_random_seed(seed, i)`, whatever `n` is."""
     _check_seed(seed, ValueError)
@@ -81,7 +82,7 @@ def _dropped(t: Tensor, seed_tensor: Tensor, shape: Shape, ratio: float) -> Tens
     return keep_where(is_kept, widened(t) * (1 / (1 - ratio)))
 
 
-@op()
+@op(family=Family.RANDOM)
 def dropout(t: Tensor, seed_tensor: Tensor, p: float) -> Result:
     """Zero each element with probability `p`, and divide the others by `1 - p`. There is no inference mode.
 
@@ -94,7 +95,7 @@ dropout.expansion(lambda t, seed_tensor, p: _dropped(t, seed_tensor, t.shape, p)
 dropout.gradient(lambda g, seed_tensor, p: dropout(g, seed_tensor, p))
 
 
-@op()
+@op(family=Family.RANDOM)
 def shaped_dropout(t: Tensor, seed_tensor: Tensor, shape: Iterable[int], ratio: float) -> Result:
     """`dropout` with probability `ratio`, and a mask of `shape` that is broadcast over `t`."""
     shape = as_shape(shape)
@@ -150,7 +151,7 @@ def _uniform_integers(seed: Tensor, shape: Shape, low: int, high: int) -> Tensor
     return (bits % count if count < 2**64 else bits) + low % 2**64
 
 
-@op(differentiable=False)
+@op(family=Family.RANDOM, differentiable=False)
 def random_uniform(
     seed_tensor: Tensor,
     shape: Iterable[int],
@@ -173,7 +174,7 @@ def _(seed_tensor: Tensor, shape: Shape, low: float, high: float, dtype: dtypes.
     return ops.clip(blend, *_rounded_inwards(low, high, dtype))
 
 
-@op(differentiable=False)
+@op(family=Family.RANDOM, differentiable=False)
 def random_normal(
     seed_tensor: Tensor,
     shape: Iterable[int],

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from popxl import dtypes, ops
 from popxl._base.arguments import Shape
-from popxl._ir import Tensor, TensorSpec
+from popxl._ir import Family, Tensor, TensorSpec
 from popxl.dtype_sets import BOOL, FLOATS, NUMBERS, REALS, DTypes
 from popxl.errors import ShapeError
 from popxl.ops.checks import check_axes, check_axis, check_dtype, check_positions
@@ -41,7 +41,7 @@ def _count(t: Tensor, axis: Shape) -> int:
     return math.prod(t.shape[i] for i in axis)
 
 
-@op()
+@op(family=Family.REDUCTION)
 def sum(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
     """The sum."""
     return reduction(t, axis, keepdims, NUMBERS)
@@ -50,7 +50,7 @@ def sum(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
 sum.gradient(lambda g, t, axis: ops.broadcast_to(aligned(g, t, axis), t.shape))
 
 
-@op()
+@op(family=Family.REDUCTION)
 def prod(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
     """The product. Its gradient is exact when there are zeros."""
     return reduction(t, axis, keepdims, NUMBERS)
@@ -73,13 +73,13 @@ def _(g: Tensor, t: Tensor, axis: Shape) -> Tensor:
     return aligned(g, t, axis) * ops.where(other_zeros, finite * other_zero, others)
 
 
-@op()
+@op(family=Family.REDUCTION)
 def max(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
     """The maximum. NaN propagates, and every element that ties gets the whole gradient."""
     return reduction(t, axis, keepdims, REALS | BOOL)
 
 
-@op()
+@op(family=Family.REDUCTION)
 def min(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
     """The minimum. NaN propagates, and every element that ties gets the whole gradient."""
     return reduction(t, axis, keepdims, REALS | BOOL)
@@ -91,7 +91,7 @@ def _(g: Tensor, y: Tensor, t: Tensor, axis: Shape) -> Tensor:
     return keep_where(ops.equal(t, aligned(y, t, axis)), aligned(g, t, axis))
 
 
-@op()
+@op(family=Family.REDUCTION)
 def mean(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
     """The mean. Integers truncate."""
     return reduction(t, axis, keepdims, NUMBERS)
@@ -106,7 +106,7 @@ def _(g: Tensor, t: Tensor, axis: Shape) -> Tensor:
     return ops.broadcast_to(aligned(g, t, axis) / _count(t, axis), t.shape)
 
 
-@op()
+@op(family=Family.REDUCTION)
 def l1(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
     """The sum of absolute values."""
     return reduction(t, axis, keepdims, REALS)
@@ -115,7 +115,7 @@ def l1(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
 l1.expansion(lambda t, axis, keepdims: sum(ops.abs(t), axis, keepdims))
 
 
-@op()
+@op(family=Family.REDUCTION)
 def sumsquare(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
     """The sum of squares."""
     return reduction(t, axis, keepdims, NUMBERS)
@@ -125,7 +125,7 @@ sumsquare.expansion(in_float32(lambda t, axis, keepdims: sum(t * t, axis, keepdi
 sumsquare.gradient(in_float32(lambda g, t, axis: 2 * aligned(g, t, axis) * t))
 
 
-@op()
+@op(family=Family.REDUCTION)
 def l2(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
     """The square root of the sum of squares. Where that is 0, so is the gradient."""
     return reduction(t, axis, keepdims, REALS)
@@ -140,7 +140,7 @@ def _(g: Tensor, y: Tensor, t: Tensor, axis: Shape) -> Tensor:
     return aligned(g, t, axis) * t / aligned(ops.where(y, y, scalar(1, y)), t, axis)
 
 
-@op()
+@op(family=Family.REDUCTION)
 def logsum(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
     """The logarithm of the sum."""
     return reduction(t, axis, keepdims, FLOATS)
@@ -149,7 +149,7 @@ def logsum(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
 logsum.expansion(in_float32(lambda t, axis, keepdims: ops.log(sum(t, axis, keepdims))))
 
 
-@op()
+@op(family=Family.REDUCTION)
 def logsumexp(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
     """The logarithm of the sum of exponentials, computed without overflow."""
     return reduction(t, axis, keepdims, FLOATS)
@@ -163,7 +163,7 @@ def _(t: Tensor, axis: Shape, keepdims: bool) -> Tensor:
     return shift + ops.log(sum(ops.exp(t - aligned(shift, t, axis)), axis, keepdims))
 
 
-@op()
+@op(family=Family.REDUCTION)
 def lamb_square(t: Tensor) -> Result:
     """The sum of all squares, as a float32 scalar."""
     check_dtype(t, REALS)
@@ -184,13 +184,13 @@ def _position_result(t: Tensor, dim: int, keepdim: bool) -> Result:
     )
 
 
-@op()
+@op(family=Family.REDUCTION)
 def argmax(t: Tensor, dim: int = 0, keepdim: bool = False) -> Result:
     """The int32 position of the first maximum along `dim`."""
     return _position_result(t, dim, keepdim)
 
 
-@op()
+@op(family=Family.REDUCTION)
 def argmin(t: Tensor, dim: int = 0, keepdim: bool = False) -> Result:
     """The int32 position of the first minimum along `dim`."""
     return _position_result(t, dim, keepdim)

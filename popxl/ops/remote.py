@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from popxl import dtypes, ops
 from popxl._base.arguments import as_int
-from popxl._ir import Constant, Graph, Op, RemoteBuffer, Tensor, TensorSpec, get_current_graph
+from popxl._ir import Constant, Family, Graph, Op, RemoteBuffer, Tensor, TensorSpec, get_current_graph
 from popxl._ir.remote_buffer import MAX_ENTRIES, check_remote_buffer
 from popxl._ir.tensor.base import as_constant
 from popxl.errors import CoreError, RunError, ShapeError
@@ -38,7 +38,7 @@ def _entry_spec(buffer: RemoteBuffer) -> TensorSpec:
     return TensorSpec(buffer.tensor_shape, buffer.tensor_dtype, buffer.meta_shape)
 
 
-@op(channel="remote_buffer", colocated=False)
+@op(family=Family.REMOTE_TRANSFER, channel="remote_buffer", colocated=False)
 def remote_load(remote_buffer: RemoteBuffer, offset: int | Tensor, name: str | None = None) -> Result:
     """A new tensor from this replica's entry `offset`, an int or a one-element int32 or uint32 tensor."""
     check_remote_buffer(remote_buffer)
@@ -47,7 +47,14 @@ def remote_load(remote_buffer: RemoteBuffer, offset: int | Tensor, name: str | N
     )
 
 
-@op(channel="remote_buffer", colocated=False, differentiable=False, writes="t", checked_operands=("t",))
+@op(
+    family=Family.REMOTE_TRANSFER,
+    channel="remote_buffer",
+    colocated=False,
+    differentiable=False,
+    writes="t",
+    checked_operands=("t",),
+)
 def remote_load_(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -> Result:
     """`remote_load` into `t`, which takes on the buffer's `meta_shape`. The result shares `t`'s storage."""
     check_remote_buffer(remote_buffer)
@@ -57,7 +64,7 @@ def remote_load_(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -
     return Result(t.spec, offset=offset, remote_buffer=remote_buffer)
 
 
-@statement(effect=True, channel="remote_buffer", colocated=False)
+@statement(family=Family.REMOTE_TRANSFER, effect=True, channel="remote_buffer", colocated=False)
 def remote_store(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -> Result:
     """Write `t` to this replica's entry `offset`. For a sharded buffer, `t` is the replica's shard."""
     check_remote_buffer(remote_buffer)

@@ -15,11 +15,11 @@ from popxl._ir.tensor.base import as_constant
 from popxl.dtype_sets import EVERY, FLOATS, INTEGERS, REALS
 from popxl.errors import ShapeError
 from popxl.ops.checks import as_number, check_choice, check_dtype
-from popxl.ops.composite import keep_where, scalar, widened
+from popxl.ops.composite import keep_where, scalar
 from popxl.ops.define import Result, op
 from popxl.ops.index_checks import IndexBounds
 from popxl.ops.indexing import iota, sum_along_axis
-from popxl.ops.utils import cast_if_needed
+from popxl.ops.utils import cast_if_needed, widened
 from popxl.utils import Array
 
 _MODES = ("nearest", "linear", "cubic")

@@ -15,12 +15,13 @@ from popxl.ops.checks import (
     check_proportion,
     common_dtype,
 )
-from popxl.ops.composite import keep_where, widened, zeros_like
+from popxl.ops.composite import keep_where, zeros_like
 from popxl.ops.define import Result, op
 from popxl.ops.gathers import check_groups
 from popxl.ops.index_checks import IndexBounds
 from popxl.ops.indexing import COMBINATIONS, put_along_axis_, take_or_zero, with_size
 from popxl.ops.slices import select_
+from popxl.ops.utils import widened
 
 _REDUCTIONS = {"sum": "sum", "min": "min", "max": "max", "none": "assign"}
 

@@ -12,7 +12,7 @@ from popxl._ir import Tensor, TensorSpec, View
 from popxl.errors import ShapeError
 from popxl.ops.assign import copy_var_update_
 from popxl.ops.checks import check_axis
-from popxl.ops.define import Result, copying, op, variant
+from popxl.ops.define import Result, constructor, copying, op
 
 Bounds = int | Iterable[int | None] | None
 Ranges = tuple[range, ...]
@@ -100,4 +100,9 @@ for _slicing in (slice_, subsample, select_):
     _slicing.gradient(lambda g, t, ranges: embed(g, t.shape, ranges))
 
 slice = copying(slice_)
-select = variant(select_, "slice", "A copy of the positions of one range per axis.", copies=True)
+
+
+@constructor(slice)
+def select(t: Tensor, ranges: Sequence[range]) -> Result:
+    """A copy of the positions of one range per axis."""
+    return _selected(t, ranges)

@@ -6,7 +6,7 @@ import math
 
 from popxl import dtypes, ops
 from popxl._base.arguments import Shape, as_int
-from popxl._ir import Tensor, TensorSpec
+from popxl._ir import Family, Tensor, TensorSpec
 from popxl.dtype_sets import BOOL, REALS
 from popxl.errors import ShapeError
 from popxl.ops.checks import check_axis, check_dtype, check_positions, check_proportion
@@ -78,7 +78,7 @@ def _(t: Tensor, k: int, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
 topk.gradient(lambda g, y, t, axis: sum_along_axis(g[0], y[1], axis, t.shape[axis]))
 
 
-@op()
+@op(family=Family.REDUCTION)
 def median(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
     """The middle value in sorted order. Of two it is the lower, as in PyTorch, and not their mean.
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from popxl import ops
 from popxl._base.arguments import Shape
-from popxl._ir import Tensor
+from popxl._ir import Family, Tensor
 from popxl.dtype_sets import FLOATS
 from popxl.ops.checks import elementwise_spec
 from popxl.ops.composite import in_float32
@@ -48,13 +48,13 @@ def _deviation_and_factor(t: Tensor, eps: float, centred: bool) -> tuple[Tensor,
     return deviation, inverse_spread(variance, eps)
 
 
-@op()
+@op(family=Family.NORM)
 def standardise(t: Tensor, eps: float, centred: bool) -> Result:
     """Each row along the last axis, less its mean if `centred`, over the root of its mean square plus `eps`."""
     return Result(elementwise_spec(FLOATS, t), eps=eps, centred=centred)
 
 
-@op()
+@op(gradient_of=standardise.kind)
 def standardise_grad(t: Tensor, dy: Tensor, eps: float, centred: bool) -> Result:
     """The gradient of `standardise`."""
     return Result(elementwise_spec(FLOATS, t, dy), eps=eps, centred=centred)

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from popxl import dtypes, ops
 from popxl._base.arguments import Shape
-from popxl._ir import Tensor, TensorSpec
+from popxl._ir import Family, Tensor, TensorSpec
 from popxl.ops.bits import bitwise_or, bitwise_xor, shift_left, shift_right
 from popxl.ops.composite import scalar
 from popxl.ops.define import Result, multi_op
@@ -43,7 +43,7 @@ def threefry(seed: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     return first, second
 
 
-@multi_op(differentiable=False)
+@multi_op(family=Family.RANDOM, differentiable=False)
 def random_bits(seed: Tensor, shape: Iterable[int]) -> Result:
     """Two uint32 tensors of random bits. An element depends only on the seed and its row-major position."""
     spec = TensorSpec(shape, dtypes.uint32)

@@ -8,6 +8,7 @@ from typing import Any
 from popxl import ops
 from popxl._ir import (
     DeviceToHostStream,
+    Family,
     HostToDeviceStream,
     Op,
     OpKind,
@@ -29,14 +30,14 @@ def _check_stream(stream: Any, kind: type[Stream]) -> None:
         raise ValueError(f"{stream} belongs to {stream._ir}, not to {get_ir()}")
 
 
-@op(effect=True, channel="stream")
+@op(family=Family.HOST_TRANSFER, effect=True, channel="stream")
 def host_load(h2d_stream: HostToDeviceStream, name: str | None = None) -> Result:
     """A new tensor from the stream. Each execution takes the next slot of the host's array."""
     _check_stream(h2d_stream, HostToDeviceStream)
     return Result(h2d_stream.spec, stream=h2d_stream, name=name)
 
 
-@statement(effect=True, channel="stream")
+@statement(family=Family.HOST_TRANSFER, effect=True, channel="stream")
 def host_store(d2h_stream: DeviceToHostStream, t: Tensor) -> Result:
     """Send `t`'s current contents to the next slot of the host's array."""
     _check_stream(d2h_stream, DeviceToHostStream)
@@ -58,7 +59,7 @@ def _route(op: Op) -> tuple[list[Placement], list[Placement]]:
     return [op.attributes["source"]], [op.attributes["destination"]]
 
 
-@op(placements=_route)
+@op(family=Family.DEVICE_COPY, placements=_route)
 def ipu_copy(t: Tensor, destination: int, source: int | None = None) -> Result:
     """A copy of `t` on the IPU `destination`. `source` defaults to `t`'s IPU."""
     known = placement_of(t)
@@ -69,7 +70,7 @@ def ipu_copy(t: Tensor, destination: int, source: int | None = None) -> Result:
     return Result(t.spec, source=start, destination=start._replace(ipu=as_ipu(destination)))
 
 
-@op(placements=_route)
+@op(family=Family.DEVICE_COPY, placements=_route)
 def io_tile_copy(t: Tensor) -> Result:
     """A copy of `t` on the other tile set of its IPU. An unplaced `t` goes to the context's tile set."""
     known, here = placement_of(t), get_current_context().placement

@@ -11,9 +11,10 @@ from popxl._base.arguments import Shape, as_ints
 from popxl._ir import Tensor, TensorSpec, View
 from popxl._ir.tensor.base import as_constant
 from popxl.errors import ShapeError
-from popxl.ops.composite import scalar, widened
+from popxl.ops.composite import scalar
 from popxl.ops.define import Result, op
 from popxl.ops.slices import Ranges, embed, select_
+from popxl.ops.utils import widened
 
 PadType = Literal["not_set", "same_upper", "same_lower", "valid"]
 PAD_TYPES: tuple[str, ...] = get_args(PadType)

@@ -8,7 +8,7 @@ from typing import Any
 
 from popxl import ops
 from popxl._base.arguments import as_ints
-from popxl._ir import Op, Placement, Tensor
+from popxl._ir import Family, Op, Placement, Tensor
 from popxl._ir.context import as_ipu, ipu
 from popxl._ir.placement import placement_of
 from popxl.dtype_sets import EVERY
@@ -44,7 +44,7 @@ def _checked(ts: Iterable[Tensor], ipus: Iterable[int] | None, op: str) -> Resul
     return Result([part.spec for part in parts], ipus=chosen, op=op)
 
 
-@multi_op(colocated=False, placements=_one_per_ipu)
+@multi_op(family=Family.COLLECTIVE, colocated=False, placements=_one_per_ipu)
 def all_reduce(ts: Iterable[Tensor], ipus: Iterable[int] | None = None, op: CollectiveOps = "add") -> Result:
     """Reduce equally shaped tensors elementwise, and return a list with a copy of the result on each of `ipus`.
 
@@ -53,7 +53,7 @@ def all_reduce(ts: Iterable[Tensor], ipus: Iterable[int] | None = None, op: Coll
     return _checked(ts, ipus, op)
 
 
-@multi_op(colocated=False, placements=_one_per_ipu)
+@multi_op(family=Family.COLLECTIVE, colocated=False, placements=_one_per_ipu)
 def all_reduce_identical_inputs(
     ts: Iterable[Tensor], ipus: Iterable[int] | None = None, op: CollectiveOps = "add"
 ) -> Result:
@@ -61,7 +61,7 @@ def all_reduce_identical_inputs(
     return _checked(ts, ipus, op)
 
 
-@multi_op(colocated=False, placements=_one_per_ipu)
+@multi_op(family=Family.COLLECTIVE, colocated=False, placements=_one_per_ipu)
 def all_reduce_identical_grad_inputs(
     ts: Iterable[Tensor], ipus: Iterable[int] | None = None, op: CollectiveOps = "add"
 ) -> Result:

@@ -8,17 +8,17 @@ from typing import Any, Literal, get_args
 
 from popxl import ops
 from popxl._base.arguments import Shape
-from popxl._ir import ReplicaGrouping, Tensor, TensorSpec
+from popxl._ir import Family, ReplicaGrouping, Tensor, TensorSpec
 from popxl._ir.context import get_ir
 from popxl.errors import ShapeError
 from popxl.ops.checks import check_axis, check_choice
 from popxl.ops.collectives.collectives import CollectiveOps, check_reduction, reduce_rows, reduction_gradient
 from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows, replication_index
-from popxl.ops.composite import overwriting, scalar, widened, widened_for_mean
+from popxl.ops.composite import overwriting, scalar, widened_for_mean
 from popxl.ops.define import Result, op
 from popxl.ops.indexing import iota_along, with_axis, with_size
 from popxl.ops.slices import embed
-from popxl.ops.utils import cast_if_needed
+from popxl.ops.utils import cast_if_needed, widened
 
 OutputShape = Literal["new_axis", "concat", "meta_shape", "auto"]
 
@@ -77,7 +77,7 @@ def _product_of_others(t: Tensor, group: ReplicaGrouping) -> Tensor:
     return ops.prod(ops.where(is_own, scalar(1, t), rows), 0)
 
 
-@op(grouped=True)
+@op(family=Family.COLLECTIVE, grouped=True)
 def replicated_all_reduce(
     t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
 ) -> Result:
@@ -129,7 +129,7 @@ def _reduced_in_levels(t: Tensor, op: CollectiveOps, group: ReplicaGrouping, run
 replicated_all_reduce_ = overwriting(replicated_all_reduce)
 
 
-@op(grouped=True)
+@op(family=Family.COLLECTIVE, grouped=True)
 def replicated_reduce_scatter(
     t: Tensor,
     op: CollectiveOps = "add",
@@ -159,7 +159,7 @@ def _(g: Tensor, y: Tensor, t: Tensor, op: CollectiveOps, group: ReplicaGrouping
     return reduction_gradient(op, whole(g), t, reduced, group.group_size)
 
 
-@op(grouped=True)
+@op(family=Family.COLLECTIVE, grouped=True)
 def replica_sharded_slice(t: Tensor, group: ReplicaGrouping | None = None) -> Result:
     """Flatten the replica's own `t`, pad it with zeros, cut it into a shard per member, and keep that of its rank.
 
@@ -175,7 +175,7 @@ replica_sharded_slice.gradient(
 )
 
 
-@op(grouped=True)
+@op(family=Family.COLLECTIVE, grouped=True)
 def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = None) -> Result:
     """Cut the replica's own `t` along `axis` into an equal part per member, and keep that of its rank.
 
@@ -206,7 +206,7 @@ replicated_slice.gradient(
 )
 
 
-@op(grouped=True)
+@op(family=Family.COLLECTIVE, grouped=True)
 def replicated_all_gather(
     t: Tensor,
     axis: int = 0,

@@ -8,9 +8,9 @@ from popxl import dtypes, ops
 from popxl._ir import Tensor
 from popxl.dtype_sets import BOOL, NUMBERS, REALS
 from popxl.ops.checks import check_choice, check_dtype
-from popxl.ops.composite import keep_where, widened
+from popxl.ops.composite import keep_where
 from popxl.ops.indexing import put_along_axis_
-from popxl.ops.utils import cast_if_needed
+from popxl.ops.utils import cast_if_needed, widened
 
 CollectiveOps = Literal["add", "mean", "mul", "and", "or", "min", "max", "square_add"]
 

@@ -7,17 +7,17 @@ may need them, even where inlining shows that this replica does not.
 from __future__ import annotations
 
 from popxl import dtypes, ops
-from popxl._ir import ReplicaGrouping, Tensor, TensorSpec
+from popxl._ir import Family, ReplicaGrouping, Tensor, TensorSpec
 from popxl.ops.define import Result, op
 
 
-@op(grouped=True, effect=True)
+@op(family=Family.COLLECTIVE, grouped=True, effect=True)
 def all_gather_rows(t: Tensor, group: ReplicaGrouping) -> Result:
     """A matrix whose row j is the flattened `t` of the group's member j."""
     return Result(TensorSpec((group.group_size, t.nelms), t.dtype), group=group)
 
 
-@op(grouped=True, effect=True)
+@op(family=Family.COLLECTIVE, grouped=True, effect=True)
 def all_to_all_rows(t: Tensor, group: ReplicaGrouping) -> Result:
     """`t` has a row per member. On the member of rank r, row j of the result is row r of member j's `t`."""
     return Result(t.spec, group=group)

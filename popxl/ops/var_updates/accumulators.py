@@ -9,7 +9,7 @@ from popxl._ir import Tensor
 from popxl.ops.assign import copy_var_update_
 from popxl.ops.composite import keep_where, scalar, zeros_like
 from popxl.ops.define import Result, op
-from popxl.ops.factors import (
+from popxl.ops.scale_factors import (
     Factor,
     check_factor,
     check_update,

@@ -9,7 +9,7 @@ from popxl._base.hints import not_a_tensor
 from popxl._ir import Tensor
 from popxl.ops.composite import scalar
 from popxl.ops.define import Result, op, variant
-from popxl.ops.factors import Factor, check_factor, check_update, scaled, working
+from popxl.ops.scale_factors import Factor, check_factor, check_update, scaled, working
 from popxl.ops.var_updates.accumulators import UPDATE, store
 
 _UPDATER: dict[str, Any] = {"writes": "time_step", "hidden_write": True}

@@ -8,9 +8,9 @@ from popxl.dtype_sets import INTEGERS, REALS
 from popxl.errors import ShapeError
 from popxl.ops.checks import check_axis, check_dtype, check_in_graph
 from popxl.ops.define import Result, op
-from popxl.ops.factors import Factor, check_factor, exact_or_working, scaled
 from popxl.ops.index_checks import IndexBounds
 from popxl.ops.indexing import gathered_shape, put_along_axis_, sum_along_axis, take_or_zero, with_size
+from popxl.ops.scale_factors import Factor, check_factor, exact_or_working, scaled
 from popxl.ops.var_updates.accumulators import UPDATE
 
 
