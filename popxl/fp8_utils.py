@@ -94,7 +94,7 @@ def host_pow2scale_cast_to_fp8(
 
 
 def host_pow2scale_cast_from_fp8(src: Any, dtype: dtypes.dtype | None = None, log2_scale: int = 0) -> Array:
-    """The float8 `src` times `2**log2_scale`, as float16, float32 or float64.
+    """The float8 `src` times `2**log2_scale`, as a wider float.
 
     Both casts multiply, so a round trip negates the scale.
     """
@@ -120,7 +120,7 @@ def host_fp8_mse_scale(src: Any, dtype: dtypes.dtype | None = None) -> tuple[flo
     The error is estimated from a histogram of exponents. Data narrower than the format's range is centred in it.
     """
     layout, array = _FORMATS[_checked_dtype(dtype, FLOAT8, "dtype")], as_array(src)
-    _checked_dtype(array.dtype, frozenset({dtypes.float16, dtypes.float32}), "the data")
+    _checked_dtype(array.dtype, FLOATS - {dtypes.float64}, "the data")
     powers, counts = _exponent_histogram(array, layout.mantissa_bits)
     typical = 1.5 * powers
     rounding = (powers / 2**layout.mantissa_bits) ** 2 / 12

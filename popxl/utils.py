@@ -8,8 +8,8 @@ import numpy as np
 
 from popxl import dtypes
 from popxl._base.arguments import check_size
-from popxl._base.host_data import Array, as_array, as_floats, as_integers
-from popxl.dtype_sets import FLOAT8
+from popxl._base.host_data import Array, as_array, as_floats, as_integers, is_float8
+from popxl.dtype_sets import FLOAT8, FLOATS
 from popxl.dtypes import np_dtype_float8_143, np_dtype_float8_152
 from popxl.fp8_utils import host_pow2scale_cast_from_fp8, host_pow2scale_cast_to_fp8
 
@@ -43,8 +43,8 @@ def to_numpy(
     """Convert a scalar, nested sequence, array, torch tensor or DLPack array to a C-ordered array.
 
     An explicit `dtype` wins. Otherwise `downcast` narrows 64-bit types to 32 bits, and types that popxl lacks,
-    such as bfloat16, become float32. A value that an integer dtype cannot hold exactly is a ValueError. A float
-    dtype rounds, and warns of an overflow, a changed integer, or a Python number that float16 makes 0.
+    such as float8_e4m3fn, become float32. A value that an integer dtype cannot hold exactly is a ValueError. A float
+    dtype rounds once, and warns of an overflow, a changed integer, or a Python number that 16 bits make 0.
 
     With `copy=False` the result shares memory with `x`
     unless it had to be converted. An `np.memmap` that would need converting is refused.
@@ -69,14 +69,14 @@ def to_numpy(
         wanted = dtype.as_numpy()
         if dtype in FLOAT8 and array.dtype != wanted:
             return _to_float8(array, dtype, log2_scale, nan_on_overflow)
-        if dtype not in FLOAT8 and array.dtype.kind == "V":
+        if dtype not in FLOAT8 and is_float8(array):
             array = host_pow2scale_cast_from_fp8(array, dtypes.float32)
     if copy and _is_large_zeros(array):  # optimiser state then takes no host memory until it is read back
         return np.zeros(array.shape, wanted)
     if wanted.kind in "iu" and not np.can_cast(array.dtype, wanted):
         return as_integers(array, wanted) if dtype else as_integers(array, wanted, _DOWNCAST_ADVICE)
-    if wanted.kind in "fc" and (array.dtype.kind in "iu" or not np.can_cast(array.dtype, wanted)):
-        return as_floats(array, wanted, isinstance(x, float | np.floating | list | tuple))
+    if wanted.kind not in "biu" and (array.dtype.kind in "iu" or not np.can_cast(array.dtype, wanted)):
+        return as_floats(array, wanted, isinstance(x, float | np.generic | list | tuple))
     return array.astype(wanted, order="C", copy=copy or not array.flags.aligned)
 
 
@@ -90,11 +90,8 @@ def _is_large_zeros(array: Array) -> bool:
 def _to_float8(
     array: Array, dtype: dtypes.dtype, log2_scale: int | None, nan_on_overflow: bool | None
 ) -> Array:
-    if array.dtype.kind != "f":
-        given = dtypes.dtype.as_dtype(array.dtype).name
-        raise TypeError(
-            f"data for {dtype.name} must be in that format, float16, float32 or float64, not {given}"
-        )
+    if (given := dtypes.dtype.as_dtype(array)) not in FLOATS:
+        raise TypeError(f"data for {dtype.name} must be in that format or a wider float, not {given.name}")
     scale = 0 if log2_scale is None else log2_scale
     return host_pow2scale_cast_to_fp8(array, dtype, scale, nan_on_overflow is None or nan_on_overflow)
 

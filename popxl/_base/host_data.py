@@ -26,7 +26,7 @@ _warned: dict[Any, Any] = {}  # lets the default filter show each warning once
 def as_array(data: Any, wanted: dtypes.dtype | None = None) -> Array:
     """The data as an array of numbers, with any strides and byte order.
 
-    Types that NumPy lacks, such as bfloat16, widen exactly. The two float8 formats get their structured dtypes.
+    Types that popxl lacks, such as int4, widen exactly. The two float8 formats get their structured dtypes.
     `wanted` is the dtype that the caller will cast to. It decides how to hold Python ints that need all 64 bits.
     """
     if isinstance(data, list | tuple):
@@ -44,12 +44,28 @@ def plain_array(data: Any) -> Array:
         return as_array(data)
 
 
+def is_float8(array: Array) -> bool:
+    """Whether the array has one of the structured dtypes that stand for float8."""
+    return array.dtype in (dtypes.np_dtype_float8_143, dtypes.np_dtype_float8_152)
+
+
+def cast_array(array: Array, dtype: np.dtype[Any]) -> Array:
+    """A C-ordered copy in another dtype, as from `astype`, but never rounded twice."""
+    if dtype.name == "bfloat16" and not np.can_cast(array.dtype, np.float32):
+        # Older versions of ml_dtypes go through float32. Rounding to odd there makes that harmless.
+        exact = array.real.astype(np.longdouble) if array.dtype.kind in "iu" else array.real
+        array = np.array(array, np.float32)
+        bits = array.view(np.uint32)
+        bits[...] = (bits - (np.abs(array) > np.abs(exact))) | (array != exact)
+    return array.astype(dtype, order="C")
+
+
 def as_integers(array: Array, dtype: np.dtype[Any], advice: str = _CAST_ADVICE) -> Array:
     """A C-ordered copy in an integer dtype. Raises ValueError if that would change a value."""
     with np.errstate(all="ignore"):
         converted = array.real.astype(dtype, order="C")
         changed = converted != array
-        if array.dtype.kind in "fc":  # a saturated 64-bit integer compares equal to the float just above it
+        if array.dtype.kind not in "biu":  # a saturated 64-bit integer compares equal to the float above it
             changed |= array.real >= np.float64(np.iinfo(dtype).max + 1)
     if changed.any():
         raise ValueError(f"{dtype} cannot hold {_first(array, changed)}. {advice}")
@@ -63,13 +79,13 @@ def as_floats(array: Array, dtype: np.dtype[Any], is_literal: bool) -> Array:
     `is_literal`, is missed if it becomes 0: any large array has some tiny elements.
     """
     with np.errstate(all="ignore"):
-        converted = array.astype(dtype, order="C")
+        converted = cast_array(array, dtype)
         lost = np.isinf(converted)
         if lost.any():
             lost &= np.isfinite(array)
         if array.dtype.kind in "iu":
             lost |= converted.real.astype(array.dtype) != array
-        elif is_literal and dtype == np.float16:
+        elif is_literal and dtype.itemsize < 4:
             lost |= (converted == 0) & (array != 0)
     if lost.any():
         message = (
@@ -94,7 +110,7 @@ def _from_sequence(items: list[Any] | tuple[Any, ...], wanted: dtypes.dtype | No
     # NumPy holds a mixture of int64 and uint64 values as float64.
     to_integers = (wanted is None or wanted.is_int) and array.dtype == np.float64
     is_rounded = to_integers and (np.abs(array) >= _LARGEST_EXACT_FLOAT).any()
-    return array if _is_plain(array.dtype) and not is_rounded else _stacked(items, wanted, depth=0)
+    return array if _is_supported(array) and not is_rounded else _stacked(items, wanted, depth=0)
 
 
 def _from_item(data: Any, wanted: dtypes.dtype | None, depth: int) -> Array:
@@ -130,16 +146,16 @@ def _from_int(number: int, wanted: dtypes.dtype | None) -> Array:
 
 def _from_torch(tensor: Any, torch: Any) -> Array:
     tensor = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg()
-    float8 = dtypes.FLOAT8_BY_STANDARD_NAME.get(str(tensor.dtype).removeprefix("torch."))
-    if float8 is not None:
-        return np.asarray(tensor.view(torch.uint8).numpy()).view(float8.as_numpy())
+    if str(tensor.dtype).removeprefix("torch.") in ("bfloat16", *dtypes.FLOAT8_BY_STANDARD_NAME):
+        bits = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.uint8)
+        return np.asarray(bits.numpy()).view(dtypes.dtype.as_dtype(tensor).as_numpy())
     if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float64):
         tensor = tensor.float()
     return np.asarray(tensor.numpy())
 
 
 def _from_numpy(array: Array, wanted: dtypes.dtype | None, depth: int) -> Array:
-    if _is_plain(array.dtype):
+    if _is_supported(array):
         return array
     if array.dtype == object:
         return _from_item(array.tolist(), wanted, depth + 1)
@@ -152,11 +168,11 @@ def _from_numpy(array: Array, wanted: dtypes.dtype | None, depth: int) -> Array:
     return array.astype(np.int8 if "int" in array.dtype.name else np.float32)
 
 
-def _is_plain(dtype: np.dtype[Any]) -> bool:
-    """Whether this is one of NumPy's own number types, or a structured float8."""
-    if dtype.kind == "V":
-        return dtype in (dtypes.np_dtype_float8_143, dtypes.np_dtype_float8_152)
-    return dtype.kind in "biufc" and dtype.type.__module__ == "numpy"
+def _is_supported(array: Array) -> bool:
+    """Whether it holds one of NumPy's own number types, bfloat16 or a structured float8."""
+    if array.dtype.kind == "V":
+        return is_float8(array) or array.dtype.name == "bfloat16"
+    return array.dtype.kind in "biufc" and array.dtype.type.__module__ == "numpy"
 
 
 def _stacked(items: Iterable[Any], wanted: dtypes.dtype | None, depth: int) -> Array:
@@ -168,9 +184,9 @@ def _stacked(items: Iterable[Any], wanted: dtypes.dtype | None, depth: int) -> A
             raise ValueError(
                 f"the host data is ragged: one list holds items of the shapes {arrays[0].shape} and {array.shape}"
             )
-        if array.dtype != arrays[0].dtype and "V" in (array.dtype.kind, arrays[0].dtype.kind):
+        if array.dtype != arrays[0].dtype and (is_float8(array) or is_float8(arrays[0])):
             raise TypeError("the host data mixes float8 with another type")
-    if wanted is not None and wanted.is_int and all(array.dtype.kind != "V" for array in arrays):
+    if wanted is not None and wanted.is_int and not any(map(is_float8, arrays)):
         arrays = [as_integers(array, wanted.as_numpy()) for array in arrays]
     elif wanted is None and {array.dtype.name for array in arrays} == {"int64", "uint64"}:
         arrays = [as_integers(array, np.dtype(np.uint64)) for array in arrays]

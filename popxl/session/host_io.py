@@ -62,17 +62,17 @@ class HostLayout:
         array = to_numpy(
             np.asarray(value) if isinstance(value, np.memmap) else value, downcast=False, copy=False
         )
-        given = dtypes.dtype.as_dtype(array).name
+        given = dtypes.dtype.as_dtype(array)
         if stream.dtype in FLOAT8 and array.dtype == np.uint8:
             array = array.view(dtype)
-        elif array.dtype in (dtype, downcast_np_dtypes.get(dtype, dtype)):  # widening loses nothing
+        elif downcast_np_dtypes.get(dtype, dtype) == array.dtype or accepts(stream.dtype, given):
             array = array.astype(dtype, copy=False)
         elif downcast or array.dtype == np.int64:
             array = _converted(stream, array, None)
         if array.dtype != dtype:
             raise RunError(
                 f"the stream {stream.tensor_id} (made at {stream._source.short}) carries {stream.dtype.name}, "
-                f"but its array is {given}. Convert the array"
+                f"but its array is {given.name}. Convert the array"
             )
         return self.fitted(stream, array)
 
@@ -99,6 +99,11 @@ class HostLayout:
                 "Session warn_unused_slots=False"
             )
             warnings.warn_explicit(message, RuntimeWarning, *user_line())
+
+
+def accepts(wanted: dtypes.dtype, given: dtypes.dtype) -> bool:
+    """Whether a stream or variable takes an array of this dtype. bfloat16 is a float32 without its low bits."""
+    return given is wanted or (given is dtypes.bfloat16 and wanted is dtypes.float32)
 
 
 def _converted(stream: Stream, value: Any, dtype: dtypes.dtype | None) -> Array:

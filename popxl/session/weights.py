@@ -21,6 +21,7 @@ from popxl.distributed.job import peers_holding
 from popxl.dtype_sets import FLOAT8
 from popxl.ops.remote import remote_store
 from popxl.session.gathering import gather, scattered_parts
+from popxl.session.host_io import accepts
 from popxl.session.starting_values import warn_of_unequal_starts
 from popxl.utils import Array, to_numpy
 
@@ -273,7 +274,7 @@ def checked_data(variable: Variable, data: Any, by_replica: bool = False) -> Arr
         )
     if variable._is_read_only:
         raise ValueError(f"{variable.name} cannot be written, because it is a read-only np.memmap")
-    is_number = isinstance(data, int | float | complex | np.number | np.bool_)
+    is_number = isinstance(data, int | float | complex | np.generic) and not isinstance(data, np.void)
     if is_number and variable.dtype in FLOAT8:
         raise TypeError(f"{variable.name} is {variable.dtype.name}: convert the number with popxl.fp8_utils")
     try:
@@ -282,7 +283,7 @@ def checked_data(variable: Variable, data: Any, by_replica: bool = False) -> Arr
         )
     except ValueError as error:
         raise ValueError(f"the data for {variable.name} is refused: {error}") from None
-    if dtypes.dtype.as_dtype(array) is not variable.dtype:
+    if not accepts(variable.dtype, dtypes.dtype.as_dtype(array)):
         raise TypeError(
             f"{variable.name} is {variable.dtype.name}, but its data is {dtypes.dtype.as_dtype(array).name}"
         )

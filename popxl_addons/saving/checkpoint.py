@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from popxl.extending import is_one_instances_rows, replacing_files
@@ -28,6 +29,9 @@ from popxl_addons.saving.matching import ONE_INSTANCES_ROWS, ReportMissing, chec
 DATALOADER = "dataloader.bin"
 
 _LONGEST_MEMBER = 2**16 - 1 - len(".npy")  # bytes, in a zip file
+
+# An .npy file cannot name bfloat16, so the bits go in a field of that name, as those of float8 do.
+_STORED_BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 
 # Each archive's comment. It shows up a loss even if the manifest is among the lost files.
 _CENSUS = "one of %d variables of a popxl checkpoint"
@@ -82,7 +86,8 @@ def _write_variable(
         archive.open(f"{member}.npy", "w", force_zip64=True) as file,
     ):
         archive.comment = (_CENSUS % count).encode()
-        np.lib.format.write_array(file, np.asarray(data), allow_pickle=False)
+        stored = data.view(_STORED_BFLOAT16) if data.dtype == ml_dtypes.bfloat16 else data
+        np.lib.format.write_array(file, np.asarray(stored), allow_pickle=False)
     return name
 
 
@@ -122,7 +127,8 @@ def _read_array(path: Path) -> Array:
             raise ValueError(f"it holds {len(members)} arrays, not one")
         with archive.open(members[0]) as file:
             array: Array = np.lib.format.read_array(file, allow_pickle=False)
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    return array.view(ml_dtypes.bfloat16) if array.dtype == _STORED_BFLOAT16 else array
 
 
 def _described(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:

@@ -14,7 +14,7 @@ from tests.building import names
 
 SIGNED = ["int8", "int16", "int32", "int64"]
 UNSIGNED = ["uint8", "uint16", "uint32", "uint64"]
-FLOATS = ["float8_143", "float8_152", "float16", "float32", "float64"]
+FLOATS = ["float8_143", "float8_152", "float16", "bfloat16", "float32", "float64"]
 COMPLEX = ["complex64", "complex128"]
 NAMES = ["bool", *SIGNED, *UNSIGNED, *FLOATS, *COMPLEX]
 
@@ -69,14 +69,14 @@ def test_other_spellings(value, name):
     assert popxl.dtype.as_dtype(value).name == name
 
 
-@pytest.mark.parametrize("value", [None, 3, "tensor", "3,,(", str, object, torch.bfloat16, np.dtype("U1")])
+@pytest.mark.parametrize("value", [None, 3, "tensor", "3,,(", str, object, torch.complex32, np.dtype("U1")])
 def test_what_is_no_dtype(value):
     with pytest.raises(ValueError, match="no dtype"):
         popxl.dtype.as_dtype(value)
 
 
 def test_aliases_are_not_names():
-    assert names([popxl.half, popxl.float, popxl.double]) == FLOATS[2:]
+    assert names([popxl.half, popxl.float, popxl.double]) == ["float16", "float32", "float64"]
     with pytest.raises(ValueError, match="half"):
         popxl.dtype.from_name("half")
     with pytest.raises(TypeError):
@@ -84,7 +84,8 @@ def test_aliases_are_not_names():
 
 
 def test_lists_of_dtypes():
-    assert names(get_all_dtypes()) == NAMES[1:]
+    assert names(get_all_dtypes(include_bfloat16=True)) == NAMES[1:]
+    assert names(get_all_dtypes()) == [name for name in NAMES[1:] if name != "bfloat16"]
     assert names(get_all_int_dtypes()) == SIGNED + UNSIGNED
     assert names(get_all_int_dtypes(include_signed=False)) == UNSIGNED
     assert names(get_all_int_dtypes(include_unsigned=False)) == SIGNED

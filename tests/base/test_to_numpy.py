@@ -44,15 +44,11 @@ SOURCES = {
     "lists": VALUES.tolist,
     "arrays": lambda: list(VALUES),
     "tensors": lambda: [torch.tensor(row, requires_grad=True) for row in VALUES],
-    "bfloat16 tensors": lambda: list(torch.tensor(VALUES).bfloat16()),
     "torch": lambda: torch.tensor(VALUES.T.copy(), requires_grad=True).T,
-    "torch bfloat16": lambda: torch.tensor(VALUES).bfloat16(),
     "torch sparse": lambda: torch.tensor(VALUES).to_sparse(),
-    "ml_dtypes bfloat16": lambda: VALUES.astype(ml_dtypes.bfloat16),
     "ml_dtypes e5m2": lambda: VALUES.astype(ml_dtypes.float8_e5m2),
     "dlpack": lambda: OnlyDLPack(VALUES),
     "__array__": lambda: OnlyArrayMethod(VALUES),
-    "__array__ bfloat16": lambda: OnlyArrayMethod(VALUES.astype(ml_dtypes.bfloat16)),
 }
 every_source = pytest.mark.parametrize("make", SOURCES.values(), ids=SOURCES)
 
