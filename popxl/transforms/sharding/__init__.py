@@ -5,22 +5,23 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from popxl import editing
+from popxl import editing, ops
 from popxl._base.arguments import as_int
-from popxl._ir import Context, Graph, Op, ReplacedContext
+from popxl._ir import Context, Family, Graph, Op, ReplacedContext
 from popxl._ir.graph import ops_under
 from popxl._ir.mutation import set_attributes
 from popxl.compiler.target import Backend
 from popxl.editing.placing import Mover, copy_of
 from popxl.errors import OutOfMemoryError
 from popxl.model import Chip, cost_model
-from popxl.transforms.sharding.copies import Placer
+from popxl.transforms.ipu_copies import insert_ipu_copies
+from popxl.transforms.sharding.assignment import Assignment
 from popxl.transforms.sharding.costs import op_costs
+from popxl.transforms.sharding.footprints import Footprints
 from popxl.transforms.sharding.stages import Cutter, Stage
-from popxl.transforms.sharding.storage import Footprints
 
 _USABLE_MEMORY = 0.85  # the rest is for code and kernels' scratch
-_SITES_PER_STAGE = 4  # a call is opened if it is more than this share of a stage
+_CALLS_PER_STAGE = 4  # a call is inlined if it is more than this share of a stage
 
 
 class Shard(NamedTuple):
@@ -57,8 +58,12 @@ def auto_shard(
         raise ValueError(f"n must be at least 1, not {n}")
     _check_unsharded(graph)
     model = cost_model(graph.ir, chip)
+    sharder = _Sharder(int(n), backend or model, model.chip)
     with ReplacedContext(Context((graph,))):
-        stages = _Sharder(int(n), backend or model, model.chip).shard(graph)[0]
+        stages = sharder.shard(graph)[0]
+    insert_ipu_copies(
+        graph, input_ipus={t: ipu for a in sharder.assignments for t, ipu in a.input_ipus().items()}
+    )
     return tuple(Shard(stage.cost, stage.nbytes) for stage in stages)
 
 
@@ -66,7 +71,7 @@ def _check_unsharded(graph: Graph) -> None:
     first = None
     for op in ops_under(graph):
         first = first or op
-        if op.ipu != first.ipu or op.kind == "ipu_copy":
+        if op.ipu != first.ipu or op.is_a(ops.ipu_copy):
             raise ValueError(f"{graph.title} is already spread over IPUs: see its {op.kind} at {op.source}")
 
 
@@ -74,22 +79,27 @@ class _Sharder:
     def __init__(self, count: int, backend: Backend, chip: Chip) -> None:
         self._count, self._backend, self._chip = count, backend, chip
         self._mover = Mover()
+        self.assignments: list[Assignment] = []
 
-    def shard(self, graph: Graph) -> tuple[list[Stage], Placer]:
-        costs = self._open_large_calls(graph)
-        heaviest = max(costs, key=costs.__getitem__, default=None)
-        if heaviest is not None and heaviest.kind == "repeat" and 2 * costs[heaviest] > sum(costs.values()):
-            placer = Placer(graph, self._mover, spread=heaviest)
-            return self._shard_loop(heaviest, placer), placer
-        stages, ops, placer = self._cut(graph, costs), graph.ops, Placer(graph, self._mover)
-        placer.place({ops[position]: ipu for ipu, stage in enumerate(stages) for position in stage.positions})
-        return stages, placer
+    def shard(self, graph: Graph) -> tuple[list[Stage], Assignment]:
+        """Move the ops, and leave the copies to be inserted."""
+        costs = self._inline_large_calls(graph)
+        loop = max(costs, key=costs.__getitem__, default=None)
+        if loop is not None and (loop.family is not Family.REPEAT or 2 * costs[loop] <= sum(costs.values())):
+            loop = None
+        assignment = Assignment(graph, self._mover, loop)
+        self.assignments.append(assignment)
+        if loop is not None:
+            return self._shard_loop(loop, assignment), assignment
+        stages, listed = self._cut(graph, costs), graph.ops
+        assignment.place({listed[i]: ipu for ipu, stage in enumerate(stages) for i in stage.positions})
+        return stages, assignment
 
-    def _open_large_calls(self, graph: Graph) -> dict[Op, float]:
+    def _inline_large_calls(self, graph: Graph) -> dict[Op, float]:
         while True:
             costs = op_costs(graph, self._backend)
-            limit = sum(costs.values()) / (self._count * _SITES_PER_STAGE) if self._count > 1 else math.inf
-            large = [op for op, cost in costs.items() if op.kind == "call" and cost > limit]
+            limit = sum(costs.values()) / (self._count * _CALLS_PER_STAGE) if self._count > 1 else math.inf
+            large = [op for op, cost in costs.items() if op.family is Family.CALL and cost > limit]
             if not large:
                 return costs
             for call in large:
@@ -110,13 +120,11 @@ class _Sharder:
             )
         return stages
 
-    def _shard_loop(self, loop: Op, placer: Placer) -> list[Stage]:
+    def _shard_loop(self, loop: Op, around: Assignment) -> list[Stage]:
         """Spread the body of a loop that is most of a graph's work."""
         callee = loop.sites[0][0]
         callee = callee.with_graph(copy_of(callee.graph))
         set_attributes(loop, {"callee": callee})
         stages, inner = self.shard(callee.graph)
-        for index, t in zip(callee.outputs, callee.carried, strict=True):
-            inner.return_on(index, inner.ipu_of(t))
-        placer.place_around(list(map(inner.ipu_of, callee.inputs)), list(map(inner.ipu_of, callee.returned)))
+        around.place_around_loop([*map(inner.ipu_of, callee.inputs)], [*map(inner.ipu_of, callee.carried)])
         return stages

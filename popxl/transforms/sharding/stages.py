@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from popxl.transforms.sharding.storage import Footprints
+from popxl.transforms.sharding.footprints import Footprints
 
 _BISECTIONS = 20
 _SLACK = 1.05  # how much slower the busiest stage may get, for cuts that copy less

@@ -1,34 +1,11 @@
-"""Which tensors of a graph must share an IPU, and how much memory they take along its list of ops."""
+"""How much memory the tensors of a graph take along its list of ops."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 
-from popxl._ir import Graph, Op, Tensor
+from popxl._ir import Graph, Tensor
 from popxl._ir.tensor.spec import nbytes_of
-
-
-class Homes:
-    """Tensors share a home if one views the other, or if one op makes or overwrites both."""
-
-    def __init__(self, ops: Sequence[Op]) -> None:
-        self._parents: dict[Tensor, Tensor] = {}
-        for op in ops:
-            for first, second in itertools.pairwise(self.anchors(op)):
-                self._parents[self.of(second)] = self.of(first)
-
-    @staticmethod
-    def anchors(op: Op) -> tuple[Tensor, ...]:
-        """The tensors that must be where the op is."""
-        return (*op.aliased_inputs, *op.modified_inputs, *op.outputs)
-
-    def of(self, t: Tensor) -> Tensor:
-        """The tensor that stands for all that share `t`'s home."""
-        while (parent := self._parents.get(t, t)) is not t:
-            grandparent = self._parents[t] = self._parents.get(parent, parent)  # halves the path
-            t = grandparent
-        return t
 
 
 class Footprints:
@@ -49,7 +26,7 @@ class Footprints:
             if op.aliased_inputs:
                 viewed = dict.fromkeys(base for t in op.aliased_inputs for base in bases.get(t, (t,)))
                 bases[op.outputs[0]] = tuple(viewed)
-            for t in () if op.definition.aliases else (*op.inputs, *op.outputs):
+            for t in () if op.is_view else (*op.inputs, *op.outputs):
                 for base in bases.get(t, (t,)):
                     first.setdefault(base, position)
                     last[base] = position
