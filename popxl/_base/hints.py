@@ -9,7 +9,7 @@ import difflib
 import numbers
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 from popxl._base.handle import Handle
 from popxl._base.source import user_line
@@ -17,12 +17,14 @@ from popxl._base.source import user_line
 _ALIKE = 0.85  # enableReplicatedGraphs, a real option of PopART's, scores 0.8 against one of ours
 
 
-def _refusal(subject: str, value: Any, hint: str) -> TypeError:
+def _wrong_type(subject: str, value: Any, hint: str) -> TypeError:
     return TypeError(f"{subject}, not {type(value).__name__}" + (f". {hint}" if hint else ""))
 
 
 def tensor_hint(value: Any) -> str:
     """How to get the tensor that one of popxl's own objects or results stands for. Empty for anything else."""
+    if isinstance(value, bool):
+        return "If it comes from `==` or `!=`, those compare tensors by identity: ops.equal and ops.not_equal compare values"
     if isinstance(value, tuple | list) and any(isinstance(item, Handle) for item in value):
         if len(value) == 1:
             return "Unpack it, as in `(y,) = ops.call(...)`"
@@ -38,14 +40,24 @@ def not_a_tensor(subject: str, value: Any, hint: str = "") -> TypeError:
     hint = hint or tensor_hint(value)
     if not hint and (isinstance(value, numbers.Number | tuple | list) or hasattr(type(value), "__array__")):
         hint = "popxl.constant makes one from a number or an array"
-    return _refusal(subject, value, hint)
+    return _wrong_type(subject, value, hint)
 
 
 def not_a_graph(subject: str, value: Any) -> TypeError:
     """The error for a value that should be a graph."""
     if isinstance(value, tuple) and any(hasattr(type(item), "_graph_hint") for item in value):
-        return _refusal(subject, value, "Unpack it, as in `factories, graph = module.create_graph(...)`")
-    return _refusal(subject, value, getattr(type(value), "_graph_hint", ""))
+        return _wrong_type(subject, value, "Unpack it, as in `factories, graph = module.create_graph(...)`")
+    return _wrong_type(subject, value, getattr(type(value), "_graph_hint", ""))
+
+
+class Missing:
+    """An attribute that users expect but a class lacks. Reading it raises an AttributeError that gives advice."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        raise AttributeError(f"{self._message}\n  at {user_line()}")
 
 
 def _letters(name: str) -> str:

@@ -187,7 +187,7 @@ def in_sequence(mode: bool | Literal["pass"] = True) -> Iterator[None]:
     ops under `"pass"` get no constraints at all.
     """
     if mode not in (True, False, "pass"):
-        raise TypeError(f'in_sequence takes True, False or "pass", not {mode!r}\n  at {user_line()}')
+        raise TypeError(f'in_sequence takes True, False or "pass", not {mode!r}')
     open_sequences = _current.get().sequences
     with changed_context(sequence_mode=mode, sequences={} if open_sequences is None else open_sequences):
         yield

@@ -9,6 +9,7 @@ import pytest
 import popart
 import popxl
 from popxl import ops
+from popxl._ir.tensor.base import _INSTEAD
 from popxl.errors import CoreError
 from popxl.transforms import autodiff
 from popxl_addons.layers import Linear
@@ -177,3 +178,31 @@ def test_other_attributes_are_set_in_silence(ir):
     for option in dataclasses.fields(popart.SessionOptions):
         setattr(ir.options, option.name, getattr(popart.SessionOptions(), option.name))
     assert (ir.name, ir.num_host_transfers, ir.options.enableReplicatedGraphs) == (3, 3, False)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "advice"),
+    [
+        (lambda t: 1 if ops.sum(t) else 0, ValueError, "ops.where .* ops.conditional"),
+        (lambda t: 1 if ops.greater(t, t) else 0, ValueError, "ops.where .* ops.conditional"),
+        (lambda t: ops.where(t == 1, t, t), TypeError, "ops.equal"),
+        (lambda t: t.sum(), AttributeError, r"ops.sum\(t"),
+        (lambda t: t.view(2), AttributeError, "reshape_"),
+        (lambda t: t.item(), AttributeError, "host_store"),
+    ],
+)
+def test_habits_from_numpy_and_pytorch_get_advice(mistake, error, advice):
+    with popxl.Ir().main_graph, refused(error, advice):
+        mistake(popxl.variable([1.0, 2.0]))
+
+
+def test_the_advice_names_ops_that_exist():
+    assert {name for text in _INSTEAD.values() for name in re.findall(r"ops\.(\w+)", text)} <= set(
+        ops.__all__
+    )
+
+
+def test_an_optional_tensor_can_be_tested_for_as_in_graphcores_popxl():
+    with popxl.Ir().main_graph:
+        assert popxl.variable([0.0, 0.0]) and popxl.variable([False, False])
+        assert not hasattr(popxl.variable(1.0), "numpy")

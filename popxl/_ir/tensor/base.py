@@ -14,7 +14,7 @@ import popxl  # The package's one import cycle: operators call `popxl.ops`, whic
 from popxl import dtypes
 from popxl._base.arguments import Shape, as_shape
 from popxl._base.handle import Handle
-from popxl._base.hints import not_a_tensor, tensor_hint
+from popxl._base.hints import Missing, not_a_tensor, tensor_hint
 from popxl._base.source import SourceLine, names_user_line, user_line
 from popxl._ir.context import Placement, TileSetName, get_current_context
 from popxl._ir.placement import Usage, placement_of
@@ -73,9 +73,7 @@ def _takes_one(sequence: str) -> Callable[[F], F]:
         @functools.wraps(method)
         def checked(self: Tensor, *args: Any, **kwargs: Any) -> Any:
             if len(args) > 1:
-                raise TypeError(
-                    f"{method.__name__} takes one {sequence}, not {len(args)} arguments\n  at {user_line()}"
-                )
+                raise TypeError(f"{method.__name__} takes one {sequence}, not {len(args)} arguments")
             return method(self, *args, **kwargs)
 
         return cast(F, checked)
@@ -375,8 +373,19 @@ class Tensor(Handle):
 
     def __len__(self) -> int:
         if not self.shape:
-            raise ValueError(f"{self.name} is a scalar, so it has no length or truth value")
+            raise ValueError(f"{self.name} is a scalar, so it has no length")
         return self.shape[0]
+
+    def __bool__(self) -> bool:
+        # Programs write `if bias:` for `if bias is not None:`, which works in Graphcore's PopXL unless it is a scalar.
+        is_condition = self.dtype is dtypes.bool and self._producer and self._producer.definition.elementwise
+        if self.shape and not is_condition:
+            return len(self) > 0
+        raise ValueError(
+            f"{self.name} has no truth value: Python's `if`, `while`, `and`, `or` and `not` run while the graph is "
+            "built, before any value exists. Choose between values with ops.where or between graphs with "
+            "ops.conditional. To test for a missing tensor, write `is not None`"
+        )
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
@@ -385,6 +394,23 @@ class Tensor(Handle):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}[{self.id} {self.dtype} {self.shape}]"
+
+
+# The methods of NumPy's and PyTorch's tensors that ours lack, by what to use instead.
+_SAME_NAME = """abs argmax argmin ceil clamp clip cos cumsum exp floor gather log matmul max mean min pow prod relu
+sigmoid sin softmax split sqrt squeeze sum tanh topk unsqueeze"""
+_INSTEAD = {
+    **{name: f"ops.{name}(t, ...)" for name in _SAME_NAME.split()},
+    **dict.fromkeys(("astype", "to", "float", "half"), "ops.cast(t, dtype)"),
+    **dict.fromkeys(("item", "numpy", "tolist"), "ops.host_store, and read what Session.run returns"),
+    **dict.fromkeys(("size", "numel"), "t.shape or t.nelms"),
+    **dict.fromkeys(("ndim", "dim"), "t.rank"),
+    **dict.fromkeys(("backward", "grad"), "popxl.transforms.autodiff or popxl_addons.backward"),
+    "permute": "t.transpose(permutation)",
+    "view": "t.reshape_(shape)",
+}
+for _name, _instead in _INSTEAD.items():  # not a __getattr__, which would slow every other attribute down
+    setattr(Tensor, _name, Missing(f"a tensor has no attribute {_name!r}: use {_instead}"))
 
 
 class StoredTensor(Tensor):
