@@ -1,7 +1,5 @@
 """An independent implementation of PopXL: build IPU programs in Python, and run them on this machine."""
 
-import sys as _sys
-
 from popxl import (
     _compat,  # noqa: F401 (importing it installs the private names)
     backends,
@@ -18,10 +16,11 @@ from popxl import (
     utils,
 )
 from popxl._base.log import configure_from_environment as _configure_logging
-from popxl._base.public import PUBLIC_MODULES as _PUBLIC_MODULES
-from popxl._base.public import wrap_exports as _wrap_exports
+from popxl._base.public import wrap_public_modules as _wrap_public_modules
 from popxl._base.version import __version__ as __version__
-from popxl._ir.context import (
+from popxl._ir.op import Op
+from popxl.compiler import CompilationOptions
+from popxl.context import (
     gcg,
     get_current_graph,
     get_ir,
@@ -34,24 +33,6 @@ from popxl._ir.context import (
     name_scope,
     no_backprop,
 )
-from popxl._ir.graph import Graph
-from popxl._ir.ir import Ir
-from popxl._ir.module import Module
-from popxl._ir.op import Op
-from popxl._ir.remote_buffer import RemoteBuffer, remote_buffer
-from popxl._ir.replica_grouping import ReplicaGrouping
-from popxl._ir.streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream
-from popxl._ir.tensor.base import Tensor, TensorByRef
-from popxl._ir.tensor.creation import constant, graph_input, graph_output, variable
-from popxl._ir.tensor.deferred import DeferredData
-from popxl._ir.tensor.remote_variables import (
-    remote_replica_sharded_variable,
-    remote_variable,
-    replica_sharded_buffer,
-    replica_sharded_variable,
-)
-from popxl._ir.tensor.spec import TensorSpec
-from popxl.compiler import CompilationOptions
 from popxl.dtypes import (
     bfloat16,
     bool,
@@ -77,15 +58,35 @@ from popxl.dtypes import (
 )
 from popxl.editing.custom import custom_op
 from popxl.errors import OutOfMemoryError
+from popxl.graph import Graph
 from popxl.importers.onnx_entry import from_onnx
 from popxl.importers.torch import from_torch
+from popxl.ir import Ir
 from popxl.linting import lint
 from popxl.model import Chip
+from popxl.module import Module
 from popxl.ops.transfers import call_host
 from popxl.random_seed import create_seeds
+from popxl.remote_buffer import RemoteBuffer, remote_buffer  # the function then hides its module
+from popxl.replica_grouping import ReplicaGrouping
 from popxl.report.profile import Profile, estimate
 from popxl.session import Session
 from popxl.session.poplar_export import export_poplar
+from popxl.streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream
+from popxl.tensor import (
+    DeferredData,
+    Tensor,
+    TensorByRef,
+    TensorSpec,
+    constant,
+    graph_input,
+    graph_output,
+    remote_replica_sharded_variable,
+    remote_variable,
+    replica_sharded_buffer,
+    replica_sharded_variable,
+    variable,
+)
 from popxl.tensorlocation import (
     ExecutionContext,
     ReplicatedTensorSharding,
@@ -186,6 +187,4 @@ __all__ = [
 ]
 
 _configure_logging()
-for _name in _PUBLIC_MODULES:
-    if _name in _sys.modules:  # one that needs an extra wraps its own when it is imported
-        _wrap_exports(_sys.modules[_name])
+_wrap_public_modules()

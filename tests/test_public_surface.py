@@ -1,4 +1,4 @@
-"""The packages that are built on popxl use only what docs/guide/editing.md calls its public API."""
+"""Each folder keeps its private members to itself, and the packages that are built on popxl use only its public names."""
 
 import ast
 import functools
@@ -9,16 +9,13 @@ from pathlib import Path
 import pytest
 
 import popxl
+from popxl._base.public import PUBLIC_MODULES, public_names
 
-SOURCE = Path(__file__).parents[2] / "src"
-CLIENTS = ["popart", "popdist", "popxl_addons", "popxl/importers"]
-
-_MODULES = """dtypes durable editing errors extending fp8_utils ops ops.collectives ops.utils ops.var_updates
-random_seed session streams tensor transforms utils"""
-PUBLIC = {"popxl", *(f"popxl.{name}" for name in _MODULES.split())}
-
-# The importers load while `popxl` does, so they take its names from the modules that define them.
-HOMES = {"popxl.context", "popxl.custom", "popxl.graph", "popxl.ir"}
+ROOT = Path(__file__).parents[1]
+PACKAGES = ["popxl", "popxl_addons", "popart", "popdist"]
+CLIENTS = [*PACKAGES[1:], "popxl/importers"]
+# Public by their spelling, but only popxl's own folders may rely on them.
+CORE_MEMBERS = {"bindings", "definition", "sites", "_pb_ir", "_pb_session", "_pb_tensor"}
 
 
 def is_core(module):
@@ -28,12 +25,10 @@ def is_core(module):
 def is_public(module, name):
     value = getattr(module, name, None)
     if isinstance(value, types.ModuleType):
-        return value.__name__ in PUBLIC
+        return value.__name__ in PUBLIC_MODULES
     if name == "__version__":
         return module is popxl
-    if module.__name__ in HOMES:
-        return value is not None and getattr(popxl, name, None) is value
-    return module.__name__ in PUBLIC and name in getattr(module, "__all__", [name]) and name[0] != "_"
+    return module.__name__ in PUBLIC_MODULES and name in public_names(module)
 
 
 def members(trees):
@@ -48,21 +43,36 @@ def members(trees):
     return found
 
 
-def parsed(folder):
-    return {path: ast.parse(path.read_text()) for path in sorted((SOURCE / folder).rglob("*.py"))}
-
-
 @functools.cache
-def private_members():
-    """Those of the objects that a client can get hold of."""
-    handed_out = ("", "tensor", "session", "ops", "transforms", "autodiff")
-    trees = [
-        tree
-        for path, tree in parsed("popxl").items()
-        if path.parent.name.removeprefix("popxl") in handed_out and "importers" not in path.parts
-    ]
-    hidden = {name for name in members(trees) if name.startswith("_") and not name.endswith("__")}
-    return hidden | {"definition", "sites", "_pb_ir", "_pb_session", "_pb_tensor"}
+def parsed(folder):
+    return {
+        path.relative_to(ROOT): ast.parse(path.read_text()) for path in sorted((ROOT / folder).rglob("*.py"))
+    }
+
+
+def folder_of(path):
+    """`_ir` is one layer with its subfolders."""
+    return Path("popxl/_ir") if "_ir" in path.parts else path.parent
+
+
+def foreign_private_members(trees):
+    """The uses of an underscored member that some folder defines, but not the one that uses it."""
+    defined = {}
+    for path, tree in trees.items():
+        defined.setdefault(folder_of(path), set()).update(members([tree]))
+    ours = {name for names in defined.values() for name in names if name[:1] == "_" and name[-2:] != "__"}
+    for path, tree in trees.items():
+        for node in ast.walk(tree):
+            is_foreign = isinstance(node, ast.Attribute) and node.attr in ours - defined[folder_of(path)]
+            if is_foreign and ast.unparse(node.value) not in ("self", "super()"):  # a subclass may
+                yield f"{path}:{node.lineno}: {ast.unparse(node)}"
+
+
+def test_private_members_stay_in_their_folder():
+    trees = {path: tree for package in PACKAGES for path, tree in parsed(package).items()}
+    assert list(foreign_private_members(trees)) == []
+    trees[Path("popxl/ops/new.py")] = ast.parse("graph._inputs")
+    assert list(foreign_private_members(trees)) == ["popxl/ops/new.py:1: graph._inputs"]
 
 
 def trespasses(tree, own_members):
@@ -80,7 +90,7 @@ def trespasses(tree, own_members):
                 modules[alias.asname or "popxl"] = (
                     importlib.import_module(alias.name) if alias.asname else popxl
                 )
-                if alias.name not in PUBLIC:
+                if alias.name not in PUBLIC_MODULES:
                     yield node.lineno, alias.name
         elif isinstance(node, ast.ImportFrom) and is_core(node.module or ""):
             module = importlib.import_module(node.module)
@@ -91,7 +101,7 @@ def trespasses(tree, own_members):
                     yield node.lineno, f"{node.module}.{alias.name}"
     for node in (node for node in ast.walk(tree) if isinstance(node, ast.Attribute)):
         module = module_of(node.value)
-        if not is_public(module, node.attr) if module else node.attr in private_members() - own_members:
+        if not is_public(module, node.attr) if module else node.attr in CORE_MEMBERS - own_members:
             yield node.lineno, ast.unparse(node)
 
 
@@ -108,16 +118,14 @@ def test_a_client_uses_only_public_names(client):
 @pytest.mark.parametrize(
     "code",
     [
-        "from popxl.source import user_line",
-        "from popxl.graph import recording",
-        "from popxl import compat",
+        "from popxl._base.source import user_line",
+        "from popxl.graph import draft_graph",
+        "from popxl import _compat",
         "from popxl.distributed import job",
-        "import popxl.compiler",
+        "import popxl.compiler.lower",
         "import popxl; popxl.context.changed_context",
-        "from popxl import ops as o; o.checks",
+        "from popxl import ops as o; o.binding",
         "from popxl.utils import as_array",
-        "graph._inputs",
-        "self._executable",
         "op.definition",
     ],
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import inspect
 import sys
 from types import FunctionType, ModuleType
@@ -79,10 +80,17 @@ def register_library(package: str) -> None:
     add_library(package)
     for name, module in list(sys.modules.items()):
         if name == package or (name.startswith(f"{package}.") and hasattr(module, "__all__")):
-            wrap_exports(module)
+            _wrap_exports(module)
 
 
-def wrap_exports(module: ModuleType) -> None:
+def wrap_public_modules() -> None:
+    """Wrap popxl's own exports. The ONNX importer needs an extra, so it registers itself when it is imported."""
+    for name in PUBLIC_MODULES:
+        if name != "popxl.importers.onnx":
+            _wrap_exports(importlib.import_module(name))
+
+
+def _wrap_exports(module: ModuleType) -> None:
     """Make the errors of a module's public functions, methods and setters name the user's line."""
     for name in public_names(module):
         value = vars(module).get(name)

@@ -9,6 +9,8 @@ import sys
 import pytest
 
 import popxl
+from popxl._base.public import public_names
+from tests.docs import api_reference
 from tests.docs.pages import ROOT
 
 DOCS = ROOT / "docs"
@@ -28,12 +30,7 @@ def site(tmp_path_factory):
 
 
 def documented_names(module):
-    names = getattr(module, "__all__", None) or [
-        name
-        for name, value in vars(module).items()
-        if name[0] != "_" and getattr(value, "__module__", None) == module.__name__
-    ]
-    for name in names:
+    for name in public_names(module):
         value = getattr(module, name)
         is_definition = inspect.isclass(value) or inspect.isfunction(value)
         if is_definition and value.__doc__ and value.__name__ == name:
@@ -45,13 +42,16 @@ def test_the_api_reference_has_every_public_function_and_class(site, package):
     source = (DOCS / "api" / f"{package}.md").read_text()
     html = (site / "api" / f"{package}.html").read_text()
     anchors = set(re.findall(r' id="([\w.]+)"', html))
-    missing = []
+    found = {}  # one that several modules export is listed under one of them
     for path in [package, *re.findall(r"^## `(.*)`", source, re.M)]:
         for name, value in documented_names(importlib.import_module(path)):
-            # A function that shares its module's name is listed where it is defined.
-            if not {f"{path}.{name}", f"{value.__module__}.{name}"} & anchors:
-                missing.append(f"{path}.{name}")
-    assert missing == []
+            is_listed = bool({f"{path}.{name}", f"{value.__module__}.{name}"} & anchors)
+            found[value] = found.get(value) or is_listed or value in api_reference.OPS
+    assert [value for value, is_listed in found.items() if not is_listed] == []
+
+
+def test_the_api_reference_follows_the_list_of_public_modules():
+    assert api_reference.PAGE.read_text() == api_reference.api_reference()
 
 
 def test_the_readme_lists_every_page():

@@ -1,0 +1,23 @@
+"""Devices, their options, and host data."""
+
+from popxl._base.enums import PascalCaseEnum
+from popxl._base.host_data import plain_array
+from popxl._base.interrupts import interrupts_held
+from popxl._ir.session_options import SessionOptions, VirtualGraphMode
+from popxl.backends.cpu.addresses import sparse_zeros
+from popxl.session.devices import DeviceInfo, DeviceType, chip_of_system, hardware_device
+from popxl.session.session import progress_of
+
+__all__ = [
+    "DeviceInfo",
+    "DeviceType",
+    "PascalCaseEnum",
+    "SessionOptions",
+    "VirtualGraphMode",
+    "chip_of_system",
+    "hardware_device",
+    "interrupts_held",
+    "plain_array",
+    "progress_of",
+    "sparse_zeros",
+]

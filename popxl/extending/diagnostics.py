@@ -1,0 +1,22 @@
+"""Checks of arguments, and errors that name the user's line."""
+
+from popxl._base.arguments import as_int, signature_of
+from popxl._base.hints import not_a_tensor
+from popxl._base.log import set_level as set_log_level
+from popxl._base.public import register_library
+from popxl._base.source import SourceLine, names_user_line, user_line
+from popxl._compat import refuse
+from popxl._ir.context import as_ipu
+
+__all__ = [
+    "SourceLine",
+    "as_int",
+    "as_ipu",
+    "names_user_line",
+    "not_a_tensor",
+    "refuse",
+    "register_library",
+    "set_log_level",
+    "signature_of",
+    "user_line",
+]
