@@ -50,7 +50,7 @@ def add_outputs(graph: Graph, fn: Callable[..., Any], returned: Any) -> None:
     outputs = () if returned is None else [returned] if isinstance(returned, Tensor) else returned
     if not is_listed(outputs) or isinstance(outputs, str):
         raise ValueError(f"{base_name(fn)} must return None, a tensor or tensors, not {returned!r}")
-    graph._add_outputs(list(outputs))
+    graph.add_outputs(list(outputs))
 
 
 def _is_by_ref(annotation: Any) -> bool:

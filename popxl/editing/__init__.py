@@ -4,7 +4,7 @@ from popxl._ir.graph import callees_first, storage_of, tagging
 from popxl._ir.op import STAGE_TAG
 from popxl._ir.op_kind import Family
 from popxl.editing.cloning import beside, clone_ops, move_ops
-from popxl.editing.custom import CustomOp
+from popxl.editing.custom import CustomOp, custom_op
 from popxl.editing.expanding import expansion_of
 from popxl.editing.hints import set_hint
 from popxl.editing.ordering import (
@@ -30,6 +30,7 @@ __all__ = [
     "beside",
     "callees_first",
     "clone_ops",
+    "custom_op",
     "erase_graph",
     "erase_ops",
     "expansion_of",

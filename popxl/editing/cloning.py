@@ -11,12 +11,12 @@ from popxl._ir.placement import placement_of
 from popxl._ir.tensor.base import constant_in
 from popxl._ir.tensor.creation import graph_input
 from popxl.editing.ordering import in_order
-from popxl.editing.rewiring import check_stand_in, check_unused, erase_ops
+from popxl.editing.rewiring import check_same_spec, check_unused, erase_ops
 
 TensorMap = MutableMapping[Tensor, Tensor]
 
 # Gives the kind and attributes of an op's copy.
-Recipe = Callable[[Op], tuple[OpKind, dict[str, Any]]]
+Redefine = Callable[[Op], tuple[OpKind, dict[str, Any]]]
 
 
 def counterpart(t: Tensor, mapping: TensorMap) -> Tensor:
@@ -26,7 +26,7 @@ def counterpart(t: Tensor, mapping: TensorMap) -> Tensor:
         found = mapping[t] = constant_in(graph, found.name, found.data, found.spec, found.source)
     if found not in graph:
         raise ValueError(f"{t.name} needs an entry in the mapping that is a tensor of {graph.title}")
-    check_stand_in(t, found)
+    check_same_spec(t, found)
     return found
 
 
@@ -65,16 +65,16 @@ def clone_ops(ops: Op | Iterable[Op], mapping: TensorMap) -> list[Op]:
     these ops, and gains an entry for each result. The copies keep their placement, name scopes, source
     lines, tags and the constraints among them, and also join an open `in_sequence`.
     """
-    return clone_with(in_order(ops), mapping, same_recipe)
+    return clone_with(in_order(ops), mapping, same_definition)
 
 
-def same_recipe(op: Op) -> tuple[OpKind, dict[str, Any]]:
-    """The recipe of an exact copy."""
+def same_definition(op: Op) -> tuple[OpKind, dict[str, Any]]:
+    """The kind and attributes of an exact copy."""
     return op.definition, dict(op.attributes)
 
 
-def clone_with(originals: list[Op], mapping: TensorMap, recipe: Recipe) -> list[Op]:
-    """As `clone_ops`, for ops that are in order, with a say in what each copy does."""
+def clone_with(originals: list[Op], mapping: TensorMap, definition_for: Redefine) -> list[Op]:
+    """As `clone_ops`, for ops that are in order. `definition_for` gives each copy's kind and attributes."""
     if not originals:
         return []
     context = get_current_context()
@@ -85,7 +85,7 @@ def clone_with(originals: list[Op], mapping: TensorMap, recipe: Recipe) -> list[
         counterpart(t, mapping)  # fail before any op is added
     constraints, clones, exchanges = _Constraints(originals[0]), [], dict[int, int]()
     for op in originals:
-        kind, attributes = recipe(op)
+        kind, attributes = definition_for(op)
         clone = create_op(
             context._replace(
                 placement=op.placement,

@@ -20,7 +20,7 @@ def _graph_of(t: Tensor) -> Graph:
     return t.graph
 
 
-def check_stand_in(old: Tensor, new: Tensor) -> None:
+def check_same_spec(old: Tensor, new: Tensor) -> None:
     """Raise CoreError unless the tensors have one spec."""
     if new.spec != old.spec:
         raise CoreError(f"{new.name} ({new.spec}) cannot stand in for {old.name} ({old.spec})")
@@ -29,7 +29,7 @@ def check_stand_in(old: Tensor, new: Tensor) -> None:
 def _check_replacement(old: Tensor, new: Tensor) -> None:
     if _graph_of(new) is not old.graph:
         raise ValueError(f"{new.name} is not in {old.graph.title}, where {old.name} is")
-    check_stand_in(old, new)
+    check_same_spec(old, new)
 
 
 def check_unused(results: Iterable[Tensor], apart_from: Collection[Op] = ()) -> None:
@@ -43,9 +43,9 @@ def check_unused(results: Iterable[Tensor], apart_from: Collection[Op] = ()) -> 
 
 def erase_ops(ops: Op | Iterable[Op]) -> None:
     """Remove ops whose results nothing else uses. Ops that were ordered through them stay ordered."""
-    doomed = in_order(ops)
-    check_unused((t for op in doomed for t in op.outputs), set(doomed))
-    for op in doomed:
+    erased = in_order(ops)
+    check_unused((t for op in erased for t in op.outputs), set(erased))
+    for op in erased:
         mutation.erase(op)
 
 
@@ -94,7 +94,7 @@ def replace_op(op: Op, results: Iterable[Tensor]) -> None:
     producers = [t.producer for t in replacements if t.producer]
     constraints = op.constraints
     add_constraint(producers, op)
-    _hand_on(constraints, op, producers)
+    _move_constraints(constraints, op, producers)
     for old, new in pairs:
         replace_uses(old, new)
     erase_ops(op)
@@ -103,7 +103,7 @@ def replace_op(op: Op, results: Iterable[Tensor]) -> None:
             rename(new, old.name)
 
 
-def _hand_on(constraints: tuple[Op, ...], op: Op, producers: list[Op]) -> None:
+def _move_constraints(constraints: tuple[Op, ...], op: Op, producers: list[Op]) -> None:
     """Move an op's constraints to the first of the ops that were made to replace it."""
     if not constraints:
         return

@@ -70,8 +70,8 @@ def _line(op: Op) -> str:
         notes.append(str(op.placement))
     if op.constraints:
         notes.append("in sequence")
-    if op._tags and EXCHANGE_TAG in op._tags:
-        notes.append(f"exchange {op._tags[EXCHANGE_TAG]}")
+    if op.tag(EXCHANGE_TAG) is not None:
+        notes.append(f"exchange {op.tag(EXCHANGE_TAG)}")
     applied = f"{printable(op.kind)}({arguments_text(op)})"
     return f"  {results}{' = ' if results else ''}{applied}  # {', '.join(notes)}"
 

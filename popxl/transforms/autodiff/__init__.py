@@ -17,7 +17,7 @@ from popxl.ops.conditional import CONDITIONAL
 from popxl.ops.repeat import REPEAT
 from popxl.transforms.autodiff.gradient_graph import GradientDraft
 from popxl.transforms.autodiff.info import ExpectedConnection, ExpectedConnectionType, GradGraphInfo
-from popxl.transforms.autodiff.workspace import Workspace
+from popxl.transforms.autodiff.state import AutodiffState
 from popxl.transforms.autodiff.writes import check_no_writes
 
 __all__ = ["ExpectedConnection", "ExpectedConnectionType", "GradGraphInfo", "autodiff"]
@@ -26,7 +26,7 @@ Tensors = Iterable[Tensor] | None
 Infos = Mapping[Graph, GradGraphInfo] | None
 
 
-class _Callees(Workspace):
+class _CalleeGradients(AutodiffState):
     """The gradient graphs of the graphs below the one being differentiated."""
 
     def __init__(self, ir: Ir, supplied: Infos, undo: ExitStack) -> None:
@@ -175,11 +175,11 @@ def autodiff(
         raise GradientError(f"no gradient of {graph.title} is asked for: grads_required is empty")
     _warn_of_intermediates(graph, provided)
     with collector_paused(), ExitStack() as undo:
-        callees = _Callees(graph.ir, called_graphs_grad_info, undo)
+        callees = _CalleeGradients(graph.ir, called_graphs_grad_info, undo)
         callees.differentiate_below(graph)
         draft = callees.draft(graph, provided, required, recompute=False)
-        for refusal in draft.refusals.values():
-            raise refusal
+        for error in draft.errors.values():
+            raise error
         if allow_unused:
             required = [t for t in required if t in draft.gradients]
         _check_reached(graph, required, draft)

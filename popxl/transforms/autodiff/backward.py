@@ -22,13 +22,13 @@ from popxl.ops.utils import cast_if_needed
 from popxl.transforms.autodiff.control_flow import call_gradients, conditional_gradients
 from popxl.transforms.autodiff.loops import repeat_gradients
 from popxl.transforms.autodiff.paths import is_continuous
-from popxl.transforms.autodiff.workspace import (
-    JOINING,
-    STOP_IT,
+from popxl.transforms.autodiff.state import (
+    DETACH_ADVICE,
+    GRADIENT_SUM,
+    AutodiffState,
     Gradients,
     Outcomes,
     ValueOf,
-    Workspace,
     gradient_ops_of,
 )
 from popxl.transforms.autodiff.writes import check_no_writes
@@ -45,8 +45,8 @@ class Backward:
         unknown: The tensors that stand for gradients that could not be made, each with the reason.
     """
 
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
+    def __init__(self, state: AutodiffState) -> None:
+        self._state = state
         self.recomputed: set[Op] = set()
         self.swept: list[Op] = []
         self.unknown: dict[Tensor, GradientError] = {}
@@ -59,7 +59,7 @@ class Backward:
         wanted: Sequence[Tensor],
     ) -> Gradients:
         """The gradient of each wanted tensor, or None where none arrives."""
-        reloaded = self._workspace.reloads.among(forward_ops, wanted)
+        reloaded = self._state.reloads.among(forward_ops, wanted)
         varying = {*wanted, *reloaded}
         for op in forward_ops:
             if op.differentiable and not varying.isdisjoint(op.inputs):
@@ -78,7 +78,7 @@ class Backward:
             with on_behalf_of(op), gradient_ops_of(op.kind) as added:
                 incoming = [_total(t, parts) for t in op.outputs]
                 try:
-                    outcomes = self._through(op, value_of, incoming, varying)
+                    outcomes = self._operand_gradients(op, value_of, incoming, varying)
                 except GradientError as error:
                     outcomes = [error if is_continuous(t) else None for t in op.inputs]
                     self.recomputed.update(added)
@@ -87,23 +87,23 @@ class Backward:
                     outcome = earlier if earlier and isinstance(outcome, GradientError) else outcome
                     if outcome is not None and t in varying and t.dtype is not dtypes.bool:
                         parts.setdefault(t, []).append(self._as_gradient(outcome, t, op))
-        with gradient_ops_of(JOINING):
+        with gradient_ops_of(GRADIENT_SUM):
             return [_total(t, parts) for t in wanted]
 
     def _as_gradient(self, outcome: Tensor | GradientError, t: Tensor, op: Op) -> Tensor:
         if not isinstance(outcome, GradientError):
-            return _conformed(outcome, t, op)
+            return _to_spec_of(outcome, t, op)
         stand_in = zeros_like(t)
         self.unknown[stand_in] = outcome
         return stand_in
 
-    def _through(
+    def _operand_gradients(
         self, op: Op, value_of: ValueOf, incoming: Gradients, varying: Container[Tensor]
     ) -> Outcomes:
         """What each operand gets."""
         kind = op.definition
         if kind.sites:
-            return _THROUGH_SITE[kind](op, self._workspace, value_of, incoming, varying)
+            return _THROUGH_SITE[kind](op, self._state, value_of, incoming, varying)
         if kind.gradient is None and kind.expansion is not None:
             return self._through_expansion(op, value_of, incoming, varying)
         given: list[Any] = (
@@ -128,7 +128,7 @@ class Backward:
         try:
             check_no_writes(expanded, f"the {op.kind} at {op.source}, which has no gradient rule,")
         except GradientError as error:
-            raise GradientError(f"{error}. {STOP_IT}") from None
+            raise GradientError(f"{error}. {DETACH_ADVICE}") from None
         self.recomputed.update(expanded)
         seeds = [(t, gradient) for t, gradient in zip(results, incoming, strict=True) if gradient is not None]
         wanted = [operand for operand, t in zip(operands, op.inputs, strict=True) if t in varying]
@@ -139,7 +139,7 @@ class Backward:
 def _no_rule(op: Op, operand: Tensor) -> GradientError:
     return GradientError(
         f"a gradient reaches the {op.kind} at {op.source}, which has none for {operand.name}. "
-        f"{STOP_IT}. Otherwise give the gradient yourself, with popxl.custom_op"
+        f"{DETACH_ADVICE}. Otherwise give the gradient yourself, with popxl.custom_op"
     )
 
 
@@ -172,7 +172,7 @@ def _apply_rule(op: Op, value_of: ValueOf, incoming: Gradients) -> list[Any]:
     return [next(streams[name]) if name in streams else by_name.get(name, Omitted) for name in op.input_names]
 
 
-def _conformed(gradient: Tensor, t: Tensor, op: Op) -> Tensor:
+def _to_spec_of(gradient: Tensor, t: Tensor, op: Op) -> Tensor:
     """A gradient with its tensor's spec: summed over the axes that were broadcast, and cast."""
     if not isinstance(gradient, Tensor) or gradient.graph is not get_current_graph():
         raise GradientError(

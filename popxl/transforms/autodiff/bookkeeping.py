@@ -22,7 +22,7 @@ def bookkeeping() -> Iterator[None]:
         yield
 
 
-def is_kept_apart(written: Tensor) -> bool:
+def is_bookkeeping_only(written: Tensor) -> bool:
     """Whether only bookkeeping uses this tensor's storage, here and in the graphs that it is passed to."""
     reached = list(storage_of([written]))
     seen = set(reached)

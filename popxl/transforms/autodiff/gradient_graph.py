@@ -23,12 +23,12 @@ from popxl._ir.op import GRADIENT_TAG
 from popxl._ir.tensor.base import placeholder
 from popxl._ir.tensor.creation import graph_input
 from popxl.editing import clone_ops, rename
-from popxl.editing.cloning import beside, clone_with, counterpart, same_recipe
+from popxl.editing.cloning import beside, clone_with, counterpart, same_definition
 from popxl.errors import GradientError
 from popxl.transforms.autodiff.backward import Backward
 from popxl.transforms.autodiff.info import ExpectedConnection, GradGraphInfo
-from popxl.transforms.autodiff.repeating import must_run, needed_ops
-from popxl.transforms.autodiff.workspace import JOINING, Workspace, gradient_ops_of
+from popxl.transforms.autodiff.replay import must_run, needed_ops
+from popxl.transforms.autodiff.state import GRADIENT_SUM, AutodiffState, gradient_ops_of
 
 GRADIENT_PREFIX = "Gradient___"
 
@@ -41,7 +41,7 @@ class GradientDraft:
 
     Attributes:
         gradients: For each wanted tensor that a gradient reaches, that gradient.
-        refusals: In place of that, for one whose gradient passes through an op that has none, the error.
+        errors: In place of that, for one whose gradient passes through an op that has none, the error.
     """
 
     def __init__(
@@ -49,13 +49,13 @@ class GradientDraft:
         forward: Graph,
         provided: Sequence[Tensor],
         wanted: Sequence[Tensor],
-        workspace: Workspace,
+        state: AutodiffState,
         recompute: bool,
     ) -> None:
-        self._forward, self._provided, self._workspace = forward, provided, workspace
+        self._forward, self._provided, self._state = forward, provided, state
         self._graph = draft_graph(forward.ir, f"{forward.id}_bwd")
         self._values: dict[Tensor, Tensor] = {}
-        self._backward = Backward(workspace)
+        self._backward = Backward(state)
         with ReplacedContext(Context((self._graph,), checks_placement=False)):
             self._seeds = [graph_input(name=GRADIENT_PREFIX + t.name, **t.spec) for t in provided]
             if recompute:
@@ -69,12 +69,12 @@ class GradientDraft:
             )
         for op in self._backward.recomputed:
             mutation.set_constraints(op, ())
-        self._wanted, self._unknown = wanted, self._spread(self._backward.unknown)
+        self._wanted, self._unknown = wanted, self._propagate(self._backward.unknown)
         reached = {t: g for t, g in zip(wanted, found, strict=True) if g is not None}
         self.gradients = {t: g for t, g in reached.items() if g not in self._unknown}
-        self.refusals = {t: self._unknown[g] for t, g in reached.items() if g in self._unknown}
+        self.errors = {t: self._unknown[g] for t, g in reached.items() if g in self._unknown}
 
-    def _spread(self, unknown: dict[Tensor, GradientError]) -> dict[Tensor, GradientError]:
+    def _propagate(self, unknown: dict[Tensor, GradientError]) -> dict[Tensor, GradientError]:
         """Add all that is computed from an unknown gradient, or overwritten with one."""
         for op in self._graph.ops if unknown else ():
             if cause := next((unknown[t] for t in op.inputs if t in unknown), None):
@@ -100,19 +100,19 @@ class GradientDraft:
         """Add what computes these gradients to the current graph, and return them."""
         mapping = dict(zip(self._seeds, seeds, strict=True))
         mapping.update((self._values[t], value) for t, value in activations.items())
-        clone_with(self._needed(required), mapping, self._recipe)
+        clone_with(self._needed(required), mapping, self._definition_for)
         return [counterpart(self.gradients[t], mapping) for t in required]
 
     def finish(self, required: Sequence[Tensor]) -> GradGraphInfo:
         """Make the gradient graph, and append the activations that it needs to the forward outputs."""
         forward, saved = self._forward, self.activations(required)
-        at_hand = {*forward.inputs, *forward.outputs}
-        self._workspace.add_outputs(forward, [t for t in saved if t not in at_hand])
-        graph = self._workspace.new_graph(self._graph.id)
+        available = {*forward.inputs, *forward.outputs}
+        self._state.add_outputs(forward, [t for t in saved if t not in available])
+        graph = self._state.new_graph(self._graph.id)
         with ReplacedContext(Context((graph,), checks_placement=False)):
             seeds = [graph_input(name=t.name, **t.spec) for t in self._seeds]
             gradients = self.add(required, seeds, {t: graph_input(name=t.name, **t.spec) for t in saved})
-            with gradient_ops_of(JOINING):
+            with gradient_ops_of(GRADIENT_SUM):
                 self._return(required, gradients)
         graph.differentiated_ops = tuple(op for op in self._backward.swept if op.graph is forward)
         inputs = [
@@ -120,7 +120,7 @@ class GradientDraft:
             *map(ExpectedConnection.value_of, saved),
         ]
         info = GradGraphInfo.create(graph, forward, inputs, map(ExpectedConnection.gradient_of, required))
-        info._left_out = {t: self.refusals.get(t) for t in self._wanted if t not in self.gradients}
+        info._without_gradient = {t: self.errors.get(t) for t in self._wanted if t not in self.gradients}
         return info
 
     def _needed(self, required: Sequence[Tensor]) -> list[Op]:
@@ -133,8 +133,12 @@ class GradientDraft:
             and self._unknown.keys().isdisjoint(op.inputs)
         )
 
-    def _recipe(self, op: Op) -> tuple[OpKind, dict[str, Any]]:
-        return self._workspace.silencer.recipe(op) if op in self._backward.recomputed else same_recipe(op)
+    def _definition_for(self, op: Op) -> tuple[OpKind, dict[str, Any]]:
+        return (
+            self._state.replayer.definition_for(op)
+            if op in self._backward.recomputed
+            else same_definition(op)
+        )
 
     def _return(self, required: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         """Make each gradient an output of the current graph, under a name of its own."""

@@ -63,7 +63,8 @@ class GradGraphInfo:
     _forward_graph: Graph
     _expected_inputs: tuple[ExpectedConnection, ...]
     _expected_outputs: tuple[ExpectedConnection, ...]
-    _left_out: dict[Tensor, GradientError | None]  # why autodiff gave an input no gradient. None: it is zero
+    # Why autodiff gave an input no gradient. None means that it is zero.
+    _without_gradient: dict[Tensor, GradientError | None]
 
     def __init__(self) -> None:
         raise TypeError("a GradGraphInfo comes from autodiff, or from GradGraphInfo.create")
@@ -80,7 +81,7 @@ class GradGraphInfo:
         info = object.__new__(cls)
         info._graph, info._forward_graph = graph, forward_graph
         info._expected_inputs, info._expected_outputs = tuple(expected_inputs), tuple(expected_outputs)
-        info._left_out = {}
+        info._without_gradient = {}
         _check_connections(info._expected_inputs, graph.inputs, forward_graph)
         _check_connections(info._expected_outputs, graph.outputs, forward_graph)
         if any(c.connection_type is ExpectedConnectionType.Fwd for c in info._expected_outputs):

@@ -28,13 +28,13 @@ from popxl.ops.indexing import put_along_axis_, sum_along_axis
 from popxl.ops.repeat import REPEAT
 from popxl.ops.utils import cast_if_needed
 from popxl.transforms.autodiff.paths import reached_from, varying_with
-from popxl.transforms.autodiff.repeating import must_run, needed_ops
-from popxl.transforms.autodiff.workspace import (
-    STOP_IT,
+from popxl.transforms.autodiff.replay import must_run, needed_ops
+from popxl.transforms.autodiff.state import (
+    DETACH_ADVICE,
+    AutodiffState,
     Gradients,
     Outcomes,
     ValueOf,
-    Workspace,
     gradient_ops_of,
 )
 from popxl.transforms.autodiff.writes import check_no_writes, clone_out_of_place
@@ -44,13 +44,15 @@ if TYPE_CHECKING:
 
 
 def repeat_gradients(
-    op: Op, workspace: Workspace, value_of: ValueOf, incoming: Gradients, varying: Container[Tensor]
+    op: Op, state: AutodiffState, value_of: ValueOf, incoming: Gradients, varying: Container[Tensor]
 ) -> Outcomes:
     """The gradient of each argument of a repeat that is in `varying`."""
     try:
-        reversal = _Reversal(op, workspace, value_of)
+        reversal = _LoopGradient(op, state, value_of)
     except GradientError as error:
-        raise GradientError(f"a gradient reaches the repeat at {op.source}, but {error}. {STOP_IT}") from None
+        raise GradientError(
+            f"a gradient reaches the repeat at {op.source}, but {error}. {DETACH_ADVICE}"
+        ) from None
     return reversal.gradients(incoming, varying)
 
 
@@ -102,19 +104,19 @@ class _Loop:
         return dict(zip(self._following, site.outputs, strict=True))
 
 
-class _Reversal:
+class _LoopGradient:
     """One repeat's gradient. All its tables are keyed by the inputs of `_step`, a copy of the body with no writes."""
 
-    def __init__(self, op: Op, workspace: Workspace, value_of: ValueOf) -> None:
+    def __init__(self, op: Op, state: AutodiffState, value_of: ValueOf) -> None:
         ((callee, arguments),) = op.sites
         body = callee.graph
         check_complete(body, callee.inputs)
         self._name, self._count = body.id, op.attributes["count"]
-        self._workspace, self._value_of = workspace, value_of
+        self._state, self._value_of = state, value_of
         self._step = step = draft_graph(body.ir, body.id)
         with ReplacedContext(Context((step,), op.placement, source=op.source, checks_placement=False)):
             inputs = clone_inputs(body)
-            is_whole = workspace.has_own_gradient(body)
+            is_whole = state.has_own_gradient(body)
             outputs = ops.call(body, *inputs) if is_whole else clone_out_of_place(body, inputs)
         step.add_outputs([outputs[index] for index in callee.outputs])
         check_no_writes(step.ops, body.title)
@@ -123,7 +125,7 @@ class _Reversal:
         self._carried = {twin[t]: output for t, output in zip(callee.carried, step.outputs, strict=True)}
 
     def gradients(self, incoming: Gradients, varying: Container[Tensor]) -> Outcomes:
-        """A gradient, None or a refusal for each argument."""
+        """A gradient, None or an error for each argument."""
         seeds = {t: g for t, g in zip(self._carried, incoming, strict=True) if g is not None}
         if not self._count:
             return [seeds.get(t) for t in self._arguments]
@@ -131,11 +133,11 @@ class _Reversal:
         reached = reached_from((self._carried[t] for t in seeds), self._carried)
         wanted = dict.fromkeys(t for t in self._arguments if t in active and t in reached)
         carries = [t for t, y in self._carried.items() if t in wanted or (t in seeds and y in active)]
-        draft = self._workspace.draft(self._step, [self._carried[t] for t in carries], list(wanted))
-        if self._count > 1 and (refused := [t for t in carries if t in draft.refusals]):
-            return [draft.refusals[refused[0]] if t in wanted else None for t in self._arguments]
+        draft = self._state.draft(self._step, [self._carried[t] for t in carries], list(wanted))
+        if self._count > 1 and (failed := [t for t in carries if t in draft.errors]):
+            return [draft.errors[failed[0]] if t in wanted else None for t in self._arguments]
         found = self._reverse(draft, {t: seeds.get(t) for t in carries}) if draft.gradients else {}
-        return [draft.refusals.get(t) or found.get(t) for t in self._arguments]
+        return [draft.errors.get(t) or found.get(t) for t in self._arguments]
 
     def _beside(self, t: Tensor) -> ReplacedContext:
         return beside(self._carried.get(t, t), t, self._arguments[t])
@@ -148,7 +150,7 @@ class _Reversal:
 
         live = set(reachable(kept, sources))
         values = {t: self._value_of(outer) for t, outer in self._arguments.items() if t in live}
-        loop, tables = _Loop(self._workspace.new_graph(f"{self._name}_stash"), self._count), {}
+        loop, tables = _Loop(self._state.new_graph(f"{self._name}_stash"), self._count), {}
         with loop.inside():
             mapping = {t: loop.given(value) for t, value in values.items()}
             for t in kept:
@@ -161,7 +163,7 @@ class _Reversal:
                         ops.dynamic_update_(table, loop.counter(0, 1), row, [0], [1], True, skip_OOR=True),
                     )
             needed = [op for op in self._step.ops if not live.isdisjoint(op.outputs)]
-            clone_with(needed, mapping, self._workspace.silencer.recipe)
+            clone_with(needed, mapping, self._state.replayer.definition_for)
             for t in filter(self._carried.__contains__, values):
                 loop.carry(mapping[t], counterpart(self._carried[t], mapping))
         results = loop.run()
@@ -174,7 +176,7 @@ class _Reversal:
         kept = [t for t in saved if t in self._carried]
         tables = self._stash(kept) if kept else {}
         given = {t: tables[t] if t in tables else self._value_of(self._arguments[t]) for t in saved}
-        loop = _Loop(self._workspace.new_graph(f"{self._name}_reversed"), self._count)
+        loop = _Loop(self._state.new_graph(f"{self._name}_reversed"), self._count)
         with loop.inside():
             values, totals = {t: loop.given(outer) for t, outer in given.items()}, {}
             for t in kept:

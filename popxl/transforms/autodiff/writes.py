@@ -7,12 +7,12 @@ from typing import Any
 
 from popxl._base.traversal import reachable
 from popxl._ir import Constant, Graph, Op, OpKind, Tensor
-from popxl.editing.cloning import clone_with, counterpart, same_recipe
+from popxl.editing.cloning import clone_with, counterpart, same_definition
 from popxl.errors import GradientError
-from popxl.transforms.autodiff.bookkeeping import is_kept_apart
+from popxl.transforms.autodiff.bookkeeping import is_bookkeeping_only
 
 
-def _refusal(op: Op, written: Tensor, owner: str) -> GradientError:
+def _write_error(op: Op, written: Tensor, owner: str) -> GradientError:
     how = "passes by reference" if op.definition.sites else "overwrites"
     return GradientError(
         f"{owner} cannot be differentiated: its {op.kind} at {op.source} {how} "
@@ -24,8 +24,8 @@ def _refusal(op: Op, written: Tensor, owner: str) -> GradientError:
 def check_no_writes(forward_ops: Iterable[Op], owner: str) -> None:
     """An overwritten value is gone by the time its gradient would need it."""
     for op in forward_ops:
-        if seen := [t for t in op.modified_inputs if not is_kept_apart(t)]:
-            raise _refusal(op, seen[0], owner)
+        if seen := [t for t in op.modified_inputs if not is_bookkeeping_only(t)]:
+            raise _write_error(op, seen[0], owner)
 
 
 def clone_out_of_place(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
@@ -40,7 +40,7 @@ def clone_out_of_place(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor
 
     def current(t: Tensor) -> Tensor:
         if t in stale:
-            raise _refusal(stale[t], t, graph.title)
+            raise _write_error(stale[t], t, graph.title)
         mapping[t] = counterpart(first_name.get(t, t), mapping)
         return mapping[t]
 
@@ -49,7 +49,7 @@ def clone_out_of_place(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor
             current(t)
         shared = [first_name.get(t, t) for t in op.aliased_inputs]
         is_replaced = op.definition.out_of_place is not None and not _is_view(shared[0])
-        clone_with([op], mapping, _out_of_place if is_replaced else same_recipe)
+        clone_with([op], mapping, _out_of_place if is_replaced else same_definition)
         for base in shared:
             if not is_replaced:
                 views.setdefault(base, []).append(op.outputs[0])

@@ -13,8 +13,8 @@ from popxl._ir.graph import tagging
 from popxl._ir.op import GRADIENT_TAG
 from popxl.errors import GradientError
 from popxl.transforms.autodiff.info import GradGraphInfo
-from popxl.transforms.autodiff.reloads import Reloads
-from popxl.transforms.autodiff.repeating import Silencer
+from popxl.transforms.autodiff.remote_paths import Reloads
+from popxl.transforms.autodiff.replay import Replayer
 
 if TYPE_CHECKING:
     from popxl.transforms.autodiff.gradient_graph import GradientDraft
@@ -24,10 +24,10 @@ Gradients = list[Tensor | None]
 # An error stands for a gradient that is unknown. It is raised only if a required gradient needs that one.
 Outcomes = Sequence[Tensor | GradientError | None]
 
-STOP_IT = "If no gradient should flow there, stop it with ops.detach"
+DETACH_ADVICE = "If no gradient should flow there, stop it with ops.detach"
 
 # What the ops that only sum or return gradients are tagged with.
-JOINING = "gradient"
+GRADIENT_SUM = "gradient"
 
 
 def gradient_ops_of(forward_kind: str) -> AbstractContextManager[list[Op]]:
@@ -35,13 +35,13 @@ def gradient_ops_of(forward_kind: str) -> AbstractContextManager[list[Op]]:
     return tagging(GRADIENT_TAG, forward_kind, override=True)
 
 
-class Workspace(abc.ABC):
+class AutodiffState(abc.ABC):
     """Makes all of one autodiff's changes to the Ir, and pushes the undoing of each onto `undo`."""
 
     def __init__(self, ir: Ir, undo: ExitStack) -> None:
         self._ir, self._undo = ir, undo
         self._narrowed: dict[object, GradGraphInfo] = {}
-        self.silencer = Silencer(self.new_graph)
+        self.replayer = Replayer(self.new_graph)
         self.reloads = Reloads()
 
     @abc.abstractmethod
