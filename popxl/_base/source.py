@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_STANDARD_LIBRARY = (os.path.dirname(os.__file__), "<frozen ")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 _libraries = {"popxl"}
 
@@ -38,6 +38,7 @@ def add_library(package: str) -> None:
     """Count a package's frames as not the user's."""
     _libraries.add(package)
     is_library.cache_clear()
+    is_user_module.cache_clear()
 
 
 @functools.cache
@@ -47,13 +48,18 @@ def is_library(module: str) -> bool:
     return inside and not module.startswith("popxl.examples")
 
 
+@functools.cache
+def is_user_module(module: str) -> bool:
+    """Whether a module's lines are worth naming: it is no library of popxl's, nor NumPy, PyTorch or Python's own."""
+    package = module.partition(".")[0]
+    if package in sys.stdlib_module_names:  # a user's own file may have such a name
+        file = getattr(sys.modules.get(package), "__file__", None)
+        return file is not None and not file.startswith(_STANDARD_LIBRARY)
+    return not is_library(module) and package not in ("numpy", "torch")
+
+
 def _in_library(frame: FrameType) -> bool:
-    """The standard library counts too, since `functools` and the like stand between frames of ours."""
-    module = frame.f_globals.get("__name__") or ""
-    return is_library(module) or (
-        module.partition(".")[0] in sys.stdlib_module_names  # a user's own file may have such a name
-        and frame.f_code.co_filename.startswith(_STANDARD_LIBRARY)
-    )
+    return not is_user_module(frame.f_globals.get("__name__") or "")
 
 
 def _cell_name(frame: FrameType) -> str:

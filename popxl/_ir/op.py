@@ -36,7 +36,7 @@ SCRATCH_TAG = "scratch"
 AUGMENTED_TAG = "augmented"
 
 # The tag that holds an op's pipeline stage.
-STAGE_TAG = "stage"
+STAGE_TAG = "pipeline_stage"
 
 # The tag of the ops that were made under `extending.portable`.
 PORTABLE_TAG = "portable"

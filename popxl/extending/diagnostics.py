@@ -4,7 +4,7 @@ from popxl._base.arguments import as_int, signature_of
 from popxl._base.hints import not_a_tensor
 from popxl._base.log import set_level as set_log_level
 from popxl._base.public import register_library
-from popxl._base.source import SourceLine, names_user_line, user_line
+from popxl._base.source import SourceLine, is_user_module, names_user_line, user_line
 from popxl._compat import refuse
 from popxl._ir.context import as_ipu
 
@@ -12,6 +12,7 @@ __all__ = [
     "SourceLine",
     "as_int",
     "as_ipu",
+    "is_user_module",
     "names_user_line",
     "not_a_tensor",
     "refuse",
