@@ -59,6 +59,7 @@ nav:
       - addons/modules.md
       - addons/layers.md
       - addons/optimisers.md
+      - addons/trainer.md
       - addons/transforms.md
       - addons/remote.md
       - addons/checkpoints.md
@@ -69,7 +70,9 @@ nav:
       - poplar.md
       - differences.md
   - Reference:
+      - glossary.md
       - ops.md
+      - options.md
       - limits.md
       - performance.md
       - api/popxl.md
