@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find csrc -name '*.cpp' -o -name '*.h')
 CPP := $(shell find csrc popxl tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo docs test test-asan test-tsan test-clang test-large test-install test-versions test-aarch64 test-ipu test-torch-ops fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
+.PHONY: demo docs test test-asan test-tsan test-clang test-large test-install test-versions test-aarch64 test-ipu test-torch-ops test-release fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
 
 demo: $(VENV)/.examples
 	$(BIN)/popxl demo
@@ -42,6 +42,10 @@ test-ipu: $(VENV)/.dev
 # PyTorch's own table of operators, through from_torch.
 test-torch-ops: $(VENV)/.dev
 	$(BIN)/python -m tests.importers.torch.operator_table $(ARGS)
+
+# The code in the last release's docs, on today's popxl.
+test-release: $(VENV)/.dev
+	$(BIN)/python -m tests.docs.released $(ARGS)
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.property $(ARGS)
