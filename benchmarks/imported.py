@@ -72,7 +72,7 @@ def _time(case: Case, rounds: int, by_kernel: bool) -> None:
         ours, theirs = interleaved(calls, rounds).values()
     print(
         f"{case.title}: results agree. {ours * 1e3:.4g} ms, onnxruntime {theirs * 1e3:.4g} ms. "
-        f"Its time over ours {theirs / ours:.2f}",
+        f"popxl is {theirs / ours:.2f} times as fast",
         flush=True,
     )
     if by_kernel:

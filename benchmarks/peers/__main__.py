@@ -26,8 +26,8 @@ def _report(name: str, timings: dict[str, Timing], roofline_s: float | None) -> 
     ours = timings[OURS].step_s
     best = min(timing.step_s for contestant, timing in timings.items() if contestant in PEERS)
     share = f", {roofline_s / ours:.0%} of the roofline ({roofline_s * 1e3:.3g} ms)" if roofline_s else ""
-    print(f"\n{name}: results agree. Best peer's time over ours {best / ours:.2f}{share}")
-    print(f"  {'':16}{'ms/step':>10}{'over ours':>11}{'first result, s':>17}{'peak MB':>10}")
+    print(f"\n{name}: results agree. popxl is {best / ours:.2f} times as fast as the fastest peer{share}")
+    print(f"  {'':16}{'ms/step':>10}{'relative':>11}{'first result, s':>17}{'peak MB':>10}")
     for contestant, (step_s, first_s, peak_bytes) in timings.items():
         print(
             f"  {contestant:16}{step_s * 1e3:10.4g}{step_s / ours:11.2f}{first_s:17.3f}{peak_bytes / 1e6:10.0f}",
