@@ -1,305 +1,53 @@
 """Every op. Each adds a node to the current graph; a trailing underscore means a view or an in-place write."""
 
-from popxl.ops import collectives, subscript, utils, var_updates  # noqa: F401 (Tensor uses subscript)
-from popxl.ops.activations import gelu, gelu_, geluerf, geluerf_, relu, relu_, sigmoid, softmax, swish, swish_
-from popxl.ops.arithmetic import (
-    abs,
-    add,
-    add_,
-    ceil,
-    clip,
-    div,
-    floor,
-    fmod,
-    increment_mod,
-    increment_mod_,
-    maximum,
-    minimum,
-    mul,
-    negate,
-    pow,
-    round,
-    sign,
-    sub,
-)
-from popxl.ops.assign import init
-from popxl.ops.bits import bitcast, bitwise_and, bitwise_not, bitwise_or, bitwise_xor, shift_left, shift_right
-from popxl.ops.call import CallSiteInfo, call, call_with_info
-from popxl.ops.casts import cast, detach, detach_, identity
-from popxl.ops.collectives.primitives import replication_index
-from popxl.ops.conditional import ConditionalSiteInfo, conditional, conditional_with_info
-from popxl.ops.contraction import einsum, sparse_matmul
-from popxl.ops.conv import PadType, conv, conv_transpose
-from popxl.ops.division import floor_divide, remainder
-from popxl.ops.dynamic import dynamic_slice, dynamic_update, dynamic_update_
-from popxl.ops.float8 import (
-    conv_pow2scaled,
-    conv_transpose_pow2scaled,
-    matmul_pow2scaled,
-    pow2scale_cast_from_fp8,
-    pow2scale_cast_to_fp8,
-)
-from popxl.ops.gathers import gather_nd, groupedgather, tied_gather
-from popxl.ops.indexing import gather, take_along_axis
-from popxl.ops.linear_algebra import matmul
-from popxl.ops.logic import (
-    equal,
-    greater,
-    greater_equal,
-    isfinite,
-    isinf,
-    isnan,
-    less,
-    less_equal,
-    logical_and,
-    logical_not,
-    logical_or,
-    not_equal,
-    where,
-)
-from popxl.ops.logits import cross_entropy, log_softmax
-from popxl.ops.losses import nll_loss, nll_loss_with_softmax_grad
-from popxl.ops.masks import arange, masked_fill, tril, triu
-from popxl.ops.norms import batch_norm_inference, batch_norm_training, group_norm, layer_norm, rms_norm
-from popxl.ops.onehot_and_histogram import histogram, onehot
-from popxl.ops.packing import unpack_4bit
-from popxl.ops.padding import pad
-from popxl.ops.pooling import average_pool, max_pool
-from popxl.ops.powers import reciprocal, rsqrt, square
-from popxl.ops.printing import print_tensor
-from popxl.ops.random import (
-    create_random_seed,
-    dropout,
-    random_normal,
-    random_uniform,
-    shaped_dropout,
-    split_random_seed,
-)
-from popxl.ops.reductions import (
-    argmax,
-    argmin,
-    cumsum,
-    l1,
-    l2,
-    lamb_square,
-    logsum,
-    logsumexp,
-    max,
-    mean,
-    min,
-    prod,
-    sum,
-    sumsquare,
-)
-from popxl.ops.remote import remote_code_load, remote_load, remote_load_, remote_store
-from popxl.ops.repeat import RepeatSiteInfo, repeat, repeat_with_info
-from popxl.ops.resampling import interpolate, roi_align
-from popxl.ops.rotary import rotary_embedding
-from popxl.ops.scale_factors import scaled_add, scaled_add_
-from popxl.ops.scatters import grouped_scatter_reduce, scatter, scatter_reduce
-from popxl.ops.shapes import (
-    broadcast_to,
-    concat,
-    concat_,
-    expand,
-    flatten,
-    flatten_,
-    reshape,
-    reshape_,
-    split,
-    squeeze,
-    transpose,
-    transpose_,
-    unsqueeze,
-)
-from popxl.ops.slices import slice, slice_, subsample
-from popxl.ops.sorting import argsort, median, sort, topk
-from popxl.ops.stacking import repeat_interleave, stack, tile
-from popxl.ops.transcendental import cos, erf, exp, exp_, log, log2, sin, sqrt, tanh
-from popxl.ops.transfers import host_load, host_store, io_tile_copy, ipu_copy
+# ruff: noqa: F403 (each file lists its public ops in its own `__all__`)
+import inspect as _inspect
+import typing as _typing
 
-clamp = clip
-rename = identity
+from popxl.ops import collectives, subscript, utils, var_updates  # noqa: F401
+from popxl.ops.activations import *
+from popxl.ops.arithmetic import *
+from popxl.ops.assign import *
+from popxl.ops.bits import *
+from popxl.ops.call import *
+from popxl.ops.casts import *
+from popxl.ops.collectives.primitives import *
+from popxl.ops.conditional import *
+from popxl.ops.contraction import *
+from popxl.ops.conv import *
+from popxl.ops.division import *
+from popxl.ops.dynamic import *
+from popxl.ops.float8 import *
+from popxl.ops.gathers import *
+from popxl.ops.indexing import *
+from popxl.ops.linear_algebra import *
+from popxl.ops.logic import *
+from popxl.ops.logits import *
+from popxl.ops.losses import *
+from popxl.ops.masks import *
+from popxl.ops.norms import *
+from popxl.ops.onehot_and_histogram import *
+from popxl.ops.packing import *
+from popxl.ops.padding import *
+from popxl.ops.pooling import *
+from popxl.ops.powers import *
+from popxl.ops.printing import *
+from popxl.ops.random import *
+from popxl.ops.reductions import *
+from popxl.ops.remote import *
+from popxl.ops.repeat import *
+from popxl.ops.resampling import *
+from popxl.ops.rotary import *
+from popxl.ops.scale_factors import *
+from popxl.ops.scatters import *
+from popxl.ops.shapes import *
+from popxl.ops.slices import *
+from popxl.ops.sorting import *
+from popxl.ops.stacking import *
+from popxl.ops.transcendental import *
+from popxl.ops.transfers import *
+from popxl.ops.trigonometry import *
 
-__all__ = [
-    "CallSiteInfo",
-    "ConditionalSiteInfo",
-    "PadType",
-    "RepeatSiteInfo",
-    "abs",
-    "add",
-    "add_",
-    "arange",
-    "argmax",
-    "argmin",
-    "argsort",
-    "average_pool",
-    "batch_norm_inference",
-    "batch_norm_training",
-    "bitcast",
-    "bitwise_and",
-    "bitwise_not",
-    "bitwise_or",
-    "bitwise_xor",
-    "broadcast_to",
-    "call",
-    "call_with_info",
-    "cast",
-    "ceil",
-    "clamp",
-    "clip",
-    "collectives",
-    "concat",
-    "concat_",
-    "conditional",
-    "conditional_with_info",
-    "conv",
-    "conv_pow2scaled",
-    "conv_transpose",
-    "conv_transpose_pow2scaled",
-    "cos",
-    "create_random_seed",
-    "cross_entropy",
-    "cumsum",
-    "detach",
-    "detach_",
-    "div",
-    "dropout",
-    "dynamic_slice",
-    "dynamic_update",
-    "dynamic_update_",
-    "einsum",
-    "equal",
-    "erf",
-    "exp",
-    "exp_",
-    "expand",
-    "flatten",
-    "flatten_",
-    "floor",
-    "floor_divide",
-    "fmod",
-    "gather",
-    "gather_nd",
-    "gelu",
-    "gelu_",
-    "geluerf",
-    "geluerf_",
-    "greater",
-    "greater_equal",
-    "group_norm",
-    "grouped_scatter_reduce",
-    "groupedgather",
-    "histogram",
-    "host_load",
-    "host_store",
-    "identity",
-    "increment_mod",
-    "increment_mod_",
-    "init",
-    "interpolate",
-    "io_tile_copy",
-    "ipu_copy",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "l1",
-    "l2",
-    "lamb_square",
-    "layer_norm",
-    "less",
-    "less_equal",
-    "log",
-    "log2",
-    "log_softmax",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logsum",
-    "logsumexp",
-    "masked_fill",
-    "matmul",
-    "matmul_pow2scaled",
-    "max",
-    "max_pool",
-    "maximum",
-    "mean",
-    "median",
-    "min",
-    "minimum",
-    "mul",
-    "negate",
-    "nll_loss",
-    "nll_loss_with_softmax_grad",
-    "not_equal",
-    "onehot",
-    "pad",
-    "pow",
-    "pow2scale_cast_from_fp8",
-    "pow2scale_cast_to_fp8",
-    "print_tensor",
-    "prod",
-    "random_normal",
-    "random_uniform",
-    "reciprocal",
-    "relu",
-    "relu_",
-    "remainder",
-    "remote_code_load",
-    "remote_load",
-    "remote_load_",
-    "remote_store",
-    "rename",
-    "repeat",
-    "repeat_interleave",
-    "repeat_with_info",
-    "replication_index",
-    "reshape",
-    "reshape_",
-    "rms_norm",
-    "roi_align",
-    "rotary_embedding",
-    "round",
-    "rsqrt",
-    "scaled_add",
-    "scaled_add_",
-    "scatter",
-    "scatter_reduce",
-    "shaped_dropout",
-    "shift_left",
-    "shift_right",
-    "sigmoid",
-    "sign",
-    "sin",
-    "slice",
-    "slice_",
-    "softmax",
-    "sort",
-    "sparse_matmul",
-    "split",
-    "split_random_seed",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "sub",
-    "subsample",
-    "sum",
-    "sumsquare",
-    "swish",
-    "swish_",
-    "take_along_axis",
-    "tanh",
-    "tied_gather",
-    "tile",
-    "topk",
-    "transpose",
-    "transpose_",
-    "tril",
-    "triu",
-    "unpack_4bit",
-    "unsqueeze",
-    "utils",
-    "var_updates",
-    "where",
-]
+if not _typing.TYPE_CHECKING:  # a type checker follows the imports above, but cannot evaluate this
+    __all__ = ["collectives", "utils", "var_updates"]
+    __all__ += [name for name in dir() if name[0] != "_" and not _inspect.ismodule(globals()[name])]

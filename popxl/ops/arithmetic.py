@@ -11,7 +11,7 @@ import numpy as np
 from popxl import dtypes, ops
 from popxl._ir import Tensor
 from popxl._ir.tensor.base import as_constant
-from popxl.dtype_sets import NUMBERS, REALS
+from popxl.dtype_sets import NUMBERS, REALS, SIGNED
 from popxl.errors import DTypeError, ShapeError
 from popxl.ops.assign import copy_var_update_
 from popxl.ops.checks import (
@@ -20,12 +20,39 @@ from popxl.ops.checks import (
     broadcast_spec,
     check_dtype,
     check_fill,
+    common_dtype,
     elementwise_spec,
 )
 from popxl.ops.composite import in_float32, keep_where, overwriting, scalar, zeros_like
 from popxl.ops.define import Result, op
 from popxl.ops.utils import widened
 from popxl.utils import to_numpy
+
+__all__ = [
+    "abs",
+    "add",
+    "add_",
+    "ceil",
+    "clamp",
+    "clip",
+    "div",
+    "floor",
+    "fmod",
+    "increment_mod",
+    "increment_mod_",
+    "maximum",
+    "maximum_sharing_ties",
+    "minimum",
+    "minimum_sharing_ties",
+    "mul",
+    "negate",
+    "pow",
+    "power",
+    "round",
+    "sign",
+    "sub",
+    "trunc",
+]
 
 Gradients = dict[str, Any]
 
@@ -76,7 +103,7 @@ def mul(lhs: Tensor, rhs: Tensor) -> Result | Tensor:
     """`lhs * rhs`. A float16 tensor may also be multiplied by a one-element float32 one, giving float16."""
     for narrow, factor in ((lhs, rhs), (rhs, lhs)):
         if narrow.dtype is dtypes.float16 and factor.dtype is dtypes.float32 and factor.nelms == 1:
-            return _mul_mixed(narrow, factor)
+            return mul_mixed(narrow, factor)
     return Result(elementwise_spec(NUMBERS, lhs, rhs))
 
 
@@ -90,11 +117,12 @@ def _(g: Tensor, lhs: Tensor, rhs: Tensor) -> Gradients:
 
 
 @op()
-def _mul_mixed(t: Tensor, factor: Tensor) -> Result:
+def mul_mixed(t: Tensor, factor: Tensor) -> Result:
+    """A narrow float tensor times a one-element float32 one, rounded once."""
     return Result(broadcast_spec((t, factor), t.dtype))
 
 
-_mul_mixed.expansion(in_float32(lambda t, factor: t * factor))
+mul_mixed.expansion(in_float32(lambda t, factor: t * factor))
 
 
 @op(elementwise=True)
@@ -148,18 +176,29 @@ def _(g: Tensor, y: Tensor, t: Tensor, e: Tensor) -> Gradients:
     return {"t": by_base, "e": g * y * ops.log(ops.where(is_flat, one, t))}
 
 
+@op()
+def power(t: Tensor, e: Tensor) -> Tensor:
+    """`pow`, except that a negative power of the integer 1 or -1 is exact, as PyTorch's is."""
+    if t.dtype in SIGNED:
+        common_dtype((t, e), SIGNED)
+        e = ops.where(ops.equal(abs(t), scalar(1, t)), abs(e), e)
+    return pow(t, e)
+
+
 @op(elementwise=True)
-def _greatest(lhs: Tensor, rhs: Tensor) -> Result:
+def greatest(lhs: Tensor, rhs: Tensor) -> Result:
+    """`maximum` of two tensors: the primitive."""
     return Result(elementwise_spec(REALS, lhs, rhs))
 
 
 @op(elementwise=True)
-def _least(lhs: Tensor, rhs: Tensor) -> Result:
+def least(lhs: Tensor, rhs: Tensor) -> Result:
+    """`minimum` of two tensors: the primitive."""
     return Result(elementwise_spec(REALS, lhs, rhs))
 
 
-@_greatest.gradient
-@_least.gradient
+@greatest.gradient
+@least.gradient
 def _(g: Tensor, y: Tensor, lhs: Tensor, rhs: Tensor) -> Gradients:
     return {"lhs": keep_where(ops.equal(lhs, y), g), "rhs": keep_where(ops.equal(rhs, y), g)}
 
@@ -176,14 +215,37 @@ def minimum(*ts: Tensor) -> Result:
     return Result(elementwise_spec(REALS, *at_least_one(ts)))
 
 
-maximum.expansion(lambda ts: functools.reduce(_greatest, ts))
-minimum.expansion(lambda ts: functools.reduce(_least, ts))
+maximum.expansion(lambda ts: functools.reduce(greatest, ts))
+minimum.expansion(lambda ts: functools.reduce(least, ts))
 
 
 @maximum.gradient
 @minimum.gradient
 def _(g: Tensor, y: Tensor, ts: tuple[Tensor, ...]) -> Gradients:
     return {"ts": [keep_where(ops.equal(t, y), g) for t in ts]}
+
+
+@op(elementwise=True)
+def maximum_sharing_ties(lhs: Tensor, rhs: Tensor) -> Result:
+    """`maximum`, but equal operands get half of the gradient each, as in `torch.maximum`."""
+    return Result(elementwise_spec(REALS, lhs, rhs))
+
+
+@op(elementwise=True)
+def minimum_sharing_ties(lhs: Tensor, rhs: Tensor) -> Result:
+    """`minimum`, but equal operands get half of the gradient each, as in `torch.minimum`."""
+    return Result(elementwise_spec(REALS, lhs, rhs))
+
+
+maximum_sharing_ties.expansion(lambda lhs, rhs: maximum(lhs, rhs))
+minimum_sharing_ties.expansion(lambda lhs, rhs: minimum(lhs, rhs))
+
+
+@maximum_sharing_ties.gradient
+@minimum_sharing_ties.gradient
+def _(g: Tensor, y: Tensor, lhs: Tensor, rhs: Tensor) -> Gradients:
+    share = ops.where(ops.equal(lhs, rhs), g * 0.5, g)
+    return {"lhs": keep_where(ops.equal(lhs, y), share), "rhs": keep_where(ops.equal(rhs, y), share)}
 
 
 @op(elementwise=True)
@@ -228,7 +290,15 @@ def round(t: Tensor) -> Result:
     return Result(elementwise_spec(REALS, t))
 
 
-for _stepwise in (sign, floor, ceil, round):
+@op(elementwise=True)
+def trunc(t: Tensor) -> Result:
+    """Round toward zero. The gradient is zero."""
+    return Result(elementwise_spec(REALS, t))
+
+
+trunc.expansion(lambda t: ops.where(ops.less(t, scalar(0, t)), ceil(t), floor(t)))
+
+for _stepwise in (sign, floor, ceil, round, trunc):
     _stepwise.gradient(lambda g: zeros_like(g))
 
 
@@ -252,6 +322,7 @@ def clip(t: Tensor, min: float = -math.inf, max: float = math.inf) -> Result:
     return Result(spec, min=low, max=high)
 
 
+clamp = clip
 clip.expansion(lambda t, min, max: minimum(maximum(t, scalar(min, t)), scalar(max, t)))
 
 

@@ -15,6 +15,8 @@ from popxl.errors import ShapeError
 from popxl.ops.checks import check_choice, common_dtype
 from popxl.ops.define import Result, op
 
+__all__ = ["init"]
+
 
 def check_same_shape(target: Tensor, value: Tensor) -> None:
     """Updates do not broadcast."""

@@ -9,6 +9,8 @@ from popxl.errors import DTypeError
 from popxl.ops.checks import broadcast_spec, check_dtype, elementwise_spec
 from popxl.ops.define import Result, op
 
+__all__ = ["bitcast", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "shift_left", "shift_right"]
+
 
 @op(elementwise=True)
 def bitwise_and(lhs: Tensor, rhs: Tensor) -> Result:

@@ -13,6 +13,8 @@ from popxl.errors import CoreError
 from popxl.ops.binding import as_argument, bind, check_unbound_input
 from popxl.ops.checks import flatten_operands
 
+__all__ = ["CallSiteInfo", "call", "call_with_info"]
+
 CALL = OpKind("call", Family.CALL, sites=(("callee", "inputs"),), variadic=frozenset({"inputs"}))
 
 

@@ -9,6 +9,8 @@ from popxl.dtype_sets import COMPLEX, FLOAT8, FLOATS
 from popxl.ops.checks import broadcast_spec
 from popxl.ops.define import Result, copying, op
 
+__all__ = ["cast", "detach", "detach_", "identity", "rename"]
+
 
 @op(elementwise=True)
 def cast(t: Tensor, data_type: dtypes.DTypeLike) -> Result:
@@ -36,6 +38,9 @@ def identity(t: Tensor, output_name: str | None = None) -> Result:
 
 identity.view(lambda t: t)
 identity.gradient(lambda g: g)
+
+
+rename = identity
 
 
 @op(differentiable=False)

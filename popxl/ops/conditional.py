@@ -13,6 +13,8 @@ from popxl.ops.binding import bind
 from popxl.ops.call import CallSiteInfo, create_site
 from popxl.ops.checks import check_in_graph
 
+__all__ = ["ConditionalSiteInfo", "conditional", "conditional_with_info"]
+
 CONDITIONAL = OpKind(
     "conditional",
     Family.CONDITIONAL,

@@ -21,6 +21,8 @@ from popxl.ops.index_checks import IndexBounds
 from popxl.ops.indexing import sum_along_axis
 from popxl.ops.utils import widened
 
+__all__ = ["einsum", "sparse_matmul"]
+
 
 class _Term(NamedTuple):
     """A tensor with a label for each axis."""

@@ -9,6 +9,8 @@ from popxl.ops.checks import elementwise_spec
 from popxl.ops.composite import in_float32, scalar, zeros_like
 from popxl.ops.define import Result, op
 
+__all__ = ["floor_divide", "remainder"]
+
 
 def _was_rounded_up(rest: Tensor, divisor: Tensor) -> Tensor:
     """Where a division toward zero, which left `rest`, gave one more than the floor."""

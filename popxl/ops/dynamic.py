@@ -19,6 +19,8 @@ from popxl.ops.index_checks import IndexBounds
 from popxl.ops.indexing import iota_along, put_along_axis_, take_or_zero, with_size
 from popxl.ops.utils import cast_if_needed
 
+__all__ = ["dynamic_slice", "dynamic_update", "dynamic_update_"]
+
 
 def _checked_window(
     t: Tensor, index: Tensor, axes: Iterable[int], sizes: Iterable[int]

@@ -32,6 +32,14 @@ from popxl.ops.transfers import call_host
 from popxl.ops.utils import widened
 from popxl.utils import Array
 
+__all__ = [
+    "conv_pow2scaled",
+    "conv_transpose_pow2scaled",
+    "matmul_pow2scaled",
+    "pow2scale_cast_from_fp8",
+    "pow2scale_cast_to_fp8",
+]
+
 _WIDER = frozenset({dtypes.float16, dtypes.float32})
 _FLOAT32_BIAS, _FLOAT32_MANTISSA_BITS = 127, 23
 

@@ -18,6 +18,8 @@ from popxl.ops.index_checks import ZERO_OOR_ADVICE, IndexBounds
 from popxl.ops.indexing import axis_bounds, gather, gathered_shape, take_or_zero, with_size
 from popxl.ops.utils import cast_if_needed
 
+__all__ = ["gather_nd", "groupedgather", "tied_gather"]
+
 tied_gather = variant(
     gather, "tied_gather", "`gather` from a table that a matmul also uses. Only its layout on an IPU differs."
 )

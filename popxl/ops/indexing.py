@@ -21,6 +21,8 @@ from popxl.ops.define import Result, op, variant
 from popxl.ops.index_checks import ZERO_OOR_ADVICE, IndexBounds
 from popxl.ops.utils import widened
 
+__all__ = ["gather", "take_along_axis"]
+
 COMBINATIONS = {"assign": EVERY, "sum": NUMBERS, "max": REALS, "min": REALS}
 
 

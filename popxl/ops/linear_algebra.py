@@ -13,6 +13,8 @@ from popxl.ops.checks import broadcast_shapes, check_proportion, common_dtype
 from popxl.ops.define import Result, op
 from popxl.ops.utils import cast_if_needed
 
+__all__ = ["matmul"]
+
 _ACCUMULATED_IN_FLOAT32 = {dtypes.float16, dtypes.float32}
 
 

@@ -12,6 +12,23 @@ from popxl.ops.composite import scalar
 from popxl.ops.define import Result, op
 from popxl.ops.utils import cast_if_needed
 
+__all__ = [
+    "equal",
+    "greater",
+    "greater_equal",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "less",
+    "less_equal",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "not_equal",
+    "signbit",
+    "where",
+]
+
 # The tag of a cast that a comparison of different dtypes added.
 PROMOTION_TAG = "promotion"
 
@@ -118,6 +135,15 @@ def isinf(t: Tensor) -> Result:
 def isfinite(t: Tensor) -> Result:
     """True where `t` is neither NaN nor infinite."""
     return _classification(t)
+
+
+@op(elementwise=True)
+def signbit(t: Tensor) -> Result:
+    """True where `t` is negative or is the negative zero. NaN gives False."""
+    return _classification(t)
+
+
+signbit.expansion(lambda t: less(t + 1 / t, scalar(0, t)))  # the sign of a zero shows in its reciprocal
 
 
 @op(elementwise=True)

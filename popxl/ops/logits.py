@@ -10,6 +10,8 @@ from popxl.ops.composite import in_float32, keep_where, scalar
 from popxl.ops.define import Result, op
 from popxl.ops.losses import Items, checked_ignore_index, checked_labels, label_bounds, loss_spec
 
+__all__ = ["cross_entropy", "log_softmax"]
+
 
 def _peak_and_log_sum(t: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """Two terms whose sum is the logsumexp. Adding them would lose the second beside a large first."""

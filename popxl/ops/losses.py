@@ -17,6 +17,8 @@ from popxl.ops.index_checks import IndexBounds, check_indices
 from popxl.ops.indexing import take_or_zero
 from popxl.ops.utils import cast_if_needed, widened
 
+__all__ = ["nll_loss", "nll_loss_with_softmax_grad"]
+
 _SMALLEST_NORMAL_HALF = 6.104e-5
 _LOSS_FLOOR, _GRADIENT_FLOOR = 1e-7, 1e-10
 

@@ -14,6 +14,8 @@ from popxl.ops.composite import keep_where, scalar
 from popxl.ops.define import Result, op
 from popxl.ops.indexing import iota, iota_along
 
+__all__ = ["arange", "masked_fill", "tril", "triu"]
+
 
 @op(differentiable=False)
 def arange(

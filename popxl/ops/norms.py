@@ -17,6 +17,8 @@ from popxl.ops.define import Result, multi_op, op
 from popxl.ops.standardise import inverse_spread, moments, standardise, standardise_grad, without_components
 from popxl.ops.utils import widened
 
+__all__ = ["batch_norm_inference", "batch_norm_training", "group_norm", "layer_norm", "rms_norm"]
+
 
 def _check_parameters(t: Tensor, axis: int, may_be_wider: bool = False, **parameters: Tensor) -> None:
     """Each parameter has an element per position along `axis`, which is 1 or -1."""
@@ -86,7 +88,8 @@ def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Re
 
 
 @multi_op(gradient_of=group_norm.kind)
-def _group_norm_grad(t: Tensor, weight: Tensor, dy: Tensor, num_groups: int, eps: float) -> Result:
+def group_norm_grad(t: Tensor, weight: Tensor, dy: Tensor, num_groups: int, eps: float) -> Result:
+    """The gradient of `group_norm`."""
     return Result((t.spec, weight.spec, weight.spec), num_groups=num_groups, eps=eps)
 
 
@@ -101,10 +104,10 @@ def _(t: Tensor, weight: Tensor, bias: Tensor, num_groups: int, eps: float) -> T
 @group_norm.gradient
 @layer_norm.gradient
 def _(g: Tensor, t: Tensor, weight: Tensor, num_groups: int, eps: float) -> dict[str, Tensor]:
-    return dict(zip(("t", "weight", "bias"), _group_norm_grad(t, weight, g, num_groups, eps), strict=True))
+    return dict(zip(("t", "weight", "bias"), group_norm_grad(t, weight, g, num_groups, eps), strict=True))
 
 
-@_group_norm_grad.expansion
+@group_norm_grad.expansion
 @in_float32
 def _(t: Tensor, weight: Tensor, dy: Tensor, num_groups: int, eps: float) -> Sequence[Tensor]:
     rows, dz = _as_rows(t, num_groups), _as_rows(dy * _per_channel(weight, t), num_groups)
@@ -121,7 +124,8 @@ def rms_norm(t: Tensor, weight: Tensor, eps: float = 1e-5) -> Result:
 
 
 @multi_op(gradient_of=rms_norm.kind)
-def _rms_norm_grad(t: Tensor, weight: Tensor, dy: Tensor, eps: float) -> Result:
+def rms_norm_grad(t: Tensor, weight: Tensor, dy: Tensor, eps: float) -> Result:
+    """The gradient of `rms_norm`."""
     return Result((t.spec, weight.spec), eps=eps)
 
 
@@ -130,10 +134,10 @@ rms_norm.expansion(in_float32(lambda t, weight, eps: standardise(t, eps, centred
 
 @rms_norm.gradient
 def _(g: Tensor, t: Tensor, weight: Tensor, eps: float) -> dict[str, Tensor]:
-    return dict(zip(("t", "weight"), _rms_norm_grad(t, weight, g, eps), strict=True))
+    return dict(zip(("t", "weight"), rms_norm_grad(t, weight, g, eps), strict=True))
 
 
-@_rms_norm_grad.expansion
+@rms_norm_grad.expansion
 @in_float32
 def _(t: Tensor, weight: Tensor, dy: Tensor, eps: float) -> Sequence[Tensor]:
     dt = standardise_grad(t, dy * weight, eps, centred=False)
@@ -160,9 +164,10 @@ def batch_norm_inference(
 
 
 @multi_op(gradient_of=batch_norm_inference.kind)
-def _batch_norm_inference_grad(
+def batch_norm_inference_grad(
     t: Tensor, scale: Tensor, mean: Tensor, var: Tensor, dy: Tensor, epsilon: float
 ) -> Result:
+    """The gradient of `batch_norm_inference`."""
     return Result((t.spec, scale.spec, scale.spec), epsilon=epsilon)
 
 
@@ -175,14 +180,14 @@ def _(t: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, epsilon
 
 @batch_norm_inference.gradient
 def _(g: Tensor, t: Tensor, scale: Tensor, mean: Tensor, var: Tensor, epsilon: float) -> dict[str, Tensor]:
-    dt, dscale, dbias = _batch_norm_inference_grad(t, scale, mean, var, g, epsilon)
+    dt, dscale, dbias = batch_norm_inference_grad(t, scale, mean, var, g, epsilon)
     factor = inverse_spread(widened(var), epsilon)
     slope = -widened(scale) * factor
     dmean, dvar = widened(dbias) * slope, widened(dscale) * slope * factor / 2
     return {"t": dt, "scale": dscale, "bias": dbias, "mean": dmean, "var": dvar}
 
 
-@_batch_norm_inference_grad.expansion
+@batch_norm_inference_grad.expansion
 @in_float32
 def _(t: Tensor, scale: Tensor, mean: Tensor, var: Tensor, dy: Tensor, epsilon: float) -> Sequence[Tensor]:
     factor, axes = inverse_spread(var, epsilon), _other_axes(t)
@@ -204,9 +209,10 @@ def batch_norm_training(t: Tensor, scale: Tensor, bias: Tensor, epsilon: float =
 
 
 @multi_op(gradient_of=batch_norm_training.kind)
-def _batch_norm_training_grad(
+def batch_norm_training_grad(
     t: Tensor, scale: Tensor, dy: Tensor, dmean: Tensor, dvar: Tensor, epsilon: float
 ) -> Result:
+    """The gradient of `batch_norm_training`."""
     return Result((t.spec, scale.spec, scale.spec), epsilon=epsilon)
 
 
@@ -220,10 +226,10 @@ def _(t: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Sequence[Tensor
 
 @batch_norm_training.gradient
 def _(g: tuple[Tensor, Tensor, Tensor], t: Tensor, scale: Tensor, epsilon: float) -> dict[str, Tensor]:
-    return dict(zip(("t", "scale", "bias"), _batch_norm_training_grad(t, scale, *g, epsilon), strict=True))
+    return dict(zip(("t", "scale", "bias"), batch_norm_training_grad(t, scale, *g, epsilon), strict=True))
 
 
-@_batch_norm_training_grad.expansion
+@batch_norm_training_grad.expansion
 @in_float32
 def _(t: Tensor, scale: Tensor, dy: Tensor, dmean: Tensor, dvar: Tensor, epsilon: float) -> Sequence[Tensor]:
     axes = _other_axes(t)

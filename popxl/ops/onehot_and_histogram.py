@@ -20,6 +20,8 @@ from popxl.ops.define import Result, op
 from popxl.ops.index_checks import IndexBounds
 from popxl.ops.indexing import iota_along, sum_along_axis, with_axis
 
+__all__ = ["histogram", "onehot"]
+
 
 def _known_count(num_classes: Tensor) -> int:
     check_dtype(num_classes, REALS, "num_classes")

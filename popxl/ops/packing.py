@@ -11,6 +11,8 @@ from popxl.ops.checks import check_axis, check_dtype
 from popxl.ops.composite import scalar
 from popxl.ops.define import Result, op
 
+__all__ = ["unpack_4bit"]
+
 
 @op(differentiable=False)
 def unpack_4bit(t: Tensor, signed: bool = False, high_first: bool = False) -> Result:

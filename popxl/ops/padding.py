@@ -17,6 +17,8 @@ from popxl.ops.define import Result, op
 from popxl.ops.slices import embed
 from popxl.ops.utils import widened
 
+__all__ = ["pad"]
+
 Widths = tuple[Shape, ...]
 
 _MODES = ("constant", "edge", "reflect", "symmetric", "wrap")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -15,11 +16,13 @@ from popxl._ir.tensor.base import as_constant
 from popxl.dtype_sets import FLOATS, REALS
 from popxl.errors import ShapeError
 from popxl.ops.checks import check_dtype
-from popxl.ops.composite import keep_where
+from popxl.ops.composite import keep_where, scalar
 from popxl.ops.define import Result, op
 from popxl.ops.utils import widened
 from popxl.ops.windows import PAD_TYPES, PadType, Window, fitted, fold, pad, spatial_rank, unfold, unpad
 from popxl.utils import Array
+
+__all__ = ["argmax_pool", "average_pool", "max_pool", "max_pool_breaking_ties"]
 
 Ints = Iterable[int] | None
 
@@ -85,7 +88,9 @@ def _pool_of(arguments: dict[str, Any]) -> Pool:
     return Pool(*(arguments[name] for name in Pool._fields))
 
 
-def _pooled(t: Tensor, given: Pool, auto_pad: str | None, ceil_mode: bool) -> Result:
+def _pooled(
+    t: Tensor, given: Pool, auto_pad: str | None, ceil_mode: bool, dtype: dtypes.dtype | None = None
+) -> Result:
     """The node for arguments that are not yet checked."""
     rank, kernel = spatial_rank(t), as_ints(given.kernel_size, "kernel_size")
     if len(kernel) != rank:
@@ -109,7 +114,7 @@ def _pooled(t: Tensor, given: Pool, auto_pad: str | None, ceil_mode: bool) -> Re
         window = window._replace(padding=(*window.starts, *ends))
     pool = pool._replace(padding=window.padding)
     shape = (*t.shape[:2], *pool.framed_sizes(pool.places(t.shape[2:])))
-    return Result(TensorSpec(shape, t.dtype), **pool._asdict())
+    return Result(TensorSpec(shape, dtype or t.dtype), **pool._asdict())
 
 
 @op(family=Family.POOLING)
@@ -207,3 +212,66 @@ def _(dy: Tensor, shape: Shape, **attributes: Any) -> Tensor:
 
 max_pool.gradient(lambda g, t, y, **attributes: max_pool_grad(t, y, g, _pool_of(attributes)))
 average_pool.gradient(lambda g, t, **attributes: average_pool_grad(g, t.shape, _pool_of(attributes)))
+
+
+@op(family=Family.POOLING)
+def max_pool_breaking_ties(
+    t: Tensor, kernel_size: Iterable[int], stride: Ints = None, padding: Ints = None, dilation: Ints = None
+) -> Result:
+    """`max_pool`, but only the first maximum of a window gets its gradient, as in PyTorch."""
+    check_dtype(t, REALS)
+    given: Any = (kernel_size, stride, padding, dilation, None, None)
+    return _pooled(t, Pool(*given), None, ceil_mode=False)
+
+
+@op(family=Family.POOLING, differentiable=False)
+def argmax_pool(
+    t: Tensor, kernel_size: Iterable[int], stride: Ints = None, padding: Ints = None, dilation: Ints = None
+) -> Result:
+    """Where `max_pool` finds each window's first maximum: its row-major position in the channel, as int32.
+
+    The position is unspecified for a window that holds NaN, or only padding.
+    """
+    check_dtype(t, REALS)
+    given: Any = (kernel_size, stride, padding, dilation, None, None)
+    return _pooled(t, Pool(*given), None, ceil_mode=False, dtype=dtypes.int32)
+
+
+def _first_maxima(t: Tensor, largest: Tensor, window: Window) -> Tensor:
+    """`argmax_pool`, given the maxima."""
+    sizes, places = t.shape[2:], largest.shape[2:]
+    is_float = t.dtype.is_floating_point
+    padded = pad(t, window.padded_sizes(sizes), window.starts, fill=math.nan if is_float else 0)
+    pitches = np.array([math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))])
+    corners = np.moveaxis(np.indices(places), 0, -1) * window.stride - window.starts
+    offset = ops.broadcast_to(as_constant(0, dtypes.int32), largest.shape)
+    for tap in reversed(list(np.ndindex(window.kernel))):
+        first = np.multiply(tap, window.dilation)
+        last = first + np.multiply(np.subtract(places, 1), window.stride)
+        seen = ops.slice(padded, first.tolist(), (last + 1).tolist(), window.stride, range(2, t.rank))
+        is_largest = ops.equal(seen, largest)
+        if not is_float:  # no integer can mark the padding, as NaN does
+            is_largest &= as_constant(
+                ((corners + first >= 0) & (corners + first < sizes)).all(-1), dtypes.bool
+            )
+        offset = ops.where(is_largest, scalar(int(first @ pitches), offset), offset)
+    return offset + as_constant(corners @ pitches, dtypes.int32)
+
+
+@max_pool_breaking_ties.expansion
+def _largest(t: Tensor, kernel_size: Shape, stride: Shape, padding: Shape, dilation: Shape) -> Tensor:
+    return max_pool(t, kernel_size, stride, padding, dilation=dilation)
+
+
+@argmax_pool.expansion
+def _(t: Tensor, **attributes: Any) -> Tensor:
+    window = _pool_of(attributes).window
+    return _first_maxima(t, _largest(t, *window), window)
+
+
+@max_pool_breaking_ties.gradient
+def _(g: Tensor, y: Tensor, t: Tensor, **attributes: Any) -> Tensor:
+    rows = (math.prod(y.shape[:2]), math.prod(y.shape[2:]))
+    positions = _first_maxima(t, y, _pool_of(attributes).window).reshape(rows)
+    size = math.prod(t.shape[2:])
+    return ops.scatter_reduce(g.reshape(rows), positions, "sum", axis=1, axis_size=size).reshape(t.shape)

@@ -9,6 +9,8 @@ from popxl.ops.checks import elementwise_spec
 from popxl.ops.composite import in_float32
 from popxl.ops.define import Result, op
 
+__all__ = ["reciprocal", "rsqrt", "square"]
+
 
 @op(elementwise=True)
 def square(t: Tensor) -> Result:

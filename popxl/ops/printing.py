@@ -12,6 +12,8 @@ from popxl.ops.print_format import FLOAT_FORMATS, PrintFormat, format_array
 from popxl.ops.transfers import call_host
 from popxl.utils import Array
 
+__all__ = ["print_tensor"]
+
 _STANDARD_ERROR = 2
 _MAX_DIGITS = 1000
 
@@ -76,17 +78,17 @@ def print_tensor(
     )
     title = f"print_{t.name}" if title is None else title or t.id
     if not print_self:
-        return _silent_print(t, title, bool(print_gradient), style)
+        return silent_print(t, title, bool(print_gradient), style)
     return Result(t.spec, title=title, print_gradient=bool(print_gradient), style=style)
 
 
 @op(copies=True)
-def _silent_print(t: Tensor, title: str, print_gradient: bool, style: PrintFormat) -> Result:
+def silent_print(t: Tensor, title: str, print_gradient: bool, style: PrintFormat) -> Result:
     """`print_tensor` without `print_self`. It has no effect, so it is dropped if its result is unused."""
     return Result(t.spec, title=title, print_gradient=print_gradient, style=style)
 
 
-_silent_print.view(lambda t: t)
+silent_print.view(lambda t: t)
 
 
 @print_tensor.expansion
@@ -102,6 +104,6 @@ def _(t: Tensor, title: str, style: PrintFormat) -> Tensor:
 
 
 @print_tensor.gradient
-@_silent_print.gradient
+@silent_print.gradient
 def _(g: Tensor, title: str, print_gradient: bool, style: PrintFormat) -> Tensor:
     return print_tensor(g, f"{title}_gradient", True, False, *style) if print_gradient else g

@@ -19,6 +19,15 @@ from popxl.ops.indexing import iota
 from popxl.ops.threefry import random_bits, threefry
 from popxl.ops.utils import widened
 
+__all__ = [
+    "create_random_seed",
+    "dropout",
+    "random_normal",
+    "random_uniform",
+    "shaped_dropout",
+    "split_random_seed",
+]
+
 _SEED = TensorSpec((2,), dtypes.uint32)
 
 # No draw has this high counter, so a seed's children are unrelated to the numbers drawn from it.

@@ -13,7 +13,26 @@ from popxl.errors import ShapeError
 from popxl.ops.checks import check_axes, check_axis, check_dtype, check_positions
 from popxl.ops.composite import in_float32, keep_where, scalar, widened_for_mean
 from popxl.ops.define import Result, op
-from popxl.ops.utils import cast_if_needed
+from popxl.ops.utils import cast_if_needed, widened
+
+__all__ = [
+    "amax",
+    "amin",
+    "argmax",
+    "argmin",
+    "cumsum",
+    "l1",
+    "l2",
+    "lamb_square",
+    "logsum",
+    "logsumexp",
+    "max",
+    "mean",
+    "min",
+    "prod",
+    "sum",
+    "sumsquare",
+]
 
 Axes = int | Iterable[int] | None
 
@@ -89,6 +108,29 @@ def min(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
 @min.gradient
 def _(g: Tensor, y: Tensor, t: Tensor, axis: Shape) -> Tensor:
     return keep_where(ops.equal(t, aligned(y, t, axis)), aligned(g, t, axis))
+
+
+@op(family=Family.REDUCTION)
+def amax(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
+    """`max`, but the elements that tie share the gradient equally, as in `torch.amax`."""
+    return reduction(t, axis, keepdims, REALS | BOOL)
+
+
+@op(family=Family.REDUCTION)
+def amin(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
+    """`min`, but the elements that tie share the gradient equally, as in `torch.amin`."""
+    return reduction(t, axis, keepdims, REALS | BOOL)
+
+
+amax.expansion(max)
+amin.expansion(min)
+
+
+@amax.gradient
+@amin.gradient
+def _(g: Tensor, y: Tensor, t: Tensor, axis: Shape) -> Tensor:
+    ties = ops.cast(ops.equal(t, aligned(y, t, axis)), g.dtype.compute_dtype)
+    return ties * (aligned(widened(g), t, axis) / sum(ties, axis, keepdims=True))
 
 
 @op(family=Family.REDUCTION)

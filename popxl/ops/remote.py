@@ -17,6 +17,8 @@ from popxl.ops.define import Result, op, statement
 from popxl.ops.transfers import call_host
 from popxl.utils import Array
 
+__all__ = ["remote_code_load", "remote_load", "remote_load_", "remote_store"]
+
 _OFFSET_DTYPES = frozenset({dtypes.int32, dtypes.uint32})
 
 

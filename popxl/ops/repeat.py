@@ -13,6 +13,8 @@ from popxl.errors import CoreError
 from popxl.ops.binding import bind
 from popxl.ops.call import CALL, CallSiteInfo, create_site, item_at
 
+__all__ = ["RepeatSiteInfo", "repeat", "repeat_with_info"]
+
 REPEAT = OpKind("repeat", Family.REPEAT, sites=CALL.sites, variadic=CALL.variadic)
 
 _MAX_COUNT = 2**63 - 1

@@ -22,6 +22,8 @@ from popxl.ops.indexing import iota, sum_along_axis
 from popxl.ops.utils import cast_if_needed, widened
 from popxl.utils import Array
 
+__all__ = ["interpolate", "roi_align"]
+
 _MODES = ("nearest", "linear", "cubic")
 _TRANSFORMS = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners", "tf_crop_and_resize")
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {

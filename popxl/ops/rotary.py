@@ -11,6 +11,8 @@ from popxl.ops.composite import in_float32
 from popxl.ops.define import Result, op
 from popxl.ops.utils import cast_if_needed
 
+__all__ = ["rotary_embedding"]
+
 
 @op()
 def rotary_embedding(t: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Result:

@@ -16,6 +16,8 @@ from popxl.ops.composite import overwriting
 from popxl.ops.define import Result, op
 from popxl.ops.utils import cast_if_needed
 
+__all__ = ["scaled_add", "scaled_add_"]
+
 Factor = float | Tensor
 
 

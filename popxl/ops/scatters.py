@@ -23,6 +23,8 @@ from popxl.ops.indexing import COMBINATIONS, put_along_axis_, take_or_zero, with
 from popxl.ops.slices import select_
 from popxl.ops.utils import widened
 
+__all__ = ["grouped_scatter_reduce", "scatter", "scatter_reduce"]
+
 _REDUCTIONS = {"sum": "sum", "min": "min", "max": "max", "none": "assign"}
 
 
@@ -40,15 +42,15 @@ def _reach(t: Tensor, values: Tensor, axis: int) -> Tensor:
 
 
 @op()
-def _put_along_axis(t: Tensor, indices: Tensor, values: Tensor, axis: int, combine: str) -> Result:
+def put_along_axis(t: Tensor, indices: Tensor, values: Tensor, axis: int, combine: str) -> Result:
     """`put_along_axis_` on a copy of `t`, which may be larger than `values` off the axis."""
     return Result(t.spec, axis=axis, combine=combine)
 
 
-put_along_axis_.kind.out_of_place = _put_along_axis.kind
+put_along_axis_.kind.out_of_place = put_along_axis.kind
 
 
-@_put_along_axis.expansion
+@put_along_axis.expansion
 def _(t: Tensor, indices: Tensor, values: Tensor, axis: int, combine: str) -> Tensor:
     if combine == "sum":
         t, values = widened(t), widened(values)
@@ -57,7 +59,7 @@ def _(t: Tensor, indices: Tensor, values: Tensor, axis: int, combine: str) -> Te
     return result
 
 
-@_put_along_axis.gradient
+@put_along_axis.gradient
 def _(
     g: Tensor, y: Tensor, t: Tensor, indices: Tensor, values: Tensor, axis: int, combine: str
 ) -> dict[str, Tensor]:
@@ -67,7 +69,7 @@ def _(
     if combine == "sum":
         return {"t": g, "values": _spread(read_back(g), values)}
     if combine == "assign":
-        cleared = _put_along_axis(g, indices, zeros_like(values), axis, combine)
+        cleared = put_along_axis(g, indices, zeros_like(values), axis, combine)
         return {"t": cleared, "values": _spread(read_back(g), values)}
     return {
         "t": keep_where(ops.equal(t, y), g),
@@ -112,7 +114,7 @@ scatter.bounds(lambda t, indices, axis: IndexBounds(indices, t.shape[axis], skip
 
 @scatter.expansion
 def _(t: Tensor, indices: Tensor, values: Tensor, axis: int) -> Tensor:
-    return _put_along_axis(t, indices, _leading_block(values, indices.shape), axis, "assign")
+    return put_along_axis(t, indices, _leading_block(values, indices.shape), axis, "assign")
 
 
 def _aligned_shape(data: Tensor, indices: Tensor, axis: int, groups: int, broadcast: bool) -> Shape:
@@ -235,5 +237,5 @@ def _(
     if initial_values is None:
         initial_values = ops.init(with_size(values.shape, axis, axis_size), data.dtype)
         if reduction in ("min", "max"):  # start each touched place from one of its own values, not from 0
-            initial_values = _put_along_axis(initial_values, indices, values.detach_(), axis, "assign")
-    return _put_along_axis(initial_values, indices, values, axis, _REDUCTIONS[reduction])
+            initial_values = put_along_axis(initial_values, indices, values.detach_(), axis, "assign")
+    return put_along_axis(initial_values, indices, values, axis, _REDUCTIONS[reduction])

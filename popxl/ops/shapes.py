@@ -15,6 +15,22 @@ from popxl.ops.checks import at_least_one, broadcast_shapes, check_axis
 from popxl.ops.define import Result, copying, multi_op, op
 from popxl.ops.indexing import with_size
 
+__all__ = [
+    "broadcast_to",
+    "concat",
+    "concat_",
+    "expand",
+    "flatten",
+    "flatten_",
+    "reshape",
+    "reshape_",
+    "split",
+    "squeeze",
+    "transpose",
+    "transpose_",
+    "unsqueeze",
+]
+
 
 def _reshaped(t: Tensor, shape: Shape) -> Result:
     return Result(t.spec if shape == t.shape else TensorSpec(shape, t.dtype), shape=shape)

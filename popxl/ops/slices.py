@@ -14,6 +14,8 @@ from popxl.ops.assign import copy_var_update_
 from popxl.ops.checks import check_axis
 from popxl.ops.define import Result, constructor, copying, op
 
+__all__ = ["slice", "slice_", "subsample"]
+
 Bounds = int | Iterable[int | None] | None
 Ranges = tuple[range, ...]
 

@@ -14,6 +14,8 @@ from popxl.ops.define import Result, multi_op, op
 from popxl.ops.indexing import sum_along_axis, take_or_zero, with_size
 from popxl.ops.reductions import Axes, reduced_shape, reduction
 
+__all__ = ["argsort", "median", "sort", "topk"]
+
 
 def _checked_selection(t: Tensor, axis: int, k: int | None) -> tuple[int, int]:
     """The non-negative axis, and how many of its elements to keep."""

@@ -13,6 +13,8 @@ from popxl.ops.checks import at_least_one, check_axis, common_dtype
 from popxl.ops.define import Result, op
 from popxl.ops.indexing import with_axis, with_size
 
+__all__ = ["repeat_interleave", "stack", "tile"]
+
 
 def _padded(sizes: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(sizes)) + sizes

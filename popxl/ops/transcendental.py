@@ -1,16 +1,17 @@
-"""Elementwise roots, exponentials and trigonometry. Outside its domain, each gives IEEE's result."""
+"""Elementwise roots, exponentials, logarithms and error functions. Outside its domain, each gives IEEE's result."""
 
 from __future__ import annotations
 
 import math
 
+from popxl import dtypes, ops
 from popxl._ir import Tensor
 from popxl.dtype_sets import COMPLEX, FLOATS, NUMBERS
 from popxl.ops.checks import elementwise_spec
-from popxl.ops.composite import in_float32, overwriting
+from popxl.ops.composite import in_float32, overwriting, scalar
 from popxl.ops.define import Result, op
 
-_INEXACT = FLOATS | COMPLEX
+__all__ = ["erf", "erfc", "exp", "exp_", "expm1", "log", "log1p", "log2", "sqrt"]
 
 
 @op(elementwise=True)
@@ -25,7 +26,7 @@ sqrt.gradient(in_float32(lambda g, y: g / (y + y)))
 @op(elementwise=True)
 def exp(t: Tensor) -> Result:
     """e to the power `t`."""
-    return Result(elementwise_spec(_INEXACT, t))
+    return Result(elementwise_spec(FLOATS | COMPLEX, t))
 
 
 exp.gradient(lambda g, y: g * y)
@@ -33,12 +34,46 @@ exp_ = overwriting(exp)
 
 
 @op(elementwise=True)
+def expm1(t: Tensor) -> Result:
+    """`exp(t) - 1`, accurate near 0."""
+    return Result(elementwise_spec(FLOATS, t))
+
+
+@expm1.expansion
+@in_float32
+def _(t: Tensor) -> Tensor:
+    half = ops.tanh(t * 0.5)
+    return ops.where(ops.less(ops.abs(t), scalar(0.5, t)), 2 * half / (1 - half), exp(t) - 1)
+
+
+expm1.gradient(in_float32(lambda g, t: g * exp(t)))
+
+
+@op(elementwise=True)
 def log(t: Tensor) -> Result:
     """The natural logarithm."""
-    return Result(elementwise_spec(_INEXACT, t))
+    return Result(elementwise_spec(FLOATS | COMPLEX, t))
 
 
 log.gradient(lambda g, t: g / t)
+
+
+@op(elementwise=True)
+def log1p(t: Tensor) -> Result:
+    """`log(1 + t)`, accurate near 0."""
+    return Result(elementwise_spec(FLOATS | COMPLEX, t))
+
+
+@log1p.expansion
+@in_float32
+def _(t: Tensor) -> Tensor:
+    total = 1 + t
+    kept = total - 1
+    ratio = ops.where(ops.equal(kept, t), scalar(1, t), t / kept)  # it undoes the rounding of the sum
+    return ops.where(ops.equal(kept, scalar(0, t)), t, log(total) * ratio)
+
+
+log1p.gradient(in_float32(lambda g, t: g * (1 / (1 + t))))
 
 
 @op(elementwise=True)
@@ -51,36 +86,31 @@ log2.gradient(in_float32(lambda g, t: g / (t * math.log(2))))
 
 
 @op(elementwise=True)
-def sin(t: Tensor) -> Result:
-    """The sine."""
-    return Result(elementwise_spec(_INEXACT, t))
-
-
-sin.gradient(in_float32(lambda g, t: g * cos(t)))
-
-
-@op(elementwise=True)
-def cos(t: Tensor) -> Result:
-    """The cosine."""
-    return Result(elementwise_spec(_INEXACT, t))
-
-
-cos.gradient(in_float32(lambda g, t: -g * sin(t)))
-
-
-@op(elementwise=True)
-def tanh(t: Tensor) -> Result:
-    """The hyperbolic tangent."""
-    return Result(elementwise_spec(_INEXACT, t))
-
-
-tanh.gradient(in_float32(lambda g, y: g * (1 - y * y)))
-
-
-@op(elementwise=True)
 def erf(t: Tensor) -> Result:
     """The error function."""
     return Result(elementwise_spec(FLOATS, t))
 
 
 erf.gradient(in_float32(lambda g, t: g * (2 / math.sqrt(math.pi)) * exp(-t * t)))
+
+
+@op(elementwise=True)
+def erfc(t: Tensor) -> Result:
+    """`1 - erf(t)`, accurate for large `t`."""
+    return Result(elementwise_spec(FLOATS, t))
+
+
+@erfc.expansion
+@in_float32
+def _(t: Tensor) -> Tensor:
+    # Where the difference would cancel, this is the even part of Laplace's continued fraction.
+    start, terms = (2.0, 28) if t.dtype is dtypes.float64 else (1.5, 9)
+    square = t * t
+    fraction = square + 2 * terms
+    for n in range(terms, 0, -1):
+        fraction = square + (2 * n - 1.5) - n * (n - 0.5) / fraction
+    tail = ops.where(ops.isinf(square), scalar(0, t), exp(-square) * (t / fraction) / math.sqrt(math.pi))
+    return ops.where(ops.less(t, scalar(start, t)), 1 - erf(t), tail)
+
+
+erfc.gradient(in_float32(lambda g, t: g * (exp(-t * t) * (-2 / math.sqrt(math.pi)))))

@@ -22,6 +22,8 @@ from popxl._ir.op import create_op
 from popxl._ir.placement import placement_of
 from popxl.ops.define import Result, op, statement
 
+__all__ = ["host_load", "host_store", "io_tile_copy", "ipu_copy"]
+
 
 def _check_stream(stream: Any, kind: type[Stream]) -> None:
     if not isinstance(stream, kind):

@@ -81,7 +81,7 @@ def assert_moves_only_runs(function):
     assert large
     for instruction in large:
         assert instruction.kind.name in ("take_along_axis", "put_along_axis_")
-        call = KERNELS[instruction.kind.name].call(instruction)
+        call = KERNELS[instruction.kind].call(instruction)
         assert [view.strides[-1] for view in (*call.reads, *call.writes)] == [1, 0, 1]
         assert call.reads[1].size <= limit
 

@@ -10,6 +10,8 @@ from popxl import dtypes, ops
 from popxl._ir import Family, ReplicaGrouping, Tensor, TensorSpec
 from popxl.ops.define import Result, op
 
+__all__ = ["replication_index"]
+
 
 @op(family=Family.COLLECTIVE, grouped=True, effect=True)
 def all_gather_rows(t: Tensor, group: ReplicaGrouping) -> Result:

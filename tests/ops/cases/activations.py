@@ -14,6 +14,8 @@ SMOOTH = [
     (ops.geluerf, ops.geluerf_, functional.gelu),
     (ops.swish, ops.swish_, functional.silu),
     (ops.sigmoid, None, torch.sigmoid),
+    (ops.softplus, None, functools.partial(functional.softplus, threshold=100)),
+    (ops.elu, None, functional.elu),
 ]
 
 
@@ -37,7 +39,15 @@ CASES = [
         )
         for op, in_place, oracle in SMOOTH
     ],
-    *[Case(op, oracle, [FAR_OUT], name="far_out") for op, _, oracle in SMOOTH],
+    # The slope of elu has a corner at 0.
+    *[Case(op, oracle, [FAR_OUT], name="far_out", twice=op is not ops.elu) for op, _, oracle in SMOOTH],
+    Case(
+        ops.elu,
+        lambda t: functional.celu(t, 2.0),
+        [(67,)],
+        {"alpha": 2.0, "input_scale": 0.5},
+        rejects=[Reject(TypeError, alpha="2")],
+    ),
     Case(
         ops.softmax,
         joint_softmax(-1),

@@ -97,6 +97,9 @@ def extrema():
         yield row([(5,)])
         yield row([given([1.0, 2, 3]), given([1.0, 3, 2]), given([1.0, 3, 3])], name="ties")
         yield row([given([np.nan, 1.0]), given([1.0, np.nan])], name="nan", gradient=UNCHECKED)
+    for op, oracle in [(ops.maximum_sharing_ties, torch.maximum), (ops.minimum_sharing_ties, torch.minimum)]:
+        yield Case(op, oracle, [(3, 67), (67,)], exact=True, also=["int32"], rejects=MISMATCHES)
+        yield Case(op, oracle, [given([1.0, 2, 3]), given([1.0, 3, 2])], name="ties", exact=True)
 
 
 def stepwise():
@@ -107,6 +110,7 @@ def stepwise():
         (ops.floor, whole(torch.floor)),
         (ops.ceil, whole(torch.ceil)),
         (ops.round, whole(torch.round)),
+        (ops.trunc, whole(torch.trunc)),
         (ops.sign, lambda t: torch.sign(t.nan_to_num())),
     ]:
         yield Case(op, oracle, [(3, 67)], also=OTHER_REALS, exact=True, saves=0)
@@ -196,6 +200,8 @@ CASES = [
         [given(np.c_[[*SPECIAL, -1, 1]]), given([*SPECIAL, -3, 2, 3])],
         name="special",
     ),
+    Case(ops.power, torch.pow, [Input((3, 5), positive), (5,)], twice=False, rejects=MISMATCHES),
+    Case(ops.power, torch.pow, [given(np.c_[-2:3]), given(np.r_[-3:3])], name="integers", dtypes=["int32"]),
     Case(ops.pow, torch.pow, [given([0.0, 0, 0, 2]), given([0.0, 1, 2, 0])], name="zeros", twice=False),
     Case(
         ops.pow,

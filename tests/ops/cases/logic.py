@@ -57,7 +57,12 @@ def connectives():
 
 
 def classes():
-    for op, function in [(ops.isnan, np.isnan), (ops.isinf, np.isinf), (ops.isfinite, np.isfinite)]:
+    for op, function in [
+        (ops.isnan, np.isnan),
+        (ops.isinf, np.isinf),
+        (ops.isfinite, np.isfinite),
+        (ops.signbit, np.signbit),
+    ]:
         yield predicate(op, on_arrays(function), [given(SPECIAL * 9)], also=["float64"])
         yield predicate(op, on_arrays(function), [(5,)], dtypes=["int32"], also=["uint64", "bool"])
 

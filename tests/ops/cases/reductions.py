@@ -61,6 +61,8 @@ REDUCE_LAST = {
     ),
     ops.max: lambda t: t.amax(-1),
     ops.min: lambda t: t.amin(-1),
+    ops.amax: lambda t: t.amax(-1),
+    ops.amin: lambda t: t.amin(-1),
     ops.l1: lambda t: magnitude(t).sum(-1),
     ops.l2: lambda t: torch.linalg.vector_norm(t + 0.0, dim=-1),
     ops.sumsquare: lambda t: (t * t).sum(-1),
@@ -113,6 +115,8 @@ def positions():
 CASES = [
     *every_reduction(),
     *positions(),
+    *[reduce(op, TIES, 1, name="ties", also=["int32"], rejects=BAD_AXES) for op in (ops.amax, ops.amin)],
+    *[reduce(op, (3, 2, 5), [2, 0], True, data=between(0, 3)) for op in (ops.amax, ops.amin)],
     *[reduce(op, (3, 0), 1) for op in (ops.sum, ops.prod, ops.sumsquare)],
     *[reduce(op, (0, 3), 1) for op in (ops.mean, ops.max, ops.logsumexp)],
     *[

@@ -99,6 +99,14 @@ def pools(name, shape, expected, fields=None, **kwargs):
     ]
 
 
+PLATEAUS = Input((2, 2, 5, 6), lambda rng, shape, dtype: rng.integers(-1, 2, shape))
+UNEVEN_WINDOW = {"kernel_size": (3, 2), "stride": (2, 1), "padding": (1, 1, 1, 1), "dilation": (1, 2)}
+
+
+def pool_with_indices(t):
+    return functional.max_pool2d(t.double(), (3, 2), (2, 1), 1, (1, 2), return_indices=True)
+
+
 def resize(name, shape, factors, oracle, fields=None, **kwargs):
     kwargs["scale_factor"] = factors
     return Case(ops.interpolate, oracle, [shape], kwargs, name=name, **(fields or VALUES))
@@ -243,6 +251,23 @@ CASES = [
         name="ties",
         also=["int8"],
         gradient=lambda g, t: g @ g.new_tensor([[0, 1, 0, 0], [0, 1, 1, 0], [0, 1, 1, 0], [0, 0, 1, 0]]),
+    ),
+    Case(
+        ops.max_pool_breaking_ties,
+        lambda t: pool_with_indices(t)[0],
+        [PLATEAUS],
+        UNEVEN_WINDOW,
+        also=["int8"],
+    ),
+    Case(
+        ops.argmax_pool,
+        lambda t: pool_with_indices(t)[1],
+        [PLATEAUS],
+        UNEVEN_WINDOW,
+        also=["int8"],
+        results=["int32"],
+        gradient=UNCHECKED,
+        rejects=[Reject(ShapeError, kernel_size=(2,)), Reject(DTypeError, dtype="bool")],
     ),
     resize(
         "linear",
