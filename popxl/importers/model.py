@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from popxl import dtypes, ops
-from popxl.context import ipu
+from popxl import dtypes, editing, ops
+from popxl.context import gcg
 from popxl.errors import UndefinedValue
-from popxl.extending import checked_cast, open_blocks
+from popxl.extending import checked_cast, open_blocks, recording
 from popxl.graph import Graph
 from popxl.ir import Ir
 from popxl.tensor import Constant, Tensor, TensorSpec, Variable, constant, variable
+from popxl.transforms import insert_ipu_copies
 from popxl.utils import Array
 
 # On an op that passes a gradient to only some of its operands, their positions.
@@ -29,10 +30,13 @@ class ImportedModel:
         output_names: The names of the model's outputs, which are the graph's first.
         updated: The weights that a call changes, such as running statistics.
         updated_inputs: The inputs that a call overwrites.
+        seed_input: The graph's input for its random seed, if it draws numbers.
 
     A graph that writes cannot be differentiated, so after the model's outputs the graph returns a new value for
     each of `updated` and `updated_inputs`. Calling the model stores those.
     """
+
+    seed_input: Tensor | None = None
 
     def __init__(
         self,
@@ -90,10 +94,8 @@ class ImportedModel:
         That leaves out running statistics, frozen parameters, and what is read only through a detach or an
         integer. Pass the values to autodiff as `grads_required`.
         """
-        if strangers := [t for t in outputs if not isinstance(t, Tensor) or t.graph is not self.graph]:
-            raise ValueError(
-                f"{strangers[0]!r} is not a tensor of the model's graph: take one from `outputs`"
-            )
+        if foreign := [t for t in outputs if not isinstance(t, Tensor) or t.graph is not self.graph]:
+            raise ValueError(f"{foreign[0]!r} is not a tensor of the model's graph: take one from `outputs`")
         reached = {t for t in outputs or self.outputs.values() if t.dtype.is_floating_point}
         for op in reversed(self.graph.ops):
             if op.differentiable and not reached.isdisjoint(op.outputs):
@@ -105,32 +107,37 @@ class ImportedModel:
 
     def call_with_info(self, *inputs: Any, weights: Mapping[str, Tensor] | None = None) -> ops.CallSiteInfo:
         """As calling the model, but returns the site, which autodiff's `inputs_dict` takes."""
-        given = self._by_name(inputs)
-        arguments = {t: _as_argument(given[name], t) for name, t in self.inputs.items()}
-        chosen = dict(weights or {})
+        given, chosen = self._by_name(inputs), dict(weights or {})
         if unknown := [name for name in chosen if name not in self.weight_inputs]:
             raise ValueError(f"the model has no weights named {unknown}")
         if len(chosen) < len(self.weight_inputs):
             chosen = {**self.variables(), **chosen}
-        arguments |= {t: _as_weight(chosen[name], t) for name, t in self.weight_inputs.items()}
-        site = ops.call_with_info(self.graph, inputs_dict=arguments)
         targets = [*(chosen[name] for name in self.updated), *(given[name] for name in self.updated_inputs)]
-        for target, value in zip(targets, site.outputs[len(self.output_names) :], strict=False):
-            if isinstance(target, Tensor) and not isinstance(target, Constant):
-                update = on_ipu(value, ipu_of(target))
-                with ipu(update.ipu):
-                    ops.var_updates.copy_var_update_(target, _converted(update, target.dtype))
+        with editing.unchecked_placement(), recording(gcg()) as added:
+            arguments = {t: _as_argument(given[name], t) for name, t in self.inputs.items()}
+            arguments |= {t: _as_weight(chosen[name], t) for name, t in self.weight_inputs.items()}
+            site = ops.call_with_info(self.graph, inputs_dict=arguments)
+            for target, value in zip(targets, site.outputs[len(self.output_names) :], strict=False):
+                if isinstance(target, Tensor) and not isinstance(target, Constant):
+                    with editing.beside(target, value):
+                        ops.var_updates.copy_var_update_(target, _converted(value, target.dtype))
+        insert_ipu_copies(added)
         return site
 
-    def __call__(self, *inputs: Any, weights: Mapping[str, Tensor] | None = None) -> tuple[Tensor, ...]:
+    def structured(self, outputs: Sequence[Tensor]) -> Any:
+        """What calling the model returns, given the graph's outputs."""
+        return tuple(outputs[: len(self.output_names)])
+
+    def __call__(self, *inputs: Any, weights: Mapping[str, Tensor] | None = None, **kwargs: Any) -> Any:
         """Call the graph from the current one, and return a tuple of the model's outputs.
 
         Args:
             inputs: A tensor or array for each input in order, or one dict of them by name.
             weights: Tensors to use for some weights. The others are `variables()`, which only the main graph
                 can read, so a call from another graph must give them all.
+            kwargs: The keyword arguments of a PyTorch module, whose results are also arranged as the module's.
         """
-        return self.call_with_info(*inputs, weights=weights).outputs[: len(self.output_names)]
+        return self.structured(self.call_with_info(*inputs, weights=weights, **kwargs).outputs)
 
     def _by_name(self, inputs: Sequence[Any]) -> Mapping[str, Any]:
         names = list(self.inputs)
@@ -157,34 +164,27 @@ def ipu_of(value: Any) -> int | None:
         return None
 
 
-def on_ipu(t: Tensor, destination: int | None) -> Tensor:
-    """`t`, or a copy of it if it is known to be on another IPU."""
-    source = ipu_of(t)
-    if source is None or destination is None or source == destination:
-        return t
-    with ipu(source):
-        return ops.ipu_copy(t, destination, source)
-
-
 def _converted(t: Tensor, dtype: dtypes.dtype) -> Tensor:
     return (
         checked_cast(t, dtype, f"a value of {t.name}") if dtype.is_int else ops.utils.cast_if_needed(t, dtype)
     )
 
 
-def _as_weight(t: Any, graph_input: Tensor) -> Any:
+def _conformed(t: Tensor, dtype: dtypes.dtype) -> Tensor:
     """Streams and variables are usually 32 bits wide where a model has 64, and may be given for such inputs."""
-    if not isinstance(t, Tensor):
-        return t
-    kinds = {t.dtype, graph_input.dtype}
-    if not (all(dtype.is_int for dtype in kinds) or kinds == {dtypes.float32, dtypes.float64}):
-        return t
-    place = ipu_of(t)
-    with ipu((ipu_of(graph_input) or 0) if place is None else place):
-        return _converted(t, graph_input.dtype)
+    is_alike = (t.dtype.is_int and dtype.is_int) or {t.dtype, dtype} == {dtypes.float32, dtypes.float64}
+    return _converted(t, dtype) if is_alike else t
+
+
+def _as_weight(value: Any, graph_input: Tensor) -> Any:
+    if not isinstance(value, Tensor) or value.dtype is graph_input.dtype:
+        return value
+    with editing.beside(value, graph_input):
+        return _conformed(value, graph_input.dtype)
 
 
 def _as_argument(value: Any, graph_input: Tensor) -> Any:
     if not isinstance(value, Tensor):
         return constant(value, graph_input.dtype)
-    return _as_weight(on_ipu(value, ipu_of(graph_input)), graph_input)
+    with editing.beside(graph_input, value):
+        return _conformed(value, graph_input.dtype)

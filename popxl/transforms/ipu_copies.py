@@ -9,11 +9,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from popxl import editing, ops
 from popxl._ir import Constant, Context, Graph, Op, Placement, ReplacedContext, Tensor, mutation
 from popxl._ir.context import as_ipu
+from popxl._ir.graph import ops_under
 from popxl._ir.placement import placement_of
 from popxl._ir.tensor.base import constant_in
 from popxl.errors import CoreError
 from popxl.ops.transfers import move
 from popxl.transforms.alias_sets import AliasSets
+
+Pipelines = Mapping[Graph, Sequence[int]]  # the IPU of each stage
 
 
 def insert_ipu_copies(
@@ -42,14 +45,15 @@ def insert_ipu_copies(
     Raises:
         CoreError: In a pipeline, an op is not on its stage's IPU, or reads a value from a later stage.
     """
-    places = _Places(input_ipus or {})
-    listed = graph.ops if isinstance(graph, Graph) else editing.in_order(graph)
-    pipeline = None if stage_ipus is None else [as_ipu(ipu) for ipu in stage_ipus]
-    inserters: dict[Graph, _Inserter] = {}
-    for callee in editing.callees_first(graph)[:-1] if isinstance(graph, Graph) else ():
-        inserters[callee] = _Inserter(callee.ops, places, inserters).run()
-    last = _Inserter(listed, places, inserters, pipeline).run()
-    return [copy for inserter in (*inserters.values(), last) for copy in inserter.finish()]
+    if isinstance(graph, Graph):
+        outer, listed = graph, list(ops_under(graph))
+    else:
+        listed = editing.in_order(graph)
+        if not listed:
+            return []
+        outer = listed[0].graph
+    pipelines = {} if stage_ipus is None else {outer: [as_ipu(ipu) for ipu in stage_ipus]}
+    return _Inserter(listed, _Places(input_ipus or {}, pipelines), pipelines).run()
 
 
 def remove_ipu_copies(graph: Graph) -> None:
@@ -82,31 +86,28 @@ def remove_ipu_copies(graph: Graph) -> None:
     editing.erase_ops(erased)
 
 
-def _stage_order(op: Op) -> float:
-    return math.inf if op.stage is None else op.stage
-
-
 class _Places:
     """Where tensors are, and where ops need them. Unlike `placement_of`, it is right while copies are missing."""
 
-    def __init__(self, given: Mapping[Tensor, int]) -> None:
-        self.given = given
+    def __init__(self, given: Mapping[Tensor, int], pipelines: Pipelines) -> None:
+        self.given, self._pipelines = given, pipelines
         self.known = {t: Placement(as_ipu(ipu)) for t, ipu in given.items()}
         self._needs: dict[Op, dict[Tensor, Placement]] = {}
 
-    def of(self, t: Tensor, by_stage: bool = False) -> Placement | None:
+    def of(self, t: Tensor) -> Placement | None:
         """A tensor's place. One with no producer settles with the op that overwrites it or first needs it."""
         if t not in self.known:
-            place = placement_of(t) if t.producer else self._first_use(t, by_stage)
+            place = placement_of(t) if t.producer else self._first_use(t)
             if place is None:
                 return None
             self.known[t] = place
         return self.known[t]
 
-    def _first_use(self, t: Tensor, by_stage: bool) -> Placement | None:
+    def _first_use(self, t: Tensor) -> Placement | None:
         def priority(op: Op) -> tuple[bool, float, int]:
             overwrites = op.definition.writes is not None and t in op.modified_inputs
-            return not overwrites, _stage_order(op) if by_stage else 0, op.position
+            stage = op.stage if op.graph in self._pipelines else None
+            return not overwrites, math.inf if stage is None else stage, op.position
 
         for op in sorted(t.consumers, key=priority):
             if op not in self._needs:
@@ -129,18 +130,14 @@ class _Places:
 
 
 class _Inserter:
-    """Inserts the copies for ops of one graph."""
+    """Inserts the copies for some ops, among which a callee's come before its call sites."""
 
-    def __init__(
-        self,
-        listed: Sequence[Op],
-        places: _Places,
-        callees: Mapping[Graph, _Inserter],
-        stage_ipus: Sequence[int] | None = None,
-    ) -> None:
-        self._ops, self._places, self._callees, self._stage_ipus = listed, places, callees, stage_ipus
+    def __init__(self, listed: Sequence[Op], places: _Places, pipelines: Pipelines) -> None:
+        self._ops, self._places, self._pipelines = listed, places, pipelines
         self._aliases = AliasSets((*op.aliased_inputs, *op.outputs) for op in listed if op.aliased_inputs)
-        self._first_staged = next((op for op in listed if stage_ipus and op.stage is not None), None)
+        self._first_staged = next(
+            (op for op in listed if op.graph in pipelines and op.stage is not None), None
+        )
         self._inserted: list[Op] = []
         # These are keyed by alias set.
         self._written_in = {
@@ -149,8 +146,8 @@ class _Inserter:
         self._copies = defaultdict[Tensor, dict[tuple[Tensor, int], Tensor]](dict)  # since the last write
         self._accesses = defaultdict[Tensor, list[Op]](list)  # the writes, and the copies that read
 
-    def run(self) -> _Inserter:
-        """Give each op its operands."""
+    def run(self) -> list[Op]:
+        """Give each op its operands, and return the new copies."""
         for op in self._ops:
             self._follow_storage(op)
             self._check_stage(op)
@@ -166,10 +163,20 @@ class _Inserter:
                 self._accesses[storage].append(op)
             if op.definition.sites:
                 self._place_results(op)
-        return self
+            elif op.is_a(ops.ipu_copy):
+                self._reuse(op)
+        self._order_copies()
+        return self._inserted
 
-    def finish(self) -> list[Op]:
-        """Order the copies against the writes, as nothing else does, and return the copies."""
+    def _reuse(self, copy: Op) -> None:
+        """Let later ops read a copy that was there already."""
+        (t,), (result,) = copy.inputs, copy.outputs
+        is_intact = self._aliases.of(result) not in self._written_in
+        if is_intact and copy.differentiable and copy.graph not in self._pipelines:
+            self._copies[self._aliases.of(t)].setdefault((t, result.ipu), result)
+
+    def _order_copies(self) -> None:
+        """The copies are new readers, so nothing but these constraints orders them against the writes."""
         inserted = set(self._inserted)
         for accesses in self._accesses.values():
             last_write: list[Op] = []
@@ -181,23 +188,19 @@ class _Inserter:
                 else:
                     editing.add_constraint(last_write + reads, op)
                     last_write, reads = [op], []
-        return self._inserted
-
-    def _place_of(self, t: Tensor) -> Placement | None:
-        return self._places.of(t, by_stage=self._stage_ipus is not None)
 
     def _follow_storage(self, op: Op) -> None:
         """A write to a copy would be lost, and a view of a copy would miss later writes."""
         shared = () if op.definition.sites else (*op.modified_inputs, *op.aliased_inputs)
         target = next((t for t in shared if self._aliases.of(t) in self._written_in), None)
-        place = None if target is None else self._place_of(target)
+        place = None if target is None else self._places.of(target)
         if target is not None and place is not None and place.ipu != op.ipu:
             editing.set_ipu(op, place.ipu)
             if op.is_view and op.stage is not None:
                 op.tags[editing.STAGE_TAG] = self._stage_of(target)
 
     def _check_stage(self, op: Op) -> None:
-        ipus = self._stage_ipus
+        ipus = self._pipelines.get(op.graph)
         if ipus is None or op.stage is None:
             return
         if not 0 <= op.stage < len(ipus):
@@ -221,13 +224,13 @@ class _Inserter:
         self._places.known.update(zip(site.outputs, results, strict=True))
         for callee, _ in site.sites:
             for index, t, place in zip(callee.outputs, callee.returned, results, strict=True):
-                if callee.graph in self._callees and (origin := t.producer or next(iter(t.consumers), None)):
-                    returned = self._callees[callee.graph]._on(t, place, origin, at_end=True)
+                origin = t.producer or next(iter(t.consumers), None)
+                if origin and (returned := self._on(t, place, origin, at_end=True)) is not t:
                     mutation.set_output(callee.graph, index, returned)
 
     def _on(self, t: Tensor, place: Placement, reader: Op, at_end: bool = False) -> Tensor:
         """`t` on the IPU of a place. New copies go before the reader, or at the end of the graph."""
-        source = self._place_of(t) or place
+        source = self._places.of(t) or place
         if source.ipu == place.ipu:
             return t
         copies = self._copies[self._aliases.of(t)]
@@ -247,7 +250,7 @@ class _Inserter:
 
     def _route(self, t: Tensor, ipu: int, reader: Op) -> list[tuple[int | None, int]]:
         """Each step of a value's way to an IPU: the stage that it leaves, and the IPU that it reaches."""
-        start, ipus = self._stage_of(t), self._stage_ipus
+        start, ipus = self._stage_of(t), self._pipelines.get(t.graph)
         if ipus is None:
             return [(reader.stage if start is None else start, ipu)]
         if start is None or reader.stage is None:
@@ -263,7 +266,7 @@ class _Inserter:
     def _position(self, t: Tensor, stage: int | None, reader: Op) -> Op:
         """The op before which a copy goes. One in no stage goes ahead of the pipeline, if its value is ready."""
         first = self._first_staged
-        if stage is not None or first is None or reader.stage is None:
+        if stage is not None or first is None or first.graph is not t.graph or reader.stage is None:
             return reader
         earlier = filter(None, (t.producer, *self._accesses[self._aliases.of(t)][-1:]))
         return first if all(op.precedes(first) for op in earlier) else reader

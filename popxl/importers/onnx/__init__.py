@@ -11,16 +11,19 @@ except ModuleNotFoundError as _error:
 
 from popxl.extending import register_library
 from popxl.importers.onnx import element_types, narrowing
-from popxl.importers.onnx.analysis import ordered_nodes, plain_domain
+from popxl.importers.onnx.analysis import node_name, ordered_nodes, plain_domain
 from popxl.importers.onnx.converter import Converter, infer_types
 from popxl.importers.onnx.files import OnnxModel, load_model, stored_type
 from popxl.importers.onnx.fusion import erase_unused, fuse_patterns
 from popxl.importers.onnx.importing import unsupported_nodes
+from popxl.importers.onnx.placement import IPU_ATTRIBUTE, STAGE_ATTRIBUTE, node_placement
 from popxl.importers.onnx.problems import UnsupportedModelError, UnsupportedNode
 from popxl.importers.onnx.registry import supported_operators
 from popxl.importers.onnx_entry import from_onnx
 
 __all__ = [
+    "IPU_ATTRIBUTE",
+    "STAGE_ATTRIBUTE",
     "Converter",
     "OnnxModel",
     "UnsupportedModelError",
@@ -32,6 +35,8 @@ __all__ = [
     "infer_types",
     "load_model",
     "narrowing",
+    "node_name",
+    "node_placement",
     "ordered_nodes",
     "plain_domain",
     "stored_type",

@@ -20,6 +20,11 @@ def plain_domain(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
+def node_name(node: NodeProto) -> str:
+    """A node's name. One that has none goes by that of its first output."""
+    return node.name or next(iter(node.output), "")
+
+
 def opset_versions(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     """The version of each domain."""
     return {plain_domain(opset.domain): opset.version for opset in imports}

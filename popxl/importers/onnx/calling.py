@@ -48,7 +48,7 @@ def _applied(rule: Rule, node: Node, attributes: Mapping[str, Any]) -> tuple[Val
             if math.prod(np.broadcast_shapes(*(x.shape for x in inputs))) > FOLD_LIMIT:
                 return convert(node)
             return (np.asarray(rule.fold(*inputs, **options)),)
-        exact = dataclasses.replace(node, conversion=Conversion(downcast=False), ipu=None)
+        exact = dataclasses.replace(node, conversion=Conversion(downcast=False))
         folded = evaluate(lambda: [exact.tensor(x) for x in convert(exact)])
         node.result_type = exact.result_type
         return convert(node) if folded is None else tuple(folded)

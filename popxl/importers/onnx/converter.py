@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 import popxl
-from popxl import Tensor, TensorSpec, editing
+from popxl import Op, Tensor, TensorSpec, editing
 from popxl.errors import ModelImportError
 from popxl.extending import recording
 from popxl.importers.onnx import (
@@ -20,12 +20,14 @@ from popxl.importers.onnx import (
 )
 from popxl.importers.onnx.files import OnnxModel, load_model, stored_type
 from popxl.importers.onnx.node import Conversion
+from popxl.importers.onnx.placement import STAGE_ATTRIBUTE
 from popxl.importers.onnx.problems import UnsupportedModelError
 from popxl.importers.onnx.scope import Scope
 from popxl.importers.onnx.values import Value, cast, numpy_dtype, outside_graphs
+from popxl.transforms import insert_ipu_copies
 from popxl.utils import Array
 
-_TAGS = {"__pipeline_stage": "pipeline_stage", "__recompute_output_in_backward_pass": "recompute"}
+_TAGS = {STAGE_ATTRIBUTE: editing.STAGE_TAG, "__recompute_output_in_backward_pass": "recompute"}
 
 
 class Converter:
@@ -35,7 +37,7 @@ class Converter:
     array is a constant too, and is folded. After `convert`, `converter[name]` is any tensor of the model.
 
     Each op gets its node's name in `op.tags["onnx_node"]`. The node attributes `__pipeline_stage` and
-    `__recompute_output_in_backward_pass` become the tags `"pipeline_stage"` and `"recompute"`.
+    `__recompute_output_in_backward_pass` become `op.stage` and the tag `"recompute"`.
 
     Args:
         model: Anything that `load_model` takes.
@@ -63,6 +65,7 @@ class Converter:
         )
         self._scope = Scope(conversion, self.model.opsets)
         self._scope.stored = self.model.initializers
+        self._copies: dict[Tensor, list[Op]] = {}  # between IPUs, for later calls of `convert` to reuse
         self._declared = {name: kind.tensor_type.elem_type for name, kind in self.model.inputs.items()}
         self._declared.update((name, stored_type(t)) for name, t in self.model.initializers.items())
 
@@ -128,18 +131,22 @@ class Converter:
         Raises:
             UnsupportedModelError: It lists every one of the nodes that cannot be converted.
         """
-        graph, problems = popxl.gcg(), self._scope.conversion.problems
-        problems.clear()
+        graph, conversion = popxl.gcg(), self._scope.conversion
+        conversion.problems.clear()
         listed = self.model.proto.graph.node if nodes is None else nodes
+        added: list[Op] = []
         for node in analysis.ordered_nodes(listed, outputs):
             with recording(graph) as created:
                 self._scope.convert(node)
             self._label(node, created)
-        if problems:
-            raise UnsupportedModelError.listing(problems)
+            added += created
+        if conversion.problems:
+            raise UnsupportedModelError.listing(conversion.problems)
+        if conversion.spans_ipus:
+            self._insert_copies(added)
 
-    def _label(self, node: onnx.NodeProto, created: list[popxl.Op]) -> None:
-        """Name a node's tensors after its outputs, and pass its marks on to its ops."""
+    def _label(self, node: onnx.NodeProto, created: list[Op]) -> None:
+        """Name a node's tensors after its outputs, and pass its attributes on to its ops."""
         if not created:
             return
         results = {t for op in created for t in op.outputs}
@@ -148,14 +155,23 @@ class Converter:
             if isinstance(value, Tensor) and value in results:
                 results.remove(value)
                 editing.rename(value, str(name))
-        marks = {
+        hints = {
             a.name: onnx.helper.get_attribute_value(a) for a in node.attribute if a.name.startswith("__")
         }
-        tags = {tag: marks[mark] for mark, tag in _TAGS.items() if mark in marks}
+        tags = {tag: hints[attribute] for attribute, tag in _TAGS.items() if attribute in hints}
         for op in created:
-            op.tags.update(tags, onnx_node=node.name or next(iter(node.output), ""))
-            if "__available_memory" in marks and "available_memory_proportion" in op.attributes:
-                editing.set_hint(op, "available_memory_proportion", np.ravel(marks["__available_memory"])[0])
+            op.tags.update(tags, onnx_node=analysis.node_name(node))
+            if "__available_memory" in hints and "available_memory_proportion" in op.attributes:
+                editing.set_hint(op, "available_memory_proportion", np.ravel(hints["__available_memory"])[0])
+
+    def _insert_copies(self, added: list[Op]) -> None:
+        for callee in dict.fromkeys(graph for op in added for graph in op.called_graphs):
+            insert_ipu_copies(callee)
+        earlier = [copy for op in added for t in op.inputs for copy in self._copies.get(t, ())]
+        for copy in insert_ipu_copies([*earlier, *added]):
+            self._copies.setdefault(copy.inputs[0], []).append(copy)
+            for reader in copy.outputs[0].consumers[:1]:
+                copy.tags["onnx_node"] = reader.tags["onnx_node"]
 
 
 def infer_types(

@@ -41,6 +41,7 @@ class ImportedOnnx(ImportedModel):
     def __init__(self, built: Built, weights: Mapping[str, Array]) -> None:
         super().__init__(built.graph, weights, built.input_names, built.output_names, built.updated)
         self._seed_name, self._has_own_seeds = built.seed_name, built.has_own_seeds
+        self.seed_input = None if built.seed_name is None else self.inputs[built.seed_name]
         self._advanced: Tensor | None = None  # the variable after the last call, which orders the next one
 
     @functools.cached_property

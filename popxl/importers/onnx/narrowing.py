@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import popxl
-from popxl import Tensor, editing
+from popxl import Tensor, ops
 from popxl.importers.onnx.registry import constant_positions
 from popxl.importers.onnx.values import Value, cast
 
@@ -51,7 +51,7 @@ def is_short(value: Value, exact: np.dtype[Any]) -> bool:
 def was_widened(value: Value) -> bool:
     """Whether this is a tensor of 64-bit integers that was cast from one of 32."""
     op = value.producer if isinstance(value, Tensor) else None
-    return op is not None and op.kind == "cast" and is_short(op.inputs[0], value.dtype.as_numpy())
+    return op is not None and op.is_a(ops.cast) and is_short(op.inputs[0], value.dtype.as_numpy())
 
 
 def lengthened(value: Value, exact: np.dtype[Any] | None) -> Value:
@@ -60,8 +60,7 @@ def lengthened(value: Value, exact: np.dtype[Any] | None) -> Value:
         return [lengthened(item, exact) for item in value]
     if exact not in SHORT or not isinstance(value, Tensor):
         return value
-    with editing.beside(value):
-        return cast(value, popxl.dtype.as_dtype(exact))
+    return cast(value, popxl.dtype.as_dtype(exact))
 
 
 def operands(

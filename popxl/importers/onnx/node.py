@@ -15,9 +15,9 @@ import onnx
 import popxl
 from popxl import Tensor, ops
 from popxl.errors import ModelImportError
-from popxl.importers.model import on_ipu
+from popxl.extending import open_blocks
 from popxl.importers.onnx import element_types, narrowing
-from popxl.importers.onnx.analysis import Functions
+from popxl.importers.onnx.analysis import Functions, node_name
 from popxl.importers.onnx.problems import UnsupportedNode
 from popxl.importers.onnx.values import Operand, Value, numpy_dtype, widened
 from popxl.utils import Array
@@ -50,8 +50,7 @@ class Conversion:
     )  # the initializer that each stands for
     statistics: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # the latest value of each
     spans_ipus: bool = False
-    copies: dict[tuple[Tensor, int], Tensor] = dataclasses.field(default_factory=dict)
-    constants: dict[tuple[int, popxl.Graph, int | None], tuple[Array, Tensor]] = dataclasses.field(
+    constants: dict[tuple[int, popxl.Graph, int], tuple[Array, Tensor]] = dataclasses.field(
         default_factory=dict
     )
 
@@ -59,29 +58,19 @@ class Conversion:
         """The dtype in which a type is computed. No integer is narrowed, since arithmetic could then wrap."""
         return element_types.tensor_dtype(exact, self.downcast and not element_types.is_integer(exact))
 
-    def tensor(self, x: Operand, ipu: int | None = None) -> Tensor:
-        """`x` as a tensor of the current graph. An array that several nodes use becomes one constant."""
+    def tensor(self, x: Operand) -> Tensor:
+        """`x` as a tensor of the current graph. An array that several nodes use becomes one constant per IPU."""
         if isinstance(x, Tensor):
             return x
         if not isinstance(x, np.ndarray | np.generic):
             raise TypeError(f"it needs a tensor, but was given {'nothing' if x is None else 'a sequence'}")
-        key = id(x), popxl.gcg(), ipu
+        key = id(x), popxl.gcg(), open_blocks().ipu
         if key not in self.constants:
             self.constants[key] = (
                 x,
                 _constant(np.asarray(x), self.dtype(x.dtype)),
             )  # holding x keeps its id unique
         return self.constants[key][1]
-
-    def on_ipu(self, value: Value, ipu: int | None) -> Value:
-        """A value that ops on an IPU can read. Each tensor is copied there once."""
-        if isinstance(value, list):
-            return [self.on_ipu(item, ipu) for item in value]
-        if ipu is None or not isinstance(value, Tensor):
-            return value
-        if (value, ipu) not in self.copies:
-            self.copies[value, ipu] = on_ipu(value, ipu)
-        return self.copies[value, ipu]
 
 
 def _constant(array: Array, dtype: popxl.dtype) -> Tensor:
@@ -104,14 +93,13 @@ class Node:
     conversion: Conversion
     opset: int
     inputs: Sequence[Value]
-    ipu: int | None = None
     partials_type: str | None = None
     result_type: np.dtype[Any] | None = None
 
     @property
     def title(self) -> str:
-        """How an error speaks of the node. One with no name goes by that of its first output."""
-        return f"the {self.proto.op_type} node {self.proto.name or next(iter(self.proto.output), '')!r}"
+        """How an error speaks of the node."""
+        return f"the {self.proto.op_type} node {node_name(self.proto)!r}"
 
     @property
     def output_count(self) -> int:
@@ -137,7 +125,7 @@ class Node:
 
     def tensor(self, x: Operand) -> Tensor:
         """`x` as a tensor."""
-        return self.conversion.tensor(x, self.ipu)
+        return self.conversion.tensor(x)
 
     def positions(self, x: Operand) -> Tensor:
         """Indices as a tensor. Those that are known at import become int32, if that holds them."""
@@ -147,7 +135,7 @@ class Node:
         """A seed that no other node draws from. A node's `own` seed takes the place of the conversion's stream."""
         conversion = self.conversion
         conversion.draws[own] += 1
-        seed: Tensor = conversion.on_ipu(self.scope.seed(), self.ipu)
+        seed = self.scope.seed()
         stream = conversion.stream if own is None else zlib.crc32(repr(own).encode())
         # The first stream takes one step, and no draw counts from 0, so the other streams branch off there.
         for modifier in (*((0, stream) if stream else ()), conversion.draws[own]):

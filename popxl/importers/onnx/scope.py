@@ -12,13 +12,14 @@ import onnx
 from onnx import NodeProto, helper
 
 import popxl
-from popxl import Tensor, ops
+from popxl import Tensor, editing, ops
 from popxl.errors import CoreError, ModelImportError
 from popxl.importers.model import ipu_of
 from popxl.importers.onnx import analysis, element_types, function_bodies, narrowing, opset6, registry
 from popxl.importers.onnx.calling import apply_rule
 from popxl.importers.onnx.files import Stored, read_tensor, stored_tensors, stored_type
 from popxl.importers.onnx.node import Conversion, Node, SeedNeeded
+from popxl.importers.onnx.placement import node_placement
 from popxl.importers.onnx.problems import STRINGS, Blocked, Unknown, UnsupportedNode, any_unknown
 from popxl.importers.onnx.values import Value, as_half, cast, is_half, unrounded
 
@@ -157,34 +158,38 @@ class Scope:
         reason = str(error).partition("\n")[0]
         if not isinstance(error, CoreError | ValueError | TypeError):  # a malformed node broke its rule
             reason = f"it is not valid ({type(error).__name__}: {reason})"
-        name = proto.name or next(iter(proto.output), "")
-        problem = UnsupportedNode(name, proto.op_type, analysis.plain_domain(proto.domain), reason)
+        problem = UnsupportedNode(
+            analysis.node_name(proto), proto.op_type, analysis.plain_domain(proto.domain), reason
+        )
         self.conversion.problems[problem] = None
 
     def _convert(self, proto: NodeProto, inputs: list[Value]) -> None:
         attributes = {registry.parameter_name(a.name): _attribute_value(a) for a in proto.attribute}
-        marks = {name: attributes.pop(name) for name in list(attributes) if name.startswith("__")}
-        ipu = self._ipu_for(marks, inputs)
-        key = analysis.function_key(proto)
-        if ipu is not None and proto.op_type not in analysis.READS_ONLY_TYPES:
-            inputs = [self.conversion.on_ipu(value, ipu) for value in inputs]
+        hints = {name: attributes.pop(name) for name in list(attributes) if name.startswith("__")}
+        key, ipu = analysis.function_key(proto), self._ipu_for(proto, inputs)
         opset = self.opsets.get(key[0], 1)
-        partials_type = marks["__partials_type"].lower() if "__partials_type" in marks else None
-        node = Node(proto, self, self.conversion, opset, inputs, ipu, partials_type)
-        with contextlib.nullcontext() if ipu is None else popxl.ipu(ipu):
+        partials_type = hints["__partials_type"].lower() if "__partials_type" in hints else None
+        node = Node(proto, self, self.conversion, opset, inputs, partials_type)
+        with contextlib.ExitStack() as blocks:
+            if ipu is not None:
+                blocks.enter_context(popxl.ipu(ipu))
+                blocks.enter_context(editing.unchecked_placement())
             if key in self.conversion.functions:
                 self._call(node, self.conversion.functions[key])
             else:
                 if not key[0] and opset <= 6:
                     opset6.modernise(node, attributes)
                 self._convert_operator(node, key[0], attributes)
+            for name in proto.output if ipu is not None else ():
+                if _home(self.values.get(name)) not in (None, ipu):  # an input that the node passes on
+                    self.values[name] = ops.identity(self.values[name])
 
-    def _ipu_for(self, marks: Mapping[str, Any], inputs: Sequence[Value]) -> int | None:
+    def _ipu_for(self, proto: NodeProto, inputs: Sequence[Value]) -> int | None:
         """The node's own IPU or, once any node has had one, that of its first input with a place."""
-        if self.conversion.placement and "__ipu_number" in marks:
+        if self.conversion.placement and (own := node_placement(proto).ipu) is not None:
             self.conversion.spans_ipus = True
-            return int(marks["__ipu_number"])
-        places = map(ipu_of, inputs) if self.conversion.spans_ipus else ()
+            return own
+        places = map(_home, inputs) if self.conversion.spans_ipus else ()
         return next((ipu for ipu in places if ipu is not None), None)
 
     def _convert_operator(self, node: Node, domain: str, attributes: dict[str, Any]) -> None:
@@ -282,6 +287,13 @@ class Scope:
             like = given[position] if any(node.proto.input[position : position + 1]) else given[0]
             if name and is_half(like):
                 self.bind(name, as_half(self.values[name]))
+
+
+def _home(value: Value) -> int | None:
+    """The IPU of a tensor that has one. An input of the graph lives where it is first used."""
+    if not isinstance(value, Tensor):
+        return None
+    return ipu_of(value) if value.producer else next((op.ipu for op in value.consumers), None)
 
 
 def _input_typed_like(schema: onnx.defs.OpSchema, output: int) -> int | None:

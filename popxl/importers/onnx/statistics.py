@@ -12,7 +12,7 @@ from popxl.importers.onnx.values import cast
 
 def _source(t: Tensor) -> Tensor:
     """The tensor of which this is a copy, perhaps in another dtype or on another IPU."""
-    while t.producer is not None and t.producer.kind in ("cast", "identity", "ipu_copy"):
+    while t.producer is not None and t.producer.is_a(ops.cast, ops.identity, ops.ipu_copy):
         t = t.producer.inputs[0]
     return t
 
@@ -30,7 +30,7 @@ class RunningStatistic:
         self.value = given if self._name is None else ops.detach_(given)
         if self._name in self._conversion.statistics:
             latest = node.scope.reached(self._conversion.statistics[self._name])
-            self.value = cast(self._conversion.on_ipu(latest, node.ipu), given.dtype)
+            self.value = cast(latest, given.dtype)
         self._is_nested = node.scope.is_nested
 
     def update(self, blended: Tensor, learned: Sequence[Tensor]) -> Tensor:

@@ -51,7 +51,7 @@ def _traced(
 
     build.__qualname__ = name
     graph = popxl.gir().create_graph(build)
-    return graph, {inner: node.conversion.on_ipu(outer, node.ipu) for outer, inner in scope.captured.items()}
+    return graph, {inner: outer for outer, inner in scope.captured.items()}
 
 
 @operator("If")
