@@ -24,6 +24,7 @@ file(GLOB simd_sources CONFIGURE_DEPENDS csrc/kernels/simd/*.cpp)
 
 pybind11_add_module(_popxl_engine NO_EXTRAS ${portable_sources})
 target_link_libraries(_popxl_engine PRIVATE Threads::Threads)
+target_precompile_headers(_popxl_engine PRIVATE <algorithm> <chrono> <complex> <functional> <thread> csrc/runtime/kernel.h)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_FLAGS MATCHES "stdlib=libc\\+\\+")
   # libc++ brings LLVM's unwinder. Unless GCC's comes first, an exception in another library crashes.
   target_link_libraries(_popxl_engine PRIVATE gcc_s)
@@ -31,12 +32,11 @@ endif()
 
 # Compiles kernels/simd once more, into the namespace popxl::<name>.
 function(add_instruction_set name)
-  if(simd_sources)
-    add_library(simd_${name} OBJECT ${simd_sources})
-    target_compile_definitions(simd_${name} PRIVATE POPXL_ISA=${name})
-    target_compile_options(simd_${name} PRIVATE ${ARGN})
-    target_link_libraries(_popxl_engine PRIVATE simd_${name})
-  endif()
+  add_library(simd_${name} OBJECT ${simd_sources})
+  target_compile_definitions(simd_${name} PRIVATE POPXL_ISA=${name})
+  target_compile_options(simd_${name} PRIVATE ${ARGN})
+  target_precompile_headers(simd_${name} PRIVATE csrc/kernels/simd/vec.h)
+  target_link_libraries(_popxl_engine PRIVATE simd_${name})
 endfunction()
 
 # Narrowest first: of an inline function that several sets emit, the linker keeps the first copy.

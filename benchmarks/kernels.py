@@ -66,7 +66,7 @@ def main() -> None:
     """Run the chosen workloads."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--dtype", choices=["float32", "float16"], default="float32")
+    parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
     parser.add_argument("--seconds", type=float, default=2)
     args = parser.parse_args()
     for name in args.workloads:

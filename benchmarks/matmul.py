@@ -44,10 +44,13 @@ def matrices(batches, rows, columns, layout, dtype):
 def engine_runner(a, b, c, repeats):
     """Return a function that multiplies `repeats` times without coming back to Python."""
     plan = _popxl_engine.Plan(1)
-    arrays = [tensor.numpy() for tensor in (a, b, c)]
+    arrays = [
+        tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int32).numpy() for tensor in (a, b, c)
+    ]
+    dtype = str(c.dtype).removeprefix("torch.")
     slots = [plan.add_slot(x.nbytes, x.itemsize, writable=True, external=True) for x in arrays]
     operands = [
-        (slot, 0, x.dtype.name, x.shape, [stride // x.itemsize for stride in x.strides])
+        (slot, 0, dtype, x.shape, [stride // x.itemsize for stride in x.strides])
         for slot, x in zip(slots, arrays, strict=True)
     ]
     body = plan.begin_function([])
@@ -74,6 +77,7 @@ def torch_runner(a, b, c, repeats):
 COLUMNS = {
     "float32": (engine_runner, torch.float32),
     "float16": (engine_runner, torch.float16),
+    "bfloat16": (engine_runner, torch.bfloat16),
     "torch float32": (torch_runner, torch.float32),
 }
 

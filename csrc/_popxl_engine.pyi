@@ -16,6 +16,9 @@ _Call: TypeAlias = tuple[int, Sequence[tuple[int, int]], int]
 
 INDEX_SLOT: int
 
+def map_steps() -> dict[str, set[str]]:
+    """The steps of a map program, each with the dtypes that its last argument may have."""
+
 def supported_isas() -> list[str]: ...
 def active_isa() -> str: ...
 def set_active_isa(name: str, /) -> None: ...

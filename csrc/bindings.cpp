@@ -1,13 +1,15 @@
-// The Python face of the engine. _popxl_engine.pyi documents it.
+// The engine's Python module. _popxl_engine.pyi documents it.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <atomic>
 #include <chrono>
+#include <set>
 #include <thread>
 #include <tuple>
 
+#include "kernels/map_check.h"
 #include "runtime/cancellation.h"
 #include "runtime/executor.h"
 #include "runtime/isa.h"
@@ -266,6 +268,12 @@ void append(Plan& plan, Fields... fields) {
   plan.functions.back().body.emplace_back(Form{std::move(fields)...});
 }
 
+std::map<std::string_view, std::set<std::string>> map_steps() {
+  std::map<std::string_view, std::set<std::string>> steps;
+  for (const StepDefinition& row : step_definitions()) steps[row.name].merge(dtype_names(row.kinds));
+  return steps;
+}
+
 template <class T>
 int numbered(std::vector<T>& items, T item) {
   items.push_back(std::move(item));
@@ -278,6 +286,7 @@ PYBIND11_MODULE(_popxl_engine, module) {
   using Operands = std::vector<Operand>;
 
   module.attr("INDEX_SLOT") = kIndexSlot;
+  module.def("map_steps", map_steps);
   module.def("supported_isas", supported_isas);
   module.def("active_isa", active_isa_name);
   module.def("set_active_isa", set_active_isa);

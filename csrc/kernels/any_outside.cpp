@@ -1,7 +1,7 @@
 // The `any_outside` kernel, which checks indices. It compares bit patterns, so it serves either signedness.
 #include "kernels/arity.h"
-#include "kernels/visit_dtype.h"
 #include "runtime/cancellation.h"
+#include "runtime/visit_dtype.h"
 
 namespace popxl {
 namespace {

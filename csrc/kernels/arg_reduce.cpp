@@ -12,7 +12,7 @@ constexpr int64_t kBatch = 256;
 
 // The first extreme, or the first NaN, among the values offered so far.
 template <class C, class Op>
-struct Leader {
+struct Best {
   C value = Op::template identity<C>();
   int64_t position = 0;
 
@@ -20,13 +20,13 @@ struct Leader {
   template <class T>
   bool offer(const T* x, int64_t step, int64_t count, int64_t first) {
     for (int64_t i = 0; i < count; ++i) {
-      const C challenger = static_cast<C>(x[i * step]);
-      if (challenger != challenger) {
+      const C candidate = static_cast<C>(x[i * step]);
+      if (candidate != candidate) {
         position = first + i;
         return false;
       }
-      position = Op::beats(challenger, value) ? first + i : position;
-      value = Op::beats(challenger, value) ? challenger : value;
+      position = Op::is_better(candidate, value) ? first + i : position;
+      value = Op::is_better(candidate, value) ? candidate : value;
     }
     return true;
   }
@@ -35,7 +35,7 @@ struct Leader {
 template <class T, class Op>
 int64_t best_block(const T* x, int64_t length, int64_t step, Fold fold_rows) {
   using C = Compute<T>;
-  Leader<C, Op> leader;
+  Best<C, Op> best;
   for (int64_t begin = 0; begin < length; begin += kBatch * kBlock) {
     if (begin > 0 && begin % kPollElements == 0) poll_cancellation();
     const int64_t count = std::min(length - begin, kBatch * kBlock);
@@ -44,9 +44,9 @@ int64_t best_block(const T* x, int64_t length, int64_t step, Fold fold_rows) {
     std::fill_n(extremes, blocks, Op::template identity<C>());
     fold_rows(extremes, x + begin * step, {whole, kBlock * step, kBlock, step});
     if (rest > 0) fold_rows(extremes + whole, x + (begin + whole * kBlock) * step, {1, 0, rest, step});
-    if (!leader.offer(extremes, 1, blocks, begin / kBlock)) break;
+    if (!best.offer(extremes, 1, blocks, begin / kBlock)) break;
   }
-  return leader.position;
+  return best.position;
 }
 
 template <class T, class Op>
@@ -55,9 +55,9 @@ void search_rows(const RowPairs::Group& group, const RowPairs::Shape& shape, Fol
   for (int64_t row = 0; row < group.rows; ++row) {
     const T* x = reinterpret_cast<const T*>(group.x) + row * shape.x_pitch;
     const int64_t first = length <= kBlock ? 0 : best_block<T, Op>(x, length, step, fold_rows) * kBlock;
-    Leader<Compute<T>, Op> leader{.position = first};
-    leader.offer(x + first * step, step, std::min(length - first, kBlock), first);
-    reinterpret_cast<int32_t*>(group.y)[row * shape.y_pitch] = static_cast<int32_t>(leader.position);
+    Best<Compute<T>, Op> best{.position = first};
+    best.offer(x + first * step, step, std::min(length - first, kBlock), first);
+    reinterpret_cast<int32_t*>(group.y)[row * shape.y_pitch] = static_cast<int32_t>(best.position);
   }
 }
 

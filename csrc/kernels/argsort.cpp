@@ -34,11 +34,10 @@ auto key_of(T value) {
   } else if constexpr (IsInteger<T>) {
     using Key = std::make_unsigned_t<T>;
     return static_cast<Key>(static_cast<Key>(value) ^ static_cast<Key>(std::numeric_limits<T>::min()));
-  } else if constexpr (std::is_same_v<T, Half>) {
-    return float_key<uint16_t>(value.bits, 0x7c00);
   } else {
-    using Key = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
-    return float_key(std::bit_cast<Key>(value), std::bit_cast<Key>(std::numeric_limits<T>::infinity()));
+    using Key = std::conditional_t<sizeof(T) == 2, uint16_t, Wrapping<T>>;
+    return float_key(std::bit_cast<Key>(value),
+                     std::bit_cast<Key>(T(std::numeric_limits<float>::infinity())));
   }
 }
 

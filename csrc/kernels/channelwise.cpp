@@ -18,7 +18,7 @@ void require_adjacent_channels(const Image& image) {
   require(image.channel_stride == 1, "the channels of an image that is read must be adjacent");
 }
 
-Partner partner_of(const Image& image, Slots slots) {
+SecondOperand second_operand(const Image& image, Slots slots) {
   const int64_t size = image.element_size();
   const Triple& strides = image.strides;
   return {image.at(slots, 0),
@@ -29,7 +29,7 @@ Partner partner_of(const Image& image, Slots slots) {
 
 ChannelwiseWalk::ChannelwiseWalk(ChannelwiseOp op, const Image& source, const Window& window,
                                  Direction direction, const Triple& sizes, const std::optional<Image>& own)
-    : loop_(channelwise_leaves().loop(op, source.half)), source_(source), own_(own), sizes_(sizes) {
+    : loop_(channelwise_loop(op, source.dtype)), source_(source), own_(own), sizes_(sizes) {
   require_adjacent_channels(source);
   if (own) require_adjacent_channels(*own);
   const bool forward = direction == Direction::Forward;
@@ -38,45 +38,46 @@ ChannelwiseWalk::ChannelwiseWalk(ChannelwiseOp op, const Image& source, const Wi
     const BackwardSteps steps = backward_steps(window, axis);
     position_steps_[axis] = forward ? window.dilation[axis] : steps.place;
     tap_steps_[axis] = forward ? 1 : -steps.tap;
-    reaches_[axis].resize(sizes[axis]);
+    tap_ranges_[axis].resize(sizes[axis]);
     for (int64_t at = 0; at < sizes[axis]; ++at) {
-      reaches_[axis][at] =
-          (forward ? reach_of_place : reach_of_position)(window, axis, at, source.sizes[axis]);
+      tap_ranges_[axis][at] =
+          (forward ? taps_of_place : taps_of_position)(window, axis, at, source.sizes[axis]);
     }
-    most_taps *= std::ranges::max(reaches_[axis], {}, &Reach::count).count;
+    most_taps *= std::ranges::max(tap_ranges_[axis], {}, &TapRange::count).count;
   }
   task_pixels_ = ceil_div(kTaskWork, (most_taps + 2) * round_up(source.channels, kWidestVector));
 }
 
-Tapped ChannelwiseWalk::tapped(const Partner& operand, const Line& line) const {
+TapOperand ChannelwiseWalk::tap_operand(const SecondOperand& operand, const Line& line) const {
   const Triple &by_position = operand.position_strides, &by_tap = operand.tap_strides;
-  Tapped tapped{operand.data + line.image * operand.image_stride, by_position[2], by_tap[2], {}};
+  TapOperand tap_operand{operand.data + line.image * operand.image_stride, by_position[2], by_tap[2], {}};
   for (int axis = 0; axis < 3; ++axis) {
-    tapped.steps[axis] = position_steps_[axis] * by_position[axis] + tap_steps_[axis] * by_tap[axis];
-    const Reach& reach = reaches_[axis][line.first[axis]];
-    if (axis < 2) tapped.data += reach.position * by_position[axis] + reach.tap * by_tap[axis];
+    tap_operand.steps[axis] = position_steps_[axis] * by_position[axis] + tap_steps_[axis] * by_tap[axis];
+    const TapRange& range = tap_ranges_[axis][line.first[axis]];
+    if (axis < 2) tap_operand.data += range.position * by_position[axis] + range.tap * by_tap[axis];
   }
-  return tapped;
+  return tap_operand;
 }
 
-void ChannelwiseWalk::run(Slots slots, const Partner& partner, Range pixels, FloatRows result) const {
-  const Partner source = partner_of(source_, slots), own = own_ ? partner_of(*own_, slots) : Partner{};
+void ChannelwiseWalk::run(Slots slots, const SecondOperand& second, Range pixels, FloatRows result) const {
+  const SecondOperand source = second_operand(source_, slots),
+                      own = own_ ? second_operand(*own_, slots) : SecondOperand{};
   for_each_line(sizes_, pixels.first, pixels.count, [&](const Line& line, int64_t done) {
     const char* own_data = own.data + line.image * own.image_stride;
     for (int axis = 0; axis < 3; ++axis) own_data += line.first[axis] * own.position_strides[axis];
     loop_({line.length,
            source_.channels,
-           {reaches_[0][line.first[0]].count, reaches_[1][line.first[1]].count},
-           &reaches_[2][line.first[2]],
-           tapped(source, line),
-           tapped(partner, line),
+           {tap_ranges_[0][line.first[0]].count, tap_ranges_[1][line.first[1]].count},
+           &tap_ranges_[2][line.first[2]],
+           tap_operand(source, line),
+           tap_operand(second, line),
            own_data,
            own.position_strides[2]},
           {result.data + done * result.stride, result.stride});
   });
 }
 
-void ChannelwiseWalk::run(Slots slots, const Partner& partner, const ImageWriter& writer) const {
+void ChannelwiseWalk::run(Slots slots, const SecondOperand& second, const ImageWriter& writer) const {
   const int64_t pixels = source_.count * volume(sizes_), stride = round_up(source_.channels, kWidestVector);
   const int64_t strip_pixels = ceil_div(kStripElements, stride);
   parallel_for(ceil_div(pixels, task_pixels_), [&](int64_t index) {
@@ -84,7 +85,7 @@ void ChannelwiseWalk::run(Slots slots, const Partner& partner, const ImageWriter
     const FloatRows values{strip_scratch.reserve<float>(strip_pixels * stride), stride};
     for (int64_t done = 0; done < task.count; done += strip_pixels) {
       const Range strip{task.first + done, std::min(strip_pixels, task.count - done)};
-      run(slots, partner, strip, values);
+      run(slots, second, strip, values);
       writer.write(slots, {strip.first, strip.count, 0, source_.channels}, values);
     }
   });

@@ -11,15 +11,15 @@ namespace popxl {
 enum class Direction { Forward, Backward };
 
 // What a ChannelwiseOp reads beside the source. Strides count bytes.
-struct Partner {
+struct SecondOperand {
   char* data = nullptr;
   int64_t image_stride = 0;
   Triple position_strides{};  // it is laid out like the source,
   Triple tap_strides{};       // or like the window
 };
 
-// An image as a partner. Its channels must be adjacent.
-Partner partner_of(const Image& image, Slots slots);
+// An image as a second. Its channels must be adjacent.
+SecondOperand second_operand(const Image& image, Slots slots);
 
 // Applies one op at each pixel of images of `sizes`, to the taps that lie inside the source.
 class ChannelwiseWalk {
@@ -29,22 +29,22 @@ class ChannelwiseWalk {
                   const Triple& sizes, const std::optional<Image>& own = {});
 
   // Runs some pixels on the calling thread.
-  void run(Slots slots, const Partner& partner, Range pixels, FloatRows result) const;
+  void run(Slots slots, const SecondOperand& second, Range pixels, FloatRows result) const;
 
   // Runs all of them, in parallel.
-  void run(Slots slots, const Partner& partner, const ImageWriter& writer) const;
+  void run(Slots slots, const SecondOperand& second, const ImageWriter& writer) const;
 
   // How many pixels make a short piece of work.
   int64_t task_pixels() const { return task_pixels_; }
 
  private:
-  Tapped tapped(const Partner& operand, const Line& line) const;
+  TapOperand tap_operand(const SecondOperand& operand, const Line& line) const;
 
   ChannelwiseLoop loop_;
   Image source_;
   std::optional<Image> own_;
   Triple sizes_;
-  std::array<std::vector<Reach>, 3> reaches_;
+  std::array<std::vector<TapRange>, 3> tap_ranges_;
   Triple position_steps_, tap_steps_;
   int64_t task_pixels_;
 };

@@ -4,7 +4,7 @@
 #include <limits>
 #include <string>
 
-#include "kernels/visit_dtype.h"
+#include "runtime/visit_dtype.h"
 
 namespace popxl {
 
@@ -70,13 +70,13 @@ struct Extreme {
   }
 
   template <class C>
-  static bool beats(C challenger, C holder) {
-    return Greatest ? challenger > holder : challenger < holder;
+  static bool is_better(C candidate, C best) {
+    return Greatest ? candidate > best : candidate < best;
   }
 
   template <class C>
   static C apply(C a, C b) {
-    const C winner = beats(b, a) ? b : a;
+    const C winner = is_better(b, a) ? b : a;
     return b != b ? b : winner;
   }
 };

@@ -19,7 +19,7 @@ struct Convolution {
         groups(spec.attribute<int64_t>("groups")),
         cache(&weight == &spec.reads[1] ? spec.cache_for(1) : nullptr) {
     require(weight.rank() == input.rank() && output.rank() == input.rank(), "operands need one rank");
-    require(w.half == x.half && y.half == x.half, "operands must share a dtype");
+    require(w.dtype == x.dtype && y.dtype == x.dtype, "operands must share a dtype");
     require(x.count == y.count, "the batch sizes must be equal");
     require(groups >= 1 && x.channels % groups == 0 && y.channels % groups == 0,
             "groups must divide the channels");
@@ -40,7 +40,7 @@ struct Convolution {
   WeightCache* cache;
 };
 
-void require_factors(const KernelSpec& spec) { require(spec.reads.size() == 2, "it reads two operands"); }
+void require_two_reads(const KernelSpec& spec) { require(spec.reads.size() == 2, "it reads two operands"); }
 
 std::unique_ptr<Kernel> make_product(const Image& image, const Window& window, const Filters& filters,
                                      const MapSpec& result) {
@@ -49,7 +49,7 @@ std::unique_ptr<Kernel> make_product(const Image& image, const Window& window, c
 }
 
 std::unique_ptr<Kernel> make_conv(const KernelSpec& spec) {
-  require_factors(spec);
+  require_two_reads(spec);
   const MapSpec result = result_map(spec);
   const Convolution conv(spec, spec.reads[0], spec.reads[1], result.inputs[0]);
   if (conv.is_depthwise()) return make_depthwise(conv.x, conv.w, conv.window, Direction::Forward, result);
@@ -69,14 +69,14 @@ std::unique_ptr<Kernel> make_phase(const Convolution& conv, const Triple& phase,
     // place.
     const int64_t margin = w.sizes[axis] * conv.window.dilation[axis] + std::abs(conv.window.start[axis]);
     const int64_t shift = ceil_div(margin, conv.window.stride[axis]);
-    const Reach reach =
-        reach_of_position(conv.window, axis, phase[axis] + shift * conv.window.stride[axis], INT64_MAX);
+    const TapRange range =
+        taps_of_position(conv.window, axis, phase[axis] + shift * conv.window.stride[axis], INT64_MAX);
     const BackwardSteps steps = backward_steps(conv.window, axis);
-    window.taps[axis] = w.sizes[axis] = reach.count;
+    window.taps[axis] = w.sizes[axis] = range.count;
     window.dilation[axis] = steps.place;
-    window.start[axis] = shift - reach.position;
-    w.offset += reach.tap * w.strides[axis] * w.element_size();
-    w.strides[axis] *= reach.count > 1 ? -steps.tap : 0;
+    window.start[axis] = shift - range.position;
+    w.offset += range.tap * w.strides[axis] * w.element_size();
+    w.strides[axis] *= range.count > 1 ? -steps.tap : 0;
   }
   const MapSpec result = subsampled(whole, phase, conv.window.stride);
   return make_product(conv.y, window, filters, result);
@@ -94,7 +94,7 @@ struct Phases final : Kernel {
 };
 
 std::unique_ptr<Kernel> make_input_grad(const KernelSpec& spec) {
-  require_factors(spec);
+  require_two_reads(spec);
   const MapSpec result = result_map(spec);
   const Convolution conv(spec, result.inputs[0], spec.reads[1], spec.reads[0]);
   if (conv.is_depthwise()) return make_depthwise(conv.y, conv.w, conv.window, Direction::Backward, result);

@@ -13,22 +13,23 @@ struct Filters {
   Image storage;  // its spatial axes are the taps
   int64_t groups, inputs, outputs;
   int64_t group_stride, input_stride, output_stride;
-  WeightCache* cache;  // if they are steady
+  WeightCache* cache;  // if they are read-only
 
   Matrix matrix(Slots slots, int64_t group, int64_t tap) const {
     const Triple &sizes = storage.sizes, &strides = storage.strides;
     const int64_t line = tap / sizes[2];
     const int64_t element =
         line / sizes[1] * strides[0] + line % sizes[1] * strides[1] + tap % sizes[2] * strides[2];
-    return {storage.at(slots, group * group_stride + element), input_stride, output_stride, storage.half};
+    return {storage.at(slots, group * group_stride + element), input_stride, output_stride, storage.dtype};
   }
 
   WeightCache::Layout layout(WeightCache::Layout::Form form, int64_t panel_width, int64_t floats) const {
     const auto& [depth, height, width] = storage.sizes;
     const Triple& strides = storage.strides;
     return {form,
-            {panel_width, storage.half, groups, inputs, outputs, group_stride, input_stride, output_stride,
-             depth, height, width, strides[0], strides[1], strides[2]},
+            storage.dtype,
+            {panel_width, groups, inputs, outputs, group_stride, input_stride, output_stride, depth, height,
+             width, strides[0], strides[1], strides[2]},
             floats};
   }
 
@@ -36,7 +37,8 @@ struct Filters {
   template <class Fill>
   const float* arranged(Slots slots, const WeightCache::Layout& layout, Scratch& scratch,
                         const Fill& fill) const {
-    if (const float* kept = cache ? cache->find(storage.at(slots, 0), layout, fill) : nullptr) return kept;
+    if (const float* cached = cache ? cache->find(storage.at(slots, 0), layout, fill) : nullptr)
+      return cached;
     float* made = scratch.reserve<float>(layout.floats);
     fill(made);
     return made;
@@ -51,8 +53,7 @@ std::unique_ptr<Kernel> make_patch_product(const Patches& patches, const Filters
 std::unique_ptr<Kernel> try_winograd(const Image& image, const Window& window, const Filters& filters,
                                      const MapSpec& result);
 
-// The transposed patches times `responses`, which has a row per patch, into the filters.
-std::unique_ptr<Kernel> make_filter_gradient(const Patches& patches, const Image& responses,
-                                             const Filters& filters);
+// The transposed patches times `dy`, which has a row per patch, into the filters.
+std::unique_ptr<Kernel> make_filter_gradient(const Patches& patches, const Image& dy, const Filters& filters);
 
 }  // namespace popxl

@@ -9,16 +9,16 @@ namespace {
 
 constexpr int64_t kStepPixels = 96, kBlockLength = 576, kBlockOutputs = 128;
 // With fewer blocks than this the pixels are cut into parts, whose sums are then added in order.
-constexpr int64_t kWantedTasks = 32, kLeastPartPixels = 1024;
+constexpr int64_t kWantedTasks = 32, kMinPartPixels = 1024;
 constexpr int64_t kStepsBetweenPolls = 16;
 
-thread_local Scratch patch_scratch, response_scratch, sum_scratch;
+thread_local Scratch patch_scratch, dy_scratch, sum_scratch;
 
 class FilterGradient final : public Kernel {
  public:
-  FilterGradient(const Patches& patches, const Image& responses, const Filters& filters)
+  FilterGradient(const Patches& patches, const Image& dy, const Filters& filters)
       : patches_(patches),
-        responses_(responses),
+        dy_(dy),
         filters_(filters),
         block_inputs_(channels_per_step(filters.inputs, patches.taps(), kBlockLength)),
         block_outputs_(ceil_div(filters.outputs, ceil_div(filters.outputs, kBlockOutputs))),
@@ -27,7 +27,7 @@ class FilterGradient final : public Kernel {
         blocks_(filters.groups * input_blocks_ * output_blocks_),
         sum_stride_(scratch_stride(block_inputs_ * patches.taps())) {
     const int64_t parts =
-        std::clamp<int64_t>(patches.rows() / kLeastPartPixels, 1, ceil_div(kWantedTasks, blocks_));
+        std::clamp<int64_t>(patches.rows() / kMinPartPixels, 1, ceil_div(kWantedTasks, blocks_));
     part_pixels_ = ceil_div(patches.rows(), parts);
     parts_ = ceil_div(patches.rows(), part_pixels_);
   }
@@ -71,7 +71,7 @@ class FilterGradient final : public Kernel {
       return FloatRows{scratch.reserve<float>(kStepPixels * stride), stride};
     };
     const FloatRows patches = rows_in(patch_scratch, patches_.target_stride(block.inputs.count));
-    const FloatRows responses = rows_in(response_scratch, responses_.target_stride(block.outputs.count));
+    const FloatRows dy = rows_in(dy_scratch, dy_.target_stride(block.outputs.count));
     const auto region = [&](int64_t step, int64_t group_channels, Range channels) {
       const Range pixels = nth_range(step, kStepPixels, part.count);
       return ImageRegion{part.first + pixels.first, pixels.count,
@@ -80,13 +80,13 @@ class FilterGradient final : public Kernel {
     for (int64_t step = 0; step * kStepPixels < part.count; ++step) {
       const ImageRegion inputs = region(step, filters_.inputs, block.inputs);
       patches_.read(slots, inputs, patches);
-      responses_.read(slots, region(step, filters_.outputs, block.outputs), responses);
-      Lookahead lookahead;
-      responses_.foresee(slots, region(step + 1, filters_.outputs, block.outputs), lookahead);
-      patches_.foresee(slots, region(step + 1, filters_.inputs, block.inputs), lookahead);
+      dy_.read(slots, region(step, filters_.outputs, block.outputs), dy);
+      Prefetches prefetches;
+      dy_.list_prefetches(slots, region(step + 1, filters_.outputs, block.outputs), prefetches);
+      patches_.list_prefetches(slots, region(step + 1, filters_.inputs, block.inputs), prefetches);
       tiles_.multiply({block.outputs.count, inputs.pixels, block.inputs.count * patches_.taps()},
-                      transposed(as_matrix(responses)), {patches.data, patches.stride, tiles_.panel_width},
-                      sums, step > 0, lookahead);
+                      transposed(as_matrix(dy)), {patches.data, patches.stride, tiles_.panel_width}, sums,
+                      step > 0, prefetches);
       if ((step + 1) % kStepsBetweenPolls == 0) poll_cancellation();
     }
   }
@@ -100,21 +100,21 @@ class FilterGradient final : public Kernel {
     }
   }
 
-  Patches patches_, responses_;
+  Patches patches_, dy_;
   Filters filters_;
   int64_t block_inputs_, block_outputs_;
   int64_t input_blocks_, output_blocks_, blocks_;
   int64_t sum_stride_;
   int64_t part_pixels_, parts_;
-  const TileLeaves& tiles_ = tile_leaves();
-  const PackLeaves& packs_ = pack_leaves();
+  const TileLoops& tiles_ = tile_loops();
+  const PackLoops& packs_ = pack_loops();
 };
 
 }  // namespace
 
-std::unique_ptr<Kernel> make_filter_gradient(const Patches& patches, const Image& responses,
+std::unique_ptr<Kernel> make_filter_gradient(const Patches& patches, const Image& dy,
                                              const Filters& filters) {
-  return std::make_unique<FilterGradient>(patches, responses, filters);
+  return std::make_unique<FilterGradient>(patches, dy, filters);
 }
 
 }  // namespace popxl

@@ -9,12 +9,12 @@ namespace {
 
 // A step of the packed operand stays in L2, beside a strip of the other and the block's sums.
 constexpr int64_t kStepDepth = 576, kStepElements = 576 * 128, kStripRows = 48;
-constexpr int64_t kMostBlockRows = 384, kMostBlockColumns = 256;
-constexpr int64_t kLeastTaskWork = 1 << 18;  // multiply-adds
+constexpr int64_t kMaxBlockRows = 384, kMaxBlockColumns = 256;
+constexpr int64_t kMinTaskWork = 1 << 18;  // multiply-adds
 constexpr int64_t kPackedPerTask = 1 << 13;
 constexpr int64_t kTasksPerThread = 4;
 
-thread_local Scratch packed_scratch, strip_scratch, sum_scratch, turned_scratch;
+thread_local Scratch packed_scratch, strip_scratch, sum_scratch, transposed_scratch;
 
 // For each group, a rows x depth matrix times a depth x columns one. A step of the depth is some input
 // channels with all their taps. Only the steps affect the order of additions.
@@ -54,17 +54,17 @@ class PatchProduct : public Kernel {
   virtual void pack(Slots slots, int64_t group, Range inputs, Range columns, FloatRows panel) const = 0;
   // One step of a strip of the left operand, as float32.
   virtual Matrix strip(Slots slots, int64_t group, Range inputs, Range rows) const = 0;
-  virtual void foresee_strip(Slots slots, Range inputs, Range rows, Lookahead& lookahead) const = 0;
+  virtual void prefetch_strip(Slots slots, Range inputs, Range rows, Prefetches& prefetches) const = 0;
   // Here the columns of all groups are numbered together.
-  virtual void deliver(Slots slots, Range rows, Range columns, FloatRows sums) const = 0;
-  virtual void foresee_delivery(Slots, Range, Range, Lookahead&) const {}
+  virtual void write_result(Slots slots, Range rows, Range columns, FloatRows sums) const = 0;
+  virtual void prefetch_result(Slots, Range, Range, Prefetches&) const {}
 
   Patches patches_;
   Filters filters_;
   ImageWriter writer_;
   int64_t taps_;
-  const TileLeaves& tiles_ = tile_leaves();
-  const PackLeaves& packs_ = pack_leaves();
+  const TileLoops& tiles_ = tile_loops();
+  const PackLoops& packs_ = pack_loops();
 
  private:
   void pack_all(Slots slots, float* packed) const {
@@ -82,7 +82,7 @@ class PatchProduct : public Kernel {
 
   void cut_into_blocks() {
     const int64_t depth = std::max<int64_t>(taps_, 1) * step_inputs_;
-    const int64_t most_columns = std::clamp(kStepElements / depth, width_, kMostBlockColumns);
+    const int64_t most_columns = std::clamp(kStepElements / depth, width_, kMaxBlockColumns);
     block_columns_ = round_up(ceil_div(columns_, ceil_div(columns_, most_columns)), width_);
     column_blocks_ = ceil_div(columns_, block_columns_);
     block_groups_ = column_blocks_ > 1 ? 1 : std::clamp<int64_t>(most_columns / columns_, 1, filters_.groups);
@@ -90,9 +90,9 @@ class PatchProduct : public Kernel {
 
     const int64_t row_work = depth * steps_ * block_columns_ * block_groups_, threads = thread_count();
     const int64_t wanted = ceil_div(kTasksPerThread * threads, column_blocks_ * group_blocks_);
-    const int64_t least_rows = std::max(ceil_div(kLeastTaskWork, row_work), kStripRows);
+    const int64_t least_rows = std::max(ceil_div(kMinTaskWork, row_work), kStripRows);
     int64_t row_blocks = std::clamp<int64_t>(rows_ / least_rows, 1, wanted);
-    row_blocks = std::max(row_blocks, ceil_div(rows_, std::max(kMostBlockRows, least_rows)));
+    row_blocks = std::max(row_blocks, ceil_div(rows_, std::max(kMaxBlockRows, least_rows)));
     if (row_blocks > 1) row_blocks = round_up(row_blocks, threads);
     block_rows_ = round_up(ceil_div(rows_, row_blocks), tiles_.tile_rows);
   }
@@ -111,28 +111,28 @@ class PatchProduct : public Kernel {
       for (int64_t row = block.first; row < end; row += kStripRows) {
         const Range rows{row, std::min(kStripRows, end - row)};
         float* sums = memory + (steps_ == 1 ? 0 : (row - block.first) * stride);
-        Lookahead lookahead;
-        if (last) foresee_delivery(slots, rows, all_columns, lookahead);
-        if (filters_.groups == 1) foresee_next(slots, block, step, row + rows.count, lookahead);
+        Prefetches prefetches;
+        if (last) prefetch_result(slots, rows, all_columns, prefetches);
+        if (filters_.groups == 1) prefetch_next(slots, block, step, row + rows.count, prefetches);
         if (filters_.cache && filters_.groups == 1 && row + kStripRows >= end)
-          foresee_panels(packed, step, columns, lookahead);
+          prefetch_panels(packed, step, columns, prefetches);
         for (int64_t i = 0; depth > 0 && i < groups.count; ++i) {
           const int64_t group = groups.first + i, panel = group * panels_ + columns.first / width_;
           const Panels b{packed + panel * panel_stride_ + inputs.first * taps_ * width_, width_,
                          panel_stride_};
           tiles_.multiply({rows.count, depth, columns.count}, strip(slots, group, inputs, rows), b,
-                          {sums + i * columns.count, stride}, step > 0, lookahead);
-          lookahead.size = lookahead.lines = 0;
+                          {sums + i * columns.count, stride}, step > 0, prefetches);
+          prefetches.size = prefetches.lines = 0;
         }
-        if (last) deliver(slots, rows, all_columns, {sums, stride});
+        if (last) write_result(slots, rows, all_columns, {sums, stride});
         meter.add(rows.count * depth * all_columns.count);
       }
     }
   }
 
-  // Kept filters come from memory. This names their next step, or else the first of the next block of
+  // Cached filters come from memory. This names their next step, or else the first of the next block of
   // columns.
-  void foresee_panels(const float* packed, int64_t step, Range columns, Lookahead& lookahead) const {
+  void prefetch_panels(const float* packed, int64_t step, Range columns, Prefetches& prefetches) const {
     if (++step == steps_) {
       step = 0;
       columns = {columns.first + columns.count,
@@ -140,19 +140,19 @@ class PatchProduct : public Kernel {
     }
     const Range inputs = nth_range(step, step_inputs_, filters_.inputs);
     const FloatRows panels{const_cast<float*>(packed), panel_stride_};
-    look_ahead(lookahead, from(as_matrix(panels), columns.first / width_, inputs.first * taps_ * width_),
-               ceil_div(columns.count, width_), inputs.count * taps_ * width_);
+    add_prefetch(prefetches, from(as_matrix(panels), columns.first / width_, inputs.first * taps_ * width_),
+                 ceil_div(columns.count, width_), inputs.count * taps_ * width_);
   }
 
   // The strip from `row` on, or else the first of the next step, or of the next block.
-  void foresee_next(Slots slots, Range block, int64_t step, int64_t row, Lookahead& lookahead) const {
+  void prefetch_next(Slots slots, Range block, int64_t step, int64_t row, Prefetches& prefetches) const {
     if (row == block.first + block.count) {
       step = (step + 1) % steps_;
       if (step > 0) row = block.first;
     }
     if (row == rows_ || taps_ == 0) return;
-    foresee_strip(slots, nth_range(step, step_inputs_, filters_.inputs),
-                  {row, std::min(kStripRows, rows_ - row)}, lookahead);
+    prefetch_strip(slots, nth_range(step, step_inputs_, filters_.inputs),
+                   {row, std::min(kStripRows, rows_ - row)}, prefetches);
   }
 
   int64_t rows_, columns_;
@@ -183,16 +183,16 @@ class PatchesByFilters final : public PatchProduct {
     return patches_.view(slots, region, {strip_scratch.reserve<float>(kStripRows * stride), stride});
   }
 
-  void foresee_strip(Slots slots, Range inputs, Range rows, Lookahead& lookahead) const override {
-    patches_.foresee(slots, {rows.first, rows.count, inputs.first, inputs.count}, lookahead);
+  void prefetch_strip(Slots slots, Range inputs, Range rows, Prefetches& prefetches) const override {
+    patches_.list_prefetches(slots, {rows.first, rows.count, inputs.first, inputs.count}, prefetches);
   }
 
-  void deliver(Slots slots, Range rows, Range columns, FloatRows sums) const override {
+  void write_result(Slots slots, Range rows, Range columns, FloatRows sums) const override {
     writer_.write(slots, {rows.first, rows.count, columns.first, columns.count}, sums);
   }
 
-  void foresee_delivery(Slots slots, Range rows, Range columns, Lookahead& lookahead) const override {
-    writer_.foresee(slots, {rows.first, rows.count, columns.first, columns.count}, lookahead);
+  void prefetch_result(Slots slots, Range rows, Range columns, Prefetches& prefetches) const override {
+    writer_.list_prefetches(slots, {rows.first, rows.count, columns.first, columns.count}, prefetches);
   }
 };
 
@@ -226,31 +226,31 @@ class FiltersByPatches final : public PatchProduct {
   }
 
   Matrix weights(Slots slots, Range inputs, Range rows) const {
-    const Matrix all{filters_.storage.at(slots, 0), filters_.output_stride, 1, filters_.storage.half};
+    const Matrix all{filters_.storage.at(slots, 0), filters_.output_stride, 1, filters_.storage.dtype};
     return from(all, rows.first, inputs.first * taps_);
   }
 
   Matrix strip(Slots slots, int64_t, Range inputs, Range rows) const override {
-    if (!filters_.storage.half) return weights(slots, inputs, rows);
+    if (filters_.storage.dtype == DType::Float32) return weights(slots, inputs, rows);
     const int64_t stride = scratch_stride(inputs.count * taps_);
     const FloatRows widened{strip_scratch.reserve<float>(kStripRows * stride), stride};
     packs_.read(weights(slots, inputs, rows), rows.count, inputs.count * taps_, widened);
     return as_matrix(widened);
   }
 
-  void foresee_strip(Slots slots, Range inputs, Range rows, Lookahead& lookahead) const override {
-    look_ahead(lookahead, weights(slots, inputs, rows), rows.count, inputs.count * taps_);
+  void prefetch_strip(Slots slots, Range inputs, Range rows, Prefetches& prefetches) const override {
+    add_prefetch(prefetches, weights(slots, inputs, rows), rows.count, inputs.count * taps_);
   }
 
-  void deliver(Slots slots, Range filters, Range pixels, FloatRows sums) const override {
+  void write_result(Slots slots, Range filters, Range pixels, FloatRows sums) const override {
     const int64_t stride = scratch_stride(filters.count);
-    const FloatRows turned{turned_scratch.reserve<float>(pixels.count * stride), stride};
-    packs_.read(transposed(as_matrix(sums)), pixels.count, filters.count, turned);
-    writer_.write(slots, {pixels.first, pixels.count, filters.first, filters.count}, turned);
+    const FloatRows transposed_rows{transposed_scratch.reserve<float>(pixels.count * stride), stride};
+    packs_.read(transposed(as_matrix(sums)), pixels.count, filters.count, transposed_rows);
+    writer_.write(slots, {pixels.first, pixels.count, filters.first, filters.count}, transposed_rows);
   }
 
-  void foresee_delivery(Slots slots, Range filters, Range pixels, Lookahead& lookahead) const override {
-    writer_.foresee(slots, {pixels.first, pixels.count, filters.first, filters.count}, lookahead);
+  void prefetch_result(Slots slots, Range filters, Range pixels, Prefetches& prefetches) const override {
+    writer_.list_prefetches(slots, {pixels.first, pixels.count, filters.first, filters.count}, prefetches);
   }
 };
 

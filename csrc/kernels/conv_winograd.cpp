@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "kernels/conv.h"
-#include "kernels/winograd_leaves.h"
+#include "kernels/winograd_loops.h"
 #include "runtime/cancellation.h"
 #include "runtime/scratch.h"
 #include "runtime/thread_pool.h"
@@ -12,9 +12,9 @@ namespace popxl {
 namespace {
 
 constexpr int64_t kPositions = 16, kTaps = 9;
-constexpr int64_t kLeastChannels = 16, kMostInputs = 2048;
-// So many tiles repay transforming the filters, or reading their kept transform.
-constexpr int64_t kLeastTiles = 32, kLeastTilesIfCached = 12;
+constexpr int64_t kMinChannels = 16, kMaxInputs = 2048;
+// So many tiles repay transforming the filters, or reading their cached transform.
+constexpr int64_t kMinTiles = 32, kMinTilesIfCached = 12;
 // Filters that outgrow L2 are passed over less often, by taller strips.
 constexpr int64_t kNearFilterFloats = 64 * 1024, kShortStrip = 24, kTallStrip = 66;
 constexpr int64_t kBlockOutputs = 64;
@@ -51,7 +51,7 @@ class Winograd final : public Kernel {
     const float* transformed = filters_.arranged(slots, layout_, filter_scratch,
                                                  [&](float* target) { transform_filters(slots, target); });
     // The transforms subtract, which would turn an infinity into NaN.
-    if (!transformed[layout_.floats - 1] || !image_is_moderate(slots)) return direct_->run(slots);
+    if (!transformed[layout_.floats - 1] || !image_is_bounded(slots)) return direct_->run(slots);
     const int64_t parts = ceil_div(filters_.outputs, task_outputs_);
     parallel_for(strips_ * parts, [&](int64_t task) {
       convolve(slots, transformed, nth_range(task % strips_, strip_rows_, patches_.rows()),
@@ -60,9 +60,9 @@ class Winograd final : public Kernel {
   }
 
  private:
-  // Panels for each position, and then whether the filters are moderate.
+  // Panels for each position, and then whether the filters are bounded.
   void transform_filters(Slots slots, float* target) const {
-    std::atomic<bool> moderate = true;
+    std::atomic<bool> bounded = true;
     parallel_for(panels_, [&](int64_t panel) {
       const Range outputs = nth_range(panel, width_, filters_.outputs);
       const FloatRows taps{tap_scratch.reserve<float>(kTaps * panel_floats_), panel_floats_};
@@ -71,32 +71,32 @@ class Winograd final : public Kernel {
         packs_.read(from(filters_.matrix(slots, 0, tap), 0, outputs.first), filters_.inputs, outputs.count,
                     {taps.data + tap * taps.stride, width_});
       }
-      if (!leaves_.are_moderate(taps, kTaps, panel_floats_)) moderate = false;
-      leaves_.transform_filters(taps, panel_floats_, {target + panel * panel_floats_, position_stride_});
+      if (!loops_.are_bounded(taps, kTaps, panel_floats_)) bounded = false;
+      loops_.transform_filters(taps, panel_floats_, {target + panel * panel_floats_, position_stride_});
     });
-    target[layout_.floats - 1] = moderate;
+    target[layout_.floats - 1] = bounded;
   }
 
-  bool image_is_moderate(Slots slots) const {
+  bool image_is_bounded(Slots slots) const {
     const int64_t per_task = ceil_div(kScannedPerTask, filters_.inputs);
     const int64_t stride = pixels_.target_stride(filters_.inputs);
-    std::atomic<bool> moderate = true;
+    std::atomic<bool> bounded = true;
     parallel_for(ceil_div(pixels_.rows(), per_task), [&](int64_t task) {
       const Range rows = nth_range(task, per_task, pixels_.rows());
       const ImageRegion region{rows.first, rows.count, 0, filters_.inputs};
       const FloatRows spare{patch_scratch.reserve<float>(per_task * stride), stride};
       const Matrix view = pixels_.view(slots, region, spare);
       const FloatRows values{reinterpret_cast<float*>(view.data), view.row_stride};
-      if (!leaves_.are_moderate(values, rows.count, filters_.inputs)) moderate = false;
+      if (!loops_.are_bounded(values, rows.count, filters_.inputs)) bounded = false;
     });
-    return moderate;
+    return bounded;
   }
 
   void convolve(Slots slots, const float* transformed, Range tiles, Range outputs) const {
     const int64_t inputs = filters_.inputs, stride = patches_.target_stride(inputs);
     const FloatRows patches{patch_scratch.reserve<float>(tiles.count * stride), stride};
     patches_.read(slots, {tiles.first, tiles.count, 0, inputs}, patches);
-    leaves_.transform_patches(patches, tiles.count, inputs);
+    loops_.transform_patches(patches, tiles.count, inputs);
     for (int64_t block = 0; block * kBlockOutputs < outputs.count; ++block) {
       Range columns = nth_range(block, kBlockOutputs, outputs.count);
       columns.first += outputs.first;
@@ -104,27 +104,27 @@ class Winograd final : public Kernel {
       const FloatRows sums{sum_scratch.reserve<float>(tiles.count * sum_stride), sum_stride};
       const float* panels = transformed + columns.first / width_ * panel_floats_;
       for (int64_t position = 0; position < kPositions; ++position, panels += position_stride_) {
-        Lookahead lookahead;
+        Prefetches prefetches;
         if (layout_.floats > kNearFilterFloats && position + 1 < kPositions) {
           const FloatRows next{const_cast<float*>(panels) + position_stride_, panel_floats_};
-          look_ahead(lookahead, as_matrix(next), ceil_div(columns.count, width_), panel_floats_);
+          add_prefetch(prefetches, as_matrix(next), ceil_div(columns.count, width_), panel_floats_);
         }
         tiles_.multiply({tiles.count, inputs, columns.count}, from(as_matrix(patches), 0, position * inputs),
                         {panels, width_, panel_floats_}, {sums.data + position * columns.count, sums.stride},
-                        false, lookahead);
+                        false, prefetches);
       }
-      deliver(slots, tiles, columns, sums);
+      write_result(slots, tiles, columns, sums);
       poll_cancellation();
     }
   }
 
-  void deliver(Slots slots, Range tiles, Range outputs, FloatRows sums) const {
+  void write_result(Slots slots, Range tiles, Range outputs, FloatRows sums) const {
     const int64_t stride = scratch_stride(outputs.count), line_floats = 2 * tiles.count * stride;
     float* memory = pixel_scratch.reserve<float>(2 * line_floats);
     const FloatRows lines[] = {{memory, stride}, {memory + line_floats, stride}};
     for_each_line(tiles_of(sizes_), tiles.first, tiles.count, [&](const Line& line, int64_t done) {
-      leaves_.transform_sums({sums.data + done * sums.stride, sums.stride}, line.length, outputs.count,
-                             lines[0], lines[1]);
+      loops_.transform_sums({sums.data + done * sums.stride, sums.stride}, line.length, outputs.count,
+                            lines[0], lines[1]);
       const int64_t top = 2 * line.first[1], left = 2 * line.first[2];
       for (int64_t row = top; row < std::min(top + 2, sizes_[1]); ++row) {
         const int64_t pixel = (line.image * sizes_[1] + row) * sizes_[2] + left;
@@ -135,9 +135,9 @@ class Winograd final : public Kernel {
     });
   }
 
-  const TileLeaves& tiles_ = tile_leaves();
-  const PackLeaves& packs_ = pack_leaves();
-  const WinogradLeaves& leaves_ = winograd_leaves();
+  const TileLoops& tiles_ = tile_loops();
+  const PackLoops& packs_ = pack_loops();
+  const WinogradLoops& loops_ = winograd_loops();
   Triple sizes_;  // of the result
   Patches pixels_, patches_;
   Filters filters_;
@@ -157,9 +157,9 @@ std::unique_ptr<Kernel> try_winograd(const Image& image, const Window& window, c
   const bool applies = window.taps == Triple{1, 3, 3} && window.stride == ones && window.dilation == ones &&
                        image.sizes[0] == 1 && target.sizes[0] == 1 && filters.groups == 1;
   const int64_t tiles = target.count * volume(tiles_of(target.sizes));
-  const bool pays = std::min(filters.inputs, filters.outputs) >= kLeastChannels &&
-                    filters.inputs <= kMostInputs &&
-                    tiles >= (filters.cache ? kLeastTilesIfCached : kLeastTiles) &&
+  const bool pays = std::min(filters.inputs, filters.outputs) >= kMinChannels &&
+                    filters.inputs <= kMaxInputs &&
+                    tiles >= (filters.cache ? kMinTilesIfCached : kMinTiles) &&
                     4 * kPositions * tiles < 3 * kTaps * target.pixels();  // odd sizes waste part of a tile
   return applies && pays ? std::make_unique<Winograd>(image, window, filters, result) : nullptr;
 }

@@ -7,7 +7,7 @@
 namespace popxl {
 namespace {
 
-constexpr int64_t kMostParts = 32;
+constexpr int64_t kMaxParts = 32;
 
 thread_local Scratch tap_scratch;
 
@@ -18,7 +18,7 @@ class TapRows {
 
   int64_t size() const { return volume(weight_.sizes) * stride_; }
 
-  Partner partner(float* rows) const {
+  SecondOperand second(float* rows) const {
     const int64_t bytes = stride_ * sizeof(float);
     const Triple& taps = weight_.sizes;
     return {reinterpret_cast<char*>(rows), 0, {}, {taps[1] * taps[2] * bytes, taps[2] * bytes, bytes}};
@@ -42,28 +42,28 @@ class TapRows {
     const Triple& strides = weight_.strides;
     for_each_line(weight_.sizes, 0, volume(weight_.sizes), [&](const Line& line, int64_t tap) {
       char* first = weight_.at(slots, line.first[0] * strides[0] + line.first[1] * strides[1]);
-      use(Matrix{first, strides[2], weight_.image_stride, weight_.half},
+      use(Matrix{first, strides[2], weight_.image_stride, weight_.dtype},
           FloatRows{rows + tap * stride_, stride_});
     });
   }
 
   Image weight_;
   int64_t stride_;
-  const PackLeaves& packs_ = pack_leaves();
+  const PackLoops& packs_ = pack_loops();
 };
 
 class Depthwise final : public Kernel {
  public:
   Depthwise(const Image& source, const Image& weight, const Window& window, Direction direction,
             const MapSpec& result)
-      : walk_(ChannelwiseOp::Weighted, source, window, direction, Image(result.inputs[0]).sizes),
+      : walk_(ChannelwiseOp::Convolve, source, window, direction, Image(result.inputs[0]).sizes),
         weight_(weight),
         writer_(result) {}
 
   void run(Slots slots) const override {
     float* rows = tap_scratch.reserve<float>(weight_.size());
     weight_.read(slots, rows);
-    walk_.run(slots, weight_.partner(rows), writer_);
+    walk_.run(slots, weight_.second(rows), writer_);
   }
 
  private:
@@ -76,10 +76,10 @@ class Depthwise final : public Kernel {
 class DepthwiseGradient final : public Kernel {
  public:
   DepthwiseGradient(const Image& x, const Image& dy, const Window& window, const Image& weight)
-      : walk_(ChannelwiseOp::Accumulate, x, window, Direction::Forward, dy.sizes, dy),
+      : walk_(ChannelwiseOp::WeightGrad, x, window, Direction::Forward, dy.sizes, dy),
         weight_(weight),
         pixels_(dy.pixels()),
-        part_pixels_(std::max(walk_.task_pixels(), ceil_div(pixels_, kMostParts))) {}
+        part_pixels_(std::max(walk_.task_pixels(), ceil_div(pixels_, kMaxParts))) {}
 
   void run(Slots slots) const override {
     const int64_t parts = ceil_div(pixels_, part_pixels_), size = weight_.size();
@@ -90,7 +90,7 @@ class DepthwiseGradient final : public Kernel {
       for (int64_t done = 0; done < part.count; done += walk_.task_pixels()) {
         if (done > 0) poll_cancellation();
         const Range piece{part.first + done, std::min(walk_.task_pixels(), part.count - done)};
-        walk_.run(slots, weight_.partner(partials + index * size), piece, {});
+        walk_.run(slots, weight_.second(partials + index * size), piece, {});
       }
     });
     packs_.add_up(partials, size, parts, size);
@@ -101,7 +101,7 @@ class DepthwiseGradient final : public Kernel {
   ChannelwiseWalk walk_;
   TapRows weight_;
   int64_t pixels_, part_pixels_;
-  const PackLeaves& packs_ = pack_leaves();
+  const PackLoops& packs_ = pack_loops();
 };
 
 }  // namespace

@@ -13,18 +13,18 @@ thread_local Scratch a_scratch, b_scratch, c_scratch;
 
 }  // namespace
 
-void look_ahead(Lookahead& lookahead, const Matrix& matrix, int64_t rows, int64_t columns) {
+void add_prefetch(Prefetches& prefetches, const Matrix& matrix, int64_t rows, int64_t columns) {
   if (matrix.column_stride != 1) {
-    if (matrix.row_stride == 1) look_ahead(lookahead, transposed(matrix), columns, rows);
+    if (matrix.row_stride == 1) add_prefetch(prefetches, transposed(matrix), columns, rows);
     return;
   }
-  if (rows < 1 || columns < 1 || lookahead.size == Lookahead::kCapacity) return;
+  if (rows < 1 || columns < 1 || prefetches.size == Prefetches::kCapacity) return;
   if (matrix.row_stride == columns) columns *= std::exchange(rows, 1);
   const uintptr_t address = reinterpret_cast<uintptr_t>(matrix.data);
-  const int64_t bytes = address % Lookahead::kLineBytes + columns * element_size(matrix);
-  const int64_t lines = ceil_div(bytes, Lookahead::kLineBytes);
-  lookahead.areas[lookahead.size++] = {address, matrix.row_stride * element_size(matrix), rows, lines};
-  lookahead.lines += rows * lines;
+  const int64_t bytes = address % Prefetches::kLineBytes + columns * element_size(matrix);
+  const int64_t lines = ceil_div(bytes, Prefetches::kLineBytes);
+  prefetches.areas[prefetches.size++] = {address, matrix.row_stride * element_size(matrix), rows, lines};
+  prefetches.lines += rows * lines;
 }
 
 int64_t packed_floats(int64_t depth, int64_t columns, int64_t panel_width) {
@@ -32,65 +32,66 @@ int64_t packed_floats(int64_t depth, int64_t columns, int64_t panel_width) {
 }
 
 Matrix packed_matrix(const float* packed, int64_t depth, int64_t panel_width) {
-  return {reinterpret_cast<char*>(const_cast<float*>(packed)), panel_width, depth | 1, false};
+  return {reinterpret_cast<char*>(const_cast<float*>(packed)), panel_width, depth | 1};
 }
 
-void BlockMultiplier::multiply(const Factors& block, const Factors& next, FloatRows c) const {
+void BlockMultiplier::multiply(const BlockOperands& block, const BlockOperands& next, FloatRows c) const {
   sweep(block, next, c, nullptr);
 }
 
-void BlockMultiplier::multiply(const Factors& block, const Factors& next, const StripSink& sink) const {
+void BlockMultiplier::multiply(const BlockOperands& block, const BlockOperands& next,
+                               const StripSink& sink) const {
   const Extents& size = block.size;
-  const int64_t rows = size.depth <= recipe_.depth_step ? std::min(size.rows, recipe_.strip_rows) : size.rows;
+  const int64_t rows = size.depth <= config_.depth_step ? std::min(size.rows, config_.strip_rows) : size.rows;
   const int64_t stride = scratch_stride(size.columns);
   sweep(block, next, {c_scratch.reserve<float>(rows * stride), stride}, &sink);
 }
 
-void BlockMultiplier::sweep(const Factors& block, const Factors& next, FloatRows c,
+void BlockMultiplier::sweep(const BlockOperands& block, const BlockOperands& next, FloatRows c,
                             const StripSink* sink) const {
   const Extents& size = block.size;
   // Strips that are finished in one step can all use the same memory.
-  const bool reuse_strip = sink && size.depth <= recipe_.depth_step;
+  const bool reuse_strip = sink && size.depth <= config_.depth_step;
   WorkMeter meter(kPollMultiplyAdds);
-  for (int64_t k = 0; k < size.depth; k += recipe_.depth_step) {
-    const Factors step = step_at(block, k);
+  for (int64_t k = 0; k < size.depth; k += config_.depth_step) {
+    const BlockOperands step = step_at(block, k);
     const int64_t depth = step.size.depth;
     const bool last = k + depth == size.depth;
-    const Slab slab = prepare_b(step.b, depth, size.columns);
-    for (int64_t row = 0; row < size.rows; row += recipe_.strip_rows) {
-      const int64_t rows = std::min(recipe_.strip_rows, size.rows - row);
-      Lookahead lookahead;
-      if (recipe_.prefetch) {
-        foresee(step, last ? step_at(next, 0) : step_at(block, k + depth), row, lookahead);
-        if (sink && last) sink->foresee(row, rows, lookahead);
+    const StepOfB b = prepare_b(step.b, depth, size.columns);
+    for (int64_t row = 0; row < size.rows; row += config_.strip_rows) {
+      const int64_t rows = std::min(config_.strip_rows, size.rows - row);
+      Prefetches prefetches;
+      if (config_.prefetch) {
+        list_prefetches(step, last ? step_at(next, 0) : step_at(block, k + depth), row, prefetches);
+        if (sink && last) sink->list_prefetches(row, rows, prefetches);
       }
       const Matrix a = prepare_a(from(step.a, row, 0), rows, depth);
       const FloatRows strip{c.data + (reuse_strip ? 0 : row * c.stride), c.stride};
-      multiply_strip({rows, depth, size.columns}, a, slab, strip, k > 0, lookahead);
+      multiply_strip({rows, depth, size.columns}, a, b, strip, k > 0, prefetches);
       if (sink && last) sink->take(row, rows, strip);
     }
     meter.add(size.rows * depth * size.columns);
   }
 }
 
-Factors BlockMultiplier::step_at(const Factors& block, int64_t k) const {
-  const int64_t depth = std::min(recipe_.depth_step, block.size.depth - k);
+BlockOperands BlockMultiplier::step_at(const BlockOperands& block, int64_t k) const {
+  const int64_t depth = std::min(config_.depth_step, block.size.depth - k);
   return {{block.size.rows, depth, block.size.columns}, from(block.a, 0, k), from(block.b, k, 0)};
 }
 
 // While a strip is multiplied, the next strip of a is fetched, and this strip's share of the next step of b.
-void BlockMultiplier::foresee(const Factors& step, const Factors& next_step, int64_t row,
-                              Lookahead& lookahead) const {
-  const int64_t end = std::min(row + recipe_.strip_rows, step.size.rows);
-  const Factors& owner = end < step.size.rows ? step : next_step;
+void BlockMultiplier::list_prefetches(const BlockOperands& step, const BlockOperands& next_step, int64_t row,
+                                      Prefetches& prefetches) const {
+  const int64_t end = std::min(row + config_.strip_rows, step.size.rows);
+  const BlockOperands& owner = end < step.size.rows ? step : next_step;
   const int64_t next_row = end < step.size.rows ? end : 0;
-  look_ahead(lookahead, from(owner.a, next_row, 0), std::min(recipe_.strip_rows, owner.size.rows - next_row),
-             owner.size.depth);
+  add_prefetch(prefetches, from(owner.a, next_row, 0),
+               std::min(config_.strip_rows, owner.size.rows - next_row), owner.size.depth);
 
   Matrix b = next_step.b;
   int64_t runs = next_step.size.depth, length = next_step.size.columns;
-  if (recipe_.b_is_packed) {
-    b = {b.data, b.column_stride * tiles_.panel_width, 1, false};
+  if (config_.b_is_packed) {
+    b = {b.data, b.column_stride * tiles_.panel_width, 1};
     runs = ceil_div(next_step.size.columns, tiles_.panel_width);
     length = next_step.size.depth * tiles_.panel_width;
   } else if (b.column_stride != 1) {
@@ -98,18 +99,18 @@ void BlockMultiplier::foresee(const Factors& step, const Factors& next_step, int
     std::swap(runs, length);
   }
   const int64_t first = runs * row / step.size.rows;
-  look_ahead(lookahead, from(b, first, 0), runs * end / step.size.rows - first, length);
+  add_prefetch(prefetches, from(b, first, 0), runs * end / step.size.rows - first, length);
 }
 
-BlockMultiplier::Slab BlockMultiplier::prepare_b(const Matrix& b, int64_t depth, int64_t columns) const {
-  if (recipe_.b_is_packed) {
+BlockMultiplier::StepOfB BlockMultiplier::prepare_b(const Matrix& b, int64_t depth, int64_t columns) const {
+  if (config_.b_is_packed) {
     return {b, 0, {reinterpret_cast<const float*>(b.data), b.row_stride, b.column_stride * b.row_stride}};
   }
-  if (recipe_.method != GemmMethod::Tiles || (!recipe_.pack_b && columns % tiles_.lanes == 0)) {
+  if (config_.method != GemmMethod::Tiles || (!config_.pack_b && columns % tiles_.lanes == 0)) {
     return {b, columns, {}};
   }
   // The micro-kernel loads whole vectors, so a ragged last panel is always packed.
-  const int64_t direct = recipe_.pack_b ? 0 : columns - columns % tiles_.panel_width;
+  const int64_t direct = config_.pack_b ? 0 : columns - columns % tiles_.panel_width;
   const int64_t width = std::min<int64_t>(tiles_.panel_width, round_up(columns - direct, tiles_.lanes));
   const int64_t panel_stride = scratch_stride(depth * width);
   float* panels = b_scratch.reserve<float>(ceil_div(columns - direct, width) * panel_stride);
@@ -118,28 +119,28 @@ BlockMultiplier::Slab BlockMultiplier::prepare_b(const Matrix& b, int64_t depth,
 }
 
 Matrix BlockMultiplier::prepare_a(const Matrix& a, int64_t rows, int64_t depth) const {
-  if (!recipe_.pack_a) return a;
+  if (!config_.pack_a) return a;
   const int64_t stride = scratch_stride(depth);
   const FloatRows packed{a_scratch.reserve<float>(rows * stride), stride};
   packs_.read(a, rows, depth, packed);
   return as_matrix(packed);
 }
 
-void BlockMultiplier::multiply_strip(const Extents& size, const Matrix& a, const Slab& b, FloatRows c,
-                                     bool add, const Lookahead& lookahead) const {
-  if (recipe_.method != GemmMethod::Tiles) {
-    const auto leaf = recipe_.method == GemmMethod::CombineRows ? thin_.combine_rows : thin_.dot_columns;
-    return leaf(size, {reinterpret_cast<float*>(a.data), a.row_stride}, b.source, c, add);
+void BlockMultiplier::multiply_strip(const Extents& size, const Matrix& a, const StepOfB& b, FloatRows c,
+                                     bool add, const Prefetches& prefetches) const {
+  if (config_.method != GemmMethod::Tiles) {
+    const auto loop = config_.method == GemmMethod::CombineRows ? thin_.combine_rows : thin_.dot_columns;
+    return loop(size, {reinterpret_cast<float*>(a.data), a.row_stride}, b.source, c, add);
   }
   const int64_t direct = b.direct_columns;
   if (direct > 0) {
     const Panels in_place{reinterpret_cast<const float*>(b.source.data), b.source.row_stride,
                           tiles_.panel_width};
-    tiles_.multiply({size.rows, size.depth, direct}, a, in_place, c, add, lookahead);
+    tiles_.multiply({size.rows, size.depth, direct}, a, in_place, c, add, prefetches);
   }
   if (direct < size.columns) {
     tiles_.multiply({size.rows, size.depth, size.columns - direct}, a, b.packed, {c.data + direct, c.stride},
-                    add, direct > 0 ? Lookahead() : lookahead);
+                    add, direct > 0 ? Prefetches() : prefetches);
   }
 }
 

@@ -1,12 +1,13 @@
 // Computes one block of a float32 matrix product on the calling thread.
 #pragma once
 
-#include "kernels/gemm_leaves.h"
+#include "kernels/gemm_loops.h"
 #include "kernels/strided.h"
 
 namespace popxl {
 
-inline int64_t element_size(const Matrix& matrix) { return matrix.half ? 2 : 4; }
+inline int64_t element_size(const Matrix& matrix) { return size_of(matrix.dtype); }
+inline bool is_float32(const Matrix& matrix) { return matrix.dtype == DType::Float32; }
 
 // The part of a matrix that starts at an element.
 inline Matrix from(Matrix matrix, int64_t row, int64_t column) {
@@ -15,21 +16,19 @@ inline Matrix from(Matrix matrix, int64_t row, int64_t column) {
 }
 
 inline Matrix transposed(const Matrix& matrix) {
-  return {matrix.data, matrix.column_stride, matrix.row_stride, matrix.half};
+  return {matrix.data, matrix.column_stride, matrix.row_stride, matrix.dtype};
 }
 
-inline Matrix as_matrix(FloatRows rows) {
-  return {reinterpret_cast<char*>(rows.data), rows.stride, 1, false};
-}
+inline Matrix as_matrix(FloatRows rows) { return {reinterpret_cast<char*>(rows.data), rows.stride, 1}; }
 
 // A row stride for scratch: whole cache lines, and an odd number so that rows fall into different cache sets.
 inline int64_t scratch_stride(int64_t columns) { return (ceil_div(columns, 16) | 1) * 16; }
 
 // Adds a block to what is fetched ahead, if there is room and its rows or its columns are contiguous.
-void look_ahead(Lookahead& lookahead, const Matrix& matrix, int64_t rows, int64_t columns);
+void add_prefetch(Prefetches& prefetches, const Matrix& matrix, int64_t rows, int64_t columns);
 
 // The operands of a block.
-struct Factors {
+struct BlockOperands {
   Extents size;
   Matrix a;
   Matrix b;
@@ -38,7 +37,7 @@ struct Factors {
 enum class GemmMethod { Tiles, CombineRows, DotColumns };
 
 // How a block is computed. Only `method` and `depth_step` affect the order of additions.
-struct BlockRecipe {
+struct BlockConfig {
   GemmMethod method;
   bool pack_a;
   bool pack_b;
@@ -54,7 +53,7 @@ class StripSink {
  public:
   virtual void take(int64_t row, int64_t rows, FloatRows values) const = 0;
   // Names the memory that taking these rows will read.
-  virtual void foresee(int64_t row, int64_t rows, Lookahead& lookahead) const = 0;
+  virtual void list_prefetches(int64_t row, int64_t rows, Prefetches& prefetches) const = 0;
 
  protected:
   ~StripSink() = default;
@@ -62,38 +61,39 @@ class StripSink {
 
 // How many floats all of b takes as panels.
 int64_t packed_floats(int64_t depth, int64_t columns, int64_t panel_width);
-// That memory as the b of a recipe with `b_is_packed`.
+// That memory as the b of a config with `b_is_packed`.
 Matrix packed_matrix(const float* packed, int64_t depth, int64_t panel_width);
 
 // For each step of the depth it packs b, which then stays in L2, and passes a over it in strips of rows.
 class BlockMultiplier {
  public:
-  explicit BlockMultiplier(const BlockRecipe& recipe) : recipe_(recipe) {}
+  explicit BlockMultiplier(const BlockConfig& config) : config_(config) {}
 
   // The block's extents are at least 1. `next` is the block that is likely to follow, or has no rows.
-  void multiply(const Factors& block, const Factors& next, FloatRows c) const;
-  void multiply(const Factors& block, const Factors& next, const StripSink& sink) const;
+  void multiply(const BlockOperands& block, const BlockOperands& next, FloatRows c) const;
+  void multiply(const BlockOperands& block, const BlockOperands& next, const StripSink& sink) const;
 
  private:
   // One step of b. The first `direct_columns` are read where they lie, and the rest from `packed`.
-  struct Slab {
+  struct StepOfB {
     Matrix source;
     int64_t direct_columns;
     Panels packed;
   };
 
-  void sweep(const Factors& block, const Factors& next, FloatRows c, const StripSink* sink) const;
-  Factors step_at(const Factors& block, int64_t k) const;
-  void foresee(const Factors& step, const Factors& next_step, int64_t row, Lookahead& lookahead) const;
-  Slab prepare_b(const Matrix& b, int64_t depth, int64_t columns) const;
+  void sweep(const BlockOperands& block, const BlockOperands& next, FloatRows c, const StripSink* sink) const;
+  BlockOperands step_at(const BlockOperands& block, int64_t k) const;
+  void list_prefetches(const BlockOperands& step, const BlockOperands& next_step, int64_t row,
+                       Prefetches& prefetches) const;
+  StepOfB prepare_b(const Matrix& b, int64_t depth, int64_t columns) const;
   Matrix prepare_a(const Matrix& a, int64_t rows, int64_t depth) const;
-  void multiply_strip(const Extents& size, const Matrix& a, const Slab& b, FloatRows c, bool add,
-                      const Lookahead& lookahead) const;
+  void multiply_strip(const Extents& size, const Matrix& a, const StepOfB& b, FloatRows c, bool add,
+                      const Prefetches& prefetches) const;
 
-  BlockRecipe recipe_;
-  const TileLeaves& tiles_ = tile_leaves();
-  const ThinLeaves& thin_ = thin_leaves();
-  const PackLeaves& packs_ = pack_leaves();
+  BlockConfig config_;
+  const TileLoops& tiles_ = tile_loops();
+  const ThinLoops& thin_ = thin_loops();
+  const PackLoops& packs_ = pack_loops();
 };
 
 }  // namespace popxl

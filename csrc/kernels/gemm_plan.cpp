@@ -17,7 +17,7 @@ constexpr double kTaskCost = 4e6;       // smaller blocks are grouped up to this
 constexpr int64_t kTasksPerThread = 8;  // with this many, uneven shares matter little
 
 // Blocking for the micro-kernel.
-constexpr int64_t kSlabFloats = 64 * 1024;     // a step of b, which takes at most half of L2
+constexpr int64_t kStepFloats = 64 * 1024;     // a step of b, which takes at most half of L2
 constexpr int64_t kCompactFloats = 16 * 1024;  // an operand that spans no more is read where it lies
 constexpr int64_t kBlockSide = 1024;
 constexpr int64_t kPackedDepth = 256, kShortDepth = 16;
@@ -37,9 +37,9 @@ int64_t even_piece(int64_t total, int64_t limit, int64_t unit) {
 }
 
 // Whole tiles, and whole vectors for transposing. No more, so that what an epilogue streams fits L2 too.
-int64_t strip_rows() { return std::lcm(tile_leaves().tile_rows, std::max(8, tile_leaves().lanes)); }
+int64_t strip_rows() { return std::lcm(tile_loops().tile_rows, std::max(8, tile_loops().lanes)); }
 
-double padded(int64_t extent) { return round_up(extent, tile_leaves().lanes); }
+double padded(int64_t extent) { return round_up(extent, tile_loops().lanes); }
 
 double move_cost(const Matrix& matrix, int64_t rows, int64_t columns) {
   if (matrix.column_stride == 1) return kCopyCost * rows * padded(columns);
@@ -52,7 +52,8 @@ bool compact(int64_t count, int64_t stride) { return std::abs(stride) <= kCompac
 
 bool must_pack_a(const GemmProblem& problem, GemmMethod method) {
   const Matrix& a = problem.a;
-  if (a.half || a.column_stride == 1) return a.half;
+  if (!is_float32(a)) return true;
+  if (a.column_stride == 1) return false;
   return method != GemmMethod::Tiles || !compact(std::min(problem.size.depth, kPackedDepth), a.column_stride);
 }
 
@@ -60,27 +61,29 @@ bool b_is_compact(const GemmProblem& problem) {
   return compact(std::min(problem.size.depth, kPackedDepth), problem.b.row_stride);
 }
 
-// Widening a float16 b doubles what is read from memory, which only many rows hide.
-bool can_keep_b(const GemmProblem& problem) {
-  return problem.steady_b && problem.batches == 1 && (!problem.b.half || problem.size.rows > 2 * kFewRows);
+// Widening a 16-bit b doubles what is read from memory, which only many rows hide.
+bool can_cache_b(const GemmProblem& problem) {
+  return problem.read_only_b && problem.batches == 1 &&
+         (is_float32(problem.b) || problem.size.rows > 2 * kFewRows);
 }
 
 // Few rows cannot repay packing a large row-major b. They take it in wide, short steps, as it lies in memory.
 bool streams_b(const GemmProblem& problem) {
   return problem.size.rows <= kFewRows && problem.b.column_stride == 1 && !b_is_compact(problem) &&
-         !can_keep_b(problem);
+         !can_cache_b(problem);
 }
 
 bool must_pack_b(const GemmProblem& problem, GemmMethod method) {
   if (method != GemmMethod::Tiles) return false;
-  return problem.b.half || problem.b.column_stride != 1 || !(b_is_compact(problem) || streams_b(problem));
+  return !is_float32(problem.b) || problem.b.column_stride != 1 ||
+         !(b_is_compact(problem) || streams_b(problem));
 }
 
 // A longer step passes over the product less often, but narrows the block, and a is packed for every block.
 int64_t longest_step(const GemmProblem& problem, GemmMethod method) {
   if (method != GemmMethod::Tiles) return kThinDepth;
   if (streams_b(problem)) return kShortDepth;
-  if (problem.a.half || problem.a.column_stride != 1) return kPackedDepth;
+  if (!is_float32(problem.a) || problem.a.column_stride != 1) return kPackedDepth;
   return (problem.size.columns <= kNarrowColumns ? 4 : 2) * kPackedDepth;
 }
 
@@ -92,7 +95,7 @@ bool applies(const GemmProblem& problem, GemmMethod method) {
 }
 
 double arithmetic_cost(const Extents& size, GemmMethod method) {
-  const double rows = size.rows, lanes = tile_leaves().lanes;
+  const double rows = size.rows, lanes = tile_loops().lanes;
   if (method == GemmMethod::DotColumns) return rows * size.columns * (1.1 * padded(size.depth) + 5 * lanes);
   if (method == GemmMethod::CombineRows) return 1.3 * rows * size.depth * padded(size.columns);
   // A tile with few sums waits for the adder, and one that is a single vector wide waits for loads.
@@ -106,8 +109,8 @@ double cost(const GemmProblem& problem, GemmMethod method) {
   const auto [rows, depth, columns] = problem.size;
   double total = kBlockCost + arithmetic_cost(problem.size, method) + move_cost(problem.c, rows, columns);
   if (must_pack_a(problem, method))
-    total += move_cost(problem.a, rows, depth) * ceil_div(columns, kSlabFloats / kPackedDepth);
-  // This counts a b that is kept too: where another method is nearly as fast, it saves that memory.
+    total += move_cost(problem.a, rows, depth) * ceil_div(columns, kStepFloats / kPackedDepth);
+  // This counts a b that is cached too: where another method is nearly as fast, it saves that memory.
   if (must_pack_b(problem, method)) total += move_cost(problem.b, depth, columns);
   return total;
 }
@@ -124,14 +127,14 @@ int64_t part_depth(const GemmProblem& problem, GemmMethod method, double total_c
 }
 
 // The largest block that suits the caches.
-Extents largest_block(const GemmProblem& problem, const BlockRecipe& recipe, int64_t depth) {
+Extents largest_block(const GemmProblem& problem, const BlockConfig& config, int64_t depth) {
   const Extents& size = problem.size;
-  const TileLeaves& tiles = tile_leaves();
+  const TileLoops& tiles = tile_loops();
   int64_t columns = kThinColumns;
-  if (recipe.method == GemmMethod::DotColumns)
+  if (config.method == GemmMethod::DotColumns)
     columns = std::clamp<int64_t>(kThinFloats / depth, 64, columns);
-  if (recipe.method == GemmMethod::Tiles && !streams_b(problem))
-    columns = std::min<int64_t>(kSlabFloats / recipe.depth_step, kBlockSide);
+  if (config.method == GemmMethod::Tiles && !streams_b(problem))
+    columns = std::min<int64_t>(kStepFloats / config.depth_step, kBlockSide);
   return {even_piece(size.rows, kBlockSide, tiles.tile_rows), depth,
           even_piece(size.columns, columns, tiles.panel_width)};
 }
@@ -144,7 +147,7 @@ int64_t count_blocks(const GemmProblem& problem, const Extents& block) {
 
 // Shrinks the block until the threads get even shares.
 Extents share_out(const GemmProblem& problem, GemmMethod method, Extents block, int64_t threads) {
-  const TileLeaves& tiles = tile_leaves();
+  const TileLoops& tiles = tile_loops();
   const Extents& size = problem.size;
   const auto shrunk = [](int64_t total, int64_t piece, int64_t unit) {
     return std::min(round_up(ceil_div(total, ceil_div(total, piece) + 1), unit),
@@ -179,21 +182,21 @@ GemmPlan plan_with(const GemmProblem& problem, bool transpose, GemmMethod method
   const double total_cost = problem.batches * (cost(problem, method) + kFetchCost * fetched);
   const int64_t depth = part_depth(problem, method, total_cost);
   const int64_t depth_step = even_piece(depth, longest_step(problem, method), 16);
-  const BlockRecipe recipe{
+  const BlockConfig config{
       .method = method,
       .pack_a = must_pack_a(problem, method),
       .pack_b = must_pack_b(problem, method),
       .prefetch = method == GemmMethod::Tiles &&
-                  (cost(problem, method) >= kSerialCost || problem.batches * fetched > 4 * kSlabFloats),
+                  (cost(problem, method) >= kSerialCost || problem.batches * fetched > 4 * kStepFloats),
       .depth_step = depth_step,
       .strip_rows = strip_rows()};
 
   const int64_t useful_threads = std::clamp<double>(2 * total_cost / kSerialCost, 1, threads);
-  const Extents block = share_out(problem, method, largest_block(problem, recipe, depth), useful_threads);
+  const Extents block = share_out(problem, method, largest_block(problem, config, depth), useful_threads);
   const int64_t blocks = count_blocks(problem, block);
   const int64_t tasks = std::clamp<double>(total_cost / kTaskCost, 1, blocks);
-  return {transpose, recipe, block, ceil_div(blocks, round_up(tasks, useful_threads)),
-          recipe.pack_b && can_keep_b(problem)};
+  return {transpose, config, block, ceil_div(blocks, round_up(tasks, useful_threads)),
+          config.pack_b && can_cache_b(problem)};
 }
 
 }  // namespace
@@ -201,7 +204,7 @@ GemmPlan plan_with(const GemmProblem& problem, bool transpose, GemmMethod method
 GemmProblem transposed(const GemmProblem& problem) {
   const auto [rows, depth, columns] = problem.size;
   return {problem.batches,       {columns, depth, rows}, transposed(problem.b), transposed(problem.a),
-          transposed(problem.c), problem.steady_b,       problem.steady_a};
+          transposed(problem.c), problem.read_only_b,    problem.read_only_a};
 }
 
 GemmPlan plan_gemm(const GemmProblem& problem, int threads) {

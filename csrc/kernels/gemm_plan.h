@@ -12,7 +12,7 @@ struct GemmProblem {
   Matrix a;
   Matrix b;
   Matrix c;
-  bool steady_a = false, steady_b = false;  // whether a packed copy would stay valid from run to run
+  bool read_only_a = false, read_only_b = false;  // whether a packed copy would stay valid from run to run
 };
 
 // The problem whose product is the transpose of this one's.
@@ -20,10 +20,10 @@ GemmProblem transposed(const GemmProblem& problem);
 
 struct GemmPlan {
   bool transpose;  // if set, the rest describes the transposed problem
-  BlockRecipe recipe;
+  BlockConfig config;
   Extents block;  // a depth below the problem's gives partial products, to be added up
   int64_t blocks_per_task;
-  bool keep_b;  // whether to keep all of b packed
+  bool cache_b;  // whether to put all of b in the packed-weight cache
 };
 
 // The thread count affects only the block's rows and columns, and so no result.

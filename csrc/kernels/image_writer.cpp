@@ -60,7 +60,7 @@ MapSpec subsampled(MapSpec map, const Triple& first, const Triple& step) {
 ImageWriter::ImageWriter(MapSpec map)
     : map_(with_merged_pixels(std::move(map))), block_map_(map_), rows_(rows_of(map_.inputs[0])) {
   for (const Operand* operand : operands_of(map_)) {
-    if (operand->slot != kIndexSlot && is_vector_float(operand->dtype) && operand->strides.back() == 1 &&
+    if (operand->slot != kIndexSlot && is_in(operand->dtype, kVectorFloat) && operand->strides.back() == 1 &&
         operand->strides.end()[-2] != 0) {
       streamed_.push_back(*operand);
     }
@@ -76,13 +76,13 @@ void ImageWriter::write(Slots slots, const ImageRegion& region, FloatRows values
   }
 }
 
-void ImageWriter::foresee(Slots slots, const ImageRegion& region, Lookahead& lookahead) const {
+void ImageWriter::list_prefetches(Slots slots, const ImageRegion& region, Prefetches& prefetches) const {
   const int64_t batch = region.pixel / rows_, row = region.pixel % rows_;
   for (const Operand& operand : streamed_) {
     const Matrix matrix{batch_data(operand, slots, size_of(operand.dtype), batch), operand.strides.end()[-2],
-                        1, operand.dtype == DType::Float16};
-    look_ahead(lookahead, from(matrix, row, region.channel), std::min(region.pixels, rows_ - row),
-               region.channels);
+                        1, operand.dtype};
+    add_prefetch(prefetches, from(matrix, row, region.channel), std::min(region.pixels, rows_ - row),
+                 region.channels);
   }
 }
 

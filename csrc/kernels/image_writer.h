@@ -20,7 +20,7 @@ class ImageWriter {
   void write(Slots slots, const ImageRegion& region, FloatRows values) const;
 
   // Names the memory that writing a region will touch.
-  void foresee(Slots slots, const ImageRegion& region, Lookahead& lookahead) const;
+  void list_prefetches(Slots slots, const ImageRegion& region, Prefetches& prefetches) const;
 
  private:
   MapSpec map_;  // with as few pixel axes as its strides allow

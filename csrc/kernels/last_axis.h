@@ -22,7 +22,7 @@ class RowPairs {
     int64_t y_length, y_step, y_pitch;
   };
 
-  static constexpr int64_t kMostRows = 256;  // in a group
+  static constexpr int64_t kMaxRows = 256;  // in a group
 
   // `cost` is the work per element of x, in cheap elements. Groups hold `least_rows` where they can.
   RowPairs(const KernelSpec& spec, int64_t cost, int64_t least_rows = 1) {
@@ -42,7 +42,7 @@ class RowPairs {
     shape_ = {along.extent,    along.strides[0], across.strides[0],
               y_.shape.back(), along.strides[1], across.strides[1]};
     const int64_t row_cost = std::max<int64_t>(along.extent, 1) * cost;
-    const int64_t rows = std::clamp(kTaskElements / row_cost, least_rows, kMostRows);
+    const int64_t rows = std::clamp(kTaskElements / row_cost, least_rows, kMaxRows);
     tiles_ = Tiles<2>(outer, Tiles<2>::single_row(), {across, rows}, row_cost, has_distinct_elements(y_));
   }
 

@@ -5,7 +5,7 @@
 namespace popxl::lookup {
 namespace {
 
-constexpr int64_t kMostPositions = 256;  // in a block
+constexpr int64_t kMaxPositions = 256;  // in a block
 
 bool counts_upwards(const int64_t* positions, int64_t count) {
   for (int64_t i = 1; i < count; ++i) {
@@ -16,14 +16,10 @@ bool counts_upwards(const int64_t* positions, int64_t count) {
 
 }  // namespace
 
-ReadIndices reader_for(DType dtype) {
-  require(dtype >= DType::Int8 && dtype <= DType::UInt64, "indices must be integers");
-  return lookup_loops().read_indices[static_cast<int>(dtype) - static_cast<int>(DType::Int8)];
-}
-
 Axes Operands::checked_axes() const {
   require(dense.dtype == table.dtype && dense.rank() == table.rank(),
           "the data must have one dtype and rank");
+  require(is_in(indices.dtype, kInteger), "indices must be integers");
   require(axis >= 0 && axis < dense.rank(), "axis is out of range");
   require(indices.shape == dense.shape, "there must be one index for each element that moves");
   Axes axes = axes_of({&dense, &indices, &table});
@@ -45,7 +41,7 @@ Mover::Mover(const Operands& operands, const Axis& rows, const Axis& columns, co
       index_size_(size_of(operands.indices.dtype)),
       index_stride_(rows.strides[kIndices]),
       limit_(operands.table.shape[operands.axis]),
-      read_(reader_for(operands.indices.dtype)) {
+      read_(index_reader(operands.indices.dtype)) {
   const int64_t dense_row = rows.strides[kDense], dense_column = columns.strides[kDense];
   const int64_t table_row = rows.strides[kTable], table_column = columns.strides[kTable];
   const int64_t table_axis = operands.table.strides[operands.axis];
@@ -59,14 +55,14 @@ Mover::Mover(const Operands& operands, const Axis& rows, const Axis& columns, co
 std::pair<int64_t, int64_t> Mover::block_shape(int64_t rows, int64_t columns) const {
   if (by_runs_) {
     const int64_t width = std::clamp<int64_t>(columns, 1, kTaskElements);
-    return {std::min(kMostPositions, kTaskElements / width), width};
+    return {std::min(kMaxPositions, kTaskElements / width), width};
   }
-  const int64_t height = std::clamp<int64_t>(rows, 1, kMostPositions);
-  return {height, std::min(kMostPositions, kTaskElements / cost() / height)};
+  const int64_t height = std::clamp<int64_t>(rows, 1, kMaxPositions);
+  return {height, std::min(kMaxPositions, kTaskElements / cost() / height)};
 }
 
 void Mover::move(Slots slots, const Tile<kOperands>& tile) const {
-  int64_t positions[kMostPositions];
+  int64_t positions[kMaxPositions];
   read_(positions, operands_.indices.data(slots) + tile.offsets[kIndices] * index_size_, index_stride_,
         tile.rows, limit_);
   const LookupBlock block{operands_.dense.data(slots) + tile.offsets[kDense] * size_,

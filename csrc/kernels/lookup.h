@@ -22,8 +22,6 @@ struct Operands {
   Axes checked_axes() const;
 };
 
-ReadIndices reader_for(DType dtype);
-
 // Takes the innermost axis if one index serves all of it, and otherwise gives an axis of size 1.
 Axis take_columns(Axes& axes);
 

@@ -9,9 +9,9 @@ namespace popxl {
 namespace {
 
 // In float32 additions. The least takes a few microseconds, which repays calling on a second thread.
-constexpr int64_t kLeastTaskWork = 1 << 16, kMostTaskWork = 1 << 21;
+constexpr int64_t kMinTaskWork = 1 << 16, kMaxTaskWork = 1 << 21;
 constexpr int64_t kTasksPerThread = 4;
-constexpr int64_t kMostPackedColumns = 15;
+constexpr int64_t kMaxPackedColumns = 15;
 
 int64_t address_of(const Operand& operand, Slots slots) {
   return operand.slot == kIndexSlot ? operand.offset : reinterpret_cast<int64_t>(operand.data(slots));
@@ -21,7 +21,7 @@ int64_t tiles_per_task(const Tiling& tiling, const MapProgram& program) {
   const int64_t tile_work = tiling.tile.rows * tiling.tile.columns * (program.cost() + 1);
   const int64_t share = ceil_div(tiling.tiles, kTasksPerThread * thread_count());
   const int64_t tiles =
-      std::clamp(share, ceil_div(kLeastTaskWork, tile_work), ceil_div(kMostTaskWork, tile_work));
+      std::clamp(share, ceil_div(kMinTaskWork, tile_work), ceil_div(kMaxTaskWork, tile_work));
   return ceil_div(tiling.tiles, std::max<int64_t>(tiling.tiles / tiles, 1));  // evened out
 }
 
@@ -126,7 +126,7 @@ MapSpec reading_block(MapSpec spec) {
   require(!spec.inputs.empty() && spec.inputs[0].slot == kIndexSlot && spec.inputs[0].rank() >= 2,
           "an epilogue's first input must be a placeholder of rank 2 or more");
   Operand& block = spec.inputs[0];
-  require(is_vector_float(block.dtype), "an epilogue's placeholder must be float16 or float32");
+  require_vector_float(block.dtype);
   const int inputs = static_cast<int>(spec.inputs.size());
   const int values = inputs + static_cast<int>(spec.steps.size());
   const auto renumber = [&](int& value) {
@@ -154,7 +154,7 @@ BlockMap::BlockMap(const MapSpec& spec) {
     if (access[i] == Access::PerRow && rows_.strides[i] == 0) access[i] = Access::Uniform;
   }
   by_rows_ = compile_map(map, access, {kTileElements, 1});
-  while (packed_columns_ < kMostPackedColumns && should_pack(map, access, packed_columns_ + 1))
+  while (packed_columns_ < kMaxPackedColumns && should_pack(map, access, packed_columns_ + 1))
     ++packed_columns_;
   std::ranges::replace_if(access, [](Access each) { return each != Access::Uniform; }, Access::Strided);
   packed_ = compile_map(map, access, {kTileElements, 1});

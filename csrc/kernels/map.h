@@ -7,7 +7,7 @@
 namespace popxl {
 
 // A map over operands of shape [..., M, N], applied a rectangle at a time. Input 0 is a placeholder in the
-// index slot, of float16 or float32.
+// index slot, of a dtype in kVectorFloat.
 class BlockMap {
  public:
   explicit BlockMap(const MapSpec& spec);

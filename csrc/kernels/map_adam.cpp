@@ -30,9 +30,9 @@ class Matcher {
     const Pair moments = corrects ? Pair{first_scaled[0], second_scaled[0]} : Pair{numerator, radicand};
 
     const Pair first_terms = args(moments[0], Add), second_terms = args(moments[1], Add);
-    const auto [first, first_keep] = args(first_terms[0], Mul);
+    const auto [first, first_beta] = args(first_terms[0], Mul);
     const auto [gradient, first_gain] = args(first_terms[1], Mul);
-    const auto [second, second_keep] = args(second_terms[0], Mul);
+    const auto [second, second_beta] = args(second_terms[0], Mul);
     const Pair square = args(second_terms[1], Mul), gained = args(square[0], Mul);
     if (square[1] != gradient || gained[0] != gradient) return std::nullopt;
 
@@ -41,9 +41,9 @@ class Matcher {
                                     first,
                                     second,
                                     gradient,
-                                    first_keep,
+                                    first_beta,
                                     first_gain,
-                                    second_keep,
+                                    second_beta,
                                     gained[1],
                                     corrects ? first_scaled[1] : rate,
                                     corrects ? second_scaled[1] : rate,
@@ -51,7 +51,7 @@ class Matcher {
                                     decays ? decay[1] : rate,
                                     rate};
     for (int i = 0; i < kAdamArgs; ++i) {
-      if (found[i] == kNone || scalar_[found[i]] != (i >= kFirstKeep)) return std::nullopt;
+      if (found[i] == kNone || scalar_[found[i]] != (i >= kFirstBeta)) return std::nullopt;
     }
     const MapOp op = decays ? (corrects ? CorrectedAdamW : AdamW) : (corrects ? CorrectedAdam : Adam);
     return std::pair{CheckedStep{op, DType::Float32, DType::Float32, found}, moments};
@@ -81,9 +81,9 @@ void fuse_adam(CheckedMap& map, const std::vector<bool>& scalar) {
     if (!std::ranges::all_of(moments, is_result)) continue;
     const int fused = map.values();
     map.steps.push_back(step);
-    for (int sibling = 0; sibling < 2; ++sibling) {
-      map.steps.push_back({MapOp::Sibling, DType::Float32, DType::Float32, {fused}});
-      std::ranges::replace(map.results, moments[sibling], map.values() - 1);
+    for (int moment = 0; moment < 2; ++moment) {
+      map.steps.push_back({MapOp::ExtraResult, DType::Float32, DType::Float32, {fused}});
+      std::ranges::replace(map.results, moments[moment], map.values() - 1);
     }
     std::ranges::replace(map.results, int{updated}, fused);
     return drop_unused_steps(map);

@@ -1,95 +1,15 @@
 #include "kernels/map_check.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
-#include <string_view>
 #include <utility>
 
-#include "kernels/visit_dtype.h"
+#include "runtime/formats.h"
 #include "runtime/require.h"
 
 namespace popxl {
 namespace {
-
-enum Kinds : unsigned {
-  kBool = 1,
-  kInteger = 2,
-  kFloat8 = 4,
-  kFloat = 8,
-  kComplex = 16,
-  kReal = kInteger | kFloat,
-  kNumber = kReal | kComplex,
-  kAny = kBool | kFloat8 | kNumber,
-};
-
-Kinds kind_of(DType dtype) {
-  return visit_dtype(dtype, []<class T>(T) {
-    return IsBool<T>      ? kBool
-           : IsInteger<T> ? kInteger
-           : IsFloat8<T>  ? kFloat8
-           : IsFloat<T>   ? kFloat
-                          : kComplex;
-  });
-}
-
-struct Signature {
-  std::string_view name;
-  MapOp op;
-  size_t arity;
-  unsigned kinds;
-  bool gives_bool = false;
-};
-
-constexpr Signature kSignatures[] = {
-    {"cast", MapOp::Cast, 1, kAny},
-    {"bitcast", MapOp::Bitcast, 1, kAny},
-    {"where", MapOp::Where, 3, kAny},
-    {"add", MapOp::Add, 2, kNumber},
-    {"sub", MapOp::Sub, 2, kNumber},
-    {"mul", MapOp::Mul, 2, kNumber},
-    {"div", MapOp::Div, 2, kNumber},
-    {"negate", MapOp::Negate, 1, kNumber},
-    {"pow", MapOp::Pow, 2, kNumber},
-    {"abs", MapOp::Abs, 1, kReal},
-    {"sign", MapOp::Sign, 1, kReal},
-    {"fmod", MapOp::Fmod, 2, kReal},
-    {"maximum", MapOp::Maximum, 2, kReal},
-    {"minimum", MapOp::Minimum, 2, kReal},
-    {"relu", MapOp::Relu, 1, kReal},
-    {"floor", MapOp::Floor, 1, kReal},
-    {"ceil", MapOp::Ceil, 1, kReal},
-    {"round", MapOp::Round, 1, kReal},
-    {"sqrt", MapOp::Sqrt, 1, kNumber},
-    {"exp", MapOp::Exp, 1, kFloat | kComplex},
-    {"log", MapOp::Log, 1, kFloat | kComplex},
-    {"sin", MapOp::Sin, 1, kFloat | kComplex},
-    {"cos", MapOp::Cos, 1, kFloat | kComplex},
-    {"tanh", MapOp::Tanh, 1, kFloat | kComplex},
-    {"log2", MapOp::Log2, 1, kFloat},
-    {"log1p", MapOp::Log1p, 1, kFloat},
-    {"expm1", MapOp::Expm1, 1, kFloat},
-    {"erf", MapOp::Erf, 1, kFloat},
-    {"sigmoid", MapOp::Sigmoid, 1, kFloat},
-    {"gelu", MapOp::Gelu, 1, kFloat},
-    {"geluerf", MapOp::GeluErf, 1, kFloat},
-    {"swish", MapOp::Swish, 1, kFloat},
-    {"relu_grad", MapOp::ReluGrad, 2, kFloat},
-    {"gelu_grad", MapOp::GeluGrad, 2, kFloat},
-    {"geluerf_grad", MapOp::GeluErfGrad, 2, kFloat},
-    {"swish_grad", MapOp::SwishGrad, 2, kFloat},
-    {"equal", MapOp::Equal, 2, kBool | kNumber, true},
-    {"greater", MapOp::Greater, 2, kBool | kReal, true},
-    {"greater_equal", MapOp::GreaterEqual, 2, kBool | kReal, true},
-    {"isnan", MapOp::IsNan, 1, kFloat, true},
-    {"isinf", MapOp::IsInf, 1, kFloat, true},
-    {"isfinite", MapOp::IsFinite, 1, kFloat, true},
-    {"bitwise_and", MapOp::BitwiseAnd, 2, kBool | kInteger},
-    {"bitwise_or", MapOp::BitwiseOr, 2, kBool | kInteger},
-    {"bitwise_xor", MapOp::BitwiseXor, 2, kBool | kInteger},
-    {"bitwise_not", MapOp::BitwiseNot, 1, kBool | kInteger},
-    {"shift_left", MapOp::ShiftLeft, 2, kInteger},
-    {"shift_right", MapOp::ShiftRight, 2, kInteger},
-};
 
 void require_of(const MapStep& step, bool holds, const char* fault, const char* detail = "") {
   if (!holds) throw std::invalid_argument(step.op + " " + fault + detail);
@@ -99,26 +19,30 @@ bool is_value(int value, const std::vector<DType>& dtypes) {
   return value >= 0 && static_cast<size_t>(value) < dtypes.size();
 }
 
-bool gives(const Signature& signature, DType dtype, DType result) {
-  if (signature.op == MapOp::Cast) return true;
-  if (signature.op == MapOp::Bitcast) return result != DType::Bool && size_of(result) == size_of(dtype);
-  return result == (signature.gives_bool ? DType::Bool : dtype);
+bool gives(const StepDefinition& definition, DType dtype, DType result) {
+  if (definition.op == MapOp::Cast) return true;
+  if (definition.op == MapOp::Bitcast) return result != DType::Bool && size_of(result) == size_of(dtype);
+  return result == (definition.gives_bool ? DType::Bool : dtype);
 }
 
 // `dtypes` are those of the earlier values.
-MapOp check_step(const MapStep& step, const std::vector<DType>& dtypes) {
-  const Signature* signature = std::ranges::find(kSignatures, step.op, &Signature::name);
-  require_of(step, signature != std::end(kSignatures), "is not an op");
-  require_of(step, step.args.size() == signature->arity, "has the wrong number of arguments");
+const StepDefinition& check_step(const MapStep& step, const std::vector<DType>& dtypes) {
+  const std::span<const StepDefinition> rows = step_definitions();
+  const auto is_named = [&](const StepDefinition& row) { return row.name == step.op; };
+  auto row = std::ranges::find_if(rows, is_named);
+  require_of(step, row != rows.end(), "is not an op");
+  require_of(step, step.args.size() == row->arity, "has the wrong number of arguments");
   for (int arg : step.args) require_of(step, is_value(arg, dtypes), "may use only earlier values");
 
   const DType dtype = dtypes[step.args.back()];
-  const bool has_condition = signature->op == MapOp::Where;
+  const bool has_condition = row->op == MapOp::Where;
   require_of(step, !has_condition || dtypes[step.args[0]] == DType::Bool, "needs a bool condition");
   require_of(step, dtypes[step.args[has_condition]] == dtype, "needs arguments of one dtype");
-  require_of(step, kind_of(dtype) & signature->kinds, "does not take ", name_of(dtype));
-  require_of(step, gives(*signature, dtype, step.dtype), "cannot give ", name_of(step.dtype));
-  return signature->op;
+  row = std::find_if(row, rows.end(),
+                     [&](const auto& each) { return is_named(each) && is_in(dtype, each.kinds); });
+  require_of(step, row != rows.end(), "does not take ", name_of(dtype));
+  require_of(step, gives(*row, dtype, step.dtype), "cannot give ", name_of(step.dtype));
+  return *row;
 }
 
 void check_operands(const MapSpec& spec) {
@@ -132,15 +56,22 @@ void check_operands(const MapSpec& spec) {
 }
 
 bool is_wide(DType dtype) { return size_of(dtype) > 4; }
-bool is_narrow_float(DType dtype) { return dtype == DType::Float16 || kind_of(dtype) == kFloat8; }
+bool is_narrow_float(DType dtype) { return is_in(dtype, kFloat8 | kVectorFloat) && size_of(dtype) < 4; }
 
-// Casts have loops to and from a few dtypes only. This is one to stop at on the way, or else `to`. No route
-// rounds twice: an integer that float32 cannot hold overflows every narrower float.
-DType stopover(DType from, DType to) {
+// Casts have loops to and from a few dtypes only. This is one to pass through on the way, or else `to`.
+DType intermediate_dtype(DType from, DType to) {
   if (from == DType::Float32 || to == DType::Float32) return to;
   if (is_narrow_float(from) || is_narrow_float(to)) return DType::Float32;
   if (is_wide(from) || is_wide(to) || from == DType::Int32) return to;
   return DType::Int32;
+}
+
+// Whether a cast to a narrow float would round twice by way of float32. An integer does so only if it is too
+// long for float32 and yet does not overflow `to`.
+bool rounds_twice(DType from, DType to) {
+  if (!is_in(from, kInteger)) return from == DType::Float64 || from == DType::Complex128;
+  const auto holds_long_integers = []<class T>(T) { return std::isfinite(float(T(0x1p24f))); };
+  return size_of(from) >= 4 && is_in(to, kVectorFloat) && visit_vector_float(to, holds_long_integers);
 }
 
 int append(CheckedMap& map, CheckedStep step) {
@@ -150,9 +81,9 @@ int append(CheckedMap& map, CheckedStep step) {
 
 int append_cast(CheckedMap& map, int value, DType from, DType to) {
   if (from == to) return value;
-  const DType next = stopover(from, to);
-  const bool rounds_early = next != to && (from == DType::Float64 || from == DType::Complex128);
-  const int cast = append(map, {rounds_early ? MapOp::CastToOdd : MapOp::Cast, from, next, {value}});
+  const DType next = intermediate_dtype(from, to);
+  const bool to_odd = is_narrow_float(to) && rounds_twice(from, to);
+  const int cast = append(map, {to_odd ? MapOp::CastToOdd : MapOp::Cast, from, next, {value}});
   return append_cast(map, cast, next, to);
 }
 
@@ -163,9 +94,9 @@ int append_step(CheckedMap& map, CheckedStep step) {
 }
 
 // Returns the value that stands for the input. An index of an unusual dtype is counted in int64 and cast.
-int adopt_input(CheckedMap& map, int input) {
+int add_input(CheckedMap& map, int input) {
   Operand& operand = map.operands[input];
-  const bool countable = kind_of(operand.dtype) == kInteger && size_of(operand.dtype) >= 4;
+  const bool countable = is_in(operand.dtype, kInteger) && size_of(operand.dtype) >= 4;
   if (operand.slot != kIndexSlot || countable) return input;
   return append_cast(map, input, DType::Int64, std::exchange(operand.dtype, DType::Int64));
 }
@@ -173,15 +104,12 @@ int adopt_input(CheckedMap& map, int input) {
 }  // namespace
 
 int cost_of(const CheckedStep& step) {
-  using enum MapOp;
-  constexpr MapOp kElementary[] = {Pow,  Fmod,    Exp,   Log,      Sin,         Cos,
-                                   Tanh, Log2,    Log1p, Expm1,    Erf,         Sigmoid,
-                                   Gelu, GeluErf, Swish, GeluGrad, GeluErfGrad, SwishGrad};
-  const bool is_vectorised = is_vector_float(step.dtype);
-  if (std::ranges::count(kElementary, step.op) > 0) return is_vectorised ? 5 : 100;
-  if (step.op == DivByRoot) return 7;
+  if (step.op == MapOp::DivByRoot) return 7;
   if (step.args.size() == kAdamArgs) return 12;
-  if (step.op == Div || step.op == Sqrt) return is_vectorised ? 3 : 30;
+  const Cost cost = step.definition ? step.definition->cost : Cost::Low;
+  const bool is_vectorised = is_in(step.dtype, kVectorFloat);
+  if (cost == Cost::High) return is_vectorised ? 5 : 100;
+  if (cost == Cost::Medium) return is_vectorised ? 3 : 30;
   return is_wide(step.dtype) ? 4 : 1;
 }
 
@@ -209,13 +137,14 @@ CheckedMap check_map(const MapSpec& spec) {
   std::vector<int> renamed;
   for (int input = 0; input < map.inputs; ++input) {
     dtypes.push_back(spec.inputs[input].dtype);
-    renamed.push_back(adopt_input(map, input));
+    renamed.push_back(add_input(map, input));
   }
   for (const MapStep& step : spec.steps) {
-    const MapOp op = check_step(step, dtypes);
+    const StepDefinition& definition = check_step(step, dtypes);
     std::vector<int> args;
     for (int arg : step.args) args.push_back(renamed[arg]);
-    renamed.push_back(append_step(map, {op, dtypes[step.args.back()], step.dtype, std::move(args)}));
+    renamed.push_back(append_step(
+        map, {definition.op, dtypes[step.args.back()], step.dtype, std::move(args), &definition}));
     dtypes.push_back(step.dtype);
   }
   for (size_t i = 0; i < spec.outputs.size(); ++i) {

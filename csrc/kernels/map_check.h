@@ -1,6 +1,7 @@
 // Checks a map, and restates it in steps that each have a loop.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "kernels/map_loop.h"
@@ -8,11 +9,17 @@
 
 namespace popxl {
 
+inline std::span<const StepDefinition> step_definitions() {
+  const auto [rows, size] = baseline::step_table();
+  return {rows, size};
+}
+
 struct CheckedStep {
   MapOp op;
   DType dtype;  // of the last argument
   DType result;
   std::vector<int> args;
+  const StepDefinition* definition = nullptr;  // among `step_definitions`, unless the interpreter made it
 };
 
 // Values are numbered as in a MapSpec. Every step is needed by a result, and an index input is of a 32-bit

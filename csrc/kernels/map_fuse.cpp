@@ -23,7 +23,7 @@ class Fuser {
   const std::vector<bool>& scalars() const { return scalar_; }
 
   CheckedStep fused(const CheckedStep& step) const {
-    const bool is_float = is_vector_float(step.dtype);
+    const bool is_float = is_in(step.dtype, kVectorFloat);
     if (is_float && (step.op == MapOp::Add || step.op == MapOp::Sub)) return with_product(step);
     if (is_float && step.op == MapOp::Div) return with_root(step);
     if (step.dtype == DType::UInt32 && step.op == MapOp::BitwiseOr) return with_shifts(step);

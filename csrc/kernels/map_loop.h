@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "runtime/dtype.h"
 #include "runtime/isa.h"
@@ -10,14 +11,8 @@ namespace popxl {
 
 // clang-format off
 enum class MapOp : uint8_t {
-  Cast, Bitcast, Where,
-  Add, Sub, Mul, Div, Negate, Pow,
-  Abs, Sign, Fmod, Maximum, Minimum, Relu, Floor, Ceil, Round,
-  Sqrt, Exp, Log, Sin, Cos, Tanh,
-  Log2, Log1p, Expm1, Erf, Sigmoid, Gelu, GeluErf, Swish,
-  ReluGrad, GeluGrad, GeluErfGrad, SwishGrad,
-  Equal, Greater, GreaterEqual, IsNan, IsInf, IsFinite,
-  BitwiseAnd, BitwiseOr, BitwiseXor, BitwiseNot, ShiftLeft, ShiftRight,
+  // Steps of simd/map_steps.cpp. Only those that the interpreter must recognise have a value of their own.
+  Cast, Bitcast, Where, Add, Sub, Mul, Div, Sqrt, BitwiseOr, ShiftLeft, ShiftRight, Other,
 
   // The rest are the interpreter's own.
   CastToOdd,   // to float32, rounding to odd, after which a second rounding is harmless
@@ -26,15 +21,15 @@ enum class MapOp : uint8_t {
   DivByRoot,  // a / (sqrt(b) + c), likewise
   Rotate,  // a << b | a >> c
   Adam, AdamW, CorrectedAdam, CorrectedAdamW,  // the new weight, with bias correction and decay as named
-  Sibling,     // a further result of its argument's step, which follows that step's arguments in the wiring
+  ExtraResult,     // a further result of its argument's step, which follows that step's arguments in the indices
   Copy,        // between any strides
   Index,       // stores each element's address rather than its contents
 };
 
-// The arguments of an Adam step: four streams, then scalars. Its two Siblings are the new moments.
+// The arguments of an Adam step: four streams, then scalars. Its two ExtraResults are the new moments.
 enum AdamArg {
   kWeight, kFirstMoment, kSecondMoment, kGradient,
-  kFirstKeep, kFirstGain, kSecondKeep, kSecondGain, kFirstCorrection, kSecondCorrection, kEpsilon, kDecay, kRate,
+  kFirstBeta, kFirstGain, kSecondBeta, kSecondGain, kFirstCorrection, kSecondCorrection, kEpsilon, kDecay, kRate,
   kAdamArgs
 };
 // clang-format on
@@ -52,14 +47,14 @@ struct Extent {
 };
 
 // Indices of places.
-struct Wiring {
+struct PlaceIndices {
   int32_t target;
   int32_t args[kAdamArgs + 2];
 };
 
 // Applies one op to a tile that is not empty. Except for Copy and Index, a row's elements are adjacent. The
 // target may be the place of an argument.
-using Loop = void (*)(const Place* places, const Wiring& wiring, Extent extent);
+using Loop = void (*)(const Place* places, const PlaceIndices& indices, Extent extent);
 
 struct LoopKey {
   MapOp op;
@@ -68,16 +63,31 @@ struct LoopKey {
   unsigned scalars = 0;  // bit i says that argument i has one element per row
 };
 
-// Returns null for a key that it has no loop for.
-using LoopFinder = Loop (*)(const LoopKey&);
+// Low is an instruction or two, Medium a division, and High an elementary function.
+enum class Cost : uint8_t { Low, Medium, High };
 
-POPXL_DISPATCH(LoopFinder, adam_loops)
-POPXL_DISPATCH(LoopFinder, float_loops)
-POPXL_DISPATCH(LoopFinder, integer_loops)
-POPXL_DISPATCH(LoopFinder, moving_loops)
+// Here and below, a function that finds a loop returns null for a key that it has none for.
+struct StepDefinition {
+  std::string_view name;
+  size_t arity;
+  unsigned kinds;  // the DTypeKinds of its arguments
+  MapOp op;
+  Cost cost = Cost::Low;
+  bool gives_bool = false;
+  Loop (*find_loop)(const LoopKey&) = nullptr;  // null for a step without a formula
+};
 
-// The arithmetic, and the casts, that have no vector loop. None takes scalars.
-Loop find_scalar_loop(const LoopKey& key);
-Loop find_scalar_cast(const LoopKey& key);
+// Every instruction set has the same rows, in the same order.
+struct StepTable {
+  const StepDefinition* rows;
+  size_t size;
+};
+
+POPXL_DISPATCH(StepTable, step_table)
+POPXL_DISPATCH(Loop, find_fused_loop, const LoopKey&)
+POPXL_DISPATCH(Loop, find_move_loop, const LoopKey&)
+
+// The casts and the `where` that have no vector loop. None takes scalars.
+Loop find_wide_loop(const LoopKey& key);
 
 }  // namespace popxl

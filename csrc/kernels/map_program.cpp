@@ -14,19 +14,22 @@ constexpr int64_t kCacheLine = 64;
 constexpr int32_t kPrefetchBytes = 512, kPrefetchDistance = 4096;
 constexpr int kUnused = -1;
 
-Loop find_loop(const LoopKey& key) {
-  for (LoopFinder find : {adam_loops(), moving_loops(), float_loops(), integer_loops()}) {
-    if (const Loop loop = find(key)) return loop;
+// A formula that has no loop in the active instruction set has a scalar one in the baseline.
+Loop find_loop(const LoopKey& key, const StepDefinition* definition = nullptr) {
+  if (definition && definition->find_loop) {
+    const Loop loop = step_table().rows[definition - step_definitions().data()].find_loop(key);
+    return loop ? loop : definition->find_loop(key);
   }
-  if (key.scalars != 0) return nullptr;
-  return key.op == MapOp::Cast || key.op == MapOp::CastToOdd ? find_scalar_cast(key) : find_scalar_loop(key);
+  if (const Loop loop = find_fused_loop(key)) return loop;
+  if (const Loop loop = find_move_loop(key)) return loop;
+  return key.scalars == 0 ? find_wide_loop(key) : nullptr;
 }
 
-// The wiring holds a place and, instead of arguments, a distance from its address. A prefetch is only a hint,
-// so it may pass the operand's end. Fetching to the second level keeps more requests in flight.
-void prefetch(const Place* places, const Wiring& wiring, Extent) {
+// The indices holds a place and, instead of arguments, a distance from its address. A prefetch is only a
+// hint, so it may pass the operand's end. Fetching to the second level keeps more requests in flight.
+void prefetch(const Place* places, const PlaceIndices& indices, Extent) {
   constexpr int kSecondLevel = 2;
-  const int64_t address = places[wiring.target].address + wiring.args[0];
+  const int64_t address = places[indices.target].address + indices.args[0];
   for (int64_t byte = 0; byte < kPrefetchBytes; byte += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(address + byte), 0, kSecondLevel);
   }
@@ -48,9 +51,9 @@ class Compiler {
 
   MapProgram compile() {
     for (int input = 0; input < map_.inputs; ++input) {
-      if (values_[input].last_use != kUnused) values_[input].home = read_input(input);
+      if (values_[input].last_use != kUnused) values_[input].location = read_input(input);
     }
-    for (int step = 0; step < steps(); ++step) values_[map_.inputs + step].home = compute(step);
+    for (int step = 0; step < steps(); ++step) values_[map_.inputs + step].location = compute(step);
     for (size_t output = 0; output < written_.size(); ++output) {
       if (!written_[output]) write_output(static_cast<int>(output));
     }
@@ -58,20 +61,20 @@ class Compiler {
   }
 
  private:
-  struct Home {
+  struct Location {
     int place = 0;
     Span span = Span::One;
     bool reusable = false;  // a register that each tile fills anew
   };
 
   struct Value {
-    Home home;
+    Location location;
     int last_use = kUnused;  // a step, or the number of steps for a result
   };
 
   int steps() const { return static_cast<int>(map_.steps.size()); }
 
-  Home read_input(int input) {
+  Location read_input(int input) {
     const Operand& operand = map_.operands[input];
     const Access access = access_[input];
     const Span span = access == Access::Uniform  ? Span::One
@@ -85,76 +88,76 @@ class Compiler {
     if (!copied) return {input, span};
 
     const bool shared = access == Access::Uniform || access == Access::Repeated;
-    const Home home = shared ? new_register(operand.dtype, span) : take_register(operand.dtype, span);
+    const Location location = shared ? new_register(operand.dtype, span) : take_register(operand.dtype, span);
     const Loop loop = find_loop({is_index ? MapOp::Index : MapOp::Copy, operand.dtype, operand.dtype});
-    (shared ? program_.prologue : program_.body).push_back({loop, {home.place, {input}}, span});
-    return home;
+    (shared ? program_.prologue : program_.body).push_back({loop, {location.place, {input}}, span});
+    return location;
   }
 
-  Home compute(int index) {
+  Location compute(int index) {
     const CheckedStep& step = map_.steps[index];
-    if (step.op == MapOp::Sibling) return add_sibling(index);
-    std::vector<Home> args;
-    for (int arg : step.args) args.push_back(values_[arg].home);
+    if (step.op == MapOp::ExtraResult) return add_extra_result(index);
+    std::vector<Location> args;
+    for (int arg : step.args) args.push_back(values_[arg].location);
     const Loop loop = choose_loop(step, args);
     for (size_t i = 0; i < args.size(); ++i) {
       Value& value = values_[step.args[i]];
-      if (args[i].place != value.home.place) release(args[i]);
-      if (value.last_use == index) release(value.home);
+      if (args[i].place != value.location.place) release(args[i]);
+      if (value.last_use == index) release(value.location);
     }
 
     Span span = widest_span(args);
-    const Home home = choose_home(index, span);
-    if (home.span == Span::Rows) span = Span::Rows;
-    MapInstruction instruction{loop, {home.place, {}}, span, is_scalar(span) ? 0 : cost_of(step)};
-    for (size_t i = 0; i < args.size(); ++i) instruction.wiring.args[i] = args[i].place;
+    const Location location = choose_location(index, span);
+    if (location.span == Span::Rows) span = Span::Rows;
+    MapInstruction instruction{loop, {location.place, {}}, span, is_scalar(span) ? 0 : cost_of(step)};
+    for (size_t i = 0; i < args.size(); ++i) instruction.indices.args[i] = args[i].place;
     (span == Span::One ? program_.prologue : program_.body).push_back(instruction);
-    return home;
+    return location;
   }
 
   // The step that makes it is the body's last instruction.
-  Home add_sibling(int index) {
+  Location add_extra_result(int index) {
     const int ordinal = map_.inputs + index - map_.steps[index].args[0] - 1;
-    const Home home = choose_home(index, Span::Flat);
+    const Location location = choose_location(index, Span::Flat);
     program_.fetches_ahead = true;
-    MapInstruction& maker = program_.body.back();
-    maker.wiring.args[kAdamArgs + ordinal] = home.place;
-    if (home.span == Span::Rows) maker.span = Span::Rows;
-    return home;
+    MapInstruction& producer = program_.body.back();
+    producer.indices.args[kAdamArgs + ordinal] = location.place;
+    if (location.span == Span::Rows) producer.span = Span::Rows;
+    return location;
   }
 
-  static Span widest_span(const std::vector<Home>& args) {
-    const auto has = [&](Span span) { return std::ranges::count(args, span, &Home::span) > 0; };
+  static Span widest_span(const std::vector<Location>& args) {
+    const auto has = [&](Span span) { return std::ranges::count(args, span, &Location::span) > 0; };
     if (has(Span::Rows)) return Span::Rows;
     if (has(Span::Flat)) return has(Span::PerRow) ? Span::Rows : Span::Flat;
     return has(Span::PerRow) ? Span::PerRow : Span::One;
   }
 
   // Where no loop takes these scalars, they are first spread over a register.
-  Loop choose_loop(const CheckedStep& step, std::vector<Home>& args) {
+  Loop choose_loop(const CheckedStep& step, std::vector<Location>& args) {
     const LoopKey plain{step.op, step.dtype, step.result};
-    if (is_scalar(widest_span(args))) return find_loop(plain);
+    if (is_scalar(widest_span(args))) return find_loop(plain, step.definition);
     LoopKey key = plain;
     for (size_t i = 0; i < args.size(); ++i) key.scalars |= is_scalar(args[i].span) << i;
-    if (const Loop loop = find_loop(key)) return loop;
+    if (const Loop loop = find_loop(key, step.definition)) return loop;
     for (size_t i = 0; i < args.size(); ++i) {
       const bool is_condition = step.op == MapOp::Where && i == 0;
       if (is_scalar(args[i].span)) args[i] = spread(args[i], is_condition ? DType::Bool : step.dtype);
     }
-    return find_loop(plain);
+    return find_loop(plain, step.definition);
   }
 
-  Home spread(Home scalar, DType dtype) {
+  Location spread(Location scalar, DType dtype) {
     const Loop copy = find_loop({MapOp::Copy, dtype, dtype});
     const bool shared = scalar.span == Span::One;
-    const Home home = shared ? new_register(dtype, Span::Flat) : take_register(dtype, Span::Flat);
+    const Location location = shared ? new_register(dtype, Span::Flat) : take_register(dtype, Span::Flat);
     (shared ? program_.prologue : program_.body)
-        .push_back({copy, {home.place, {scalar.place}}, shared ? Span::Flat : Span::Rows});
-    return home;
+        .push_back({copy, {location.place, {scalar.place}}, shared ? Span::Flat : Span::Rows});
+    return location;
   }
 
   // A step writes straight to an output if it can.
-  Home choose_home(int step, Span span) {
+  Location choose_location(int step, Span span) {
     const DType dtype = map_.steps[step].result;
     if (span == Span::One) return new_register(dtype, span);
     if (span == Span::PerRow) return take_register(dtype, span);
@@ -170,7 +173,7 @@ class Compiler {
 
   void write_output(int output) {
     const int place = map_.inputs + output;
-    const Home source = values_[map_.results[output]].home;
+    const Location source = values_[map_.results[output]].location;
     const DType dtype = map_.operands[place].dtype;
     const bool flat =
         access_[place] == Access::Dense && (source.span == Span::Flat || source.span == Span::One);
@@ -188,7 +191,7 @@ class Compiler {
   bool is_read_after(int place, int step) const {
     for (int input = 0; input < map_.inputs; ++input) {
       const Value& value = values_[input];
-      if (value.home.place == input && value.last_use > step &&
+      if (value.location.place == input && value.last_use > step &&
           share_memory(map_.operands[input], map_.operands[place])) {
         return true;
       }
@@ -196,7 +199,7 @@ class Compiler {
     return false;
   }
 
-  Home new_register(DType dtype, Span span) {
+  Location new_register(DType dtype, Span span) {
     if (span == Span::Rows) span = Span::Flat;
     const int64_t elements =
         (span == Span::One ? 1 : largest_.rows) * (span == Span::Flat ? largest_.columns : 1);
@@ -205,7 +208,7 @@ class Compiler {
     return {static_cast<int>(program_.operands + program_.registers.size()) - 1, span};
   }
 
-  Home take_register(DType dtype, Span span) {
+  Location take_register(DType dtype, Span span) {
     if (span == Span::Rows) span = Span::Flat;
     std::vector<int>& spare = spare_[{size_of(dtype), span}];
     if (spare.empty()) return {new_register(dtype, span).place, span, true};
@@ -214,10 +217,10 @@ class Compiler {
     return {place, span, true};
   }
 
-  void release(Home& home) {
-    if (!std::exchange(home.reusable, false)) return;
-    const MapRegister& freed = program_.registers[home.place - program_.operands];
-    spare_[{freed.element_size, freed.span}].push_back(home.place);
+  void release(Location& location) {
+    if (!std::exchange(location.reusable, false)) return;
+    const MapRegister& freed = program_.registers[location.place - program_.operands];
+    spare_[{freed.element_size, freed.span}].push_back(location.place);
   }
 
   const CheckedMap& map_;
@@ -237,7 +240,7 @@ MapProgram compile_map(const CheckedMap& map, const std::vector<Access>& access,
 
 void add_prefetches(MapProgram& program, const std::vector<Stream>& streams) {
   if (program.fetches_ahead) return;
-  std::vector<Wiring> requests;
+  std::vector<PlaceIndices> requests;
   for (const Stream& stream : streams) {
     for (int32_t byte = 0; byte < stream.tile_bytes; byte += kPrefetchBytes) {
       requests.push_back({stream.operand, {kPrefetchDistance + byte}});

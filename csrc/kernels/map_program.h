@@ -22,7 +22,7 @@ enum class Span : uint8_t { One, PerRow, Rows, Flat };
 
 struct MapInstruction {
   Loop loop;
-  Wiring wiring;
+  PlaceIndices indices;
   Span span;
   int32_t cost = 1;  // per element of the tile, as `cost_of` counts
 };
@@ -75,7 +75,7 @@ class MapFrame {
     const Extent spans[] = {{1, 1}, {tile.rows, 1}, tile, {1, tile.rows * tile.columns}};
     const Place* places = places_;
     for (const MapInstruction& instruction : instructions) {
-      instruction.loop(places, instruction.wiring, spans[static_cast<int>(instruction.span)]);
+      instruction.loop(places, instruction.indices, spans[static_cast<int>(instruction.span)]);
     }
   }
 

@@ -15,10 +15,10 @@ T* row_of(const Place& place, int64_t row) {
 // A bitcast moves nothing, so the loops on either side of it see one place as two types. They are separate
 // functions that are called through pointers, which keeps the compiler from reordering their accesses.
 template <class Function, class... Args>
-void scalar_loop(const Place* places, const Wiring& wiring, Extent extent) {
+void scalar_loop(const Place* places, const PlaceIndices& indices, Extent extent) {
   using Result = decltype(Function{}(Args{}...));
   for (int64_t row = 0; row < extent.rows; ++row) {
-    Result* target = row_of<Result>(places[wiring.target], row);
+    Result* target = row_of<Result>(places[indices.target], row);
     const auto run_row = [&](const Args*... args) {
 #if !defined(__clang__)
 #pragma GCC ivdep
@@ -26,19 +26,9 @@ void scalar_loop(const Place* places, const Wiring& wiring, Extent extent) {
       for (int64_t i = 0; i < extent.columns; ++i) target[i] = Function{}(args[i]...);
     };
     [&]<size_t... I>(std::index_sequence<I...>) {
-      run_row(row_of<const Args>(places[wiring.args[I]], row)...);
+      run_row(row_of<const Args>(places[indices.args[I]], row)...);
     }(std::index_sequence_for<Args...>{});
   }
-}
-
-template <class T, class Function>
-Loop unary_loop(Function) {
-  return scalar_loop<Function, T>;
-}
-
-template <class T, class Function>
-Loop binary_loop(Function) {
-  return scalar_loop<Function, T, T>;
 }
 
 }  // namespace popxl

@@ -23,9 +23,9 @@ std::unique_ptr<Kernel> make_matmul(const KernelSpec& spec) {
   const Operand &a = spec.reads[0], &b = spec.reads[1], &c = result_of(spec);
   check_shapes(a, b, c);
   require(a.dtype == b.dtype, "a and b must share a dtype");
-  const bool floats = is_vector_float(a.dtype);
-  require(floats ? is_vector_float(c.dtype) : c.dtype == a.dtype, "the product has the wrong dtype");
-  require(floats || !spec.map, "an epilogue needs float16 or float32");
+  const bool floats = is_in(a.dtype, kVectorFloat);
+  require(floats ? is_in(c.dtype, kVectorFloat) : c.dtype == a.dtype, "the product has the wrong dtype");
+  if (spec.map) require_vector_float(a.dtype);
   if (c.elements() == 0) return std::make_unique<EmptyKernel>();
   return floats ? make_float_matmul(spec) : make_plain_matmul(spec);
 }

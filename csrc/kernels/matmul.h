@@ -21,7 +21,7 @@ inline char* batch_data(const Operand& operand, Slots slots, int64_t element_siz
   return operand.data(slots) + offset * element_size;
 }
 
-// Both take a checked spec whose product has elements. The first is for float16 and float32.
+// Both take a checked spec whose product has elements. The first is for kVectorFloat.
 std::unique_ptr<Kernel> make_float_matmul(const KernelSpec& spec);
 std::unique_ptr<Kernel> make_plain_matmul(const KernelSpec& spec);
 

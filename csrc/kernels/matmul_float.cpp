@@ -1,4 +1,4 @@
-// matmul for float16 and float32: runs a plan's blocks as tasks, and delivers what they finish.
+// matmul for the dtypes in kVectorFloat: runs a plan's blocks as tasks, and writes out what they finish.
 #include <algorithm>
 
 #include "kernels/gemm_plan.h"
@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t kPackedColumns = 256;  // for each task, in whole panels
 
-thread_local Scratch partial_scratch, turned_scratch;
+thread_local Scratch partial_scratch, transposed_scratch;
 
 // Whether an operand's rows go on evenly across a batch axis, given `rows` rows of `stride` inside that axis.
 bool rows_continue(const Operand& operand, int axis, int64_t rows, int64_t stride) {
@@ -22,7 +22,7 @@ bool rows_continue(const Operand& operand, int axis, int64_t rows, int64_t strid
 // An axis of one element may have any stride, and 1 lets it count as contiguous.
 Matrix layout_of(const Operand& operand) {
   return {nullptr, rows_of(operand) == 1 ? 1 : operand.strides.end()[-2],
-          columns_of(operand) == 1 ? 1 : operand.strides.back(), operand.dtype == DType::Float16};
+          columns_of(operand) == 1 ? 1 : operand.strides.back(), operand.dtype};
 }
 
 // Inner batch axes over which b stays the same become further rows. Without `c` the product goes to an
@@ -33,7 +33,7 @@ GemmProblem describe(const Operand& a, const Operand& b, const Operand* c) {
                       {rows_of(a), columns_of(a), columns},
                       layout_of(a),
                       layout_of(b),
-                      c ? layout_of(*c) : Matrix{nullptr, columns, 1, false}};
+                      c ? layout_of(*c) : Matrix{nullptr, columns, 1}};
   int64_t& rows = problem.size.rows;
   for (int axis = a.rank() - 3; axis >= 0; --axis) {
     if (a.shape[axis] == 1) continue;
@@ -52,7 +52,7 @@ GemmProblem describe(const Operand& a, const Operand& b, const Operand* c) {
 // Whether an epilogue's input has a float for each element of the product, as weights under an update do.
 bool is_streamed(const Operand& input) {
   const Matrix layout = layout_of(input);
-  return input.slot != kIndexSlot && is_vector_float(input.dtype) && layout.row_stride != 0 &&
+  return input.slot != kIndexSlot && is_in(input.dtype, kVectorFloat) && layout.row_stride != 0 &&
          layout.column_stride != 0;
 }
 
@@ -70,7 +70,7 @@ struct Region {
   int64_t columns;
 };
 
-Region turned_over(const Region& region) {
+Region transposed(const Region& region) {
   return {region.batch, region.column, region.columns, region.row, region.rows};
 }
 
@@ -94,30 +94,30 @@ class Destination {
   int64_t folded() const { return folded_; }
 
   // Whether sums can be made in c itself.
-  bool holds_sums() const { return !epilogue_ && !layout_.half && layout_.column_stride == 1; }
+  bool holds_sums() const { return !epilogue_ && is_float32(layout_) && layout_.column_stride == 1; }
 
   Matrix corner(Slots slots, const Region& region) const {
     return from(placed(layout_, c_, slots, region.batch * folded_), region.row, region.column);
   }
 
-  void foresee(Slots slots, Region region, Lookahead& lookahead) const {
-    if (transpose_) region = turned_over(region);
+  void list_prefetches(Slots slots, Region region, Prefetches& prefetches) const {
+    if (transpose_) region = transposed(region);
     const int64_t batch = region.batch * folded_ + region.row / batch_rows_, row = region.row % batch_rows_;
     for (const Operand& input : streamed_) {
       const Matrix corner = from(placed(layout_of(input), input, slots, batch), row, region.column);
-      look_ahead(lookahead, corner, std::min(region.rows, batch_rows_ - row), region.columns);
+      add_prefetch(prefetches, corner, std::min(region.rows, batch_rows_ - row), region.columns);
     }
   }
 
-  void deliver(Slots slots, const Region& region, FloatRows values) const {
+  void write_result(Slots slots, const Region& region, FloatRows values) const {
     if (!epilogue_) return packs_.write(values, region.rows, region.columns, corner(slots, region));
     if (!transpose_) return run_epilogue(slots, region, values);
-    FloatRows turned{values.data, 1};
+    FloatRows transposed_rows{values.data, 1};
     if (region.rows > 1) {
-      turned = {turned_scratch.reserve<float>(region.rows * region.columns), region.rows};
-      packs_.write(values, region.rows, region.columns, transposed(as_matrix(turned)));
+      transposed_rows = {transposed_scratch.reserve<float>(region.rows * region.columns), region.rows};
+      packs_.write(values, region.rows, region.columns, transposed(as_matrix(transposed_rows)));
     }
-    run_epilogue(slots, turned_over(region), turned);
+    run_epilogue(slots, transposed(region), transposed_rows);
   }
 
  private:
@@ -139,7 +139,7 @@ class Destination {
   bool transpose_;
   int64_t batch_rows_;
   int64_t folded_;
-  const PackLeaves& packs_ = pack_leaves();
+  const PackLoops& packs_ = pack_loops();
 };
 
 class RegionSink final : public StripSink {
@@ -148,11 +148,11 @@ class RegionSink final : public StripSink {
       : destination_(destination), slots_(slots), region_(region) {}
 
   void take(int64_t row, int64_t rows, FloatRows values) const override {
-    destination_.deliver(slots_, strip(row, rows), values);
+    destination_.write_result(slots_, strip(row, rows), values);
   }
 
-  void foresee(int64_t row, int64_t rows, Lookahead& lookahead) const override {
-    destination_.foresee(slots_, strip(row, rows), lookahead);
+  void list_prefetches(int64_t row, int64_t rows, Prefetches& prefetches) const override {
+    destination_.list_prefetches(slots_, strip(row, rows), prefetches);
   }
 
  private:
@@ -165,16 +165,17 @@ class RegionSink final : public StripSink {
   const Region& region_;
 };
 
-BlockRecipe reading_packed_b(BlockRecipe recipe) {
-  recipe.b_is_packed = true;
-  return recipe;
+BlockConfig reading_packed_b(BlockConfig config) {
+  config.b_is_packed = true;
+  return config;
 }
 
 WeightCache::Layout packed_layout(const GemmProblem& problem) {
   const auto [rows, depth, columns] = problem.size;
-  const int64_t width = tile_leaves().panel_width;
+  const int64_t width = tile_loops().panel_width;
   return {WeightCache::Layout::Form::Panels,
-          {width, depth, columns, problem.b.row_stride, problem.b.column_stride, problem.b.half},
+          problem.b.dtype,
+          {width, depth, columns, problem.b.row_stride, problem.b.column_stride},
           packed_floats(depth, columns, width)};
 }
 
@@ -186,9 +187,9 @@ class FloatMatmul final : public Kernel {
         a_(spec.reads[plan_.transpose]),
         b_(spec.reads[!plan_.transpose]),
         destination_(spec, problem, plan_.transpose),
-        multiplier_(plan_.recipe),
-        packed_multiplier_(reading_packed_b(plan_.recipe)),
-        cache_(plan_.keep_b ? spec.cache : nullptr),
+        multiplier_(plan_.config),
+        packed_multiplier_(reading_packed_b(plan_.config)),
+        cache_(plan_.cache_b ? spec.cache : nullptr),
         packed_layout_(packed_layout(problem_)),
         parts_(ceil_div(problem_.size.depth, plan_.block.depth)),
         row_blocks_(ceil_div(problem_.size.rows, plan_.block.rows)),
@@ -198,12 +199,12 @@ class FloatMatmul final : public Kernel {
     const float* packed = cache_ ? packed_b(slots) : nullptr;
     const BlockMultiplier& multiplier = packed ? packed_multiplier_ : multiplier_;
     if (parts_ > 1) return run_in_parts({slots, packed}, multiplier);
-    for_each_block({slots, packed}, [&](const Block& block, const Factors& next) {
+    for_each_block({slots, packed}, [&](const Block& block, const BlockOperands& next) {
       if (!destination_.holds_sums()) {
-        return multiplier.multiply(block.factors, next, RegionSink(destination_, slots, block.region));
+        return multiplier.multiply(block.operands, next, RegionSink(destination_, slots, block.region));
       }
       const Matrix c = destination_.corner(slots, block.region);
-      multiplier.multiply(block.factors, next, FloatRows{reinterpret_cast<float*>(c.data), c.row_stride});
+      multiplier.multiply(block.operands, next, FloatRows{reinterpret_cast<float*>(c.data), c.row_stride});
     });
   }
 
@@ -211,7 +212,7 @@ class FloatMatmul final : public Kernel {
   struct Block {
     Region region;
     int64_t part;  // of the depth
-    Factors factors;
+    BlockOperands operands;
   };
 
   struct Memory {
@@ -249,18 +250,18 @@ class FloatMatmul final : public Kernel {
                     index % column_blocks_ * plan_.block.columns);
   }
 
-  // Calls use(block, the next block's factors) for each block, in parallel.
+  // Calls use(block, the next block's operands) for each block, in parallel.
   template <class Use>
   void for_each_block(Memory memory, const Use& use) const {
     const int64_t blocks = problem_.batches * parts_ * row_blocks_ * column_blocks_;
-    if (blocks == 1) return use(block_at(memory, 0, 0, 0, 0), Factors{});
+    if (blocks == 1) return use(block_at(memory, 0, 0, 0, 0), BlockOperands{});
     parallel_for(ceil_div(blocks, plan_.blocks_per_task), [&](int64_t task) {
       const int64_t begin = task * plan_.blocks_per_task;
       const int64_t end = std::min(blocks, begin + plan_.blocks_per_task);
       Block block = block_at(memory, begin);
       for (int64_t index = begin; index < end; ++index) {
         const Block next = index + 1 < blocks ? block_at(memory, index + 1) : Block{};
-        use(block, next.factors);
+        use(block, next.operands);
         block = next;
       }
     });
@@ -271,16 +272,16 @@ class FloatMatmul final : public Kernel {
     const int64_t rows = problem_.size.rows, columns = problem_.size.columns;
     const int64_t part_size = scratch_stride(rows * columns);
     float* partials = partial_scratch.reserve<float>(problem_.batches * parts_ * part_size);
-    for_each_block(memory, [&](const Block& block, const Factors& next) {
+    for_each_block(memory, [&](const Block& block, const BlockOperands& next) {
       const Region& region = block.region;
       float* partial = partials + (region.batch * parts_ + block.part) * part_size;
-      multiplier.multiply(block.factors, next,
+      multiplier.multiply(block.operands, next,
                           FloatRows{partial + region.row * columns + region.column, columns});
     });
     for (int64_t batch = 0; batch < problem_.batches; ++batch) {
       float* sums = partials + batch * parts_ * part_size;
       packs_.add_up(sums, rows * columns, parts_, part_size);
-      destination_.deliver(memory.slots, {batch, 0, rows, 0, columns}, {sums, columns});
+      destination_.write_result(memory.slots, {batch, 0, rows, 0, columns}, {sums, columns});
     }
   }
 
@@ -291,9 +292,9 @@ class FloatMatmul final : public Kernel {
   BlockMultiplier multiplier_, packed_multiplier_;
   WeightCache* cache_;
   WeightCache::Layout packed_layout_;
-  int64_t panel_width_ = tile_leaves().panel_width;
+  int64_t panel_width_ = tile_loops().panel_width;
   int64_t parts_, row_blocks_, column_blocks_;
-  const PackLeaves& packs_ = pack_leaves();
+  const PackLoops& packs_ = pack_loops();
 };
 
 // A sum of nothing.
@@ -311,7 +312,7 @@ class ZeroMatmul final : public Kernel {
       const Region region{strip / row_blocks, row, std::min(kSide, rows - row), column,
                           std::min(kSide, columns - column)};
       float zeros[kSide] = {};
-      destination_.deliver(slots, region, {zeros, 0});
+      destination_.write_result(slots, region, {zeros, 0});
     });
   }
 
@@ -325,8 +326,8 @@ class ZeroMatmul final : public Kernel {
 
 std::unique_ptr<Kernel> make_float_matmul(const KernelSpec& spec) {
   GemmProblem problem = describe(spec.reads[0], spec.reads[1], spec.map ? nullptr : &spec.writes[0]);
-  problem.steady_a = spec.cache_for(0);
-  problem.steady_b = spec.cache_for(1);
+  problem.read_only_a = spec.cache_for(0);
+  problem.read_only_b = spec.cache_for(1);
   if (problem.size.depth == 0) return std::make_unique<ZeroMatmul>(spec, problem);
   return std::make_unique<FloatMatmul>(spec, problem);
 }

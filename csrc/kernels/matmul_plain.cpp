@@ -6,6 +6,7 @@
 #include "kernels/matmul.h"
 #include "runtime/cancellation.h"
 #include "runtime/thread_pool.h"
+#include "runtime/visit_dtype.h"
 
 namespace popxl {
 namespace {
@@ -91,28 +92,12 @@ class PlainMatmul final : public Kernel {
 }  // namespace
 
 std::unique_ptr<Kernel> make_plain_matmul(const KernelSpec& spec) {
-  switch (spec.reads[0].dtype) {
-    case DType::Int8:
-    case DType::UInt8:
-      return std::make_unique<PlainMatmul<uint8_t>>(spec);
-    case DType::Int16:
-    case DType::UInt16:
-      return std::make_unique<PlainMatmul<uint16_t>>(spec);
-    case DType::Int32:
-    case DType::UInt32:
-      return std::make_unique<PlainMatmul<uint32_t>>(spec);
-    case DType::Int64:
-    case DType::UInt64:
-      return std::make_unique<PlainMatmul<uint64_t>>(spec);
-    case DType::Float64:
-      return std::make_unique<PlainMatmul<double>>(spec);
-    case DType::Complex64:
-      return std::make_unique<PlainMatmul<Complex<float>>>(spec);
-    case DType::Complex128:
-      return std::make_unique<PlainMatmul<Complex<double>>>(spec);
-    default:
-      throw std::invalid_argument("bool and float8 cannot be multiplied");
-  }
+  return visit_dtype(spec.reads[0].dtype, [&]<class T>(T) -> std::unique_ptr<Kernel> {
+    if constexpr (IsInteger<T>) return construct<PlainMatmul<std::make_unsigned_t<T>>>(spec);
+    if constexpr (IsComplex<T>) return construct<PlainMatmul<Complex<typename T::value_type>>>(spec);
+    if constexpr (kKindOf<T> == kFloat64) return construct<PlainMatmul<T>>(spec);
+    throw std::invalid_argument("bool and float8 cannot be multiplied");
+  });
 }
 
 }  // namespace popxl

@@ -33,8 +33,8 @@ int64_t Patches::target_stride(int64_t channels) const {
 }
 
 Matrix Patches::view(Slots slots, const ImageRegion& region, FloatRows spare) const {
-  if (pixel_stride_ && !image_.half && image_.channel_stride == 1) {
-    return from({image_.at(slots, 0), *pixel_stride_, 1, false}, region.pixel, region.channel);
+  if (pixel_stride_ && image_.dtype == DType::Float32 && image_.channel_stride == 1) {
+    return from({image_.at(slots, 0), *pixel_stride_, 1}, region.pixel, region.channel);
   }
   read(slots, region, spare);
   return as_matrix(spare);
@@ -42,30 +42,30 @@ Matrix Patches::view(Slots slots, const ImageRegion& region, FloatRows spare) co
 
 void Patches::read(Slots slots, const ImageRegion& region, FloatRows target) const {
   if (pixel_stride_) {
-    const Matrix pixels{image_.at(slots, 0), *pixel_stride_, image_.channel_stride, image_.half};
+    const Matrix pixels{image_.at(slots, 0), *pixel_stride_, image_.channel_stride, image_.dtype};
     return packs_.read(from(pixels, region.pixel, region.channel), region.pixels, region.channels, target);
   }
   for_each_line(places_, region.pixel, region.pixels, [&](const Line& line, int64_t done) {
     const char* corner =
         image_.at(slots, line.image * image_.image_stride + region.channel * image_.channel_stride);
-    Reach reach[3];
-    for (int axis : {0, 1}) reach[axis] = reach_of_place(window_, axis, line.first[axis], image_.sizes[axis]);
+    TapRange range[3];
+    for (int axis : {0, 1}) range[axis] = taps_of_place(window_, axis, line.first[axis], image_.sizes[axis]);
     // The places whose windows lie wholly inside the line go together, and the others one by one.
     for (int64_t at = 0, places; at < line.length; at += places) {
       const int64_t place = line.first[2] + at;
-      reach[2] = reach_of_place(window_, 2, place, image_.sizes[2]);
-      places = reach[2].count == window_.taps[2] ? std::min(inner_end_ - place, line.length - at) : 1;
-      read_places(corner, reach, places, region.channels,
+      range[2] = taps_of_place(window_, 2, place, image_.sizes[2]);
+      places = range[2].count == window_.taps[2] ? std::min(inner_end_ - place, line.length - at) : 1;
+      read_places(corner, range, places, region.channels,
                   {target.data + (done + at) * target.stride, target.stride});
     }
   });
 }
 
-void Patches::read_places(const char* corner, const Reach (&reach)[3], int64_t places, int64_t channels,
+void Patches::read_places(const char* corner, const TapRange (&range)[3], int64_t places, int64_t channels,
                           FloatRows target) const {
   const Triple &strides = image_.strides, &dilation = window_.dilation;
   const bool taps_adjoin = dilation[2] * strides[2] == channels * image_.channel_stride;
-  const int64_t run_taps = taps_adjoin ? reach[2].count : 1;
+  const int64_t run_taps = taps_adjoin ? range[2].count : 1;
   const bool is_long = taps() * channels >= kLongPatch;
   int64_t filled = 0;
   const auto pad_to = [&](int64_t end) {
@@ -73,17 +73,17 @@ void Patches::read_places(const char* corner, const Reach (&reach)[3], int64_t p
       std::fill_n(target.data + row * target.stride + filled, end - filled, 0.0f);
     }
   };
-  for (int64_t i = 0; i < reach[0].count; ++i) {
-    for (int64_t j = 0; j < reach[1].count; ++j) {
+  for (int64_t i = 0; i < range[0].count; ++i) {
+    for (int64_t j = 0; j < range[1].count; ++j) {
       if (is_long) poll_cancellation();
-      const int64_t line = (reach[0].tap + i) * window_.taps[1] + reach[1].tap + j;
-      const int64_t offset = (reach[0].position + i * dilation[0]) * strides[0] +
-                             (reach[1].position + j * dilation[1]) * strides[1];
-      for (int64_t k = 0; k < reach[2].count; k += run_taps) {
-        const int64_t column = (line * window_.taps[2] + reach[2].tap + k) * channels;
-        const int64_t element = offset + (reach[2].position + k * dilation[2]) * strides[2];
+      const int64_t line = (range[0].tap + i) * window_.taps[1] + range[1].tap + j;
+      const int64_t offset = (range[0].position + i * dilation[0]) * strides[0] +
+                             (range[1].position + j * dilation[1]) * strides[1];
+      for (int64_t k = 0; k < range[2].count; k += run_taps) {
+        const int64_t column = (line * window_.taps[2] + range[2].tap + k) * channels;
+        const int64_t element = offset + (range[2].position + k * dilation[2]) * strides[2];
         const Matrix run{const_cast<char*>(corner) + element * image_.element_size(),
-                         window_.stride[2] * strides[2], image_.channel_stride, image_.half};
+                         window_.stride[2] * strides[2], image_.channel_stride, image_.dtype};
         pad_to(column);
         packs_.read(run, places, run_taps * channels, {target.data + column, target.stride});
         filled = column + run_taps * channels;
@@ -93,22 +93,23 @@ void Patches::read_places(const char* corner, const Reach (&reach)[3], int64_t p
   pad_to(taps() * channels);
 }
 
-void Patches::foresee(Slots slots, const ImageRegion& region, Lookahead& lookahead) const {
+void Patches::list_prefetches(Slots slots, const ImageRegion& region, Prefetches& prefetches) const {
   if (region.pixels < 1 || image_.channel_stride != 1) return;
   if (pixel_stride_) {
-    const Matrix pixels{image_.at(slots, 0), *pixel_stride_, 1, image_.half};
-    return look_ahead(lookahead, from(pixels, region.pixel, region.channel), region.pixels, region.channels);
+    const Matrix pixels{image_.at(slots, 0), *pixel_stride_, 1, image_.dtype};
+    return add_prefetch(prefetches, from(pixels, region.pixel, region.channel), region.pixels,
+                        region.channels);
   }
   for_each_line(places_, region.pixel, region.pixels, [&](const Line& line, int64_t) {
     int64_t element = line.image * image_.image_stride + region.channel;
     for (int axis = 0; axis < 3; ++axis) {  // the last tap is the one that meets new pixels
-      const Reach reach = reach_of_place(window_, axis, line.first[axis], image_.sizes[axis]);
-      element += (reach.position + (axis < 2 && reach.count ? reach.count - 1 : 0) * window_.dilation[axis]) *
+      const TapRange range = taps_of_place(window_, axis, line.first[axis], image_.sizes[axis]);
+      element += (range.position + (axis < 2 && range.count ? range.count - 1 : 0) * window_.dilation[axis]) *
                  image_.strides[axis];
     }
     const int64_t step = window_.taps[2] == 1 ? window_.stride[2] : 1;
-    look_ahead(lookahead, {image_.at(slots, element), step * image_.strides[2], 1, image_.half},
-               std::min(line.length * window_.stride[2] / step, image_.sizes[2]), region.channels);
+    add_prefetch(prefetches, {image_.at(slots, element), step * image_.strides[2], 1, image_.dtype},
+                 std::min(line.length * window_.stride[2] / step, image_.sizes[2]), region.channels);
   });
 }
 

@@ -25,10 +25,10 @@ class Patches {
   Matrix view(Slots slots, const ImageRegion& region, FloatRows spare) const;
 
   // Names most of what reading a region will touch that reading the pixels before it did not.
-  void foresee(Slots slots, const ImageRegion& region, Lookahead& lookahead) const;
+  void list_prefetches(Slots slots, const ImageRegion& region, Prefetches& prefetches) const;
 
  private:
-  void read_places(const char* corner, const Reach (&reach)[3], int64_t places, int64_t channels,
+  void read_places(const char* corner, const TapRange (&range)[3], int64_t places, int64_t channels,
                    FloatRows target) const;
 
   Image image_;
@@ -36,7 +36,7 @@ class Patches {
   Triple places_;
   int64_t inner_end_;                    // the first place on the last axis whose window overhangs the end
   std::optional<int64_t> pixel_stride_;  // if the rows are just the pixels, and those are evenly spaced
-  const PackLeaves& packs_ = pack_leaves();
+  const PackLoops& packs_ = pack_loops();
 };
 
 // How many channels to take at a time, with all their taps, for rows of about `length` elements.

@@ -19,11 +19,11 @@ class Pool final : public Kernel {
 class MaxPoolGrad final : public Kernel {
  public:
   MaxPoolGrad(const Image& x, const Image& y, const Image& dy, const Window& window, const MapSpec& result)
-      : walk_(ChannelwiseOp::Routed, dy, window, Direction::Backward, x.sizes, x), y_(y), writer_(result) {
+      : walk_(ChannelwiseOp::MaxGrad, dy, window, Direction::Backward, x.sizes, x), y_(y), writer_(result) {
     require_adjacent_channels(y);
   }
 
-  void run(Slots slots) const override { walk_.run(slots, partner_of(y_, slots), writer_); }
+  void run(Slots slots) const override { walk_.run(slots, second_operand(y_, slots), writer_); }
 
  private:
   ChannelwiseWalk walk_;
@@ -34,12 +34,12 @@ class MaxPoolGrad final : public Kernel {
 class AveragePoolGrad final : public Kernel {
  public:
   AveragePoolGrad(const Image& dy, const Window& window, const Triple& sizes, const MapSpec& result)
-      : walk_(ChannelwiseOp::Shared, dy, window, Direction::Backward, sizes),
+      : walk_(ChannelwiseOp::MeanGrad, dy, window, Direction::Backward, sizes),
         places_(dy.sizes),
         writer_(result) {
     for_each_line(places_, 0, volume(places_), [&](const Line& line, int64_t) {
       const auto count = [&](int axis, int64_t place) {
-        return reach_of_place(window, axis, place, sizes[axis]).count;
+        return taps_of_place(window, axis, place, sizes[axis]).count;
       };
       const int64_t outer = count(0, line.first[0]) * count(1, line.first[1]);
       for (int64_t place = 0; place < line.length; ++place) {
@@ -81,7 +81,7 @@ std::unique_ptr<Kernel> make_pool(const KernelSpec& spec) {
     return std::make_unique<MaxPoolGrad>(Image(spec.reads[0]), Image(spec.reads[1]), source, window, map);
   }
   if (spec.name == "average_pool_grad") return std::make_unique<AveragePoolGrad>(source, window, sizes, map);
-  const ChannelwiseOp op = spec.name == "max_pool" ? ChannelwiseOp::Largest : ChannelwiseOp::Mean;
+  const ChannelwiseOp op = spec.name == "max_pool" ? ChannelwiseOp::Max : ChannelwiseOp::Mean;
   return std::make_unique<Pool>(ChannelwiseWalk(op, source, window, Direction::Forward, sizes), map);
 }
 

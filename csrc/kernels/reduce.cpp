@@ -1,4 +1,4 @@
-// The `reduce` kernel. Leaves of elements are folded directly, and their totals are combined pairwise. A long
+// The `reduce` kernel. Blocks of elements are folded directly, and their totals are combined pairwise. A long
 // reduction is first cut into chunks for the threads. Every cut depends on shapes alone.
 #include "kernels/arity.h"
 #include "kernels/reduce_loops.h"
@@ -12,9 +12,9 @@ namespace {
 enum { kX, kY, kFirst, kOffsets };
 
 constexpr int64_t kTotalsBytes = 4096;  // of one tile
-constexpr int64_t kColumnLeaf = 64;     // the most values that are added one after another
-constexpr int64_t kVectorRowLeaf = 1024;
-constexpr int64_t kStridedRowLeaf = 256;
+constexpr int64_t kColumnBlock = 64;    // the most values that are added one after another
+constexpr int64_t kVectorRowBlock = 1024;
+constexpr int64_t kStridedRowBlock = 256;
 constexpr int64_t kShortRow = 8;
 
 // Enough chunks to balance many threads, each short enough to keep cancellation prompt.
@@ -25,6 +25,11 @@ int64_t positions(const Axes& axes) {
   int64_t count = 1;
   for (const Axis& axis : axes) count *= axis.extent;
   return count;
+}
+
+// Whether the order of combining affects the result.
+bool rounds(const std::string& op, DType dtype) {
+  return is_in(dtype, kFloat | kComplex) && (op == "sum" || op == "prod");
 }
 
 // What a pass reduces, and how. Axes have strides for kX, kY and kFirst.
@@ -49,27 +54,27 @@ struct Layout {
 };
 
 // Folds any range of the reduced elements, for one tile of totals.
-class Folder {
+class Reducer {
  public:
-  Folder(const Layout& layout, const std::string& op, DType dtype)
+  Reducer(const Layout& layout, const std::string& op, DType dtype)
       : runs_(layout.reduced),
         run_length_(layout.along.extent),
         step_(layout.along.strides[kX]),
         stride_(layout.across.strides[kX]),
         size_(size_of(dtype)) {
-    const ReduceLoops loops = reduce_loops(op, dtype), of_totals = reduce_loops(op, loops.total_dtype);
+    const ReduceLoops loops = reduce_loops(op, dtype), of_totals = reduce_loops(op, compute_dtype(dtype));
     start_ = loops.start;
     merge_ = of_totals.strided.columns;
     const bool vector = loops.vector.rows && (layout.by_rows ? step_ : stride_) == 1;
     const Folds& folds = vector ? loops.vector : loops.strided;
     fold_ = layout.by_rows ? folds.rows : folds.columns;
-    const bool exact = dtype < DType::Float16 || op == "max" || op == "min";
-    const int64_t row_leaf = std::min(vector ? kVectorRowLeaf : kStridedRowLeaf, kColumnLeaf * run_length_);
-    leaf_ = exact ? kLongestTask : layout.by_rows ? row_leaf : kColumnLeaf;
+    const int64_t row_block =
+        std::min(vector ? kVectorRowBlock : kStridedRowBlock, kColumnBlock * run_length_);
+    block_ = !rounds(op, dtype) ? kLongestTask : layout.by_rows ? row_block : kColumnBlock;
   }
 
   void fold(void* totals, int64_t count, const char* x, int64_t begin, int64_t end) const {
-    if (end - begin > leaf_) return fold_halves(totals, count, x, begin, end);
+    if (end - begin > block_) return fold_halves(totals, count, x, begin, end);
     start_(totals, count);
     if (begin == end) return;
     int64_t remaining = end - begin;
@@ -87,7 +92,7 @@ class Folder {
  private:
   [[gnu::noinline]] void fold_halves(void* totals, int64_t count, const char* x, int64_t begin,
                                      int64_t end) const {
-    const int64_t middle = begin + ceil_div(end - begin, 2 * leaf_) * leaf_;
+    const int64_t middle = begin + ceil_div(end - begin, 2 * block_) * block_;
     alignas(64) char others[kTotalsBytes];
     fold(totals, count, x, begin, middle);
     fold(others, count, x, middle, end);
@@ -99,7 +104,7 @@ class Folder {
   int64_t step_;
   int64_t stride_;
   int64_t size_;
-  int64_t leaf_;
+  int64_t block_;
   decltype(ReduceLoops::start) start_;
   Fold fold_;
   Fold merge_;
@@ -116,7 +121,7 @@ int64_t tile_width(const Layout& layout, DType total_dtype) {
 int64_t chunk_length(const Layout& layout, DType total_dtype) {
   const int64_t elements = positions(layout.kept) * layout.across.extent * layout.length();
   const int64_t per_task = std::clamp(elements / kWantedTasks, 2 * kTaskElements, kLongestTask);
-  return round_up(per_task / tile_width(layout, total_dtype), kColumnLeaf);
+  return round_up(per_task / tile_width(layout, total_dtype), kColumnBlock);
 }
 
 // Reduces each chunk of x to an element of y.
@@ -125,15 +130,14 @@ class Pass {
   // The layout's kept axes include that of the chunks, if there are several.
   Pass(const Layout& layout, int64_t chunk, const std::string& op, DType x_dtype, DType y_dtype,
        bool distinct)
-      : folder_(layout, op, x_dtype),
+      : reducer_(layout, op, x_dtype),
         length_(layout.length()),
         chunk_(std::min(chunk, length_)),
         x_size_(size_of(x_dtype)),
         y_size_(size_of(y_dtype)),
         y_stride_(layout.across.strides[kY]) {
-    const ReduceLoops loops = reduce_loops(op, y_dtype);
-    finish_ = loops.finish;
-    const TiledAxis columns{layout.across, tile_width(layout, loops.total_dtype)};
+    finish_ = reduce_loops(op, y_dtype).finish;
+    const TiledAxis columns{layout.across, tile_width(layout, compute_dtype(y_dtype))};
     tiles_ = Tiles<kOffsets>(layout.kept, Tiles<kOffsets>::single_row(), columns, chunk_, distinct);
   }
 
@@ -141,14 +145,14 @@ class Pass {
     tiles_.for_each([=, this](const Tile<kOffsets>& tile) {
       alignas(64) char totals[kTotalsBytes];
       const int64_t first = tile.offsets[kFirst];
-      folder_.fold(totals, tile.columns, x + tile.offsets[kX] * x_size_, first,
-                   std::min(first + chunk_, length_));
+      reducer_.fold(totals, tile.columns, x + tile.offsets[kX] * x_size_, first,
+                    std::min(first + chunk_, length_));
       finish_(y + tile.offsets[kY] * y_size_, y_stride_, totals, tile.columns);
     });
   }
 
  private:
-  Folder folder_;
+  Reducer reducer_;
   int64_t length_;
   int64_t chunk_;
   int64_t x_size_;
@@ -167,15 +171,14 @@ Layout layout_of(const Operand& x, const Operand& y, const std::string& op) {
   }
   // Replicas add in rank order by reducing a short outer axis, however few elements each contributes.
   const bool outer = x.rank() <= 1 || x.shape.back() == y.shape.back();
-  const bool rounds = x.dtype >= DType::Float16 && (op == "sum" || op == "prod");
-  return Layout(kept, reduced, rounds && outer && positions(reduced) <= kColumnLeaf);
+  return Layout(kept, reduced, rounds(op, x.dtype) && outer && positions(reduced) <= kColumnBlock);
 }
 
 class Reduce : public Kernel {
  public:
   Reduce(const Operand& x, const Operand& y, const std::string& op) : x_(x), y_(y) {
     Layout layout = layout_of(x, y, op);
-    const DType total_dtype = reduce_loops(op, x.dtype).total_dtype;
+    const DType total_dtype = compute_dtype(x.dtype);
     const int64_t chunk = chunk_length(layout, total_dtype), chunks = ceil_div(layout.length(), chunk);
     if (chunks <= 1 || y.elements() == 0) {
       first_.emplace(layout, chunk, op, x.dtype, y.dtype, has_distinct_elements(y));

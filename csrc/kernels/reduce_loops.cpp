@@ -70,18 +70,11 @@ void fold_columns(void* totals_memory, const void* x, const FoldShape& shape) {
   }
 }
 
-const VectorFolds* vector_folds(DType dtype) {
-  if (dtype == DType::Float16) return &fold_loops().float16;
-  return dtype == DType::Float32 ? &fold_loops().float32 : nullptr;
-}
-
 template <class Op>
 ReduceLoops loops_for(DType dtype, Folds VectorFolds::* vector) {
-  const DType total_dtype = dtype == DType::Float16 ? DType::Float32 : dtype;
-  const Folds folds = vector && vector_folds(dtype) ? vector_folds(dtype)->*vector : Folds{};
+  const Folds folds = vector && is_in(dtype, kVectorFloat) ? vector_folds(dtype).*vector : Folds{};
   return visit_accepted<Op>(dtype, [&]<class T>(T) {
-    return ReduceLoops{
-        total_dtype, start<Compute<T>, Op>, {fold_rows<T, Op>, fold_columns<T, Op>}, folds, finish<T>};
+    return ReduceLoops{start<Compute<T>, Op>, {fold_rows<T, Op>, fold_columns<T, Op>}, folds, finish<T>};
   });
 }
 

@@ -9,7 +9,6 @@
 namespace popxl {
 
 struct ReduceLoops {
-  DType total_dtype;
   void (*start)(void* totals, int64_t count);  // sets them to the identity
   Folds strided;
   Folds vector;  // null unless there are vector loops

@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kTaskElements = 16384;
 
 // A task that sums parameter gradients has sums of its own to clear and hand in, so such tasks are fewer.
-constexpr int64_t kLeastSummedRows = 8, kMostSummingTasks = 64;
+constexpr int64_t kMinSummedRows = 8, kMaxSummingTasks = 64;
 
 // The first `matrices` operands have x's shape, and any others are vectors along its rows.
 void check_operands(const std::vector<Operand>& operands, size_t matrices, const Operand& x) {
@@ -31,11 +31,11 @@ class RowTasks : public Kernel {
   RowTasks(const KernelSpec& spec, size_t matrices_read) : reads_(spec.reads), writes_(spec.writes) {
     const Operand& x = reads_[0];
     require(!spec.map, "it takes no map");
-    require(is_vector_float(x.dtype), "expected float16 or float32");
+    require_vector_float(x.dtype);
     require(x.rank() == 2, "x must be a matrix");
     check_operands(reads_, matrices_read, x);
     check_operands(writes_, 1, x);
-    loops_ = x.dtype == DType::Float32 ? row_norm_table().float32 : row_norm_table().float16;
+    loops_ = row_norm_loops(x.dtype);
     eps_ = static_cast<float>(spec.attribute<double>("eps"));
     centred_ = spec.attribute<int64_t>("centred") != 0;
     weight_ = matrices_read;
@@ -43,7 +43,7 @@ class RowTasks : public Kernel {
 
     rows_ = x.shape[0];
     int64_t tasks = rows_ / ceil_div(kTaskElements, columns());
-    if (writes_.size() > 1) tasks = std::min({tasks, rows_ / kLeastSummedRows, kMostSummingTasks});
+    if (writes_.size() > 1) tasks = std::min({tasks, rows_ / kMinSummedRows, kMaxSummingTasks});
     task_rows_ = ceil_div(rows_, std::max<int64_t>(tasks, 1));
     tasks_ = ceil_div(rows_, task_rows_);
   }

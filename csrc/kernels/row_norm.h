@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "runtime/dtype.h"
 #include "runtime/isa.h"
 
 namespace popxl {
@@ -26,11 +27,6 @@ struct RowNormLoops {
   void (*add_up)(const float* sums, int64_t count, int64_t pitch, int64_t columns, void* total);
 };
 
-struct RowNormTable {
-  RowNormLoops float32;
-  RowNormLoops float16;
-};
-
-POPXL_DISPATCH(RowNormTable, row_norm_table)
+POPXL_DISPATCH(RowNormLoops, row_norm_loops, DType)
 
 }  // namespace popxl

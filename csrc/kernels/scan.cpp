@@ -8,7 +8,7 @@ namespace {
 using ScanGroup = void (*)(const RowPairs::Group& group, const RowPairs::Shape& shape);
 
 // Enough rows to use whole cache lines when the scan runs across memory.
-constexpr int64_t kLeastRowsTogether = 64;
+constexpr int64_t kMinRowsTogether = 64;
 
 // A running total of floats is kept in double precision, or a long one would drift.
 template <class T>
@@ -41,10 +41,10 @@ template <class T>
 void scan_together(const RowPairs::Group& group, const RowPairs::Shape& shape) {
   const auto [length, x_step, x_pitch, y_length, y_step, y_pitch] = shape;
   const int64_t rows = group.rows;
-  Total<T> totals[RowPairs::kMostRows];
+  Total<T> totals[RowPairs::kMaxRows];
   std::fill_n(totals, rows, Total<T>{});
   for (int64_t i = 0; i < length; ++i) {
-    if ((i + 1) % (kPollElements / RowPairs::kMostRows) == 0) poll_cancellation();
+    if ((i + 1) % (kPollElements / RowPairs::kMaxRows) == 0) poll_cancellation();
     const T* x = reinterpret_cast<const T*>(group.x) + i * x_step;
     T* y = reinterpret_cast<T*>(group.y) + i * y_step;
     for (int64_t row = 0; row < rows; ++row) {
@@ -60,7 +60,7 @@ class Scan : public Kernel {
     require(shape.x_length == shape.y_length && rows_.x_dtype() == rows_.y_dtype(),
             "x and y must have one shape and dtype");
     const bool across_memory = shape.x_pitch != 0 && std::abs(shape.x_pitch) < std::abs(shape.x_step);
-    if (across_memory) rows_ = RowPairs(spec, 1, kLeastRowsTogether);
+    if (across_memory) rows_ = RowPairs(spec, 1, kMinRowsTogether);
     scan_ = visit_accepted<Sum>(rows_.x_dtype(), [&]<class T>(T) -> ScanGroup {
       return across_memory ? scan_together<T> : scan_each<T>;
     });

@@ -64,8 +64,7 @@ MoveBlock combine_for(DType dtype) {
 }
 
 MoveBlock move_for(const std::string& op, DType dtype, bool long_adjacent_runs) {
-  if (op == "sum" && long_adjacent_runs && dtype == DType::Float16) return lookup_loops().add_float16;
-  if (op == "sum" && long_adjacent_runs && dtype == DType::Float32) return lookup_loops().add_float32;
+  if (op == "sum" && long_adjacent_runs && is_in(dtype, kVectorFloat)) return run_adder(dtype);
   if (op == "sum") return combine_for<Sum>(dtype);
   if (op == "max") return combine_for<Max>(dtype);
   if (op == "min") return combine_for<Min>(dtype);

@@ -37,7 +37,7 @@ struct Chains {
 class LongSum : public Kernel {
  public:
   explicit LongSum(const Operands& operands)
-      : operands_(operands), read_(reader_for(operands.indices.dtype)) {
+      : operands_(operands), read_(index_reader(operands.indices.dtype)) {
     Axes outer = operands.checked_axes();
     axis_ = outer[operands.axis];
     outer.erase(outer.begin() + operands.axis);

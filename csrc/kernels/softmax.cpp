@@ -27,7 +27,7 @@ class SoftmaxKernel final : public Kernel {
 
     element_size_ = size_of(operands[0]->dtype);
     const int64_t padded_columns = round_up(columns_, kWidestVector);
-    group_rows_ = std::clamp<int64_t>(kGroupElements / padded_columns, 1, kMostGroupRows);
+    group_rows_ = std::clamp<int64_t>(kGroupElements / padded_columns, 1, kMaxGroupRows);
     const int64_t rows = planes_.size() * rows_.extent;
     task_rows_ = ceil_div(rows, std::max<int64_t>(rows / ceil_div(kTaskElements, padded_columns), 1));
     tasks_ = ceil_div(rows, task_rows_);
@@ -43,7 +43,7 @@ class SoftmaxKernel final : public Kernel {
  private:
   void run_rows(Slots slots, int64_t begin, int64_t end) const {
     thread_local Scratch scratch;
-    float* kept = scratch.reserve<float>(kSoftmaxScratch);
+    float* exponentials = scratch.reserve<float>(kSoftmaxScratch);
     while (begin < end) {
       const auto offsets = planes_.at(begin / rows_.extent);
       const int64_t row = begin % rows_.extent;
@@ -53,7 +53,7 @@ class SoftmaxKernel final : public Kernel {
         const int64_t stride = rows_.strides[i];
         group[i] = {operands_[i].data(slots) + (offsets[i] + row * stride) * element_size_, stride};
       }
-      loop_(group, rows, columns_, kept);
+      loop_(group, rows, columns_, exponentials);
       begin += rows;
     }
   }
@@ -69,11 +69,11 @@ class SoftmaxKernel final : public Kernel {
   int64_t tasks_ = 0;
 };
 
-template <size_t kReads>
-std::unique_ptr<Kernel> make(const KernelSpec& spec, SoftmaxLoop float32, SoftmaxLoop float16) {
+template <size_t kReads, SoftmaxLoop SoftmaxLoops::* kLoop>
+std::unique_ptr<Kernel> make(const KernelSpec& spec) {
   require(spec.reads.size() == kReads && spec.writes.size() == 1 && !spec.map, "wrong number of operands");
   const Operand& output = spec.writes[0];
-  require(is_vector_float(output.dtype), "expected float16 or float32");
+  require_vector_float(output.dtype);
   require(output.rank() >= 1, "expected at least one axis");
   std::vector<const Operand*> operands;
   for (const Operand& operand : spec.reads) operands.push_back(&operand);
@@ -84,17 +84,11 @@ std::unique_ptr<Kernel> make(const KernelSpec& spec, SoftmaxLoop float32, Softma
     require(operand->strides.back() == 1 || output.shape.back() == 1 || output.elements() == 0,
             "the last axis must have unit stride");
   }
-  return std::make_unique<SoftmaxKernel<kReads + 1>>(operands,
-                                                     output.dtype == DType::Float32 ? float32 : float16);
+  return std::make_unique<SoftmaxKernel<kReads + 1>>(operands, softmax_loops(output.dtype).*kLoop);
 }
 
-const KernelRegistration forward("softmax", [](const KernelSpec& spec) {
-  return make<1>(spec, softmax_loops().forward_float32, softmax_loops().forward_float16);
-});
-
-const KernelRegistration backward("softmax_grad", [](const KernelSpec& spec) {
-  return make<2>(spec, softmax_loops().backward_float32, softmax_loops().backward_float16);
-});
+const KernelRegistration forward("softmax", make<1, &SoftmaxLoops::forward>);
+const KernelRegistration backward("softmax_grad", make<2, &SoftmaxLoops::backward>);
 
 }  // namespace
 }  // namespace popxl

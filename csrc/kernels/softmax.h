@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "runtime/dtype.h"
 #include "runtime/isa.h"
 
 namespace popxl {
@@ -14,7 +15,7 @@ struct RowsOf {
 };
 
 // A loop takes a group of rows through each of its passes together, so that their latencies overlap.
-inline constexpr int64_t kMostGroupRows = 32;
+inline constexpr int64_t kMaxGroupRows = 32;
 
 // The exponentials of a group are kept between passes, if they fit in this many floats.
 inline constexpr int64_t kSoftmaxScratch = 1 << 16;
@@ -23,12 +24,10 @@ inline constexpr int64_t kSoftmaxScratch = 1 << 16;
 using SoftmaxLoop = void (*)(const RowsOf* operands, int64_t rows, int64_t columns, float* scratch);
 
 struct SoftmaxLoops {
-  SoftmaxLoop forward_float32;
-  SoftmaxLoop forward_float16;
-  SoftmaxLoop backward_float32;
-  SoftmaxLoop backward_float16;
+  SoftmaxLoop forward;
+  SoftmaxLoop backward;
 };
 
-POPXL_DISPATCH(SoftmaxLoops, softmax_loops)
+POPXL_DISPATCH(SoftmaxLoops, softmax_loops, DType)
 
 }  // namespace popxl

@@ -14,10 +14,9 @@ int64_t floor_div(int64_t a, int64_t b) { return b == 1 ? a : a / b - (a % b < 0
 
 }  // namespace
 
-Image::Image(const Operand& operand)
-    : slot(operand.slot), offset(operand.offset), half(operand.dtype == DType::Float16) {
+Image::Image(const Operand& operand) : slot(operand.slot), offset(operand.offset), dtype(operand.dtype) {
   const int rank = operand.rank();
-  require(is_vector_float(operand.dtype), "expected float16 or float32");
+  require_vector_float(operand.dtype);
   require(rank >= 3 && rank <= 5, "expected one to three spatial axes");
   require(operand.elements() > 0 && operand.elements() <= kLargestSize, "an operand is empty or too large");
   count = operand.shape[0];
@@ -45,11 +44,11 @@ Window window_of(const KernelSpec& spec, const Operand& image, const Triple& tap
           spatial_attribute(spec, "start", image, -kLargestAttribute)};
 }
 
-Reach reach_of_place(const Window& window, int axis, int64_t place, int64_t size) {
+TapRange taps_of_place(const Window& window, int axis, int64_t place, int64_t size) {
   const int64_t origin = place * window.stride[axis] - window.start[axis], dilation = window.dilation[axis];
   const int64_t first = std::max<int64_t>(-floor_div(origin, dilation), 0);
   const int64_t end = std::min(floor_div(size - 1 - origin, dilation) + 1, window.taps[axis]);
-  return first < end ? Reach{origin + first * dilation, first, end - first} : Reach{};
+  return first < end ? TapRange{origin + first * dilation, first, end - first} : TapRange{};
 }
 
 BackwardSteps backward_steps(const Window& window, int axis) {
@@ -57,7 +56,7 @@ BackwardSteps backward_steps(const Window& window, int axis) {
   return {window.dilation[axis] / common, window.stride[axis] / common};
 }
 
-Reach reach_of_position(const Window& window, int axis, int64_t position, int64_t places) {
+TapRange taps_of_position(const Window& window, int axis, int64_t position, int64_t places) {
   const int64_t padded = position + window.start[axis], stride = window.stride[axis];
   const int64_t dilation = window.dilation[axis];
   const BackwardSteps steps = backward_steps(window, axis);

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "kernels/channelwise_leaves.h"
+#include "kernels/channelwise_loops.h"
 #include "kernels/gemm.h"
 #include "runtime/kernel.h"
 
@@ -14,23 +14,24 @@ using Triple = std::array<int64_t, 3>;
 
 inline int64_t volume(const Triple& sizes) { return sizes[0] * sizes[1] * sizes[2]; }
 
-// A non-empty float16 or float32 operand [count, *spatial, channels]. A weight is an image per filter.
+// A non-empty operand of floats, [count, *spatial, channels]. A weight is an image per filter.
 struct Image {
   explicit Image(const Operand& operand);
 
   // A pixel is a position on all axes but the last. They are numbered in row-major order.
   int64_t pixels() const { return count * volume(sizes); }
-  int64_t element_size() const { return half ? 2 : 4; }
+  int64_t element_size() const { return size_of(dtype); }
   char* at(Slots slots, int64_t element) const { return slots[slot] + offset + element * element_size(); }
 
   int slot;
   int64_t offset;  // in bytes
-  bool half;
+  DType dtype;
   int64_t count, image_stride;
   int64_t channels, channel_stride;
   Triple sizes{1, 1, 1}, strides{};
 };
 
+// A place is one position of the window, which gives one output pixel, and a tap is one of its elements.
 // On each axis, tap k of place p reads position p * stride + k * dilation - start, which may be outside.
 struct Window {
   Triple taps, stride, dilation, start;
@@ -42,7 +43,7 @@ Triple spatial_attribute(const KernelSpec& spec, const char* name, const Operand
 Window window_of(const KernelSpec& spec, const Operand& image, const Triple& taps);
 
 // From a place to an input of `size`. Taps are 1 apart, and positions the dilation.
-Reach reach_of_place(const Window& window, int axis, int64_t place, int64_t size);
+TapRange taps_of_place(const Window& window, int axis, int64_t place, int64_t size);
 
 // From a position of the input back to the places that read it, of which there are `places` in all. Each step
 // goes forward through the places and back through the taps.
@@ -51,7 +52,7 @@ struct BackwardSteps {
   int64_t tap;
 };
 BackwardSteps backward_steps(const Window& window, int axis);
-Reach reach_of_position(const Window& window, int axis, int64_t position, int64_t places);
+TapRange taps_of_position(const Window& window, int axis, int64_t position, int64_t places);
 
 // A stretch of pixels along the last spatial axis.
 struct Line {

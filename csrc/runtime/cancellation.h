@@ -18,7 +18,7 @@ class Cancellation {
   explicit Cancellation(std::function<bool()> should_stop);
   ~Cancellation();
 
-  // The one that governs this thread, if any. Workers adopt that of the job they join.
+  // The one that applies to this thread, if any. Workers adopt that of the job they join.
   static Cancellation*& current();
 
   // Only the creating thread consults the host; others see its last answer.
@@ -27,7 +27,7 @@ class Cancellation {
  private:
   std::function<bool()> should_stop_;
   std::thread::id owner_ = std::this_thread::get_id();
-  std::chrono::steady_clock::time_point next_question_;
+  std::chrono::steady_clock::time_point next_poll_;
   std::atomic<bool> requested_ = false;
   Cancellation* outer_;
 };

@@ -2,35 +2,32 @@
 
 #include <iterator>
 #include <stdexcept>
-#include <string>
+
+#include "runtime/visit_dtype.h"
 
 namespace popxl {
-namespace {
 
-struct Description {
-  const char* name;
-  int64_t size;
-};
-
-// In the order of DType.
-constexpr Description kDescriptions[] = {
-    {"bool", 1},    {"int8", 1},    {"int16", 2},     {"int32", 4},      {"int64", 8},      {"uint8", 1},
-    {"uint16", 2},  {"uint32", 4},  {"uint64", 8},    {"float8_143", 1}, {"float8_152", 1}, {"float16", 2},
-    {"float32", 4}, {"float64", 8}, {"complex64", 8}, {"complex128", 16}};
-
-}  // namespace
+#define POPXL_INFO(Name, name, Type) {name, sizeof(Type), kKindOf<Type>},
+constexpr DTypeInfo kDTypeInfo[] = {POPXL_DTYPES(POPXL_INFO)};
 
 DType parse_dtype(std::string_view name) {
-  for (size_t i = 0; i < std::size(kDescriptions); ++i) {
-    if (name == kDescriptions[i].name) return static_cast<DType>(i);
+  for (size_t i = 0; i < std::size(kDTypeInfo); ++i) {
+    if (name == kDTypeInfo[i].name) return static_cast<DType>(i);
   }
   throw std::invalid_argument("unknown dtype " + std::string(name));
 }
 
-const char* name_of(DType dtype) { return kDescriptions[static_cast<int>(dtype)].name; }
+std::set<std::string> dtype_names(unsigned kinds) {
+  std::set<std::string> names;
+  for (const DTypeInfo& info : kDTypeInfo) {
+    if (info.kind & kinds) names.insert(info.name);
+  }
+  return names;
+}
 
-int64_t size_of(DType dtype) { return kDescriptions[static_cast<int>(dtype)].size; }
-
-bool is_vector_float(DType dtype) { return dtype == DType::Float16 || dtype == DType::Float32; }
+void require_vector_float(DType dtype) {
+  if (is_in(dtype, kVectorFloat)) return;
+  throw std::invalid_argument(std::string("expected a float of 16 or 32 bits, not ") + name_of(dtype));
+}
 
 }  // namespace popxl

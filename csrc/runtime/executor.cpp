@@ -29,7 +29,7 @@ class TimedKernel final : public Kernel {
 };
 
 std::unique_ptr<Kernel> make_kernel_with(WeightCache& cache, const KernelSpec& spec) {
-  if (!spec.attributes.contains("steady")) return make_kernel(spec);
+  if (!spec.attributes.contains("read_only")) return make_kernel(spec);
   KernelSpec caching = spec;
   caching.cache = &cache;
   return make_kernel(caching);
@@ -62,19 +62,20 @@ std::vector<const Call*> calls_of(const InstructionOf<KernelSpec>& instruction) 
 }
 
 // The slots that the policy names, and the parameters that a call may point into one of them.
-std::vector<bool> lasting_slots(const Plan& plan) {
-  std::vector<bool> lasting(plan.slots.size());
-  for (int slot : plan.undo.slots) lasting[slot] = true;
+std::vector<bool> persistent_slots(const Plan& plan) {
+  std::vector<bool> persistent(plan.slots.size());
+  for (int slot : plan.undo.slots) persistent[slot] = true;
   for (auto function = plan.functions.rbegin(); function != plan.functions.rend(); ++function) {
     for (const auto& instruction : function->body) {
       for (const Call* call : calls_of(instruction)) {
         for (size_t i = 0; i < call->arguments.size(); ++i) {
-          if (lasting[call->arguments[i].slot]) lasting[plan.functions[call->function].parameters[i]] = true;
+          if (persistent[call->arguments[i].slot])
+            persistent[plan.functions[call->function].parameters[i]] = true;
         }
       }
     }
   }
-  return lasting;
+  return persistent;
 }
 
 std::vector<Footprint> writes_to(const std::vector<bool>& slots,
@@ -98,15 +99,15 @@ std::vector<Footprint> writes_to(const std::vector<bool>& slots,
 
 // A loop counts as a stop because it may run for so long that it must be interruptible.
 void prepare_undo(const Plan& plan, std::vector<LoadedFunction>& functions) {
-  const std::vector<bool> lasting = lasting_slots(plan);
+  const std::vector<bool> persistent = persistent_slots(plan);
   for (size_t index = 0; index < functions.size(); ++index) {
     LoadedFunction& loaded = functions[index];
     for (const auto& instruction : plan.functions[index].body) {
-      loaded.lasting_writes.push_back(writes_to(lasting, instruction));
+      loaded.persistent_writes.push_back(writes_to(persistent, instruction));
       bool may_stop = std::holds_alternative<Suspend>(instruction);
       for (const Call* call : calls_of(instruction))
         may_stop |= call->count > 1 || functions[call->function].stops_end > 0;
-      if (may_stop) loaded.stops_end = loaded.lasting_writes.size();
+      if (may_stop) loaded.stops_end = loaded.persistent_writes.size();
     }
   }
 }
@@ -154,7 +155,7 @@ Executor::Executor(const Plan& plan, bool timed)
     std::vector<Membership>& memberships = memberships_.emplace_back(plan.replicas);
     for (const std::vector<int>& group : grouping) {
       for (size_t rank = 0; rank < group.size(); ++rank) {
-        if (group[rank] != kElsewhere) memberships[group[rank]] = {&group, static_cast<int>(rank)};
+        if (group[rank] != kInOtherProcess) memberships[group[rank]] = {&group, static_cast<int>(rank)};
       }
     }
   }
@@ -311,7 +312,7 @@ bool Executor::commit_together() {
 
 bool Executor::all_arrived(const std::vector<int>& group, const Exchange& exchange) const {
   return std::all_of(group.begin(), group.end(), [&](int member) {
-    const Exchange* other = member == kElsewhere ? nullptr : replicas_[member].waiting_at<Exchange>();
+    const Exchange* other = member == kInOtherProcess ? nullptr : replicas_[member].waiting_at<Exchange>();
     return other && other->tag == exchange.tag && other->grouping == exchange.grouping &&
            other->source.bytes() == exchange.source.bytes() &&
            other->target.bytes() == exchange.target.bytes();

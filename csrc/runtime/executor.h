@@ -22,7 +22,7 @@ class Executor {
   // abandoned, because its calls may point into the old memory.
   void bind(int slot, int replica, std::span<char> memory, bool writable);
 
-  // To be called when the host writes memory that kernels read as steady, with all of each tensor in it.
+  // To be called when the host writes memory that kernels take as read-only, with all of each tensor in it.
   void forget_copies(std::span<char> memory);
 
   // Prepares a run over the host's arrays, which the caller keeps alive until it ends.

@@ -22,26 +22,26 @@ void set_active_isa(const std::string& name);
 
 }  // namespace popxl
 
-// Declares `const Table& name()` in each set's namespace, and a `popxl::name()` that picks the active one.
+// Declares `Result name(parameters)` in each set's namespace, and a `popxl::name` that calls the active one.
 #if defined(__x86_64__)
-#define POPXL_DISPATCH(Table, name)                                     \
-  namespace baseline {                                                  \
-  const Table& name();                                                  \
-  }                                                                     \
-  namespace avx2 {                                                      \
-  const Table& name();                                                  \
-  }                                                                     \
-  namespace avx512 {                                                    \
-  const Table& name();                                                  \
-  }                                                                     \
-  inline const Table& name() {                                          \
-    if (active_isa() == Isa::Avx512) return avx512::name();             \
-    return active_isa() == Isa::Avx2 ? avx2::name() : baseline::name(); \
+#define POPXL_DISPATCH(Result, name, ...)                                             \
+  namespace baseline {                                                                \
+  Result name(__VA_ARGS__);                                                           \
+  }                                                                                   \
+  namespace avx2 {                                                                    \
+  Result name(__VA_ARGS__);                                                           \
+  }                                                                                   \
+  namespace avx512 {                                                                  \
+  Result name(__VA_ARGS__);                                                           \
+  }                                                                                   \
+  Result name(const auto&... args) {                                                  \
+    if (active_isa() == Isa::Avx512) return avx512::name(args...);                    \
+    return active_isa() == Isa::Avx2 ? avx2::name(args...) : baseline::name(args...); \
   }
 #else
-#define POPXL_DISPATCH(Table, name) \
-  namespace baseline {              \
-  const Table& name();              \
-  }                                 \
-  inline const Table& name() { return baseline::name(); }
+#define POPXL_DISPATCH(Result, name, ...) \
+  namespace baseline {                    \
+  Result name(__VA_ARGS__);               \
+  }                                       \
+  using baseline::name;
 #endif

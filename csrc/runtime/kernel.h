@@ -43,12 +43,12 @@ struct KernelSpec {
   std::map<std::string, Attribute> attributes;
   std::optional<MapSpec> map;  // the body of "map", or another kernel's epilogue
 
-  // The executor's, if the attribute "steady" lists reads that no instruction writes.
+  // The executor's, if the attribute "read_only" lists reads that no instruction writes.
   WeightCache* cache = nullptr;
 
-  // Where copies of a read operand may be kept, or null.
+  // Where copies of a read operand may be cached, or null.
   WeightCache* cache_for(int64_t read) const {
-    return cache && std::ranges::count(attribute<Dims>("steady"), read) ? cache : nullptr;
+    return cache && std::ranges::count(attribute<Dims>("read_only"), read) ? cache : nullptr;
   }
 
   template <class T>

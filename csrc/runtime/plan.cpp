@@ -43,7 +43,7 @@ void check_grouping(const Grouping& grouping, int replicas) {
     require(group.size() == grouping[0].size(), "groups must be of one size");
     members.insert(members.end(), group.begin(), group.end());
   }
-  std::erase(members, kElsewhere);
+  std::erase(members, kInOtherProcess);
   std::sort(members.begin(), members.end());
   require(members.size() == static_cast<size_t>(replicas), "a grouping must hold each replica once");
   for (int replica = 0; replica < replicas; ++replica) {
@@ -185,8 +185,8 @@ void validate(const Plan& plan) {
   }
   for (const Grouping& grouping : plan.groupings) check_grouping(grouping, plan.replicas);
   for (int slot : plan.undo.slots) {
-    const Slot& kept = item(plan.slots, slot, "unknown slot");
-    require(kept.external && kept.writable, "only a writable external slot can be undone");
+    const Slot& undone = item(plan.slots, slot, "unknown slot");
+    require(undone.external && undone.writable, "only a writable external slot can be undone");
   }
   require(plan.undo.capacity >= 0, "an undo log's capacity cannot be negative");
   Validator validator(plan);

@@ -73,16 +73,15 @@ struct Function {
 // Lists each group's replicas in rank order. The host completes the exchanges of a group with a member that
 // runs in another process.
 using Grouping = std::vector<std::vector<int>>;
-constexpr int kElsewhere = -1;
+constexpr int kInOtherProcess = -1;
 
 // How a run that stops early is undone. A write to one of `slots` is saved first if a Suspend or a loop may
 // still come after it. The first write that is not saved commits the run, which can then only be finished.
 struct UndoPolicy {
-  std::vector<int> slots;  // external ones, whose contents outlast a run
-  int64_t capacity = 0;    // the bytes that one replica may save
-  bool saves_all = false;  // for a plan that can fail anywhere
-  bool awaits_confirmation =
-      false;  // a run that has reached its end can be undone until the host confirms it
+  std::vector<int> slots;            // external ones, whose contents outlast a run
+  int64_t capacity = 0;              // the bytes that one replica may save
+  bool saves_all = false;            // for a plan that can fail anywhere
+  bool awaits_confirmation = false;  // a finished run can be undone until the host confirms it
 };
 
 struct Plan {

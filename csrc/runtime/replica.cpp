@@ -55,7 +55,7 @@ void Replica::advance() {
 }
 
 bool Replica::prepare_writes(const Frame& frame) {
-  for (const Footprint& write : frame.function->lasting_writes[frame.next]) {
+  for (const Footprint& write : frame.function->persistent_writes[frame.next]) {
     const int region = undo_log_.region_of(write.base(slots()));
     if (region < 0) continue;
     if (frame.stop_follows || frame.next < frame.function->stops_end) {

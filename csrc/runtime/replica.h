@@ -15,8 +15,7 @@ using Instruction = InstructionOf<std::unique_ptr<Kernel>>;
 struct LoadedFunction {
   std::vector<int> parameters;
   std::vector<Instruction> body;
-  std::vector<std::vector<Footprint>>
-      lasting_writes;    // by instruction, those that may reach persistent memory
+  std::vector<std::vector<Footprint>> persistent_writes;  // by instruction, those that may need undoing
   size_t stops_end = 0;  // one past the last instruction that may suspend or loop, at any depth
 };
 

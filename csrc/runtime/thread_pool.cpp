@@ -162,10 +162,10 @@ class Pool {
   // False once the pool is stopping.
   bool wait_for_job(uint64_t served) {
     const auto ready = [&] { return state_.load() / kJobNumber != served || stopping_.load(); };
-    const auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     for (int spins = 1; !ready(); ++spins) {
       relax();
-      if (spins % 64 != 0 || std::chrono::steady_clock::now() < bedtime) continue;
+      if (spins % 64 != 0 || std::chrono::steady_clock::now() < deadline) continue;
       std::unique_lock lock(sleep_mutex_);
       ++sleepers_;
       wake_.wait(lock, ready);

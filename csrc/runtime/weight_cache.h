@@ -1,4 +1,4 @@
-// Rearranged copies of weights that no instruction writes, kept until the host writes them.
+// The packed-weight cache: rearranged copies of read-only weights, valid until the host writes them.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +8,7 @@
 #include <tuple>
 #include <vector>
 
+#include "runtime/dtype.h"
 #include "runtime/scratch.h"
 
 namespace popxl {
@@ -18,12 +19,14 @@ class WeightCache {
   // All that decides a copy's contents, other than the memory. Kernels that agree on it share the copy.
   struct Layout {
     enum class Form { Panels, Filters, Winograd } form;
+    DType dtype;
     std::vector<int64_t> numbers;
     int64_t floats;
 
     // Before version 17, libc++ has no <=> for vectors.
     bool operator<(const Layout& other) const {
-      return std::tie(form, numbers, floats) < std::tie(other.form, other.numbers, other.floats);
+      return std::tie(form, dtype, numbers, floats) <
+             std::tie(other.form, other.dtype, other.numbers, other.floats);
     }
   };
 

@@ -4,10 +4,16 @@ import ml_dtypes
 import numpy as np
 
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
-FLOATS = ["float16", "float32", "float64"]
+VECTOR_FLOATS = ["float16", "bfloat16", "float32"]
+FLOATS = [*VECTOR_FLOATS, "float64"]
 ORDERED = ["bool", *INTEGERS, *FLOATS]
 ARITHMETIC = [*ORDERED, "complex64", "complex128"]
 ONE_OF_EACH_SIZE = [ml_dtypes.float8_e4m3fnuz, "float16", "float32", "int64", "complex128"]
+
+
+def is_inexact(dtype):
+    """Whether it is a float or complex. NumPy gives bfloat16 no such kind."""
+    return np.dtype(dtype).kind not in "biu"
 
 
 def zeros(*shape, dtype=np.float32):
@@ -41,7 +47,7 @@ def random_shape(rng, least_rank=0):
             return tuple(extents.tolist())
 
 
-def relaid(rng, array):
+def in_random_layout(rng, array):
     """A copy of the array, often with its axes permuted, reversed or spaced out in memory."""
     if array.ndim == 0 or rng.random() < 0.3:
         return array.copy()
@@ -58,11 +64,11 @@ def relaid(rng, array):
 def random_input(rng, shape, dtype):
     """Random values in a random layout, sometimes broadcast."""
     stored = tuple(1 if rng.random() < 0.15 else extent for extent in shape)
-    return np.broadcast_to(relaid(rng, random_array(rng, stored, dtype)), shape)
+    return np.broadcast_to(in_random_layout(rng, random_array(rng, stored, dtype)), shape)
 
 
 def random_output(rng, shape, dtype):
-    return relaid(rng, random_array(rng, shape, dtype))
+    return in_random_layout(rng, random_array(rng, shape, dtype))
 
 
 def assert_same_bits(actual, expected):

@@ -3,11 +3,13 @@
 import ml_dtypes
 import numpy as np
 
-from tests.engine.harness import dtype_name, run_kernel
+from tests.engine.harness import assert_equal, dtype_name, run_kernel
 
 INTEGERS = [np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64]
 FLOAT8S = [ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2fnuz]
-FLOATS = [np.float16, np.float32, np.float64]
+NARROW_FLOATS = [np.float16, ml_dtypes.bfloat16]
+VECTOR_FLOATS = [*NARROW_FLOATS, np.float32]
+FLOATS = [*VECTOR_FLOATS, np.float64]
 COMPLEXES = [np.complex64, np.complex128]
 DTYPES = [np.bool_, *INTEGERS, *FLOAT8S, *FLOATS, *COMPLEXES]
 
@@ -38,9 +40,10 @@ def samples(dtype):
         return np.r_[np.array([*edges, *small], dtype), rng.integers(info.min, info.max, 16, dtype)]
     if dtype in COMPLEXES:
         return np.r_[1, 2, -1, 1j, rng.normal(size=15) + 1j * rng.normal(size=15)].astype(dtype)
-    info = np.finfo(dtype)
+    info = ml_dtypes.finfo(dtype)
     sizes = [0, info.smallest_subnormal, info.tiny, 0.5, 1, 1.5, 2, 2.5, 3, 100, 2049, info.max, np.inf]
-    return np.r_[sizes, np.negative(sizes), np.nan, 3 * rng.normal(size=16)].astype(dtype)
+    sizes = np.array(sizes, np.float64)
+    return np.r_[sizes, -sizes, np.nan, 3 * rng.normal(size=16)].astype(dtype)
 
 
 def assert_same(actual, expected):
@@ -48,6 +51,6 @@ def assert_same(actual, expected):
     assert actual.dtype == expected.dtype
     if actual.dtype in FLOAT8S or actual.dtype == bool:
         actual, expected = actual.view(np.uint8), expected.view(np.uint8)
-    np.testing.assert_array_equal(actual, expected)
+    assert_equal(actual, expected)
     if actual.dtype in FLOATS:
         np.testing.assert_array_equal(np.signbit(actual[actual == 0]), np.signbit(expected[actual == 0]))

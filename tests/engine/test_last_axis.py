@@ -1,13 +1,15 @@
 """The kernels that work along the last axis: arg_reduce, scan and argsort."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.engine.harness import run_kernel
+from tests.engine.harness import run_kernel, widened
 from tests.engine.layouts import (
     ARITHMETIC,
     FLOATS,
     ORDERED,
+    is_inexact,
     random_array,
     random_input,
     random_output,
@@ -19,19 +21,21 @@ def check_arg_reduce(rng, x):
     for op, oracle in [("max", np.argmax), ("min", np.argmin)]:
         y = random_output(rng, (*x.shape[:-1], 1), "int32")
         run_kernel("arg_reduce", [x], [y], {"op": op})
-        np.testing.assert_array_equal(y, oracle(x, -1, keepdims=True))
+        np.testing.assert_array_equal(y, oracle(widened(x), -1, keepdims=True))
 
 
 def check_scan(rng, x):
     y = random_output(rng, x.shape, x.dtype)
     run_kernel("scan", [x], [y])
-    total_dtype = np.promote_types(x.dtype, np.float64) if x.dtype.kind in "fc" else x.dtype
-    totals = np.cumsum(x, -1, total_dtype).astype(np.float32 if x.dtype == np.float16 else x.dtype)
+    total_dtype = np.promote_types(x.dtype, np.float64) if is_inexact(x.dtype) else x.dtype
+    totals = np.cumsum(x, -1, total_dtype).astype(
+        np.float32 if is_inexact(x.dtype) and x.itemsize == 2 else x.dtype
+    )
     np.testing.assert_array_equal(y, totals.astype(x.dtype))
 
 
 def check_argsort(rng, x, wanted):
-    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+    ranks = np.unique(widened(x), return_inverse=True)[1].reshape(x.shape)
     for descending in (False, True):
         y = random_output(rng, (*x.shape[:-1], wanted), "int32")
         run_kernel("argsort", [x], [y], {"descending": descending})
@@ -40,7 +44,7 @@ def check_argsort(rng, x, wanted):
 
 
 def awkward_floats(rng, shape, dtype):
-    tiny = np.finfo(dtype).smallest_subnormal
+    tiny = ml_dtypes.finfo(dtype).smallest_subnormal
     return rng.choice(
         np.array([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, tiny, -tiny, 1, -1], dtype), shape
     )

@@ -3,18 +3,19 @@
 import numpy as np
 import pytest
 
-from tests.engine.harness import run_kernel
+from tests.engine.harness import assert_equal, run_kernel
 from tests.engine.layouts import (
     ARITHMETIC,
     INTEGERS,
     ONE_OF_EACH_SIZE,
     ORDERED,
+    VECTOR_FLOATS,
     assert_same_bits,
+    in_random_layout,
     random_array,
     random_input,
     random_output,
     random_shape,
-    relaid,
 )
 
 UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
@@ -49,7 +50,7 @@ def check_scatter(values, indices, axis, y, op):
         with np.errstate(invalid="ignore"):
             UFUNCS[op].at(expected, where, values[valid])
     run_kernel("scatter", [values, indices], [y], {"axis": axis, "op": op})
-    np.testing.assert_array_equal(y, expected)
+    assert_equal(y, expected)
 
 
 def random_lookup(rng):
@@ -58,7 +59,11 @@ def random_lookup(rng):
     axis, limit = int(rng.integers(len(shape))), int(rng.integers(12))
     stored = [1 if rng.random() < 0.5 else extent for extent in shape]
     indices = rng.integers(-1, limit + 2, stored).astype(rng.choice(INTEGERS))
-    return np.broadcast_to(relaid(rng, indices), shape), axis, (*shape[:axis], limit, *shape[axis + 1 :])
+    return (
+        np.broadcast_to(in_random_layout(rng, indices), shape),
+        axis,
+        (*shape[:axis], limit, *shape[axis + 1 :]),
+    )
 
 
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
@@ -87,7 +92,7 @@ def test_extreme_indices_are_out_of_range(isa, dtype):
     check_scatter(np.ones(75), indices, 0, x, "sum")
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("dtype", VECTOR_FLOATS)
 def test_scatter_adds_whole_rows(isa, dtype):
     rng = np.random.default_rng(0)
     for width in [7, 8, 9, 16, 31, 67, 300]:

@@ -8,8 +8,8 @@ import _popxl_engine
 import numpy as np
 import pytest
 
-from tests.engine.harness import dtype_name, run_kernel
-from tests.engine.map_harness import DTYPES, assert_same, run_map
+from tests.engine.harness import assert_equal, dtype_name, run_kernel
+from tests.engine.map_harness import DTYPES, VECTOR_FLOATS, assert_same, run_map
 
 BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "maximum": np.maximum, "fmod": np.fmod}
 SHAPES = [
@@ -62,14 +62,14 @@ def check_random_program(rng, shape, dtype):
     expected = [owner_after(output, values[result]) for output, result in zip(outputs, results, strict=True)]
     run_map(inputs, steps, results, outputs)
     for output, owner in zip(outputs, expected, strict=True):
-        np.testing.assert_array_equal(output.base, owner)
+        assert_equal(output.base, owner)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_random_programs_over_random_views(isa, shape):
     rng = np.random.default_rng(0)
-    for dtype in [np.float32, np.float16, np.int32, np.uint8, np.float64] * 12:
+    for dtype in [*VECTOR_FLOATS, np.int32, np.uint8, np.float64] * 12:
         check_random_program(rng, shape, dtype)
 
 
@@ -84,7 +84,7 @@ def test_large_maps(set_threads, threads, shape):
 
 
 def test_every_tail_length_leaves_the_neighbours_alone(isa):
-    for dtype in (np.float32, np.float16, np.int8):
+    for dtype in (*VECTOR_FLOATS, np.int8):
         for size in range(35):
             x = np.arange(size + 2).astype(dtype)
             run_map([x[1:-1]], [("add", dtype_name(dtype), [0, 0])], [1], [x[1:-1]])
@@ -104,7 +104,7 @@ def test_each_step_is_rounded(isa):
     assert np.isposinf(y).all()
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("dtype", VECTOR_FLOATS)
 @pytest.mark.parametrize("op", ["add", "sub"])
 def test_a_product_is_rounded_before_its_sum(isa, op, dtype):
     full = np.random.default_rng(0).normal(size=(3, 7, 83)).astype(dtype)
@@ -116,7 +116,7 @@ def test_a_product_is_rounded_before_its_sum(isa, op, dtype):
             assert_same(y, expected)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("dtype", VECTOR_FLOATS)
 def test_division_by_a_shifted_root_keeps_each_rounding(isa, dtype):
     full = np.random.default_rng(0).uniform(0.1, 9, (3, 7, 83)).astype(dtype)
     name, y = dtype_name(dtype), np.empty((7, 83), dtype)
@@ -139,17 +139,17 @@ def test_shifts_joined_by_or(isa, counts, dtype):
         assert_same(y, x << left | x >> right)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.uint8, np.float64])
+@pytest.mark.parametrize("dtype", [*VECTOR_FLOATS, np.uint8, np.float64])
 @pytest.mark.parametrize("shape", [(150, 131), (3, 500), (500, 3), (9, 17)], ids=str)
 def test_transposed_inputs_and_outputs(isa, shape, dtype):
     x, y = (np.random.default_rng(0).integers(0, 100, each).astype(dtype) for each in (shape, shape[::-1]))
-    plain, turned = np.empty_like(x), np.empty_like(y)
-    run_map([x, y.T], [("add", dtype_name(dtype), [0, 1])], [2, 2], [plain, turned.T])
+    plain, transposed = np.empty_like(x), np.empty_like(y)
+    run_map([x, y.T], [("add", dtype_name(dtype), [0, 1])], [2, 2], [plain, transposed.T])
     assert_same(plain, x + y.T)
-    assert_same(turned.T, plain)
+    assert_same(transposed.T, plain)
 
 
-@pytest.mark.parametrize("product_dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("product_dtype", VECTOR_FLOATS)
 @pytest.mark.parametrize("shape", [(700, 1), (300, 3), (33, 10), (50, 70), (2, 1300), (2, 3, 9, 20)], ids=str)
 def test_epilogues_over_random_views(isa, shape, product_dtype):
     rng = np.random.default_rng(2)
@@ -175,7 +175,7 @@ def test_nothing_past_an_operand_is_touched(isa):
     page = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.uint8)
     fence = ctypes.c_void_p(page.ctypes.data + mmap.PAGESIZE)
     assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    for dtype, size in itertools.product([np.float32, np.float16, np.int8], range(1, 70)):
+    for dtype, size in itertools.product([*VECTOR_FLOATS, np.int8], range(1, 70)):
         x = page[: mmap.PAGESIZE].view(dtype)[-size:]
         x[:] = 3
         run_map(

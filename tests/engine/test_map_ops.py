@@ -1,14 +1,29 @@
-"""Each op of the map kernel, for each dtype."""
+"""The steps of the map kernel, for each dtype. A new step needs nothing here: its op has a row in tests/ops."""
 
+import contextlib
+import itertools
 import math
 import operator
 
+import _popxl_engine
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
-from tests.engine.map_harness import COMPLEXES, DTYPES, FLOAT8S, FLOATS, INTEGERS, apply, assert_same, samples
+from tests.engine.harness import assert_equal, dtype_name, widened
+from tests.engine.map_harness import (
+    COMPLEXES,
+    DTYPES,
+    FLOAT8S,
+    FLOATS,
+    INTEGERS,
+    NARROW_FLOATS,
+    apply,
+    assert_same,
+    samples,
+)
 
 pytestmark = [pytest.mark.usefixtures("isa"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -72,10 +87,11 @@ def test_integer_sqrt_is_exact_beside_large_squares():
 def test_logic_takes_any_nonzero_byte_as_true():
     for args in argument_sets(np.bool_, 2):
         a, b = (x.view(np.uint8) != 0 for x in args)
-        assert_same(apply("bitwise_and", *args), a & b)
-        assert_same(apply("bitwise_or", *args), a | b)
         assert_same(apply("bitwise_xor", *args), a ^ b)
-        assert_same(apply("bitwise_not", args[0]), ~a)
+        for family in ("bitwise", "logical"):
+            assert_same(apply(f"{family}_and", *args), a & b)
+            assert_same(apply(f"{family}_or", *args), a | b)
+            assert_same(apply(f"{family}_not", args[0]), ~a)
 
 
 @pytest.mark.parametrize("dtype", [np.bool_, *INTEGERS, *FLOATS, *COMPLEXES])
@@ -111,16 +127,16 @@ def test_exact_float_ops(dtype):
             expected = meaning(*args)
             assert_same(apply(op, *args, dtype=expected.dtype), expected)
     for a, b in argument_sets(dtype, 2):
-        np.testing.assert_array_equal(apply("maximum", a, b), np.maximum(a, b))
-        np.testing.assert_array_equal(apply("minimum", a, b), np.minimum(a, b))
-        np.testing.assert_array_equal(apply("relu", a), np.maximum(a, 0))
-        np.testing.assert_array_equal(apply("relu_grad", a, b), np.where(a > 0, b, 0))
-        np.testing.assert_array_equal(apply("sign", a), np.nan_to_num(np.sign(a)))
+        assert_equal(apply("maximum", a, b), np.maximum(a, b))
+        assert_equal(apply("minimum", a, b), np.minimum(a, b))
+        assert_equal(apply("relu", a), np.maximum(a, 0))
+        assert_equal(apply("relu_grad", a, b), np.where(a > 0, b, 0))
+        assert_equal(apply("sign", a), np.nan_to_num(np.sign(widened(a))))
 
 
 def sweep(dtype):
-    """Every float16, or a wider dtype's samples with values of all sizes."""
-    if dtype is np.float16:
+    """Every value of a 16-bit float, or a wider dtype's samples with values of all sizes."""
+    if dtype in NARROW_FLOATS:
         return np.arange(2**16, dtype=np.uint16).view(dtype)
     rng = np.random.default_rng(1)
     any_size = rng.integers(0, 2**32, 20_000, np.uint32).view(np.float32)
@@ -132,7 +148,9 @@ def assert_within_ulps(actual, exact, ulps):
     rounded = exact.astype(actual.dtype)
     special = ~np.isfinite(rounded) | (exact == 0)
     assert_same(actual[special], rounded[special])
-    errors = np.abs(actual - exact)[~special] / np.spacing(np.abs(rounded[~special]))
+    errors = np.abs(widened(actual) - exact)[~special] / np.spacing(np.abs(rounded[~special])).astype(
+        exact.dtype
+    )
     assert errors.max() <= ulps
 
 
@@ -144,7 +162,9 @@ ELEMENTARY = {
 
 
 @pytest.mark.parametrize("op", ELEMENTARY)
-@pytest.mark.parametrize(("dtype", "ulps"), [(np.float16, 0.501), (np.float32, 2.5), (np.float64, 4)])
+@pytest.mark.parametrize(
+    ("dtype", "ulps"), [(np.float16, 0.501), (ml_dtypes.bfloat16, 0.501), (np.float32, 2.5), (np.float64, 4)]
+)
 def test_elementary_functions(op, dtype, ulps):
     x = sweep(dtype)
     assert_within_ulps(apply(op, x), ELEMENTARY[op](x.astype(np.float64)), ulps)
@@ -172,7 +192,8 @@ ACTIVATIONS = {
 
 @pytest.mark.parametrize("op", ACTIVATIONS)
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(np.float16, 5e-4), (np.float32, 5e-7), (np.float64, 1e-13)]
+    ("dtype", "tolerance"),
+    [(np.float16, 5e-4), (ml_dtypes.bfloat16, 4e-3), (np.float32, 5e-7), (np.float64, 1e-13)],
 )
 def test_activations_and_gradients(op, dtype, tolerance):
     x = sweep(dtype)
@@ -182,9 +203,11 @@ def test_activations_and_gradients(op, dtype, tolerance):
     g = np.random.default_rng(2).uniform(-1, 1, x.shape).astype(dtype)
     exact_x = torch.tensor(x.astype(np.float64), requires_grad=True)
     exact = ACTIVATIONS[op](exact_x)
-    exact.backward(torch.from_numpy(g).double())
-    np.testing.assert_allclose(apply(op, x), exact.detach(), rtol=tolerance, atol=tolerance)
-    np.testing.assert_allclose(apply(f"{op}_grad", x, g), exact_x.grad, rtol=tolerance, atol=tolerance)
+    exact.backward(torch.from_numpy(g.astype(np.float64)))
+    np.testing.assert_allclose(widened(apply(op, x)), exact.detach(), rtol=tolerance, atol=tolerance)
+    np.testing.assert_allclose(
+        widened(apply(f"{op}_grad", x, g)), exact_x.grad, rtol=tolerance, atol=tolerance
+    )
 
 
 @pytest.mark.parametrize("dtype", COMPLEXES)
@@ -209,7 +232,7 @@ def test_where_moves_bits(dtype):
 def expected_cast(x, dtype):
     if x.dtype == bool:
         x = (x.view(np.uint8) != 0).astype(np.uint8)
-    if x.dtype in FLOAT8S:
+    if x.dtype in (*FLOAT8S, ml_dtypes.bfloat16):
         x = x.astype(np.float32)
     if dtype is np.bool_:
         return x != 0
@@ -218,7 +241,7 @@ def expected_cast(x, dtype):
     if dtype in INTEGERS and x.dtype in FLOATS:
         info = np.iinfo(dtype)
         return np.array([0 if v != v else int(min(max(v, info.min), info.max)) for v in x.tolist()], dtype)
-    return (x.astype(np.float64) if dtype in FLOAT8S else x).astype(dtype)
+    return (x.astype(np.float64) if dtype in (*FLOAT8S, ml_dtypes.bfloat16) else x).astype(dtype)
 
 
 @pytest.mark.parametrize("source", DTYPES)
@@ -229,7 +252,7 @@ def test_casts(source):
             assert_same(apply("cast", x, dtype=target), expected_cast(x, target))
 
 
-@pytest.mark.parametrize("target", [np.float16, *FLOAT8S])
+@pytest.mark.parametrize("target", [*NARROW_FLOATS, *FLOAT8S])
 @pytest.mark.parametrize("source", [np.float32, np.float64, np.complex128])
 def test_narrowing_rounds_once(source, target):
     size = np.dtype(target).itemsize
@@ -241,11 +264,55 @@ def test_narrowing_rounds_once(source, target):
         for x, expected in [
             (np.nextafter(ties, 0), grid[:-1]),
             (ties, ties),
-            (np.nextafter(ties, 1e9), grid[1:]),
+            (np.nextafter(ties, np.inf), grid[1:]),
         ]:
             assert_same(
                 apply("cast", (sign * x).astype(source), dtype=target), (sign * expected).astype(target)
             )
+
+
+@pytest.mark.parametrize("source", [np.int32, np.uint32, np.int64, np.uint64])
+def test_long_integers_round_once_to_bfloat16(source):
+    info = np.iinfo(source)
+    for shift in range(2, info.max.bit_length() - 7):
+        for sign in (1, -1) if info.min else (1,):
+            below = range(128, 256)  # each is a bfloat16, and so is the next
+            for offset, leading in [(-1, below), (0, [n + n % 2 for n in below]), (1, range(129, 257))]:
+                x = np.array([sign * (((2 * n + 1) << (shift - 1)) + offset) for n in below], source)
+                assert apply("cast", x, dtype=ml_dtypes.bfloat16).tolist() == [
+                    sign * n << shift for n in leading
+                ]
+
+
+@pytest.mark.parametrize("target", [*NARROW_FLOATS, *FLOAT8S])
+def test_every_nan_stays_one(target):
+    x = np.array([0x7F800001, 0x7F808000, 0x7FFFFFFF, 0xFF800001, 0xFFFFFFFF], np.uint32).view(np.float32)
+    assert np.isnan(apply("cast", x, dtype=target)).all()
+
+
+def apply_any(op, a, b):
+    """Run a step of whatever arity and result dtype it has, or give None if it refuses this dtype."""
+    for args, dtype in itertools.product([(a,), (a, b), (a.astype(bool), a, b)], [a.dtype, bool]):
+        with contextlib.suppress(ValueError):
+            return apply(op, *args, dtype=dtype)
+    return None
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_the_steps_take_just_the_dtypes_that_they_list(dtype):
+    x = samples(dtype)
+    for op, names in _popxl_engine.map_steps().items():
+        assert (apply_any(op, x[:, None], x) is not None) == (dtype_name(dtype) in names), op
+
+
+@pytest.mark.parametrize("dtype", NARROW_FLOATS)
+def test_a_16_bit_step_is_the_float32_step_rounded(dtype):
+    a = sweep(dtype)
+    b = np.random.default_rng(0).permutation(a)
+    for op, names in _popxl_engine.map_steps().items():
+        if "float32" in names:
+            wide = apply_any(op, a.astype(np.float32), b.astype(np.float32))
+            assert_same(apply_any(op, a, b), wide if wide.dtype == bool else wide.astype(dtype))
 
 
 @pytest.mark.parametrize("source", DTYPES)

@@ -3,11 +3,12 @@
 import itertools
 
 import _popxl_engine
+import ml_dtypes
 import numpy as np
 import pytest
 
 from tests.engine.harness import kernel_runner, run_kernel
-from tests.engine.layouts import zeros
+from tests.engine.layouts import VECTOR_FLOATS, zeros
 
 # (M, K, N), chosen so that between them they take every method, tail and way of blocking.
 SIZES = [
@@ -80,12 +81,12 @@ def exact(a, b):
 
 
 def assert_close(actual, expected, depth):
-    rounding = np.finfo(actual.dtype).eps * 0.51
+    rounding = float(ml_dtypes.finfo(actual.dtype).eps) * 0.51
     error = np.abs(actual - expected) - rounding * np.abs(expected)
     assert error.max() <= 3e-5 * depth**0.5
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("dtype", VECTOR_FLOATS)
 @pytest.mark.parametrize("size", SIZES, ids=str)
 def test_sizes_and_layouts(isa, size, dtype):
     m, k, n = size
@@ -112,7 +113,7 @@ def test_every_tile_shape(isa, b_layout):
         assert_close(matmul(a[:m], b_layout(b[:, :n])), exact(a[:m], b[:, :n]), 21)
 
 
-@pytest.mark.parametrize(("source", "target"), [(np.float16, np.float32), (np.float32, np.float16)])
+@pytest.mark.parametrize(("source", "target"), list(itertools.permutations(VECTOR_FLOATS, 2)))
 @pytest.mark.parametrize("size", [(1, 700, 301), (59, 600, 83), (27, 4500, 32)], ids=str)
 def test_mixed_precision(isa, size, source, target):
     m, k, n = size
@@ -151,7 +152,7 @@ def test_broadcast_rows_and_columns(isa, m):
         assert_close(matmul(a, b), exact(a, b), 40)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int32])
+@pytest.mark.parametrize("dtype", [*VECTOR_FLOATS, "float64", "int32"])
 @pytest.mark.parametrize("size", [(2, 300, 0, 270), (2, 0, 3, 4), (2, 3, 4, 0), (0, 3, 4, 5)], ids=str)
 def test_empty_operands(size, dtype):
     batch, m, k, n = size
@@ -230,13 +231,41 @@ def test_epilogue_over_batches(size):
         assert_close(total, before + exact(a, b), size[1])
 
 
-def test_epilogue_takes_the_rounded_product(isa):
-    a, b, bias = (normal(shape, np.float16) for shape in [(59, 600), (600, 83), (83,)])
-    c = np.empty((59, 83), np.float16)
-    inputs = [placeholder(c.shape, "float16"), np.broadcast_to(bias, c.shape)]
-    steps = [("add", "float16", [0, 1]), ("relu", "float16", [2])]
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_epilogue_takes_the_rounded_product(isa, dtype):
+    a, b, bias = (normal(shape, dtype) for shape in [(59, 600), (600, 83), (83,)])
+    c = np.empty((59, 83), dtype)
+    inputs = [placeholder(c.shape, dtype), np.broadcast_to(bias, c.shape)]
+    steps = [("add", dtype, [0, 1]), ("relu", dtype, [2])]
     run_kernel("matmul", [a, b], map=(inputs, steps, [3], [c]))
     np.testing.assert_array_equal(c, np.maximum(matmul(a, b) + bias, 0))
+
+
+def test_the_cache_tells_apart_two_dtypes_in_the_same_memory(isa):
+    bits = normal((300, 200), np.float16).view(np.uint16)
+    plan, arrays, products = _popxl_engine.Plan(1), [bits], []
+
+    def operand(slot, dtype, shape):
+        return slot, 0, dtype, shape, (shape[1], 1)
+
+    weights = plan.add_slot(bits.nbytes, 2, writable=False, external=True)
+    plan.begin_function([])
+    for dtype in ("float16", "bfloat16"):
+        a, c = normal((64, 300), dtype), zeros(64, 200)
+        left, result = (plan.add_slot(x.nbytes, x.itemsize, writable=True, external=True) for x in (a, c))
+        reads = [operand(left, dtype, a.shape), operand(weights, dtype, bits.shape)]
+        plan.kernel("matmul", reads, [operand(result, "float32", c.shape)], {"read_only": [1]}, None)
+        arrays += [a, c]
+        products.append((c, matmul(a, bits.view(dtype), np.float32)))
+    executor = _popxl_engine.Executor(plan)
+    for slot, array in enumerate(arrays):
+        executor.bind(slot, 0, array)
+    for run in range(3):
+        if run == 2:
+            bits[...] = 0  # unannounced, so only a cached copy still gives the product
+        executor.run([], [], 1)
+        for found, expected in products:
+            np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize(
@@ -250,6 +279,7 @@ def test_epilogue_takes_the_rounded_product(isa):
         ([zeros(2, 3), zeros(4, 2)], [zeros(2, 2)], "inner sizes"),
         ([zeros(2, 3), zeros(3, 4)], [zeros(4, 2)], "wrong shape"),
         ([zeros(2, 2), zeros(2, 2, dtype="float16")], [zeros(2, 2)], "share a dtype"),
+        ([zeros(2, 2, dtype="bfloat16"), zeros(2, 2, dtype="float16")], [zeros(2, 2)], "share a dtype"),
         ([zeros(2, 2), zeros(2, 2)], [zeros(2, 2, dtype="float64")], "wrong dtype"),
         ([zeros(2, 2, dtype="int8")] * 2, [zeros(2, 2, dtype="int32")], "wrong dtype"),
         ([zeros(2, 2, dtype=bool)] * 2, [zeros(2, 2, dtype=bool)], "bool"),
@@ -266,7 +296,7 @@ def test_rejected_specs(reads, writes, message):
         ("float32", placeholder((2, 2)), [zeros(2, 2)], "writes nothing"),
         ("float32", zeros(2, 2), [], "placeholder"),
         ("float32", placeholder((2, 3)), [], "wrong shape"),
-        ("int32", placeholder((2, 2), "int32"), [], "float16 or float32"),
+        ("int32", placeholder((2, 2), "int32"), [], "a float of 16 or 32 bits"),
     ],
 )
 def test_rejected_epilogues(dtype, product, writes, message):

@@ -4,12 +4,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.engine.harness import run_kernel
+from tests.engine.harness import assert_equal, run_kernel, widened
 from tests.engine.layouts import (
     ARITHMETIC,
     FLOATS,
     ORDERED,
+    VECTOR_FLOATS,
     assert_same_bits,
+    is_inexact,
     random_array,
     random_input,
     random_output,
@@ -40,7 +42,7 @@ def reduce(x, axes, op, rng=None):
 
 
 def limits(dtype):
-    if dtype.kind == "f":
+    if is_inexact(dtype):
         return -np.inf, np.inf
     return (False, True) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
@@ -49,15 +51,15 @@ def check(x, axes, op, rng=None):
     y = reduce(x, axes, op, rng)
     if op in ("max", "min"):
         initial = limits(x.dtype)[op == "min"]
-        np.testing.assert_array_equal(y, getattr(np, op)(x, axes, keepdims=True, initial=initial))
+        assert_equal(y, getattr(np, op)(widened(x), axes, keepdims=True, initial=initial))
     elif x.dtype.kind in "biu":
         np.testing.assert_array_equal(y, getattr(np, op)(x, axes, x.dtype, keepdims=True))
     else:
         wide = x.astype(np.result_type(x, np.float64))
         expected = getattr(np, op)(wide, axes, keepdims=True)
         scale = abs(wide).sum(axes, keepdims=True) if op == "sum" else abs(expected) * x.size
-        step = min(np.finfo(x.dtype).eps, np.finfo(np.float32).eps)
-        rounding = np.finfo(x.dtype).eps * abs(expected) + np.finfo(x.dtype).tiny
+        step = min(ml_dtypes.finfo(x.dtype).eps, np.finfo(np.float32).eps)
+        rounding = ml_dtypes.finfo(x.dtype).eps * abs(expected) + ml_dtypes.finfo(x.dtype).tiny
         assert (abs(y - expected) <= 16 * step * scale + rounding).all(), (x.shape, x.strides, axes)
 
 
@@ -66,7 +68,7 @@ def test_any_axes_and_layouts(op, dtype):
     rng = np.random.default_rng(0)
     for _ in range(40):
         x = random_input(rng, random_shape(rng), dtype)
-        if op == "prod" and x.dtype.kind in "fc":
+        if op == "prod" and is_inexact(x.dtype):
             x = np.asarray(1 + x / 1000, dtype)
         elif op == "prod" and x.dtype.kind in "iu":
             x = np.asarray(x | x.dtype.type(1))  # even factors would soon make every product zero
@@ -74,11 +76,11 @@ def test_any_axes_and_layouts(op, dtype):
 
 
 @pytest.mark.parametrize("op", ["sum", "max", "min"])
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("dtype", VECTOR_FLOATS)
 def test_vector_tails(isa, op, dtype):
     rng = np.random.default_rng(0)
     for length in [*range(1, 36), 63, 64, 65, 127, 200]:
-        x = random_array(rng, (11, length), dtype) + (9 if op == "min" else -9)
+        x = (rng.standard_normal((11, length)) + (9 if op == "min" else -9)).astype(dtype)
         check(x, (0,), op)
         check(x, (1,), op)
 
@@ -90,13 +92,11 @@ def test_nan_propagates_from_every_position(isa, op, dtype):
     np.fill_diagonal(x[:75], np.nan)
     for view in (x, x[::-1, ::-1]):
         for axis in (0, 1):
-            np.testing.assert_array_equal(
-                reduce(view, (axis,), op), getattr(np, op)(view, axis, keepdims=True)
-            )
+            assert_equal(reduce(view, (axis,), op), getattr(np, op)(widened(view), axis, keepdims=True))
 
 
 @pytest.mark.parametrize(("shape", "axes"), LARGE)
-@pytest.mark.parametrize("dtype", ["float16", "float32", "int8"])
+@pytest.mark.parametrize("dtype", [*VECTOR_FLOATS, "int8"])
 def test_large_results_ignore_the_thread_count(set_threads, shape, axes, dtype):
     rng = np.random.default_rng(0)
     x = random_array(rng, shape, dtype)
@@ -131,6 +131,11 @@ def test_a_short_outer_sum_is_in_ascending_order(isa, shape, order):
 def test_float16_is_rounded_once():
     assert reduce(np.array([60000, 60000, -60000], np.float16), (0,), "sum") == 60000
     assert reduce(np.ones(50_016, np.float16), (0,), "sum") == 50_016
+
+
+def test_bfloat16_is_rounded_once():
+    assert reduce(np.array([256, 1, 1], ml_dtypes.bfloat16), (0,), "sum") == 258
+    assert reduce(np.ones(50_176, ml_dtypes.bfloat16), (0,), "sum") == 50_176
 
 
 def test_any_nonzero_byte_is_true():

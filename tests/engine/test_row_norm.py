@@ -1,13 +1,14 @@
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
-from tests.engine.harness import run_kernel
+from tests.engine.harness import run_kernel, widened
 from tests.engine.layouts import normal
 
 SHAPES = [(1, 1), (35, 10), (3, 16), (700, 77), (2, 9001), (0, 4), (4, 0)]
-TOLERANCES = {np.float16: 6e-4, np.float32: 2e-6}
+TOLERANCES = {np.float16: 6e-4, ml_dtypes.bfloat16: 4e-3, np.float32: 2e-6}
 FORMS = {"plain": (True, 0), "rms": (False, 1), "layer": (True, 2)}  # centred, and how many parameters
 EPS = 1e-3
 
@@ -15,14 +16,17 @@ EPS = 1e-3
 def operands(shape, dtype, count):
     """x, far from zero, its gradient, and the parameters."""
     parameters = [normal(shape[1], dtype, seed) for seed in range(2, 2 + count)]
-    return normal(shape, dtype) * 3 + 500, normal(shape, dtype, 1), parameters
+    return (normal(shape) * 3 + 500).astype(dtype), normal(shape, dtype, 1), parameters
 
 
 def exact(x, dy, parameters, centred):
     inputs = [torch.from_numpy(a.astype(np.float64)).requires_grad_() for a in (x, *parameters)]
     norm = functional.layer_norm if centred else functional.rms_norm
     y = norm(inputs[0], x.shape[1:], *inputs[1:], eps=EPS)
-    return [t.detach().numpy() for t in (y, *torch.autograd.grad(y, inputs, torch.from_numpy(dy).double()))]
+    return [
+        t.detach().numpy()
+        for t in (y, *torch.autograd.grad(y, inputs, torch.from_numpy(dy.astype(np.float64))))
+    ]
 
 
 def computed(x, dy, parameters, centred):
@@ -41,7 +45,7 @@ def test_values_and_gradients(isa, shape, form, dtype):
     arguments = *operands(shape, dtype, count), centred
     for found, expected in zip(computed(*arguments), exact(*arguments), strict=True):
         size = np.abs(expected).max(initial=0)
-        np.testing.assert_allclose(found, expected, rtol=TOLERANCES[dtype], atol=1e-6 * size + 1e-7)
+        np.testing.assert_allclose(widened(found), expected, rtol=TOLERANCES[dtype], atol=1e-6 * size + 1e-7)
 
 
 def test_a_row_that_is_not_finite_spares_the_others(isa):
@@ -68,7 +72,7 @@ X, ROW = normal((3, 4)), normal(4)
 @pytest.mark.parametrize(
     ("name", "reads", "writes", "message"),
     [
-        ("row_norm", [X.astype(np.float64)], [X.astype(np.float64)], "float16 or float32"),
+        ("row_norm", [X.astype(np.float64)], [X.astype(np.float64)], "a float of 16 or 32 bits"),
         ("row_norm", [X, ROW.astype(np.float16)], [X.copy()], "one dtype"),
         ("row_norm", [X, ROW, normal(3)], [X.copy()], "shape"),
         ("row_norm", [X], [normal((3, 5))], "shape"),

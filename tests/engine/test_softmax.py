@@ -1,12 +1,17 @@
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
-from tests.engine.harness import run_kernel
+from tests.engine.harness import run_kernel, widened
 from tests.engine.layouts import normal
 
 SHAPES = [(1,), (5, 1), (32, 10), (70, 16), (3, 5, 37), (300, 128), (1, 50257), (2, 70001), (0, 4), (4, 0)]
-TOLERANCES = {np.float16: {"rtol": 5e-4, "atol": 6e-8}, np.float32: {"rtol": 2e-6, "atol": 1e-44}}
+TOLERANCES = {
+    np.float16: {"rtol": 5e-4, "atol": 6e-8},
+    ml_dtypes.bfloat16: {"rtol": 4e-3, "atol": 1e-40},
+    np.float32: {"rtol": 2e-6, "atol": 1e-44},
+}
 
 
 def exact_softmax(x):
@@ -22,9 +27,9 @@ def softmax(x):
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_softmax(isa, shape, dtype):
-    x = normal(shape, dtype) * 3 + 500
+    x = (normal(shape) * 3 + 500).astype(dtype)
     y = softmax(x)
-    np.testing.assert_allclose(y, exact_softmax(x), **TOLERANCES[dtype])
+    np.testing.assert_allclose(widened(y), exact_softmax(x), **TOLERANCES[dtype])
     run_kernel("softmax", [x], [x])
     np.testing.assert_array_equal(x, y)
 
@@ -35,7 +40,7 @@ def test_softmax_grad(isa, shape, dtype):
     y, g, dx = exact_softmax(normal(shape)).astype(dtype), normal(shape, dtype, 1), np.empty(shape, dtype)
     run_kernel("softmax_grad", [y, g], [dx])
     expected = y * (g - (y.astype(np.float64) * g).sum(-1, keepdims=True))
-    np.testing.assert_allclose(dx, expected, rtol=TOLERANCES[dtype]["rtol"], atol=1e-7)
+    np.testing.assert_allclose(widened(dx), expected, rtol=TOLERANCES[dtype]["rtol"], atol=1e-7)
     run_kernel("softmax_grad", [y, g], [g])
     np.testing.assert_array_equal(g, dx)
 
@@ -64,7 +69,7 @@ def test_a_row_does_not_depend_on_threads_or_other_rows(set_threads):
 @pytest.mark.parametrize(
     ("name", "x", "y", "message"),
     [
-        ("softmax", normal(4, np.float64), normal(4, np.float64), "float16 or float32"),
+        ("softmax", normal(4, np.float64), normal(4, np.float64), "a float of 16 or 32 bits"),
         ("softmax", normal(4), normal(4, np.float16), "one dtype and shape"),
         ("softmax", normal(4), normal(5), "one dtype and shape"),
         ("softmax", normal(8)[::2], normal(4), "unit stride"),

@@ -1,17 +1,16 @@
-"""The kernels of convolution and pooling. Arrays here are (N, C, *spatial), and turned for the engine."""
+"""The kernels of convolution and pooling. Arrays here are (N, C, *spatial), and the engine gets their channels last."""
 
 from typing import NamedTuple
 
 import _popxl_engine
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
-from tests.engine.harness import kernel_runner, run_kernel
-from tests.engine.layouts import assert_same_bits, relaid, zeros
-
-DTYPES = ["float32", "float16"]
+from tests.engine.harness import kernel_runner, run_kernel, widened
+from tests.engine.layouts import VECTOR_FLOATS, assert_same_bits, in_random_layout, zeros
 
 
 class Conv(NamedTuple):
@@ -61,7 +60,7 @@ POOLS = [
 ]
 
 
-def turned(array):
+def channels_last(array):
     return np.moveaxis(array, 1, -1)
 
 
@@ -79,7 +78,7 @@ def leaf(array):
 
 def run(name, reads, shape, attributes, layout=np.copy):
     result = layout(np.full(shape, np.nan, reads[0].dtype))
-    run_kernel(name, list(map(turned, reads)), [turned(result)], attributes)
+    run_kernel(name, list(map(channels_last, reads)), [channels_last(result)], attributes)
     return result
 
 
@@ -91,7 +90,7 @@ def run_conv(conv, x, w, dy, layout=np.copy):
     ]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", VECTOR_FLOATS)
 @pytest.mark.parametrize("name", CONVS)
 def test_conv_and_its_gradients(isa, name, dtype):
     conv, rng = CONVS[name], np.random.default_rng(0)
@@ -101,8 +100,8 @@ def test_conv_and_its_gradients(isa, name, dtype):
     expected = [y.detach(), *torch.autograd.grad(y, leaves, leaf(dy))]
     found = run_conv(conv, x, w, dy)
     if "depthwise" not in name:
-        x, dy = relaid(rng, x), relaid(rng, dy)
-    found += run_conv(conv, x, relaid(rng, w), dy, lambda array: relaid(rng, array))
+        x, dy = in_random_layout(rng, x), in_random_layout(rng, dy)
+    found += run_conv(conv, x, in_random_layout(rng, w), dy, lambda array: in_random_layout(rng, array))
     for result, wanted in zip(found, expected * 2, strict=True):
         np.testing.assert_array_equal(result, wanted.numpy().astype(dtype))
 
@@ -142,13 +141,13 @@ def test_an_epilogue_sees_each_element_once(kernel, name):
     y = conv.oracle(source := leaf(x), leaf(w))
     dy = image(y.shape, "float32", 1)
     read, result = (x, y) if kernel == "conv" else (dy, *torch.autograd.grad(y, source, leaf(dy)))
-    total = turned(image(result.shape, "float32", 3))
-    expected = turned(result.detach().numpy()) + total + np.arange(total.size).reshape(total.shape)
+    total = channels_last(image(result.shape, "float32", 3))
+    expected = channels_last(result.detach().numpy()) + total + np.arange(total.size).reshape(total.shape)
     strides = [step // 4 for step in np.empty(total.shape, np.float32).strides]
     index = (_popxl_engine.INDEX_SLOT, 0, "float32", total.shape, strides)
     steps = [("add", "float32", [0, 1]), ("add", "float32", [3, 2])]
     epilogue = [index, total, index], steps, [4], [total]
-    run_kernel(kernel, [turned(read), turned(w)], [], conv.attributes, epilogue)
+    run_kernel(kernel, [channels_last(read), channels_last(w)], [], conv.attributes, epilogue)
     np.testing.assert_array_equal(total, expected)
 
 
@@ -161,7 +160,7 @@ def windows_of(x, kernel, stride, dilation, padding, fill):
     return x.flatten(-rank)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", VECTOR_FLOATS)
 @pytest.mark.parametrize("pool", POOLS, ids=str)
 def test_pools_and_their_gradients(isa, pool, dtype):
     shape, *window = pool
@@ -174,13 +173,15 @@ def test_pools_and_their_gradients(isa, pool, dtype):
     mean = windows_of(source, *window, 0).sum(-1) / windows.isfinite().sum(-1)
     y, dy = image(largest.shape, dtype), image(largest.shape, dtype, 1)
     y[...] = run("max_pool", [x], y.shape, attributes)
-    np.testing.assert_array_equal(y, largest)
+    np.testing.assert_array_equal(widened(y), largest)
     (routed,) = torch.autograd.grad(windows, source, (windows == largest[..., None]) * leaf(dy)[..., None])
-    np.testing.assert_array_equal(run("max_pool_grad", [x, y, dy], shape, attributes), routed)
-    allowed = {"rtol": np.finfo(dtype).eps, "atol": 1e-6}
-    np.testing.assert_allclose(run("average_pool", [x], y.shape, attributes), mean.detach(), **allowed)
+    np.testing.assert_array_equal(widened(run("max_pool_grad", [x, y, dy], shape, attributes)), routed)
+    allowed = {"rtol": float(ml_dtypes.finfo(dtype).eps), "atol": 1e-6}
+    np.testing.assert_allclose(
+        widened(run("average_pool", [x], y.shape, attributes)), mean.detach(), **allowed
+    )
     (shared,) = torch.autograd.grad(mean, source, leaf(dy))
-    np.testing.assert_allclose(run("average_pool_grad", [dy], shape, attributes), shared, **allowed)
+    np.testing.assert_allclose(widened(run("average_pool_grad", [dy], shape, attributes)), shared, **allowed)
 
 
 @pytest.mark.parametrize(
@@ -204,7 +205,8 @@ X, W = zeros(2, 5, 4), zeros(4, 1, 4)
     [
         ("conv", [X], X, {}, "two operands"),
         ("conv", [X, W.astype("float16")], X, {}, "share a dtype"),
-        ("conv", [X, W.astype("int32")], X, {}, "float16 or float32"),
+        ("conv", [X.astype("bfloat16"), W.astype("float16")], X.astype("float16"), {}, "share a dtype"),
+        ("conv", [X, W.astype("int32")], X, {}, "a float of 16 or 32 bits"),
         ("conv", [X, W[None]], X, {}, "one rank"),
         ("conv", [X[0], W[0]], X[0], {}, "spatial axes"),
         ("conv", [X[:, :0], W], X, {}, "empty"),

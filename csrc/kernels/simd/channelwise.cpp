@@ -1,5 +1,5 @@
 // Pooling and depthwise convolution: each pixel visits its taps with a few vectors of channels at a time.
-#include "kernels/channelwise_leaves.h"
+#include "kernels/channelwise_loops.h"
 #include "kernels/simd/gemm_lanes.h"
 
 namespace popxl::POPXL_ISA {
@@ -9,20 +9,20 @@ using Op = ChannelwiseOp;
 
 // Folds one tap into one vector of a pixel's result.
 template <Op kOp, class T>
-POPXL_INLINE Floats combine(Floats so_far, Floats source, char* partner, int64_t channel, int lanes,
+POPXL_INLINE Floats combine(Floats so_far, Floats source, char* second, int64_t channel, int lanes,
                             Floats own) {
-  float* factors = reinterpret_cast<float*>(partner);
-  if constexpr (kOp == Op::Largest) {
+  float* factors = reinterpret_cast<float*>(second);
+  if constexpr (kOp == Op::Max) {
     const Floats larger = source > so_far ? source : so_far;
     return source != source ? source : larger;
   } else if constexpr (kOp == Op::Mean) {
     return so_far + source;
-  } else if constexpr (kOp == Op::Weighted) {
+  } else if constexpr (kOp == Op::Convolve) {
     return multiply_add(source, load(factors + channel), so_far);
-  } else if constexpr (kOp == Op::Shared) {
+  } else if constexpr (kOp == Op::MeanGrad) {
     return multiply_add(source, splat(*factors), so_far);
-  } else if constexpr (kOp == Op::Routed) {
-    return load_lanes(reinterpret_cast<const T*>(partner) + channel, lanes) == own ? so_far + source : so_far;
+  } else if constexpr (kOp == Op::MaxGrad) {
+    return load_lanes(reinterpret_cast<const T*>(second) + channel, lanes) == own ? so_far + source : so_far;
   } else {
     store(factors + channel, multiply_add(source, own, load(factors + channel)));
     return so_far;
@@ -33,27 +33,27 @@ POPXL_INLINE Floats combine(Floats so_far, Floats source, char* partner, int64_t
 template <Op kOp, class T, int kVectors>
 POPXL_INLINE void run_vectors(const ChannelwiseLine& given, int64_t channel, int lanes, FloatRows result) {
   const ChannelwiseLine line = given;  // which no store can alias
-  const Tapped &source = line.source, &partner = line.partner;
+  const TapOperand &source = line.source, &second = line.second;
   for (int64_t pixel = 0; pixel < line.pixels; ++pixel) {
-    const Reach reach = line.reaches[pixel];
-    const int64_t taps = line.outer_taps[0] * line.outer_taps[1] * reach.count;
+    const TapRange range = line.tap_ranges[pixel];
+    const int64_t taps = line.outer_taps[0] * line.outer_taps[1] * range.count;
     Floats values[kVectors], own[kVectors] = {};
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
-      values[v] = splat(kOp == Op::Largest && taps ? -__builtin_inff() : 0.0f);
-      if constexpr (kOp == Op::Routed || kOp == Op::Accumulate) {
+      values[v] = splat(kOp == Op::Max && taps ? -__builtin_inff() : 0.0f);
+      if constexpr (kOp == Op::MaxGrad || kOp == Op::WeightGrad) {
         own[v] = load_lanes(
             reinterpret_cast<const T*>(line.own + pixel * line.own_stride) + channel + v * kLanes, lanes);
       }
     }
-    char* from = source.data + reach.position * source.position_stride;
-    char* with = partner.data + reach.position * partner.position_stride + reach.tap * partner.tap_stride;
-    for (int64_t i = 0; i < line.outer_taps[0]; ++i, from += source.steps[0], with += partner.steps[0]) {
+    char* from = source.data + range.position * source.position_stride;
+    char* with = second.data + range.position * second.position_stride + range.tap * second.tap_stride;
+    for (int64_t i = 0; i < line.outer_taps[0]; ++i, from += source.steps[0], with += second.steps[0]) {
       char *from_row = from, *with_row = with;
       for (int64_t j = 0; j < line.outer_taps[1];
-           ++j, from_row += source.steps[1], with_row += partner.steps[1]) {
+           ++j, from_row += source.steps[1], with_row += second.steps[1]) {
         char *from_tap = from_row, *with_tap = with_row;
-        for (int64_t k = 0; k < reach.count; ++k, from_tap += source.steps[2], with_tap += partner.steps[2]) {
+        for (int64_t k = 0; k < range.count; ++k, from_tap += source.steps[2], with_tap += second.steps[2]) {
 #pragma GCC unroll 4
           for (int v = 0; v < kVectors; ++v) {
             const int64_t at = channel + v * kLanes;
@@ -63,7 +63,7 @@ POPXL_INLINE void run_vectors(const ChannelwiseLine& given, int64_t channel, int
         }
       }
     }
-    if constexpr (kOp == Op::Accumulate) continue;
+    if constexpr (kOp == Op::WeightGrad) continue;
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
       if (kOp == Op::Mean && taps) values[v] /= static_cast<float>(taps);
@@ -88,21 +88,15 @@ void run_line(const ChannelwiseLine& line, FloatRows result) {
   }
 }
 
-template <class T>
-ChannelwiseLoop loop_for(Op op) {
-  constexpr ChannelwiseLoop loops[] = {run_line<Op::Largest, T>,  run_line<Op::Mean, T>,
-                                       run_line<Op::Weighted, T>, run_line<Op::Shared, T>,
-                                       run_line<Op::Routed, T>,   run_line<Op::Accumulate, T>};
-  return loops[static_cast<int>(op)];
-}
-
-ChannelwiseLoop loop(Op op, bool half) { return half ? loop_for<uint16_t>(op) : loop_for<float>(op); }
-
 }  // namespace
 
-const ChannelwiseLeaves& channelwise_leaves() {
-  static constexpr ChannelwiseLeaves leaves{loop};
-  return leaves;
+ChannelwiseLoop channelwise_loop(Op op, DType dtype) {
+  return visit_vector_float(dtype, [op]<class T>(T) {
+    constexpr ChannelwiseLoop loops[] = {run_line<Op::Max, T>,      run_line<Op::Mean, T>,
+                                         run_line<Op::Convolve, T>, run_line<Op::MeanGrad, T>,
+                                         run_line<Op::MaxGrad, T>,  run_line<Op::WeightGrad, T>};
+    return loops[static_cast<int>(op)];
+  });
 }
 
 }  // namespace popxl::POPXL_ISA

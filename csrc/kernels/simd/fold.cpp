@@ -127,14 +127,11 @@ void fold_columns(void* totals_memory, const void* x_memory, const FoldShape& sh
 template <class T, class Op>
 constexpr Folds kFolds{fold_rows<T, Op>, fold_columns<T, Op>};
 
-template <class T>
-constexpr VectorFolds kVectorFolds{kFolds<T, Add>, kFolds<T, Greatest>, kFolds<T, Least>};
-
 }  // namespace
 
-const FoldLoops& fold_loops() {
-  static constexpr FoldLoops kLoops{kVectorFolds<uint16_t>, kVectorFolds<float>};
-  return kLoops;
+VectorFolds vector_folds(DType dtype) {
+  return visit_vector_float(
+      dtype, []<class T>(T) { return VectorFolds{kFolds<T, Add>, kFolds<T, Greatest>, kFolds<T, Least>}; });
 }
 
 }  // namespace popxl::POPXL_ISA

@@ -1,8 +1,9 @@
-// Vector loops that fold float32 and float16 elements into float32 totals.
+// Vector loops that fold floats of 16 or 32 bits into float32 totals.
 #pragma once
 
 #include <cstdint>
 
+#include "runtime/dtype.h"
 #include "runtime/isa.h"
 
 namespace popxl {
@@ -29,11 +30,6 @@ struct VectorFolds {
   Folds min;
 };
 
-struct FoldLoops {
-  VectorFolds float16;
-  VectorFolds float32;
-};
-
-POPXL_DISPATCH(FoldLoops, fold_loops)
+POPXL_DISPATCH(VectorFolds, vector_folds, DType)
 
 }  // namespace popxl

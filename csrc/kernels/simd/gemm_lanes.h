@@ -1,9 +1,16 @@
 // Lane operations for the matrix product: partial loads and stores, and transposition.
 #pragma once
 
+#include "kernels/gemm_loops.h"
 #include "kernels/simd/vec.h"
 
 namespace popxl::POPXL_ISA {
+
+// Calls use(data) with a pointer to the matrix's storage type.
+template <class Use>
+POPXL_INLINE void with_elements(const Matrix& matrix, Use use) {
+  visit_vector_float(matrix.dtype, [&]<class T>(T) { use(reinterpret_cast<T*>(matrix.data)); });
+}
 
 template <class T>
 __attribute__((noinline)) Floats load_first_out_of_line(const T* source, int count) {

@@ -1,5 +1,4 @@
-// Moves blocks between strided float16 or float32 operands and row-major float32 scratch.
-#include "kernels/gemm_leaves.h"
+// Moves blocks between strided operands of any float format and row-major float32 scratch.
 #include "kernels/simd/gemm_lanes.h"
 
 namespace popxl::POPXL_ISA {
@@ -132,11 +131,6 @@ void write_as(FloatRows source, int64_t rows, int64_t columns, T* target, const 
   }
 }
 
-template <class Use>
-POPXL_INLINE void with_elements(const Matrix& matrix, Use use) {
-  matrix.half ? use(reinterpret_cast<uint16_t*>(matrix.data)) : use(reinterpret_cast<float*>(matrix.data));
-}
-
 void read(const Matrix& source, int64_t rows, int64_t columns, FloatRows target) {
   with_elements(source, [&](const auto* data) { read_as(data, source, rows, columns, target); });
 }
@@ -163,9 +157,9 @@ void add_up(float* values, int64_t length, int64_t count, int64_t stride) {
 
 }  // namespace
 
-const PackLeaves& pack_leaves() {
-  static constexpr PackLeaves leaves{read, read_panels, write, add_up};
-  return leaves;
+const PackLoops& pack_loops() {
+  static constexpr PackLoops loops{read, read_panels, write, add_up};
+  return loops;
 }
 
 }  // namespace popxl::POPXL_ISA

@@ -1,5 +1,4 @@
 // Products with a few rows, whose speed is that at which b arrives from memory.
-#include "kernels/gemm_leaves.h"
 #include "kernels/simd/gemm_lanes.h"
 
 namespace popxl::POPXL_ISA {
@@ -113,22 +112,18 @@ void dot_columns_as(const Extents& size, FloatRows a, const T* b, int64_t b_stri
 }
 
 void combine_rows(const Extents& size, FloatRows a, const Matrix& b, FloatRows c, bool add) {
-  if (b.half)
-    return combine_rows_as(size, a, reinterpret_cast<const uint16_t*>(b.data), b.row_stride, c, add);
-  combine_rows_as(size, a, reinterpret_cast<const float*>(b.data), b.row_stride, c, add);
+  with_elements(b, [&](const auto* data) { combine_rows_as(size, a, data, b.row_stride, c, add); });
 }
 
 void dot_columns(const Extents& size, FloatRows a, const Matrix& b, FloatRows c, bool add) {
-  if (b.half)
-    return dot_columns_as(size, a, reinterpret_cast<const uint16_t*>(b.data), b.column_stride, c, add);
-  dot_columns_as(size, a, reinterpret_cast<const float*>(b.data), b.column_stride, c, add);
+  with_elements(b, [&](const auto* data) { dot_columns_as(size, a, data, b.column_stride, c, add); });
 }
 
 }  // namespace
 
-const ThinLeaves& thin_leaves() {
-  static constexpr ThinLeaves leaves{combine_rows, dot_columns};
-  return leaves;
+const ThinLoops& thin_loops() {
+  static constexpr ThinLoops loops{combine_rows, dot_columns};
+  return loops;
 }
 
 }  // namespace popxl::POPXL_ISA

@@ -1,5 +1,4 @@
 // The micro-kernel, which keeps a tile of the product in registers.
-#include "kernels/gemm_leaves.h"
 #include "kernels/simd/gemm_lanes.h"
 
 namespace popxl::POPXL_ISA {
@@ -8,15 +7,15 @@ namespace {
 // Three quarters of the registers hold sums. The rest hold a row of b and an element of a.
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8, kPanelWidth = kTileVectors * kLanes;
 
-constexpr int kPanelLookahead = 256;  // floats of b that are fetched ahead from L2
-constexpr int64_t kBurstDepth = 32;   // steps of the depth between bursts of prefetches
+constexpr int kPrefetchDistance = 256;  // floats of b that are fetched ahead from L2
+constexpr int64_t kBurstDepth = 32;     // steps of the depth between bursts of prefetches
 
-// Works through a Lookahead in equal bursts.
+// Works through a Prefetches in equal bursts.
 class Prefetcher {
  public:
-  Prefetcher(const Lookahead& lookahead, int64_t bursts)
-      : area_(lookahead.areas),
-        remaining_(lookahead.lines),
+  Prefetcher(const Prefetches& prefetches, int64_t bursts)
+      : area_(prefetches.areas),
+        remaining_(prefetches.lines),
         burst_(remaining_ ? remaining_ / bursts + 1 : 0) {}
 
   bool finished() const { return remaining_ == 0; }
@@ -30,7 +29,7 @@ class Prefetcher {
       count -= lines;
       lines_left_ -= lines;
       uintptr_t line = address_;
-      for (address_ += lines * Lookahead::kLineBytes; line != address_; line += Lookahead::kLineBytes) {
+      for (address_ += lines * Prefetches::kLineBytes; line != address_; line += Prefetches::kLineBytes) {
         __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
       }
     }
@@ -46,7 +45,7 @@ class Prefetcher {
     lines_left_ = area_->lines;
   }
 
-  const Lookahead::Runs* area_;
+  const Prefetches::Runs* area_;
   int64_t run_ = 0;
   uintptr_t address_ = 0;
   int64_t lines_left_ = 0;  // in this run
@@ -102,7 +101,7 @@ POPXL_INLINE void add_outer_product(Floats (&sums)[kRows][kVectors], const float
 #pragma GCC unroll 4
   for (int v = 0; v < kVectors; ++v) {
     b_row[v] = load(b + v * kLanes);
-    if (v * kLanes % 16 == 0) __builtin_prefetch(b + v * kLanes + kPanelLookahead);
+    if (v * kLanes % 16 == 0) __builtin_prefetch(b + v * kLanes + kPrefetchDistance);
   }
 #pragma GCC unroll 8
   for (int row = 0; row < kRows; ++row) {
@@ -160,10 +159,10 @@ int64_t next_tile_rows(int64_t remaining) {
 }
 
 void multiply(const Extents& size, const Matrix& a, const Panels& b, FloatRows c, bool add,
-              const Lookahead& lookahead) {
+              const Prefetches& prefetches) {
   const int64_t tiles =
       (size.rows + kTileRows - 1) / kTileRows * ((size.columns + kPanelWidth - 1) / kPanelWidth);
-  Prefetcher prefetcher(lookahead, tiles * ((size.depth + kBurstDepth - 1) / kBurstDepth));
+  Prefetcher prefetcher(prefetches, tiles * ((size.depth + kBurstDepth - 1) / kBurstDepth));
   const int64_t panels = size.columns / kPanelWidth;
   const int rest = size.columns % kPanelWidth, vectors = (rest + kLanes - 1) / kLanes;
   for (int64_t row = 0, rows; row < size.rows; row += rows) {
@@ -189,9 +188,9 @@ void multiply(const Extents& size, const Matrix& a, const Panels& b, FloatRows c
 
 }  // namespace
 
-const TileLeaves& tile_leaves() {
-  static constexpr TileLeaves leaves{kLanes, kTileRows, kPanelWidth, multiply};
-  return leaves;
+const TileLoops& tile_loops() {
+  static constexpr TileLoops loops{kLanes, kTileRows, kPanelWidth, multiply};
+  return loops;
 }
 
 }  // namespace popxl::POPXL_ISA

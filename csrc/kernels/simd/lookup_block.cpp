@@ -1,6 +1,7 @@
 #include "kernels/simd/lookup_block.h"
 
 #include "kernels/simd/vec.h"
+#include "runtime/visit_dtype.h"
 
 namespace popxl::POPXL_ISA {
 namespace {
@@ -36,13 +37,15 @@ void add_runs(const LookupBlock& block, const LookupStrides& strides) {
 
 }  // namespace
 
-const LookupLoops& lookup_loops() {
-  static constexpr LookupLoops kLoops{
-      {read_indices<int8_t>, read_indices<int16_t>, read_indices<int32_t>, read_indices<int64_t>,
-       read_indices<uint8_t>, read_indices<uint16_t>, read_indices<uint32_t>, read_indices<uint64_t>},
-      add_runs<uint16_t>,
-      add_runs<float>};
-  return kLoops;
+ReadIndices index_reader(DType dtype) {
+  return visit_dtype(dtype, []<class T>(T) -> ReadIndices {
+    if constexpr (IsInteger<T>) return read_indices<T>;
+    return nullptr;
+  });
+}
+
+MoveBlock run_adder(DType dtype) {
+  return visit_vector_float(dtype, []<class T>(T) -> MoveBlock { return add_runs<T>; });
 }
 
 }  // namespace popxl::POPXL_ISA

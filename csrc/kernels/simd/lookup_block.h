@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "runtime/dtype.h"
 #include "runtime/isa.h"
 
 namespace popxl {
@@ -33,14 +34,10 @@ using MoveBlock = void (*)(const LookupBlock& block, const LookupStrides& stride
 using ReadIndices = void (*)(int64_t* positions, const char* indices, int64_t stride, int64_t count,
                              uint64_t limit);
 
-struct LookupLoops {
-  ReadIndices read_indices[8];  // for the integers, in the order of DType
+// Null unless the dtype is an integer.
+POPXL_DISPATCH(ReadIndices, index_reader, DType)
 
-  // Each adds the dense runs to the table, and needs column strides of 1.
-  MoveBlock add_float16;
-  MoveBlock add_float32;
-};
-
-POPXL_DISPATCH(LookupLoops, lookup_loops)
+// Adds the dense runs to the table. It needs a dtype in kVectorFloat, and column strides of 1.
+POPXL_DISPATCH(MoveBlock, run_adder, DType)
 
 }  // namespace popxl

@@ -4,113 +4,63 @@
 
 #include "kernels/map_loop.h"
 #include "kernels/simd/math.h"
+#include "runtime/visit_dtype.h"
 
 namespace popxl::POPXL_ISA {
 
-typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
-
-POPXL_INLINE Words zero_extend(Words words) { return words; }
-
-POPXL_INLINE Words zero_extend(Halves halves) {
-#if defined(__AVX512F__)
-  return (Words)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)halves);
-#elif defined(__AVX2__)
-  return (Words)_mm256_cvtepu16_epi32((__m128i)halves);
-#else
-  return __builtin_convertvector(halves, Words);
-#endif
-}
-
-POPXL_INLINE Words zero_extend(Bytes bytes) {
-#if defined(__AVX512F__)
-  return (Words)_mm512_maskz_cvtepu8_epi32(0xffff, (__m128i)bytes);
-#elif defined(__AVX2__)
-  return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)bytes));
-#else
-  return __builtin_convertvector(__builtin_convertvector(bytes, Halves), Words);
-#endif
-}
-
-// Keeps the low bits of each lane.
-template <class Stored>
-POPXL_INLINE Stored truncate(Words words) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  if constexpr (sizeof(Stored) == kLanes) {
-    const __m128i halves = (__m128i) __builtin_convertvector(words & 0xff, Halves);
-    return (Stored)_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves));
-  }
-#endif
-  return __builtin_convertvector(words, Stored);
-}
-
-// A format has the vector types of its elements in memory and in lanes, and converts between them.
-struct Float32Format {
-  using Stored = Words;
+// Converts elements of type T between their vector in memory and their vector of lanes.
+template <class T>
+struct Codec {
+  using Stored = Packed<T>;
   using Lanes = Floats;
-  static POPXL_INLINE Lanes decode(Stored stored) { return (Floats)stored; }
-  static POPXL_INLINE Stored encode(Lanes lanes) { return (Words)lanes; }
+  static POPXL_INLINE Lanes decode(Stored stored) { return widen<T>(stored); }
+  static POPXL_INLINE Stored encode(Lanes lanes) { return narrow<T>(lanes); }
 };
 
-struct Float16Format {
-  using Stored = Halves;
-  using Lanes = Floats;
-  static POPXL_INLINE Lanes decode(Stored stored) { return widen(stored); }
-  static POPXL_INLINE Stored encode(Lanes lanes) { return narrow(lanes); }
-};
-
-// There is no infinity and no negative zero: the sign bit alone is NaN.
-template <int kMantissa, uint32_t kBias>
-struct Float8Format {
-  using Stored = Bytes;
-  using Lanes = Floats;
-  static constexpr int kDropped = 23 - kMantissa;
-  static constexpr uint32_t kRebias = (127 - kBias) << 23, kLeastNormal = kRebias + (1 << 23);
+template <IsInteger T>
+struct Codec<T> {
+  using Stored = Packed<T>;
+  using Lanes = std::conditional_t<std::is_signed_v<T>, Ints, Words>;
+  static constexpr int kSpareBits = 32 - 8 * sizeof(T);
 
   static POPXL_INLINE Lanes decode(Stored stored) {
-    const Words bits = zero_extend(stored), magnitude = bits & 0x7f;
-    const Floats normal = (Floats)((magnitude << kDropped) + kRebias);
-    const Floats subnormal = 2.0f * normal - (Floats)(Words{} + kLeastNormal);
-    const Floats value = with_sign(magnitude >> kMantissa == 0 ? subnormal : normal, (Floats)(bits << 24));
-    return bits == 0x80 ? splat(__builtin_nanf("")) : value;
-  }
-
-  static POPXL_INLINE Stored encode(Lanes lanes) {
-    const Words magnitude = (Words)abs(lanes);
-    // The last place of this number is a subnormal's, so adding it rounds as needed.
-    const Words rounder = Words{} + kLeastNormal + (kDropped << 23);
-    const Words subnormal = (Words)(abs(lanes) + (Floats)rounder) - rounder;
-    const Words half_up = (1u << (kDropped - 1)) - 1 + (magnitude >> kDropped & 1);
-    const Words code = magnitude < kLeastNormal ? subnormal : (magnitude - kRebias + half_up) >> kDropped;
-    const Words signed_code = code == 0 ? code : code | ((Words)lanes >> 24 & 0x80);
-    return truncate<Bytes>(code > 0x7f ? Words{} + 0x80 : signed_code);
-  }
-};
-
-// Lanes are Ints for a signed dtype, and otherwise Words.
-template <class StoredVector, class LaneVector>
-struct IntegerFormat {
-  using Stored = StoredVector;
-  using Lanes = LaneVector;
-  static constexpr int kSpareBits = 32 - 8 * sizeof(Stored) / kLanes;
-  static constexpr bool kSigned = __is_same(Lanes, Ints);
-
-  static POPXL_INLINE Lanes decode(Stored stored) {
-    if constexpr (kSigned) return (Ints)(zero_extend(stored) << kSpareBits) >> kSpareBits;
+    if constexpr (std::is_signed_v<T>) return (Ints)(zero_extend(stored) << kSpareBits) >> kSpareBits;
     return (Lanes)zero_extend(stored);
   }
   static POPXL_INLINE Stored encode(Lanes lanes) { return truncate<Stored>((Words)lanes); }
 };
 
-using Int32Format = IntegerFormat<Words, Ints>;
-using UInt32Format = IntegerFormat<Words, Words>;
-
 // Lanes are masks, as a comparison gives.
-struct BoolFormat {
+template <>
+struct Codec<Bool> {
   using Stored = Bytes;
   using Lanes = Ints;
   static POPXL_INLINE Lanes decode(Stored stored) { return zero_extend(stored) != 0; }
   static POPXL_INLINE Stored encode(Lanes lanes) { return truncate<Bytes>((Words)lanes & 1); }
 };
+
+// A count outside the width shifts every bit out, as the instructions of AVX2 and later do.
+POPXL_INLINE Words shift_left(Words x, Words count) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_maskz_sllv_epi32(0xffff, (__m512i)x, (__m512i)count);
+#elif defined(__AVX2__)
+  return (Words)_mm256_sllv_epi32((__m256i)x, (__m256i)count);
+#else
+  return count < 32 ? x << (count & 31) : Words{};
+#endif
+}
+
+POPXL_INLINE Words shift_right(Words x, Words count) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_maskz_srlv_epi32(0xffff, (__m512i)x, (__m512i)count);
+#elif defined(__AVX2__)
+  return (Words)_mm256_srlv_epi32((__m256i)x, (__m256i)count);
+#else
+  return count < 32 ? x >> (count & 31) : Words{};
+#endif
+}
+
+POPXL_INLINE Ints shift_right(Ints x, Ints count) { return x >> ((Words)count < 32 ? count : Ints{} + 31); }
 
 template <class Stored>
 inline constexpr int64_t kElementSize = sizeof(Stored) / kLanes;
@@ -191,27 +141,27 @@ class Cursor {
 };
 
 // Reads one argument of a loop. A scalar has one element per row.
-template <class Format, bool kScalar = false>
+template <class Elements, bool kScalar = false>
 class Reader : public Cursor {
-  using Stored = typename Format::Stored;
-  using Lanes = typename Format::Lanes;
+  using Stored = typename Elements::Stored;
+  using Lanes = typename Elements::Lanes;
 
  public:
   using Cursor::Cursor;
 
   POPXL_INLINE void begin_row() {
     Cursor::begin_row();
-    if constexpr (kScalar) scalar_ = Format::decode(read_one<Stored>(address_of<Stored>(0)));
+    if constexpr (kScalar) scalar_ = Elements::decode(read_one<Stored>(address_of<Stored>(0)));
   }
 
   POPXL_INLINE Lanes at(int64_t column) const {
     if constexpr (kScalar) return scalar_;
-    return Format::decode(read<Stored>(address_of<Stored>(column)));
+    return Elements::decode(read<Stored>(address_of<Stored>(column)));
   }
 
   POPXL_INLINE Lanes first_at(int64_t column, int count) const {
     if constexpr (kScalar) return scalar_;
-    return Format::decode(read_first<Stored>(address_of<Stored>(column), count));
+    return Elements::decode(read_first<Stored>(address_of<Stored>(column), count));
   }
 
  private:
@@ -253,9 +203,9 @@ POPXL_INLINE void apply_to_rows(Cursor target, Extent extent, Readers... readers
 }
 
 template <int kUnroll, class Result, class Function, class A, class B = void, class C = void>
-[[gnu::flatten]] void vector_loop(const Place* places, const Wiring& wiring, Extent extent) {
-  const Cursor target(places[wiring.target]);
-  const auto arg = [&](int i) -> const Place& { return places[wiring.args[i]]; };
+[[gnu::flatten]] void vector_loop(const Place* places, const PlaceIndices& indices, Extent extent) {
+  const Cursor target(places[indices.target]);
+  const auto arg = [&](int i) -> const Place& { return places[indices.args[i]]; };
   if constexpr (__is_same(B, void)) {
     apply_to_rows<kUnroll, Result, Function>(target, extent, A(arg(0)));
   } else if constexpr (__is_same(C, void)) {
@@ -263,36 +213,6 @@ template <int kUnroll, class Result, class Function, class A, class B = void, cl
   } else {
     apply_to_rows<kUnroll, Result, Function>(target, extent, A(arg(0)), B(arg(1)), C(arg(2)));
   }
-}
-
-template <class Format, class Result = Format, class Function>
-Loop unary(Function) {
-  return vector_loop<1, Result, Function, Reader<Format>>;
-}
-
-// For an op that costs much more than spreading a scalar, or that seldom has one.
-template <class Format, class Function>
-Loop plain_binary(const LoopKey& key, Function) {
-  return key.scalars == 0 ? vector_loop<1, Format, Function, Reader<Format>, Reader<Format>> : nullptr;
-}
-
-template <class Format, class Result = Format, class Function>
-Loop binary(const LoopKey& key, Function) {
-  using Vector = Reader<Format>;
-  using Scalar = Reader<Format, true>;
-  constexpr int kUnroll = kCheapUnroll<Result>;
-  if (key.scalars == 1) return vector_loop<kUnroll, Result, Function, Scalar, Vector>;
-  if (key.scalars == 2) return vector_loop<kUnroll, Result, Function, Vector, Scalar>;
-  return vector_loop<kUnroll, Result, Function, Vector, Vector>;
-}
-
-template <class Format>
-Loop comparison(const LoopKey& key) {
-  using V = typename Format::Lanes;
-  if (key.op == MapOp::Equal) return binary<Format, BoolFormat>(key, [](V a, V b) { return a == b; });
-  if (key.op == MapOp::Greater) return binary<Format, BoolFormat>(key, [](V a, V b) { return a > b; });
-  if (key.op == MapOp::GreaterEqual) return binary<Format, BoolFormat>(key, [](V a, V b) { return a >= b; });
-  return nullptr;
 }
 
 }  // namespace popxl::POPXL_ISA

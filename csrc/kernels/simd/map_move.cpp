@@ -10,8 +10,8 @@ struct Pair {
 };
 
 template <class Element>
-void copy_elements(const Place* places, const Wiring& wiring, Extent extent) {
-  const Place target = places[wiring.target], source = places[wiring.args[0]];
+void copy_elements(const Place* places, const PlaceIndices& indices, Extent extent) {
+  const Place target = places[indices.target], source = places[indices.args[0]];
   for (int64_t row = 0; row < extent.rows; ++row) {
     int64_t to = target.address + row * target.row_stride, from = source.address + row * source.row_stride;
 #pragma GCC unroll 4
@@ -49,15 +49,15 @@ void transpose(const Place& target, const Place& source, Extent extent) {
 
 Place with_axes_swapped(const Place& place) { return {place.address, place.column_stride, place.row_stride}; }
 
-template <class Element, class Stored>
-void copy(const Place* places, const Wiring& wiring, Extent extent) {
-  using F = Raw<Stored>;
-  using Keep = decltype([](Stored x) { return x; });
+template <class Element>
+void copy(const Place* places, const PlaceIndices& indices, Extent extent) {
+  using F = Raw<Packed<Element>>;
+  using Keep = decltype([](Packed<Element> x) { return x; });
   constexpr int64_t kSize = sizeof(Element);
-  const Place &target = places[wiring.target], &source = places[wiring.args[0]];
+  const Place &target = places[indices.target], &source = places[indices.args[0]];
   if (target.column_stride == kSize && extent.columns > 1) {
-    if (source.column_stride == kSize) return vector_loop<1, F, Keep, Reader<F>>(places, wiring, extent);
-    if (source.column_stride == 0) return vector_loop<1, F, Keep, Reader<F, true>>(places, wiring, extent);
+    if (source.column_stride == kSize) return vector_loop<1, F, Keep, Reader<F>>(places, indices, extent);
+    if (source.column_stride == 0) return vector_loop<1, F, Keep, Reader<F, true>>(places, indices, extent);
   }
   if (kSize > 1 && extent.rows > 1) {
     if (target.column_stride == kSize && source.row_stride == kSize)
@@ -67,18 +67,18 @@ void copy(const Place* places, const Wiring& wiring, Extent extent) {
                               {extent.columns, extent.rows});
     }
   }
-  copy_elements<Element>(places, wiring, extent);
+  copy_elements<Element>(places, indices, extent);
 }
 
 Loop copy_loop(int64_t size) {
-  if (size == 1) return copy<uint8_t, Bytes>;
-  if (size == 2) return copy<uint16_t, Halves>;
-  if (size == 4) return copy<uint32_t, Words>;
+  if (size == 1) return copy<uint8_t>;
+  if (size == 2) return copy<uint16_t>;
+  if (size == 4) return copy<uint32_t>;
   return size == 8 ? copy_elements<uint64_t> : copy_elements<Pair>;
 }
 
-void count_in_32_bits(const Place* places, const Wiring& wiring, Extent extent) {
-  const Place target = places[wiring.target], index = places[wiring.args[0]];
+void count_in_32_bits(const Place* places, const PlaceIndices& indices, Extent extent) {
+  const Place target = places[indices.target], index = places[indices.args[0]];
   const auto step = static_cast<uint32_t>(index.column_stride);
   for (int64_t row = 0; row < extent.rows; ++row) {
     Words values =
@@ -89,8 +89,8 @@ void count_in_32_bits(const Place* places, const Wiring& wiring, Extent extent) 
   }
 }
 
-void count_in_64_bits(const Place* places, const Wiring& wiring, Extent extent) {
-  const Place target = places[wiring.target], index = places[wiring.args[0]];
+void count_in_64_bits(const Place* places, const PlaceIndices& indices, Extent extent) {
+  const Place target = places[indices.target], index = places[indices.args[0]];
   for (int64_t row = 0; row < extent.rows; ++row) {
     for (int64_t column = 0; column < extent.columns; ++column) {
       write(target.address + row * target.row_stride + column * 8,
@@ -99,11 +99,11 @@ void count_in_64_bits(const Place* places, const Wiring& wiring, Extent extent) 
   }
 }
 
-template <class Stored>
+template <class Bits>
 Loop where_loop(unsigned scalars) {
-  using F = IntegerFormat<Stored, Words>;
+  using F = Codec<Bits>;
   using Choose = decltype([](Ints condition, Words a, Words b) { return condition ? a : b; });
-  using Condition = Reader<BoolFormat>;
+  using Condition = Reader<Codec<Bool>>;
   if (scalars == 0) return vector_loop<1, F, Choose, Condition, Reader<F>, Reader<F>>;
   if (scalars == 2) return vector_loop<1, F, Choose, Condition, Reader<F, true>, Reader<F>>;
   if (scalars == 4) return vector_loop<1, F, Choose, Condition, Reader<F>, Reader<F, true>>;
@@ -111,82 +111,57 @@ Loop where_loop(unsigned scalars) {
 }
 
 // Truncates, with NaN as 0.
-template <class To>
-POPXL_INLINE typename To::Lanes saturate(Floats x) {
-  using Lanes = typename To::Lanes;
-  constexpr uint32_t kGreatest = ~0u >> (To::kSpareBits + To::kSigned);
-  constexpr float kLimit = kGreatest + 1.0, kLeast = To::kSigned ? -kLimit : 0.0f;
-  const Floats inside = x < kLimit ? at_least(x, splat(kLeast)) : Floats{};
+template <class To, class Lanes = typename Codec<To>::Lanes>
+POPXL_INLINE Lanes saturate(Floats x) {
+  constexpr uint32_t kGreatest = ~0u >> (Codec<To>::kSpareBits + std::is_signed_v<To>);
+  constexpr float kLimit = kGreatest + 1.0, kLowest = std::is_signed_v<To> ? -kLimit : 0.0f;
+  const Floats inside = x < kLimit ? at_least(x, splat(kLowest)) : Floats{};
   return x >= kLimit ? (Lanes)(Words{} + kGreatest) : __builtin_convertvector(inside, Lanes);
 }
 
 template <class To, class From>
-POPXL_INLINE typename To::Lanes convert(typename From::Lanes x) {
-  using Lanes = typename To::Lanes;
-  if constexpr (__is_same(To, BoolFormat)) {
-    return x != 0;
-  } else if constexpr (__is_same(From, BoolFormat)) {
-    return x ? Lanes{} + 1 : Lanes{};
-  } else if constexpr (__is_same(typename From::Lanes, Floats) && !__is_same(Lanes, Floats)) {
-    return saturate<To>(x);
-  } else {
-    return __builtin_convertvector(x, Lanes);
-  }
-}
+struct Convert {
+  using Lanes = typename Codec<To>::Lanes;
 
-// Returns visit(format), or null for a dtype that is too wide for a lane.
-template <class Visit>
-Loop visit_format(DType dtype, Visit visit) {
-  // clang-format off
-  switch (dtype) {
-    case DType::Bool: return visit(BoolFormat{});
-    case DType::Int8: return visit(IntegerFormat<Bytes, Ints>{});
-    case DType::Int16: return visit(IntegerFormat<Halves, Ints>{});
-    case DType::Int32: return visit(Int32Format{});
-    case DType::UInt8: return visit(IntegerFormat<Bytes, Words>{});
-    case DType::UInt16: return visit(IntegerFormat<Halves, Words>{});
-    case DType::UInt32: return visit(UInt32Format{});
-    case DType::Float8_143: return visit(Float8Format<3, 8>{});
-    case DType::Float8_152: return visit(Float8Format<2, 16>{});
-    case DType::Float16: return visit(Float16Format{});
-    case DType::Float32: return visit(Float32Format{});
-    default: return nullptr;
+  POPXL_INLINE Lanes operator()(typename Codec<From>::Lanes x) const {
+    if constexpr (IsBool<To>) {
+      return x != 0;
+    } else if constexpr (IsBool<From>) {
+      return x ? Lanes{} + 1 : Lanes{};
+    } else if constexpr (IsInteger<To> && !IsInteger<From>) {
+      return saturate<To>(x);
+    } else {
+      return __builtin_convertvector(x, Lanes);
+    }
   }
-  // clang-format on
-}
+};
 
+// There are loops to and from float32, and between int32 and the other integers and bool.
 template <class To, class From>
-Loop cast_between() {
-  constexpr bool has_float32 = __is_same(To, Float32Format) || __is_same(From, Float32Format);
-  constexpr bool has_int32 = __is_same(To, Int32Format) || __is_same(From, Int32Format);
-  constexpr bool has_float = __is_same(typename To::Lanes, Floats) || __is_same(typename From::Lanes, Floats);
-  if constexpr (!__is_same(To, From) && (has_float ? has_float32 : has_int32)) {
-    return unary<From, To>([](typename From::Lanes x) { return convert<To, From>(x); });
+Loop cast_loop() {
+  constexpr bool has_float = (kKindOf<To> | kKindOf<From>)&(kFloat8 | kVectorFloat);
+  using Common = std::conditional_t<has_float, float, int32_t>;
+  if constexpr (sizeof(To) <= 4 && sizeof(From) <= 4 &&
+                std::is_same_v<To, Common> != std::is_same_v<From, Common>) {
+    return vector_loop<1, Codec<To>, Convert<To, From>, Reader<Codec<From>>>;
   }
   return nullptr;
 }
 
-Loop cast_loop(DType from, DType to) {
-  return visit_format(from, [to]<class From>(From) {
-    return visit_format(to, []<class To>(To) { return cast_between<To, From>(); });
-  });
-}
+}  // namespace
 
-Loop find(const LoopKey& key) {
+Loop find_move_loop(const LoopKey& key) {
   const int64_t size = size_of(key.dtype);
   if (key.op == MapOp::Copy) return copy_loop(size);
   if (key.op == MapOp::Index) return size == 4 ? count_in_32_bits : count_in_64_bits;
-  if (key.op == MapOp::Cast) return cast_loop(key.dtype, key.result);
+  if (key.op == MapOp::Cast) {
+    return visit_dtype(key.dtype, [&]<class From>(From) {
+      return visit_dtype(key.result, []<class To>(To) { return cast_loop<To, From>(); });
+    });
+  }
   if (key.op != MapOp::Where || size > 4) return nullptr;
-  if (size == 4) return where_loop<Words>(key.scalars);
-  return size == 2 ? where_loop<Halves>(key.scalars) : where_loop<Bytes>(key.scalars);
-}
-
-}  // namespace
-
-const LoopFinder& moving_loops() {
-  static const LoopFinder finder = find;
-  return finder;
+  if (size == 4) return where_loop<uint32_t>(key.scalars);
+  return size == 2 ? where_loop<uint16_t>(key.scalars) : where_loop<uint8_t>(key.scalars);
 }
 
 }  // namespace popxl::POPXL_ISA

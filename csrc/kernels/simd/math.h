@@ -10,7 +10,6 @@ namespace popxl::POPXL_ISA {
 inline constexpr float kInfinity = __builtin_inff();
 inline constexpr float kLog2E = 1.44269504f;
 inline constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;  // the first has 9 bits
-inline constexpr uint32_t kSignBit = 0x80000000;
 
 POPXL_INLINE Floats abs(Floats x) { return (Floats)((Words)x & ~kSignBit); }
 POPXL_INLINE Floats with_sign(Floats x, Floats sign) {
@@ -67,7 +66,7 @@ POPXL_INLINE Floats sqrt(Floats x) {
 }
 
 // Ties to even.
-POPXL_INLINE Floats round(Floats x) {
+POPXL_INLINE Floats rint(Floats x) {
 #if defined(__AVX512F__)
   // Clang 19 miscompiles the other form, by swapping the operands of a masked vpternlog.
   return _mm512_maskz_roundscale_ps(0xffff, x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
@@ -77,7 +76,7 @@ POPXL_INLINE Floats round(Floats x) {
 }
 
 POPXL_INLINE Floats floor(Floats x) {
-  const Floats nearest = round(x);
+  const Floats nearest = rint(x);
   return nearest > x ? nearest - 1.0f : nearest;
 }
 
@@ -181,18 +180,18 @@ POPXL_INLINE Floats with_log_limits(Floats x, Floats ordinary) {
   return x > 0.0f ? (x == kInfinity ? x : ordinary) : not_positive;
 }
 
-// ln(x) + nudge, for a nudge below the last place of x's mantissa.
-POPXL_INLINE Floats nudged_log(Floats x, Floats nudge) {
+// ln(x) + delta, for a delta below the last place of x's mantissa.
+POPXL_INLINE Floats log_plus(Floats x, Floats delta) {
   const auto [fraction, correction, exponent] = log_parts(x);
-  const Floats small_terms = multiply_add(exponent, splat(kLn2Low), correction + nudge);
+  const Floats small_terms = multiply_add(exponent, splat(kLn2Low), correction + delta);
   return with_log_limits(x, multiply_add(exponent, splat(kLn2High), fraction + small_terms));
 }
 
-POPXL_INLINE Floats log(Floats x) { return nudged_log(x, splat(-0.0f)); }
+POPXL_INLINE Floats log(Floats x) { return log_plus(x, splat(-0.0f)); }
 
 POPXL_INLINE Floats log1p(Floats x) {
   const Floats sum = x + 1.0f;
-  return x == 0.0f ? x : nudged_log(sum, (x - (sum - 1.0f)) / sum);
+  return x == 0.0f ? x : log_plus(sum, (x - (sum - 1.0f)) / sum);
 }
 
 POPXL_INLINE Floats log2(Floats x) {
@@ -218,52 +217,6 @@ POPXL_INLINE Floats erf(Floats x) {
   const Floats far = polynomial(t, -1.6283009f, -0.91630733f, -0.15330546f, 0.034315098f, -0.0052712974f,
                                 0.00046982078f, -1.6623044e-05f);
   return with_sign(t < 0.93f ? multiply_add(t, near, t) : 1.0f - quick_exp2(t * far), x);
-}
-
-POPXL_INLINE Floats sigmoid(Floats x) {
-  const Floats odds = exp_of_negative(-abs(x));
-  return (x < 0.0f ? odds : splat(1.0f)) / (odds + 1.0f);
-}
-
-// The derivative of x * sigmoid(u(x)), given e^-|u| and x * u'(x). u has the sign of x.
-POPXL_INLINE Floats gated_slope(Floats odds, Floats stretch) {
-  const Floats larger = 1.0f / (odds + 1.0f), smaller = odds * larger;
-  return multiply_add(stretch * larger, smaller, stretch < 0.0f ? smaller : larger);
-}
-
-POPXL_INLINE Floats swish(Floats x) { return x / (exp(-x) + 1.0f); }
-
-POPXL_INLINE Floats swish_slope(Floats x) { return gated_slope(exp_of_negative(-abs(x)), x); }
-
-// GELU's tanh form is x * sigmoid(u), where u = kGeluLinear * x + kGeluCubic * x^3.
-inline constexpr float kGeluLinear = 1.59576912f, kGeluCubic = 0.0713548163f;
-
-POPXL_INLINE Floats gelu_odds(Floats x) {
-  return quick_exp2(x * polynomial(x * x, -kGeluLinear * kLog2E, -kGeluCubic * kLog2E));
-}
-
-POPXL_INLINE Floats gelu(Floats x) { return x / (gelu_odds(x) + 1.0f); }
-
-POPXL_INLINE Floats gelu_slope(Floats x) {
-  const Floats square = at_most(x * x, splat(200.0f));  // the odds are 0 from here on
-  const Floats stretch = clamp(x, -15.0f, 15.0f) * polynomial(square, kGeluLinear, 3 * kGeluCubic);
-  return gated_slope(gelu_odds(abs(x)), stretch);
-}
-
-POPXL_INLINE Floats normal_cdf(Floats x) {
-  const Floats t = at_most(abs(x), splat(6.0f));
-  // log2(cdf(-t)) + t^2 / ln(4) up to 6, for the absolute error of the cdf.
-  const Floats rest = polynomial(t, -1.0f, -1.1511115f, 0.26220807f, -0.05273657f, 0.0074405083f,
-                                 -0.00043707018f, -6.125435e-05f, 1.36321405e-05f, -7.6972634e-07f);
-  const Floats tail = quick_exp2(multiply_add(x * x, splat(-kLog2E / 2), rest));
-  return x < 0.0f ? tail : 1.0f - tail;
-}
-
-POPXL_INLINE Floats geluerf(Floats x) { return x * normal_cdf(x); }
-
-POPXL_INLINE Floats geluerf_slope(Floats x) {
-  const Floats density = 0.39894228f * quick_exp2(x * x * (-kLog2E / 2));
-  return multiply_add(x, density, normal_cdf(x));
 }
 
 // Replaces the chosen lanes of `results` with function(a, b), a lane at a time.
@@ -297,10 +250,6 @@ POPXL_INLINE Floats sinusoid(Floats x) {
 
 POPXL_INLINE Floats sin(Floats x) { return sinusoid<false>(x); }
 POPXL_INLINE Floats cos(Floats x) { return sinusoid<true>(x); }
-
-POPXL_INLINE Floats fmod(Floats a, Floats b) {
-  return by_lane(~Ints{}, a, [](float x, float y) { return __builtin_fmodf(x, y); }, a, b);
-}
 
 // Common exponents take a short cut, and the rest go to the C library.
 POPXL_INLINE Floats pow(Floats x, Floats exponent) {

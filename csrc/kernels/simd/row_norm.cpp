@@ -7,10 +7,10 @@
 namespace popxl::POPXL_ISA {
 namespace {
 
-constexpr int64_t kMostGroupRows = 16, kGroupElements = 1024;
+constexpr int64_t kMaxGroupRows = 16, kGroupElements = 1024;
 
 POPXL_INLINE int64_t group_size(int64_t columns) {
-  return lesser(kMostGroupRows, (kGroupElements + columns - 1) / columns);
+  return lesser(kMaxGroupRows, (kGroupElements + columns - 1) / columns);
 }
 
 // The means over a row of N terms, which add(part, sums) adds to N vectors. Two sets of those take turns, to
@@ -73,7 +73,7 @@ template <class T>
   const NormRows rows = given;
   const int64_t columns = rows.columns, group = group_size(columns);
   const T *weight = static_cast<const T*>(rows.weight), *bias = static_cast<const T*>(given_bias);
-  Statistics statistics[kMostGroupRows];
+  Statistics statistics[kMaxGroupRows];
   for (int64_t first = 0; first < rows.rows; first += group) {
     const int64_t count = lesser(group, rows.rows - first);
     const T* xs = static_cast<const T*>(rows.x) + first * columns;
@@ -108,8 +108,8 @@ template <class T>
   const int64_t columns = rows.columns, group = group_size(columns);
   const T* weight = static_cast<const T*>(rows.weight);
   const auto weighted = [&](Floats dy, auto part) { return weight ? dy * part.read(weight, 0) : dy; };
-  Statistics statistics[kMostGroupRows];
-  float shifts[kMostGroupRows], slopes[kMostGroupRows];
+  Statistics statistics[kMaxGroupRows];
+  float shifts[kMaxGroupRows], slopes[kMaxGroupRows];
   for (int64_t first = 0; first < rows.rows; first += group) {
     const int64_t count = lesser(group, rows.rows - first);
     const T* xs = static_cast<const T*>(rows.x) + first * columns;
@@ -155,14 +155,11 @@ void add_up(const float* sums, int64_t count, int64_t pitch, int64_t columns, vo
   });
 }
 
-template <class T>
-constexpr RowNormLoops kLoops{forward<T>, backward<T>, add_up<T>};
-
 }  // namespace
 
-const RowNormTable& row_norm_table() {
-  static constexpr RowNormTable table{kLoops<float>, kLoops<uint16_t>};
-  return table;
+RowNormLoops row_norm_loops(DType dtype) {
+  return visit_vector_float(dtype,
+                            []<class T>(T) { return RowNormLoops{forward<T>, backward<T>, add_up<T>}; });
 }
 
 }  // namespace popxl::POPXL_ISA

@@ -27,7 +27,7 @@ POPXL_INLINE float greatest_lane(Floats values) {
   return fold_lanes(values, [](Floats a, Floats b) { return at_least(a, b); });
 }
 
-// It may skip a NaN, which reaches every result through the sum.
+// It may skip a NaN, which tap_ranges every result through the sum.
 template <class T>
 POPXL_INLINE float row_maximum(const T* row, int64_t columns) {
   Floats greatest = splat(-kInfinity);
@@ -45,7 +45,7 @@ template <class T, int kVectors>
 POPXL_INLINE void forward_short(RowsOf x, RowsOf y, int64_t rows, int64_t columns) {
   constexpr int kLast = kVectors - 1;
   const Tail tail{kLast * kLanes, static_cast<int>(columns - kLast * kLanes)};
-  Floats terms[kMostGroupRows][kVectors];
+  Floats terms[kMaxGroupRows][kVectors];
   for (int64_t row = 0; row < rows; ++row) {
     Floats greatest = terms[row][kLast] = tail.read(row_at<T>(x, row), -kInfinity);
     for (int i = 0; i < kLast; ++i) {
@@ -74,7 +74,7 @@ template <class T>
   if (columns <= 2 * kLanes) return forward_short<T, 2>(x, y, rows, columns);
   const int64_t pitch = (columns + kLanes - 1) & -kLanes;
   const bool keeps = rows * pitch <= kSoftmaxScratch;
-  float maxima[kMostGroupRows], sums[kMostGroupRows];
+  float maxima[kMaxGroupRows], sums[kMaxGroupRows];
   const auto exponential = [&](int64_t row, auto part) {
     return exp_of_negative(part.read(row_at<T>(x, row), -kInfinity) - maxima[row]);
   };
@@ -102,7 +102,7 @@ template <class T>
 template <class T>
 [[gnu::flatten]] void backward(const RowsOf* operands, int64_t rows, int64_t columns, float*) {
   const RowsOf ys = operands[0], gs = operands[1], dxs = operands[2];
-  float sums[kMostGroupRows];
+  float sums[kMaxGroupRows];
   for (int64_t row = 0; row < rows; ++row) {
     const T *y = row_at<T>(ys, row), *g = row_at<T>(gs, row);
     sums[row] = sum_row(columns, [&](auto part) { return part.read(y, 0) * part.read(g, 0); });
@@ -118,9 +118,8 @@ template <class T>
 
 }  // namespace
 
-const SoftmaxLoops& softmax_loops() {
-  static constexpr SoftmaxLoops loops{forward<float>, forward<uint16_t>, backward<float>, backward<uint16_t>};
-  return loops;
+SoftmaxLoops softmax_loops(DType dtype) {
+  return visit_vector_float(dtype, []<class T>(T) { return SoftmaxLoops{forward<T>, backward<T>}; });
 }
 
 }  // namespace popxl::POPXL_ISA

@@ -25,6 +25,6 @@ struct TransposeLoops {
   CopyTile eight_bytes;
 };
 
-POPXL_DISPATCH(TransposeLoops, transpose_loops)
+POPXL_DISPATCH(const TransposeLoops&, transpose_loops)
 
 }  // namespace popxl

@@ -1,11 +1,13 @@
 // The vector types of the instruction set being compiled, and the few operations that need intrinsics.
 //
-// Files in this folder hold leaf loops over plain pointers, all inside popxl::POPXL_ISA. They use no
+// Files in this folder hold inner loops over plain pointers, all inside popxl::POPXL_ISA. They call no
 // standard-library template: the linker would share its one copy with processors that cannot run it.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
+#include "runtime/formats.h"
 #include "runtime/isa.h"
 
 #if defined(__x86_64__)
@@ -13,8 +15,6 @@
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
-
-#define POPXL_INLINE inline __attribute__((always_inline))
 
 namespace popxl::POPXL_ISA {
 
@@ -32,7 +32,12 @@ static_assert(kLanes <= kWidestVector);
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
-typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+
+// A vector's worth of elements of type T, as they lie in memory.
+template <class T>
+using Packed = std::conditional_t<sizeof(T) == 1, Bytes, std::conditional_t<sizeof(T) == 2, Shorts, Words>>;
 
 POPXL_INLINE int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 
@@ -51,58 +56,99 @@ POPXL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
-POPXL_INLINE Floats widen(Halves halves) {
+POPXL_INLINE Words zero_extend(Words words) { return words; }
+
+POPXL_INLINE Words zero_extend(Shorts shorts) {
 #if defined(__AVX512F__)
-  return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves);
+  return (Words)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)shorts);
 #elif defined(__AVX2__)
-  return _mm256_cvtph_ps((__m128i)halves);
-#elif defined(__aarch64__)
-  return vcvt_f32_f16((float16x4_t)halves);
+  return (Words)_mm256_cvtepu16_epi32((__m128i)shorts);
 #else
-  const Words bits = __builtin_convertvector(halves, Words), magnitude = bits & 0x7fff;
-  const Words subnormal = (Words)(__builtin_convertvector((Ints)magnitude, Floats) * 0x1p-24f);
-  const Words normal = (magnitude << 13) + 0x38000000;
-  const Words value = magnitude < 0x400 ? subnormal : magnitude >= 0x7c00 ? normal + 0x38000000 : normal;
-  return (Floats)(value | (bits & 0x8000) << 16);
+  return __builtin_convertvector(shorts, Words);
 #endif
 }
 
-// Rounds to nearest, ties to even.
-POPXL_INLINE Halves narrow(Floats values) {
+POPXL_INLINE Words zero_extend(Bytes bytes) {
 #if defined(__AVX512F__)
-  return (Halves)_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT);
+  return (Words)_mm512_maskz_cvtepu8_epi32(0xffff, (__m128i)bytes);
 #elif defined(__AVX2__)
-  return (Halves)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
-#elif defined(__aarch64__)
-  return (Halves)vcvt_f16_f32(values);
+  return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)bytes));
 #else
-  const Words bits = (Words)values, magnitude = bits & 0x7fffffff;
-  const Words special = magnitude > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
-  const Words subnormal = (Words)((Floats)magnitude + 0.5f) - 0x3f000000;
-  const Words normal = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
-  const Words value = magnitude >= 0x47800000 ? special : magnitude < 0x38800000 ? subnormal : normal;
-  return __builtin_convertvector(value | (bits >> 16 & 0x8000), Halves);
+  return __builtin_convertvector(__builtin_convertvector(bytes, Shorts), Words);
 #endif
 }
 
-// Loads and stores need only element alignment. A uint16_t pointer means float16.
-POPXL_INLINE Floats load(const float* source) {
-  Floats values;
-  __builtin_memcpy(&values, source, sizeof values);
-  return values;
+// Keeps the low bits of each lane.
+template <class Stored>
+POPXL_INLINE Stored truncate(Words words) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (sizeof(Stored) == kLanes) {
+    const __m128i shorts = (__m128i) __builtin_convertvector(words & 0xff, Shorts);
+    return (Stored)_mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts));
+  }
+#endif
+  return __builtin_convertvector(words, Stored);
 }
 
-POPXL_INLINE Floats load(const uint16_t* source) {
-  Halves halves;
-  __builtin_memcpy(&halves, source, sizeof halves);
-  return widen(halves);
+// Between float32 lanes and a float type T as it is stored. Every vector that is rounded passes through
+// `narrow`.
+template <class T>
+POPXL_INLINE Floats widen(Packed<T> stored) {
+  return T::Format::template decode<Floats>(zero_extend(stored));
 }
 
-POPXL_INLINE void store(float* target, Floats values) { __builtin_memcpy(target, &values, sizeof values); }
+template <class T>
+POPXL_INLINE Packed<T> narrow(Floats values) {
+  return truncate<Packed<T>>(T::Format::template encode<Words>(values));
+}
 
-POPXL_INLINE void store(uint16_t* target, Floats values) {
-  const Halves halves = narrow(values);
-  __builtin_memcpy(target, &halves, sizeof halves);
+template <>
+POPXL_INLINE Floats widen<float>(Words stored) {
+  return (Floats)stored;
+}
+
+template <>
+POPXL_INLINE Words narrow<float>(Floats values) {
+  return (Words)values;
+}
+
+// These sets have instructions for float16.
+#if defined(__AVX2__) || defined(__aarch64__)
+template <>
+POPXL_INLINE Floats widen<Float16>(Shorts stored) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, (__m256i)stored);
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)stored);
+#else
+  return vcvt_f32_f16((float16x4_t)stored);
+#endif
+}
+
+template <>
+POPXL_INLINE Shorts narrow<Float16>(Floats values) {
+#if defined(__AVX512F__)
+  return (Shorts)_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  return (Shorts)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
+#else
+  return (Shorts)vcvt_f16_f32(values);
+#endif
+}
+#endif
+
+// Loads and stores need only element alignment.
+template <class T>
+POPXL_INLINE Floats load(const T* source) {
+  Packed<T> stored;
+  __builtin_memcpy(&stored, source, sizeof stored);
+  return widen<T>(stored);
+}
+
+template <class T>
+POPXL_INLINE void store(T* target, Floats values) {
+  const Packed<T> stored = narrow<T>(values);
+  __builtin_memcpy(static_cast<void*>(target), &stored, sizeof stored);
 }
 
 POPXL_INLINE Ints lane_numbers() {
@@ -117,7 +163,7 @@ POPXL_INLINE Floats load_first(const T* source, int count) {
 #if defined(__AVX512F__)
   const __mmask16 mask = (1u << count) - 1;
   if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps(mask, source);
-  return widen((Halves)_mm256_maskz_loadu_epi16(mask, source));
+  if constexpr (sizeof(T) == 2) return widen<T>((Shorts)_mm256_maskz_loadu_epi16(mask, source));
 #else
 #if defined(__AVX2__)
   if constexpr (sizeof(T) == 4) return _mm256_maskload_ps(source, (__m256i)(lane_numbers() < count));
@@ -133,8 +179,8 @@ template <class T>
 POPXL_INLINE void store_first(T* target, Floats values, int count) {
 #if defined(__AVX512F__)
   const __mmask16 mask = (1u << count) - 1;
-  if constexpr (sizeof(T) == 4) return _mm512_mask_storeu_ps(target, mask, values);
-  _mm256_mask_storeu_epi16(target, mask, (__m256i)narrow(values));
+  if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(target, mask, values);
+  if constexpr (sizeof(T) == 2) _mm256_mask_storeu_epi16(target, mask, (__m256i)narrow<T>(values));
 #else
 #if defined(__AVX2__)
   if constexpr (sizeof(T) == 4) return _mm256_maskstore_ps(target, (__m256i)(lane_numbers() < count), values);

@@ -1,13 +1,13 @@
 // Winograd's transforms. Each applies a small matrix to the columns of a square, and then to its rows.
 #include "kernels/simd/gemm_lanes.h"
 #include "kernels/simd/math.h"
-#include "kernels/winograd_leaves.h"
+#include "kernels/winograd_loops.h"
 
 namespace popxl::POPXL_ISA {
 namespace {
 
 // Products of two such values, summed over any number of channels, are far from overflow.
-constexpr float kModerate = 0x1p50f;
+constexpr float kBound = 0x1p50f;
 
 template <int kSize>
 struct Strip {
@@ -76,21 +76,21 @@ void transform_sums(FloatRows sums, int64_t rows, int64_t length, FloatRows uppe
   }
 }
 
-bool are_moderate(FloatRows values, int64_t rows, int64_t length) {
-  Ints moderate = Ints{} - 1;
+bool are_bounded(FloatRows values, int64_t rows, int64_t length) {
+  Ints bounded = Ints{} - 1;
   for (const float* row = values.data; rows > 0; --rows, row += values.stride) {
     int64_t at = 0;
-    for (; at + kLanes <= length; at += kLanes) moderate &= abs(load(row + at)) < kModerate;
-    if (at < length) moderate &= abs(load_first(row + at, length - at)) < kModerate;
+    for (; at + kLanes <= length; at += kLanes) bounded &= abs(load(row + at)) < kBound;
+    if (at < length) bounded &= abs(load_first(row + at, length - at)) < kBound;
   }
-  return !any(~moderate);
+  return !any(~bounded);
 }
 
 }  // namespace
 
-const WinogradLeaves& winograd_leaves() {
-  static constexpr WinogradLeaves leaves{transform_filters, transform_patches, transform_sums, are_moderate};
-  return leaves;
+const WinogradLoops& winograd_loops() {
+  static constexpr WinogradLoops loops{transform_filters, transform_patches, transform_sums, are_bounded};
+  return loops;
 }
 
 }  // namespace popxl::POPXL_ISA

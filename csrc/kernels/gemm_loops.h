@@ -1,18 +1,19 @@
-// The float32 matrix product's leaf loops, of which there is a copy for each instruction set.
+// The float32 matrix product's inner loops, of which there is a copy for each instruction set.
 #pragma once
 
 #include <cstdint>
 
+#include "runtime/dtype.h"
 #include "runtime/isa.h"
 
 namespace popxl {
 
-// A strided view of float16 or float32 elements.
+// A strided view of elements of a dtype in kVectorFloat.
 struct Matrix {
   char* data;
   int64_t row_stride;
   int64_t column_stride;
-  bool half;
+  DType dtype = DType::Float32;
 };
 
 // Row-major float32 values.
@@ -37,7 +38,7 @@ struct Extents {
 };
 
 // Memory that will be needed soon. The micro-kernel fetches it into L2 a few lines at a time as it computes.
-struct Lookahead {
+struct Prefetches {
   static constexpr int kLineBytes = 64, kCapacity = 8;
 
   struct Runs {
@@ -52,23 +53,23 @@ struct Lookahead {
   int64_t lines = 0;
 };
 
-// Here and in ThinLeaves, a function sets c to a b, or with `add` adds that to it. `a` is always float32.
-struct TileLeaves {
+// Here and in ThinLoops, a function sets c to a b, or with `add` adds that to it. `a` is always float32.
+struct TileLoops {
   int lanes;
   int tile_rows;
   int panel_width;
   void (*multiply)(const Extents& size, const Matrix& a, const Panels& b, FloatRows c, bool add,
-                   const Lookahead& lookahead);
+                   const Prefetches& prefetches);
 };
 
 // For products with so few rows that they read each element of `b` once, where it lies.
-struct ThinLeaves {
+struct ThinLoops {
   using Multiply = void (*)(const Extents& size, FloatRows a, const Matrix& b, FloatRows c, bool add);
   Multiply combine_rows;  // b's column stride is 1
   Multiply dot_columns;   // b's row stride is 1
 };
 
-struct PackLeaves {
+struct PackLoops {
   // Pads each row of the target with zeros to a whole number of vectors.
   void (*read)(const Matrix& source, int64_t rows, int64_t columns, FloatRows target);
   // Likewise, into panels whose row stride is `width`.
@@ -79,8 +80,8 @@ struct PackLeaves {
   void (*add_up)(float* values, int64_t length, int64_t count, int64_t stride);
 };
 
-POPXL_DISPATCH(TileLeaves, tile_leaves)
-POPXL_DISPATCH(ThinLeaves, thin_leaves)
-POPXL_DISPATCH(PackLeaves, pack_leaves)
+POPXL_DISPATCH(const TileLoops&, tile_loops)
+POPXL_DISPATCH(const ThinLoops&, thin_loops)
+POPXL_DISPATCH(const PackLoops&, pack_loops)
 
 }  // namespace popxl
