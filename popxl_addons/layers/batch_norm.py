@@ -8,7 +8,7 @@ import numpy as np
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.ops.utils import cast_if_needed
+from popxl.ops.utils import cast_if_needed, widened
 from popxl.ops.var_updates import accumulate_moving_average_
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.initializers import filled
@@ -16,7 +16,6 @@ from popxl_addons.layers._common import add_affine, from_torch, input_size
 from popxl_addons.mode import is_training
 from popxl_addons.module import Module
 from popxl_addons.named_tensors import NamedTensors
-from popxl_addons.ops._common import widened
 from popxl_addons.utils import WeightsDict
 
 __all__ = ["BatchNorm", "trainable"]

@@ -19,6 +19,11 @@ def check_shard(logits: Tensor, indices: Tensor) -> None:
         )
 
 
+def column(t: Tensor) -> Tensor:
+    """A value per row, shaped to broadcast along the rows."""
+    return t.reshape_((t.nelms, 1))
+
+
 def is_below(indices: Tensor, count: int) -> Tensor:
     """Whether each index lies in `range(count)`."""
     unsigned = popxl.uint64 if indices.dtype in (popxl.int64, popxl.uint64) else popxl.uint32

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from popxl import Tensor, ops
 from popxl.extending import portable
-from popxl.ops.utils import cast_if_needed
-from popxl_addons.ops._common import widened
+from popxl.ops.utils import cast_if_needed, widened
 
 __all__ = ["cross_entropy", "cross_entropy_with_grad"]
 

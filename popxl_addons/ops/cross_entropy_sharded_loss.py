@@ -6,10 +6,9 @@ import popxl
 from popxl import ReplicaGrouping, Tensor, ops
 from popxl.extending import IGNORE_INDEX_ADVICE, check_indices, portable
 from popxl.ops.collectives import replicated_all_reduce
-from popxl.ops.utils import cast_if_needed
+from popxl.ops.utils import cast_if_needed, widened
 from popxl_addons._shared import group_or_all
-from popxl_addons.ops._class_shards import at_indices, check_shard, is_below, zero_unless
-from popxl_addons.ops._common import column, widened
+from popxl_addons.ops._class_shards import at_indices, check_shard, column, is_below, zero_unless
 
 __all__ = ["cross_entropy_sharded_loss"]
 

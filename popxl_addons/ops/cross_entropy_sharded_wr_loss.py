@@ -8,9 +8,8 @@ import popxl
 from popxl import Tensor, ops
 from popxl.errors import ShapeError
 from popxl.extending import IGNORE_INDEX_ADVICE, check_indices, portable
-from popxl.ops.utils import cast_if_needed
+from popxl.ops.utils import cast_if_needed, widened
 from popxl_addons.ops._class_shards import at_indices, check_shard, is_below, zero_unless
-from popxl_addons.ops._common import widened
 
 __all__ = ["cross_entropy_sharded_wr_loss"]
 

@@ -7,8 +7,8 @@ from popxl import ReplicaGrouping, Tensor, ops
 from popxl.errors import DTypeError, ShapeError
 from popxl.extending import portable
 from popxl.ops.collectives import replicated_all_reduce
+from popxl.ops.utils import widened_to_float
 from popxl_addons._shared import group_or_all
-from popxl_addons.ops._common import widened
 
 __all__ = ["layer_norm_distributed"]
 
@@ -22,11 +22,11 @@ def _layer_norm_distributed(
     t: Tensor, w: Tensor, b: Tensor, epsilon: float, group: ReplicaGrouping
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, and for the gradient each row's mean and inverse standard deviation."""
-    x = widened(t)
+    x = widened_to_float(t)
     mean = _row_mean(x, group)
     deviation = x - mean
     factor = ops.rsqrt(_row_mean(deviation * deviation, group) + epsilon)
-    return ops.cast(deviation * factor * widened(w) + widened(b), t.dtype), mean, factor
+    return ops.cast(deviation * factor * widened_to_float(w) + widened_to_float(b), t.dtype), mean, factor
 
 
 @_layer_norm_distributed.gradient
@@ -39,8 +39,8 @@ def _(
     epsilon: float,
     group: ReplicaGrouping,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dy, (_, mean, factor) = widened(g[0]), y
-    z, dz = (widened(t) - mean) * factor, dy * widened(w)
+    dy, (_, mean, factor) = widened_to_float(g[0]), y
+    z, dz = (widened_to_float(t) - mean) * factor, dy * widened_to_float(w)
     local_means = ops.concat([ops.mean(term, 1, keepdims=True) for term in (dz, dz * z)], 1)
     # Only a second derivative reaches the two statistics.
     local_means = local_means + ops.concat([-g[1] / factor, g[2] * factor], 1) / t.shape[1]

@@ -8,7 +8,7 @@ import popxl
 from popxl import ReplicaGrouping, Tensor, ops
 from popxl.ops import collectives
 from popxl.ops.collectives import CollectiveOps
-from popxl_addons.ops._common import widened
+from popxl.ops.utils import widened_to_float
 from popxl_addons.optimizers.parameter import Hook, Parameter, on_ipu, summed_over
 from popxl_addons.optimizers.settings import Number, Selector, checked_number, selected
 
@@ -88,7 +88,9 @@ def l2_decay(rate: Number, only: Selector | None = None) -> Hook:
 def l1_decay(rate: Number, only: Selector | None = None) -> Hook:
     """Add `rate * sign(weight)` to the gradients."""
     rate = checked_number("rate", rate)
-    return map_gradients(lambda p: ops.scaled_add(p.grad, ops.sign(widened(p.weight)), b=p.local(rate)), only)
+    return map_gradients(
+        lambda p: ops.scaled_add(p.grad, ops.sign(widened_to_float(p.weight)), b=p.local(rate)), only
+    )
 
 
 def reduce_over_replicas(op: CollectiveOps = "mean", only: Selector | None = None) -> Hook:

@@ -10,10 +10,9 @@ import popxl
 from popxl import ReplicaGrouping, Tensor, ops
 from popxl.extending import declared_shard_count
 from popxl.ops.collectives import replicated_all_reduce
-from popxl.ops.utils import cast_if_needed
+from popxl.ops.utils import cast_if_needed, widened_to_float
 from popxl_addons._shared import place_of
 from popxl_addons.initializers import filled
-from popxl_addons.ops._common import widened
 from popxl_addons.optimizers.settings import Number, Shape, times
 from popxl_addons.variable_factory import VariableFactory
 
@@ -186,7 +185,7 @@ class Parameter:
 
     def squared_norm(self, t: Tensor) -> Tensor:
         """The sum of the squares of a tensor that is spread as the weight is, over all of its parts."""
-        return summed_over(ops.sumsquare(widened(t)), self.layout.spread)
+        return summed_over(ops.sumsquare(widened_to_float(t)), self.layout.spread)
 
 
 # Runs once in each step, before any update. It changes the parameters' `grad`.

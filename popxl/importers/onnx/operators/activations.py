@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Literal
 
 from popxl import Tensor, ops
-from popxl.importers import functions
 from popxl.importers.axes import moved
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.arithmetic import unary
@@ -25,22 +24,22 @@ def softsign(x: Tensor) -> Tensor:
 
 
 unary("HardSwish", lambda x: x * (ops.clip(x + 3, 0, 6) / 6), in_float32=True)
-unary("Mish", lambda x: x * ops.tanh(functions.softplus(x)), in_float32=True)
+unary("Mish", lambda x: x * ops.tanh(ops.softplus(x)), in_float32=True)
 unary("Relu", lambda x: ops.maximum(x, scalar(0, x)) if x.dtype.is_int else ops.relu(x))
 unary("Sigmoid", ops.sigmoid)
-unary("Softplus", functions.softplus)
+unary("Softplus", ops.softplus)
 unary("Softsign", softsign, in_float32=True)
 
 
 @operator("Elu", in_float32=True)
 def elu(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     """`x` above 0, and `alpha * (exp(x) - 1)` below."""
-    return functions.elu(x, alpha)
+    return ops.elu(x, alpha)
 
 
 @operator("Celu", in_float32=True)
 def _celu(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return functions.elu(x, alpha, 1 / alpha)
+    return ops.elu(x, alpha, 1 / alpha)
 
 
 @operator("Selu", in_float32=True)
@@ -88,9 +87,7 @@ def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     rough = ops.log_softmax(widened(x), axis)
     is_likely = ops.greater(rough, scalar(math.log(0.75), rough))
     others = ops.sum(ops.masked_fill(ops.exp(rough), is_likely, 0), axis, keepdims=True)
-    return cast(
-        ops.where(is_likely, functions.log1p(-ops.minimum(others, scalar(0.5, rough))), rough), x.dtype
-    )
+    return cast(ops.where(is_likely, ops.log1p(-ops.minimum(others, scalar(0.5, rough))), rough), x.dtype)
 
 
 def _attention_weights(scores: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ import numpy as np
 
 import popxl
 from popxl import Tensor, ops
-from popxl.importers import functions, ties
 from popxl.importers.onnx import element_types
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
@@ -85,8 +84,8 @@ binary("Or", ops.logical_or, np.logical_or)
 binary("Sub", ops.sub, np.subtract)
 binary("Xor", ops.not_equal, np.logical_xor)
 
-_variadic("Max", ties.maximum, np.maximum)
-_variadic("Min", ties.minimum, np.minimum)
+_variadic("Max", ops.maximum_sharing_ties, np.maximum)
+_variadic("Min", ops.minimum_sharing_ties, np.minimum)
 _variadic("Sum", ops.add, np.add, in_float32=True)
 
 
@@ -116,7 +115,7 @@ def _pow(node: Node, x: Tensor, exponent: Operand) -> Tensor:
     power = node.tensor(exponent)
     base = x if x.dtype is power.dtype or (x.dtype.is_int and power.dtype.is_int) else node.real(x)
     base = cast(base, power.dtype) if power.dtype is popxl.float64 else base
-    return cast(functions.power(base, cast(power, base.dtype)), x.dtype)
+    return cast(ops.power(base, cast(power, base.dtype)), x.dtype)
 
 
 @operator("BitShift")

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import popxl
 from popxl import Tensor, ops
-from popxl.importers import functions
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.arithmetic import binary, unary
 from popxl.importers.onnx.operators.indexing import in_range
@@ -20,14 +19,14 @@ from popxl.importers.onnx.values import Operand, Value, cast, filled, sliced, wi
 Reduction = Literal["Mean", "Sum", "None"]
 
 unary("ai.graphcore.Detach", ops.detach)
-unary("ai.graphcore.Expm1", functions.expm1)
+unary("ai.graphcore.Expm1", ops.expm1)
 unary("ai.graphcore.Gelu", ops.gelu)
 unary("ai.graphcore.GeluErf", ops.geluerf)
-unary("ai.graphcore.Log1p", functions.log1p)
+unary("ai.graphcore.Log1p", ops.log1p)
 unary("ai.graphcore.Nop", ops.identity)
 unary("ai.graphcore.Round", ops.round)
 unary("ai.graphcore.Swish", ops.swish)
-binary("ai.graphcore.Atan2", functions.atan2)
+binary("ai.graphcore.Atan2", ops.atan2)
 binary("ai.graphcore.Fmod", ops.fmod)
 binary("ai.graphcore.Remainder", ops.remainder)
 

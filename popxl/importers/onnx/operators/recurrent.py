@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple
 import popxl
 from popxl import Tensor, ops
 from popxl.importers.axes import moved
-from popxl.importers.functions import softplus
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.activations import (
     elu,
@@ -34,7 +33,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "relu": (lambda node, x: ops.relu(x), ()),
     "scaledtanh": (lambda node, x, alpha, beta: ops.tanh(x * beta) * alpha, (1.0, 1.0)),
     "sigmoid": (lambda node, x: ops.sigmoid(x), ()),
-    "softplus": (lambda node, x: softplus(x), ()),
+    "softplus": (lambda node, x: ops.softplus(x), ()),
     "softsign": (lambda node, x: softsign(x), ()),
     "tanh": (lambda node, x: ops.tanh(x), ()),
     "thresholdedrelu": (thresholded_relu, (1.0,)),

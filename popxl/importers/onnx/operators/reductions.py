@@ -9,7 +9,6 @@ import numpy as np
 
 import popxl
 from popxl import Tensor, ops
-from popxl.importers import functions, ties
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.values import axis_of, cast, filled, ints, sliced
@@ -23,8 +22,7 @@ def _extreme(largest: bool) -> Callable[..., Tensor]:
         if x.dtype is popxl.bool:
             return ops.cast(reduce(ops.cast(x, popxl.uint8), axes, keepdims), popxl.bool)
         if x.nelms:
-            y: Tensor = ties.extreme(x, axes, largest)
-            return y if keepdims else ops.squeeze(y, axes)
+            return (ops.amax if largest else ops.amin)(x, axes, keepdims)
         limits = np.iinfo(x.dtype.as_numpy()) if x.dtype.is_int else None
         bound = (
             (-math.inf if largest else math.inf) if limits is None else limits.min if largest else limits.max
@@ -101,7 +99,7 @@ def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
     is_first = ops.greater_equal(a, b)
     high, low = ops.where(is_first, a, b), ops.where(is_first, b, a)
     is_tied_infinity = ops.isinf(high) & ops.equal(high, low)
-    return high + functions.softplus(ops.masked_fill(low - high, is_tied_infinity, 0))
+    return high + ops.softplus(ops.masked_fill(low - high, is_tied_infinity, 0))
 
 
 @operator("LogCumSumExp", in_float32=True)

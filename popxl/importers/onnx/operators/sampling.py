@@ -12,7 +12,6 @@ import numpy as np
 
 import popxl
 from popxl import Tensor, ops
-from popxl.importers import ties
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.indexing import in_range
 from popxl.importers.onnx.operators.resize import cubic_weight
@@ -157,9 +156,7 @@ def _roi_align(
         for taps in axes
     ]
     terms = _terms(widened(x).transpose((1, 0, 2, 3)).reshape((1, channels, batch, height, width)), flat)
-    samples = functools.reduce(ops.add if mode == "avg" else ties.maximum, terms)
+    samples = functools.reduce(ops.add if mode == "avg" else ops.maximum_sharing_ties, terms)
     bins = samples.reshape((channels, count, output_height, sampling_ratio, output_width, sampling_ratio))
-    pooled = (
-        ops.mean(bins, (3, 5)) if mode == "avg" else ops.squeeze(ties.extreme(bins, [3, 5], True), (3, 5))
-    )
+    pooled = ops.mean(bins, (3, 5)) if mode == "avg" else ops.amax(bins, (3, 5))
     return cast(pooled, x.dtype).transpose((1, 0, 2, 3))

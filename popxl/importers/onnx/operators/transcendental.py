@@ -5,25 +5,24 @@ from __future__ import annotations
 import numpy as np
 
 from popxl import ops
-from popxl.importers import functions
 from popxl.importers.onnx.operators.arithmetic import unary
 from popxl.importers.onnx.values import cast, widened
 
-unary("Acos", functions.acos)
-unary("Acosh", functions.acosh)
-unary("Asin", functions.asin)
-unary("Asinh", functions.asinh)
-unary("Atan", functions.atan)
-unary("Atanh", functions.atanh)
+unary("Acos", ops.acos)
+unary("Acosh", ops.acosh)
+unary("Asin", ops.asin)
+unary("Asinh", ops.asinh)
+unary("Atan", ops.atan)
+unary("Atanh", ops.atanh)
 unary("Cos", ops.cos, np.cos)
-unary("Cosh", functions.cosh)
+unary("Cosh", ops.cosh)
 unary("Erf", lambda x: cast(ops.erf(widened(x) if x.dtype.is_int else x), x.dtype))
 unary("Exp", ops.exp, np.exp)
-unary("Expm1", functions.expm1)
+unary("Expm1", ops.expm1)
 unary("Log", ops.log, np.log)
-unary("Log1p", functions.log1p)
+unary("Log1p", ops.log1p)
 unary("Sin", ops.sin, np.sin)
-unary("Sinh", functions.sinh)
+unary("Sinh", ops.sinh)
 unary("Sqrt", ops.sqrt, np.sqrt)
-unary("Tan", functions.tan)
+unary("Tan", ops.tan)
 unary("Tanh", ops.tanh, np.tanh)

@@ -11,7 +11,6 @@ import numpy as np
 
 import popxl
 from popxl import Tensor, ops
-from popxl.importers import ties
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.indexing import in_range
 from popxl.importers.onnx.registry import operator
@@ -264,8 +263,8 @@ def _max_pool(
     strides: Ints = None,
 ) -> tuple[Tensor, ...]:
     _, window = _pool_windows(x, Window.of(kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
-    y = ties.max_pool(
-        x, ties.Windows(window.kernel, window.strides, window.starts, window.ends, window.dilations)
+    y = ops.max_pool_breaking_ties(
+        x, window.kernel, window.strides, (*window.starts, *window.ends), window.dilations
     )
     if not node.wants(1):
         return (y,)
@@ -327,7 +326,7 @@ def _global_average_pool(node: Node, x: Tensor) -> Tensor:
 
 @operator("GlobalMaxPool")
 def _global_max_pool(node: Node, x: Tensor) -> Tensor:
-    return ties.extreme(x, list(range(2, x.rank)), True) if x.rank > 2 else x
+    return ops.amax(x, range(2, x.rank), keepdims=True) if x.rank > 2 else x
 
 
 @operator("GlobalLpPool")
