@@ -30,7 +30,8 @@ def from_torch(
             array or `TensorSpec` among them becomes an input of its shape and dtype. Other values are fixed.
         example_kwargs: Keyword arguments to go with positional ones.
         ipus: The IPU of some submodules, each given by its path or as itself. An op outside them all stays on
-            the IPU of the op before it. The copies between IPUs are inserted.
+            the IPU of the op before it. Each move to another IPU starts a pipeline stage, and the copies between
+            IPUs are inserted.
         ir: The Ir to add the graph to. By default it is the current one, or else a new one.
 
     Raises:
@@ -45,6 +46,6 @@ def from_torch(
         raise ImportError(
             f"PyTorch {torch.__version__} is too old for from_torch: popxl's `torch` extra installs one that works"
         )
-    from popxl.importers.torch.building import build
+    from popxl.importers.torch.translation.model_graph import import_module
 
-    return build(module, example_inputs, example_kwargs, ipus, ir)
+    return import_module(module, example_inputs, example_kwargs, ipus, ir)

@@ -12,14 +12,17 @@ from popxl import ops
 from popxl.extending import register_library
 from popxl.graph import Graph
 from popxl.importers.model import ImportedModel, ipu_of
-from popxl.importers.torch.exporting import Exported, by_parameter, tensors_of
-from popxl.importers.torch.nesting import leaves_by_path
-from popxl.importers.torch.pretrained import follow_save_pretrained
+from popxl.importers.torch.pytrees import leaves_by_path
+from popxl.importers.torch.save_pretrained import follow_save_pretrained
+from popxl.importers.torch.tracing.export import arguments_by_name, to_torch
+from popxl.importers.torch.tracing.exported import Exported, weights_of
 from popxl.tensor import Tensor, Variable
 from popxl.utils import Array
 
 if TYPE_CHECKING:
     from popxl.session import Session
+
+__all__ = ["TorchModel"]
 
 SEED = "<random seed>"  # no attribute is likely to have this name
 
@@ -38,21 +41,20 @@ class TorchModel(ImportedModel):
         module: Any,
         exported: Exported,
         updated: Sequence[str],
-        updated_inputs: Sequence[str],
     ) -> None:
         names = [
             path if path[:1].isidentifier() else f"output.{path}".rstrip(".")
             for path in exported.outputs.paths
         ]
-        super().__init__(graph, weights, exported.inputs.paths, names, updated, updated_inputs)
-        self.module = module
+        super().__init__(graph, weights, exported.inputs.paths, names, updated, list(exported.new_inputs))
+        self.module, self.seed_input = module, self.weight_inputs.get(SEED)
         self._fixed, self._outputs = exported.inputs.fixed, exported.outputs
         self._trainable = [name for name, t in module.named_parameters() if t.requires_grad]
 
     def variables(self) -> dict[str, Variable]:
         """A variable of the main graph for each weight. The first call makes them, and later ones share them."""
         if self._variables is None:
-            tensors, saved = tensors_of(self.module, with_ties=True), self.module.state_dict(keep_vars=True)
+            tensors, saved = weights_of(self.module, with_ties=True), self.module.state_dict(keep_vars=True)
             names: dict[int, list[str]] = {}
             for name, t in tensors.items():
                 names.setdefault(id(t), []).append(name)
@@ -71,7 +73,7 @@ class TorchModel(ImportedModel):
     def call_with_info(
         self, *inputs: Any, weights: Mapping[str, Tensor] | None = None, **kwargs: Any
     ) -> ops.CallSiteInfo:
-        """As calling the model, but returns the site, which autodiff's `inputs_dict` takes."""
+        """As calling the model, but returns the call site, which autodiff's `inputs_dict` takes."""
         return super().call_with_info(self._flattened(inputs, kwargs), weights=weights)
 
     def __call__(self, *inputs: Any, weights: Mapping[str, Tensor] | None = None, **kwargs: Any) -> Any:
@@ -81,7 +83,11 @@ class TorchModel(ImportedModel):
         `variables()`, which only the main graph can read, so a call from another graph must give them all.
         """
         site = self.call_with_info(*inputs, weights=weights, **kwargs)
-        return self._outputs.filled(site.outputs)
+        return self.structured(site.outputs)
+
+    def structured(self, outputs: Sequence[Tensor]) -> Any:
+        """A tensor for each of `output_names`, arranged as the module's results are."""
+        return self._outputs.filled(outputs)
 
     def copy_weights_to_module(self, session: Session, weights: Mapping[str, Tensor] | None = None) -> None:
         """Overwrite the module's parameters and buffers with their values in a session.
@@ -92,7 +98,7 @@ class TorchModel(ImportedModel):
             raise ValueError("the model was never called with its own variables(): pass yours as `weights`")
         variables: dict[str, Any] = dict(self.variables() if weights is None else weights)
         variables.pop(SEED, None)
-        targets = tensors_of(self.module, with_ties=True)
+        targets = weights_of(self.module, with_ties=True)
         if unknown := [name for name in variables if name not in targets]:
             raise ValueError(f"the module has no weights named {unknown}")
         values = session.get_tensors_data(list(variables.values()))
@@ -101,18 +107,18 @@ class TorchModel(ImportedModel):
                 raise ValueError(f"{name} has the shape {tuple(targets[name].shape)}, not {values[t].shape}")
         with torch.no_grad():
             for name, t in variables.items():
-                targets[name].copy_(torch.from_numpy(np.array(values[t])))
+                targets[name].copy_(to_torch(values[t]))
 
     def copy_weights_from_module(self, session: Session) -> None:
         """Overwrite `variables()` in a session with the module's present parameters and buffers."""
-        variables, sources = self.variables(), tensors_of(self.module)
-        session.write_variables_data({variables[name]: t.numpy(force=True) for name, t in sources.items()})
+        variables, sources = self.variables(), weights_of(self.module)
+        session.write_variables_data({variables[name]: t for name, t in sources.items()})
 
     def _flattened(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mapping[str, Any]:
         only = args[0] if len(args) == 1 and not kwargs else None
         if isinstance(only, Mapping) and set(only) == set(self.inputs):
             return only
-        flat = leaves_by_path(by_parameter(self.module, args, kwargs))
+        flat = leaves_by_path(arguments_by_name(self.module, args, kwargs))
         for path in [path for path in flat if path in self._fixed]:
             value, fixed = flat.pop(path), self._fixed[path]
             if isinstance(value, Tensor | np.ndarray | torch.Tensor) or value != fixed:

@@ -24,7 +24,7 @@ from torch.utils import _pytree as pytree
 
 import popxl
 from popxl.errors import CoreError, InternalError, UnsupportedOpError
-from popxl.importers.torch.model_translator import ModelTranslator
+from popxl.importers.torch.translation.model_translator import ModelTranslator
 from tests.importers.torch.oracle import results_and_gradients, run, tensors_in
 
 OPERATORS = {op.full_name: op for op in op_db if op.supports_dtype(torch.float32, "cpu")}
@@ -188,7 +188,10 @@ def _in_float64(sample, index, like):
 def outcomes(name, samples):
     """For each sample, its title, "right", "refused" or "wrong", and the details."""
     with mock.patch.object(
-        ModelTranslator, "check", autospec=True, side_effect=ModelTranslator.check
+        ModelTranslator,
+        "raise_if_unsupported",
+        autospec=True,
+        side_effect=ModelTranslator.raise_if_unsupported,
     ) as check:
         try:
             found = _ours(samples)
@@ -202,7 +205,7 @@ def outcomes(name, samples):
     # Knowing which samples an import refused spares importing each alone.
     refused = getattr(found.__cause__, "untraced", {})
     if isinstance(found, UnsupportedOpError) and check.called:
-        problems = check.call_args.args[0]._problems.items()
+        problems = check.call_args.args[0].problems.items()
         refused = {int(p or 0): " ".join(why) for why, lines in problems for ps in lines.values() for p in ps}
     if refused:
         others = [sample for n, sample in enumerate(samples) if n not in refused]

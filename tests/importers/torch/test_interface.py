@@ -100,7 +100,7 @@ def test_one_error_lists_every_unsupported_op(ir):
         def forward(self, x):
             y = torch.lgamma(x) + 1
             z = torch.linalg.inv(y).relu()
-            return torch.lgamma(z).digamma()[z > 0].exp(), x.bfloat16()
+            return torch.lgamma(z).digamma()[z > 0].exp(), x.to(torch.float8_e4m3fn)
 
     with refused(UnsupportedOpError) as caught:
         popxl.from_torch(nn.Sequential(Awkward()), X)
@@ -111,7 +111,7 @@ def test_one_error_lists_every_unsupported_op(ir):
         second,
         "digamma",
         "tensor's values",
-        "bfloat16",
+        "float8_e4m3fn",
     ):
         assert expected in str(caught.value)
     assert "relu" not in str(caught.value)
@@ -177,7 +177,7 @@ def test_a_call_refuses_an_integer_that_its_input_cannot_hold(ir):
         (Block(), X, {Block(): 1}, ValueError, "this Block is not a submodule"),
         (Block(), X, {"inner": -1}, ValueError, "IPU index"),
         (Block(), X, [1], TypeError, "ipus must map"),
-        (Block().bfloat16(), X, None, DTypeError, r"inner.weight .*bfloat16.*\.float\(\)"),
+        (Block().to(torch.float8_e5m2), X, None, DTypeError, r"inner.weight .*float8.*\.float\(\)"),
         (Block().to("meta"), X, None, ValueError, "inner.weight has no data"),
         (nn.LazyLinear(2), X, None, ValueError, "weight has no data"),
     ],

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from popxl import dtypes, ops
-from popxl.importers import functions
-from popxl.importers.functions import widened
-from popxl.importers.torch.converters.table import Call, Operand, as_tensor, converts, dtype_of
+from popxl.importers.torch.converters.registry import Call, Operand, as_tensor, converts, dtype_of
+from popxl.ops.utils import widened
 from popxl.tensor import Tensor
 
 
@@ -31,47 +30,47 @@ _PROMOTING: dict[str, Callable[..., Tensor]] = {
     "floor": _rounding(ops.floor),
     "ceil": _rounding(ops.ceil),
     "round.default": _rounding(ops.round),
-    "trunc": _rounding(functions.trunc),
+    "trunc": ops.trunc,
     "square": ops.square,
     "sqrt": ops.sqrt,
     "rsqrt": ops.rsqrt,
     "reciprocal": ops.reciprocal,
     "exp": ops.exp,
     "exp2": lambda t: ops.pow(as_tensor(2, t.dtype), t),
-    "expm1": functions.expm1,
+    "expm1": ops.expm1,
     "log": ops.log,
     "log2": ops.log2,
     "log10": lambda t: ops.log(widened(t)) / math.log(10),
-    "log1p": functions.log1p,
+    "log1p": ops.log1p,
     "erf": ops.erf,
-    "erfc": functions.erfc,
+    "erfc": ops.erfc,
     "sin": ops.sin,
     "cos": ops.cos,
-    "tan": functions.tan,
-    "asin": functions.asin,
-    "acos": functions.acos,
-    "atan": functions.atan,
-    "sinh": functions.sinh,
-    "cosh": functions.cosh,
+    "tan": ops.tan,
+    "asin": ops.asin,
+    "acos": ops.acos,
+    "atan": ops.atan,
+    "sinh": ops.sinh,
+    "cosh": ops.cosh,
     "tanh": ops.tanh,
-    "asinh": functions.asinh,
-    "acosh": functions.acosh,
-    "atanh": functions.atanh,
+    "asinh": ops.asinh,
+    "acosh": ops.acosh,
+    "atanh": ops.atanh,
     "relu": ops.relu,
     "sigmoid": ops.sigmoid,
     "silu": ops.swish,
-    "log_sigmoid": lambda t: -functions.softplus(-t),
+    "log_sigmoid": lambda t: -ops.softplus(-t),
     "mul": ops.mul,
     "div.Tensor div.Scalar true_divide": ops.div,
     "floor_divide": ops.floor_divide,
     "bitwise_left_shift __lshift__": ops.shift_left,
     "bitwise_right_shift __rshift__": ops.shift_right,
 }
-_WITH_KINKS: dict[str, Callable[..., Tensor]] = {
-    "atan2": functions.atan2,
+_NOT_SMOOTH: dict[str, Callable[..., Tensor]] = {
+    "atan2": ops.atan2,
     "hardsigmoid": _hard_sigmoid,
     "hardswish": lambda t: widened(t) * _hard_sigmoid(t),
-    "copysign": lambda t, like: ops.where(functions.sign_bit(like), -ops.abs(t), ops.abs(t)),
+    "copysign": lambda t, like: ops.where(ops.signbit(like), -ops.abs(t), ops.abs(t)),
     "remainder": ops.remainder,
     "fmod": ops.fmod,
     "maximum": ops.maximum,
@@ -91,11 +90,10 @@ _COMPARISONS: dict[str, Callable[..., Tensor]] = {
     "gt": ops.greater,
     "ge": ops.greater_equal,
 }
-_TESTS: dict[str, Callable[..., Tensor]] = {
+_PREDICATES: dict[str, Callable[..., Tensor]] = {
     "isnan": ops.isnan,
     "isinf": ops.isinf,
     "isfinite": ops.isfinite,
-    "signbit": functions.sign_bit,
 }
 
 
@@ -105,18 +103,21 @@ def _compare(c: Call, function: Callable[..., Tensor], a: Operand, b: Operand) -
     return function(as_tensor(a, dtype), as_tensor(b, dtype))
 
 
-for _names, _function in (_PROMOTING | _WITH_KINKS).items():
-    converts(_names, values_only=_names in _WITH_KINKS)(
+for _names, _function in (_PROMOTING | _NOT_SMOOTH).items():
+    converts(_names, values_only=_names in _NOT_SMOOTH)(
         lambda c, *operands, f=_function: f(*c.promoted(*operands))
     )
 for _names, _function in _IN_RESULT_DTYPE.items():
     converts(_names)(lambda c, *operands, f=_function: f(*(as_tensor(t, c.dtype) for t in operands)))
 for _names, _function in _COMPARISONS.items():
     converts(_names)(lambda c, a, b, f=_function: _compare(c, f, a, b))
-for _names, _function in _TESTS.items():
+for _names, _function in _PREDICATES.items():
     converts(_names)(
         lambda c, t, f=_function: f(t if t.dtype.is_floating_point else ops.cast(t, dtypes.float32))
     )
+
+
+converts("signbit")(lambda c, t: ops.signbit(t))
 
 
 def _terms(c: Call, a: Operand, b: Operand, alpha: float) -> list[Tensor]:
@@ -136,14 +137,14 @@ def _div(c: Call, a: Operand, b: Operand, rounding_mode: str | None) -> Tensor:
     a, b = c.promoted(a, b)
     if rounding_mode == "floor":
         return ops.floor_divide(a, b)
-    return _rounding(functions.trunc)(a / b) if rounding_mode else a / b
+    return ops.trunc(a / b) if rounding_mode else a / b
 
 
 @converts("pow", values_only=True)
 def _pow(c: Call, base: Operand, exponent: Operand) -> Tensor:
     t, power = c.promoted(base, exponent)
     if isinstance(exponent, Tensor):
-        return functions.power(t, power)
+        return ops.power(t, power)
     if exponent not in (1, 2, 3):
         return ops.pow(t, power)
     return t if exponent == 1 else t * t if exponent == 2 else ops.square(widened(t)) * widened(t)
@@ -180,7 +181,7 @@ def _leaky_relu(c: Call, t: Tensor, slope: Any) -> Tensor:
 
 @converts("elu")
 def _elu(c: Call, t: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
-    return functions.elu(widened(t), alpha, input_scale) * scale
+    return ops.elu(widened(t), alpha, input_scale) * scale
 
 
 converts("celu")(lambda c, t, alpha: _elu(c, t, alpha, 1, 1 / alpha))
@@ -190,8 +191,8 @@ converts("celu")(lambda c, t, alpha: _elu(c, t, alpha, 1, 1 / alpha))
 def _softplus(c: Call, t: Tensor, beta: float, threshold: float) -> Tensor:
     t = widened(t)
     scaled = t * beta
-    return ops.where(ops.greater(scaled, as_tensor(threshold, t.dtype)), t, functions.softplus(scaled) / beta)
+    return ops.where(ops.greater(scaled, as_tensor(threshold, t.dtype)), t, ops.softplus(scaled) / beta)
 
 
 # The second result is scratch for PyTorch's own gradient.
-converts("log_sigmoid_forward")(lambda c, t: (-functions.softplus(-t), None))
+converts("log_sigmoid_forward")(lambda c, t: (-ops.softplus(-t), None))

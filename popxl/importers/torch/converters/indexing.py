@@ -10,18 +10,17 @@ import numpy as np
 import torch
 
 from popxl import dtypes, ops
+from popxl.extending import check_indices
 from popxl.importers.axes import permuted, reshaped
-from popxl.importers.functions import choose
-from popxl.importers.torch.converters.table import (
+from popxl.importers.torch.converters.registry import (
     Call,
-    Declined,
     Operand,
+    Unsupported,
     as_tensor,
     at_least_1d,
     broadcast,
     converts,
     filled,
-    in_range,
     wrapped,
 )
 from popxl.tensor import Tensor
@@ -29,15 +28,15 @@ from popxl.tensor import Tensor
 Indices = Sequence[Tensor | None]
 
 
-def _taken(t: Tensor, index: Tensor, axis: int = 0) -> Tensor:
-    return ops.gather(t, in_range(index, t.shape[axis]), axis, zero_OOR=True)
+def _checked_gather(t: Tensor, index: Tensor, axis: int = 0) -> Tensor:
+    return ops.gather(t, check_indices(index, t.shape[axis]), axis, zero_OOR=True)
 
 
 @converts("embedding")
 def _embedding(c: Call, weight: Tensor, ids: Tensor, padding: int, by_frequency: bool, _: bool) -> Tensor:
     if by_frequency:
-        raise Declined
-    rows = _taken(weight, ids)
+        raise Unsupported
+    rows = _checked_gather(weight, ids)
     if padding < 0:
         return rows
     is_padding = ops.equal(ops.unsqueeze(ids, -1), as_tensor(padding, ids.dtype))
@@ -46,7 +45,7 @@ def _embedding(c: Call, weight: Tensor, ids: Tensor, padding: int, by_frequency:
 
 @converts("index_select")
 def _index_select(c: Call, t: Tensor, dim: int, index: Tensor) -> Tensor:
-    return reshaped(_taken(at_least_1d(t), at_least_1d(index), dim), c.shape)
+    return reshaped(_checked_gather(at_least_1d(t), at_least_1d(index), dim), c.shape)
 
 
 def _leading_block(t: Tensor, shape: Sequence[int]) -> Tensor:
@@ -56,15 +55,17 @@ def _leading_block(t: Tensor, shape: Sequence[int]) -> Tensor:
 @converts("gather")
 def _gather(c: Call, t: Tensor, dim: int, index: Tensor, _: bool) -> Tensor:
     t = at_least_1d(t)
-    positions = in_range(at_least_1d(index), t.shape[dim])
-    reach = list(positions.shape)
-    reach[dim] = t.shape[dim]
-    return reshaped(ops.take_along_axis(_leading_block(t, reach), positions, dim, zero_OOR=True), index.shape)
+    positions = check_indices(at_least_1d(index), t.shape[dim])
+    extent = list(positions.shape)
+    extent[dim] = t.shape[dim]
+    return reshaped(
+        ops.take_along_axis(_leading_block(t, extent), positions, dim, zero_OOR=True), index.shape
+    )
 
 
 @converts("one_hot")
 def _one_hot(c: Call, t: Tensor, classes: int) -> Tensor:
-    return ops.equal(ops.unsqueeze(in_range(t, classes), -1), as_tensor(np.arange(classes), t.dtype))
+    return ops.equal(ops.unsqueeze(check_indices(t, classes), -1), as_tensor(np.arange(classes), t.dtype))
 
 
 class _Subscript:
@@ -73,7 +74,7 @@ class _Subscript:
     def __init__(self, c: Call, t: Tensor, indices: Indices) -> None:
         given = {axis: index for axis, index in enumerate(indices) if index is not None}
         if any(index.dtype in (dtypes.bool, dtypes.uint8) for index in given.values()):
-            raise Declined("what a mask selects depends on the data. Use torch.where")
+            raise Unsupported("what a mask selects depends on the data. Use torch.where")
         axes, others = list(given), [axis for axis in range(t.rank) if axis not in given]
         self.axis = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
         self._order = [*others[: self.axis], *axes, *others[self.axis :]]
@@ -81,10 +82,12 @@ class _Subscript:
         self.before, self.after = self._sizes[: self.axis], self._sizes[self.axis + len(axes) :]
         merged = math.prod(t.shape[axis] for axis in axes)
         self.table = reshaped(permuted(t, self._order), (*self.before, merged, *self.after))
-        is_trusted = "_unsafe" in c.op._schema.name  # PyTorch's decompositions promise to stay in range
-        self.positions = wrapped(given[axes[0]], t.shape[axes[0]], is_trusted)
+        is_unchecked = "_unsafe" in c.op._schema.name  # PyTorch's decompositions promise to stay in range
+        self.positions = wrapped(given[axes[0]], t.shape[axes[0]], is_unchecked)
         for axis in axes[1:]:
-            self.positions = self.positions * t.shape[axis] + wrapped(given[axis], t.shape[axis], is_trusted)
+            self.positions = self.positions * t.shape[axis] + wrapped(
+                given[axis], t.shape[axis], is_unchecked
+            )
 
     def restored(self, table: Tensor) -> Tensor:
         """A tensor like `table`, in the shape that was indexed."""
@@ -103,8 +106,8 @@ def _index_put(c: Call, t: Tensor, indices: Indices, values: Tensor, accumulate:
     (axis, mask), *others = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if mask.dtype is dtypes.bool and not others:
         trailing = t.rank - axis - mask.rank
-        is_same_for_every_place = math.prod(values.shape[: max(values.rank - trailing, 0)]) == 1
-        if is_same_for_every_place:
+        is_broadcast = math.prod(values.shape[: max(values.rank - trailing, 0)]) == 1
+        if is_broadcast:
             mask = reshaped(mask, mask.shape + (1,) * trailing)
             values = reshaped(values, values.shape[max(values.rank - trailing, 0) :])
             return ops.where(mask, t + values if accumulate else values, t)
@@ -143,7 +146,7 @@ def _scattered(t: Tensor, dim: int, index: Tensor, source: Operand, combine: str
 @converts("scatter.src scatter.value scatter_add")
 def _scatter(c: Call, t: Tensor, dim: int, index: Tensor, source: Operand) -> Tensor:
     combine = "sum" if c.op is torch.ops.aten.scatter_add.default else "none"
-    return _scattered(t, dim, in_range(index, at_least_1d(t).shape[dim]), source, combine)
+    return _scattered(t, dim, check_indices(index, at_least_1d(t).shape[dim]), source, combine)
 
 
 @converts("scatter_reduce", values_only=True)
@@ -151,8 +154,8 @@ def _scatter_reduce(
     c: Call, t: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool
 ) -> Tensor:
     if reduce == "prod":
-        raise Declined('reduce="prod" is not supported')
-    index = in_range(index, at_least_1d(t).shape[dim])
+        raise Unsupported('reduce="prod" is not supported')
+    index = check_indices(index, at_least_1d(t).shape[dim])
     if not include_self:
         limits: Any = np.iinfo(t.dtype.as_numpy()) if t.dtype.is_int else None
         low, high = (limits.min, limits.max) if limits else (-math.inf, math.inf)
@@ -163,7 +166,7 @@ def _scatter_reduce(
     if reduce == "sum":
         return total
     counts = _scattered(filled(t.shape, include_self, t.dtype), dim, index, 1, "sum")
-    counts = choose(ops.equal(counts, as_tensor(0, t.dtype)), 1, counts)
+    counts = ops.maximum(counts, as_tensor(1, t.dtype))
     return ops.floor_divide(total, counts) if t.dtype.is_int else total / counts
 
 
@@ -189,13 +192,13 @@ def _embedding_bag(
     padding: int | None = None,
 ) -> tuple[Tensor | None, ...]:
     if by_frequency:
-        raise Declined("scale_grad_by_freq is not supported")
-    rows = _taken(weight, ids)
+        raise Unsupported("scale_grad_by_freq is not supported")
+    rows = _checked_gather(weight, ids)
     rows = rows if factors is None else rows * ops.unsqueeze(factors, -1)
     starts = _scattered(filled((ids.nelms + 1,), 0, dtypes.int32), 0, offsets, 1, "sum")
     bags, (count, width) = ops.slice(ops.cumsum(starts), stop=ids.nelms) - 1, c.shape
     if padding is not None:  # those rows go to a spare bag
-        bags = choose(ops.equal(ids, as_tensor(padding % weight.shape[0], ids.dtype)), count, bags)
+        bags = ops.masked_fill(bags, ops.equal(ids, as_tensor(padding % weight.shape[0], ids.dtype)), count)
     index, empty = broadcast(ops.unsqueeze(bags, -1), rows.shape), filled((count + 1, width), 0, rows.dtype)
     if mode == 2:  # only the first of equal rows gets the gradient
         largest = ops.gather(
@@ -203,7 +206,9 @@ def _embedding_bag(
         )
         numbers = broadcast(as_tensor(np.arange(ids.nelms)[:, None], dtypes.int32), rows.shape)
         none = filled(empty.shape, ids.nelms, dtypes.int32)
-        firsts = _scattered(none, 0, index, choose(ops.less(rows, largest), ids.nelms, numbers), "min")
+        firsts = _scattered(
+            none, 0, index, ops.masked_fill(numbers, ops.less(rows, largest), ids.nelms), "min"
+        )
         reduced = ops.take_along_axis(rows, firsts, 0, zero_OOR=True)
     else:
         reduced = _scatter_reduce(c, empty, 0, index, rows, ("sum", "mean")[mode], include_self=False)
@@ -212,10 +217,10 @@ def _embedding_bag(
 
 @converts("histc")
 def _histogram(c: Call, t: Tensor, bins: int, low: float, high: float) -> Tensor:
-    t = as_tensor(ops.flatten(ops.detach(t)), dtypes.float64 if t.dtype is dtypes.float64 else dtypes.float32)
+    t = ops.utils.widened_to_float(ops.flatten(ops.detach(t)))
     start, end = (ops.min(t), ops.max(t)) if low == high else (as_tensor(v, t.dtype) for v in (low, high))
     margin = ops.cast(ops.equal(start, end), t.dtype)
     start, end = start - margin, end + margin
-    places = ops.clip(ops.cast((t - start) * bins / (end - start), dtypes.int32), 0, bins - 1)
+    positions = ops.clip(ops.cast((t - start) * bins / (end - start), dtypes.int32), 0, bins - 1)
     is_counted = ops.greater_equal(t, start) & ops.less_equal(t, end)
-    return _scattered(filled((bins,), 0, dtypes.int32), 0, places, is_counted, "sum")
+    return _scattered(filled((bins,), 0, dtypes.int32), 0, positions, is_counted, "sum")

@@ -10,8 +10,7 @@ import numpy as np
 
 from popxl import dtypes, ops
 from popxl.importers.axes import moved, reshaped
-from popxl.importers.functions import choose
-from popxl.importers.torch.converters.table import Call, Declined, as_tensor, converts, per_axis
+from popxl.importers.torch.converters.registry import Call, Unsupported, as_tensor, converts, per_axis
 from popxl.tensor import Tensor
 
 Ints = Sequence[int]
@@ -36,7 +35,7 @@ def _linear(c: Call, *operands: Tensor | None) -> Tensor:
 
 @converts("addmm.default baddbmm.default addmv")
 def _add_product(c: Call, t: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
-    wide = dtypes.float32 if c.dtype is dtypes.float16 and (alpha, beta) != (1, 1) else c.dtype
+    wide = c.dtype if alpha == beta == 1 else c.dtype.compute_dtype
     product = ops.matmul(as_tensor(a, c.dtype), as_tensor(b, c.dtype), output_type=wide)
     product, t = product if alpha == 1 else product * alpha, as_tensor(t, wide)
     return product if beta == 0 else product + (t if beta == 1 else t * beta)
@@ -44,9 +43,9 @@ def _add_product(c: Call, t: Tensor, a: Tensor, b: Tensor, beta: float, alpha: f
 
 @converts("_grouped_mm transformers::grouped_mm_fallback")
 def _grouped_product(c: Call, rows: Tensor, weights: Tensor, ends: Tensor | None, *rest: Any) -> Tensor:
-    """The groups' sizes are known only at run time, so each row meets every matrix, and keeps one product."""
+    """The groups' sizes are known only at run time, so each row is multiplied by every matrix, and keeps one product."""
     if (rows.rank, weights.rank) != (2, 3) or ends is None or any(option is not None for option in rest):
-        raise Declined("only groups of rows, with a matrix each, are supported")
+        raise Unsupported("only groups of rows, with a matrix each, are supported")
     numbers = as_tensor(np.arange(rows.shape[0])[:, None], ends.dtype)
     groups = ops.sum(ops.cast(ops.greater_equal(numbers, ends), dtypes.int32), 1)
     return reshaped(
@@ -119,7 +118,7 @@ def _attention(
     query, key, value = (as_tensor(t, c.dtype) for t in (query, key, value))
     if shares_heads:
         key, value = (ops.repeat_interleave(t, query.shape[-3] // t.shape[-3], -3) for t in (key, value))
-    wide = dtypes.float32 if c.dtype is dtypes.float16 else c.dtype
+    wide = c.dtype.compute_dtype
     scores = ops.matmul(query, moved(key, -1, -2), output_type=wide)
     scores = scores * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
     if is_causal:
@@ -128,17 +127,21 @@ def _attention(
     if mask is not None:
         # A query that may see no key gives zeros, where softmax would give NaN.
         hidden = as_tensor(-np.inf, wide)
-        bias = choose(mask, 0, hidden) if mask.dtype is dtypes.bool else as_tensor(mask, wide)
+        bias = (
+            ops.where(mask, as_tensor(0, wide), hidden)
+            if mask.dtype is dtypes.bool
+            else as_tensor(mask, wide)
+        )
         sees_nothing = ops.equal(ops.max(bias, -1, keepdims=True), hidden)
-        scores = scores + choose(sees_nothing, 0, bias)
+        scores = scores + ops.masked_fill(bias, sees_nothing, 0)
     weights = as_tensor(ops.softmax(scores, -1), c.dtype)
     result = (ops.dropout(weights, c.seed(), dropout) if dropout else weights) @ value
-    return result if sees_nothing is None else choose(sees_nothing, 0, result)
+    return result if sees_nothing is None else ops.masked_fill(result, sees_nothing, 0)
 
 
 def _classes_last(scores: Tensor, labels: Tensor, weight: Tensor | None) -> Tensor:
     if weight is not None or not labels.dtype.is_int or labels.rank != scores.rank - 1:
-        raise Declined
+        raise Unsupported
     return moved(scores, min(1, scores.rank - 1), -1)
 
 
@@ -146,7 +149,7 @@ def _undefined_without_labels(loss: Tensor, labels: Tensor, ignored: int, reduct
     """PyTorch's mean over no labels is NaN, where ours is 0."""
     if _REDUCTIONS[reduction] != "mean":
         return loss
-    return choose(ops.max(ops.not_equal(labels, as_tensor(ignored, labels.dtype))), loss, math.nan)
+    return ops.masked_fill(loss, ops.min(ops.equal(labels, as_tensor(ignored, labels.dtype))), math.nan)
 
 
 @converts("cross_entropy_loss")
@@ -160,7 +163,7 @@ def _cross_entropy(
     smooth: float,
 ) -> Tensor:
     if smooth:
-        raise Declined
+        raise Unsupported
     loss = ops.cross_entropy(_classes_last(logits, labels, weight), labels, ignored, _REDUCTIONS[reduction])
     return _undefined_without_labels(loss, labels, ignored, reduction)
 
@@ -184,5 +187,5 @@ def _bilinear(c: Call, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None
 @converts("cdist _cdist_forward")
 def _distances(c: Call, a: Tensor, b: Tensor, p: float, _: Any) -> Tensor:
     if p not in (1, 2):
-        raise Declined("only p=1 and p=2 are supported")
+        raise Unsupported("only p=1 and p=2 are supported")
     return (ops.l1 if p == 1 else ops.l2)(ops.unsqueeze(a, -2) - ops.unsqueeze(b, -3), -1)

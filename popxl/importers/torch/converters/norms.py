@@ -11,8 +11,8 @@ import numpy as np
 from popxl import dtypes, ops
 from popxl.context import get_ir
 from popxl.importers.axes import reshaped
-from popxl.importers.functions import widened
-from popxl.importers.torch.converters.table import Call, Declined, as_tensor, converts, filled
+from popxl.importers.torch.converters.registry import Call, Unsupported, as_tensor, converts, filled
+from popxl.ops.utils import widened
 from popxl.tensor import Tensor
 
 
@@ -48,7 +48,7 @@ def _group_norm(
     c: Call, t: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, _: bool
 ) -> Tensor:
     if get_ir().options.groupNormStridedChannelGrouping:
-        raise Declined
+        raise Unsupported
     return ops.group_norm(*_affine(t, weight, bias), groups, eps)
 
 

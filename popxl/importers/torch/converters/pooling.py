@@ -12,8 +12,7 @@ import torch
 
 from popxl import dtypes, ops
 from popxl.importers.axes import moved, reshaped
-from popxl.importers.ties import Windows, first_maxima, max_pool
-from popxl.importers.torch.converters.table import Call, as_tensor, converts, per_axis
+from popxl.importers.torch.converters.registry import Call, as_tensor, converts, per_axis
 from popxl.tensor import Tensor
 
 Ints = Sequence[int]
@@ -25,27 +24,27 @@ def _batched(c: Call, t: Tensor) -> Tensor:
     return t if t.rank == rank + 2 else ops.unsqueeze(t, 0)
 
 
-def _windows(c: Call, t: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)) -> Windows:
+def _windows(
+    c: Call, t: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)
+) -> tuple[Ints, Ints, Ints, Ints]:
+    """The kernel, stride, padding and dilation as our pools take them. `ceil_mode` shows in the result's shape."""
     rank = t.rank - 2
     kernel, stride, starts, dilation = (
         per_axis(v, rank) for v in (kernel, stride or kernel, padding, dilation)
     )
     ends = [
-        max((places - 1) * stride[i] + (kernel[i] - 1) * dilation[i] + 1 - starts[i] - t.shape[2 + i], 0)
-        for i, places in enumerate(c.shape[-rank:])
+        max((size - 1) * stride[i] + (kernel[i] - 1) * dilation[i] + 1 - starts[i] - t.shape[2 + i], 0)
+        for i, size in enumerate(c.shape[-rank:])
     ]
-    return Windows(kernel, stride, starts, tuple(ends), dilation)
-
-
-def _max_pooled(c: Call, t: Tensor, windows: Windows) -> tuple[Tensor, Any]:
-    y = max_pool(t, windows)
-    return reshaped(y, c.shape), lambda: reshaped(first_maxima(t, y, windows), c.shape)
+    return kernel, stride, (*starts, *ends), dilation
 
 
 @converts("max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices")
 def _max_pool(c: Call, t: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, _: bool) -> Any:
     t = _batched(c, t)
-    return _max_pooled(c, t, _windows(c, t, kernel, stride, padding, dilation))
+    windows = _windows(c, t, kernel, stride, padding, dilation)
+    y = ops.max_pool_breaking_ties(t, *windows)
+    return reshaped(y, c.shape), lambda: reshaped(ops.argmax_pool(t, *windows), c.shape)
 
 
 converts("max_pool1d max_pool2d max_pool3d")(lambda *arguments: _max_pool(*arguments)[0])
@@ -63,24 +62,20 @@ def _avg_pool(
     divisor: int | None = None,
 ) -> Tensor:
     t = _batched(c, t)
-    kernel, stride, starts, ends, _dilation = _windows(c, t, kernel, stride, padding)
+    kernel, stride, padding, _dilation = _windows(c, t, kernel, stride, padding)
+    starts, ends = np.reshape(padding, (2, -1))
     # Our pool counts no padding, so the padding that should count is added beforehand.
-    before = np.array(starts) * bool(counts_padding or divisor)
-    after = np.array(ends) if divisor else np.minimum(ends, before)
+    before = starts * bool(counts_padding or divisor)
+    after = ends if divisor else np.minimum(ends, before)
     if before.any() or after.any():
         t = ops.pad(t, [(0, 0), (0, 0), *zip(before.tolist(), after.tolist(), strict=True)])
     y = ops.average_pool(t, kernel, stride, [*(starts - before).tolist(), *(ends - after).tolist()])
     return reshaped(y * (math.prod(kernel) / divisor) if divisor else y, c.shape)
 
 
-def _bins(size: int, places: int) -> list[range]:
-    """The positions that each place of an adaptive pool covers."""
-    return [range(place * size // places, -(-(place + 1) * size // places)) for place in range(places)]
-
-
-def _even_kernel(t: Tensor, places: Ints) -> Ints | None:
-    axes = list(zip(t.shape[2:], places, strict=True))
-    return None if any(size % count for size, count in axes) else tuple(size // count for size, count in axes)
+def _bins(size: int, count: int) -> list[range]:
+    """The positions that each output of an adaptive pool covers."""
+    return [range(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
 
 
 @converts(
@@ -88,22 +83,23 @@ def _even_kernel(t: Tensor, places: Ints) -> Ints | None:
 )
 def _adaptive_avg_pool(c: Call, t: Tensor, _: Ints) -> Tensor:
     t = _batched(c, t)
-    places = c.shape[2 - t.rank :]
-    if kernel := _even_kernel(t, places):
-        return reshaped(ops.average_pool(t, kernel, kernel), c.shape)
-    for axis, count in enumerate(places, 2):
-        shares = np.zeros((t.shape[axis], count))
-        for place, covered in enumerate(_bins(t.shape[axis], count)):
-            shares[covered, place] = 1 / len(covered)
-        t = moved(moved(t, axis, -1) @ as_tensor(shares, t.dtype), -1, axis)
+    counts = c.shape[2 - t.rank :]
+    kernel, remainders = np.divmod(t.shape[2:], counts)
+    if not remainders.any():
+        return reshaped(ops.average_pool(t, kernel.tolist(), kernel.tolist()), c.shape)
+    for axis, count in enumerate(counts, 2):
+        matrix = np.zeros((t.shape[axis], count))
+        for i, covered in enumerate(_bins(t.shape[axis], count)):
+            matrix[covered, i] = 1 / len(covered)
+        t = moved(moved(t, axis, -1) @ as_tensor(matrix, t.dtype), -1, axis)
     return reshaped(t, c.shape)
 
 
 @converts("adaptive_max_pool2d adaptive_max_pool3d")
 def _adaptive_max_pool(c: Call, t: Tensor, _: Ints) -> tuple[Tensor, Tensor]:
     t = _batched(c, t)
-    sizes, places = t.shape[2:], c.shape[2 - t.rank :]
-    axes = [_bins(size, count) for size, count in zip(sizes, places, strict=True)]
+    sizes, counts = t.shape[2:], c.shape[2 - t.rank :]
+    axes = [_bins(size, count) for size, count in zip(sizes, counts, strict=True)]
     numbered = np.arange(math.prod(sizes)).reshape(sizes)
     members = [numbered[np.ix_(*window)].ravel() for window in itertools.product(*axes)]
     width = max(map(len, members))
@@ -122,6 +118,6 @@ def _antialiased(c: Call, t: Tensor, size: Ints, aligned: bool, *scales: float |
     for axis, count, scale in zip((2, 3), size, scales, strict=True):
         length = t.shape[axis]
         identity = torch.eye(length, dtype=torch.float64)[None, None]
-        shares = c.op(identity, [length, count], aligned, None, scale)[0, 0].numpy()
-        t = moved(moved(t, axis, -1) @ as_tensor(shares, t.dtype), -1, axis)
+        matrix = c.op(identity, [length, count], aligned, None, scale)[0, 0].numpy()
+        t = moved(moved(t, axis, -1) @ as_tensor(matrix, t.dtype), -1, axis)
     return t

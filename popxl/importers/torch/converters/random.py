@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from popxl import dtypes, ops
-from popxl.importers.torch.converters.table import Call, Operand, as_tensor, converts, filled
+from popxl.importers.torch.converters.registry import Call, Operand, as_tensor, converts, filled
 from popxl.tensor import Tensor
 
 
@@ -53,8 +53,8 @@ converts("randperm")(lambda c, *_: ops.argsort(_uniform(c, dtypes.float32)))
 
 @converts("multinomial")
 def _multinomial(c: Call, weights: Tensor, count: int, replacement: bool, _: Any) -> Tensor:
-    """Each class has an exponential clock whose rate is its weight, and the first to ring is drawn."""
+    """The class with the largest ratio of its weight to an exponential sample is drawn."""
     weights = as_tensor(ops.unsqueeze(weights, -2) if replacement else weights, dtypes.float32)
     shape = (*c.shape, weights.shape[-1]) if replacement else weights.shape
-    speeds = weights / -ops.log(ops.random_uniform(c.seed(), shape, 2**-33, 1 - 2**-24))
-    return ops.argmax(speeds, -1) if replacement else ops.argsort(speeds, -1, descending=True, k=count)
+    ratios = weights / -ops.log(ops.random_uniform(c.seed(), shape, 2**-33, 1 - 2**-24))
+    return ops.argmax(ratios, -1) if replacement else ops.argsort(ratios, -1, descending=True, k=count)

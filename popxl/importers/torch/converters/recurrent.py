@@ -8,7 +8,7 @@ from typing import Any
 from popxl import ops
 from popxl.importers.axes import moved, reshaped
 from popxl.importers.torch.converters.layers import linear
-from popxl.importers.torch.converters.table import Call, converts
+from popxl.importers.torch.converters.registry import Call, converts
 from popxl.tensor import Tensor
 
 # A cell makes the next state, whose first item is the output, from the two products and the last state.
@@ -17,23 +17,23 @@ Cell = Callable[[Tensor, Tensor, State], State]
 
 
 def _lstm_cell(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    admit, forget, candidate, emit = ops.split(from_input + from_hidden, 4, -1)
-    memory = ops.sigmoid(forget) * state[1] + ops.sigmoid(admit) * ops.tanh(candidate)
-    return ops.sigmoid(emit) * ops.tanh(memory), memory
+    input_gate, forget_gate, candidate, output_gate = ops.split(from_input + from_hidden, 4, -1)
+    memory = ops.sigmoid(forget_gate) * state[1] + ops.sigmoid(input_gate) * ops.tanh(candidate)
+    return ops.sigmoid(output_gate) * ops.tanh(memory), memory
 
 
 def _gru_cell(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
     x, h = ops.split(from_input, 3, -1), ops.split(from_hidden, 3, -1)
-    reset, keep = ops.sigmoid(x[0] + h[0]), ops.sigmoid(x[1] + h[1])
-    candidate = ops.tanh(x[2] + reset * h[2])
-    return (candidate + keep * (state[0] - candidate),)
+    reset_gate, update_gate = ops.sigmoid(x[0] + h[0]), ops.sigmoid(x[1] + h[1])
+    candidate = ops.tanh(x[2] + reset_gate * h[2])
+    return (candidate + update_gate * (state[0] - candidate),)
 
 
 def _unstacked(t: Tensor) -> list[Tensor]:
     return [reshaped(part, t.shape[1:]) for part in ops.split(t, t.shape[0])]
 
 
-def _sweep(
+def _run_direction(
     cell: Cell, sequence: Tensor, state: State, weights: Sequence[Tensor], biased: bool, backwards: bool
 ) -> tuple[Tensor, State]:
     """One direction of one layer. The inputs of all steps take a single product."""
@@ -73,7 +73,9 @@ def _layers(
         for direction in range(directions):
             at = layer * directions + direction
             own = weights[at * count : (at + 1) * count]
-            output, states[at] = _sweep(cell, sequence, states[at], own, biased, backwards=direction == 1)
+            output, states[at] = _run_direction(
+                cell, sequence, states[at], own, biased, backwards=direction == 1
+            )
             outputs.append(output)
         sequence = ops.concat(outputs, -1) if bidirectional else outputs[0]
     return [moved(sequence, 0, int(batch_first)), *map(ops.stack, zip(*states, strict=True))]

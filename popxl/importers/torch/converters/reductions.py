@@ -8,8 +8,8 @@ from typing import Any
 
 from popxl import dtypes, ops
 from popxl.importers.axes import moved, reshaped
-from popxl.importers.functions import choose, widened
-from popxl.importers.torch.converters.table import Call, Declined, as_tensor, at_least_1d, converts
+from popxl.importers.torch.converters.registry import Call, Unsupported, as_tensor, at_least_1d, converts
+from popxl.ops.utils import widened
 from popxl.tensor import Tensor
 
 Dims = Sequence[int] | int | None
@@ -48,12 +48,14 @@ for _names, _reduce in {"any": ops.max, "all": ops.min}.items():
 
 @converts("var.correction")
 def _var(c: Call, t: Tensor, dims: Dims, correction: float | None, _: bool) -> Tensor:
-    return reshaped(ops.sumsquare(*_deviations(t, dims)) / _freedom(t, dims, correction), c.shape)
+    return reshaped(ops.sumsquare(*_deviations(t, dims)) / _degrees_of_freedom(t, dims, correction), c.shape)
 
 
 @converts("std.correction")
 def _std(c: Call, t: Tensor, dims: Dims, correction: float | None, _: bool) -> Tensor:
-    return reshaped(ops.l2(*_deviations(t, dims)) / math.sqrt(_freedom(t, dims, correction)), c.shape)
+    return reshaped(
+        ops.l2(*_deviations(t, dims)) / math.sqrt(_degrees_of_freedom(t, dims, correction)), c.shape
+    )
 
 
 def _deviations(t: Tensor, dims: Dims) -> tuple[Tensor, list[int]]:
@@ -61,7 +63,7 @@ def _deviations(t: Tensor, dims: Dims) -> tuple[Tensor, list[int]]:
     return t - ops.mean(t, _axes(t, dims), keepdims=True), _axes(t, dims)
 
 
-def _freedom(t: Tensor, dims: Dims, correction: float | None) -> float:
+def _degrees_of_freedom(t: Tensor, dims: Dims, correction: float | None) -> float:
     count = math.prod(t.shape[axis] for axis in _axes(t, dims))
     return max(count - (1 if correction is None else correction), 0)
 
@@ -73,7 +75,7 @@ converts("std_mean.correction")(lambda c, t, *rest: (_std(c, t, *rest), _reduced
 @converts("linalg_vector_norm")
 def _vector_norm(c: Call, t: Tensor, order: float, dims: Dims, *_: Any) -> Tensor:
     if order not in (1, 2):
-        raise Declined
+        raise Unsupported
     return _reduced(c, ops.l1 if order == 1 else ops.l2, at_least_1d(t), dims)
 
 
@@ -88,7 +90,7 @@ def _picked(c: Call, t: Tensor, positions: Tensor, dim: int) -> tuple[Tensor, Te
     return reshaped(values, c.shape), reshaped(positions, c.shape)
 
 
-def _best(c: Call, find: Callable[..., Tensor], t: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+def _extreme_along(c: Call, find: Callable[..., Tensor], t: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return _picked(c, t, find(_orderable(at_least_1d(t)), dim, keepdim=True), dim)
 
 
@@ -116,13 +118,13 @@ def _median_along(c: Call, t: Tensor, dim: int, _: bool) -> tuple[Tensor, Tensor
 @converts("median.default", values_only=True)
 def _median(c: Call, t: Tensor) -> Tensor:
     median = ops.median(t)
-    return choose(ops.isnan(ops.max(t)), math.nan, median) if t.dtype.is_floating_point else median
+    return ops.masked_fill(median, ops.isnan(ops.max(t)), math.nan) if t.dtype.is_floating_point else median
 
 
 converts("argmax")(lambda c, t, dim, _: _position(c, ops.argmax, t, dim))
 converts("argmin")(lambda c, t, dim, _: _position(c, ops.argmin, t, dim))
-converts("max.dim")(lambda c, t, dim, _: _best(c, ops.argmax, t, dim))
-converts("min.dim")(lambda c, t, dim, _: _best(c, ops.argmin, t, dim))
+converts("max.dim")(lambda c, t, dim, _: _extreme_along(c, ops.argmax, t, dim))
+converts("min.dim")(lambda c, t, dim, _: _extreme_along(c, ops.argmin, t, dim))
 converts("sort.default")(_sorted)
 converts("sort.stable")(lambda c, t, _, dim, descending: _sorted(c, t, dim, descending))
 converts("topk")(lambda c, t, k, dim, largest, _: _sorted(c, t, dim, largest, k))

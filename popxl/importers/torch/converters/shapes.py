@@ -11,9 +11,9 @@ import torch
 
 from popxl import dtypes, ops
 from popxl.importers.axes import moved, permuted, reshaped
-from popxl.importers.torch.converters.table import (
+from popxl.importers.torch.converters.registry import (
     Call,
-    Declined,
+    Unsupported,
     as_tensor,
     at_least_1d,
     broadcast,
@@ -43,7 +43,7 @@ converts("slice.Tensor")(lambda c, t, dim, start, end, step: ops.slice(t, [start
 @converts("view.dtype")
 def _bitcast(c: Call, t: Tensor, _: Any) -> Tensor:
     if t.dtype.itemsize != c.dtype.itemsize:
-        raise Declined("the two dtypes differ in size")
+        raise Unsupported("the two dtypes differ in size")
     return ops.bitcast(t, c.dtype)
 
 
@@ -121,7 +121,7 @@ def _pad(c: Call, t: Tensor, widths: Sequence[int], mode: str, value: float | No
     if min(widths, default=0) >= 0:
         return ops.pad(t, growth, our_mode, value or 0)
     if mode == "circular":
-        raise Declined("circular padding cannot crop")
+        raise Unsupported("circular padding cannot crop")
     starts = [max(-before, 0) for before, _ in pairs]
     stops = [start + size for start, size in zip(starts, c.shape, strict=True)]
     return ops.slice(ops.pad(t, growth, our_mode, value or 0), starts, stops)
@@ -157,9 +157,9 @@ def _as_strided(
 ) -> Tensor:
     example = c.examples[0]
     if not example.is_contiguous():
-        raise Declined("its operand is not contiguous")
+        raise Unsupported("its operand is not contiguous")
     first = 0 if offset is None else offset - example.storage_offset()
     last = first + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
     if first < 0 or last >= math.prod(t.shape):
-        raise Declined("it reaches outside its operand")
+        raise Unsupported("it reaches outside its operand")
     return _rearranged(c, t, sizes, strides, first)

@@ -12,12 +12,12 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from popxl.importers.torch import aliasing
+from popxl.importers.torch.aten_ops import aten, is_aten, storage_of, storages, written_nodes
+from popxl.importers.torch.source_lines import record_line
+from popxl.importers.torch.tracing.stop_gradients import detach_operands, separate_aliases
 
-aten = torch.ops.aten
 
-
-class Recorder:
+class TraceEditor:
     """The edits do nothing once `discarding` has begun.
 
     Args:
@@ -28,37 +28,38 @@ class Recorder:
         self._tracer = get_proxy_mode().tracer
         self._graph = self._tracer.graph
         self._ops_run = ops_run
-        self._made: list[tuple[Any, bool, int]] = []
-        self._is_final = False
+        self._is_discarding = False
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """Trace the block, and then turn its `no_grad` blocks and detached writes into data flow."""
         create_node = self._tracer.create_node
+        made: list[tuple[Any, bool, int]] = []
 
-        def noted(*args: Any, **kwargs: Any) -> Any:
+        def create_and_record(*args: Any, **kwargs: Any) -> Any:
             node = create_node(*args, **kwargs)
-            self._made.append((node, torch.is_grad_enabled(), self._ops_run()))
+            record_line(node)
+            made.append((node, torch.is_grad_enabled(), self._ops_run()))
             return node
 
-        with mock.patch.object(self._tracer, "create_node", noted):
+        with mock.patch.object(self._tracer, "create_node", create_and_record):
             yield
-        stretches, stretch = {}, 0
-        counts = [*(count for *_, count in self._made[1:]), self._ops_run()]
-        for (node, has_gradient, before), after in zip(self._made, counts, strict=False):
-            stretch += has_gradient
-            # An op that ran nothing, such as `float()` of a float, returned its operand, gradient and all.
-            if not has_gradient and aliasing.is_aten(node.target) and after > before:
-                stretches[node] = stretch
+        no_grad_blocks, block = {}, 0
+        counts = [*(count for *_, count in made[1:]), self._ops_run()]
+        for (node, has_gradient, before), after in zip(made, counts, strict=False):
+            block += has_gradient
+            # An op that ran nothing, such as `float()` of a float, returned its operand, which keeps its gradient.
+            if not has_gradient and is_aten(node.target) and after > before:
+                no_grad_blocks[node] = block
         for node in self._graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
             self._graph.erase_node(node)
-        aliasing.detach_operands(self._graph, stretches)
-        aliasing.separate_aliases(self._graph)
+        detach_operands(self._graph, no_grad_blocks)
+        separate_aliases(self._graph)
 
     @contextlib.contextmanager
     def discarding(self) -> Iterator[None]:
         """Trace the block and then erase it. Untraced, PyTorch would run other ops for the same calls."""
-        last, self._is_final = self.last(), True
+        last, self._is_discarding = self.last(), True
         try:
             yield
         finally:
@@ -73,7 +74,7 @@ class Recorder:
         return itertools.takewhile(lambda node: node is not start, reversed(self._graph.nodes))
 
     def erase_after(self, start: Any) -> None:
-        """Take back what was traced after a node."""
+        """Erase what was traced after a node."""
         for node in list(self._after(start)):
             self._graph.erase_node(node)
 
@@ -83,15 +84,13 @@ class Recorder:
         start = self.last()
         yield
         nodes = dict.fromkeys(self._after(start))
-        older = {
-            s for node in nodes for t in node.all_input_nodes if t not in nodes for s in aliasing.storages(t)
-        }
-        if any(not older.isdisjoint(aliasing.storages(t)) for node in nodes for t in aliasing.writes(node)):
+        outside = storages(*(t for node in nodes for t in node.all_input_nodes if t not in nodes))
+        if any(outside & storages(*written_nodes(node)) for node in nodes):
             raise NotImplementedError("a branch or a backward pass writes to a tensor from outside it")
 
     def node_of(self, t: Any) -> Any:
         """The node that a tensor stands for now. It is None for a constant."""
-        tracked = None if self._is_final else self._tracer.tensor_tracker.get(t)
+        tracked = None if self._is_discarding else self._tracer.tensor_tracker.get(t)
         return tracked and tracked.proxy.node
 
     def rebind(self, t: Any, other: Any) -> None:
@@ -100,10 +99,10 @@ class Recorder:
             self.node_of(other).meta["val"] = old.meta["val"]  # later views of `t` share its storage
             self._tracer.tensor_tracker[t] = self._tracer.tensor_tracker[other]
 
-    def bypass_if_idle(self, t: Any) -> None:
+    def bypass_no_op(self, t: Any) -> None:
         """After an op has returned its operand, as `float()` of a float does, leave one node for the tensor."""
         node = self.node_of(t)
-        if node is self.last() and aliasing.is_aten(node.target) and not node.target._schema.is_mutable:
+        if node is self.last() and is_aten(node.target) and not node.target._schema.is_mutable:
             self._tracer.tensor_tracker[t].proxy.node = node.all_input_nodes[0]
 
     @contextlib.contextmanager
@@ -132,13 +131,12 @@ class Recorder:
     def last_change(self, t: Any) -> Any:
         """The node after which a tensor has had its present value."""
         own = self.node_of(t)
-        held = aliasing.storages(own) if own else set()
+        held = storages(own) if own else set()
         for node in reversed(self._graph.nodes):
-            overwrites = any(not held.isdisjoint(aliasing.storages(t)) for t in aliasing.writes(node))
-            if not own or node is own or overwrites or node.op == "placeholder":
+            if not own or node is own or node.op == "placeholder" or held & storages(*written_nodes(node)):
                 return node
 
-    def interpose(self, start: Any, tensors: list[Any], function: Callable[[], list[Any]]) -> list[Any]:
+    def insert_after(self, start: Any, tensors: list[Any], function: Callable[[], list[Any]]) -> list[Any]:
         """Trace a function right after an earlier node. Its first results replace the tensors from there on."""
         later = set(self._after(start))
         with self._graph.inserting_before(start.next):
@@ -151,4 +149,4 @@ class Recorder:
 
 
 def _view(t: Any) -> Any:
-    return isinstance(t, FakeTensor) and (aliasing.storage_of(t), t.shape, t.stride(), t.storage_offset())
+    return isinstance(t, FakeTensor) and (storage_of(t), t.shape, t.stride(), t.storage_offset())

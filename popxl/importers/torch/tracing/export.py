@@ -6,60 +6,29 @@ import dataclasses
 import inspect
 import warnings
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
-from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from popxl.errors import CoreError
 from popxl.extending import signature_of, user_line
-from popxl.importers.torch.fingerprints import Fingerprints
-from popxl.importers.torch.interception import Interception
-from popxl.importers.torch.nesting import Nesting
-from popxl.importers.torch.origins import summary
-from popxl.importers.torch.python_state import Snapshot, state_behind_result
-from popxl.importers.torch.recorder import Recorder
+from popxl.importers.torch.pytrees import Nesting
+from popxl.importers.torch.source_lines import summary
+from popxl.importers.torch.tracing.exported import WEIGHT_KINDS, Exported, Results, weights_of
+from popxl.importers.torch.tracing.fingerprints import Fingerprints
+from popxl.importers.torch.tracing.interception import Interception
+from popxl.importers.torch.tracing.python_state import Snapshot, state_affecting_result
+from popxl.importers.torch.tracing.trace_editor import TraceEditor
 from popxl.tensor import Tensor, TensorSpec
+from popxl.utils import Array
 
-WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER)
-_PLAIN = (type(None), bool, int, float, str)
-
-
-class Results(NamedTuple):
-    """What a traced call gives. The program returns the tensors of these, in order.
-
-    Attributes:
-        outputs: What the module returned.
-        assigned: The new value of each weight that it assigned to.
-        gradients: By the key of each piece of backward code, its results, or why it has none.
-    """
-
-    outputs: Any
-    assigned: dict[str, Any]
-    gradients: dict[int, Any]
+_SCALARS = (type(None), bool, int, float, str)
 
 
-class Exported(NamedTuple):
-    """A traced module. The program's own inputs and outputs are the tensors of `inputs` and `results`."""
-
-    program: Any
-    inputs: Nesting
-    outputs: Nesting
-    results: Nesting
-
-
-def tensors_of(module: Any, with_ties: bool = False) -> dict[str, Any]:
-    """A module's parameters and then its buffers. One with several names comes under the first, or under all."""
-    once = not with_ties
-    return dict(
-        [*module.named_parameters(remove_duplicate=once), *module.named_buffers(remove_duplicate=once)]
-    )
-
-
-def by_parameter(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def arguments_by_name(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Arguments by the name that `forward` has for each, in its order."""
     try:
         bound = signature_of(module.forward).bind_partial(*args, **kwargs)
@@ -72,12 +41,20 @@ def by_parameter(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) 
     return named
 
 
+def to_torch(array: Array) -> Any:
+    """A copy of an array as a torch tensor."""
+    array = np.array(array, array.dtype.newbyteorder("="), order="C")
+    if array.dtype.name == "bfloat16":  # which `from_numpy` refuses
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
 def _example(value: Any) -> Any:
     """A tensor of its own, since export takes a tensor that is passed twice for one input."""
     if isinstance(value, Tensor | TensorSpec):
         return torch.zeros(value.shape, dtype=value.dtype.as_torch())
     if isinstance(value, np.ndarray):
-        return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+        return to_torch(value)
     if isinstance(value, torch.Tensor):
         copy = value.detach().clone(memory_format=torch.contiguous_format)
         return copy.requires_grad_(value.requires_grad and value.is_leaf)
@@ -95,33 +72,32 @@ def _arguments(inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any
 
 
 class _Trace:
-    """Calls a module while it is being exported, and keeps what the program will not tell."""
+    """Calls a module while it is being exported, and keeps what the exported program does not record."""
 
     results: Results
 
     def __init__(self, module: Any, arguments: Nesting) -> None:
-        self._arguments, self._originals = arguments, tensors_of(module)
+        self._arguments, self._originals = arguments, weights_of(module)
         self._fingerprints = Fingerprints()
         self.dropped: set[str] = set()
         self.state: list[str] = []
 
     def __call__(self, module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        recorder, start = Recorder(lambda: self._fingerprints.ops_run), Snapshot(module)
+        editor, start = TraceEditor(lambda: self._fingerprints.ops_run), Snapshot(module)
+        first = weights_of(module, with_ties=True)
 
-        first = tensors_of(module, with_ties=True)
-
-        def again() -> Hashable:
-            _renew_weights(module, first)
-            return self._call(module, tuple(map(_example, inputs)), recorder)[1]
+        def call_again() -> Hashable:
+            _reset_weights(module, first)
+            return self._call(module, tuple(map(_example, inputs)), editor)[1]
 
         types = [(t.shape, t.dtype) for t in inputs]
         try:
-            with recorder.recording():
-                self.results, fingerprint = self._call(module, inputs, recorder)
+            with editor.recording():
+                self.results, fingerprint = self._call(module, inputs, editor)
             if types != [(t.shape, t.dtype) for t in inputs]:
                 raise NotImplementedError("it changes the shape of an input in place")
-            with recorder.discarding():
-                self.state = state_behind_result(module, start, fingerprint, again)
+            with editor.discarding():
+                self.state = state_affecting_result(module, start, fingerprint, call_again)
             if self._fingerprints.repeats_draws:
                 raise NotImplementedError(
                     "it seeds a generator to repeat random numbers, which a graph would draw anew. "
@@ -132,33 +108,35 @@ class _Trace:
             self._fingerprints.restore_generators()
         return _tensors_in(self.results)
 
-    def _call(self, module: Any, inputs: tuple[Any, ...], recorder: Recorder) -> tuple[Results, Hashable]:
-        weights = tensors_of(module, with_ties=True)
-        named = {name: weights[name] for name, t in self._originals.items() if _is_like(weights.get(name), t)}
-        interception = Interception(recorder, {self._originals[name]: t for name, t in named.items()})
+    def _call(self, module: Any, inputs: tuple[Any, ...], editor: TraceEditor) -> tuple[Results, Hashable]:
+        weights = weights_of(module, with_ties=True)
+        named = {
+            name: weights[name] for name, t in self._originals.items() if _has_same_type(weights.get(name), t)
+        }
+        interception = Interception(editor, {self._originals[name]: t for name, t in named.items()})
         self._fingerprints.start_call({str(index): t for index, t in enumerate(inputs)}, named)
         args, kwargs = self._arguments.filled(inputs)
         with self._fingerprints, interception.active():
             self._register_hooks(named)
-            outputs = _plain(module(*args, **kwargs), self.dropped)
-            after = tensors_of(module, with_ties=True)
+            outputs = _with_known_types(module(*args, **kwargs), self.dropped)
+            after = weights_of(module, with_ties=True)
             assigned = _assigned(named, weights, after, interception.reassigned)
             outputs, assigned = pytree.tree_map_only(torch.Tensor, torch.clone, (outputs, assigned))
             interception.reassigned.clear()
-            gradients = interception.backward_code.traced()
-        for name, t in tensors_of(module, with_ties=True).items():
+            gradients = interception.custom_backwards.traced()
+        for name, t in weights_of(module, with_ties=True).items():
             if name in named and (t is not after.get(name) or t in interception.reassigned):
                 gradients = dict.fromkeys(
                     gradients, f"backward code assigns to {name}, which a gradient cannot do"
                 )
         results = Results(outputs, assigned, gradients)
-        kept = {name: after[name] for name, t in named.items() if _is_like(after.get(name), t)}
+        kept = {name: after[name] for name, t in named.items() if _has_same_type(after.get(name), t)}
         return results, self._fingerprints.of((outputs, gradients, inputs), kept)
 
     def _register_hooks(self, weights: Mapping[str, Any]) -> None:
-        """Export puts stand-ins in the place of the weights, without their hooks."""
+        """Export puts fake tensors in the place of the weights, without their hooks."""
         for name, t in weights.items():
-            with torch._C.DisableTorchFunction():  # which would ask the stand-in
+            with torch._C.DisableTorchFunction():  # which would ask the fake tensor
                 original = self._originals[name]
                 hooks, late_hooks = original._backward_hooks, original._post_accumulate_grad_hooks
             for hook in (hooks or {}).values():
@@ -167,7 +145,7 @@ class _Trace:
                 t.register_post_accumulate_grad_hook(hook)
 
 
-def _is_like(new: Any, old: Any) -> bool:
+def _has_same_type(new: Any, old: Any) -> bool:
     """A weight that is given another shape or dtype is no longer that weight, but Python state."""
     return new is not None and (new.shape, new.dtype) == (old.shape, old.dtype)
 
@@ -176,22 +154,28 @@ def _assigned(
     named: dict[str, Any], before: dict[str, Any], after: dict[str, Any], reassigned: set[Any]
 ) -> dict[str, Any]:
     """The new value of each of the named weights that has one. `before` and `after` have all their names."""
-    firsts, assigned = {t: name for name, t in named.items()}, {}
+    first_names, assigned = {t: name for name, t in named.items()}, {}
     for name, old in before.items():
-        if old not in firsts or (new := after.get(name)) is None:
+        if old not in first_names or (new := after.get(name)) is None:
             continue
-        if new is not after.get(firsts[old]):
-            raise NotImplementedError(f"{name} is tied to {firsts[old]}, but only one is assigned. Use copy_")
-        if (new is not old or old in reassigned) and _is_like(new, old):
-            assigned[firsts[old]] = new
+        if new is not after.get(first_names[old]):
+            raise NotImplementedError(
+                f"{name} is tied to {first_names[old]}, but only one is assigned. Use copy_"
+            )
+        if (new is not old or old in reassigned) and _has_same_type(new, old):
+            assigned[first_names[old]] = new
     return assigned
 
 
-def _renew_weights(module: Any, first: dict[str, Any]) -> None:
+def _reset_weights(module: Any, first: dict[str, Any]) -> None:
     """A graph's call starts from weights that have no history, and are no views of other tensors."""
     renewed: dict[Any, Any] = {}
-    for name, t in tensors_of(module, with_ties=True).items():
-        if name in first and _is_like(t, first[name]) and (t is not first[name] or t.grad_fn is not None):
+    for name, t in weights_of(module, with_ties=True).items():
+        if (
+            name in first
+            and _has_same_type(t, first[name])
+            and (t is not first[name] or t.grad_fn is not None)
+        ):
             path, _, attribute = name.rpartition(".")
             owner = module.get_submodule(path)
             table = owner._parameters if attribute in owner._parameters else owner._buffers
@@ -214,14 +198,14 @@ def _tensors_in(value: Any) -> tuple[Any, ...]:
     return tuple(leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor))
 
 
-def _plain(returned: Any, dropped: set[str]) -> Any:
+def _with_known_types(returned: Any, dropped: set[str]) -> Any:
     """A result with a dict for each unknown dataclass, and None for each other unknown object."""
 
     def known(leaf: Any) -> Any:
-        if isinstance(leaf, (torch.Tensor, *_PLAIN)):
+        if isinstance(leaf, (torch.Tensor, *_SCALARS)):
             return leaf
         if dataclasses.is_dataclass(leaf):
-            return _plain(
+            return _with_known_types(
                 {field.name: getattr(leaf, field.name) for field in dataclasses.fields(leaf)}, dropped
             )
         dropped.add(type(leaf).__name__)
@@ -234,17 +218,17 @@ def export(module: Any, example_inputs: Any, example_kwargs: Mapping[str, Any] |
     """Trace a module. Composite ops such as `linear` stay whole."""
     args, kwargs = _arguments(example_inputs, example_kwargs)
     title = type(module).__name__
-    named = by_parameter(module, args, kwargs)
+    named = arguments_by_name(module, args, kwargs)
     kwargs = {name: kwargs[name] for name in sorted(kwargs, key=list(named).index)}
     trace, start = _Trace(module, Nesting((args, kwargs))), Snapshot(module)
     try:
-        with warnings.catch_warnings(), torch.enable_grad(), _trusting_causal_hints():
+        with warnings.catch_warnings(), torch.enable_grad(), _without_causal_mask_check(), _autocast_inline():
             warnings.filterwarnings("ignore", r".*(_flat_weights|LeafSpec)")  # about torch's own code
             program = torch.export.export(
                 _Flattened(module, trace), _tensors_in((args, kwargs)), strict=False
             )
             _untie(program)
-            program = program.run_decompositions(_opened_early(program))
+            program = program.run_decompositions(_early_decompositions(program))
     except Exception as error:
         raise CoreError(f"torch.export cannot trace {title}: {summary(error)}") from error
     finally:
@@ -259,11 +243,11 @@ def export(module: Any, example_inputs: Any, example_kwargs: Mapping[str, Any] |
         dropped = ", ".join(sorted(trace.dropped))
         message = f"the {dropped} that {title} returns is not made of tensors, so it is left out"
         warnings.warn_explicit(message, UserWarning, *user_line())
-    return Exported(program, Nesting(named), Nesting(trace.results.outputs), Nesting(trace.results))
+    return Exported(program, module, Nesting(named), trace.results)
 
 
-def _trusting_causal_hints() -> Any:
-    """With no `is_causal`, nn.Transformer reads its mask to pick a faster road to the same result."""
+def _without_causal_mask_check() -> Any:
+    """With no `is_causal`, nn.Transformer reads its mask to pick a faster way to the same result."""
     return mock.patch.object(
         torch.nn.modules.transformer,
         "_detect_is_causal_mask",
@@ -272,21 +256,28 @@ def _trusting_causal_hints() -> Any:
     )
 
 
+def _autocast_inline() -> Any:
+    """Export would make an autocast block one node, and its ops would lose their submodules and lines."""
+    return mock.patch(
+        "torch._export.passes.replace_autocast_with_hop_pass.replace_autocast_with_hop_pass",
+        lambda graph_module, signature: (graph_module, signature),
+    )
+
+
 def _untie(program: Any) -> None:
     """A tied weight is an input under each name, and only one is used. Export cannot write to it unless they differ."""
     inputs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     for node, spec in inputs:
         for table in (program.state_dict, program.constants):
-            if not node.users and spec.kind in WEIGHTS and spec.target in table:
+            if not node.users and spec.kind in WEIGHT_KINDS and spec.target in table:
                 t = table[spec.target]
                 spare = torch.empty_like(t)
                 is_parameter = isinstance(t, torch.nn.Parameter)
                 table[spec.target] = torch.nn.Parameter(spare, t.requires_grad) if is_parameter else spare
 
 
-def _opened_early(program: Any) -> dict[Any, Any]:
+def _early_decompositions(program: Any) -> dict[Any, Any]:
     """Left whole, instance_norm would hide its writes to the running statistics."""
     op = torch.ops.aten.instance_norm.default
-    graphs = [m.graph for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)]
-    is_used = any(node.target is op for graph in graphs for node in graph.nodes)
+    is_used = program.graph.find_nodes(op="call_function", target=op)
     return {op: torch.export.default_decompositions()[op]} if is_used else {}

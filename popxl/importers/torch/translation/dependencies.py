@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from popxl.importers.torch import markers
+from popxl.extending import reachable
+from popxl.importers.torch import marker_ops
 
 
 class Dependencies:
@@ -23,49 +24,41 @@ class Dependencies:
         self.gradients = gradients or {}
         self._positions: dict[Any, tuple[int, int]] = {}
         for index, node in enumerate(graph.nodes):
-            is_item = node.target is operator.getitem  # which so goes wherever its op goes
+            is_item = node.target is operator.getitem  # an item is in the same region as its op
             self._positions[node] = (self._positions[node.args[0]][0] if is_item else index, index)
         self._regions: dict[Any, tuple[list[Any], list[Any]]] = {}
 
     def operands(self, node: Any) -> Sequence[Any]:
         """The nodes whose values converting a node takes."""
-        if node.target is markers.cond:
+        if node.target is marker_ops.cond:
             return [node.args[0], *self.region(node)[1]]
-        if node.target is markers.with_backward:
+        if node.target is marker_ops.with_backward:
             return [*node.all_input_nodes, *self.region(node)[1]]
-        return [] if node.target is markers.incoming_gradients else list(node.all_input_nodes)
+        return [] if node.target is marker_ops.incoming_gradients else list(node.all_input_nodes)
 
-    def needed(self, wanted: Iterable[Any], known: Container[Any] = ()) -> list[Any]:
+    def needed(self, wanted: Iterable[Any], is_known: Callable[[Any], bool]) -> list[Any]:
         """In order, the unknown nodes that the wanted ones depend on. That leaves out assertions."""
-        reached = [node for node in dict.fromkeys(wanted) if node is not None and node not in known]
-        seen = set(reached)
-        for node in reached:
-            new = [operand for operand in self.operands(node) if operand not in seen and operand not in known]
-            reached.extend(dict.fromkeys(new))
-            seen.update(new)
+
+        def unknown(nodes: Iterable[Any]) -> list[Any]:
+            return [node for node in nodes if node is not None and not is_known(node)]
+
+        reached = reachable(unknown(wanted), lambda node: unknown(self.operands(node)))
         return sorted(reached, key=lambda node: self._positions[node][1])
 
     def region(self, owner: Any) -> tuple[list[Any], list[Any]]:
         """The nodes that a region computes, and those that it captures."""
         if owner not in self._regions:
-            if owner.target is markers.cond:
+            if owner.target is marker_ops.cond:
                 start, results = owner.args[0], [*owner.args[1], *owner.args[2]]
             else:
                 gradients = self.gradients[owner.args[2]]
                 start, results = owner, [] if isinstance(gradients, str) else list(gradients)
-            before = _Before(self._positions, start)
-            inside = self.needed(results, before)
+
+            def is_before(node: Any) -> bool:  # which the start is, but not its items
+                return self._positions[node] <= self._positions[start]
+
+            inside = self.needed(results, is_before)
             read = [*filter(None, results), *(operand for node in inside for operand in self.operands(node))]
-            captured = [node for node in read if node in before and node is not owner]
+            captured = [node for node in read if is_before(node) and node is not owner]
             self._regions[owner] = inside, list(dict.fromkeys(captured))
         return self._regions[owner]
-
-
-class _Before:
-    """The nodes up to a start, but not the items of that start."""
-
-    def __init__(self, positions: Mapping[Any, tuple[int, int]], start: Any) -> None:
-        self._positions, self._end = positions, positions[start]
-
-    def __contains__(self, node: Any) -> bool:
-        return self._positions[node] <= self._end

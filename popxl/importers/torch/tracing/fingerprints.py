@@ -12,8 +12,7 @@ from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from popxl.importers.torch.aliasing import by_name, is_aten, storage_of, written_operands
-from popxl.importers.torch.draws import may_draw
+from popxl.importers.torch.aten_ops import arguments_of, is_aten, may_draw, storage_of, written_operands
 
 _SYMBOL = re.compile(r"\b(?:u|zuf)\d+\b")  # PyTorch numbers each value that is unknown while tracing
 _OVERWRITES = ("aten::copy_", "aten::fill_", "aten::zero_")
@@ -34,10 +33,10 @@ class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
         self.ops_run = 0
         self._numbers: dict[Hashable, int] = {}
         self._contents: dict[Any, int] = {}
-        self._transient: set[int] = set()  # what comes from an input or a draw, and is new in each call
+        self._per_call: set[int] = set()  # what comes from an input or a draw, and is new in each call
         self._from_weights: set[int] = set()
         self._used: set[int] = set()  # what an op has computed with
-        self._filled: dict[str, int] | None = None
+        self._caches: dict[str, int] | None = None
         self._draws, self.repeats_draws = 0, False
         self._seeds: set[int] = set()
         self._generators: dict[int, tuple[Any, Any]] = {}
@@ -45,23 +44,23 @@ class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
     def start_call(self, inputs: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
         """What is left from the inputs and draws of earlier calls now equals nothing else."""
         for storage, number in self._contents.items():
-            if number in self._transient:
+            if number in self._per_call:
                 self._contents[storage] = self._number(object())
         for name, t in (*inputs.items(), *weights.items()):
             self._contents[storage_of(t)] = self._number((name, name in inputs))
-        self._transient.update(self._contents[storage_of(t)] for t in inputs.values())
+        self._per_call.update(self._contents[storage_of(t)] for t in inputs.values())
         for name, t in weights.items():
             self._from_weights.add(self._number((name, False)))
-            if self._filled and name in self._filled:
-                self._contents[storage_of(t)] = self._filled[name]
+            if self._caches and name in self._caches:
+                self._contents[storage_of(t)] = self._caches[name]
         self._draws = 0
 
     def of(self, results: Any, weights: Mapping[str, Any]) -> Hashable:
         """Equal for two calls if their results and new weights are the same function of the inputs and weights."""
-        if self._filled is None:  # a weight that the first call sets to a constant, unread, is a cache
+        if self._caches is None:  # a weight that the first call sets to a constant, unread, is a cache
             final = {name: self._contents.get(storage_of(t)) for name, t in weights.items()}
-            varying = self._transient | self._from_weights
-            self._filled = {
+            varying = self._per_call | self._from_weights
+            self._caches = {
                 name: number
                 for name, number in final.items()
                 if number is not None
@@ -106,27 +105,27 @@ class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
             return result
         self.ops_run += 1
         operands, targets = pytree.tree_leaves((args, kwargs)), written_operands(op, args, kwargs)
-        if op._schema.name in _OVERWRITES and _is_whole(args[0]):
+        if op._schema.name in _OVERWRITES and _covers_storage(args[0]):
             operands[0] = args[0].shape, args[0].stride(), args[0].dtype
         read = {storage_of(t) for t in operands if isinstance(t, FakeTensor)}
         read.update(symbol for t in operands for symbol in _symbols(t) if symbol in self._contents)
         if is_random := may_draw(op, args, kwargs):
-            self._draw_from(by_name(op, args, kwargs).get("generator") or torch.default_generator)
+            self._draw_from(arguments_of(op, args, kwargs).get("generator") or torch.default_generator)
         number = self._number((op, *map(self._key, operands), is_random and self._draws))
-        sources = {self._contents[place] for place in read}
+        sources = {self._contents[storage] for storage in read}
         made = [storage_of(t) for t in pytree.tree_leaves(result) if isinstance(t, FakeTensor)]
-        made = [place for place in (*made, *_symbols(result)) if place not in read]
-        for index, place in enumerate([*made, *map(storage_of, targets)]):
-            self._contents[place] = self._number((number, index))
+        made = [storage for storage in (*made, *_symbols(result)) if storage not in read]
+        for index, storage in enumerate([*made, *map(storage_of, targets)]):
+            self._contents[storage] = self._number((number, index))
             self._used |= sources
-            if is_random or not sources.isdisjoint(self._transient):
-                self._transient.add(self._contents[place])
+            if is_random or not sources.isdisjoint(self._per_call):
+                self._per_call.add(self._contents[storage])
             if not sources.isdisjoint(self._from_weights):
-                self._from_weights.add(self._contents[place])
+                self._from_weights.add(self._contents[storage])
         return result
 
 
-def _is_whole(t: Any) -> bool:
+def _covers_storage(t: Any) -> bool:
     return t.untyped_storage().nbytes() == t.nbytes if all(type(size) is int for size in t.shape) else False
 
 

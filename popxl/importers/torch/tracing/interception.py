@@ -16,9 +16,10 @@ from torch.nn.modules import module as modules
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from popxl.importers.torch import markers
-from popxl.importers.torch.backward_code import BackwardCode, is_float
-from popxl.importers.torch.recorder import Recorder
+from popxl.importers.torch import marker_ops
+from popxl.importers.torch.aten_ops import aten, is_float
+from popxl.importers.torch.tracing.custom_backward import CustomBackwards
+from popxl.importers.torch.tracing.trace_editor import TraceEditor
 
 _Tensor = torch._C.TensorBase
 
@@ -46,7 +47,7 @@ def _dropout(t: Any, p: float, training: bool, inplace: bool) -> Any:
     return t if is_off else torch.nn.functional.dropout(t, p, training, inplace)
 
 
-def _divert_forward(function: Any, code: BackwardCode) -> None:
+def _redirect_forward(function: Any, backwards: CustomBackwards) -> None:
     """Have the `apply` that is under way call us. It is native, and a model may have bound it long before."""
     has_gradient = torch.is_grad_enabled()
     takes_context = function.setup_context is torch.autograd.Function.setup_context
@@ -54,16 +55,13 @@ def _divert_forward(function: Any, code: BackwardCode) -> None:
     def forward(*args: Any, **kwargs: Any) -> Any:
         patch.stop()
         with torch.set_grad_enabled(has_gradient):
-            returned = code.apply(function, *args[takes_context:], **kwargs)
-
-            def own(t: Any) -> Any:  # `apply` would detach an argument that came back unmarked
-                return (
-                    torch.ops.aten.alias(t)
-                    if takes_context and is_float(t) and any(t is a for a in args)
-                    else t
+            returned = backwards.apply(function, *args[takes_context:], **kwargs)
+            outputs = returned if isinstance(returned, tuple) else (returned,)
+            if takes_context:  # `apply` would detach an argument that came back unmarked
+                outputs = tuple(
+                    aten.alias(t) if is_float(t) and any(t is a for a in args) else t for t in outputs
                 )
-
-            return tuple(map(own, returned)) if isinstance(returned, tuple) else own(returned)
+            return outputs if isinstance(returned, tuple) else outputs[0]
 
     patch = mock.patch.object(function, "forward", staticmethod(forward))
     patch.start()
@@ -85,23 +83,23 @@ class Interception(TorchFunctionMode):  # type: ignore[misc]
     """One call of a model.
 
     Args:
-        recorder: The trace that it is part of.
-        stand_ins: The tensor that export has put in the place of each weight.
+        editor: The trace that it is part of.
+        fake_weights: The fake tensor that export has put in the place of each weight.
 
     Attributes:
-        backward_code: The Functions and hooks that the call used.
+        custom_backwards: The Functions and hooks that the call used.
         reassigned: The tensors whose `data` it assigned.
     """
 
-    def __init__(self, recorder: Recorder, stand_ins: Mapping[Any, Any]) -> None:
+    def __init__(self, editor: TraceEditor, fake_weights: Mapping[Any, Any]) -> None:
         super().__init__()
-        self._stand_ins = stand_ins
-        self._recorder, self.backward_code = recorder, BackwardCode(recorder)
+        self._fake_weights = fake_weights
+        self._editor, self.custom_backwards = editor, CustomBackwards(editor)
         self.reassigned: set[Any] = set()
         self._frozen: dict[Any, Any] = {}
         self._thread: int | None = threading.get_ident()  # None while PyTorch's own code runs
         self._handlers: dict[Any, Callable[..., Any]] = {
-            torch.Tensor.register_hook: self.backward_code.register_hook,
+            torch.Tensor.register_hook: self.custom_backwards.register_hook,
             torch.Tensor.register_post_accumulate_grad_hook: self._hook_after_accumulation,
             torch.Tensor.backward: _refusing("it calls backward()"),
             torch.autograd.backward: _refusing("it calls backward()"),
@@ -116,10 +114,8 @@ class Interception(TorchFunctionMode):  # type: ignore[misc]
         }
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = (
-            self._with_stand_ins(args),
-            {k: self._with_stand_ins(v) for k, v in (kwargs or {}).items()},
-        )
+        args = self._with_fake_weights(args)
+        kwargs = {name: self._with_fake_weights(value) for name, value in (kwargs or {}).items()}
         if function in self._handlers:
             return self._handlers[function](*args, **kwargs)
         if kwargs.get("generator") is not None:
@@ -129,53 +125,48 @@ class Interception(TorchFunctionMode):  # type: ignore[misc]
             raise NotImplementedError(
                 f"{args[0].__name__} is an autograd.Function inside a torch.func transform"
             )
-        start, thread, self._thread = self._recorder.last(), self._thread, None
+        start, thread, self._thread = self._editor.last(), self._thread, None
         try:
             result = function(*args, **kwargs)
         finally:
             self._thread = thread
-        if is_float(result) and args and result is args[0] and self._recorder.last() is start.next:
-            self._recorder.bypass_if_idle(result)
+        if is_float(result) and args and result is args[0] and self._editor.last() is start.next:
+            self._editor.bypass_no_op(result)
         return result
 
-    def _with_stand_ins(self, value: Any) -> Any:
+    def _with_fake_weights(self, value: Any) -> Any:
         """Export takes a weight for a constant if the model has it from a list or a closure, or has a view of it."""
         if type(value) in (tuple, list):
-            return type(value)(map(self._with_stand_ins, value))
+            return type(value)(map(self._with_fake_weights, value))
         if type(value) not in (torch.Tensor, torch.nn.Parameter):
             return value
-        if value._base in self._stand_ins and value not in self._stand_ins:
-            return value._view_func_unsafe(self._stand_ins[value._base])
-        return self._stand_ins.get(value, value)
+        if value._base in self._fake_weights and value not in self._fake_weights:
+            return value._view_func_unsafe(self._fake_weights[value._base])
+        return self._fake_weights.get(value, value)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Enter the mode, and replace for this thread what no mode is told of."""
-        code, module_hooks, hooks_of = (
-            self.backward_code,
-            modules.BackwardHook,
-            modules.Module._get_backward_hooks,
-        )
+        """Enter the mode, and replace for this thread the calls that no mode sees."""
+        original_hooks, get_hooks = modules.BackwardHook, modules.Module._get_backward_hooks
+        backwards = self.custom_backwards
 
-        def is_ours() -> bool:
+        def in_model() -> bool:
             return self._thread == threading.get_ident()
 
-        def context_made(ctx: Any) -> None:
+        def on_new_context(ctx: Any) -> None:
             # Those of PyTorch's own serve its library ops, which the trace keeps whole.
-            if is_ours() and not ctx._forward_cls.__module__.startswith("torch._"):
-                _divert_forward(ctx._forward_cls, code)
+            if in_model() and not ctx._forward_cls.__module__.startswith("torch._"):
+                _redirect_forward(ctx._forward_cls, backwards)
 
         def full_hooks(module: Any) -> Any:
-            full, old = hooks_of(module)
-            return (
-                (full + [functools.partial(_as_full_hook, hook) for hook in old], [])
-                if is_ours()
-                else (full, old)
-            )
+            full, old = get_hooks(module)
+            if in_model():
+                return full + [functools.partial(_as_full_hook, hook) for hook in old], []
+            return full, old
 
         class Hooks:
             def __init__(self, module: Any, hooks: list[Any], pre_hooks: list[Any]) -> None:
-                self._hook = functools.partial(code.hook_module, module, hooks, pre_hooks)
+                self._hook = functools.partial(backwards.hook_module, module, hooks, pre_hooks)
 
             def setup_input_hook(self, args: Any) -> Any:
                 self.setup_output_hook: Callable[[Any], Any] = lambda result: result
@@ -184,8 +175,10 @@ class Interception(TorchFunctionMode):  # type: ignore[misc]
                 return args
 
         with (
-            mock.patch.object(BackwardCFunction, "__init__", context_made),
-            mock.patch.object(modules, "BackwardHook", lambda *a: (Hooks if is_ours() else module_hooks)(*a)),
+            mock.patch.object(BackwardCFunction, "__init__", on_new_context),
+            mock.patch.object(
+                modules, "BackwardHook", lambda *a: (Hooks if in_model() else original_hooks)(*a)
+            ),
             mock.patch.object(modules.Module, "_get_backward_hooks", full_hooks),
             torch.compiler.set_stance("force_eager"),  # torch.cond would compile its branches
             self,
@@ -194,24 +187,22 @@ class Interception(TorchFunctionMode):  # type: ignore[misc]
 
     def _hook_after_accumulation(self, t: Any, _: Any) -> Any:
         reason = "register_post_accumulate_grad_hook is not supported. Use register_hook"
-        return self.backward_code.register_hook(t, _refusing(reason))
+        return self.custom_backwards.register_hook(t, _refusing(reason))
 
     def _grad_fn(self, t: Any) -> Any:
-        return t.grad_fn and _GradFn(t.grad_fn, functools.partial(self.backward_code.register_hook, t))
+        return t.grad_fn and _GradFn(t.grad_fn, functools.partial(self.custom_backwards.register_hook, t))
 
     def _grad(self, *args: Any, **kwargs: Any) -> Any:
-        with self._recorder.finding_saved_results():
+        with self._editor.finding_saved_results():
             gradients = torch.autograd.grad(*args, **kwargs)
-        return (
-            gradients
-            if kwargs.get("create_graph")
-            else pytree.tree_map_only(_Tensor, _Tensor.detach, gradients)
-        )
+        if kwargs.get("create_graph"):
+            return gradients
+        return pytree.tree_map_only(_Tensor, _Tensor.detach, gradients)
 
     def _set_data(self, t: Any, value: Any) -> None:
         if (t.shape, t.dtype) != (value.shape, value.dtype):
             raise NotImplementedError("it assigns `data` of another shape or dtype")
-        self._recorder.rebind(t, markers.pass_gradient(value, t) if is_float(t) else value.clone())
+        self._editor.rebind(t, marker_ops.pass_gradient(value, t) if is_float(t) else value.clone())
         with disable_proxy_modes_tracing():  # for the fingerprints
             t.detach().copy_(value)
         self.reassigned.add(t)
@@ -219,20 +210,20 @@ class Interception(TorchFunctionMode):  # type: ignore[misc]
     def _set_requires_grad(self, t: Any, requires_grad: bool = True) -> Any:
         if t.requires_grad and t.is_leaf and not requires_grad:
             with torch.enable_grad():
-                self._frozen[t] = torch.ops.aten.alias(t)
-            self._recorder.rebind(t, t.detach())
+                self._frozen[t] = aten.alias(t)
+            self._editor.rebind(t, t.detach())
         elif requires_grad and t in self._frozen:
-            self._recorder.rebind(t, self._frozen.pop(t))
+            self._editor.rebind(t, self._frozen.pop(t))
         return t.requires_grad_(requires_grad)
 
     def _cond(self, condition: Any, then: Any, otherwise: Any, operands: Any) -> Any:
         """Both branches are traced in line, where they can use all that the rest of the model can."""
         if not isinstance(condition, torch.Tensor):
             condition = torch.scalar_tensor(condition, dtype=torch.bool)
-        start = markers.branch_on(condition)
-        with self, self._recorder.without_side_effects():
+        start = marker_ops.branch_on(condition)
+        with self, self._editor.without_side_effects():
             (first, nesting), (second, other) = (pytree.tree_flatten(f(*operands)) for f in (then, otherwise))
         types = [[(tuple(t.shape), t.dtype) for t in results] for results in (first, second)]
         if nesting != other or types[0] != types[1]:
             raise TypeError(f"the branches of torch.cond return {types[0]} and {types[1]}")
-        return pytree.tree_unflatten(markers.cond(start, first, second), nesting)
+        return pytree.tree_unflatten(marker_ops.cond(start, first, second), nesting)

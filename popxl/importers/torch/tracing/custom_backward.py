@@ -11,20 +11,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from popxl.importers.torch import markers
-from popxl.importers.torch.nesting import replaced
-from popxl.importers.torch.origins import is_torch_file, summary
-from popxl.importers.torch.recorder import Recorder
+from popxl.importers.torch import marker_ops
+from popxl.importers.torch.aten_ops import aten, is_float
+from popxl.importers.torch.pytrees import replaced
+from popxl.importers.torch.source_lines import summary
+from popxl.importers.torch.tracing.trace_editor import TraceEditor
 
 Backward = Callable[[list[Any]], Sequence[Any]]
 
 
-def is_float(value: Any) -> bool:
-    """Whether a value is a tensor that can have a gradient."""
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
-
-
-def _at_floats(gradients: Any, values: Sequence[Any]) -> list[Any]:
+def _only_floats(gradients: Any, values: Sequence[Any]) -> list[Any]:
     """Of a gradient for each value, those of the float tensors."""
     listed = list(gradients) if isinstance(gradients, tuple | list) else [gradients]
     if len(listed) < len(values) or any(extra is not None for extra in listed[len(values) :]):
@@ -32,20 +28,20 @@ def _at_floats(gradients: Any, values: Sequence[Any]) -> list[Any]:
     return [gradient for gradient, value in zip(listed, values, strict=False) if is_float(value)]
 
 
-def _arranged(gradients: Iterable[Any], values: Sequence[Any]) -> tuple[Any, ...]:
+def _with_nones(gradients: Iterable[Any], values: Sequence[Any]) -> tuple[Any, ...]:
     """The gradients of the float tensors among some values, with None for the rest."""
     remaining = iter(gradients)
     return tuple(next(remaining) if is_float(value) else None for value in values)
 
 
-class _Pending(NamedTuple):
+class _Untraced(NamedTuple):
     title: str
     results: list[Any]
     backward: Backward
 
 
 class _Context(torch.autograd.function.FunctionCtx):  # type: ignore[misc]
-    """The `ctx` of a Function. Autograd's own would hand back saved tensors that the trace does not know."""
+    """The `ctx` of a Function. Autograd's own would return saved tensors that the trace does not know."""
 
     to_save: Sequence[Any] = ()
     dirty_tensors: Sequence[Any] = ()
@@ -58,38 +54,38 @@ class _Context(torch.autograd.function.FunctionCtx):  # type: ignore[misc]
     saved_variables = saved_tensors
 
 
-class BackwardCode:
-    """Marks where a call of a model hands over backward code, and traces that code once the call is over."""
+class CustomBackwards:
+    """Marks where a call of a model registers backward code, and traces that code once the call is over."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._pending: list[_Pending] = []
+    def __init__(self, editor: TraceEditor) -> None:
+        self._editor = editor
+        self._untraced: list[_Untraced] = []
         self._hooks: dict[Any, dict[int, Any]] = {}
 
     def traced(self) -> dict[int, Sequence[Any] | str]:
-        """For each key, the gradient of each source, or why there are none. Inference goes on without them."""
-        count = len(self._pending)
+        """For each key, the gradient of each source, or why there are none. Inference does not need them."""
+        count = len(self._untraced)
         found = {key: self._traced(key) for key in reversed(range(count))}
-        for key, nested in enumerate(self._pending[count:], count):
+        for key, nested in enumerate(self._untraced[count:], count):
             found[key] = f"{nested.title} is used in backward code, so it cannot be differentiated"
         return found
 
     def _traced(self, key: int) -> Sequence[Any] | str:
-        start, pending = self._recorder.last(), self._pending[key]
+        start, untraced = self._editor.last(), self._untraced[key]
         try:
-            with self._recorder.without_side_effects(), torch.enable_grad():
-                gradients = pending.backward(markers.incoming_gradients(pending.results, key))
+            with self._editor.without_side_effects(), torch.enable_grad():
+                gradients = untraced.backward(marker_ops.incoming_gradients(untraced.results, key))
                 return [gradient if gradient is None else gradient.clone() for gradient in gradients]
         except Exception as error:
-            self._recorder.erase_after(start)
-            return f"{pending.title} cannot be traced: {summary(error)}"
+            self._editor.erase_after(start)
+            return f"{untraced.title} cannot be traced: {summary(error)}"
 
-    def _attached(self, title: str, values: list[Any], sources: list[Any], backward: Backward) -> list[Any]:
+    def _attach(self, title: str, values: list[Any], sources: list[Any], backward: Backward) -> list[Any]:
         if not values:
             return []
         with torch.enable_grad():
-            results: list[Any] = markers.with_backward(values, sources, len(self._pending))
-        self._pending.append(_Pending(title, results, backward))
+            results: list[Any] = marker_ops.with_backward(values, sources, len(self._untraced))
+        self._untraced.append(_Untraced(title, results, backward))
         return results
 
     def apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -118,12 +114,15 @@ class BackwardCode:
                 next(remaining) if has_gradient(t) else zero for t, zero in zip(outputs, zeros, strict=True)
             ]
             rule = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
-            rule = inspect.unwrap(rule, stop=lambda f: not is_torch_file(f.__code__.co_filename))
+            # PyTorch's decorators, such as `once_differentiable`, would hide the ops from the trace.
+            rule = inspect.unwrap(
+                rule, stop=lambda f: not f.__globals__.get("__name__", "").startswith("torch.")
+            )
             is_boxed = getattr(function, "boxed_grads_call", False)
-            return _at_floats(rule(ctx, given) if is_boxed else rule(ctx, *given), args)
+            return _only_floats(rule(ctx, given) if is_boxed else rule(ctx, *given), args)
 
         values = list(filter(has_gradient, outputs))
-        results = self._attached(
+        results = self._attach(
             f"{function.__name__}.backward", values, list(filter(is_float, args)), backward
         )
         made = {id(t): result for t, result in zip(values, results, strict=True)}
@@ -146,8 +145,8 @@ class BackwardCode:
                     gradient = gradient if (changed := each(gradient)) is None else changed
                 return [gradient]
 
-            attach = functools.partial(self._attached, "a tensor's hook", [t], [t], backward)
-            self._recorder.interpose(self._recorder.last_change(t), [t], attach)
+            attach = functools.partial(self._attach, "a tensor's hook", [t], [t], backward)
+            self._editor.insert_after(self._editor.last_change(t), [t], attach)
         handle = torch.utils.hooks.RemovableHandle(self._hooks[state])
         self._hooks[state][handle.id] = hook
         return handle
@@ -157,8 +156,8 @@ class BackwardCode:
     ) -> tuple[tuple[Any, ...], Callable[[Any], Any]]:
         """The arguments for a module that has backward hooks, and a function to pass its result through."""
         title = f"a backward hook of {type(module).__name__}"
-        inputs = [torch.ops.aten.alias(t) for t in args if is_float(t)]
-        start = self._recorder.last()
+        inputs = [aten.alias(t) for t in args if is_float(t)]
+        start = self._editor.last()
 
         def finished(result: Any) -> Any:
             outputs = result if isinstance(result, tuple) else (result,)
@@ -167,27 +166,27 @@ class BackwardCode:
                 return result  # PyTorch has warned that it calls no hook
 
             def at_inputs(incoming: list[Any]) -> list[Any]:
-                gradients = _arranged(incoming, args)
+                gradients = _with_nones(incoming, args)
                 for hook in hooks:
-                    changed = hook(module, gradients, _arranged(incoming[len(inputs) :], outputs))
+                    changed = hook(module, gradients, _with_nones(incoming[len(inputs) :], outputs))
                     gradients = gradients if changed is None else changed
-                return _at_floats(gradients, args)
+                return _only_floats(gradients, args)
 
             def at_outputs(incoming: list[Any]) -> list[Any]:
-                gradients = _arranged(incoming, outputs)
+                gradients = _with_nones(incoming, outputs)
                 for hook in pre_hooks:
                     gradients = gradients if (changed := hook(module, gradients)) is None else changed
-                return _at_floats(gradients, outputs) * (2 if carriers else 1)
+                return _only_floats(gradients, outputs) * (2 if dummies else 1)
 
             def attach() -> list[Any]:
                 zeros = [torch.zeros(t.shape, dtype=t.dtype) for t in values]
-                return self._attached(title, inputs + zeros, inputs, at_inputs)
+                return self._attach(title, inputs + zeros, inputs, at_inputs)
 
-            # The hooks also take the outputs' gradients, which travel back as those of these zeros.
-            carriers = (
-                self._recorder.interpose(start, inputs, attach)[len(inputs) :] if inputs and hooks else []
+            # The hooks also take the outputs' gradients, which reach them as the gradients of these zeros.
+            dummies = (
+                self._editor.insert_after(start, inputs, attach)[len(inputs) :] if inputs and hooks else []
             )
-            hooked = replaced(outputs, is_float, self._attached(title, values, values + carriers, at_outputs))
+            hooked = replaced(outputs, is_float, self._attach(title, values, values + dummies, at_outputs))
             return getattr(result, "_make", tuple)(hooked) if isinstance(result, tuple) else hooked[0]
 
-        return tuple(replaced(args, is_float, map(torch.ops.aten.alias, inputs))), finished
+        return tuple(replaced(args, is_float, map(aten.alias, inputs))), finished

@@ -14,10 +14,12 @@ def _refuse_backward(*_: Any) -> None:
     )
 
 
-def _marker(name: str, schema: str, likes: Callable[..., Any]) -> Any:
+def _marker(name: str, schema: str, examples: Callable[..., Any]) -> Any:
     def results(*arguments: Any) -> Any:
-        like = likes(*arguments)
-        return [torch.empty_like(t) for t in like] if isinstance(like, list) else torch.empty_like(like)
+        example = examples(*arguments)
+        return (
+            [torch.empty_like(t) for t in example] if isinstance(example, list) else torch.empty_like(example)
+        )
 
     op = torch.library.custom_op(f"popxl::{name}", results, mutates_args=(), schema=schema)
     op.register_fake(results)

@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any
 from torch.utils import _pytree as pytree
 
 from popxl import ops
-from popxl.editing.custom import custom_op
+from popxl.editing import custom_op
 from popxl.errors import GradientError
 from popxl.importers.model import DIFFERENTIABLE_TAG
-from popxl.importers.torch.converters.table import Declined
-from popxl.importers.torch.decomposing import Signature
-from popxl.importers.torch.nesting import replaced
+from popxl.importers.torch.aten_ops import is_float
+from popxl.importers.torch.converters.registry import Unsupported
+from popxl.importers.torch.pytrees import replaced
+from popxl.importers.torch.translation.decompositions import Signature
 from popxl.tensor import Tensor
 
 if TYPE_CHECKING:
-    from popxl.importers.torch.translating import Translator
+    from popxl.importers.torch.translation.translator import Translator
 
 Tensors = Sequence[Tensor]
 
@@ -59,52 +60,55 @@ def with_backward(values: Tensors, sources: Tensors, saved: Tensors, backward: B
     return results
 
 
-def is_ours(value: Any) -> bool:
+def is_graph_tensor(value: Any) -> bool:
     """Whether a value is a tensor of a graph, and so not known at the import."""
     return isinstance(value, Tensor)
 
 
-def _is_float(value: Any) -> bool:
-    return is_ours(value) and value.dtype.is_floating_point
+def _needs_gradient(value: Any) -> bool:
+    return is_graph_tensor(value) and value.dtype.is_floating_point
 
 
 def with_op_gradient(
     translator: Translator, node: Any, signature: Signature, tensors: Sequence[Any], result: Any
 ) -> Any:
     """The result of an op on some tensors, with the gradient that autograd gives. It is traced when needed."""
-    op, likes, fetch = node.target, pytree.tree_leaves(node.meta["val"]), translator.placer.fetch
-    floats = tuple(index for index, t in enumerate(tensors) if _is_float(t))
-    if not floats or not any(like is not None and like.is_floating_point() for like in likes):
+    op, examples = node.target, pytree.tree_leaves(node.meta["val"])
+    floats = tuple(index for index, t in enumerate(tensors) if _needs_gradient(t))
+    if not floats or not any(map(is_float, examples)):
         return result
     is_several = isinstance(result, list | tuple)
-    tensors = [fetch(t) if is_ours(t) else t for t in tensors]
     results = [
-        t if like is None else translator.checked(node, fetch(t() if callable(t) else t), like)
-        for t, like in zip(result if is_several else [result], likes, strict=True)
+        t
+        if example is None
+        else translator.checked(node, translator.as_graph_tensor(t() if callable(t) else t), example)
+        for t, example in zip(result if is_several else [result], examples, strict=True)
     ]
-    at_hand = [*tensors, *(t for t in results if not _is_float(t))]
+    kept = [*tensors, *(t for t in results if not _needs_gradient(t))]
 
     def gradients(wanted: tuple[int, ...], g: Tensors, y: Tensors, saved: Tensors) -> list[Any]:
-        key, modules, inner = (signature.key, wanted), translator.shared.backwards, translator.inner()
-        known = replaced(at_hand, is_ours, saved)
-        made = replaced(replaced(results, _is_float, y), lambda t: not _is_float(t), known[len(tensors) :])
+        key, modules, nested = (signature.key, wanted), translator.shared.backwards, translator.nested()
+        known = replaced(kept, is_graph_tensor, saved)
+        made = replaced(
+            replaced(results, _needs_gradient, y), lambda t: not _needs_gradient(t), known[len(tensors) :]
+        )
         try:
             if key not in modules:
-                modules[key] = signature.backward(wanted, likes)
+                modules[key] = signature.backward(wanted, examples)
             forward = modules[key].graph.find_nodes(op="call_function", target=op)[:1]
             inputs = [*known[: len(tensors)], *g]
-            found = inner.run(modules[key], inputs, dict.fromkeys(forward, made if is_several else made[0]))
-        except Declined as declined:
+            found = nested.run(modules[key], inputs, dict.fromkeys(forward, made if is_several else made[0]))
+        except Unsupported as reason:
             if len(wanted) > 1:  # PyTorch may have a gradient for some of them
                 return [gradients((index,), g, y, saved)[0] for index in wanted]
-            return [GradientError(f"the gradient of {op} at {y[0].source} cannot be imported: {declined}")]
+            return [GradientError(f"the gradient of {op} at {y[0].source} cannot be imported: {reason}")]
         return [
-            ops.init(known[index].shape, known[index].dtype) if t is None else inner.placer.fetch(t)
+            ops.init(known[index].shape, known[index].dtype) if t is None else nested.as_graph_tensor(t)
             for index, t in zip(wanted, found, strict=True)
         ]
 
     backward = Backward(str(op), functools.partial(gradients, floats))
-    sources, saved = [tensors[index] for index in floats], list(filter(is_ours, at_hand))
-    values = with_backward(list(filter(_is_float, results)), sources, saved, backward)
-    results = translator.placed(replaced(results, _is_float, values))
+    sources, saved = [tensors[index] for index in floats], list(filter(is_graph_tensor, kept))
+    values = with_backward(list(filter(_needs_gradient, results)), sources, saved, backward)
+    results = replaced(results, _needs_gradient, values)
     return results if is_several else results[0]

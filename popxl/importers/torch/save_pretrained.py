@@ -47,19 +47,19 @@ class _Layout:
             if other not in self._renamed and _layer_of(other) == layer
         }
         probes[name] = torch.arange(1, shape.numel() + 1).reshape(shape)
-        places, values = [], []
+        positions, values = [], []
         for stored, probe in self._convert(probes).items():
             if (is_own := probe.numpy() > 0).any():
                 array = read(self._prefix + stored)
                 if array is None or array.shape != is_own.shape or probe.is_floating_point():
                     return None
-                places.append(probe.numpy()[is_own] - 1)
+                positions.append(probe.numpy()[is_own] - 1)
                 values.append(array[is_own])
-        if sum(map(len, places)) != shape.numel() or not values:
+        if sum(map(len, positions)) != shape.numel() or not values:
             return None
         whole = np.empty(shape.numel(), np.result_type(*values))
-        for place, value in zip(places, values, strict=True):
-            whole[place] = value
+        for position, value in zip(positions, values, strict=True):
+            whole[position] = value
         return whole.reshape(shape)
 
 

@@ -8,23 +8,24 @@ import copy
 import functools
 import math
 import random
-import sys
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
-from popxl.importers.torch.origins import is_torch_file
+from popxl.extending import is_user_module
 
-_DEPTH = 5  # of objects and containers below a submodule
-_LARGEST_ARRAY = 2**16  # a larger one is data, and too costly to copy
-_MOST_CALLS = 8
-_FAR = 720720 * 1000  # a count beyond any schedule, which the usual periods divide
-_LONG = 2**17  # the same for the length of a list
+_MAX_DEPTH = 5  # of objects and containers below a submodule
+_MAX_ARRAY_SIZE = 2**16  # a larger one is data, and too costly to copy
+_MAX_CALLS = 8
+_LARGE_COUNT = 720720 * 1000  # a count beyond any schedule, which the usual periods divide
+_LARGE_LENGTH = 2**17  # the same for the length of a list
 _ABSENT = object()
 _SCALARS = (type(None), bool, int, float, str, np.generic)
 _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
@@ -38,19 +39,25 @@ _UNIFORM_DRAWS = [
 ]
 
 
-class _Slot(NamedTuple):
-    """Something that can change, with what it held. `read` gives its entries by key."""
+@dataclass(eq=False)
+class _Slot:
+    """Something that can change. `read` gives its entries by key, and `held` is what they were at first."""
 
     name: Callable[[Any], str]
     read: Callable[[], dict[Any, Any]]
     write: Callable[[dict[Any, Any]], Any]
-    held: dict[Any, Any]
     is_generator: bool = False
     is_list: bool = False
 
+    def __post_init__(self) -> None:
+        self.held = self.read()
 
-def _slot(name: Callable[[Any], str], read: Callable[[], dict[Any, Any]], write: Any) -> _Slot:
-    return _Slot(name, read, write, read())
+
+def _opaque(
+    path: str, digest: Callable[[], Any], restore: Callable[[], Any], is_generator: bool = False
+) -> _Slot:
+    """The slot of an object that has no entries, and is compared by a string or bytes."""
+    return _Slot(lambda _: path, lambda: {0: digest()}, lambda _: restore(), is_generator)
 
 
 def _refill(container: Any, items: Any) -> None:
@@ -65,43 +72,48 @@ def _is_same(old: Any, new: Any) -> bool:
 def _own_slots(path: str, value: Any) -> Iterator[_Slot]:
     """The slots of one object, not counting those of the objects in it."""
     if isinstance(value, dict):
-        yield _slot(lambda key: f"{path}[{key!r}]", lambda: dict(value), lambda held: _refill(value, held))
+        yield _Slot(lambda key: f"{path}[{key!r}]", lambda: dict(value), lambda held: _refill(value, held))
     elif isinstance(value, list | set | collections.deque):
-        slot = _slot(
-            lambda _: path, lambda: dict(enumerate(value)), lambda held: _refill(value, held.values())
+        yield _Slot(
+            lambda _: path,
+            lambda: dict(enumerate(value)),
+            lambda held: _refill(value, held.values()),
+            is_list=isinstance(value, list),
         )
-        yield slot._replace(is_list=isinstance(value, list))
     elif isinstance(value, np.ndarray):
-        if value.size <= _LARGEST_ARRAY and value.flags.writeable and not value.dtype.hasobject:
-            before = value.copy()
-            yield _slot(lambda _: path, lambda: {0: value.tobytes()}, lambda _: np.copyto(value, before))
+        if value.size <= _MAX_ARRAY_SIZE and value.flags.writeable and not value.dtype.hasobject:
+            yield _opaque(path, value.tobytes, functools.partial(np.copyto, value, value.copy()))
     elif type(value) is torch.Tensor:  # tracing really writes to a tensor of one element
         with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
             is_number = value.numel() == 1 and value.is_cpu and value.layout is torch.strided
             data = value.detach().as_strided((1,), (1,)).view(torch.uint8).numpy() if is_number else None
         yield from _own_slots(path, data)
     elif isinstance(value, functools._lru_cache_wrapper):  # which would keep tensors that hold no data
-        yield _slot(
-            lambda _: path, lambda: {0: str(value.cache_info().misses)}, lambda _: value.cache_clear()
-        )
+        yield _opaque(path, lambda: str(value.cache_info().misses), value.cache_clear)
     elif type(value) in _GENERATORS:
         get, put = _GENERATORS[type(value)]
-        state = copy.deepcopy(get(value))
-        slot = _slot(lambda _: path, lambda: {0: repr(_plain(get(value)))}, lambda _: put(value, state))
-        yield slot._replace(is_generator=True)
+        restore = functools.partial(put, value, copy.deepcopy(get(value)))
+        yield _opaque(
+            path,
+            lambda: repr(pytree.tree_map_only(np.ndarray, np.ndarray.tobytes, get(value))),
+            restore,
+            is_generator=True,
+        )
     elif isinstance(value, types.FunctionType):
         yield from _variables(value)
     elif isinstance(value, type):
-        if not _is_foreign(value):
-            yield _set_by_name(value.__name__, value, lambda: [k for k in vars(value) if k[:2] != "__"])
+        if not _is_library_class(value):
+            yield _named_attributes(value.__name__, value, lambda: [k for k in vars(value) if k[:2] != "__"])
     elif isinstance(value, torch.nn.Module):
         tables = vars(value), value._parameters, value._buffers
         yield from (_attributes(path, table) for table in tables if isinstance(table, dict))
-    elif isinstance(value, types.SimpleNamespace) or not (_is_foreign(type(value)) or torch.is_tensor(value)):
+    elif isinstance(value, types.SimpleNamespace) or not (
+        _is_library_class(type(value)) or torch.is_tensor(value)
+    ):
         if hasattr(value, "__dict__"):
             yield _attributes(path, vars(value))
         elif names := getattr(value, "__slots__", ()):
-            yield _set_by_name(path, value, lambda: [name for name in names if hasattr(value, name)])
+            yield _named_attributes(path, value, lambda: [name for name in names if hasattr(value, name)])
 
 
 def _parts(value: Any) -> Sequence[Any]:
@@ -111,23 +123,17 @@ def _parts(value: Any) -> Sequence[Any]:
     if isinstance(value, staticmethod | classmethod | types.MethodType):
         return [value.__func__]
     return [
-        cls for cls in (value if isinstance(value, type) else type(value)).__mro__ if not _is_foreign(cls)
+        cls
+        for cls in (value if isinstance(value, type) else type(value)).__mro__
+        if not _is_library_class(cls)
     ]
 
 
-def _plain(state: Any) -> Any:
-    return (
-        [part.tobytes() if isinstance(part, np.ndarray) else part for part in state]
-        if type(state) is tuple
-        else state
-    )
-
-
 def _attributes(path: str, table: dict[str, Any]) -> _Slot:
-    return _slot(lambda key: f"{path}.{key}", lambda: dict(table), lambda held: _refill(table, held))
+    return _Slot(lambda key: f"{path}.{key}", lambda: dict(table), lambda held: _refill(table, held))
 
 
-def _set_by_name(path: str, owner: Any, names: Callable[[], list[str]]) -> _Slot:
+def _named_attributes(path: str, owner: Any, names: Callable[[], list[str]]) -> _Slot:
     """The attributes of a class, or of an object with `__slots__`."""
 
     def read() -> dict[str, Any]:
@@ -143,22 +149,21 @@ def _set_by_name(path: str, owner: Any, names: Callable[[], list[str]]) -> _Slot
             if now.get(name, _ABSENT) is not value:
                 setattr(owner, name, value)
 
-    return _slot(lambda key: f"{path}.{key}", read, write)
+    return _Slot(lambda key: f"{path}.{key}", read, write)
 
 
-def _is_foreign(cls: type) -> bool:
+def _is_library_class(cls: type) -> bool:
     """True for the classes of loggers, locks, tensors and the like."""
-    package = str(cls.__module__).partition(".")[0]
-    return package in sys.stdlib_module_names or package in ("torch", "numpy")
+    return not is_user_module(str(cls.__module__))
 
 
 def _variables(function: Any) -> Iterator[_Slot]:
     """The globals that a function of the model names, and the variables that it closes over."""
     code, scope = function.__code__, function.__globals__
-    if is_torch_file(code.co_filename) and not code.co_filename.startswith("<"):
+    if not is_user_module(scope.get("__name__") or ""):
         return
     names = [name for name in code.co_names if name in scope]
-    yield _slot(str, lambda: {name: scope.get(name) for name in names}, scope.update)
+    yield _Slot(str, lambda: {name: scope.get(name) for name in names}, scope.update)
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     cells = {name: cell for name, cell in cells.items() if cell != types.CellType()}  # which is an empty one
 
@@ -166,7 +171,7 @@ def _variables(function: Any) -> Iterator[_Slot]:
         for name, value in held.items():
             cells[name].cell_contents = value
 
-    yield _slot(str, lambda: {name: cell.cell_contents for name, cell in cells.items()}, refill)
+    yield _Slot(str, lambda: {name: cell.cell_contents for name, cell in cells.items()}, refill)
 
 
 class Snapshot:
@@ -178,7 +183,7 @@ class Snapshot:
         for path, submodule in module.named_modules(prefix="self"):
             roots += [(path, submodule), *((path, cls) for cls in _parts(submodule))]
         seen = {id(table): table for m in module.modules() for table in (m._parameters, m._buffers)}
-        for _ in range(_DEPTH):
+        for _ in range(_MAX_DEPTH):
             found = []
             for path, value in roots:
                 if isinstance(value, _SCALARS) or id(value) in seen:
@@ -200,7 +205,7 @@ class Snapshot:
 
     def restore(self) -> None:
         """Undo the changes since."""
-        for slot in {id(slot): slot for slot, *_ in self._changes()}.values():
+        for slot in dict.fromkeys(slot for slot, *_ in self._changes()):
             slot.write(slot.held)
 
     def changed(self) -> list[str]:
@@ -247,26 +252,26 @@ class _Counter(NamedTuple):
         self.slot.write(self.slot.read() | {self.key: value})
 
 
-def _watched(number: float, landmarks: set[float]) -> float:
-    """A number that notes what it is compared with or divided by, also once something has been added to it."""
+def _spy(number: float, thresholds: set[float]) -> float:
+    """A number that adds to `thresholds` what it, or a sum with it, is compared with or divided by."""
 
-    def noting(name: str) -> Callable[[Any, Any], Any]:
+    def recording(name: str) -> Callable[[Any, Any], Any]:
         def method(self: Any, other: Any) -> Any:
             result = getattr(type(number), name)(self, other)
             if name in ("__add__", "__sub__"):
-                return result if result is NotImplemented else _watched(result, landmarks)
-            if type(other) in (int, float) and abs(other) < _FAR:
-                landmarks.add(other)
+                return result if result is NotImplemented else _spy(result, thresholds)
+            if type(other) in (int, float) and abs(other) < _LARGE_COUNT:
+                thresholds.add(other)
             return result
 
         return method
 
     methods = {
-        f"__{name}__": noting(f"__{name}__")
+        f"__{name}__": recording(f"__{name}__")
         for name in ("add", "sub", "mod", "eq", "ne", "lt", "le", "gt", "ge")
     }
-    watched: float = type("Watched", (type(number),), methods | {"__hash__": type(number).__hash__})(number)
-    return watched
+    spy: float = type("Spy", (type(number),), methods | {"__hash__": type(number).__hash__})(number)
+    return spy
 
 
 def _with_uniform_draws(fraction: float, call: Callable[[], bool]) -> bool:
@@ -291,35 +296,34 @@ def _with_uniform_draws(fraction: float, call: Callable[[], bool]) -> bool:
 
 
 def _draws_matter(module: Any, differs: Callable[[], bool]) -> bool:
-    """False for the draw of a layer drop that is switched off. Calls alone could agree by chance."""
-    before, landmarks = Snapshot(module), set[float]()
-    if any(_with_uniform_draws(_watched(end, landmarks), differs) for end in (2**-53, 1 - 2**-53)):
+    """False for the draw of a LayerDrop that is switched off. Calls alone could agree by chance."""
+    before, thresholds = Snapshot(module), set[float]()
+    if any(_with_uniform_draws(_spy(end, thresholds), differs) for end in (2**-53, 1 - 2**-53)):
         return True
-    inner = [math.nextafter(landmark, 1) for landmark in landmarks if 0 < landmark < 1]
+    inner = [math.nextafter(threshold, 1) for threshold in thresholds if 0 < threshold < 1]
     return any(_with_uniform_draws(fraction, differs) for fraction in inner) or bool(before.drawn_from())
 
 
 def _counts_matter(counters: list[_Counter], differs: Callable[[], bool]) -> bool:
     """A count may matter only much later, as at the end of a warm-up."""
-    landmarks = set[float]()
+    thresholds = set[float]()
     for counter in counters:
-        counter.set(_watched(counter.value, landmarks))
+        counter.set(_spy(counter.value, thresholds))
     if differs():
         return True
-    for landmark in [*sorted(landmarks), _FAR]:
+    for threshold in [*sorted(thresholds), _LARGE_COUNT]:
         for offset in (-1, 0, 1):
             for counter in counters:
-                origin = landmark if landmark != _FAR or counter.step > 0 else -landmark
+                origin = threshold if threshold != _LARGE_COUNT or counter.step > 0 else -threshold
                 is_ahead = (origin + counter.step - counter.value) * counter.step >= 0
-                counter.set(
-                    type(counter.value)(origin + offset * counter.step) if is_ahead else counter.value
-                )
+                probe = type(counter.value)(origin + offset * counter.step)
+                counter.set(probe if is_ahead else counter.value)
             if differs():
                 return True
     return False
 
 
-def state_behind_result(
+def state_affecting_result(
     module: Any, start: Snapshot, first: Hashable, call: Callable[[], Hashable]
 ) -> list[str]:
     """The state that makes a later call compute something else than the first, which came after `start`.
@@ -336,7 +340,7 @@ def state_behind_result(
     drawn = start.drawn_from()
     if drawn and _draws_matter(module, differs):
         return drawn
-    for _ in range(_MOST_CALLS):
+    for _ in range(_MAX_CALLS):
         before = Snapshot(module)
         if differs():
             return start.changed() or ["state outside the module"]
@@ -348,5 +352,5 @@ def state_behind_result(
     if counters and _counts_matter(counters, differs):
         return [counter.slot.name(counter.key) for counter in counters]
     for slot in lists:
-        slot.write(dict(enumerate([0] * _LONG + list(slot.read().values()))))
+        slot.write(dict(enumerate([0] * _LARGE_LENGTH + list(slot.read().values()))))
     return [slot.name(0) for slot in lists] if lists and differs(if_it_fails=False) else []

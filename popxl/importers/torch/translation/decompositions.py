@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,13 +13,13 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
-from popxl.importers.torch.aliasing import is_aten
-from popxl.importers.torch.converters.table import Declined
-from popxl.importers.torch.nesting import replaced
+from popxl.importers.torch.aten_ops import aten, is_aten, is_float
+from popxl.importers.torch.converters.registry import Unsupported
+from popxl.importers.torch.pytrees import replaced
 
 # PyTorch has only kernels for their backward ops, so their decompositions are differentiated.
-_WITH_PLAIN_GRADIENTS = re.compile(
-    r"_?upsample_|grid_sampler_|replication_pad|_weight_norm_interface|(hard|soft)shrink|multilabel_margin_loss"
+_KERNEL_ONLY_BACKWARD = re.compile(
+    r"_?upsample_|grid_sampler_|replication_pad|_weight_norm_interface|(hard|soft)shrink|multi(label)?_margin_loss"
 )
 
 
@@ -35,7 +35,7 @@ def definition_of(op: Any) -> Callable[..., Any] | None:
 
 def has_own_derivative(op: Any) -> bool:
     """False if an op's gradient is to be that of its parts."""
-    return not (op.namespace == "prims" or op._can_decompose() or _WITH_PLAIN_GRADIENTS.match(op._opname))
+    return not (op.namespace == "prims" or op._can_decompose() or _KERNEL_ONLY_BACKWARD.match(op._opname))
 
 
 class Signature:
@@ -61,59 +61,58 @@ class Signature:
     def decomposition(self) -> Any:
         """A graph that takes the tensors among the arguments, and returns what the op does."""
         if (definition := definition_of(self.op)) is None:
-            raise Declined
+            raise Unsupported
         module = _traced(lambda *tensors: self._called(definition, tensors), self._tensors)
-        if _WITH_PLAIN_GRADIENTS.match(self.op._opname):
-            close_bounds(module.graph.nodes)
+        match_kernel_gradients(module.graph, self.op._opname)
         return module
 
     def backward(self, wanted: Sequence[int], results: Sequence[Any]) -> Any:
-        """A graph of autograd's work, which returns a gradient or None for each wanted tensor of the arguments.
+        """A graph of autograd's backward pass. It returns a gradient or None for each wanted tensor argument.
 
         It takes those tensors, and then a gradient for each float among the op's results.
         """
 
         def gradients(*given: Any) -> list[Any]:
-            tensors, seeds = given[: len(self._tensors)], given[len(self._tensors) :]
+            tensors, incoming = given[: len(self._tensors)], given[len(self._tensors) :]
             sources = [tensors[index].requires_grad_() for index in wanted]
             made = pytree.tree_leaves(self._called(self.op, tensors))
-            floats = [t for t in made if t is not None and t.is_floating_point()]
-            pairs = [pair for pair in zip(floats, seeds, strict=True) if pair[0].requires_grad]
+            floats = filter(is_float, made)
+            pairs = [pair for pair in zip(floats, incoming, strict=True) if pair[0].requires_grad]
             if not pairs:
                 return [None] * len(sources)
-            outputs, seeds = zip(*pairs, strict=True)
-            return list(torch.autograd.grad(outputs, sources, seeds, allow_unused=True))
+            outputs, incoming = zip(*pairs, strict=True)
+            return list(torch.autograd.grad(outputs, sources, incoming, allow_unused=True))
 
-        floats = [t for t in results if t is not None and t.is_floating_point()]
         try:
-            module = _traced(gradients, [*self._tensors, *floats])
-        except Declined as declined:
-            raise Declined(str(declined.__cause__).partition("\n")[0]) from declined
+            module = _traced(gradients, [*self._tensors, *filter(is_float, results)])
+        except Unsupported as reason:
+            raise Unsupported(str(reason.__cause__).partition("\n")[0]) from reason
         # Autograd detaches the results that it saves, which would hide them from a second derivative.
-        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+        for node in module.graph.find_nodes(op="call_function", target=aten.detach.default):
             node.replace_all_uses_with(node.args[0])
         return module
 
 
-def close_bounds(nodes: Iterable[Any]) -> None:
-    """The kernels pass no gradient at a margin or at an image's border, and neither does `hardtanh`."""
-    aten = torch.ops.aten
-    for node in nodes:
-        if (
-            node.target in (aten.clamp.default, aten.clamp_min.default)
-            and node.meta["val"].is_floating_point()
-        ):
-            t, low, high = [*node.args, None, None][:3]
-            node.target = aten.hardtanh.default
-            node.args = t, -math.inf if low is None else low, math.inf if high is None else high
+def match_kernel_gradients(graph: Any, op_name: str = "") -> None:
+    """The kernels pass no gradient at a margin or at an image's border, so their `clamp` becomes a `hardtanh`.
+
+    The graph is the decomposition of the named op, or else a model's, in which export has decomposed some ops.
+    """
+    for node in graph.nodes:
+        if node.target in (aten.clamp.default, aten.clamp_min.default) and is_float(node.meta["val"]):
+            called, _ = node.meta.get("torch_fn") or ("", "")
+            if _KERNEL_ONLY_BACKWARD.match(op_name or called):
+                t, low, high = [*node.args, None, None][:3]
+                node.target = aten.hardtanh.default
+                node.args = t, -math.inf if low is None else low, math.inf if high is None else high
 
 
-def _traced(function: Callable[..., Any], likes: Sequence[Any]) -> Any:
-    """A graph with no writes."""
+def _traced(function: Callable[..., Any], examples: Sequence[Any]) -> Any:
+    """A graph of what a function does to tensors of these types, with no writes."""
 
     def trace(traced: Callable[..., Any]) -> Any:
         with FakeTensorMode():
-            fakes = [torch.empty(t.shape, dtype=t.dtype) for t in likes]
+            fakes = [torch.empty(t.shape, dtype=t.dtype) for t in examples]
         return make_fx(traced, tracing_mode="fake")(*fakes)
 
     try:
@@ -122,5 +121,5 @@ def _traced(function: Callable[..., Any], likes: Sequence[Any]) -> Any:
             if any(is_aten(node.target) and node.target._schema.is_mutable for node in module.graph.nodes):
                 module = trace(torch.func.functionalize(module))
     except Exception as error:
-        raise Declined from error
+        raise Unsupported from error
     return module

@@ -1,0 +1,142 @@
+"""Builds an imported module's graph: its inputs and outputs, its pipeline stages and its copies between IPUs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from popxl import dtypes, editing, ops
+from popxl.context import ipu
+from popxl.errors import DTypeError
+from popxl.extending import as_ipu, open_blocks, plain_array
+from popxl.importers.model import target_ir
+from popxl.importers.torch.converters.registry import Unsupported, dtype_of
+from popxl.importers.torch.model import SEED, TorchModel
+from popxl.importers.torch.tracing.export import export
+from popxl.importers.torch.tracing.exported import Exported, weights_of
+from popxl.importers.torch.translation.model_translator import ModelTranslator
+from popxl.ir import Ir
+from popxl.random_seed import create_seeds
+from popxl.tensor import Tensor, graph_input
+from popxl.transforms import insert_ipu_copies
+
+
+def import_module(
+    module: Any, inputs: Any, kwargs: Mapping[str, Any] | None, ipus: Mapping[Any, int] | None, ir: Ir | None
+) -> TorchModel:
+    """`from_torch`, once PyTorch is known to be installed."""
+    _check_module(module)
+    ipu_by_path = _ipus_by_path(module, ipus)
+    with torch.inference_mode(False):
+        exported = export(module, inputs, kwargs)
+    first_ipu, ir = ipu_by_path.get("", open_blocks().ipu), target_ir(ir)
+    translator = ModelTranslator(exported, ipu_by_path, first_ipu)
+
+    def forward() -> list[Tensor]:
+        with editing.unchecked_placement():
+            return _build_graph(module, exported, translator)
+
+    forward.__qualname__ = type(module).__name__
+    graph = ir.create_graph(forward)
+    weights = {name: plain_array(t).copy() for name, t in weights_of(module).items()}
+    updated = list(exported.new_weights)
+    if translator.shared.seeds.input is not None:
+        # Two imports into one Ir differ even if torch.manual_seed comes before each.
+        weights[SEED] = create_seeds(int(torch.randint(2**62, ())), offset=len(ir.graphs))
+        updated.append(SEED)
+    model = TorchModel(graph, weights, module, exported, updated)
+
+    for stage, (_, run) in enumerate(itertools.groupby(graph.ops, lambda op: op.ipu)):
+        for op in run:
+            op.tags[editing.STAGE_TAG] = stage
+    insert_ipu_copies(graph, input_ipus=dict.fromkeys(model.inputs.values(), first_ipu))
+    return model
+
+
+def _check_module(module: Any) -> None:
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"from_torch needs a torch.nn.Module, not {type(module).__name__}")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise TypeError(
+            "torch.export cannot trace TorchScript. Pass the module that it was made from, or export it to ONNX "
+            "for from_onnx"
+        )
+    for name, t in weights_of(module).items():
+        if torch.nn.parameter.is_lazy(t) or t.is_meta:
+            raise ValueError(f"{name} has no data yet. Load the weights, or run a lazy module once, first")
+        _checked_dtype(name, t)
+
+
+def _checked_dtype(name: str, t: Any) -> dtypes.dtype:
+    try:
+        return dtype_of(t.dtype)
+    except Unsupported as reason:
+        raise DTypeError(f"{name} cannot be imported, as {reason}") from None
+
+
+def _ipus_by_path(module: Any, ipus: Mapping[Any, int] | None) -> dict[str, int]:
+    """The IPU of each assigned submodule. One that is given as itself may have several paths."""
+    if not isinstance(ipus, Mapping | None):
+        raise TypeError(f"ipus must map submodules or their paths to IPUs, but is a {type(ipus).__name__}")
+    submodules = dict(module.named_modules(remove_duplicate=False))
+    assigned = {}
+    for key, index in (ipus or {}).items():
+        paths = [path for path, submodule in submodules.items() if key is submodule or key == path]
+        if not paths:
+            wanted = repr(key) if isinstance(key, str | int) else f"this {type(key).__name__}"
+            parent = key.rpartition(".")[0] if isinstance(key, str) else ""
+            parent = parent if parent in submodules else ""
+            known = [path for path in submodules if path and path.rpartition(".")[0] == parent]
+            raise ValueError(f"{wanted} is not a submodule of {type(module).__name__}, which has {known}")
+        assigned.update(dict.fromkeys(paths, as_ipu(index)))
+    return assigned
+
+
+def _build_graph(module: Any, exported: Exported, translator: ModelTranslator) -> list[Tensor]:
+    """The graph takes the inputs, the weights and a seed. It returns the outputs and what it updates."""
+    inputs = _graph_inputs({path: node.meta["val"] for node, path in exported.input_nodes.items()})
+    weights = _graph_inputs(weights_of(module))
+    values = {node: inputs[path] for node, path in exported.input_nodes.items()}
+    values |= {node: weights[name] for node, name in exported.weight_nodes.items()} | exported.constants
+    input_ipus = dict.fromkeys(inputs.values(), translator.ipu)
+    wanted = [*exported.output_nodes, *exported.new_weights.values(), *exported.new_inputs.values()]
+    translator.evaluate(translator.shared.dependencies, wanted, values)
+    translator.raise_if_unsupported(type(module).__name__)
+
+    def result(node: Any) -> Tensor:
+        """A constant or an input has no IPU of its own, but a copy of it has."""
+        if isinstance(values[node], torch.Tensor):
+            _checked_dtype("a result", values[node])
+        t: Tensor = translator.as_graph_tensor(values[node])
+        return t if t.producer else _early_copy(t, input_ipus)
+
+    with ipu(translator.ipu):
+        outputs = [result(node) for node in exported.output_nodes]
+        updates = {weights[name]: result(node) for name, node in exported.new_weights.items()}
+        if (seeds := translator.shared.seeds).input is not None:
+            updates[seeds.input] = seeds.next
+        updates |= {inputs[path]: result(node) for path, node in exported.new_inputs.items()}
+    for target, value in updates.items():
+        if target.consumers:
+            old = _early_copy(target, input_ipus)  # a gradient graph may need it after the caller's update
+            editing.replace_uses(target, old)
+            if value.ipu != old.ipu:
+                with ipu(old.ipu):
+                    updates[target] = ops.identity(value)
+    return [*outputs, *updates.values()]
+
+
+def _early_copy(t: Tensor, input_ipus: Mapping[Tensor, int]) -> Tensor:
+    """A copy of an input ahead of all ops, or of another tensor beside its first reader. So it splits no stage."""
+    later = t.graph.ops if t in input_ipus else editing.in_order(t.consumers)
+    if not later:
+        return ops.identity(t)
+    with editing.inserting(before=later[0]), ipu(input_ipus.get(t, later[0].ipu)):
+        return ops.identity(t)
+
+
+def _graph_inputs(examples: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {name: graph_input(tuple(t.shape), _checked_dtype(name, t), name) for name, t in examples.items()}
