@@ -34,19 +34,7 @@ def _cache_folder() -> str:
 class SessionOptions:
     """Options under the names that existing programs use. Any other name is stored and ignored.
 
-    A name that is nearly an option's also gives a warning.
-
-    Attributes:
-        enableInplaceAmbiguityChecking: Refuse in-place writes that nothing orders against other uses.
-        throwIfLog2ScaleTensorNotInRange: Check at run time that float8 scales lie in [-32, 32).
-        groupNormStridedChannelGrouping: Put channel c of a group norm in group c mod G.
-        numIOTiles: The tiles per IPU that are set aside for transfers, in the IPU model.
-        partialsTypeMatMuls: `"half"` makes the IPU model assume float16 accumulation.
-        dotChecks: The checkpoints at which `Ir.dot_checkpoint` writes a file.
-        logDir: Where it writes them.
-        enableDistributedReplicatedGraphs: This process holds only some replicas. `Ir("popdist")` sets it.
-        globalReplicationFactor: Then, the replicas in all processes.
-        globalReplicaOffset: Then, the index of this process's first replica.
+    A name that is nearly an option's also gives a warning. The manual's page on options says what each one does.
     """
 
     enableInplaceAmbiguityChecking: bool = True

@@ -87,3 +87,8 @@ def test_the_paths_that_pages_quote_exist():
     }
     assert quoted
     assert [path for path in quoted if not (ROOT / path).exists()] == []
+
+
+def test_the_options_page_has_every_option():
+    page = (DOCS / "options.md").read_text()
+    assert [name for name in vars(popxl.Ir().options) if f"`{name}`" not in page] == []

@@ -122,8 +122,7 @@ class GradGraphInfo:
     def inputs_dict(self, fwd_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
         """The activations from a forward call, as the `inputs_dict` of a call of the gradient graph."""
         _check_site(fwd_call_info, self._forward_graph)
-        activations = self._activations()
-        return dict(zip(activations, fwd_call_info._to_parent(list(activations.values())), strict=True))
+        return {inner: fwd_call_info.graph_to_parent(t) for inner, t in self._activations().items()}
 
     def _activations(self) -> dict[Tensor, Tensor]:
         return {
