@@ -1,4 +1,4 @@
-"""What the back ends share about the instructions at which replicas meet."""
+"""What the back ends share about exchanges, the primitives that collectives expand to."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from popxl.compiler import Instruction, Program
 from popxl.errors import RunError
+from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows
 
-EXCHANGES = frozenset({"all_gather_rows", "all_to_all_rows"})
+EXCHANGES = frozenset({all_gather_rows.kind, all_to_all_rows.kind})
 ELSEWHERE = -1  # a member of a group that another process runs
 
 
-def meeting_of(exchange: Instruction) -> Hashable:
+def rendezvous_of(exchange: Instruction) -> Hashable:
     """Equal for exchanges that can complete each other: copies of one step of one collective, as inlining makes."""
     types = tuple((view.dtype, view.shape) for view in exchange.operands)
     return exchange.origin.op_id, exchange.kind, exchange.attributes["group"], types
@@ -30,12 +31,12 @@ def local_groups(exchange: Instruction, program: Program) -> list[list[int]]:
 
 def disagreement(waiting: Sequence[Instruction | None], first: int = 0) -> RunError:
     """The error for a run that is stuck. Each replica from `first` on waits at an exchange, or has finished."""
-    meetings: dict[Hashable, tuple[Instruction, set[int]]] = {}
+    arrivals: dict[Hashable, tuple[Instruction, set[int]]] = {}
     for replica, exchange in enumerate(waiting, first):
         if exchange is not None:
-            meetings.setdefault(meeting_of(exchange), (exchange, set()))[1].add(replica)
+            arrivals.setdefault(rendezvous_of(exchange), (exchange, set()))[1].add(replica)
     lines, awaited = [], set[int]()
-    for exchange, arrived in meetings.values():
+    for exchange, arrived in arrivals.values():
         groups = [group for group in exchange.attributes["group"].groups if not arrived.isdisjoint(group)]
         absent = {replica for group in groups for replica in group} - arrived
         lines.append(

@@ -6,11 +6,12 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from popxl.backends.collectives import EXCHANGES, disagreement, meeting_of, name_replicas
+from popxl.backends.collectives import EXCHANGES, disagreement, name_replicas, rendezvous_of
 from popxl.compiler import Instruction, Program
 from popxl.distributed.job import peers_holding
 from popxl.distributed.peers import Message, Peers
 from popxl.errors import UnsupportedOpError
+from popxl.ops.collectives.primitives import all_gather_rows
 from popxl.utils import Array
 
 Memory = Callable[[int], tuple[Array, Array]]  # a waiting local replica's source and target, as flat bytes
@@ -25,10 +26,10 @@ class CrossProcessCollectives:
 
     def __init__(self, program: Program, exchanges: Sequence[Instruction], peers: Peers) -> None:
         self._own, self._peers, self._exchanges = program.replica_indices, peers, exchanges
-        # Op ids depend on what else a process has built, so instances name an exchange by its place.
-        self._numbers = {meeting_of(exchange): number for number, exchange in enumerate(exchanges)}
+        # Op ids depend on what else a process has built, so instances name an exchange by its position.
+        self._numbers = {rendezvous_of(exchange): number for number, exchange in enumerate(exchanges)}
         self._descriptions = [_described(exchange) for exchange in exchanges]
-        self._task = hashlib.sha256(ascii(self._descriptions).encode()).digest()
+        self._fingerprint = hashlib.sha256(ascii(self._descriptions).encode()).digest()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -45,7 +46,7 @@ class CrossProcessCollectives:
         for exchange, group in self._arrived_groups(waiting):
             here = {rank: memory(replica - own.start) for rank, replica in enumerate(group) if replica in own}
             if here:
-                add = routes.add_gather if exchange.kind.name == "all_gather_rows" else routes.add_all_to_all
+                add = routes.add_gather if exchange.kind is all_gather_rows.kind else routes.add_all_to_all
                 add([replica // len(own) for replica in group], here)
                 served += [group[rank] - own.start for rank in here]
         self._peers.transfer(routes.sends, routes.receives)
@@ -57,11 +58,11 @@ class CrossProcessCollectives:
         self, waiting: Sequence[Instruction | None]
     ) -> list[tuple[Instruction, Sequence[int]]]:
         """The groups of the whole job that can go on. There are none only if all replicas have finished."""
-        own = [None if exchange is None else self._numbers[meeting_of(exchange)] for exchange in waiting]
+        own = [None if exchange is None else self._numbers[rendezvous_of(exchange)] for exchange in waiting]
         first = next((number for number in own if number is not None), None)
         doing = "has finished a run" if first is None else f"waits at {self._descriptions[first]}"
-        doing += f", in the program {self._task[:3].hex()}"
-        stops = [number for numbers in self._peers.meet(self._task, doing, own) for number in numbers]
+        doing += f", in the program {self._fingerprint[:3].hex()}"
+        stops = [number for numbers in self._peers.meet(self._fingerprint, doing, own) for number in numbers]
         numbers = sorted(set(stops) - {None})
         arrived = [
             (self._exchanges[number], group)
@@ -80,16 +81,13 @@ def cross_process_collectives(program: Program) -> CrossProcessCollectives | Non
     own = program.replica_indices
     if not program.options.enableDistributedReplicatedGraphs:
         return None
-    found = {
-        meeting_of(i): i for function in program.functions for i in function.body if i.kind.name in EXCHANGES
-    }
+    found = {rendezvous_of(i): i for f in program.functions for i in f.body if i.kind in EXCHANGES}
     peers = peers_holding(own, program.options)
     for grouping, exchange in {exchange.attributes["group"]: exchange for exchange in found.values()}.items():
         for group in grouping.groups:
             if peers is not None and group[0] // len(own) != group[-1] // len(own):
-                return CrossProcessCollectives(
-                    program, sorted(found.values(), key=lambda i: i.origin.op_id), peers
-                )
+                exchanges = sorted(found.values(), key=lambda i: i.origin.op_id)
+                return CrossProcessCollectives(program, exchanges, peers)
             if 0 < sum(replica in own for replica in group) < len(group):
                 raise UnsupportedOpError(
                     f"{exchange.origin} joins {name_replicas(group)}, but this process runs only "
@@ -100,7 +98,7 @@ def cross_process_collectives(program: Program) -> CrossProcessCollectives | Non
 
 
 def _described(exchange: Instruction) -> str:
-    """The same on every instance, wherever each machine keeps the script."""
+    """A description that is the same on every instance, wherever each machine keeps the script."""
     origin, source, group = exchange.origin, exchange.operands[0], exchange.attributes["group"]
     return (
         f"the {origin.kind} at {origin.source.short} "
@@ -111,7 +109,7 @@ def _described(exchange: Instruction) -> str:
 class _Routes:
     """The messages and local copies of one round.
 
-    Each method adds one group. `homes` has each member's instance, and `here` the local members' memory by rank.
+    Each method adds one group. `instances` has each member's instance, and `here` the local members' memory by rank.
     """
 
     def __init__(self) -> None:
@@ -119,28 +117,28 @@ class _Routes:
         self.receives: list[Message] = []
         self.copies: list[tuple[Array, Array]] = []  # (target, source), made once the messages have arrived
 
-    def add_gather(self, homes: list[int], here: dict[int, tuple[Array, Array]]) -> None:
+    def add_gather(self, instances: list[int], here: dict[int, tuple[Array, Array]]) -> None:
         """A source goes once to each instance, whose first member passes it on."""
         first, *rest = (target for _, target in here.values())
-        others = sorted({home for rank, home in enumerate(homes) if rank not in here})
-        for rank, row in enumerate(_rows(first, len(homes))):
+        others = sorted({instance for rank, instance in enumerate(instances) if rank not in here})
+        for rank, row in enumerate(_rows(first, len(instances))):
             if rank in here:
                 self.sends += [(other, here[rank][0]) for other in others]
                 self.copies.append((row, here[rank][0]))
             else:
-                self.receives.append((homes[rank], row))
+                self.receives.append((instances[rank], row))
         self.copies += [(target, first) for target in rest]
 
-    def add_all_to_all(self, homes: list[int], here: dict[int, tuple[Array, Array]]) -> None:
+    def add_all_to_all(self, instances: list[int], here: dict[int, tuple[Array, Array]]) -> None:
         """Messages are listed by sender, and then by receiver."""
-        targets = {rank: _rows(target, len(homes)) for rank, (_, target) in here.items()}
-        for sender, home in enumerate(homes):
+        targets = {rank: _rows(target, len(instances)) for rank, (_, target) in here.items()}
+        for sender, instance in enumerate(instances):
             if sender in here:
-                sent = _rows(here[sender][0], len(homes))
-                self.sends += [(homes[rank], row) for rank, row in enumerate(sent) if rank not in here]
+                sent = _rows(here[sender][0], len(instances))
+                self.sends += [(instances[rank], row) for rank, row in enumerate(sent) if rank not in here]
                 self.copies += [(rows[sender], sent[rank]) for rank, rows in targets.items()]
             else:
-                self.receives += [(home, rows[sender]) for rows in targets.values()]
+                self.receives += [(instance, rows[sender]) for rows in targets.values()]
 
 
 def _rows(flat: Array, count: int) -> Array:

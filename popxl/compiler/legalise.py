@@ -64,7 +64,8 @@ class Legaliser:
         for instruction in (
             body if self._index_checks is None else with_index_checks(body, self._index_checks)
         ):
-            kind, own = instruction.kind, instruction.kind.name in self._backend.expanded_kinds
+            kind = instruction.kind
+            own = not self._backend.expanded_kinds.isdisjoint((kind, kind.name))
             signature = signature_of(instruction) if kind.expansion or own else None
             if signature is None or self._refusal(instruction, signature) is None:
                 legal.append(instruction)

@@ -107,7 +107,7 @@ class Backend(ABC):
     """Turns Programs into something that runs."""
 
     name: str
-    expanded_kinds: frozenset[str] = frozenset()  # the kinds of op that `expansion` is asked about
+    expanded_kinds: frozenset[OpKind | str] = frozenset()  # the ops that `expansion` is asked about
 
     @abstractmethod
     def cost(self, query: OpQuery) -> float | Unsupported:

@@ -6,15 +6,16 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from popxl import ops
 from popxl.backends.cpu.environment import configure_engine
 from popxl.backends.cpu.epilogues import attach_epilogues
 from popxl.backends.cpu.executable import EngineExecutable
 from popxl.backends.cpu.fusion import fuse
-from popxl.backends.cpu.index_checks import settle_checks
+from popxl.backends.cpu.index_checks import hoist_index_checks
 from popxl.backends.cpu.inlining import inline_calls
 from popxl.backends.cpu.kernels import KERNELS, stage_contiguous
 from popxl.backends.cpu.layout import keep_channels_last, multiply_in_place, stage_channels_last
-from popxl.backends.cpu.map_steps import MAP_OPS
+from popxl.backends.cpu.map_steps import runs_in_map
 from popxl.backends.cpu.plan import TRANSFERS
 from popxl.compiler import CompilationOptions, Function, Instruction, Program
 from popxl.compiler.passes import run_passes
@@ -32,18 +33,18 @@ class CpuBackend(Backend):
 
     def cost(self, query: OpQuery) -> float | Unsupported:
         """The number of elements that the op touches, if the engine has a kernel for it."""
-        kernel = KERNELS.get(query.kind)
-        if query.kind in MAP_OPS or query.kind in TRANSFERS or (kernel is not None and kernel.accepts(query)):
+        kernel = KERNELS.get(query.definition)
+        if runs_in_map(query) or query.definition in TRANSFERS or (kernel and kernel.accepts(query)):
             return query.elements
         return Unsupported("the engine has no kernel for it")
 
     def group_cost(self, queries: Sequence[OpQuery]) -> float | Unsupported:
-        """What an elementwise op is handed by a product or another such op never reaches memory."""
+        """Fusion saves storing and loading what a matmul or an elementwise op passes to an elementwise op."""
         total = super().group_cost(queries)
         if isinstance(total, Unsupported):
             return total
         for first, second in itertools.pairwise(queries):
-            fuses = second.kind in MAP_OPS and (first.kind in MAP_OPS or first.kind == "matmul")
+            fuses = runs_in_map(second) and (runs_in_map(first) or first.definition is ops.matmul.kind)
             if fuses and first.results[0].shape == second.results[0].shape:
                 total -= 2 * math.prod(first.results[0].shape)
         return total
@@ -59,12 +60,12 @@ class CpuBackend(Backend):
 
 
 def _only_computes(instruction: Instruction) -> bool:
-    return not instruction.callees and instruction.kind.name not in TRANSFERS
+    return not instruction.callees and instruction.kind not in TRANSFERS
 
 
 def _optimise_body(body: list[Instruction], options: CompilationOptions) -> list[Instruction]:
     body = run_passes(
-        settle_checks(body), options, coalesce_copies=multiply_in_place, channels_last=keep_channels_last
+        hoist_index_checks(body), options, coalesce_copies=multiply_in_place, channels_last=keep_channels_last
     )
     return run_passes(
         stage_contiguous(stage_channels_last(body)),

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from popxl import dtypes
+from popxl import ops
 from popxl._ir import View
 from popxl._ir.storage.overlap import may_overlap
 from popxl.backends.cpu.fusion import reshaped
+from popxl.backends.cpu.kernel_call import VECTOR_FLOATS
 from popxl.backends.cpu.kernels import MATMUL_MAP, matrices
 from popxl.backends.cpu.map_steps import MAP, MapProgram
 from popxl.backends.cpu.sliding_windows import WINDOWS_WITH_MAP, channels_moved_last
@@ -14,24 +15,22 @@ from popxl.compiler.memory import lifetimes
 from popxl.compiler.program import READ, WRITE
 
 _LOOKAHEAD = 16  # instructions that a product may be delayed past, to meet its consumer
-_WITH_MAP = {"matmul": MATMUL_MAP, **WINDOWS_WITH_MAP}
+_WITH_MAP = {ops.matmul.kind: MATMUL_MAP, **WINDOWS_WITH_MAP}
 
 
 def attach_epilogues(body: list[Instruction]) -> list[Instruction]:
     """Merge each such kernel into its first consumer, if that is a map over the whole product."""
     lives, body, merged = lifetimes(body), list(body), set()
     for position, instruction in enumerate(body):
-        product = instruction.operands[-1] if instruction.kind.name in _WITH_MAP else None
-        if product is None or product.dtype not in (dtypes.float16, dtypes.float32):
+        product = instruction.operands[-1] if instruction.kind in _WITH_MAP else None
+        if product is None or product.dtype not in VECTOR_FLOATS:
             continue
         if not (product.size == product.buffer.size and product.buffer in lives and product.size):
             continue
         consumer = _reachable_consumer(body, position)
         if consumer is not None and body[consumer].kind is MAP:
-            fused = _with_epilogue(
-                instruction, body[consumer], used_later=lives[product.buffer][1] > consumer
-            )
-            if fused is not None:
+            used_later = lives[product.buffer][1] > consumer
+            if fused := _with_epilogue(instruction, body[consumer], used_later):
                 body[consumer] = fused
                 merged.add(position)
     return [instruction for position, instruction in enumerate(body) if position not in merged]
@@ -52,17 +51,17 @@ def _reachable_consumer(body: list[Instruction], position: int) -> int | None:
     return None
 
 
-def _turned(stack: View) -> View:
+def _transposed(stack: View) -> View:
     rank = len(stack.shape)
     return stack.transpose([*range(rank - 2), rank - 1, rank - 2])
 
 
 def _with_epilogue(kernel: Instruction, consumer: Instruction, used_later: bool) -> Instruction | None:
     program: MapProgram = consumer.attributes["program"]
-    if kernel.kind.name == "matmul":
+    if kernel.kind is ops.matmul.kind:
         *factors, product = matrices(kernel)
-        if not used_later and product not in consumer.operands and _turned(product) in consumer.operands:
-            factors, product = [_turned(factor) for factor in reversed(factors)], _turned(product)
+        if not used_later and product not in consumer.operands and _transposed(product) in consumer.operands:
+            factors, product = [_transposed(factor) for factor in reversed(factors)], _transposed(product)
         attributes = {}
     else:  # the map takes the engine's order of axes, which has the channels last
         *factors, product = kernel.operands
@@ -83,7 +82,7 @@ def _with_epilogue(kernel: Instruction, consumer: Instruction, used_later: bool)
         outputs.append(product)
         program = program._replace(results=(*program.results, 0))
     return kernel._replace(
-        kind=_WITH_MAP[kernel.kind.name],
+        kind=_WITH_MAP[kernel.kind],
         operands=(*factors, *inputs, *outputs),
         modes=READ * (len(factors) + len(inputs)) + WRITE * len(outputs),
         names=(),

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import _popxl_engine
 import numpy as np
 
+from popxl import ops
 from popxl._ir import Buffer
 from popxl.backends.collectives import EXCHANGES, disagreement
 from popxl.backends.cpu.addresses import aligned_zeros, could_provide, sparse_zeros
@@ -21,28 +22,28 @@ from popxl.dtype_sets import numeric_dtype
 from popxl.utils import Array
 
 
-def _meets_conditionally(program: Program) -> bool:
+def _communicates_conditionally(program: Program) -> bool:
     """Whether a branch holds a transfer or an exchange, so that a stream may run out or replicas may disagree."""
-    kinds, meeting = {"host_load", "host_store", *EXCHANGES}, set[Function]()
+    kinds, communicating = {ops.host_load.kind, ops.host_store.kind, *EXCHANGES}, set[Function]()
     for function in program.functions:
         for instruction in function.body:
-            if instruction.kind.name in kinds or not meeting.isdisjoint(instruction.callees):
+            if instruction.kind in kinds or not communicating.isdisjoint(instruction.callees):
                 if len(instruction.callees) > 1:
                     return True
-                meeting.add(function)
+                communicating.add(function)
     return False
 
 
 class EngineExecutable(Executable):
-    """Owns each replica's memory, and serves the engine when it hands control back."""
+    """Owns each replica's memory, and does the host's part when the engine suspends a run."""
 
     outlives_detach = True
 
     def __init__(self, program: Program, entry: Function, options: CompilationOptions) -> None:
-        self._crossings = cross_process_collectives(program)
+        self._cross_process = cross_process_collectives(program)
         writer = PlanWriter(program, entry, options)
         addresses, (arena_slot, arena_bytes) = writer.addresses, writer.arena
-        self._program, self._pauses = program, writer.pauses
+        self._program, self._suspensions = program, writer.suspensions
         persistent = (*program.variables.values(), *program.remote_buffers.values())
         self._places = {buffer: addresses.places[buffer] for buffer in persistent}
         self._state_bytes, self._arena_bytes = addresses.state_bytes, arena_bytes
@@ -50,7 +51,7 @@ class EngineExecutable(Executable):
             states = [aligned_zeros(addresses.state_bytes) for _ in range(program.replicas)]
             arenas = [aligned_zeros(arena_bytes) for _ in range(program.replicas)]
         except MemoryError:
-            raise self._shortage() from None
+            raise self._out_of_memory() from None
         self._persistent = [
             {addresses.state: state, addresses.remote: sparse_zeros(addresses.remote_bytes)}
             for state in states
@@ -61,8 +62,8 @@ class EngineExecutable(Executable):
         writer.plan.set_undo(
             [addresses.state, addresses.remote],
             capacity=min(spare, addresses.state_bytes + addresses.remote_bytes),
-            saves_all=self._crossings is not None or _meets_conditionally(program),
-            awaits_confirmation=self._crossings is not None,  # another instance may fail after this one's end
+            saves_all=self._cross_process is not None or _communicates_conditionally(program),
+            awaits_confirmation=self._cross_process is not None,  # another instance may still fail
         )
         self._executor = _popxl_engine.Executor(writer.plan)
         for replica, (own, arena) in enumerate(zip(self._persistent, arenas, strict=True)):
@@ -72,7 +73,7 @@ class EngineExecutable(Executable):
                 writer.replica_index, replica, np.array([program.replica_indices[replica]], np.int32)
             )
 
-    def _shortage(self) -> MemoryError:
+    def _out_of_memory(self) -> MemoryError:
         each = f" for each of {self._program.replicas} replicas" if self._program.replicas > 1 else ""
         return MemoryError(
             f"this machine cannot provide {self._state_bytes:,} bytes of variables and {self._arena_bytes:,} bytes "
@@ -80,9 +81,9 @@ class EngineExecutable(Executable):
         )
 
     def attach(self) -> None:
-        """Refuse replicas that fit only one at a time. Until now no page was touched, so any number can be profiled."""
+        """Raise MemoryError unless all replicas fit. Loading touches no page, so any number can be profiled."""
         if not could_provide((self._state_bytes + self._arena_bytes) * self._program.replicas):
-            raise self._shortage()
+            raise self._out_of_memory()
 
     def _memory(self, buffer: Buffer, replica: int, start: int, like: Array) -> Array:
         slot, offset = self._places[buffer]
@@ -101,11 +102,11 @@ class EngineExecutable(Executable):
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], transfers: int) -> Sequence[int]:
         """Run once, and count the transfers on each stream."""
-        if self._crossings is None:
-            self._run_here(inputs, outputs, transfers)
+        if self._cross_process is None:
+            self._run_locally(inputs, outputs, transfers)
         else:
-            with self._crossings.running():
-                self._run_here(inputs, outputs, transfers)
+            with self._cross_process.running():
+                self._run_locally(inputs, outputs, transfers)
             self._executor.confirm()
         return self._executor.transfer_counts()
 
@@ -113,27 +114,26 @@ class EngineExecutable(Executable):
         """Put back what the engine's undo log saved."""
         return self._executor.recover()
 
-    def _run_here(self, inputs: Sequence[Array], outputs: Sequence[Array], transfers: int) -> None:
+    def _run_locally(self, inputs: Sequence[Array], outputs: Sequence[Array], transfers: int) -> None:
         finished = self._executor.run(inputs, outputs, transfers, self.defers_interrupts)
         while not finished:
             counts = self._executor.transfer_counts()
             if counts and max(counts) > transfers:
                 check_transfers((*self._program.inputs, *self._program.outputs), counts, transfers)
-            self._serve()
+            self._serve_suspended()
             finished = self._executor.resume()
 
-    def _serve(self) -> None:
-        suspensions = self._executor.suspensions()
-        if not suspensions:
-            waiting = [
-                None if tag is None else self._pauses[tag] for tag in self._executor.pending_exchanges()
-            ]
-            if self._crossings is None:
+    def _serve_suspended(self) -> None:
+        suspended = self._executor.suspensions()
+        if not suspended:
+            tags = self._executor.pending_exchanges()
+            waiting = [None if tag is None else self._suspensions[tag] for tag in tags]
+            if self._cross_process is None:
                 raise disagreement(waiting, self._program.replica_indices.start)
-            for replica in self._crossings.complete(waiting, self._executor.exchange_memory):
+            for replica in self._cross_process.complete(waiting, self._executor.exchange_memory):
                 self._executor.pass_exchange(replica)
-        for replica, tag, contents in suspensions:
-            instruction = self._pauses[tag]
+        for replica, tag, contents in suspended:
+            instruction = self._suspensions[tag]
             views = zip(instruction.named["ts"], contents, strict=True)
             arrays = [
                 np.frombuffer(data, numeric_dtype(view.dtype)).reshape(view.shape) for view, data in views

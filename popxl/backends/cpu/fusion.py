@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from popxl._base.arguments import Shape
 from popxl._ir import Buffer, View
 from popxl._ir.storage.overlap import may_overlap
-from popxl.backends.cpu.map_steps import MAP_OPS, as_map
+from popxl.backends.cpu.map_steps import MAP_KINDS, as_map
 from popxl.compiler import Instruction
-from popxl.compiler.program import READ
+from popxl.compiler.program import COPY, READ
 
 _MAX_MEMBERS = 160  # instructions in a group
 _MAX_OPEN = 12  # groups held back at once, each of which keeps its inputs alive
@@ -74,7 +74,7 @@ class _Fuser:
         buffers = [view.buffer for view in instruction.operands]
         near = [group for group in self.open if not group.accesses.keys().isdisjoint(buffers)]
         needed = [group for group in near if next(group.conflicts(instruction), None) is not None]
-        if instruction.kind.name in MAP_OPS:
+        if instruction.kind in MAP_KINDS:
             self._join(instruction, needed)
         else:
             self.emit(needed)
@@ -85,7 +85,7 @@ class _Fuser:
         for group in needed:
             fit = None
             if math.prod(group.shape) == size and len(joined.members) + len(group.members) < _MAX_MEMBERS:
-                fit = _common_shape(group, instruction, settled=bool(joined.members))
+                fit = _common_shape(group, instruction, keeps_shape=bool(joined.members))
             if fit is None:
                 self.emit([group])
                 continue
@@ -107,7 +107,7 @@ class _Fuser:
 
     def _instruction(self, members: list[Instruction]) -> Instruction:
         if len(members) == 1:
-            return members[0] if members[0].kind.name == "copy" else as_map(members, lambda view: True)
+            return members[0] if members[0].kind is COPY else as_map(members, lambda view: True)
         inside = Counter([view.buffer for member in members for view in member.operands])
         return as_map(
             members, lambda v: v.buffer.role != "temporary" or self.uses[v.buffer] > inside[v.buffer]
@@ -115,11 +115,11 @@ class _Fuser:
 
 
 def _common_shape(
-    group: _Group, instruction: Instruction, settled: bool
+    group: _Group, instruction: Instruction, keeps_shape: bool
 ) -> tuple[_Group, Instruction] | None:
-    """Both in one shape, in which they depend on each other element by element, if there is one."""
+    """Both in a shape in which they depend on each other element by element, or None if there is none."""
     own = instruction.operands[-1].shape
-    for shape in (own,) if settled or own == group.shape else (group.shape, own):
+    for shape in (own,) if keeps_shape or own == group.shape else (group.shape, own):
         candidate = reshaped(instruction, shape)
         shaped = None if candidate is None else group.in_shape(shape)
         if candidate is not None and shaped is not None and all(shaped.conflicts(candidate)):

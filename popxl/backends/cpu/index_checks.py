@@ -1,4 +1,4 @@
-"""Drops the index checks that cannot fail, and brings the rest forward."""
+"""Drops the index checks that cannot fail, and moves the rest earlier."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _is_valid_constant(view: View, allowed: AllowedBits) -> bool:
     return not allowed.outside(as_strided(flat, view.shape, [s * flat.itemsize for s in view.strides])).any()
 
 
-def settle_checks(body: list[Instruction]) -> list[Instruction]:
+def hoist_index_checks(body: list[Instruction]) -> list[Instruction]:
     """Check each value once, as soon as it exists. The fewer variables a failed run wrote, the less it undoes.
 
     A check is an `any_outside` and the `call_host` after it. It passes no instruction that has an effect.
@@ -45,12 +45,12 @@ def settle_checks(body: list[Instruction]) -> list[Instruction]:
                 passed.pop(view.buffer, None)
             last_effect = position if instruction.has_effect else last_effect
             continue
-        _, alarm = next(instructions)
+        _, report = next(instructions)
         view, found = _without_repeats(instruction.operands[0]), instruction.operands[1]
         allowed = instruction.attributes["allowed"]
         key = (view.offset, view.size) if view.contiguous else view, allowed
         if key not in passed[view.buffer] and not _is_valid_constant(view, allowed):
             slot = max(last_effect, written_at.get(view.buffer, -1))
-            placed += [(slot, i.with_operands([view, found])) for i in (instruction, alarm)]
+            placed += [(slot, i.with_operands([view, found])) for i in (instruction, report)]
         passed[view.buffer].add(key)
     return [instruction for _, instruction in sorted(placed, key=lambda pair: pair[0])]

@@ -48,10 +48,10 @@ def inline_calls(entry: Function, options: CompilationOptions) -> Function:
 
 def _worth_inlining(functions: list[Function]) -> set[Function]:
     """Each function comes after its callees, and its size counts those of them that are inlined."""
-    sites = Counter([callee for f in functions for instruction in f.body for callee in instruction.callees])
+    calls = Counter([callee for f in functions for instruction in f.body for callee in instruction.callees])
     sizes: dict[Function, int] = {}
     for function in functions:
         size = len(function.body) + sum([sizes.get(i.callees[0], 0) for i in function.body if i.kind is CALL])
-        if size <= 1 or size * (sites[function] - 1) <= _GROWTH_LIMIT:
+        if size <= 1 or size * (calls[function] - 1) <= _GROWTH_LIMIT:
             sizes[function] = size
     return set(sizes)

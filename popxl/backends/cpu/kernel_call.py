@@ -10,6 +10,10 @@ from popxl._ir import View
 from popxl.backends.cpu.map_steps import MapProgram
 from popxl.compiler import Instruction
 from popxl.compiler.target import OpQuery
+from popxl.dtype_sets import FLOATS
+
+# The storage formats that the vector kernels read and write. They compute in float32.
+VECTOR_FLOATS = frozenset(dtype for dtype in FLOATS if dtype.compute_dtype is dtypes.float32)
 
 
 class MapCall(NamedTuple):
@@ -31,7 +35,7 @@ class KernelCall(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """Which ops of a kind the engine takes, and the call for one. `contiguous` is asked of every operand."""
+    """Which ops of a kind the engine takes, and the call for one. With `contiguous`, all operands must be."""
 
     call: Callable[[Instruction], KernelCall]
     accepts: Callable[[OpQuery], bool] = lambda query: True

@@ -1,21 +1,26 @@
-"""How each kind of instruction is put to the engine's kernels, which `docs/engine.md` describes."""
+"""The engine's kernel for each kind of instruction. `docs/engine.md` describes the kernels."""
 
 from __future__ import annotations
 
 import math
+from functools import partial
 
-from popxl import dtypes
+from popxl import ops
 from popxl._ir import OpKind, View
-from popxl.backends.cpu.kernel_call import Kernel, KernelCall, MapCall, epilogue_call
+from popxl.backends.cpu.kernel_call import VECTOR_FLOATS, Kernel, KernelCall, MapCall, epilogue_call
 from popxl.backends.cpu.map_steps import MAP, MapProgram
 from popxl.backends.cpu.sliding_windows import WINDOW_KERNELS
 from popxl.compiler import Instruction
 from popxl.compiler.emitter import temporary
-from popxl.compiler.program import READ, WRITE, copy_instruction
+from popxl.compiler.program import COPY, READ, WRITE, copy_instruction
 from popxl.compiler.target import OpQuery
-from popxl.ops.indexing import with_size
+from popxl.ops.activations import softmax_grad
+from popxl.ops.index_checks import any_outside
+from popxl.ops.indexing import put_along_axis_, take_or_zero, with_size
 from popxl.ops.linear_algebra import matrix_shapes
+from popxl.ops.norms import group_norm_grad, rms_norm_grad
 from popxl.ops.reductions import reduced_shape
+from popxl.ops.standardise import standardise, standardise_grad
 
 # One thread takes a whole row of a softmax or a norm, and cannot be interrupted. Longer ones are decomposed.
 _LONGEST_ROW = 2**24
@@ -24,7 +29,7 @@ _LONGEST_ROW = 2**24
 MATMUL_MAP = OpKind("matmul+map", elementwise=True)
 
 
-def _last(view: View, axis: int) -> View:
+def _axis_last(view: View, axis: int) -> View:
     return view.transpose([*range(axis), *range(axis + 1, len(view.shape)), axis])
 
 
@@ -34,25 +39,25 @@ def _map(instruction: Instruction) -> KernelCall:
     return KernelCall("map", map=MapCall(program, operands[: program.inputs], operands[program.inputs :]))
 
 
-def _reduce(instruction: Instruction) -> KernelCall:
+def _reduce(op: str, instruction: Instruction) -> KernelCall:
     x, y = instruction.operands
     kept = reduced_shape(x.shape, instruction.attributes["axis"], keepdims=True)
-    return KernelCall("reduce", [x], [y.reshape(kept)], {"op": instruction.kind.name})
+    return KernelCall("reduce", [x], [y.reshape(kept)], {"op": op})
 
 
-def _arg_reduce(instruction: Instruction) -> KernelCall:
+def _arg_reduce(op: str, instruction: Instruction) -> KernelCall:
     (x, y), axis = instruction.operands, instruction.attributes["dim"]
     y = y.reshape(with_size(x.shape, axis, 1))
-    return KernelCall("arg_reduce", [_last(x, axis)], [_last(y, axis)], {"op": instruction.kind.name[3:]})
+    return KernelCall("arg_reduce", [_axis_last(x, axis)], [_axis_last(y, axis)], {"op": op})
 
 
 def _scan(instruction: Instruction) -> KernelCall:
-    x, y = (_last(view, instruction.attributes["dim"]) for view in instruction.operands)
+    x, y = (_axis_last(view, instruction.attributes["dim"]) for view in instruction.operands)
     return KernelCall("scan", [x], [y])
 
 
 def _argsort(instruction: Instruction) -> KernelCall:
-    x, y = (_last(view, instruction.attributes["axis"]) for view in instruction.operands)
+    x, y = (_axis_last(view, instruction.attributes["axis"]) for view in instruction.operands)
     return KernelCall("argsort", [x], [y], {"descending": instruction.attributes["descending"]})
 
 
@@ -92,22 +97,22 @@ def _matmul_map(instruction: Instruction) -> KernelCall:
     return KernelCall("matmul", instruction.operands[:2], map=epilogue_call(instruction, 2))
 
 
-def _rows(instruction: Instruction) -> KernelCall:
+def _softmax(name: str, instruction: Instruction) -> KernelCall:
     shape, axis = instruction.operands[0].shape, instruction.attributes["axis"]
     *reads, y = (
         view.reshape((math.prod(shape[:axis]), math.prod(shape[axis:]))) for view in instruction.operands
     )
-    return KernelCall(instruction.kind.name, reads, [y])
+    return KernelCall(name, reads, [y])
 
 
 def _is_vectorised(query: OpQuery) -> bool:
     result = query.results[0]
     row = math.prod(result.shape[query.attributes.get("axis", -1) :])
-    return result.dtype in (dtypes.float16, dtypes.float32) and row <= _LONGEST_ROW
+    return result.dtype in VECTOR_FLOATS and row <= _LONGEST_ROW
 
 
 def _row_norm(instruction: Instruction) -> KernelCall:
-    kind, attributes = instruction.kind.name, instruction.attributes
+    attributes, is_rms = instruction.attributes, instruction.kind in (ops.rms_norm.kind, rms_norm_grad.kind)
     named = dict(zip(instruction.names, instruction.operands, strict=False))
     shape = named["t"].shape
     rows = (math.prod(shape[:-1]), shape[-1])
@@ -118,7 +123,7 @@ def _row_norm(instruction: Instruction) -> KernelCall:
         "row_norm_grad" if "dy" in named else "row_norm",
         reads,
         [first.reshape(rows), *parameter_gradients],
-        {"eps": attributes["eps"], "centred": attributes.get("centred", not kind.startswith("rms"))},
+        {"eps": attributes["eps"], "centred": attributes.get("centred", not is_rms)},
     )
 
 
@@ -126,29 +131,31 @@ def _groups_are_rows(query: OpQuery) -> bool:
     return _is_vectorised(query) and len(query.results[0].shape) == 2 and query.attributes["num_groups"] == 1
 
 
+_ROW_NORM = Kernel(_row_norm, _is_vectorised, contiguous=True)
+_GROUP_NORM = Kernel(_row_norm, _groups_are_rows, contiguous=True)
+
 KERNELS = {
-    "copy": Kernel(
-        lambda instruction: KernelCall("copy", instruction.operands[:1], instruction.operands[1:])
-    ),
-    MAP.name: Kernel(_map),
-    **dict.fromkeys(("sum", "prod", "max", "min"), Kernel(_reduce)),
-    **dict.fromkeys(("argmax", "argmin"), Kernel(_arg_reduce)),
-    "cumsum": Kernel(_scan),
-    "argsort": Kernel(_argsort),
-    "take_along_axis": Kernel(_gather),
-    "put_along_axis_": Kernel(_scatter),
-    "any_outside": Kernel(_any_outside, contiguous=True),
-    "matmul": Kernel(_matmul),
-    MATMUL_MAP.name: Kernel(_matmul_map),
+    COPY: Kernel(lambda instruction: KernelCall("copy", instruction.operands[:1], instruction.operands[1:])),
+    MAP: Kernel(_map),
+    ops.sum.kind: Kernel(partial(_reduce, "sum")),
+    ops.prod.kind: Kernel(partial(_reduce, "prod")),
+    ops.max.kind: Kernel(partial(_reduce, "max")),
+    ops.min.kind: Kernel(partial(_reduce, "min")),
+    ops.argmax.kind: Kernel(partial(_arg_reduce, "max")),
+    ops.argmin.kind: Kernel(partial(_arg_reduce, "min")),
+    ops.cumsum.kind: Kernel(_scan),
+    ops.argsort.kind: Kernel(_argsort),
+    ops.take_along_axis.kind: Kernel(_gather),
+    take_or_zero.kind: Kernel(_gather),
+    put_along_axis_.kind: Kernel(_scatter),
+    any_outside.kind: Kernel(_any_outside, contiguous=True),
+    ops.matmul.kind: Kernel(_matmul),
+    MATMUL_MAP: Kernel(_matmul_map),
+    ops.softmax.kind: Kernel(partial(_softmax, "softmax"), _is_vectorised, contiguous=True),
+    softmax_grad.kind: Kernel(partial(_softmax, "softmax_grad"), _is_vectorised, contiguous=True),
+    **{op.kind: _ROW_NORM for op in (standardise, standardise_grad, ops.rms_norm, rms_norm_grad)},
+    **{op.kind: _GROUP_NORM for op in (ops.layer_norm, ops.group_norm, group_norm_grad)},
     **WINDOW_KERNELS,
-    **dict.fromkeys(("softmax", "softmax_grad"), Kernel(_rows, _is_vectorised, contiguous=True)),
-    **dict.fromkeys(
-        ("standardise", "standardise_grad", "rms_norm", "rms_norm_grad"),
-        Kernel(_row_norm, _is_vectorised, contiguous=True),
-    ),
-    **dict.fromkeys(
-        ("layer_norm", "group_norm", "group_norm_grad"), Kernel(_row_norm, _groups_are_rows, contiguous=True)
-    ),
 }
 
 
@@ -156,21 +163,17 @@ def stage_contiguous(body: list[Instruction]) -> list[Instruction]:
     """Put strided operands through contiguous copies, for transfers and the kernels that need that."""
     staged = []
     for instruction in body:
-        kernel = KERNELS.get(instruction.kind.name)
+        kernel = KERNELS.get(instruction.kind)
         if not (kernel.contiguous if kernel else not instruction.kind.elementwise):
             staged.append(instruction)
             continue
-        operands, after = list(instruction.operands), []
+        operands, after, where = list(instruction.operands), [], (instruction.origin, instruction.placement)
         for index, (view, mode) in enumerate(zip(instruction.operands, instruction.modes, strict=True)):
             if not view.contiguous:
                 operands[index] = temporary(view.dtype, view.shape)
                 if mode != WRITE:
-                    staged.append(
-                        copy_instruction(operands[index], view, instruction.origin, instruction.placement)
-                    )
+                    staged.append(copy_instruction(operands[index], view, *where))
                 if mode != READ:
-                    after.append(
-                        copy_instruction(view, operands[index], instruction.origin, instruction.placement)
-                    )
+                    after.append(copy_instruction(view, operands[index], *where))
         staged += [instruction.with_operands(operands), *after]
     return staged

@@ -1,11 +1,12 @@
-"""Chooses the layouts of temporaries: adjacent channels for images, and for products the one that is wanted."""
+"""Chooses the layouts of temporaries: channels last for images, and for a matmul its consumer's layout."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 
+from popxl import ops
 from popxl._ir import Buffer, View
-from popxl.backends.cpu.sliding_windows import WINDOW_ROLES, channels_moved_last
+from popxl.backends.cpu.sliding_windows import WINDOWS, channels_moved_last
 from popxl.compiler import Instruction
 from popxl.compiler.emitter import temporary
 from popxl.compiler.passes.copies import coalesce_copies, rebased
@@ -22,7 +23,7 @@ def _channels_last(buffer: Buffer, shape: tuple[int, ...]) -> View:
     return buffer.whole().reshape(stored).transpose([0, len(shape) - 1, *range(1, len(shape) - 1)])
 
 
-def _relaid(image: View) -> View | None:
+def _channels_last_base(image: View) -> View | None:
     """Where its buffer's elements go if an image, which may be a slice, is to have adjacent channels."""
     if len(image.shape) < 3 or not image.size or image.strides[1] <= 1 or not any(image.strides[2:]):
         return None
@@ -34,10 +35,10 @@ def _relaid(image: View) -> View | None:
 
 
 def _images(instruction: Instruction) -> tuple[View, ...]:
-    roles = WINDOW_ROLES.get(instruction.kind.name)
-    if roles is None:
+    window = WINDOWS.get(instruction.kind)
+    if window is None:
         return ()
-    return instruction.operands[: roles.images] + (instruction.results if roles.writes_image else ())
+    return instruction.operands[: window.images] + (instruction.results if window.writes_image else ())
 
 
 def keep_channels_last(body: list[Instruction]) -> list[Instruction]:
@@ -55,27 +56,27 @@ def keep_channels_last(body: list[Instruction]) -> list[Instruction]:
     bases: dict[Buffer, View] = {}
     while pending:
         image = pending.pop()
-        base = _relaid(image) if image.buffer.role == "temporary" else None
+        base = _channels_last_base(image) if image.buffer.role == "temporary" else None
         if base is None or image.buffer not in uses:
             continue
         moved = [(user, user.retargeted(view, base)) for user, view in uses.pop(image.buffer)]
         if all(view is not None for _, view in moved):
             bases[image.buffer] = base
-            for user, relaid in moved:
-                if user.kind.elementwise and relaid is not None and _has_adjacent_channels(relaid):
+            for user, new in moved:
+                if user.kind.elementwise and new is not None and _has_adjacent_channels(new):
                     pending += user.operands
     return [rebased(instruction, bases) for instruction in body]
 
 
 def stage_channels_last(body: list[Instruction]) -> list[Instruction]:
     """Put each image that a window reads through a copy, unless its channels are adjacent already."""
-    if not any(instruction.kind.name in WINDOW_ROLES for instruction in body):
+    if not any(instruction.kind in WINDOWS for instruction in body):
         return body
     staged = []
-    copies: dict[Buffer, dict[View, View]] = defaultdict(dict)  # which hold until the original is written
+    copies: dict[Buffer, dict[View, View]] = defaultdict(dict)  # valid until the original is written
     for instruction in body:
-        roles, operands = WINDOW_ROLES.get(instruction.kind.name), list(instruction.operands)
-        for index, image in enumerate(operands[: roles.images] if roles else ()):
+        window, operands = WINDOWS.get(instruction.kind), list(instruction.operands)
+        for index, image in enumerate(operands[: window.images] if window else ()):
             if _has_adjacent_channels(image):
                 continue
             if image not in copies[image.buffer]:
@@ -91,7 +92,7 @@ def stage_channels_last(body: list[Instruction]) -> list[Instruction]:
 
 def multiply_in_place(body: list[Instruction]) -> list[Instruction]:
     """Compute a product straight into the place to which a transpose of it is copied, as with attention's heads."""
-    products = {instruction.operands[-1].buffer for instruction in body if instruction.kind.name == "matmul"}
+    products = {i.operands[-1].buffer for i in body if i.kind is ops.matmul.kind}
 
     def in_memory_order(instruction: Instruction) -> Instruction:
         if instruction.kind is not COPY or instruction.operands[0].buffer not in products:

@@ -5,31 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import _popxl_engine
+
 from popxl._ir import OpKind, View
 from popxl.compiler import Instruction
-from popxl.compiler.program import READ, WRITE
+from popxl.compiler.program import COPY, READ, WRITE
+from popxl.compiler.target import OpQuery
+from popxl.ops.arithmetic import greatest, least
+from popxl.ops.casts import round_to_float8
+from popxl.ops.indexing import iota
 
 MAP = OpKind("map", elementwise=True)
 
-_SAME_NAME = """
-    add sub mul div fmod pow negate abs sign floor ceil round sqrt exp log log2 sin cos tanh erf cast where
-    equal greater greater_equal isnan isinf isfinite sigmoid
-    bitwise_and bitwise_or bitwise_xor bitwise_not shift_left shift_right bitcast
-    relu relu_grad gelu gelu_grad geluerf geluerf_grad swish swish_grad
-"""
-
-# The engine's step for each kind of instruction. A copy needs none, and an iota becomes an index input.
-MAP_OPS = {
-    **{name: name for name in _SAME_NAME.split()},
-    "round_to_float8": "cast",
-    "greatest": "maximum",
-    "least": "minimum",
-    "logical_and": "bitwise_and",
-    "logical_or": "bitwise_or",
-    "logical_not": "bitwise_not",
-    "copy": "",
-    "iota": "",
-}
+_STEP_DTYPES = _popxl_engine.map_steps()
+_RENAMED = {greatest.kind: "maximum", least.kind: "minimum", round_to_float8.kind: "cast"}
+# Each of the engine's steps runs the built-in elementwise op of the same name.
+STEPS = {kind: step for step in _STEP_DTYPES if (kind := OpKind.named(step)).elementwise} | _RENAMED
+# A copy needs no step, and an iota becomes an index input.
+MAP_KINDS = frozenset({*STEPS, COPY, iota.kind})
 
 Step = tuple[str, str, tuple[int, ...]]
 
@@ -63,6 +56,13 @@ class MapProgram(NamedTuple):
         return f"{{{'; '.join(steps)} -> {', '.join(f'v{value}' for value in self.results)}}}"
 
 
+def runs_in_map(query: OpQuery) -> bool:
+    """Whether a map can hold the op. The last operand's dtype decides whether the engine has its step."""
+    if query.definition not in STEPS:
+        return query.definition in MAP_KINDS
+    return all(spec.dtype.name in _STEP_DTYPES[STEPS[query.definition]] for spec in query.specs[-2:-1])
+
+
 def as_map(members: Sequence[Instruction], is_kept: Callable[[View], bool]) -> Instruction:
     """One instruction for elementwise ones of one shape, storing only the results that are kept.
 
@@ -73,21 +73,17 @@ def as_map(members: Sequence[Instruction], is_kept: Callable[[View], bool]) -> I
     for member in members:
         inputs.update((view, None) for view in member.operands[:-1] if view not in written)
         written[member.operands[-1]] = None
-    counters = tuple(
-        {member.operands[0].dtype.name: None for member in members if member.kind.name == "iota"}
-    )
+    counters = tuple({member.operands[0].dtype.name: None for member in members if member.kind is iota.kind})
     values = {view: number for number, view in enumerate(inputs)}
     steps: list[Step] = []
     for member in members:
         *operands, result = member.operands
-        if member.kind.name == "iota":
+        if member.kind is iota.kind:
             values[result] = len(inputs) + counters.index(result.dtype.name)
-        elif member.kind.name == "copy":
+        elif member.kind is COPY:
             values[result] = values[operands[0]]
         else:
-            steps.append(
-                (MAP_OPS[member.kind.name], result.dtype.name, tuple([values[view] for view in operands]))
-            )
+            steps.append((STEPS[member.kind], result.dtype.name, tuple([values[view] for view in operands])))
             values[result] = len(inputs) + len(counters) + len(steps) - 1
     outputs = [view for view in written if is_kept(view)] or [members[-1].operands[-1]]
     program = MapProgram(len(inputs), counters, tuple(steps), tuple([values[view] for view in outputs]))

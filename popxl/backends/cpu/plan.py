@@ -8,20 +8,22 @@ from typing import Any, NamedTuple
 
 import _popxl_engine
 
-from popxl._ir import Buffer, ReplicaGrouping, View
+from popxl._ir import Buffer, OpKind, ReplicaGrouping, View
 from popxl._ir.storage.view import row_major
 from popxl._ir.tensor.spec import nbytes_of
-from popxl.backends.collectives import EXCHANGES, local_groups, meeting_of
+from popxl.backends.collectives import EXCHANGES, local_groups, rendezvous_of
 from popxl.backends.cpu.addresses import Addresses, element_alignment
 from popxl.backends.cpu.kernel_call import MapCall
 from popxl.backends.cpu.kernels import KERNELS
 from popxl.backends.cpu.map_steps import as_map
-from popxl.backends.cpu.read_only import steady_buffers
+from popxl.backends.cpu.read_only import read_only_buffers
 from popxl.compiler import CompilationOptions, Function, Instruction, Program
 from popxl.compiler.memory import ALIGNMENT, plan_arena
 from popxl.compiler.program import READ, WRITE, functions_under
 from popxl.compiler.transfer_hooks import REFILLED
 from popxl.dtypes import uint8
+from popxl.ops.collectives.primitives import replication_index
+from popxl.ops.transfers import call_host, host_load, host_store
 
 
 class _Written(NamedTuple):
@@ -34,7 +36,7 @@ class PlanWriter:
 
     Attributes:
         arena: The slot of the entry function's temporaries, and its size.
-        pauses: The instruction behind each tag with which the engine can hand control back.
+        suspensions: The instruction behind each tag with which the engine can suspend a run.
         replica_index: The slot of the int32 that holds each replica's global index.
     """
 
@@ -42,15 +44,15 @@ class PlanWriter:
         functions = functions_under(entry)
         self.plan = _popxl_engine.Plan(program.replicas)
         self.addresses = Addresses(self.plan, functions, program)
-        self.pauses: list[Instruction] = []
+        self.suspensions: list[Instruction] = []
         self.replica_index = self.plan.add_slot(4, 4, writable=False, external=True)
         self._program, self._options = program, options
         self._groupings: dict[ReplicaGrouping, int] = {}
-        self._meetings: dict[Hashable, int] = {}
+        self._rendezvous_tags: dict[Hashable, int] = {}
         self._streams: dict[Any, int] = {}
         self._written: dict[Function, _Written] = {}
         self._borrowed: set[Buffer] = set()
-        self._steady = steady_buffers(functions) if options.enables("keep_weights") else set()
+        self._read_only = read_only_buffers(functions) if options.enables("keep_weights") else set()
         for streams, add in ((program.inputs, self.plan.add_input), (program.outputs, self.plan.add_output)):
             self._streams.update((stream, add(nbytes_of(stream.spec))) for stream in streams)
         for function in functions:
@@ -73,7 +75,7 @@ class PlanWriter:
             if instruction.callees:
                 self._control_flow(instruction)
             else:
-                TRANSFERS.get(instruction.kind.name, PlanWriter._kernel)(self, instruction)
+                TRANSFERS.get(instruction.kind, PlanWriter._kernel)(self, instruction)
         return arena
 
     def _own_slot(self, buffer: Buffer, writable: bool) -> int:
@@ -93,11 +95,7 @@ class PlanWriter:
     def _control_flow(self, instruction: Instruction) -> None:
         arena, count = instruction.operands[0], instruction.attributes.get("count", 1)
         calls = [
-            (
-                self._written[callee].number,
-                [self.addresses.address(view) for view in (*arguments, arena)],
-                count,
-            )
+            (self._written[callee].number, list(map(self.addresses.address, (*arguments, arena))), count)
             for callee, arguments in instruction.calls()
         ]
         if len(calls) == 1:
@@ -106,11 +104,11 @@ class PlanWriter:
             self.plan.branch(self.addresses.operand(instruction.operands[1]), calls[0], calls[1])
 
     def _kernel(self, instruction: Instruction) -> None:
-        if instruction.kind.name not in KERNELS:  # an elementwise instruction that fusion did not see
+        if instruction.kind not in KERNELS:  # an elementwise instruction that fusion did not see
             instruction = as_map([instruction], lambda view: True)
-        name, reads, writes, attributes, map_call = KERNELS[instruction.kind.name].call(instruction)
-        if steady := [index for index, view in enumerate(reads) if view.buffer in self._steady]:
-            attributes = {**attributes, "steady": steady}
+        name, reads, writes, attributes, map_call = KERNELS[instruction.kind].call(instruction)
+        if read_only := [index for index, view in enumerate(reads) if view.buffer in self._read_only]:
+            attributes = {**attributes, "read_only": read_only}
         operand = self.addresses.operand
         fused = None if map_call is None else self._map(map_call)
         self.plan.kernel(name, list(map(operand, reads)), list(map(operand, writes)), attributes, fused)
@@ -136,16 +134,16 @@ class PlanWriter:
     def _call_host(self, instruction: Instruction) -> None:
         named, operand = instruction.named, self.addresses.operand
         when = operand(named["when"]) if "when" in named else None
-        self.plan.suspend(when, list(map(operand, named["ts"])), len(self.pauses))
-        self.pauses.append(instruction)
+        self.plan.suspend(when, list(map(operand, named["ts"])), len(self.suspensions))
+        self.suspensions.append(instruction)
 
     def _exchange(self, instruction: Instruction) -> None:
         group = instruction.attributes["group"]
         if group not in self._groupings:
             self._groupings[group] = self.plan.add_grouping(local_groups(instruction, self._program))
-        tag = self._meetings.setdefault(meeting_of(instruction), len(self.pauses))
-        if tag == len(self.pauses):
-            self.pauses.append(instruction)
+        tag = self._rendezvous_tags.setdefault(rendezvous_of(instruction), len(self.suspensions))
+        if tag == len(self.suspensions):
+            self.suspensions.append(instruction)
         source, target = map(self.addresses.operand, instruction.operands)
         self.plan.exchange(self._groupings[group], source, target, tag)
 
@@ -156,18 +154,18 @@ class PlanWriter:
 
 
 # The kinds that are instructions of the engine's runtime, not kernels.
-TRANSFERS: dict[str, Callable[[PlanWriter, Instruction], None]] = {
-    "host_load": PlanWriter._host_load,
-    "host_store": PlanWriter._host_store,
-    "call_host": PlanWriter._call_host,
-    "replication_index": PlanWriter._replication_index,
+TRANSFERS: dict[OpKind, Callable[[PlanWriter, Instruction], None]] = {
+    host_load.kind: PlanWriter._host_load,
+    host_store.kind: PlanWriter._host_store,
+    call_host.kind: PlanWriter._call_host,
+    replication_index.kind: PlanWriter._replication_index,
     **dict.fromkeys(EXCHANGES, PlanWriter._exchange),
 }
 
 
 def _unwritten_loads(body: list[Instruction]) -> list[Buffer]:
     """The temporaries that a load fills and nothing else writes, which can stay in the host's array."""
-    loaded = [i.operands[0] for i in body if i.kind.name == "host_load" and REFILLED not in i.attributes]
+    loaded = [i.operands[0] for i in body if i.kind is host_load.kind and REFILLED not in i.attributes]
     if not loaded:
         return []
     writes = Counter([view.buffer for instruction in body for view in instruction.written])

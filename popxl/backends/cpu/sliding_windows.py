@@ -1,4 +1,4 @@
-"""How convolutions and pools are put to the engine's kernels, whose operands have the channels last."""
+"""The engine's kernels for convolutions and pools, whose operands have the channels last."""
 
 from __future__ import annotations
 
@@ -6,39 +6,39 @@ import functools
 import math
 from typing import NamedTuple
 
-from popxl import dtypes
 from popxl._ir import OpKind, View
-from popxl.backends.cpu.kernel_call import Kernel, KernelCall, epilogue_call
+from popxl.backends.cpu.kernel_call import VECTOR_FLOATS, Kernel, KernelCall, epilogue_call
 from popxl.compiler import Instruction
 from popxl.compiler.target import OpQuery
+from popxl.ops.conv import conv, conv_input_grad, conv_weight_grad
+from popxl.ops.pooling import average_pool, average_pool_grad, max_pool, max_pool_grad
 
 _LARGEST_SERIAL_SUM = 2048  # the kernel would drift over a larger window, so that becomes a pairwise sum
 _LARGEST_ATTRIBUTE = 2**20
 
 
-class Roles(NamedTuple):
-    """A kind reads images and then weights, and writes one or the other."""
+class Window(NamedTuple):
+    """A sliding-window kernel. It reads so many images and then weights, and writes an image or weights."""
 
+    name: str
     images: int
     weights: int = 0
     writes_image: bool = True
 
 
-WINDOW_ROLES = {
-    "conv": Roles(1, 1),
-    "conv_input_grad": Roles(1, 1),
-    "conv_weight_grad": Roles(2, writes_image=False),
-    "max_pool": Roles(1),
-    "max_pool_grad": Roles(3),
-    "average_pool": Roles(1),
-    "average_pool_grad": Roles(1),
+WINDOWS = {
+    conv.kind: Window("conv", 1, 1),
+    conv_input_grad.kind: Window("conv_input_grad", 1, 1),
+    conv_weight_grad.kind: Window("conv_weight_grad", 2, writes_image=False),
+    max_pool.kind: Window("max_pool", 1),
+    max_pool_grad.kind: Window("max_pool_grad", 3),
+    average_pool.kind: Window("average_pool", 1),
+    average_pool_grad.kind: Window("average_pool_grad", 1),
 }
 
 # Their operands are what the kernel reads, then those of a map whose input 0, the result, is left out.
 WINDOWS_WITH_MAP = {
-    name: OpKind(f"{name}+map", elementwise=True)
-    for name, roles in WINDOW_ROLES.items()
-    if roles.writes_image
+    kind: OpKind(f"{kind.name}+map", elementwise=True) for kind in WINDOWS if WINDOWS[kind].writes_image
 }
 
 
@@ -47,8 +47,8 @@ def channels_moved_last(view: View) -> View:
     return view.transpose([0, *range(2, len(view.shape)), 1])
 
 
-def _call(name: str, instruction: Instruction) -> KernelCall:
-    given, count = instruction.attributes, WINDOW_ROLES[name].images + WINDOW_ROLES[name].weights
+def _call(window: Window, instruction: Instruction) -> KernelCall:
+    given, count = instruction.attributes, window.images + window.weights
     attributes = {
         "stride": given["stride"],
         "dilation": given["dilation"],
@@ -57,23 +57,26 @@ def _call(name: str, instruction: Instruction) -> KernelCall:
     }
     reads = [channels_moved_last(view) for view in instruction.operands[:count]]
     if "program" in given:
-        return KernelCall(name, reads, (), attributes, epilogue_call(instruction, count))
-    return KernelCall(name, reads, [channels_moved_last(instruction.operands[-1])], attributes)
+        return KernelCall(window.name, reads, (), attributes, epilogue_call(instruction, count))
+    return KernelCall(window.name, reads, [channels_moved_last(instruction.operands[-1])], attributes)
 
 
 def _accepts(query: OpQuery) -> bool:
     given = query.attributes
     numbers = (*given["stride"], *given["dilation"], *given["padding"], *given.get("kernel_size", ()))
     return (
-        all(spec.dtype in (dtypes.float16, dtypes.float32) and 0 not in spec.shape for spec in query.specs)
+        all(spec.dtype in VECTOR_FLOATS and 0 not in spec.shape for spec in query.specs)
         and max(map(abs, numbers)) <= _LARGEST_ATTRIBUTE
         and max(given.get("in_dilations", [1])) == 1
-        and (query.kind != "average_pool" or math.prod(given["kernel_size"]) <= _LARGEST_SERIAL_SUM)
+        and (
+            query.definition is not average_pool.kind
+            or math.prod(given["kernel_size"]) <= _LARGEST_SERIAL_SUM
+        )
         and not any(given.get("out_pads", ()))
     )
 
 
 WINDOW_KERNELS = {
-    **{name: Kernel(functools.partial(_call, name), _accepts) for name in WINDOW_ROLES},
-    **{kind.name: Kernel(functools.partial(_call, name)) for name, kind in WINDOWS_WITH_MAP.items()},
+    **{kind: Kernel(functools.partial(_call, window), _accepts) for kind, window in WINDOWS.items()},
+    **{fused: Kernel(functools.partial(_call, WINDOWS[kind])) for kind, fused in WINDOWS_WITH_MAP.items()},
 }

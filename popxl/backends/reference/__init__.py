@@ -15,7 +15,7 @@ class ReferenceBackend(Backend):
 
     def cost(self, query: OpQuery) -> float | Unsupported:
         """The number of elements that a primitive touches."""
-        if query.kind in PRIMITIVES or query.kind in Interpreter.TRANSFERS:
+        if query.definition in PRIMITIVES or query.definition in Interpreter.TRANSFERS:
             return query.elements
         return Unsupported("it is not a primitive")
 

@@ -9,8 +9,9 @@ from contextlib import nullcontext
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from popxl import ops
 from popxl._ir import Buffer, Constant, Stream, View
-from popxl.backends.collectives import EXCHANGES, disagreement, local_groups, meeting_of
+from popxl.backends.collectives import EXCHANGES, disagreement, local_groups, rendezvous_of
 from popxl.backends.cross_process import CrossProcessCollectives, cross_process_collectives
 from popxl.backends.host_calls import serve_host_call
 from popxl.backends.reference.primitives import PRIMITIVES
@@ -18,6 +19,8 @@ from popxl.compiler import Function, Instruction, Program
 from popxl.compiler.target import Executable
 from popxl.compiler.transfer_counts import check_transfers
 from popxl.dtype_sets import numeric_dtype
+from popxl.ops.collectives.primitives import all_gather_rows
+from popxl.ops.transfers import call_host
 from popxl.utils import Array
 
 Frame = dict[Buffer, Array]  # a flat array per parameter and temporary
@@ -35,17 +38,16 @@ class _Replica:
         dtype = numeric_dtype(buffer.dtype)
         if isinstance(buffer.tensor, Constant) and buffer.role == "constant":
             return buffer.tensor.data.reshape(-1).view(dtype)
-        home = frame if buffer.role in ("temporary", "parameter") else self.state
-        if buffer not in home:
-            home[buffer] = np.zeros(buffer.size, dtype)
-        return home[buffer]
+        storage = frame if buffer.role in ("temporary", "parameter") else self.state
+        if buffer not in storage:
+            storage[buffer] = np.zeros(buffer.size, dtype)
+        return storage[buffer]
 
     def array(self, view: View, frame: Frame) -> Array:
         memory = self.memory(view.buffer, frame)
-        raw = memory.view(f"V{memory.itemsize}")[view.offset :]  # as_strided cannot describe float8
-        return as_strided(raw, view.shape, [stride * memory.itemsize for stride in view.strides]).view(
-            memory.dtype
-        )
+        raw = memory.view(f"V{memory.itemsize}")[view.offset :]  # as_strided cannot describe ml_dtypes
+        byte_strides = [stride * memory.itemsize for stride in view.strides]
+        return as_strided(raw, view.shape, byte_strides).view(memory.dtype)
 
     def run(self, function: Function, frame: Frame) -> Iterator[Transfer]:
         """Compute, and yield each transfer with its operands for the interpreter to carry out."""
@@ -57,7 +59,7 @@ class _Replica:
                 flat = [self.array(view, frame).reshape(-1) for view in arguments]
                 for _ in range(instruction.attributes.get("count", 1)):
                     yield from self.run(callee, dict(zip(callee.parameters, flat, strict=True)))
-            elif instruction.kind.name in PRIMITIVES:
+            elif instruction.kind in PRIMITIVES:
                 _compute(instruction, arrays)
             else:
                 yield instruction, arrays
@@ -67,22 +69,22 @@ def _compute(instruction: Instruction, arrays: list[Array]) -> None:
     operands, results = arrays[: len(instruction.names)], arrays[len(instruction.names) :]
     named = instruction.kind.group(instruction.names, operands)
     with np.errstate(all="ignore"):
-        value = PRIMITIVES[instruction.kind.name](
+        value = PRIMITIVES[instruction.kind](
             {**instruction.attributes, **named, "operands": operands, "result": arrays[-1]}
         )
         if results:
             results[0][...] = value
 
 
-def _complete_crossings(
-    crossings: CrossProcessCollectives, stuck: list[Instruction | None], waiting: dict[int, Transfer]
+def _complete_across_processes(
+    collectives: CrossProcessCollectives, stuck: list[Instruction | None], waiting: dict[int, Transfer]
 ) -> None:
     """Serve and release the replicas whose groups reach into other processes, through contiguous copies."""
     memory = {
         index: (source.flatten().view(np.uint8), target.flatten().view(np.uint8))
         for index, (_, (source, target)) in waiting.items()
     }
-    for index in crossings.complete(stuck, memory.__getitem__):
+    for index in collectives.complete(stuck, memory.__getitem__):
         _, (_, target) = waiting.pop(index)
         target[...] = memory[index][1].view(target.dtype).reshape(target.shape)
 
@@ -90,11 +92,13 @@ def _complete_crossings(
 class Interpreter(Executable):
     """Advances the replicas in turn, each to its next transfer."""
 
-    TRANSFERS = frozenset({"host_load", "host_store", "call_host", "replication_index", *EXCHANGES})
+    TRANSFERS = EXCHANGES | {
+        op.kind for op in (ops.host_load, ops.host_store, call_host, ops.replication_index)
+    }
     outlives_detach = True
 
     def __init__(self, program: Program) -> None:
-        self._program, self._crossings = program, cross_process_collectives(program)
+        self._program, self._cross_process = program, cross_process_collectives(program)
         self._replicas = [_Replica() for _ in range(program.replicas)]
         self._finished_runs = 0
         self._before_run: list[Frame] = []  # while a run is open, each replica's state as the run found it
@@ -117,12 +121,9 @@ class Interpreter(Executable):
             for stream, array in zip(streams, (*inputs, *outputs), strict=True)
         }
         written = {view.buffer for instruction in self._program.main.body for view in instruction.written}
-        with self._crossings.running() if self._crossings else nullcontext():
+        with self._cross_process.running() if self._cross_process else nullcontext():
             self._before_run = [
-                {
-                    buffer: array.copy() if buffer in written else array
-                    for buffer, array in replica.state.items()
-                }
+                {buffer: data.copy() if buffer in written else data for buffer, data in replica.state.items()}
                 for replica in self._replicas
             ]
             self._run_replicas(slots)
@@ -149,45 +150,44 @@ class Interpreter(Executable):
                 transfer = next(running[index], None)
                 if transfer is None:
                     del running[index]
-                elif transfer[0].kind.name in EXCHANGES:
+                elif transfer[0].kind in EXCHANGES:
                     waiting[index] = transfer
                 else:
-                    self._carry_out(index, *transfer, slots)
+                    self._transfer(index, *transfer, slots)
 
     def _complete_exchanges(self, waiting: dict[int, Transfer]) -> None:
         """Serve and release each group whose members all wait at one exchange."""
-        meetings = {index: meeting_of(exchange) for index, (exchange, _) in waiting.items()}
-        for meeting, exchange in {meetings[index]: waiting[index][0] for index in meetings}.items():
+        waits_at = {index: rendezvous_of(exchange) for index, (exchange, _) in waiting.items()}
+        for rendezvous, exchange in {waits_at[index]: waiting[index][0] for index in waits_at}.items():
             for group in local_groups(exchange, self._program):
-                if all(meetings.get(member) == meeting for member in group):
+                if all(waits_at.get(member) == rendezvous for member in group):
                     sources, targets = zip(*(waiting.pop(member)[1] for member in group), strict=True)
-                    sent, gathers = np.stack(sources), exchange.kind.name == "all_gather_rows"
+                    sent, gathers = np.stack(sources), exchange.kind is all_gather_rows.kind
                     for rank, target in enumerate(targets):
                         target[...] = sent.reshape(target.shape) if gathers else sent[:, rank]
-        if len(waiting) == len(meetings):
+        if len(waiting) == len(waits_at):
             stuck = [waiting[index][0] if index in waiting else None for index in range(len(self._replicas))]
-            if self._crossings is None:
+            if self._cross_process is None:
                 raise disagreement(stuck, self._program.replica_indices.start)
-            _complete_crossings(self._crossings, stuck, waiting)
+            _complete_across_processes(self._cross_process, stuck, waiting)
 
-    def _carry_out(
+    def _transfer(
         self, index: int, instruction: Instruction, arrays: list[Array], slots: dict[Stream, Array]
     ) -> None:
-        if instruction.kind.name == "replication_index":
-            arrays[0][...] = self._program.replica_indices[index]
+        replica = self._program.replica_indices[index]
+        if instruction.kind is ops.replication_index.kind:
+            arrays[0][...] = replica
             return
-        if instruction.kind.name == "call_host":
+        if instruction.kind is call_host.kind:
             named = instruction.kind.group(instruction.names, arrays)
             if named.get("when", True):
-                serve_host_call(
-                    instruction, self._program.replica_indices[index], (array.copy() for array in named["ts"])
-                )
+                serve_host_call(instruction, replica, (array.copy() for array in named["ts"]))
             return
         stream, counts = instruction.attributes["stream"], self._replicas[index].transfers
         counts[stream] += 1
         check_transfers([stream], [counts[stream]], len(slots[stream]))
         slot = slots[stream][counts[stream] - 1, index, ...]
-        if instruction.kind.name == "host_load":
+        if instruction.kind is ops.host_load.kind:
             arrays[0][...] = slot
         else:
             slot[...] = arrays[0]

@@ -12,15 +12,21 @@ from typing import Any
 
 import numpy as np
 
-from popxl import dtypes
-from popxl._ir import Rule
+from popxl import dtypes, ops
+from popxl._base.host_data import cast_array
+from popxl._ir import OpKind, Rule
+from popxl.compiler.program import COPY
+from popxl.ops.arithmetic import greatest, least
+from popxl.ops.casts import round_to_float8
+from popxl.ops.index_checks import any_outside
+from popxl.ops.indexing import iota, put_along_axis_, take_or_zero
 from popxl.utils import Array
 
 _COMBINERS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
 def _wide(x: Array) -> Array:
-    """float16 and float8 compute in float32."""
+    """Floats narrower than float32 compute in float32."""
     return x if x.dtype.kind in "biuc" or x.dtype in (np.float32, np.float64) else x.astype(np.float32)
 
 
@@ -57,7 +63,7 @@ def _cast(t: Array, data_type: dtypes.dtype) -> Array:
     if t.dtype.kind == "c" and not data_type.is_complex and data_type is not dtypes.bool:
         t = t.real
     if t.dtype.kind != "f" or not data_type.is_int:
-        return t
+        return cast_array(t, data_type.as_numpy())
     limits, t = np.iinfo(data_type.as_numpy()), np.nan_to_num(t.astype(np.float64))
     inside = np.where((t > limits.min) & (t < limits.max), t, 0).astype(limits.dtype)
     return np.where(t >= limits.max, limits.max, np.where(t <= limits.min, limits.min, inside))
@@ -81,12 +87,13 @@ def _extremum(function: Callable[..., Any], largest: bool) -> Callable[..., Any]
         limits: tuple[Any, Any] = (False, True) if t.dtype.kind == "b" else (-np.inf, np.inf)
         if t.dtype.kind in "iu":
             limits = np.iinfo(t.dtype).min, np.iinfo(t.dtype).max
-        return function(t, axis, keepdims=keepdims, initial=limits[0] if largest else limits[1])
+        return function(_wide(t), axis, keepdims=keepdims, initial=limits[0] if largest else limits[1])
 
     return reduce
 
 
 def _argsort(t: Array, axis: int, descending: bool, k: int) -> Array:
+    t = _wide(t)
     if descending:  # reversing twice keeps ties in their order
         order = t.shape[axis] - 1 - np.flip(np.argsort(np.flip(t, axis), axis, kind="stable"), axis)
     else:
@@ -119,69 +126,70 @@ def _put_along_axis(t: Array, indices: Array, values: Array, axis: int, combine:
         t[coordinates] = values[valid]
     else:
         totals = _summed(t, values.shape[axis])
-        _COMBINERS[combine].at(totals, coordinates, values[valid])
+        _COMBINERS[combine].at(totals, coordinates, _wide(values[valid]))
         t[coordinates] = totals[coordinates]
 
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": _divide,
-    "fmod": np.fmod,
-    "pow": _power,
-    "greatest": np.maximum,
-    "least": np.minimum,
-    "negate": np.negative,
-    "abs": np.abs,
-    "sign": lambda x: np.where(x != x, 0, np.sign(x)),
-    "floor": _rounding(np.floor),
-    "ceil": _rounding(np.ceil),
-    "round": _rounding(np.rint),
-    "sqrt": _square_root,
-    "exp": np.exp,
-    "log": np.log,
-    "log2": np.log2,
-    "sin": np.sin,
-    "cos": np.cos,
-    "tanh": np.tanh,
-    "erf": np.vectorize(math.erf, [np.float64]),
-    "equal": np.equal,
-    "greater": np.greater,
-    "greater_equal": np.greater_equal,
-    "logical_and": np.logical_and,
-    "logical_or": np.logical_or,
-    "logical_not": np.logical_not,
-    "bitwise_and": np.bitwise_and,
-    "bitwise_or": np.bitwise_or,
-    "bitwise_xor": np.bitwise_xor,
-    "bitwise_not": np.invert,
-    "shift_left": np.left_shift,
-    "shift_right": np.right_shift,
-    "round_to_float8": lambda x: x,
-    "isnan": np.isnan,
-    "isinf": np.isinf,
-    "isfinite": np.isfinite,
-    "where": np.where,
+_ELEMENTWISE: dict[OpKind, Callable[..., Any]] = {
+    ops.add.kind: np.add,
+    ops.sub.kind: np.subtract,
+    ops.mul.kind: np.multiply,
+    ops.div.kind: _divide,
+    ops.fmod.kind: np.fmod,
+    ops.pow.kind: _power,
+    greatest.kind: np.maximum,
+    least.kind: np.minimum,
+    ops.negate.kind: np.negative,
+    ops.abs.kind: np.abs,
+    ops.sign.kind: lambda x: np.where(x != x, 0, np.sign(x)),
+    ops.floor.kind: _rounding(np.floor),
+    ops.ceil.kind: _rounding(np.ceil),
+    ops.round.kind: _rounding(np.rint),
+    ops.sqrt.kind: _square_root,
+    ops.exp.kind: np.exp,
+    ops.log.kind: np.log,
+    ops.log2.kind: np.log2,
+    ops.sin.kind: np.sin,
+    ops.cos.kind: np.cos,
+    ops.tanh.kind: np.tanh,
+    ops.erf.kind: np.vectorize(math.erf, [np.float64]),
+    ops.equal.kind: np.equal,
+    ops.greater.kind: np.greater,
+    ops.greater_equal.kind: np.greater_equal,
+    ops.logical_and.kind: np.logical_and,
+    ops.logical_or.kind: np.logical_or,
+    ops.logical_not.kind: np.logical_not,
+    ops.bitwise_and.kind: np.bitwise_and,
+    ops.bitwise_or.kind: np.bitwise_or,
+    ops.bitwise_xor.kind: np.bitwise_xor,
+    ops.bitwise_not.kind: np.invert,
+    ops.shift_left.kind: np.left_shift,
+    ops.shift_right.kind: np.right_shift,
+    round_to_float8.kind: lambda x: x,
+    ops.isnan.kind: np.isnan,
+    ops.isinf.kind: np.isinf,
+    ops.isfinite.kind: np.isfinite,
+    ops.where.kind: np.where,
 }
 
-_OTHERS: dict[str, Callable[..., Any]] = {
-    "copy": lambda t: t,
-    "cast": _cast,
-    "bitcast": lambda t, result: t.view(result.dtype),
-    "argsort": _argsort,
-    "iota": lambda result: np.arange(result.size).reshape(result.shape),
-    "sum": _accumulation(np.sum),
-    "prod": _accumulation(np.prod),
-    "max": _extremum(np.max, largest=True),
-    "min": _extremum(np.min, largest=False),
-    "argmax": lambda t, dim, keepdim: np.argmax(t, dim, keepdims=keepdim),
-    "argmin": lambda t, dim, keepdim: np.argmin(t, dim, keepdims=keepdim),
-    "cumsum": _cumsum,
-    "take_along_axis": _take_along_axis,
-    "any_outside": lambda t, allowed: allowed.outside(t).any(),
-    "put_along_axis_": _put_along_axis,
-    "matmul": lambda lhs, rhs: np.matmul(*(_summed(t, lhs.shape[-1]) for t in (lhs, rhs))),
+_OTHERS: dict[OpKind, Callable[..., Any]] = {
+    COPY: lambda t: t,
+    ops.cast.kind: _cast,
+    ops.bitcast.kind: lambda t, result: t.view(result.dtype),
+    ops.argsort.kind: _argsort,
+    iota.kind: lambda result: np.arange(result.size).reshape(result.shape),
+    ops.sum.kind: _accumulation(np.sum),
+    ops.prod.kind: _accumulation(np.prod),
+    ops.max.kind: _extremum(np.max, largest=True),
+    ops.min.kind: _extremum(np.min, largest=False),
+    ops.argmax.kind: lambda t, dim, keepdim: np.argmax(_wide(t), dim, keepdims=keepdim),
+    ops.argmin.kind: lambda t, dim, keepdim: np.argmin(_wide(t), dim, keepdims=keepdim),
+    ops.cumsum.kind: _cumsum,
+    ops.take_along_axis.kind: _take_along_axis,
+    take_or_zero.kind: _take_along_axis,
+    any_outside.kind: lambda t, allowed: allowed.outside(t).any(),
+    put_along_axis_.kind: _put_along_axis,
+    ops.matmul.kind: lambda lhs, rhs: np.matmul(*(_summed(t, lhs.shape[-1]) for t in (lhs, rhs))),
 }
 
 PRIMITIVES = {

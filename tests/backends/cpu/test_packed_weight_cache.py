@@ -1,4 +1,4 @@
-"""The engine keeps rearranged copies of weights from their second use on. Every write must reach them."""
+"""The engine keeps packed copies of weights from their second use on. Every write must reach them."""
 
 import numpy as np
 import pytest
@@ -38,7 +38,7 @@ def integers(shape, seed):
     return np.random.default_rng(seed).integers(-2, 3, shape).astype(np.float32)
 
 
-@pytest.mark.parametrize("dtype", [popxl.float32, popxl.float16], ids=lambda dtype: dtype.name)
+@pytest.mark.parametrize("dtype", [popxl.float32, popxl.float16, popxl.bfloat16], ids=lambda dtype: dtype.name)
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_a_write_from_the_host_reaches_each_replica(isa, name, dtype):  # noqa: F811
     x_shape, w_shape, product, oracle = PRODUCTS[name]
@@ -50,8 +50,9 @@ def test_a_write_from_the_host_reaches_each_replica(isa, name, dtype):  # noqa: 
         for seed in (1, 2):
             weights = integers(w.shape_on_host, seed)
             session.write_variable_data(w, weights.astype(dtype.as_numpy()))
+            expected = np.array([oracle(x, each) for each in weights]).astype(dtype.as_numpy())
             for _ in range(RUNS):
-                np.testing.assert_array_equal(session.run()[sink], [oracle(x, each) for each in weights])
+                np.testing.assert_array_equal(session.run()[sink], expected)
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
@@ -79,14 +80,14 @@ WRITES = {
 
 @pytest.mark.parametrize("disabled", [(), "inline"])
 @pytest.mark.parametrize("write", WRITES)
-def test_a_graph_shared_by_steady_and_changing_weights(write, disabled):
+def test_a_graph_shared_by_read_only_and_changing_weights(write, disabled):
     x, weights, ir = integers((40, 300), 0), integers((300, 200), 1), popxl.Ir()
     with ir.main_graph, popxl.in_sequence():
-        steady, changing = popxl.variable(weights), popxl.variable(weights)
-        inner = ir.create_graph(lambda w: popxl.constant(x) @ w, steady)
-        outer = ir.create_graph(lambda w: ops.call(inner, w), steady)
+        read_only, changing = popxl.variable(weights), popxl.variable(weights)
+        inner = ir.create_graph(lambda w: popxl.constant(x) @ w, read_only)
+        outer = ir.create_graph(lambda w: ops.call(inner, w), read_only)
         WRITES[write](changing)
-        sinks = [store(*ops.call(outer, t)) for t in (steady, changing, changing * 2)]
+        sinks = [store(*ops.call(outer, t)) for t in (read_only, changing, changing * 2)]
     with popxl.Session(ir, options=popxl.CompilationOptions(disabled=disabled)) as session:
         for run in range(1, RUNS + 1):
             results, now = session.run(), weights + 2 * run
