@@ -116,7 +116,7 @@ class Graph(Handle):
 
     @property
     def by_ref_inputs(self) -> tuple[Tensor, ...]:
-        """The inputs that every site copies back."""
+        """The inputs that every call site copies back."""
         return tuple(t for t, by_ref in self._inputs.items() if by_ref)
 
     def has_input(self, t: object) -> bool:

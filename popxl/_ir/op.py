@@ -29,7 +29,7 @@ NO_BACKPROP_TAG = "no_backprop"
 # The tag that holds, on the ops that were made under `editing.lasting_writes`, what they do.
 LASTING_TAG = "lasting"
 
-# The tag of the sites that were made under `editing.scratch_arguments`.
+# The tag of the call sites that were made under `editing.scratch_arguments`.
 SCRATCH_TAG = "scratch"
 
 # The tag of an op that `-=` or the like made: the operator, and the position of the operand on its left.
@@ -46,14 +46,14 @@ class Callee(NamedTuple):
     """How one call, repeat or branch uses a graph."""
 
     graph: Graph
-    inputs: tuple[Tensor, ...]  # the graph's input for each argument of the site
-    outputs: tuple[int, ...]  # the graph's output for each result of the site
-    modified: frozenset[Tensor] = frozenset()  # inputs that this site alone takes by reference
+    inputs: tuple[Tensor, ...]  # the graph's input for each argument of the call site
+    outputs: tuple[int, ...]  # the graph's output for each result of the call site
+    modified: frozenset[Tensor] = frozenset()  # inputs that this call site alone takes by reference
     carried: tuple[Tensor, ...] = ()  # for a repeat, the input that each result feeds
 
     @property
     def returned(self) -> tuple[Tensor, ...]:
-        """The graph's tensor for each result of the site."""
+        """The graph's tensor for each result of the call site."""
         return tuple(self.graph._outputs[index] for index in self.outputs)
 
     def with_graph(self, graph: Graph) -> Callee:
@@ -67,7 +67,7 @@ class Callee(NamedTuple):
         )
 
     def by_ref(self, graph_input: Tensor) -> bool:
-        """Whether the site copies this input back."""
+        """Whether the call site copies this input back."""
         return graph_input in self.modified or self.graph._inputs[graph_input]
 
 
@@ -94,7 +94,7 @@ class Bindings:
         return [op.inputs, op.outputs, *(callee.inputs for callee in op._callees())]
 
     def describes(self, op: Op) -> bool:
-        """Whether the site is still as it was."""
+        """Whether the call site is still as it was."""
         return all(map(operator.is_, self._made_from, self._state(op)))
 
 

@@ -3,6 +3,7 @@
 from popxl._ir.graph import callees_first, storage_of, tagging
 from popxl._ir.op import STAGE_TAG
 from popxl._ir.op_kind import Family
+from popxl.editing.call_sites import inline_call, site_info
 from popxl.editing.cloning import beside, clone_ops, move_ops
 from popxl.editing.custom import CustomOp, custom_op
 from popxl.editing.expanding import expansion_of
@@ -19,7 +20,6 @@ from popxl.editing.ordering import (
 )
 from popxl.editing.placing import set_ipu
 from popxl.editing.rewiring import erase_graph, erase_ops, remove_output, rename, replace_op, replace_uses
-from popxl.editing.sites import inline_call, site_info
 
 __all__ = [
     "STAGE_TAG",

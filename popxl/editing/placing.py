@@ -21,7 +21,7 @@ def copy_of(graph: Graph) -> Graph:
 
 
 class Mover:
-    """Moves ops between IPUs. A graph that they run is copied, once per IPU, so that its other sites stay put."""
+    """Moves ops between IPUs. A graph that they run is copied, once per IPU, so that its other call sites stay put."""
 
     def __init__(self) -> None:
         self._copies: dict[tuple[Graph, int], Graph] = {}
@@ -54,7 +54,7 @@ class Mover:
 def set_ipu(ops: Op | list[Op] | tuple[Op, ...], ipu: int) -> None:
     """Run ops on another IPU, on the same tile set. It inserts no `ipu_copy`.
 
-    A call, repeat or conditional then runs a copy of its graph, so other sites are not affected.
+    A call, repeat or conditional then runs a copy of its graph, so other call sites are not affected.
     """
     mover, ipu = Mover(), as_ipu(ipu)
     for op in in_order(ops):

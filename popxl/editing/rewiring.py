@@ -135,7 +135,7 @@ def _ancestors(op: Op, candidates: list[Op]) -> set[Op]:
 
 
 def remove_output(graph: Graph, index: int) -> None:
-    """Drop an output, and the matching result of every site. Those results must be unused.
+    """Drop an output, and the matching result of every call site. Those results must be unused.
 
     A loop stops carrying the value. Later outputs move up one place.
     """

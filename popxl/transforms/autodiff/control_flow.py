@@ -38,7 +38,7 @@ def _sum(parts: list[Tensor], like: Tensor) -> Tensor:
 def _gradient_graph_for(
     op: Op, site: CallSite, state: AutodiffState, incoming: Gradients, varying: Container[Tensor]
 ) -> tuple[GradGraphInfo, Errors]:
-    """The gradient graph for one site, and the inputs that it would give a wrong gradient there."""
+    """The gradient graph for one call site, and the inputs that it would give a wrong gradient there."""
     callee, arguments = site
     check_complete(callee.graph, callee.inputs)
     info = state.info_for(callee.graph)
@@ -78,7 +78,7 @@ def _uncovered_inputs(op: Op, info: GradGraphInfo, seeded: list[Tensor], wanted:
 def _activations(
     op: Op, site: CallSite, info: GradGraphInfo, state: AutodiffState, value_of: ValueOf
 ) -> dict[Tensor, Tensor]:
-    """The callee's values that its gradient graph takes. Those that the site does not return are recomputed."""
+    """The callee's values that its gradient graph takes. Those that the call site does not return are recomputed."""
     callee, arguments = site
     needed = [c.fwd_tensor for c in info.expected_inputs if c.connection_type is ExpectedConnectionType.Fwd]
     outer = dict(zip(callee.returned + callee.inputs, op.outputs + arguments, strict=True))
@@ -97,7 +97,7 @@ def _activations(
 def _call_gradient_graph(
     op: Op, site: CallSite, info: GradGraphInfo, state: AutodiffState, value_of: ValueOf, incoming: Gradients
 ) -> Gradients:
-    """Call a callee's gradient graph, and return a gradient or None for each argument of the site."""
+    """Call a callee's gradient graph, and return a gradient or None for each argument of the call site."""
     callee = site[0]
     if extra := info.graph.inputs[len(info.expected_inputs) :]:
         raise GradientError(

@@ -142,7 +142,7 @@ class GradGraphInfo:
         """The results of a gradient call, keyed by the forward call's arguments. Nothing is summed."""
         _check_site(fwd_call_info, self._forward_graph)
         gradients = self.fwd_graph_ins_to_grad_parent_outs(grad_call_info)
-        parents = fwd_call_info._parents()  # an intermediate has none
+        parents = fwd_call_info.parents  # an intermediate has none
         return {parents[inner]: gradient for inner, gradient in gradients.items() if inner in parents}
 
     def __repr__(self) -> str:
@@ -160,7 +160,7 @@ def _check_site(site: CallSiteInfo, graph: Graph) -> None:
         raise TypeError(f"expected the CallSiteInfo from ops.call_with_info, not {type(site).__name__}")
     if graph not in site.op.called_graphs:
         raise TypeError(
-            f"the site at {site.op.source} calls {site.op.called_graphs[0].name}, not {graph.name}"
+            f"the call site at {site.op.source} calls {site.op.called_graphs[0].name}, not {graph.name}"
         )
 
 
