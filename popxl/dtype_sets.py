@@ -15,10 +15,19 @@ SIGNED = frozenset({dtypes.int8, dtypes.int16, dtypes.int32, dtypes.int64})
 INTEGERS = SIGNED | {dtypes.uint8, dtypes.uint16, dtypes.uint32, dtypes.uint64}
 FLOAT8 = frozenset({dtypes.float8_143, dtypes.float8_152})
 FLOATS = frozenset({dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64})
+NARROW_FLOATS = frozenset(dtype for dtype in FLOATS if dtype.compute_dtype is not dtype)
+COMPUTED_IN_FLOAT32 = NARROW_FLOATS | {dtypes.float32}
 COMPLEX = frozenset({dtypes.complex64, dtypes.complex128})
 REALS = INTEGERS | FLOATS
 NUMBERS = REALS | COMPLEX
 EVERY = NUMBERS | BOOL | FLOAT8
+
+
+def largest_finite(dtype: dtypes.dtype) -> float:
+    """The largest finite value of a floating-point dtype."""
+    import ml_dtypes  # NumPy's own finfo does not know bfloat16 or float8
+
+    return float(ml_dtypes.finfo(numeric_dtype(dtype)).max)
 
 
 def numeric_dtype(dtype: dtypes.dtype) -> np.dtype[Any]:

@@ -42,7 +42,7 @@ def _forward_call(saved: Mapping[Tensor, Tensor], latest: Mapping[tuple[Tensor, 
         if t.producer and outer.producer and t.graph in outer.producer.called_graphs:
             return outer.producer
     return min(
-        (latest[pair] for pair in saved.items() if pair in latest), key=lambda op: op._position, default=None
+        (latest[pair] for pair in saved.items() if pair in latest), key=lambda op: op.position, default=None
     )
 
 

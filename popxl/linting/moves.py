@@ -18,7 +18,7 @@ def _expected_ipus(op: Op) -> Iterator[tuple[Tensor, int]]:
     elif not op.definition.sites:
         yield from ((t, op.ipu) for t in op.inputs)
     for callee, arguments in op.sites:
-        # An input takes its place from the first site, so the callee's own findings cover that one.
+        # An input takes its IPU from the first call site, so the callee's own findings cover that call.
         for inner, outer in zip(callee.inputs, arguments, strict=True):
             place = placement_of(inner)
             if place is not None and inner.consumers:

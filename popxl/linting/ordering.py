@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from popxl._ir import Graph, Op, Stream, Tensor
 from popxl.compiler.hazards import find_hazards
-from popxl.compiler.reachability import unchained
+from popxl.compiler.reachability import unordered_pairs
 from popxl.linting.finding import Finding
 from popxl.ops.remote import constant_entry
 
@@ -20,7 +20,7 @@ _FIX = "Put both inside one `with popxl.in_sequence():`"
 Channels = dict[Any, bool]
 
 
-# Gives the operands that an op really overwrites: a site may pass by reference what its callee only reads.
+# Gives the operands that an op really overwrites: a call may pass by reference what its callee only reads.
 Writes = Callable[[Op], Iterable[Tensor]]
 
 
@@ -64,7 +64,7 @@ def _merged(parts: Iterable[Channels]) -> Channels:
 def _channels_of(op: Op, of_graphs: dict[Graph, Channels]) -> Channels:
     if op.channel is None or isinstance(op.channel, Graph):
         return _merged(of_graphs[callee] for callee in op.called_graphs)
-    return {op.channel: op.definition.effect}
+    return {op.channel: op.has_effect}
 
 
 class _History:
@@ -77,16 +77,16 @@ class _History:
     def add(self, op: Op, changes: bool) -> list[Op]:
         """Take in the next use, and return those that it must follow."""
         entry = constant_entry(op)
-        rivals = _touching(self._last_change, entry)
+        earlier = _touching(self._last_change, entry)
         if not changes:
             self._reads_since.setdefault(entry, []).append(op)
-            return rivals
-        rivals += (read for reads in _touching(self._reads_since, entry) for read in reads)
+            return earlier
+        earlier += (read for reads in _touching(self._reads_since, entry) for read in reads)
         if entry is None:
             self._last_change, self._reads_since = {}, {}
         self._last_change[entry] = op
         self._reads_since.pop(entry, None)
-        return rivals
+        return earlier
 
 
 def _touching(by_entry: dict[int | None, T], entry: int | None) -> list[T]:
@@ -96,12 +96,12 @@ def _touching(by_entry: dict[int | None, T], entry: int | None) -> list[T]:
 def _unordered_transfers(graph: Graph, used: dict[Op, Channels]) -> Iterator[Finding]:
     histories: dict[Any, _History] = defaultdict(_History)
     conflicts = {
-        (rival, op): channel
+        (earlier, op): channel
         for op, channels in used.items()
         for channel, changes in channels.items()
-        for rival in histories[channel].add(op, changes)
+        for earlier in histories[channel].add(op, changes)
     }
-    for earlier, later in unchained(graph.ops, list(conflicts)):
+    for earlier, later in unordered_pairs(graph.ops, list(conflicts)):
         channel = conflicts[earlier, later]
         name = f"the stream {channel.tensor_id}" if isinstance(channel, Stream) else repr(channel)
         message = f"this {later.kind} uses {name}, unordered against the {earlier.kind} at {earlier.source}"

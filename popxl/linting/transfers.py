@@ -21,4 +21,4 @@ def mismatched_transfers(graphs: Sequence[Graph]) -> Iterator[Finding]:
         message = (
             f"the stream {stream.tensor_id} makes {made} transfers in a run, but num_host_transfers is {room}"
         )
-        yield Finding("transfers", f"{message}, so {outcome}", stream._source)
+        yield Finding("transfers", f"{message}, so {outcome}", stream.source)

@@ -11,7 +11,7 @@ import numpy as np
 from popxl import dtypes, ops
 from popxl._ir import Tensor
 from popxl._ir.tensor.base import as_constant
-from popxl.dtype_sets import NUMBERS, REALS, SIGNED
+from popxl.dtype_sets import NARROW_FLOATS, NUMBERS, REALS, SIGNED, largest_finite
 from popxl.errors import DTypeError, ShapeError
 from popxl.ops.assign import copy_var_update_
 from popxl.ops.checks import (
@@ -100,9 +100,9 @@ sub.gradient(lambda g: {"lhs": g, "rhs": -g})
 
 @op(elementwise=True)
 def mul(lhs: Tensor, rhs: Tensor) -> Result | Tensor:
-    """`lhs * rhs`. A float16 tensor may also be multiplied by a one-element float32 one, giving float16."""
+    """`lhs * rhs`. A 16-bit float tensor may also be multiplied by a one-element float32 one, and keeps its dtype."""
     for narrow, factor in ((lhs, rhs), (rhs, lhs)):
-        if narrow.dtype is dtypes.float16 and factor.dtype is dtypes.float32 and factor.nelms == 1:
+        if narrow.dtype in NARROW_FLOATS and factor.dtype is dtypes.float32 and factor.nelms == 1:
             return mul_mixed(narrow, factor)
     return Result(elementwise_spec(NUMBERS, lhs, rhs))
 
@@ -308,10 +308,10 @@ def _representable(bound: float, dtype: dtypes.dtype) -> float:
             raise ValueError("a bound of an integer tensor cannot be NaN")
         limits = np.iinfo(dtype.as_numpy())
         return check_fill(min(max(bound, limits.min), limits.max), dtype, "a bound")
-    if dtype is dtypes.float16:
-        return check_fill(min(max(bound, -65504.0), 65504.0), dtype, "a bound")
-    too_large = math.fabs(bound) > float(np.finfo(dtype.as_numpy()).max)
-    return math.copysign(math.inf, bound) if too_large else bound
+    largest = largest_finite(dtype)
+    if dtype is dtypes.float16:  # in this dtype alone, PopXL's clip turns infinities into finite numbers
+        return check_fill(min(max(bound, -largest), largest), dtype, "a bound")
+    return math.copysign(math.inf, bound) if math.fabs(bound) > largest else bound
 
 
 @op(elementwise=True)

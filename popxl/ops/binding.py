@@ -1,4 +1,4 @@
-"""Binds a site's arguments to the inputs of the graph that it runs."""
+"""Binds a call site's arguments to the inputs of the graph that it runs."""
 
 from __future__ import annotations
 
@@ -39,13 +39,13 @@ def bind(
     if complete:
         check_complete(graph, given)
     bound = tuple(inner for inner in inputs if inner in given)
-    arguments = tuple(as_argument(parent, inner, _lengthened(given[inner], inner)) for inner in bound)
+    arguments = tuple(as_argument(parent, inner, _as_64_bit(given[inner], inner)) for inner in bound)
     return Callee(graph, bound, tuple(range(len(graph.outputs)))), arguments
 
 
 def check_unbound_input(graph: Graph, inner: Any, bound: Iterable[Tensor]) -> None:
     """Raise ValueError unless `inner` is an input of the graph that has no argument yet."""
-    if not isinstance(inner, Tensor) or inner not in graph._inputs:
+    if not graph.has_input(inner):
         raise ValueError(f"{inner!r} is not an input of {graph.title}")
     if inner in bound:
         raise ValueError(f"the input {inner.name} of {graph.title} is given twice")
@@ -73,15 +73,15 @@ def as_argument(parent: Graph, inner: Tensor, value: Any) -> Tensor:
     return value
 
 
-def _lengthened(value: Any, inner: Tensor) -> Any:
+def _as_64_bit(value: Any, inner: Tensor) -> Any:
     """32-bit integers will do for a 64-bit input that is passed by value, as an imported model's ids are.
 
-    Floats will not: a site would then pair a gradient with the copy, and an update of that would be lost.
+    Floats will not: a call site would then pair a gradient with the copy, and an update of that would be lost.
     """
     context = get_current_context()
     if not isinstance(value, Tensor) or _LONGER.get(value.dtype) is not inner.dtype:
         return value
-    if value.graph is not context.graph or value.shape != inner.shape or inner.graph._inputs[inner]:
+    if value.graph is not context.graph or value.shape != inner.shape or inner.graph.is_by_ref(inner):
         return value
     place = placement_of(value) or placement_of(inner) or context.placement
     with ReplacedContext(context._replace(placement=place)):

@@ -27,12 +27,12 @@ def create_site(kind: OpKind, operands: Mapping[str, Any], **attributes: Any) ->
 def item_at(items: Sequence[Tensor], index: int, what: str) -> Tensor:
     """`items[index]`, with no wrapping of negative indices."""
     if not 0 <= as_int(index, "the index") < len(items):
-        raise IndexError(f"the site has no {what} at index {index}")
+        raise IndexError(f"the call site has no {what} at index {index}")
     return items[index]
 
 
 class CallSiteInfo:
-    """A live window on a call, relating the callee's tensors to the caller's (the parent's)."""
+    """Describes a call, even as it is edited. It relates the callee's tensors to the caller's (the parent's)."""
 
     _tensor_hint = "The results are in its `outputs`"
 
@@ -95,21 +95,18 @@ class CallSiteInfo:
         arguments = self._op.bindings.arguments[0]
         if isinstance(graph_tensor, Tensor) and graph_tensor in arguments:
             return arguments[graph_tensor]
-        return self._to_parent([graph_tensor])[0]
+        if not isinstance(graph_tensor, Tensor) or graph_tensor not in self.parents:
+            raise ValueError(f"{graph_tensor!r} is not an input or output of {self._title}")
+        return self.parents[graph_tensor]
 
-    def _to_parent(self, graph_tensors: Sequence[Tensor]) -> list[Tensor]:
-        parents = self._parents()
-        for t in graph_tensors:
-            if not isinstance(t, Tensor) or t not in parents:
-                raise ValueError(
-                    f"{t!r} is not an input or output of the {self._op.kind} at {self._op.source}"
-                )
-        return [parents[t] for t in graph_tensors]
+    @property
+    def _title(self) -> str:
+        return f"the {self._op.kind} at {self._op.source}"
 
-    def _parents(self) -> dict[Tensor, Tensor]:
+    @property
+    def parents(self) -> Mapping[Tensor, Tensor]:
         """The parent's tensor for each of the callee's. Where there are several, the first."""
-        op = self._op
-        state = op.graph._names.edits, op.graph.ir._names.edits, len(op.outputs)
+        state = mutation.edit_count(self._op.graph), len(self.outputs)
         if self._known[0] != state:
             self._known = state, self._find_parents()
         return self._known[1]
@@ -127,52 +124,51 @@ class CallSiteInfo:
         """The callee's first input that has this argument."""
         if inputs := self._inputs_given(parent_tensor):
             return inputs[0]
-        raise ValueError(f"{parent_tensor!r} is not an argument of the {self._op.kind} at {self._op.source}")
+        raise ValueError(f"{parent_tensor!r} is not an argument of {self._title}")
 
     def set_parent_input_modified(self, parent_tensor: Tensor, infer_modified_regions: bool = False) -> None:
-        """Pass this argument by reference, at this site only."""
+        """Pass this argument by reference, at this call site only."""
         inputs = self._inputs_given(parent_tensor)
         if not inputs:
-            raise CoreError(
-                f"{parent_tensor!r} is not an argument of the {self._op.kind} at {self._op.source}"
-            )
+            raise CoreError(f"{parent_tensor!r} is not an argument of {self._title}")
         for (attribute, _), bound in zip(self._op.definition.sites, self._op.bindings.arguments, strict=True):
-            callee = self._op._attributes[attribute]
+            callee = self._op.attributes[attribute]
             marked = {inner for inner in inputs if bound.get(inner) is parent_tensor}
-            self._op._attributes[attribute] = callee._replace(modified=callee.modified | marked)
+            mutation.set_attributes(self._op, {attribute: callee._replace(modified=callee.modified | marked)})
 
     def bind_input(self, graph_input: Tensor, parent_tensor: Any, modified: bool = False) -> None:
-        """Give an argument to an input that has none, such as one added after the site was made.
+        """Give an argument to an input that has none, such as one added after the call was made.
 
-        With `modified`, it is passed by reference. A site that is ahead of the argument's producer moves behind
+        With `modified`, it is passed by reference. A call that is ahead of the argument's producer moves behind
         it, as with `editing.add_constraint`.
         """
         self.bind_inputs({graph_input: parent_tensor}, modified)
 
     def bind_inputs(self, inputs_dict: Mapping[Tensor, Any], modified: bool = False) -> None:
-        """As `bind_input` for several inputs. Each call takes time in proportion to all the site's arguments."""
+        """As `bind_input` for several inputs. Each call takes time in proportion to all the arguments."""
         op = self._op
-        if op._erased:
+        if op.erased:
             raise ValueError(f"{op} has been erased")
-        callees, bound = op._callees(), op.bindings.arguments
+        callees, bound = [callee for callee, _ in op.sites], op.bindings.arguments
         for inner in inputs_dict:
             owners = [i for i, callee in enumerate(callees) if callee.graph is getattr(inner, "graph", None)]
             first = next((i for i in owners if inner not in bound[i]), owners[0] if owners else 0)
             check_unbound_input(callees[first].graph, inner, bound[first])
         arguments = {inner: as_argument(op.graph, inner, value) for inner, value in inputs_dict.items()}
         producers = [t.producer for t in arguments.values() if t.producer is not None]
-        for producer in sorted(producers, key=lambda producer: producer._position, reverse=True):
+        for producer in sorted(producers, key=lambda producer: producer.position, reverse=True):
             delay_until_after(op, producer)
         operands = op.operands
         for (attribute, operand), callee, old in zip(op.definition.sites, callees, bound, strict=True):
             new = {i: t for i, t in arguments.items() if i.graph is callee.graph and i not in old}
             given = old | new
             if new:
-                callee = op._attributes[attribute] = callee._replace(
+                callee = callee._replace(
                     inputs=tuple(inner for inner in callee.graph.inputs if inner in given),
                     modified=callee.modified.union(new) if modified else callee.modified,
                 )
-            del operands[operand]  # the sites' operands stay in their order
+                mutation.set_attributes(op, {attribute: callee})
+            del operands[operand]  # the callees' operands stay in their order
             operands[operand] = tuple(given[inner] for inner in callee.inputs)
         mutation.set_operands(op, *flatten_operands(operands))
 
@@ -180,7 +176,7 @@ class CallSiteInfo:
 def call_with_info(
     graph: Graph, *inputs: Any, inputs_dict: Mapping[Tensor, Any] | None = None, check_inputs: bool = True
 ) -> CallSiteInfo:
-    """As `call`, returning the site. With `check_inputs=False`, inputs may be bound later."""
+    """As `call`, returning the call site. With `check_inputs=False`, inputs may be bound later."""
     callee, arguments = bind(graph, inputs, inputs_dict, check_inputs)
     return CallSiteInfo(create_site(CALL, {"inputs": arguments}, callee=callee))
 

@@ -20,6 +20,9 @@ from popxl.utils import to_numpy
 if TYPE_CHECKING:
     from popxl._ir import Graph
 
+# The tag that holds, on an erased op, the advice for whoever still uses its results.
+ERASED_TAG = "erased because"
+
 _DESCRIBED_OPERANDS = 8
 
 
@@ -49,13 +52,15 @@ def check_in_graph(graph: Graph, /, **tensors: Any) -> None:
         for t in value if type(value) is tuple else (value,):
             if not isinstance(t, Tensor):
                 raise not_a_tensor(f"`{name}` must be a tensor", t)
-            if t._graph is not graph:
+            if t.graph is not graph:
                 raise ValueError(
                     f"`{name}` ({t.name}) is in {t.graph.title}, but the current graph is {graph.title}. "
                     "A graph cannot capture another's tensors: pass it in as an input"
                 )
-            if graph._tensors.get(t._name) is not t:
-                raise ValueError(f"`{name}` ({t.name}) has been erased from its graph")
+            if t.erased:
+                advice = t.producer.tag(ERASED_TAG) if t.producer else None
+                message = f"`{name}` ({t.name}) has been erased from its graph"
+                raise ValueError(f"{message}: {advice}" if advice else message)
 
 
 def check_tensor_ipu_and_tile_set(**tensors: Any) -> None:

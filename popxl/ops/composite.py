@@ -28,16 +28,9 @@ def expand(kind: OpKind, arguments: Mapping[str, Any], result_dtypes: Sequence[d
     return [cast_if_needed(t, dtype) for t, dtype in zip(results, result_dtypes, strict=True)]
 
 
-def widened_for_mean(t: Tensor) -> Tensor:
-    """As `widened`, with integers in 64 bits: their sum and their count need not fit their own dtype."""
-    if t.dtype.is_int:
-        return cast_if_needed(t, dtypes.int64 if t.dtype.is_signed else dtypes.uint64)
-    return widened(t)
-
-
-def _widened_argument(value: Any) -> Any:
+def _in_compute_dtype(value: Any) -> Any:
     if type(value) is tuple:
-        return tuple(map(_widened_argument, value))
+        return tuple(map(_in_compute_dtype, value))
     return widened(value) if isinstance(value, Tensor) else value
 
 
@@ -46,7 +39,7 @@ def in_float32(rule: F) -> F:
 
     @functools.wraps(rule)
     def wide(**arguments: Any) -> Any:
-        return rule(**{name: _widened_argument(value) for name, value in arguments.items()})
+        return rule(**{name: _in_compute_dtype(value) for name, value in arguments.items()})
 
     return cast(F, wide)
 

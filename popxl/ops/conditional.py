@@ -30,7 +30,7 @@ def _within(index: int, count: int, what: str) -> int:
 
 
 class ConditionalSiteInfo(CallSiteInfo):
-    """A live window on a conditional. Its inputs are the condition, then each branch's arguments."""
+    """Describes a conditional. Its inputs are the condition, then each branch's arguments."""
 
     @property
     def called_graph(self) -> tuple[Graph, ...]:  # type: ignore[override]
@@ -72,7 +72,7 @@ def conditional_with_info(
     else_inputs_dict: Mapping[Tensor, Any] | None = None,
     check_inputs: bool = True,
 ) -> ConditionalSiteInfo:
-    """As `conditional`, returning the site. With `check_inputs=False`, inputs may be bound later."""
+    """As `conditional`, returning the call site. With `check_inputs=False`, inputs may be bound later."""
     check_in_graph(get_current_graph(), cond=cond)
     if cond.dtype is not dtypes.bool or cond.nelms != 1:
         raise CoreError(f"the condition must be one bool, but {cond.name} is {cond.spec}")

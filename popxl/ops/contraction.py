@@ -114,7 +114,7 @@ def _(operands: tuple[Tensor, ...], inputs: tuple[Labels, ...], output: Labels) 
     is_one_step = len(terms) == 2 and all(
         kept >= set(t.labels) for t, kept in zip(terms, needed, strict=True)
     )
-    if not is_one_step:  # float16 is rounded only at the end
+    if not is_one_step:  # a 16-bit float is rounded only at the end
         terms = [
             _Term(widened(t.tensor), t.labels).summed(kept) for t, kept in zip(terms, needed, strict=True)
         ]

@@ -17,11 +17,11 @@ from popxl.ops.windows import (
     PAD_TYPES,
     PadType,
     Window,
-    fitted,
     fold,
-    halved,
     pad,
+    resized_ints,
     spatial_rank,
+    split_padding,
     unfold,
     unpad,
 )
@@ -52,7 +52,7 @@ def _exact(values: Any, length: int, least: int, what: str) -> Shape:
     given = () if values is None or values is UNIT_STEPS or values is NO_PADDING else as_ints(values, what)
     if given and len(given) != length:
         raise ShapeError(f"{what} must have {length} entries for these spatial axes, but is {given}")
-    return fitted(given, length, least, what)
+    return resized_ints(given, length, least, what)
 
 
 def _entries(values: Any) -> list[Any]:
@@ -133,7 +133,7 @@ def conv_transpose(
     """The adjoint of `conv` in its input. The weight is `(C, M / groups, *kernel)`.
 
     `padding` crops the full result, and `output_padding` extends its end. An `output_shape` of the spatial
-    axes alone replaces `padding`: the crop is halved, with an odd element taken from the start under
+    axes alone replaces `padding`: the crop is split_padding, with an odd element taken from the start under
     "same_upper" and otherwise from the end. One of full rank keeps the starts of `padding` and moves the ends.
     """
     dtype = common_dtype((t, weight), NUMBERS)
@@ -162,12 +162,14 @@ def transposed_window(
         raise ShapeError(f"`t` has {t.shape[1]} channels, but the weight takes {weight.shape[0]}")
     window = Window(
         weight.shape[2:],
-        fitted(stride, rank, 1, "stride"),
-        fitted(padding, 2 * rank, 0, "padding"),
-        fitted(dilation, rank, 1, "dilation"),
+        resized_ints(stride, rank, 1, "stride"),
+        resized_ints(padding, 2 * rank, 0, "padding"),
+        resized_ints(dilation, rank, 1, "dilation"),
     )
     leading, full = (t.shape[0], weight.shape[1] * groups), window.covered_sizes(t.shape[2:])
-    extended = tuple(map(sum, zip(full, fitted(output_padding, rank, 0, "output_padding"), strict=True)))
+    extended = tuple(
+        map(sum, zip(full, resized_ints(output_padding, rank, 0, "output_padding"), strict=True))
+    )
     wanted = () if output_shape is None else as_ints(output_shape, "output_shape")
     starts, sizes = _transposed_crop(window, extended, leading, wanted, pad_type)
     if min(sizes) < 1 or 0 in t.shape[2:]:
@@ -194,7 +196,7 @@ def _transposed_crop(
     if pad_type == "valid":
         raise ShapeError('an output_shape of the spatial axes sets the padding, which "valid" forbids')
     totals = tuple(size - kept for size, kept in zip(extended, wanted, strict=True))
-    return halved(totals, odd_at_start=pad_type == "same_upper")[:rank], wanted
+    return split_padding(totals, odd_at_start=pad_type == "same_upper")[:rank], wanted
 
 
 def _window(kernel: Shape, settings: dict[str, Any]) -> Window:
@@ -240,12 +242,12 @@ def _filters(weight: Tensor, groups: int) -> Tensor:
     return weight.reshape_((groups, weight.shape[0] // groups, math.prod(weight.shape[1:])))
 
 
-def _responses(dy: Tensor, groups: int) -> Tensor:
+def _output_rows(dy: Tensor, groups: int) -> Tensor:
     """`(N, groups, filters, places)`."""
     return dy.reshape_((dy.shape[0], groups, dy.shape[1] // groups, math.prod(dy.shape[2:])))
 
 
-def _batch_among_places(t: Tensor) -> Tensor:
+def _batch_into_columns(t: Tensor) -> Tensor:
     batch, groups, rows, places = t.shape
     return t.transpose_((1, 2, 0, 3)).reshape_((groups, rows, batch * places))
 
@@ -260,9 +262,8 @@ def _(t: Tensor, weight: Tensor, **settings: Any) -> Tensor:
 @conv_input_grad.expansion
 def _(dy: Tensor, weight: Tensor, shape: Shape, **settings: Any) -> Tensor:
     window, groups = _window(weight.shape[2:], settings), settings["groups"]
-    unrounded = dtypes.float32 if dy.dtype is dtypes.float16 else None
     filters = _filters(weight, groups).transpose_((0, 2, 1))
-    columns = ops.matmul(filters, _responses(dy, groups), output_type=unrounded)
+    columns = ops.matmul(filters, _output_rows(dy, groups), output_type=dy.dtype.compute_dtype)
     windows = columns.reshape_((*shape[:2], *window.kernel, *dy.shape[2:]))
     return unpad(fold(windows, window, window.padded_sizes(shape[2:])), shape[2:], window.starts)
 
@@ -270,8 +271,8 @@ def _(dy: Tensor, weight: Tensor, shape: Shape, **settings: Any) -> Tensor:
 @conv_weight_grad.expansion
 def _(t: Tensor, dy: Tensor, shape: Shape, **settings: Any) -> Tensor:
     groups = settings["groups"]
-    columns = _batch_among_places(_columns(t, _window(shape[2:], settings), groups))
-    return (_batch_among_places(_responses(dy, groups)) @ columns.transpose_((0, 2, 1))).reshape_(shape)
+    columns = _batch_into_columns(_columns(t, _window(shape[2:], settings), groups))
+    return (_batch_into_columns(_output_rows(dy, groups)) @ columns.transpose_((0, 2, 1))).reshape_(shape)
 
 
 @conv_transpose.expansion

@@ -9,7 +9,7 @@ from popxl import dtypes, ops
 from popxl._base.arguments import Shape
 from popxl._ir import Family, Tensor, TensorSpec
 from popxl._ir.context import get_ir
-from popxl.dtype_sets import FLOAT8
+from popxl.dtype_sets import COMPUTED_IN_FLOAT32, FLOAT8
 from popxl.errors import DeviceApplicationError
 from popxl.fp8_utils import LOG2_SCALES
 from popxl.ops.casts import round_to_float8
@@ -40,7 +40,6 @@ __all__ = [
     "pow2scale_cast_to_fp8",
 ]
 
-_WIDER = frozenset({dtypes.float16, dtypes.float32})
 _FLOAT32_BIAS, _FLOAT32_MANTISSA_BITS = 127, 23
 
 
@@ -78,7 +77,7 @@ def _power_of_two(log2_scale: Tensor) -> Tensor:
 
 @op(colocated=False)
 def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.DTypeLike) -> Result:
-    """The float16 or float32 `t` times `2**log2_scale`, rounded once to the float8 `data_type`.
+    """The 16-bit or 32-bit float `t` times `2**log2_scale`, rounded once to the float8 `data_type`.
 
     Overflow and infinity give NaN. `log2_scale` is an int32 scalar in [-32, 32).
     """
@@ -86,7 +85,7 @@ def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.DType
     if data_type not in FLOAT8:
         raise TypeError(f"data_type must be float8_143 or float8_152, not {data_type.name}")
     _check_scale(log2_scale)
-    check_dtype(t, _WIDER)
+    check_dtype(t, COMPUTED_IN_FLOAT32)
     return Result(broadcast_spec((t,), data_type), data_type=data_type)
 
 
@@ -98,10 +97,10 @@ def _(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:
 
 @op(colocated=False)
 def pow2scale_cast_from_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.DTypeLike) -> Result:
-    """The float8 `t` times `2**log2_scale`, as float16 or float32. A round trip negates the scale."""
+    """The float8 `t` times `2**log2_scale`, as a 16-bit or 32-bit float. A round trip negates the scale."""
     data_type = dtypes.dtype.as_dtype(data_type)
-    if data_type not in _WIDER:
-        raise TypeError(f"data_type must be float16 or float32, not {data_type.name}")
+    if data_type not in COMPUTED_IN_FLOAT32:
+        raise TypeError(f"data_type must be bfloat16, float16 or float32, not {data_type.name}")
     _check_scale(log2_scale)
     check_dtype(t, FLOAT8)
     return Result(broadcast_spec((t,), data_type), data_type=data_type)

@@ -67,7 +67,7 @@ def describe_fault(bad: Array, values: Array, replica: int | None) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Alarm:
+class _OutOfRangeHandler:
     allowed: AllowedBits | None  # None if no value is
     need: str
     advice: str
@@ -105,8 +105,8 @@ def stop_outside(bounds: IndexBounds) -> None:
     if high < low:
         need = f"{bounds.what} within a range that is empty"
         allowed = None if bounds.ignored is None else AllowedBits(ignored % patterns, 0, ignored % patterns)
-    alarm = _Alarm(allowed, need, bounds.advice, get_ir().replication_factor > 1)
-    call_host(alarm, [t], any_outside(t, allowed) if allowed else None)
+    handler = _OutOfRangeHandler(allowed, need, bounds.advice, get_ir().replication_factor > 1)
+    call_host(handler, [t], any_outside(t, allowed) if allowed else None)
 
 
 @op(differentiable=False)

@@ -7,15 +7,13 @@ import math
 from popxl import dtypes
 from popxl._base.arguments import Shape
 from popxl._ir import Family, Tensor, TensorSpec
-from popxl.dtype_sets import NUMBERS
+from popxl.dtype_sets import COMPUTED_IN_FLOAT32, NUMBERS
 from popxl.errors import ShapeError
 from popxl.ops.checks import broadcast_shapes, check_proportion, common_dtype
 from popxl.ops.define import Result, op
 from popxl.ops.utils import cast_if_needed
 
 __all__ = ["matmul"]
-
-_ACCUMULATED_IN_FLOAT32 = {dtypes.float16, dtypes.float32}
 
 
 def matrix_shapes(lhs: Shape, rhs: Shape) -> tuple[Shape, Shape, Shape]:
@@ -43,22 +41,23 @@ def matmul(
     output_type: dtypes.DTypeLike | None = None,
     partials_type: dtypes.DTypeLike | None = None,
 ) -> Result | Tensor:
-    """As `np.matmul`. float16 accumulates in float32, and is not rounded on its way to a float32 output.
+    """As `np.matmul`. 16-bit floats accumulate in float32, and are not rounded on their way to a float32 output.
 
     `available_memory_proportion` and `partials_type` steer an IPU's planner, and change no value here.
     """
     shape, dtype = product_shape(lhs, rhs), common_dtype((lhs, rhs), NUMBERS)
     output = dtype if output_type is None else dtypes.dtype.as_dtype(output_type)
-    if partials_type is not None and dtypes.dtype.as_dtype(partials_type) not in _ACCUMULATED_IN_FLOAT32:
+    partials = None if partials_type is None else dtypes.dtype.as_dtype(partials_type)
+    if partials not in (None, dtypes.float16, dtypes.float32):
         raise ValueError(f"partials_type must be float16 or float32, not {partials_type}")
-    if output is not dtype and not {output, dtype} <= _ACCUMULATED_IN_FLOAT32:
-        unrounded = dtypes.float32 if dtype is dtypes.float16 else dtype
-        return cast_if_needed(matmul(lhs, rhs, available_memory_proportion, unrounded, partials_type), output)
+    if output is not dtype and not {output, dtype} <= COMPUTED_IN_FLOAT32:
+        unrounded = matmul(lhs, rhs, available_memory_proportion, dtype.compute_dtype, partials)
+        return cast_if_needed(unrounded, output)
     return Result(
         TensorSpec(shape, output),
         available_memory_proportion=check_proportion(available_memory_proportion),
         output_type=output,
-        partials_type=None if partials_type is None else dtypes.dtype.as_dtype(partials_type),
+        partials_type=partials,
     )
 
 
@@ -80,7 +79,7 @@ def _(
 ) -> dict[str, Tensor]:
     def product(a: Tensor, b: Tensor, operand: Tensor) -> Tensor:
         is_summed = math.prod(operand.shape[:-2]) < math.prod(g.shape[:-2])  # then only the sum is rounded
-        wide = dtypes.float32 if is_summed and a.dtype is dtypes.float16 else None
+        wide = a.dtype.compute_dtype if is_summed else None
         return matmul(a, b, available_memory_proportion, wide, partials_type)
 
     dtype = lhs.dtype if g.dtype is lhs.dtype else dtypes.float32

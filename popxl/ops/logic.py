@@ -44,7 +44,10 @@ def _comparison(allowed: DTypes, **operands: Tensor) -> Result:
     for t in operands.values():
         check_dtype(t, allowed)
     spec = broadcast_spec(operands.values(), dtypes.bool)
-    common = dtypes.dtype.as_dtype(np.result_type(*(t.dtype.as_numpy() for t in operands.values())))
+    given = {t.dtype for t in operands.values()}
+    if len(given) > 1:  # NumPy has no rules for bfloat16, and float32 holds all of its values
+        given = {dtype.compute_dtype if dtype is dtypes.bfloat16 else dtype for dtype in given}
+    common = dtypes.dtype.as_dtype(np.result_type(*(dtype.as_numpy() for dtype in given)))
     return Result(spec, **{name: _promoted(t, common) for name, t in operands.items()})
 
 

@@ -8,7 +8,7 @@ from popxl.dtype_sets import FLOATS
 from popxl.ops.checks import check_axis, check_dtype, elementwise_spec
 from popxl.ops.composite import in_float32, keep_where, scalar
 from popxl.ops.define import Result, op
-from popxl.ops.losses import Items, checked_ignore_index, checked_labels, label_bounds, loss_spec
+from popxl.ops.losses import LabelledRows, checked_ignore_index, checked_labels, label_bounds, loss_spec
 
 __all__ = ["cross_entropy", "log_softmax"]
 
@@ -52,7 +52,7 @@ def cross_entropy(
 cross_entropy.bounds(lambda logits, labels, ignore_index: label_bounds(logits, labels, ignore_index))
 
 
-def _names_a_class(items: Items, logits: Tensor) -> Tensor:
+def _names_a_class(items: LabelledRows, logits: Tensor) -> Tensor:
     labels = ops.cast(items.column(items.labels), dtypes.uint64)  # negative ones become huge
     return ops.less(labels, scalar(logits.shape[-1], labels))
 
@@ -60,7 +60,7 @@ def _names_a_class(items: Items, logits: Tensor) -> Tensor:
 @cross_entropy.expansion
 @in_float32
 def _(logits: Tensor, labels: Tensor, ignore_index: int | None, reduction: str) -> Tensor:
-    items = Items(labels, ignore_index, reduction)
+    items = LabelledRows(labels, ignore_index, reduction)
     peak, log_sum = _peak_and_log_sum(logits, -1)
     losses = peak - items.column(items.at_labels(logits)) + log_sum
     return items.reduced(keep_where(_names_a_class(items, logits), losses).reshape_(labels.shape))
@@ -69,6 +69,6 @@ def _(logits: Tensor, labels: Tensor, ignore_index: int | None, reduction: str) 
 @cross_entropy.gradient
 @in_float32
 def _(g: Tensor, logits: Tensor, labels: Tensor, ignore_index: int | None, reduction: str) -> Tensor:
-    items = Items(checked_labels(logits, labels, ignore_index), ignore_index, reduction)
+    items = LabelledRows(checked_labels(logits, labels, ignore_index), ignore_index, reduction)
     error = ops.softmax(logits, -1) - ops.cast(items.one_hot(logits.shape[-1]), logits.dtype)
     return items.masked(keep_where(_names_a_class(items, logits), error * items.column(items.averaged(g))))

@@ -67,7 +67,7 @@ def checked_labels(probs: Tensor, labels: Tensor, ignore_index: int | None) -> T
     return check_indices(labels, probs.shape[-1], ignore_index, what="a label", advice=IGNORE_INDEX_ADVICE)
 
 
-class Items:
+class LabelledRows:
     """The rows of a batch, some of which may be ignored."""
 
     def __init__(self, labels: Tensor, ignore_index: int | None, reduction: str) -> None:
@@ -111,6 +111,7 @@ class Items:
 
 
 def _floored(p: Tensor, probs: Tensor, floor: float) -> Tensor:
+    """At least `floor`. float16 is the one dtype whose range is too small for it."""
     return ops.maximum(p, scalar(_SMALLEST_NORMAL_HALF if probs.dtype is dtypes.float16 else floor, p))
 
 
@@ -127,16 +128,14 @@ def nll_loss(
     `reduction` is `"mean"`, `"sum"` or `"none"`. Items labelled `ignore_index` count for nothing, and any
     other label that names no class stops the run. Unsigned labels hold a negative `ignore_index` wrapped.
     """
-    spec, ignore_index = (
-        loss_spec(probs, labels, reduction),
-        checked_ignore_index(ignore_index, probs, labels),
-    )
+    spec = loss_spec(probs, labels, reduction)
+    ignore_index = checked_ignore_index(ignore_index, probs, labels)
     return Result(spec, ignore_index=ignore_index, reduction=reduction, log_prob=bool(log_prob))
 
 
 @nll_loss.expansion
 def _(probs: Tensor, labels: Tensor, ignore_index: int | None, reduction: str, log_prob: bool) -> Tensor:
-    items = Items(labels, ignore_index, reduction)
+    items = LabelledRows(labels, ignore_index, reduction)
     p = items.at_labels(probs)
     return items.reduced(-p if log_prob else -ops.log(_floored(p, probs, _LOSS_FLOOR)))
 
@@ -145,7 +144,7 @@ def _(probs: Tensor, labels: Tensor, ignore_index: int | None, reduction: str, l
 def _(
     g: Tensor, probs: Tensor, labels: Tensor, ignore_index: int | None, reduction: str, log_prob: bool
 ) -> Tensor:
-    items = Items(checked_labels(probs, labels, ignore_index), ignore_index, reduction)
+    items = LabelledRows(checked_labels(probs, labels, ignore_index), ignore_index, reduction)
     slope = -items.averaged(widened(g))
     if not log_prob:
         slope = slope / _floored(items.at_labels(probs), probs, _GRADIENT_FLOOR)
@@ -178,10 +177,8 @@ def nll_loss_with_softmax_grad(
 
     The gradient, but not the loss, is scaled by `loss_grad`.
     """
-    loss, ignore_index = (
-        loss_spec(probs, labels, reduction),
-        checked_ignore_index(ignore_index, probs, labels),
-    )
+    loss = loss_spec(probs, labels, reduction)
+    ignore_index = checked_ignore_index(ignore_index, probs, labels)
     loss_grad = _checked_loss_grad(loss_grad, loss)
     return Result((loss, probs.spec), loss_grad=loss_grad, ignore_index=ignore_index, reduction=reduction)
 
@@ -193,7 +190,7 @@ nll_loss_with_softmax_grad.bounds(label_bounds)
 def _(
     probs: Tensor, labels: Tensor, loss_grad: float | Tensor, ignore_index: int | None, reduction: str
 ) -> tuple[Tensor, Tensor]:
-    items, wide = Items(labels, ignore_index, reduction), widened(probs)
+    items, wide = LabelledRows(labels, ignore_index, reduction), widened(probs)
     scale = (
         cast_if_needed(loss_grad, wide.dtype) if isinstance(loss_grad, Tensor) else scalar(loss_grad, wide)
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from popxl import dtypes, ops
+from popxl import ops
 from popxl._base.arguments import Shape, as_int
 from popxl._ir import Family, Tensor, TensorSpec
 from popxl._ir.context import get_ir
@@ -14,7 +14,7 @@ from popxl.errors import ShapeError
 from popxl.ops.checks import as_number, common_dtype
 from popxl.ops.composite import in_float32
 from popxl.ops.define import Result, multi_op, op
-from popxl.ops.standardise import inverse_spread, moments, standardise, standardise_grad, without_components
+from popxl.ops.standardise import inverse_std, moments, standardise, standardise_grad, without_components
 from popxl.ops.utils import widened
 
 __all__ = ["batch_norm_inference", "batch_norm_training", "group_norm", "layer_norm", "rms_norm"]
@@ -23,7 +23,7 @@ __all__ = ["batch_norm_inference", "batch_norm_training", "group_norm", "layer_n
 def _check_parameters(t: Tensor, axis: int, may_be_wider: bool = False, **parameters: Tensor) -> None:
     """Each parameter has an element per position along `axis`, which is 1 or -1."""
     dtype = common_dtype(parameters.values(), FLOATS)
-    if not (may_be_wider and t.dtype is dtypes.float16 and dtype is dtypes.float32):
+    if not (may_be_wider and dtype is t.dtype.compute_dtype and t.dtype in FLOATS):
         common_dtype((t, *parameters.values()), FLOATS)
     least_rank, where = (2, "axis 1") if axis == 1 else (1, "the last axis")
     if t.rank < least_rank:
@@ -156,7 +156,7 @@ def batch_norm_inference(
 ) -> Result:
     """`(t - mean) / sqrt(var + epsilon) * scale + bias`, with the parameters along axis 1.
 
-    For a float16 `t`, the four may all be float32.
+    For a 16-bit `t`, the four may all be float32.
     Nothing is updated, so `momentum` is unused. Detach `mean` and `var` if they must get no gradient.
     """
     _check_parameters(t, 1, may_be_wider=True, scale=scale, bias=bias, mean=mean, var=var)
@@ -174,14 +174,14 @@ def batch_norm_inference_grad(
 @batch_norm_inference.expansion
 @in_float32
 def _(t: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, epsilon: float) -> Tensor:
-    factor = scale * inverse_spread(var, epsilon)
+    factor = scale * inverse_std(var, epsilon)
     return (t - _per_channel(mean, t)) * _per_channel(factor, t) + _per_channel(bias, t)
 
 
 @batch_norm_inference.gradient
 def _(g: Tensor, t: Tensor, scale: Tensor, mean: Tensor, var: Tensor, epsilon: float) -> dict[str, Tensor]:
     dt, dscale, dbias = batch_norm_inference_grad(t, scale, mean, var, g, epsilon)
-    factor = inverse_spread(widened(var), epsilon)
+    factor = inverse_std(widened(var), epsilon)
     slope = -widened(scale) * factor
     dmean, dvar = widened(dbias) * slope, widened(dscale) * slope * factor / 2
     return {"t": dt, "scale": dscale, "bias": dbias, "mean": dmean, "var": dvar}
@@ -190,7 +190,7 @@ def _(g: Tensor, t: Tensor, scale: Tensor, mean: Tensor, var: Tensor, epsilon: f
 @batch_norm_inference_grad.expansion
 @in_float32
 def _(t: Tensor, scale: Tensor, mean: Tensor, var: Tensor, dy: Tensor, epsilon: float) -> Sequence[Tensor]:
-    factor, axes = inverse_spread(var, epsilon), _other_axes(t)
+    factor, axes = inverse_std(var, epsilon), _other_axes(t)
     dscale = ops.sum(dy * (t - _per_channel(mean, t)), axes) * factor
     return dy * _per_channel(scale * factor, t), dscale, ops.sum(dy, axes)
 
@@ -200,7 +200,7 @@ def batch_norm_training(t: Tensor, scale: Tensor, bias: Tensor, epsilon: float =
     """`batch_norm_inference` with the batch's own statistics. Returns `(y, mean, var)`.
 
     `var` is the biased variance. Keep running averages of the two for inference. Each replica sees only its
-    own batch. The statistics have the dtype of `scale` and `bias`. For a float16 `t` that may be float32, which
+    own batch. The statistics have the dtype of `scale` and `bias`. For a 16-bit `t` that may be float32, which
     holds the variance of any such `t`.
     """
     _check_parameters(t, 1, may_be_wider=True, scale=scale, bias=bias)
@@ -220,7 +220,7 @@ def batch_norm_training_grad(
 @in_float32
 def _(t: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Sequence[Tensor]:
     deviation, mean, variance = moments(t, _other_axes(t))
-    y = deviation * (inverse_spread(variance, epsilon) * _per_channel(scale, t)) + _per_channel(bias, t)
+    y = deviation * (inverse_std(variance, epsilon) * _per_channel(scale, t)) + _per_channel(bias, t)
     return y, mean.flatten_(), variance.flatten_()
 
 
@@ -234,7 +234,7 @@ def _(g: tuple[Tensor, Tensor, Tensor], t: Tensor, scale: Tensor, epsilon: float
 def _(t: Tensor, scale: Tensor, dy: Tensor, dmean: Tensor, dvar: Tensor, epsilon: float) -> Sequence[Tensor]:
     axes = _other_axes(t)
     deviation, _, variance = moments(t, axes)
-    factor, count = inverse_spread(variance, epsilon), math.prod(t.shape[axis] for axis in axes)
+    factor, count = inverse_std(variance, epsilon), math.prod(t.shape[axis] for axis in axes)
     z = deviation * factor
     through_y = without_components(dy, z, axes) * (factor * _per_channel(scale, t))
     through_statistics = _per_channel(dmean / count, t) + deviation * _per_channel(2 * dvar / count, t)

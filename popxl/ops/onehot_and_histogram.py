@@ -12,7 +12,7 @@ from popxl import dtypes, ops
 from popxl._base.arguments import is_listed
 from popxl._ir import Constant, Tensor, TensorSpec, Variable
 from popxl._ir.tensor.base import as_constant
-from popxl.dtype_sets import INTEGERS, REALS
+from popxl.dtype_sets import COMPUTED_IN_FLOAT32, INTEGERS, REALS
 from popxl.errors import ShapeError
 from popxl.ops.checks import as_number, check_axis, check_dtype
 from popxl.ops.composite import scalar
@@ -27,7 +27,7 @@ def _known_count(num_classes: Tensor) -> int:
     check_dtype(num_classes, REALS, "num_classes")
     if not isinstance(num_classes, Constant | Variable):
         raise ShapeError("num_classes sets the result's shape, so it must be a constant or a variable")
-    counts = np.unique(num_classes.data if isinstance(num_classes, Constant) else num_classes._host_copy())
+    counts = np.unique(num_classes.data if isinstance(num_classes, Constant) else num_classes.host_copy.array)
     if num_classes.nelms != 1 or len(counts) != 1 or not 0 <= counts[0] < math.inf or counts[0] % 1:
         raise ShapeError(f"num_classes must hold one count, the same on every replica, not {counts}")
     return int(counts[0])
@@ -63,7 +63,7 @@ def histogram(t: Tensor, levels: Iterable[float], absolute_of_input: bool) -> Re
 
     Each level is rounded to `t`'s dtype and is the lowest value of a bin. The first bin takes the rest.
     """
-    check_dtype(t, frozenset({dtypes.float16, dtypes.float32}))
+    check_dtype(t, COMPUTED_IN_FLOAT32)
     if not is_listed(levels):
         raise TypeError(f"levels must be a list of numbers, not {levels!r}")
     edges = tuple(float(as_number(level, "each level")) for level in levels)

@@ -19,7 +19,7 @@ from popxl.ops.checks import check_dtype
 from popxl.ops.composite import keep_where, scalar
 from popxl.ops.define import Result, op
 from popxl.ops.utils import widened
-from popxl.ops.windows import PAD_TYPES, PadType, Window, fitted, fold, pad, spatial_rank, unfold, unpad
+from popxl.ops.windows import PAD_TYPES, PadType, Window, fold, pad, resized_ints, spatial_rank, unfold, unpad
 from popxl.utils import Array
 
 __all__ = ["argmax_pool", "average_pool", "max_pool", "max_pool_breaking_ties"]
@@ -39,46 +39,46 @@ class Pool(NamedTuple):
 
     @property
     def window(self) -> Window:
-        """The window that slides over the spread input."""
+        """The window that slides over the dilated input."""
         return Window(*self[:4])
 
-    def spread(self, sizes: Shape) -> Shape:
+    def dilated(self, sizes: Shape) -> Shape:
         """The input's sizes once `in_dilations` has put gaps in it."""
         return tuple(max(step * (n - 1) + 1, 0) for n, step in zip(sizes, self.in_dilations, strict=True))
 
     def places(self, sizes: Shape) -> Shape:
         """The result's spatial sizes, without `out_pads`."""
-        return self.window.output_sizes(self.spread(sizes))
+        return self.window.output_sizes(self.dilated(sizes))
 
     def counts(self, sizes: Shape) -> Array:
         """How many real elements the window holds at each place."""
-        counts, spread = [], self.spread(sizes)
+        counts, dilated = [], self.dilated(sizes)
         for axis, places in enumerate(self.places(sizes)):
             taps = np.arange(self.kernel_size[axis]) * self.dilation[axis] - self.padding[axis]
             at = np.add.outer(np.arange(places) * self.stride[axis], taps)
-            counts.append(((at >= 0) & (at < spread[axis]) & (at % self.in_dilations[axis] == 0)).sum(1))
+            counts.append(((at >= 0) & (at < dilated[axis]) & (at % self.in_dilations[axis] == 0)).sum(1))
         return np.asarray(functools.reduce(np.multiply.outer, counts))
 
     def windows(self, t: Tensor, fill: Any = 0) -> Tensor:
         """`(N, C, *kernel, *places)`."""
-        sizes = self.window.padded_sizes(self.spread(t.shape[2:]))
+        sizes = self.window.padded_sizes(self.dilated(t.shape[2:]))
         return unfold(pad(t, sizes, self.window.starts, self.in_dilations, fill), self.window)
 
     def folded(self, windows: Tensor, sizes: Shape) -> Tensor:
         """The adjoint of `windows`."""
-        padded = fold(windows, self.window, self.window.padded_sizes(self.spread(sizes)))
+        padded = fold(windows, self.window, self.window.padded_sizes(self.dilated(sizes)))
         return unpad(padded, sizes, self.window.starts, self.in_dilations)
 
-    def framed_sizes(self, places: Shape) -> Shape:
+    def with_out_pads(self, places: Shape) -> Shape:
         """The result's spatial sizes, with `out_pads`."""
         return self.window._replace(padding=self.out_pads).padded_sizes(places)
 
-    def framed(self, y: Tensor) -> Tensor:
+    def out_padded(self, y: Tensor) -> Tensor:
         """A value per place, surrounded by `out_pads`."""
-        return pad(y, self.framed_sizes(y.shape[2:]), self.out_pads[: y.rank - 2])
+        return pad(y, self.with_out_pads(y.shape[2:]), self.out_pads[: y.rank - 2])
 
     def per_window(self, y: Tensor, sizes: Shape) -> Tensor:
-        """The inverse of `framed`, shaped to broadcast against `windows`."""
+        """The inverse of `out_padded`, shaped to broadcast against `windows`."""
         places = self.places(sizes)
         inner = unpad(y, places, self.out_pads[: len(sizes)])
         return inner.reshape_((*y.shape[:2], *[1] * len(sizes), *places))
@@ -88,7 +88,7 @@ def _pool_of(arguments: dict[str, Any]) -> Pool:
     return Pool(*(arguments[name] for name in Pool._fields))
 
 
-def _pooled(
+def _pool_result(
     t: Tensor, given: Pool, auto_pad: str | None, ceil_mode: bool, dtype: dtypes.dtype | None = None
 ) -> Result:
     """The node for arguments that are not yet checked."""
@@ -99,21 +99,21 @@ def _pooled(
     if auto_pad not in PAD_TYPES:
         raise KeyError(f"auto_pad must be one of {', '.join(PAD_TYPES)}, not {auto_pad!r}")
     pool = Pool(
-        fitted(kernel, rank, 1, "kernel_size"),
-        fitted(given.stride, rank, 1, "stride"),
-        fitted(given.padding, 2 * rank, 0, "padding"),
-        fitted(given.dilation, rank, 1, "dilation"),
-        fitted(given.in_dilations, rank, 1, "in_dilations"),
-        fitted(given.out_pads, 2 * rank, 0, "out_pads"),
+        resized_ints(kernel, rank, 1, "kernel_size"),
+        resized_ints(given.stride, rank, 1, "stride"),
+        resized_ints(given.padding, 2 * rank, 0, "padding"),
+        resized_ints(given.dilation, rank, 1, "dilation"),
+        resized_ints(given.in_dilations, rank, 1, "in_dilations"),
+        resized_ints(given.out_pads, 2 * rank, 0, "out_pads"),
     )
-    sizes = pool.spread(t.shape[2:])
+    sizes = pool.dilated(t.shape[2:])
     window = pool.window.auto_padded(sizes, auto_pad)
     if ceil_mode and auto_pad == "not_set":
         axes = zip(window.ends, window.spans, window.padded_sizes(sizes), window.stride, strict=True)
         ends = [end + (span - size) % step for end, span, size, step in axes]
         window = window._replace(padding=(*window.starts, *ends))
     pool = pool._replace(padding=window.padding)
-    shape = (*t.shape[:2], *pool.framed_sizes(pool.places(t.shape[2:])))
+    shape = (*t.shape[:2], *pool.with_out_pads(pool.places(t.shape[2:])))
     return Result(TensorSpec(shape, dtype or t.dtype), **pool._asdict())
 
 
@@ -136,7 +136,7 @@ def max_pool(
     """
     check_dtype(t, REALS)
     given: Any = (kernel_size, stride, padding, dilation, in_dilations, out_pads)
-    return _pooled(t, Pool(*given), auto_pad, ceil_mode)
+    return _pool_result(t, Pool(*given), auto_pad, ceil_mode)
 
 
 @op(family=Family.POOLING)
@@ -159,7 +159,7 @@ def average_pool(
     """
     check_dtype(t, FLOATS)
     given: Any = (kernel_size, stride, padding, dilation, in_dilations, out_pads)
-    return _pooled(t, Pool(*given), auto_pad, ceil_mode)
+    return _pool_result(t, Pool(*given), auto_pad, ceil_mode)
 
 
 @op(gradient_of=max_pool.kind)
@@ -184,7 +184,7 @@ def _(t: Tensor, **attributes: Any) -> Tensor:
     lowest = -np.inf if t.dtype.is_floating_point else np.iinfo(t.dtype.as_numpy()).min
     largest = ops.max(pool.windows(t, lowest), tuple(range(2, t.rank)))
     is_filled = pool.counts(t.shape[2:]) > 0
-    return pool.framed(
+    return pool.out_padded(
         largest if is_filled.all() else keep_where(as_constant(is_filled, dtypes.bool), largest)
     )
 
@@ -193,7 +193,7 @@ def _(t: Tensor, **attributes: Any) -> Tensor:
 def _(t: Tensor, **attributes: Any) -> Tensor:
     pool = _pool_of(attributes)
     total = ops.sum(pool.windows(widened(t)), tuple(range(2, t.rank)))
-    return pool.framed(_divided_by_counts(total, pool, t.shape[2:]))
+    return pool.out_padded(_divided_by_counts(total, pool, t.shape[2:]))
 
 
 @max_pool_grad.expansion
@@ -221,7 +221,7 @@ def max_pool_breaking_ties(
     """`max_pool`, but only the first maximum of a window gets its gradient, as in PyTorch."""
     check_dtype(t, REALS)
     given: Any = (kernel_size, stride, padding, dilation, None, None)
-    return _pooled(t, Pool(*given), None, ceil_mode=False)
+    return _pool_result(t, Pool(*given), None, ceil_mode=False)
 
 
 @op(family=Family.POOLING, differentiable=False)
@@ -234,7 +234,7 @@ def argmax_pool(
     """
     check_dtype(t, REALS)
     given: Any = (kernel_size, stride, padding, dilation, None, None)
-    return _pooled(t, Pool(*given), None, ceil_mode=False, dtype=dtypes.int32)
+    return _pool_result(t, Pool(*given), None, ceil_mode=False, dtype=dtypes.int32)
 
 
 def _first_maxima(t: Tensor, largest: Tensor, window: Window) -> Tensor:

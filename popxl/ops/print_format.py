@@ -52,10 +52,10 @@ def _words(array: Array, style: PrintFormat) -> Array:
     """The text of each element."""
     if array.dtype.kind in "fV":
         array = to_numpy(array, dtypes.float64)
-    spell: Callable[[Any], str] = str
+    to_text: Callable[[Any], str] = str
     if array.dtype.kind in "fc":
-        spell = f"{{:{_float_spec(np.abs([array.real, array.imag], dtype=np.float64), style)}}}".format
-    words = [spell(value) for value in array.reshape(-1).tolist()]
+        to_text = f"{{:{_float_spec(np.abs([array.real, array.imag], dtype=np.float64), style)}}}".format
+    words = [to_text(value) for value in array.reshape(-1).tolist()]
     width = max(map(len, words), default=0) if style.is_aligned else 0
     return np.array([word.rjust(width) for word in words], object).reshape(array.shape)
 
@@ -64,8 +64,8 @@ def _float_spec(magnitudes: Array, style: PrintFormat) -> str:
     """The format specification that all the elements share."""
     if not style.is_aligned:
         return f".{style.digits or _DEFAULT_DIGITS}g"
-    telling = magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)]
-    smallest, largest = (float(telling.min()), float(telling.max())) if telling.size else (1.0, 1.0)
+    nonzero = magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)]
+    smallest, largest = (float(nonzero.min()), float(nonzero.max())) if nonzero.size else (1.0, 1.0)
     scientific = f".{style.digits - 1}e"
     whole_digits = max(int(format(largest, scientific).partition("e")[2]), 0) + 1
     decimals = style.digits - whole_digits

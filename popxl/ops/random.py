@@ -10,7 +10,7 @@ import numpy as np
 from popxl import dtypes, ops
 from popxl._base.arguments import Shape, as_int, as_shape
 from popxl._ir import Family, Tensor, TensorSpec
-from popxl.dtype_sets import FLOATS, REALS, DTypes
+from popxl.dtype_sets import FLOATS, REALS, DTypes, largest_finite
 from popxl.errors import CoreError, DTypeError, ShapeError
 from popxl.ops.checks import as_number, broadcast_shapes, check_dtype
 from popxl.ops.composite import keep_where, scalar, zeros_like
@@ -129,8 +129,8 @@ def _drawn_spec(seed: Tensor, shape: Iterable[int], dtype: dtypes.DTypeLike, all
 def _checked_interval(low: float, high: float, dtype: dtypes.dtype) -> tuple[float, float]:
     """The ends of a closed interval. For an integer dtype, the least and greatest integers in it."""
     low, high = as_number(low, "low"), as_number(high, "high")
-    limits = np.iinfo(dtype.as_numpy()) if dtype.is_int else np.finfo(dtype.as_numpy())
-    least, greatest = int(limits.min), int(limits.max)
+    greatest = np.iinfo(dtype.as_numpy()).max if dtype.is_int else largest_finite(dtype)
+    least = np.iinfo(dtype.as_numpy()).min if dtype.is_int else -greatest
     if not least <= low <= high <= greatest:
         raise ValueError(f"low and high must be in order and within {dtype.name}, but are {low} and {high}")
     if not dtype.is_int:
@@ -142,7 +142,7 @@ def _checked_interval(low: float, high: float, dtype: dtypes.dtype) -> tuple[flo
 
 def _fraction(bits: Tensor, dtype: dtypes.dtype) -> Tensor:
     """Uniform numbers in [0, 1], in the precision that results of `dtype` are computed in."""
-    return ops.cast(bits, dtypes.float64 if dtype is dtypes.float64 else dtypes.float32) * 2.0**-32
+    return ops.cast(bits, dtype.compute_dtype) * 2.0**-32
 
 
 def _rounded_inwards(low: float, high: float, dtype: dtypes.dtype) -> tuple[float, float]:

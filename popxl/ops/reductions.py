@@ -11,9 +11,9 @@ from popxl._ir import Family, Tensor, TensorSpec
 from popxl.dtype_sets import BOOL, FLOATS, NUMBERS, REALS, DTypes
 from popxl.errors import ShapeError
 from popxl.ops.checks import check_axes, check_axis, check_dtype, check_positions
-from popxl.ops.composite import in_float32, keep_where, scalar, widened_for_mean
+from popxl.ops.composite import in_float32, keep_where, scalar
 from popxl.ops.define import Result, op
-from popxl.ops.utils import cast_if_needed, widened
+from popxl.ops.utils import cast_if_needed, widened, widened_for_mean
 
 __all__ = [
     "amax",

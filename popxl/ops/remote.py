@@ -7,7 +7,17 @@ from typing import NoReturn
 
 from popxl import dtypes, ops
 from popxl._base.arguments import as_int
-from popxl._ir import Constant, Family, Graph, Op, RemoteBuffer, Tensor, TensorSpec, get_current_graph
+from popxl._ir import (
+    Constant,
+    Family,
+    Graph,
+    Op,
+    RemoteBuffer,
+    Tensor,
+    TensorSpec,
+    get_current_graph,
+    mutation,
+)
 from popxl._ir.remote_buffer import MAX_ENTRIES, check_remote_buffer
 from popxl._ir.tensor.base import as_constant
 from popxl.errors import CoreError, RunError, ShapeError
@@ -62,7 +72,7 @@ def remote_load_(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -
     check_remote_buffer(remote_buffer)
     remote_buffer.validate_tensor_matches_buffer(t)
     offset = _offset_tensor(offset)
-    t._spec = _entry_spec(remote_buffer)
+    mutation.set_spec(t, _entry_spec(remote_buffer))
     return Result(t.spec, offset=offset, remote_buffer=remote_buffer)
 
 

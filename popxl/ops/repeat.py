@@ -7,7 +7,8 @@ from typing import Any
 
 from popxl import dtypes
 from popxl._base.arguments import as_int
-from popxl._ir import Context, Family, Graph, Op, OpKind, ReplacedContext, Tensor
+from popxl._ir import Context, Family, Graph, Op, OpKind, ReplacedContext, Tensor, mutation
+from popxl._ir.graph import draft_graph
 from popxl._ir.tensor.creation import graph_input
 from popxl.errors import CoreError
 from popxl.ops.binding import bind
@@ -30,7 +31,7 @@ def _check_carry(inner: Tensor, output: Tensor) -> None:
 
 def _wrapper_of(op: Op) -> Graph:
     callee = op.sites[0][0]
-    wrapper = Graph._create(op.graph.ir, f"{callee.graph.id}_loop_wrapper")
+    wrapper = draft_graph(op.graph.ir, f"{callee.graph.id}_loop_wrapper")
     with ReplacedContext(Context(graphs=(wrapper,), placement=op.placement)):
         graph_input((), dtypes.int32, "Iterator___")
         flag = graph_input((), dtypes.bool, "LoopCond___")
@@ -41,7 +42,7 @@ def _wrapper_of(op: Op) -> Graph:
 
 
 class RepeatSiteInfo(CallSiteInfo):
-    """A live window on a repeat.
+    """Describes a repeat.
 
     Indices are those of a wrapper around the body, which has two more inputs in front (a counter and a flag)
     and one more output (the flag). Tensors of the body and of the wrapper can both be looked up.
@@ -95,10 +96,9 @@ class RepeatSiteInfo(CallSiteInfo):
                 f"{graph_output!r} must be an output of the body that is not yet carried. graph_output adds one"
             )
         _check_carry(graph_input, graph_output)
-        outputs = (*callee.outputs, free[0])
-        op._attributes["callee"] = callee._replace(outputs=outputs, carried=(*callee.carried, graph_input))
-        op.outputs += (op._new_result(graph_output.spec, len(op.outputs)),)
-        return op.outputs[-1]
+        callee = callee._replace(outputs=(*callee.outputs, free[0]), carried=(*callee.carried, graph_input))
+        mutation.set_attributes(op, {"callee": callee})
+        return mutation.add_result(op, graph_output.spec)
 
 
 def repeat_with_info(
@@ -108,7 +108,7 @@ def repeat_with_info(
     inputs_dict: Mapping[Tensor, Any] | None = None,
     check_inputs: bool = True,
 ) -> RepeatSiteInfo:
-    """As `repeat`, returning the site. With `check_inputs=False`, inputs may be bound later."""
+    """As `repeat`, returning the call site. With `check_inputs=False`, inputs may be bound later."""
     count = as_int(repeat_count, "repeat_count")
     if not 0 <= count <= _MAX_COUNT:
         raise ValueError(f"repeat_count must be from 0 to 2**63 - 1, not {count}")

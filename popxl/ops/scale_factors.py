@@ -49,7 +49,7 @@ def _without_axes(value: Tensor, target: Tensor) -> Tensor:
     return value.reshape_(()) if is_factor else value
 
 
-def working(target: Tensor, *values: Factor) -> list[Any]:
+def in_update_dtype(target: Tensor, *values: Factor) -> list[Any]:
     """Tensors and numbers in the precision that updates of `target` use: float32, unless that cannot hold it."""
     fits = target.dtype is dtypes.float32 or target.dtype.itemsize < 4
     dtype = dtypes.float32 if fits else dtypes.float64
@@ -62,10 +62,10 @@ def working(target: Tensor, *values: Factor) -> list[Any]:
     return [converted(value) for value in values]
 
 
-def exact_or_working(target: Tensor, *values: Factor) -> list[Any]:
-    """As `working`, for updates that only add and multiply: integers stay exact, and wrap as ever."""
+def in_exact_dtype(target: Tensor, *values: Factor) -> list[Any]:
+    """As `in_update_dtype`, for updates that only add and multiply: integers stay exact, and wrap as ever."""
     if not all(t.dtype.is_int for t in (target, *values) if isinstance(t, Tensor)):
-        return working(target, *values)
+        return in_update_dtype(target, *values)
     return [
         cast_if_needed(_without_axes(value, target), target.dtype)
         if isinstance(value, Tensor)
@@ -81,13 +81,13 @@ def scaled(factor: Factor, t: Tensor) -> Tensor:
 
 def weighted_sum(x: Tensor, y: Tensor, a: Factor, b: Factor) -> Tensor:
     """`a * x + b * y` in working precision."""
-    x, y, a, b = exact_or_working(x, x, y, a, b)
+    x, y, a, b = in_exact_dtype(x, x, y, a, b)
     return scaled(a, x) + scaled(b, y)
 
 
 @op(checked_operands=("X", "Y"))
 def scaled_add(X: Tensor, Y: Tensor, a: Factor = 1.0, b: Factor = 1.0) -> Result:
-    """`a * X + b * Y`, with `X`'s spec. float16 and float32 may be mixed, and nothing broadcasts."""
+    """`a * X + b * Y`, with `X`'s spec. Their dtypes may differ, and nothing broadcasts."""
     check_update(X, Y)
     return Result(X.spec, a=check_factor(a, "a", X), b=check_factor(b, "b", X))
 

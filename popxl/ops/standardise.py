@@ -30,7 +30,7 @@ def moments(t: Tensor, axes: Shape) -> Moments:
     return Moments(deviation, rough + rounding, ops.mean(deviation * deviation, axes, keepdims=True))
 
 
-def inverse_spread(variance: Tensor, eps: float) -> Tensor:
+def inverse_std(variance: Tensor, eps: float) -> Tensor:
     """The factor that brings a deviation to unit variance."""
     return 1 / ops.sqrt(variance + eps)
 
@@ -43,9 +43,9 @@ def without_components(g: Tensor, z: Tensor, axes: Shape, centred: bool = True) 
 
 def _deviation_and_factor(t: Tensor, eps: float, centred: bool) -> tuple[Tensor, Tensor]:
     if not centred:
-        return t, inverse_spread(ops.mean(t * t, -1, keepdims=True), eps)
+        return t, inverse_std(ops.mean(t * t, -1, keepdims=True), eps)
     deviation, _, variance = moments(t, (-1,))
-    return deviation, inverse_spread(variance, eps)
+    return deviation, inverse_std(variance, eps)
 
 
 @op(family=Family.NORM)

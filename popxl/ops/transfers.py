@@ -28,8 +28,8 @@ __all__ = ["host_load", "host_store", "io_tile_copy", "ipu_copy"]
 def _check_stream(stream: Any, kind: type[Stream]) -> None:
     if not isinstance(stream, kind):
         raise TypeError(f"the stream must be a {kind.__name__}, not {stream!r}")
-    if stream._ir is not get_ir():
-        raise ValueError(f"{stream} belongs to {stream._ir}, not to {get_ir()}")
+    if stream.ir is not get_ir():
+        raise ValueError(f"{stream} belongs to {stream.ir}, not to {get_ir()}")
 
 
 @op(family=Family.HOST_TRANSFER, effect=True, channel="stream")

@@ -31,6 +31,13 @@ def widened_to_float(t: Tensor) -> Tensor:
     return widened(t) if t.dtype.is_floating_point else ops.cast(t, dtypes.float32)
 
 
+def widened_for_mean(t: Tensor) -> Tensor:
+    """As `widened`, with integers in 64 bits: their sum and their count need not fit their own dtype."""
+    if t.dtype.is_int:
+        return cast_if_needed(t, dtypes.int64 if t.dtype.is_signed else dtypes.uint64)
+    return widened(t)
+
+
 def handle_negative_axis(t: Tensor, axis: int) -> int:
     """The axis counted from the front."""
     return axis + t.rank if axis < 0 else axis

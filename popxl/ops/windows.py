@@ -67,10 +67,10 @@ class Window(NamedTuple):
             return self
         covered = self.covered_sizes(tuple(-(-n // s) for n, s in zip(sizes, self.stride, strict=True)))
         totals = [0 if pad_type == "valid" else max(c - n, 0) for c, n in zip(covered, sizes, strict=True)]
-        return self._replace(padding=halved(tuple(totals), odd_at_start=pad_type == "same_lower"))
+        return self._replace(padding=split_padding(tuple(totals), odd_at_start=pad_type == "same_lower"))
 
 
-def halved(totals: Shape, odd_at_start: bool) -> Shape:
+def split_padding(totals: Shape, odd_at_start: bool) -> Shape:
     """Padding that shares each total between the start and the end."""
     starts = [(total + odd_at_start) // 2 for total in totals]
     return (*starts, *(total - start for total, start in zip(totals, starts, strict=True)))
@@ -83,7 +83,7 @@ def spatial_rank(t: Tensor) -> int:
     return t.rank - 2
 
 
-def fitted(values: Any, length: int, least: int, what: str) -> Shape:
+def resized_ints(values: Any, length: int, least: int, what: str) -> Shape:
     """Checked integers, cut to a length or filled up to it with the least value that they may take."""
     given = () if values is None else as_ints(values, what)[:length]
     if min(given, default=least) < least:
@@ -91,7 +91,7 @@ def fitted(values: Any, length: int, least: int, what: str) -> Shape:
     return given + (least,) * (length - len(given))
 
 
-def _meeting(shape: Shape, padded: Shape, starts: Shape, spacing: Shape) -> tuple[Ranges, Ranges]:
+def _uncropped(shape: Shape, padded: Shape, starts: Shape, spacing: Shape) -> tuple[Ranges, Ranges]:
     """The positions that padding does not crop: in a tensor of `shape`, and in its padded form."""
     inner, outer = [range(size) for size in shape[:2]], [range(size) for size in shape[:2]]
     for size, length, start, step in zip(shape[2:], padded, starts, spacing, strict=True):
@@ -105,7 +105,7 @@ def _meeting(shape: Shape, padded: Shape, starts: Shape, spacing: Shape) -> tupl
 def pad(t: Tensor, sizes: Shape, starts: Shape, spacing: Shape | None = None, fill: Any = 0) -> Tensor:
     """Spatial axes of `sizes` that hold `t` from `starts` on, `spacing` apart, and `fill` elsewhere."""
     shape = (*t.shape[:2], *sizes)
-    inner, outer = _meeting(t.shape, sizes, starts, spacing or (1,) * len(sizes))
+    inner, outer = _uncropped(t.shape, sizes, starts, spacing or (1,) * len(sizes))
     kept = select_(t, inner)
     if kept.shape == shape:
         return kept
@@ -120,7 +120,7 @@ def pad(t: Tensor, sizes: Shape, starts: Shape, spacing: Shape | None = None, fi
 def unpad(padded: Tensor, sizes: Shape, starts: Shape, spacing: Shape | None = None) -> Tensor:
     """The adjoint of `pad`: `sizes` are those of the tensor that was padded."""
     shape = (*padded.shape[:2], *sizes)
-    inner, outer = _meeting(shape, padded.shape[2:], starts, spacing or (1,) * len(sizes))
+    inner, outer = _uncropped(shape, padded.shape[2:], starts, spacing or (1,) * len(sizes))
     kept = select_(padded, outer)
     return kept if kept.shape == shape else embed(kept, shape, inner)
 

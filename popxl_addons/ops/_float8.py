@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import popxl
 from popxl import Tensor, ops
-from popxl.ops.utils import cast_if_needed
+from popxl.ops.utils import widened
 
 LARGEST_SCALE = 31
 
@@ -31,6 +31,6 @@ def format_of(dtype: popxl.dtype) -> Format:
 
 def magnitudes(src: Tensor) -> Tensor:
     """The absolute values in float32, with no gradient."""
-    if src.dtype not in (popxl.float16, popxl.float32):
-        raise TypeError(f"src must be float16 or float32, not {src.dtype.name}")
-    return ops.abs(cast_if_needed(src.detach_(), popxl.float32))
+    if src.dtype not in (popxl.bfloat16, popxl.float16, popxl.float32):
+        raise TypeError(f"src must be bfloat16, float16 or float32, not {src.dtype.name}")
+    return ops.abs(widened(src.detach_()))

@@ -147,6 +147,7 @@ def gradient_info(function, w):
         (popxl.custom_op(lambda t: t + 1), "no custom_op"),
         (lambda w: ops.slice(ops.concat([w, w]), step=2), "a step other than"),
         (lambda w: ops.cast(w, popxl.float64), "float64"),
+        (lambda w: ops.cast(w, popxl.bfloat16), "bfloat16"),
         (gradient_of(lambda t: t.T_ * 2), "no gradient through transpose_"),
         (lambda w: ops.equal(w, popxl.constant(1)), "different dtypes"),
         (lambda w: ops.maximum(w, w[0]), "different shapes"),

@@ -14,8 +14,9 @@ from popxl.errors import GradientError
 from tests.ops.programs import build, evaluate, gradients_of, numpy_dtype
 from tests.ops.table import FROM_ORACLE, NO_GRADIENT, UNCHECKED, as_list, normal
 
-# The error allowed, relative to 1 + |expected|. For float16 it is one unit in the last place.
-TOLERANCES = {"float16": 1e-3, "float32": 3e-6, "float64": 1e-12, "complex64": 1e-5, "complex128": 1e-12}
+# The error allowed, relative to 1 + |expected|. For the 16-bit floats it is one unit in the last place.
+TOLERANCES = {"bfloat16": 8e-3, "float16": 1e-3, "float32": 3e-6, "float64": 1e-12}
+TOLERANCES |= {"complex64": 1e-5, "complex128": 1e-12}
 GRADIENT_SLACK = 4
 
 
@@ -37,14 +38,14 @@ def make_inputs(case, dtype):
     return arrays
 
 
-def widened(array):
+def in_64_bits(array):
     return rounded(
         array, np.float64 if is_float(array) else complex if array.dtype.kind == "c" else array.dtype
     )
 
 
 def to_torch(array):
-    return torch.from_numpy(rounded(array, np.int64) if array.dtype.kind in "iu" else widened(array))
+    return torch.from_numpy(rounded(array, np.int64) if array.dtype.kind in "iu" else in_64_bits(array))
 
 
 def to_array(value):
@@ -53,7 +54,7 @@ def to_array(value):
 
 def ask_oracle(case, arrays):
     with np.errstate(all="ignore"):
-        results = case.oracle(*map(widened if case.takes_arrays else to_torch, arrays))
+        results = case.oracle(*map(in_64_bits if case.takes_arrays else to_torch, arrays))
     return [to_array(result) for result in as_list(results)]
 
 
@@ -76,9 +77,11 @@ def assert_results(found, expected, tolerance, note=""):
             if result.tobytes() == wanted.tobytes():
                 continue
             if allowed:
-                np.testing.assert_allclose(widened(result), widened(wanted), allowed, allowed, err_msg=where)
+                np.testing.assert_allclose(
+                    in_64_bits(result), in_64_bits(wanted), allowed, allowed, err_msg=where
+                )
             else:
-                np.testing.assert_array_equal(widened(result), widened(wanted), err_msg=where)
+                np.testing.assert_array_equal(in_64_bits(result), in_64_bits(wanted), err_msg=where)
 
 
 def assert_values(case, function, arrays, expected, dtype):
@@ -198,7 +201,7 @@ def assert_gradients(case, function, arrays, expected, like, dtype, slack):
     expected = [rounded(to_array(gradient), a.dtype) for gradient, a in zip(expected, like, strict=True)]
     found = evaluate(function, *arrays, replicas=case.replicas)
     for i, gradient in enumerate(expected):
-        # A float32 input's gradient may have passed through the float16 under test.
+        # A float32 input's gradient may have passed through the 16-bit float under test.
         ratio = max(1, TOLERANCES.get(dtype, 0) / TOLERANCES[gradient.dtype.name])
         one = {backend: [results[i]] for backend, results in found.items()}
         assert_results(one, [gradient], slack * ratio * case.tolerance, f"gradient {i} in {dtype}")
@@ -220,6 +223,14 @@ def gradients(case):
             function = gradients_of(form(case, op), len(arrays), wanted, check_saved)
             like = [arrays[i] for i in wanted]
             assert_gradients(case, function, arrays + seeds, expected, like, dtype, GRADIENT_SLACK)
+
+
+def bfloat16(case):
+    """Values and gradients only: the other checks see nothing of a dtype but its size, which float16 shares."""
+    case = dataclasses.replace(case, dtypes=["bfloat16"], also=(), view=None)
+    values(case)
+    if gradients in checks_for(case):
+        gradients(case)
 
 
 def refused_gradients(case):
@@ -326,6 +337,7 @@ def checks_for(case):
         view: case.view,
         gradients: differentiable,
         second_gradients: differentiable and case.twice and "float32" in case.dtypes,
+        bfloat16: {"float32", "float16"} <= set(case.dtypes),
         refused_gradients: refused_inputs(case),
         lost_gradients: unchecked_inputs(case, arrays),
         rejections: case.rejects,

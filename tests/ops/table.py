@@ -131,6 +131,7 @@ class Case:
         name: Tells this row from the op's others in the test's id.
         data: `data(rng, shape, numpy_dtype)` makes the inputs that have none of their own.
         dtypes: The dtypes that get every check. Inputs with no dtype of their own take each in turn.
+            An op's first row with both defaults also has its values and gradients checked in bfloat16.
         also: More dtypes, in which only values are checked.
         results: A dtype per result. None, the default, means the dtype under test, or bool if the oracle's is.
         exact: Values equal the oracle's once it is rounded to their dtype. Integers always must.

@@ -1,5 +1,6 @@
 """An op rounds only its result: nothing overflows on the way to one that fits, and no long sum drifts."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -136,6 +137,23 @@ def test_the_gradient_of_a_broadcast_operand_rounds_only_its_sum(function, t, se
     arrays = [np.float16(array) for array in ([1], t, seed)]
     for (found,) in evaluate(gradients_of(function, 2, [0]), *arrays).values():
         assert found == np.dot(t, seed)
+
+
+# Past 256, adding 1 in bfloat16 changes nothing.
+ADDING_ONES = {
+    "sum": ops.sum,
+    "cumsum": lambda t: ops.cumsum(t)[-1],
+    "matmul": lambda t: t @ t,
+    "conv": lambda t: ops.conv(t[None, None], t[None, None]),
+    "scatter_reduce": lambda t: ops.scatter_reduce(t, ops.init(t.shape, popxl.int32), "sum", axis_size=1),
+    "mul_gradient": lambda t: gradients_of(ops.mul, 2, [0])(t[:1], t, t),
+}
+
+
+@pytest.mark.parametrize("name", ADDING_ONES)
+def test_bfloat16_sums_are_rounded_once(name):
+    for (found,) in evaluate(ADDING_ONES[name], np.ones(1000, ml_dtypes.bfloat16)).values():
+        assert (found.dtype, found.item()) == (ml_dtypes.bfloat16, 1000)
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,9 @@ def assert_matches(layer, twin, x, dtype, tolerance, gradient_scale=1):
     expected = [*([] if dx is None else [dx.numpy()]), *(by_variable[variables[name]] for name in parameters)]
     for ours, theirs in zip([output, *(g / gradient_scale for g in results)], [y, *expected], strict=True):
         assert ours.shape == theirs.shape
-        np.testing.assert_allclose(ours, theirs, 0, tolerance * np.abs(theirs).max())
+        np.testing.assert_allclose(
+            np.float32(ours), np.float32(theirs), 0, tolerance * float(np.abs(theirs).max())
+        )
     assert {stream.dtype for stream in streams} == {dtype}
 
 
@@ -81,14 +83,16 @@ TWINS = {
 }
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(popxl.float32, 1e-5), (popxl.float16, 2e-3)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(popxl.float32, 1e-5), (popxl.float16, 2e-3), (popxl.bfloat16, 2e-2)]
+)
 @pytest.mark.parametrize("name", TWINS)
 def test_values_and_gradients(name, dtype, tolerance):
     layer, twin, x = TWINS[name]()
     assert_matches(layer or layers.Embedding(dtype, 21, 6), twin, x, dtype, tolerance)
 
 
-@pytest.mark.parametrize("dtype", [popxl.float32, popxl.float16])
+@pytest.mark.parametrize("dtype", [popxl.float32, popxl.float16, popxl.bfloat16])
 @pytest.mark.parametrize(
     ("metric", "gradient_scale"), [("amax", 1), ("amax", 2**-10), ("mse", 1), ("manual", 1)]
 )

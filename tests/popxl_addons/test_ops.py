@@ -25,7 +25,7 @@ from popxl_addons.ops.static_sparse_ops import static_sparse_matmul
 from tests.building import refused
 from tests.ops.programs import build
 
-floats = pytest.mark.parametrize("dtype", [np.float32, np.float16])
+floats = pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
 reductions = pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 
 
@@ -53,14 +53,14 @@ def with_gradients(function, wanted=1):
 
 
 def by_torch(function, dy, *arrays):
-    inputs = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
+    inputs = [torch.tensor(array.astype(float), requires_grad=True) for array in arrays]
     y = function(*inputs)
-    return [t.detach().numpy() for t in (y, *torch.autograd.grad(y, inputs, torch.tensor(dy).double()))]
+    return [t.detach().numpy() for t in (y, *torch.autograd.grad(y, inputs, torch.tensor(dy.astype(float))))]
 
 
 def assert_close(actual, expected):
     for ours, theirs in zip(actual, expected, strict=True):
-        tolerance = 2e-3 if ours.dtype == np.float16 else 1e-5
+        tolerance = {"float16": 2e-3, "bfloat16": 1.6e-2}.get(ours.dtype.name, 1e-5)
         assert ours.shape == np.shape(theirs)
         np.testing.assert_allclose(ours, theirs, tolerance, tolerance)
 

@@ -14,11 +14,11 @@ from popxl.errors import ShapeError
 from popxl.ops.checks import check_axis, check_choice
 from popxl.ops.collectives.collectives import CollectiveOps, check_reduction, reduce_rows, reduction_gradient
 from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows, replication_index
-from popxl.ops.composite import overwriting, scalar, widened_for_mean
+from popxl.ops.composite import overwriting, scalar
 from popxl.ops.define import Result, op
 from popxl.ops.indexing import iota_along, with_axis, with_size
 from popxl.ops.slices import embed
-from popxl.ops.utils import cast_if_needed, widened
+from popxl.ops.utils import cast_if_needed, widened, widened_for_mean
 
 OutputShape = Literal["new_axis", "concat", "meta_shape", "auto"]
 
@@ -34,8 +34,8 @@ def _checked_group(group: Any) -> ReplicaGrouping:
         return ir.replica_grouping()
     if not isinstance(group, ReplicaGrouping):
         raise TypeError(f"`group` must be a ReplicaGrouping, as from ir.replica_grouping(), not {group!r}")
-    if group._ir is not ir:
-        raise ValueError(f"the grouping belongs to {group._ir}, not to {ir}")
+    if group.ir is not ir:
+        raise ValueError(f"the grouping belongs to {group.ir}, not to {ir}")
     if not group.is_const:
         raise NotImplementedError(f"a collective needs groups with a constant stride, unlike {group}")
     return group
@@ -83,7 +83,7 @@ def replicated_all_reduce(
 ) -> Result:
     """Reduce `t` elementwise over each group (by default all replicas). Every member gets the same result.
 
-    Sums over up to 256 members add in rank order, and float16 ones in float32. The members' gradients are summed.
+    Sums over up to 256 members add in rank order, and 16-bit floats in float32. The members' gradients are summed.
     """
     # The result's type does not depend on the group, so the default can wait for the final replication factor.
     return Result(t.spec, op=check_reduction(op, t), group=None if group is None else _checked_group(group))
@@ -121,7 +121,7 @@ def _reduced_in_levels(t: Tensor, op: CollectiveOps, group: ReplicaGrouping, run
     if op == "square_add":
         total = total * total
     for stride, size in ((group.stride, run), (group.stride * run, group.group_size // run)):
-        level = group._ir.replica_grouping(stride, size)
+        level = group.ir.replica_grouping(stride, size)
         total = replicated_all_reduce(total, "add" if op in ("mean", "square_add") else op, level)
     return cast_if_needed(total / group.group_size if op == "mean" else total, t.dtype)
 

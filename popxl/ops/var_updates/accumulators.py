@@ -13,10 +13,10 @@ from popxl.ops.scale_factors import (
     Factor,
     check_factor,
     check_update,
-    exact_or_working,
+    in_exact_dtype,
+    in_update_dtype,
     scaled,
     weighted_sum,
-    working,
 )
 from popxl.ops.utils import cast_if_needed
 
@@ -50,7 +50,7 @@ def accumulate_square_(t: Tensor, X: Tensor, f: Factor = 1.0) -> Result:
 
 @accumulate_square_.expansion
 def _(t: Tensor, X: Tensor, f: Factor) -> Tensor:
-    total, X, f = exact_or_working(t, t, X, f)
+    total, X, f = in_exact_dtype(t, t, X, f)
     return store(t, total + scaled(f, X) * X)
 
 
@@ -66,7 +66,7 @@ def accumulate_mean_(t: Tensor, X: Tensor, step: Factor) -> Result:
 
 @accumulate_mean_.expansion
 def _(t: Tensor, X: Tensor, step: Factor) -> Tensor:
-    mean, X, step, one = working(t, t, X, step, 1)
+    mean, X, step, one = in_update_dtype(t, t, X, step, 1)
     share = one / (step + one)
     if isinstance(step, Tensor):
         mean = keep_where(ops.not_equal(step, scalar(0, step)), mean)
@@ -83,7 +83,7 @@ def accumulate_moving_average_(t: Tensor, X: Tensor, f: Factor) -> Result:
 
 @accumulate_moving_average_.expansion
 def _(t: Tensor, X: Tensor, f: Factor) -> Tensor:
-    average, X, f, one = working(t, t, X, f, 1)
+    average, X, f, one = in_update_dtype(t, t, X, f, 1)
     return store(t, average * f + X * (one - f))
 
 
@@ -95,7 +95,7 @@ def accumulate_moving_average_square_(t: Tensor, X: Tensor, f: Factor) -> Result
 
 @accumulate_moving_average_square_.expansion
 def _(t: Tensor, X: Tensor, f: Factor) -> Tensor:
-    average, X, f, one = working(t, t, X, f, 1)
+    average, X, f, one = in_update_dtype(t, t, X, f, 1)
     return store(t, average * f + X * (one - f) * X)
 
 
@@ -110,7 +110,7 @@ def accumulator_scale_(t: Tensor, f: Factor) -> Result:
 def _(t: Tensor, f: Factor) -> Tensor:
     if f == 0:
         return accumulator_zero_(t)
-    return store(t, t if f == 1 else scaled(*exact_or_working(t, f, t)))
+    return store(t, t if f == 1 else scaled(*in_exact_dtype(t, f, t)))
 
 
 @op(**UPDATE)

@@ -9,7 +9,7 @@ from popxl._base.hints import not_a_tensor
 from popxl._ir import Tensor
 from popxl.ops.composite import scalar
 from popxl.ops.define import Result, op, variant
-from popxl.ops.scale_factors import Factor, check_factor, check_update, scaled, working
+from popxl.ops.scale_factors import Factor, check_factor, check_update, in_update_dtype, scaled
 from popxl.ops.var_updates.accumulators import UPDATE, store
 
 _UPDATER: dict[str, Any] = {"writes": "time_step", "hidden_write": True}
@@ -43,13 +43,13 @@ def _updater(
 
 
 def _unbiased(moment: Tensor, beta: Factor, step: Tensor) -> Tensor:
-    rate, count = working(moment, beta, step)
+    rate, count = in_update_dtype(moment, beta, step)
     correction: Tensor = 1 / (1 - rate**count)  # one division, not one per element
     return moment * correction
 
 
 def _decayed(update: Tensor, weight: Tensor | None, weight_decay: Factor) -> Tensor:
-    return update if weight is None else update + scaled(*working(update, weight_decay, weight))
+    return update if weight is None else update + scaled(*in_update_dtype(update, weight_decay, weight))
 
 
 @op(**_UPDATER)
@@ -83,7 +83,7 @@ def _(
     beta2: Factor,
     epsilon: Factor,
 ) -> Tensor:
-    m, v, epsilon = working(acc_first_order, acc_first_order, acc_second_order, epsilon)
+    m, v, epsilon = in_update_dtype(acc_first_order, acc_first_order, acc_second_order, epsilon)
     if time_step is not None:
         time_step += 1
         m, v = _unbiased(m, beta1, time_step), _unbiased(v, beta2, time_step)
@@ -124,7 +124,7 @@ def _(
     beta1: Factor,
     epsilon: Factor,
 ) -> Tensor:
-    m, v, epsilon = working(acc_first_order, acc_first_order, acc_second_order, epsilon)
+    m, v, epsilon = in_update_dtype(acc_first_order, acc_first_order, acc_second_order, epsilon)
     time_step += 1
     return _decayed(_unbiased(m, beta1, time_step) / (v + epsilon), weight, weight_decay)
 
@@ -157,7 +157,7 @@ def adam_var_update(
 
 @adam_var_update.expansion
 def _(t: Tensor, x: Tensor, r1: Tensor, r2: Tensor, learning_rate: Factor, max_weight_norm: Factor) -> Tensor:
-    weight, x, r1, r2, rate, cap = working(t, t, x, r1, r2, learning_rate, max_weight_norm)
+    weight, x, r1, r2, rate, cap = in_update_dtype(t, t, x, r1, r2, learning_rate, max_weight_norm)
     cap = cap if isinstance(cap, Tensor) else scalar(cap, r1)
     ratio = ops.where(r1 & r2 & cap, ops.minimum(ops.sqrt(r1), cap) / ops.sqrt(r2), scalar(1, r1))
     return store(t, weight - ratio * rate * x)

@@ -10,7 +10,7 @@ from popxl.ops.checks import check_axis, check_dtype, check_in_graph
 from popxl.ops.define import Result, op
 from popxl.ops.index_checks import IndexBounds
 from popxl.ops.indexing import gathered_shape, put_along_axis_, sum_along_axis, take_or_zero, with_size
-from popxl.ops.scale_factors import Factor, check_factor, exact_or_working, scaled
+from popxl.ops.scale_factors import Factor, check_factor, in_exact_dtype, scaled
 from popxl.ops.var_updates.accumulators import UPDATE
 
 
@@ -50,7 +50,7 @@ def _group_numbers(indices: Tensor) -> Tensor:
 def _(t: Tensor, X: Tensor, indices: Tensor, axis: int, f: Factor) -> Tensor:
     count = indices.nelms
     shape, line = with_size(t.shape, axis, count), indices.reshape_(with_size((1,) * t.rank, axis, count))
-    gains = scaled(*exact_or_working(t, f, X)).reshape_(shape)
+    gains = scaled(*in_exact_dtype(t, f, X)).reshape_(shape)
     if gains.dtype is t.dtype:
         return put_along_axis_(t, line, gains, axis, "sum")
     # To round once, total the gains of equal indices first. Each of them then writes the same slice.

@@ -161,7 +161,7 @@ CASES = [
         dtypes=["float32", "int32"],
         rejects=[*MISMATCHES, Reject(ShapeError, [(3,), (2, 3)])],
     ),
-    Case(ops.mul, torch.mul, [(3, 67), SCALE], name="half_by_float", dtypes=["float16"]),
+    Case(ops.mul, torch.mul, [(3, 67), SCALE], name="half_by_float", dtypes=["float16", "bfloat16"]),
     Case(ops.mul, torch.mul, [SCALE, (3, 67)], name="float_by_half", dtypes=["float16"]),
     Case(
         ops.mul,
@@ -268,7 +268,14 @@ CASES = [
         dtypes=["float16"],
         gradient=UNCHECKED,
     ),
-    Case(ops.clip, on_arrays(lambda t: t), [given(SPECIAL)], name="unbounded", dtypes=["float32"]),
+    Case(
+        ops.clip,
+        on_arrays(lambda t: t),
+        [given(SPECIAL)],
+        name="unbounded",
+        dtypes=["float32"],
+        also=["bfloat16"],
+    ),
     Case(
         ops.clip,
         on_arrays(lambda t: np.maximum(t, 2)),

@@ -17,7 +17,7 @@ from tests.ops.table import (
     on_arrays,
 )
 
-FLOATS = ("float16", "float32", "float64")
+FLOATS = ("bfloat16", "float16", "float32", "float64")
 OUT_OF_RANGE = given(
     [-np.inf, -1e30, -(2.0**31), -300.7, -1.9, -0.5, 0.9, 127.5, 2.0**31, 2.0**63, np.inf, np.nan]
 )

@@ -78,7 +78,7 @@ CASES = [
                 Reject(DTypeError, dtype=name),
             ],
         )
-        for name in ("float32", "float16")
+        for name in ("float32", "float16", "bfloat16")
     ],
     product(
         ops.matmul_pow2scaled,

@@ -59,8 +59,9 @@ CASES = [
         dtypes=["int32"],
         also=INTEGERS,
     ),
-    giving("float32", also=["int32"]),
-    giving("float16"),
+    giving("float32", also=["bfloat16", "int32"]),
+    giving("float16", also=["bfloat16"]),
+    giving("bfloat16", twice=False, gradient=UNCHECKED),
     giving("int32", dtypes=["int16"]),
     Case(
         ops.matmul,

@@ -45,6 +45,12 @@ def comparisons():
             name="mixed",
             dtypes=["uint32", "float32"],
         )
+        yield row(
+            [given([1, 256, 2.0**20], "bfloat16"), given([1, 257, 65504])],
+            name="with_bfloat16",
+            dtypes=["float16"],
+            also=["int32", "float64"],
+        )
 
 
 def connectives():

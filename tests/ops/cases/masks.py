@@ -46,6 +46,7 @@ CASES = [
     counted((3, 3), "int32"),
     counted((0.5, 2, 0.1), "float32", exact=True),
     counted((4099,), "float16", dtypes=["float16"], exact=True),
+    counted((515,), "bfloat16", dtypes=["bfloat16"], exact=True),
     counted((2**62, 2**62 + 5), "int64", dtypes=["int64"]),
     *triangles(),
     Case(

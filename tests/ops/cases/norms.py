@@ -149,4 +149,12 @@ CASES = [
         {"epsilon": 0.5},
         twice=False,
     ),
+    Case(
+        ops.batch_norm_training,
+        batch_norm_training(),
+        [(4, 3, 5), *[Input((3,), dtype="float32")] * 2],
+        name="float32_parameters",
+        dtypes=["float16", "bfloat16"],
+        results=[None, "float32", "float32"],
+    ),
 ]

@@ -21,7 +21,7 @@ def marked(labels, axis, **fields):
 
 
 def counted(data, levels, absolute=False, **fields):
-    for dtype in ("float32", "float16"):
+    for dtype in ("float32", "float16", "bfloat16"):
         yield Case(
             ops.histogram,
             on_arrays(lambda t, dtype=dtype: counts(abs(t) if absolute else t, np.array(levels, dtype))),

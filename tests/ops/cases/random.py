@@ -152,7 +152,7 @@ CASES = [
                 *[Reject(ValueError, high=high) for high in (-3, np.inf, np.nan)],
             ],
         )
-        for dtype in ("float32", "float16", "float64")
+        for dtype in ("float32", "float16", "bfloat16", "float64")
     ],
     draw(ops.random_uniform, lambda seed: oracle.fractions(seed, ())[0], "float32", shape=()),
     draw(
@@ -175,6 +175,6 @@ CASES = [
             std=0.5,
             rejects=[*BAD_SEEDS, Reject(DTypeError, call=with_dtype(dtypes.int32))],
         )
-        for dtype in ("float32", "float16")
+        for dtype in ("float32", "float16", "bfloat16")
     ],
 ]
