@@ -5,7 +5,7 @@ Nothing else in popxl uses or defines them.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -20,8 +20,10 @@ from popxl._ir.session_options import SessionOptions
 from popxl._ir.tensor.base import Tensor
 from popxl._ir.tensor.variables import Variable
 from popxl.session import Session
-from popxl.session.devices import DeviceInfo, resolve_device
+from popxl.session.connection import Connection
+from popxl.session.devices import DeviceInfo, ipu_count, resolve_device
 from popxl.session.host_io import check_streams
+from popxl.session.session import parts_of
 from popxl.session.weights import checked_data, overwrite_host_copies
 
 
@@ -95,28 +97,21 @@ class _SessionFacade(_Facade):
         self._session.weights_from_host()
 
 
-def _full_input_shape(session: Session, shape: Iterable[int]) -> tuple[int, ...]:
-    return (*session._current_layout().leading, *shape)
+def _connection(session: Session) -> Connection:
+    return parts_of(session)[0]
 
 
 def _set_device(session: Session, device: DeviceInfo) -> None:
-    session._device = device
+    _connection(session).device = device
 
 
 @names_user_line
-def _validate_run_inputs(session: Session, inputs: Mapping[Any, Any]) -> None:
-    _check_shapes(session, inputs, session._program.inputs, "inputs")
-
-
-@names_user_line
-def _validate_run_outputs(session: Session, outputs: Mapping[Any, Any]) -> None:
-    _check_shapes(session, outputs, session._program.outputs, "outputs")
-
-
-def _check_shapes(session: Session, arrays: Mapping[Any, Any], streams: Any, what: str) -> None:
+def _check_shapes(session: Session, arrays: Mapping[Any, Any], what: str) -> None:
+    connection, host_io = parts_of(session)
+    streams = getattr(connection.program, what)
     check_streams(arrays, streams, what)
     for stream in streams:
-        session._current_layout().fitted(stream, utils.to_numpy(arrays[stream], stream.dtype, copy=False))
+        host_io.fitted(stream, utils.to_numpy(arrays[stream], stream.dtype, copy=False))
 
 
 def _to_variable_settings(grouping: ReplicaGrouping, retrieval_mode: str | None = None) -> SimpleNamespace:
@@ -136,11 +131,14 @@ _PRIVATE_NAMES: dict[Any, dict[str, Any]] = {
     ReplicaGrouping: {"_to_variable_settings": _to_variable_settings},
     Session: {
         "_pb_session": property(_SessionFacade),
-        "_full_input_shape": _full_input_shape,
+        "_device": property(lambda session: _connection(session).device, _set_device),
         "_set_device": _set_device,
-        "_validate_run_inputs": _validate_run_inputs,
-        "_validate_run_outputs": _validate_run_outputs,
-        "_get_ipus_per_replica": lambda session: session._program.ipus,
+        "_was_attached_stack": property(lambda session: _connection(session).blocks),
+        "_full_input_shape": lambda session, shape: (*parts_of(session)[1].leading, *shape),
+        "_validate_run_inputs": lambda session, inputs: _check_shapes(session, inputs, "inputs"),
+        "_validate_run_outputs": lambda session, outputs: _check_shapes(session, outputs, "outputs"),
+        "_get_ipu_count": lambda session: ipu_count(_connection(session).program),
+        "_get_ipus_per_replica": lambda session: _connection(session).program.ipus,
     },
     utils: {"_to_device_info": _to_device_info},
 }

@@ -20,7 +20,7 @@ from popxl.distributed.job import join
 from popxl.distributed.launch import current_launch
 
 if TYPE_CHECKING:
-    from popxl.session.state import HostCopies
+    from popxl.session.state import WeightSync
 
 MAX_REPLICAS = 2**16
 
@@ -32,6 +32,9 @@ class Ir(Handle):
 
     Args:
         replication: The number of replicas, or `"popdist"` to take it from the launcher (1 without one).
+
+    Attributes:
+        weight_sync: Knows whether the host or a device has the newest weights. None until the first Session.
     """
 
     def __init__(self, replication: int | Literal["popdist"] = 1) -> None:
@@ -41,8 +44,7 @@ class Ir(Handle):
         self._graph_numbers = itertools.count()
         self._options = SessionOptions()
         self._remote_buffer_ids = itertools.count(1)
-        self._has_session = False
-        self._host_copies: HostCopies | None = None  # what its Sessions know about them
+        self.weight_sync: WeightSync | None = None
         self._num_host_transfers = 1
         if isinstance(replication, str) and replication == "popdist":
             self._follow_launcher()
@@ -87,7 +89,7 @@ class Ir(Handle):
 
     @replication_factor.setter
     def replication_factor(self, value: int) -> None:
-        if self._has_session:
+        if self.weight_sync is not None:
             raise RuntimeError("the replication factor cannot change once a Session has been made")
         replicas = as_int(value, "the replication factor")
         if not 1 <= replicas <= MAX_REPLICAS:
@@ -155,7 +157,7 @@ class Ir(Handle):
         return graph
 
     def _discard_graph(self, graph: Graph) -> None:
-        """Forget a graph that nothing runs, and the sites in it."""
+        """Forget a graph that nothing runs, and the call sites in it."""
         for op in graph.ops:
             for callee in op.called_graphs:
                 callee._call_sites.pop(op, None)

@@ -20,13 +20,18 @@ S = TypeVar("S", bound="Stream")
 
 
 class Stream(Handle):
-    """Carries tensors of one spec. Each executed transfer takes the next slot of the host's array."""
+    """Carries tensors of one spec. Each executed transfer takes the next slot of the host's array.
 
-    _ir: Ir
+    Attributes:
+        ir: The Ir that the stream is in.
+        source: The user's line that made it.
+    """
+
+    ir: Ir
+    source: SourceLine
     _id: str
     _spec: TensorSpec
     _number: int
-    _source: SourceLine
 
     def __init__(self) -> None:
         raise NotImplementedError("streams come from popxl.h2d_stream and popxl.d2h_stream")
@@ -36,21 +41,11 @@ class Stream(Handle):
         context = get_current_context()
         main = context.graph.main_graph
         stream = object.__new__(cls)
-        stream._ir, stream._spec, stream._source = main.ir, TensorSpec(shape, dtype), user_line()
+        stream.ir, stream._spec, stream.source = main.ir, TensorSpec(shape, dtype), user_line()
         stream._id = main._free_name("/".join((*context.name_scopes, str(name))))
         stream._number = len(main._stream_ids)
         main._stream_ids.add(stream._id)
         return stream
-
-    @property
-    def ir(self) -> Ir:
-        """The Ir that the stream is in."""
-        return self._ir
-
-    @property
-    def source(self) -> SourceLine:
-        """The user's line that made the stream."""
-        return self._source
 
     @property
     def dtype(self) -> dtypes.dtype:

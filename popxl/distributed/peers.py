@@ -50,7 +50,7 @@ class Peers:
         self.instances: int = communicator.size
         self.interrupted = self.has_left = False
         self._communicator = communicator
-        self._others = [other for other in range(self.instances) if other != self.instance]
+        self.others = [other for other in range(self.instances) if other != self.instance]
         self._requests: list[Any] = []  # each keeps its memory alive while MPI may use it
         self._unheard_rounds = 0
         self._is_expected = False
@@ -121,14 +121,14 @@ class Peers:
         self.interrupted = True
         self._announce(own)
         for _ in range(self._unheard_rounds + 1):
-            heard = [self._hear(other) for other in self._others]
+            heard = [self._hear(other) for other in self.others]
         wait_until(self._requests_are_done)
         self._unheard_rounds, self.interrupted = 0, False
         heard.insert(self.instance, own)
         return heard
 
     def _announce(self, own: tuple[Hashable, str, Any]) -> None:
-        self._requests += [self._communicator.isend(own, other, _ROUND_TAG) for other in self._others]
+        self._requests += [self._communicator.isend(own, other, _ROUND_TAG) for other in self.others]
 
     def _hear(self, other: int) -> Any:
         wait_until(lambda: self._communicator.Iprobe(other, _ROUND_TAG))

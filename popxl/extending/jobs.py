@@ -6,7 +6,7 @@ from popxl.distributed.job import join_early as join_job_early
 from popxl.distributed.job import leave as leave_job
 from popxl.distributed.job import synchronize as synchronize_job
 from popxl.distributed.launch import Launch, current_launch
-from popxl.session.replica_rows import gather_replicas, is_one_instances_rows
+from popxl.session.across_instances import gather_replicas, is_one_instances_rows
 
 __all__ = [
     "Launch",

@@ -8,14 +8,17 @@ import re
 import warnings
 import weakref
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from popxl._base.enums import PascalCaseEnum
 from popxl._base.interrupts import interrupts_held
 from popxl.backends import Backend, CpuBackend, PoplarBackend
 from popxl.backends.poplar.sdk import Sdk
+from popxl.compiler import Program
 from popxl.errors import RunError
-from popxl.session.state import WeightState
+
+if TYPE_CHECKING:
+    from popxl.session.connection import Connection
 
 # IPU system names, and the chip that each is modelled as.
 _SYSTEMS = {
@@ -57,8 +60,8 @@ class DeviceInfo:
         self.stands_in_for_hardware = stands_in_for_hardware
         self._type, self._num_ipus, self._tiles_per_ipu = device_type, num_ipus, tiles_per_ipu
         self._id = next(_ids)
-        self._attachment: object = None  # a new marker each time, since detaching wipes the device
-        self._users = weakref.WeakKeyDictionary[WeightState, None]()  # those attached meanwhile, in order
+        self.attachment: object = None  # a new marker each time, since detaching wipes the device
+        self.users = weakref.WeakKeyDictionary["Connection", None]()  # the attached sessions, in order
 
     @property
     def type(self) -> DeviceType:
@@ -83,7 +86,7 @@ class DeviceInfo:
     @property
     def isAttached(self) -> bool:
         """Whether the device is in use."""
-        return self._attachment is not None
+        return self.attachment is not None
 
     def holds(self, num_ipus: int) -> bool:
         """Whether a program of so many IPUs can run. A device made with no count holds any."""
@@ -93,7 +96,7 @@ class DeviceInfo:
         """Take the device. It returns True: real IPUs are taken only when a Session sends its weights."""
         if self._type is DeviceType.OfflineIpu:
             raise RunError('an offline device only compiles. Use "ipu_model" to run')
-        self._attachment = self._attachment or object()
+        self.attachment = self.attachment or object()
         return True
 
     def tryAttachUntilTimeout(self) -> bool:
@@ -102,14 +105,15 @@ class DeviceInfo:
 
     def detach(self) -> None:
         """Give the device up. Its sessions keep their finished runs, and those used in a `with` block fetch them."""
-        self._detach(fetches=False)
+        self.release(fetches=False)
 
-    def _detach(self, fetches: bool) -> None:
+    def release(self, fetches: bool) -> None:
+        """As `detach`. With `fetches`, all its sessions fetch their runs."""
         with interrupts_held(), ExitStack() as steps:
-            steps.callback(setattr, self, "_attachment", None)
-            steps.callback(self._users.clear)
-            for user in self._users:
-                steps.callback(user.detach, fetches)
+            steps.callback(setattr, self, "attachment", None)
+            steps.callback(self.users.clear)
+            for user in self.users:
+                steps.callback(user.on_detach, fetches)
 
     def __enter__(self) -> DeviceInfo:
         return self
@@ -119,6 +123,11 @@ class DeviceInfo:
 
     def __repr__(self) -> str:
         return f"DeviceInfo[{self._type.name}, {self.numIpus} IPUs]"
+
+
+def ipu_count(program: Program) -> int:
+    """The IPUs of all replicas, rounded up to a power of two."""
+    return 1 << (program.ipus * program.replicas - 1).bit_length()
 
 
 def chip_of_system(name: str) -> str | None:

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from popxl import compiler
 from popxl._ir import Ir
 from popxl.compiler.program import Program
-from popxl.dtype_sets import FLOAT8
 from popxl.model.chips import Chip, as_chip, default_chip
-from popxl.model.fit import check_fit, obviously_fits
-from popxl.model.layout import Layout, dtypes_of
+from popxl.model.fit import check_dtypes, check_fit, obviously_fits
+from popxl.model.layout import dtypes_of
 from popxl.report.profile import Profile, profile_of
 
 _BEFORE_BACK_ENDS = ("prune", "forward_copies", "coalesce_copies")
@@ -43,9 +42,7 @@ class Modelled:
 
     def check(self, expanded: Program, memory: bool, only_warn: bool) -> None:
         """Refuse what the chip cannot run. `expanded` shows the buffers inside custom ops too."""
-        types = dtypes_of(self._program)
-        chip = self._chip or default_chip(types)
-        if not chip.float8 and not FLOAT8.isdisjoint(types):
-            Layout(self._program, self._ir, chip)  # names the op that it declines
+        chip = self._chip or default_chip(dtypes_of(self._program))
+        check_dtypes(self._program, self._ir, chip)
         if memory and not obviously_fits(expanded, chip):
             check_fit(self._program, self._ir, chip, only_warn)

@@ -10,25 +10,23 @@ import numpy as np
 
 from popxl import compiler
 from popxl._base.collector import collector_paused
-from popxl._base.log import logger
 from popxl._ir import Constant, DeviceToHostStream, HostToDeviceStream, Ir, Tensor, Variable
 from popxl._ir.display import dot
-from popxl._ir.graph import callees_first
 from popxl._ir.streams import StreamSet
 from popxl.backends import DeviceManager
 from popxl.compiler.driver import legalise
 from popxl.compiler.runtime_checks import with_checks
-from popxl.compiler.transfer_counts import check_transfers, count_transfers
+from popxl.compiler.transfer_counts import check_transfers
 from popxl.compiler.transfer_hooks import TransferHook, with_transfer_hook
-from popxl.errors import CoreError
 from popxl.model import Chip
 from popxl.report.profile import Profile
-from popxl.session.devices import DeviceInfo, DeviceType, backend_for, resolve_device
-from popxl.session.host_io import HostLayout, check_streams
+from popxl.session.connection import Connection
+from popxl.session.devices import DeviceInfo, DeviceType, backend_for, ipu_count, resolve_device
+from popxl.session.host_io import HostIo
 from popxl.session.modelling import Modelled
-from popxl.session.state import Progress, WeightState
+from popxl.session.state import Progress
 from popxl.session.synthetic import SyntheticData
-from popxl.session.weights import Weights, checked_data
+from popxl.session.weights import checked_data
 from popxl.utils import Array
 
 h2dStreamBufferMaps: TypeAlias = Mapping[HostToDeviceStream, Any]
@@ -88,34 +86,22 @@ class Session:
             raise TypeError(f"options must be a popxl.CompilationOptions, not {type(options).__name__}")
         if manager is not None and not isinstance(manager, DeviceManager):
             raise TypeError(f"manager must be a popxl.backends.DeviceManager, not {type(manager).__name__}")
-        self._manager = manager or DeviceManager(options.backend or backend_for(device_desc))
-        if options.backend not in (None, self._manager.backend):
+        manager = manager or DeviceManager(options.backend or backend_for(device_desc))
+        if options.backend not in (None, manager.backend):
             raise ValueError("the options and the manager name different back ends")
-        self._options = dataclasses.replace(options, backend=self._manager.backend)
+        targeted = dataclasses.replace(options, backend=manager.backend)
         self.ir_ = ir
         dot.final_checkpoint(ir)
         whole = compiler.compile(ir, dataclasses.replace(options, backend=None))
-        self._program = legalise(
-            with_transfer_hook(with_checks(whole, debug), on_transfer), ir, self._options
-        )
-        self._synthetic = None if synthetic_data is None else SyntheticData(synthetic_data, whole.inputs)
-        self._device = resolve_device(device_desc, self._get_ipu_count())
-        self._modelled = Modelled(ir, whole, options, self._device.chip if chip is None else chip)
-        if self._device.type is not DeviceType.Cpu:
-            self._modelled.check(self._program, check_memory, self._device.stands_in_for_hardware)
-        self._load()
-        self._weights = Weights(ir, self._program)
-        self._state = WeightState(ir, self._weights, self._executable, weights_to_host_on_exit)
-        self._weights_to_host_on_exit = weights_to_host_on_exit
-        graphs = callees_first(ir.main_graph)
-        self._fewest_transfers = count_transfers(graphs, min)
-        self._most_transfers = count_transfers(graphs, max) if warn_unused_slots else {}
-        self._layout = HostLayout(ir.num_host_transfers, self._program.replicas)
-        self._checked_layout: HostLayout | None = None
-        self._was_attached_stack: list[bool] = []
-        ir._has_session = True
-        if self.is_attached:
-            self._prepare("send weights")
+        program = legalise(with_transfer_hook(with_checks(whole, debug), on_transfer), ir, targeted)
+        synthetic = None if synthetic_data is None else SyntheticData(synthetic_data, whole.inputs)
+        device = resolve_device(device_desc, ipu_count(program))
+        self._modelled = Modelled(ir, whole, options, device.chip if chip is None else chip)
+        if device.type is not DeviceType.Cpu:
+            self._modelled.check(program, check_memory, device.stands_in_for_hardware)
+        self._host_io = HostIo(ir, program, synthetic, warn_unused_slots)
+        self._connection = Connection(ir, program, device, manager, targeted, weights_to_host_on_exit)
+        self._state = self._connection.state
 
     @property
     def ir(self) -> Ir:
@@ -125,46 +111,19 @@ class Session:
     @property
     def is_attached(self) -> bool:
         """Whether the session holds its device, and so can run."""
-        return self._device.isAttached
+        return self._connection.device.isAttached
 
     @property
     def weights_to_host_on_exit(self) -> bool:
         """Whether leaving the block refreshes the host copies."""
-        return self._weights_to_host_on_exit
+        return self._connection.fetches_on_exit
 
     def __enter__(self: S) -> S:
-        with self._state.lock.held():
-            was_attached = self.is_attached
-            if not was_attached:
-                self._load()
-                self._device.attach()
-                try:
-                    self._prepare("send weights")
-                except BaseException:
-                    self._device.detach()
-                    raise
-                self._state.open_blocks = self._was_attached_stack
-            self._was_attached_stack.append(was_attached)
-            self._state.was_entered = True
+        self._connection.enter()
         return self
 
     def __exit__(self, error_type: object = None, *details: object) -> None:
-        state = self._state
-        with state.lock.held():
-            if not self._was_attached_stack or self._was_attached_stack.pop():
-                return
-            state.open_blocks, fetches = None, self._weights_to_host_on_exit
-            self._device._users[state] = None  # in case the device was detached by hand
-            try:
-                self._device._detach(fetches=True)
-            except Exception as failure:
-                if error_type is None:
-                    raise
-                logger.warning("the weights could not be fetched on leaving the session: %r", failure)
-            if fetches and error_type is None and state.progress.fault is None:
-                state.gather()  # after an exception, the other instances may never come
-            elif fetches:
-                self._weights.keep_replicas_apart()
+        self._connection.exit(has_failed=error_type is not None)
 
     def profile(self) -> Profile:
         """What one run would need on IPUs, as `popxl.estimate` gives it. It runs nothing."""
@@ -172,12 +131,11 @@ class Session:
 
     def expected_inputs(self) -> set[HostToDeviceStream]:
         """The set of streams that a run must be given, in creation order."""
-        return StreamSet(self._program.inputs)
+        return StreamSet(self._connection.program.inputs)
 
     def create_host_outputs(self) -> dict[DeviceToHostStream, Array]:
         """Zeroed arrays for `run_with_outputs`."""
-        layout = self._current_layout()
-        return {stream: layout.allocate(stream) for stream in self._program.outputs}
+        return {stream: self._host_io.allocate(stream) for stream in self._connection.program.outputs}
 
     def run(
         self, inputs: h2dStreamBufferMaps | None = None, downcast_inputs: bool = True
@@ -188,9 +146,9 @@ class Session:
         two axes that are 1. With `downcast_inputs`, 64-bit arrays may feed 32-bit streams.
         """
         with self._state.exclusive():
-            self._prepare("run")
+            self._connection.prepare("run")
             outputs = self.create_host_outputs()
-            self._execute(self._input_arrays(inputs, downcast_inputs), list(outputs.values()))
+            self._execute(self._host_io.inputs(inputs, downcast_inputs), list(outputs.values()))
         return outputs
 
     def run_with_outputs(
@@ -201,8 +159,8 @@ class Session:
     ) -> None:
         """As `run`, filling the caller's arrays."""
         with self._state.exclusive():
-            self._prepare("run")
-            sources, targets = self._input_arrays(inputs, downcast_inputs), self._output_arrays(outputs)
+            self._connection.prepare("run")
+            sources, targets = self._host_io.inputs(inputs, downcast_inputs), self._host_io.outputs(outputs)
             # The engine reads inputs in place, so one that an output would overwrite needs a copy.
             sources = [
                 a.copy() if any(np.may_share_memory(a, target) for target in targets) else a for a in sources
@@ -215,13 +173,13 @@ class Session:
         With `accept_partial`, take the values even if they are half an update, and carry on from them.
         """
         with self._state.exclusive():
-            self._prepare("fetch weights")
+            self._connection.prepare("fetch weights")
             self._state.to_host(accept_partial)
 
     def weights_from_host(self) -> None:
         """Overwrite every variable on the device with its host copy."""
         with self._state.exclusive():
-            self._prepare("send weights")
+            self._connection.prepare("send weights")
             self._state.send()
 
     def get_tensor_data(self, tensor: Tensor) -> Array:
@@ -236,7 +194,7 @@ class Session:
         if variables := [t for t in stored if isinstance(t, Variable)]:
             with self._state.exclusive():
                 self._state.refresh(variables)
-        return {t: t._retrieved() if isinstance(t, Variable) else t.data for t in stored}
+        return {t: t.host_copy.read() if isinstance(t, Variable) else t.data for t in stored}
 
     def write_variable_data(self, tensor: Variable, data: Any) -> None:
         """Set a variable, on the host and on the device if attached. An array must have its exact type."""
@@ -257,12 +215,7 @@ class Session:
         with self._state.exclusive():
             self._state.write(checked, by_replica)
             if self.is_attached:
-                self._prepare("send weights")
-
-    def _load(self) -> None:
-        """Have the manager load the Program, which it may have evicted while the session was detached."""
-        device = self._device
-        self._executable = self._manager.load(self._program, self._options, lambda: device.isAttached)
+                self._connection.prepare("send weights")
 
     def _own(self, t: Any, kinds: tuple[type, ...], use: str) -> Any:
         if not isinstance(t, kinds):
@@ -272,54 +225,16 @@ class Session:
             raise ValueError(f"{t.name} belongs to {t.ir}, not to the session's {self.ir_}")
         return t
 
-    def _prepare(self, action: str) -> None:
-        """A device that was attached by hand, or by another session, does not hold the weights yet."""
-        attachment = self._device._attachment
-        if attachment is None:
-            raise ValueError(f"cannot {action} while the session is detached: do it inside `with session:`")
-        if self._state.attachment is not attachment:
-            self._check_device()
-            self._load()
-            self._device._users[self._state] = None
-            self._state.attach(self._executable, attachment)
-
-    def _check_device(self) -> None:
-        if not self._device.holds(self._program.ipus * self._program.replicas):
-            raise CoreError(
-                f"the program needs {self._get_ipu_count()} IPUs, but the device has {self._device.numIpus}"
-            )
-
-    def _get_ipu_count(self) -> int:
-        """The IPUs of all replicas, rounded up to a power of two."""
-        return 1 << (self._program.ipus * self._program.replicas - 1).bit_length()
-
-    def _current_layout(self) -> HostLayout:
-        if self._layout.transfers != self.ir_._num_host_transfers:
-            self._layout = HostLayout(self.ir_._num_host_transfers, self._program.replicas)
-        return self._layout
-
-    def _input_arrays(self, inputs: h2dStreamBufferMaps | None, downcast: bool) -> list[Array]:
-        given, layout = {} if inputs is None else inputs, self._current_layout()
-        if self._synthetic is not None:
-            given = self._synthetic.completed(given, layout)
-        check_streams(given, self._program.inputs, "inputs")
-        return [layout.input_array(stream, given[stream], downcast) for stream in self._program.inputs]
-
-    def _output_arrays(self, outputs: d2hStreamBufferMaps | None) -> list[Array]:
-        given, layout = {} if outputs is None else outputs, self._current_layout()
-        check_streams(given, self._program.outputs, "outputs")
-        return [layout.output_array(stream, given[stream]) for stream in self._program.outputs]
-
     def _execute(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        layout = self._layout
-        if (
-            layout is not self._checked_layout
-        ):  # each run reads num_host_transfers, so no earlier check is certain
-            layout.check_use(self._fewest_transfers, self._most_transfers)
-            self._checked_layout = layout
-        counts = self._state.run(inputs, outputs, layout.transfers)
-        if counts and max(counts) > layout.transfers:  # a back end that does not check
-            check_transfers((*self._program.inputs, *self._program.outputs), counts, layout.transfers)
+        program, transfers = self._connection.program, self._host_io.checked_transfers()
+        counts = self._state.run(inputs, outputs, transfers)
+        if counts and max(counts) > transfers:  # a back end that does not check
+            check_transfers((*program.inputs, *program.outputs), counts, transfers)
+
+
+def parts_of(session: Session) -> tuple[Connection, HostIo]:
+    """A session's device side and its host side."""
+    return session._connection, session._host_io
 
 
 def progress_of(session: Session) -> Progress:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from popxl._base.arguments import Shape
 from popxl._ir import HostToDeviceStream
 from popxl.dtype_sets import numeric_dtype
-from popxl.session.host_io import HostLayout
 from popxl.utils import Array
 
 MODES = ("zeros", "random")
@@ -22,19 +22,19 @@ class SyntheticData:
         if mode not in MODES:
             raise ValueError(f'synthetic_data must be "zeros", "random" or None, not {mode!r}')
         self._mode, self._streams = mode, streams
-        self._layout: HostLayout | None = None
+        self._leading: Shape | None = None
         self._arrays: dict[HostToDeviceStream, Array] = {}
 
-    def completed(self, given: Any, layout: HostLayout) -> Any:
-        """The caller's inputs, and an array for each stream that they leave out."""
-        if layout is not self._layout:
+    def completed(self, given: Any, leading: Shape) -> Any:
+        """The caller's inputs, and an array for each stream that they leave out, with these leading axes."""
+        if leading != self._leading:
             rng = np.random.default_rng(0)
-            self._arrays = {stream: self._array(stream, layout, rng) for stream in self._streams}
-            self._layout = layout
+            self._arrays = {stream: self._array(stream, leading, rng) for stream in self._streams}
+            self._leading = leading
         return {**self._arrays, **given} if isinstance(given, Mapping) else given
 
-    def _array(self, stream: HostToDeviceStream, layout: HostLayout, rng: np.random.Generator) -> Array:
-        array = layout.allocate(stream)
+    def _array(self, stream: HostToDeviceStream, leading: Shape, rng: np.random.Generator) -> Array:
+        array = np.zeros(leading + stream.shape, stream.dtype.as_numpy())
         if self._mode == "random":
             values = array.view(numeric_dtype(stream.dtype))
             is_whole = values.dtype.kind in "biu"

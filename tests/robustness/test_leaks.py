@@ -41,7 +41,7 @@ def test_a_dropped_session_frees_its_device_memory_without_the_collector(runs):
     if runs:
         with made.session:
             made.run()
-    ir, executable = made.session.ir, weakref.ref(made.session._executable)
+    ir, executable = made.session.ir, weakref.ref(made.session._state.executable)
     gc.disable()
     try:
         del made

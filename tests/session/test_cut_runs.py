@@ -332,7 +332,7 @@ def test_only_what_is_written_before_the_last_check_is_copied(ordered_ir):
     late += ops.sum(table) + ops.cast(ops.host_load(source := popxl.h2d_stream((), popxl.int32)), late.dtype)
     with popxl.Session(ordered_ir) as session:
         session.run({source: 1})
-        assert 0 < session._executable._executor.saved_bytes() <= 1024
+        assert 0 < session._state.executable._executor.saved_bytes() <= 1024
 
 
 @each_backend

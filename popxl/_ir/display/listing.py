@@ -77,7 +77,7 @@ def _line(op: Op) -> str:
 
 
 def _variable_line(variable: Variable) -> str:
-    entry, declared = variable._entry, f"{declaration(variable)} = variable"
+    entry, declared = variable.remote_entry, f"{declaration(variable)} = variable"
     if entry is not None and entry.shard is not None:
         declared += f", on the chip as {declaration(entry.shard)}"
     elif entry is not None:

@@ -10,7 +10,7 @@ from popxl._ir.context import get_current_graph
 from popxl._ir.replica_grouping import ReplicaGrouping
 from popxl._ir.tensor.base import Constant, Tensor
 from popxl._ir.tensor.spec import TensorSpec
-from popxl._ir.tensor.variable_checks import variable_recipe
+from popxl._ir.tensor.variable_checks import check_variable
 from popxl._ir.tensor.variables import RetrievalMode, Variable
 from popxl.dtype_sets import FLOAT8
 from popxl.utils import to_numpy
@@ -40,10 +40,10 @@ def variable(
         log2_scale: For a float8 dtype, the power of two that scales the data before the cast.
         nan_on_overflow: For a float8 dtype, whether overflow gives NaN (the default) or the largest value.
     """
-    recipe = variable_recipe(
+    args = check_variable(
         data, dtype, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
     )
-    return Variable._from(recipe, name)
+    return Variable._from(args, name)
 
 
 def constant(

@@ -13,7 +13,7 @@ from popxl._ir.remote_buffer import RemoteBuffer, check_remote_buffer
 from popxl._ir.replica_grouping import ReplicaGrouping
 from popxl._ir.tensor.base import Tensor
 from popxl._ir.tensor.spec import TensorSpec
-from popxl._ir.tensor.variable_checks import check_grouping, shape_per_group, variable_recipe
+from popxl._ir.tensor.variable_checks import check_grouping, check_variable, shape_per_group
 from popxl._ir.tensor.variables import RemoteEntry, RetrievalMode, Variable
 
 
@@ -36,12 +36,10 @@ def remote_variable(
     """
     check_remote_buffer(remote_buffer)
     entry = RemoteEntry(remote_buffer, as_int(offset, "offset"), sharded=False)
-    recipe = variable_recipe(
+    args = check_variable(
         data, dtype, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
     )
-    variable = Variable._from(recipe, name)
-    variable._entry = entry
-    return variable
+    return Variable._from(args, name, entry)
 
 
 def remote_replica_sharded_variable(
@@ -58,23 +56,21 @@ def remote_replica_sharded_variable(
 ) -> Variable:
     """A `remote_variable` of which each replica holds one shard. `replica_sharded_buffer` makes its buffer.
 
-    The data is flattened, padded with zeros and cut into runs as long as an entry, which go to the members of
+    The data is flattened, padded with zeros and cut into pieces as long as an entry, which go to the members of
     a group in turn. Loads give a shard, and a Session reads and writes the whole.
     """
     _check_replicated()
     check_remote_buffer(remote_buffer)
     entry = RemoteEntry(remote_buffer, as_int(offset, "offset"), sharded=True)
-    recipe = variable_recipe(
+    args = check_variable(
         data, dtype, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
     )
-    if remote_buffer.meta_shape not in ((), recipe.spec.shape):
+    if remote_buffer.meta_shape not in ((), args.spec.shape):
         raise ValueError(
-            f"{remote_buffer} holds shards of the shape {remote_buffer.meta_shape}, not of {recipe.spec.shape}"
+            f"{remote_buffer} holds shards of the shape {remote_buffer.meta_shape}, not of {args.spec.shape}"
         )
-    remote_buffer.meta_shape = recipe.spec.shape
-    variable = Variable._from(recipe, name)
-    variable._entry = entry
-    return variable
+    remote_buffer.meta_shape = args.spec.shape
+    return Variable._from(args, name, entry)
 
 
 def replica_sharded_buffer(
@@ -111,14 +107,14 @@ def replica_sharded_variable(
     and `replica_sharded_buffer`.
     """
     _check_replicated()
-    recipe = variable_recipe(
+    args = check_variable(
         data, dtype, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
     )
-    buffer = _sharded_buffer(recipe.spec.shape, recipe.spec.dtype, replica_grouping, shard_over, 1)
-    variable = Variable._from(recipe, name)
+    buffer = _sharded_buffer(args.spec.shape, args.spec.dtype, replica_grouping, shard_over, 1)
+    variable = Variable._from(args, name)
     spec = TensorSpec(buffer.tensor_shape, buffer.tensor_dtype, buffer.meta_shape)
     shard = Tensor._create(variable.graph, f"{variable.name}:shard", spec, variable.source)
-    variable._entry = RemoteEntry(buffer, 0, sharded=True, shard=shard)
+    variable.remote_entry = RemoteEntry(buffer, 0, sharded=True, shard=shard)
     return variable, shard
 
 
@@ -148,10 +144,10 @@ def _shard_size(elements: int, count: int) -> int:
 
 
 def shard_count(variable: Variable) -> int:
-    """Into how many runs a variable is cut. For a buffer that was made by hand, its entry's size decides."""
-    if variable._entry is None or not variable._entry.sharded:
+    """Into how many shards a variable is cut. For a buffer that was made by hand, its entry's size decides."""
+    if (entry := variable.remote_entry) is None or not entry.sharded:
         return 1
-    buffer, grouping = variable._entry.buffer, variable.replica_grouping
+    buffer, grouping = entry.buffer, variable.replica_grouping
     size, room = grouping.group_size, math.prod(buffer.tensor_shape)
     if buffer._shard_count and size % buffer._shard_count == 0:
         return buffer._shard_count
@@ -168,5 +164,5 @@ def declared_shard_count(shard: Tensor) -> int | None:
     if shard.producer is not None:
         buffer = shard.producer.channel
         return buffer._shard_count if isinstance(buffer, RemoteBuffer) else None
-    variables = (t for t in shard.graph.tensors if isinstance(t, Variable))
-    return next((shard_count(t) for t in variables if t._entry and t._entry.shard is shard), None)
+    owners = (v for v in shard.graph.variables if v.remote_entry and v.remote_entry.shard is shard)
+    return next(map(shard_count, owners), None)

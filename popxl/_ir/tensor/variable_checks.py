@@ -14,13 +14,13 @@ from popxl._ir.context import get_current_graph, get_ir
 from popxl._ir.replica_grouping import ReplicaGrouping
 from popxl._ir.tensor.deferred import DeferredData
 from popxl._ir.tensor.spec import TensorSpec
-from popxl._ir.tensor.variables import Recipe, RetrievalMode
+from popxl._ir.tensor.variables import RetrievalMode, VariableArguments
 from popxl.dtype_sets import FLOAT8
 from popxl.errors import ShapeError
 from popxl.utils import Array, to_numpy
 
 
-def variable_recipe(
+def check_variable(
     data: Any,
     dtype: dtypes.DTypeLike | None,
     downcast: bool,
@@ -28,7 +28,7 @@ def variable_recipe(
     retrieval_mode: RetrievalMode | None,
     log2_scale: int | None,
     nan_on_overflow: bool | None,
-) -> Recipe:
+) -> VariableArguments:
     """Everything that a new variable needs. It adds nothing to the graph, so a refusal leaves no trace."""
     graph = get_current_graph()
     if graph is not graph.main_graph:
@@ -42,12 +42,12 @@ def variable_recipe(
     host: Array | Callable[[], Array]
     if isinstance(data, DeferredData):
         dtype, shape = dtypes.dtype.as_dtype(data.dtype if dtype is None else dtype), data.shape
-        host = _later(data, dtype, log2_scale, nan_on_overflow)
+        host = _checked_initialiser(data, dtype, log2_scale, nan_on_overflow)
     else:
         host = to_numpy(data, dtype, downcast, not isinstance(data, np.memmap), log2_scale, nan_on_overflow)
         dtype, shape = dtypes.dtype.as_dtype(host), host.shape
     spec = TensorSpec(shape_per_group(shape, grouping), dtype)
-    return Recipe(host, spec, grouping, retrieval_mode or "one_per_group")
+    return VariableArguments(host, spec, grouping, retrieval_mode or "one_per_group")
 
 
 def check_grouping(grouping: Any) -> None:
@@ -56,8 +56,8 @@ def check_grouping(grouping: Any) -> None:
         return
     if not isinstance(grouping, ReplicaGrouping):
         raise TypeError(f"replica_grouping must come from ir.replica_grouping(), but is {grouping!r}")
-    if grouping._ir is not get_ir():
-        raise ValueError(f"{grouping} belongs to {grouping._ir}, not to {get_ir()}")
+    if grouping.ir is not get_ir():
+        raise ValueError(f"{grouping} belongs to {grouping.ir}, not to {get_ir()}")
 
 
 def shape_per_group(shape: Shape, grouping: ReplicaGrouping | None) -> Shape:
@@ -72,7 +72,7 @@ def shape_per_group(shape: Shape, grouping: ReplicaGrouping | None) -> Shape:
     return shape[1:]
 
 
-def _later(
+def _checked_initialiser(
     data: DeferredData, dtype: dtypes.dtype, log2_scale: int | None, nan_on_overflow: bool | None
 ) -> Callable[[], Array]:
     source = user_line()

@@ -222,7 +222,7 @@ def test_the_back_end_alone_needs_an_sdk(monkeypatch):
 @pytest.mark.parametrize(("device", "override"), [("cpu", ""), ("ipu_model", ""), ("ipu_hw", "c600")])
 def test_other_devices_leave_the_sdk_alone(monkeypatch, device, override):
     monkeypatch.setenv("POPXL_OFFLINE_DEVICE", override)
-    assert popxl.Session(accumulator().ir, device)._manager.backend.name == "cpu"
+    assert popxl.Session(accumulator().ir, device)._connection._manager.backend.name == "cpu"
 
 
 def test_info_reports_what_was_found(monkeypatch, capsys, double, tmp_path):
