@@ -24,6 +24,7 @@ from torch.utils import _pytree as pytree
 
 import popxl
 from popxl.errors import CoreError, InternalError, UnsupportedOpError
+from popxl.extending import plain_array
 from popxl.importers.torch.translation.model_translator import ModelTranslator
 from tests.importers.torch.oracle import results_and_gradients, run, tensors_in
 
@@ -31,7 +32,7 @@ OPERATORS = {op.full_name: op for op in op_db if op.supports_dtype(torch.float32
 BATCH = 24  # export is slow, so several samples are imported as one module
 ROUNDED = 12  # at most, for each operator
 BREAKS_TIES_FREELY = ("kthvalue", "topk", "sort", "argsort", "msort")
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3}
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 class Sample(NamedTuple):
@@ -147,9 +148,11 @@ def _ours(samples):
 
 def _difference(found, expected, types_only):
     """What is wrong with an array, if anything."""
-    wanted = expected.to_dense().numpy(force=True)
+    wanted = plain_array(expected.to_dense())
     if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
         return f"{found.dtype}{found.shape}, not {wanted.dtype}{wanted.shape}"
+    if expected.dtype is torch.bfloat16:
+        found, wanted = found.astype(np.float32), wanted.astype(np.float32)
     tolerance = TOLERANCES.get(expected.dtype, 1e-4 * expected.is_floating_point())
     scale = np.abs(wanted[np.isfinite(wanted)].astype(float)).max(initial=1)
     is_close = np.isclose(found, wanted, rtol=tolerance, atol=tolerance * scale / 4, equal_nan=True)
@@ -164,7 +167,7 @@ def _faults(name, sample, number, found):
     ours = {f"result {i}": found[f"output.{number}.{i}"] for i in range(len(sample.results))}
     for i, gradient in sample.gradients.items():
         ours[f"gradient {i}"] = found.get(
-            f"d {number}.{i}", torch.zeros(gradient.shape, dtype=gradient.dtype).numpy()
+            f"d {number}.{i}", plain_array(torch.zeros(gradient.shape, dtype=gradient.dtype))
         )
     for index, expected in enumerate([*sample.results, *sample.gradients.values()]):
         what, value = list(ours.items())[index]

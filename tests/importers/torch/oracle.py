@@ -8,6 +8,7 @@ from torch.utils import _pytree as pytree
 
 import popxl
 from popxl import ops
+from popxl.extending import plain_array
 from tests.building import store
 
 
@@ -72,15 +73,16 @@ def both_ways(module, args=(), kwargs=None, reference=None, **options):
         for name, _ in module.named_buffers():
             with popxl.ipu(model.ipus[name]):
                 found[name] = ops.identity(model.variables()[name])
-        return model, run(found), {name: t.numpy(force=True) for name, t in expected.items()}
+        return model, run(found), {name: plain_array(t) for name, t in expected.items()}
 
 
 def assert_same(found, expected, tolerance=2e-5):
     assert found.keys() == expected.keys()
     for name, value in expected.items():
         assert (name, found[name].dtype, found[name].shape) == (name, value.dtype, value.shape)
+        ours, value = (t.astype(np.float32) if t.dtype == "bfloat16" else t for t in (found[name], value))
         scale = max(np.abs(value[np.isfinite(value)].astype(float)).max(initial=0), 1)
-        np.testing.assert_allclose(found[name], value, rtol=tolerance, atol=tolerance * scale, err_msg=name)
+        np.testing.assert_allclose(ours, value, rtol=tolerance, atol=tolerance * scale, err_msg=name)
 
 
 def check(module, *args, tolerance=2e-5, ipus=None, **kwargs):
