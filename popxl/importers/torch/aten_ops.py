@@ -66,7 +66,7 @@ def is_random(op: Any) -> bool:
 
 
 def may_draw(op: Any, args: Any, kwargs: Any) -> bool:
-    """As `is_random`, but not if the arguments switch that off."""
+    """As `is_random`, but False if the arguments switch the randomness off, as `training=False` does."""
     if not is_random(op):
         return False
     given = arguments_of(op, args, kwargs)

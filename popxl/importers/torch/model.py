@@ -82,8 +82,7 @@ class TorchModel(ImportedModel):
         Arguments that are not tensors were fixed by the import, and may be left out. `weights` replaces some of
         `variables()`, which only the main graph can read, so a call from another graph must give them all.
         """
-        site = self.call_with_info(*inputs, weights=weights, **kwargs)
-        return self.structured(site.outputs)
+        return self.structured(self.call_with_info(*inputs, weights=weights, **kwargs).outputs)
 
     def structured(self, outputs: Sequence[Tensor]) -> Any:
         """A tensor for each of `output_names`, arranged as the module's results are."""

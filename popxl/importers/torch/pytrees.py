@@ -12,7 +12,7 @@ _TENSOR = object()
 
 
 def replaced(values: Iterable[Any], is_chosen: Callable[[Any], bool], others: Iterable[Any]) -> list[Any]:
-    """The values, with the first of the others in place of the chosen ones."""
+    """The values, with each chosen one replaced by the next of `others`."""
     remaining = iter(others)
     return [next(remaining) if is_chosen(value) else value for value in values]
 
@@ -27,7 +27,7 @@ class Nesting:
         self.fixed = {_dotted(path): leaf for path, leaf in leaves if not isinstance(leaf, torch.Tensor)}
 
     def filled(self, tensors: Iterable[Any]) -> Any:
-        """The value, with the first of these in place of its tensors."""
+        """The value, with each of its tensors replaced by the next of these."""
         return pytree.tree_unflatten(
             replaced(self._leaves, lambda leaf: leaf is _TENSOR, tensors), self._spec
         )

@@ -22,7 +22,7 @@ def _layer_of(name: str) -> str:
 
 
 class _Layout:
-    """Learns where each element goes by having transformers lay out tensors of positions, as it would to save."""
+    """Finds where each element is stored, by running transformers' own conversion on tensors of positions."""
 
     def __init__(self, model: Any, prefix: str, convert: Callable[..., dict[str, Any]]) -> None:
         self._shapes = {name: t.shape for name, t in model.state_dict().items()}

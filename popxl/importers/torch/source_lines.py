@@ -32,7 +32,7 @@ def line_of(node: Any) -> SourceLine:
 
 
 def summary(error: BaseException) -> str:
-    """The first line of an error from tracing, and the model's line. A model of stock layers has only theirs."""
+    """The first line of an error from tracing, and the model's line, or else that of a torch.nn layer."""
     message = str(error).strip().partition("\n")[0]
     if "DataDependent" in type(error).__name__:
         message = "its control flow or a shape depends on a tensor's values. Use torch.where or torch.cond"

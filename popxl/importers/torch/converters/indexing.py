@@ -12,6 +12,7 @@ import torch
 from popxl import dtypes, ops
 from popxl.extending import check_indices
 from popxl.importers.axes import permuted, reshaped
+from popxl.importers.tensors import leading_block
 from popxl.importers.torch.converters.registry import (
     Call,
     Operand,
@@ -21,7 +22,7 @@ from popxl.importers.torch.converters.registry import (
     broadcast,
     converts,
     filled,
-    wrapped,
+    positions_of,
 )
 from popxl.tensor import Tensor
 
@@ -48,19 +49,13 @@ def _index_select(c: Call, t: Tensor, dim: int, index: Tensor) -> Tensor:
     return reshaped(_checked_gather(at_least_1d(t), at_least_1d(index), dim), c.shape)
 
 
-def _leading_block(t: Tensor, shape: Sequence[int]) -> Tensor:
-    return t if t.shape == tuple(shape) else ops.slice(t, stop=shape)
-
-
 @converts("gather")
 def _gather(c: Call, t: Tensor, dim: int, index: Tensor, _: bool) -> Tensor:
     t = at_least_1d(t)
     positions = check_indices(at_least_1d(index), t.shape[dim])
     extent = list(positions.shape)
     extent[dim] = t.shape[dim]
-    return reshaped(
-        ops.take_along_axis(_leading_block(t, extent), positions, dim, zero_OOR=True), index.shape
-    )
+    return reshaped(ops.take_along_axis(leading_block(t, extent), positions, dim, zero_OOR=True), index.shape)
 
 
 @converts("one_hot")
@@ -83,11 +78,9 @@ class _Subscript:
         merged = math.prod(t.shape[axis] for axis in axes)
         self.table = reshaped(permuted(t, self._order), (*self.before, merged, *self.after))
         is_unchecked = "_unsafe" in c.op._schema.name  # PyTorch's decompositions promise to stay in range
-        self.positions = wrapped(given[axes[0]], t.shape[axes[0]], is_unchecked)
-        for axis in axes[1:]:
-            self.positions = self.positions * t.shape[axis] + wrapped(
-                given[axis], t.shape[axis], is_unchecked
-            )
+        self.positions, *later = (positions_of(given[axis], t.shape[axis], is_unchecked) for axis in axes)
+        for axis, positions in zip(axes[1:], later, strict=True):
+            self.positions = self.positions * t.shape[axis] + positions
 
     def restored(self, table: Tensor) -> Tensor:
         """A tensor like `table`, in the shape that was indexed."""
@@ -125,7 +118,7 @@ def _index_put(c: Call, t: Tensor, indices: Indices, values: Tensor, accumulate:
 def _index_fill(c: Call, t: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     t = at_least_1d(t)
     size, trailing = t.shape[dim], t.rank - 1 - dim % t.rank
-    marks = _scattered(filled((size,), 0, dtypes.int32), 0, wrapped(index, size), 1, "none")
+    marks = _scattered(filled((size,), 0, dtypes.int32), 0, positions_of(index, size), 1, "none")
     is_filled = reshaped(as_tensor(marks, dtypes.bool), (size,) + (1,) * trailing)
     return reshaped(ops.where(is_filled, as_tensor(value, t.dtype), t), c.shape)
 
@@ -139,7 +132,7 @@ def _put(c: Call, t: Tensor, index: Tensor, values: Tensor, accumulate: bool) ->
 
 def _scattered(t: Tensor, dim: int, index: Tensor, source: Operand, combine: str) -> Tensor:
     index, values = at_least_1d(index), as_tensor(source, t.dtype)
-    values = _leading_block(values, index.shape) if values.rank else broadcast(values, index.shape)
+    values = leading_block(values, index.shape) if values.rank else broadcast(values, index.shape)
     return reshaped(ops.scatter_reduce(values, index, combine, at_least_1d(t), dim), t.shape)
 
 

@@ -27,10 +27,9 @@ def linear(t: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @converts("linear")
-def _linear(c: Call, *operands: Tensor | None) -> Tensor:
-    t, weight, bias = (None if t is None else as_tensor(t, c.dtype) for t in operands)
-    assert t is not None and weight is not None
-    return linear(t, weight, bias)
+def _linear(c: Call, t: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    bias = None if bias is None else as_tensor(bias, c.dtype)
+    return linear(as_tensor(t, c.dtype), as_tensor(weight, c.dtype), bias)
 
 
 @converts("addmm.default baddbmm.default addmv")
@@ -42,8 +41,8 @@ def _add_product(c: Call, t: Tensor, a: Tensor, b: Tensor, beta: float, alpha: f
 
 
 @converts("_grouped_mm transformers::grouped_mm_fallback")
-def _grouped_product(c: Call, rows: Tensor, weights: Tensor, ends: Tensor | None, *rest: Any) -> Tensor:
-    """The groups' sizes are known only at run time, so each row is multiplied by every matrix, and keeps one product."""
+def _grouped_matmul(c: Call, rows: Tensor, weights: Tensor, ends: Tensor | None, *rest: Any) -> Tensor:
+    """The groups are known only at run time, so each row is multiplied by every matrix, and keeps one product."""
     if (rows.rank, weights.rank) != (2, 3) or ends is None or any(option is not None for option in rest):
         raise Unsupported("only groups of rows, with a matrix each, are supported")
     numbers = as_tensor(np.arange(rows.shape[0])[:, None], ends.dtype)
@@ -113,30 +112,30 @@ def _attention(
     dropout: float,
     is_causal: bool,
     scale: float | None,
-    shares_heads: bool,
+    enable_gqa: bool,
 ) -> Tensor:
     query, key, value = (as_tensor(t, c.dtype) for t in (query, key, value))
-    if shares_heads:
+    if enable_gqa:
         key, value = (ops.repeat_interleave(t, query.shape[-3] // t.shape[-3], -3) for t in (key, value))
     wide = c.dtype.compute_dtype
     scores = ops.matmul(query, moved(key, -1, -2), output_type=wide)
     scores = scores * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
     if is_causal:
         scores = scores + as_tensor(np.triu(np.full(scores.shape[-2:], -np.inf), 1), wide)
-    sees_nothing = None
+    is_fully_masked = None
     if mask is not None:
-        # A query that may see no key gives zeros, where softmax would give NaN.
+        # A query whose keys are all masked gives zeros, where softmax would give NaN.
         hidden = as_tensor(-np.inf, wide)
         bias = (
             ops.where(mask, as_tensor(0, wide), hidden)
             if mask.dtype is dtypes.bool
             else as_tensor(mask, wide)
         )
-        sees_nothing = ops.equal(ops.max(bias, -1, keepdims=True), hidden)
-        scores = scores + ops.masked_fill(bias, sees_nothing, 0)
+        is_fully_masked = ops.equal(ops.max(bias, -1, keepdims=True), hidden)
+        scores = scores + ops.masked_fill(bias, is_fully_masked, 0)
     weights = as_tensor(ops.softmax(scores, -1), c.dtype)
     result = (ops.dropout(weights, c.seed(), dropout) if dropout else weights) @ value
-    return result if sees_nothing is None else ops.masked_fill(result, sees_nothing, 0)
+    return result if is_fully_masked is None else ops.masked_fill(result, is_fully_masked, 0)
 
 
 def _classes_last(scores: Tensor, labels: Tensor, weight: Tensor | None) -> Tensor:
@@ -145,7 +144,7 @@ def _classes_last(scores: Tensor, labels: Tensor, weight: Tensor | None) -> Tens
     return moved(scores, min(1, scores.rank - 1), -1)
 
 
-def _undefined_without_labels(loss: Tensor, labels: Tensor, ignored: int, reduction: int) -> Tensor:
+def _nan_if_all_ignored(loss: Tensor, labels: Tensor, ignored: int, reduction: int) -> Tensor:
     """PyTorch's mean over no labels is NaN, where ours is 0."""
     if _REDUCTIONS[reduction] != "mean":
         return loss
@@ -165,7 +164,7 @@ def _cross_entropy(
     if smooth:
         raise Unsupported
     loss = ops.cross_entropy(_classes_last(logits, labels, weight), labels, ignored, _REDUCTIONS[reduction])
-    return _undefined_without_labels(loss, labels, ignored, reduction)
+    return _nan_if_all_ignored(loss, labels, ignored, reduction)
 
 
 @converts("nll_loss nll_loss_nd")
@@ -175,7 +174,7 @@ def _nll_loss(
     loss = ops.nll_loss(
         _classes_last(t, labels, weight), labels, ignored, _REDUCTIONS[reduction], log_prob=True
     )
-    return _undefined_without_labels(loss, labels, ignored, reduction)
+    return _nan_if_all_ignored(loss, labels, ignored, reduction)
 
 
 @converts("bilinear")

@@ -21,7 +21,7 @@ def _parameter(t: Tensor | None, default: float, size: int, dtype: dtypes.dtype)
 
 
 def _affine(t: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The operands of a norm whose parameters lie along axis 1. A float16 `t` may have float32 ones."""
+    """The operands of a norm whose parameters lie along axis 1. A narrower float may have float32 ones."""
     t = t if weight is None or weight.dtype is t.dtype else widened(t)
     return t, _parameter(weight, 1, t.shape[1], t.dtype), _parameter(bias, 0, t.shape[1], t.dtype)
 
@@ -38,7 +38,7 @@ def _layer_norm(
 def _rms_norm(c: Call, t: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Tensor:
     size = math.prod(shape)
     if eps is None:
-        eps = float(np.finfo(np.float64 if t.dtype is dtypes.float64 else np.float32).eps)
+        eps = float(np.finfo(t.dtype.compute_dtype.as_numpy()).eps)
     rows = reshaped(t, (*t.shape[: t.rank - len(shape)], size))
     return reshaped(ops.rms_norm(rows, _parameter(weight, 1, size, t.dtype), eps), c.shape)
 

@@ -27,7 +27,7 @@ def _batched(c: Call, t: Tensor) -> Tensor:
 def _windows(
     c: Call, t: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)
 ) -> tuple[Ints, Ints, Ints, Ints]:
-    """The kernel, stride, padding and dilation as our pools take them. `ceil_mode` shows in the result's shape."""
+    """The kernel, stride, padding and dilation as our pools take them. The result's shape implies `ceil_mode`."""
     rank = t.rank - 2
     kernel, stride, starts, dilation = (
         per_axis(v, rank) for v in (kernel, stride or kernel, padding, dilation)
@@ -114,7 +114,7 @@ def _adaptive_max_pool(c: Call, t: Tensor, _: Ints) -> tuple[Tensor, Tensor]:
 
 @converts("_upsample_bilinear2d_aa.default _upsample_bicubic2d_aa.default")
 def _antialiased(c: Call, t: Tensor, size: Ints, aligned: bool, *scales: float | None) -> Tensor:
-    """Each axis is resized by a matrix, which is what the op makes of the identity."""
+    """Each axis is resized by a matrix, found by applying the op to an identity matrix."""
     for axis, count, scale in zip((2, 3), size, scales, strict=True):
         length = t.shape[axis]
         identity = torch.eye(length, dtype=torch.float64)[None, None]

@@ -1,12 +1,11 @@
-"""Dropout and other draws. They follow PyTorch's distributions, but not its sequence of numbers."""
+"""Dropout and other random ops. They follow PyTorch's distributions, but not its sequence of numbers."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from popxl import dtypes, ops
+from popxl.importers.tensors import uniform_below
 from popxl.importers.torch.converters.registry import Call, Operand, as_tensor, converts, filled
 from popxl.tensor import Tensor
 
@@ -20,9 +19,7 @@ def _dropout(c: Call, t: Tensor, p: float, training: bool | None) -> tuple[Tenso
 
 
 def _uniform(c: Call, dtype: dtypes.dtype, low: float = 0, high: float = 1) -> Tensor:
-    """Our interval includes its upper end, and PyTorch's does not."""
-    end, start = np.array([high, low], dtype.as_numpy())
-    return ops.random_uniform(c.seed(), c.shape, low, max(low, float(np.nextafter(end, start))), dtype)
+    return uniform_below(c.seed(), c.shape, low, high, dtype)
 
 
 def _bernoulli(c: Call, p: Operand) -> Tensor:

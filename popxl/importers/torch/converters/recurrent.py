@@ -11,7 +11,7 @@ from popxl.importers.torch.converters.layers import linear
 from popxl.importers.torch.converters.registry import Call, converts
 from popxl.tensor import Tensor
 
-# A cell makes the next state, whose first item is the output, from the two products and the last state.
+# A cell makes the next state, whose first item is the output, from the two projections and the previous state.
 State = tuple[Tensor, ...]
 Cell = Callable[[Tensor, Tensor, State], State]
 
@@ -36,7 +36,7 @@ def _unstacked(t: Tensor) -> list[Tensor]:
 def _run_direction(
     cell: Cell, sequence: Tensor, state: State, weights: Sequence[Tensor], biased: bool, backwards: bool
 ) -> tuple[Tensor, State]:
-    """One direction of one layer. The inputs of all steps take a single product."""
+    """One direction of one layer. One matmul projects the inputs of all steps."""
     input_weight, hidden_weight, *rest = weights
     input_bias, hidden_bias = rest[:2] if biased else (None, None)
     projections = rest[2 * biased :]

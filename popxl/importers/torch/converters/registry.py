@@ -11,6 +11,7 @@ import numpy as np
 from popxl import dtypes, ops
 from popxl.extending import check_indices
 from popxl.importers.axes import reshaped
+from popxl.importers.tensors import from_front
 from popxl.tensor import Tensor, constant
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,8 +24,8 @@ class Converter(NamedTuple):
     Attributes:
         function: Takes a `Call` and then every argument of the op's schema in order. Its results are cast to the
             dtypes that PyTorch gives. One of several results may be a function, which is called only if it is used.
-        values_only: The gradient comes from PyTorch, as it should wherever that has a rule for ties or bounds.
-            The op must then have a derivative of its own, and not be a composite to autograd.
+        values_only: The gradient is PyTorch's backward for the op, which keeps its rules for ties and bounds.
+            Autograd must then have a derivative formula for the op itself, not just for its parts.
     """
 
     function: Callable[..., Any]
@@ -60,9 +61,7 @@ def dtype_of(torch_dtype: Any) -> dtypes.dtype:
     if torch_dtype.is_complex:
         raise Unsupported(f"{torch_dtype} is not supported")
     if torch_dtype.is_floating_point and torch_dtype.itemsize == 1:
-        raise Unsupported(
-            f"{torch_dtype} is not supported: convert the module and its inputs with .float() or .half()"
-        )
+        raise Unsupported(f"{torch_dtype} is not supported: convert the module and its inputs with .float()")
     return dtypes.dtype.as_dtype(torch_dtype)
 
 
@@ -74,7 +73,7 @@ class Call:
         op: The overload.
         examples: Its arguments, with tensors that have a shape and dtype but may have no data.
         result: Its result, or the first of them, in the same form.
-        seed: Makes a seed that no other draw uses.
+        seed: Makes a seed that no other random op uses.
     """
 
     op: Any
@@ -130,7 +129,7 @@ def per_axis(values: Sequence[int], rank: int) -> tuple[int, ...]:
     return tuple(values) * (rank if len(values) == 1 else 1)
 
 
-def wrapped(index: Tensor, size: int, is_unchecked: bool = False) -> Tensor:
-    """Positions along an axis, of which negative ones count from the end. A run stops at one that is out of range."""
-    index = as_tensor(index if is_unchecked else check_indices(index, size, low=-size), dtypes.int32)
-    return ops.where(ops.less(index, as_tensor(0, index.dtype)), index + size, index)
+def positions_of(index: Tensor, size: int, is_unchecked: bool = False) -> Tensor:
+    """Indices as int32, with negative ones counted from the end. A run stops at one that is out of range."""
+    checked = index if is_unchecked else check_indices(index, size, low=-size)
+    return from_front(as_tensor(checked, dtypes.int32), size)

@@ -18,7 +18,7 @@ from popxl.importers.torch.converters.registry import (
     at_least_1d,
     broadcast,
     converts,
-    wrapped,
+    positions_of,
 )
 from popxl.tensor import Tensor
 
@@ -58,7 +58,7 @@ def _transpose(c: Call, t: Tensor, first: int, second: int) -> Tensor:
 @converts("select.int")
 def _select(c: Call, t: Tensor, dim: int, index: int | Tensor) -> Tensor:
     if isinstance(index, Tensor):
-        return ops.gather(t, wrapped(index, t.shape[dim]), dim, zero_OOR=True)
+        return ops.gather(t, positions_of(index, t.shape[dim]), dim, zero_OOR=True)
     start = index % t.shape[dim]
     return reshaped(ops.slice(t, start, start + 1, axis=dim), c.shape)
 

@@ -50,7 +50,7 @@ def to_torch(array: Array) -> Any:
 
 
 def _example(value: Any) -> Any:
-    """A tensor of its own, since export takes a tensor that is passed twice for one input."""
+    """A new tensor, since export treats a tensor that is passed twice as one input."""
     if isinstance(value, Tensor | TensorSpec):
         return torch.zeros(value.shape, dtype=value.dtype.as_torch())
     if isinstance(value, np.ndarray):
@@ -168,7 +168,7 @@ def _assigned(
 
 
 def _reset_weights(module: Any, first: dict[str, Any]) -> None:
-    """A graph's call starts from weights that have no history, and are no views of other tensors."""
+    """Make the weights leaves again, as at each call of a graph: with no autograd history, and not views."""
     renewed: dict[Any, Any] = {}
     for name, t in weights_of(module, with_ties=True).items():
         if (
@@ -247,7 +247,7 @@ def export(module: Any, example_inputs: Any, example_kwargs: Mapping[str, Any] |
 
 
 def _without_causal_mask_check() -> Any:
-    """With no `is_causal`, nn.Transformer reads its mask to pick a faster way to the same result."""
+    """With no `is_causal`, nn.Transformer reads its mask's values, only to choose a faster kernel."""
     return mock.patch.object(
         torch.nn.modules.transformer,
         "_detect_is_causal_mask",

@@ -33,7 +33,7 @@ class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
         self.ops_run = 0
         self._numbers: dict[Hashable, int] = {}
         self._contents: dict[Any, int] = {}
-        self._per_call: set[int] = set()  # what comes from an input or a draw, and is new in each call
+        self._per_call: set[int] = set()  # what comes from an input or a random op, and is new in each call
         self._from_weights: set[int] = set()
         self._used: set[int] = set()  # what an op has computed with
         self._caches: dict[str, int] | None = None
@@ -42,7 +42,7 @@ class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
         self._generators: dict[int, tuple[Any, Any]] = {}
 
     def start_call(self, inputs: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
-        """What is left from the inputs and draws of earlier calls now equals nothing else."""
+        """Renumber what came from the inputs and random ops of earlier calls, so that it equals nothing else."""
         for storage, number in self._contents.items():
             if number in self._per_call:
                 self._contents[storage] = self._number(object())
@@ -71,7 +71,7 @@ class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
         return str(nesting), tuple(map(self._key, leaves))
 
     def _draw_from(self, generator: Any) -> None:
-        """Tracing draws nothing, so move the generator on by hand. If it comes back, the model has seeded it."""
+        """Tracing does not advance a generator, so reseed it. If a seed repeats, the model has set it."""
         self._draws += 1
         self.repeats_draws |= generator.initial_seed() in self._seeds
         self._seeds.add(generator.initial_seed())
@@ -130,6 +130,6 @@ def _covers_storage(t: Any) -> bool:
 
 
 def _symbols(value: Any) -> list[str]:
-    """The unknowns in a number, such as one from `item()`. Each has contents, as a storage has."""
+    """The symbols in a symbolic number, such as one from `item()`. Each is numbered as a storage is."""
     is_symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
     return _SYMBOL.findall(repr(value)) if is_symbolic else []

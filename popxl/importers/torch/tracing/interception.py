@@ -48,7 +48,7 @@ def _dropout(t: Any, p: float, training: bool, inplace: bool) -> Any:
 
 
 def _redirect_forward(function: Any, backwards: CustomBackwards) -> None:
-    """Have the `apply` that is under way call us. It is native, and a model may have bound it long before."""
+    """Patch `forward` for the `apply` that is running. `apply` cannot be patched: a model may have bound it."""
     has_gradient = torch.is_grad_enabled()
     takes_context = function.setup_context is torch.autograd.Function.setup_context
 
@@ -80,7 +80,7 @@ class _GradFn:
 
 
 class Interception(TorchFunctionMode):  # type: ignore[misc]
-    """One call of a model.
+    """Intercepts the torch functions that one call of a model uses.
 
     Args:
         editor: The trace that it is part of.
@@ -135,7 +135,7 @@ class Interception(TorchFunctionMode):  # type: ignore[misc]
         return result
 
     def _with_fake_weights(self, value: Any) -> Any:
-        """Export takes a weight for a constant if the model has it from a list or a closure, or has a view of it."""
+        """Export treats a weight as a constant if the model reaches it through a list, a closure or a view."""
         if type(value) in (tuple, list):
             return type(value)(map(self._with_fake_weights, value))
         if type(value) not in (torch.Tensor, torch.nn.Parameter):
@@ -154,7 +154,7 @@ class Interception(TorchFunctionMode):  # type: ignore[misc]
             return self._thread == threading.get_ident()
 
         def on_new_context(ctx: Any) -> None:
-            # Those of PyTorch's own serve its library ops, which the trace keeps whole.
+            # PyTorch's own Functions implement its library ops, which the trace keeps whole.
             if in_model() and not ctx._forward_cls.__module__.startswith("torch._"):
                 _redirect_forward(ctx._forward_cls, backwards)
 

@@ -88,7 +88,7 @@ def _own_slots(path: str, value: Any) -> Iterator[_Slot]:
             is_number = value.numel() == 1 and value.is_cpu and value.layout is torch.strided
             data = value.detach().as_strided((1,), (1,)).view(torch.uint8).numpy() if is_number else None
         yield from _own_slots(path, data)
-    elif isinstance(value, functools._lru_cache_wrapper):  # which would keep tensors that hold no data
+    elif isinstance(value, functools._lru_cache_wrapper):  # it would keep fake tensors
         yield _opaque(path, lambda: str(value.cache_info().misses), value.cache_clear)
     elif type(value) in _GENERATORS:
         get, put = _GENERATORS[type(value)]
@@ -165,7 +165,7 @@ def _variables(function: Any) -> Iterator[_Slot]:
     names = [name for name in code.co_names if name in scope]
     yield _Slot(str, lambda: {name: scope.get(name) for name in names}, scope.update)
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-    cells = {name: cell for name, cell in cells.items() if cell != types.CellType()}  # which is an empty one
+    cells = {name: cell for name, cell in cells.items() if cell != types.CellType()}  # not empty
 
     def refill(held: dict[str, Any]) -> None:
         for name, value in held.items():
@@ -252,14 +252,14 @@ class _Counter(NamedTuple):
         self.slot.write(self.slot.read() | {self.key: value})
 
 
-def _spy(number: float, thresholds: set[float]) -> float:
+def _comparison_recorder(number: float, thresholds: set[float]) -> float:
     """A number that adds to `thresholds` what it, or a sum with it, is compared with or divided by."""
 
     def recording(name: str) -> Callable[[Any, Any], Any]:
         def method(self: Any, other: Any) -> Any:
             result = getattr(type(number), name)(self, other)
             if name in ("__add__", "__sub__"):
-                return result if result is NotImplemented else _spy(result, thresholds)
+                return result if result is NotImplemented else _comparison_recorder(result, thresholds)
             if type(other) in (int, float) and abs(other) < _LARGE_COUNT:
                 thresholds.add(other)
             return result
@@ -270,8 +270,8 @@ def _spy(number: float, thresholds: set[float]) -> float:
         f"__{name}__": recording(f"__{name}__")
         for name in ("add", "sub", "mod", "eq", "ne", "lt", "le", "gt", "ge")
     }
-    spy: float = type("Spy", (type(number),), methods | {"__hash__": type(number).__hash__})(number)
-    return spy
+    recorder: float = type("Recorder", (type(number),), methods | {"__hash__": type(number).__hash__})(number)
+    return recorder
 
 
 def _with_uniform_draws(fraction: float, call: Callable[[], bool]) -> bool:
@@ -296,19 +296,21 @@ def _with_uniform_draws(fraction: float, call: Callable[[], bool]) -> bool:
 
 
 def _draws_matter(module: Any, differs: Callable[[], bool]) -> bool:
-    """False for the draw of a LayerDrop that is switched off. Calls alone could agree by chance."""
+    """Whether a Python random number can change the result. That of a LayerDrop that is off cannot."""
     before, thresholds = Snapshot(module), set[float]()
-    if any(_with_uniform_draws(_spy(end, thresholds), differs) for end in (2**-53, 1 - 2**-53)):
+    if any(
+        _with_uniform_draws(_comparison_recorder(end, thresholds), differs) for end in (2**-53, 1 - 2**-53)
+    ):
         return True
     inner = [math.nextafter(threshold, 1) for threshold in thresholds if 0 < threshold < 1]
     return any(_with_uniform_draws(fraction, differs) for fraction in inner) or bool(before.drawn_from())
 
 
 def _counts_matter(counters: list[_Counter], differs: Callable[[], bool]) -> bool:
-    """A count may matter only much later, as at the end of a warm-up."""
+    """Whether a counter can change the result, perhaps only much later, as at the end of a warm-up."""
     thresholds = set[float]()
     for counter in counters:
-        counter.set(_spy(counter.value, thresholds))
+        counter.set(_comparison_recorder(counter.value, thresholds))
     if differs():
         return True
     for threshold in [*sorted(thresholds), _LARGE_COUNT]:
@@ -326,7 +328,7 @@ def _counts_matter(counters: list[_Counter], differs: Callable[[], bool]) -> boo
 def state_affecting_result(
     module: Any, start: Snapshot, first: Hashable, call: Callable[[], Hashable]
 ) -> list[str]:
-    """The state that makes a later call compute something else than the first, which came after `start`.
+    """The state that makes a later call compute something other than the first, which came after `start`.
 
     `call` makes another call, and returns its fingerprint.
     """

@@ -46,9 +46,7 @@ def detach_operands(graph: Any, blocks: Mapping[Any, int]) -> None:
                     detached[operand] = _add_node(node, operand, aten.detach.default, operand)
             node.replace_input_with(operand, detached[operand])
             if operand in targets and storages(operand) == storages(node):
-                node.replace_all_uses_with(
-                    operand
-                )  # an op in place returns its target, which keeps its gradient
+                node.replace_all_uses_with(operand)  # an in-place op's target keeps its gradient
 
 
 @dataclass(eq=False)

@@ -18,7 +18,7 @@ from popxl.importers.torch.tracing.stop_gradients import detach_operands, separa
 
 
 class TraceEditor:
-    """The edits do nothing once `discarding` has begun.
+    """Edits the graph that is being traced. The edits do nothing once `discarding` has begun.
 
     Args:
         ops_run: Counts the ops that have reached PyTorch's dispatcher.

@@ -39,7 +39,7 @@ def has_own_derivative(op: Any) -> bool:
 
 
 class Signature:
-    """An op with its arguments, of whose tensors only the types count.
+    """An op with its arguments. Of a tensor argument, only the shape and dtype count.
 
     Attributes:
         key: Equal for equal signatures.
@@ -55,8 +55,10 @@ class Signature:
     def _called(self, function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
         leaves = replaced(self._leaves, torch.is_tensor, tensors)
         args, kwargs = pytree.tree_unflatten(leaves, self._nesting)
-        result = function(*(list(a) if isinstance(a, list) else a for a in args), **kwargs)  # fx's are frozen
-        return tuple(result) if isinstance(result, tuple) else result  # a named one would be a node
+        result = function(
+            *(list(a) if isinstance(a, list) else a for a in args), **kwargs
+        )  # fx's are immutable
+        return tuple(result) if isinstance(result, tuple) else result  # fx makes a namedtuple a node
 
     def decomposition(self) -> Any:
         """A graph that takes the tensors among the arguments, and returns what the op does."""

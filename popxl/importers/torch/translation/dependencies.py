@@ -1,4 +1,4 @@
-"""Which nodes of a traced graph a value needs. Branches and backward code lie in that graph among the rest."""
+"""Which nodes of a traced graph a value needs. Branches and backward code are inline in that graph."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Dependencies:
                 gradients = self.gradients[owner.args[2]]
                 start, results = owner, [] if isinstance(gradients, str) else list(gradients)
 
-            def is_before(node: Any) -> bool:  # which the start is, but not its items
+            def is_before(node: Any) -> bool:  # true of the start, but not of its getitem nodes
                 return self._positions[node] <= self._positions[start]
 
             inside = self.needed(results, is_before)

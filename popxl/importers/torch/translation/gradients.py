@@ -30,9 +30,9 @@ class Backward:
     """PyTorch's backward pass for some results.
 
     Attributes:
-        title: Whose it is.
+        title: What listings call it.
         build: Adds it to the current graph. From the results' gradients, the results and the saved tensors, it
-            makes the gradient of each source, or the error for needing it.
+            makes the gradient of each source, or an error to raise if that gradient is needed.
     """
 
     title: str

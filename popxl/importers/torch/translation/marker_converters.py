@@ -25,7 +25,7 @@ class _Region:
     """The nodes of a `cond`'s branches or of some backward code, and what they take from outside.
 
     Attributes:
-        inputs: The tensors of the current graph among that.
+        inputs: The tensors of the current graph that they read.
     """
 
     def __init__(self, translator: Translator, owner: Any, values: Values) -> None:
@@ -33,8 +33,8 @@ class _Region:
         self._inside, captured = self._graph.region(owner)
         self._captured = {node: values[node] for node in captured}
         self.inputs = list(filter(is_graph_tensor, self._captured.values()))
-        self._draws = self._may_draw(self._inside)
-        if self._draws:
+        self._is_random = self._may_draw(self._inside)
+        if self._is_random:
             self.inputs.append(translator.replica_seed())
 
     def _may_draw(self, nodes: Sequence[Any]) -> bool:
@@ -47,7 +47,7 @@ class _Region:
         self, wanted: Sequence[Any], inputs: Tensors, known: Callable[[Any], Any] | None = None
     ) -> list[Any]:
         """Add the ops for some of its nodes to the current graph, which has these tensors for its `inputs`."""
-        nested = self._translator.nested(inputs[-1] if self._draws else None)
+        nested = self._translator.nested(inputs[-1] if self._is_random else None)
         values = dict(
             zip(self._captured, replaced(self._captured.values(), is_graph_tensor, inputs), strict=True)
         )

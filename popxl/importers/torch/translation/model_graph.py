@@ -1,4 +1,4 @@
-"""Builds an imported module's graph: its inputs and outputs, its pipeline stages and its copies between IPUs."""
+"""Builds an imported module's graph: its inputs, its outputs and the pipeline stage of each op."""
 
 from __future__ import annotations
 
@@ -130,7 +130,7 @@ def _build_graph(module: Any, exported: Exported, translator: ModelTranslator) -
 
 
 def _early_copy(t: Tensor, input_ipus: Mapping[Tensor, int]) -> Tensor:
-    """A copy of an input ahead of all ops, or of another tensor beside its first reader. So it splits no stage."""
+    """A copy that starts no new stage: before all ops for an input, and otherwise before the first reader."""
     later = t.graph.ops if t in input_ipus else editing.in_order(t.consumers)
     if not later:
         return ops.identity(t)

@@ -23,7 +23,7 @@ from popxl.tensor import Tensor
 
 
 class ModelTranslator(Translator):
-    """It carries on past the nodes that it cannot convert, so that one error can list them all.
+    """Carries on past the nodes that it cannot convert, so that one error can list them all.
 
     Attributes:
         ipu: The IPU of the last node. The next stays there unless it is in a submodule of `ipu_by_path`.
@@ -101,7 +101,7 @@ def _scopes(path: str) -> Iterator[None]:
 
 
 def _placeholder(example: Any) -> Any:
-    """Something to convert the users of a failed node with."""
+    """A stand-in for the result of a failed node, so that its users can still be checked."""
     with contextlib.suppress(Unsupported):
         if isinstance(example, torch.Tensor) and is_static(example):
             return ops.init(tuple(example.shape), dtype_of(example.dtype))

@@ -29,7 +29,7 @@ class Seeds:
             self._for_replica: Tensor = ops.create_random_seed(self.input, replica)
         return self._for_replica
 
-    def for_draw(self, draw: Hashable, replica_seed: Tensor) -> Tensor:
-        """The seed of one draw. Backward code that repeats a draw gets the same."""
-        number = self._numbers.setdefault(draw, len(self._numbers))
+    def for_op(self, key: Hashable, replica_seed: Tensor) -> Tensor:
+        """The seed of one random op. Backward code that repeats the op has the same key, and so the same seed."""
+        number = self._numbers.setdefault(key, len(self._numbers))
         return ops.create_random_seed(replica_seed, constant(number, dtypes.uint32))

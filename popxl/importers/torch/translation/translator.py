@@ -67,13 +67,13 @@ class Translator:
         seed: The seed that random ops derive theirs from, if it may convert any.
     """
 
-    _names_ops = True  # in the reason that it gives
+    _names_ops = True  # whether its errors say which op failed
 
     def __init__(self, shared: SharedState, seed: Tensor | None = None) -> None:
         self.shared, self._seed = shared, seed
         self._inlining: list[Any] = []  # the decompositions that are being converted
         self._wants_gradients = True  # False inside an op that takes its gradient as a whole
-        self._draw: tuple[Any, int] = None, 0  # the model's node, and how many seeds it has had
+        self._seed_key: tuple[Any, int] = None, 0  # the model's current node, and how many seeds it has used
         self._constants: dict[Any, Tensor] = {}
 
     def nested(self, seed: Tensor | None = None) -> Translator:
@@ -101,7 +101,7 @@ class Translator:
                 values[node] = operator.attrgetter(node.target)(node.graph.owning_module)
             else:
                 if not self._inlining:
-                    self._draw = node, 0
+                    self._seed_key = node, 0
                 try:
                     values[node] = self.convert(node, values)
                 except Unsupported as reason:
@@ -111,8 +111,8 @@ class Translator:
         return [None if node is None else values[node] for node in wanted]
 
     def _new_seed(self) -> Tensor:
-        self._draw = self._draw[0], self._draw[1] + 1
-        return self.shared.seeds.for_draw(self._draw, self.replica_seed())
+        self._seed_key = self._seed_key[0], self._seed_key[1] + 1
+        return self.shared.seeds.for_op(self._seed_key, self.replica_seed())
 
     def convert(self, node: Any, values: Values) -> Any:
         """The value of one node, given those of its operands."""
@@ -209,7 +209,7 @@ class Translator:
         return self.run(module, tensors)
 
     def run(self, module: Any, inputs: Sequence[Any], known: Values | None = None) -> Any:
-        """What a graph from PyTorch's tracing of one op returns. The values of some nodes may be known."""
+        """Convert the traced decomposition or backward of one op. `known` has the values of some nodes."""
         graph, output = module.graph, module.graph.output_node()
         values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True)) | (known or {})
         self._inlining.append(module)
