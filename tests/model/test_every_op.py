@@ -10,10 +10,10 @@ from popxl.compiler.legalise import query_of
 from popxl.model import IpuCosts
 from popxl.model.layout import Layout
 from tests.ops.programs import build, numpy_dtype
-from tests.ops.table import all_cases
+from tests.ops.table import ipu_cases
 
 FAMILIES = collections.defaultdict(list)
-for name, row in all_cases():
+for name, row in ipu_cases():
     FAMILIES[name].append(row)
 
 

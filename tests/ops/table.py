@@ -27,7 +27,7 @@ results have a leading replica axis:
 import importlib
 import pkgutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -197,3 +197,11 @@ def all_cases():
     for module in pkgutil.iter_modules([str(Path(__file__).with_name("cases"))]):
         for case in importlib.import_module(f"tests.ops.cases.{module.name}").CASES:
             yield module.name, case
+
+
+def ipu_cases():
+    """As `all_cases`, without bfloat16, which an IPU lacks."""
+    for family, case in all_cases():
+        dtypes, also = ([name for name in names if name != "bfloat16"] for names in (case.dtypes, case.also))
+        if dtypes and "bfloat16" not in (*(case.results or ()), *(entry.dtype for entry in case.inputs)):
+            yield family, replace(case, dtypes=dtypes, also=also)

@@ -22,11 +22,11 @@ from popxl.errors import UnsupportedOpError
 from tests.backends.poplar.conftest import ON_IPUS
 from tests.ops import checks
 from tests.ops.programs import build, gradients_of, popxl_dtype
-from tests.ops.table import COMPLEX, all_cases, as_list
+from tests.ops.table import COMPLEX, as_list, ipu_cases
 
 ALL_FORMS = ON_IPUS or os.environ.get("POPXL_TEST_ALL_FORMS") == "1"
 BATCHES = 3
-ROWS = [case for _, case in all_cases()]
+ROWS = [case for _, case in ipu_cases()]
 
 # Apart from float64 and complex numbers, only these trials may be refused.
 REFUSED = (
