@@ -39,7 +39,7 @@ class BoundGraph:
         return self.call_with_info(*targs, args=args).outputs
 
     def call_with_info(self, *targs: Any, args: TensorMap | None = None) -> ops.CallSiteInfo:
-        """As `call`, returning the site."""
+        """As `call`, returning the call site."""
         return ops.call_with_info(self.graph, *targs, inputs_dict={**self.args, **(args or {})})
 
 
@@ -90,7 +90,7 @@ class GraphWithNamedArgs:
         return BoundGraph(self.graph).call(*targs, args=args)
 
     def call_with_info(self, *targs: Any, args: TensorMap | None = None) -> ops.CallSiteInfo:
-        """As `call`, returning the site."""
+        """As `call`, returning the call site."""
         return BoundGraph(self.graph).call_with_info(*targs, args=args)
 
     def copy(self) -> GraphWithNamedArgs:

@@ -14,7 +14,7 @@ from typing import Any
 from popxl_addons._shared import logger
 from popxl_addons.saving.checkpoint import DATALOADER
 
-_PATIENCE = 5.0  # seconds of saving before its cost is worth a warning
+_WARN_AFTER = 5.0  # seconds of saving before its cost is worth a warning
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class LoaderPositions:
             self._warn_once("the data loader's position could not be noted: %r", error)
             return None
         self._seconds += time.monotonic() - start
-        if self._seconds > max(_PATIENCE, (time.monotonic() - self._start) / 5):
+        if self._seconds > max(_WARN_AFTER, (time.monotonic() - self._start) / 5):
             self._warn_once(
                 "the data loader's save, which is called once a run so that a checkpoint after a failure has the right "
                 "position, has taken %.0f seconds so far. Make it cheaper, or set session.dataloader only while "

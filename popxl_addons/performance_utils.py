@@ -8,21 +8,11 @@ from collections.abc import Callable, Mapping
 from functools import cache
 
 import popxl
-from popxl import Graph, Op, Tensor
-from popxl.editing import callees_first, expansion_of
+from popxl import Graph, Op, Tensor, extending, ops
+from popxl.editing import Family, callees_first, expansion_of
 from popxl_addons.graph import GraphWithNamedArgs, wrapped
 
 __all__ = ["evaluate_FLOPs", "total_FLOPs"]
-
-# Per element. A norm takes 1 for the mean, 3 for the variance and 3 to scale and shift. Its gradient takes those
-# 4 again, 1 to scale, 3 for the parameters and 7 for the input. Without a mean or a shift there are fewer.
-_PER_ELEMENT = {
-    **{kind + suffix: 1 for kind in ("add", "sub", "mul", "div") for suffix in ("", "_")},
-    **dict.fromkeys(("group_norm", "layer_norm", "batch_norm_training"), 7),
-    **dict.fromkeys(("group_norm_grad", "batch_norm_training_grad"), 15),
-    "rms_norm": 4,
-    "rms_norm_grad": 11,
-}
 
 
 def _convolution(features: Tensor, weight: Tensor) -> int:
@@ -30,21 +20,30 @@ def _convolution(features: Tensor, weight: Tensor) -> int:
     return 2 * features.nelms * math.prod(weight.shape[1:])
 
 
-_PRODUCTS: dict[tuple[str, ...], Callable[[Op], int]] = {
-    ("matmul", "matmul_pow2scaled"): lambda op: 2 * op.outputs[0].nelms * op.inputs[0].shape[-1],
-    ("sparse_matmul",): lambda op: 2 * op.operands["values"].nelms * op.outputs[0].shape[1],
-    ("conv", "conv_pow2scaled"): lambda op: _convolution(op.outputs[0], op.inputs[1]),
-    ("conv_transpose", "conv_transpose_pow2scaled", "conv_input_grad"): lambda op: _convolution(
-        *op.inputs[:2]
-    ),
-    ("conv_weight_grad",): lambda op: _convolution(op.inputs[1], op.outputs[0]),
+def _per_element(count: int) -> Callable[[Op], int]:
+    return lambda op: count * op.outputs[0].nelms
+
+
+# Per element, a norm takes 1 for the mean, 3 for the variance and 3 to scale and shift. Its gradient takes those
+# 4 again, 1 to scale, 3 for the parameters and 7 for the input. Without a mean or a shift there are fewer.
+_RULES: dict[tuple[object, ...], Callable[[Op], int]] = {
+    (ops.add, ops.sub, ops.mul, ops.div, ops.add_): _per_element(1),
+    (ops.group_norm, ops.layer_norm, ops.batch_norm_training): _per_element(7),
+    (extending.group_norm_grad, extending.batch_norm_training_grad): _per_element(15),
+    (ops.rms_norm,): _per_element(4),
+    (extending.rms_norm_grad,): _per_element(11),
+    (ops.matmul, ops.matmul_pow2scaled): lambda op: 2 * op.outputs[0].nelms * op.inputs[0].shape[-1],
+    (ops.sparse_matmul,): lambda op: 2 * op.operands["values"].nelms * op.outputs[0].shape[1],
+    (ops.conv, ops.conv_pow2scaled): lambda op: _convolution(op.outputs[0], op.inputs[1]),
+    (ops.conv_transpose, ops.conv_transpose_pow2scaled): lambda op: _convolution(*op.inputs[:2]),
+    (extending.conv_input_grad,): lambda op: _convolution(*op.inputs[:2]),
+    (extending.conv_weight_grad,): lambda op: _convolution(op.inputs[1], op.outputs[0]),
 }
-_RULES = {kind: rule for kinds, rule in _PRODUCTS.items() for kind in kinds}
 
 
 def _bodies(op: Op) -> tuple[Graph, ...]:
     """The graphs that a call, loop, conditional, einsum or custom op stands for."""
-    inside = expansion_of(op) if op.kind == "einsum" or op.kind.startswith("custom.") else None
+    inside = expansion_of(op) if op.is_a(ops.einsum) or op.family is Family.CUSTOM else None
     return op.called_graphs if inside is None else (inside,)
 
 
@@ -54,9 +53,8 @@ def _count(op: Op, bodies: list[Counter[str]]) -> Mapping[str, int]:
         return {kind: count * op.attributes.get("count", 1) for kind, count in costliest.items()}
     if not op.outputs or not op.outputs[0].dtype.is_floating_point:
         return {}
-    if op.kind in _RULES:
-        return {op.kind: _RULES[op.kind](op)}
-    return {op.kind: _PER_ELEMENT[op.kind] * op.outputs[0].nelms} if op.kind in _PER_ELEMENT else {}
+    rule = next((rule for functions, rule in _RULES.items() if op.is_a(*functions)), None)
+    return {op.kind: rule(op)} if rule else {}
 
 
 def evaluate_FLOPs(graph: Graph | GraphWithNamedArgs) -> dict[str, int]:

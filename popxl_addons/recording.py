@@ -62,7 +62,7 @@ class Recording:
     def variables(self, graph: popxl.Graph) -> tuple[NamedVariableFactories, NamedTensors]:
         """The factories and inputs of the root and its children."""
         tree = self._gather(self.root, ())
-        self._warn_of_strays(graph, {variable.tensor for variable in tree.values_flat()})
+        self._warn_of_non_children(graph, {variable.tensor for variable in tree.values_flat()})
         for name, variable in tree.to_dict().items():
             if variable.tensor not in graph:
                 raise ValueError(
@@ -74,7 +74,7 @@ class Recording:
             as_tree(NamedTensors, tree.map(lambda variable: variable.tensor)),
         )
 
-    def _warn_of_strays(self, graph: popxl.Graph, named: set[popxl.Tensor]) -> None:
+    def _warn_of_non_children(self, graph: popxl.Graph, named: set[popxl.Tensor]) -> None:
         for key, module in self._alive.items():
             own = [variable.tensor for variable in self._own[key].values_flat()]
             if own and named.isdisjoint(own) and own[0] in graph:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar, overload
 
 import popxl
@@ -18,6 +18,7 @@ class _Streams(Generic[S]):
     """Streams of one direction, found by attribute, name, position or slice. Iterating yields the streams."""
 
     _kind: type[S]
+    _create: Callable[..., S]
 
     def __init__(self, /, **specs: tuple[Iterable[int], popxl.dtype] | popxl.TensorSpec) -> None:
         self._streams: dict[str, S] = {}
@@ -28,9 +29,6 @@ class _Streams(Generic[S]):
                     f"the stream {name} needs a (shape, dtype) pair or a TensorSpec, not {spec!r}"
                 )
             self._streams[name] = self._create(*fields, name)
-
-    def _create(self, shape: Iterable[int], dtype: popxl.dtype, name: str) -> S:
-        raise NotImplementedError
 
     @classmethod
     def from_streams(cls: type[C], streams: Iterable[Stream] | Mapping[str, Stream]) -> C:
@@ -93,15 +91,11 @@ class InputStreams(_Streams[popxl.HostToDeviceStream]):
     """Streams from the host: `InputStreams(words=((8, 128), popxl.int32), ...)` makes one per keyword."""
 
     _kind = popxl.HostToDeviceStream
-
-    def _create(self, shape: Iterable[int], dtype: popxl.dtype, name: str) -> popxl.HostToDeviceStream:
-        return popxl.h2d_stream(shape, dtype, name)
+    _create = staticmethod(popxl.h2d_stream)
 
 
 class OutputStreams(_Streams[popxl.DeviceToHostStream]):
     """Streams to the host: `OutputStreams(loss=((), popxl.float32), ...)` makes one per keyword."""
 
     _kind = popxl.DeviceToHostStream
-
-    def _create(self, shape: Iterable[int], dtype: popxl.dtype, name: str) -> popxl.DeviceToHostStream:
-        return popxl.d2h_stream(shape, dtype, name)
+    _create = staticmethod(popxl.d2h_stream)

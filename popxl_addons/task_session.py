@@ -47,9 +47,8 @@ def initialise_memmap_dir_from_checkpoint(checkpoint_dir: PathLike, memmap_dir: 
 
 def _may_diverge(variable: Variable) -> bool:
     """Whether reads can show values that the host copy, which has one for each group, lacks."""
-    is_writable = variable.memmap is None or variable.memmap.flags.writeable
     is_shared = variable.replica_grouping.group_size > 1 and not variable.location_info.sharded
-    return variable.retrieval_mode == "all_replicas" and is_shared and is_writable
+    return variable.retrieval_mode == "all_replicas" and is_shared and not variable.host_copy.is_read_only
 
 
 class TaskSession(popxl.Session):

@@ -1,4 +1,4 @@
-"""Recipes for a graph input and for the variables that feed it."""
+"""Factories of a graph input and of the variables that feed it."""
 
 from __future__ import annotations
 

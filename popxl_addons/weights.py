@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 import popxl
-from popxl.extending import PathLike, gather_replicas, is_one_instances_rows, user_line
+from popxl.dtype_sets import numeric_dtype
+from popxl.extending import PathLike, cast_array, gather_replicas, is_one_instances_rows, user_line
 from popxl.tensor import Variable
 from popxl.utils import Array, to_numpy
 from popxl_addons._shared import abridged, logger, raw_bytes
@@ -105,15 +106,14 @@ def values_to_save(session: popxl.Session, variables: Mapping[str, Variable]) ->
 
 def _converted(array: Array, dtype: popxl.dtype) -> Array:
     """`array` in another dtype. A float may be rounded, and any other change is an OverflowError."""
-    source = with_standard_dtype(array)
-    target = with_standard_dtype(np.empty(0, dtype.as_numpy())).dtype
+    source, target = with_standard_dtype(array), numeric_dtype(dtype)
     if source.dtype != target:
         if source.dtype.kind == "c" and not dtype.is_complex:
             raise OverflowError(f"is complex, but the variable is {dtype.name}")
         stored = source.dtype.name
         source = to_numpy(source, popxl.float32) if stored.startswith("float8") else source
         with np.errstate(all="ignore"):
-            array = source.astype(target)
+            array = cast_array(source, target)
             if dtype.is_floating_point or dtype.is_complex:
                 # float8 has no infinity, and turns one into NaN.
                 kept = (np.isfinite(array) == np.isfinite(source)) & (np.isnan(array) == np.isnan(source))

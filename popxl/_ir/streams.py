@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from popxl import dtypes
@@ -19,18 +20,21 @@ if TYPE_CHECKING:
 S = TypeVar("S", bound="Stream")
 
 
+@dataclass(frozen=True, eq=False)
 class Stream(Handle):
     """Carries tensors of one spec. Each executed transfer takes the next slot of the host's array.
 
     Attributes:
         ir: The Ir that the stream is in.
         source: The user's line that made it.
+        tensor_id: Its name, unique among the ids of the main graph.
+        spec: The shape and dtype together.
     """
 
     ir: Ir
     source: SourceLine
-    _id: str
-    _spec: TensorSpec
+    tensor_id: str
+    spec: TensorSpec
     _number: int
 
     def __init__(self) -> None:
@@ -41,34 +45,24 @@ class Stream(Handle):
         context = get_current_context()
         main = context.graph.main_graph
         stream = object.__new__(cls)
-        stream.ir, stream._spec, stream.source = main.ir, TensorSpec(shape, dtype), user_line()
-        stream._id = main._free_name("/".join((*context.name_scopes, str(name))))
-        stream._number = len(main._stream_ids)
-        main._stream_ids.add(stream._id)
+        vars(stream).update(ir=main.ir, source=user_line(), spec=TensorSpec(shape, dtype))
+        tensor_id = main._free_name("/".join((*context.name_scopes, str(name))))
+        vars(stream).update(tensor_id=tensor_id, _number=len(main._stream_ids))
+        main._stream_ids.add(tensor_id)
         return stream
 
     @property
     def dtype(self) -> dtypes.dtype:
         """The element type."""
-        return self._spec.dtype
+        return self.spec.dtype
 
     @property
     def shape(self) -> Shape:
         """The shape of one transfer on one replica."""
-        return self._spec.shape
-
-    @property
-    def spec(self) -> TensorSpec:
-        """The shape and dtype together."""
-        return self._spec
-
-    @property
-    def tensor_id(self) -> str:
-        """The stream's name, unique among the ids of the main graph."""
-        return self._id
+        return self.spec.shape
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}[{self._id!r} {self._spec}]"
+        return f"{type(self).__name__}[{self.tensor_id!r} {self.spec}]"
 
 
 class HostToDeviceStream(Stream):

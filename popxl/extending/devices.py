@@ -1,7 +1,7 @@
 """Devices, their options, and host data."""
 
 from popxl._base.enums import PascalCaseEnum
-from popxl._base.host_data import plain_array
+from popxl._base.host_data import cast_array, plain_array
 from popxl._base.interrupts import interrupts_held
 from popxl._ir.session_options import SessionOptions, VirtualGraphMode
 from popxl.backends.cpu.addresses import sparse_zeros
@@ -14,6 +14,7 @@ __all__ = [
     "PascalCaseEnum",
     "SessionOptions",
     "VirtualGraphMode",
+    "cast_array",
     "chip_of_system",
     "hardware_device",
     "interrupts_held",

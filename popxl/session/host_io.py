@@ -15,20 +15,22 @@ from popxl._ir import Family, Graph, Ir, Stream
 from popxl._ir.graph import callees_first
 from popxl.compiler import Program
 from popxl.compiler.transfer_counts import count_transfers
-from popxl.dtype_sets import FLOAT8
+from popxl.dtype_sets import FLOAT8, numeric_dtype
 from popxl.errors import CoreError, RunError
 from popxl.session.across_instances import name_some
-from popxl.session.synthetic import SyntheticData
 from popxl.utils import Array, downcast_np_dtypes, to_numpy
 
 
 class HostIo:
     """A host array has the shape (transfers, replicas, *stream shape), without the first two where they are 1."""
 
-    def __init__(self, ir: Ir, program: Program, synthetic: SyntheticData | None, warns: bool) -> None:
+    def __init__(self, ir: Ir, program: Program, synthetic: str | None, warns: bool) -> None:
+        if synthetic not in (None, "zeros", "random"):
+            raise ValueError(f'synthetic_data must be "zeros", "random" or None, not {synthetic!r}')
         self._ir, self._program, self._synthetic, self._warns = ir, program, synthetic, warns
         graphs = callees_first(ir.main_graph)
         self._fewest, self._most = count_transfers(graphs, min), count_transfers(graphs, max)
+        self._made_up: tuple[Shape | None, dict[Stream, Array]] = None, {}  # by the leading axes
         self._checked_for = 0  # the num_host_transfers of the last run
         self._per_transfer = (program.replicas,) * (program.replicas > 1)
 
@@ -41,10 +43,24 @@ class HostIo:
     def inputs(self, given: Any, downcast: bool) -> list[Array]:
         """An array for each of the Program's inputs, from the caller's dict."""
         given = {} if given is None else given
-        if self._synthetic is not None:
-            given = self._synthetic.completed(given, self.leading)
+        if self._synthetic is not None and isinstance(given, Mapping):
+            given = {**self._synthetic_inputs(), **given}
         check_streams(given, self._program.inputs, "inputs")
         return [self._input(stream, given[stream], downcast) for stream in self._program.inputs]
+
+    def _synthetic_inputs(self) -> dict[Stream, Array]:
+        """The same arrays in every run. Random floats are standard normal; integers are 0 or 1, so valid indices."""
+        if self._made_up[0] != self.leading:
+            arrays: dict[Stream, Array] = {stream: self.allocate(stream) for stream in self._program.inputs}
+            rng = np.random.default_rng(0)
+            for stream, array in arrays.items() if self._synthetic == "random" else ():
+                values = array.view(numeric_dtype(stream.dtype))
+                is_whole = values.dtype.kind in "biu"
+                values[...] = (
+                    rng.integers(0, 2, array.shape) if is_whole else rng.standard_normal(array.shape)
+                )
+            self._made_up = self.leading, arrays
+        return self._made_up[1]
 
     def outputs(self, given: Any) -> list[Array]:
         """The parts of the caller's arrays that a run fills."""

@@ -25,7 +25,6 @@ from popxl.session.devices import DeviceInfo, DeviceType, backend_for, ipu_count
 from popxl.session.host_io import HostIo
 from popxl.session.modelling import Modelled
 from popxl.session.state import Progress
-from popxl.session.synthetic import SyntheticData
 from popxl.session.weights import checked_data
 from popxl.utils import Array
 
@@ -94,12 +93,11 @@ class Session:
         dot.final_checkpoint(ir)
         whole = compiler.compile(ir, dataclasses.replace(options, backend=None))
         program = legalise(with_transfer_hook(with_checks(whole, debug), on_transfer), ir, targeted)
-        synthetic = None if synthetic_data is None else SyntheticData(synthetic_data, whole.inputs)
+        self._host_io = HostIo(ir, program, synthetic_data, warn_unused_slots)
         device = resolve_device(device_desc, ipu_count(program))
         self._modelled = Modelled(ir, whole, options, device.chip if chip is None else chip)
         if device.type is not DeviceType.Cpu:
             self._modelled.check(program, check_memory, device.stands_in_for_hardware)
-        self._host_io = HostIo(ir, program, synthetic, warn_unused_slots)
         self._connection = Connection(ir, program, device, manager, targeted, weights_to_host_on_exit)
         self._state = self._connection.state
 

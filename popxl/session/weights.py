@@ -127,13 +127,9 @@ class Weights:
 
     def __init__(self, ir: Ir, program: Program) -> None:
         variables = [t for t in ir.main_graph.tensors if isinstance(t, Variable)]  # in creation order
-        self._locations = {
-            v: location for v in variables if (location := _locate(v, program, ir.instance_replicas))
-        }
+        self._locations = {v: at for v in variables if (at := _locate(v, program, ir.instance_replicas))}
         buffers = _written_buffers(program)
-        self.written = {
-            variable for variable, location in self._locations.items() if location.buffer in buffers
-        }
+        self.written = {v for v, location in self._locations.items() if location.buffer in buffers}
         self.are_written = bool(buffers)
         held = sum(self._locations[variable].length for variable in self.written)
         self.fit_host_copies = ir.replication_factor == 1 and held >= sum(buffer.size for buffer in buffers)
@@ -166,9 +162,8 @@ class Weights:
 
     def send(self, memory: Memory, variables: Iterable[Variable] | None = None) -> None:
         """Overwrite device values with host copies: these, or all."""
-        for variable in (
-            self._locations if variables is None else filter(self._locations.__contains__, variables)
-        ):
+        chosen = self._locations if variables is None else filter(self._locations.__contains__, variables)
+        for variable in chosen:
             location, host = self._locations[variable], variable.host_copy
             by_replica = host.sends_replica_rows
             values = host.replica_rows() if by_replica else host.group_rows()
@@ -262,9 +257,9 @@ class Weights:
 def checked_data(variable: Variable, data: Any, by_replica: bool = False) -> Array:
     """New data for a variable, not copied. A number is cast, and an array must match exactly."""
     if (
-        variable.retrieval_mode == "all_replicas"
+        not by_replica
+        and variable.retrieval_mode == "all_replicas"
         and variable.replica_grouping.group_size > 1
-        and not by_replica
     ):
         raise NotImplementedError(
             f'{variable.name} cannot be written, because it has retrieval_mode="all_replicas" '

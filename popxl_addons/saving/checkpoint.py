@@ -33,8 +33,8 @@ _LONGEST_MEMBER = 2**16 - 1 - len(".npy")  # bytes, in a zip file
 # An .npy file cannot name bfloat16, so the bits go in a field of that name, as those of float8 do.
 _STORED_BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 
-# Each archive's comment. It shows up a loss even if the manifest is among the lost files.
-_CENSUS = "one of %d variables of a popxl checkpoint"
+# Each archive's comment. It reveals a loss even if the manifest is among the lost files.
+_COMMENT = "one of %d variables of a popxl checkpoint"
 
 # What NumPy and zipfile raise for bytes that are not an array.
 _UNREADABLE = (
@@ -85,7 +85,7 @@ def _write_variable(
         zipfile.ZipFile(root / name, "x") as archive,
         archive.open(f"{member}.npy", "w", force_zip64=True) as file,
     ):
-        archive.comment = (_CENSUS % count).encode()
+        archive.comment = (_COMMENT % count).encode()
         stored = data.view(_STORED_BFLOAT16) if data.dtype == ml_dtypes.bfloat16 else data
         np.lib.format.write_array(file, np.asarray(stored), allow_pickle=False)
     return name
@@ -151,8 +151,8 @@ class Checkpoint:
         for path in (path for path in paths if path.suffix == ".npz"):
             with _archive(path) as archive:
                 stem = "".join(archive.namelist()).removesuffix(".npy") if "~" in path.stem else path.stem
-                if census := re.fullmatch(_CENSUS.replace("%d", r"(\d{1,9})").encode(), archive.comment):
-                    saved = max(saved, int(census[1]))
+                if counted := re.fullmatch(_COMMENT.replace("%d", r"(\d{1,9})").encode(), archive.comment):
+                    saved = max(saved, int(counted[1]))
             files[unescaped(stem)] = f"{MODEL}/{path.name}"
         if len(paths) < saved or (saved and not (self._root / SESSION_INFO).exists()):
             lost = f"{saved - len(paths)} of its {saved} variables" if len(paths) < saved else SESSION_INFO

@@ -13,6 +13,7 @@ import safetensors
 import safetensors.numpy
 
 import popxl
+from popxl.dtype_sets import numeric_dtype
 from popxl.extending import replacing_file
 from popxl.utils import Array
 
@@ -35,10 +36,6 @@ _DTYPES: dict[str, Any] = {
     "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
     "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
 }
-_STANDARD_FLOAT8 = {
-    popxl.float8_143.as_numpy(): ml_dtypes.float8_e4m3fnuz,
-    popxl.float8_152.as_numpy(): ml_dtypes.float8_e5m2fnuz,
-}
 
 
 class WeightsError(ValueError):
@@ -53,7 +50,7 @@ class WeightsError(ValueError):
 
 def with_standard_dtype(array: Array) -> Array:
     """A view of float8 data in the type that other libraries know. Other arrays are returned as they are."""
-    return array.view(_STANDARD_FLOAT8[array.dtype]) if array.dtype in _STANDARD_FLOAT8 else array
+    return array.view(numeric_dtype(popxl.dtype.as_dtype(array))) if array.dtype.names else array
 
 
 class _File:

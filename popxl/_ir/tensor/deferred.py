@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from popxl import dtypes
 from popxl._base.arguments import Shape, as_shape
 
 
+@dataclass(frozen=True, eq=False)
 class DeferredData:
     """Stands for the `data` of any kind of variable, so that a model can be built and compiled in little memory.
 
@@ -21,26 +23,14 @@ class DeferredData:
         initialiser: Returns host data of that shape.
     """
 
+    shape: Shape
+    dtype: dtypes.dtype
+    initialiser: Callable[[], Any]
+
     def __init__(self, shape: Iterable[int], dtype: dtypes.DTypeLike, initialiser: Callable[[], Any]) -> None:
         if not callable(initialiser):
             raise TypeError(f"the initialiser must be callable, not {type(initialiser).__name__}")
-        self._shape, self._dtype = as_shape(shape), dtypes.dtype.as_dtype(dtype)
-        self._initialiser = initialiser
-
-    @property
-    def shape(self) -> Shape:
-        """The shape of the data."""
-        return self._shape
-
-    @property
-    def dtype(self) -> dtypes.dtype:
-        """The element type."""
-        return self._dtype
-
-    @property
-    def initialiser(self) -> Callable[[], Any]:
-        """The function that makes the data."""
-        return self._initialiser
+        vars(self).update(shape=as_shape(shape), dtype=dtypes.dtype.as_dtype(dtype), initialiser=initialiser)
 
     def __repr__(self) -> str:
-        return f"DeferredData[{self._dtype.name}{list(self._shape)}]"
+        return f"DeferredData[{self.dtype.name}{list(self.shape)}]"
