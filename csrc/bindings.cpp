@@ -86,10 +86,10 @@ class Unlocked {
   Unlocked(const Unlocked&) = delete;
   ~Unlocked() { lock(); }
 
-  template <class Question>
-  bool ask_locked(const Question& question) {
+  template <class Predicate>
+  bool call_locked(const Predicate& predicate) {
     lock();
-    const bool answer = question();
+    const bool answer = predicate();
     state_ = PyEval_SaveThread();
     return answer;
   }
@@ -138,7 +138,7 @@ class HostedExecutor {
     bool finished = false;
     try {
       Unlocked unlocked;
-      finished = executor.proceed([&] { return unlocked.ask_locked([&] { return should_stop(); }); });
+      finished = executor.proceed([&] { return unlocked.call_locked([&] { return should_stop(); }); });
     } catch (const std::bad_alloc&) {
       running_ = false;
       py::set_error(PyExc_MemoryError, "this machine cannot provide the working memory that an op needs");
@@ -149,7 +149,7 @@ class HostedExecutor {
       throw;
     }
     running_ = false;
-    if (PyErr_Occurred()) throw py::error_already_set();  // the run ended before it heard of the signal
+    if (PyErr_Occurred()) throw py::error_already_set();  // the run ended before it saw the signal
     if (finished) {
       inputs_.clear();
       outputs_.clear();

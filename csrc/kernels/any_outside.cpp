@@ -20,12 +20,8 @@ class AnyOutside : public Kernel {
   void run(Slots slots) const override {
     const Bits* x = reinterpret_cast<const Bits*>(x_.data(slots));
     Bits found = 0;
-    for (int64_t begin = 0; begin < count_; begin += kPollElements) {
-      if (begin > 0) poll_cancellation();
-      for (int64_t i = begin, end = std::min(begin + kPollElements, count_); i < end; ++i) {
-        found |= (static_cast<Bits>(x[i] - first_) > span_) & (x[i] != ignored_);
-      }
-    }
+    for_each_polling(
+        count_, [&](int64_t i) { found |= (static_cast<Bits>(x[i] - first_) > span_) & (x[i] != ignored_); });
     *y_.data(slots) = found != 0;
   }
 

@@ -16,7 +16,7 @@ struct Best {
   C value = Op::template identity<C>();
   int64_t position = 0;
 
-  // Offers values numbered from `first`. False once a NaN has settled the matter.
+  // Offers values numbered from `first`. False at a NaN, which ends the search.
   template <class T>
   bool offer(const T* x, int64_t step, int64_t count, int64_t first) {
     for (int64_t i = 0; i < count; ++i) {

@@ -12,6 +12,36 @@ constexpr int64_t kTaskWork = 1 << 17;  // elements read or written
 
 thread_local Scratch strip_scratch;
 
+class Channelwise final : public Kernel {
+ public:
+  Channelwise(ChannelwiseWalk walk, const MapSpec& result, FindSecond find_second)
+      : walk_(std::move(walk)),
+        result_(result.inputs[0]),
+        writer_(result),
+        find_second_(std::move(find_second)) {}
+
+  void run(Slots slots) const override {
+    const SecondOperand second = find_second_(slots);
+    const int64_t pixels = result_.pixels(), stride = round_up(result_.channels, kWidestVector);
+    const int64_t strip_pixels = ceil_div(kStripElements, stride);
+    parallel_for(ceil_div(pixels, walk_.task_pixels()), [&](int64_t index) {
+      const Range task = nth_range(index, walk_.task_pixels(), pixels);
+      const FloatRows values{strip_scratch.reserve<float>(strip_pixels * stride), stride};
+      for (int64_t done = 0; done < task.count; done += strip_pixels) {
+        const Range strip{task.first + done, std::min(strip_pixels, task.count - done)};
+        walk_.run(slots, second, strip, values);
+        writer_.write(slots, {strip.first, strip.count, 0, result_.channels}, values);
+      }
+    });
+  }
+
+ private:
+  ChannelwiseWalk walk_;
+  Image result_;
+  ImageWriter writer_;
+  FindSecond find_second_;
+};
+
 }  // namespace
 
 void require_adjacent_channels(const Image& image) {
@@ -77,18 +107,9 @@ void ChannelwiseWalk::run(Slots slots, const SecondOperand& second, Range pixels
   });
 }
 
-void ChannelwiseWalk::run(Slots slots, const SecondOperand& second, const ImageWriter& writer) const {
-  const int64_t pixels = source_.count * volume(sizes_), stride = round_up(source_.channels, kWidestVector);
-  const int64_t strip_pixels = ceil_div(kStripElements, stride);
-  parallel_for(ceil_div(pixels, task_pixels_), [&](int64_t index) {
-    const Range task = nth_range(index, task_pixels_, pixels);
-    const FloatRows values{strip_scratch.reserve<float>(strip_pixels * stride), stride};
-    for (int64_t done = 0; done < task.count; done += strip_pixels) {
-      const Range strip{task.first + done, std::min(strip_pixels, task.count - done)};
-      run(slots, second, strip, values);
-      writer.write(slots, {strip.first, strip.count, 0, source_.channels}, values);
-    }
-  });
+std::unique_ptr<Kernel> make_channelwise(ChannelwiseWalk walk, const MapSpec& result,
+                                         FindSecond find_second) {
+  return std::make_unique<Channelwise>(std::move(walk), result, std::move(find_second));
 }
 
 }  // namespace popxl

@@ -1,6 +1,7 @@
 // Windows that keep channels apart: pooling and depthwise convolution.
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "kernels/image_writer.h"
@@ -18,7 +19,7 @@ struct SecondOperand {
   Triple tap_strides{};       // or like the window
 };
 
-// An image as a second. Its channels must be adjacent.
+// An image as the second operand. Its channels must be adjacent.
 SecondOperand second_operand(const Image& image, Slots slots);
 
 // Applies one op at each pixel of images of `sizes`, to the taps that lie inside the source.
@@ -30,9 +31,6 @@ class ChannelwiseWalk {
 
   // Runs some pixels on the calling thread.
   void run(Slots slots, const SecondOperand& second, Range pixels, FloatRows result) const;
-
-  // Runs all of them, in parallel.
-  void run(Slots slots, const SecondOperand& second, const ImageWriter& writer) const;
 
   // How many pixels make a short piece of work.
   int64_t task_pixels() const { return task_pixels_; }
@@ -48,6 +46,11 @@ class ChannelwiseWalk {
   Triple position_steps_, tap_steps_;
   int64_t task_pixels_;
 };
+
+using FindSecond = std::function<SecondOperand(Slots)>;
+
+// Runs all the pixels of a walk in parallel, and writes them through `result`.
+std::unique_ptr<Kernel> make_channelwise(ChannelwiseWalk walk, const MapSpec& result, FindSecond find_second);
 
 void require_adjacent_channels(const Image& image);
 

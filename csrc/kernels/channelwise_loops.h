@@ -38,13 +38,13 @@ struct ChannelwiseLine {
 enum class ChannelwiseOp {
   Max,         // of the source, or 0 if there is no tap
   Mean,        // likewise
-  Convolve,    // the sum of source * second, which is float32
-  MeanGrad,    // likewise, but the second has one value for all channels
+  Convolve,    // the sum of source * second, where second is float32
+  MeanGrad,    // likewise, but second has one value for all channels
   MaxGrad,     // the sum of the source where second == own
-  WeightGrad,  // no result: adds source * own to the second, which is float32
+  WeightGrad,  // no result: adds source * own to second, which is float32
 };
 
-// The rows of `result`, and of a float32 second with channels, are padded to whole vectors.
+// The rows of `result`, and of a float32 `second` with channels, are padded to whole vectors.
 using ChannelwiseLoop = void (*)(const ChannelwiseLine& line, FloatRows result);
 
 POPXL_DISPATCH(ChannelwiseLoop, channelwise_loop, ChannelwiseOp, DType)

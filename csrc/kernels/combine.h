@@ -11,44 +11,24 @@ namespace popxl {
 template <class T>
 concept IsOrdered = IsBool<T> || IsInteger<T> || IsFloat<T>;
 
-struct Sum {
+// Integers wrap, and bools take `or` and `and`.
+template <bool Multiplies>
+struct Arithmetic {
   template <class T>
   static constexpr bool kAccepts = !IsFloat8<T>;
 
   template <class C>
   static C identity() {
-    return C(0);
+    return C(Multiplies ? 1 : 0);
   }
 
   template <class C>
   static C apply(C a, C b) {
     if constexpr (std::is_same_v<C, bool>) {
-      return a | b;
-    } else if constexpr (IsInteger<C>) {
-      return static_cast<C>(static_cast<Wrapping<C>>(a) + static_cast<Wrapping<C>>(b));
+      return Multiplies ? a & b : a | b;
     } else {
-      return a + b;
-    }
-  }
-};
-
-struct Product {
-  template <class T>
-  static constexpr bool kAccepts = !IsFloat8<T>;
-
-  template <class C>
-  static C identity() {
-    return C(1);
-  }
-
-  template <class C>
-  static C apply(C a, C b) {
-    if constexpr (std::is_same_v<C, bool>) {
-      return a & b;
-    } else if constexpr (IsInteger<C>) {
-      return static_cast<C>(static_cast<Wrapping<C>>(a) * static_cast<Wrapping<C>>(b));
-    } else {
-      return a * b;
+      using Wide = std::conditional_t<IsInteger<C>, Wrapping<C>, C>;
+      return static_cast<C>(Multiplies ? Wide(a) * Wide(b) : Wide(a) + Wide(b));
     }
   }
 };
@@ -81,6 +61,8 @@ struct Extreme {
   }
 };
 
+using Sum = Arithmetic<false>;
+using Product = Arithmetic<true>;
 using Max = Extreme<true>;
 using Min = Extreme<false>;
 

@@ -65,8 +65,7 @@ std::unique_ptr<Kernel> make_phase(const Convolution& conv, const Triple& phase,
   Window window{{}, {1, 1, 1}, {}, {}};
   Image& w = filters.storage;
   for (int axis = 0; axis < 3; ++axis) {
-    // So many strides further on, the position is clear of the edge, and every tap of its phase meets a
-    // place.
+    // `shift` strides further on, the position is clear of the edge, so every tap of its phase is in use.
     const int64_t margin = w.sizes[axis] * conv.window.dilation[axis] + std::abs(conv.window.start[axis]);
     const int64_t shift = ceil_div(margin, conv.window.stride[axis]);
     const TapRange range =

@@ -130,8 +130,7 @@ class PatchProduct : public Kernel {
     }
   }
 
-  // Cached filters come from memory. This names their next step, or else the first of the next block of
-  // columns.
+  // Fetches the next step of cached filters, or else the first step of the next block of columns.
   void prefetch_panels(const float* packed, int64_t step, Range columns, Prefetches& prefetches) const {
     if (++step == steps_) {
       step = 0;
@@ -196,7 +195,7 @@ class PatchesByFilters final : public PatchProduct {
   }
 };
 
-// The transposed product, for few pixels: a row per filter, read once where it lies. A step runs through the
+// The transposed product, for few pixels: a row per filter, read once in place. A step runs through the
 // taps of one channel after another, as a row-major [M, C, *kernel] weight does.
 class FiltersByPatches final : public PatchProduct {
  public:
@@ -231,7 +230,7 @@ class FiltersByPatches final : public PatchProduct {
   }
 
   Matrix strip(Slots slots, int64_t, Range inputs, Range rows) const override {
-    if (filters_.storage.dtype == DType::Float32) return weights(slots, inputs, rows);
+    if (!needs_widening(filters_.storage.dtype)) return weights(slots, inputs, rows);
     const int64_t stride = scratch_stride(inputs.count * taps_);
     const FloatRows widened{strip_scratch.reserve<float>(kStripRows * stride), stride};
     packs_.read(weights(slots, inputs, rows), rows.count, inputs.count * taps_, widened);

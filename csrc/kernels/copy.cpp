@@ -25,13 +25,6 @@ void copy_rows(char* target, const char* source, int64_t rows, int64_t columns, 
   }
 }
 
-// Null for a size that has none.
-CopyTile vector_transpose(int64_t size) {
-  if (size == 2) return transpose_loops().two_bytes;
-  if (size == 4) return transpose_loops().four_bytes;
-  return size == 8 ? transpose_loops().eight_bytes : nullptr;
-}
-
 // Takes the axis that the source runs along, if that is not `columns`, and otherwise the next one out.
 Axis take_rows(Axes& axes, const Axis& columns) {
   auto closest = axes.end();
@@ -65,7 +58,7 @@ class Copy : public Kernel {
     rows.per_tile = area / std::clamp<int64_t>(columns.axis.extent, 1, columns.per_tile);
 
     const bool adjacent = unit_target && source_row == 1;
-    copy_tile_ = transposing && adjacent && distinct ? vector_transpose(size_) : nullptr;
+    copy_tile_ = transposing && adjacent && distinct ? transpose_loop(size_) : nullptr;
     if (!copy_tile_) {
       copy_tile_ = visit_size(size_, []<int Size>() -> CopyTile { return copy_rows<Size>; });
       if (short_rows && rows.axis.extent > columns.axis.extent) std::swap(rows, columns);

@@ -18,7 +18,7 @@ class TapRows {
 
   int64_t size() const { return volume(weight_.sizes) * stride_; }
 
-  SecondOperand second(float* rows) const {
+  SecondOperand as_operand(float* rows) const {
     const int64_t bytes = stride_ * sizeof(float);
     const Triple& taps = weight_.sizes;
     return {reinterpret_cast<char*>(rows), 0, {}, {taps[1] * taps[2] * bytes, taps[2] * bytes, bytes}};
@@ -52,26 +52,6 @@ class TapRows {
   const PackLoops& packs_ = pack_loops();
 };
 
-class Depthwise final : public Kernel {
- public:
-  Depthwise(const Image& source, const Image& weight, const Window& window, Direction direction,
-            const MapSpec& result)
-      : walk_(ChannelwiseOp::Convolve, source, window, direction, Image(result.inputs[0]).sizes),
-        weight_(weight),
-        writer_(result) {}
-
-  void run(Slots slots) const override {
-    float* rows = tap_scratch.reserve<float>(weight_.size());
-    weight_.read(slots, rows);
-    walk_.run(slots, weight_.second(rows), writer_);
-  }
-
- private:
-  ChannelwiseWalk walk_;
-  TapRows weight_;
-  ImageWriter writer_;
-};
-
 // The pixels are cut into parts by their number alone, and the parts' sums are added in order.
 class DepthwiseGradient final : public Kernel {
  public:
@@ -90,7 +70,7 @@ class DepthwiseGradient final : public Kernel {
       for (int64_t done = 0; done < part.count; done += walk_.task_pixels()) {
         if (done > 0) poll_cancellation();
         const Range piece{part.first + done, std::min(walk_.task_pixels(), part.count - done)};
-        walk_.run(slots, weight_.second(partials + index * size), piece, {});
+        walk_.run(slots, weight_.as_operand(partials + index * size), piece, {});
       }
     });
     packs_.add_up(partials, size, parts, size);
@@ -108,7 +88,13 @@ class DepthwiseGradient final : public Kernel {
 
 std::unique_ptr<Kernel> make_depthwise(const Image& source, const Image& weight, const Window& window,
                                        Direction direction, const MapSpec& result) {
-  return std::make_unique<Depthwise>(source, weight, window, direction, result);
+  const ChannelwiseWalk walk(ChannelwiseOp::Convolve, source, window, direction,
+                             Image(result.inputs[0]).sizes);
+  return make_channelwise(walk, result, [taps = TapRows(weight)](Slots slots) {
+    float* rows = tap_scratch.reserve<float>(taps.size());
+    taps.read(slots, rows);
+    return taps.as_operand(rows);
+  });
 }
 
 std::unique_ptr<Kernel> make_depthwise_gradient(const Image& x, const Image& dy, const Window& window,

@@ -7,7 +7,6 @@
 namespace popxl {
 
 inline int64_t element_size(const Matrix& matrix) { return size_of(matrix.dtype); }
-inline bool is_float32(const Matrix& matrix) { return matrix.dtype == DType::Float32; }
 
 // The part of a matrix that starts at an element.
 inline Matrix from(Matrix matrix, int64_t row, int64_t column) {
@@ -52,7 +51,7 @@ struct BlockConfig {
 class StripSink {
  public:
   virtual void take(int64_t row, int64_t rows, FloatRows values) const = 0;
-  // Names the memory that taking these rows will read.
+  // Lists the memory that taking these rows will read.
   virtual void list_prefetches(int64_t row, int64_t rows, Prefetches& prefetches) const = 0;
 
  protected:
@@ -74,7 +73,7 @@ class BlockMultiplier {
   void multiply(const BlockOperands& block, const BlockOperands& next, const StripSink& sink) const;
 
  private:
-  // One step of b. The first `direct_columns` are read where they lie, and the rest from `packed`.
+  // One step of b. The first `direct_columns` are read in place, and the rest from `packed`.
   struct StepOfB {
     Matrix source;
     int64_t direct_columns;

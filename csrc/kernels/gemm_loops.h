@@ -62,7 +62,7 @@ struct TileLoops {
                    const Prefetches& prefetches);
 };
 
-// For products with so few rows that they read each element of `b` once, where it lies.
+// For products with so few rows that they read each element of `b` once, in place.
 struct ThinLoops {
   using Multiply = void (*)(const Extents& size, FloatRows a, const Matrix& b, FloatRows c, bool add);
   Multiply combine_rows;  // b's column stride is 1

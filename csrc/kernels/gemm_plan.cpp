@@ -18,7 +18,7 @@ constexpr int64_t kTasksPerThread = 8;  // with this many, uneven shares matter 
 
 // Blocking for the micro-kernel.
 constexpr int64_t kStepFloats = 64 * 1024;     // a step of b, which takes at most half of L2
-constexpr int64_t kCompactFloats = 16 * 1024;  // an operand that spans no more is read where it lies
+constexpr int64_t kCompactFloats = 16 * 1024;  // an operand that spans no more is read in place
 constexpr int64_t kBlockSide = 1024;
 constexpr int64_t kPackedDepth = 256, kShortDepth = 16;
 constexpr int64_t kFewRows = 24, kTallRows = 384, kNarrowColumns = 64;
@@ -52,7 +52,7 @@ bool compact(int64_t count, int64_t stride) { return std::abs(stride) <= kCompac
 
 bool must_pack_a(const GemmProblem& problem, GemmMethod method) {
   const Matrix& a = problem.a;
-  if (!is_float32(a)) return true;
+  if (needs_widening(a.dtype)) return true;
   if (a.column_stride == 1) return false;
   return method != GemmMethod::Tiles || !compact(std::min(problem.size.depth, kPackedDepth), a.column_stride);
 }
@@ -64,7 +64,7 @@ bool b_is_compact(const GemmProblem& problem) {
 // Widening a 16-bit b doubles what is read from memory, which only many rows hide.
 bool can_cache_b(const GemmProblem& problem) {
   return problem.read_only_b && problem.batches == 1 &&
-         (is_float32(problem.b) || problem.size.rows > 2 * kFewRows);
+         (!needs_widening(problem.b.dtype) || problem.size.rows > 2 * kFewRows);
 }
 
 // Few rows cannot repay packing a large row-major b. They take it in wide, short steps, as it lies in memory.
@@ -75,7 +75,7 @@ bool streams_b(const GemmProblem& problem) {
 
 bool must_pack_b(const GemmProblem& problem, GemmMethod method) {
   if (method != GemmMethod::Tiles) return false;
-  return !is_float32(problem.b) || problem.b.column_stride != 1 ||
+  return needs_widening(problem.b.dtype) || problem.b.column_stride != 1 ||
          !(b_is_compact(problem) || streams_b(problem));
 }
 
@@ -83,7 +83,7 @@ bool must_pack_b(const GemmProblem& problem, GemmMethod method) {
 int64_t longest_step(const GemmProblem& problem, GemmMethod method) {
   if (method != GemmMethod::Tiles) return kThinDepth;
   if (streams_b(problem)) return kShortDepth;
-  if (!is_float32(problem.a) || problem.a.column_stride != 1) return kPackedDepth;
+  if (needs_widening(problem.a.dtype) || problem.a.column_stride != 1) return kPackedDepth;
   return (problem.size.columns <= kNarrowColumns ? 4 : 2) * kPackedDepth;
 }
 

@@ -68,19 +68,13 @@ ImageWriter::ImageWriter(MapSpec map)
 }
 
 void ImageWriter::write(Slots slots, const ImageRegion& region, FloatRows values) const {
-  int64_t batch = region.pixel / rows_, row = region.pixel % rows_;
-  for (int64_t done = 0, rows; done < region.pixels; done += rows, ++batch, row = 0) {
-    rows = std::min(region.pixels - done, rows_ - row);
-    block_map_.run(slots, batch, row, rows, region.channel, region.channels,
-                   values.data + done * values.stride, values.stride);
-  }
+  block_map_.run(slots, region.pixel, region.pixels, region.channel, region.channels, values);
 }
 
 void ImageWriter::list_prefetches(Slots slots, const ImageRegion& region, Prefetches& prefetches) const {
   const int64_t batch = region.pixel / rows_, row = region.pixel % rows_;
   for (const Operand& operand : streamed_) {
-    const Matrix matrix{batch_data(operand, slots, size_of(operand.dtype), batch), operand.strides.end()[-2],
-                        1, operand.dtype};
+    const Matrix matrix{batch_data(operand, slots, batch), operand.strides.end()[-2], 1, operand.dtype};
     add_prefetch(prefetches, from(matrix, row, region.channel), std::min(region.pixels, rows_ - row),
                  region.channels);
   }

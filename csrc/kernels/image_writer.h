@@ -19,7 +19,7 @@ class ImageWriter {
   // `values` has a row per pixel.
   void write(Slots slots, const ImageRegion& region, FloatRows values) const;
 
-  // Names the memory that writing a region will touch.
+  // Lists the memory that writing a region will touch.
   void list_prefetches(Slots slots, const ImageRegion& region, Prefetches& prefetches) const;
 
  private:

@@ -1,12 +1,12 @@
 // What `gather` and `scatter` share. Each pairs a dense operand with the elements of a table that indices
-// name. They look up a block of indices (the rows), and move the elements that each index serves (the
-// columns).
+// name. They look up a block of indices (the rows), and move each index's elements (the columns).
 #pragma once
 
 #include <functional>
 
 #include "kernels/simd/lookup_block.h"
 #include "kernels/tiles.h"
+#include "runtime/kernel.h"
 
 namespace popxl::lookup {
 
@@ -57,5 +57,8 @@ class Mover {
   MoveBlock move_;
   MoveBlock move_slice_;
 };
+
+// The float32 `scatter` that sums along a long axis, where adding one value after another would drift.
+std::unique_ptr<Kernel> make_long_sum(const Operands& operands);
 
 }  // namespace popxl::lookup

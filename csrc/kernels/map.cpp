@@ -8,7 +8,7 @@
 namespace popxl {
 namespace {
 
-// In float32 additions. The least takes a few microseconds, which repays calling on a second thread.
+// In float32 additions. The smallest task takes a few microseconds, which repays waking a second thread.
 constexpr int64_t kMinTaskWork = 1 << 16, kMaxTaskWork = 1 << 21;
 constexpr int64_t kTasksPerThread = 4;
 constexpr int64_t kMaxPackedColumns = 15;
@@ -160,9 +160,19 @@ BlockMap::BlockMap(const MapSpec& spec) {
   packed_ = compile_map(map, access, {kTileElements, 1});
 }
 
-void BlockMap::run(Slots slots, int64_t batch, int64_t row, int64_t rows, int64_t column, int64_t columns,
-                   const float* block, int64_t block_stride) const {
-  if (rows <= 0 || columns <= 0) return;
+void BlockMap::run(Slots slots, int64_t row, int64_t rows, int64_t column, int64_t columns,
+                   FloatRows block) const {
+  if (columns <= 0) return;
+  for (int64_t done = 0, count; done < rows; done += count) {
+    const int64_t batch = (row + done) / rows_.extent, first = (row + done) % rows_.extent;
+    count = std::min(rows - done, rows_.extent - first);
+    run_in_batch(slots, batch, first, count, column, columns,
+                 {block.data + done * block.stride, block.stride});
+  }
+}
+
+void BlockMap::run_in_batch(Slots slots, int64_t batch, int64_t row, int64_t rows, int64_t column,
+                            int64_t columns, FloatRows block) const {
   MapFrame frame(columns <= packed_columns_ ? packed_ : by_rows_);
   Place* places = frame.operands();
   const size_t count = operands_.size();
@@ -171,7 +181,7 @@ void BlockMap::run(Slots slots, int64_t batch, int64_t row, int64_t rows, int64_
       places[i].address += down * places[i].row_stride + across * places[i].column_stride;
     }
   };
-  places[0] = {reinterpret_cast<int64_t>(block), block_stride * int64_t{sizeof(float)}, sizeof(float)};
+  places[0] = {reinterpret_cast<int64_t>(block.data), block.stride * int64_t{sizeof(float)}, sizeof(float)};
   for (size_t i = 1; i < count; ++i) {
     const int64_t offset =
         offset_at(batch_axes_, i, batch) + row * rows_.strides[i] + column * columns_.strides[i];

@@ -1,6 +1,7 @@
 // The map kernel as another kernel's epilogue.
 #pragma once
 
+#include "kernels/gemm_loops.h"
 #include "kernels/map_program.h"
 #include "kernels/strided.h"
 
@@ -12,12 +13,14 @@ class BlockMap {
  public:
   explicit BlockMap(const MapSpec& spec);
 
-  // Runs on the calling thread. `batch` counts the leading axes in row-major order. Input 0 is `block`, which
-  // has `block_stride` floats between rows, rounded to the placeholder's dtype.
-  void run(Slots slots, int64_t batch, int64_t row, int64_t rows, int64_t column, int64_t columns,
-           const float* block, int64_t block_stride) const;
+  // Runs on the calling thread. Rows are numbered through all batches, in row-major order. Input 0 is
+  // `block`, rounded to the placeholder's dtype.
+  void run(Slots slots, int64_t row, int64_t rows, int64_t column, int64_t columns, FloatRows block) const;
 
  private:
+  void run_in_batch(Slots slots, int64_t batch, int64_t row, int64_t rows, int64_t column, int64_t columns,
+                    FloatRows block) const;
+
   std::vector<Operand> operands_;
   Axes batch_axes_;
   Axis rows_;

@@ -1,8 +1,9 @@
-#include "kernels/map_adam.h"
-
+// Finds an Adam update among the steps of a map.
 #include <algorithm>
 #include <array>
 #include <optional>
+
+#include "kernels/map_fuse.h"
 
 namespace popxl {
 namespace {

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/map_adam.h"
-
 namespace popxl {
 namespace {
 

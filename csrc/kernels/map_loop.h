@@ -18,10 +18,10 @@ enum class MapOp : uint8_t {
   CastToOdd,   // to float32, rounding to odd, after which a second rounding is harmless
   AddProduct,  // a + b * c, with the product rounded
   SubProduct,  // a - b * c, likewise
-  DivByRoot,  // a / (sqrt(b) + c), likewise
-  Rotate,  // a << b | a >> c
+  DivByRoot,   // a / (sqrt(b) + c), likewise
+  Rotate,      // a << b | a >> c
   Adam, AdamW, CorrectedAdam, CorrectedAdamW,  // the new weight, with bias correction and decay as named
-  ExtraResult,     // a further result of its argument's step, which follows that step's arguments in the indices
+  ExtraResult, // a further result of its argument's step, whose place follows that step's arguments
   Copy,        // between any strides
   Index,       // stores each element's address rather than its contents
 };

@@ -25,7 +25,7 @@ Loop find_loop(const LoopKey& key, const StepDefinition* definition = nullptr) {
   return key.scalars == 0 ? find_wide_loop(key) : nullptr;
 }
 
-// The indices holds a place and, instead of arguments, a distance from its address. A prefetch is only a
+// The indices give a place and, instead of arguments, a distance from its address. A prefetch is only a
 // hint, so it may pass the operand's end. Fetching to the second level keeps more requests in flight.
 void prefetch(const Place* places, const PlaceIndices& indices, Extent) {
   constexpr int kSecondLevel = 2;

@@ -7,7 +7,7 @@ namespace {
 constexpr int64_t kTransposedSide = 64;
 
 // Prefetching slows a map whose operands are in a nearby cache. A long program gains from it sooner, because
-// it tap_ranges for memory in bursts, which the processor's own prefetcher follows badly.
+// it reads memory in bursts, which the processor's own prefetcher follows badly.
 constexpr size_t kLongProgram = 6;
 constexpr int64_t kCachedBytes = 16 << 20, kCachedBytesOfLongProgram = 1 << 19;
 

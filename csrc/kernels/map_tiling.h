@@ -28,7 +28,7 @@ std::vector<Stream> streams_of(const CheckedMap& map, const Tiling& tiling, size
 // The axes of all operands, with strides as in a Tiling.
 Axes byte_axes(const CheckedMap& map);
 
-// How an operand with these strides is read or written where it lies, if it can be.
+// How an operand with these strides is read or written in place, if it can be.
 Access row_access(const Operand& operand, int64_t column_stride, bool is_input);
 
 // Whether rows this short are better copied end to end, so that every step works on full vectors.

@@ -12,13 +12,13 @@ inline int64_t rows_of(const Operand& matrix) { return matrix.shape.end()[-2]; }
 inline int64_t columns_of(const Operand& matrix) { return matrix.shape.back(); }
 
 // Where a matrix starts, given its row-major index over the batch axes.
-inline char* batch_data(const Operand& operand, Slots slots, int64_t element_size, int64_t batch) {
+inline char* batch_data(const Operand& operand, Slots slots, int64_t batch) {
   int64_t offset = 0;
   for (int axis = operand.rank() - 3; batch > 0; --axis) {
     offset += batch % operand.shape[axis] * operand.strides[axis];
     batch /= operand.shape[axis];
   }
-  return operand.data(slots) + offset * element_size;
+  return operand.data(slots) + offset * size_of(operand.dtype);
 }
 
 // Both take a checked spec whose product has elements. The first is for kVectorFloat.

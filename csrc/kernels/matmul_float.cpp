@@ -57,7 +57,7 @@ bool is_streamed(const Operand& input) {
 }
 
 Matrix placed(Matrix layout, const Operand& operand, Slots slots, int64_t batch) {
-  layout.data = batch_data(operand, slots, element_size(layout), batch);
+  layout.data = batch_data(operand, slots, batch);
   return layout;
 }
 
@@ -94,7 +94,9 @@ class Destination {
   int64_t folded() const { return folded_; }
 
   // Whether sums can be made in c itself.
-  bool holds_sums() const { return !epilogue_ && is_float32(layout_) && layout_.column_stride == 1; }
+  bool holds_sums() const {
+    return !epilogue_ && !needs_widening(layout_.dtype) && layout_.column_stride == 1;
+  }
 
   Matrix corner(Slots slots, const Region& region) const {
     return from(placed(layout_, c_, slots, region.batch * folded_), region.row, region.column);
@@ -121,15 +123,9 @@ class Destination {
   }
 
  private:
-  // The epilogue knows the batches as they were before folding.
   void run_epilogue(Slots slots, const Region& region, FloatRows values) const {
-    for (int64_t done = 0, rows; done < region.rows; done += rows) {
-      const int64_t batch = region.batch * folded_ + (region.row + done) / batch_rows_;
-      const int64_t row = (region.row + done) % batch_rows_;
-      rows = std::min(region.rows - done, batch_rows_ - row);
-      epilogue_->run(slots, batch, row, rows, region.column, region.columns,
-                     values.data + done * values.stride, values.stride);
-    }
+    const int64_t row = region.batch * folded_ * batch_rows_ + region.row;
+    epilogue_->run(slots, row, region.rows, region.column, region.columns, values);
   }
 
   Operand c_;

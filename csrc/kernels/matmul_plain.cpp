@@ -60,7 +60,7 @@ class PlainMatmul final : public Kernel {
   };
 
   static View view(const Operand& operand, Slots slots, int64_t batch) {
-    T* data = reinterpret_cast<T*>(batch_data(operand, slots, sizeof(T), batch));
+    T* data = reinterpret_cast<T*>(batch_data(operand, slots, batch));
     return {data, operand.strides.end()[-2], operand.strides.back()};
   }
 

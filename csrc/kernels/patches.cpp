@@ -33,7 +33,7 @@ int64_t Patches::target_stride(int64_t channels) const {
 }
 
 Matrix Patches::view(Slots slots, const ImageRegion& region, FloatRows spare) const {
-  if (pixel_stride_ && image_.dtype == DType::Float32 && image_.channel_stride == 1) {
+  if (pixel_stride_ && !needs_widening(image_.dtype) && image_.channel_stride == 1) {
     return from({image_.at(slots, 0), *pixel_stride_, 1}, region.pixel, region.channel);
   }
   read(slots, region, spare);

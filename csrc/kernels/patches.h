@@ -21,10 +21,10 @@ class Patches {
   // A row holds the region's channels for one tap after another, with zeros for what is outside the image.
   void read(Slots slots, const ImageRegion& region, FloatRows target) const;
 
-  // The same rows where they lie, if they are a float32 matrix there, and else read into `spare`.
+  // The same rows in place, if they form a float32 matrix, and otherwise read into `spare`.
   Matrix view(Slots slots, const ImageRegion& region, FloatRows spare) const;
 
-  // Names most of what reading a region will touch that reading the pixels before it did not.
+  // Lists most of what reading a region will touch that reading the pixels before it did not.
   void list_prefetches(Slots slots, const ImageRegion& region, Prefetches& prefetches) const;
 
  private:

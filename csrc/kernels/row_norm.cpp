@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t kTaskElements = 16384;
 
-// A task that sums parameter gradients has sums of its own to clear and hand in, so such tasks are fewer.
+// A task that sums parameter gradients has sums of its own to clear and merge, so such tasks are fewer.
 constexpr int64_t kMinSummedRows = 8, kMaxSummingTasks = 64;
 
 // The first `matrices` operands have x's shape, and any others are vectors along its rows.

@@ -23,17 +23,12 @@ T take_in(Total<T>& total, T x) {
 
 template <class T>
 void scan_each(const RowPairs::Group& group, const RowPairs::Shape& shape) {
-  const auto [length, x_step, x_pitch, y_length, y_step, y_pitch] = shape;
+  const int64_t length = shape.x_length, x_step = shape.x_step, y_step = shape.y_step;
   for (int64_t row = 0; row < group.rows; ++row) {
-    const T* x = reinterpret_cast<const T*>(group.x) + row * x_pitch;
-    T* y = reinterpret_cast<T*>(group.y) + row * y_pitch;
+    const T* x = reinterpret_cast<const T*>(group.x) + row * shape.x_pitch;
+    T* y = reinterpret_cast<T*>(group.y) + row * shape.y_pitch;
     Total<T> total{};
-    for (int64_t begin = 0; begin < length; begin += kPollElements) {
-      if (begin > 0) poll_cancellation();
-      for (int64_t i = begin, end = std::min(begin + kPollElements, length); i < end; ++i) {
-        y[i * y_step] = take_in(total, x[i * x_step]);
-      }
-    }
+    for_each_polling(length, [&](int64_t i) { y[i * y_step] = take_in(total, x[i * x_step]); });
   }
 }
 

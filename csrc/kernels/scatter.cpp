@@ -4,7 +4,6 @@
 #include "kernels/combine.h"
 #include "kernels/elements.h"
 #include "kernels/lookup.h"
-#include "kernels/scatter_sum.h"
 
 namespace popxl::lookup {
 namespace {
@@ -14,6 +13,8 @@ constexpr int64_t kShareBytes = 512;
 
 // A shorter run gains nothing from vectors.
 constexpr int64_t kShortRun = 8;
+// Up to this many values are added to the table one by one.
+constexpr int64_t kLongestSerialSum = 2048;
 
 // Calls visit(target, source) with the start of each run whose index is in range.
 template <int Size, class Visit>

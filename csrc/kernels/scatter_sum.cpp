@@ -1,10 +1,9 @@
 // The axis is cut into chunks. The values of a chunk that meet are totalled in double precision, so the table
 // is rounded once per chunk. The working memory does not depend on the table's size.
-#include "kernels/scatter_sum.h"
-
 #include <bit>
 #include <span>
 
+#include "kernels/lookup.h"
 #include "runtime/scratch.h"
 
 namespace popxl::lookup {

@@ -33,8 +33,7 @@ inline Axes axes_of(const std::vector<const Operand*>& operands) {
   return axes;
 }
 
-// Drops axes of size 1, and joins neighbours that every operand steps through as one. Row-major order is
-// kept.
+// Drops axes of size 1, and joins neighbours that every operand steps through as one, in row-major order.
 inline Axes merge_axes(const Axes& axes) {
   Axes merged;
   for (const Axis& axis : axes) {

@@ -40,7 +40,7 @@ inline constexpr int64_t kPollElements = 1 << 20, kPollMultiplyAdds = 1 << 24;
 
 // Calls visit(0) to visit(length - 1), polling if they are many.
 template <class Visit>
-void for_each_polling(int64_t length, Visit visit) {
+inline void for_each_polling(int64_t length, Visit visit) {
   for (int64_t begin = 0; begin < length; begin += kPollElements) {
     if (length >= kPollElements) poll_cancellation();
     const int64_t end = std::min(begin + kPollElements, length);

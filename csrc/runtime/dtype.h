@@ -64,6 +64,7 @@ inline bool is_in(DType dtype, unsigned kinds) { return kDTypeInfo[static_cast<i
 
 // What sums of a dtype are accumulated in.
 inline DType compute_dtype(DType dtype) { return is_in(dtype, kVectorFloat) ? DType::Float32 : dtype; }
+inline bool needs_widening(DType dtype) { return compute_dtype(dtype) != dtype; }
 
 DType parse_dtype(std::string_view name);
 std::set<std::string> dtype_names(unsigned kinds);

@@ -8,7 +8,7 @@ namespace popxl {
 // The caller and the workers. By default, the size of the affinity mask.
 int thread_count();
 
-// Waits for the pool to fall idle, then resizes it.
+// Waits until the pool is idle, then resizes it.
 void set_thread_count(int count);
 
 void run_tasks(int64_t count, void (*task)(const void* closure, int64_t index), const void* closure);

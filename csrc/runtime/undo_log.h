@@ -42,7 +42,6 @@ class SparseBytes {
   ~SparseBytes();
 
   char* data() const { return bytes_.data(); }
-  int64_t size() const { return static_cast<int64_t>(bytes_.size()); }
 
  private:
   std::span<char> bytes_;

@@ -43,8 +43,7 @@ inline constexpr DTypeKinds kKindOf = IsBool<T>        ? kBool
 template <class T>
 using Compute = std::conditional_t<IsNarrowFloat<T>, float, std::conditional_t<IsBool<T>, bool, T>>;
 
-// The unsigned type in which an integer's sums and products wrap, rather than overflow after promotion to
-// int.
+// The unsigned type in which an integer's sums and products wrap. Promotion to int could overflow.
 template <class T>
 using Wrapping = std::conditional_t<sizeof(T) <= 4, uint32_t, uint64_t>;
 

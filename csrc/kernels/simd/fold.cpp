@@ -17,17 +17,11 @@ struct Add {
 };
 
 // A NaN in `a` loses no comparison, and one in `b` sets every bit, which is a NaN too.
-struct Greatest {
-  static constexpr float kIdentity = -__builtin_inff();
+template <bool kGreatest>
+struct Extreme {
+  static constexpr float kIdentity = kGreatest ? -__builtin_inff() : __builtin_inff();
   POPXL_INLINE Floats operator()(Floats a, Floats b) const {
-    return (Floats)((Ints)(b > a ? b : a) | (b != b));
-  }
-};
-
-struct Least {
-  static constexpr float kIdentity = __builtin_inff();
-  POPXL_INLINE Floats operator()(Floats a, Floats b) const {
-    return (Floats)((Ints)(b < a ? b : a) | (b != b));
+    return (Floats)((Ints)((kGreatest ? b > a : b < a) ? b : a) | (b != b));
   }
 };
 
@@ -130,8 +124,9 @@ constexpr Folds kFolds{fold_rows<T, Op>, fold_columns<T, Op>};
 }  // namespace
 
 VectorFolds vector_folds(DType dtype) {
-  return visit_vector_float(
-      dtype, []<class T>(T) { return VectorFolds{kFolds<T, Add>, kFolds<T, Greatest>, kFolds<T, Least>}; });
+  return visit_vector_float(dtype, []<class T>(T) {
+    return VectorFolds{kFolds<T, Add>, kFolds<T, Extreme<true>>, kFolds<T, Extreme<false>>};
+  });
 }
 
 }  // namespace popxl::POPXL_ISA

@@ -13,9 +13,7 @@ template <int kRows, class T>
 constexpr bool kNeedsPrefetch = kRows > 1 || sizeof(T) == 2;
 
 template <int kValue>
-struct Constant {
-  static constexpr int value = kValue;
-};
+using Constant = std::integral_constant<int, kValue>;
 
 // Calls use(Constant<rows>, first row) on groups of rows.
 template <int kRows = kMaxRows, class Use>

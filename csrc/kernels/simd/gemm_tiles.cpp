@@ -10,7 +10,7 @@ constexpr int kTileRows = 6, kTileVectors = kRegisters / 8, kPanelWidth = kTileV
 constexpr int kPrefetchDistance = 256;  // floats of b that are fetched ahead from L2
 constexpr int64_t kBurstDepth = 32;     // steps of the depth between bursts of prefetches
 
-// Works through a Prefetches in equal bursts.
+// Issues a list of prefetches in equal bursts.
 class Prefetcher {
  public:
   Prefetcher(const Prefetches& prefetches, int64_t bursts)

@@ -36,6 +36,13 @@ class FormulaLoops {
   static constexpr bool kTakes =
       kArity == 1 ? std::is_invocable_v<Formula, Arg> : std::is_invocable_v<Formula, Arg, Arg>;
 
+  // Asking instantiates the formula, so only a dtype that could use the answer may ask.
+  template <class T>
+  static constexpr bool takes_integer_vectors() {
+    if constexpr (IsInteger<T> && sizeof(T) == 4) return kTakes<typename Codec<T>::Lanes>;
+    return false;
+  }
+
   struct LaneByLane {
     template <class... Vectors>
     POPXL_INLINE auto operator()(Vectors... args) const {
@@ -81,7 +88,7 @@ class FormulaLoops {
       return loop_for<std::make_unsigned_t<T>>(scalars);
     } else if constexpr (kKindOf<T> == kVectorFloat) {
       return in_vectors<T, std::conditional_t<kTakes<Floats>, Formula, LaneByLane>>(scalars);
-    } else if constexpr (requires { requires IsInteger<T> && sizeof(T) == 4 && kTakes<Words>; }) {
+    } else if constexpr (takes_integer_vectors<T>()) {
       return in_vectors<T, Formula>(scalars);
     } else if constexpr (!kHasScalarLoops) {
       return nullptr;

@@ -1,5 +1,4 @@
-// How each dtype of up to four bytes fills a vector's 32-bit lanes, and the loop around a function of
-// vectors.
+// How each dtype of up to four bytes fills a vector's 32-bit lanes, and the loop around a vector function.
 #pragma once
 
 #include "kernels/map_loop.h"
@@ -125,8 +124,7 @@ class Cursor {
  public:
   POPXL_INLINE explicit Cursor(const Place& place) : place_(place), address_(place.address) {}
 
-  // Hiding the address stops the compiler from setting up a web of derived ones, which costs more than a
-  // short loop does.
+  // Hiding the address stops the compiler from deriving many others, which slows a short loop.
   POPXL_INLINE void begin_row() { asm("" : "+r"(address_)); }
   POPXL_INLINE void next_row() { address_ += place_.row_stride; }
 

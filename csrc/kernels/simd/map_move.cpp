@@ -34,7 +34,7 @@ struct Raw {
 // The source is adjacent down the rows, and the target along the columns.
 template <int64_t kSize>
 void transpose(const Place& target, const Place& source, Extent extent) {
-  const CopyTile copy_tile = kSize == 2 ? transpose_loops().two_bytes : transpose_loops().four_bytes;
+  const CopyTile copy_tile = transpose_loop(kSize);
   const CopyStrides strides{target.row_stride / kSize, 1, 1, source.column_stride / kSize};
   // Far-apart columns may share a set of the cache, so only a few are read at a time.
   constexpr int64_t kStrip = 8;

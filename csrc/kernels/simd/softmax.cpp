@@ -27,7 +27,7 @@ POPXL_INLINE float greatest_lane(Floats values) {
   return fold_lanes(values, [](Floats a, Floats b) { return at_least(a, b); });
 }
 
-// It may skip a NaN, which tap_ranges every result through the sum.
+// It may skip a NaN, which reaches every result through the sum.
 template <class T>
 POPXL_INLINE float row_maximum(const T* row, int64_t columns) {
   Floats greatest = splat(-kInfinity);

@@ -120,10 +120,10 @@ void transpose(char* target_bytes, const char* source_bytes, int64_t rows, int64
 
 }  // namespace
 
-const TransposeLoops& transpose_loops() {
-  static constexpr TransposeLoops kLoops{transpose<uint16_t, Row16>, transpose<uint32_t, Row32>,
-                                         transpose<uint64_t, Row64>};
-  return kLoops;
+CopyTile transpose_loop(int64_t size) {
+  if (size == 2) return transpose<uint16_t, Row16>;
+  if (size == 4) return transpose<uint32_t, Row32>;
+  return size == 8 ? transpose<uint64_t, Row64> : nullptr;
 }
 
 }  // namespace popxl::POPXL_ISA

@@ -18,13 +18,7 @@ struct CopyStrides {
 using CopyTile = void (*)(char* target, const char* source, int64_t rows, int64_t columns,
                           const CopyStrides& strides);
 
-// Each needs target_column and source_row to be 1.
-struct TransposeLoops {
-  CopyTile two_bytes;
-  CopyTile four_bytes;
-  CopyTile eight_bytes;
-};
-
-POPXL_DISPATCH(const TransposeLoops&, transpose_loops)
+// The loop needs target_column and source_row to be 1. It is null unless elements have 2, 4 or 8 bytes.
+POPXL_DISPATCH(CopyTile, transpose_loop, int64_t)
 
 }  // namespace popxl

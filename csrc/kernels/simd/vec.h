@@ -90,8 +90,7 @@ POPXL_INLINE Stored truncate(Words words) {
   return __builtin_convertvector(words, Stored);
 }
 
-// Between float32 lanes and a float type T as it is stored. Every vector that is rounded passes through
-// `narrow`.
+// These convert between float32 lanes and a stored float type. `narrow` does all the rounding of vectors.
 template <class T>
 POPXL_INLINE Floats widen(Packed<T> stored) {
   return T::Format::template decode<Floats>(zero_extend(stored));
