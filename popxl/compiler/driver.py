@@ -13,7 +13,7 @@ from popxl._ir.streams import streams_of
 from popxl.compiler.check import check_graph, check_variables
 from popxl.compiler.hazards import check_unambiguous
 from popxl.compiler.legalise import Legaliser
-from popxl.compiler.lost_writes import check_lasting_writes
+from popxl.compiler.lost_writes import check_lost_writes
 from popxl.compiler.lower import Lowering
 from popxl.compiler.options import CompilationOptions
 from popxl.compiler.passes import simplify
@@ -24,7 +24,7 @@ from popxl.ops.index_checks import AllowedBits, any_outside
 from popxl.ops.remote import ENTRY_TRANSFERS
 
 _INDEX_CHECK = OpQuery(
-    any_outside.kind.name,
+    any_outside.kind,
     {"allowed": AllowedBits(0, 0, 0)},
     {"t": TensorSpec((1,), dtypes.int32)},
     (TensorSpec((), dtypes.bool),),
@@ -45,7 +45,7 @@ def compile(ir: Ir, options: CompilationOptions | None = None) -> Program:
         ipus = max(ipus, check_graph(graph))
         if ir.options.enableInplaceAmbiguityChecking:
             check_unambiguous(graph)
-    check_lasting_writes(graphs)
+    check_lost_writes(graphs)
     lowering = Lowering(options)
     main = lowering.lower(ir.main_graph).function
     program = Program(
@@ -56,6 +56,7 @@ def compile(ir: Ir, options: CompilationOptions | None = None) -> Program:
         ir.instance_replicas,
         ipus,
         copy.deepcopy(ir.options),
+        lowered_main=main,
         remote_buffers=remote_tables(graphs),
     )
     return program if options.backend is None else legalise(program, ir, options)

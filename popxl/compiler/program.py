@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from popxl._base.source import SourceLine
+from popxl._base.traversal import post_order
 from popxl._ir import (
     Buffer,
     DeviceToHostStream,
@@ -25,6 +26,13 @@ from popxl.compiler.listing import program_listing
 READ, WRITE, UPDATE = "r", "w", "u"
 
 COPY = OpKind("copy", elementwise=True)
+
+T = TypeVar("T")
+
+
+def for_ops(value: T, *ops: Any) -> dict[OpKind, T]:
+    """Rows for a table that is looked up by an instruction's kind: one value for all of these ops."""
+    return {op.kind: value for op in ops}
 
 
 class Origin(NamedTuple):
@@ -121,15 +129,7 @@ class Function:
 
 def functions_under(entry: Function) -> list[Function]:
     """`entry` and all that it runs, each after its callees."""
-    finished: dict[Function, None] = {}
-    path = [(entry, iter(entry.callees))]
-    while path:
-        callee = next(path[-1][1], None)
-        if callee is None:
-            finished[path.pop()[0]] = None
-        elif callee not in finished:
-            path.append((callee, iter(callee.callees)))
-    return list(finished)
+    return post_order(entry, lambda function: function.callees)
 
 
 def redirected(body: Iterable[Instruction], new: Mapping[Function, Function]) -> list[Instruction]:
@@ -156,6 +156,7 @@ class Program:
     replica_indices: range  # the global index of each replica in this process
     ipus: int  # per replica
     options: SessionOptions
+    lowered_main: Function  # `main` before any check was added or op decomposed. It decides where buffers are
     remote_buffers: Mapping[RemoteBuffer, Buffer] = field(default_factory=dict)  # axis 0 counts entries
     index_checks: frozenset[str] = frozenset()  # those of `debug`, which legalisation adds
 

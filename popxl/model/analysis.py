@@ -6,7 +6,7 @@ from collections import Counter
 from typing import TypeVar
 
 from popxl._ir import Placement
-from popxl.model import capacity, findings
+from popxl.model import capacity, findings, fit
 from popxl.model.clocks import Timing
 from popxl.model.layout import Layout
 from popxl.model.memory import Memory
@@ -27,6 +27,7 @@ def analyse(layout: Layout, result_type: type[P]) -> P:
     timeline, breakdown = Timeline(timing, memory, totals), Breakdown(timing)
     program = layout.program
     found = [
+        *fit.bfloat16_findings(program, layout.chip),
         *capacity.overflows(memory),
         *findings.pipeline(timing),
         *findings.implicit_moves(timing),

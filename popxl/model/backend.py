@@ -16,26 +16,28 @@ from popxl.model.chips import Chip, as_chip, default_chip
 from popxl.model.costs import Cost, Tiles
 from popxl.model.kernels import KERNELS
 from popxl.model.products import PRODUCTS
+from popxl.ops.transfers import call_host
 
 _RULES = KERNELS | PRODUCTS
 
 
 def price(query: OpQuery, tiles: Tiles) -> Cost | None:
     """What an op that is no transfer costs on some tiles, or None if only its expansion can tell."""
-    if query.kind in _RULES:
-        return _RULES[query.kind](query, tiles)
-    if elementwise.is_elementwise(query.kind):
+    kind = query.definition
+    if kind in _RULES:
+        return _RULES[kind](query, tiles)
+    if elementwise.is_elementwise(kind):
         return elementwise.fused([query], tiles)
-    if query.kind in links.LAPS:  # a collective with nobody to talk to
-        return elementwise.fused([OpQuery("copy", {}, query.operands, query.results)], tiles)
-    return Cost(sync=tiles.chip.sync_cycles) if query.kind == "call_host" else None
+    if kind in links.RING_PASSES:  # a collective that sends nothing
+        return elementwise.as_copy(query, tiles)
+    return Cost(sync=tiles.chip.sync_cycles) if kind is call_host.kind else None
 
 
 class IpuCosts(Backend):
     """Prices ops in cycles of one IPU. It runs nothing.
 
     It declines float8 on a chip without it, and any composite that it has no kernel for. Compiling with it
-    therefore leaves only ops that have a price.
+    therefore leaves only ops that have a price. No chip has bfloat16, which is priced as float16.
 
     Args:
         chip: A `Chip` or its name.
@@ -78,8 +80,8 @@ class IpuCosts(Backend):
                 runs[-1].append(query)
             else:
                 runs.append([query])
-            total += 0 if elementwise.is_elementwise(query.kind) else cost
-        fusable = [run for run in runs if elementwise.is_elementwise(run[0].kind)]
+            total += 0 if elementwise.is_elementwise(query.definition) else cost
+        fusable = [run for run in runs if elementwise.is_elementwise(run[0].definition)]
         return total + sum(elementwise.fused(run, self._tiles).cycles for run in fusable)
 
     def load(self, program: Program, options: CompilationOptions) -> Executable:

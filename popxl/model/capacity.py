@@ -60,7 +60,7 @@ def live_at_peak(memory: Memory, place: Placement) -> list[LiveTensor]:
     live.append(LiveTensor("code", "code", memory.code.resident[place], tile_set=place.tile_set))
     for frame, position in memory.main.path_to_peak(place, "nbytes"):
         live += [_temporary(frame, buffer, place) for buffer in frame.live_at(position, place)]
-        priced = memory.layout.functions[frame.function].body[position]
+        priced = memory.layout.functions[frame.function][position]
         if place in priced.places[:1]:
             origin = priced.instruction.origin
             name = f"scratch of {origin.kind}"

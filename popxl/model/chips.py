@@ -12,6 +12,12 @@ from typing import Any
 from popxl import dtypes
 from popxl.dtype_sets import FLOAT8
 
+# The advice wherever a program for IPUs uses bfloat16, which none of them has.
+BFLOAT16_ADVICE = (
+    "Make the weights and inputs float16 or float32 before they enter the program, "
+    "for a PyTorch model with model.half() or model.float()"
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Chip:

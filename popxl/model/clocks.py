@@ -29,7 +29,7 @@ def _identity(size: int) -> Array:
     return np.where(np.eye(size, dtype=bool), 0.0, -np.inf)
 
 
-class Effect(NamedTuple):
+class Duration(NamedTuple):
     """Place i ends no sooner than `delays[i, j]` after place j began. Other places are left alone."""
 
     places: tuple[Placement, ...]
@@ -40,8 +40,8 @@ class Effect(NamedTuple):
         """The duration if all begin together."""
         return float(self.delays.max(initial=0))
 
-    def repeated(self, count: int) -> Effect:
-        """The effect of so many runs in a row, by squaring."""
+    def repeated(self, count: int) -> Duration:
+        """The duration of so many runs in a row, by squaring."""
         if count == 1:
             return self
         total, power = _identity(len(self.places)), self.delays
@@ -49,11 +49,11 @@ class Effect(NamedTuple):
             if count % 2:
                 total = _times(power, total)
             power, count = _times(power, power), count // 2
-        return Effect(self.places, total)
+        return Duration(self.places, total)
 
 
 class Clocks:
-    """A row per place. With one column these are times, and with a column per place the delays of an Effect."""
+    """A row per place. With one column these are times, and with a column per place the delays of a Duration."""
 
     def __init__(self, places: Iterable[Placement], rows: Array) -> None:
         self._index, self.rows = {place: index for index, place in enumerate(places)}, rows
@@ -62,7 +62,7 @@ class Clocks:
         """A place's time."""
         return int(self.rows[self._index[place], 0])
 
-    def meet(self, places: Iterable[Placement]) -> None:
+    def synchronise(self, places: Iterable[Placement]) -> None:
         """Make places wait for the last of them."""
         if indices := [self._index[place] for place in places]:
             self.rows[indices] = self.rows[indices].max(axis=0)
@@ -71,64 +71,66 @@ class Clocks:
         """Keep a place busy."""
         self.rows[self._index[place]] += float(cycles)
 
-    def apply(self, effect: Effect) -> None:
+    def apply(self, duration: Duration) -> None:
         """Run a function."""
-        indices = [self._index[place] for place in effect.places]
-        self.rows[indices] = _times(effect.delays, self.rows[indices])
+        indices = [self._index[place] for place in duration.places]
+        self.rows[indices] = _times(duration.delays, self.rows[indices])
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     """What a call, loop or conditional runs. A conditional takes its slower branch, once all its places meet."""
 
     callee: Function
     repeats: int
-    meet: tuple[Placement, ...]
+    barrier: tuple[Placement, ...]
 
 
 class Timing:
-    """The steps and the effect of each function, and how often it runs."""
+    """The steps and the duration of each function, and how often it runs."""
 
     def __init__(self, layout: Layout, code: CodeLoads) -> None:
         self.layout = layout
         self.steps: dict[Function, list[Step]] = {}
-        self.sites: dict[Function, dict[int, Site]] = {}
-        self.effects: dict[Function, Effect] = {}
+        self.call_sites: dict[Function, dict[int, CallSite]] = {}
+        self.durations: dict[Function, Duration] = {}
         functions = layout.program.functions
         for function in functions:
             steps = self.steps[function] = steps_of(function, layout, code)
-            self.sites[function] = {s.position: self._site(function, s.position) for s in steps if s.is_site}
-            self.effects[function] = self._effect(function)
+            self.call_sites[function] = {
+                s.position: self._call_site(function, s.position) for s in steps if s.is_call
+            }
+            self.durations[function] = self._duration(function)
         self.runs = Counter({layout.program.main: 1})
         for function in reversed(functions):
-            for site in self.sites[function].values():
+            for site in self.call_sites[function].values():
                 self.runs[site.callee] += self.runs[function] * site.repeats
-        self.cycles = int(self.effects[layout.program.main].cycles)
+        self.cycles = int(self.durations[layout.program.main].cycles)
 
-    def _site(self, function: Function, position: int) -> Site:
+    def _call_site(self, function: Function, position: int) -> CallSite:
         instruction = function.body[position]
-        callee = max(instruction.callees, key=lambda f: self.effects[f].cycles)
-        meet: dict[Placement, None] = {}
+        callee = max(instruction.callees, key=lambda f: self.durations[f].cycles)
+        barrier: dict[Placement, None] = {}
         if len(instruction.callees) > 1:
-            meet = {place: None for f in instruction.callees for place in self.effects[f].places}
-            if home := self.layout.functions[function].homes.get(instruction.operands[0].buffer):
-                meet[home] = None
-        return Site(callee, instruction.attributes.get("count", 1), tuple(meet))
+            barrier = {place: None for f in instruction.callees for place in self.durations[f].places}
+            if (condition := instruction.operands[0].buffer).role != "constant":
+                barrier[self.layout.placement[condition]] = None
+        return CallSite(callee, instruction.attributes.get("count", 1), tuple(barrier))
 
-    def _effect(self, function: Function) -> Effect:
-        steps, sites = self.steps[function], self.sites[function]
+    def _duration(self, function: Function) -> Duration:
+        steps, sites = self.steps[function], self.call_sites[function]
         used = {work.place for step in steps for work in step.works}
-        used.update(*{step.meet for step in steps})
-        used.update(*{site.meet + self.effects[site.callee].places for site in sites.values()})
+        used.update(*{step.barrier for step in steps})
+        used.update(*{site.barrier + self.durations[site.callee].places for site in sites.values()})
         places = tuple(sorted(used))
         clocks = Clocks(places, _identity(len(places)))
         for step in steps:
-            if step.is_site:
+            if step.is_call:
                 site = sites[step.position]
-                clocks.meet(site.meet)
-                clocks.apply(self.effects[site.callee].repeated(site.repeats))
-            clocks.meet(step.meet)
+                clocks.synchronise(site.barrier)
+                clocks.apply(self.durations[site.callee].repeated(site.repeats))
+            clocks.synchronise(step.barrier)
             for work in step.works:
                 clocks.advance(work.place, work.cycles)
-            if step.holds:
-                clocks.meet(step.meet)
-        return Effect(places, clocks.rows)
+            if step.blocking:
+                clocks.synchronise(step.barrier)
+        return Duration(places, clocks.rows)

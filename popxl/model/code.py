@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from popxl import dtypes
+from popxl import dtypes, ops
 from popxl._ir import Buffer, Placement
 from popxl.compiler.program import Function, Instruction
 from popxl.model.layout import Layout
@@ -22,7 +22,7 @@ class Code(Buffer):
 
 def loaded_graph(instruction: Instruction) -> str | None:
     """The name of the function whose code an instruction loads, if it loads any."""
-    return str(instruction.attributes["graph"].id) if instruction.kind.name == "remote_code_load" else None
+    return str(instruction.attributes["graph"].id) if instruction.kind is ops.remote_code_load.kind else None
 
 
 class CodeLoads:
@@ -37,7 +37,7 @@ class CodeLoads:
     def __init__(self, layout: Layout) -> None:
         functions = layout.program.functions
         loaded = {loaded_graph(i) for function in functions for i in function.body}
-        self.sizes = {f.name: layout.functions[f].code for f in functions if f.name in loaded}
+        self.sizes = {f.name: layout.code[f] for f in functions if f.name in loaded}
         self.lives: dict[Function, list[tuple[Code, Placement, tuple[int, int]]]] = {}
         self._needs: dict[Function, set[str]] = {}  # runs it before it loads it
         self._leaves: dict[Function, set[str]] = {}  # loads it for a later caller
@@ -49,29 +49,29 @@ class CodeLoads:
         for function in functions:
             self.lives[function] = [life for life in self.lives[function] if life[0].graph not in early]
             if function.name in early or function.name not in self.sizes:
-                self.resident += layout.functions[function].code
+                self.resident += layout.code[function]
 
     def _follow(self, function: Function, is_main: bool) -> None:
         needs = {function.name} & self.sizes.keys()
-        stretches: dict[str, list[list[int]]] = {}
+        intervals: dict[str, list[list[int]]] = {}
         unused: set[str] = set()
         for position, instruction in enumerate(function.body if self.sizes else ()):
             for name in {name for callee in instruction.callees for name in self._needs[callee]}:
-                if name in stretches:
-                    stretches[name][-1][1] = position
+                if name in intervals:
+                    intervals[name][-1][1] = position
                     unused.discard(name)
                 else:
                     needs.add(name)
             loads = {name for callee in instruction.callees for name in self._leaves[callee]}
             for name in loads | (self.sizes.keys() & {loaded_graph(instruction)}):
-                if name not in stretches or stretches[name][-1][1] < position:
-                    stretches.setdefault(name, []).append([position, position])
+                if name not in intervals or intervals[name][-1][1] < position:
+                    intervals.setdefault(name, []).append([position, position])
                 unused.add(name)
         self._needs[function], self._leaves[function] = needs, unused
         held_by_caller = set() if is_main else needs | unused
         self.lives[function] = [
             (Code(name, nbytes), place, (first, last))
-            for name in sorted(stretches.keys() - held_by_caller)
-            for first, last in stretches[name]
+            for name in sorted(intervals.keys() - held_by_caller)
+            for first, last in intervals[name]
             for place, nbytes in self.sizes[name].items()
         ]

@@ -5,85 +5,90 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from popxl import dtypes
-from popxl._ir import TensorSpec
+import numpy as np
+
+from popxl import dtypes, ops
+from popxl._ir import OpKind, TensorSpec
 from popxl._ir.tensor.spec import nbytes_of
+from popxl.compiler.program import COPY, for_ops
 from popxl.compiler.target import OpQuery
 from popxl.model.costs import Cost, Tiles
+from popxl.ops import var_updates as updates
+from popxl.ops.activations import gelu_grad, geluerf_grad, relu_grad, swish_grad
+from popxl.ops.arithmetic import add_n, greatest, least, mul_mixed
+from popxl.ops.casts import round_to_float8
+from popxl.ops.indexing import iota
+from popxl.ops.threefry import random_bits
+from popxl.utils import Array
 
 LAUNCH_CYCLES = 240
 
-# Tile cycles per element of float16, of float32 and of an integer type.
-_RATES = {
-    "copy": (0.25, 0.5, 0.5),
-    "cast": (0.5, 0.5, 3),
-    "add": (0.75, 1.5, 7),
-    "negate": (0.5, 1, 7),
-    "greatest": (1, 1.5, 7),
-    "equal": (2.25, 3.5, 7),
-    "logical_not": (1, 1, 1),
-    "div": (5.25, 5, 277),
-    "reciprocal": (3.75, 3, 3),
-    "sqrt": (5.75, 5, 5),
-    "rsqrt": (4.75, 4, 4),
-    "exp": (1, 3, 3),
-    "log": (1, 6, 6),
-    "sigmoid": (1.5, 6, 6),
-    "erf": (13, 41, 41),
-    "geluerf": (16, 22, 22),
-    "sin": (25, 2300, 2300),
-    "pow": (325, 312, 312),
-    "random_bits": (0.5, 1, 1),
+# Rates: tile cycles per element of a 16-bit float, of float32 and of an integer type.
+MOVE = np.array([0.25, 0.5, 0.5])
+ADD = np.array([0.75, 1.5, 7])
+NEGATE = np.array([0.5, 1, 7])
+COMPARE = np.array([2.25, 3.5, 7])
+EXP = np.array([1, 3, 3])
+_CAST = np.array([0.5, 0.5, 3])
+_MAX = np.array([1, 1.5, 7])
+_DIV = np.array([5.25, 5, 277])
+_SQRT = np.array([5.75, 5, 5])
+_LOG = np.array([1, 6, 6])  # also that of any elementwise primitive that has no row below
+_SIGMOID = np.array([1.5, 6, 6])
+_GELU_ERF = np.array([16, 22, 22])
+_RANDOM = np.array([0.5, 1, 1])
+
+_RATES: dict[OpKind, Array] = {
+    COPY: MOVE,
+    **for_ops(MOVE, ops.init, ops.bitcast, ops.replication_index),
+    **for_ops(MOVE, updates.copy_var_update_, updates.accumulator_zero_),
+    **for_ops(_CAST, ops.cast, round_to_float8, ops.pow2scale_cast_to_fp8, ops.pow2scale_cast_from_fp8),
+    **for_ops(ADD, ops.add, ops.sub, ops.mul, mul_mixed, ops.scaled_add, updates.accumulate_, iota),
+    **for_ops(ADD, ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor, ops.bitwise_not),
+    **for_ops(ADD, ops.shift_left, ops.shift_right, ops.relu, relu_grad),
+    **for_ops(NEGATE, ops.negate, ops.abs, ops.square, updates.accumulator_scale_),
+    **for_ops(_MAX, greatest, least, ops.floor, ops.ceil, ops.round),
+    **for_ops(COMPARE, ops.equal, ops.not_equal, ops.less, ops.less_equal, ops.greater, ops.greater_equal),
+    **for_ops(COMPARE, ops.isnan, ops.isinf, ops.isfinite, ops.sign, ops.where, ops.masked_fill),
+    **for_ops(np.array([1, 1, 1]), ops.logical_not, ops.logical_and, ops.logical_or),
+    **for_ops(_DIV, ops.div, ops.fmod),
+    **for_ops(EXP, ops.exp, ops.expm1),
+    **for_ops(_LOG, ops.log, ops.log1p, ops.log2, ops.tanh),
+    **for_ops(np.array([25, 2300, 2300]), ops.sin, ops.cos),
+    **for_ops(_RANDOM, random_bits, ops.random_uniform, ops.create_random_seed, ops.split_random_seed),
+    **for_ops(_RANDOM + ADD, ops.dropout, ops.shaped_dropout, ops.random_normal),
+    **for_ops(2 * ADD, updates.accumulate_square_, updates.accumulate_mean_),
+    **for_ops(2 * ADD, updates.accumulate_moving_average_, updates.adam_var_update),
+    **for_ops(2 * ADD + _SQRT + _DIV, updates.adam_updater, updates.lamb_updater),
+    updates.accumulate_moving_average_square_.kind: 3 * ADD,
+    updates.adamax_updater.kind: 2 * ADD + _MAX + _DIV,
+    ops.reciprocal.kind: np.array([3.75, 3, 3]),
+    ops.sqrt.kind: _SQRT,
+    ops.rsqrt.kind: np.array([4.75, 4, 4]),
+    ops.erf.kind: np.array([13, 41, 41]),
+    ops.pow.kind: np.array([325, 312, 312]),
+    ops.clip.kind: 2 * _MAX,
+    ops.increment_mod.kind: ADD + _DIV,
+    ops.sigmoid.kind: _SIGMOID,
+    ops.gelu.kind: 3 * ADD + _LOG,
+    gelu_grad.kind: 6 * ADD + _LOG,
+    ops.geluerf.kind: _GELU_ERF,
+    geluerf_grad.kind: _GELU_ERF + EXP + 2 * ADD,
+    ops.swish.kind: _SIGMOID + ADD,
+    swish_grad.kind: _SIGMOID + 3 * ADD,
 }
-
-# The other ops, by the steps above that one kernel takes for them.
-_STEPS = {
-    "copy": "init copy_var_update accumulator_zero bitcast replication_index",
-    "cast": "round_to_float8 pow2scale_cast_to_fp8 pow2scale_cast_from_fp8",
-    "add": "sub mul mul_mixed scaled_add accumulate relu relu_grad iota "
-    "bitwise_and bitwise_or bitwise_xor bitwise_not shift_left shift_right",
-    "negate": "abs square accumulator_scale",
-    "greatest": "least floor ceil round",
-    "equal": "not_equal less less_equal masked_fill greater greater_equal isnan isinf isfinite sign where",
-    "logical_not": "logical_and logical_or",
-    "div": "fmod",
-    "log": "log2 tanh",
-    "sin": "cos",
-    "random_bits": "random_uniform create_random_seed split_random_seed",
-    "greatest greatest": "clip",
-    "add div": "increment_mod",
-    "add add": "accumulate_square accumulate_mean accumulate_moving_average adam_var_update",
-    "add add add": "accumulate_moving_average_square",
-    "add add sqrt div": "adam_updater lamb_updater",
-    "add add greatest div": "adamax_updater",
-    "add add add log": "gelu",
-    "add add add add add add log": "gelu_grad",
-    "geluerf exp add add": "geluerf_grad",
-    "sigmoid add": "swish",
-    "sigmoid add add add": "swish_grad",
-    "random_bits add": "dropout shaped_dropout random_normal",
-}
+_PER_EXTRA_OPERAND = {add_n.kind: ADD, **for_ops(_MAX, ops.maximum, ops.minimum)}
 
 
-def rates_of(steps: str) -> tuple[float, ...]:
-    """The rates of a kernel that takes these steps, which spaces separate."""
-    return tuple(map(sum, zip(*(_RATES[step] for step in steps.split()), strict=True)))
+def is_elementwise(kind: OpKind) -> bool:
+    """Whether one kernel does this kind of op element by element. A composite needs a rate of its own for that."""
+    has_rate = (kind.out_of_place or kind) in _RATES or kind in _PER_EXTRA_OPERAND
+    return has_rate or (kind.elementwise and kind.expansion is None)
 
 
-_KINDS = _RATES | {kind: rates_of(steps) for steps, kinds in _STEPS.items() for kind in kinds.split()}
-_VARIADIC = {"add_n": "add", "maximum": "greatest", "minimum": "greatest"}
-
-
-def is_elementwise(kind: str) -> bool:
-    """Whether one kernel does this kind of op, or its in-place form, element by element."""
-    return kind.removesuffix("_") in _KINDS or kind in _VARIADIC
-
-
-def column_of(dtype: dtypes.dtype) -> int:
-    """Which of a kernel's rates holds for a type."""
-    if not dtype.is_floating_point:
-        return 2
-    return 0 if dtype.itemsize <= 2 else 1
+def rate_for(dtype: dtypes.dtype, rates: Array) -> float:
+    """The one of a kernel's rates that holds for a type."""
+    return float(rates[int(dtype.itemsize > 2) if dtype.is_floating_point else 2])
 
 
 def _largest(query: OpQuery) -> TensorSpec:
@@ -93,10 +98,11 @@ def _largest(query: OpQuery) -> TensorSpec:
 
 
 def _rate(query: OpQuery, dtype: dtypes.dtype) -> float:
-    if query.kind in _VARIADIC:
-        return _KINDS[_VARIADIC[query.kind]][column_of(dtype)] * max(len(query.specs) - 2, 1)
-    rates = _KINDS[query.kind.removesuffix("_")]
-    return dtype.itemsize / 8 if rates == _RATES["copy"] else rates[column_of(dtype)]
+    kind = query.definition
+    if kind in _PER_EXTRA_OPERAND:
+        return rate_for(dtype, _PER_EXTRA_OPERAND[kind]) * max(len(query.specs) - 2, 1)
+    rates = _RATES.get(kind.out_of_place or kind, _LOG)
+    return dtype.itemsize / 8 if rates is MOVE else rate_for(dtype, rates)
 
 
 def sweep(spec: TensorSpec, rate: float, tiles: Tiles) -> Cost:
@@ -114,7 +120,12 @@ def fused(queries: Sequence[OpQuery], tiles: Tiles) -> Cost:
     return sweep(specs[0], rate, tiles)
 
 
+def as_copy(query: OpQuery, tiles: Tiles) -> Cost:
+    """What an op costs if it only moves its data."""
+    return fused([OpQuery(COPY, {}, query.operands, query.results)], tiles)
+
+
 def can_fuse(first: OpQuery, second: OpQuery) -> bool:
     """Whether one kernel can do both."""
-    both = is_elementwise(first.kind) and is_elementwise(second.kind)
+    both = is_elementwise(first.definition) and is_elementwise(second.definition)
     return both and _largest(first).shape == _largest(second).shape

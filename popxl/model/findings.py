@@ -53,7 +53,7 @@ def pipeline(timing: Timing) -> Iterator[Finding]:
         if first.activity == "compute" and first.place.tile_set == "compute":
             work[first.place.ipu] += first.cycles * runs
             graphs[first.place.ipu][graph_name(function)] += first.cycles * runs
-        elif step.holds and step.meet == timing.layout.places:
+        elif step.blocking and step.barrier == timing.layout.places:
             barriers += _duration(step) * runs
             if first.activity == "exchange":
                 copies[_origin(function, step)] += runs
@@ -66,7 +66,7 @@ def pipeline(timing: Timing) -> Iterator[Finding]:
         message = (
             f"The {len(work)} IPUs take turns instead of working at the same time. Each copy between IPUs, such as "
             f"{copy}, and each transfer on compute tiles makes all of them wait. To pipeline, give each IPU another "
-            "micro-batch, and order each cycle as loads, then the compute of every stage, then stores and copies."
+            "micro-batch, and order each pipeline step as loads, then every stage's compute, then stores and copies."
         )
         yield Finding(
             "pipeline", "warning" if max(crossings.values()) > 1 else "note", message, source=str(copy.source)
@@ -97,9 +97,9 @@ def implicit_moves(timing: Timing) -> Iterator[Finding]:
         for function, step, _ in _steps(timing)
         if step.implicit
     }
-    for origin, home, place in list(found.values())[:_MOST_OF_A_KIND]:
+    for origin, source, place in list(found.values())[:_MOST_OF_A_KIND]:
         message = (
-            f"The {origin.kind} at {origin.source} runs on {place} but uses a tensor on {home}, so it waits for a "
+            f"The {origin.kind} at {origin.source} runs on {place} but uses a tensor on {source}, so it waits for a "
             "copy. Check its popxl.ipu and popxl.io_tiles blocks, or copy the tensor with the other transfers."
         )
         yield Finding("pipeline", "warning", message, place.ipu, str(origin.source))
@@ -111,9 +111,9 @@ def blocking_transfers(timing: Timing) -> Iterator[Finding]:
     if not is_valid_io_tile_count(io_tiles):
         message = f"numIOTiles is {io_tiles}, but hardware needs an even number of at least {LEAST_IO_TILES}."
         yield Finding("overlap", "warning", message)
-    cycles, first = Counter[str](), dict[str, tuple[Origin, int]]()
+    cycles, first = Counter[str](), dict[str, tuple[Origin, bool]]()
     for function, step, runs in _steps(timing):
-        if step.holds and _is_stream(step):
+        if step.blocking and _is_stream(step):
             origin = _origin(function, step)
             cycles[str(origin.source)] += _duration(step) * runs
             meant = any(function.body[work.position].placement.tile_set == "io" for work in step.works)

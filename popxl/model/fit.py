@@ -1,20 +1,24 @@
-"""The check that a Session makes. For a program that obviously fits, it is one glance at the buffers."""
+"""The checks that a Session makes. For a program that obviously fits, they only look at its buffers."""
 
 from __future__ import annotations
 
 import itertools
 import warnings
 
+from popxl import dtypes
 from popxl._base.source import user_line
 from popxl._ir import Ir
+from popxl._ir.display.listing import printable
 from popxl.compiler.memory import lifetimes
 from popxl.compiler.program import Function, Program
+from popxl.dtype_sets import FLOAT8
 from popxl.errors import OutOfMemoryError
 from popxl.model.capacity import overflows
-from popxl.model.chips import Chip
-from popxl.model.layout import Layout
+from popxl.model.chips import BFLOAT16_ADVICE, Chip
+from popxl.model.layout import Layout, dtypes_of
 from popxl.model.memory import Memory
 from popxl.model.products import PRODUCTS, proportion_of
+from popxl.model.results import Finding
 
 _ROOM = 0.35  # the part of a tile that a plan of the default proportion is sure to leave
 _PRODUCT_CODE_BYTES, _OTHER_CODE_BYTES = 2000, 300  # the most that an op adds to a tile
@@ -36,7 +40,7 @@ def obviously_fits(program: Program, chip: Chip) -> bool:
     data += sum(map(_most_temporaries, program.functions))
     code, room = 0, _ROOM
     for instruction in instructions:
-        if instruction.kind.name in PRODUCTS:
+        if instruction.kind in PRODUCTS:
             code += _PRODUCT_CODE_BYTES * chip.tiles
             if data > chip.memory_bytes / 100:  # a small product cannot use a large proportion
                 room = min(room, 0.95 - proportion_of(instruction.attributes))
@@ -47,6 +51,37 @@ def obviously_fits(program: Program, chip: Chip) -> bool:
     io_tiles = program.options.numIOTiles
     fits_io_tiles = not io_tiles or data <= _ROOM * io_tiles * chip.tile_bytes
     return fits_io_tiles and data + code <= room * (chip.tiles - io_tiles) * chip.tile_bytes
+
+
+def bfloat16_findings(program: Program, chip: Chip) -> list[Finding]:
+    """A warning if the program uses bfloat16. It names a variable if it can, since other tensors follow from those."""
+    uses = (
+        (view.buffer, instruction.origin)
+        for function in reversed(program.functions)
+        for instruction in function.body
+        for view in instruction.operands
+        if view.buffer.dtype is dtypes.bfloat16
+    )
+    first = min(uses, key=lambda use: (use[0].role != "variable", use[0].tensor is None), default=None)
+    if first is None:
+        return []
+    buffer, origin = first
+    tensor = buffer.tensor
+    name = f"a tensor of the {origin.kind}" if tensor is None else printable(tensor.id)
+    source = origin.source if tensor is None else tensor.source
+    message = (
+        f"The {chip.name} has no bfloat16, so this program cannot run on it: {name}, made at {source}, is "
+        f"bfloat16{list(buffer.shape)}. {BFLOAT16_ADVICE}. The IPU model counts bfloat16 as float16."
+    )
+    return [Finding("dtype", "warning", message, source=str(source))]
+
+
+def check_dtypes(program: Program, ir: Ir, chip: Chip) -> None:
+    """Raise UnsupportedOpError for float8 on a chip without it, and warn of bfloat16."""
+    if not chip.float8 and not FLOAT8.isdisjoint(dtypes_of(program)):
+        Layout(program, ir, chip)  # names the op that it declines
+    for finding in bfloat16_findings(program, chip):
+        warnings.warn_explicit(finding.message, RuntimeWarning, *user_line())
 
 
 def check_fit(program: Program, ir: Ir, chip: Chip, only_warn: bool) -> None:

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import math
 
-from popxl._ir import TensorSpec
+import numpy as np
+
+from popxl import ops
+from popxl._ir import OpKind, TensorSpec
 from popxl._ir.tensor.spec import nbytes_of
+from popxl.compiler.program import for_ops
 from popxl.compiler.target import OpQuery
 from popxl.model.costs import Cost, Rule, Tiles
-from popxl.model.elementwise import LAUNCH_CYCLES, column_of, rates_of, sweep
+from popxl.model.elementwise import ADD, COMPARE, EXP, LAUNCH_CYCLES, MOVE, NEGATE, rate_for, sweep
+from popxl.ops import indexing, norms, pooling
+from popxl.ops.activations import softmax_grad
+from popxl.utils import Array
 
-# Tile cycles per element of float16, of float32 and of an integer type.
-_SUM = (0.25, 0.5, 7)
-_EXTREME = (1.5, 3, 7)
-_SCALAR = (7, 7, 7)  # one element at a time
+# Rates, as in `elementwise`.
+_SUM = np.array([0.25, 0.5, 7])
+_EXTREME = np.array([1.5, 3, 7])
+_SCALAR = np.array([7, 7, 7])  # one element at a time
 
 _STAGE_CYCLES = 1050
 _LOOKUP_CYCLES = 50  # per index, on every tile that may hold its row
@@ -26,13 +33,13 @@ def _size(spec: TensorSpec) -> int:
     return math.prod(spec.shape)
 
 
-def _steps(spec: TensorSpec, steps: str, tiles: Tiles) -> Cost:
-    return sweep(spec, rates_of(steps)[column_of(spec.dtype)], tiles)
+def _map(spec: TensorSpec, rates: Array, tiles: Tiles) -> Cost:
+    return sweep(spec, rate_for(spec.dtype, rates), tiles)
 
 
-def _reduce(spec: TensorSpec, results: int, rates: tuple[float, ...], tiles: Tiles) -> Cost:
+def _reduce(spec: TensorSpec, results: int, rates: Array, tiles: Tiles) -> Cost:
     """Each tile reduces what it holds. If several share a result, two stages then combine their parts."""
-    cost, nbytes = sweep(spec, rates[column_of(spec.dtype)], tiles), nbytes_of(spec)
+    cost, nbytes = _map(spec, rates, tiles), nbytes_of(spec)
     sharing = tiles.used_by(nbytes) / max(results, 1)
     for parts in (sharing, math.sqrt(sharing)) if sharing > 1 else ():
         partials = 4 * math.ceil(results * parts)
@@ -41,47 +48,45 @@ def _reduce(spec: TensorSpec, results: int, rates: tuple[float, ...], tiles: Til
     return cost
 
 
-def _reduction(rates: tuple[float, ...]) -> Rule:
+def _reduction(rates: Array) -> Rule:
     return lambda query, tiles: _reduce(query.specs[0], _size(query.results[0]), rates, tiles)
 
 
-def _rows(query: OpQuery) -> int:
-    """How many separate stretches an op works along. A softmax takes in the axes after its own too."""
-    spec, axis = query.specs[0], query.attributes["dim" if query.kind == "cumsum" else "axis"]
-    along = spec.shape[axis:] if query.kind.startswith("softmax") else (spec.shape[axis],)
-    return _size(spec) // max(math.prod(along), 1)
+def _rows(query: OpQuery, axis: int) -> int:
+    """How many separate rows an op works along. A softmax takes in the axes after its own too."""
+    spec, flattens = query.specs[0], query.definition in (ops.softmax.kind, softmax_grad.kind)
+    return _size(spec) // max(math.prod(spec.shape[axis:]) if flattens else spec.shape[axis], 1)
 
 
-def _normalise(spec: TensorSpec, rows: int, sums: int, steps: str, tiles: Tiles) -> Cost:
+def _normalise(spec: TensorSpec, rows: int, sums: int, rates: Array, tiles: Tiles) -> Cost:
     """Statistics of each row, which go back to the row's tiles for an elementwise kernel."""
-    cost = tiles.move(rows * 4) + _steps(spec, steps, tiles)
+    cost = tiles.move(rows * 4) + _map(spec, rates, tiles)
     return sum([_reduce(spec, rows, _SUM, tiles)] * sums, cost)
 
 
 def _softmax(query: OpQuery, tiles: Tiles) -> Cost:
-    spec, rows = query.specs[0], _rows(query)
-    return _reduce(spec, rows, _EXTREME, tiles) + _normalise(spec, rows, 1, "negate exp negate", tiles)
+    spec, rows = query.specs[0], _rows(query, query.attributes["axis"])
+    return _reduce(spec, rows, _EXTREME, tiles) + _normalise(spec, rows, 1, 2 * NEGATE + EXP, tiles)
 
 
 def _softmax_grad(query: OpQuery, tiles: Tiles) -> Cost:
-    return _normalise(query.specs[0], _rows(query), 1, "add negate add", tiles)
+    return _normalise(query.specs[0], _rows(query, query.attributes["axis"]), 1, 2 * ADD + NEGATE, tiles)
 
 
 def _norm(query: OpQuery, tiles: Tiles) -> Cost:
     spec, channels = query.specs[:2]
-    if query.kind.startswith("batch_norm"):
+    forward = query.definition.gradient_of or query.definition
+    if forward in (ops.batch_norm_inference.kind, ops.batch_norm_training.kind):
         rows = _size(channels)
     else:
         groups = query.attributes.get("num_groups")
         rows = spec.shape[0] * groups if groups else _size(spec) // max(_size(channels), 1)
-    statistics = 1 if query.kind.startswith("rms") else 2
-    if "inference" in query.kind:  # it is given them
-        statistics = 0
-    cost = _normalise(spec, rows, statistics, "negate negate add add", tiles)
-    if not query.kind.endswith("_grad"):
+    statistics = {ops.batch_norm_inference.kind: 0, ops.rms_norm.kind: 1}.get(forward, 2)  # to compute
+    cost = _normalise(spec, rows, statistics, 2 * NEGATE + 2 * ADD, tiles)
+    if forward is query.definition:
         return cost
     by_channel = [_reduce(spec, _size(channels), _SUM, tiles)] * (len(query.results) - 1)
-    by_input = _normalise(spec, rows, statistics, "add add add add", tiles)
+    by_input = _normalise(spec, rows, statistics, 4 * ADD, tiles)
     return sum(by_channel, cost + by_input + tiles.holding(nbytes_of(spec)))
 
 
@@ -89,8 +94,8 @@ def _pool(query: OpQuery, tiles: Tiles) -> Cost:
     """Each tile is sent the windows of its results."""
     image, pooled = max(query.specs, key=_size), min(query.specs, key=_size)
     taps = math.prod(query.attributes["kernel_size"])
-    steps = "equal" if query.kind == "max_pool_grad" else "add"
-    windows = sweep(pooled, taps * rates_of(steps)[column_of(image.dtype)], tiles)
+    rates = COMPARE if query.definition is pooling.max_pool_grad.kind else ADD
+    windows = sweep(pooled, taps * rate_for(image.dtype, rates), tiles)
     sent = sum(map(nbytes_of, query.specs[:-1]))
     return tiles.move(sent) + tiles.holding(sent) + windows + Cost(compute=_POOL_SET_UP_CYCLES)
 
@@ -123,24 +128,24 @@ def _along_axis(query: OpQuery, tiles: Tiles) -> Cost:
     values = named["values"] if "values" in named else query.results[0]
     tables = _size(indices) // max(indices.shape[query.attributes["axis"]], 1)
     cost = _lookup(table, values, _size(indices), tables, tiles)
-    return cost if "t" in named else _steps(table, "copy", tiles) + cost
+    return cost if "t" in named else _map(table, MOVE, tiles) + cost
 
 
 def _window(query: OpQuery, tiles: Tiles) -> Cost:
     """Every tile holds a part of each slice, so only the index is sent."""
     window = query.operands["t_update"] if "t_update" in query.operands else query.results[0]
     cost = tiles.exchange(4, nbytes_of(window)) + sweep(window, window.dtype.itemsize / 4, tiles)
-    return _steps(query.results[0], "copy", tiles) + cost if query.kind == "dynamic_update" else cost
+    return _map(query.results[0], MOVE, tiles) + cost if query.definition is ops.dynamic_update.kind else cost
 
 
 def _nll_loss(query: OpQuery, tiles: Tiles) -> Cost:
     probabilities, labels = query.specs[:2]
-    picking = _steps(probabilities, "copy add", tiles) + _reduce(probabilities, _size(labels), _SUM, tiles)
+    picking = _map(probabilities, MOVE + ADD, tiles) + _reduce(probabilities, _size(labels), _SUM, tiles)
     return picking + _reduce(labels, _size(query.results[0]), _SCALAR, tiles)
 
 
 def _cumsum(query: OpQuery, tiles: Tiles) -> Cost:
-    return _normalise(query.specs[0], _rows(query), 1, "equal add", tiles)
+    return _normalise(query.specs[0], _rows(query, query.attributes["dim"]), 1, COMPARE + ADD, tiles)
 
 
 def _sort(query: OpQuery, tiles: Tiles) -> Cost:
@@ -154,24 +159,26 @@ def _sort(query: OpQuery, tiles: Tiles) -> Cost:
     return sum([stage] * (wide * (wide + 1) // 2), sorting + tiles.holding(2 * nbytes))
 
 
-def _each(kinds: str, rule: Rule) -> dict[str, Rule]:
-    return dict.fromkeys(kinds.split(), rule)
-
-
-KERNELS: dict[str, Rule] = {
-    **_each("sum mean l1 l2 sumsquare logsum lamb_square", _reduction(_SUM)),
-    **_each("max min prod", _reduction(_EXTREME)),
-    **_each("argmax argmin", _reduction(_SCALAR)),
-    **_each("layer_norm group_norm rms_norm batch_norm_inference batch_norm_training", _norm),
-    **_each("group_norm_grad rms_norm_grad batch_norm_inference_grad batch_norm_training_grad", _norm),
-    **_each("max_pool max_pool_grad average_pool average_pool_grad", _pool),
-    **_each("take_along_axis put_along_axis_ sum_along_axis", _along_axis),
-    **_each("dynamic_slice dynamic_update dynamic_update_", _window),
-    **_each("nll_loss nll_loss_with_softmax_grad", _nll_loss),
-    **_each("softmax log_softmax", _softmax),
-    "sparse_accumulate_": _sparse_accumulate,
-    "softmax_grad": _softmax_grad,
-    "gather": _gather,
-    "cumsum": _cumsum,
-    "argsort": _sort,
+KERNELS: dict[OpKind, Rule] = {
+    **for_ops(
+        _reduction(_SUM), ops.sum, ops.mean, ops.l1, ops.l2, ops.sumsquare, ops.logsum, ops.lamb_square
+    ),
+    **for_ops(_reduction(_EXTREME), ops.max, ops.min, ops.prod),
+    **for_ops(_reduction(_SCALAR), ops.argmax, ops.argmin),
+    **for_ops(
+        _norm, ops.layer_norm, ops.group_norm, norms.group_norm_grad, ops.rms_norm, norms.rms_norm_grad
+    ),
+    **for_ops(_norm, ops.batch_norm_inference, norms.batch_norm_inference_grad),
+    **for_ops(_norm, ops.batch_norm_training, norms.batch_norm_training_grad),
+    **for_ops(_pool, ops.max_pool, pooling.max_pool_grad, ops.average_pool, pooling.average_pool_grad),
+    **for_ops(_along_axis, ops.take_along_axis, indexing.take_or_zero),
+    **for_ops(_along_axis, indexing.put_along_axis_, indexing.sum_along_axis),
+    **for_ops(_window, ops.dynamic_slice, ops.dynamic_update, ops.dynamic_update_),
+    **for_ops(_nll_loss, ops.nll_loss, ops.nll_loss_with_softmax_grad),
+    **for_ops(_softmax, ops.softmax, ops.log_softmax),
+    ops.var_updates.sparse_accumulate_.kind: _sparse_accumulate,
+    softmax_grad.kind: _softmax_grad,
+    ops.gather.kind: _gather,
+    ops.cumsum.kind: _cumsum,
+    ops.argsort.kind: _sort,
 }

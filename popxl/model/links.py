@@ -5,28 +5,31 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from popxl._ir import Placement
+from popxl import ops
+from popxl._ir import Family, OpKind, Placement
 from popxl._ir.tensor.spec import nbytes_of
+from popxl.compiler.program import for_ops
 from popxl.compiler.target import OpQuery
 from popxl.model.chips import Chip
 from popxl.model.costs import Tiles
 from popxl.model.results import Activity
+from popxl.ops import collectives
+from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows
+from popxl.ops.transfers import call_host
 
-_HOST = {"host_load", "host_store", "print_tensor", "call_host"}
-_REMOTE = {"remote_load", "remote_load_", "remote_store", "remote_code_load"}
-_COPIES = {"ipu_copy", "io_tile_copy"}
+_ACTIVITIES: dict[Family | OpKind, Activity] = {
+    **dict.fromkeys((Family.HOST_TRANSFER, ops.print_tensor.kind, call_host.kind), "host"),
+    **dict.fromkeys((Family.REMOTE_TRANSFER, ops.remote_code_load.kind), "remote"),
+    Family.DEVICE_COPY: "exchange",
+}
 
 # How many times each collective's data goes round the ring.
-LAPS = {
-    "all_reduce": 2,
-    "all_reduce_identical_grad_inputs": 2,
-    "all_reduce_identical_inputs": 0,
-    "replicated_all_reduce": 2,
-    "replicated_all_reduce_": 2,
-    "replicated_all_gather": 1,
-    "replicated_reduce_scatter": 1,
-    "all_gather_rows": 1,
-    "all_to_all_rows": 1,
+RING_PASSES = {
+    **for_ops(2, collectives.all_reduce, collectives.all_reduce_identical_grad_inputs),
+    **for_ops(2, collectives.replicated_all_reduce, collectives.replicated_all_reduce_),
+    **for_ops(1, collectives.replicated_all_gather, collectives.replicated_reduce_scatter),
+    **for_ops(1, all_gather_rows, all_to_all_rows),
+    collectives.all_reduce_identical_inputs.kind: 0,
 }
 
 
@@ -40,13 +43,10 @@ class Transfer(NamedTuple):
 
 def activity_of(query: OpQuery) -> Activity | None:
     """The kind of transfer that an op is, if it is one. A check that calls the host only on failure is not."""
-    if query.kind in _HOST:
-        return None if "when" in query.operands else "host"
-    if query.kind in _REMOTE:
-        return "remote"
-    if query.kind in LAPS:
-        return "collective" if LAPS[query.kind] and len(_members(query, 1)) > 1 else None
-    return "exchange" if query.kind in _COPIES else None
+    kind = query.definition
+    if kind in RING_PASSES:
+        return "collective" if RING_PASSES[kind] and len(_members(query, 1)) > 1 else None
+    return None if "when" in query.operands else _ACTIVITIES.get(kind) or _ACTIVITIES.get(kind.family)
 
 
 def _hops(first: int, second: int) -> int:
@@ -100,13 +100,13 @@ def _members(query: OpQuery, ipus: int) -> list[int]:
 
 
 def _collective(query: OpQuery, tiles: Tiles, ipus: int) -> Transfer:
-    """A ring in which each of n members passes on 1/n of the data, n - 1 times a lap."""
+    """A ring in which each of n members passes on 1/n of the data, n - 1 times in each pass."""
     members = _members(query, ipus)
     nbytes = payload(query)
     latency, _ = _link(tiles.chip, members[0], members[1])
     _, per_byte = _link(tiles.chip, members[0], members[-1])
     part = math.ceil(nbytes / len(members))
-    steps = LAPS[query.kind] * (len(members) - 1)
+    steps = RING_PASSES[query.definition] * (len(members) - 1)
     return Transfer("collective", steps * latency, steps * max(part * per_byte, _on_tiles(part, tiles)))
 
 

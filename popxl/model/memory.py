@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from popxl import ops
 from popxl._ir import Buffer, Placement
 from popxl.compiler.program import WRITE, Function, Instruction
 from popxl.model.code import CodeLoads
@@ -15,7 +16,7 @@ from popxl.ops.call import CALL
 
 _MAX_FRAMES = 8  # per function
 
-Life = tuple[int, int]  # the first and the last position, inclusive
+Lifetime = tuple[int, int]  # the first and the last position, inclusive
 
 
 class Level(NamedTuple):
@@ -46,20 +47,20 @@ class Frame:
 
     def __init__(self, function: Function, lent: frozenset[Buffer]) -> None:
         self.function, self.lent = function, lent
-        self.lives: dict[Buffer, Life] = {}
-        self.homes: dict[Buffer, Placement] = {}
+        self.lives: dict[Buffer, Lifetime] = {}
+        self.places: dict[Buffer, Placement] = {}
         self.inner: dict[int, list[Frame]] = {}  # the callees' frames, by position
-        self.absent: dict[int, list[Buffer]] = {}  # what is lent to a callee or overwritten by a result
+        self.uncounted: dict[int, list[Buffer]] = {}  # what is lent to a callee or overwritten by a result
         self.levels: list[dict[Placement, Level]] = []  # during each instruction, without its callees
         self.peaks: dict[Placement, Level] = {}
 
     def live_at(self, position: int, place: Placement) -> list[Buffer]:
         """The buffers that the level at a position counts."""
-        absent = set(self.absent.get(position, ()))
+        uncounted = set(self.uncounted.get(position, ()))
         return [
             buffer
             for buffer, (first, last) in self.lives.items()
-            if first <= position <= last and self.homes[buffer] == place and buffer not in absent
+            if first <= position <= last and self.places[buffer] == place and buffer not in uncounted
         ]
 
     def totals(self, position: int) -> Iterator[tuple[Placement, Level]]:
@@ -121,8 +122,7 @@ class Memory:
         return level
 
     def _find_lives(self, frame: Frame) -> None:
-        function, placed = frame.function, self.layout.functions[frame.function]
-        lives = frame.lives
+        function, lives = frame.function, frame.lives
         for position, instruction in enumerate(function.body):
             for view in instruction.operands:
                 buffer = view.buffer
@@ -134,30 +134,32 @@ class Memory:
             first, last = lives[buffer]
             is_result = function.parameters[buffer] == WRITE
             lives[buffer] = (first, len(function.body)) if is_result else (-1, last)
-        frame.homes = placed.homes
-        for position, priced in enumerate(placed.body):
+        frame.places = {buffer: self.layout.placement[buffer] for buffer in lives}
+        for position, priced in enumerate(self.layout.functions[function]):
             if priced.instruction.callees:
                 self._enter(frame, position, priced)
             elif _may_overwrite_operand(priced.instruction):
                 *operands, result = (view.buffer for view in priced.instruction.operands)
                 if result in lives and lives[result][0] == position:
                     dying = [b for b in operands if b in lives and lives[b][1] == position]
-                    frame.absent[position] = [b for b in dying if b.nbytes == result.nbytes][:1]
+                    frame.uncounted[position] = [b for b in dying if b.nbytes == result.nbytes][:1]
         for buffer, place, life in self.code.lives[function]:
-            frame.homes[buffer], lives[buffer] = place, life
+            frame.places[buffer], lives[buffer] = place, life
 
     def _enter(self, frame: Frame, position: int, priced: Priced) -> None:
-        """Find the frame of each callee of a site."""
+        """Find the frame of each callee of a call site."""
         site, lent = priced.instruction, {}
         if site.kind is CALL:
             uses = Counter(view.buffer for view in site.operands)
-            bound = zip(site.callees[0].parameters, site.operands, site.modes, priced.expects, strict=True)
+            bound = zip(
+                site.callees[0].parameters, site.operands, site.modes, priced.operand_places, strict=True
+            )
             for parameter, view, mode, place in bound:
                 life = frame.lives.get(view.buffer)
                 if life is None or not view.is_whole or uses[view.buffer] > 1:
                     continue
                 first, last = life
-                if position == (first if mode == WRITE else last) and place == frame.homes[view.buffer]:
+                if position == (first if mode == WRITE else last) and place == frame.places[view.buffer]:
                     lent[parameter] = view.buffer
         frame.inner[position] = []
         for callee in site.callees:
@@ -165,11 +167,11 @@ class Memory:
             if len(frames) >= _MAX_FRAMES and frozenset(lent) not in frames:
                 lent = {}
             frame.inner[position].append(frames.setdefault(frozenset(lent), Frame(callee, frozenset(lent))))
-        frame.absent[position] = list(lent.values())
+        frame.uncounted[position] = list(lent.values())
 
     def _find_levels(self, frame: Frame) -> None:
-        body = self.layout.functions[frame.function].body
-        sizes = {buffer: self._level(buffer, frame.homes[buffer]) for buffer in frame.lives}
+        body = self.layout.functions[frame.function]
+        sizes = {buffer: self._level(buffer, frame.places[buffer]) for buffer in frame.lives}
         born, dying = defaultdict(list), defaultdict(list)
         for buffer, (first, last) in frame.lives.items():
             born[max(first, 0)].append(buffer)
@@ -178,14 +180,14 @@ class Memory:
         for position, priced in enumerate(body):
             places = list(priced.places)
             for buffer in born.get(position, ()):
-                places.append(home := frame.homes[buffer])
-                held[home] = held[home].plus(sizes[buffer])
+                places.append(place := frame.places[buffer])
+                held[place] = held[place].plus(sizes[buffer])
             for inner in frame.inner.get(position, ()):
                 places += inner.peaks
             levels = {place: held[place] for place in places}
-            for buffer in frame.absent.get(position, ()):
-                if (home := frame.homes[buffer]) in levels:
-                    levels[home] = levels[home].plus(sizes[buffer], -1)
+            for buffer in frame.uncounted.get(position, ()):
+                if (place := frame.places[buffer]) in levels:
+                    levels[place] = levels[place].plus(sizes[buffer], -1)
             if priced.cost.scratch:
                 scratch = Level(priced.cost.scratch, priced.cost.tile_scratch)
                 levels[places[0]] = levels[places[0]].plus(scratch)
@@ -193,25 +195,22 @@ class Memory:
             for place, total in frame.totals(position):
                 frame.peaks[place] = total.at_least(frame.peaks.get(place, NOTHING))
             for buffer in dying.get(position, ()):
-                held[frame.homes[buffer]] = held[frame.homes[buffer]].plus(sizes[buffer], -1)
+                held[frame.places[buffer]] = held[frame.places[buffer]].plus(sizes[buffer], -1)
 
 
 def _may_overwrite_operand(instruction: Instruction) -> bool:
     """Whether an IPU compiler would put the result in the place of an operand that is no longer needed."""
-    kind = instruction.kind.name
-    return instruction.modes.endswith(WRITE) and (
-        is_elementwise(kind) or kind in ("softmax", "dynamic_update")
-    )
+    kind = instruction.kind
+    can_reuse = is_elementwise(kind) or kind in (ops.softmax.kind, ops.dynamic_update.kind)
+    return can_reuse and instruction.modes.endswith(WRITE)
 
 
 def _stored(layout: Layout) -> dict[Placement, dict[Buffer, None]]:
     """The variables that each place holds, and the constants that it uses."""
     stored: dict[Placement, dict[Buffer, None]] = {place: {} for place in layout.places}
-    for placed in layout.functions.values():
-        for priced in placed.body:
-            for view, place in zip(priced.instruction.operands, priced.expects, strict=True):
-                if view.buffer.role == "variable":
-                    stored[placed.homes[view.buffer]][view.buffer] = None
-                elif view.buffer.role == "constant" and place:
-                    stored[place][view.buffer] = None
+    for body in layout.functions.values():
+        for priced in body:
+            for view, place in zip(priced.instruction.operands, priced.operand_places, strict=True):
+                if view.buffer.role in ("variable", "constant"):
+                    stored[layout.placement.get(view.buffer, place)][view.buffer] = None
     return stored

@@ -63,8 +63,8 @@ def matrix_unit(dtype: dtypes.dtype, partials: dtypes.dtype) -> MatrixUnit | Non
     """How the matrix unit works on these types, if it does."""
     if dtype in FLOAT8:
         return MatrixUnit(32, 16, 4, 31)
-    if dtype is dtypes.float16:
-        return MatrixUnit(16, 16 if partials is dtypes.float16 else 8, 4, 31)
+    if dtype.is_floating_point and dtype.itemsize == 2:
+        return MatrixUnit(16, 16 if partials.itemsize == 2 else 8, 4, 31)
     return MatrixUnit(8, 16, 8, 46) if dtype is dtypes.float32 else None
 
 

@@ -6,13 +6,15 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from popxl import dtypes
-from popxl._ir import TensorSpec
+from popxl import dtypes, ops
+from popxl._ir import OpKind, TensorSpec
 from popxl._ir.tensor.spec import nbytes_of
+from popxl.compiler.program import for_ops
 from popxl.compiler.target import OpQuery
 from popxl.dtype_sets import FLOAT8
 from popxl.model.costs import Cost, Rule, Tiles
 from popxl.model.planner import DEFAULT_PROPORTION, Product, Window, plan
+from popxl.ops.conv import conv_input_grad, conv_weight_grad
 from popxl.ops.linear_algebra import matrix_shapes
 
 # Fitted to the published figures. The planner's formulas leave out putting operands into its layout.
@@ -31,7 +33,9 @@ def _partials(query: OpQuery, default: dtypes.dtype) -> dtypes.dtype:
     dtype, result = query.specs[0].dtype, query.results[0].dtype
     if dtype in FLOAT8:
         return dtypes.float16
-    return (query.attributes.get("partials_type") or default) if result is dtypes.float16 else result
+    return (
+        (query.attributes.get("partials_type") or default) if result.compute_dtype is not result else result
+    )
 
 
 def _planned(query: OpQuery, tiles: Tiles, product: Product) -> Cost:
@@ -89,13 +93,9 @@ def _conv_weight_grad(query: OpQuery, tiles: Tiles) -> Cost:
     return _planned(query, tiles, forward._replace(rows=forward.inner, inner=forward.rows, window=window))
 
 
-PRODUCTS: dict[str, Rule] = {
-    "matmul": _matmul,
-    "matmul_pow2scaled": _matmul,
-    "conv": _conv,
-    "conv_pow2scaled": _conv,
-    "conv_transpose": _conv_input_grad,
-    "conv_transpose_pow2scaled": _conv_input_grad,
-    "conv_input_grad": _conv_input_grad,
-    "conv_weight_grad": _conv_weight_grad,
+PRODUCTS: dict[OpKind, Rule] = {
+    **for_ops(_matmul, ops.matmul, ops.matmul_pow2scaled),
+    **for_ops(_conv, ops.conv, ops.conv_pow2scaled),
+    **for_ops(_conv_input_grad, conv_input_grad, ops.conv_transpose, ops.conv_transpose_pow2scaled),
+    conv_weight_grad.kind: _conv_weight_grad,
 }

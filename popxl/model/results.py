@@ -158,7 +158,7 @@ class Finding:
     """Something that the user may want to act on.
 
     Attributes:
-        topic: What it is about.
+        topic: What it is about. `"dtype"` means that the program uses bfloat16, which no IPU has.
         severity: `"warning"` if the program probably does not do what its author meant.
         message: Full sentences, which name the lines concerned.
         ipu: The IPU, if it is about one.
@@ -166,7 +166,7 @@ class Finding:
         certain: For memory, whether the overflow is certain rather than probable.
     """
 
-    topic: Literal["memory", "pipeline", "overlap", "merging"]
+    topic: Literal["dtype", "memory", "pipeline", "overlap", "merging"]
     severity: Literal["warning", "note"]
     message: str
     ipu: int | None = None
@@ -207,9 +207,14 @@ class ProfileData:
     findings: tuple[Finding, ...] = field(repr=False)
 
     @property
+    def needs_bfloat16(self) -> bool:
+        """Whether the program uses bfloat16, and so cannot run on IPUs. The figures are then those of float16."""
+        return any(finding.topic == "dtype" for finding in self.findings)
+
+    @property
     def fits(self) -> bool:
-        """Whether every IPU is estimated to have enough memory."""
-        return all(ipu.fits for ipu in self.ipus)
+        """Whether every IPU is estimated to have enough memory, and the program does without bfloat16."""
+        return all(ipu.fits for ipu in self.ipus) and not self.needs_bfloat16
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, as the dicts, lists, strings and numbers that `json.dump` takes."""

@@ -41,7 +41,7 @@ def totals_by_function(timing: Timing) -> dict[Function, Totals]:
                 own = totals[work.place]
                 for name, amount in _parts(work):
                     own[name] += amount
-        for site in timing.sites[function].values():
+        for site in timing.call_sites[function].values():
             for place, inner in found[site.callee].items():
                 totals[place].update({name: amount * site.repeats for name, amount in inner.items()})
     return found
@@ -53,7 +53,7 @@ class Breakdown:
     def __init__(self, timing: Timing) -> None:
         self._ops: dict[tuple[Function, Origin], Counter[str]] = defaultdict(Counter)
         for function, steps in timing.steps.items():
-            body, runs = timing.layout.functions[function].body, timing.runs[function]
+            body, runs = timing.layout.functions[function], timing.runs[function]
             for work in (work for step in steps for work in step.works if runs):
                 instruction, cost = body[work.position].instruction, body[work.position].cost
                 total = self._ops[function, instruction.origin]

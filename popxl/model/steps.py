@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from popxl._ir import Buffer, Placement
-from popxl.compiler.program import COPY, READ, WRITE, Function, Instruction
+from popxl import ops
+from popxl._ir import Buffer, Family, Placement
+from popxl.compiler.placement import only_fills
+from popxl.compiler.program import READ, WRITE, Function
 from popxl.model import links
 from popxl.model.code import CodeLoads, loaded_graph
 from popxl.model.layout import Layout, Priced
@@ -32,13 +34,13 @@ class Work(NamedTuple):
 
 
 class Step(NamedTuple):
-    """The places of `meet` wait for each other, then each does its works in turn, then a callee may run."""
+    """The places of `barrier` wait for each other, then each does its works in turn, then a callee may run."""
 
     position: int
     works: tuple[Work, ...] = ()
-    meet: tuple[Placement, ...] = ()
-    holds: bool = False  # those that met also wait for the end
-    is_site: bool = False
+    barrier: tuple[Placement, ...] = ()
+    blocking: bool = False  # the places of the barrier also wait for the end
+    is_call: bool = False
     implicit: bool = False  # it moves a tensor that the user did not ask to move
 
 
@@ -57,19 +59,15 @@ def steps_of(function: Function, layout: Layout, code: CodeLoads) -> list[Step]:
 
 def _merge_key(priced: Priced) -> object:
     """Equal for transfers that may share an exchange, and None for one that stands alone."""
-    kind = priced.instruction.kind.name
-    if kind in ("ipu_copy", "io_tile_copy"):
-        return kind, priced.places[0].ipu if kind == "io_tile_copy" else None
+    kind = priced.instruction.kind
+    if kind.family is Family.DEVICE_COPY:
+        return kind, priced.places[0].ipu if kind is ops.io_tile_copy.kind else None
     return priced.instruction.origin.exchange
-
-
-def _only_prepares(instruction: Instruction) -> bool:
-    return instruction.kind is COPY or instruction.kind.name == "init"
 
 
 class _Stepper:
     def __init__(self, function: Function, layout: Layout, code: CodeLoads) -> None:
-        self.layout, self.code, self.placed = layout, code, layout.functions[function]
+        self.layout, self.code, self.body = layout, code, layout.functions[function]
         self.steps: list[Step] = []
         self.parts: list[_Part] = []
         self.key: object = None
@@ -77,14 +75,14 @@ class _Stepper:
         self.moved: dict[Buffer, set[Placement]] = {}
 
     def run(self) -> list[Step]:
-        for position, priced in enumerate(self.placed.body):
+        for position, priced in enumerate(self.body):
             instruction, key = priced.instruction, priced.transfer and _merge_key(priced)
-            continues = (key is not None and key == self.key) or _only_prepares(instruction)
+            continues = (key is not None and key == self.key) or only_fills(instruction)
             if not continues or any(view.buffer in self.arriving for view in instruction.operands):
                 self._close()
             self._fetch_operands(position, priced)
             if instruction.callees:
-                self.steps.append(Step(position, is_site=True))
+                self.steps.append(Step(position, is_call=True))
             elif priced.transfer:
                 self._open(position, priced, priced.transfer, key)
             else:
@@ -98,16 +96,17 @@ class _Stepper:
     def _fetch_operands(self, position: int, priced: Priced) -> None:
         """Move what an instruction needs from elsewhere. A transfer sends its data from where that is."""
         instruction, parts = priced.instruction, []
-        for view, mode, place in zip(instruction.operands, instruction.modes, priced.expects, strict=True):
-            home = self.placed.homes.get(view.buffer)
+        uses = zip(instruction.operands, instruction.modes, priced.operand_places, strict=True)
+        for view, mode, place in uses:
+            source = self.layout.placement.get(view.buffer, place)
             if mode != READ:
                 self.moved.pop(view.buffer, None)
-            if not place or not home or home == place or mode == WRITE or priced.transfer:
+            if source == place or mode == WRITE or priced.transfer:
                 continue
             if place not in self.moved.setdefault(view.buffer, set()):
                 self.moved[view.buffer].add(place)
-                transfer = links.copy(view.nbytes, home, place, self.layout.tiles(home, place))
-                parts.append(_Part(position, (home, place), transfer))
+                transfer = links.copy(view.nbytes, source, place, self.layout.tiles(source, place))
+                parts.append(_Part(position, (source, place), transfer))
         if parts:
             self.steps.append(self._exchange(parts)._replace(implicit=True))
 
@@ -144,12 +143,12 @@ class _Stepper:
         if all(place.tile_set == "io" for place in places) and all(len(part.places) == 1 for part in parts):
             # The compute tiles must get this far before it can start. Adjacent transfers queue behind it.
             previous = self.steps[-1] if self.steps else Step(last)
-            queued = not previous.holds and set(previous.meet) >= places.keys()
+            queued = not previous.blocking and set(previous.barrier) >= places.keys()
             return Step(last, tuple(works), tuple(places) if queued else both_sets)
         on_chip = all(
             p.transfer.activity == "exchange" and p.places[0].ipu == p.places[-1].ipu for p in parts
         )
-        return Step(last, tuple(works), both_sets if on_chip else self.layout.places, holds=True)
+        return Step(last, tuple(works), both_sets if on_chip else self.layout.places, blocking=True)
 
     def _slowdowns(self, parts: Sequence[_Part]) -> dict[tuple[Placement, Activity], float]:
         """IPU-Links carry both directions at once, and the IPUs of a machine share its host link."""

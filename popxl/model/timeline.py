@@ -13,7 +13,7 @@ import numpy as np
 
 from popxl._ir import Placement
 from popxl.compiler.program import Function, Origin
-from popxl.model.clocks import Clocks, Site, Timing
+from popxl.model.clocks import CallSite, Clocks, Timing
 from popxl.model.memory import NOTHING, Frame, Memory
 from popxl.model.results import Activity, MemorySample, Span
 from popxl.model.shares import Totals, graph_name
@@ -51,14 +51,14 @@ class Timeline:
         self._samples = {place: [(0, always[place])] for place in places}
         self._sizes: dict[Function, int] = {}
         for function, steps in timing.steps.items():
-            self._sizes[function] = len(steps) + sum(map(self._size, timing.sites[function].values()))
+            self._sizes[function] = len(steps) + sum(map(self._size, timing.call_sites[function].values()))
         self._played = 0
         self._stage: tuple[str, int] | None = None  # the call that is being played, and its number
         self._calls = Counter[str]()
         self._in_flight: dict[Placement, list[tuple[Origin, int, int]]] = defaultdict(list)
         self.overlaps: list[Overlap] = []
         self._play(memory.main, always, _BUDGET, 0)
-        self._land(places, None)
+        self._finish_transfers(places, None)
 
     def spans(self) -> tuple[Span, ...]:
         """All spans, ordered by place and start."""
@@ -78,7 +78,7 @@ class Timeline:
             MemorySample(cycles[i], max(sizes[i : i + stride])) for i in range(0, len(cycles), stride)
         )
 
-    def _size(self, site: Site) -> int:
+    def _size(self, site: CallSite) -> int:
         return min(self._sizes[site.callee] * min(site.repeats, _MOST_ITERATIONS), 2**60)
 
     def _play(self, frame: Frame, held: Held, budget: float, depth: int) -> None:
@@ -87,23 +87,23 @@ class Timeline:
         self._played += len(steps)
         detail = max(budget - len(steps), 0) / max(self._sizes[function] - len(steps), 1)
         for step in steps:
-            if step.is_site:
-                site = self._timing.sites[function][step.position]
-                self._play_site(frame, step.position, held, detail * self._size(site), depth)
+            if step.is_call:
+                site = self._timing.call_sites[function][step.position]
+                self._play_call(frame, step.position, held, detail * self._size(site), depth)
             else:
                 self._play_step(frame, step, held)
 
     def _play_step(self, frame: Frame, step: Step, held: Held) -> None:
         clocks, body, graph = self._clocks, frame.function.body, graph_name(frame.function)
-        if step.holds or any(place.tile_set == "compute" for place in step.meet):
-            self._land(step.meet, body[step.works[0].position].origin)
-        clocks.meet(step.meet)
+        if step.blocking or any(place.tile_set == "compute" for place in step.barrier):
+            self._finish_transfers(step.barrier, body[step.works[0].position].origin)
+        clocks.synchronise(step.barrier)
         for work in step.works:
             place, origin, start = work.place, body[work.position].origin, clocks.now(work.place)
             level = frame.levels[work.position].get(place)
             if level is not None:
                 self._samples[place].append((start, held[place] + level.nbytes))
-            if step.meet and not step.holds:
+            if step.barrier and not step.blocking:
                 self._in_flight[place].append((origin, start, start + work.cycles))
             waiting = 0 if work.activity == "compute" else work.sync
             parts: list[tuple[Activity, int, int]] = [
@@ -118,25 +118,25 @@ class Timeline:
                 if cycles
             ]
             clocks.advance(place, work.cycles)
-        if step.holds:
-            clocks.meet(step.meet)
+        if step.blocking:
+            clocks.synchronise(step.barrier)
 
-    def _land(self, places: tuple[Placement, ...], waiter: Origin | None) -> None:
+    def _finish_transfers(self, places: tuple[Placement, ...], waiter: Origin | None) -> None:
         """Note how much of these places' transfers the compute tiles hid before they had to wait."""
         for place in places if self._in_flight else ():
             for origin, start, end in self._in_flight.pop(place, ()):
                 hidden = min(max(self._clocks.now(Placement(place.ipu)), start), end) - start
                 self.overlaps.append(Overlap(place.ipu, origin, end - start, hidden, waiter))
 
-    def _play_site(self, frame: Frame, position: int, held: Held, budget: float, depth: int) -> None:
-        site = self._timing.sites[frame.function][position]
+    def _play_call(self, frame: Frame, position: int, held: Held, budget: float, depth: int) -> None:
+        site = self._timing.call_sites[frame.function][position]
         inner = next(inner for inner in frame.inner[position] if inner.function is site.callee)
         held = held | {place: held[place] + level.nbytes for place, level in frame.levels[position].items()}
-        effect, steps = self._timing.effects[site.callee], self._timing.steps[site.callee]
-        self._clocks.meet(site.meet)
+        duration, steps = self._timing.durations[site.callee], self._timing.steps[site.callee]
+        self._clocks.synchronise(site.barrier)
         affordable = int(budget / max(self._sizes[site.callee], 1) + 1e-6)
         shown = min(site.repeats, max(affordable, _FEWEST_ITERATIONS), _MOST_ITERATIONS)
-        wanted = len(effect.places) > 1 or budget / shown + 1e-6 >= len(steps)
+        wanted = len(duration.places) > 1 or budget / shown + 1e-6 >= len(steps)
         opens_stage = self._stage is None and self._is_stage(site)
         if opens_stage:
             self._stage = graph_name(site.callee), self._calls[graph_name(site.callee)]
@@ -152,8 +152,8 @@ class Timeline:
         if opens_stage:
             self._stage = None
 
-    def _is_stage(self, site: Site) -> bool:
-        return site.repeats == 1 and len({p.ipu for p in self._timing.effects[site.callee].places}) == 1
+    def _is_stage(self, site: CallSite) -> bool:
+        return site.repeats == 1 and len({p.ipu for p in self._timing.durations[site.callee].places}) == 1
 
     def _skip_calls(self, function: Function, count: int) -> None:
         """Count the calls of stages that so many runs of a folded function make."""
@@ -161,20 +161,20 @@ class Timeline:
         while runs:
             callers, runs = runs, Counter()
             for caller, times in callers.items():
-                for site in self._timing.sites[caller].values():
+                for site in self._timing.call_sites[caller].values():
                     if self._is_stage(site):
                         self._calls[graph_name(site.callee)] += times
                     else:
                         runs[site.callee] += times * site.repeats
 
-    def _fold(self, frame: Frame, site: Site, count: int, held: Held, origin: Origin) -> None:
-        """Draw the last `count` runs of a site's callee as one span on each of its places."""
-        effect, totals = self._timing.effects[site.callee], self._totals[site.callee]
+    def _fold(self, frame: Frame, site: CallSite, count: int, held: Held, origin: Origin) -> None:
+        """Draw the last `count` runs of a call site's callee as one span on each of its places."""
+        duration, totals = self._timing.durations[site.callee], self._totals[site.callee]
         name, graph, source = _folded_name(site, count), graph_name(site.callee), str(origin.source)
         stage, call = self._stage or (graph, None)
         iterations = count if site.repeats > 1 else 0
-        starts = {place: self._clocks.now(place) for place in effect.places}
-        self._clocks.apply(effect.repeated(count))
+        starts = {place: self._clocks.now(place) for place in duration.places}
+        self._clocks.apply(duration.repeated(count))
         for place, start in starts.items():
             self._in_flight.pop(place, None)
             if place in totals and (cycles := self._clocks.now(place) - start):
@@ -184,7 +184,7 @@ class Timeline:
                 self._samples[place].append((start, held[place] + frame.peaks.get(place, NOTHING).nbytes))
 
 
-def _folded_name(site: Site, count: int) -> str:
+def _folded_name(site: CallSite, count: int) -> str:
     if site.repeats == 1:
         return graph_name(site.callee)
     more = "more " if count < site.repeats else ""

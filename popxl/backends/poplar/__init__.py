@@ -26,7 +26,7 @@ class PoplarBackend(Backend):
 
     def expansion(self, query: OpQuery) -> Rule | None:
         """A primitive as a function of the calls that PopLibs has."""
-        return None if refusal_of(query) else EXPANSIONS[query.kind]
+        return None if refusal_of(query) else EXPANSIONS[query.definition]
 
     def load(self, program: Program, options: CompilationOptions) -> Executable:
         """Build the Program's library, or find it in the cache, and have Poplar compile the graph."""

@@ -1,6 +1,7 @@
 """Spares the copies around calls. A Poplar function has no parameters, so its caller must copy them in and out.
 
-Where every site passes the same storage, as for weights, the function is built on that storage instead.
+Where every call site passes the same storage, as for weights, and that is on the parameter's tiles, the function
+is built on that storage instead.
 """
 
 from __future__ import annotations
@@ -9,47 +10,51 @@ from collections import defaultdict
 
 from popxl._ir import Buffer, View
 from popxl.compiler import Function, Instruction
+from popxl.compiler.placement import BufferPlacement
 from popxl.compiler.program import functions_under
 
-Places = dict[Buffer, tuple[Buffer, int]]  # for each bound parameter, a buffer and an offset into it
+Bindings = dict[Buffer, tuple[Buffer, int]]  # for each bound parameter, a buffer and an offset into it
 
 
-def _moved(view: View, places: Places) -> View:
-    if view.buffer not in places:
+def _moved(view: View, bound: Bindings) -> View:
+    if view.buffer not in bound:
         return view
-    buffer, offset = places[view.buffer]
+    buffer, offset = bound[view.buffer]
     return View(buffer, offset + view.offset, view.shape, view.strides)
 
 
-def _common_places(functions: list[Function]) -> Places:
+def _common_arguments(functions: list[Function], placement: BufferPlacement) -> Bindings:
     given: dict[Buffer, set[tuple[Buffer, int]]] = defaultdict(set)
-    places: Places = {}
+    bound: Bindings = {}
     for function in reversed(functions):  # callers first
-        places.update((p, next(iter(given[p]))) for p in function.parameters if len(given[p]) == 1)
-        for site in function.body:
-            for callee, arguments in site.calls():
+        for parameter in function.parameters:
+            (buffer, offset), *others = given[parameter]
+            if not others and placement.get(buffer, placement[parameter]) == placement[parameter]:
+                bound[parameter] = buffer, offset
+        for instruction in function.body:
+            for callee, arguments in instruction.calls():
                 for parameter, argument in zip(callee.parameters, arguments, strict=True):
-                    given[parameter].add(_moved(argument, places)[:2])
-    return places
+                    given[parameter].add(_moved(argument, bound)[:2])
+    return bound
 
 
-def _rebound(instruction: Instruction, places: Places, new: dict[Function, Function]) -> Instruction:
+def _rebound(instruction: Instruction, bound: Bindings, new: dict[Function, Function]) -> Instruction:
     parameters = [parameter for callee in instruction.callees for parameter in callee.parameters]
     own = len(instruction.operands) - len(parameters)
-    kept = [*range(own), *(own + index for index, p in enumerate(parameters) if p not in places)]
+    kept = [*range(own), *(own + index for index, p in enumerate(parameters) if p not in bound)]
     return instruction._replace(
-        operands=tuple([_moved(instruction.operands[index], places) for index in kept]),
+        operands=tuple([_moved(instruction.operands[index], bound) for index in kept]),
         modes="".join([instruction.modes[index] for index in kept]),
         callees=tuple([new[callee] for callee in instruction.callees]),
     )
 
 
-def bind_common_arguments(main: Function) -> tuple[Function, set[Buffer]]:
+def bind_common_arguments(main: Function, placement: BufferPlacement) -> tuple[Function, set[Buffer]]:
     """The functions without the parameters that are always the same, and the buffers that they now share."""
     functions = functions_under(main)
-    places = _common_places(functions)
+    bound = _common_arguments(functions, placement)
     new: dict[Function, Function] = {}
     for function in functions:
-        parameters = {buffer: mode for buffer, mode in function.parameters.items() if buffer not in places}
-        new[function] = Function(function.name, parameters, [_rebound(i, places, new) for i in function.body])
-    return new[main], {buffer for buffer, _ in places.values()}
+        parameters = {buffer: mode for buffer, mode in function.parameters.items() if buffer not in bound}
+        new[function] = Function(function.name, parameters, [_rebound(i, bound, new) for i in function.body])
+    return new[main], {buffer for buffer, _ in bound.values()}

@@ -86,7 +86,7 @@ def write_map(w: Writer, instruction: Instruction) -> None:
 def _copy(w: Writer, source: View, target: View) -> None:
     if source == target:
         return
-    w.place, number = w.home(target), cpp.scalar_of(source)
+    w.place, number = w.place_of(target), cpp.scalar_of(source)
     tensor = w.tensor(source)
     if cpp.TYPES[source.dtype] != cpp.TYPES[target.dtype]:
         w.copy(f"{tensor}.reinterpret({cpp.TYPES[target.dtype]})", w.tensor(target))
@@ -94,7 +94,7 @@ def _copy(w: Writer, source: View, target: View) -> None:
         w.line(f"popops::zero({w.graph}, {w.tensor(target)}, prog, {w.debug});")
     elif may_overlap(source, target):  # fusion can bring the two together
         w.assign(target, f"fresh({w.graph}, {tensor}, prog, {w.debug})", source.shape)
-    elif keeps_layout(w, source, target) and w.home(source) == w.place:
+    elif keeps_layout(w, source, target) and w.place_of(source) == w.place:
         w.assign(target, f"poputil::duplicate({w.graph}, {tensor}, prog, {w.debug})", source.shape)
     else:
         w.copy(tensor, w.tensor(target))

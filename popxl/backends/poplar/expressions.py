@@ -13,11 +13,12 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from popxl import dtypes
-from popxl._ir import View
+from popxl import dtypes, ops
+from popxl._ir import OpKind, View
 from popxl.backends.poplar.cpp import TYPES, scalar_of
 from popxl.compiler import Instruction
 from popxl.dtype_sets import FLOAT8
+from popxl.ops.arithmetic import greatest, least
 
 
 class Number(NamedTuple):
@@ -59,7 +60,7 @@ def _as(x: Expression, dtype: dtypes.dtype) -> Expression:
     return x if TYPES[x.dtype] == TYPES[dtype] else Node("Cast", (x,), dtype)
 
 
-def _widened(view: View) -> Expression:
+def _operand(view: View) -> Expression:
     wide, number = _WIDER.get(view.dtype, view.dtype), scalar_of(view)
     return _as(view, wide) if number is None else Number(number, wide)
 
@@ -138,10 +139,6 @@ def _cast(x: Expression, dtype: dtypes.dtype) -> Expression:
     return _as(x, _WIDER.get(dtype, dtype))
 
 
-def _direct(name: str) -> Callable[..., Expression]:
-    return lambda *arguments: _apply(name, *arguments)
-
-
 def _ordering(name: str) -> Callable[..., Expression]:
     return lambda *xs: _apply(name, *(_as(x, dtypes.int32) if x.dtype is dtypes.bool else x for x in xs))
 
@@ -154,48 +151,65 @@ def _rounding(name: str) -> Callable[[Expression], Expression]:
     return lambda x: _apply(name, x) if _is_float(x) else x
 
 
-_CAPITALISED = "add sub mul pow sqrt exp log sin cos tanh erf sigmoid equal"
-
-_FORMS: dict[str, Callable[..., Expression]] = {
-    **{kind: _direct(kind.capitalize()) for kind in _CAPITALISED.split()},
-    "geluerf": _direct("GeluErf"),
-    "isnan": _direct("IsNaN"),
-    "isinf": _direct("IsInf"),
-    "isfinite": _direct("IsFinite"),
-    "logical_and": _direct("And"),
-    "logical_or": _direct("Or"),
-    "logical_not": _direct("Not"),
-    "greater": _ordering("Gt"),
-    "greater_equal": _ordering("Gte"),
-    "bitwise_and": _bitwise("BitwiseAnd", "And"),
-    "bitwise_or": _bitwise("BitwiseOr", "Or"),
-    "bitwise_xor": _bitwise("BitwiseXor", "NotEqual"),
-    "bitwise_not": _bitwise("BitwiseNot", "Not"),
-    "floor": _rounding("Floor"),
-    "ceil": _rounding("Ceil"),
-    "round": _rounding("NearbyInt"),
-    "negate": _negate,
-    "abs": lambda x: _apply("Abs", x) if x.dtype.is_signed else x,
-    "sign": lambda x: _apply("Sub", _as(_apply("Gt", x, 0), x.dtype), _as(_apply("Lt", x, 0), x.dtype)),
-    "div": _divide,
-    "fmod": lambda a, b: _apply("Rem", a, b if _needs_no_guard(b) else _safe_divisor(b)),
-    "greatest": _extreme("Max", loses="Lt"),
-    "least": _extreme("Min", loses="Gt"),
-    "shift_left": lambda x, count: _shift("Shl", x, count),
-    "shift_right": lambda x, count: _shift("ShrSE" if x.dtype.is_signed else "Shr", x, count),
-    "log2": _log2,
-    "where": _select,
+# How each op is written. A name is the class of `popops::expr` that does just what the op does.
+_FORMS: dict[OpKind, str | Callable[..., Expression]] = {
+    ops.add.kind: "Add",
+    ops.sub.kind: "Sub",
+    ops.mul.kind: "Mul",
+    ops.pow.kind: "Pow",
+    ops.sqrt.kind: "Sqrt",
+    ops.exp.kind: "Exp",
+    ops.expm1.kind: "Expm1",
+    ops.log.kind: "Log",
+    ops.log1p.kind: "Log1p",
+    ops.sin.kind: "Sin",
+    ops.cos.kind: "Cos",
+    ops.tanh.kind: "Tanh",
+    ops.erf.kind: "Erf",
+    ops.sigmoid.kind: "Sigmoid",
+    ops.equal.kind: "Equal",
+    ops.geluerf.kind: "GeluErf",
+    ops.isnan.kind: "IsNaN",
+    ops.isinf.kind: "IsInf",
+    ops.isfinite.kind: "IsFinite",
+    ops.logical_and.kind: "And",
+    ops.logical_or.kind: "Or",
+    ops.logical_not.kind: "Not",
+    ops.greater.kind: _ordering("Gt"),
+    ops.greater_equal.kind: _ordering("Gte"),
+    ops.bitwise_and.kind: _bitwise("BitwiseAnd", "And"),
+    ops.bitwise_or.kind: _bitwise("BitwiseOr", "Or"),
+    ops.bitwise_xor.kind: _bitwise("BitwiseXor", "NotEqual"),
+    ops.bitwise_not.kind: _bitwise("BitwiseNot", "Not"),
+    ops.floor.kind: _rounding("Floor"),
+    ops.ceil.kind: _rounding("Ceil"),
+    ops.round.kind: _rounding("NearbyInt"),
+    ops.negate.kind: _negate,
+    ops.abs.kind: lambda x: _apply("Abs", x) if x.dtype.is_signed else x,
+    ops.sign.kind: lambda x: _apply(
+        "Sub", _as(_apply("Gt", x, 0), x.dtype), _as(_apply("Lt", x, 0), x.dtype)
+    ),
+    ops.div.kind: _divide,
+    ops.fmod.kind: lambda a, b: _apply("Rem", a, b if _needs_no_guard(b) else _safe_divisor(b)),
+    greatest.kind: _extreme("Max", loses="Lt"),
+    least.kind: _extreme("Min", loses="Gt"),
+    ops.shift_left.kind: lambda x, count: _shift("Shl", x, count),
+    ops.shift_right.kind: lambda x, count: _shift("ShrSE" if x.dtype.is_signed else "Shr", x, count),
+    ops.log2.kind: _log2,
+    ops.where.kind: _select,
 }
 
-EXPRESSION_KINDS = frozenset({*_FORMS, "cast"})
+EXPRESSION_KINDS = frozenset({*_FORMS, ops.cast.kind})
 
 
 def expression_of(instruction: Instruction) -> Expression:
     """The value of an instruction of one of the EXPRESSION_KINDS."""
     *operands, result = instruction.operands
-    arguments, kind = map(_widened, operands), instruction.kind.name
-    value = _cast(next(arguments), result.dtype) if kind == "cast" else _FORMS[kind](*arguments)
-    return _as(value, result.dtype)
+    arguments = map(_operand, operands)
+    if instruction.kind is ops.cast.kind:
+        return _as(_cast(next(arguments), result.dtype), result.dtype)
+    form = _FORMS[instruction.kind]
+    return _as(_apply(form, *arguments) if isinstance(form, str) else form(*arguments), result.dtype)
 
 
 def views_in(expression: Expression) -> list[View]:

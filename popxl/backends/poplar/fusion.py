@@ -54,7 +54,7 @@ class _Fuser:
 
     def fuse(self, body: list[Instruction]) -> list[Instruction]:
         for position, instruction in enumerate(body):
-            is_map = instruction.kind.name in EXPRESSION_KINDS and instruction.operands[-1].size
+            is_map = instruction.kind in EXPRESSION_KINDS and instruction.operands[-1].size
             self._body.append(self._absorbing(instruction) if is_map else instruction)
             for view in instruction.written:
                 self._last_write[view.buffer] = position

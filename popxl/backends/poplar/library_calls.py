@@ -5,18 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from popxl import dtypes
+from popxl import dtypes, ops
 from popxl._base.arguments import Shape
-from popxl._ir import View
+from popxl._ir import OpKind, View
+from popxl.backends.poplar import library_ops
 from popxl.backends.poplar.cpp import TYPES, braces, inverse, literal, option_flags, reshaped, shuffled
 from popxl.backends.poplar.writer import Writer, as_matrix
 from popxl.compiler import Instruction
+from popxl.compiler.program import for_ops
+from popxl.ops.activations import gelu_grad, softmax_grad
+from popxl.ops.conv import conv_input_grad, conv_weight_grad
 from popxl.ops.linear_algebra import matrix_shapes
+from popxl.ops.norms import group_norm_grad
+from popxl.ops.pooling import average_pool_grad, max_pool_grad
 
-_OPERATIONS = {"sum": "ADD", "prod": "MUL", "max": "MAX", "min": "MIN"}
-_ON_BOOL = {"max": "LOGICAL_OR", "min": "LOGICAL_AND"}
-_NON_LINEARITIES = {"gelu": "GELU", "swish": "SWISH", "softmax": "SOFTMAX_STABLE"}
-_PASSES = {"conv": None, "conv_input_grad": "TRAINING_BWD", "conv_weight_grad": "TRAINING_WU"}
+_OPERATIONS = {ops.sum.kind: "ADD", ops.prod.kind: "MUL", ops.max.kind: "MAX", ops.min.kind: "MIN"}
+_ON_BOOL = {"MAX": "LOGICAL_OR", "MIN": "LOGICAL_AND"}
+_NON_LINEARITIES = {ops.gelu.kind: "GELU", ops.swish.kind: "SWISH", ops.softmax.kind: "SOFTMAX_STABLE"}
+_PASSES = {ops.conv.kind: None, conv_input_grad.kind: "TRAINING_BWD", conv_weight_grad.kind: "TRAINING_WU"}
 
 
 def _cast(w: Writer, tensor: str, old: dtypes.dtype, new: dtypes.dtype) -> str:
@@ -25,9 +31,9 @@ def _cast(w: Writer, tensor: str, old: dtypes.dtype, new: dtypes.dtype) -> str:
 
 def _reduce(w: Writer, instruction: Instruction) -> None:
     (t, result), given = instruction.operands, instruction.attributes
-    name = given.get("operation", instruction.kind.name)
-    operation = (_ON_BOOL if t.dtype is dtypes.bool else _OPERATIONS)[name]
-    dtype = dtypes.float32 if t.dtype is dtypes.float16 and name in ("sum", "prod") else t.dtype
+    name = _OPERATIONS.get(instruction.kind) or given["operation"].upper()
+    operation = _ON_BOOL[name] if t.dtype is dtypes.bool else name
+    dtype = t.dtype.compute_dtype if name in ("ADD", "MUL") else t.dtype
     axes = sorted(given["axis"])
     call = (
         f"popops::reduce({w.graph}, {w.tensor(t)}, {TYPES[dtype]}, {braces(axes)}, "
@@ -66,7 +72,7 @@ def _matmul(w: Writer, instruction: Instruction) -> None:
 
 
 def _convolution(w: Writer, instruction: Instruction) -> None:
-    kind, given, result = instruction.kind.name, instruction.attributes, instruction.results[0]
+    kind, given, result = instruction.kind, instruction.attributes, instruction.results[0]
     named = {"t": result, "weight": result, **instruction.named}
     (batch, _, *sizes), (filters, channels, *kernel) = named["t"].shape, named["weight"].shape
     groups = given["groups"]
@@ -80,13 +86,13 @@ def _convolution(w: Writer, instruction: Instruction) -> None:
     def operand(name: str, creator: str, shape: Shape | None = None) -> str:
         return w.tensor(named[name], shape, f"poplin::{creator}({w.graph}, {params}, {tail})")
 
-    if kind == "conv_weight_grad":
+    if kind is conv_weight_grad.kind:
         operands = f"{w.tensor(named['dy'])}, {operand('t', 'createInput')}, {params}"
         return w.assign(
             result, f"poplin::calculateWeightDeltas({w.graph}, {operands}, prog, {tail})", grouped
         )
     weights = operand("weight", "createWeights", grouped)
-    if kind == "conv":
+    if kind is ops.conv.kind:
         operands = f"{operand('t', 'createInput')}, {weights}, {params}, false"
     else:
         operands = f"{w.tensor(named['dy'])}, {weights}, poplin::getGradientParams({params}), true"
@@ -94,26 +100,28 @@ def _convolution(w: Writer, instruction: Instruction) -> None:
 
 
 def _pool(w: Writer, instruction: Instruction) -> None:
-    kind, given, result = instruction.kind.name, instruction.attributes, instruction.results[0]
+    kind, given, result = instruction.kind, instruction.attributes, instruction.results[0]
     batch, channels, *sizes = instruction.named.get("t", result).shape
-    padding = given["padding"]
+    padding, is_max = given["padding"], (kind.gradient_of or kind) is ops.max_pool.kind
     lists = (sizes, given["kernel_size"], given["stride"], padding[: len(sizes)], padding[len(sizes) :])
     params = (
-        f"popnn::pooling::PoolParams(popnn::PoolingType::{'MAX' if kind.startswith('max') else 'AVG'}, "
+        f"popnn::pooling::PoolParams(popnn::PoolingType::{'MAX' if is_max else 'AVG'}, "
         f"{', '.join(map(braces, lists))}, {channels}, {batch}, {TYPES[result.dtype]})"
     )
     tensors = [w.tensor(view) for view in instruction.operands[:-1]]
-    if kind == "average_pool_grad":  # it needs only the shapes of the forward tensors
+    if kind is average_pool_grad.kind:  # it needs only the shapes of the forward tensors
         tensors = [w.variable(result.dtype, result.shape), *tensors * 2]
-    name, flags = ("poolInputGradient", ["false"]) if kind.endswith("grad") else ("pool", [])
+    name, flags = ("poolInputGradient", ["false"]) if kind.gradient_of else ("pool", [])
     arguments = ", ".join([w.graph, params, *tensors, *flags, "prog", w.debug])
     w.assign(result, f"popnn::pooling::{name}({arguments})", result.shape)
 
 
 def _non_linearity(w: Writer, instruction: Instruction) -> None:
     *operands, result = instruction.operands
-    kind = instruction.kind.name.removesuffix("_grad")
-    shape = as_matrix(result.shape, instruction.attributes["axis"]) if kind == "softmax" else result.shape
+    kind = instruction.kind.gradient_of or instruction.kind
+    shape = (
+        as_matrix(result.shape, instruction.attributes["axis"]) if kind is ops.softmax.kind else result.shape
+    )
     name = "nonLinearityInputGradient" if len(operands) == 2 else "nonLinearity"
     tensors = ", ".join([w.tensor(view.broadcast(result.shape), shape) for view in operands])
     arguments = f"{w.graph}, popnn::NonLinearityType::{_NON_LINEARITIES[kind]}, {tensors}, prog, {w.debug}"
@@ -143,7 +151,7 @@ def _group_norm(w: Writer, instruction: Instruction) -> None:
     """In float32, since PopLibs would round the statistics to the type of the input."""
     given, named = instruction.attributes, instruction.named
 
-    def widened(name: str) -> str:
+    def as_float32(name: str) -> str:
         return w.local(name, _cast(w, w.tensor(named[name]), named[name].dtype, dtypes.float32))
 
     def call(name: str, arguments: str, type: str = "auto") -> str:
@@ -151,19 +159,19 @@ def _group_norm(w: Writer, instruction: Instruction) -> None:
 
     is_strided = literal(w.program.options.groupNormStridedChannelGrouping, dtypes.bool)
     options = w.local("options", option_flags({"groupNormStridedChannelGrouping": is_strided}), "OptionFlags")
-    t, weight = _nearly_centred(w, named["t"], given["num_groups"]), widened("weight")
+    t, weight = _nearly_centred(w, named["t"], given["num_groups"]), as_float32("weight")
     eps = literal(given["eps"], dtypes.float32)
     moments = call("groupNormStatistics", f"{t}, {eps}, prog, {given['num_groups']}, false, true, FLOAT")
     statistics = f"{moments}.first, {moments}.second, prog"
     if "dy" in named:
-        whitened, dy = call("groupNormWhiten", f"{t}, {statistics}", "Tensor"), widened("dy")
+        whitened, dy = call("groupNormWhiten", f"{t}, {statistics}", "Tensor"), as_float32("dy")
         dt = call(
             "groupNormGradients", f"{whitened}, {dy}, {moments}.second, {weight}, prog, FLOAT", "Tensor"
         )
         others = call("groupNormParamGradients", f"{whitened}, {dy}, prog, FLOAT")
         values = [dt, f"{others}.first", f"{others}.second"]
     else:
-        values = [call("groupNormalise", f"{t}, {weight}, {widened('bias')}, {statistics}") + ".first"]
+        values = [call("groupNormalise", f"{t}, {weight}, {as_float32('bias')}, {statistics}") + ".first"]
     for result, value in zip(instruction.results, values, strict=True):
         w.assign(result, _cast(w, value, dtypes.float32, result.dtype), result.shape)
 
@@ -212,15 +220,15 @@ def _ascending_order(w: Writer, instruction: Instruction) -> None:
     w.assign(result, f"{call}.second.reinterpret(INT)", as_matrix(result.shape, -1))
 
 
-LIBRARY_CALLS: dict[str, Callable[[Writer, Instruction], None]] = {
-    **dict.fromkeys((*_OPERATIONS, "extreme_of_numbers"), _reduce),
-    "matmul": _matmul,
-    **dict.fromkeys(_PASSES, _convolution),
-    **dict.fromkeys(("max_pool", "max_pool_grad", "average_pool", "average_pool_grad"), _pool),
-    **dict.fromkeys((*_NON_LINEARITIES, "gelu_grad", "softmax_grad"), _non_linearity),
-    "log_softmax": _log_softmax,
-    **dict.fromkeys(("group_norm", "layer_norm", "group_norm_grad"), _group_norm),
-    "multi_slice": _multi_slice,
-    "multi_update_": _multi_update,
-    "ascending_order": _ascending_order,
+LIBRARY_CALLS: dict[OpKind, Callable[[Writer, Instruction], None]] = {
+    **for_ops(_reduce, ops.sum, ops.prod, ops.max, ops.min, library_ops.extreme_of_numbers),
+    **for_ops(_convolution, ops.conv, conv_input_grad, conv_weight_grad),
+    **for_ops(_pool, ops.max_pool, max_pool_grad, ops.average_pool, average_pool_grad),
+    **for_ops(_non_linearity, ops.gelu, gelu_grad, ops.swish, ops.softmax, softmax_grad),
+    **for_ops(_group_norm, ops.group_norm, ops.layer_norm, group_norm_grad),
+    ops.matmul.kind: _matmul,
+    ops.log_softmax.kind: _log_softmax,
+    library_ops.multi_slice.kind: _multi_slice,
+    library_ops.multi_update_.kind: _multi_update,
+    library_ops.ascending_order.kind: _ascending_order,
 }

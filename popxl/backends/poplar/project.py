@@ -15,9 +15,10 @@ from popxl.backends.poplar import cpp
 from popxl.backends.poplar.arguments import bind_common_arguments
 from popxl.backends.poplar.functions import write_functions
 from popxl.backends.poplar.fusion import fuse
-from popxl.backends.poplar.homes import Homes
+from popxl.backends.poplar.operand_copies import with_operand_copies
 from popxl.backends.poplar.writer import HostCall, Part, Writer
 from popxl.compiler import CompilationOptions, Program
+from popxl.compiler.placement import BufferPlacement
 from popxl.errors import CoreError, UnsupportedOpError
 
 STREAM_LIMIT = 128_000_000  # bytes. A larger tensor is sent in pieces
@@ -81,10 +82,10 @@ def _check_device(program: Program) -> None:
 def generate(program: Program, options: CompilationOptions) -> Project:
     """The project for a Program in which the Poplar back end accepts every instruction."""
     _check_device(program)
-    main, shared = bind_common_arguments(program.main)
-    homes = Homes(main, has_io_tiles=bool(program.options.numIOTiles))
-    w = Writer(program, homes, shared)
-    graphs = write_functions(w, fuse(homes.localised(main), merging=options.enables("fuse")))
+    placement = BufferPlacement(program)
+    main, shared = bind_common_arguments(program.main, placement)
+    w = Writer(program, placement, shared)
+    graphs = write_functions(w, fuse(with_operand_copies(main, placement), merging=options.enables("fuse")))
     sources = {"graphs.h": _header(graphs, w.parts)}
     for number, start in enumerate(range(0, len(w.parts), _PARTS_PER_FILE)):
         texts = [part.text() for part in w.parts[start : start + _PARTS_PER_FILE]]

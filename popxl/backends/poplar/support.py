@@ -5,15 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from popxl import dtypes
+from popxl import dtypes, ops
+from popxl._ir import OpKind
 from popxl.backends.poplar.expressions import EXPRESSION_KINDS
+from popxl.backends.poplar.library_ops import ascending_order, extreme_of_numbers, multi_slice, multi_update_
+from popxl.compiler.program import COPY, for_ops
 from popxl.compiler.target import OpQuery, Unsupported
 from popxl.dtype_sets import BOOL, COMPLEX, EVERY, FLOAT8, INTEGERS, DTypes
+from popxl.model.chips import BFLOAT16_ADVICE
+from popxl.ops.activations import gelu_grad, softmax_grad
+from popxl.ops.collectives import replicated_all_reduce, replicated_reduce_scatter
+from popxl.ops.collectives.primitives import all_gather_rows
+from popxl.ops.conv import conv_input_grad, conv_weight_grad
+from popxl.ops.indexing import iota
+from popxl.ops.norms import group_norm_grad
+from popxl.ops.pooling import average_pool_grad, max_pool_grad
+from popxl.ops.transfers import call_host
 
 _FLOATS = frozenset({dtypes.float16, dtypes.float32})  # those that the IPU computes on
 _LONGS = frozenset({dtypes.int64, dtypes.uint64})
 _INT = frozenset({dtypes.int32})
-_ABSENT = COMPLEX | {dtypes.float64}
 
 
 class Refusal(NamedTuple):
@@ -21,7 +32,7 @@ class Refusal(NamedTuple):
 
     Attributes:
         subject: What is refused, in a user's words.
-        dtypes: The types of the first operand for which it is refused.
+        dtypes: The types for which it is refused: those of the first operand, or with no `kind` of any.
         reason: What the error says.
         kind: The primitive that is refused, or None for all.
     """
@@ -29,17 +40,17 @@ class Refusal(NamedTuple):
     subject: str
     dtypes: DTypes
     reason: str
-    kind: str | None = None
+    kind: OpKind | None = None
 
 
 REFUSALS = (
-    Refusal("Every op", _ABSENT, "the IPU has no float64 and no complex numbers"),
-    Refusal("`pow`, except by 2", INTEGERS, "PopLibs raises only floats to a power", "pow"),
-    Refusal("`sqrt`", INTEGERS, "PopLibs takes roots only of floats", "sqrt"),
-    Refusal("Sorts, `topk` and `median`", _LONGS, "PopLibs sorts no 64-bit keys", "ascending_order"),
-    Refusal("Scatters that reduce", _LONGS, "PopLibs accumulates into no 64-bit table", "multi_update_"),
+    Refusal("Every op", COMPLEX | {dtypes.float64}, "the IPU has no float64 and no complex numbers"),
+    Refusal("Every op", frozenset({dtypes.bfloat16}), f"the IPU has no bfloat16. {BFLOAT16_ADVICE}"),
+    Refusal("`pow`, except by 2", INTEGERS, "PopLibs raises only floats to a power", ops.pow.kind),
+    Refusal("`sqrt`", INTEGERS, "PopLibs takes roots only of floats", ops.sqrt.kind),
+    Refusal("Sorts, `topk` and `median`", _LONGS, "PopLibs sorts no 64-bit keys", ascending_order.kind),
+    Refusal("Scatters that reduce", _LONGS, "PopLibs accumulates into no 64-bit table", multi_update_.kind),
 )
-_BY_KIND = {refusal.kind: refusal for refusal in REFUSALS}
 
 # GCL's operator for each reduction, and the types that it is known to take.
 COLLECTIVES = {
@@ -56,7 +67,11 @@ COLLECTIVES = {
 Condition = Callable[[OpQuery], bool]
 
 
-def _on(allowed: DTypes, condition: Condition = lambda query: True) -> Condition:
+def _always(query: OpQuery) -> bool:
+    return True
+
+
+def _on(allowed: DTypes, condition: Condition = _always) -> Condition:
     """PopLibs is given no empty tensors."""
     return lambda query: (
         query.specs[0].dtype in allowed
@@ -97,38 +112,38 @@ def _is_gcl_reduction(query: OpQuery) -> bool:
     )
 
 
-_MOVES = """
-    copy bitcast iota ipu_copy io_tile_copy host_load host_store call_host remote_load remote_load_ remote_store
-    replication_index all_gather_rows extreme_of_numbers multi_slice multi_update_ ascending_order
-"""
-
-WHOLE: dict[str, Condition] = {
-    **dict.fromkeys((*EXPRESSION_KINDS, *_MOVES.split()), lambda query: True),
-    "cast": _is_plain_cast,
-    **dict.fromkeys(("sum", "prod"), _on(_FLOATS | _INT, _has_axes)),
-    **dict.fromkeys(("max", "min"), _on(BOOL | _INT, _has_axes)),
-    **dict.fromkeys(("matmul", "gelu", "gelu_grad", "swish", "softmax", "softmax_grad"), _on(_FLOATS)),
-    **dict.fromkeys(("log_softmax", "group_norm", "layer_norm", "group_norm_grad"), _on(_FLOATS)),
-    **dict.fromkeys(("conv", "conv_input_grad", "conv_weight_grad"), _on(_FLOATS, _leaves_some_input)),
-    **dict.fromkeys(("max_pool", "max_pool_grad"), _on(_FLOATS, _is_plain_pool)),
-    **dict.fromkeys(("average_pool", "average_pool_grad"), _on(_FLOATS, _is_plain_pool)),
-    **dict.fromkeys(("replicated_all_reduce", "replicated_reduce_scatter"), _on(EVERY, _is_gcl_reduction)),
+WHOLE: dict[OpKind, Condition] = {
+    **dict.fromkeys((*EXPRESSION_KINDS, COPY), _always),
+    **for_ops(_always, ops.bitcast, iota, ops.ipu_copy, ops.io_tile_copy, ops.host_load, ops.host_store),
+    **for_ops(_always, call_host, ops.remote_load, ops.remote_load_, ops.remote_store, all_gather_rows),
+    **for_ops(
+        _always, ops.replication_index, extreme_of_numbers, multi_slice, multi_update_, ascending_order
+    ),
+    ops.cast.kind: _is_plain_cast,
+    **for_ops(_on(_FLOATS | _INT, _has_axes), ops.sum, ops.prod),
+    **for_ops(_on(BOOL | _INT, _has_axes), ops.max, ops.min),
+    **for_ops(_on(_FLOATS), ops.matmul, ops.gelu, gelu_grad, ops.swish, ops.softmax, softmax_grad),
+    **for_ops(_on(_FLOATS), ops.log_softmax, ops.group_norm, ops.layer_norm, group_norm_grad),
+    **for_ops(_on(_FLOATS, _leaves_some_input), ops.conv, conv_input_grad, conv_weight_grad),
+    **for_ops(_on(_FLOATS, _is_plain_pool), ops.max_pool, max_pool_grad, ops.average_pool, average_pool_grad),
+    **for_ops(_on(EVERY, _is_gcl_reduction), replicated_all_reduce, replicated_reduce_scatter),
 }
 
 
 def refusal_of(query: OpQuery) -> Refusal | None:
     """The entry of REFUSALS that covers an op."""
     types = [spec.dtype for spec in query.specs]
-    if not _ABSENT.isdisjoint(types):
-        return _BY_KIND[None]
-    refusal = _BY_KIND.get(query.kind)
-    return refusal if refusal is not None and types[0] in refusal.dtypes else None
+    for refusal in REFUSALS:
+        checked = types[:1] if refusal.kind else types
+        if refusal.kind in (None, query.definition) and not refusal.dtypes.isdisjoint(checked):
+            return refusal
+    return None
 
 
 def cost_of(query: OpQuery) -> float | Unsupported:
     """The number of elements that an op touches, if one call does it."""
     if refusal := refusal_of(query):
         return Unsupported(refusal.reason)
-    if query.kind in WHOLE and WHOLE[query.kind](query):
+    if query.definition in WHOLE and WHOLE[query.definition](query):
         return query.elements
     return Unsupported("no PopLibs call does just that")

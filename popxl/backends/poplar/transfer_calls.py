@@ -4,26 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from popxl import dtypes
-from popxl._ir import View
+from popxl import dtypes, ops
+from popxl._ir import OpKind, View
 from popxl.backends.poplar.cpp import braces
 from popxl.backends.poplar.elementwise_calls import keeps_layout, write_copy
 from popxl.backends.poplar.support import COLLECTIVES
 from popxl.backends.poplar.writer import HostCall, Writer
 from popxl.compiler import Instruction
+from popxl.compiler.program import for_ops
 from popxl.compiler.remote_memory import constant_offset
+from popxl.ops.collectives.primitives import all_gather_rows
 from popxl.ops.remote import offset_refusal
+from popxl.ops.transfers import call_host
 
 _GCL_FUNCTIONS = {
-    "replicated_all_reduce": "allReduce",
-    "replicated_reduce_scatter": "reduceScatter",
-    "all_gather_rows": "allGather",
+    ops.collectives.replicated_all_reduce.kind: "allReduce",
+    ops.collectives.replicated_reduce_scatter.kind: "reduceScatter",
+    all_gather_rows.kind: "allGather",
 }
 
 
 def _stream(w: Writer, instruction: Instruction) -> None:
     (t,) = instruction.operands
-    name = "load" if instruction.kind.name == "host_load" else "store"
+    name = "load" if instruction.kind is ops.host_load.kind else "store"
     if t.size:
         w.line(f"m.{name}(prog, {w.streams[instruction.attributes['stream']]}, {w.tensor(t)}, {w.debug});")
 
@@ -54,7 +57,7 @@ def _remote(w: Writer, instruction: Instruction) -> None:
         row += ".reinterpret(UNSIGNED_INT)"
     program = "Sequence()"
     if t.size:
-        name = "remoteStore" if instruction.kind.name == "remote_store" else "remoteLoad"
+        name = "remoteStore" if instruction.kind is ops.remote_store.kind else "remoteLoad"
         program = f"m.{name}({w.graph}, {w.storage[buffer]}, {row}, {w.tensor(t)}, {w.debug})"
     if known is None or not 0 <= known < entries:
         is_inside = w.local(
@@ -67,7 +70,7 @@ def _remote(w: Writer, instruction: Instruction) -> None:
 
 def _move(w: Writer, instruction: Instruction) -> None:
     source, target = instruction.operands
-    start, end = w.home(source), w.home(target)
+    start, end = w.place_of(source), w.place_of(target)
     if start.ipu != end.ipu and start.tile_set == end.tile_set and keeps_layout(w, source, target):
         call = f"poputil::copyToIpu(m.top(), {w.tensor(source)}, prog, {end.ipu}, {w.debug})"
         w.assign(target, call, source.shape)
@@ -89,15 +92,15 @@ def _collective(w: Writer, instruction: Instruction) -> None:
     if "op" in given:
         arguments.append(f"gcl::CollectiveOperator::{COLLECTIVES[given['op']][0]}")
     members = f"gcl::CommGroup{{gcl::CommGroupType::CONSECUTIVE, {group.group_size}, {group.stride}}}"
-    name = _GCL_FUNCTIONS[instruction.kind.name]
+    name = _GCL_FUNCTIONS[instruction.kind]
     w.assign(result, f"gcl::{name}CrossReplica({', '.join(arguments)}, prog, {members}, {w.debug}, {{}})")
 
 
-TRANSFER_CALLS: dict[str, Callable[[Writer, Instruction], None]] = {
-    **dict.fromkeys(("host_load", "host_store"), _stream),
-    "call_host": _call_host,
-    **dict.fromkeys(("remote_load", "remote_load_", "remote_store"), _remote),
-    **dict.fromkeys(("ipu_copy", "io_tile_copy"), _move),
-    "replication_index": _replication_index,
+TRANSFER_CALLS: dict[OpKind, Callable[[Writer, Instruction], None]] = {
+    **for_ops(_stream, ops.host_load, ops.host_store),
+    **for_ops(_remote, ops.remote_load, ops.remote_load_, ops.remote_store),
+    **for_ops(_move, ops.ipu_copy, ops.io_tile_copy),
     **dict.fromkeys(_GCL_FUNCTIONS, _collective),
+    call_host.kind: _call_host,
+    ops.replication_index.kind: _replication_index,
 }

@@ -12,8 +12,8 @@ from popxl import dtypes
 from popxl._base.arguments import Shape
 from popxl._ir import Buffer, Constant, Placement, View
 from popxl.backends.poplar import cpp
-from popxl.backends.poplar.homes import Homes
 from popxl.compiler import Instruction, Program
+from popxl.compiler.placement import BufferPlacement
 from popxl.utils import Array
 
 
@@ -59,8 +59,8 @@ class Writer:
         streams: The number of each stream, among the inputs or among the outputs.
     """
 
-    def __init__(self, program: Program, homes: Homes, shared: Container[Buffer]) -> None:
-        self.program, self.homes, self._shared = program, homes, shared
+    def __init__(self, program: Program, placement: BufferPlacement, shared: Container[Buffer]) -> None:
+        self.program, self.placement, self._shared = program, placement, shared
         self.parts: list[Part] = []
         self.place, self.debug = Placement(), '""'
         self.constants: list[Array] = []
@@ -92,9 +92,9 @@ class Writer:
         self.parts[-1].imports[name] = f"Graph &{name} = m.{place.tile_set}({place.ipu});"
         return name
 
-    def home(self, view: View) -> Placement:
+    def place_of(self, view: View) -> Placement:
         """Where a view's elements are, or will be put if they are constant."""
-        return self.homes.get(view.buffer, self.place)
+        return self.placement.get(view.buffer, self.place)
 
     def is_declared(self, view: View) -> bool:
         """Whether the view's buffer has a tensor yet."""
@@ -117,7 +117,7 @@ class Writer:
         if (number := cpp.scalar_of(view)) is not None:
             return self.scalar(number, view.dtype, shape)
         if not self.is_declared(view) and not (create and self._adopt(view, create, shape)):
-            self._declare(view, self.variable(view.dtype, view.buffer.shape, self.home(view)))
+            self._declare(view, self.variable(view.dtype, view.buffer.shape, self.place_of(view)))
             if (
                 view.size < view.buffer.size
                 and view.buffer.role == "temporary"

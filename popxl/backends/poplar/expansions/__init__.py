@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from popxl import dtypes, ops
 from popxl._ir import ReplicaGrouping, Rule, Tensor
 from popxl._ir.tensor.base import as_constant
 from popxl.backends.poplar.expansions import casts, indexing, reductions
-from popxl.ops.collectives.primitives import all_gather_rows, replication_index
+from popxl.compiler.program import for_ops
+from popxl.ops.casts import round_to_float8
+from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows, replication_index
+from popxl.ops.indexing import put_along_axis_, take_or_zero
 from popxl.ops.linear_algebra import product_shape
 
 
@@ -35,15 +35,13 @@ def _arange(start: float, step: float, count: int, dtype: dtypes.dtype) -> Tenso
     return as_constant(np.arange(count) * float(step) + float(start), dtype)
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **reductions.FUNCTIONS,
-    "take_along_axis": indexing.take,
-    "put_along_axis_": indexing.put,
-    "cast": casts.cast,
-    "round_to_float8": casts.encoded,
-    "all_to_all_rows": _all_to_all_rows,
-    "matmul": _sum_of_products,
-    "arange": _arange,
+EXPANSIONS = {
+    **reductions.EXPANSIONS,
+    **for_ops(Rule(indexing.take), ops.take_along_axis, take_or_zero),
+    put_along_axis_.kind: Rule(indexing.put),
+    ops.cast.kind: Rule(casts.cast),
+    round_to_float8.kind: Rule(casts.encoded),
+    all_to_all_rows.kind: Rule(_all_to_all_rows),
+    ops.matmul.kind: Rule(_sum_of_products),
+    ops.arange.kind: Rule(_arange),
 }
-
-EXPANSIONS = {kind: Rule(function) for kind, function in _FUNCTIONS.items()}

@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from popxl import dtypes, ops
 from popxl._base.arguments import Shape
-from popxl._ir import Tensor
+from popxl._ir import Rule, Tensor
 from popxl.backends.poplar.cpp import inverse
 from popxl.backends.poplar.library_ops import ascending_order, extreme_of_numbers
 from popxl.ops.composite import scalar, widened
@@ -96,10 +95,13 @@ def _argsort(t: Tensor, axis: int, descending: bool, k: int) -> Tensor:
     return ascending_order(keys.transpose_(order), k).transpose_(inverse(order))
 
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{operation: functools.partial(_reduce, operation) for operation in _PAIRWISE},
-    "argmax": functools.partial(_position_of, ops.max),
-    "argmin": functools.partial(_position_of, ops.min),
-    "cumsum": _cumsum,
-    "argsort": _argsort,
+EXPANSIONS = {
+    ops.sum.kind: Rule(functools.partial(_reduce, "sum")),
+    ops.prod.kind: Rule(functools.partial(_reduce, "prod")),
+    ops.max.kind: Rule(functools.partial(_reduce, "max")),
+    ops.min.kind: Rule(functools.partial(_reduce, "min")),
+    ops.argmax.kind: Rule(functools.partial(_position_of, ops.max)),
+    ops.argmin.kind: Rule(functools.partial(_position_of, ops.min)),
+    ops.cumsum.kind: Rule(_cumsum),
+    ops.argsort.kind: Rule(_argsort),
 }

@@ -3,11 +3,11 @@
 
 namespace popops::expr {
 
-#define MOCK_DEFINE_1(Name) \
+#define MOCK_DEFINE_1(Name, ...) \
   Name::Name(const Expr& a) : Expr{#Name, {&a}} {}
-#define MOCK_DEFINE_2(Name) \
+#define MOCK_DEFINE_2(Name, ...) \
   Name::Name(const Expr& a, const Expr& b) : Expr{#Name, {&a, &b}} {}
-#define MOCK_DEFINE_3(Name) \
+#define MOCK_DEFINE_3(Name, ...) \
   Name::Name(const Expr& a, const Expr& b, const Expr& c) : Expr{#Name, {&a, &b, &c}} {}
 MOCK_UNARY(MOCK_DEFINE_1)
 MOCK_BINARY(MOCK_DEFINE_2)
@@ -33,8 +33,8 @@ namespace mock {
 using popops::expr::Expr;
 using Signed = std::int64_t;
 
-#define MOCK_ENUMERATOR(Name) Name,
-#define MOCK_ENTRY(Name) {#Name, Code::Name},
+#define MOCK_ENUMERATOR(Name, ...) Name,
+#define MOCK_ENTRY(Name, ...) {#Name, Code::Name},
 #define MOCK_ALL(X) MOCK_UNARY(X) MOCK_BINARY(X) MOCK_TERNARY(X) X(PlaceHolder) X(Const) X(Cast)
 enum class Code { MOCK_ALL(MOCK_ENUMERATOR) };
 
@@ -122,6 +122,10 @@ static Term checked(const Op& op, const Expr& e, const std::vector<Tensor>& ts) 
   return {code, isPredicate(code) ? BOOL : type, arguments};
 }
 
+#define MOCK_CASE(Name, value) \
+  case Code::Name:             \
+    return value;
+
 static double onFloats(Code code, double a, double b, double c) {
   // clang-format off
   switch (code) {
@@ -130,7 +134,6 @@ static double onFloats(Code code, double a, double b, double c) {
     case Code::Mul: return a * b;
     case Code::Divide: return a / b;
     case Code::Rem: return std::fmod(a, b);
-    case Code::Pow: return std::pow(a, b);
     case Code::Max: return std::fmax(a, b);
     case Code::Min: return std::fmin(a, b);
     case Code::Clamp: return std::fmin(std::fmax(a, b), c);
@@ -141,23 +144,8 @@ static double onFloats(Code code, double a, double b, double c) {
     case Code::Gte: return a >= b;
     case Code::Abs: return std::fabs(a);
     case Code::Neg: return -a;
-    case Code::Ceil: return std::ceil(a);
-    case Code::Floor: return std::floor(a);
-    case Code::Trunc: return std::trunc(a);
-    case Code::NearbyInt: return std::nearbyint(a);
-    case Code::Cos: return std::cos(a);
-    case Code::Sin: return std::sin(a);
-    case Code::Tanh: return std::tanh(a);
-    case Code::Erf: return std::erf(a);
-    case Code::Exp: return std::exp(a);
-    case Code::Exp2: return std::exp2(a);
-    case Code::Log: return std::log(a);
-    case Code::Sqrt: return std::sqrt(a);
-    case Code::Sigmoid: return 1 / (1 + std::exp(-a));
-    case Code::GeluErf: return a * std::erfc(-a / std::sqrt(2.0)) / 2;
-    case Code::IsNaN: return std::isnan(a);
-    case Code::IsInf: return std::isinf(a);
-    case Code::IsFinite: return std::isfinite(a);
+    MOCK_UNARY_ON_FLOATS(MOCK_CASE)
+    MOCK_BINARY_ON_FLOATS(MOCK_CASE)
     default: fail("the double lacks an operation on floats");
   }
   // clang-format on

@@ -51,14 +51,36 @@ struct Cast : Expr {
 };
 
 // clang-format off
-#define MOCK_UNARY(X) X(Abs) X(BitwiseNot) X(Ceil) X(Cos) X(Erf) X(Exp) X(Exp2) X(Floor) X(GeluErf) X(IsFinite) \
-  X(IsInf) X(IsNaN) X(Log) X(NearbyInt) X(Neg) X(Not) X(Sigmoid) X(Sin) X(Sqrt) X(Tanh) X(Trunc)
-#define MOCK_BINARY(X) X(Add) X(Sub) X(Mul) X(Divide) X(Rem) X(Pow) X(Max) X(Min) X(Equal) X(NotEqual) X(Lt) \
-  X(Gt) X(Gte) X(And) X(Or) X(BitwiseAnd) X(BitwiseOr) X(BitwiseXor) X(Shl) X(Shr) X(ShrSE)
+// The functions that take only floats, each with its value for the operands `a` and `b`. One row adds one.
+#define MOCK_UNARY_ON_FLOATS(X) \
+  X(Ceil, std::ceil(a)) \
+  X(Cos, std::cos(a)) \
+  X(Erf, std::erf(a)) \
+  X(Exp, std::exp(a)) \
+  X(Exp2, std::exp2(a)) \
+  X(Expm1, std::expm1(a)) \
+  X(Floor, std::floor(a)) \
+  X(GeluErf, a * std::erfc(-a / std::sqrt(2.0)) / 2) \
+  X(IsFinite, std::isfinite(a)) \
+  X(IsInf, std::isinf(a)) \
+  X(IsNaN, std::isnan(a)) \
+  X(Log, std::log(a)) \
+  X(Log1p, std::log1p(a)) \
+  X(NearbyInt, std::nearbyint(a)) \
+  X(Sigmoid, 1 / (1 + std::exp(-a))) \
+  X(Sin, std::sin(a)) \
+  X(Sqrt, std::sqrt(a)) \
+  X(Tanh, std::tanh(a)) \
+  X(Trunc, std::trunc(a))
+#define MOCK_BINARY_ON_FLOATS(X) \
+  X(Pow, std::pow(a, b))
+#define MOCK_UNARY(X) MOCK_UNARY_ON_FLOATS(X) X(Abs) X(BitwiseNot) X(Neg) X(Not)
+#define MOCK_BINARY(X) MOCK_BINARY_ON_FLOATS(X) X(Add) X(Sub) X(Mul) X(Divide) X(Rem) X(Max) X(Min) X(Equal) \
+  X(NotEqual) X(Lt) X(Gt) X(Gte) X(And) X(Or) X(BitwiseAnd) X(BitwiseOr) X(BitwiseXor) X(Shl) X(Shr) X(ShrSE)
 #define MOCK_TERNARY(X) X(Select) X(Clamp)
-#define MOCK_DECLARE_1(Name) struct Name : Expr { Name(const Expr &); };
-#define MOCK_DECLARE_2(Name) struct Name : Expr { Name(const Expr &, const Expr &); };
-#define MOCK_DECLARE_3(Name) struct Name : Expr { Name(const Expr &, const Expr &, const Expr &); };
+#define MOCK_DECLARE_1(Name, ...) struct Name : Expr { Name(const Expr &); };
+#define MOCK_DECLARE_2(Name, ...) struct Name : Expr { Name(const Expr &, const Expr &); };
+#define MOCK_DECLARE_3(Name, ...) struct Name : Expr { Name(const Expr &, const Expr &, const Expr &); };
 MOCK_UNARY(MOCK_DECLARE_1) MOCK_BINARY(MOCK_DECLARE_2) MOCK_TERNARY(MOCK_DECLARE_3)
 // clang-format on
 

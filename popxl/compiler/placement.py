@@ -1,0 +1,131 @@
+"""Decides which IPU and tile set holds each buffer. The IPU model and the Poplar back end both read the answer."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from popxl._ir import Buffer, Family, Placement
+from popxl.compiler.program import COPY, READ, Function, Instruction, Program, functions_under
+from popxl.ops.assign import init
+
+_Pair = tuple[Buffer, Buffer]
+
+
+def only_fills(instruction: Instruction) -> bool:
+    """Whether an instruction is a copy or an `init`. Those run wherever their result is."""
+    return instruction.kind is COPY or instruction.kind is init.kind
+
+
+class BufferPlacement:
+    """The place of every buffer but the constants, of which each place that reads one has its own copy.
+
+    A buffer is where it is first written, or else where it is first read. A call uses each argument where its
+    parameter is. A buffer that is only copied is with what it is copied from or to, and failing that where its
+    first op was made.
+
+    The Program is placed as it was before any op was decomposed, so its buffers have the same places for every
+    back end. What the decompositions added is placed afterwards, by the same rules.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self._has_io_tiles = bool(program.options.numIOTiles)
+        self._places: dict[Buffer, Placement] = {}
+        self._copied_with: dict[Buffer, list[Buffer]] = defaultdict(list)
+        self._extend(program.lowered_main)
+        self._extend(program.main)
+
+    def __getitem__(self, buffer: Buffer) -> Placement:
+        return self._places[buffer]
+
+    def __setitem__(self, buffer: Buffer, place: Placement) -> None:
+        self._places[buffer] = place
+
+    def get(self, buffer: Buffer, default: Placement) -> Placement:
+        """A buffer's place, or `default` for a constant."""
+        return self._places.get(buffer, default)
+
+    def places(self) -> set[Placement]:
+        """The places that hold any buffer."""
+        return set(self._places.values())
+
+    def actual(self, place: Placement) -> Placement:
+        """Where work for a place is done. With no IO tiles set aside, the compute tiles do theirs."""
+        return place if self._has_io_tiles or place.tile_set == "compute" else Placement(place.ipu)
+
+    def operand_places(self, instruction: Instruction) -> tuple[Placement, ...]:
+        """Where an instruction uses each operand. One that is held elsewhere has to be copied."""
+        here, operands = self.actual(instruction.placement), instruction.operands
+        if only_fills(instruction):
+            return (self[operands[-1].buffer],) * len(operands)
+        required = zip(operands, self._required(instruction), strict=True)
+        return tuple([place or self.get(view.buffer, here) for view, place in required])
+
+    def _extend(self, main: Function) -> None:
+        """Place the buffers that have no place yet."""
+        functions = functions_under(main)
+        for function in functions:  # callees first, since their parameters place the arguments
+            self._place_by_use(function)
+        instructions = [instruction for function in functions for instruction in function.body]
+        self._join(pair for instruction in instructions for pair in _arguments(instruction))
+        for instruction in instructions:
+            parameters = [parameter for callee in instruction.callees for parameter in callee.parameters]
+            for buffer in (*(view.buffer for view in instruction.operands), *parameters):
+                if buffer not in self._places and buffer.role != "constant":
+                    self._places[buffer] = self.actual(instruction.placement)
+                    self._spread([buffer])
+
+    def _required(self, instruction: Instruction) -> tuple[Placement | None, ...]:
+        """Where an instruction must have each operand, or None if any place will do."""
+        attributes, count = instruction.attributes, len(instruction.operands)
+        if instruction.callees:
+            parameters = [self._places.get(p) for callee in instruction.callees for p in callee.parameters]
+            return (*[None] * (count - len(parameters)), *parameters)
+        if only_fills(instruction):
+            return (None,) * count
+        if instruction.kind.family is Family.DEVICE_COPY:
+            return self.actual(attributes["source"]), self.actual(attributes["destination"])
+        here = self.actual(instruction.placement)
+        if instruction.kind.family is Family.COLLECTIVE and "ipus" in attributes:
+            return tuple(here._replace(ipu=ipu) for ipu in attributes["ipus"]) * 2
+        return (here,) * count
+
+    def _place_by_use(self, function: Function) -> None:
+        written: dict[Buffer, Placement] = {}
+        read: dict[Buffer, Placement] = {}
+        copies: list[_Pair] = []
+        for instruction in function.body:
+            free = []
+            uses = zip(instruction.operands, instruction.modes, self._required(instruction), strict=True)
+            for view, mode, place in uses:
+                if place is None:
+                    free.append(view.buffer)
+                elif view.buffer not in self._places and view.buffer.role != "constant":
+                    (read if mode == READ else written).setdefault(view.buffer, place)
+            if len(free) == 2:  # a copy, or a call that only passes one argument on to another
+                copies.append((free[0], free[1]))
+        self._places.update(read | written)
+        self._join(copies)
+
+    def _join(self, copies: Iterable[_Pair]) -> None:
+        """Note the two ends of some copies, and give each end that has no place yet the other's."""
+        ends = []
+        for first, second in copies:
+            if "constant" not in (first.role, second.role):
+                self._copied_with[first].append(second)
+                self._copied_with[second].append(first)
+                ends += first, second
+        self._spread(buffer for buffer in dict.fromkeys(ends) if buffer in self._places)
+
+    def _spread(self, placed: Iterable[Buffer]) -> None:
+        reached = list(placed)
+        for buffer in reached:
+            for other in self._copied_with.pop(buffer, ()):
+                if other not in self._places:
+                    self._places[other] = self._places[buffer]
+                    reached.append(other)
+
+
+def _arguments(instruction: Instruction) -> Iterator[_Pair]:
+    for callee, arguments in instruction.calls():
+        yield from zip([argument.buffer for argument in arguments], callee.parameters, strict=True)
