@@ -8,13 +8,13 @@ from tests.property.compare import CONFIGURATIONS, Case, drawn_configuration
 
 
 def check_program(seed, configurations):
-    Case(seed).check(configurations)
+    Case(seed, "bfloat16" if seed % 7 == 6 else None).check(configurations)
 
 
 def check_network(seed, configurations):
     from tests.property.networks.compare import check  # only the networks need PyTorch
 
-    check(seed, configurations)
+    check(seed, configurations, "bfloat16" if seed % 3 == 2 else "float16")
 
 
 def count_failures(check, noun, seeds, thorough):

@@ -42,10 +42,10 @@ class Run(NamedTuple):
 class Case:
     """A seed's program, with what the model makes of it. Programs whose sums could round are passed over."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, dtype=None):
         self.seed = seed
         for attempt in itertools.count():
-            self.program = generate(f"{seed}.{attempt}")
+            self.program = generate(f"{seed}.{attempt}", dtype)
             self.model = Model(self.program)
             try:
                 self.runs = [self._model_run(number) for number in range(RUNS)]

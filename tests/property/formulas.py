@@ -7,6 +7,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tests.property.programs import THRESHOLD
 
+_MARGIN = 6e-4  # more than bfloat16 rounds by at the threshold
+
 
 class Inexact(Exception):
     """Rounding could decide a result: a sum is too large, or a value too near the threshold."""
@@ -21,13 +23,13 @@ def _exceeds_threshold(x, tolerance):
 def _likely(x, axis):
     rows = x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
     powers = np.exp(rows - rows.max(-1, keepdims=True, initial=-np.inf))
-    return _exceeds_threshold(powers / powers.sum(-1, keepdims=True), 3e-4).reshape(x.shape)
+    return _exceeds_threshold(powers / powers.sum(-1, keepdims=True), _MARGIN).reshape(x.shape)
 
 
 def _outstanding(x, gain, bias):
     scale = gain / np.sqrt(x.var(1, keepdims=True) + 1e-5)
     noise = 1e-6 * (np.abs(x).max(1, keepdims=True) * np.abs(scale) + np.abs(bias))
-    return _exceeds_threshold((x - x.mean(1, keepdims=True)) * scale + bias, 3e-4 + noise)
+    return _exceeds_threshold((x - x.mean(1, keepdims=True)) * scale + bias, _MARGIN + noise)
 
 
 def _conv(x, weight, step, padding):

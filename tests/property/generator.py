@@ -14,10 +14,10 @@ GROUPINGS = {2: [(0, 0), (0, 0), (0, 1)], 4: [(0, 0, 0, 0), (0, 0, 1, 1), (0, 1,
 CAST_DTYPES = ("float16", "float32", "int32", "bool")
 
 
-def generate(seed):
-    """The program for a seed."""
+def generate(seed, dtype=None):
+    """The program for a seed. Unless `dtype` is given, it draws one other than bfloat16, which IPUs lack."""
     rng = random.Random(seed)
-    dtype = rng.choice(["float32"] * 6 + ["float16"] * 2 + ["float64", "int32", "int64"])
+    dtype = dtype or rng.choice(["float32"] * 6 + ["float16"] * 2 + ["float64", "int32", "int64"])
     program = Program(dtype, replicas=rng.choice([1, 1, 1, 2, 4]), in_sequence=rng.random() < 0.5)
     sizes = rng.choice([(2,), (2, 3), (2, 4), (1, 2, 3, 4, 6), (3,), (5, 24), (0, 1, 2, 3), (7, 17)])
     if rng.random() < 0.03:  # enough for kernels to work in blocks and on several threads
@@ -47,7 +47,7 @@ class GraphMaker(ValueMaker):
 
     def fill(self, count):
         actions = {self.view: 6, self.write: 6, self.chain: 4, self.reduce: 1, self.matmul: 2, self.window: 1}
-        if self.program.dtype.startswith("float"):
+        if "float" in self.program.dtype:
             actions |= {self.softmax: 0.7, self.layer_norm: 0.5, self.convolve: 0.7}
         actions |= {self.transfer: 2, self.remote: 1, self.collective: 2 * self.may_communicate}
         if self.depth < MAX_DEPTH:

@@ -12,7 +12,8 @@ from tests.property.formulas import FORMULAS, REDUCTIONS, SUMS, VIEWS, Inexact
 from tests.property.programs import PERIOD, REMOTE_ENTRIES, small_integers
 
 # Below these, sums of whole numbers are exact in any order, so results can be compared bit for bit.
-EXACT_BELOW = {"float16": 2**11, "float32": 2**24, "int32": 2**24, "float64": 2**24, "int64": 2**24}
+EXACT_BELOW = {"bfloat16": 2**8, "float16": 2**11}
+EXACT_BELOW |= dict.fromkeys(("float32", "int32", "float64", "int64"), 2**24)
 
 
 class Model:

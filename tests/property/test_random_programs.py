@@ -13,6 +13,7 @@ from tests.property.formulas import FORMULAS, VIEWS
 from tests.property.model import EXACT_BELOW
 
 SEEDS = range(80)
+CASES = [*((seed, None) for seed in SEEDS), *((seed, "bfloat16") for seed in range(80, 104))]
 
 HARD_CASES = {
     "write through a view that strides cannot express",
@@ -42,26 +43,27 @@ HARD_CASES = {
 case_of = functools.cache(Case)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_program_agrees_with_numpy(seed):
+@pytest.mark.parametrize(("seed", "dtype"), CASES)
+def test_program_agrees_with_numpy(seed, dtype):
     """Every program runs fully optimised, and the other configurations take turns."""
     usual, *others = CONFIGURATIONS
-    case_of(seed).check({name: CONFIGURATIONS[name] for name in (usual, *others[seed % 4 :: 4])})
+    case_of(seed, dtype).check({name: CONFIGURATIONS[name] for name in (usual, *others[seed % 4 :: 4])})
 
 
 def test_the_programs_hold_every_hard_case_and_op():
-    seen = set().union(*(case_of(seed).model.seen for seed in SEEDS))
+    seen = set().union(*(case_of(*case).model.seen for case in CASES))
     assert HARD_CASES - seen == set()
     assert {*VIEWS, *(f"{name}_" for name in VIEWS)} - seen == set()
     assert set(FORMULAS) - {name.removesuffix("_") for name in seen} == set()
-    assert {case_of(seed).program.dtype for seed in SEEDS} == set(EXACT_BELOW)
+    assert {case_of(*case).program.dtype for case in CASES} == set(EXACT_BELOW)
 
 
-def test_the_programs_reach_fusion_and_epilogues():
+@pytest.mark.parametrize("cases", [CASES[:20], CASES[-24:]], ids=["any dtype", "bfloat16"])
+def test_the_programs_reach_fusion_and_epilogues(cases):
     backend, steps = CpuBackend(), {}
     options = popxl.CompilationOptions(backend=backend)
-    for seed in SEEDS[:20]:
-        program = popxl.compiler.compile(Built(case_of(seed).program).ir, options)
+    for case in cases:
+        program = popxl.compiler.compile(Built(case_of(*case).program).ir, options)
         for function in functions_under(backend.optimise(program, options)):
             for instruction in function.body:
                 if fused := instruction.attributes.get("program"):

@@ -38,7 +38,9 @@ def integers(shape, seed):
     return np.random.default_rng(seed).integers(-2, 3, shape).astype(np.float32)
 
 
-@pytest.mark.parametrize("dtype", [popxl.float32, popxl.float16, popxl.bfloat16], ids=lambda dtype: dtype.name)
+@pytest.mark.parametrize(
+    "dtype", [popxl.float32, popxl.float16, popxl.bfloat16], ids=lambda dtype: dtype.name
+)
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_a_write_from_the_host_reaches_each_replica(isa, name, dtype):  # noqa: F811
     x_shape, w_shape, product, oracle = PRODUCTS[name]

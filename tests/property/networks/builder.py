@@ -7,11 +7,11 @@ from tests.building import store
 from tests.property.networks.recipe import ADAM_EPSILON, BETA2, MOMENTUM, WEIGHT_DECAY
 
 
-def _add_nodes(nodes, tensors):
+def _add_nodes(nodes, tensors, half):
     for node in nodes:
         arguments = [tensors[x] for x in node.arguments]
         if node.half:
-            result = node.popxl(*(ops.cast(t, popxl.float16) for t in arguments))
+            result = node.popxl(*(ops.cast(t, half) for t in arguments))
             tensors[node.result] = ops.cast(result, popxl.float32)
         else:
             tensors[node.result] = node.popxl(*arguments)
@@ -61,16 +61,16 @@ class Built:
         self.streams |= {x.name: store(tensors[x]) for x in recipe.shown}
 
     def _forward(self, tensors):
-        nodes, called = self.recipe.network.nodes, self.recipe.called
+        nodes, called, half = self.recipe.network.nodes, self.recipe.called, self.recipe.half
         inside, after = nodes[called.start : called.stop], nodes[called.stop :]
-        _add_nodes(nodes[: called.start], tensors)
+        _add_nodes(nodes[: called.start], tensors, half)
         if inside:
             needed = {*self.recipe.shown, *(x for node in after for x in node.arguments)}
             inputs = list(dict.fromkeys(x for node in inside for x in node.arguments if x in tensors))
             outputs = [node.result for node in inside if node.result in needed]
-            graph = _graph_of(lambda inner: _add_nodes(inside, inner), tensors, inputs, outputs)
+            graph = _graph_of(lambda inner: _add_nodes(inside, inner, half), tensors, inputs, outputs)
             tensors.update(zip(outputs, ops.call(graph, *(tensors[x] for x in inputs)), strict=True))
-        _add_nodes(after, tensors)
+        _add_nodes(after, tensors, half)
 
     def _differentiate(self, tensors):
         recipe = self.recipe

@@ -14,9 +14,9 @@ MARGIN = 3
 ROUNDING = 1e-6  # of a result itself, relative to its largest element
 
 
-def check(seed, configurations=None):
+def check(seed, configurations=None, half="float16"):
     """Raise AssertionError, with the network, unless each named configuration agrees with PyTorch."""
-    recipe, name = Recipe(seed), "building"
+    recipe, name = Recipe(seed, half), "building"
     configurations = configurations or drawn_configuration(seed)
     try:
         for name in configurations:
@@ -28,7 +28,7 @@ def check(seed, configurations=None):
                         built, session, np.random.default_rng([seed, number]), writes=number == RUNS - 1
                     )
     except Exception as error:
-        raise AssertionError(f"network {seed}, {name}: {error!r}\n{recipe}") from error
+        raise AssertionError(f"network {seed} with {half}, {name}: {error!r}\n{recipe}") from error
 
 
 def _check_run(built, session, rng, writes):

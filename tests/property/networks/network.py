@@ -36,7 +36,7 @@ class Node(NamedTuple):
     torch: Callable
     arguments: tuple
     result: Value
-    half: bool  # whether it computes in float16, between casts
+    half: bool  # whether it computes in the recipe's 16-bit dtype, between casts
 
 
 class Network:
@@ -101,7 +101,7 @@ class Network:
         require(math.prod(result.shape) <= self.most_elements)
         half = may_be_half and self.mixed and self.chance(0.5)
         listed = [f"{x.name}{list(x.shape)}" for x in arguments] + [f"{k}={v}" for k, v in settings.items()]
-        label = f"{name}({', '.join(listed)}){' in float16' * half}"
+        label = f"{name}({', '.join(listed)}){' in 16 bits' * half}"
         forms = (functools.partial(form, **settings) for form in (popxl_form, torch_form))
         self.nodes.append(Node(label, *forms, arguments, result, half))
         return result

@@ -8,7 +8,6 @@ import torch
 from tests.property.networks.recipe import ADAM_EPSILON, BETA2, MOMENTUM, WEIGHT_DECAY
 
 ERROR = 2.0**-18  # 32 of float32's steps
-HALF_GRADIENT_ERROR = 2.0**-11  # a float16 gradient may be rounded twice, or be made from a rounded result
 LEAST_SCALE = 0.05  # where terms of about 1 cancel, their errors remain
 
 
@@ -53,11 +52,14 @@ class Oracle:
         return gradients
 
     def _operand(self, t, half):
+        narrow = getattr(torch, self.recipe.half)
+        # A 16-bit gradient may be rounded twice, or be made from a rounded result.
+        gradient_error = torch.finfo(narrow).eps / 2 if half else ERROR
         if self.sign and t.is_floating_point():
             t = self._disturbed(t, ERROR)
             if t.requires_grad:
-                t.register_hook(lambda g: self._disturbed(g, HALF_GRADIENT_ERROR if half else ERROR))
-        return t.half().double() if half else t
+                t.register_hook(lambda g: self._disturbed(g, gradient_error))
+        return t.to(narrow).double() if half else t
 
     def _disturbed(self, t, error):
         sizes = t.detach().abs()

@@ -21,7 +21,8 @@ class Recipe:
         state: For each trained weight, the optimiser's variables.
     """
 
-    def __init__(self, seed):
+    def __init__(self, seed, half="float16"):
+        self.half = half  # the dtype of the nodes that compute in 16 bits
         self.network = net = Network(seed)
         families = [layers.PRODUCTS, layers.NORMS, layers.MOVES, *[layers.ELEMENTWISE] * 2]
         families += [WINDOWS] * (5 if net.convolutional else 0)

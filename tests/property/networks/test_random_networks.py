@@ -24,6 +24,13 @@ def test_network_agrees_with_pytorch(seed):
     compare.check(seed)
 
 
+def test_networks_with_bfloat16_layers_agree_with_pytorch(recipes):
+    seeds = [seed for seed in SEEDS if any(node.half for node in recipes[seed].network.nodes)]
+    assert any(recipes[seed].trained for seed in seeds)
+    for seed in seeds:
+        compare.check(seed, half="bfloat16")
+
+
 def test_the_networks_hold_every_kind_of_layer_and_step(recipes):
     nodes = [node for recipe in recipes for node in recipe.network.nodes]
     assert {re.match(r"\w+", node.label)[0] for node in nodes} >= {
