@@ -1,4 +1,4 @@
-"""Faults that show only once an Ir is complete."""
+"""Checks for the errors that show only once an Ir is complete."""
 
 from __future__ import annotations
 
@@ -24,30 +24,28 @@ def check_graph(graph: Graph) -> int:
                     f"the {op.kind} at {op.source} was inserted ahead of the {earlier.kind} at {earlier.source}, "
                     "which it must follow"
                 )
-        _check_sites(op)
+        _check_arguments(op)
         if op.definition in ENTRY_TRANSFERS:
             _check_entry(op)
-        if op.definition.placements:
-            highest = max(
-                highest, *(place.ipu for places in op.definition.placements(op) for place in places)
-            )
+        for places in op.definition.placements(op) if op.definition.placements else ():
+            highest = max([highest, *(place.ipu for place in places)])
         highest = max(highest, op.ipu)
     return highest + 1
 
 
 def check_variables(ir: Ir) -> None:
     """Raise CoreError unless each variable fits the final replication factor, and its remote buffer."""
-    tenants: dict[RemoteEntry, Variable] = {}
+    occupants: dict[RemoteEntry, Variable] = {}
     for variable in ir.main_graph.variables:
-        grouping = variable._grouping
-        if grouping is not None and grouping.num_replicas != ir.replication_factor:
+        grouping = variable.replica_grouping
+        if grouping.num_replicas != ir.replication_factor:
             raise CoreError(
                 f"the grouping of {variable.name}, made at {variable.source}, is of {grouping.num_replicas} "
                 f"replicas, but there are {ir.replication_factor}. Set the replication factor first"
             )
-        if variable._entry is not None:
-            _check_remote_variable(variable, variable._entry)
-            other = tenants.setdefault(variable._entry._replace(sharded=False), variable)
+        if variable.remote_entry is not None:
+            _check_remote_variable(variable, variable.remote_entry)
+            other = occupants.setdefault(variable.remote_entry._replace(sharded=False), variable)
             if other is not variable:
                 raise CoreError(
                     f"{other.name} ({other.source}) and {variable.name} ({variable.source}) live in the same "
@@ -84,11 +82,11 @@ def _check_entry(transfer: Op) -> None:
         )
 
 
-def _check_sites(op: Op) -> None:
+def _check_arguments(op: Op) -> None:
     for callee, arguments in op.sites:
-        if len(arguments) != len(callee.graph._inputs):
+        if len(arguments) != len(callee.graph.inputs):
             missing = ", ".join(t.name for t in callee.graph.inputs if t not in callee.inputs)
             raise CoreError(
                 f"the {op.kind} at {op.source} gives {callee.graph.title} no argument for its inputs {missing}. "
-                "Bind them with the site's bind_input"
+                "Bind them with the call site's bind_input"
             )

@@ -38,14 +38,13 @@ def finish_function(
         for view, mode in zip(instruction.operands, instruction.modes, strict=True):
             if view.buffer.role == "parameter" and modes.get(view.buffer) != UPDATE:
                 modes[view.buffer] = READ if mode == READ else UPDATE
-    parameters = {buffer: modes[buffer] for buffer in inputs if buffer in modes} | dict.fromkeys(
-        results, WRITE
-    )
+    parameters = {buffer: modes[buffer] for buffer in inputs if buffer in modes}
+    parameters |= dict.fromkeys(results, WRITE)
     return Lowered(Function(name, parameters, body), tuple(inputs), tuple(results))
 
 
 class Argument(NamedTuple):
-    """What a site gives one input."""
+    """What a call site gives one input."""
 
     view: View
     by_ref: bool
@@ -66,28 +65,28 @@ def _bind(
     written = {index for index, buffer in enumerate(lowered.inputs) if modes.get(buffer, READ) != READ}
     by_ref = {index: view for index, view in views.items() if arguments[index].by_ref and is_writable(view)}
     # An unwritten by-reference input is copied back too, which matters only if it overlaps a written one.
-    contested = overlapping(by_ref, by_ref) if written & by_ref.keys() else set()
-    in_place = {i: v for i, v in by_ref.items() if i in written and i not in contested and _fits(v)}
-    shadowed = overlapping(views, in_place)
+    aliased = overlapping(by_ref, by_ref) if written & by_ref.keys() else set()
+    in_place = {i: v for i, v in by_ref.items() if i in written and i not in aliased and _is_dense(v)}
+    overwritten = overlapping(views, in_place)
     given, write_backs = {}, []
     for index, buffer in enumerate(lowered.inputs):
         view = views[index]
-        returns = index in contested or (index in written and index in by_ref and index not in in_place)
-        if index in in_place or (buffer not in modes and not returns):
+        copied_back = index in aliased or (index in written and index in by_ref and index not in in_place)
+        if index in in_place or (buffer not in modes and not copied_back):
             given[buffer] = view
-        elif returns or index in written or index in shadowed:
+        elif copied_back or index in written or index in overwritten:
             given[buffer] = emitter.snapshot(view)
         else:
             view = emitter.read(view)
             given[buffer] = view if view.contiguous else emitter.snapshot(view)
-        if returns:
+        if copied_back:
             write_backs.append((view, given[buffer]))
     for buffer, result in zip(lowered.results, results, strict=True):
         given[buffer] = result or temporary(buffer.dtype, buffer.shape)
     return _Binding([given[buffer] for buffer in modes], "".join(modes.values()), write_backs)
 
 
-def _fits(view: View) -> bool:
+def _is_dense(view: View) -> bool:
     return view.contiguous and not isinstance(view.buffer, Joined)
 
 
@@ -96,7 +95,7 @@ def _arguments(callee: Callee, views: Iterable[View]) -> list[Argument]:
 
 
 def _by_output(callee: Callee, lowered: Lowered, results: Sequence[View]) -> list[View | None]:
-    """The site's result for each output of the callee, or None for one that it does not return."""
+    """The call site's result for each output of the callee, or None for one that it does not return."""
     wanted = dict(zip(callee.outputs, results, strict=True))
     return [wanted.get(index) for index in range(len(lowered.results))]
 
@@ -141,12 +140,12 @@ def lower_repeat(
         return
     # A by-reference input that the body returns always equals its carry, so the carry can stand in for it.
     by_ref = {position: argument.view for position, argument in enumerate(arguments) if argument.by_ref}
-    alone = by_ref.keys() - overlapping(by_ref, by_ref)
-    returned = _returned_inputs(lowered.function) if alone.intersection(positions) else {}
+    unaliased = by_ref.keys() - overlapping(by_ref, by_ref)
+    returned = _returned_inputs(lowered.function) if unaliased.intersection(positions) else {}
     merged = {
         position: result
         for position, output, result in zip(positions, callee.outputs, results, strict=True)
-        if position in alone and returned.get(lowered.results[output]) is lowered.inputs[position]
+        if position in unaliased and returned.get(lowered.results[output]) is lowered.inputs[position]
     }
     iteration = _iteration(emitter, callee, lowered, positions, merged, options)
     _emit_call(emitter, iteration, [*arguments, *(Argument(result, True) for result in results)], [], count)
@@ -220,8 +219,6 @@ def lower_conditional(
         for target, source in binding.write_backs:
             choices = (source, emitter.read(target)) if is_then else (emitter.read(target), source)
             chosen = temporary(target.dtype, target.shape)
-            names = ("condition", "lhs", "rhs")
-            emitter.emit(
-                where.kind, (cond.broadcast(target.shape), *choices, chosen), READ * 3 + WRITE, names
-            )
+            operands = [cond.broadcast(target.shape), *choices, chosen]
+            emitter.emit(where.kind, operands, READ * 3 + WRITE, ("condition", "lhs", "rhs"))
             emitter.write(target, chosen)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from popxl import dtypes
 from popxl._base.arguments import Shape
-from popxl._ir import Buffer, Constant, Graph, Joined, OpKind, Placement, Tensor, TensorSpec, View
+from popxl._base.traversal import post_order
+from popxl._ir import Buffer, Graph, Joined, OpKind, Placement, Tensor, TensorSpec, View
+from popxl._ir.graph import draft_graph
 from popxl._ir.storage.overlap import Positions, element_table, may_overlap
+from popxl._ir.tensor.base import constant_in
 from popxl.compiler.program import READ, UPDATE, WRITE, Function, Instruction, Origin, copy_instruction
 from popxl.ops.indexing import put_along_axis_, take_along_axis
 
@@ -16,6 +20,19 @@ from popxl.ops.indexing import put_along_axis_, take_along_axis
 def temporary(dtype: dtypes.dtype, shape: Shape, tensor: Tensor | None = None) -> View:
     """All of a new buffer."""
     return Buffer(dtype, shape, "temporary", tensor).whole()
+
+
+def gather_instruction(target: View, t: View, indices: View, origin: Origin, at: Placement) -> Instruction:
+    """`target = t[indices]`, along axis 0."""
+    names, modes = ("t", "indices"), READ + READ + WRITE
+    return Instruction(take_along_axis.kind, (t, indices, target), modes, names, {"axis": 0}, origin, at)
+
+
+def scatter_instruction(t: View, indices: View, values: View, origin: Origin, at: Placement) -> Instruction:
+    """`t[indices] = values`, along axis 0."""
+    names, modes = ("t", "indices", "values"), UPDATE + READ + READ
+    attributes = {"axis": 0, "combine": "assign"}
+    return Instruction(put_along_axis_.kind, (t, indices, values), modes, names, attributes, origin, at)
 
 
 def _pieces(joined: Joined, whole: View, closed: Container[Buffer] = ()) -> list[tuple[View, View]]:
@@ -34,22 +51,16 @@ def _pieces(joined: Joined, whole: View, closed: Container[Buffer] = ()) -> list
 
 def _joins_to_gather(outermost: Joined, gathered: Container[Buffer]) -> list[Joined]:
     """The outermost and those within that are used twice or in part, each after the joins that it holds."""
-    order: list[Joined] = []
-    seen, needed = set[Buffer](), {outermost}
-    pending = [(outermost, iter(outermost.parts))]
-    while pending:
-        joined, parts = pending[-1]
-        part = next(parts, None)
-        if part is None:
-            order.append(joined)
-            pending.pop()
-        elif isinstance(part.buffer, Joined) and part.size and part.buffer not in gathered:
-            if part.buffer in seen or part != part.buffer.whole():
-                needed.add(part.buffer)
-            if part.buffer not in seen:
-                seen.add(part.buffer)
-                pending.append((part.buffer, iter(part.buffer.parts)))
-    return [joined for joined in order if joined in needed]
+
+    def nested(joined: Joined) -> list[tuple[Joined, View]]:
+        parts = (part for part in joined.parts if part.size and part.buffer not in gathered)
+        return [(part.buffer, part) for part in parts if isinstance(part.buffer, Joined)]
+
+    order = post_order(outermost, lambda joined: [inner for inner, _ in nested(joined)])
+    uses = [use for joined in order for use in nested(joined)]
+    counts = Counter(inner for inner, _ in uses)
+    needed = {inner for inner, part in uses if counts[inner] > 1 or part != inner.whole()}
+    return [joined for joined in order if joined in needed or joined is outermost]
 
 
 class Emitter:
@@ -125,25 +136,14 @@ class Emitter:
         """Write part of a Joined through tables of positions, leaving the rest untouched."""
         flat = self.read(source.reshape((source.size,)))
         for buffer, numbers, positions in element_table(target):
-            picked, axis = temporary(buffer.dtype, numbers.shape), {"axis": 0}
-            self.emit(
-                take_along_axis.kind,
-                (flat, self._table(numbers), picked),
-                READ + READ + WRITE,
-                ("t", "indices"),
-                axis,
-            )
-            self.emit(
-                put_along_axis_.kind,
-                (buffer.whole().reshape((buffer.size,)), self._table(positions), picked),
-                UPDATE + READ + READ,
-                ("t", "indices", "values"),
-                {**axis, "combine": "assign"},
-            )
+            picked = temporary(buffer.dtype, numbers.shape)
+            whole, where = buffer.whole().reshape((buffer.size,)), (self.origin, self.placement)
+            self.body.append(gather_instruction(picked, flat, self._table(numbers), *where))
+            self.body.append(scatter_instruction(whole, self._table(positions), picked, *where))
+            self._gathered.clear()
 
     def _table(self, positions: Positions) -> View:
         dtype = dtypes.int32 if positions.max() < 2**31 else dtypes.int64
-        draft = Graph._create(self.graph.ir, self.graph.id)
-        table = Constant._create(draft, "positions", TensorSpec(positions.shape, dtype), self.origin.source)
-        table._data = positions.astype(dtype.as_numpy())
+        draft, spec = draft_graph(self.graph.ir, self.graph.id), TensorSpec(positions.shape, dtype)
+        table = constant_in(draft, "positions", positions.astype(dtype.as_numpy()), spec, self.origin.source)
         return Buffer(dtype, table.shape, "constant", table).whole()

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 from popxl._ir import Buffer, Constant, Graph, Op, Tensor, View
 from popxl._ir.storage.overlap import certain_regions, is_writable, overlap
-from popxl.compiler.reachability import unchained
+from popxl.compiler.reachability import unordered_pairs
 from popxl.errors import InplaceAmbiguityError
 
 # An access is compared with this many other recent regions of its buffer, and as many reads of each. That keeps
 # the check linear when a tensor is cut into thousands of views, and can only make it stay silent.
-_HORIZON = 128
+_MAX_COMPARED = 128
 
 # Gives the operands that count as read, and those that count as written.
 Accesses = Callable[[Op], tuple[Iterable[Tensor], Iterable[Tensor]]]
@@ -50,7 +50,7 @@ class _History:
         whole = view.buffer.whole()
         view = whole if view.size == whole.size and not view.broadcasts else view
         own = self.regions[view] = self.regions.pop(view, _Region(view))
-        recent = list(itertools.islice(reversed(self.regions.values()), _HORIZON))
+        recent = list(itertools.islice(reversed(self.regions.values()), _MAX_COMPARED))
         if whole in self.regions and self.regions[whole] not in recent:
             recent.append(self.regions[whole])
         for region in recent:
@@ -70,7 +70,7 @@ class _History:
     def _unchecked_readers(region: _Region, own: _Region) -> Iterable[Op]:
         if region is own:
             return region.readers
-        latest = itertools.islice(reversed(region.readers), _HORIZON)
+        latest = itertools.islice(reversed(region.readers), _MAX_COMPARED)
         return itertools.takewhile(lambda reader: not own.writer or own.writer.precedes(reader), latest)
 
 
@@ -78,13 +78,11 @@ class Aliases(dict[Tensor, View]):
     """The storage that each tensor names. A tensor that is no alias gets a buffer when first looked up."""
 
     def __missing__(self, t: Tensor) -> View:
-        view = self[t] = Buffer(
-            t.dtype, t.shape, "constant" if isinstance(t, Constant) else "temporary", t
-        ).whole()
-        return view
+        self[t] = Buffer(t.dtype, t.shape, "constant" if isinstance(t, Constant) else "temporary", t).whole()
+        return self[t]
 
     def follow(self, op: Op) -> None:
-        """Take in the next op."""
+        """Record the storage of an op's result, if that is an alias."""
         kind = op.definition
         if kind.view is not None and kind.aliases:
             views = kind.group(op.input_names, [self[t] for t in op.inputs])
@@ -114,17 +112,13 @@ def find_hazards(graph: Graph, accesses: Accesses) -> Iterator[Hazard]:
                         earlier = other if writer is op else writer
                         owner = region.buffer.tensor
                         conflicts[earlier, op] = Hazard(t if owner is None else owner, writer, other)
-    return (conflicts[pair] for pair in unchained(ops, list(conflicts)))
+    return (conflicts[pair] for pair in unordered_pairs(ops, list(conflicts)))
 
 
 def _visible_accesses(op: Op) -> tuple[Iterable[Tensor], Iterable[Tensor]]:
     """What Graphcore's check sees: hidden writes as reads, and only some operands of some ops."""
     seen = op.definition.checked_operands
-    reads = (
-        op.inputs
-        if seen is None
-        else [t for name, t in zip(op.input_names, op.inputs, strict=True) if name in seen]
-    )
+    reads = [t for name, t in zip(op.input_names, op.inputs, strict=True) if seen is None or name in seen]
     return reads, op.modified_inputs if op.definition.returns_target else ()
 
 

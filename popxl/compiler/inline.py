@@ -9,21 +9,21 @@ from popxl.compiler.program import READ, WRITE, Function, Instruction, Origin, c
 
 
 def instantiate(
-    function: Function, arguments: Mapping[Buffer, View], site: Instruction, origin: Origin | None = None
+    function: Function, arguments: Mapping[Buffer, View], call_site: Instruction, origin: Origin | None = None
 ) -> list[Instruction]:
     """The body on these arguments, with temporaries of its own, and with another origin if one is given.
 
     An argument whose strides some instruction cannot take goes through a contiguous copy.
     """
-    given = dict(arguments)
+    given, where = dict(arguments), (call_site.origin, call_site.placement)
     before, after = [], []
-    for parameter in _unfit(function, given):
+    for parameter in _needing_copies(function, given):
         argument, mode = given[parameter], function.parameters[parameter]
         given[parameter] = staged = Buffer(argument.dtype, argument.shape).whole()
         if mode != WRITE:
-            before.append(copy_instruction(staged, argument, site.origin, site.placement))
+            before.append(copy_instruction(staged, argument, *where))
         if mode != READ:
-            after.append(copy_instruction(argument, staged, site.origin, site.placement))
+            after.append(copy_instruction(argument, staged, *where))
     fresh: dict[Buffer, Buffer] = {}
 
     def moved(view: View) -> View:
@@ -45,7 +45,7 @@ def instantiate(
     return before + body + after
 
 
-def _unfit(function: Function, arguments: Mapping[Buffer, View]) -> dict[Buffer, None]:
+def _needing_copies(function: Function, arguments: Mapping[Buffer, View]) -> dict[Buffer, None]:
     strided = {parameter: view for parameter, view in arguments.items() if not view.contiguous}
     return {
         view.buffer: None

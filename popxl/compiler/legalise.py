@@ -6,7 +6,8 @@ import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
-from popxl._ir import Context, Graph, Ir, ReplacedContext, TensorSpec
+from popxl._ir import Context, Ir, ReplacedContext, TensorSpec
+from popxl._ir.graph import draft_graph
 from popxl._ir.tensor.creation import graph_input
 from popxl.compiler.control_flow import Lowered
 from popxl.compiler.dynamic_slices import in_storage_order
@@ -18,28 +19,29 @@ from popxl.compiler.program import Function, Instruction, functions_under, rewri
 from popxl.compiler.runtime_checks import with_index_checks
 from popxl.compiler.target import OpQuery, Unsupported
 from popxl.errors import UnsupportedOpError
+from popxl.ops.checks import describe_operands
 from popxl.ops.composite import expand
 
 
 def query_of(instruction: Instruction) -> OpQuery:
-    """The question that a back end is asked about an instruction."""
+    """The OpQuery that describes an instruction to a back end."""
     specs = [TensorSpec(view.shape, view.dtype) for view in instruction.operands]
     count = len(instruction.names)
     operands = instruction.kind.group(instruction.names, specs[:count])
     return OpQuery(instruction.kind, instruction.attributes, operands, tuple(specs[count:]))
 
 
-def _exactly(value: Any) -> tuple[Any, ...]:
+def _strict_key(value: Any) -> tuple[Any, ...]:
     """A key under which 1, 1.0 and True differ, as do 0.0 and -0.0."""
     if type(value) is tuple:
-        return tuple(map(_exactly, value))
+        return tuple(map(_strict_key, value))
     return (type(value), value.hex() if isinstance(value, float) else value)
 
 
 def signature_of(instruction: Instruction) -> Hashable:
     """Equal for instructions that differ only in which buffers they use, and where they come from."""
     types = tuple([(view.buffer.dtype, view.shape) for view in instruction.operands])
-    attributes = _exactly(tuple(instruction.attributes.values())) if instruction.attributes else None
+    attributes = _strict_key(tuple(instruction.attributes.values())) if instruction.attributes else None
     return instruction.kind, instruction.names, types, attributes, instruction.placement
 
 
@@ -61,9 +63,8 @@ class Legaliser:
     def decompose(self, body: list[Instruction]) -> list[Instruction]:
         """Replace each declined composite by its expansion. A declined primitive stays, as it may yet be pruned."""
         legal = []
-        for instruction in (
-            body if self._index_checks is None else with_index_checks(body, self._index_checks)
-        ):
+        checked = body if self._index_checks is None else with_index_checks(body, self._index_checks)
+        for instruction in checked:
             kind = instruction.kind
             own = not self._backend.expanded_kinds.isdisjoint((kind, kind.name))
             signature = signature_of(instruction) if kind.expansion or own else None
@@ -90,17 +91,15 @@ class Legaliser:
 
     def verify(self, entry: Function) -> None:
         """Raise UnsupportedOpError for the first instruction that the back end declines."""
-        for function in functions_under(entry):
-            for instruction in function.body:
-                refusal = (
-                    None if instruction.callees else self._refusal(instruction, signature_of(instruction))
+        for instruction in (i for function in functions_under(entry) for i in function.body if not i.callees):
+            if refusal := self._refusal(instruction, signature_of(instruction)):
+                types = ", ".join(map(str, query_of(instruction).specs))
+                views = zip(instruction.names, instruction.operands, strict=False)
+                tensors = {name: view.buffer.tensor for name, view in views}
+                raise UnsupportedOpError(
+                    f"the {self._backend.name} back end cannot run {instruction.origin}. "
+                    f"It declines {instruction.kind.name}({types}): {refusal.reason}{describe_operands(tensors)}"
                 )
-                if refusal is not None:
-                    types = ", ".join(map(str, query_of(instruction).specs))
-                    raise UnsupportedOpError(
-                        f"the {self._backend.name} back end cannot run {instruction.origin}. "
-                        f"It declines {instruction.kind.name}({types}): {refusal.reason}"
-                    )
 
     def _refusal(self, instruction: Instruction, signature: Hashable) -> Unsupported | None:
         if signature not in self._refusals:
@@ -110,15 +109,11 @@ class Legaliser:
 
     def _expansion(self, instruction: Instruction) -> Lowered:
         kind, names = instruction.kind, instruction.names
-        graph = Graph._create(self._ir, kind.name)
-        context = Context(
-            (graph,), instruction.placement, source=instruction.origin.source, checks_placement=False
-        )
-        with ReplacedContext(context):
-            inputs = [
-                graph_input(v.shape, v.dtype, name)
-                for name, v in zip(names, instruction.operands, strict=False)
-            ]
+        graph = draft_graph(self._ir, kind.name)
+        placement, source = instruction.placement, instruction.origin.source
+        with ReplacedContext(Context((graph,), placement, source=source, checks_placement=False)):
+            operands = zip(names, instruction.operands, strict=False)
+            inputs = [graph_input(view.shape, view.dtype, name) for name, view in operands]
             arguments = {**instruction.attributes, **kind.group(names, inputs)}
             expected = [inputs[names.index(kind.writes)]] if kind.returns_target else instruction.results
             results = expand(kind, arguments, [result.dtype for result in expected])

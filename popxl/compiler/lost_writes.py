@@ -19,12 +19,12 @@ _IN_PLACE = "Only `+=` writes in place: use that, ops.scaled_add_ or ops.var_upd
 class _Summary(NamedTuple):
     """What a graph does to its inputs."""
 
-    owed: dict[Tensor, Op]  # for an input, the write that only its callers can keep
+    unread: dict[Tensor, Op]  # by input: the write that is lost unless a caller keeps it
     read: set[Tensor]  # those that it uses for more than updating them
 
 
-def check_lasting_writes(graphs: Iterable[Graph]) -> None:
-    """Refuse, or where PopXL allows it warn of, each update that can never be seen. Callees come first."""
+def check_lost_writes(graphs: Iterable[Graph]) -> None:
+    """Raise for each update that nothing can read, or only warn if PopXL allows it. Callees come first."""
     summaries: dict[Graph, _Summary] = {}
     for graph in graphs:
         if any(op.definition.writes or op.definition.sites or _has(op, AUGMENTED_TAG) for op in graph.ops):
@@ -32,11 +32,11 @@ def check_lasting_writes(graphs: Iterable[Graph]) -> None:
 
 
 def _has(op: Op, tag: str) -> bool:
-    return op._tags is not None and tag in op._tags
+    return op.tag(tag) is not None
 
 
 def _described(write: Op) -> str:
-    what = write.tags[LASTING_TAG] if _has(write, LASTING_TAG) else f"the {write.kind}"
+    what = write.tag(LASTING_TAG, f"the {write.kind}")
     return f"{what} at {write.source}"
 
 
@@ -66,17 +66,17 @@ class _Scan:
         for op in self._graph.ops:
             self._aliases.follow(op)
             if op.definition.sites:
-                self._site(op)
+                self._call_site(op)
             elif not op.is_view:
-                self._op(op)
+                self._plain_op(op)
         self._reads(self._graph.outputs)
         for buffer, write in self._unread.items():
             if buffer in self._copies:
                 self._report(write, self._copies[buffer])
             elif buffer in self._parts:
                 _warn_of_part(write, self._parts[buffer])
-        owed = {t: self._unread[buffer] for buffer, t in self._inputs.items() if buffer in self._unread}
-        return _Summary(owed, {t for buffer, t in self._inputs.items() if buffer in self._read})
+        unread = {t: self._unread[buffer] for buffer, t in self._inputs.items() if buffer in self._unread}
+        return _Summary(unread, {t for buffer, t in self._inputs.items() if buffer in self._read})
 
     def _reads(self, tensors: Iterable[Tensor], is_lasting: bool = False) -> None:
         for view in filter(None, map(self._aliases.get, tensors)):
@@ -100,7 +100,7 @@ class _Scan:
         buffer = self._aliases[op.outputs[0]].buffer
         self._copies[buffer], self._unread[buffer] = target, op
 
-    def _op(self, op: Op) -> None:
+    def _plain_op(self, op: Op) -> None:
         kind = op.definition
         updated = kind.writes if kind.returns_target else None
         operands = (t for name, t in zip(op.input_names, op.inputs, strict=True) if name != updated)
@@ -110,31 +110,33 @@ class _Scan:
                 self._copied(op, target)
         for root in self._aliases[op.inputs[0]].roots if kind.copies else ():
             whole = self._parts.get(root, root.tensor)
-            if isinstance(whole, Variable) or (whole is not None and self._graph._inputs.get(whole)):
+            if isinstance(whole, Variable) or (whole is not None and self._graph.is_by_ref(whole)):
                 self._parts[self._aliases[op.outputs[0]].buffer] = whole
         if _has(op, AUGMENTED_TAG):
             for root in self._aliases[op.inputs[op.tags[AUGMENTED_TAG][1]]].roots:
-                meant = self._copies.get(root, root.tensor)
-                if isinstance(meant, Variable) or meant in self._graph._inputs:
-                    self._copied(op, meant)
+                intended = self._copies.get(root, root.tensor)
+                if isinstance(intended, Variable) or (
+                    intended is not None and self._graph.has_input(intended)
+                ):
+                    self._copied(op, intended)
 
-    def _site(self, site: Op) -> None:
-        passed, is_repeated = [], site.attributes.get("count", 1) > 1
-        self._reads(t for name, t in zip(site.input_names, site.inputs, strict=True) if name == "cond")
-        for callee, arguments in site.sites:
-            owed, read = self._summaries.get(callee.graph) or _Summary({}, set(callee.inputs))
+    def _call_site(self, op: Op) -> None:
+        passed, is_repeated = [], op.attributes.get("count", 1) > 1
+        self._reads(t for name, t in zip(op.input_names, op.inputs, strict=True) if name == "cond")
+        for callee, arguments in op.sites:
+            unread, read = self._summaries.get(callee.graph) or _Summary({}, set(callee.inputs))
             read, bound = read.union(callee.carried), list(zip(callee.inputs, arguments, strict=True))
-            self._reads((outer for inner, outer in bound if inner in read), _has(site, LASTING_TAG))
-            for inner, outer in bound if owed and not _has(site, GRADIENT_TAG) else ():
-                if inner in owed and callee.by_ref(inner):
-                    passed.append((outer, owed[inner], is_repeated and inner in read))
-                elif inner in owed:
-                    _report_by_value(owed[inner], site, outer, inner)
+            self._reads((outer for inner, outer in bound if inner in read), _has(op, LASTING_TAG))
+            for inner, outer in bound if unread and not _has(op, GRADIENT_TAG) else ():
+                if inner in unread and callee.by_ref(inner):
+                    passed.append((outer, unread[inner], is_repeated and inner in read))
+                elif inner in unread:
+                    _report_by_value(unread[inner], op, outer, inner)
         for outer, write, is_read_again in passed:
             if is_read_again and self._parts.keys() >= set(self._aliases[outer].roots):
                 continue
             if not self._writes(outer, write) and not (is_read_again or write.definition.hidden_write):
-                raise _unwritable(write, outer, f"the {site.kind} at {site.source} passes by reference")
+                raise _unwritable(write, outer, f"the {op.kind} at {op.source} passes by reference")
 
     def _report(self, write: Op, target: Tensor) -> None:
         if not _has(write, AUGMENTED_TAG):
@@ -143,7 +145,7 @@ class _Scan:
             f"the `{write.tags[AUGMENTED_TAG][0]}` at {write.source} is lost: it leaves {target.name} as it is and "
             f"gives the Python name to a new tensor, which nothing reads. {_IN_PLACE}"
         )
-        if self._graph._inputs.get(target, True):
+        if self._graph.is_by_ref(target) or not self._graph.has_input(target):
             raise CoreError(message)
         warnings.warn_explicit(
             f"{message}, and annotate it with popxl.TensorByRef", RuntimeWarning, *write.source
@@ -158,13 +160,13 @@ def _warn_of_part(write: Op, whole: Tensor) -> None:
     warnings.warn_explicit(message, RuntimeWarning, *write.source)
 
 
-def _report_by_value(write: Op, site: Op, outer: Tensor, inner: Tensor) -> None:
+def _report_by_value(write: Op, call: Op, outer: Tensor, inner: Tensor) -> None:
     message = (
-        f"{_described(write)} is lost: the {site.kind} at {site.source} passes {outer.name} by value to "
+        f"{_described(write)} is lost: the {call.kind} at {call.source} passes {outer.name} by value to "
         f"{inner.graph.title}, which updates it and does not return it. "
         f"Annotate {inner.name} with popxl.TensorByRef, or make it with by_ref=True"
     )
     if _has(write, LASTING_TAG):
         raise CoreError(message)
-    if not _has(site, SCRATCH_TAG):
+    if not _has(call, SCRATCH_TAG):
         warnings.warn_explicit(message, RuntimeWarning, *write.source)

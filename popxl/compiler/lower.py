@@ -1,4 +1,4 @@
-"""Graphs to functions. It copies wherever the semantics say "copy", and leaves the passes to undo that."""
+"""Lowers graphs to functions. It makes every copy that the semantics imply; later passes remove most."""
 
 from __future__ import annotations
 
@@ -49,13 +49,13 @@ class Lowering:
 
 
 def _origin(op: Op) -> Origin:
-    exchange = op._tags.get(EXCHANGE_TAG) if op._tags else None
-    return Origin(op.id, op.kind, op.source, op.name_scopes, op.label, exchange, bool(op._after))
+    exchange = op.tag(EXCHANGE_TAG)
+    return Origin(op.id, op.kind, op.source, op.name_scopes, op.label, exchange, bool(op.constraints))
 
 
 def _attributes(op: Op) -> dict[str, Any]:
-    """The op's attributes, with what had to wait for the final replication factor."""
-    attributes, ir = dict(op._attributes), op.graph.ir
+    """The op's attributes, with its replica groups resolved for the final replication factor."""
+    attributes, ir = dict(op.attributes), op.graph.ir
     if op.definition.grouped:
         group = attributes["group"] = attributes["group"] or ir.replica_grouping()
         if group.num_replicas != ir.replication_factor:
@@ -85,9 +85,8 @@ class _GraphLowering:
             emitter.origin = _origin(t.producer) if t.producer else Origin(-1, "graph_output", t.source)
             emitter.placement = placement_of(t) or Placement()
             emitter.copy(buffer.whole(), emitter.read(self._view(t)))
-        return finish_function(
-            self.graph.id or "main", emitter.body, self.inputs, returned, self.shared.options
-        )
+        name = self.graph.id or "main"
+        return finish_function(name, emitter.body, self.inputs, returned, self.shared.options)
 
     def _view(self, t: Tensor) -> View:
         view = self.views.get(t)
@@ -99,11 +98,11 @@ class _GraphLowering:
         """Emit an op, and return the views of its results."""
         kind, emitter = op.definition, self.emitter
         if kind.view is not None:
-            view = kind.view({**op._attributes, **kind.group(op.input_names, views)})
+            view = kind.view({**op.attributes, **kind.group(op.input_names, views)})
             return [emitter.snapshot(view, op.outputs[0]) if kind.copies else view]
         results = [] if kind.returns_target else [temporary(t.dtype, t.shape, t) for t in op.outputs]
         if kind.sites:
-            self._lower_site(op, views, results)
+            self._lower_control_flow(op, views, results)
         elif kind.writes in op.input_names:
             target = self._lower_write(op, views, results)
             return [target] if kind.returns_target else results
@@ -135,15 +134,15 @@ class _GraphLowering:
             emitter.write(target, staged)
         return target
 
-    def _lower_site(self, op: Op, views: list[View], results: list[View]) -> None:
+    def _lower_control_flow(self, op: Op, views: list[View], results: list[View]) -> None:
         given = op.definition.group(op.input_names, views)
-        sites = [
+        callees = [
             (callee := op.attributes[attribute], self.shared.lowered[callee.graph], given[operand])
             for attribute, operand in op.definition.sites
         ]
         if op.definition is CALL:
-            lower_call(self.emitter, *sites[0], results)
+            lower_call(self.emitter, *callees[0], results)
         elif op.definition is REPEAT:
-            lower_repeat(self.emitter, *sites[0], results, op.attributes["count"], self.shared.options)
+            lower_repeat(self.emitter, *callees[0], results, op.attributes["count"], self.shared.options)
         else:
-            lower_conditional(self.emitter, given["cond"], sites, results)
+            lower_conditional(self.emitter, given["cond"], callees, results)

@@ -46,7 +46,7 @@ class _BestFit:
         self.size_at: dict[int, int] = {}
         self.start_before: dict[int, int] = {}  # by where the gap ends
 
-    def take(self, size: int) -> int:
+    def allocate(self, size: int) -> int:
         index = bisect.bisect_left(self.gaps, (size, 0))
         if index == len(self.gaps):
             start = self.start_before.get(self.top, self.top)
@@ -57,7 +57,7 @@ class _BestFit:
         self._open(start + size, self._close(start) - size)
         return start
 
-    def give_back(self, start: int, size: int) -> None:
+    def free(self, start: int, size: int) -> None:
         first = self.start_before.get(start, start)
         self._open(first, self._close(first) + size + self._close(start + size))
 
@@ -75,17 +75,17 @@ class _BestFit:
 
 
 def plan_arena(body: Sequence[Instruction], reuse: bool = True, elsewhere: Collection[Buffer] = ()) -> Arena:
-    """Give each temporary an offset, except those kept `elsewhere`. With `reuse`, dead ones make room."""
-    born: dict[int, list[Buffer]] = defaultdict(list)
-    dying: dict[int, list[Buffer]] = defaultdict(list)
+    """Give each temporary an offset, except those kept `elsewhere`. With `reuse`, freed memory is reused."""
+    starting: dict[int, list[Buffer]] = defaultdict(list)
+    ending: dict[int, list[Buffer]] = defaultdict(list)
     for buffer, (first, last) in lifetimes(body).items():
         if buffer not in elsewhere:
-            born[first].append(buffer)
-            dying[last].append(buffer)
+            starting[first].append(buffer)
+            ending[last].append(buffer)
     space, offsets = _BestFit(), {}
     for position in range(len(body)):
-        for buffer in born.get(position, ()):
-            offsets[buffer] = space.take(aligned(buffer.nbytes or 1))
-        for buffer in dying.get(position, ()) if reuse else ():
-            space.give_back(offsets[buffer], aligned(buffer.nbytes or 1))
+        for buffer in starting.get(position, ()):
+            offsets[buffer] = space.allocate(aligned(buffer.nbytes or 1))
+        for buffer in ending.get(position, ()) if reuse else ():
+            space.free(offsets[buffer], aligned(buffer.nbytes or 1))
     return Arena(offsets, space.top)

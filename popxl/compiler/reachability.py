@@ -1,4 +1,4 @@
-"""Whether chains of dependencies lead from some ops to others."""
+"""Finds the pairs of ops that no dependency orders."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from popxl._ir import Op
 
 
-def unchained(ops: Sequence[Op], pairs: Sequence[tuple[Op, Op]]) -> Iterator[tuple[Op, Op]]:
+def unordered_pairs(ops: Sequence[Op], pairs: Sequence[tuple[Op, Op]]) -> Iterator[tuple[Op, Op]]:
     """The (earlier, later) pairs that no chain of data dependencies and constraints connects.
 
     One sweep carries each op's ancestors as a bit set. Only ops that are asked about get a bit, and the oldest

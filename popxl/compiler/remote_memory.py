@@ -9,16 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 
 from popxl._ir import Buffer, Constant, Graph, RemoteBuffer, View
-from popxl.compiler.program import (
-    READ,
-    UPDATE,
-    WRITE,
-    Function,
-    Instruction,
-    Program,
-    copy_instruction,
-)
-from popxl.ops.indexing import put_along_axis_, take_along_axis
+from popxl.compiler.emitter import gather_instruction, scatter_instruction
+from popxl.compiler.program import READ, UPDATE, Function, Instruction, Program, copy_instruction
 from popxl.ops.remote import ENTRY_TRANSFERS, check_offset, remote_store
 
 
@@ -64,7 +56,7 @@ class _Rewriter:
             if instruction.kind in ENTRY_TRANSFERS:
                 body += _as_local(instruction, self._table)
             else:
-                body.append(self._site(instruction) if instruction.callees else instruction)
+                body.append(self._call_site(instruction) if instruction.callees else instruction)
         added = {} if self._is_main else {self._tables[remote]: mode for remote, mode in self.modes.items()}
         self.function = Function(old.name, {**old.parameters, **added}, body)
 
@@ -76,17 +68,17 @@ class _Rewriter:
             self.modes[remote] = mode
         return self._tables[remote].whole()
 
-    def _site(self, site: Instruction) -> Instruction:
-        calls = site.calls()
-        done = len(site.operands) - sum(len(arguments) for _, arguments in calls)
-        operands, modes = list(site.operands[:done]), site.modes[:done]
+    def _call_site(self, call_site: Instruction) -> Instruction:
+        calls = call_site.calls()
+        done = len(call_site.operands) - sum(len(arguments) for _, arguments in calls)
+        operands, modes = list(call_site.operands[:done]), call_site.modes[:done]
         for callee, arguments in calls:
             added = self._callees[callee].modes
             operands += [*arguments, *(self._table(remote, mode) for remote, mode in added.items())]
-            modes += site.modes[done : done + len(arguments)] + "".join(added.values())
+            modes += call_site.modes[done : done + len(arguments)] + "".join(added.values())
             done += len(arguments)
-        callees = tuple(self._callees[callee].function for callee in site.callees)
-        return site._replace(operands=tuple(operands), modes=modes, callees=callees)
+        callees = tuple(self._callees[callee].function for callee in call_site.callees)
+        return call_site._replace(operands=tuple(operands), modes=modes, callees=callees)
 
 
 def _as_local(transfer: Instruction, table_of: Callable[[RemoteBuffer, str], View]) -> list[Instruction]:
@@ -96,17 +88,13 @@ def _as_local(transfer: Instruction, table_of: Callable[[RemoteBuffer, str], Vie
     entries, known = table.shape[0], constant_offset(transfer)
     if known is not None and 0 <= known < entries:
         entry = table.slice(0, range(known, known + 1)).reshape(tensor.shape)
-        return [
-            copy_instruction(entry, tensor, *where) if stores else copy_instruction(tensor, entry, *where)
-        ]
+        target, source = (entry, tensor) if stores else (tensor, entry)
+        return [copy_instruction(target, source, *where)]
 
     offset = transfer.named["offset"].reshape(())
     limits = {"entries": entries, "transfer": str(transfer.origin)}
     check = Instruction(check_offset.kind, (offset,), READ, ("offset",), limits, *where)
     index, row = offset.broadcast((1,) * len(table.shape)), tensor.broadcast((1, *tensor.shape))
     if stores:
-        kind, modes, attributes = put_along_axis_.kind, UPDATE + READ + READ, {"axis": 0, "combine": "assign"}
-    else:
-        kind, modes, attributes = take_along_axis.kind, READ + READ + WRITE, {"axis": 0}
-    names = ("t", "indices", "values") if stores else ("t", "indices")
-    return [check, Instruction(kind, (table, index, row), modes, names, attributes, *where)]
+        return [check, scatter_instruction(table, index, row, *where)]
+    return [check, gather_instruction(row, table, index, *where)]

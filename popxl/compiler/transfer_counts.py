@@ -29,6 +29,6 @@ def check_transfers(streams: Iterable[Stream], counts: Iterable[int], slots: int
     stream, count = max(zip(streams, counts, strict=True), key=lambda pair: pair[1], default=(None, 0))
     if stream is not None and count > slots:
         raise RunError(
-            f"the stream {stream.tensor_id} (made at {stream._source.short}) makes at least {count} transfers in "
+            f"the stream {stream.tensor_id} (made at {stream.source.short}) makes at least {count} transfers in "
             f"a run, but the host's arrays have room for {slots}. Set ir.num_host_transfers = {count}"
         )

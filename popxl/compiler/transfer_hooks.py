@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from popxl.compiler.program import Instruction, Program, rewrite_functions
-from popxl.ops.transfers import call_host
+from popxl.ops.transfers import call_host, host_load, host_store
 
 TransferHook = Callable[[Any, int], None]  # takes the stream and the replica
 
@@ -17,14 +17,14 @@ REFILLED = "refilled"
 
 
 def _hooked(instruction: Instruction, hook: TransferHook) -> Iterator[Instruction]:
-    if instruction.kind.name not in ("host_load", "host_store"):
+    if instruction.kind not in (host_load.kind, host_store.kind):
         yield instruction
         return
     handler = functools.partial(hook, instruction.attributes["stream"])
     pause = instruction._replace(
         kind=call_host.kind, operands=(), modes="", names=(), attributes={"handler": handler}
     )
-    if instruction.kind.name == "host_load":
+    if instruction.kind is host_load.kind:
         yield from (pause, instruction._replace(attributes={**instruction.attributes, REFILLED: True}))
     else:
         yield from (instruction, pause)

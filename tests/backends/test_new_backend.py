@@ -45,7 +45,9 @@ def session_of(function, stored=True):
 def test_a_declined_primitive_is_refused_with_its_line_and_the_reason():
     with pytest.raises(UnsupportedOpError, match=r"the sin at .*test_new_backend.py:\d+.*no such kernel"):
         session_of(ops.sin)
-    with pytest.raises(UnsupportedOpError, match="no float16"):
+    with pytest.raises(
+        UnsupportedOpError, match=r"no float16\n  t: \S+, float32\[.*\], made at test_new_backend.py"
+    ):
         session_of(lambda t: ops.cast(t, popxl.float16))
 
 

@@ -11,8 +11,8 @@ from popxl._ir.storage.overlap import may_overlap
 from popxl.compiler.program import COPY, READ, Instruction
 
 # Coalescing gives up on a target whose buffer is touched more often than this while the source lives.
-_HORIZON = 128
-# It also stops moving the same instructions on and on, as a concatenation that keeps growing would have it.
+_MAX_TARGET_USES = 128
+# It also limits how often one operand moves, or a concatenation that keeps growing would take quadratic time.
 _MAX_MOVES = 16
 
 
@@ -35,7 +35,7 @@ def _can_move(users: Iterable[Instruction], buffer: Buffer, base: View) -> bool:
     )
 
 
-def _is_idle_copy(instruction: Instruction) -> bool:
+def _is_self_copy(instruction: Instruction) -> bool:
     return instruction.kind is COPY and instruction.operands[0] == instruction.operands[1]
 
 
@@ -81,7 +81,7 @@ def forward_copies(body: list[Instruction]) -> list[Instruction]:
         if bases and any([view.buffer in bases for view in instruction.operands]):  # noqa: C419 (a list is faster)
             instruction = rebased(instruction, bases)
         if instruction.kind is not COPY or not (
-            _is_idle_copy(instruction) or forward(position, *instruction.operands)
+            _is_self_copy(instruction) or forward(position, *instruction.operands)
         ):
             kept.append(instruction)
     return kept
@@ -93,7 +93,7 @@ def _any_between(positions: Sequence[int], after: int, last: int) -> bool:
 
 
 def coalesce_copies(body: list[Instruction]) -> list[Instruction]:
-    """Compute a temporary straight into the place that it is finally copied to, if that is idle meanwhile."""
+    """Compute a temporary straight into the place that it is finally copied to, if nothing uses that meanwhile."""
     if not any(instruction.kind is COPY for instruction in body):
         return body
     last_use = {
@@ -110,7 +110,7 @@ def coalesce_copies(body: list[Instruction]) -> list[Instruction]:
             ):
                 continue
         kept.append(instruction)
-    return [instruction for instruction in kept.finish() if not _is_idle_copy(instruction)]
+    return [instruction for instruction in kept.finish() if not _is_self_copy(instruction)]
 
 
 class _Coalescer:
@@ -135,7 +135,7 @@ class _Coalescer:
             return False
         first = own[0][0]
         since = bisect.bisect_left(others, (first, 0))
-        if len(others) - since > _HORIZON:
+        if len(others) - since > _MAX_TARGET_USES:
             return False
         moved = {}
         for use in own:

@@ -1,4 +1,4 @@
-"""Removes instructions whose results nobody sees."""
+"""Removes instructions whose results are unused."""
 
 from __future__ import annotations
 

@@ -17,14 +17,14 @@ def schedule(body: list[Instruction], may_move: Callable[[Instruction], bool]) -
     """Run an instruction that frees as much as it allocates as early as its operands allow.
 
     A weight's update thus follows its gradient at once, and the gradients are never all live together. Every
-    read-after-write, write-after-read and write-after-write pair on a buffer keeps its order. No lasting write
+    read-after-write, write-after-read and write-after-write pair on a buffer keeps its order. No write to a variable
     passes a call to the host, which may stop the run and would then have to undo it.
     """
     lives = lifetimes(body)
     written_at: dict[Buffer, int] = {}
     touched_at: dict[Buffer, int] = {}
     slots = []  # the position of the unmoved instruction that each one follows, or its own
-    last_pause = -1
+    last_host_call = -1
     for position, instruction in enumerate(body):
         buffers = {view.buffer for view in instruction.operands}
         written = {view.buffer for view in instruction.written}
@@ -38,9 +38,9 @@ def schedule(body: list[Instruction], may_move: Callable[[Instruction], bool]) -
                     (touched_at if b in written or b in freed else written_at).get(b, -1) for b in buffers
                 )
                 if any(buffer.role != "temporary" for buffer in written):
-                    slot = max(slot, last_pause)
+                    slot = max(slot, last_host_call)
         elif instruction.kind is call_host.kind:
-            last_pause = position
+            last_host_call = position
         slots.append(slot)
         written_at.update(dict.fromkeys(written, slot))
         for buffer in buffers:
