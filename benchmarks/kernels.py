@@ -23,7 +23,7 @@ class _Observed(CpuBackend):
     def optimise(self, program: Program, options: CompilationOptions) -> Function:
         entry = super().optimise(program, options)
         body = [instruction for function in functions_under(entry) for instruction in function.body]
-        self.kernels = [i for i in body if not i.callees and i.kind.name not in TRANSFERS]
+        self.kernels = [i for i in body if not i.callees and i.kind not in TRANSFERS]
         return entry
 
 
@@ -38,7 +38,7 @@ def breakdown(
     session: popxl.Session, feeds: dict, backend: _Observed, seconds: float, steps: int = 1
 ) -> None:
     """Print the median time per step of each kind and shape of kernel. `~` marks a strided operand."""
-    executor, samples, totals, deadline = session._executable._executor, [], [], time.time() + seconds
+    executor, samples, totals, deadline = session._state.executable._executor, [], [], time.time() + seconds
     while len(samples) < 4 or time.time() < deadline:
         start = time.perf_counter()
         session.run(feeds)
