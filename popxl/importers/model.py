@@ -106,7 +106,7 @@ class ImportedModel:
         return {name: t for name in self._trainable if (t := self.weight_inputs[name]) in reached}
 
     def call_with_info(self, *inputs: Any, weights: Mapping[str, Tensor] | None = None) -> ops.CallSiteInfo:
-        """As calling the model, but returns the site, which autodiff's `inputs_dict` takes."""
+        """As calling the model, but returns the call site, which autodiff's `inputs_dict` takes."""
         given, chosen = self._by_name(inputs), dict(weights or {})
         if unknown := [name for name in chosen if name not in self.weight_inputs]:
             raise ValueError(f"the model has no weights named {unknown}")
@@ -116,13 +116,13 @@ class ImportedModel:
         with editing.unchecked_placement(), recording(gcg()) as added:
             arguments = {t: _as_argument(given[name], t) for name, t in self.inputs.items()}
             arguments |= {t: _as_weight(chosen[name], t) for name, t in self.weight_inputs.items()}
-            site = ops.call_with_info(self.graph, inputs_dict=arguments)
-            for target, value in zip(targets, site.outputs[len(self.output_names) :], strict=False):
+            call_site = ops.call_with_info(self.graph, inputs_dict=arguments)
+            for target, value in zip(targets, call_site.outputs[len(self.output_names) :], strict=False):
                 if isinstance(target, Tensor) and not isinstance(target, Constant):
                     with editing.beside(target, value):
                         ops.var_updates.copy_var_update_(target, _converted(value, target.dtype))
         insert_ipu_copies(added)
-        return site
+        return call_site
 
     def structured(self, outputs: Sequence[Tensor]) -> Any:
         """What calling the model returns, given the graph's outputs."""

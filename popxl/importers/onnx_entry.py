@@ -35,7 +35,8 @@ def from_onnx(
             of quantised integers, unless they decide a shape. The other initializers are constants.
         outputs: The names of the tensors to return, by default the model's outputs. Only their nodes are read.
         downcast: By default 64-bit types are computed as the file says, and only integers that provably fit are
-            held in 32 bits. False holds none so. True also makes inputs, weights and doubles 32-bit, as an IPU needs.
+            held in 32 bits. False holds none so. True also makes inputs, weights and doubles 32-bit, and bfloat16
+            float32, as an IPU needs.
         fuse: Whether a spelt-out layer norm or GELU becomes one op. See `fuse_patterns`.
 
     Raises:

@@ -10,7 +10,7 @@ except ModuleNotFoundError as _error:
     ) from None
 
 from popxl.extending import register_library
-from popxl.importers.onnx import element_types, narrowing
+from popxl.importers.onnx import element_types, narrowing, operators  # the last registers the rules
 from popxl.importers.onnx.analysis import node_name, ordered_nodes, plain_domain
 from popxl.importers.onnx.converter import Converter, infer_types
 from popxl.importers.onnx.files import OnnxModel, load_model, stored_type

@@ -8,6 +8,7 @@ import onnx
 from onnx import NodeProto
 
 from popxl.errors import ModelImportError
+from popxl.extending import post_order, reachable
 from popxl.importers.onnx.registry import constant_positions
 
 Functions = dict[tuple[str, str, str], onnx.FunctionProto]
@@ -67,25 +68,15 @@ def ordered_nodes(nodes: Iterable[NodeProto], wanted: Iterable[str] | None = Non
     listed = list(nodes)
     producers = {name: index for index, node in enumerate(listed) for name in node.output if name}
     sources = [[producers[name] for name in names_read(node) if name in producers] for node in listed]
-    live = set(range(len(listed))) if wanted is None else {producers[n] for n in wanted if n in producers}
-    pending = list(live)
-    while pending:
-        found = set(sources[pending.pop()]) - live
-        live |= found
-        pending += found
-    done: dict[int, None] = {}
-    for root in sorted(live):
-        path = {} if root in done else {root: iter(sources[root])}
-        while path:
-            last = next(reversed(path))
-            source = next((index for index in path[last] if index not in done), None)
-            if source is None:
-                done[path.popitem()[0]] = None
-            elif source in path:
-                raise ModelImportError(f"the graph has a cycle through {listed[source].output[0]!r}")
-            else:
-                path[source] = iter(sources[source])
-    return [listed[index] for index in done]
+    roots = range(len(listed)) if wanted is None else [producers[n] for n in wanted if n in producers]
+    sources.append(
+        sorted(reachable(roots, sources.__getitem__))
+    )  # one more node, which reads all that are needed
+
+    def refuse_cycle(reader: int, source: int) -> None:
+        raise ModelImportError(f"the graph has a cycle through {listed[source].output[0]!r}")
+
+    return [listed[index] for index in post_order(len(listed), sources.__getitem__, refuse_cycle)[:-1]]
 
 
 def needed_at_import(

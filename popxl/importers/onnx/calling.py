@@ -11,15 +11,15 @@ import numpy as np
 
 from popxl.importers.onnx.node import Conversion, Node
 from popxl.importers.onnx.registry import Rule
-from popxl.importers.onnx.values import FOLD_LIMIT, Value, as_half, evaluate, is_half, unrounded
+from popxl.importers.onnx.values import FOLD_LIMIT, Value, evaluate, is_narrow_float, rounded_like, unrounded
 
 
 def apply_rule(rule: Rule, node: Node, attributes: Mapping[str, Any]) -> tuple[Value, ...]:
     """The node's results."""
-    if not (rule.in_float32 and is_half(node.inputs[0])):
+    if not (rule.in_float32 and is_narrow_float(node.inputs[0])):
         return _applied(rule, node, attributes)
-    node.inputs = [unrounded(value) for value in node.inputs]
-    return tuple(map(as_half, _applied(rule, node, attributes)))
+    first, node.inputs = node.inputs[0], [unrounded(value) for value in node.inputs]
+    return tuple(rounded_like(result, first) for result in _applied(rule, node, attributes))
 
 
 def _applied(rule: Rule, node: Node, attributes: Mapping[str, Any]) -> tuple[Value, ...]:
@@ -38,7 +38,7 @@ def _applied(rule: Rule, node: Node, attributes: Mapping[str, Any]) -> tuple[Val
     def convert(node: Node) -> tuple[Value, ...]:
         given = zip(kinds, inputs, strict=True)
         arguments = [node.tensor(x) if kind == "Tensor" and x is not None else x for kind, x in given]
-        results = rule.convert(node, *arguments, **options)
+        results = rule.convert(node, *arguments, **rule.keywords(options))
         return results if isinstance(results, tuple) else (results,)
 
     with np.errstate(all="ignore"):
@@ -48,7 +48,8 @@ def _applied(rule: Rule, node: Node, attributes: Mapping[str, Any]) -> tuple[Val
             if math.prod(np.broadcast_shapes(*(x.shape for x in inputs))) > FOLD_LIMIT:
                 return convert(node)
             return (np.asarray(rule.fold(*inputs, **options)),)
-        exact = dataclasses.replace(node, conversion=Conversion(downcast=False))
+        folding = Conversion(downcast=False, keep_bfloat16=node.conversion.keep_bfloat16)
+        exact = dataclasses.replace(node, conversion=folding)
         folded = evaluate(lambda: [exact.tensor(x) for x in convert(exact)])
         node.result_type = exact.result_type
         return convert(node) if folded is None else tuple(folded)

@@ -12,15 +12,10 @@ import popxl
 from popxl import Op, Tensor, TensorSpec, editing
 from popxl.errors import ModelImportError
 from popxl.extending import recording
-from popxl.importers.onnx import (
-    analysis,
-    element_types,
-    narrowing,
-    operators,  # noqa: F401 (it registers the rules)
-)
+from popxl.importers.onnx import analysis, element_types, narrowing
 from popxl.importers.onnx.files import OnnxModel, load_model, stored_type
 from popxl.importers.onnx.node import Conversion
-from popxl.importers.onnx.placement import STAGE_ATTRIBUTE
+from popxl.importers.onnx.placement import STAGE_ATTRIBUTE, Placer
 from popxl.importers.onnx.problems import UnsupportedModelError
 from popxl.importers.onnx.scope import Scope
 from popxl.importers.onnx.values import Value, cast, numpy_dtype, outside_graphs
@@ -42,11 +37,12 @@ class Converter:
     Args:
         model: Anything that `load_model` takes.
         downcast: As for `from_onnx`. Unless it is False, an int64 tensor whose values provably fit is int32.
+        keep_bfloat16: Whether bfloat16 stays bfloat16. Otherwise it is held and computed in float32.
         training: Whether Dropout drops in opsets before 12, where the node itself cannot say.
         seed: A uint32 tensor of shape (2,), for the nodes that draw random numbers. Each derives its own seed.
         stream: Converters that are given one seed draw unrelated numbers if this differs.
         placement: Whether a node with the attribute `__ipu_number` goes on that IPU, and reads copies of the
-            tensors that are elsewhere. Nodes without it then follow their first input.
+            tensors that are elsewhere. Every op then has a stage too, as for `from_onnx`.
     """
 
     def __init__(
@@ -54,15 +50,17 @@ class Converter:
         model: Any,
         *,
         downcast: bool | None = None,
+        keep_bfloat16: bool = False,
         training: bool = False,
         seed: Tensor | None = None,
         stream: int = 0,
         placement: bool = True,
     ) -> None:
         self.model: OnnxModel = load_model(model)
-        conversion = Conversion(
-            self.model.path, self.model.functions, downcast, training, placement, seed, stream
-        )
+        path, functions = self.model.path, self.model.functions
+        nodes = (node for owner in (self.model.proto.graph, *functions.values()) for node in owner.node)
+        placer = Placer(nodes) if placement else None
+        conversion = Conversion(path, functions, downcast, keep_bfloat16, training, placer, seed, stream)
         self._scope = Scope(conversion, self.model.opsets)
         self._scope.stored = self.model.initializers
         self._copies: dict[Tensor, list[Op]] = {}  # between IPUs, for later calls of `convert` to reuse
@@ -76,7 +74,7 @@ class Converter:
         self.bind(name, value)
 
     def bind(self, name: str, value: Any, element_type: int | None = None) -> None:
-        """As `converter[name] = value`. `element_type` is the ONNX type, such as bfloat16, that a tensor holds."""
+        """As `converter[name] = value`. `element_type` is the ONNX type, such as int4, that a tensor holds."""
         element_type = element_type or (self._declared.get(name) if isinstance(value, Tensor) else None)
         exact = element_types.numpy_type(element_type) if element_type else None
         self._scope.bind(name, self._conformed(value, exact), exact)
@@ -84,11 +82,13 @@ class Converter:
             self._scope.conversion.weights[value] = name
 
     def _conformed(self, value: Value, exact: np.dtype[Any] | None) -> Value:
-        """A double's tensor, in the precision that doubles are computed in."""
+        """A double's or a bfloat16's tensor, in the dtype that the conversion computes that type in."""
         if isinstance(value, list):
             return [self._conformed(item, exact) for item in value]
         if isinstance(value, Tensor) and np.float64 in (exact, numpy_dtype(value)):
             return cast(value, self._scope.conversion.dtype(np.dtype(np.float64)))
+        if isinstance(value, Tensor) and value.dtype is popxl.bfloat16:
+            return cast(value, self._scope.conversion.dtype(numpy_dtype(value)))
         return value
 
     @property
@@ -160,7 +160,7 @@ class Converter:
         }
         tags = {tag: hints[attribute] for attribute, tag in _TAGS.items() if attribute in hints}
         for op in created:
-            op.tags.update(tags, onnx_node=analysis.node_name(node))
+            op.tags.update(tags | op.tags, onnx_node=analysis.node_name(node))
             if "__available_memory" in hints and "available_memory_proportion" in op.attributes:
                 editing.set_hint(op, "available_memory_proportion", np.ravel(hints["__available_memory"])[0])
 

@@ -5,23 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import popxl
 from popxl import Op, Tensor, editing, ops
 from popxl.extending import recording
+from popxl.ops.define import OpFunction
 from popxl.tensor import Constant
 
 Replacement = Callable[[], Tensor]
 
-_TOLERANCE = {popxl.float16: 1e-3, popxl.float32: 1e-6}  # a constant's rounding, relative to its value
+# A constant's rounding, relative to its value.
+_TOLERANCE = {popxl.bfloat16: 4e-3, popxl.float16: 1e-3, popxl.float32: 1e-6}
 
 
-def _operands(t: Tensor | None, kind: str) -> Sequence[Tensor]:
+def _operands(t: Tensor | None, kind: OpFunction[..., Any]) -> Sequence[Tensor]:
     """The operands of a tensor's producer if that is of this kind, and otherwise none."""
-    return t.producer.inputs if t is not None and t.producer and t.producer.kind == kind else ()
+    return t.producer.inputs if t is not None and t.producer and t.producer.is_a(kind) else ()
 
 
-def _only(t: Tensor | None, kind: str) -> Tensor | None:
+def _only(t: Tensor | None, kind: OpFunction[..., Any]) -> Tensor | None:
     return next(iter(_operands(t, kind)), None)
 
 
@@ -33,13 +36,13 @@ def _is_close(value: float | None, wanted: float, like: Tensor) -> bool:
     return value is not None and math.isclose(value, wanted, rel_tol=_TOLERANCE[like.dtype])
 
 
-def _both_ways(t: Tensor | None, kind: str) -> list[tuple[Tensor, Tensor]]:
+def _both_ways(t: Tensor | None, kind: OpFunction[..., Any]) -> list[tuple[Tensor, Tensor]]:
     operands = _operands(t, kind)
     return [(operands[0], operands[1]), (operands[1], operands[0])] if operands else []
 
 
 def _plus_number(t: Tensor | None) -> tuple[Tensor | None, float | None]:
-    return next(((x, _number(c)) for x, c in _both_ways(t, "add") if _number(c) is not None), (None, None))
+    return next(((x, _number(c)) for x, c in _both_ways(t, ops.add) if _number(c) is not None), (None, None))
 
 
 def _factors(t: Tensor, atom: Tensor | None = None, depth: int = 3) -> tuple[float, list[Tensor]]:
@@ -47,13 +50,13 @@ def _factors(t: Tensor, atom: Tensor | None = None, depth: int = 3) -> tuple[flo
     if (number := _number(t)) is not None:
         return number, []
     if t is not atom and depth:
-        if operands := _operands(t, "mul"):
+        if operands := _operands(t, ops.mul):
             (a, left), (b, right) = (_factors(each, atom, depth - 1) for each in operands)
             return a * b, left + right
-        if (operands := _operands(t, "div")) and (divisor := _number(operands[1])):
+        if (operands := _operands(t, ops.div)) and (divisor := _number(operands[1])):
             number, tensors = _factors(operands[0], atom, depth - 1)
             return number / divisor, tensors
-        if (operands := _operands(t, "pow")) and _number(operands[1]) == 3:
+        if (operands := _operands(t, ops.pow)) and _number(operands[1]) == 3:
             return 1, [operands[0]] * 3
     return 1, [t]
 
@@ -74,7 +77,7 @@ def _is_tanh_argument(t: Tensor | None, x: Tensor) -> bool:
     if not _is_close(number, math.sqrt(2 / math.pi), x) or len(others) != 1 or len(tensors) > 2:
         return False
     if len(tensors) == 1:
-        return any(a is x and _is_product(b, 0.044715, x, 3) for a, b in _both_ways(others[0], "add"))
+        return any(a is x and _is_product(b, 0.044715, x, 3) for a, b in _both_ways(others[0], ops.add))
     square, one = _plus_number(others[0])
     return one == 1 and _is_product(square, 0.044715, x, 2)
 
@@ -82,10 +85,10 @@ def _is_tanh_argument(t: Tensor | None, x: Tensor) -> bool:
 def _halved_pairs(t: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Each `(a, b)` for which `t` is `0.5 * a * b`."""
     pairs = []
-    for outer, inner in _both_ways(t, "mul"):
+    for outer, inner in _both_ways(t, ops.mul):
         if _number(outer) == 0.5:
-            pairs += _both_ways(inner, "mul")
-        for half, other in _both_ways(inner, "mul"):
+            pairs += _both_ways(inner, ops.mul)
+        for half, other in _both_ways(inner, ops.mul):
             if _number(half) == 0.5:
                 pairs += [(outer, other), (other, outer)]
     return pairs
@@ -95,19 +98,19 @@ def _activation(t: Tensor) -> Replacement | None:
     for x, gate in _halved_pairs(t):
         curve, one = _plus_number(gate)
         if one == 1 and x.spec == t.spec:
-            if _is_product(_only(curve, "erf"), math.sqrt(0.5), x):
+            if _is_product(_only(curve, ops.erf), math.sqrt(0.5), x):
                 return partial(ops.geluerf, x)
-            if _is_tanh_argument(_only(curve, "tanh"), x):
+            if _is_tanh_argument(_only(curve, ops.tanh), x):
                 return partial(ops.gelu, x)
-    for x, gate in _both_ways(t, "mul"):
-        if _only(gate, "sigmoid") is x:
+    for x, gate in _both_ways(t, ops.mul):
+        if _only(gate, ops.sigmoid) is x:
             return partial(ops.swish, x)
     return None
 
 
 def _row_mean_of(t: Tensor | None) -> Tensor | None:
     """`x`, if `t` is its mean along the last axis."""
-    x = _only(t, "mean")
+    x = _only(t, ops.mean)
     if t is None or x is None or t.producer is None:
         return None
     return x if t.producer.attributes["axis"] == (x.rank - 1,) and t.rank == x.rank else None
@@ -115,19 +118,19 @@ def _row_mean_of(t: Tensor | None) -> Tensor | None:
 
 def _deviation_of(t: Tensor) -> Tensor | None:
     """`x`, if `t` is `x` less the mean of each row."""
-    operands = _operands(t, "sub")
+    operands = _operands(t, ops.sub)
     return operands[0] if operands and _row_mean_of(operands[1]) is operands[0] else None
 
 
 def _over_root_mean_square(t: Tensor) -> tuple[Tensor, float] | None:
     """`(x, eps)`, if `t` is `x / sqrt(mean(x * x) + eps)` along the last axis."""
-    quotients = _both_ways(t, "div")[:1]
-    for x, inverse in _both_ways(t, "mul"):
-        quotients += [(x, root) for root in _operands(inverse, "reciprocal")]
-        quotients += [(x, root) for one, root in _both_ways(inverse, "div")[:1] if _number(one) == 1]
+    quotients = _both_ways(t, ops.div)[:1]
+    for x, inverse in _both_ways(t, ops.mul):
+        quotients += [(x, root) for root in _operands(inverse, ops.reciprocal)]
+        quotients += [(x, root) for one, root in _both_ways(inverse, ops.div)[:1] if _number(one) == 1]
     for x, root in quotients:
-        mean_square, eps = _plus_number(_only(root, "sqrt"))
-        for a, b in _both_ways(_row_mean_of(mean_square), "mul")[:1]:
+        mean_square, eps = _plus_number(_only(root, ops.sqrt))
+        for a, b in _both_ways(_row_mean_of(mean_square), ops.mul)[:1]:
             # Some exporters subtract the mean twice, once for each use.
             is_alike = a is x or (_deviation_of(a) is not None and _deviation_of(a) is _deviation_of(x))
             if a is b and is_alike and eps is not None and x.spec == t.spec:
@@ -136,7 +139,7 @@ def _over_root_mean_square(t: Tensor) -> tuple[Tensor, float] | None:
 
 
 def _scaled_norm(t: Tensor) -> tuple[Tensor, Tensor, float] | None:
-    for normalised, weight in _both_ways(t, "mul"):
+    for normalised, weight in _both_ways(t, ops.mul):
         fits = weight.shape == t.shape[-1:] and normalised.spec == t.spec
         if fits and (found := _over_root_mean_square(normalised)):
             return found[0], weight, found[1]
@@ -150,7 +153,7 @@ def last_axis_layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) ->
 
 
 def _norm(t: Tensor) -> Replacement | None:
-    for scaled, bias in _both_ways(t, "add"):
+    for scaled, bias in _both_ways(t, ops.add):
         found = _scaled_norm(scaled) if bias.shape == t.shape[-1:] and scaled.spec == t.spec else None
         if found and (x := _deviation_of(found[0])) is not None:
             return partial(last_axis_layer_norm, x, found[1], bias, found[2])
@@ -186,7 +189,7 @@ def fuse_patterns(graph: popxl.Graph) -> None:
         return
     outputs, erased = set(graph.outputs), set[Op]()
     for op in reversed(listed):  # so that the longest match is found first
-        if op in erased or op.kind not in ("add", "mul") or op.outputs[0].dtype not in _TOLERANCE:
+        if op in erased or not op.is_a(ops.add, ops.mul) or op.outputs[0].dtype not in _TOLERANCE:
             continue
         (old,) = op.outputs
         replacement = (_activation(old) or _norm(old)) if old.nelms else None

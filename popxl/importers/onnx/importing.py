@@ -18,7 +18,7 @@ from popxl.importers.onnx import analysis, element_types
 from popxl.importers.onnx.converter import Converter
 from popxl.importers.onnx.files import load_model, stored_type
 from popxl.importers.onnx.fusion import erase_unused, fuse_patterns
-from popxl.importers.onnx.imported import Built, ImportedOnnx
+from popxl.importers.onnx.imported import ImportedOnnx
 from popxl.importers.onnx.input_types import InputType, check_resolved, constant_shape, input_types
 from popxl.importers.onnx.node import SeedNeeded
 from popxl.importers.onnx.problems import STRINGS, Unknown, UnsupportedModelError, UnsupportedNode
@@ -42,13 +42,9 @@ class Import:
         outputs: Iterable[str] | None,
         downcast: bool | None,
     ) -> None:
-        self.model, self.downcast = load_model(model), downcast
+        self.model, self.downcast, self.keep_bfloat16 = load_model(model), downcast, not downcast
         graph, declared = self.model.proto.graph, self.model.inputs
-        defined = {
-            *declared,
-            *self.model.initializers,
-            *(name for node in graph.node for name in node.output),
-        }
+        defined = {*declared, *self.model.initializers}.union(*(node.output for node in graph.node))
         self.outputs = [each.name for each in graph.output] if outputs is None else _names(outputs)
         _check_known(self.outputs, defined, "outputs", "tensor")
         self.nodes = analysis.ordered_nodes(graph.node, self.outputs)
@@ -99,61 +95,66 @@ class Import:
                     f"string tensors are not supported, but the inputs {strings} hold them"
                 )
             check_resolved(self.inputs)
-        data = self.weight_data()
-        built = self.build(target_ir(ir))
-        erase_unused(built.graph)
+        data = {name: self._weight_data(name) for name in self.weights}
+        model = self.build(target_ir(ir), data)
+        erase_unused(model.graph)
         if fuse:
-            fuse_patterns(built.graph)
-        return ImportedOnnx(built, data)
+            fuse_patterns(model.graph)
+        return model
 
-    def build(self, ir: popxl.Ir) -> Built:
-        """The graph. Inputs with no shape are `Unknown`."""
+    def build(self, ir: popxl.Ir, weights: Mapping[str, Any]) -> ImportedOnnx:
+        """The model. Inputs with no shape are `Unknown`."""
         try:
-            return self._build(ir, has_seed=False)
+            return self._build(ir, weights, has_seed=False)
         except SeedNeeded:
             # Only converting tells whether a Dropout drops, and the seed goes before the weights.
-            return self._build(ir, has_seed=True)
+            return self._build(ir, weights, has_seed=True)
 
-    def _build(self, ir: popxl.Ir, has_seed: bool) -> Built:
+    def _build(self, ir: popxl.Ir, weights: Mapping[str, Any], has_seed: bool) -> ImportedOnnx:
         inputs: dict[str, Tensor] = {}
-        built = Built()
+        outputs: list[tuple[str, Any]] = []
+        options: dict[str, Any] = {"downcast": self.downcast, "keep_bfloat16": self.keep_bfloat16}
+        converter: Converter
+        seed = None
 
         def imported() -> list[Tensor]:
+            nonlocal converter, seed
             values = {name: self._declare(name, kind, inputs) for name, kind in self.inputs.items()}
-            seed = popxl.graph_input((2,), popxl.uint32, SEED_INPUT) if has_seed else None
-            if seed is not None:
-                built.seed_name = seed.name if SEED_INPUT in inputs else SEED_INPUT
-                inputs[built.seed_name] = seed
-            converter = Converter(
-                self.model, downcast=self.downcast, seed=seed, stream=_RANDOM_IMPORTS.get(ir, 0)
-            )
+            if has_seed:
+                seed = popxl.graph_input((2,), popxl.uint32, SEED_INPUT)
+                inputs[seed.name if SEED_INPUT in inputs else SEED_INPUT] = seed
+            converter = Converter(self.model, seed=seed, stream=_RANDOM_IMPORTS.get(ir, 0), **options)
             for name, value in values.items():
                 converter.bind(
                     name, value, None if type(value) is Unknown else self.inputs[name].element_type
                 )
             for name in self.weights:
                 stored = self.model.initializers[name]
-                converter.bind(name, self._input(name, stored.dims, stored_type(stored)), stored_type(stored))
+                converter[name] = self._input(name, stored.dims, stored_type(stored))
             for name, constant in self.constants.items():
                 converter[name] = constant
             converter.convert(self.nodes)
-            outputs = [pair for name in self.outputs for pair in _flattened(name, converter.value(name))]
-            built.input_names, built.output_names = list(inputs), [label for label, _ in outputs]
-            built.updated, built.has_own_seeds = list(converter.statistics), converter.has_own_seeds
+            outputs.extend(pair for name in self.outputs for pair in _flattened(name, converter.value(name)))
             return [*(converter.as_tensor(value) for _, value in outputs), *converter.statistics.values()]
 
         # For bad UTF-8, protobuf gives bytes.
         imported.__qualname__ = str(self.model.proto.graph.name or "onnx")
         with collector_paused():
-            built.graph = ir.create_graph(imported)
+            graph = ir.create_graph(imported)
         if has_seed:
             _RANDOM_IMPORTS[ir] = _RANDOM_IMPORTS.get(ir, 0) + 1
-        return built
+        model = ImportedOnnx(
+            graph, weights, [*inputs], [name for name, _ in outputs], [*converter.statistics]
+        )
+        model.seed_input, model.has_own_seeds = seed, converter.has_own_seeds
+        return model
+
+    def _dtype(self, exact: np.dtype[Any]) -> popxl.dtype:
+        return element_types.tensor_dtype(exact, self.downcast, self.keep_bfloat16)
 
     def _input(self, name: str, shape: Iterable[int], element_type: int) -> Tensor:
         try:
-            dtype = element_types.tensor_dtype(element_types.numpy_type(element_type), self.downcast)
-            return popxl.graph_input(shape, dtype, name)
+            return popxl.graph_input(shape, self._dtype(element_types.numpy_type(element_type)), name)
         except (ModelImportError, ValueError) as error:
             raise ModelImportError(f"{name!r} cannot be imported: {error}") from None
 
@@ -172,19 +173,14 @@ class Import:
     def unsupported(self) -> list[UnsupportedNode]:
         """The nodes that fail in an Ir that is then thrown away."""
         try:
-            outside_graphs(lambda: self.build(popxl.Ir()))
+            outside_graphs(lambda: self.build(popxl.Ir(), dict.fromkeys(self.weights)))
         except UnsupportedModelError as error:
             return list(error.nodes)
         return []
 
-    def weight_data(self) -> dict[str, Array]:
-        """Each weight, in the dtype of its input."""
-        data = {}
-        for name in self.weights:
-            array = self.model.read(self.model.initializers[name])
-            dtype = element_types.tensor_dtype(array.dtype, self.downcast)
-            data[name] = np.require(element_types.narrowed(array, dtype), requirements=("C", "A", "W"))
-        return data
+    def _weight_data(self, name: str) -> Array:
+        array = self.model.read(self.model.initializers[name])
+        return np.require(element_types.narrowed(array, self._dtype(array.dtype)), requirements="CAW")
 
 
 def _flattened(name: str, value: Any) -> list[tuple[str, Any]]:

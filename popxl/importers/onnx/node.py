@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +18,10 @@ from popxl.errors import ModelImportError
 from popxl.extending import open_blocks
 from popxl.importers.onnx import element_types, narrowing
 from popxl.importers.onnx.analysis import Functions, node_name
+from popxl.importers.onnx.placement import Placer
 from popxl.importers.onnx.problems import UnsupportedNode
-from popxl.importers.onnx.values import Operand, Value, numpy_dtype, widened
+from popxl.importers.onnx.values import Operand, Value, numpy_dtype
+from popxl.ops.utils import widened_to_float
 from popxl.utils import Array
 
 if TYPE_CHECKING:
@@ -37,26 +39,28 @@ class Conversion:
     model_path: Path | None = None
     functions: Functions = dataclasses.field(default_factory=dict)
     downcast: bool | None = None
+    keep_bfloat16: bool = False
     training: bool = False
-    placement: bool = True
+    placer: Placer | None = None
     seed: Tensor | None = None
     stream: int = 0  # tells this conversion's random numbers from those of others with the same seed
     defining: str = ""  # the operator whose standard body is being converted
 
     problems: dict[UnsupportedNode, None] = dataclasses.field(default_factory=dict)
     draws: Counter[float | None] = dataclasses.field(default_factory=Counter)  # by the nodes' `seed`
-    weights: dict[Tensor, str] = dataclasses.field(
-        default_factory=dict
-    )  # the initializer that each stands for
+    weights: dict[Tensor, str] = dataclasses.field(default_factory=dict)  # each one's initializer
     statistics: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # the latest value of each
     spans_ipus: bool = False
-    constants: dict[tuple[int, popxl.Graph, int], tuple[Array, Tensor]] = dataclasses.field(
-        default_factory=dict
-    )
+    constants: dict[Hashable, tuple[Array, Tensor]] = dataclasses.field(default_factory=dict)
 
     def dtype(self, exact: np.dtype[Any]) -> popxl.dtype:
         """The dtype in which a type is computed. No integer is narrowed, since arithmetic could then wrap."""
-        return element_types.tensor_dtype(exact, self.downcast and not element_types.is_integer(exact))
+        downcast = self.downcast and not element_types.is_integer(exact)
+        return element_types.tensor_dtype(exact, downcast, self.keep_bfloat16)
+
+    def is_emulated(self, exact: np.dtype[Any]) -> bool:
+        """Whether a wider dtype holds this one's values."""
+        return element_types.is_emulated(exact, self.keep_bfloat16)
 
     def tensor(self, x: Operand) -> Tensor:
         """`x` as a tensor of the current graph. An array that several nodes use becomes one constant per IPU."""
@@ -65,11 +69,8 @@ class Conversion:
         if not isinstance(x, np.ndarray | np.generic):
             raise TypeError(f"it needs a tensor, but was given {'nothing' if x is None else 'a sequence'}")
         key = id(x), popxl.gcg(), open_blocks().ipu
-        if key not in self.constants:
-            self.constants[key] = (
-                x,
-                _constant(np.asarray(x), self.dtype(x.dtype)),
-            )  # holding x keeps its id unique
+        if key not in self.constants:  # holding x keeps its id unique
+            self.constants[key] = x, _constant(np.asarray(x), self.dtype(x.dtype))
         return self.constants[key][1]
 
 
@@ -119,9 +120,9 @@ class Node:
         return self.conversion.dtype(element_types.numpy_type(element_type))
 
     def real(self, t: Tensor) -> Tensor:
-        """As `widened`, but integers that float32 would round become doubles, unless those are downcast."""
+        """As `widened_to_float`, but integers that float32 would round become doubles, unless those are downcast."""
         is_long = t.dtype.is_int and t.dtype.itemsize >= 4
-        return ops.cast(t, self.dtype(onnx.TensorProto.DOUBLE)) if is_long else widened(t)
+        return ops.cast(t, self.dtype(onnx.TensorProto.DOUBLE)) if is_long else widened_to_float(t)
 
     def tensor(self, x: Operand) -> Tensor:
         """`x` as a tensor."""

@@ -6,7 +6,8 @@ from typing import Any
 
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.problems import any_unknown
-from popxl.importers.onnx.values import along, axis_of
+from popxl.importers.onnx.values import along
+from popxl.ops.checks import check_axis
 
 
 def modernise(node: Node, attributes: dict[str, Any]) -> None:
@@ -26,5 +27,5 @@ def modernise(node: Node, attributes: dict[str, Any]) -> None:
         is_broadcast, axis = attributes.pop("broadcast"), attributes.pop("axis", None)
         if is_broadcast and axis is not None and not any_unknown(node.inputs):
             a, b = node.inputs  # `axis` is where b's shape starts within a's
-            following = len(a.shape) - len(b.shape) - axis_of(axis, len(a.shape))
+            following = len(a.shape) - len(b.shape) - check_axis(axis, len(a.shape))
             node.inputs = [a, b.reshape((*b.shape, *[1] * following))]

@@ -8,6 +8,7 @@ what it can handle, so a node is checked without being converted:
     Operand     either, as it comes
     Value       anything, sequences included
     Literal     the values that an attribute may have
+    NamedTuple  a group of attributes that several rules share
 
 A node with an attribute that its rule does not name is refused. A rule returns a tuple for several outputs.
 """
@@ -16,6 +17,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import keyword
 import typing
 from collections.abc import Callable, Mapping
@@ -46,17 +48,27 @@ class Rule:
         self.slots: list[Slot] = []
         self.rest: Slot | None = None
         self.attributes: dict[str, inspect.Parameter] = {}
+        self._groups: dict[str, Any] = {}
         for parameter in list(inspect.signature(convert).parameters.values())[1:]:
-            if parameter.kind is parameter.KEYWORD_ONLY:
-                self.attributes[parameter.name] = parameter
-                continue
-            is_variadic = parameter.kind is parameter.VAR_POSITIONAL
+            annotation, is_variadic = parameter.annotation, parameter.kind is parameter.VAR_POSITIONAL
             is_required = parameter.default is parameter.empty and not is_variadic
-            slot = Slot(parameter.name, parameter.annotation.removesuffix(" | None"), is_required)
-            if is_variadic:
+            slot = Slot(parameter.name, annotation.removesuffix(" | None"), is_required)
+            if hasattr(group := convert.__globals__.get(annotation), "_fields"):
+                self._groups[parameter.name] = group
+                self.attributes.update(inspect.signature(group).parameters)
+            elif parameter.kind is parameter.KEYWORD_ONLY:
+                self.attributes[parameter.name] = parameter
+            elif is_variadic:
                 self.rest = slot
             else:
                 self.slots.append(slot)
+
+    def keywords(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        """The rule's keyword arguments for a node's attributes."""
+        given = dict(attributes)
+        for name, group in self._groups.items():
+            given[name] = group(**{field: given.pop(field) for field in group._fields if field in given})
+        return given
 
     def slot(self, position: int) -> Slot | None:
         """The parameter that takes an input, if there is one."""
@@ -65,10 +77,8 @@ class Rule:
     @functools.cached_property
     def choices(self) -> dict[str, tuple[Any, ...]]:
         """The values that the enumerated attributes may have."""
-        hints = typing.get_type_hints(self.convert)
-        return {
-            n: typing.get_args(hints[n]) for n in self.attributes if typing.get_origin(hints[n]) is Literal
-        }
+        hints = (typing.get_type_hints(owner).items() for owner in (self.convert, *self._groups.values()))
+        return {n: typing.get_args(h) for n, h in itertools.chain(*hints) if typing.get_origin(h) is Literal}
 
     def refusal(self, inputs: list[str], attributes: Mapping[str, Any]) -> str | None:
         """Why a node with these input names and attributes cannot be converted, whatever its inputs hold."""
@@ -126,7 +136,7 @@ def operator(
 
     `fold` computes the result with NumPy from the inputs and attributes. It is a short cut for small constants,
     which are otherwise folded by running the rule's ops. A rule of several steps sets `in_float32`. If the node's
-    first input is float16, the rule then gets float32, and only its results are rounded.
+    first input is a narrower float, the rule then gets float32, and only its results are rounded.
     """
 
     def register(convert: F) -> F:

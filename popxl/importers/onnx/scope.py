@@ -14,14 +14,13 @@ from onnx import NodeProto, helper
 import popxl
 from popxl import Tensor, editing, ops
 from popxl.errors import CoreError, ModelImportError
-from popxl.importers.model import ipu_of
 from popxl.importers.onnx import analysis, element_types, function_bodies, narrowing, opset6, registry
 from popxl.importers.onnx.calling import apply_rule
 from popxl.importers.onnx.files import Stored, read_tensor, stored_tensors, stored_type
 from popxl.importers.onnx.node import Conversion, Node, SeedNeeded
-from popxl.importers.onnx.placement import node_placement
+from popxl.importers.onnx.placement import IPU_ATTRIBUTE, NodePlacement, value_placement
 from popxl.importers.onnx.problems import STRINGS, Blocked, Unknown, UnsupportedNode, any_unknown
-from popxl.importers.onnx.values import Value, as_half, cast, is_half, unrounded
+from popxl.importers.onnx.values import Value, cast, is_narrow_float, rounded_like, unrounded
 
 _MAX_DEPTH = 40
 
@@ -43,7 +42,7 @@ class Scope:
         self.values: dict[str, Value] = {}
         self.stored: dict[str, Stored] = {}  # read when first used
         self.emulated: dict[str, np.dtype[Any]] = {}
-        self.is_blind = False  # the parent's values count as unknown
+        self.hides_parent = False  # if set, the parent's values count as unknown
         self.graph: popxl.Graph | None = None  # set if the scope fills a graph other than its parent's
         self.captured: dict[Tensor, Tensor] = {}  # that graph's input for each outer tensor
         self.trip: Tensor | None = None  # counts the runs of that graph, if it is a loop's body
@@ -69,12 +68,12 @@ class Scope:
         """Give a name its value. `exact` is the type that the value stands for, if that may be emulated."""
         if isinstance(value, np.ndarray | np.generic):
             exact = exact or value.dtype
-            value = np.asarray(value, element_types.holder(value.dtype))
+            value = np.asarray(value, element_types.holder(value.dtype, self.conversion.keep_bfloat16))
         elif self.conversion.downcast is not False and narrowing.was_widened(value):
             value, exact = value.producer.inputs[0], value.dtype.as_numpy()
         self.values[name] = value
         self.emulated.pop(name, None)
-        if exact is not None and (element_types.is_emulated(exact) or narrowing.is_short(value, exact)):
+        if exact is not None and (self.conversion.is_emulated(exact) or narrowing.is_short(value, exact)):
             self.emulated[name] = exact
 
     def emulated_type(self, name: str) -> np.dtype[Any] | None:
@@ -90,7 +89,7 @@ class Scope:
 
     def from_outside(self, value: Value) -> Value:
         """One of the parent's values, as this scope sees it."""
-        if self.is_blind:
+        if self.hides_parent:
             return Unknown(_at_run_time(value))
         if isinstance(value, list):
             return [self.from_outside(item) for item in value]
@@ -166,12 +165,15 @@ class Scope:
     def _convert(self, proto: NodeProto, inputs: list[Value]) -> None:
         attributes = {registry.parameter_name(a.name): _attribute_value(a) for a in proto.attribute}
         hints = {name: attributes.pop(name) for name in list(attributes) if name.startswith("__")}
-        key, ipu = analysis.function_key(proto), self._ipu_for(proto, inputs)
+        key, (ipu, stage) = analysis.function_key(proto), self._placement(proto)
         opset = self.opsets.get(key[0], 1)
         partials_type = hints["__partials_type"].lower() if "__partials_type" in hints else None
         node = Node(proto, self, self.conversion, opset, inputs, partials_type)
         with contextlib.ExitStack() as blocks:
+            if stage is not None:
+                blocks.enter_context(editing.tagging(editing.STAGE_TAG, stage))
             if ipu is not None:
+                self.conversion.spans_ipus = True
                 blocks.enter_context(popxl.ipu(ipu))
                 blocks.enter_context(editing.unchecked_placement())
             if key in self.conversion.functions:
@@ -180,17 +182,15 @@ class Scope:
                 if not key[0] and opset <= 6:
                     opset6.modernise(node, attributes)
                 self._convert_operator(node, key[0], attributes)
-            for name in proto.output if ipu is not None else ():
-                if _home(self.values.get(name)) not in (None, ipu):  # an input that the node passes on
+            for name in proto.output if ipu is not None and IPU_ATTRIBUTE in hints else ():
+                if value_placement(self.values.get(name)).ipu not in (None, ipu):  # an input, passed on
                     self.values[name] = ops.identity(self.values[name])
 
-    def _ipu_for(self, proto: NodeProto, inputs: Sequence[Value]) -> int | None:
-        """The node's own IPU or, once any node has had one, that of its first input with a place."""
-        if self.conversion.placement and (own := node_placement(proto).ipu) is not None:
-            self.conversion.spans_ipus = True
-            return own
-        places = map(_home, inputs) if self.conversion.spans_ipus else ()
-        return next((ipu for ipu in places if ipu is not None), None)
+    def _placement(self, proto: NodeProto) -> NodePlacement:
+        """An unmarked node follows what it reads or, in a subgraph or a function, the node around it."""
+        placer = self.conversion.placer
+        followed = None if self.parent else map(self.values.get, analysis.names_read(proto))
+        return NodePlacement() if placer is None else placer.place(proto, followed)
 
     def _convert_operator(self, node: Node, domain: str, attributes: dict[str, Any]) -> None:
         proto = node.proto
@@ -213,7 +213,7 @@ class Scope:
             if any_unknown(node.inputs):
                 raise Blocked
         except (ValueError, Blocked):
-            self._survey_subgraphs(proto)
+            self._check_subgraphs(proto)
             raise
         types = [self.emulated_type(name) for name in proto.input]
         node.inputs, long_type = narrowing.operands(proto.op_type, node.inputs, types)
@@ -228,13 +228,13 @@ class Scope:
                 exact = node.result_type or long_type or self._inherited_type(node, schema, index)
                 self.bind(name, results[index], exact)
 
-    def _survey_subgraphs(self, proto: NodeProto) -> None:
+    def _check_subgraphs(self, proto: NodeProto) -> None:
         """Find what else is unsupported inside a node that cannot be converted."""
-        blind = self.child()
-        blind.is_blind = True
+        scope = self.child()
+        scope.hides_parent = True
         for graph in analysis.subgraphs(proto):
             with contextlib.suppress(Blocked):
-                blind.run(graph, [Unknown(False)] * len(graph.input))
+                scope.run(graph, [Unknown(False)] * len(graph.input))
 
     def _inherited_type(
         self, node: Node, schema: onnx.defs.OpSchema | None, index: int
@@ -266,7 +266,7 @@ class Scope:
     def _call_standard_body(self, node: Node, schema: onnx.defs.OpSchema) -> None:
         """The user never wrote the body's nodes, so a problem in them is reported as this node's.
 
-        They are steps of one operator, so float16 goes through them as float32.
+        They are steps of one operator, so a narrow float goes through them as float32.
         """
         given = node.inputs
         if not any(analysis.subgraphs(node.proto)):
@@ -285,15 +285,8 @@ class Scope:
         for index, name in enumerate(node.proto.output):
             position = _input_typed_like(schema, index) or 0
             like = given[position] if any(node.proto.input[position : position + 1]) else given[0]
-            if name and is_half(like):
-                self.bind(name, as_half(self.values[name]))
-
-
-def _home(value: Value) -> int | None:
-    """The IPU of a tensor that has one. An input of the graph lives where it is first used."""
-    if not isinstance(value, Tensor):
-        return None
-    return ipu_of(value) if value.producer else next((op.ipu for op in value.consumers), None)
+            if name and is_narrow_float(like):
+                self.bind(name, rounded_like(self.values[name], like))
 
 
 def _input_typed_like(schema: onnx.defs.OpSchema, output: int) -> int | None:

@@ -11,6 +11,7 @@ import numpy as np
 
 import popxl
 from popxl import Tensor, ops
+from popxl.ops.composite import scalar
 from popxl.utils import Array
 
 Operand = Tensor | Array
@@ -38,47 +39,32 @@ def numpy_dtype(x: Operand) -> np.dtype[Any]:
     return x.dtype.as_numpy() if isinstance(x, Tensor) else x.dtype
 
 
-def axis_of(axis: Any, rank: int) -> int:
-    """An axis counted from the front."""
-    (index,) = ints(axis)
-    if not -rank <= index < rank:
-        raise ValueError(f"axis {index} is out of range for rank {rank}")
-    return index % rank
-
-
-def scalar(value: Any, like: Tensor) -> Tensor:
-    """A constant of another tensor's dtype."""
-    return popxl.constant(value, like.dtype)
-
-
 def filled(shape: Sequence[int], value: Any, like: Tensor) -> Tensor:
     """One number everywhere, in another tensor's dtype."""
     return ops.broadcast_to(scalar(value, like), shape)
 
 
-def widened(t: Tensor) -> Tensor:
-    """A float16 or integer tensor as float32, for a result that takes several steps."""
-    return t if t.dtype is popxl.float64 else cast(t, popxl.float32)
-
-
-def is_half(value: Value) -> bool:
-    """Whether this is a tensor or an array of float16."""
-    return isinstance(value, Tensor | np.ndarray) and numpy_dtype(value) == np.float16
+def is_narrow_float(value: Value) -> bool:
+    """Whether this is a tensor or an array of a float type that is computed in float32, such as float16."""
+    if not isinstance(value, Tensor | np.ndarray):
+        return False
+    dtype = popxl.dtype.as_dtype(value.dtype)
+    return dtype.compute_dtype is not dtype
 
 
 def unrounded(value: Value) -> Value:
-    """A float16 tensor or array as float32, and any other value as it is."""
-    if not is_half(value):
+    """A narrow float tensor or array as float32, and any other value as it is."""
+    if not is_narrow_float(value):
         return value
-    return ops.cast(value, popxl.float32) if isinstance(value, Tensor) else value.astype(np.float32)
+    return ops.utils.widened(value) if isinstance(value, Tensor) else value.astype(np.float32)
 
 
-def as_half(value: Value) -> Value:
-    """A float32 tensor or array as float16, and any other value as it is."""
+def rounded_like(value: Value, like: Operand) -> Value:
+    """A float32 tensor or array in another's dtype, and any other value as it is."""
     if not isinstance(value, Tensor | np.ndarray) or numpy_dtype(value) != np.float32:
         return value
     with np.errstate(over="ignore"):
-        return ops.cast(value, popxl.float16) if isinstance(value, Tensor) else value.astype(np.float16)
+        return ops.cast(value, like.dtype) if isinstance(value, Tensor) else value.astype(numpy_dtype(like))
 
 
 def along(x: Any, axis: int, rank: int) -> Any:

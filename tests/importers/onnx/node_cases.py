@@ -52,12 +52,14 @@ def _flat(named):
 
 
 def _is_close(found, expected, rtol, atol):
-    if found.shape != expected.shape or found.dtype != element_types.holder(expected.dtype):
+    if found.shape != expected.shape or found.dtype != element_types.holder(
+        expected.dtype, keep_bfloat16=True
+    ):
         return False
     if expected.dtype.name == "bfloat16":  # as onnx's own runner has it
         rtol = max(rtol, 2**-6)
     expected = expected.astype(found.dtype)
-    if found.dtype.kind != "f":
+    if not popxl.dtype.as_dtype(found).is_floating_point:
         return np.array_equal(found, expected)
     return np.allclose(found.astype(np.float64), expected.astype(np.float64), rtol, atol, equal_nan=True)
 

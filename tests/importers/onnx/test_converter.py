@@ -102,3 +102,65 @@ def test_a_whole_model_keeps_its_placement_and_is_given_inputs_from_elsewhere():
         (y,) = run_main(model.ir, model, [X])
     r = np.maximum(X @ W, 0)
     np.testing.assert_allclose(y, r @ W + r, atol=1e-5)
+
+
+def placements(graph):
+    """The IPU and the stage of each node's ops. A node must have only one of each."""
+    found = {(op.tags["onnx_node"], op.ipu, op.stage) for op in graph.ops if op.kind != "ipu_copy"}
+    assert len(found) == len({name for name, *_ in found})
+    return {name: (ipu, stage) for name, ipu, stage in found}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        (
+            "__ipu_number = 1, __pipeline_stage = 0",
+            "__ipu_number = 0, __pipeline_stage = 1",
+            [(1, 0), (0, 1)],
+        ),
+        ("__ipu_number = 0", "__ipu_number = 1", [(0, 0), (1, 1)]),
+        ("__pipeline_stage = 1", "__pipeline_stage = 2", [(0, 1), (0, 2)]),
+    ],
+)
+def test_an_unmarked_node_joins_the_latest_stage_that_it_reads(first, second, expected):
+    proto = parse(
+        f"""g (float[2, 3] x) => (float[2, 3] y) {{
+            n = Neg(x)  h = MatMul<{first}>(n, w)  r = Relu(h)  m = MatMul<{second}>(r, w)  y = Add(r, m)
+        }}""",
+        w=W,
+    )
+    model = popxl.from_onnx(proto)
+    assert placements(model.graph) == dict.fromkeys("nhr", expected[0]) | dict.fromkeys("my", expected[1])
+    r = np.maximum(-X @ W, 0)
+    np.testing.assert_allclose(run_main(model.ir, model, [X])[0], r + r @ W, atol=1e-5)
+
+
+def test_a_model_without_marks_has_no_stages():
+    model = popxl.from_onnx(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"))
+    assert placements(model.graph) == {"y": (0, None)}
+
+
+@pytest.mark.parametrize(
+    "operator", ["local.Twice<__ipu_number = 1>", "Shrink<lambd = 0.0, __ipu_number = 1>"]
+)
+def test_the_body_of_a_function_goes_where_its_node_does(operator):
+    proto = parse(
+        f"g (float[2, 3] x) => (float[2, 3] y) {{ h = Neg<__ipu_number = 0>(x)  y = {operator}(h) }}",
+        functions='<domain: "local", opset_import: ["": 17]> Twice (a) => (c) { b = Neg(a)  c = Neg(b) }',
+    )
+    model = popxl.from_onnx(proto)
+    assert placements(model.graph) == {"h": (0, 0), "y": (1, 1)}
+    assert kinds(model.graph).count("ipu_copy") == 1
+    np.testing.assert_array_equal(run_main(model.ir, model, [X])[0], -X)
+
+
+def test_the_nodes_of_a_function_keep_their_own_marks():
+    proto = parse(
+        "g (float[2, 3] x) => (float[2, 3] y) { h = local.Split2(x)  y = Abs(h) }",
+        functions="""<domain: "local", opset_import: ["": 17]>
+            Split2 (a) => (c) { b = Neg<__ipu_number = 0>(a)  c = Relu<__ipu_number = 1>(b) }""",
+    )
+    graph = popxl.from_onnx(proto).graph
+    assert [(op.ipu, op.stage) for op in graph.ops] == [(0, 0), (0, 0), (1, 1), (1, 1)]
+    assert kinds(graph) == ["negate", "ipu_copy", "relu", "abs"]

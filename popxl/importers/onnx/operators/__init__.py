@@ -19,6 +19,5 @@ from popxl.importers.onnx.operators import (
     sequences,
     shapes,
     signal,
-    transcendental,
     windows,
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 from popxl import Tensor, ops
@@ -11,11 +12,10 @@ from popxl.importers.axes import moved
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.arithmetic import unary
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import axis_of, cast, scalar, widened
-
-
-def _is_positive(x: Tensor) -> Tensor:
-    return ops.greater(x, scalar(0, x))
+from popxl.importers.onnx.values import cast
+from popxl.ops.checks import check_axis
+from popxl.ops.composite import scalar
+from popxl.ops.utils import widened
 
 
 def softsign(x: Tensor) -> Tensor:
@@ -68,12 +68,12 @@ def hard_sigmoid(node: Node, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5
 @operator("LeakyRelu", in_float32=True)
 def leaky_relu(node: Node, x: Tensor, *, alpha: float = 0.01) -> Tensor:
     """`x` above 0, and `alpha * x` below."""
-    return ops.where(_is_positive(x), x, x * alpha)
+    return _prelu(node, x, scalar(alpha, x))
 
 
 @operator("PRelu")
 def _prelu(node: Node, x: Tensor, slope: Tensor) -> Tensor:
-    return ops.where(_is_positive(x), x, x * slope)
+    return ops.where(ops.greater(x, scalar(0, x)), x, x * slope)
 
 
 @operator("ThresholdedRelu", in_float32=True)
@@ -104,15 +104,10 @@ def _hardmax(rows: Tensor) -> Tensor:
 @operator("Softmax", "LogSoftmax", "Hardmax")
 def _softmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
     """Before opset 13, `axis` and all the later axes count as one."""
-    by_operator: dict[str, Callable[[Tensor], Tensor]] = {
-        "Softmax": _attention_weights
-        if node.conversion.defining.endswith("Attention")
-        else lambda rows: ops.softmax(rows, -1),
-        "LogSoftmax": log_softmax,
-        "Hardmax": _hardmax,
-    }
-    over_rows, is_old = by_operator[node.proto.op_type], node.opset < 13
-    axis = axis_of((min(1, x.rank - 1) if is_old else -1) if axis is None else axis, x.rank)
+    is_attention, is_old = node.conversion.defining.endswith("Attention"), node.opset < 13
+    softmax: Callable[..., Tensor] = _attention_weights if is_attention else partial(ops.softmax, axis=-1)
+    over_rows = {"Softmax": softmax, "LogSoftmax": log_softmax, "Hardmax": _hardmax}[node.proto.op_type]
+    axis = check_axis((min(1, x.rank - 1) if is_old else -1) if axis is None else axis, x.rank)
     if not x.nelms:
         return x
     if is_old and axis < x.rank - 1:

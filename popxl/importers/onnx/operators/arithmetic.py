@@ -1,4 +1,4 @@
-"""Elementwise arithmetic, comparisons, logic and casts."""
+"""Elementwise arithmetic, elementary functions, comparisons, logic and casts."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ import numpy as np
 import popxl
 from popxl import Tensor, ops
 from popxl.importers.onnx import element_types
+from popxl.importers.onnx.element_types import is_integer
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import FOLD_LIMIT, Operand, cast, numpy_dtype, scalar
+from popxl.importers.onnx.values import FOLD_LIMIT, Operand, cast, numpy_dtype
+from popxl.ops.composite import scalar
+from popxl.ops.utils import widened_to_float
 from popxl.utils import Array
 
+Fold = Callable[..., Any] | None
 
-def unary(
-    name: str,
-    function: Callable[[Tensor], Tensor],
-    fold: Callable[..., Any] | None = None,
-    in_float32: bool = False,
-) -> None:
+
+def unary(name: str, function: Callable[..., Tensor], fold: Fold = None, in_float32: bool = False) -> None:
     """Register an operator of one tensor that has no attributes."""
 
     @operator(name, fold=fold, in_float32=in_float32)
@@ -31,9 +31,7 @@ def unary(
         return function(x)
 
 
-def binary(
-    name: str, function: Callable[[Tensor, Tensor], Tensor], fold: Callable[..., Any] | None = None
-) -> None:
+def binary(name: str, function: Callable[..., Tensor], fold: Fold = None) -> None:
     """Register an operator of two tensors that has no attributes."""
 
     @operator(name, fold=fold)
@@ -41,12 +39,7 @@ def binary(
         return function(a, b)
 
 
-def _variadic(
-    name: str,
-    function: Callable[[Tensor, Tensor], Tensor],
-    fold: Callable[..., Any],
-    in_float32: bool = False,
-) -> None:
+def _variadic(name: str, function: Callable[..., Tensor], fold: np.ufunc, in_float32: bool = False) -> None:
     @operator(name, fold=lambda *xs: functools.reduce(fold, xs), in_float32=in_float32)
     def _(node: Node, first: Tensor, *others: Tensor) -> Tensor:
         return functools.reduce(function, others, first)
@@ -54,7 +47,7 @@ def _variadic(
 
 def _divide(a: Array, b: Array) -> Any:
     """Integers truncate toward zero."""
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+    return (a - np.fmod(a, b)) // b if is_integer(a.dtype) else a / b
 
 
 unary("Abs", ops.abs, np.abs)
@@ -67,6 +60,25 @@ unary("Not", ops.logical_not, np.logical_not)
 unary("Reciprocal", ops.reciprocal, np.reciprocal)
 unary("Round", ops.round, np.rint)
 unary("Sign", ops.sign)
+
+unary("Acos", ops.acos)
+unary("Acosh", ops.acosh)
+unary("Asin", ops.asin)
+unary("Asinh", ops.asinh)
+unary("Atan", ops.atan)
+unary("Atanh", ops.atanh)
+unary("Cos", ops.cos, np.cos)
+unary("Cosh", ops.cosh)
+unary("Erf", lambda x: cast(ops.erf(widened_to_float(x)), x.dtype) if x.dtype.is_int else ops.erf(x))
+unary("Exp", ops.exp, np.exp)
+unary("Expm1", ops.expm1)
+unary("Log", ops.log, np.log)
+unary("Log1p", ops.log1p)
+unary("Sin", ops.sin, np.sin)
+unary("Sinh", ops.sinh)
+unary("Sqrt", ops.sqrt, np.sqrt)
+unary("Tan", ops.tan)
+unary("Tanh", ops.tanh, np.tanh)
 
 binary("Add", ops.add, np.add)
 binary("And", ops.logical_and, np.logical_and)
@@ -101,7 +113,7 @@ def _mod(node: Node, a: Tensor, b: Tensor, *, fmod: Literal[0, 1] = 0) -> Tensor
 
 def _power(x: Array, exponent: Array) -> Any:
     """NumPy refuses a negative integer power of an integer."""
-    if x.dtype.kind != "f" and (exponent >= 0).all() and not (exponent % 1).any():
+    if is_integer(x.dtype) and (exponent >= 0).all() and not (exponent % 1).any():
         return np.power(x, exponent.astype(x.dtype))
     return np.power(x, exponent.astype(np.float64)).astype(x.dtype)
 
@@ -109,8 +121,7 @@ def _power(x: Array, exponent: Array) -> Any:
 @operator("Pow", fold=_power)
 def _pow(node: Node, x: Tensor, exponent: Operand) -> Tensor:
     is_number = isinstance(exponent, np.ndarray) and exponent.size == 1 and exponent.ndim <= x.rank
-    number = exponent.item() if isinstance(exponent, np.ndarray) and is_number else None
-    if number is not None and number % 1 == 0 and 0 <= number < 128:  # every type holds it
+    if is_number and (number := np.asarray(exponent).item()) in range(128):  # every type holds it
         return ops.pow(x, int(number))
     power = node.tensor(exponent)
     base = x if x.dtype is power.dtype or (x.dtype.is_int and power.dtype.is_int) else node.real(x)
@@ -156,7 +167,7 @@ def converted(
 ) -> Operand:
     """A cast to any of ONNX's types."""
     node.result_type = exact
-    if element_types.is_emulated(exact):
+    if node.conversion.is_emulated(exact):
         return element_types.rounded(node.tensor(x), exact, bool(saturate), round_mode)
     if isinstance(x, np.ndarray) and x.size <= FOLD_LIMIT:
         return x.astype(exact)
@@ -181,7 +192,7 @@ def _cast_like(
 @operator("BitCast")
 def _bit_cast(node: Node, x: Tensor, *, to: int) -> Tensor:
     exact = element_types.numpy_type(to)
-    if element_types.is_emulated(exact) or element_types.is_emulated(node.exact_type(0)):
+    if node.conversion.is_emulated(exact) or node.conversion.is_emulated(node.exact_type(0)):
         raise ValueError("the bits of a type that is held in a wider one are not available")
     dtype = node.dtype(to)
     if dtype.as_numpy() != exact:

@@ -40,8 +40,8 @@ def _constant(
 @operator("ConstantOfShape")
 def _constant_of_shape(node: Node, shape: Array, *, value: Any = None) -> Array:
     fill = np.zeros((), np.float32) if value is None else read_tensor(value, node.conversion.model_path)
-    node.result_type = fill.dtype
-    return np.broadcast_to(fill.astype(element_types.holder(fill.dtype)).reshape(()), ints(shape))
+    node.result_type, held = fill.dtype, element_types.holder(fill.dtype, node.conversion.keep_bfloat16)
+    return np.broadcast_to(fill.astype(held).reshape(()), ints(shape))
 
 
 @operator("Range", in_float32=True)
@@ -50,9 +50,8 @@ def _range(node: Node, start: Array, limit: Array, delta: Array, *, stash_type: 
     if not step:
         raise ValueError("its step is 0")
     # Floats divide in their own precision, which decides whether a limit that is nearly met is passed.
-    count = (
-        math.ceil(((limit - start) / delta).item()) if start.dtype.kind == "f" else -((first - last) // step)
-    )
+    is_float = start.dtype.kind == "f"
+    count = math.ceil(((limit - start) / delta).item()) if is_float else -((first - last) // step)
     if count > _LONGEST_RANGE:
         raise ValueError(f"it would have {count} elements")
     return np.asarray(first + np.arange(max(count, 0)) * step, start.dtype)
@@ -61,9 +60,8 @@ def _range(node: Node, start: Array, limit: Array, delta: Array, *, stash_type: 
 @operator("EyeLike")
 def _eye_like(node: Node, x: Operand, *, dtype: int | None = None, k: int = 0) -> Array:
     rows, columns = x.shape
-    return np.eye(rows, columns, k).astype(
-        node.exact_type(0) if dtype is None else element_types.numpy_type(dtype)
-    )
+    exact = node.exact_type(0) if dtype is None else element_types.numpy_type(dtype)
+    return np.eye(rows, columns, k).astype(exact)
 
 
 @operator("NonZero")

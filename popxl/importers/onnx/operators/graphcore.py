@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import popxl
 from popxl import Tensor, ops
@@ -14,7 +14,8 @@ from popxl.importers.onnx.operators.indexing import in_range
 from popxl.importers.onnx.operators.losses import checked_labels
 from popxl.importers.onnx.operators.norms import row_statistics
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import Operand, Value, cast, filled, sliced, widened
+from popxl.importers.onnx.values import Operand, Value, cast, filled, sliced
+from popxl.ops.utils import widened_to_float
 
 Reduction = Literal["Mean", "Sum", "None"]
 
@@ -38,7 +39,7 @@ def _identity_loss(node: Node, x: Tensor, *, reduction: Reduction = "Mean") -> T
 
 @operator("ai.graphcore.L1")
 def _l1_loss(node: Node, x: Tensor, *, lambda_: float = 1.0, reduction: Reduction = "Mean") -> Tensor:
-    return cast(_identity_loss(node, ops.abs(widened(x)) * lambda_, reduction=reduction), x.dtype)
+    return cast(_identity_loss(node, ops.abs(widened_to_float(x)) * lambda_, reduction=reduction), x.dtype)
 
 
 @operator("ai.graphcore.Nll")
@@ -67,7 +68,7 @@ def _group_norm(
 
 @operator("ai.graphcore.Scale")
 def _scale(node: Node, x: Tensor, *, scale: float) -> Tensor:
-    return cast(widened(x) * scale, x.dtype)
+    return cast(widened_to_float(x) * scale, x.dtype)
 
 
 @operator("ai.graphcore.ScaledAdd")
@@ -98,58 +99,40 @@ def _init(
     return ops.init(shape, node.dtype(data_type), init_type="zero" if init_type else "undef")
 
 
-def _starts(node: Node, x: Tensor, index: Tensor, axes: list[int]) -> Tensor:
-    """A window's starts, each of which must lie on its axis."""
-    if not index.dtype.is_int or index.nelms != len(axes):
-        return index  # the op says what is wrong, if anything
-    starts = zip(ops.split(index.flatten(), len(axes)), axes, strict=True)
-    return ops.concat(
-        [in_range(node, t, x.shape[axis], what=f"a start on axis {axis}") for t, axis in starts]
-    )
+class Region(NamedTuple):
+    """The attributes of the operators on a part of a tensor whose start is known only at run time."""
+
+    axes: list[int]
+    sizes: list[int]
+    noOverlap: int = 0
+
+    def starts(self, node: Node, x: Tensor, index: Tensor) -> Tensor:
+        """The starts, each of which must lie on its axis."""
+        if not index.dtype.is_int or index.nelms != len(self.axes):
+            return index  # the op says what is wrong, if anything
+        starts = zip(ops.split(index.flatten(), len(self.axes)), self.axes, strict=True)
+        return ops.concat([in_range(node, t, x.shape[i], what=f"a start on axis {i}") for t, i in starts])
 
 
 @operator("ai.graphcore.DynamicSlice")
-def _dynamic_slice(
-    node: Node, x: Tensor, index: Tensor, *, axes: list[int], sizes: list[int], noOverlap: int = 0
-) -> Tensor:
-    return ops.dynamic_slice(x, _starts(node, x, index, axes), axes, sizes, bool(noOverlap))
+def _dynamic_slice(node: Node, x: Tensor, index: Tensor, *, at: Region) -> Tensor:
+    return ops.dynamic_slice(x, at.starts(node, x, index), at.axes, at.sizes, bool(at.noOverlap))
 
 
 @operator("ai.graphcore.DynamicUpdate")
-def _dynamic_update(
-    node: Node,
-    x: Tensor,
-    index: Tensor,
-    update: Tensor,
-    *,
-    axes: list[int],
-    sizes: list[int],
-    noOverlap: int = 0,
-) -> Tensor:
-    return ops.dynamic_update(x, _starts(node, x, index, axes), update, axes, sizes, bool(noOverlap))
+def _dynamic_update(node: Node, x: Tensor, index: Tensor, update: Tensor, *, at: Region) -> Tensor:
+    return ops.dynamic_update(x, at.starts(node, x, index), update, at.axes, at.sizes, bool(at.noOverlap))
 
 
 @operator("ai.graphcore.DynamicAdd")
-def _dynamic_add(
-    node: Node,
-    x: Tensor,
-    index: Tensor,
-    update: Tensor,
-    *,
-    axes: list[int],
-    sizes: list[int],
-    noOverlap: int = 0,
-) -> Tensor:
-    return x + _dynamic_update(node, filled(x.shape, 0, x), index, update, axes=axes, sizes=sizes)
+def _dynamic_add(node: Node, x: Tensor, index: Tensor, update: Tensor, *, at: Region) -> Tensor:
+    return x + _dynamic_update(node, filled(x.shape, 0, x), index, update, at=at._replace(noOverlap=0))
 
 
 @operator("ai.graphcore.DynamicZero")
-def _dynamic_zero(
-    node: Node, x: Tensor, index: Tensor, *, axes: list[int], sizes: list[int], noOverlap: int = 0
-) -> Tensor:
-    index = _starts(node, x, index, axes)
-    window = ops.dynamic_slice(x, index, axes, sizes, bool(noOverlap))
-    return ops.dynamic_update(x, index, filled(window.shape, 0, x), axes, sizes, bool(noOverlap))
+def _dynamic_zero(node: Node, x: Tensor, index: Tensor, *, at: Region) -> Tensor:
+    index, region = at.starts(node, x, index), (at.axes, at.sizes, bool(at.noOverlap))
+    return ops.dynamic_update(x, index, filled(ops.dynamic_slice(x, index, *region).shape, 0, x), *region)
 
 
 @operator("ai.graphcore.Call")

@@ -17,17 +17,17 @@ from popxl.importers.onnx.values import (
     FOLD_LIMIT,
     Operand,
     along,
-    axis_of,
     cast,
     filled,
     ints,
     numpy_dtype,
     picked,
-    scalar,
     size_of,
-    sliced,
-    widened,
 )
+from popxl.importers.tensors import from_front, leading_block
+from popxl.ops.checks import check_axis
+from popxl.ops.composite import scalar
+from popxl.ops.utils import widened
 from popxl.utils import Array
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -39,16 +39,10 @@ def in_range(node: Node, indices: Tensor, limit: int, low: int = 0, what: str = 
     return check_indices(indices, limit, low=low, what=what, advice=f"It is an input of {node.title}")
 
 
-def _from_front(indices: Tensor, size: int) -> Tensor:
-    if not indices.dtype.is_signed:
-        return indices
-    return ops.where(ops.less(indices, scalar(0, indices)), indices + size, indices)
-
-
-def wrapped(node: Node, indices: Operand, size: int, skips: bool = False) -> Operand:
+def positions_of(node: Node, indices: Operand, size: int, skips: bool = False) -> Operand:
     """Indices counted from the front, and checked. With `skips`, a bad one of a tensor stays out of range."""
     if isinstance(indices, Tensor):
-        return _from_front(indices if skips else in_range(node, indices, size, -size), size)
+        return from_front(indices if skips else in_range(node, indices, size, -size), size)
     if (outside := (indices < -size) | (indices >= size)).any():
         raise ValueError(f"the index {indices[outside][0]} is out of range for the size {size}")
     return np.where(indices < 0, indices + size, indices)
@@ -56,27 +50,24 @@ def wrapped(node: Node, indices: Operand, size: int, skips: bool = False) -> Ope
 
 @operator("Gather")
 def _gather(node: Node, x: Operand, indices: Operand, *, axis: int = 0) -> Operand:
-    axis = axis_of(axis, len(x.shape))
-    at = wrapped(node, indices, x.shape[axis])
+    axis = check_axis(axis, len(x.shape))
+    at = positions_of(node, indices, x.shape[axis])
     if isinstance(at, np.ndarray) and not at.ndim:
         result: Operand = picked(x, axis, int(at))
         return result
-    if (
-        isinstance(at, np.ndarray)
-        and isinstance(x, np.ndarray)
-        and x.size * at.size <= FOLD_LIMIT * x.shape[axis]
-    ):
+    is_small = size_of(x) * size_of(at) <= FOLD_LIMIT * x.shape[axis]
+    if is_small and isinstance(at, np.ndarray) and isinstance(x, np.ndarray):
         return np.take(x, at, axis)
     return ops.gather(node.tensor(x), node.positions(at), axis, zero_OOR=True)
 
 
 @operator("GatherElements")
 def _gather_elements(node: Node, x: Tensor, indices: Operand, *, axis: int = 0) -> Tensor:
-    axis = axis_of(axis, x.rank)
-    for other, (size, used) in enumerate(zip(x.shape, indices.shape, strict=True)):
-        if other != axis and used < size:
-            x = sliced(x, other, 0, used)
-    return ops.take_along_axis(x, node.positions(wrapped(node, indices, x.shape[axis])), axis, zero_OOR=True)
+    axis = check_axis(axis, x.rank)
+    x = leading_block(x, (*indices.shape[:axis], x.shape[axis], *indices.shape[axis + 1 :]))
+    return ops.take_along_axis(
+        x, node.positions(positions_of(node, indices, x.shape[axis])), axis, zero_OOR=True
+    )
 
 
 def _rows(node: Node, indices: Operand, sizes: Sequence[int], skips: bool = False) -> Tensor:
@@ -84,7 +75,7 @@ def _rows(node: Node, indices: Operand, sizes: Sequence[int], skips: bool = Fals
     dtype = popxl.int32 if math.prod(sizes) < 2**31 else popxl.int64
     rows = ops.broadcast_to(popxl.constant(0, dtype), indices.shape[:-1])
     for axis, size in enumerate(sizes):
-        at = node.positions(wrapped(node, picked(indices, len(indices.shape) - 1, axis), size, skips))
+        at = node.positions(positions_of(node, picked(indices, len(indices.shape) - 1, axis), size, skips))
         earlier, rows = rows, rows * size + cast(at, dtype)
         if skips:
             is_outside = ops.less(at, scalar(0, at)) | ops.greater_equal(at, scalar(size, at))
@@ -107,7 +98,7 @@ def _scattered(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction
     """The indices have the updates' rank, and broadcast to them."""
     if not updates.nelms:
         return x
-    if reduction in ("mul", "mean") and x.dtype is popxl.float16:
+    if reduction in ("mul", "mean") and x.dtype is not x.dtype.compute_dtype:
         return cast(_scattered(widened(x), indices, widened(updates), axis, reduction), x.dtype)
     if reduction == "mul":  # the first update for each place stands for the product of them all
         same = ops.equal(ops.unsqueeze(indices, axis), ops.unsqueeze(indices, axis + 1))
@@ -128,12 +119,9 @@ def _scattered(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction
 def _scatter_elements(
     node: Node, x: Tensor, indices: Operand, updates: Tensor, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Tensor:
-    axis = axis_of(axis, x.rank)
-    for other, (size, used) in enumerate(zip(updates.shape, indices.shape, strict=True)):
-        if used < size:
-            updates = sliced(updates, other, 0, used)
-    at = node.positions(wrapped(node, indices, x.shape[axis], skips=True))
-    return _scattered(x, at, updates, axis, reduction)
+    axis = check_axis(axis, x.rank)
+    at = node.positions(positions_of(node, indices, x.shape[axis], skips=True))
+    return _scattered(x, at, leading_block(updates, indices.shape), axis, reduction)
 
 
 @operator("ScatterND")
@@ -158,7 +146,7 @@ def _tensor_scatter(
     axis: int = -2,
     mode: Literal["linear", "circular"] = "linear",
 ) -> Tensor:
-    axis = axis_of(axis, cache.rank)
+    axis = check_axis(axis, cache.rank)
     at = ops.arange(update.shape[axis], dtype=popxl.int32 if starts is None else starts.dtype)
     at = at.reshape([at.nelms if each == axis else 1 for each in range(cache.rank)])
     at = at if starts is None else at + along(starts, 0, cache.rank)
@@ -175,10 +163,10 @@ def _compress(node: Node, x: Operand, condition: Array, *, axis: int | None = No
 
 @operator("OneHot")
 def _one_hot(node: Node, indices: Tensor, depth: Array, values: Tensor, *, axis: int = -1) -> Tensor:
-    (classes,), axis = ints(depth), axis_of(axis, indices.rank + 1)
+    (classes,), axis = ints(depth), check_axis(axis, indices.rank + 1)
     # A float that is cast saturates, and so stays out of range.
     is_short = indices.dtype.is_floating_point or np.can_cast(numpy_dtype(indices), np.int32)
-    at = _from_front(cast(indices, popxl.int32) if is_short else indices, classes)
+    at = from_front(cast(indices, popxl.int32) if is_short else indices, classes)
     is_hot = ops.equal(ops.unsqueeze(at, axis), along(ops.arange(classes, dtype=at.dtype), axis, at.rank + 1))
     return ops.where(is_hot, picked(values, 0, 1), picked(values, 0, 0))
 

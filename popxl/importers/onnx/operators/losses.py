@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from popxl import Tensor, ops
 from popxl.extending import check_indices
@@ -10,9 +10,16 @@ from popxl.importers.axes import moved
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.activations import log_softmax
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import cast, filled, picked, scalar, widened
+from popxl.importers.onnx.values import cast, filled, picked
+from popxl.ops.composite import scalar
+from popxl.ops.utils import widened
 
-Reduction = Literal["mean", "sum", "none"]
+
+class Loss(NamedTuple):
+    """The attributes of both losses."""
+
+    ignore_index: int | None = None
+    reduction: Literal["mean", "sum", "none"] = "mean"
 
 
 def checked_labels(
@@ -24,15 +31,10 @@ def checked_labels(
 
 
 @operator("NegativeLogLikelihoodLoss")
-def _negative_log_likelihood(
-    node: Node,
-    log_probs: Tensor,
-    labels: Tensor,
-    weights: Tensor | None = None,
-    *,
-    ignore_index: int | None = None,
-    reduction: Reduction = "mean",
+def _nll(
+    node: Node, log_probs: Tensor, labels: Tensor, weights: Tensor | None = None, *, loss: Loss
 ) -> Tensor:
+    ignore_index, reduction = loss
     labels = checked_labels(node, labels, log_probs.shape[1], ignore_index)
     is_ignored = None if ignore_index is None else ops.equal(labels, scalar(ignore_index, labels))
     if is_ignored is not None:  # the ignored label may be out of range
@@ -49,19 +51,12 @@ def _negative_log_likelihood(
 
 @operator("SoftmaxCrossEntropyLoss")
 def _softmax_cross_entropy(
-    node: Node,
-    scores: Tensor,
-    labels: Tensor,
-    weights: Tensor | None = None,
-    *,
-    ignore_index: int | None = None,
-    reduction: Reduction = "mean",
+    node: Node, scores: Tensor, labels: Tensor, weights: Tensor | None = None, *, loss: Loss
 ) -> tuple[Tensor, ...]:
     if weights is None and not node.wants(1):
-        labels = checked_labels(node, labels, scores.shape[1], ignore_index)
-        return (ops.cross_entropy(moved(scores, 1, -1), labels, ignore_index, reduction),)
+        labels = checked_labels(node, labels, scores.shape[1], loss.ignore_index)
+        return (ops.cross_entropy(moved(scores, 1, -1), labels, *loss),)
     log_probs = log_softmax(widened(scores), 1)
-    loss = _negative_log_likelihood(
-        node, log_probs, labels, weights, ignore_index=ignore_index, reduction=reduction
+    return cast(_nll(node, log_probs, labels, weights, loss=loss), scores.dtype), cast(
+        log_probs, scores.dtype
     )
-    return cast(loss, scores.dtype), cast(log_probs, scores.dtype)

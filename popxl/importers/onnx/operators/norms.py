@@ -14,7 +14,10 @@ from popxl.importers.onnx.fusion import last_axis_layer_norm
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.statistics import RunningStatistic
-from popxl.importers.onnx.values import along, axis_of, cast, filled, scalar, sliced, widened
+from popxl.importers.onnx.values import along, cast, filled, sliced
+from popxl.ops.checks import check_axis
+from popxl.ops.composite import scalar
+from popxl.ops.utils import widened
 
 
 def row_statistics(x: Tensor, rows: int, epsilon: float) -> tuple[Tensor, Tensor]:
@@ -41,7 +44,7 @@ def layer_norm(
     stash_type: int = 1,
 ) -> tuple[Tensor, ...]:
     """The result and, if they are wanted, each row's mean and inverse standard deviation."""
-    axis = axis_of(axis, x.rank)
+    axis = check_axis(axis, x.rank)
     shape, bias = x.shape[axis:], scalar(0, x) if bias is None else bias
     if max(scale.rank, bias.rank) <= len(shape):
         y = last_axis_layer_norm(x, _as_vector(scale, shape), _as_vector(bias, shape), epsilon)
@@ -53,9 +56,8 @@ def layer_norm(
     if not (node.wants(1) or node.wants(2)):
         return (y,)
     statistics = row_statistics(x, math.prod(x.shape[:axis]), epsilon)
-    return y, *(
-        cast(t, node.dtype(stash_type)).reshape(x.shape[:axis] + (1,) * len(shape)) for t in statistics
-    )
+    kept = x.shape[:axis] + (1,) * len(shape)
+    return y, *(cast(t, node.dtype(stash_type)).reshape(kept) for t in statistics)
 
 
 @operator("RMSNormalization")
@@ -63,7 +65,7 @@ def rms_norm(
     node: Node, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     """`x` over the root of its mean square, times a scale."""
-    shape = x.shape[axis_of(axis, x.rank) :]
+    shape = x.shape[check_axis(axis, x.rank) :]
     rows = x if len(shape) == 1 else x.reshape((-1, math.prod(shape)))
     if scale.rank <= len(shape) and scale.dtype is x.dtype:
         return reshaped(ops.rms_norm(rows, _as_vector(scale, shape), epsilon), x.shape)
@@ -118,7 +120,7 @@ def _batch_norm(
     kept = [RunningStatistic(node, each) for each in (mean, var)]
     parameters = (scale, bias, *(each.value for each in kept))
     is_plain = not trains and all(each.dtype is x.dtype for each in parameters)
-    dtype = popxl.float32 if x.dtype is popxl.float16 and not is_plain else x.dtype
+    dtype = x.dtype if is_plain else x.dtype.compute_dtype
     t = x if spatial and x.rank > 1 else x.reshape((x.shape[0], -1))
     scale, bias, *running = (cast(each if each.rank == 1 else each.flatten(), dtype) for each in parameters)
     statistics = []
@@ -154,10 +156,7 @@ def _lp_norm(node: Node, x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> 
 def _local_response_norm(
     node: Node, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
-    squares = ops.pad(
-        x * x, [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.rank)]
-    )
-    total = functools.reduce(
-        ops.add, [sliced(squares, 1, start, start + x.shape[1]) for start in range(size)]
-    )
+    widths = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.rank)]
+    squares = ops.pad(x * x, widths)
+    total = functools.reduce(ops.add, [sliced(squares, 1, i, i + x.shape[1]) for i in range(size)])
     return ops.div(x, (total * (alpha / size) + bias) ** beta)

@@ -11,9 +11,9 @@ from popxl.importers.onnx.values import cast
 
 
 def product_of(node: Node, a: Tensor, b: Tensor, rounds: bool) -> Tensor:
-    """`a @ b`. A product of float16 that does not round is float32."""
+    """`a @ b`. A product of narrow floats that does not round is float32."""
     partials = {None: None, "half": popxl.float16, "float": popxl.float32}[node.partials_type]
-    wide = popxl.float32 if a.dtype is popxl.float16 and not rounds else None
+    wide = None if rounds or a.dtype is a.dtype.compute_dtype else a.dtype.compute_dtype
     return ops.matmul(a, b, output_type=wide, partials_type=partials)
 
 
@@ -45,9 +45,9 @@ def _gemm(
     if a.dtype.is_int and (alpha % 1 or beta % 1):
         product = node.real(product)
     product = _scaled(product, alpha)
-    return cast(
-        product if c is None or not beta else product + _scaled(cast(c, product.dtype), beta), a.dtype
-    )
+    if c is not None and beta:
+        product = product + _scaled(cast(c, product.dtype), beta)
+    return cast(product, a.dtype)
 
 
 @operator("Einsum")

@@ -13,9 +13,11 @@ import popxl
 from popxl import Tensor, ops
 from popxl.importers.onnx import element_types
 from popxl.importers.onnx.node import Node
-from popxl.importers.onnx.operators.windows import AutoPad, Ints, conv
+from popxl.importers.onnx.operators.windows import Convolution, convolved
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import along, axis_of, cast, sliced, widened
+from popxl.importers.onnx.values import along, cast, sliced
+from popxl.ops.checks import check_axis
+from popxl.ops.utils import widened_to_float
 
 _EXACT_TERMS = 256  # so many products of 8-bit differences add up exactly in float32
 
@@ -24,17 +26,14 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
     """A scale or a zero point, which is for the whole tensor, for each position on an axis, or for each block."""
     if parameter.nelms == 1:
         return parameter.reshape(())
-    axis = axis_of(axis, x.rank)
-    spread: Tensor = (
-        sliced(ops.repeat_interleave(parameter, block_size, axis), axis, 0, x.shape[axis])
-        if block_size
-        else along(parameter, axis, x.rank)
-    )
-    return spread
+    axis = check_axis(axis, x.rank)
+    if block_size:
+        return sliced(ops.repeat_interleave(parameter, block_size, axis), axis, 0, x.shape[axis])
+    return along(parameter, axis, x.rank)
 
 
 def _centred(x: Tensor, zero_point: Tensor | None) -> Tensor:
-    return widened(x) if zero_point is None else widened(x) - widened(zero_point)
+    return widened_to_float(x) if zero_point is None else widened_to_float(x) - widened_to_float(zero_point)
 
 
 def _quantised(
@@ -42,7 +41,7 @@ def _quantised(
 ) -> Tensor:
     node.result_type = exact
     is_integer = element_types.is_integer(exact)
-    shifted = ops.round(widened(scaled)) if is_integer else widened(scaled)
+    shifted = ops.round(widened_to_float(scaled)) if is_integer else widened_to_float(scaled)
     shifted = shifted if zero_point is None else shifted + cast(zero_point, shifted.dtype)
     if not is_integer:
         return element_types.rounded(shifted, exact, bool(saturate))
@@ -63,11 +62,8 @@ def _quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    exact = (
-        element_types.numpy_type(output_dtype or onnx.TensorProto.UINT8)
-        if zero_point is None
-        else node.exact_type(2)
-    )
+    default = element_types.numpy_type(output_dtype or onnx.TensorProto.UINT8)
+    exact = default if zero_point is None else node.exact_type(2)
     dtype = node.dtype(precision) if precision else popxl.float32 if scale.dtype.is_int else scale.dtype
     scaled = cast(x, dtype) / cast(_spread(scale, x, axis, block_size), dtype)
     offset = None if zero_point is None else _spread(zero_point, x, axis, block_size)
@@ -86,7 +82,7 @@ def _dequantize(
     output_dtype: int = 0,
 ) -> Tensor:
     centred = _centred(x, None if zero_point is None else _spread(zero_point, x, axis, block_size))
-    y = centred * widened(_spread(scale, x, axis, block_size))
+    y = centred * widened_to_float(_spread(scale, x, axis, block_size))
     return cast(y, node.dtype(output_dtype) if output_dtype else scale.dtype)
 
 
@@ -121,10 +117,10 @@ def _qlinear_matmul(
     y_zero: Tensor,
 ) -> Tensor:
     if a.dtype.is_int and b.dtype.is_int:
-        product = widened(_matmul_integer(node, a, b, a_zero, b_zero))
+        product = widened_to_float(_matmul_integer(node, a, b, a_zero, b_zero))
     else:
         product = _centred(a, _per_row(a_zero)) @ _centred(b, b_zero)
-    factor = widened(_per_row(a_scale)) * widened(b_scale) / widened(y_scale)
+    factor = widened_to_float(_per_row(a_scale)) * widened_to_float(b_scale) / widened_to_float(y_scale)
     return _quantised(node, product * factor, y_zero, node.exact_type(7))
 
 
@@ -136,31 +132,17 @@ def _conv_integer(
     x_zero: Tensor | None = None,
     weight_zero: Tensor | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    conv: Convolution,
 ) -> Tensor:
     """The weight is split into digits small enough for float32 to sum their products exactly."""
     image = _centred(x, x_zero)
     rest = _centred(weight, None if weight_zero is None else along(weight_zero, 0, weight.rank))
     bits = min(max(int(math.log2(_EXACT_TERMS * 256 / math.prod(weight.shape[1:]))), 1), 8)
-    convolve = functools.partial(
-        conv,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
     parts: list[Tensor] = []
     for shift in range(0, 8, bits):
         digit = rest % 2**bits
         rest = (rest - digit) / 2**bits
-        parts.append(ops.cast(convolve(node, image, digit), popxl.int32) * 2**shift)
+        parts.append(ops.cast(convolved(node, image, digit, conv=conv), popxl.int32) * 2**shift)
     return functools.reduce(ops.add, parts)
 
 
@@ -177,26 +159,9 @@ def _qlinear_conv(
     y_zero: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    conv: Convolution,
 ) -> Tensor:
-    total = _conv_integer(
-        node,
-        x,
-        weight,
-        x_zero,
-        weight_zero,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    total = _conv_integer(node, x, weight, x_zero, weight_zero, conv=conv)
     total = total if bias is None else total + along(bias, 1, x.rank)
-    scaled = widened(total) * along(x_scale * weight_scale / y_scale, 1, x.rank)
+    scaled = widened_to_float(total) * along(x_scale * weight_scale / y_scale, 1, x.rank)
     return _quantised(node, scaled, y_zero, node.exact_type(7))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,23 +11,35 @@ import popxl
 from popxl import Tensor, ops
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import Operand, cast, numpy_dtype, scalar, widened
+from popxl.importers.onnx.values import Operand, cast, numpy_dtype
+from popxl.importers.tensors import uniform_below
+from popxl.ops.composite import scalar
+from popxl.ops.utils import widened_to_float
 from popxl.utils import Array
 
 
-def _uniform(
-    node: Node,
-    shape: Sequence[int],
-    seed: float | None,
-    low: float = 0,
-    high: float = 1,
-    dtype: popxl.dtype = popxl.float32,
-) -> Tensor:
-    """On [low, high), so that a probability of 0 or 1 is exact, and a draw that is scaled to an index is in range."""
-    end, start = np.array([high, low], dtype.as_numpy())
-    return ops.random_uniform(
-        node.new_seed(seed), shape, low, max(low, float(np.nextafter(end, start))), dtype
-    )
+class Uniform(NamedTuple):
+    """The attributes of a uniform draw."""
+
+    seed: float | None = None
+    low: float = 0.0
+    high: float = 1.0
+
+    def draw(self, node: Node, shape: Sequence[int], dtype: popxl.dtype = popxl.float32) -> Tensor:
+        """Below `high`, so that a probability of 1 is exact, and a draw that is scaled to an index is in range."""
+        return uniform_below(node.new_seed(self.seed), shape, self.low, self.high, dtype)
+
+
+class Normal(NamedTuple):
+    """The attributes of a normal draw."""
+
+    seed: float | None = None
+    mean: float = 0.0
+    scale: float = 1.0
+
+    def draw(self, node: Node, shape: Sequence[int], dtype: popxl.dtype) -> Tensor:
+        """New numbers."""
+        return ops.random_normal(node.new_seed(self.seed), shape, self.mean, self.scale, dtype)
 
 
 @operator("Dropout")
@@ -47,37 +60,21 @@ def _dropout(
     t = node.tensor(x)
     if isinstance(ratio, np.ndarray) and not node.wants(1):
         return ops.dropout(t, node.new_seed(seed), ratio.item()), np.ones((), bool)
-    wide = widened(t)
+    wide = widened_to_float(t)
     share = ops.detach(cast(node.tensor(ratio), wide.dtype)).reshape(())
-    is_kept = ops.greater_equal(cast(_uniform(node, t.shape, seed), wide.dtype), share)
+    is_kept = ops.greater_equal(cast(Uniform(seed).draw(node, t.shape), wide.dtype), share)
     y = cast(ops.where(is_kept, wide / (1 - share), scalar(0, wide)), t.dtype)
     return y, is_kept if node.opset >= 10 else ops.cast(is_kept, t.dtype)
 
 
 @operator("RandomNormal")
-def _random_normal(
-    node: Node,
-    *,
-    shape: list[int],
-    dtype: int = 1,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float | None = None,
-) -> Tensor:
-    return ops.random_normal(node.new_seed(seed), shape, mean, scale, node.dtype(dtype))
+def _random_normal(node: Node, *, normal: Normal, shape: list[int], dtype: int = 1) -> Tensor:
+    return normal.draw(node, shape, node.dtype(dtype))
 
 
 @operator("RandomUniform")
-def _random_uniform(
-    node: Node,
-    *,
-    shape: list[int],
-    dtype: int = 1,
-    high: float = 1.0,
-    low: float = 0.0,
-    seed: float | None = None,
-) -> Tensor:
-    return _uniform(node, shape, seed, low, high, node.dtype(dtype))
+def _random_uniform(node: Node, *, uniform: Uniform, shape: list[int], dtype: int = 1) -> Tensor:
+    return uniform.draw(node, shape, node.dtype(dtype))
 
 
 def _dtype_like(node: Node, x: Operand, dtype: int | None) -> popxl.dtype:
@@ -85,35 +82,19 @@ def _dtype_like(node: Node, x: Operand, dtype: int | None) -> popxl.dtype:
 
 
 @operator("RandomNormalLike")
-def _random_normal_like(
-    node: Node,
-    x: Operand,
-    *,
-    dtype: int | None = None,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float | None = None,
-) -> Tensor:
-    return ops.random_normal(node.new_seed(seed), x.shape, mean, scale, _dtype_like(node, x, dtype))
+def _random_normal_like(node: Node, x: Operand, *, normal: Normal, dtype: int | None = None) -> Tensor:
+    return normal.draw(node, x.shape, _dtype_like(node, x, dtype))
 
 
 @operator("RandomUniformLike")
-def _random_uniform_like(
-    node: Node,
-    x: Operand,
-    *,
-    dtype: int | None = None,
-    high: float = 1.0,
-    low: float = 0.0,
-    seed: float | None = None,
-) -> Tensor:
-    return _uniform(node, x.shape, seed, low, high, _dtype_like(node, x, dtype))
+def _random_uniform_like(node: Node, x: Operand, *, uniform: Uniform, dtype: int | None = None) -> Tensor:
+    return uniform.draw(node, x.shape, _dtype_like(node, x, dtype))
 
 
 @operator("Bernoulli")
 def _bernoulli(node: Node, p: Operand, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
-    chance = widened(node.tensor(p))
-    is_one = ops.less(cast(_uniform(node, p.shape, seed), chance.dtype), chance)
+    chance = widened_to_float(node.tensor(p))
+    is_one = ops.less(cast(Uniform(seed).draw(node, p.shape), chance.dtype), chance)
     return ops.cast(is_one, _dtype_like(node, p, dtype))
 
 
@@ -123,6 +104,6 @@ def _multinomial(
 ) -> Tensor:
     """The largest logit after adding Gumbel noise is a sample."""
     batch, classes = logits.shape
-    noise = -ops.log(-ops.log(_uniform(node, (batch, sample_size, classes), seed)))
+    noise = -ops.log(-ops.log(Uniform(seed).draw(node, (batch, sample_size, classes))))
     noisy = ops.unsqueeze(cast(node.tensor(logits), popxl.float32), 1) + noise
     return cast(ops.argmax(noisy, 2), node.dtype(dtype))

@@ -10,16 +10,11 @@ import popxl
 from popxl import Tensor, ops
 from popxl.importers.axes import moved
 from popxl.importers.onnx.node import Node
-from popxl.importers.onnx.operators.activations import (
-    elu,
-    hard_sigmoid,
-    leaky_relu,
-    softsign,
-    thresholded_relu,
-)
+from popxl.importers.onnx.operators import activations as rules
 from popxl.importers.onnx.operators.indexing import in_range
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import along, filled, picked, scalar
+from popxl.importers.onnx.values import along, filled, picked
+from popxl.ops.composite import scalar
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Activation = Callable[[Tensor], Tensor]
@@ -27,16 +22,16 @@ Activation = Callable[[Tensor], Tensor]
 # Each activation, and the defaults of the alpha and the beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "affine": (lambda node, x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
-    "elu": (elu, (1.0,)),
-    "hardsigmoid": (hard_sigmoid, (0.2, 0.5)),
-    "leakyrelu": (leaky_relu, (0.01,)),
+    "elu": (rules.elu, (1.0,)),
+    "hardsigmoid": (rules.hard_sigmoid, (0.2, 0.5)),
+    "leakyrelu": (rules.leaky_relu, (0.01,)),
     "relu": (lambda node, x: ops.relu(x), ()),
     "scaledtanh": (lambda node, x, alpha, beta: ops.tanh(x * beta) * alpha, (1.0, 1.0)),
     "sigmoid": (lambda node, x: ops.sigmoid(x), ()),
     "softplus": (lambda node, x: ops.softplus(x), ()),
-    "softsign": (lambda node, x: softsign(x), ()),
+    "softsign": (lambda node, x: rules.softsign(x), ()),
     "tanh": (lambda node, x: ops.tanh(x), ()),
-    "thresholdedrelu": (thresholded_relu, (1.0,)),
+    "thresholdedrelu": (rules.thresholded_relu, (1.0,)),
 }
 _DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -11,25 +12,20 @@ import popxl
 from popxl import Tensor, ops
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import axis_of, cast, filled, ints, sliced
+from popxl.importers.onnx.values import cast, filled, ints, sliced
+from popxl.ops.checks import check_axis
 from popxl.utils import Array
 
 
-def _extreme(largest: bool) -> Callable[..., Tensor]:
-    """A maximum or a minimum that also takes bools, and no elements."""
-
-    def reduce(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
-        if x.dtype is popxl.bool:
-            return ops.cast(reduce(ops.cast(x, popxl.uint8), axes, keepdims), popxl.bool)
-        if x.nelms:
-            return (ops.amax if largest else ops.amin)(x, axes, keepdims)
-        limits = np.iinfo(x.dtype.as_numpy()) if x.dtype.is_int else None
-        bound = (
-            (-math.inf if largest else math.inf) if limits is None else limits.min if largest else limits.max
-        )
-        return filled(ops.sum(x, axes, keepdims).shape, bound, x)
-
-    return reduce
+def _extreme(largest: bool, x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
+    """A maximum or a minimum, which of no elements is the type's limit."""
+    if x.nelms:
+        return (ops.amax if largest else ops.amin)(x, axes, keepdims)
+    limits = np.iinfo(x.dtype.as_numpy()) if x.dtype.is_int else None
+    low, high = (
+        (limits.min, limits.max) if limits else (0, 1) if x.dtype is popxl.bool else (-math.inf, math.inf)
+    )
+    return filled(np.empty(x.shape).sum(tuple(axes), keepdims=keepdims).shape, low if largest else high, x)
 
 
 def _log_sum_exp(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
@@ -44,9 +40,9 @@ _OF_FLOATS: dict[str, Callable[..., Tensor]] = {
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     **_OF_FLOATS,
     "ReduceL1": ops.l1,
-    "ReduceMax": _extreme(largest=True),
+    "ReduceMax": partial(_extreme, True),
     "ReduceMean": ops.mean,
-    "ReduceMin": _extreme(largest=False),
+    "ReduceMin": partial(_extreme, False),
     "ReduceProd": ops.prod,
     "ReduceSum": ops.sum,
     "ReduceSumSquare": ops.sumsquare,
@@ -69,7 +65,7 @@ def _reduce(
 def _arg_extreme(
     node: Node, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
-    find, axis = ops.argmax if node.proto.op_type == "ArgMax" else ops.argmin, axis_of(axis, x.rank)
+    find, axis = ops.argmax if node.proto.op_type == "ArgMax" else ops.argmin, check_axis(axis, x.rank)
     if not select_last_index:
         return cast(find(x, axis, bool(keepdims)), popxl.int64)
     return cast(x.shape[axis] - 1 - find(sliced(x, axis, None, None, -1), axis, bool(keepdims)), popxl.int64)
@@ -79,7 +75,7 @@ def _arg_extreme(
 def _top_k(
     node: Node, x: Tensor, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
-    values, indices = ops.topk(x, k.item(), axis_of(axis, x.rank), bool(largest), bool(sorted))
+    values, indices = ops.topk(x, k.item(), check_axis(axis, x.rank), bool(largest), bool(sorted))
     return values, cast(indices, popxl.int64)
 
 
@@ -104,12 +100,12 @@ def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
 
 @operator("LogCumSumExp", in_float32=True)
 def _log_cum_sum_exp(node: Node, x: Tensor, *, axis: int = 0) -> Tensor:
-    return _scanned(x, axis_of(axis, x.rank), _log_add_exp, -math.inf)
+    return _scanned(x, check_axis(axis, x.rank), _log_add_exp, -math.inf)
 
 
 @operator("CumSum", "CumProd", in_float32=True)
 def _cumulative(node: Node, x: Tensor, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    is_sum, at = node.proto.op_type == "CumSum", axis_of(axis, x.rank)
+    is_sum, at = node.proto.op_type == "CumSum", check_axis(axis.item(), x.rank)
     if not x.nelms:
         return x
     x = sliced(x, at, None, None, -1) if reverse else x

@@ -13,7 +13,9 @@ import numpy as np
 from popxl import Tensor, ops
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import along, axis_of, cast, ints, scalar
+from popxl.importers.onnx.values import along, cast, ints
+from popxl.ops.checks import check_axis
+from popxl.ops.composite import scalar
 from popxl.utils import Array
 
 Mode = Literal["nearest", "linear", "bilinear", "cubic"]
@@ -113,10 +115,9 @@ def _resize(
     is_old, coordinates = node.opset < 11, coordinate_transformation_mode
     if is_old:  # the scales are the second input
         roi, scales, coordinates = None, roi, "asymmetric"
-    chosen = [axis_of(axis, x.rank) for axis in axes or range(x.rank)]
-    lengths, factors = _targets(
-        np.array([x.shape[axis] for axis in chosen]), scales, sizes, keep_aspect_ratio_policy
-    )
+    chosen = [check_axis(axis, x.rank) for axis in axes or range(x.rank)]
+    old = np.array([x.shape[axis] for axis in chosen])
+    lengths, factors = _targets(old, scales, sizes, keep_aspect_ratio_policy)
     is_cropping = coordinates == "tf_crop_and_resize" and roi is not None and roi.size > 0
     regions = np.reshape(roi, (2, -1)).T.tolist() if is_cropping else [(0.0, 1.0)] * len(chosen)  # type: ignore[arg-type]
     y, is_outside = x if mode == "nearest" else node.real(x), np.zeros((), bool)
@@ -140,11 +141,8 @@ def _resize(
         ]
         y = functools.reduce(ops.add, terms)
     if is_outside.any():
-        y = ops.where(
-            node.tensor(is_outside),
-            scalar(int(extrapolation_value) if y.dtype.is_int else extrapolation_value, y),
-            y,
-        )
+        fill = int(extrapolation_value) if y.dtype.is_int else extrapolation_value
+        y = ops.where(node.tensor(is_outside), scalar(fill, y), y)
     return cast(ops.round(y) if x.dtype.is_int and y.dtype is not x.dtype else y, x.dtype)
 
 

@@ -17,7 +17,9 @@ from popxl.importers.onnx.operators.indexing import in_range
 from popxl.importers.onnx.operators.resize import cubic_weight
 from popxl.importers.onnx.operators.windows import Ints, Window
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import along, cast, picked, scalar, widened
+from popxl.importers.onnx.values import along, cast, picked
+from popxl.ops.composite import scalar
+from popxl.ops.utils import widened_to_float
 
 Taps = list[tuple[Tensor, Tensor]]  # for one axis: whole positions, still as floats, and their weights
 
@@ -44,9 +46,8 @@ def _terms(images: Tensor, axes: Sequence[Taps]) -> list[Tensor]:
             inside = ops.clip(at, 0, size - 1)
             position = position * size + ops.cast(inside, popxl.int32)
             weight = weight * ops.where(ops.equal(at, inside), share, scalar(0, share))
-        terms.append(
-            ops.take_along_axis(flat, ops.unsqueeze(position, 1), 2, zero_OOR=True) * ops.unsqueeze(weight, 1)
-        )
+        values = ops.take_along_axis(flat, ops.unsqueeze(position, 1), 2, zero_OOR=True)
+        terms.append(values * ops.unsqueeze(weight, 1))
     return terms
 
 
@@ -74,18 +75,17 @@ def _grid_sample(
     mode: Literal["linear", "bilinear", "nearest", "cubic", "bicubic"] = "linear",
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
 ) -> Tensor:
-    images, kind = widened(x), mode.removeprefix("bi")
+    images, kind = widened_to_float(x), mode.removeprefix("bi")
     points = cast(grid, images.dtype).reshape((x.shape[0], -1, x.rank - 2))
     axes = []
     for axis, size in enumerate(x.shape[2:]):
         unit = picked(points, 2, x.rank - 3 - axis) + 1
         at = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
+        pad = functools.partial(_padded, size=size, padding_mode=padding_mode, align_corners=align_corners)
         if kind == "cubic":  # each tap is padded by itself
-            axes.append(
-                [(_padded(tap, size, padding_mode, align_corners), share) for tap, share in _taps(at, kind)]
-            )
+            axes.append([(pad(tap), share) for tap, share in _taps(at, kind)])
         else:
-            axes.append(_taps(_padded(at, size, padding_mode, align_corners), kind))
+            axes.append(_taps(pad(at), kind))
     return cast(_sampled(images, axes), x.dtype).reshape((*x.shape[:2], *grid.shape[1:-1]))
 
 
@@ -138,7 +138,7 @@ def _roi_align(
         raise ValueError("a `sampling_ratio` of 0 makes the number of samples depend on the boxes")
     is_centred = node.opset >= 16 and coordinate_transformation_mode == "half_pixel"
     (batch, channels, height, width), count = x.shape, rois.shape[0]
-    corners = ops.split(widened(rois) * spatial_scale - 0.5 * is_centred, 4, 1)
+    corners = ops.split(widened_to_float(rois) * spatial_scale - 0.5 * is_centred, 4, 1)
     shape = (count, output_height * sampling_ratio, output_width * sampling_ratio)
     images = in_range(node, batch_indices, batch)
     axes = [[(ops.cast(images, corners[0].dtype).reshape((count, 1, 1)), scalar(1, corners[0]))]]
@@ -148,14 +148,14 @@ def _roi_align(
         at = ops.unsqueeze(start + extent * ((np.arange(shape[axis]) + 0.5) / shape[axis]), 3 - axis)
         is_near = ops.cast(ops.equal(at, ops.clip(at, -1, size)), at.dtype)
         axes.append([(tap, share * is_near) for tap, share in _taps(ops.clip(at, 0, size - 1), "linear")])
-    flat = [
-        [
-            (ops.broadcast_to(tap, shape).reshape((1, -1)), ops.broadcast_to(share, shape).reshape((1, -1)))
-            for tap, share in taps
-        ]
-        for taps in axes
-    ]
-    terms = _terms(widened(x).transpose((1, 0, 2, 3)).reshape((1, channels, batch, height, width)), flat)
+
+    def flattened(t: Tensor) -> Tensor:
+        return ops.broadcast_to(t, shape).reshape((1, -1))
+
+    flat = [[(flattened(tap), flattened(share)) for tap, share in taps] for taps in axes]
+    terms = _terms(
+        widened_to_float(x).transpose((1, 0, 2, 3)).reshape((1, channels, batch, height, width)), flat
+    )
     samples = functools.reduce(ops.add if mode == "avg" else ops.maximum_sharing_ties, terms)
     bins = samples.reshape((channels, count, output_height, sampling_ratio, output_width, sampling_ratio))
     pooled = ops.mean(bins, (3, 5)) if mode == "avg" else ops.amax(bins, (3, 5))

@@ -11,7 +11,8 @@ from popxl.importers.axes import reshaped
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.shapes import concat, parts_of
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import Operand, Value, axis_of, ints
+from popxl.importers.onnx.values import Operand, Value, ints
+from popxl.ops.checks import check_axis
 from popxl.utils import Array
 
 
@@ -64,7 +65,7 @@ def _sequence_erase(node: Node, sequence: Value, position: Array | None = None) 
 def _split_to_sequence(
     node: Node, x: Operand, split: Array | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> Value:
-    axis = axis_of(axis, len(x.shape))
+    axis = check_axis(axis, len(x.shape))
     if split is not None and split.ndim:
         return parts_of(x, ints(split), axis)
     length, step = x.shape[axis], 1 if split is None else split.item()
@@ -76,7 +77,7 @@ def _split_to_sequence(
 
 def stacked(node: Node, items: Sequence[Operand], axis: int) -> Operand:
     """Values of one shape, side by side along a new axis."""
-    axis = axis_of(axis, len(items[0].shape) + 1)
+    axis = check_axis(axis, len(items[0].shape) + 1)
     return concat(node, *(x.reshape((*x.shape[:axis], 1, *x.shape[axis:])) for x in items), axis=axis)
 
 

@@ -14,7 +14,8 @@ from popxl import Tensor, ops
 from popxl.importers.axes import reshaped
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import FOLD_LIMIT, Operand, Value, axis_of, ints, size_of, sliced
+from popxl.importers.onnx.values import FOLD_LIMIT, Operand, Value, ints, size_of, sliced
+from popxl.ops.checks import check_axis
 from popxl.utils import Array
 
 
@@ -43,7 +44,7 @@ def _reshape(node: Node, x: Operand, shape: Array, *, allowzero: int = 0) -> Ope
 
 @operator("Flatten")
 def _flatten(node: Node, x: Operand, *, axis: int = 1) -> Operand:
-    axis = axis if axis == len(x.shape) else axis_of(axis, len(x.shape))
+    axis = axis if axis == len(x.shape) else check_axis(axis, len(x.shape))
     return reshaped(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
@@ -101,7 +102,7 @@ def parts_of(x: Operand, sizes: Sequence[int], axis: int) -> list[Operand]:
 def _split(
     node: Node, x: Operand, split: Array | None = None, *, axis: int = 0, num_outputs: int = 0
 ) -> tuple[Operand, ...]:
-    axis, count = axis_of(axis, len(x.shape)), node.output_count
+    axis, count = check_axis(axis, len(x.shape)), node.output_count
     length = x.shape[axis]
     step = -(-length // count)
     even = [max(min(step, length - index * step), 0) for index in range(count)]
@@ -115,7 +116,7 @@ def _slice(
     chosen = range(starts.size) if axes is None else ints(axes)
     strides = [1] * starts.size if steps is None else ints(steps)
     for axis, start, end, step in zip(chosen, ints(starts), ints(ends), strides, strict=True):
-        size = x.shape[axis_of(axis, len(x.shape))]
+        size = x.shape[check_axis(axis, len(x.shape))]
         start = max(start, -size)  # going backwards from before the front, ONNX keeps the first element
         if range(size)[start:end:step] != range(size):
             # Exporters write about ±2**63 for "no bound". Anything beyond the axis means the same.
@@ -134,7 +135,7 @@ def _pad(
     *,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
 ) -> Tensor:
-    chosen = range(x.rank) if axes is None else [axis_of(axis, x.rank) for axis in axes]
+    chosen = range(x.rank) if axes is None else [check_axis(axis, x.rank) for axis in axes]
     if pads.size != 2 * len(chosen):
         raise ValueError(f"it has {pads.size} pads for {len(chosen)} axes")
     widths = [(0, 0)] * x.rank

@@ -8,7 +8,9 @@ from popxl import Tensor, ops
 from popxl.importers.axes import moved
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import along, axis_of, cast, sliced, widened
+from popxl.importers.onnx.values import along, cast, sliced
+from popxl.ops.checks import check_axis
+from popxl.ops.utils import widened_to_float
 from popxl.utils import Array
 
 _LONGEST = 4096  # the matrix grows with the square of the length
@@ -26,7 +28,7 @@ def _transformed(signal: Tensor, length: int, inverse: int, onesided: int) -> Te
         waves[1 : (length + 1) // 2] *= 2
     by_part = np.stack([waves, 1j * waves][:parts], 1)
     matrix = np.stack([by_part.real, by_part.imag][: 1 if inverse and onesided else 2], -1)
-    rows = widened(sliced(signal, -2, 0, given)).reshape((-1, given * parts))
+    rows = widened_to_float(sliced(signal, -2, 0, given)).reshape((-1, given * parts))
     spectrum = rows @ matrix.reshape(given * parts, -1)
     return cast(spectrum, signal.dtype).reshape((*signal.shape[:-2], *matrix.shape[2:]))
 
@@ -41,7 +43,7 @@ def _dft(
     inverse: int = 0,
     onesided: int = 0,
 ) -> Tensor:
-    at = axis_of((1 if node.opset < 20 else -2) if axis is None else axis, x.rank)
+    at = check_axis((1 if node.opset < 20 else -2) if axis is None else axis.item(), x.rank)
     natural = 2 * (x.shape[at] - 1) if inverse and onesided else x.shape[at]
     spectrum = _transformed(moved(x, at, -2), natural if length is None else length.item(), inverse, onesided)
     return moved(spectrum, -2, at)

@@ -14,7 +14,9 @@ from popxl import Tensor, ops
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.indexing import in_range
 from popxl.importers.onnx.registry import operator
-from popxl.importers.onnx.values import along, cast, filled, ints, scalar, widened
+from popxl.importers.onnx.values import along, cast, filled, ints
+from popxl.ops.composite import scalar
+from popxl.ops.utils import widened
 from popxl.utils import Array
 
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -36,12 +38,10 @@ class Window(NamedTuple):
         rank = len(kernel)
         pads = pads or [0] * 2 * rank
         window = cls(list(kernel), strides or [1] * rank, dilations or [1] * rank, pads[:rank], pads[rank:])
-        if (
-            any(len(field) != rank for field in window)
-            or min(window.strides + window.dilations + window.kernel) < 1
-        ):
+        has_rank = all(len(field) == rank for field in window)
+        if not has_rank or min(*kernel, *window.strides, *window.dilations) < 1:
             raise ValueError(
-                f"its strides, dilations and pads do not suit a kernel of the shape {list(kernel)}"
+                f"its strides, dilations and pads do not suit a kernel of the shape {window.kernel}"
             )
         return window
 
@@ -55,33 +55,28 @@ class Window(NamedTuple):
         """The starts and then the ends."""
         return self.starts + self.ends
 
-    def halving(self, totals: Iterable[int], auto_pad: str) -> Window:
+    def padded_by(self, totals: Iterable[int], auto_pad: str) -> Window:
         """The window with each total shared between an axis's two pads."""
         kept = [max(total, 0) for total in totals]
         small, large = [total // 2 for total in kept], [total - total // 2 for total in kept]
-        return (
-            self._replace(starts=small, ends=large)
-            if auto_pad == "SAME_UPPER"
-            else self._replace(starts=large, ends=small)
-        )
+        starts, ends = (small, large) if auto_pad == "SAME_UPPER" else (large, small)
+        return self._replace(starts=starts, ends=ends)
 
     def auto_padded(self, sizes: Sequence[int], auto_pad: str) -> Window:
         """The window with the pads that `auto_pad` asks for."""
         if auto_pad == "VALID":
-            return self.halving([0] * len(sizes), auto_pad)
+            return self.padded_by([0] * len(sizes), auto_pad)
         if not auto_pad.startswith("SAME"):
             return self
         axes = zip(sizes, self.strides, self.spans, strict=True)
-        return self.halving(
-            [(-(-size // step) - 1) * step + span - size for size, step, span in axes], auto_pad
-        )
+        totals = [(-(-size // step) - 1) * step + span - size for size, step, span in axes]
+        return self.padded_by(totals, auto_pad)
 
     def places(self, sizes: Sequence[int], ceil_mode: int = 0) -> list[int]:
         """The result's sizes. Rounding up adds no window that would start beyond the input."""
         counts = []
-        for size, step, span, start, end in zip(
-            sizes, self.strides, self.spans, self.starts, self.ends, strict=True
-        ):
+        axes = zip(sizes, self.strides, self.spans, self.starts, self.ends, strict=True)
+        for size, step, span, start, end in axes:
             count = (size + start + end - span + (step - 1 if ceil_mode else 0)) // step + 1
             counts.append(count - bool(ceil_mode and (count - 1) * step >= size + start))
         return counts
@@ -94,11 +89,10 @@ class Window(NamedTuple):
 
     def coordinates(self, sizes: Sequence[int]) -> Array:
         """For each axis, each tap and each place, the coordinate in the input."""
-        taps = np.indices(self.kernel).reshape(len(sizes), -1, 1) * along(np.array(self.dilations), 0, 3)
-        corners = np.indices(self.places(sizes)).reshape(len(sizes), 1, -1) * along(
-            np.array(self.strides), 0, 3
-        )
-        return np.asarray(taps + corners - along(np.array(self.starts), 0, 3))
+        dilations, strides, starts = np.reshape((self.dilations, self.strides, self.starts), (3, -1, 1, 1))
+        taps = np.indices(self.kernel).reshape(len(sizes), -1, 1) * dilations
+        corners = np.indices(self.places(sizes)).reshape(len(sizes), 1, -1) * strides
+        return np.asarray(taps + corners - starts)
 
     def positions(self, sizes: Sequence[int]) -> Array:
         """For each tap and each place, the row-major position in the input, or -1 in the padding."""
@@ -116,41 +110,37 @@ def _biased(
     return cast(convolve(widened(x), widened(weight)) + along(widened(bias), 1, x.rank), x.dtype)
 
 
-def _settings(node: Node, window: Window, group: int) -> dict[str, Any]:
-    return {
-        "stride": window.strides,
-        "padding": window.pads,
-        "dilation": window.dilations,
-        "groups": group,
-        "partials_types": node.partials_type,
-    }
+class Convolution(NamedTuple):
+    """The attributes of the convolutions."""
+
+    auto_pad: AutoPad = "NOTSET"
+    dilations: Ints = None
+    group: int = 1
+    kernel_shape: Ints = None
+    pads: Ints = None
+    strides: Ints = None
+
+    def window(self, weight: Tensor) -> Window:
+        """The window, before `auto_pad` is applied."""
+        if weight.rank < 3 or (self.kernel_shape and tuple(self.kernel_shape) != weight.shape[2:]):
+            raise ValueError(
+                f"a weight of the shape {weight.shape} does not hold kernels of the shape {self.kernel_shape}"
+            )
+        return Window.of(weight.shape[2:], self.strides, self.dilations, self.pads)
+
+    def keywords(self, node: Node, window: Window) -> dict[str, Any]:
+        """The arguments that `ops.conv` and `ops.conv_transpose` share."""
+        placing = {"stride": window.strides, "padding": window.pads, "dilation": window.dilations}
+        return {**placing, "groups": self.group, "partials_types": node.partials_type}
 
 
 @operator("Conv")
-def conv(
-    node: Node,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+def convolved(
+    node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, conv: Convolution
 ) -> Tensor:
     """A convolution."""
-    _check_kernel(kernel_shape, weight)
-    window = Window.of(weight.shape[2:], strides, dilations, pads).auto_padded(x.shape[2:], auto_pad)
-    return _biased(functools.partial(ops.conv, **_settings(node, window, group)), x, weight, bias)
-
-
-def _check_kernel(kernel_shape: Ints, weight: Tensor) -> None:
-    if weight.rank < 3 or (kernel_shape and tuple(kernel_shape) != weight.shape[2:]):
-        raise ValueError(
-            f"a weight of the shape {weight.shape} does not hold kernels of the shape {kernel_shape}"
-        )
+    window = conv.window(weight).auto_padded(x.shape[2:], conv.auto_pad)
+    return _biased(functools.partial(ops.conv, **conv.keywords(node, window)), x, weight, bias)
 
 
 @operator("ConvTranspose")
@@ -160,35 +150,40 @@ def _conv_transpose(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
+    conv: Convolution,
     output_padding: Ints = None,
     output_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
 ) -> Tensor:
-    _check_kernel(kernel_shape, weight)
-    window = Window.of(weight.shape[2:], strides, dilations, None if auto_pad == "VALID" else pads)
+    window = (conv._replace(pads=None) if conv.auto_pad == "VALID" else conv).window(weight)
     sizes, steps = np.array(x.shape[2:]), np.array(window.strides)
     full = (sizes - 1) * steps + window.spans + (output_padding or 0)
-    if output_shape or auto_pad.startswith("SAME"):
+    if output_shape or conv.auto_pad.startswith("SAME"):
         wanted = np.array(output_shape[-len(sizes) :]) if output_shape else sizes * steps
-        window = window.halving(ints(full - wanted), auto_pad)
+        window = window.padded_by(ints(full - wanted), conv.auto_pad)
     else:
         wanted = full - window.starts - window.ends
-    shape = (x.shape[0], weight.shape[1] * group, *ints(wanted))
-    convolve = functools.partial(ops.conv_transpose, output_shape=shape, **_settings(node, window, group))
+    shape = (x.shape[0], weight.shape[1] * conv.group, *ints(wanted))
+    convolve = functools.partial(ops.conv_transpose, output_shape=shape, **conv.keywords(node, window))
     return _biased(convolve, x, weight, bias)
 
 
-def _pool_windows(x: Tensor, window: Window, auto_pad: str, ceil_mode: int) -> tuple[Window, Window]:
-    """The window with the node's own pads, and with those that `ceil_mode` needs."""
-    if x.rank != len(window.kernel) + 2:
-        raise ValueError(f"a kernel of the shape {window.kernel} does not suit the shape {x.shape}")
-    window = window.auto_padded(x.shape[2:], auto_pad)
-    return window, window.fitted(x.shape[2:], ceil_mode and auto_pad in ("NOTSET", ""))
+class Pool(NamedTuple):
+    """The attributes that the pools share."""
+
+    kernel_shape: list[int]
+    auto_pad: AutoPad = "NOTSET"
+    ceil_mode: int = 0
+    dilations: Ints = None
+    pads: Ints = None
+    strides: Ints = None
+
+    def windows(self, x: Tensor) -> tuple[Window, Window]:
+        """The window with the node's own pads, and with those that `ceil_mode` needs."""
+        window = Window.of(self.kernel_shape, self.strides, self.dilations, self.pads)
+        if x.rank != len(window.kernel) + 2:
+            raise ValueError(f"a kernel of the shape {window.kernel} does not suit the shape {x.shape}")
+        window = window.auto_padded(x.shape[2:], self.auto_pad)
+        return window, window.fitted(x.shape[2:], self.ceil_mode and self.auto_pad in ("NOTSET", ""))
 
 
 def _mean_with_zeros(x: Tensor, window: Window, counted_ends: Sequence[int]) -> Tensor:
@@ -201,21 +196,8 @@ def _mean_with_zeros(x: Tensor, window: Window, counted_ends: Sequence[int]) -> 
 
 
 @operator("AveragePool")
-def _average_pool(
-    node: Node,
-    x: Tensor,
-    *,
-    kernel_shape: list[int],
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Tensor:
-    declared, window = _pool_windows(
-        x, Window.of(kernel_shape, strides, dilations, pads), auto_pad, ceil_mode
-    )
+def _average_pool(node: Node, x: Tensor, *, pool: Pool, count_include_pad: int = 0) -> Tensor:
+    declared, window = pool.windows(x)
     if count_include_pad:
         if max(window.dilations) > 1 and np.greater(window.ends, declared.ends).any():
             raise ValueError(
@@ -232,52 +214,26 @@ def _root(total: Tensor, p: float) -> Tensor:
 
 
 @operator("LpPool")
-def _lp_pool(
-    node: Node,
-    x: Tensor,
-    *,
-    kernel_shape: list[int],
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = None,
-    p: int = 2,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Tensor:
-    _, window = _pool_windows(x, Window.of(kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
+def _lp_pool(node: Node, x: Tensor, *, pool: Pool, p: int = 2) -> Tensor:
+    _, window = pool.windows(x)
     mean = _mean_with_zeros(ops.abs(widened(x)) ** p, window, window.ends)
-    return cast(_root(mean * math.prod(kernel_shape), p), x.dtype)
+    return cast(_root(mean * math.prod(window.kernel), p), x.dtype)
 
 
 @operator("MaxPool")
-def _max_pool(
-    node: Node,
-    x: Tensor,
-    *,
-    kernel_shape: list[int],
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = None,
-    pads: Ints = None,
-    storage_order: Literal[0, 1] = 0,
-    strides: Ints = None,
-) -> tuple[Tensor, ...]:
-    _, window = _pool_windows(x, Window.of(kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
-    y = ops.max_pool_breaking_ties(
-        x, window.kernel, window.strides, (*window.starts, *window.ends), window.dilations
-    )
+def _max_pool(node: Node, x: Tensor, *, pool: Pool, storage_order: Literal[0, 1] = 0) -> tuple[Tensor, ...]:
+    _, window = pool.windows(x)
+    arguments = (x, window.kernel, window.strides, window.pads, window.dilations)
+    y = ops.max_pool_breaking_ties(*arguments)
     if not node.wants(1):
         return (y,)
-    sizes, planes = x.shape[2:], x.shape[0] * x.shape[1]
-    positions = window.positions(sizes)
-    taps = ops.gather(x.reshape((planes, -1)), node.positions(np.maximum(positions, 0)), 1)
-    is_largest = ops.equal(taps, y.reshape((planes, 1, -1))) & node.tensor(positions >= 0)
-    first = ops.argmax(ops.cast(is_largest, popxl.int32), 1, True)
+    sizes, within = x.shape[2:], ops.argmax_pool(*arguments)
     if storage_order:
-        positions = np.arange(math.prod(sizes)).reshape(sizes, order="F").ravel()[positions]
-    within = ops.take_along_axis(node.positions(positions[None]), first, 1)
-    starts = node.positions(np.arange(planes).reshape(-1, 1, 1) * math.prod(sizes))
-    return y, cast((cast(within, starts.dtype) + starts).reshape(y.shape), popxl.int64)
+        column_major = np.arange(math.prod(sizes)).reshape(sizes, order="F").ravel()
+        within = ops.gather(node.positions(column_major), within, zero_OOR=True)
+    planes = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(sizes))
+    starts = node.positions(planes * math.prod(sizes))
+    return y, cast(cast(within, starts.dtype) + starts, popxl.int64)
 
 
 @operator("MaxUnpool")
