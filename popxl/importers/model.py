@@ -7,10 +7,12 @@ from typing import Any
 
 from popxl import dtypes, editing, ops
 from popxl.context import gcg
+from popxl.dtype_sets import INTEGERS
 from popxl.errors import UndefinedValue
 from popxl.extending import checked_cast, open_blocks, recording
 from popxl.graph import Graph
 from popxl.ir import Ir
+from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Constant, Tensor, TensorSpec, Variable, constant, variable
 from popxl.transforms import insert_ipu_copies
 from popxl.utils import Array
@@ -99,9 +101,7 @@ class ImportedModel:
         reached = {t for t in outputs or self.outputs.values() if t.dtype.is_floating_point}
         for op in reversed(self.graph.ops):
             if op.differentiable and not reached.isdisjoint(op.outputs):
-                sources = (
-                    op.inputs[index] for index in op.tags.get(DIFFERENTIABLE_TAG, range(len(op.inputs)))
-                )
+                sources = (op.inputs[i] for i in op.tags.get(DIFFERENTIABLE_TAG, range(len(op.inputs))))
                 reached.update(t for t in sources if t.dtype.is_floating_point)
         return {name: t for name in self._trainable if (t := self.weight_inputs[name]) in reached}
 
@@ -115,7 +115,8 @@ class ImportedModel:
         targets = [*(chosen[name] for name in self.updated), *(given[name] for name in self.updated_inputs)]
         with editing.unchecked_placement(), recording(gcg()) as added:
             arguments = {t: _as_argument(given[name], t) for name, t in self.inputs.items()}
-            arguments |= {t: _as_weight(chosen[name], t) for name, t in self.weight_inputs.items()}
+            for name, t in self.weight_inputs.items():
+                arguments[t] = _conformed(chosen[name], t.dtype, chosen[name], t)
             call_site = ops.call_with_info(self.graph, inputs_dict=arguments)
             for target, value in zip(targets, call_site.outputs[len(self.output_names) :], strict=False):
                 if isinstance(target, Tensor) and not isinstance(target, Constant):
@@ -165,26 +166,20 @@ def ipu_of(value: Any) -> int | None:
 
 
 def _converted(t: Tensor, dtype: dtypes.dtype) -> Tensor:
-    return (
-        checked_cast(t, dtype, f"a value of {t.name}") if dtype.is_int else ops.utils.cast_if_needed(t, dtype)
-    )
+    return checked_cast(t, dtype, f"a value of {t.name}") if dtype.is_int else cast_if_needed(t, dtype)
 
 
-def _conformed(t: Tensor, dtype: dtypes.dtype) -> Tensor:
+def _conformed(value: Any, dtype: dtypes.dtype, *beside: Tensor) -> Any:
     """Streams and variables are usually 32 bits wide where a model has 64, and may be given for such inputs."""
-    is_alike = (t.dtype.is_int and dtype.is_int) or {t.dtype, dtype} == {dtypes.float32, dtypes.float64}
-    return _converted(t, dtype) if is_alike else t
-
-
-def _as_weight(value: Any, graph_input: Tensor) -> Any:
-    if not isinstance(value, Tensor) or value.dtype is graph_input.dtype:
+    if not isinstance(value, Tensor) or value.dtype is dtype:
         return value
-    with editing.beside(value, graph_input):
-        return _conformed(value, graph_input.dtype)
+    pair = {value.dtype, dtype}
+    is_alike = pair <= INTEGERS or pair == {dtypes.float32, dtypes.float64}
+    with editing.beside(*beside):
+        return _converted(value, dtype) if is_alike else value
 
 
 def _as_argument(value: Any, graph_input: Tensor) -> Any:
     if not isinstance(value, Tensor):
         return constant(value, graph_input.dtype)
-    with editing.beside(graph_input, value):
-        return _conformed(value, graph_input.dtype)
+    return _conformed(value, graph_input.dtype, graph_input, value)

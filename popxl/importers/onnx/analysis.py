@@ -31,11 +31,6 @@ def opset_versions(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]
     return {plain_domain(opset.domain): opset.version for opset in imports}
 
 
-def functions_by_key(functions: Iterable[onnx.FunctionProto]) -> Functions:
-    """A model's own functions, by `function_key`."""
-    return {(plain_domain(f.domain), f.name, f.overload): f for f in functions}
-
-
 def function_key(node: NodeProto) -> tuple[str, str, str]:
     """Identifies the function that a node would call."""
     return plain_domain(node.domain), node.op_type, node.overload
@@ -44,6 +39,13 @@ def function_key(node: NodeProto) -> tuple[str, str, str]:
 def subgraphs(node: NodeProto) -> Iterator[onnx.GraphProto]:
     """The branches or the body of a node."""
     return (a.g for a in node.attribute if a.type == a.GRAPH and not a.ref_attr_name)
+
+
+def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """The nodes, and those of their subgraphs."""
+    for node in nodes:
+        yield node
+        yield from nested_nodes(inner for graph in subgraphs(node) for inner in graph.node)
 
 
 def _defined_in(graph: onnx.GraphProto) -> set[str]:
@@ -89,10 +91,8 @@ def needed_at_import(
         is_needed = not needed.isdisjoint(node.output)
         if key in functions:
             function, others = functions[key], {k: f for k, f in functions.items() if k != key}
-            wanted = [
-                inner for inner, outer in zip(function.output, node.output, strict=False) if outer in needed
-            ]
-            inside = needed_at_import(function.node, others, wanted)
+            pairs = zip(function.output, node.output, strict=False)
+            inside = needed_at_import(function.node, others, [own for own, name in pairs if name in needed])
             positions: Iterable[int] = [i for i, name in enumerate(function.input) if name in inside]
         elif is_needed and node.op_type not in READS_ONLY_TYPES:
             positions = range(1 if node.op_type == "CastLike" else len(node.input))

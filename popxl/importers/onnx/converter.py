@@ -18,7 +18,7 @@ from popxl.importers.onnx.node import Conversion
 from popxl.importers.onnx.placement import STAGE_ATTRIBUTE, Placer
 from popxl.importers.onnx.problems import UnsupportedModelError
 from popxl.importers.onnx.scope import Scope
-from popxl.importers.onnx.values import Value, cast, numpy_dtype, outside_graphs
+from popxl.importers.onnx.values import Value, cast, map_items, numpy_dtype, outside_graphs
 from popxl.transforms import insert_ipu_copies
 from popxl.utils import Array
 
@@ -77,19 +77,16 @@ class Converter:
         """As `converter[name] = value`. `element_type` is the ONNX type, such as int4, that a tensor holds."""
         element_type = element_type or (self._declared.get(name) if isinstance(value, Tensor) else None)
         exact = element_types.numpy_type(element_type) if element_type else None
-        self._scope.bind(name, self._conformed(value, exact), exact)
+        self._scope.bind(name, map_items(lambda item: self._conformed(item, exact), value), exact)
         if name in self.model.initializers and isinstance(value, Tensor):
             self._scope.conversion.weights[value] = name
 
     def _conformed(self, value: Value, exact: np.dtype[Any] | None) -> Value:
-        """A double's or a bfloat16's tensor, in the dtype that the conversion computes that type in."""
-        if isinstance(value, list):
-            return [self._conformed(item, exact) for item in value]
-        if isinstance(value, Tensor) and np.float64 in (exact, numpy_dtype(value)):
-            return cast(value, self._scope.conversion.dtype(np.dtype(np.float64)))
-        if isinstance(value, Tensor) and value.dtype is popxl.bfloat16:
-            return cast(value, self._scope.conversion.dtype(numpy_dtype(value)))
-        return value
+        """A tensor in the dtype that its type is computed in, which for a double or a bfloat16 may be float32."""
+        if not isinstance(value, Tensor):
+            return value
+        own = np.dtype(np.float64) if exact is not None and exact == np.float64 else numpy_dtype(value)
+        return cast(value, self._scope.conversion.dtype(own))
 
     @property
     def statistics(self) -> dict[str, Tensor]:
@@ -155,9 +152,8 @@ class Converter:
             if isinstance(value, Tensor) and value in results:
                 results.remove(value)
                 editing.rename(value, str(name))
-        hints = {
-            a.name: onnx.helper.get_attribute_value(a) for a in node.attribute if a.name.startswith("__")
-        }
+        marks = (a for a in node.attribute if a.name.startswith("__"))
+        hints = {a.name: onnx.helper.get_attribute_value(a) for a in marks}
         tags = {tag: hints[attribute] for attribute, tag in _TAGS.items() if attribute in hints}
         for op in created:
             op.tags.update(tags | op.tags, onnx_node=analysis.node_name(node))
@@ -204,23 +200,19 @@ def infer_types(
             converter = Converter(model, downcast=downcast, seed=seed, placement=False)
             for name in analysis.names_read(node):
                 if name in inputs:
-                    converter[name] = _stand_in(inputs[name])
+                    converter[name] = map_items(_stand_in, inputs[name])
             converter.convert([node])
             values = {name: converter.value(name) for name in node.output if name}
-        return {name: _described(value) for name, value in values.items()}
+        return {name: map_items(_described, value) for name, value in values.items()}
 
     return outside_graphs(infer)
 
 
 def _stand_in(description: Any) -> Value:
-    """A value of the current graph for a type, a constant or a list of them."""
-    if isinstance(description, list):
-        return [_stand_in(item) for item in description]
+    """A value of the current graph for a type or a constant."""
     return popxl.graph_input(**description) if isinstance(description, TensorSpec) else description
 
 
 def _described(value: Value) -> Any:
     """The inverse of `_stand_in`."""
-    if isinstance(value, list):
-        return [_described(item) for item in value]
     return value.spec if isinstance(value, Tensor) else value

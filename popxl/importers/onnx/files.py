@@ -15,7 +15,7 @@ from onnx import TensorProto, numpy_helper
 
 from popxl.errors import ModelImportError
 from popxl.importers.onnx import element_types
-from popxl.importers.onnx.analysis import Functions, functions_by_key, needed_at_import, opset_versions
+from popxl.importers.onnx.analysis import Functions, needed_at_import, opset_versions, plain_domain
 from popxl.importers.onnx.external_data import LFS_POINTER, read_external
 from popxl.utils import Array
 
@@ -36,7 +36,7 @@ class OnnxModel:
         self.proto, self.path = proto, path
         self.opsets = opset_versions(proto.opset_import)
         self.initializers = stored_tensors(proto.graph)
-        self.functions: Functions = functions_by_key(proto.functions)
+        self.functions: Functions = {(plain_domain(f.domain), f.name, f.overload): f for f in proto.functions}
 
     @property
     def inputs(self) -> dict[str, onnx.TypeProto]:
@@ -86,8 +86,10 @@ def read_tensor(tensor: Stored, model_path: Path | None) -> Array:
     if min(tensor.dims, default=0) < 0:
         raise ModelImportError(f"the tensor {tensor.name!r} has the shape {list(tensor.dims)}")
     if tensor.data_location == TensorProto.EXTERNAL and not tensor.HasField("raw_data"):
-        data = read_external(tensor, model_path, -(-math.prod(tensor.dims) * _bits(exact) // 8))
-        if not element_types.is_emulated(exact):
+        is_emulated = element_types.is_emulated(exact)
+        bits = element_types.limits_of(exact).bits if is_emulated else 8 * exact.itemsize
+        data = read_external(tensor, model_path, -(-math.prod(tensor.dims) * bits // 8))
+        if not is_emulated:
             return np.frombuffer(data, exact.newbyteorder("<")).reshape(tensor.dims)
         tensor = TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
     elif tensor.data_location == TensorProto.EXTERNAL:  # loaded already, but still marked
@@ -98,12 +100,6 @@ def read_tensor(tensor: Stored, model_path: Path | None) -> Array:
         raise ModelImportError(
             f"the data of {tensor.name!r} does not fill its shape {list(tensor.dims)}: {error}"
         ) from None
-
-
-def _bits(exact: np.dtype[Any]) -> int:
-    if not element_types.is_emulated(exact):
-        return 8 * exact.itemsize
-    return int(element_types.limits_of(exact).bits)
 
 
 def _densified(tensor: onnx.SparseTensorProto, exact: np.dtype[Any], model_path: Path | None) -> Array:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, NodeProto, defs, helper
+from onnx import NodeProto, defs, helper
 
+from popxl.importers.onnx.analysis import nested_nodes
 from popxl.importers.onnx.values import Value, numpy_dtype
 
 
@@ -59,19 +60,13 @@ def standard_body(
 def bound_nodes(function: onnx.FunctionProto, caller: NodeProto) -> list[NodeProto]:
     """Copies of a function's nodes, with the caller's attributes in place of references to them."""
     given = {attribute.name: attribute for attribute in (*function.attribute_proto, *caller.attribute)}
-    copy = onnx.GraphProto(node=function.node)
-    _bind(copy.node, given)
-    return list(copy.node)
-
-
-def _bind(nodes: Iterable[NodeProto], given: Mapping[str, AttributeProto]) -> None:
-    for node in nodes:
-        for attribute in list(node.attribute):
+    copies = list(onnx.GraphProto(node=function.node).node)
+    for node in list(nested_nodes(copies)):
+        for attribute in [each for each in node.attribute if each.ref_attr_name]:
             name, reference = attribute.name, attribute.ref_attr_name
-            if not reference:
-                _bind(attribute.g.node, given)
-            elif reference in given:
+            if reference in given:
                 attribute.CopyFrom(given[reference])
                 attribute.name = name
             else:
                 node.attribute.remove(attribute)
+    return copies

@@ -60,9 +60,8 @@ class Import:
             self.weights = [name for name in self.model.weight_names() if name in read and name not in given]
         else:
             self.weights = list(dict.fromkeys(_names(weights)))
-            _check_known(
-                self.weights, self.model.initializers.keys() - given.keys(), "weights", "initializer"
-            )
+            unfixed = self.model.initializers.keys() - given.keys()
+            _check_known(self.weights, unfixed, "weights", "initializer")
 
     def _constant(self, name: str, value: Any) -> Array | None:
         if value is None:
@@ -125,9 +124,8 @@ class Import:
                 inputs[seed.name if SEED_INPUT in inputs else SEED_INPUT] = seed
             converter = Converter(self.model, seed=seed, stream=_RANDOM_IMPORTS.get(ir, 0), **options)
             for name, value in values.items():
-                converter.bind(
-                    name, value, None if type(value) is Unknown else self.inputs[name].element_type
-                )
+                element_type = None if type(value) is Unknown else self.inputs[name].element_type
+                converter.bind(name, value, element_type)
             for name in self.weights:
                 stored = self.model.initializers[name]
                 converter[name] = self._input(name, stored.dims, stored_type(stored))
@@ -163,10 +161,8 @@ class Import:
             return STRINGS
         if kind.shape is None:
             return Unknown(at_run_time=True)
-        made = {
-            label: self._input(label, shape, kind.element_type)
-            for label, shape in _flattened(name, kind.shape)
-        }
+        shapes = _flattened(name, kind.shape)
+        made = {label: self._input(label, shape, kind.element_type) for label, shape in shapes}
         inputs.update(made)
         return list(made.values()) if isinstance(kind.shape, list) else made[name]
 

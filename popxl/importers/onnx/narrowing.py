@@ -14,7 +14,7 @@ import numpy as np
 import popxl
 from popxl import Tensor, ops
 from popxl.importers.onnx.registry import constant_positions
-from popxl.importers.onnx.values import Value, cast
+from popxl.importers.onnx.values import Value, cast, items_of, map_items
 
 SHORT = {np.dtype(np.int64): popxl.int32, np.dtype(np.uint64): popxl.uint32}
 
@@ -43,9 +43,7 @@ def fits(array: Any) -> bool:
 
 def is_short(value: Value, exact: np.dtype[Any]) -> bool:
     """Whether a tensor, or a sequence of them, holds a 64-bit integer type in 32 bits."""
-    if isinstance(value, list):
-        return any(is_short(item, exact) for item in value)
-    return isinstance(value, Tensor) and value.dtype is SHORT.get(exact)
+    return any(isinstance(item, Tensor) and item.dtype is SHORT.get(exact) for item in items_of(value))
 
 
 def was_widened(value: Value) -> bool:
@@ -54,13 +52,11 @@ def was_widened(value: Value) -> bool:
     return op is not None and op.is_a(ops.cast) and is_short(op.inputs[0], value.dtype.as_numpy())
 
 
-def lengthened(value: Value, exact: np.dtype[Any] | None) -> Value:
+def in_64_bits(value: Value, exact: np.dtype[Any] | None) -> Value:
     """A value in its 64-bit type, if it stands for one."""
-    if isinstance(value, list):
-        return [lengthened(item, exact) for item in value]
-    if exact not in SHORT or not isinstance(value, Tensor):
+    if exact not in SHORT:
         return value
-    return cast(value, popxl.dtype.as_dtype(exact))
+    return map_items(lambda x: cast(x, popxl.dtype.as_dtype(exact)) if isinstance(x, Tensor) else x, value)
 
 
 def operands(
@@ -82,7 +78,7 @@ def operands(
             values[i] = inputs[i].astype(SHORT[inputs[i].dtype].as_numpy())
         return values, types[held[0]]
     for i in held:
-        values[i] = lengthened(inputs[i], types[i])
+        values[i] = in_64_bits(inputs[i], types[i])
     return values, None
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from onnx import NodeProto
 
 from popxl import Tensor
-from popxl.importers.onnx.analysis import subgraphs
-from popxl.importers.onnx.values import Value
+from popxl.importers.onnx.analysis import nested_nodes
+from popxl.importers.onnx.values import Value, items_of
 
 IPU_ATTRIBUTE, STAGE_ATTRIBUTE = "__ipu_number", "__pipeline_stage"
 
@@ -19,10 +19,6 @@ class NodePlacement(NamedTuple):
 
     ipu: int | None = None
     stage: int | None = None
-
-    def filled_from(self, other: NodePlacement) -> NodePlacement:
-        """This placement, with the other's in what it leaves open."""
-        return NodePlacement(*(b if a is None else a for a, b in zip(self, other, strict=True)))
 
 
 def node_placement(node: NodeProto) -> NodePlacement:
@@ -37,19 +33,11 @@ def value_placement(value: Value) -> NodePlacement:
     return NodePlacement() if op is None else NodePlacement(op.ipu, op.stage)
 
 
-def _marks(nodes: Iterable[NodeProto]) -> set[NodePlacement]:
-    marks = set()
-    for node in nodes:
-        marks.add(node_placement(node))
-        marks.update(*(_marks(graph.node) for graph in subgraphs(node)))
-    return marks - {NodePlacement()}
-
-
 class Placer:
     """Completes the marks of a model's nodes. If no node names a stage, a stage is an IPU's number, as in PopART."""
 
     def __init__(self, nodes: Iterable[NodeProto]) -> None:
-        marks = _marks(nodes)
+        marks = set(map(node_placement, nested_nodes(nodes)))
         self._has_stages = any(mark.stage is not None for mark in marks)
         staged = [mark for mark in map(self._staged, marks) if mark.stage is not None]
         self._first = min(staged, key=lambda mark: (mark.stage, mark.ipu is None), default=None)
@@ -62,6 +50,7 @@ class Placer:
         own = self._staged(node_placement(node))
         if followed is None or self._first is None:
             return own
-        items = (item for value in followed for item in (value if isinstance(value, list) else [value]))
-        staged = [each for each in map(value_placement, items) if each.stage is not None]
-        return own.filled_from(max(staged, key=lambda each: each.stage or 0, default=self._first))
+        read = (value_placement(item) for value in followed for item in items_of(value))
+        staged = [each for each in read if each.stage is not None]
+        latest = max(staged, key=lambda each: each.stage or 0, default=self._first)
+        return NodePlacement(*(b if a is None else a for a, b in zip(own, latest, strict=True)))

@@ -20,7 +20,7 @@ from popxl.importers.onnx.files import Stored, read_tensor, stored_tensors, stor
 from popxl.importers.onnx.node import Conversion, Node, SeedNeeded
 from popxl.importers.onnx.placement import IPU_ATTRIBUTE, NodePlacement, value_placement
 from popxl.importers.onnx.problems import STRINGS, Blocked, Unknown, UnsupportedNode, any_unknown
-from popxl.importers.onnx.values import Value, cast, is_narrow_float, rounded_like, unrounded
+from popxl.importers.onnx.values import Value, cast, is_narrow_float, items_of, rounded_like, unrounded
 
 _MAX_DEPTH = 40
 
@@ -126,7 +126,7 @@ class Scope:
             scope.bind(name, value)
         names = [each.name for each in graph.output]
         outputs = zip(scope._outputs(graph.node, names), map(scope.emulated_type, names), strict=True)
-        return [narrowing.lengthened(value, exact) for value, exact in outputs]
+        return [narrowing.in_64_bits(value, exact) for value, exact in outputs]
 
     def _outputs(self, nodes: Iterable[NodeProto], names: Sequence[str]) -> list[Value]:
         for node in analysis.ordered_nodes(nodes, names):
@@ -157,10 +157,8 @@ class Scope:
         reason = str(error).partition("\n")[0]
         if not isinstance(error, CoreError | ValueError | TypeError):  # a malformed node broke its rule
             reason = f"it is not valid ({type(error).__name__}: {reason})"
-        problem = UnsupportedNode(
-            analysis.node_name(proto), proto.op_type, analysis.plain_domain(proto.domain), reason
-        )
-        self.conversion.problems[problem] = None
+        name, domain = analysis.node_name(proto), analysis.plain_domain(proto.domain)
+        self.conversion.problems[UnsupportedNode(name, proto.op_type, domain, reason)] = None
 
     def _convert(self, proto: NodeProto, inputs: list[Value]) -> None:
         attributes = {registry.parameter_name(a.name): _attribute_value(a) for a in proto.attribute}
@@ -252,9 +250,8 @@ class Scope:
         scope.values = dict.fromkeys(function.input)
         for inner, outer, value in zip(function.input, node.proto.input, node.inputs, strict=False):
             scope.bind(inner, value, self.emulated_type(outer))
-        wanted = {
-            outer: inner for inner, outer in zip(function.output, node.proto.output, strict=False) if outer
-        }
+        pairs = zip(function.output, node.proto.output, strict=False)
+        wanted = {outer: inner for inner, outer in pairs if outer}
         nodes = function_bodies.bound_nodes(function, node.proto)
         absent = {name for name in function.input if scope.values[name] is None}
         for each in nodes if absent else ():
@@ -296,9 +293,7 @@ def _input_typed_like(schema: onnx.defs.OpSchema, output: int) -> int | None:
 
 
 def _at_run_time(value: Value) -> bool:
-    if isinstance(value, list):
-        return any(map(_at_run_time, value))
-    return isinstance(value, Tensor) or (type(value) is Unknown and value.at_run_time)
+    return any(isinstance(x, Tensor) or (type(x) is Unknown and x.at_run_time) for x in items_of(value))
 
 
 def _check_constants(node: Node, domain: str) -> None:

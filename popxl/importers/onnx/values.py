@@ -24,6 +24,16 @@ FOLD_LIMIT = 1 << 16  # elements. Larger results are computed by the graph, whic
 cast = ops.utils.cast_if_needed
 
 
+def items_of(value: Value) -> list[Value]:
+    """The items of a sequence, or else the value alone."""
+    return value if isinstance(value, list) else [value]
+
+
+def map_items(function: Callable[[Value], Value], value: Value) -> Value:
+    """A function of each item of a sequence, or else of the value itself."""
+    return [map_items(function, item) for item in value] if isinstance(value, list) else function(value)
+
+
 def ints(array: Any) -> list[int]:
     """The elements of an array or a list, as Python ints."""
     return [int(item) for item in np.ravel(array)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -159,16 +159,18 @@ def _clip(node: Node, x: Tensor, min: Operand | None = None, max: Operand | None
     return x
 
 
-RoundMode = Literal["up", "down", "nearest"]
+class Rounding(NamedTuple):
+    """The attributes of the casts, which matter only for floats of 8 bits or fewer."""
+
+    saturate: int = 1
+    round_mode: Literal["up", "down", "nearest"] = "up"
 
 
-def converted(
-    node: Node, x: Operand, exact: np.dtype[Any], saturate: int = 1, round_mode: str = "up"
-) -> Operand:
+def _converted(node: Node, x: Operand, exact: np.dtype[Any], rounding: Rounding) -> Operand:
     """A cast to any of ONNX's types."""
     node.result_type = exact
     if node.conversion.is_emulated(exact):
-        return element_types.rounded(node.tensor(x), exact, bool(saturate), round_mode)
+        return element_types.rounded(node.tensor(x), exact, bool(rounding.saturate), rounding.round_mode)
     if isinstance(x, np.ndarray) and x.size <= FOLD_LIMIT:
         return x.astype(exact)
     t = node.tensor(x)
@@ -178,15 +180,13 @@ def converted(
 
 
 @operator("Cast")
-def _cast(node: Node, x: Operand, *, to: int, saturate: int = 1, round_mode: RoundMode = "up") -> Operand:
-    return converted(node, x, element_types.numpy_type(to), saturate, round_mode)
+def _cast(node: Node, x: Operand, *, to: int, rounding: Rounding) -> Operand:
+    return _converted(node, x, element_types.numpy_type(to), rounding)
 
 
 @operator("CastLike")
-def _cast_like(
-    node: Node, x: Operand, like: Operand, *, saturate: int = 1, round_mode: RoundMode = "up"
-) -> Operand:
-    return converted(node, x, node.exact_type(1), saturate, round_mode)
+def _cast_like(node: Node, x: Operand, like: Operand, *, rounding: Rounding) -> Operand:
+    return _converted(node, x, node.exact_type(1), rounding)
 
 
 @operator("BitCast")

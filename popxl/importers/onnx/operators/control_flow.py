@@ -20,7 +20,7 @@ from popxl.importers.onnx.operators.shapes import parts_of
 from popxl.importers.onnx.problems import Blocked
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.scope import Scope
-from popxl.importers.onnx.values import Operand, Value, numpy_dtype, picked, sliced
+from popxl.importers.onnx.values import Operand, Value, items_of, numpy_dtype, picked, sliced
 from popxl.utils import Array
 
 LONGEST_UNROLLED = 256  # a longer loop becomes a `repeat` if it can
@@ -65,7 +65,7 @@ def _if(node: Node, condition: Operand, *, then_branch: Any, else_branch: Any) -
         def fill(scope: Scope) -> list[Tensor]:
             outputs = scope.run(branch, [])
             layouts.append([len(x) if isinstance(x, list) else None for x in outputs])
-            return [node.tensor(item) for x in outputs for item in (x if isinstance(x, list) else [x])]
+            return [node.tensor(item) for x in outputs for item in items_of(x)]
 
         with contextlib.suppress(Blocked):  # the other branch may have more to report
             return _traced(node, name, fill)
@@ -226,9 +226,8 @@ def _loop(
     def trip(scope: Scope, number: Operand, carried: list[Value]) -> Trip:
         number = ops.cast(number, popxl.int64) if isinstance(number, Tensor) else number
         goes_on, *outputs = scope.run(body, [number, np.array(True), *carried])
-        return Trip(
-            np.array(True) if condition is None else goes_on, outputs[: len(initial)], outputs[len(initial) :]
-        )
+        goes_on = np.array(True) if condition is None else goes_on
+        return Trip(goes_on, outputs[: len(initial)], outputs[len(initial) :])
 
     count = 0 if condition is not None and not condition.item() else 2**63 if trips is None else trips.item()
     return tuple(_iterate(node, trip, count, list(initial)))
@@ -250,14 +249,13 @@ def _scan(
     scan_output_axes: list[int] | None = None,
     scan_output_directions: list[int] | None = None,
 ) -> tuple[Value, ...]:
+    zeros = itertools.repeat(0)
+    input_axes, input_directions = scan_input_axes or zeros, scan_input_directions or directions or zeros
+    output_axes, output_directions = scan_output_axes or zeros, scan_output_directions or zeros
+
     def scan(values: Sequence[Operand]) -> list[Value]:
-        states, zeros = len(values) - num_scan_inputs, itertools.repeat(0)
-        oriented = zip(
-            values[states:],
-            scan_input_axes or zeros,
-            scan_input_directions or directions or zeros,
-            strict=False,
-        )
+        states = len(values) - num_scan_inputs
+        oriented = zip(values[states:], input_axes, input_directions, strict=False)
         sources = [_flipped(moved(x, axis, 0), direction) for x, axis, direction in oriented]
         lengths = [x.shape[0] for x in sources]
         if len(set(lengths)) != 1:
@@ -280,9 +278,7 @@ def _scan(
             return Trip(np.array(True), outputs[:states], outputs[states:])
 
         results = _iterate(node, trip, count, list(values[:states]))
-        placed = zip(
-            results[states:], scan_output_axes or zeros, scan_output_directions or zeros, strict=False
-        )
+        placed = zip(results[states:], output_axes, output_directions, strict=False)
         scanned = [moved(_flipped(x, direction), 0, axis) for x, axis, direction in placed]
         return [*results[:states], *scanned]
 

@@ -109,9 +109,8 @@ def _scattered(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction
         return x * _scattered(cleared, indices, ops.where(is_first, products, scalar(0, x)), axis, "add")
     if reduction == "mean":
         counts = _scattered(filled(x.shape, 1, x), indices, filled(updates.shape, 1, x), axis, "add")
-        return (ops.floor_divide if x.dtype.is_int else ops.div)(
-            _scattered(x, indices, updates, axis, "add"), counts
-        )
+        total = _scattered(x, indices, updates, axis, "add")
+        return ops.floor_divide(total, counts) if x.dtype.is_int else ops.div(total, counts)
     return ops.scatter_reduce(updates, indices, "sum" if reduction == "add" else reduction, x, axis)
 
 
@@ -156,19 +155,17 @@ def _tensor_scatter(
 
 @operator("Compress")
 def _compress(node: Node, x: Operand, condition: Array, *, axis: int | None = None) -> Operand:
-    return _gather(
-        node, x.reshape((size_of(x),)) if axis is None else x, np.flatnonzero(condition), axis=axis or 0
-    )
+    x = x.reshape((size_of(x),)) if axis is None else x
+    return _gather(node, x, np.flatnonzero(condition), axis=axis or 0)
 
 
 @operator("OneHot")
 def _one_hot(node: Node, indices: Tensor, depth: Array, values: Tensor, *, axis: int = -1) -> Tensor:
-    (classes,), axis = ints(depth), check_axis(axis, indices.rank + 1)
+    (classes,) = ints(depth)
     # A float that is cast saturates, and so stays out of range.
     is_short = indices.dtype.is_floating_point or np.can_cast(numpy_dtype(indices), np.int32)
     at = from_front(cast(indices, popxl.int32) if is_short else indices, classes)
-    is_hot = ops.equal(ops.unsqueeze(at, axis), along(ops.arange(classes, dtype=at.dtype), axis, at.rank + 1))
-    return ops.where(is_hot, picked(values, 0, 1), picked(values, 0, 0))
+    return ops.onehot(at, popxl.constant(classes), values, axis)
 
 
 @operator("Trilu")

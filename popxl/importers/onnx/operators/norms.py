@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import popxl
 from popxl import Tensor, ops
@@ -14,10 +14,18 @@ from popxl.importers.onnx.fusion import last_axis_layer_norm
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.statistics import RunningStatistic
-from popxl.importers.onnx.values import along, cast, filled, sliced
+from popxl.importers.onnx.values import Value, along, cast, filled, sliced
 from popxl.ops.checks import check_axis
 from popxl.ops.composite import scalar
 from popxl.ops.utils import widened
+
+
+class Norm(NamedTuple):
+    """The attributes of the layer and RMS norms."""
+
+    axis: int = -1
+    epsilon: float = 1e-5
+    stash_type: int = 1
 
 
 def row_statistics(x: Tensor, rows: int, epsilon: float) -> tuple[Tensor, Tensor]:
@@ -33,18 +41,9 @@ def _as_vector(parameter: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 @operator("LayerNormalization")
-def layer_norm(
-    node: Node,
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-) -> tuple[Tensor, ...]:
+def _layer_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor | None = None, *, norm: Norm) -> Value:
     """The result and, if they are wanted, each row's mean and inverse standard deviation."""
-    axis = check_axis(axis, x.rank)
+    axis, epsilon = check_axis(norm.axis, x.rank), norm.epsilon
     shape, bias = x.shape[axis:], scalar(0, x) if bias is None else bias
     if max(scale.rank, bias.rank) <= len(shape):
         y = last_axis_layer_norm(x, _as_vector(scale, shape), _as_vector(bias, shape), epsilon)
@@ -54,18 +53,16 @@ def layer_norm(
         y = last_axis_layer_norm(wide, ones, zeros, epsilon) * widened(scale) + widened(bias)
         y = cast(y, x.dtype)
     if not (node.wants(1) or node.wants(2)):
-        return (y,)
+        return y
     statistics = row_statistics(x, math.prod(x.shape[:axis]), epsilon)
     kept = x.shape[:axis] + (1,) * len(shape)
-    return y, *(cast(t, node.dtype(stash_type)).reshape(kept) for t in statistics)
+    return y, *(cast(t, node.dtype(norm.stash_type)).reshape(kept) for t in statistics)
 
 
 @operator("RMSNormalization")
-def rms_norm(
-    node: Node, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Tensor:
+def _rms_norm(node: Node, x: Tensor, scale: Tensor, *, norm: Norm) -> Tensor:
     """`x` over the root of its mean square, times a scale."""
-    shape = x.shape[check_axis(axis, x.rank) :]
+    shape, epsilon = x.shape[check_axis(norm.axis, x.rank) :], norm.epsilon
     rows = x if len(shape) == 1 else x.reshape((-1, math.prod(shape)))
     if scale.rank <= len(shape) and scale.dtype is x.dtype:
         return reshaped(ops.rms_norm(rows, _as_vector(scale, shape), epsilon), x.shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -22,14 +22,21 @@ from popxl.ops.utils import widened_to_float
 _EXACT_TERMS = 256  # so many products of 8-bit differences add up exactly in float32
 
 
-def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
-    """A scale or a zero point, which is for the whole tensor, for each position on an axis, or for each block."""
-    if parameter.nelms == 1:
-        return parameter.reshape(())
-    axis = check_axis(axis, x.rank)
-    if block_size:
-        return sliced(ops.repeat_interleave(parameter, block_size, axis), axis, 0, x.shape[axis])
-    return along(parameter, axis, x.rank)
+class Linear(NamedTuple):
+    """The attributes that QuantizeLinear and DequantizeLinear share."""
+
+    axis: int = 1
+    block_size: int = 0
+    output_dtype: int = 0
+
+    def spread(self, parameter: Tensor, x: Tensor) -> Any:
+        """A scale or a zero point, which is for the whole of `x`, for each position on an axis, or for each block."""
+        if parameter.nelms == 1:
+            return parameter.reshape(())
+        axis = check_axis(self.axis, x.rank)
+        if self.block_size:
+            return sliced(ops.repeat_interleave(parameter, self.block_size, axis), axis, 0, x.shape[axis])
+        return along(parameter, axis, x.rank)
 
 
 def _centred(x: Tensor, zero_point: Tensor | None) -> Tensor:
@@ -56,34 +63,25 @@ def _quantize(
     scale: Tensor,
     zero_point: Tensor | None = None,
     *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
+    linear: Linear,
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    default = element_types.numpy_type(output_dtype or onnx.TensorProto.UINT8)
+    default = element_types.numpy_type(linear.output_dtype or onnx.TensorProto.UINT8)
     exact = default if zero_point is None else node.exact_type(2)
     dtype = node.dtype(precision) if precision else popxl.float32 if scale.dtype.is_int else scale.dtype
-    scaled = cast(x, dtype) / cast(_spread(scale, x, axis, block_size), dtype)
-    offset = None if zero_point is None else _spread(zero_point, x, axis, block_size)
+    scaled = cast(x, dtype) / cast(linear.spread(scale, x), dtype)
+    offset = None if zero_point is None else linear.spread(zero_point, x)
     return _quantised(node, scaled, offset, exact, saturate)
 
 
 @operator("DequantizeLinear")
 def _dequantize(
-    node: Node,
-    x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor | None = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
+    node: Node, x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, linear: Linear
 ) -> Tensor:
-    centred = _centred(x, None if zero_point is None else _spread(zero_point, x, axis, block_size))
-    y = centred * widened_to_float(_spread(scale, x, axis, block_size))
-    return cast(y, node.dtype(output_dtype) if output_dtype else scale.dtype)
+    centred = _centred(x, None if zero_point is None else linear.spread(zero_point, x))
+    y = centred * widened_to_float(linear.spread(scale, x))
+    return cast(y, node.dtype(linear.output_dtype) if linear.output_dtype else scale.dtype)
 
 
 def _per_row(parameter: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ def _activations(
     return found
 
 
-def _sweep(
+def _run_direction(
     step: Callable[..., list[Tensor]],
     inputs: Tensor,
     states: list[Tensor],
@@ -147,9 +147,8 @@ def _recurrent(
             f"a recurrent weight of the shape {recurrent_weight.shape} does not suit its attributes"
         )
     each = len(_DEFAULTS[kind])
-    listed = _activations(
-        node, activations or _DEFAULTS[kind] * directions, activation_alpha, activation_beta
-    )
+    names = activations or _DEFAULTS[kind] * directions
+    listed = _activations(node, names, activation_alpha, activation_beta)
     x, mask = moved(x, layout, 0), None
     if lengths is not None:
         ends = along(in_range(node, lengths, x.shape[0] + 1, what="a length"), 1, 3)
@@ -159,18 +158,17 @@ def _recurrent(
         filled((directions, x.shape[1], size), 0, x) if t is None else moved(t, layout, 0)
         for t in (initial_hidden, initial_memory)[: 2 if kind == "LSTM" else 1]
     ]
-    sweeps = []
+    runs = []
     for index in range(directions):
         cell = Cell(listed[index * each : (index + 1) * each], clip, input_forget or linear_before_reset)
-        input_bias, recurrent_bias = ops.split(
-            filled((2 * width,), 0, x) if bias is None else picked(bias, 0, index), 2
-        )
+        biases = filled((2 * width,), 0, x) if bias is None else picked(bias, 0, index)
+        input_bias, recurrent_bias = ops.split(biases, 2)
         weights = [picked(recurrent_weight, 0, index), recurrent_bias]
         weights += [] if peepholes is None else [picked(peepholes, 0, index)]
         inputs = x @ picked(input_weight, 0, index).T + input_bias
         states = [picked(t, 0, index) for t in initial]
         is_reversed = index == 1 or direction == "reverse"
-        sweeps.append(_sweep(getattr(cell, kind.lower()), inputs, states, weights, mask, is_reversed))
-    outputs = ops.stack([hidden for hidden, _ in sweeps], 1)
-    last = [ops.stack(states, layout) for states in zip(*(states for _, states in sweeps), strict=True)]
+        runs.append(_run_direction(getattr(cell, kind.lower()), inputs, states, weights, mask, is_reversed))
+    outputs = ops.stack([hidden for hidden, _ in runs], 1)
+    last = [ops.stack(states, layout) for states in zip(*(states for _, states in runs), strict=True)]
     return moved(outputs, 2, 0) if layout else outputs, *last

@@ -15,7 +15,7 @@ from popxl import Tensor, ops
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.indexing import in_range
 from popxl.importers.onnx.operators.resize import cubic_weight
-from popxl.importers.onnx.operators.windows import Ints, Window
+from popxl.importers.onnx.operators.windows import Convolution
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.values import along, cast, picked
 from popxl.ops.composite import scalar
@@ -98,14 +98,11 @@ def _deform_conv(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     *,
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
+    conv: Convolution,
     offset_group: int = 1,
-    pads: Ints = None,
-    strides: Ints = None,
 ) -> Tensor:
-    window, sizes, batch = Window.of(weight.shape[2:], strides, dilations, pads), x.shape[2:], x.shape[0]
+    sizes, batch, group = x.shape[2:], x.shape[0], conv.group
+    window = conv.window(weight).auto_padded(sizes, conv.auto_pad)
     places, planes = window.places(sizes), batch * offset_group
     regular = window.coordinates(sizes)
     shifts = offset.reshape((planes, regular.shape[1], len(sizes), regular.shape[2]))

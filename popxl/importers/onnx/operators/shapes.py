@@ -18,6 +18,8 @@ from popxl.importers.onnx.values import FOLD_LIMIT, Operand, Value, ints, size_o
 from popxl.ops.checks import check_axis
 from popxl.utils import Array
 
+BlockOrder = Literal["DCR", "CRD"]
+
 
 @operator("Identity")
 def _identity(node: Node, x: Value) -> Value:
@@ -160,9 +162,7 @@ def _pad(
 
 
 @operator("DepthToSpace")
-def _depth_to_space(
-    node: Node, x: Operand, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
-) -> Operand:
+def _depth_to_space(node: Node, x: Operand, *, blocksize: int, mode: BlockOrder = "DCR") -> Operand:
     batch, channels, height, width = x.shape
     block, depth = blocksize, channels // blocksize**2
     if mode == "DCR":
@@ -173,9 +173,7 @@ def _depth_to_space(
 
 
 @operator("SpaceToDepth")
-def _space_to_depth(
-    node: Node, x: Operand, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
-) -> Operand:
+def _space_to_depth(node: Node, x: Operand, *, blocksize: int, mode: BlockOrder = "DCR") -> Operand:
     batch, channels, height, width = x.shape
     rows, columns = height // blocksize, width // blocksize
     cells = x.reshape((batch, channels, rows, blocksize, columns, blocksize))

@@ -269,9 +269,8 @@ def _col_to_im(
     positions = Window.of(ints(block_shape), strides, dilations, pads).positions(sizes).ravel()
     columns, inside = x.reshape((-1, positions.size)), np.flatnonzero(positions >= 0)
     kept = ops.gather(columns, node.positions(inside), 1)
-    images = ops.scatter_reduce(
-        kept, node.positions(positions[None, inside]), "sum", None, 1, math.prod(sizes)
-    )
+    at = node.positions(positions[None, inside])
+    images = ops.scatter_reduce(kept, at, "sum", axis=1, axis_size=math.prod(sizes))
     return images.reshape((x.shape[0], -1, *sizes))
 
 
