@@ -20,10 +20,9 @@ from popxl._ir.session_options import SessionOptions
 from popxl._ir.tensor.base import Tensor
 from popxl._ir.tensor.variables import Variable
 from popxl.session import Session
-from popxl.session.connection import Connection
 from popxl.session.devices import DeviceInfo, ipu_count, resolve_device
 from popxl.session.host_io import check_streams
-from popxl.session.session import parts_of
+from popxl.session.session import connection_of, host_io_of
 from popxl.session.weights import checked_data, overwrite_host_copies
 
 
@@ -97,21 +96,16 @@ class _SessionFacade(_Facade):
         self._session.weights_from_host()
 
 
-def _connection(session: Session) -> Connection:
-    return parts_of(session)[0]
-
-
 def _set_device(session: Session, device: DeviceInfo) -> None:
-    _connection(session).device = device
+    connection_of(session).device = device
 
 
 @names_user_line
 def _check_shapes(session: Session, arrays: Mapping[Any, Any], what: str) -> None:
-    connection, host_io = parts_of(session)
-    streams = getattr(connection.program, what)
+    streams = getattr(connection_of(session).program, what)
     check_streams(arrays, streams, what)
     for stream in streams:
-        host_io.fitted(stream, utils.to_numpy(arrays[stream], stream.dtype, copy=False))
+        host_io_of(session).fitted(stream, utils.to_numpy(arrays[stream], stream.dtype, copy=False))
 
 
 def _to_variable_settings(grouping: ReplicaGrouping, retrieval_mode: str | None = None) -> SimpleNamespace:
@@ -131,14 +125,14 @@ _PRIVATE_NAMES: dict[Any, dict[str, Any]] = {
     ReplicaGrouping: {"_to_variable_settings": _to_variable_settings},
     Session: {
         "_pb_session": property(_SessionFacade),
-        "_device": property(lambda session: _connection(session).device, _set_device),
+        "_device": property(lambda session: connection_of(session).device, _set_device),
         "_set_device": _set_device,
-        "_was_attached_stack": property(lambda session: _connection(session).blocks),
-        "_full_input_shape": lambda session, shape: (*parts_of(session)[1].leading, *shape),
+        "_was_attached_stack": property(lambda session: connection_of(session).blocks),
+        "_full_input_shape": lambda session, shape: (*host_io_of(session).leading, *shape),
         "_validate_run_inputs": lambda session, inputs: _check_shapes(session, inputs, "inputs"),
         "_validate_run_outputs": lambda session, outputs: _check_shapes(session, outputs, "outputs"),
-        "_get_ipu_count": lambda session: ipu_count(_connection(session).program),
-        "_get_ipus_per_replica": lambda session: _connection(session).program.ipus,
+        "_get_ipu_count": lambda session: ipu_count(connection_of(session).program),
+        "_get_ipus_per_replica": lambda session: connection_of(session).program.ipus,
     },
     utils: {"_to_device_info": _to_device_info},
 }

@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import popxl
 from popxl import ops
@@ -80,12 +80,16 @@ def create_remote_buffer(
     return _buffer("the tensor", spec, entries, replica_group, shard_over)
 
 
-def _shard_count(shard_over_dict: ShardOver, name: str) -> int | None:
-    if isinstance(shard_over_dict, Mapping):
-        return shard_over_dict.get(name)
-    if not isinstance(shard_over_dict, numbers.Integral):
+def _named_buffers(likes: Mapping[str, Any], entries: int, shard_over_dict: ShardOver) -> NamedRemoteBuffers:
+    """A buffer for each tensor or factory."""
+    if not isinstance(shard_over_dict, Mapping | numbers.Integral):
         raise ValueError(f"shard_over_dict must be a bool, an int or a dict by name, not {shard_over_dict!r}")
-    return shard_over_dict
+    buffers = {}
+    for name, like in likes.items():
+        shards = shard_over_dict.get(name) if isinstance(shard_over_dict, Mapping) else shard_over_dict
+        spec, grouping = getattr(like, "spec", like), getattr(like, "replica_grouping", None)
+        buffers[name] = _buffer(name, spec, entries, grouping, shards)
+    return NamedRemoteBuffers.from_dict(buffers)
 
 
 def named_variable_buffers(
@@ -96,31 +100,19 @@ def named_variable_buffers(
     `shard_over_dict` gives the number of shards. True is the size of the factory's replica group, and False
     is 1. A dict gives it by dotted name, with True for the names that it lacks.
     """
-    buffers = {}
-    for name, factory in factories.to_dict().items():
-        shards = _shard_count(shard_over_dict, name)
-        buffers[name] = _buffer(name, factory.spec, entries, factory.replica_grouping, shards)
-    return NamedRemoteBuffers.from_dict(buffers)
+    return _named_buffers(factories.to_dict(), entries, shard_over_dict)
 
 
 def named_buffers(
     tensors: NamedTensors, entries: int = 1, shard_over_dict: ShardOver = False
 ) -> NamedRemoteBuffers:
     """A buffer for each tensor. `shard_over_dict` is as for `named_variable_buffers`, but False by default."""
-    buffers = {}
-    for name, t in tensors.to_dict().items():
-        grouping = getattr(t, "replica_grouping", None)
-        buffers[name] = _buffer(name, t, entries, grouping, _shard_count(shard_over_dict, name))
-    return NamedRemoteBuffers.from_dict(buffers)
+    return _named_buffers(tensors.to_dict(), entries, shard_over_dict)
 
 
 @contextmanager
 def _one_exchange(use_io_tiles: bool) -> Iterator[None]:
-    with (
-        popxl.merge_exchange(),
-        popxl.in_sequence(False),
-        io_tiles_if(use_io_tiles),
-    ):
+    with popxl.merge_exchange(), popxl.in_sequence(False), io_tiles_if(use_io_tiles):
         yield
 
 

@@ -6,7 +6,7 @@ import collections
 import logging
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -44,12 +44,11 @@ class OrderedDict(collections.OrderedDict[K, V]):
         return list(self.values())[idx]
 
 
-class WeightsDict(MutableMapping[Variable, Any]):
+class WeightsDict(collections.UserDict[Variable, Any]):
     """Data for `Session.write_variables_data`, checked against each variable as it is stored."""
 
     def __init__(self, weights: Mapping[Any, Any] | Iterable[tuple[Any, Any]] = ()) -> None:
-        self._data: dict[Variable, Any] = {}
-        self.update(weights)
+        super().__init__(weights)
 
     def __setitem__(self, variable: Variable, data: Any) -> None:
         if not isinstance(variable, Variable):
@@ -62,19 +61,7 @@ class WeightsDict(MutableMapping[Variable, Any]):
             raise ValueError(
                 f"{variable.name} has the shape {variable.shape_on_host} on the host, not {shape}"
             )
-        self._data[variable] = data
-
-    def __getitem__(self, variable: Variable) -> Any:
-        return self._data[variable]
-
-    def __delitem__(self, variable: Variable) -> None:
-        del self._data[variable]
-
-    def __iter__(self) -> Iterator[Variable]:
-        return iter(self._data)
-
-    def __len__(self) -> int:
-        return len(self._data)
+        self.data[variable] = data
 
     def __repr__(self) -> str:
         return f"WeightsDict[{', '.join(variable.name for variable in self)}]"

@@ -230,9 +230,14 @@ class Session:
             check_transfers((*program.inputs, *program.outputs), counts, transfers)
 
 
-def parts_of(session: Session) -> tuple[Connection, HostIo]:
-    """A session's device side and its host side."""
-    return session._connection, session._host_io
+def connection_of(session: Session) -> Connection:
+    """A session's device side."""
+    return session._connection
+
+
+def host_io_of(session: Session) -> HostIo:
+    """A session's host side."""
+    return session._host_io
 
 
 def progress_of(session: Session) -> Progress:

@@ -51,7 +51,7 @@ class OnDetach(enum.Enum):
 
 
 class WeightSync:
-    """How up to date the host copies of one Ir are. All its sessions share them, and this.
+    """How up to date the host copies of one Ir are. All its sessions share this one record.
 
     Attributes:
         in_sync: False from a run until the next transfer.

@@ -29,17 +29,14 @@ Spans: TypeAlias = dict[tuple[Buffer, int, int], Array]  # elements by buffer, r
 _CHUNK = 1 << 20  # elements
 
 
-class _CopiedMemory:
+class _CopiedMemory(Spans):
     """Stands in for a device that has been detached. It has a span of elements for each variable and replica."""
 
-    def __init__(self) -> None:
-        self.spans: Spans = {}
-
     def read(self, buffer: Buffer, replica: int, start: int, out: Array) -> None:
-        out[...] = self.spans[buffer, replica, start][: out.size]
+        out[...] = self[buffer, replica, start][: out.size]
 
     def write(self, buffer: Buffer, replica: int, start: int, data: Array) -> None:
-        self.spans[buffer, replica, start] = data.copy()
+        self[buffer, replica, start] = data.copy()
 
 
 Memory: TypeAlias = Executable | _CopiedMemory
@@ -232,8 +229,8 @@ class Weights:
         for variable, location in self._locations.items():
             for holder in location.holders:
                 place = location.buffer, holder.replica, location.start
-                copy.spans[place] = np.empty(location.length, variable.dtype.as_numpy())
-                executable.read(*place, copy.spans[place])
+                copy[place] = np.empty(location.length, variable.dtype.as_numpy())
+                executable.read(*place, copy[place])
         return copy
 
     def free_entries(self, executable: Executable) -> Spans:
@@ -256,11 +253,8 @@ class Weights:
 
 def checked_data(variable: Variable, data: Any, by_replica: bool = False) -> Array:
     """New data for a variable, not copied. A number is cast, and an array must match exactly."""
-    if (
-        not by_replica
-        and variable.retrieval_mode == "all_replicas"
-        and variable.replica_grouping.group_size > 1
-    ):
+    is_per_replica = variable.retrieval_mode == "all_replicas" and variable.replica_grouping.group_size > 1
+    if is_per_replica and not by_replica:
         raise NotImplementedError(
             f'{variable.name} cannot be written, because it has retrieval_mode="all_replicas" '
             "and groups of several replicas. Use write_variables_data with by_replica=True"
@@ -276,10 +270,8 @@ def checked_data(variable: Variable, data: Any, by_replica: bool = False) -> Arr
         )
     except ValueError as error:
         raise ValueError(f"the data for {variable.name} is refused: {error}") from None
-    if not accepts(variable.dtype, dtypes.dtype.as_dtype(array)):
-        raise TypeError(
-            f"{variable.name} is {variable.dtype.name}, but its data is {dtypes.dtype.as_dtype(array).name}"
-        )
+    if not accepts(variable.dtype, given := dtypes.dtype.as_dtype(array)):
+        raise TypeError(f"{variable.name} is {variable.dtype.name}, but its data is {given.name}")
     if array.shape != variable.shape_on_host and not (by_replica and array.shape == variable.shape_retrieved):
         raise ValueError(
             f"{variable.name} has the shape {variable.shape_on_host} on the host, not {array.shape}"

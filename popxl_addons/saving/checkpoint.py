@@ -140,9 +140,11 @@ class Checkpoint:
 
     def __init__(self, root: Path, manifest: Manifest | None) -> None:
         self._root, self._manifest = root, manifest
-        if manifest is not None:
+        if manifest is None:
+            self._files = self._unlisted_archives()
+        else:
             manifest.verify_all_present(root)
-        self._files = self._unlisted_archives() if manifest is None else manifest.variable_files
+            self._files = {key: str(entry["file"]) for key, entry in manifest.variables.items()}
 
     def _unlisted_archives(self) -> dict[str, str]:
         """The file of each key, with no manifest to tell."""

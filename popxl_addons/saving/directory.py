@@ -86,11 +86,6 @@ class Manifest:
         ):
             raise CheckpointError(f"{path} is damaged: its lists of files and variables are not valid")
 
-    @property
-    def variable_files(self) -> dict[str, str]:
-        """The file of each variable, by key."""
-        return {key: str(entry["file"]) for key, entry in self.variables.items()}
-
     def verify_all_present(self, root: Path) -> None:
         """Refuse a checkpoint that has lost a file or a part of one, whether or not that file is wanted."""
         if lost := [name for name in self.files if not (root / name).is_file()]:

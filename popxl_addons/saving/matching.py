@@ -57,8 +57,9 @@ def _seeds(saved: Array, count: int) -> Array:
     return np.concatenate([saved, derived])[:count]
 
 
-def _holds(variable: Variable, mapped: Array, array: Array) -> bool:
-    """Whether a file has these values already, which may be a row for each replica."""
+def _holds(variable: Variable, array: Array) -> bool:
+    """Whether the variable's file has these values already, which may be a row for each replica."""
+    mapped = variable.host_copy.array
     if variable.retrieval_mode == "all_replicas" and array.shape == variable.shape_retrieved:
         grouping, own = variable.replica_grouping, variable.ir.instance_replicas
         groups = mapped.reshape(grouping.num_groups, *variable.shape)
@@ -69,14 +70,10 @@ def _holds(variable: Variable, mapped: Array, array: Array) -> bool:
 
 def writable(data: Mapping[Variable, Array]) -> dict[Variable, Array]:
     """Leave out the read-only files that hold their data already. Any other read-only file is an error."""
-    kept = {}
     for variable, array in data.items():
-        mapped = variable.memmap
-        if mapped is None or mapped.flags.writeable:
-            kept[variable] = array
-        elif not _holds(variable, mapped, array):
+        if variable.host_copy.is_read_only and not _holds(variable, array):
             raise ValueError(
                 f"{variable.name} is a read-only np.memmap that holds other values, so nothing was loaded. "
                 "Open it with mode='r+' or mode='c'"
             )
-    return kept
+    return {variable: array for variable, array in data.items() if not variable.host_copy.is_read_only}
