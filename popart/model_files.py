@@ -16,8 +16,6 @@ from popxl.utils import Array
 
 PathLike = str | os.PathLike[str]
 
-IPU_ATTRIBUTE, STAGE_ATTRIBUTE = "__ipu_number", "__pipeline_stage"
-
 # A model's metadata has this key, followed by an input's id, if all replicas share that input's data.
 BROADCAST_KEY = "__broadcast_stream::"
 

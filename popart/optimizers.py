@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,16 +12,14 @@ import numpy as np
 from popart.enums import AdamMode, DataType, WeightDecayMode
 from popxl.errors import CoreError
 
-_Range = tuple[str, Callable[[float], bool]]
-
-_NOT_NEGATIVE: _Range = ("finite and not negative", lambda value: 0 <= value < math.inf)
-_DECAY_RATE: _Range = ("at least 0 and below 1", lambda value: 0 <= value < 1)
-_RANGES: dict[str, _Range] = {
-    "beta1": _DECAY_RATE,
-    "beta2": _DECAY_RATE,
-    "lossScaling": ("finite and not 0", lambda value: 0 < abs(value) < math.inf),
-    "maxWeightNorm": ("at least 0", lambda value: value >= 0),
-    "velocityScaling": ("finite and above 0", lambda value: 0 < value < math.inf),
+# What popxl_addons calls each hyperparameter.
+SETTINGS = {
+    "learningRate": "lr",
+    "lossScaling": "loss_scaling",
+    "maxWeightNorm": "max_weight_norm",
+    "velocityScaling": "velocity_scaling",
+    "weightDecay": "weight_decay",
+    **{name: name for name in ("beta1", "beta2", "dampening", "eps", "momentum", "nesterov")},
 }
 
 _WITHOUT_DEFAULT = ("lossScaling", "nesterov")  # the keys that do not start with "default"
@@ -59,8 +56,9 @@ class ClipNormSettings:
     def __init__(self, weightIds: Iterable[str] | None, maxNorm: float) -> None:
         if isinstance(weightIds, str):
             raise TypeError(f"weightIds must be a list of ids: use [{weightIds!r}]")
-        if not isinstance(maxNorm, numbers.Real) or not 0 < float(maxNorm) < math.inf:
-            raise CoreError(f"maxNorm must be finite and above 0, not {maxNorm!r}")
+        if not isinstance(maxNorm, numbers.Real):
+            raise CoreError(f"maxNorm must be a number, not {maxNorm!r}")
+        _check_range("maxNorm", "max_norm", float(maxNorm))
         self.weightIds, self.maxNorm = None if weightIds is None else list(weightIds), float(maxNorm)
 
     @classmethod
@@ -72,6 +70,13 @@ class ClipNormSettings:
     def clipAllWeights(cls, maxNorm: float) -> ClipNormSettings:
         """Clip every weight's gradient."""
         return cls(None, maxNorm)
+
+
+def _check_range(key: str, setting: str, value: float) -> None:
+    from popxl_addons.optimizers.settings import range_problem
+
+    if problem := range_problem(setting, value):
+        raise CoreError(f"{key} {problem}")
 
 
 def _default_key(name: str) -> str:
@@ -88,9 +93,7 @@ def _parsed(given: Mapping[str, Any], names: Mapping[str, str]) -> Values:
             raise CoreError(f"there is no hyperparameter {key!r} here. The keys are {', '.join(names)}")
         if not (isinstance(pair, tuple) and len(pair) == 2 and isinstance(pair[0], numbers.Real | np.bool_)):
             raise CoreError(f"{key} must be a tuple (value, isConst), such as (0.1, True), not {pair!r}")
-        description, holds = _RANGES.get(names[key], _NOT_NEGATIVE)
-        if not holds(float(pair[0])):
-            raise CoreError(f"{key} must be {description}, not {pair[0]}")
+        _check_range(key, SETTINGS[names[key]], float(pair[0]))
         values[names[key]] = OptimizerValue(float(pair[0]), bool(pair[1]))
     return values
 

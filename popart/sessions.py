@@ -11,8 +11,7 @@ import numpy as np
 import popxl
 from popart import model_files
 from popart.dataflow import DataFlow
-from popart.lowering.model import Objective
-from popart.lowering.program import Program
+from popart.lowering.program import Objective, Program
 from popart.lowering.settings import checked_settings
 from popart.optimizers import Optimizer
 from popart.options import SessionOptions
@@ -87,7 +86,7 @@ class Session:
     @property
     def ir(self) -> popxl.Ir:
         """The program, as popxl sees it."""
-        return self._program.ir
+        return self._program.step.ir
 
     @property
     def accumulationFactor(self) -> int:
@@ -116,7 +115,8 @@ class Session:
 
     def initAnchorArrays(self) -> dict[str, Array]:
         """An array for each anchor, with the shape and dtype that a run fills."""
-        return {name: np.zeros(a.shape, a.dtype.as_numpy()) for name, a in self._program.anchors.items()}
+        outputs, specs = self._program.step.outputs, self._program.specs
+        return {name: np.zeros(a.shape, specs[name].dtype.as_numpy()) for name, a in outputs.items()}
 
     def getInfo(self, id: str) -> TensorInfo:
         """The type of a tensor on the device, for one micro-batch on one replica."""
@@ -186,12 +186,12 @@ class Session:
         """Start the random numbers again from a uint64. Each replica draws its own."""
         session = self._prepared("setRandomSeed")
         uint64_to_two_uint32(seedValue)  # checks the range
-        if self._program.seed is None:
+        if self._program.step.seed is None:
             message = "setRandomSeed has no effect, because nothing in the session is random"
             warnings.warn_explicit(message, RuntimeWarning, *user_line())
         else:
             seeds = popxl.create_seeds(seedValue, replicas=self._settings.replicas)
-            session.write_variable_data(self._program.seed, seeds)
+            session.write_variable_data(self._program.step.seed, seeds)
 
     def profile(self) -> popxl.Profile:
         """What one run would need on IPUs. It runs nothing, and works for a model that does not fit."""
@@ -307,11 +307,11 @@ class TrainingSession(Session):
     def prepareDevice(self, loadEngine: bool = True) -> None:
         """Compile the program, and upload the optimiser's values."""
         super().prepareDevice(loadEngine)
-        self._program.set_optimizer(self._prepared("uploading"), self._optimizer)
+        self.updateOptimizerFromHost(self._optimizer)
 
     def updateOptimizerFromHost(self, optimizer: Optimizer) -> None:
         """Change the hyperparameters that are not const, with no recompilation. All else must stay the same."""
         self._optimizer.check_replacement(optimizer)
         self._optimizer = copy.deepcopy(optimizer)
-        if self._active is not None:
-            self._program.set_optimizer(self._active, self._optimizer)
+        if self._active is not None and self._program.updates is not None:
+            self._program.updates.set(self._active, self._optimizer)

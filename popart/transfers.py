@@ -40,15 +40,15 @@ class Transfers:
     """Runs a session on either kind of step IO. A stream's array has a slot for each micro-batch and replica."""
 
     def __init__(self, model: OnnxModel, program: Program, settings: Settings) -> None:
-        self._program, self._settings = program, settings
+        self._program, self._specs, self._settings = program.step, program.specs, settings
         keys = {entry.key for entry in model.proto.metadata_props}
         self._broadcast = {name for name in model.inputs if BROADCAST_KEY + name in keys}
         types = {name: declared.tensor_type.elem_type for name, declared in model.inputs.items()}
         self._declared = {
             name: element_types.numpy_type(kind) if kind else None for name, kind in types.items()
         }
-        self._ids: dict[Stream, str] = {stream: name for name, stream in program.inputs.items()}
-        self._ids.update((anchor.stream, name) for name, anchor in program.anchors.items())
+        self._ids: dict[Stream, str] = {stream: name for name, stream in program.step.inputs.items()}
+        self._ids.update((anchor.stream, name) for name, anchor in program.step.outputs.items())
         self._buffers: dict[Stream, Array] = {}
         self._callbacks: PyStepIOCallback | None = None
         self._counts: Counter[tuple[Stream, int | None]] = Counter()
@@ -57,12 +57,14 @@ class Transfers:
         """One run, which reads and fills the user's arrays in place where it can."""
         program = self._program
         _check_ids("input", step.inputs, program.inputs, self._declared)
-        _check_ids("anchor", step.outputs, program.anchors, program.anchors)
+        _check_ids("anchor", step.outputs, program.outputs, program.outputs)
         inputs = {stream: self._input(name, step) for name, stream in program.inputs.items()}
         outputs, indirect = {}, []
-        for name, anchor in program.anchors.items():
+        for name, anchor in program.outputs.items():
             subject, stream = f"the anchor {name!r}", anchor.stream
-            array = writable(subject, step.outputs[name], anchor.dtype.as_numpy(), stream.dtype.as_numpy())
+            array = writable(
+                subject, step.outputs[name], self._specs[name].dtype.as_numpy(), stream.dtype.as_numpy()
+            )
             if step.checks_sizes:
                 check_size(subject, array, anchor.shape)
             fills_slots = (
@@ -85,7 +87,7 @@ class Transfers:
         """One run of a session that was made with `on_transfer`."""
         self._callbacks, self._counts = step, Counter()
         inputs = {stream: self._buffer(stream) for stream in self._program.inputs.values()}
-        self._run(session, inputs, {a.stream: self._buffer(a.stream) for a in self._program.anchors.values()})
+        self._run(session, inputs, {a.stream: self._buffer(a.stream) for a in self._program.outputs.values()})
 
     def on_transfer(self, stream: Stream, replica: int) -> None:
         """Fill the slot that a replica is about to load, or pass on the one that it has stored."""
@@ -97,7 +99,7 @@ class Transfers:
         if isinstance(stream, popxl.DeviceToHostStream):
             subject = f"the anchor {name!r}"
             array = writable(
-                subject, step.output_callback(name), self._program.anchors[name].dtype.as_numpy(), slots.dtype
+                subject, step.output_callback(name), self._specs[name].dtype.as_numpy(), slots.dtype
             )
             check_size(subject, array, stream.shape)
             _check_holds(subject, array, slots[replica])

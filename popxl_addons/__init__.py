@@ -15,6 +15,7 @@ from popxl_addons import (
     performance_utils,
     rts,
     testing_utils,
+    trainer,
 )
 from popxl_addons.array_munging import (
     handle_negative_axis,
@@ -186,6 +187,7 @@ __all__ = [
     "testing_utils",
     "timer",
     "total_FLOPs",
+    "trainer",
     "training",
     "unshard",
     "unshard2D",

@@ -7,21 +7,20 @@ from collections.abc import Iterable
 
 import popxl
 from popxl import Graph, Tensor, editing
+from popxl.extending import reachable
 
 __all__ = ["is_subgraph", "route_tensor_into_graph", "route_tensors_into_graph"]
 
-_ROUTED = "routed"  # on a site, the callee's input for each tensor that was routed through it
+_ROUTED = "routed"  # on a call site, the callee's input for each tensor that was routed through it
 
 
 def _callers(graph: Graph) -> dict[Graph, None]:
     """The graphs that run this one, at any depth."""
-    reached, found = [graph], dict[Graph, None]()
-    for callee in reached:
-        for site in callee.call_sites:
-            if site.graph not in found:
-                found[site.graph] = None
-                reached.append(site.graph)
-    return found
+
+    def direct(callee: Graph) -> list[Graph]:
+        return [site.graph for site in callee.call_sites]
+
+    return dict.fromkeys(reachable(direct(graph), direct))
 
 
 def is_subgraph(parent: Graph, subgraph: Graph) -> bool:
@@ -32,7 +31,7 @@ def is_subgraph(parent: Graph, subgraph: Graph) -> bool:
 def route_tensor_into_graph(tensor: Tensor, graph: Graph | None = None, modified: bool = False) -> Tensor:
     """The stand-in for a tensor in `graph` (by default the current one), which the tensor's graph runs.
 
-    Each graph and each site on the way gains an input, unless the tensor has been routed through it before. With
+    Each graph and each call site on the way gains an input, unless the tensor has been routed through it before. With
     `modified`, writes to the stand-in reach the tensor.
     """
     return route_tensors_into_graph([tensor], graph, modified)[0]
@@ -41,32 +40,32 @@ def route_tensor_into_graph(tensor: Tensor, graph: Graph | None = None, modified
 def route_tensors_into_graph(
     tensors: Iterable[Tensor], graph: Graph | None = None, modified: bool = False
 ) -> list[Tensor]:
-    """`route_tensor_into_graph` for each. It rebuilds every site once, so for thousands it is much faster."""
+    """`route_tensor_into_graph` for each. It rebuilds every call site once, so for thousands it is much faster."""
     target, listed = graph or popxl.gcg(), list(tensors)
     above = _callers(target)
-    by_home: dict[Graph, dict[Tensor, None]] = defaultdict(dict)
+    by_graph: dict[Graph, dict[Tensor, None]] = defaultdict(dict)
     for tensor in listed:
         if tensor not in target and tensor.graph not in above:
             raise ValueError(
                 f"{tensor.name} cannot be routed into {target.name or 'the main graph'}, because its own graph "
                 "does not run that one. Add the call first"
             )
-        by_home[tensor.graph][tensor] = None
+        by_graph[tensor.graph][tensor] = None
     callees: dict[Graph, list[Graph]] = defaultdict(list)  # only those on the way to the target
     for callee in (target, *above):
         for site in callee.call_sites:
             callees[site.graph].append(callee)
     routed: dict[Tensor, Tensor] = {}
-    for home, own in by_home.items():
-        routed.update(zip(own, _route(list(own), home, callees, modified)[target], strict=True))
+    for source, own in by_graph.items():
+        routed.update(zip(own, _route(list(own), source, callees, modified)[target], strict=True))
     return [routed[tensor] for tensor in listed]
 
 
 def _route(
-    tensors: list[Tensor], home: Graph, callees: dict[Graph, list[Graph]], modified: bool
+    tensors: list[Tensor], source: Graph, callees: dict[Graph, list[Graph]], modified: bool
 ) -> dict[Graph, list[Tensor]]:
-    """The tensors' stand-ins in each graph from their home down."""
-    stand_ins, pending = {home: tensors}, [home]
+    """The tensors' stand-ins in each graph from their own down."""
+    stand_ins, pending = {source: tensors}, [source]
     for caller in pending:
         for callee in callees[caller]:
             if callee not in stand_ins:

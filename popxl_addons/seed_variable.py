@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import popxl
+from popxl.extending import create_seed_variable
 from popxl.tensor import Variable
 
 __all__ = ["seed_variable"]
@@ -18,11 +19,7 @@ def seed_variable(
     state, and a resumed run continues the sequence. Under another number of groups, the first ones do, and any
     new ones get seeds of their own.
     """
-    main = popxl.get_main_graph()
-    grouping = replica_grouping or main.ir.replica_grouping(group_size=1)
-    with main:
-        seeds = popxl.create_seeds(seed, replicas=grouping.num_groups)
-        variable = popxl.variable(seeds, popxl.uint32, "random_seed", replica_grouping=grouping)
-        variable.holds_seeds = True
+    variable = create_seed_variable(seed, replica_grouping)
+    with popxl.get_main_graph():
         # Unlike the variable, a view has an IPU at once, so `copy_to_ipu` needs no source.
         return variable, variable.reshape_(variable.shape)

@@ -18,11 +18,11 @@ from popart.building.graphcore import AiGraphcore
 from popart.building.operators import AiOnnx, attribute_proto, element_type, native_array
 from popart.building.types import Types
 from popart.enums import ReplicatedStreamMode
-from popart.model_files import BROADCAST_KEY, IPU_ATTRIBUTE, STAGE_ATTRIBUTE, PathLike
+from popart.model_files import BROADCAST_KEY, PathLike
 from popart.tensor_info import InputSettings, TensorInfo
 from popxl.errors import CoreError
 from popxl.extending import as_int, names_user_line, user_line
-from popxl.importers.onnx import OnnxModel, load_model, ordered_nodes
+from popxl.importers.onnx import IPU_ATTRIBUTE, STAGE_ATTRIBUTE, OnnxModel, load_model, ordered_nodes
 
 _IR_VERSION = 4
 

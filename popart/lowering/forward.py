@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable
 
 import onnx
@@ -9,7 +10,6 @@ from onnx import NodeProto
 
 import popxl
 from popart.building.types import fixed_shape
-from popart.lowering.micro_batch import MicroBatch
 from popart.lowering.placement import Placement
 from popart.lowering.settings import Settings
 from popart.tensor_info import InputShapeInfo, as_dtype
@@ -28,6 +28,7 @@ from popxl.importers.onnx import (
     ordered_nodes,
     stored_type,
 )
+from popxl_addons.trainer import MicroBatch
 
 
 def _input_type(name: str, declared: onnx.TypeProto, shapes: InputShapeInfo) -> tuple[list[int], int]:
@@ -55,28 +56,74 @@ def _input_type(name: str, declared: onnx.TypeProto, shapes: InputShapeInfo) -> 
     return shape, onnx.helper.np_dtype_to_tensor_dtype(given)
 
 
-class _Forward:
-    def __init__(self, model: OnnxModel, settings: Settings, graph: popxl.Graph) -> None:
+def weight_name(id: str) -> str:
+    """What the trainer calls a weight. An id can be any text, but popxl_addons gives dots and wildcards a meaning."""
+    return "w_" + re.sub(r"[^A-Za-z0-9]", lambda match: f"_{ord(match[0]):x}_", id)
+
+
+class Forward:
+    """Converts a model into a graph of a new Ir.
+
+    Attributes:
+        weights: The graph's input for each initializer that is not a constant, by id.
+        specs: The type that the user sees for every tensor that is computed.
+    """
+
+    def __init__(self, model: OnnxModel, settings: Settings) -> None:
         self._model, self._settings = model, settings
         self._downcast = settings.options.enableSupportedDataTypeCasting
+        self._graph = settings.new_ir().create_empty_graph("model")
+        self._inputs: dict[str, Tensor] = {}
+        self.weights: dict[str, Tensor] = {}
+        self.specs: dict[str, TensorSpec] = {}
         self.placement = Placement(model.proto.graph.node, settings)
-        seed = popxl.graph_input((2,), popxl.uint32, "seed")
-        self.batch = MicroBatch(graph, seed, settings.overlaps_stages)
-        self.converter = Converter(
-            model, downcast=self._downcast, training=settings.training, seed=seed, placement=False
-        )
+        with self._graph:
+            self._seed = popxl.graph_input((2,), popxl.uint32, "seed")
+            self.converter = Converter(
+                model, downcast=self._downcast, training=settings.training, seed=self._seed, placement=False
+            )
 
-    def declare(self, shapes: InputShapeInfo) -> None:
-        model, batch = self._model, self.batch
+    def micro_batch(self, shapes: InputShapeInfo, wanted: Collection[str], fuse: bool) -> MicroBatch:
+        """The ops that compute the wanted tensors, which become its results."""
+        graph, nodes = self._graph, self._model.proto.graph.node
+        printed = [name for node in nodes if node.op_type == "PrintTensor" for name in node.output]
+        with graph:
+            self._declare(shapes)
+            needed = ordered_nodes(nodes, [*wanted, *printed])
+            self._convert(needed)
+            statistics = self._statistics(needed)
+            found = [self.weights[name] if name in self.weights else self.converter[name] for name in wanted]
+        graph.add_outputs([*found, *statistics.values()])
+        erase_unused(graph)
+        self.placement.check_flow(graph, self._inputs)
+        if fuse:
+            fuse_patterns(graph)
+        self.placement.shard(graph)
+        outputs = iter(graph.outputs)  # the edits may have replaced them
+        results = {name: next(outputs) for name in wanted}
+        updates = {weight_name(id): t for id, t in zip(statistics, outputs, strict=True) if t.producer}
+        for name, t in results.items():  # an int64 result is computed whole, and narrowed on the host
+            downcast = self._downcast and name not in self.weights
+            self.specs[name] = TensorSpec(t.shape, element_types.tensor_dtype(t.dtype.as_numpy(), downcast))
+        weights, variables = {}, {}
+        with graph.main_graph:
+            for id, t in self.weights.items():
+                data = element_types.narrowed(self._model.read(self._model.initializers[id]), t.dtype)
+                weights[weight_name(id)], variables[weight_name(id)] = t, popxl.variable(data, t.dtype, id)
+        frozen = set(map(weight_name, statistics))
+        return MicroBatch(graph, self._seed, self._inputs, weights, variables, results, updates, frozen)
+
+    def _declare(self, shapes: InputShapeInfo) -> None:
+        model = self._model
         if unknown := [name for name in shapes.getAllTensorIds() if name not in model.inputs]:
             raise CoreError(f"the InputShapeInfo has {unknown[0]!r}, but the inputs are {list(model.inputs)}")
         for name, declared in model.inputs.items():
-            batch.inputs[name] = self._input(name, *_input_type(name, declared, shapes))
+            self._inputs[name] = self._input(name, *_input_type(name, declared, shapes))
         has_variables = self._settings.training or not self._settings.options.constantWeights
         constants = model.needed_at_import() if has_variables else model.initializers
         for name, stored in model.initializers.items():
             if name not in constants and stored_type(stored) != onnx.TensorProto.STRING:
-                batch.weights[name] = self._input(name, stored.dims, stored_type(stored))
+                self.weights[name] = self._input(name, stored.dims, stored_type(stored))
 
     def _input(self, name: str, shape: Iterable[int], element_type: int) -> Tensor:
         exact, stored = element_types.numpy_type(element_type), self._model.initializers.get(name)
@@ -87,13 +134,13 @@ class _Forward:
             shape, element_types.tensor_dtype(exact, self._downcast and not is_too_wide), name
         )
         self.converter.bind(name, t, element_type)
-        self.batch.specs[name] = t.spec
+        self.specs[name] = t.spec
         return t
 
-    def convert(self, nodes: list[NodeProto]) -> None:
+    def _convert(self, nodes: list[NodeProto]) -> None:
         problems: list[UnsupportedNode] = []
         for node in nodes:
-            with recording(self.batch.graph) as created:
+            with recording(self._graph) as created:
                 try:
                     self.converter.convert([node])
                 except UnsupportedModelError as error:
@@ -116,53 +163,13 @@ class _Forward:
                 own.discard(value)
             if hasattr(value, "shape"):
                 exact = value.dtype.as_numpy() if isinstance(value, Tensor) else value.dtype
-                self.batch.specs[name] = TensorSpec(
-                    value.shape, element_types.tensor_dtype(exact, self._downcast)
-                )
+                self.specs[name] = TensorSpec(value.shape, element_types.tensor_dtype(exact, self._downcast))
 
-    def statistics(self, nodes: list[NodeProto]) -> dict[str, Tensor]:
+    def _statistics(self, nodes: list[NodeProto]) -> dict[str, Tensor]:
         """The next value of each running mean and variance. Those that no node updates are still not trained."""
         if not self._settings.training:
             return {}
         names = [name for node in nodes if node.op_type == "BatchNormalization" for name in node.input[3:]]
-        weights = self.batch.weights
-        return {name: weights[name] for name in names if name in weights} | self.converter.statistics
-
-
-def forward_pass(
-    ir: popxl.Ir,
-    model: OnnxModel,
-    shapes: InputShapeInfo,
-    wanted: Collection[str],
-    settings: Settings,
-    fuse: bool,
-) -> MicroBatch:
-    """The staged ops that compute the wanted tensors, which become the batch's results."""
-    nodes = model.proto.graph.node
-    printed = [name for node in nodes if node.op_type == "PrintTensor" for name in node.output]
-    graph = ir.create_empty_graph("model")
-    with graph:
-        forward = _Forward(model, settings, graph)
-        forward.declare(shapes)
-        needed = ordered_nodes(nodes, [*wanted, *printed])
-        forward.convert(needed)
-        batch = forward.batch
-        batch.statistics, batch.has_own_seeds = forward.statistics(needed), forward.converter.has_own_seeds
-        results = [
-            batch.weights[name] if name in batch.weights else forward.converter[name] for name in wanted
-        ]
-    for t in (*results, *batch.statistics.values()):
-        graph.add_output(t)
-    erase_unused(graph)
-    forward.placement.check_flow(batch)
-    if fuse:
-        fuse_patterns(graph)
-    forward.placement.apply(batch)
-    outputs = iter(graph.outputs)  # the edits may have replaced them
-    batch.results = {name: next(outputs) for name in wanted}
-    batch.statistics = {name: next(outputs) for name in batch.statistics}
-    batch.gather_statistics()
-    for name, t in batch.results.items():  # an int64 result is computed whole, and narrowed on the host
-        downcast = settings.options.enableSupportedDataTypeCasting and name not in batch.weights
-        batch.specs[name] = TensorSpec(t.shape, element_types.tensor_dtype(t.dtype.as_numpy(), downcast))
-    return batch
+        return {
+            name: self.weights[name] for name in names if name in self.weights
+        } | self.converter.statistics

@@ -3,31 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from onnx import NodeProto
 
 import popxl
-from popart.lowering.micro_batch import MicroBatch
 from popart.lowering.settings import Settings
-from popart.model_files import IPU_ATTRIBUTE, STAGE_ATTRIBUTE
-from popxl import Op, editing
+from popxl import Op, Tensor, editing
 from popxl.errors import CoreError, OutOfMemoryError
 from popxl.extending import VirtualGraphMode
-
-_STAGE_TAG = "popart_stage"
+from popxl.importers.onnx import node_name, node_placement
 
 
 def _title(node: NodeProto) -> str:
-    return f"the {node.op_type} node {node.name or next(iter(node.output), '')!r}"
-
-
-def _mark(node: NodeProto, name: str) -> int | None:
-    return next((attribute.i for attribute in node.attribute if attribute.name == name), None)
-
-
-def _stage(op: Op) -> int:
-    return int(op.tags.get(_STAGE_TAG, 0))
+    return f"the {node.op_type} node {node_name(node)!r}"
 
 
 class Placement:
@@ -37,21 +26,24 @@ class Placement:
         self._settings, self._is_pipelined = settings, settings.options.enablePipelining
         mode = settings.options.virtualGraphMode
         self._is_manual = mode in (VirtualGraphMode.Manual, VirtualGraphMode.ExecutionPhases)
-        marked = [n for n in nodes if n.op_type != "Constant" and _mark(n, IPU_ATTRIBUTE) is not None]
-        has_stages = self._is_pipelined and any(_mark(node, STAGE_ATTRIBUTE) is not None for node in marked)
-        self._attribute = STAGE_ATTRIBUTE if has_stages else IPU_ATTRIBUTE
+        marked = [n for n in nodes if n.op_type != "Constant" and node_placement(n).ipu is not None]
+        self._has_stages = self._is_pipelined and any(node_placement(n).stage is not None for n in marked)
         self._ipus: dict[int, int] = {}  # by the user's number for the stage
         for node in marked if self._is_manual else ():
             self._take_in(node)
-        self._indices = {number: index for index, number in enumerate(sorted(self._ipus))}
         if self._is_pipelined and self._ipus and max(self._ipus) - min(self._ipus) >= len(self._ipus):
-            remark = "" if has_stages else ". Without pipelineStage, a node's stage is its virtual graph"
+            remark = (
+                "" if self._has_stages else ". Without pipelineStage, a node's stage is its virtual graph"
+            )
             raise CoreError(
                 f"pipeline stages must be numbered without gaps, but are {sorted(self._ipus)}{remark}"
             )
 
+    def _stage(self, node: NodeProto) -> int | None:
+        return node_placement(node).stage if self._has_stages else node_placement(node).ipu
+
     def _take_in(self, node: NodeProto) -> None:
-        ipu, stage = _mark(node, IPU_ATTRIBUTE), _mark(node, self._attribute)
+        ipu, stage = node_placement(node).ipu, self._stage(node)
         assert ipu is not None
         available = self._settings.ipus_per_replica
         if ipu < 0 or (available is not None and ipu >= available):
@@ -68,49 +60,49 @@ class Placement:
         """Tag the ops that a node became. A node that was folded has none, and needs no marks."""
         if not self._is_manual or not node_ops:
             return
-        if _mark(node, IPU_ATTRIBUTE) is None:
+        if node_placement(node).ipu is None:
             raise CoreError(
                 f"{_title(node)} has no virtual graph, which every node needs when virtualGraphMode is Manual. "
                 "Add it inside `with builder.virtualGraph(n):`"
             )
-        if (stage := _mark(node, self._attribute)) is None:
+        if (stage := self._stage(node)) is None:
             raise CoreError(f"{_title(node)} has no pipeline stage, though other nodes have")
         for op in node_ops:
-            op.tags[_STAGE_TAG] = self._indices[stage]
+            op.tags[editing.STAGE_TAG] = stage
 
-    def check_flow(self, batch: MicroBatch) -> None:
+    def check_flow(self, graph: popxl.Graph, inputs: Mapping[str, Tensor]) -> None:
         """Refuse marks under which values cannot flow down a pipeline."""
         if not (self._is_manual and self._is_pipelined):
             return
-        numbers = sorted(self._ipus)
-        for op in batch.graph.ops:
+        for op in graph.ops:
             for source in (t.producer for t in op.inputs):
-                if source is not None and _stage(source) > _stage(op):
+                if source and (source.stage or 0) > (op.stage or 0):
                     raise CoreError(
-                        f"{op.tags['onnx_node']!r} is in pipeline stage {numbers[_stage(op)]}, but needs "
-                        f"{source.tags['onnx_node']!r} from the later stage {numbers[_stage(source)]}"
+                        f"{op.tags['onnx_node']!r} is in pipeline stage {op.stage}, but needs "
+                        f"{source.tags['onnx_node']!r} from the later stage {source.stage}"
                     )
-        for name, t in batch.inputs.items():
-            ipus = sorted({self._ipus[numbers[_stage(op)]] for op in t.consumers})
+        for name, t in inputs.items():
+            ipus = sorted({self._ipus[op.stage] for op in t.consumers if op.stage is not None})
             if len(ipus) > 1:
                 raise CoreError(
                     f"in a pipeline, an input is streamed to one IPU, but {name!r} is read on the IPUs {ipus}. "
                     "Pass it through an identity node on the first"
                 )
 
-    def apply(self, batch: MicroBatch) -> None:
-        """Fill in the batch's stages and their IPUs."""
+    def shard(self, graph: popxl.Graph) -> None:
+        """In the mode Auto, choose each op's IPU. Then it is the op's stage too."""
         if self._settings.options.virtualGraphMode is VirtualGraphMode.Auto:
-            _shard(batch.graph, self._settings)
-            batch.ipus = sorted({op.ipu for op in batch.graph.ops}) or [0]
-            for op in batch.graph.ops:
-                batch.assign(op, batch.ipus.index(op.ipu))
-        else:
-            batch.ipus = [self._ipus[number] for number in self._indices] or [0]
-            for op in batch.graph.ops:
-                batch.assign(op, _stage(op))
+            _shard(graph, self._settings)
+        for op in () if self._is_manual else graph.ops:
+            op.tags[editing.STAGE_TAG] = self._ipus[op.ipu] = op.ipu
         if self._is_pipelined:
-            self._check_pipeline(batch.ipus)
+            self._check_pipeline(list(self._ipus.values()) or [0])
+
+    def stage_ipus(self, graph: popxl.Graph) -> list[int]:
+        """The IPU of each stage that has ops."""
+        return [
+            self._ipus[stage] for stage in sorted({op.stage for op in graph.ops} & self._ipus.keys())
+        ] or [0]
 
     def _check_pipeline(self, ipus: list[int]) -> None:
         settings = self._settings
@@ -137,9 +129,7 @@ def _shard(graph: popxl.Graph, settings: Settings) -> None:
         popxl.transforms.auto_shard(graph, count, chip)
     except OutOfMemoryError:  # that is for prepareDevice to report
         popxl.transforms.auto_shard(graph, count, chip.replace(tile_bytes=sys.maxsize // 2**20))
+    popxl.transforms.remove_ipu_copies(graph)
     for op in graph.ops:
-        if op.kind == "ipu_copy":
-            editing.replace_uses(op.outputs[0], op.inputs[0])
-            editing.erase_ops(op)
-        elif op.called_graphs:
+        if op.called_graphs:
             editing.set_ipu(op, op.ipu)  # a long loop's body may have been spread

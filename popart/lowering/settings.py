@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import popxl
-from popart.enums import ReductionType, SyntheticDataMode
+from popart.enums import MeanReductionStrategy, RecomputationType, ReductionType, SyntheticDataMode
 from popart.options import SessionOptions
 from popxl import extending
 from popxl.errors import CoreError
 from popxl.extending import DeviceInfo, VirtualGraphMode, as_int
+
+_SYNTHETIC_DATA = {
+    SyntheticDataMode.Zeros: "zeros",
+    SyntheticDataMode.RandomNormal: "normal",
+    SyntheticDataMode.RandomUniform: "uniform",
+}
 
 
 class Settings(NamedTuple):
@@ -39,11 +45,6 @@ class Settings(NamedTuple):
         return self.batches * self.accumulation
 
     @property
-    def overlaps_stages(self) -> bool:
-        """Whether a pipeline has several micro-batches in flight. None may start before the last update is made."""
-        return self.options.enablePipelining and (self.accumulation > 1 or not self.training)
-
-    @property
     def is_synthetic(self) -> bool:
         """Whether the device makes up its inputs, and nothing is transferred."""
         return self.options.syntheticDataMode is not SyntheticDataMode.Off
@@ -56,11 +57,30 @@ class Settings(NamedTuple):
     def new_ir(self) -> popxl.Ir:
         """An empty Ir with the options that popxl shares."""
         ir = popxl.Ir(self.replicas)
-        ir.num_host_transfers = self.micro_batches
         for field in dataclasses.fields(extending.SessionOptions):
             if field.name != "virtualGraphMode":
                 setattr(ir.options, field.name, getattr(self.options, field.name))
         return ir
+
+    def plan_options(self) -> dict[str, Any]:
+        """The fields of a `StepPlan` that depend on the options alone."""
+        options = self.options
+        is_pipeline = options.enablePipelining and self.accumulation > 1
+        recompute = {
+            RecomputationType.Standard: "segments",
+            RecomputationType.NormOnly: "norms",
+            RecomputationType.Pipeline: "stage" if is_pipeline else None,
+            RecomputationType.RecomputeAll: "stage" if is_pipeline else "segments",
+        }
+        is_sum = options.accumulationAndReplicationReductionType is ReductionType.Sum
+        is_running = options.meanAccumulationAndReplicationReductionStrategy is MeanReductionStrategy.Running
+        return {
+            "device_iterations": self.batches,
+            "accumulation": self.accumulation,
+            "recompute": recompute.get(options.autoRecomputation),
+            "reduction": "sum" if is_sum else "running_mean" if is_running else "mean",
+            "synthetic_data": _SYNTHETIC_DATA.get(options.syntheticDataMode),
+        }
 
 
 def _positive(options: SessionOptions, name: str) -> int:

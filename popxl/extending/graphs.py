@@ -12,12 +12,15 @@ from popxl._ir.context import get_current_context
 from popxl._ir.graph import Graph, has_effects, recording, tagging
 from popxl._ir.op import PORTABLE_TAG
 from popxl._ir.tensor.remote_variables import declared_shard_count
+from popxl.editing.cloning import clone_graph_body, counterpart
 from popxl.transforms.autodiff.remote_paths import check_no_reloads
 
 __all__ = [
     "OpenBlocks",
     "check_no_reloads",
+    "clone_graph_body",
     "collector_paused",
+    "counterpart",
     "declared_shard_count",
     "has_effects",
     "open_blocks",

@@ -44,18 +44,18 @@ def global_norm(parameters: Sequence[Parameter]) -> Tensor:
     terms: dict[tuple[ReplicaGrouping, ...], dict[int, list[Tensor]]] = {}
     for p in parameters:
         terms.setdefault(p.layout.spread, {}).setdefault(p.ipu, []).append(p.local_grad_square())
-    home = parameters[0].ipu
+    first_ipu = parameters[0].ipu
 
     def total(scalars: list[Tensor], ipu: int) -> Tensor:
         with popxl.ipu(ipu):
-            return on_ipu(scalars[0] if len(scalars) == 1 else ops.sum(ops.stack(scalars)), home)
+            return on_ipu(scalars[0] if len(scalars) == 1 else ops.sum(ops.stack(scalars)), first_ipu)
 
-    with popxl.ipu(home):
+    with popxl.ipu(first_ipu):
         sums = [
-            summed_over(total([total(scalars, ipu) for ipu, scalars in by_ipu.items()], home), spread)
+            summed_over(total([total(scalars, ipu) for ipu, scalars in by_ipu.items()], first_ipu), spread)
             for spread, by_ipu in terms.items()
         ]
-        return ops.sqrt(total(sums, home))
+        return ops.sqrt(total(sums, first_ipu))
 
 
 def clip_global_norm(max_norm: Number, only: Selector | None = None) -> Hook:

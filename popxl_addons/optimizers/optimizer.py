@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import popxl
 from popxl import ReplicaGrouping, Tensor
@@ -108,7 +108,7 @@ class Optimizer(ABC):
 
     @cached_property
     def factories(self) -> NamedVariableFactories:
-        """The recipes for the state: `defaults.<setting>`, and `params.<parameter>.<slot or setting>`."""
+        """The factories of the state: `defaults.<setting>`, and `params.<parameter>.<slot or setting>`."""
         made = {f"defaults.{key}": scalar_factory(key, value) for key, value in self._kept(self._defaults)}
         for name, layout in self._layouts.items():
             own = {key: scalar_factory(key, value) for key, value in self._kept(self._overrides[name])}
@@ -131,15 +131,30 @@ class Optimizer(ABC):
                     variables[key] = factory.create_tensor(f"optimizer.{key}")
         return NamedTensors.from_dict(variables)
 
+    @property
+    def loss_scaling(self) -> Number:
+        """What the gradients must come multiplied by: a number or, if it is tunable, its variable."""
+        is_kept = "loss_scaling" in dict(self._kept(self._defaults))
+        return cast(
+            Number, self.state["defaults.loss_scaling"] if is_kept else self._defaults["loss_scaling"]
+        )
+
     def step(
-        self, grads: Named, *, parameters: Named | None = None, state: Named | None = None, **settings: Number
+        self,
+        grads: Named,
+        *,
+        parameters: Named | None = None,
+        state: Named | None = None,
+        hooks: Iterable[Hook] = (),
+        **settings: Number,
     ) -> None:
         """Add the ops of one update to the current graph. The gradients are left as they are.
 
         Args:
             grads: A gradient for each parameter, by name. Other names are ignored.
-            parameters: Stand-ins for the parameters, such as by-reference inputs or tensors loaded from afar.
+            parameters: Stand-ins for the parameters, such as by-reference inputs or loads from remote buffers.
             state: Likewise for `state`.
+            hooks: These run before the optimiser's own.
             settings: Numbers or tensors that replace the optimiser's defaults, but not its overrides.
         """
         weights = _tensors(self._parameters if parameters is None else parameters, self._shapes, "parameters")
@@ -160,7 +175,7 @@ class Optimizer(ABC):
                 with popxl.ipu(ipu):
                     parameter.scale_grad(1 / parameter.local(own["loss_scaling"]))
                 updates.append((parameter, own))
-            for hook in self._hooks:
+            for hook in (*hooks, *self._hooks):
                 if hook([parameter for parameter, _ in updates]) is not None:
                     raise TypeError(f"a hook must assign to each `grad` and return None, unlike {hook!r}")
             for parameter, own in updates:

@@ -148,7 +148,7 @@ class Parameter:
     ) -> None:
         self.name, self.weight, self.layout, self.ipu = name, weight, layout, ipu
         self._scalars = scalars
-        self._dtype = popxl.float64 if weight.dtype is popxl.float64 else popxl.float32
+        self._dtype = weight.dtype.compute_dtype
         self.grad = on_ipu(grad, ipu)
 
     @property

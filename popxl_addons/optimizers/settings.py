@@ -21,7 +21,7 @@ Selector: TypeAlias = str | Collection[str] | Callable[[str, Shape], bool]
 
 _Range: TypeAlias = tuple[str, Callable[[float], bool]]
 
-_NOT_NEGATIVE: _Range = ("finite and at least 0", lambda value: 0 <= value < math.inf)
+_NOT_NEGATIVE: _Range = ("finite and not negative", lambda value: 0 <= value < math.inf)
 _POSITIVE: _Range = ("finite and above 0", lambda value: 0 < value < math.inf)
 _DECAY_RATE: _Range = ("at least 0 and below 1", lambda value: 0 <= value < 1)
 _RANGES: dict[str, _Range] = {
@@ -57,17 +57,22 @@ def checked_number(name: str, value: Any) -> Number:
         if value.nelms != 1:
             raise ValueError(f"{name} must have one element, but has the shape {value.shape}")
         return value
-    description, holds = _RANGES.get(name, _NOT_NEGATIVE)
-    if not holds(value):
-        raise ValueError(f"{name} must be {description}, not {value}")
+    if problem := range_problem(name, value):
+        raise ValueError(f"{name} {problem}")
     return float(value)
+
+
+def range_problem(name: str, value: float) -> str | None:
+    """If a number is outside a setting's range, the words that say so after the setting's name."""
+    description, holds = _RANGES.get(name, _NOT_NEGATIVE)
+    return None if holds(value) else f"must be {description}, not {value}"
 
 
 def checked_dtype(name: str, value: Any) -> popxl.dtype:
     """A dtype that state can be kept in."""
     dtype = popxl.dtype.as_dtype(value)
-    if dtype not in (popxl.float16, popxl.float32, popxl.float64):
-        raise TypeError(f"{name} must be float16, float32 or float64, not {dtype.name}")
+    if not dtype.is_floating_point or dtype.itemsize < 2:
+        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, not {dtype.name}")
     return dtype
 
 

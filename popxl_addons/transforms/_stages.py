@@ -16,7 +16,7 @@ from popxl_addons.transforms._building import input_like
 
 @dataclass(eq=False)
 class Stash:
-    """A ring that holds a tensor for the stages that need it more than one tick later."""
+    """A ring that holds a tensor for the stages that need it more than one pipeline step later."""
 
     tensor: Tensor
     writer: int
@@ -30,7 +30,7 @@ class Stash:
 
 @dataclass(eq=False)
 class Stage:
-    """One stage's ops by phase, and how its graph connects to a tick. All tensors are the original ones."""
+    """One stage's ops by phase, and how its graph connects to a pipeline step. All tensors are the original ones."""
 
     index: int
     loads: list[Op] = field(default_factory=list)
@@ -39,7 +39,7 @@ class Stage:
     copies: list[Op] = field(default_factory=list)
     order: list[Op] = field(default_factory=list)  # all of those
     written: set[Tensor] = field(default_factory=set)
-    received: dict[Tensor, None] = field(default_factory=dict)  # from the stage before, a tick ago
+    received: dict[Tensor, None] = field(default_factory=dict)  # from the stage before, a step ago
     stashed: list[Stash] = field(default_factory=list)
     restored: list[Stash] = field(default_factory=list)
     graph: popxl.Graph | None = None
@@ -58,11 +58,11 @@ class Plan:
         self.stages = [Stage(index) for index in range(count)]
         for op in self.ops:
             self.stages[stage_of[op]].written |= self.aliases.written_by([op])
-        self._sent = self._copies_between_ticks()
+        self._sent = self._copies_between_steps()
         for op in self.ops:
             stage = self.stages[self._stage_of[op]]
-            transfers = {"host_load": stage.loads, "host_store": stage.stores}
-            (stage.copies if op in self._sent else transfers.get(op.kind, stage.compute)).append(op)
+            transfers = {ops.host_load.kind: stage.loads, ops.host_store.kind: stage.stores}
+            (stage.copies if op in self._sent else transfers.get(op.definition, stage.compute)).append(op)
             stage.order.append(op)
         self.stashes: list[Stash] = []
         self._connect()
@@ -90,11 +90,11 @@ class Plan:
                         "micro-batch. Accumulate it into a tensor from outside, or store it"
                     )
 
-    def _copies_between_ticks(self) -> set[Op]:
-        """The copies to other IPUs that can wait for the end of a tick, where they hold up no compute."""
+    def _copies_between_steps(self) -> set[Op]:
+        """The copies to other IPUs that can wait for the end of a pipeline step, where they hold up no compute."""
         sent: set[Op] = set()
         for op in reversed(self.ops):
-            if op.kind != "ipu_copy":
+            if not op.is_a(ops.ipu_copy):
                 continue
             stage, made_in = self._stage_of[op], self.stage_of(op.inputs[0])
             if all(self._stage_of[user] > stage or user in sent for user in op.outputs[0].consumers):
@@ -197,7 +197,7 @@ class StageGraph:
                 with editing.beside(stash.tensor):
                     ops.increment_mod_(cursor, 1, stash.slots)
             for t in stages[stage.index + 1].received if stage is not stages[-1] else ():
-                if not self._tick_has(t):
+                if not self._is_outside(t):
                     self._results[t] = self._value(t)
             for result in self._results.values():
                 popxl.graph_output(result)
@@ -214,7 +214,7 @@ class StageGraph:
         for op in stage.order:
             if op in compute:
                 run.append(op)
-            elif op in moves and not self._tick_has(t := op.inputs[0]):
+            elif op in moves and not self._is_outside(t := op.inputs[0]):
                 self._clone(run)
                 self._results[op] = self._value(t)
                 if any(root in last_write and op.precedes(last_write[root]) for root in aliases.roots(t)):
@@ -229,11 +229,11 @@ class StageGraph:
         editing.clone_ops(run, self._inside)
         run.clear()
 
-    def _tick_has(self, t: Tensor) -> bool:
-        """Whether the tick holds the tensor's value without going through the stage's graph."""
+    def _is_outside(self, t: Tensor) -> bool:
+        """Whether the tensor's value is available outside the stage's graph."""
         aliases = self._plan.aliases
         is_shared = self._plan.stage_of(t) is None and aliases.is_root(t)
-        is_sent = t in self._at_hand and t.producer is not None and t.producer.kind == "ipu_copy"
+        is_sent = t in self._at_hand and t.producer is not None and t.producer.is_a(ops.ipu_copy)
         if is_sent and t not in self._stage.received:
             return True
         return (t in self._at_hand or is_shared) and self._stage.written.isdisjoint(aliases.roots(t))

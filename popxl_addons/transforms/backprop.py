@@ -8,7 +8,7 @@ from typing import Any, overload
 import popxl
 from popxl import Op, Tensor, editing, ops
 from popxl.errors import GradientError
-from popxl.extending import check_no_reloads, plain_array
+from popxl.extending import check_no_reloads, plain_array, reachable
 from popxl.tensor import Constant
 from popxl.transforms import ExpectedConnectionType, GradGraphInfo
 from popxl_addons.dot_tree import DotTree, Tree
@@ -45,7 +45,7 @@ class Backprop:
         Only the gradients of `until` are kept, and `backward` carries on from them. `grads` is as for `backward`.
         """
         stops = dict.fromkeys(_in_current_graph(until, "until"))
-        found = self._sweep(_seeds(roots, grads), stops)
+        found = self._sweep(_root_gradients(roots, grads), stops)
         for t, gradient in found.items():
             _add(self._kept if t in stops else self._totals, t, gradient)
 
@@ -59,11 +59,7 @@ class Backprop:
             grads: A tensor or number for each root: its gradient. The default is ones.
             allow_unused: Give zeros for a tensor that no gradient reaches, with no error.
         """
-        seeds, totals = _seeds(roots, grads), dict(self._totals)
-        for t, gradient in self._kept.items():
-            _add(seeds, t, gradient)
-        for t, gradient in self._sweep(seeds, {}).items():
-            _add(totals, t, gradient)
+        totals = self.reached_gradients(roots, grads)
         for t in self._wanted:
             if t not in totals and not allow_unused:
                 raise GradientError(
@@ -77,6 +73,15 @@ class Backprop:
         if isinstance(self._wrt, DotTree):
             return self._wrt.map(totals.__getitem__)
         return totals[self._wrt] if isinstance(self._wrt, Tensor) else [totals[t] for t in self._wrt]
+
+    def reached_gradients(self, roots: Tensors, grads: Any = None) -> Gradients:
+        """As `backward`, but as a dict of only the tensors that a gradient reaches, and without starting afresh."""
+        seeds, totals = _root_gradients(roots, grads), dict(self._totals)
+        for t, gradient in self._kept.items():
+            _add(seeds, t, gradient)
+        for t, gradient in self._sweep(seeds, {}).items():
+            _add(totals, t, gradient)
+        return totals
 
     def _sweep(self, seeds: Gradients, stops: dict[Tensor, None]) -> Gradients:
         """Copy the ops between the roots and the wanted tensors to a graph, differentiate it, and inline that."""
@@ -153,7 +158,7 @@ def _add(gradients: Gradients, t: Tensor, part: Tensor) -> None:
         gradients[t] = gradients[t] + part if t in gradients else part
 
 
-def _seeds(roots: Tensors, grads: Any) -> Gradients:
+def _root_gradients(roots: Tensors, grads: Any) -> Gradients:
     tensors = _in_current_graph(roots, "roots")
     if isinstance(grads, DotTree) and isinstance(roots, DotTree):
         grads = [grads[key] for key in roots.keys_flat()]
@@ -176,12 +181,11 @@ def _seeds(roots: Tensors, grads: Any) -> Gradients:
 
 def _ops_behind(roots: Iterable[Tensor], stops: Container[Tensor] = ()) -> list[Op]:
     """In order, the ops that the roots come from, as far back as the stops."""
-    reached, behind = list(roots), set[Op]()
-    for t in reached:
-        if t not in stops and t.producer is not None and t.producer not in behind:
-            behind.add(t.producer)
-            reached.extend(t.producer.inputs)
-    return editing.in_order(behind)
+
+    def producers(tensors: Iterable[Tensor]) -> list[Op]:
+        return [t.producer for t in tensors if t.producer and t not in stops]
+
+    return editing.in_order(reachable(producers(roots), lambda op: producers(op.inputs)))
 
 
 def _varying_among(behind: list[Op], sources: Iterable[Tensor]) -> tuple[list[Op], set[Tensor]]:
@@ -248,9 +252,7 @@ def _check_intact(path: Sequence[Op], saved: list[Tensor], varying: set[Tensor])
         return
     on_path, kept = set(path), _storage(saved)
     flowing = _storage(t for op in path for t in op.inputs if t in varying)
-    seen: set[Tensor] = (
-        set()
-    )  # a write before a tensor's first use on the path, as of a seed, changes nothing
+    seen = set[Tensor]()  # a write before a tensor's first use on the path, as of a seed, changes nothing
     for op in path[0].graph.ops_from(path[0]):
         if op in on_path:
             seen |= _storage((*op.inputs, *op.outputs))

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 import popxl
 from popxl import Op, Tensor, editing, ops
-from popxl.extending import as_int, names_user_line, user_line
+from popxl.extending import as_int
+from popxl.ops.checks import ERASED_TAG
 from popxl.tensor import Constant
 from popxl.transforms import GradGraphInfo
 from popxl_addons.graph import GraphWithNamedArgs
@@ -18,6 +19,12 @@ from popxl_addons.transforms._stages import Plan, Rings, Stage, StageGraph
 __all__ = ["StageContext", "pipeline_ops", "pipelined_execution"]
 
 Values = dict[Tensor, Tensor]
+
+_USED_AFTER_PIPELINE = (
+    "it was made inside a pipeline, where it has a value for each micro-batch, so it has none after the pipeline. "
+    "To send every value to the host, call `ops.host_store(stream, t)` in its stage. To keep their sum, write "
+    "`total = ops.init(t.shape, t.dtype)` before the pipeline, `total += t` in the stage, and use `total` afterwards"
+)
 
 
 class StageContext:
@@ -59,7 +66,7 @@ class StageContext:
             from_stage = self._stage_of[t.producer]
         if _as_stage(from_stage) >= current:
             raise TypeError(
-                f"{t.name} cannot be restored in stage {current} from stage {from_stage}: it is no earlier"
+                f"to restore {t.name} in stage {current}, from_stage must be less than {current}, not {from_stage}"
             )
         held = self._held(t, from_stage)
         with editing.beside(t):
@@ -105,7 +112,7 @@ class StageContext:
         """A tensor of an earlier stage with the value that `t` has there. Using it in a later one stashes it."""
         if (
             t.producer is not None
-            and t.producer.kind == "ipu_copy"
+            and t.producer.is_a(ops.ipu_copy)
             and self._stage_of.get(t.producer) == stage
         ):
             return t  # a use in its own stage would make that stage wait for the copy
@@ -115,13 +122,12 @@ class StageContext:
 
 def _overwritten(op: Op) -> Iterable[Tensor]:
     """`op.modified_inputs`, without what a call takes by reference and only reads."""
-    if op.kind != "call" or not op.modified_inputs:
+    if op.family is not editing.Family.CALL or not op.modified_inputs:
         return op.modified_inputs
     site = editing.site_info(op)
     return set(op.modified_inputs).intersection(map(site.graph_to_parent, site.called_graph.modified_inputs))
 
 
-@names_user_line
 def _as_stage(index: int) -> int:
     if as_int(index, "a stage") < 0:
         raise ValueError(f"stages count from 0, so there is no stage {index}")
@@ -143,7 +149,6 @@ def pipelined_execution(steps: int) -> Iterator[StageContext]:
     if as_int(steps, "steps") < 2 * context._count:
         raise ValueError(
             f"a pipeline of {context._count} stages needs at least {2 * context._count} steps, not {steps}"
-            f"\n  at {user_line()}"
         )
     pipeline_ops({op: stage for op, stage in context._stage_of.items() if not op.erased}, steps)
 
@@ -151,11 +156,11 @@ def pipelined_execution(steps: int) -> Iterator[StageContext]:
 def pipeline_ops(stages: Mapping[Op, int], steps: int) -> None:
     """Replace ops of one graph, which handle one micro-batch, by a pipeline that handles `steps` of them.
 
-    At tick t, stage s works on micro-batch t - s. A tick runs the host loads of its stages, then their compute,
-    then their host stores, and then the copies between IPUs. A value that a later stage uses stays with its
-    micro-batch, and so does a seed that an earlier stage advances. Other tensors are shared, so writes to them
-    add up. The pipeline is ordered after the graph's earlier ops and before its later ones, which cannot use its
-    results.
+    In pipeline step t, stage s works on micro-batch t - s. A pipeline step runs the host loads of its stages, then
+    their compute, then their host stores, and then the copies between IPUs. A value that a later stage uses stays
+    with its micro-batch, and so does a seed that an earlier stage advances. Other tensors are shared, so writes to
+    them add up. The pipeline is ordered after the graph's earlier ops and before its later ones, which cannot use
+    its results.
 
     Args:
         stages: The stage of each op, from 0.
@@ -175,13 +180,15 @@ def pipeline_ops(stages: Mapping[Op, int], steps: int) -> None:
             StageGraph(plan, stage, rings).build()
         _Schedule(plan, rings).emit(steps)
     added = graph.ops_from(last)[1:]
+    for op in plan.ops:
+        op.tags[ERASED_TAG] = _USED_AFTER_PIPELINE
     editing.erase_ops(plan.ops)
     if len(added) > following:
         fence(added[0], added[-1 - following])
 
 
 class _Schedule:
-    """Adds the ticks to the current graph: those that fill and drain the pipeline, and a loop between them."""
+    """Adds the pipeline steps to the current graph: those that fill and drain the pipeline, and a loop between them."""
 
     def __init__(self, plan: Plan, rings: Rings) -> None:
         self._stages = plan.stages
@@ -198,8 +205,8 @@ class _Schedule:
     def emit(self, steps: int) -> None:
         depth, shared = len(self._stages), {t: t for t in self._shared}
         in_flight: dict[int, Values] = {}
-        for tick in range(depth - 1):
-            in_flight = self._tick(range(max(tick - steps + 1, 0), tick + 1), in_flight, shared)
+        for step in range(depth - 1):
+            in_flight = self._step(range(max(step - steps + 1, 0), step + 1), in_flight, shared)
         keys = [(index, t) for index, values in in_flight.items() for t in values]
 
         def flattened(values: dict[int, Values]) -> list[Tensor]:
@@ -212,16 +219,16 @@ class _Schedule:
             return values
 
         def body(carried: list[Tensor], inner: Values) -> list[Tensor]:
-            return flattened(self._tick(range(depth), nested(carried), inner))
+            return flattened(self._step(range(depth), nested(carried), inner))
 
         in_flight = nested(
             loop("pipeline", steps - depth + 1, flattened(in_flight), shared, self._written, body)
         )
-        for tick in range(max(steps, depth - 1), steps + depth - 1):
-            in_flight = self._tick(range(tick - steps + 1, depth), in_flight, shared)
+        for step in range(max(steps, depth - 1), steps + depth - 1):
+            in_flight = self._step(range(step - steps + 1, depth), in_flight, shared)
 
-    def _tick(self, active: range, in_flight: dict[int, Values], shared: Values) -> dict[int, Values]:
-        """Run the active stages on what each was sent. Returns what each stage is sent for the next tick."""
+    def _step(self, active: range, in_flight: dict[int, Values], shared: Values) -> dict[int, Values]:
+        """Run the active stages on what each was sent. Returns what each stage is sent for the next step."""
         work = [_Work(self._stages[index], in_flight.get(index, {}), shared) for index in active]
         for phase in (_Work.load, _Work.compute, _Work.store, _Work.copy):
             for stage in work:
@@ -234,7 +241,7 @@ class _Schedule:
 
 
 class _Work:
-    """One stage's part in one tick."""
+    """One stage's part in one pipeline step."""
 
     def __init__(self, stage: Stage, received: Values, shared: Values) -> None:
         self._stage, self._shared = stage, shared

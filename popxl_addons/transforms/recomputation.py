@@ -1,18 +1,17 @@
-"""Gradient graphs that compute their activations again, so that none has to be kept."""
+"""Backward passes that compute their activations again, so that these need not be kept."""
 
 from __future__ import annotations
 
+from collections.abc import Container, Iterable
+
 import popxl
-from popxl import Tensor, editing, ops
+from popxl import Op, Tensor, editing, ops
+from popxl.extending import reachable
 from popxl.transforms import ExpectedConnection, ExpectedConnectionType, GradGraphInfo
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.transforms._building import input_like
 
 __all__ = ["recompute_graph"]
-
-
-def _by_name(t: Tensor) -> str:
-    return t.name
 
 
 def recompute_graph(grad_graph: GraphWithNamedArgs) -> GraphWithNamedArgs:
@@ -42,10 +41,10 @@ def recompute_graph(grad_graph: GraphWithNamedArgs) -> GraphWithNamedArgs:
                 connections.append(connection)
                 if is_value:
                     values[connection.fwd_tensor] = arguments[inner]
-        for t in sorted(forward_inputs.difference(values), key=_by_name):
+        for t in sorted(forward_inputs.difference(values), key=lambda t: t.name):
             values[t] = input_like(t)
             connections.append(ExpectedConnection.value_of(t))
-        for inner in sorted(backward.inputs[len(info.expected_inputs) :], key=_by_name):
+        for inner in sorted(backward.inputs[len(info.expected_inputs) :], key=lambda t: t.name):
             arguments[inner] = input_like(inner, inner in by_ref)
 
         given = dict(values)
@@ -61,3 +60,19 @@ def recompute_graph(grad_graph: GraphWithNamedArgs) -> GraphWithNamedArgs:
             popxl.graph_output(result)
     new_info = GradGraphInfo.create(graph, forward, connections, info.expected_outputs[: len(graph.outputs)])
     return GraphWithNamedArgs(graph, grad_graph.args.remap(arguments), new_info)
+
+
+def recompute_operands(readers: Iterable[Op], chosen: Container[Op]) -> None:
+    """Run the chosen ops again, each just before the first of the readers on its IPU that needs its result."""
+    again: dict[Tensor, Tensor] = {}
+
+    def missing(op: Op) -> list[Op]:
+        sources = (t.producer for t in op.inputs if t.producer and t not in again)
+        return [source for source in sources if source in chosen and source.ipu == op.ipu]
+
+    for reader in readers:
+        with editing.inserting(before=reader):
+            editing.clone_ops(reachable(missing(reader), missing), again)
+        for t in reader.inputs:
+            if t in again and again[t].ipu == reader.ipu:
+                editing.replace_uses(t, again[t], reader)

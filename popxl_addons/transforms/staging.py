@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from popxl import Op, Tensor, editing
+from popxl import Op, Tensor, editing, ops
 from popxl_addons.transforms._aliases import Aliases
 from popxl_addons.transforms._seeds import is_seed
 
@@ -34,12 +34,12 @@ def stages_by_placement(graph_ops: Iterable[Op]) -> dict[Op, int]:
     state = {
         root: _up_to_last_write(accesses, root, aliases) if is_seed(root) else accesses
         for root, accesses in users.items()
-        if root.producer not in touched and any(op.kind != "accumulate_" for op in accesses)
+        if root.producer not in touched and not all(op.is_a(ops.var_updates.accumulate_) for op in accesses)
     }
     stages = _gathered(touched, state)
     # Anything else waits for its first use, so that it needs no stash.
     for op in reversed(listed):
-        if not touched[op] and op.kind != "ipu_copy":
+        if not touched[op] and not op.is_a(ops.ipu_copy):
             later = (stages[user] for t in op.outputs for user in t.consumers if user in stages)
             stages[op] = min(later, default=stages[op])
     for root, accesses in state.items():
@@ -63,7 +63,7 @@ def _earliest(touched: dict[Op, list[Tensor]], floors: dict[Tensor, int]) -> dic
     stages, reached = dict[Op, int](), dict(floors)
     for op, roots in touched.items():
         operands = [
-            stages[t.producer] + (t.producer.kind == "ipu_copy") for t in op.inputs if t.producer in stages
+            stages[t.producer] + t.producer.is_a(ops.ipu_copy) for t in op.inputs if t.producer in stages
         ]
         stages[op] = max([0, *operands, *(reached.get(root, 0) for root in roots)])
         reached.update(dict.fromkeys(roots, stages[op]))

@@ -13,7 +13,7 @@ def _mark(graph: popxl.Ir | popxl.Graph | GraphWithNamedArgs, enabled: bool) -> 
     root = graph.graph if isinstance(graph, GraphWithNamedArgs) else graph
     for below in root.graphs if isinstance(root, popxl.Ir) else callees_first(root):
         for op in below.ops:
-            if op.kind in ("matmul", "matmul_pow2scaled"):
+            if op.is_a(popxl.ops.matmul, popxl.ops.matmul_pow2scaled):
                 op.tags["use_fc_pass"] = enabled
 
 

@@ -401,7 +401,7 @@ def test_a_refused_change_changes_nothing(ir):
             optimizer.set(session, lr=0.1, momentum=0.9)
         with refused(ValueError, "follows the default lr"):
             optimizer.set(session, "w", lr=0.1)
-        with refused(ValueError, "at least 0"):
+        with refused(ValueError, "not negative"):
             optimizer.set(session, lr=-1)
         session.run()
     assert session.get_tensor_data(w) == 0.5

@@ -201,7 +201,7 @@ def test_random_programs_give_the_results_of_running_in_turn():
     assert compared > SEEDS / 2
 
 
-def test_shared_tensors_are_seen_in_tick_order_unless_stashed():
+def test_shared_tensors_are_seen_in_step_order_unless_stashed():
     with new_ir(6).main_graph:
         source, count = popxl.h2d_stream((), popxl.float32), popxl.variable([0.0, 0.0])
         view = ops.slice_(count, 1, 2)
@@ -244,7 +244,7 @@ def test_a_pipeline_works_in_a_repeated_subgraph():
         assert outputs(source, sink)[0][:2] == [15, 150 + 51]
 
 
-def test_the_program_grows_by_a_call_per_tick_and_not_by_its_ops(ir):
+def test_the_program_grows_by_a_call_per_step_and_not_by_its_ops(ir):
     (x,) = floats(1)
     with addons.pipelined_execution(1000) as pipeline:
         for stage in range(4):
@@ -267,10 +267,24 @@ def test_misuse_is_refused(ir):
             x = v + 1
             with refused(RuntimeError, "from_stage"):
                 p.stash_and_restore_tensor(v)
-            with refused(TypeError, "no earlier"):
+            with refused(TypeError, "from_stage must be less than 1"):
                 p.stash_and_restore_tensor(x)
     with refused(ValueError, "erased"):
         x + 1
+
+
+def test_a_result_used_after_its_pipeline_gets_advice_that_works(ordered_ir):
+    v = popxl.variable(3.0)
+    total = ops.init(v.shape, v.dtype)
+    with addons.pipelined_execution(4) as p, p.stage(1):
+        t = v * 2
+        total += t
+    for use in (lambda: t + 1, lambda: ops.host_store(popxl.d2h_stream(t.shape, t.dtype), t)):
+        with refused(ValueError, r"made inside a pipeline.*host_store.*ops\.init.*`total \+= t`"):
+            use()
+    stream = store(total)
+    with popxl.Session(ordered_ir) as session:
+        assert session.run()[stream] == 24
 
 
 def test_flows_that_no_pipeline_can_have_are_refused_before_any_change(ordered_ir):

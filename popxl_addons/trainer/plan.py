@@ -1,0 +1,127 @@
+"""What a step is to do, whatever the model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import popxl
+from popxl.extending import as_int, as_ipu
+from popxl.tensor import Variable
+from popxl_addons.optimizers import Optimizer
+from popxl_addons.optimizers.settings import checked_dtype
+
+
+def _check_choice(name: str, value: object, *choices: str | None) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def _check_count(name: str, value: int) -> None:
+    if as_int(value, name) < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}")
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a run returns under one name. By default that is the model's result, input or weight of that name.
+
+    Attributes:
+        mode: The values of `"all"` micro-batches, the `"final"` one, or their `"sum"`.
+        every: With `"all"`, return only each so-manyth micro-batch. It must divide the device iterations.
+        gradient_of: Return the gradient of this tensor instead, for one micro-batch and with loss scaling.
+        state_of: Return part of the optimiser's state instead: a weight's name, and a slot such as `"velocity"`.
+    """
+
+    mode: str = "all"
+    every: int = 1
+    gradient_of: str | None = None
+    state_of: tuple[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        _check_choice("an output's mode", self.mode, "all", "final", "sum")
+        _check_count("every", self.every)
+        if self.every > 1 and self.mode != "all":
+            raise ValueError(f"every={self.every} needs the mode 'all', not {self.mode!r}")
+        if self.gradient_of is not None and self.state_of is not None:
+            raise ValueError("an output takes gradient_of or state_of, but not both")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepPlan:
+    """How one run goes through its micro-batches. With a loss and an optimiser it trains.
+
+    Attributes:
+        loss: The name of the scalar result to minimise.
+        optimizer: Makes the optimiser from the trained variables by name, as in `lambda w: SGD(w, lr=0.1)`.
+        device_iterations: The batches in one run. In training, each ends with an update.
+        accumulation: The micro-batches in a batch, on each replica.
+        replicas: The replicas in this process, by default the Ir's.
+        stages: Another IPU for each of the model's stages.
+        pipelined: Whether the stages work on different micro-batches at once. No weight is ever stale.
+        recompute: What the backward pass computes again, besides the ops that are tagged `"recompute"`: each
+            `"stage"`, `"segments"` of about √n ops, or just the `"norms"`.
+        reduction: The `"mean"` or `"sum"` of the gradients over accumulation and replicas. `"running_mean"`
+            divides each gradient before it is added, so that a narrow accumulator does not overflow.
+        accumulator_dtype: What gradients are added up in. None means each weight's dtype, and float64 stays.
+        outputs: Names, or a dict that gives each a mode or an `Output`. The default is all of the model's results.
+        seed: Where the model's random numbers start. Each replica and micro-batch draws its own.
+        synthetic_data: `"zeros"`, `"normal"` or `"uniform"` makes up the inputs, and nothing is transferred.
+    """
+
+    loss: str | None = None
+    optimizer: Callable[[dict[str, Variable]], Optimizer] | None = None
+    device_iterations: int = 1
+    accumulation: int = 1
+    replicas: int | None = None
+    stages: Sequence[int] | None = None
+    pipelined: bool = False
+    recompute: str | None = None
+    reduction: str = "mean"
+    accumulator_dtype: popxl.dtype | None = popxl.float32
+    outputs: Mapping[str, str | Output] | Collection[str] | None = None
+    seed: int = 0
+    synthetic_data: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_count("device_iterations", self.device_iterations)
+        _check_count("accumulation", self.accumulation)
+        _check_count("replicas", 1 if self.replicas is None else self.replicas)
+        _check_choice("recompute", self.recompute, None, "stage", "segments", "norms")
+        _check_choice("reduction", self.reduction, "mean", "sum", "running_mean")
+        _check_choice("synthetic_data", self.synthetic_data, None, "zeros", "normal", "uniform")
+        popxl.create_seeds(self.seed)  # checks it
+        if self.accumulator_dtype is not None:
+            checked_dtype("accumulator_dtype", self.accumulator_dtype)
+        if not isinstance(self.stages, Sequence | None):
+            raise TypeError(f"stages must list the IPU of each stage, as in [0, 1], not {self.stages!r}")
+        for ipu in self.stages or ():
+            as_ipu(ipu)
+        if self.optimizer is not None and not callable(self.optimizer):
+            raise TypeError(
+                f"optimizer must be a function such as `lambda w: SGD(w, 0.1)`, not {self.optimizer}"
+            )
+        if (self.loss is None) != (self.optimizer is None):
+            raise ValueError("a plan needs both a loss and an optimizer to train, and neither for inference")
+        if self.loss is None and self.accumulation > 1:
+            raise ValueError("accumulation is for training only. Inference has device_iterations")
+        for name, output in self.outputs_for(()).items():
+            if self.device_iterations % output.every:
+                raise ValueError(
+                    f"every={output.every} of {name!r} must divide device_iterations, {self.device_iterations}"
+                )
+            if self.loss is None and (output.gradient_of or output.state_of):
+                raise ValueError(f"the output {name!r} exists only in training, but the plan has no loss")
+
+    @property
+    def micro_batches(self) -> int:
+        """How many each replica handles in a run."""
+        return self.device_iterations * self.accumulation
+
+    def outputs_for(self, results: Collection[str]) -> dict[str, Output]:
+        """What a model with these results returns, by name."""
+        given = list(results) if self.outputs is None else self.outputs
+        if isinstance(given, str):
+            raise TypeError(f"outputs must be a list of names or a dict: use [{given!r}]")
+        modes = given if isinstance(given, Mapping) else dict.fromkeys(given, "all")
+        return {name: mode if isinstance(mode, Output) else Output(mode) for name, mode in modes.items()}

@@ -1,0 +1,136 @@
+"""Gives each op of a micro-batch its stage, and clones the ops into the step."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import popxl
+from popxl import Op, Tensor, editing
+from popxl.errors import CoreError
+from popxl.extending import counterpart
+from popxl_addons.trainer.micro_batch import MicroBatch
+from popxl_addons.trainer.plan import StepPlan
+
+
+class Stages:
+    """Each op is in a stage, and each stage on one IPU.
+
+    Attributes:
+        ipus: The IPU of each stage.
+        of_op: The stage of each op.
+        overlap: Whether this is a pipeline: values flow only to later stages, and backward ops have their own.
+    """
+
+    def __init__(self, batch: MicroBatch, plan: StepPlan) -> None:
+        # No micro-batch may start before the last update is made.
+        self.overlap = plan.pipelined and (plan.accumulation > 1 or plan.loss is None)
+        self.of_op: dict[Op, int] = {}
+        marked = sorted({(op.stage, op.ipu) for op in batch.graph.ops if op.stage is not None})
+        self.ipus = [ipu for _, ipu in marked]
+        for op in batch.graph.ops:
+            self.assign(op, self._next_on_ipu(op) if op.stage is None else marked.index((op.stage, op.ipu)))
+        self.ipus = self.ipus or [0]
+        if plan.stages is not None:
+            if len(plan.stages) != len(self.ipus):
+                raise CoreError(f"the plan has {len(plan.stages)} stages, but the model has {len(self.ipus)}")
+            self.ipus = list(plan.stages)
+        if plan.pipelined and len(self.ipus) == 1:
+            raise CoreError(
+                "a pipeline needs several stages, but the model has one. Spread it over IPUs first, with "
+                "from_torch's `ipus`, popxl.ipu or popxl.transforms.auto_shard"
+            )
+        if self.overlap:
+            self._keep_state_in_one_stage(batch)
+
+    def first(self, t: Tensor) -> int:
+        """The stage that makes a tensor or, for an input of the graph, the first that reads it."""
+        if t.producer is not None:
+            return self.of_op[t.producer]
+        return min((self.of_op[op] for op in t.consumers), default=0)
+
+    def mirror(self, stage: int) -> int:
+        """The backward stage of a forward one. The last forward stage is its own."""
+        return len(self.ipus) - 1 - stage if self.overlap else stage
+
+    def assign(self, op: Op, stage: int) -> None:
+        """Put an op in a stage or, in a pipeline, in a later one if its operands are not ready before."""
+        self.of_op[op] = max(stage, self._ready(op)) if self.overlap else stage
+
+    def move_ops(self, ipus: Sequence[int]) -> None:
+        """Put each op on the IPU that this list gives for its stage."""
+        moved: dict[int, list[Op]] = defaultdict(list)
+        for op, stage in self.of_op.items():
+            if op.ipu != ipus[stage]:
+                moved[ipus[stage]].append(op)
+        for ipu, group in moved.items():
+            editing.set_ipu(group, ipu)
+
+    def _ready(self, op: Op) -> int:
+        return max((self.of_op[t.producer] for t in op.inputs if t.producer), default=0)
+
+    def _next_on_ipu(self, op: Op) -> int:
+        """The first stage on an op's IPU in which its operands are ready. It may be a new one."""
+        if op.ipu not in self.ipus[(ready := self._ready(op)) :]:
+            self.ipus.append(op.ipu)
+        return self.ipus.index(op.ipu, ready)
+
+    def _keep_state_in_one_stage(self, batch: MicroBatch) -> None:
+        """Read each weight that changes in the stage that writes it, or a micro-batch would get an old value."""
+        while late := {
+            op: self.first(value)
+            for name, value in batch.updates.items()
+            for op in batch.weights[name].consumers
+            if self.of_op[op] < self.first(value)
+        }:
+            for op, stage in list(self.of_op.items()):
+                self.assign(op, late.get(op, stage))
+        written = set(batch.graph.modified_inputs)
+        for name, t in batch.weights.items():
+            if t in written and len(used_in := sorted({self.of_op[op] for op in t.consumers})) > 1:
+                raise CoreError(
+                    f"{name} is overwritten, so the stages {used_in} of a pipeline cannot share it"
+                )
+
+
+class StageWriter:
+    """Adds a micro-batch's ops to the current graph, each tagged with its stage."""
+
+    def __init__(self, stages: Stages) -> None:
+        self._stages = stages
+        self._values: dict[Tensor, Tensor] = {}
+        self._readers: dict[Tensor, list[tuple[int, Callable[[Tensor], object]]]] = defaultdict(list)
+
+    @contextmanager
+    def at(self, stage: int) -> Iterator[None]:
+        """Put the block's ops in a stage, and on its IPU."""
+        with popxl.ipu(self._stages.ipus[stage]), editing.tagging(editing.STAGE_TAG, stage):
+            yield
+
+    def bind(self, t: Tensor, value: Tensor) -> None:
+        """Give one of the micro-batch's inputs its value."""
+        self._values[t] = value
+
+    def value(self, t: Tensor) -> Tensor:
+        """What stands for one of the micro-batch's tensors."""
+        return counterpart(t, self._values)
+
+    def when_ready(self, t: Tensor, stage: int, reader: Callable[[Tensor], object]) -> None:
+        """Have `write` call a function in a stage as soon as a tensor has its value, which can then be freed."""
+        self._readers[t].append((stage, reader))
+
+    def write(self) -> None:
+        """Add the micro-batch's ops."""
+        for t in [t for t in self._readers if t.producer is None]:
+            self._announce(t)
+        for op in editing.in_order(self._stages.of_op):
+            (clone,) = editing.clone_ops(op, self._values)
+            clone.tags[editing.STAGE_TAG] = self._stages.of_op[op]
+            for t in op.outputs:
+                self._announce(t)
+
+    def _announce(self, t: Tensor) -> None:
+        for stage, reader in self._readers.pop(t, ()):
+            with self.at(stage):
+                reader(self.value(t))
