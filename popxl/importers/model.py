@@ -7,7 +7,6 @@ from typing import Any
 
 from popxl import dtypes, editing, ops
 from popxl.context import gcg
-from popxl.dtype_sets import INTEGERS
 from popxl.errors import UndefinedValue
 from popxl.extending import checked_cast, open_blocks, recording
 from popxl.graph import Graph
@@ -174,7 +173,7 @@ def _conformed(value: Any, dtype: dtypes.dtype, *beside: Tensor) -> Any:
     if not isinstance(value, Tensor) or value.dtype is dtype:
         return value
     pair = {value.dtype, dtype}
-    is_alike = pair <= INTEGERS or pair == {dtypes.float32, dtypes.float64}
+    is_alike = all(each.is_int for each in pair) or pair == {dtypes.float32, dtypes.float64}
     with editing.beside(*beside):
         return _converted(value, dtype) if is_alike else value
 

@@ -95,7 +95,7 @@ class _Places:
         self._needs: dict[Op, dict[Tensor, Placement]] = {}
 
     def of(self, t: Tensor) -> Placement | None:
-        """A tensor's place. One with no producer settles with the op that overwrites it or first needs it."""
+        """A tensor's place. One with no producer lives with the op that overwrites it or first needs it."""
         if t not in self.known:
             place = placement_of(t) if t.producer else self._first_use(t)
             if place is None:
@@ -217,12 +217,12 @@ class _Inserter:
         made_in = t.producer.stage if t.producer else None
         return self._written_in.get(self._aliases.of(t)) if made_in is None else made_in
 
-    def _place_results(self, site: Op) -> None:
+    def _place_results(self, call: Op) -> None:
         """A loop returns each value to the input that it feeds, and the branches of a conditional must agree."""
-        first = site.sites[0][0]
-        results = [self._places.of(t) or site.placement for t in first.carried or first.returned]
-        self._places.known.update(zip(site.outputs, results, strict=True))
-        for callee, _ in site.sites:
+        first = call.sites[0][0]
+        results = [self._places.of(t) or call.placement for t in first.carried or first.returned]
+        self._places.known.update(zip(call.outputs, results, strict=True))
+        for callee, _ in call.sites:
             for index, t, place in zip(callee.outputs, callee.returned, results, strict=True):
                 origin = t.producer or next(iter(t.consumers), None)
                 if origin and (returned := self._on(t, place, origin, at_end=True)) is not t:
@@ -249,7 +249,7 @@ class _Inserter:
         return value
 
     def _route(self, t: Tensor, ipu: int, reader: Op) -> list[tuple[int | None, int]]:
-        """Each step of a value's way to an IPU: the stage that it leaves, and the IPU that it reaches."""
+        """The copies that take a value to an IPU: the stage that it leaves, and the IPU that it reaches."""
         start, ipus = self._stage_of(t), self._pipelines.get(t.graph)
         if ipus is None:
             return [(reader.stage if start is None else start, ipu)]
@@ -282,7 +282,7 @@ class _Inserter:
         assert copy is not None
         if stage is not None:
             copy.tags[editing.STAGE_TAG] = stage
-        mutation.set_constraints(copy, before.constraints if before else ())  # its turn in a sequence
+        mutation.set_constraints(copy, before.constraints if before else ())  # as under `in_sequence`
         self._inserted.append(copy)
         self._accesses[self._aliases.of(t)].append(copy)
         return result

@@ -87,7 +87,7 @@ class Import:
         """Read the weights and build the graph."""
         strings = [name for name, kind in self.inputs.items() if kind.element_type == onnx.TensorProto.STRING]
         if strings or any(kind.shape is None for kind in self.inputs.values()):
-            if problems := self.unsupported():  # these come first, since no shape would cure them
+            if problems := self.unsupported():  # these come first, since no shape would fix them
                 raise UnsupportedModelError.listing(problems)
             if strings:
                 raise ModelImportError(

@@ -1,4 +1,4 @@
-"""Settles the shape of each of a model's inputs."""
+"""Resolves the shape of each of a model's inputs."""
 
 from __future__ import annotations
 

@@ -32,7 +32,7 @@ def _chains(body: Sequence[Instruction]) -> Iterator[list[Instruction]]:
 
 
 def op_costs(graph: Graph, backend: Backend) -> dict[Op, float]:
-    """A declined op costs what its expansion does, a site what it runs, and fused ops share their group's cost."""
+    """An unsupported op costs what its expansion does, a call what it runs, and fused ops share their cost."""
     options = CompilationOptions(backend=backend)
     legaliser = Legaliser(graph.ir, options)
     entry = rewrite_functions(Lowering(options).lower(graph).function, legaliser.decompose)

@@ -33,13 +33,13 @@ class Cutter:
     def cut(self, count: int) -> list[Stage] | None:
         """At most `count` stages, or None if that is too few."""
         stages = self._balanced(range(len(self._costs)), count)
-        whole: set[Stage] = set()
-        # When one op sets the pace, IPUs are left over. They still even out the other stages.
-        while stages and len(stages) < count and not whole.issuperset(stages):
-            costliest = max(set(stages) - whole, key=lambda stage: (stage.cost, stage.positions.start))
+        unsplittable: set[Stage] = set()
+        # If one op is the bottleneck, IPUs are left over. They are used to split the other stages.
+        while stages and len(stages) < count and not unsplittable.issuperset(stages):
+            costliest = max(set(stages) - unsplittable, key=lambda stage: (stage.cost, stage.positions.start))
             halves = self._balanced(costliest.positions, 2) or [costliest]
             if len(halves) == 1:
-                whole.add(costliest)
+                unsplittable.add(costliest)
             index = stages.index(costliest)
             stages[index : index + 1] = halves
         return stages

@@ -5,6 +5,8 @@ from onnx import helper
 import popxl
 from popxl.errors import ModelImportError
 from popxl.importers.onnx import Converter, UnsupportedModelError, infer_types
+from popxl_addons.optimizers import SGD
+from popxl_addons.trainer import Step, StepPlan, StepSession
 from tests.building import kinds
 from tests.importers.onnx.running import normal, parse, run_main
 
@@ -164,3 +166,24 @@ def test_the_nodes_of_a_function_keep_their_own_marks():
     graph = popxl.from_onnx(proto).graph
     assert [(op.ipu, op.stage) for op in graph.ops] == [(0, 0), (0, 0), (1, 1), (1, 1)]
     assert kinds(graph) == ["negate", "ipu_copy", "relu", "abs"]
+
+
+def test_a_partly_marked_model_trains_in_a_pipeline():
+    proto = parse(
+        """g (float[2, 3] x) => (float loss) {
+            h = MatMul<__ipu_number = 0>(x, w)  r = Relu(h)  m = MatMul<__ipu_number = 1>(r, v)
+            y = Add(r, m)  loss = ReduceSum<keepdims = 0>(y)
+        }""",
+        w=W,
+        v=-W,
+    )
+    plan = StepPlan(
+        loss="loss", optimizer=lambda w: SGD(w, lr=0.1), accumulation=3, reduction="sum", pipelined=True
+    )
+    x = normal(6, 3)
+    with StepSession(Step(popxl.from_onnx(proto), plan), "ipu_model") as session:
+        session(x)
+        found = session.weights()
+    r, ones = np.maximum(x @ W, 0), np.ones((6, 3))
+    np.testing.assert_allclose(found["v"], -W - 0.1 * r.T @ ones, atol=1e-5)
+    np.testing.assert_allclose(found["w"], W - 0.1 * x.T @ ((ones - ones @ W.T) * (r > 0)), atol=1e-5)

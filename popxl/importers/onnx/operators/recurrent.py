@@ -67,12 +67,12 @@ class Cell(NamedTuple):
         sums = ops.split(x + hidden @ weights[0].T + weights[1], 4, 1)
         peepholes = ops.split(weights[2], 3) if len(weights) > 2 else None
 
-        def peeping(index: int, seen: Tensor) -> Tensor:
+        def gated(index: int, seen: Tensor) -> Tensor:
             return self.gate(0, sums[index] if peepholes is None else sums[index] + peepholes[index] * seen)
 
-        admit = peeping(0, memory)
-        memory = (1 - admit if self.variant else peeping(2, memory)) * memory + admit * self.gate(1, sums[3])
-        return [peeping(1, memory) * self.activations[2](memory), memory]
+        admit = gated(0, memory)
+        memory = (1 - admit if self.variant else gated(2, memory)) * memory + admit * self.gate(1, sums[3])
+        return [gated(1, memory) * self.activations[2](memory), memory]
 
 
 def _activations(
