@@ -11,6 +11,8 @@ find_package(Threads REQUIRED)
 
 # Products are rounded unless a kernel asks for a fused multiply-add by name.
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno)
+# A short loop that happens to straddle two cache lines can take 30% longer.
+add_compile_options(-falign-loops=32)
 include_directories(csrc)
 
 set(POPXL_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")

@@ -1,6 +1,6 @@
 #include "kernels/simd/lookup_block.h"
 
-#include "kernels/simd/row_parts.h"
+#include "kernels/simd/vec.h"
 #include "runtime/visit_dtype.h"
 
 namespace popxl::POPXL_ISA {
@@ -16,14 +16,22 @@ void read_indices(int64_t* positions, const char* indices, int64_t stride, int64
 }
 
 template <class T>
-[[gnu::flatten]] void add_runs(const LookupBlock& block, const LookupStrides& strides) {
+POPXL_INLINE void add_run(T* target, const T* source, int64_t count) {
+  int64_t done = 0;
+  for (; done + kLanes <= count; done += kLanes)
+    store(target + done, load(target + done) + load(source + done));
+  const int rest = static_cast<int>(count - done);
+  if (rest == 0) return;
+  store_first(target + done, load_first(target + done, rest) + load_first(source + done, rest), rest);
+}
+
+template <class T>
+void add_runs(const LookupBlock& block, const LookupStrides& strides) {
   for (int64_t row = 0; row < block.rows; ++row) {
     const int64_t position = block.positions[row];
     if (position == kOutOfRange) continue;
-    T* target = reinterpret_cast<T*>(block.table) + (row * strides.table_row + position * strides.table_axis);
-    const T* source = reinterpret_cast<const T*>(block.dense) + row * strides.dense_row;
-    for_each_part(0, block.columns,
-                  [=](auto part) { part.write(target, part.read(target, 0) + part.read(source, 0)); });
+    add_run(reinterpret_cast<T*>(block.table) + (row * strides.table_row + position * strides.table_axis),
+            reinterpret_cast<const T*>(block.dense) + row * strides.dense_row, block.columns);
   }
 }
 

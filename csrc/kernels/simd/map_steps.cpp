@@ -184,7 +184,7 @@ constexpr StepDefinition kSteps[] = {
     unary<kFloat, High>("erf", [](auto x) { return erf(x); }),
 
     unary<kVectorFloat>("relu", [](Floats x) { return at_least(x, Floats{}); }),
-    unary<kInteger | kFloat64>("relu", []<IsScalar T>(T x) { return x < T{} ? T{} : x; }),
+    unary<kInteger | kFloat64>("relu", []<class T>(T x) { return x < T{} ? T{} : x; }),
     unary<kFloat, High>("sigmoid", [](auto x) { return sigmoid(x); }),
     unary<kVectorFloat, High>("gelu", [](Floats x) { return x / (gelu_odds(x) + 1.0f); }),
     unary<kFloat64, High>("gelu", [](double x) { return x * sigmoid(gelu_logit(x)); }),
