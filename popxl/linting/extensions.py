@@ -11,7 +11,6 @@ from popxl.dtype_sets import COMPLEX
 from popxl.linting.finding import Finding
 from popxl.ops import collectives, var_updates
 from popxl.ops.logic import PROMOTION_TAG
-from popxl.ops.repeat import REPEAT
 
 # The names in Graphcore's `popxl.ops`. Any other of our public ops is an extension.
 SHARED_OPS = frozenset(
@@ -27,21 +26,15 @@ SHARED_OPS = frozenset(
     scatter scatter_reduce shaped_dropout sign sin slice slice_ softmax split split_random_seed sqrt squeeze sub
     subsample sum sumsquare swish swish_ tanh tied_gather topk transpose transpose_ where""".split()  # noqa: SIM905
 )
-# The ops that Graphcore's autodiff passes over without a word, and those on which it fails.
-_SILENT_GRADIENTS = frozenset(
-    function.kind
-    for function in (
-        *(ops.reshape_, ops.flatten_, ops.transpose_, ops.ipu_copy, ops.io_tile_copy, ops.scaled_add),
-        *(ops.conv_transpose, ops.increment_mod, ops.lamb_square, ops.nll_loss_with_softmax_grad),
-        *(collectives.replicated_all_reduce, var_updates.adam_updater, var_updates.lamb_updater),
-    )
-) | {REPEAT}
-_FAILING_GRADIENTS = frozenset(
-    function.kind
-    for function in (
-        *(ops.slice_, ops.dynamic_slice, ops.dynamic_update, ops.batch_norm_inference),
-        collectives.replicated_reduce_scatter,
-    )
+# The ops that Graphcore's autodiff silently skips, and those on which it fails.
+_SILENT_GRADIENTS = (
+    *(ops.reshape_, ops.flatten_, ops.transpose_, ops.ipu_copy, ops.io_tile_copy, ops.scaled_add),
+    *(ops.conv_transpose, ops.increment_mod, ops.lamb_square, ops.nll_loss_with_softmax_grad),
+    *(collectives.replicated_all_reduce, var_updates.adam_updater, var_updates.lamb_updater),
+)
+_FAILING_GRADIENTS = (
+    *(ops.slice_, ops.dynamic_slice, ops.dynamic_update),
+    *(ops.batch_norm_inference, collectives.replicated_reduce_scatter),
 )
 _MISSING_DTYPES = COMPLEX | {dtypes.int64, dtypes.uint64, dtypes.float64, dtypes.bfloat16}
 
@@ -124,9 +117,9 @@ def _lacks_in_gradients(graph: Graph) -> Iterator[tuple[Op, str]]:
     for op in graph.differentiated_ops:
         if op.tag(GRADIENT_TAG):
             yield op, "cannot differentiate a gradient graph"
-        elif op.definition in _SILENT_GRADIENTS:
+        elif op.is_a(*_SILENT_GRADIENTS) or op.family is Family.REPEAT:
             yield op, f"silently passes no gradient through {op.kind}"
-        elif op.definition in _FAILING_GRADIENTS or _is_linear_resize(op):
+        elif op.is_a(*_FAILING_GRADIENTS) or _is_linear_resize(op):
             yield op, f"cannot differentiate {op.kind}"
 
 

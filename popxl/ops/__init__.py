@@ -22,7 +22,6 @@ from popxl.ops.gathers import *
 from popxl.ops.indexing import *
 from popxl.ops.linear_algebra import *
 from popxl.ops.logic import *
-from popxl.ops.logits import *
 from popxl.ops.losses import *
 from popxl.ops.masks import *
 from popxl.ops.norms import *
@@ -30,7 +29,6 @@ from popxl.ops.onehot_and_histogram import *
 from popxl.ops.packing import *
 from popxl.ops.padding import *
 from popxl.ops.pooling import *
-from popxl.ops.powers import *
 from popxl.ops.printing import *
 from popxl.ops.random import *
 from popxl.ops.reductions import *

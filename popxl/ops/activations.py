@@ -8,7 +8,7 @@ from popxl import ops
 from popxl._ir import Family, Tensor
 from popxl.dtype_sets import FLOATS, REALS
 from popxl.ops.checks import as_number, check_axis, elementwise_spec
-from popxl.ops.composite import in_float32, keep_where, overwriting, scalar
+from popxl.ops.composite import formula, in_float32, keep_where, overwriting, scalar
 from popxl.ops.define import Result, op
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "gelu_",
     "geluerf",
     "geluerf_",
+    "log_softmax",
     "relu",
     "relu_",
     "sigmoid",
@@ -48,23 +49,21 @@ relu_grad.expansion(lambda t, dy: keep_where(ops.greater(t, scalar(0, t)), dy))
 relu_ = overwriting(relu)
 
 
-@op(elementwise=True)
-def sigmoid(t: Tensor) -> Result:
+@formula(FLOATS)
+def sigmoid(t: Tensor) -> Tensor:
     """`1 / (1 + exp(-t))`."""
-    return Result(elementwise_spec(FLOATS, t))
+    return 1 / (1 + ops.exp(-t))
 
 
-sigmoid.expansion(in_float32(lambda t: 1 / (1 + ops.exp(-t))))
 sigmoid.gradient(in_float32(lambda g, y: g * y * (1 - y)))
 
 
-@op(elementwise=True)
-def softplus(t: Tensor) -> Result:
+@formula(FLOATS)
+def softplus(t: Tensor) -> Tensor:
     """`log(1 + exp(t))`, without overflow."""
-    return Result(elementwise_spec(FLOATS, t))
+    return relu(t) + ops.log1p(ops.exp(-ops.abs(t)))
 
 
-softplus.expansion(in_float32(lambda t: relu(t) + ops.log1p(ops.exp(-ops.abs(t)))))
 softplus.gradient(in_float32(lambda g, t: g * sigmoid(t)))
 
 
@@ -83,84 +82,63 @@ def _(t: Tensor, alpha: float, input_scale: float) -> Tensor:
     return ops.where(is_positive, t, alpha * ops.expm1(ops.where(is_positive, zero, t) * input_scale))
 
 
-@op(elementwise=True)
-def gelu(t: Tensor) -> Result:
+@formula(FLOATS)
+def gelu(t: Tensor) -> Tensor:
     """GELU in its tanh form, as PyTorch's `approximate="tanh"`."""
-    return Result(elementwise_spec(FLOATS, t))
+    return t * _gelu_gate(t)
 
 
-@op(gradient_of=gelu.kind, elementwise=True)
-def gelu_grad(t: Tensor, dy: Tensor) -> Result:
+@formula(FLOATS, gradient_of=gelu.kind)
+def gelu_grad(t: Tensor, dy: Tensor) -> Tensor:
     """The gradient of `gelu`."""
-    return Result(elementwise_spec(FLOATS, t, dy))
+    t = ops.clip(t, -_GELU_SATURATION, _GELU_SATURATION)
+    gate = _gelu_gate(t)
+    return dy * (gate + t * gate * (1 - gate) * (2 * _GELU_SCALE) * (1 + 3 * _GELU_CUBIC * t * t))
 
 
 def _gelu_gate(t: Tensor) -> Tensor:
     return sigmoid(2 * _GELU_SCALE * t * (1 + _GELU_CUBIC * t * t))
 
 
-gelu.expansion(in_float32(lambda t: t * _gelu_gate(t)))
 gelu.gradient(lambda g, t: gelu_grad(t, g))
 gelu_ = overwriting(gelu)
 
 
-@gelu_grad.expansion
-@in_float32
-def _(t: Tensor, dy: Tensor) -> Tensor:
-    t = ops.clip(t, -_GELU_SATURATION, _GELU_SATURATION)
-    gate = _gelu_gate(t)
-    return dy * (gate + t * gate * (1 - gate) * (2 * _GELU_SCALE) * (1 + 3 * _GELU_CUBIC * t * t))
-
-
-@op(elementwise=True)
-def geluerf(t: Tensor) -> Result:
+@formula(FLOATS)
+def geluerf(t: Tensor) -> Tensor:
     """GELU in its exact form, as PyTorch's default."""
-    return Result(elementwise_spec(FLOATS, t))
+    return t * _normal_cdf(t)
 
 
-@op(gradient_of=geluerf.kind, elementwise=True)
-def geluerf_grad(t: Tensor, dy: Tensor) -> Result:
+@formula(FLOATS, gradient_of=geluerf.kind)
+def geluerf_grad(t: Tensor, dy: Tensor) -> Tensor:
     """The gradient of `geluerf`."""
-    return Result(elementwise_spec(FLOATS, t, dy))
+    return dy * (_normal_cdf(t) + t * ops.exp(-0.5 * t * t) / math.sqrt(2 * math.pi))
 
 
 def _normal_cdf(t: Tensor) -> Tensor:
     return 0.5 * (1 + ops.erf(t * math.sqrt(0.5)))
 
 
-geluerf.expansion(in_float32(lambda t: t * _normal_cdf(t)))
 geluerf.gradient(lambda g, t: geluerf_grad(t, g))
 geluerf_ = overwriting(geluerf)
 
 
-@geluerf_grad.expansion
-@in_float32
-def _(t: Tensor, dy: Tensor) -> Tensor:
-    return dy * (_normal_cdf(t) + t * ops.exp(-0.5 * t * t) / math.sqrt(2 * math.pi))
-
-
-@op(elementwise=True)
-def swish(t: Tensor) -> Result:
+@formula(FLOATS)
+def swish(t: Tensor) -> Tensor:
     """`t * sigmoid(t)`, as PyTorch's `silu`."""
-    return Result(elementwise_spec(FLOATS, t))
+    return t * sigmoid(t)
 
 
-@op(gradient_of=swish.kind, elementwise=True)
-def swish_grad(t: Tensor, dy: Tensor) -> Result:
+@formula(FLOATS, gradient_of=swish.kind)
+def swish_grad(t: Tensor, dy: Tensor) -> Tensor:
     """The gradient of `swish`."""
-    return Result(elementwise_spec(FLOATS, t, dy))
-
-
-swish.expansion(in_float32(lambda t: t * sigmoid(t)))
-swish.gradient(lambda g, t: swish_grad(t, g))
-swish_ = overwriting(swish)
-
-
-@swish_grad.expansion
-@in_float32
-def _(t: Tensor, dy: Tensor) -> Tensor:
     gate = sigmoid(t)
     return dy * (gate * (1 + t * (1 - gate)))
+
+
+swish.gradient(lambda g, t: swish_grad(t, g))
+swish_ = overwriting(swish)
 
 
 @op(family=Family.SOFTMAX)
@@ -190,3 +168,25 @@ softmax.gradient(lambda g, y, axis: softmax_grad(y, g, axis))
 @in_float32
 def _(probs: Tensor, dy: Tensor, axis: int) -> Tensor:
     return probs * (dy - ops.sum(dy * probs, range(axis, probs.rank), keepdims=True))
+
+
+def peak_and_log_sum(t: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Two terms whose sum is the logsumexp. Adding them would lose the second beside a large first."""
+    peak = ops.max(t, axis, keepdims=True)
+    return peak, ops.log(ops.sum(ops.exp(t - peak), axis, keepdims=True))
+
+
+@op(family=Family.SOFTMAX)
+def log_softmax(t: Tensor, axis: int = -1) -> Result:
+    """The logarithm of the softmax over `axis` alone, as PyTorch's. `softmax` takes in the later axes too."""
+    return Result(elementwise_spec(FLOATS, t), axis=check_axis(axis, t.rank))
+
+
+@log_softmax.expansion
+@in_float32
+def _(t: Tensor, axis: int) -> Tensor:
+    peak, log_sum = peak_and_log_sum(t, axis)
+    return t - peak - log_sum
+
+
+log_softmax.gradient(in_float32(lambda g, y, axis: g - ops.exp(y) * ops.sum(g, axis, keepdims=True)))

@@ -11,7 +11,7 @@ import numpy as np
 from popxl import dtypes, ops
 from popxl._ir import Tensor
 from popxl._ir.tensor.base import as_constant
-from popxl.dtype_sets import NARROW_FLOATS, NUMBERS, REALS, SIGNED, largest_finite
+from popxl.dtype_sets import COMPLEX, FLOATS, NARROW_FLOATS, NUMBERS, REALS, SIGNED, largest_finite
 from popxl.errors import DTypeError, ShapeError
 from popxl.ops.assign import copy_var_update_
 from popxl.ops.checks import (
@@ -48,8 +48,10 @@ __all__ = [
     "negate",
     "pow",
     "power",
+    "reciprocal",
     "round",
     "sign",
+    "square",
     "sub",
     "trunc",
 ]
@@ -183,6 +185,26 @@ def power(t: Tensor, e: Tensor) -> Tensor:
         common_dtype((t, e), SIGNED)
         e = ops.where(ops.equal(abs(t), scalar(1, t)), abs(e), e)
     return pow(t, e)
+
+
+@op(elementwise=True)
+def square(t: Tensor) -> Result:
+    """`t * t`."""
+    return Result(elementwise_spec(NUMBERS, t))
+
+
+square.expansion(lambda t: t * t)
+square.gradient(in_float32(lambda g, t: 2 * g * t))
+
+
+@op(elementwise=True)
+def reciprocal(t: Tensor) -> Result:
+    """`1 / t`."""
+    return Result(elementwise_spec(FLOATS | COMPLEX, t))
+
+
+reciprocal.expansion(lambda t: 1 / t)
+reciprocal.gradient(in_float32(lambda g, t: -(g / t) / t))
 
 
 @op(elementwise=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -11,9 +12,10 @@ import numpy as np
 from popxl import dtypes, ops
 from popxl._ir import OpKind, Rule, Tensor
 from popxl._ir.tensor.base import as_constant
-from popxl.dtype_sets import FLOAT8
+from popxl.dtype_sets import FLOAT8, DTypes
 from popxl.ops.assign import copy_var_update_
-from popxl.ops.define import OpFunction, variant
+from popxl.ops.checks import elementwise_spec
+from popxl.ops.define import OpFunction, Result, op, variant
 from popxl.ops.utils import cast_if_needed, widened
 
 P = ParamSpec("P")
@@ -42,6 +44,28 @@ def in_float32(rule: F) -> F:
         return rule(**{name: _in_compute_dtype(value) for name, value in arguments.items()})
 
     return cast(F, wide)
+
+
+def formula(allowed: DTypes, **facts: Any) -> Callable[[Callable[P, Tensor]], OpFunction[P, Tensor]]:
+    """Define an elementwise op by its expansion, which runs `in_float32`. The operands share an `allowed` dtype."""
+
+    def define(expansion: Callable[P, Tensor]) -> OpFunction[P, Tensor]:
+        signature = inspect.signature(expansion)
+
+        @functools.wraps(expansion)
+        def type_rule(*args: Any, **kwargs: Any) -> Result:
+            if kwargs or len(args) != len(signature.parameters):
+                try:
+                    args = signature.bind(*args, **kwargs).args
+                except TypeError as error:  # worded as Python would, so that the usage is added
+                    raise TypeError(f"{expansion.__qualname__}() {error}") from None
+            return Result(elementwise_spec(allowed, *args))
+
+        function = op(elementwise=True, **facts)(type_rule)
+        function.expansion(in_float32(expansion))
+        return cast("OpFunction[P, Tensor]", function)
+
+    return define
 
 
 def scalar(value: Any, like: Tensor) -> Tensor:

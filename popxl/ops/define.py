@@ -199,7 +199,9 @@ def statement(**facts: Any) -> Callable[[Callable[P, Result]], OpFunction[P, Non
 
 def variant(original: OpFunction[P, Tensor], name: str, doc: str, /, **facts: Any) -> OpFunction[P, Tensor]:
     """Another op with the same parameters and checks, and the rules attached so far, except as `facts` say."""
-    function = _op_function(inspect.unwrap(original), dataclasses.replace(original.kind, name=name, **facts))
+    function = _op_function(
+        cast(Any, original).__wrapped__, dataclasses.replace(original.kind, name=name, **facts)
+    )
     function.__doc__ = doc
     return cast("OpFunction[P, Tensor]", function)
 

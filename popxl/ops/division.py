@@ -6,7 +6,7 @@ from popxl import ops
 from popxl._ir import Tensor
 from popxl.dtype_sets import REALS
 from popxl.ops.checks import elementwise_spec
-from popxl.ops.composite import in_float32, scalar, zeros_like
+from popxl.ops.composite import formula, in_float32, scalar, zeros_like
 from popxl.ops.define import Result, op
 
 __all__ = ["floor_divide", "remainder"]
@@ -18,15 +18,9 @@ def _was_rounded_up(rest: Tensor, divisor: Tensor) -> Tensor:
     return rest & ops.not_equal(ops.less(rest, zero), ops.less(divisor, zero))
 
 
-@op(elementwise=True)
-def floor_divide(lhs: Tensor, rhs: Tensor) -> Result:
+@formula(REALS)
+def floor_divide(lhs: Tensor, rhs: Tensor) -> Tensor:
     """The quotient rounded down, as `np.floor_divide`. The gradient is zero."""
-    return Result(elementwise_spec(REALS, lhs, rhs))
-
-
-@floor_divide.expansion
-@in_float32
-def _(lhs: Tensor, rhs: Tensor) -> Tensor:
     rest, quotient = lhs % rhs, lhs / rhs
     if not lhs.dtype.is_int:  # the plain quotient may have been rounded up to a whole number
         quotient = ops.where(rhs, ops.round((lhs - rest) / rhs), quotient)

@@ -117,9 +117,8 @@ def logical_not(t: Tensor) -> Result:
 
 def _classification(t: Tensor) -> Result:
     check_dtype(t, EVERY - COMPLEX)
-    return Result(
-        broadcast_spec((t,), dtypes.bool), t=t if t.dtype in FLOATS else cast_if_needed(t, dtypes.float32)
-    )
+    operand = t if t.dtype in FLOATS else cast_if_needed(t, dtypes.float32)
+    return Result(broadcast_spec((t,), dtypes.bool), t=operand)
 
 
 @op(elementwise=True)

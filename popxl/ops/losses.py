@@ -1,4 +1,4 @@
-"""Negative log-likelihood losses. Classes lie on the last axis."""
+"""Negative log-likelihood and cross-entropy losses. Classes lie on the last axis."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from popxl._ir import Tensor, TensorSpec
 from popxl._ir.tensor.base import as_constant
 from popxl.dtype_sets import FLOATS, INTEGERS, REALS
 from popxl.errors import ShapeError
+from popxl.ops.activations import peak_and_log_sum
 from popxl.ops.checks import as_number, check_choice, check_dtype
-from popxl.ops.composite import keep_where, scalar
+from popxl.ops.composite import in_float32, keep_where, scalar
 from popxl.ops.define import Result, multi_op, op
 from popxl.ops.index_checks import IndexBounds, check_indices
 from popxl.ops.indexing import take_or_zero
 from popxl.ops.utils import cast_if_needed, widened
 
-__all__ = ["nll_loss", "nll_loss_with_softmax_grad"]
+__all__ = ["cross_entropy", "nll_loss", "nll_loss_with_softmax_grad"]
 
 _SMALLEST_NORMAL_HALF = 6.104e-5
 _LOSS_FLOOR, _GRADIENT_FLOOR = 1e-7, 1e-10
@@ -25,7 +26,7 @@ _LOSS_FLOOR, _GRADIENT_FLOOR = 1e-7, 1e-10
 IGNORE_INDEX_ADVICE = "To leave items out, give them one label and name it, as in ignore_index=-100"
 
 
-def loss_spec(probs: Tensor, labels: Tensor, reduction: str) -> TensorSpec:
+def _loss_spec(probs: Tensor, labels: Tensor, reduction: str) -> TensorSpec:
     """The type of a loss over these operands, which are checked."""
     check_choice(reduction, ("mean", "sum", "none"), "reduction")
     check_dtype(probs, FLOATS, "probs")
@@ -43,7 +44,7 @@ def _as_label(ignore_index: int, labels: Tensor) -> int:
     return int((ignore_index - limits.min) % 2**limits.bits + limits.min)
 
 
-def checked_ignore_index(ignore_index: int | None, probs: Tensor, labels: Tensor) -> int | None:
+def _checked_ignore_index(ignore_index: int | None, probs: Tensor, labels: Tensor) -> int | None:
     """None, or a Python int that does not wrap onto a class."""
     if ignore_index is None:
         return None
@@ -57,17 +58,17 @@ def checked_ignore_index(ignore_index: int | None, probs: Tensor, labels: Tensor
     return ignore_index
 
 
-def label_bounds(probs: Tensor, labels: Tensor, ignore_index: int | None) -> IndexBounds:
+def _label_bounds(probs: Tensor, labels: Tensor, ignore_index: int | None) -> IndexBounds:
     """The bounds of a loss's labels."""
     return IndexBounds(labels, probs.shape[-1], ignore_index, what="a label", advice=IGNORE_INDEX_ADVICE)
 
 
-def checked_labels(probs: Tensor, labels: Tensor, ignore_index: int | None) -> Tensor:
+def _checked_labels(probs: Tensor, labels: Tensor, ignore_index: int | None) -> Tensor:
     """The labels for a loss's gradient, which may run although the loss itself is unused."""
     return check_indices(labels, probs.shape[-1], ignore_index, what="a label", advice=IGNORE_INDEX_ADVICE)
 
 
-class LabelledRows:
+class _LabelledRows:
     """The rows of a batch, some of which may be ignored."""
 
     def __init__(self, labels: Tensor, ignore_index: int | None, reduction: str) -> None:
@@ -128,14 +129,14 @@ def nll_loss(
     `reduction` is `"mean"`, `"sum"` or `"none"`. Items labelled `ignore_index` count for nothing, and any
     other label that names no class stops the run. Unsigned labels hold a negative `ignore_index` wrapped.
     """
-    spec = loss_spec(probs, labels, reduction)
-    ignore_index = checked_ignore_index(ignore_index, probs, labels)
+    spec = _loss_spec(probs, labels, reduction)
+    ignore_index = _checked_ignore_index(ignore_index, probs, labels)
     return Result(spec, ignore_index=ignore_index, reduction=reduction, log_prob=bool(log_prob))
 
 
 @nll_loss.expansion
 def _(probs: Tensor, labels: Tensor, ignore_index: int | None, reduction: str, log_prob: bool) -> Tensor:
-    items = LabelledRows(labels, ignore_index, reduction)
+    items = _LabelledRows(labels, ignore_index, reduction)
     p = items.at_labels(probs)
     return items.reduced(-p if log_prob else -ops.log(_floored(p, probs, _LOSS_FLOOR)))
 
@@ -144,14 +145,14 @@ def _(probs: Tensor, labels: Tensor, ignore_index: int | None, reduction: str, l
 def _(
     g: Tensor, probs: Tensor, labels: Tensor, ignore_index: int | None, reduction: str, log_prob: bool
 ) -> Tensor:
-    items = LabelledRows(checked_labels(probs, labels, ignore_index), ignore_index, reduction)
+    items = _LabelledRows(_checked_labels(probs, labels, ignore_index), ignore_index, reduction)
     slope = -items.averaged(widened(g))
     if not log_prob:
         slope = slope / _floored(items.at_labels(probs), probs, _GRADIENT_FLOOR)
     return keep_where(items.one_hot(probs.shape[-1]), items.column(items.masked(slope)))
 
 
-nll_loss.bounds(label_bounds)
+nll_loss.bounds(_label_bounds)
 
 
 def _checked_loss_grad(loss_grad: float | Tensor, loss: TensorSpec) -> float | Tensor:
@@ -177,23 +178,62 @@ def nll_loss_with_softmax_grad(
 
     The gradient, but not the loss, is scaled by `loss_grad`.
     """
-    loss = loss_spec(probs, labels, reduction)
-    ignore_index = checked_ignore_index(ignore_index, probs, labels)
+    loss = _loss_spec(probs, labels, reduction)
+    ignore_index = _checked_ignore_index(ignore_index, probs, labels)
     loss_grad = _checked_loss_grad(loss_grad, loss)
     return Result((loss, probs.spec), loss_grad=loss_grad, ignore_index=ignore_index, reduction=reduction)
 
 
-nll_loss_with_softmax_grad.bounds(label_bounds)
+nll_loss_with_softmax_grad.bounds(_label_bounds)
 
 
 @nll_loss_with_softmax_grad.expansion
 def _(
     probs: Tensor, labels: Tensor, loss_grad: float | Tensor, ignore_index: int | None, reduction: str
 ) -> tuple[Tensor, Tensor]:
-    items, wide = LabelledRows(labels, ignore_index, reduction), widened(probs)
+    items, wide = _LabelledRows(labels, ignore_index, reduction), widened(probs)
     scale = (
         cast_if_needed(loss_grad, wide.dtype) if isinstance(loss_grad, Tensor) else scalar(loss_grad, wide)
     )
     scale = items.averaged(scale.reshape_(()) if scale.nelms == 1 else items.column(scale))
     error = wide - ops.cast(items.one_hot(probs.shape[-1]), wide.dtype)
     return items.reduced(-ops.log(items.at_labels(probs) + _LOSS_FLOOR)), items.masked(error * scale)
+
+
+@op()
+def cross_entropy(
+    logits: Tensor, labels: Tensor, ignore_index: int | None = None, reduction: str = "mean"
+) -> Result:
+    """The loss of integer labels given logits, whose **last** axis holds the classes.
+
+    `reduction` is `"mean"`, `"sum"` or `"none"`. Items labelled `ignore_index` count for nothing, as in
+    `nll_loss`. Any other label that names no class stops the run.
+    """
+    check_dtype(logits, FLOATS, "logits")
+    spec = _loss_spec(logits, labels, reduction)
+    return Result(spec, ignore_index=_checked_ignore_index(ignore_index, logits, labels), reduction=reduction)
+
+
+cross_entropy.bounds(lambda logits, labels, ignore_index: _label_bounds(logits, labels, ignore_index))
+
+
+def _names_a_class(items: _LabelledRows, logits: Tensor) -> Tensor:
+    labels = ops.cast(items.column(items.labels), dtypes.uint64)  # negative ones become huge
+    return ops.less(labels, scalar(logits.shape[-1], labels))
+
+
+@cross_entropy.expansion
+@in_float32
+def _(logits: Tensor, labels: Tensor, ignore_index: int | None, reduction: str) -> Tensor:
+    items = _LabelledRows(labels, ignore_index, reduction)
+    peak, log_sum = peak_and_log_sum(logits, -1)
+    losses = peak - items.column(items.at_labels(logits)) + log_sum
+    return items.reduced(keep_where(_names_a_class(items, logits), losses).reshape_(labels.shape))
+
+
+@cross_entropy.gradient
+@in_float32
+def _(g: Tensor, logits: Tensor, labels: Tensor, ignore_index: int | None, reduction: str) -> Tensor:
+    items = _LabelledRows(_checked_labels(logits, labels, ignore_index), ignore_index, reduction)
+    error = ops.softmax(logits, -1) - ops.cast(items.one_hot(logits.shape[-1]), logits.dtype)
+    return items.masked(keep_where(_names_a_class(items, logits), error * items.column(items.averaged(g))))

@@ -121,8 +121,8 @@ def repeat_with_info(
     carried = graph.inputs[: len(graph.outputs)]
     for inner, output in zip(carried, graph.outputs, strict=True):
         _check_carry(inner, output)
-    site = create_site(REPEAT, {"inputs": arguments}, callee=callee._replace(carried=carried), count=count)
-    return RepeatSiteInfo(site)
+    callee = callee._replace(carried=carried)
+    return RepeatSiteInfo(create_site(REPEAT, {"inputs": arguments}, callee=callee, count=count))
 
 
 def repeat(

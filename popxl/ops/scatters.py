@@ -36,7 +36,7 @@ def _leading_block(t: Tensor, shape: Shape) -> Tensor:
     return t if shape == t.shape else select_(t, [range(size) for size in shape])
 
 
-def _reach(t: Tensor, values: Tensor, axis: int) -> Tensor:
+def _writable_part(t: Tensor, values: Tensor, axis: int) -> Tensor:
     """A view of the part of `t` that `values` can be sent to."""
     return _leading_block(t, with_size(values.shape, axis, t.shape[axis]))
 
@@ -55,7 +55,7 @@ def _(t: Tensor, indices: Tensor, values: Tensor, axis: int, combine: str) -> Te
     if combine == "sum":
         t, values = widened(t), widened(values)
     result = ops.identity(t)
-    put_along_axis_(_reach(result, values, axis), indices, values, axis, combine)
+    put_along_axis_(_writable_part(result, values, axis), indices, values, axis, combine)
     return result
 
 
@@ -64,20 +64,20 @@ def _(
     g: Tensor, y: Tensor, t: Tensor, indices: Tensor, values: Tensor, axis: int, combine: str
 ) -> dict[str, Tensor]:
     def read_back(whole: Tensor) -> Tensor:
-        return take_or_zero(_reach(whole, values, axis), indices, axis)
+        return take_or_zero(_writable_part(whole, values, axis), indices, axis)
 
     if combine == "sum":
-        return {"t": g, "values": _spread(read_back(g), values)}
+        return {"t": g, "values": _per_value(read_back(g), values)}
     if combine == "assign":
         cleared = put_along_axis(g, indices, zeros_like(values), axis, combine)
-        return {"t": cleared, "values": _spread(read_back(g), values)}
+        return {"t": cleared, "values": _per_value(read_back(g), values)}
     return {
         "t": keep_where(ops.equal(t, y), g),
         "values": keep_where(ops.equal(values, read_back(y)), read_back(g)),
     }
 
 
-def _spread(gradient: Tensor, values: Tensor) -> Tensor:
+def _per_value(gradient: Tensor, values: Tensor) -> Tensor:
     """One index may serve all the values along the axis."""
     return gradient if gradient.shape == values.shape else ops.broadcast_to(gradient, values.shape)
 

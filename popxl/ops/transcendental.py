@@ -8,10 +8,10 @@ from popxl import dtypes, ops
 from popxl._ir import Tensor
 from popxl.dtype_sets import COMPLEX, FLOATS, NUMBERS
 from popxl.ops.checks import elementwise_spec
-from popxl.ops.composite import in_float32, overwriting, scalar
+from popxl.ops.composite import formula, in_float32, overwriting, scalar
 from popxl.ops.define import Result, op
 
-__all__ = ["erf", "erfc", "exp", "exp_", "expm1", "log", "log1p", "log2", "sqrt"]
+__all__ = ["erf", "erfc", "exp", "exp_", "expm1", "log", "log1p", "log2", "rsqrt", "sqrt"]
 
 
 @op(elementwise=True)
@@ -21,6 +21,15 @@ def sqrt(t: Tensor) -> Result:
 
 
 sqrt.gradient(in_float32(lambda g, y: g / (y + y)))
+
+
+@formula(FLOATS)
+def rsqrt(t: Tensor) -> Tensor:
+    """`1 / sqrt(t)`."""
+    return 1 / sqrt(t)
+
+
+rsqrt.gradient(in_float32(lambda g, t: -0.5 * g * rsqrt(t) / t))
 
 
 @op(elementwise=True)
@@ -33,15 +42,9 @@ exp.gradient(lambda g, y: g * y)
 exp_ = overwriting(exp)
 
 
-@op(elementwise=True)
-def expm1(t: Tensor) -> Result:
+@formula(FLOATS)
+def expm1(t: Tensor) -> Tensor:
     """`exp(t) - 1`, accurate near 0."""
-    return Result(elementwise_spec(FLOATS, t))
-
-
-@expm1.expansion
-@in_float32
-def _(t: Tensor) -> Tensor:
     half = ops.tanh(t * 0.5)
     return ops.where(ops.less(ops.abs(t), scalar(0.5, t)), 2 * half / (1 - half), exp(t) - 1)
 
@@ -58,15 +61,9 @@ def log(t: Tensor) -> Result:
 log.gradient(lambda g, t: g / t)
 
 
-@op(elementwise=True)
-def log1p(t: Tensor) -> Result:
+@formula(FLOATS | COMPLEX)
+def log1p(t: Tensor) -> Tensor:
     """`log(1 + t)`, accurate near 0."""
-    return Result(elementwise_spec(FLOATS | COMPLEX, t))
-
-
-@log1p.expansion
-@in_float32
-def _(t: Tensor) -> Tensor:
     total = 1 + t
     kept = total - 1
     ratio = ops.where(ops.equal(kept, t), scalar(1, t), t / kept)  # it undoes the rounding of the sum
@@ -94,15 +91,9 @@ def erf(t: Tensor) -> Result:
 erf.gradient(in_float32(lambda g, t: g * (2 / math.sqrt(math.pi)) * exp(-t * t)))
 
 
-@op(elementwise=True)
-def erfc(t: Tensor) -> Result:
+@formula(FLOATS)
+def erfc(t: Tensor) -> Tensor:
     """`1 - erf(t)`, accurate for large `t`."""
-    return Result(elementwise_spec(FLOATS, t))
-
-
-@erfc.expansion
-@in_float32
-def _(t: Tensor) -> Tensor:
     # Where the difference would cancel, this is the even part of Laplace's continued fraction.
     start, terms = (2.0, 28) if t.dtype is dtypes.float64 else (1.5, 9)
     square = t * t

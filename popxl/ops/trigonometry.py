@@ -8,7 +8,7 @@ from popxl import dtypes, ops
 from popxl._ir import Tensor
 from popxl.dtype_sets import COMPLEX, FLOATS
 from popxl.ops.checks import elementwise_spec
-from popxl.ops.composite import in_float32, scalar
+from popxl.ops.composite import formula, in_float32, scalar
 from popxl.ops.define import Result, op
 
 __all__ = [
@@ -54,47 +54,38 @@ def cos(t: Tensor) -> Result:
 cos.gradient(in_float32(lambda g, t: -g * sin(t)))
 
 
-@op(elementwise=True)
-def tan(t: Tensor) -> Result:
+@formula(FLOATS | COMPLEX)
+def tan(t: Tensor) -> Tensor:
     """The tangent."""
-    return Result(elementwise_spec(FLOATS | COMPLEX, t))
+    return sin(t) / cos(t)
 
 
-tan.expansion(in_float32(lambda t: sin(t) / cos(t)))
 tan.gradient(in_float32(lambda g, t: g * (1 / ops.square(cos(t)))))
 
 
-@op(elementwise=True)
-def asin(t: Tensor) -> Result:
+@formula(FLOATS)
+def asin(t: Tensor) -> Tensor:
     """The inverse of `sin`."""
-    return Result(elementwise_spec(FLOATS, t))
+    return atan(t / _cos_of_asin(t))
 
 
-@op(elementwise=True)
-def acos(t: Tensor) -> Result:
+@formula(FLOATS)
+def acos(t: Tensor) -> Tensor:
     """The inverse of `cos`."""
-    return Result(elementwise_spec(FLOATS, t))
+    return 2 * atan(ops.sqrt((1 - t) / (1 + t)))
 
 
 def _cos_of_asin(t: Tensor) -> Tensor:
     return ops.sqrt((1 - t) * (1 + t))
 
 
-asin.expansion(in_float32(lambda t: atan(t / _cos_of_asin(t))))
 asin.gradient(in_float32(lambda g, t: g * (1 / _cos_of_asin(t))))
-acos.expansion(in_float32(lambda t: 2 * atan(ops.sqrt((1 - t) / (1 + t)))))
 acos.gradient(in_float32(lambda g, t: g * (-1 / _cos_of_asin(t))))
 
 
-@op(elementwise=True)
-def atan(t: Tensor) -> Result:
+@formula(FLOATS)
+def atan(t: Tensor) -> Tensor:
     """The inverse of `tan`."""
-    return Result(elementwise_spec(FLOATS, t))
-
-
-@atan.expansion
-@in_float32
-def _(t: Tensor) -> Tensor:
     # A Taylor series, once the angle is within pi / 4 and has been halved twice.
     size = ops.abs(t)
     is_small = _below(size, 1)
@@ -111,15 +102,9 @@ def _(t: Tensor) -> Tensor:
 atan.gradient(in_float32(lambda g, t: g * (1 / (1 + t * t))))
 
 
-@op(elementwise=True)
-def atan2(lhs: Tensor, rhs: Tensor) -> Result:
+@formula(FLOATS)
+def atan2(lhs: Tensor, rhs: Tensor) -> Tensor:
     """The angle of the point whose y is `lhs` and whose x is `rhs`, from -pi to pi. At the origin the gradient is 0."""
-    return Result(elementwise_spec(FLOATS, lhs, rhs))
-
-
-@atan2.expansion
-@in_float32
-def _(lhs: Tensor, rhs: Tensor) -> Tensor:
     rise, run = ops.abs(lhs), ops.abs(rhs)
     diagonal = ops.sign(rise)  # which also serves for 0 / 0 and inf / inf
     angle = atan(ops.where(ops.equal(rise, run), diagonal, rise / run))
@@ -135,30 +120,18 @@ def _(g: Tensor, lhs: Tensor, rhs: Tensor) -> dict[str, Tensor]:
     return {"lhs": share * rhs, "rhs": -share * lhs}
 
 
-@op(elementwise=True)
-def sinh(t: Tensor) -> Result:
+@formula(FLOATS)
+def sinh(t: Tensor) -> Tensor:
     """The hyperbolic sine."""
-    return Result(elementwise_spec(FLOATS, t))
-
-
-@sinh.expansion
-@in_float32
-def _(t: Tensor) -> Tensor:
     return ops.where(_below(ops.abs(t), 40), 0.5 * (ops.expm1(t) - ops.expm1(-t)), _signed_like(cosh(t), t))
 
 
 sinh.gradient(in_float32(lambda g, t: g * cosh(t)))
 
 
-@op(elementwise=True)
-def cosh(t: Tensor) -> Result:
+@formula(FLOATS)
+def cosh(t: Tensor) -> Tensor:
     """The hyperbolic cosine."""
-    return Result(elementwise_spec(FLOATS, t))
-
-
-@cosh.expansion
-@in_float32
-def _(t: Tensor) -> Tensor:
     root = ops.exp(ops.abs(t) * 0.5)  # whose square may overflow where half of that does not
     return 0.5 * root * root + 0.5 / root / root
 
@@ -175,10 +148,12 @@ def tanh(t: Tensor) -> Result:
 tanh.gradient(in_float32(lambda g, y: g * (1 - y * y)))
 
 
-@op(elementwise=True)
-def asinh(t: Tensor) -> Result:
+@formula(FLOATS)
+def asinh(t: Tensor) -> Tensor:
     """The inverse of `sinh`."""
-    return Result(elementwise_spec(FLOATS, t))
+    size = ops.abs(t)
+    ratio = ops.where(ops.isinf(t), scalar(1, t), size / (1 + _cosh_of_asinh(t)))
+    return _signed_like(ops.log1p(size + size * ratio), t)
 
 
 def _cosh_of_asinh(t: Tensor) -> Tensor:
@@ -186,32 +161,22 @@ def _cosh_of_asinh(t: Tensor) -> Tensor:
     return ops.where(_below(ops.abs(t), 1e10), ops.sqrt(1 + t * t), ops.abs(t))
 
 
-@asinh.expansion
-@in_float32
-def _(t: Tensor) -> Tensor:
-    size = ops.abs(t)
-    ratio = ops.where(ops.isinf(t), scalar(1, t), size / (1 + _cosh_of_asinh(t)))
-    return _signed_like(ops.log1p(size + size * ratio), t)
-
-
 asinh.gradient(in_float32(lambda g, t: g * (1 / _cosh_of_asinh(t))))
 
 
-@op(elementwise=True)
-def acosh(t: Tensor) -> Result:
+@formula(FLOATS)
+def acosh(t: Tensor) -> Tensor:
     """The inverse of `cosh`."""
-    return Result(elementwise_spec(FLOATS, t))
+    return ops.log1p(t - 1 + ops.sqrt(t - 1) * ops.sqrt(t + 1))
 
 
-acosh.expansion(in_float32(lambda t: ops.log1p(t - 1 + ops.sqrt(t - 1) * ops.sqrt(t + 1))))
 acosh.gradient(in_float32(lambda g, t: g * (ops.rsqrt(t - 1) * ops.rsqrt(t + 1))))
 
 
-@op(elementwise=True)
-def atanh(t: Tensor) -> Result:
+@formula(FLOATS | COMPLEX)
+def atanh(t: Tensor) -> Tensor:
     """The inverse of `tanh`."""
-    return Result(elementwise_spec(FLOATS | COMPLEX, t))
+    return 0.5 * (ops.log1p(t) - ops.log1p(-t))
 
 
-atanh.expansion(in_float32(lambda t: 0.5 * (ops.log1p(t) - ops.log1p(-t))))
 atanh.gradient(in_float32(lambda g, t: g * (1 / ((1 - t) * (1 + t)))))

@@ -34,8 +34,3 @@ def at_indices(logits: Tensor, indices: Tensor, available_memory_proportion: flo
     """Each row's entry at its index, or 0 if that is out of range."""
     picked = ops.groupedgather(logits, indices, 1, len(logits), available_memory_proportion, zero_OOR=True)
     return picked.reshape_(indices.shape)
-
-
-def zero_unless(condition: Tensor, t: Tensor) -> Tensor:
-    """`t` where the condition holds, and elsewhere 0, even in place of NaN."""
-    return ops.where(condition, t, popxl.constant(0, t.dtype))

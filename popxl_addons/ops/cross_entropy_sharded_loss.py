@@ -6,9 +6,10 @@ import popxl
 from popxl import ReplicaGrouping, Tensor, ops
 from popxl.extending import IGNORE_INDEX_ADVICE, check_indices, portable
 from popxl.ops.collectives import replicated_all_reduce
+from popxl.ops.composite import keep_where
 from popxl.ops.utils import cast_if_needed, widened
 from popxl_addons._shared import group_or_all
-from popxl_addons.ops._class_shards import at_indices, check_shard, column, is_below, zero_unless
+from popxl_addons.ops._class_shards import at_indices, check_shard, column, is_below
 
 __all__ = ["cross_entropy_sharded_loss"]
 
@@ -25,7 +26,7 @@ def _cross_entropy_sharded(
     peak = replicated_all_reduce(ops.max(x, 1), "max", group)
     log_sum = ops.log(replicated_all_reduce(ops.sum(ops.exp(x - column(peak)), 1), "add", group))
     losses = peak - widened(at_indices(logits, indices, proportion)) + log_sum
-    own = zero_unless(is_below(indices, logits.shape[1]), losses)
+    own = keep_where(is_below(indices, logits.shape[1]), losses)
     return replicated_all_reduce(own, "add", group), peak, log_sum
 
 
@@ -90,7 +91,7 @@ def cross_entropy_sharded_loss(
     count: Tensor | int = len(losses)
     if ignore_index is not None:
         kept = ops.not_equal(indices, ignore_index)
-        losses, count = zero_unless(kept, losses), ops.clip(ops.sum(ops.cast(kept, losses.dtype)), 1)
+        losses, count = keep_where(kept, losses), ops.clip(ops.sum(ops.cast(kept, losses.dtype)), 1)
     if reduction != "none":
         losses = ops.sum(losses) / count if reduction == "mean" else ops.sum(losses)
     return cast_if_needed(losses, logits.dtype)

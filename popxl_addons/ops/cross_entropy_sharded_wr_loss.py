@@ -8,8 +8,9 @@ import popxl
 from popxl import Tensor, ops
 from popxl.errors import ShapeError
 from popxl.extending import IGNORE_INDEX_ADVICE, check_indices, portable
+from popxl.ops.composite import keep_where
 from popxl.ops.utils import cast_if_needed, widened
-from popxl_addons.ops._class_shards import at_indices, check_shard, is_below, zero_unless
+from popxl_addons.ops._class_shards import at_indices, check_shard, is_below
 
 __all__ = ["cross_entropy_sharded_wr_loss"]
 
@@ -54,4 +55,4 @@ def cross_entropy_sharded_wr_loss(
         kept = is_below(labels, first_class)
         if ignore_index is not None and 0 <= ignore_index < first_class:
             kept = kept & ops.not_equal(labels, popxl.constant(ignore_index, labels.dtype))
-        return cast_if_needed(zero_unless(kept, losses), logits[0].dtype)
+        return cast_if_needed(keep_where(kept, losses), logits[0].dtype)
