@@ -6,9 +6,12 @@ import transformers
 from torch import nn
 
 import popxl
+from popxl import ops
 from popxl.compiler import compile
+from popxl_addons import trainer
+from popxl_addons.optimizers import SGD
 from tests.building import kinds
-from tests.importers.torch.oracle import check
+from tests.importers.torch.oracle import assert_same, check
 
 IDS = torch.tensor([[5, 9, 2, 7, 1], [3, 8, 0, 0, 0]])
 SIZES = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
@@ -73,3 +76,24 @@ def test_mixtral_sends_each_token_to_its_experts():
         **SIZES,
     )
     check(transformers.MixtralForCausalLM(config).eval(), IDS, labels=IDS, tolerance=1e-4)
+
+
+def test_the_trainer_pipelines_a_llama_with_tied_weights_by_its_stages():
+    sizes = SIZES | {"num_hidden_layers": 2}
+    config = transformers.LlamaConfig(vocab_size=11, tie_word_embeddings=True, use_cache=False, **sizes)
+    module, batches = transformers.LlamaForCausalLM(config), torch.randint(11, (2, 6, 2, 5))
+    ipus = {"model.layers.1": 1, "lm_head": 2}
+    model = popxl.from_torch(module, {"input_ids": IDS, "labels": IDS}, ipus=ipus)
+    assert {(op.stage, op.ipu) for op in model.graph.ops if op.is_a(ops.matmul)} == {(0, 0), (1, 1), (2, 2)}
+
+    plan = trainer.StepPlan(loss="loss", optimizer=lambda w: SGD(w, lr=0.5), accumulation=6, pipelined=True)
+    optimizer = torch.optim.SGD(module.parameters(), 0.5)
+    with trainer.StepSession(trainer.Step(model, plan)) as session:
+        for ids in batches:
+            session(input_ids=ids, labels=ids)
+            optimizer.zero_grad()
+            module(ids.flatten(0, 1), labels=ids.flatten(0, 1)).loss.backward()
+            optimizer.step()
+        found = session.weights()
+    expected = {name: t.numpy(force=True) for name, t in module.named_parameters()}
+    assert_same({name: found[name] for name in expected}, expected, tolerance=1e-4)
