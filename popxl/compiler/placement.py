@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from popxl._ir import Buffer, Family, Placement
 from popxl.compiler.program import COPY, READ, Function, Instruction, Program, functions_under
 from popxl.ops.assign import init
-
-_Pair = tuple[Buffer, Buffer]
 
 
 def only_fills(instruction: Instruction) -> bool:
@@ -17,7 +15,7 @@ def only_fills(instruction: Instruction) -> bool:
     return instruction.kind is COPY or instruction.kind is init.kind
 
 
-class BufferPlacement:
+class BufferPlacement(dict[Buffer, Placement]):
     """The place of every buffer but the constants, of which each place that reads one has its own copy.
 
     A buffer is where it is first written, or else where it is first read. A call uses each argument where its
@@ -30,24 +28,9 @@ class BufferPlacement:
 
     def __init__(self, program: Program) -> None:
         self._has_io_tiles = bool(program.options.numIOTiles)
-        self._places: dict[Buffer, Placement] = {}
         self._copied_with: dict[Buffer, list[Buffer]] = defaultdict(list)
         self._extend(program.lowered_main)
         self._extend(program.main)
-
-    def __getitem__(self, buffer: Buffer) -> Placement:
-        return self._places[buffer]
-
-    def __setitem__(self, buffer: Buffer, place: Placement) -> None:
-        self._places[buffer] = place
-
-    def get(self, buffer: Buffer, default: Placement) -> Placement:
-        """A buffer's place, or `default` for a constant."""
-        return self._places.get(buffer, default)
-
-    def places(self) -> set[Placement]:
-        """The places that hold any buffer."""
-        return set(self._places.values())
 
     def actual(self, place: Placement) -> Placement:
         """Where work for a place is done. With no IO tiles set aside, the compute tiles do theirs."""
@@ -67,19 +50,24 @@ class BufferPlacement:
         for function in functions:  # callees first, since their parameters place the arguments
             self._place_by_use(function)
         instructions = [instruction for function in functions for instruction in function.body]
-        self._join(pair for instruction in instructions for pair in _arguments(instruction))
+        self._join(
+            (argument.buffer, parameter)
+            for instruction in instructions
+            for callee, arguments in instruction.calls()
+            for argument, parameter in zip(arguments, callee.parameters, strict=True)
+        )
         for instruction in instructions:
             parameters = [parameter for callee in instruction.callees for parameter in callee.parameters]
             for buffer in (*(view.buffer for view in instruction.operands), *parameters):
-                if buffer not in self._places and buffer.role != "constant":
-                    self._places[buffer] = self.actual(instruction.placement)
+                if buffer not in self and buffer.role != "constant":
+                    self[buffer] = self.actual(instruction.placement)
                     self._spread([buffer])
 
     def _required(self, instruction: Instruction) -> tuple[Placement | None, ...]:
         """Where an instruction must have each operand, or None if any place will do."""
         attributes, count = instruction.attributes, len(instruction.operands)
         if instruction.callees:
-            parameters = [self._places.get(p) for callee in instruction.callees for p in callee.parameters]
+            parameters = [self.get(p) for callee in instruction.callees for p in callee.parameters]
             return (*[None] * (count - len(parameters)), *parameters)
         if only_fills(instruction):
             return (None,) * count
@@ -93,21 +81,21 @@ class BufferPlacement:
     def _place_by_use(self, function: Function) -> None:
         written: dict[Buffer, Placement] = {}
         read: dict[Buffer, Placement] = {}
-        copies: list[_Pair] = []
+        copies = []
         for instruction in function.body:
             free = []
             uses = zip(instruction.operands, instruction.modes, self._required(instruction), strict=True)
             for view, mode, place in uses:
                 if place is None:
                     free.append(view.buffer)
-                elif view.buffer not in self._places and view.buffer.role != "constant":
+                elif view.buffer not in self and view.buffer.role != "constant":
                     (read if mode == READ else written).setdefault(view.buffer, place)
             if len(free) == 2:  # a copy, or a call that only passes one argument on to another
                 copies.append((free[0], free[1]))
-        self._places.update(read | written)
+        self.update(read | written)
         self._join(copies)
 
-    def _join(self, copies: Iterable[_Pair]) -> None:
+    def _join(self, copies: Iterable[tuple[Buffer, Buffer]]) -> None:
         """Note the two ends of some copies, and give each end that has no place yet the other's."""
         ends = []
         for first, second in copies:
@@ -115,17 +103,12 @@ class BufferPlacement:
                 self._copied_with[first].append(second)
                 self._copied_with[second].append(first)
                 ends += first, second
-        self._spread(buffer for buffer in dict.fromkeys(ends) if buffer in self._places)
+        self._spread(buffer for buffer in dict.fromkeys(ends) if buffer in self)
 
     def _spread(self, placed: Iterable[Buffer]) -> None:
         reached = list(placed)
         for buffer in reached:
             for other in self._copied_with.pop(buffer, ()):
-                if other not in self._places:
-                    self._places[other] = self._places[buffer]
+                if other not in self:
+                    self[other] = self[buffer]
                     reached.append(other)
-
-
-def _arguments(instruction: Instruction) -> Iterator[_Pair]:
-    for callee, arguments in instruction.calls():
-        yield from zip([argument.buffer for argument in arguments], callee.parameters, strict=True)

@@ -56,16 +56,16 @@ class IpuCosts(Backend):
         self.name = self.chip.name
         if tiles is not None and not 0 < tiles <= self.chip.tiles:
             raise ValueError(f"tiles must be from 1 to {self.chip.tiles}, not {tiles}")
-        self._tiles = Tiles(self.chip, tiles or self.chip.tiles, matmul_partials)
+        self.tiles = Tiles(self.chip, tiles or self.chip.tiles, matmul_partials)
 
     def cost(self, query: OpQuery) -> float | Unsupported:
         """The op's cycles. A transfer includes its synchronisation."""
         if not self.chip.float8 and any(spec.dtype in FLOAT8 for spec in query.specs):
             return Unsupported(f'the {self.name} has no float8 hardware. The "c600" has')
         if activity := links.activity_of(query):
-            transfer = links.transfer(query, activity, self._tiles, ipus=1)
+            transfer = links.transfer(query, activity, self.tiles, ipus=1)
             return transfer.sync + transfer.cycles
-        cost = price(query, self._tiles)
+        cost = price(query, self.tiles)
         return Unsupported("the IPU model has no kernel for it") if cost is None else cost.cycles
 
     def group_cost(self, queries: Sequence[OpQuery]) -> float | Unsupported:
@@ -82,19 +82,19 @@ class IpuCosts(Backend):
                 runs.append([query])
             total += 0 if elementwise.is_elementwise(query.definition) else cost
         fusable = [run for run in runs if elementwise.is_elementwise(run[0].definition)]
-        return total + sum(elementwise.fused(run, self._tiles).cycles for run in fusable)
+        return total + sum(elementwise.fused(run, self.tiles).cycles for run in fusable)
 
     def load(self, program: Program, options: CompilationOptions) -> Executable:
         """Refuse, because costs compute no values."""
         raise UnsupportedOpError('IpuCosts only prices ops. To run a program, use the device "ipu_model"')
 
 
-def compute_tiles(options: SessionOptions, chip: Chip) -> Tiles:
-    """The tiles that a program's options leave for compute."""
+def costs_under(options: SessionOptions, chip: Chip) -> IpuCosts:
+    """The costs on the tiles that a program's options leave for compute."""
     if not 0 <= options.numIOTiles < chip.tiles:
         raise ValueError(f"numIOTiles must be from 0 to {chip.tiles - 1}, not {options.numIOTiles}")
     partials = dtypes.float16 if options.partialsTypeMatMuls == "half" else dtypes.float32
-    return Tiles(chip, chip.tiles - int(options.numIOTiles), partials)
+    return IpuCosts(chip, tiles=chip.tiles - int(options.numIOTiles), matmul_partials=partials)
 
 
 def cost_model(ir: Ir, chip: str | Chip | None = None) -> IpuCosts:
@@ -104,5 +104,4 @@ def cost_model(ir: Ir, chip: str | Chip | None = None) -> IpuCosts:
     if chip is None:
         ops = (op for graph in ir.graphs for op in graph.ops)
         chip = default_chip({t.dtype for op in ops for t in (*op.inputs, *op.outputs)})
-    tiles = compute_tiles(ir.options, as_chip(chip))
-    return IpuCosts(tiles.chip, tiles=tiles.number, matmul_partials=tiles.matmul_partials)
+    return costs_under(ir.options, as_chip(chip))

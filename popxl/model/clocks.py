@@ -16,7 +16,7 @@ from popxl._ir import Placement
 from popxl.compiler.program import Function
 from popxl.model.code import CodeLoads
 from popxl.model.layout import Layout
-from popxl.model.steps import Step, steps_of
+from popxl.model.steps import Step, StepBuilder
 from popxl.utils import Array
 
 
@@ -95,7 +95,7 @@ class Timing:
         self.durations: dict[Function, Duration] = {}
         functions = layout.program.functions
         for function in functions:
-            steps = self.steps[function] = steps_of(function, layout, code)
+            steps = self.steps[function] = StepBuilder(function, layout, code).build()
             self.call_sites[function] = {
                 s.position: self._call_site(function, s.position) for s in steps if s.is_call
             }

@@ -13,11 +13,9 @@ from popxl._ir.tensor.spec import nbytes_of
 from popxl.compiler.program import COPY, for_ops
 from popxl.compiler.target import OpQuery
 from popxl.model.costs import Cost, Tiles
+from popxl.ops import activations, arithmetic, indexing
 from popxl.ops import var_updates as updates
-from popxl.ops.activations import gelu_grad, geluerf_grad, relu_grad, swish_grad
-from popxl.ops.arithmetic import add_n, greatest, least, mul_mixed
 from popxl.ops.casts import round_to_float8
-from popxl.ops.indexing import iota
 from popxl.ops.threefry import random_bits
 from popxl.utils import Array
 
@@ -43,11 +41,11 @@ _RATES: dict[OpKind, Array] = {
     **for_ops(MOVE, ops.init, ops.bitcast, ops.replication_index),
     **for_ops(MOVE, updates.copy_var_update_, updates.accumulator_zero_),
     **for_ops(_CAST, ops.cast, round_to_float8, ops.pow2scale_cast_to_fp8, ops.pow2scale_cast_from_fp8),
-    **for_ops(ADD, ops.add, ops.sub, ops.mul, mul_mixed, ops.scaled_add, updates.accumulate_, iota),
-    **for_ops(ADD, ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor, ops.bitwise_not),
-    **for_ops(ADD, ops.shift_left, ops.shift_right, ops.relu, relu_grad),
+    **for_ops(ADD, ops.add, ops.sub, ops.mul, arithmetic.mul_mixed, ops.scaled_add),
+    **for_ops(ADD, ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor, ops.bitwise_not, indexing.iota),
+    **for_ops(ADD, ops.shift_left, ops.shift_right, ops.relu, activations.relu_grad, updates.accumulate_),
     **for_ops(NEGATE, ops.negate, ops.abs, ops.square, updates.accumulator_scale_),
-    **for_ops(_MAX, greatest, least, ops.floor, ops.ceil, ops.round),
+    **for_ops(_MAX, arithmetic.greatest, arithmetic.least, ops.floor, ops.ceil, ops.round),
     **for_ops(COMPARE, ops.equal, ops.not_equal, ops.less, ops.less_equal, ops.greater, ops.greater_equal),
     **for_ops(COMPARE, ops.isnan, ops.isinf, ops.isfinite, ops.sign, ops.where, ops.masked_fill),
     **for_ops(np.array([1, 1, 1]), ops.logical_not, ops.logical_and, ops.logical_or),
@@ -71,13 +69,13 @@ _RATES: dict[OpKind, Array] = {
     ops.increment_mod.kind: ADD + _DIV,
     ops.sigmoid.kind: _SIGMOID,
     ops.gelu.kind: 3 * ADD + _LOG,
-    gelu_grad.kind: 6 * ADD + _LOG,
+    activations.gelu_grad.kind: 6 * ADD + _LOG,
     ops.geluerf.kind: _GELU_ERF,
-    geluerf_grad.kind: _GELU_ERF + EXP + 2 * ADD,
+    activations.geluerf_grad.kind: _GELU_ERF + EXP + 2 * ADD,
     ops.swish.kind: _SIGMOID + ADD,
-    swish_grad.kind: _SIGMOID + 3 * ADD,
+    activations.swish_grad.kind: _SIGMOID + 3 * ADD,
 }
-_PER_EXTRA_OPERAND = {add_n.kind: ADD, **for_ops(_MAX, ops.maximum, ops.minimum)}
+_PER_EXTRA_OPERAND = {arithmetic.add_n.kind: ADD, **for_ops(_MAX, ops.maximum, ops.minimum)}
 
 
 def is_elementwise(kind: OpKind) -> bool:

@@ -112,13 +112,10 @@ def _lookup(table: TensorSpec, values: TensorSpec, indices: int, tables: int, ti
     return tiles.move(moved) + kernel + tiles.move(value_bytes) + tiles.holding(moved + value_bytes)
 
 
-def _gather(query: OpQuery, tiles: Tiles) -> Cost:
-    table, indices = query.specs[:2]
-    return _lookup(table, query.results[0], _size(indices), 1, tiles)
-
-
-def _sparse_accumulate(query: OpQuery, tiles: Tiles) -> Cost:
-    table, values, indices = query.specs[:3]
+def _table_lookup(query: OpQuery, tiles: Tiles) -> Cost:
+    """A gather, whose result holds the rows, or an update from rows that are its second operand."""
+    table, *others = query.specs[:3]
+    indices, values = others if query.definition is ops.gather.kind else reversed(others)
     return _lookup(table, values, _size(indices), 1, tiles)
 
 
@@ -176,9 +173,8 @@ KERNELS: dict[OpKind, Rule] = {
     **for_ops(_window, ops.dynamic_slice, ops.dynamic_update, ops.dynamic_update_),
     **for_ops(_nll_loss, ops.nll_loss, ops.nll_loss_with_softmax_grad),
     **for_ops(_softmax, ops.softmax, ops.log_softmax),
-    ops.var_updates.sparse_accumulate_.kind: _sparse_accumulate,
+    **for_ops(_table_lookup, ops.gather, ops.var_updates.sparse_accumulate_),
     softmax_grad.kind: _softmax_grad,
-    ops.gather.kind: _gather,
     ops.cumsum.kind: _cumsum,
     ops.argsort.kind: _sort,
 }

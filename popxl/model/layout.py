@@ -16,7 +16,7 @@ from popxl.compiler.placement import BufferPlacement
 from popxl.compiler.program import Instruction, Program, rewrite_functions
 from popxl.dtype_sets import FLOAT8
 from popxl.model import links
-from popxl.model.backend import IpuCosts, compute_tiles, price
+from popxl.model.backend import IpuCosts, costs_under, price
 from popxl.model.chips import Chip
 from popxl.model.costs import Cost, Tiles
 from popxl.model.elementwise import as_copy
@@ -43,16 +43,15 @@ class Layout:
     """
 
     def __init__(self, program: Program, ir: Ir, chip: Chip) -> None:
-        compute = compute_tiles(program.options, chip)
-        self.chip, self.io_tiles = chip, chip.tiles - compute.number
-        self._tiles = {"compute": compute, "io": compute._replace(number=self.io_tiles)}
-        costs = IpuCosts(chip, tiles=compute.number, matmul_partials=compute.matmul_partials)
+        costs = costs_under(program.options, chip)
+        self.chip, self.io_tiles = chip, chip.tiles - costs.tiles.number
+        self._tiles = {"compute": costs.tiles, "io": costs.tiles._replace(number=self.io_tiles)}
         self.program = _expanded(program, ir, costs)
         self._prices: dict[Hashable, tuple[Cost, links.Transfer | None]] = {}
         self.placement = BufferPlacement(self.program)
         self.functions = {f: [self._priced(i) for i in f.body] for f in self.program.functions}
         self.code = {function: Counter[Placement]() for function in self.functions}
-        used = self.placement.places()
+        used = set(self.placement.values())
         for function, body in self.functions.items():
             for priced in body:
                 for place in priced.places:
@@ -62,8 +61,6 @@ class Layout:
 
     def tiles(self, *places: Placement) -> Tiles:
         """The tiles at a place, or at the smallest of several."""
-        if len(places) == 1:
-            return self._tiles[places[0].tile_set]
         return min((self._tiles[place.tile_set] for place in places), key=lambda tiles: tiles.number)
 
     def _priced(self, instruction: Instruction) -> Priced:

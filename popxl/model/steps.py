@@ -52,11 +52,6 @@ class _Part(NamedTuple):
     transfer: links.Transfer
 
 
-def steps_of(function: Function, layout: Layout, code: CodeLoads) -> list[Step]:
-    """The steps of a function, in order."""
-    return _Stepper(function, layout, code).run()
-
-
 def _merge_key(priced: Priced) -> object:
     """Equal for transfers that may share an exchange, and None for one that stands alone."""
     kind = priced.instruction.kind
@@ -65,7 +60,9 @@ def _merge_key(priced: Priced) -> object:
     return priced.instruction.origin.exchange
 
 
-class _Stepper:
+class StepBuilder:
+    """Finds the steps of one function, merging adjacent transfers that may share an exchange."""
+
     def __init__(self, function: Function, layout: Layout, code: CodeLoads) -> None:
         self.layout, self.code, self.body = layout, code, layout.functions[function]
         self.steps: list[Step] = []
@@ -74,7 +71,8 @@ class _Stepper:
         self.arriving: set[Buffer] = set()  # what the open exchange writes
         self.moved: dict[Buffer, set[Placement]] = {}
 
-    def run(self) -> list[Step]:
+    def build(self) -> list[Step]:
+        """The steps, in order."""
         for position, priced in enumerate(self.body):
             instruction, key = priced.instruction, priced.transfer and _merge_key(priced)
             continues = (key is not None and key == self.key) or only_fills(instruction)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, RenderableType, group
 from rich.table import Table
 from rich.text import Text
 
@@ -17,11 +17,6 @@ _WIDTH, _LONGEST_CODE = 100, 40
 _MOST_LINES, _MOST_OPS = 5, 5
 
 
-def summary(profile: ProfileData) -> Group:
-    """The summary, for a rich console."""
-    return Group(*_parts(profile))
-
-
 def summary_text(profile: ProfileData) -> str:
     """The summary without colour. It does not depend on the terminal."""
     text = io.StringIO()
@@ -29,7 +24,9 @@ def summary_text(profile: ProfileData) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def _parts(profile: ProfileData) -> Iterator[RenderableType]:
+@group()
+def summary(profile: ProfileData) -> Iterator[RenderableType]:
+    """The summary, for a rich console."""
     names = ShortNames(profile)
     yield Text(wording.headline(profile), "bold" if profile.fits else "bold red")
     yield Text()

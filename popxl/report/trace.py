@@ -19,10 +19,6 @@ def trace(profile: ProfileData) -> dict[str, Any]:
     return {"traceEvents": list(_events(profile)), "displayTimeUnit": "ns", "otherData": about}
 
 
-def _process(ipu: int) -> Event:
-    return {"pid": _track(ipu, "stages")["pid"]}
-
-
 def _track(ipu: int, track: str) -> Event:
     """Perfetto keeps the id 0 for the kernel, and expects no two processes to share a thread id."""
     first = 1 + ipu * len(_TRACKS)
@@ -35,26 +31,19 @@ def _events(profile: ProfileData) -> Iterator[Event]:
 
     def during(start: int, end: int) -> Event:
         # Viewers count whole nanoseconds. Rounding both ends keeps neighbours from overlapping there.
-        return {
-            "ph": "X",
-            "ts": nanoseconds(start) / 1e3,
-            "dur": (nanoseconds(end) - nanoseconds(start)) / 1e3,
-        }
+        first, last = nanoseconds(start), nanoseconds(end)
+        return {"ph": "X", "ts": first / 1e3, "dur": (last - first) / 1e3}
 
     for ipu in profile.ipus:
-        process = _process(ipu.index)
+        process = {"pid": _track(ipu.index, "stages")["pid"]}
         yield {"ph": "M", "name": "process_name", **process, "args": {"name": f"IPU {ipu.index}"}}
         for sample in ipu.memory:
             time = nanoseconds(sample.cycle) / 1e3
             yield {"ph": "C", "name": "Memory", **process, "ts": time, "args": {"bytes": sample.nbytes}}
     for place, spans in lanes(profile).items():
         for name in ("io",) if place.tile_set == "io" else ("stages", "compute"):
-            yield {
-                "ph": "M",
-                "name": "thread_name",
-                **_track(place.ipu, name),
-                "args": {"name": _TRACKS[name]},
-            }
+            track = _track(place.ipu, name)
+            yield {"ph": "M", "name": "thread_name", **track, "args": {"name": _TRACKS[name]}}
         track = _track(place.ipu, place.tile_set)
         for span in spans:
             details = {

@@ -14,13 +14,7 @@ from popxl._base.durable import replacing_files
 from popxl._ir import Buffer, Stream
 from popxl._ir.tensor.spec import nbytes_of
 from popxl.backends.poplar import cpp
-from popxl.backends.poplar.project import (
-    Project,
-    generate,
-    ipus_per_replica,
-    runtime_file,
-    runtime_sources,
-)
+from popxl.backends.poplar.project import Project, generate, ipus_per_replica, runtime_file, runtime_sources
 from popxl.backends.poplar.toolchain import LIBRARIES
 from popxl.compiler import CompilationOptions, Program
 from popxl.compiler.target import Executable

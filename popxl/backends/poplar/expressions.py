@@ -7,6 +7,7 @@ in, and wrapped on the way out.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -14,11 +15,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from popxl import dtypes, ops
-from popxl._ir import OpKind, View
+from popxl._ir import OpKind, Tensor, View
 from popxl.backends.poplar.cpp import TYPES, scalar_of
 from popxl.compiler import Instruction
 from popxl.dtype_sets import FLOAT8
 from popxl.ops.arithmetic import greatest, least
+from popxl.ops.define import OpFunction
 
 
 class Number(NamedTuple):
@@ -139,6 +141,11 @@ def _cast(x: Expression, dtype: dtypes.dtype) -> Expression:
     return _as(x, _WIDER.get(dtype, dtype))
 
 
+def _direct(**by_class: OpFunction[..., Tensor]) -> dict[OpKind, Callable[..., Expression]]:
+    """The ops that one class of `popops::expr` does just as popxl defines them."""
+    return {op.kind: functools.partial(_apply, name) for name, op in by_class.items()}
+
+
 def _ordering(name: str) -> Callable[..., Expression]:
     return lambda *xs: _apply(name, *(_as(x, dtypes.int32) if x.dtype is dtypes.bool else x for x in xs))
 
@@ -151,30 +158,12 @@ def _rounding(name: str) -> Callable[[Expression], Expression]:
     return lambda x: _apply(name, x) if _is_float(x) else x
 
 
-# How each op is written. A name is the class of `popops::expr` that does just what the op does.
-_FORMS: dict[OpKind, str | Callable[..., Expression]] = {
-    ops.add.kind: "Add",
-    ops.sub.kind: "Sub",
-    ops.mul.kind: "Mul",
-    ops.pow.kind: "Pow",
-    ops.sqrt.kind: "Sqrt",
-    ops.exp.kind: "Exp",
-    ops.expm1.kind: "Expm1",
-    ops.log.kind: "Log",
-    ops.log1p.kind: "Log1p",
-    ops.sin.kind: "Sin",
-    ops.cos.kind: "Cos",
-    ops.tanh.kind: "Tanh",
-    ops.erf.kind: "Erf",
-    ops.sigmoid.kind: "Sigmoid",
-    ops.equal.kind: "Equal",
-    ops.geluerf.kind: "GeluErf",
-    ops.isnan.kind: "IsNaN",
-    ops.isinf.kind: "IsInf",
-    ops.isfinite.kind: "IsFinite",
-    ops.logical_and.kind: "And",
-    ops.logical_or.kind: "Or",
-    ops.logical_not.kind: "Not",
+_FORMS: dict[OpKind, Callable[..., Expression]] = {
+    **_direct(Add=ops.add, Sub=ops.sub, Mul=ops.mul, Pow=ops.pow, Sqrt=ops.sqrt),
+    **_direct(Exp=ops.exp, Expm1=ops.expm1, Log=ops.log, Log1p=ops.log1p, Sin=ops.sin, Cos=ops.cos),
+    **_direct(Tanh=ops.tanh, Erf=ops.erf, Sigmoid=ops.sigmoid, GeluErf=ops.geluerf),
+    **_direct(Equal=ops.equal, IsNaN=ops.isnan, IsInf=ops.isinf, IsFinite=ops.isfinite),
+    **_direct(And=ops.logical_and, Or=ops.logical_or, Not=ops.logical_not),
     ops.greater.kind: _ordering("Gt"),
     ops.greater_equal.kind: _ordering("Gte"),
     ops.bitwise_and.kind: _bitwise("BitwiseAnd", "And"),
@@ -205,11 +194,9 @@ EXPRESSION_KINDS = frozenset({*_FORMS, ops.cast.kind})
 def expression_of(instruction: Instruction) -> Expression:
     """The value of an instruction of one of the EXPRESSION_KINDS."""
     *operands, result = instruction.operands
-    arguments = map(_operand, operands)
-    if instruction.kind is ops.cast.kind:
-        return _as(_cast(next(arguments), result.dtype), result.dtype)
-    form = _FORMS[instruction.kind]
-    return _as(_apply(form, *arguments) if isinstance(form, str) else form(*arguments), result.dtype)
+    arguments, kind = map(_operand, operands), instruction.kind
+    value = _cast(next(arguments), result.dtype) if kind is ops.cast.kind else _FORMS[kind](*arguments)
+    return _as(value, result.dtype)
 
 
 def views_in(expression: Expression) -> list[View]:

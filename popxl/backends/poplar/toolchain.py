@@ -52,13 +52,8 @@ class Toolchain:
                 f"building for IPUs needs a C++ compiler, but {command[0]} was not found. Set CXX"
             )
         lib, flags = sdk.root / "lib", shlex.split(os.environ.get("CXXFLAGS", ""))
-        self._compile = [
-            os.path.abspath(compiler),
-            *command[1:],
-            *_FLAGS,
-            f"-I{sdk.root / 'include'}",
-            *flags,
-        ]
+        include = f"-I{sdk.root / 'include'}"
+        self._compile = [os.path.abspath(compiler), *command[1:], *_FLAGS, include, *flags]
         self._link = [
             *("-shared", "-Wl,--no-undefined", f"-L{lib}", "-Xlinker", "-rpath", "-Xlinker", str(lib)),
             *shlex.split(os.environ.get("LDFLAGS", "")),
