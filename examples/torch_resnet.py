@@ -9,7 +9,7 @@ from sklearn.datasets import load_sample_image
 from transformers import AutoModelForImageClassification
 
 import popxl
-from popxl import ops
+from popxl_addons.trainer import Step, StepPlan, StepSession
 
 NAME = "microsoft/resnet-50"
 MEAN, DEVIATION = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
@@ -27,14 +27,8 @@ def prepared(photo: np.ndarray) -> torch.Tensor:
 def logits_of(module: torch.nn.Module, pixels: torch.Tensor) -> np.ndarray:
     """Run the module with its last stage and its classifier on IPU 1."""
     model = popxl.from_torch(module, pixels, ipus={"resnet.encoder.stages.3": 1})
-    with model.ir.main_graph:
-        source = popxl.h2d_stream(pixels.shape, popxl.float32, "pixels")
-        logits = model(ops.host_load(source)).logits
-        sink = popxl.d2h_stream(logits.shape, logits.dtype, "logits")
-        with popxl.ipu(1):
-            ops.host_store(sink, logits)
-    with popxl.Session(model.ir, "ipu_model") as session:
-        return session.run({source: pixels})[sink]
+    with StepSession(Step(model, StepPlan(outputs=["logits"])), "ipu_model") as session:
+        return session(pixels)["logits"]
 
 
 def main() -> None:

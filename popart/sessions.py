@@ -129,7 +129,7 @@ class Session:
     def run(self, stepio: PyStepIO | PyStepIOCallback, debugName: str = "") -> None:
         """Run one step, of `batchesPerStep` batches."""
         _check_type("stepio", stepio, PyStepIO, PyStepIOCallback)
-        session = self._whole("run")
+        session = self._consistent("run")
         self._settings.device.attach()
         if self._settings.is_synthetic:
             session.run()
@@ -153,7 +153,7 @@ class Session:
         """Copy them back, from the first replica. With `acceptPartial`, even if they are half an update."""
         if acceptPartial:
             self._prepared("weightsToHost").weights_to_host(accept_partial=True)
-        session = self._whole("weightsToHost")
+        session = self._consistent("weightsToHost")
         if not self._settings.is_synthetic:
             self._weights.fetch(session)
 
@@ -180,7 +180,7 @@ class Session:
 
     def modelToHost(self, path: model_files.PathLike) -> None:
         """Save the model with the device's weights and optimiser state. A session made from it resumes."""
-        model_files.save(self._weights.model_from(self._whole("modelToHost")), path)
+        model_files.save(self._weights.model_from(self._consistent("modelToHost")), path)
 
     def setRandomSeed(self, seedValue: int) -> None:
         """Start the random numbers again from a uint64. Each replica draws its own."""
@@ -213,7 +213,7 @@ class Session:
             raise RunError(f"call prepareDevice before {action}")
         return self._active
 
-    def _whole(self, action: str) -> popxl.Session:
+    def _consistent(self, action: str) -> popxl.Session:
         session = self._prepared(action)
         if fault := progress_of(session).fault:
             raise PartialRunError(

@@ -53,7 +53,7 @@ class Builder:
             if declared.name not in model.initializers:
                 self._types.add_input(declared)
         for node in ordered_nodes(proto.graph.node):
-            self._take_in(node)
+            self._register_node(node)
 
     def _start(self, draft: Draft, graph: onnx.GraphProto, parent: Builder | None) -> None:
         self._draft, self._graph, self._parent = draft, graph, parent
@@ -153,7 +153,7 @@ class Builder:
             op_type=op_type, input=inputs, output=outputs, name=node_name, domain=domain
         )
         node.attribute.extend([*attributes, *(helper.make_attribute(*mark) for mark in self._marks.items())])
-        fault = self._take_in(node)
+        fault = self._register_node(node)
         if fault and self._parent is None:  # a loop's body may have types only once it is unrolled
             warnings.warn_explicit(f"a session will refuse the node {fault}", RuntimeWarning, *user_line())
         return outputs
@@ -260,7 +260,7 @@ class Builder:
         self._graph.input.append(declared)
         self._types.add_input(declared)
 
-    def _take_in(self, node: onnx.NodeProto) -> str | None:
+    def _register_node(self, node: onnx.NodeProto) -> str | None:
         self._producers.update(dict.fromkeys(filter(None, node.output), node))
         return self._types.add_node(node, self._draft.opsets)
 

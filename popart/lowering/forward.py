@@ -147,7 +147,7 @@ class Forward:
                     problems += error.nodes
                 if not problems:
                     self._separate_outputs(node, created)
-                    self.placement.note(node, created)
+                    self.placement.tag_ops(node, created)
         if problems:
             raise UnsupportedModelError.listing(problems)
 

@@ -20,7 +20,7 @@ def _title(node: NodeProto) -> str:
 
 
 class Placement:
-    """Checks the marks on a model's nodes, follows them to the nodes' ops, and then stages those."""
+    """Checks the marks on a model's nodes, and tags the nodes' ops with their stages."""
 
     def __init__(self, nodes: Iterable[NodeProto], settings: Settings) -> None:
         self._settings, self._is_pipelined = settings, settings.options.enablePipelining
@@ -30,7 +30,7 @@ class Placement:
         self._has_stages = self._is_pipelined and any(node_placement(n).stage is not None for n in marked)
         self._ipus: dict[int, int] = {}  # by the user's number for the stage
         for node in marked if self._is_manual else ():
-            self._take_in(node)
+            self._add_stage(node)
         if self._is_pipelined and self._ipus and max(self._ipus) - min(self._ipus) >= len(self._ipus):
             remark = (
                 "" if self._has_stages else ". Without pipelineStage, a node's stage is its virtual graph"
@@ -42,7 +42,7 @@ class Placement:
     def _stage(self, node: NodeProto) -> int | None:
         return node_placement(node).stage if self._has_stages else node_placement(node).ipu
 
-    def _take_in(self, node: NodeProto) -> None:
+    def _add_stage(self, node: NodeProto) -> None:
         ipu, stage = node_placement(node).ipu, self._stage(node)
         assert ipu is not None
         available = self._settings.ipus_per_replica
@@ -56,7 +56,7 @@ class Placement:
                 f"IPU {self._ipus[stage]}"
             )
 
-    def note(self, node: NodeProto, node_ops: list[Op]) -> None:
+    def tag_ops(self, node: NodeProto, node_ops: list[Op]) -> None:
         """Tag the ops that a node became. A node that was folded has none, and needs no marks."""
         if not self._is_manual or not node_ops:
             return
@@ -100,9 +100,8 @@ class Placement:
 
     def stage_ipus(self, graph: popxl.Graph) -> list[int]:
         """The IPU of each stage that has ops."""
-        return [
-            self._ipus[stage] for stage in sorted({op.stage for op in graph.ops} & self._ipus.keys())
-        ] or [0]
+        used = {op.stage for op in graph.ops}
+        return [ipu for stage, ipu in sorted(self._ipus.items()) if stage in used] or [0]
 
     def _check_pipeline(self, ipus: list[int]) -> None:
         settings = self._settings

@@ -58,11 +58,7 @@ class Program:
         outputs = {name: _output(name, flow, defined, settings.training) for name in flow.anchors()}
         wanted = [o.gradient_of or name for name, o in outputs.items() if o.state_of is None]
         # A fused op would take the gradient past the steps that it replaces.
-        fuse = all(
-            o.gradient_of in model.initializers or o.gradient_of in model.inputs
-            for o in outputs.values()
-            if o.gradient_of
-        )
+        fuse = {o.gradient_of for o in outputs.values()} <= {None, *model.initializers, *model.inputs}
         forward = Forward(model, settings)
         batch = forward.micro_batch(shapes, [objective.loss, *wanted] if objective else wanted, fuse)
         self.updates = Updates(objective.optimizer, forward.weights) if objective else None
@@ -82,9 +78,8 @@ class Program:
         if self.updates is not None:
             self.variables |= self.updates.state
             self.specs |= {id: variable.spec for id, variable in self.updates.state.items()}
-            self.specs |= {
-                reservedGradientPrefix() + id: self.variables[id].spec for id in self.updates.trained
-            }
+            for id, variable in self.updates.trained.items():
+                self.specs[reservedGradientPrefix() + id] = variable.spec
         self.specs |= {name: self.step.outputs[name].spec for name, o in outputs.items() if o.gradient_of}
 
 

@@ -109,6 +109,5 @@ class Updates:
     def _clipping(self) -> Iterable[optimizers.Hook]:
         for clip in self._given.clip_norm_settings:
             ids = self.trained if clip.weightIds is None else clip.weightIds
-            yield optimizers.clip_global_norm(
-                clip.maxNorm, [weight_name(id) for id in ids if id in self.trained]
-            )
+            names = [weight_name(id) for id in ids if id in self.trained]
+            yield optimizers.clip_global_norm(clip.maxNorm, names)

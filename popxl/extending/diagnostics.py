@@ -7,8 +7,10 @@ from popxl._base.public import register_library
 from popxl._base.source import SourceLine, is_user_module, names_user_line, user_line
 from popxl._compat import refuse
 from popxl._ir.context import as_ipu
+from popxl.ops.checks import ERASED_TAG
 
 __all__ = [
+    "ERASED_TAG",
     "SourceLine",
     "as_int",
     "as_ipu",

@@ -72,7 +72,7 @@ def checked_dtype(name: str, value: Any) -> popxl.dtype:
     """A dtype that state can be kept in."""
     dtype = popxl.dtype.as_dtype(value)
     if not dtype.is_floating_point or dtype.itemsize < 2:
-        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, not {dtype.name}")
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {dtype.name}")
     return dtype
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import popxl
-from popxl import Op, Tensor, TensorSpec, editing
+from popxl import Op, Tensor, TensorSpec, editing, ops
 from popxl.errors import CoreError
 from popxl.extending import clone_graph_body
 from popxl.importers import ImportedModel
@@ -105,10 +105,15 @@ class MicroBatch:
         variables: Mapping[str, Variable],
         results: Sequence[str],
     ) -> MicroBatch:
+        gradients = dict(source.called_graphs_grad_info)
         with source.graph.ir.create_empty_graph("model") as graph:
             own_seed = popxl.graph_input((2,), popxl.uint32, "seed")
             own = {t: own_seed if t is seed else input_like(t) for t in source.graph.inputs}
-            graph.add_outputs(clone_graph_body(source.graph, own.values()))
+            if source.graph.differentiable:
+                graph.add_outputs(clone_graph_body(source.graph, own.values()))
+            else:  # its hand-written gradient needs a call
+                gradients[source.graph] = source.autodiff(force=True).grad_graph_info
+                graph.add_outputs(ops.call(source.graph, *own.values()))
         while calls := list(filter(_is_call_to_other_ipus, graph.ops)):  # an op can be in only one stage
             for call in calls:
                 editing.inline_call(call)
@@ -117,7 +122,6 @@ class MicroBatch:
             {n: own[t] for n, t in each.items() if t is not seed} for each in (inputs, weights)
         )
         named = dict(zip(results, graph.outputs, strict=False))
-        gradients = source.called_graphs_grad_info
         return cls(
             graph,
             own_seed,

@@ -190,8 +190,8 @@ class Step:
         if self.seed is not None:
             with writer.at(0):
                 writer.bind(batch.seed, next_seed(self.seed)[0])
-        if self.optimizer is not None and (t := self._loss_gradient) is not None:
-            scale = self.optimizer.loss_scaling
+        if self.optimizer is not None and self._loss_gradient is not None:
+            t, scale = self._loss_gradient, self.optimizer.loss_scaling
             with writer.at(self._stages.first(t)):
                 scale = (
                     ops.cast(scale, t.dtype) if isinstance(scale, Tensor) else popxl.constant(scale, t.dtype)

@@ -61,8 +61,10 @@ class Plan:
         self._sent = self._copies_between_steps()
         for op in self.ops:
             stage = self.stages[self._stage_of[op]]
-            transfers = {ops.host_load.kind: stage.loads, ops.host_store.kind: stage.stores}
-            (stage.copies if op in self._sent else transfers.get(op.definition, stage.compute)).append(op)
+            if op.family is editing.Family.HOST_TRANSFER:
+                (stage.loads if op.is_a(ops.host_load) else stage.stores).append(op)
+            else:
+                (stage.copies if op in self._sent else stage.compute).append(op)
             stage.order.append(op)
         self.stashes: list[Stash] = []
         self._connect()

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 
 import popxl
 from popxl import Op, Tensor, editing, ops
-from popxl.extending import as_int
-from popxl.ops.checks import ERASED_TAG
+from popxl.extending import ERASED_TAG, as_int
 from popxl.tensor import Constant
 from popxl.transforms import GradGraphInfo
 from popxl_addons.graph import GraphWithNamedArgs

@@ -28,14 +28,14 @@ def assert_close(found, expected, tolerance=2e-5):
     np.testing.assert_allclose(np.asarray(found, np.float32), expected, rtol=tolerance, atol=tolerance)
 
 
-def eager(module, optimizer, *inputs, scale=None, clip=None):
+def eager(module, optimizer, *inputs, clip=None):
     """Train on inputs of shape (iterations, micro-batches, ...), and return the losses."""
     losses = []
     for batch in zip(*inputs, strict=True):
         optimizer.zero_grad()
         for micro_batch in zip(*batch, strict=True):
             losses.append(module(*micro_batch)["loss"])
-            (losses[-1] * (scale or 1 / len(batch[0]))).backward()
+            (losses[-1] / len(batch[0])).backward()
         if clip:
             nn.utils.clip_grad_norm_(module.parameters(), clip)
         optimizer.step()
@@ -255,6 +255,34 @@ def test_a_module_with_batch_norm_trains_in_a_pipeline():
     assert len(step.trained) == 6
     for name, found in session.weights().items():
         assert_close(found, w[name] - 0.1 * w[name].grad if name in step.trained else w[name])
+
+
+class Clipped(addons.Module):
+    def build(self, x):
+        self.aux["x"] = x
+        self.aux["w"] = w = self.add_variable_input("w", lambda: 3.0)
+        return x * w
+
+    def build_grad(self, dy):
+        self.var_grad["w"] = ops.clip(dy * self.aux["x"], -1, 1)
+        return dy * self.aux["w"]
+
+
+class Outer(addons.Module):
+    def build(self, x):
+        return self.call_module(Clipped(), "inner")(x)
+
+
+@pytest.mark.parametrize("module", [Clipped, Outer])
+def test_a_hand_written_gradient_is_kept(module):
+    with popxl.Ir().main_graph:
+        factories, graph = module().create_graph(popxl.TensorSpec((), popxl.float32))
+        variables = factories.init()
+    with refused(CoreError, "cannot leave IPU 0"):
+        Step(MicroBatch.from_graph(graph, variables), StepPlan(**TRAINING, stages=[1]))
+    with StepSession(Step(MicroBatch.from_graph(graph, variables), StepPlan(**TRAINING))) as session:
+        session(np.float32(5))
+    assert_close(list(session.weights().values()), [2.9])
 
 
 def chain(layers=1, size=2, ipus=2):
