@@ -114,7 +114,7 @@ class Import:
         outputs: list[tuple[str, Any]] = []
         options: dict[str, Any] = {"downcast": self.downcast, "keep_bfloat16": self.keep_bfloat16}
         converter: Converter
-        seed = None
+        seed: Tensor | None = None
 
         def imported() -> list[Tensor]:
             nonlocal converter, seed
