@@ -27,7 +27,7 @@ def largest_finite(dtype: dtypes.dtype) -> float:
     """The largest finite value of a floating-point dtype."""
     import ml_dtypes  # NumPy's own finfo does not know bfloat16 or float8
 
-    return float(ml_dtypes.finfo(numeric_dtype(dtype)).max)
+    return float(ml_dtypes.finfo(numeric_dtype(dtype)).max)  # type: ignore[no-untyped-call]
 
 
 def numeric_dtype(dtype: dtypes.dtype) -> np.dtype[Any]:

@@ -26,16 +26,6 @@ SHARED_OPS = frozenset(
     scatter scatter_reduce shaped_dropout sign sin slice slice_ softmax split split_random_seed sqrt squeeze sub
     subsample sum sumsquare swish swish_ tanh tied_gather topk transpose transpose_ where""".split()  # noqa: SIM905
 )
-# The ops that Graphcore's autodiff silently skips, and those on which it fails.
-_SILENT_GRADIENTS = (
-    *(ops.reshape_, ops.flatten_, ops.transpose_, ops.ipu_copy, ops.io_tile_copy, ops.scaled_add),
-    *(ops.conv_transpose, ops.increment_mod, ops.lamb_square, ops.nll_loss_with_softmax_grad),
-    *(collectives.replicated_all_reduce, var_updates.adam_updater, var_updates.lamb_updater),
-)
-_FAILING_GRADIENTS = (
-    *(ops.slice_, ops.dynamic_slice, ops.dynamic_update),
-    *(ops.batch_norm_inference, collectives.replicated_reduce_scatter),
-)
 _MISSING_DTYPES = COMPLEX | {dtypes.int64, dtypes.uint64, dtypes.float64, dtypes.bfloat16}
 
 
@@ -114,12 +104,22 @@ def _lacks(op: Op) -> Iterator[str]:
 
 
 def _lacks_in_gradients(graph: Graph) -> Iterator[tuple[Op, str]]:
+    # The ops that Graphcore's autodiff silently skips, and those on which it fails.
+    skipped = (
+        *(ops.reshape_, ops.flatten_, ops.transpose_, ops.ipu_copy, ops.io_tile_copy, ops.scaled_add),
+        *(ops.conv_transpose, ops.increment_mod, ops.lamb_square, ops.nll_loss_with_softmax_grad),
+        *(collectives.replicated_all_reduce, var_updates.adam_updater, var_updates.lamb_updater),
+    )
+    failing = (
+        *(ops.slice_, ops.dynamic_slice, ops.dynamic_update),
+        *(ops.batch_norm_inference, collectives.replicated_reduce_scatter),
+    )
     for op in graph.differentiated_ops:
         if op.tag(GRADIENT_TAG):
             yield op, "cannot differentiate a gradient graph"
-        elif op.is_a(*_SILENT_GRADIENTS) or op.family is Family.REPEAT:
+        elif op.is_a(*skipped) or op.family is Family.REPEAT:
             yield op, f"silently passes no gradient through {op.kind}"
-        elif op.is_a(*_FAILING_GRADIENTS) or _is_linear_resize(op):
+        elif op.is_a(*failing) or _is_linear_resize(op):
             yield op, f"cannot differentiate {op.kind}"
 
 
