@@ -119,9 +119,8 @@ class Function:
         self.parameters = parameters
         self.body = tuple(body)
         self.callees = tuple({callee: None for instruction in self.body for callee in instruction.callees})
-        self.has_effect: bool = any(i.kind.effect for i in self.body) or any(
-            f.has_effect for f in self.callees
-        )
+        own_effect = any(instruction.kind.effect for instruction in self.body)
+        self.has_effect: bool = own_effect or any(callee.has_effect for callee in self.callees)
 
     def __repr__(self) -> str:
         return f"Function[{self.name}]"

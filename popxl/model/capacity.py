@@ -9,7 +9,7 @@ from popxl._ir.display.listing import printable
 from popxl.compiler.program import Instruction
 from popxl.model.code import Code
 from popxl.model.memory import Frame, Memory
-from popxl.model.results import Finding, LiveTensor, format_bytes
+from popxl.model.results import Finding, LiveTensor, MemoryKind, format_bytes
 
 _LISTED = 5
 
@@ -25,7 +25,8 @@ _ADVICE = {
 }
 
 
-def _described(buffer: Buffer, place: Placement, user: Instruction | None = None) -> LiveTensor:
+def described(buffer: Buffer, place: Placement, user: Instruction | None = None) -> LiveTensor:
+    """A buffer as the user knows it. One that stands for no tensor is named after the instruction that uses it."""
     if isinstance(buffer, Code):
         return LiveTensor(f"code of {buffer.graph}", "code", buffer.nbytes, tile_set=place.tile_set)
     if buffer.tensor is not None:
@@ -34,19 +35,13 @@ def _described(buffer: Buffer, place: Placement, user: Instruction | None = None
         name, source = f"inside {user.origin.kind}", str(user.origin.source)
     else:
         name, source = "a copy", ""
-    role = buffer.role
-    return LiveTensor(
-        name,
-        role if role == "variable" or role == "constant" else "temporary",
-        buffer.nbytes,
-        source,
-        place.tile_set,
-        f"{buffer.dtype.name}{list(buffer.shape)}",
-    )
+    role, spec = buffer.role, f"{buffer.dtype.name}{list(buffer.shape)}"
+    kind: MemoryKind = role if role == "variable" or role == "constant" else "temporary"
+    return LiveTensor(name, kind, buffer.nbytes, source, place.tile_set, spec)
 
 
 def _temporary(frame: Frame, buffer: Buffer, place: Placement) -> LiveTensor:
-    return _described(buffer, place, frame.function.body[max(frame.lives[buffer][0], 0)])
+    return described(buffer, place, frame.function.body[max(frame.lives[buffer][0], 0)])
 
 
 def largest_first(tensors: Iterable[LiveTensor]) -> list[LiveTensor]:
@@ -56,7 +51,7 @@ def largest_first(tensors: Iterable[LiveTensor]) -> list[LiveTensor]:
 
 def live_at_peak(memory: Memory, place: Placement) -> list[LiveTensor]:
     """Everything that makes up a place's peak."""
-    live = [_described(buffer, place) for buffer in memory.stored[place]]
+    live = [described(buffer, place) for buffer in memory.stored[place]]
     live.append(LiveTensor("code", "code", memory.code.resident[place], tile_set=place.tile_set))
     for frame, position in memory.main.path_to_peak(place, "nbytes"):
         live += [_temporary(frame, buffer, place) for buffer in frame.live_at(position, place)]
@@ -93,7 +88,7 @@ def _spanning(frame: Frame, position: int) -> set[Buffer]:
 
 def unavoidable(memory: Memory, place: Placement) -> list[LiveTensor]:
     """The user's tensors that are live at one time, however a compiler plans and orders the ops."""
-    live = [_described(buffer, place) for buffer in memory.stored[place] if buffer.tensor is not None]
+    live = [described(buffer, place) for buffer in memory.stored[place] if buffer.tensor is not None]
     for frame, position in memory.main.path_to_peak(place, "tensor_bytes"):
         spanning = _spanning(frame, position)
         buffers = [b for b in frame.live_at(position, place) if b in spanning and b.tensor is not None]

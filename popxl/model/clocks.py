@@ -78,7 +78,7 @@ class Clocks:
 
 
 class CallSite(NamedTuple):
-    """What a call, loop or conditional runs. A conditional takes its slower branch, once all its places meet."""
+    """What a call, loop or conditional runs. A conditional takes its slower branch, after a barrier."""
 
     callee: Function
     repeats: int
@@ -102,8 +102,8 @@ class Timing:
             self.durations[function] = self._duration(function)
         self.runs = Counter({layout.program.main: 1})
         for function in reversed(functions):
-            for site in self.call_sites[function].values():
-                self.runs[site.callee] += self.runs[function] * site.repeats
+            for call in self.call_sites[function].values():
+                self.runs[call.callee] += self.runs[function] * call.repeats
         self.cycles = int(self.durations[layout.program.main].cycles)
 
     def _call_site(self, function: Function, position: int) -> CallSite:
@@ -117,17 +117,17 @@ class Timing:
         return CallSite(callee, instruction.attributes.get("count", 1), tuple(barrier))
 
     def _duration(self, function: Function) -> Duration:
-        steps, sites = self.steps[function], self.call_sites[function]
+        steps, calls = self.steps[function], self.call_sites[function]
         used = {work.place for step in steps for work in step.works}
         used.update(*{step.barrier for step in steps})
-        used.update(*{site.barrier + self.durations[site.callee].places for site in sites.values()})
+        used.update(*{call.barrier + self.durations[call.callee].places for call in calls.values()})
         places = tuple(sorted(used))
         clocks = Clocks(places, _identity(len(places)))
         for step in steps:
             if step.is_call:
-                site = sites[step.position]
-                clocks.synchronise(site.barrier)
-                clocks.apply(self.durations[site.callee].repeated(site.repeats))
+                call = calls[step.position]
+                clocks.synchronise(call.barrier)
+                clocks.apply(self.durations[call.callee].repeated(call.repeats))
             clocks.synchronise(step.barrier)
             for work in step.works:
                 clocks.advance(work.place, work.cycles)

@@ -90,9 +90,7 @@ def rate_for(dtype: dtypes.dtype, rates: Array) -> float:
 
 
 def _largest(query: OpQuery) -> TensorSpec:
-    return max(
-        query.specs, key=lambda spec: (math.prod(spec.shape), spec.dtype.is_floating_point, nbytes_of(spec))
-    )
+    return max(query.specs, key=lambda s: (math.prod(s.shape), s.dtype.is_floating_point, nbytes_of(s)))
 
 
 def _rate(query: OpQuery, dtype: dtypes.dtype) -> float:

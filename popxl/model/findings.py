@@ -68,9 +68,8 @@ def pipeline(timing: Timing) -> Iterator[Finding]:
             f"{copy}, and each transfer on compute tiles makes all of them wait. To pipeline, give each IPU another "
             "micro-batch, and order each pipeline step as loads, then every stage's compute, then stores and copies."
         )
-        yield Finding(
-            "pipeline", "warning" if max(crossings.values()) > 1 else "note", message, source=str(copy.source)
-        )
+        is_repeated = max(crossings.values()) > 1
+        yield Finding("pipeline", "warning" if is_repeated else "note", message, source=str(copy.source))
     else:
         idle = 1 - total / len(work) / max(window, most)
         message = (

@@ -13,7 +13,7 @@ from popxl.compiler.memory import lifetimes
 from popxl.compiler.program import Function, Program
 from popxl.dtype_sets import FLOAT8
 from popxl.errors import OutOfMemoryError
-from popxl.model.capacity import overflows
+from popxl.model.capacity import described, overflows
 from popxl.model.chips import BFLOAT16_ADVICE, Chip
 from popxl.model.layout import Layout, dtypes_of
 from popxl.model.memory import Memory
@@ -45,9 +45,8 @@ def obviously_fits(program: Program, chip: Chip) -> bool:
             if data > chip.memory_bytes / 100:  # a small product cannot use a large proportion
                 room = min(room, 0.95 - proportion_of(instruction.attributes))
         elif instruction.operands:
-            code += _OTHER_CODE_BYTES + min(
-                _OTHER_CODE_BYTES * chip.tiles, 2 * instruction.operands[0].buffer.nbytes
-            )
+            nbytes = instruction.operands[0].buffer.nbytes
+            code += _OTHER_CODE_BYTES + min(_OTHER_CODE_BYTES * chip.tiles, 2 * nbytes)
     io_tiles = program.options.numIOTiles
     fits_io_tiles = not io_tiles or data <= _ROOM * io_tiles * chip.tile_bytes
     return fits_io_tiles and data + code <= room * (chip.tiles - io_tiles) * chip.tile_bytes
@@ -55,25 +54,17 @@ def obviously_fits(program: Program, chip: Chip) -> bool:
 
 def bfloat16_findings(program: Program, chip: Chip) -> list[Finding]:
     """A warning if the program uses bfloat16. It names a variable if it can, since other tensors follow from those."""
-    uses = (
-        (view.buffer, instruction.origin)
-        for function in reversed(program.functions)
-        for instruction in function.body
-        for view in instruction.operands
-        if view.buffer.dtype is dtypes.bfloat16
-    )
-    first = min(uses, key=lambda use: (use[0].role != "variable", use[0].tensor is None), default=None)
-    if first is None:
+    instructions = (instruction for function in reversed(program.functions) for instruction in function.body)
+    uses = [(v.buffer, i) for i in instructions for v in i.operands if v.buffer.dtype is dtypes.bfloat16]
+    if not uses:
         return []
-    buffer, origin = first
-    tensor = buffer.tensor
-    name = f"a tensor of the {origin.kind}" if tensor is None else printable(tensor.id)
-    source = origin.source if tensor is None else tensor.source
+    buffer, user = min(uses, key=lambda use: (use[0].role != "variable", use[0].tensor is None))
+    t = described(buffer, user.placement, user)
     message = (
-        f"The {chip.name} has no bfloat16, so this program cannot run on it: {name}, made at {source}, is "
-        f"bfloat16{list(buffer.shape)}. {BFLOAT16_ADVICE}. The IPU model counts bfloat16 as float16."
+        f"The {chip.name} has no bfloat16, so this program cannot run on it: {printable(t.name)}, made at "
+        f"{t.source}, is {t.spec}. {BFLOAT16_ADVICE}. The IPU model counts bfloat16 as float16."
     )
-    return [Finding("dtype", "warning", message, source=str(source))]
+    return [Finding("dtype", "warning", message, source=t.source)]
 
 
 def check_dtypes(program: Program, ir: Ir, chip: Chip) -> None:

@@ -109,10 +109,8 @@ class Memory:
         return self.always_live[place].plus(self.main.peaks.get(place, NOTHING))
 
     def _level(self, buffer: Buffer, place: Placement) -> Level:
-        nbytes = buffer.nbytes
-        return Level(
-            nbytes, self.layout.tiles(place).footprint(nbytes), nbytes if buffer.tensor is not None else 0
-        )
+        tensor_bytes = 0 if buffer.tensor is None else buffer.nbytes
+        return Level(buffer.nbytes, self.layout.tiles(place).footprint(buffer.nbytes), tensor_bytes)
 
     def _always_live(self, place: Placement) -> Level:
         code = self.code.resident[place]
@@ -148,12 +146,10 @@ class Memory:
 
     def _enter(self, frame: Frame, position: int, priced: Priced) -> None:
         """Find the frame of each callee of a call site."""
-        site, lent = priced.instruction, {}
-        if site.kind is CALL:
-            uses = Counter(view.buffer for view in site.operands)
-            bound = zip(
-                site.callees[0].parameters, site.operands, site.modes, priced.operand_places, strict=True
-            )
+        call, lent = priced.instruction, {}
+        if call.kind is CALL:
+            uses, parameters = Counter(view.buffer for view in call.operands), call.callees[0].parameters
+            bound = zip(parameters, call.operands, call.modes, priced.operand_places, strict=True)
             for parameter, view, mode, place in bound:
                 life = frame.lives.get(view.buffer)
                 if life is None or not view.is_whole or uses[view.buffer] > 1:
@@ -162,7 +158,7 @@ class Memory:
                 if position == (first if mode == WRITE else last) and place == frame.places[view.buffer]:
                     lent[parameter] = view.buffer
         frame.inner[position] = []
-        for callee in site.callees:
+        for callee in call.callees:
             frames = self._frames[callee]
             if len(frames) >= _MAX_FRAMES and frozenset(lent) not in frames:
                 lent = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -191,15 +191,13 @@ def _serial_plans(product: Product, unit: MatrixUnit | None, tiles: Tiles, axis:
 
 def _candidates(product: Product, tiles: Tiles, steps: int) -> _Plans:
     """The plans with this many serial steps, on either kernel and with either matrix as the weights."""
-
-    def families() -> Iterator[_Plans]:
-        swapped = product._replace(rows=product.columns, columns=product.rows)
-        for oriented in dict.fromkeys([product] if product.window else [product, swapped]):
-            for unit in dict.fromkeys([matrix_unit(product.dtype, product.partials), None]):
-                for axis in ("columns",) if steps == 1 else ("columns", "inner"):
-                    yield _serial_plans(oriented, unit, tiles, axis, steps)
-
-    return _joined(families())
+    swapped = product._replace(rows=product.columns, columns=product.rows)
+    return _joined(
+        _serial_plans(oriented, unit, tiles, axis, steps)
+        for oriented in dict.fromkeys([product] if product.window else [product, swapped])
+        for unit in dict.fromkeys([matrix_unit(product.dtype, product.partials), None])
+        for axis in (("columns",) if steps == 1 else ("columns", "inner"))
+    )
 
 
 def _search(product: Product, tiles: Tiles, bound: float) -> _Plans:

@@ -12,6 +12,7 @@ from popxl.model.chips import Chip
 FORMAT_VERSION = 1  # of `to_dict`. It rises only if a key goes or changes its meaning
 
 Activity = Literal["compute", "exchange", "host", "remote", "collective", "sync"]
+MemoryKind = Literal["variable", "constant", "temporary", "scratch", "code", "other"]
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class LiveTensor:
     """
 
     name: str
-    kind: Literal["variable", "constant", "temporary", "scratch", "code", "other"]
+    kind: MemoryKind
     nbytes: int
     source: str = ""
     tile_set: TileSetName = "compute"

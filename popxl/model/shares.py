@@ -41,9 +41,9 @@ def totals_by_function(timing: Timing) -> dict[Function, Totals]:
                 own = totals[work.place]
                 for name, amount in _parts(work):
                     own[name] += amount
-        for site in timing.call_sites[function].values():
-            for place, inner in found[site.callee].items():
-                totals[place].update({name: amount * site.repeats for name, amount in inner.items()})
+        for call in timing.call_sites[function].values():
+            for place, inner in found[call.callee].items():
+                totals[place].update({name: amount * call.repeats for name, amount in inner.items()})
     return found
 
 

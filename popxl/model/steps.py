@@ -113,9 +113,8 @@ class StepBuilder:
         if (graph := loaded_graph(instruction)) in self.code.sizes:
             for place, nbytes in self.code.sizes[graph].items():
                 loading = links.stream("remote", nbytes, self.layout.tiles(place))
-                self.parts.append(
-                    _Part(position, (place._replace(tile_set=priced.places[0].tile_set),), loading)
-                )
+                receiver = place._replace(tile_set=priced.places[0].tile_set)
+                self.parts.append(_Part(position, (receiver,), loading))
         else:
             self.parts.append(_Part(position, priced.places, transfer))
         self.arriving.update(view.buffer for view in instruction.written)
@@ -132,9 +131,8 @@ class StepBuilder:
         for position, ends, transfer in parts:
             for place in ends:
                 cycles = round(transfer.cycles * slowdowns.get((place, transfer.activity), 1))
-                works.append(
-                    Work(place, position, transfer.activity, 0, cycles, 0 if place in places else sync)
-                )
+                waiting = 0 if place in places else sync
+                works.append(Work(place, position, transfer.activity, 0, cycles, waiting))
                 places[place] = None
         last = parts[-1].position
         both_sets = tuple(dict.fromkeys([*places, *(Placement(place.ipu) for place in places)]))
@@ -165,9 +163,7 @@ class StepBuilder:
         replicas = min(program.replicas, max(chip.ipus_per_machine // program.ipus, 1))
         for place in +hosted:
             machine = place.ipu // chip.ipus_per_machine
-            sharing = [
-                cycles for other, cycles in hosted.items() if other.ipu // chip.ipus_per_machine == machine
-            ]
+            sharing = [cycles for p, cycles in hosted.items() if p.ipu // chip.ipus_per_machine == machine]
             shared = sum(sharing) * replicas * chip.host_bytes_per_second / chip.machine_bytes_per_second
             factors[place, "host"] = max(1, shared / max(sharing))
         return factors

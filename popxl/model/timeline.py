@@ -74,12 +74,11 @@ class Timeline:
             by_cycle[cycle] = max(by_cycle.get(cycle, 0), sum(held.values()))
         cycles, sizes = list(by_cycle), list(by_cycle.values())
         stride = math.ceil(len(cycles) / _MAX_SAMPLES)
-        return tuple(
-            MemorySample(cycles[i], max(sizes[i : i + stride])) for i in range(0, len(cycles), stride)
-        )
+        starts = range(0, len(cycles), stride)
+        return tuple(MemorySample(cycles[i], max(sizes[i : i + stride])) for i in starts)
 
-    def _size(self, site: CallSite) -> int:
-        return min(self._sizes[site.callee] * min(site.repeats, _MOST_ITERATIONS), 2**60)
+    def _size(self, call: CallSite) -> int:
+        return min(self._sizes[call.callee] * min(call.repeats, _MOST_ITERATIONS), 2**60)
 
     def _play(self, frame: Frame, held: Held, budget: float, depth: int) -> None:
         function = frame.function
@@ -88,8 +87,8 @@ class Timeline:
         detail = max(budget - len(steps), 0) / max(self._sizes[function] - len(steps), 1)
         for step in steps:
             if step.is_call:
-                site = self._timing.call_sites[function][step.position]
-                self._play_call(frame, step.position, held, detail * self._size(site), depth)
+                call = self._timing.call_sites[function][step.position]
+                self._play_call(frame, step.position, held, detail * self._size(call), depth)
             else:
                 self._play_step(frame, step, held)
 
@@ -111,9 +110,9 @@ class Timeline:
                 (work.activity, start + waiting, work.cycles - waiting),
             ]
             name, source = origin.label or origin.kind, str(origin.source)
-            stage, call = self._stage or (origin.name_scopes[0] if origin.name_scopes else graph, None)
+            stage, number = self._stage or (origin.name_scopes[0] if origin.name_scopes else graph, None)
             self._spans[place] += [
-                Span(*place, kind, begins, cycles, name, graph, source, stage=stage, call=call)
+                Span(*place, kind, begins, cycles, name, graph, source, stage=stage, call=number)
                 for kind, begins, cycles in parts
                 if cycles
             ]
@@ -129,31 +128,31 @@ class Timeline:
                 self.overlaps.append(Overlap(place.ipu, origin, end - start, hidden, waiter))
 
     def _play_call(self, frame: Frame, position: int, held: Held, budget: float, depth: int) -> None:
-        site = self._timing.call_sites[frame.function][position]
-        inner = next(inner for inner in frame.inner[position] if inner.function is site.callee)
+        call = self._timing.call_sites[frame.function][position]
+        inner = next(inner for inner in frame.inner[position] if inner.function is call.callee)
         held = held | {place: held[place] + level.nbytes for place, level in frame.levels[position].items()}
-        duration, steps = self._timing.durations[site.callee], self._timing.steps[site.callee]
-        self._clocks.synchronise(site.barrier)
-        affordable = int(budget / max(self._sizes[site.callee], 1) + 1e-6)
-        shown = min(site.repeats, max(affordable, _FEWEST_ITERATIONS), _MOST_ITERATIONS)
+        duration, steps = self._timing.durations[call.callee], self._timing.steps[call.callee]
+        self._clocks.synchronise(call.barrier)
+        affordable = int(budget / max(self._sizes[call.callee], 1) + 1e-6)
+        shown = min(call.repeats, max(affordable, _FEWEST_ITERATIONS), _MOST_ITERATIONS)
         wanted = len(duration.places) > 1 or budget / shown + 1e-6 >= len(steps)
-        opens_stage = self._stage is None and self._is_stage(site)
+        opens_stage = self._stage is None and self._is_stage(call)
         if opens_stage:
-            self._stage = graph_name(site.callee), self._calls[graph_name(site.callee)]
+            self._stage = graph_name(call.callee), self._calls[graph_name(call.callee)]
             self._calls[self._stage[0]] += 1
         played = 0
         while wanted and played < shown and depth < _MAX_DEPTH and self._played < _LIMIT:
             self._play(inner, held, budget / shown, depth + 1)
             played += 1
-        if left := site.repeats - played:
-            self._fold(inner, site, left, held, frame.function.body[position].origin)
+        if left := call.repeats - played:
+            self._fold(inner, call, left, held, frame.function.body[position].origin)
             if self._stage is None:
-                self._skip_calls(site.callee, left)
+                self._skip_calls(call.callee, left)
         if opens_stage:
             self._stage = None
 
-    def _is_stage(self, site: CallSite) -> bool:
-        return site.repeats == 1 and len({p.ipu for p in self._timing.durations[site.callee].places}) == 1
+    def _is_stage(self, call: CallSite) -> bool:
+        return call.repeats == 1 and len({p.ipu for p in self._timing.durations[call.callee].places}) == 1
 
     def _skip_calls(self, function: Function, count: int) -> None:
         """Count the calls of stages that so many runs of a folded function make."""
@@ -161,34 +160,34 @@ class Timeline:
         while runs:
             callers, runs = runs, Counter()
             for caller, times in callers.items():
-                for site in self._timing.call_sites[caller].values():
-                    if self._is_stage(site):
-                        self._calls[graph_name(site.callee)] += times
+                for call in self._timing.call_sites[caller].values():
+                    if self._is_stage(call):
+                        self._calls[graph_name(call.callee)] += times
                     else:
-                        runs[site.callee] += times * site.repeats
+                        runs[call.callee] += times * call.repeats
 
-    def _fold(self, frame: Frame, site: CallSite, count: int, held: Held, origin: Origin) -> None:
-        """Draw the last `count` runs of a call site's callee as one span on each of its places."""
-        duration, totals = self._timing.durations[site.callee], self._totals[site.callee]
-        name, graph, source = _folded_name(site, count), graph_name(site.callee), str(origin.source)
-        stage, call = self._stage or (graph, None)
-        iterations = count if site.repeats > 1 else 0
+    def _fold(self, frame: Frame, call: CallSite, count: int, held: Held, origin: Origin) -> None:
+        """Draw the last `count` runs of a call's callee as one span on each of its places."""
+        duration, totals = self._timing.durations[call.callee], self._totals[call.callee]
+        name, graph, source = _folded_name(call, count), graph_name(call.callee), str(origin.source)
+        stage, number = self._stage or (graph, None)
+        iterations = count if call.repeats > 1 else 0
         starts = {place: self._clocks.now(place) for place in duration.places}
         self._clocks.apply(duration.repeated(count))
         for place, start in starts.items():
             self._in_flight.pop(place, None)
             if place in totals and (cycles := self._clocks.now(place) - start):
                 kind = max(get_args(Activity), key=totals[place].__getitem__)
-                span = Span(*place, kind, start, cycles, name, graph, source, True, stage, call, iterations)
+                span = Span(*place, kind, start, cycles, name, graph, source, True, stage, number, iterations)
                 self._spans[place].append(span)
                 self._samples[place].append((start, held[place] + frame.peaks.get(place, NOTHING).nbytes))
 
 
-def _folded_name(site: CallSite, count: int) -> str:
-    if site.repeats == 1:
-        return graph_name(site.callee)
-    more = "more " if count < site.repeats else ""
-    return f"{count:,} {more}{'iteration' if count == 1 else 'iterations'} of {graph_name(site.callee)}"
+def _folded_name(call: CallSite, count: int) -> str:
+    if call.repeats == 1:
+        return graph_name(call.callee)
+    more = "more " if count < call.repeats else ""
+    return f"{count:,} {more}{'iteration' if count == 1 else 'iterations'} of {graph_name(call.callee)}"
 
 
 def _cuts(spans: list[Span]) -> list[int]:

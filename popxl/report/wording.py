@@ -78,16 +78,11 @@ def fullest(profile: ProfileData) -> IpuProfile:
 
 def verdict(profile: ProfileData) -> str:
     """Whether the program fits, as surely as the fit check would say it."""
+    lacking = "needs bfloat16, which the chip lacks, "
     if all(ipu.fits for ipu in profile.ipus):
-        return (
-            "needs bfloat16, which the chip lacks, but would fit in float16"
-            if profile.needs_bfloat16
-            else "fits"
-        )
-    memory = (
-        "does not fit" if any(finding.certain for finding in profile.findings) else "probably does not fit"
-    )
-    return f"needs bfloat16, which the chip lacks, and {memory}" if profile.needs_bfloat16 else memory
+        return f"{lacking}but would fit in float16" if profile.needs_bfloat16 else "fits"
+    memory = "does not fit" if any(f.certain for f in profile.findings) else "probably does not fit"
+    return f"{lacking}and {memory}" if profile.needs_bfloat16 else memory
 
 
 def headline(profile: ProfileData) -> str:

@@ -48,10 +48,8 @@ class PoplarExecutable(Executable):
 
     def __init__(self, project: Project, program: Program, sdk: Sdk) -> None:
         options = program.options
-        cache = Cache(
-            Path(options.cachePath).expanduser() / "poplar" if options.enableEngineCaching else None
-        )
-        self._library = Toolchain(sdk).load(project.sources, cache)
+        folder = Path(options.cachePath).expanduser() / "poplar" if options.enableEngineCaching else None
+        self._library = Toolchain(sdk).load(project.sources, Cache(folder))
         for name, parameters in _SIGNATURES.items():
             getattr(self._library, f"popxl_{name}").argtypes = parameters
         self._library.popxl_last_error.restype = c_char_p
@@ -83,17 +81,12 @@ class PoplarExecutable(Executable):
 
     def write(self, buffer: Buffer, replica: int, start: int, data: Array) -> None:
         """Overwrite part of a variable or a remote buffer."""
-        data = np.ascontiguousarray(data)
-        self._call(
-            "write", self._storage[buffer], replica, start * data.itemsize, data.ctypes.data, data.nbytes
-        )
+        self._access("write", buffer, replica, start, np.ascontiguousarray(data))
 
     def read(self, buffer: Buffer, replica: int, start: int, out: Array) -> None:
         """Copy out part of a variable or a remote buffer."""
         dense = out if out.flags.c_contiguous else np.empty_like(out, order="C")
-        self._call(
-            "read", self._storage[buffer], replica, start * out.itemsize, dense.ctypes.data, out.nbytes
-        )
+        self._access("read", buffer, replica, start, dense)
         if dense is not out:
             out[...] = dense
 
@@ -133,6 +126,9 @@ class PoplarExecutable(Executable):
             arrays.append(np.frombuffer(data, numeric_dtype(view.dtype)).reshape(view.shape))
             address += view.nbytes
         serve_host_call(call.instruction, replica, arrays)
+
+    def _access(self, name: str, buffer: Buffer, replica: int, start: int, data: Array) -> None:
+        self._call(name, self._storage[buffer], replica, start * data.itemsize, data.ctypes.data, data.nbytes)
 
     def _call(self, name: str, *arguments: object, error: type[DeviceError] = DeviceRuntimeError) -> None:
         with self._lock:

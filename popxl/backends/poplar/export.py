@@ -33,10 +33,8 @@ class _WeightsFile(Executable):
         file.write(_WEIGHTS_FORMAT)
 
     def write(self, buffer: Buffer, replica: int, start: int, data: Array) -> None:
-        self._file.write(
-            struct.pack("<4Q", self._numbers[buffer], replica, start * data.itemsize, data.nbytes)
-        )
-        self._file.write(data.tobytes())
+        header = struct.pack("<4Q", self._numbers[buffer], replica, start * data.itemsize, data.nbytes)
+        self._file.writelines([header, data.tobytes()])
         self.records += 1
 
     def read(self, buffer: Buffer, replica: int, start: int, out: Array) -> NoReturn:

@@ -23,7 +23,7 @@ def multi_slice(table: Tensor, offsets: Tensor) -> Result:
 
 @op(writes="table")
 def multi_update_(table: Tensor, offsets: Tensor, rows: Tensor, combine: str) -> Result:
-    """The inverse of `multi_slice`, by "assign", "sum" or "max". Rows that meet do so in any order."""
+    """The inverse of `multi_slice`, by "assign", "sum" or "max". Rows at one offset combine in any order."""
     return Result(table.spec, combine=combine)
 
 

@@ -54,10 +54,8 @@ def runtime_file(name: str) -> str:
 
 def runtime_sources() -> dict[str, str]:
     """The library's files that are the same in every project."""
-    return {
-        name: runtime_file(name)
-        for name in ("popxl_program.h", "model.h", "tensors.h", "model.cpp", "device.cpp")
-    }
+    names = ("popxl_program.h", "model.h", "tensors.h", "model.cpp", "device.cpp")
+    return {name: runtime_file(name) for name in names}
 
 
 def ipus_per_replica(program: Program) -> int:

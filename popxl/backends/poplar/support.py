@@ -100,25 +100,20 @@ def _leaves_some_input(query: OpQuery) -> bool:
 def _is_plain_pool(query: OpQuery) -> bool:
     given = query.attributes
     has_empty_window = any(p >= k for p, k in zip(given["padding"], given["kernel_size"] * 2, strict=True))
-    return max(*given["dilation"], *given["in_dilations"]) == 1 and not (
-        any(given["out_pads"]) or has_empty_window
-    )
+    is_dilated = max(*given["dilation"], *given["in_dilations"]) > 1
+    return not (is_dilated or any(given["out_pads"]) or has_empty_window)
 
 
 def _is_gcl_reduction(query: OpQuery) -> bool:
-    return (
-        query.attributes["group"].group_size > 1
-        and query.specs[0].dtype in COLLECTIVES[query.attributes["op"]][1]
-    )
+    given = query.attributes
+    return given["group"].group_size > 1 and query.specs[0].dtype in COLLECTIVES[given["op"]][1]
 
 
 WHOLE: dict[OpKind, Condition] = {
-    **dict.fromkeys((*EXPRESSION_KINDS, COPY), _always),
+    **dict.fromkeys((*EXPRESSION_KINDS, COPY, ops.replication_index.kind), _always),
     **for_ops(_always, ops.bitcast, iota, ops.ipu_copy, ops.io_tile_copy, ops.host_load, ops.host_store),
     **for_ops(_always, call_host, ops.remote_load, ops.remote_load_, ops.remote_store, all_gather_rows),
-    **for_ops(
-        _always, ops.replication_index, extreme_of_numbers, multi_slice, multi_update_, ascending_order
-    ),
+    **for_ops(_always, extreme_of_numbers, multi_slice, multi_update_, ascending_order),
     ops.cast.kind: _is_plain_cast,
     **for_ops(_on(_FLOATS | _INT, _has_axes), ops.sum, ops.prod),
     **for_ops(_on(BOOL | _INT, _has_axes), ops.max, ops.min),

@@ -118,11 +118,8 @@ class Writer:
             return self.scalar(number, view.dtype, shape)
         if not self.is_declared(view) and not (create and self._adopt(view, create, shape)):
             self._declare(view, self.variable(view.dtype, view.buffer.shape, self.place_of(view)))
-            if (
-                view.size < view.buffer.size
-                and view.buffer.role == "temporary"
-                and view.buffer not in self._shared
-            ):
+            is_local = view.buffer.role == "temporary" and view.buffer not in self._shared
+            if is_local and view.size < view.buffer.size:
                 # Poplar would keep a tensor that is only written in pieces alive throughout.
                 self.line(f"prog.add(WriteUndef({self._name(view)}));")
         view = view.strided_reshape(shape) or view
