@@ -14,14 +14,14 @@ def dtype_name(dtype):
     return FLOAT8_NAMES.get(np.dtype(dtype), np.dtype(dtype).name)
 
 
-def widened(array):
+def in_native_dtype(array):
     """bfloat16 as float32, for the functions of NumPy that mistake its NaN or lack a loop for it."""
     array = np.asarray(array)
     return array.astype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array
 
 
 def assert_equal(actual, expected):
-    np.testing.assert_array_equal(widened(actual), widened(expected))
+    np.testing.assert_array_equal(in_native_dtype(actual), in_native_dtype(expected))
 
 
 def kernel_runner(name, reads=(), writes=(), attributes=None, map=None):

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.engine.harness import run_kernel, widened
+from tests.engine.harness import in_native_dtype, run_kernel
 from tests.engine.layouts import (
     ARITHMETIC,
     FLOATS,
@@ -21,7 +21,7 @@ def check_arg_reduce(rng, x):
     for op, oracle in [("max", np.argmax), ("min", np.argmin)]:
         y = random_output(rng, (*x.shape[:-1], 1), "int32")
         run_kernel("arg_reduce", [x], [y], {"op": op})
-        np.testing.assert_array_equal(y, oracle(widened(x), -1, keepdims=True))
+        np.testing.assert_array_equal(y, oracle(in_native_dtype(x), -1, keepdims=True))
 
 
 def check_scan(rng, x):
@@ -35,7 +35,7 @@ def check_scan(rng, x):
 
 
 def check_argsort(rng, x, wanted):
-    ranks = np.unique(widened(x), return_inverse=True)[1].reshape(x.shape)
+    ranks = np.unique(in_native_dtype(x), return_inverse=True)[1].reshape(x.shape)
     for descending in (False, True):
         y = random_output(rng, (*x.shape[:-1], wanted), "int32")
         run_kernel("argsort", [x], [y], {"descending": descending})

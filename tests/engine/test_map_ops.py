@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.engine.harness import assert_equal, dtype_name, widened
+from tests.engine.harness import assert_equal, dtype_name, in_native_dtype
 from tests.engine.map_harness import (
     COMPLEXES,
     DTYPES,
@@ -131,7 +131,7 @@ def test_exact_float_ops(dtype):
         assert_equal(apply("minimum", a, b), np.minimum(a, b))
         assert_equal(apply("relu", a), np.maximum(a, 0))
         assert_equal(apply("relu_grad", a, b), np.where(a > 0, b, 0))
-        assert_equal(apply("sign", a), np.nan_to_num(np.sign(widened(a))))
+        assert_equal(apply("sign", a), np.nan_to_num(np.sign(in_native_dtype(a))))
 
 
 def sweep(dtype):
@@ -148,7 +148,7 @@ def assert_within_ulps(actual, exact, ulps):
     rounded = exact.astype(actual.dtype)
     special = ~np.isfinite(rounded) | (exact == 0)
     assert_same(actual[special], rounded[special])
-    errors = np.abs(widened(actual) - exact)[~special] / np.spacing(np.abs(rounded[~special])).astype(
+    errors = np.abs(in_native_dtype(actual) - exact)[~special] / np.spacing(np.abs(rounded[~special])).astype(
         exact.dtype
     )
     assert errors.max() <= ulps
@@ -204,9 +204,9 @@ def test_activations_and_gradients(op, dtype, tolerance):
     exact_x = torch.tensor(x.astype(np.float64), requires_grad=True)
     exact = ACTIVATIONS[op](exact_x)
     exact.backward(torch.from_numpy(g.astype(np.float64)))
-    np.testing.assert_allclose(widened(apply(op, x)), exact.detach(), rtol=tolerance, atol=tolerance)
+    np.testing.assert_allclose(in_native_dtype(apply(op, x)), exact.detach(), rtol=tolerance, atol=tolerance)
     np.testing.assert_allclose(
-        widened(apply(f"{op}_grad", x, g)), exact_x.grad, rtol=tolerance, atol=tolerance
+        in_native_dtype(apply(f"{op}_grad", x, g)), exact_x.grad, rtol=tolerance, atol=tolerance
     )
 
 

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.engine.harness import assert_equal, run_kernel, widened
+from tests.engine.harness import assert_equal, in_native_dtype, run_kernel
 from tests.engine.layouts import (
     ARITHMETIC,
     FLOATS,
@@ -51,7 +51,7 @@ def check(x, axes, op, rng=None):
     y = reduce(x, axes, op, rng)
     if op in ("max", "min"):
         initial = limits(x.dtype)[op == "min"]
-        assert_equal(y, getattr(np, op)(widened(x), axes, keepdims=True, initial=initial))
+        assert_equal(y, getattr(np, op)(in_native_dtype(x), axes, keepdims=True, initial=initial))
     elif x.dtype.kind in "biu":
         np.testing.assert_array_equal(y, getattr(np, op)(x, axes, x.dtype, keepdims=True))
     else:
@@ -92,7 +92,9 @@ def test_nan_propagates_from_every_position(isa, op, dtype):
     np.fill_diagonal(x[:75], np.nan)
     for view in (x, x[::-1, ::-1]):
         for axis in (0, 1):
-            assert_equal(reduce(view, (axis,), op), getattr(np, op)(widened(view), axis, keepdims=True))
+            assert_equal(
+                reduce(view, (axis,), op), getattr(np, op)(in_native_dtype(view), axis, keepdims=True)
+            )
 
 
 @pytest.mark.parametrize(("shape", "axes"), LARGE)

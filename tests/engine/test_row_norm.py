@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.engine.harness import run_kernel, widened
+from tests.engine.harness import in_native_dtype, run_kernel
 from tests.engine.layouts import normal
 
 SHAPES = [(1, 1), (35, 10), (3, 16), (700, 77), (2, 9001), (0, 4), (4, 0)]
@@ -45,7 +45,9 @@ def test_values_and_gradients(isa, shape, form, dtype):
     arguments = *operands(shape, dtype, count), centred
     for found, expected in zip(computed(*arguments), exact(*arguments), strict=True):
         size = np.abs(expected).max(initial=0)
-        np.testing.assert_allclose(widened(found), expected, rtol=TOLERANCES[dtype], atol=1e-6 * size + 1e-7)
+        np.testing.assert_allclose(
+            in_native_dtype(found), expected, rtol=TOLERANCES[dtype], atol=1e-6 * size + 1e-7
+        )
 
 
 def test_a_row_that_is_not_finite_spares_the_others(isa):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.engine.harness import run_kernel, widened
+from tests.engine.harness import in_native_dtype, run_kernel
 from tests.engine.layouts import normal
 
 SHAPES = [(1,), (5, 1), (32, 10), (70, 16), (3, 5, 37), (300, 128), (1, 50257), (2, 70001), (0, 4), (4, 0)]
@@ -29,7 +29,7 @@ def softmax(x):
 def test_softmax(isa, shape, dtype):
     x = (normal(shape) * 3 + 500).astype(dtype)
     y = softmax(x)
-    np.testing.assert_allclose(widened(y), exact_softmax(x), **TOLERANCES[dtype])
+    np.testing.assert_allclose(in_native_dtype(y), exact_softmax(x), **TOLERANCES[dtype])
     run_kernel("softmax", [x], [x])
     np.testing.assert_array_equal(x, y)
 
@@ -40,7 +40,7 @@ def test_softmax_grad(isa, shape, dtype):
     y, g, dx = exact_softmax(normal(shape)).astype(dtype), normal(shape, dtype, 1), np.empty(shape, dtype)
     run_kernel("softmax_grad", [y, g], [dx])
     expected = y * (g - (y.astype(np.float64) * g).sum(-1, keepdims=True))
-    np.testing.assert_allclose(widened(dx), expected, rtol=TOLERANCES[dtype]["rtol"], atol=1e-7)
+    np.testing.assert_allclose(in_native_dtype(dx), expected, rtol=TOLERANCES[dtype]["rtol"], atol=1e-7)
     run_kernel("softmax_grad", [y, g], [g])
     np.testing.assert_array_equal(g, dx)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.engine.harness import kernel_runner, run_kernel, widened
+from tests.engine.harness import in_native_dtype, kernel_runner, run_kernel
 from tests.engine.layouts import VECTOR_FLOATS, assert_same_bits, in_random_layout, zeros
 
 
@@ -173,15 +173,19 @@ def test_pools_and_their_gradients(isa, pool, dtype):
     mean = windows_of(source, *window, 0).sum(-1) / windows.isfinite().sum(-1)
     y, dy = image(largest.shape, dtype), image(largest.shape, dtype, 1)
     y[...] = run("max_pool", [x], y.shape, attributes)
-    np.testing.assert_array_equal(widened(y), largest)
+    np.testing.assert_array_equal(in_native_dtype(y), largest)
     (routed,) = torch.autograd.grad(windows, source, (windows == largest[..., None]) * leaf(dy)[..., None])
-    np.testing.assert_array_equal(widened(run("max_pool_grad", [x, y, dy], shape, attributes)), routed)
+    np.testing.assert_array_equal(
+        in_native_dtype(run("max_pool_grad", [x, y, dy], shape, attributes)), routed
+    )
     allowed = {"rtol": float(ml_dtypes.finfo(dtype).eps), "atol": 1e-6}
     np.testing.assert_allclose(
-        widened(run("average_pool", [x], y.shape, attributes)), mean.detach(), **allowed
+        in_native_dtype(run("average_pool", [x], y.shape, attributes)), mean.detach(), **allowed
     )
     (shared,) = torch.autograd.grad(mean, source, leaf(dy))
-    np.testing.assert_allclose(widened(run("average_pool_grad", [dy], shape, attributes)), shared, **allowed)
+    np.testing.assert_allclose(
+        in_native_dtype(run("average_pool_grad", [dy], shape, attributes)), shared, **allowed
+    )
 
 
 @pytest.mark.parametrize(

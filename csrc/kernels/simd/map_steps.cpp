@@ -13,7 +13,8 @@ using std::cos, std::erf, std::exp, std::expm1, std::log, std::log1p, std::log2,
 
 namespace {
 
-// Activations. The float32 forms are arranged for speed, and the float64 forms for accuracy.
+// Activations. The float32 forms are arranged for speed. The float64 forms, which only the baseline uses, are
+// arranged for accuracy.
 
 POPXL_INLINE Floats sigmoid(Floats x) {
   const Floats odds = exp_of_negative(-abs(x));
@@ -29,7 +30,7 @@ POPXL_INLINE Floats gated_slope(Floats odds, Floats stretch) {
 }
 
 POPXL_INLINE Floats swish_slope(Floats x) { return gated_slope(exp_of_negative(-abs(x)), x); }
-inline double swish_slope(double x) { return sigmoid(x) * (1 + x * sigmoid(-x)); }
+[[maybe_unused]] double swish_slope(double x) { return sigmoid(x) * (1 + x * sigmoid(-x)); }
 
 // GELU's tanh form is x * sigmoid(u), where u = 2 sqrt(2 / pi) (x + kGeluCubic x^3).
 constexpr double kRootTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi, kGeluCubic = 0.044715;
@@ -47,7 +48,7 @@ POPXL_INLINE Floats gelu_slope(Floats x) {
   return gated_slope(gelu_odds(abs(x)), stretch);
 }
 
-inline double gelu_slope(double x) {
+[[maybe_unused]] double gelu_slope(double x) {
   if (abs(x) > 100) x = std::copysign(100.0, x);  // flat from here on, and the cube stays finite
   const double logit = gelu_logit(x), logit_slope = 2 * kRootTwoOverPi * (1 + 3 * kGeluCubic * x * x);
   return sigmoid(logit) * (1 + x * logit_slope * sigmoid(-logit));
@@ -69,7 +70,9 @@ POPXL_INLINE Floats geluerf_slope(Floats x) {
   return multiply_add(x, density, normal_cdf(x));
 }
 
-inline double geluerf_slope(double x) { return normal_cdf(x) + x * exp(-x * x / 2) * kRootTwoOverPi / 2; }
+[[maybe_unused]] double geluerf_slope(double x) {
+  return normal_cdf(x) + x * exp(-x * x / 2) * kRootTwoOverPi / 2;
+}
 
 // Integers.
 
