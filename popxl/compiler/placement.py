@@ -46,10 +46,11 @@ class BufferPlacement(dict[Buffer, Placement]):
 
     def _extend(self, main: Function) -> None:
         """Place the buffers that have no place yet."""
-        functions = functions_under(main)
-        for function in functions:  # callees first, since their parameters place the arguments
-            self._place_by_use(function)
-        instructions = [instruction for function in functions for instruction in function.body]
+        instructions: list[Instruction] = []
+        for function in functions_under(main):  # callees first, since their parameters place the arguments
+            pending = [i for i in function.body if i.callees or any(v.buffer not in self for v in i.operands)]
+            self._place_by_use(pending)
+            instructions += pending
         self._join(
             (argument.buffer, parameter)
             for instruction in instructions
@@ -78,11 +79,11 @@ class BufferPlacement(dict[Buffer, Placement]):
             return tuple(here._replace(ipu=ipu) for ipu in attributes["ipus"]) * 2
         return (here,) * count
 
-    def _place_by_use(self, function: Function) -> None:
+    def _place_by_use(self, instructions: list[Instruction]) -> None:
         written: dict[Buffer, Placement] = {}
         read: dict[Buffer, Placement] = {}
         copies = []
-        for instruction in function.body:
+        for instruction in instructions:
             free = []
             uses = zip(instruction.operands, instruction.modes, self._required(instruction), strict=True)
             for view, mode, place in uses:
@@ -97,7 +98,7 @@ class BufferPlacement(dict[Buffer, Placement]):
 
     def _join(self, copies: Iterable[tuple[Buffer, Buffer]]) -> None:
         """Note the two ends of some copies, and give each end that has no place yet the other's."""
-        ends = []
+        ends: list[Buffer] = []
         for first, second in copies:
             if "constant" not in (first.role, second.role):
                 self._copied_with[first].append(second)

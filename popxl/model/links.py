@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from popxl import ops
 from popxl._ir import Family, OpKind, Placement
 from popxl._ir.tensor.spec import nbytes_of
 from popxl.compiler.program import for_ops
@@ -13,23 +12,25 @@ from popxl.compiler.target import OpQuery
 from popxl.model.chips import Chip
 from popxl.model.costs import Tiles
 from popxl.model.results import Activity
-from popxl.ops import collectives
+from popxl.ops.collectives import across_ipus, across_replicas
 from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows
+from popxl.ops.printing import print_tensor
+from popxl.ops.remote import remote_code_load
 from popxl.ops.transfers import call_host
 
 _ACTIVITIES: dict[Family | OpKind, Activity] = {
-    **dict.fromkeys((Family.HOST_TRANSFER, ops.print_tensor.kind, call_host.kind), "host"),
-    **dict.fromkeys((Family.REMOTE_TRANSFER, ops.remote_code_load.kind), "remote"),
+    **dict.fromkeys((Family.HOST_TRANSFER, print_tensor.kind, call_host.kind), "host"),
+    **dict.fromkeys((Family.REMOTE_TRANSFER, remote_code_load.kind), "remote"),
     Family.DEVICE_COPY: "exchange",
 }
 
 # How many times each collective's data goes round the ring.
 RING_PASSES = {
-    **for_ops(2, collectives.all_reduce, collectives.all_reduce_identical_grad_inputs),
-    **for_ops(2, collectives.replicated_all_reduce, collectives.replicated_all_reduce_),
-    **for_ops(1, collectives.replicated_all_gather, collectives.replicated_reduce_scatter),
+    **for_ops(2, across_ipus.all_reduce, across_ipus.all_reduce_identical_grad_inputs),
+    **for_ops(2, across_replicas.replicated_all_reduce, across_replicas.replicated_all_reduce_),
+    **for_ops(1, across_replicas.replicated_all_gather, across_replicas.replicated_reduce_scatter),
     **for_ops(1, all_gather_rows, all_to_all_rows),
-    collectives.all_reduce_identical_inputs.kind: 0,
+    across_ipus.all_reduce_identical_inputs.kind: 0,
 }
 
 
