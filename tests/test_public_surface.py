@@ -1,4 +1,4 @@
-"""Each folder keeps its private members to itself, and the packages that are built on popxl use only its public names."""
+"""Each folder keeps its private members to itself, and clients of popxl use only its public names."""
 
 import ast
 import functools

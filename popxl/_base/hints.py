@@ -24,7 +24,10 @@ def _wrong_type(subject: str, value: Any, hint: str) -> TypeError:
 def tensor_hint(value: Any) -> str:
     """How to get the tensor that one of popxl's own objects or results stands for. Empty for anything else."""
     if isinstance(value, bool):
-        return "If it comes from `==` or `!=`, those compare tensors by identity: ops.equal and ops.not_equal compare values"
+        return (
+            "If it comes from `==` or `!=`, those compare tensors by identity: "
+            "ops.equal and ops.not_equal compare values"
+        )
     if isinstance(value, tuple | list) and any(isinstance(item, Handle) for item in value):
         if len(value) == 1:
             return "Unpack it, as in `(y,) = ops.call(...)`"

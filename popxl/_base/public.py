@@ -100,9 +100,9 @@ def _wrap_exports(module: ModuleType) -> None:
                     _wrap_members(owner)
         elif isinstance(value, FunctionType) and not hasattr(value, "kind"):  # an op explains its own errors
             setattr(module, name, _wrapped(value))
-            home = sys.modules[value.__module__]
-            if vars(home).get(value.__name__) is value:  # where pickle looks for it
-                setattr(home, value.__name__, _wrapped(value))
+            definer, own_name = sys.modules[value.__module__], value.__name__
+            if vars(definer).get(own_name) is value:  # where pickle looks for it
+                setattr(definer, own_name, _wrapped(value))
 
 
 def _wrap_members(owner: type) -> None:

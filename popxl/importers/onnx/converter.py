@@ -58,7 +58,7 @@ class Converter:
     ) -> None:
         self.model: OnnxModel = load_model(model)
         path, functions = self.model.path, self.model.functions
-        nodes = (node for owner in (self.model.proto.graph, *functions.values()) for node in owner.node)
+        nodes = [*self.model.proto.graph.node, *(node for f in functions.values() for node in f.node)]
         placer = Placer(nodes) if placement else None
         conversion = Conversion(path, functions, downcast, keep_bfloat16, training, placer, seed, stream)
         self._scope = Scope(conversion, self.model.opsets)

@@ -53,7 +53,7 @@ class Rule:
             annotation, is_variadic = parameter.annotation, parameter.kind is parameter.VAR_POSITIONAL
             is_required = parameter.default is parameter.empty and not is_variadic
             slot = Slot(parameter.name, annotation.removesuffix(" | None"), is_required)
-            if hasattr(group := convert.__globals__.get(annotation), "_fields"):
+            if hasattr(group := convert.__globals__.get(annotation, object), "_fields"):
                 self._groups[parameter.name] = group
                 self.attributes.update(inspect.signature(group).parameters)
             elif parameter.kind is parameter.KEYWORD_ONLY:

@@ -106,7 +106,8 @@ def _softmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
     """Before opset 13, `axis` and all the later axes count as one."""
     is_attention, is_old = node.conversion.defining.endswith("Attention"), node.opset < 13
     softmax: Callable[..., Tensor] = _attention_weights if is_attention else partial(ops.softmax, axis=-1)
-    over_rows = {"Softmax": softmax, "LogSoftmax": log_softmax, "Hardmax": _hardmax}[node.proto.op_type]
+    others: dict[str, Callable[..., Tensor]] = {"LogSoftmax": log_softmax, "Hardmax": _hardmax}
+    over_rows = others.get(node.proto.op_type, softmax)
     axis = check_axis((min(1, x.rank - 1) if is_old else -1) if axis is None else axis, x.rank)
     if not x.nelms:
         return x
