@@ -25,7 +25,7 @@ def analyse(layout: Layout, result_type: type[P]) -> P:
     timing = Timing(layout, memory.code)
     totals = totals_by_function(timing)
     timeline, breakdown = Timeline(timing, memory, totals), Breakdown(timing)
-    program = layout.program
+    program, main_totals = layout.program, totals[layout.program.main]
     found = [
         *fit.bfloat16_findings(program, layout.chip),
         *capacity.overflows(memory),
@@ -41,9 +41,7 @@ def analyse(layout: Layout, result_type: type[P]) -> P:
         seconds=timing.cycles / layout.chip.clock_hz,
         replicas=program.replicas,
         io_tiles=layout.io_tiles,
-        ipus=tuple(
-            _ipu(i, timing.cycles, totals[program.main], memory, timeline) for i in range(program.ipus)
-        ),
+        ipus=tuple(_ipu(i, timing.cycles, main_totals, memory, timeline) for i in range(program.ipus)),
         by_op=breakdown.by(lambda _, origin: origin.kind),
         by_line=breakdown.by(lambda _, origin: str(origin.source)),
         by_scope=breakdown.by(lambda _, origin: "/".join(origin.name_scopes)),

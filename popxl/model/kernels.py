@@ -13,8 +13,7 @@ from popxl.compiler.program import for_ops
 from popxl.compiler.target import OpQuery
 from popxl.model.costs import Cost, Rule, Tiles
 from popxl.model.elementwise import ADD, COMPARE, EXP, LAUNCH_CYCLES, MOVE, NEGATE, rate_for, sweep
-from popxl.ops import indexing, norms, pooling
-from popxl.ops.activations import softmax_grad
+from popxl.ops import activations, indexing, norms, pooling
 from popxl.utils import Array
 
 # Rates, as in `elementwise`.
@@ -54,7 +53,7 @@ def _reduction(rates: Array) -> Rule:
 
 def _rows(query: OpQuery, axis: int) -> int:
     """How many separate rows an op works along. A softmax takes in the axes after its own too."""
-    spec, flattens = query.specs[0], query.definition in (ops.softmax.kind, softmax_grad.kind)
+    spec, flattens = query.specs[0], query.definition in (ops.softmax.kind, activations.softmax_grad.kind)
     return _size(spec) // max(math.prod(spec.shape[axis:]) if flattens else spec.shape[axis], 1)
 
 
@@ -174,7 +173,7 @@ KERNELS: dict[OpKind, Rule] = {
     **for_ops(_nll_loss, ops.nll_loss, ops.nll_loss_with_softmax_grad),
     **for_ops(_softmax, ops.softmax, ops.log_softmax),
     **for_ops(_table_lookup, ops.gather, ops.var_updates.sparse_accumulate_),
-    softmax_grad.kind: _softmax_grad,
+    activations.softmax_grad.kind: _softmax_grad,
     ops.cumsum.kind: _cumsum,
     ops.argsort.kind: _sort,
 }

@@ -12,7 +12,17 @@ from popxl.compiler.target import OpQuery
 from popxl.model.chips import Chip
 from popxl.model.costs import Tiles
 from popxl.model.results import Activity
-from popxl.ops.collectives import across_ipus, across_replicas
+from popxl.ops.collectives.across_ipus import (
+    all_reduce,
+    all_reduce_identical_grad_inputs,
+    all_reduce_identical_inputs,
+)
+from popxl.ops.collectives.across_replicas import (
+    replicated_all_gather,
+    replicated_all_reduce,
+    replicated_all_reduce_,
+    replicated_reduce_scatter,
+)
 from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows
 from popxl.ops.printing import print_tensor
 from popxl.ops.remote import remote_code_load
@@ -26,11 +36,9 @@ _ACTIVITIES: dict[Family | OpKind, Activity] = {
 
 # How many times each collective's data goes round the ring.
 RING_PASSES = {
-    **for_ops(2, across_ipus.all_reduce, across_ipus.all_reduce_identical_grad_inputs),
-    **for_ops(2, across_replicas.replicated_all_reduce, across_replicas.replicated_all_reduce_),
-    **for_ops(1, across_replicas.replicated_all_gather, across_replicas.replicated_reduce_scatter),
-    **for_ops(1, all_gather_rows, all_to_all_rows),
-    across_ipus.all_reduce_identical_inputs.kind: 0,
+    **for_ops(2, all_reduce, all_reduce_identical_grad_inputs, replicated_all_reduce, replicated_all_reduce_),
+    **for_ops(1, replicated_all_gather, replicated_reduce_scatter, all_gather_rows, all_to_all_rows),
+    all_reduce_identical_inputs.kind: 0,
 }
 
 

@@ -63,9 +63,8 @@ def page(profile: ProfileData, title: str | None = None) -> str:
     """The whole report. Without a title it is named after the file of the costliest line."""
     names = ShortNames(profile)
     if title is None:
-        title = (
-            names.source(profile.by_line[0].name).rpartition(":")[0] if profile.by_line else "Empty program"
-        )
+        costliest = profile.by_line[:1]
+        title = names.source(costliest[0].name).rpartition(":")[0] if costliest else "Empty program"
     return _template().render(
         title=str(title),
         profile=profile,

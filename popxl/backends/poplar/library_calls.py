@@ -88,9 +88,8 @@ def _convolution(w: Writer, instruction: Instruction) -> None:
 
     if kind is conv_weight_grad.kind:
         operands = f"{w.tensor(named['dy'])}, {operand('t', 'createInput')}, {params}"
-        return w.assign(
-            result, f"poplin::calculateWeightDeltas({w.graph}, {operands}, prog, {tail})", grouped
-        )
+        call = f"poplin::calculateWeightDeltas({w.graph}, {operands}, prog, {tail})"
+        return w.assign(result, call, grouped)
     weights = operand("weight", "createWeights", grouped)
     if kind is ops.conv.kind:
         operands = f"{operand('t', 'createInput')}, {weights}, {params}, false"
@@ -165,9 +164,8 @@ def _group_norm(w: Writer, instruction: Instruction) -> None:
     statistics = f"{moments}.first, {moments}.second, prog"
     if "dy" in named:
         whitened, dy = call("groupNormWhiten", f"{t}, {statistics}", "Tensor"), as_float32("dy")
-        dt = call(
-            "groupNormGradients", f"{whitened}, {dy}, {moments}.second, {weight}, prog, FLOAT", "Tensor"
-        )
+        arguments = f"{whitened}, {dy}, {moments}.second, {weight}, prog, FLOAT"
+        dt = call("groupNormGradients", arguments, "Tensor")
         others = call("groupNormParamGradients", f"{whitened}, {dy}, prog, FLOAT")
         values = [dt, f"{others}.first", f"{others}.second"]
     else:

@@ -60,9 +60,8 @@ def _remote(w: Writer, instruction: Instruction) -> None:
         name = "remoteStore" if instruction.kind is ops.remote_store.kind else "remoteLoad"
         program = f"m.{name}({w.graph}, {w.storage[buffer]}, {row}, {w.tensor(t)}, {w.debug})"
     if known is None or not 0 <= known < entries:
-        is_inside = w.local(
-            "inside", f"popops::map({w.graph}, Lt(_1, Const({entries}u)), {{{row}}}, prog, {w.debug})"
-        )
+        comparison = f"popops::map({w.graph}, Lt(_1, Const({entries}u)), {{{row}}}, prog, {w.debug})"
+        is_inside = w.local("inside", comparison)
         refusal = _ask_host(w, instruction, offset_refusal(entries, str(instruction.origin)), [offset])
         program = f"If({is_inside}.reshape({{}}), {program}, {refusal}, {w.debug})"
     w.line(f"prog.add({program});")

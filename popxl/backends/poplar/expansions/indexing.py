@@ -54,9 +54,8 @@ class _Lookup:
         offsets = keep_where(self.is_inside, cast_if_needed(unsigned, dtypes.uint32))
         self.offsets = offsets.reshape_(offsets.shape[: len(lines) + 1])
         if math.prod(self.table.shape[: len(lines)]) > 1:
-            self.offsets = (
-                self.offsets + iota((*self.table.shape[: len(lines)], 1), dtypes.uint32) * t.shape[axis]
-            )
+            first_rows = iota((*self.table.shape[: len(lines)], 1), dtypes.uint32) * t.shape[axis]
+            self.offsets = self.offsets + first_rows
 
 
 def take(t: Tensor, indices: Tensor, axis: int) -> Tensor:
