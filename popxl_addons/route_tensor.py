@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import popxl
 from popxl import Graph, Tensor, editing
-from popxl.extending import reachable
+from popxl.extending import not_a_tensor, reachable
 
 __all__ = ["is_subgraph", "route_tensor_into_graph", "route_tensors_into_graph"]
 
@@ -42,9 +42,13 @@ def route_tensors_into_graph(
 ) -> list[Tensor]:
     """`route_tensor_into_graph` for each. It rebuilds every call site once, so for thousands it is much faster."""
     target, listed = graph or popxl.gcg(), list(tensors)
+    if not isinstance(target, Graph):
+        raise TypeError(f"`graph` must be a popxl.Graph, not {type(target).__name__}")
     above = _callers(target)
     by_graph: dict[Graph, dict[Tensor, None]] = defaultdict(dict)
     for tensor in listed:
+        if not isinstance(tensor, Tensor):
+            raise not_a_tensor("routing needs a tensor", tensor)
         if tensor not in target and tensor.graph not in above:
             raise ValueError(
                 f"{tensor.name} cannot be routed into {target.name or 'the main graph'}, because its own graph "

@@ -214,7 +214,7 @@ def test_repeat_graph_keeps_a_subgraphs_outputs(ir):
 
 def test_a_tensor_is_routed_down_every_path_once(ordered_ir):
     ir = ordered_ir
-    leaf, stranger = ir.create_empty_graph("leaf"), ir.create_empty_graph("stranger")
+    leaf, uncalled = ir.create_empty_graph("leaf"), ir.create_empty_graph("uncalled")
     middle = ir.create_graph(lambda: ops.repeat(leaf, 3))
     (count,) = floats(0)
     ops.call(middle), ops.call(leaf), ops.conditional(popxl.constant(True), leaf, leaf)
@@ -225,7 +225,11 @@ def test_a_tensor_is_routed_down_every_path_once(ordered_ir):
     assert values(count) == [5]
     assert addons.is_subgraph(ir.main_graph, leaf) and not addons.is_subgraph(leaf, middle)
     with refused(ValueError, "does not run"):
-        addons.route_tensor_into_graph(count, stranger)
+        addons.route_tensor_into_graph(count, uncalled)
+    with refused(TypeError, "must be a popxl.Graph, not str"):
+        addons.route_tensor_into_graph(count, "leaf")
+    with refused(TypeError, "routing needs a tensor"):
+        addons.route_tensor_into_graph(1.0, leaf)
 
 
 def test_zeroing_the_counter_clears_an_overflow(ordered_ir):
