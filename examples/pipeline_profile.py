@@ -39,8 +39,8 @@ def build(blocks: list[int], micro_batches: int) -> popxl.Ir:
                 stages.append((ir.create_graph(layers, source.spec, weights), weights))
 
         waiting: dict[int, Tensor] = {}  # the input of each stage that has one
-        for cycle in range(micro_batches + len(stages) - 1):
-            if cycle < micro_batches:
+        for step in range(micro_batches + len(stages) - 1):
+            if step < micro_batches:
                 waiting[0] = ops.host_load(source)
             done = {i: ops.call(stages[i][0], x, stages[i][1])[0] for i, x in waiting.items()}
             if (last := done.pop(len(stages) - 1, None)) is not None:

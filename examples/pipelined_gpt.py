@@ -100,7 +100,7 @@ class Part:
             sums, backward = addons.autodiff_with_accumulation(
                 forward, forward.args.tensors, grads_required=forward.graph.inputs[:1] if ipu else []
             )
-            # A micro-batch's gradient comes back ticks later, so keep only its input till then.
+            # A micro-batch's gradient comes back several pipeline steps later, so keep only its input.
             if ipu != LAST:
                 backward = addons.recompute_graph(backward)
             self.weights, accumulators = factories.init(f"ipu{ipu}"), sums.init_zero()

@@ -1,15 +1,15 @@
 """Trains a classifier of handwritten digits, pipelined by hand over two IPUs.
 
-The network is cut in two. A micro-batch passes through three stages, one per cycle:
+The network is cut in two. A micro-batch passes through three stages, one per pipeline step:
 
     stage     IPU   work
     FORWARD    0    the front layers, whose activations wait in stashes
     MIDDLE     1    the back layers, the loss, and the gradients of both
     BACKWARD   0    the gradients of the front layers, from the stashed activations
 
-Each stage has another micro-batch in the same cycle, so both IPUs are busy at once:
+Each stage has another micro-batch in the same step, so both IPUs are busy at once:
 
-    cycle      0  1 | 2  3  4  5  6  7 | 8  9
+    step       0  1 | 2  3  4  5  6  7 | 8  9
     FORWARD    0  1 | 2  3  4  5  6  7 |
     MIDDLE        0 | 1  2  3  4  5  6 | 7
     BACKWARD        | 0  1  2  3  4  5 | 6  7
@@ -63,7 +63,7 @@ def loss_of(x: Tensor, weights: Sequence[Tensor], labels: Tensor) -> Tensor:
 
 
 class State(NamedTuple):
-    """What lasts from cycle to cycle. Graphs take it by reference, so they update it in place."""
+    """What lasts between pipeline steps. Graphs take it by reference, so they update it in place."""
 
     weights: list[Tensor]
     gradients: list[Tensor]
@@ -155,10 +155,10 @@ class Trainer:
         with popxl.ipu(1):
             self.middle_stage = self.ir.create_graph(middle_stage, self.hidden, self.labels.spec, *tensors)
 
-    def cycle(
+    def advance(
         self, hidden: Tensor, d_hidden: Tensor, state: list[TensorByRef], active: Collection[int]
     ) -> tuple[Tensor, Tensor]:
-        """One cycle of the active stages. It takes and returns the two tensors in flight between the IPUs.
+        """One pipeline step of the active stages. It takes and returns the two tensors in flight between IPUs.
 
         Transfers make all IPUs wait, so the loads come first and the copies last. The stages between overlap.
         """
@@ -193,11 +193,11 @@ class Trainer:
             d_hidden = ops.init(self.hidden.shape, self.hidden.dtype)
 
         for last in STAGES[:-1]:
-            hidden, d_hidden = self.cycle(hidden, d_hidden, tensors, STAGES[: last + 1])
-        steady = self.ir.create_graph(self.cycle, hidden, d_hidden, tensors, STAGES)
-        hidden, d_hidden = ops.repeat(steady, MICRO_BATCHES - len(STAGES) + 1, hidden, d_hidden, tensors)
+            hidden, d_hidden = self.advance(hidden, d_hidden, tensors, STAGES[: last + 1])
+        body = self.ir.create_graph(self.advance, hidden, d_hidden, tensors, STAGES)
+        hidden, d_hidden = ops.repeat(body, MICRO_BATCHES - len(STAGES) + 1, hidden, d_hidden, tensors)
         for first in STAGES[1:]:
-            hidden, d_hidden = self.cycle(hidden, d_hidden, tensors, STAGES[first:])
+            hidden, d_hidden = self.advance(hidden, d_hidden, tensors, STAGES[first:])
 
     def step(self, session: popxl.Session, images: Floats, labels: Labels) -> float:
         """Train on one batch, and return its mean loss."""

@@ -47,7 +47,7 @@ def pipeline(timing: Timing) -> Iterator[Finding]:
     """Whether the IPUs work at the same time, and which holds the others back."""
     work, barriers, copies = Counter[int](), 0, Counter[Origin]()
     graphs: dict[int, Counter[str]] = defaultdict(Counter)
-    crossings = Counter[tuple[Placement, Placement]]()
+    route_counts = Counter[tuple[Placement, Placement]]()
     for function, step, runs in _steps(timing):
         first = step.works[0]
         if first.activity == "compute" and first.place.tile_set == "compute":
@@ -57,7 +57,7 @@ def pipeline(timing: Timing) -> Iterator[Finding]:
             barriers += _duration(step) * runs
             if first.activity == "exchange":
                 copies[_origin(function, step)] += runs
-                crossings[first.place, step.works[-1].place] += runs
+                route_counts[first.place, step.works[-1].place] += runs
     if len(+work) < 2:
         return
     (busiest, most), total, window = work.most_common(1)[0], work.total(), timing.cycles - barriers
@@ -68,7 +68,7 @@ def pipeline(timing: Timing) -> Iterator[Finding]:
             f"{copy}, and each transfer on compute tiles makes all of them wait. To pipeline, give each IPU another "
             "micro-batch, and order each pipeline step as loads, then every stage's compute, then stores and copies."
         )
-        is_repeated = max(crossings.values()) > 1
+        is_repeated = max(route_counts.values()) > 1
         yield Finding("pipeline", "warning" if is_repeated else "note", message, source=str(copy.source))
     else:
         idle = 1 - total / len(work) / max(window, most)
