@@ -45,6 +45,8 @@ class Output:
             raise ValueError(f"every={self.every} needs the mode 'all', not {self.mode!r}")
         if self.gradient_of is not None and self.state_of is not None:
             raise ValueError("an output takes gradient_of or state_of, but not both")
+        if self.state_of is not None and (isinstance(self.state_of, str) or len(self.state_of) != 2):
+            raise TypeError(f"state_of must be a weight's name and a slot, not {self.state_of!r}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,7 +26,8 @@ class Step:
     Attributes:
         ir: The program.
         plan: The plan.
-        inputs: The stream of each input that is read.
+        input_names: The model's inputs, in order. With synthetic data there are none.
+        inputs: The stream of each one that is read.
         outputs: The outputs, by name.
         variables: The weights.
         trained: Those that the optimiser updates.
@@ -40,6 +41,7 @@ class Step:
             raise TypeError(f"the plan must be a StepPlan, not {plan!r}")
         batch = self._batch = model if isinstance(model, MicroBatch) else MicroBatch.from_model(model)
         self.ir, self.plan, self.variables = batch.graph.ir, plan, batch.variables
+        self.input_names = [] if plan.synthetic_data else list(batch.inputs)
         self.inputs: dict[str, HostToDeviceStream] = {}
         self.trained: dict[str, Variable] = {}
         self.optimizer: Optimizer | None = None
@@ -51,8 +53,8 @@ class Step:
         self._stages = Stages(batch, plan)
         self._writer = StageWriter(self._stages)
         self.ir.num_host_transfers = plan.micro_batches
-        if plan.replicas is not None:
-            self.ir.replication_factor = plan.replicas
+        replicas = self.ir.instance_replication_factor
+        self.ir.replication_factor = plan.replicas or replicas
         try:
             if plan.loss is not None:
                 self._differentiate(batch.tensor(plan.loss), outputs)
@@ -60,6 +62,9 @@ class Step:
             with self.ir.main_graph, popxl.in_sequence():
                 self._declare(outputs)
                 self._write_run()
+        except Exception:
+            self.ir.replication_factor = replicas  # a corrected plan must not inherit this one's
+            raise
         finally:
             editing.erase_graph(batch.graph)
 
@@ -108,9 +113,9 @@ class Step:
                     f"the plan's optimizer must return an addons Optimizer, not {self.optimizer!r}"
                 )
             state = self.optimizer.state.to_dict()
+        self._sources = {name: self._source(name, output, state) for name, output in outputs.items()}
         if self._batch.seed.consumers or plan.synthetic_data in ("normal", "uniform"):
             self.seed = create_seed_variable(plan.seed)
-        self._sources = {name: self._source(name, output, state) for name, output in outputs.items()}
         self.outputs = {
             name: OutputStream(name, t.spec, outputs[name], self._stages.ipus[stage], plan)
             for name, (t, stage) in self._sources.items()

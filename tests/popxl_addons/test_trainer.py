@@ -353,7 +353,47 @@ def test_bad_plans_are_refused_at_the_users_line(error, message, settings):
         Step(batch, StepPlan(**settings))
 
 
+class Ignoring(nn.Module):
+    def forward(self, x, unused, y):
+        return x - y
+
+
+def test_an_unused_input_keeps_its_position():
+    x, unused, y = torch.arange(6.0).reshape(3, 2) ** 2
+    with StepSession(Step(popxl.from_torch(Ignoring(), (x, unused, y)), StepPlan())) as session:
+        for found in session(x, unused, y), session(x, y=y), session(y=y, unused=unused, x=x):
+            assert_close(found["output"], x - y)
+        with refused(TypeError, r"inputs are \['x', 'unused', 'y'\]"):
+            session(x, unused)
+
+
+def test_a_checkpoint_resumes_exactly_and_evaluation_takes_the_weights(tmp_path):
+    def session_for(**settings):
+        model = popxl.from_torch(Dropping(), torch.ones(64), ipus={"second": 1})
+        return StepSession(Step(model, StepPlan(**settings)))
+
+    settings, x = {**TRAINING, "accumulation": 2, "replicas": 2, "pipelined": True}, torch.ones(4, 64)
+    with session_for(**settings) as first, session_for(**settings) as resumed, session_for() as evaluation:
+        first(x)
+        first.step.optimizer.set(first, lr=0.01)
+        first.save_checkpoint(tmp_path)
+        resumed.load_checkpoint(tmp_path, report_missing="error")
+        np.testing.assert_equal(resumed(x), first(x))
+        evaluation.load_from_session(resumed)
+        np.testing.assert_equal(evaluation.weights(), first.weights())
+
+
+def test_a_refused_plan_leaves_the_replicas_as_they_were():
+    model = popxl.from_torch(Dropping(), torch.ones(64))
+    with refused(CoreError, "state of this optimiser"):
+        Step(model, StepPlan(**TRAINING, replicas=2, outputs={"m": Output(state_of=("w", "step"))}))
+    with StepSession(Step(model, StepPlan(**TRAINING))) as session:
+        assert session(torch.ones(64))["loss"].shape == ()
+
+
 def test_misuse_is_refused():
+    with refused(TypeError, "a weight's name and a slot"):
+        Output(state_of="w")
     batch = chain(ipus=1)
     with refused(CoreError, "needs several stages"):
         Step(batch, StepPlan(pipelined=True))
