@@ -145,13 +145,13 @@ def _from_int(number: int, wanted: dtypes.dtype | None) -> Array:
 
 
 def _from_torch(tensor: Any, torch: Any) -> Array:
-    tensor = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg()
+    tensor = tensor.detach().to_dense().resolve_neg()
     if str(tensor.dtype).removeprefix("torch.") in ("bfloat16", *dtypes.FLOAT8_BY_STANDARD_NAME):
         bits = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.uint8)
-        return np.asarray(bits.numpy()).view(dtypes.dtype.as_dtype(tensor).as_numpy())
+        return np.asarray(bits.numpy(force=True)).view(dtypes.dtype.as_dtype(tensor).as_numpy())
     if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float64):
         tensor = tensor.float()
-    return np.asarray(tensor.numpy())
+    return np.asarray(tensor.numpy(force=True))
 
 
 def _from_numpy(array: Array, wanted: dtypes.dtype | None, depth: int) -> Array:

@@ -12,7 +12,7 @@ from popxl_addons.optimizers import Optimizer
 from popxl_addons.optimizers.settings import checked_dtype
 
 
-def _check_choice(name: str, value: object, *choices: str | None) -> None:
+def _check_choice(name: str, value: object, *choices: object) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
@@ -89,6 +89,7 @@ class StepPlan:
         _check_count("device_iterations", self.device_iterations)
         _check_count("accumulation", self.accumulation)
         _check_count("replicas", 1 if self.replicas is None else self.replicas)
+        _check_choice("pipelined", self.pipelined, False, True)
         _check_choice("recompute", self.recompute, None, "stage", "segments", "norms")
         _check_choice("reduction", self.reduction, "mean", "sum", "running_mean")
         _check_choice("synthetic_data", self.synthetic_data, None, "zeros", "normal", "uniform")
