@@ -1,7 +1,7 @@
 """An independent implementation of PopXL: build IPU programs in Python, and run them on this machine."""
 
 from popxl import (
-    _compat,  # noqa: F401 (importing it installs the private names)
+    _compat,
     backends,
     dtypes,
     editing,

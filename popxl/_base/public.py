@@ -56,30 +56,30 @@ PUBLIC_MODULES = (
 # Python calls these on its own account, and often.
 _PLAIN_METHODS = {"__del__", "__eq__", "__getattr__", "__hash__", "__iter__", "__repr__", "__setattr__"}
 
+_EXPORTING = {"__all__", "__path__"}  # a module with either has exports
 _wrappers: dict[FunctionType, Any] = {}  # so that a function has one, however many modules export it
 
 
 def public_names(module: ModuleType) -> list[str]:
-    """A module's `__all__`, or else the functions and classes that it defines with no leading underscore."""
+    """A module's `__all__`. Without one, a package exports what it imports, and a file what it defines."""
     if hasattr(module, "__all__"):
         return list(module.__all__)
-    return [
-        name
-        for name, value in vars(module).items()
-        if name[0] != "_" and getattr(value, "__module__", None) == module.__name__
-    ]
+    members = {name: value for name, value in vars(module).items() if name[0] != "_"}
+    if hasattr(module, "__path__"):
+        return sorted(name for name, value in members.items() if not isinstance(value, ModuleType))
+    return [name for name, value in members.items() if getattr(value, "__module__", None) == module.__name__]
 
 
 def register_library(package: str) -> None:
     """Call this last in a library's `__init__`, with `__name__`.
 
     Errors, listings and profiles then pass over the library's frames and name its user's line. That line is added
-    to the errors of the package's public names, and of those that its loaded modules list in `__all__`. A module
+    to the errors of the names that its packages export, and that its loaded modules list in `__all__`. A module
     that is loaded later registers itself.
     """
     add_library(package)
     for name, module in list(sys.modules.items()):
-        if name == package or (name.startswith(f"{package}.") and hasattr(module, "__all__")):
+        if f"{name}.".startswith(f"{package}.") and (name == package or vars(module).keys() & _EXPORTING):
             _wrap_exports(module)
 
 

@@ -1,10 +1,9 @@
 """Every op. Each adds a node to the current graph; a trailing underscore means a view or an in-place write."""
 
-# ruff: noqa: F403 (each file lists its public ops in its own `__all__`)
 import inspect as _inspect
 import typing as _typing
 
-from popxl.ops import collectives, subscript, utils, var_updates  # noqa: F401
+from popxl.ops import collectives, subscript, utils, var_updates
 from popxl.ops.activations import *
 from popxl.ops.arithmetic import *
 from popxl.ops.assign import *

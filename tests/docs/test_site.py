@@ -51,7 +51,7 @@ def test_the_api_reference_has_every_public_function_and_class(site, package):
 
 
 def test_the_api_reference_follows_the_list_of_public_modules():
-    assert api_reference.PAGE.read_text() == api_reference.api_reference()
+    assert {page: page.read_text() for page in api_reference.PAGES} == api_reference.PAGES
 
 
 def test_the_readme_lists_every_page():
