@@ -6,7 +6,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from popart._internal import ir as _internal_ir
+from popart._internal import ir as _internal_ir  # programs reach it as popart._internal.ir
 from popart.dataflow import AnchorReturnType, DataFlow
 from popart.devices import DeviceManager
 from popart.enums import (

@@ -1,7 +1,7 @@
 """An independent implementation of PopXL: build IPU programs in Python, and run them on this machine."""
 
 from popxl import (
-    _compat,
+    _compat,  # importing it installs the private names
     backends,
     dtypes,
     editing,
