@@ -24,7 +24,7 @@ from popxl.ops.checks import (
     elementwise_spec,
 )
 from popxl.ops.composite import in_float32, keep_where, overwriting, scalar, zeros_like
-from popxl.ops.define import Result, op
+from popxl.ops.define import Result, op, typed_like
 from popxl.ops.utils import widened
 from popxl.utils import to_numpy
 
@@ -90,13 +90,7 @@ def add_n(*ts: Tensor) -> Result:
 add_n.expansion(in_float32(lambda ts: functools.reduce(add, ts)))
 add_n.gradient(lambda g, ts: {"ts": [g] * len(ts)})
 
-
-@op(elementwise=True)
-def sub(lhs: Tensor, rhs: Tensor) -> Result:
-    """`lhs - rhs`."""
-    return Result(elementwise_spec(NUMBERS, lhs, rhs))
-
-
+sub = typed_like(add, "sub", "`lhs - rhs`.")
 sub.gradient(lambda g: {"lhs": g, "rhs": -g})
 
 
@@ -126,11 +120,7 @@ def mul_mixed(t: Tensor, factor: Tensor) -> Result:
 
 mul_mixed.expansion(in_float32(lambda t, factor: t * factor))
 
-
-@op(elementwise=True)
-def div(lhs: Tensor, rhs: Tensor) -> Result:
-    """`lhs / rhs`. Integers truncate toward zero, and give 0 for a zero divisor."""
-    return Result(elementwise_spec(NUMBERS, lhs, rhs))
+div = typed_like(add, "div", "`lhs / rhs`. Integers truncate toward zero, and give 0 for a zero divisor.")
 
 
 @div.gradient
@@ -206,17 +196,8 @@ def reciprocal(t: Tensor) -> Result:
 reciprocal.expansion(lambda t: 1 / t)
 reciprocal.gradient(in_float32(lambda g, t: -(g / t) / t))
 
-
-@op(elementwise=True)
-def greatest(lhs: Tensor, rhs: Tensor) -> Result:
-    """`maximum` of two tensors: the primitive."""
-    return Result(elementwise_spec(REALS, lhs, rhs))
-
-
-@op(elementwise=True)
-def least(lhs: Tensor, rhs: Tensor) -> Result:
-    """`minimum` of two tensors: the primitive."""
-    return Result(elementwise_spec(REALS, lhs, rhs))
+greatest = typed_like(fmod, "greatest", "`maximum` of two tensors: the primitive.")
+least = typed_like(fmod, "least", "`minimum` of two tensors: the primitive.")
 
 
 @greatest.gradient
@@ -231,12 +212,11 @@ def maximum(*ts: Tensor) -> Result:
     return Result(elementwise_spec(REALS, *at_least_one(ts)))
 
 
-@op()
-def minimum(*ts: Tensor) -> Result:
-    """The elementwise minimum of one or more tensors. Every operand that ties gets the whole gradient."""
-    return Result(elementwise_spec(REALS, *at_least_one(ts)))
-
-
+minimum = typed_like(
+    maximum,
+    "minimum",
+    "The elementwise minimum of one or more tensors. Every operand that ties gets the whole gradient.",
+)
 maximum.expansion(lambda ts: functools.reduce(greatest, ts))
 minimum.expansion(lambda ts: functools.reduce(least, ts))
 
@@ -247,18 +227,16 @@ def _(g: Tensor, y: Tensor, ts: tuple[Tensor, ...]) -> Gradients:
     return {"ts": [keep_where(ops.equal(t, y), g) for t in ts]}
 
 
-@op(elementwise=True)
-def maximum_sharing_ties(lhs: Tensor, rhs: Tensor) -> Result:
-    """`maximum`, but equal operands get half of the gradient each, as in `torch.maximum`."""
-    return Result(elementwise_spec(REALS, lhs, rhs))
-
-
-@op(elementwise=True)
-def minimum_sharing_ties(lhs: Tensor, rhs: Tensor) -> Result:
-    """`minimum`, but equal operands get half of the gradient each, as in `torch.minimum`."""
-    return Result(elementwise_spec(REALS, lhs, rhs))
-
-
+maximum_sharing_ties = typed_like(
+    fmod,
+    "maximum_sharing_ties",
+    "`maximum`, but equal operands get half of the gradient each, as in `torch.maximum`.",
+)
+minimum_sharing_ties = typed_like(
+    fmod,
+    "minimum_sharing_ties",
+    "`minimum`, but equal operands get half of the gradient each, as in `torch.minimum`.",
+)
 maximum_sharing_ties.expansion(lambda lhs, rhs: maximum(lhs, rhs))
 minimum_sharing_ties.expansion(lambda lhs, rhs: minimum(lhs, rhs))
 
@@ -270,12 +248,7 @@ def _(g: Tensor, y: Tensor, lhs: Tensor, rhs: Tensor) -> Gradients:
     return {"lhs": keep_where(ops.equal(lhs, y), share), "rhs": keep_where(ops.equal(rhs, y), share)}
 
 
-@op(elementwise=True)
-def negate(t: Tensor) -> Result:
-    """`-t`."""
-    return Result(elementwise_spec(NUMBERS, t))
-
-
+negate = typed_like(square, "negate", "`-t`.")
 negate.gradient(lambda g: -g)
 
 
@@ -287,37 +260,11 @@ def abs(t: Tensor) -> Result:
 
 abs.gradient(lambda g, t: g * sign(t))
 
-
-@op(elementwise=True)
-def sign(t: Tensor) -> Result:
-    """-1, 0 or 1. NaN gives 0. The gradient is zero."""
-    return Result(elementwise_spec(REALS, t))
-
-
-@op(elementwise=True)
-def floor(t: Tensor) -> Result:
-    """Round down. The gradient is zero."""
-    return Result(elementwise_spec(REALS, t))
-
-
-@op(elementwise=True)
-def ceil(t: Tensor) -> Result:
-    """Round up. The gradient is zero."""
-    return Result(elementwise_spec(REALS, t))
-
-
-@op(elementwise=True)
-def round(t: Tensor) -> Result:
-    """Round to the nearest whole number, ties to even. The gradient is zero."""
-    return Result(elementwise_spec(REALS, t))
-
-
-@op(elementwise=True)
-def trunc(t: Tensor) -> Result:
-    """Round toward zero. The gradient is zero."""
-    return Result(elementwise_spec(REALS, t))
-
-
+sign = typed_like(abs, "sign", "-1, 0 or 1. NaN gives 0. The gradient is zero.")
+floor = typed_like(abs, "floor", "Round down. The gradient is zero.")
+ceil = typed_like(abs, "ceil", "Round up. The gradient is zero.")
+round = typed_like(abs, "round", "Round to the nearest whole number, ties to even. The gradient is zero.")
+trunc = typed_like(abs, "trunc", "Round toward zero. The gradient is zero.")
 trunc.expansion(lambda t: ops.where(ops.less(t, scalar(0, t)), ceil(t), floor(t)))
 
 for _stepwise in (sign, floor, ceil, round, trunc):

@@ -7,7 +7,7 @@ from popxl._ir import Tensor
 from popxl.dtype_sets import BOOL, EVERY, INTEGERS
 from popxl.errors import DTypeError
 from popxl.ops.checks import broadcast_spec, check_dtype, elementwise_spec
-from popxl.ops.define import Result, op
+from popxl.ops.define import Result, op, typed_like
 
 __all__ = ["bitcast", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "shift_left", "shift_right"]
 
@@ -18,16 +18,8 @@ def bitwise_and(lhs: Tensor, rhs: Tensor) -> Result:
     return Result(elementwise_spec(INTEGERS | BOOL, lhs, rhs))
 
 
-@op(elementwise=True)
-def bitwise_or(lhs: Tensor, rhs: Tensor) -> Result:
-    """The bits set in either."""
-    return Result(elementwise_spec(INTEGERS | BOOL, lhs, rhs))
-
-
-@op(elementwise=True)
-def bitwise_xor(lhs: Tensor, rhs: Tensor) -> Result:
-    """The bits set in just one."""
-    return Result(elementwise_spec(INTEGERS | BOOL, lhs, rhs))
+bitwise_or = typed_like(bitwise_and, "bitwise_or", "The bits set in either.")
+bitwise_xor = typed_like(bitwise_and, "bitwise_xor", "The bits set in just one.")
 
 
 @op(elementwise=True)
@@ -42,10 +34,11 @@ def shift_left(t: Tensor, count: Tensor) -> Result:
     return Result(elementwise_spec(INTEGERS, t, count))
 
 
-@op(elementwise=True)
-def shift_right(t: Tensor, count: Tensor) -> Result:
-    """`t >> count`, keeping the sign. A count outside the dtype's width shifts every bit out."""
-    return Result(elementwise_spec(INTEGERS, t, count))
+shift_right = typed_like(
+    shift_left,
+    "shift_right",
+    "`t >> count`, keeping the sign. A count outside the dtype's width shifts every bit out.",
+)
 
 
 @op(elementwise=True)

@@ -215,19 +215,19 @@ def _settings(arguments: dict[str, Any]) -> dict[str, Any]:
 @constructor(conv)
 def conv_with(t: Tensor, weight: Tensor, settings: dict[str, Any]) -> Result:
     """`conv` from a node's attributes, whose padding may be negative."""
-    return Result(TensorSpec(conv_shape(t, weight, settings), t.dtype), **settings)
+    return Result(TensorSpec(conv_shape(t, weight, settings), t.dtype), **_settings(settings))
 
 
 @op(gradient_of=conv.kind)
 def conv_input_grad(dy: Tensor, weight: Tensor, shape: Shape, settings: dict[str, Any]) -> Result:
     """The gradient of a convolution's input, which has `shape`."""
-    return Result(TensorSpec(shape, dy.dtype), shape=shape, **settings)
+    return Result(TensorSpec(shape, dy.dtype), shape=shape, **_settings(settings))
 
 
 @op(gradient_of=conv.kind)
 def conv_weight_grad(t: Tensor, dy: Tensor, shape: Shape, settings: dict[str, Any]) -> Result:
     """The gradient of a convolution's weight, which has `shape`."""
-    return Result(TensorSpec(shape, dy.dtype), shape=shape, **settings)
+    return Result(TensorSpec(shape, dy.dtype), shape=shape, **_settings(settings))
 
 
 def _columns(t: Tensor, window: Window, groups: int) -> Tensor:
@@ -281,8 +281,7 @@ def _(t: Tensor, weight: Tensor, shape: Shape, **settings: Any) -> Tensor:
 
 
 @conv.gradient
-def _(g: Tensor, t: Tensor, weight: Tensor, **arguments: Any) -> Gradients:
-    settings = _settings(arguments)
+def _(g: Tensor, t: Tensor, weight: Tensor, **settings: Any) -> Gradients:
     return {
         "t": conv_input_grad(g, weight, t.shape, settings),
         "weight": conv_weight_grad(t, g, weight.shape, settings),
@@ -290,18 +289,15 @@ def _(g: Tensor, t: Tensor, weight: Tensor, **arguments: Any) -> Gradients:
 
 
 @conv_transpose.gradient
-def _(g: Tensor, t: Tensor, weight: Tensor, **arguments: Any) -> Gradients:
-    settings = _settings(arguments)
+def _(g: Tensor, t: Tensor, weight: Tensor, **settings: Any) -> Gradients:
     return {"t": conv_with(g, weight, settings), "weight": conv_weight_grad(g, t, weight.shape, settings)}
 
 
 @conv_input_grad.gradient
-def _(g: Tensor, dy: Tensor, weight: Tensor, **arguments: Any) -> Gradients:
-    settings = _settings(arguments)
+def _(g: Tensor, dy: Tensor, weight: Tensor, **settings: Any) -> Gradients:
     return {"dy": conv_with(g, weight, settings), "weight": conv_weight_grad(g, dy, weight.shape, settings)}
 
 
 @conv_weight_grad.gradient
-def _(g: Tensor, t: Tensor, dy: Tensor, **arguments: Any) -> Gradients:
-    settings = _settings(arguments)
+def _(g: Tensor, t: Tensor, dy: Tensor, **settings: Any) -> Gradients:
     return {"t": conv_input_grad(dy, g, t.shape, settings), "dy": conv_with(t, g, settings)}

@@ -24,6 +24,7 @@ P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 F = TypeVar("F", bound=Callable[..., Any])
 
+_RULES = ("expansion", "gradient", "bounds", "view")
 _LISTS = ("Iterable[Tensor]", "Sequence[Tensor]")
 _ADMITS_TENSOR = re.compile("Tensor|Factor|Any")  # in an annotation
 
@@ -173,7 +174,7 @@ def _op_function(body: Callable[..., Any], kind: OpKind) -> Any:
         return rule
 
     function.__name__ = function.__qualname__ = kind.name
-    rules = {field: functools.partial(attach, field) for field in ("expansion", "gradient", "bounds", "view")}
+    rules = {field: functools.partial(attach, field) for field in _RULES}
     vars(function).update(rules, kind=kind)
     return function
 
@@ -197,13 +198,18 @@ def statement(**facts: Any) -> Callable[[Callable[P, Result]], OpFunction[P, Non
     return _definer(facts)  # type: ignore[no-any-return]
 
 
-def variant(original: OpFunction[P, Tensor], name: str, doc: str, /, **facts: Any) -> OpFunction[P, Tensor]:
+def variant(original: OpFunction[P, R], name: str, doc: str, /, **facts: Any) -> OpFunction[P, R]:
     """Another op with the same parameters and checks, and the rules attached so far, except as `facts` say."""
     function = _op_function(
         cast(Any, original).__wrapped__, dataclasses.replace(original.kind, name=name, **facts)
     )
     function.__doc__ = doc
-    return cast("OpFunction[P, Tensor]", function)
+    return cast("OpFunction[P, R]", function)
+
+
+def typed_like(original: OpFunction[P, R], name: str, doc: str) -> OpFunction[P, R]:
+    """Another op with the same parameters, checks, result type and traits, but none of the rules."""
+    return variant(original, name, doc, **dict.fromkeys(_RULES))
 
 
 def constructor(of: OpFunction[..., Tensor]) -> Callable[[Callable[P, Result]], Callable[P, Tensor]]:

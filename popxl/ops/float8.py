@@ -50,12 +50,13 @@ def _check_scale(log2_scale: Tensor) -> None:
         raise TypeError(f"log2_scale must be int32, not {log2_scale.dtype.name}")
 
 
-def _check_factors(**factors: Tensor) -> None:
+def _check_product(log2_scale: Tensor, **factors: Tensor) -> None:
     for name, t in factors.items():
         if t.dtype not in FLOAT8:
             raise TypeError(
                 f"`{name}` must be float8, not {t.dtype.name}. ops.pow2scale_cast_to_fp8 converts it"
             )
+    _check_scale(log2_scale)
 
 
 def _refuse_scale(replica: int, log2_scale: Array) -> NoReturn:
@@ -117,8 +118,7 @@ def matmul_pow2scaled(
     lhs: Tensor, rhs: Tensor, log2_scale: Tensor, available_memory_proportion: float | None = None
 ) -> Result:
     """`matmul` of float8 operands in either format, times `2**log2_scale`, and only then rounded to float16."""
-    _check_factors(lhs=lhs, rhs=rhs)
-    _check_scale(log2_scale)
+    _check_product(log2_scale, lhs=lhs, rhs=rhs)
     return Result(
         TensorSpec(product_shape(lhs, rhs), dtypes.float16),
         available_memory_proportion=check_proportion(available_memory_proportion),
@@ -146,8 +146,7 @@ def conv_pow2scaled(
     enable_conv_dithering: Iterable[int] | None = None,
 ) -> Result:
     """`conv` of float8 operands in either format, times `2**log2_scale`, and only then rounded to float16."""
-    _check_factors(t=t, weight=weight)
-    _check_scale(log2_scale)
+    _check_product(log2_scale, t=t, weight=weight)
     window = conv_window(t, weight, stride, padding, dilation, groups, pad_type)
     settings = checked_settings(window, groups, available_memory_proportions)
     return Result(TensorSpec(conv_shape(t, weight, settings), dtypes.float16), **settings)
@@ -169,8 +168,7 @@ def conv_transpose_pow2scaled(
     enable_conv_dithering: Iterable[int] | None = None,
 ) -> Result:
     """`conv_transpose` of float8 operands, times `2**log2_scale`, and only then rounded to float16."""
-    _check_factors(t=t, weight=weight)
-    _check_scale(log2_scale)
+    _check_product(log2_scale, t=t, weight=weight)
     window, shape = transposed_window(
         t, weight, stride, padding, dilation, groups, pad_type, output_padding, output_shape
     )

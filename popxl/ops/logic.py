@@ -9,7 +9,7 @@ from popxl._ir import Tensor
 from popxl.dtype_sets import BOOL, COMPLEX, EVERY, FLOATS, NUMBERS, REALS, DTypes
 from popxl.ops.checks import broadcast_spec, check_dtype, common_dtype
 from popxl.ops.composite import scalar
-from popxl.ops.define import Result, op
+from popxl.ops.define import Result, op, typed_like
 from popxl.ops.utils import cast_if_needed
 
 __all__ = [
@@ -63,30 +63,22 @@ def greater(input: Tensor, other: Tensor) -> Result:
     return _comparison(REALS | BOOL, input=input, other=other)
 
 
-@op(elementwise=True)
-def greater_equal(input: Tensor, other: Tensor) -> Result:
-    """Elementwise `input >= other`. Different dtypes are compared in NumPy's common type."""
-    return _comparison(REALS | BOOL, input=input, other=other)
-
-
-@op(elementwise=True)
-def not_equal(lhs: Tensor, rhs: Tensor) -> Result:
-    """Elementwise `lhs != rhs`. Different dtypes are compared in NumPy's common type."""
-    return _comparison(NUMBERS | BOOL, lhs=lhs, rhs=rhs)
-
-
-@op(elementwise=True)
-def less(input: Tensor, other: Tensor) -> Result:
-    """Elementwise `input < other`. Different dtypes are compared in NumPy's common type."""
-    return _comparison(REALS | BOOL, input=input, other=other)
-
-
-@op(elementwise=True)
-def less_equal(input: Tensor, other: Tensor) -> Result:
-    """Elementwise `input <= other`. Different dtypes are compared in NumPy's common type."""
-    return _comparison(REALS | BOOL, input=input, other=other)
-
-
+greater_equal = typed_like(
+    greater,
+    "greater_equal",
+    "Elementwise `input >= other`. Different dtypes are compared in NumPy's common type.",
+)
+not_equal = typed_like(
+    equal, "not_equal", "Elementwise `lhs != rhs`. Different dtypes are compared in NumPy's common type."
+)
+less = typed_like(
+    greater, "less", "Elementwise `input < other`. Different dtypes are compared in NumPy's common type."
+)
+less_equal = typed_like(
+    greater,
+    "less_equal",
+    "Elementwise `input <= other`. Different dtypes are compared in NumPy's common type.",
+)
 not_equal.expansion(lambda lhs, rhs: ~equal(lhs, rhs))
 less.expansion(lambda input, other: greater(other, input))
 less_equal.expansion(lambda input, other: greater_equal(other, input))
@@ -103,10 +95,7 @@ def logical_and(lhs: Tensor, rhs: Tensor) -> Result:
     return _on_truth_values(lhs=lhs, rhs=rhs)
 
 
-@op(elementwise=True)
-def logical_or(lhs: Tensor, rhs: Tensor) -> Result:
-    """True where either is non-zero."""
-    return _on_truth_values(lhs=lhs, rhs=rhs)
+logical_or = typed_like(logical_and, "logical_or", "True where either is non-zero.")
 
 
 @op(elementwise=True)
@@ -115,36 +104,17 @@ def logical_not(t: Tensor) -> Result:
     return _on_truth_values(t=t)
 
 
-def _classification(t: Tensor) -> Result:
+@op(elementwise=True)
+def isnan(t: Tensor) -> Result:
+    """True where `t` is NaN."""
     check_dtype(t, EVERY - COMPLEX)
     operand = t if t.dtype in FLOATS else cast_if_needed(t, dtypes.float32)
     return Result(broadcast_spec((t,), dtypes.bool), t=operand)
 
 
-@op(elementwise=True)
-def isnan(t: Tensor) -> Result:
-    """True where `t` is NaN."""
-    return _classification(t)
-
-
-@op(elementwise=True)
-def isinf(t: Tensor) -> Result:
-    """True where `t` is infinite, with either sign."""
-    return _classification(t)
-
-
-@op(elementwise=True)
-def isfinite(t: Tensor) -> Result:
-    """True where `t` is neither NaN nor infinite."""
-    return _classification(t)
-
-
-@op(elementwise=True)
-def signbit(t: Tensor) -> Result:
-    """True where `t` is negative or is the negative zero. NaN gives False."""
-    return _classification(t)
-
-
+isinf = typed_like(isnan, "isinf", "True where `t` is infinite, with either sign.")
+isfinite = typed_like(isnan, "isfinite", "True where `t` is neither NaN nor infinite.")
+signbit = typed_like(isnan, "signbit", "True where `t` is negative or is the negative zero. NaN gives False.")
 signbit.expansion(lambda t: less(t + 1 / t, scalar(0, t)))  # the sign of a zero shows in its reciprocal
 
 

@@ -11,7 +11,7 @@ from popxl.dtype_sets import REALS
 from popxl.errors import DTypeError, ShapeError
 from popxl.ops.checks import as_number, broadcast_shapes, check_fill
 from popxl.ops.composite import keep_where, scalar
-from popxl.ops.define import Result, op
+from popxl.ops.define import Result, op, typed_like
 from popxl.ops.indexing import iota, iota_along
 
 __all__ = ["arange", "masked_fill", "tril", "triu"]
@@ -43,12 +43,6 @@ def _(start: float, step: float, count: int, dtype: dtypes.dtype) -> Tensor:
     return ops.cast(iota((count,), dtypes.int64), dtypes.float64) * float(step) + float(start)
 
 
-def _triangle(t: Tensor, diagonal: int) -> Result:
-    if t.rank < 2:
-        raise ShapeError(f"a matrix or a stack of matrices is needed, but the shape is {t.shape}")
-    return Result(t.spec, diagonal=min(max(as_int(diagonal, "diagonal"), -t.shape[-2]), t.shape[-1]))
-
-
 def _rows_and_columns(t: Tensor, diagonal: int) -> tuple[Tensor, Tensor]:
     """Positions that broadcast against `t`, and are equal on the diagonal."""
     return iota_along(t.shape[-2:], 0) + diagonal, iota_along(t.shape[-2:], 1)
@@ -57,18 +51,18 @@ def _rows_and_columns(t: Tensor, diagonal: int) -> tuple[Tensor, Tensor]:
 @op()
 def tril(t: Tensor, diagonal: int = 0) -> Result:
     """Zero what is above a diagonal of the last two axes. 0 is the main one, and 1 the one above it."""
-    return _triangle(t, diagonal)
+    if t.rank < 2:
+        raise ShapeError(f"a matrix or a stack of matrices is needed, but the shape is {t.shape}")
+    return Result(t.spec, diagonal=min(max(as_int(diagonal, "diagonal"), -t.shape[-2]), t.shape[-1]))
 
 
 tril.expansion(lambda t, diagonal: keep_where(ops.greater_equal(*_rows_and_columns(t, diagonal)), t))
 
-
-@op()
-def triu(t: Tensor, diagonal: int = 0) -> Result:
-    """Zero what is below a diagonal of the last two axes. 0 is the main one, and 1 the one above it."""
-    return _triangle(t, diagonal)
-
-
+triu = typed_like(
+    tril,
+    "triu",
+    "Zero what is below a diagonal of the last two axes. 0 is the main one, and 1 the one above it.",
+)
 triu.expansion(lambda t, diagonal: keep_where(ops.less_equal(*_rows_and_columns(t, diagonal)), t))
 
 

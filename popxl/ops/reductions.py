@@ -12,7 +12,7 @@ from popxl.dtype_sets import BOOL, FLOATS, NUMBERS, REALS, DTypes
 from popxl.errors import ShapeError
 from popxl.ops.checks import check_axes, check_axis, check_dtype, check_positions
 from popxl.ops.composite import in_float32, keep_where, scalar
-from popxl.ops.define import Result, op
+from popxl.ops.define import Result, op, typed_like
 from popxl.ops.utils import cast_if_needed, widened, widened_for_mean
 
 __all__ = [
@@ -68,11 +68,7 @@ def sum(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
 
 sum.gradient(lambda g, t, axis: ops.broadcast_to(aligned(g, t, axis), t.shape))
 
-
-@op(family=Family.REDUCTION)
-def prod(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
-    """The product. Its gradient is exact when there are zeros."""
-    return reduction(t, axis, keepdims, NUMBERS)
+prod = typed_like(sum, "prod", "The product. Its gradient is exact when there are zeros.")
 
 
 @prod.gradient
@@ -98,10 +94,9 @@ def max(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
     return reduction(t, axis, keepdims, REALS | BOOL)
 
 
-@op(family=Family.REDUCTION)
-def min(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
-    """The minimum. NaN propagates, and every element that ties gets the whole gradient."""
-    return reduction(t, axis, keepdims, REALS | BOOL)
+min = typed_like(
+    max, "min", "The minimum. NaN propagates, and every element that ties gets the whole gradient."
+)
 
 
 @max.gradient
@@ -110,18 +105,12 @@ def _(g: Tensor, y: Tensor, t: Tensor, axis: Shape) -> Tensor:
     return keep_where(ops.equal(t, aligned(y, t, axis)), aligned(g, t, axis))
 
 
-@op(family=Family.REDUCTION)
-def amax(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
-    """`max`, but the elements that tie share the gradient equally, as in `torch.amax`."""
-    return reduction(t, axis, keepdims, REALS | BOOL)
-
-
-@op(family=Family.REDUCTION)
-def amin(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
-    """`min`, but the elements that tie share the gradient equally, as in `torch.amin`."""
-    return reduction(t, axis, keepdims, REALS | BOOL)
-
-
+amax = typed_like(
+    max, "amax", "`max`, but the elements that tie share the gradient equally, as in `torch.amax`."
+)
+amin = typed_like(
+    max, "amin", "`min`, but the elements that tie share the gradient equally, as in `torch.amin`."
+)
 amax.expansion(max)
 amin.expansion(min)
 
@@ -133,12 +122,7 @@ def _(g: Tensor, y: Tensor, t: Tensor, axis: Shape) -> Tensor:
     return ties * (aligned(widened(g), t, axis) / sum(ties, axis, keepdims=True))
 
 
-@op(family=Family.REDUCTION)
-def mean(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
-    """The mean. Integers truncate."""
-    return reduction(t, axis, keepdims, NUMBERS)
-
-
+mean = typed_like(sum, "mean", "The mean. Integers truncate.")
 mean.expansion(lambda t, axis, keepdims: sum(widened_for_mean(t), axis, keepdims) / _count(t, axis))
 
 
@@ -156,23 +140,11 @@ def l1(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
 
 l1.expansion(lambda t, axis, keepdims: sum(ops.abs(t), axis, keepdims))
 
-
-@op(family=Family.REDUCTION)
-def sumsquare(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
-    """The sum of squares."""
-    return reduction(t, axis, keepdims, NUMBERS)
-
-
+sumsquare = typed_like(sum, "sumsquare", "The sum of squares.")
 sumsquare.expansion(in_float32(lambda t, axis, keepdims: sum(t * t, axis, keepdims)))
 sumsquare.gradient(in_float32(lambda g, t, axis: 2 * aligned(g, t, axis) * t))
 
-
-@op(family=Family.REDUCTION)
-def l2(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
-    """The square root of the sum of squares. Where that is 0, so is the gradient."""
-    return reduction(t, axis, keepdims, REALS)
-
-
+l2 = typed_like(l1, "l2", "The square root of the sum of squares. Where that is 0, so is the gradient.")
 l2.expansion(lambda t, axis, keepdims: ops.sqrt(sumsquare(widened_for_mean(t), axis, keepdims)))
 
 
@@ -190,11 +162,9 @@ def logsum(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
 
 logsum.expansion(in_float32(lambda t, axis, keepdims: ops.log(sum(t, axis, keepdims))))
 
-
-@op(family=Family.REDUCTION)
-def logsumexp(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
-    """The logarithm of the sum of exponentials, computed without overflow."""
-    return reduction(t, axis, keepdims, FLOATS)
+logsumexp = typed_like(
+    logsum, "logsumexp", "The logarithm of the sum of exponentials, computed without overflow."
+)
 
 
 @logsumexp.expansion
@@ -215,7 +185,9 @@ def lamb_square(t: Tensor) -> Result:
 lamb_square.expansion(lambda t: sumsquare(cast_if_needed(t, dtypes.float32)))
 
 
-def _position_result(t: Tensor, dim: int, keepdim: bool) -> Result:
+@op(family=Family.REDUCTION)
+def argmax(t: Tensor, dim: int = 0, keepdim: bool = False) -> Result:
+    """The int32 position of the first maximum along `dim`."""
     check_dtype(t, REALS | BOOL)
     dim = check_axis(dim, t.rank)
     check_positions(t, dim)
@@ -226,16 +198,7 @@ def _position_result(t: Tensor, dim: int, keepdim: bool) -> Result:
     )
 
 
-@op(family=Family.REDUCTION)
-def argmax(t: Tensor, dim: int = 0, keepdim: bool = False) -> Result:
-    """The int32 position of the first maximum along `dim`."""
-    return _position_result(t, dim, keepdim)
-
-
-@op(family=Family.REDUCTION)
-def argmin(t: Tensor, dim: int = 0, keepdim: bool = False) -> Result:
-    """The int32 position of the first minimum along `dim`."""
-    return _position_result(t, dim, keepdim)
+argmin = typed_like(argmax, "argmin", "The int32 position of the first minimum along `dim`.")
 
 
 @op()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from popxl import ops
 from popxl._base.arguments import Shape
 from popxl._ir import Family, Tensor
@@ -13,21 +11,16 @@ from popxl.ops.composite import in_float32
 from popxl.ops.define import Result, op
 
 
-class Moments(NamedTuple):
-    """A tensor less its mean, and its statistics, which keep their axes. The variance is the biased one."""
+def moments(t: Tensor, axes: Shape) -> tuple[Tensor, Tensor, Tensor]:
+    """`t` less its mean, the mean and the biased variance, which keep their axes.
 
-    deviation: Tensor
-    mean: Tensor
-    variance: Tensor
-
-
-def moments(t: Tensor, axes: Shape) -> Moments:
-    """The moments over these axes. They stay accurate when the mean dwarfs the spread."""
+    They stay accurate when the mean dwarfs the spread.
+    """
     rough = ops.mean(t, axes, keepdims=True)
     offset = t - rough
     rounding = ops.mean(offset, axes, keepdims=True)
     deviation = offset - rounding
-    return Moments(deviation, rough + rounding, ops.mean(deviation * deviation, axes, keepdims=True))
+    return deviation, rough + rounding, ops.mean(deviation * deviation, axes, keepdims=True)
 
 
 def inverse_std(variance: Tensor, eps: float) -> Tensor:

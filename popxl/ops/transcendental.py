@@ -9,7 +9,7 @@ from popxl._ir import Tensor
 from popxl.dtype_sets import COMPLEX, FLOATS, NUMBERS
 from popxl.ops.checks import elementwise_spec
 from popxl.ops.composite import formula, in_float32, overwriting, scalar
-from popxl.ops.define import Result, op
+from popxl.ops.define import Result, op, typed_like
 
 __all__ = ["erf", "erfc", "exp", "exp_", "expm1", "log", "log1p", "log2", "rsqrt", "sqrt"]
 
@@ -51,13 +51,7 @@ def expm1(t: Tensor) -> Tensor:
 
 expm1.gradient(in_float32(lambda g, t: g * exp(t)))
 
-
-@op(elementwise=True)
-def log(t: Tensor) -> Result:
-    """The natural logarithm."""
-    return Result(elementwise_spec(FLOATS | COMPLEX, t))
-
-
+log = typed_like(exp, "log", "The natural logarithm.")
 log.gradient(lambda g, t: g / t)
 
 
@@ -81,13 +75,7 @@ def log2(t: Tensor) -> Result:
 
 log2.gradient(in_float32(lambda g, t: g / (t * math.log(2))))
 
-
-@op(elementwise=True)
-def erf(t: Tensor) -> Result:
-    """The error function."""
-    return Result(elementwise_spec(FLOATS, t))
-
-
+erf = typed_like(log2, "erf", "The error function.")
 erf.gradient(in_float32(lambda g, t: g * (2 / math.sqrt(math.pi)) * exp(-t * t)))
 
 

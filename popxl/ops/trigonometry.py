@@ -9,7 +9,7 @@ from popxl._ir import Tensor
 from popxl.dtype_sets import COMPLEX, FLOATS
 from popxl.ops.checks import elementwise_spec
 from popxl.ops.composite import formula, in_float32, scalar
-from popxl.ops.define import Result, op
+from popxl.ops.define import Result, op, typed_like
 
 __all__ = [
     "acos",
@@ -44,13 +44,7 @@ def sin(t: Tensor) -> Result:
 
 sin.gradient(in_float32(lambda g, t: g * cos(t)))
 
-
-@op(elementwise=True)
-def cos(t: Tensor) -> Result:
-    """The cosine."""
-    return Result(elementwise_spec(FLOATS | COMPLEX, t))
-
-
+cos = typed_like(sin, "cos", "The cosine.")
 cos.gradient(in_float32(lambda g, t: -g * sin(t)))
 
 
@@ -138,13 +132,7 @@ def cosh(t: Tensor) -> Tensor:
 
 cosh.gradient(in_float32(lambda g, t: g * sinh(t)))
 
-
-@op(elementwise=True)
-def tanh(t: Tensor) -> Result:
-    """The hyperbolic tangent."""
-    return Result(elementwise_spec(FLOATS | COMPLEX, t))
-
-
+tanh = typed_like(sin, "tanh", "The hyperbolic tangent.")
 tanh.gradient(in_float32(lambda g, y: g * (1 - y * y)))
 
 

@@ -16,7 +16,7 @@ from popxl.errors import ShapeError
 from popxl.ops.checks import at_least_one, common_dtype
 from popxl.ops.collectives.collectives import CollectiveOps, check_reduction, reduce_rows, reduction_gradient
 from popxl.ops.composite import zeros_like
-from popxl.ops.define import OpFunction, Result, multi_op
+from popxl.ops.define import OpFunction, Result, multi_op, typed_like
 
 
 def _one_per_ipu(op: Op) -> tuple[list[Placement], list[Placement]]:
@@ -31,7 +31,12 @@ def _ipu_of(t: Tensor) -> int:
     return placement.ipu
 
 
-def _checked(ts: Iterable[Tensor], ipus: Iterable[int] | None, op: str) -> Result:
+@multi_op(family=Family.COLLECTIVE, colocated=False, placements=_one_per_ipu)
+def all_reduce(ts: Iterable[Tensor], ipus: Iterable[int] | None = None, op: CollectiveOps = "add") -> Result:
+    """Reduce equally shaped tensors elementwise, and return a list with a copy of the result on each of `ipus`.
+
+    `ipus` defaults to the tensors' own. The results' gradients are summed.
+    """
     parts = at_least_one(ts)
     check_reduction(op, parts[0])
     chosen = tuple(map(_ipu_of, parts) if ipus is None else map(as_ipu, as_ints(ipus, "ipus")))
@@ -44,29 +49,16 @@ def _checked(ts: Iterable[Tensor], ipus: Iterable[int] | None, op: str) -> Resul
     return Result([part.spec for part in parts], ipus=chosen, op=op)
 
 
-@multi_op(family=Family.COLLECTIVE, colocated=False, placements=_one_per_ipu)
-def all_reduce(ts: Iterable[Tensor], ipus: Iterable[int] | None = None, op: CollectiveOps = "add") -> Result:
-    """Reduce equally shaped tensors elementwise, and return a list with a copy of the result on each of `ipus`.
-
-    `ipus` defaults to the tensors' own. The results' gradients are summed.
-    """
-    return _checked(ts, ipus, op)
-
-
-@multi_op(family=Family.COLLECTIVE, colocated=False, placements=_one_per_ipu)
-def all_reduce_identical_inputs(
-    ts: Iterable[Tensor], ipus: Iterable[int] | None = None, op: CollectiveOps = "add"
-) -> Result:
-    """Copies of tensors that hold one value on several IPUs. Only their gradients are summed."""
-    return _checked(ts, ipus, op)
-
-
-@multi_op(family=Family.COLLECTIVE, colocated=False, placements=_one_per_ipu)
-def all_reduce_identical_grad_inputs(
-    ts: Iterable[Tensor], ipus: Iterable[int] | None = None, op: CollectiveOps = "add"
-) -> Result:
-    """As `all_reduce`, where every result will get the same gradient, which therefore passes through unsummed."""
-    return _checked(ts, ipus, op)
+all_reduce_identical_inputs = typed_like(
+    all_reduce,
+    "all_reduce_identical_inputs",
+    "Copies of tensors that hold one value on several IPUs. Only their gradients are summed.",
+)
+all_reduce_identical_grad_inputs = typed_like(
+    all_reduce,
+    "all_reduce_identical_grad_inputs",
+    "As `all_reduce`, where every result will get the same gradient, which therefore passes through unsummed.",
+)
 
 
 @all_reduce.expansion

@@ -8,7 +8,7 @@ from popxl import ops
 from popxl._ir import Tensor
 from popxl.ops.assign import copy_var_update_
 from popxl.ops.composite import keep_where, scalar, zeros_like
-from popxl.ops.define import Result, op
+from popxl.ops.define import Result, op, typed_like
 from popxl.ops.scale_factors import (
     Factor,
     check_factor,
@@ -87,10 +87,9 @@ def _(t: Tensor, X: Tensor, f: Factor) -> Tensor:
     return store(t, average * f + X * (one - f))
 
 
-@op(**UPDATE)
-def accumulate_moving_average_square_(t: Tensor, X: Tensor, f: Factor) -> Result:
-    """`t = f * t + (1 - f) * X * X`."""
-    return _accumulation(t, X, f)
+accumulate_moving_average_square_ = typed_like(
+    accumulate_moving_average_, "accumulate_moving_average_square_", "`t = f * t + (1 - f) * X * X`."
+)
 
 
 @accumulate_moving_average_square_.expansion
