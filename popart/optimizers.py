@@ -110,7 +110,7 @@ class Optimizer:
     _DEFAULTS: ClassVar[Mapping[str, float]] = {}
 
     def __init__(
-        self, values: Mapping[str, Any] | None, clip_norm_settings: Iterable[ClipNormSettings]
+        self, values: Mapping[str, Any] | None = None, clip_norm_settings: Iterable[ClipNormSettings] = ()
     ) -> None:
         self.defaults: Values = {name: OptimizerValue(value) for name, value in self._DEFAULTS.items()}
         names = {_default_key(name): name for name in self._DEFAULTS}
@@ -184,11 +184,6 @@ class SGD(Optimizer):
         "lossScaling": 1.0,
         "nesterov": 0.0,
     }
-
-    def __init__(
-        self, values: Mapping[str, Any] | None = None, clip_norm_settings: Iterable[ClipNormSettings] = ()
-    ) -> None:
-        super().__init__(values, clip_norm_settings)
 
     def _check(self, values: Values) -> None:
         if values["learningRate"] == (0, True):

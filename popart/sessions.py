@@ -35,11 +35,6 @@ def _check_type(name: str, value: Any, *kinds: type) -> None:
         )
 
 
-def _snapshot(source: Any) -> OnnxModel:
-    """A model that later changes to the user's object or files cannot reach."""
-    return OnnxModel(model_files.self_contained(load_model(source)))
-
-
 class Session:
     """What both kinds of session share. Weights have a host copy and a device copy.
 
@@ -75,7 +70,8 @@ class Session:
         self._settings = checked_settings(
             options, deviceInfo, dataFlow.batchesPerStep(), objective is not None
         )
-        model = _snapshot(fnModel)
+        # A copy, which later changes to the user's object or files cannot reach.
+        model = OnnxModel(model_files.self_contained(load_model(fnModel)))
         self._program = Program(model, shapes, dataFlow, objective, self._settings)
         self._transfers = Transfers(model, self._program, self._settings)
         self._weights = HostWeights(model, self._program.variables)
