@@ -1,5 +1,5 @@
 """Callable objects that build graphs."""
 
-from popxl._ir.module import Module
+from popxl._ir.tracing import Module
 
 __all__ = ["Module"]

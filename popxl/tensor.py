@@ -10,7 +10,6 @@ from popxl._ir.tensor.base import (
     host_tensor_types,
 )
 from popxl._ir.tensor.creation import constant, graph_input, graph_output, variable
-from popxl._ir.tensor.deferred import DeferredData
 from popxl._ir.tensor.remote_variables import (
     remote_replica_sharded_variable,
     remote_variable,
@@ -18,7 +17,7 @@ from popxl._ir.tensor.remote_variables import (
     replica_sharded_variable,
 )
 from popxl._ir.tensor.spec import TensorSpec
-from popxl._ir.tensor.variables import Variable
+from popxl._ir.tensor.variables import DeferredData, Variable
 
 __all__ = [
     "Constant",

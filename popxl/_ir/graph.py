@@ -39,6 +39,9 @@ class Graph(Handle):
     """A list of ops that behaves as if they ran one at a time, in order. `with graph:` makes it current.
 
     Attributes:
+        id: Unique in the Ir. The main graph's is the empty string.
+        ir: The Ir that the graph is in.
+        is_in_ir: False for a draft, such as a custom op's body, which `Ir.graphs` does not list.
         differentiable: Set it to False to make `autodiff` refuse a call of this graph whose gradient graph
             was not supplied.
         differentiated_ops: For a gradient graph, the forward ops that its gradients pass through.
@@ -50,11 +53,11 @@ class Graph(Handle):
     differentiated_ops: tuple[Op, ...] = ()
     activations: Mapping[Tensor, Tensor] = MappingProxyType({})
     sites_in_custom_ops: list[Op]
+    ir: Ir
+    id: str
+    is_in_ir: bool
 
-    _ir: Ir
-    _id: str
     _names: Names
-    _listed: bool
     _tensors: dict[str, Tensor]
     _stream_ids: set[str]
     _inputs: dict[Tensor, bool]  # whether each is by reference
@@ -72,37 +75,22 @@ class Graph(Handle):
     def _create(cls, ir: Ir, graph_id: str, names: Names | None = None) -> Graph:
         """A new graph. Without the Ir's `names` it is a draft, which leaves no trace in the Ir."""
         graph = object.__new__(cls)
-        graph._ir, graph._id = ir, graph_id
-        graph._names, graph._listed = names or Names(), names is not None
+        graph.ir, graph.id = ir, graph_id
+        graph._names, graph.is_in_ir = names or Names(), names is not None
         graph._tensors, graph._stream_ids, graph._inputs, graph._outputs = {}, set(), {}, []
         graph._call_sites, graph._hooks, graph._hook_handles = {}, {}, itertools.count()
         graph.sites_in_custom_ops = []
         return graph
 
     @property
-    def id(self) -> str:
-        """Unique in the Ir. The main graph's is the empty string."""
-        return self._id
-
-    @property
     def name(self) -> str:
         """The same as `id`."""
-        return self._id
-
-    @property
-    def ir(self) -> Ir:
-        """The Ir that the graph is in."""
-        return self._ir
+        return self.id
 
     @property
     def main_graph(self) -> Graph:
         """The Ir's main graph."""
-        return self._ir.main_graph
-
-    @property
-    def is_in_ir(self) -> bool:
-        """False for a draft, such as a custom op's body, which `Ir.graphs` does not list."""
-        return self._listed
+        return self.ir.main_graph
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -166,7 +154,7 @@ class Graph(Handle):
         op: Op | None = first
         while op is not None:
             ops.append(op)
-            op = op._next
+            op = op.next_op
         return tuple(ops)
 
     @property
@@ -181,7 +169,7 @@ class Graph(Handle):
 
     def get_tensor(self, tensor_id: str) -> Tensor:
         """The tensor with this full id."""
-        found = self._tensors.get(str(tensor_id).removeprefix(f"{self._id}/" if self._id else ""))
+        found = self._tensors.get(str(tensor_id).removeprefix(f"{self.id}/" if self.id else ""))
         if found is None or found.id != tensor_id:
             raise CoreError(f"{self.title} has no tensor with the id {tensor_id!r}")
         return found
@@ -233,7 +221,7 @@ class Graph(Handle):
         pop_graph()
 
     def __repr__(self) -> str:
-        return f"Graph[id={self._id} name={self._id}]"
+        return f"Graph[id={self.id} name={self.id}]"
 
     def _repr_html_(self) -> str:
         return graph_html(self)
@@ -244,7 +232,7 @@ class Graph(Handle):
     @property
     def title(self) -> str:
         """How a message speaks of the graph."""
-        return f"the graph {self._id}" if self._id else "the main graph"
+        return f"the graph {self.id}" if self.id else "the main graph"
 
     def _next_number(self) -> int:
         return next(self._names.numbers)
@@ -262,18 +250,18 @@ class Graph(Handle):
 
     def _insert(self, op: Op, before: Op | None) -> None:
         """Link an op in ahead of `before`, or at the end."""
-        while before is not None and before._erased:
-            before = before._next
+        while before is not None and before.erased:
+            before = before.next_op
         previous = self._last if before is None else before._previous
         self._link(previous, op)
         self._link(op, before)
-        low = 0 if previous is None else previous._position
-        op._position = low + (
-            _APPEND_GAP if before is None else min(_INSERT_GAP, (before._position - low) // 2)
+        low = 0 if previous is None else previous.position
+        op.position = low + (
+            _APPEND_GAP if before is None else min(_INSERT_GAP, (before.position - low) // 2)
         )
-        if op._position == low:
+        if op.position == low:
             _spread_out(op, low)
-        if op.definition.sites and self._listed:
+        if op.definition.sites and self.is_in_ir:
             for callee in op.called_graphs:
                 callee._call_sites[op] = None
 
@@ -281,7 +269,7 @@ class Graph(Handle):
         if first is None:
             self._first = second
         else:
-            first._next = second
+            first.next_op = second
         if second is None:
             self._last = first
         else:
@@ -304,13 +292,13 @@ def _spread_out(first: Op, low: int) -> None:
 
     Room for the square of their number makes an insertion cost O(log n), amortised (Dietz and Sleator).
     """
-    crowded, end = [first], first._next
-    while end is not None and end._position - low <= (len(crowded) + 1) ** 2:
+    crowded, end = [first], first.next_op
+    while end is not None and end.position - low <= (len(crowded) + 1) ** 2:
         crowded.append(end)
-        end = end._next
-    gap = _APPEND_GAP if end is None else (end._position - low) // (len(crowded) + 1)
+        end = end.next_op
+    gap = _APPEND_GAP if end is None else (end.position - low) // (len(crowded) + 1)
     for index, op in enumerate(crowded, 1):
-        op._position = low + index * gap
+        op.position = low + index * gap
 
 
 @contextmanager
@@ -339,7 +327,7 @@ def tagging(tag: str, value: Any = True, *, override: bool = False) -> Iterator[
 
 def storage_of(tensors: Iterable[Tensor]) -> set[Tensor]:
     """The tensors, and all that they are views or overwritten forms of."""
-    return set(reachable(tensors, lambda t: t._producer.aliased_inputs if t._producer else ()))
+    return set(reachable(tensors, lambda t: t.producer.aliased_inputs if t.producer else ()))
 
 
 def callees_first(root: Graph, callees: Callable[[Graph], Iterable[Graph]] | None = None) -> list[Graph]:

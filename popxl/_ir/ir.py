@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 from popxl._base.arguments import as_int
 from popxl._base.handle import Handle
 from popxl._base.hints import warn_if_misspelt
-from popxl._ir import tracing
+from popxl._ir import mutation, tracing
 from popxl._ir.display import dot, notebook
 from popxl._ir.graph import Graph, Names
 from popxl._ir.replica_grouping import ReplicaGrouping
 from popxl._ir.session_options import SessionOptions
-from popxl._ir.streams import DeviceToHostStream, HostToDeviceStream, StreamSet, streams_of
+from popxl._ir.streams import DeviceToHostStream, HostToDeviceStream, streams_of
 from popxl.distributed.job import join
 from popxl.distributed.launch import current_launch
 
@@ -34,11 +34,12 @@ class Ir(Handle):
         replication: The number of replicas, or `"popdist"` to take it from the launcher (1 without one).
 
     Attributes:
+        id: Unique in the process.
         weight_sync: Knows whether the host or a device has the newest weights. None until the first Session.
     """
 
     def __init__(self, replication: int | Literal["popdist"] = 1) -> None:
-        self._id = next(_ids)
+        self.id = next(_ids)
         self._names = Names()
         self._graphs = {"": Graph._create(self, "", self._names)}
         self._graph_numbers = itertools.count()
@@ -59,11 +60,6 @@ class Ir(Handle):
             self._options.enableDistributedReplicatedGraphs = True
             self._options.globalReplicationFactor = launch.total_replicas
             self._options.globalReplicaOffset = launch.replica_offset
-
-    @property
-    def id(self) -> int:
-        """Unique in the process."""
-        return self._id
 
     @property
     def main_graph(self) -> Graph:
@@ -142,34 +138,21 @@ class Ir(Handle):
         try:
             tracing.trace(graph, fn, bound)
         except BaseException:
-            self._discard_graph(graph)
+            mutation.discard_graph(graph)
             raise
         return graph
 
     def create_empty_graph(self, name: str | None = None) -> Graph:
         """A new graph, to be filled under `with graph:`."""
-        return self._add_graph(f"{name or 'graph'}_subgraph({next(self._graph_numbers)})")
-
-    def _add_graph(self, graph_id: str) -> Graph:
-        candidates = itertools.chain([graph_id], (f"{graph_id}_{n}" for n in itertools.count(1)))
-        free = next(candidate for candidate in candidates if candidate not in self._graphs)
-        graph = self._graphs[free] = Graph._create(self, free, self._names)
-        return graph
-
-    def _discard_graph(self, graph: Graph) -> None:
-        """Forget a graph that nothing runs, and the call sites in it."""
-        for op in graph.ops:
-            for callee in op.called_graphs:
-                callee._call_sites.pop(op, None)
-        del self._graphs[graph.id]
+        return mutation.add_graph(self, f"{name or 'graph'}_subgraph({next(self._graph_numbers)})")
 
     def get_all_h2d_streams(self) -> set[HostToDeviceStream]:
         """The streams that some `host_load` reads."""
-        return StreamSet(streams_of(self.graphs, HostToDeviceStream))
+        return streams_of(self.graphs, HostToDeviceStream)
 
     def get_all_d2h_streams(self) -> set[DeviceToHostStream]:
         """The streams that some `host_store` writes."""
-        return StreamSet(streams_of(self.graphs, DeviceToHostStream))
+        return streams_of(self.graphs, DeviceToHostStream)
 
     def dot_checkpoint(self, check: str, save_dir: str | os.PathLike[str] | None = None) -> None:
         """Write the Ir as it is now to `<logDir>/<check>_all.dot`, if that check is enabled.
@@ -193,4 +176,4 @@ class Ir(Handle):
         return notebook.ir_html(self)
 
     def __repr__(self) -> str:
-        return f"Ir[id={self._id}]"
+        return f"Ir[id={self.id}]"

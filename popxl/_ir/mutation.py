@@ -5,15 +5,18 @@ They check nothing: `popxl.editing` has the edits that do.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from popxl._ir.context import Placement
 from popxl._ir.graph import Graph
-from popxl._ir.ir import Ir
 from popxl._ir.op import Op
 from popxl._ir.tensor.base import Tensor
 from popxl._ir.tensor.spec import TensorSpec
+
+if TYPE_CHECKING:
+    from popxl._ir.ir import Ir
 
 
 def edit_count(graph: Graph) -> tuple[int, int]:
@@ -73,8 +76,8 @@ def erase(op: Op) -> None:
     """Remove an op. It remembers what it followed, so that the ops ordered through it stay ordered."""
     op._after = (*op._after, *(t.producer for t in op.inputs if t.producer))
     set_operands(op, (), ())
-    op._erased = True
-    op.graph._link(op._previous, op._next)
+    op.erased = True
+    op.graph._link(op._previous, op.next_op)
     for callee in op.called_graphs:
         callee._call_sites.pop(op, None)
     for t in op.outputs:
@@ -89,7 +92,7 @@ def set_name(t: Tensor, name: str) -> None:
 
 def set_spec(t: Tensor, spec: TensorSpec) -> None:
     """Retype a tensor, for a change of its `meta_shape` alone."""
-    t._spec = spec
+    t.spec = spec
 
 
 def output_indices(t: Tensor) -> frozenset[int]:
@@ -115,9 +118,15 @@ def drop_output(graph: Graph, index: int) -> None:
 
 def add_graph(ir: Ir, graph_id: str) -> Graph:
     """An empty graph of the Ir, whose id gets a suffix if it is taken."""
-    return ir._add_graph(graph_id)
+    candidates = itertools.chain([graph_id], (f"{graph_id}_{n}" for n in itertools.count(1)))
+    free = next(candidate for candidate in candidates if candidate not in ir._graphs)
+    graph = ir._graphs[free] = Graph._create(ir, free, ir._names)
+    return graph
 
 
 def discard_graph(graph: Graph) -> None:
     """Remove a graph that nothing runs from its Ir."""
-    graph.ir._discard_graph(graph)
+    for op in graph.ops:
+        for callee in op.called_graphs:
+            callee._call_sites.pop(op, None)
+    del graph.ir._graphs[graph.id]

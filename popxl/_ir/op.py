@@ -32,9 +32,6 @@ LASTING_TAG = "lasting"
 # The tag of the call sites that were made under `editing.scratch_arguments`.
 SCRATCH_TAG = "scratch"
 
-# The tag of an op that `-=` or the like made: the operator, and the position of the operand on its left.
-AUGMENTED_TAG = "augmented"
-
 # The tag that holds an op's pipeline stage.
 STAGE_TAG = "pipeline_stage"
 
@@ -102,6 +99,9 @@ class Op:
     """One node of a graph. Change it only through `popxl.editing`, apart from its `tags`.
 
     Attributes:
+        erased: Whether an edit has removed the op from its graph.
+        position: A key that sorts a graph's ops into their order. An edit may change it.
+        next_op: The op after this one in its graph.
         graph: The graph that the op is in.
         id: A number that is unique in the Ir.
         definition: What is known about ops of this kind.
@@ -126,16 +126,16 @@ class Op:
     name_scopes: tuple[str, ...]
     label: str | None
     source: SourceLine
+    tags: dict[str, Any]
     result_name: str | None = None
+    next_op: Op | None
+    position: int
+    erased = False
 
     _attributes: dict[str, Any]
     _after: tuple[Op, ...]
     _previous: Op | None
-    _next: Op | None
-    _position: int
-    _tags: dict[str, Any] | None = None
     _bindings: Bindings | None = None
-    _erased = False
 
     @property
     def kind(self) -> str:
@@ -172,13 +172,6 @@ class Op:
         return self.definition.group(self.input_names, self.inputs)
 
     @property
-    def tags(self) -> dict[str, Any]:
-        """Notes that transforms keep on the op."""
-        if self._tags is None:
-            self._tags = {}
-        return self._tags
-
-    @property
     def differentiable(self) -> bool:
         """False if the op's kind stops gradients, or it was made under `no_backprop`."""
         return self.definition.differentiable and not self.tag(NO_BACKPROP_TAG)
@@ -192,11 +185,6 @@ class Op:
     def has_effect(self) -> bool:
         """Whether the op itself acts on the world outside, as a store or a print does."""
         return self.definition.effect
-
-    @property
-    def erased(self) -> bool:
-        """Whether an edit has removed the op from its graph."""
-        return self._erased
 
     @property
     def ipu(self) -> int:
@@ -242,14 +230,14 @@ class Op:
     @property
     def constraints(self) -> tuple[Op, ...]:
         """The ops that `in_sequence` or `editing.add_constraint` put directly before this one."""
-        if any(op._erased for op in self._after):
+        if any(op.erased for op in self._after):
             self._after = _surviving(self._after)
         return self._after
 
     @property
     def predecessors(self) -> list[Op]:
         """The constraints and the producers of the operands."""
-        return [*self.constraints, *(t._producer for t in self.inputs if t._producer is not None)]
+        return [*self.constraints, *(t.producer for t in self.inputs if t.producer is not None)]
 
     @property
     def channel(self) -> Any:
@@ -263,23 +251,13 @@ class Op:
             self._bindings = Bindings(self)
         return self._bindings
 
-    @property
-    def position(self) -> int:
-        """A key that sorts a graph's ops into their order. An edit may change it."""
-        return self._position
-
-    @property
-    def next_op(self) -> Op | None:
-        """The op after this one in its graph."""
-        return self._next
-
     def tag(self, name: str, default: Any = None) -> Any:
         """One of the `tags`."""
-        return self._tags.get(name, default) if self._tags else default
+        return self.tags.get(name, default)
 
     def precedes(self, other: Op) -> bool:
         """Whether this op comes before another of the same graph."""
-        return self._position < other._position
+        return self.position < other.position
 
     def _callees(self) -> list[Callee]:
         return [self._attributes[callee] for callee, _ in self.definition.sites]
@@ -293,7 +271,7 @@ class Op:
     def _new_result(self, spec: TensorSpec, index: int) -> Tensor:
         name = self.result_name or f"{self.definition.name}:{self.id}" + (f".{index}" if index else "")
         result = Tensor._create(self.graph, "/".join((*self.name_scopes, name)), spec, self.source)
-        result._producer = self
+        result.producer = self
         return result
 
     def __repr__(self) -> str:
@@ -302,7 +280,7 @@ class Op:
 
 def _surviving(ops: Sequence[Op]) -> tuple[Op, ...]:
     """Replace each erased op by what it followed, so that erasing breaks no chain of constraints."""
-    return tuple(op for op in reachable(ops, lambda op: op._after if op._erased else ()) if not op._erased)
+    return tuple(op for op in reachable(ops, lambda op: op._after if op.erased else ()) if not op.erased)
 
 
 def create_op(
@@ -328,8 +306,7 @@ def create_op(
     op._attributes = attributes
     if result_name:
         op.result_name = str(result_name)
-    if tags:
-        op._tags = dict(tags)
+    op.tags = dict(tags) if tags else {}
     if not context.backprop:
         op.tags[NO_BACKPROP_TAG] = True
     op.outputs = tuple([op._new_result(spec, index) for index, spec in enumerate(results)])

@@ -35,7 +35,7 @@ class Usage:
 
 def placement_of(tensor: Tensor) -> Placement | None:
     """The producer's place; for an input, that of an argument; failing that, of the lowest consumer."""
-    producer = tensor._producer
+    producer = tensor.producer
     if producer is None or producer.definition.sites:
         return _search_callers(tensor)
     rule = producer.definition.placements
@@ -51,7 +51,7 @@ def _search_callers(tensor: Tensor) -> Placement | None:
             pending.pop()
             continue
         origin = _behind_calls(candidate)
-        if origin._producer is not None:
+        if origin.producer is not None:
             return placement_of(origin)
         if origin not in unproduced:
             unproduced[origin] = None
@@ -65,7 +65,7 @@ def _behind_calls(tensor: Tensor) -> Tensor:
     origin, sites, seen = tensor, list["Op"](), set()
     while origin not in seen:
         seen.add(origin)
-        producer = origin._producer
+        producer = origin.producer
         if not sites and origin._placed_like and origin._placed_like[0] == edits:
             origin = origin._placed_like[1]
             break

@@ -34,8 +34,8 @@ def delay_until_after(op: Op, anchor: Op) -> None:
     if anchor.precedes(op):
         return
     delayed, footprint, between = {op: None}, Footprint(op), op
-    while between is not anchor and between._next is not None:
-        between = between._next
+    while between is not anchor and between.next_op is not None:
+        between = between.next_op
         touched = Footprint(between)
         follows = any(earlier in delayed for earlier in between.predecessors)
         if follows or (between is not anchor and touched.conflicts_with(footprint)):
@@ -43,7 +43,7 @@ def delay_until_after(op: Op, anchor: Op) -> None:
             footprint.include(touched)
     if anchor in delayed:
         raise CoreError(f"{op} cannot run after {anchor}, which depends on it: the ordering would be a cycle")
-    graph, end = op.graph, anchor._next
+    graph, end = op.graph, anchor.next_op
     for moved in delayed:
-        graph._link(moved._previous, moved._next)
+        graph._link(moved._previous, moved.next_op)
         graph._insert(moved, end)

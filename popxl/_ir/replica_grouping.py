@@ -22,26 +22,25 @@ class ReplicaGrouping(Handle):
     """Equal groups that cover the replicas. Make one with `Ir.replica_grouping`.
 
     A grouping is *constant* if one stride separates the neighbours in every group.
+
+    Attributes:
+        ir: The Ir whose replicas these are.
+        groups: The replicas of each group, in ascending order. A replica's place in its group is its rank.
     """
 
-    _ir: Ir
-    _groups: Groups
+    ir: Ir
+    groups: Groups
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise RuntimeError(
             "a ReplicaGrouping comes from ir.replica_grouping() or ir.replica_grouping_from_assignments()"
         )
 
-    @property
-    def ir(self) -> Ir:
-        """The Ir whose replicas these are."""
-        return self._ir
-
     @classmethod
     def _of(cls, ir: Ir, groups: Iterable[Iterable[int]]) -> ReplicaGrouping:
         grouping = cls.__new__(cls)
-        grouping._ir = ir
-        grouping._groups = tuple(sorted(tuple(sorted(group)) for group in groups))
+        grouping.ir = ir
+        grouping.groups = tuple(sorted(tuple(sorted(group)) for group in groups))
         return grouping
 
     @classmethod
@@ -80,11 +79,6 @@ class ReplicaGrouping(Handle):
         return cls._of(ir, members.values())
 
     @property
-    def groups(self) -> Groups:
-        """The replicas of each group, in ascending order. A replica's place in its group is its rank."""
-        return self._groups
-
-    @property
     def num_replicas(self) -> int:
         """The replication factor when the grouping was made."""
         return self.num_groups * self.group_size
@@ -92,25 +86,25 @@ class ReplicaGrouping(Handle):
     @property
     def num_groups(self) -> int:
         """The number of groups."""
-        return len(self._groups)
+        return len(self.groups)
 
     @property
     def group_size(self) -> int:
         """The number of replicas in each group."""
-        return len(self._groups[0])
+        return len(self.groups[0])
 
     @property
     def assignment(self) -> list[int]:
         """The group of each replica."""
         labels = [0] * self.num_replicas
-        for label, group in enumerate(self._groups):
+        for label, group in enumerate(self.groups):
             for replica in group:
                 labels[replica] = label
         return labels
 
     @functools.cached_property
     def _gaps(self) -> frozenset[int]:
-        return frozenset(b - a for group in self._groups for a, b in itertools.pairwise(group))
+        return frozenset(b - a for group in self.groups for a, b in itertools.pairwise(group))
 
     @property
     def is_const(self) -> bool:
@@ -131,10 +125,10 @@ class ReplicaGrouping(Handle):
         if self.is_const:
             return self
         stride, size = min(self._gaps), self.group_size
-        for group in self._groups:
+        for group in self.groups:
             cuts = (rank for rank in range(1, len(group)) if group[rank] - group[rank - 1] > stride)
             size = math.gcd(size, *cuts)
-        return self._strided(self._ir, self.num_replicas, stride if size > 1 else 1, size)
+        return self._strided(self.ir, self.num_replicas, stride if size > 1 else 1, size)
 
     @property
     def to_device_map(self) -> list[int] | None:
@@ -148,17 +142,17 @@ class ReplicaGrouping(Handle):
 
     def _labels_of_leaders(self, other: ReplicaGrouping) -> list[int]:
         labels = self.assignment
-        return [labels[group[0]] for group in other._groups]
+        return [labels[group[0]] for group in other.groups]
 
     def transpose(self) -> ReplicaGrouping:
         """The grouping whose group i holds the replicas of rank i in this one."""
-        return self._of(self._ir, zip(*self._groups, strict=True))
+        return self._of(self.ir, zip(*self.groups, strict=True))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ReplicaGrouping) and self._ir is other._ir and self._groups == other._groups
+        return isinstance(other, ReplicaGrouping) and self.ir is other.ir and self.groups == other.groups
 
     def __hash__(self) -> int:
-        return hash((self._ir.id, self.num_groups, self._groups[0][-1]))
+        return hash((self.ir.id, self.num_groups, self.groups[0][-1]))
 
     def __repr__(self) -> str:
         if not self.is_const:

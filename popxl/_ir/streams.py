@@ -94,7 +94,7 @@ def d2h_stream(shape: Iterable[int], dtype: dtypes.DTypeLike, name: str | None =
     return DeviceToHostStream._create(shape, dtype, name or "d2h_stream")
 
 
-def streams_of(graphs: Iterable[Graph], kind: type[S]) -> list[S]:
+def streams_of(graphs: Iterable[Graph], kind: type[S]) -> StreamSet[S]:
     """The streams of one direction that the graphs' own ops use, in creation order."""
     channels = (op.channel for graph in graphs for op in graph.ops)
-    return list(StreamSet(channel for channel in channels if isinstance(channel, kind)))
+    return StreamSet(channel for channel in channels if isinstance(channel, kind))

@@ -1,4 +1,4 @@
-"""Runs a Python function once to fill a graph."""
+"""Runs a Python function or a Module once to fill a graph."""
 
 from __future__ import annotations
 
@@ -6,14 +6,38 @@ import inspect
 import re
 import typing
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 from popxl._base.arguments import is_listed, signature_of
 from popxl._ir.graph import Graph
-from popxl._ir.module import Module
 from popxl._ir.tensor.base import Tensor, TensorByRef
 from popxl._ir.tensor.creation import graph_input
 from popxl._ir.tensor.spec import TensorSpec
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+
+
+class _Builds(Protocol[P, R]):
+    """Lets a type checker give a module's call the signature of its `build`."""
+
+    def build(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """As `Module.build`."""
+
+
+class Module:
+    """Subclass it and write `build`. `Ir.create_graph` takes an instance as it takes a function.
+
+    Tensors that `build` makes with `graph_input` can be kept as attributes, to be bound at each call.
+    """
+
+    def __call__(self: _Builds[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run `build` in the current graph."""
+        return self.build(*args, **kwargs)
+
+    def build(self, *args: Any, **kwargs: Any) -> Any:
+        """Add the module's ops to the current graph, and return its outputs."""
+        raise NotImplementedError(f"{type(self).__name__} must define `build`")
 
 
 def base_name(fn: Callable[..., Any]) -> str:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from popxl._ir import Buffer, Constant, Graph, Op, Tensor, Variable
 from popxl._ir.graph import storage_of
-from popxl._ir.op import AUGMENTED_TAG, GRADIENT_TAG, LASTING_TAG, SCRATCH_TAG
+from popxl._ir.op import GRADIENT_TAG, LASTING_TAG, SCRATCH_TAG
 from popxl._ir.storage.overlap import is_writable
+from popxl._ir.tensor.base import AUGMENTED_TAG
 from popxl.compiler.hazards import Aliases
 from popxl.errors import CoreError
 

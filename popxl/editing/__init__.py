@@ -5,9 +5,7 @@ from popxl._ir.op import STAGE_TAG
 from popxl._ir.op_kind import Family
 from popxl.editing.call_sites import inline_call, site_info
 from popxl.editing.cloning import beside, clone_ops, move_ops
-from popxl.editing.custom import CustomOp, custom_op
-from popxl.editing.expanding import expansion_of
-from popxl.editing.hints import set_hint
+from popxl.editing.custom import CustomOp, custom_op, expansion_of
 from popxl.editing.ordering import (
     add_constraint,
     at_line,
@@ -19,7 +17,15 @@ from popxl.editing.ordering import (
     unchecked_placement,
 )
 from popxl.editing.placing import set_ipu
-from popxl.editing.rewiring import erase_graph, erase_ops, remove_output, rename, replace_op, replace_uses
+from popxl.editing.rewiring import (
+    erase_graph,
+    erase_ops,
+    remove_output,
+    rename,
+    replace_op,
+    replace_uses,
+    set_hint,
+)
 
 __all__ = [
     "STAGE_TAG",

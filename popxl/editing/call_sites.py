@@ -8,7 +8,7 @@ from popxl._ir import Op, Tensor, mutation
 from popxl._ir.context import in_sequence
 from popxl._ir.graph import recording, storage_of
 from popxl.editing.cloning import beside, clone_graph_body
-from popxl.editing.ordering import add_constraint, in_order, inserting, on_behalf_of
+from popxl.editing.ordering import add_constraint, in_order, inserting, on_behalf_of, order_accesses
 from popxl.editing.rewiring import replace_op
 from popxl.ops.binding import check_complete
 from popxl.ops.call import CALL, CallSiteInfo
@@ -35,7 +35,7 @@ def inline_call(call: Op) -> list[Op]:
     if call.definition is not CALL:
         raise ValueError(f"only a call can be inlined, not {call}")
     check_complete(call.called_graphs[0], call.sites[0][0].inputs)
-    _order_accesses(call.modified_inputs)
+    _order_uses(call.modified_inputs)
     with inserting(before=call), on_behalf_of(call), in_sequence(), recording(call.graph) as added:
         results = _add_callee(call)
     if added:
@@ -69,18 +69,11 @@ def _copy_beside(t: Tensor) -> Tensor:
         return ops.identity(t)
 
 
-def _order_accesses(written: tuple[Tensor, ...]) -> None:
+def _order_uses(written: tuple[Tensor, ...]) -> None:
     """Constrain the uses of some storage to their present order, since inlining makes a hidden write visible."""
     aliases = reachable(
         storage_of(written), lambda t: [op.outputs[0] for op in t.consumers if t in op.aliased_inputs]
     )
     seen = set(aliases)
-    writer, readers = list[Op](), list[Op]()
-    for op in in_order(op for t in aliases for op in t.consumers if not op.definition.aliases):
-        writes = not seen.isdisjoint(op.modified_inputs)
-        if missing := set(writer + readers if writes else writer).difference(op.constraints):
-            add_constraint(missing, op)
-        if writes:
-            writer, readers = [op], []
-        else:
-            readers.append(op)
+    uses = in_order(op for t in aliases for op in t.consumers if not op.is_view)
+    order_accesses(uses, lambda op: not seen.isdisjoint(op.modified_inputs))

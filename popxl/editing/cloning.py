@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
+from popxl._base.traversal import post_order
 from popxl._ir import Constant, Graph, Op, OpKind, ReplacedContext, Tensor, get_current_context, mutation
 from popxl._ir.op import EXCHANGE_TAG, create_op
 from popxl._ir.placement import placement_of
@@ -30,32 +31,16 @@ def counterpart(t: Tensor, mapping: TensorMap) -> Tensor:
     return found
 
 
-class _Constraints:
-    """Carries constraints over to clones, even those that ran through ops that are not cloned."""
+def _cloned_constraints(op: Op, first: Op, standing_for: dict[Op, tuple[Op, ...]]) -> tuple[Op, ...]:
+    """The clones that an op's clone must follow, even through ops that are not cloned."""
 
-    def __init__(self, first: Op) -> None:
-        self.first = first
-        self.standing_for: dict[Op, tuple[Op, ...]] = {}
+    def unknown(later: Op) -> list[Op]:
+        return [c for c in later.constraints if c not in standing_for and not c.precedes(first)]
 
-    def before(self, op: Op) -> tuple[Op, ...]:
-        pending = list(op.constraints)
-        while pending:
-            earlier = pending[-1]
-            if earlier.precedes(self.first):
-                self.standing_for[earlier] = ()
-            unknown = (
-                []
-                if earlier in self.standing_for
-                else [c for c in earlier.constraints if c not in self.standing_for]
-            )
-            if unknown:
-                pending.extend(unknown)
-            elif pending.pop() not in self.standing_for:
-                self.standing_for[earlier] = self._clones_before(earlier)
-        return self._clones_before(op)
-
-    def _clones_before(self, op: Op) -> tuple[Op, ...]:
-        return tuple({clone: None for earlier in op.constraints for clone in self.standing_for[earlier]})
+    for later in post_order(op, unknown):
+        clones = (clone for earlier in later.constraints for clone in standing_for.get(earlier, ()))
+        standing_for[later] = tuple(dict.fromkeys(clones))
+    return standing_for[op]
 
 
 def clone_ops(ops: Op | Iterable[Op], mapping: TensorMap) -> list[Op]:
@@ -83,7 +68,7 @@ def clone_with(originals: list[Op], mapping: TensorMap, definition_for: Redefine
     made = {t for op in originals for t in op.outputs}
     for t in [t for op in originals for t in op.inputs if t not in made]:
         counterpart(t, mapping)  # fail before any op is added
-    constraints, clones, exchanges = _Constraints(originals[0]), [], dict[int, int]()
+    clones, standing_for, exchanges = [], dict[Op, tuple[Op, ...]](), dict[int, int]()
     for op in originals:
         kind, attributes = definition_for(op)
         clone = create_op(
@@ -102,8 +87,9 @@ def clone_with(originals: list[Op], mapping: TensorMap, definition_for: Redefine
         )
         if EXCHANGE_TAG in op.tags:  # the copies form an exchange of their own
             clone.tags[EXCHANGE_TAG] = exchanges.setdefault(op.tags[EXCHANGE_TAG], clone.id)
-        mutation.set_constraints(clone, (*clone.constraints, *constraints.before(op)))
-        constraints.standing_for[op] = (clone,)
+        earlier = _cloned_constraints(op, originals[0], standing_for) if op.constraints else ()
+        mutation.set_constraints(clone, (*clone.constraints, *earlier))
+        standing_for[op] = (clone,)
         mapping.update(zip(op.outputs, clone.outputs, strict=True))
         clones.append(clone)
     return clones

@@ -1,4 +1,4 @@
-"""Ops that users define."""
+"""Ops that stand for other ops: defining one, and looking inside one."""
 
 from __future__ import annotations
 
@@ -30,9 +30,11 @@ from popxl._ir.op_kind import Omitted
 from popxl._ir.placement import placement_of
 from popxl._ir.tensor.creation import graph_input
 from popxl.editing.cloning import clone_graph_body
+from popxl.editing.ordering import in_order
 from popxl.errors import CoreError, GradientError
 from popxl.ops.casts import with_meta_shape_
 from popxl.ops.checks import check_in_graph
+from popxl.ops.composite import expand
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
@@ -237,3 +239,20 @@ def custom_op(function: Callable[..., Any]) -> CustomOp:
     if not callable(function):
         raise TypeError(f"custom_op decorates a function, not {function!r}")
     return CustomOp(function)
+
+
+def expansion_of(op: Op) -> Graph | None:
+    """A composite or custom op spelt out in simpler ops, or None for a primitive, a view or control flow.
+
+    The graph's inputs and outputs stand for the op's. It is not added to the Ir: read it, or clone its ops.
+    """
+    in_order(op)
+    kind = op.definition
+    if kind.expansion is None:
+        return None
+    graph = draft_graph(op.graph.ir, op.kind)
+    with ReplacedContext(Context((graph,), op.placement, source=op.source, checks_placement=False)):
+        operands = [graph_input(name=t.name, **t.spec) for t in op.inputs]
+        arguments = {**op.attributes, **kind.group(op.input_names, operands)}
+        graph.add_outputs(expand(kind, arguments, [t.dtype for t in op.outputs]))
+    return graph

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -93,3 +93,15 @@ def add_constraint(first: Op | Iterable[Op], second: Op | Iterable[Op]) -> None:
         for anchor in earlier:
             delay_until_after(op, anchor)
         mutation.set_constraints(op, (*op.constraints, *earlier))
+
+
+def order_accesses(accesses: Iterable[Op], writes: Callable[[Op], bool]) -> None:
+    """Hold the uses of some storage to the given order, though reads stay unordered among themselves."""
+    writer, readers = list[Op](), list[Op]()
+    for op in accesses:
+        if writes(op):
+            add_constraint(writer + readers, op)
+            writer, readers = [op], []
+        else:
+            add_constraint(writer, op)
+            readers.append(op)

@@ -6,7 +6,7 @@ from typing import Any
 
 from popxl._ir import Callee, Context, Graph, Op, Placement, ReplacedContext, draft_graph, mutation
 from popxl._ir.context import as_ipu
-from popxl.editing.cloning import clone_inputs, clone_with, counterpart, same_definition
+from popxl.editing.cloning import clone_graph_body, clone_inputs
 from popxl.editing.ordering import in_order
 
 
@@ -14,9 +14,7 @@ def copy_of(graph: Graph) -> Graph:
     """A new graph with the same inputs, ops and outputs. It shares the graphs that those ops run."""
     copy = (mutation.add_graph if graph.is_in_ir else draft_graph)(graph.ir, graph.id)
     with ReplacedContext(Context((copy,), checks_placement=False)):
-        mapping = dict(zip(graph.inputs, clone_inputs(graph), strict=True))
-        clone_with(list(graph.ops), mapping, same_definition)
-        copy.add_outputs([counterpart(t, mapping) for t in graph.outputs])
+        copy.add_outputs(clone_graph_body(graph, clone_inputs(graph)))
     return copy
 
 

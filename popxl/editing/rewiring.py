@@ -1,8 +1,9 @@
-"""Erasing ops and redirecting tensors."""
+"""Erasing and changing ops, and redirecting tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from typing import Any
 
 from popxl._base.arguments import as_int
 from popxl._base.traversal import reachable
@@ -10,7 +11,7 @@ from popxl._ir import Graph, Op, Tensor, mutation
 from popxl._ir.reordering import delay_until_after
 from popxl.editing.ordering import add_constraint, in_order
 from popxl.errors import CoreError
-from popxl.ops.checks import check_in_graph
+from popxl.ops.checks import as_number, check_in_graph
 
 
 def _graph_of(t: Tensor) -> Graph:
@@ -112,14 +113,10 @@ def _move_constraints(constraints: tuple[Op, ...], op: Op, producers: list[Op]) 
     def new_among(ops: Iterable[Op]) -> list[Op]:
         return [other for other in ops if other.id > op.id and other not in old and last.precedes(other)]
 
-    reached = new_among(dict.fromkeys(producers))
-    seen = set(reached)
+    reached = reachable(new_among(producers), lambda new: new_among(new.predecessors))
     for new in reached:
-        earlier = dict.fromkeys(new_among(new.predecessors))
-        if not earlier:
+        if not new_among(new.predecessors):
             add_constraint(constraints, new)
-        reached.extend(other for other in earlier if other not in seen)
-        seen.update(earlier)
     if reached:  # otherwise each replacement along a sequence would leave the next op a longer list
         mutation.set_constraints(op, producers)
 
@@ -175,3 +172,18 @@ def rename(t: Tensor, name: str) -> None:
     if not isinstance(name, str) or not name:
         raise ValueError(f"a name must be a string that is not empty, not {name!r}")
     mutation.set_name(t, name)
+
+
+def set_hint(op: Op, name: str, value: Any) -> None:
+    """Set a hint of an op. The only one is `available_memory_proportion`, which convolutions have too.
+
+    None restores the default. `name in op.attributes` tells whether an op has the hint.
+    """
+    in_order(op)
+    hints = op.attributes.keys() & {"available_memory_proportion"}
+    if name not in hints:
+        raise ValueError(f"{op} has no hint {name!r}. Its hints are: {', '.join(hints) or 'none'}")
+    proportion = None if value is None else as_number(value, "a memory proportion")
+    if proportion is not None and not 0 <= proportion <= 1:
+        raise ValueError(f"a memory proportion must be from 0 to 1, not {proportion}")
+    mutation.set_attributes(op, {name: proportion})

@@ -90,7 +90,7 @@ class Session:
             raise ValueError("the options and the manager name different back ends")
         targeted = dataclasses.replace(options, backend=manager.backend)
         self.ir_ = ir
-        dot.final_checkpoint(ir)
+        dot.write_if_enabled(ir, "Final")
         whole = compiler.compile(ir, dataclasses.replace(options, backend=None))
         program = legalise(with_transfer_hook(with_checks(whole, debug), on_transfer), ir, targeted)
         self._host_io = HostIo(ir, program, synthetic_data, warn_unused_slots)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from popxl._base.source import user_line
 from popxl._ir import Op, Tensor, get_current_graph
 from popxl._ir.context import in_sequence, io_tiles
 from popxl._ir.graph import recording, storage_of
@@ -67,6 +66,6 @@ def io_tile_exchange(verify_overlap: bool = True) -> Iterator[None]:
     if verify_overlap and len(steps) > 1:
         listed = "".join(f"\n  {step.kind} at {step.source}" for step in steps)
         raise RuntimeError(
-            f"the io_tile_exchange at {user_line()} cannot overlap compute, because it takes {len(steps)} steps. "
+            f"the io_tile_exchange cannot overlap compute, because it takes {len(steps)} steps. "
             f"Keep only transfers that do not depend on each other in it. The steps begin with:{listed}"
         )

@@ -12,6 +12,7 @@ from popxl._ir.context import as_ipu
 from popxl._ir.graph import ops_under
 from popxl._ir.placement import placement_of
 from popxl._ir.tensor.base import constant_in
+from popxl.editing.ordering import order_accesses
 from popxl.errors import CoreError
 from popxl.ops.transfers import move
 from popxl.transforms.alias_sets import AliasSets
@@ -179,15 +180,8 @@ class _Inserter:
         """The copies are new readers, so nothing but these constraints orders them against the writes."""
         inserted = set(self._inserted)
         for accesses in self._accesses.values():
-            last_write: list[Op] = []
-            reads: list[Op] = []
-            for op in () if inserted.isdisjoint(accesses) else accesses:
-                if op in inserted:
-                    editing.add_constraint(last_write, op)
-                    reads.append(op)
-                else:
-                    editing.add_constraint(last_write + reads, op)
-                    last_write, reads = [op], []
+            if not inserted.isdisjoint(accesses):
+                order_accesses(accesses, lambda op: op not in inserted)
 
     def _follow_storage(self, op: Op) -> None:
         """A write to a copy would be lost, and a view of a copy would miss later writes."""

@@ -56,15 +56,11 @@ def checkpoint(ir: Ir, check: str, save_dir: str | os.PathLike[str] | None) -> N
     if save_dir is not None:
         Path(save_dir).mkdir(parents=True, exist_ok=True)
         ir.options.logDir = os.fspath(save_dir)
-    _write_if_enabled(ir, str(check))
+    write_if_enabled(ir, str(check))
 
 
-def final_checkpoint(ir: Ir) -> None:
-    """The checkpoint `Final`, at which a Session is made."""
-    _write_if_enabled(ir, "Final")
-
-
-def _write_if_enabled(ir: Ir, check: str) -> None:
+def write_if_enabled(ir: Ir, check: str) -> None:
+    """As `checkpoint`, but only if this check has been chosen."""
     chosen = [*ir.options.dotChecks, *os.environ.get(_CHECKS_VARIABLE, "").split(":")]
     if {"ALL", check.upper()}.isdisjoint(name.upper() for name in chosen if name):
         return

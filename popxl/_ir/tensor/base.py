@@ -28,8 +28,12 @@ if TYPE_CHECKING:
     from popxl._ir.ir import Ir
     from popxl._ir.op import Op
 
+# The tag of an op that `-=` or the like made: the operator, and the position of the operand on its left.
+AUGMENTED_TAG = "augmented"
+
 Kind = TypeVar("Kind", bound="Tensor")
 F = TypeVar("F", bound=Callable[..., Any])
+Operator = Callable[["Tensor", Any], "Tensor"]
 
 
 class LocationInfo(NamedTuple):
@@ -54,13 +58,25 @@ def _undefined(syntax: str, instead: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def _rebinding(symbol: str, compute: Callable[[Tensor, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
+def _binary(op_name: str) -> tuple[Operator, Operator]:
+    """An operator and its reflected form. The op is looked up on use, since `popxl.ops` is loaded later."""
+
+    def forward(self: Tensor, other: Any) -> Any:
+        return getattr(popxl.ops, op_name)(self, self._operand(other))
+
+    def reflected(self: Tensor, other: Any) -> Any:
+        return getattr(popxl.ops, op_name)(self._operand(other), self)
+
+    return forward, reflected
+
+
+def _rebinding(symbol: str, compute: Operator) -> Operator:
     """An augmented operator that gives a new tensor, as in Graphcore's PopXL. A Session checks that it is read."""
 
     def augmented(self: Tensor, other: Any) -> Tensor:
         result = compute(self, other)
         if result.producer is not None and self in result.producer.inputs:
-            result.producer.tags[popxl._ir.op.AUGMENTED_TAG] = symbol, result.producer.inputs.index(self)
+            result.producer.tags[AUGMENTED_TAG] = symbol, result.producer.inputs.index(self)
         return result
 
     return augmented
@@ -89,10 +105,24 @@ class Tensor(Handle):
     """Names storage in a graph. A reader sees what the storage holds when the reader runs.
 
     Tensors compare and hash by identity, so `==` builds no op.
+
+    Attributes:
+        graph: The graph that the tensor is in.
+        producer: The op whose result this is. Inputs, variables and constants have none.
+        source: The user's line that made the tensor.
+        spec: The shape, dtype and meta_shape together.
     """
 
     __array_ufunc__ = None  # makes `array + tensor` reach __radd__
     __iter__ = None  # not a method that raises: programs tell a tensor from a list by isinstance(x, Iterable)
+    __add__, __radd__ = _binary("add")
+    __sub__, __rsub__ = _binary("sub")
+    __mul__, __rmul__ = _binary("mul")
+    __truediv__, __rtruediv__ = _binary("div")
+    __mod__, __rmod__ = _binary("fmod")
+    __matmul__, __rmatmul__ = _binary("matmul")
+    __and__, __rand__ = _binary("logical_and")
+    __or__, __ror__ = _binary("logical_or")
     __lt__ = __gt__ = _undefined("< and >", "ops.greater or ops.less")
     __le__ = __ge__ = _undefined("<= and >=", "ops.greater_equal or ops.less_equal")
     __floordiv__ = __rfloordiv__ = _undefined("//", "ops.floor_divide")
@@ -103,12 +133,13 @@ class Tensor(Handle):
     __ipow__, __imatmul__ = _rebinding("**=", operator.pow), _rebinding("@=", operator.matmul)
     __iand__, __ior__ = _rebinding("&=", operator.and_), _rebinding("|=", operator.or_)
 
-    _graph: Graph
+    graph: Graph
+    spec: TensorSpec
+    source: SourceLine
+    producer: Op | None = None
+
     _name: str
-    _spec: TensorSpec
-    _source: SourceLine
     _consumers: dict[Op, None]
-    _producer: Op | None = None
     _output_at: frozenset[int] = frozenset()  # where it is among its graph's outputs
     _usage: Usage | None = None
     _placed_like: tuple[int, Tensor] | None = None
@@ -120,9 +151,9 @@ class Tensor(Handle):
     def _create(cls: type[Kind], graph: Graph, name: str, spec: TensorSpec, source: SourceLine) -> Kind:
         """Add a tensor to a graph. `name` already includes its scopes."""
         tensor = object.__new__(cls)
-        tensor._graph = graph
-        tensor._spec = spec
-        tensor._source = source
+        tensor.graph = graph
+        tensor.spec = spec
+        tensor.source = source
         tensor._consumers = {}
         tensor._name = graph._register(tensor, name)
         return tensor
@@ -137,7 +168,7 @@ class Tensor(Handle):
     @property
     def id(self) -> str:
         """The graph's id and the name, joined by `/`. It is unique in the Ir."""
-        return f"{self._graph.id}/{self._name}" if self._graph.id else self._name
+        return f"{self.graph.id}/{self._name}" if self.graph.id else self._name
 
     @property
     def name(self) -> str:
@@ -147,27 +178,17 @@ class Tensor(Handle):
     @property
     def scope(self) -> str:
         """The id of the tensor's graph."""
-        return self._graph.id
-
-    @property
-    def graph(self) -> Graph:
-        """The graph that the tensor is in."""
-        return self._graph
+        return self.graph.id
 
     @property
     def ir(self) -> Ir:
         """The Ir that the tensor is in."""
-        return self._graph.ir
+        return self.graph.ir
 
     @property
     def erased(self) -> bool:
         """Whether an edit has removed the tensor from its graph."""
-        return self._graph._tensors.get(self._name) is not self
-
-    @property
-    def producer(self) -> Op | None:
-        """The op whose result this is. Inputs, variables and constants have none."""
-        return self._producer
+        return self.graph._tensors.get(self._name) is not self
 
     @property
     def consumers(self) -> tuple[Op, ...]:
@@ -175,39 +196,29 @@ class Tensor(Handle):
         return tuple(self._consumers)
 
     @property
-    def source(self) -> SourceLine:
-        """The user's line that made the tensor."""
-        return self._source
-
-    @property
-    def spec(self) -> TensorSpec:
-        """The shape, dtype and meta_shape together."""
-        return self._spec
-
-    @property
     def dtype(self) -> dtypes.dtype:
         """The element type."""
-        return self._spec.dtype
+        return self.spec.dtype
 
     @property
     def shape(self) -> Shape:
         """The size of each axis, on one replica."""
-        return self._spec.shape
+        return self.spec.shape
 
     @property
     def meta_shape(self) -> Shape:
         """For a replica's shard, the shape of the whole. Otherwise `()`."""
-        return self._spec.meta_shape
+        return self.spec.meta_shape
 
     @property
     def rank(self) -> int:
         """The number of axes."""
-        return len(self._spec.shape)
+        return len(self.spec.shape)
 
     @property
     def nelms(self) -> int:
         """The number of elements."""
-        return math.prod(self._spec.shape)
+        return math.prod(self.spec.shape)
 
     @property
     def location_info(self) -> LocationInfo:
@@ -303,39 +314,9 @@ class Tensor(Handle):
             raise ValueError(f"an operand beside {self.name} has no elements")
         return constant
 
-    def __add__(self, other: Any) -> Tensor:
-        return popxl.ops.add(self, self._operand(other))
-
-    def __radd__(self, other: Any) -> Tensor:
-        return popxl.ops.add(self._operand(other), self)
-
     def __iadd__(self: Kind, other: Any) -> Kind:
         popxl.ops.add_(self, self._operand(other))
         return self
-
-    def __sub__(self, other: Any) -> Tensor:
-        return popxl.ops.sub(self, self._operand(other))
-
-    def __rsub__(self, other: Any) -> Tensor:
-        return popxl.ops.sub(self._operand(other), self)
-
-    def __mul__(self, other: Any) -> Tensor:
-        return popxl.ops.mul(self, self._operand(other))
-
-    def __rmul__(self, other: Any) -> Tensor:
-        return popxl.ops.mul(self._operand(other), self)
-
-    def __truediv__(self, other: Any) -> Tensor:
-        return popxl.ops.div(self, self._operand(other))
-
-    def __rtruediv__(self, other: Any) -> Tensor:
-        return popxl.ops.div(self._operand(other), self)
-
-    def __mod__(self, other: Any) -> Tensor:
-        return popxl.ops.fmod(self, self._operand(other))
-
-    def __rmod__(self, other: Any) -> Tensor:
-        return popxl.ops.fmod(self._operand(other), self)
 
     def __pow__(self, other: Any) -> Tensor:
         # An integer tensor's exponent is left to the op, which refuses a fraction instead of truncating it.
@@ -343,24 +324,6 @@ class Tensor(Handle):
 
     def __rpow__(self, other: Any) -> Tensor:
         return popxl.ops.pow(self._operand(other), self)
-
-    def __matmul__(self, other: Any) -> Tensor:
-        return popxl.ops.matmul(self, self._operand(other))
-
-    def __rmatmul__(self, other: Any) -> Tensor:
-        return popxl.ops.matmul(self._operand(other), self)
-
-    def __and__(self, other: Any) -> Tensor:
-        return popxl.ops.logical_and(self, self._operand(other))
-
-    def __rand__(self, other: Any) -> Tensor:
-        return popxl.ops.logical_and(self._operand(other), self)
-
-    def __or__(self, other: Any) -> Tensor:
-        return popxl.ops.logical_or(self, self._operand(other))
-
-    def __ror__(self, other: Any) -> Tensor:
-        return popxl.ops.logical_or(self._operand(other), self)
 
     def __neg__(self) -> Tensor:
         return popxl.ops.negate(self)
@@ -378,7 +341,7 @@ class Tensor(Handle):
 
     def __bool__(self) -> bool:
         # Programs write `if bias:` for `if bias is not None:`, which works in Graphcore's PopXL unless it is a scalar.
-        is_condition = self.dtype is dtypes.bool and self._producer and self._producer.definition.elementwise
+        is_condition = self.dtype is dtypes.bool and self.producer and self.producer.definition.elementwise
         if self.shape and not is_condition:
             return len(self) > 0
         raise ValueError(
@@ -422,21 +385,20 @@ class StoredTensor(Tensor):
 
 
 class Constant(StoredTensor):
-    """A tensor with a fixed value, the same on every replica."""
+    """A tensor with a fixed value, the same on every replica.
 
-    _data: Array
+    Attributes:
+        data: The value, read-only.
+    """
+
+    data: Array
 
     @classmethod
     def _holding(cls, data: Array, name: str | None) -> Constant:
         data.flags.writeable = False
         constant = cls._declare(name, TensorSpec(data.shape, dtypes.dtype.as_dtype(data)))
-        constant._data = data
+        constant.data = data
         return constant
-
-    @property
-    def data(self) -> Array:
-        """The value, read-only."""
-        return self._data
 
 
 def placeholder(graph: Graph, like: Tensor) -> Tensor:
@@ -447,7 +409,7 @@ def placeholder(graph: Graph, like: Tensor) -> Tensor:
 def constant_in(graph: Graph, name: str, data: Array, spec: TensorSpec, source: SourceLine) -> Constant:
     """A constant that shares `data`, whatever with-blocks are open."""
     constant = Constant._create(graph, name, spec, source)
-    constant._data = data
+    constant.data = data
     return constant
 
 

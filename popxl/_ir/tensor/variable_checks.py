@@ -12,9 +12,8 @@ from popxl._base.arguments import Shape
 from popxl._base.source import user_line
 from popxl._ir.context import get_current_graph, get_ir
 from popxl._ir.replica_grouping import ReplicaGrouping
-from popxl._ir.tensor.deferred import DeferredData
 from popxl._ir.tensor.spec import TensorSpec
-from popxl._ir.tensor.variables import RetrievalMode, VariableArguments
+from popxl._ir.tensor.variables import DeferredData, RetrievalMode, VariableArguments
 from popxl.dtype_sets import FLOAT8
 from popxl.errors import ShapeError
 from popxl.utils import Array, to_numpy

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from popxl._base.arguments import Shape
+from popxl import dtypes
+from popxl._base.arguments import Shape, as_shape
 from popxl._ir.remote_buffer import RemoteBuffer
 from popxl._ir.replica_grouping import ReplicaGrouping
 from popxl._ir.tensor.base import LocationInfo, StoredTensor, Tensor
@@ -16,6 +18,32 @@ from popxl._ir.tensor.spec import TensorSpec
 from popxl.utils import Array
 
 RetrievalMode = Literal["one_per_group", "all_replicas"]
+
+
+@dataclass(frozen=True, eq=False)
+class DeferredData:
+    """Stands for the `data` of any kind of variable, so that a model can be built and compiled in little memory.
+
+    Each variable calls `initialiser()` once, when a Session first sends or reads its value, and never if it is
+    written first. Entering a Session asks in the order that the variables were made. The result is copied.
+
+    Args:
+        shape: The shape of the data, with the axis of replica groups if the variable has several.
+        dtype: The variable's dtype, unless its own `dtype` argument gives another. The data is cast to it.
+        initialiser: Returns host data of that shape.
+    """
+
+    shape: Shape
+    dtype: dtypes.dtype
+    initialiser: Callable[[], Any]
+
+    def __init__(self, shape: Iterable[int], dtype: dtypes.DTypeLike, initialiser: Callable[[], Any]) -> None:
+        if not callable(initialiser):
+            raise TypeError(f"the initialiser must be callable, not {type(initialiser).__name__}")
+        vars(self).update(shape=as_shape(shape), dtype=dtypes.dtype.as_dtype(dtype), initialiser=initialiser)
+
+    def __repr__(self) -> str:
+        return f"DeferredData[{self.dtype.name}{list(self.shape)}]"
 
 
 class VariableArguments(NamedTuple):
@@ -42,6 +70,7 @@ class Variable(StoredTensor):
     Each replica has its own value. The host has a copy with one value for each replica group.
 
     Attributes:
+        retrieval_mode: Whether a Session reads back a value for each group or for each replica.
         host_copy: That copy, for Sessions and transforms. Programs use a Session's reads and writes.
         remote_entry: The buffer and offset of a remote or sharded variable, and otherwise None.
         aliases: The names under which a file of weights may hold it, if it is tied to others.
@@ -52,6 +81,7 @@ class Variable(StoredTensor):
             derives seeds for those that the file lacks.
     """
 
+    retrieval_mode: RetrievalMode
     host_copy: HostCopy
     remote_entry: RemoteEntry | None
     aliases: tuple[str, ...] = ()
@@ -60,7 +90,6 @@ class Variable(StoredTensor):
     holds_seeds: bool = False
 
     _grouping: ReplicaGrouping | None
-    _retrieval_mode: RetrievalMode
 
     @classmethod
     def _from(
@@ -68,18 +97,13 @@ class Variable(StoredTensor):
     ) -> Variable:
         variable = cls._declare(name, checked.spec)
         variable.host_copy, variable.remote_entry = HostCopy(variable, checked.host), entry
-        variable._grouping, variable._retrieval_mode = checked.grouping, checked.retrieval_mode
+        variable._grouping, variable.retrieval_mode = checked.grouping, checked.retrieval_mode
         return variable
 
     @property
     def replica_grouping(self) -> ReplicaGrouping:
         """The groups of replicas that start from the same value. By default, one group of all replicas."""
         return self._grouping or self.ir.replica_grouping()
-
-    @property
-    def retrieval_mode(self) -> RetrievalMode:
-        """Whether a Session reads back a value for each group or for each replica."""
-        return self._retrieval_mode
 
     @property
     def shape_on_replica(self) -> Shape:

@@ -2,90 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any, Literal, overload
 
 from popxl._base.collector import collector_paused
 from popxl._base.hints import not_a_graph
 from popxl._base.log import logger
-from popxl._base.source import SourceLine, user_line
-from popxl._ir import Graph, Ir, Tensor, get_current_context
-from popxl._ir.graph import callees_first
+from popxl._base.source import user_line
+from popxl._ir import Graph, Tensor
 from popxl.errors import GradientError
-from popxl.ops.conditional import CONDITIONAL
-from popxl.ops.repeat import REPEAT
 from popxl.transforms.autodiff.gradient_graph import GradientDraft
 from popxl.transforms.autodiff.info import ExpectedConnection, ExpectedConnectionType, GradGraphInfo
-from popxl.transforms.autodiff.state import AutodiffState
-from popxl.transforms.autodiff.writes import check_no_writes
+from popxl.transforms.autodiff.state import AutodiffState, Infos
 
 __all__ = ["ExpectedConnection", "ExpectedConnectionType", "GradGraphInfo", "autodiff"]
 
 Tensors = Iterable[Tensor] | None
-Infos = Mapping[Graph, GradGraphInfo] | None
-
-
-class _CalleeGradients(AutodiffState):
-    """The gradient graphs of the graphs below the one being differentiated."""
-
-    def __init__(self, ir: Ir, supplied: Infos, undo: ExitStack) -> None:
-        super().__init__(ir, undo)
-        if not isinstance(supplied, Mapping | None):
-            raise TypeError(f"called_graphs_grad_info must be a dict, not {type(supplied).__name__}")
-        self._supplied = supplied or {}
-        self.infos = dict(self._supplied)
-        for graph, info in self.infos.items():
-            if not isinstance(info, GradGraphInfo) or info.forward_graph is not graph:
-                raise GradientError(
-                    f"called_graphs_grad_info must map {graph!r} to a GradGraphInfo of that graph"
-                )
-
-    def differentiate_below(self, root: Graph, recompute: bool = False) -> None:
-        """Check `root` and all below it before changing any, then differentiate those below."""
-        graphs = callees_first(root, self._missing)
-        for graph in graphs:
-            check_no_writes(graph.ops, graph.title)
-        for graph in graphs[:-1]:
-            self._differentiate(graph, recompute)
-
-    def draft(
-        self, graph: Graph, provided: Sequence[Tensor], wanted: Sequence[Tensor], recompute: bool = True
-    ) -> GradientDraft:
-        """A conditional's branch cannot gain outputs, so its gradient always recomputes."""
-        is_branch = any(site.definition is CONDITIONAL for site in graph.call_sites)
-        return GradientDraft(graph, provided, wanted, self, recompute or is_branch)
-
-    def has_own_gradient(self, graph: Graph) -> bool:
-        """Whether a graph's gradient is to come from the user, and not from its ops."""
-        return graph in self._supplied or not graph.differentiable
-
-    def info_for(self, graph: Graph) -> GradGraphInfo:
-        """A callee's gradient graph."""
-        if graph not in self.infos:  # called from a loop body or a custom op, which cannot gain results
-            _check_differentiable(graph, get_current_context().source)
-            self.differentiate_below(graph, recompute=True)
-            self._differentiate(graph, recompute=True)
-        return self.infos[graph]
-
-    def _missing(self, graph: Graph) -> list[Graph]:
-        sites = [op for op in graph.ops if op.differentiable and op.definition is not REPEAT]
-        missing = {callee: op for op in sites for callee in op.called_graphs if callee not in self.infos}
-        for callee, op in missing.items():
-            _check_differentiable(callee, op.source)
-        return list(missing)
-
-    def _differentiate(self, graph: Graph, recompute: bool) -> None:
-        draft = self.draft(graph, graph.outputs, graph.inputs, recompute)
-        self.infos[graph] = draft.finish(list(draft.gradients))
-
-
-def _check_differentiable(callee: Graph, site: SourceLine | None) -> None:
-    if not callee.differentiable:
-        raise GradientError(
-            f"{callee.title}, called at {site}, is marked as not differentiable. "
-            "Supply its gradient graph in called_graphs_grad_info"
-        )
 
 
 def _listed(tensors: Tensors, default: Iterable[Tensor], graph: Graph, what: str) -> list[Tensor]:
@@ -175,7 +108,7 @@ def autodiff(
         raise GradientError(f"no gradient of {graph.title} is asked for: grads_required is empty")
     _warn_of_intermediates(graph, provided)
     with collector_paused(), ExitStack() as undo:
-        callees = _CalleeGradients(graph.ir, called_graphs_grad_info, undo)
+        callees = AutodiffState(graph.ir, called_graphs_grad_info, undo, GradientDraft)
         callees.differentiate_below(graph)
         draft = callees.draft(graph, provided, required, recompute=False)
         for error in draft.errors.values():

@@ -18,10 +18,15 @@ class ExpectedConnectionType(Enum):
 
 
 class ExpectedConnection:
-    """What one input or output of a gradient graph stands for."""
+    """What one input or output of a gradient graph stands for.
 
-    _fwd_tensor: Tensor
-    _connection_type: ExpectedConnectionType
+    Attributes:
+        fwd_tensor: The tensor of the forward graph.
+        connection_type: The tensor itself, or its gradient.
+    """
+
+    fwd_tensor: Tensor
+    connection_type: ExpectedConnectionType
 
     def __init__(self) -> None:
         raise TypeError("use ExpectedConnection.value_of or ExpectedConnection.gradient_of")
@@ -29,7 +34,7 @@ class ExpectedConnection:
     @classmethod
     def _create(cls, fwd_tensor: Tensor, connection_type: ExpectedConnectionType) -> ExpectedConnection:
         connection = object.__new__(cls)
-        connection._fwd_tensor, connection._connection_type = fwd_tensor, connection_type
+        connection.fwd_tensor, connection.connection_type = fwd_tensor, connection_type
         return connection
 
     @classmethod
@@ -42,27 +47,24 @@ class ExpectedConnection:
         """Stands for the forward tensor's gradient."""
         return cls._create(fwd_tensor, ExpectedConnectionType.FwdGrad)
 
-    @property
-    def fwd_tensor(self) -> Tensor:
-        """The tensor of the forward graph."""
-        return self._fwd_tensor
-
-    @property
-    def connection_type(self) -> ExpectedConnectionType:
-        """The tensor itself, or its gradient."""
-        return self._connection_type
-
     def __repr__(self) -> str:
-        return f"ExpectedConnection({self._connection_type.name}, {self._fwd_tensor!r})"
+        return f"ExpectedConnection({self.connection_type.name}, {self.fwd_tensor!r})"
 
 
 class GradGraphInfo:
-    """A gradient graph, and what its inputs and outputs stand for."""
+    """A gradient graph, and what its inputs and outputs stand for.
 
-    _graph: Graph
-    _forward_graph: Graph
-    _expected_inputs: tuple[ExpectedConnection, ...]
-    _expected_outputs: tuple[ExpectedConnection, ...]
+    Attributes:
+        graph: The gradient graph.
+        forward_graph: The graph that was differentiated.
+        expected_inputs: What each input of the gradient graph stands for.
+        expected_outputs: What each output of the gradient graph stands for.
+    """
+
+    graph: Graph
+    forward_graph: Graph
+    expected_inputs: tuple[ExpectedConnection, ...]
+    expected_outputs: tuple[ExpectedConnection, ...]
     # Why autodiff gave an input no gradient. None means that it is zero.
     _without_gradient: dict[Tensor, GradientError | None]
 
@@ -79,68 +81,48 @@ class GradGraphInfo:
     ) -> GradGraphInfo:
         """Describe a hand-written gradient graph, with a connection for each of its leading inputs and outputs."""
         info = object.__new__(cls)
-        info._graph, info._forward_graph = graph, forward_graph
-        info._expected_inputs, info._expected_outputs = tuple(expected_inputs), tuple(expected_outputs)
+        info.graph, info.forward_graph = graph, forward_graph
+        info.expected_inputs, info.expected_outputs = tuple(expected_inputs), tuple(expected_outputs)
         info._without_gradient = {}
-        _check_connections(info._expected_inputs, graph.inputs, forward_graph)
-        _check_connections(info._expected_outputs, graph.outputs, forward_graph)
-        if any(c.connection_type is ExpectedConnectionType.Fwd for c in info._expected_outputs):
+        _check_connections(info.expected_inputs, graph.inputs, forward_graph)
+        _check_connections(info.expected_outputs, graph.outputs, forward_graph)
+        if any(c.connection_type is ExpectedConnectionType.Fwd for c in info.expected_outputs):
             raise GradientError("every output of a gradient graph must be a gradient")
         graph.activations = info._activations()
         return info
 
     @property
-    def graph(self) -> Graph:
-        """The gradient graph."""
-        return self._graph
-
-    @property
-    def forward_graph(self) -> Graph:
-        """The graph that was differentiated."""
-        return self._forward_graph
-
-    @property
-    def expected_inputs(self) -> tuple[ExpectedConnection, ...]:
-        """What each input of the gradient graph stands for."""
-        return self._expected_inputs
-
-    @property
-    def expected_outputs(self) -> tuple[ExpectedConnection, ...]:
-        """What each output of the gradient graph stands for."""
-        return self._expected_outputs
-
-    @property
     def inputs(self) -> tuple[Tensor, ...]:
         """The **forward** tensor behind each input of the gradient graph."""
-        return tuple(connection.fwd_tensor for connection in self._expected_inputs)
+        return tuple(connection.fwd_tensor for connection in self.expected_inputs)
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
         """The **forward** tensor whose gradient each output is."""
-        return tuple(connection.fwd_tensor for connection in self._expected_outputs)
+        return tuple(connection.fwd_tensor for connection in self.expected_outputs)
 
     def inputs_dict(self, fwd_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
         """The activations from a forward call, as the `inputs_dict` of a call of the gradient graph."""
-        _check_site(fwd_call_info, self._forward_graph)
+        _check_site(fwd_call_info, self.forward_graph)
         return {inner: fwd_call_info.graph_to_parent(t) for inner, t in self._activations().items()}
 
     def _activations(self) -> dict[Tensor, Tensor]:
         return {
             inner: connection.fwd_tensor
-            for inner, connection in zip(self._graph.inputs, self._expected_inputs, strict=False)
+            for inner, connection in zip(self.graph.inputs, self.expected_inputs, strict=False)
             if connection.connection_type is ExpectedConnectionType.Fwd
         }
 
     def fwd_graph_ins_to_grad_parent_outs(self, grad_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
         """The results of a gradient call, keyed by the forward graph's inputs."""
-        _check_site(grad_call_info, self._graph)
+        _check_site(grad_call_info, self.graph)
         return dict(zip(self.outputs, grad_call_info.outputs, strict=False))
 
     def fwd_parent_ins_to_grad_parent_outs(
         self, fwd_call_info: CallSiteInfo, grad_call_info: CallSiteInfo
     ) -> dict[Tensor, Tensor]:
         """The results of a gradient call, keyed by the forward call's arguments. Nothing is summed."""
-        _check_site(fwd_call_info, self._forward_graph)
+        _check_site(fwd_call_info, self.forward_graph)
         gradients = self.fwd_graph_ins_to_grad_parent_outs(grad_call_info)
         parents = fwd_call_info.parents  # an intermediate has none
         return {parents[inner]: gradient for inner, gradient in gradients.items() if inner in parents}
@@ -150,8 +132,8 @@ class GradGraphInfo:
             return "[" + "".join(f"\n    {connection}" for connection in connections) + "\n  ]"
 
         return (
-            f"GradGraphInfo[\n  graph={self._graph.name}\n  expected_inputs={listed(self._expected_inputs)}"
-            f"\n  expected_outputs={listed(self._expected_outputs)}\n]"
+            f"GradGraphInfo[\n  graph={self.graph.name}\n  expected_inputs={listed(self.expected_inputs)}"
+            f"\n  expected_outputs={listed(self.expected_outputs)}\n]"
         )
 
 

@@ -133,14 +133,6 @@ class Reloads:
         }
         return {t: errors for t, errors in found.items() if errors}
 
-    def check(self, forward_ops: Sequence[Op], sources: Iterable[Tensor], results: Iterable[Tensor]) -> None:
-        """Raise if a result depends on a source through a buffer."""
-        if reloaded := self.among(forward_ops, sources):
-            flow = self._flow(forward_ops, reloaded)
-            for t in flow.members(flow.of(results)):
-                if isinstance(t, Tensor):
-                    raise next(iter(reloaded[t].values()))
-
     def _any_stores(self, forward_ops: Iterable[Op]) -> bool:
         return any(
             op.definition is ops.remote_store.kind or any(map(self._stores.get, op.called_graphs))
@@ -155,7 +147,12 @@ class Reloads:
 
 def check_no_reloads(graph: Graph, sources: Iterable[Tensor], results: Iterable[Tensor]) -> None:
     """Raise GradientError if a gradient from `results` to `sources` would pass through a remote store and load."""
-    Reloads().check(graph.ops, sources, results)
+    reloads = Reloads()
+    if reloaded := reloads.among(graph.ops, sources):
+        flow = reloads._flow(graph.ops, reloaded)
+        for t in flow.members(flow.of(results)):
+            if isinstance(t, Tensor):
+                raise next(iter(reloaded[t].values()))
 
 
 def _new_graphs(forward_ops: Iterable[Op], known: Mapping[Graph, object]) -> Iterator[Graph]:

@@ -2,14 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from popxl._base.traversal import reachable
 from popxl._ir import Constant, Graph, Op, OpKind, Tensor
+from popxl._ir.graph import storage_of, tagging
 from popxl.editing.cloning import clone_with, counterpart, same_definition
 from popxl.errors import GradientError
-from popxl.transforms.autodiff.bookkeeping import is_bookkeeping_only
+
+_BOOKKEEPING_TAG = "bookkeeping"
+
+
+@contextmanager
+def bookkeeping() -> Iterator[None]:
+    """Let the block's ops write in place, though their graph is differentiated.
+
+    It is for counters and running averages in by-reference inputs. The block may read anything, but only such
+    blocks may use what it writes or computes. Callers can pass those inputs by reference and be differentiated too.
+    """
+    with tagging(_BOOKKEEPING_TAG):
+        yield
+
+
+def _is_bookkeeping_only(written: Tensor) -> bool:
+    """Whether only bookkeeping uses this tensor's storage, here and in the graphs that it is passed to."""
+    reached = list(storage_of([written]))
+    seen = set(reached)
+    for t in reached:
+        if t in t.graph.outputs:
+            return False
+        for op in t.consumers:
+            if op.tag(_BOOKKEEPING_TAG):
+                onward: Sequence[Tensor] = op.outputs
+            elif op.definition.sites and t in op.bindings.inputs:
+                onward = op.bindings.inputs[t]
+            else:
+                return False
+            reached.extend(later for later in onward if later not in seen)
+            seen.update(onward)
+    return True
 
 
 def _write_error(op: Op, written: Tensor, owner: str) -> GradientError:
@@ -24,7 +57,7 @@ def _write_error(op: Op, written: Tensor, owner: str) -> GradientError:
 def check_no_writes(forward_ops: Iterable[Op], owner: str) -> None:
     """An overwritten value is gone by the time its gradient would need it."""
     for op in forward_ops:
-        if seen := [t for t in op.modified_inputs if not is_bookkeeping_only(t)]:
+        if seen := [t for t in op.modified_inputs if not _is_bookkeeping_only(t)]:
             raise _write_error(op, seen[0], owner)
 
 

@@ -17,8 +17,7 @@ from popxl.model import Chip, cost_model
 from popxl.transforms.ipu_copies import insert_ipu_copies
 from popxl.transforms.sharding.assignment import Assignment
 from popxl.transforms.sharding.costs import op_costs
-from popxl.transforms.sharding.footprints import Footprints
-from popxl.transforms.sharding.stages import Cutter, Stage
+from popxl.transforms.sharding.stages import Cutter, Footprints, Stage
 
 _USABLE_MEMORY = 0.85  # the rest is for code and kernels' scratch
 _CALLS_PER_STAGE = 4  # a call is inlined if it is more than this share of a stage
