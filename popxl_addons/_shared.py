@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,16 @@ from popxl.extending import open_blocks
 from popxl.utils import Array
 
 logger = logging.getLogger("popxl_addons")
+
+
+@contextmanager
+def assigned(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    """A block in which a context variable has this value."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def group_or_all(group: ReplicaGrouping | None) -> ReplicaGrouping:

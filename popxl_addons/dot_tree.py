@@ -238,9 +238,6 @@ class DotTree(Generic[V]):
 class _MissingKey(KeyError):
     """Lists the keys that do exist, but only if it is shown: a failed `in` must stay cheap."""
 
-    def __init__(self, key: Key, node: DotTree[Any]) -> None:
-        super().__init__(key, node)
-
     def __str__(self) -> str:
         return f"there is no {self.args[0]!r}. The keys at that level are {self.args[1].keys()}"
 

@@ -11,19 +11,9 @@ import popxl
 from popxl import Tensor, TensorSpec, ops
 from popxl.extending import open_blocks, signature_of
 from popxl_addons.dot_tree import DotTree
+from popxl_addons.mode import is_training
 
 __all__ = ["GraphCache", "function"]
-
-_settings: list[Callable[[], Hashable]] = [
-    lambda: open_blocks().ipu,
-    lambda: open_blocks().tile_set,
-    lambda: open_blocks().backprop,
-]
-
-
-def affects_tracing(setting: Callable[[], Hashable]) -> None:
-    """Register the getter of a context that changes what gets traced, so that caches tell its values apart."""
-    _settings.append(setting)
 
 
 def _described(value: Any) -> object:
@@ -73,7 +63,13 @@ class GraphCache:
         self, kind: str, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], trace: Callable[[], Any]
     ) -> Any:
         """What `trace` gave the first time for this kind of result, function and arguments."""
-        settings = tuple(setting() for setting in _settings)
+        blocks = open_blocks()
+        settings = (
+            blocks.ipu,
+            blocks.tile_set,
+            blocks.backprop,
+            is_training(),
+        )  # all that changes what is traced
         key = kind, popxl.gir(), fn, hash(fn), settings, _described(_bound(fn, args, kwargs))
         if key not in self._entries:
             self._entries[key] = trace()
@@ -89,18 +85,13 @@ def tensor_arguments(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
     return [item for item in items if isinstance(item, Tensor)]
 
 
-def _function_caches(ir: popxl.Ir) -> defaultdict[object, GraphCache]:
-    """They are kept on the Ir. A function lasts as long as the process, and would keep every Ir's weights alive."""
-    caches: defaultdict[object, GraphCache] = vars(ir).setdefault("_addons_caches", defaultdict(GraphCache))
-    return caches
-
-
 def function(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Decorate a function so that each use calls a cached graph. One output comes back bare, and none as None."""
 
     @functools.wraps(fn)
     def outlined(*args: Any, **kwargs: Any) -> Any:
-        cache = _function_caches(popxl.gir())[outlined]
+        # Kept on the Ir. A function lasts as long as the process, and would keep every Ir's weights alive.
+        cache = vars(popxl.gir()).setdefault("_addons_caches", defaultdict(GraphCache))[outlined]
         graph = cache.create_graph(fn, *args, **kwargs)
         # Counted at the first use, because autodiff appends more outputs.
         count = cache.remember("outputs", fn, args, kwargs, lambda: len(graph.outputs))

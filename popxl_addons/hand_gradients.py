@@ -10,6 +10,7 @@ import popxl
 from popxl import Tensor, editing
 from popxl.extending import names_user_line, not_a_tensor, open_blocks, signature_of
 from popxl.transforms import ExpectedConnection, GradGraphInfo
+from popxl_addons._shared import assigned
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.recording import current_recording, recording
 
@@ -141,12 +142,8 @@ def gradient_graph(
         if t not in graph:
             raise ValueError(f"aux holds {t.name}, which is not a tensor of {graph.name}")
     trace = _GradientTrace(module, forward)
-    token = _current.set(trace)
-    try:
-        with recording(module):
-            gradient = graph.ir.create_graph(module.build_grad, *(t.spec for t in provided))
-    finally:
-        _current.reset(token)
+    with assigned(_current, trace), recording(module):
+        gradient = graph.ir.create_graph(module.build_grad, *(t.spec for t in provided))
     try:
         differentiated = _add_variable_gradients(trace, gradient, required)
     except Exception:
@@ -177,6 +174,5 @@ def _add_variable_gradients(
         raise Exception(f"{owner} did not set self.var_grad for {missing}")
     for t, returned in zip(others, gradient.outputs, strict=True):
         _check_shape(t, returned)
-    for t in variables:
-        gradient.add_output(trace.variable_gradients[t])
+    gradient.add_outputs([trace.variable_gradients[t] for t in variables])
     return others + variables

@@ -13,7 +13,7 @@ import numpy as np
 import popxl
 from popxl.extending import replacing_file
 from popxl.utils import Array, to_numpy
-from popxl_addons._shared import raw_bytes
+from popxl_addons._shared import assigned, raw_bytes
 
 __all__ = ["deferred_init"]
 
@@ -29,11 +29,8 @@ def deferred_init(enabled: bool = True) -> Iterator[None]:
     A `popxl.DeferredData`, which the built-in layers use, is not called at all while the model is built. Another
     callable is called once, to learn its shape. Seeded values differ from those of an ordinary build.
     """
-    token = _deferring.set(enabled)
-    try:
+    with assigned(_deferring, enabled):
         yield
-    finally:
-        _deferring.reset(token)
 
 
 class InitialValues:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
-from popxl_addons.graph_cache import affects_tracing
+from popxl_addons._shared import assigned
 
 __all__ = ["evaluating", "is_training", "training"]
 
@@ -18,20 +18,14 @@ def is_training() -> bool:
     return _is_training.get()
 
 
-affects_tracing(is_training)
-
-
 @contextmanager
 def training(mode: bool = True) -> Iterator[None]:
     """Build the layers of the block for training or, if not `mode`, for evaluation.
 
     A graph keeps the mode that it was traced in, wherever it is called.
     """
-    token = _is_training.set(bool(mode))
-    try:
+    with assigned(_is_training, bool(mode)):
         yield
-    finally:
-        _is_training.reset(token)
 
 
 def evaluating() -> AbstractContextManager[None]:

@@ -211,8 +211,7 @@ class Module(popxl.Module):
         return call
 
     def _record(self, name: Key, factories: Any, inputs: Any, overwrite: bool = False) -> None:
-        record = current_recording()
-        if record is not None:
+        if (record := current_recording()) is not None:
             record.add(self, name, factories, inputs, overwrite)
 
     def add_variable_input(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import popxl
 from popxl.transforms import GradGraphInfo
-from popxl_addons._shared import logger
+from popxl_addons._shared import assigned, logger
 from popxl_addons.dot_tree import DotTree, Key, as_tree, key_path
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.variable_factory import NamedVariableFactories, VariableFactory
@@ -108,8 +108,5 @@ current_recording = _current.get
 def recording(root: Module) -> Iterator[Recording]:
     """Record for one trace. A trace inside it has a record of its own."""
     record = Recording(root)
-    token = _current.set(record)
-    try:
+    with assigned(_current, record):
         yield record
-    finally:
-        _current.reset(token)

@@ -157,8 +157,7 @@ def load_remote_graph(
     with popxl.get_ir().create_empty_graph("load_remote") as graph:
         entry = popxl.graph_input((), popxl.int32, "entry")
         names, loaded = load_remote(buffers, entry, use_io_tiles).unpack()
-        for t in loaded:
-            popxl.graph_output(t)
+        graph.add_outputs(loaded)
     return GraphWithNamedArgs(graph), list(names)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import popxl
 from popxl import Graph, Tensor, editing
 from popxl.extending import not_a_tensor, reachable
+from popxl_addons.transforms._building import input_like
 
 __all__ = ["is_subgraph", "route_tensor_into_graph", "route_tensors_into_graph"]
 
@@ -69,13 +70,9 @@ def _route(
     tensors: list[Tensor], source: Graph, callees: dict[Graph, list[Graph]], modified: bool
 ) -> dict[Graph, list[Tensor]]:
     """The tensors' stand-ins in each graph from their own down."""
-    stand_ins, pending = {source: tensors}, [source]
-    for caller in pending:
-        for callee in callees[caller]:
-            if callee not in stand_ins:
-                stand_ins[callee] = _inputs_for(tensors, callee, modified)
-                pending.append(callee)
-    for callee in pending[1:]:
+    below = reachable([source], callees.__getitem__)[1:]
+    stand_ins = {source: tensors} | {callee: _inputs_for(tensors, callee, modified) for callee in below}
+    for callee in below:
         for site in callee.call_sites:
             if site.graph in stand_ins:
                 _bind(site, dict(zip(stand_ins[callee], stand_ins[site.graph], strict=True)), modified)
@@ -87,12 +84,7 @@ def _route(
 def _inputs_for(tensors: list[Tensor], graph: Graph, modified: bool) -> list[Tensor]:
     earlier = ChainMap(*(site.tags[_ROUTED] for site in graph.call_sites if _ROUTED in site.tags))
     with graph:
-        return [
-            earlier[t, graph]
-            if (t, graph) in earlier
-            else popxl.graph_input(name=t.name, by_ref=modified, **t.spec)
-            for t in tensors
-        ]
+        return [earlier[t, graph] if (t, graph) in earlier else input_like(t, modified) for t in tensors]
 
 
 def _bind(site: popxl.Op, arguments: dict[Tensor, Tensor], modified: bool) -> None:

@@ -25,7 +25,7 @@ __all__ = [
 
 
 def named_graph(
-    name: str, specs: DotTree[Any], fn: Callable[[str, popxl.Tensor], popxl.Tensor]
+    name: str, specs: DotTree[Any], fn: Callable[[str, popxl.Tensor], popxl.Tensor], on_io_tiles: bool = False
 ) -> tuple[GraphWithNamedArgs, list[str]]:
     """A graph with a named input like each tensor or spec, and the output `fn(key, input)`, in sorted order."""
     keys, likes = specs.unpack()
@@ -34,8 +34,9 @@ def named_graph(
             popxl.graph_input(like.shape, like.dtype, key, meta_shape=like.meta_shape)
             for key, like in zip(keys, likes, strict=True)
         ]
-        for key, t in zip(keys, inputs, strict=True):
-            popxl.graph_output(fn(key, t))
+        with io_tiles_if(on_io_tiles):
+            for key, t in zip(keys, inputs, strict=True):
+                popxl.graph_output(fn(key, ops.io_tile_copy(t) if on_io_tiles else t))
     return GraphWithNamedArgs(graph, NamedTensors.pack(keys, inputs)), list(keys)
 
 
@@ -113,8 +114,6 @@ def reduce_replica_sharded_graph(
     groups = {} if shard_groups is None else shard_groups.to_dict()
 
     def reduce(key: str, t: popxl.Tensor) -> popxl.Tensor:
-        with io_tiles_if(use_io_tiles):
-            moved = ops.io_tile_copy(t) if use_io_tiles else t
-            return reduce_replica_sharded_tensor(moved, op, replica_group, groups.get(key))
+        return reduce_replica_sharded_tensor(t, op, replica_group, groups.get(key))
 
-    return named_graph("reduce", tensors, reduce)
+    return named_graph("reduce", tensors, reduce, use_io_tiles)

@@ -17,7 +17,7 @@ from popxl_addons import weights
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.loader_positions import LoaderPositions
 from popxl_addons.named_tensors import NamedTensorData, NamedTensors
-from popxl_addons.saving import artifacts, directory
+from popxl_addons.saving import directory
 from popxl_addons.saving.checkpoint import Checkpoint, write_checkpoint
 from popxl_addons.saving.directory import CheckpointError
 from popxl_addons.saving.matching import ReportMissing, check_keys, fitted, writable
@@ -36,12 +36,12 @@ __all__ = [
 
 def has_checkpoint(checkpoint_dir: PathLike) -> bool:
     """Whether a save to this directory has taken effect. One that was killed before that does not count."""
-    return directory.exists(Path(checkpoint_dir).expanduser())
+    return directory.current_root(Path(checkpoint_dir).expanduser()) is not None
 
 
 def initialise_memmap_dir_from_checkpoint(checkpoint_dir: PathLike, memmap_dir: PathLike) -> None:
     """Copy a checkpoint's memory-mapped variables to `memmap_dir`. Do it before making variables from there."""
-    with directory.reading(artifacts.local_directory(checkpoint_dir)) as files:
+    with directory.reading(directory.local_directory(checkpoint_dir)) as files:
         Checkpoint(*files).copy_raw_files(Path(memmap_dir).expanduser())
 
 
@@ -201,8 +201,8 @@ class TaskSession(popxl.Session):
         runs, loader = self._count_steps(), self.dataloader
         if self._positions is not None and (self._loader_is_ahead or sys.exc_info()[0] is not None):
             loader = self._positions.at(runs)
-        if artifact := artifacts.artifact_name(checkpoint_dir):
-            with artifacts.uploading(artifact) as path:
+        if artifact := directory.artifact_name(checkpoint_dir):
+            with directory.uploading(artifact) as path:
                 write_checkpoint(path, data, self.session_state, loader)
             return
         path = Path(checkpoint_dir).expanduser().resolve()
@@ -224,7 +224,7 @@ class TaskSession(popxl.Session):
             skip_memmap: Leave as they are the memory-mapped variables whose files
                 `initialise_memmap_dir_from_checkpoint` copies.
         """
-        with directory.reading(artifacts.local_directory(checkpoint_dir)) as files:
+        with directory.reading(directory.local_directory(checkpoint_dir)) as files:
             checkpoint = Checkpoint(*files)
             data = checkpoint.read_variables(named_variables(self.state), report_missing, skip_memmap)
             session_state, loader = checkpoint.session_state(), self.dataloader

@@ -2,16 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
-
-import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl_addons.layers._common import add_affine, checked_size, from_torch, input_size
+from popxl_addons.layers._common import add_affine, checked_size, input_size
+from popxl_addons.layers.layer_norm import LayerNorm
 from popxl_addons.module import Module
-from popxl_addons.named_tensors import NamedTensors
-from popxl_addons.utils import WeightsDict
 
 __all__ = ["GroupNorm"]
 
@@ -35,9 +29,4 @@ class GroupNorm(Module):
         weight, bias = add_affine(self, input_size(self, x, 1), x.dtype, self.replica_grouping)
         return ops.group_norm(x, weight, bias, self.num_groups, self.eps)
 
-    @staticmethod
-    def torch_mapping(
-        variables: NamedTensors, nn_layer: Any, dtype: popxl.dtype = popxl.float32
-    ) -> WeightsDict:
-        """The weights of a `torch.nn.GroupNorm`."""
-        return from_torch(variables, nn_layer, dtype, weight=np.ravel, bias=np.ravel)
+    torch_mapping = staticmethod(LayerNorm.torch_mapping)

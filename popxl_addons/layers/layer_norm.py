@@ -28,5 +28,5 @@ class LayerNorm(Module):
     def torch_mapping(
         variables: NamedTensors, nn_layer: Any, dtype: popxl.dtype = popxl.float32
     ) -> WeightsDict:
-        """The weights of a `torch.nn.LayerNorm`, flattened."""
+        """The weights of a `torch.nn.LayerNorm` or `GroupNorm`, flattened."""
         return from_torch(variables, nn_layer, dtype, weight=np.ravel, bias=np.ravel)

@@ -10,8 +10,7 @@ from popxl import ReplicaGrouping, Tensor, ops
 from popxl.extending import portable
 from popxl.ops.utils import cast_if_needed
 from popxl_addons.layers.linear import Linear
-from popxl_addons.ops._float8 import LARGEST_SCALE, format_of
-from popxl_addons.ops.fp8_amax_scale import fp8_amax_scale
+from popxl_addons.ops.fp8_amax_scale import LARGEST_SCALE, format_of, fp8_amax_scale
 from popxl_addons.ops.fp8_mse_scale import fp8_mse_scale
 
 __all__ = ["LinearFP8"]
@@ -57,7 +56,7 @@ class LinearFP8(Linear):
         metric = _METRICS.get(self.scale_metric)
         log2_scale = metric(t, dtype) if metric else popxl.constant(self.scale, popxl.int32)
         # Overflow gives NaN, and the least squared error may give up a few large values.
-        limit = 2.0 ** ops.cast(-log2_scale, popxl.float32) * format_of(dtype).largest
+        limit = 2.0 ** ops.cast(-log2_scale, popxl.float32) * float(format_of(dtype).max)
         clipped = ops.maximum(ops.minimum(cast_if_needed(t, popxl.float32), limit), -limit)
         return _Scaled(
             ops.pow2scale_cast_to_fp8(clipped.reshape_((-1, t.shape[-1])), log2_scale, dtype), log2_scale
@@ -69,7 +68,7 @@ class LinearFP8(Linear):
             # Two scales can sum to more than the matmul takes, as they do for a gradient of zeros.
             applied = ops.clip(wanted, -LARGEST_SCALE, LARGEST_SCALE)
         else:  # the result may lie outside float16's range, so the matmul gets a scale that keeps its own inside
-            largest = math.prod(format_of(t.values.dtype).largest for t in (lhs, rhs)) * len(rhs.values)
+            largest = math.prod(float(format_of(t.values.dtype).max) for t in (lhs, rhs)) * len(rhs.values)
             applied = popxl.constant(max(15 - math.frexp(largest)[1], -LARGEST_SCALE), popxl.int32)
         product = ops.cast(ops.matmul_pow2scaled(lhs.values, rhs.values, applied), popxl.float32)
         return cast_if_needed(product * 2.0 ** ops.cast(wanted - applied, popxl.float32), dtype)

@@ -10,7 +10,7 @@ from popxl.errors import ShapeError
 from popxl.extending import IGNORE_INDEX_ADVICE, check_indices, portable
 from popxl.ops.composite import keep_where
 from popxl.ops.utils import cast_if_needed, widened
-from popxl_addons.ops._class_shards import at_indices, check_shard, is_below
+from popxl_addons.ops.cross_entropy_sharded_loss import at_indices, check_shard, is_below
 
 __all__ = ["cross_entropy_sharded_wr_loss"]
 

@@ -7,7 +7,7 @@ import numpy as np
 import popxl
 from popxl import Tensor, ops
 from popxl.extending import portable
-from popxl_addons.ops._float8 import LARGEST_SCALE, format_of, magnitudes
+from popxl_addons.ops.fp8_amax_scale import LARGEST_SCALE, format_of, magnitudes
 
 __all__ = ["fp8_mse_scale"]
 
@@ -23,11 +23,11 @@ def fp8_mse_scale(src: Tensor, dtype: popxl.dtype = popxl.float8_143) -> Tensor:
     """
     layout = format_of(dtype)
     # A value that rounds up to a power of two counts there, because that is where it would overflow.
-    levels = _POWERS * (1 - 2.0 ** -(layout.mantissa_bits + 2))
+    levels = _POWERS * (1 - 2.0 ** -(layout.nmant + 2))
     counts = ops.cast(ops.histogram(magnitudes(src), levels, False)[1:], popxl.float32)
 
     # Rounding costs the same at every scale, so only what underflows or overflows decides.
-    smallest, largest = (extreme / 2.0 ** _SCALES[:, None] for extreme in (layout.smallest, layout.largest))
+    smallest, largest = (float(x) / 2.0 ** _SCALES[:, None] for x in (layout.smallest_subnormal, layout.max))
     lost = np.where(smallest > _POWERS, 1.5 * _POWERS, 0) + np.where(largest < _POWERS, 1.5 * _POWERS, 0)
     losses = popxl.constant(lost**2, popxl.float32) @ counts
     ties = ops.cast(ops.equal(losses, ops.min(losses)), popxl.int32)

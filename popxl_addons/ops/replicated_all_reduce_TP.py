@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from popxl import ReplicaGrouping, Tensor
-from popxl_addons.ops._all_reduce import all_reduce
+from popxl_addons.ops.replicated_strided_collectives import all_reduce
 
 __all__ = [
     "replicated_all_reduce",

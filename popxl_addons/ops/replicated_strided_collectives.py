@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import popxl
 from popxl import ReplicaGrouping, Tensor
-from popxl.extending import portable
+from popxl.errors import CoreError
+from popxl.extending import not_a_tensor, portable
 from popxl.ops import collectives
 from popxl.ops.collectives import CollectiveOps
-from popxl_addons._shared import io_tiles_if
+from popxl_addons._shared import group_or_all
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.named_tensors import NamedTensors
-from popxl_addons.ops._all_reduce import all_reduce, check_op
 from popxl_addons.rts import named_graph
 
 __all__ = [
@@ -23,6 +25,44 @@ __all__ = [
 ]
 
 _OPS = ("add", "mean")
+
+
+def _check_op(op: str, allowed: Sequence[str]) -> None:
+    """Raise unless the reduction is one of these."""
+    if op not in allowed:
+        raise CoreError(f"op must be {' or '.join(map(repr, allowed))}, not {op!r}")
+
+
+@popxl.custom_op
+def _all_reduce(
+    t: Tensor, op: CollectiveOps, group: ReplicaGrouping, forward: bool, backward: bool
+) -> Tensor:
+    return collectives.replicated_all_reduce(t, op, group) if forward else t
+
+
+@_all_reduce.gradient
+def _(
+    g: Tensor, y: Tensor, t: Tensor, op: CollectiveOps, group: ReplicaGrouping, forward: bool, backward: bool
+) -> object:
+    return _all_reduce(g, op, group, backward, forward)
+
+
+@portable()
+def all_reduce(
+    t: Tensor,
+    op: str,
+    allowed: Sequence[str],
+    group: ReplicaGrouping | None,
+    *,
+    forward: bool = True,
+    backward: bool = True,
+) -> Tensor:
+    """Reduce the value if `forward` and its gradient if `backward`, with an `op` that is `allowed`."""
+    _check_op(op, allowed)
+    if not isinstance(t, Tensor):
+        raise not_a_tensor("`t` must be a tensor", t)
+    result: Tensor = _all_reduce(t, op, group_or_all(group), forward, backward)
+    return result
 
 
 def replicated_all_reduce_strided(t: Tensor, op: str = "add", group: ReplicaGrouping | None = None) -> Tensor:
@@ -51,12 +91,7 @@ def replicated_all_reduce_strided_graph(
 
     With `use_io_tiles`, the inputs are copied to the IO tiles, and the outputs stay there.
     """
-
-    def reduced(_: str, t: Tensor) -> Tensor:
-        with io_tiles_if(use_io_tiles):
-            return replicated_all_reduce_strided(popxl.ops.io_tile_copy(t) if use_io_tiles else t, op, group)
-
-    return named_graph("all_reduce", tensors, reduced)
+    return named_graph("all_reduce", tensors, lambda _, t: all_reduce(t, op, _OPS, group), use_io_tiles)
 
 
 @portable()
@@ -78,7 +113,7 @@ def replicated_reduce_scatter_strided(
 
     If it is configured for sharding, the slice has `t`'s shape as its `meta_shape`.
     """
-    check_op(op, _OPS)
+    _check_op(op, _OPS)
     return collectives.replicated_reduce_scatter(
         t, op, group, configure_output_for_replicated_tensor_sharding
     )

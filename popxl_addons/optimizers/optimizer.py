@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeAlias, cast
 
 import popxl
@@ -18,8 +18,8 @@ from popxl_addons.optimizers.parameter import (
     Hook,
     Layout,
     Parameter,
-    Scalars,
     scalar_factory,
+    scalar_on,
     sharded_zeros,
 )
 from popxl_addons.optimizers.settings import (
@@ -161,13 +161,11 @@ class Optimizer(ABC):
         gradients = _tensors(grads, self._shapes, "grads")
         held = _tensors(self.state if state is None else state, self.factories.keys_flat(), "state")
         held = {key: self._shards.get(t, t) for key, t in held.items()}
-        given = self._checked(settings)
-        defaults = {**self._defaults, **self._from_state(self._defaults, "defaults", held), **given}
-        scalars, updates = Scalars(), []
+        defaults = {**self._current(self._defaults, "defaults", held), **self._checked(settings)}
+        scalars, updates = cache(scalar_on), []
         with popxl.in_sequence(), popxl.editing.lasting_writes("the optimiser step"):
             for name, layout in self._layouts.items():
-                overrides = self._overrides[name]
-                own = {**defaults, **overrides, **self._from_state(overrides, f"params.{name}", held)}
+                own = {**defaults, **self._current(self._overrides[name], f"params.{name}", held)}
                 check_in_graph(popxl.gcg(), **{k: v for k, v in own.items() if isinstance(v, Tensor)})
                 weight, grad = weights[name], gradients[name]
                 ipu, _ = place_of(weight, grad, self._parameters[name])
@@ -253,5 +251,5 @@ class Optimizer(ABC):
         """The settings that live in variables."""
         return [(k, v) for k, v in settings.items() if k in self._tunable and not isinstance(v, Tensor)]
 
-    def _from_state(self, settings: Settings, owner: str, held: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {key: held[f"{owner}.{key}"] for key, _ in self._kept(settings)}
+    def _current(self, settings: Settings, owner: str, held: Mapping[str, Tensor]) -> Settings:
+        return {**settings, **{key: held[f"{owner}.{key}"] for key, _ in self._kept(settings)}}

@@ -119,18 +119,10 @@ def on_ipu(t: Tensor, ipu: int) -> Tensor:
         return t if place_of(t)[0] == ipu else ops.ipu_copy(t, ipu)
 
 
-class Scalars:
-    """Brings a step's tensors of one element to where they are used, once for all parameters."""
-
-    def __init__(self) -> None:
-        self._made: dict[tuple[Tensor, int, popxl.dtype], Tensor] = {}
-
-    def get(self, t: Tensor, ipu: int, dtype: popxl.dtype) -> Tensor:
-        """`t` as a scalar of this dtype on this IPU."""
-        if (t, ipu, dtype) not in self._made:
-            with popxl.ipu(ipu):  # an op here also fixes the IPU of a tensor that has none
-                self._made[t, ipu, dtype] = ops.cast(on_ipu(t, ipu), dtype).reshape_(())
-        return self._made[t, ipu, dtype]
+def scalar_on(t: Tensor, ipu: int, dtype: popxl.dtype) -> Tensor:
+    """A tensor of one element, as a scalar of this dtype on this IPU."""
+    with popxl.ipu(ipu):  # an op here also fixes the IPU of a tensor that has none
+        return ops.cast(on_ipu(t, ipu), dtype).reshape_(())
 
 
 class Parameter:
@@ -144,10 +136,16 @@ class Parameter:
     """
 
     def __init__(
-        self, name: str, weight: Tensor, grad: Tensor, layout: Layout, ipu: int, scalars: Scalars
+        self,
+        name: str,
+        weight: Tensor,
+        grad: Tensor,
+        layout: Layout,
+        ipu: int,
+        scalars: Callable[..., Tensor],
     ) -> None:
         self.name, self.weight, self.layout, self.ipu = name, weight, layout, ipu
-        self._scalars = scalars
+        self._scalars = scalars  # `scalar_on`, cached for all parameters of the step
         self._dtype = weight.dtype.compute_dtype
         self.grad = on_ipu(grad, ipu)
 
@@ -175,7 +173,7 @@ class Parameter:
 
     def local(self, setting: Any) -> Any:
         """A setting, fit to combine with `grad`: a tensor comes back as a scalar of its dtype, on its IPU."""
-        return self._scalars.get(setting, self.ipu, self._dtype) if isinstance(setting, Tensor) else setting
+        return self._scalars(setting, self.ipu, self._dtype) if isinstance(setting, Tensor) else setting
 
     def local_grad_square(self) -> Tensor:
         """The float32 sum of the squares of this replica's part of the gradient."""

@@ -2,19 +2,21 @@
 
 A save fills a staging directory, and takes effect when that is renamed to `.committed`. Its files are then
 linked into their places, and `.committed` goes. While it exists, readers use it instead, so they never see a
-mixture of two saves.
+mixture of two saves. A checkpoint at `wandb://name` is such a directory, kept as a Weights & Biases artifact.
 """
 
 from __future__ import annotations
 
+import importlib
 import json
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from popxl.extending import duplicate, locked, staging, sync
+from popxl.extending import PathLike, duplicate, locked, staging, sync
 from popxl_addons._shared import abridged
 
 FORMAT, VERSION = "popxl-checkpoint", 1
@@ -24,6 +26,7 @@ SESSION_INFO = "session_info.json"
 
 _COMMITTED = ".committed"
 _DELETING = ".deleting"
+_SCHEME = "wandb://"
 
 Stamp = tuple[int, ...]  # tells one save to a directory from any other
 
@@ -116,18 +119,13 @@ def _has_unlisted_checkpoint(directory: Path) -> bool:
     return (directory / SESSION_INFO).is_file() or any((directory / MODEL).glob("[!.]*.np[yz]"))
 
 
-def _root(directory: Path) -> Path | None:
+def current_root(directory: Path) -> Path | None:
     """Where the current files are, if there are any."""
     if (directory / _COMMITTED).is_dir():
         return directory / _COMMITTED
     if (directory / _DELETING).exists():
         return None
     return directory if (directory / MANIFEST).is_file() or _has_unlisted_checkpoint(directory) else None
-
-
-def exists(directory: Path) -> bool:
-    """Whether a save to this directory has taken effect."""
-    return _root(directory) is not None
 
 
 @contextmanager
@@ -137,7 +135,7 @@ def reading(directory: Path) -> Iterator[tuple[Path, Manifest | None]]:
     if not directory.is_dir():
         raise absent
     with locked(directory, shared=True):
-        root = _root(directory)
+        root = current_root(directory)
         if root is None:
             raise absent
         yield root, Manifest(root / MANIFEST) if (root / MANIFEST).exists() else None
@@ -203,10 +201,48 @@ def _publish(directory: Path, discard: Path) -> None:
 def delete(directory: Path, stamp: Stamp) -> None:
     """Remove a save, unless another has replaced it, and its directory if nothing else is in it."""
     with suppress(FileNotFoundError, NotADirectoryError), locked(directory):
-        if _root(directory) != directory or _stamp(directory) != stamp:
+        if current_root(directory) != directory or _stamp(directory) != stamp:
             return
         (directory / MANIFEST).rename(directory / _DELETING)
         _remove(directory, _listed_files(directory / _DELETING))
         (directory / _DELETING).unlink()
         with suppress(OSError):
             directory.rmdir()
+
+
+def artifact_name(location: PathLike) -> str | None:
+    """None for a directory."""
+    if not isinstance(location, str) or not location.startswith(_SCHEME):
+        return None
+    if location == _SCHEME:
+        raise ValueError(f"{_SCHEME} must be followed by the name of an artifact")
+    return location.removeprefix(_SCHEME)
+
+
+def _wandb() -> Any:
+    try:
+        return importlib.import_module("wandb")
+    except ImportError:
+        raise ImportError(f"a {_SCHEME} checkpoint needs the wandb package: pip install wandb") from None
+
+
+def local_directory(location: PathLike) -> Path:
+    """The directory of a checkpoint, after downloading it if it is an artifact."""
+    name = artifact_name(location)
+    if name is None:
+        return Path(location).expanduser()
+    wandb, name = _wandb(), name if ":" in name else f"{name}:latest"
+    return Path((wandb.run.use_artifact(name) if wandb.run else wandb.Api().artifact(name)).download())
+
+
+@contextmanager
+def uploading(name: str) -> Iterator[Path]:
+    """A directory to fill, which becomes the artifact's next version."""
+    wandb = _wandb()
+    if wandb.run is None:
+        raise RuntimeError(f"saving to {_SCHEME}{name} needs a run: call wandb.init() first")
+    with tempfile.TemporaryDirectory() as directory:
+        yield Path(directory)
+        artifact = wandb.Artifact(name, type="model")
+        artifact.add_dir(directory)  # takes its own copy
+        wandb.run.log_artifact(artifact)

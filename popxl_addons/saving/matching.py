@@ -39,9 +39,10 @@ def fitted(variable: Variable, saved: Array) -> Array:
     """What this process writes to a variable for a value that any number of replicas and instances saved."""
     own, total = variable.ir.instance_replicas, variable.ir.replication_factor
     if variable.holds_seeds and saved.dtype == np.uint32 and saved.shape[-1:] == (2,) and saved.size:
-        return _seeds(saved.reshape(-1, 2), variable.replica_grouping.num_groups).reshape(
-            variable.shape_on_host
-        )
+        # The first groups carry on with their own seeds. Any others get unrelated ones, derived from those.
+        own_seeds, size = saved.reshape(-1), 2 * variable.replica_grouping.num_groups
+        derived = np.random.SeedSequence(own_seeds.tolist()).generate_state(size)
+        return np.concatenate([own_seeds, derived])[:size].reshape(variable.shape_on_host)
     if (
         variable.retrieval_mode == "all_replicas"
         and len(own) < total
@@ -49,12 +50,6 @@ def fitted(variable: Variable, saved: Array) -> Array:
     ):
         return saved[own.start : own.stop].reshape(variable.shape_retrieved)
     return saved
-
-
-def _seeds(saved: Array, count: int) -> Array:
-    """The first groups carry on with their own seeds. Any others get unrelated ones, derived from those."""
-    derived = np.random.SeedSequence(saved.reshape(-1).tolist()).generate_state(2 * count).reshape(count, 2)
-    return np.concatenate([saved, derived])[:count]
 
 
 def _holds(variable: Variable, array: Array) -> bool:

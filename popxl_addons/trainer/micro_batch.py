@@ -122,15 +122,8 @@ class MicroBatch:
             {n: own[t] for n, t in each.items() if t is not seed} for each in (inputs, weights)
         )
         named = dict(zip(results, graph.outputs, strict=False))
-        return cls(
-            graph,
-            own_seed,
-            inputs,
-            weights,
-            {n: variables[n] for n in weights},
-            named,
-            gradient_graphs=gradients,
-        )
+        used = {name: variables[name] for name in weights}
+        return cls(graph, own_seed, inputs, weights, used, named, gradient_graphs=gradients)
 
     def add_loss(self, function: Callable[..., Tensor], /, **targets: TensorSpec) -> None:
         """Add the result `"loss"`, as `function(results, **targets)` on the last IPU. Each target is a new input."""

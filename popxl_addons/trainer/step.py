@@ -11,11 +11,10 @@ from popxl.extending import collector_paused, create_seed_variable, next_seed, r
 from popxl.importers import ImportedModel
 from popxl.tensor import Variable
 from popxl_addons.optimizers import Optimizer, Parameter, reduce_over_replicas
-from popxl_addons.trainer.backward import add_backward_pass
 from popxl_addons.trainer.micro_batch import MicroBatch
 from popxl_addons.trainer.outputs import OutputStream
 from popxl_addons.trainer.plan import Output, StepPlan
-from popxl_addons.trainer.stages import Stages, StageWriter
+from popxl_addons.trainer.stages import Stages, StageWriter, add_backward_pass
 from popxl_addons.transforms.pipelining import pipeline_ops
 from popxl_addons.transforms.repeat_graph import repeating
 

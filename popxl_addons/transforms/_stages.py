@@ -8,10 +8,40 @@ from dataclasses import dataclass, field
 
 import popxl
 from popxl import Op, Tensor, editing, ops
+from popxl.extending import post_order
 from popxl.tensor import Constant
 from popxl_addons._shared import place_of
 from popxl_addons.transforms._aliases import Aliases
 from popxl_addons.transforms._building import input_like
+
+
+def is_seed(t: Tensor) -> bool:
+    """Whether a tensor has the type that random ops take."""
+    return t.dtype is popxl.uint32 and t.shape == (2,)
+
+
+def with_seeds_held(stages: Mapping[Op, int]) -> dict[Op, int]:
+    """Make the stages after the last one that writes a shared seed read a copy, which is taken in that stage.
+
+    The seed then stays with its micro-batch, so recomputed dropout repeats.
+    """
+    listed, held = editing.in_order(stages), dict(stages)
+    aliases = Aliases(listed[0].graph.ops)
+    last_writer: dict[Tensor, int] = defaultdict(int)
+    for op in listed:
+        for root in aliases.written_by([op]):
+            if root.producer not in stages:
+                last_writer[root] = max(last_writer[root], stages[op])
+    for op in (op for op in listed if not op.is_view):
+        for t in filter(is_seed, dict.fromkeys(op.inputs)):
+            writers = [last_writer[root] for root in aliases.roots(t) if root in last_writer]
+            if writers and max(writers) < stages[op]:
+                with editing.inserting(before=op), editing.on_behalf_of(op), editing.beside(t):
+                    copy = ops.identity(t)
+                assert copy.producer is not None
+                held[copy.producer] = max(writers)
+                editing.replace_uses(t, copy, op)
+    return held
 
 
 @dataclass(eq=False)
@@ -201,8 +231,7 @@ class StageGraph:
             for t in stages[stage.index + 1].received if stage is not stages[-1] else ():
                 if not self._is_outside(t):
                     self._results[t] = self._value(t)
-            for result in self._results.values():
-                popxl.graph_output(result)
+            graph.add_outputs(list(self._results.values()))
         if graph.ops or graph.outputs:
             stage.graph, stage.results = graph, list(self._results)
         else:
@@ -248,20 +277,15 @@ class StageGraph:
 
     def _value(self, t: Tensor) -> Tensor:
         """The stand-in for a tensor, made after those that it is an alias of."""
-        pending = [t]
-        while pending:
-            if pending[-1] in self._inside:
-                pending.pop()
-            elif absent := [base for base in self._bases(pending[-1]) if base not in self._inside]:
-                pending += reversed(absent)
-            else:
-                self._add_stand_in(pending.pop())
+        for needed in post_order(t, self._bases):
+            if needed not in self._inside:
+                self._add_stand_in(needed)
         return self._inside[t]
 
     def _bases(self, t: Tensor) -> Sequence[Tensor]:
         """What a stand-in is made from. Views of shared storage are made again, so that they still alias it."""
         aliases = self._plan.aliases
-        if t in self._at_hand or aliases.is_root(t):
+        if t in self._inside or t in self._at_hand or aliases.is_root(t):
             return ()
         assert t.producer is not None
         return t.producer.inputs if aliases.target(t) is t else (aliases.target(t),)

@@ -10,7 +10,7 @@ from popxl import Op, Tensor, editing, ops
 from popxl.errors import GradientError
 from popxl.extending import check_no_reloads, plain_array, reachable
 from popxl.tensor import Constant
-from popxl.transforms import ExpectedConnectionType, GradGraphInfo
+from popxl.transforms import ExpectedConnectionType
 from popxl_addons.dot_tree import DotTree, Tree
 from popxl_addons.graph import GradInfos, GraphWithNamedArgs, known_gradients
 from popxl_addons.recording import current_recording
@@ -95,9 +95,14 @@ class Backprop:
         scratch = popxl.gir().create_empty_graph("backprop")
         try:
             inside, clones = _copy_into(scratch, path, roots, stops)
-            info = self._differentiate(
-                scratch, [inside[t] for t in inside if t in stops or t in self._wanted]
+            required = [inside[t] for t in inside if t in stops or t in self._wanted]
+            record = current_recording()
+            known = (record.grad_infos if record else {}) | self._infos
+            # Kept, so that a graph that every pass calls is differentiated once.
+            self._infos = popxl.transforms.autodiff(
+                scratch, None, required, known, return_all_grad_graphs=True, allow_unused=True
             )
+            info = self._infos.pop(scratch)
             # Calls have gained results by now, in both graphs.
             outside = {clone: t for t, clone in inside.items()}
             for op, clone in zip(path, clones, strict=True):
@@ -116,16 +121,6 @@ class Backprop:
         _check_intact(path, saved, varying)
         editing.clone_ops(info.graph.ops, mapping)
         return {outside[t]: mapping[g] for t, g in zip(info.outputs, info.graph.outputs, strict=True)}
-
-    def _differentiate(self, graph: popxl.Graph, required: list[Tensor]) -> GradGraphInfo:
-        record = current_recording()
-        known = (record.grad_infos if record else {}) | self._infos
-        infos = popxl.transforms.autodiff(
-            graph, None, required, known, return_all_grad_graphs=True, allow_unused=True
-        )
-        info = infos.pop(graph)
-        self._infos = infos  # so that a graph that every pass calls is differentiated once
-        return info
 
 
 @overload
@@ -210,8 +205,7 @@ def _copy_into(
         for op in path:
             clones += editing.clone_ops(op, inside)
             inside.update((t, inputs[t]) for t in op.outputs if t in inputs)
-        for t in roots:
-            popxl.graph_output(inside[t])
+        graph.add_outputs([inside[t] for t in roots])
     return inside, clones
 
 

@@ -12,12 +12,12 @@ from popxl.tensor import Constant
 from popxl.transforms import GradGraphInfo
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.transforms._building import fence, loop
-from popxl_addons.transforms._seeds import is_seed, with_seeds_held
-from popxl_addons.transforms._stages import Plan, Rings, Stage, StageGraph
+from popxl_addons.transforms._stages import Plan, Rings, StageGraph, is_seed, with_seeds_held
 
 __all__ = ["StageContext", "pipeline_ops", "pipelined_execution"]
 
 Values = dict[Tensor, Tensor]
+InFlight = dict[tuple[int, Tensor], Tensor]  # by the receiving stage and the original tensor
 
 _USED_AFTER_PIPELINE = (
     "it was made inside a pipeline, where it has a value for each micro-batch, so it has none after the pipeline. "
@@ -67,7 +67,11 @@ class StageContext:
             raise TypeError(
                 f"to restore {t.name} in stage {current}, from_stage must be less than {current}, not {from_stage}"
             )
-        held = self._held(t, from_stage)
+        if t.producer and t.producer.is_a(ops.ipu_copy) and self._stage_of.get(t.producer) == from_stage:
+            held = t  # a use in its own stage would make that stage wait for the copy
+        else:
+            with self.stage(from_stage), editing.beside(t):
+                held = ops.identity(t)  # using it in a later stage stashes it
         with editing.beside(t):
             return ops.reshape(held, t.shape or (1,))
 
@@ -106,17 +110,6 @@ class StageContext:
         if self._current is None:
             raise RuntimeError("a tensor can be restored only inside `with pipeline.stage(...):`")
         return self._current
-
-    def _held(self, t: Tensor, stage: int) -> Tensor:
-        """A tensor of an earlier stage with the value that `t` has there. Using it in a later one stashes it."""
-        if (
-            t.producer is not None
-            and t.producer.is_a(ops.ipu_copy)
-            and self._stage_of.get(t.producer) == stage
-        ):
-            return t  # a use in its own stage would make that stage wait for the copy
-        with self.stage(stage), editing.beside(t):
-            return ops.identity(t)
 
 
 def _overwritten(op: Op) -> Iterable[Tensor]:
@@ -203,70 +196,41 @@ class _Schedule:
 
     def emit(self, steps: int) -> None:
         depth, shared = len(self._stages), {t: t for t in self._shared}
-        in_flight: dict[int, Values] = {}
+        in_flight: InFlight = {}
         for step in range(depth - 1):
             in_flight = self._step(range(max(step - steps + 1, 0), step + 1), in_flight, shared)
-        keys = [(index, t) for index, values in in_flight.items() for t in values]
-
-        def flattened(values: dict[int, Values]) -> list[Tensor]:
-            return [values[index][t] for index, t in keys]
-
-        def nested(carried: list[Tensor]) -> dict[int, Values]:
-            values: dict[int, Values] = {}
-            for (index, t), value in zip(keys, carried, strict=True):
-                values.setdefault(index, {})[t] = value
-            return values
+        keys = list(in_flight)
 
         def body(carried: list[Tensor], inner: Values) -> list[Tensor]:
-            return flattened(self._step(range(depth), nested(carried), inner))
+            sent = self._step(range(depth), dict(zip(keys, carried, strict=True)), inner)
+            return [sent[key] for key in keys]
 
-        in_flight = nested(
-            loop("pipeline", steps - depth + 1, flattened(in_flight), shared, self._written, body)
-        )
+        last = loop("pipeline", steps - depth + 1, list(in_flight.values()), shared, self._written, body)
+        in_flight = dict(zip(keys, last, strict=True))
         for step in range(max(steps, depth - 1), steps + depth - 1):
             in_flight = self._step(range(step - steps + 1, depth), in_flight, shared)
 
-    def _step(self, active: range, in_flight: dict[int, Values], shared: Values) -> dict[int, Values]:
+    def _step(self, active: range, in_flight: InFlight, shared: Values) -> InFlight:
         """Run the active stages on what each was sent. Returns what each stage is sent for the next step."""
-        work = [_Work(self._stages[index], in_flight.get(index, {}), shared) for index in active]
-        for phase in (_Work.load, _Work.compute, _Work.store, _Work.copy):
-            for stage in work:
-                phase(stage)
-        return {
-            index + 1: {t: stage.value(t) for t in self._stages[index + 1].received}
-            for index, stage in zip(active, work, strict=True)
-            if index + 1 < len(self._stages)
-        }
+        stages = [self._stages[index] for index in active]
+        known: dict[tuple[int, Tensor | Op], Tensor] = {**in_flight}  # type: ignore[dict-item]
 
+        def value(index: int, t: Tensor) -> Tensor:
+            return known.get((index, t), shared.get(t, t))
 
-class _Work:
-    """One stage's part in one pipeline step."""
+        def transfer(transfers: Iterable[tuple[int, Op]]) -> None:
+            for index, op in transfers:
+                mapping = {t: known.get((index, op), value(index, t)) for t in op.inputs}
+                editing.clone_ops(op, mapping)
+                known.update(((index, t), mapping[t]) for t in op.outputs)
 
-    def __init__(self, stage: Stage, received: Values, shared: Values) -> None:
-        self._stage, self._shared = stage, shared
-        self._values: dict[Tensor | Op, Tensor] = {**received}  # type: ignore[dict-item]
-
-    def value(self, t: Tensor) -> Tensor:
-        return self._values[t] if t in self._values else self._shared.get(t, t)
-
-    def _transfer(self, transfers: list[Op]) -> None:
-        for op in transfers:
-            mapping = {t: self._values[op] if op in self._values else self.value(t) for t in op.inputs}
-            editing.clone_ops(op, mapping)
-            self._values.update((t, mapping[t]) for t in op.outputs)
-
-    def load(self) -> None:
-        self._transfer(self._stage.loads)
-
-    def compute(self) -> None:
-        stage = self._stage
-        if stage.graph is not None:
-            with editing.beside(*stage.graph.outputs, *stage.arguments), editing.scratch_arguments():
-                results = ops.call(stage.graph, *map(self.value, stage.arguments))
-            self._values.update(zip(stage.results, results, strict=True))
-
-    def store(self) -> None:
-        self._transfer(self._stage.stores)
-
-    def copy(self) -> None:
-        self._transfer(self._stage.copies)
+        transfer((stage.index, op) for stage in stages for op in stage.loads)
+        for stage in stages:
+            if stage.graph is not None:
+                with editing.beside(*stage.graph.outputs, *stage.arguments), editing.scratch_arguments():
+                    results = ops.call(stage.graph, *(value(stage.index, t) for t in stage.arguments))
+                known.update(zip([(stage.index, key) for key in stage.results], results, strict=True))
+        transfer((stage.index, op) for stage in stages for op in stage.stores)
+        transfer((stage.index, op) for stage in stages for op in stage.copies)
+        following = self._stages[active.start + 1 : active.stop + 1]
+        return {(stage.index, t): value(stage.index - 1, t) for stage in following for t in stage.received}

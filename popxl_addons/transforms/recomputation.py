@@ -56,8 +56,7 @@ def recompute_graph(grad_graph: GraphWithNamedArgs) -> GraphWithNamedArgs:
         for inner, t in zip(backward.inputs, info.inputs, strict=False):
             if inner not in arguments:
                 arguments[inner] = values[t]
-        for result in ops.call(backward, inputs_dict=arguments):
-            popxl.graph_output(result)
+        graph.add_outputs(ops.call(backward, inputs_dict=arguments))
     new_info = GradGraphInfo.create(graph, forward, connections, info.expected_outputs[: len(graph.outputs)])
     return GraphWithNamedArgs(graph, grad_graph.args.remap(arguments), new_info)
 

@@ -51,8 +51,7 @@ def _repeat_ops(moved: Sequence[Op], count: int, name: str) -> popxl.Graph:
             input_like(t)
         mapping = {t: input_like(t, t in written) for t in shared}
         editing.clone_ops(moved, mapping)
-        for t in results:
-            popxl.graph_output(mapping[t])
+        body.add_outputs([mapping[t] for t in results])
     with editing.inserting(before=moved[0]), editing.on_behalf_of(moved[0]):
         slots = []
         for t in results:

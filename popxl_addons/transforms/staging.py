@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from popxl import Op, Tensor, editing, ops
 from popxl_addons.transforms._aliases import Aliases
-from popxl_addons.transforms._seeds import is_seed
+from popxl_addons.transforms._stages import is_seed
 
 __all__ = ["stages_by_placement"]
 
