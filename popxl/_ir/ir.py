@@ -34,12 +34,11 @@ class Ir(Handle):
         replication: The number of replicas, or `"popdist"` to take it from the launcher (1 without one).
 
     Attributes:
-        id: Unique in the process.
         weight_sync: Knows whether the host or a device has the newest weights. None until the first Session.
     """
 
     def __init__(self, replication: int | Literal["popdist"] = 1) -> None:
-        self.id = next(_ids)
+        self._id = next(_ids)
         self._names = Names()
         self._graphs = {"": Graph._create(self, "", self._names)}
         self._graph_numbers = itertools.count()
@@ -60,6 +59,11 @@ class Ir(Handle):
             self._options.enableDistributedReplicatedGraphs = True
             self._options.globalReplicationFactor = launch.total_replicas
             self._options.globalReplicaOffset = launch.replica_offset
+
+    @property
+    def id(self) -> int:
+        """Unique in the process."""
+        return self._id
 
     @property
     def main_graph(self) -> Graph:

@@ -31,7 +31,6 @@ class RemoteBuffer(Handle):
     Each replica has its own entries. They start as zeros and keep their contents from run to run.
 
     Attributes:
-        remote_buffer_id: Counts the Ir's buffers from 1.
         ir: The Ir that the buffer is in.
         source: The user's line that made it.
     """
@@ -43,7 +42,7 @@ class RemoteBuffer(Handle):
         self.ir, self.source = get_ir(), user_line()
         self._meta_shape: Shape = ()
         self.set_remote_buffer_info(tensor_dtype, tensor_shape, entries)
-        self.remote_buffer_id = next(self.ir._remote_buffer_ids)
+        self._id = next(self.ir._remote_buffer_ids)
 
     def set_remote_buffer_info(
         self, tensor_dtype: dtypes.DTypeLike, tensor_shape: Iterable[int], entries: int
@@ -60,9 +59,14 @@ class RemoteBuffer(Handle):
         shape = self._shape if num_shards == 1 else self._meta_shape
         if (t.dtype, t.shape) != (self._dtype, shape):
             raise ValueError(
-                f"remote buffer {self.remote_buffer_id}, made at {self.source}, holds {self._dtype.name}{list(shape)}, "
+                f"remote buffer {self._id}, made at {self.source}, holds {self._dtype.name}{list(shape)}, "
                 f"but {t.name} is {t.dtype.name}{list(t.shape)}"
             )
+
+    @property
+    def remote_buffer_id(self) -> int:
+        """Counts the Ir's buffers from 1."""
+        return self._id
 
     @property
     def tensor_shape(self) -> Shape:
@@ -93,9 +97,7 @@ class RemoteBuffer(Handle):
         self._meta_shape = () if value is None else as_shape(value, "meta_shape")
 
     def __repr__(self) -> str:
-        return (
-            f"RemoteBuffer[{self.remote_buffer_id}: {self._entries} of {self._dtype.name}{list(self._shape)}]"
-        )
+        return f"RemoteBuffer[{self._id}: {self._entries} of {self._dtype.name}{list(self._shape)}]"
 
 
 def remote_buffer(

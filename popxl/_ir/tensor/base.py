@@ -385,20 +385,21 @@ class StoredTensor(Tensor):
 
 
 class Constant(StoredTensor):
-    """A tensor with a fixed value, the same on every replica.
+    """A tensor with a fixed value, the same on every replica."""
 
-    Attributes:
-        data: The value, read-only.
-    """
-
-    data: Array
+    _data: Array
 
     @classmethod
     def _holding(cls, data: Array, name: str | None) -> Constant:
         data.flags.writeable = False
         constant = cls._declare(name, TensorSpec(data.shape, dtypes.dtype.as_dtype(data)))
-        constant.data = data
+        constant._data = data
         return constant
+
+    @property
+    def data(self) -> Array:
+        """The value, read-only."""
+        return self._data
 
 
 def placeholder(graph: Graph, like: Tensor) -> Tensor:
@@ -409,7 +410,7 @@ def placeholder(graph: Graph, like: Tensor) -> Tensor:
 def constant_in(graph: Graph, name: str, data: Array, spec: TensorSpec, source: SourceLine) -> Constant:
     """A constant that shares `data`, whatever with-blocks are open."""
     constant = Constant._create(graph, name, spec, source)
-    constant.data = data
+    constant._data = data
     return constant
 
 

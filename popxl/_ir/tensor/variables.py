@@ -70,7 +70,6 @@ class Variable(StoredTensor):
     Each replica has its own value. The host has a copy with one value for each replica group.
 
     Attributes:
-        retrieval_mode: Whether a Session reads back a value for each group or for each replica.
         host_copy: That copy, for Sessions and transforms. Programs use a Session's reads and writes.
         remote_entry: The buffer and offset of a remote or sharded variable, and otherwise None.
         aliases: The names under which a file of weights may hold it, if it is tied to others.
@@ -81,7 +80,7 @@ class Variable(StoredTensor):
             derives seeds for those that the file lacks.
     """
 
-    retrieval_mode: RetrievalMode
+    _retrieval_mode: RetrievalMode
     host_copy: HostCopy
     remote_entry: RemoteEntry | None
     aliases: tuple[str, ...] = ()
@@ -97,13 +96,18 @@ class Variable(StoredTensor):
     ) -> Variable:
         variable = cls._declare(name, checked.spec)
         variable.host_copy, variable.remote_entry = HostCopy(variable, checked.host), entry
-        variable._grouping, variable.retrieval_mode = checked.grouping, checked.retrieval_mode
+        variable._grouping, variable._retrieval_mode = checked.grouping, checked.retrieval_mode
         return variable
 
     @property
     def replica_grouping(self) -> ReplicaGrouping:
         """The groups of replicas that start from the same value. By default, one group of all replicas."""
         return self._grouping or self.ir.replica_grouping()
+
+    @property
+    def retrieval_mode(self) -> RetrievalMode:
+        """Whether a Session reads back a value for each group or for each replica."""
+        return self._retrieval_mode
 
     @property
     def shape_on_replica(self) -> Shape:
