@@ -29,7 +29,6 @@ class SessionOptions(extending.SessionOptions):
     enableOutlining: bool = True
     outlineThreshold: float = 1.0
     autoRecomputation: RecomputationType = RecomputationType.NoRecompute
-    enableFloatingPointChecks: bool = False
     enablePrefetchDatastreams: bool = True
     convolutionOptions: dict[str, str] = field(default_factory=dict)
     matmulOptions: dict[str, str] = field(default_factory=dict)

@@ -42,6 +42,9 @@ class SessionOptions:
     groupNormStridedChannelGrouping: bool = False
     numIOTiles: int = 0
     partialsTypeMatMuls: str = ""
+    enableStochasticRounding: bool = False
+    stochasticRoundingSeed: int = 0
+    enableFloatingPointChecks: bool = False
     dotChecks: set[str] = field(default_factory=set)
     logDir: str = ""
     enableDistributedReplicatedGraphs: bool = False
@@ -52,7 +55,6 @@ class SessionOptions:
     engineOptions: dict[str, str] = field(default_factory=dict)
     enableEngineCaching: bool = field(default_factory=lambda: bool(_cache_folder()))
     cachePath: str = field(default_factory=lambda: _cache_folder() or "session_cache")
-    enableStochasticRounding: bool = False
 
     # Programs read or set these, and they change nothing here.
     enableStableNorm: bool = False

@@ -15,10 +15,12 @@ from popxl.compiler.hazards import check_unambiguous
 from popxl.compiler.legalise import Legaliser
 from popxl.compiler.lost_writes import check_lost_writes
 from popxl.compiler.lower import Lowering
+from popxl.compiler.numerics import Numerics
 from popxl.compiler.options import CompilationOptions
 from popxl.compiler.passes import simplify
 from popxl.compiler.program import Program, rewrite_functions
 from popxl.compiler.remote_memory import remote_tables, with_local_tables
+from popxl.compiler.rounding import with_noise_keys
 from popxl.compiler.target import OpQuery, Unsupported
 from popxl.ops.index_checks import AllowedBits, any_outside
 from popxl.ops.remote import ENTRY_TRANSFERS
@@ -56,6 +58,7 @@ def compile(ir: Ir, options: CompilationOptions | None = None) -> Program:
         ir.instance_replicas,
         ipus,
         copy.deepcopy(ir.options),
+        Numerics.of(ir.options),
         lowered_main=main,
         remote_buffers=remote_tables(graphs),
     )
@@ -66,10 +69,13 @@ def legalise(program: Program, ir: Ir, options: CompilationOptions) -> Program:
     """A Program of `ir` with only instructions that the back end of `options` accepts."""
     assert options.backend is not None
     is_checked = program.index_checks or not isinstance(options.backend.cost(_INDEX_CHECK), Unsupported)
-    legaliser = Legaliser(ir, options, program.index_checks if is_checked else None)
+    numerics = Numerics() if options.backend.has_chip_arithmetic else program.numerics
+    legaliser = Legaliser(ir, options, program.index_checks if is_checked else None, numerics)
     transfers = (i for function in program.functions for i in function.body if i.kind in ENTRY_TRANSFERS)
     lacks_remote_memory = program.remote_buffers and any(map(legaliser.declines, transfers))
     main = with_local_tables(program) if lacks_remote_memory else program.main
     main = rewrite_functions(main, lambda body: simplify(legaliser.decompose(body), options))
-    legaliser.verify(main)
-    return dataclasses.replace(program, main=main)
+    legal = dataclasses.replace(program, main=main)
+    legal = with_noise_keys(legal, ir) if numerics.stochastic_rounding else legal
+    legaliser.verify(legal.main)
+    return legal

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from popxl._ir import Buffer, View
 from popxl.compiler.program import READ, WRITE, Function, Instruction, Origin, copy_instruction
 
 
 def instantiate(
-    function: Function, arguments: Mapping[Buffer, View], call_site: Instruction, origin: Origin | None = None
+    function: Function,
+    arguments: Mapping[Buffer, View],
+    call_site: Instruction,
+    origin_of: Callable[[Origin], Origin] = lambda origin: origin,
+    keeps_names: bool = True,
 ) -> list[Instruction]:
-    """The body on these arguments, with temporaries of its own, and with another origin if one is given.
+    """The body on these arguments, with temporaries of its own, and with the origins that `origin_of` gives.
 
     An argument whose strides some instruction cannot take goes through a contiguous copy.
     """
@@ -33,12 +37,12 @@ def instantiate(
         if buffer.role != "temporary":
             return view
         if buffer not in fresh:
-            fresh[buffer] = Buffer(buffer.dtype, buffer.shape, tensor=None if origin else buffer.tensor)
+            fresh[buffer] = Buffer(buffer.dtype, buffer.shape, tensor=buffer.tensor if keeps_names else None)
         return View(fresh[buffer], *view[1:])
 
     body = [
         Instruction(
-            i.kind, tuple(map(moved, i.operands)), i.modes, i.names, i.attributes, origin or i.origin, *i[6:]
+            i.kind, tuple(map(moved, i.operands)), i.modes, i.names, i.attributes, origin_of(i.origin), *i[6:]
         )
         for i in function.body
     ]

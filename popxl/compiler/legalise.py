@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
+import functools
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from popxl._ir import Context, Ir, ReplacedContext, TensorSpec
@@ -13,14 +14,18 @@ from popxl.compiler.control_flow import Lowered
 from popxl.compiler.dynamic_slices import in_storage_order
 from popxl.compiler.inline import instantiate
 from popxl.compiler.lower import Lowering
+from popxl.compiler.numerics import Numerics
 from popxl.compiler.options import CompilationOptions
 from popxl.compiler.passes import simplify
-from popxl.compiler.program import Function, Instruction, functions_under, rewrite_functions
+from popxl.compiler.program import Function, Instruction, Origin, functions_under, rewrite_functions
+from popxl.compiler.rounding import hashed, rounds, with_explicit_rounding
 from popxl.compiler.runtime_checks import with_index_checks
 from popxl.compiler.target import OpQuery, Unsupported
 from popxl.errors import UnsupportedOpError
 from popxl.ops.checks import describe_operands
 from popxl.ops.composite import expand
+
+_IEEE = Numerics()
 
 
 def query_of(instruction: Instruction) -> OpQuery:
@@ -48,28 +53,46 @@ def signature_of(instruction: Instruction) -> Hashable:
 class Legaliser:
     """Asks the back end once per signature, and traces and lowers each expansion once.
 
-    Unless `index_checks` is None it also checks indices, since only it sees inside custom ops.
+    Since only it sees inside custom ops, it also checks indices unless `index_checks` is None, and makes float16
+    results round as `numerics` says.
     """
 
     def __init__(
-        self, ir: Ir, options: CompilationOptions, index_checks: frozenset[str] | None = None
+        self,
+        ir: Ir,
+        options: CompilationOptions,
+        index_checks: frozenset[str] | None = None,
+        numerics: Numerics = _IEEE,
     ) -> None:
         assert options.backend is not None
         self._ir, self._options, self._backend = ir, options, options.backend
         self._lowering, self._index_checks = Lowering(options), index_checks
+        self._numerics = numerics
+        self._as_written = self if numerics == _IEEE else Legaliser(ir, options, index_checks)
+        self._numbers_expansions = self._as_written._numbers_expansions = numerics.stochastic_rounding
         self._refusals: dict[Hashable, Unsupported | None] = {}
         self._expansions: dict[Hashable, Lowered] = {}
 
     def decompose(self, body: list[Instruction]) -> list[Instruction]:
         """Replace each declined composite by its expansion. A declined primitive stays, as it may yet be pruned."""
+        return self._decomposed(
+            body if self._index_checks is None else with_index_checks(body, self._index_checks)
+        )
+
+    def _decomposed(self, body: Iterable[Instruction]) -> list[Instruction]:
         legal = []
-        checked = body if self._index_checks is None else with_index_checks(body, self._index_checks)
-        for instruction in checked:
+        for instruction in body:
             kind = instruction.kind
+            if kind.exact and self is not self._as_written:
+                legal += self._as_written._decomposed([instruction])
+                continue
             own = not self._backend.expanded_kinds.isdisjoint((kind, kind.name))
             signature = signature_of(instruction) if kind.expansion or own else None
             if signature is None or self._refusal(instruction, signature) is None:
-                legal.append(instruction)
+                if self._numerics.changes_rounding and rounds(instruction):
+                    legal += self._as_written._decomposed(with_explicit_rounding(instruction, self._numerics))
+                else:
+                    legal.append(instruction)
                 continue
             if (reordered := in_storage_order(instruction)) is not instruction:
                 instruction, signature = reordered, signature_of(reordered)
@@ -82,8 +105,16 @@ class Legaliser:
                 self._expansions[signature] = self._expansion(instruction._replace(kind=kind))
             function, inputs, results = self._expansions[signature]
             arguments = dict(zip(inputs + results, instruction.operands, strict=True))
-            legal += instantiate(function, arguments, instruction, instruction.origin)
+            legal += instantiate(
+                function, arguments, instruction, functools.partial(self._blame, instruction.origin), False
+            )
         return legal
+
+    def _blame(self, outer: Origin, inner: Origin) -> Origin:
+        """An expansion's instructions belong to the op, but each has noise of its own."""
+        return (
+            outer._replace(serial=hashed(outer.serial, inner.serial)) if self._numbers_expansions else outer
+        )
 
     def declines(self, instruction: Instruction) -> bool:
         """Whether the back end cannot run an instruction whole."""

@@ -48,9 +48,9 @@ class Lowering:
         return self._constants[key]
 
 
-def _origin(op: Op) -> Origin:
+def _origin(op: Op, serial: int = 0) -> Origin:
     exchange = op.tag(EXCHANGE_TAG)
-    return Origin(op.id, op.kind, op.source, op.name_scopes, op.label, exchange, bool(op.constraints))
+    return Origin(op.id, op.kind, op.source, op.name_scopes, op.label, exchange, bool(op.constraints), serial)
 
 
 def _attributes(op: Op) -> dict[str, Any]:
@@ -74,9 +74,11 @@ class _GraphLowering:
         self.emitter = Emitter(graph, Origin(-1, "graph", SourceLine("", 0)), Placement())
 
     def run(self) -> Lowered:
-        emitter = self.emitter
+        emitter, serial = self.emitter, 0
         for op in self.graph.ops:
-            emitter.origin, emitter.placement = _origin(op), op.placement
+            # Storing a tensor to look at it must not change the noise of the ops that follow.
+            serial += bool(op.outputs or op.definition.sites) and not op.definition.effect
+            emitter.origin, emitter.placement = _origin(op, serial), op.placement
             results = self._lower(op, [self._view(t) for t in op.inputs])
             self.views.update(zip(op.outputs, results, strict=True))
         outputs = () if self.graph is self.graph.main_graph else self.graph.outputs

@@ -21,11 +21,12 @@ from popxl._ir import (
     View,
 )
 from popxl.compiler.listing import program_listing
+from popxl.compiler.numerics import Numerics
 
 # How an instruction uses an operand. WRITE sets every element and reads none.
 READ, WRITE, UPDATE = "r", "w", "u"
 
-COPY = OpKind("copy", elementwise=True)
+COPY = OpKind("copy", elementwise=True, exact=True)
 
 T = TypeVar("T")
 
@@ -45,6 +46,7 @@ class Origin(NamedTuple):
     label: str | None = None
     exchange: int | None = None  # shared by the transfers of a merged exchange
     in_sequence: bool = False
+    serial: int = 0  # tells the ops of one function apart, whichever of them are pruned
 
     def __str__(self) -> str:
         return f"the {self.kind} at {self.source}"
@@ -155,9 +157,11 @@ class Program:
     replica_indices: range  # the global index of each replica in this process
     ipus: int  # per replica
     options: SessionOptions
+    numerics: Numerics
     lowered_main: Function  # `main` before any check was added or op decomposed. It decides where buffers are
     remote_buffers: Mapping[RemoteBuffer, Buffer] = field(default_factory=dict)  # axis 0 counts entries
     index_checks: frozenset[str] = frozenset()  # those of `debug`, which legalisation adds
+    noise_key: Buffer | None = None  # the variable that a Session sets before each run, to round at random
 
     @property
     def replicas(self) -> int:

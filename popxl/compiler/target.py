@@ -107,6 +107,7 @@ class Backend(ABC):
     """Turns Programs into something that runs."""
 
     name: str
+    has_chip_arithmetic = False  # True if it applies `Program.numerics` itself. For others the compiler does
     expanded_kinds: frozenset[OpKind | str] = frozenset()  # the ops that `expansion` is asked about
 
     @abstractmethod

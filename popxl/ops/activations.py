@@ -31,13 +31,13 @@ _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 _GELU_SATURATION = 20.0  # beyond it the slope is exactly 0 or 1, and cubing could overflow
 
 
-@op(elementwise=True)
+@op(elementwise=True, exact=True)
 def relu(t: Tensor) -> Result:
     """`max(t, 0)`. The gradient at 0 is 0."""
     return Result(elementwise_spec(REALS, t))
 
 
-@op(gradient_of=relu.kind, elementwise=True)
+@op(gradient_of=relu.kind, elementwise=True, exact=True)
 def relu_grad(t: Tensor, dy: Tensor) -> Result:
     """The gradient of `relu`."""
     return Result(elementwise_spec(REALS, t, dy))

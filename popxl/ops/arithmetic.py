@@ -130,7 +130,7 @@ def _(g: Tensor, lhs: Tensor, rhs: Tensor) -> Gradients:
     return {"lhs": share, "rhs": -(share * (lhs / rhs))}
 
 
-@op(elementwise=True)
+@op(elementwise=True, exact=True)
 def fmod(lhs: Tensor, rhs: Tensor) -> Result:
     """The remainder with the sign of `lhs`, as `np.fmod`."""
     return Result(elementwise_spec(REALS, lhs, rhs))
@@ -249,10 +249,11 @@ def _(g: Tensor, y: Tensor, lhs: Tensor, rhs: Tensor) -> Gradients:
 
 
 negate = typed_like(square, "negate", "`-t`.")
+negate.kind.exact = True
 negate.gradient(lambda g: -g)
 
 
-@op(elementwise=True)
+@op(elementwise=True, exact=True)
 def abs(t: Tensor) -> Result:
     """The absolute value."""
     return Result(elementwise_spec(REALS, t))
@@ -283,7 +284,7 @@ def _representable(bound: float, dtype: dtypes.dtype) -> float:
     return math.copysign(math.inf, bound) if math.fabs(bound) > largest else bound
 
 
-@op(elementwise=True)
+@op(elementwise=True, exact=True)
 def clip(t: Tensor, min: float = -math.inf, max: float = math.inf) -> Result:
     """Limit to `[min, max]`, keeping NaN. The gradient is zero on and beyond the bounds."""
     spec = elementwise_spec(REALS, t)

@@ -41,7 +41,7 @@ shift_right = typed_like(
 )
 
 
-@op(elementwise=True)
+@op(elementwise=True, exact=True)
 def bitcast(t: Tensor, data_type: dtypes.DTypeLike) -> Result:
     """The same bits as another dtype of the same size."""
     data_type = dtypes.dtype.as_dtype(data_type)

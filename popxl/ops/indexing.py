@@ -52,7 +52,7 @@ def iota_along(shape: Shape, axis: int, dtype: dtypes.dtype = dtypes.int32) -> T
     return iota(with_size((1,) * len(shape), axis, shape[axis]), dtype)
 
 
-@op()
+@op(exact=True)
 def take_along_axis(t: Tensor, indices: Tensor, axis: int, zero_OOR: bool = False) -> Result | Tensor:
     """As `np.take_along_axis`: the operands have one rank and broadcast off `axis`.
 

@@ -118,7 +118,7 @@ signbit = typed_like(isnan, "signbit", "True where `t` is negative or is the neg
 signbit.expansion(lambda t: less(t + 1 / t, scalar(0, t)))  # the sign of a zero shows in its reciprocal
 
 
-@op(elementwise=True)
+@op(elementwise=True, exact=True)
 def where(condition: Tensor, lhs: Tensor, rhs: Tensor) -> Result:
     """`lhs` where the condition is non-zero, and `rhs` elsewhere. All three broadcast."""
     spec = broadcast_spec((condition, lhs, rhs), common_dtype((lhs, rhs), EVERY))

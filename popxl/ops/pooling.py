@@ -117,7 +117,7 @@ def _pool_result(
     return Result(TensorSpec(shape, dtype or t.dtype), **pool._asdict())
 
 
-@op(family=Family.POOLING)
+@op(family=Family.POOLING, exact=True)
 def max_pool(
     t: Tensor,
     kernel_size: Iterable[int],

@@ -160,7 +160,7 @@ def _uniform_integers(seed: Tensor, shape: Shape, low: int, high: int) -> Tensor
     return (bits % count if count < 2**64 else bits) + low % 2**64
 
 
-@op(family=Family.RANDOM, differentiable=False)
+@op(family=Family.RANDOM, differentiable=False, exact=True)
 def random_uniform(
     seed_tensor: Tensor,
     shape: Iterable[int],
@@ -183,7 +183,7 @@ def _(seed_tensor: Tensor, shape: Shape, low: float, high: float, dtype: dtypes.
     return ops.clip(blend, *_rounded_inwards(low, high, dtype))
 
 
-@op(family=Family.RANDOM, differentiable=False)
+@op(family=Family.RANDOM, differentiable=False, exact=True)
 def random_normal(
     seed_tensor: Tensor,
     shape: Iterable[int],

@@ -88,7 +88,7 @@ def _(g: Tensor, t: Tensor, axis: Shape) -> Tensor:
     return aligned(g, t, axis) * ops.where(other_zeros, finite * other_zero, others)
 
 
-@op(family=Family.REDUCTION)
+@op(family=Family.REDUCTION, exact=True)
 def max(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
     """The maximum. NaN propagates, and every element that ties gets the whole gradient."""
     return reduction(t, axis, keepdims, REALS | BOOL)

@@ -50,7 +50,7 @@ def _entry_spec(buffer: RemoteBuffer) -> TensorSpec:
     return TensorSpec(buffer.tensor_shape, buffer.tensor_dtype, buffer.meta_shape)
 
 
-@op(family=Family.REMOTE_TRANSFER, channel="remote_buffer", colocated=False)
+@op(family=Family.REMOTE_TRANSFER, channel="remote_buffer", colocated=False, exact=True)
 def remote_load(remote_buffer: RemoteBuffer, offset: int | Tensor, name: str | None = None) -> Result:
     """A new tensor from this replica's entry `offset`, an int or a one-element int32 or uint32 tensor."""
     check_remote_buffer(remote_buffer)
@@ -64,6 +64,7 @@ def remote_load(remote_buffer: RemoteBuffer, offset: int | Tensor, name: str | N
     channel="remote_buffer",
     colocated=False,
     differentiable=False,
+    exact=True,
     writes="t",
     checked_operands=("t",),
 )

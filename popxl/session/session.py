@@ -9,12 +9,14 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from popxl import compiler
+from popxl._base.arguments import as_int
 from popxl._base.collector import collector_paused
 from popxl._ir import Constant, DeviceToHostStream, HostToDeviceStream, Ir, Tensor, Variable
 from popxl._ir.display import dot
 from popxl._ir.streams import StreamSet
 from popxl.backends import DeviceManager
 from popxl.compiler.driver import legalise
+from popxl.compiler.rounding import run_key
 from popxl.compiler.runtime_checks import with_checks
 from popxl.compiler.transfer_counts import check_transfers
 from popxl.compiler.transfer_hooks import TransferHook, with_transfer_hook
@@ -100,6 +102,7 @@ class Session:
             self._modelled.check(program, check_memory, device.stands_in_for_hardware)
         self._connection = Connection(ir, program, device, manager, targeted, weights_to_host_on_exit)
         self._state = self._connection.state
+        self._rounding_seed, self._earlier_runs = program.numerics.seed, 0
 
     @property
     def ir(self) -> Ir:
@@ -115,6 +118,21 @@ class Session:
     def weights_to_host_on_exit(self) -> bool:
         """Whether leaving the block refreshes the host copies."""
         return self._connection.fetches_on_exit
+
+    @property
+    def rounding_state(self) -> tuple[int, int]:
+        """The seed of stochastic rounding, and how many runs have drawn on it. Set it to resume a run exactly.
+
+        The count follows the weights: a run that is undone or given up is not in it.
+        """
+        return self._rounding_seed, self._earlier_runs + self._state.progress.runs
+
+    @rounding_state.setter
+    def rounding_state(self, state: tuple[int, int]) -> None:
+        if not isinstance(state, Sequence) or len(state) != 2:
+            raise TypeError(f"rounding_state must be a pair of a seed and a number of runs, not {state!r}")
+        seed, runs = as_int(state[0], "the seed"), as_int(state[1], "the number of runs")
+        self._rounding_seed, self._earlier_runs = seed, runs - self._state.progress.runs
 
     def __enter__(self: S) -> S:
         self._connection.enter()
@@ -225,6 +243,10 @@ class Session:
 
     def _execute(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         program, transfers = self._connection.program, self._host_io.checked_transfers()
+        if program.noise_key is not None:
+            key = run_key(*self.rounding_state)
+            for replica in range(program.replicas):
+                self._connection.executable.write(program.noise_key, replica, 0, key)
         counts = self._state.run(inputs, outputs, transfers)
         if counts and max(counts) > transfers:  # a back end that does not check
             check_transfers((*program.inputs, *program.outputs), counts, transfers)

@@ -18,6 +18,7 @@ class PoplarBackend(Backend):
     """
 
     name = "poplar"
+    has_chip_arithmetic = True
     expanded_kinds = frozenset(EXPANSIONS)
 
     def cost(self, query: OpQuery) -> float | Unsupported:
