@@ -18,7 +18,7 @@ from popxl_addons.dot_tree import DotTree
 from popxl_addons.loader_positions import LoaderPositions
 from popxl_addons.named_tensors import NamedTensorData, NamedTensors
 from popxl_addons.saving import directory
-from popxl_addons.saving.checkpoint import Checkpoint, write_checkpoint
+from popxl_addons.saving.checkpoint import ROUNDING_STATE, Checkpoint, write_checkpoint
 from popxl_addons.saving.directory import CheckpointError
 from popxl_addons.saving.matching import ReportMissing, check_keys, fitted, writable
 from popxl_addons.streams import InputStreams, OutputStreams
@@ -191,7 +191,7 @@ class TaskSession(popxl.Session):
         self.write_variables_data(writable(data), by_replica=True)
 
     def save_checkpoint(self, checkpoint_dir: PathLike) -> None:
-        """Save `state`, `session_state` and the data loader. Then delete those beyond `max_checkpoints`.
+        """Save `state`, `session_state`, `rounding_state` and the data loader. Then delete those beyond `max_checkpoints`.
 
         If the process stops at any point, the directory holds either its previous checkpoint or the new one.
         After an exception, the loader's position is the one that goes with the last finished run.
@@ -201,12 +201,15 @@ class TaskSession(popxl.Session):
         runs, loader = self._count_steps(), self.dataloader
         if self._positions is not None and (self._loader_is_ahead or sys.exc_info()[0] is not None):
             loader = self._positions.at(runs)
+        info = dict(self.session_state)
+        if self.ir.options.enableStochasticRounding:
+            info[ROUNDING_STATE] = self.rounding_state
         if artifact := directory.artifact_name(checkpoint_dir):
             with directory.uploading(artifact) as path:
-                write_checkpoint(path, data, self.session_state, loader)
+                write_checkpoint(path, data, info, loader)
             return
         path = Path(checkpoint_dir).expanduser().resolve()
-        stamp = write_checkpoint(path, data, self.session_state, loader)
+        stamp = write_checkpoint(path, data, info, loader)
         self._saved.pop(path, None)
         self._saved[path] = stamp
         for old in list(self._saved)[: -self.max_checkpoints] if self.max_checkpoints else ():
@@ -215,7 +218,7 @@ class TaskSession(popxl.Session):
     def load_checkpoint(
         self, checkpoint_dir: PathLike, report_missing: ReportMissing = "warn", skip_memmap: bool = False
     ) -> None:
-        """Restore the variables, the data loader and `session_state`. An error changes nothing.
+        """Restore all that `save_checkpoint` saves. An error changes nothing.
 
         Args:
             checkpoint_dir: A directory, or `wandb://name`.
@@ -232,6 +235,8 @@ class TaskSession(popxl.Session):
                 if loader is not None:
                     loader.resume(filename=str(checkpoint.dataloader_file()))
                 self.write_variables_data(data, by_replica=True)
+                from_steps = self.rounding_state[0], int(session_state.get("steps", 0))
+                self.rounding_state = session_state.pop(ROUNDING_STATE, from_steps)
                 self.session_state, self.dataloader = session_state, loader
 
     def save_weights(self, path: PathLike, *, metadata: Mapping[str, str] | None = None) -> Path:

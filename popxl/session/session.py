@@ -246,7 +246,7 @@ class Session:
         if program.noise_key is not None:
             key = run_key(*self.rounding_state)
             for replica in range(program.replicas):
-                self._connection.executable.write(program.noise_key, replica, 0, key)
+                self._state.executable.write(program.noise_key, replica, 0, key)
         counts = self._state.run(inputs, outputs, transfers)
         if counts and max(counts) > transfers:  # a back end that does not check
             check_transfers((*program.inputs, *program.outputs), counts, transfers)

@@ -27,6 +27,7 @@ from popxl_addons.saving.file_names import escaped, folded, hashed, is_stem, une
 from popxl_addons.saving.matching import ONE_INSTANCES_ROWS, ReportMissing, check_keys, fitted, writable
 
 DATALOADER = "dataloader.bin"
+ROUNDING_STATE = "popxl.rounding_state"  # a key beside those of the session's state
 
 _LONGEST_MEMBER = 2**16 - 1 - len(".npy")  # bytes, in a zip file
 
@@ -222,6 +223,9 @@ class Checkpoint:
         state = directory.read_json(path) if path.exists() else {"steps": 0}
         if not isinstance(state.get("steps", 0), int | float):
             raise CheckpointError(f"the steps in {path} must be a number, not {state['steps']!r}")
+        rounding = state.get(ROUNDING_STATE, [0, 0])
+        if not isinstance(rounding, list) or [type(number) for number in rounding] != [int, int]:
+            raise CheckpointError(f"{ROUNDING_STATE} in {path} must be two integers, not {rounding!r}")
         return state
 
     def dataloader_file(self) -> Path:
