@@ -191,7 +191,7 @@ class TaskSession(popxl.Session):
         self.write_variables_data(writable(data), by_replica=True)
 
     def save_checkpoint(self, checkpoint_dir: PathLike) -> None:
-        """Save `state`, `session_state`, `rounding_state` and the data loader. Then delete those beyond `max_checkpoints`.
+        """Save `state`, `session_state`, `rounding_state` and the data loader, keeping at most `max_checkpoints`.
 
         If the process stops at any point, the directory holds either its previous checkpoint or the new one.
         After an exception, the loader's position is the one that goes with the last finished run.

@@ -4,10 +4,12 @@ import argparse
 import sys
 import traceback
 
-from tests.property.compare import CONFIGURATIONS, Case, drawn_configuration
+from tests.property.compare import CONFIGURATIONS, NUMERICS, Case, drawn_configuration
 
 
 def check_program(seed, configurations):
+    if seed % 7 == 5:
+        return Case(seed, "float16").check_numerics(configurations, NUMERICS[seed // 14 % len(NUMERICS)])
     Case(seed, "bfloat16" if seed % 7 == 6 else None).check(configurations)
 
 

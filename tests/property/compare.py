@@ -24,6 +24,15 @@ CONFIGURATIONS = {
     **{f"no {name}": {"disabled": [name]} for name in OPTIMISATIONS},
 }
 
+_STOCHASTIC, _HALF = {"enableStochasticRounding": True}, {"partialsTypeMatMuls": "half"}
+_HALF["convolutionOptions"] = {"partialsType": "half"}
+NUMERICS = [
+    _STOCHASTIC,
+    _STOCHASTIC | _HALF | {"engineOptions": {"debug.nanOverflowMode": "false"}},
+    _STOCHASTIC | {"engineOptions": {"debug.nanOverflowMode": "true"}},
+    _HALF | {"engineOptions": {"debug.nanOverflowMode": "true"}},
+]
+
 
 def drawn_configuration(seed):
     """Half of the seeds keep everything on, and the others switch off a random few optimisations."""
@@ -67,11 +76,17 @@ class Case:
         outputs = model.run(inputs, transfers)
         return Run(written, inputs, outputs, {value: model.load(t) for value, t in model.variables.items()})
 
-    def check(self, configurations=CONFIGURATIONS):
+    def built(self, numerics):
+        built = Built(self.program)
+        for name, value in numerics.items():
+            setattr(built.ir.options, name, value)
+        return built
+
+    def check(self, configurations=CONFIGURATIONS, numerics={}):  # noqa: B006
         """Raise AssertionError, with the program, unless each named configuration agrees with the model."""
         name = "building"
         try:
-            built = Built(self.program)
+            built = self.built(numerics)
             for name in configurations:
                 options = popxl.CompilationOptions(verify_passes=True, **configurations[name])
                 with popxl.Session(built.ir, options=options, warn_unused_slots=False) as session:
@@ -79,6 +94,39 @@ class Case:
                         self.check_run(built, session, run)
         except Exception as error:
             raise AssertionError(f"seed {self.seed}, {name}: {error!r}\n{self.program}") from error
+
+    def inexact_results(self, configuration, numerics):
+        """All that the runs leave when the host's data is scaled, so that sums round and some overflow."""
+        built, rng, results = self.built(numerics), np.random.default_rng(self.seed), []
+
+        def scaled(data, leading):
+            return self._for_host(data * rng.choice([0.3337, 0.01234, 5.1, 700.3], data.shape), leading)
+
+        options = popxl.CompilationOptions(verify_passes=True, **configuration)
+        with popxl.Session(built.ir, options=options, warn_unused_slots=False) as session:
+            for run in self.runs:
+                session.write_variables_data(
+                    {built.variables[v]: scaled(x, 1) for v, x in run.written.items()}
+                )
+                inputs = {built.inputs[shape]: scaled(data, 2) for shape, data in run.inputs.items()}
+                results += session.run(
+                    {stream: inputs[stream] for stream in session.expected_inputs()}
+                ).values()
+                results += [session.get_tensor_data(v).copy() for v in built.variables.values()]
+        return np.concatenate([result.ravel() for result in results])
+
+    def check_numerics(self, configurations, numerics):
+        """Whole numbers stay exact under any rounding, and no optimisation changes how other numbers round."""
+        self.check(configurations, numerics)
+        expected = self.inexact_results({}, numerics)
+        for name, configuration in configurations.items():
+            if "disabled" in configuration:
+                actual = self.inexact_results(configuration, numerics)
+                differs = (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
+                # A long float32 sum may be added in another order, which now and then tips a rounding.
+                assert differs.sum() <= differs.size // 1000, (
+                    f"seed {self.seed}, {name}, {numerics}\n{self.program}"
+                )
 
     def check_run(self, built, session, run):
         """Make the host's writes of one of `runs`, run the session, and compare all that it leaves."""

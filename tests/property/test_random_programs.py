@@ -2,13 +2,14 @@
 
 import functools
 
+import numpy as np
 import pytest
 
 import popxl
 from popxl.backends import CpuBackend
 from popxl.compiler.program import functions_under
 from tests.property.builder import Built
-from tests.property.compare import CONFIGURATIONS, Case
+from tests.property.compare import CONFIGURATIONS, NUMERICS, Case
 from tests.property.formulas import FORMULAS, VIEWS
 from tests.property.model import EXACT_BELOW
 
@@ -48,6 +49,22 @@ def test_program_agrees_with_numpy(seed, dtype):
     """Every program runs fully optimised, and the other configurations take turns."""
     usual, *others = CONFIGURATIONS
     case_of(seed, dtype).check({name: CONFIGURATIONS[name] for name in (usual, *others[seed % 4 :: 4])})
+
+
+@pytest.mark.parametrize("seed", range(104, 128))
+def test_no_optimisation_changes_the_chips_arithmetic(seed):
+    """Every switch meets every setting."""
+    chosen = {name: CONFIGURATIONS[name] for name in list(CONFIGURATIONS)[1 + seed // 4 % 6 :: 6]}
+    case_of(seed, "float16").check_numerics(chosen, NUMERICS[seed % 4])
+
+
+def test_the_programs_round_differently_under_another_seed():
+    cases, reseeded = (
+        [case_of(seed, "float16") for seed in range(104, 112)],
+        NUMERICS[0] | {"stochasticRoundingSeed": 1},
+    )
+    pairs = [(case.inexact_results({}, NUMERICS[0]), case.inexact_results({}, reseeded)) for case in cases]
+    assert sum(not np.array_equal(*pair, equal_nan=True) for pair in pairs) >= 4
 
 
 def test_the_programs_hold_every_hard_case_and_op():
