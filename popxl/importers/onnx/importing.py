@@ -176,7 +176,9 @@ class Import:
 
     def _weight_data(self, name: str) -> Array:
         array = self.model.read(self.model.initializers[name])
-        return np.require(element_types.narrowed(array, self._dtype(array.dtype)), requirements=["C", "A", "W"])
+        return np.require(
+            element_types.narrowed(array, self._dtype(array.dtype)), requirements=["C", "A", "W"]
+        )
 
 
 def _flattened(name: str, value: Any) -> list[tuple[str, Any]]:
