@@ -30,17 +30,13 @@ class SessionOptions(extending.SessionOptions):
     outlineThreshold: float = 1.0
     autoRecomputation: RecomputationType = RecomputationType.NoRecompute
     enablePrefetchDatastreams: bool = True
-    convolutionOptions: dict[str, str] = field(default_factory=dict)
-    matmulOptions: dict[str, str] = field(default_factory=dict)
     reportOptions: dict[str, str] = field(default_factory=dict)
-    lstmOptions: dict[str, str] = field(default_factory=dict)
     gclOptions: dict[str, str] = field(default_factory=dict)
     enableSupportedDataTypeCasting: bool = True
     enableFullyConnectedPass: bool = True
     rearrangeAnchorsOnHost: bool = True
     rearrangeStreamsOnHost: bool = False
     enableOutliningCopyCostPruning: bool = True
-    enableNonStableSoftmax: bool = False
     disableGradAccumulationTensorStreams: bool = False
     decomposeGradSum: bool = False
     delayVarUpdates: bool = True

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from popxl._base.enums import PascalCaseEnum
 from popxl._base.hints import warn_if_misspelt
+from popxl._base.source import names_user_line
+from popxl._ir import option_values as values
 
 LEAST_IO_TILES = 32
 
@@ -30,11 +32,35 @@ def _cache_folder() -> str:
     return os.environ.get("POPXL_CACHE_DIR") or os.environ.get("POPART_CACHE_DIR") or ""
 
 
+def _no_automatic_loss_scaling(settings: Any, what: str) -> Any:
+    check = values.only(False, because="popxl scales losses in the optimisers of popxl_addons")
+    check(getattr(settings, "enabled", settings), f"{what}.enabled")
+    return settings
+
+
+_DICTS = (values.EngineOptions, values.MatmulOptions, values.ConvolutionOptions, values.LstmOptions)
+
+_CHECKS: dict[str, values.Check] = {
+    **{kind.name: kind.checked for kind in _DICTS},
+    "numIOTiles": values.count,
+    "stochasticRoundingSeed": values.count,
+    "partialsTypeMatMuls": values.one_of("", "half", "float", any_case=True),
+    "enableNonStableSoftmax": values.only(False, because="popxl's softmax always subtracts the maximum"),
+}
+
+# PopART's names that an Ir lacks, and that would act on a program of Graphcore's PopXL.
+_FOREIGN_CHECKS: dict[str, values.Check] = {
+    "syntheticDataMode": values.only("Off", because="only popart and the addons' trainer make up inputs"),
+    "automaticLossScalingSettings": _no_automatic_loss_scaling,
+}
+
+
 @dataclass
 class SessionOptions:
-    """Options under the names that existing programs use. Any other name is stored and ignored.
+    """Options under the names that existing programs use. The manual's page on options says what each one does.
 
-    A name that is nearly an option's also gives a warning. The manual's page on options says what each one does.
+    A value that means nothing is refused, as is one that popxl could not act on as an IPU would. Any other name is
+    stored and ignored, with a warning if it is nearly an option's.
     """
 
     enableInplaceAmbiguityChecking: bool = True
@@ -45,6 +71,9 @@ class SessionOptions:
     enableStochasticRounding: bool = False
     stochasticRoundingSeed: int = 0
     enableFloatingPointChecks: bool = False
+    engineOptions: dict[str, str] = field(default_factory=dict)
+    matmulOptions: dict[str, str] = field(default_factory=dict)
+    convolutionOptions: dict[str, str] = field(default_factory=dict)
     dotChecks: set[str] = field(default_factory=set)
     logDir: str = ""
     enableDistributedReplicatedGraphs: bool = False
@@ -52,12 +81,13 @@ class SessionOptions:
     globalReplicaOffset: int = 0
 
     # Only the Poplar back end acts on these.
-    engineOptions: dict[str, str] = field(default_factory=dict)
     enableEngineCaching: bool = field(default_factory=lambda: bool(_cache_folder()))
     cachePath: str = field(default_factory=lambda: _cache_folder() or "session_cache")
 
     # Programs read or set these, and they change nothing here.
     enableStableNorm: bool = False
+    enableNonStableSoftmax: bool = False
+    lstmOptions: dict[str, str] = field(default_factory=dict)
     aliasZeroCopy: bool = True
     useHostCopyOps: bool = True
     enableExplicitMainLoops: bool = True
@@ -67,7 +97,18 @@ class SessionOptions:
 
     if not TYPE_CHECKING:  # a type checker would let any name be set
 
+        @names_user_line
         def __setattr__(self, name: str, value: object) -> None:
-            if name not in self.__dataclass_fields__:
+            known = self.__dataclass_fields__.get(name)
+            if known is None:
                 warn_if_misspelt(self, name, self.__dataclass_fields__)
-            super().__setattr__(name, value)
+            elif known.type == "bool":
+                value = values.flag(value, name)
+            check = (_CHECKS if known else _FOREIGN_CHECKS).get(name)
+            super().__setattr__(name, check(value, name) if check else value)
+
+        def __getattribute__(self, name: str) -> object:
+            value = super().__getattribute__(name)
+            if isinstance(value, values.OptionDict):
+                value.catch_up()
+            return value

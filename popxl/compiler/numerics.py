@@ -2,13 +2,36 @@
 
 from __future__ import annotations
 
+import json
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from popxl import dtypes
 from popxl._ir import SessionOptions
+from popxl._ir.option_values import EngineOptions
 from popxl.ops.rounding import Overflow
 
 _OVERFLOWS: dict[str | None, Overflow] = {None: "infinity", "true": "nan", "false": "saturate"}
+
+
+def _partials(name: str) -> dtypes.dtype:
+    return dtypes.float16 if name.lower() == "half" else dtypes.float32
+
+
+def _proportion(options: Mapping[str, str]) -> float | None:
+    given = options.get("availableMemoryProportion")
+    return None if given is None else float(given)
+
+
+def _engine_options_of_environment() -> Mapping[str, str]:
+    """Poplar lets this variable override a program's engine options."""
+    text = os.environ.get("POPLAR_ENGINE_OPTIONS", "").strip() or "{}"
+    try:
+        given = json.loads(text).items()
+        return EngineOptions({key: v if isinstance(v, str) else json.dumps(v) for key, v in given})
+    except (ValueError, AttributeError) as error:
+        raise ValueError(f"POPLAR_ENGINE_OPTIONS must be a JSON object of engine options: {error}") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +44,8 @@ class Numerics:
         overflow: What a float16 result beyond the largest number becomes.
         matmul_partials: What a float16 matmul adds up in, unless the op names a type.
         conv_partials: The same for a convolution.
+        matmul_proportion: The memory proportion of a matmul that names none. Its plan decides how long a sum is.
+        conv_proportion: The same for a convolution. None leaves it to the planner.
         traps: Which of `"invalid"`, `"divide"` and `"overflow"` stop a run.
     """
 
@@ -29,17 +54,28 @@ class Numerics:
     overflow: Overflow = "infinity"
     matmul_partials: dtypes.dtype = dtypes.float32
     conv_partials: dtypes.dtype = dtypes.float32
+    matmul_proportion: float | None = None
+    conv_proportion: float | None = None
     traps: frozenset[str] = frozenset()
 
     @staticmethod
     def of(options: SessionOptions) -> Numerics:
         """What an Ir's options ask for."""
+        engine = {**options.engineOptions, **_engine_options_of_environment()}
+        matmul, conv = options.matmulOptions, options.convolutionOptions
+        traps = {"invalid"} if engine.get("debug.floatPointOpException") == "true" else set()
         return Numerics(
-            stochastic_rounding=options.enableStochasticRounding,
-            seed=options.stochasticRoundingSeed,
-            overflow=_OVERFLOWS[options.engineOptions.get("debug.nanOverflowMode")],
-            matmul_partials=dtypes.float16 if options.partialsTypeMatMuls == "half" else dtypes.float32,
-            traps=frozenset(("invalid", "divide", "overflow") if options.enableFloatingPointChecks else ()),
+            stochastic_rounding=options.enableStochasticRounding
+            or engine.get("prng.enableStochasticRounding") == "true",
+            seed=options.stochasticRoundingSeed or int(engine.get("prng.seed", 0)),
+            overflow=_OVERFLOWS[engine.get("debug.nanOverflowMode")],
+            matmul_partials=_partials(options.partialsTypeMatMuls or matmul.get("partialsType", "")),
+            conv_partials=_partials(conv.get("partialsType", "")),
+            matmul_proportion=_proportion(matmul),
+            conv_proportion=_proportion(conv),
+            traps=frozenset(
+                ("invalid", "divide", "overflow") if options.enableFloatingPointChecks else traps
+            ),
         )
 
     @property

@@ -11,7 +11,7 @@ from popxl._ir import Graph, Op, Tensor, mutation
 from popxl._ir.reordering import delay_until_after
 from popxl.editing.ordering import add_constraint, in_order
 from popxl.errors import CoreError
-from popxl.ops.checks import as_number, check_in_graph
+from popxl.ops.checks import check_in_graph, check_proportion
 
 
 def _graph_of(t: Tensor) -> Graph:
@@ -183,7 +183,4 @@ def set_hint(op: Op, name: str, value: Any) -> None:
     hints = op.attributes.keys() & {"available_memory_proportion"}
     if name not in hints:
         raise ValueError(f"{op} has no hint {name!r}. Its hints are: {', '.join(hints) or 'none'}")
-    proportion = None if value is None else as_number(value, "a memory proportion")
-    if proportion is not None and not 0 <= proportion <= 1:
-        raise ValueError(f"a memory proportion must be from 0 to 1, not {proportion}")
-    mutation.set_attributes(op, {name: proportion})
+    mutation.set_attributes(op, {name: check_proportion(value)})

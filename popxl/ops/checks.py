@@ -12,6 +12,7 @@ from popxl import dtypes
 from popxl._base.arguments import Shape, as_int, as_ints
 from popxl._base.hints import not_a_tensor
 from popxl._ir import Tensor, TensorSpec
+from popxl._ir.option_values import proportion
 from popxl._ir.placement import placement_of
 from popxl.dtype_sets import FLOATS, DTypes
 from popxl.errors import DTypeError, ShapeError
@@ -174,8 +175,9 @@ def as_number(value: Any, what: str) -> int | float:
 
 
 def check_proportion(value: Any) -> float | None:
-    """An `available_memory_proportion`: None, or a Python float."""
-    return None if value is None else float(as_number(value, "available_memory_proportion"))
+    """An `available_memory_proportion`: None, or a Python float from 0 to 1."""
+    what = "available_memory_proportion"
+    return None if value is None else proportion(as_number(value, what), what)
 
 
 def check_fill(value: Any, dtype: dtypes.dtype, what: str) -> int | float:

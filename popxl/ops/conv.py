@@ -11,7 +11,7 @@ from popxl._base.arguments import Shape, as_int, as_ints, is_listed
 from popxl._ir import Family, Tensor, TensorSpec
 from popxl.dtype_sets import NUMBERS
 from popxl.errors import ShapeError
-from popxl.ops.checks import as_number, check_choice, common_dtype
+from popxl.ops.checks import check_choice, check_proportion, common_dtype
 from popxl.ops.define import Result, constructor, op
 from popxl.ops.windows import (
     PAD_TYPES,
@@ -65,7 +65,7 @@ def checked_settings(
     window: Window, groups: int, proportions: Any, partials_types: Any = None
 ) -> dict[str, Any]:
     """The attributes that every kind of convolution node has."""
-    shares = [as_number(share, "a memory proportion") for share in _entries(proportions)]
+    shares = [check_proportion(share) for share in _entries(proportions)]
     partials = [
         _PARTIALS[check_choice(name, _PARTIALS, "a partials type")] for name in _entries(partials_types)
     ]
