@@ -287,6 +287,11 @@ def draft_graph(ir: Ir, name: str) -> Graph:
     return Graph._create(ir, name)
 
 
+def is_draft(graph: Graph) -> bool:
+    """Whether `draft_graph` made a graph, whose ops then have numbers that the Ir's may have too."""
+    return graph._names is not graph.main_graph._names
+
+
 def _spread_out(first: Op, low: int) -> None:
     """Renumber the shortest run of ops from `first` that has ample room above the position `low`.
 

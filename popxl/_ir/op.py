@@ -35,6 +35,9 @@ SCRATCH_TAG = "scratch"
 # The tag that holds an op's pipeline stage.
 STAGE_TAG = "pipeline_stage"
 
+# The tag that holds the name of the ONNX node that an op comes from.
+ONNX_NODE_TAG = "onnx_node"
+
 # The tag of the ops that were made under `extending.portable`.
 PORTABLE_TAG = "portable"
 

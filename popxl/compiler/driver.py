@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from collections.abc import Collection
 
 from popxl import dtypes
 from popxl._base.collector import collector_paused
-from popxl._ir import DeviceToHostStream, HostToDeviceStream, Ir, TensorSpec
+from popxl._ir import DeviceToHostStream, HostToDeviceStream, Ir, Tensor, TensorSpec
 from popxl._ir.graph import callees_first
 from popxl._ir.streams import streams_of
 from popxl.compiler.check import check_graph, check_variables
@@ -15,7 +16,7 @@ from popxl.compiler.hazards import check_unambiguous
 from popxl.compiler.legalise import Legaliser
 from popxl.compiler.lost_writes import check_lost_writes
 from popxl.compiler.lower import Lowering
-from popxl.compiler.numerics import Numerics
+from popxl.compiler.numerics import Numerics, check_options_act
 from popxl.compiler.options import CompilationOptions
 from popxl.compiler.passes import simplify
 from popxl.compiler.program import Program, rewrite_functions
@@ -42,6 +43,7 @@ def compile(ir: Ir, options: CompilationOptions | None = None) -> Program:
     options = options or CompilationOptions()
     graphs = callees_first(ir.main_graph)
     check_variables(ir)
+    check_options_act(ir, graphs)
     ipus = 1
     for graph in graphs:
         ipus = max(ipus, check_graph(graph))
@@ -63,6 +65,15 @@ def compile(ir: Ir, options: CompilationOptions | None = None) -> Program:
         remote_buffers=remote_tables(graphs),
     )
     return program if options.backend is None else legalise(program, ir, options)
+
+
+def with_probes(
+    program: Program, ir: Ir, options: CompilationOptions, watched: Collection[Tensor]
+) -> Program:
+    """A Program of `ir` whose ops are whole, lowered again with a probe for each of these tensors."""
+    lowering = Lowering(options, watched)
+    main = lowering.lower(ir.main_graph).function
+    return dataclasses.replace(program, main=main, lowered_main=main, variables=lowering.variables)
 
 
 def legalise(program: Program, ir: Ir, options: CompilationOptions) -> Program:

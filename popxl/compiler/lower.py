@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from popxl._base.source import SourceLine
@@ -15,6 +15,8 @@ from popxl.compiler.control_flow import Lowered, finish_function, lower_call, lo
 from popxl.compiler.emitter import Emitter, temporary
 from popxl.compiler.options import CompilationOptions
 from popxl.compiler.program import READ, UPDATE, WRITE, Origin
+from popxl.compiler.tensor_paths import sources
+from popxl.compiler.watching import PROBE
 from popxl.errors import CoreError
 from popxl.ops.assign import copy_var_update_
 from popxl.ops.call import CALL
@@ -24,10 +26,10 @@ _SHARED_CONSTANT_BYTES = 64
 
 
 class Lowering:
-    """Lowers each graph once, however often it is called."""
+    """Lowers each graph once, however often it is called. Each `watched` tensor gets a probe."""
 
-    def __init__(self, options: CompilationOptions) -> None:
-        self.options = options
+    def __init__(self, options: CompilationOptions, watched: Collection[Tensor] = ()) -> None:
+        self.options, self.watched = options, watched
         self.variables: dict[Tensor, Buffer] = {}
         self.lowered: dict[Graph, Lowered] = {}
         self._constants: dict[object, Buffer] = {}
@@ -75,12 +77,16 @@ class _GraphLowering:
 
     def run(self) -> Lowered:
         emitter, serial = self.emitter, 0
+        if self.shared.watched:
+            self._probe(sources(self.graph))
         for op in self.graph.ops:
             # Storing a tensor to look at it must not change the noise of the ops that follow.
             serial += bool(op.outputs or op.definition.sites) and not op.definition.effect
             emitter.origin, emitter.placement = _origin(op, serial), op.placement
             results = self._lower(op, [self._view(t) for t in op.inputs])
             self.views.update(zip(op.outputs, results, strict=True))
+            if self.shared.watched:
+                self._probe(op.outputs)
         outputs = () if self.graph is self.graph.main_graph else self.graph.outputs
         returned = [Buffer(t.dtype, t.shape, "parameter", t) for t in outputs]
         for t, buffer in zip(outputs, returned, strict=True):
@@ -89,6 +95,10 @@ class _GraphLowering:
             emitter.copy(buffer.whole(), emitter.read(self._view(t)))
         name = self.graph.id or "main"
         return finish_function(name, emitter.body, self.inputs, returned, self.shared.options)
+
+    def _probe(self, tensors: Iterable[Tensor]) -> None:
+        for t in filter(self.shared.watched.__contains__, tensors):
+            self.emitter.emit(PROBE, [self.emitter.read(self._view(t))], READ, ("t",), {"tensor": t})
 
     def _view(self, t: Tensor) -> View:
         view = self.views.get(t)

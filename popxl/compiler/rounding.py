@@ -115,10 +115,10 @@ class _KeyThreader:
             v._replace(buffer=own.buffer) if v.buffer is NOISE_KEY.buffer else v for v in instruction.operands
         ]
         modes, end = list(instruction.modes), len(operands)
-        for callee in reversed(instruction.callees):
+        for branch, callee in reversed(list(enumerate(instruction.callees))):
             if callee in self.keyed:
                 callees_key = temporary(dtypes.uint32, ())
-                yield from self._stepped(callees_key, own, end, instruction)
+                yield from self._stepped(callees_key, own, 1 + branch, instruction)
                 operands.insert(end, callees_key)
                 modes.insert(end, UPDATE if callee in self._loop_bodies else READ)
             end -= len(callee.parameters)

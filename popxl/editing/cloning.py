@@ -7,6 +7,7 @@ from typing import Any
 
 from popxl._base.traversal import post_order
 from popxl._ir import Constant, Graph, Op, OpKind, ReplacedContext, Tensor, get_current_context, mutation
+from popxl._ir.graph import is_draft
 from popxl._ir.op import EXCHANGE_TAG, create_op
 from popxl._ir.placement import placement_of
 from popxl._ir.tensor.base import constant_in
@@ -69,6 +70,7 @@ def clone_with(originals: list[Op], mapping: TensorMap, definition_for: Redefine
     for t in [t for op in originals for t in op.inputs if t not in made]:
         counterpart(t, mapping)  # fail before any op is added
     clones, standing_for, exchanges = [], dict[Op, tuple[Op, ...]](), dict[int, int]()
+    prefix, keeps_names = "/".join((*context.name_scopes, "")), not is_draft(originals[0].graph)
     for op in originals:
         kind, attributes = definition_for(op)
         clone = create_op(
@@ -90,6 +92,8 @@ def clone_with(originals: list[Op], mapping: TensorMap, definition_for: Redefine
         earlier = _cloned_constraints(op, originals[0], standing_for) if op.constraints else ()
         mutation.set_constraints(clone, (*clone.constraints, *earlier))
         standing_for[op] = (clone,)
+        for old, new in zip(op.outputs, clone.outputs, strict=True) if keeps_names else ():
+            new.former_names = tuple([prefix + name for name in (*old.former_names, old.name)])
         mapping.update(zip(op.outputs, clone.outputs, strict=True))
         clones.append(clone)
     return clones

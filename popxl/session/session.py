@@ -26,7 +26,9 @@ from popxl.session.connection import Connection
 from popxl.session.devices import DeviceInfo, DeviceType, backend_for, ipu_count, resolve_device
 from popxl.session.host_io import HostIo
 from popxl.session.modelling import Modelled
+from popxl.session.recorder import Recorder
 from popxl.session.state import Progress
+from popxl.session.watched import Patterns, Watched
 from popxl.session.weights import checked_data
 from popxl.utils import Array
 
@@ -60,6 +62,7 @@ class Session:
         on_transfer: Called with the stream and the replica just before each host load, and just after each host
             store. It may fill or read that transfer's slot in the arrays of `run_with_outputs`.
         warn_unused_slots: Warn if a stream always makes fewer transfers than `ir.num_host_transfers`.
+        watch: Record in `watched` each tensor whose name or scope matches a pattern, such as `"layers.2.*"`.
     """
 
     @collector_paused()
@@ -77,6 +80,7 @@ class Session:
         check_memory: bool = True,
         on_transfer: TransferHook | None = None,
         warn_unused_slots: bool = True,
+        watch: Patterns | None = None,
     ) -> None:
         if not isinstance(ir, Ir):
             raise TypeError(f"a Session needs an Ir, not {type(ir).__name__}")
@@ -94,7 +98,9 @@ class Session:
         self.ir_ = ir
         dot.write_if_enabled(ir, "Final")
         whole = compiler.compile(ir, dataclasses.replace(options, backend=None))
-        program = legalise(with_transfer_hook(with_checks(whole, debug), on_transfer), ir, targeted)
+        self._recorder = Recorder(ir, watch)
+        checked = self._recorder.connected(with_checks(self._recorder.probed(whole, options), debug))
+        program = legalise(with_transfer_hook(checked, on_transfer), ir, targeted)
         self._host_io = HostIo(ir, program, synthetic_data, warn_unused_slots)
         device = resolve_device(device_desc, ipu_count(program))
         self._modelled = Modelled(ir, whole, options, device.chip if chip is None else chip)
@@ -133,6 +139,11 @@ class Session:
             raise TypeError(f"rounding_state must be a pair of a seed and a number of runs, not {state!r}")
         seed, runs = as_int(state[0], "the seed"), as_int(state[1], "the number of runs")
         self._rounding_seed, self._earlier_runs = seed, runs - self._state.progress.runs
+
+    @property
+    def watched(self) -> Watched:
+        """The values of the tensors that `watch` chose, in the last run, or as far as that got before it raised."""
+        return self._recorder.watched
 
     def __enter__(self: S) -> S:
         self._connection.enter()
@@ -247,6 +258,7 @@ class Session:
             key = run_key(*self.rounding_state)
             for replica in range(program.replicas):
                 self._state.executable.write(program.noise_key, replica, 0, key)
+        self._recorder.begin_run()
         counts = self._state.run(inputs, outputs, transfers)
         if counts and max(counts) > transfers:  # a back end that does not check
             check_transfers((*program.inputs, *program.outputs), counts, transfers)

@@ -111,6 +111,7 @@ class Tensor(Handle):
         producer: The op whose result this is. Inputs, variables and constants have none.
         source: The user's line that made the tensor.
         spec: The shape, dtype and meta_shape together.
+        former_names: The names of the tensors that transforms copied this one from, oldest first.
     """
 
     __array_ufunc__ = None  # makes `array + tensor` reach __radd__
@@ -137,6 +138,7 @@ class Tensor(Handle):
     spec: TensorSpec
     source: SourceLine
     producer: Op | None = None
+    former_names: tuple[str, ...] = ()
 
     _name: str
     _consumers: dict[Op, None]

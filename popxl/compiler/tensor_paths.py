@@ -1,0 +1,180 @@
+"""Names each tensor at each of the call sites that lead to it, and finds those that a pattern means."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from popxl._ir import Constant, Family, Graph, Ir, Op, Tensor
+from popxl._ir.graph import callees_first
+from popxl._ir.op import ONNX_NODE_TAG
+
+Scopes = tuple[str, ...]
+
+# What popxl appends to a name: an op's number, then the position of a result, or a number that avoids a clash.
+_SUFFIX = r"(:\d+(/\d+)?)?(__t\d+)*"
+_MADE_UP = re.compile(r"(:\d+(\.\d+)?|__t\d+|(^|/)t)$")
+
+# A pipeline has a copy of each of these for each step that fills or drains it.
+_TRANSFERS = (Family.HOST_TRANSFER, Family.REMOTE_TRANSFER, Family.DEVICE_COPY)
+
+
+@dataclass(frozen=True, eq=False)
+class TensorPath:
+    """A tensor, as it is reached through call sites with these scopes.
+
+    Attributes:
+        name: Unique in the Ir, except that the copies of one transfer share it.
+        tensor: The tensor.
+        callers: The name scopes of the call sites, outermost first.
+        spellings: All that a pattern may call it, as `normalised` gives them.
+    """
+
+    name: str
+    tensor: Tensor
+    callers: Scopes
+    spellings: tuple[str, ...]
+
+
+def normalised(name: str) -> str:
+    """A name or pattern in which dots and slashes are the same."""
+    return name.replace(".", "/").strip("/")
+
+
+class TensorPaths:
+    """All the tensors that a run can reach, in the order of their first execution.
+
+    Attributes:
+        paths: One for each tensor and each distinct scope that it runs under.
+        callee_scopes: For a call site's id and the scopes that its graph runs under, those of its callees.
+    """
+
+    def __init__(self, ir: Ir) -> None:
+        self._site_scopes: dict[Graph, set[Scopes]] = defaultdict(set)
+        for op in (op for graph in callees_first(ir.main_graph) for op in graph.ops):
+            for callee in op.called_graphs:
+                scopes = _parts(op.name_scopes)
+                self._site_scopes[callee].update(scopes[: end + 1] for end in range(len(scopes)))
+        self.callee_scopes: dict[tuple[int, Scopes], Scopes] = {}
+        self._owners: dict[str, Tensor] = {}
+        reached = list(self._reached(ir.main_graph))
+        # An input gives way to a result or a variable that has the same name.
+        named = {at: self._path(*at) for at in sorted(reached, key=lambda at: _is_input(at[0]))}
+        self.paths = [named[at] for at in reached]
+
+    def matching(self, pattern: str | Tensor) -> list[TensorPath]:
+        """The paths that match from their start or, if there are none, from any of their scopes."""
+        if isinstance(pattern, Tensor):
+            return [path for path in self.paths if path.tensor is pattern] or self.matching(pattern.name)
+        plain = normalised(pattern)
+        glob = fnmatch.translate(plain)[:-2]  # without its anchor
+        for start in ("", "(.*/)?"):
+            matches = re.compile(f"{start}({glob}|{re.escape(plain)}){_SUFFIX}(/.*)?").fullmatch
+            if found := [path for path in self.paths if any(map(matches, path.spellings))]:
+                return found
+        names = [path.name for path in self.paths]
+        raise ValueError(
+            f"watch: no tensor's name or scope matches {pattern!r}. {near_names(pattern, names)}"
+        )
+
+    def _reached(self, main: Graph) -> Iterator[tuple[Tensor, Scopes]]:
+        seen: set[tuple[Graph, Scopes]] = {(main, ())}
+        stack = [(_contents(main), tuple[str, ...]())]
+        while stack:
+            contents, callers = stack[-1]
+            item = next(contents, None)
+            if item is None:
+                stack.pop()
+            elif isinstance(item, Tensor):
+                yield item, callers
+            else:
+                inner = (*callers, *self._own_part(item.graph, _parts(item.name_scopes)))
+                self.callee_scopes[item.id, callers] = inner
+                for callee in reversed(item.called_graphs):
+                    if (callee, inner) not in seen:
+                        seen.add((callee, inner))
+                        stack.append((_contents(callee), inner))
+
+    def _own_part(self, graph: Graph, scopes: Scopes) -> Scopes:
+        """Without the scopes that were open when the graph was traced, for which each call site has its own."""
+        start = 0
+        while start < len(scopes) and scopes[: start + 1] in self._site_scopes[graph]:
+            start += 1
+        return scopes[start:]
+
+    def _path(self, t: Tensor, callers: Scopes) -> TensorPath:
+        def own(name: str) -> str:
+            *scopes, last = name.split("/")
+            return "/".join((*self._own_part(t.graph, tuple(scopes)), last))
+
+        def under_callers(name: str) -> str:
+            return "/".join((*callers, name))
+
+        op, names = t.producer, [own(name) for name in (t.name, *reversed(t.former_names))]
+        given = [name for name in names if not _MADE_UP.search(name)]
+        if op is not None and op.family in _TRANSFERS:
+            given = [re.sub(r"(__t\d+)+$", "", names[-1])]  # a load often has the name of its stream
+        unique = under_callers(f"{t.graph.id or 'main'}/{t.name}")
+        name = next(
+            name
+            for name in (*map(under_callers, (*given[:1], names[0])), unique)
+            if name is unique or _are_one(self._owners.setdefault(name, t), t)
+        )
+        if name is unique and _is_input(t) and (t.graph.differentiated_ops or ":" in t.name):
+            names = []  # it only passes on the tensor of that name
+        if op is not None:
+            prefix = "/".join((*op.name_scopes, ""))
+            names += [own(prefix + n) for n in (t.name, *t.former_names) if not n.startswith(prefix)]
+            stream = op.channel.tensor_id if op.family is Family.HOST_TRANSFER else None
+            names += [own(prefix + str(n)) for n in (op.label, op.tag(ONNX_NODE_TAG), stream) if n]
+        spellings = (name, t.id, *names, *map(under_callers, names))
+        return TensorPath(name, t, callers, tuple(dict.fromkeys(map(normalised, spellings))))
+
+
+def _parts(scopes: Scopes) -> Scopes:
+    return tuple(part for scope in scopes for part in scope.split("/"))
+
+
+def _is_input(t: Tensor) -> bool:
+    return t.producer is None and t.graph is not t.graph.main_graph
+
+
+def _are_one(first: Tensor, second: Tensor) -> bool:
+    """Whether they are the same, or the results of two copies of one transfer."""
+    a, b = first.producer, second.producer
+    if a is None or b is None or a.family not in _TRANSFERS:
+        return first is second
+    return (a.definition, a.source, a.channel, first.spec) == (b.definition, b.source, b.channel, second.spec)
+
+
+def sources(graph: Graph) -> list[Tensor]:
+    """The tensors that have a value when a graph begins: its inputs, and the variables and constants that it uses."""
+    used = (t for op in graph.ops for t in op.inputs if t.producer is None)
+    return list(dict.fromkeys([*graph.inputs, *used]))
+
+
+def _contents(graph: Graph) -> Iterator[Tensor | Op]:
+    """A graph's tensors and call sites, in order. A number in an expression is a constant, but has no name."""
+    yield from (t for t in sources(graph) if not (isinstance(t, Constant) and _MADE_UP.search(t.name)))
+    for op in graph.ops:
+        if op.definition.sites:
+            yield op
+        yield from op.outputs
+
+
+def near_names(wanted: str, names: Iterable[str]) -> str:
+    """A sentence that offers the names and scopes that are most like one that was not found."""
+    known: dict[str, str] = {}
+    for name in names:
+        for end in (*(match.start() for match in re.finditer(r"/|\.(?!\d+$)", name)), len(name)):
+            known.setdefault(normalised(name[:end]), name[:end])
+    known.pop("", None)
+    near: Sequence[str] = difflib.get_close_matches(normalised(wanted.strip("*")), known, 5, 0.5)
+    if near:
+        return f"Did you mean {', '.join(repr(known[name]) for name in near)}?"
+    outermost = sorted(known, key=lambda name: (":" in name, name.count("/")))[:8]
+    return f"Some that exist: {', '.join(repr(known[name]) for name in outermost) or 'none'}"
