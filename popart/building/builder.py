@@ -22,7 +22,14 @@ from popart.model_files import BROADCAST_KEY, PathLike
 from popart.tensor_info import InputSettings, TensorInfo
 from popxl.errors import CoreError
 from popxl.extending import as_int, names_user_line, user_line
-from popxl.importers.onnx import IPU_ATTRIBUTE, STAGE_ATTRIBUTE, OnnxModel, load_model, ordered_nodes
+from popxl.importers.onnx import (
+    IPU_ATTRIBUTE,
+    STAGE_ATTRIBUTE,
+    OnnxModel,
+    checked_partials,
+    load_model,
+    ordered_nodes,
+)
 
 _IR_VERSION = 4
 
@@ -238,9 +245,11 @@ class Builder:
         self._set(nodeOutputName, "__recompute_output_in_backward_pass", AttributeProto.INT, 1)
 
     def setPartialsType(self, nodeOutputName: str, partialsType: str) -> None:
-        """Say whether an IPU would add up a matmul or a convolution in `"FLOAT"` or `"HALF"`."""
-        if str(partialsType).upper() not in ("FLOAT", "HALF"):
-            raise CoreError(f'a partials type is "FLOAT" or "HALF", not {partialsType!r}')
+        """Say whether a float16 matmul or convolution adds up in `"FLOAT"` or `"HALF"`."""
+        try:
+            checked_partials(self._producer(nodeOutputName), partialsType)
+        except ValueError as error:
+            raise CoreError(str(error)) from None
         self._set(nodeOutputName, "__partials_type", AttributeProto.STRING, partialsType)
 
     @names_user_line
@@ -295,12 +304,15 @@ class Builder:
         finally:
             self._marks = outer
 
+    def _producer(self, output: str) -> onnx.NodeProto:
+        if output not in self._producers:
+            raise CoreError(f"no node of the builder makes {output!r}")
+        return self._producers[output]
+
     def _set(self, outputs: str | Iterable[str], name: str, kind: int, value: Any) -> None:
         """Give an attribute to the nodes that make these tensors."""
         attribute = attribute_proto(name, kind, value)
         for output in [outputs] if isinstance(outputs, str) else outputs:
-            if output not in self._producers:
-                raise CoreError(f"no node of the builder makes {output!r}")
-            attributes = self._producers[output].attribute
+            attributes = self._producer(output).attribute
             old = next((each for each in attributes if each.name == name), None)
             (attributes.add() if old is None else old).CopyFrom(attribute)

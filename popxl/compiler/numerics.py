@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from popxl import dtypes
-from popxl._ir import SessionOptions
+from popxl._ir import Family, Graph, Ir, SessionOptions
 from popxl._ir.option_values import EngineOptions
+from popxl.errors import CoreError
 from popxl.ops.rounding import Overflow
+
+# Of a float16 product that an importer made float32, which it would not have done under half partials.
+WIDENED_TAG = "widened_product"
 
 _OVERFLOWS: dict[str | None, Overflow] = {None: "infinity", "true": "nan", "false": "saturate"}
 
@@ -82,3 +86,22 @@ class Numerics:
     def changes_rounding(self) -> bool:
         """Whether a float16 result may differ from IEEE 754's."""
         return self.stochastic_rounding or self.overflow != "infinity"
+
+
+def check_options_act(ir: Ir, graphs: Iterable[Graph]) -> None:
+    """Refuse the settings that could not be judged at their lines, and that this program would ignore."""
+    foreign, replicas = vars(ir.options), len(ir.instance_replicas)
+    if foreign.get("enableReplicatedGraphs") and foreign.get("replicatedGraphCount", replicas) != replicas:
+        raise CoreError(
+            f"ir.options.replicatedGraphCount is {foreign['replicatedGraphCount']}, but the Ir has {replicas} "
+            "replica(s). Set ir.replication_factor instead"
+        )
+    numerics = Numerics.of(ir.options)
+    partials = {Family.MATMUL: numerics.matmul_partials, Family.CONVOLUTION: numerics.conv_partials}
+    halved = [family for family, dtype in partials.items() if dtype is dtypes.float16]
+    for op in (op for graph in graphs if halved for op in graph.ops):
+        if WIDENED_TAG in op.tags and op.family in halved:
+            raise CoreError(
+                f"half partials cannot act on {op}, which was imported before they were asked for. "
+                "Set ir.options before you import the model"
+            )

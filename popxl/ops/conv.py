@@ -61,15 +61,20 @@ def _entries(values: Any) -> list[Any]:
     return list(values) if is_listed(values) and not isinstance(values, str) else [values]
 
 
-def checked_settings(
-    window: Window, groups: int, proportions: Any, partials_types: Any = None
-) -> dict[str, Any]:
-    """The attributes that every kind of convolution node has."""
+def check_hints(proportions: Any, partials_types: Any) -> tuple[float | None, dtypes.dtype | None]:
+    """A convolution's memory proportion and partials type: the first of each list, if it has one."""
     shares = [check_proportion(share) for share in _entries(proportions)]
     partials = [
         _PARTIALS[check_choice(name, _PARTIALS, "a partials type")] for name in _entries(partials_types)
     ]
-    values = (*window[1:], int(groups), next(iter(shares), None), next(iter(partials), None))
+    return next(iter(shares), None), next(iter(partials), None)
+
+
+def checked_settings(
+    window: Window, groups: int, proportions: Any, partials_types: Any = None
+) -> dict[str, Any]:
+    """The attributes that every kind of convolution node has."""
+    values = (*window[1:], int(groups), *check_hints(proportions, partials_types))
     return dict(zip(_SETTINGS, values, strict=True))
 
 
@@ -89,8 +94,8 @@ def conv(
     """Cross-correlate `(N, C, *spatial)` with `(M, C / groups, *kernel)`, as PyTorch does but with no bias.
 
     There are 1 to 3 spatial axes. `padding` lists the starts and then the ends: `(top, left, bottom, right)`.
-    Any `pad_type` but "not_set" replaces it. The last three arguments steer an IPU's planner, and change no
-    value here.
+    Any `pad_type` but "not_set" replaces it. `available_memory_proportions` and `partials_types`, `["half"]` or
+    `["float"]`, act as `matmul`'s do. `enable_conv_dithering` changes no value.
     """
     dtype = common_dtype((t, weight), NUMBERS)
     window = conv_window(t, weight, stride, padding, dilation, groups, pad_type)

@@ -43,7 +43,8 @@ def matmul(
 ) -> Result | Tensor:
     """As `np.matmul`. 16-bit floats accumulate in float32, and are not rounded on their way to a float32 output.
 
-    `available_memory_proportion` and `partials_type` steer an IPU's planner, and change no value here.
+    A float16 product with a float16 output keeps its running sums in `partials_type`, which defaults to that of
+    `ir.options`. `available_memory_proportion`, from 0 to 1, steers the plan, and so how long those sums are.
     """
     shape, dtype = product_shape(lhs, rhs), common_dtype((lhs, rhs), NUMBERS)
     output = dtype if output_type is None else dtypes.dtype.as_dtype(output_type)

@@ -6,6 +6,7 @@ import popxl
 from popxl import ReplicaGrouping, Tensor, ops
 from popxl.errors import DTypeError, ShapeError
 from popxl.extending import IGNORE_INDEX_ADVICE, check_indices, portable
+from popxl.ops.checks import check_proportion
 from popxl.ops.collectives import replicated_all_reduce
 from popxl.ops.composite import keep_where
 from popxl.ops.utils import cast_if_needed, widened
@@ -111,6 +112,7 @@ def cross_entropy_sharded_loss(
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     check_shard(logits, indices)
+    check_proportion(available_memory_proportion)
     group = group_or_all(replica_grouping)
     if ignore_index is not None:
         if not isinstance(ignore_index, Tensor):

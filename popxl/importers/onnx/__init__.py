@@ -16,6 +16,7 @@ from popxl.importers.onnx.converter import Converter, infer_types
 from popxl.importers.onnx.files import OnnxModel, load_model, stored_type
 from popxl.importers.onnx.fusion import erase_unused, fuse_patterns
 from popxl.importers.onnx.importing import unsupported_nodes
+from popxl.importers.onnx.partials import checked_partials
 from popxl.importers.onnx.placement import IPU_ATTRIBUTE, STAGE_ATTRIBUTE, node_placement
 from popxl.importers.onnx.problems import UnsupportedModelError, UnsupportedNode
 from popxl.importers.onnx.registry import supported_operators
@@ -28,6 +29,7 @@ __all__ = [
     "OnnxModel",
     "UnsupportedModelError",
     "UnsupportedNode",
+    "checked_partials",
     "element_types",
     "erase_unused",
     "from_onnx",

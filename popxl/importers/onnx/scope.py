@@ -18,6 +18,7 @@ from popxl.importers.onnx import analysis, element_types, function_bodies, narro
 from popxl.importers.onnx.calling import apply_rule
 from popxl.importers.onnx.files import Stored, read_tensor, stored_tensors, stored_type
 from popxl.importers.onnx.node import Conversion, Node, SeedNeeded
+from popxl.importers.onnx.partials import checked_partials
 from popxl.importers.onnx.placement import IPU_ATTRIBUTE, NodePlacement, value_placement
 from popxl.importers.onnx.problems import STRINGS, Blocked, Unknown, UnsupportedNode, any_unknown
 from popxl.importers.onnx.values import Value, cast, is_narrow_float, items_of, rounded_like, unrounded
@@ -165,7 +166,9 @@ class Scope:
         hints = {name: attributes.pop(name) for name in list(attributes) if name.startswith("__")}
         key, (ipu, stage) = analysis.function_key(proto), self._placement(proto)
         opset = self.opsets.get(key[0], 1)
-        partials_type = hints["__partials_type"].lower() if "__partials_type" in hints else None
+        partials_type = (
+            checked_partials(proto, hints["__partials_type"]) if "__partials_type" in hints else None
+        )
         node = Node(proto, self, self.conversion, opset, inputs, partials_type)
         with contextlib.ExitStack() as blocks:
             if stage is not None:

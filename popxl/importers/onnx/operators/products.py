@@ -6,15 +6,19 @@ import popxl
 from popxl import Tensor, ops
 from popxl.importers.axes import moved
 from popxl.importers.onnx.node import Node
+from popxl.importers.onnx.partials import has_half_partials, widening
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.values import cast
+from popxl.ops.utils import widened
 
 
 def product_of(node: Node, a: Tensor, b: Tensor, rounds: bool) -> Tensor:
-    """`a @ b`. A product of narrow floats that does not round is float32."""
+    """`a @ b`. A product of narrow floats that does not round is float32, unless it has half partials."""
     partials = {None: None, "half": popxl.float16, "float": popxl.float32}[node.partials_type]
-    wide = None if rounds or a.dtype is a.dtype.compute_dtype else a.dtype.compute_dtype
-    return ops.matmul(a, b, output_type=wide, partials_type=partials)
+    if rounds or a.dtype is a.dtype.compute_dtype or has_half_partials(a, node.partials_type):
+        return ops.matmul(a, b, partials_type=partials)
+    with widening(a, node.partials_type):
+        return ops.matmul(a, b, output_type=a.dtype.compute_dtype, partials_type=partials)
 
 
 @operator("MatMul")
@@ -41,7 +45,10 @@ def _gemm(
     if b.rank != 2:
         raise ValueError(f"its second input must be a matrix, but has the shape {b.shape}")
     left, right = moved(a, -1, -2) if transA and a.rank > 1 else a, b.T if transB else b
-    product = product_of(node, left, right, rounds=alpha == 1 and (c is None or not beta))
+    rounds = alpha == 1 and (c is None or not beta)
+    product = product_of(node, left, right, rounds)
+    if not rounds:
+        product = widened(product)
     if a.dtype.is_int and (alpha % 1 or beta % 1):
         product = node.real(product)
     product = _scaled(product, alpha)

@@ -13,6 +13,7 @@ import popxl
 from popxl import Tensor, ops
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.indexing import in_range
+from popxl.importers.onnx.partials import has_half_partials, widening
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.values import along, cast, filled, ints
 from popxl.ops.composite import scalar
@@ -102,12 +103,16 @@ class Window(NamedTuple):
 
 
 def _biased(
-    convolve: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor, bias: Tensor | None
+    node: Node, convolve: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     """A convolution rounds to its operands' dtype, so those are widened if a bias is still to be added."""
     if bias is None:
         return convolve(x, weight)
-    return cast(convolve(widened(x), widened(weight)) + along(widened(bias), 1, x.rank), x.dtype)
+    if has_half_partials(x, node.partials_type, is_convolution=True):
+        return convolve(x, weight) + along(bias, 1, x.rank)
+    with widening(x, node.partials_type):
+        y = convolve(widened(x), widened(weight))
+    return cast(y + along(widened(bias), 1, x.rank), x.dtype)
 
 
 class Convolution(NamedTuple):
@@ -140,7 +145,7 @@ def convolved(
 ) -> Tensor:
     """A convolution."""
     window = conv.window(weight).auto_padded(x.shape[2:], conv.auto_pad)
-    return _biased(functools.partial(ops.conv, **conv.keywords(node, window)), x, weight, bias)
+    return _biased(node, functools.partial(ops.conv, **conv.keywords(node, window)), x, weight, bias)
 
 
 @operator("ConvTranspose")
@@ -164,7 +169,7 @@ def _conv_transpose(
         wanted = full - window.starts - window.ends
     shape = (x.shape[0], weight.shape[1] * conv.group, *ints(wanted))
     convolve = functools.partial(ops.conv_transpose, output_shape=shape, **conv.keywords(node, window))
-    return _biased(convolve, x, weight, bias)
+    return _biased(node, convolve, x, weight, bias)
 
 
 class Pool(NamedTuple):
