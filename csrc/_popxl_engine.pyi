@@ -79,6 +79,8 @@ class Executor:
         """Go on with a run that returned False. The result is as for `run`."""
     def suspensions(self) -> list[tuple[int, int, list[bytes]]]:
         """The replica, tag and operand contents of each suspended replica."""
+    def call_stack(self, replica: int) -> list[tuple[int, int, int]]:
+        """Each function under way, outermost first: its number, its next instruction and its unfinished passes."""
     def pending_exchanges(self) -> list[int | None]:
         """Per replica, the tag of the exchange it waits at."""
     def exchange_memory(self, replica: int, /) -> tuple[npt.NDArray[Any], npt.NDArray[Any]]:

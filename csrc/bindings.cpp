@@ -186,6 +186,14 @@ class HostedExecutor {
     return found;
   }
 
+  py::list call_stack(size_t index) {
+    const Replica& replica = idle().replicas().at(index);
+    py::list stack;
+    for (const Replica::Frame& frame : replica.frames())
+      stack.append(py::make_tuple(replica.index_of(frame.function), frame.next, frame.remaining));
+    return stack;
+  }
+
   std::vector<std::optional<int64_t>> pending_exchanges() {
     std::vector<std::optional<int64_t>> tags;
     for (const Replica& replica : idle().replicas()) {
@@ -335,6 +343,7 @@ PYBIND11_MODULE(_popxl_engine, module) {
       .def("saved_bytes", &HostedExecutor::saved_bytes)
       .def("resume", &HostedExecutor::resume)
       .def("suspensions", &HostedExecutor::suspensions)
+      .def("call_stack", &HostedExecutor::call_stack)
       .def("pending_exchanges", &HostedExecutor::pending_exchanges)
       .def("exchange_memory", &HostedExecutor::exchange_memory)
       .def("pass_exchange", &HostedExecutor::pass_exchange)

@@ -1,5 +1,7 @@
 """The exceptions that popxl raises beside Python's own."""
 
+from typing import Any
+
 
 class UndefinedValue(Exception):
     """A property, such as a tensor's IPU, cannot be worked out yet."""
@@ -42,7 +44,31 @@ class RunError(CoreError):
 
 
 class BadValueError(RunError):
-    """A run met an index or a label out of range or, with `debug` on, a NaN or an infinity."""
+    """A run met an index or a label out of range, or a NaN or an infinity that it was asked to stop at.
+
+    Attributes:
+        kind: The kind of the op at fault.
+        source: Its `file` and `line`.
+        name_scopes: The scopes of the whole chain of calls and then the op's own, outermost first.
+        calls: That chain, outermost first. Each has a `kind`, `source`, `name_scopes` and, for a loop, `iteration`.
+        iterations: The iteration of each of its loops, outermost first.
+        ipu: The op's IPU, within its replica.
+        replica: The global index of the replica.
+        micro_batch: In a pipeline, a batch serialisation or a trainer's step, the micro-batch, from 0.
+        stage: In a pipeline, the stage.
+        trap: Under `enableFloatingPointChecks`, `"overflow"`, `"divide"` or `"invalid"`.
+    """
+
+    kind: str | None = None
+    source: Any = None
+    name_scopes: tuple[str, ...] = ()
+    calls: tuple[Any, ...] = ()
+    iterations: tuple[int, ...] = ()
+    ipu: int | None = None
+    replica: int | None = None
+    micro_batch: int | None = None
+    stage: int | None = None
+    trap: str | None = None
 
 
 class PartialRunError(RunError):

@@ -60,7 +60,6 @@ class Replica {
   const std::vector<int64_t>& loads() const { return loads_; }
   const std::vector<int64_t>& stores() const { return stores_; }
 
- private:
   struct Frame {
     const LoadedFunction* function;
     size_t next;
@@ -68,6 +67,11 @@ class Replica {
     bool stop_follows;  // whether the run may suspend or loop after this pass through the function
   };
 
+  // The functions that are under way, outermost first.
+  const std::vector<Frame>& frames() const { return frames_; }
+  int64_t index_of(const LoadedFunction* function) const { return function - functions_.data(); }
+
+ private:
   // Saves or commits the writes of the frame's next instruction. False if that must wait for other replicas.
   bool prepare_writes(const Frame& frame);
 

@@ -23,6 +23,12 @@ EXCHANGE_TAG = "exchange"
 # The tag that holds, on each op of a gradient graph, the kind of the forward op that it serves.
 GRADIENT_TAG = "gradient_of"
 
+# What the name of a gradient has before that of its tensor.
+GRADIENT_PREFIX = "Gradient___"
+
+# The tag of the gradient ops that depend on the provided gradients. It holds the position of an operand that does.
+SCALED_TAG = "scaled"
+
 # The tag of the ops that were made under `no_backprop`.
 NO_BACKPROP_TAG = "no_backprop"
 
@@ -40,6 +46,18 @@ ONNX_NODE_TAG = "onnx_node"
 
 # The tag of the ops that were made under `extending.portable`.
 PORTABLE_TAG = "portable"
+
+# The tag that holds a MicroBatchTag, on the ops that were made under `editing.for_micro_batch`.
+MICRO_BATCH_TAG = "micro_batch"
+
+
+class MicroBatchTag(NamedTuple):
+    """Which micro-batch an op works on. `editing.for_micro_batch` explains the fields."""
+
+    first: int
+    in_loop: bool
+    stage: int | None
+    is_scaffold: bool
 
 
 class Callee(NamedTuple):

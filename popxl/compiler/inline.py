@@ -6,13 +6,29 @@ from collections.abc import Callable, Mapping
 
 from popxl._ir import Buffer, View
 from popxl.compiler.program import READ, WRITE, Function, Instruction, Origin, copy_instruction
+from popxl.ops.transfers import call_host
+
+
+def is_located(instruction: Instruction) -> bool:
+    """Whether a run can pause in an instruction, so that its origin must say how it was reached."""
+    return bool(instruction.callees) or instruction.kind is call_host.kind
+
+
+def inlined(call: Instruction) -> list[Instruction]:
+    """What a call runs. The callee must hold no inlined call, so that each origin gains just one link."""
+
+    def origin_of(inner: Instruction) -> Origin:
+        return inner.origin._replace(caller=call.origin) if is_located(inner) else inner.origin
+
+    callee = call.callees[0]
+    return instantiate(callee, dict(zip(callee.parameters, call.operands, strict=True)), call, origin_of)
 
 
 def instantiate(
     function: Function,
     arguments: Mapping[Buffer, View],
     call_site: Instruction,
-    origin_of: Callable[[Origin], Origin] = lambda origin: origin,
+    origin_of: Callable[[Instruction], Origin],
     keeps_names: bool = True,
 ) -> list[Instruction]:
     """The body on these arguments, with temporaries of its own, and with the origins that `origin_of` gives.
@@ -42,7 +58,7 @@ def instantiate(
 
     body = [
         Instruction(
-            i.kind, tuple(map(moved, i.operands)), i.modes, i.names, i.attributes, origin_of(i.origin), *i[6:]
+            i.kind, tuple(map(moved, i.operands)), i.modes, i.names, i.attributes, origin_of(i), *i[6:]
         )
         for i in function.body
     ]

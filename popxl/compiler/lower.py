@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from typing import Any
 
 from popxl._base.source import SourceLine
 from popxl._ir import Buffer, Constant, Graph, Joined, Op, Placement, Tensor, View
 from popxl._ir.graph import callees_first
-from popxl._ir.op import EXCHANGE_TAG
+from popxl._ir.op import EXCHANGE_TAG, GRADIENT_TAG, MICRO_BATCH_TAG
 from popxl._ir.placement import placement_of
 from popxl._ir.storage.overlap import is_writable, may_overlap
 from popxl.compiler.control_flow import Lowered, finish_function, lower_call, lower_conditional, lower_repeat
@@ -50,9 +50,26 @@ class Lowering:
         return self._constants[key]
 
 
-def _origin(op: Op, serial: int = 0) -> Origin:
-    exchange = op.tag(EXCHANGE_TAG)
-    return Origin(op.id, op.kind, op.source, op.name_scopes, op.label, exchange, bool(op.constraints), serial)
+def _origin(op: Op, serial: int = 0, site_scopes: Container[tuple[str, ...]] = ()) -> Origin:
+    """`site_scopes` are the name scopes of the call sites of the op's graph."""
+    scopes, tags = op.name_scopes, op.tags
+    inherited = len(scopes)
+    while inherited and scopes[:inherited] not in site_scopes:
+        inherited -= 1
+    return Origin(
+        op.id,
+        op.kind,
+        op.source,
+        scopes,
+        op.label,
+        tags.get(EXCHANGE_TAG),
+        bool(op.constraints),
+        serial,
+        inherited,
+        op.attributes["count"] if op.definition is REPEAT else None,
+        tags.get(MICRO_BATCH_TAG),
+        f"gradient of {tags[GRADIENT_TAG]}" if GRADIENT_TAG in tags else None,
+    )
 
 
 def _attributes(op: Op) -> dict[str, Any]:
@@ -77,12 +94,13 @@ class _GraphLowering:
 
     def run(self) -> Lowered:
         emitter, serial = self.emitter, 0
+        site_scopes = {site.name_scopes for site in self.graph.call_sites}
         if self.shared.watched:
             self._probe(sources(self.graph))
         for op in self.graph.ops:
             # Storing a tensor to look at it must not change the noise of the ops that follow.
             serial += bool(op.outputs or op.definition.sites) and not op.definition.effect
-            emitter.origin, emitter.placement = _origin(op, serial), op.placement
+            emitter.origin, emitter.placement = _origin(op, serial, site_scopes), op.placement
             results = self._lower(op, [self._view(t) for t in op.inputs])
             self.views.update(zip(op.outputs, results, strict=True))
             if self.shared.watched:
@@ -90,7 +108,9 @@ class _GraphLowering:
         outputs = () if self.graph is self.graph.main_graph else self.graph.outputs
         returned = [Buffer(t.dtype, t.shape, "parameter", t) for t in outputs]
         for t, buffer in zip(outputs, returned, strict=True):
-            emitter.origin = _origin(t.producer) if t.producer else Origin(-1, "graph_output", t.source)
+            emitter.origin = (
+                _origin(t.producer, 0, site_scopes) if t.producer else Origin(-1, "graph_output", t.source)
+            )
             emitter.placement = placement_of(t) or Placement()
             emitter.copy(buffer.whole(), emitter.read(self._view(t)))
         name = self.graph.id or "main"

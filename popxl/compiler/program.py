@@ -20,6 +20,7 @@ from popxl._ir import (
     Tensor,
     View,
 )
+from popxl._ir.op import MicroBatchTag
 from popxl.compiler.listing import program_listing
 from popxl.compiler.numerics import Numerics
 
@@ -47,6 +48,13 @@ class Origin(NamedTuple):
     exchange: int | None = None  # shared by the transfers of a merged exchange
     in_sequence: bool = False
     serial: int = 0  # tells the ops of one function apart, whichever of them are pruned
+    inherited_scopes: int = 0  # how many of the scopes are a call site's, open while the graph was traced
+    trips: int | None = None  # of a repeat
+    micro_batch: MicroBatchTag | None = None
+    part_of: str | None = None  # the one op of the user's that this op and its like neighbours stand for
+    # Only instructions that call a function or the host have these two.
+    caller: Origin | None = None  # the innermost call that was inlined around it
+    inner: Origin | None = None  # within a custom op, the op of its body
 
     def __str__(self) -> str:
         return f"the {self.kind} at {self.source}"

@@ -9,6 +9,7 @@ from popxl.editing.custom import CustomOp, custom_op, expansion_of
 from popxl.editing.ordering import (
     add_constraint,
     at_line,
+    for_micro_batch,
     in_order,
     inserting,
     lasting_writes,
@@ -40,6 +41,7 @@ __all__ = [
     "erase_graph",
     "erase_ops",
     "expansion_of",
+    "for_micro_batch",
     "in_order",
     "inline_call",
     "inserting",

@@ -10,7 +10,7 @@ from popxl._base.source import SourceLine
 from popxl._ir import Context, Op, ReplacedContext, get_current_context, mutation
 from popxl._ir.context import changed_context
 from popxl._ir.graph import tagging
-from popxl._ir.op import LASTING_TAG, NO_BACKPROP_TAG, SCRATCH_TAG
+from popxl._ir.op import LASTING_TAG, MICRO_BATCH_TAG, NO_BACKPROP_TAG, SCRATCH_TAG, MicroBatchTag
 from popxl._ir.reordering import delay_until_after
 
 
@@ -74,6 +74,20 @@ def lasting_writes(what: str) -> AbstractContextManager[object]:
 def scratch_arguments() -> AbstractContextManager[object]:
     """A block whose calls mean their callees' writes to by-value inputs to be dropped, so that no Session warns."""
     return tagging(SCRATCH_TAG)
+
+
+def for_micro_batch(
+    first: int, in_loop: bool = False, stage: int | None = None, is_scaffold: bool = True
+) -> AbstractContextManager[object]:
+    """A block whose ops, and all that they call, work on one micro-batch. A BadValueError there names it.
+
+    Args:
+        first: The micro-batch's number.
+        in_loop: The ops are the body of a loop, and the number goes up by one with each iteration.
+        stage: Their pipeline stage, if any.
+        is_scaffold: The block's calls are the transform's own, so errors leave them out.
+    """
+    return tagging(MICRO_BATCH_TAG, MicroBatchTag(first, in_loop, stage, is_scaffold))
 
 
 def unchecked_placement() -> AbstractContextManager[None]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import popxl
-from popxl import DeviceToHostStream, HostToDeviceStream, RemoteBuffer, ReplicaGrouping, Tensor, ops
+from popxl import DeviceToHostStream, HostToDeviceStream, RemoteBuffer, ReplicaGrouping, Tensor, editing, ops
 from popxl.extending import as_int
 from popxl.transforms import ExpectedConnectionType
 from popxl_addons._shared import io_tiles_if, place_of
@@ -287,38 +287,50 @@ class _SerialLoop:
             passed = {t: input_like(t, t in referenced) for t in self._passed}
             state = _State(popxl.constant(0, popxl.int32), seed, [], [])
             if self._overlaps:
-                with self._exchange(row, state.step, loading=0) as entries:
-                    loaded = self._load(entries)
-                state = self._step(state._replace(ahead=self._arrive(loaded)), row, passed)
+                with editing.for_micro_batch(0):
+                    with self._exchange(row, state.step, loading=0) as entries:
+                        loaded = self._load(entries)
+                    state = self._step(state._replace(ahead=self._arrive(loaded)), row, passed, 0)
 
             def body(carried: list[Tensor], inner: dict[Tensor, Tensor]) -> list[Tensor]:
                 arguments = {t: inner[outer] for t, outer in passed.items()}
-                return self._step(state.holding(carried), inner[row], arguments).flat()
+                return self._step(
+                    state.holding(carried), inner[row], arguments, int(self._overlaps), True
+                ).flat()
 
             count, written = self._steps - 2 * self._overlaps, set(serial.by_ref_inputs)
             last = loop(f"{serial.name}_step", count, state.flat(), [row, *passed.values()], written, body)
             if self._overlaps:
-                state = self._step(state.holding(last), row, passed, is_last=True)
-                with self._exchange(row, state.step, storing=-1) as entries:
+                state = self._step(state.holding(last), row, passed, self._steps - 1)
+                with (
+                    editing.for_micro_batch(self._steps - 1),
+                    self._exchange(row, state.step, storing=-1) as entries,
+                ):
                     self._store(entries, state.behind)
         return serial, passed
 
     def _step(
-        self, state: _State, row: Tensor, passed: dict[Tensor, Tensor], is_last: bool = False
+        self, state: _State, row: Tensor, passed: dict[Tensor, Tensor], number: int, in_loop: bool = False
     ) -> _State:
         if not self._overlaps:
-            with self._exchange(row, state.step, loading=0) as entries:
-                loaded = self._load(entries)
-            seed, results = self._compute(state.seed, self._arrive(loaded), passed)
-            with self._exchange(row, state.step, storing=0) as entries:
-                self._store(entries, results)
+            with editing.for_micro_batch(number, in_loop):
+                with self._exchange(row, state.step, loading=0) as entries:
+                    loaded = self._load(entries)
+                seed, results = self._compute(state.seed, self._arrive(loaded), passed)
+                with self._exchange(row, state.step, storing=0) as entries:
+                    self._store(entries, results)
             return _State(state.step + 1, seed, [], [])
+        is_last = number == self._steps - 1
         loading, storing = None if is_last else 1, -1 if state.behind else None
         with self._exchange(row, state.step, loading, storing) as entries:
-            self._store(entries, state.behind)
-            loaded = [] if is_last else self._load(entries)
-        seed, results = self._compute(state.seed, state.ahead, passed)
-        return _State(state.step + 1, seed, self._arrive(loaded), results)
+            with editing.for_micro_batch(number - 1, in_loop):
+                self._store(entries, state.behind)
+            with editing.for_micro_batch(number + 1, in_loop):
+                loaded = [] if is_last else self._load(entries)
+        with editing.for_micro_batch(number, in_loop):
+            seed, results = self._compute(state.seed, state.ahead, passed)
+        with editing.for_micro_batch(number + 1, in_loop):
+            return _State(state.step + 1, seed, self._arrive(loaded), results)
 
     @contextmanager
     def _exchange(

@@ -198,19 +198,21 @@ class _Schedule:
         depth, shared = len(self._stages), {t: t for t in self._shared}
         in_flight: InFlight = {}
         for step in range(depth - 1):
-            in_flight = self._step(range(max(step - steps + 1, 0), step + 1), in_flight, shared)
+            in_flight = self._step(step, range(max(step - steps + 1, 0), step + 1), in_flight, shared)
         keys = list(in_flight)
 
         def body(carried: list[Tensor], inner: Values) -> list[Tensor]:
-            sent = self._step(range(depth), dict(zip(keys, carried, strict=True)), inner)
+            sent = self._step(depth - 1, range(depth), dict(zip(keys, carried, strict=True)), inner, True)
             return [sent[key] for key in keys]
 
         last = loop("pipeline", steps - depth + 1, list(in_flight.values()), shared, self._written, body)
         in_flight = dict(zip(keys, last, strict=True))
         for step in range(max(steps, depth - 1), steps + depth - 1):
-            in_flight = self._step(range(step - steps + 1, depth), in_flight, shared)
+            in_flight = self._step(step, range(step - steps + 1, depth), in_flight, shared)
 
-    def _step(self, active: range, in_flight: InFlight, shared: Values) -> InFlight:
+    def _step(
+        self, step: int, active: range, in_flight: InFlight, shared: Values, in_loop: bool = False
+    ) -> InFlight:
         """Run the active stages on what each was sent. Returns what each stage is sent for the next step."""
         stages = [self._stages[index] for index in active]
         known: dict[tuple[int, Tensor | Op], Tensor] = {**in_flight}  # type: ignore[dict-item]
@@ -221,13 +223,18 @@ class _Schedule:
         def transfer(transfers: Iterable[tuple[int, Op]]) -> None:
             for index, op in transfers:
                 mapping = {t: known.get((index, op), value(index, t)) for t in op.inputs}
-                editing.clone_ops(op, mapping)
+                with editing.for_micro_batch(step - index, in_loop, index):
+                    editing.clone_ops(op, mapping)
                 known.update(((index, t), mapping[t]) for t in op.outputs)
 
         transfer((stage.index, op) for stage in stages for op in stage.loads)
         for stage in stages:
             if stage.graph is not None:
-                with editing.beside(*stage.graph.outputs, *stage.arguments), editing.scratch_arguments():
+                with (
+                    editing.beside(*stage.graph.outputs, *stage.arguments),
+                    editing.scratch_arguments(),
+                    editing.for_micro_batch(step - stage.index, in_loop, stage.index),
+                ):
                     results = ops.call(stage.graph, *(value(stage.index, t) for t in stage.arguments))
                 known.update(zip([(stage.index, key) for key in stage.results], results, strict=True))
         transfer((stage.index, op) for stage in stages for op in stage.stores)

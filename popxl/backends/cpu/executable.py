@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
 from collections.abc import Sequence
 
@@ -16,6 +18,8 @@ from popxl.backends.cpu.plan import PlanWriter
 from popxl.backends.cross_process import cross_process_collectives
 from popxl.backends.host_calls import serve_host_call
 from popxl.compiler import CompilationOptions, Function, Program
+from popxl.compiler.location import CallStack
+from popxl.compiler.program import functions_under
 from popxl.compiler.target import Executable
 from popxl.compiler.transfer_counts import check_transfers
 from popxl.dtype_sets import numeric_dtype
@@ -44,6 +48,7 @@ class EngineExecutable(Executable):
         writer = PlanWriter(program, entry, options)
         addresses, (arena_slot, arena_bytes) = writer.addresses, writer.arena
         self._program, self._suspensions = program, writer.suspensions
+        self._functions = functions_under(entry)  # as the plan numbers them
         persistent = (*program.variables.values(), *program.remote_buffers.values())
         self._places = {buffer: addresses.places[buffer] for buffer in persistent}
         self._state_bytes, self._arena_bytes = addresses.state_bytes, arena_bytes
@@ -138,4 +143,11 @@ class EngineExecutable(Executable):
             arrays = [
                 np.frombuffer(data, numeric_dtype(view.dtype)).reshape(view.shape) for view, data in views
             ]
-            serve_host_call(instruction, self._program.replica_indices[replica], arrays)
+            stack = functools.partial(self._call_stack, replica)
+            serve_host_call(instruction, self._program.replica_indices[replica], arrays, stack)
+
+    def _call_stack(self, replica: int) -> CallStack:
+        frames = self._executor.call_stack(replica)
+        for (function, following, _), (_, _, remaining) in itertools.pairwise(frames):
+            call = self._functions[function].body[following - 1]
+            yield call, call.attributes.get("count", 1) - remaining

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from popxl.compiler import CompilationOptions, Function, Instruction
-from popxl.compiler.inline import instantiate
+from popxl.compiler.inline import inlined
 from popxl.compiler.passes import simplify
 from popxl.compiler.program import functions_under, redirected
 from popxl.ops.call import CALL
@@ -16,10 +16,10 @@ _GROWTH_LIMIT = 4000
 
 def inline_calls(entry: Function, options: CompilationOptions) -> Function:
     """Inline each function that is called once, or is small for the number of its calls."""
-    inlined = _worth_inlining(functions_under(entry))
+    chosen = _worth_inlining(functions_under(entry))
 
     def is_inlined(instruction: Instruction) -> bool:
-        return instruction.kind is CALL and instruction.callees[0] in inlined
+        return instruction.kind is CALL and instruction.callees[0] in chosen
 
     # Outermost first, so that an instruction is copied once however deeply it is nested.
     def flattened(function: Function) -> list[Instruction]:
@@ -27,9 +27,7 @@ def inline_calls(entry: Function, options: CompilationOptions) -> Function:
         while pending:
             instruction = pending.pop()
             if is_inlined(instruction):
-                callee = instruction.callees[0]
-                arguments = dict(zip(callee.parameters, instruction.operands, strict=True))
-                pending += reversed(instantiate(callee, arguments, instruction))
+                pending += reversed(inlined(instruction))
             else:
                 flat.append(instruction)
         return simplify(flat, options) if any(map(is_inlined, function.body)) else flat

@@ -33,6 +33,7 @@ class _Replica:
     def __init__(self) -> None:
         self.state: Frame = {}
         self.transfers = Counter[Stream]()
+        self.stack: list[tuple[Instruction, int]] = []  # the calls under way, with their iterations
 
     def memory(self, buffer: Buffer, frame: Frame) -> Array:
         dtype = numeric_dtype(buffer.dtype)
@@ -57,11 +58,13 @@ class _Replica:
                 calls = instruction.calls()
                 callee, arguments = calls[1] if len(calls) == 2 and not arrays[0] else calls[0]
                 flat = [self.array(view, frame).reshape(-1) for view in arguments]
-                for _ in range(instruction.attributes.get("count", 1)):
+                for iteration in range(instruction.attributes.get("count", 1)):
+                    self.stack.append((instruction, iteration))
                     yield from self.run(callee, dict(zip(callee.parameters, flat, strict=True)))
+                    self.stack.pop()
             elif instruction.kind in PRIMITIVES:
                 _compute(instruction, arrays)
-            else:
+            elif dict(zip(instruction.names, arrays, strict=False)).get("when", True):
                 yield instruction, arrays
 
 
@@ -90,7 +93,7 @@ def _complete_across_processes(
 
 
 class Interpreter(Executable):
-    """Advances the replicas in turn, each to its next transfer."""
+    """Advances the replicas in turn, each to its next exchange or call to the host."""
 
     TRANSFERS = EXCHANGES | {
         op.kind for op in (ops.host_load, ops.host_store, call_host, ops.replication_index)
@@ -141,22 +144,29 @@ class Interpreter(Executable):
         running = {}
         for index, replica in enumerate(self._replicas):
             replica.transfers.clear()
+            replica.stack.clear()
             running[index] = replica.run(self._program.main, {})
         waiting: dict[int, Transfer] = {}
+        paused: dict[int, Transfer] = {}
+        # The host is called only when no replica can go on, as in the engine, so both meet the same fault first.
         while running:
-            if len(waiting) == len(running):
-                self._complete_exchanges(waiting)
-            for index in [index for index in running if index not in waiting]:
-                transfer = next(running[index], None)
-                if transfer is None:
-                    del running[index]
-                elif transfer[0].kind in EXCHANGES:
-                    waiting[index] = transfer
-                else:
+            for index in [index for index in running if index not in waiting and index not in paused]:
+                for transfer in running[index]:
+                    if transfer[0].kind in EXCHANGES or transfer[0].kind is call_host.kind:
+                        (paused if transfer[0].kind is call_host.kind else waiting)[index] = transfer
+                        break
                     self._transfer(index, *transfer, slots)
+                else:
+                    del running[index]
+            if self._complete_exchanges(waiting):
+                continue
+            if waiting and not paused:
+                self._complete_elsewhere(waiting)
+            for index in sorted(paused):
+                self._call_host(index, *paused.pop(index))
 
-    def _complete_exchanges(self, waiting: dict[int, Transfer]) -> None:
-        """Serve and release each group whose members all wait at one exchange."""
+    def _complete_exchanges(self, waiting: dict[int, Transfer]) -> bool:
+        """Serve and release each group whose members all wait at one exchange. Returns whether there was one."""
         waits_at = {index: rendezvous_of(exchange) for index, (exchange, _) in waiting.items()}
         for rendezvous, exchange in {waits_at[index]: waiting[index][0] for index in waits_at}.items():
             for group in local_groups(exchange, self._program):
@@ -165,23 +175,24 @@ class Interpreter(Executable):
                     sent, gathers = np.stack(sources), exchange.kind is all_gather_rows.kind
                     for rank, target in enumerate(targets):
                         target[...] = sent.reshape(target.shape) if gathers else sent[:, rank]
-        if len(waiting) == len(waits_at):
-            stuck = [waiting[index][0] if index in waiting else None for index in range(len(self._replicas))]
-            if self._cross_process is None:
-                raise disagreement(stuck, self._program.replica_indices.start)
-            _complete_across_processes(self._cross_process, stuck, waiting)
+        return len(waiting) < len(waits_at)
+
+    def _complete_elsewhere(self, waiting: dict[int, Transfer]) -> None:
+        stuck = [waiting[index][0] if index in waiting else None for index in range(len(self._replicas))]
+        if self._cross_process is None:
+            raise disagreement(stuck, self._program.replica_indices.start)
+        _complete_across_processes(self._cross_process, stuck, waiting)
+
+    def _call_host(self, index: int, instruction: Instruction, arrays: list[Array]) -> None:
+        copies = (array.copy() for array in instruction.kind.group(instruction.names, arrays)["ts"])
+        replica = self._program.replica_indices[index]
+        serve_host_call(instruction, replica, copies, self._replicas[index].stack.copy)
 
     def _transfer(
         self, index: int, instruction: Instruction, arrays: list[Array], slots: dict[Stream, Array]
     ) -> None:
-        replica = self._program.replica_indices[index]
         if instruction.kind is ops.replication_index.kind:
-            arrays[0][...] = replica
-            return
-        if instruction.kind is call_host.kind:
-            named = instruction.kind.group(instruction.names, arrays)
-            if named.get("when", True):
-                serve_host_call(instruction, replica, (array.copy() for array in named["ts"]))
+            arrays[0][...] = self._program.replica_indices[index]
             return
         stream, counts = instruction.attributes["stream"], self._replicas[index].transfers
         counts[stream] += 1
