@@ -202,7 +202,7 @@ class TaskSession(popxl.Session):
         if self._positions is not None and (self._loader_is_ahead or sys.exc_info()[0] is not None):
             loader = self._positions.at(runs)
         info = dict(self.session_state)
-        if self.ir.options.enableStochasticRounding:
+        if popxl.compiler.Numerics.of(self.ir.options).stochastic_rounding:
             info[ROUNDING_STATE] = self.rounding_state
         if artifact := directory.artifact_name(checkpoint_dir):
             with directory.uploading(artifact) as path:

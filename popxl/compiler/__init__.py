@@ -1,7 +1,8 @@
 """From an Ir to a Program that a back end can load."""
 
 from popxl.compiler.driver import compile
+from popxl.compiler.numerics import Numerics
 from popxl.compiler.options import OPTIMISATIONS, CompilationOptions
 from popxl.compiler.program import Function, Instruction, Program
 
-__all__ = ["OPTIMISATIONS", "CompilationOptions", "Function", "Instruction", "Program", "compile"]
+__all__ = ["OPTIMISATIONS", "CompilationOptions", "Function", "Instruction", "Numerics", "Program", "compile"]

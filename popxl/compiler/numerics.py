@@ -103,5 +103,5 @@ def check_options_act(ir: Ir, graphs: Iterable[Graph]) -> None:
         if WIDENED_TAG in op.tags and op.family in halved:
             raise CoreError(
                 f"half partials cannot act on {op}, which was imported before they were asked for. "
-                "Set ir.options before you import the model"
+                "Set the options before the import, as in from_onnx(model, ir=ir)"
             )

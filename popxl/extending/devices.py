@@ -5,10 +5,12 @@ from popxl._base.host_data import cast_array, plain_array
 from popxl._base.interrupts import interrupts_held
 from popxl._ir.session_options import SessionOptions, VirtualGraphMode
 from popxl.backends.cpu.addresses import sparse_zeros
+from popxl.compiler.numerics import WIDENED_TAG
 from popxl.session.devices import DeviceInfo, DeviceType, chip_of_system, hardware_device
 from popxl.session.session import progress_of
 
 __all__ = [
+    "WIDENED_TAG",
     "DeviceInfo",
     "DeviceType",
     "PascalCaseEnum",

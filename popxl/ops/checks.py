@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from popxl import dtypes
-from popxl._base.arguments import Shape, as_int, as_ints
+from popxl._base.arguments import Shape, as_int, as_ints, is_listed
 from popxl._base.hints import not_a_tensor
 from popxl._ir import Tensor, TensorSpec
 from popxl._ir.option_values import proportion
@@ -191,6 +191,22 @@ def check_fill(value: Any, dtype: dtypes.dtype, what: str) -> int | float:
     if not limits.min <= number <= limits.max or number % 1:
         raise ValueError(f"{what} must be a number that {dtype.name} can hold, not {number}")
     return int(number)
+
+
+def _entries(values: Any) -> list[Any]:
+    if values is None:
+        return []
+    return list(values) if is_listed(values) and not isinstance(values, str) else [values]
+
+
+def check_convolution_hints(
+    proportions: Any, partials_types: Any
+) -> tuple[float | None, dtypes.dtype | None]:
+    """A convolution's memory proportion and partials type: the first of each list, if it has one."""
+    shares = [check_proportion(share) for share in _entries(proportions)]
+    known = {"half": dtypes.float16, "float": dtypes.float32}
+    partials = [known[check_choice(name, known, "a partials type")] for name in _entries(partials_types)]
+    return next(iter(shares), None), next(iter(partials), None)
 
 
 def check_choice(value: Any, choices: Iterable[str], what: str) -> str:

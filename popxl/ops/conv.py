@@ -6,12 +6,12 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from popxl import dtypes, ops
-from popxl._base.arguments import Shape, as_int, as_ints, is_listed
+from popxl import ops
+from popxl._base.arguments import Shape, as_int, as_ints
 from popxl._ir import Family, Tensor, TensorSpec
 from popxl.dtype_sets import NUMBERS
 from popxl.errors import ShapeError
-from popxl.ops.checks import check_choice, check_proportion, common_dtype
+from popxl.ops.checks import check_choice, check_convolution_hints, common_dtype
 from popxl.ops.define import Result, constructor, op
 from popxl.ops.windows import (
     PAD_TYPES,
@@ -32,7 +32,6 @@ __all__ = ["PadType", "conv", "conv_transpose"]
 UNIT_STEPS = (1, 1)
 NO_PADDING = (0, 0, 0, 0)
 
-_PARTIALS = {"half": dtypes.float16, "float": dtypes.float32}
 _SETTINGS = ("stride", "padding", "dilation", "groups", "available_memory_proportion", "partials_type")
 
 Gradients = dict[str, Tensor]
@@ -55,26 +54,11 @@ def _exact(values: Any, length: int, least: int, what: str) -> Shape:
     return resized_ints(given, length, least, what)
 
 
-def _entries(values: Any) -> list[Any]:
-    if values is None:
-        return []
-    return list(values) if is_listed(values) and not isinstance(values, str) else [values]
-
-
-def check_hints(proportions: Any, partials_types: Any) -> tuple[float | None, dtypes.dtype | None]:
-    """A convolution's memory proportion and partials type: the first of each list, if it has one."""
-    shares = [check_proportion(share) for share in _entries(proportions)]
-    partials = [
-        _PARTIALS[check_choice(name, _PARTIALS, "a partials type")] for name in _entries(partials_types)
-    ]
-    return next(iter(shares), None), next(iter(partials), None)
-
-
 def checked_settings(
     window: Window, groups: int, proportions: Any, partials_types: Any = None
 ) -> dict[str, Any]:
     """The attributes that every kind of convolution node has."""
-    values = (*window[1:], int(groups), *check_hints(proportions, partials_types))
+    values = (*window[1:], int(groups), *check_convolution_hints(proportions, partials_types))
     return dict(zip(_SETTINGS, values, strict=True))
 
 
@@ -204,13 +188,14 @@ def _transposed_crop(
     return split_padding(totals, odd_at_start=pad_type == "same_upper")[:rank], wanted
 
 
-def _window(kernel: Shape, settings: dict[str, Any]) -> Window:
+def window_of(kernel: Shape, settings: dict[str, Any]) -> Window:
+    """The window of a node's attributes."""
     return Window(kernel, settings["stride"], settings["padding"], settings["dilation"])
 
 
 def conv_shape(t: Tensor, weight: Tensor, settings: dict[str, Any]) -> Shape:
     """The shape of a convolution's result."""
-    return (t.shape[0], weight.shape[0], *_window(weight.shape[2:], settings).output_sizes(t.shape[2:]))
+    return (t.shape[0], weight.shape[0], *window_of(weight.shape[2:], settings).output_sizes(t.shape[2:]))
 
 
 def _settings(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -235,7 +220,7 @@ def conv_weight_grad(t: Tensor, dy: Tensor, shape: Shape, settings: dict[str, An
     return Result(TensorSpec(shape, dy.dtype), shape=shape, **_settings(settings))
 
 
-def _columns(t: Tensor, window: Window, groups: int) -> Tensor:
+def patch_columns(t: Tensor, window: Window, groups: int) -> Tensor:
     """`(N, groups, channels and taps, places)`."""
     windows = unfold(pad(t, window.padded_sizes(t.shape[2:]), window.starts), window)
     rows, places = t.shape[1] // groups * math.prod(window.kernel), math.prod(windows.shape[t.rank :])
@@ -247,7 +232,7 @@ def _filters(weight: Tensor, groups: int) -> Tensor:
     return weight.reshape_((groups, weight.shape[0] // groups, math.prod(weight.shape[1:])))
 
 
-def _output_rows(dy: Tensor, groups: int) -> Tensor:
+def output_rows(dy: Tensor, groups: int) -> Tensor:
     """`(N, groups, filters, places)`."""
     return dy.reshape_((dy.shape[0], groups, dy.shape[1] // groups, math.prod(dy.shape[2:])))
 
@@ -259,16 +244,16 @@ def _batch_into_columns(t: Tensor) -> Tensor:
 
 @conv.expansion
 def _(t: Tensor, weight: Tensor, **settings: Any) -> Tensor:
-    window, groups = _window(weight.shape[2:], settings), settings["groups"]
-    product = _filters(weight, groups) @ _columns(t, window, groups)
+    window, groups = window_of(weight.shape[2:], settings), settings["groups"]
+    product = _filters(weight, groups) @ patch_columns(t, window, groups)
     return product.reshape_(conv_shape(t, weight, settings))
 
 
 @conv_input_grad.expansion
 def _(dy: Tensor, weight: Tensor, shape: Shape, **settings: Any) -> Tensor:
-    window, groups = _window(weight.shape[2:], settings), settings["groups"]
+    window, groups = window_of(weight.shape[2:], settings), settings["groups"]
     filters = _filters(weight, groups).transpose_((0, 2, 1))
-    columns = ops.matmul(filters, _output_rows(dy, groups), output_type=dy.dtype.compute_dtype)
+    columns = ops.matmul(filters, output_rows(dy, groups), output_type=dy.dtype.compute_dtype)
     windows = columns.reshape_((*shape[:2], *window.kernel, *dy.shape[2:]))
     return unpad(fold(windows, window, window.padded_sizes(shape[2:])), shape[2:], window.starts)
 
@@ -276,8 +261,8 @@ def _(dy: Tensor, weight: Tensor, shape: Shape, **settings: Any) -> Tensor:
 @conv_weight_grad.expansion
 def _(t: Tensor, dy: Tensor, shape: Shape, **settings: Any) -> Tensor:
     groups = settings["groups"]
-    columns = _batch_into_columns(_columns(t, _window(shape[2:], settings), groups))
-    return (_batch_into_columns(_output_rows(dy, groups)) @ columns.transpose_((0, 2, 1))).reshape_(shape)
+    columns = _batch_into_columns(patch_columns(t, window_of(shape[2:], settings), groups))
+    return (_batch_into_columns(output_rows(dy, groups)) @ columns.transpose_((0, 2, 1))).reshape_(shape)
 
 
 @conv_transpose.expansion

@@ -9,7 +9,7 @@ import numpy as np
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.ops.conv import check_hints
+from popxl.ops.checks import check_convolution_hints
 from popxl_addons.initializers import truncated_normal
 from popxl_addons.layers._common import add_filled, checked_size, from_torch, input_size
 from popxl_addons.module import Module
@@ -52,7 +52,7 @@ class Conv2D(Module):
         self.strides, self.dilations = _per_axis(strides, 2), _per_axis(dilations, 2)
         self.paddings = _per_axis(paddings, 4)
         self.bias, self.replica_grouping = bias, replica_grouping
-        check_hints(available_memory_proportions, partials_types)
+        check_convolution_hints(available_memory_proportions, partials_types)
         self.available_memory_proportions = available_memory_proportions
         self.partials_types, self.enable_conv_dithering = partials_types, enable_conv_dithering
 

@@ -9,7 +9,8 @@ import onnx
 
 import popxl
 from popxl import Tensor, editing
-from popxl.compiler.numerics import WIDENED_TAG, Numerics
+from popxl.compiler import Numerics
+from popxl.extending import WIDENED_TAG
 
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 
