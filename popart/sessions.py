@@ -16,11 +16,13 @@ from popart.lowering.settings import checked_settings
 from popart.optimizers import Optimizer
 from popart.options import SessionOptions
 from popart.patterns import Patterns
+from popart.random_state import RandomState, read_state, write_state
 from popart.removed import no_attribute, refuses_removed_keywords
 from popart.stepio import PyStepIO, PyStepIOCallback, PyWeightsIO
 from popart.tensor_info import InputShapeInfo, TensorInfo
 from popart.transfers import Transfers
 from popart.weights import HostWeights
+from popxl.compiler import Numerics
 from popxl.errors import CoreError, OutOfMemoryError, PartialRunError, RunError
 from popxl.extending import DeviceInfo, DeviceType, collector_paused, progress_of, user_line
 from popxl.importers.onnx import OnnxModel, load_model
@@ -75,6 +77,8 @@ class Session:
         self._program = Program(model, shapes, dataFlow, objective, self._settings)
         self._transfers = Transfers(model, self._program, self._settings)
         self._weights = HostWeights(model, self._program.variables)
+        self._rounds_at_random = Numerics.of(self.ir.options).stochastic_rounding
+        self._random_state = self._state_in(model)  # which goes to the device once, with the weights
         self._compiled: dict[bool, popxl.Session] = {}  # by whether it pauses for callbacks
         self._active: popxl.Session | None = None  # the one that holds the latest values
         self._awaits_weights = objective is not None and bool(model.initializers)
@@ -142,7 +146,7 @@ class Session:
         if progress_of(session).fault is not None:
             session.weights_from_host()  # for the seed and the accumulators, which are not weights
         if not self._settings.is_synthetic:
-            self._weights.send(session)
+            self._send(session)
         self._awaits_weights = False
 
     def weightsToHost(self, *, acceptPartial: bool = False) -> None:
@@ -169,25 +173,35 @@ class Session:
     ) -> None:
         """Take the host copy from a model's initializers. Call `weightsFromHost` next."""
         self._check_variable("resetHostWeights")
-        self._weights.reset(
-            load_model(modelProtoOrFilename), ignoreWeightsInModelWithoutCorrespondingHostWeight
-        )
+        model = load_model(modelProtoOrFilename)
+        state = self._state_in(model)
+        self._weights.reset(model, ignoreWeightsInModelWithoutCorrespondingHostWeight)
+        self._random_state = state
         self._awaits_weights = self._settings.training
 
     def modelToHost(self, path: model_files.PathLike) -> None:
-        """Save the model with the device's weights and optimiser state. A session made from it resumes."""
-        model_files.save(self._weights.model_from(self._consistent("modelToHost")), path)
+        """Save the model with the device's weights and optimiser state. A session made from it resumes.
+
+        With stochastic rounding, the random state is saved too.
+        """
+        session = self._consistent("modelToHost")
+        proto = self._weights.model_from(session)
+        write_state(
+            proto, RandomState.of(session, self._program.step.seed) if self._rounds_at_random else None
+        )
+        model_files.save(proto, path)
 
     def setRandomSeed(self, seedValue: int) -> None:
-        """Start the random numbers again from a uint64. Each replica draws its own."""
+        """Start random ops and stochastic rounding again from a uint64. Each replica's ops draw their own."""
         session = self._prepared("setRandomSeed")
         uint64_to_two_uint32(seedValue)  # checks the range
-        if self._program.step.seed is None:
-            message = "setRandomSeed has no effect, because nothing in the session is random"
-            warnings.warn_explicit(message, RuntimeWarning, *user_line())
-        else:
+        session.rounding_state, self._random_state = (seedValue, 0), None
+        if self._program.step.seed is not None:
             seeds = popxl.create_seeds(seedValue, replicas=self._settings.replicas)
             session.write_variable_data(self._program.step.seed, seeds)
+        elif not self._rounds_at_random:
+            message = "setRandomSeed has no effect, because nothing in the session is random"
+            warnings.warn_explicit(message, RuntimeWarning, *user_line())
 
     def profile(self) -> popxl.Profile:
         """What one run would need on IPUs. It runs nothing, and works for a model that does not fit."""
@@ -218,6 +232,15 @@ class Session:
             )
         return session
 
+    def _state_in(self, model: OnnxModel) -> RandomState | None:
+        return read_state(model.proto) if self._rounds_at_random else None
+
+    def _send(self, session: popxl.Session) -> None:
+        self._weights.send(session)
+        if self._random_state is not None:
+            self._random_state.send(session, self._program.step.seed)
+            self._random_state = None
+
     def _check_variable(self, action: str) -> None:
         if not self._settings.training and self._settings.options.constantWeights:
             raise RunError(f"{action} cannot change constants. Make the session with constantWeights = False")
@@ -234,7 +257,9 @@ class Session:
         else:
             session.weights_from_host()
         if previous is None:
-            self._weights.send(session)
+            self._send(session)
+        else:
+            session.rounding_state = previous.rounding_state
         self._active = session
         return session
 
