@@ -49,7 +49,7 @@ class PoplarExecutable(Executable):
     def __init__(self, project: Project, program: Program, sdk: Sdk) -> None:
         options = program.options
         folder = Path(options.cachePath).expanduser() / "poplar" if options.enableEngineCaching else None
-        self._library = Toolchain(sdk).load(project.sources, Cache(folder))
+        self._library = Toolchain(sdk, project.libraries).load(project.sources, Cache(folder))
         for name, parameters in _SIGNATURES.items():
             getattr(self._library, f"popxl_{name}").argtypes = parameters
         self._library.popxl_last_error.restype = c_char_p

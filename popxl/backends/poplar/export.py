@@ -15,8 +15,8 @@ from popxl._ir import Buffer, Stream
 from popxl._ir.tensor.spec import nbytes_of
 from popxl.backends.poplar import cpp
 from popxl.backends.poplar.project import Project, generate, ipus_per_replica, runtime_file, runtime_sources
-from popxl.backends.poplar.toolchain import LIBRARIES
 from popxl.compiler import CompilationOptions, Program
+from popxl.compiler.rounding import run_key
 from popxl.compiler.target import Executable
 from popxl.utils import Array
 
@@ -58,7 +58,8 @@ def write_project(
     manifest = json.dumps(_manifest(transfers, program, project), indent=2)
     library = {**project.sources, **runtime_sources()}
     cmake = Template(runtime_file("CMakeLists.txt.in")).substitute(
-        sources=" ".join(name for name in library if name.endswith(".cpp")), libraries=" ".join(LIBRARIES)
+        sources=" ".join(name for name in library if name.endswith(".cpp")),
+        libraries=" ".join(project.libraries),
     )
     with replacing_files(folder) as drafts:
         # The manifest is first, so that whatever a kill leaves is still known for an export.
@@ -67,6 +68,9 @@ def write_project(
         with drafts.new(folder / "data" / "weights.bin").open("wb") as file:
             weights = _WeightsFile(file, project.storage)
             send_weights(weights)
+            if program.noise_key is not None:
+                for replica in range(program.replicas):
+                    weights.write(program.noise_key, replica, 0, run_key(program.numerics.seed, 0))
         files = {
             **library,
             **{name: runtime_file(name) for name in ("run.cpp", "README.md")},

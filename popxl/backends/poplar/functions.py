@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from popxl import ops
 from popxl._ir import OpKind, View
 from popxl.backends.poplar import cpp
+from popxl.backends.poplar.arithmetic import write_arithmetic
 from popxl.backends.poplar.elementwise_calls import write_copy, write_iota, write_map
 from popxl.backends.poplar.fusion import MAP
 from popxl.backends.poplar.library_calls import LIBRARY_CALLS
@@ -44,8 +45,8 @@ def write_functions(w: Writer, main: Function) -> list[str]:
     for function, name in names.items():
         for number, start in enumerate(range(0, len(function.body) or 1, _INSTRUCTIONS_PER_PART)):
             w.parts.append(Part(f"build_{name}_{number}", name))
-            if function is main and not number and w.program.options.enableStochasticRounding:
-                w.line('poplar::setStochasticRounding(m.top(), prog, true, "stochastic rounding");')
+            if function is main and not number:
+                write_arithmetic(w)
             _write_instructions(w, function.body[start : start + _INSTRUCTIONS_PER_PART], names)
         if call_sites[function] > 1:
             w.line(f"// Its {call_sites[function]} call sites share one copy of its code.")

@@ -43,12 +43,17 @@ def _reduce(w: Writer, instruction: Instruction) -> None:
     w.assign(result, _cast(w, call, dtype, t.dtype), kept)
 
 
-def _planner_options(instruction: Instruction, default_partials: str = "", /, **more: str | None) -> str:
+def _planner_options(
+    instruction: Instruction, partials: dtypes.dtype, proportion: float | None, /, **more: str | None
+) -> str:
+    """`partials` and `proportion` are for an op that names none."""
     given = instruction.attributes
-    asked = default_partials if given["partials_type"] is None else TYPES[given["partials_type"]].lower()
-    partials = "half" if asked == "half" and instruction.operands[0].dtype is dtypes.float16 else "float"
-    proportion = given["available_memory_proportion"]
-    return option_flags({"partialsType": partials, "availableMemoryProportion": proportion, **more})
+    is_half = (given["partials_type"] or partials) is instruction.operands[0].dtype is dtypes.float16
+    if given["available_memory_proportion"] is not None:
+        proportion = given["available_memory_proportion"]
+    return option_flags(
+        {"partialsType": "half" if is_half else "float", "availableMemoryProportion": proportion, **more}
+    )
 
 
 def _matmul(w: Writer, instruction: Instruction) -> None:
@@ -62,7 +67,8 @@ def _matmul(w: Writer, instruction: Instruction) -> None:
         lhs, rhs = lhs.broadcast((*batch, rows, inner)), rhs.broadcast((*batch, inner, columns))
     shapes = (groups, rows, inner), (groups, inner, columns)
     dtype = dtypes.float32 if lhs.dtype is dtypes.float32 else result.dtype
-    options = _planner_options(instruction, w.program.options.partialsTypeMatMuls)
+    numerics = w.program.numerics
+    options = _planner_options(instruction, numerics.matmul_partials, numerics.matmul_proportion)
     tail = f"{w.debug}, {w.local('options', options, 'OptionFlags')}, m.plans()"
     plan = f"{w.graph}, {TYPES[lhs.dtype]}, {TYPES[dtype]}, {braces(shapes[0])}, {braces(shapes[1])}, {tail}"
     a = w.tensor(lhs, shapes[0], f"poplin::createMatMulGroupedInputLHS({plan})")
@@ -80,7 +86,10 @@ def _convolution(w: Writer, instruction: Instruction) -> None:
     shape = f"{TYPES[result.dtype]}, {batch}, {braces(sizes)}, {braces(kernel)}, {channels}, {grouped[1]}, {groups}"
     window = ", ".join(braces(given[name]) for name in ("stride", "padding", "dilation"))
     params = w.local("params", f"windowed(poplin::ConvParams({shape}), {window})", "poplin::ConvParams")
-    options = w.local("options", _planner_options(instruction, **{"pass": _PASSES[kind]}), "OptionFlags")
+    defaults = w.program.numerics.conv_partials, w.program.numerics.conv_proportion
+    options = w.local(
+        "options", _planner_options(instruction, *defaults, **{"pass": _PASSES[kind]}), "OptionFlags"
+    )
     tail = f"{w.debug}, {options}, m.plans()"
 
     def operand(name: str, creator: str, shape: Shape | None = None) -> str:

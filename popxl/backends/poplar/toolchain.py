@@ -16,11 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from popxl.backends.poplar.cache import Cache
-from popxl.backends.poplar.project import runtime_sources
+from popxl.backends.poplar.project import LIBRARIES, runtime_sources
 from popxl.backends.poplar.sdk import Sdk
 from popxl.errors import DeviceError
-
-LIBRARIES = ("gcl", "popnn", "poplin", "popops", "poputil", "poplar")
 
 # The code only describes a graph and copies blocks of memory, so optimising it would gain nothing.
 _FLAGS = ("-std=c++17", "-O0", "-fPIC", "-fvisibility=hidden", "-pthread")
@@ -39,7 +37,7 @@ def _digest(*facts: object) -> str:
 class Toolchain:
     """The compiler that CXX names, with CXXFLAGS and LDFLAGS, and the SDK."""
 
-    def __init__(self, sdk: Sdk) -> None:
+    def __init__(self, sdk: Sdk, libraries: Sequence[str] = LIBRARIES) -> None:
         if not sdk.is_present:
             raise DeviceError(
                 f"POPLAR_SDK_ENABLED is {sdk.root}, which has no include/poplar/Graph.hpp. "
@@ -57,9 +55,9 @@ class Toolchain:
         self._link = [
             *("-shared", "-Wl,--no-undefined", f"-L{lib}", "-Xlinker", "-rpath", "-Xlinker", str(lib)),
             *shlex.split(os.environ.get("LDFLAGS", "")),
-            *(f"-l{name}" for name in LIBRARIES),
+            *(f"-l{name}" for name in libraries),
         ]
-        files = [Path(compiler), *filter(Path.exists, (lib / f"lib{name}.so" for name in LIBRARIES))]
+        files = [Path(compiler), *filter(Path.exists, (lib / f"lib{name}.so" for name in libraries))]
         stamps = [_stamp(file) for file in files]
         self._key = _digest(self._compile, self._link, stamps, platform.machine(), runtime_sources())
 

@@ -15,6 +15,7 @@ HEADERS = {
     "popops": "Cast DynamicSlice ElementWise Encoding Expr Reduce SortOrder TopK Zero codelets",
     "poplin": "ConvParams ConvUtil Convolution MatMul codelets",
     "popnn": "GroupNorm LogSoftmax NonLinearity Pooling codelets",
+    "poprand": "RandomGen codelets",
     "poputil": "TileMapping Util",
     "gcl": "Collectives TileAllocation",
 }

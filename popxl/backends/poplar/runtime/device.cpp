@@ -294,8 +294,10 @@ const char* popxl_last_error(void) { return lastError.c_str(); }
 
 int popxl_create(popxl_program** program, const void* constants, size_t bytes, const char* const* options) {
   return guarded([&] {
+    std::map<std::string, std::string> all = popxl::describe().engineOptions;
+    for (; options && options[0] && options[1]; options += 2) all[options[0]] = options[1];
     poplar::OptionFlags flags;
-    for (; options && options[0] && options[1]; options += 2) flags.set(options[0], options[1]);
+    for (const auto& [key, value] : all) flags.set(key, value);
     *program = new popxl_program(static_cast<const char*>(constants), bytes, flags);
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <poplar/Graph.hpp>
 #include <poplar/Program.hpp>
 #include <poplar/Target.hpp>
@@ -21,6 +22,7 @@ struct Description {
   std::size_t streamLimit;  // the most bytes that one Poplar stream may carry at once
   std::vector<std::size_t> inputBytes, outputBytes;
   std::vector<Storage> storage;
+  std::map<std::string, std::string> engineOptions;  // those that `popxl_create` is given replace these
 };
 
 // A Poplar stream, which carries part of what the host sees as one block of bytes.

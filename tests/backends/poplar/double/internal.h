@@ -131,6 +131,9 @@ class Op {
   const DebugContext debug_;
 };
 
+// Appends a line to the file that POPLAR_DOUBLE_LOG names, if any.
+void record(const std::string& line);
+
 std::string option(Options options, const std::string& key, const std::string& otherwise);
 
 }  // namespace mock

@@ -188,6 +188,13 @@ class Graph {
   Tensor constant(const Type& type, const Sizes& shape, long double value, const DebugContext& debug);
 };
 
+struct FloatingPointBehaviour {
+  FloatingPointBehaviour(bool inv, bool div0, bool oflo, bool esr, bool nanoo)
+      : inv(inv), div0(div0), oflo(oflo), esr(esr), nanoo(nanoo) {}
+  bool inv, div0, oflo, esr, nanoo;
+};
+void setFloatingPointBehaviour(Graph& graph, program::Sequence& prog, const FloatingPointBehaviour& behaviour,
+                               const DebugContext& debug);
 void setStochasticRounding(Graph& graph, program::Sequence& prog, bool isOn, const DebugContext& debug);
 
 class Engine {

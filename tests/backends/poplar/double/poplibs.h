@@ -221,6 +221,14 @@ Pair groupNormParamGradients(Graph&, T whitened, T outGrad, Prog, const Type& pa
 
 }  // namespace popnn
 
+namespace poprand {
+using namespace mock;
+
+void addCodelets(Graph&);
+void setSeed(Graph&, T masterSeed, std::uint32_t seedModifier, Prog, Debug = {});
+
+}  // namespace poprand
+
 namespace gcl {
 using namespace mock;
 

@@ -214,8 +214,6 @@ WriteUndef::WriteUndef(Tensor t) {
 
 }  // namespace program
 
-void setStochasticRounding(Graph&, program::Sequence&, bool, Debug) {}  // the double rounds to nearest
-
 OptionFlags::OptionFlags(std::initializer_list<Option> options) {
   for (const Option& entry : options) set(entry.key, entry.value);
 }
@@ -258,6 +256,7 @@ Engine::Engine(const Graph& graph, const std::vector<program::Program>& programs
   }
   for (std::size_t i = 0; options.entries && i < options.entries->size(); ++i) {
     const std::string& key = options.entries->at(i).first;
+    record("option " + key + "=" + options.entries->at(i).second);
     if (key.find('.') == key.npos) fail("unrecognised option " + key);  // each is in a group, as opt.*
   }
   state_ = new EngineState{*graph.state->root, programs};
