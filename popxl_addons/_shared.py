@@ -36,6 +36,20 @@ def group_or_all(group: ReplicaGrouping | None) -> ReplicaGrouping:
     return popxl.gir().replica_grouping() if group is None else group
 
 
+def checked_dtype(name: str, value: Any) -> popxl.dtype:
+    """A dtype that state can be kept in."""
+    dtype = popxl.dtype.as_dtype(value)
+    if not dtype.is_floating_point or dtype.itemsize < 2:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {dtype.name}")
+    return dtype
+
+
+def accumulator_dtype_for(t: Tensor, chosen: popxl.dtype | None) -> popxl.dtype:
+    """What a tensor's gradients are added up in. None means its own dtype, and float64 stays."""
+    dtype = t.dtype if chosen is None else checked_dtype("accumulator_dtype", chosen)
+    return t.dtype if t.dtype is popxl.float64 else dtype
+
+
 def io_tiles_if(condition: bool) -> AbstractContextManager[None]:
     """A block on the IO tiles, or one that changes nothing."""
     return popxl.io_tiles() if condition else nullcontext()

@@ -10,6 +10,7 @@ from popxl_addons.optimizers.hooks import (
     map_gradients,
     reduce_over_replicas,
 )
+from popxl_addons.optimizers.loss_scaling import DynamicLossScaling
 from popxl_addons.optimizers.optimizer import Optimizer
 from popxl_addons.optimizers.parameter import Hook, Parameter
 from popxl_addons.optimizers.sgd import SGD
@@ -21,6 +22,7 @@ __all__ = [
     "Adam",
     "AdamOptimizerStep",
     "AdamW",
+    "DynamicLossScaling",
     "Hook",
     "Optimizer",
     "Parameter",

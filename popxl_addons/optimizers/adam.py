@@ -13,6 +13,7 @@ from popxl.ops import var_updates
 from popxl.ops.utils import cast_if_needed
 from popxl_addons.dot_tree import Named
 from popxl_addons.module import Module
+from popxl_addons.optimizers.master_weights import MASTER, needs_master, updating
 from popxl_addons.optimizers.optimizer import Optimizer, Slots
 from popxl_addons.optimizers.parameter import Layout, Parameter, scalar_factory
 from popxl_addons.optimizers.settings import Number, Settings, is_zero
@@ -155,11 +156,13 @@ class AdamOptimizerStep(Module):
         loss_scaling: Number = 1,
         global_norm: Tensor | None = None,
         global_norm_max: Number | None = None,
+        master_weights: bool = False,
     ) -> None:
         """Overwrite `var`. Each hyperparameter is a number or a tensor.
 
         The gradient is divided by `loss_scaling`, and scaled down if `global_norm` exceeds `global_norm_max`. The
-        moments have the `replica_grouping`, and are sharded if `var` is.
+        moments have the `replica_grouping`, and are sharded if `var` is. So is the float32 input `master`, which a
+        16-bit `var` gets with `master_weights`.
         """
         if global_norm is not None and global_norm_max is None:
             raise AssertionError("clipping by `global_norm` needs a `global_norm_max`")
@@ -168,6 +171,8 @@ class AdamOptimizerStep(Module):
             state[name] = self.add_variable_factory(name, layout.zeros(name, dtype))
         if bias_correction:
             state["step"] = self.add_variable_factory("step", scalar_factory("step", 0))
+        if master_weights and needs_master(var.dtype):
+            state[MASTER] = self.add_variable_factory(MASTER, layout.zeros(MASTER, popxl.float32))
         with popxl.in_sequence(), popxl.editing.lasting_writes("the optimiser step"):
             scale = 1 / _float32(loss_scaling)
             if global_norm is not None and global_norm_max is not None:
@@ -176,4 +181,5 @@ class AdamOptimizerStep(Module):
             if isinstance(scale, Tensor) or scale != 1:
                 grad = cast_if_needed(grad, popxl.float32) * scale
             settings = {"beta1": beta1, "beta2": beta2, "eps": eps, "weight_decay": weight_decay}
-            ops.scaled_add_(var, _adam_direction(var, grad, state, settings), b=-_float32(lr))
+            with updating(var, state.get(MASTER)) as weight:
+                ops.scaled_add_(weight, _adam_direction(weight, grad, state, settings), b=-_float32(lr))

@@ -9,7 +9,7 @@ from popxl import ReplicaGrouping, Tensor, ops
 from popxl.ops import collectives
 from popxl.ops.collectives import CollectiveOps
 from popxl.ops.utils import widened_to_float
-from popxl_addons.optimizers.parameter import Hook, Parameter, on_ipu, summed_over
+from popxl_addons.optimizers.parameter import Hook, Parameter, summed_over, total_on
 from popxl_addons.optimizers.settings import Number, Selector, checked_number, selected
 
 __all__ = [
@@ -41,21 +41,13 @@ def map_gradients(function: Callable[[Parameter], Tensor], only: Selector | None
 
 def global_norm(parameters: Sequence[Parameter]) -> Tensor:
     """The L2 norm of all these gradients, across IPUs, shards and groups. It is on the first one's IPU."""
-    terms: dict[tuple[ReplicaGrouping, ...], dict[int, list[Tensor]]] = {}
+    terms: dict[tuple[ReplicaGrouping, ...], list[tuple[Tensor, int]]] = {}
     for p in parameters:
-        terms.setdefault(p.layout.spread, {}).setdefault(p.ipu, []).append(p.local_grad_square())
-    first_ipu = parameters[0].ipu
-
-    def total(scalars: list[Tensor], ipu: int) -> Tensor:
-        with popxl.ipu(ipu):
-            return on_ipu(scalars[0] if len(scalars) == 1 else ops.sum(ops.stack(scalars)), first_ipu)
-
-    with popxl.ipu(first_ipu):
-        sums = [
-            summed_over(total([total(scalars, ipu) for ipu, scalars in by_ipu.items()], first_ipu), spread)
-            for spread, by_ipu in terms.items()
-        ]
-        return ops.sqrt(total(sums, first_ipu))
+        terms.setdefault(p.layout.spread, []).append((p.local_grad_square(), p.ipu))
+    ipu = parameters[0].ipu
+    with popxl.ipu(ipu):
+        sums = [(summed_over(total_on(ipu, squares), spread), ipu) for spread, squares in terms.items()]
+        return ops.sqrt(total_on(ipu, sums))
 
 
 def clip_global_norm(max_norm: Number, only: Selector | None = None) -> Hook:

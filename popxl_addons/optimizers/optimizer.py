@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
-from functools import cache, cached_property
+from contextlib import nullcontext
+from functools import cache, cached_property, partial
 from typing import Any, TypeAlias, cast
 
 import popxl
 from popxl import ReplicaGrouping, Tensor
 from popxl.ops.utils import check_in_graph
 from popxl.tensor import Variable
-from popxl_addons._shared import abridged, place_of
+from popxl_addons._shared import abridged, checked_dtype, place_of
 from popxl_addons.dot_tree import Named, flattened
 from popxl_addons.named_tensors import NamedTensors
+from popxl_addons.optimizers.loss_scaling import DynamicLossScaling, LossScaling, checked_loss_scaling
+from popxl_addons.optimizers.master_weights import MASTER, needs_master, updating
 from popxl_addons.optimizers.parameter import (
     Hook,
     Layout,
@@ -26,15 +29,20 @@ from popxl_addons.optimizers.settings import (
     Number,
     Selector,
     Settings,
-    checked_dtype,
     checked_number,
     is_number,
     selected,
 )
+from popxl_addons.transforms.repeat_graph import only_if
 from popxl_addons.variable_factory import NamedVariableFactories, VariableFactory
 
 # The state of one parameter: for each name, the dtype of a tensor like the weight, or None for a counter.
 Slots: TypeAlias = dict[str, popxl.dtype | None]
+
+_lasting_writes = partial(popxl.editing.lasting_writes, "the optimiser step")
+
+# The state of dynamic loss scaling.
+_SCALE, _STREAK, _SKIPPED = "defaults.loss_scaling", "loss_scaler.good_steps", "loss_scaler.skipped_steps"
 
 
 def _tensors(named: Named, names: Collection[str], what: str) -> dict[str, Tensor]:
@@ -53,6 +61,13 @@ def _tensors(named: Named, names: Collection[str], what: str) -> dict[str, Tenso
     return tensors
 
 
+def _refuse_other_scales(changes: Iterable[Settings]) -> None:
+    if any("loss_scaling" in settings for settings in changes):
+        raise ValueError(
+            "a dynamic loss scale holds for every gradient, so no other loss_scaling can be given"
+        )
+
+
 class Optimizer(ABC):
     """Updates a tree of parameters. A subclass gives `slots` and `update`.
 
@@ -63,7 +78,9 @@ class Optimizer(ABC):
             function of the name and shape. Later entries win. `lr_scale` multiplies the learning rate.
         hooks: They change the gradients, in order, after loss scaling is undone.
         tunable: The settings that are kept in variables, for `set` to change. The others are constants.
-        loss_scaling: What the gradients come multiplied by.
+        loss_scaling: What the gradients come multiplied by. With `"dynamic"` or a `DynamicLossScaling` that is a
+            variable which follows their overflows, and a step that overflowed is skipped.
+        master_weights: Update a float32 copy of each float16 or bfloat16 weight, and round the weight from that.
         replica_groupings: By name, for tensors that are not variables, and so do not know their grouping.
     """
 
@@ -75,13 +92,14 @@ class Optimizer(ABC):
         overrides: Mapping[Selector, Settings] | None = None,
         hooks: Iterable[Hook] = (),
         tunable: Collection[str] = ("lr",),
-        loss_scaling: Number = 1.0,
+        loss_scaling: LossScaling = 1.0,
+        master_weights: bool = False,
         replica_groupings: Named | None = None,
     ) -> None:
         self._parameters = flattened(parameters, "parameters")
         self._layouts = self._find_layouts(flattened(replica_groupings or {}, "replica_groupings"))
         self._shapes = {name: layout.shape for name, layout in self._layouts.items()}
-        self._defaults = {**settings, "lr_scale": 1.0, "loss_scaling": loss_scaling}
+        self._defaults = {**settings, "lr_scale": 1.0, "loss_scaling": 1.0, "master_weights": False}
         self._defaults = self._checked(self._defaults)
         self._overrides: dict[str, dict[str, Any]] = {name: {} for name in self._parameters}
         for selector, changes in (overrides or {}).items():
@@ -95,7 +113,8 @@ class Optimizer(ABC):
         self._hooks = list(hooks)
         if not all(map(callable, self._hooks)):
             raise TypeError(f"each hook must be a function of the parameters, unlike in {self._hooks}")
-        self._slots = {name: self._initial_slots(name) for name in self._parameters}
+        self._dynamic: DynamicLossScaling | None = None
+        self.set_precision(master_weights=bool(master_weights), loss_scaling=loss_scaling)
         self._shards: dict[Tensor, Tensor] = {}  # what ops use of each sharded variable of the state
 
     @abstractmethod
@@ -106,10 +125,34 @@ class Optimizer(ABC):
     def update(self, parameter: Parameter, state: Mapping[str, Tensor], settings: Settings) -> None:
         """Add the ops that overwrite one weight and its state. They run in sequence, on the weight's IPU."""
 
+    def set_precision(
+        self, *, master_weights: bool | None = None, loss_scaling: LossScaling | None = None
+    ) -> None:
+        """Replace these arguments of the constructor, before the state is made. None leaves one as it is."""
+        if "factories" in vars(self) and (master_weights is not None or loss_scaling is not None):
+            raise ValueError(
+                "the optimiser's state is made already, so give master_weights and loss_scaling to its constructor"
+            )
+        if loss_scaling is not None:
+            scale = checked_loss_scaling(loss_scaling)
+            if isinstance(scale, DynamicLossScaling):
+                _refuse_other_scales(self._overrides.values())
+                self._dynamic, self._defaults["loss_scaling"] = scale, float(scale.initial_scale)
+                self._tunable |= {"loss_scaling"}
+            else:
+                self._dynamic, self._defaults["loss_scaling"] = None, scale
+        if master_weights is not None:
+            self._defaults["master_weights"] = bool(master_weights)
+        self._slots = {name: self._initial_slots(name) for name in self._parameters}
+
     @cached_property
     def factories(self) -> NamedVariableFactories:
-        """The factories of the state: `defaults.<setting>`, and `params.<parameter>.<slot or setting>`."""
+        """The factories of the state: `defaults.<setting>`, `params.<parameter>.<slot or setting>`, and with dynamic
+        loss scaling `loss_scaler.<count>`.
+        """
         made = {f"defaults.{key}": scalar_factory(key, value) for key, value in self._kept(self._defaults)}
+        for key in (_STREAK, _SKIPPED) if self._dynamic else ():
+            made[key] = scalar_factory(key.partition(".")[2], 0, popxl.uint32)
         for name, layout in self._layouts.items():
             own = {key: scalar_factory(key, value) for key, value in self._kept(self._overrides[name])}
             for slot, dtype in self._slots[name].items():
@@ -133,11 +176,16 @@ class Optimizer(ABC):
 
     @property
     def loss_scaling(self) -> Number:
-        """What the gradients must come multiplied by: a number or, if it is tunable, its variable."""
+        """What the gradients must come multiplied by: a number or, if it is tunable or dynamic, its variable."""
         is_kept = "loss_scaling" in dict(self._kept(self._defaults))
-        return cast(
-            Number, self.state["defaults.loss_scaling"] if is_kept else self._defaults["loss_scaling"]
-        )
+        return cast(Number, self.state[_SCALE] if is_kept else self._defaults["loss_scaling"])
+
+    @property
+    def skipped_steps(self) -> Tensor:
+        """The variable that counts the steps that dynamic loss scaling has skipped."""
+        if self._dynamic is None:
+            raise AttributeError('only an optimiser with loss_scaling="dynamic" skips steps')
+        return cast(Tensor, self.state[_SKIPPED])
 
     def step(
         self,
@@ -157,13 +205,15 @@ class Optimizer(ABC):
             hooks: These run before the optimiser's own.
             settings: Numbers or tensors that replace the optimiser's defaults, but not its overrides.
         """
+        if self._dynamic:
+            _refuse_other_scales([settings])
         weights = _tensors(self._parameters if parameters is None else parameters, self._shapes, "parameters")
         gradients = _tensors(grads, self._shapes, "grads")
         held = _tensors(self.state if state is None else state, self.factories.keys_flat(), "state")
         held = {key: self._shards.get(t, t) for key, t in held.items()}
         defaults = {**self._current(self._defaults, "defaults", held), **self._checked(settings)}
         scalars, updates = cache(scalar_on), []
-        with popxl.in_sequence(), popxl.editing.lasting_writes("the optimiser step"):
+        with popxl.in_sequence(), _lasting_writes():
             for name, layout in self._layouts.items():
                 own = {**defaults, **self._current(self._overrides[name], f"params.{name}", held)}
                 check_in_graph(popxl.gcg(), **{k: v for k, v in own.items() if isinstance(v, Tensor)})
@@ -173,11 +223,16 @@ class Optimizer(ABC):
                 with popxl.ipu(ipu):
                     parameter.scale_grad(1 / parameter.local(own["loss_scaling"]))
                 updates.append((parameter, own))
+            every, guard = [parameter for parameter, _ in updates], nullcontext()
+            if self._dynamic:  # ahead of the hooks, since clipping can hide an infinity
+                is_finite = self._dynamic.adjust(every, held[_SCALE], held[_STREAK], held[_SKIPPED])
+                guard = only_if(is_finite, "update")
             for hook in (*hooks, *self._hooks):
-                if hook([parameter for parameter, _ in updates]) is not None:
+                if hook(list(every)) is not None:
                     raise TypeError(f"a hook must assign to each `grad` and return None, unlike {hook!r}")
-            for parameter, own in updates:
-                self._apply(parameter, own, held)
+            with guard, _lasting_writes():  # again, since a guard moves the ops to a graph of their own
+                for parameter, own in updates:
+                    self._apply(parameter, own, held)
 
     def set(self, session: popxl.Session, only: Selector | None = None, **settings: float) -> None:
         """Change tunable settings from the host, between runs and with no recompilation.
@@ -204,7 +259,8 @@ class Optimizer(ABC):
     def _apply(self, parameter: Parameter, settings: Settings, held: Mapping[str, Tensor]) -> None:
         name, weight = parameter.name, parameter.weight
         varying = {key for key, value in settings.items() if isinstance(value, Tensor)}
-        if absent := [slot for slot in self.slots(settings, varying) if slot not in self._slots[name]]:
+        needed = self._slots_for(name, settings, varying)
+        if absent := [slot for slot in needed if slot not in self._slots[name]]:
             raise ValueError(
                 f"these settings need a {absent[0]} for {name}. List those that vary in `tunable`"
             )
@@ -217,7 +273,9 @@ class Optimizer(ABC):
                 if t.shape != weight.shape:
                     raise ValueError(f"{name} has the shape {weight.shape}, but its {what} has {t.shape}")
             local = {key: parameter.local(value) for key, value in settings.items()}
-            self.update(parameter, state, {**local, "lr": local["lr"] * local["lr_scale"]})
+            with updating(weight, state[MASTER] if self._has_master(name, settings) else None) as updated:
+                parameter.weight = updated
+                self.update(parameter, state, {**local, "lr": local["lr"] * local["lr_scale"]})
 
     def _find_layouts(self, groupings: Mapping[str, ReplicaGrouping | None]) -> dict[str, Layout]:
         if not self._parameters:
@@ -245,7 +303,15 @@ class Optimizer(ABC):
 
     def _initial_slots(self, name: str) -> Slots:
         settings = {**self._defaults, **self._overrides[name]}
-        return self.slots(settings, self._tunable | {k for k, v in settings.items() if isinstance(v, Tensor)})
+        varying = self._tunable | {k for k, v in settings.items() if isinstance(v, Tensor)}
+        return self._slots_for(name, settings, varying)
+
+    def _slots_for(self, name: str, settings: Settings, varying: Collection[str]) -> Slots:
+        slots = self.slots(settings, varying)
+        return {**slots, MASTER: popxl.float32} if self._has_master(name, settings) else slots
+
+    def _has_master(self, name: str, settings: Settings) -> bool:
+        return settings["master_weights"] and needs_master(self._layouts[name].dtype)
 
     def _kept(self, settings: Settings) -> list[tuple[str, float]]:
         """The settings that live in variables."""

@@ -92,9 +92,9 @@ class Layout(NamedTuple):
         return tuple(groupings)
 
 
-def scalar_factory(name: str, value: float) -> VariableFactory:
-    """A float32 that every replica holds."""
-    return VariableFactory(filled((), popxl.float32, value), popxl.float32, name, True)
+def scalar_factory(name: str, value: float, dtype: popxl.dtype = popxl.float32) -> VariableFactory:
+    """A number that every replica holds."""
+    return VariableFactory(filled((), dtype, value), dtype, name, True)
 
 
 def sharded_zeros(factory: VariableFactory, name: str) -> tuple[Tensor, Tensor]:
@@ -119,6 +119,19 @@ def on_ipu(t: Tensor, ipu: int) -> Tensor:
         return t if place_of(t)[0] == ipu else ops.ipu_copy(t, ipu)
 
 
+def total_on(ipu: int, terms: Sequence[tuple[Tensor, int]]) -> Tensor:
+    """The sum of scalars, each given with its IPU. Only one number leaves each of the other IPUs."""
+
+    def total(scalars: list[Tensor], where: int) -> Tensor:
+        with popxl.ipu(where):
+            return on_ipu(scalars[0] if len(scalars) == 1 else ops.sum(ops.stack(scalars)), ipu)
+
+    by_ipu: dict[int, list[Tensor]] = {}
+    for t, where in terms:
+        by_ipu.setdefault(where, []).append(t)
+    return total([total(scalars, where) for where, scalars in by_ipu.items()], ipu)
+
+
 def scalar_on(t: Tensor, ipu: int, dtype: popxl.dtype) -> Tensor:
     """A tensor of one element, as a scalar of this dtype on this IPU."""
     with popxl.ipu(ipu):  # an op here also fixes the IPU of a tensor that has none
@@ -130,7 +143,7 @@ class Parameter:
 
     Attributes:
         name: The dotted name.
-        weight: The tensor that the step overwrites.
+        weight: The tensor that the step overwrites. For an update rule, that is the master if there is one.
         layout: How it is spread over the replicas.
         ipu: The IPU that holds it.
     """
@@ -180,6 +193,11 @@ class Parameter:
         with popxl.ipu(self.ipu):
             total = ops.sumsquare(cast_if_needed(self._grad, self._dtype))
             return cast_if_needed(times(total, self._factor * self._factor), popxl.float32)
+
+    def local_overflows(self) -> Tensor:
+        """The float32 count of the infinities and NaNs in this replica's part of the gradient, as it was given."""
+        with popxl.ipu(self.ipu):
+            return ops.sum(ops.cast(ops.logical_not(ops.isfinite(self._grad)), popxl.float32))
 
     def squared_norm(self, t: Tensor) -> Tensor:
         """The sum of the squares of a tensor that is spread as the weight is, over all of its parts."""

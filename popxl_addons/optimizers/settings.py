@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
-import popxl
 from popxl import Tensor
 from popxl_addons._shared import abridged
 
@@ -24,12 +23,17 @@ _Range: TypeAlias = tuple[str, Callable[[float], bool]]
 _NOT_NEGATIVE: _Range = ("finite and not negative", lambda value: 0 <= value < math.inf)
 _POSITIVE: _Range = ("finite and above 0", lambda value: 0 < value < math.inf)
 _DECAY_RATE: _Range = ("at least 0 and below 1", lambda value: 0 <= value < 1)
+_SCALE: _Range = ("from 2**-126 to 2**127", lambda value: 2.0**-126 <= value <= 2.0**127)
 _RANGES: dict[str, _Range] = {
+    "backoff_factor": ("above 0 and below 1", lambda value: 0 < value < 1),
     "beta1": _DECAY_RATE,
     "beta2": _DECAY_RATE,
+    "growth_factor": ("at least 1 and below 2**127", lambda value: 1 <= value < 2.0**127),
+    "initial_scale": _SCALE,
     "loss_scaling": ("finite and not 0", lambda value: 0 < abs(value) < math.inf),
     "max_norm": _POSITIVE,
     "max_weight_norm": ("at least 0", lambda value: value >= 0),
+    "min_scale": _SCALE,
     "velocity_scaling": _POSITIVE,
 }
 
@@ -66,14 +70,6 @@ def range_problem(name: str, value: float) -> str | None:
     """If a number is outside a setting's range, the words that say so after the setting's name."""
     description, holds = _RANGES.get(name, _NOT_NEGATIVE)
     return None if holds(value) else f"must be {description}, not {value}"
-
-
-def checked_dtype(name: str, value: Any) -> popxl.dtype:
-    """A dtype that state can be kept in."""
-    dtype = popxl.dtype.as_dtype(value)
-    if not dtype.is_floating_point or dtype.itemsize < 2:
-        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {dtype.name}")
-    return dtype
 
 
 def selected(selector: Selector | None, shapes: Mapping[str, Shape]) -> list[str]:

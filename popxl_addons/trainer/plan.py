@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import popxl
 from popxl.extending import as_int, as_ipu
 from popxl.tensor import Variable
+from popxl_addons._shared import checked_dtype
 from popxl_addons.optimizers import Optimizer
-from popxl_addons.optimizers.settings import checked_dtype
+from popxl_addons.optimizers.loss_scaling import LossScaling, checked_loss_scaling
 
 
 def _check_choice(name: str, value: object, *choices: object) -> None:
@@ -66,6 +67,8 @@ class StepPlan:
         reduction: The `"mean"` or `"sum"` of the gradients over accumulation and replicas. `"running_mean"`
             divides each gradient before it is added, so that a narrow accumulator does not overflow.
         accumulator_dtype: What gradients are added up in. None means each weight's dtype, and float64 stays.
+        master_weights: Replaces the optimiser's: whether 16-bit weights are updated through float32 copies.
+        loss_scaling: Replaces the optimiser's: a number, `"dynamic"` or a `DynamicLossScaling`.
         outputs: Names, or a dict that gives each a mode or an `Output`. The default is all of the model's results.
         seed: Where the model's random numbers start. Each replica and micro-batch draws its own.
         synthetic_data: `"zeros"`, `"normal"` or `"uniform"` makes up the inputs, and nothing is transferred.
@@ -81,6 +84,8 @@ class StepPlan:
     recompute: str | None = None
     reduction: str = "mean"
     accumulator_dtype: popxl.dtype | None = popxl.float32
+    master_weights: bool | None = None
+    loss_scaling: LossScaling | None = None
     outputs: Mapping[str, str | Output] | Collection[str] | None = None
     seed: int = 0
     synthetic_data: str | None = None
@@ -96,6 +101,9 @@ class StepPlan:
         popxl.create_seeds(self.seed)  # checks it
         if self.accumulator_dtype is not None:
             checked_dtype("accumulator_dtype", self.accumulator_dtype)
+        _check_choice("master_weights", self.master_weights, None, False, True)
+        if self.loss_scaling is not None:
+            checked_loss_scaling(self.loss_scaling)
         if not isinstance(self.stages, Sequence | None):
             raise TypeError(f"stages must list the IPU of each stage, as in [0, 1], not {self.stages!r}")
         for ipu in self.stages or ():
@@ -108,6 +116,8 @@ class StepPlan:
             raise ValueError("a plan needs both a loss and an optimizer to train, and neither for inference")
         if self.loss is None and self.accumulation > 1:
             raise ValueError("accumulation is for training only. Inference has device_iterations")
+        if self.loss is None and (self.master_weights or self.loss_scaling is not None):
+            raise ValueError("master_weights and loss_scaling are for training, but the plan has no loss")
         for name, output in self.outputs_for(()).items():
             if self.device_iterations % output.every:
                 raise ValueError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
 import popxl
 from popxl import HostToDeviceStream, Tensor, editing, ops
@@ -10,6 +11,7 @@ from popxl.errors import CoreError, GradientError
 from popxl.extending import collector_paused, create_seed_variable, next_seed, recording
 from popxl.importers import ImportedModel
 from popxl.tensor import Variable
+from popxl_addons._shared import accumulator_dtype_for
 from popxl_addons.optimizers import Optimizer, Parameter, reduce_over_replicas
 from popxl_addons.trainer.micro_batch import MicroBatch
 from popxl_addons.trainer.outputs import OutputStream
@@ -111,6 +113,7 @@ class Step:
                 raise TypeError(
                     f"the plan's optimizer must return an addons Optimizer, not {self.optimizer!r}"
                 )
+            self.optimizer.set_precision(master_weights=plan.master_weights, loss_scaling=plan.loss_scaling)
             state = self.optimizer.state.to_dict()
         self._sources = {name: self._source(name, output, state) for name, output in outputs.items()}
         if self._batch.seed.consumers or plan.synthetic_data in ("normal", "uniform"):
@@ -154,7 +157,7 @@ class Step:
     def _accumulator(self, name: str) -> Tensor:
         """Zeros that each micro-batch adds a weight's gradient to."""
         plan, weight, stage = self.plan, self._batch.weights[name], self._update_stage(name)
-        dtype = weight.dtype if weight.dtype is popxl.float64 else plan.accumulator_dtype or weight.dtype
+        dtype = accumulator_dtype_for(weight, plan.accumulator_dtype)
         with popxl.ipu(self._stages.ipus[stage]):
             total = ops.init(weight.shape, dtype, f"Accum___{self.variables[name].name}")
         factor = 1 / plan.accumulation if plan.reduction == "running_mean" else 1
@@ -174,7 +177,10 @@ class Step:
 
     def _write_micro_batches(self, count: int) -> None:
         batch, stages, writer = self._batch, self._stages, self._writer
-        with repeating(1 if stages.overlap else count, "micro_batch"):
+        numbered = (
+            nullcontext() if stages.overlap else editing.for_micro_batch(0, count > 1, is_scaffold=False)
+        )
+        with repeating(1 if stages.overlap else count, "micro_batch"), numbered:
             with editing.unchecked_placement(), recording(self.ir.main_graph) as added:
                 self._bind_inputs()
                 for name, (t, stage) in self._sources.items():

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import popxl
 from popxl import Op, Tensor, editing, ops
-from popxl_addons._shared import place_of
+from popxl_addons._shared import accumulator_dtype_for, place_of
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.graph import GradInfos, GraphWithNamedArgs, known_gradients, wrapped
 from popxl_addons.initial_values import deferred_init
@@ -49,6 +49,7 @@ def autodiff_with_accumulation(
     replica_groupings: DotTree[popxl.ReplicaGrouping] | None = None,
     *,
     reduction: str = "mean",
+    accumulator_dtype: popxl.dtype | None = None,
     allow_unused: bool = False,
 ) -> tuple[NamedVariableFactories, GraphWithNamedArgs]:
     """A gradient graph that folds some gradients into accumulators, and the factories of those.
@@ -65,12 +66,14 @@ def autodiff_with_accumulation(
         called_graphs_grad_info: As for `autodiff`.
         replica_groupings: The accumulators' groupings by key. The default is all replicas.
         reduction: With "sum" there is no counter, and the accumulators themselves are zeroed to start again.
+        accumulator_dtype: What the gradients are added up in. None means each tensor's dtype, and float64 stays.
         allow_unused: Leave out the tensors that no gradient reaches, such as frozen weights, with no error.
     """
     if reduction not in ("mean", "sum"):
         raise ValueError(f'reduction must be "mean" or "sum", not {reduction!r}')
     forward = wrapped(graph)
     keys = _keys(forward, listed(tensors_to_accumulate_grads))
+    dtypes = {t: accumulator_dtype_for(t, accumulator_dtype) for t in keys}
     required = listed(grads_required)
     gradient = autodiff(
         forward, grads_provided, [*required, *keys], called_graphs_grad_info, allow_unused=allow_unused
@@ -81,7 +84,7 @@ def autodiff_with_accumulation(
     with gradient.graph:
         factories = {_COUNTER: _zeros(_COUNTER, (), popxl.float32, None)} if reduction == "mean" else {}
         for t, key in keys.items():
-            factories[f"accum.{key}"] = _zeros(f"accum.{key}", t.shape, t.dtype, groupings.get(key))
+            factories[f"accum.{key}"] = _zeros(f"accum.{key}", t.shape, dtypes[t], groupings.get(key))
         inputs = {name: factory.create_input() for name, factory in factories.items()}
         _accumulate(gradient.graph, [inputs[f"accum.{key}"] for key in keys.values()], inputs.get(_COUNTER))
     gradient.args = NamedTensors.from_dict(inputs)

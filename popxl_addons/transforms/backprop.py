@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import Any, overload
 
 import popxl
 from popxl import Op, Tensor, editing, ops
 from popxl.errors import GradientError
 from popxl.extending import check_no_reloads, plain_array, reachable
+from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Constant
 from popxl.transforms import ExpectedConnectionType
+from popxl_addons._shared import accumulator_dtype_for, place_of
 from popxl_addons.dot_tree import DotTree, Tree
 from popxl_addons.graph import GradInfos, GraphWithNamedArgs, known_gradients
 from popxl_addons.recording import current_recording
 from popxl_addons.transforms._aliases import Aliases
-from popxl_addons.transforms._building import input_like
 from popxl_addons.transforms.autodiff import listed
 
 __all__ = ["Backprop", "backward"]
@@ -30,11 +31,21 @@ class Backprop:
     Args:
         wrt: The tensors whose gradients are wanted: one, a list or a tree.
         called_graphs_grad_info: As for `autodiff`.
+        accumulator_dtype: What each gradient is added up in, over the passes and the ops that read its tensor, and
+            returned in. None means each tensor's dtype, and float64 stays.
     """
 
-    def __init__(self, wrt: Tensors, called_graphs_grad_info: GradInfos | None = None) -> None:
+    def __init__(
+        self,
+        wrt: Tensors,
+        called_graphs_grad_info: GradInfos | None = None,
+        *,
+        accumulator_dtype: popxl.dtype | None = None,
+    ) -> None:
         self._wrt = wrt if isinstance(wrt, Tensor | DotTree) else list(wrt)
-        self._wanted = dict.fromkeys(_in_current_graph(self._wrt, "wrt"))
+        self._wanted = {
+            t: accumulator_dtype_for(t, accumulator_dtype) for t in _in_current_graph(self._wrt, "wrt")
+        }
         self._infos = known_gradients(GraphWithNamedArgs(popxl.gcg()), called_graphs_grad_info)
         self._totals: Gradients = {}
         self._kept: Gradients = {}  # where the early passes stopped
@@ -47,7 +58,10 @@ class Backprop:
         stops = dict.fromkeys(_in_current_graph(until, "until"))
         found = self._sweep(_root_gradients(roots, grads), stops)
         for t, gradient in found.items():
-            _add(self._kept if t in stops else self._totals, t, gradient)
+            if t in stops:
+                _add(self._kept, t, gradient)
+            else:
+                _add(self._totals, t, gradient, self._wanted[t])
 
     def backward(self, roots: Tensors = (), grads: Any = None, allow_unused: bool = False) -> Any:
         """Differentiate from `roots`, and from where the early passes stopped, in one pass.
@@ -56,11 +70,12 @@ class Backprop:
 
         Args:
             roots: Tensors of the current graph, such as losses.
-            grads: A tensor or number for each root: its gradient. The default is ones.
+            grads: A tensor or number for each root: its gradient. The default is ones. A scalar tensor, such as an
+                optimiser's `loss_scaling`, may have another floating-point dtype and IPU than the root.
             allow_unused: Give zeros for a tensor that no gradient reaches, with no error.
         """
         totals = self.reached_gradients(roots, grads)
-        for t in self._wanted:
+        for t, dtype in self._wanted.items():
             if t not in totals and not allow_unused:
                 raise GradientError(
                     f"no gradient reaches {t.name} (made at {t.source}): it is unused, detached or under "
@@ -68,7 +83,7 @@ class Backprop:
                 )
             if t not in totals:
                 with editing.beside(t):
-                    totals[t] = ops.init(**t.spec)
+                    totals[t] = ops.init(t.shape, dtype, meta_shape=t.meta_shape)
         self._totals, self._kept = {}, {}
         if isinstance(self._wrt, DotTree):
             return self._wrt.map(totals.__getitem__)
@@ -80,7 +95,7 @@ class Backprop:
         for t, gradient in self._kept.items():
             _add(seeds, t, gradient)
         for t, gradient in self._sweep(seeds, {}).items():
-            _add(totals, t, gradient)
+            _add(totals, t, gradient, self._wanted[t])
         return totals
 
     def _sweep(self, seeds: Gradients, stops: dict[Tensor, None]) -> Gradients:
@@ -94,7 +109,8 @@ class Backprop:
             return {}
         scratch = popxl.gir().create_empty_graph("backprop")
         try:
-            inside, clones = _copy_into(scratch, path, roots, stops)
+            widened = {t: d for t, d in self._wanted.items() if d.itemsize > t.dtype.itemsize}
+            inside, clones, outside = _copy_into(scratch, path, roots, stops, widened)
             required = [inside[t] for t in inside if t in stops or t in self._wanted]
             record = current_recording()
             known = (record.grad_infos if record else {}) | self._infos
@@ -104,7 +120,6 @@ class Backprop:
             )
             info = self._infos.pop(scratch)
             # Calls have gained results by now, in both graphs.
-            outside = {clone: t for t, clone in inside.items()}
             for op, clone in zip(path, clones, strict=True):
                 outside.update(zip(clone.outputs, op.outputs, strict=True))
         finally:
@@ -124,20 +139,46 @@ class Backprop:
 
 
 @overload
-def backward(roots: Tensors, wrt: Tensor, grads: Any = None, allow_unused: bool = False) -> Tensor: ...
-@overload
-def backward(roots: Tensors, wrt: Tree, grads: Any = None, allow_unused: bool = False) -> Tree: ...
+def backward(
+    roots: Tensors,
+    wrt: Tensor,
+    grads: Any = None,
+    allow_unused: bool = False,
+    *,
+    accumulator_dtype: popxl.dtype | None = None,
+) -> Tensor: ...
 @overload
 def backward(
-    roots: Tensors, wrt: Iterable[Tensor], grads: Any = None, allow_unused: bool = False
+    roots: Tensors,
+    wrt: Tree,
+    grads: Any = None,
+    allow_unused: bool = False,
+    *,
+    accumulator_dtype: popxl.dtype | None = None,
+) -> Tree: ...
+@overload
+def backward(
+    roots: Tensors,
+    wrt: Iterable[Tensor],
+    grads: Any = None,
+    allow_unused: bool = False,
+    *,
+    accumulator_dtype: popxl.dtype | None = None,
 ) -> list[Tensor]: ...
-def backward(roots: Tensors, wrt: Tensors, grads: Any = None, allow_unused: bool = False) -> Any:
+def backward(
+    roots: Tensors,
+    wrt: Tensors,
+    grads: Any = None,
+    allow_unused: bool = False,
+    *,
+    accumulator_dtype: popxl.dtype | None = None,
+) -> Any:
     """Add one backward pass from all of `roots` to the current graph, and return the gradients of `wrt`.
 
     `wrt` is a tensor, a list or a tree, and the result has the same form. The other arguments are those of
-    `Backprop.backward`.
+    `Backprop` and its `backward`.
     """
-    return Backprop(wrt).backward(roots, grads, allow_unused)
+    return Backprop(wrt, accumulator_dtype=accumulator_dtype).backward(roots, grads, allow_unused)
 
 
 def _in_current_graph(tensors: Tensors, what: str) -> list[Tensor]:
@@ -148,8 +189,9 @@ def _in_current_graph(tensors: Tensors, what: str) -> list[Tensor]:
     return found
 
 
-def _add(gradients: Gradients, t: Tensor, part: Tensor) -> None:
+def _add(gradients: Gradients, t: Tensor, part: Tensor, dtype: popxl.dtype | None = None) -> None:
     with editing.beside(part):
+        part = cast_if_needed(part, dtype or part.dtype)
         gradients[t] = gradients[t] + part if t in gradients else part
 
 
@@ -168,10 +210,20 @@ def _root_gradients(roots: Tensors, grads: Any) -> Gradients:
                 gradient = (
                     ops.identity(number) if number.shape == t.shape else ops.broadcast_to(number, t.shape)
                 )
+        elif not gradient.shape and gradient.dtype.is_floating_point:
+            gradient = _scalar_like(gradient, t)
         if (gradient.shape, gradient.dtype) != (t.shape, t.dtype):
             raise ValueError(f"the root {t.name} is {t.spec}, but its gradient is {gradient.spec}")
         _add(seeds, t, gradient)
     return seeds
+
+
+def _scalar_like(scalar: Tensor, t: Tensor) -> Tensor:
+    with editing.beside(t):
+        if place_of(scalar)[0] != (ipu := place_of(t)[0]):
+            scalar = ops.ipu_copy(scalar, ipu)
+        scalar = cast_if_needed(scalar, t.dtype)
+        return ops.broadcast_to(scalar, t.shape) if t.shape else scalar
 
 
 def _ops_behind(roots: Iterable[Tensor], stops: Container[Tensor] = ()) -> list[Op]:
@@ -194,19 +246,39 @@ def _varying_among(behind: list[Op], sources: Iterable[Tensor]) -> tuple[list[Op
 
 
 def _copy_into(
-    graph: popxl.Graph, path: list[Op], roots: list[Tensor], stops: dict[Tensor, None]
-) -> tuple[dict[Tensor, Tensor], list[Op]]:
-    """Fill a graph with the ops. Returns its tensor for each of theirs, and its op for each."""
+    graph: popxl.Graph,
+    path: list[Op],
+    roots: list[Tensor],
+    stops: dict[Tensor, None],
+    widened: Mapping[Tensor, popxl.dtype],
+) -> tuple[dict[Tensor, Tensor], list[Op], dict[Tensor, Tensor]]:
+    """Fill a graph with the ops. Returns its tensor for each of theirs, its op for each, and their tensor for its own.
+
+    A `widened` input has that dtype, and each reader gets a cast of its own, so that the gradients add up in it.
+    """
     made = {t for op in path for t in op.outputs if t not in stops}
     with graph:
         needed = dict.fromkeys([*(t for op in path for t in op.inputs), *roots])
-        inputs = {t: input_like(t) for t in needed if t not in made}
-        inside, clones = dict(inputs), []
+        as_is = {*made, *roots, *stops, *editing.storage_of(t for op in path for t in op.modified_inputs)}
+        wide = {
+            t: widened[t] for t in needed if t in widened and t.dtype.is_floating_point and t not in as_is
+        }
+        inputs = {
+            t: popxl.graph_input(t.shape, wide.get(t, t.dtype), t.name, meta_shape=t.meta_shape)
+            for t in needed
+            if t not in made
+        }
+        inside, clones, outside = dict(inputs), [], {}
         for op in path:
+            for t in (t for t in dict.fromkeys(op.inputs) if t in wide):
+                with editing.on_behalf_of(op), editing.beside(t):
+                    inside[t] = ops.cast(inputs[t], t.dtype)
+                outside[inside[t]] = t
             clones += editing.clone_ops(op, inside)
             inside.update((t, inputs[t]) for t in op.outputs if t in inputs)
         graph.add_outputs([inside[t] for t in roots])
-    return inside, clones
+    inside.update(inputs)
+    return inside, clones, outside | {clone: t for t, clone in inside.items()}
 
 
 def _storage(tensors: Iterable[Tensor]) -> set[Tensor]:

@@ -1,4 +1,4 @@
-"""Turns ops into the body of a loop."""
+"""Turns ops into the body of a loop or a branch."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import popxl
-from popxl import Op, editing, ops
+from popxl import Op, Tensor, editing, ops
 from popxl.extending import as_int, recording
 from popxl.tensor import Constant
 from popxl_addons.transforms._aliases import Aliases
@@ -37,14 +37,25 @@ def repeating(count: int, name: str) -> Iterator[None]:
         _repeat_ops(editing.in_order(moved), count, name)
 
 
-def _repeat_ops(moved: Sequence[Op], count: int, name: str) -> popxl.Graph:
-    graph, made = moved[0].graph, {t for op in moved for t in op.outputs}
+@contextmanager
+def only_if(condition: Tensor, name: str) -> Iterator[None]:
+    """Run the block's ops only if a bool is true. They read and write the tensors around them, and give no result."""
+    with recording(popxl.gcg()) as added:
+        yield
+    if moved := editing.in_order(op for op in added if not op.erased):
+        body, shared = _as_graph(moved, [], name)
+        editing.erase_ops(moved)
+        with editing.beside(condition):
+            ops.conditional(condition, body, body.ir.create_empty_graph("skip"), shared, [])
+
+
+def _as_graph(moved: Sequence[Op], results: Sequence[Tensor], name: str) -> tuple[popxl.Graph, list[Tensor]]:
+    """A graph of the ops' clones, and the arguments that follow an unused one for each result."""
+    made = {t for op in moved for t in op.outputs}
     operands = dict.fromkeys(t for op in moved for t in op.inputs)
     shared = [t for t in operands if t not in made and not isinstance(t, Constant)]
-    results = [t for t in dict.fromkeys(graph.outputs) if t in made]
     written = Aliases(moved).written_by(moved)
-
-    body = graph.ir.create_empty_graph(name)
+    body = moved[0].graph.ir.create_empty_graph(name)
     # The ops bring their own constraints, whatever sequence is open.
     with body, popxl.in_sequence("pass"):
         for t in results:
@@ -52,6 +63,13 @@ def _repeat_ops(moved: Sequence[Op], count: int, name: str) -> popxl.Graph:
         mapping = {t: input_like(t, t in written) for t in shared}
         editing.clone_ops(moved, mapping)
         body.add_outputs([mapping[t] for t in results])
+    return body, shared
+
+
+def _repeat_ops(moved: Sequence[Op], count: int, name: str) -> popxl.Graph:
+    made = {t for op in moved for t in op.outputs}
+    results = [t for t in dict.fromkeys(moved[0].graph.outputs) if t in made]
+    body, shared = _as_graph(moved, results, name)
     with editing.inserting(before=moved[0]), editing.on_behalf_of(moved[0]):
         slots = []
         for t in results:
