@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 import popxl
+from benchmarks import overheads_float16
 from benchmarks.timing import interleaved
 from popxl import ops
 
@@ -77,11 +78,12 @@ def _idle() -> None:
 
 
 def main() -> None:
-    """Run all three."""
+    """Run all of them, and then those of float16 arithmetic."""
     _idle()
     _trivial_run()
     for batch, width in [(32, 128), (256, 256), (256, 1024)]:
         _replicas(batch, width)
+    overheads_float16.main()
 
 
 if __name__ == "__main__":

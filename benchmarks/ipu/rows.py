@@ -12,7 +12,7 @@ import popxl
 from benchmarks.ipu import bert
 from benchmarks.ipu.building import keep, stored
 from popxl import Tensor, ops
-from popxl.model.planner import KERNEL_LAUNCH_CYCLES, matrix_unit
+from popxl.hardware.planner import KERNEL_LAUNCH_CYCLES, matrix_unit
 
 Row = Mapping[str, str]
 

@@ -19,7 +19,7 @@ struct Convolution {
         groups(spec.attribute<int64_t>("groups")),
         cache(&weight == &spec.reads[1] ? spec.cache_for(1) : nullptr) {
     require(weight.rank() == input.rank() && output.rank() == input.rank(), "operands need one rank");
-    require(w.dtype == x.dtype && y.dtype == x.dtype, "operands must share a dtype");
+    require(spec.reads[0].dtype == spec.reads[1].dtype, "the two factors must share a dtype");
     require(x.count == y.count, "the batch sizes must be equal");
     require(groups >= 1 && x.channels % groups == 0 && y.channels % groups == 0,
             "groups must divide the channels");
@@ -40,8 +40,6 @@ struct Convolution {
   WeightCache* cache;
 };
 
-void require_two_reads(const KernelSpec& spec) { require(spec.reads.size() == 2, "it reads two operands"); }
-
 std::unique_ptr<Kernel> make_product(const Image& image, const Window& window, const Filters& filters,
                                      const MapSpec& result) {
   if (std::unique_ptr<Kernel> kernel = try_winograd(image, window, filters, result)) return kernel;
@@ -49,9 +47,11 @@ std::unique_ptr<Kernel> make_product(const Image& image, const Window& window, c
 }
 
 std::unique_ptr<Kernel> make_conv(const KernelSpec& spec) {
-  require_two_reads(spec);
+  require(spec.reads.size() >= 2, "it reads two operands");
   const MapSpec result = result_map(spec);
   const Convolution conv(spec, spec.reads[0], spec.reads[1], result.inputs[0]);
+  if (const auto half = HalfPartials::of(spec, conv.w.channels * volume(conv.w.sizes)))
+    return make_patch_product({conv.x, conv.window, conv.y.sizes}, conv.filters(), result, half);
   if (conv.is_depthwise()) return make_depthwise(conv.x, conv.w, conv.window, Direction::Forward, result);
   return make_product(conv.x, conv.window, conv.filters(), result);
 }
@@ -93,7 +93,8 @@ struct Phases final : Kernel {
 };
 
 std::unique_ptr<Kernel> make_input_grad(const KernelSpec& spec) {
-  require_two_reads(spec);
+  require(spec.reads.size() == 2 && !spec.attributes.contains("share"),
+          "it reads two operands, and adds in float32");
   const MapSpec result = result_map(spec);
   const Convolution conv(spec, result.inputs[0], spec.reads[1], spec.reads[0]);
   if (conv.is_depthwise()) return make_depthwise(conv.y, conv.w, conv.window, Direction::Backward, result);
@@ -108,10 +109,11 @@ std::unique_ptr<Kernel> make_input_grad(const KernelSpec& spec) {
 }
 
 std::unique_ptr<Kernel> make_weight_grad(const KernelSpec& spec) {
-  require_reads(spec, 2);
+  require_reads(spec, spec.reads.size() == 3 ? 3 : 2);
   const Convolution conv(spec, spec.reads[0], spec.writes[0], spec.reads[1]);
-  if (conv.is_depthwise()) return make_depthwise_gradient(conv.x, conv.y, conv.window, conv.w);
-  return make_filter_gradient({conv.x, conv.window, conv.y.sizes}, conv.y, conv.filters());
+  const auto half = HalfPartials::of(spec, conv.y.pixels());
+  if (conv.is_depthwise() && !half) return make_depthwise_gradient(conv.x, conv.y, conv.window, conv.w);
+  return make_filter_gradient({conv.x, conv.window, conv.y.sizes}, conv.y, conv.filters(), half);
 }
 
 const KernelRegistration forward("conv", make_conv);

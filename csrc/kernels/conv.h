@@ -47,13 +47,15 @@ struct Filters {
 
 // The patches times the filters.
 std::unique_ptr<Kernel> make_patch_product(const Patches& patches, const Filters& filters,
-                                           const MapSpec& result);
+                                           const MapSpec& result,
+                                           const std::optional<HalfPartials>& half = std::nullopt);
 
 // The same by Winograd's method, or null where that does not apply or is no faster.
 std::unique_ptr<Kernel> try_winograd(const Image& image, const Window& window, const Filters& filters,
                                      const MapSpec& result);
 
 // The transposed patches times `dy`, which has a row per patch, into the filters.
-std::unique_ptr<Kernel> make_filter_gradient(const Patches& patches, const Image& dy, const Filters& filters);
+std::unique_ptr<Kernel> make_filter_gradient(const Patches& patches, const Image& dy, const Filters& filters,
+                                             const std::optional<HalfPartials>& half);
 
 }  // namespace popxl

@@ -16,8 +16,11 @@ thread_local Scratch patch_scratch, dy_scratch, sum_scratch;
 
 class FilterGradient final : public Kernel {
  public:
-  FilterGradient(const Patches& patches, const Image& dy, const Filters& filters)
-      : patches_(patches),
+  FilterGradient(const Patches& patches, const Image& dy, const Filters& filters,
+                 const std::optional<HalfPartials>& half)
+      : half_(half),
+        step_pixels_(half ? whole_shares(kStepPixels, half->share()) : kStepPixels),
+        patches_(patches),
         dy_(dy),
         filters_(filters),
         block_inputs_(channels_per_step(filters.inputs, patches.taps(), kBlockLength)),
@@ -28,7 +31,7 @@ class FilterGradient final : public Kernel {
         sum_stride_(scratch_stride(block_inputs_ * patches.taps())) {
     const int64_t parts =
         std::clamp<int64_t>(patches.rows() / kMinPartPixels, 1, ceil_div(kWantedTasks, blocks_));
-    part_pixels_ = ceil_div(patches.rows(), parts);
+    part_pixels_ = round_up(ceil_div(patches.rows(), parts), half ? half->share() : 1);
     parts_ = ceil_div(patches.rows(), part_pixels_);
   }
 
@@ -67,26 +70,35 @@ class FilterGradient final : public Kernel {
   }
 
   void multiply(Slots slots, const Block& block, Range part, FloatRows sums) const {
-    const auto rows_in = [](Scratch& scratch, int64_t stride) {
-      return FloatRows{scratch.reserve<float>(kStepPixels * stride), stride};
+    const auto rows_in = [&](Scratch& scratch, int64_t stride) {
+      return FloatRows{scratch.reserve<float>(std::min(step_pixels_, part.count) * stride), stride};
     };
     const FloatRows patches = rows_in(patch_scratch, patches_.target_stride(block.inputs.count));
     const FloatRows dy = rows_in(dy_scratch, dy_.target_stride(block.outputs.count));
     const auto region = [&](int64_t step, int64_t group_channels, Range channels) {
-      const Range pixels = nth_range(step, kStepPixels, part.count);
+      const Range pixels = nth_range(step, step_pixels_, part.count);
       return ImageRegion{part.first + pixels.first, pixels.count,
                          block.group * group_channels + channels.first, channels.count};
     };
-    for (int64_t step = 0; step * kStepPixels < part.count; ++step) {
+    for (int64_t step = 0; step * step_pixels_ < part.count; ++step) {
       const ImageRegion inputs = region(step, filters_.inputs, block.inputs);
       patches_.read(slots, inputs, patches);
       dy_.read(slots, region(step, filters_.outputs, block.outputs), dy);
       Prefetches prefetches;
       dy_.list_prefetches(slots, region(step + 1, filters_.outputs, block.outputs), prefetches);
       patches_.list_prefetches(slots, region(step + 1, filters_.inputs, block.inputs), prefetches);
-      tiles_.multiply({block.outputs.count, inputs.pixels, block.inputs.count * patches_.taps()},
-                      transposed(as_matrix(dy)), {patches.data, patches.stride, tiles_.panel_width}, sums,
-                      step > 0, prefetches);
+      // The noise is numbered over all the inputs of each tap, so with only some of them the taps go singly.
+      const int64_t pieces = half_ && input_blocks_ > 1 ? patches_.taps() : 1;
+      const int64_t columns = block.inputs.count * patches_.taps() / pieces;
+      const int64_t row = block.group * filters_.outputs + block.outputs.first;
+      const HalfSums half = half_ ? half_->at(slots, row, block.inputs.first) : HalfSums{};
+      for (int64_t i = 0; i < pieces; ++i) {
+        tiles_.multiply({block.outputs.count, inputs.pixels, columns}, transposed(as_matrix(dy)),
+                        {patches.data + i * columns, patches.stride, tiles_.panel_width},
+                        {sums.data + i * columns, sums.stride}, step > 0, prefetches,
+                        from(half, 0, inputs.pixel, i * filters_.inputs));
+        prefetches.size = prefetches.lines = 0;
+      }
       if ((step + 1) % kStepsBetweenPolls == 0) poll_cancellation();
     }
   }
@@ -100,6 +112,8 @@ class FilterGradient final : public Kernel {
     }
   }
 
+  std::optional<HalfPartials> half_;
+  int64_t step_pixels_;
   Patches patches_, dy_;
   Filters filters_;
   int64_t block_inputs_, block_outputs_;
@@ -112,9 +126,9 @@ class FilterGradient final : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> make_filter_gradient(const Patches& patches, const Image& dy,
-                                             const Filters& filters) {
-  return std::make_unique<FilterGradient>(patches, dy, filters);
+std::unique_ptr<Kernel> make_filter_gradient(const Patches& patches, const Image& dy, const Filters& filters,
+                                             const std::optional<HalfPartials>& half) {
+  return std::make_unique<FilterGradient>(patches, dy, filters, half);
 }
 
 }  // namespace popxl

@@ -33,20 +33,23 @@ class PatchProduct : public Kernel {
 
  protected:
   PatchProduct(const Patches& patches, const Filters& filters, const MapSpec& result, int64_t rows,
-               int64_t columns)
+               int64_t columns, const std::optional<HalfPartials>& half = std::nullopt)
       : patches_(patches),
         filters_(filters),
         writer_(result),
         taps_(patches.taps()),
         rows_(rows),
-        columns_(columns) {
-    step_inputs_ = taps_ ? channels_per_step(filters.inputs, taps_, kStepDepth) : filters.inputs;
+        columns_(columns),
+        half_(half) {
+    // Float16 running sums go through all the channels of a tap before the next tap.
+    step_inputs_ = taps_ && !half ? channels_per_step(filters.inputs, taps_, kStepDepth) : filters.inputs;
     steps_ = ceil_div(filters.inputs, step_inputs_);
     width_ = std::min<int64_t>(tiles_.panel_width, round_up(columns, tiles_.lanes));
     panels_ = ceil_div(columns, width_);
     panel_stride_ = scratch_stride(filters.inputs * taps_ * width_);
     layout_ =
-        filters.layout(WeightCache::Layout::Form::Filters, width_, filters.groups * panels_ * panel_stride_);
+        filters.layout(half ? WeightCache::Layout::Form::FiltersByTap : WeightCache::Layout::Form::Filters,
+                       width_, filters.groups * panels_ * panel_stride_);
     cut_into_blocks();
   }
 
@@ -82,7 +85,8 @@ class PatchProduct : public Kernel {
 
   void cut_into_blocks() {
     const int64_t depth = std::max<int64_t>(taps_, 1) * step_inputs_;
-    const int64_t most_columns = std::clamp(kStepElements / depth, width_, kMaxBlockColumns);
+    const int64_t most_columns =
+        std::clamp(kStepElements / (half_ ? std::min(depth, kStepDepth) : depth), width_, kMaxBlockColumns);
     block_columns_ = round_up(ceil_div(columns_, ceil_div(columns_, most_columns)), width_);
     column_blocks_ = ceil_div(columns_, block_columns_);
     block_groups_ = column_blocks_ > 1 ? 1 : std::clamp<int64_t>(most_columns / columns_, 1, filters_.groups);
@@ -118,11 +122,16 @@ class PatchProduct : public Kernel {
           prefetch_panels(packed, step, columns, prefetches);
         for (int64_t i = 0; depth > 0 && i < groups.count; ++i) {
           const int64_t group = groups.first + i, panel = group * panels_ + columns.first / width_;
-          const Panels b{packed + panel * panel_stride_ + inputs.first * taps_ * width_, width_,
-                         panel_stride_};
-          tiles_.multiply({rows.count, depth, columns.count}, strip(slots, group, inputs, rows), b,
-                          {sums + i * columns.count, stride}, step > 0, prefetches);
-          prefetches.size = prefetches.lines = 0;
+          const float* b = packed + panel * panel_stride_ + inputs.first * taps_ * width_;
+          const Matrix a = strip(slots, group, inputs, rows);
+          const HalfSums half = half_ ? half_->at(slots, group * rows_ + row, columns.first) : HalfSums{};
+          const int64_t piece = half_ ? whole_shares(kStepDepth, half.share) : depth;
+          for (int64_t k = 0; k < depth; k += piece) {
+            tiles_.multiply({rows.count, std::min(piece, depth - k), columns.count}, from(a, 0, k),
+                            {b + k * width_, width_, panel_stride_}, {sums + i * columns.count, stride},
+                            step > 0 || k > 0, prefetches, from(half, 0, k, 0));
+            prefetches.size = prefetches.lines = 0;
+          }
         }
         if (last) write_result(slots, rows, all_columns, {sums, stride});
         meter.add(rows.count * depth * all_columns.count);
@@ -155,6 +164,7 @@ class PatchProduct : public Kernel {
   }
 
   int64_t rows_, columns_;
+  std::optional<HalfPartials> half_;
   int64_t step_inputs_, steps_;
   int64_t width_, panels_, panel_stride_;  // of each group's packed operand
   WeightCache::Layout layout_;
@@ -165,8 +175,9 @@ class PatchProduct : public Kernel {
 // A row per pixel. A step runs through the channels of one tap after another.
 class PatchesByFilters final : public PatchProduct {
  public:
-  PatchesByFilters(const Patches& patches, const Filters& filters, const MapSpec& result)
-      : PatchProduct(patches, filters, result, patches.rows(), filters.outputs) {}
+  PatchesByFilters(const Patches& patches, const Filters& filters, const MapSpec& result,
+                   const std::optional<HalfPartials>& half)
+      : PatchProduct(patches, filters, result, patches.rows(), filters.outputs, half) {}
 
  private:
   void pack(Slots slots, int64_t group, Range inputs, Range columns, FloatRows panel) const override {
@@ -256,9 +267,9 @@ class FiltersByPatches final : public PatchProduct {
 }  // namespace
 
 std::unique_ptr<Kernel> make_patch_product(const Patches& patches, const Filters& filters,
-                                           const MapSpec& result) {
-  if (!FiltersByPatches::suits(patches, filters))
-    return std::make_unique<PatchesByFilters>(patches, filters, result);
+                                           const MapSpec& result, const std::optional<HalfPartials>& half) {
+  if (half || !FiltersByPatches::suits(patches, filters))
+    return std::make_unique<PatchesByFilters>(patches, filters, result, half);
   Filters uncached = filters;  // what this packs is the patches
   uncached.cache = nullptr;
   return std::make_unique<FiltersByPatches>(patches, uncached, result);

@@ -111,7 +111,7 @@ class Winograd final : public Kernel {
         }
         tiles_.multiply({tiles.count, inputs, columns.count}, from(as_matrix(patches), 0, position * inputs),
                         {panels, width_, panel_floats_}, {sums.data + position * columns.count, sums.stride},
-                        false, prefetches);
+                        false, prefetches, {});
       }
       write_result(slots, tiles, columns, sums);
       poll_cancellation();

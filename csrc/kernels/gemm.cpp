@@ -67,7 +67,8 @@ void BlockMultiplier::sweep(const BlockOperands& block, const BlockOperands& nex
       }
       const Matrix a = prepare_a(from(step.a, row, 0), rows, depth);
       const FloatRows strip{c.data + (reuse_strip ? 0 : row * c.stride), c.stride};
-      multiply_strip({rows, depth, size.columns}, a, b, strip, k > 0, prefetches);
+      multiply_strip({rows, depth, size.columns}, a, b, strip, k > 0, prefetches,
+                     from(block.half, row, k, 0));
       if (sink && last) sink->take(row, rows, strip);
     }
     meter.add(size.rows * depth * size.columns);
@@ -127,7 +128,7 @@ Matrix BlockMultiplier::prepare_a(const Matrix& a, int64_t rows, int64_t depth) 
 }
 
 void BlockMultiplier::multiply_strip(const Extents& size, const Matrix& a, const StepOfB& b, FloatRows c,
-                                     bool add, const Prefetches& prefetches) const {
+                                     bool add, const Prefetches& prefetches, const HalfSums& half) const {
   if (config_.method != GemmMethod::Tiles) {
     const auto loop = config_.method == GemmMethod::CombineRows ? thin_.combine_rows : thin_.dot_columns;
     return loop(size, {reinterpret_cast<float*>(a.data), a.row_stride}, b.source, c, add);
@@ -136,11 +137,11 @@ void BlockMultiplier::multiply_strip(const Extents& size, const Matrix& a, const
   if (direct > 0) {
     const Panels in_place{reinterpret_cast<const float*>(b.source.data), b.source.row_stride,
                           tiles_.panel_width};
-    tiles_.multiply({size.rows, size.depth, direct}, a, in_place, c, add, prefetches);
+    tiles_.multiply({size.rows, size.depth, direct}, a, in_place, c, add, prefetches, half);
   }
   if (direct < size.columns) {
     tiles_.multiply({size.rows, size.depth, size.columns - direct}, a, b.packed, {c.data + direct, c.stride},
-                    add, direct > 0 ? Prefetches() : prefetches);
+                    add, direct > 0 ? Prefetches() : prefetches, from(half, 0, 0, direct));
   }
 }
 

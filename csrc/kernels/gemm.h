@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/gemm_loops.h"
+#include "kernels/half_partials.h"
 #include "kernels/strided.h"
 
 namespace popxl {
@@ -31,6 +32,7 @@ struct BlockOperands {
   Extents size;
   Matrix a;
   Matrix b;
+  HalfSums half = {};
 };
 
 enum class GemmMethod { Tiles, CombineRows, DotColumns };
@@ -87,7 +89,7 @@ class BlockMultiplier {
   StepOfB prepare_b(const Matrix& b, int64_t depth, int64_t columns) const;
   Matrix prepare_a(const Matrix& a, int64_t rows, int64_t depth) const;
   void multiply_strip(const Extents& size, const Matrix& a, const StepOfB& b, FloatRows c, bool add,
-                      const Prefetches& prefetches) const;
+                      const Prefetches& prefetches, const HalfSums& half) const;
 
   BlockConfig config_;
   const TileLoops& tiles_ = tile_loops();

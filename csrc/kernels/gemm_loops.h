@@ -53,13 +53,27 @@ struct Prefetches {
   int64_t lines = 0;
 };
 
+// How to add up in float16. Each share of the depth has a running sum, which is rounded after every block.
+struct HalfSums {
+  static constexpr int kBlock = 16, kLevels = 4096;
+  static constexpr float kNoiseScale = 0x1p-23f / 1.5f;  // the micro-kernel multiplies by its inverse anyway
+
+  int64_t share = 0;  // zero for float32 sums
+  bool saturate = false;
+  // To round at random, a block takes noise[(its offset * offset_step + position + row * row_step + column)
+  // % kLevels]. Without offsets it rounds to nearest.
+  const uint32_t* offsets = nullptr;
+  const float* noise = nullptr;
+  uint32_t position = 0, offset_step = 0, row_step = 0;
+};
+
 // Here and in ThinLoops, a function sets c to a b, or with `add` adds that to it. `a` is always float32.
 struct TileLoops {
   int lanes;
   int tile_rows;
   int panel_width;
   void (*multiply)(const Extents& size, const Matrix& a, const Panels& b, FloatRows c, bool add,
-                   const Prefetches& prefetches);
+                   const Prefetches& prefetches, const HalfSums& half);
 };
 
 // For products with so few rows that they read each element of `b` once, in place.

@@ -89,6 +89,7 @@ int64_t longest_step(const GemmProblem& problem, GemmMethod method) {
 
 bool applies(const GemmProblem& problem, GemmMethod method) {
   if (method == GemmMethod::Tiles) return true;
+  if (problem.share) return false;
   if (method == GemmMethod::DotColumns)
     return problem.b.row_stride == 1 && problem.size.rows <= kMaxDottedRows;
   return problem.b.column_stride == 1 && problem.size.rows <= kMaxCombinedRows;
@@ -118,6 +119,11 @@ double cost(const GemmProblem& problem, GemmMethod method) {
 // A small result of a long sum is shared out by depth, so that no two threads read the same operands.
 int64_t part_depth(const GemmProblem& problem, GemmMethod method, double total_cost) {
   const auto [rows, depth, columns] = problem.size;
+  if (problem.share) {  // by nothing that a layout changes, so that the shares are added in one order
+    const bool is_small = problem.batches * rows * columns <= kMaxPartialFloats;
+    const int64_t part = round_up(std::max(kTiledPart, ceil_div(depth, kMaxParts)), problem.share);
+    return is_small ? std::min(depth, part) : depth;
+  }
   const bool combines = method == GemmMethod::CombineRows;
   if (total_cost < kSerialCost || problem.batches >= kMaxParts) return depth;
   if (problem.batches * rows * columns > (combines ? rows * kThinColumns : kMaxPartialFloats)) return depth;
@@ -134,7 +140,7 @@ Extents largest_block(const GemmProblem& problem, const BlockConfig& config, int
   if (config.method == GemmMethod::DotColumns)
     columns = std::clamp<int64_t>(kThinFloats / depth, 64, columns);
   if (config.method == GemmMethod::Tiles && !streams_b(problem))
-    columns = std::min<int64_t>(kStepFloats / config.depth_step, kBlockSide);
+    columns = std::clamp<int64_t>(kStepFloats / config.depth_step, kNarrowColumns, kBlockSide);
   return {even_piece(size.rows, kBlockSide, tiles.tile_rows), depth,
           even_piece(size.columns, columns, tiles.panel_width)};
 }
@@ -181,7 +187,9 @@ GemmPlan plan_with(const GemmProblem& problem, bool transpose, GemmMethod method
   const double fetched = static_cast<double>(size.depth) * (size.rows + size.columns);
   const double total_cost = problem.batches * (cost(problem, method) + kFetchCost * fetched);
   const int64_t depth = part_depth(problem, method, total_cost);
-  const int64_t depth_step = even_piece(depth, longest_step(problem, method), 16);
+  const int64_t step = longest_step(problem, method);
+  const int64_t depth_step =
+      problem.share ? std::min(depth, whole_shares(step, problem.share)) : even_piece(depth, step, 16);
   const BlockConfig config{
       .method = method,
       .pack_a = must_pack_a(problem, method),
@@ -204,7 +212,7 @@ GemmPlan plan_with(const GemmProblem& problem, bool transpose, GemmMethod method
 GemmProblem transposed(const GemmProblem& problem) {
   const auto [rows, depth, columns] = problem.size;
   return {problem.batches,       {columns, depth, rows}, transposed(problem.b), transposed(problem.a),
-          transposed(problem.c), problem.read_only_b,    problem.read_only_a};
+          transposed(problem.c), problem.read_only_b,    problem.read_only_a,   problem.share};
 }
 
 GemmPlan plan_gemm(const GemmProblem& problem, int threads) {

@@ -13,6 +13,7 @@ struct GemmProblem {
   Matrix b;
   Matrix c;
   bool read_only_a = false, read_only_b = false;  // whether a packed copy would stay valid from run to run
+  int64_t share = 0;                              // of the depth, if the running sums are float16
 };
 
 // The problem whose product is the transpose of this one's.

@@ -19,15 +19,16 @@ void check_shapes(const Operand& a, const Operand& b, const Operand& c) {
 }
 
 std::unique_ptr<Kernel> make_matmul(const KernelSpec& spec) {
-  require(spec.reads.size() == 2, "it reads two operands");
+  require(spec.reads.size() >= 2, "it reads two operands");
   const Operand &a = spec.reads[0], &b = spec.reads[1], &c = result_of(spec);
   check_shapes(a, b, c);
   require(a.dtype == b.dtype, "a and b must share a dtype");
   const bool floats = is_in(a.dtype, kVectorFloat);
   require(floats ? is_in(c.dtype, kVectorFloat) : c.dtype == a.dtype, "the product has the wrong dtype");
+  const std::optional<HalfPartials> half = HalfPartials::of(spec, columns_of(a));
   if (spec.map) require_vector_float(a.dtype);
   if (c.elements() == 0) return std::make_unique<EmptyKernel>();
-  return floats ? make_float_matmul(spec) : make_plain_matmul(spec);
+  return floats ? make_float_matmul(spec, half) : make_plain_matmul(spec);
 }
 
 const KernelRegistration registration("matmul", make_matmul);

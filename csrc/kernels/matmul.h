@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "kernels/half_partials.h"
 #include "runtime/kernel.h"
 
 namespace popxl {
@@ -22,7 +23,7 @@ inline char* batch_data(const Operand& operand, Slots slots, int64_t batch) {
 }
 
 // Both take a checked spec whose product has elements. The first is for kVectorFloat.
-std::unique_ptr<Kernel> make_float_matmul(const KernelSpec& spec);
+std::unique_ptr<Kernel> make_float_matmul(const KernelSpec& spec, const std::optional<HalfPartials>& half);
 std::unique_ptr<Kernel> make_plain_matmul(const KernelSpec& spec);
 
 }  // namespace popxl

@@ -177,8 +177,9 @@ WeightCache::Layout packed_layout(const GemmProblem& problem) {
 
 class FloatMatmul final : public Kernel {
  public:
-  FloatMatmul(const KernelSpec& spec, const GemmProblem& problem)
-      : plan_(plan_gemm(problem, thread_count())),
+  FloatMatmul(const KernelSpec& spec, const GemmProblem& problem, const std::optional<HalfPartials>& half)
+      : half_(half),
+        plan_(plan_gemm(problem, thread_count())),
         problem_(plan_.transpose ? transposed(problem) : problem),
         a_(spec.reads[plan_.transpose]),
         b_(spec.reads[!plan_.transpose]),
@@ -237,7 +238,12 @@ class FloatMatmul final : public Kernel {
     const Matrix a = placed(problem_.a, a_, memory.slots, batch * destination_.folded());
     const Matrix b = memory.packed_b ? packed_matrix(memory.packed_b, whole.depth, panel_width_)
                                      : placed(problem_.b, b_, memory.slots, batch * destination_.folded());
-    return {{batch, row, size.rows, column, size.columns}, part, {size, from(a, row, k), from(b, k, column)}};
+    const int64_t first_row = batch * (plan_.transpose ? whole.columns : whole.rows);
+    const HalfSums half =
+        half_ ? from(half_->at(memory.slots, first_row, 0, plan_.transpose), row, k, column) : HalfSums{};
+    return {{batch, row, size.rows, column, size.columns},
+            part,
+            {size, from(a, row, k), from(b, k, column), half}};
   }
 
   Block block_at(Memory memory, int64_t index) const {
@@ -281,6 +287,7 @@ class FloatMatmul final : public Kernel {
     }
   }
 
+  std::optional<HalfPartials> half_;
   GemmPlan plan_;
   GemmProblem problem_;
   Operand a_, b_;
@@ -320,12 +327,13 @@ class ZeroMatmul final : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> make_float_matmul(const KernelSpec& spec) {
+std::unique_ptr<Kernel> make_float_matmul(const KernelSpec& spec, const std::optional<HalfPartials>& half) {
   GemmProblem problem = describe(spec.reads[0], spec.reads[1], spec.map ? nullptr : &spec.writes[0]);
   problem.read_only_a = spec.cache_for(0);
   problem.read_only_b = spec.cache_for(1);
+  problem.share = half ? half->share() : 0;
   if (problem.size.depth == 0) return std::make_unique<ZeroMatmul>(spec, problem);
-  return std::make_unique<FloatMatmul>(spec, problem);
+  return std::make_unique<FloatMatmul>(spec, problem, half);
 }
 
 }  // namespace popxl

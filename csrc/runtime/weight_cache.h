@@ -18,7 +18,7 @@ class WeightCache {
  public:
   // All that decides a copy's contents, other than the memory. Kernels that agree on it share the copy.
   struct Layout {
-    enum class Form { Panels, Filters, Winograd } form;
+    enum class Form { Panels, Filters, FiltersByTap, Winograd } form;
     DType dtype;
     std::vector<int64_t> numbers;
     int64_t floats;

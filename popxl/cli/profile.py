@@ -12,8 +12,11 @@ from pathlib import Path
 from popxl._base.script import run_as_main
 from popxl._base.source import user_line
 from popxl.cli.reporting import Reporter, add_report_arguments
-from popxl.model.chips import CHIPS, as_chip
+from popxl.hardware.chips import CHIPS, as_chip
+from popxl.report.profile import Profile
 from popxl.session import modelling
+from popxl.session.exponent_counts import ExponentCounts
+from popxl.session.recorder import Recorder
 
 HELP = "run a script, and estimate each of its Sessions on IPUs"
 
@@ -22,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     parser.usage = "%(prog)s [options] script.py [argument ...]"
     parser.add_argument("--chip", choices=CHIPS, help="the chip to model (default: each Session's own)")
+    parser.add_argument(
+        "--ranges", action="store_true", help="also measure float16's range in each Session's last run"
+    )
     add_report_arguments(parser)
     # One list, because argparse would take a `--` that follows the script for its own.
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="script.py", help="and its arguments")
@@ -38,6 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
         sys.exit(f"popxl profile: cannot read {argv[0]!r}: {error.strerror}")
     observer = _Observer(Reporter(arguments), arguments.chip)
     modelling.observers.append(observer)
+    Recorder.counts_all = arguments.ranges
     atexit.register(observer.finish)
     run_as_main(code, argv)
 
@@ -48,6 +55,7 @@ class _Observer:
     def __init__(self, reporter: Reporter, chip: str | None) -> None:
         self._reporter, self._chip = reporter, chip and as_chip(chip)
         self._numbers, self._process = itertools.count(1), os.getpid()
+        self._measuring: list[tuple[Profile, ExponentCounts, str, int]] = []
 
     def __call__(self, modelled: modelling.Modelled) -> None:
         if os.getpid() != self._process:  # a forked child would overwrite its parent's files
@@ -57,9 +65,18 @@ class _Observer:
         try:
             profile = modelled.profile_on(self._chip) if self._chip else modelled.profile
             self._reporter.report(profile, title, number)
+            if modelled.counts:
+                self._measuring.append((profile, modelled.counts, title, number))
         except Exception as error:
             print(f"popxl profile: no report for {title}: {error}", file=sys.stderr)
 
     def finish(self) -> None:
-        if os.getpid() == self._process and next(self._numbers) == 1:
+        if os.getpid() != self._process:
+            return
+        for profile, counts, title, number in self._measuring:
+            try:
+                self._reporter.report(profile.with_ranges(counts.ranges()), title, number)
+            except Exception as error:
+                print(f"popxl profile: no ranges for {title}: {error}", file=sys.stderr)
+        if next(self._numbers) == 1:
             print("popxl profile: the script made no Session, so there is no report", file=sys.stderr)

@@ -18,11 +18,13 @@ from popxl.compiler.lost_writes import check_lost_writes
 from popxl.compiler.lower import Lowering
 from popxl.compiler.numerics import Numerics, check_options_act
 from popxl.compiler.options import CompilationOptions
+from popxl.compiler.partials import compute_tiles
 from popxl.compiler.passes import simplify
 from popxl.compiler.program import Program, rewrite_functions
 from popxl.compiler.remote_memory import remote_tables, with_local_tables
-from popxl.compiler.rounding import with_noise_keys
+from popxl.compiler.rounding import with_noise_keys, with_run_key
 from popxl.compiler.target import OpQuery, Unsupported
+from popxl.hardware.chips import Chip
 from popxl.ops.index_checks import AllowedBits, any_outside
 from popxl.ops.remote import ENTRY_TRANSFERS
 
@@ -81,12 +83,14 @@ def legalise(program: Program, ir: Ir, options: CompilationOptions) -> Program:
     assert options.backend is not None
     is_checked = program.index_checks or not isinstance(options.backend.cost(_INDEX_CHECK), Unsupported)
     numerics = Numerics() if options.backend.has_chip_arithmetic else program.numerics
-    legaliser = Legaliser(ir, options, program.index_checks if is_checked else None, numerics)
+    tiles = None if options.backend.has_chip_arithmetic else compute_tiles(Chip(), program.options, numerics)
+    legaliser = Legaliser(ir, options, program.index_checks if is_checked else None, numerics, tiles)
     transfers = (i for function in program.functions for i in function.body if i.kind in ENTRY_TRANSFERS)
     lacks_remote_memory = program.remote_buffers and any(map(legaliser.declines, transfers))
     main = with_local_tables(program) if lacks_remote_memory else program.main
     main = rewrite_functions(main, lambda body: simplify(legaliser.decompose(body), options))
     legal = dataclasses.replace(program, main=main)
-    legal = with_noise_keys(legal, ir) if numerics.stochastic_rounding else legal
+    if program.numerics.stochastic_rounding:
+        legal = (with_run_key if options.backend.has_chip_arithmetic else with_noise_keys)(legal, ir)
     legaliser.verify(legal.main)
     return legal

@@ -7,21 +7,24 @@ import functools
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from popxl._ir import Context, Ir, ReplacedContext, TensorSpec
+from popxl._ir import Context, Family, Ir, ReplacedContext, TensorSpec
 from popxl._ir.graph import draft_graph
 from popxl._ir.tensor.creation import graph_input
 from popxl.compiler.control_flow import Lowered
 from popxl.compiler.dynamic_slices import in_storage_order
-from popxl.compiler.inline import instantiate
+from popxl.compiler.inline import instantiate, is_located
 from popxl.compiler.lower import Lowering
 from popxl.compiler.numerics import Numerics
 from popxl.compiler.options import CompilationOptions
+from popxl.compiler.partials import IN_HALF, with_partials
 from popxl.compiler.passes import simplify
 from popxl.compiler.program import Function, Instruction, Origin, functions_under, rewrite_functions
-from popxl.compiler.rounding import hashed, rounds, with_explicit_rounding
+from popxl.compiler.rounding import hashed, reads_noise_key, rounds, with_explicit_rounding
 from popxl.compiler.runtime_checks import with_index_checks
 from popxl.compiler.target import OpQuery, Unsupported
+from popxl.compiler.traps import Trapper
 from popxl.errors import UnsupportedOpError
+from popxl.hardware.costs import Tiles
 from popxl.ops.checks import describe_operands
 from popxl.ops.composite import expand
 
@@ -53,8 +56,8 @@ def signature_of(instruction: Instruction) -> Hashable:
 class Legaliser:
     """Asks the back end once per signature, and traces and lowers each expansion once.
 
-    Since only it sees inside custom ops, it also checks indices unless `index_checks` is None, and makes float16
-    results round as `numerics` says.
+    Since only it sees inside custom ops, it also checks indices unless `index_checks` is None, and makes
+    results round and trap as `numerics` says. With `tiles`, half partials add up as the planner would have them there.
     """
 
     def __init__(
@@ -63,18 +66,28 @@ class Legaliser:
         options: CompilationOptions,
         index_checks: frozenset[str] | None = None,
         numerics: Numerics = _IEEE,
+        tiles: Tiles | None = None,
     ) -> None:
         assert options.backend is not None
         self._ir, self._options, self._backend = ir, options, options.backend
         self._lowering, self._index_checks = Lowering(options), index_checks
-        self._numerics = numerics
+        self._numerics, self._tiles = numerics, tiles
         self._as_written = self if numerics == _IEEE else Legaliser(ir, options, index_checks)
-        self._numbers_expansions = self._as_written._numbers_expansions = numerics.stochastic_rounding
         self._refusals: dict[Hashable, Unsupported | None] = {}
         self._expansions: dict[Hashable, Lowered] = {}
+        self._trapper = None
+        if numerics.traps:
+            ieee_overflow = dataclasses.replace(numerics, overflow="infinity", traps=frozenset())
+            unbounded = Legaliser(ir, options, index_checks, ieee_overflow, tiles)
+            self._trapper = Trapper(
+                numerics, self._untrapped, unbounded.decompose, self._as_written._decomposed
+            )
 
     def decompose(self, body: list[Instruction]) -> list[Instruction]:
         """Replace each declined composite by its expansion. A declined primitive stays, as it may yet be pruned."""
+        return self._trapper.run(body) if self._trapper else self._untrapped(body)
+
+    def _untrapped(self, body: list[Instruction]) -> list[Instruction]:
         return self._decomposed(
             body if self._index_checks is None else with_index_checks(body, self._index_checks)
         )
@@ -82,8 +95,10 @@ class Legaliser:
     def _decomposed(self, body: Iterable[Instruction]) -> list[Instruction]:
         legal = []
         for instruction in body:
+            if self._tiles and instruction.kind in IN_HALF:
+                instruction = with_partials(instruction, query_of(instruction), self._tiles, self._numerics)
             kind = instruction.kind
-            if kind.exact and self is not self._as_written:
+            if self is not self._as_written and instruction.is_exact:
                 legal += self._as_written._decomposed([instruction])
                 continue
             own = not self._backend.expanded_kinds.isdisjoint((kind, kind.name))
@@ -106,15 +121,18 @@ class Legaliser:
             function, inputs, results = self._expansions[signature]
             arguments = dict(zip(inputs + results, instruction.operands, strict=True))
             legal += instantiate(
-                function, arguments, instruction, functools.partial(self._blame, instruction.origin), False
+                function, arguments, instruction, functools.partial(self._blame, instruction), False
             )
         return legal
 
-    def _blame(self, outer: Origin, inner: Origin) -> Origin:
-        """An expansion's instructions belong to the op, but each has noise of its own."""
-        return (
-            outer._replace(serial=hashed(outer.serial, inner.serial)) if self._numbers_expansions else outer
-        )
+    def _blame(self, outer: Instruction, inner: Instruction) -> Origin:
+        """An expansion's instructions belong to the op, but each of its roundings has noise of its own."""
+        origin = outer.origin
+        if self._index_checks is not None and outer.kind.family is Family.CUSTOM and is_located(inner):
+            origin = origin._replace(inner=inner.origin)
+        if self._numerics.stochastic_rounding and (inner.callees or reads_noise_key(inner)):
+            origin = origin._replace(serial=hashed(origin.serial, inner.origin.serial))
+        return origin
 
     def declines(self, instruction: Instruction) -> bool:
         """Whether the back end cannot run an instruction whole."""
@@ -154,7 +172,7 @@ class Legaliser:
             )
             graph.add_output(result)
         lowered = self._lowering.lower(graph)
-        legal = rewrite_functions(
-            lowered.function, lambda body: simplify(self.decompose(body), self._options)
-        )
+        # Other ops trap whole. A collective cannot, since a bad value may come from another replica.
+        decompose = self.decompose if kind.family is Family.CUSTOM or kind.grouped else self._untrapped
+        legal = rewrite_functions(lowered.function, lambda body: simplify(decompose(body), self._options))
         return lowered._replace(function=legal)

@@ -1,7 +1,7 @@
 """What an IPU would do with a Program: memory and cycles. It computes no values."""
 
+from popxl.hardware.chips import Chip
 from popxl.model.backend import IpuCosts, cost_model
-from popxl.model.chips import Chip
 from popxl.model.results import Finding, IpuProfile, LiveTensor, MemorySample, Share, Span
 
 __all__ = [

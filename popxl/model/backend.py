@@ -6,19 +6,21 @@ from collections.abc import Sequence
 
 from popxl import dtypes
 from popxl._ir import Ir, SessionOptions
+from popxl.compiler.numerics import Numerics
 from popxl.compiler.options import CompilationOptions
+from popxl.compiler.partials import compute_tiles
 from popxl.compiler.program import Program
 from popxl.compiler.target import Backend, Executable, OpQuery, Unsupported
 from popxl.dtype_sets import FLOAT8
 from popxl.errors import UnsupportedOpError
+from popxl.hardware.chips import Chip, as_chip, default_chip
+from popxl.hardware.costs import Cost, PlanOptions, Tiles
+from popxl.hardware.products import PRODUCTS, product_cost
 from popxl.model import elementwise, links
-from popxl.model.chips import Chip, as_chip, default_chip
-from popxl.model.costs import Cost, Tiles
 from popxl.model.kernels import KERNELS
-from popxl.model.products import PRODUCTS
 from popxl.ops.transfers import call_host
 
-_RULES = KERNELS | PRODUCTS
+_RULES = KERNELS | dict.fromkeys(PRODUCTS, product_cost)
 
 
 def price(query: OpQuery, tiles: Tiles) -> Cost | None:
@@ -45,6 +47,8 @@ class IpuCosts(Backend):
         matmul_partials: What float16 matmuls accumulate in, unless they name a type.
     """
 
+    has_chip_arithmetic = True
+
     def __init__(
         self,
         chip: str | Chip = "gc200",
@@ -56,7 +60,7 @@ class IpuCosts(Backend):
         self.name = self.chip.name
         if tiles is not None and not 0 < tiles <= self.chip.tiles:
             raise ValueError(f"tiles must be from 1 to {self.chip.tiles}, not {tiles}")
-        self.tiles = Tiles(self.chip, tiles or self.chip.tiles, matmul_partials)
+        self.tiles = Tiles(self.chip, tiles or self.chip.tiles, PlanOptions(matmul_partials))
 
     def cost(self, query: OpQuery) -> float | Unsupported:
         """The op's cycles. A transfer includes its synchronisation."""
@@ -91,10 +95,9 @@ class IpuCosts(Backend):
 
 def costs_under(options: SessionOptions, chip: Chip) -> IpuCosts:
     """The costs on the tiles that a program's options leave for compute."""
-    if not 0 <= options.numIOTiles < chip.tiles:
-        raise ValueError(f"numIOTiles must be from 0 to {chip.tiles - 1}, not {options.numIOTiles}")
-    partials = dtypes.float16 if options.partialsTypeMatMuls == "half" else dtypes.float32
-    return IpuCosts(chip, tiles=chip.tiles - int(options.numIOTiles), matmul_partials=partials)
+    costs = IpuCosts(chip)
+    costs.tiles = compute_tiles(chip, options, Numerics.of(options))
+    return costs
 
 
 def cost_model(ir: Ir, chip: str | Chip | None = None) -> IpuCosts:

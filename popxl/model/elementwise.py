@@ -12,7 +12,7 @@ from popxl._ir import OpKind, TensorSpec
 from popxl._ir.tensor.spec import nbytes_of
 from popxl.compiler.program import COPY, for_ops
 from popxl.compiler.target import OpQuery
-from popxl.model.costs import Cost, Tiles
+from popxl.hardware.costs import Cost, Tiles
 from popxl.ops import activations, arithmetic, indexing
 from popxl.ops import var_updates as updates
 from popxl.ops.casts import round_to_float8

@@ -10,14 +10,15 @@ from popxl._base.source import user_line
 from popxl._ir import Ir
 from popxl._ir.display.listing import printable
 from popxl.compiler.memory import lifetimes
+from popxl.compiler.partials import compute_tiles
 from popxl.compiler.program import Function, Program
 from popxl.dtype_sets import FLOAT8
 from popxl.errors import OutOfMemoryError
+from popxl.hardware.chips import BFLOAT16_ADVICE, Chip
+from popxl.hardware.products import PRODUCTS, proportion_of
 from popxl.model.capacity import described, overflows
-from popxl.model.chips import BFLOAT16_ADVICE, Chip
 from popxl.model.layout import Layout, dtypes_of
 from popxl.model.memory import Memory
-from popxl.model.products import PRODUCTS, proportion_of
 from popxl.model.results import Finding
 
 _ROOM = 0.35  # the part of a tile that a plan of the default proportion is sure to leave
@@ -38,12 +39,12 @@ def obviously_fits(program: Program, chip: Chip) -> bool:
     buffers = {view.buffer for instruction in instructions for view in instruction.operands}
     data = sum(buffer.nbytes for buffer in buffers if buffer.role in ("variable", "constant"))
     data += sum(map(_most_temporaries, program.functions))
-    code, room = 0, _ROOM
+    code, room, tiles = 0, _ROOM, compute_tiles(chip, program.options, program.numerics)
     for instruction in instructions:
         if instruction.kind in PRODUCTS:
             code += _PRODUCT_CODE_BYTES * chip.tiles
             if data > chip.memory_bytes / 100:  # a small product cannot use a large proportion
-                room = min(room, 0.95 - proportion_of(instruction.attributes))
+                room = min(room, 0.95 - proportion_of(instruction.kind, instruction.attributes, tiles))
         elif instruction.operands:
             nbytes = instruction.operands[0].buffer.nbytes
             code += _OTHER_CODE_BYTES + min(_OTHER_CODE_BYTES * chip.tiles, 2 * nbytes)

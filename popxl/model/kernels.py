@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from popxl._ir import OpKind, TensorSpec
 from popxl._ir.tensor.spec import nbytes_of
 from popxl.compiler.program import for_ops
 from popxl.compiler.target import OpQuery
-from popxl.model.costs import Cost, Rule, Tiles
+from popxl.hardware.costs import Cost, Tiles
 from popxl.model.elementwise import ADD, COMPARE, EXP, LAUNCH_CYCLES, MOVE, NEGATE, rate_for, sweep
 from popxl.ops import activations, indexing, norms, pooling
 from popxl.utils import Array
@@ -47,7 +48,7 @@ def _reduce(spec: TensorSpec, results: int, rates: Array, tiles: Tiles) -> Cost:
     return cost
 
 
-def _reduction(rates: Array) -> Rule:
+def _reduction(rates: Array) -> Callable[[OpQuery, Tiles], Cost]:
     return lambda query, tiles: _reduce(query.specs[0], _size(query.results[0]), rates, tiles)
 
 
@@ -155,7 +156,7 @@ def _sort(query: OpQuery, tiles: Tiles) -> Cost:
     return sum([stage] * (wide * (wide + 1) // 2), sorting + tiles.holding(2 * nbytes))
 
 
-KERNELS: dict[OpKind, Rule] = {
+KERNELS: dict[OpKind, Callable[[OpQuery, Tiles], Cost]] = {
     **for_ops(
         _reduction(_SUM), ops.sum, ops.mean, ops.l1, ops.l2, ops.sumsquare, ops.logsum, ops.lamb_square
     ),

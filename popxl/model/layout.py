@@ -15,10 +15,10 @@ from popxl.compiler.passes import is_same_body, simplify
 from popxl.compiler.placement import BufferPlacement
 from popxl.compiler.program import Instruction, Program, rewrite_functions
 from popxl.dtype_sets import FLOAT8
+from popxl.hardware.chips import Chip
+from popxl.hardware.costs import Cost, Tiles
 from popxl.model import links
 from popxl.model.backend import IpuCosts, costs_under, price
-from popxl.model.chips import Chip
-from popxl.model.costs import Cost, Tiles
 from popxl.model.elementwise import as_copy
 
 

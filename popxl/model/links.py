@@ -9,8 +9,8 @@ from popxl._ir import Family, OpKind, Placement
 from popxl._ir.tensor.spec import nbytes_of
 from popxl.compiler.program import for_ops
 from popxl.compiler.target import OpQuery
-from popxl.model.chips import Chip
-from popxl.model.costs import Tiles
+from popxl.hardware.chips import Chip
+from popxl.hardware.costs import Tiles
 from popxl.model.results import Activity
 from popxl.ops.collectives.across_ipus import (
     all_reduce,

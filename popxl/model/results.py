@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from popxl._ir.context import TileSetName
-from popxl.model.chips import Chip
+from popxl.hardware.chips import Chip
 
 FORMAT_VERSION = 1  # of `to_dict`. It rises only if a key goes or changes its meaning
 

@@ -2,27 +2,47 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from popxl import compiler
 from popxl._base.collector import collector_paused
 from popxl._base.durable import replace_file
 from popxl._ir import Ir
 from popxl.compiler.program import Program
-from popxl.model.chips import Chip, as_chip, default_chip
+from popxl.hardware.chips import Chip, as_chip, default_chip
 from popxl.model.layout import Layout, dtypes_of
 from popxl.model.results import ProfileData
+from popxl.report.ranges import Ranges
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
 
 class Profile(ProfileData):
-    """The memory and cycles of one run, from `popxl.estimate` or `Session.profile`. Nothing in it is measured."""
+    """The memory and cycles of one run, from `popxl.estimate` or `Session.profile`. Only `ranges` is measured.
+
+    Attributes:
+        ranges: How the float16 values of the Session's last run sat in that type's range, if it measures them.
+    """
+
+    ranges: Ranges | None = None
 
     # Each method imports its own part of `report`, so that `import popxl` loads neither rich nor Jinja.
+
+    def with_ranges(self, ranges: Ranges | None) -> Profile:
+        """The same estimate, with these measurements."""
+        if ranges is self.ranges:
+            return self
+        profile = copy.copy(self)
+        vars(profile)["ranges"] = ranges
+        return profile
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, as the dicts, lists, strings and numbers that `json.dump` takes."""
+        return super().to_dict() | ({"ranges": self.ranges.to_dict()} if self.ranges else {})
 
     def summary(self) -> str:
         """The time, each IPU's memory, the costliest lines and the findings. `rich.print(profile)` adds colour."""
@@ -34,7 +54,7 @@ class Profile(ProfileData):
         """Write the report, as one file that needs no network. It quotes the program's source lines."""
         from popxl.report.page import page
 
-        replace_file(path, page(self, title))
+        replace_file(path, page(self, title, self.ranges))
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the timeline and the memory over time as Trace Event JSON, which Perfetto opens."""
@@ -53,7 +73,7 @@ class Profile(ProfileData):
     def _repr_html_(self) -> str:
         from popxl.report.page import embedded
 
-        return embedded(self)
+        return embedded(self, self.ranges)
 
 
 @collector_paused()

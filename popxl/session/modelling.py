@@ -8,10 +8,11 @@ from collections.abc import Callable
 from popxl import compiler
 from popxl._ir import Ir
 from popxl.compiler.program import Program
-from popxl.model.chips import Chip, as_chip, default_chip
+from popxl.hardware.chips import Chip, as_chip, default_chip
 from popxl.model.fit import check_dtypes, check_fit, obviously_fits
 from popxl.model.layout import dtypes_of
 from popxl.report.profile import Profile, profile_of
+from popxl.session.exponent_counts import ExponentCounts
 
 _BEFORE_BACK_ENDS = ("prune", "forward_copies", "coalesce_copies")
 
@@ -23,8 +24,14 @@ class Modelled:
     """The snapshot that the model reads. `whole` was compiled with `options`, but for no back end."""
 
     def __init__(
-        self, ir: Ir, whole: Program, options: compiler.CompilationOptions, chip: str | Chip | None
+        self,
+        ir: Ir,
+        whole: Program,
+        options: compiler.CompilationOptions,
+        chip: str | Chip | None,
+        counts: ExponentCounts | None,
     ) -> None:
+        self.counts = counts  # what its runs measure, for observers
         self._ir, self._chip = ir, None if chip is None else as_chip(chip)
         # A switch for isolating a fault must not change an estimate.
         self._program = whole if all(map(options.enables, _BEFORE_BACK_ENDS)) else compiler.compile(ir)

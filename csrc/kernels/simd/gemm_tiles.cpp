@@ -158,8 +158,127 @@ int64_t next_tile_rows(int64_t remaining) {
   return remaining < 2 * kTileRows ? (remaining + 1) / 2 : kTileRows;
 }
 
+// One of the two float16 values around each lane, or one beyond the largest.
+POPXL_INLINE Floats round_at_random(Floats values, Floats noise) {
+  const Ints binade = (Ints)values & 0x7f800000, least = Ints{} + 0x38800000;
+  // Floats near this are float16's spacing apart. For an infinity the exponent wraps, so that it stays
+  // finite.
+  const Floats large = (Floats)((Words)(binade > least ? binade : least) + 0x06c00000);
+  return multiply_add(large, noise, values) + large - large;
+}
+
+// One tile with float16 running sums, whose first sum takes the noise at `position`.
+template <int kRows, int kVectors>
+__attribute__((noinline)) void multiply_in_half(const Tile& tile, const HalfSums& half, uint32_t position,
+                                                Prefetcher& prefetcher) {
+  Floats totals[kRows][kVectors];
+  Shorts running[kRows][kVectors];
+  const auto for_each_vector = [](auto visit) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) visit(row, v);
+    }
+  };
+  for_each_vector([&](int row, int v) __attribute__((always_inline)) {
+    totals[row][v] = Floats{};
+    running[row][v] = Shorts{};
+  });
+  const auto for_each_total = [&](auto visit) __attribute__((always_inline)) {
+#pragma GCC unroll 1
+    for (int row = 0; row < kRows; ++row) {
+      for (int v = 0; v < kVectors; ++v) {
+        visit(totals[row][v], tile.c + row * tile.c_stride + v * kLanes,
+              v + 1 < kVectors ? kLanes : tile.last_lanes);
+      }
+    }
+  };
+  if (tile.add) for_each_total([](Floats& total, float* c, int lanes) { total = load_lanes(c, lanes); });
+  const int64_t a_row_stride = tile.a_row_stride, a_step = tile.a_column_stride, b_stride = tile.b_stride;
+  const float *a = tile.a, *b = tile.b;
+  const uint32_t* offset = half.offsets;
+  for (int64_t k = 0; k < tile.depth; k += half.share) {
+    for (int64_t remaining = lesser(half.share, tile.depth - k); remaining > 0;) {
+      if (!prefetcher.finished()) prefetcher.burst();
+      int64_t steps = lesser(remaining, HalfSums::kBlock);
+      remaining -= steps;
+      Floats sums[kRows][kVectors] = {};
+      do {
+        add_outer_product(sums, a, a_row_stride, b);
+        a += a_step;
+        b += b_stride;
+      } while (--steps != 0);
+      asm volatile("" : "+m"(running), "+m"(totals));  // or they take the sums' registers
+      for_each_vector([&](int row, int v) __attribute__((always_inline)) {
+        sums[row][v] += widen<Float16>(running[row][v]);
+      });
+      if (half.saturate) {
+        for_each_vector([&](int row, int v) __attribute__((always_inline)) {
+          Floats &sum = sums[row][v], largest = splat(65504);
+          sum = largest < sum ? largest : sum;
+          sum = -largest > sum ? -largest : sum;
+        });
+      }
+      if (offset) {
+        const uint32_t first = *offset++ * half.offset_step + position;
+        for_each_vector([&](int row, int v) __attribute__((always_inline)) {
+          const float* noise = half.noise + (first + row * half.row_step) % HalfSums::kLevels;
+          running[row][v] = narrow<Float16>(round_at_random(sums[row][v], load(noise + v * kLanes)));
+        });
+      } else {
+        for_each_vector([&](int row, int v) __attribute__((always_inline)) {
+          running[row][v] = narrow<Float16>(sums[row][v]);
+        });
+      }
+      asm volatile("" : "+m"(running), "+m"(totals));
+    }
+    for_each_vector([&](int row, int v) __attribute__((always_inline)) {
+      totals[row][v] += widen<Float16>(running[row][v]);
+      running[row][v] = Shorts{};
+    });
+  }
+  for_each_total([](Floats& total, float* c, int lanes) { store_lanes(c, total, lanes); });
+}
+
+// A tile of this width if the columns need all its vectors, and then narrower ones.
+template <int kRows, int kVectors = kTileVectors>
+void multiply_panel_in_half(Tile tile, int64_t columns, const HalfSums& half, uint32_t position,
+                            Prefetcher& prefetcher) {
+  constexpr int kWidth = kVectors * kLanes;
+  if (columns > kWidth - kLanes) {
+    tile.last_lanes = lesser(columns, kWidth) - (kWidth - kLanes);
+    multiply_in_half<kRows, kVectors>(tile, half, position, prefetcher);
+    tile.b += kWidth, tile.c += kWidth, position += kWidth, columns -= kWidth;
+  }
+  if constexpr (kVectors > 1) {
+    if (columns > 0) multiply_panel_in_half<kRows, kVectors / 2>(tile, columns, half, position, prefetcher);
+  }
+}
+
+// Tiles come in few sizes here, since each is much code.
+void multiply_in_half(const Extents& size, const Matrix& a, const Panels& b, FloatRows c, bool add,
+                      const Prefetches& prefetches, const HalfSums& half) {
+  const int64_t panels = (size.columns + kPanelWidth - 1) / kPanelWidth;
+  Prefetcher prefetcher(prefetches, (size.rows + kTileRows - 1) / kTileRows * panels *
+                                        ((size.depth + HalfSums::kBlock - 1) / HalfSums::kBlock));
+  for (int64_t row = 0, rows; row < size.rows; row += rows) {
+    rows = size.rows - row >= kTileRows ? kTileRows : lesser(size.rows - row, 2);
+    const auto multiply_panel = rows == kTileRows ? multiply_panel_in_half<kTileRows>
+                                : rows == 2       ? multiply_panel_in_half<2>
+                                                  : multiply_panel_in_half<1>;
+    for (int64_t panel = 0, column = 0; panel < panels; ++panel, column += kPanelWidth) {
+      multiply_panel({reinterpret_cast<const float*>(a.data) + row * a.row_stride, a.row_stride,
+                      a.column_stride, b.data + panel * b.panel_stride, b.row_stride, b.panel_stride,
+                      c.data + row * c.stride + column, c.stride, size.depth, kLanes, add},
+                     lesser(size.columns - column, kPanelWidth), half,
+                     half.position + row * half.row_step + column, prefetcher);
+    }
+  }
+}
+
 void multiply(const Extents& size, const Matrix& a, const Panels& b, FloatRows c, bool add,
-              const Prefetches& prefetches) {
+              const Prefetches& prefetches, const HalfSums& half) {
+  if (half.share) return multiply_in_half(size, a, b, c, add, prefetches, half);
   const int64_t tiles =
       (size.rows + kTileRows - 1) / kTileRows * ((size.columns + kPanelWidth - 1) / kPanelWidth);
   Prefetcher prefetcher(prefetches, tiles * ((size.depth + kBurstDepth - 1) / kBurstDepth));

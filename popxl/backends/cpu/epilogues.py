@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from popxl import ops
 from popxl._ir import View
 from popxl._ir.storage.overlap import may_overlap
 from popxl.backends.cpu.fusion import reshaped
 from popxl.backends.cpu.kernel_call import VECTOR_FLOATS
-from popxl.backends.cpu.kernels import MATMUL_MAP, matrices
+from popxl.backends.cpu.kernels import MATMUL_MAP, MATMULS, matrices
 from popxl.backends.cpu.map_steps import MAP, MapProgram
 from popxl.backends.cpu.sliding_windows import WINDOWS_WITH_MAP, channels_moved_last
 from popxl.compiler import Instruction
@@ -15,7 +14,7 @@ from popxl.compiler.memory import lifetimes
 from popxl.compiler.program import READ, WRITE
 
 _LOOKAHEAD = 16  # instructions that a product may be delayed past, to meet its consumer
-_WITH_MAP = {ops.matmul.kind: MATMUL_MAP, **WINDOWS_WITH_MAP}
+_WITH_MAP = {**dict.fromkeys(MATMULS, MATMUL_MAP), **WINDOWS_WITH_MAP}
 
 
 def attach_epilogues(body: list[Instruction]) -> list[Instruction]:
@@ -58,16 +57,16 @@ def _transposed(stack: View) -> View:
 
 def _with_epilogue(kernel: Instruction, consumer: Instruction, used_later: bool) -> Instruction | None:
     program: MapProgram = consumer.attributes["program"]
-    if kernel.kind is ops.matmul.kind:
+    if kernel.kind in MATMULS:
         *factors, product = matrices(kernel)
-        if not used_later and product not in consumer.operands and _transposed(product) in consumer.operands:
+        factors += kernel.operands[2:-1]  # the offsets of noise, which tells the rows from the columns
+        is_transposed = product not in consumer.operands and _transposed(product) in consumer.operands
+        if is_transposed and not used_later and len(factors) == 2:
             factors, product = [_transposed(factor) for factor in reversed(factors)], _transposed(product)
-        attributes = {}
+        attributes = {name: value for name, value in kernel.attributes.items() if name == "sums"}
     else:  # the map takes the engine's order of axes, which has the channels last
         *factors, product = kernel.operands
         if product in consumer.operands:
-            if program.counters:  # they count along the map's axes, so those must stay in their order
-                return None
             consumer = consumer.with_operands(map(channels_moved_last, consumer.operands))
         product, attributes = channels_moved_last(product), dict(kernel.attributes)
     shaped = reshaped(consumer, product.shape) if consumer.operands[-1].size == product.size else None

@@ -9,6 +9,7 @@ from popxl import dtypes
 from popxl._ir import View
 from popxl.backends.cpu.map_steps import MapProgram
 from popxl.compiler import Instruction
+from popxl.compiler.program import READ
 from popxl.compiler.target import OpQuery
 from popxl.dtype_sets import FLOATS
 
@@ -42,8 +43,20 @@ class Kernel(NamedTuple):
     contiguous: bool = False
 
 
-def epilogue_call(instruction: Instruction, reads: int) -> MapCall:
-    """The map whose operands follow the first `reads`. Its input 0, the kernel's result, is not among them."""
+def sum_attributes(instruction: Instruction) -> dict[str, int]:
+    """What tells a product's kernel to keep its running sums in float16, if it is to."""
+    sums = instruction.attributes.get("sums")
+    return {"share": sums.share, "saturate": int(sums.saturates)} if sums else {}
+
+
+def kernel_reads(instruction: Instruction) -> tuple[View, ...]:
+    """What a kernel reads itself, and not through an epilogue."""
+    program = instruction.attributes.get("program")
+    return instruction.operands[: instruction.modes.count(READ) - (program.inputs - 1 if program else 0)]
+
+
+def epilogue_call(instruction: Instruction) -> MapCall:
+    """The map whose operands follow the kernel's own. Its input 0, the kernel's result, is not among them."""
     program: MapProgram = instruction.attributes["program"]
-    rest, count = instruction.operands[reads:], program.inputs - 1
+    rest, count = instruction.operands[len(kernel_reads(instruction)) :], program.inputs - 1
     return MapCall(program, [instruction.attributes["product"], *rest[:count]], rest[count:])

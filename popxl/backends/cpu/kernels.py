@@ -7,7 +7,15 @@ from functools import partial
 
 from popxl import ops
 from popxl._ir import OpKind, View
-from popxl.backends.cpu.kernel_call import VECTOR_FLOATS, Kernel, KernelCall, MapCall, epilogue_call
+from popxl.backends.cpu.kernel_call import (
+    VECTOR_FLOATS,
+    Kernel,
+    KernelCall,
+    MapCall,
+    epilogue_call,
+    kernel_reads,
+    sum_attributes,
+)
 from popxl.backends.cpu.map_steps import MAP, MapProgram
 from popxl.backends.cpu.sliding_windows import WINDOW_KERNELS
 from popxl.compiler import Instruction
@@ -19,13 +27,16 @@ from popxl.ops.index_checks import any_outside
 from popxl.ops.indexing import put_along_axis_, take_or_zero, with_size
 from popxl.ops.linear_algebra import matrix_shapes
 from popxl.ops.norms import group_norm_grad, rms_norm_grad
+from popxl.ops.partials import half_matmul
 from popxl.ops.reductions import reduced_shape
 from popxl.ops.standardise import standardise, standardise_grad
 
 # One thread takes a whole row of a softmax or a norm, and cannot be interrupted. Longer ones are decomposed.
 _LONGEST_ROW = 2**24
 
-# Its operands are the two factors, then those of a map whose input 0, the product, is left out.
+MATMULS = (ops.matmul.kind, half_matmul.kind)
+
+# Its operands are those that the matmul reads, then those of a map whose input 0, the product, is left out.
 MATMUL_MAP = OpKind("matmul+map", elementwise=True)
 
 
@@ -81,7 +92,7 @@ def _any_outside(instruction: Instruction) -> KernelCall:
 
 def matrices(matmul: Instruction) -> tuple[View, View, View]:
     """A matmul's operands as stacks of matrices with the same batch axes."""
-    lhs, rhs, product = matmul.operands
+    lhs, rhs, *_, product = matmul.operands
     left, right, shape = matrix_shapes(lhs.shape, rhs.shape)
     a = lhs.reshape(left).broadcast(shape[:-2] + left[-2:])
     b = rhs.reshape(right).broadcast(shape[:-2] + right[-2:])
@@ -90,11 +101,13 @@ def matrices(matmul: Instruction) -> tuple[View, View, View]:
 
 def _matmul(instruction: Instruction) -> KernelCall:
     a, b, c = matrices(instruction)
-    return KernelCall("matmul", [a, b], [c])
+    return KernelCall("matmul", [a, b, *instruction.operands[2:-1]], [c], sum_attributes(instruction))
 
 
 def _matmul_map(instruction: Instruction) -> KernelCall:
-    return KernelCall("matmul", instruction.operands[:2], map=epilogue_call(instruction, 2))
+    return KernelCall(
+        "matmul", kernel_reads(instruction), (), sum_attributes(instruction), epilogue_call(instruction)
+    )
 
 
 def _softmax(name: str, instruction: Instruction) -> KernelCall:
@@ -149,7 +162,7 @@ KERNELS = {
     take_or_zero.kind: Kernel(_gather),
     put_along_axis_.kind: Kernel(_scatter),
     any_outside.kind: Kernel(_any_outside, contiguous=True),
-    ops.matmul.kind: Kernel(_matmul),
+    **dict.fromkeys(MATMULS, Kernel(_matmul)),
     MATMUL_MAP: Kernel(_matmul_map),
     ops.softmax.kind: Kernel(partial(_softmax, "softmax"), _is_vectorised, contiguous=True),
     softmax_grad.kind: Kernel(partial(_softmax, "softmax_grad"), _is_vectorised, contiguous=True),

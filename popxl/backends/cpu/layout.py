@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from popxl import ops
 from popxl._ir import Buffer, View
+from popxl.backends.cpu.kernels import MATMULS
 from popxl.backends.cpu.sliding_windows import WINDOWS, channels_moved_last
 from popxl.compiler import Instruction
 from popxl.compiler.emitter import temporary
@@ -92,7 +92,7 @@ def stage_channels_last(body: list[Instruction]) -> list[Instruction]:
 
 def multiply_in_place(body: list[Instruction]) -> list[Instruction]:
     """Compute a product straight into the place to which a transpose of it is copied, as with attention's heads."""
-    products = {i.operands[-1].buffer for i in body if i.kind is ops.matmul.kind}
+    products = {i.operands[-1].buffer for i in body if i.kind in MATMULS}
 
     def in_memory_order(instruction: Instruction) -> Instruction:
         if instruction.kind is not COPY or instruction.operands[0].buffer not in products:

@@ -7,10 +7,18 @@ import math
 from typing import NamedTuple
 
 from popxl._ir import OpKind, View
-from popxl.backends.cpu.kernel_call import VECTOR_FLOATS, Kernel, KernelCall, epilogue_call
+from popxl.backends.cpu.kernel_call import (
+    VECTOR_FLOATS,
+    Kernel,
+    KernelCall,
+    epilogue_call,
+    kernel_reads,
+    sum_attributes,
+)
 from popxl.compiler import Instruction
 from popxl.compiler.target import OpQuery
 from popxl.ops.conv import conv, conv_input_grad, conv_weight_grad
+from popxl.ops.partials import half_conv, half_conv_weight_grad
 from popxl.ops.pooling import average_pool, average_pool_grad, max_pool, max_pool_grad
 
 _LARGEST_SERIAL_SUM = 2048  # the kernel would drift over a larger window, so that becomes a pairwise sum
@@ -30,6 +38,8 @@ WINDOWS = {
     conv.kind: Window("conv", 1, 1),
     conv_input_grad.kind: Window("conv_input_grad", 1, 1),
     conv_weight_grad.kind: Window("conv_weight_grad", 2, writes_image=False),
+    half_conv.kind: Window("conv", 1, 1),
+    half_conv_weight_grad.kind: Window("conv_weight_grad", 2, writes_image=False),
     max_pool.kind: Window("max_pool", 1),
     max_pool_grad.kind: Window("max_pool_grad", 3),
     average_pool.kind: Window("average_pool", 1),
@@ -54,10 +64,12 @@ def _call(window: Window, instruction: Instruction) -> KernelCall:
         "dilation": given["dilation"],
         "start": given["padding"][: len(given["stride"])],
         **({"groups": given["groups"]} if "groups" in given else {"kernel": given["kernel_size"]}),
+        **sum_attributes(instruction),
     }
     reads = [channels_moved_last(view) for view in instruction.operands[:count]]
+    reads += kernel_reads(instruction)[count:]
     if "program" in given:
-        return KernelCall(window.name, reads, (), attributes, epilogue_call(instruction, count))
+        return KernelCall(window.name, reads, (), attributes, epilogue_call(instruction))
     return KernelCall(window.name, reads, [channels_moved_last(instruction.operands[-1])], attributes)
 
 
@@ -65,7 +77,8 @@ def _accepts(query: OpQuery) -> bool:
     given = query.attributes
     numbers = (*given["stride"], *given["dilation"], *given["padding"], *given.get("kernel_size", ()))
     return (
-        all(spec.dtype in VECTOR_FLOATS and 0 not in spec.shape for spec in query.specs)
+        query.specs[0].dtype in VECTOR_FLOATS
+        and all(0 not in spec.shape for spec in query.specs)
         and max(map(abs, numbers)) <= _LARGEST_ATTRIBUTE
         and max(given.get("in_dilations", [1])) == 1
         and (

@@ -12,7 +12,7 @@ from popxl.backends.poplar.library_ops import ascending_order, extreme_of_number
 from popxl.compiler.program import COPY, for_ops
 from popxl.compiler.target import OpQuery, Unsupported
 from popxl.dtype_sets import BOOL, COMPLEX, EVERY, FLOAT8, INTEGERS, DTypes
-from popxl.model.chips import BFLOAT16_ADVICE
+from popxl.hardware.chips import BFLOAT16_ADVICE
 from popxl.ops.activations import gelu_grad, softmax_grad
 from popxl.ops.collectives import replicated_all_reduce, replicated_reduce_scatter
 from popxl.ops.collectives.primitives import all_gather_rows

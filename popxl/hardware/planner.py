@@ -11,7 +11,7 @@ import numpy as np
 
 from popxl import dtypes
 from popxl.dtype_sets import FLOAT8
-from popxl.model.costs import WORKERS, Cost, Tiles
+from popxl.hardware.costs import WORKERS, Cost, Tiles
 from popxl.utils import Array
 
 DEFAULT_PROPORTION = 0.6
@@ -41,6 +41,13 @@ class Product(NamedTuple):
     dtype: dtypes.dtype
     partials: dtypes.dtype
     window: Window | None = None
+
+
+class Plan(NamedTuple):
+    """What a product costs, and how much of the inner axis a tile adds up in one go."""
+
+    cost: Cost
+    share: int
 
 
 class MatrixUnit(NamedTuple):
@@ -89,6 +96,7 @@ class _Plans(NamedTuple):
     tile_scratch: Array
     reused: Array  # the part of the scratch whose room the result takes over
     tiles: Array
+    inner: Array
 
     @property
     def cycles(self) -> Array:
@@ -167,6 +175,7 @@ def _parallel_plans(product: Product, unit: MatrixUnit | None, tiles: Tiles) -> 
         tile_scratch=np.maximum(left + right + partials, reduces * 2 * partials),
         reused=np.where(reduces, 0, np.minimum(left + right, result)),
         tiles=split.tiles,
+        inner=split.inner,
     )
 
 
@@ -186,6 +195,7 @@ def _serial_plans(product: Product, unit: MatrixUnit | None, tiles: Tiles, axis:
         tile_scratch=plans.tile_scratch + weights + (result if axis == "inner" else 0),
         reused=np.zeros_like(plans.reused),
         tiles=plans.tiles,
+        inner=plans.inner,
     )
 
 
@@ -213,23 +223,23 @@ def _search(product: Product, tiles: Tiles, bound: float) -> _Plans:
 
 
 @functools.lru_cache(maxsize=4096)
-def plan(product: Product, tiles: Tiles, proportion: float) -> Cost:
-    """The cost of the fastest plan whose scratch is within a proportion of each tile's memory.
+def plan(product: Product, tiles: Tiles, proportion: float) -> Plan:
+    """The fastest plan whose scratch is within a proportion of each tile's memory.
 
     A bound that no plan meets is doubled until one does. Zero asks for the least memory.
     """
     multiply_adds = product.groups * product.rows * product.inner * product.columns
     if not multiply_adds:
-        return Cost()
+        return Plan(Cost(), 0)
     bound = proportion * tiles.chip.tile_bytes
     plans = _search(product, tiles, bound)
     least = plans.tile_scratch.min()
     while bound < least:
         bound = 2 * bound if bound > 0 else least
     best = np.argmin(np.where(plans.tile_scratch <= bound, plans.cycles, np.inf))
-    compute, exchange, sync, tile_scratch, reused, used = (float(column[best]) for column in plans)
+    compute, exchange, sync, tile_scratch, reused, used, share = (float(column[best]) for column in plans)
     tile_scratch -= reused
-    return Cost(
+    cost = Cost(
         compute,
         exchange,
         sync,
@@ -238,3 +248,4 @@ def plan(product: Product, tiles: Tiles, proportion: float) -> Cost:
         scratch=math.ceil(tile_scratch * used),
         code=round(_CODE_BYTES * used),
     )
+    return Plan(cost, int(share))

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from popxl import dtypes
-from popxl.compiler.target import OpQuery
-from popxl.model.chips import Chip
+from popxl.hardware.chips import Chip
 
 WORKERS = 6
 GRAIN_BYTES = 8
@@ -50,12 +48,20 @@ class Cost:
         )
 
 
+class PlanOptions(NamedTuple):
+    """The partials type and the memory proportion of the products that name none."""
+
+    partials: dtypes.dtype = dtypes.float32
+    proportion: float | None = None
+
+
 class Tiles(NamedTuple):
-    """Some tiles of a chip, with the type that matmuls accumulate in unless they name one."""
+    """Some tiles of a chip, with the planner's options for matmuls and for convolutions."""
 
     chip: Chip
     number: int
-    matmul_partials: dtypes.dtype = dtypes.float32
+    matmul: PlanOptions = PlanOptions()
+    conv: PlanOptions = PlanOptions()
 
     def used_by(self, nbytes: int) -> int:
         """How many tiles a tensor of this size is spread over."""
@@ -92,6 +98,3 @@ class Tiles(NamedTuple):
     def holding(self, nbytes: int) -> Cost:
         """Scratch memory for an evenly spread tensor."""
         return Cost(tile_scratch=self.share(nbytes), scratch=nbytes)
-
-
-Rule = Callable[[OpQuery, Tiles], Cost]
