@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from popxl import dtypes
 
-__all__ = ["get_all_dtypes", "get_all_int_dtypes"]
-
 
 def get_all_int_dtypes(include_signed: bool = True, include_unsigned: bool = True) -> list[dtypes.dtype]:
     """The signed and then the unsigned integer dtypes, narrowest first."""
