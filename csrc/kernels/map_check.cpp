@@ -21,6 +21,7 @@ bool is_value(int value, const std::vector<DType>& dtypes) {
 
 bool gives(const StepDefinition& definition, DType dtype, DType result) {
   if (definition.op == MapOp::Cast) return true;
+  if (definition.op == MapOp::RoundAtRandom) return dtype == DType::UInt32 && result == DType::Float16;
   if (definition.op == MapOp::Bitcast) return result != DType::Bool && size_of(result) == size_of(dtype);
   return result == (definition.gives_bool ? DType::Bool : dtype);
 }
@@ -37,7 +38,9 @@ const StepDefinition& check_step(const MapStep& step, const std::vector<DType>& 
   const DType dtype = dtypes[step.args.back()];
   const bool has_condition = row->op == MapOp::Where;
   require_of(step, !has_condition || dtypes[step.args[0]] == DType::Bool, "needs a bool condition");
-  require_of(step, dtypes[step.args[has_condition]] == dtype, "needs arguments of one dtype");
+  const bool rounds = row->op == MapOp::RoundAtRandom;
+  require_of(step, !rounds || dtypes[step.args[0]] == DType::Float32, "needs a float32 to round");
+  require_of(step, dtypes[step.args[has_condition || rounds]] == dtype, "needs arguments of one dtype");
   row = std::find_if(row, rows.end(),
                      [&](const auto& each) { return is_named(each) && is_in(dtype, each.kinds); });
   require_of(step, row != rows.end(), "does not take ", name_of(dtype));
@@ -107,7 +110,7 @@ int cost_of(const CheckedStep& step) {
   if (step.op == MapOp::DivByRoot) return 7;
   if (step.args.size() == kAdamArgs) return 12;
   const Cost cost = step.definition ? step.definition->cost : Cost::Low;
-  const bool is_vectorised = is_in(step.dtype, kVectorFloat);
+  const bool is_vectorised = is_in(step.dtype, kVectorFloat) || step.op == MapOp::RoundAtRandom;
   if (cost == Cost::High) return is_vectorised ? 5 : 100;
   if (cost == Cost::Medium) return is_vectorised ? 3 : 30;
   return is_wide(step.dtype) ? 4 : 1;

@@ -12,7 +12,7 @@ namespace popxl {
 // clang-format off
 enum class MapOp : uint8_t {
   // Steps of simd/map_steps.cpp. Only those that the interpreter must recognise have a value of their own.
-  Cast, Bitcast, Where, Add, Sub, Mul, Div, Sqrt, BitwiseOr, ShiftLeft, ShiftRight, Other,
+  Cast, Bitcast, Where, RoundAtRandom, Add, Sub, Mul, Div, Sqrt, BitwiseOr, ShiftLeft, ShiftRight, Other,
 
   // The rest are the interpreter's own.
   CastToOdd,   // to float32, rounding to odd, after which a second rounding is harmless

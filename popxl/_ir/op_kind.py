@@ -69,6 +69,7 @@ class OpKind:
         gradient_of: For an op that exists to compute another's gradient, that other. It sets `family`.
         elementwise: Each result element depends only on the broadcast operands' elements at its position.
         exact: No way of rounding changes the results, as when the op only moves, chooses or draws values.
+            A rule decides from the operands and attributes.
         writes: The operand that the op overwrites. The op's result aliases it, unless `hidden_write`.
         hidden_write: The results are new tensors, and the ambiguity check takes the write for a read.
         out_of_place: For an op that writes, the kind that has the same operands and returns a new tensor instead.
@@ -94,7 +95,7 @@ class OpKind:
     family: Family = Family.OTHER
     gradient_of: OpKind | None = None
     elementwise: bool = False
-    exact: bool = False
+    exact: bool | Rule = False
     writes: str | None = None
     hidden_write: bool = False
     out_of_place: OpKind | None = None

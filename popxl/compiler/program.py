@@ -97,6 +97,12 @@ class Instruction(NamedTuple):
         """Whether the instruction acts on the world outside, at any depth."""
         return self.kind.effect or any(callee.has_effect for callee in self.callees)
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether no way of rounding changes its results."""
+        exact = self.kind.exact
+        return exact if isinstance(exact, bool) else bool(exact({**self.attributes, **self.named}))
+
     def with_operands(self, operands: Iterable[View]) -> Instruction:
         """The same instruction on other views."""
         return Instruction(self.kind, tuple(operands), *self[2:])

@@ -14,13 +14,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from popxl import dtypes, ops
-from popxl._ir import Buffer, Ir, OpKind, TensorSpec, View
+from popxl._ir import Buffer, Family, Ir, OpKind, TensorSpec, View
 from popxl._ir.graph import draft_graph
 from popxl._ir.tensor.base import constant_in
 from popxl.compiler.emitter import temporary
 from popxl.compiler.numerics import Numerics
 from popxl.compiler.program import READ, UPDATE, WRITE, Function, Instruction, Program, functions_under
-from popxl.ops.indexing import put_along_axis_
 from popxl.ops.repeat import REPEAT
 from popxl.ops.rounding import round_to_float16
 from popxl.utils import Array
@@ -41,14 +40,14 @@ def run_key(seed: int, runs: int) -> Array:
     return np.array([hashed(seed, runs)], np.uint32)
 
 
+def reads_noise_key(instruction: Instruction) -> bool:
+    """Whether an instruction still needs a key of its own."""
+    return any(view.buffer is NOISE_KEY.buffer for view in instruction.operands)
+
+
 def rounds(instruction: Instruction) -> bool:
     """Whether an instruction computes a float16 result that may not be exact."""
-    kind = instruction.kind
-    if kind.exact or kind.effect or instruction.callees or not instruction.names:
-        return False
-    if kind is put_along_axis_.kind and instruction.attributes["combine"] != "sum":
-        return False
-    if kind is ops.cast.kind and instruction.operands[0].dtype in (dtypes.bool, dtypes.float16):
+    if instruction.is_exact or instruction.kind.effect or instruction.callees or not instruction.names:
         return False
     return any(view.dtype is dtypes.float16 and view.size for view in instruction.written)
 
@@ -56,10 +55,11 @@ def rounds(instruction: Instruction) -> bool:
 def with_explicit_rounding(instruction: Instruction, numerics: Numerics) -> Iterator[Instruction]:
     """The instruction in float32, and then a `round_to_float16` for each of its float16 results."""
     key = (NOISE_KEY,) if numerics.stochastic_rounding else ()
+    is_product = instruction.kind.family in (Family.MATMUL, Family.CONVOLUTION)
     operands, roundings = list(instruction.operands), []
     for index, (view, mode) in enumerate(zip(instruction.operands, instruction.modes, strict=True)):
-        if view.dtype is not dtypes.float16 or (mode == READ and instruction.kind is ops.matmul.kind):
-            continue  # a matmul widens its operands as it reads them
+        if view.dtype is not dtypes.float16 or (mode == READ and is_product):
+            continue  # a product widens its operands as it reads them
         wide = operands[index] = temporary(dtypes.float32, view.shape)
         if mode != WRITE:
             yield _beside(instruction, ops.cast.kind, {"t": view}, wide, data_type=dtypes.float32)
@@ -95,8 +95,7 @@ class _KeyThreader:
                 self.keyed[function] = self._with_key(function, function is main)
 
     def _needs_key(self, instruction: Instruction) -> bool:
-        reads_key = any(view.buffer is NOISE_KEY.buffer for view in instruction.operands)
-        return reads_key or any(callee in self.keyed for callee in instruction.callees)
+        return reads_noise_key(instruction) or any(callee in self.keyed for callee in instruction.callees)
 
     def _with_key(self, function: Function, is_main: bool) -> Function:
         key = (self.main_key if is_main else Buffer(dtypes.uint32, (), "parameter")).whole()
@@ -109,10 +108,17 @@ class _KeyThreader:
         return Function(function.name, {**function.parameters, key.buffer: mode}, body)
 
     def _keyed(self, instruction: Instruction, key: View) -> Iterator[Instruction]:
-        own, serial = temporary(dtypes.uint32, ()), instruction.origin.serial
-        yield from self._stepped(own, key, hashed(serial), instruction)
+        # In the shape of an elementwise instruction, the sum fuses with it, and the engine computes it once.
+        shape = instruction.operands[-1].shape if instruction.kind.elementwise else ()
+        own, serial = (
+            temporary(dtypes.uint32, shape),
+            self._constant(hashed(instruction.origin.serial), instruction),
+        )
+        yield _beside(
+            instruction, ops.add.kind, {"lhs": key.broadcast(shape), "rhs": serial.broadcast(shape)}, own
+        )
         operands = [
-            v._replace(buffer=own.buffer) if v.buffer is NOISE_KEY.buffer else v for v in instruction.operands
+            own.broadcast(v.shape) if v.buffer is NOISE_KEY.buffer else v for v in instruction.operands
         ]
         modes, end = list(instruction.modes), len(operands)
         for branch, callee in reversed(list(enumerate(instruction.callees))):
@@ -151,3 +157,14 @@ def with_noise_keys(program: Program, ir: Ir) -> Program:
     assert key.tensor is not None
     variables = {**program.variables, key.tensor: key}
     return dataclasses.replace(program, main=threader.keyed[program.main], variables=variables, noise_key=key)
+
+
+def with_run_key(program: Program, ir: Ir) -> Program:
+    """The Program with just the run's key, if anything rounds, for a back end that seeds a chip with it."""
+    at = next((i for function in program.functions for i in function.body if rounds(i)), None)
+    if at is None:
+        return program
+    spec, zero = TensorSpec((), dtypes.uint32), np.array(0, np.uint32)
+    tensor = constant_in(draft_graph(ir, "noise"), "noise", zero, spec, at.origin.source)
+    key = Buffer(dtypes.uint32, (), "variable", tensor)
+    return dataclasses.replace(program, variables={**program.variables, tensor: key}, noise_key=key)

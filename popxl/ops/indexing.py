@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from popxl import dtypes, ops
 from popxl._base.arguments import Shape
-from popxl._ir import Tensor, TensorSpec
+from popxl._ir import Rule, Tensor, TensorSpec
 from popxl.dtype_sets import EVERY, INTEGERS, NUMBERS, REALS
 from popxl.errors import ShapeError
 from popxl.ops.checks import (
@@ -84,7 +84,7 @@ def axis_bounds(t: Tensor, indices: Tensor, axis: int, zero_OOR: bool = False) -
     return None if zero_OOR else IndexBounds(indices, t.shape[axis], advice=ZERO_OOR_ADVICE)
 
 
-@op(writes="t", checked_operands=("t",))
+@op(writes="t", checked_operands=("t",), exact=Rule(lambda combine: combine != "sum"))
 def put_along_axis_(t: Tensor, indices: Tensor, values: Tensor, axis: int, combine: str = "assign") -> Result:
     """Combine `values` into `t` at `indices` along `axis`, in row-major order, skipping what is out of range.
 

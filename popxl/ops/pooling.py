@@ -11,7 +11,7 @@ import numpy as np
 
 from popxl import dtypes, ops
 from popxl._base.arguments import Shape, as_ints
-from popxl._ir import Family, Tensor, TensorSpec
+from popxl._ir import Family, Rule, Tensor, TensorSpec
 from popxl._ir.tensor.base import as_constant
 from popxl.dtype_sets import FLOATS, REALS
 from popxl.errors import ShapeError
@@ -162,7 +162,11 @@ def average_pool(
     return _pool_result(t, Pool(*given), auto_pad, ceil_mode)
 
 
-@op(gradient_of=max_pool.kind)
+def _windows_are_apart(kernel_size: Shape, stride: Shape, dilation: Shape) -> bool:
+    return all((size - 1) * gap < step for size, step, gap in zip(kernel_size, stride, dilation, strict=True))
+
+
+@op(gradient_of=max_pool.kind, exact=Rule(_windows_are_apart))
 def max_pool_grad(t: Tensor, largest: Tensor, dy: Tensor, pool: Pool) -> Result:
     """The gradient of the input of a `max_pool` whose result was `largest`."""
     return Result(TensorSpec(t.shape, dy.dtype), **pool._asdict())

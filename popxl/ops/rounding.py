@@ -8,40 +8,54 @@ import numpy as np
 
 from popxl import dtypes, ops
 from popxl._ir import Tensor, TensorSpec
-from popxl.ops.composite import scalar
+from popxl.ops.composite import keep_where, scalar
 from popxl.ops.define import Result, op
 from popxl.ops.indexing import iota
 
 Overflow = Literal["infinity", "nan", "saturate"]
 
 _LARGEST = float(np.finfo(np.float16).max)
-_EXPONENT_BITS, _KEPT_BITS = 0x7F800000, 0xFFFFE000  # of a float32. float16 keeps ten bits of its mantissa
+_KEPT_BITS = 0xFFFFE000  # of a float32. float16 keeps ten bits of its mantissa
+_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
+
+
+def scrambled(noise: Tensor) -> Tensor:
+    """A hash of each uint32."""
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
+        noise = ops.bitwise_xor(noise, ops.shift_right(noise, scalar(shift, noise))) * factor
+    return noise
+
+
+def float16_spacing(t: Tensor) -> Tensor:
+    """The distance between the float16 values around each float32."""
+    bits = ops.bitcast(t, dtypes.uint32)
+    binade = ops.bitcast(ops.bitwise_and(bits, scalar(0x7F800000, bits)), t.dtype)
+    return ops.clip(binade, _SMALLEST_NORMAL, 2.0**16) * 2.0**-10
 
 
 @op(elementwise=True)
-def round_at_random(t: Tensor, counter: Tensor) -> Result:
-    """One of the two float16 values around each float32, still as float32, whose mean is that number.
+def round_at_random(t: Tensor, position: Tensor, key: Tensor) -> Result:
+    """One of the two float16 values around each float32, such that their mean is that number.
 
-    The noise is a hash of the bits of `counter` and the leading bits of `t`. So replicas that hold equal values
+    The noise is a hash of two uint32 operands and the leading bits of `t`. So replicas that hold equal values
     round alike, and those that hold different values round independently.
     """
-    return Result(t.spec)
+    return Result(TensorSpec(t.shape, dtypes.float16))
 
 
 @round_at_random.expansion
-def _(t: Tensor, counter: Tensor) -> Tensor:
+def _(t: Tensor, position: Tensor, key: Tensor) -> Tensor:
     bits = ops.bitcast(t, dtypes.uint32)
-    noise = ops.bitcast(counter, dtypes.uint32) + ops.bitwise_and(bits, scalar(_KEPT_BITS, bits))
-    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
-        noise = ops.bitwise_xor(noise, ops.shift_right(noise, scalar(shift, bits))) * scalar(factor, bits)
-    uniform = ops.cast(ops.shift_right(noise, scalar(8, bits)), t.dtype) * 2.0**-24
-    binade = ops.bitcast(ops.bitwise_and(bits, scalar(_EXPONENT_BITS, bits)), t.dtype)
-    spacing = ops.clip(binade, 2.0**-14, 2.0**16) * 2.0**-10
-    steps = ops.abs(t) / spacing
-    below = ops.floor(steps)
-    size = ops.where(ops.greater(steps - below, uniform), below + 1.0, below) * spacing
-    sign = ops.bitwise_and(bits, scalar(2**31, bits))
-    return ops.bitcast(ops.bitwise_or(ops.bitcast(size, dtypes.uint32), sign), t.dtype)
+    kept, sign = scalar(_KEPT_BITS, bits), ops.bitwise_and(bits, scalar(2**31, bits))
+    noise = (position + ops.bitwise_and(bits, kept)) * 0x9E3779B9 + key
+    noise = ops.bitwise_xor(noise, ops.shift_right(noise, scalar(15, bits))) * 0x846CA68B
+    # Lifted, a subnormal is a normal number with the same spacing. Noise in the dropped bits may then carry.
+    size, least = ops.abs(t), scalar(_SMALLEST_NORMAL, t)
+    lift = keep_where(ops.less(size, least), least)
+    noisy = ops.bitcast(size + lift, bits.dtype) + ops.shift_right(noise, scalar(19, bits))
+    size = ops.bitcast(ops.bitwise_and(noisy, kept), t.dtype) - lift
+    signed = ops.bitcast(ops.bitwise_or(ops.bitcast(size, bits.dtype), sign), t.dtype)
+    return ops.where(ops.isnan(t), t, signed)
 
 
 @op()
@@ -54,7 +68,7 @@ def round_to_float16(t: Tensor, key: Tensor | None = None, overflow: Overflow = 
 def _(t: Tensor, overflow: Overflow, key: Tensor | None = None) -> Tensor:
     if overflow == "saturate":
         t = ops.clip(t, -_LARGEST, _LARGEST)
-    if key is not None:
-        t = round_at_random(t, ops.bitcast(iota(t.shape, dtypes.uint32) + key, t.dtype))
-    rounded = ops.cast(t, dtypes.float16)
+    rounded = (
+        ops.cast(t, dtypes.float16) if key is None else round_at_random(t, iota(t.shape, key.dtype), key)
+    )
     return ops.where(ops.isinf(rounded), scalar(np.nan, rounded), rounded) if overflow == "nan" else rounded

@@ -104,6 +104,13 @@ def sparse_update(w, rows):
     return ops.var_updates.sparse_accumulate_(w, rows, popxl.constant(np.arange(128)), 0)
 
 
+def weight_gradient(x, dy):
+    w = ops.init((32, 32, 3, 3), x.dtype)
+    graph = popxl.gir().create_graph(lambda x, w: ops.conv(x, w), x, w)
+    info = popxl.transforms.autodiff(graph, grads_required=graph.inputs[1:])
+    return ops.call(info.graph, dy, inputs_dict=info.inputs_dict(ops.call_with_info(graph, x, w)))
+
+
 F = torch.nn.functional
 ROUNDED = {
     "add": (ops.add, torch.add, (N,), (N,)),
@@ -117,6 +124,19 @@ ROUNDED = {
     "layer norm": (ops.layer_norm, lambda x, w, b: F.layer_norm(x, [64], w, b + 0), (128, 64), (64,), (64,)),
     "matmul": (ops.matmul, torch.matmul, (128, 19), (19, 64)),
     "conv": (ops.conv, F.conv2d, (2, 3, 18, 18), (16, 3, 3, 3)),
+    "depthwise conv": (
+        lambda x, w: ops.conv(x, w, groups=16),
+        lambda x, w: F.conv2d(x, w, groups=16),
+        (2, 16, 18, 18),
+        (16, 1, 3, 3),
+    ),
+    "transposed conv": (ops.conv_transpose, F.conv_transpose2d, (2, 16, 14, 14), (16, 16, 3, 3)),
+    "conv's weight gradient": (
+        weight_gradient,
+        lambda x, dy: torch.nn.grad.conv2d_weight(x, (32, 32, 3, 3), dy),
+        (1, 32, 6, 6),
+        (1, 32, 4, 4),
+    ),
     "update": (lambda w, g: ops.scaled_add_(w, g, b=-1e-3), lambda w, g: w - 1e-3 * g, (N,), (N,)),
     "accumulate": (
         lambda w, g: ops.var_updates.accumulate_(w, g, 0.01),

@@ -300,8 +300,11 @@ def apply_any(op, a, b):
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_the_steps_take_just_the_dtypes_that_they_list(dtype):
-    x = samples(dtype)
-    for op, names in _popxl_engine.map_steps().items():
+    x, steps = samples(dtype), _popxl_engine.map_steps()
+    del steps[
+        "round_at_random"
+    ]  # it takes a float32 and two uint32s, as tests/compiler/test_rounding.py gives it
+    for op, names in steps.items():
         assert (apply_any(op, x[:, None], x) is not None) == (dtype_name(dtype) in names), op
 
 

@@ -1,4 +1,5 @@
-// The map's loops for the steps that fusion makes. They round wherever the steps that they replace did.
+// The map's loops for stochastic rounding, and for the steps that fusion makes. Those round wherever the
+// steps that they replace did.
 #include "kernels/simd/map_lanes.h"
 
 namespace popxl::POPXL_ISA {
@@ -34,6 +35,28 @@ Loop rotate_loop() {
   using Rotate =
       decltype([](Words x, Words left, Words right) { return shift_left(x, left) | shift_right(x, right); });
   return vector_loop<kCheapUnroll<C>, C, Rotate, Reader<C>, Reader<C, true>, Reader<C, true>>;
+}
+
+// As popxl/ops/rounding.py defines it. The result is exact in float16, or beyond its range.
+struct RandomRounding {
+  POPXL_INLINE Floats operator()(Floats x, Words position, Words key) const {
+    constexpr uint32_t kKept = 0xffffe000;
+    constexpr int32_t kQuietNan = 0x7fc00000, kSmallestNormal = 0x38800000;
+    Words noise = (position + ((Words)x & kKept)) * 0x9e3779b9 + key;
+    noise = (noise ^ noise >> 15) * 0x846ca68b >> 19;
+    const Ints size = (Ints)abs(x), bounded = size < kQuietNan ? size : Ints{} + kQuietNan;
+    const Floats lift = (Floats)((bounded < kSmallestNormal) & kSmallestNormal);
+    const Floats rounded = (Floats)(((Words)((Floats)bounded + lift) + noise) & kKept) - lift;
+    return (Floats)((Words)rounded | ((Words)x ^ (Words)size));
+  }
+};
+
+Loop rounding_loop(unsigned scalars) {
+  using Values = Reader<Codec<float>>;
+  using C = Codec<uint32_t>;
+  if (scalars == 0) return vector_loop<1, Codec<Float16>, RandomRounding, Values, Reader<C>, Reader<C>>;
+  return scalars == 4 ? vector_loop<2, Codec<Float16>, RandomRounding, Values, Reader<C>, Reader<C, true>>
+                      : nullptr;
 }
 
 constexpr int64_t kFetchAhead = 256;  // floats
@@ -83,6 +106,7 @@ Loop find_fused_loop(const LoopKey& key) {
   if (key.op == AdamW) return adam_loop<false, true>;
   if (key.op == CorrectedAdam) return adam_loop<true, false>;
   if (key.op == CorrectedAdamW) return adam_loop<true, true>;
+  if (key.op == RoundAtRandom) return rounding_loop(key.scalars);
   if (key.op == Rotate) return rotate_loop();
   if (key.op != AddProduct && key.op != SubProduct && key.op != DivByRoot) return nullptr;
   return visit_vector_float(key.dtype, [&]<class T>(T) { return float_loop<T>(key.op, key.scalars); });

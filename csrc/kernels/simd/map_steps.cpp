@@ -74,18 +74,6 @@ POPXL_INLINE Floats geluerf_slope(Floats x) {
   return normal_cdf(x) + x * exp(-x * x / 2) * kRootTwoOverPi / 2;
 }
 
-// One of the two float16 values around x, at random and with no bias. popxl/ops/rounding.py defines it.
-POPXL_INLINE Floats round_at_random(Floats x, Words counter) {
-  Words noise = counter + ((Words)x & 0xffffe000);
-  noise = (noise ^ noise >> 16) * 0x7feb352d;
-  noise = (noise ^ noise >> 15) * 0x846ca68b;
-  const Floats uniform = __builtin_convertvector((Ints)(noise >> 8), Floats) * 0x1p-24f;
-  const Floats spacing = clamp((Floats)((Words)x & kInfinityBits), 0x1p-14f, 0x1p16f) * 0x1p-10f;
-  const Floats steps = abs(x) * (Floats)((254u << 23) - (Words)spacing), below = floor(steps);
-  return (Floats)((Words)((steps - below > uniform ? below + 1.0f : below) * spacing) |
-                  ((Words)x & kSignBit));
-}
-
 // Integers.
 
 template <class T>
@@ -158,6 +146,7 @@ constexpr StepDefinition kSteps[] = {
     {"cast", 1, kAnyDType, MapOp::Cast},
     {"bitcast", 1, kAnyDType, MapOp::Bitcast},
     {"where", 3, kAnyDType, MapOp::Where},
+    {"round_at_random", 3, kInteger, MapOp::RoundAtRandom, Medium},
 
     binary<kNumber>("add", [](auto a, auto b) { return a + b; }, MapOp::Add),
     binary<kNumber>("sub", [](auto a, auto b) { return a - b; }, MapOp::Sub),
@@ -184,7 +173,6 @@ constexpr StepDefinition kSteps[] = {
     unary<kFloat>("floor", [](auto x) { return floor(x); }),
     unary<kFloat>("ceil", [](auto x) { return ceil(x); }),
     unary<kFloat>("round", [](auto x) { return rint(x); }),
-    binary<kVectorFloat, High>("round_at_random", [](Floats x, Floats counter) { return round_at_random(x, (Words)counter); }),
     unary<kWrappingInteger>("floor", kUnchanged),
     unary<kWrappingInteger>("ceil", kUnchanged),
     unary<kWrappingInteger>("round", kUnchanged),

@@ -13,7 +13,7 @@ from popxl._base.arguments import Shape
 if TYPE_CHECKING:
     from popxl._ir.tensor.base import Tensor
 
-Role = Literal["temporary", "parameter", "variable", "remote", "constant", "joined"]
+Role = Literal["temporary", "parameter", "variable", "remote", "constant", "joined", "positions"]
 
 
 @functools.lru_cache(maxsize=4096)

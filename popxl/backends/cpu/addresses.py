@@ -107,4 +107,7 @@ class Addresses:
 
     def operand(self, view: View) -> Operand:
         """A view as the engine takes it."""
-        return *self.address(view), view.buffer.dtype.name, view.shape, view.strides
+        place = (
+            (_popxl_engine.INDEX_SLOT, view.offset) if view.buffer.role == "positions" else self.address(view)
+        )
+        return *place, view.buffer.dtype.name, view.shape, view.strides

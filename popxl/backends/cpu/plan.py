@@ -116,11 +116,10 @@ class PlanWriter:
     def _map(self, call: MapCall) -> Any:
         shape, operand = call.outputs[0].shape, self.addresses.operand
 
-        def index(dtype_name: str) -> Any:
+        def placeholder(dtype_name: str) -> Any:
             return _popxl_engine.INDEX_SLOT, 0, dtype_name, shape, row_major(shape)
 
-        inputs = [operand(view) if isinstance(view, View) else index(view.name) for view in call.inputs]
-        inputs += map(index, call.program.counters)
+        inputs = [operand(view) if isinstance(view, View) else placeholder(view.name) for view in call.inputs]
         return inputs, call.program.steps, call.program.results, list(map(operand, call.outputs))
 
     def _host_load(self, instruction: Instruction) -> None:
