@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from popxl._ir import Tensor
+from popxl.compiler.location import Location, current_location
 from popxl.compiler.tensor_paths import TensorPath, TensorPaths, near_names, normalised
 from popxl.dtype_sets import numeric_dtype
 from popxl.utils import Array
@@ -42,6 +43,7 @@ class Execution(NamedTuple):
         replica: The global index.
         row: How many values of this name the replica had made before.
         value: The contents at that moment.
+        location: The chain of calls, the loop iterations, the micro-batch and the IPU.
     """
 
     name: str
@@ -50,6 +52,7 @@ class Execution(NamedTuple):
     replica: int
     row: int
     value: Array
+    location: Location
 
 
 class Watched(Mapping[str, Array]):
@@ -64,7 +67,7 @@ class Watched(Mapping[str, Array]):
         self._tensors = {path.name: path.tensor for path in self._paths}
         self._rows: dict[str, list[list[Array]]] = {name: [[] for _ in replicas] for name in self._tensors}
         self._arrays: dict[str, Array] = {}
-        self._order: list[tuple[TensorPath, int, int]] = []
+        self._order: list[tuple[TensorPath, int, int, Location]] = []
 
     def emptied(self) -> Watched:
         """A record of the same tensors, for another run."""
@@ -73,15 +76,15 @@ class Watched(Mapping[str, Array]):
     def record(self, path: TensorPath, replica: int, value: Array) -> None:
         """Keep a copy of one execution's value."""
         rows = self._rows[path.name][replica - self._replicas.start]
-        self._order.append((path, replica, len(rows)))
+        self._order.append((path, replica, len(rows), current_location()))
         rows.append(np.array(value))
         self._arrays.pop(path.name, None)
 
     def in_order(self) -> Iterator[Execution]:
         """Every value, in the order in which the run made them. Those of different replicas interleave."""
-        for path, replica, row in self._order:
+        for path, replica, row, location in self._order:
             value = np.asarray(self._rows[path.name][replica - self._replicas.start][row])
-            yield Execution(path.name, path.tensor, path.callers, replica, row, value)
+            yield Execution(path.name, path.tensor, path.callers, replica, row, value, location)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)
