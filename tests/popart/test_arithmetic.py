@@ -150,7 +150,7 @@ def test_half_partials_act_on_a_product_with_a_bias(operator, options):
 
     assert result() == 1
     assert not np.isfinite(result(**options))
-    imported = from_onnx(builder.getModelProto())
+    imported = from_onnx(builder.getModelProto(), outputs=[y])
     with imported.ir.main_graph:
         imported(popxl.variable(feed["x"]))
     setattr(imported.ir.options, *next(iter(options.items())))

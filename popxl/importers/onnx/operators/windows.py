@@ -109,7 +109,7 @@ def _biased(
     if bias is None:
         return convolve(x, weight)
     if has_half_partials(x, node.partials_type, is_convolution=True):
-        return convolve(x, weight) + along(bias, 1, x.rank)
+        return ops.add(convolve(x, weight), along(bias, 1, x.rank))
     with widening(x, node.partials_type):
         y = convolve(widened(x), widened(weight))
     return cast(y + along(widened(bias), 1, x.rank), x.dtype)
