@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import popxl
@@ -34,7 +34,9 @@ def _scoped(build: Callable[..., Any]) -> Callable[..., Any]:
             return build(self, *args, **kwargs)
         self._building = True
         try:
-            with popxl.name_scope(self._scope) if self._scope else nullcontext():
+            with ExitStack() as scopes:
+                for name in self._scopes():
+                    scopes.enter_context(popxl.name_scope(name))
                 return build(self, *args, **kwargs)
         finally:
             self._building = False
@@ -57,6 +59,7 @@ class Module(popxl.Module):
     var_grad: Any = hand_gradients.PerModule(hand_gradients.VariableGradients)
 
     _scope: str | None = None
+    _list: Module | None = None  # the `from_list` that it is an item of
     _building = False
     _is_list = False
     _grad_inlining_error = "error"
@@ -98,6 +101,9 @@ class Module(popxl.Module):
             if self._building:
                 self._replaceable.add(name)
             self._children[name], value._scope = value, name
+            vars(value)["_list"] = (
+                self if self._is_list else None
+            )  # an assignment would make the list its child
         super().__setattr__(name, value)
 
     if not TYPE_CHECKING:  # a type checker keeps the base's, which has the signature of `build`
@@ -108,6 +114,10 @@ class Module(popxl.Module):
             if self.has_build_grad and (record is None or record.root is not self):
                 self._object_to_inlining()
             return self.build(*args, **kwargs)
+
+    def _scopes(self) -> list[str]:
+        """Its name in its parent, after those of the lists that it is in, which are never built themselves."""
+        return [*(self._list._scopes() if self._list is not None else ()), *filter(None, [self._scope])]
 
     def _object_to_inlining(self) -> None:
         message = (
