@@ -60,7 +60,7 @@ class Reporter:
         self._console = Console(file=sys.stdout, markup=False, emoji=False, highlight=False)
 
     def report(self, profile: Profile, title: str, number: int = 1) -> None:
-        """From the second report on, the files have its number in their names."""
+        """From the second report on, the files have its number in their names. Ranges print in the summary's place."""
         writers: list[tuple[str, Path | None, Callable[[Path], object]]] = [
             ("Report", self._arguments.output, lambda path: profile.save_html(path, title)),
             ("Trace", self._arguments.trace, profile.save_trace),
@@ -75,7 +75,12 @@ class Reporter:
         console = self._console
         with console.capture() as captured:
             console.print(f"\n{title}", style="bold underline")
-            console.print(profile, "", sep="\n")
+            console.print(
+                profile.ranges.table() if profile.ranges else profile,
+                "",
+                sep="\n",
+                soft_wrap=bool(profile.ranges),
+            )
             console.print(*written, "", sep="\n", soft_wrap=True)
         text = captured.get().encode(console.encoding, "backslashreplace").decode(console.encoding)
         print(text, end="", file=console.file, flush=True)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from popxl._ir import Constant, Family, Graph, Ir, Op, Tensor
 from popxl._ir.graph import callees_first
-from popxl._ir.op import ONNX_NODE_TAG
+from popxl._ir.op import GRADIENT_PREFIX, ONNX_NODE_TAG
 
 Scopes = tuple[str, ...]
 
@@ -76,7 +76,7 @@ class TensorPaths:
             matches = re.compile(f"{start}({glob}|{re.escape(plain)}){_SUFFIX}(/.*)?").fullmatch
             if found := [path for path in self.paths if any(map(matches, path.spellings))]:
                 return found
-        names = [path.name for path in self.paths]
+        names = [path.name for path in self.paths if path.spellings]
         raise ValueError(
             f"watch: no tensor's name or scope matches {pattern!r}. {near_names(pattern, names)}"
         )
@@ -106,33 +106,47 @@ class TensorPaths:
             start += 1
         return scopes[start:]
 
+    def _own_name(self, graph: Graph, name: str) -> str:
+        mark = GRADIENT_PREFIX if name.startswith(GRADIENT_PREFIX) else ""
+        *scopes, last = name.removeprefix(mark).split("/")
+        return mark + "/".join((*self._own_part(graph, tuple(scopes)), last))
+
     def _path(self, t: Tensor, callers: Scopes) -> TensorPath:
-        def own(name: str) -> str:
-            *scopes, last = name.split("/")
-            return "/".join((*self._own_part(t.graph, tuple(scopes)), last))
-
-        def under_callers(name: str) -> str:
-            return "/".join((*callers, name))
-
-        op, names = t.producer, [own(name) for name in (t.name, *reversed(t.former_names))]
+        prefix = "/".join((*callers, ""))
+        unique = f"{prefix}{t.graph.id or 'main'}/{t.name}"
+        if _is_incidental(t):
+            return TensorPath(unique, t, callers, ())
+        names = [self._own_name(t.graph, name) for name in (t.name, *reversed(t.former_names))]
         given = [name for name in names if not _MADE_UP.search(name)]
-        if op is not None and op.family in _TRANSFERS:
+        if t.producer is not None and t.producer.family in _TRANSFERS:
             given = [re.sub(r"(__t\d+)+$", "", names[-1])]  # a load often has the name of its stream
-        unique = under_callers(f"{t.graph.id or 'main'}/{t.name}")
-        name = next(
-            name
-            for name in (*map(under_callers, (*given[:1], names[0])), unique)
-            if name is unique or _are_one(self._owners.setdefault(name, t), t)
-        )
-        if name is unique and _is_input(t) and (t.graph.differentiated_ops or ":" in t.name):
-            names = []  # it only passes on the tensor of that name
-        if op is not None:
-            prefix = "/".join((*op.name_scopes, ""))
-            names += [own(prefix + n) for n in (t.name, *t.former_names) if not n.startswith(prefix)]
-            stream = op.channel.tensor_id if op.family is Family.HOST_TRANSFER else None
-            names += [own(prefix + str(n)) for n in (op.label, op.tag(ONNX_NODE_TAG), stream) if n]
-        spellings = (name, t.id, *names, *map(under_callers, names))
+        wanted = (prefix + name for name in (*given[:1], names[0]))
+        name = next((name for name in wanted if _are_one(self._owners.setdefault(name, t), t)), unique)
+        names += [self._own_name(t.graph, alias) for alias in _aliases(t)]
+        spellings = (name, t.id, *names, *(prefix + name for name in names))
         return TensorPath(name, t, callers, tuple(dict.fromkeys(map(normalised, spellings))))
+
+
+def _is_incidental(t: Tensor) -> bool:
+    """Whether no pattern means it: a number in an expression, or an input by which a transform passes a tensor on."""
+    if isinstance(t, Constant):
+        return bool(_MADE_UP.search(t.name))
+    is_activation = bool(t.graph.differentiated_ops) and not t.name.startswith(GRADIENT_PREFIX)
+    return _is_input(t) and (is_activation or bool(t.former_names))
+
+
+def _aliases(t: Tensor) -> Iterator[str]:
+    """A gradient is in its tensor's scope. A result is in its op's, and goes by the op's label, node or stream too."""
+    names = (t.name, *t.former_names)
+    for name in (name for name in names if name.startswith(GRADIENT_PREFIX)):
+        yield re.sub(
+            r"[^./]*$", lambda last: GRADIENT_PREFIX + last[0], name.removeprefix(GRADIENT_PREFIX), count=1
+        )
+    if (op := t.producer) is not None:
+        prefix = "/".join((*op.name_scopes, ""))
+        stream = op.channel.tensor_id if op.family is Family.HOST_TRANSFER else None
+        for name in filter(None, (*names, op.label, op.tag(ONNX_NODE_TAG), stream)):
+            yield name if name.startswith(prefix) else prefix + name
 
 
 def _parts(scopes: Scopes) -> Scopes:
@@ -158,8 +172,8 @@ def sources(graph: Graph) -> list[Tensor]:
 
 
 def _contents(graph: Graph) -> Iterator[Tensor | Op]:
-    """A graph's tensors and call sites, in order. A number in an expression is a constant, but has no name."""
-    yield from (t for t in sources(graph) if not (isinstance(t, Constant) and _MADE_UP.search(t.name)))
+    """A graph's tensors and call sites, in order."""
+    yield from sources(graph)
     for op in graph.ops:
         if op.definition.sites:
             yield op

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import jinja2
 
 from popxl.model.results import IpuProfile, LiveTensor, ProfileData, Share, Span, format_bytes
-from popxl.report import wording
+from popxl.report import histograms, wording
 from popxl.report.lanes import Block, blocks, lanes, shortened_stretches
+from popxl.report.ranges import Ranges
 from popxl.report.wording import ShortNames, legible
 
 _MOST_SHARES, _MOST_TENSORS = 20, 12
@@ -59,7 +60,7 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html")
 
 
-def page(profile: ProfileData, title: str | None = None) -> str:
+def page(profile: ProfileData, title: str | None = None, ranges: Ranges | None = None) -> str:
     """The whole report. Without a title it is named after the file of the costliest line."""
     names = ShortNames(profile)
     if title is None:
@@ -74,15 +75,17 @@ def page(profile: ProfileData, title: str | None = None) -> str:
         bytes_by_kind=_bytes_by_kind,
         largest_tensors=_largest_tensors,
         charts=_charts(profile, names),
+        ranges=ranges,
+        histograms=histograms,
     )
 
 
-def embedded(profile: ProfileData) -> str:
+def embedded(profile: ProfileData, ranges: Ranges | None = None) -> str:
     """The report for a notebook. A frame keeps its styles and script apart, and the headline outlasts a sanitiser."""
     return (
         f"<p>{html.escape(wording.headline(profile))}</p>"
         '<iframe title="popxl report" sandbox="allow-scripts" style="width:100%;height:720px;border:0;resize:vertical" '
-        f'srcdoc="{html.escape(page(profile))}"></iframe>'
+        f'srcdoc="{html.escape(page(profile, None, ranges))}"></iframe>'
     )
 
 

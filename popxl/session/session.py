@@ -22,6 +22,7 @@ from popxl.compiler.transfer_counts import check_transfers
 from popxl.compiler.transfer_hooks import TransferHook, with_transfer_hook
 from popxl.model import Chip
 from popxl.report.profile import Profile
+from popxl.report.ranges import Ranges
 from popxl.session.connection import Connection
 from popxl.session.devices import DeviceInfo, DeviceType, backend_for, ipu_count, resolve_device
 from popxl.session.host_io import HostIo
@@ -63,6 +64,7 @@ class Session:
             store. It may fill or read that transfer's slot in the arrays of `run_with_outputs`.
         warn_unused_slots: Warn if a stream always makes fewer transfers than `ir.num_host_transfers`.
         watch: Record in `watched` each tensor whose name or scope matches a pattern, such as `"layers.2.*"`.
+        ranges: Count in `ranges` how much of each float16 tensor underflows or nears the maximum.
     """
 
     @collector_paused()
@@ -81,6 +83,7 @@ class Session:
         on_transfer: TransferHook | None = None,
         warn_unused_slots: bool = True,
         watch: Patterns | None = None,
+        ranges: bool = False,
     ) -> None:
         if not isinstance(ir, Ir):
             raise TypeError(f"a Session needs an Ir, not {type(ir).__name__}")
@@ -98,12 +101,14 @@ class Session:
         self.ir_ = ir
         dot.write_if_enabled(ir, "Final")
         whole = compiler.compile(ir, dataclasses.replace(options, backend=None))
-        self._recorder = Recorder(ir, watch)
+        self._recorder = Recorder(ir, watch, ranges)
         checked = self._recorder.connected(with_checks(self._recorder.probed(whole, options), debug))
         program = legalise(with_transfer_hook(checked, on_transfer), ir, targeted)
         self._host_io = HostIo(ir, program, synthetic_data, warn_unused_slots)
         device = resolve_device(device_desc, ipu_count(program))
-        self._modelled = Modelled(ir, whole, options, device.chip if chip is None else chip)
+        self._modelled = Modelled(
+            ir, whole, options, device.chip if chip is None else chip, self._recorder.counts
+        )
         if device.type is not DeviceType.Cpu:
             self._modelled.check(program, check_memory, device.stands_in_for_hardware)
         self._connection = Connection(ir, program, device, manager, targeted, weights_to_host_on_exit)
@@ -145,6 +150,13 @@ class Session:
         """The values of the tensors that `watch` chose, in the last run, or as far as that got before it raised."""
         return self._recorder.watched
 
+    @property
+    def ranges(self) -> Ranges:
+        """With `ranges=True`, how the float16 values of the last run sit in that type's range, by source line."""
+        if self._recorder.counts is None:
+            raise ValueError("this session does not measure ranges: make it with Session(ir, ranges=True)")
+        return self._recorder.counts.ranges()
+
     def __enter__(self: S) -> S:
         self._connection.enter()
         return self
@@ -153,8 +165,11 @@ class Session:
         self._connection.exit(has_failed=error_type is not None)
 
     def profile(self) -> Profile:
-        """What one run would need on IPUs, as `popxl.estimate` gives it. It runs nothing."""
-        return self._modelled.profile
+        """What one run would need on IPUs, as `popxl.estimate` gives it. It runs nothing.
+
+        With `ranges=True` it also holds the `ranges` of the last run, and its report shows them.
+        """
+        return self._modelled.profile.with_ranges(self.ranges if self._recorder.counts else None)
 
     def expected_inputs(self) -> set[HostToDeviceStream]:
         """The set of streams that a run must be given, in creation order."""

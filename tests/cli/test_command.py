@@ -41,6 +41,22 @@ def profile(tmp_path):
     return run
 
 
+def test_ranges_are_measured_in_a_script_that_does_not_ask(profile, tmp_path):
+    script = """
+import numpy as np, popxl
+ir = popxl.Ir()
+with ir.main_graph:
+    y = popxl.variable(np.float16([1e-4, 1])) * 1e-4
+    popxl.ops.host_store(popxl.d2h_stream(y.shape, y.dtype), y)
+with popxl.Session(ir) as session:
+    session.run()
+"""
+    result = profile(script, "--ranges", "--json", "figures.json", "app/train.py")
+    assert ["train.py:5", "mul", "2", "50%"] in [line.split()[:4] for line in result.stdout.splitlines()]
+    assert json.loads((tmp_path / "figures.json").read_text())["ranges"]["lines"][0]["underflows"] == 1
+    assert 'id="ranges"' in (tmp_path / "popxl_report.html").read_text(encoding="utf-8")
+
+
 def test_a_script_runs_as_main_and_each_session_is_reported(profile, tmp_path):
     script = """
 import contextlib, io, os, pickle, sys

@@ -19,7 +19,7 @@ from popxl._ir import (
     mutation,
 )
 from popxl._ir.graph import storage_of
-from popxl._ir.op import GRADIENT_TAG
+from popxl._ir.op import GRADIENT_PREFIX, GRADIENT_TAG, SCALED_TAG
 from popxl._ir.tensor.base import placeholder
 from popxl._ir.tensor.creation import graph_input
 from popxl.editing import clone_ops, rename
@@ -29,8 +29,6 @@ from popxl.transforms.autodiff.backward import Backward
 from popxl.transforms.autodiff.info import ExpectedConnection, GradGraphInfo
 from popxl.transforms.autodiff.replay import must_run, needed_ops
 from popxl.transforms.autodiff.state import GRADIENT_SUM, AutodiffState, gradient_ops_of
-
-GRADIENT_PREFIX = "Gradient___"
 
 
 class GradientDraft:
@@ -69,10 +67,19 @@ class GradientDraft:
             )
         for op in self._backward.recomputed:
             mutation.set_constraints(op, ())
+        self._tag_scaled()
         self._wanted, self._unknown = wanted, self._propagate(self._backward.unknown)
         reached = {t: g for t, g in zip(wanted, found, strict=True) if g is not None}
         self.gradients = {t: g for t, g in reached.items() if g not in self._unknown}
         self.errors = {t: self._unknown[g] for t, g in reached.items() if g in self._unknown}
+
+    def _tag_scaled(self) -> None:
+        """Tell the ops that a loss scale reaches from those that only recompute, or work on activations."""
+        scaled = set(self._seeds)
+        for op in self._graph.ops:
+            if not scaled.isdisjoint(op.inputs):
+                op.tags[SCALED_TAG] = next(index for index, t in enumerate(op.inputs) if t in scaled)
+                scaled.update(op.outputs)
 
     def _propagate(self, unknown: dict[Tensor, GradientError]) -> dict[Tensor, GradientError]:
         """Add all that is computed from an unknown gradient, or overwritten with one."""
