@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property, partial
 from typing import Any, TypeAlias, cast
 
@@ -223,7 +223,8 @@ class Optimizer(ABC):
                 with popxl.ipu(ipu):
                     parameter.scale_grad(1 / parameter.local(own["loss_scaling"]))
                 updates.append((parameter, own))
-            every, guard = [parameter for parameter, _ in updates], nullcontext()
+            every = [parameter for parameter, _ in updates]
+            guard: AbstractContextManager[None] = nullcontext()
             if self._dynamic:  # ahead of the hooks, since clipping can hide an infinity
                 is_finite = self._dynamic.adjust(every, held[_SCALE], held[_STREAK], held[_SKIPPED])
                 guard = only_if(is_finite, "update")
