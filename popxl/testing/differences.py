@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from popxl.testing.tolerances import typical_size
 from popxl.utils import Array
 
 _ROUNDING = 4 * 2.0**-52  # the relative error that is assumed of an output
@@ -48,12 +49,6 @@ def _norm(values: Array) -> Array:
     """The length along the last axis, without overflow."""
     largest = np.abs(values).max(initial=0) or 1.0
     return np.sqrt(np.square(values / largest).sum(-1)) * largest  # type: ignore[no-any-return]
-
-
-def typical_size(x: Array) -> float:
-    """The median magnitude of the elements that have one."""
-    sizes = np.abs(x[np.isfinite(x) & (x != 0)])
-    return float(np.median(sizes)) if sizes.size else 1.0
 
 
 class Differences:

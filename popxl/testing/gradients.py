@@ -23,10 +23,10 @@ from popxl.ops.call import CallSiteInfo
 from popxl.ops.composite import zeros_like
 from popxl.ops.utils import cast_if_needed
 from popxl.session import Session
-from popxl.testing.differences import Differences, Verdict, typical_size
+from popxl.testing.differences import Differences, Verdict
 from popxl.testing.float64 import Float64Backend
 from popxl.testing.running import argument_names, building, host_array, returned_tensors, stored
-from popxl.testing.tolerances import check_tolerances, epsilon
+from popxl.testing.tolerances import check_tolerances, epsilon, position, typical_size
 from popxl.transforms.autodiff import autodiff
 from popxl.utils import Array
 
@@ -45,10 +45,6 @@ def _load(spec: TensorSpec, name: str) -> tuple[HostToDeviceStream, Tensor]:
 def _in_float64(t: Tensor) -> Tensor:
     with beside(t):
         return cast_if_needed(t, dtypes.float64)
-
-
-def _position(element: int, shape: Sequence[int]) -> str:
-    return str([int(index) for index in np.unravel_index(element, shape)]) if shape else ""
 
 
 class _Check:
@@ -103,7 +99,7 @@ class _Check:
 
     def _differentiate(self, site: CallSiteInfo, positions: Iterable[int]) -> list[Tensor]:
         graph, self._seeds, seeds = site.called_graph, [], []
-        required = [graph.inputs[position] for position in positions]
+        required = [graph.inputs[k] for k in positions]
         self._rules = dict.fromkeys(
             f"{op.kind} at {op.source}"
             for op in ops_under(graph)
@@ -186,7 +182,7 @@ class _Check:
             for values in (run[stream] for run in runs):
                 if (bad := np.flatnonzero(~is_good(values))).size:
                     value = "NaN" if np.isnan(values.flat[bad[0]]) else values.flat[bad[0]]
-                    at = f" at {_position(bad[0], values.shape)}" if values.ndim else ""
+                    at = f" at {position(bad[0], values.shape)}" if values.ndim else ""
                     count = f"{bad.size} of {values.size} elements are not finite"
                     return f"{title} is {value}{at}{where}: {count}{self._suspects()}"
         return {name: np.stack([run[s].ravel() for run in runs]) for name, s in self._gradients.items()}
@@ -212,7 +208,7 @@ class _Check:
 
     def _element(self, name: str, verdict: Verdict) -> str:
         x = self._point[self._streams[name]]
-        return f"{name}{_position(verdict.element, x.shape)} = {x.flat[verdict.element]:.6g}"
+        return f"{name}{position(verdict.element, x.shape)} = {x.flat[verdict.element]:.6g}"
 
     def _suspects(self) -> str:
         return "".join(f"\n  {rule} has a gradient rule of its own" for rule in list(self._rules)[:5])
@@ -296,11 +292,11 @@ def _chosen(arrays: dict[str, Array], wrt: int | Iterable[int] | None) -> list[s
     if wrt is None and any(array.dtype.kind == "c" for array in arrays.values()):
         raise TypeError("the gradient of a complex argument cannot be checked: choose the others with `wrt`")
     positions = [names.index(name) for name in floats] if wrt is None else as_ints(wrt, "wrt")
-    for position in positions:
-        if not -len(names) <= position < len(names) or names[position] not in floats:
+    for k in positions:
+        if not -len(names) <= k < len(names) or names[k] not in floats:
             valid = [names.index(name) for name in floats]
-            raise ValueError(f"wrt names argument {position}, but those that hold floats are {valid}")
+            raise ValueError(f"wrt names argument {k}, but those that hold floats are {valid}")
     if not positions:
         found = ", ".join(f"`{name}` is {array.dtype}{list(array.shape)}" for name, array in arrays.items())
         raise ValueError(f"check_grads needs an argument that holds floats to check{found and ': '}{found}")
-    return list(dict.fromkeys(names[position] for position in positions))
+    return list(dict.fromkeys(names[k] for k in positions))

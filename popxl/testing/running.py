@@ -98,7 +98,8 @@ def stored(t: Tensor) -> DeviceToHostStream:
     return stream
 
 
-def _set_options(ir: Ir, ir_options: Mapping[str, Any]) -> None:
+def set_options(ir: Ir, ir_options: Mapping[str, Any]) -> None:
+    """Set some of `ir.options`. A name that is not one of them is a TypeError."""
     known = [field.name for field in dataclasses.fields(ir.options)]
     for name, value in ir_options.items():
         if name not in known:
@@ -112,7 +113,7 @@ def build(
 ) -> Built:
     """A program that loads the arguments, runs `fn` and stores what it returns."""
     ir, inputs, arguments = Ir(replicas), {}, []
-    _set_options(ir, ir_options)
+    set_options(ir, ir_options)
     leading = (ir.instance_replication_factor,) * (ir.instance_replication_factor > 1)
     with building(ir):
         for name, given in zip(argument_names(fn, len(data)), data, strict=True):

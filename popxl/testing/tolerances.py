@@ -1,12 +1,16 @@
-"""What the checks' tolerances are made from."""
+"""What the checks of values share: the makings of tolerances, and how to name an element."""
 
 from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Sequence
+
+import numpy as np
 
 from popxl import dtypes
 from popxl.dtype_sets import numeric_dtype
+from popxl.utils import Array
 
 
 def epsilon(dtype: dtypes.dtype) -> float:
@@ -15,6 +19,17 @@ def epsilon(dtype: dtypes.dtype) -> float:
 
     is_inexact = dtype.is_floating_point or dtype.is_complex
     return float(ml_dtypes.finfo(numeric_dtype(dtype)).eps) if is_inexact else 0.0  # type: ignore[no-untyped-call]
+
+
+def typical_size(x: Array, default: float = 1.0) -> float:
+    """The median magnitude of the elements that have one."""
+    sizes = np.abs(x[np.isfinite(x) & (x != 0)])
+    return float(np.median(sizes)) if sizes.size else default
+
+
+def position(element: int, shape: Sequence[int]) -> str:
+    """A flat index as in `[2, 0]`, or nothing for a scalar."""
+    return str([int(index) for index in np.unravel_index(element, shape)]) if shape else ""
 
 
 def check_tolerances(rtol: float | None, atol: float | None) -> None:
