@@ -2,22 +2,22 @@
 
 Neighbouring float16 numbers near 0.1 are 6e-5 apart, and Adam moves a weight by about its learning rate, 1e-5.
 Rounding to nearest therefore puts most weights back where they were. Stochastic rounding keeps the updates on
-average, and master weights keep them in a float32 copy, at four more bytes a weight. That run starts slowly, as a
-float16 weight stays put until its copy has moved half way to the next number.
+average, and master weights keep them in a float32 copy, at four more bytes a weight. That run trails by a few
+steps, as a float16 weight stays put until its copy has moved half way to the next number.
 
 Every step trains on the same short passage, so the losses show how fast the weights move, not how good the model
 gets. The rounding errors have the size and bias of an IPU's, but not its bits.
 
-It needs the `torch-examples` extra. The first run downloads about 270 MB.
+It needs the `torch-examples` extra, 6 GB of memory and several minutes. The first run downloads about 270 MB.
 
     python examples/float16_finetuning.py [--model NAME_OR_FOLDER] [--steps N] [--lr RATE]
 """
 
 import argparse
 import copy
-import functools
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -31,6 +31,12 @@ TEXT = (
     "brings her lamp oil, pears and last week's crossword, and takes away a jar of pickled samphire."
 )
 LOSS_SCALING = 128  # keeps small float16 gradients from becoming zero
+RUNS: dict[str, dict[str, Any]] = {
+    "float32": {"dtype": torch.float32},
+    "nearest": {"dtype": torch.float16},
+    "stochastic": {"dtype": torch.float16, "stochastic": True},
+    "master": {"dtype": torch.float16, "master_weights": True},
+}
 
 
 def fine_tune(
@@ -57,13 +63,10 @@ def fine_tune(
 
 def compare(module: torch.nn.Module, tokens: torch.Tensor, steps: int, lr: float) -> None:
     """Print the losses of the four runs side by side."""
-    train = functools.partial(fine_tune, module, tokens, steps, lr)
-    runs = {
-        "float32": train(torch.float32),
-        "nearest": train(torch.float16),
-        "stochastic": train(torch.float16, stochastic=True),
-        "master": train(torch.float16, master_weights=True),
-    }
+    runs = {}
+    for name, settings in RUNS.items():
+        print(f"training: {name}", file=sys.stderr)
+        runs[name] = fine_tune(module, tokens, steps, lr, **settings)
     print("step" + "".join(f"{name:>12}" for name in runs))
     for step, losses in enumerate(zip(*runs.values(), strict=True), start=1):
         print(f"{step:4}" + "".join(f"{loss:12.3f}" for loss in losses))
