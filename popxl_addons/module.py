@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import popxl
 from popxl import ReplicaGrouping, Tensor
-from popxl.extending import names_user_line, user_line
+from popxl.extending import names_user_line, open_blocks, user_line
 from popxl_addons import hand_gradients, variable_factory
 from popxl_addons._shared import logger
 from popxl_addons.dot_tree import DotTree, Key, as_tree, key_path
@@ -24,6 +25,36 @@ __all__ = ["Module"]
 
 TensorsOf = Callable[[GraphWithNamedArgs], Iterable[Tensor]] | None
 
+# The depths of the open name scopes that are those of lists of modules.
+_lists: ContextVar[tuple[int, ...]] = ContextVar("popxl_addons_lists", default=())
+
+
+@contextmanager
+def _name_scopes(names: Iterable[str]) -> Iterator[None]:
+    with ExitStack() as scopes:
+        for name in names:
+            scopes.enter_context(popxl.name_scope(name))
+        yield
+
+
+@contextmanager
+def _list_scopes(names: list[str]) -> Iterator[None]:
+    start = len(open_blocks().name_scopes)
+    token = _lists.set((*_lists.get(), *range(start, start + len(names))))
+    try:
+        with _name_scopes(names):
+            yield
+    finally:
+        _lists.reset(token)
+
+
+def _drop_lists_from_names(inputs: Iterable[Tensor]) -> None:
+    """Graphcore's addons give a list no scope, and programs find inputs by the names that result."""
+    scopes = [f"{name}/" for name in open_blocks().name_scopes]
+    short = "".join(scope for depth, scope in enumerate(scopes) if depth not in _lists.get())
+    for t in inputs if _lists.get() else ():
+        popxl.editing.rename(t, short + t.name.removeprefix("".join(scopes)))
+
 
 def _scoped(build: Callable[..., Any]) -> Callable[..., Any]:
     """Make a child's `build` open its name scope, once however many base classes it goes through."""
@@ -34,9 +65,8 @@ def _scoped(build: Callable[..., Any]) -> Callable[..., Any]:
             return build(self, *args, **kwargs)
         self._building = True
         try:
-            with ExitStack() as scopes:
-                for name in self._scopes():
-                    scopes.enter_context(popxl.name_scope(name))
+            scopes = self._scopes()
+            with _list_scopes(scopes[:-1]), _name_scopes(scopes[-1:]):
                 return build(self, *args, **kwargs)
         finally:
             self._building = False
@@ -101,9 +131,7 @@ class Module(popxl.Module):
             if self._building:
                 self._replaceable.add(name)
             self._children[name], value._scope = value, name
-            vars(value)["_list"] = (
-                self if self._is_list else None
-            )  # an assignment would make the list its child
+            vars(value)["_list"] = self if self._is_list else None  # assigning would make it a child
         super().__setattr__(name, value)
 
     if not TYPE_CHECKING:  # a type checker keeps the base's, which has the signature of `build`
@@ -216,11 +244,13 @@ class Module(popxl.Module):
                     record.grad_infos[graph.graph] = gradient.grad_graph_info
             key = type(module).__name__ if name is None else name
             inputs = self.add_variable_inputs(key, factories) if factories.len_flat() else None
-            return graph.bind(inputs).call(*tensor_arguments(module, args, kwargs))[: len(outputs)]
+            with _name_scopes(module._scopes() if name is None else [name]):  # cached graphs are shared
+                return graph.bind(inputs).call(*tensor_arguments(module, args, kwargs))[: len(outputs)]
 
         return call
 
     def _record(self, name: Key, factories: Any, inputs: Any, overwrite: bool = False) -> None:
+        _drop_lists_from_names([inputs] if isinstance(inputs, Tensor) else inputs.values_flat())
         if (record := current_recording()) is not None:
             record.add(self, name, factories, inputs, overwrite)
 

@@ -24,7 +24,7 @@ def as_patterns(watch: Patterns | None) -> list[str | Tensor]:
     for pattern in patterns:
         if not isinstance(pattern, str | Tensor):
             raise TypeError(f'watch takes tensors, and patterns such as "layers.2.*" or "*", not {pattern!r}')
-    return patterns  # type: ignore[return-value]
+    return patterns
 
 
 def chosen_paths(paths: TensorPaths, patterns: Iterable[str | Tensor]) -> list[TensorPath]:
@@ -130,4 +130,5 @@ class Watched(Mapping[str, Array]):
         missing = np.zeros(array.shape, bool)
         for replica, count in enumerate(counts):
             missing[count:, replica] = True
-        return np.ma.masked_array(array, missing, fill_value=np.zeros((), array.dtype))
+        masked: Array = np.ma.masked_array(array, missing, fill_value=0)
+        return masked

@@ -85,6 +85,15 @@ def test_an_update_in_place_happens_once_and_each_trip_counts():
     assert sorted(line.elements for line in session.ranges.lines) == [2, 6]
 
 
+def test_measuring_sets_off_no_trap_and_sees_through_saturation():
+    def build():
+        return popxl.variable(np.float16([1e-4, 300])) * popxl.variable(np.float16([1e-4, 200]))
+
+    assert counts_of(measured(build, enableFloatingPointChecks=True)[0].ranges.lines[0]) == (0, 1, 0, 1, 0, 0)
+    session, result = measured(lambda: build() * 2.0, engineOptions={"debug.nanOverflowMode": "false"})
+    assert result[1] == 65504 and session.ranges.lines[0].overflows == 1
+
+
 def test_half_partials_that_overflow_on_the_way_are_counted():
     row = np.repeat(np.float16([200, -200]), 2048)[None]
 

@@ -161,26 +161,29 @@ def test_the_noise_and_the_profile_stay_the_same():
     assert results[0] == results[1] == results[2] and str(ir) == listing
 
 
-def test_the_paths_of_modules_in_a_list():
+@pytest.mark.parametrize("calls", [False, True])
+def test_the_paths_of_modules_in_a_list(calls):
     class Scale(addons.Module):
         def build(self, x):
             return x * self.add_variable_input("gain", lambda: np.float32(2))
 
+    cache = addons.GraphCache()
+
     class Model(addons.Module):
         def __init__(self):
             super().__init__()
-            self.layers = addons.Module.from_list([Scale() for _ in range(3)])
+            self.layers = addons.Module.from_list([Scale(cache=cache) for _ in range(3)])
 
         def build(self, x):
-            for block in self.layers:
-                x = block(x)
+            for index, block in enumerate(self.layers):
+                x = self.call_module(block, f"layers.{index}")(x)[0] if calls else block(x)
             return x
 
     def build(w):
         factories, graph = Model().create_graph(w)
         graph.bind(factories.init()).call(w)
 
-    np.testing.assert_array_equal(list(watched(built(build), "layers.2.mul").values()), [[8 * X]])
+    np.testing.assert_array_equal(list(watched(built(build), "layers.2*.mul").values()), [[8 * X]])
 
 
 def test_onnx_names_outlast_the_trainer_s_copies():
