@@ -50,8 +50,11 @@ std::unique_ptr<Kernel> make_conv(const KernelSpec& spec) {
   require(spec.reads.size() >= 2, "it reads two operands");
   const MapSpec result = result_map(spec);
   const Convolution conv(spec, spec.reads[0], spec.reads[1], result.inputs[0]);
-  if (const auto half = HalfPartials::of(spec, conv.w.channels * volume(conv.w.sizes)))
-    return make_patch_product({conv.x, conv.window, conv.y.sizes}, conv.filters(), result, half);
+  if (const auto half = HalfPartials::of(spec, conv.w.channels * volume(conv.w.sizes))) {
+    const Patches patches(conv.x, conv.window, conv.y.sizes);
+    return conv.is_depthwise() ? make_depthwise_in_half(patches, conv.filters(), result, *half)
+                               : make_patch_product(patches, conv.filters(), result, half);
+  }
   if (conv.is_depthwise()) return make_depthwise(conv.x, conv.w, conv.window, Direction::Forward, result);
   return make_product(conv.x, conv.window, conv.filters(), result);
 }
@@ -112,8 +115,10 @@ std::unique_ptr<Kernel> make_weight_grad(const KernelSpec& spec) {
   require_reads(spec, spec.reads.size() == 3 ? 3 : 2);
   const Convolution conv(spec, spec.reads[0], spec.writes[0], spec.reads[1]);
   const auto half = HalfPartials::of(spec, conv.y.pixels());
-  if (conv.is_depthwise() && !half) return make_depthwise_gradient(conv.x, conv.y, conv.window, conv.w);
-  return make_filter_gradient({conv.x, conv.window, conv.y.sizes}, conv.y, conv.filters(), half);
+  const Patches patches(conv.x, conv.window, conv.y.sizes);
+  if (!conv.is_depthwise()) return make_filter_gradient(patches, conv.y, conv.filters(), half);
+  return half ? make_depthwise_gradient_in_half(patches, conv.y, conv.filters(), *half)
+              : make_depthwise_gradient(conv.x, conv.y, conv.window, conv.w);
 }
 
 const KernelRegistration forward("conv", make_conv);

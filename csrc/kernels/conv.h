@@ -58,4 +58,10 @@ std::unique_ptr<Kernel> try_winograd(const Image& image, const Window& window, c
 std::unique_ptr<Kernel> make_filter_gradient(const Patches& patches, const Image& dy, const Filters& filters,
                                              const std::optional<HalfPartials>& half);
 
+// Those two with half partials, where each group is one channel.
+std::unique_ptr<Kernel> make_depthwise_in_half(const Patches& patches, const Filters& filters,
+                                               const MapSpec& result, const HalfPartials& half);
+std::unique_ptr<Kernel> make_depthwise_gradient_in_half(const Patches& patches, const Image& dy,
+                                                        const Filters& filters, const HalfPartials& half);
+
 }  // namespace popxl

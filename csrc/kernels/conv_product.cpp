@@ -9,6 +9,7 @@ namespace {
 
 // A step of the packed operand stays in L2, beside a strip of the other and the block's sums.
 constexpr int64_t kStepDepth = 576, kStepElements = 576 * 128, kStripRows = 48;
+constexpr int64_t kHalfDepth = 192;  // with half partials a strip is the whole depth, and is taken in pieces
 constexpr int64_t kMaxBlockRows = 384, kMaxBlockColumns = 256;
 constexpr int64_t kMinTaskWork = 1 << 18;  // multiply-adds
 constexpr int64_t kPackedPerTask = 1 << 13;
@@ -86,7 +87,7 @@ class PatchProduct : public Kernel {
   void cut_into_blocks() {
     const int64_t depth = std::max<int64_t>(taps_, 1) * step_inputs_;
     const int64_t most_columns =
-        std::clamp(kStepElements / (half_ ? std::min(depth, kStepDepth) : depth), width_, kMaxBlockColumns);
+        std::clamp(kStepElements / (half_ ? std::min(depth, kHalfDepth) : depth), width_, kMaxBlockColumns);
     block_columns_ = round_up(ceil_div(columns_, ceil_div(columns_, most_columns)), width_);
     column_blocks_ = ceil_div(columns_, block_columns_);
     block_groups_ = column_blocks_ > 1 ? 1 : std::clamp<int64_t>(most_columns / columns_, 1, filters_.groups);
@@ -125,7 +126,7 @@ class PatchProduct : public Kernel {
           const float* b = packed + panel * panel_stride_ + inputs.first * taps_ * width_;
           const Matrix a = strip(slots, group, inputs, rows);
           const HalfSums half = half_ ? half_->at(slots, group * rows_ + row, columns.first) : HalfSums{};
-          const int64_t piece = half_ ? whole_shares(kStepDepth, half.share) : depth;
+          const int64_t piece = half_ ? whole_shares(kHalfDepth, half.share) : depth;
           for (int64_t k = 0; k < depth; k += piece) {
             tiles_.multiply({rows.count, std::min(piece, depth - k), columns.count}, from(a, 0, k),
                             {b + k * width_, width_, panel_stride_}, {sums + i * columns.count, stride},

@@ -130,6 +130,7 @@ Matrix BlockMultiplier::prepare_a(const Matrix& a, int64_t rows, int64_t depth) 
 void BlockMultiplier::multiply_strip(const Extents& size, const Matrix& a, const StepOfB& b, FloatRows c,
                                      bool add, const Prefetches& prefetches, const HalfSums& half) const {
   if (config_.method != GemmMethod::Tiles) {
+    if (half.share) return thin_.combine_in_half(size, a, b.source, c, add, half);
     const auto loop = config_.method == GemmMethod::CombineRows ? thin_.combine_rows : thin_.dot_columns;
     return loop(size, {reinterpret_cast<float*>(a.data), a.row_stride}, b.source, c, add);
   }

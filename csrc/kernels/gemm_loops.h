@@ -81,6 +81,11 @@ struct ThinLoops {
   using Multiply = void (*)(const Extents& size, FloatRows a, const Matrix& b, FloatRows c, bool add);
   Multiply combine_rows;  // b's column stride is 1
   Multiply dot_columns;   // b's row stride is 1
+  using InHalf = void (*)(const Extents& size, const Matrix& a, const Matrix& b, FloatRows c, bool add,
+                          const HalfSums& half);
+  InHalf combine_in_half;  // b is float16, and its column stride is 1
+  // Each element of `a` starts a run with a factor for each column. b is float32, as for `combine_rows`.
+  InHalf lanewise_in_half;
 };
 
 struct PackLoops {

@@ -89,7 +89,10 @@ int64_t longest_step(const GemmProblem& problem, GemmMethod method) {
 
 bool applies(const GemmProblem& problem, GemmMethod method) {
   if (method == GemmMethod::Tiles) return true;
-  if (problem.share) return false;
+  if (problem.share) {  // dot products would add a block's terms in another order
+    return method == GemmMethod::CombineRows && problem.b.dtype == DType::Float16 &&
+           problem.b.column_stride == 1 && problem.size.rows <= 2;
+  }
   if (method == GemmMethod::DotColumns)
     return problem.b.row_stride == 1 && problem.size.rows <= kMaxDottedRows;
   return problem.b.column_stride == 1 && problem.size.rows <= kMaxCombinedRows;

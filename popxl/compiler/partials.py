@@ -15,16 +15,16 @@ from popxl.hardware.products import PRODUCTS, proportion_of
 from popxl.ops import partials
 from popxl.ops.conv import conv_input_grad, conv_weight_grad
 
+_EXPANSIONS = {
+    ops.matmul.kind: Rule(partials.matmul_in_half),
+    ops.conv.kind: Rule(partials.conv_in_half),
+    ops.conv_transpose.kind: Rule(lambda t, **rest: partials.input_grad_in_half(t, **rest)),
+    conv_input_grad.kind: Rule(partials.input_grad_in_half),
+    conv_weight_grad.kind: Rule(partials.weight_grad_in_half),
+}
 # No back end knows these kinds, so each is expanded, and its float32 sum is then rounded like any other.
 IN_HALF = {
-    function.kind: OpKind(f"{function.kind.name} with half partials", expansion=Rule(expansion))
-    for function, expansion in [
-        (ops.matmul, partials.matmul_in_half),
-        (ops.conv, partials.conv_in_half),
-        (ops.conv_transpose, lambda t, **rest: partials.input_grad_in_half(t, **rest)),
-        (conv_input_grad, partials.input_grad_in_half),
-        (conv_weight_grad, partials.weight_grad_in_half),
-    ]
+    kind: OpKind(f"{kind.name} with half partials", expansion=rule) for kind, rule in _EXPANSIONS.items()
 }
 
 

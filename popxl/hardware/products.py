@@ -97,14 +97,12 @@ def _conv_weight_grad(query: OpQuery, tiles: Tiles) -> Product:
 
 
 PRODUCTS = {
-    function.kind: rule
-    for rule, functions in [
-        (_matmul, [ops.matmul, ops.matmul_pow2scaled]),
-        (_conv, [ops.conv, ops.conv_pow2scaled]),
-        (_conv_input_grad, [conv_input_grad, ops.conv_transpose, ops.conv_transpose_pow2scaled]),
-        (_conv_weight_grad, [conv_weight_grad]),
-    ]
-    for function in functions
+    **dict.fromkeys((ops.matmul.kind, ops.matmul_pow2scaled.kind), _matmul),
+    **dict.fromkeys((ops.conv.kind, ops.conv_pow2scaled.kind), _conv),
+    **dict.fromkeys(
+        (conv_input_grad.kind, ops.conv_transpose.kind, ops.conv_transpose_pow2scaled.kind), _conv_input_grad
+    ),
+    conv_weight_grad.kind: _conv_weight_grad,
 }
 
 

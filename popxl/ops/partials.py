@@ -11,6 +11,7 @@ holds the same noise as a table.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from typing import Any, NamedTuple
@@ -86,7 +87,10 @@ def half_matmul(lhs: Tensor, rhs: Tensor, sums: HalfSums, offsets: Tensor | None
 
 
 @half_matmul.expansion
-def _(lhs: Tensor, rhs: Tensor, sums: HalfSums, offsets: Tensor | None = None) -> Tensor:
+def _summed(
+    lhs: Tensor, rhs: Tensor, sums: HalfSums, offsets: Tensor | None = None, is_depthwise: bool = False
+) -> Tensor:
+    """The noise is numbered by row and column. In a depthwise convolution the channels count as the columns."""
     left, right, (*batch, rows, columns) = matrix_shapes(lhs.shape, rhs.shape)
     share, blocks = min(sums.share, left[-1]), math.ceil(sums.share / BLOCK)
     a, b = _in_shares(lhs.reshape_(left), share), _in_shares(_swapped(rhs.reshape_(right)), share)
@@ -97,7 +101,8 @@ def _(lhs: Tensor, rhs: Tensor, sums: HalfSums, offsets: Tensor | None = None) -
         total = total if running is None else total + running
         if offsets is not None:
             offset = select_(offsets, [range(block, offsets.nelms, blocks)]).reshape_((-1, 1, 1))
-            row, column = (iota(shape, dtypes.uint32) for shape in ((*batch, 1, rows, 1), (columns,)))
+            shapes = [(rows, 1), (*batch, 1, 1, 1)] if is_depthwise else [(*batch, 1, rows, 1), (columns,)]
+            row, column = (iota(shape, dtypes.uint32) for shape in shapes)
             total = _dithered(total, offset + row * _ROW_STEP + column)
         rounded = round_to_float16(total, overflow="saturate" if sums.saturates else "infinity")
         running = ops.cast(rounded, dtypes.float32)
@@ -122,6 +127,13 @@ def half_conv_weight_grad(
     return Result(TensorSpec(settings["shape"], dtypes.float32), **settings, sums=sums, offsets=offsets)
 
 
+_DEPTHWISE = functools.partial(_summed, is_depthwise=True)
+
+
+def _is_depthwise(weight: Shape, groups: int) -> bool:
+    return groups > 1 and weight[:2] == (groups, 1)
+
+
 def _patches(t: Tensor, kernel: Shape, settings: dict[str, Any]) -> Tensor:
     """`(groups, images and places, taps and channels)`."""
     columns = patch_columns(t, window_of(kernel, settings), settings["groups"])
@@ -135,7 +147,8 @@ def _(t: Tensor, weight: Tensor, sums: HalfSums, offsets: Tensor | None = None, 
     groups, filters = settings["groups"], weight.shape[0] // settings["groups"]
     by_tap = weight.reshape_((groups, filters, weight.shape[1], -1)).transpose_((0, 3, 2, 1))
     patches = _patches(t, weight.shape[2:], settings)
-    product = half_matmul(patches, by_tap.reshape_((groups, -1, filters)), sums, offsets)
+    multiply = _DEPTHWISE if _is_depthwise(weight.shape, groups) else half_matmul
+    product = multiply(patches, by_tap.reshape_((groups, -1, filters)), sums, offsets)
     by_image = product.reshape_((groups, t.shape[0], -1, filters)).transpose_((1, 0, 3, 2))
     return by_image.reshape_(conv_shape(t, weight, settings))
 
@@ -144,7 +157,10 @@ def _(t: Tensor, weight: Tensor, sums: HalfSums, offsets: Tensor | None = None, 
 def _(t: Tensor, dy: Tensor, sums: HalfSums, offsets: Tensor | None = None, **settings: Any) -> Tensor:
     groups, shape = settings["groups"], settings["shape"]
     rows = output_rows(dy, groups).transpose_((1, 2, 0, 3)).reshape_((groups, shape[0] // groups, -1))
-    product = half_matmul(rows, _patches(t, shape[2:], settings), sums, offsets)
+    patches = _patches(t, shape[2:], settings)
+    if _is_depthwise(shape, groups):
+        return _DEPTHWISE(_swapped(patches), _swapped(rows), sums, offsets).reshape_(shape)
+    product = half_matmul(rows, patches, sums, offsets)
     return _swapped(product.reshape_((shape[0], -1, shape[1]))).reshape_(shape)
 
 

@@ -19,20 +19,6 @@ _KEPT_BITS = 0xFFFFE000  # of a float32. float16 keeps ten bits of its mantissa
 _SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 
 
-def scrambled(noise: Tensor) -> Tensor:
-    """A hash of each uint32."""
-    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
-        noise = ops.bitwise_xor(noise, ops.shift_right(noise, scalar(shift, noise))) * factor
-    return noise
-
-
-def float16_spacing(t: Tensor) -> Tensor:
-    """The distance between the float16 values around each float32."""
-    bits = ops.bitcast(t, dtypes.uint32)
-    binade = ops.bitcast(ops.bitwise_and(bits, scalar(0x7F800000, bits)), t.dtype)
-    return ops.clip(binade, _SMALLEST_NORMAL, 2.0**16) * 2.0**-10
-
-
 @op(elementwise=True)
 def round_at_random(t: Tensor, position: Tensor, key: Tensor) -> Result:
     """One of the two float16 values around each float32, such that their mean is that number.

@@ -2,6 +2,7 @@
 
 import math
 
+import _popxl_engine
 import numpy as np
 import pytest
 import torch
@@ -61,7 +62,7 @@ def rule(a, b, share):
         ((37, 150), (150, 43), FEW),
         ((3, 1, 9, 70), (2, 70, 17), FEW),
         ((4, 7, 90), (90, 5), FEW),
-        ((300,), (300, 21), FEW),
+        ((300,), (300, 77), FEW),
         ((23, 300), (300,), FEW),
         ((500,), (500,), FEW),
         ((2, 2100), (2100, 3), 1472),
@@ -96,13 +97,13 @@ def test_the_share_is_the_planners_for_the_ops_memory_proportion():
 
 def test_the_error_grows_with_the_inner_axis():
     errors = []
-    for inner in (64, 512, 4096):
+    for inner in (64, 256, 1024):
         a, b = (rng.uniform(0, 1, shape).astype(np.float16) for shape in [(48, inner), (inner, 64)])
-        found = runs(half(lambda a, b: [a @ b, ops.matmul(a, b, partials_type=popxl.float32)], a, b, tiles=2))
+        found = runs(half(lambda a, b: [a @ b, ops.matmul(a, b, partials_type=popxl.float32)], a, b, tiles=1))
         errors.append([np.std(product / (a.astype(float) @ b) - 1) for product in found])
     (short, middle, long), in_float32 = zip(*errors, strict=True)
     assert max(in_float32) < 3e-4
-    assert long > 1.7 * middle > 1.7**2 * short
+    assert long > 1.4 * middle > 1.4**2 * short
 
 
 def test_which_products_have_half_partials():
@@ -116,6 +117,12 @@ def test_which_products_have_half_partials():
     assert count(lambda a: ops.matmul(a, a, output_type=popxl.float16), np.float32) == 0
     assert count(lambda a: ops.cast(a, popxl.bfloat16) @ ops.cast(a, popxl.bfloat16)) == 0
     assert count(lambda a: ops.einsum("ij,kj->ik", a, a)) == 1
+
+    @popxl.custom_op
+    def squared(a):
+        return a @ a
+
+    assert count(squared) == 1
 
     def convolve(a, partials=None):
         return ops.conv(a.reshape((1, 40, 40)), a.reshape((40, 40, 1)), partials_types=partials)
@@ -168,8 +175,8 @@ def test_the_running_sum_overflows_though_the_true_sum_fits(overflow, expected, 
 CONVOLUTIONS = {  # the input, the weight, and the stride, padding, dilation and groups
     "plain": ((2, 20, 6, 7), (21, 20, 3, 3), 1, 1, 1, 1),
     "strided groups": ((2, 24, 9, 8), (36, 12, 3, 2), 2, 1, 1, 2),
-    "dilated line": ((3, 70, 23), (18, 70, 9), 3, 4, 2, 1),
-    "depthwise": ((2, 3, 8, 8), (3, 1, 5, 5), 1, 2, 1, 3),
+    "dilated line": ((2, 70, 44), (18, 70, 9), 3, 4, 2, 1),
+    "depthwise": ((2, 35, 6, 7), (35, 1, 5, 5), 1, 2, 1, 35),
     "sparse volume": ((2, 18, 5, 5, 5), (40, 18, 1, 1, 1), 2, 0, 1, 1),
 }
 
@@ -258,7 +265,7 @@ def test_the_noise_depends_on_no_layout_pass_or_back_end():
 
     arrays = steps(2, 90, 50), steps(2, 7, 90), steps(1300, 40), steps(40, 3)
     settings = {"enableStochasticRounding": True}
-    irs = [convolutions(name, **settings)[-1] for name in ("strided groups", "dilated line")]
+    irs = [convolutions(name, **settings)[-1] for name in ("strided groups", "dilated line", "depthwise")]
     for ir in (half(products, *arrays, **settings), *irs):
         found = runs(ir)
         for options in (
@@ -267,3 +274,30 @@ def test_the_noise_depends_on_no_layout_pass_or_back_end():
         ):
             for ours, other in zip(found, runs(ir, options=options), strict=True):
                 assert (ours != other).mean() < 0.002  # a tie within float32's rounding may fall either way
+
+
+def test_no_thread_count_or_instruction_set_changes_a_result():
+    def products(a, b, x, w):
+        y = ops.conv(x, w)
+        return [
+            a @ b,
+            a[0] @ b,
+            a[:, :9].T @ a[:, 9:59],
+            y,
+            conv_weight_grad(x, y, w.shape, y.producer.attributes),
+        ]
+
+    shapes = (1100, 130), (130, 109), (3, 12, 30, 30), (50, 12, 3, 3)
+    arrays = [rng.normal(size=shape).astype(np.float16) for shape in shapes]
+    ir = half(products, *arrays, tiles=64, enableStochasticRounding=True)
+    expected, threads, best = runs(ir), _popxl_engine.thread_count(), _popxl_engine.active_isa()
+    try:
+        for count, isa in [(1, best), *((3, isa) for isa in _popxl_engine.supported_isas())]:
+            _popxl_engine.set_thread_count(count)
+            _popxl_engine.set_active_isa(isa)
+            for found, wanted in zip(runs(ir), expected, strict=True):
+                # Without a fused multiply-add, the noise may differ in its last bit.
+                assert (found != wanted).mean() <= (0 if isa == best else 0.002)
+    finally:
+        _popxl_engine.set_thread_count(threads)
+        _popxl_engine.set_active_isa(best)

@@ -1,5 +1,5 @@
 // Products with a few rows, whose speed is that at which b arrives from memory.
-#include "kernels/simd/gemm_lanes.h"
+#include "kernels/simd/half_sums.h"
 
 namespace popxl::POPXL_ISA {
 namespace {
@@ -109,6 +109,56 @@ void dot_columns_as(const Extents& size, FloatRows a, const T* b, int64_t b_stri
   for (; column < size.columns; ++column) group(Constant<1>{}, column);
 }
 
+// For each block of the depth it sweeps along a row of c, with the running sums in memory.
+template <class T, bool kLanewise>
+void sweep_in_half(const Extents& size, const Matrix& a, const Matrix& b, FloatRows c, bool add,
+                   const HalfSums& half) {
+  constexpr int kWidth = 2048, kVectors = 4;
+  Floats running[kWidth / kLanes];
+  const int64_t a_step = a.column_stride, b_step = b.row_stride;
+  for (int64_t first = 0; first < size.columns; first += kWidth) {
+    const int64_t columns = lesser(kWidth, size.columns - first);
+    for (int64_t row = 0; row < size.rows; ++row) {
+      const uint32_t* offset = half.offsets;
+      for (int64_t k = 0, steps, left_in_share = 0; k < size.depth; k += steps) {
+        const bool starts_share = left_in_share == 0, adds = add || k >= half.share;
+        if (starts_share) left_in_share = lesser(half.share, size.depth - k);
+        left_in_share -= steps = lesser(left_in_share, HalfSums::kBlock);
+        const uint32_t position =
+            half.position + row * half.row_step + first + (offset ? *offset++ * half.offset_step : 0);
+        const auto sweep = [&](auto vectors, int64_t column, int lanes) __attribute__((always_inline)) {
+          const float* x = reinterpret_cast<const float*>(a.data) + row * a.row_stride + k * a_step;
+          const T* y = reinterpret_cast<const T*>(b.data) + k * b_step + first + column;
+          Floats sums[vectors.value] = {};
+          for (int64_t i = 0; i < steps; ++i, x += a_step, y += b_step) {
+            if (!kLanewise) __builtin_prefetch(y + HalfSums::kBlock * b_step, 0, 2);
+#pragma GCC unroll 4
+            for (int v = 0; v < vectors.value; ++v) {
+              const Floats factor =
+                  kLanewise ? load_lanes(x + first + column + v * kLanes, lanes) : splat(*x);
+              sums[v] = multiply_add(factor, load_lanes(y + v * kLanes, lanes), sums[v]);
+            }
+          }
+#pragma GCC unroll 4
+          for (int v = 0; v < vectors.value; ++v, column += kLanes) {
+            Floats sum = starts_share ? sums[v] : sums[v] + running[column / kLanes];
+            if (half.saturate) sum = saturated(sum);
+            if (offset) sum = dithered(sum, noise_at(half, position + column));
+            running[column / kLanes] = sum = as_float16(sum);
+            float* target = c.data + row * c.stride + first + column;
+            if (left_in_share == 0) store_lanes(target, adds ? sum + load_lanes(target, lanes) : sum, lanes);
+          }
+        };
+        int64_t column = 0;
+        for (; column + kVectors * kLanes <= columns; column += kVectors * kLanes)
+          sweep(Constant<kVectors>{}, column, kLanes);
+        for (; column < columns; column += kLanes)
+          sweep(Constant<1>{}, column, lesser(kLanes, columns - column));
+      }
+    }
+  }
+}
+
 void combine_rows(const Extents& size, FloatRows a, const Matrix& b, FloatRows c, bool add) {
   with_elements(b, [&](const auto* data) { combine_rows_as(size, a, data, b.row_stride, c, add); });
 }
@@ -120,7 +170,8 @@ void dot_columns(const Extents& size, FloatRows a, const Matrix& b, FloatRows c,
 }  // namespace
 
 const ThinLoops& thin_loops() {
-  static constexpr ThinLoops loops{combine_rows, dot_columns};
+  static constexpr ThinLoops loops{combine_rows, dot_columns, sweep_in_half<Float16, false>,
+                                   sweep_in_half<float, true>};
   return loops;
 }
 

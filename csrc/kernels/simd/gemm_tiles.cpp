@@ -1,5 +1,5 @@
 // The micro-kernel, which keeps a tile of the product in registers.
-#include "kernels/simd/gemm_lanes.h"
+#include "kernels/simd/half_sums.h"
 
 namespace popxl::POPXL_ISA {
 namespace {
@@ -158,86 +158,55 @@ int64_t next_tile_rows(int64_t remaining) {
   return remaining < 2 * kTileRows ? (remaining + 1) / 2 : kTileRows;
 }
 
-// One of the two float16 values around each lane, or one beyond the largest.
-POPXL_INLINE Floats round_at_random(Floats values, Floats noise) {
-  const Ints binade = (Ints)values & 0x7f800000, least = Ints{} + 0x38800000;
-  // Floats near this are float16's spacing apart. For an infinity the exponent wraps, so that it stays
-  // finite.
-  const Floats large = (Floats)((Words)(binade > least ? binade : least) + 0x06c00000);
-  return multiply_add(large, noise, values) + large - large;
-}
-
 // One tile with float16 running sums, whose first sum takes the noise at `position`.
 template <int kRows, int kVectors>
-__attribute__((noinline)) void multiply_in_half(const Tile& tile, const HalfSums& half, uint32_t position,
+__attribute__((noinline)) void multiply_in_half(Tile tile, const HalfSums& half, uint32_t position,
                                                 Prefetcher& prefetcher) {
-  Floats totals[kRows][kVectors];
-  Shorts running[kRows][kVectors];
-  const auto for_each_vector = [](auto visit) __attribute__((always_inline)) {
-#pragma GCC unroll 8
-    for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) visit(row, v);
-    }
-  };
-  for_each_vector([&](int row, int v) __attribute__((always_inline)) {
-    totals[row][v] = Floats{};
-    running[row][v] = Shorts{};
-  });
-  const auto for_each_total = [&](auto visit) __attribute__((always_inline)) {
-#pragma GCC unroll 1
-    for (int row = 0; row < kRows; ++row) {
-      for (int v = 0; v < kVectors; ++v) {
-        visit(totals[row][v], tile.c + row * tile.c_stride + v * kLanes,
-              v + 1 < kVectors ? kLanes : tile.last_lanes);
-      }
-    }
-  };
-  if (tile.add) for_each_total([](Floats& total, float* c, int lanes) { total = load_lanes(c, lanes); });
   const int64_t a_row_stride = tile.a_row_stride, a_step = tile.a_column_stride, b_stride = tile.b_stride;
   const float *a = tile.a, *b = tile.b;
   const uint32_t* offset = half.offsets;
-  for (int64_t k = 0; k < tile.depth; k += half.share) {
-    for (int64_t remaining = lesser(half.share, tile.depth - k); remaining > 0;) {
-      if (!prefetcher.finished()) prefetcher.burst();
-      int64_t steps = lesser(remaining, HalfSums::kBlock);
-      remaining -= steps;
-      Floats sums[kRows][kVectors] = {};
-      do {
-        add_outer_product(sums, a, a_row_stride, b);
-        a += a_step;
-        b += b_stride;
-      } while (--steps != 0);
-      asm volatile("" : "+m"(running), "+m"(totals));  // or they take the sums' registers
-      for_each_vector([&](int row, int v) __attribute__((always_inline)) {
-        sums[row][v] += widen<Float16>(running[row][v]);
-      });
-      if (half.saturate) {
-        for_each_vector([&](int row, int v) __attribute__((always_inline)) {
-          Floats &sum = sums[row][v], largest = splat(65504);
-          sum = largest < sum ? largest : sum;
-          sum = -largest > sum ? -largest : sum;
-        });
-      }
-      if (offset) {
-        const uint32_t first = *offset++ * half.offset_step + position;
-        for_each_vector([&](int row, int v) __attribute__((always_inline)) {
-          const float* noise = half.noise + (first + row * half.row_step) % HalfSums::kLevels;
-          running[row][v] = narrow<Float16>(round_at_random(sums[row][v], load(noise + v * kLanes)));
-        });
-      } else {
-        for_each_vector([&](int row, int v) __attribute__((always_inline)) {
-          running[row][v] = narrow<Float16>(sums[row][v]);
-        });
-      }
-      asm volatile("" : "+m"(running), "+m"(totals));
+  Floats running[kRows][kVectors];
+  int64_t left_in_share = 0;
+  for (int64_t left = tile.depth; left > 0;) {
+    if (!prefetcher.finished()) prefetcher.burst();
+    const bool starts_share = left_in_share == 0;
+    if (starts_share) left_in_share = lesser(half.share, left);
+    int64_t steps = lesser(left_in_share, HalfSums::kBlock);
+    left -= steps, left_in_share -= steps;
+    Floats sums[kRows][kVectors] = {};
+    do {
+      add_outer_product(sums, a, a_row_stride, b);
+      a += a_step;
+      b += b_stride;
+    } while (--steps != 0);
+    const auto for_each_vector = [&](auto visit) __attribute__((always_inline)) {
+#pragma GCC unroll 32
+      for (int i = 0; i < kRows * kVectors; ++i)
+        visit(sums[i / kVectors][i % kVectors], i / kVectors, i % kVectors);
+    };
+    asm volatile("" : "+m"(running));  // or they take the sums' registers
+    if (!starts_share) {
+      for_each_vector([&](Floats& sum, int row, int v)
+                          __attribute__((always_inline)) { sum += running[row][v]; });
     }
-    for_each_vector([&](int row, int v) __attribute__((always_inline)) {
-      totals[row][v] += widen<Float16>(running[row][v]);
-      running[row][v] = Shorts{};
-    });
+    if (__builtin_expect(half.saturate, false)) {
+      for_each_vector([](Floats& sum, int, int) __attribute__((always_inline)) { sum = saturated(sum); });
+    }
+    if (offset) {
+      const uint32_t first = *offset++ * half.offset_step + position;
+      for_each_vector([&](Floats& sum, int row, int v) __attribute__((always_inline)) {
+        sum = dithered(sum, noise_at(half, first + row * half.row_step) + v * kLanes);
+      });
+    }
+    for_each_vector([](Floats& sum, int, int) __attribute__((always_inline)) { sum = as_float16(sum); });
+    if (left_in_share > 0) {
+      for_each_vector([&](Floats& sum, int row, int v)
+                          __attribute__((always_inline)) { running[row][v] = sum; });
+      continue;
+    }
+    store_tile(sums, tile, tile.last_lanes);
+    tile.add = true;
   }
-  for_each_total([](Floats& total, float* c, int lanes) { store_lanes(c, total, lanes); });
 }
 
 // A tile of this width if the columns need all its vectors, and then narrower ones.
