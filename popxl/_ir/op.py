@@ -47,6 +47,9 @@ ONNX_NODE_TAG = "onnx_node"
 # The tag of the ops that were made under `extending.portable`.
 PORTABLE_TAG = "portable"
 
+# The tag that holds, on the ops that were made under `editing.as_one_op`, the name of what they stand for.
+PART_TAG = "part_of"
+
 # The tag that holds a MicroBatchTag, on the ops that were made under `editing.for_micro_batch`.
 MICRO_BATCH_TAG = "micro_batch"
 

@@ -8,7 +8,7 @@ from typing import Any
 from popxl._base.source import SourceLine
 from popxl._ir import Buffer, Constant, Graph, Joined, Op, Placement, Tensor, View
 from popxl._ir.graph import callees_first
-from popxl._ir.op import EXCHANGE_TAG, GRADIENT_TAG, MICRO_BATCH_TAG
+from popxl._ir.op import EXCHANGE_TAG, GRADIENT_TAG, MICRO_BATCH_TAG, PART_TAG
 from popxl._ir.placement import placement_of
 from popxl._ir.storage.overlap import is_writable, may_overlap
 from popxl.compiler.control_flow import Lowered, finish_function, lower_call, lower_conditional, lower_repeat
@@ -51,7 +51,7 @@ class Lowering:
 
 
 def _origin(op: Op, serial: int = 0, site_scopes: Container[tuple[str, ...]] = ()) -> Origin:
-    """`site_scopes` are the name scopes of the call sites of the op's graph."""
+    """`site_scopes` are the leading name scopes, of any length, of the call sites of the op's graph."""
     scopes, tags = op.name_scopes, op.tags
     inherited = len(scopes)
     while inherited and scopes[:inherited] not in site_scopes:
@@ -68,7 +68,7 @@ def _origin(op: Op, serial: int = 0, site_scopes: Container[tuple[str, ...]] = (
         inherited,
         op.attributes["count"] if op.definition is REPEAT else None,
         tags.get(MICRO_BATCH_TAG),
-        f"gradient of {tags[GRADIENT_TAG]}" if GRADIENT_TAG in tags else None,
+        f"gradient of {tags[GRADIENT_TAG]}" if GRADIENT_TAG in tags else tags.get(PART_TAG),
     )
 
 
@@ -94,7 +94,11 @@ class _GraphLowering:
 
     def run(self) -> Lowered:
         emitter, serial = self.emitter, 0
-        site_scopes = {site.name_scopes for site in self.graph.call_sites}
+        site_scopes = {
+            site.name_scopes[: end + 1]
+            for site in self.graph.call_sites
+            for end in range(len(site.name_scopes))
+        }
         if self.shared.watched:
             self._probe(sources(self.graph))
         for op in self.graph.ops:

@@ -87,7 +87,8 @@ class _Judge:
 
     Attributes:
         traps: The sorts that stop the run.
-        kind: The op's kind, unless it is several ops.
+        is_matmul: The op is a single `matmul`.
+        adds_up: It holds a sum, a product or a norm.
         pointwise: Each result depends only on the sources at its position.
         axis: Otherwise, the axes that it depends on if they are known.
         has_pole: The op divides, or takes a logarithm or a power.
@@ -95,7 +96,8 @@ class _Judge:
     """
 
     traps: frozenset[str]
-    kind: OpKind | None
+    is_matmul: bool
+    adds_up: bool
     pointwise: bool
     axis: tuple[int, ...] | int | None
     has_pole: bool
@@ -105,14 +107,13 @@ class _Judge:
         made, given = _ranks(result), np.maximum(self._most(list(map(_ranks, sources)), result), self.fill)
         if not (bad := made > given).any():
             return
-        adds_up = self.kind is not None and self.kind.family in _SUMS
         divides = np.zeros_like(bad)
-        if self.has_pole and not adds_up:
+        if self.has_pole and not self.adds_up:
             is_unary = self.pointwise and len(sources) == 1  # such as log1p and atanh
             poles = [(source == 0) | (is_unary & (np.abs(source) == 1)) for source in sources]
             divides = (made == _INFINITE) & (self._most(poles, result) > 0)
         # Sums that overflow both ways give NaN, and so does a format with no infinity.
-        only_overflows = (adds_up and not self.has_pole) or result.itemsize == 1
+        only_overflows = (self.adds_up and not self.has_pole) or result.itemsize == 1
         overflows = ~divides & ((made == _INFINITE) | (only_overflows & (given == _FINITE)))
         for name, found in (
             ("divide", divides),
@@ -130,7 +131,7 @@ class _Judge:
         """For each result, the largest of the values that stand where the sources that it depends on do."""
         if self.pointwise:
             parts = values
-        elif self.kind is ops.matmul.kind and min(array.ndim for array in values) > 1:
+        elif self.is_matmul and min(array.ndim for array in values) > 1:
             parts = [values[0].max(-1, keepdims=True, initial=0), values[1].max(-2, keepdims=True, initial=0)]
         else:
             parts = [array.max(self.axis, keepdims=self.axis is not None, initial=0) for array in values]
@@ -182,11 +183,18 @@ def _only_looks(instruction: Instruction) -> bool:
     )
 
 
+def _casts_to_integer(instruction: Instruction) -> bool:
+    views = instruction.operands
+    return instruction.kind is ops.cast.kind and _is_float(views[0]) and views[1].dtype.is_int
+
+
 def _op_key(numbered: tuple[int, Instruction]) -> Hashable:
     """Equal for neighbours that are one op to the user."""
     position, instruction = numbered
     origin = instruction.origin
     if instruction.kind.family is Family.CUSTOM or (_is_opaque(instruction) and not _only_looks(instruction)):
+        return position
+    if _casts_to_integer(instruction):
         return position
     return (
         (origin.part_of, origin.source, origin.name_scopes, origin.label)
@@ -256,11 +264,10 @@ class Trapper(NamedTuple):
         head, primitives = members[0], self.as_written(members)
         if head.origin.part_of:
             head = head._replace(origin=head.origin._replace(kind=head.origin.part_of))
-        if len(members) == 1 and head.kind is ops.cast.kind and head.operands[1].dtype.is_int:
-            if _is_float(source := head.operands[0]) and "invalid" in self.numerics.traps:
-                integer = head.operands[1].dtype
-                refuse = functools.partial(_refuse_cast, integer)
-                yield from self._check(head, _MISFITS, [source], refuse, [source], integer=integer)
+        if _casts_to_integer(head) and "invalid" in self.numerics.traps:
+            source, integer = head.operands[0], head.operands[1].dtype
+            refuse = functools.partial(_refuse_cast, integer)
+            yield from self._check(head, _MISFITS, [source], refuse, [source], integer=integer)
         written = dict.fromkeys(view for member in members for view in member.written)
         results = [view for view in written if _is_float(view) and view.buffer not in dying]
         is_expanded = head.kind.family is Family.CUSTOM and all(p.kind is not head.kind for p in primitives)
@@ -298,16 +305,18 @@ class Trapper(NamedTuple):
     def _judge(self, members: list[Instruction], primitives: list[Instruction], views: list[View]) -> _Judge:
         op = members[0] if len(members) == 1 else None
         axis, fill = None, _FINITE
-        if op is not None and op.kind.family in (Family.REDUCTION, Family.SOFTMAX):
-            if len({view.shape for view in op.operands[: len(op.names)]}) == 1 and op.operands[0].shape:
-                axis = op.attributes.get("axis")
+        if op is not None and op.kind.family in (Family.REDUCTION, Family.SOFTMAX) and op.operands[0].shape:
+            are_alike = len({view.shape for view in op.operands[: len(op.names)]}) == 1
+            axis = op.attributes.get("axis") if are_alike else None
         # An infinite setting of an update is a limit, not a value.
         for value in (v for member in members if not member.kind.writes for v in member.attributes.values()):
             if isinstance(value, float) and not math.isfinite(value):
                 fill = max(fill, _NAN if math.isnan(value) else _INFINITE)
         pointwise = _is_pointwise(members, primitives, views)
         has_pole = any(primitive.kind in _POLES for primitive in primitives)
-        return _Judge(self.numerics.traps, op and op.kind, pointwise, axis, has_pole, fill)
+        is_matmul = op is not None and op.kind is ops.matmul.kind
+        adds_up = any(member.kind.family in _SUMS for member in members)
+        return _Judge(self.numerics.traps, is_matmul, adds_up, pointwise, axis, has_pole, fill)
 
     def _check(
         self,

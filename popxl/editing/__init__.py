@@ -8,6 +8,7 @@ from popxl.editing.cloning import beside, clone_ops, move_ops
 from popxl.editing.custom import CustomOp, custom_op, expansion_of
 from popxl.editing.ordering import (
     add_constraint,
+    as_one_op,
     at_line,
     for_micro_batch,
     in_order,
@@ -33,6 +34,7 @@ __all__ = [
     "CustomOp",
     "Family",
     "add_constraint",
+    "as_one_op",
     "at_line",
     "beside",
     "callees_first",

@@ -73,10 +73,11 @@ def clone_with(originals: list[Op], mapping: TensorMap, definition_for: Redefine
     prefix, keeps_names = "/".join((*context.name_scopes, "")), not is_draft(originals[0].graph)
     for op in originals:
         kind, attributes = definition_for(op)
+        is_in_scope = op.name_scopes[: len(context.name_scopes)] == context.name_scopes
         clone = create_op(
             context._replace(
                 placement=op.placement,
-                name_scopes=context.name_scopes + op.name_scopes,
+                name_scopes=op.name_scopes if is_in_scope else context.name_scopes + op.name_scopes,
                 label=op.label,
                 source=op.source,
             ),

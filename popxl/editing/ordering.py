@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from popxl._base.source import SourceLine
-from popxl._ir import Context, Op, ReplacedContext, get_current_context, mutation
+from popxl._ir import Context, Family, Op, ReplacedContext, get_current_context, mutation
 from popxl._ir.context import changed_context
-from popxl._ir.graph import tagging
-from popxl._ir.op import LASTING_TAG, MICRO_BATCH_TAG, NO_BACKPROP_TAG, SCRATCH_TAG, MicroBatchTag
+from popxl._ir.graph import recording, tagging
+from popxl._ir.op import LASTING_TAG, MICRO_BATCH_TAG, NO_BACKPROP_TAG, PART_TAG, SCRATCH_TAG, MicroBatchTag
 from popxl._ir.reordering import delay_until_after
 
 
@@ -74,6 +74,20 @@ def lasting_writes(what: str) -> AbstractContextManager[object]:
 def scratch_arguments() -> AbstractContextManager[object]:
     """A block whose calls mean their callees' writes to by-value inputs to be dropped, so that no Session warns."""
     return tagging(SCRATCH_TAG)
+
+
+@contextmanager
+def as_one_op(name: str) -> Iterator[None]:
+    """A block whose ops stand for one op of the user's. Floating-point traps see only what goes in and comes out.
+
+    A block with a product is left alone, since a mask among its inputs would hide the product's overflow.
+    """
+    with recording(get_current_context().graph) as added:
+        yield
+    parts = [op for op in added if op.definition.view is None]
+    if len(parts) > 1 and all(op.family not in (Family.MATMUL, Family.CONVOLUTION) for op in parts):
+        for op in added:
+            op.tags[PART_TAG] = name
 
 
 def for_micro_batch(

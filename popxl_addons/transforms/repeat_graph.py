@@ -76,6 +76,7 @@ def _repeat_ops(moved: Sequence[Op], count: int, name: str) -> popxl.Graph:
             with editing.beside(t):
                 slots.append(ops.init(init_type="undef", **t.spec))
         site = ops.repeat_with_info(body, count, *slots, *shared)
+    site.op.name_scopes = ()  # the first op's would seem to enclose all the others
     for old, new in zip(results, site.outputs, strict=True):
         editing.replace_uses(old, new)
     editing.erase_ops(moved)

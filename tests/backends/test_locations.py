@@ -1,5 +1,6 @@
 """A BadValueError says which execution of an op met the value."""
 
+import functools
 import inspect
 import pickle
 
@@ -10,8 +11,9 @@ import popxl
 import popxl_addons as addons
 from popxl import ops
 from popxl.backends import ReferenceBackend
-from popxl.compiler.location import current_location
+from popxl.compiler import current_location
 from popxl.errors import BadValueError
+from popxl_addons.trainer import Step, StepPlan, StepSession
 from tests.building import spec, store
 
 WAYS = [
@@ -81,24 +83,25 @@ def test_layers_that_share_a_graph_are_told_apart_in_nested_loops_and_replicas()
     assert text[3].startswith("  in iteration 2 of the repeat at") and "subgraph" not in str(error)
 
 
-@pytest.mark.parametrize("steps", [1, 2, 3, 6])
+@pytest.mark.parametrize("steps", [1, 5])
 def test_a_pipeline_names_the_micro_batch_as_it_fills_runs_and_drains(steps):
     ir = popxl.Ir()
     ir.num_host_transfers = steps
-    with ir.main_graph, popxl.extending.recording(ir.main_graph) as added:
+    with ir.main_graph, popxl.name_scope("net"), popxl.extending.recording(ir.main_graph) as added:
         source = popxl.h2d_stream((3,), popxl.float32)
         for stage in range(3):
             with popxl.ipu(stage), popxl.editing.tagging(popxl.editing.STAGE_TAG, stage):
                 x = ops.host_load(source) if stage == 0 else x  # noqa: F821
                 x = x + ops.sqrt(x[stage]) * 0
                 x = x.copy_to_ipu(stage + 1) if stage < 2 else store(x)
-    with ir.main_graph:
+    with ir.main_graph, popxl.name_scope("net"):
         addons.transforms.pipelining.pipeline_ops({op: op.stage for op in added}, steps)
     places = list(np.ndindex(steps, 3))
     data = [ones_but((steps, 3), place) for place in places] + [ones_but((steps, 3), -1, value=np.nan)]
     *errors, load = failures(ir, source, [array[0] if steps == 1 else array for array in data])
     for (micro_batch, stage), error in zip(places, errors, strict=True):
         assert (error.micro_batch, error.stage, error.ipu, error.calls) == (micro_batch, stage, stage, ())
+        assert error.name_scopes == ("net",)
         assert f"in micro-batch {micro_batch}, pipeline stage {stage}" in str(error)
     assert (load.kind, load.micro_batch) == ("host_load", steps - 1)
 
@@ -118,6 +121,26 @@ def test_batch_serialisation_names_the_micro_batch(io_mode, steps):
     errors = failures(ir, source, [ones_but(steps, i, value=v) for v in (-1, np.nan) for i in range(steps)])
     expected = [(kind, i, 1) for kind in ("sqrt", "host_load") for i in range(steps)]
     assert [(error.kind, error.micro_batch, len(error.calls)) for error in errors] == expected
+
+
+@pytest.mark.parametrize("pipelined", [False, True])
+def test_the_trainer_names_the_batch_and_the_micro_batch_of_a_gradient(pipelined):
+    torch = pytest.importorskip("torch")
+
+    class Net(torch.nn.Sequential):
+        def forward(self, x):
+            return {"loss": self[1](self[0](x).abs().sqrt()).sum()}
+
+    layers = (torch.nn.Linear(1, 1, bias=False) for _ in range(2))
+    model = popxl.from_torch(Net(*layers), (torch.ones(1, 1),), ipus={"1": 1})
+    model.ir.options.enableFloatingPointChecks = True
+    sgd = functools.partial(addons.optimizers.SGD, lr=0.01)
+    plan = StepPlan(loss="loss", optimizer=sgd, accumulation=4, device_iterations=2, pipelined=pipelined)
+    with StepSession(Step(model, plan)) as session:
+        for batch, micro_batch in np.ndindex(2, 4):
+            with pytest.raises(BadValueError, match="the gradient of sqrt") as caught:
+                session(ones_but((2, 4, 1, 1), (batch, micro_batch), value=0))
+            assert (caught.value.iterations, caught.value.micro_batch) == ((batch,), micro_batch)
 
 
 def test_an_index_check_is_placed_within_a_custom_op_and_a_branch():

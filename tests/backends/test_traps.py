@@ -62,6 +62,7 @@ def half(*values):
         (ops.mul, np.multiply),
         (ops.div, np.divide),
         (lambda a, b: ops.add_(ops.identity(a), b), np.add),
+        (ops.fmod, np.fmod),
         (ops.log, np.log),
         (ops.log1p, np.log1p),
         (ops.sqrt, np.sqrt),

@@ -221,7 +221,8 @@ class Scope:
         if rule is None:
             assert schema is not None
             return self._call_standard_body(node, schema)
-        results = apply_rule(rule, node, attributes)
+        with editing.as_one_op(proto.op_type):
+            results = apply_rule(rule, node, attributes)
         for index, name in enumerate(proto.output):
             if name and index >= len(results):
                 raise ValueError(f"it lists {len(proto.output)} outputs, but has only {len(results)}")

@@ -50,7 +50,8 @@ class ModelTranslator(Translator):
         paths = [own_path(path) for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
         path, source = paths[-1] if paths else "", line_of(node)
         self._choose_ipu(paths)
-        with ipu(self.ipu), editing.at_line(*source), _scopes(path):
+        name = getattr(node.target, "__name__", "op").partition(".")[0]
+        with ipu(self.ipu), editing.at_line(*source), _scopes(path), editing.as_one_op(name):
             try:
                 return super().convert(node, values)
             except Unsupported as reason:
