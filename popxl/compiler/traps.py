@@ -18,7 +18,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from popxl import dtypes, ops
-from popxl._ir import Buffer, Family, OpKind, Rule, Tensor, View
+from popxl._ir import Buffer, Constant, Family, OpKind, Rule, Tensor, View
 from popxl.compiler.emitter import temporary
 from popxl.compiler.memory import lifetimes
 from popxl.compiler.numerics import Numerics
@@ -160,6 +160,13 @@ def _is_float(view: View) -> bool:
     return view.dtype.is_floating_point and view.size > 0
 
 
+def _is_finite_number(view: View) -> bool:
+    constant = view.buffer.tensor if view.buffer.role == "constant" and view.buffer.size == 1 else None
+    return (
+        isinstance(constant, Constant) and view.dtype not in FLOAT8 and bool(np.isfinite(constant.data).all())
+    )
+
+
 def _computes(primitive: Instruction) -> bool:
     """Whether an instruction can make a float that it did not read."""
     kind = primitive.kind
@@ -285,7 +292,10 @@ class Trapper(NamedTuple):
 
         def checks() -> Iterator[Instruction]:
             for result in results:
-                flagged = [result, *(sources if judge.pointwise else ())]
+                flagged = [
+                    result,
+                    *(s for s in dict.fromkeys(sources) if judge.pointwise and not _is_finite_number(s)),
+                ]
                 yield from self._check(head, _OUTRANKS, flagged, judge, [result, *sources])
 
         is_half = any(view.dtype is dtypes.float16 for member in members for view in member.operands)
