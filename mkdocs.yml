@@ -44,6 +44,7 @@ nav:
       - guide/autodiff.md
       - guide/custom-ops.md
       - guide/editing.md
+      - guide/float16.md
   - Scaling:
       - guide/pipelining.md
       - guide/auto-shard.md
@@ -52,7 +53,9 @@ nav:
       - guide/remote-memory.md
   - Diagnosis:
       - errors.md
+      - guide/testing-programs.md
       - guide/debugging.md
+      - guide/watching.md
       - guide/profiling.md
       - ipu-model.md
   - popxl_addons:
