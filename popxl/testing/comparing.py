@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from popxl import dtypes
-from popxl._ir import DeviceToHostStream, Family, HostToDeviceStream, Ir, Stream
+from popxl._ir import DeviceToHostStream, Family, HostToDeviceStream, Ir, Stream, Tensor
 from popxl._ir.graph import callees_first, ops_under
 from popxl._ir.streams import streams_of
 from popxl.compiler import CompilationOptions
 from popxl.dtype_sets import FLOATS, numeric_dtype
 from popxl.session import Session
 from popxl.session.devices import DeviceInfo
+from popxl.session.session import connection_of
 from popxl.testing.pairing import in_model_order
 from popxl.testing.parting import SIDES, Parting, Tolerance, located
 from popxl.testing.running import build, host_array, set_options
@@ -92,8 +93,20 @@ def _inputs_of(ir: Ir, data: Sequence[Any]) -> dict[HostToDeviceStream, Any]:
     }
 
 
+def _variables_on_device(session: Session) -> dict[Tensor, Array]:
+    """A row for each replica. Fetching them as usual would change the Ir's own values."""
+    connection = connection_of(session)
+    found = {}
+    for t, buffer in connection.program.variables.items():
+        rows = np.empty((connection.program.replicas, buffer.size), t.dtype.as_numpy())
+        for replica, row in enumerate(rows):
+            connection.state.executable.read(buffer, replica, 0, row)
+        found[t] = rows.view(numeric_dtype(t.dtype)).reshape(len(rows), *t.shape)
+    return found
+
+
 class _Run:
-    """One side's outputs, and every value behind them."""
+    """One side's outputs and final variables, and every value behind them."""
 
     def __init__(self, variant: Variant, data: Sequence[Any], replicas: int) -> None:
         if isinstance(variant.program, Ir):
@@ -112,6 +125,7 @@ class _Run:
             )
         with plain:
             self.outputs = {s: array.view(numeric_dtype(s.dtype)) for s, array in plain.run(inputs).items()}
+            self.variables = _variables_on_device(plain)
         with watching:
             watching.run(inputs)
         self.values = list(watching.watched.in_order())
@@ -142,8 +156,27 @@ def _output_fault(first: _Run, second: _Run, tolerance: Tolerance) -> str | None
     return None
 
 
+def _variable_fault(first: _Run, second: _Run, tolerance: Tolerance) -> str | None:
+    """Variables pair if they start alike, and have the same name or no other candidate."""
+    ours, theirs = (
+        {e.tensor: e.value for e in run.values if e.tensor in run.variables} for run in (first, second)
+    )
+    by_name = {t.name: t for t in theirs}
+    for t, start in ours.items():
+        candidates = [by_name[t.name]] if t.name in by_name else theirs
+        alike = [u for u in candidates if u.shape == t.shape and not tolerance.excess(start, theirs[u]).any()]
+        if len(alike) == 1:
+            a, b = (
+                rows if len(rows) > 1 else rows[0]
+                for rows in (first.variables[t], second.variables[alike[0]])
+            )
+            if tolerance.excess(a, b).any():
+                return f"in the variable `{t.name}`, {tolerance.describe(a, b)}"
+    return None
+
+
 def _failure(first: _Run, second: _Run, tolerance: Tolerance) -> str | None:
-    output_fault = _output_fault(first, second, tolerance)
+    output_fault = _output_fault(first, second, tolerance) or _variable_fault(first, second, tolerance)
     accounts = []
     for replica in first.replicas:
         runs = [in_model_order(e for e in run.values if e.replica == replica) for run in (first, second)]
@@ -152,12 +185,14 @@ def _failure(first: _Run, second: _Run, tolerance: Tolerance) -> str | None:
             accounts.append(account)
     if accounts:
         outcome = (
-            f"In the end, {output_fault.splitlines()[0].rstrip(':')}" if output_fault else "The outputs agree"
+            f"The results differ too: {output_fault.splitlines()[0].rstrip(':')}"
+            if output_fault
+            else "The results agree"
         )
         return f"the programs part at {min(accounts, key=lambda account: account[0])[1]}\n{outcome}."
     if output_fault:
         return (
-            f"the outputs differ: {output_fault}\nNo op's result differs while all are watched. Either the programs "
+            f"the results differ: {output_fault}\nNo op's result differs while all are watched. Either the programs "
             "store different tensors, or the fault is in an optimisation, such as fusion, that watching prevents."
         )
     if any((array != array).any() for array in first.outputs.values()):

@@ -45,10 +45,10 @@ class Verdict(NamedTuple):
     tolerance: float
 
 
-def _norm(values: Array) -> Array:
-    """The length along the last axis, without overflow."""
+def norm(values: Array) -> float:
+    """A vector's length, without overflow."""
     largest = np.abs(values).max(initial=0) or 1.0
-    return np.sqrt(np.square(values / largest).sum(-1)) * largest  # type: ignore[no-any-return]
+    return float(np.sqrt(np.square(values / largest).sum()) * largest)
 
 
 class Differences:
@@ -75,7 +75,7 @@ class Differences:
         self._run, self._x, self._cotangents, self._claimed = run, x, cotangents, claimed
         self._rtol, self._atol, self._typical = rtol, atol, typical_size(x)
         self._outputs = run()
-        self._largest = [np.abs(y).max() for y in self._outputs]
+        self._largest = [np.abs(y).max(where=np.isfinite(y), initial=0) for y in self._outputs]
         self._sizes = np.where(np.isfinite(x), np.maximum(np.abs(x), self._typical), self._typical)
 
     def verdicts(self, probes: int, rng: np.random.Generator) -> Iterator[Verdict]:
@@ -127,11 +127,11 @@ class Differences:
             self._cotangents, self._outputs, above, below, self._largest, strict=True
         ):
             moved = (up != y) | (down != y)
-            if not moved.all():  # the others add no rounding error
+            if not moved.all():  # rounding may hide a change in the others, but it does not add up
                 (at,) = moved.nonzero()
                 weights, y, up, down = weights[:, at], y[at], up[at], down[at]
             rise = (up - down) / 2
-            size, bend, level = _norm(rise), _norm(up + down - 2 * y), _norm(y) if y.size else largest
+            size, bend, level = norm(rise), norm(up + down - 2 * y), max(norm(y), largest)
             rows += [(central, size, bend, _ROUNDING * level) for central in weights @ rise]
         return Slopes(*np.array(rows).T / unit)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
+import numpy as np
+
 from popxl import dtypes, ops
 from popxl._ir import Buffer, Constant, Ir, TensorSpec, View
 from popxl._ir.graph import draft_graph
@@ -17,8 +19,15 @@ from popxl.compiler.numerics import Numerics
 from popxl.compiler.program import READ, WRITE, copy_instruction, redirected
 from popxl.compiler.target import Executable
 from popxl.dtype_sets import FLOAT8, FLOATS
+from popxl.utils import Array
 
 _WIDER = dict.fromkeys(FLOATS - {dtypes.float64}, dtypes.float64) | {dtypes.complex64: dtypes.complex128}
+
+
+def _looks_rounded(data: Array) -> bool:
+    """False for numbers such as 0.5 and 3, which have at most five bits and so were surely meant."""
+    fractions, _ = np.frexp(data.real[np.isfinite(data)])
+    return bool((fractions * 2**5 % 1).any())
 
 
 def _cast(source: View, target: View, at: Instruction) -> Instruction:
@@ -65,8 +74,9 @@ class Float64Backend(ReferenceBackend):
         if buffer.dtype in _WIDER and buffer not in self._buffers:
             dtype, t = _WIDER[buffer.dtype], buffer.tensor
             if buffer.role == "constant" and isinstance(t, Constant):
-                self.constant_dtypes.add(buffer.dtype)
                 data = t.data.astype(dtype.as_numpy())
+                if _looks_rounded(data):
+                    self.constant_dtypes.add(buffer.dtype)
                 t = constant_in(self._draft, t.name, data, TensorSpec(t.shape, dtype), t.source)
             self._buffers[buffer] = Buffer(dtype, buffer.shape, buffer.role, t)
         return self._buffers.get(buffer, buffer)

@@ -23,7 +23,7 @@ from popxl.ops.call import CallSiteInfo
 from popxl.ops.composite import zeros_like
 from popxl.ops.utils import cast_if_needed
 from popxl.session import Session
-from popxl.testing.differences import Differences, Verdict
+from popxl.testing.differences import Differences, Verdict, norm
 from popxl.testing.float64 import Float64Backend
 from popxl.testing.running import argument_names, building, host_array, returned_tensors, stored
 from popxl.testing.tolerances import check_tolerances, epsilon, position, typical_size
@@ -120,57 +120,76 @@ class _Check:
         for name, stream in self._streams.items():
             if stream.dtype is dtypes.float64 and np.isnan(self._point[stream]).any():
                 return f"`{name}` holds NaN, so no gradient can be checked"
+        with self._forward:
+            results = self._forward.run(self._point)
+        for sink, cotangents in zip(self._outputs, self._cotangents, strict=True):
+            cotangents[:, np.isinf(results[sink]).ravel()] = 0  # as under a mask: it has no slope
+        claimed = self._claims(self._backward)
+        if isinstance(claimed, str):
+            return claimed
+        # A formula that is right in float64 can still give NaN in the function's own dtypes.
+        if isinstance(fault := self._claims(self._as_written), str):
+            return fault
+        verdicts, moved = self._judge(claimed, rtol, atol), ""
+        for wanted, move, how in (
+            (lambda found: found["rough"], self._nudge, " (moved off a kink)"),
+            (lambda found: not found["right"], self._rescale, " (rescaled, since nothing changed before)"),
+        ):
+            found = Counter(verdict.outcome for own in verdicts.values() for verdict in own)
+            if wanted(found) and not found["wrong"]:
+                move()
+                if not isinstance(claimed := self._claims(self._backward), str):
+                    verdicts, moved = self._judge(claimed, rtol, atol), how
+        return self._conclusion(verdicts, moved)
+
+    def _judge(
+        self, claimed: dict[str, Array], rtol: float | None, atol: float | None
+    ) -> dict[str, list[Verdict]]:
+        """The verdicts on each argument at the present point."""
+
+        def run() -> list[Array]:
+            results = self._forward.run(self._point)
+            return [results[stream].ravel() for stream in self._outputs]
+
         # The slopes are exact but for the constants, which were rounded as the function was traced.
         precision = max([1e-6, *map(epsilon, self._backend.constant_dtypes & FLOATS)])
         rtol = max(1e-4, 3 * precision) if rtol is None else rtol
-        for is_nudged in (False, True):
-            claimed = self._claims(self._backward, np.isfinite, " near this point" * is_nudged)
-            if isinstance(claimed, str):
-                return claimed
-            outcomes, rough = Counter[str](), {}
+        probes = min(max(_ELEMENTS_PER_ARGUMENT // self._backend.elements, _FEWEST_PROBES), _MOST_PROBES)
+        verdicts = {}
+        with self._forward:
             for name, gradient in claimed.items():
-                scale = np.abs(gradient).max(1) + 1e-300
-                typical = np.sqrt(np.square(gradient / scale[:, None]).mean(1)) * scale
+                typical = np.array([norm(row) for row in gradient]) / np.sqrt(gradient.shape[1])
                 margin = precision * typical if atol is None else np.full_like(typical, atol)
-                verdicts = []
-                for verdict in self._verdicts(name, gradient, rtol, margin):
-                    verdicts.append(verdict)
-                    if verdict.outcome == "wrong" and sum(v.outcome == "wrong" for v in verdicts) == 64:
-                        break
-                own = Counter(verdict.outcome for verdict in verdicts)
-                if own["wrong"]:
-                    return self._mismatch(name, verdicts, is_nudged)
-                if own["rough"] > own["right"]:
-                    rough[name] = next(verdict for verdict in verdicts if verdict.outcome == "rough")
-                outcomes.update(own)
-            if is_nudged or not outcomes["rough"]:
-                break
-            if isinstance(fault := self._nan_as_written(), str):
-                return fault
-            self._nudge()
-        for name, verdict in rough.items():
-            return (
-                f"the gradient of `{name}` cannot be checked: finite differences do not settle at or near "
-                f"{self._element(name, verdict)}. Choose a point where {base_name(self._fn)} is smooth"
-            )
-        if not outcomes["right"]:
-            return (
-                f"nothing was checked: the results of {base_name(self._fn)} do not measurably change with "
-                f"{', '.join(f'`{name}`' for name in self._gradients)}, so a wrong gradient could pass. "
-                "Choose a point where they do"
-            )
-        return None if is_nudged else self._nan_as_written()
+                x = self._point[self._streams[name]].reshape(-1)
+                differences = Differences(run, x, self._cotangents, gradient, rtol, margin)
+                verdicts[name] = list(differences.verdicts(probes, self._rng))
+        return verdicts
 
-    def _nan_as_written(self) -> str | None:
-        """A formula that is right in float64 can still give NaN in the function's own dtypes."""
-        where = " in the function's own dtypes, though not in float64"
-        found = self._claims(self._as_written, lambda values: ~np.isnan(values), where)
-        return found if isinstance(found, str) else None
+    def _conclusion(self, verdicts: dict[str, list[Verdict]], moved: str) -> str | None:
+        counts = {name: Counter(verdict.outcome for verdict in own) for name, own in verdicts.items()}
+        if wrong := [self._mismatch(name, verdicts[name], moved) for name in counts if counts[name]["wrong"]]:
+            return "\n".join(wrong) + self._suspects()
+        for name, found in counts.items():
+            if found["rough"] > found["right"]:
+                rough = next(verdict for verdict in verdicts[name] if verdict.outcome == "rough")
+                return (
+                    f"the gradient of `{name}` cannot be checked: finite differences do not settle at "
+                    f"{self._element(name, rough)}{moved}. Choose a point where {base_name(self._fn)} is smooth"
+                )
+        if any(found["right"] for found in counts.values()):
+            return None
+        return (
+            f"nothing was checked: the results of {base_name(self._fn)} do not measurably change with "
+            f"{', '.join(f'`{name}`' for name in counts)}, so a wrong gradient could pass. Choose a point where they do"
+        )
 
-    def _claims(
-        self, session: Session, is_good: Callable[[Array], Array], where: str
-    ) -> dict[str, Array] | str:
-        """Each argument's gradient for each cotangent of each output, or else the first value that is not good."""
+    def _claims(self, session: Session) -> dict[str, Array] | str:
+        """Each argument's gradient for each cotangent of each output, or else an account of the first bad value.
+
+        A result may be infinite, as under a mask. So may a gradient that only its own dtype cannot hold.
+        """
+        is_wide = session is self._backward
+        where = "" if is_wide else " in the function's own dtypes, though not in float64"
         runs = []
         with session:
             for seed, cotangents in zip(self._seeds, self._cotangents, strict=True):
@@ -179,29 +198,25 @@ class _Check:
         titles = {stream: self._output(k) for k, stream in enumerate(self._outputs)}
         titles |= {stream: f"the gradient of `{name}`" for name, stream in self._gradients.items()}
         for stream, title in titles.items():
+            must_be_finite = is_wide and stream not in self._outputs
             for values in (run[stream] for run in runs):
-                if (bad := np.flatnonzero(~is_good(values))).size:
+                if (bad := np.flatnonzero(~np.isfinite(values) if must_be_finite else np.isnan(values))).size:
                     value = "NaN" if np.isnan(values.flat[bad[0]]) else values.flat[bad[0]]
                     at = f" at {position(bad[0], values.shape)}" if values.ndim else ""
-                    count = f"{bad.size} of {values.size} elements are not finite"
+                    count = f"{bad.size} of {values.size} elements are affected"
                     return f"{title} is {value}{at}{where}: {count}{self._suspects()}"
         return {name: np.stack([run[s].ravel() for run in runs]) for name, s in self._gradients.items()}
-
-    def _verdicts(self, name: str, claimed: Array, rtol: float, atol: Array) -> Iterable[Verdict]:
-        def run() -> list[Array]:
-            results = self._forward.run(self._point)
-            return [results[stream].ravel() for stream in self._outputs]
-
-        probes = min(max(_ELEMENTS_PER_ARGUMENT // self._backend.elements, _FEWEST_PROBES), _MOST_PROBES)
-        x = self._point[self._streams[name]].reshape(-1)
-        with self._forward:
-            yield from Differences(run, x, self._cotangents, claimed, rtol, atol).verdicts(probes, self._rng)
 
     def _nudge(self) -> None:
         """Move off the kinks and ties: towards zero, and from zero upwards, which stays in most domains."""
         for x in (self._point[self._streams[name]] for name in self._gradients):
             shares = _NUDGE * self._rng.uniform(0.1, 1, x.shape)
             x[...] = np.where(x == 0, typical_size(x) * shares, x * (1 - shares))
+
+    def _rescale(self) -> None:
+        """Bring each argument to a size near 1, where few functions are saturated or lost in rounding."""
+        for x in (self._point[self._streams[name]] for name in self._gradients):
+            x /= typical_size(x) * self._rng.uniform(1.5, 2.5)
 
     def _output(self, index: int) -> str:
         return "the result" if self._is_single else f"result {self._numbers[index]}"
@@ -213,7 +228,7 @@ class _Check:
     def _suspects(self) -> str:
         return "".join(f"\n  {rule} has a gradient rule of its own" for rule in list(self._rules)[:5])
 
-    def _mismatch(self, name: str, verdicts: list[Verdict], is_nudged: bool) -> str:
+    def _mismatch(self, name: str, verdicts: list[Verdict], moved: str) -> str:
         wrong = [verdict for verdict in verdicts if verdict.outcome == "wrong"]
         worst = max(wrong, key=lambda verdict: abs(verdict.claimed - verdict.measured))
         ratios = np.array([verdict.claimed for verdict in wrong]) / [verdict.measured for verdict in wrong]
@@ -225,12 +240,12 @@ class _Check:
         return (
             f"the gradient of `{name}` (argument {list(self._streams).index(name)}) does not match finite "
             f"differences in {len(wrong)} of the {len(verdicts)} elements tried{pattern}.\n"
-            f"  at {self._element(name, worst)}{' (moved off a kink)' * is_nudged}, "
+            f"  at {self._element(name, worst)}{moved}, "
             f"for a random gradient of {self._output(worst.row // _COTANGENTS)}:\n"
             f"    autodiff            {worst.claimed:.6g}\n"
             f"    finite differences  {worst.measured:.6g}\n"
             f"    difference          {abs(worst.claimed - worst.measured):.3g}, "
-            f"where {worst.tolerance:.3g} is allowed{self._suspects()}"
+            f"where {worst.tolerance:.3g} is allowed"
         )
 
 
@@ -247,7 +262,7 @@ def check_grads(
     `fn` is traced in the arrays' dtypes, or with float32 for float64 if it needs that. Both sides are then computed in
     float64, so float16 is checked nearly as strictly as float32. Each float result gets random gradients. A small
     argument is checked element by element; a large one in groups, which are halved down to the element at fault.
-    A point on a kink is moved slightly off it.
+    A point on a kink is moved slightly off it, and one where nothing measurably changes is rescaled.
 
     It also fails if a result or a gradient is NaN, in float64 or in the function's own dtypes, or if the results do
     not change with the arguments.
@@ -257,7 +272,7 @@ def check_grads(
         arrays: As for `evaluate`. Integers and bools are passed on, and have no gradient.
         wrt: The positions of the arguments to check. By default, all floats.
         rtol: The error allowed, relative to each element of the gradient. The default is 1e-4, or three steps of the
-            dtype if `fn` has 16-bit constants: 3e-3 for float16.
+            dtype if `fn` has rounded 16-bit constants: 3e-3 for float16.
         atol: The error allowed beyond that. The default is 1e-6, or one such step, of the gradient's root mean square.
     """
     __tracebackhide__ = True

@@ -37,7 +37,7 @@ def _role(e: Execution) -> Hashable:
     """What a value is, wherever its op was written. An op in place counts as the plain one."""
     op = e.tensor.producer
     if op is None:
-        return type(e.tensor), e.tensor.shape
+        return type(e.tensor).__name__, e.tensor.shape
     return (op.definition.out_of_place or op.definition).name, op.outputs.index(e.tensor), e.tensor.shape
 
 
@@ -92,7 +92,9 @@ class Pairing:
         roles = [
             [_role(run[at]) for at in positions] for run, positions in zip(self._runs, left, strict=True)
         ]
-        for _, i, i_end, j, j_end in difflib.SequenceMatcher(None, *roles, autojunk=False).get_opcodes():
+        for _, i, i_end, j, j_end in difflib.SequenceMatcher(
+            None, roles[0], roles[1], autojunk=False
+        ).get_opcodes():
             for x, y in zip(a[i:i_end], b[j:j_end], strict=True) if i_end - i == j_end - j else ():
                 if self._runs[0][x].tensor.shape == self._runs[1][y].tensor.shape:
                     yield x, y

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import bisect
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from popxl._base.traversal import reachable
 from popxl._ir import Family, Tensor
 from popxl.session.watched import Execution
 from popxl.testing.pairing import Pairing, only_passes_on
@@ -53,60 +55,77 @@ class Tolerance(NamedTuple):
             *zip(labels, (f"{x:.9g}", f"{y:.9g}"), strict=True),
             ("difference", f"{abs(x - y):.3g}{relative}"),
         ]
-        limits = f"rtol={self.rtol:.2g}" + ("" if self.atol is None else f" and atol={self.atol:.2g}")
-        head = f"{np.count_nonzero(excess)} of {excess.size} elements differ beyond {limits}{at}:"
+        limits = f" beyond rtol={self.rtol:.2g}" + ("" if self.atol is None else f" and atol={self.atol:.2g}")
+        head = (
+            f"{np.count_nonzero(excess)} of {excess.size} elements differ{limits * isinstance(x, float)}{at}:"
+        )
         return "\n".join([head, *(f"  {label:<10}  {text}" for label, text in rows)])
 
 
-def located(e: Execution) -> str:
+def located(e: Execution, specs: str = "") -> str:
     """The op behind a value, with its place and its callers."""
+    specs = specs or str(e.tensor.spec)
     if e.tensor.producer is None:
-        return f"`{e.name}`, {e.tensor.spec}, made at {e.tensor.source}\n  on replica {e.replica}"
-    return e.location.describe(f"gives {e.tensor.spec}")
+        return f"`{e.name}`, {specs}, made at {e.tensor.source}\n  on replica {e.replica}"
+    return e.location.describe(f"giving {specs}")
 
 
-def _successors(t: Tensor) -> Iterator[Tensor]:
+def _passed_to(t: Tensor) -> Iterator[Tensor]:
+    """What a tensor becomes as an argument, a result or a loop's carried value."""
     for op in t.consumers:
-        yield from op.outputs
+        yield from op.bindings.inputs.get(t, ()) if op.called_graphs else ()
     for site in t.graph.call_sites if t in t.graph.outputs else ():
-        yield from site.outputs
+        for callee, _ in site.sites:
+            for targets in (site.outputs, callee.carried):
+                yield from (u for returned, u in zip(callee.returned, targets, strict=False) if returned is t)
 
 
-def _is_kept(t: Tensor) -> bool:
-    """Whether the value may outlast the run: it is stored, or written in place and not read again."""
-    is_written = t.producer is not None and bool(t.producer.modified_inputs) and not t.producer.called_graphs
-    return any(not op.outputs for op in t.consumers) or (is_written and not t.consumers)
+def _successors(t: Tensor) -> list[Tensor]:
+    """The tensors that are computed directly from this one, looking through calls."""
+    forms = list(reachable([t], _passed_to))
+    users = (op for u in forms for op in u.consumers if not op.called_graphs or u not in op.bindings.inputs)
+    return [result for op in users for result in op.outputs]
+
+
+def _is_stored(t: Tensor) -> bool:
+    users = (op for u in reachable([t], _passed_to) for op in u.consumers)
+    return any(op.has_effect and not op.outputs for op in users)
+
+
+def _is_last_write(t: Tensor) -> bool:
+    op = t.producer
+    return op is not None and bool(op.modified_inputs) and not op.called_graphs and not t.consumers
 
 
 class Parting:
     """Compares one replica's values in two runs.
 
-    A value *strays* if the other run has nothing like it. It *matters* if it is kept, or if a value that is computed
-    from it matters: two programs may take different ways to one result.
+    A value *strays* if the other run has nothing like it. It *matters* if it is stored or left in a variable,
+    or if a value that is computed from it matters: two programs may take different ways to one result.
     """
 
     def __init__(self, first: Sequence[Execution], second: Sequence[Execution], tolerance: Tolerance) -> None:
         self._runs, self._tolerance, self._pairing = (first, second), tolerance, Pairing(first, second)
+        self._successors, self._is_stored = functools.cache(_successors), functools.cache(_is_stored)
         self._places = [self._pairing.places(side) for side in (0, 1)]
         self._operands = [self._first_operands(run) for run in self._runs]
         self._by_size: list[dict[int, list[int]]] = [{}, {}]
-        for run, by_size in zip(self._runs, self._by_size, strict=True):
+        self._by_contents: list[dict[int, int]] = [{}, {}]  # a partner of each value that has one
+        for side, run in enumerate(self._runs):
             for at, e in enumerate(run):
-                by_size.setdefault(e.value.size, []).append(at)
-        self._faults = [self._mattering(side) for side in (0, 1)]
+                self._by_size[side].setdefault(e.value.size, []).append(at)
+            for at, partner in self._pairing.partners[side].items() if not self._pairing.is_complete else ():
+                self._by_contents[side][hash(run[at].value.tobytes())] = partner
+        # A write that only one program makes is more often a pipeline's stash than a fault, so it is tried last.
+        for counts_lone_writes in (False, True):
+            self._faults = [self._mattering(side, counts_lone_writes) for side in (0, 1)]
+            if any(self._faults) or self._pairing.is_complete:
+                break
 
     @property
     def is_proven(self) -> bool:
         """Whether the runs part even if their outputs agree, since a fault is surely not one of pairing."""
-        return any(
-            at in self._pairing.certain[side] or (at in partners and self._writes(side, at))
-            for side, partners in enumerate(self._pairing.partners)
-            for at in self._faults[side]
-        )
-
-    def _writes(self, side: int, at: int) -> bool:
-        op = self._runs[side][at].tensor.producer
-        return op is not None and bool(op.modified_inputs)
+        return any(not self._pairing.certain[side].isdisjoint(self._faults[side]) for side in (0, 1))
 
     @staticmethod
     def _first_operands(run: Sequence[Execution]) -> list[Array | None]:
@@ -136,16 +155,21 @@ class Parting:
             candidates += [
                 k for k in nearby if partner is None or others[k].tensor is not others[partner].tensor
             ]
+        if partner is None and (far := self._by_contents[side].get(hash(value.tobytes()))) is not None:
+            candidates.append(far)  # it is a copy, as from a stash or a recomputation
         scale = self.scale(side, at)
         return all(self._tolerance.excess(value, others[k].value, scale).any() for k in candidates)
 
-    def _mattering(self, side: int) -> list[int]:
+    def _mattering(self, side: int, counts_lone_writes: bool) -> list[int]:
         """The positions of the values that stray and matter, in order."""
         matters: dict[Tensor, bool] = {}  # for each tensor's next value
         faults = []
         for at in reversed(range(len(self._runs[side]))):
             t = self._runs[side][at].tensor
-            spreads = _is_kept(t) or any(matters.get(later) for later in _successors(t))
+            is_left = _is_last_write(t) and (counts_lone_writes or at in self._pairing.partners[side])
+            spreads = (
+                self._is_stored(t) or is_left or any(matters.get(later) for later in self._successors(t))
+            )
             if only_passes_on(t):
                 matters[t] = spreads
                 continue
@@ -154,9 +178,26 @@ class Parting:
                 faults.append(at)
         return faults[::-1]
 
+    def _cause(self, side: int) -> int | None:
+        """The first fault that has a partner, or the first without one that leads to it.
+
+        A value with no partner is weak evidence alone: a pipeline's stashes and counters have none.
+        """
+        run, faults = self._runs[side], self._faults[side]
+        cause = next((at for at in faults if at in self._pairing.partners[side]), None)
+        if cause is None:
+            return next(iter(faults), None)
+        leading, faulty = {run[cause].tensor}, set(faults)
+        for at in reversed(range(cause)):
+            t = run[at].tensor
+            if (at in faulty or only_passes_on(t)) and not leading.isdisjoint(self._successors(t)):
+                leading.add(t)
+                cause = at if at in faulty else cause
+        return cause
+
     def first(self) -> tuple[float, str] | None:
         """How far through the run they part, and an account of it."""
-        a, b = (faults[0] if faults else None for faults in self._faults)
+        a, b = self._cause(0), self._cause(1)
         if a is None and b is None:
             return None
         side, at = (1, b) if a is None or (b is not None and b + 1 <= self._places[0][a]) else (0, a)
@@ -171,9 +212,10 @@ class Parting:
 
     def _both(self, side: int, at: int, partner: int) -> str:
         a, b = (run[k] for run, k in zip(self._runs, (partner, at) if side else (at, partner), strict=True))
-        where = located(a)
-        if located(b) != where:
-            where = f"these ops.\nIn the first, {where}\nIn the second, {located(b)}"
+        specs = " and ".join(dict.fromkeys(str(e.tensor.spec) for e in (a, b)))
+        where = located(a, specs)
+        if located(b, specs) != where:
+            where = f"these ops.\nIn the first, {located(a)}\nIn the second, {located(b)}"
         return f"{where}\n{self._tolerance.describe(a.value, b.value, self.scale(side, at))}"
 
     def _alone(self, side: int, at: int) -> str:
@@ -184,7 +226,5 @@ class Parting:
             or operand.shape != e.value.shape
             or not self._tolerance.excess(operand, e.value).any()
         ):
-            return (
-                f"{account}\nThe {SIDES[1 - side]} has no value like {np.array2string(e.value, threshold=8)}"
-            )
+            return f"{account}\nThe {SIDES[1 - side]} has no value like {np.array2string(e.value.ravel(), threshold=8)}"
         return f"{account}\n{self._tolerance.describe(operand, e.value, labels=('operand', 'result'))}"

@@ -7,19 +7,14 @@ import popxl
 from popxl import ops
 from popxl.backends import CpuBackend, ReferenceBackend
 from popxl.errors import BadValueError
+from popxl.testing import evaluate
 from tests.building import store
 from tests.ops.programs import gradients_of
 
 
 def run(function, *arrays, debug=True, replicas=1, backend=CpuBackend):
-    ir, feeds = popxl.Ir(replication=replicas), {}
-    with ir.main_graph, popxl.in_sequence():
-        for array in arrays:
-            feeds[popxl.h2d_stream(array.shape[replicas > 1 :], popxl.dtype.as_dtype(array))] = array
-        result = function(*map(ops.host_load, feeds))
-        sink = store(result)
-    with popxl.Session(ir, debug=debug, options=popxl.CompilationOptions(backend=backend())) as session:
-        return session.run(feeds)[sink]
+    options = popxl.CompilationOptions(backend=backend())
+    return evaluate(function, *arrays, debug=debug, replicas=replicas, options=options, downcast=False)
 
 
 def floats(*values, dtype=np.float32):

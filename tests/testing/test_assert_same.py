@@ -69,7 +69,7 @@ def test_an_overflow_is_named_with_its_iteration_and_callers():
         "replica 1",
         "at [1]",
     ]
-    assert all(part in message for part in [*parts, "65536", "inf", "The outputs agree"]), message
+    assert all(part in message for part in [*parts, "65536", "inf", "The results agree"]), message
 
 
 def plain(x):
@@ -143,7 +143,7 @@ def test_an_ir_keeps_its_variables_and_options():
 def test_nan_and_unlike_outputs_fail():
     assert "first NaN is where the log" in failure(ops.log, ops.log, [-1.0])
     assert "2 outputs" in failure(lambda x: (x, x), lambda x: x, 1.0)
-    assert "outputs differ" in failure(lambda a, b: (a, b), lambda a, b: (b, a), 1.0, 2.0)
+    assert "results differ" in failure(lambda a, b: (a, b), lambda a, b: (b, a), 1.0, 2.0)
 
 
 def test_misuse():
@@ -160,3 +160,44 @@ def test_misuse():
         Variant(ir, dtype=popxl.float16)
     with refused(TypeError, "Did you mean partialsTypeMatMuls"):
         Variant(ir, partialsTypeMatMul="half")
+
+
+def test_a_pipeline_s_stashes_are_not_blamed():
+    def program(pipelined, last):
+        ir = popxl.Ir()
+        ir.num_host_transfers = 6
+
+        def micro_batch(stage):
+            with stage(0):
+                x = ops.host_load(source)
+            with stage(1):
+                y = ops.exp(x)
+            with stage(2):
+                ops.host_store(sink, last(y, x))
+
+        with ir.main_graph, popxl.in_sequence():
+            source, sink = popxl.h2d_stream((2,), popxl.float32), popxl.d2h_stream((2,), popxl.float32)
+            if pipelined:
+                with addons.pipelined_execution(6) as pipeline:
+                    micro_batch(pipeline.stage)
+            else:
+                ops.repeat(ir.create_graph(lambda: micro_batch(lambda _: popxl.ipu(0))), 6)
+        return ir
+
+    message = failure(program(False, ops.add), program(True, ops.sub), X.reshape(-1, 2)[:6])
+    assert "In the first, the add" in message and "In the second, the sub" in message, message
+
+
+def test_variables_are_compared_however_they_are_updated():
+    def step(update):
+        def fn(x):
+            update(popxl.variable(X), x)
+            return x
+
+        return fn
+
+    def by_hand(w, x):
+        return ops.var_updates.copy_var_update_(w, w - x * 0.5)
+
+    assert_same(step(by_hand), step(lambda w, x: ops.scaled_add_(w, x, b=-0.5)), X)
+    assert "in the variable" in failure(step(by_hand), step(lambda w, x: ops.scaled_add_(w, x, b=0.5)), X)

@@ -86,14 +86,22 @@ RIGHT = {
     "tiny beside 1": (ops.exp, normal(4, scale=1e-9)),
     "fast": (ops.sin, normal(4, scale=1e5)),
     "saturated": (ops.tanh, [0.1, 15.0, -40.0]),
+    "all saturated": (lambda x: ops.softmax(x, 1), normal(4, 5, scale=1000)),
+    "nearly saturated": (lambda x: ops.softmax(x, 1), normal(4, 5, scale=100)),
     "no effect": (lambda x, b: ops.softmax(x + b, 0), normal(4), 0.5),
     "mask": (lambda x, mask: ops.softmax(x + mask, 0), normal(3), [0, -np.inf, 0]),
+    "infinite results": (lambda x, mask: x + mask, normal(3), [0, -np.inf, 0]),
 }
 
 
 @pytest.mark.parametrize("name", RIGHT)
 def test_right_gradients_pass(name):
     check_grads(*RIGHT[name])
+
+
+def test_saturation_excuses_no_wrong_rule():
+    with pytest.raises(AssertionError, match="rescaled"):
+        check_grads(with_rule(lambda x: ops.tanh(x), lambda g, y, x: 2 * g * (1 - y * y)), [50.0, -80.0])
 
 
 def test_a_kink_excuses_no_wrong_rule():
