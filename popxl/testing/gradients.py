@@ -217,6 +217,7 @@ class _Check:
         """Bring each argument to a size near 1, where few functions are saturated or lost in rounding."""
         for x in (self._point[self._streams[name]] for name in self._gradients):
             x /= typical_size(x) * self._rng.uniform(1.5, 2.5)
+            x[x == 0] = self._rng.uniform(0.25, 0.75, np.count_nonzero(x == 0))  # where products are flat
 
     def _output(self, index: int) -> str:
         return "the result" if self._is_single else f"result {self._numbers[index]}"

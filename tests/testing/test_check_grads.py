@@ -110,6 +110,13 @@ def test_a_kink_excuses_no_wrong_rule():
         check_grads(relu, np.zeros(3))
 
 
+def test_arguments_of_all_zeros_are_checked_elsewhere():
+    check_grads(ops.matmul, np.zeros((2, 2)), np.zeros((2, 2)))
+    check_grads(square(1.0), np.zeros(3))
+    with pytest.raises(AssertionError, match="does not match"):
+        check_grads(square(1.5), np.zeros(3))
+
+
 @pytest.mark.parametrize(
     "fn, x, message",
     [
