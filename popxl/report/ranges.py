@@ -98,10 +98,12 @@ class Ranges:
     Attributes:
         lines: The worst first.
         loss_scale: The scale that was in use, or None if no single number seeded the backward pass.
+        scale_is_float16: Whether that number is float16 itself, and so has to fit.
     """
 
     lines: tuple[LineRange, ...] = ()
     loss_scale: float | None = None
+    scale_is_float16: bool = False
 
     @property
     def loss_scale_factor(self) -> float | None:
@@ -110,7 +112,7 @@ class Ranges:
         if not exponents:
             return None
         room = _CEILING - 1 - max(exponents)
-        if self.loss_scale:  # the seed is a gradient too, and has to fit
+        if self.loss_scale and self.scale_is_float16:
             room = min(room, HIGHEST - math.floor(math.log2(self.loss_scale)))
         return 2.0**room
 
@@ -127,9 +129,10 @@ class Ranges:
         if factor is None:
             return "There were no float16 gradients to choose a loss scale by."
         if self.loss_scale:
-            text = f"A loss scale of {self.suggested_loss_scale:g} would suit. The one in use is {self.loss_scale:g}."
+            text = f"A loss scale of {self.suggested_loss_scale:.15g} would suit."
+            text += f" The one in use is {self.loss_scale:.15g}."
         else:
-            text = f"A loss scale of {factor:g} times the one in use would suit."
+            text = f"A loss scale of {factor:.15g} times the one in use would suit."
         gradients = [line for line in self.lines if line.is_gradient]
         if any(line.non_finite for line in gradients):
             return f"{text} Some gradients were infinite or NaN, so measure again once they are not."

@@ -40,6 +40,7 @@ class ExponentCounts:
         self._scaled = scaled
         self._counts: dict[_Key, Array] = {}
         self._scales: dict[str, float] = {}
+        self._scale_is_float16 = False
 
     def handler_for(self, origin: Origin) -> Callable[[int, Array], None]:
         """What counts an op's results."""
@@ -51,6 +52,7 @@ class ExponentCounts:
     def note_scale(self, path: TensorPath, replica: int, value: Array) -> None:
         """Keep the latest value of a tensor that may be the loss scale."""
         self._scales[path.name] = abs(float(value.item()))
+        self._scale_is_float16 |= value.dtype == np.float16
 
     def clear(self) -> None:
         """Forget the last run."""
@@ -73,4 +75,4 @@ class ExponentCounts:
             for key, counts in self._counts.items()
         ]
         scale = max((scale for scale in self._scales.values() if 0 < scale < math.inf), default=None)
-        return Ranges(tuple(sorted(lines, key=severity, reverse=True)), scale)
+        return Ranges(tuple(sorted(lines, key=severity, reverse=True)), scale, self._scale_is_float16)

@@ -126,6 +126,17 @@ def test_the_suggested_loss_scale_saves_the_gradients(seed, factor, scale):
     assert np.float32(kept) / ranges.suggested_loss_scale == pytest.approx(2.0**-26, rel=1e-2)
 
 
+def test_a_float32_loss_scale_need_not_fit_float16():
+    def build(seed):
+        w = popxl.variable(np.ones(4, np.float16))
+        forward = popxl.gir().create_graph(lambda w: ops.sum(ops.cast(w, popxl.float32)) * 2.0**-50, w)
+        return ops.call(popxl.transforms.autodiff(forward).graph, popxl.constant(seed))[0]
+
+    session, lost = measured(lambda: build(1.0))
+    assert not lost.any() and session.ranges.suggested_loss_scale == 2.0**63
+    assert measured(lambda: build(2.0**63))[1].tolist() == [2.0**13] * 4
+
+
 def test_an_overflow_lowers_the_suggestion():
     def build():
         w = popxl.variable(np.ones(4, np.float16))
