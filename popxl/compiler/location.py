@@ -120,7 +120,7 @@ def location_of(instruction: Instruction, replica: int, stack: CallStack) -> Loc
     sites: list[CallSite] = []
     micro_batch = stage = None
     for position, (origin, iteration) in enumerate(frames, 1):
-        own = origin.name_scopes[origin.inherited_scopes :]
+        own = origin.name_scopes[origin.inherited_scopes :] + origin.implied_scopes
         scopes += own
         if (tag := origin.micro_batch) is not None:
             micro_batch, stage = tag.first, stage if tag.stage is None else tag.stage

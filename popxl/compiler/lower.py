@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Container, Iterable, Sequence
 from typing import Any
 
 from popxl._base.source import SourceLine
 from popxl._ir import Buffer, Constant, Graph, Joined, Op, Placement, Tensor, View
 from popxl._ir.graph import callees_first
-from popxl._ir.op import EXCHANGE_TAG, GRADIENT_TAG, MICRO_BATCH_TAG, PART_TAG
+from popxl._ir.op import EXCHANGE_TAG, GRADIENT_TAG, MICRO_BATCH_TAG, ONNX_NODE_TAG, PART_TAG
 from popxl._ir.placement import placement_of
 from popxl._ir.storage.overlap import is_writable, may_overlap
 from popxl.compiler.control_flow import Lowered, finish_function, lower_call, lower_conditional, lower_repeat
 from popxl.compiler.emitter import Emitter, temporary
 from popxl.compiler.options import CompilationOptions
 from popxl.compiler.program import READ, UPDATE, WRITE, Origin
-from popxl.compiler.tensor_paths import sources
+from popxl.compiler.tensor_paths import Scopes, scopes_of_weights, sources
 from popxl.compiler.watching import PROBE
 from popxl.errors import CoreError
 from popxl.ops.assign import copy_var_update_
@@ -32,6 +33,7 @@ class Lowering:
         self.options, self.watched = options, watched
         self.variables: dict[Tensor, Buffer] = {}
         self.lowered: dict[Graph, Lowered] = {}
+        self.scopes_of_weights = functools.cache(scopes_of_weights)
         self._constants: dict[object, Buffer] = {}
 
     def lower(self, root: Graph) -> Lowered:
@@ -50,7 +52,7 @@ class Lowering:
         return self._constants[key]
 
 
-def _origin(op: Op, serial: int = 0, site_scopes: Container[tuple[str, ...]] = ()) -> Origin:
+def _origin(op: Op, serial: int = 0, site_scopes: Container[Scopes] = (), implied: Scopes = ()) -> Origin:
     """`site_scopes` are the leading name scopes, of any length, of the call sites of the op's graph."""
     scopes, tags = op.name_scopes, op.tags
     inherited = len(scopes)
@@ -69,6 +71,7 @@ def _origin(op: Op, serial: int = 0, site_scopes: Container[tuple[str, ...]] = (
         op.attributes["count"] if op.definition is REPEAT else None,
         tags.get(MICRO_BATCH_TAG),
         f"gradient of {tags[GRADIENT_TAG]}" if GRADIENT_TAG in tags else tags.get(PART_TAG),
+        tuple(filter(None, tags[ONNX_NODE_TAG].split("/"))) if ONNX_NODE_TAG in tags else implied,
     )
 
 
@@ -104,7 +107,9 @@ class _GraphLowering:
         for op in self.graph.ops:
             # Storing a tensor to look at it must not change the noise of the ops that follow.
             serial += bool(op.outputs or op.definition.sites) and not op.definition.effect
-            emitter.origin, emitter.placement = _origin(op, serial, site_scopes), op.placement
+            implied = self.shared.scopes_of_weights(op.called_graphs[0]) if op.definition.sites else {}
+            emitter.origin = _origin(op, serial, site_scopes, implied.get(op, ()))
+            emitter.placement = op.placement
             results = self._lower(op, [self._view(t) for t in op.inputs])
             self.views.update(zip(op.outputs, results, strict=True))
             if self.shared.watched:

@@ -52,6 +52,7 @@ class Origin(NamedTuple):
     trips: int | None = None  # of a repeat
     micro_batch: MicroBatchTag | None = None
     part_of: str | None = None  # the one op of the user's that this op and its like neighbours stand for
+    implied_scopes: tuple[str, ...] = ()  # its ONNX node, or the layer whose weights a call passes
     # Only instructions that call a function or the host have these two.
     caller: Origin | None = None  # the innermost call that was inlined around it
     inner: Origin | None = None  # within a custom op, the op of its body

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from popxl._ir import Constant, Family, Graph, Ir, Op, Tensor
+from popxl._ir import Constant, Family, Graph, Ir, Op, Tensor, Variable
 from popxl._ir.graph import callees_first
 from popxl._ir.op import GRADIENT_PREFIX, ONNX_NODE_TAG
 
@@ -31,18 +32,42 @@ class TensorPath:
         name: Unique in the Ir, except that the copies of one transfer share it.
         tensor: The tensor.
         callers: The name scopes of the call sites, outermost first.
-        spellings: All that a pattern may call it, as `normalised` gives them.
+        spellings: Its names under these callers, as `normalised` gives them. A pattern may match from any part.
+        local_spellings: Its id and its names within its graph. A pattern must match these from their start.
     """
 
     name: str
     tensor: Tensor
     callers: Scopes
-    spellings: tuple[str, ...]
+    spellings: tuple[str, ...] = ()
+    local_spellings: tuple[str, ...] = ()
 
 
 def normalised(name: str) -> str:
     """A name or pattern in which dots and slashes are the same."""
     return name.replace(".", "/").strip("/")
+
+
+def selected(paths: Sequence[TensorPath], expression: str) -> list[TensorPath]:
+    """The paths that a regular expression matches from their start or, failing that, from a later part.
+
+    Variables are often named without the outer scopes, so matching them does not hide the results in those scopes.
+    """
+    whole, ending = re.compile(expression).fullmatch, re.compile(f"(?s:.*/)?{expression}").fullmatch
+    first = {path for path in paths if any(map(whole, (*path.spellings, *path.local_spellings)))}
+    if any(path.tensor.producer is not None for path in first):
+        return [path for path in paths if path in first]
+    later = (path for path in paths if not first or path.tensor.producer is not None)
+    found = first | {path for path in later if any(map(ending, path.spellings))}
+    return [path for path in paths if path in found]
+
+
+def named_by(paths: Sequence[TensorPath], key: str) -> list[TensorPath]:
+    """The paths that have this name, perhaps without its outer scopes or the op's number. It has no wildcards."""
+    plain = normalised(key)
+    found = [path for path in paths if normalised(path.name) == plain]
+    found = found or [path for path in paths if plain in (*path.spellings, *path.local_spellings)]
+    return found or selected(paths, re.escape(plain) + _SUFFIX)
 
 
 class TensorPaths:
@@ -60,6 +85,7 @@ class TensorPaths:
                 scopes = _parts(op.name_scopes)
                 self._site_scopes[callee].update(scopes[: end + 1] for end in range(len(scopes)))
         self.callee_scopes: dict[tuple[int, Scopes], Scopes] = {}
+        self._implied = functools.cache(scopes_of_weights)
         self._owners: dict[str, Tensor] = {}
         reached = list(self._reached(ir.main_graph))
         # An input gives way to a result or a variable that has the same name.
@@ -67,14 +93,13 @@ class TensorPaths:
         self.paths = [named[at] for at in reached]
 
     def matching(self, pattern: str | Tensor) -> list[TensorPath]:
-        """The paths that match from their start or, if there are none, from any of their scopes."""
+        """The paths that a pattern means. Brackets are wildcards only if no name has them."""
         if isinstance(pattern, Tensor):
             return [path for path in self.paths if path.tensor is pattern] or self.matching(pattern.name)
         plain = normalised(pattern)
-        glob = fnmatch.translate(plain)[:-2]  # without its anchor
-        for start in ("", "(.*/)?"):
-            matches = re.compile(f"{start}({glob}|{re.escape(plain)}){_SUFFIX}(/.*)?").fullmatch
-            if found := [path for path in self.paths if any(map(matches, path.spellings))]:
+        for reading in dict.fromkeys((plain.replace("[", "[[]"), plain)):
+            glob = fnmatch.translate(reading)[:-2]  # without its anchor
+            if found := selected(self.paths, f"{glob}{_SUFFIX}(?s:/.*)?"):
                 return found
         names = [path.name for path in self.paths if path.spellings]
         raise ValueError(
@@ -93,6 +118,7 @@ class TensorPaths:
                 yield item, callers
             else:
                 inner = (*callers, *self._own_part(item.graph, _parts(item.name_scopes)))
+                inner += self._implied(item.called_graphs[0]).get(item, ())
                 self.callee_scopes[item.id, callers] = inner
                 for callee in reversed(item.called_graphs):
                     if (callee, inner) not in seen:
@@ -115,7 +141,7 @@ class TensorPaths:
         prefix = "/".join((*callers, ""))
         unique = f"{prefix}{t.graph.id or 'main'}/{t.name}"
         if _is_incidental(t):
-            return TensorPath(unique, t, callers, ())
+            return TensorPath(unique, t, callers)
         names = [self._own_name(t.graph, name) for name in (t.name, *reversed(t.former_names))]
         given = [name for name in names if not _MADE_UP.search(name)]
         if t.producer is not None and t.producer.family in _TRANSFERS:
@@ -123,8 +149,50 @@ class TensorPaths:
         wanted = (prefix + name for name in (*given[:1], names[0]))
         name = next((name for name in wanted if _are_one(self._owners.setdefault(name, t), t)), unique)
         names += [self._own_name(t.graph, alias) for alias in _aliases(t)]
-        spellings = (name, t.id, *names, *(prefix + name for name in names))
-        return TensorPath(name, t, callers, tuple(dict.fromkeys(map(normalised, spellings))))
+        full = dict.fromkeys(normalised(prefix + name) for name in names)
+        local = dict.fromkeys(map(normalised, (name, t.id, *names)))
+        return TensorPath(name, t, callers, tuple(full), tuple(one for one in local if one not in full))
+
+
+def scopes_of_weights(graph: Graph) -> dict[Op, Scopes]:
+    """Scopes for those calls of a graph that have none to tell them apart, taken from the variables that they pass.
+
+    Calls that pass `layers.0.fc.weight` and `layers.1.fc.weight` get `layers.0` and `layers.1`.
+    """
+    alike: dict[tuple[Graph, Scopes], list[Op]] = defaultdict(list)
+    for site in graph.call_sites:
+        if len(site.sites) == 1:
+            alike[site.graph, _parts(site.name_scopes)].append(site)
+    found: dict[Op, Scopes] = {}
+    for (_, scopes), sites in alike.items():
+        last = normalised("/".join(scopes)).rpartition("/")[2]  # a name may repeat the calls' own scopes
+        for arguments in zip(*(site.sites[0][1] for site in sites), strict=False):
+            if len(set(arguments)) == 1:
+                continue
+            names = [_variable_name(t).split("/") for t in arguments]
+            ending = _common_ending(names)
+            if 0 < ending < min(map(len, names)):
+                for site, name in zip(sites, names, strict=True):
+                    start = name.index(last) + 1 if last in name[: -ending - 1] else 0
+                    found[site] = (".".join(name[start:-ending]),)
+                break
+    return found
+
+
+def _common_ending(names: Sequence[Sequence[str]]) -> int:
+    """How many parts all the names end with."""
+    columns = list(zip(*map(reversed, names), strict=False))
+    return next((index for index, parts in enumerate(columns) if len(set(parts)) > 1), len(columns))
+
+
+def _variable_name(t: Tensor) -> str:
+    """The normalised name of the one variable that a tensor stands for, or else nothing."""
+    while _is_input(t):
+        given = {bound[t] for site in t.graph.call_sites for bound in site.bindings.arguments if t in bound}
+        if len(given) != 1:
+            break
+        (t,) = given
+    return normalised(t.name) if isinstance(t, Variable) else ""
 
 
 def _is_incidental(t: Tensor) -> bool:

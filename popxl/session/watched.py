@@ -9,7 +9,7 @@ import numpy as np
 
 from popxl._ir import Tensor
 from popxl.compiler.location import Location, current_location
-from popxl.compiler.tensor_paths import TensorPath, TensorPaths, near_names, normalised
+from popxl.compiler.tensor_paths import TensorPath, TensorPaths, named_by, near_names
 from popxl.dtype_sets import numeric_dtype
 from popxl.utils import Array
 
@@ -39,7 +39,6 @@ class Execution(NamedTuple):
     Attributes:
         name: The key in `Watched`.
         tensor: Its `producer` is the op, if it has one, and its `source` the user's line.
-        callers: The name scopes of the call sites that led to it, outermost first.
         replica: The global index.
         row: How many values of this name the replica had made before.
         value: The contents at that moment.
@@ -48,7 +47,6 @@ class Execution(NamedTuple):
 
     name: str
     tensor: Tensor
-    callers: tuple[str, ...]
     replica: int
     row: int
     value: Array
@@ -59,7 +57,8 @@ class Watched(Mapping[str, Array]):
     """The watched tensors of one run by name, in the order in which the program reaches them.
 
     An array's first axis counts the executions. With several replicas, its second is the replica, and the array is
-    masked if some ran the op more often than others. A key may use dots for slashes, or be the tensor itself.
+    masked if some ran the op more often than others. A key may be the tensor itself, use dots for slashes, and
+    leave out outer scopes and the op's number.
     """
 
     def __init__(self, paths: Iterable[TensorPath] = (), replicas: range = range(1)) -> None:
@@ -84,7 +83,7 @@ class Watched(Mapping[str, Array]):
         """Every value, in the order in which the run made them. Those of different replicas interleave."""
         for path, replica, row, location in self._order:
             value = np.asarray(self._rows[path.name][replica - self._replicas.start][row])
-            yield Execution(path.name, path.tensor, path.callers, replica, row, value, location)
+            yield Execution(path.name, path.tensor, replica, row, value, location)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)
@@ -107,9 +106,8 @@ class Watched(Mapping[str, Array]):
 
     def _only_match(self, key: str | Tensor) -> str:
         text = key.name if isinstance(key, Tensor) else str(key)
-        plain = normalised(text)
-        found = [path.name for path in self._paths if path.tensor is key or normalised(path.name) == plain]
-        names = list(dict.fromkeys(found or (path.name for path in self._paths if plain in path.spellings)))
+        found = [path for path in self._paths if path.tensor is key] or named_by(self._paths, text)
+        names = list(dict.fromkeys(path.name for path in found))
         if len(names) == 1:
             return names[0]
         if names:

@@ -15,6 +15,7 @@ from popxl.compiler import current_location
 from popxl.errors import BadValueError
 from popxl_addons.trainer import Step, StepPlan, StepSession
 from tests.building import spec, store
+from tests.popart.models import PIPELINED, Classifier, accumulating, replicated, run
 
 WAYS = [
     popxl.CompilationOptions(),
@@ -183,3 +184,20 @@ def test_a_handler_can_ask_where_it_is():
     assert seen == [(0,), (0,), (1,)]
     with pytest.raises(RuntimeError, match="only inside a handler"):
         current_location()
+
+
+def test_a_popart_pipeline_names_the_node_the_batch_and_the_micro_batch():
+    model, options = Classifier((0, 1)), {**PIPELINED, **accumulating(5), **replicated(2)}
+    session = model.training(batches=2, ipus=4, enableFloatingPointChecks=True, **options)
+    for at in [(0, 0, 1), (1, 3, 0), (1, 4, 1)]:
+        for stage, name, value, node in [
+            (0, "x", 3e38 * np.sign(model.weights["fc.0"][:, 0]), "Gemm:0"),
+            (1, "labels", 99, "Nll:0"),
+        ]:
+            data = model.data(2, 5, 2)
+            data[name][at] = value
+            with pytest.raises(BadValueError) as caught:
+                run(session, data)
+            error = caught.value
+            assert (*error.iterations, error.micro_batch, error.replica) == at
+            assert (error.ipu, error.stage, error.name_scopes) == (stage, stage, (node,))

@@ -63,6 +63,58 @@ def test_the_scope_that_a_graph_was_traced_in_means_only_that_call():
     assert len(watched(built(shared_layers), "negate")) == 3
 
 
+def test_outer_scopes_may_be_left_out_of_patterns_and_keys():
+    def build(w):
+        weight = popxl.variable(X, name="layers.0.weight")
+        with popxl.name_scope("model"):
+            shared_layers(weight)
+
+    found = watched(built(build), "layers.0.*")
+    assert {name.rpartition("/")[0] for name in found} == {"", "model/layers.0", "model/layers.0/mlp"}
+    np.testing.assert_array_equal([found["layers.0.mlp.mul"], found["mul"]], [[2 * X]] * 2)
+    assert "layers.2.x" not in found and "mlp" not in found and "ul" not in found
+
+
+def test_brackets_in_a_name_are_no_wildcard():
+    def build(w):
+        for scope in ("a[0]", "a0", "a1"):
+            with popxl.name_scope(scope):
+                named(f"{scope}/h", -w)
+
+    assert list(watched(built(build), "a[0].*")) == ["a[0]/h"]
+    assert list(watched(built(build), "a[01].*")) == ["a0/h", "a1/h"]
+
+
+def test_calls_with_no_scopes_go_by_the_variables_that_they_pass():
+    class Block(addons.Module):
+        def build(self, x):
+            return ops.sqrt(x * self.add_variable_input("gain", lambda: np.full((2, 3), 4, np.float32)))
+
+    class Model(addons.Module):
+        def build(self, x):
+            factories, graph = Block().create_graph(x)
+            for index in range(3):
+                (x,) = graph.bind(self.add_variable_inputs(f"layers.{index}", factories)).call(x)
+            return x
+
+    def build(w):
+        factories, graph = Model().create_graph(w)
+        backward, ones = addons.autodiff(graph), popxl.constant(np.ones_like(X))
+        gains.append(factories.init())
+        site = graph.bind(gains[0]).call_with_info(ones)
+        backward.call(ones, args=backward.grad_graph_info.inputs_dict(site))
+
+    gains = []
+    ir = built(build)
+    found = watched(ir, "layers.1.*")
+    np.testing.assert_allclose(found["layers.1.sqrt"], np.full((1, 2, 3), 8**0.5))
+    np.testing.assert_allclose(found["Gradient___x"], np.full((1, 2, 3), 8**-0.25 / 2**0.5), 1e-6)
+    with popxl.Session(ir, watch="*", debug=True) as session, pytest.raises(BadValueError) as caught:
+        session.write_variable_data(gains[0].to_dict()["layers.2.gain"], X)
+        session.run()
+    assert caught.value.name_scopes == ("layers.2",)
+
+
 def test_tensors_ids_and_bad_patterns():
     ir = built(shared_layers)
     (x,) = ir.main_graph.called_graphs[0].inputs
@@ -110,7 +162,7 @@ def test_loops_branches_and_replicas():
     assert (one["then"].shape, one["else"].shape) == ((0, 2, 3), (1, 2, 3))
     np.testing.assert_array_equal(two["loop/next"], [[X + trip] * 2 for trip in (1, 2, 3)])
     assert two["then"].tolist() == [[[[None] * 3] * 2, (-X).tolist()]]
-    assert [(e.name, e.row) for e in one.in_order() if e.callers == ("loop",)][:3] == [
+    assert [(e.name, e.row) for e in one.in_order() if e.name.startswith("loop/")][:3] == [
         ("loop/x", 0),
         ("loop/next", 0),
         ("loop/x", 1),
