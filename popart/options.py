@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from popart.enums import MeanReductionStrategy, RecomputationType, ReductionType, SyntheticDataMode
 from popart.removed import no_attribute
 from popxl import extending
-from popxl.extending import VirtualGraphMode
+from popxl.errors import CoreError
+from popxl.extending import VirtualGraphMode, as_int, names_user_line
 
 
 @dataclass
@@ -44,12 +45,15 @@ class SessionOptions(extending.SessionOptions):
     timeLimitScheduler: float = 1e9
     swapLimitScheduler: int = 10**9
 
+    @names_user_line
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.__dataclass_fields__:
             raise _no_option(name)
         default = self.__dataclass_fields__[name].default
         if isinstance(default, Enum) and not isinstance(value, type(default)):
             raise TypeError(f"{name} must be a popart.{type(default).__name__}, not {value!r}")
+        if name in ("accumulationFactor", "replicatedGraphCount") and (value := as_int(value, name)) < 1:
+            raise CoreError(f"{name} must be at least 1, not {value}")
         super().__setattr__(name, value)
 
     if not TYPE_CHECKING:  # a type checker would take any name for an option

@@ -11,7 +11,7 @@ from popart.enums import MeanReductionStrategy, RecomputationType, ReductionType
 from popart.options import SessionOptions
 from popxl import extending
 from popxl.errors import CoreError
-from popxl.extending import DeviceInfo, VirtualGraphMode, as_int
+from popxl.extending import DeviceInfo, VirtualGraphMode
 
 _SYNTHETIC_DATA = {
     SyntheticDataMode.Zeros: "zeros",
@@ -83,16 +83,9 @@ class Settings(NamedTuple):
         }
 
 
-def _positive(options: SessionOptions, name: str) -> int:
-    value = as_int(getattr(options, name), name)
-    if value < 1:
-        raise CoreError(f"{name} must be at least 1, not {value}")
-    return value
-
-
 def checked_settings(options: SessionOptions, device: DeviceInfo, batches: int, training: bool) -> Settings:
     """Raises CoreError for options that cannot work, whatever the model."""
-    accumulation = _positive(options, "accumulationFactor")
+    accumulation = options.accumulationFactor
     if options.enableGradientAccumulation and not training:
         raise CoreError("enableGradientAccumulation is for training only. Inference has batchesPerStep")
     if accumulation > 1 and not options.enableGradientAccumulation:
@@ -108,7 +101,7 @@ def checked_settings(options: SessionOptions, device: DeviceInfo, batches: int, 
     is_sharded = options.virtualGraphMode is not VirtualGraphMode.Off
     if options.enablePipelining and not is_sharded:
         raise CoreError("pipelining needs virtual graphs: set virtualGraphMode to Manual or Auto")
-    replicas = _positive(options, "replicatedGraphCount") if options.enableReplicatedGraphs else 1
+    replicas = options.replicatedGraphCount if options.enableReplicatedGraphs else 1
     settings = Settings(copy.deepcopy(options), device, training, batches, accumulation, replicas)
     if settings.ipus_per_replica is not None and device.numIpus % replicas:
         raise CoreError(f"the {replicas} replicas must divide the device's number of IPUs, {device.numIpus}")

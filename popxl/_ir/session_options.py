@@ -51,6 +51,9 @@ _CHECKS: dict[str, values.Check] = {
 # PopART's names that an Ir lacks, and that would act on a program of Graphcore's PopXL.
 _FOREIGN_CHECKS: dict[str, values.Check] = {
     "syntheticDataMode": values.only("Off", because="only popart and the addons' trainer make up inputs"),
+    "accumulationFactor": values.only(
+        1, because="only popart and the addons' trainer accumulate by a setting"
+    ),
     "automaticLossScalingSettings": _no_automatic_loss_scaling,
 }
 

@@ -19,7 +19,7 @@ from popxl.compiler.options import CompilationOptions
 from popxl.compiler.partials import IN_HALF, with_partials
 from popxl.compiler.passes import simplify
 from popxl.compiler.program import Function, Instruction, Origin, functions_under, rewrite_functions
-from popxl.compiler.rounding import hashed, reads_noise_key, rounds, with_explicit_rounding
+from popxl.compiler.rounding import PRODUCT_FAMILIES, hashed, reads_noise_key, rounds, with_explicit_rounding
 from popxl.compiler.runtime_checks import with_index_checks
 from popxl.compiler.target import OpQuery, Unsupported
 from popxl.compiler.traps import Trapper
@@ -73,6 +73,8 @@ class Legaliser:
         self._lowering, self._index_checks = Lowering(options), index_checks
         self._numerics, self._tiles = numerics, tiles
         self._as_written = self if numerics == _IEEE else Legaliser(ir, options, index_checks)
+        # Once a product's partials are settled, the options must not reach the products that it is made of.
+        self._within_products = Legaliser(ir, options, index_checks, numerics) if tiles else self
         self._refusals: dict[Hashable, Unsupported | None] = {}
         self._expansions: dict[Hashable, Lowered] = {}
         self._trapper = None
@@ -173,6 +175,7 @@ class Legaliser:
             graph.add_output(result)
         lowered = self._lowering.lower(graph)
         # Other ops trap whole. A collective cannot, since a bad value may come from another replica.
-        decompose = self.decompose if kind.family is Family.CUSTOM or kind.grouped else self._untrapped
+        inner = self._within_products if kind.family in PRODUCT_FAMILIES else self
+        decompose = inner.decompose if kind.family is Family.CUSTOM or kind.grouped else inner._untrapped
         legal = rewrite_functions(lowered.function, lambda body: simplify(decompose(body), self._options))
         return lowered._replace(function=legal)

@@ -103,5 +103,5 @@ def check_options_act(ir: Ir, graphs: Iterable[Graph]) -> None:
         if WIDENED_TAG in op.tags and op.family in halved:
             raise CoreError(
                 f"half partials cannot act on {op}, which was imported before they were asked for. "
-                "Set the options before the import, as in from_onnx(model, ir=ir)"
+                "Set the options before the import, and give that Ir to from_onnx or from_torch as `ir`"
             )

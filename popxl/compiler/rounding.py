@@ -27,6 +27,8 @@ from popxl.utils import Array
 # Stands for a key of an instruction's own, until `with_noise_keys` computes that.
 NOISE_KEY = Buffer(dtypes.uint32, (), "variable").whole()
 
+PRODUCT_FAMILIES = (Family.MATMUL, Family.CONVOLUTION)
+
 _MULTIPLIER, _INCREMENT = 0x915F77F5, 0x9E3779B9  # of a linear congruential generator with a full period
 
 
@@ -55,7 +57,7 @@ def rounds(instruction: Instruction) -> bool:
 def with_explicit_rounding(instruction: Instruction, numerics: Numerics) -> Iterator[Instruction]:
     """The instruction in float32, and then a `round_to_float16` for each of its float16 results."""
     key = (NOISE_KEY,) if numerics.stochastic_rounding else ()
-    is_product = instruction.kind.family in (Family.MATMUL, Family.CONVOLUTION)
+    is_product = instruction.kind.family in PRODUCT_FAMILIES
     operands, roundings = list(instruction.operands), []
     for index, (view, mode) in enumerate(zip(instruction.operands, instruction.modes, strict=True)):
         if view.dtype is not dtypes.float16 or (mode == READ and is_product):

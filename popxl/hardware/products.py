@@ -34,7 +34,7 @@ def proportion_of(kind: OpKind, attributes: Mapping[str, Any], tiles: Tiles) -> 
         _options(kind, tiles).proportion,
         DEFAULT_PROPORTION,
     )
-    return min(1.0, max(0.0, next(choice for choice in choices if choice is not None)))
+    return next(choice for choice in choices if choice is not None)
 
 
 def _partials(query: OpQuery, tiles: Tiles) -> dtypes.dtype:

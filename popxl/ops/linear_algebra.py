@@ -62,12 +62,21 @@ def matmul(
     )
 
 
-def _swapped(t: Tensor) -> Tensor:
+def transposed_matrices(t: Tensor) -> Tensor:
+    """A view with the last two axes swapped."""
     return t.transpose_((*range(t.rank - 2), t.rank - 1, t.rank - 2))
 
 
 def _stacked_rows(t: Tensor) -> Tensor:
     return t if t.rank == 2 else t.reshape_((math.prod(t.shape[:-1]), t.shape[-1]))
+
+
+def _joined_to_columns(t: Tensor, axes: list[int]) -> Tensor:
+    """These batch axes, counted from the end, become part of the last axis and are left with a size of 1."""
+    joined, last = [t.rank + axis for axis in axes], t.rank - 1
+    order = (*(axis for axis in range(last) if axis not in joined), *joined, last)
+    leading = [1 if axis in joined else t.shape[axis] for axis in range(last)]
+    return t.transpose_(order).reshape_((*leading, math.prod(t.shape[axis] for axis in (*joined, last))))
 
 
 @matmul.gradient
@@ -79,17 +88,21 @@ def _(
     partials_type: dtypes.dtype | None,
 ) -> dict[str, Tensor]:
     def product(a: Tensor, b: Tensor, operand: Tensor) -> Tensor:
-        is_summed = math.prod(operand.shape[:-2]) < math.prod(g.shape[:-2])  # then only the sum is rounded
-        wide = a.dtype.compute_dtype if is_summed else None
-        return matmul(a, b, available_memory_proportion, wide, partials_type)
+        own = (1,) * g.rank + operand.shape
+        summed = [axis for axis in range(-g.rank, -2) if own[axis] < g.shape[axis]]
+        if summed and a.dtype is not a.dtype.compute_dtype:
+            # As part of the inner axis, the sum over the batch is rounded once, and has the partials type.
+            a, b = (_joined_to_columns(t, summed) for t in (a, transposed_matrices(b)))
+            b = transposed_matrices(b)
+        return matmul(a, b, available_memory_proportion, None, partials_type)
 
     dtype = lhs.dtype if g.dtype is lhs.dtype else dtypes.float32
     a, b, g = (
         cast_if_needed(t if t.shape == shape else t.reshape_(shape), dtype)
         for t, shape in zip((lhs, rhs, g), matrix_shapes(lhs.shape, rhs.shape), strict=True)
     )
-    by_lhs = product(g, _swapped(b), lhs)
+    by_lhs = product(g, transposed_matrices(b), lhs)
     if b.rank == 2:  # one product over all rows, not one per batch and then a sum
         a, g = _stacked_rows(a), _stacked_rows(g)
-    by_rhs = product(_swapped(a), g, rhs)
+    by_rhs = product(transposed_matrices(a), g, rhs)
     return {"lhs": by_lhs, "rhs": by_rhs if rhs.rank > 1 else by_rhs.reshape_(rhs.shape)}

@@ -41,7 +41,7 @@ def _padded_shape(t: Tensor, widths: Widths) -> Shape:
     return tuple(size + sum(pair) for size, pair in zip(t.shape, widths, strict=True))
 
 
-@op()
+@op(exact=True)
 def pad(t: Tensor, pad_width: Any, mode: str = "constant", constant_values: float = 0) -> Result:
     """As `np.pad`: `pad_width` is one width, one `(before, after)` pair, or a pair per axis.
 

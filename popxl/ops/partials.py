@@ -23,7 +23,7 @@ from popxl.ops.composite import scalar
 from popxl.ops.conv import conv_shape, output_rows, patch_columns, window_of
 from popxl.ops.define import Result, op
 from popxl.ops.indexing import iota
-from popxl.ops.linear_algebra import matrix_shapes, product_shape
+from popxl.ops.linear_algebra import matrix_shapes, product_shape, transposed_matrices
 from popxl.ops.rounding import round_to_float16
 from popxl.ops.slices import embed, select_
 
@@ -76,10 +76,6 @@ def _in_shares(t: Tensor, share: int) -> Tensor:
     )
 
 
-def _swapped(t: Tensor) -> Tensor:
-    return t.transpose_((*range(t.rank - 2), t.rank - 1, t.rank - 2))
-
-
 @op(exact=True)
 def half_matmul(lhs: Tensor, rhs: Tensor, sums: HalfSums, offsets: Tensor | None = None) -> Result:
     """`matmul` with float16 running sums."""
@@ -93,11 +89,11 @@ def _summed(
     """The noise is numbered by row and column. In a depthwise convolution the channels count as the columns."""
     left, right, (*batch, rows, columns) = matrix_shapes(lhs.shape, rhs.shape)
     share, blocks = min(sums.share, left[-1]), math.ceil(sums.share / BLOCK)
-    a, b = _in_shares(lhs.reshape_(left), share), _in_shares(_swapped(rhs.reshape_(right)), share)
+    a, b = _in_shares(lhs.reshape_(left), share), _in_shares(transposed_matrices(rhs.reshape_(right)), share)
     running = None
     for block, first in enumerate(range(0, share, BLOCK)):
         x, y = (ops.slice_(t, first, min(first + BLOCK, share), axis=t.rank - 1) for t in (a, b))
-        total = ops.matmul(x, _swapped(y), output_type=dtypes.float32)
+        total = ops.matmul(x, transposed_matrices(y), output_type=dtypes.float32)
         total = total if running is None else total + running
         if offsets is not None:
             offset = select_(offsets, [range(block, offsets.nelms, blocks)]).reshape_((-1, 1, 1))
@@ -159,9 +155,11 @@ def _(t: Tensor, dy: Tensor, sums: HalfSums, offsets: Tensor | None = None, **se
     rows = output_rows(dy, groups).transpose_((1, 2, 0, 3)).reshape_((groups, shape[0] // groups, -1))
     patches = _patches(t, shape[2:], settings)
     if _is_depthwise(shape, groups):
-        return _DEPTHWISE(_swapped(patches), _swapped(rows), sums, offsets).reshape_(shape)
+        return _DEPTHWISE(transposed_matrices(patches), transposed_matrices(rows), sums, offsets).reshape_(
+            shape
+        )
     product = half_matmul(rows, patches, sums, offsets)
-    return _swapped(product.reshape_((shape[0], -1, shape[1]))).reshape_(shape)
+    return transposed_matrices(product.reshape_((shape[0], -1, shape[1]))).reshape_(shape)
 
 
 def matmul_in_half(lhs: Tensor, rhs: Tensor, sums: HalfSums, key: Tensor | None = None) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 
 from popxl import dtypes, ops
 from popxl._base.arguments import Shape, as_int, as_ints, is_listed
-from popxl._ir import Tensor, TensorSpec
+from popxl._ir import Rule, Tensor, TensorSpec
 from popxl._ir.tensor.base import as_constant
 from popxl.dtype_sets import EVERY, FLOATS, INTEGERS, REALS
 from popxl.errors import ShapeError
@@ -35,7 +35,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 _KEYS_A = -0.75
 
 
-@op()
+@op(exact=Rule(lambda mode: mode == "nearest"))
 def interpolate(
     t: Tensor,
     scale_factor: Iterable[float] = (1.0, 1.0, 1.0, 1.0),

@@ -301,3 +301,61 @@ def test_no_thread_count_or_instruction_set_changes_a_result():
     finally:
         _popxl_engine.set_thread_count(threads)
         _popxl_engine.set_active_isa(best)
+
+
+@pytest.mark.parametrize("op", [ops.conv, ops.conv_transpose], ids=lambda op: op.__name__)
+def test_the_matmul_option_does_not_reach_a_convolution_made_of_matmuls(op):
+    def with_gradients(x, w):
+        graph = x.ir.create_graph(lambda x, w: op(x, w), x, w)
+        info, site = popxl.transforms.autodiff(graph), ops.call_with_info(graph, x, w)
+        return [*site.outputs, *ops.call(info.graph, x, inputs_dict=info.inputs_dict(site))]
+
+    arrays = steps(2, 40, 30), steps(40, 40, 1)
+    found, expected = (
+        runs(
+            half(with_gradients, *arrays, partialsTypeMatMuls=name, convolutionOptions={}), options=REFERENCE
+        )
+        for name in ("half", "float")
+    )
+    np.testing.assert_equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), [((20, 24), (3, 24, 20)), ((2, 3, 1, 20, 24), (3, 2, 24, 20)), ((24,), (3, 24, 20))]
+)
+def test_the_gradient_of_a_broadcast_operand_has_half_partials(left, right):
+    a, b = (torch.tensor(steps(*shape), dtype=float, requires_grad=True) for shape in (left, right))
+    seed = steps(*(a @ b).shape)
+    exact = [g.numpy() for g in torch.autograd.grad(a @ b, (a, b), torch.tensor(seed, dtype=float))]
+
+    def gradients(a, b, seed):
+        graph = a.ir.create_graph(lambda a, b: a @ b, a, b)
+        info, site = popxl.transforms.autodiff(graph), ops.call_with_info(graph, a, b)
+        return ops.call(info.graph, seed, inputs_dict=info.inputs_dict(site))
+
+    arrays = (*(t.detach().half().numpy() for t in (a, b)), seed)
+    once, halved = (runs(half(gradients, *arrays, partialsTypeMatMuls=name)) for name in ("float", "half"))
+    np.testing.assert_equal(once, [g.astype(np.float16) for g in exact])
+    assert (halved[0] != once[0]).any()
+    for found, expected in zip(halved, exact, strict=True):
+        np.testing.assert_allclose(found, expected, 4e-3, 0.02)
+
+
+class ScaledProduct(torch.nn.Module):
+    def forward(self, a):
+        return torch.addmm(a, a, a, beta=2, alpha=0.5)
+
+
+def test_an_imported_product_that_is_scaled_has_half_partials_or_refuses_them():
+    x = steps(40, 40)
+
+    def imported(a):
+        return popxl.from_torch(ScaledProduct(), torch.tensor(x))(a)
+
+    ir = half(imported, x)
+    expected = 0.5 * rule(x, x, *shares(ir)).astype(float) + 2 * x
+    np.testing.assert_array_equal(runs(ir)[0], expected.astype(np.float16))
+    late = half(imported, x, partialsTypeMatMuls="")
+    late.options.partialsTypeMatMuls = "half"
+    with pytest.raises(popxl.errors.CoreError, match="imported before"):
+        popxl.Session(late)

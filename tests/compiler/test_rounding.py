@@ -296,3 +296,14 @@ def test_overflow_gives_what_the_mode_says(mode, beyond, stochastic, options):
     *results, chosen, wide = runs(program(everything, x, **settings), options=options)
     np.testing.assert_array_equal(results, [[beyond, -beyond, 65504, 6]] * len(OVERFLOWING))
     assert (chosen, wide[0]) == (-np.inf, np.inf)  # neither is float16 arithmetic
+
+
+@BACK_ENDS
+@pytest.mark.parametrize("mode", ["true", "false"])
+def test_padding_and_nearest_resizing_pass_an_infinity_on(mode, options):
+    def moved(x):
+        return [ops.interpolate(x, (2,)), *(ops.pad(x, 1, how) for how in ("edge", "reflect", "wrap"))]
+
+    x = np.float16([-np.inf, 1, np.inf])
+    found = runs(program(moved, x, engineOptions={"debug.nanOverflowMode": mode}), options=options)
+    np.testing.assert_equal(found, [x.repeat(2), *(np.pad(x, 1, how) for how in ("edge", "reflect", "wrap"))])

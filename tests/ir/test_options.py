@@ -120,9 +120,18 @@ def test_an_ir_refuses_what_only_popart_acts_on(ir):
     store(popxl.variable(1.0))
     with refused(ValueError, "make up inputs"):
         ir.options.syntheticDataMode = popart.SyntheticDataMode.Zeros
+    with refused(ValueError, "accumulate"):
+        ir.options.accumulationFactor = 4
     ir.options.enableReplicatedGraphs, ir.options.replicatedGraphCount = True, 2
     with refused(CoreError, "ir.replication_factor"):
         compile(ir)
+
+
+@pytest.mark.parametrize("name", ["accumulationFactor", "replicatedGraphCount"])
+@pytest.mark.parametrize(("value", "error"), [(0, CoreError), (2.5, TypeError), ("4", TypeError)])
+def test_popart_refuses_a_bad_count_at_its_line(name, value, error):
+    with refused(error, name):
+        setattr(popart.SessionOptions(), name, value)
 
 
 @pytest.mark.parametrize("share", [60, -0.1, float("nan")])

@@ -6,9 +6,9 @@ import popxl
 from popxl import Tensor, ops
 from popxl.importers.axes import moved
 from popxl.importers.onnx.node import Node
-from popxl.importers.onnx.partials import has_half_partials, widening
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.values import cast
+from popxl.importers.partials import has_half_partials, widening
 from popxl.ops.utils import widened
 
 

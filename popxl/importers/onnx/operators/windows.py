@@ -13,9 +13,9 @@ import popxl
 from popxl import Tensor, ops
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.indexing import in_range
-from popxl.importers.onnx.partials import has_half_partials, widening
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.values import along, cast, filled, ints
+from popxl.importers.partials import has_half_partials, widening
 from popxl.ops.composite import scalar
 from popxl.ops.utils import widened
 from popxl.utils import Array

@@ -10,6 +10,7 @@ import numpy as np
 
 from popxl import dtypes, ops
 from popxl.importers.axes import moved, reshaped
+from popxl.importers.partials import has_half_partials, widening
 from popxl.importers.torch.converters.registry import Call, Unsupported, as_tensor, converts, per_axis
 from popxl.tensor import Tensor
 
@@ -34,8 +35,13 @@ def _linear(c: Call, t: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @converts("addmm.default baddbmm.default addmv")
 def _add_product(c: Call, t: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
-    wide = c.dtype if alpha == beta == 1 else c.dtype.compute_dtype
-    product = ops.matmul(as_tensor(a, c.dtype), as_tensor(b, c.dtype), output_type=wide)
+    a, b = as_tensor(a, c.dtype), as_tensor(b, c.dtype)
+    wide = c.dtype if alpha == 1 and beta in (0, 1) else c.dtype.compute_dtype
+    if wide is c.dtype or has_half_partials(a):
+        product = as_tensor(a @ b, wide)
+    else:
+        with widening(a):
+            product = ops.matmul(a, b, output_type=wide)
     product, t = product if alpha == 1 else product * alpha, as_tensor(t, wide)
     return product if beta == 0 else product + (t if beta == 1 else t * beta)
 
