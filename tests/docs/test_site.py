@@ -66,7 +66,7 @@ def test_the_index_lists_every_example():
 
 def test_the_error_guide_has_every_error():
     guide = (DOCS / "errors.md").read_text()
-    errors = [name for name, _ in inspect.getmembers(popxl.errors, inspect.isclass)]
+    errors = public_names(popxl.errors)
     assert [name for name in errors if f"`{name}`" not in guide] == []
 
 

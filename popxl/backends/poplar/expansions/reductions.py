@@ -10,7 +10,7 @@ import numpy as np
 
 from popxl import dtypes, ops
 from popxl._base.arguments import Shape
-from popxl._ir import Rule, Tensor
+from popxl._ir import OpKind, Rule, Tensor
 from popxl.backends.poplar.cpp import inverse
 from popxl.backends.poplar.library_ops import ascending_order, extreme_of_numbers
 from popxl.ops.composite import scalar, widened
@@ -95,7 +95,7 @@ def _argsort(t: Tensor, axis: int, descending: bool, k: int) -> Tensor:
     return ascending_order(keys.transpose_(order), k).transpose_(inverse(order))
 
 
-EXPANSIONS = {
+EXPANSIONS: dict[OpKind, Rule] = {
     ops.sum.kind: Rule(functools.partial(_reduce, "sum")),
     ops.prod.kind: Rule(functools.partial(_reduce, "prod")),
     ops.max.kind: Rule(functools.partial(_reduce, "max")),
