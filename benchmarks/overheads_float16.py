@@ -64,6 +64,14 @@ def _product(a: Tensor, b: Tensor, product: Tensor) -> None:
     ops.var_updates.copy_var_update_(product, a @ b)
 
 
+def _decoding(x: Tensor, weight: Tensor, product: Tensor) -> None:
+    _product(x, weight.T, product)
+
+
+def _convolution(x: Tensor, weight: Tensor, y: Tensor) -> None:
+    ops.var_updates.copy_var_update_(y, ops.conv(x, weight, padding=(1,) * 4))
+
+
 PROGRAMS: dict[str, tuple[Callable[..., None], Sequence[tuple[int, ...]]]] = {
     "A float16 transformer's training step": (
         _training_step(_transformer),
@@ -71,6 +79,8 @@ PROGRAMS: dict[str, tuple[Callable[..., None], Sequence[tuple[int, ...]]]] = {
     ),
     "A float16 CNN's training step": (_training_step(_cnn), [(32, 3, 32, 32), *_FILTERS]),
     "A float16 matmul of 1024 by 1024": (_product, [(1024, 1024)] * 3),
+    "A float16 x @ w.T of one row by 4096 by 4096": (_decoding, [(1, 4096), (4096, 4096), (1, 4096)]),
+    "A lone float16 3x3 convolution": (_convolution, [(8, 64, 32, 32), (64, 64, 3, 3), (8, 64, 32, 32)]),
 }
 
 

@@ -28,6 +28,12 @@ struct Convolution {
 
   bool is_depthwise() const { return groups > 1 && groups == x.channels && groups == y.channels; }
 
+  // Checks the input of a depthwise convolution with half partials.
+  void require_float16_runs() const {
+    require(x.dtype == DType::Float16, "half partials need a float16 image");
+    require_adjacent_channels(x);
+  }
+
   Filters filters() const {
     const int64_t outputs = w.count / groups;
     return {w,    groups, w.channels, outputs, outputs * w.image_stride, w.channel_stride, w.image_stride,
@@ -52,6 +58,7 @@ std::unique_ptr<Kernel> make_conv(const KernelSpec& spec) {
   const Convolution conv(spec, spec.reads[0], spec.reads[1], result.inputs[0]);
   if (const auto half = HalfPartials::of(spec, conv.w.channels * volume(conv.w.sizes))) {
     const Patches patches(conv.x, conv.window, conv.y.sizes);
+    if (conv.is_depthwise()) conv.require_float16_runs();
     return conv.is_depthwise() ? make_depthwise_in_half(patches, conv.filters(), result, *half)
                                : make_patch_product(patches, conv.filters(), result, half);
   }
@@ -117,6 +124,7 @@ std::unique_ptr<Kernel> make_weight_grad(const KernelSpec& spec) {
   const auto half = HalfPartials::of(spec, conv.y.pixels());
   const Patches patches(conv.x, conv.window, conv.y.sizes);
   if (!conv.is_depthwise()) return make_filter_gradient(patches, conv.y, conv.filters(), half);
+  if (half) conv.require_float16_runs();
   return half ? make_depthwise_gradient_in_half(patches, conv.y, conv.filters(), *half)
               : make_depthwise_gradient(conv.x, conv.y, conv.window, conv.w);
 }

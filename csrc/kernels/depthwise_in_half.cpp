@@ -7,9 +7,10 @@
 namespace popxl {
 namespace {
 
-constexpr int64_t kChannels = 32, kPatchFloats = 8 * 1024, kTaskPixels = 256;
+constexpr int64_t kMinChannels = 32, kMaxChannels = 128, kStepPixels = 64, kTaskPixels = 256;
+constexpr uint16_t kZeros[kMaxChannels] = {};
 
-thread_local Scratch patch_scratch, factor_scratch, sum_scratch;
+thread_local Scratch run_scratch, factor_scratch, sum_scratch;
 
 FloatRows rows_in(Scratch& scratch, int64_t rows, int64_t stride) {
   return {scratch.reserve<float>(rows * stride), stride};
@@ -21,8 +22,16 @@ class InHalf : public Kernel {
       : patches_(patches),
         filters_(filters),
         half_(half),
-        blocks_(ceil_div(filters.groups, kChannels)),
-        step_(std::max<int64_t>(kPatchFloats / (kChannels * patches.taps()), 1)) {}
+        channels_(std::clamp(round_up(ceil_div(filters.groups, thread_count()), kMinChannels), kMinChannels,
+                             kMaxChannels)),
+        blocks_(ceil_div(filters.groups, channels_)) {}
+
+  // A row for each tap, and a column for each pixel.
+  RunTable locate(Slots slots, const ImageRegion& region) const {
+    const void** runs = run_scratch.reserve<const void*>(patches_.taps() * region.pixels);
+    patches_.locate(slots, region, kZeros, runs);
+    return {runs, region.pixels, 1};
+  }
 
   // One tap of some channels, as a row.
   Matrix weights(Slots slots, int64_t tap, Range channels) const {
@@ -33,7 +42,7 @@ class InHalf : public Kernel {
   Patches patches_;
   Filters filters_;
   HalfPartials half_;
-  int64_t blocks_, step_;  // of channels, and of pixels
+  int64_t channels_, blocks_;  // in a block, and how many of those
   const PackLoops& packs_ = pack_loops();
   const ThinLoops& thin_ = thin_loops();
 };
@@ -47,19 +56,17 @@ class Forward final : public InHalf {
     const int64_t taps = patches_.taps();
     parallel_for(ceil_div(patches_.rows(), kTaskPixels) * blocks_, [&](int64_t task) {
       const Range all = nth_range(task / blocks_, kTaskPixels, patches_.rows());
-      const Range channels = nth_range(task % blocks_, kChannels, filters_.groups);
-      const FloatRows w = rows_in(factor_scratch, taps, kChannels),
-                      sums = rows_in(sum_scratch, step_, kChannels);
-      const FloatRows patches = rows_in(patch_scratch, step_, patches_.target_stride(channels.count));
+      const Range channels = nth_range(task % blocks_, channels_, filters_.groups);
+      const FloatRows w = rows_in(factor_scratch, taps, channels_),
+                      sums = rows_in(sum_scratch, kStepPixels, channels_);
       for (int64_t tap = 0; tap < taps; ++tap)
         packs_.read(weights(slots, tap, channels), 1, channels.count, {w.data + tap * w.stride, w.stride});
-      for (int64_t done = 0; done < all.count; done += step_) {
-        const ImageRegion region{all.first + done, std::min(step_, all.count - done), channels.first,
+      for (int64_t done = 0; done < all.count; done += kStepPixels) {
+        const ImageRegion region{all.first + done, std::min(kStepPixels, all.count - done), channels.first,
                                  channels.count};
-        patches_.read(slots, region, patches);
         thin_.lanewise_in_half({region.pixels, taps, channels.count},
-                               {reinterpret_cast<char*>(patches.data), patches.stride, channels.count},
-                               as_matrix(w), sums, false, half_.at(slots, region.pixel, channels.first));
+                               {locate(slots, region).runs, 1, region.pixels}, w, sums, false,
+                               half_.at(slots, region.pixel, channels.first));
         writer_.write(slots, region, sums);
       }
     });
@@ -76,21 +83,17 @@ class Gradient final : public InHalf {
 
   void run(Slots slots) const override {
     const int64_t taps = patches_.taps(),
-                  step = std::min(whole_shares(step_, half_.share()), patches_.rows());
+                  step = std::min(whole_shares(kStepPixels, half_.share()), patches_.rows());
     parallel_for(blocks_, [&](int64_t block) {
-      const Range channels = nth_range(block, kChannels, filters_.groups);
+      const Range channels = nth_range(block, channels_, filters_.groups);
       const FloatRows dy = rows_in(factor_scratch, step, dy_.target_stride(channels.count));
-      const FloatRows patches = rows_in(patch_scratch, step, patches_.target_stride(channels.count));
-      const FloatRows sums = rows_in(sum_scratch, taps, kChannels);
+      const FloatRows sums = rows_in(sum_scratch, taps, channels_);
       for (int64_t pixel = 0; pixel < patches_.rows(); pixel += step) {
         const ImageRegion region{pixel, std::min(step, patches_.rows() - pixel), channels.first,
                                  channels.count};
-        patches_.read(slots, region, patches);
         dy_.read(slots, region, dy);
-        thin_.lanewise_in_half({taps, region.pixels, channels.count},
-                               {reinterpret_cast<char*>(patches.data), channels.count, patches.stride},
-                               as_matrix(dy), sums, pixel > 0,
-                               from(half_.at(slots, 0, channels.first), 0, pixel, 0));
+        thin_.lanewise_in_half({taps, region.pixels, channels.count}, locate(slots, region), dy, sums,
+                               pixel > 0, from(half_.at(slots, 0, channels.first), 0, pixel, 0));
         poll_cancellation();
       }
       for (int64_t tap = 0; tap < taps; ++tap)

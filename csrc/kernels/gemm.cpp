@@ -130,9 +130,11 @@ Matrix BlockMultiplier::prepare_a(const Matrix& a, int64_t rows, int64_t depth) 
 void BlockMultiplier::multiply_strip(const Extents& size, const Matrix& a, const StepOfB& b, FloatRows c,
                                      bool add, const Prefetches& prefetches, const HalfSums& half) const {
   if (config_.method != GemmMethod::Tiles) {
-    if (half.share) return thin_.combine_in_half(size, a, b.source, c, add, half);
-    const auto loop = config_.method == GemmMethod::CombineRows ? thin_.combine_rows : thin_.dot_columns;
-    return loop(size, {reinterpret_cast<float*>(a.data), a.row_stride}, b.source, c, add);
+    const bool combines = config_.method == GemmMethod::CombineRows;
+    const FloatRows rows{reinterpret_cast<float*>(a.data), a.row_stride};
+    if (half.share)
+      return (combines ? thin_.combine_in_half : thin_.dot_in_half)(size, rows, b.source, c, add, half);
+    return (combines ? thin_.combine_rows : thin_.dot_columns)(size, rows, b.source, c, add);
   }
   const int64_t direct = b.direct_columns;
   if (direct > 0) {

@@ -30,6 +30,13 @@ struct Panels {
   int64_t panel_stride;
 };
 
+// A matrix whose elements are the addresses of runs of float16 values.
+struct RunTable {
+  const void* const* runs;
+  int64_t row_stride;
+  int64_t column_stride;
+};
+
 // The product of a rows x depth and a depth x columns matrix.
 struct Extents {
   int64_t rows;
@@ -78,14 +85,18 @@ struct TileLoops {
 
 // For products with so few rows that they read each element of `b` once, in place.
 struct ThinLoops {
+  static constexpr int kMaxDottedRows = 16;
+
   using Multiply = void (*)(const Extents& size, FloatRows a, const Matrix& b, FloatRows c, bool add);
   Multiply combine_rows;  // b's column stride is 1
   Multiply dot_columns;   // b's row stride is 1
-  using InHalf = void (*)(const Extents& size, const Matrix& a, const Matrix& b, FloatRows c, bool add,
+  // The same two for float16 running sums and a float16 b.
+  using InHalf = void (*)(const Extents& size, FloatRows a, const Matrix& b, FloatRows c, bool add,
                           const HalfSums& half);
-  InHalf combine_in_half;  // b is float16, and its column stride is 1
-  // Each element of `a` starts a run with a factor for each column. b is float32, as for `combine_rows`.
-  InHalf lanewise_in_half;
+  InHalf combine_in_half, dot_in_half;
+  // Each element of `a` has a factor for each column. b's rows are padded to whole vectors.
+  void (*lanewise_in_half)(const Extents& size, RunTable a, FloatRows b, FloatRows c, bool add,
+                           const HalfSums& half);
 };
 
 struct PackLoops {

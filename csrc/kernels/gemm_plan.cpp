@@ -25,7 +25,7 @@ constexpr int64_t kFewRows = 24, kTallRows = 384, kNarrowColumns = 64;
 
 // Blocking for the other two methods.
 constexpr int64_t kThinDepth = 4096, kThinColumns = 4096, kThinFloats = 1 << 20;
-constexpr int64_t kMaxCombinedRows = 4, kMaxDottedRows = 16;
+constexpr int64_t kMaxCombinedRows = 4;
 
 // Dividing the depth: the largest product, the most parts, and the shortest part for two of the methods.
 constexpr int64_t kMaxPartialFloats = 32 * 1024, kMaxParts = 8;
@@ -89,13 +89,12 @@ int64_t longest_step(const GemmProblem& problem, GemmMethod method) {
 
 bool applies(const GemmProblem& problem, GemmMethod method) {
   if (method == GemmMethod::Tiles) return true;
-  if (problem.share) {  // dot products would add a block's terms in another order
-    return method == GemmMethod::CombineRows && problem.b.dtype == DType::Float16 &&
-           problem.b.column_stride == 1 && problem.size.rows <= 2;
+  if (problem.share && problem.b.dtype != DType::Float16) return false;
+  if (method == GemmMethod::DotColumns) {
+    if (problem.share && problem.size.columns < tile_loops().lanes) return false;  // its lanes are columns
+    return problem.b.row_stride == 1 && problem.size.rows <= ThinLoops::kMaxDottedRows;
   }
-  if (method == GemmMethod::DotColumns)
-    return problem.b.row_stride == 1 && problem.size.rows <= kMaxDottedRows;
-  return problem.b.column_stride == 1 && problem.size.rows <= kMaxCombinedRows;
+  return problem.b.column_stride == 1 && problem.size.rows <= (problem.share ? 2 : kMaxCombinedRows);
 }
 
 double arithmetic_cost(const Extents& size, GemmMethod method) {

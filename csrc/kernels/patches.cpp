@@ -93,6 +93,33 @@ void Patches::read_places(const char* corner, const TapRange (&range)[3], int64_
   pad_to(taps() * channels);
 }
 
+void Patches::locate(Slots slots, const ImageRegion& region, const void* zeros, const void** runs) const {
+  const int64_t size = image_.element_size(), step = window_.stride[2] * image_.strides[2] * size;
+  for_each_line(places_, region.pixel, region.pixels, [&](const Line& line, int64_t done) {
+    const auto position = [&](int axis, int64_t tap) {
+      return line.first[axis] * window_.stride[axis] + tap * window_.dilation[axis] - window_.start[axis];
+    };
+    const char* corner = image_.at(slots, line.image * image_.image_stride + region.channel);
+    const void** target = runs + done;
+    for (int64_t i = 0; i < window_.taps[0]; ++i) {
+      for (int64_t j = 0; j < window_.taps[1]; ++j) {
+        const int64_t z = position(0, i), y = position(1, j);
+        const bool inside = z >= 0 && z < image_.sizes[0] && y >= 0 && y < image_.sizes[1];
+        for (int64_t k = 0; k < window_.taps[2]; ++k, target += region.pixels) {
+          const int64_t x = position(2, k);
+          int64_t first = 0, end = inside ? line.length : 0;
+          for (; first < end && x + first * window_.stride[2] < 0; ++first) target[first] = zeros;
+          while (end > first && x + (end - 1) * window_.stride[2] >= image_.sizes[2]) --end;
+          const int64_t offset =
+              (z * image_.strides[0] + y * image_.strides[1] + x * image_.strides[2]) * size;
+          for (; first < end; ++first) target[first] = corner + (offset + first * step);
+          std::fill(target + end, target + line.length, zeros);
+        }
+      }
+    }
+  });
+}
+
 void Patches::list_prefetches(Slots slots, const ImageRegion& region, Prefetches& prefetches) const {
   if (region.pixels < 1 || image_.channel_stride != 1) return;
   if (pixel_stride_) {

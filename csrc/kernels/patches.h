@@ -24,6 +24,10 @@ class Patches {
   // The same rows in place, if they form a float32 matrix, and otherwise read into `spare`.
   Matrix view(Slots slots, const ImageRegion& region, FloatRows spare) const;
 
+  // Lists where each tap finds the region's channels, for all pixels of one tap after another. Taps outside
+  // the image get `zeros`.
+  void locate(Slots slots, const ImageRegion& region, const void* zeros, const void** runs) const;
+
   // Lists most of what reading a region will touch that reading the pixels before it did not.
   void list_prefetches(Slots slots, const ImageRegion& region, Prefetches& prefetches) const;
 

@@ -63,6 +63,7 @@ def rule(a, b, share):
         ((3, 1, 9, 70), (2, 70, 17), FEW),
         ((4, 7, 90), (90, 5), FEW),
         ((300,), (300, 77), FEW),
+        ((3, 330), (330, 77), FEW),
         ((23, 300), (300,), FEW),
         ((500,), (500,), FEW),
         ((2, 2100), (2100, 3), 1472),
@@ -261,7 +262,14 @@ def test_running_sums_that_round_at_random_have_no_bias(first, options):
 def test_the_noise_depends_on_no_layout_pass_or_back_end():
     def products(a, b, tall, small):
         transposed = a.transpose((0, 2, 1)) @ b.transpose((0, 2, 1))
-        return [transposed, (tall @ small).T * 2, tall.T @ tall, tall.reshape((4, -1, 40)) @ small]
+        return [
+            transposed,
+            (tall @ small).T * 2,
+            tall.T @ tall,
+            tall.reshape((4, -1, 40)) @ small,
+            tall @ tall[0],
+            tall[:3] @ tall.T,
+        ]
 
     arrays = steps(2, 90, 50), steps(2, 7, 90), steps(1300, 40), steps(40, 3)
     settings = {"enableStochasticRounding": True}
@@ -282,6 +290,8 @@ def test_no_thread_count_or_instruction_set_changes_a_result():
         return [
             a @ b,
             a[0] @ b,
+            a[0] @ a.T,
+            a[:3] @ a.T,
             a[:, :9].T @ a[:, 9:59],
             y,
             conv_weight_grad(x, y, w.shape, y.producer.attributes),
