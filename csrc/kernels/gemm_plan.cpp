@@ -123,7 +123,7 @@ int64_t part_depth(const GemmProblem& problem, GemmMethod method, double total_c
   const auto [rows, depth, columns] = problem.size;
   if (problem.share) {  // by nothing that a layout changes, so that the shares are added in one order
     const bool is_small = problem.batches * rows * columns <= kMaxPartialFloats;
-    const int64_t part = round_up(std::max(kTiledPart, ceil_div(depth, kMaxParts)), problem.share);
+    const int64_t part = round_up(std::max(kThinDepth, ceil_div(depth, kMaxParts)), problem.share);
     return is_small ? std::min(depth, part) : depth;
   }
   const bool combines = method == GemmMethod::CombineRows;

@@ -236,16 +236,19 @@ struct Columns {
 // Fetches the columns from one on, in the order of memory and as fast as `Columns` are read.
 class ColumnPrefetcher {
  public:
-  ColumnPrefetcher(const Matrix& b, int64_t column)
-      : next_(reinterpret_cast<const Float16*>(b.data) + column * b.column_stride) {}
+  ColumnPrefetcher(const Matrix& b, int64_t depth, int64_t column)
+      : column_(reinterpret_cast<const Float16*>(b.data) + column * b.column_stride),
+        stride_(b.column_stride),
+        depth_(depth) {}
 
   POPXL_INLINE void advance(int64_t steps) {
-    for (int i = 0; i < kLanes / 2; ++i) __builtin_prefetch(next_ + i * 2 * HalfSums::kBlock, 0, 2);
-    next_ += steps * kLanes;
+    for (int i = 0; i < kLanes / 2; ++i) __builtin_prefetch(column_ + k_ + i * 2 * HalfSums::kBlock, 0, 2);
+    for (k_ += steps * kLanes; k_ >= depth_; k_ -= depth_) column_ += stride_;
   }
 
  private:
-  const Float16* next_;
+  const Float16* column_;
+  int64_t stride_, depth_, k_ = 0;
 };
 
 // Lane i is the dot product of `steps` factors with column i. Every instruction set adds terms that are 8
@@ -287,7 +290,7 @@ void dot_row_in_half(const Extents size, const float* a, const Matrix b, FloatRo
   Columns::Spare spare;
   for (int64_t column = 0; column < size.columns; column += kLanes) {
     Floats running = {};
-    ColumnPrefetcher prefetcher(b, column + kLanes);
+    ColumnPrefetcher prefetcher(b, size.depth, column + kLanes);
     for_each_block(size.depth, add, half, [&](const HalfBlock block) __attribute__((always_inline)) {
       prefetcher.advance(block.steps);
       const Columns columns(b, size, block.k, column, spare);
@@ -344,7 +347,7 @@ void dot_rows_in_half(const Extents size, FloatRows a, const Matrix b, FloatRows
   Steps steps[kBlocks][kVectors];
   Floats running[ThinLoops::kMaxDottedRows][kVectors];
   for (int64_t column = 0; column < size.columns; column += kVectors * kLanes) {
-    ColumnPrefetcher prefetcher(b, column + kVectors * kLanes);
+    ColumnPrefetcher prefetcher(b, size.depth, column + kVectors * kLanes);
     int next = 0;
     for_each_block(size.depth, add, half, [&](const HalfBlock block) __attribute__((always_inline)) {
       if (block.starts_share || next == kBlocks) {
