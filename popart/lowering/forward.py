@@ -159,7 +159,7 @@ class Forward:
             if isinstance(value, Tensor):
                 if value not in own:
                     self.converter.bind(name, ops.identity(value), self.converter.element_type(name))
-                    created[-1].tags["onnx_node"] = node.name or name
+                    created[-1].tags["onnx_node"] = str(node.name or name)
                 own.discard(value)
             if hasattr(value, "shape"):
                 exact = value.dtype.as_numpy() if isinstance(value, Tensor) else value.dtype

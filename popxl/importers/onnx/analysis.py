@@ -23,7 +23,8 @@ def plain_domain(domain: str) -> str:
 
 def node_name(node: NodeProto) -> str:
     """A node's name. One that has none goes by that of its first output."""
-    return node.name or next(iter(node.output), "")
+    name = node.name or next(iter(node.output), "")
+    return name.decode(errors="replace") if isinstance(name, bytes) else name  # as protobuf gives non-UTF-8
 
 
 def opset_versions(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
