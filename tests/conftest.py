@@ -1,11 +1,20 @@
 import os
 
+import numpy as np
 import pytest
 
 import popxl
 
 if os.environ.get("POPXL_TEST_IPUS") != "1":
     os.environ.pop("POPLAR_SDK_ENABLED", None)  # only `make test-ipu` may take a developer's IPUs
+
+
+@pytest.fixture(autouse=True)
+def rewind_module_rng(request):
+    """A test's data must not depend on which tests its worker ran before it."""
+    for rng in vars(request.module).values():
+        if isinstance(rng, np.random.Generator):
+            rng.bit_generator.state = np.random.default_rng(0).bit_generator.state
 
 
 @pytest.fixture

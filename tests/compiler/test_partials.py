@@ -236,7 +236,7 @@ def test_a_transposed_convolution_is_near_pytorchs():
         torch.tensor(x).double(), torch.tensor(w).double(), None, (2, 3), (1, 2), (1, 2)
     )
     (found,) = runs(ir)
-    np.testing.assert_allclose(found, exact, atol=0.06)
+    np.testing.assert_allclose(found, exact, atol=2 * 2**-4)  # two steps of float16, for sums above 64
     assert (found != exact.numpy().astype(np.float16)).mean() > 0.1
 
 
