@@ -26,7 +26,7 @@ def updates() -> None:
     v = popxl.variable(0.0)
     v += 1
     assert_type(v, Variable)
-    v -= 1  # type: ignore[assignment]  # this makes a new tensor
+    v -= 1  # type: ignore[misc]  # this makes a new tensor
 
 
 def modules(x: Tensor, unknown: addons.Module) -> None:
