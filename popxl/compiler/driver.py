@@ -45,7 +45,8 @@ def compile(ir: Ir, options: CompilationOptions | None = None) -> Program:
     options = options or CompilationOptions()
     graphs = callees_first(ir.main_graph)
     check_variables(ir)
-    check_options_act(ir, graphs)
+    numerics = Numerics.of(ir.options)
+    check_options_act(ir, graphs, numerics)
     ipus = 1
     for graph in graphs:
         ipus = max(ipus, check_graph(graph))
@@ -62,7 +63,7 @@ def compile(ir: Ir, options: CompilationOptions | None = None) -> Program:
         ir.instance_replicas,
         ipus,
         copy.deepcopy(ir.options),
-        Numerics.of(ir.options),
+        numerics,
         lowered_main=main,
         remote_buffers=remote_tables(graphs),
     )

@@ -88,7 +88,7 @@ class Numerics:
         return self.stochastic_rounding or self.overflow != "infinity"
 
 
-def check_options_act(ir: Ir, graphs: Iterable[Graph]) -> None:
+def check_options_act(ir: Ir, graphs: Iterable[Graph], numerics: Numerics) -> None:
     """Refuse the settings that could not be judged at their lines, and that this program would ignore."""
     foreign, replicas = vars(ir.options), len(ir.instance_replicas)
     if foreign.get("enableReplicatedGraphs") and foreign.get("replicatedGraphCount", replicas) != replicas:
@@ -96,7 +96,6 @@ def check_options_act(ir: Ir, graphs: Iterable[Graph]) -> None:
             f"ir.options.replicatedGraphCount is {foreign['replicatedGraphCount']}, but the Ir has {replicas} "
             "replica(s). Set ir.replication_factor instead"
         )
-    numerics = Numerics.of(ir.options)
     partials = {Family.MATMUL: numerics.matmul_partials, Family.CONVOLUTION: numerics.conv_partials}
     halved = [family for family, dtype in partials.items() if dtype is dtypes.float16]
     for op in (op for graph in graphs if halved for op in graph.ops):

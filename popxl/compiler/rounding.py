@@ -14,8 +14,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from popxl import dtypes, ops
-from popxl._ir import Buffer, Family, Ir, OpKind, TensorSpec, View
+from popxl._ir import Buffer, Family, Graph, Ir, OpKind, TensorSpec, View
 from popxl._ir.graph import draft_graph
+from popxl._ir.storage.view import Role
 from popxl._ir.tensor.base import constant_in
 from popxl.compiler.emitter import temporary
 from popxl.compiler.numerics import Numerics
@@ -82,6 +83,17 @@ def _beside(
     return Instruction(kind, (*operands.values(), result), modes, tuple(operands), attributes, *where)
 
 
+def _word(draft: Graph, value: int, at: Instruction, role: Role = "constant") -> Buffer:
+    """A scalar uint32 that no op of the user's made."""
+    spec, data = TensorSpec((), dtypes.uint32), np.array(value, np.uint32)
+    return Buffer(dtypes.uint32, (), role, constant_in(draft, "noise", data, spec, at.origin.source))
+
+
+def _with_key_variable(program: Program, key: Buffer) -> Program:
+    assert key.tensor is not None
+    return dataclasses.replace(program, variables={**program.variables, key.tensor: key}, noise_key=key)
+
+
 class _KeyThreader:
     """Gives each function that rounds at random a last parameter, its key."""
 
@@ -89,9 +101,7 @@ class _KeyThreader:
         self._draft, self._functions = draft_graph(ir, "noise"), functions_under(main)
         self._loop_bodies = {i.callees[0] for f in self._functions for i in f.body if i.kind is REPEAT}
         self.keyed: dict[Function, Function] = {}
-        self.main_key = Buffer(
-            dtypes.uint32, (), "variable", self._constant(0, self._functions[-1].body[0]).buffer.tensor
-        )
+        self.main_key = _word(self._draft, 0, main.body[0], "variable")
         for function in self._functions:
             if any(map(self._needs_key, function.body)):
                 self.keyed[function] = self._with_key(function, function is main)
@@ -112,10 +122,8 @@ class _KeyThreader:
     def _keyed(self, instruction: Instruction, key: View) -> Iterator[Instruction]:
         # In the shape of an elementwise instruction, the sum fuses with it, and the engine computes it once.
         shape = instruction.operands[-1].shape if instruction.kind.elementwise else ()
-        own, serial = (
-            temporary(dtypes.uint32, shape),
-            self._constant(hashed(instruction.origin.serial), instruction),
-        )
+        own = temporary(dtypes.uint32, shape)
+        serial = _word(self._draft, hashed(instruction.origin.serial), instruction).whole()
         yield _beside(
             instruction, ops.add.kind, {"lhs": key.broadcast(shape), "rhs": serial.broadcast(shape)}, own
         )
@@ -137,15 +145,11 @@ class _KeyThreader:
         """`target = (key + number) * multiplier`."""
         total = temporary(dtypes.uint32, ())
         return [
-            _beside(at, ops.add.kind, {"lhs": key, "rhs": self._constant(number, at)}, total),
-            _beside(at, ops.mul.kind, {"lhs": total, "rhs": self._constant(_MULTIPLIER, at)}, target),
+            _beside(at, ops.add.kind, {"lhs": key, "rhs": _word(self._draft, number, at).whole()}, total),
+            _beside(
+                at, ops.mul.kind, {"lhs": total, "rhs": _word(self._draft, _MULTIPLIER, at).whole()}, target
+            ),
         ]
-
-    def _constant(self, value: int, at: Instruction) -> View:
-        spec, data = TensorSpec((), dtypes.uint32), np.array(value, np.uint32)
-        return Buffer(
-            dtypes.uint32, (), "constant", constant_in(self._draft, "noise", data, spec, at.origin.source)
-        ).whole()
 
 
 def with_noise_keys(program: Program, ir: Ir) -> Program:
@@ -155,10 +159,9 @@ def with_noise_keys(program: Program, ir: Ir) -> Program:
     threader = _KeyThreader(ir, program.main)
     if program.main not in threader.keyed:
         return program
-    key = threader.main_key
-    assert key.tensor is not None
-    variables = {**program.variables, key.tensor: key}
-    return dataclasses.replace(program, main=threader.keyed[program.main], variables=variables, noise_key=key)
+    return _with_key_variable(
+        dataclasses.replace(program, main=threader.keyed[program.main]), threader.main_key
+    )
 
 
 def with_run_key(program: Program, ir: Ir) -> Program:
@@ -166,7 +169,4 @@ def with_run_key(program: Program, ir: Ir) -> Program:
     at = next((i for function in program.functions for i in function.body if rounds(i)), None)
     if at is None:
         return program
-    spec, zero = TensorSpec((), dtypes.uint32), np.array(0, np.uint32)
-    tensor = constant_in(draft_graph(ir, "noise"), "noise", zero, spec, at.origin.source)
-    key = Buffer(dtypes.uint32, (), "variable", tensor)
-    return dataclasses.replace(program, variables={**program.variables, tensor: key}, noise_key=key)
+    return _with_key_variable(program, _word(draft_graph(ir, "noise"), 0, at, "variable"))
