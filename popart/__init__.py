@@ -10,20 +10,35 @@ from popart._internal import ir as _internal_ir  # programs reach it as popart._
 from popart.dataflow import AnchorReturnType, DataFlow
 from popart.devices import DeviceManager
 from popart.enums import (
+    AccumulateOuterFragmentSchedule,
     AdamMode,
+    AdaptiveMode,
     AnchorReturnTypeId,
+    BatchSerializationBatchSchedule,
+    BatchSerializationMethod,
+    BatchSerializationTransformContext,
     DataType,
     DeviceConnectionType,
     DeviceSelectionCriterion,
     ExchangeStrategy,
+    ExecutionPhaseIOSchedule,
+    ExecutionPhaseSchedule,
+    GradientTensorTrackingMethod,
     InitType,
+    Instrumentation,
     MeanReductionStrategy,
+    MergeVarUpdateType,
     PatternsLevel,
     RecomputationType,
+    RecomputeType,
     ReductionType,
     ReplicatedStreamMode,
+    ScatterReduction,
+    SGDAccumulatorAndMomentum,
+    SubgraphCopyingStrategy,
     SyncPattern,
     SyntheticDataMode,
+    VariableRetrievalMode,
     WeightDecayMode,
 )
 from popart.exceptions import (
@@ -42,22 +57,35 @@ from popart.exceptions import (
 )
 from popart.logger import Logger, getLogger
 from popart.optimizers import SGD, Adam, ClipNormSettings, ConstSGD, Optimizer, OptimizerValue
+from popart.option_groups import (
+    AccumulateOuterFragmentSettings,
+    AutomaticLossScalingSettings,
+    BatchSerializationSettings,
+    ExecutionPhaseSettings,
+    ExperimentalSettings,
+    ReplicatedCollectivesSettings,
+    TensorLocation,
+    TensorLocationSettings,
+)
 from popart.options import SessionOptions
 from popart.patterns import Patterns
 from popart.removed import no_export as _no_export
 from popart.reserved import (
     reservedAccl1Prefix,
     reservedAccl2Prefix,
+    reservedAccl3Prefix,
     reservedAcclPrefix,
+    reservedAccumPrefix,
     reservedGradientPrefix,
     reservedStepPrefix,
+    reservedUpdatedVarPrefix,
 )
 from popart.stepio import PyStepIO, PyStepIOCallback, PyWeightsIO
 from popart.tensor_info import InputSettings, InputShapeInfo, TensorInfo
+from popart.variable_settings import VariableSettings
 from popxl import (
     ExecutionContext,
     ReplicatedTensorSharding,
-    TensorLocation,
     TensorStorage,
     TileSet,
 )
@@ -67,10 +95,18 @@ from popxl.ops.collectives import CommGroup, CommGroupType
 
 __all__ = [
     "SGD",
+    "AccumulateOuterFragmentSchedule",
+    "AccumulateOuterFragmentSettings",
     "Adam",
     "AdamMode",
+    "AdaptiveMode",
     "AnchorReturnType",
     "AnchorReturnTypeId",
+    "AutomaticLossScalingSettings",
+    "BatchSerializationBatchSchedule",
+    "BatchSerializationMethod",
+    "BatchSerializationSettings",
+    "BatchSerializationTransformContext",
     "Builder",
     "ClipNormSettings",
     "CommGroup",
@@ -85,12 +121,19 @@ __all__ = [
     "DeviceType",
     "ExchangeStrategy",
     "ExecutionContext",
+    "ExecutionPhaseIOSchedule",
+    "ExecutionPhaseSchedule",
+    "ExecutionPhaseSettings",
+    "ExperimentalSettings",
+    "GradientTensorTrackingMethod",
     "InferenceSession",
     "InitType",
     "InputSettings",
     "InputShapeInfo",
+    "Instrumentation",
     "Logger",
     "MeanReductionStrategy",
+    "MergeVarUpdateType",
     "Optimizer",
     "OptimizerValue",
     "OutOfMemoryException",
@@ -100,17 +143,25 @@ __all__ = [
     "PyStepIOCallback",
     "PyWeightsIO",
     "RecomputationType",
+    "RecomputeType",
     "ReductionType",
+    "ReplicatedCollectivesSettings",
     "ReplicatedStreamMode",
     "ReplicatedTensorSharding",
+    "SGDAccumulatorAndMomentum",
+    "ScatterReduction",
     "SessionOptions",
+    "SubgraphCopyingStrategy",
     "SyncPattern",
     "SyntheticDataMode",
     "TensorInfo",
     "TensorLocation",
+    "TensorLocationSettings",
     "TensorStorage",
     "TileSet",
     "TrainingSession",
+    "VariableRetrievalMode",
+    "VariableSettings",
     "VirtualGraphMode",
     "WeightDecayMode",
     "getLogger",
@@ -127,9 +178,12 @@ __all__ = [
     "poplibs_exception",
     "reservedAccl1Prefix",
     "reservedAccl2Prefix",
+    "reservedAccl3Prefix",
     "reservedAcclPrefix",
+    "reservedAccumPrefix",
     "reservedGradientPrefix",
     "reservedStepPrefix",
+    "reservedUpdatedVarPrefix",
     "versionString",
 ]
 
