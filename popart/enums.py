@@ -142,3 +142,125 @@ class WeightDecayMode(PascalCaseEnum):
 
     Decay = auto()
     L2Regularization = auto()
+
+
+class SGDAccumulatorAndMomentum(PascalCaseEnum):
+    """Whether SGD's accumulator and velocity are one tensor or two."""
+
+    Combined = auto()
+    Separate = auto()
+
+
+class AdaptiveMode(PascalCaseEnum):
+    """The rule of an `Adaptive` optimiser."""
+
+    AdaGrad = auto()
+    RMSProp = auto()
+    CenteredRMSProp = auto()
+    AdaDelta = auto()
+
+
+class ScatterReduction(PascalCaseEnum):
+    """How `aiGraphcore.scatterreduce` combines the values that meet."""
+
+    Sum = auto()
+    Max = auto()
+    Min = auto()
+    Mul = auto()
+    NoReduction = auto()
+
+
+class VariableRetrievalMode(PascalCaseEnum):
+    """Which replicas' values of a weight are read. `AllReduceReplicas` is not supported."""
+
+    OnePerGroup = auto()
+    AllReduceReplicas = auto()
+    AllReplicas = auto()
+
+
+class GradientTensorTrackingMethod(PascalCaseEnum):
+    """Which gradients automatic loss scaling watches."""
+
+    AllNonViewChangingGradientTensors = auto()
+    ConvAndMatmulGradients = auto()
+    GradientsOfUserSpecifiedTensors = auto()
+
+
+class RecomputeType(PascalCaseEnum):
+    """Whether the backward pass keeps a node's outputs, or computes them again."""
+
+    Undefined = auto()
+    Checkpoint = auto()
+    Recompute = auto()
+    Recomputed = auto()
+
+
+class Instrumentation(PascalCaseEnum):
+    """Which IPUs count cycles."""
+
+    Outer = auto()
+    Inner = auto()
+
+
+class SubgraphCopyingStrategy(PascalCaseEnum):
+    """When a call copies its inputs and outputs."""
+
+    OnEnterAndExit = auto()
+    JustInTime = auto()
+
+
+class MergeVarUpdateType(PascalCaseEnum):
+    """Which weights share an update op."""
+
+    Off = auto()
+    All = auto()
+    AutoLoose = auto()
+    AutoTight = auto()
+
+
+class AccumulateOuterFragmentSchedule(PascalCaseEnum):
+    """How the IPUs order their weight updates."""
+
+    Scheduler = auto()
+    Serial = auto()
+    OverlapCycleOptimized = auto()
+    OverlapMemoryOptimized = auto()
+
+
+class ExecutionPhaseIOSchedule(PascalCaseEnum):
+    """When a phase loads its tensors."""
+
+    Preload = auto()
+    OnDemand = auto()
+
+
+class ExecutionPhaseSchedule(PascalCaseEnum):
+    """How a phase orders its transfers and its computation."""
+
+    Interleaving = auto()
+    Batch = auto()
+    BatchClusteredIO = auto()
+
+
+class BatchSerializationTransformContext(PascalCaseEnum):
+    """Whether a batch is split before autodiff or after it."""
+
+    Fwd = Forward = 0
+    Bwd = Backward = 1
+
+
+class BatchSerializationMethod(PascalCaseEnum):
+    """How the parts of a batch are repeated."""
+
+    UnrollDynamic = auto()
+    UnrollStatic = auto()
+    Loop = auto()
+
+
+class BatchSerializationBatchSchedule(PascalCaseEnum):
+    """How the parts of a batch are ordered."""
+
+    Scheduler = auto()
+    Isomorphic = auto()
+    OverlapOnIo = auto()
+    OverlapOnCompute = auto()

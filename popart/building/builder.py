@@ -20,6 +20,7 @@ from popart.building.types import Types
 from popart.enums import ReplicatedStreamMode
 from popart.model_files import BROADCAST_KEY, PathLike
 from popart.tensor_info import InputSettings, TensorInfo
+from popart.variable_settings import VariableSettings, store_settings, stored_settings
 from popxl.errors import CoreError
 from popxl.extending import as_int, names_user_line, user_line
 from popxl.importers.onnx import (
@@ -56,6 +57,8 @@ class Builder:
         model = OnnxModel(proto)
         for name in model.initializers:
             self._types.add_initializer(name, model)
+        for name, settings in stored_settings(proto).items():
+            self._types.add_settings(name, settings)
         for declared in proto.graph.input:
             if declared.name not in model.initializers:
                 self._types.add_input(declared)
@@ -121,8 +124,19 @@ class Builder:
         """Check that a subgraph can read this tensor. It can read any of its parents' without being told."""
         self._check_known(tensorId)
 
-    def addInitializedInputTensor(self, initVal: Any, debugContext: str = "") -> str:
-        """A weight, which starts as a copy of an array."""
+    def addInitializedInputTensor(
+        self, initVal: Any, variableSettings: VariableSettings | str | None = None, debugContext: str = ""
+    ) -> str:
+        """A weight, which starts as a copy of an array. The debug name may come second.
+
+        If the settings make several groups of replicas, the array's first axis has a value for each.
+        """
+        if isinstance(variableSettings, str) and not debugContext:
+            variableSettings, debugContext = None, variableSettings
+        settings = VariableSettings() if variableSettings is None else variableSettings
+        if not isinstance(settings, VariableSettings):
+            raise TypeError(f"variableSettings must be a VariableSettings, not {settings!r}")
+        settings.verify()
         array = native_array(initVal)
         name = self._new_id(debugContext, "init_input")
         root = self
@@ -131,6 +145,8 @@ class Builder:
         root._graph.initializer.append(numpy_helper.from_array(array, name))
         root._graph.input.append(model_files.value_info(name, array))
         root._types.add_array(name, array)
+        root._types.add_settings(name, settings)
+        store_settings(self._draft.proto, name, settings)
         return name
 
     def addOutputTensor(self, outputName: str) -> None:

@@ -11,9 +11,11 @@ import onnx
 from onnx import helper
 
 import popxl
+from popart.variable_settings import VariableSettings
 from popxl import TensorSpec
 from popxl.errors import ModelImportError
 from popxl.importers.onnx import OnnxModel, UnsupportedModelError, infer_types, stored_type
+from popxl.ops.collectives import CommGroupType
 
 _SMALL = 64  # elements. An initializer no larger may hold a shape, so its value is kept
 
@@ -38,6 +40,8 @@ class Types:
     def __init__(self, parent: Types | None = None) -> None:
         self.known: ChainMap[str, Any] = ChainMap() if parent is None else parent.known.new_child()
         self.unknown: ChainMap[str, str] = ChainMap() if parent is None else parent.unknown.new_child()
+        # The whole shape of each weight whose first axis is taken to be that of its groups of replicas.
+        self.ungrouped: dict[str, TensorSpec] = {} if parent is None else parent.ungrouped
 
     def __contains__(self, name: str) -> bool:
         return name in self.known or name in self.unknown
@@ -64,6 +68,14 @@ class Types:
         spec = TensorSpec(array.shape, popxl.dtype.as_dtype(array))
         self.known[name] = array.copy() if array.size <= _SMALL else spec
 
+    def add_settings(self, name: str, settings: VariableSettings) -> None:
+        """Drop a weight's axis of groups. It is a guess, since only a session knows whether there are several."""
+        whole = self.known.get(name)
+        if whole is not None and settings.getSharedVariableDomain().type is not CommGroupType.All:
+            spec = self.known[name] = TensorSpec(whole.shape, popxl.dtype.as_dtype(whole.dtype))
+            if spec.shape and spec.shape[0] > 1:
+                self.known[name], self.ungrouped[name] = TensorSpec(spec.shape[1:], spec.dtype), spec
+
     def add_node(self, node: onnx.NodeProto, opsets: Mapping[str, int]) -> str | None:
         """Take in a node's outputs. Returns what is wrong with the node, if its inputs are known but do not suit."""
         reason = next((self.unknown[name] for name in node.input if name in self.unknown), None)
@@ -74,6 +86,9 @@ class Types:
             except ModelImportError as error:
                 nodes = error.nodes if isinstance(error, UnsupportedModelError) else ()
                 reason = fault = "; ".join(map(str, nodes)) or str(error)
+        if fault and (guessed := [name for name in node.input if name in self.ungrouped]):
+            self.known.update({name: self.ungrouped.pop(name) for name in set(guessed)})
+            return self.add_node(node, opsets)
         for name in filter(None, node.output):
             self._add(name, found.get(name), reason or f"{name!r} is not a tensor")
         return fault

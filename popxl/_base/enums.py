@@ -21,4 +21,14 @@ class _NamesReplacements(EnumMeta):
 
 
 class PascalCaseEnum(Enum, metaclass=_NamesReplacements):
-    """An enum whose members were once in capitals. Asking for such a name says what replaced it."""
+    """An enum whose members were once in capitals. Asking for such a name says what replaced it.
+
+    `int()` gives a member's number, and `auto()` counts from 0, as C++ does.
+    """
+
+    @staticmethod
+    def _generate_next_value_(name: str, start: int, count: int, last_values: list[int]) -> int:
+        return count
+
+    def __int__(self) -> int:
+        return int(self.value)
