@@ -14,6 +14,7 @@ from popxl.ops.collectives.primitives import *
 from popxl.ops.conditional import *
 from popxl.ops.contraction import *
 from popxl.ops.conv import *
+from popxl.ops.ctc import *
 from popxl.ops.division import *
 from popxl.ops.dynamic import *
 from popxl.ops.float8 import *

@@ -15,17 +15,23 @@ from popxl.ops.checks import (
     check_proportion,
     common_dtype,
 )
-from popxl.ops.composite import keep_where, zeros_like
+from popxl.ops.composite import keep_where, scalar, zeros_like
 from popxl.ops.define import Result, op
 from popxl.ops.gathers import check_groups
 from popxl.ops.index_checks import IndexBounds
-from popxl.ops.indexing import COMBINATIONS, put_along_axis_, take_or_zero, with_size
+from popxl.ops.indexing import COMBINATIONS, iota_along, put_along_axis_, take_or_zero, with_size
 from popxl.ops.slices import select_
 from popxl.ops.utils import widened
 
 __all__ = ["grouped_scatter_reduce", "scatter", "scatter_reduce"]
 
-_REDUCTIONS = {"sum": "sum", "min": "min", "max": "max", "none": "assign"}
+_REDUCTIONS = {
+    "sum": "sum",
+    "min": "min",
+    "max": "max",
+    "none": "assign",
+    "mul": "sum",
+}  # a product takes a sum's dtypes
 
 
 def _fits(inner: Shape, outer: Shape) -> bool:
@@ -184,11 +190,12 @@ def scatter_reduce(
     enable_index_broadcast: bool = True,
     available_memory_proportion: float | None = None,
 ) -> Result:
-    """Send `data` where `scatter` would, combining what meets by `"sum"`, `"min"`, `"max"` or `"none"`.
+    """Send `data` where `scatter` would, combining what meets by `"sum"`, `"mul"`, `"min"`, `"max"` or `"none"`.
 
     `initial_values` give the result's shape and take part. Without them, `axis` gets the size `axis_size`, and
-    untouched places are 0. A vector of indices runs along `axis`; other indices gain trailing axes of size 1.
-    Then they broadcast to the data, or without `enable_index_broadcast` use only the block that they cover.
+    untouched places are 0, or 1 for `"mul"`. A vector of indices runs along `axis`; other indices gain trailing
+    axes of size 1. Then they broadcast to the data, or without `enable_index_broadcast` use only the block that
+    they cover.
     """
     options = (enable_index_broadcast, available_memory_proportion)
     return _reduction_result(data, indices, reduction, initial_values, axis, axis_size, 1, *options)
@@ -220,6 +227,26 @@ def _(indices: Tensor, axis_size: int) -> IndexBounds:
     return IndexBounds(indices, axis_size, skips=True)
 
 
+def _products(values: Tensor, indices: Tensor, axis: int, size: int) -> Tensor:
+    """The product of the values that go to each of `size` places along an axis.
+
+    Once the values are sorted by place, a scan with doubling steps leaves each product at the end of its run.
+    Nothing is divided, so the gradient is right at zeros too.
+    """
+    count = values.shape[axis]
+    indices = ops.broadcast_to(indices, with_size(indices.shape, axis, count))
+    order, steps = ops.argsort(indices, axis), iota_along(indices.shape, axis)
+    places, running = take_or_zero(indices, order, axis), take_or_zero(values, order, axis)
+    for bit in range(max(count - 1, 0).bit_length()):
+        earlier = steps - 2**bit
+        is_in_run = ops.equal(take_or_zero(places, earlier, axis), places)
+        is_in_run = is_in_run & ops.greater_equal(earlier, scalar(0, earlier))
+        running = running * ops.where(is_in_run, take_or_zero(running, earlier, axis), scalar(1, running))
+    nowhere = ops.broadcast_to(scalar(-1, steps), with_size(indices.shape, axis, size))
+    ends = put_along_axis(nowhere, places, ops.broadcast_to(steps, places.shape), axis, "max")
+    return ops.where(ops.less(ends, scalar(0, ends)), scalar(1, running), take_or_zero(running, ends, axis))
+
+
 @scatter_reduce.expansion
 @grouped_scatter_reduce.expansion
 def _(
@@ -234,6 +261,12 @@ def _(
 ) -> Tensor:
     indices = indices.reshape_(index_shape)
     values = data if enable_index_broadcast else _leading_block(data, index_shape)
+    if reduction == "mul":
+        products = _products(widened(values), indices, axis, axis_size)
+        if initial_values is None:
+            return products
+        gaps = [(0, full - size) for full, size in zip(initial_values.shape, products.shape, strict=True)]
+        return widened(initial_values) * ops.pad(products, gaps, constant_values=1)
     if initial_values is None:
         initial_values = ops.init(with_size(values.shape, axis, axis_size), data.dtype)
         if reduction in ("min", "max"):  # start each touched place from one of its own values, not from 0

@@ -9,12 +9,13 @@ from popxl._base.arguments import Shape, as_int
 from popxl._ir import Family, Tensor, TensorSpec
 from popxl.dtype_sets import BOOL, REALS
 from popxl.errors import ShapeError
-from popxl.ops.checks import check_axis, check_dtype, check_positions, check_proportion
+from popxl.ops.checks import check_axis, check_dtype, check_positions, check_proportion, common_dtype
+from popxl.ops.composite import scalar
 from popxl.ops.define import Result, multi_op, op
 from popxl.ops.indexing import sum_along_axis, take_or_zero, with_size
 from popxl.ops.reductions import Axes, reduced_shape, reduction
 
-__all__ = ["argsort", "median", "sort", "topk"]
+__all__ = ["argmedian", "argsort", "median", "searchsorted", "sort", "topk"]
 
 
 def _checked_selection(t: Tensor, axis: int, k: int | None) -> tuple[int, int]:
@@ -80,22 +81,72 @@ def _(t: Tensor, k: int, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
 topk.gradient(lambda g, y, t, axis: sum_along_axis(g[0], y[1], axis, t.shape[axis]))
 
 
-@op(family=Family.REDUCTION)
-def median(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
-    """The middle value in sorted order. Of two it is the lower, as in PyTorch, and not their mean.
-
-    NaN counts as the greatest value, whereas in PyTorch it propagates.
-    """
+def _median_result(t: Tensor, axis: Axes, keepdims: bool) -> Result:
     result = reduction(t, axis, keepdims, REALS | BOOL)
     if any(not t.shape[i] for i in result.arguments["axis"]):
         raise ShapeError(f"an empty axis of {t.shape} has no median")
     return result
 
 
+@op(family=Family.REDUCTION)
+def median(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
+    """The middle value in sorted order. Of two it is the lower, as in PyTorch, and not their mean.
+
+    NaN counts as the greatest value, whereas in PyTorch it propagates.
+    """
+    return _median_result(t, axis, keepdims)
+
+
+@op(family=Family.REDUCTION)
+def argmedian(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Result:
+    """The int32 position of the element that `median` gives, counted in row-major order over the reduced axes."""
+    checked = _median_result(t, axis, keepdims).arguments
+    return Result(TensorSpec(reduced_shape(t.shape, checked["axis"], keepdims), dtypes.int32), **checked)
+
+
+def _lines(t: Tensor, axis: Shape) -> Tensor:
+    """A view with the reduced axes merged into the last."""
+    others = [i for i in range(t.rank) if i not in axis]
+    count = math.prod(t.shape[i] for i in axis)
+    return t.transpose_((*others, *axis)).reshape_((*reduced_shape(t.shape, axis, keepdims=False), count))
+
+
+@argmedian.expansion
+def _(t: Tensor, axis: Shape, keepdims: bool) -> Tensor:
+    lines = _lines(t, axis)
+    middle = ops.slice_(argsort(lines, k=(lines.shape[-1] + 1) // 2), -1, axis=-1)
+    return middle.reshape_(reduced_shape(t.shape, axis, keepdims))
+
+
 @median.expansion
 def _(t: Tensor, axis: Shape, keepdims: bool) -> Tensor:
-    count = math.prod(t.shape[i] for i in axis)
-    others = [i for i in range(t.rank) if i not in axis]
-    lines = t.transpose_((*others, *axis)).reshape_((*reduced_shape(t.shape, axis, keepdims=False), count))
-    middle = ops.slice_(argsort(lines, k=(count + 1) // 2), -1, axis=-1)
-    return take_or_zero(lines, middle, -1).reshape_(reduced_shape(t.shape, axis, keepdims))
+    middle = ops.unsqueeze(argmedian(t, axis), -1)
+    return take_or_zero(_lines(t, axis), middle, -1).reshape_(reduced_shape(t.shape, axis, keepdims))
+
+
+@op()
+def searchsorted(edges: Tensor, t: Tensor, right: bool = False) -> Result:
+    """How many of the ascending `edges` are below each element of `t`, or with `right` not above it, as int32.
+
+    A vector of edges serves all of `t`, as in `torch.bucketize`. Otherwise each row along the last axis has its
+    own, and the other axes must agree. NaN comes after every edge.
+    """
+    common_dtype((edges, t), REALS)
+    if edges.rank != 1 and (not edges.rank or edges.rank != t.rank or edges.shape[:-1] != t.shape[:-1]):
+        raise ShapeError(f"the edges {edges.shape} must be a vector, or have a row for each row of {t.shape}")
+    check_positions(edges, edges.rank - 1)
+    return Result(TensorSpec(t.shape, dtypes.int32), right=bool(right))
+
+
+@searchsorted.expansion
+def _(edges: Tensor, t: Tensor, right: bool) -> Tensor:
+    """A binary search, which settles one bit of the count at a time."""
+    values, size = t.flatten_() if edges.rank == 1 else t, edges.shape[-1]
+    count = ops.init(values.shape, dtypes.int32)
+    for bit in reversed(range(size.bit_length())):
+        probe = count + (2**bit - 1)
+        is_before = (ops.less_equal if right else ops.less)(take_or_zero(edges, probe, -1), values)
+        count = ops.where(is_before & ops.less(probe, scalar(size, probe)), probe + 1, count)
+    return (ops.masked_fill(count, ops.isnan(values), size) if t.dtype.is_floating_point else count).reshape_(
+        t.shape
+    )

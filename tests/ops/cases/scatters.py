@@ -7,9 +7,15 @@ import torch
 from popxl import ops
 from popxl.errors import DTypeError, ShapeError
 from tests.ops.oracles import MOVED, indices
-from tests.ops.table import UNCHECKED, Case, Input, Reject, distinct, given
+from tests.ops.table import UNCHECKED, Case, Input, Reject, distinct, given, normal
 
-COMBINE = {"sum": operator.add, "min": torch.minimum, "max": torch.maximum, "none": lambda old, new: new}
+COMBINE = {
+    "mul": operator.mul,
+    "sum": operator.add,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "none": lambda old, new: new,
+}
 
 
 def sent(t, i, values, axis, reduction="none", include_self=True):
@@ -31,7 +37,7 @@ def reduced(
     """A third input holds the initial values. `spread` gives an index for each element of the data that is used."""
 
     def oracle(data, i, initial=None):
-        start = data.new_zeros(shape) if initial is None else initial
+        start = data.new_full(shape, int(reduction == "mul")) if initial is None else initial
         return sent(start, spread(i, data), data, axis, reduction, initial is not None)
 
     def call(op, data, i, initial=None, **kwargs):
@@ -103,6 +109,8 @@ CASES = [
             Reject(TypeError, call=lambda op, data, i, **kwargs: op(data, i, initial_values=[0], **kwargs)),
         ],
     ),
+    reduced("mul", [given([2, 5, 0, 7, -3, 4]), STRAYS], (4,), 0, also=["int32"], twice=True),
+    reduced("mul", [(5, 2), indices((5, 2), 2), (3, 3)], (3, 3), 0, data=normal),
     reduced("max", [(2, 6, 2), STRAYS], (2, 4, 2), -2, lambda i, d: i[:, None].expand_as(d), name="vector"),
     reduced(
         "sum", [(2, 2, 3), UNIQUE], (2, 2, 4), 2, lambda i, d: i[..., None].expand_as(d), name="appended_axis"

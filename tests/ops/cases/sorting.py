@@ -9,6 +9,9 @@ from tests.ops.table import NO_GRADIENT, Case, Reject, distinct, given, on_array
 
 TIES = given([1, np.nan, 0, -0.0, 1, -np.inf, 2, 0, np.inf, 2])
 positions = functools.partial(Case, ops.argsort, results=["int32"], gradient=NO_GRADIENT)
+searched = functools.partial(
+    Case, ops.searchsorted, dtypes=["float32"], results=["int32"], gradient=NO_GRADIENT
+)
 
 
 def top(data, k, axis, largest, sorted=True, **fields):
@@ -66,6 +69,29 @@ CASES = [
         {"axis": [-1, 0], "keepdims": True},
         twice=False,
     ),
+    Case(
+        ops.argmedian,
+        lambda t: t.transpose(0, 1).flatten(1).median(1).indices[None, :, None],
+        [(3, 2, 4)],
+        {"axis": [-1, 0], "keepdims": True},
+        data=distinct,
+        dtypes=["float32"],
+        results=["int32"],
+        gradient=NO_GRADIENT,
+        rejects=[Reject(ShapeError, [(0, 2)])],
+    ),
+    searched(
+        lambda edges, t: torch.bucketize(t, edges),
+        [given([-np.inf, 0, 0, 1, 1.5]), TIES],
+        rejects=[Reject(ShapeError, [(), (2,)]), Reject(ShapeError, [(2, 3), (3, 3)])],
+    ),
+    searched(
+        lambda edges, t: torch.searchsorted(edges, t, right=True),
+        [given([[1, 2, 2, 5], [0, 3, 4, 4]]), given([[0, 2, 5], [9, 3, 1]])],
+        {"right": True},
+        also=["uint8", "int64"],
+    ),
+    searched(lambda edges, t: torch.bucketize(t, edges), [(0,), ()]),
     middle(lambda t: t, (3,), {"axis": []}, twice=False),
     middle(lambda t: t, (), {}, twice=False),
     Case(
