@@ -18,6 +18,7 @@ from popxl_addons import (
     trainer,
 )
 from popxl_addons.array_munging import *
+from popxl_addons.debugging import *
 from popxl_addons.graph import *
 from popxl_addons.graph_cache import *
 from popxl_addons.initial_values import *
@@ -30,7 +31,6 @@ from popxl_addons.ops.cross_entropy import *
 from popxl_addons.ops.fp8_amax_scale import *
 from popxl_addons.ops.streams import *
 from popxl_addons.performance_utils import *
-from popxl_addons.printing import *
 from popxl_addons.remote import *
 from popxl_addons.route_tensor import *
 from popxl_addons.seed_variable import *

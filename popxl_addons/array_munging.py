@@ -31,9 +31,13 @@ __all__ = [
 ]
 
 
+class _AxisError(IndexError, ValueError):
+    """An axis that an array lacks. It is both kinds of error, as NumPy's is."""
+
+
 def _axis_of(rank: int, axis: int) -> int:
     if not -rank <= axis < rank:
-        raise ValueError(f"an array of {rank} axes has no axis {axis}")
+        raise _AxisError(f"an array of {rank} axes has no axis {axis}")
     return axis % rank
 
 
@@ -56,7 +60,7 @@ def _data_parallel_size(tp: int, rf: int) -> int:
 
 
 def handle_negative_axis(x: Array, axis: int) -> int:
-    """The axis of `x`, counted from the front."""
+    """The axis of `x`, counted from the front. IndexError if it has no such axis."""
     return _axis_of(plain_array(x).ndim, axis)
 
 

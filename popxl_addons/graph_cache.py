@@ -16,6 +16,13 @@ from popxl_addons.mode import is_training
 __all__ = ["GraphCache", "function"]
 
 
+def _identity(value: Any) -> object:
+    """A module that defines `__hash__` but not `__eq__` counts by its class and that hash."""
+    kind: Any = type(value)
+    by_hash = kind.__eq__ is object.__eq__ and kind.__hash__ is not object.__hash__
+    return kind, hash(value), None if by_hash and isinstance(value, popxl.Module) else value
+
+
 def _described(value: Any) -> object:
     if isinstance(value, Tensor | TensorSpec):
         return TensorSpec, value.shape, value.dtype, value.meta_shape
@@ -28,12 +35,11 @@ def _described(value: Any) -> object:
     if isinstance(value, set):
         value = frozenset(value)
     try:
-        hash(value)
+        return _identity(value)
     except TypeError:
         raise TypeError(
             f"a cached graph's arguments must be hashable, but one is a {type(value).__name__}"
         ) from None
-    return type(value), value
 
 
 def _bound(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -70,10 +76,15 @@ class GraphCache:
             blocks.backprop,
             is_training(),
         )  # all that changes what is traced
-        key = kind, popxl.gir(), fn, hash(fn), settings, _described(_bound(fn, args, kwargs))
+        key = kind, popxl.gir(), _identity(fn), settings, _described(_bound(fn, args, kwargs))
         if key not in self._entries:
-            self._entries[key] = trace()
-        return self._entries[key]
+            self._entries[key] = (
+                trace(),
+                fn,
+                args,
+                kwargs,
+            )  # kept alive, since a hash may come from an address
+        return self._entries[key][0]
 
 
 def tensor_arguments(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -133,8 +133,10 @@ def gradient_graph(
     """Trace `build_grad`. If it fails, the forward graph is left as it was."""
     graph = forward.graph
     for parameter in signature_of(module.build_grad).parameters.values():
-        if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
-            raise TypeError(f"the parameters of build_grad must be positional, but `{parameter.name}` is not")
+        if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+            raise TypeError(
+                f"build_grad must have one positional parameter for each gradient, but `{parameter.name}` is {parameter.kind.description}"
+            )
     provided = _listed(grads_provided, forward._own_outputs, set(graph.outputs), "outputs")
     required = _listed(grads_required, graph.inputs, set(graph.inputs), "inputs")
     saved = [value for value in forward.aux.values() if isinstance(value, Tensor)]

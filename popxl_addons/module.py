@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -12,7 +13,6 @@ import popxl
 from popxl import ReplicaGrouping, Tensor
 from popxl.extending import names_user_line, open_blocks, user_line
 from popxl_addons import hand_gradients, variable_factory
-from popxl_addons._shared import logger
 from popxl_addons.dot_tree import DotTree, Key, as_tree, key_path
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.graph_cache import GraphCache, tensor_arguments
@@ -155,7 +155,7 @@ class Module(popxl.Module):
         if self._grad_inlining_error == "error":
             raise Exception(message)
         if self._grad_inlining_error != "none":
-            logger.warning(message)
+            warnings.warn_explicit(message, UserWarning, *user_line())
 
     def build_grad(self, *args: Any, **kwargs: Any) -> Any:
         """Override it to write the gradient by hand. It takes a gradient for each output.
@@ -266,7 +266,7 @@ class Module(popxl.Module):
         """Add a named input, and a factory of variables for it. The arguments are those of `VariableFactory`."""
         key_path(name)
         factory = VariableFactory(data_iter, dtype, name, by_ref, replica_grouping)
-        return self.add_variable_factory(name, factory, overwrite)
+        return self.add_variable_factory(factory, name, overwrite)
 
     def add_replica_sharded_variable_input(
         self,
@@ -284,9 +284,19 @@ class Module(popxl.Module):
         self._record(name, factory, tensor)
         return tensor
 
-    def add_variable_factory(self, name: str, variable_f: VariableFactory, overwrite: bool = False) -> Tensor:
-        """Add a named input for a factory that exists."""
-        tensor = variable_f.create_input()
+    def add_variable_factory(
+        self, variable_f: VariableFactory, name: Key | None = None, overwrite: bool = False
+    ) -> Tensor:
+        """Add a named input for a factory that exists. `name` defaults to the factory's."""
+        if isinstance(name, VariableFactory):  # the name may come first, as for `add_variable_input`
+            variable_f, name = name, variable_f
+        if not isinstance(variable_f, VariableFactory):
+            raise TypeError(f"expected a VariableFactory, not {type(variable_f).__name__}")
+        name = variable_f.name if name is None else name
+        if name is None:
+            raise ValueError("the factory has no name, so give add_variable_factory one")
+        key = ".".join(key_path(name))
+        tensor = variable_f.create_input(None if variable_f.name else key)
         self._record(name, variable_f, tensor, overwrite)
         return tensor
 
@@ -313,24 +323,36 @@ class Module(popxl.Module):
         return container
 
     @classmethod
-    def from_variable_factories(cls, inputs: NamedVariableFactories) -> Module:
-        """A module with an input of the current graph for each factory, as attributes under the same keys."""
+    def from_variable_factories(cls, inputs: Iterable[VariableFactory] | NamedVariableFactories) -> Module:
+        """A module with an input of the current graph for each factory, as attributes under a tree's keys.
+
+        Those of a list have the keys "0", "1", ..., and can be indexed and iterated.
+        """
         module = Module()
+        if not isinstance(inputs, DotTree):
+            module._is_list = True
+            inputs = NamedVariableFactories.from_dict(dict(enumerate(inputs)))
         for key, value in zip(inputs.keys(), inputs.values(), strict=True):
-            add = module.add_variable_inputs if isinstance(value, DotTree) else module.add_variable_factory
-            setattr(module, key, add(key, value))
+            if isinstance(value, DotTree):
+                setattr(module, key, module.add_variable_inputs(key, as_tree(NamedVariableFactories, value)))
+            else:
+                setattr(module, key, module.add_variable_factory(value, key))
         return module
 
+    def _items(self) -> list[Any]:
+        """A list's children or inputs."""
+        return list(self._children.values()) or [item for key, item in vars(self).items() if key.isdecimal()]
+
     def get(self, key: Key) -> Any:
-        """The attribute or, in a list, the child with this name or index."""
+        """The attribute or, in a list, the item with this name or index."""
         if isinstance(key, int) and self._is_list:
-            return list(self._children.values())[key]
+            return self._items()[key]
         return getattr(self, str(key))
 
     def __getitem__(self, key: Key) -> Any:
         return self.get(key)
 
-    def __iter__(self) -> Iterator[Module]:
+    def __iter__(self) -> Iterator[Any]:
         if not self._is_list:
             raise AttributeError(f"{type(self).__name__} cannot be iterated: only Module.from_list can")
-        return iter(self._children.values())
+        return iter(self._items())

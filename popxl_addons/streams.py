@@ -32,9 +32,14 @@ class _Streams(Generic[S]):
 
     @classmethod
     def from_streams(cls: type[C], streams: Iterable[Stream] | Mapping[str, Stream]) -> C:
-        """Collect existing streams, each under its `tensor_id`, or under its key in a dict."""
+        """Collect existing streams, each under its `tensor_id`, or under its key in a dict by name.
+
+        A dict by stream, such as the inputs of a run, stands for its keys.
+        """
         collection = cls()
-        given = streams.items() if isinstance(streams, Mapping) else ((None, stream) for stream in streams)
+        given: Iterable[tuple[Any, object]] = ((None, stream) for stream in streams)
+        if isinstance(streams, Mapping) and all(isinstance(key, str) for key in streams):
+            given = streams.items()
         for name, stream in given:
             if not isinstance(stream, cls._kind):
                 raise TypeError(f"{cls.__name__} holds only {cls._kind.__name__}s, not {stream!r}")

@@ -55,8 +55,8 @@ class TaskSession(popxl.Session):
     """A Session with named streams, a tree of variables and checkpoints.
 
     Args:
-        inputs: The streams from the host, as `InputStreams` or a list.
-        outputs: The streams to the host, as `OutputStreams` or a list.
+        inputs: The streams from the host, as `InputStreams` or whatever its `from_streams` takes.
+        outputs: The streams to the host, likewise.
         state: The variables that a checkpoint holds.
         max_checkpoints: How many of the checkpoints that this session wrote are kept. By default, all.
         args: With `kwargs`, the arguments of `popxl.Session`, starting with `ir`.
@@ -92,6 +92,8 @@ class TaskSession(popxl.Session):
         self._loader_is_ahead = False  # whether it may have handed out batches that no finished run used
         self._saved: dict[Path, directory.Stamp] = {}  # oldest first
         super().__init__(*args, **kwargs)
+        # As compiled: the Ir's options can change afterwards.
+        self._rounds_at_random = popxl.compiler.Numerics.of(self.ir.options).stochastic_rounding
 
     def __exit__(self, error_type: object = None, *details: object) -> None:
         self._loader_is_ahead |= error_type is not None
@@ -202,7 +204,7 @@ class TaskSession(popxl.Session):
         if self._positions is not None and (self._loader_is_ahead or sys.exc_info()[0] is not None):
             loader = self._positions.at(runs)
         info = dict(self.session_state)
-        if popxl.compiler.Numerics.of(self.ir.options).stochastic_rounding:
+        if self._rounds_at_random:
             info[ROUNDING_STATE] = self.rounding_state
         if artifact := directory.artifact_name(checkpoint_dir):
             with directory.uploading(artifact) as path:
@@ -223,7 +225,7 @@ class TaskSession(popxl.Session):
         Args:
             checkpoint_dir: A directory, or `wandb://name`.
             report_missing: What to do about keys that only one side has: `"none"`, `"warn"` or `"error"`. A lost
-                file, or no key in common, is always an error.
+                file, or no key in common, is always an error. Without `session_info.json`, the steps are 0.
             skip_memmap: Leave as they are the memory-mapped variables whose files
                 `initialise_memmap_dir_from_checkpoint` copies.
         """

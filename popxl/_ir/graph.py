@@ -60,6 +60,7 @@ class Graph(Handle):
     _names: Names
     _tensors: dict[str, Tensor]
     _stream_ids: set[str]
+    _name_uses: dict[str, int]  # how many results have asked for each name that is made from another
     _inputs: dict[Tensor, bool]  # whether each is by reference
     _outputs: list[Tensor]
     _first: Op | None = None
@@ -79,7 +80,7 @@ class Graph(Handle):
         graph._names, graph.is_in_ir = names or Names(), names is not None
         graph._tensors, graph._stream_ids, graph._inputs, graph._outputs = {}, set(), {}, []
         graph._call_sites, graph._hooks, graph._hook_handles = {}, {}, itertools.count()
-        graph.sites_in_custom_ops = []
+        graph.sites_in_custom_ops, graph._name_uses = [], {}
         return graph
 
     @property
@@ -192,7 +193,7 @@ class Graph(Handle):
                 callee = site._attributes["callee"]
                 site._attributes["callee"] = callee._replace(outputs=(*callee.outputs, *added))
                 site.outputs += tuple(
-                    site._new_result(t.spec, i) for t, i in zip(tensors, added, strict=True)
+                    site._new_result(t.spec, i) for i, t in enumerate(tensors, len(site.outputs))
                 )
 
     def register_op_created_hook(self, fn: Callable[[Op], Any]) -> int:
@@ -237,9 +238,12 @@ class Graph(Handle):
     def _next_number(self) -> int:
         return next(self._names.numbers)
 
+    def _is_taken(self, name: str) -> bool:
+        return name in self._tensors or name in self._stream_ids
+
     def _free_name(self, name: str) -> str:
         free = name
-        while free in self._tensors or free in self._stream_ids:
+        while self._is_taken(free):
             free = f"{name}__t{next(self._names.clashes)}"
         return free
 

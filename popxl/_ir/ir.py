@@ -14,15 +14,13 @@ from popxl._ir import mutation, tracing
 from popxl._ir.display import dot, notebook
 from popxl._ir.graph import Graph, Names
 from popxl._ir.replica_grouping import ReplicaGrouping
-from popxl._ir.session_options import SessionOptions
+from popxl._ir.session_options import IrOptions, SessionOptions, checked_replicas
 from popxl._ir.streams import DeviceToHostStream, HostToDeviceStream, streams_of
 from popxl.distributed.job import join
 from popxl.distributed.launch import current_launch
 
 if TYPE_CHECKING:
     from popxl.session.state import WeightSync
-
-MAX_REPLICAS = 2**16
 
 _ids = itertools.count()
 
@@ -32,9 +30,6 @@ class Ir(Handle):
 
     Args:
         replication: The number of replicas, or `"popdist"` to take it from the launcher (1 without one).
-
-    Attributes:
-        weight_sync: Knows whether the host or a device has the newest weights. None until the first Session.
     """
 
     def __init__(self, replication: int | Literal["popdist"] = 1) -> None:
@@ -42,9 +37,9 @@ class Ir(Handle):
         self._names = Names()
         self._graphs = {"": Graph._create(self, "", self._names)}
         self._graph_numbers = itertools.count()
-        self._options = SessionOptions()
+        self._options = IrOptions()
         self._remote_buffer_ids = itertools.count(1)
-        self.weight_sync: WeightSync | None = None
+        self._weight_sync: WeightSync | None = None
         self._num_host_transfers = 1
         if isinstance(replication, str) and replication == "popdist":
             self._follow_launcher()
@@ -81,31 +76,38 @@ class Ir(Handle):
         return self._options
 
     @property
+    def weight_sync(self) -> WeightSync | None:
+        """Knows whether the host or a device has the newest weights. None until the first Session."""
+        return self._weight_sync
+
+    @weight_sync.setter
+    def weight_sync(self, value: WeightSync | None) -> None:
+        self._weight_sync, self._options._has_session = value, value is not None
+
+    @property
     def replication_factor(self) -> int:
         """The number of replicas in all processes. It cannot change once there is a Session."""
         if self._options.enableDistributedReplicatedGraphs:
             return self._options.globalReplicationFactor
-        return self._local_replicas
+        return self._options._replicas
 
     @replication_factor.setter
     def replication_factor(self, value: int) -> None:
         if self.weight_sync is not None:
             raise RuntimeError("the replication factor cannot change once a Session has been made")
-        replicas = as_int(value, "the replication factor")
-        if not 1 <= replicas <= MAX_REPLICAS:
-            raise ValueError(f"the replication factor must be from 1 to {MAX_REPLICAS}, not {replicas}")
-        self._local_replicas = replicas
+        replicas = checked_replicas(value, "the replication factor")
+        self._options.enableReplicatedGraphs, self._options.replicatedGraphCount = replicas > 1, replicas
 
     @property
     def instance_replication_factor(self) -> int:
         """The number of replicas in this process, which sizes host arrays."""
-        return self._local_replicas
+        return self._options._replicas
 
     @property
     def instance_replicas(self) -> range:
         """The global index of each replica in this process. Groupings count globally, host arrays locally."""
         first = self._options.globalReplicaOffset if self._options.enableDistributedReplicatedGraphs else 0
-        return range(first, first + self._local_replicas)
+        return range(first, first + self._options._replicas)
 
     def replica_grouping(self, stride: int = 1, group_size: int | None = None) -> ReplicaGrouping:
         """Divide the replicas into groups of `group_size` (by default as many as fit), `stride` apart.

@@ -84,10 +84,10 @@ def erase(op: Op) -> None:
         del op.graph._tensors[t.name]
 
 
-def set_name(t: Tensor, name: str) -> None:
+def set_name(t: Tensor, name: str, plain_name: str | None = None) -> None:
     """Rename a tensor. A name that is taken gets a suffix."""
     del t.graph._tensors[t.name]
-    t._name = t.graph._register(t, name)
+    t._name, t._plain_name = t.graph._register(t, name), None if plain_name == name else plain_name
 
 
 def set_spec(t: Tensor, spec: TensorSpec) -> None:

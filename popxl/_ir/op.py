@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from popxl._base.source import SourceLine, user_line
 from popxl._base.traversal import reachable
 from popxl._ir.context import Context, Placement, TileSetName
+from popxl._ir.naming import names_of_result
 from popxl._ir.op_kind import Family, OpKind
 from popxl._ir.tensor.base import Tensor
 from popxl._ir.tensor.spec import TensorSpec
@@ -293,9 +294,9 @@ class Op:
                 tensor._usage.add(tensor, self)
 
     def _new_result(self, spec: TensorSpec, index: int) -> Tensor:
-        name = self.result_name or f"{self.definition.name}:{self.id}" + (f".{index}" if index else "")
-        result = Tensor._create(self.graph, "/".join((*self.name_scopes, name)), spec, self.source)
-        result.producer = self
+        name, plain_name = names_of_result(self, index)
+        result = Tensor._create(self.graph, name, spec, self.source)
+        result.producer, result._plain_name = self, plain_name
         return result
 
     def __repr__(self) -> str:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from popxl._ir.context import Placement
     from popxl._ir.op import Op
+    from popxl._ir.tensor.base import Tensor
 
 
 _BY_NAME: dict[str, OpKind] = {}
@@ -89,6 +90,7 @@ class OpKind:
         differentiable: False makes the gradient zero. It is for `detach`, and for ops with no float operand.
         variadic: The operands that are lists of tensors.
         returns_sequence: The results are a sequence, even if there is only one.
+        named_after: Gives the tensor, if any, whose name an op's result at a position takes, so that they sort alike.
     """
 
     name: str
@@ -114,6 +116,7 @@ class OpKind:
     differentiable: bool = True
     variadic: frozenset[str] = frozenset()
     returns_sequence: bool = False
+    named_after: Callable[[Op, int], Tensor | None] | None = None
 
     def __post_init__(self) -> None:
         if self.gradient_of:

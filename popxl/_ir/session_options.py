@@ -6,12 +6,14 @@ import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from popxl._base.arguments import as_int
 from popxl._base.enums import PascalCaseEnum
 from popxl._base.hints import warn_if_misspelt
 from popxl._base.source import names_user_line
 from popxl._ir import option_values as values
 
 LEAST_IO_TILES = 32
+MAX_REPLICAS = 2**16
 
 
 def is_valid_io_tile_count(io_tiles: int) -> bool:
@@ -115,3 +117,37 @@ class SessionOptions:
             if isinstance(value, values.OptionDict):
                 value.catch_up()
             return value
+
+
+def checked_replicas(value: Any, what: str) -> int:
+    """A number of replicas that an Ir can have."""
+    replicas = as_int(value, what)
+    if not 1 <= replicas <= MAX_REPLICAS:
+        raise ValueError(f"{what} must be from 1 to {MAX_REPLICAS}, not {replicas}")
+    return replicas
+
+
+@dataclass
+class IrOptions(SessionOptions):
+    """An Ir's options, two of which are where it keeps its number of replicas."""
+
+    enableReplicatedGraphs: bool = False
+    replicatedGraphCount: int = 1
+
+    _has_session = False
+
+    @property
+    def _replicas(self) -> int:
+        return self.replicatedGraphCount if self.enableReplicatedGraphs else 1
+
+    if not TYPE_CHECKING:
+
+        @names_user_line
+        def __setattr__(self, name: str, value: object) -> None:
+            if name == "replicatedGraphCount":
+                value = checked_replicas(value, name)
+            replicas, old = self._replicas, vars(self).get(name)
+            super().__setattr__(name, value)
+            if self._has_session and self._replicas != replicas:
+                super().__setattr__(name, old)
+                raise RuntimeError("the replication factor cannot change once a Session has been made")

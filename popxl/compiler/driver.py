@@ -46,7 +46,7 @@ def compile(ir: Ir, options: CompilationOptions | None = None) -> Program:
     graphs = callees_first(ir.main_graph)
     check_variables(ir)
     numerics = Numerics.of(ir.options)
-    check_options_act(ir, graphs, numerics)
+    check_options_act(graphs, numerics)
     ipus = 1
     for graph in graphs:
         ipus = max(ipus, check_graph(graph))

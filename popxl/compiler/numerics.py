@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from popxl import dtypes
-from popxl._ir import Family, Graph, Ir, SessionOptions
+from popxl._ir import Family, Graph, SessionOptions
 from popxl._ir.option_values import EngineOptions
 from popxl.errors import CoreError
 from popxl.ops.rounding import Overflow
@@ -88,14 +88,8 @@ class Numerics:
         return self.stochastic_rounding or self.overflow != "infinity"
 
 
-def check_options_act(ir: Ir, graphs: Iterable[Graph], numerics: Numerics) -> None:
+def check_options_act(graphs: Iterable[Graph], numerics: Numerics) -> None:
     """Refuse the settings that could not be judged at their lines, and that this program would ignore."""
-    foreign, replicas = vars(ir.options), len(ir.instance_replicas)
-    if foreign.get("enableReplicatedGraphs") and foreign.get("replicatedGraphCount", replicas) != replicas:
-        raise CoreError(
-            f"ir.options.replicatedGraphCount is {foreign['replicatedGraphCount']}, but the Ir has {replicas} "
-            "replica(s). Set ir.replication_factor instead"
-        )
     partials = {Family.MATMUL: numerics.matmul_partials, Family.CONVOLUTION: numerics.conv_partials}
     halved = [family for family, dtype in partials.items() if dtype is dtypes.float16]
     for op in (op for graph in graphs if halved for op in graph.ops):

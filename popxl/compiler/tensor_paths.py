@@ -95,7 +95,9 @@ class TensorPaths:
     def matching(self, pattern: str | Tensor) -> list[TensorPath]:
         """The paths that a pattern means. Brackets are wildcards only if no name has them."""
         if isinstance(pattern, Tensor):
-            return [path for path in self.paths if path.tensor is pattern] or self.matching(pattern.name)
+            return [path for path in self.paths if path.tensor is pattern] or self.matching(
+                pattern.plain_name
+            )
         plain = normalised(pattern)
         for reading in dict.fromkeys((plain.replace("[", "[[]"), plain)):
             glob = fnmatch.translate(reading)[:-2]  # without its anchor
@@ -139,10 +141,10 @@ class TensorPaths:
 
     def _path(self, t: Tensor, callers: Scopes) -> TensorPath:
         prefix = "/".join((*callers, ""))
-        unique = f"{prefix}{t.graph.id or 'main'}/{t.name}"
+        unique = f"{prefix}{t.graph.id or 'main'}/{t.plain_name}"
         if _is_incidental(t):
             return TensorPath(unique, t, callers)
-        names = [self._own_name(t.graph, name) for name in (t.name, *reversed(t.former_names))]
+        names = [self._own_name(t.graph, name) for name in (t.plain_name, *reversed(t.former_names))]
         given = [name for name in names if not _MADE_UP.search(name)]
         if t.producer is not None and t.producer.family in _TRANSFERS:
             given = [re.sub(r"(__t\d+)+$", "", names[-1])]  # a load often has the name of its stream
@@ -150,7 +152,8 @@ class TensorPaths:
         name = next((name for name in wanted if _are_one(self._owners.setdefault(name, t), t)), unique)
         names += [self._own_name(t.graph, alias) for alias in _aliases(t)]
         full = dict.fromkeys(normalised(prefix + name) for name in names)
-        local = dict.fromkeys(map(normalised, (name, t.id, *names)))
+        ids = t.id, t.id.removesuffix(t.name) + t.plain_name, t.name
+        local = dict.fromkeys(map(normalised, (name, *ids, *names)))
         return TensorPath(name, t, callers, tuple(full), tuple(one for one in local if one not in full))
 
 
@@ -205,7 +208,7 @@ def _is_incidental(t: Tensor) -> bool:
 
 def _aliases(t: Tensor) -> Iterator[str]:
     """A gradient is in its tensor's scope. A result is in its op's, and goes by the op's label, node or stream too."""
-    names = (t.name, *t.former_names)
+    names = (t.plain_name, *t.former_names)
     for name in (name for name in names if name.startswith(GRADIENT_PREFIX)):
         yield re.sub(
             r"[^./]*$", lambda last: GRADIENT_PREFIX + last[0], name.removeprefix(GRADIENT_PREFIX), count=1

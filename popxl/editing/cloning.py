@@ -94,7 +94,7 @@ def clone_with(originals: list[Op], mapping: TensorMap, definition_for: Redefine
         mutation.set_constraints(clone, (*clone.constraints, *earlier))
         standing_for[op] = (clone,)
         for old, new in zip(op.outputs, clone.outputs, strict=True) if keeps_names else ():
-            new.former_names = tuple([prefix + name for name in (*old.former_names, old.name)])
+            new.former_names = tuple([prefix + name for name in (*old.former_names, old.plain_name)])
         mapping.update(zip(op.outputs, clone.outputs, strict=True))
         clones.append(clone)
     return clones

@@ -124,6 +124,16 @@ def _check_body(body: Graph, parent: Graph) -> None:
             )
 
 
+def _carried_operand(op: Op, index: int) -> Tensor | None:
+    """The operand that a result would be named after if the op's body stood in its place."""
+    body: Graph = op.attributes["call"].body
+    t: Tensor | None = body.outputs[index]
+    while t is not None and t.producer is not None:
+        named_after = t.producer.definition.named_after
+        t = named_after(t.producer, t.producer.outputs.index(t)) if named_after else None
+    return dict(zip(body.inputs, op.inputs, strict=False)).get(t) if t is not None else None
+
+
 class CustomOp:
     """An op made by `custom_op`. Call it as you would the function."""
 
@@ -136,6 +146,7 @@ class CustomOp:
             Family.CUSTOM,
             expansion=Rule(_expansion),
             placements=_placements,
+            named_after=_carried_operand,
             variadic=frozenset({"operands"}),
         )
         self._kinds = {False: pure, True: dataclasses.replace(pure, effect=True)}

@@ -100,8 +100,10 @@ def replace_op(op: Op, results: Iterable[Tensor]) -> None:
         replace_uses(old, new)
     erase_ops(op)
     for old, new in pairs:
-        if new.producer and new.name.rpartition("/")[2].startswith(f"{new.producer.kind}:{new.producer.id}"):
-            rename(new, old.name)
+        if new.producer and new.plain_name.rpartition("/")[2].startswith(
+            f"{new.producer.kind}:{new.producer.id}"
+        ):
+            mutation.set_name(new, old.name, old.plain_name)
 
 
 def _move_constraints(constraints: tuple[Op, ...], op: Op, producers: list[Op]) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from popxl import dtypes, ops
 from popxl._base.arguments import Shape
 from popxl._ir import Tensor, TensorSpec
+from popxl._ir.naming import its_operand
 from popxl._ir.tensor.base import as_constant
 from popxl.dtype_sets import EVERY
 from popxl.errors import ShapeError
@@ -24,7 +25,7 @@ def check_same_shape(target: Tensor, value: Tensor) -> None:
         raise ShapeError(f"an update does not broadcast, but the shapes are {target.shape} and {value.shape}")
 
 
-@op(writes="t", checked_operands=("t",))
+@op(writes="t", checked_operands=("t",), named_after=its_operand)
 def copy_var_update_(t: Tensor, X: Tensor) -> Result:
     """Overwrite `t` with `X`, of the same shape and dtype. If they overlap, `X` is read in full first."""
     check_same_shape(t, X)

@@ -7,6 +7,7 @@ from typing import Any
 
 from popxl._base.arguments import as_int
 from popxl._ir import Family, Graph, Op, OpKind, Tensor, get_current_context, mutation
+from popxl._ir.naming import its_callees_output
 from popxl._ir.op import create_op
 from popxl._ir.reordering import delay_until_after
 from popxl.errors import CoreError
@@ -15,7 +16,13 @@ from popxl.ops.checks import flatten_operands
 
 __all__ = ["CallSiteInfo", "call", "call_with_info"]
 
-CALL = OpKind("call", Family.CALL, sites=(("callee", "inputs"),), variadic=frozenset({"inputs"}))
+CALL = OpKind(
+    "call",
+    Family.CALL,
+    sites=(("callee", "inputs"),),
+    variadic=frozenset({"inputs"}),
+    named_after=its_callees_output,
+)
 
 
 def create_site(kind: OpKind, operands: Mapping[str, Any], **attributes: Any) -> Op:

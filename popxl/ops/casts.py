@@ -5,6 +5,7 @@ from __future__ import annotations
 from popxl import dtypes
 from popxl._base.arguments import Shape
 from popxl._ir import Rule, Tensor, TensorSpec
+from popxl._ir.naming import its_operand
 from popxl.dtype_sets import COMPLEX, FLOAT8, FLOATS
 from popxl.ops.checks import broadcast_spec
 from popxl.ops.define import Result, copying, op
@@ -12,7 +13,11 @@ from popxl.ops.define import Result, copying, op
 __all__ = ["cast", "detach", "detach_", "identity", "rename"]
 
 
-@op(elementwise=True, exact=Rule(lambda t, data_type: t.dtype in (dtypes.bool, data_type)))
+@op(
+    elementwise=True,
+    exact=Rule(lambda t, data_type: t.dtype in (dtypes.bool, data_type)),
+    named_after=its_operand,
+)
 def cast(t: Tensor, data_type: dtypes.DTypeLike) -> Result:
     """Convert to another dtype. Floats round to nearest even; to integers they truncate and saturate."""
     data_type = dtypes.dtype.as_dtype(data_type)

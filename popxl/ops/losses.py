@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from popxl import dtypes, ops
@@ -26,12 +28,17 @@ _LOSS_FLOOR, _GRADIENT_FLOOR = 1e-7, 1e-10
 IGNORE_INDEX_ADVICE = "To leave items out, give them one label and name it, as in ignore_index=-100"
 
 
-def _loss_spec(probs: Tensor, labels: Tensor, reduction: str) -> TensorSpec:
-    """The type of a loss over these operands, which are checked."""
+def _loss_spec(probs: Tensor, labels: Tensor, reduction: str, any_shape: bool = False) -> TensorSpec:
+    """The type of a loss over these operands, which are checked. With `any_shape`, only the labels' number is."""
     check_choice(reduction, ("mean", "sum", "none"), "reduction")
     check_dtype(probs, FLOATS, "probs")
     check_dtype(labels, INTEGERS, "labels")
-    if not probs.rank or labels.shape != probs.shape[:-1]:
+    if any_shape and probs.rank:
+        if labels.nelms != (rows := math.prod(probs.shape[:-1])):
+            raise ShapeError(
+                f"there must be {rows} labels, one per row, but they have the shape {labels.shape}"
+            )
+    elif not probs.rank or labels.shape != probs.shape[:-1]:
         raise ShapeError(
             f"the labels must have the shape {probs.shape[:-1]}, one per row, not {labels.shape}"
         )
@@ -176,9 +183,10 @@ def nll_loss_with_softmax_grad(
 ) -> Result:
     """Given the softmax of some logits, the loss and its gradient **with respect to those logits**.
 
-    The gradient, but not the loss, is scaled by `loss_grad`.
+    The gradient, but not the loss, is scaled by `loss_grad`. The labels may have any shape with one element per
+    row, and an unreduced loss has theirs.
     """
-    loss = _loss_spec(probs, labels, reduction)
+    loss = _loss_spec(probs, labels, reduction, any_shape=True)
     ignore_index = _checked_ignore_index(ignore_index, probs, labels)
     loss_grad = _checked_loss_grad(loss_grad, loss)
     return Result((loss, probs.spec), loss_grad=loss_grad, ignore_index=ignore_index, reduction=reduction)
@@ -191,13 +199,15 @@ nll_loss_with_softmax_grad.bounds(_label_bounds)
 def _(
     probs: Tensor, labels: Tensor, loss_grad: float | Tensor, ignore_index: int | None, reduction: str
 ) -> tuple[Tensor, Tensor]:
-    items, wide = _LabelledRows(labels, ignore_index, reduction), widened(probs)
+    rows = probs.shape[:-1]
+    items, wide = _LabelledRows(labels.reshape_(rows), ignore_index, reduction), widened(probs)
     scale = (
         cast_if_needed(loss_grad, wide.dtype) if isinstance(loss_grad, Tensor) else scalar(loss_grad, wide)
     )
-    scale = items.averaged(scale.reshape_(()) if scale.nelms == 1 else items.column(scale))
+    scale = items.averaged(scale.reshape_(()) if scale.nelms == 1 else scale.reshape_((*rows, 1)))
     error = wide - ops.cast(items.one_hot(probs.shape[-1]), wide.dtype)
-    return items.reduced(-ops.log(items.at_labels(probs) + _LOSS_FLOOR)), items.masked(error * scale)
+    loss = items.reduced(-ops.log(items.at_labels(probs) + _LOSS_FLOOR))
+    return loss.reshape_(labels.shape) if reduction == "none" else loss, items.masked(error * scale)
 
 
 @op()

@@ -18,6 +18,7 @@ from popxl._ir import (
     get_current_graph,
     mutation,
 )
+from popxl._ir.naming import its_operand
 from popxl._ir.remote_buffer import MAX_ENTRIES, check_remote_buffer
 from popxl._ir.tensor.base import as_constant
 from popxl.errors import CoreError, RunError, ShapeError
@@ -67,6 +68,7 @@ def remote_load(remote_buffer: RemoteBuffer, offset: int | Tensor, name: str | N
     exact=True,
     writes="t",
     checked_operands=("t",),
+    named_after=its_operand,
 )
 def remote_load_(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -> Result:
     """`remote_load` into `t`, which takes on the buffer's `meta_shape`. The result shares `t`'s storage."""

@@ -16,7 +16,9 @@ from popxl.ops.call import CALL, CallSiteInfo, create_site, item_at
 
 __all__ = ["RepeatSiteInfo", "repeat", "repeat_with_info"]
 
-REPEAT = OpKind("repeat", Family.REPEAT, sites=CALL.sites, variadic=CALL.variadic)
+REPEAT = OpKind(
+    "repeat", Family.REPEAT, sites=CALL.sites, variadic=CALL.variadic, named_after=CALL.named_after
+)
 
 _MAX_COUNT = 2**63 - 1
 

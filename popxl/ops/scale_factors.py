@@ -8,6 +8,7 @@ import numpy as np
 
 from popxl import dtypes
 from popxl._ir import Tensor
+from popxl._ir.naming import its_operand
 from popxl.dtype_sets import REALS
 from popxl.errors import ShapeError
 from popxl.ops.assign import check_same_shape
@@ -85,7 +86,7 @@ def weighted_sum(x: Tensor, y: Tensor, a: Factor, b: Factor) -> Tensor:
     return scaled(a, x) + scaled(b, y)
 
 
-@op(checked_operands=("X", "Y"))
+@op(checked_operands=("X", "Y"), named_after=its_operand)
 def scaled_add(X: Tensor, Y: Tensor, a: Factor = 1.0, b: Factor = 1.0) -> Result:
     """`a * X + b * Y`, with `X`'s spec. Their dtypes may differ, and nothing broadcasts."""
     check_update(X, Y)

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from popxl import ops
 from popxl._base.arguments import Shape, as_int, as_ints, as_shape, is_listed
 from popxl._ir import Tensor, TensorSpec
+from popxl._ir.naming import its_operand
 from popxl._ir.storage.view import concatenate
 from popxl.errors import ShapeError
 from popxl.ops.checks import at_least_one, broadcast_shapes, check_axis
@@ -36,7 +37,7 @@ def _reshaped(t: Tensor, shape: Shape) -> Result:
     return Result(t.spec if shape == t.shape else TensorSpec(shape, t.dtype), shape=shape)
 
 
-@op()
+@op(named_after=its_operand)
 def reshape_(t: Tensor, shape: Iterable[int]) -> Result:
     """The same elements, in row-major order, in another shape. One size may be -1."""
     sizes = as_ints(shape, "shape")
@@ -49,7 +50,7 @@ def reshape_(t: Tensor, shape: Iterable[int]) -> Result:
     return _reshaped(t, resolved)
 
 
-@op()
+@op(named_after=its_operand)
 def flatten_(t: Tensor) -> Result:
     """All elements along one axis."""
     return _reshaped(t, (t.nelms,))
@@ -84,7 +85,7 @@ reshape = copying(reshape_)
 flatten = copying(flatten_)
 
 
-@op()
+@op(named_after=its_operand)
 def transpose_(t: Tensor, permutation: Iterable[int] | None = None) -> Result:
     """Reorder all the axes, as `np.transpose` does. By default they are reversed."""
     listed = tuple(reversed(range(t.rank))) if permutation is None else as_ints(permutation, "permutation")
@@ -148,7 +149,7 @@ concat_.gradient(lambda g, ts, axis: {"ts": split(g, [t.shape[axis] for t in ts]
 concat = copying(concat_)
 
 
-@multi_op()
+@multi_op(named_after=its_operand)
 def split(t: Tensor, splits: int | Iterable[int], axis: int = 0) -> Result:
     """A list of copies of consecutive parts: `splits` equal ones, or parts of the listed lengths."""
     axis = check_axis(axis, t.rank)

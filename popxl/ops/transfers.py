@@ -18,6 +18,7 @@ from popxl._ir import (
     get_current_context,
 )
 from popxl._ir.context import as_ipu, get_ir
+from popxl._ir.naming import its_operand
 from popxl._ir.op import create_op
 from popxl._ir.placement import placement_of
 from popxl.ops.define import Result, op, statement
@@ -61,7 +62,7 @@ def _route(op: Op) -> tuple[list[Placement], list[Placement]]:
     return [op.attributes["source"]], [op.attributes["destination"]]
 
 
-@op(family=Family.DEVICE_COPY, placements=_route)
+@op(family=Family.DEVICE_COPY, placements=_route, named_after=its_operand)
 def ipu_copy(t: Tensor, destination: int, source: int | None = None) -> Result:
     """A copy of `t` on the IPU `destination`. `source` defaults to `t`'s IPU."""
     known = placement_of(t)
@@ -72,7 +73,7 @@ def ipu_copy(t: Tensor, destination: int, source: int | None = None) -> Result:
     return Result(t.spec, source=start, destination=start._replace(ipu=as_ipu(destination)))
 
 
-@op(family=Family.DEVICE_COPY, placements=_route)
+@op(family=Family.DEVICE_COPY, placements=_route, named_after=its_operand)
 def io_tile_copy(t: Tensor) -> Result:
     """A copy of `t` on the other tile set of its IPU. An unplaced `t` goes to the context's tile set."""
     known, here = placement_of(t), get_current_context().placement

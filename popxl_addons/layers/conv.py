@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.ops.checks import check_convolution_hints
+from popxl.ops.checks import check_choice, check_convolution_hints
+from popxl.ops.conv import PadType
 from popxl_addons.initializers import truncated_normal
 from popxl_addons.layers._common import add_filled, checked_size, from_torch, input_size
 from popxl_addons.module import Module
@@ -28,7 +29,8 @@ def _per_axis(value: int | Sequence[int], count: int) -> tuple[int, ...]:
 class Conv2D(Module):
     """`ops.conv` of `(N, C, H, W)`, with a `weight` as PyTorch has it and a `bias` of `(1, out_channels, 1, 1)`.
 
-    `paddings` is `(top, left, bottom, right)`, `(height, width)` or, like the other sizes, one int.
+    `paddings` is `(top, left, bottom, right)`, `(height, width)` or, like the other sizes, one int. It may also
+    be a `pad_type` of `ops.conv`, such as `"same_upper"`.
     """
 
     def __init__(
@@ -36,7 +38,7 @@ class Conv2D(Module):
         out_channels: int,
         kernel_size: int | Sequence[int],
         strides: int | Sequence[int] = (1, 1),
-        paddings: int | Sequence[int] = (0, 0, 0, 0),
+        paddings: int | Sequence[int] | PadType = (0, 0, 0, 0),
         dilations: int | Sequence[int] = (1, 1),
         groups: int = 1,
         bias: bool = True,
@@ -50,6 +52,10 @@ class Conv2D(Module):
         self.groups = checked_size(groups, "groups")
         self.kernel_size = tuple(checked_size(size, "kernel_size") for size in _per_axis(kernel_size, 2))
         self.strides, self.dilations = _per_axis(strides, 2), _per_axis(dilations, 2)
+        self.pad_type: PadType = "not_set"
+        if isinstance(paddings, str):
+            check_choice(paddings, get_args(PadType), "paddings")
+            self.pad_type, paddings = paddings, 0
         self.paddings = _per_axis(paddings, 4)
         self.bias, self.replica_grouping = bias, replica_grouping
         check_convolution_hints(available_memory_proportions, partials_types)
@@ -69,6 +75,7 @@ class Conv2D(Module):
             self.paddings,
             self.dilations,
             self.groups,
+            self.pad_type,
             available_memory_proportions=self.available_memory_proportions,
             partials_types=self.partials_types,
             enable_conv_dithering=self.enable_conv_dithering,

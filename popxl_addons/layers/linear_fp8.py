@@ -32,7 +32,8 @@ class LinearFP8(Linear):
     """`Linear` with its operands rounded to float8_143, and the output's gradient to float8_152.
 
     Products have float16's precision. Each tensor is first scaled by a power of two, which `scale_metric` chooses:
-    `"amax"`, `"mse"`, or `"manual"` for `2**scale`. The layer has a `build_grad`, so use it through `call_module`.
+    `"amax"`, `"mse"`, or `"manual_scale"` (or `"manual"`) for `2**scale`. The layer has a `build_grad`, so use it
+    through `call_module`.
     """
 
     def __init__(
@@ -44,8 +45,8 @@ class LinearFP8(Linear):
         replica_grouping: ReplicaGrouping | None = None,
     ) -> None:
         super().__init__(out_features, bias, replica_grouping)
-        if scale_metric not in (*_METRICS, "manual"):
-            raise ValueError(f"scale_metric must be 'amax', 'mse' or 'manual', not {scale_metric!r}")
+        if scale_metric not in (*_METRICS, "manual_scale", "manual"):
+            raise ValueError(f"scale_metric must be 'amax', 'mse' or 'manual_scale', not {scale_metric!r}")
         if scale not in range(-LARGEST_SCALE, LARGEST_SCALE + 1):
             raise ValueError(
                 f"scale must be an integer from {-LARGEST_SCALE} to {LARGEST_SCALE}, not {scale}"
@@ -64,7 +65,7 @@ class LinearFP8(Linear):
 
     def _product(self, lhs: _Scaled, rhs: _Scaled, dtype: popxl.dtype) -> Tensor:
         wanted = -(lhs.log2_scale + rhs.log2_scale)
-        if dtype is popxl.float16 or self.scale_metric == "manual":
+        if dtype is popxl.float16 or self.scale_metric not in _METRICS:
             # Two scales can sum to more than the matmul takes, as they do for a gradient of zeros.
             applied = ops.clip(wanted, -LARGEST_SCALE, LARGEST_SCALE)
         else:  # the result may lie outside float16's range, so the matmul gets a scale that keeps its own inside

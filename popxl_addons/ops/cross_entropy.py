@@ -28,8 +28,16 @@ def cross_entropy_with_grad(
     ignore_index: int | None = None,
     reduction: str = "mean",
 ) -> tuple[Tensor, Tensor]:
-    """`cross_entropy`, and its gradient with respect to `x`. Only the gradient is scaled by `loss_scaling`."""
-    loss = cross_entropy(x, labels, ignore_index, reduction)  # from the logits, as probabilities underflow
+    """`cross_entropy`, and its gradient with respect to `x`. Only the gradient is scaled by `loss_scaling`.
+
+    The labels may have any shape with one element per row, and an unreduced loss has theirs.
+    """
     probabilities = ops.softmax(widened(x), -1)
-    _, dx = ops.nll_loss_with_softmax_grad(probabilities, labels, loss_scaling, ignore_index, reduction)
-    return loss, cast_if_needed(dx, x.dtype)
+    like, dx = ops.nll_loss_with_softmax_grad(probabilities, labels, loss_scaling, ignore_index, reduction)
+    # The loss comes from the logits, as probabilities underflow.
+    loss = cross_entropy(x, _shaped(labels, x.shape[:-1]), ignore_index, reduction)
+    return _shaped(loss, like.shape), cast_if_needed(dx, x.dtype)
+
+
+def _shaped(t: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return t if t.shape == shape else t.reshape(shape)

@@ -85,12 +85,14 @@ def replicated_all_reduce_strided_identical_grad_inputs(
 
 
 def replicated_all_reduce_strided_graph(
-    tensors: NamedTensors, group: ReplicaGrouping | None = None, op: str = "add", use_io_tiles: bool = False
+    tensors: NamedTensors, op: str = "add", group: ReplicaGrouping | None = None, use_io_tiles: bool = False
 ) -> tuple[GraphWithNamedArgs, list[str]]:
     """A graph that reduces each tensor over the group, and its outputs' names.
 
     With `use_io_tiles`, the inputs are copied to the IO tiles, and the outputs stay there.
     """
+    if not isinstance(op, str):  # the group may come first
+        op, group = group or "add", op
     return named_graph("all_reduce", tensors, lambda _, t: all_reduce(t, op, _OPS, group), use_io_tiles)
 
 

@@ -20,7 +20,7 @@ import numpy as np
 from popxl.extending import is_one_instances_rows, replacing_files
 from popxl.tensor import Variable
 from popxl.utils import Array
-from popxl_addons._shared import raw_bytes
+from popxl_addons._shared import logger, raw_bytes
 from popxl_addons.saving import directory
 from popxl_addons.saving.directory import MANIFEST, MODEL, SESSION_INFO, CheckpointError, Manifest, Stamp
 from popxl_addons.saving.file_names import escaped, folded, hashed, is_stem, unescaped
@@ -157,8 +157,8 @@ class Checkpoint:
                 if counted := re.fullmatch(_COMMENT.replace("%d", r"(\d{1,9})").encode(), archive.comment):
                     saved = max(saved, int(counted[1]))
             files[unescaped(stem)] = f"{MODEL}/{path.name}"
-        if len(paths) < saved or (saved and not (self._root / SESSION_INFO).exists()):
-            lost = f"{saved - len(paths)} of its {saved} variables" if len(paths) < saved else SESSION_INFO
+        if len(paths) < saved:
+            lost = f"{saved - len(paths)} of its {saved} variables"
             raise CheckpointError(
                 f"the checkpoint in {self._root} has lost {MANIFEST} and {lost}, so nothing was loaded. "
                 "Copy it again, or resume from an earlier one"
@@ -220,7 +220,12 @@ class Checkpoint:
     def session_state(self) -> dict[str, Any]:
         """What the session kept about itself. People edit this file, so its checksum is not compared."""
         path = self._root / SESSION_INFO
-        state = directory.read_json(path) if path.exists() else {"steps": 0}
+        if not path.exists():
+            logger.warning(
+                "the checkpoint in %s has no %s, so its steps start from 0", self._root, SESSION_INFO
+            )
+            return {"steps": 0}
+        state = directory.read_json(path)
         if not isinstance(state.get("steps", 0), int | float):
             raise CheckpointError(f"the steps in {path} must be a number, not {state['steps']!r}")
         rounding = state.get(ROUNDING_STATE, [0, 0])

@@ -11,7 +11,7 @@ from popxl import Op, Tensor, editing, ops
 def input_like(t: Tensor, by_ref: bool = False) -> Tensor:
     """A new input of the current graph with a tensor's name and type."""
     own = popxl.graph_input(name=t.name, by_ref=by_ref, **t.spec)
-    own.former_names = (t.name,)
+    own.former_names = (t.plain_name,)
     return own
 
 

@@ -11,7 +11,7 @@ import pytest
 import popart
 import popxl
 from popxl import ops
-from popxl.compiler import Numerics, compile
+from popxl.compiler import Numerics
 from popxl.errors import CoreError
 from popxl_addons.layers import Conv2D
 from tests.building import refused, store
@@ -117,14 +117,35 @@ def test_the_environment_overrides_engine_options(options, monkeypatch):
 
 
 def test_an_ir_refuses_what_only_popart_acts_on(ir):
-    store(popxl.variable(1.0))
     with refused(ValueError, "make up inputs"):
         ir.options.syntheticDataMode = popart.SyntheticDataMode.Zeros
     with refused(ValueError, "accumulate"):
         ir.options.accumulationFactor = 4
-    ir.options.enableReplicatedGraphs, ir.options.replicatedGraphCount = True, 2
-    with refused(CoreError, "ir.replication_factor"):
-        compile(ir)
+
+
+def test_the_options_for_replicas_are_the_replication_factor(ir):
+    ir.options.replicatedGraphCount = 3
+    assert ir.replication_factor == 1
+    ir.options.enableReplicatedGraphs = True
+    assert ir.replication_factor == ir.instance_replication_factor == 3
+    ir.replication_factor = 4
+    assert (ir.options.enableReplicatedGraphs, ir.options.replicatedGraphCount) == (True, 4)
+    with refused(ValueError, "replicatedGraphCount must be from 1"):
+        ir.options.replicatedGraphCount = 0
+    ir.options.replicatedGraphCount = 2
+    sink = store(ops.collectives.replicated_all_reduce(popxl.variable(1.5)))
+    with popxl.Session(ir) as session:
+        assert session.run()[sink].tolist() == [3, 3]
+    with refused(RuntimeError, "cannot change"):
+        ir.options.enableReplicatedGraphs = False
+    assert ir.replication_factor == 2
+
+
+def test_the_number_of_shards_is_checked_before_a_buffers_shape(ir):
+    ir.replication_factor = 8
+    for shards in (3, 8):
+        with refused(ValueError, "shard_over must divide"):
+            popxl.replica_sharded_buffer((5,), popxl.float32, ir.replica_grouping(group_size=4), shards)
 
 
 @pytest.mark.parametrize("name", ["accumulationFactor", "replicatedGraphCount"])

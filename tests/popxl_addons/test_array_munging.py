@@ -59,6 +59,9 @@ def test_padding_and_squeezing():
     assert munging.squeeze_safe(np.ones((1, 2, 1)), [0, 1]).shape == (2, 1)
     assert munging.squeeze_safe(np.ones((1, 2, 1))).shape == (2,)
     assert munging.handle_negative_axis(X, -1) == 2
+    for array, axis in ((X, 3), (X, -4), (np.array(1), 0)):
+        with pytest.raises(IndexError, match=f"no axis {axis}"):
+            munging.handle_negative_axis(array, axis)
     with pytest.raises(AssertionError, match="longer than 3"):
         munging.pad_axis(X, 3, 0)
 

@@ -1,11 +1,18 @@
 """FLOP counts, against PyTorch's counter and sums done by hand."""
 
+import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import popxl
 from popxl import ops
-from popxl_addons.performance_utils import evaluate_FLOPs, total_FLOPs
+from popxl_addons.performance_utils import (
+    evaluate_FLOPs,
+    evaluate_ir_FLOPs,
+    format_flops_scientific,
+    print_FLOPs,
+    total_FLOPs,
+)
 from tests.building import spec
 
 
@@ -33,8 +40,40 @@ def test_graphs_count_each_time_that_they_run(ir):
     ops.conditional(popxl.constant(True), double, square, [x], [x])
     ops.layer_norm(x / row, row, row)
     ops.init((5,), popxl.int32) + 1
-    counts = {"matmul": 11 * 54, "add": 10 * 9, "div": 9, "layer_norm": 7 * 9}
-    assert total_FLOPs(ir) == {**counts, "TOT": sum(counts.values())}
+    breakdown = evaluate_FLOPs(ir.main_graph)
+    assert breakdown.pop("TOT") == total_FLOPs(ir) == 11 * 54 + 10 * 9 + 9 + 7 * 9
+    assert breakdown["Add"] == {double.outputs[0].id: 10 * 9}
+    counts = {
+        "MatMul": [11 * 54],
+        "Add": [90],
+        "Sub": [],
+        "Mul": [],
+        "Div": [9],
+        "GroupNormalization": [7 * 9],
+    }
+    assert {kind: list(by_op.values()) for kind, by_op in breakdown.items()} == counts
+
+
+def test_an_ir_counts_all_replicas_and_prints_the_largest_first(capsys):
+    ir = popxl.Ir(replication=4)
+    with ir.main_graph:
+        x = ops.init((10, 10), popxl.float32)
+        doubled, small, large = x + x, x[:1] @ x, x @ x
+    assert (total_FLOPs(ir), evaluate_FLOPs(ir.main_graph)["TOT"]) == (9200, 2300)
+    print_FLOPs(evaluate_ir_FLOPs(ir))
+    print_FLOPs(evaluate_ir_FLOPs(ir), "flat", "K")
+    assert [line.split()[:-1] for line in capsys.readouterr().out.splitlines()] == [
+        ["MatMul", "8.800e3"],
+        ["Add", "400.000e0"],
+        ["TOT", "9.200e3"],
+        ["MatMul", large.id, "8.000e3"],
+        ["MatMul", small.id, "0.800e3"],
+        ["Add", doubled.id, "0.400e3"],
+        ["TOT", "9.200e3"],
+    ]
+    assert [format_flops_scientific(25 * 10**9, form) for form in ("M", "T")] == ["25000.000e6", "0.025e12"]
+    with pytest.raises(ValueError, match="flat"):
+        print_FLOPs(evaluate_ir_FLOPs(ir), "tree")
 
 
 def test_einsum_and_sparse_products_count_their_multiply_adds(ir):

@@ -67,6 +67,9 @@ def test_inlining_loses_the_hand_gradient_so_it_must_be_allowed(ir):
 
     with pytest.raises(Exception, match="call_module"):
         Inlining().create_graph(spec(), "error")
+    with pytest.warns(UserWarning, match="call_module") as caught:
+        Inlining().create_graph(spec(), "warning")
+    assert [warning.filename for warning in caught] == [__file__]
     factories, graph = Inlining().create_graph(spec(), "none")
     assert gradients(factories, graph, graph.autodiff()) == [3, 2]
 
@@ -78,6 +81,7 @@ def set_gradient(name, value):
 @pytest.mark.parametrize(
     ("build_grad", "error", "message"),
     [
+        (lambda self, *dys: dys, TypeError, "`dys` is variadic"),
         (lambda self, *, dy: dy, TypeError, "positional"),
         (lambda self, dy: self.aux["other"], KeyError, "saved no 'other'"),
         (lambda self, dy: dy, Exception, "did not set"),

@@ -94,7 +94,7 @@ def test_values_and_gradients(name, dtype, tolerance):
 
 @pytest.mark.parametrize("dtype", [popxl.float32, popxl.float16, popxl.bfloat16])
 @pytest.mark.parametrize(
-    ("metric", "gradient_scale"), [("amax", 1), ("amax", 2**-10), ("mse", 1), ("manual", 1)]
+    ("metric", "gradient_scale"), [("amax", 1), ("amax", 2**-10), ("mse", 1), ("manual_scale", 1)]
 )
 def test_float8_linear_is_as_close_as_two_mantissa_bits_allow(dtype, metric, gradient_scale):
     layer = layers.LinearFP8(24, scale_metric=metric, scale=3)

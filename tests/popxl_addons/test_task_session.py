@@ -118,7 +118,7 @@ def test_a_checkpoint_with_no_matching_key_is_refused(mode, checkpoint):
 
 
 @pytest.mark.parametrize("has_manifest", [True, False])
-@pytest.mark.parametrize("name", ["model/file.npz", "model/fc.w.npz", "session_info.json"])
+@pytest.mark.parametrize("name", ["model/file.npz", "model/fc.w.npz"])
 def test_a_checkpoint_that_lost_a_file_is_refused_even_if_it_is_not_wanted(name, has_manifest, checkpoint):
     (checkpoint / name).unlink()
     if not has_manifest:
@@ -127,6 +127,18 @@ def test_a_checkpoint_that_lost_a_file_is_refused_even_if_it_is_not_wanted(name,
     session.dataloader = Cursor()
     message = f"has lost {name if has_manifest else 'checkpoint.json and'}"
     assert_refused(session, checkpoint, message, report_missing="none")
+
+
+@pytest.mark.parametrize("has_manifest", [True, False])
+def test_without_its_session_info_a_checkpoint_starts_from_step_0(has_manifest, tmp_path):
+    with counting_session({"w": np.int32(5)}) as session:
+        session.run()
+        session.save_checkpoint(tmp_path)
+        session.run()
+        for name in ["session_info.json"] + ["checkpoint.json"] * (not has_manifest):
+            (tmp_path / name).unlink()
+        session.load_checkpoint(tmp_path, report_missing="error")
+        assert (session.session_state, values_of(session)) == ({"steps": 0}, {"w": 6})
 
 
 def test_a_file_that_is_not_wanted_must_be_whole_too(checkpoint):

@@ -141,6 +141,7 @@ class Tensor(Handle):
     former_names: tuple[str, ...] = ()
 
     _name: str
+    _plain_name: str | None = None
     _consumers: dict[Op, None]
     _output_at: frozenset[int] = frozenset()  # where it is among its graph's outputs
     _usage: Usage | None = None
@@ -176,6 +177,11 @@ class Tensor(Handle):
     def name(self) -> str:
         """The name under its name scopes. It is unique in the graph."""
         return self._name
+
+    @property
+    def plain_name(self) -> str:
+        """For a result that is named after another tensor, such as `w#cast`, its op's: `cast:7`. Else `name`."""
+        return self._plain_name or self._name
 
     @property
     def scope(self) -> str:

@@ -86,8 +86,8 @@ def replica_sharded_buffer(
     `shard_over` is the number of shards. It must divide the group size, which is its default.
     """
     check_grouping(replica_grouping)
-    whole = shape_per_group(as_shape(shape), replica_grouping)
-    return _sharded_buffer(whole, dtype, replica_grouping, shard_over, entries)
+    count = _checked_shard_count(replica_grouping, shard_over)
+    return _sharded_buffer(shape_per_group(as_shape(shape), replica_grouping), dtype, count, entries)
 
 
 def replica_sharded_variable(
@@ -110,7 +110,9 @@ def replica_sharded_variable(
     args = check_variable(
         data, dtype, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
     )
-    buffer = _sharded_buffer(args.spec.shape, args.spec.dtype, replica_grouping, shard_over, 1)
+    buffer = _sharded_buffer(
+        args.spec.shape, args.spec.dtype, _checked_shard_count(replica_grouping, shard_over), 1
+    )
     variable = Variable._from(args, name)
     spec = TensorSpec(buffer.tensor_shape, buffer.tensor_dtype, buffer.meta_shape)
     shard = Tensor._create(variable.graph, f"{variable.name}:shard", spec, variable.source)
@@ -123,17 +125,15 @@ def _check_replicated() -> None:
         raise ValueError("a sharded variable needs several replicas: set ir.replication_factor first")
 
 
-def _sharded_buffer(
-    whole: Shape,
-    dtype: dtypes.DTypeLike,
-    grouping: ReplicaGrouping | None,
-    shard_over: int | None,
-    entries: int,
-) -> RemoteBuffer:
+def _checked_shard_count(grouping: ReplicaGrouping | None, shard_over: int | None) -> int:
     grouping = grouping or get_ir().replica_grouping()
     count = grouping.const_rg.group_size if shard_over is None else as_int(shard_over, "shard_over")
     if count < 1 or grouping.group_size % count:
         raise ValueError(f"shard_over must divide the group size, {grouping.group_size}, but is {count}")
+    return count
+
+
+def _sharded_buffer(whole: Shape, dtype: dtypes.DTypeLike, count: int, entries: int) -> RemoteBuffer:
     buffer = RemoteBuffer((_shard_size(math.prod(whole), count),), dtype, entries)
     buffer.meta_shape, buffer._shard_count = whole, count
     return buffer

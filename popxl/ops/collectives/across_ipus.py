@@ -10,6 +10,7 @@ from popxl import ops
 from popxl._base.arguments import as_ints
 from popxl._ir import Family, Op, Placement, Tensor
 from popxl._ir.context import as_ipu, ipu
+from popxl._ir.naming import its_operand
 from popxl._ir.placement import placement_of
 from popxl.dtype_sets import EVERY
 from popxl.errors import ShapeError
@@ -31,7 +32,7 @@ def _ipu_of(t: Tensor) -> int:
     return placement.ipu
 
 
-@multi_op(family=Family.COLLECTIVE, colocated=False, placements=_one_per_ipu)
+@multi_op(family=Family.COLLECTIVE, colocated=False, placements=_one_per_ipu, named_after=its_operand)
 def all_reduce(ts: Iterable[Tensor], ipus: Iterable[int] | None = None, op: CollectiveOps = "add") -> Result:
     """Reduce equally shaped tensors elementwise, and return a list with a copy of the result on each of `ipus`.
 

@@ -10,6 +10,7 @@ from popxl import ops
 from popxl._base.arguments import Shape
 from popxl._ir import Family, ReplicaGrouping, Tensor, TensorSpec
 from popxl._ir.context import get_ir
+from popxl._ir.naming import its_operand
 from popxl.errors import ShapeError
 from popxl.ops.checks import check_axis, check_choice
 from popxl.ops.collectives.collectives import CollectiveOps, check_reduction, reduce_rows, reduction_gradient
@@ -77,7 +78,7 @@ def _product_of_others(t: Tensor, group: ReplicaGrouping) -> Tensor:
     return ops.prod(ops.where(is_own, scalar(1, t), rows), 0)
 
 
-@op(family=Family.COLLECTIVE, grouped=True)
+@op(family=Family.COLLECTIVE, grouped=True, named_after=its_operand)
 def replicated_all_reduce(
     t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
 ) -> Result:
@@ -129,7 +130,7 @@ def _reduced_in_levels(t: Tensor, op: CollectiveOps, group: ReplicaGrouping, run
 replicated_all_reduce_ = overwriting(replicated_all_reduce)
 
 
-@op(family=Family.COLLECTIVE, grouped=True)
+@op(family=Family.COLLECTIVE, grouped=True, named_after=its_operand)
 def replicated_reduce_scatter(
     t: Tensor,
     op: CollectiveOps = "add",
@@ -159,7 +160,7 @@ def _(g: Tensor, y: Tensor, t: Tensor, op: CollectiveOps, group: ReplicaGrouping
     return reduction_gradient(op, whole(g), t, reduced, group.group_size)
 
 
-@op(family=Family.COLLECTIVE, grouped=True)
+@op(family=Family.COLLECTIVE, grouped=True, named_after=its_operand)
 def replica_sharded_slice(t: Tensor, group: ReplicaGrouping | None = None) -> Result:
     """Flatten the replica's own `t`, pad it with zeros, cut it into a shard per member, and keep that of its rank.
 
@@ -175,7 +176,7 @@ replica_sharded_slice.gradient(
 )
 
 
-@op(family=Family.COLLECTIVE, grouped=True)
+@op(family=Family.COLLECTIVE, grouped=True, named_after=its_operand)
 def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = None) -> Result:
     """Cut the replica's own `t` along `axis` into an equal part per member, and keep that of its rank.
 
@@ -206,7 +207,7 @@ replicated_slice.gradient(
 )
 
 
-@op(family=Family.COLLECTIVE, grouped=True)
+@op(family=Family.COLLECTIVE, grouped=True, named_after=its_operand)
 def replicated_all_gather(
     t: Tensor,
     axis: int = 0,

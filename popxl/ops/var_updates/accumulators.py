@@ -6,6 +6,7 @@ from typing import Any
 
 from popxl import ops
 from popxl._ir import Tensor
+from popxl._ir.naming import its_operand
 from popxl.ops.assign import copy_var_update_
 from popxl.ops.composite import keep_where, scalar, zeros_like
 from popxl.ops.define import Result, op, typed_like
@@ -20,7 +21,7 @@ from popxl.ops.scale_factors import (
 )
 from popxl.ops.utils import cast_if_needed
 
-UPDATE: dict[str, Any] = {"writes": "t", "checked_operands": ("t",)}
+UPDATE: dict[str, Any] = {"writes": "t", "checked_operands": ("t",), "named_after": its_operand}
 
 
 def store(t: Tensor, value: Tensor) -> Tensor:

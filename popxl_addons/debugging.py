@@ -35,7 +35,9 @@ def print_tensor(
     return ops.print_tensor(t, title, **options) if _is_shown(level) else t
 
 
-def print_text(text: str, level: int | str = logging.DEBUG) -> None:
-    """Print `text` whenever the program gets here, under the same rule as `print_tensor`."""
+def print_text(text: str, num: popxl.Tensor | None = None, level: int | str = "DEBUG") -> None:
+    """Print `text`, and the tensor `num` if any, whenever the program gets here, under the rule of `print_tensor`."""
+    if isinstance(num, int | str):  # a level may come second
+        num, level = None, num
     if _is_shown(level):
-        ops.print_tensor(popxl.constant(np.zeros(0, np.int32)), text)
+        ops.print_tensor(popxl.constant(np.zeros(0, np.int32)) if num is None else num, text)
