@@ -11,8 +11,10 @@ from popxl._base.traversal import post_order, reachable
 from popxl._ir.context import get_current_context
 from popxl._ir.graph import Graph, has_effects, recording, tagging
 from popxl._ir.op import PORTABLE_TAG
-from popxl._ir.tensor.remote_variables import declared_shard_count
+from popxl._ir.tensor.relocation import relocate_variable
+from popxl._ir.tensor.remote_variables import declared_shard_count, shard_count
 from popxl.editing.cloning import clone_graph_body, counterpart
+from popxl.editing.stand_ins import rotate_heads
 from popxl.transforms.autodiff.remote_paths import check_no_reloads
 
 __all__ = [
@@ -28,6 +30,9 @@ __all__ = [
     "post_order",
     "reachable",
     "recording",
+    "relocate_variable",
+    "rotate_heads",
+    "shard_count",
 ]
 
 

@@ -16,6 +16,8 @@ from popxl_addons.dot_tree import Named, flattened
 from popxl_addons.graph import GradInfos, GraphWithNamedArgs, wrapped
 from popxl_addons.transforms._building import input_like
 
+CHECKPOINT_TAG = "checkpoint"
+
 
 @dataclass
 class MicroBatch:
@@ -26,7 +28,7 @@ class MicroBatch:
         seed: The graph's input for this micro-batch's random numbers.
         inputs: The graph's inputs that come from the host, by name.
         weights: Its other inputs.
-        variables: The variable of each weight.
+        variables: The variable of each weight. One with a replica grouping gives each group its own weight.
         results: The tensors that can be the loss or an output.
         updates: The next value of each weight that the forward pass changes, such as a running mean.
         frozen: The weights that are not trained.
@@ -114,7 +116,7 @@ class MicroBatch:
             else:  # its hand-written gradient needs a call
                 gradients[source.graph] = source.autodiff(force=True).grad_graph_info
                 graph.add_outputs(ops.call(source.graph, *own.values()))
-        while calls := list(filter(_is_call_to_other_ipus, graph.ops)):  # an op can be in only one stage
+        while calls := list(filter(_must_be_inlined, graph.ops)):
             for call in calls:
                 editing.inline_call(call)
         popxl.transforms.remove_ipu_copies(graph)
@@ -147,8 +149,9 @@ class MicroBatch:
         )
 
 
-def _is_call_to_other_ipus(op: Op) -> bool:
+def _must_be_inlined(op: Op) -> bool:
+    """An op is in only one stage, and is recomputed whole or not at all."""
     if op.family is not editing.Family.CALL or not op.called_graphs[0].differentiable:
         return False  # a hand-written gradient needs its call
     below = editing.callees_first(op.called_graphs[0])
-    return any(inner.ipu != op.ipu for graph in below for inner in graph.ops)
+    return any(inner.ipu != op.ipu or inner.tag(CHECKPOINT_TAG) for graph in below for inner in graph.ops)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import popxl
 from popxl.extending import as_int, as_ipu
@@ -11,6 +11,7 @@ from popxl.tensor import Variable
 from popxl_addons._shared import checked_dtype
 from popxl_addons.optimizers import Optimizer
 from popxl_addons.optimizers.loss_scaling import LossScaling, checked_loss_scaling
+from popxl_addons.trainer.locations import Locations
 
 
 def _check_choice(name: str, value: object, *choices: object) -> None:
@@ -32,12 +33,20 @@ class Output:
         every: With `"all"`, return only each so-manyth micro-batch. It must divide the device iterations.
         gradient_of: Return the gradient of this tensor instead, for one micro-batch and with loss scaling.
         state_of: Return part of the optimiser's state instead: a weight's name, and a slot such as `"velocity"`.
+        value_of: Return this result, input or weight instead.
+        accumulated: With `gradient_of` a weight, return its accumulator: the replica's sum over the batch so far.
+        after_update: Return a weight or state as the batch's update left it, and not as the micro-batch found it.
+        overlap: Send each micro-batch's value through the IO tiles, while the next micro-batch is computed.
     """
 
     mode: str = "all"
     every: int = 1
     gradient_of: str | None = None
     state_of: tuple[str, str] | None = None
+    value_of: str | None = None
+    accumulated: bool = False
+    after_update: bool = False
+    overlap: bool = False
 
     def __post_init__(self) -> None:
         _check_choice("an output's mode", self.mode, "all", "final", "sum")
@@ -46,6 +55,12 @@ class Output:
             raise ValueError(f"every={self.every} needs the mode 'all', not {self.mode!r}")
         if self.gradient_of is not None and self.state_of is not None:
             raise ValueError("an output takes gradient_of or state_of, but not both")
+        if self.value_of is not None and (self.gradient_of or self.state_of):
+            raise ValueError("an output with value_of takes neither gradient_of nor state_of")
+        if self.accumulated and self.gradient_of is None:
+            raise ValueError("only a gradient is accumulated, so name a weight in gradient_of")
+        if self.after_update and self.gradient_of is not None:
+            raise ValueError("after_update is for a weight or the optimiser's state, not for a gradient")
         if self.state_of is not None and (isinstance(self.state_of, str) or len(self.state_of) != 2):
             raise TypeError(f"state_of must be a weight's name and a slot, not {self.state_of!r}")
 
@@ -66,12 +81,16 @@ class StepPlan:
             `"stage"`, `"segments"` of about √n ops, or just the `"norms"`.
         reduction: The `"mean"` or `"sum"` of the gradients over accumulation and replicas. `"running_mean"`
             divides each gradient before it is added, so that a narrow accumulator does not overflow.
+        mean_over: The replicas that a mean divides by: the `"group"` that shares the weight, or `"all"`.
         accumulator_dtype: What gradients are added up in. None means each weight's dtype, and float64 stays.
         master_weights: Replaces the optimiser's: whether 16-bit weights are updated through float32 copies.
         loss_scaling: Replaces the optimiser's: a number, `"dynamic"` or a `DynamicLossScaling`.
         outputs: Names, or a dict that gives each a mode or an `Output`. The default is all of the model's results.
         seed: Where the model's random numbers start. Each replica and micro-batch draws its own.
         synthetic_data: `"zeros"`, `"normal"` or `"uniform"` makes up the inputs, and nothing is transferred.
+        locations: Which tensors are kept off the chip, in shards or on the IO tiles.
+        overlapped_inputs: The inputs that come through the IO tiles, while the micro-batch before is computed.
+        memory_proportions: By IPU, the `available_memory_proportion` of the ops that have none of their own.
     """
 
     loss: str | None = None
@@ -83,12 +102,16 @@ class StepPlan:
     pipelined: bool = False
     recompute: str | None = None
     reduction: str = "mean"
+    mean_over: str = "group"
     accumulator_dtype: popxl.dtype | None = popxl.float32
     master_weights: bool | None = None
     loss_scaling: LossScaling | None = None
     outputs: Mapping[str, str | Output] | Collection[str] | None = None
     seed: int = 0
     synthetic_data: str | None = None
+    locations: Locations = field(default_factory=Locations)
+    overlapped_inputs: Collection[str] = ()
+    memory_proportions: Mapping[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         _check_count("device_iterations", self.device_iterations)
@@ -97,6 +120,7 @@ class StepPlan:
         _check_choice("pipelined", self.pipelined, False, True)
         _check_choice("recompute", self.recompute, None, "stage", "segments", "norms")
         _check_choice("reduction", self.reduction, "mean", "sum", "running_mean")
+        _check_choice("mean_over", self.mean_over, "group", "all")
         _check_choice("synthetic_data", self.synthetic_data, None, "zeros", "normal", "uniform")
         popxl.create_seeds(self.seed)  # checks it
         if self.accumulator_dtype is not None:
@@ -118,13 +142,29 @@ class StepPlan:
             raise ValueError("accumulation is for training only. Inference has device_iterations")
         if self.loss is None and (self.master_weights or self.loss_scaling is not None):
             raise ValueError("master_weights and loss_scaling are for training, but the plan has no loss")
+        self._check_memory_and_transfers()
         for name, output in self.outputs_for(()).items():
             if self.device_iterations % output.every:
                 raise ValueError(
                     f"every={output.every} of {name!r} must divide device_iterations, {self.device_iterations}"
                 )
-            if self.loss is None and (output.gradient_of or output.state_of):
+            if self.loss is None and (output.gradient_of or output.state_of or output.after_update):
                 raise ValueError(f"the output {name!r} exists only in training, but the plan has no loss")
+
+    def _check_memory_and_transfers(self) -> None:
+        if not isinstance(self.locations, Locations):
+            raise TypeError(f"locations must be a Locations, not {self.locations!r}")
+        if isinstance(self.overlapped_inputs, str):
+            raise TypeError(f"overlapped_inputs must list names: use [{self.overlapped_inputs!r}]")
+        if self.pipelined and (
+            self.overlapped_inputs or any(o.overlap for o in self.outputs_for(()).values())
+        ):
+            raise ValueError("a pipeline makes its transfers between its steps, so they cannot be overlapped")
+        if not isinstance(self.memory_proportions, Mapping):
+            raise TypeError(f"memory_proportions must be a dict by IPU, not {self.memory_proportions!r}")
+        for ipu, proportion in self.memory_proportions.items():
+            if not 0 <= proportion <= 1:
+                raise ValueError(f"the proportion of IPU {as_ipu(ipu)} must be from 0 to 1, not {proportion}")
 
     @property
     def micro_batches(self) -> int:

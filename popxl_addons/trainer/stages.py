@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 import popxl
 from popxl import Op, Tensor, editing
 from popxl.errors import CoreError
 from popxl.extending import counterpart, has_effects, recording
-from popxl_addons.trainer.micro_batch import MicroBatch
+from popxl.tensor import Constant
+from popxl_addons.trainer.micro_batch import CHECKPOINT_TAG, MicroBatch
 from popxl_addons.trainer.plan import StepPlan
 from popxl_addons.transforms.backprop import Backprop
 from popxl_addons.transforms.recomputation import recompute_operands
@@ -23,6 +25,7 @@ class Stages:
     Attributes:
         ipus: The IPU of each stage.
         of_op: The stage of each op.
+        backward: The ops of the backward pass, with those that it computes again.
         overlap: Whether this is a pipeline: values flow only to later stages, and backward ops have their own.
     """
 
@@ -30,6 +33,7 @@ class Stages:
         # No micro-batch may start before the last update is made.
         self.overlap = plan.pipelined and (plan.accumulation > 1 or plan.loss is None)
         self.of_op: dict[Op, int] = {}
+        self.backward: set[Op] = set()
         marked = sorted({(op.stage, op.ipu) for op in batch.graph.ops if op.stage is not None})
         self.ipus = [ipu for _, ipu in marked]
         for op in batch.graph.ops:
@@ -98,14 +102,22 @@ class Stages:
 
 
 def add_backward_pass(
-    batch: MicroBatch, stages: Stages, loss: Tensor, wanted: Collection[Tensor], recompute: str | None
+    batch: MicroBatch,
+    stages: Stages,
+    loss: Tensor,
+    wanted: Collection[Tensor],
+    recompute: str | None,
+    fetched: Iterable[Tensor],
 ) -> tuple[Tensor, dict[Tensor, Tensor]]:
-    """Returns a new input of the graph for the loss's gradient, and the wanted gradients that the loss has."""
+    """Returns a new input of the graph for the loss's gradient, and the wanted gradients that the loss has.
+
+    What comes from the `fetched` weights alone, such as a transpose, is recomputed, or it would stay on the chip.
+    """
     # A gradient op goes on its forward op's IPU, which must therefore tell its stage.
     ipus = list(stages.ipus if len(set(stages.ipus)) == len(stages.ipus) else range(len(stages.ipus)))
     _check_unmoved(batch, stages, ipus)
     stages.move_ops(ipus)
-    recomputed = _recomputed_ops(batch, stages, recompute)
+    recomputed = _recomputed_ops(batch, stages, recompute, ops_reading_only(batch.graph, fetched))
     with batch.graph, editing.unchecked_placement(), recording(batch.graph) as added:
         loss_gradient = popxl.graph_input(loss.shape, loss.dtype, "loss_gradient")
         floats = [t for t in wanted if t.dtype.is_floating_point]
@@ -115,7 +127,18 @@ def add_backward_pass(
         stages.ipus += stages.ipus[-2::-1]
     for op in editing.in_order(added):
         stages.assign(op, stages.mirror(ipus.index(op.ipu)))
+    stages.backward = set(added)
     return loss_gradient, gradients
+
+
+def ops_reading_only(graph: popxl.Graph, sources: Iterable[Tensor]) -> set[Op]:
+    """The ops that depend on these tensors, and on nothing else but constants."""
+    derived, found = set(sources), set()
+    for op in graph.ops:
+        if (read := [t for t in op.inputs if not isinstance(t, Constant)]) and derived.issuperset(read):
+            found.add(op)
+            derived.update(op.outputs)
+    return found
 
 
 def _check_unmoved(batch: MicroBatch, stages: Stages, ipus: list[int]) -> None:
@@ -129,9 +152,9 @@ def _check_unmoved(batch: MicroBatch, stages: Stages, ipus: list[int]) -> None:
             )
 
 
-def _recomputed_ops(batch: MicroBatch, stages: Stages, mode: str | None) -> set[Op]:
+def _recomputed_ops(batch: MicroBatch, stages: Stages, mode: str | None, also: set[Op]) -> set[Op]:
     forward = batch.graph.ops
-    chosen = {
+    chosen = also | {
         op for op in forward if op.tag("recompute") or (mode == "norms" and op.family is editing.Family.NORM)
     }
     if mode in ("stage", "segments"):  # only what crosses from one segment to another is kept
@@ -148,6 +171,7 @@ def _recomputed_ops(batch: MicroBatch, stages: Stages, mode: str | None) -> set[
         op
         for op in chosen
         if not op.has_effect
+        and not op.tag(CHECKPOINT_TAG)
         and not any(map(has_effects, op.called_graphs))
         and changing.isdisjoint(op.inputs)
     }
@@ -160,6 +184,7 @@ class StageWriter:
         self._stages = stages
         self._values: dict[Tensor, Tensor] = {}
         self._readers: dict[Tensor, list[tuple[int, Callable[[Tensor], object]]]] = defaultdict(list)
+        self._fetches: dict[Op, dict[Tensor, Callable[[], Tensor]]] = defaultdict(dict)
 
     @contextmanager
     def at(self, stage: int) -> Iterator[None]:
@@ -179,12 +204,25 @@ class StageWriter:
         """Have `write` call a function in a stage as soon as a tensor has its value, which can then be freed."""
         self._readers[t].append((stage, reader))
 
+    def fetch_for(self, readers: Iterable[Op], t: Tensor, stage: int, fetch: Callable[[], Tensor]) -> None:
+        """Have these ops read what a function returns in place of a tensor. It runs in a stage, before the first."""
+
+        @cache
+        def fetched() -> Tensor:
+            with self.at(stage):
+                return fetch()
+
+        for op in readers:
+            self._fetches[op][t] = fetched
+
     def write(self) -> None:
         """Add the micro-batch's ops."""
         for t in [t for t in self._readers if t.producer is None]:
             self._announce(t)
         for op in editing.in_order(self._stages.of_op):
-            (clone,) = editing.clone_ops(op, self._values)
+            fetched = {t: fetch() for t, fetch in self._fetches.get(op, {}).items()}
+            (clone,) = editing.clone_ops(op, ChainMap(fetched, self._values) if fetched else self._values)
+            self._values.update(zip(op.outputs, clone.outputs, strict=True))
             clone.tags[editing.STAGE_TAG] = self._stages.of_op[op]
             for t in op.outputs:
                 self._announce(t)

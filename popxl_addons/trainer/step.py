@@ -2,23 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import NamedTuple
 
 import popxl
-from popxl import HostToDeviceStream, Tensor, editing, ops
+from popxl import HostToDeviceStream, Tensor, TensorSpec, editing, ops
 from popxl.errors import CoreError, GradientError
 from popxl.extending import collector_paused, create_seed_variable, next_seed, recording
 from popxl.importers import ImportedModel
 from popxl.tensor import Variable
-from popxl_addons._shared import accumulator_dtype_for
-from popxl_addons.optimizers import Optimizer, Parameter, reduce_over_replicas
+from popxl_addons._shared import abridged, accumulator_dtype_for
+from popxl_addons.optimizers import Optimizer
+from popxl_addons.optimizers.parameter import on_ipu
+from popxl_addons.trainer.checks import check_plan
 from popxl_addons.trainer.micro_batch import MicroBatch
+from popxl_addons.trainer.offloading import fetch_weights, stash_activations, store_weights
 from popxl_addons.trainer.outputs import OutputStream
+from popxl_addons.trainer.overlap import OverlappedTransfers
 from popxl_addons.trainer.plan import Output, StepPlan
 from popxl_addons.trainer.stages import Stages, StageWriter, add_backward_pass
+from popxl_addons.trainer.update import Update
+from popxl_addons.transforms.available_memory_proportion import set_default_proportions
 from popxl_addons.transforms.pipelining import pipeline_ops
 from popxl_addons.transforms.repeat_graph import repeating
+
+
+class _Source(NamedTuple):
+    """Where an output comes from: a tensor of the micro-batch, or what `read` gives once that, if any, is ready."""
+
+    spec: TensorSpec
+    stage: int
+    tensor: Tensor | None
+    read: Callable[[], Tensor] | None = None
 
 
 class Step:
@@ -49,52 +66,38 @@ class Step:
         self.seed: Variable | None = None
         self._loss_gradient: Tensor | None = None
         self._gradients: dict[Tensor, Tensor] = {}
-        outputs = plan.outputs_for(batch.results)
-        self._check(outputs)
+        self._update: Update | None = None
+        outputs = self._asked = plan.outputs_for(batch.results)
+        check_plan(batch, plan)
         self._stages = Stages(batch, plan)
         self._writer = StageWriter(self._stages)
         self.ir.num_host_transfers = plan.micro_batches
         replicas = self.ir.instance_replication_factor
         self.ir.replication_factor = plan.replicas or replicas
         try:
-            if plan.loss is not None:
-                self._differentiate(batch.tensor(plan.loss), outputs)
-            self._stages.move_ops(self._stages.ipus)
-            with self.ir.main_graph, popxl.in_sequence():
-                self._declare(outputs)
-                self._write_run()
-        except Exception:
-            self.ir.replication_factor = replicas  # a corrected plan must not inherit this one's
-            raise
+            with ExitStack() as undo:  # a corrected plan must not inherit this one's replicas and locations
+                undo.callback(setattr, self.ir, "replication_factor", replicas)
+                self._weights = store_weights(batch, plan.locations, undo)
+                if plan.loss is not None:
+                    self._differentiate(batch.tensor(plan.loss), outputs)
+                self._stages.move_ops(self._stages.ipus)
+                with self.ir.main_graph, popxl.in_sequence():
+                    self._declare(undo)
+                    self._write_run()
+                undo.pop_all()
         finally:
             editing.erase_graph(batch.graph)
-
-    def _check(self, outputs: Mapping[str, Output]) -> None:
-        """What can be refused before anything changes."""
-        batch, plan = self._batch, self.plan
-        if any(op.called_graphs or op.has_effect for op in self.ir.main_graph.ops):
-            raise CoreError(
-                "the Ir's main graph holds a program already. Import or build the model in a new Ir"
-            )
-        if batch.graph not in self.ir.graphs:
-            raise CoreError("an earlier Step has used this MicroBatch up. Make another")
-        for name, output in outputs.items():
-            if output.state_of is None:
-                batch.tensor(output.gradient_of or name)
-        if plan.loss is None and not outputs:
-            raise CoreError("inference needs at least one output, or it would compute nothing")
-        loss = None if plan.loss is None else batch.tensor(plan.loss)
-        if loss is not None and (loss.nelms != 1 or not loss.dtype.is_floating_point):
-            raise CoreError(
-                f"the loss {plan.loss!r} must be a floating-point scalar, but is {loss.spec}. Take its mean or sum"
-            )
+        if plan.memory_proportions:
+            set_default_proportions(editing.callees_first(self.ir.main_graph), plan.memory_proportions)
 
     def _differentiate(self, loss: Tensor, outputs: Mapping[str, Output]) -> None:
         batch = self._batch
         weights = {name: t for name, t in batch.weights.items() if name not in batch.frozen}
         asked = {o.gradient_of: batch.tensor(o.gradient_of) for o in outputs.values() if o.gradient_of}
+        wanted = [*weights.values(), *asked.values()]
+        fetched = [t for t, storage in self._weights.items() if not storage.is_at_hand]
         self._loss_gradient, self._gradients = add_backward_pass(
-            batch, self._stages, loss, [*weights.values(), *asked.values()], self.plan.recompute
+            batch, self._stages, loss, wanted, self.plan.recompute, fetched
         )
         for name, t in asked.items():
             if t not in self._gradients:
@@ -104,76 +107,89 @@ class Step:
                 )
         self.trained = {name: self.variables[name] for name, t in weights.items() if t in self._gradients}
 
-    def _declare(self, outputs: Mapping[str, Output]) -> None:
+    def _declare(self, undo: ExitStack) -> None:
         """Make all that lasts from one micro-batch to the next."""
-        plan, state = self.plan, {}
+        batch, plan, ipus = self._batch, self.plan, self._stages.ipus
         if plan.optimizer is not None:
-            self.optimizer = plan.optimizer(dict(self.trained))
-            if not isinstance(self.optimizer, Optimizer):
-                raise TypeError(
-                    f"the plan's optimizer must return an addons Optimizer, not {self.optimizer!r}"
-                )
-            self.optimizer.set_precision(master_weights=plan.master_weights, loss_scaling=plan.loss_scaling)
-            state = self.optimizer.state.to_dict()
-        self._sources = {name: self._source(name, output, state) for name, output in outputs.items()}
-        if self._batch.seed.consumers or plan.synthetic_data in ("normal", "uniform"):
+            weights = {name: self._weights[batch.weights[name]] for name in self.trained}
+            self._update = Update(plan, self.trained, weights, undo)
+            self.optimizer = self._update.optimizer
+        self._sources = {name: self._source(name, output) for name, output in self._asked.items()}
+        if batch.seed.consumers or plan.synthetic_data in ("normal", "uniform"):
             self.seed = create_seed_variable(plan.seed)
+        self._overlapped = OverlappedTransfers(plan.micro_batches)
         self.outputs = {
-            name: OutputStream(name, t.spec, outputs[name], self._stages.ipus[stage], plan)
-            for name, (t, stage) in self._sources.items()
+            name: OutputStream(
+                name, source.spec, self._asked[name], ipus[source.stage], plan, self._overlapped
+            )
+            for name, source in self._sources.items()
         }
+        returned = {source.tensor for source in self._sources.values()}.union(batch.updates.values())
+        self._used = {name: t for name, t in batch.inputs.items() if t.consumers or t in returned}
+        for name, t in () if plan.synthetic_data else self._used.items():
+            self.inputs[name] = popxl.h2d_stream(t.shape, t.dtype, name)
+            if name in plan.overlapped_inputs and self._overlapped.is_possible:
+                self._overlapped.add_input(self.inputs[name], ipus[self._stages.first(t)])
+        stash_activations(batch, plan.locations, self._stages, self._writer)
 
-    def _source(self, name: str, output: Output, state: Mapping[str, Tensor]) -> tuple[Tensor, int]:
-        """An output's tensor, and the stage that has it."""
-        if output.state_of is not None:
+    def _source(self, name: str, output: Output) -> _Source:
+        update = self._update
+        if update is not None and output.state_of is not None:
             weight, slot = output.state_of
-            if (held := state.get(f"params.{weight}.{slot}")) is None:
+            if (storage := update.state.get(weight, {}).get(slot)) is None:
                 raise CoreError(
                     f"the output {name!r} is neither a tensor of the model nor state of this optimiser"
                 )
-            self._writer.bind(held, held)
-            return held, self._update_stage(weight)
-        t = self._batch.tensor(output.gradient_of or name)
+            spec = update.optimizer.state[f"params.{weight}.{slot}"].spec
+            return _Source(spec, self._update_stage(weight), None, storage.read)
+        t = self._batch.tensor(output.gradient_of or output.value_of or name)
+        if update is not None and output.accumulated:
+            trained = next((key for key in self.trained if self._batch.weights[key] is t), None)
+            if trained is None:
+                raise CoreError(
+                    f"the output {name!r} needs the accumulator of {output.gradient_of!r}, but only these weights are "
+                    f"trained: {abridged(self.trained)}"
+                )
+            if self.plan.accumulation > 1:
+                spec = TensorSpec(t.shape, accumulator_dtype_for(t, self.plan.accumulator_dtype))
+                stage = self._update_stage(trained)
+                return _Source(spec, stage, self._gradients[t], lambda: update.totals[trained].read())
         t = self._gradients[t] if output.gradient_of else t
-        return t, self._stages.first(t)
+        if t in self._weights:
+            return _Source(t.spec, self._stages.first(t), None, self._weights[t].read)
+        return _Source(t.spec, self._stages.first(t), t)
 
     def _update_stage(self, weight: str) -> int:
         return self._stages.mirror(self._stages.first(self._batch.weights[weight]))
 
     def _write_run(self) -> None:
-        plan, weights = self.plan, self._batch.weights
-        if plan.loss is None:
-            self._write_micro_batches(plan.device_iterations)
+        if self._update is None:
+            self._write_micro_batches(self.plan.device_iterations)
         else:
-            with repeating(plan.device_iterations, "batch"):
-                totals = {name: self._accumulator(name) for name in self.trained if plan.accumulation > 1}
-                self._write_micro_batches(plan.accumulation)
-                self._update(
-                    totals or {n: self._writer.value(self._gradients[weights[n]]) for n in self.trained}
-                )
+            with repeating(self.plan.device_iterations, "batch"):
+                self._write_batch(self._update)
+        self._overlapped.finish()
         for output in self.outputs.values():
             output.finish()
 
-    def _accumulator(self, name: str) -> Tensor:
-        """Zeros that each micro-batch adds a weight's gradient to."""
-        plan, weight, stage = self.plan, self._batch.weights[name], self._update_stage(name)
-        dtype = accumulator_dtype_for(weight, plan.accumulator_dtype)
-        with popxl.ipu(self._stages.ipus[stage]):
-            total = ops.init(weight.shape, dtype, f"Accum___{self.variables[name].name}")
-        factor = 1 / plan.accumulation if plan.reduction == "running_mean" else 1
-        self._writer.when_ready(
-            self._gradients[weight], stage, lambda g: ops.var_updates.accumulate_(total, g, factor)
-        )
-        return total
-
-    def _update(self, gradients: Mapping[str, Tensor]) -> None:
-        def average(parameters: Sequence[Parameter]) -> None:
-            terms = self.plan.accumulation if self.plan.reduction == "mean" else 1
-            for parameter in parameters if self.plan.reduction != "sum" else ():
-                parameter.scale_grad(1 / (terms * parameter.layout.replica_grouping.group_size))
-
-        if self.optimizer is not None and gradients:
-            self.optimizer.step(gradients, hooks=[reduce_over_replicas("add"), average])
+    def _write_batch(self, update: Update) -> None:
+        count, writer, ipus = self.plan.accumulation, self._writer, self._stages.ipus
+        gradients = {name: self._gradients[self._batch.weights[name]] for name in self.trained}
+        stages = {name: self._update_stage(name) for name in self.trained}
+        watched = {self._sources[name].tensor for name, output in self._asked.items() if output.accumulated}
+        for name, t in gradients.items() if count > 1 else ():
+            with popxl.ipu(ipus[stages[name]]):
+                update.clear(name, t in watched)
+            writer.when_ready(t, stages[name], partial(update.accumulate, name))
+        self._write_micro_batches(count)
+        if self.trained:
+            given = {name: writer.value(t) for name, t in gradients.items() if count == 1}
+            update.apply(given, {name: ipus[stage] for name, stage in stages.items()})
+        with repeating(count, "updated"):  # as every output, these have a value for each micro-batch
+            for name, source in self._sources.items():
+                if self._asked[name].after_update and source.read is not None:
+                    with popxl.ipu(ipus[source.stage]):
+                        self.outputs[name].record(on_ipu(source.read(), ipus[source.stage]))
 
     def _write_micro_batches(self, count: int) -> None:
         batch, stages, writer = self._batch, self._stages, self._writer
@@ -182,21 +198,30 @@ class Step:
         )
         with repeating(1 if stages.overlap else count, "micro_batch"), numbered:
             with editing.unchecked_placement(), recording(self.ir.main_graph) as added:
-                self._bind_inputs()
-                for name, (t, stage) in self._sources.items():
-                    writer.when_ready(t, stage, self.outputs[name].record)
-                writer.write()
+                with self._overlapped.micro_batch() as loaded:
+                    self._bind_inputs(loaded)
+                    self._record_outputs()
+                    writer.write()
                 for name, t in batch.updates.items():
                     with writer.at(stages.first(batch.weights[name] if batch.weights[name].consumers else t)):
-                        ops.var_updates.copy_var_update_(self.variables[name], writer.value(t))
+                        self._weights[batch.weights[name]].write(writer.value(t))
+            added = [op for op in added if not op.erased]
             copies = popxl.transforms.insert_ipu_copies(added, stages.ipus if stages.overlap else None)
             if stages.overlap:
                 pipeline_ops({op: op.stage for op in (*added, *copies) if op.stage is not None}, count)
 
-    def _bind_inputs(self) -> None:
+    def _record_outputs(self) -> None:
+        for name, source in self._sources.items():
+            record = partial(_record, self.outputs[name], source)
+            if source.tensor is not None:
+                self._writer.when_ready(source.tensor, source.stage, record)
+            elif not self._asked[name].after_update:
+                with self._writer.at(source.stage):
+                    record()
+
+    def _bind_inputs(self, loaded: Mapping[HostToDeviceStream, Tensor]) -> None:
         batch, writer, mode = self._batch, self._writer, self.plan.synthetic_data
-        for name, t in batch.weights.items():
-            writer.bind(t, self.variables[name])
+        fetch_weights(self._weights, self._stages, writer)
         if self.seed is not None:
             with writer.at(0):
                 writer.bind(batch.seed, next_seed(self.seed)[0])
@@ -207,18 +232,21 @@ class Step:
                     ops.cast(scale, t.dtype) if isinstance(scale, Tensor) else popxl.constant(scale, t.dtype)
                 )
                 writer.bind(t, scale.reshape(t.shape))
-        returned = {t for t, _ in self._sources.values()}.union(batch.updates.values())
         for index, (name, t) in enumerate(batch.inputs.items()):
-            if not t.consumers and t not in returned:
+            if name not in self._used:
                 continue
             with writer.at(self._stages.first(t)):
                 if mode is None:
-                    self.inputs[name] = popxl.h2d_stream(t.shape, t.dtype, name)
-                    writer.bind(t, ops.host_load(self.inputs[name], name))
+                    stream = self.inputs[name]
+                    writer.bind(t, loaded[stream] if stream in loaded else ops.host_load(stream, name))
                 elif mode == "zeros":
                     writer.bind(t, ops.init(t.shape, t.dtype, name))
                 else:
                     writer.bind(t, _random_input(t, writer.value(batch.seed), index, mode))
+
+
+def _record(output: OutputStream, source: _Source, *value: Tensor) -> None:
+    output.record(source.read() if source.read else value[0])
 
 
 def _random_input(like: Tensor, seed: Tensor, index: int, mode: str) -> Tensor:
