@@ -17,6 +17,7 @@ from popart.enums import (
     BatchSerializationBatchSchedule,
     BatchSerializationMethod,
     BatchSerializationTransformContext,
+    CollectiveOperator,
     DataType,
     DeviceConnectionType,
     DeviceSelectionCriterion,
@@ -56,7 +57,7 @@ from popart.exceptions import (
     poplibs_exception,
 )
 from popart.logger import Logger, getLogger
-from popart.optimizers import SGD, Adam, ClipNormSettings, ConstSGD, Optimizer, OptimizerValue
+from popart.optimizers import SGD, Adam, Adaptive, ClipNormSettings, ConstSGD, Optimizer, OptimizerValue
 from popart.option_groups import (
     AccumulateOuterFragmentSettings,
     AutomaticLossScalingSettings,
@@ -83,6 +84,13 @@ from popart.reserved import (
 from popart.stepio import PyStepIO, PyStepIOCallback, PyWeightsIO
 from popart.tensor_info import InputSettings, InputShapeInfo, TensorInfo
 from popart.variable_settings import VariableSettings
+from popart.versions import (
+    defaultAiGraphcoreOpset,
+    defaultAiOnnxOpset,
+    packageHash,
+    versionNumber,
+    versionString,
+)
 from popxl import (
     ExecutionContext,
     ReplicatedTensorSharding,
@@ -99,6 +107,7 @@ __all__ = [
     "AccumulateOuterFragmentSettings",
     "Adam",
     "AdamMode",
+    "Adaptive",
     "AdaptiveMode",
     "AnchorReturnType",
     "AnchorReturnTypeId",
@@ -109,6 +118,7 @@ __all__ = [
     "BatchSerializationTransformContext",
     "Builder",
     "ClipNormSettings",
+    "CollectiveOperator",
     "CommGroup",
     "CommGroupType",
     "ConstSGD",
@@ -126,6 +136,7 @@ __all__ = [
     "ExecutionPhaseSettings",
     "ExperimentalSettings",
     "GradientTensorTrackingMethod",
+    "GraphTransformer",
     "InferenceSession",
     "InitType",
     "InputSettings",
@@ -164,7 +175,10 @@ __all__ = [
     "VariableSettings",
     "VirtualGraphMode",
     "WeightDecayMode",
+    "defaultAiGraphcoreOpset",
+    "defaultAiOnnxOpset",
     "getLogger",
+    "packageHash",
     "popart_exception",
     "popart_internal_exception",
     "popart_runtime_error",
@@ -184,17 +198,20 @@ __all__ = [
     "reservedGradientPrefix",
     "reservedStepPrefix",
     "reservedUpdatedVarPrefix",
+    "versionNumber",
     "versionString",
 ]
 
 _NEED_ONNX = {
     "Builder": "popart.building.builder",
+    "GraphTransformer": "popart.graph_transformer",
     "InferenceSession": "popart.sessions",
     "TrainingSession": "popart.sessions",
 }
 
 if TYPE_CHECKING:
     from popart.building.builder import Builder
+    from popart.graph_transformer import GraphTransformer
     from popart.sessions import InferenceSession, TrainingSession
 else:
 
@@ -209,13 +226,6 @@ else:
 
 def __dir__() -> list[str]:
     return list(__all__)
-
-
-def versionString() -> str:
-    """The version of popxl, and of the API that it implements."""
-    from popxl import __version__
-
-    return f"3.4.0 (popxl {__version__})"
 
 
 _register_library(__name__)

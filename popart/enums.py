@@ -119,7 +119,7 @@ class ReplicatedStreamMode(PascalCaseEnum):
 
 
 class ExchangeStrategy(PascalCaseEnum):
-    """When PopART would transfer an input. It changes nothing here."""
+    """When an input or an anchor is transferred. It changes no result."""
 
     JustInTime = auto()
     OverlapInnerLoop = auto()
@@ -158,6 +158,20 @@ class AdaptiveMode(PascalCaseEnum):
     RMSProp = auto()
     CenteredRMSProp = auto()
     AdaDelta = auto()
+
+
+class CollectiveOperator(PascalCaseEnum):
+    """How `aiGraphcore.replicatedallreduce` combines the replicas' values. `Local` leaves them apart."""
+
+    Add = auto()
+    Mean = auto()
+    Mul = auto()
+    Min = auto()
+    Max = auto()
+    LogicalAnd = auto()
+    LogicalOr = auto()
+    SquareAdd = auto()
+    Local = auto()
 
 
 class ScatterReduction(PascalCaseEnum):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from popxl._base.enums import PascalCaseEnum
+from popxl._ir import Ir, ReplicaGrouping
 
 
 class CommGroupType(PascalCaseEnum):
@@ -18,7 +19,18 @@ class CommGroupType(PascalCaseEnum):
 
 @dataclass
 class CommGroup:
-    """A kind of grouping and a size. Use `Ir.replica_grouping` for a grouping that ops accept."""
+    """A kind of grouping and a size. Ops accept its `grouping`."""
 
     type: CommGroupType = CommGroupType.All
     replicaGroupSize: int = 0
+
+    def grouping(self, ir: Ir) -> ReplicaGrouping:
+        """The same groups among the replicas of an Ir."""
+        count, sizes = (
+            ir.replication_factor,
+            {CommGroupType.All: ir.replication_factor, CommGroupType.Ungrouped: 1},
+        )
+        size = sizes.get(self.type, self.replicaGroupSize)
+        if size < 1 or count % size:
+            raise ValueError(f"{count} replicas cannot form groups of {size}")
+        return ir.replica_grouping(count // size if self.type is CommGroupType.Orthogonal else 1, size)
