@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
-from popart.enums import AnchorReturnTypeId
+from popart.enums import AnchorReturnTypeId, ExchangeStrategy
+from popxl import TileSet
 from popxl.errors import CoreError
 from popxl.extending import as_int
 
@@ -12,9 +14,26 @@ _KINDS = {kind.name.lower(): kind for kind in AnchorReturnTypeId}
 
 
 class AnchorReturnType:
-    """`"All"` micro-batches, the `"Final"` one, their `"Sum"`, or `"EveryN"` with a period. Case is ignored."""
+    """`"All"` micro-batches, the `"Final"` one, their `"Sum"`, or `"EveryN"` with a period. Case is ignored.
 
-    def __init__(self, artString: str, returnPeriod: int | None = None) -> None:
+    It takes `(name, [N], tileSet, exchangeStrategy)`. The last two say how the anchor leaves the IPU.
+    """
+
+    def __init__(
+        self,
+        artString: str,
+        returnPeriod: Any = None,
+        tileSet: Any = None,
+        exchangeStrategy: ExchangeStrategy | None = None,
+    ) -> None:
+        if isinstance(returnPeriod, TileSet) and None in (tileSet, exchangeStrategy):
+            returnPeriod, tileSet, exchangeStrategy = None, returnPeriod, tileSet or exchangeStrategy
+        self._tile_set = TileSet.Compute if tileSet is None else tileSet
+        self._strategy = ExchangeStrategy.JustInTime if exchangeStrategy is None else exchangeStrategy
+        if not isinstance(self._tile_set, TileSet) or not isinstance(self._strategy, ExchangeStrategy):
+            raise TypeError(
+                f"an anchor takes a TileSet and an ExchangeStrategy, not {tileSet!r} and {exchangeStrategy!r}"
+            )
         if not isinstance(artString, str) or artString.lower() not in _KINDS:
             raise CoreError(f"an anchor return type is All, Final, EveryN or Sum, not {artString!r}")
         self._id = _KINDS[artString.lower()]
@@ -36,6 +55,14 @@ class AnchorReturnType:
         if not self._period:
             raise CoreError(f"only EveryN has a return period, not {self._id.name}")
         return self._period
+
+    def tileSet(self) -> TileSet:
+        """The tiles that send the anchor."""
+        return self._tile_set
+
+    def exchangeStrategy(self) -> ExchangeStrategy:
+        """Whether sending it overlaps computation."""
+        return self._strategy
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, AnchorReturnType) and vars(self) == vars(other)

@@ -10,16 +10,16 @@ from popxl.errors import CoreError
 from popxl.extending import user_line
 
 _MANDATORY = """
-    Atan2Arg0GradOp Atan2Arg1GradOp CosGradOp CoshOp DecomposeBinaryConstScalar DivArg0GradOp DivArg1GradOp
+    Atan2Arg0GradOp Atan2Arg1GradOp CosGradOp CoshOp DivArg0GradOp DivArg1GradOp
     ExpGradOp Expm1GradOp FmodArg0GradOp Log1pGradOp LogGradOp MatMulLhsGradOp MatMulOp MatMulRhsGradOp
-    MulArgGradOp NegativeOneScale OpToIdentity PowArg0GradOp PowArg1GradOp RandomNormalLikeOpPattern
+    MulArgGradOp PowArg0GradOp PowArg1GradOp RandomNormalLikeOpPattern
     RandomUniformLikeOpPattern ReciprocalGradOp SinGradOp SqrtGradOp SubtractArg1GradOp TanToSinOverCos
-    UpsampleToResize ZerosLikeOpPattern
+    ZerosLikeOpPattern
 """
 _USUAL = """
     ConvDataGrad GemmDecomposition InPlace LSTMOp LogSoftmaxOp NlllWithSoftmaxGradDirect OpToReshape PadSum
     PostNRepl PreUniRepl SoftmaxGradDirect SparseAccumulate SplitGradOpToConcat SplitOp SumToAdd
-    ViewSimplifyPattern
+    ViewSimplifyPattern DecomposeBinaryConstScalar NegativeOneScale OpToIdentity UpsampleToResize
 """
 _OPTIONAL = "InitAccumulate SplitGather TiedGather TiedGatherAccumulate UpdateInplacePrioritiesForIpu"
 
@@ -30,6 +30,11 @@ _LEVELS = {
     PatternsLevel.All: frozenset((_MANDATORY + _USUAL + _OPTIONAL).split()),
 }
 _KNOWN = _LEVELS[PatternsLevel.All]
+# The properties that are not spelt as their patterns are.
+_ALIASES = {
+    "SoftMaxGradDirect": "SoftmaxGradDirect",
+    "NlllWithSoftMaxGradDirect": "NlllWithSoftmaxGradDirect",
+}
 
 
 class Patterns:
@@ -47,14 +52,14 @@ class Patterns:
 
     def enablePattern(self, name: str, enable: bool) -> Patterns:
         """Switch one pattern, and return this object. A name that is not known only warns."""
-        if name not in _KNOWN:
+        if (name := _ALIASES.get(name, name)) not in _KNOWN:
             warnings.warn_explicit(f"popxl knows no pattern named {name!r}", RuntimeWarning, *user_line())
         (self._enabled.add if enable else self._enabled.discard)(name)
         return self
 
     def isPatternEnabled(self, name: str) -> bool:
         """Whether a pattern is on."""
-        return name in self._enabled
+        return _ALIASES.get(name, name) in self._enabled
 
     def enableRuntimeAsserts(self, enable: bool) -> Patterns:
         """Say whether a session insists on the mandatory patterns, and return this object."""
@@ -81,5 +86,5 @@ def _switch(name: str) -> property:
     return property(lambda patterns: patterns.isPatternEnabled(name), write, doc=f"Whether {name} is on.")
 
 
-for _name in _KNOWN:
+for _name in (*_KNOWN, *_ALIASES):
     setattr(Patterns, _name, _switch(_name))

@@ -100,16 +100,24 @@ class InputShapeInfo:
 
 
 class InputSettings:
-    """How an input is streamed. Of a `TileSet`, an `ExchangeStrategy` and a mode, only the mode has an effect."""
+    """How an input is streamed: a `TileSet`, an `ExchangeStrategy` and a `ReplicatedStreamMode`, each optional."""
 
     def __init__(self, *settings: Any, **named_settings: Any) -> None:
-        self._mode = ReplicatedStreamMode.Replicate
+        defaults = (TileSet.Compute, ExchangeStrategy.JustInTime, ReplicatedStreamMode.Replicate)
+        self._settings: dict[type, Any] = {type(each): each for each in defaults}
         for setting in (*settings, *named_settings.values()):
-            if isinstance(setting, ReplicatedStreamMode):
-                self._mode = setting
-            elif not isinstance(setting, TileSet | ExchangeStrategy):
+            if type(setting) not in self._settings:
                 raise TypeError(f"{setting!r} is not a ReplicatedStreamMode, TileSet or ExchangeStrategy")
+            self._settings[type(setting)] = setting
+
+    def tileSet(self) -> TileSet:
+        """The tiles that receive the input."""
+        return TileSet(self._settings[TileSet])
+
+    def exchangeStrategy(self) -> ExchangeStrategy:
+        """Whether receiving it overlaps computation."""
+        return ExchangeStrategy(self._settings[ExchangeStrategy])
 
     def replicatedStreamMode(self) -> ReplicatedStreamMode:
         """Whether the replicas share the input's data."""
-        return self._mode
+        return ReplicatedStreamMode(self._settings[ReplicatedStreamMode])

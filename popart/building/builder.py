@@ -12,34 +12,37 @@ import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
 import popxl
-from popart import model_files
+from popart import external_weights, model_files
+from popart.building.attributes import Outputs, ids_of
 from popart.building.draft import Draft
-from popart.building.graphcore import AiGraphcore
-from popart.building.operators import AiOnnx, attribute_proto, element_type, native_array
+from popart.building.graphcore import DOMAIN, AiGraphcore
+from popart.building.marks import PHASE_ATTRIBUTE, NodeMarks
+from popart.building.operators import AiOnnx, element_type, native_array
 from popart.building.types import Types
-from popart.enums import ReplicatedStreamMode
-from popart.model_files import BROADCAST_KEY, PathLike
+from popart.building.windows import check_window
+from popart.enums import ExchangeStrategy, RecomputeType, ReplicatedStreamMode
+from popart.model_files import BROADCAST_KEY, OVERLAP_KEY, PathLike
 from popart.tensor_info import InputSettings, TensorInfo
 from popart.variable_settings import VariableSettings, store_settings, stored_settings
 from popxl.errors import CoreError
-from popxl.extending import as_int, names_user_line, user_line
+from popxl.extending import names_user_line, user_line
 from popxl.importers.onnx import (
     IPU_ATTRIBUTE,
     STAGE_ATTRIBUTE,
     OnnxModel,
-    checked_partials,
-    load_model,
     ordered_nodes,
+    plain_domain,
 )
 
 _IR_VERSION = 4
+_FROM_PARENT = "from the parent graph"
 
 
 def _opset(version: int) -> property:
     return property(lambda builder: builder._operators(version), doc=f"ONNX's operators in opset {version}.")
 
 
-class Builder:
+class Builder(NodeMarks):
     """Writes an ONNX model node by node, or continues one. Tensors are known by their ids, which are strings.
 
     Args:
@@ -52,7 +55,7 @@ class Builder:
             proto = onnx.ModelProto(ir_version=_IR_VERSION, producer_name="popxl")
             proto.graph.name = "BuilderGraph"
         else:
-            proto = model_files.self_contained(load_model(modelProtoOrFilename))
+            proto = model_files.load(modelProtoOrFilename)
         self._start(Draft(proto, opsets or {}), proto.graph, None)
         model = OnnxModel(proto)
         for name in model.initializers:
@@ -68,9 +71,9 @@ class Builder:
     def _start(self, draft: Draft, graph: onnx.GraphProto, parent: Builder | None) -> None:
         self._draft, self._graph, self._parent = draft, graph, parent
         self._types: Types = Types(None if parent is None else parent._types)
-        self._producers: dict[str, onnx.NodeProto] = {}
+        self._producers = {}
         self._scopes: list[str] = [] if parent is None else list(parent._scopes)
-        self._marks: dict[str, int] = {}
+        self._marks = {}
 
     @property
     def graph(self) -> onnx.GraphProto:
@@ -112,20 +115,37 @@ class Builder:
         self._add_input(helper.make_tensor_value_info(name, element_type(info.data_type()), sizes))
         if is_shared:
             self._draft.proto.metadata_props.add(key=BROADCAST_KEY + name, value="1")
+        if (
+            settings.tileSet() is popxl.TileSet.IO
+            and settings.exchangeStrategy() is not ExchangeStrategy.JustInTime
+        ):
+            self._draft.proto.metadata_props.add(key=OVERLAP_KEY + name, value="1")
         return name
 
     def addUntypedInputTensor(self, debugContext: str = "") -> str:
-        """An input whose type comes from the node that runs this subgraph, or from an `InputShapeInfo`."""
+        """An input of a subgraph, whose type comes from the node that runs it."""
+        if self._parent is None:
+            raise CoreError(
+                "only a subgraph can have an untyped input. Use addInputTensor, with -1 for a size that an "
+                "InputShapeInfo is to give"
+            )
         name = self._new_id(debugContext, "input")
         self._add_input(onnx.ValueInfoProto(name=name))
         return name
 
     def addInputTensorFromParentGraph(self, tensorId: str) -> None:
-        """Check that a subgraph can read this tensor. It can read any of its parents' without being told."""
-        self._check_known(tensorId)
+        """Declare an input under the id of a parent's tensor.
+
+        `aiGraphcore.call` binds it by position. A branch or a loop's body reads the parent's tensor.
+        """
+        if self._parent is None:
+            raise CoreError("the main graph has no parent. Use a builder from createSubgraphBuilder")
+        self._parent._check_known(tensorId)
+        self._graph.input.append(self._declaration(tensorId))
+        self._graph.input[-1].doc_string = _FROM_PARENT
 
     def addInitializedInputTensor(
-        self, initVal: Any, variableSettings: VariableSettings | str | None = None, debugContext: str = ""
+        self, initVal: Any, variableSettings: Any = None, debugContext: str = ""
     ) -> str:
         """A weight, which starts as a copy of an array. The debug name may come second.
 
@@ -152,11 +172,7 @@ class Builder:
     def addOutputTensor(self, outputName: str) -> None:
         """Mark an output of the graph. Only anchors decide what a run returns."""
         self._check_known(outputName)
-        declared = onnx.ValueInfoProto(name=outputName)
-        if hasattr(self._types.known.get(outputName), "shape"):
-            data_type, shape = self.getTensorDtypeString(outputName), self.getTensorShape(outputName)
-            declared = helper.make_tensor_value_info(outputName, element_type(data_type), shape)
-        self._graph.output.append(declared)
+        self._graph.output.append(self._declaration(outputName))
 
     def add_node(
         self,
@@ -170,16 +186,40 @@ class Builder:
         """Add any node, and return the ids of its outputs. It warns if their types cannot be worked out."""
         for name in filter(None, inputs):
             self._check_known(name)
+        attributes = list(attributes)
+        if not domain:
+            check_window(op_type, list(map(self._types.certain_shape, inputs)), attributes)
         node_name = self._scoped(debugContext) if debugContext else None
         outputs = [self._new_id("", f"{op_type}:{index}") for index in range(num_outputs)]
         node = self._graph.node.add(
             op_type=op_type, input=inputs, output=outputs, name=node_name, domain=domain
         )
-        node.attribute.extend([*attributes, *(helper.make_attribute(*mark) for mark in self._marks.items())])
+        node.attribute.extend([*attributes, *filter(None, self._marks.values())])
+        if not domain:  # a branch or a body does not list what it takes from its parents
+            for graph in (each.g for each in node.attribute if each.HasField("g")):
+                for declared in [each for each in graph.input if each.doc_string == _FROM_PARENT]:
+                    graph.input.remove(declared)
         fault = self._register_node(node)
         if fault and self._parent is None:  # a loop's body may have types only once it is unrolled
             warnings.warn_explicit(f"a session will refuse the node {fault}", RuntimeWarning, *user_line())
         return outputs
+
+    def customOp(
+        self,
+        opName: str,
+        opVersion: int,
+        domain: str,
+        inputs: Sequence[str],
+        attributes: Mapping[str, Any],
+        numOutputs: int = 1,
+        name: str = "",
+    ) -> list[str]:
+        """Add a node of any domain, and return its outputs. A `popxl.stand_in` takes the place of its C++."""
+        domain = plain_domain(domain)
+        if domain not in self._draft.opsets:
+            self._draft.choose(domain, opVersion)
+        protos = [helper.make_attribute(*attribute) for attribute in attributes.items()]
+        return self.add_node(opName, inputs, numOutputs, protos, domain, name)
 
     def reshape_const(
         self, aiOnnx: AiOnnx, args: Sequence[str], shape: Sequence[int], debugContext: str = ""
@@ -206,6 +246,10 @@ class Builder:
     def saveModelProto(self, filename: PathLike) -> None:
         """Write the model to a file."""
         model_files.save(self._draft.finished(), filename)
+
+    def saveInitializersExternally(self, ids: Iterable[str], filename: PathLike) -> None:
+        """Overwrite a file with these weights' data, which the model then refers to and does not hold."""
+        external_weights.save_initializers(self._draft.proto, ids, filename)
 
     def getTensorShape(self, id: str) -> list[int]:
         """A tensor's shape."""
@@ -240,33 +284,20 @@ class Builder:
         finally:
             self._scopes.pop()
 
-    def virtualGraph(self, nodeOutputName: Any, value: int | None = None) -> Any:
-        """`with builder.virtualGraph(n):` puts the block's nodes on IPU n. `virtualGraph(id, n)` moves one node."""
-        return self._mark(IPU_ATTRIBUTE, "a virtual graph", nodeOutputName, value)
+    def getNameScope(self, name: str = "") -> str:
+        """`name` after the open scopes, such as `"a/b/"`."""
+        return self._scoped(name)
 
-    def pipelineStage(self, nodeOutputName: Any, value: int | None = None) -> Any:
-        """As `virtualGraph`, for the stage of a pipeline."""
-        return self._mark(STAGE_ATTRIBUTE, "a pipeline stage", nodeOutputName, value)
-
-    def setAvailableMemoryProportion(self, nodeOutputName: str, availableMemoryProportion: float) -> None:
-        """Limit the share of a tile that the plan of a matmul or a convolution may use."""
-        if not 0 < availableMemoryProportion <= 1:
-            raise CoreError(
-                f"a memory proportion must be above 0 and at most 1, not {availableMemoryProportion}"
-            )
-        self._set(nodeOutputName, "__available_memory", AttributeProto.FLOAT, availableMemoryProportion)
-
-    def recomputeOutputInBackwardPass(self, nodeOutputName: str | Iterable[str]) -> None:
-        """Have the backward pass run a node again, so that its outputs need not be kept."""
-        self._set(nodeOutputName, "__recompute_output_in_backward_pass", AttributeProto.INT, 1)
-
-    def setPartialsType(self, nodeOutputName: str, partialsType: str) -> None:
-        """Say whether a float16 matmul or convolution adds up in `"FLOAT"` or `"HALF"`."""
-        try:
-            checked_partials(self._producer(nodeOutputName), partialsType)
-        except ValueError as error:
-            raise CoreError(str(error)) from None
-        self._set(nodeOutputName, "__partials_type", AttributeProto.STRING, partialsType)
+    def checkpointOutput(self, nodeOutputNames: Outputs) -> list[str]:
+        """New ids for the same values, which the backward pass keeps and never computes again."""
+        kept = []
+        for name in ids_of(nodeOutputNames):
+            source = self._producers.get(name, onnx.NodeProto())
+            unset = {IPU_ATTRIBUTE, STAGE_ATTRIBUTE, PHASE_ATTRIBUTE} - self._marks.keys()
+            place = [each for each in source.attribute if each.name in unset]
+            kept += self.add_node("Nop", [name], attributes=place, domain=DOMAIN)
+        self.recomputeOutput(kept, RecomputeType.Checkpoint)
+        return kept
 
     @names_user_line
     def _operators(self, version: int) -> AiOnnx:
@@ -289,6 +320,23 @@ class Builder:
         self._producers.update(dict.fromkeys(filter(None, node.output), node))
         return self._types.add_node(node, self._draft.opsets)
 
+    def _infer_again(self, changed: onnx.NodeProto) -> None:
+        stale = set(changed.output)
+        for node in ordered_nodes(self._graph.node):
+            if any(each.HasField("g") for each in node.attribute) or stale & {*node.input, *node.output}:
+                stale.update(node.output)
+                self._register_node(node)
+            stale.discard("")
+        for declared in self._graph.output:
+            if declared.name in stale:
+                declared.CopyFrom(self._declaration(declared.name))
+
+    def _declaration(self, name: str) -> onnx.ValueInfoProto:
+        if not hasattr(self._types.known.get(name), "shape"):
+            return onnx.ValueInfoProto(name=name)
+        data_type = element_type(self.getTensorDtypeString(name))
+        return helper.make_tensor_value_info(name, data_type, self.getTensorShape(name))
+
     def _check_known(self, name: str) -> None:
         if not isinstance(name, str) or name not in self._types:
             raise CoreError(f"the builder has no tensor {name!r}")
@@ -301,34 +349,3 @@ class Builder:
                 f"the type of {name!r} is not known: {self._types.unknown.get(name, 'it is a sequence')}"
             )
         return found
-
-    @names_user_line
-    def _mark(self, attribute: str, what: str, first: Any, second: int | None) -> Any:
-        number = as_int(first if second is None else second, what)
-        if number < 0:
-            raise CoreError(f"{what} cannot be negative, but is {number}")
-        if second is None:
-            return self._marking(attribute, number)
-        return self._set(first, attribute, AttributeProto.INT, number)
-
-    @contextmanager
-    def _marking(self, attribute: str, number: int) -> Iterator[None]:
-        outer = self._marks
-        self._marks = {**outer, attribute: number}
-        try:
-            yield
-        finally:
-            self._marks = outer
-
-    def _producer(self, output: str) -> onnx.NodeProto:
-        if output not in self._producers:
-            raise CoreError(f"no node of the builder makes {output!r}")
-        return self._producers[output]
-
-    def _set(self, outputs: str | Iterable[str], name: str, kind: int, value: Any) -> None:
-        """Give an attribute to the nodes that make these tensors."""
-        attribute = attribute_proto(name, kind, value)
-        for output in [outputs] if isinstance(outputs, str) else outputs:
-            attributes = self._producer(output).attribute
-            old = next((each for each in attributes if each.name == name), None)
-            (attributes.add() if old is None else old).CopyFrom(attribute)

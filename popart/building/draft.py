@@ -7,10 +7,11 @@ from collections.abc import Mapping
 import onnx
 
 from popart.building.graphcore import DOMAIN
+from popart.versions import defaultAiGraphcoreOpset, defaultAiOnnxOpset
 from popxl.errors import CoreError
 from popxl.importers.onnx import plain_domain
 
-_DEFAULT_OPSET, _OLDEST_OPSET = 10, 6
+_OLDEST_OPSET = 6
 
 
 class Draft:
@@ -27,7 +28,7 @@ class Draft:
     @property
     def opsets(self) -> dict[str, int]:
         """The version of each domain, whether chosen or not. ONNX's own is `""`."""
-        return {"": _DEFAULT_OPSET, DOMAIN: 1, **self._chosen}
+        return {"": defaultAiOnnxOpset, DOMAIN: defaultAiGraphcoreOpset, **self._chosen}
 
     def choose(self, domain: str, version: int) -> None:
         """Fix a domain's version, which cannot change later."""

@@ -23,7 +23,7 @@ REQUIRED: Any = inspect.Parameter.empty
 
 _LOGICAL = ("And", "Or", "Not", "Xor", "If")
 _LISTS = (AttributeProto.INTS, AttributeProto.FLOATS, AttributeProto.STRINGS)
-_NAMES_A_TYPE = ("to", "dtype", "data_type")
+NAMES_A_TYPE = ("to", "dtype", "data_type")
 
 
 class Attribute(NamedTuple):
@@ -94,7 +94,7 @@ def native_array(value: Any) -> Any:
 
 def attribute_proto(name: str, kind: int, value: Any) -> AttributeProto:
     """An attribute of this type."""
-    if name in _NAMES_A_TYPE and kind == AttributeProto.INT:
+    if name in NAMES_A_TYPE and kind == AttributeProto.INT:
         value = element_type(value)
     description, convert = _CONVERSIONS.get(kind, ("an ONNX message", lambda value: value))
     try:
@@ -107,6 +107,11 @@ def _described(counts: range) -> str:
     if len(counts) == 1:
         return str(counts.start)
     return f"at least {counts.start}" if counts.stop > 2**30 else f"{counts.start} to {counts[-1]}"
+
+
+def _keeps_empty(op_type: str, attribute: str) -> bool:
+    """Whether an empty list differs from none: such a reduction is over no axis, rather than over all."""
+    return op_type.startswith("Reduce") and attribute == "axes"
 
 
 def write_node(
@@ -124,14 +129,16 @@ def write_node(
     for what, given, counts in (("inputs", len(args), operator.inputs), ("outputs", count, operator.outputs)):
         if not isinstance(given, int | np.integer) or int(given) not in counts:
             raise CoreError(f"{operator.op_type} has {_described(counts)} {what}, not {given!r}")
-    if not all(args[: operator.inputs.start]) and operator.op_type not in ("Loop", "Scan"):
+    is_sized = operator.op_type == "Resize" and len(args) == 4 and args[0] and args[3]
+    if not all(args[: operator.inputs.start]) and operator.op_type not in ("Loop", "Scan") and not is_sized:
         raise CoreError(
             f'the first {operator.inputs.start} inputs of {operator.op_type} cannot be skipped with ""'
         )
     attributes = []
     for name, value in values.items():
         kind, default = operator.attributes[name]
-        is_absent = value is None or (kind in _LISTS and hasattr(value, "__len__") and not len(value))
+        is_empty = kind in _LISTS and hasattr(value, "__len__") and not len(value)
+        is_absent = value is None or (is_empty and not _keeps_empty(operator.op_type, name))
         if default is REQUIRED or not is_absent:
             attributes.append(attribute_proto(name, kind, value))
     outputs = builder.add_node(operator.op_type, args, int(count), attributes, operator.domain, debug_name)
@@ -188,6 +195,7 @@ def _default_of(attribute: defs.OpSchema.Attribute) -> Any:
 def _operator_of(schema: defs.OpSchema) -> Operator:
     ordered = sorted(schema.attributes.values(), key=lambda each: (not each.required, each.name))
     attributes = {each.name: Attribute(_kind_of(each), _default_of(each)) for each in ordered}
+    attributes |= {n: a._replace(default=None) for n, a in attributes.items() if _keeps_empty(schema.name, n)}
     named_only = tuple(name for name in attributes if name == "auto_pad")
     if schema.name == "Constant":  # later opsets added other ways to give the value
         attributes = {"value": Attribute(AttributeProto.TENSOR)}
@@ -203,12 +211,25 @@ def _op_types() -> dict[str, str]:
     return {f"logical_{name.lower()}" if name in _LOGICAL else name.lower(): name for name in names}
 
 
+def _refusing_sparse(dense: Callable[..., Any]) -> Callable[..., Any]:
+    def constant(self: AiOnnx, value: Any, is_value_sparse: bool = False, debugContext: str = "") -> Any:
+        """Add a Constant node."""
+        if isinstance(is_value_sparse, str):  # the debug name, where earlier opsets have it
+            is_value_sparse, debugContext = False, is_value_sparse
+        if is_value_sparse:
+            raise CoreError("a constant cannot be sparse. Give its dense value")
+        return dense(self, value, debugContext)
+
+    return names_user_line(constant)
+
+
 @functools.cache
 def _onnx_method(name: str, version: int) -> Callable[..., Any] | None:
     try:
-        return method_for(name, _operator_of(defs.get_schema(_op_types()[name], version)))
+        method = method_for(name, _operator_of(defs.get_schema(_op_types()[name], version)))
     except (KeyError, defs.SchemaError):
         return None
+    return _refusing_sparse(method) if name == "constant" and version >= 11 else method
 
 
 class AiOnnx:

@@ -46,6 +46,10 @@ class Types:
     def __contains__(self, name: str) -> bool:
         return name in self.known or name in self.unknown
 
+    def certain_shape(self, name: str) -> tuple[int, ...] | None:
+        """A tensor's shape, unless it is not known or may rest on a guess about groups of replicas."""
+        return None if name in self.ungrouped else getattr(self.known.get(name), "shape", None)
+
     def add_input(self, declared: onnx.ValueInfoProto) -> None:
         """Take in an input."""
         name, shape = declared.name, fixed_shape(declared.type)
@@ -82,7 +86,7 @@ class Types:
         fault, found = None, {}
         if reason is None:
             try:
-                found = infer_types(node, self.known, opsets)
+                found = infer_types(node, self.known, opsets, as_popart=True)
             except ModelImportError as error:
                 nodes = error.nodes if isinstance(error, UnsupportedModelError) else ()
                 reason = fault = "; ".join(map(str, nodes)) or str(error)
@@ -94,6 +98,8 @@ class Types:
         return fault
 
     def _add(self, name: str, found: Any, reason: str) -> None:
+        self.known.pop(name, None)
+        self.unknown.pop(name, None)
         if found is None:
             self.unknown[name] = reason
         else:

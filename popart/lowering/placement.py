@@ -1,15 +1,18 @@
-"""Gives each forward op its stage, by the model's marks or by cost."""
+"""Gives each forward op its stage, by the model's marks or by cost, and its node's hints for the backward pass."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from onnx import NodeProto
 
 import popxl
-from popart.lowering.settings import Settings
-from popxl import Op, Tensor, editing
+from popart.building.attributes import find_attribute
+from popart.building.marks import LOCATION_ATTRIBUTE, PHASE_ATTRIBUTE, RECOMPUTE_ATTRIBUTE
+from popart.lowering.settings import Settings, trainer_location
+from popart.option_groups import TensorLocation
+from popxl import Op, editing
 from popxl.errors import CoreError, OutOfMemoryError
 from popxl.extending import VirtualGraphMode
 from popxl.importers.onnx import node_name, node_placement
@@ -26,7 +29,7 @@ class Placement:
         self._settings, self._is_pipelined = settings, settings.options.enablePipelining
         mode = settings.options.virtualGraphMode
         self._is_manual = mode in (VirtualGraphMode.Manual, VirtualGraphMode.ExecutionPhases)
-        marked = [n for n in nodes if n.op_type != "Constant" and node_placement(n).ipu is not None]
+        marked = [n for n in nodes if n.op_type != "Constant" and self._ipu(n) is not None]
         self._has_stages = self._is_pipelined and any(node_placement(n).stage is not None for n in marked)
         self._ipus: dict[int, int] = {}  # by the user's number for the stage
         for node in marked if self._is_manual else ():
@@ -39,11 +42,32 @@ class Placement:
                 f"pipeline stages must be numbered without gaps, but are {sorted(self._ipus)}{remark}"
             )
 
+    def _ipu(self, node: NodeProto) -> int | None:
+        ipu, options = node_placement(node).ipu, self._settings.options
+        if ipu is not None or options.virtualGraphMode is not VirtualGraphMode.ExecutionPhases:
+            return ipu
+        phase, stages = find_attribute(node, PHASE_ATTRIBUTE), options.executionPhaseSettings.stages
+        return int(phase.i % max(1, min(stages, self._settings.ipus_per_replica or stages))) if phase else 0
+
     def _stage(self, node: NodeProto) -> int | None:
-        return node_placement(node).stage if self._has_stages else node_placement(node).ipu
+        return node_placement(node).stage if self._has_stages else self._ipu(node)
+
+    def _location(self, node: NodeProto) -> TensorLocation | None:
+        """Where a node's outputs wait for the backward pass. An override in the options beats the node's mark."""
+        overrides = self._settings.options.tensorLocationSettingsOverride
+        if named := [overrides[name] for name in node.output if name in overrides]:
+            return named[0]
+        if (mark := find_attribute(node, LOCATION_ATTRIBUTE)) is None:
+            return None
+        try:
+            return TensorLocation.deserialize(mark.ints)
+        except ValueError:
+            raise CoreError(
+                f"{_title(node)} has the location {list(mark.ints)}, which means nothing"
+            ) from None
 
     def _add_stage(self, node: NodeProto) -> None:
-        ipu, stage = node_placement(node).ipu, self._stage(node)
+        ipu, stage = self._ipu(node), self._stage(node)
         assert ipu is not None
         available = self._settings.ipus_per_replica
         if ipu < 0 or (available is not None and ipu >= available):
@@ -58,9 +82,15 @@ class Placement:
 
     def tag_ops(self, node: NodeProto, node_ops: list[Op]) -> None:
         """Tag the ops that a node became. A node that was folded has none, and needs no marks."""
+        recompute, location = find_attribute(node, RECOMPUTE_ATTRIBUTE), self._location(node)
+        for op in node_ops:
+            if recompute is not None:
+                op.tags["recompute" if recompute.i else "checkpoint"] = True
+            if location is not None:
+                op.tags["location"] = trainer_location(location, self._settings.all_replicas)
         if not self._is_manual or not node_ops:
             return
-        if node_placement(node).ipu is None:
+        if self._ipu(node) is None:
             raise CoreError(
                 f"{_title(node)} has no virtual graph, which every node needs when virtualGraphMode is Manual. "
                 "Add it inside `with builder.virtualGraph(n):`"
@@ -70,7 +100,7 @@ class Placement:
         for op in node_ops:
             op.tags[editing.STAGE_TAG] = stage
 
-    def check_flow(self, graph: popxl.Graph, inputs: Mapping[str, Tensor]) -> None:
+    def check_flow(self, graph: popxl.Graph) -> None:
         """Refuse marks under which values cannot flow down a pipeline."""
         if not (self._is_manual and self._is_pipelined):
             return
@@ -81,13 +111,6 @@ class Placement:
                         f"{op.tags['onnx_node']!r} is in pipeline stage {op.stage}, but needs "
                         f"{source.tags['onnx_node']!r} from the later stage {source.stage}"
                     )
-        for name, t in inputs.items():
-            ipus = sorted({self._ipus[op.stage] for op in t.consumers if op.stage is not None})
-            if len(ipus) > 1:
-                raise CoreError(
-                    f"in a pipeline, an input is streamed to one IPU, but {name!r} is read on the IPUs {ipus}. "
-                    "Pass it through an identity node on the first"
-                )
 
     def shard(self, graph: popxl.Graph) -> None:
         """In the mode Auto, choose each op's IPU. Then it is the op's stage too."""
@@ -122,12 +145,23 @@ class Placement:
 def _shard(graph: popxl.Graph, settings: Settings) -> None:
     """Spread a graph over a replica's IPUs, leaving out the copies between them."""
     count, chip = settings.ipus_per_replica or 1, popxl.Chip.named(settings.device.chip or "gc200")
+    shares = settings.options.virtualGraphSplitRatios or None
+    if (
+        shares
+        and settings.ipus_per_replica is not None
+        and (len(shares) != count or not all(0 < s <= 1 for s in shares))
+    ):
+        raise CoreError(
+            f"virtualGraphSplitRatios must have a share above 0 and at most 1 for each of {count} IPUs, but is {shares}"
+        )
     if count == 1:
         return
     try:
-        popxl.transforms.auto_shard(graph, count, chip)
+        popxl.transforms.auto_shard(graph, count, chip, shares=shares)
     except OutOfMemoryError:  # that is for prepareDevice to report
-        popxl.transforms.auto_shard(graph, count, chip.replace(tile_bytes=sys.maxsize // 2**20))
+        popxl.transforms.auto_shard(
+            graph, count, chip.replace(tile_bytes=sys.maxsize // 2**20), shares=shares
+        )
     popxl.transforms.remove_ipu_copies(graph)
     for op in graph.ops:
         if op.called_graphs:

@@ -240,10 +240,10 @@ def test_options_that_cannot_work_are_refused(marks, settings, message):
         new_session(*chain(*marks), **settings)
 
 
-def test_a_pipeline_streams_an_input_to_one_ipu():
+def test_a_pipeline_passes_an_input_on_to_later_stages():
     builder, anchors = chain(*TWO, shared_input=True)
-    with refused(r"'x' is read on the IPUs \[0, 1\]"):
-        new_session(builder, anchors, 2, 2, **PIPELINED)
+    pipeline = ready(builder, anchors, 3, 2, **PIPELINED)
+    assert run(pipeline, {"x": np.float32([1, 2, 5])})[anchors[0]].tolist() == [3, 6, 15]
     assert run(ready(builder, anchors, 1, 2, **MANUAL), {"x": np.float32(2)})[anchors[0]] == 6
 
 

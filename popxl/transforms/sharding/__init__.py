@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from popxl import editing, ops
@@ -31,7 +32,12 @@ class Shard(NamedTuple):
 
 
 def auto_shard(
-    graph: Graph, n: int, chip: Chip | str | None = None, *, backend: Backend | None = None
+    graph: Graph,
+    n: int,
+    chip: Chip | str | None = None,
+    *,
+    backend: Backend | None = None,
+    shares: Sequence[float] | None = None,
 ) -> tuple[Shard, ...]:
     """Spread a graph over IPUs 0 to n - 1 in place, and insert the `ipu_copy` ops. No value changes.
 
@@ -44,6 +50,7 @@ def auto_shard(
         n: The most IPUs to use.
         chip: The chip whose costs and memory count, as for `popxl.estimate`.
         backend: Another source of costs.
+        shares: How much of the cost each IPU should get, relative to the others. By default they get the same.
 
     Returns:
         The load of each IPU that is used.
@@ -55,9 +62,12 @@ def auto_shard(
         raise TypeError(f"auto_shard needs a Graph, not {type(graph).__name__}")
     if as_int(n, "n") < 1:
         raise ValueError(f"n must be at least 1, not {n}")
+    shares = [1.0] * int(n) if shares is None else list(shares)
+    if len(shares) != n or not all(0 < share < math.inf for share in shares):
+        raise ValueError(f"shares must have a positive number for each of {n} IPUs, not {shares}")
     _check_unsharded(graph)
     model = cost_model(graph.ir, chip)
-    sharder = _Sharder(int(n), backend or model, model.chip)
+    sharder = _Sharder(shares, backend or model, model.chip)
     with ReplacedContext(Context((graph,))):
         stages = sharder.shard(graph)[0]
     insert_ipu_copies(
@@ -75,8 +85,8 @@ def _check_unsharded(graph: Graph) -> None:
 
 
 class _Sharder:
-    def __init__(self, count: int, backend: Backend, chip: Chip) -> None:
-        self._count, self._backend, self._chip = count, backend, chip
+    def __init__(self, shares: Sequence[float], backend: Backend, chip: Chip) -> None:
+        self._shares, self._count, self._backend, self._chip = shares, len(shares), backend, chip
         self._mover = Mover()
         self.assignments: list[Assignment] = []
 
@@ -107,7 +117,7 @@ class _Sharder:
     def _cut(self, graph: Graph, costs: dict[Op, float]) -> list[Stage]:
         footprints, capacity = Footprints(graph), self._chip.memory_bytes * _USABLE_MEMORY
         cutter = Cutter(list(costs.values()), footprints, capacity)
-        stages = cutter.cut(self._count)
+        stages = cutter.cut(self._shares)
         if stages is None:
             fewest = len(cutter.fewest() or ())
             sizes = [a + b for a, b in zip(footprints.resident, footprints.working, strict=True)]

@@ -67,38 +67,39 @@ class Cutter:
 
     def fewest(self) -> list[Stage] | None:
         """As few stages as memory allows, or None if one op is too large."""
-        return self._within(range(len(self._costs)), len(self._costs))
+        return self._within(range(len(self._costs)), [1] * len(self._costs))
 
-    def cut(self, count: int) -> list[Stage] | None:
-        """At most `count` stages, or None if that is too few."""
-        stages = self._balanced(range(len(self._costs)), count)
+    def cut(self, shares: Sequence[float]) -> list[Stage] | None:
+        """At most one stage for each share of the cost, or None if that is too few."""
+        stages = self._balanced(range(len(self._costs)), [share / min(shares) for share in shares])
         unsplittable: set[Stage] = set()
         # If one op is the bottleneck, IPUs are left over. They are used to split the other stages.
-        while stages and len(stages) < count and not unsplittable.issuperset(stages):
+        while stages and len(stages) < len(shares) and not unsplittable.issuperset(stages):
             costliest = max(set(stages) - unsplittable, key=lambda stage: (stage.cost, stage.positions.start))
-            halves = self._balanced(costliest.positions, 2) or [costliest]
+            halves = self._balanced(costliest.positions, [1, 1]) or [costliest]
             if len(halves) == 1:
                 unsplittable.add(costliest)
             index = stages.index(costliest)
             stages[index : index + 1] = halves
         return stages
 
-    def _balanced(self, positions: range, count: int) -> list[Stage] | None:
-        if self._within(positions, count) is None:
+    def _balanced(self, positions: range, shares: Sequence[float]) -> list[Stage] | None:
+        if self._within(positions, shares) is None:
             return None
         total = sum(self._costs[position] for position in positions)
-        budget = _SLACK * _least(total, lambda cost: self._within(positions, count, cost))
+        budget = _SLACK * _least(total, lambda cost: self._within(positions, shares, cost))
         most = max(self._footprints.crossing, default=0)
-        crossing = _least(most, lambda nbytes: self._within(positions, count, budget, nbytes))
-        return self._within(positions, count, budget, crossing)
+        crossing = _least(most, lambda nbytes: self._within(positions, shares, budget, nbytes))
+        return self._within(positions, shares, budget, crossing)
 
     def _within(
-        self, positions: range, count: int, budget: float = math.inf, crossing: float = math.inf
+        self, positions: range, shares: Sequence[float], budget: float = math.inf, crossing: float = math.inf
     ) -> list[Stage] | None:
         stages: list[Stage] = []
         while positions:
-            stage = self._longest(positions, budget, crossing)
-            if stage is None or len(stages) == count:
+            if len(stages) == len(shares):
+                return None
+            if (stage := self._longest(positions, budget * shares[len(stages)], crossing)) is None:
                 return None
             stages.append(stage)
             positions = positions[len(stage.positions) :]
