@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from onnx import AttributeProto
 
+from popart.building.multiconv import inputs_of, list_attributes
 from popart.building.operators import Attribute, Operator, element_type, method_for, write_node
 from popart.enums import CollectiveOperator, DataType, InitType, ReductionType, ScatterReduction
-from popxl.errors import CoreError
 from popxl.extending import names_user_line
 from popxl.ops.collectives import CommGroup
 
@@ -20,8 +20,12 @@ DOMAIN = "ai.graphcore"
 
 Given = tuple[int, Any]  # an attribute's type, and its value or None
 
-_FLOAT, _INT, _STRING = AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.STRING
-_FLOATS, _INTS, _STRINGS = AttributeProto.FLOATS, AttributeProto.INTS, AttributeProto.STRINGS
+_FLOAT, _INT, _INTS, _STRING = (
+    AttributeProto.FLOAT,
+    AttributeProto.INT,
+    AttributeProto.INTS,
+    AttributeProto.STRING,
+)
 _ANY_NUMBER = 2**31
 _WINDOW = {"axes": Attribute(_INTS), "sizes": Attribute(_INTS)}
 
@@ -30,14 +34,6 @@ _SPELLINGS = {
     ReductionType: "Sum Mean None",
     ScatterReduction: "sum max min mul none",
     CollectiveOperator: "add mean mul min max and or square_add local",
-}
-
-# The lists of `multiconv` that are about spatial axes: how many values each axis has, and their default.
-_PER_AXIS = {"dilations": (1, 1), "inDilations": (1, 1), "pads": (2, 0), "outPads": (2, 0), "strides": (1, 1)}
-_PER_CONVOLUTION = {
-    "availableMemoryProportions": _FLOATS,
-    "partialsTypes": _STRINGS,
-    "enableConvDithering": _INTS,
 }
 
 
@@ -186,7 +182,7 @@ class AiGraphcore:
     ) -> Any:
         """A new tensor. `batch_axis` is a hint, and a string in its place is the `debugContext`."""
         if isinstance(batch_axis, str):
-            batch_axis, debugContext = None, batch_axis
+            debugContext, batch_axis = batch_axis, None
         integers = {"data_type": data_type, "init_type": init_type, "batch_axis": batch_axis}
         given = {name: (_INT, value) for name, value in integers.items()}
         return self._write(_operator("Init", 0), [], debugContext, shape=(_INTS, shape), **given)
@@ -224,34 +220,14 @@ class AiGraphcore:
 
         `inDilations` spreads the input out, and `outPads` pads the result before the bias is added.
         """
-        if not args or any(isinstance(each, str) or len(each) not in (2, 3) for each in args):
-            raise CoreError(f"multiconv needs a list of [x, w] or [x, w, bias], not {args!r}")
-        spatial = dict(zip(_PER_AXIS, (dilations, inDilations, pads, outPads, strides), strict=True))
-        hints = dict(
-            zip(
-                _PER_CONVOLUTION,
-                (availableMemoryProportions, partialsTypes, enableConvDithering),
-                strict=True,
-            )
-        )
-        for name, entries in (spatial | hints).items():
-            if len(entries) not in (0, len(args)):
-                raise CoreError(
-                    f"`{name}` has {len(entries)} entries, but there are {len(args)} convolutions"
-                )
-        given = {
-            name: (_INTS, self._joined(name, entries, args))
-            for name, entries in spatial.items()
-            if len(entries)
-        }
-        given |= {
-            name: (_PER_CONVOLUTION[name], list(entries)) for name, entries in hints.items() if len(entries)
-        }
+        inputs = inputs_of(args)
+        spatial = (dilations, inDilations, pads, outPads, strides)
+        hints = (availableMemoryProportions, partialsTypes, enableConvDithering)
         outputs = self._write(
             _operator("MultiConv", range(2, _ANY_NUMBER), len(args)),
-            [name for each in args for name in (*each, "")[:3]],
+            inputs,
             debugContext,
-            **given,
+            **list_attributes(self.builder, args, spatial, hints),
             planType=(_STRING, planType),
             perConvReservedTiles=(_INT, perConvReservedTiles),
             cycleBackOff=(_FLOAT, cycleBackOff),
@@ -381,21 +357,6 @@ class AiGraphcore:
             group_size=(_INT, group_size),
             enable_index_broadcast=(_INT, enable_index_broadcast),
         )
-
-    def _joined(
-        self, name: str, entries: Sequence[Sequence[int]], args: Sequence[Sequence[str]]
-    ) -> list[int]:
-        """The convolutions' values one after another. An empty entry stands for the defaults."""
-        (per_axis, default), values = _PER_AXIS[name], []
-        for entry, (_, weight, *_) in zip(entries, args, strict=True):
-            try:
-                count = per_axis * (len(self.builder.getTensorShape(weight)) - 2)
-            except CoreError:  # as in a subgraph with untyped inputs
-                count = len(entry)
-            if len(entry) not in (0, count):
-                raise CoreError(f"the convolution with {weight!r} needs {count} `{name}`, not {list(entry)}")
-            values += list(entry) or [default] * count
-        return values
 
     def _write(self, operator: Operator, args: Sequence[str], debug_name: str, /, **given: Given) -> Any:
         attributes = {name: Attribute(kind) for name, (kind, _) in given.items()}

@@ -15,6 +15,7 @@ from popxl.ops.conditional import *
 from popxl.ops.contraction import *
 from popxl.ops.conv import *
 from popxl.ops.ctc import *
+from popxl.ops.ctc_decoding import *
 from popxl.ops.division import *
 from popxl.ops.dynamic import *
 from popxl.ops.float8 import *

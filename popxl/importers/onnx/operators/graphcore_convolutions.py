@@ -28,7 +28,7 @@ def _shares(name: str, values: Sequence[Any], sizes: Sequence[int]) -> Iterator[
 
 def _padded(node: Node, x: Tensor, pads: list[int]) -> Tensor:
     """Zeros around the spatial axes. A negative pad cuts."""
-    return standard("Pad")(node, x, np.array(pads), None, np.arange(2, x.rank)) if any(pads) else x  # type: ignore[no-any-return]
+    return standard("Pad")(node, x, np.array(pads), None, np.arange(2, x.rank)) if any(pads) else x
 
 
 def _spread_out(x: Tensor, gaps: list[int]) -> Tensor:

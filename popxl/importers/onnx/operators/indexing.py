@@ -98,15 +98,8 @@ def _scattered(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction
     """The indices have the updates' rank, and broadcast to them."""
     if not updates.nelms:
         return x
-    if reduction in ("mul", "mean") and x.dtype is not x.dtype.compute_dtype:
+    if reduction == "mean" and x.dtype is not x.dtype.compute_dtype:
         return cast(_scattered(widened(x), indices, widened(updates), axis, reduction), x.dtype)
-    if reduction == "mul":  # the first update for each place stands for the product of them all
-        same = ops.equal(ops.unsqueeze(indices, axis), ops.unsqueeze(indices, axis + 1))
-        products = ops.prod(ops.where(same, ops.unsqueeze(updates, axis), scalar(1, x)), axis + 1)
-        order = along(ops.arange(indices.shape[axis]), axis, x.rank)
-        is_first = ops.equal(ops.argmax(ops.cast(same, popxl.int32), axis + 1), order)
-        cleared = _scattered(filled(x.shape, 1, x), indices, filled(updates.shape, 0, x), axis, "none")
-        return x * _scattered(cleared, indices, ops.where(is_first, products, scalar(0, x)), axis, "add")
     if reduction == "mean":
         counts = _scattered(filled(x.shape, 1, x), indices, filled(updates.shape, 1, x), axis, "add")
         total = _scattered(x, indices, updates, axis, "add")
