@@ -135,7 +135,8 @@ def gradient_graph(
     for parameter in signature_of(module.build_grad).parameters.values():
         if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
             raise TypeError(
-                f"build_grad must have one positional parameter for each gradient, but `{parameter.name}` is {parameter.kind.description}"
+                f"build_grad must have one positional parameter for each gradient, "
+                f"but `{parameter.name}` is {parameter.kind.description}"
             )
     provided = _listed(grads_provided, forward._own_outputs, set(graph.outputs), "outputs")
     required = _listed(grads_required, graph.inputs, set(graph.inputs), "inputs")

@@ -113,7 +113,7 @@ def total_FLOPs(ir: popxl.Ir) -> int:
 
 
 def format_flops_scientific(flops: float, numerical_format: str = "nearest3") -> str:
-    """A count such as `1.500e6`. `"K"`, `"M"`, `"G"` and `"T"` fix the exponent, and `"nearest3"` fits a multiple of 3."""
+    """A count such as `1.500e6`. The exponent is that of `"K"`, `"M"`, `"G"` or `"T"`, or the `"nearest3"` below."""
     check_choice(numerical_format, (*_EXPONENTS, "nearest3"), "numerical_format")
     exponent = _EXPONENTS.get(numerical_format, (len(str(int(abs(flops)))) - 1) // 3 * 3)
     return f"{flops / 10**exponent:.3f}e{exponent}"

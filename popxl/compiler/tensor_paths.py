@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from popxl._ir import Constant, Family, Graph, Ir, Op, Tensor, Variable
 from popxl._ir.graph import callees_first
+from popxl._ir.naming import LINK
 from popxl._ir.op import GRADIENT_PREFIX, ONNX_NODE_TAG
 
 Scopes = tuple[str, ...]
@@ -62,12 +63,17 @@ def selected(paths: Sequence[TensorPath], expression: str) -> list[TensorPath]:
     return [path for path in paths if path in found]
 
 
+def _named_after_another(paths: Sequence[TensorPath], name: str) -> list[TensorPath]:
+    """The paths with a name or id such as `w#cast`. No wildcard matches one, since its scopes are another tensor's."""
+    return [path for path in paths if name in (path.tensor.name, path.tensor.id)] if LINK in name else []
+
+
 def named_by(paths: Sequence[TensorPath], key: str) -> list[TensorPath]:
     """The paths that have this name, perhaps without its outer scopes or the op's number. It has no wildcards."""
     plain = normalised(key)
     found = [path for path in paths if normalised(path.name) == plain]
     found = found or [path for path in paths if plain in (*path.spellings, *path.local_spellings)]
-    return found or selected(paths, re.escape(plain) + _SUFFIX)
+    return found or _named_after_another(paths, key) or selected(paths, re.escape(plain) + _SUFFIX)
 
 
 class TensorPaths:
@@ -103,6 +109,8 @@ class TensorPaths:
             glob = fnmatch.translate(reading)[:-2]  # without its anchor
             if found := selected(self.paths, f"{glob}{_SUFFIX}(?s:/.*)?"):
                 return found
+        if found := _named_after_another(self.paths, pattern):
+            return found
         names = [path.name for path in self.paths if path.spellings]
         raise ValueError(
             f"watch: no tensor's name or scope matches {pattern!r}. {near_names(pattern, names)}"
@@ -152,8 +160,7 @@ class TensorPaths:
         name = next((name for name in wanted if _are_one(self._owners.setdefault(name, t), t)), unique)
         names += [self._own_name(t.graph, alias) for alias in _aliases(t)]
         full = dict.fromkeys(normalised(prefix + name) for name in names)
-        ids = t.id, t.id.removesuffix(t.name) + t.plain_name, t.name
-        local = dict.fromkeys(map(normalised, (name, *ids, *names)))
+        local = dict.fromkeys(map(normalised, (name, t.id.removesuffix(t.name) + t.plain_name, *names)))
         return TensorPath(name, t, callers, tuple(full), tuple(one for one in local if one not in full))
 
 

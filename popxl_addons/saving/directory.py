@@ -90,7 +90,7 @@ class Manifest:
             raise CheckpointError(f"{path} is damaged: its lists of files and variables are not valid")
 
     def verify_all_present(self, root: Path) -> None:
-        """Refuse a checkpoint that has lost a file or a part of one, wanted or not. The session's state may be removed."""
+        """Refuse a checkpoint that has lost a file, other than the session's state, or a part of one, wanted or not."""
         if lost := [name for name in self.files if name != SESSION_INFO and not (root / name).is_file()]:
             raise CheckpointError(
                 f"the checkpoint in {root} has lost {abridged(lost)}, so nothing was loaded. "
