@@ -79,7 +79,7 @@ def test_the_fused_losses_take_labels_of_any_shape(ir, rows, shape):
     losses = torch.nn.functional.cross_entropy(
         twin, torch.tensor(classes).long(), ignore_index=0, reduction="none"
     )
-    losses.backward(torch.tensor(scales))
+    (losses * torch.tensor(scales)).sum().backward()
     for loss, gradient in (results[:2], results[2:]):
         assert (loss.shape, gradient.shape) == (shape, x.shape)
         assert_allclose(loss.ravel(), losses.detach(), atol=1e-4)
