@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from popart.enums import AdamMode, DataType, WeightDecayMode
+from popart.enums import AdamMode, AdaptiveMode, DataType, SGDAccumulatorAndMomentum, WeightDecayMode
 from popxl.errors import CoreError
 
 # What popxl_addons calls each hyperparameter.
@@ -19,7 +19,7 @@ SETTINGS = {
     "maxWeightNorm": "max_weight_norm",
     "velocityScaling": "velocity_scaling",
     "weightDecay": "weight_decay",
-    **{name: name for name in ("beta1", "beta2", "dampening", "eps", "momentum", "nesterov")},
+    **{name: name for name in ("alpha", "beta1", "beta2", "dampening", "eps", "momentum", "nesterov")},
 }
 
 _WITHOUT_DEFAULT = ("lossScaling", "nesterov")  # the keys that do not start with "default"
@@ -99,15 +99,17 @@ def _parsed(given: Mapping[str, Any], names: Mapping[str, str]) -> Values:
 
 
 class Optimizer:
-    """The base of `SGD` and `Adam`.
+    """The base of `SGD`, `Adam` and `Adaptive`.
 
     Attributes:
         defaults: Each hyperparameter, under its name without "default".
         specifics: What `insertSpecific` was given for each weight.
         clip_norm_settings: The groups of gradients that are clipped.
+        accum_type: What gradients are added up in. `DataType.UNDEFINED`, here and for state, means each weight's type.
     """
 
     _DEFAULTS: ClassVar[Mapping[str, float]] = {}
+    accum_type: DataType
 
     def __init__(
         self, values: Mapping[str, Any] | None = None, clip_norm_settings: Iterable[ClipNormSettings] = ()
@@ -117,6 +119,7 @@ class Optimizer:
         self.defaults.update(_parsed({} if values is None else values, names))
         self._check(self.defaults)
         self.specifics: dict[str, Values] = {}
+        self._choices: dict[str, Any] = {}
         self.clip_norm_settings = list(clip_norm_settings)
         if not all(isinstance(each, ClipNormSettings) for each in self.clip_norm_settings):
             raise TypeError(f"clip_norm_settings must hold ClipNormSettings, not {self.clip_norm_settings}")
@@ -141,7 +144,7 @@ class Optimizer:
         if not isinstance(new, Optimizer):
             raise TypeError(f"expected an optimiser, such as popart.SGD, not {new!r}")
         structure = new._structure()
-        for what, old in self._structure().items():
+        for what, old in self._structure().items():  # the class comes first, and decides the other keys
             if structure[what] != old:
                 raise CoreError(
                     f"a session cannot change its optimiser's {what}, from {old} to {structure[what]}"
@@ -163,17 +166,41 @@ class Optimizer:
 
     def _structure(self) -> dict[str, Any]:
         return {
-            "class": "Adam" if isinstance(self, Adam) else "SGD",
+            "class": next(
+                kind.__name__ for kind in (SGD, Adam, Adaptive, Optimizer) if isinstance(self, kind)
+            ),
             "clipping": self.clip_norm_settings,
             "specific tensors": sorted(self.specifics),
+            **self._choices,
         }
+
+    def _choose(self, kind: type, **choices: Any) -> None:
+        """Check arguments that no later optimiser may change, and keep them as attributes."""
+        for name, value in choices.items():
+            if kind is DataType and value not in (DataType.FLOAT, DataType.FLOAT16, DataType.UNDEFINED):
+                raise CoreError(f"optimiser state is DataType.FLOAT, FLOAT16 or UNDEFINED, not {value!r}")
+            if not isinstance(value, kind):
+                raise TypeError(f"expected a popart.{kind.__name__} as {name}, not {value!r}")
+        self._choices.update(choices)
+        vars(self).update(choices)
 
     def _check(self, values: Values) -> None:
         """Refuse values that are each in range, but do not work together."""
 
 
+def _check_learning_rate(values: Values) -> None:
+    if values["learningRate"] == (0, True):
+        raise CoreError("a const learning rate of 0 would never change a weight. Use (0, False)")
+
+
 class SGD(Optimizer):
-    """Gradient descent with momentum. `values` maps keys such as `"defaultLearningRate"` to (value, isConst)."""
+    """Gradient descent with momentum. `values` maps keys such as `"defaultLearningRate"` to (value, isConst).
+
+    The two types are those of the accumulated gradient and of the velocity. `accumulatorAndMomentum` has no effect:
+    they are always separate tensors. `pyd` is another name for `values`.
+    """
+
+    accl1_type: DataType
 
     _DEFAULTS: ClassVar[Mapping[str, float]] = {
         "learningRate": 0.1,
@@ -185,9 +212,25 @@ class SGD(Optimizer):
         "nesterov": 0.0,
     }
 
+    def __init__(
+        self,
+        values: Mapping[str, Any] | None = None,
+        clip_norm_settings: Iterable[ClipNormSettings] = (),
+        accumulatorAndMomentum: SGDAccumulatorAndMomentum = SGDAccumulatorAndMomentum.Combined,
+        accumType: DataType = DataType.UNDEFINED,
+        accl1Type: DataType = DataType.UNDEFINED,
+        debugContext: str = "",
+        *,
+        pyd: Mapping[str, Any] | None = None,
+    ) -> None:
+        if values is not None and pyd is not None:
+            raise TypeError("give the hyperparameters as `values` or as `pyd`, but not as both")
+        super().__init__(values if pyd is None else pyd, clip_norm_settings)
+        self._choose(SGDAccumulatorAndMomentum, accumulatorAndMomentum=accumulatorAndMomentum)
+        self._choose(DataType, accum_type=accumType, accl1_type=accl1Type)
+
     def _check(self, values: Values) -> None:
-        if values["learningRate"] == (0, True):
-            raise CoreError("a const learning rate of 0 would never change a weight. Use (0, False)")
+        _check_learning_rate(values)
         if values["nesterov"].value and values["dampening"].value:
             raise CoreError(f"Nesterov momentum needs a dampening of 0, not {values['dampening'].value}")
 
@@ -217,6 +260,11 @@ class Adam(Optimizer):
     weight's. `scaled_optimizer_state` has no effect: the moments are always free of loss scaling.
     """
 
+    mode: AdamMode
+    weight_decay_mode: WeightDecayMode
+    accl1_type: DataType
+    accl2_type: DataType
+
     _DEFAULTS: ClassVar[Mapping[str, float]] = {
         "learningRate": 0.1,
         "weightDecay": 0.0,
@@ -237,17 +285,58 @@ class Adam(Optimizer):
         accl2_type: DataType = DataType.FLOAT,
         clip_norm_settings: Iterable[ClipNormSettings] = (),
         scaled_optimizer_state: bool = False,
+        debugContext: str = "",
     ) -> None:
         super().__init__(values, clip_norm_settings)
-        for value, kind in ((mode, AdamMode), (weight_decay_mode, WeightDecayMode)):
-            if not isinstance(value, kind):
-                raise TypeError(f"expected a popart.{kind.__name__}, not {value!r}")
-        for data_type in (accum_type, accl1_type, accl2_type):
-            if data_type not in (DataType.FLOAT, DataType.FLOAT16, DataType.UNDEFINED):
-                raise CoreError(f"optimiser state is DataType.FLOAT, FLOAT16 or UNDEFINED, not {data_type!r}")
-        self.mode, self.weight_decay_mode = mode, weight_decay_mode
-        self.accum_type, self.accl1_type, self.accl2_type = accum_type, accl1_type, accl2_type
+        self._choose(AdamMode, mode=mode)
+        self._choose(WeightDecayMode, weight_decay_mode=weight_decay_mode)
+        self._choose(DataType, accum_type=accum_type, accl1_type=accl1_type, accl2_type=accl2_type)
 
-    def _structure(self) -> dict[str, Any]:
-        names = ("mode", "weight_decay_mode", "accum_type", "accl1_type", "accl2_type")
-        return super()._structure() | {name: getattr(self, name) for name in names}
+
+class Adaptive(Optimizer):
+    """RMSProp, AdaGrad or AdaDelta. `values` maps keys such as `"defaultAlpha"` to (value, isConst).
+
+    The four types are those of the accumulated gradient, the past squares, the second average and the momentum.
+    `DataType.UNDEFINED` means the weight's.
+    """
+
+    mode: AdaptiveMode
+    weight_decay_mode: WeightDecayMode
+    accl1_type: DataType
+    accl2_type: DataType
+    accl3_type: DataType
+    rmsprop_tf_variant: bool
+
+    _DEFAULTS: ClassVar[Mapping[str, float]] = {
+        "learningRate": 0.01,
+        "weightDecay": 0.0,
+        "alpha": 0.99,
+        "momentum": 0.0,
+        "eps": 1e-6,
+        "lossScaling": 1.0,
+    }
+
+    def __init__(
+        self,
+        values: Mapping[str, Any] | None = None,
+        mode: AdaptiveMode = AdaptiveMode.RMSProp,
+        weight_decay_mode: WeightDecayMode = WeightDecayMode.Decay,
+        accum_type: DataType = DataType.UNDEFINED,
+        accl1_type: DataType = DataType.FLOAT,
+        accl2_type: DataType = DataType.FLOAT,
+        accl3_type: DataType = DataType.UNDEFINED,
+        rmsprop_tf_variant: bool = False,
+        debugContext: str = "",
+    ) -> None:
+        super().__init__(values)
+        self._choose(AdaptiveMode, mode=mode)
+        self._choose(WeightDecayMode, weight_decay_mode=weight_decay_mode)
+        self._choose(DataType, accum_type=accum_type, accl1_type=accl1_type)
+        self._choose(DataType, accl2_type=accl2_type, accl3_type=accl3_type)
+        self._choose(bool, rmsprop_tf_variant=bool(rmsprop_tf_variant))
+
+    def _check(self, values: Values) -> None:
+        _check_learning_rate(values)
+        for name in ("eps", "lossScaling"):
+            if values[name].value <= 0:
+                raise CoreError(f"{name} must be above 0, not {values[name].value}")

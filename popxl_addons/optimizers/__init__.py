@@ -1,6 +1,7 @@
 """Optimisers for a tree of parameters, their hooks, and the Adam step for a single variable."""
 
 from popxl_addons.optimizers.adam import LAMB, Adam, AdaMax, AdamOptimizerStep, AdamW
+from popxl_addons.optimizers.adaptive import AdaDelta, AdaGrad, RMSprop
 from popxl_addons.optimizers.hooks import (
     clip_global_norm,
     clip_values,
@@ -10,7 +11,7 @@ from popxl_addons.optimizers.hooks import (
     map_gradients,
     reduce_over_replicas,
 )
-from popxl_addons.optimizers.loss_scaling import DynamicLossScaling
+from popxl_addons.optimizers.loss_scaling import AutomaticLossScaling, DynamicLossScaling
 from popxl_addons.optimizers.optimizer import Optimizer
 from popxl_addons.optimizers.parameter import Hook, Parameter
 from popxl_addons.optimizers.sgd import SGD
@@ -18,14 +19,18 @@ from popxl_addons.optimizers.sgd import SGD
 __all__ = [
     "LAMB",
     "SGD",
+    "AdaDelta",
+    "AdaGrad",
     "AdaMax",
     "Adam",
     "AdamOptimizerStep",
     "AdamW",
+    "AutomaticLossScaling",
     "DynamicLossScaling",
     "Hook",
     "Optimizer",
     "Parameter",
+    "RMSprop",
     "clip_global_norm",
     "clip_values",
     "global_norm",

@@ -168,11 +168,11 @@ class AdamOptimizerStep(Module):
             raise AssertionError("clipping by `global_norm` needs a `global_norm_max`")
         layout, state = Layout.of(var, replica_grouping), {}
         for name, dtype in (("first_order", first_order_dtype), ("second_order", popxl.float32)):
-            state[name] = self.add_variable_factory(name, layout.zeros(name, dtype))
+            state[name] = self.add_variable_factory(layout.filled(name, dtype))
         if bias_correction:
-            state["step"] = self.add_variable_factory("step", scalar_factory("step", 0))
+            state["step"] = self.add_variable_factory(scalar_factory("step", 0))
         if master_weights and needs_master(var.dtype):
-            state[MASTER] = self.add_variable_factory(MASTER, layout.zeros(MASTER, popxl.float32))
+            state[MASTER] = self.add_variable_factory(layout.filled(MASTER, popxl.float32))
         with popxl.in_sequence(), popxl.editing.lasting_writes("the optimiser step"):
             scale = 1 / _float32(loss_scaling)
             if global_norm is not None and global_norm_max is not None:

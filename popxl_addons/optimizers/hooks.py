@@ -42,8 +42,11 @@ def map_gradients(function: Callable[[Parameter], Tensor], only: Selector | None
 def global_norm(parameters: Sequence[Parameter]) -> Tensor:
     """The L2 norm of all these gradients, across IPUs, shards and groups. It is on the first one's IPU."""
     terms: dict[tuple[ReplicaGrouping, ...], list[tuple[Tensor, int]]] = {}
+    # A weight that the groups share must see one norm in all of them, or its copies would drift apart.
+    are_alike = len({p.layout.replica_grouping for p in parameters}) == 1
     for p in parameters:
-        terms.setdefault(p.layout.spread, []).append((p.local_grad_square(), p.ipu))
+        spread = (p.layout if are_alike else p.layout._replace(independent=False)).spread
+        terms.setdefault(spread, []).append((p.local_grad_square(), p.ipu))
     ipu = parameters[0].ipu
     with popxl.ipu(ipu):
         sums = [(summed_over(total_on(ipu, squares), spread), ipu) for spread, squares in terms.items()]

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property, partial
 from typing import Any, TypeAlias, cast
 
 import popxl
-from popxl import ReplicaGrouping, Tensor
+from popxl import ReplicaGrouping, Tensor, ops
 from popxl.ops.utils import check_in_graph
 from popxl.tensor import Variable
 from popxl_addons._shared import abridged, checked_dtype, place_of
 from popxl_addons.dot_tree import Named, flattened
 from popxl_addons.named_tensors import NamedTensors
-from popxl_addons.optimizers.loss_scaling import DynamicLossScaling, LossScaling, checked_loss_scaling
+from popxl_addons.optimizers import loss_scaling as scaling
+from popxl_addons.optimizers.loss_scaling import AutomaticLossScaling, DynamicLossScaling, LossScaling
 from popxl_addons.optimizers.master_weights import MASTER, needs_master, updating
 from popxl_addons.optimizers.parameter import (
     Hook,
@@ -23,7 +24,8 @@ from popxl_addons.optimizers.parameter import (
     Parameter,
     scalar_factory,
     scalar_on,
-    sharded_zeros,
+    sharded_state,
+    tensors_of,
 )
 from popxl_addons.optimizers.settings import (
     Number,
@@ -33,39 +35,17 @@ from popxl_addons.optimizers.settings import (
     is_number,
     selected,
 )
+from popxl_addons.transforms.backprop import check_fits_loss
 from popxl_addons.transforms.repeat_graph import only_if
 from popxl_addons.variable_factory import NamedVariableFactories, VariableFactory
 
 # The state of one parameter: for each name, the dtype of a tensor like the weight, or None for a counter.
 Slots: TypeAlias = dict[str, popxl.dtype | None]
 
+# A block around one parameter's update, given the parameter and its state by slot.
+Around: TypeAlias = Callable[[Parameter, dict[str, Tensor]], AbstractContextManager[object]]
+
 _lasting_writes = partial(popxl.editing.lasting_writes, "the optimiser step")
-
-# The state of dynamic loss scaling.
-_SCALE, _STREAK, _SKIPPED = "defaults.loss_scaling", "loss_scaler.good_steps", "loss_scaler.skipped_steps"
-
-
-def _tensors(named: Named, names: Collection[str], what: str) -> dict[str, Tensor]:
-    """The tensors of these names, which must be in the current graph."""
-    flat = flattened(named, what)
-    if missing := [name for name in names if name not in flat]:
-        raise ValueError(f"`{what}` lacks {abridged(missing)}. It has {abridged(flat) or 'nothing'}")
-    tensors = {name: flat[name] for name in names}
-    for name, t in tensors.items():
-        if not isinstance(t, Tensor):
-            raise TypeError(f"`{what}` must hold tensors, but {name} is a {type(t).__name__}")
-        if t.graph is not popxl.gcg():
-            raise ValueError(
-                f"{name} is not in the current graph. Pass `{what}` to the step as tensors of this graph"
-            )
-    return tensors
-
-
-def _refuse_other_scales(changes: Iterable[Settings]) -> None:
-    if any("loss_scaling" in settings for settings in changes):
-        raise ValueError(
-            "a dynamic loss scale holds for every gradient, so no other loss_scaling can be given"
-        )
 
 
 class Optimizer(ABC):
@@ -82,6 +62,7 @@ class Optimizer(ABC):
             variable which follows their overflows, and a step that overflowed is skipped.
         master_weights: Update a float32 copy of each float16 or bfloat16 weight, and round the weight from that.
         replica_groupings: By name, for tensors that are not variables, and so do not know their grouping.
+        independent_groups: Each replica group's value is a parameter of its own, whose norms span no other group.
     """
 
     def __init__(
@@ -95,9 +76,13 @@ class Optimizer(ABC):
         loss_scaling: LossScaling = 1.0,
         master_weights: bool = False,
         replica_groupings: Named | None = None,
+        independent_groups: bool = False,
     ) -> None:
         self._parameters = flattened(parameters, "parameters")
-        self._layouts = self._find_layouts(flattened(replica_groupings or {}, "replica_groupings"))
+        layouts = self._find_layouts(flattened(replica_groupings or {}, "replica_groupings"))
+        self._layouts = {
+            name: each._replace(independent=independent_groups) for name, each in layouts.items()
+        }
         self._shapes = {name: layout.shape for name, layout in self._layouts.items()}
         self._defaults = {**settings, "lr_scale": 1.0, "loss_scaling": 1.0, "master_weights": False}
         self._defaults = self._checked(self._defaults)
@@ -113,7 +98,8 @@ class Optimizer(ABC):
         self._hooks = list(hooks)
         if not all(map(callable, self._hooks)):
             raise TypeError(f"each hook must be a function of the parameters, unlike in {self._hooks}")
-        self._dynamic: DynamicLossScaling | None = None
+        self._scaler: scaling.Scaler | None = None
+        self._loss_dtype = popxl.float32
         self.set_precision(master_weights=bool(master_weights), loss_scaling=loss_scaling)
         self._shards: dict[Tensor, Tensor] = {}  # what ops use of each sharded variable of the state
 
@@ -125,6 +111,10 @@ class Optimizer(ABC):
     def update(self, parameter: Parameter, state: Mapping[str, Tensor], settings: Settings) -> None:
         """Add the ops that overwrite one weight and its state. They run in sequence, on the weight's IPU."""
 
+    def initial_value(self, slot: str, settings: Settings) -> float:
+        """What a slot that is like the weight holds before the first step."""
+        return 0.0
+
     def set_precision(
         self, *, master_weights: bool | None = None, loss_scaling: LossScaling | None = None
     ) -> None:
@@ -134,16 +124,25 @@ class Optimizer(ABC):
                 "the optimiser's state is made already, so give master_weights and loss_scaling to its constructor"
             )
         if loss_scaling is not None:
-            scale = checked_loss_scaling(loss_scaling)
-            if isinstance(scale, DynamicLossScaling):
-                _refuse_other_scales(self._overrides.values())
-                self._dynamic, self._defaults["loss_scaling"] = scale, float(scale.initial_scale)
+            scale = scaling.checked_loss_scaling(loss_scaling)
+            self._scaler = scale if isinstance(scale, scaling.Scaler) else None
+            if self._scaler:
+                scaling.refuse_other_scales(self._overrides.values())
                 self._tunable |= {"loss_scaling"}
-            else:
-                self._dynamic, self._defaults["loss_scaling"] = None, scale
+            if isinstance(scale, DynamicLossScaling):
+                self._defaults["loss_scaling"] = float(scale.initial_scale)
+            elif not isinstance(scale, AutomaticLossScaling):
+                self._defaults["loss_scaling"] = scale
+            elif isinstance(self._defaults["loss_scaling"], Tensor):
+                raise TypeError("automatic loss scaling multiplies a number, but loss_scaling is a tensor")
         if master_weights is not None:
             self._defaults["master_weights"] = bool(master_weights)
         self._slots = {name: self._initial_slots(name) for name in self._parameters}
+        self._starts = {
+            f"params.{name}.{slot}": self.initial_value(slot, {**self._defaults, **self._overrides[name]})
+            for name, slots in self._slots.items()
+            for slot in slots
+        }
 
     @cached_property
     def factories(self) -> NamedVariableFactories:
@@ -151,12 +150,13 @@ class Optimizer(ABC):
         loss scaling `loss_scaler.<count>`.
         """
         made = {f"defaults.{key}": scalar_factory(key, value) for key, value in self._kept(self._defaults)}
-        for key in (_STREAK, _SKIPPED) if self._dynamic else ():
-            made[key] = scalar_factory(key.partition(".")[2], 0, popxl.uint32)
+        for key, (value, dtype) in self._scaler.STATE.items() if self._scaler else ():
+            made[key] = scalar_factory(key.partition(".")[2], value, dtype)
         for name, layout in self._layouts.items():
             own = {key: scalar_factory(key, value) for key, value in self._kept(self._overrides[name])}
-            for slot, dtype in self._slots[name].items():
-                own[slot] = scalar_factory(slot, 0) if dtype is None else layout.zeros(slot, dtype)
+            for slot, kind in self._slots[name].items():
+                start = self._starts[f"params.{name}.{slot}"]
+                own[slot] = scalar_factory(slot, 0) if kind is None else layout.filled(slot, kind, start)
             made.update({f"params.{name}.{key}": factory for key, factory in own.items()})
         return NamedVariableFactories.from_dict(made)
 
@@ -168,7 +168,7 @@ class Optimizer(ABC):
         with (first.ir if isinstance(first, Tensor) else popxl.gir()).main_graph:
             for key, factory in self.factories.to_dict().items():
                 if factory.meta_shape:
-                    variables[key], shard = sharded_zeros(factory, f"optimizer.{key}")
+                    variables[key], shard = sharded_state(factory, f"optimizer.{key}", self._starts[key])
                     self._shards[variables[key]] = shard
                 else:
                     variables[key] = factory.create_tensor(f"optimizer.{key}")
@@ -178,14 +178,25 @@ class Optimizer(ABC):
     def loss_scaling(self) -> Number:
         """What the gradients must come multiplied by: a number or, if it is tunable or dynamic, its variable."""
         is_kept = "loss_scaling" in dict(self._kept(self._defaults))
-        return cast(Number, self.state[_SCALE] if is_kept else self._defaults["loss_scaling"])
+        return cast(Number, self.state[scaling.SCALE] if is_kept else self._defaults["loss_scaling"])
+
+    def loss_gradient(self, loss: Tensor) -> Tensor:
+        """The gradient to give a loss: the whole scale, in its dtype. A fixed one that does not fit is an error."""
+        self._loss_dtype, scale = loss.dtype, self.loss_scaling
+        if self._scaler is None:
+            check_fits_loss(self._defaults["loss_scaling"], loss.dtype)
+        if not isinstance(scale, Tensor):
+            return popxl.constant(scale, loss.dtype).reshape(loss.shape)
+        if isinstance(self._scaler, AutomaticLossScaling):
+            scale = scale * self.state[scaling.FACTOR]
+        return ops.cast(scale, loss.dtype).reshape(loss.shape)
 
     @property
     def skipped_steps(self) -> Tensor:
         """The variable that counts the steps that dynamic loss scaling has skipped."""
-        if self._dynamic is None:
+        if self._scaler is None:
             raise AttributeError('only an optimiser with loss_scaling="dynamic" skips steps')
-        return cast(Tensor, self.state[_SKIPPED])
+        return cast(Tensor, self.state[scaling.SKIPPED])
 
     def step(
         self,
@@ -194,6 +205,8 @@ class Optimizer(ABC):
         parameters: Named | None = None,
         state: Named | None = None,
         hooks: Iterable[Hook] = (),
+        around: Around | None = None,
+        large: scaling.LargeGradients | None = None,
         **settings: Number,
     ) -> None:
         """Add the ops of one update to the current graph. The gradients are left as they are.
@@ -203,17 +216,29 @@ class Optimizer(ABC):
             parameters: Stand-ins for the parameters, such as by-reference inputs or loads from remote buffers.
             state: Likewise for `state`.
             hooks: These run before the optimiser's own.
+            around: A block around each parameter's update. It may replace `parameter.weight` and the entries of
+                its state, such as with loads from remote buffers that it stores afterwards.
+            large: What the trainer has counted for automatic loss scaling.
             settings: Numbers or tensors that replace the optimiser's defaults, but not its overrides.
         """
-        if self._dynamic:
-            _refuse_other_scales([settings])
-        weights = _tensors(self._parameters if parameters is None else parameters, self._shapes, "parameters")
-        gradients = _tensors(grads, self._shapes, "grads")
-        held = _tensors(self.state if state is None else state, self.factories.keys_flat(), "state")
+        if self._scaler:
+            scaling.refuse_other_scales([settings])
+        if isinstance(self._scaler, AutomaticLossScaling) and large is None:
+            raise ValueError(
+                "automatic loss scaling watches the backward pass, so only a StepPlan can take it"
+            )
+        weights = tensors_of(
+            self._parameters if parameters is None else parameters, self._shapes, "parameters"
+        )
+        gradients = tensors_of(grads, self._shapes, "grads")
+        held = tensors_of(self.state if state is None else state, self.factories.keys_flat(), "state")
         held = {key: self._shards.get(t, t) for key, t in held.items()}
         defaults = {**self._current(self._defaults, "defaults", held), **self._checked(settings)}
         scalars, updates = cache(scalar_on), []
         with popxl.in_sequence(), _lasting_writes():
+            if scaling.FACTOR in held:
+                with popxl.ipu(place_of(held[scaling.SCALE])[0]):
+                    defaults["loss_scaling"] = held[scaling.SCALE] * held[scaling.FACTOR]
             for name, layout in self._layouts.items():
                 own = {**defaults, **self._current(self._overrides[name], f"params.{name}", held)}
                 check_in_graph(popxl.gcg(), **{k: v for k, v in own.items() if isinstance(v, Tensor)})
@@ -225,15 +250,17 @@ class Optimizer(ABC):
                 updates.append((parameter, own))
             every = [parameter for parameter, _ in updates]
             guard: AbstractContextManager[None] = nullcontext()
-            if self._dynamic:  # ahead of the hooks, since clipping can hide an infinity
-                is_finite = self._dynamic.adjust(every, held[_SCALE], held[_STREAK], held[_SKIPPED])
-                guard = only_if(is_finite, "update")
+            # Ahead of the hooks, since clipping can hide an infinity.
+            if isinstance(self._scaler, DynamicLossScaling):
+                guard = only_if(self._scaler.adjust(every, held), "update")
+            elif self._scaler and large:
+                guard = only_if(self._scaler.adjust(every, held, large, self._loss_dtype), "update")
             for hook in (*hooks, *self._hooks):
                 if hook(list(every)) is not None:
                     raise TypeError(f"a hook must assign to each `grad` and return None, unlike {hook!r}")
             with guard, _lasting_writes():  # again, since a guard moves the ops to a graph of their own
                 for parameter, own in updates:
-                    self._apply(parameter, own, held)
+                    self._apply(parameter, own, held, around)
 
     def set(self, session: popxl.Session, only: Selector | None = None, **settings: float) -> None:
         """Change tunable settings from the host, between runs and with no recompilation.
@@ -245,6 +272,8 @@ class Optimizer(ABC):
             owners = {f"params.{name}": self._overrides[name] for name in selected(only, self._shapes)}
         data: dict[Variable, Any] = {}
         for key, value in self._checked(settings).items():
+            if key == "loss_scaling" and self._scaler is None:
+                check_fits_loss(value, self._loss_dtype)
             for owner, known in owners.items():
                 if key not in known:
                     raise ValueError(f"{owner} follows the default {key}. Give it its own in `overrides`")
@@ -257,8 +286,10 @@ class Optimizer(ABC):
                 data[self.state[f"{owner}.{key}"]] = value
         session.write_variables_data(data)
 
-    def _apply(self, parameter: Parameter, settings: Settings, held: Mapping[str, Tensor]) -> None:
-        name, weight = parameter.name, parameter.weight
+    def _apply(
+        self, parameter: Parameter, settings: Settings, held: Mapping[str, Tensor], around: Around | None
+    ) -> None:
+        name = parameter.name
         varying = {key for key, value in settings.items() if isinstance(value, Tensor)}
         needed = self._slots_for(name, settings, varying)
         if absent := [slot for slot in needed if slot not in self._slots[name]]:
@@ -266,7 +297,12 @@ class Optimizer(ABC):
                 f"these settings need a {absent[0]} for {name}. List those that vary in `tunable`"
             )
         state = {slot: held[f"params.{name}.{slot}"] for slot in self._slots[name]}
-        with popxl.ipu(parameter.ipu), popxl.name_scope(name):
+        with (
+            popxl.ipu(parameter.ipu),
+            popxl.name_scope(name),
+            around(parameter, state) if around else nullcontext(),
+        ):
+            weight = parameter.weight
             like_weight = {
                 slot: state[slot] for slot, dtype in self._slots[name].items() if dtype is not None
             }

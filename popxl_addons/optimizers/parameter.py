@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import popxl
@@ -11,10 +11,27 @@ from popxl import ReplicaGrouping, Tensor, ops
 from popxl.extending import declared_shard_count
 from popxl.ops.collectives import replicated_all_reduce
 from popxl.ops.utils import cast_if_needed, widened_to_float
-from popxl_addons._shared import place_of
+from popxl_addons._shared import abridged, place_of
+from popxl_addons.dot_tree import Named, flattened
 from popxl_addons.initializers import filled
 from popxl_addons.optimizers.settings import Number, Shape, times
 from popxl_addons.variable_factory import VariableFactory
+
+
+def tensors_of(named: Named, names: Collection[str], what: str) -> dict[str, Tensor]:
+    """The tensors of these names, which must be in the current graph."""
+    flat = flattened(named, what)
+    if missing := [name for name in names if name not in flat]:
+        raise ValueError(f"`{what}` lacks {abridged(missing)}. It has {abridged(flat) or 'nothing'}")
+    tensors = {name: flat[name] for name in names}
+    for name, t in tensors.items():
+        if not isinstance(t, Tensor):
+            raise TypeError(f"`{what}` must hold tensors, but {name} is a {type(t).__name__}")
+        if t.graph is not popxl.gcg():
+            raise ValueError(
+                f"{name} is not in the current graph. Pass `{what}` to the step as tensors of this graph"
+            )
+    return tensors
 
 
 def _divisors(number: int) -> list[int]:
@@ -29,12 +46,14 @@ class Layout(NamedTuple):
         dtype: Its dtype.
         replica_grouping: Each group holds its own part of the model's parameter, as in tensor parallelism.
         shards: Into how many flat runs a group's value is cut among its members.
+        independent: Each group's value is a parameter of its own instead, so norms do not span the groups.
     """
 
     shape: Shape
     dtype: popxl.dtype
     replica_grouping: ReplicaGrouping
     shards: int
+    independent: bool = False
 
     @classmethod
     def of(cls, source: Tensor | VariableFactory, grouping: ReplicaGrouping | None) -> Layout:
@@ -72,10 +91,10 @@ class Layout(NamedTuple):
             return self._replace(shards=1)
         return self
 
-    def zeros(self, name: str, dtype: popxl.dtype) -> VariableFactory:
+    def filled(self, name: str, dtype: popxl.dtype, value: float = 0) -> VariableFactory:
         """State that is spread as the parameter is."""
         return VariableFactory(
-            filled(self.shape, dtype, 0), dtype, name, True, self.replica_grouping, self.shards
+            filled(self.shape, dtype, value), dtype, name, True, self.replica_grouping, self.shards
         )
 
     @property
@@ -87,9 +106,17 @@ class Layout(NamedTuple):
     def spread(self) -> tuple[ReplicaGrouping, ...]:
         """Summing over each of these in turn counts every element of the model's parameter once."""
         groupings = [self.shard_grouping] if self.shards > 1 else []
-        if self.replica_grouping.num_groups > 1:
-            groupings.append(self.replica_grouping.transpose())
+        if self.replica_grouping.num_groups > 1 and not self.independent:
+            groupings += _across(self.replica_grouping)
         return tuple(groupings)
+
+
+def _across(grouping: ReplicaGrouping) -> list[ReplicaGrouping]:
+    """Summing over each of these in turn takes one member of every group."""
+    if (transposed := grouping.transpose()).is_const or not grouping.is_const:
+        return [transposed]
+    ir, stride = popxl.gir(), grouping.const_rg.stride  # a collective needs a constant stride
+    return [ir.replica_grouping(1, stride), ir.replica_grouping(stride * grouping.group_size)]
 
 
 def scalar_factory(name: str, value: float, dtype: popxl.dtype = popxl.float32) -> VariableFactory:
@@ -97,10 +124,10 @@ def scalar_factory(name: str, value: float, dtype: popxl.dtype = popxl.float32) 
     return VariableFactory(filled((), dtype, value), dtype, name, True)
 
 
-def sharded_zeros(factory: VariableFactory, name: str) -> tuple[Tensor, Tensor]:
-    """A variable for a sharded factory of `Layout.zeros` that stays on the chip, and this replica's shard of it."""
+def sharded_state(factory: VariableFactory, name: str, value: float) -> tuple[Tensor, Tensor]:
+    """A variable for a sharded factory of `Layout.filled` that stays on the chip, and this replica's shard of it."""
     grouping, shape = factory.replica_grouping, factory.meta_shape or ()
-    data = filled((grouping.num_groups, *shape) if grouping.num_groups > 1 else shape, factory.dtype, 0)
+    data = filled((grouping.num_groups, *shape) if grouping.num_groups > 1 else shape, factory.dtype, value)
     return popxl.replica_sharded_variable(
         data, factory.dtype, name, replica_grouping=grouping, shard_over=factory.shard_over
     )

@@ -23,8 +23,10 @@ _Range: TypeAlias = tuple[str, Callable[[float], bool]]
 _NOT_NEGATIVE: _Range = ("finite and not negative", lambda value: 0 <= value < math.inf)
 _POSITIVE: _Range = ("finite and above 0", lambda value: 0 < value < math.inf)
 _DECAY_RATE: _Range = ("at least 0 and below 1", lambda value: 0 <= value < 1)
+_FRACTION: _Range = ("from 0 to 1", lambda value: 0 <= value <= 1)
 _SCALE: _Range = ("from 2**-126 to 2**127", lambda value: 2.0**-126 <= value <= 2.0**127)
 _RANGES: dict[str, _Range] = {
+    **dict.fromkeys(("alpha", "bin_edge", "rho", "threshold"), _FRACTION),
     "backoff_factor": ("above 0 and below 1", lambda value: 0 < value < 1),
     "beta1": _DECAY_RATE,
     "beta2": _DECAY_RATE,
@@ -64,6 +66,14 @@ def checked_number(name: str, value: Any) -> Number:
     if problem := range_problem(name, value):
         raise ValueError(f"{name} {problem}")
     return float(value)
+
+
+def checked_constant(name: str, value: Any) -> float:
+    """A float in the setting's range."""
+    number = checked_number(name, value)
+    if isinstance(number, Tensor):
+        raise TypeError(f"{name} must be a number, not a tensor")
+    return number
 
 
 def range_problem(name: str, value: float) -> str | None:

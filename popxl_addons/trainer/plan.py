@@ -34,7 +34,7 @@ class Output:
         gradient_of: Return the gradient of this tensor instead, for one micro-batch and with loss scaling.
         state_of: Return part of the optimiser's state instead: a weight's name, and a slot such as `"velocity"`.
         value_of: Return this result, input or weight instead.
-        accumulated: With `gradient_of` a weight, return its accumulator: the replica's sum over the batch so far.
+        accumulated: With `gradient_of` a weight, return the replica's sum of them over the batch so far.
         after_update: Return a weight or state as the batch's update left it, and not as the micro-batch found it.
         overlap: Send each micro-batch's value through the IO tiles, while the next micro-batch is computed.
     """
@@ -84,7 +84,8 @@ class StepPlan:
         mean_over: The replicas that a mean divides by: the `"group"` that shares the weight, or `"all"`.
         accumulator_dtype: What gradients are added up in. None means each weight's dtype, and float64 stays.
         master_weights: Replaces the optimiser's: whether 16-bit weights are updated through float32 copies.
-        loss_scaling: Replaces the optimiser's: a number, `"dynamic"` or a `DynamicLossScaling`.
+        loss_scaling: Replaces the optimiser's: a number, `"dynamic"` or a `DynamicLossScaling`. An
+            `AutomaticLossScaling` multiplies it instead.
         outputs: Names, or a dict that gives each a mode or an `Output`. The default is all of the model's results.
         seed: Where the model's random numbers start. Each replica and micro-batch draws its own.
         synthetic_data: `"zeros"`, `"normal"` or `"uniform"` makes up the inputs, and nothing is transferred.

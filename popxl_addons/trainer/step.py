@@ -23,6 +23,7 @@ from popxl_addons.trainer.outputs import OutputStream
 from popxl_addons.trainer.overlap import OverlappedTransfers
 from popxl_addons.trainer.plan import Output, StepPlan
 from popxl_addons.trainer.stages import Stages, StageWriter, add_backward_pass
+from popxl_addons.trainer.tracking import GradientTracker
 from popxl_addons.trainer.update import Update
 from popxl_addons.transforms.available_memory_proportion import set_default_proportions
 from popxl_addons.transforms.pipelining import pipeline_ops
@@ -71,6 +72,7 @@ class Step:
         check_plan(batch, plan)
         self._stages = Stages(batch, plan)
         self._writer = StageWriter(self._stages)
+        self._tracker = GradientTracker(batch, plan, self._stages, self._writer)
         self.ir.num_host_transfers = plan.micro_batches
         replicas = self.ir.instance_replication_factor
         self.ir.replication_factor = plan.replicas or replicas
@@ -94,7 +96,7 @@ class Step:
         batch = self._batch
         weights = {name: t for name, t in batch.weights.items() if name not in batch.frozen}
         asked = {o.gradient_of: batch.tensor(o.gradient_of) for o in outputs.values() if o.gradient_of}
-        wanted = [*weights.values(), *asked.values()]
+        wanted = [*weights.values(), *asked.values(), *self._tracker.named]
         fetched = [t for t, storage in self._weights.items() if not storage.is_at_hand]
         self._loss_gradient, self._gradients = add_backward_pass(
             batch, self._stages, loss, wanted, self.plan.recompute, fetched
@@ -105,6 +107,7 @@ class Step:
                     f"no gradient of the loss reaches {name!r}, so it cannot be an output: it is unused, detached "
                     "or not floating-point"
                 )
+        self._tracker.choose(self._loss_gradient, self._gradients)
         self.trained = {name: self.variables[name] for name, t in weights.items() if t in self._gradients}
 
     def _declare(self, undo: ExitStack) -> None:
@@ -153,7 +156,7 @@ class Step:
             if self.plan.accumulation > 1:
                 spec = TensorSpec(t.shape, accumulator_dtype_for(t, self.plan.accumulator_dtype))
                 stage = self._update_stage(trained)
-                return _Source(spec, stage, self._gradients[t], lambda: update.totals[trained].read())
+                return _Source(spec, stage, self._gradients[t], partial(update.sum_so_far, trained))
         t = self._gradients[t] if output.gradient_of else t
         if t in self._weights:
             return _Source(t.spec, self._stages.first(t), None, self._weights[t].read)
@@ -181,10 +184,13 @@ class Step:
             with popxl.ipu(ipus[stages[name]]):
                 update.clear(name, t in watched)
             writer.when_ready(t, stages[name], partial(update.accumulate, name))
+        self._tracker.start()
         self._write_micro_batches(count)
         if self.trained:
             given = {name: writer.value(t) for name, t in gradients.items() if count == 1}
-            update.apply(given, {name: ipus[stage] for name, stage in stages.items()})
+            update.apply(
+                given, {name: ipus[stage] for name, stage in stages.items()}, large=self._tracker.counted()
+            )
         with repeating(count, "updated"):  # as every output, these have a value for each micro-batch
             for name, source in self._sources.items():
                 if self._asked[name].after_update and source.read is not None:
@@ -226,12 +232,8 @@ class Step:
             with writer.at(0):
                 writer.bind(batch.seed, next_seed(self.seed)[0])
         if self.optimizer is not None and self._loss_gradient is not None:
-            t, scale = self._loss_gradient, self.optimizer.loss_scaling
-            with writer.at(self._stages.first(t)):
-                scale = (
-                    ops.cast(scale, t.dtype) if isinstance(scale, Tensor) else popxl.constant(scale, t.dtype)
-                )
-                writer.bind(t, scale.reshape(t.shape))
+            with writer.at(self._stages.first(self._loss_gradient)):
+                writer.bind(self._loss_gradient, self.optimizer.loss_gradient(self._loss_gradient))
         for index, (name, t) in enumerate(batch.inputs.items()):
             if name not in self._used:
                 continue

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import Any, overload
 
+import numpy as np
+
 import popxl
 from popxl import Op, Tensor, editing, ops
-from popxl.errors import GradientError
+from popxl.errors import CoreError, GradientError
 from popxl.extending import check_no_reloads, plain_array, reachable
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Constant
@@ -195,6 +197,18 @@ def _add(gradients: Gradients, t: Tensor, part: Tensor, dtype: popxl.dtype | Non
         gradients[t] = gradients[t] + part if t in gradients else part
 
 
+def check_fits_loss(scale: float | Tensor, dtype: popxl.dtype) -> None:
+    """Refuse a fixed scale that, as the gradient of a loss of this dtype, would be infinite or 0."""
+    if not isinstance(scale, Tensor):
+        with np.errstate(all="ignore"):
+            rounded = np.asarray(scale).astype(dtype.as_numpy())
+        if not np.isfinite(rounded) or not rounded:
+            raise CoreError(
+                f"a loss scaling of {scale:g} is {float(rounded):g} as the gradient of a {dtype.name} loss, and would "
+                "make every gradient so. Choose a scale nearer to 1, or compute the loss in float32"
+            )
+
+
 def _root_gradients(roots: Tensors, grads: Any) -> Gradients:
     tensors = _in_current_graph(roots, "roots")
     if isinstance(grads, DotTree) and isinstance(roots, DotTree):
@@ -205,7 +219,10 @@ def _root_gradients(roots: Tensors, grads: Any) -> Gradients:
     seeds: Gradients = {}
     for t, gradient in zip(tensors, given, strict=True):
         if not isinstance(gradient, Tensor):
-            number = popxl.constant(plain_array(1 if gradient is None else gradient), t.dtype)
+            value = plain_array(1 if gradient is None else gradient)
+            if not value.shape and value and np.isfinite(value) and t.dtype.is_floating_point:
+                check_fits_loss(value.item(), t.dtype)
+            number = popxl.constant(value, t.dtype)
             with editing.beside(t):
                 gradient = (
                     ops.identity(number) if number.shape == t.shape else ops.broadcast_to(number, t.shape)

@@ -247,6 +247,7 @@ def test_a_resumed_run_is_bit_identical(tmp_path, is_older):
     with training_session(stochasticRoundingSeed=5) as first:
         for _ in range(3):
             first.run()
+        first.ir.options.enableStochasticRounding = False  # too late to change what the session does
         first.save_checkpoint(tmp_path)
         expected = [*first.run().values(), *first.run().values()]
     if is_older:  # it has only the steps

@@ -1,11 +1,13 @@
 """Each update rule against NumPy, on a loss whose gradient for a weight is its input times the weight."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import pytest
 
 import popart
-from popart import AdamMode, ClipNormSettings, WeightDecayMode
+from popart import AdamMode, AdaptiveMode, ClipNormSettings, WeightDecayMode
 from tests.importers.onnx.running import normal
 from tests.popart.models import MANUAL, accumulating, assert_close, new_session, read, ready, refused, run
 
@@ -55,6 +57,25 @@ def adam_step(mode, decay):
     return step
 
 
+def adaptive_step(mode, decay, tf):
+    def step(w, g, state, learningRate=0.01, weightDecay=0, alpha=0.99, momentum=0, eps=1e-6):
+        g, d = (g, weightDecay) if decay is WeightDecayMode.Decay else (g + weightDecay * w, 0)
+        p, q = state.get("p", float(tf)), state.get("q", 0)
+        p = state["p"] = p + g**2 if mode is AdaptiveMode.AdaGrad else alpha * p + (1 - alpha) * g**2
+        if mode is AdaptiveMode.CenteredRMSProp:
+            q = state["q"] = alpha * q + (1 - alpha) * g
+            p = p - q**2
+        x = g / (np.sqrt(p + eps) if tf else np.sqrt(p) + eps)
+        if mode is AdaptiveMode.AdaDelta:
+            x = g * np.sqrt(q + eps) / np.sqrt(p + eps)
+            state["q"] = alpha * q + (1 - alpha) * x**2
+        if momentum:
+            x = state["r"] = momentum * state.get("r", 0) + (learningRate if tf else 1) * x
+        return w - (1 if tf and momentum else learningRate) * (d * w + x)
+
+    return step
+
+
 def described(kind, values, specific=None, const=True, scaling=8, **options):
     keys = {name: name if name == "nesterov" else f"default{name[0].upper()}{name[1:]}" for name in values}
     pairs = {keys[name]: (value, const) for name, value in values.items()}
@@ -90,6 +111,23 @@ MOMENTUM = {
     "velocityScaling": 16,
 }
 ADAM = {"learningRate": 0.05, "weightDecay": 0.1, "beta1": 0.8, "beta2": 0.9, "eps": 0.01, "maxWeightNorm": 3}
+ADAPTIVE = {"learningRate": 0.05, "weightDecay": 0.1, "alpha": 0.8, "momentum": 0.6, "eps": 0.01}
+
+
+@pytest.mark.parametrize(
+    ("mode", "decay", "tf", "values", "specific", "const"),
+    [
+        (AdaptiveMode.RMSProp, WeightDecayMode.Decay, False, {}, None, True),
+        (AdaptiveMode.AdaGrad, WeightDecayMode.Decay, False, ADAPTIVE, {"momentum": 0.1}, False),
+        (AdaptiveMode.AdaDelta, WeightDecayMode.L2Regularization, False, ADAPTIVE, {"alpha": 0.5}, False),
+        (AdaptiveMode.CenteredRMSProp, WeightDecayMode.Decay, False, ADAPTIVE, {"momentum": 0}, True),
+        (AdaptiveMode.CenteredRMSProp, WeightDecayMode.L2Regularization, True, ADAPTIVE, None, True),
+        (AdaptiveMode.RMSProp, WeightDecayMode.Decay, True, {"weightDecay": 0.3}, {"momentum": 0.5}, False),
+    ],
+)
+def test_adaptive(mode, decay, tf, values, specific, const):
+    options = {"mode": mode, "weight_decay_mode": decay, "rmsprop_tf_variant": tf}
+    check_training(popart.Adaptive, adaptive_step(mode, decay, tf), values, specific, const, **options)
 
 
 @pytest.mark.parametrize(
@@ -130,8 +168,9 @@ def test_const_sgd_scales_an_anchored_gradient_but_not_the_step():
         popart.ConstSGD(0.1, weight_decay=0.5, loss_scaling=4), anchors=["Gradient___a", "a"]
     )
     w, x = START["a"], DATA[0]
-    assert_close(run(session, {"x": x}), {"Gradient___a": 4 * x * w, "a": w})
-    assert_close(read(session, START)["a"], w - 0.1 * (x * w + 0.5 * w))
+    updated = w - 0.1 * (x * w + 0.5 * w)
+    assert_close(run(session, {"x": x}), {"Gradient___a": 4 * x * w, "a": updated})
+    assert_close(read(session, START)["a"], updated)
 
 
 def initializers(path):
@@ -155,9 +194,28 @@ def test_half_weights_with_accumulation_and_half_moments(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("given", [popart.DataType.UNDEFINED, popart.DataType.FLOAT])
+def test_the_types_of_sgds_accumulator_and_velocity(given):
+    builder, data = popart.Builder(), np.float16([[2048], [1], [1], [1]])
+    w = builder.addInitializedInputTensor(np.float16([0]), "w")
+    loss = builder.aiOnnx.mul([w, builder.addInputTensor("FLOAT16", [1], "x")])
+    optimizer = popart.SGD(
+        {"defaultMomentum": (0.5, True)}, [], popart.SGDAccumulatorAndMomentum.Separate, given, given, "sgd"
+    )
+    session = ready(builder, ["Accl___w"], loss=loss, optimizer=optimizer, **accumulating(4))
+    run(session, {"x": data})
+    velocity = run(session, {"x": data})["Accl___w"][0]
+    dtype = np.float32 if given is popart.DataType.FLOAT else np.float16
+    assert (velocity.dtype, velocity) == (dtype, np.cumsum(data.astype(dtype))[-1])
+
+
 @pytest.mark.parametrize(
     ("kind", "values", "prefixes"),
-    [(popart.SGD, MOMENTUM, ["Accl___"]), (popart.Adam, ADAM, ["Accl1___", "Accl2___", "Step___"])],
+    [
+        (popart.SGD, MOMENTUM, ["Accl___"]),
+        (popart.Adam, ADAM, ["Accl1___", "Accl2___", "Step___"]),
+        (partial(popart.Adaptive, rmsprop_tf_variant=True), ADAPTIVE, ["Accl3___", "Accl1___"]),
+    ],
 )
 def test_a_saved_model_resumes_exactly(kind, values, prefixes, tmp_path):
     optimizer, path, state = described(kind, values), tmp_path / "new folder" / "step.onnx", prefixes[0] + "a"
@@ -200,6 +258,12 @@ def test_a_saved_model_resumes_exactly(kind, values, prefixes, tmp_path):
         (lambda: popart.Adam({"defaultBeta2": (1, True)}), "below 1"),
         (lambda: popart.Adam().insertSpecific("a", {"lossScaling": (2, True)}), "no hyperparameter"),
         (lambda: popart.Adam().insertSpecific("a", {"defaultBeta1": (0.5, True)}), "no hyperparameter"),
+        (lambda: popart.Adaptive({"defaultAlpha": (-0.1, True)}), "from 0 to 1"),
+        (lambda: popart.Adaptive({"defaultEps": (0, False)}), "above 0"),
+        (lambda: popart.Adaptive({"defaultLearningRate": (0, True)}), "const learning rate of 0"),
+        (lambda: popart.Adaptive().insertSpecific("a", {"momentum": (-1, True)}), "not negative"),
+        (lambda: popart.Adaptive(accl3_type=popart.DataType.INT32), "FLOAT16 or UNDEFINED"),
+        (lambda: popart.SGD(accumType=popart.DataType.BOOL), "FLOAT16 or UNDEFINED"),
         (lambda: ClipNormSettings(["a"], 0), "above 0"),
         (lambda: session_for(popart.SGD({}, [ClipNormSettings(["x"], 1)])), "'x', which is not a weight"),
     ],
@@ -216,6 +280,8 @@ def test_an_update_changes_only_values_that_are_not_const():
     original.insertSpecific("a", {"learningRate": (1, False)})  # too late for the session
     for optimizer, message in [
         (popart.Adam(paused), "class"),
+        (popart.Adaptive(paused), "class"),
+        (popart.SGD(pyd=paused, accl1Type=popart.DataType.FLOAT16), "accl1_type"),
         (popart.SGD(paused, [ClipNormSettings(["a"], 1)]), "clipping"),
         (original, "specific tensors"),
         (popart.ConstSGD(0.1), "defaultLearningRate was made with isConst=False"),

@@ -11,10 +11,13 @@ from popxl_addons import NamedTensors
 from popxl_addons.optimizers import (
     LAMB,
     SGD,
+    AdaDelta,
+    AdaGrad,
     Adam,
     AdaMax,
     AdamOptimizerStep,
     AdamW,
+    RMSprop,
     clip_global_norm,
     clip_values,
     l1_decay,
@@ -99,6 +102,66 @@ def test_other_precisions(ours, theirs, settings, dtype, tolerance):
         lambda v: ours(v, lr=0.1, loss_scaling=512, hooks=hooks, **settings), dtype=dtype, scale=512
     )
     assert_close(actual, by_torch(lambda w: theirs(w.values(), lr=0.1, **settings)), tolerance)
+
+
+ADAPTIVE = [
+    (RMSprop, torch.optim.RMSprop, {}),
+    (RMSprop, torch.optim.RMSprop, {"alpha": 0.8, "momentum": 0.5, "centered": True, "weight_decay": 0.2}),
+    (AdaGrad, torch.optim.Adagrad, {}),
+    (AdaGrad, torch.optim.Adagrad, {"lr_decay": 0.3, "initial_accumulator_value": 2.0, "weight_decay": 0.2}),
+    (AdaDelta, torch.optim.Adadelta, {}),
+    (AdaDelta, torch.optim.Adadelta, {"lr": 0.5, "rho": 0.7, "eps": 0.1, "weight_decay": 0.2}),
+]
+
+
+@pytest.mark.parametrize(("ours", "theirs", "settings"), ADAPTIVE)
+def test_adaptive_rules_follow_torch(ours, theirs, settings):
+    expected = by_torch(lambda w: theirs(w.values(), **settings))
+    assert_close(trained(lambda v: ours(v, tunable=(), **settings)), expected)
+    if settings:
+        tunable = {"lr", *settings} - {"centered", "initial_accumulator_value"}
+        options = {"tunable": tunable, "master_weights": True, "loss_scaling": 512, **settings}
+        assert_close(trained(lambda v: ours(v, **options), dtype=popxl.float16, scale=512), expected, 2e-3)
+
+
+def test_sharded_state_starts_where_whole_state_does():
+    ir, start, grad = popxl.Ir(replication=2), START["body.bias"][:5], GRADS[0]["body.bias"][:5]
+    with ir.main_graph, popxl.in_sequence():
+        variable, shard = popxl.replica_sharded_variable(start)
+        optimizer = RMSprop({"w": shard}, 0.1, 0.5, 0.25, momentum=0.5, tf_variant=True)
+        optimizer.step({"w": popxl.constant(grad)}, hooks=[reduce_over_replicas()])
+    with popxl.Session(ir) as session:
+        session.run()
+    expected = start - 0.1 * grad / np.sqrt(0.5 + 0.5 * grad**2 + 0.25)
+    np.testing.assert_allclose(session.get_tensor_data(variable), expected, 1e-5)
+
+
+@pytest.mark.parametrize("independent", [False, True])
+def test_norms_of_groups_whose_transpose_has_no_stride(independent):
+    ir, start = popxl.Ir(replication=8), START["body.weight"]
+    with ir.main_graph, popxl.in_sequence():
+        w = popxl.variable(start, replica_grouping=ir.replica_grouping(2, 2))
+        SGD({"w": w}, 1.0, hooks=[clip_global_norm(0.5)], independent_groups=independent).step({"w": w * 2})
+    with popxl.Session(ir) as session:
+        session.run()
+    norm = np.linalg.norm(start, axis=1 if independent else None, keepdims=True)
+    np.testing.assert_allclose(session.get_tensor_data(w), start - 0.5 * start / norm, 1e-5)
+
+
+def test_a_fixed_scale_must_fit_the_loss(ir):
+    w = popxl.variable(1.0, popxl.float16)
+    with refused(popxl.errors.CoreError, "65536 is inf"):
+        addons.backward(w * 0.5, w, grads=65536)
+
+
+def test_settings_that_would_have_no_effect_are_refused(ir):
+    weights = {"w": popxl.variable(1.0)}
+    with refused(ValueError, "cannot vary"):
+        AdaGrad(weights, tunable=["initial_accumulator_value"])
+    with refused(ValueError, "use_momentum is False"):
+        RMSprop(weights, momentum=0.5, use_momentum=False)
+    with refused(ValueError, "only a StepPlan"):
+        SGD(weights, 0.1, loss_scaling=addons.optimizers.AutomaticLossScaling()).step(weights)
 
 
 def by_formula(rule):
