@@ -98,7 +98,7 @@ def _group_norm(
     return cast(y * along(widened(scale), 1, x.rank) + along(widened(bias), 1, x.rank), x.dtype)
 
 
-@operator("BatchNormalization")
+@operator("BatchNormalization", "ai.graphcore.BatchNormalization")
 def _batch_norm(
     node: Node,
     x: Tensor,
@@ -112,7 +112,7 @@ def _batch_norm(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> tuple[Tensor, ...]:
-    """Before opset 14, a node trains if it lists more than one output."""
+    """Before opset 14, a node trains if it lists more than one output. Graphcore's keeps an unbiased variance."""
     trains = training_mode or (node.opset < 14 and node.output_count > 1)
     kept = [RunningStatistic(node, each) for each in (mean, var)]
     parameters = (scale, bias, *(each.value for each in kept))
@@ -123,9 +123,14 @@ def _batch_norm(
     statistics = []
     if trains:
         y, *batch = ops.batch_norm_training(t, scale, bias, epsilon)
-        for each, old, new in zip(kept, running, batch, strict=True):
+        count, estimates = t.nelms // max(t.shape[1], 1), list(batch)
+        if node.proto.domain == "ai.graphcore":
+            estimates[1] = batch[1] * (count / max(count - 1, 1))
+        for each, old, new in zip(kept, running, estimates, strict=True):
             statistics.append(each.update(old * momentum + new * (1 - momentum), parameters[:2]))
-        statistics += [reshaped(cast(each, mean.dtype), mean.shape) for each in batch]
+        statistics += [
+            reshaped(cast(new, old.dtype), old.shape) for new, old in zip(batch, (mean, var), strict=True)
+        ]
     else:
         y = ops.batch_norm_inference(t, scale, bias, running[0], running[1], epsilon)
     return reshaped(y, x.shape), *statistics

@@ -129,7 +129,8 @@ def _resize(
         if is_cropping:
             is_outside = is_outside | along((at < 0) | (at > size - 1), axis, x.rank)
         if mode == "nearest":
-            rounding = _ROUNDINGS[("floor" if scale >= 1 else "ceil") if is_old else nearest_mode]
+            follows_scale = is_old and nearest_mode != "floor"  # which only PopART's dialect gives there
+            rounding = _ROUNDINGS[("floor" if scale >= 1 else "ceil") if follows_scale else nearest_mode]
             y = ops.gather(y, node.positions(np.clip(rounding(at), 0, size - 1).astype(np.int64)), axis)
             continue
         stretch = max(1 / scale, 1) if antialias else 1
