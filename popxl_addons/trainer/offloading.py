@@ -81,13 +81,15 @@ class _Stash:
     def __init__(self, t: Tensor, location: Location, stages: Stages, stage: int) -> None:
         entries = stage - stages.mirror(stage) + 1
         self._buffer = popxl.RemoteBuffer(t.shape, t.dtype, entries) if is_off_chip(t, location) else None
-        self._on_io_tiles = uses_io_tiles(t, location)
-        with popxl.ipu(stages.ipus[stage]):
+        self._on_io_tiles, self._ipu = uses_io_tiles(t, location), stages.ipus[stage]
+        with popxl.ipu(self._ipu):
             self._cursor = (
                 ops.init((), popxl.uint32, "stash_cursor") if self._buffer and entries > 1 else None
             )
 
     def put(self, t: Tensor) -> None:
+        if self._on_io_tiles and t.ipu != self._ipu:  # a copy to the IO tiles stays on its operand's IPU
+            t = ops.identity(t)
         if self._buffer is None:
             self._storage = Storage(ops.io_tile_copy(t), on_io_tiles=True)
             return

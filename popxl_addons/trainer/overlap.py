@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import popxl
 from popxl import DeviceToHostStream, HostToDeviceStream, Tensor, editing, ops
 from popxl.ops.var_updates import copy_var_update_
-from popxl_addons.transforms.repeat_graph import only_if
+from popxl_addons.transforms._building import input_like
+
+
+def _transfer(
+    loads: Mapping[HostToDeviceStream, tuple[Tensor, int]],
+    stores: Mapping[DeviceToHostStream, tuple[Tensor, int]],
+) -> None:
+    """One exchange between streams and tensors on the IO tiles. Each tensor comes with its IPU."""
+    arrived = {}
+    with popxl.transforms.merge_exchange(), popxl.in_sequence(False), popxl.io_tiles():
+        for sink, (t, ipu) in stores.items():
+            with popxl.ipu(ipu):
+                ops.host_store(sink, t)
+        for source, (t, ipu) in loads.items():
+            with popxl.ipu(ipu):
+                arrived[t] = ops.host_load(source)
+    for t, value in arrived.items():
+        with editing.beside(value):
+            copy_var_update_(t, value)
 
 
 class OverlappedTransfers:
@@ -51,11 +69,7 @@ class OverlappedTransfers:
                 current[stream] = ops.io_tile_copy(t)
         if self._index is not None:
             with editing.beside(self._index):
-                with only_if(ops.cast(self._index, popxl.bool), "store_previous"):
-                    self.finish()
-                following = ops.increment_mod_(self._index, 1, self._count)
-                with only_if(ops.cast(following, popxl.bool), "load_next"):
-                    self._load()
+                self._exchange(self._index)
         yield current
         for output, t in self._produced.items():
             with popxl.ipu(t.ipu):
@@ -65,14 +79,29 @@ class OverlappedTransfers:
 
     def finish(self) -> None:
         """Store the outputs that wait."""
-        for stream, t in self._previous.items():
-            with editing.beside(t):
-                ops.host_store(stream, t)
+        _transfer({}, {stream: (t, t.ipu) for stream, t in self._previous.items()})
 
-    def _load(self) -> None:
-        for stream, t in self._next.items():
-            with editing.beside(t):
-                copy_var_update_(t, ops.host_load(stream))
+    def _exchange(self, index: Tensor) -> None:
+        """The compute tiles go on once the last exchange has begun, so each micro-batch must have only one."""
+        buffers = [*self._next.values(), *self._previous.values()]
+
+        def branch(name: str, loads: bool, stores: bool) -> popxl.Graph:
+            with index.ir.create_empty_graph(name) as graph, popxl.in_sequence():
+                inner = {t: input_like(t, by_ref=True) for t in buffers}
+                _transfer(
+                    {stream: (inner[t], t.ipu) for stream, t in self._next.items() if loads},
+                    {stream: (inner[t], t.ipu) for stream, t in self._previous.items() if stores},
+                )
+            return graph
+
+        has_previous = ops.cast(index, popxl.bool)
+        has_next = ops.cast(ops.increment_mod_(index, 1, self._count), popxl.bool)
+        first, last = branch("load_next", True, False), branch("store_previous", False, True)
+        with index.ir.create_empty_graph("first_or_last") as either:
+            is_first, inner = input_like(has_next), [input_like(t, by_ref=True) for t in buffers]
+            ops.conditional(is_first, first, last, inner, inner)
+        both = branch("load_and_store", True, True)
+        ops.conditional(ops.logical_and(has_previous, has_next), both, either, buffers, [has_next, *buffers])
 
     @contextmanager
     def _on_io_tiles(self, ipu: int) -> Iterator[None]:

@@ -43,8 +43,10 @@ class Update:
             name, _, slot = key.removeprefix("params.").rpartition(".")
             if key.startswith("params.") and name in trained:
                 location = plan.locations.overrides.get((name, slot), plan.locations.optimizer_state)
-                is_movable = isinstance(t, Variable) and t.shape  # counters and settings stay
-                self.state[name][slot] = Storage.of(t, location, undo) if is_movable else Storage(t)
+                if isinstance(t, Variable) and t.shape:
+                    self.state[name][slot] = Storage.of(t, location, undo)
+                else:  # counters and settings stay
+                    self.state[name][slot] = Storage(t)
 
     def clear(self, name: str, is_watched: bool) -> None:
         """Make a weight's accumulator on the current IPU. One that `is_watched` holds only this replica's gradients."""
@@ -66,6 +68,11 @@ class Update:
         factor = 1 / self._plan.accumulation if self._plan.reduction == "running_mean" else 1
         with total.editing(total.shards) as t:
             ops.var_updates.accumulate_(t, gradient, factor)
+
+    def sum_so_far(self, name: str) -> Tensor:
+        """The sum of the gradients that a watched accumulator has taken in."""
+        total = self.totals[name].read()
+        return total * self._plan.accumulation if self._plan.reduction == "running_mean" else total
 
     def apply(self, gradients: Mapping[str, Tensor], ipus: Mapping[str, int], **arguments: Any) -> None:
         """Add the optimiser's step, for these gradients or else the accumulators'. `ipus` has each weight's IPU."""

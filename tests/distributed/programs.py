@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ from popxl import ops
 from popxl.backends import CpuBackend, ReferenceBackend
 from popxl.compiler import CompilationOptions
 from popxl.ops import collectives
+from popxl_addons import optimizers
+from popxl_addons.trainer import Location, Locations, MicroBatch, Step, StepPlan, StepSession
 
 BACKENDS = {"cpu": CpuBackend, "reference": ReferenceBackend}
 GROUPINGS = {4: [(1, 4), (1, 2), (2, 2), (1, 1)], 6: [(1, 6), (1, 3), (2, 3), (3, 2)]}  # strides and sizes
@@ -172,6 +175,27 @@ def variables(replication):
         return {name: session.get_tensor_data(variable).copy() for name, variable in made.items()}
 
 
+def step(replication):
+    """The trainer's step, with a weight for every second replica and the optimiser's state in shards."""
+
+    def forward(x, seed, own, shared):
+        noise = ops.random_normal(seed, x.shape)
+        return ops.sumsquare(ops.tanh((x + noise) @ own) @ shared), noise
+
+    with (ir := popxl.Ir(replication)).main_graph:
+        own = popxl.variable(data(2, 3, 3) - 1, replica_grouping=ir.replica_grouping(stride=2))
+        shared, x = popxl.variable(data(3, 5)), popxl.TensorSpec((2, 3), popxl.float32)
+        graph = ir.create_graph(forward, x, popxl.TensorSpec((2,), popxl.uint32), own, shared)
+    batch = MicroBatch.from_graph(graph, {"own": own, "shared": shared}, ["loss", "noise"], "seed")
+    adam = partial(optimizers.Adam, lr=RATE, hooks=[optimizers.clip_global_norm(0.5)])
+    locations = Locations(optimizer_state=Location(off_chip=True, sharded=True))
+    plan = StepPlan(loss="loss", optimizer=adam, accumulation=2, locations=locations)
+    with StepSession(Step(batch, plan)) as session:
+        for _ in range(2):
+            noise = session(data(2, ir.replication_factor, 2, 3)[:, ir.instance_replicas])["noise"]
+        return session.weights() | {"noise": noise.swapaxes(0, 1)}
+
+
 def facts():
     names = (
         "InstanceIndex LocalInstanceIndex NumInstances NumLocalReplicas NumTotalReplicas ReplicaIndexOffset"
@@ -190,6 +214,7 @@ def everything():
         "large": run_once("popdist", large_sum, lambda replicas: data(replicas, LARGE)),
         "random": run_once("popdist", random_numbers, seeds),
         "variables": variables("popdist"),
+        "step": step("popdist"),
         "facts": facts(),
     }
     for backend in BACKENDS:

@@ -139,6 +139,15 @@ def test_training_gives_the_bits_of_one_process(job, layout):
     assert_allclose([alone["w"], alone["state"]], expected, 1e-4, 1e-5)
 
 
+def test_the_trainers_step_gives_the_bits_of_one_process(job):
+    alone = programs.step(job.replicas)
+    assert_array_equal(job.rows("step", "noise"), alone["noise"])
+    assert len(np.unique(alone["noise"])) == alone["noise"].size
+    for report in job.reports:
+        for name in ("own", "shared"):
+            assert_array_equal(report["step"][name], alone[name])
+
+
 def test_the_guides_script_prints_the_same_with_one_replica_in_each_instance(tmp_path):
     page = (ROOT / "docs/guide/several-hosts.md").read_text()
     script, printed = re.search(r"```python\n(.*?)```\n\n```text\n(.*?)```", page, re.S).groups()

@@ -16,7 +16,7 @@ def relocate_variable(variable: Variable, off_chip: bool, shard_over: int = 1) -
     """
     with variable.graph:
         if shard_over > 1:
-            buffer = _sharded_buffer(variable.shape, variable.dtype, variable.replica_grouping, shard_over, 1)
+            buffer = _sharded_buffer(variable.shape, variable.dtype, shard_over, 1)
             spec = TensorSpec(buffer.tensor_shape, variable.dtype, variable.shape)
             name = f"{variable.name}:shard"
             shard = None if off_chip else Tensor._create(variable.graph, name, spec, variable.source)
