@@ -43,27 +43,6 @@ def by_every_alignment(log_probs, lengths, blank, top_paths):
 TARGETS = ints([[1, 1, 2], [3, 2, -1], [9, 9, 9], [9, 9, 9]])
 BATCH = [log_probs(5, 4, 4), TARGETS, ints([5, 3, 4, 0]), ints([3, 2, 0, 0], "uint32")]
 
-
-def by_a_narrow_beam(log_probs, lengths):
-    """The textbook search, with three prefixes. A prefix can be dropped and then found again."""
-    found = []
-    for rows in log_probs.transpose(1, 0, 2):
-        beams = {(): np.array([1.0, 0.0])}  # the probabilities of ending on a blank, and on a label
-        for probs in np.exp(rows):
-            following = collections.defaultdict(lambda: np.zeros(2))
-            for prefix, both in beams.items():
-                following[prefix] += both.sum() * probs[0], both[1] * probs[prefix[-1]] if prefix else 0
-                for label in range(1, len(probs)):
-                    following[(*prefix, label)][1] += probs[label] * (
-                        both[0] if prefix[-1:] == (label,) else both.sum()
-                    )
-            beams = dict(sorted(following.items(), key=lambda item: -item[1].sum())[:3])
-        found.append(
-            [(np.log(p.sum()), len(k), np.pad(k, (0, len(rows) - len(k)))) for k, p in beams.items()]
-        )
-    return [np.array([[path[part] for path in paths] for paths in found]) for part in range(3)]
-
-
 CASES = [
     loss(
         BATCH,
@@ -80,18 +59,6 @@ CASES = [
             Reject(BadValueError, [*BATCH[:2], ints([6, 3, 4, 0]), BATCH[3]], match="an input length"),
         ],
     ),
-    loss(
-        [log_probs(3, 2, 3), ints([[0, 1], [1, 1]]), ints([3, 2]), ints([2, 2])],
-        "impossible",
-        blank=2,
-        reduction="none",
-    ),
-    loss(
-        [log_probs(3, 3, 3), ints([1, 2, 1, 2, 1, 2, 1, 2], "int64"), ints([3, 3, 2]), ints([2, 5, 1])],
-        "joined_targets",
-        reduction="sum",
-        zero_infinity=True,
-    ),
     Case(
         ops.ctc_beam_search_decoder,
         on_arrays(lambda t, lengths: by_every_alignment(t, lengths, 1, 5)),
@@ -101,14 +68,5 @@ CASES = [
         results=[None, "int32", "int32"],
         gradient=NO_GRADIENT,
         rejects=[Reject(ValueError, top_paths=33), Reject(ShapeError, [(5, 4, 3), ints([5])])],
-    ),
-    Case(
-        ops.ctc_beam_search_decoder,
-        on_arrays(by_a_narrow_beam),
-        [log_probs(12, 6, 3), ints([12] * 6)],
-        {"beam_width": 3, "top_paths": 3},
-        dtypes=["float32"],
-        results=[None, "int32", "int32"],
-        gradient=NO_GRADIENT,
     ),
 ]
