@@ -13,6 +13,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from popart import external_weights, model_files
 from popart.building.attributes import find_attribute, ids_of
 from popart.building.draft import Draft
+from popart.building.marks import PLACE_ATTRIBUTES
 from popart.building.operators import NAMES_A_TYPE
 from popart.variable_settings import stored_settings
 from popxl.errors import CoreError
@@ -27,6 +28,8 @@ _PLAIN_CONSTANTS = {
     "value_int": TensorProto.INT64,
     "value_ints": TensorProto.INT64,
 }
+# The output that ONNX makes an int64 whatever the inputs are.
+_INT64_OUTPUTS = {"ArgMax": 0, "ArgMin": 0, "NonZero": 0, "Shape": 0, "Size": 0, "MaxPool": 1, "TopK": 1}
 _TRAINING_MODE_OPSET = 14  # from here a batch norm has three outputs, and an attribute says that it trains
 
 
@@ -116,8 +119,20 @@ class GraphTransformer:
     convertUINT16ToINT32 = _conversion("UINT16", "INT32")
 
     def convertINT64ToINT32(self, clip: bool = False) -> None:
-        """Make every INT64 an INT32. A value that does not fit saturates with `clip`, and else is an error."""
+        """Make every INT64 an INT32. A value that does not fit saturates with `clip`, and else is an error.
+
+        A Cast follows each node, such as ArgMax, that can only make an INT64.
+        """
         self._retype(TensorProto.INT64, TensorProto.INT32, clip)
+        draft = Draft(self._proto, {})
+        for graph in list(_graphs(self._proto.graph)):
+            for position, node in reversed(list(enumerate(graph.node))):
+                index = _INT64_OUTPUTS.get(node.op_type, len(node.output))
+                if index < len(node.output) and (name := node.output[index]):
+                    node.output[index] = draft.new_id(name)
+                    cast = helper.make_node("Cast", [node.output[index]], [name], to=TensorProto.INT32)
+                    cast.attribute.extend(each for each in node.attribute if each.name in PLACE_ATTRIBUTES)
+                    graph.node.insert(position + 1, cast)
 
     def convertInitializersToConstants(self, ids: Iterable[str]) -> None:
         """Replace initializers with Constant nodes, which are not trained."""

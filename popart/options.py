@@ -33,6 +33,7 @@ class SessionOptions(Fields, extending.SessionOptions):
     enableSupportedDataTypeCasting: bool = True
     instrumentWithHardwareCycleCounter: bool = False
     enableLoadAndOffloadRNGState: bool = False
+    ensureFp32LossScaleTensor: bool = False
     automaticLossScalingSettings: Any = field_of(groups.AutomaticLossScalingSettings())
     weightTensorLocationSettings: Any = field_of(groups.TensorLocationSettings())
     activationTensorLocationSettings: Any = field_of(groups.TensorLocationSettings())
@@ -62,7 +63,6 @@ class SessionOptions(Fields, extending.SessionOptions):
     opxModifyChecking: bool = False
     groupHostSync: bool = False
     disableOptimizerStateTensorStreams: bool = False
-    ensureFp32LossScaleTensor: bool = False
     scheduleNonWeightUpdateGradientConsumersEarly: bool = False
     stashAllTensorsInferencePipeline: bool = False
     createImplicitPipeliningFwdOnlyProgram: bool = False

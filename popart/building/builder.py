@@ -16,7 +16,7 @@ from popart import external_weights, model_files
 from popart.building.attributes import Outputs, ids_of
 from popart.building.draft import Draft
 from popart.building.graphcore import DOMAIN, AiGraphcore
-from popart.building.marks import PHASE_ATTRIBUTE, NodeMarks
+from popart.building.marks import PLACE_ATTRIBUTES, NodeMarks
 from popart.building.operators import AiOnnx, element_type, native_array
 from popart.building.types import Types
 from popart.building.windows import check_window
@@ -27,8 +27,6 @@ from popart.variable_settings import VariableSettings, store_settings, stored_se
 from popxl.errors import CoreError
 from popxl.extending import names_user_line, user_line
 from popxl.importers.onnx import (
-    IPU_ATTRIBUTE,
-    STAGE_ATTRIBUTE,
     OnnxModel,
     ordered_nodes,
     plain_domain,
@@ -293,7 +291,7 @@ class Builder(NodeMarks):
         kept = []
         for name in ids_of(nodeOutputNames):
             source = self._producers.get(name, onnx.NodeProto())
-            unset = {IPU_ATTRIBUTE, STAGE_ATTRIBUTE, PHASE_ATTRIBUTE} - self._marks.keys()
+            unset = PLACE_ATTRIBUTES - self._marks.keys()
             place = [each for each in source.attribute if each.name in unset]
             kept += self.add_node("Nop", [name], attributes=place, domain=DOMAIN)
         self.recomputeOutput(kept, RecomputeType.Checkpoint)

@@ -18,6 +18,7 @@ from popxl.extending import as_int, names_user_line
 from popxl.importers.onnx import IPU_ATTRIBUTE, STAGE_ATTRIBUTE, checked_partials
 
 PHASE_ATTRIBUTE = "__execution_phase"
+PLACE_ATTRIBUTES = frozenset({IPU_ATTRIBUTE, STAGE_ATTRIBUTE, PHASE_ATTRIBUTE})
 LOCATION_ATTRIBUTE = "__output_tensor_location"
 RECOMPUTE_ATTRIBUTE = "__recompute_output_in_backward_pass"  # 1 for always, and 0 for never
 

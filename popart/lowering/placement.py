@@ -27,6 +27,9 @@ class Placement:
 
     def __init__(self, nodes: Iterable[NodeProto], settings: Settings) -> None:
         self._settings, self._is_pipelined = settings, settings.options.enablePipelining
+        for name, location in settings.options.tensorLocationSettingsOverride.items():
+            if not isinstance(location, TensorLocation):
+                raise TypeError(f"the location of {name!r} must be a popart.TensorLocation, not {location!r}")
         mode = settings.options.virtualGraphMode
         self._is_manual = mode in (VirtualGraphMode.Manual, VirtualGraphMode.ExecutionPhases)
         marked = [n for n in nodes if n.op_type != "Constant" and self._ipu(n) is not None]

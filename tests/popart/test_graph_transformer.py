@@ -64,6 +64,17 @@ def test_a_model_in_halves_runs():
     assert (found.dtype, found.tolist()) == (np.float16, [3.5, 4.5])
 
 
+def test_indices_and_shapes_join_the_narrowed_integers():
+    builder = popart.Builder()
+    x, ops = builder.addInputTensor("FLOAT", [2, 3]), builder.aiOnnx
+    flat = ops.reshape(
+        [x, ops.concat([ops.constant(np.int64([1])), ops.shape([ops.constant(np.zeros(6))])], 0)]
+    )
+    builder.addOutputTensor(y := ops.add([ops.argmax([flat], 1), ops.constant(np.int64(10))]))
+    session = ready(edited(builder, "convertINT64ToINT32").SerializeToString(), [y])
+    assert run(session, {x: np.float32([[0, 1, 2], [9, 4, 5]])})[y].tolist() == [[13]]
+
+
 def test_constants_are_not_trained_and_unused_inputs_go():
     builder = popart.Builder()
     for name, value in {"a": np.float32(2), "b": np.float32(3), "count": np.int32(1)}.items():

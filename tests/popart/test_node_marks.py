@@ -64,6 +64,8 @@ def test_marks_reach_the_estimate():
     plain = peak()
     assert peak(location=OFF_CHIP) < plain
     assert peak(tensorLocationSettingsOverride={"Softmax:0": OFF_CHIP}) < plain
+    with refused("must be a popart.TensorLocation", TypeError):
+        peak(tensorLocationSettingsOverride={"Softmax:0": "OffChip"})
     automatic = {"autoRecomputation": popart.RecomputationType.Standard}
     assert peak(**automatic) < peak(RecomputeType.Checkpoint, **automatic)
     assert peak(RecomputeType.Recompute, checkpoint=True) < min(plain, peak(RecomputeType.Recompute))
