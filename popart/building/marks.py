@@ -179,7 +179,7 @@ class NodeMarks(NodeAttributes):
     def _block_or_node(self, name: str, first: Any, second: Any) -> Any:
         if first is None or second is None:
             return self._marking(name, _mark(name, second if first is None else first))
-        return self._replace(first, name, _mark(name, second))
+        return self._put_mark(first, name, _mark(name, second))
 
     @contextmanager
     def _marking(self, name: str, attribute: AttributeProto | None) -> Iterator[None]:
@@ -191,9 +191,9 @@ class NodeMarks(NodeAttributes):
             self._marks = outer
 
     def _set(self, outputs: Outputs, name: str, kind: int, value: Any) -> None:
-        self._replace(outputs, name, attribute_proto(name, kind, value))
+        self._put_mark(outputs, name, attribute_proto(name, kind, value))
 
-    def _replace(self, outputs: Outputs, name: str, attribute: AttributeProto | None) -> None:
+    def _put_mark(self, outputs: Outputs, name: str, attribute: AttributeProto | None) -> None:
         """Set or clear an attribute of the nodes that make these tensors."""
         for node in list(map(self._producer, ids_of(outputs))):
             if (old := find_attribute(node, name)) is not None:
