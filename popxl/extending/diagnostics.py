@@ -1,4 +1,4 @@
-"""Checks of arguments, and errors that name the user's line."""
+"""Checks of arguments, reports from a run, and errors that name the user's line."""
 
 from popxl._base.arguments import as_int, signature_of
 from popxl._base.hints import not_a_tensor
@@ -8,12 +8,16 @@ from popxl._base.source import SourceLine, is_user_module, names_user_line, user
 from popxl._compat import refuse
 from popxl._ir.context import as_ipu
 from popxl.ops.checks import ERASED_TAG
+from popxl.ops.print_format import FLOAT_FORMATS
+from popxl.ops.transfers import call_host
 
 __all__ = [
     "ERASED_TAG",
+    "FLOAT_FORMATS",
     "SourceLine",
     "as_int",
     "as_ipu",
+    "call_host",
     "is_user_module",
     "names_user_line",
     "not_a_tensor",

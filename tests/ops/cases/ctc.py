@@ -62,11 +62,10 @@ CASES = [
     Case(
         ops.ctc_beam_search_decoder,
         on_arrays(lambda t, lengths: by_every_alignment(t, lengths, 1, 5)),
-        [log_probs(5, 4, 3), ints([5, 4, 1, 0])],
-        {"blank": 1, "beam_width": 32, "top_paths": 5},
-        dtypes=["float32"],
+        [log_probs(4, 3, 3), ints([4, 1, 0])],
+        {"blank": 1, "beam_width": 16, "top_paths": 5},
         results=[None, "int32", "int32"],
         gradient=NO_GRADIENT,
-        rejects=[Reject(ValueError, top_paths=33), Reject(ShapeError, [(5, 4, 3), ints([5])])],
+        rejects=[Reject(ValueError, top_paths=17), Reject(ShapeError, [(5, 4, 3), ints([5])])],
     ),
 ]

@@ -75,7 +75,6 @@ CASES = [
         [(3, 2, 4)],
         {"axis": [-1, 0], "keepdims": True},
         data=distinct,
-        dtypes=["float32"],
         results=["int32"],
         gradient=NO_GRADIENT,
         rejects=[Reject(ShapeError, [(0, 2)])],
@@ -83,6 +82,7 @@ CASES = [
     searched(
         lambda edges, t: torch.bucketize(t, edges),
         [given([-np.inf, 0, 0, 1, 1.5]), TIES],
+        dtypes=["float32", "float16"],
         rejects=[Reject(ShapeError, [(), (2,)]), Reject(ShapeError, [(2, 3), (3, 3)])],
     ),
     searched(

@@ -11,6 +11,7 @@ import numpy as np
 import popxl
 from popxl import Tensor, ops
 from popxl.errors import DeviceApplicationError
+from popxl.extending import FLOAT_FORMATS, call_host
 from popxl.importers.axes import reshaped
 from popxl.importers.onnx.analysis import node_name
 from popxl.importers.onnx.node import Node
@@ -22,11 +23,8 @@ from popxl.importers.onnx.registry import RULES, operator
 from popxl.importers.onnx.statistics import RunningStatistic
 from popxl.importers.onnx.values import Operand, Value, cast, filled, size_of, sliced
 from popxl.ops.checks import broadcast_shapes
-from popxl.ops.collectives import CommGroup, CommGroupType
-from popxl.ops.collectives.collectives import CollectiveOps
+from popxl.ops.collectives import CollectiveOps, CommGroup, CommGroupType
 from popxl.ops.composite import scalar
-from popxl.ops.print_format import FLOAT_FORMATS
-from popxl.ops.transfers import call_host
 from popxl.ops.utils import widened_to_float
 
 Reduction = Literal["Mean", "Sum", "None"]
