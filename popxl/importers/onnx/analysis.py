@@ -72,9 +72,9 @@ def ordered_nodes(nodes: Iterable[NodeProto], wanted: Iterable[str] | None = Non
     producers = {name: index for index, node in enumerate(listed) for name in node.output if name}
     sources = [[producers[name] for name in names_read(node) if name in producers] for node in listed]
     roots = range(len(listed)) if wanted is None else [producers[n] for n in wanted if n in producers]
-    sources.append(
-        sorted(reachable(roots, sources.__getitem__))
-    )  # one more node, which reads all that are needed
+    aborts = [i for i, node in enumerate(listed) if any(n.op_type == "Abort" for n in nested_nodes([node]))]
+    # One more node, which reads all that are needed. An abort always is, though it has no output.
+    sources.append(sorted(reachable([*roots, *aborts], sources.__getitem__)))
 
     def refuse_cycle(reader: int, source: int) -> None:
         raise ModelImportError(f"the graph has a cycle through {listed[source].output[0]!r}")
@@ -82,18 +82,53 @@ def ordered_nodes(nodes: Iterable[NodeProto], wanted: Iterable[str] | None = Non
     return [listed[index] for index in post_order(len(listed), sources.__getitem__, refuse_cycle)[:-1]]
 
 
-def needed_at_import(
-    nodes: Sequence[NodeProto], functions: Functions, needed_outputs: Iterable[str] = ()
-) -> set[str]:
-    """The names whose values reach an input that must be a constant."""
-    needed = set(needed_outputs)
-    for node in reversed(ordered_nodes(nodes)):
-        key = function_key(node)
-        is_needed = not needed.isdisjoint(node.output)
+def _varying(nodes: Iterable[NodeProto], functions: Functions, sources: Iterable[str]) -> set[str]:
+    """The names whose values surely depend on those of the sources."""
+    found = set(sources)
+    for node in ordered_nodes(nodes) if found else ():
+        key, graphs = function_key(node), list(subgraphs(node))
         if key in functions:
             function, others = functions[key], {k: f for k, f in functions.items() if k != key}
-            pairs = zip(function.output, node.output, strict=False)
-            inside = needed_at_import(function.node, others, [own for own, name in pairs if name in needed])
+            inside = _varying(function.node, others, _passed(found, node.input, function.input))
+            found.update(_passed(inside, function.output, node.output))
+        elif graphs:  # a body's inputs and outputs line up with its node's at the end
+            results = set(node.output)
+            for graph in graphs:
+                given = _passed(found, node.input[::-1], [each.name for each in graph.input][::-1])
+                inside = _varying(graph.node, functions, found.union(given))
+                results &= _passed(inside, [each.name for each in graph.output][::-1], node.output[::-1])
+            found |= results
+        elif node.op_type not in READS_ONLY_TYPES and "Sequence" not in node.op_type:
+            read = node.input[: 1 if node.op_type == "CastLike" else None]
+            found.update(() if found.isdisjoint(read) else filter(None, node.output))
+    return found - {""}
+
+
+def _passed(chosen: set[str], names: Iterable[str], counterparts: Iterable[str]) -> set[str]:
+    return {other for name, other in zip(names, counterparts, strict=False) if name in chosen}
+
+
+def needed_at_import(
+    nodes: Sequence[NodeProto],
+    functions: Functions,
+    needed_outputs: Iterable[str] = (),
+    streamed: Iterable[str] = (),
+) -> set[str]:
+    """The names whose values reach an input that must be a constant.
+
+    What depends on the `streamed` names cannot be one anyway, so it makes no demand on its own inputs.
+    """
+    needed, varying = set(needed_outputs), _varying(nodes, functions, streamed)
+    for node in reversed(ordered_nodes(nodes)):
+        key = function_key(node)
+        is_needed = any(name in needed and name not in varying for name in node.output)
+        if key in functions:
+            function, others = functions[key], {k: f for k, f in functions.items() if k != key}
+            results, given = (
+                _passed(needed, node.output, function.output),
+                _passed(varying, node.input, function.input),
+            )
+            inside = needed_at_import(function.node, others, results, given)
             positions: Iterable[int] = [i for i, name in enumerate(function.input) if name in inside]
         elif is_needed and node.op_type not in READS_ONLY_TYPES:
             positions = range(1 if node.op_type == "CastLike" else len(node.input))
@@ -101,7 +136,7 @@ def needed_at_import(
             positions = constant_positions(*key[:2])
         for graph in subgraphs(node):
             wanted = [output.name for output in graph.output] if is_needed else []
-            inside = needed_at_import(graph.node, functions, wanted)
+            inside = needed_at_import(graph.node, functions, wanted, varying)
             needed |= inside - _defined_in(graph)
             # A body's inputs line up with its node's, after the sequence lengths that opset 8's Scan starts with.
             skipped = max(0, len(node.input) - len(graph.input))

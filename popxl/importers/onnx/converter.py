@@ -15,6 +15,7 @@ from popxl.extending import recording
 from popxl.importers.onnx import analysis, element_types, narrowing
 from popxl.importers.onnx.files import OnnxModel, load_model, stored_type
 from popxl.importers.onnx.node import Conversion
+from popxl.importers.onnx.padded import Padded
 from popxl.importers.onnx.placement import STAGE_ATTRIBUTE, Placer
 from popxl.importers.onnx.problems import UnsupportedModelError
 from popxl.importers.onnx.scope import Scope
@@ -43,6 +44,7 @@ class Converter:
         stream: Converters that are given one seed draw unrelated numbers if this differs.
         placement: Whether a node with the attribute `__ipu_number` goes on that IPU, and reads copies of the
             tensors that are elsewhere. Every op then has a stage too, as for `from_onnx`.
+        as_popart: Whether to give PopART's results where they depart from ONNX's.
     """
 
     def __init__(
@@ -55,12 +57,14 @@ class Converter:
         seed: Tensor | None = None,
         stream: int = 0,
         placement: bool = True,
+        as_popart: bool = False,
     ) -> None:
         self.model: OnnxModel = load_model(model)
         path, functions = self.model.path, self.model.functions
         nodes = [*self.model.proto.graph.node, *(node for f in functions.values() for node in f.node)]
         placer = Placer(nodes) if placement else None
         conversion = Conversion(path, functions, downcast, keep_bfloat16, training, placer, seed, stream)
+        conversion.as_popart = as_popart
         self._scope = Scope(conversion, self.model.opsets)
         self._scope.stored = self.model.initializers
         self._copies: dict[Tensor, list[Op]] = {}  # between IPUs, for later calls of `convert` to reuse
@@ -111,7 +115,9 @@ class Converter:
 
     def value(self, name: str) -> Any:
         """What a name holds: a tensor, an array if it is known at import, a list of them, or None."""
-        return self._scope[name]
+        if isinstance(value := self._scope[name], Padded):
+            raise UnsupportedModelError.listing([value.refusal(repr(name))])
+        return value
 
     def as_tensor(self, value: Tensor | Array) -> Tensor:
         """A tensor as it is, or an array as a constant of the current graph."""
@@ -130,6 +136,7 @@ class Converter:
         """
         graph, conversion = popxl.gcg(), self._scope.conversion
         conversion.problems.clear()
+        outputs = None if outputs is None else list(outputs)
         listed = self.model.proto.graph.node if nodes is None else nodes
         added: list[Op] = []
         for node in analysis.ordered_nodes(listed, outputs):
@@ -137,6 +144,8 @@ class Converter:
                 self._scope.convert(node)
             self._label(node, created)
             added += created
+        for name in outputs or ():
+            self._scope.refuse_padded([self._scope.values.get(name)], f"the output {name!r}")
         if conversion.problems:
             raise UnsupportedModelError.listing(conversion.problems)
         if conversion.spans_ipus:
@@ -176,6 +185,7 @@ def infer_types(
     opsets: Mapping[str, int],
     *,
     downcast: bool = False,
+    as_popart: bool = False,
 ) -> dict[str, TensorSpec | Array]:
     """The type of each of a node's outputs by name or, if it can be folded, its value. No graph is changed.
 
@@ -187,6 +197,7 @@ def infer_types(
             so one dict can serve a whole model, updated with each result.
         opsets: The version of each domain.
         downcast: Whether doubles become float32, and the int64 results that provably fit become int32.
+        as_popart: As for `Converter`.
 
     Raises:
         UnsupportedModelError: The node cannot be converted with these inputs.
@@ -197,7 +208,7 @@ def infer_types(
     def infer() -> dict[str, TensorSpec | Array]:
         with popxl.Ir().create_empty_graph():
             seed = popxl.graph_input((2,), popxl.uint32)
-            converter = Converter(model, downcast=downcast, seed=seed, placement=False)
+            converter = Converter(model, downcast=downcast, seed=seed, placement=False, as_popart=as_popart)
             for name in analysis.names_read(node):
                 if name in inputs:
                     converter[name] = map_items(_stand_in, inputs[name])

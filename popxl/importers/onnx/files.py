@@ -5,12 +5,12 @@ from __future__ import annotations
 import io
 import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 from onnx import TensorProto, numpy_helper
 
 from popxl.errors import ModelImportError
@@ -43,16 +43,23 @@ class OnnxModel:
         """The declared types of the inputs that have no initializer."""
         return {i.name: i.type for i in self.proto.graph.input if i.name not in self.initializers}
 
-    def needed_at_import(self) -> set[str]:
-        """The tensors whose values decide a shape or a trip count, and so must be constants."""
-        return needed_at_import(self.proto.graph.node, self.functions)
+    def needed_at_import(self, constants: Iterable[str] = ()) -> set[str]:
+        """The tensors whose values decide a shape or a trip count.
 
-    def weight_names(self) -> list[str]:
+        An initializer does not count if it does so only together with an input, as the weights behind a mask do,
+        unless that input is among the `constants`.
+        """
+        nodes, streamed = self.proto.graph.node, self.inputs.keys() - set(constants)
+        if not (needed := needed_at_import(nodes, self.functions)).isdisjoint(streamed):
+            needed -= self.initializers.keys() - needed_at_import(nodes, self.functions, (), streamed)
+        return needed
+
+    def weight_names(self, constants: Iterable[str] = ()) -> list[str]:
         """The initializers that hold learned values: arrays of floats, and matrices of quantised integers.
 
         Scalars, indices and whatever is `needed_at_import` are left out.
         """
-        needed = self.needed_at_import()
+        needed = self.needed_at_import(constants)
         return [name for name, t in self.initializers.items() if name not in needed and _is_learned(t)]
 
     def read(self, tensor: Stored) -> Array:
@@ -114,7 +121,10 @@ def _densified(tensor: onnx.SparseTensorProto, exact: np.dtype[Any], model_path:
 
 
 def load_model(source: Any) -> OnnxModel:
-    """Read a model from a path, a binary file, bytes or an `onnx.ModelProto`, which is never changed."""
+    """Read a model from a path, a binary file, bytes or an `onnx.ModelProto`, which is never changed.
+
+    As for `onnx.load`, a file's extension chooses between the binary format and the textual ones.
+    """
     if isinstance(source, OnnxModel):
         return source
     path = None
@@ -126,15 +136,16 @@ def load_model(source: Any) -> OnnxModel:
             raise ModelImportError(f"{path} is a folder: name the model's file{example}")
         if not path.exists():
             raise FileNotFoundError(f"there is no model file {path}")
-        source = path.read_bytes()
     elif isinstance(source, io.TextIOBase):
         raise TypeError('a model\'s file must be opened in binary mode, with "rb"')
     elif hasattr(source, "read"):
         name = getattr(source, "name", None)
-        path, source = Path(name).absolute() if isinstance(name, str) else None, source.read()
+        path = Path(name).absolute() if isinstance(name, str) else None
     subject = str(path or "the data")
     if isinstance(source, bytes | bytearray | memoryview):
-        source = _parsed(bytes(source), subject)
+        source = io.BytesIO(source)
+    if path is not None or hasattr(source, "read"):
+        source = _parsed(source.read() if hasattr(source, "read") else Path(str(path)).read_bytes(), path)
     if not isinstance(source, onnx.ModelProto):
         raise TypeError(f"a model must be a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     # The opsets come after the graph in a file, so a cut between the two still parses.
@@ -144,21 +155,22 @@ def load_model(source: Any) -> OnnxModel:
     return OnnxModel(source, path)
 
 
-_OTHER_FORMATS = {
+_MISTAKES = {
     LFS_POINTER: "It is a Git LFS pointer: run `git lfs pull`",
     b"PK\x03\x04": "It is a zip archive, as PyTorch's checkpoints are",
-    b"\x1f\x8b": "It is compressed with gzip",
-    b"<": "It looks like a web page",
 }
 
 
-def _parsed(data: bytes, subject: str) -> onnx.ModelProto:
-    for start, remark in _OTHER_FORMATS.items():
-        if data.startswith(start):
-            raise ModelImportError(f"{subject} is not an ONNX model. {remark}")
+def _parsed(data: bytes, path: Path | None) -> onnx.ModelProto:
+    file = io.BytesIO(data)
+    file.name = str(path or "")  # from which onnx chooses the format
     try:
-        return onnx.load_model_from_string(data)
-    except DecodeError:
+        return onnx.load(file, load_external_data=False)
+    except MemoryError:
+        raise
+    except Exception as error:  # each format has errors of its own
+        remarks = (remark for start, remark in _MISTAKES.items() if data.startswith(start))
+        remark = next(remarks, f"Its {len(data)} bytes do not parse: {str(error)[:200]}")
         raise ModelImportError(
-            f"{subject} is not an ONNX model, or is truncated: its {len(data)} bytes do not parse"
+            f"{path or 'the data'} is not an ONNX model, or is truncated. {remark}"
         ) from None

@@ -57,7 +57,9 @@ class Import:
 
         if weights is None:
             read = {name for node in self.nodes for name in analysis.names_read(node)}.union(self.outputs)
-            self.weights = [name for name in self.model.weight_names() if name in read and name not in given]
+            self.weights = [
+                name for name in self.model.weight_names(given) if name in read and name not in given
+            ]
         else:
             self.weights = list(dict.fromkeys(_names(weights)))
             unfixed = self.model.initializers.keys() - given.keys()
@@ -131,7 +133,7 @@ class Import:
                 converter[name] = self._input(name, stored.dims, stored_type(stored))
             for name, constant in self.constants.items():
                 converter[name] = constant
-            converter.convert(self.nodes)
+            converter.convert(self.nodes, self.outputs)
             outputs.extend(pair for name in self.outputs for pair in _flattened(name, converter.value(name)))
             return [*(converter.as_tensor(value) for _, value in outputs), *converter.statistics.values()]
 

@@ -45,12 +45,14 @@ class Conversion:
     seed: Tensor | None = None
     stream: int = 0  # tells this conversion's random numbers from those of others with the same seed
     defining: str = ""  # the operator whose standard body is being converted
+    as_popart: bool = False
 
     problems: dict[UnsupportedNode, None] = dataclasses.field(default_factory=dict)
     draws: Counter[float | None] = dataclasses.field(default_factory=Counter)  # by the nodes' `seed`
     weights: dict[Tensor, str] = dataclasses.field(default_factory=dict)  # each one's initializer
     statistics: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # the latest value of each
     spans_ipus: bool = False
+    elements: dict[Tensor, Array] = dataclasses.field(default_factory=dict)  # as `affine` knows them
     constants: dict[Hashable, tuple[Array, Tensor]] = dataclasses.field(default_factory=dict)
 
     def dtype(self, exact: np.dtype[Any]) -> popxl.dtype:

@@ -9,6 +9,7 @@ from onnx import NodeProto
 
 from popxl import Tensor
 from popxl.importers.onnx.analysis import nested_nodes
+from popxl.importers.onnx.padded import Padded
 from popxl.importers.onnx.values import Value, items_of
 
 IPU_ATTRIBUTE, STAGE_ATTRIBUTE = "__ipu_number", "__pipeline_stage"
@@ -29,6 +30,7 @@ def node_placement(node: NodeProto) -> NodePlacement:
 
 def value_placement(value: Value) -> NodePlacement:
     """Where a tensor is made. An input of the graph lives where it is first used."""
+    value = value.data if isinstance(value, Padded) else value
     op = value.producer or next(iter(value.consumers), None) if isinstance(value, Tensor) else None
     return NodePlacement() if op is None else NodePlacement(op.ipu, op.stage)
 

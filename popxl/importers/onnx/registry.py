@@ -52,7 +52,8 @@ class Rule:
         for parameter in list(inspect.signature(convert).parameters.values())[1:]:
             annotation, is_variadic = parameter.annotation, parameter.kind is parameter.VAR_POSITIONAL
             is_required = parameter.default is parameter.empty and not is_variadic
-            slot = Slot(parameter.name, annotation.removesuffix(" | None"), is_required)
+            kind = annotation.removesuffix(" | None")
+            slot = Slot(parameter.name, kind, is_required and kind == annotation)
             if hasattr(group := convert.__globals__.get(annotation, object), "_fields"):
                 self._groups[parameter.name] = group
                 self.attributes.update(inspect.signature(group).parameters)
@@ -144,6 +145,12 @@ def operator(
         return convert
 
     return register
+
+
+def standard(op_type: str, node: Any, /, *inputs: Any, **attributes: Any) -> Any:
+    """What the rule for one of ONNX's own operators gives, as a step of another rule."""
+    rule = RULES["", op_type]
+    return rule.convert(node, *inputs, **rule.keywords(attributes))
 
 
 def parameter_name(attribute: str) -> str:

@@ -14,13 +14,32 @@ from onnx import NodeProto, helper
 import popxl
 from popxl import Tensor, editing, ops
 from popxl.errors import CoreError, ModelImportError
-from popxl.importers.onnx import analysis, element_types, function_bodies, narrowing, opset6, registry
+from popxl.importers.onnx import (
+    adapters,
+    affine,
+    analysis,
+    element_types,
+    function_bodies,
+    narrowing,
+    opset6,
+    popart_dialect,
+    registry,
+)
 from popxl.importers.onnx.calling import apply_rule
 from popxl.importers.onnx.files import Stored, read_tensor, stored_tensors, stored_type
 from popxl.importers.onnx.node import Conversion, Node, SeedNeeded
+from popxl.importers.onnx.padded import Padded
 from popxl.importers.onnx.partials import checked_partials
 from popxl.importers.onnx.placement import IPU_ATTRIBUTE, NodePlacement, value_placement
-from popxl.importers.onnx.problems import STRINGS, Blocked, Unknown, UnsupportedNode, any_unknown
+from popxl.importers.onnx.problems import (
+    NO_CONVERTER,
+    STRINGS,
+    Blocked,
+    Unknown,
+    UnsupportedNode,
+    any_unknown,
+)
+from popxl.importers.onnx.stand_ins import convert_with
 from popxl.importers.onnx.values import Value, cast, is_narrow_float, items_of, rounded_like, unrounded
 
 _MAX_DEPTH = 40
@@ -94,6 +113,9 @@ class Scope:
             return Unknown(_at_run_time(value))
         if isinstance(value, list):
             return [self.from_outside(item) for item in value]
+        if self.graph is not None and isinstance(value, Padded):
+            self.refuse_padded([value], "a subgraph")
+            return Unknown(at_run_time=True)
         if self.graph is None or not isinstance(value, Tensor):
             return value
         if value not in self.captured:
@@ -107,6 +129,19 @@ class Scope:
     def is_nested(self) -> bool:
         """Whether this scope's ops go in a branch or a loop's body, and not in the conversion's own graph."""
         return self.graph is not None or (self.parent is not None and self.parent.is_nested)
+
+    @property
+    def is_repeated(self) -> bool:
+        """Whether this scope's ops go in a loop's body that is not unrolled."""
+        return self.trip is not None or (self.parent is not None and self.parent.is_repeated)
+
+    def refuse_padded(self, values: Iterable[Value], reader: str) -> bool:
+        """Record the faults behind those values whose shapes depend on data, and say whether there are any."""
+        padded, problems = [x for x in values if isinstance(x, Padded)], self.conversion.problems
+        for x in padded:
+            if all(each[:3] != x.origin[:3] for each in problems):
+                problems[x.refusal(reader)] = None
+        return bool(padded)
 
     def reached(self, t: Tensor) -> Tensor:
         """A tensor of the conversion's own graph, as this scope sees it."""
@@ -126,7 +161,10 @@ class Scope:
         for name, value in zip(names, inputs, strict=False):
             scope.bind(name, value)
         names = [each.name for each in graph.output]
-        outputs = zip(scope._outputs(graph.node, names), map(scope.emulated_type, names), strict=True)
+        values = scope._outputs(graph.node, names)
+        if self.refuse_padded(values, "an output of a subgraph"):
+            raise Blocked
+        outputs = zip(values, map(scope.emulated_type, names), strict=True)
         return [narrowing.in_64_bits(value, exact) for value, exact in outputs]
 
     def _outputs(self, nodes: Iterable[NodeProto], names: Sequence[str]) -> list[Value]:
@@ -179,9 +217,15 @@ class Scope:
                 blocks.enter_context(editing.unchecked_placement())
             if key in self.conversion.functions:
                 self._call(node, self.conversion.functions[key])
+            elif stand_in := editing.find_stand_in(proto.op_type, key[0]):
+                if self.refuse_padded(inputs, node.title):
+                    raise Blocked
+                convert_with(stand_in, node, attributes)
             else:
                 if not key[0] and opset <= 6:
                     opset6.modernise(node, attributes)
+                if not key[0] and self.conversion.as_popart and not self.conversion.defining:
+                    popart_dialect.restate(node, attributes)
                 self._convert_operator(node, key[0], attributes)
             for name in proto.output if ipu is not None and IPU_ATTRIBUTE in hints else ():
                 if value_placement(self.values.get(name)).ipu not in (None, ipu):  # an input, passed on
@@ -198,7 +242,7 @@ class Scope:
         rule = registry.RULES.get((domain, proto.op_type))
         schema = registry.schema_of(domain, proto.op_type, node.opset)
         if rule is None and (schema is None or not function_bodies.has_body(schema)):
-            raise ValueError("the operator is not supported")
+            raise ValueError(NO_CONVERTER)
         if rule is not None and not domain and node.opset > registry.NEWEST_OPSET:
             is_known = schema is not None and node.opset <= onnx.defs.onnx_opset_version()
             if not is_known or schema.since_version > registry.NEWEST_OPSET:  # type: ignore[union-attr]
@@ -210,19 +254,32 @@ class Scope:
                 raise ValueError(refusal)
             if any(value is STRINGS for value in node.inputs):
                 raise ValueError("string tensors are not supported")
-            _check_constants(node, domain)
+            if (unfixed := _unfixed_input(node, domain)) and not adapters.may_adapt(node, domain):
+                raise ValueError(unfixed)
             if any_unknown(node.inputs):
                 raise Blocked
         except (ValueError, Blocked):
             self._check_subgraphs(proto)
             raise
         types = [self.emulated_type(name) for name in proto.input]
-        node.inputs, long_type = narrowing.operands(proto.op_type, node.inputs, types)
-        if rule is None:
-            assert schema is not None
-            return self._call_standard_body(node, schema)
-        with editing.as_one_op(proto.op_type):
-            results = apply_rule(rule, node, attributes)
+        results: Sequence[Value] | None = None
+        given, long_type = node.inputs, None
+        if unfixed or any(isinstance(value, Padded) for value in given):
+            if rule is not None:
+                origin = UnsupportedNode(analysis.node_name(proto), proto.op_type, domain, unfixed)
+                with editing.as_one_op(proto.op_type):
+                    results = adapters.adapted(adapters.Call(rule, node, attributes, origin), types)
+            if results is None:
+                self._check_subgraphs(proto)
+                raise Blocked if self.refuse_padded(given, node.title) else ValueError(unfixed)
+        else:
+            node.inputs, long_type = narrowing.operands(proto.op_type, given, types)
+            if rule is None:
+                assert schema is not None
+                return self._call_standard_body(node, schema)
+            with editing.as_one_op(proto.op_type):
+                results = apply_rule(rule, node, attributes)
+            results = affine.followed(rule, node, given, attributes, results, long_type)
         for index, name in enumerate(proto.output):
             if name and index >= len(results):
                 raise ValueError(f"it lists {len(proto.output)} outputs, but has only {len(results)}")
@@ -297,16 +354,20 @@ def _input_typed_like(schema: onnx.defs.OpSchema, output: int) -> int | None:
 
 
 def _at_run_time(value: Value) -> bool:
-    return any(isinstance(x, Tensor) or (type(x) is Unknown and x.at_run_time) for x in items_of(value))
+    return any(
+        isinstance(x, Tensor | Padded) or (type(x) is Unknown and x.at_run_time) for x in items_of(value)
+    )
 
 
-def _check_constants(node: Node, domain: str) -> None:
+def _unfixed_input(node: Node, domain: str) -> str:
+    """The complaint about an input that should be known at import and is not, or nothing."""
     for position in registry.constant_positions(domain, node.proto.op_type):
         if position < len(node.inputs) and _at_run_time(node.inputs[position]):
-            raise ValueError(
+            return (
                 f"its input {node.proto.input[position]!r} is known only at run time, but shapes and trip counts "
                 "must be known at import"
             )
+    return ""
 
 
 def _attribute_value(attribute: onnx.AttributeProto) -> Any:

@@ -39,13 +39,15 @@ class Linear(NamedTuple):
         return along(parameter, axis, x.rank)
 
 
-def _centred(x: Tensor, zero_point: Tensor | None) -> Tensor:
+def centred(x: Tensor, zero_point: Tensor | None) -> Tensor:
+    """Codes less their zero point, as floats."""
     return widened_to_float(x) if zero_point is None else widened_to_float(x) - widened_to_float(zero_point)
 
 
-def _quantised(
+def quantised(
     node: Node, scaled: Tensor, zero_point: Tensor | None, exact: np.dtype[Any], saturate: int = 1
 ) -> Tensor:
+    """The nearest codes of a type, to values that have been divided by their scale."""
     node.result_type = exact
     is_integer = element_types.is_integer(exact)
     shifted = ops.round(widened_to_float(scaled)) if is_integer else widened_to_float(scaled)
@@ -72,15 +74,15 @@ def _quantize(
     dtype = node.dtype(precision) if precision else popxl.float32 if scale.dtype.is_int else scale.dtype
     scaled = cast(x, dtype) / cast(linear.spread(scale, x), dtype)
     offset = None if zero_point is None else linear.spread(zero_point, x)
-    return _quantised(node, scaled, offset, exact, saturate)
+    return quantised(node, scaled, offset, exact, saturate)
 
 
 @operator("DequantizeLinear")
 def _dequantize(
     node: Node, x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, linear: Linear
 ) -> Tensor:
-    centred = _centred(x, None if zero_point is None else linear.spread(zero_point, x))
-    y = centred * widened_to_float(linear.spread(scale, x))
+    steps = centred(x, None if zero_point is None else linear.spread(zero_point, x))
+    y = steps * widened_to_float(linear.spread(scale, x))
     return cast(y, node.dtype(linear.output_dtype) if linear.output_dtype else scale.dtype)
 
 
@@ -93,7 +95,7 @@ def _matmul_integer(
     node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
     """Floats multiply far faster than integers do, so the sum is split into parts that they hold exactly."""
-    left, right = _centred(a, None if a_zero is None else _per_row(a_zero)), _centred(b, b_zero)
+    left, right = centred(a, None if a_zero is None else _per_row(a_zero)), centred(b, b_zero)
     parts = [
         sliced(left, -1, start, start + _EXACT_TERMS)
         @ sliced(right, max(b.rank - 2, 0), start, start + _EXACT_TERMS)
@@ -117,9 +119,9 @@ def _qlinear_matmul(
     if a.dtype.is_int and b.dtype.is_int:
         product = widened_to_float(_matmul_integer(node, a, b, a_zero, b_zero))
     else:
-        product = _centred(a, _per_row(a_zero)) @ _centred(b, b_zero)
+        product = centred(a, _per_row(a_zero)) @ centred(b, b_zero)
     factor = widened_to_float(_per_row(a_scale)) * widened_to_float(b_scale) / widened_to_float(y_scale)
-    return _quantised(node, product * factor, y_zero, node.exact_type(7))
+    return quantised(node, product * factor, y_zero, node.exact_type(7))
 
 
 @operator("ConvInteger")
@@ -133,8 +135,8 @@ def _conv_integer(
     conv: Convolution,
 ) -> Tensor:
     """The weight is split into digits small enough for float32 to sum their products exactly."""
-    image = _centred(x, x_zero)
-    rest = _centred(weight, None if weight_zero is None else along(weight_zero, 0, weight.rank))
+    image = centred(x, x_zero)
+    rest = centred(weight, None if weight_zero is None else along(weight_zero, 0, weight.rank))
     bits = min(max(int(math.log2(_EXACT_TERMS * 256 / math.prod(weight.shape[1:]))), 1), 8)
     parts: list[Tensor] = []
     for shift in range(0, 8, bits):
@@ -162,4 +164,4 @@ def _qlinear_conv(
     total = _conv_integer(node, x, weight, x_zero, weight_zero, conv=conv)
     total = total if bias is None else total + along(bias, 1, x.rank)
     scaled = widened_to_float(total) * along(x_scale * weight_scale / y_scale, 1, x.rank)
-    return _quantised(node, scaled, y_zero, node.exact_type(7))
+    return quantised(node, scaled, y_zero, node.exact_type(7))
