@@ -2,32 +2,57 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import onnx
 from onnx import helper, numpy_helper
 
-from popxl.errors import CoreError
-from popxl.extending import replace_file
-from popxl.importers.onnx import OnnxModel
+from popart import external_weights
+from popxl.errors import CoreError, ModelImportError
+from popxl.extending import replacing_files
+from popxl.importers.onnx import load_model
 from popxl.utils import Array
 
 PathLike = str | os.PathLike[str]
 
 # A model's metadata has this key, followed by an input's id, if all replicas share that input's data.
 BROADCAST_KEY = "__broadcast_stream::"
+OVERLAP_KEY = "__overlapped_stream::"  # likewise, if it is loaded on IO tiles while the others compute
 
 
-def self_contained(model: OnnxModel) -> onnx.ModelProto:
-    """A copy that holds the data of its tensors, and so can be saved in any folder."""
-    proto = onnx.ModelProto()
-    proto.CopyFrom(model.proto)
-    for tensor in _tensors_in([proto.graph], [node for body in proto.functions for node in body.node]):
+class _MissingModelError(ModelImportError, FileNotFoundError):
+    """A `popart_exception`, which a handler for missing files catches too."""
+
+
+def load(source: Any) -> onnx.ModelProto:
+    """A copy of a model that holds the data of all its tensors, so that no later change to a file reaches it."""
+    try:
+        model = load_model(source)
+    except FileNotFoundError as error:
+        raise _MissingModelError(str(error).splitlines()[0]) from None
+    proto = copied(model.proto)
+    for tensor in _other_tensors(proto):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.CopyFrom(numpy_helper.from_array(model.read(tensor), tensor.name))
+    external_weights.read_initializers(proto, model.path)
     return proto
+
+
+def copied(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A deep copy."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model)
+    return proto
+
+
+def _other_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """All but the main graph's dense initializers."""
+    every = _tensors_in([proto.graph], [node for body in proto.functions for node in body.node])
+    return itertools.islice(every, len(proto.graph.initializer), None)
 
 
 def _tensors_in(
@@ -54,15 +79,38 @@ def value_info(name: str, array: Array) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
 
 
-def serialised(proto: onnx.ModelProto) -> bytes:
-    """The contents of a model's file."""
+def embed(tensors: Iterable[onnx.TensorProto]) -> None:
+    """Have the model's own file hold these."""
+    for tensor in tensors:
+        if tensor.external_data and tensor.HasField("raw_data"):
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+
+
+def serialised(proto: onnx.ModelProto, folder: Path | None = None) -> bytes:
+    """The contents of a model's file, which may be meant for a folder. It lacks the external initializers' data."""
+    if any(tensor.external_data for tensor in (*proto.graph.initializer, *_other_tensors(proto))):
+        proto = copied(proto)
+        embed(_other_tensors(proto))
+        embed(itertools.filterfalse(external_weights.is_external, proto.graph.initializer))
+        external_weights.strip_initializers(proto, folder)
     if proto.ByteSize() >= 2**31:
-        raise CoreError(f"the model has {proto.ByteSize():,} bytes, but an ONNX file holds less than 2 GiB")
+        raise CoreError(
+            f"the model has {proto.ByteSize():,} bytes, but an ONNX file holds less than 2 GiB. Put its weights in "
+            "another file, with saveInitializersExternally"
+        )
     return bytes(proto.SerializeToString())
 
 
-def save(proto: onnx.ModelProto, path: PathLike) -> None:
-    """Write a model. If that fails, a file that was there stays as it was."""
-    if Path(path).is_dir():
+def save(proto: onnx.ModelProto, path: PathLike, with_external: bool = False) -> None:
+    """Write a model, and perhaps its external initializers. If that fails, all files stay as they were."""
+    files, target = external_weights.files_of(proto), Path(os.path.realpath(path))
+    if target.is_dir():
         raise CoreError(f"{path} is a folder: name a file for the model")
-    replace_file(path, serialised(proto))
+    if target in files:
+        raise CoreError(f"{path} holds the model's external weights: name another file for the model")
+    content = serialised(proto, target.parent)
+    with replacing_files(path) as drafts:
+        for file, tensors in files.items() if with_external else ():
+            external_weights.write_draft(drafts.new(file), file, tensors)
+        drafts.new(path).write_bytes(content)

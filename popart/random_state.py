@@ -1,54 +1,89 @@
-"""The random state that a session with stochastic rounding keeps in a saved model, so that it resumes exactly."""
+"""The seeds of a session's random ops and of its stochastic rounding, and how a saved model keeps them."""
 
 from __future__ import annotations
 
 import json
+import time
 from typing import NamedTuple
 
-import numpy as np
 import onnx
 
 import popxl
+from popxl.compiler import Numerics
 from popxl.errors import CoreError
-from popxl.tensor import Variable
+from popxl.random_seed import two_uint32_to_uint64, uint64_to_two_uint32
+from popxl_addons.trainer import Step
 
 _KEY = "__random_state"  # in the model's metadata
+_STRIDE = 0x9E3779B97F4A7C15  # odd and large, so that the runs from nearby seeds never meet
+
+
+def _after(seed: int, runs: int) -> int:
+    return (seed + runs * _STRIDE) % 2**64
 
 
 class RandomState(NamedTuple):
-    """Where a session's random numbers go on from.
+    """The two uint64 seeds of the next run."""
+
+    rounding: int
+    ops: int
+
+
+class Seeds:
+    """Gives each run seeds of its own, so that one number is enough to resume from.
+
+    The count of runs is that of `popxl.Session.rounding_state`, which goes back when the weights do.
 
     Attributes:
-        rounding: As `popxl.Session.rounding_state`.
-        seeds: The two words of each replica's seed for random ops, end to end. Empty if there is no such op.
+        rounds: Whether the session has stochastic rounding.
+        are_used: Whether anything in it is random.
     """
 
-    rounding: tuple[int, int]
-    seeds: list[int]
+    def __init__(self, step: Step, from_clock: bool) -> None:
+        self._variable, self._ir = step.seed, step.ir
+        numerics = Numerics.of(step.ir.options)
+        self.rounds = numerics.stochastic_rounding
+        self.are_used = self.rounds or step.seed is not None
+        ops = numerics.seed if step.seed is None else time.time_ns() if from_clock else 0
+        self._gap = ops - numerics.seed
 
-    @staticmethod
-    def of(session: popxl.Session, seed: Variable | None) -> RandomState:
+    def get(self, session: popxl.Session) -> RandomState:
         """The state that a session has reached."""
-        words = [] if seed is None else session.get_tensor_data(seed).ravel().tolist()
-        return RandomState(session.rounding_state, words)
+        rounding = _after(*session.rounding_state)
+        return RandomState(rounding, (rounding + self._gap) % 2**64)
 
-    def send(self, session: popxl.Session, seed: Variable | None) -> None:
-        """Go on from this state. Seeds that were for another number of replicas are left out."""
-        session.rounding_state = self.rounding
-        if seed is not None and len(self.seeds) == 2 * session.ir.replication_factor:
-            session.write_variable_data(seed, np.array(self.seeds, np.uint32).reshape(-1, 2).squeeze())
+    def set(self, session: popxl.Session, state: RandomState) -> None:
+        """Go on from a state."""
+        session.rounding_state, self._gap = (state.rounding, 0), state.ops - state.rounding
+
+    def merged(self, session: popxl.Session) -> int:
+        """One seed for both. They differ only until a seed is set or asked for."""
+        state = self.get(session)
+        # Instances must round alike, and their clocks differ.
+        is_shared = self.rounds and self._ir.options.enableDistributedReplicatedGraphs
+        seed = state.rounding if is_shared or self._variable is None else state.ops
+        self.set(session, RandomState(seed, seed))
+        return seed
+
+    def send(self, session: popxl.Session) -> None:
+        """Call this before each run."""
+        self.set(session, state := self.get(session))
+        if self._variable is not None:
+            seeds = popxl.create_seeds(state.ops, replicas=self._ir.replication_factor)
+            session.write_variable_data(self._variable, seeds)
 
 
 def read_state(model: onnx.ModelProto) -> RandomState | None:
-    """The state in a model, if it has one."""
+    """The state in a model, if it has one: a seed and a count of runs for rounding, and words for the ops."""
     text = next((entry.value for entry in model.metadata_props if entry.key == _KEY), None)
     if text is None:
         return None
     try:
         stored = json.loads(text)
-        (seed, runs), seeds = stored["rounding"], list(stored["seeds"])
-        if all(type(n) is int for n in (seed, runs, *seeds)) and all(0 <= word < 2**32 for word in seeds):
-            return RandomState((seed, runs), seeds)
+        (seed, runs), words = stored["rounding"], list(stored["seeds"])
+        if all(type(n) is int for n in (seed, runs, *words)):
+            rounding = _after(seed, runs)
+            return RandomState(rounding, two_uint32_to_uint64(*words[:2]) if words else rounding)
     except (ValueError, TypeError, KeyError):
         pass
     raise CoreError(f"the model's metadata {_KEY!r} is not a random state: {text[:100]!r}")
@@ -57,4 +92,8 @@ def read_state(model: onnx.ModelProto) -> RandomState | None:
 def write_state(model: onnx.ModelProto, state: RandomState | None) -> None:
     """Replace the state in a model. None removes it."""
     entries = {entry.key: entry.value for entry in model.metadata_props if entry.key != _KEY}
-    onnx.helper.set_model_props(model, entries | ({_KEY: json.dumps(state._asdict())} if state else {}))
+    if state is not None:
+        entries[_KEY] = json.dumps(
+            {"rounding": [state.rounding, 0], "seeds": uint64_to_two_uint32(state.ops)}
+        )
+    onnx.helper.set_model_props(model, entries)

@@ -22,7 +22,7 @@ from popxl.streams import Stream
 from popxl.utils import Array
 
 
-def _check_ids(what: str, given: Mapping[str, Any], needed: Collection[str], known: Collection[str]) -> None:
+def _check_ids(what: str, given: Collection[str], needed: Collection[str], known: Collection[str]) -> None:
     if unknown := [name for name in given if name not in known]:
         raise RunError(f"the step has an array for {unknown[0]!r}, but the {what}s are {list(known)}")
     if missing := [name for name in needed if name not in given]:
@@ -47,6 +47,7 @@ class Transfers:
         self._declared = {
             name: element_types.numpy_type(kind) if kind else None for name, kind in types.items()
         }
+        self._weights = model.initializers.keys()
         self._ids: dict[Stream, str] = {stream: name for name, stream in program.step.inputs.items()}
         self._ids.update((anchor.stream, name) for name, anchor in program.step.outputs.items())
         self._buffers: dict[Stream, Array] = {}
@@ -56,7 +57,8 @@ class Transfers:
     def run_arrays(self, session: popxl.Session, step: PyStepIO) -> None:
         """One run, which reads and fills the user's arrays in place where it can."""
         program = self._program
-        _check_ids("input", step.inputs, program.inputs, self._declared)
+        given = [name for name in step.inputs if name not in self._weights]
+        _check_ids("input", given, program.inputs, self._declared)
         _check_ids("anchor", step.outputs, program.outputs, program.outputs)
         inputs = {stream: self._input(name, step) for name, stream in program.inputs.items()}
         outputs, indirect = {}, []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -13,30 +14,54 @@ import popxl
 from popart import model_files
 from popart.arrays import check_size, readable, writable
 from popxl.errors import RunError
+from popxl.extending import gather_replicas
 from popxl.importers.onnx import OnnxModel, element_types, stored_type
 from popxl.tensor import Variable
 from popxl.utils import Array
 
 
+def _initial(variable: Variable) -> Array:
+    return np.array(variable.host_copy.array)
+
+
+def _has_replica_rows(variable: Variable) -> bool:
+    return variable.retrieval_mode == "all_replicas" and variable.ir.replication_factor > 1
+
+
 class HostWeights:
-    """A value for each variable, by id. A change is made whole or not at all."""
+    """A value for each variable and group of replicas, by id. A change is made whole or not at all."""
 
     def __init__(self, model: OnnxModel, variables: Mapping[str, Variable]) -> None:
         self._model, self._variables = model, variables
         self._arrays = {
-            name: self._from_model(name, model)
-            if name in model.initializers
-            else np.zeros(variable.shape, variable.dtype.as_numpy())
+            name: self._from_model(name, model) if name in model.initializers else _initial(variable)
             for name, variable in variables.items()
         }
+        self._replica_rows: dict[
+            str, Array
+        ] = {}  # as fetched, for the weights whose reads give every replica
 
     def send(self, session: popxl.Session) -> None:
         """Overwrite the device's values."""
-        session.write_variables_data({self._variables[name]: array for name, array in self._arrays.items()})
+        data = {variable: self._arrays[name] for name, variable in self._variables.items()}
+        for name, variable in self._variables.items():
+            if _has_replica_rows(variable):
+                data[variable] = self._retrieved(name)[session.ir.instance_replicas].reshape(
+                    variable.shape_retrieved
+                )
+        session.write_variables_data(data, by_replica=True)
 
     def fetch(self, session: popxl.Session) -> None:
-        """Take the device's values."""
-        self._arrays = {name: np.array(array) for name, array in self._on_device(session).items()}
+        """Take the device's values. A group's is that of its lowest replica."""
+        data = session.get_tensors_data(self._variables.values())
+        everyones = gather_replicas(self._variables.values())
+        arrays, rows = {}, {}
+        for name, variable in self._variables.items():
+            arrays[name] = np.array(everyones.get(variable, data[variable]))
+            if _has_replica_rows(variable):
+                lowest = [group[0] for group in variable.replica_grouping.groups]
+                rows[name], arrays[name] = arrays[name], arrays[name][lowest].reshape(variable.shape_on_host)
+        self._arrays, self._replica_rows = arrays, rows
 
     def read(self, arrays: Mapping[str, Any]) -> None:
         """Fill the arrays of those ids that are weights."""
@@ -44,7 +69,7 @@ class HostWeights:
         for name, array in arrays.items():
             if name in self._arrays or name in self._model.initializers:
                 subject = f"the weight {name!r}"
-                value = self._arrays[name] if name in self._arrays else self._stored(name)
+                value = self._retrieved(name) if name in self._arrays else self._stored(name)
                 writable(subject, array, value.dtype, self._saved_dtype(name))
                 check_size(subject, array, value.shape)
                 pairs.append((array, value))
@@ -63,7 +88,7 @@ class HostWeights:
                 new[name] = np.array(array).reshape(old.shape)
             elif name in self._model.initializers:
                 self._check_unchanged(name, value)
-        self._arrays.update(new)
+        self._update(new)
 
     def reset(self, model: OnnxModel, ignore_unknown: bool) -> None:
         """Take a model's initializers."""
@@ -79,12 +104,18 @@ class HostWeights:
                     "ignoreWeightsInModelWithoutCorrespondingHostWeight=True"
                 )
         self._check_any_known(model.initializers)
-        self._arrays.update(new)
+        self._update(new)
 
-    def model_from(self, session: popxl.Session) -> onnx.ModelProto:
-        """The model with the device's values. The optimiser's state becomes initializers too."""
-        proto = model_files.self_contained(self._model)
-        graph, values = proto.graph, self._on_device(session)
+    def restore(self, model: OnnxModel) -> None:
+        """As `reset`, for a model that must have the same nodes."""
+        if model.proto.graph.node != self._model.proto.graph.node:
+            raise RunError("the file was exported from another model")
+        self.reset(model, ignore_unknown=False)
+
+    def model(self) -> onnx.ModelProto:
+        """The model with these values. The optimiser's state becomes initializers too."""
+        proto = model_files.copied(self._model.proto)
+        graph, values = proto.graph, self._arrays
         dense = {tensor.name: tensor for tensor in graph.initializer}
         for index in reversed(range(len(graph.sparse_initializer))):
             if graph.sparse_initializer[index].values.name in values:
@@ -97,9 +128,16 @@ class HostWeights:
                 graph.input.append(model_files.value_info(name, array))
         return proto
 
-    def _on_device(self, session: popxl.Session) -> dict[str, Array]:
-        data = session.get_tensors_data(self._variables.values())
-        return {name: data[variable] for name, variable in self._variables.items()}
+    def _update(self, new: Mapping[str, Array]) -> None:
+        self._arrays.update(new)
+        self._replica_rows = {name: rows for name, rows in self._replica_rows.items() if name not in new}
+
+    def _retrieved(self, name: str) -> Array:
+        variable = self._variables[name]
+        if name in self._replica_rows or not _has_replica_rows(variable):
+            return self._replica_rows.get(name, self._arrays[name])
+        grouping = variable.replica_grouping
+        return self._arrays[name].reshape(grouping.num_groups, *variable.shape)[list(grouping.assignment)]
 
     def _stored(self, name: str) -> Array:
         return self._model.read(self._model.initializers[name])
@@ -111,12 +149,14 @@ class HostWeights:
     def _from_model(self, name: str, model: OnnxModel) -> Array:
         variable, array = self._variables[name], model.read(model.initializers[name])
         is_float = element_types.holder(array.dtype).kind == "f"
-        has_shape = array.shape == variable.shape or array.size == variable.nelms == 1
+        shape = variable.shape_on_host
+        has_shape = array.shape == shape or array.size == math.prod(shape) == 1
         if not has_shape or is_float != variable.dtype.is_floating_point:
             raise RunError(
-                f"{name!r} is {variable.spec} in the session, but {array.dtype}{list(array.shape)} in the model"
+                f"{name!r} is {variable.dtype.name}{list(shape)} in the session, but {array.dtype}"
+                f"{list(array.shape)} in the model"
             )
-        return element_types.narrowed(array, variable.dtype).reshape(variable.shape)
+        return element_types.narrowed(array, variable.dtype).reshape(shape)
 
     def _check_any_known(self, names: Collection[str]) -> None:
         if names and not any(name in self._arrays or name in self._model.initializers for name in names):
@@ -127,4 +167,6 @@ class HostWeights:
 
     def _check_unchanged(self, name: str, value: Any) -> None:
         if not np.array_equal(np.ravel(value), self._stored(name).ravel()):
-            raise RunError(f"{name!r} decides a shape, so it is compiled in and cannot be changed")
+            raise RunError(
+                f"{name!r} decides a shape or is a constant weight, so it is compiled in and cannot be changed"
+            )

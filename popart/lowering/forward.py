@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable
+from typing import Any
 
+import numpy as np
 import onnx
 from onnx import NodeProto
 
 import popxl
 from popart.building.types import fixed_shape
+from popart.enums import VariableRetrievalMode
+from popart.lowering import wide_loss
 from popart.lowering.placement import Placement
 from popart.lowering.settings import Settings
 from popart.tensor_info import InputShapeInfo, as_dtype
+from popart.variable_settings import stored_settings
 from popxl import Op, Tensor, TensorSpec, ops
 from popxl.errors import CoreError
 from popxl.extending import recording
@@ -28,6 +33,7 @@ from popxl.importers.onnx import (
     ordered_nodes,
     stored_type,
 )
+from popxl.tensor import Variable
 from popxl_addons.trainer import MicroBatch
 
 
@@ -67,6 +73,7 @@ class Forward:
     Attributes:
         weights: The graph's input for each initializer that is not a constant, by id.
         specs: The type that the user sees for every tensor that is computed.
+        loss: The result to minimise, which may be a wider form of the model's loss.
     """
 
     def __init__(self, model: OnnxModel, settings: Settings) -> None:
@@ -74,28 +81,56 @@ class Forward:
         self._downcast = settings.options.enableSupportedDataTypeCasting
         self._graph = settings.new_ir().create_empty_graph("model")
         self._inputs: dict[str, Tensor] = {}
+        self._grouped = stored_settings(model.proto)
+        self._assigned = [n for n in model.proto.graph.node if n.op_type == "CopyVarUpdate"]
         self.weights: dict[str, Tensor] = {}
         self.specs: dict[str, TensorSpec] = {}
         self.placement = Placement(model.proto.graph.node, settings)
         with self._graph:
             self._seed = popxl.graph_input((2,), popxl.uint32, "seed")
             self.converter = Converter(
-                model, downcast=self._downcast, training=settings.training, seed=self._seed, placement=False
+                model,
+                downcast=self._downcast,
+                training=settings.training,
+                seed=self._seed,
+                placement=False,
+                as_popart=True,
             )
 
-    def micro_batch(self, shapes: InputShapeInfo, wanted: Collection[str], fuse: bool) -> MicroBatch:
-        """The ops that compute the wanted tensors, which become its results."""
+    def micro_batch(
+        self,
+        shapes: InputShapeInfo,
+        wanted: Collection[str],
+        differentiated: Collection[str],
+        loss: str | None,
+    ) -> MicroBatch:
+        """The ops that compute the wanted tensors, which become its results.
+
+        Args:
+            shapes: For the inputs that the model leaves open.
+            wanted: The ids.
+            differentiated: Those among them whose gradients are wanted too.
+            loss: The one to minimise.
+        """
         graph, nodes = self._graph, self._model.proto.graph.node
-        printed = [name for node in nodes if node.op_type == "PrintTensor" for name in node.output]
+        acting = [*self._assigned, *(node for node in nodes if node.op_type == "PrintTensor")]
+        # A fused op would take the gradient past the steps that it replaces.
+        fuse = set(differentiated) <= {*self._model.initializers, *self._model.inputs}
         with graph:
             self._declare(shapes)
-            needed = ordered_nodes(nodes, [*wanted, *printed])
-            self._convert(needed)
+            needed = ordered_nodes(nodes, [*wanted, *(name for node in acting for name in node.output)])
+            is_wide = loss is not None and self._settings.options.ensureFp32LossScaleTensor
+            widened = wide_loss.last_steps(needed, str(loss), differentiated) if is_wide else set()
+            self._convert(needed, differentiated, widened)
+            self.loss = loss
+            if loss is not None and wide_loss.wide_name(loss) in self.converter:
+                self.loss = wide_loss.wide_name(loss)
+                wanted = [*wanted, self.loss]
             statistics = self._statistics(needed)
             found = [self.weights[name] if name in self.weights else self.converter[name] for name in wanted]
         graph.add_outputs([*found, *statistics.values()])
         erase_unused(graph)
-        self.placement.check_flow(graph, self._inputs)
+        self.placement.check_flow(graph)
         if fuse:
             fuse_patterns(graph)
         self.placement.shard(graph)
@@ -105,13 +140,21 @@ class Forward:
         for name, t in results.items():  # an int64 result is computed whole, and narrowed on the host
             downcast = self._downcast and name not in self.weights
             self.specs[name] = TensorSpec(t.shape, element_types.tensor_dtype(t.dtype.as_numpy(), downcast))
-        weights, variables = {}, {}
+        weights = {weight_name(id): t for id, t in self.weights.items()}
         with graph.main_graph:
-            for id, t in self.weights.items():
-                data = element_types.narrowed(self._model.read(self._model.initializers[id]), t.dtype)
-                weights[weight_name(id)], variables[weight_name(id)] = t, popxl.variable(data, t.dtype, id)
+            variables = {weight_name(id): self._variable(id, t) for id, t in self.weights.items()}
         frozen = set(map(weight_name, statistics))
         return MicroBatch(graph, self._seed, self._inputs, weights, variables, results, updates, frozen)
+
+    def _variable(self, id: str, t: Tensor) -> Variable:
+        data = element_types.narrowed(self._model.read(self._model.initializers[id]), t.dtype)
+        if id not in self._grouped:
+            return popxl.variable(data, t.dtype, id)
+        own, count = self._grouped[id], self._settings.all_replicas
+        grouping = t.ir.replica_grouping(own.getStride(count), own.getRealGroupSize(count))
+        is_all = own.getRetrievalMode() is VariableRetrievalMode.AllReplicas
+        mode: Any = "all_replicas" if is_all else "one_per_group"
+        return popxl.variable(data, t.dtype, id, replica_grouping=grouping, retrieval_mode=mode)
 
     def _declare(self, shapes: InputShapeInfo) -> None:
         model = self._model
@@ -120,10 +163,17 @@ class Forward:
         for name, declared in model.inputs.items():
             self._inputs[name] = self._input(name, *_input_type(name, declared, shapes))
         has_variables = self._settings.training or not self._settings.options.constantWeights
-        constants = model.needed_at_import() if has_variables else model.initializers
+        assigned = {name for node in self._assigned for name in node.input[:1]}
+        changing = set(model.initializers) if has_variables else assigned | self._grouped.keys()
+        needed, replicas = model.needed_at_import() if changing else set(), self._settings.all_replicas
         for name, stored in model.initializers.items():
-            if name not in constants and stored_type(stored) != onnx.TensorProto.STRING:
-                self.weights[name] = self._input(name, stored.dims, stored_type(stored))
+            shape = list(stored.dims)
+            if name in self._grouped:
+                shape = self._grouped[name].shapeOnReplica(shape, replicas, name)
+            if name in needed and shape != stored.dims:
+                raise CoreError(f"{name!r} decides a shape, so it cannot differ between replicas")
+            if name in changing and name not in needed and stored_type(stored) != onnx.TensorProto.STRING:
+                self.weights[name] = self._input(name, shape, stored_type(stored))
 
     def _input(self, name: str, shape: Iterable[int], element_type: int) -> Tensor:
         exact, stored = element_types.numpy_type(element_type), self._model.initializers.get(name)
@@ -137,7 +187,9 @@ class Forward:
         self.specs[name] = t.spec
         return t
 
-    def _convert(self, nodes: list[NodeProto]) -> None:
+    def _convert(
+        self, nodes: list[NodeProto], differentiated: Collection[str], widened: Collection[str]
+    ) -> None:
         problems: list[UnsupportedNode] = []
         for node in nodes:
             with recording(self._graph) as created:
@@ -146,12 +198,14 @@ class Forward:
                 except UnsupportedModelError as error:
                     problems += error.nodes
                 if not problems:
-                    self._separate_outputs(node, created)
+                    self._separate_outputs(node, created, differentiated)
+                    if any(id in widened and self.specs[id].dtype is popxl.float16 for id in node.output):
+                        wide_loss.convert_wide(self.converter, node)
                     self.placement.tag_ops(node, created)
         if problems:
             raise UnsupportedModelError.listing(problems)
 
-    def _separate_outputs(self, node: NodeProto, created: list[Op]) -> None:
+    def _separate_outputs(self, node: NodeProto, created: list[Op], differentiated: Collection[str]) -> None:
         """A node such as Identity passes its input on, but its output needs a place and a gradient of its own."""
         own = {t for op in created for t in op.outputs}
         for name in filter(None, node.output):
@@ -161,14 +215,16 @@ class Forward:
                     self.converter.bind(name, ops.identity(value), self.converter.element_type(name))
                     created[-1].tags["onnx_node"] = str(node.name or name)
                 own.discard(value)
+            elif name in differentiated and isinstance(value, np.ndarray):  # its readers must not be folded
+                self.converter.bind(name, self.converter.as_tensor(value), self.converter.element_type(name))
             if hasattr(value, "shape"):
                 exact = value.dtype.as_numpy() if isinstance(value, Tensor) else value.dtype
                 self.specs[name] = TensorSpec(value.shape, element_types.tensor_dtype(exact, self._downcast))
 
     def _statistics(self, nodes: list[NodeProto]) -> dict[str, Tensor]:
-        """The next value of each running mean and variance. Those that no node updates are still not trained."""
+        """The next value of each weight that a node updates. Running statistics are never trained anyway."""
         if not self._settings.training:
-            return {}
+            return {node.input[0]: self.converter.statistics[node.input[0]] for node in self._assigned}
         names = [name for node in nodes if node.op_type == "BatchNormalization" for name in node.input[3:]]
         return {
             name: self.weights[name] for name in names if name in self.weights

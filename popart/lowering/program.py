@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import difflib
-import time
-from collections.abc import Collection
+import dataclasses
 from typing import NamedTuple
 
 from popart.dataflow import DataFlow
-from popart.enums import AnchorReturnTypeId
 from popart.lowering.forward import Forward, weight_name
-from popart.lowering.settings import Settings
-from popart.lowering.updates import STATE_PREFIXES, Updates, accumulator_dtype
+from popart.lowering.ids import Ids
+from popart.lowering.settings import Settings, trainer_location
+from popart.lowering.updates import Updates, accumulator_dtype, automatic_loss_scaling, state_prefixes
+from popart.model_files import OVERLAP_KEY
 from popart.optimizers import Optimizer
 from popart.reserved import reservedGradientPrefix
 from popart.tensor_info import InputShapeInfo
 from popxl.errors import CoreError
 from popxl.importers.onnx import OnnxModel
-from popxl_addons.trainer import Output, Step, StepPlan
-
-_MODES = {AnchorReturnTypeId.Final: "final", AnchorReturnTypeId.Sum: "sum"}
+from popxl_addons.trainer import Step, StepPlan
+from popxl_addons.trainer.locations import Locations
 
 
 class Objective(NamedTuple):
@@ -37,6 +35,8 @@ class Program:
         specs: The type that the user sees for each tensor, by id. An anchor's stream may be wider.
         variables: The weights and the optimiser's state, by id.
         updates: The optimiser, in training.
+        owners: The weight that each part of its state belongs to, by id.
+        has_own_seeds: Whether a random node has the attribute `seed`.
     """
 
     def __init__(
@@ -47,67 +47,74 @@ class Program:
         objective: Objective | None,
         settings: Settings,
     ) -> None:
-        made = (name for node in model.proto.graph.node for name in node.output if name)
-        defined = {*model.inputs, *model.initializers, *made}
+        loss, optimizer = objective or (None, None)
+        options, ids = settings.options, Ids(model, state_prefixes(optimizer) if optimizer else None)
         if objective is not None:
-            _check_objective(objective, model, defined)
+            _check_objective(objective, model, ids)
         elif not flow.anchors():
             raise CoreError(
                 "inference needs at least one anchor in its DataFlow, or it would compute nothing"
             )
-        outputs = {name: _output(name, flow, defined, settings.training) for name in flow.anchors()}
-        wanted = [o.gradient_of or name for name, o in outputs.items() if o.state_of is None]
-        # A fused op would take the gradient past the steps that it replaces.
-        fuse = {o.gradient_of for o in outputs.values()} <= {None, *model.initializers, *model.inputs}
+        scaling = automatic_loss_scaling(options, optimizer)
+        differentiated = list(scaling.names if scaling else ())
+        for name in differentiated:
+            ids.check("the tracked tensor", name)
+        can_overlap = not options.enablePipelining
+        outputs = {name: ids.output(name, flow.art(name), can_overlap) for name in flow.anchors()}
+        differentiated += [o.gradient_of for o in outputs.values() if o.gradient_of]
+        values = [o.value_of or name for name, o in outputs.items() if not (o.gradient_of or o.state_of)]
         forward = Forward(model, settings)
-        batch = forward.micro_batch(shapes, [objective.loss, *wanted] if objective else wanted, fuse)
-        self.updates = Updates(objective.optimizer, forward.weights) if objective else None
-        stages = forward.placement.stage_ipus(batch.graph)
+        batch = forward.micro_batch(
+            shapes, [*filter(None, [loss]), *values, *differentiated], differentiated, loss
+        )
+        if settings.training and settings.accumulation == 1:  # PopART sends a weight at the end of its loop
+            for name in outputs.keys() & forward.weights.keys() & set(values):
+                outputs[name] = dataclasses.replace(outputs[name], after_update=True)
+        self.updates = Updates(optimizer, forward.weights) if optimizer else None
+        stages, marks = forward.placement.stage_ipus(batch.graph), {e.key for e in model.proto.metadata_props}
         plan = StepPlan(
-            loss=objective.loss if objective else None,
+            loss=forward.loss,
             optimizer=self.updates.create if self.updates else None,
-            accumulator_dtype=accumulator_dtype(objective.optimizer) if objective else None,
+            accumulator_dtype=accumulator_dtype(optimizer) if optimizer else None,
+            loss_scaling=scaling,
             stages=stages,
-            pipelined=settings.options.enablePipelining and len(stages) > 1,
+            pipelined=options.enablePipelining and len(stages) > 1,
             outputs=outputs,
-            seed=0 if forward.converter.has_own_seeds else time.time_ns(),
+            locations=_locations(settings, ids, forward),
+            overlapped_inputs=[id for id in model.inputs if can_overlap and OVERLAP_KEY + id in marks],
             **settings.plan_options(),
         )
         self.step, self.specs = Step(batch, plan), forward.specs
-        self.variables = {id: batch.variables[weight_name(id)] for id in forward.weights}
-        if self.updates is not None:
-            self.variables |= self.updates.state
-            self.specs |= {id: variable.spec for id, variable in self.updates.state.items()}
-            for id, variable in self.updates.trained.items():
-                self.specs[reservedGradientPrefix() + id] = variable.spec
-        self.specs |= {name: self.step.outputs[name].spec for name, o in outputs.items() if o.gradient_of}
+        self.has_own_seeds = forward.converter.has_own_seeds
+        state = self.updates.state if self.updates else {}
+        self.variables = {id: batch.variables[weight_name(id)] for id in forward.weights} | state
+        self.owners = {id: ids.parse(id)[1] for id in state}
+        self.specs |= {id: variable.spec for id, variable in state.items()}
+        for id, variable in self.updates.trained.items() if self.updates else ():
+            self.specs[reservedGradientPrefix() + id] = variable.spec
+        for name, output in outputs.items():
+            if output.gradient_of or output.value_of:
+                self.specs[name] = self.step.outputs[name].spec
 
 
-def _output(name: str, flow: DataFlow, defined: Collection[str], training: bool) -> Output:
-    """An anchor names a tensor of the model or, after a prefix, its gradient or a part of its optimiser state."""
-    art = flow.art(name)
-    mode, every = _MODES.get(art.id(), "all"), art.rp() if art.id() is AnchorReturnTypeId.EveryN else 1
-    if name not in defined and name.startswith(prefix := reservedGradientPrefix()):
-        if not training:
-            raise CoreError(f"the anchor {name!r} is a gradient, which only a TrainingSession computes")
-        _check_defined("the anchor", name.removeprefix(prefix), defined)
-        return Output(mode, every, gradient_of=name.removeprefix(prefix))
-    for slot, prefix in STATE_PREFIXES.items():
-        if name not in defined and training and name.startswith(prefix):
-            return Output(mode, every, state_of=(weight_name(name.removeprefix(prefix)), slot))
-    _check_defined("the anchor", name, defined)
-    return Output(mode, every)
+def _locations(settings: Settings, ids: Ids, forward: Forward) -> Locations:
+    """The overrides for nodes' outputs are left to `Placement`, which makes them tags."""
+    options = settings.options
+    return Locations(
+        weights=settings.location_of(options.weightTensorLocationSettings),
+        optimizer_state=settings.location_of(options.optimizerStateTensorLocationSettings),
+        accumulators=settings.location_of(options.accumulatorTensorLocationSettings),
+        activations=settings.location_of(options.activationTensorLocationSettings),
+        overrides={
+            key: trainer_location(location, settings.all_replicas)
+            for id, location in options.tensorLocationSettingsOverride.items()
+            if (key := ids.location_key(id, forward.weights))
+        },
+    )
 
 
-def _check_defined(role: str, name: str, defined: Collection[str]) -> None:
-    if name not in defined:
-        similar = difflib.get_close_matches(name, defined, 1)
-        advice = f". Did you mean {similar[0]!r}?" if similar else ""
-        raise CoreError(f"{role} {name!r} is not a tensor of the model{advice}")
-
-
-def _check_objective(objective: Objective, model: OnnxModel, defined: Collection[str]) -> None:
-    _check_defined("the loss", objective.loss, defined)
+def _check_objective(objective: Objective, model: OnnxModel, ids: Ids) -> None:
+    ids.check("the loss", objective.loss)
     optimizer = objective.optimizer
     clipped = [name for clip in optimizer.clip_norm_settings for name in clip.weightIds or ()]
     for name in (*optimizer.specifics, *clipped):

@@ -296,7 +296,7 @@ def test_dropout_follows_the_seed_and_its_gradient_follows_the_mask():
     with refused("must lie in", ValueError):
         sharded.setRandomSeed(2**64)
     with refused("call prepareDevice before setRandomSeed", RUNTIME):
-        new_session(builder, [second]).setRandomSeed(1)
+        new_session(builder, [second], loss=loss).setRandomSeed(1)
     inference = ready(builder, [second])
     with pytest.warns(RuntimeWarning, match="nothing in the session is random"):
         inference.setRandomSeed(1)
