@@ -109,15 +109,15 @@ class VariableSettings:
             )
         return list(shape[1:] if count > 1 else shape)
 
-    def _fields(self) -> dict[str, Any]:
+    def _record(self) -> dict[str, Any]:
         kind, size = self._domain.type.name, int(self._domain.replicaGroupSize)
         return {"type": kind, "size": size, "stride": self._stride, "mode": self._mode.name}
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, VariableSettings) and self._fields() == other._fields()
+        return isinstance(other, VariableSettings) and self._record() == other._record()
 
     def __hash__(self) -> int:
-        return hash(tuple(self._fields().values()))
+        return hash(tuple(self._record().values()))
 
     def __repr__(self) -> str:
         groups = self._domain if self._stride is None else f"{self._stride}, {self._domain.replicaGroupSize}"
@@ -127,7 +127,7 @@ class VariableSettings:
 def store_settings(proto: ModelProto, id: str, settings: VariableSettings) -> None:
     """Record a new weight's settings."""
     if settings != VariableSettings():
-        proto.metadata_props.add(key=_KEY + id, value=json.dumps({"version": _VERSION, **settings._fields()}))
+        proto.metadata_props.add(key=_KEY + id, value=json.dumps({"version": _VERSION, **settings._record()}))
 
 
 def stored_settings(proto: ModelProto) -> dict[str, VariableSettings]:

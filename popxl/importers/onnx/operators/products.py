@@ -23,7 +23,19 @@ def product_of(node: Node, a: Tensor, b: Tensor, rounds: bool) -> Tensor:
 
 @operator("MatMul")
 def _matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
-    return product_of(node, a, b, rounds=True)
+    # PopART's setSerializeMatMul changes a result only if it rounds the parts of a sum.
+    hints = {each.name.removeprefix("__serialize_matmul_"): each for each in node.proto.attribute}
+    is_split = "mode" in hints and hints["mode"].s == b"reducing_dim" and "factor" in hints
+    keeps_precision = a.dtype is a.dtype.compute_dtype or ("precision" in hints and hints["precision"].i)
+    if not is_split or keeps_precision or (factor := hints["factor"].i) < 2:
+        return product_of(node, a, b, rounds=True)
+    if a.shape[-1] % factor:
+        raise ValueError(
+            f"its serialisation factor, {factor}, must divide the reducing dimension, {a.shape[-1]}"
+        )
+    parts = zip(ops.split(a, factor, a.rank - 1), ops.split(b, factor, max(b.rank - 2, 0)), strict=True)
+    first, *others = (product_of(node, *pair, rounds=True) for pair in parts)
+    return sum(others, first)
 
 
 def _scaled(t: Tensor, factor: float) -> Tensor:
