@@ -57,3 +57,4 @@ endif()
 
 # Beside the package and not in it, where Python started inside a clone would find the source tree instead.
 install(TARGETS _popxl_engine LIBRARY DESTINATION .)
+install(FILES csrc/popxl_cppimport.pth DESTINATION .)

@@ -57,6 +57,7 @@ from popxl.dtypes import (
     uint64,
 )
 from popxl.editing.custom import custom_op
+from popxl.editing.stand_ins import stand_in
 from popxl.errors import OutOfMemoryError
 from popxl.graph import Graph
 from popxl.importers.onnx_entry import from_onnx
@@ -175,6 +176,7 @@ __all__ = [
     "remote_variable",
     "replica_sharded_buffer",
     "replica_sharded_variable",
+    "stand_in",
     "tensor",
     "testing",
     "transforms",

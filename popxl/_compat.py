@@ -12,13 +12,15 @@ from typing import Any, NoReturn
 from popxl import utils
 from popxl._base.log import logger
 from popxl._base.source import names_user_line, user_line
-from popxl._ir.context import Context
+from popxl._ir.context import Context, get_current_graph
 from popxl._ir.graph import Graph
 from popxl._ir.ir import Ir
 from popxl._ir.replica_grouping import ReplicaGrouping
 from popxl._ir.session_options import SessionOptions
 from popxl._ir.tensor.base import Tensor
 from popxl._ir.tensor.variables import Variable
+from popxl.editing.stand_ins import StandIn
+from popxl.editing.stand_ins.bindings import BindingFinder
 from popxl.session import Session
 from popxl.session.devices import DeviceInfo, ipu_count, resolve_device
 from popxl.session.host_io import check_streams
@@ -30,7 +32,7 @@ def refuse(name: str) -> NoReturn:
     """Raise the AttributeError for a name that reaches into PopART's C++."""
     raise AttributeError(
         f"{name} reaches into PopART's C++ IR, which this implementation does not have, so it is out of scope. "
-        f"Use popxl.custom_op for new ops, and popxl.editing for graph surgery\n  at {user_line()}"
+        f"Use popxl.custom_op or popxl.stand_in for ops, and popxl.editing for graph surgery\n  at {user_line()}"
     )
 
 
@@ -74,7 +76,62 @@ class _TensorFacade(_Facade):
     _stands_for = "_pb_tensor"
 
     def __init__(self, t: Tensor) -> None:
+        self.tensor, self.id = t, t.id
         self.info = SimpleNamespace(shape=lambda: list(t.shape), data_type_lcase=lambda: t.dtype.name)
+
+
+class _GraphFacade(_Facade):
+    _stands_for = "_pb_graph"
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+
+class _OpSettings(_Facade):
+    """Empty, since an op takes its IPU, tile set and scopes from the open blocks."""
+
+    _stands_for = "_get_op_settings()"
+
+
+class _OpFacade(_Facade):
+    _stands_for = "createOpInGraph()"
+
+    def __init__(self, results: tuple[Tensor, ...]) -> None:
+        self._results = results
+
+    def outTensor(self, index: int) -> _TensorFacade:
+        return _TensorFacade(self._results[index])
+
+    def outId(self, index: int) -> str:
+        return self._results[index].id
+
+
+class _OpClass(_Facade):
+    """What a C++ binding exports for one op."""
+
+    def __init__(self, stand_in: StandIn) -> None:
+        self._stand_in, self._stands_for = stand_in, stand_in.op
+
+    @names_user_line
+    def createOpInGraph(
+        self,
+        graph: _GraphFacade,
+        inputs: Mapping[int, str],
+        outputs: Mapping[int, str],
+        *args: Any,
+        **kwargs: Any,
+    ) -> _OpFacade:
+        if not isinstance(graph, _GraphFacade) or graph.graph is not get_current_graph():
+            raise ValueError(f"{self._stands_for} must be given the current graph's _pb_graph")
+        tensors = [
+            graph.graph.get_tensor(inputs[index]) if index in inputs else None
+            for index in range(max(inputs, default=-1) + 1)
+        ]
+        ordered = [value for value in args if not isinstance(value, _OpSettings)]
+        named = {name: value for name, value in kwargs.items() if not isinstance(value, _OpSettings)}
+        return _OpFacade(self._stand_in.apply(tensors, ordered, named, max(outputs, default=-1) + 1))
+
+    create_op_in_graph = createOpInGraph
 
 
 class _SessionFacade(_Facade):
@@ -118,10 +175,18 @@ def _to_device_info(device_type: str, num_ipus: int = 1) -> DeviceInfo:
 
 _PRIVATE_NAMES: dict[Any, dict[str, Any]] = {
     Ir: {"_pb_ir": property(_IrFacade)},
-    Graph: {name: _OutOfScope(name) for name in ("_pb_graph", "_create_tensor_id", "_from_pb")},
-    Tensor: {"_pb_tensor": property(_TensorFacade), "_from_pb_tensor": _OutOfScope("_from_pb_tensor")},
+    Graph: {
+        "_pb_graph": property(_GraphFacade),
+        "_create_tensor_id": lambda graph, name=None: name or "t",  # a stand-in's ops name their own results
+        "_from_pb": _OutOfScope("_from_pb"),
+    },
+    Tensor: {"_pb_tensor": property(_TensorFacade), "_from_pb_tensor": staticmethod(lambda pb: pb.tensor)},
     Variable: {"_memmap_arr": Variable.memmap},
-    Context: {"__getattr__": lambda context, name: refuse(f"get_current_context().{name}")},
+    Context: {
+        "_get_op_settings": lambda context, name: _OpSettings(),
+        "_op_created": lambda context, op: None,  # the hooks have seen the stand-in's ops
+        "__getattr__": lambda context, name: refuse(f"get_current_context().{name}"),
+    },
     ReplicaGrouping: {"_to_variable_settings": _to_variable_settings},
     Session: {
         "_pb_session": property(_SessionFacade),
@@ -140,3 +205,5 @@ _PRIVATE_NAMES: dict[Any, dict[str, Any]] = {
 for _owner, _members in _PRIVATE_NAMES.items():
     for _name, _member in _members.items():
         setattr(_owner, _name, _member)
+
+BindingFinder(_OpClass).install()

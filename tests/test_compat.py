@@ -42,13 +42,11 @@ def test_session_options_are_one_object_that_takes_any_name():
 @pytest.mark.parametrize(
     "touch",
     [
-        lambda ir, w: ir.main_graph._pb_graph,
-        lambda ir, w: ir.main_graph._create_tensor_id,
+        lambda ir, w: ir.main_graph._pb_graph.getOps,
         lambda ir, w: popxl.Graph._from_pb,
-        lambda ir, w: popxl.Tensor._from_pb_tensor,
         lambda ir, w: w._pb_tensor.consumers,
         lambda ir, w: ir._pb_ir.getAllGraphs,
-        lambda ir, w: popxl.context.get_current_context()._get_op_settings,
+        lambda ir, w: popxl.context.get_current_context()._debug_info,
         lambda ir, w: popart._internal.ir.Settings,
     ],
 )

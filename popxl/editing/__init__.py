@@ -28,11 +28,13 @@ from popxl.editing.rewiring import (
     replace_uses,
     set_hint,
 )
+from popxl.editing.stand_ins import StandIn, find_stand_in, stand_in, stand_in_advice
 
 __all__ = [
     "STAGE_TAG",
     "CustomOp",
     "Family",
+    "StandIn",
     "add_constraint",
     "as_one_op",
     "at_line",
@@ -43,6 +45,7 @@ __all__ = [
     "erase_graph",
     "erase_ops",
     "expansion_of",
+    "find_stand_in",
     "for_micro_batch",
     "in_order",
     "inline_call",
@@ -58,6 +61,8 @@ __all__ = [
     "set_hint",
     "set_ipu",
     "site_info",
+    "stand_in",
+    "stand_in_advice",
     "storage_of",
     "tagging",
     "unchecked_placement",

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import popxl
-from popxl import Tensor, ops
+from popxl import Tensor
 from popxl.errors import ShapeError
-from popxl.extending import portable
+from popxl.extending import portable, rotate_heads
 from popxl.utils import Array
 
 __all__ = ["rotary_pos_embed", "trig_table_constants", "trig_tables"]
@@ -41,17 +41,6 @@ def trig_table_constants(
     return popxl.constant(sin, dtype, "sin"), popxl.constant(cos, dtype, "cos")
 
 
-@popxl.custom_op
-def _rotary_pos_embed(t: Tensor, sin: Tensor, cos: Tensor, interleaved: bool) -> Tensor:
-    sin, cos = (ops.unsqueeze(table, -2) for table in (sin, cos))  # the same for every head
-    return ops.rotary_embedding(t, cos, sin, interleaved)
-
-
-@_rotary_pos_embed.gradient
-def _(g: Tensor, y: Tensor, t: Tensor, sin: Tensor, cos: Tensor, interleaved: bool) -> dict[str, Tensor]:
-    return {"t": _rotary_pos_embed(g, -sin, cos, interleaved)}
-
-
 @portable()
 def rotary_pos_embed(
     t: Tensor, sin: Tensor, cos: Tensor, rotary_dim: int | None = None, *, interleaved: bool = True
@@ -71,9 +60,4 @@ def rotary_pos_embed(
             f"t needs rank 4 and the tables rank 2 or 3, but they are {t.shape}, {sin.shape} and {cos.shape}"
         )
     pairs = _pairs(t.shape[-1] if rotary_dim is None else rotary_dim)
-    if sin.shape[-1] != pairs:
-        raise ShapeError(
-            f"{2 * pairs} features need tables of {pairs} columns, not {sin.shape}. Set rotary_dim"
-        )
-    y: Tensor = _rotary_pos_embed(t, sin, cos, interleaved)
-    return y
+    return rotate_heads(t, sin, cos, 2 * pairs, interleaved)

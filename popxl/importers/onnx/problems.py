@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from popxl.editing import stand_in_advice
 from popxl.errors import ModelImportError, UnsupportedOpError
+
+NO_CONVERTER = "the operator is not supported"
 
 
 class UnsupportedNode(NamedTuple):
@@ -38,6 +41,8 @@ class UnsupportedModelError(ModelImportError, UnsupportedOpError):
         for node in listed:
             groups.setdefault((node.operator, node.reason), []).append(repr(node.name))
         lines = [f"\n  {kind} {', '.join(names)}: {reason}" for (kind, reason), names in groups.items()]
+        if custom := {(n.op_type, n.domain) for n in listed if n.domain and n.reason == NO_CONVERTER}:
+            lines.append(f"\n{stand_in_advice(sorted(custom))}")
         error = cls(f"{len(listed)} node{'s' * (len(listed) != 1)} cannot be imported:{''.join(lines)}")
         error.nodes = listed
         return error
