@@ -36,6 +36,16 @@ def getNumLocalReplicas() -> int:
     return _extending.current_launch().local_replicas
 
 
+def getNumIpusPerReplica() -> int:
+    """What `poprun` was given as `--ipus-per-replica`, and otherwise 1."""
+    return _extending.current_launch().ipus_per_replica
+
+
+def checkNumIpusPerReplica(expected: int) -> bool:
+    """Whether the launcher asks for this many IPUs in each replica. True without a launcher."""
+    return not isPopdistEnvSet() or expected == getNumIpusPerReplica()
+
+
 def getReplicaIndexOffset() -> int:
     """The number of this process's first replica."""
     return _extending.current_launch().replica_offset

@@ -9,9 +9,11 @@ import shlex
 import shutil
 import sys
 import sysconfig
+from collections.abc import Sequence
 
 from popxl.cli.arguments import positive
 from popxl.distributed import instance, job
+from popxl.distributed.launch import IPUS_VARIABLE, REPLICAS_VARIABLE
 
 HELP = "run a script in several processes, which share its replicas"
 
@@ -54,19 +56,38 @@ def find_mpirun() -> str | None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """Become the launcher, so that its signals and its status are the command's."""
-    instances, replicas = arguments.instances, arguments.replicas or arguments.instances
-    if replicas % instances:
-        sys.exit(f"popxl run: {instances} instances cannot share {replicas} replicas equally")
+    """Launch the script with this Python."""
     if not os.path.isfile(arguments.script):
         sys.exit(f"popxl run: there is no file {arguments.script!r}")
-    command = instance.command(replicas, arguments.script, arguments.arguments)
-    options = [*(["--host", arguments.host] if arguments.host else []), *arguments.mpi_args]
-    if instances == 1 and not options:
-        os.execv(command[0], command)
-    mpirun = find_mpirun()
-    if mpirun is None or importlib.util.find_spec("mpi4py") is None:
-        sys.exit(f"popxl run: {'mpi4py' if mpirun else 'mpirun'} was not found. {job.INSTALL_HINT}")
-    os.execve(
-        mpirun, [mpirun, "-n", str(instances), *options, *command], {**_OPEN_MPI_DEFAULTS, **os.environ}
-    )
+    program = [sys.executable, "--", arguments.script, *arguments.arguments]
+    launch("popxl run", program, arguments.instances, arguments.replicas, arguments.host, arguments.mpi_args)
+
+
+def launch(
+    title: str,
+    program: Sequence[str],
+    instances: int,
+    replicas: int | None,
+    hosts: str | None,
+    mpi_options: Sequence[str],
+    ipus_per_replica: int = 1,
+    verbose: bool = False,
+) -> None:
+    """Become the launcher, so that its signals and its status are the command's. `title` starts each message."""
+    replicas = replicas or instances
+    if replicas % instances:
+        sys.exit(f"{title}: {instances} instances cannot share {replicas} replicas equally")
+    variables = {REPLICAS_VARIABLE: str(replicas), IPUS_VARIABLE: str(ipus_per_replica)}
+    command, environment = instance.command(variables, program), dict(os.environ)
+    options = [*(["--host", hosts] if hosts else []), *mpi_options]
+    if instances > 1 or options:
+        mpirun = find_mpirun()
+        if mpirun is None or importlib.util.find_spec("mpi4py") is None:
+            sys.exit(f"{title}: {'mpi4py' if mpirun else 'mpirun'} was not found. {job.INSTALL_HINT}")
+        command, environment = (
+            [mpirun, "-n", str(instances), *options, *command],
+            _OPEN_MPI_DEFAULTS | environment,
+        )
+    if verbose:
+        print(f"{title}: {shlex.join(command)}", file=sys.stderr, flush=True)
+    os.execvpe(command[0], command, environment)

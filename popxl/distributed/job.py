@@ -33,14 +33,14 @@ def _is_child_of_instance() -> bool:
     return os.environ.get(_JOINED_BY, str(os.getpid())) != str(os.getpid())
 
 
-def _launcher_ignores_early_exits() -> bool:
+def launcher_ignores_early_exits() -> bool:
     """MPICH's mpirun leaves the others waiting for a process that exits, with any status, before it has joined."""
     return os.environ.get("PMI_SIZE", "1") != "1" and "MPI_LOCALNRANKS" in os.environ
 
 
 def join_early() -> None:
     """Join the job now, if that is the only way to make the launcher notice this process's exit."""
-    if _launcher_ignores_early_exits() and importlib.util.find_spec("mpi4py"):
+    if launcher_ignores_early_exits() and importlib.util.find_spec("mpi4py"):
         join()
 
 
@@ -127,7 +127,7 @@ def library_name(mpi: Any) -> str:
 
 def abort(status: int) -> None:
     """End every instance at once, if this process is one of several."""
-    can_abort = not load_mpi().Is_finalized() if _peers else _launcher_ignores_early_exits()
+    can_abort = not load_mpi().Is_finalized() if _peers else launcher_ignores_early_exits()
     if _is_child_of_instance() or not can_abort:
         return
     for stream in (sys.stdout, sys.stderr):
@@ -175,5 +175,5 @@ def _share_cores(peers: Peers) -> None:
     _popxl_engine.set_thread_count(max(1, min(_popxl_engine.thread_count(), len(cores) // sharers)))
 
 
-if _launcher_ignores_early_exits():
+if launcher_ignores_early_exits():
     _end_all_on_failure()

@@ -6,6 +6,7 @@ import os
 from typing import NamedTuple
 
 REPLICAS_VARIABLE = "POPXL_REPLICAS"
+IPUS_VARIABLE = "POPXL_IPUS_PER_REPLICA"
 
 # Each launcher's names for the number of processes, this one's number, and its number on this machine.
 # Slurm is last because mpirun may run inside it. Only srun sets its count: a batch script is one process.
@@ -25,6 +26,7 @@ class Launch(NamedTuple):
         instance: This process's number.
         local_replicas: The replicas in each process.
         local_instance: This process's number among those on its machine.
+        ipus_per_replica: The IPUs that the launcher was told each replica has.
     """
 
     launched: bool = False
@@ -32,6 +34,7 @@ class Launch(NamedTuple):
     instance: int = 0
     local_replicas: int = 1
     local_instance: int = 0
+    ipus_per_replica: int = 1
 
     @property
     def total_replicas(self) -> int:
@@ -57,10 +60,10 @@ def current_launch() -> Launch:
     It needs no MPI, so an instance's own child processes, such as data loaders, get the same answers.
     """
     found = [names for names in _LAUNCHERS if os.environ.get(names[0]) and os.environ.get(names[1])]
+    ipus = _number(IPUS_VARIABLE, 1, 1)
     if not found:
-        return Launch(
-            bool(os.environ.get(REPLICAS_VARIABLE)), local_replicas=_number(REPLICAS_VARIABLE, 1, 1)
-        )
+        launched, replicas = bool(os.environ.get(REPLICAS_VARIABLE)), _number(REPLICAS_VARIABLE, 1, 1)
+        return Launch(launched, local_replicas=replicas, ipus_per_replica=ipus)
     instances, instance = _number(found[0][0], 1, 1), _number(found[0][1], 0)
     replicas = _number(REPLICAS_VARIABLE, instances, 1)
     if replicas % instances:
@@ -68,4 +71,4 @@ def current_launch() -> Launch:
             f"{instances} instances cannot share {REPLICAS_VARIABLE}={replicas} replicas equally"
         )
     local_instance = next((_number(names[2], 0) for names in found if names[2] in os.environ), 0)
-    return Launch(True, instances, instance, replicas // instances, local_instance)
+    return Launch(True, instances, instance, replicas // instances, local_instance, ipus)
