@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import popxl
-from popxl.extending import replacing_file
+from popxl.extending import replacing_file, skips_values, without_values
 from popxl.utils import Array, to_numpy
 from popxl_addons._shared import assigned, raw_bytes
 
@@ -44,6 +45,8 @@ class InitialValues:
         self._draw: Callable[[], Any]
         if isinstance(source, popxl.DeferredData):
             self._draw, self._wanted = source.initialiser, self._wanted or source.dtype
+            if not self._made_deferred:
+                self._made_deferred = skips_values(math.prod(source.shape) * source.dtype.itemsize)
         elif callable(source):
             self._draw = source
         elif isinstance(source, Iterable) and not isinstance(source, str | bytes):
@@ -71,17 +74,22 @@ class InitialValues:
 
         return read
 
-    def _peek(self) -> Array:
+    def _peek(self) -> Array | popxl.DeferredData:
         if self._repeatable:
             # Programs with seeded initialisers rely on this first draw being thrown away.
             try:
                 dropped = self._draw()
             except Exception as error:
                 raise ValueError(f"{self._title} failed when called with no arguments: {error!r}") from error
+            if skips_values() and isinstance(dropped, np.ndarray):
+                return without_values(dropped, self._wanted)
             if self.is_deferred:
                 return self._as_array(dropped)
             del dropped
-        self._pending.append(self._as_array(self._draw()))
+        first = self._draw()
+        if skips_values() and isinstance(first, np.ndarray):
+            return without_values(first, self._wanted)
+        self._pending.append(self._as_array(first))
         return self._pending[0]
 
     def _as_array(self, data: Any) -> Array:
@@ -113,9 +121,12 @@ def mapped_file(
         return np.zeros(shape, element)
     existed = path.exists()
     if not existed:
+        values = None if fill is None else fill()
+        if skips_values():  # from part of the way through, so a later run must not find the file
+            return np.zeros(shape, element)
         with replacing_file(path) as draft, draft.open("wb") as file:
-            if fill is not None:  # `tofile` can overlook a full disk
-                file.write(raw_bytes(fill()).data)
+            if values is not None:  # `tofile` can overlook a full disk
+                file.write(raw_bytes(values).data)
             file.truncate(size)
     elif path.stat().st_size != size:
         raise ValueError(

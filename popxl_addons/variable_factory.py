@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.extending import open_blocks
+from popxl.extending import open_blocks, skips_values
 from popxl.tensor import Variable
 from popxl_addons._shared import group_or_all
 from popxl_addons.dot_tree import DotTree
@@ -127,6 +127,9 @@ class VariableFactory:
         groups = self.replica_grouping.num_groups
         shape = (groups, *self._values.shape) if groups > 1 else self._values.shape
         take = partial(self._values.take, groups)
+        is_made_now = memmap_dir is not None or not (empty or self._values.is_deferred)
+        if skips_values(math.prod(shape) * self.dtype.itemsize if is_made_now else 0):
+            return filled(shape, self.dtype, 0)
         if memmap_dir is not None:
             if name is None:
                 raise ValueError("a memory-mapped variable needs a name, for its file")

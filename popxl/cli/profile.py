@@ -11,6 +11,8 @@ from pathlib import Path
 
 from popxl._base.script import run_as_main
 from popxl._base.source import user_line
+from popxl._ir.tensor import skipped_values
+from popxl.cli.oversize import WeightWatcher
 from popxl.cli.reporting import Reporter, add_report_arguments
 from popxl.hardware.chips import CHIPS, as_chip
 from popxl.report.profile import Profile
@@ -42,7 +44,9 @@ def run(arguments: argparse.Namespace) -> None:
         code = Path(argv[0]).read_bytes()
     except OSError as error:
         sys.exit(f"popxl profile: cannot read {argv[0]!r}: {error.strerror}")
-    observer = _Observer(Reporter(arguments), arguments.chip)
+    weights = WeightWatcher()
+    observer = _Observer(Reporter(arguments), arguments.chip, weights)
+    skipped_values.watchers.append(weights)
     modelling.observers.append(observer)
     Recorder.counts_all = arguments.ranges
     atexit.register(observer.finish)
@@ -52,23 +56,31 @@ def run(arguments: argparse.Namespace) -> None:
 class _Observer:
     """Reports on each Session of this process. A fault in a report never reaches the script."""
 
-    def __init__(self, reporter: Reporter, chip: str | None) -> None:
-        self._reporter, self._chip = reporter, chip and as_chip(chip)
+    def __init__(self, reporter: Reporter, chip: str | None, weights: WeightWatcher) -> None:
+        self._reporter, self._chip, self._weights = reporter, chip and as_chip(chip), weights
         self._numbers, self._process = itertools.count(1), os.getpid()
         self._measuring: list[tuple[Profile, ExponentCounts, str, int]] = []
 
     def __call__(self, modelled: modelling.Modelled) -> None:
-        if os.getpid() != self._process:  # a forked child would overwrite its parent's files
-            return
+        is_reported = os.getpid() == self._process and self._report(
+            modelled
+        )  # a fork would overwrite the files
+        if self._weights.is_too_large:
+            sys.exit(0 if is_reported else 1)
+        self._weights.start_again()
+
+    def _report(self, modelled: modelling.Modelled) -> bool:
         number = next(self._numbers)
         title = f"Session {number}, made at {user_line().short}"
         try:
             profile = modelled.profile_on(self._chip) if self._chip else modelled.profile
             self._reporter.report(profile, title, number)
-            if modelled.counts:
+            if modelled.counts and not self._weights.is_too_large:
                 self._measuring.append((profile, modelled.counts, title, number))
         except Exception as error:
             print(f"popxl profile: no report for {title}: {error}", file=sys.stderr)
+            return False
+        return True
 
     def finish(self) -> None:
         if os.getpid() != self._process:

@@ -4,6 +4,8 @@ from popxl._base.enums import PascalCaseEnum
 from popxl._base.host_data import cast_array, plain_array
 from popxl._base.interrupts import interrupts_held
 from popxl._ir.session_options import SessionOptions, VirtualGraphMode
+from popxl._ir.tensor.skipped_values import skips_values
+from popxl._ir.tensor.variable_checks import without_values
 from popxl.backends.cpu.addresses import sparse_zeros
 from popxl.compiler.numerics import WIDENED_TAG
 from popxl.session.devices import DeviceInfo, DeviceType, chip_of_system, hardware_device
@@ -22,5 +24,7 @@ __all__ = [
     "interrupts_held",
     "plain_array",
     "progress_of",
+    "skips_values",
     "sparse_zeros",
+    "without_values",
 ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -12,6 +14,7 @@ from popxl._base.arguments import Shape
 from popxl._base.source import user_line
 from popxl._ir.context import get_current_graph, get_ir
 from popxl._ir.replica_grouping import ReplicaGrouping
+from popxl._ir.tensor.skipped_values import skips_values, watchers
 from popxl._ir.tensor.spec import TensorSpec
 from popxl._ir.tensor.variables import DeferredData, RetrievalMode, VariableArguments
 from popxl.dtype_sets import FLOAT8
@@ -39,6 +42,8 @@ def check_variable(
         raise ValueError(f'retrieval_mode must be "one_per_group" or "all_replicas", not {retrieval_mode!r}')
     check_grouping(grouping)
     host: Array | Callable[[], Array]
+    if isinstance(data, np.ndarray) and skips_values(data.nbytes):
+        data = without_values(data, dtype, downcast)
     if isinstance(data, DeferredData):
         dtype, shape = dtypes.dtype.as_dtype(data.dtype if dtype is None else dtype), data.shape
         host = _checked_initialiser(data, dtype, log2_scale, nan_on_overflow)
@@ -46,7 +51,17 @@ def check_variable(
         host = to_numpy(data, dtype, downcast, not isinstance(data, np.memmap), log2_scale, nan_on_overflow)
         dtype, shape = dtypes.dtype.as_dtype(host), host.shape
     spec = TensorSpec(shape_per_group(shape, grouping), dtype)
+    for watcher in watchers:
+        watcher.count(graph.ir, math.prod(shape) * dtype.itemsize)
     return VariableArguments(host, spec, grouping, retrieval_mode or "one_per_group")
+
+
+def without_values(data: Array, dtype: dtypes.DTypeLike | None = None, downcast: bool = True) -> DeferredData:
+    """Zeros of the shape and dtype that a variable of this array would have. It reads no element, and keeps none."""
+    found = dtypes.dtype.as_dtype(
+        to_numpy(np.zeros(0, data.dtype), None, downcast) if dtype is None else dtype
+    )
+    return DeferredData(data.shape, found, functools.partial(np.zeros, data.shape, found.as_numpy()))
 
 
 def check_grouping(grouping: Any) -> None:
