@@ -131,8 +131,9 @@ def _is_flags(t: Tensor) -> bool:
 def _derived(rule: Rule, node: Node, given: Sequence[Value], attributes: Mapping[str, Any], y: Tensor) -> Any:
     """The elements of each of a node's results, or None if nothing follows from those of its inputs."""
     kind, first = node.proto.op_type, given[0]
-    if kind == "ReduceSum" and isinstance(first, Tensor) and _is_followed(y) and _is_flags(first):
-        return [_symbols(y.shape, Bounds(0, first.nelms // max(y.nelms, 1)))]
+    if kind == "ReduceSum":
+        is_count = isinstance(first, Tensor) and _is_followed(y) and _is_flags(first)
+        return [_symbols(y.shape, Bounds(0, first.nelms // max(y.nelms, 1)))] if is_count else None
     count = 1 if kind in _MOVING and kind != "Concat" else len(given)
     data = range(kind == "Where", count)
     if any(isinstance(x, Tensor) for i, x in enumerate(given) if i not in data):
@@ -160,7 +161,7 @@ def followed(
     results: Sequence[Value],
     long_type: np.dtype[Any] | None,
 ) -> Sequence[Value]:
-    """Record the elements of a node's results, and return those. One whose symbols all cancel becomes an array.
+    """Record the elements of a node's results, and return those. One in which lengths all cancel becomes an array.
 
     `given` are the inputs before `narrowing` changed their widths, and `long_type` is as that gives it.
     """
@@ -172,14 +173,14 @@ def followed(
     derived = _derived(rule, node, given, attributes, results[0])
     if derived is None:
         return results
-    return [
-        settled(node.conversion, y, elements, long_type) for y, elements in zip(results, derived, strict=True)
-    ]
-
-
-def settled(conversion: Conversion, y: Tensor, elements: Array, long_type: Any = None) -> Value:
-    """A tensor whose elements are now on record, or else their array, if they are all constants."""
-    if y.nelms and not any(isinstance(each, Affine) for each in elements.flat):
-        return elements.astype(long_type if long_type and y.dtype.is_int else y.dtype.as_numpy())
-    conversion.elements[y] = elements
-    return y
+    recorded = node.conversion.elements
+    read = [each for x in given if isinstance(x, Tensor) and x in recorded for each in recorded[x].flat]
+    # Other integers than lengths might wrap, so that what seems to cancel does not.
+    reaches = [max(map(abs, bounds_of(each))) for each in read if isinstance(each, Affine)]
+    are_lengths = max(reaches, default=math.inf) < 2**31
+    settled = []
+    for y, elements in zip(results, derived, strict=True):
+        recorded[y], exact = elements, long_type if long_type and y.dtype.is_int else y.dtype.as_numpy()
+        is_constant = are_lengths and y.nelms and not any(isinstance(each, Affine) for each in elements.flat)
+        settled.append(elements.astype(exact) if is_constant else y)
+    return settled

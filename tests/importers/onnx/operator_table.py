@@ -44,9 +44,8 @@ def _row(name, constants):
 def current_page():
     supported = supported_operators()
     claimed, everything = tally(supported), tally(outcomes())
-    others = sorted(
-        {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain} - set(supported)
-    )
+    schemas = [schema for schema in onnx.defs.get_all_schemas() if schema.domain in ("", "ai.onnx.ml")]
+    others = sorted({f"{schema.domain}.{schema.name}".lstrip(".") for schema in schemas} - set(supported))
     lines = [
         f"Of the {everything.total()} node tests in onnx {onnx.__version__}, {everything['passed']} pass. "
         f"That is {claimed['passed'] / claimed.total():.1%} of the {claimed.total()} for the supported operators.",
@@ -55,7 +54,7 @@ def current_page():
         "|---|--:|--:|",
         *(f"| {text} | {claimed[verdict]} | {everything[verdict]} |" for verdict, text in _VERDICTS.items()),
         "",
-        f"Not supported: {', '.join(others)}, and the domains `ai.onnx.ml` and `ai.onnx.preview.training`.",
+        f"Not supported: {', '.join(others)}, and the domain `ai.onnx.preview.training`.",
         "",
         "| Operator | Cases passed | Inputs that must be known at import |",
         "|---|--:|---|",

@@ -208,6 +208,8 @@ CLASSICAL = [
         for transform in ("NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO")
     ),
     case("LinearClassifier", [SAMPLES], 2, coefficients=floats(3), intercepts=[0.0], classlabels_ints=[4, 2]),
+    case("LinearClassifier", [SAMPLES], 2, coefficients=floats(3), intercepts=[0.1], classlabels_ints=[4, 2],
+         post_transform="LOGISTIC"),
     *(case("SVMRegressor", [SAMPLES], **machine(1, kernel_type=k, n_supports=4, rho=[0.1]))
       for k in ("POLY", "SIGMOID")),
     case("SVMRegressor", [SAMPLES], **machine(1, kernel_type="RBF", n_supports=4, rho=[0.1], one_class=1)),

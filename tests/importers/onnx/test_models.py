@@ -63,7 +63,7 @@ def test_calls_share_the_variables_and_can_replace_some():
 
 
 def test_every_kind_of_source_gives_the_same_model(tmp_path):
-    proto, path = dense(), tmp_path / "a model.json"
+    proto, path = dense(), tmp_path / "a model.bin"
     data = proto.SerializeToString()
     path.write_bytes(data)
     with path.open("rb") as file:

@@ -116,7 +116,12 @@ def test_the_dynamo_exporter_counts_the_mask_itself(rows):
 
 @pytest.mark.parametrize(
     "nodes",
-    ["y = ScatterND(x, at, pair)", "y = Add(chosen, pair)", "s = Shape(pair)  y = Reshape(chosen, s)"],
+    [
+        "s = Concat<axis = 0>(zero, last)  r = Reshape(chosen, s)  y = Mul(r, pair)",
+        "y = ScatterND(x, at, pair)",
+        "y = Add(chosen, pair)",
+        "s = Shape(pair)  y = Reshape(chosen, s)",
+    ],
 )
 def test_a_fixed_operand_settles_the_length_and_the_run_checks_it(nodes):
     proto = model_of(PLACES + nodes)
@@ -150,6 +155,13 @@ def test_a_shape_that_stays_dependent_on_data_is_refused(nodes, culprit, reader)
     with pytest.raises(UnsupportedModelError, match=f"depends on data as far as {reader}") as caught:
         popxl.from_onnx(model_of(nodes))
     assert [node.name for node in caught.value.nodes] == [culprit]
+
+
+def test_integers_that_wrap_do_not_cancel():
+    proto = model_of(
+        "short = Cast<to = 6>(i)  long = Cast<to = 7>(short)  d = Sub(i, long)  y = Neg(d)", "int64[1] i"
+    )
+    check_against_onnxruntime(proto, {"x": X, "i": np.array([2**40 + 1])})
 
 
 def test_a_masked_write_is_not_blamed_for_an_unresolved_dimension():

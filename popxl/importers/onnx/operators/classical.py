@@ -202,6 +202,14 @@ class Classes(NamedTuple):
         chosen = ops.gather(node.positions(np.array(self.labels(), np.int64)), ops.argmax(scores, 1))
         return cast(chosen, popxl.int64)
 
+    def of_two(self, score: Tensor, opposite: Tensor) -> Tensor:
+        """The scores of two classes from that of the second. The first's is `opposite`, unless it is transformed."""
+        if self.post_transform.startswith("SOFTMAX"):
+            raise ValueError("ONNX and onnxruntime disagree on the softmax of a single score")
+        return _transformed(
+            ops.concat([opposite if self.post_transform == "NONE" else -score, score], 1), self.post_transform
+        )
+
 
 @operator("ai.onnx.ml.LinearClassifier")
 def _linear_classifier(
@@ -216,9 +224,7 @@ def _linear_classifier(
     scores = _linear(_rows(x), coefficients, intercepts)
     if scores.shape[1] > 1:
         return classes.winners(node, scores), _transformed(scores, classes.post_transform)
-    if classes.post_transform != "NONE":
-        raise ValueError("ONNX and onnxruntime disagree on whether a single score is transformed")
-    return classes.winners(node, ops.concat([-scores, scores], 1)), ops.concat([1 - scores, scores], 1)
+    return classes.winners(node, ops.concat([-scores, scores], 1)), classes.of_two(scores, 1 - scores)
 
 
 class Machine(NamedTuple):
@@ -274,5 +280,5 @@ def _svm_classifier(
     scores = _linear(machine.kernel(_rows(x), starts[-1]), weights.ravel(), machine.rho, len(pairs))
     wins = ops.cast(ops.greater(scores, scalar(0, scores)), scores.dtype)
     votes = wins @ scalar(firsts - seconds, wins) + scalar(seconds.sum(0), wins)
-    scores = ops.concat([-scores, scores], 1) if count == 2 else scores
-    return classes.winners(node, votes), _transformed(scores, classes.post_transform)
+    scores = classes.of_two(scores, -scores) if count == 2 else _transformed(scores, classes.post_transform)
+    return classes.winners(node, votes), scores

@@ -12,7 +12,7 @@ import popxl
 from popxl import Tensor, ops
 from popxl.extending import check_indices
 from popxl.importers.onnx.adapters import Call, adapts
-from popxl.importers.onnx.affine import Affine, Bounds, Symbol, bounds_of, elements_of, settled
+from popxl.importers.onnx.affine import Affine, Bounds, Symbol, bounds_of, elements_of
 from popxl.importers.onnx.padded import Padded, aligned, checked_zero, pinned, true_places
 from popxl.importers.onnx.registry import standard
 from popxl.importers.onnx.values import Value, along, cast, ints, picked, sliced
@@ -83,20 +83,22 @@ def _shape(call: Call, x: Padded) -> Value:
     length = ops.cast(x.length, popxl.int64)
     if call.node.proto.op_type == "Size":
         y = length * math.prod(np.delete(x.shape, x.axis).tolist())
-        return settled(call.node.conversion, y, np.array(math.prod(sizes), object))
+        call.node.conversion.elements[y] = np.array(math.prod(sizes), object)
+        return y
     is_varying, chosen = np.arange(len(sizes)) == x.axis, slice(call["start"], call["end"])
     if not is_varying[chosen].any():
         return sizes[chosen].astype(np.int64)
     y = ops.where(popxl.constant(is_varying[chosen]), length, scalar(np.array(x.shape[chosen]), length))
-    return settled(call.node.conversion, y, sizes[chosen])
+    call.node.conversion.elements[y] = sizes[chosen]
+    return y
 
 
 @adapts("ConstantOfShape")
 def _constant_of_shape(call: Call, shape: Value) -> Value:
-    if isinstance(shape, Padded) or (found := _greatest(call, shape)) is None or found[1] is None:
+    if isinstance(shape, Padded) or (found := _greatest(call, shape)) is None:
         return None
-    (y,) = call.run(np.array(found[0]))
-    return Padded(y, found[1], _element(call, shape, found[1]), _origin(call, shape))
+    (y,), axis = call.run(np.array(found[0])), found[1]
+    return y if axis is None else Padded(y, axis, _element(call, shape, axis), _origin(call, shape))
 
 
 @adapts("Expand")
@@ -221,7 +223,11 @@ def _reshape(call: Call, x: Value, shape: Value) -> Value:
     )
     for axis, size in enumerate(sizes):
         if size == 0 and not call["allowzero"]:
-            sizes[axis] = -1 if isinstance(x, Padded) and axis == x.axis else x.shape[axis]
+            sizes[axis] = x.shape[axis]
+            if isinstance(x, Padded) and axis == x.axis:
+                if stated is not None:
+                    return None
+                sizes[axis], stated = Affine({Symbol(): 1}), x.length
     if is_fixed := not isinstance(x, Padded):
         t = call.node.tensor(x).flatten()
         x = Padded(t, 0, popxl.constant(t.nelms, popxl.int32), call.origin)

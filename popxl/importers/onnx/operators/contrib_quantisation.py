@@ -11,11 +11,11 @@ import popxl
 from popxl import Tensor, ops
 from popxl.importers.axes import moved
 from popxl.importers.onnx.node import Node
+from popxl.importers.onnx.operators.contrib_attention import Heads, self_attention
+from popxl.importers.onnx.operators.contrib_layers import biased, embed_layer_norm
 from popxl.importers.onnx.operators.indexing import in_range
 from popxl.importers.onnx.operators.products import product_of
 from popxl.importers.onnx.operators.quantisation import Linear, centred, quantised
-from popxl.importers.onnx.operators.runtime_attention import Heads, self_attention
-from popxl.importers.onnx.operators.runtime_layers import biased, embed_layer_norm
 from popxl.importers.onnx.operators.windows import Pool
 from popxl.importers.onnx.registry import RULES, operator, standard
 from popxl.importers.onnx.values import Operand, Value, cast, numpy_dtype, sliced

@@ -12,9 +12,9 @@ from popxl import Tensor, ops
 from popxl.extending import check_indices
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators.activations import attention_weights
+from popxl.importers.onnx.operators.contrib_layers import biased
 from popxl.importers.onnx.operators.indexing import in_range
 from popxl.importers.onnx.operators.products import product_of
-from popxl.importers.onnx.operators.runtime_layers import biased
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.values import Operand, Value, along, cast, filled, picked, sliced
 from popxl.ops.composite import scalar
