@@ -1,6 +1,6 @@
 """Runs PyTorch models through PopTorch's API, on popxl."""
 
-from poptorch import enums, options, profiling
+from poptorch import enums, optim, options, profiling
 from poptorch._logging import *
 from poptorch.enums import *
 from poptorch.errors import *

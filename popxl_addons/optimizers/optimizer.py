@@ -60,6 +60,7 @@ class Optimizer(ABC):
         tunable: The settings that are kept in variables, for `set` to change. The others are constants.
         loss_scaling: What the gradients come multiplied by. With `"dynamic"` or a `DynamicLossScaling` that is a
             variable which follows their overflows, and a step that overflowed is skipped.
+        maximize: Climb the gradients instead. They are negated before the hooks and weight decay.
         master_weights: Update a float32 copy of each float16 or bfloat16 weight, and round the weight from that.
         replica_groupings: By name, for tensors that are not variables, and so do not know their grouping.
         independent_groups: Each replica group's value is a parameter of its own, whose norms span no other group.
@@ -74,6 +75,7 @@ class Optimizer(ABC):
         hooks: Iterable[Hook] = (),
         tunable: Collection[str] = ("lr",),
         loss_scaling: LossScaling = 1.0,
+        maximize: bool = False,
         master_weights: bool = False,
         replica_groupings: Named | None = None,
         independent_groups: bool = False,
@@ -85,6 +87,7 @@ class Optimizer(ABC):
         }
         self._shapes = {name: layout.shape for name, layout in self._layouts.items()}
         self._defaults = {**settings, "lr_scale": 1.0, "loss_scaling": 1.0, "master_weights": False}
+        self._defaults["maximize"] = bool(maximize)
         self._defaults = self._checked(self._defaults)
         self._overrides: dict[str, dict[str, Any]] = {name: {} for name in self._parameters}
         for selector, changes in (overrides or {}).items():
@@ -246,7 +249,9 @@ class Optimizer(ABC):
                 ipu, _ = place_of(weight, grad, self._parameters[name])
                 parameter = Parameter(name, weight, grad, layout.held_in(weight), ipu, scalars)
                 with popxl.ipu(ipu):
-                    parameter.scale_grad(1 / parameter.local(own["loss_scaling"]))
+                    parameter.scale_grad(
+                        (-1 if own["maximize"] else 1) / parameter.local(own["loss_scaling"])
+                    )
                 updates.append((parameter, own))
             every = [parameter for parameter, _ in updates]
             guard: AbstractContextManager[None] = nullcontext()
