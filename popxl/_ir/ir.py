@@ -41,6 +41,7 @@ class Ir(Handle):
         self._remote_buffer_ids = itertools.count(1)
         self._weight_sync: WeightSync | None = None
         self._num_host_transfers = 1
+        self._notes: list[str] = []
         if isinstance(replication, str) and replication == "popdist":
             self._follow_launcher()
         else:
@@ -74,6 +75,11 @@ class Ir(Handle):
     def options(self) -> SessionOptions:
         """The options that a Session reads when it is made."""
         return self._options
+
+    @property
+    def notes(self) -> list[str]:
+        """What its estimates say beside their findings. A front end adds where the program is not what was asked."""
+        return self._notes
 
     @property
     def weight_sync(self) -> WeightSync | None:

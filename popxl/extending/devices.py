@@ -8,7 +8,7 @@ from popxl._ir.tensor.skipped_values import skips_values
 from popxl._ir.tensor.variable_checks import without_values
 from popxl.backends.cpu.addresses import sparse_zeros
 from popxl.compiler.numerics import WIDENED_TAG
-from popxl.session.devices import DeviceInfo, DeviceType, chip_of_system, hardware_device
+from popxl.session.devices import DeviceInfo, DeviceType, chip_of_system, hardware_device, resolve_device
 from popxl.session.session import progress_of
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "interrupts_held",
     "plain_array",
     "progress_of",
+    "resolve_device",
     "skips_values",
     "sparse_zeros",
     "without_values",

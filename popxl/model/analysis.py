@@ -10,7 +10,7 @@ from popxl.model import capacity, findings, fit
 from popxl.model.clocks import Timing
 from popxl.model.layout import Layout
 from popxl.model.memory import Memory
-from popxl.model.results import IpuProfile, LiveTensor, ProfileData
+from popxl.model.results import Finding, IpuProfile, LiveTensor, ProfileData
 from popxl.model.shares import Breakdown, Totals, busy_cycles, graph_name, totals_by_function
 from popxl.model.timeline import Timeline
 
@@ -34,6 +34,7 @@ def analyse(layout: Layout, result_type: type[P]) -> P:
         *findings.blocking_transfers(timing),
         *findings.io_overlaps(timeline.overlaps),
         *findings.merging(timing),
+        *(Finding("program", "note", note) for note in layout.notes),
     ]
     return result_type(
         chip=layout.chip,

@@ -40,6 +40,7 @@ class Layout:
         functions: The priced instructions of each function.
         code: The bytes of each function's code on each set of tiles.
         places: The sets of tiles that are used.
+        notes: The Ir's.
     """
 
     def __init__(self, program: Program, ir: Ir, chip: Chip) -> None:
@@ -47,6 +48,7 @@ class Layout:
         self.chip, self.io_tiles = chip, chip.tiles - costs.tiles.number
         self._tiles = {"compute": costs.tiles, "io": costs.tiles._replace(number=self.io_tiles)}
         self.program = _expanded(program, ir, costs)
+        self.notes = tuple(ir.notes)
         self._prices: dict[Hashable, tuple[Cost, links.Transfer | None]] = {}
         self.placement = BufferPlacement(self.program)
         self.functions = {f: [self._priced(i) for i in f.body] for f in self.program.functions}

@@ -167,7 +167,7 @@ class Finding:
         certain: For memory, whether the overflow is certain rather than probable.
     """
 
-    topic: Literal["dtype", "memory", "pipeline", "overlap", "merging"]
+    topic: Literal["dtype", "memory", "pipeline", "overlap", "merging", "program"]
     severity: Literal["warning", "note"]
     message: str
     ipu: int | None = None

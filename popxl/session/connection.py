@@ -8,7 +8,7 @@ from popxl.backends import DeviceManager
 from popxl.compiler import CompilationOptions, Program
 from popxl.compiler.target import Executable
 from popxl.errors import CoreError
-from popxl.session.devices import DeviceInfo, ipu_count
+from popxl.session.devices import DeviceInfo, DeviceType, ipu_count
 from popxl.session.state import Newest, OnDetach, WeightState
 from popxl.session.weights import Weights
 
@@ -31,7 +31,8 @@ class Connection:
     ) -> None:
         self.program, self.device, self.fetches_on_exit = program, device, fetches_on_exit
         self._manager, self._options, self._weights = manager, options, Weights(ir, program)
-        self.state = WeightState(ir, self._weights, self._load())
+        is_offline = device.type is DeviceType.OfflineIpu  # it can never attach, so it needs no memory
+        self.state = WeightState(ir, self._weights, None if is_offline else self._load())
         self.blocks: list[bool] = []
         self._was_entered = self._block_attached = False  # since the device was last detached
         if self.device.isAttached:

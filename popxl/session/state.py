@@ -77,12 +77,14 @@ class WeightState:
 
     Attributes:
         attachment: The device's marker from when it was given the weights, until it is detached.
-        executable: The Program on the device.
+        executable: The Program on the device. An offline one has none.
     """
 
-    def __init__(self, ir: Ir, weights: Weights, executable: Executable) -> None:
+    def __init__(self, ir: Ir, weights: Weights, executable: Executable | None) -> None:
         self._host = ir.weight_sync = ir.weight_sync or WeightSync()
-        self._weights, self.executable = weights, executable
+        self._weights = weights
+        if executable is not None:
+            self.executable = executable
         self.lock = SharedLock("the session")
         self.attachment: object = None
         self._key = object()  # stands for this session in a history

@@ -46,15 +46,16 @@ class MicroBatch:
     gradient_graphs: GradInfos = field(default_factory=dict)
 
     @classmethod
-    def from_model(cls, model: ImportedModel) -> MicroBatch:
-        """A copy of what `from_torch` or `from_onnx` returned, which trains the model's `variables()`."""
+    def from_model(cls, model: ImportedModel, variables: Mapping[str, Variable] | None = None) -> MicroBatch:
+        """A copy of what `from_torch` or `from_onnx` returned, which trains these variables or else the model's."""
         if not isinstance(model, ImportedModel):
             raise TypeError(
                 f"expected a model from from_torch or from_onnx, not {type(model).__name__}. "
                 "For a graph, use MicroBatch.from_graph(graph, variables)"
             )
         inputs, weights, seed = model.inputs, model.weight_inputs, model.seed_input
-        batch = cls._copy(wrapped(model.graph), seed, inputs, weights, model.variables(), model.output_names)
+        variables = model.variables() if variables is None else variables
+        batch = cls._copy(wrapped(model.graph), seed, inputs, weights, variables, model.output_names)
         updates = zip(model.updated, batch.graph.outputs[len(model.output_names) :], strict=False)
         batch.updates = {name: t for name, t in updates if name in batch.weights}
         batch.frozen = weights.keys() - model.trainable()

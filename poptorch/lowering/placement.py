@@ -1,0 +1,60 @@
+"""Decides how the stages that the blocks have given a model's ops run."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from poptorch.errors import Error
+from poptorch.options import Options
+from poptorch.options.translation import numbered_choice
+from popxl import Op, editing
+from popxl_addons.trainer import MicroBatch
+from popxl_addons.trainer.micro_batch import CHECKPOINT_TAG
+
+_PHASES_NOTE = (
+    "Phased execution is estimated as sharded execution. One stage works at a time, and fetches what is off the chip "
+    "when it needs it. So parallel phases do not overlap, and the liveness and a separate backward phase do not count."
+)
+
+
+def place(batch: MicroBatch, options: Options, training: bool) -> dict[str, Any]:
+    """The fields of a `StepPlan` that follow from the strategy. Raises Error for a pipeline that cannot run."""
+    ops, strategy = batch.graph.ops, options._execution_strategy
+    pipelined = strategy.is_pipelined and len({op.ipu for op in ops}) > 1
+    if pipelined:
+        _check_stages(batch)
+        _check_depth(len(list(itertools.groupby(op.ipu for op in ops))), options, training)
+    for op in () if pipelined else ops:  # one IPU works at a time, so their order does not matter
+        op.tags[editing.STAGE_TAG] = op.ipu
+    if strategy.is_phased:
+        batch.graph.ir.notes.append(_PHASES_NOTE)
+    # Recomputing a whole model at once would save nothing.
+    everything = "stage" if pipelined or any(op.tag(CHECKPOINT_TAG) for op in ops) else "segments"
+    choices = None, "segments", "norms", everything, everything
+    recompute = numbered_choice(options, "autoRecomputation", choices, "stage" if pipelined else None)
+    return {"pipelined": pipelined, "recompute": recompute}
+
+
+def _check_stages(batch: MicroBatch) -> None:
+    first: dict[int | None, Op] = {}
+    for op in batch.graph.ops:
+        if (other := first.setdefault(op.stage, op)).ipu != op.ipu:
+            raise Error(
+                f"stage {op.stage} of the pipeline must be on one IPU, but this op is on IPU {op.ipu}, and the one "
+                f"at {other.source} on IPU {other.ipu}",
+                op.source,
+            )
+
+
+def _check_depth(stages: int, options: Options, training: bool) -> None:
+    if training and (depth := options.Training.gradient_accumulation) < 2 * stages - 1:
+        raise Error(
+            f"the pipeline has {stages} forward and {stages - 1} backward stages, so gradientAccumulation must be "
+            f"at least {2 * stages - 1}, not {depth}. ShardedExecution has no such rule"
+        )
+    if not training and options.device_iterations < stages:
+        raise Error(
+            f"the pipeline has {stages} stages, so deviceIterations must be at least {stages}, not "
+            f"{options.device_iterations}. ShardedExecution has no such rule"
+        )
