@@ -31,7 +31,7 @@ class _MissingModelError(ModelImportError, FileNotFoundError):
 def load(source: Any) -> onnx.ModelProto:
     """A copy of a model that holds the data of all its tensors, so that no later change to a file reaches it."""
     try:
-        model = load_model(source)
+        model = load_model(source, "protobuf")  # as it is saved, whatever the extension
     except FileNotFoundError as error:
         raise _MissingModelError(str(error).splitlines()[0]) from None
     proto = copied(model.proto)

@@ -50,7 +50,8 @@ def _applied(rule: Rule, node: Node, attributes: Mapping[str, Any]) -> tuple[Val
             return (np.asarray(rule.fold(*inputs, **options)),)
         folding = Conversion(downcast=False, keep_bfloat16=node.conversion.keep_bfloat16)
         exact = dataclasses.replace(node, conversion=folding)
-        folded = evaluate(lambda: [exact.tensor(x) for x in convert(exact)])
+        unwanted = np.zeros((), np.bool_)  # a rule may give None for an output that the node skips
+        folded = evaluate(lambda: [exact.tensor(unwanted if x is None else x) for x in convert(exact)])
         node.result_type = exact.result_type
         return convert(node) if folded is None else tuple(folded)
 

@@ -120,10 +120,10 @@ def _densified(tensor: onnx.SparseTensorProto, exact: np.dtype[Any], model_path:
     return dense
 
 
-def load_model(source: Any) -> OnnxModel:
+def load_model(source: Any, format: str | None = None) -> OnnxModel:
     """Read a model from a path, a binary file, bytes or an `onnx.ModelProto`, which is never changed.
 
-    As for `onnx.load`, a file's extension chooses between the binary format and the textual ones.
+    As for `onnx.load`, a file's extension chooses between the binary format and the textual ones, unless `format` does.
     """
     if isinstance(source, OnnxModel):
         return source
@@ -145,7 +145,9 @@ def load_model(source: Any) -> OnnxModel:
     if isinstance(source, bytes | bytearray | memoryview):
         source = io.BytesIO(source)
     if path is not None or hasattr(source, "read"):
-        source = _parsed(source.read() if hasattr(source, "read") else Path(str(path)).read_bytes(), path)
+        source = _parsed(
+            source.read() if hasattr(source, "read") else Path(str(path)).read_bytes(), path, format
+        )
     if not isinstance(source, onnx.ModelProto):
         raise TypeError(f"a model must be a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     # The opsets come after the graph in a file, so a cut between the two still parses.
@@ -161,11 +163,11 @@ _MISTAKES = {
 }
 
 
-def _parsed(data: bytes, path: Path | None) -> onnx.ModelProto:
+def _parsed(data: bytes, path: Path | None, format: str | None) -> onnx.ModelProto:
     file = io.BytesIO(data)
     file.name = str(path or "")  # from which onnx chooses the format
     try:
-        return onnx.load(file, load_external_data=False)
+        return onnx.load(file, format, load_external_data=False)
     except MemoryError:
         raise
     except Exception as error:  # each format has errors of its own

@@ -85,6 +85,7 @@ FUSED = [
     case("SimplifiedLayerNormalization", [X, ROW], 2, epsilon=0.1),
     case("SimplifiedLayerNormalization", [X, normal(3, 8)], axis=1),
     case("SkipLayerNormalization", [X, normal(2, 3, 8), ROW, normal(8), normal(8)], 4, epsilon=0.1),
+    case("SkipLayerNormalization", [X, normal(2, 3, 8), ROW], 1, [0, 1, 2]),
     case("SkipLayerNormalization", [X.astype("f2"), normal(3, 8).astype("f2"), ROW.astype("f2")]),
     case("SkipSimplifiedLayerNormalization", [X, normal(1, 3, 8), ROW, normal(8)], 4, epsilon=0.1),
     case("EmbedLayerNormalization", [IDS, IDS % 2, *TABLES, MASK], 3),

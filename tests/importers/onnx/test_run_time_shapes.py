@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import popxl
 from popxl import ops
 from popxl.errors import BadValueError
-from popxl.importers.onnx import UnsupportedModelError, unsupported_nodes
+from popxl.importers.onnx import UnsupportedModelError, load_model, unsupported_nodes
 from tests.importers.onnx.running import check_against_onnxruntime, normal, parse, run, run_main
 
 X, W = normal(4, 3) * np.float32([[1], [-1], [1], [-1]]), normal(3, 3)
@@ -177,6 +177,8 @@ def test_the_extension_chooses_a_files_format(tmp_path, extension):
     with path.open("rb") as file:
         for source in (path, file):
             np.testing.assert_allclose(popxl.from_onnx(source).weights["w"], W[0], rtol=1e-5)
+    onnx.save(onnx.load(path), path, "protobuf")
+    assert list(load_model(path, "protobuf").initializers) == ["w"]
     path.write_text("{ nonsense")
     with pytest.raises(popxl.errors.ModelImportError, match="is not an ONNX model"):
         popxl.from_onnx(path)
