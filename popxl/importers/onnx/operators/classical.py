@@ -273,7 +273,8 @@ def _svm_classifier(
     count, starts = len(classes.labels()), [0, *itertools.accumulate(vectors_per_class)]
     pairs = list(itertools.combinations(range(count), 2))
     duals = np.reshape(machine.coefficients, (count - 1, starts[-1]))
-    weights, firsts, seconds = np.zeros((len(pairs), starts[-1])), *np.eye(count)[np.transpose(pairs)]
+    weights = np.zeros((len(pairs), starts[-1]))
+    firsts, seconds = np.eye(count)[np.transpose(pairs)]
     for row, (i, j) in zip(weights, pairs, strict=True):
         row[starts[i] : starts[i + 1]] = duals[j - 1, starts[i] : starts[i + 1]]
         row[starts[j] : starts[j + 1]] = duals[i, starts[j] : starts[j + 1]]

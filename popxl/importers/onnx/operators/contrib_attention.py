@@ -82,7 +82,7 @@ def _attended(
         places = np.arange(length, dtype=np.int32) + (past[0].shape[2] if past else 0)
         places[-1] = total  # the last query sees every key, even if there are more of those
         is_later = ops.greater(ops.arange(total), along(popxl.constant(places), 0, 2))
-        scores = ops.masked_fill(scores, is_later, np.finfo(np.float32).min)
+        scores = ops.masked_fill(scores, is_later, float(np.finfo(np.float32).min))
     y = _joined_heads(_by_groups(node, ops.softmax(scores, -1), widened(value)))
     return cast(y, query.dtype), key, value, cast(scores, query.dtype)
 
@@ -159,7 +159,8 @@ def _multi_head_attention(
 def _rotated(node: Node, x: Tensor, places: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     """Heads, turned by the angles of their tokens' positions. Those are (batch or 1, sequence)."""
     at = ops.unsqueeze(in_range(node, places, len(cos), what="a position"), 1)
-    return ops.rotary_embedding(x, *(ops.gather(t, at, zero_OOR=True) for t in (cos, sin)), bool(interleaved))
+    cos, sin = (ops.gather(t, at, zero_OOR=True) for t in (cos, sin))
+    return ops.rotary_embedding(x, cos, sin, bool(interleaved))
 
 
 @operator("com.microsoft.RotaryEmbedding")
@@ -201,7 +202,7 @@ def _appended(past: Tensor | None, new: Tensor, start: Tensor, capacity: int) ->
 def _resized(t: Tensor, length: int) -> Tensor:
     """Cut, or padded with zeros, to a length of the last axis."""
     if t.shape[-1] >= length:
-        return sliced(t, -1, 0, length)
+        return ops.slice(t, 0, length, 1, -1)
     return ops.pad(t, [(0, 0)] * (t.rank - 1) + [(0, length - t.shape[-1])])
 
 

@@ -61,7 +61,7 @@ def _reduce(call: Call, x: Value, *_: Value) -> Value:
         axes = list(range(len(x.shape)))
     if x.axis not in axes:
         return x.holding(
-            *call.run(), x.axis - (0 if call["keepdims"] else sum(axis < x.axis for axis in axes))
+            call.run()[0], x.axis - (0 if call["keepdims"] else sum(axis < x.axis for axis in axes))
         )
     fill: Any = _NEUTRAL[kind]
     if math.isinf(fill) and not x.data.dtype.is_floating_point:
@@ -78,7 +78,7 @@ def _softmax(call: Call, x: Padded) -> Value:
     rank, is_old = len(x.shape), call.node.opset < 13
     axis = check_axis((min(1, rank - 1) if is_old else -1) if call["axis"] is None else call["axis"], rank)
     is_across = x.axis >= axis if is_old else x.axis == axis
-    return x.holding(*call.run(fill=-math.inf if is_across else 1))
+    return x.holding(call.run(fill=-math.inf if is_across else 1)[0])
 
 
 @adapts("MatMul Gemm LayerNormalization RMSNormalization")
@@ -128,7 +128,7 @@ def _gather(call: Call, x: Value, indices: Value) -> Value:
     elif isinstance(x, Padded):
         if isinstance(indices, Padded):
             return None
-        return x.holding(*call.run(fill=None), x.axis + (len(indices.shape) - 1) * (x.axis > axis))
+        return x.holding(call.run(fill=None)[0], x.axis + (len(indices.shape) - 1) * (x.axis > axis))
     else:
         (y,) = call.run(fill=0)
     return indices.holding(y, axis + indices.axis) if isinstance(indices, Padded) else y
@@ -138,7 +138,7 @@ def _gather(call: Call, x: Value, indices: Value) -> Value:
 def _gather_nd(call: Call, x: Value, indices: Value) -> Value:
     if isinstance(x, Padded) or not call["batch_dims"] <= indices.axis < len(indices.shape) - 1:
         return None
-    return indices.holding(*call.run(fill=0))
+    return indices.holding(call.run(fill=0)[0])
 
 
 @adapts("GatherElements")
@@ -146,7 +146,7 @@ def _gather_elements(call: Call, x: Value, indices: Value) -> Value:
     if not isinstance(x, Padded):
         axis = check_axis(call["axis"], len(x.shape))
         fits = indices.axis == axis or indices.bound <= x.shape[indices.axis]
-        return indices.holding(*call.run(fill=0)) if fits else None
+        return indices.holding(call.run(fill=0)[0]) if fits else None
     if x.axis == check_axis(call["axis"], len(x.shape)) or getattr(indices, "axis", x.axis) != x.axis:
         return None
     operands, like = aligned(call.node, [x, indices], [x.axis] * 2)

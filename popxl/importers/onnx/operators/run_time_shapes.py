@@ -62,8 +62,8 @@ def _non_zero(call: Call, x: Value) -> Value:
         return np.zeros((t.rank, 0), np.int64)
     places, count = true_places(cast(t, popxl.bool).flatten())
     strides = [math.prod(t.shape[axis + 1 :]) for axis in range(t.rank)]
-    strides, sizes = (scalar(np.reshape(each, (-1, 1)), places) for each in (strides, t.shape))
-    return Padded(ops.cast(ops.floor_divide(places, strides) % sizes, popxl.int64), 1, count, call.origin)
+    steps, sizes = (scalar(np.reshape(each, (-1, 1)), places) for each in (strides, t.shape))
+    return Padded(ops.cast(ops.floor_divide(places, steps) % sizes, popxl.int64), 1, count, call.origin)
 
 
 @adapts("Compress")
@@ -151,7 +151,7 @@ def _range(call: Call, start: Value, limit: Value, delta: Value) -> Value:
 
 def _window(call: Call, x: Tensor, axis: int, start: Tensor, span: int, step: int) -> Tensor:
     """`x[start : start + span : step]`. A run stops if the axis would cut it short."""
-    offsets, size = np.arange(0, span, step, np.int32), x.shape[axis]
+    offsets, size = np.arange(0, span, step, dtype=np.int32), x.shape[axis]
     # An end that is not negative counts from the front, even if the start does not.
     first = ops.where(ops.less(start, scalar(-span, start)), start + size, start)
     advice = f"{call.node.title[0].upper()}{call.node.title[1:]} must take {len(offsets)} elements, to keep its shape"
@@ -268,7 +268,7 @@ def _flatten(call: Call, x: Padded) -> Value:
 @adapts("Transpose")
 def _transpose(call: Call, x: Padded) -> Value:
     order = list(call["perm"] or reversed(range(len(x.shape))))
-    return x.holding(*call.run(fill=None), order.index(x.axis))
+    return x.holding(call.run(fill=None)[0], order.index(x.axis))
 
 
 @adapts("Squeeze Unsqueeze")
