@@ -64,7 +64,12 @@ class as_poptorch_errors(contextlib.ContextDecorator):
     """A context manager and decorator that raises popxl's exceptions, and those of the types given, as `Error`."""
 
     def __init__(self, *more: type[Exception]) -> None:
-        self._types = (errors.CoreError, errors.DeviceError, errors.UndefinedValue, *more)
+        self._types: tuple[type[Exception], ...] = (
+            errors.CoreError,
+            errors.DeviceError,
+            errors.UndefinedValue,
+            *more,
+        )
 
     def __enter__(self) -> None:
         pass

@@ -51,7 +51,7 @@ def _system(name: str, what: str) -> str:
 
 
 def _check_count(options: Options, ipus_per_replica: int) -> int:
-    count = ipus_per_replica * options.replication_factor
+    count: int = ipus_per_replica * options.replication_factor
     needs = (
         f"the model needs {count} IPUs, {ipus_per_replica} for each of {options.replication_factor} replicas"
     )

@@ -161,8 +161,8 @@ class AsynchronousDataAccessor:
         else:
             samples = len(
                 source.dataset if isinstance(source.dataset, data.IterableDataset) else source.sampler
-            )  # type: ignore[arg-type]
-        return (samples + (0 if self._drop_last else size - 1)) // size
+            )
+        return int(samples + (0 if self._drop_last else size - 1)) // size
 
     def __getstate__(self) -> dict[str, Any]:
         idle = {"_epoch": None, "_is_ahead": False, "_is_exhausted": False}

@@ -16,6 +16,7 @@ from poptorch._logging import logger
 from poptorch.errors import Error
 
 PATIENCE = 2.0  # seconds that the batch being loaded may take, once loading is to end
+_SIGNAL_POLL = 0.1  # a wait with no end would miss a Ctrl-C that came just before it began
 _WORKER_POLL = 6.0  # torch looks for dead workers every five seconds
 
 
@@ -28,7 +29,7 @@ def stop_workers(loader: Any, iterator: Any = None) -> None:
         loader._iterator = None
 
 
-def _begin(loader: data.DataLoader[Any]) -> Iterator[Any]:
+def _begin(loader: data.DataLoader[Any]) -> Any:
     """Start an epoch, and make its sampler draw its seed now."""
     iterator = iter(loader)
     if loader.num_workers == 0 and (indices := getattr(iterator, "_sampler_iter", None)) is not None:
@@ -102,7 +103,8 @@ class Epoch:
                 "an epoch that is being loaded ahead cannot go on in a forked process: start a new one"
             )
         with self._changed:
-            self._changed.wait_for(lambda: self._ready or self._is_over or self._is_stopped)
+            while not (self._ready or self._is_over or self._is_stopped):
+                self._changed.wait(_SIGNAL_POLL)
             if self._is_stopped:
                 raise StopIteration
             if self._ready:
@@ -117,7 +119,7 @@ class Epoch:
             f"loading data failed with {type(self._failure).__name__}: {self._failure}"
         ) from self._failure
 
-    def _halt(self, timeout: float | None) -> bool:
+    def _halt(self, timeout: float) -> bool:
         """Tell the thread to end, and say whether it did in time."""
         with self._changed:
             self._is_stopped = True
@@ -133,7 +135,8 @@ class Epoch:
             if isinstance(self._source, data.DataLoader):
                 self._source._iterator = None
             return
-        self._halt(None)
+        while not self._halt(_SIGNAL_POLL):
+            pass
         if self._failure is not None or not getattr(self._source, "persistent_workers", False):
             self.close()
 

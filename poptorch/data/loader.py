@@ -41,7 +41,7 @@ def _process_share(
     )
 
 
-class DataLoader(data.DataLoader[Any]):
+class DataLoader(data.DataLoader[Any]):  # type: ignore[misc]
     """A torch loader whose batches hold `batch_size` samples for each micro-batch of a call. It freezes the options.
 
     Args:

@@ -34,7 +34,7 @@ def _map_columns(function: Callable[..., Any], *batches: Any) -> Any:
         entries = {key: _map_columns(function, *(batch[key] for batch in batches)) for key in first}
         if not isinstance(first, MutableMapping):
             return entries
-        result = copy.copy(first)
+        result: Any = copy.copy(first)
         for key, entry in entries.items():
             result[key] = entry
         return result

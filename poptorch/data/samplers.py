@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import Sampler
 
 
-class ProcessShare(Sampler[Any]):
+class ProcessShare(Sampler[Any]):  # type: ignore[misc]
     """One process's contiguous part of an order, which a `seed` permutes at each epoch, alike in all processes.
 
     With `multiple`, all parts are equal multiples of it. Otherwise they cover the order, the larger ones first.
@@ -42,7 +42,7 @@ class ProcessShare(Sampler[Any]):
         yield from torch.randperm(len(self._order), generator=generator)[self._start :][: self._size].tolist()
 
 
-class JoinedBatches(Sampler[list[Any]]):
+class JoinedBatches(Sampler[list[Any]]):  # type: ignore[misc]
     """The micro-batches of a batch sampler, `count` at a time."""
 
     def __init__(self, batch_sampler: Any, count: int, drop_last: bool) -> None:

@@ -83,7 +83,7 @@ def locations(options: Options) -> Locations:
             off_chip=not settings["onChip"],
             min_elements_off_chip=settings["minElementsForOffChip"],
             min_elements_sharded=settings["minElementsForReplicatedTensorSharding"],
-            **{field: bool(settings[key]) for field, key in _LOCATION_FIELDS.items()},  # type: ignore[arg-type]
+            **{field: bool(settings[key]) for field, key in _LOCATION_FIELDS.items()},
         )
 
     return Locations(
