@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[1]
-PACKAGES = ["popxl", "popxl_addons", "popart", "popdist"]
+PACKAGES = ["popxl", "popxl_addons", "popart", "poptorch", "popdist"]
 MAY_NEED_AN_EXTRA = ("popxl.importers.", "popart.")
 MOST_MEGABYTES = 400
 

@@ -12,7 +12,7 @@ import popxl
 from popxl._base.public import PUBLIC_MODULES, public_names
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = ["popxl", "popxl_addons", "popart", "popdist"]
+PACKAGES = ["popxl", "popxl_addons", "popart", "poptorch", "popdist"]
 CLIENTS = [*PACKAGES[1:], "popxl/importers"]
 # Public by their spelling, but only popxl's own folders may rely on them.
 CORE_MEMBERS = {"bindings", "definition", "sites", "_pb_ir", "_pb_session", "_pb_tensor"}

@@ -14,7 +14,7 @@ from tests.docs import api_reference
 from tests.docs.pages import ROOT
 
 DOCS = ROOT / "docs"
-PACKAGES = ["popxl", "popxl_addons", "popart", "popdist"]
+PACKAGES = ["popxl", "popxl_addons", "popart", "poptorch", "popdist"]
 
 pytestmark = pytest.mark.xdist_group("site")
 
