@@ -8,6 +8,7 @@ from poptorch.enums import *
 from poptorch.errors import *
 from poptorch.executor import *
 from poptorch.hardware import *
+from poptorch.ops import *
 from poptorch.options import Options, TensorLocationSettings
 from poptorch.strategies import *
 from poptorch.structures import *

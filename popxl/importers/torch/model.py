@@ -12,9 +12,9 @@ from popxl import ops
 from popxl.extending import register_library
 from popxl.graph import Graph
 from popxl.importers.model import ImportedModel, ipu_of
-from popxl.importers.torch.pytrees import leaves_by_path
+from popxl.importers.torch.pytrees import arguments_by_name, leaves_by_path
 from popxl.importers.torch.save_pretrained import follow_save_pretrained
-from popxl.importers.torch.tracing.export import arguments_by_name, to_torch
+from popxl.importers.torch.tracing.export import to_torch
 from popxl.importers.torch.tracing.exported import Exported, weights_of
 from popxl.tensor import Tensor, Variable
 from popxl.utils import Array

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
+
+from popxl.extending import signature_of
 
 _TENSOR = object()
 
@@ -36,6 +39,19 @@ class Nesting:
 def leaves_by_path(value: Any) -> dict[str, Any]:
     """What nested tuples, lists and dicts hold, by paths such as "state.0"."""
     return {_dotted(path): leaf for path, leaf in pytree.tree_flatten_with_path(value)[0]}
+
+
+def arguments_by_name(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments by the name that `forward` has for each, in its order."""
+    try:
+        bound = signature_of(module.forward).bind_partial(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"the arguments do not fit {type(module).__name__}.forward: {error}") from None
+    named: dict[str, Any] = {}
+    for name, value in bound.arguments.items():
+        is_keywords = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+        named.update(value if is_keywords else {name: value})
+    return named
 
 
 def _dotted(path: Any) -> str:

@@ -16,19 +16,39 @@ def _module_of(frame: FrameType) -> str:
     return frame.f_globals.get("__name__") or "torch.fx"  # whose generated code is in no module
 
 
-def record_line(node: Any) -> None:
-    """Note on a node that is being traced the innermost line of a `forward` of the model's own, if there is one."""
-    node.meta["stack_trace"] = None  # export passes this entry on to the nodes that it derives
+def forward_line() -> SourceLine:
+    """The innermost line of a `forward` of the model's own, or else of any of the user's code."""
     for frame, line in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code.co_name == "forward" and is_user_module(_module_of(frame)):
-            node.meta["stack_trace"] = f"{frame.f_code.co_filename}:{line}"
-            return
+            return SourceLine(frame.f_code.co_filename, line)
+    return user_line()
+
+
+def annotate(node: Any, line: SourceLine, note: Any) -> None:
+    """Write on a node that is being traced. Export passes these entries on to the nodes that it derives."""
+    node.meta.update(stack_trace=str(line), custom={"popxl": note})
+
+
+def note_of(node: Any) -> Any:
+    """The note that `annotate` wrote, or else None."""
+    return (node.meta.get("custom") or {}).get("popxl")
 
 
 def line_of(node: Any) -> SourceLine:
-    """The line that `record_line` noted, or else the importing line."""
+    """The line that `annotate` wrote, or else the importing line."""
     found = re.fullmatch(r"(.*):(\d+)", node.meta.get("stack_trace") or "")
     return SourceLine(found[1], int(found[2])) if found else user_line()
+
+
+def error_line(error: BaseException) -> SourceLine | None:
+    """The innermost line of the user's that an error came through."""
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    own = (
+        SourceLine(frame.f_code.co_filename, line)
+        for frame, line in frames
+        if is_user_module(_module_of(frame))
+    )
+    return next(own, None)
 
 
 def summary(error: BaseException) -> str:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import inspect
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -14,11 +14,12 @@ import torch
 from torch.utils import _pytree as pytree
 
 from popxl.errors import CoreError
-from popxl.extending import signature_of, user_line
+from popxl.extending import user_line
+from popxl.importers.torch.front_end import FrontEnd
 from popxl.importers.torch.pytrees import Nesting
-from popxl.importers.torch.source_lines import summary
+from popxl.importers.torch.source_lines import error_line, summary
 from popxl.importers.torch.tracing.exported import WEIGHT_KINDS, Exported, Results, weights_of
-from popxl.importers.torch.tracing.fingerprints import Fingerprints
+from popxl.importers.torch.tracing.fingerprints import Fingerprints, OpCounter
 from popxl.importers.torch.tracing.interception import Interception
 from popxl.importers.torch.tracing.python_state import Snapshot, state_affecting_result
 from popxl.importers.torch.tracing.trace_editor import TraceEditor
@@ -26,19 +27,6 @@ from popxl.tensor import Tensor, TensorSpec
 from popxl.utils import Array
 
 _SCALARS = (type(None), bool, int, float, str)
-
-
-def arguments_by_name(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Arguments by the name that `forward` has for each, in its order."""
-    try:
-        bound = signature_of(module.forward).bind_partial(*args, **kwargs)
-    except TypeError as error:
-        raise TypeError(f"the arguments do not fit {type(module).__name__}.forward: {error}") from None
-    named: dict[str, Any] = {}
-    for name, value in bound.arguments.items():
-        is_keywords = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-        named.update(value if is_keywords else {name: value})
-    return named
 
 
 def to_torch(array: Array) -> Any:
@@ -76,28 +64,34 @@ class _Trace:
 
     results: Results
 
-    def __init__(self, module: Any, arguments: Nesting) -> None:
-        self._arguments, self._originals = arguments, weights_of(module)
+    def __init__(self, module: Any, arguments: Nesting, front_end: FrontEnd) -> None:
+        self._arguments, self._originals, self._front_end = arguments, weights_of(module), front_end
         self._fingerprints = Fingerprints()
+        self._counter = OpCounter() if front_end.calls_once else self._fingerprints
         self.dropped: set[str] = set()
         self.state: list[str] = []
+        self.after: Snapshot | None = None
 
     def __call__(self, module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        editor, start = TraceEditor(lambda: self._fingerprints.ops_run), Snapshot(module)
+        editor, start = TraceEditor(lambda: self._counter.ops_run), Snapshot(module)
         first = weights_of(module, with_ties=True)
+        self._types = {name: first[name] for name in self._originals}
 
         def call_again() -> Hashable:
             _reset_weights(module, first)
-            return self._call(module, tuple(map(_example, inputs)), editor)[1]
+            return self._call(module, tuple(map(_example, inputs)), editor)[1]()
 
         types = [(t.shape, t.dtype) for t in inputs]
         try:
-            with editor.recording():
+            with editor.recording(self._front_end):
                 self.results, fingerprint = self._call(module, inputs, editor)
             if types != [(t.shape, t.dtype) for t in inputs]:
                 raise NotImplementedError("it changes the shape of an input in place")
-            with editor.discarding():
-                self.state = state_affecting_result(module, start, fingerprint, call_again)
+            if self._front_end.calls_once:
+                self.after = Snapshot(module)
+            else:
+                with editor.discarding():
+                    self.state = state_affecting_result(module, start, fingerprint(), call_again)
             if self._fingerprints.repeats_draws:
                 raise NotImplementedError(
                     "it seeds a generator to repeat random numbers, which a graph would draw anew. "
@@ -108,22 +102,26 @@ class _Trace:
             self._fingerprints.restore_generators()
         return _tensors_in(self.results)
 
-    def _call(self, module: Any, inputs: tuple[Any, ...], editor: TraceEditor) -> tuple[Results, Hashable]:
+    def _call(
+        self, module: Any, inputs: tuple[Any, ...], editor: TraceEditor
+    ) -> tuple[Results, Callable[[], Hashable]]:
+        """The results of a call, and a function for their fingerprint."""
         weights = weights_of(module, with_ties=True)
         named = {
-            name: weights[name] for name, t in self._originals.items() if _has_same_type(weights.get(name), t)
+            name: weights[name] for name, t in self._types.items() if _has_same_type(weights.get(name), t)
         }
         interception = Interception(editor, {self._originals[name]: t for name, t in named.items()})
         self._fingerprints.start_call({str(index): t for index, t in enumerate(inputs)}, named)
         args, kwargs = self._arguments.filled(inputs)
-        with self._fingerprints, interception.active():
+        with self._counter, interception.active():
             self._register_hooks(named)
-            outputs = _with_known_types(module(*args, **kwargs), self.dropped)
-            after = weights_of(module, with_ties=True)
-            assigned = _assigned(named, weights, after, interception.reassigned)
-            outputs, assigned = pytree.tree_map_only(torch.Tensor, torch.clone, (outputs, assigned))
-            interception.reassigned.clear()
-            gradients = interception.custom_backwards.traced()
+            with self._front_end.tracing(editor):
+                outputs = _with_known_types(self._front_end.call(module, args, kwargs), self.dropped)
+                after = weights_of(module, with_ties=True)
+                assigned = _assigned(named, weights, after, interception.reassigned)
+                outputs, assigned = pytree.tree_map_only(torch.Tensor, torch.clone, (outputs, assigned))
+                interception.reassigned.clear()
+                gradients = interception.custom_backwards.traced()
         for name, t in weights_of(module, with_ties=True).items():
             if name in named and (t is not after.get(name) or t in interception.reassigned):
                 gradients = dict.fromkeys(
@@ -131,7 +129,7 @@ class _Trace:
                 )
         results = Results(outputs, assigned, gradients)
         kept = {name: after[name] for name, t in named.items() if _has_same_type(after.get(name), t)}
-        return results, self._fingerprints.of((outputs, gradients, inputs), kept)
+        return results, lambda: self._fingerprints.of((outputs, gradients, inputs), kept)
 
     def _register_hooks(self, weights: Mapping[str, Any]) -> None:
         """Export puts fake tensors in the place of the weights, without their hooks."""
@@ -176,11 +174,27 @@ def _reset_weights(module: Any, first: dict[str, Any]) -> None:
             and _has_same_type(t, first[name])
             and (t is not first[name] or t.grad_fn is not None)
         ):
-            path, _, attribute = name.rpartition(".")
-            owner = module.get_submodule(path)
-            table = owner._parameters if attribute in owner._parameters else owner._buffers
             new = torch.empty_like(first[name], requires_grad=t.requires_grad and t.is_leaf)
-            table[attribute] = renewed.setdefault(t, new)
+            _set_weight(module, name, renewed.setdefault(t, new))
+
+
+def _set_weight(module: Any, name: str, t: Any) -> None:
+    path, _, attribute = name.rpartition(".")
+    owner = module.get_submodule(path)
+    (owner._parameters if attribute in owner._parameters else owner._buffers)[attribute] = t
+
+
+@contextlib.contextmanager
+def _standing_in(module: Any, stand_ins: Mapping[Any, Any]) -> Iterator[None]:
+    """A block in which the module has another tensor in the place of some weights."""
+    changed = {name: t for name, t in weights_of(module, with_ties=True).items() if stand_ins[t] is not t}
+    try:
+        for name, t in changed.items():
+            _set_weight(module, name, stand_ins[t])
+        yield
+    finally:
+        for name, t in changed.items():
+            _set_weight(module, name, t)
 
 
 class _Flattened(torch.nn.Module):  # type: ignore[misc]
@@ -214,25 +228,37 @@ def _with_known_types(returned: Any, dropped: set[str]) -> Any:
     return pytree.tree_map(known, returned)
 
 
-def export(module: Any, example_inputs: Any, example_kwargs: Mapping[str, Any] | None) -> Exported:
-    """Trace a module. Composite ops such as `linear` stay whole."""
+def export(
+    module: Any,
+    example_inputs: Any,
+    example_kwargs: Mapping[str, Any] | None,
+    front_end: FrontEnd,
+    stand_ins: Mapping[Any, Any],
+) -> Exported:
+    """Trace a module, with the given tensor in the place of each weight. Composite ops such as `linear` stay whole."""
     args, kwargs = _arguments(example_inputs, example_kwargs)
     title = type(module).__name__
-    named = arguments_by_name(module, args, kwargs)
+    named = front_end.named_arguments(module, args, kwargs)
     kwargs = {name: kwargs[name] for name in sorted(kwargs, key=list(named).index)}
-    trace, start = _Trace(module, Nesting((args, kwargs))), Snapshot(module)
+    trace, start = _Trace(module, Nesting((args, kwargs)), front_end), Snapshot(module)
     try:
         with warnings.catch_warnings(), torch.enable_grad(), _without_causal_mask_check(), _autocast_inline():
             warnings.filterwarnings("ignore", r".*(_flat_weights|LeafSpec)")  # about torch's own code
-            program = torch.export.export(
-                _Flattened(module, trace), _tensors_in((args, kwargs)), strict=False
-            )
+            with _standing_in(module, stand_ins):
+                program = torch.export.export(
+                    _Flattened(module, trace), _tensors_in((args, kwargs)), strict=False
+                )
             _untie(program)
+            front_end.edit_calls(program.graph_module)
             program = program.run_decompositions(_early_decompositions(program))
     except Exception as error:
-        raise CoreError(f"torch.export cannot trace {title}: {summary(error)}") from error
+        refusal = CoreError(f"torch.export cannot trace {title}: {summary(error)}")
+        vars(refusal)["source"] = error_line(error)
+        raise refusal from error
     finally:
         start.restore()  # export leaves copies in place of a module's lists and dicts
+    if trace.after:
+        front_end.keep_state(start, trace.after)
     if trace.state:
         raise CoreError(
             f"what {title} computes depends on Python state that it changes: {', '.join(trace.state[:5])}. A graph "

@@ -69,6 +69,11 @@ class Exported:
         self._read_inputs(program)
         self._read_outputs(program, Nesting(results))
 
+    def set_outputs(self, nodes: dict[str, Any]) -> None:
+        """Make the results these nodes, by name."""
+        self.output_nodes = list(nodes.values())
+        self.outputs = Nesting({name: node.meta["val"] for name, node in nodes.items()})
+
     def _read_inputs(self, program: Any) -> None:
         nodes, paths = self.graph.find_nodes(op="placeholder"), iter(self.inputs.paths)
         for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):

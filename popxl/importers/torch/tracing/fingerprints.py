@@ -18,19 +18,29 @@ _SYMBOL = re.compile(r"\b(?:u|zuf)\d+\b")  # PyTorch numbers each value that is 
 _OVERWRITES = ("aten::copy_", "aten::fill_", "aten::zero_")
 
 
-class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
-    """Numbers the contents of each storage by the ops that led to them, so that equal work gets equal numbers.
-
-    Attributes:
-        ops_run: How many ops it has seen.
-        repeats_draws: Whether a call has seeded a generator so as to draw some numbers again.
-    """
+class OpCounter(TorchDispatchMode):  # type: ignore[misc]
+    """Counts in `ops_run` the ops that reach PyTorch's dispatcher."""
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
         self.ops_run = 0
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.ops_run += is_aten(op) and op.namespace != "prim"
+        return op(*args, **(kwargs or {}))
+
+
+class Fingerprints(OpCounter):
+    """Numbers the contents of each storage by the ops that led to them, so that equal work gets equal numbers.
+
+    Attributes:
+        repeats_draws: Whether a call has seeded a generator so as to draw some numbers again.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
         self._numbers: dict[Hashable, int] = {}
         self._contents: dict[Any, int] = {}
         self._per_call: set[int] = set()  # what comes from an input or a random op, and is new in each call

@@ -208,6 +208,17 @@ class Snapshot:
         for slot in dict.fromkeys(slot for slot, *_ in self._changes()):
             slot.write(slot.held)
 
+    def restore_unless(self, is_lost: Callable[[Any], bool], spoils: Callable[[Any], bool]) -> None:
+        """As `restore`, but not for entries that lead to a lost tensor, nor for any beside one that spoils them."""
+        changes: dict[_Slot, dict[Any, Any]] = collections.defaultdict(dict)
+        for slot, key, held, _ in self._changes():
+            changes[slot][key] = held
+        for slot, held in changes.items():
+            lost = {key: list(filter(is_lost, _tensors_under(value))) for key, value in held.items()}
+            if not any(spoils(t) for tensors in lost.values() for t in tensors):
+                entries = slot.read() | {key: value for key, value in held.items() if not lost[key]}
+                slot.write({key: value for key, value in entries.items() if value is not _ABSENT})
+
     def changed(self) -> list[str]:
         """The names of what has changed since."""
         return list(dict.fromkeys(slot.name(key) for slot, key, *_ in self._changes()))
@@ -232,6 +243,16 @@ class Snapshot:
     def grown(self) -> list[_Slot]:
         """The lists that have become longer since."""
         return [slot for slot in self._slots if slot.is_list and len(slot.read()) > len(slot.held)]
+
+
+def _tensors_under(value: Any) -> list[Any]:
+    seen, level = {}, [value]
+    for _ in range(_MAX_DEPTH):
+        new = {id(each): each for each in level if id(each) not in seen and not isinstance(each, _SCALARS)}
+        seen |= new
+        level = [part for each in new.values() for part in _parts(each)]
+        level += [v for each in new.values() for slot in _own_slots("", each) for v in slot.held.values()]
+    return list(filter(torch.is_tensor, seen.values()))
 
 
 def _is_number(value: Any) -> bool:

@@ -13,7 +13,9 @@ from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from popxl.importers.torch.aten_ops import aten, is_aten, storage_of, storages, written_nodes
-from popxl.importers.torch.source_lines import record_line
+from popxl.importers.torch.front_end import FrontEnd
+from popxl.importers.torch.source_lines import annotate
+from popxl.importers.torch.tracing.exported import own_path
 from popxl.importers.torch.tracing.stop_gradients import detach_operands, separate_aliases
 
 
@@ -29,16 +31,19 @@ class TraceEditor:
         self._graph = self._tracer.graph
         self._ops_run = ops_run
         self._is_discarding = False
+        self._constants: set[Any] = set()
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self, front_end: FrontEnd) -> Iterator[None]:
         """Trace the block, and then turn its `no_grad` blocks and detached writes into data flow."""
         create_node = self._tracer.create_node
         made: list[tuple[Any, bool, int]] = []
 
         def create_and_record(*args: Any, **kwargs: Any) -> Any:
             node = create_node(*args, **kwargs)
-            record_line(node)
+            annotate(node, front_end.line(), front_end.note())
+            if self._constants.issuperset(node.all_input_nodes):
+                self._constants.add(node)
             made.append((node, torch.is_grad_enabled(), self._ops_run()))
             return node
 
@@ -69,6 +74,10 @@ class TraceEditor:
         """The newest node, or else the end of the empty list."""
         return next(iter(reversed(self._graph.nodes)), self._graph._root)
 
+    def module_path(self) -> str:
+        """The path of the submodule that is being called."""
+        return next((own_path(path) for path, _ in reversed(self._tracer.module_stack.values())), "")
+
     def _after(self, start: Any) -> Iterator[Any]:
         """The nodes after one, newest first."""
         return itertools.takewhile(lambda node: node is not start, reversed(self._graph.nodes))
@@ -92,6 +101,10 @@ class TraceEditor:
         """The node that a tensor stands for now. It is None for a constant."""
         tracked = None if self._is_discarding else self._tracer.tensor_tracker.get(t)
         return tracked and tracked.proxy.node
+
+    def is_constant(self, t: Any) -> bool:
+        """Whether a traced tensor comes from no input or weight. It may be asked once the trace is over."""
+        return self.node_of(t) in self._constants
 
     def rebind(self, t: Any, other: Any) -> None:
         """From now on, trace uses of `t` as uses of the other tensor."""
@@ -141,6 +154,8 @@ class TraceEditor:
         later = set(self._after(start))
         with self._graph.inserting_before(start.next):
             results = function()
+        for node in set(self._after(start)) - later:
+            node.meta["custom"] = start.meta.get("custom") or {}  # they belong where `start` does
         for t, result in zip(tensors, results, strict=False):
             if (old := self.node_of(t)) is not None:
                 old.replace_all_uses_with(self.node_of(result), later.__contains__)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,52 +10,48 @@ import torch
 from popxl import dtypes, editing, ops
 from popxl.context import ipu
 from popxl.errors import DTypeError
-from popxl.extending import as_ipu, open_blocks, plain_array
 from popxl.importers.model import target_ir
 from popxl.importers.torch.converters.registry import Unsupported, dtype_of
+from popxl.importers.torch.front_end import FrontEnd
 from popxl.importers.torch.model import SEED, TorchModel
 from popxl.importers.torch.tracing.export import export
 from popxl.importers.torch.tracing.exported import Exported, weights_of
 from popxl.importers.torch.translation.model_translator import ModelTranslator
 from popxl.ir import Ir
-from popxl.random_seed import create_seeds
 from popxl.tensor import Tensor, graph_input
-from popxl.transforms import insert_ipu_copies
 
 
 def import_module(
-    module: Any, inputs: Any, kwargs: Mapping[str, Any] | None, ipus: Mapping[Any, int] | None, ir: Ir | None
+    module: Any, inputs: Any, kwargs: Mapping[str, Any] | None, front_end: FrontEnd, ir: Ir | None
 ) -> TorchModel:
-    """`from_torch`, once PyTorch is known to be installed."""
-    _check_module(module)
-    ipu_by_path = _ipus_by_path(module, ipus)
+    """Trace and convert a module that has passed `check_module`. The other arguments are as in `from_torch`."""
+    originals = weights_of(module)
+    traced = {name: front_end.traced_weight(name, t) for name, t in originals.items()}
     with torch.inference_mode(False):
-        exported = export(module, inputs, kwargs)
-    first_ipu, ir = ipu_by_path.get("", open_blocks().ipu), target_ir(ir)
-    translator = ModelTranslator(exported, ipu_by_path, first_ipu)
+        exported = export(
+            module, inputs, kwargs, front_end, {originals[name]: t for name, t in traced.items()}
+        )
+    front_end.edit_exported(exported)
+    ir, translator = target_ir(ir), ModelTranslator(exported, front_end)
 
     def forward() -> list[Tensor]:
         with editing.unchecked_placement():
-            return _build_graph(module, exported, translator)
+            return _build_graph(type(module).__name__, traced, exported, translator)
 
     forward.__qualname__ = type(module).__name__
     graph = ir.create_graph(forward)
-    weights = {name: plain_array(t).copy() for name, t in weights_of(module).items()}
+    weights = {name: front_end.weight_data(t) for name, t in originals.items()}
     updated = list(exported.new_weights)
     if translator.shared.seeds.input is not None:
-        # Two imports into one Ir differ even if torch.manual_seed comes before each.
-        weights[SEED] = create_seeds(int(torch.randint(2**62, ())), offset=len(ir.graphs))
+        weights[SEED] = front_end.seed_data(ir)
         updated.append(SEED)
     model = TorchModel(graph, weights, module, exported, updated)
-
-    for stage, (_, run) in enumerate(itertools.groupby(graph.ops, lambda op: op.ipu)):
-        for op in run:
-            op.tags[editing.STAGE_TAG] = stage
-    insert_ipu_copies(graph, input_ipus=dict.fromkeys(model.inputs.values(), first_ipu))
+    front_end.finish(model)
     return model
 
 
-def _check_module(module: Any) -> None:
+def check_module(module: Any) -> None:
+    """Raise unless the module and its weights are of kinds that can be imported."""
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"from_torch needs a torch.nn.Module, not {type(module).__name__}")
     if isinstance(module, torch.jit.ScriptModule):
@@ -65,7 +60,7 @@ def _check_module(module: Any) -> None:
             "for from_onnx"
         )
     for name, t in weights_of(module).items():
-        if torch.nn.parameter.is_lazy(t) or t.is_meta:
+        if torch.nn.parameter.is_lazy(t):
             raise ValueError(f"{name} has no data yet. Load the weights, or run a lazy module once, first")
         _checked_dtype(name, t)
 
@@ -77,34 +72,18 @@ def _checked_dtype(name: str, t: Any) -> dtypes.dtype:
         raise DTypeError(f"{name} cannot be imported, as {reason}") from None
 
 
-def _ipus_by_path(module: Any, ipus: Mapping[Any, int] | None) -> dict[str, int]:
-    """The IPU of each assigned submodule. One that is given as itself may have several paths."""
-    if not isinstance(ipus, Mapping | None):
-        raise TypeError(f"ipus must map submodules or their paths to IPUs, but is a {type(ipus).__name__}")
-    submodules = dict(module.named_modules(remove_duplicate=False))
-    assigned = {}
-    for key, index in (ipus or {}).items():
-        paths = [path for path, submodule in submodules.items() if key is submodule or key == path]
-        if not paths:
-            wanted = repr(key) if isinstance(key, str | int) else f"this {type(key).__name__}"
-            parent = key.rpartition(".")[0] if isinstance(key, str) else ""
-            parent = parent if parent in submodules else ""
-            known = [path for path in submodules if path and path.rpartition(".")[0] == parent]
-            raise ValueError(f"{wanted} is not a submodule of {type(module).__name__}, which has {known}")
-        assigned.update(dict.fromkeys(paths, as_ipu(index)))
-    return assigned
-
-
-def _build_graph(module: Any, exported: Exported, translator: ModelTranslator) -> list[Tensor]:
+def _build_graph(
+    title: str, traced_weights: Mapping[str, Any], exported: Exported, translator: ModelTranslator
+) -> list[Tensor]:
     """The graph takes the inputs, the weights and a seed. It returns the outputs and what it updates."""
     inputs = _graph_inputs({path: node.meta["val"] for node, path in exported.input_nodes.items()})
-    weights = _graph_inputs(weights_of(module))
+    weights = _graph_inputs(traced_weights)
     values = {node: inputs[path] for node, path in exported.input_nodes.items()}
     values |= {node: weights[name] for node, name in exported.weight_nodes.items()} | exported.constants
-    input_ipus = dict.fromkeys(inputs.values(), translator.ipu)
+    input_ipus = dict.fromkeys(inputs.values(), translator.place.ipu)
     wanted = [*exported.output_nodes, *exported.new_weights.values(), *exported.new_inputs.values()]
     translator.evaluate(translator.shared.dependencies, wanted, values)
-    translator.raise_if_unsupported(type(module).__name__)
+    translator.raise_if_unsupported(title)
 
     def result(node: Any) -> Tensor:
         """A constant or an input has no IPU of its own, but a copy of it has."""
@@ -113,7 +92,7 @@ def _build_graph(module: Any, exported: Exported, translator: ModelTranslator) -
         t: Tensor = translator.as_graph_tensor(values[node])
         return t if t.producer else _early_copy(t, input_ipus)
 
-    with ipu(translator.ipu):
+    with ipu(translator.place.ipu):
         outputs = [result(node) for node in exported.output_nodes]
         updates = {weights[name]: result(node) for name, node in exported.new_weights.items()}
         if (seeds := translator.shared.seeds).input is not None:

@@ -3,40 +3,71 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from popxl import editing, ops
-from popxl.context import ipu, name_scope
+from popxl.context import gcg, ipu, name_scope
 from popxl.errors import UnsupportedOpError
-from popxl.extending import SourceLine
+from popxl.extending import SourceLine, recording
 from popxl.importers.torch import marker_ops
 from popxl.importers.torch.converters.registry import Unsupported, dtype_of
+from popxl.importers.torch.front_end import FrontEnd, Place
 from popxl.importers.torch.source_lines import line_of
 from popxl.importers.torch.tracing.exported import Exported, own_path
 from popxl.importers.torch.translation.decompositions import match_kernel_gradients
-from popxl.importers.torch.translation.dependencies import Dependencies
+from popxl.importers.torch.translation.dependencies import Dependencies, forget_overwritten
+from popxl.importers.torch.translation.gradients import is_graph_tensor
 from popxl.importers.torch.translation.translator import MISSING, SharedState, Translator, Values, is_static
 from popxl.tensor import Tensor
 
 
-class ModelTranslator(Translator):
+class _SourceTranslator(Translator):
+    """Gives each of the model's own nodes its line and name scopes, also in a branch, a loop or backward code."""
+
+    def __init__(
+        self, shared: SharedState, front_end: FrontEnd, seed: Tensor | None = None, outer: Sequence[str] = ()
+    ) -> None:
+        super().__init__(shared, seed)
+        self._front_end = front_end
+        self._scopes = self._outer = list(outer)  # those of the op that calls this graph, which reports add
+
+    def nested(self, seed: Tensor | None = None) -> Translator:
+        """A translator for another graph of the same import, such as a branch or a gradient."""
+        return _SourceTranslator(self.shared, self._front_end, seed, self._scopes)
+
+    def convert(self, node: Any, values: Values) -> Any:
+        """The value of one node, given those of its operands."""
+        if self._inlining:
+            return super().convert(node, values)
+        self._scopes = list(self._front_end.scopes(node, ["", *_module_paths(node)][-1]))
+        with editing.at_line(*line_of(node)), contextlib.ExitStack() as blocks:
+            for name in self._scopes[len(os.path.commonprefix([self._scopes, self._outer])) :]:
+                blocks.enter_context(name_scope(name))
+            blocks.enter_context(self._front_end.converting(node))
+            return super().convert(node, values)
+
+
+class ModelTranslator(_SourceTranslator):
     """Carries on past the nodes that it cannot convert, so that one error can list them all.
 
     Attributes:
-        ipu: The IPU of the last node. The next stays there unless it is in a submodule of `ipu_by_path`.
+        place: That of the last node.
         problems: By op and reason, and then by line, the submodules that could not be converted.
     """
 
     _names_ops = False
 
-    def __init__(self, exported: Exported, ipu_by_path: Mapping[str, int], first_ipu: int) -> None:
+    def __init__(self, exported: Exported, front_end: FrontEnd) -> None:
         _postpone_hooks_of_weights(exported.graph)
         match_kernel_gradients(exported.graph)
-        super().__init__(SharedState(Dependencies(exported.graph, exported.gradients)))
-        self._ipu_by_path, self.ipu = ipu_by_path, first_ipu
+        forget_overwritten(exported.graph)
+        super().__init__(SharedState(Dependencies(exported.graph, exported.gradients)), front_end)
+        self.place = Place(front_end.first_ipu)
         self.problems: dict[tuple[str, str], dict[SourceLine, list[str]]] = {}
 
     def replica_seed(self) -> Tensor:
@@ -47,27 +78,22 @@ class ModelTranslator(Translator):
         """The value of one node, given those of its operands."""
         if self._inlining:
             return super().convert(node, values)
-        paths = [own_path(path) for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-        path, source = paths[-1] if paths else "", line_of(node)
-        self._choose_ipu(paths)
+        paths = _module_paths(node)
+        read = self.shared.dependencies.operands(node)
+        operands = [t for t in read if any(map(is_graph_tensor, pytree.tree_leaves(values[t])))]
+        previous, self.place = self.place, self._front_end.place(node, operands, paths)
+        if self.place != previous:
+            self._constants.clear()  # a mask is cheaper to broadcast again than to copy
         name = getattr(node.target, "__name__", "op").partition(".")[0]
-        with ipu(self.ipu), editing.at_line(*source), _scopes(path), editing.as_one_op(name):
+        with _placed(self.place) as added, editing.as_one_op(name):
             try:
-                return super().convert(node, values)
+                value = super().convert(node, values)
             except Unsupported as reason:
                 key = "torch.cond" if node.target is marker_ops.cond else str(node.target), str(reason)
-                self.problems.setdefault(key, {}).setdefault(source, []).append(path)
+                self.problems.setdefault(key, {}).setdefault(line_of(node), []).append(["", *paths][-1])
                 return _placeholder(node.meta.get("val"))
-
-    def _choose_ipu(self, paths: list[str]) -> None:
-        """Move to the IPU of the innermost assigned module, given those being called, outermost first."""
-        previous = self.ipu
-        for path in paths:
-            parts = path.split(".") if path else []
-            for length in range(len(parts) + 1):  # a ModuleList is never called, but may be assigned
-                self.ipu = self._ipu_by_path.get(".".join(parts[:length]), self.ipu)
-        if self.ipu != previous:
-            self._constants.clear()  # a mask is cheaper to broadcast again than to copy
+        self._front_end.converted(node, operands, self.place, value, added)
+        return value
 
     def raise_if_unsupported(self, title: str) -> None:
         """Raise the error for all that could not be converted."""
@@ -78,7 +104,9 @@ class ModelTranslator(Translator):
                 others = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
                 lines.append(f"\n    at {source}" + (f", in {paths[0]}{others}" if paths[0] else ""))
         if lines:
-            raise UnsupportedOpError(f"{title} uses ops that cannot be converted:{''.join(lines)}")
+            error = UnsupportedOpError(f"{title} uses ops that cannot be converted:{''.join(lines)}")
+            vars(error)["source"] = next(source for sources in self.problems.values() for source in sources)
+            raise error
 
 
 def _postpone_hooks_of_weights(graph: Any) -> None:
@@ -91,14 +119,20 @@ def _postpone_hooks_of_weights(graph: Any) -> None:
                 for moved in (node, item):
                     first.prepend(moved)
                     moved.meta["nn_module_stack"] = first.meta.get("nn_module_stack")
+                    moved.meta["custom"] = first.meta.get("custom")
 
 
 @contextlib.contextmanager
-def _scopes(path: str) -> Iterator[None]:
-    with contextlib.ExitStack() as scopes:
-        for name in filter(None, path.split(".")):
-            scopes.enter_context(name_scope(name))
-        yield
+def _placed(place: Place) -> Iterator[list[Any]]:
+    """A block whose ops go to a place. It yields the list of them."""
+    staged = recording(gcg()) if place.stage is None else editing.tagging(editing.STAGE_TAG, place.stage)
+    with ipu(place.ipu), staged as added:
+        yield added
+
+
+def _module_paths(node: Any) -> list[str]:
+    """The submodules that were being called, outermost first."""
+    return [own_path(path) for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
 
 
 def _placeholder(example: Any) -> Any:
