@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -143,6 +145,27 @@ class Updates:
         """Have the next call use the optimiser's groups, and these entries of the state."""
         self._hold(state)
         self._needs_setting = True
+
+    def saved(self) -> dict[str, Any]:
+        """What a pickle of the optimiser lacks: the values that were last set, and a plain one's state."""
+        if self._needs_setting:
+            self.set_optimizer(self.optimizer)
+        state = None if self._owned() else self.state()
+        settings = [
+            {key: value for key, value in each.items() if not key.endswith("type")}
+            for each in (self.values.extras, *self.values.groups)
+        ]
+        return {"state": state and tuple(state), "settings": settings}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Take what `saved` gave, before compiling."""
+        if saved["state"] is not None:
+            self._keep(DeviceState(*saved["state"]))
+        current = (self.values.extras, *self.values.groups)
+        if len(saved["settings"]) == len(current):
+            dtypes = ({key: value for key, value in each.items() if key.endswith("type")} for each in current)
+            extras, *groups = map(operator.or_, dtypes, saved["settings"])
+            self.values = self.values._replace(groups=groups, extras=extras)
 
     def _hold(self, state: DeviceState | None) -> None:
         self._keep(self._held.under(state) if self._held else state)
