@@ -80,13 +80,7 @@ class CompiledCall:
     def __init__(self, module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._bind = Binder(module.forward)
         self._warned: set[str] = set()
-        bound, names = self._bind(args, kwargs), self._bind.names
-        given: list[Tensor] = []
-        self._args = [
-            describe(value, names[i] if i < len(names) else f"number {i}", given)
-            for i, value in enumerate(bound.args)
-        ]
-        self._kwargs = {name: describe(value, name, given) for name, value in bound.kwargs.items()}
+        given = self.describe(self._bind(args, kwargs))
         for tensor in given:
             if tensor.layout is not torch.strided or tensor.device.type != "cpu":
                 raise Error(
@@ -97,6 +91,16 @@ class CompiledCall:
         self.arguments = self._built(copies)
         self._form = len(args), set(kwargs)
         self._result: Structure
+
+    def describe(self, bound: Arguments) -> list[Tensor]:
+        """Make these the arguments that later calls must match, and return their tensors."""
+        names, tensors = self._bind.names, list[Tensor]()
+        self._args = [
+            describe(value, names[i] if i < len(names) else f"number {i}", tensors)
+            for i, value in enumerate(bound.args)
+        ]
+        self._kwargs = {name: describe(value, name, tensors) for name, value in bound.kwargs.items()}
+        return tensors
 
     def trace(self, module: torch.nn.Module, tensors: list[Tensor]) -> list[Tensor]:
         """Call the module on placeholders. It returns the tensors of the result, and remembers the rest."""
@@ -121,9 +125,8 @@ class CompiledCall:
         tensors: list[Tensor] = []
         try:
             if len(args) != len(self._args):
-                raise Mismatch(
-                    "*args", "length", *(len(a) - len(self._bind.names) for a in (self._args, args))
-                )
+                named = len(self._bind.names)
+                raise Mismatch("*args", "length", len(self._args) - named, len(args) - named)
             for structure, value in zip(self._args, args, strict=True):
                 structure.collect(value, tensors)
             if kwargs.keys() != self._kwargs.keys():

@@ -6,15 +6,23 @@ import contextlib
 import datetime
 from collections.abc import Iterator, Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
 
 from poptorch.arguments import CompiledCall
 from poptorch.lowering import Program
-from poptorch.timing import CallTimes
 from poptorch.weights import DeviceCopy
+
+
+class CallTimes(NamedTuple):
+    """When a call began, had its inputs ready, had run, and had its results ready, by `time.perf_counter`."""
+
+    input: float
+    input_complete: float
+    output: float
+    output_complete: float
 
 
 class Executable:
@@ -39,15 +47,16 @@ class Executable:
             t if type(t) is Tensor and t.is_contiguous() and not t.requires_grad else call.plain(t)
             for t in given
         ]
-        weights.before_run()
-        ready = perf_counter()
-        try:
-            results, written = self.program.run(tensors)
-        except BaseException:
-            weights.recover()
-            raise
-        finally:
-            weights.after_run()  # another thread may have read the weights meanwhile
+        with weights.lock:
+            weights.before_run()
+            ready = perf_counter()
+            try:
+                results, written = self.program.run(tensors)
+            except BaseException:
+                weights.recover()
+                raise
+            finally:
+                weights.after_run()  # a signal handler may have read the weights meanwhile
         finished = perf_counter()
         for position, value in written.items():
             tensors[position].copy_(value)

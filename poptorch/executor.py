@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import datetime
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +11,6 @@ from typing import Any
 
 import torch
 
-import popxl
 from poptorch import files
 from poptorch._logging import logger
 from poptorch.arguments import Arguments, CompiledCall
@@ -20,10 +18,10 @@ from poptorch.blocks import module_repr
 from poptorch.enums import ConnectionType, OutputMode
 from poptorch.errors import Error, as_poptorch_errors, require
 from poptorch.executable import Executable
+from poptorch.inspection import Inspection
 from poptorch.lowering import Program
 from poptorch.lowering.updates import Updates
 from poptorch.options import Options
-from poptorch.timing import Timings
 from poptorch.weights import (
     DeviceCopy,
     Groupings,
@@ -35,7 +33,6 @@ from poptorch.weights import (
     wrap,
 )
 from popxl.extending import PathLike
-from popxl.model import Chip
 
 __all__ = ["PoplarExecutor", "inferenceModel", "load", "trainingModel"]
 
@@ -67,13 +64,11 @@ def load(filename: PathLike, edit_opts_fn: Callable[[Options], object] | None = 
     return files.SavedExecutor(filename, with_model=True).executor(PoplarExecutor, edit_opts_fn)
 
 
-class PoplarExecutor(Timings):
+class PoplarExecutor(Inspection):
     """Runs a module on the device. `inferenceModel` and `trainingModel` make one.
 
     Call it as you would the module. Attributes that it lacks are read from `model`.
     """
-
-    _executable: Executable | None = None
 
     def __init__(
         self,
@@ -255,41 +250,6 @@ class PoplarExecutor(Timings):
     def rng_state(self, state: Sequence[int]) -> None:
         self._compiled("rng_state").program.rng_state = state
 
-    def getTensorNames(self) -> list[str]:
-        """Every name that `Options.anchorTensor` can take."""
-        require(self.isCompiled(), "the model must be compiled before its tensors have names")
-        return list(self._compiled("getTensorNames").program.tensor_names)
-
-    @_POPXL_ERRORS
-    def getAnchoredTensor(self, short_name: str) -> torch.Tensor:
-        """The value in the last call of a tensor that was anchored under this name."""
-        known = list(self._options.anchored_tensors)
-        require(short_name in known, f"no tensor is anchored as {short_name!r}. The options anchor {known}")
-        return self._compiled("getAnchoredTensor").program.anchored(short_name)
-
-    @property
-    def ir(self) -> popxl.Ir:
-        """The compiled step."""
-        return self._compiled("ir").program.ir
-
-    @_POPXL_ERRORS
-    def profile(self, chip: str | Chip | None = None) -> Any:
-        """The IPU model's estimate of one call, as `popxl.estimate` gives it. It runs nothing and needs no device."""
-        return self._compiled("profile").program.profile(chip)
-
-    @_POPXL_ERRORS
-    def cycleCount(self) -> int:
-        """The IPU model's estimate of the last call's cycles on replica 0. It needs `Options.logCycleCount(True)`."""
-        if not self._options._Popart.options.get("instrumentWithHardwareCycleCounter"):
-            raise Error("cycle counting is off: turn it on with Options.logCycleCount(True)")
-        if self._executable is None or self._executable.times is None:
-            raise Error("there is no cycle count until the model has been called")
-        return self._executable.program.cycles
-
-    def compilationTime(self) -> datetime.timedelta:
-        """How long tracing and compiling took."""
-        return self._compiled("compilationTime").compilation_time
-
     def __getstate__(self) -> dict[str, Any]:
         """A copy is not compiled."""
         kept = {name: value for name, value in vars(self).items() if name not in ("_executable", "_updates")}
@@ -302,11 +262,6 @@ class PoplarExecutor(Timings):
         if optimizer is not None:
             with self._wrapped():
                 self._updates = Updates(optimizer, self._model, self._options)
-
-    def _compiled(self, action: str) -> Executable:
-        if self._executable is None:
-            raise Error(f"{action} needs a compiled model: call the executor, or its compile(), first")
-        return self._executable
 
     def _is_offline(self) -> bool:
         return bool(self._options.connection_type == ConnectionType.Never)
@@ -334,10 +289,11 @@ class PoplarExecutor(Timings):
         call = CompiledCall(self._model, args, kwargs)
         bring_back(self._model)
         self._groupings.withdraw()
-        with self._wrapped() if updates else contextlib.nullcontext(), _undone_on_failure(self._model):
+        with self._wrapped() if updates else contextlib.nullcontext():
             program = Program(
                 self._model, call.trace, call.inputs, self._options, updates, self._groupings.by_name
             )
+            call.describe(call.arguments)  # again, since forward may have changed an object among them
             # The copy goes through the attribute, which the user may replace.
             weights = DeviceCopy(
                 self._user_model,
@@ -389,16 +345,3 @@ def _own_options(options: Options | None, training: bool) -> Options:
         own.outputMode(OutputMode.Final if training else OutputMode.All)
     own._freeze()
     return own
-
-
-@contextlib.contextmanager
-def _undone_on_failure(module: torch.nn.Module) -> Iterator[None]:
-    """Take back what `forward` has assigned to the module tree."""
-    before = [(vars(member), dict(vars(member))) for member in module.modules()]
-    try:
-        yield
-    except BaseException:
-        for attributes, saved in before:
-            attributes.clear()
-            attributes.update(saved)
-        raise

@@ -48,9 +48,9 @@ def registerCustomArgParser(arg_data_type: type, arg_parser: ICustomArgParser | 
 class Mismatch(Exception):
     """A value differs from the one that was described."""
 
-    def __init__(self, path: str, aspect: str, expected: object, found: object) -> None:
+    def __init__(self, path: str, aspect: str, expected: object, found: object, hint: str = "") -> None:
         super().__init__(
-            f"the {aspect} of argument {path} was {expected} at compilation, but is {found} in this call"
+            f"the {aspect} of argument {path} was {expected} at compilation, but is {found} in this call{hint}"
         )
 
 
@@ -134,7 +134,10 @@ class _Constant(Structure):
             found = f"{type(value).__name__} ({reprlib.repr(value)})"
             raise Mismatch(self.path, "type", f"{self.kind.__name__} ({self.text})", found)
         if not is_same(snapshot(value), self.snapshot):
-            raise Mismatch(self.path, "value", self.text, reprlib.repr(value))
+            held: list[Tensor] = []
+            describe(value, "", held, enclosing=())
+            hint = ". To make its tensors inputs, see registerCustomArgParser" if held else ""
+            raise Mismatch(self.path, "value", self.text, reprlib.repr(value), hint)
 
     def build(self, tensors: Iterator[Tensor]) -> Any:
         return self.value

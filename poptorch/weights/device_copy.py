@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -25,10 +26,10 @@ from popxl.extending import interrupts_held, progress_of
 if TYPE_CHECKING:
     from poptorch.lowering import Program
 
-_CHECKED_PER_CALL = 256  # weights that a call looks at for edits, so that its cost has a bound
+_CHECKED_PER_CALL = 128  # weights that an inference call looks at for edits, so that its cost has a bound
 
 _ahead: weakref.WeakSet[DeviceCopy] = weakref.WeakSet()
-_trained_at: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_trained_at: Any = WeakIdKeyDictionary()
 _version_of = operator.attrgetter("_version")
 
 
@@ -61,6 +62,7 @@ class DeviceCopy:
     Attributes:
         slots: Where the module holds each.
         is_ahead: Whether it has training that the module lacks.
+        lock: Held through a run or a fetch, so that another thread may read the weights at any time.
     """
 
     _clock: ClassVar[int] = 0  # advances whenever a copy gets ahead or is brought back
@@ -75,6 +77,7 @@ class DeviceCopy:
         self._module, self._program, self._is_training = module, program, is_training
         self._request_fetch = request_fetch
         self.slots: dict[str, Slot] = {}
+        self.lock = threading.RLock()
         self.is_ahead = self._is_fetching = self._has_warned = False
         self._seen = 0  # the clock when this last had all the training there was
         self._versions: dict[
@@ -112,7 +115,7 @@ class DeviceCopy:
     def fetch(self) -> None:
         """Overwrite the module's weights, in place."""
         self._take_newer()
-        with direct_access():
+        with self.lock, direct_access():
             self.recover()
             values, changing = self._program.read_weights(), set(self._program.changing)
             DeviceCopy._clock += 1
@@ -128,22 +131,25 @@ class DeviceCopy:
 
     def fetch_if_ahead(self) -> bool:
         """Make an implicit copy if one is due, and say whether it was."""
-        if not self.is_ahead or self._is_fetching:
-            return False
-        try:
-            self._is_fetching = True
-            self._request_fetch()
-        finally:
-            self._is_fetching = False
-        return True
+        with self.lock:
+            if not self.is_ahead or self._is_fetching:
+                return False
+            try:
+                self._is_fetching = True
+                self._request_fetch()
+            finally:
+                self._is_fetching = False
+            return True
 
     def before_run(self) -> None:
         """Take other executors' training, and look for edits on the host."""
         if self._seen != DeviceCopy._clock:
             self._take_newer()
         if not self.is_ahead:
-            if self._checks and not self._has_warned:
-                self._look_for_edits()
+            # Training comes here once for each fetch, and so can afford to look at all.
+            for _ in self._checks if self._is_training else self._checks[:1]:
+                if not self._has_warned:
+                    self._look_for_edits()
             self.after_run()  # already, since an interrupt may come between the run's end and the next line
 
     def after_run(self) -> None:

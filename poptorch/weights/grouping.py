@@ -16,7 +16,7 @@ from poptorch.errors import Error
 from poptorch.weights.classes import own_class, restore, switch
 from poptorch.weights.stale import slots_of
 
-_offers: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_offers: Any = WeakIdKeyDictionary()
 
 
 class Groupings:

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from poptorch.weights.classes import own_class, replace_class, restore, switch
 from poptorch.weights.stale import TABLES, unwatched
 
-_trainers: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_trainers: Any = WeakIdKeyDictionary()
 
 
 def trainer_of(module: Any) -> Any:
@@ -72,7 +72,7 @@ class _UnderTraining:
         return executor is not None and bool(executor.copyWeightsToHostIfNeeded())
 
     # Pickle and Hugging Face's models go by this, and so never learn of the subclass.
-    __class__ = property(own_class, lambda self, kind: replace_class(self, kind, _UnderTraining))  # type: ignore[assignment]
+    __class__ = property(own_class, lambda self, kind: replace_class(self, kind, _UnderTraining))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         kind = own_class(self)

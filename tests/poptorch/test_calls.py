@@ -118,6 +118,7 @@ def test_structures_pass_through_and_later_calls_must_match(box_parser, caplog):
     calls, default = [], torch.ones(2)
 
     def forward(pair, batch, box, mixed, settings, offset=default, *more, scale=2.0, **named):
+        settings.is_used = True
         calls.append((type(pair), type(batch), type(box)))
         total = pair.first + pair.second[0] * batch["a"] - batch["b"] + box.tensor + mixed[0] * mixed[1]
         total = total * scale * settings.gain + offset + named["extra"]
@@ -126,14 +127,13 @@ def test_structures_pass_through_and_later_calls_must_match(box_parser, caplog):
 
     def arguments(**changes):
         a, b, c, d, e, f, g = torch.randn(7, 2)
-        settings = types.SimpleNamespace(gain=3, table=np.array([np.nan]))
+        settings = types.SimpleNamespace(gain=3, is_used=True, table=np.array([np.nan]))
         batch = Batch(needs_keywords=1, a=c, b=d)
-        usual = dict(
-            pair=Pair(a, [b]), batch=batch, box=SmallBox(e), mixed=[f, 2], settings=settings, extra=g
-        )
-        return usual | changes
+        usual = {"pair": Pair(a, [b]), "batch": batch, "box": SmallBox(e), "mixed": [f, 2], "extra": g}
+        return usual | {"settings": settings} | changes
 
     executor, first = poptorch.inferenceModel(Function(forward)), arguments()
+    first["settings"].is_used = False
     executor.compile(**first)
     executor.compile()
     assert logged(caplog, "already compiled") == 1

@@ -197,7 +197,7 @@ def test_replica_grouping_is_a_method_of_the_real_parameter():
     executor = poptorch.trainingModel(module, poptorch.Options().replicationFactor(4))
     grouping = poptorch.CommGroupType.Consecutive, 2, poptorch.VariableRetrievalMode.AllReplicas
     assert executor.inner.w is module.inner.w and repr(executor.inner.w) == repr(Scale().inner.w)
-    assert type(copy.deepcopy(module).inner.w) is type(saved_and_loaded(module).inner.w) is nn.Parameter
+    assert type(copy.deepcopy(module).inner.w) is type(saved_and_loaded(module.inner).w) is nn.Parameter
     with pytest.raises(poptorch.Error, match="scalar"):
         executor.inner.scalar.replicaGrouping(*grouping)
     executor.inner.w.replicaGrouping(*grouping)
@@ -207,7 +207,7 @@ def test_replica_grouping_is_a_method_of_the_real_parameter():
         executor.copyNamedBuffersToDevice()
 
 
-def test_a_failed_or_interrupted_call_loses_nothing(monkeypatch):
+def test_a_failed_or_interrupted_call_loses_nothing(monkeypatch, caplog):
     class Classifier(Regressor):
         def forward(self, x, labels):
             return (nn.functional.cross_entropy(super().forward(x), labels),)
@@ -223,7 +223,7 @@ def test_a_failed_or_interrupted_call_loses_nothing(monkeypatch):
     executor(X, labels)
     twin_call()
     with pytest.raises(poptorch.Error):
-        executor(X, torch.tensor([0, 7, 1, 0]))
+        executor(X, torch.tensor([0, 1, 1, 7]))  # its first update is undone too
     executor(X, labels)
     twin_call()
     twin.assert_matches(module)
@@ -233,5 +233,15 @@ def test_a_failed_or_interrupted_call_loses_nothing(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(session, "run", lambda inputs: (run(inputs), signal.raise_signal(signal.SIGINT)))
         executor(X, labels)
+    twin_call()
+    twin.assert_matches(module)
+
+    executor(X, labels)
+    twin_call()
+    with monkeypatch.context() as patch, pytest.raises(poptorch.Error):
+        patch.setattr(session._state.executable, "recover", lambda: None)  # as after a second Ctrl-C
+        executor(X, torch.tensor([7, 1, 1, 0]))
+    assert logged(caplog, "stay as that call left them") == 1
+    executor(X, labels)
     twin_call()
     twin.assert_matches(module)
