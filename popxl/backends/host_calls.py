@@ -7,19 +7,21 @@ from collections.abc import Callable, Iterable
 from popxl.compiler import Instruction
 from popxl.compiler.location import PAUSED_AT, CallStack, current_location, location_of
 from popxl.errors import BadValueError, DeviceApplicationError
+from popxl.ops.transfers import Reply
 from popxl.utils import Array
 
 
 def serve_host_call(
     instruction: Instruction, replica: int, arrays: Iterable[Array], stack: Callable[[], CallStack] = tuple
-) -> None:
+) -> bytes | None:
     """Call the handler of a `call_host` for a global replica index. A value that it refuses is blamed on the op.
 
-    `stack` is called only if the handler fails or asks for its location.
+    It returns the handler's `Reply`, if any. `stack` is called only if the handler fails or asks for its location.
     """
     token = PAUSED_AT.set(lambda: location_of(instruction, replica, stack()))
     try:
-        instruction.attributes["handler"](replica, *arrays)
+        returned = instruction.attributes["handler"](replica, *arrays)
+        return returned.data if isinstance(returned, Reply) else None
     except BadValueError as error:
         location = current_location()
         vars(error).update(location._asdict(), iterations=location.iterations)

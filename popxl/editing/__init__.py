@@ -27,6 +27,7 @@ from popxl.editing.rewiring import (
     replace_op,
     replace_uses,
     set_hint,
+    set_partials_type,
 )
 from popxl.editing.stand_ins import StandIn, find_stand_in, stand_in, stand_in_advice
 
@@ -60,6 +61,7 @@ __all__ = [
     "scratch_arguments",
     "set_hint",
     "set_ipu",
+    "set_partials_type",
     "site_info",
     "stand_in",
     "stand_in_advice",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from popxl import dtypes
 from popxl._base.arguments import as_int
 from popxl._base.traversal import reachable
 from popxl._ir import Graph, Op, Tensor, mutation
@@ -186,3 +187,11 @@ def set_hint(op: Op, name: str, value: Any) -> None:
     if name not in hints:
         raise ValueError(f"{op} has no hint {name!r}. Its hints are: {', '.join(hints) or 'none'}")
     mutation.set_attributes(op, {name: check_proportion(value)})
+
+
+def set_partials_type(op: Op, dtype: dtypes.dtype | None) -> None:
+    """Set what a float16 product or convolution adds up in: float16, float32, or None to follow the options."""
+    in_order(op)
+    if "partials_type" not in op.attributes or dtype not in (dtypes.float16, dtypes.float32, None):
+        raise ValueError(f"{op} cannot have partials of {dtype}")
+    mutation.set_attributes(op, {"partials_type": dtype})

@@ -9,7 +9,8 @@ from popxl._compat import refuse
 from popxl._ir.context import as_ipu
 from popxl.ops.checks import ERASED_TAG
 from popxl.ops.print_format import FLOAT_FORMATS
-from popxl.ops.transfers import call_host
+from popxl.ops.printing import print_format, print_formatted
+from popxl.ops.transfers import call_host, host_function
 
 __all__ = [
     "ERASED_TAG",
@@ -18,9 +19,12 @@ __all__ = [
     "as_int",
     "as_ipu",
     "call_host",
+    "host_function",
     "is_user_module",
     "names_user_line",
     "not_a_tensor",
+    "print_format",
+    "print_formatted",
     "refuse",
     "register_library",
     "set_log_level",

@@ -26,10 +26,10 @@ from popxl.ops.collectives.across_replicas import (
 from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows
 from popxl.ops.printing import print_tensor
 from popxl.ops.remote import remote_code_load
-from popxl.ops.transfers import call_host
+from popxl.ops.transfers import call_host, host_reply
 
 _ACTIVITIES: dict[Family | OpKind, Activity] = {
-    **dict.fromkeys((Family.HOST_TRANSFER, print_tensor.kind, call_host.kind), "host"),
+    **dict.fromkeys((Family.HOST_TRANSFER, print_tensor.kind, call_host.kind, host_reply.kind), "host"),
     **dict.fromkeys((Family.REMOTE_TRANSFER, remote_code_load.kind), "remote"),
     Family.DEVICE_COPY: "exchange",
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 from popxl._base.arguments import as_int
 from popxl._ir import Tensor
-from popxl.ops.define import Result, op
+from popxl.ops.define import Result, constructor, op
 from popxl.ops.print_format import FLOAT_FORMATS, PrintFormat, format_array
 from popxl.ops.transfers import call_host
 from popxl.utils import Array
@@ -29,6 +29,32 @@ def _character(value: Any, what: str) -> str:
     if not isinstance(value, str) or len(value) != 1:
         raise ValueError(f"{what} must be exactly one character, not {value!r}")
     return value
+
+
+def print_format(
+    summarise_threshold: int,
+    edge_items: int,
+    max_line_width: int,
+    digits: int,
+    float_format: str,
+    separator: str,
+    open_bracket: str,
+    close_bracket: str,
+) -> PrintFormat:
+    """Check the options of `ops.print_tensor`. Here the separator and the brackets may have any length."""
+    if float_format not in FLOAT_FORMATS:
+        raise KeyError(f"float_format must be one of {', '.join(FLOAT_FORMATS)}, not {float_format}")
+    punctuation = separator, open_bracket, close_bracket
+    if not all(isinstance(text, str) for text in punctuation):
+        raise TypeError(f"the separator and the brackets must be strings, not {punctuation}")
+    return PrintFormat(
+        _count(summarise_threshold, "summarise_threshold"),
+        _count(edge_items, "edge_items"),
+        _count(max_line_width, "max_line_width"),
+        min(_count(digits, "digits"), _MAX_DIGITS),
+        float_format,
+        *punctuation,
+    )
 
 
 @op(effect=True)
@@ -64,13 +90,11 @@ def print_tensor(
     """
     if not isinstance(title, str | None):
         raise TypeError(f"title must be a string, not {type(title).__name__}")
-    if float_format not in FLOAT_FORMATS:
-        raise KeyError(f"float_format must be one of {', '.join(FLOAT_FORMATS)}, not {float_format}")
-    style = PrintFormat(
-        _count(summarise_threshold, "summarise_threshold"),
-        _count(edge_items, "edge_items"),
-        _count(max_line_width, "max_line_width"),
-        min(_count(digits, "digits"), _MAX_DIGITS),
+    style = print_format(
+        summarise_threshold,
+        edge_items,
+        max_line_width,
+        digits,
         float_format,
         _character(separator, "separator"),
         _character(open_bracket, "open_bracket"),
@@ -80,6 +104,12 @@ def print_tensor(
     if not print_self:
         return silent_print(t, title, bool(print_gradient), style)
     return Result(t.spec, title=title, print_gradient=bool(print_gradient), style=style)
+
+
+@constructor(print_tensor)
+def print_formatted(t: Tensor, title: str, print_gradient: bool, style: PrintFormat) -> Result:
+    """`ops.print_tensor`, with its options from `print_format`."""
+    return Result(t.spec, title=title, print_gradient=print_gradient, style=style)
 
 
 @op(copies=True)
@@ -106,4 +136,4 @@ def _(t: Tensor, title: str, style: PrintFormat) -> Tensor:
 @print_tensor.gradient
 @silent_print.gradient
 def _(g: Tensor, title: str, print_gradient: bool, style: PrintFormat) -> Tensor:
-    return print_tensor(g, f"{title}_gradient", True, False, *style) if print_gradient else g
+    return print_formatted(g, f"{title}_gradient", False, style) if print_gradient else g

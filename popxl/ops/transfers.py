@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from popxl import ops
 from popxl._ir import (
@@ -15,13 +18,17 @@ from popxl._ir import (
     Placement,
     Stream,
     Tensor,
+    TensorSpec,
     get_current_context,
 )
 from popxl._ir.context import as_ipu, get_ir
 from popxl._ir.naming import its_operand
 from popxl._ir.op import create_op
 from popxl._ir.placement import placement_of
-from popxl.ops.define import Result, op, statement
+from popxl.dtype_sets import numeric_dtype
+from popxl.errors import DeviceApplicationError
+from popxl.ops.define import Result, multi_op, op, statement
+from popxl.utils import Array
 
 __all__ = ["host_load", "host_store", "io_tile_copy", "ipu_copy"]
 
@@ -50,12 +57,51 @@ def host_store(d2h_stream: DeviceToHostStream, t: Tensor) -> Result:
 
 
 @statement(effect=True, colocated=False)
-def call_host(handler: Callable[..., None], ts: Iterable[Tensor], when: Tensor | None = None) -> Result:
+def call_host(handler: Callable[..., Any], ts: Iterable[Tensor], when: Tensor | None = None) -> Result:
     """Pause each replica for which the one-element bool `when` holds, and call `handler(replica, *arrays)`.
 
     Printing and run-time checks are built on it. An exception from the handler ends the run.
     """
     return Result(None, handler=handler, when=when)
+
+
+class Reply(NamedTuple):
+    """What a handler of `call_host` returns for the `host_reply` ops that follow the call to read."""
+
+    data: bytes
+
+
+@op(effect=True)
+def host_reply(spec: TensorSpec, offset: int) -> Result:
+    """A tensor from the bytes of this replica's latest `Reply`."""
+    return Result(spec, offset=offset)
+
+
+@multi_op(effect=True)
+def host_function(
+    function: Callable[..., Sequence[Array]], ts: Iterable[Tensor], specs: Iterable[TensorSpec]
+) -> Result:
+    """Pause each replica, and compute `function(replica, *arrays)` on the host. It has no gradient.
+
+    The function returns an array of each spec's shape and dtype. An exception from it ends the run.
+    """
+    specs = tuple(specs)
+    return Result(specs, function=function, types=specs)
+
+
+@host_function.expansion
+def _(function: Callable[..., Sequence[Array]], ts: Sequence[Tensor], types: Sequence[TensorSpec]) -> Any:
+    expected = [(spec.shape, np.dtype(numeric_dtype(spec.dtype)).name) for spec in types]
+    sizes = [-(-math.prod(spec.shape) * spec.dtype.itemsize // 16) * 16 for spec in types]  # aligned
+
+    def handler(replica: int, *arrays: Array) -> Reply:
+        results = list(function(replica, *arrays))
+        if (found := [(array.shape, array.dtype.name) for array in results]) != expected:
+            raise DeviceApplicationError(f"the host's function must return {expected}, not {found}")
+        return Reply(b"".join(a.tobytes().ljust(size, b"\0") for a, size in zip(results, sizes, strict=True)))
+
+    call_host(handler, ts)
+    return [host_reply(spec, sum(sizes[:index])) for index, spec in enumerate(types)]
 
 
 def _route(op: Op) -> tuple[list[Placement], list[Placement]]:

@@ -55,6 +55,7 @@ class EngineExecutable(Executable):
         try:
             states = [aligned_zeros(addresses.state_bytes) for _ in range(program.replicas)]
             arenas = [aligned_zeros(arena_bytes) for _ in range(program.replicas)]
+            self._replies = [aligned_zeros(writer.reply[1]) for _ in range(program.replicas)]
         except MemoryError:
             raise self._out_of_memory() from None
         self._persistent = [
@@ -74,6 +75,7 @@ class EngineExecutable(Executable):
         for replica, (own, arena) in enumerate(zip(self._persistent, arenas, strict=True)):
             for slot, array in {**addresses.shared, **own, arena_slot: arena}.items():
                 self._executor.bind(slot, replica, array)
+            self._executor.bind(writer.reply[0], replica, self._replies[replica])
             self._executor.bind(
                 writer.replica_index, replica, np.array([program.replica_indices[replica]], np.int32)
             )
@@ -144,7 +146,9 @@ class EngineExecutable(Executable):
                 np.frombuffer(data, numeric_dtype(view.dtype)).reshape(view.shape) for view, data in views
             ]
             stack = functools.partial(self._call_stack, replica)
-            serve_host_call(instruction, self._program.replica_indices[replica], arrays, stack)
+            if reply := serve_host_call(instruction, self._program.replica_indices[replica], arrays, stack):
+                data = np.frombuffer(reply, np.uint8)[: self._replies[replica].size]  # it may end in padding
+                self._replies[replica][: data.size] = data
 
     def _call_stack(self, replica: int) -> CallStack:
         frames = self._executor.call_stack(replica)

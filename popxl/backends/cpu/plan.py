@@ -23,7 +23,7 @@ from popxl.compiler.program import READ, WRITE, functions_under
 from popxl.compiler.transfer_hooks import REFILLED
 from popxl.dtypes import uint8
 from popxl.ops.collectives.primitives import replication_index
-from popxl.ops.transfers import call_host, host_load, host_store
+from popxl.ops.transfers import call_host, host_load, host_reply, host_store
 
 
 class _Written(NamedTuple):
@@ -38,6 +38,7 @@ class PlanWriter:
         arena: The slot of the entry function's temporaries, and its size.
         suspensions: The instruction behind each tag with which the engine can suspend a run.
         replica_index: The slot of the int32 that holds each replica's global index.
+        reply: The slot that holds the host's latest reply to each replica, and its size.
     """
 
     def __init__(self, program: Program, entry: Function, options: CompilationOptions) -> None:
@@ -46,6 +47,9 @@ class PlanWriter:
         self.addresses = Addresses(self.plan, functions, program)
         self.suspensions: list[Instruction] = []
         self.replica_index = self.plan.add_slot(4, 4, writable=False, external=True)
+        replies = (i for function in functions for i in function.body if i.kind is host_reply.kind)
+        reply_bytes = max((i.attributes["offset"] + i.operands[0].nbytes for i in replies), default=0)
+        self.reply = self.plan.add_slot(reply_bytes, ALIGNMENT, writable=False, external=True), reply_bytes
         self._program, self._options = program, options
         self._groupings: dict[ReplicaGrouping, int] = {}
         self._rendezvous_tags: dict[Hashable, int] = {}
@@ -136,6 +140,11 @@ class PlanWriter:
         self.plan.suspend(when, list(map(operand, named["ts"])), len(self.suspensions))
         self.suspensions.append(instruction)
 
+    def _host_reply(self, instruction: Instruction) -> None:
+        target = self.addresses.operand(instruction.operands[0])
+        source = self.reply[0], instruction.attributes["offset"], *target[2:4], row_major(target[3])
+        self.plan.kernel("copy", [source], [target], {}, None)
+
     def _exchange(self, instruction: Instruction) -> None:
         group = instruction.attributes["group"]
         if group not in self._groupings:
@@ -157,6 +166,7 @@ TRANSFERS: dict[OpKind, Callable[[PlanWriter, Instruction], None]] = {
     host_load.kind: PlanWriter._host_load,
     host_store.kind: PlanWriter._host_store,
     call_host.kind: PlanWriter._call_host,
+    host_reply.kind: PlanWriter._host_reply,
     replication_index.kind: PlanWriter._replication_index,
     **dict.fromkeys(EXCHANGES, PlanWriter._exchange),
 }

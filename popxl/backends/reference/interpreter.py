@@ -20,7 +20,7 @@ from popxl.compiler.target import Executable
 from popxl.compiler.transfer_counts import check_transfers
 from popxl.dtype_sets import numeric_dtype
 from popxl.ops.collectives.primitives import all_gather_rows
-from popxl.ops.transfers import call_host
+from popxl.ops.transfers import call_host, host_reply
 from popxl.utils import Array
 
 Frame = dict[Buffer, Array]  # a flat array per parameter and temporary
@@ -96,13 +96,14 @@ class Interpreter(Executable):
     """Advances the replicas in turn, each to its next exchange or call to the host."""
 
     TRANSFERS = EXCHANGES | {
-        op.kind for op in (ops.host_load, ops.host_store, call_host, ops.replication_index)
+        op.kind for op in (ops.host_load, ops.host_store, call_host, host_reply, ops.replication_index)
     }
     outlives_detach = True
 
     def __init__(self, program: Program) -> None:
         self._program, self._cross_process = program, cross_process_collectives(program)
         self._replicas = [_Replica() for _ in range(program.replicas)]
+        self._replies = [b""] * program.replicas
         self._finished_runs = 0
         self._before_run: list[Frame] = []  # while a run is open, each replica's state as the run found it
 
@@ -186,13 +187,18 @@ class Interpreter(Executable):
     def _call_host(self, index: int, instruction: Instruction, arrays: list[Array]) -> None:
         copies = (array.copy() for array in instruction.kind.group(instruction.names, arrays)["ts"])
         replica = self._program.replica_indices[index]
-        serve_host_call(instruction, replica, copies, self._replicas[index].stack.copy)
+        if reply := serve_host_call(instruction, replica, copies, self._replicas[index].stack.copy):
+            self._replies[index] = reply
 
     def _transfer(
         self, index: int, instruction: Instruction, arrays: list[Array], slots: dict[Stream, Array]
     ) -> None:
         if instruction.kind is ops.replication_index.kind:
             arrays[0][...] = self._program.replica_indices[index]
+            return
+        if instruction.kind is host_reply.kind:
+            (target,), offset = arrays, instruction.attributes["offset"]
+            target.flat = np.frombuffer(self._replies[index], target.dtype, target.size, offset)
             return
         stream, counts = instruction.attributes["stream"], self._replicas[index].transfers
         counts[stream] += 1
