@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. Each direction's cell is one graph, which is called for each step."""
+"""RNN, GRU and LSTM. Each direction's cell is one graph, which a long sequence runs in a loop."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
-import popxl
 from popxl import Tensor, ops
 from popxl.importers.axes import moved
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators import activations as rules
+from popxl.importers.onnx.operators.control_flow import LONGEST_UNROLLED
 from popxl.importers.onnx.operators.indexing import in_range
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.values import along, filled, picked
+from popxl.importers.recurrence import run_cell
 from popxl.ops.composite import scalar
 
 Direction = Literal["forward", "reverse", "bidirectional"]
@@ -100,22 +101,14 @@ def _run_direction(
 ) -> tuple[Tensor, list[Tensor]]:
     """Every step's hidden state, and the last states. A step beyond a sequence's length keeps its states."""
 
-    def cell(
-        x: Tensor, states: list[Tensor], weights: list[Tensor], is_within: Tensor | None
-    ) -> list[Tensor]:
-        updated = step(x.reshape(x.shape[1:]), states, weights)
-        if is_within is None:
+    def cell(rows: list[Tensor], states: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
+        updated = step(rows[0], states, weights)
+        if mask is None:
             return updated
-        return [ops.where(is_within.reshape((-1, 1)), *pair) for pair in zip(updated, states, strict=True)]
+        return [ops.where(rows[1], *pair) for pair in zip(updated, states, strict=True)]
 
-    count = inputs.shape[0]
-    steps, masks = ops.split(inputs, count), None if mask is None else ops.split(mask, count)
-    graph = popxl.gir().create_graph(cell, steps[0], states, weights, masks and masks[0])
-    hidden = {}
-    for time in reversed(range(count)) if is_reversed else range(count):
-        states = list(ops.call(graph, steps[time], states, weights, [masks[time]] if masks else []))
-        hidden[time] = states[0]
-    outputs = ops.stack([hidden[time] for time in range(count)])
+    sequences, is_short = [inputs] if mask is None else [inputs, mask], inputs.shape[0] <= LONGEST_UNROLLED
+    outputs, states = run_cell(cell, sequences, states, weights, is_reversed, is_unrolled=is_short)
     return outputs if mask is None else ops.where(mask, outputs, scalar(0, outputs)), states
 
 

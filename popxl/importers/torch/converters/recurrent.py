@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM layers. Time is unrolled."""
+"""RNN, GRU and LSTM layers. Each direction of each layer is one loop over time."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from typing import Any
 
 from popxl import ops
 from popxl.importers.axes import moved, reshaped
+from popxl.importers.recurrence import run_cell
 from popxl.importers.torch.converters.layers import linear
-from popxl.importers.torch.converters.registry import Call, converts
+from popxl.importers.torch.converters.registry import Call, as_tensor, converts
 from popxl.tensor import Tensor
 
 # A cell makes the next state, whose first item is the output, from the two projections and the previous state.
-State = tuple[Tensor, ...]
+State = Sequence[Tensor]
 Cell = Callable[[Tensor, Tensor, State], State]
 
 
@@ -38,20 +39,31 @@ def _run_direction(
 ) -> tuple[Tensor, State]:
     """One direction of one layer. One matmul projects the inputs of all steps."""
     input_weight, hidden_weight, *rest = weights
-    input_bias, hidden_bias = rest[:2] if biased else (None, None)
-    projections = rest[2 * biased :]
-    order, outputs = -1 if backwards else 1, []
-    for from_input in _unstacked(linear(sequence, input_weight, input_bias))[::order]:
-        state = cell(from_input, linear(state[0], hidden_weight, hidden_bias), state)
-        if projections:
-            state = (linear(state[0], projections[0], None), *state[1:])
-        outputs.append(state[0])
-    return ops.stack(outputs[::order]), state
+    input_bias = rest.pop(0) if biased else None
+
+    def step(rows: list[Tensor], state: list[Tensor], weights: list[Tensor]) -> State:
+        from_hidden = linear(state[0], weights[0], weights[1] if biased else None)
+        output, *others = cell(rows[0], from_hidden, state)
+        for projection in weights[1 + biased :]:
+            output = linear(output, projection, None)
+        return [output, *others]
+
+    from_input = linear(sequence, input_weight, input_bias)
+    return run_cell(step, [from_input], list(state), [hidden_weight, *rest], backwards)
 
 
+_CELLS: dict[str, Cell] = {
+    "lstm": _lstm_cell,
+    "gru": _gru_cell,
+    "rnn_tanh": lambda x, h, _: (ops.tanh(x + h),),
+    "rnn_relu": lambda x, h, _: (ops.relu(x + h),),
+}
+
+
+@converts("popxl::recurrent")
 def _layers(
     c: Call,
-    cell: Cell,
+    cell: str,
     t: Tensor,
     initial: Tensor | Sequence[Tensor],
     weights: Sequence[Tensor],
@@ -62,8 +74,12 @@ def _layers(
     bidirectional: bool,
     batch_first: bool,
 ) -> list[Any]:
-    states = list(zip(*map(_unstacked, [initial] if isinstance(initial, Tensor) else initial), strict=True))
-    sequence = moved(t, int(batch_first), 0)
+    initial = [initial] if isinstance(initial, Tensor) else initial
+    states: list[State] = list(zip(*(_unstacked(as_tensor(each, c.dtype)) for each in initial), strict=True))
+    sequence, weights = (
+        moved(as_tensor(t, c.dtype), int(batch_first), 0),
+        [as_tensor(w, c.dtype) for w in weights],
+    )
     directions = 1 + bidirectional
     count = len(weights) // len(states)
     for layer in range(layers):
@@ -74,18 +90,12 @@ def _layers(
             at = layer * directions + direction
             own = weights[at * count : (at + 1) * count]
             output, states[at] = _run_direction(
-                cell, sequence, states[at], own, biased, backwards=direction == 1
+                _CELLS[cell], sequence, states[at], own, biased, backwards=direction == 1
             )
             outputs.append(output)
         sequence = ops.concat(outputs, -1) if bidirectional else outputs[0]
     return [moved(sequence, 0, int(batch_first)), *map(ops.stack, zip(*states, strict=True))]
 
 
-_CELLS: dict[str, Cell] = {
-    "lstm.input": _lstm_cell,
-    "gru.input": _gru_cell,
-    "rnn_tanh.input": lambda x, h, _: (ops.tanh(x + h),),
-    "rnn_relu.input": lambda x, h, _: (ops.relu(x + h),),
-}
-for _name, _cell in _CELLS.items():
-    converts(_name)(lambda c, *arguments, cell=_cell: _layers(c, cell, *arguments))
+for _cell in _CELLS:
+    converts(f"{_cell}.input")(lambda c, *arguments, cell=_cell: _layers(c, cell, *arguments))
