@@ -38,10 +38,12 @@ from popxl.ops.repeat import *
 from popxl.ops.resampling import *
 from popxl.ops.rotary import *
 from popxl.ops.scale_factors import *
+from popxl.ops.scans import *
 from popxl.ops.scatters import *
 from popxl.ops.shapes import *
 from popxl.ops.slices import *
 from popxl.ops.sorting import *
+from popxl.ops.special import *
 from popxl.ops.stacking import *
 from popxl.ops.transcendental import *
 from popxl.ops.transfers import *

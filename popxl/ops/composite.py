@@ -86,6 +86,14 @@ def keep_where(condition: Tensor, t: Tensor) -> Tensor:
     return ops.where(condition, t, scalar(0, t))
 
 
+def polynomial(coefficients: Sequence[float], x: Any) -> Any:
+    """Its value at a tensor or a number, by Horner's rule. The constant term comes first."""
+    total: Any = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient if coefficient else total * x
+    return total
+
+
 def overwriting(pure: OpFunction[P, Tensor], target: str = "t") -> OpFunction[P, Tensor]:
     """The form of an op, such as `relu_`, that writes its result over an operand."""
 

@@ -275,4 +275,63 @@ LAYERS = {
     "divergence": (lambda x, y: F.kl_div(x, y.softmax(1), reduction="batchmean"), M, M),
 }
 
-FAMILIES = {"elementwise": ELEMENTWISE, "shapes": SHAPES, "layers": LAYERS}
+GAPS = torch.tensor([[1.0, math.nan, 0, -1], [math.nan] * 3 + [2], [-1, 0, 1, 6]])
+STATISTICS = {
+    "scans": (lambda x: (*x.cummax(1), *x.cummin(0), x.cumprod(1), x.logcumsumexp(-1)), TIES),
+    "special": (each(torch.lgamma, torch.special.erfcx, torch.special.i0e), torch.tensor([-1.5, 0.3, 4, 25])),
+    "quantiles": (lambda x: (x.erfinv(), torch.special.ndtri(x / 2 + 0.5)), UNIT),
+    "skipping nan": (lambda x, y: (torch.fmax(x, y), torch.fmin(y, x), *x.nanmedian(1)), GAPS, TIES),
+    "floats": (lambda x: (x.hypot(x.flip(0) * 1e30) / 1e30, *x.detach().frexp()), WIDE),
+    "searches": (
+        lambda x, i: (torch.searchsorted(x[1], x, side="right"), torch.bucketize(i, x[1]), torch.isin(i, x)),
+        TIES,
+        INTS,
+    ),
+    "counts": (
+        lambda i, x: (
+            i.bincount(minlength=4),
+            torch.bincount(i, x[:, 0].detach(), 3),
+            x.repeat_interleave(i, 0, output_size=4),
+            x.take(i - 1),
+            *x.mode(),
+        ),
+        ROWS,
+        TIES,
+    ),
+    "reducing writes": (
+        lambda x, y, i: (
+            x.index_reduce(0, i, y, "amax", include_self=False),
+            y.scatter_reduce(0, i[:, None], x, "prod"),
+            x.detach().scatter(1, i[None], 3, reduce="multiply"),
+        ),
+        TIES,
+        M,
+        ROWS,
+    ),
+    "any distance": (
+        lambda x: [*(torch.cdist(x, x[:2] * 1, p) for p in (0, 0.5, math.inf)), F.pdist(x, 3)],
+        TIES,
+    ),
+    "ctc": (
+        lambda x, y, n: [
+            F.ctc_loss(x.log_softmax(2), y + 1, n + 3, n + 1, zero_infinity=True),
+            F.ctc_loss(x[:, 0].log_softmax(1), y[0] + 1, (5,), (3,), reduction="none"),
+        ],
+        (5, 2, 4),
+        PICKS,
+        ROWS[:2],
+    ),
+    "gaussian": (lambda x, y: (F.gaussian_nll_loss(x, y, x[:, 0].abs(), full=True), x.cov()), M, M),
+    "volume sampling": (lambda x, grid: F.grid_sample(x, grid, align_corners=False), VOLUME, (1, 1, 2, 3, 3)),
+    "fake quantisation": (
+        lambda x, i: (
+            torch.fake_quantize_per_tensor_affine(x, 0.3, 2, 0, 7),
+            torch.fake_quantize_per_tensor_affine(x, (i[0] + 1) / 7, i[2].int(), 0, 7),
+            torch.fake_quantize_per_channel_affine(x, (i + 1) / 7, i.int(), 0, -4, 3),
+        ),
+        TIES,
+        ROWS,
+    ),
+}
+
+FAMILIES = {"elementwise": ELEMENTWISE, "shapes": SHAPES, "layers": LAYERS, "statistics": STATISTICS}

@@ -31,7 +31,7 @@ from tests.importers.torch.oracle import results_and_gradients, run, tensors_in
 OPERATORS = {op.full_name: op for op in op_db if op.supports_dtype(torch.float32, "cpu")}
 BATCH = 24  # export is slow, so several samples are imported as one module
 ROUNDED = 12  # at most, for each operator
-BREAKS_TIES_FREELY = ("kthvalue", "topk", "sort", "argsort", "msort")
+BREAKS_TIES_FREELY = ("kthvalue", "mode", "topk", "sort", "argsort", "msort")
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 

@@ -326,7 +326,7 @@ def hooked(hook):
     ("hook", "match"),
     [
         (lambda m, h: h.register_hook(lambda g: g if g.sum() > 0 else -g), "depends on a tensor's values"),
-        (lambda m, h: h.register_hook(lambda g: g.lgamma()), "lgamma"),
+        (lambda m, h: h.register_hook(lambda g: torch.special.airy_ai(g)), "airy_ai"),
         (lambda m, h: h.register_hook(lambda g: m.seen.add_(g)), "writes to a tensor from outside"),
         (lambda m, h: h.register_hook(lambda g: setattr(m, "seen", g)), "assigns to seen"),
         (lambda m, h: h.grad_fn.register_hook(print), "Register it on the tensor"),

@@ -98,18 +98,18 @@ def test_ops_take_the_ipu_scopes_and_line_of_their_submodule():
 def test_one_error_lists_every_unsupported_op(ir):
     class Awkward(nn.Module):
         def forward(self, x):
-            y = torch.lgamma(x) + 1
+            y = torch.special.airy_ai(x) + 1
             z = torch.linalg.inv(y).relu()
-            return torch.lgamma(z).digamma()[z > 0].exp(), x.to(torch.float8_e4m3fn)
+            return torch.special.airy_ai(z).igamma(x)[z > 0].exp(), x.to(torch.float8_e4m3fn)
 
     with refused(UnsupportedOpError) as caught:
         popxl.from_torch(nn.Sequential(Awkward()), X)
     first, second, third = (f"\n    at {line_of(Awkward.forward, offset)}, in 0" for offset in (1, 2, 3))
     for expected in (
-        f"lgamma.default{first}{third}",
+        f"airy_ai.default{first}{third}",
         "linalg_inv",
         second,
-        "digamma",
+        "igamma",
         "tensor's values",
         "float8_e4m3fn",
     ):

@@ -42,7 +42,7 @@ def family_fixture(family, cases):
     return results
 
 
-elementwise, shapes, layers = (family_fixture(*family) for family in FAMILIES.items())
+elementwise, shapes, layers, statistics = (family_fixture(*family) for family in FAMILIES.items())
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")

@@ -84,23 +84,9 @@ def _shifted(x: Tensor, axis: int, distance: int, fill: float) -> Tensor:
     return ops.pad(sliced(x, axis, 0, x.shape[axis] - distance), widths, "constant", fill)
 
 
-def _scanned(x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor], neutral: float) -> Tensor:
-    """A running combination. Each pass doubles the number of elements that it takes in."""
-    for power in range(max(x.shape[axis] - 1, 0).bit_length()):
-        x = combine(x, _shifted(x, axis, 2**power, neutral))
-    return x
-
-
-def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
-    is_first = ops.greater_equal(a, b)
-    high, low = ops.where(is_first, a, b), ops.where(is_first, b, a)
-    is_tied_infinity = ops.isinf(high) & ops.equal(high, low)
-    return high + ops.softplus(ops.masked_fill(low - high, is_tied_infinity, 0))
-
-
 @operator("LogCumSumExp", in_float32=True)
 def _log_cum_sum_exp(node: Node, x: Tensor, *, axis: int = 0) -> Tensor:
-    return _scanned(x, check_axis(axis, x.rank), _log_add_exp, -math.inf)
+    return ops.logcumsumexp(x, axis)
 
 
 @operator("CumSum", "CumProd", in_float32=True)
@@ -110,5 +96,5 @@ def _cumulative(node: Node, x: Tensor, axis: Array, *, exclusive: int = 0, rever
         return x
     x = sliced(x, at, None, None, -1) if reverse else x
     x = _shifted(x, at, 1, 0 if is_sum else 1) if exclusive else x
-    x = ops.cumsum(x, at) if is_sum else _scanned(x, at, ops.mul, 1)
+    x = (ops.cumsum if is_sum else ops.cumprod)(x, at)
     return sliced(x, at, None, None, -1) if reverse else x

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from popxl import Tensor, ops
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.values import along, cast, ints
+from popxl.importers.sampling import cubic_weight
 from popxl.ops.checks import check_axis
 from popxl.ops.composite import scalar
 from popxl.utils import Array
@@ -56,13 +57,6 @@ def _sources(mode: str, size: int, length: int, scale: float, region: Sequence[f
     # A scale has only float32's precision, so a place that close to a boundary is meant to be on it.
     halves = np.round(at * 2) / 2
     return np.where(np.abs(at - halves) <= 2e-7 * (np.abs(at) + 1), halves, at)
-
-
-def cubic_weight(distance: Any, a: float, is_near: bool) -> Any:
-    """The cubic convolution kernel, for distances up to 1 if `is_near`, and otherwise from 1 to 2."""
-    if is_near:
-        return (distance * (a + 2) - (a + 3)) * distance * distance + 1
-    return (((distance - 5) * distance + 8) * distance - 4) * a
 
 
 def _taps(

@@ -6,8 +6,11 @@ from popxl.importers.torch.converters import (
     layers,
     norms,
     pooling,
+    quantisation,
     random,
     recurrent,
     reductions,
+    searching,
     shapes,
+    special,
 )

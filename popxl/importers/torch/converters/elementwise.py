@@ -75,6 +75,8 @@ _NOT_SMOOTH: dict[str, Callable[..., Tensor]] = {
     "fmod": ops.fmod,
     "maximum": ops.maximum,
     "minimum": ops.minimum,
+    "fmax": lambda a, b: ops.where(ops.greater_equal(a, b) | ops.not_equal(b, b), a, b),
+    "fmin": lambda a, b: ops.where(ops.less_equal(a, b) | ops.not_equal(b, b), a, b),
 }
 _IN_RESULT_DTYPE: dict[str, Callable[..., Tensor]] = {
     "bitwise_and __and__ logical_and": ops.bitwise_and,
@@ -177,6 +179,17 @@ converts("gelu")(lambda c, t, approximate: ops.gelu(t) if approximate == "tanh" 
 def _leaky_relu(c: Call, t: Tensor, slope: Any) -> Tensor:
     t, factor = c.promoted(t, slope)
     return ops.where(ops.greater(t, as_tensor(0, t.dtype)), t, t * factor)
+
+
+@converts("rrelu_with_noise_functional")
+def _random_leaky_relu(
+    c: Call, t: Tensor, noise: Any, low: float, high: float, training: bool, _: Any
+) -> Any:
+    slopes = ops.random_uniform(c.seed(), c.shape, low, high) if training else (low + high) / 2
+    return _leaky_relu(c, t, slopes), lambda: _where(c, ops.greater(t, as_tensor(0, t.dtype)), 1, slopes)
+
+
+converts("rrelu")(lambda c, t, *options: _random_leaky_relu(c, t, None, *options)[0])
 
 
 @converts("elu")

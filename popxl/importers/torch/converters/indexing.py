@@ -13,6 +13,7 @@ from popxl import dtypes, ops
 from popxl.extending import check_indices
 from popxl.importers.axes import permuted, reshaped
 from popxl.importers.tensors import leading_block
+from popxl.importers.torch.converters.reductions import p_norm
 from popxl.importers.torch.converters.registry import (
     Call,
     Operand,
@@ -42,6 +43,15 @@ def _embedding(c: Call, weight: Tensor, ids: Tensor, padding: int, by_frequency:
         return rows
     is_padding = ops.equal(ops.unsqueeze(ids, -1), as_tensor(padding, ids.dtype))
     return ops.where(is_padding, ops.detach(rows), rows)
+
+
+@converts("embedding_renorm")
+def _renormalised(c: Call, weight: Tensor, ids: Tensor, limit: float, order: float) -> Tensor:
+    ids = ops.flatten(ids)
+    rows = ops.utils.widened(_checked_gather(weight, ids))
+    norms = ops.unsqueeze(p_norm(rows, order), -1)
+    rows = ops.where(ops.greater(norms, as_tensor(limit, norms.dtype)), rows * (limit / (norms + 1e-7)), rows)
+    return ops.scatter_reduce(as_tensor(rows, weight.dtype), ids, "none", weight)
 
 
 @converts("index_select")
@@ -123,6 +133,9 @@ def _index_fill(c: Call, t: Tensor, dim: int, index: Tensor, value: Operand) -> 
     return reshaped(ops.where(is_filled, as_tensor(value, t.dtype), t), c.shape)
 
 
+converts("take")(lambda c, t, index: ops.gather(ops.flatten(t), positions_of(index, t.nelms), zero_OOR=True))
+
+
 @converts("put")
 def _put(c: Call, t: Tensor, index: Tensor, values: Tensor, accumulate: bool) -> Tensor:
     return reshaped(
@@ -142,25 +155,37 @@ def _scatter(c: Call, t: Tensor, dim: int, index: Tensor, source: Operand) -> Te
     return _scattered(t, dim, check_indices(index, at_least_1d(t).shape[dim]), source, combine)
 
 
+@converts("scatter.reduce scatter.value_reduce")
+def _scatter_combining(c: Call, t: Tensor, dim: int, index: Tensor, source: Operand, reduce: str) -> Tensor:
+    index = check_indices(index, at_least_1d(t).shape[dim])
+    (t,) = c.promoted(t)
+    return _scattered(t, dim, index, source, {"add": "sum", "multiply": "mul"}[reduce])
+
+
 @converts("scatter_reduce", values_only=True)
 def _scatter_reduce(
     c: Call, t: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool
 ) -> Tensor:
-    if reduce == "prod":
-        raise Unsupported('reduce="prod" is not supported')
     index = check_indices(index, at_least_1d(t).shape[dim])
     if not include_self:
         limits: Any = np.iinfo(t.dtype.as_numpy()) if t.dtype.is_int else None
         low, high = (limits.min, limits.max) if limits else (-math.inf, math.inf)
-        t = _scattered(t, dim, index, {"amax": low, "amin": high}.get(reduce, 0), "none")
-    if reduce in ("amax", "amin"):
-        return _scattered(t, dim, index, source, reduce[1:])
+        t = _scattered(t, dim, index, {"amax": low, "amin": high, "prod": 1}.get(reduce, 0), "none")
+    if combine := {"amax": "max", "amin": "min", "prod": "mul"}.get(reduce):
+        return _scattered(t, dim, index, source, combine)
     total = _scattered(t, dim, index, source, "sum")
     if reduce == "sum":
         return total
     counts = _scattered(filled(t.shape, include_self, t.dtype), dim, index, 1, "sum")
     counts = ops.maximum(counts, as_tensor(1, t.dtype))
     return ops.floor_divide(total, counts) if t.dtype.is_int else total / counts
+
+
+@converts("index_reduce", values_only=True)
+def _index_reduce(c: Call, t: Tensor, dim: int, index: Tensor, source: Tensor, *options: Any) -> Tensor:
+    source = at_least_1d(source)
+    index = reshaped(index, (index.nelms,) + (1,) * (source.rank - 1 - dim % source.rank))
+    return _scatter_reduce(c, t, dim, broadcast(index, source.shape), source, *options)
 
 
 @converts("masked_scatter")

@@ -11,6 +11,7 @@ import numpy as np
 from popxl import dtypes, ops
 from popxl.importers.axes import moved, reshaped
 from popxl.importers.partials import has_half_partials, widening
+from popxl.importers.torch.converters.reductions import p_norm
 from popxl.importers.torch.converters.registry import Call, Unsupported, as_tensor, converts, per_axis
 from popxl.tensor import Tensor
 
@@ -44,6 +45,13 @@ def _add_product(c: Call, t: Tensor, a: Tensor, b: Tensor, beta: float, alpha: f
             product = ops.matmul(a, b, output_type=wide)
     product, t = product if alpha == 1 else product * alpha, as_tensor(t, wide)
     return product if beta == 0 else product + (t if beta == 1 else t * beta)
+
+
+@converts("addbmm")
+def _add_products(c: Call, t: Tensor, a: Tensor, b: Tensor, *factors: float) -> Tensor:
+    depth = b.shape[0] * b.shape[1]
+    a, b = reshaped(moved(a, 0, 1), (a.shape[1], depth)), reshaped(b, (depth, b.shape[2]))
+    return _add_product(c, t, a, b, *factors)
 
 
 @converts("_grouped_mm transformers::grouped_mm_fallback")
@@ -191,6 +199,10 @@ def _bilinear(c: Call, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None
 
 @converts("cdist _cdist_forward")
 def _distances(c: Call, a: Tensor, b: Tensor, p: float, _: Any) -> Tensor:
-    if p not in (1, 2):
-        raise Unsupported("only p=1 and p=2 are supported")
-    return (ops.l1 if p == 1 else ops.l2)(ops.unsqueeze(a, -2) - ops.unsqueeze(b, -3), -1)
+    return p_norm(ops.unsqueeze(a, -2) - ops.unsqueeze(b, -3), p)
+
+
+@converts("pdist _pdist_forward")
+def _distances_within(c: Call, t: Tensor, p: float) -> Tensor:
+    a, b = (ops.gather(t, as_tensor(rows, dtypes.int32)) for rows in np.triu_indices(t.shape[0], 1))
+    return p_norm(a - b, p)

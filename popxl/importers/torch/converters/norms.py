@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from popxl import dtypes, ops
 from popxl.context import get_ir
@@ -52,7 +53,9 @@ def _group_norm(
     return ops.group_norm(*_affine(t, weight, bias), groups, eps)
 
 
-# After its result, each batch norm returns two statistics that only PyTorch's own gradient reads.
+def _saved(mean: Tensor, var: Tensor, eps: float) -> tuple[Any, Any]:
+    """After its result, a batch norm returns two statistics for PyTorch's own gradient. They are empty in eval."""
+    return lambda: ops.detach(mean), lambda: ops.rsqrt(widened(ops.detach(var)) + eps)
 
 
 @converts("_native_batch_norm_legit_no_training")
@@ -68,14 +71,15 @@ def _batch_norm_eval(
 ) -> tuple[Any, ...]:
     t, weight, bias = _affine(t, weight, bias)
     y = ops.batch_norm_inference(t, weight, bias, as_tensor(mean, t.dtype), as_tensor(var, t.dtype), eps)
-    return y, None, None
+    return y, torch.empty(0, dtype=c.result.dtype), torch.empty(0, dtype=c.result.dtype)
 
 
 @converts("_native_batch_norm_legit.no_stats")
 def _batch_norm_untracked(
     c: Call, t: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, _: Any, eps: float
 ) -> tuple[Any, ...]:
-    return ops.batch_norm_training(*_affine(t, weight, bias), eps)[0], None, None
+    y, mean, var = ops.batch_norm_training(*_affine(t, weight, bias), eps)
+    return y, *_saved(mean, var, eps)
 
 
 @converts("_native_batch_norm_legit_functional")
@@ -99,4 +103,5 @@ def _batch_norm_tracked(
 
     y, mean, var = ops.batch_norm_training(*_affine(t, weight, bias), eps)
     count = t.nelms // t.shape[1]
-    return y, None, None, blended(running_mean, mean, 1), blended(running_var, var, count / max(count - 1, 1))
+    running = blended(running_mean, mean, 1), blended(running_var, var, count / max(count - 1, 1))
+    return y, *_saved(mean, var, eps), *running

@@ -1,4 +1,4 @@
-"""Pooling over 1 to 3 spatial axes, and the resizing that PyTorch does not decompose."""
+"""Pooling over 1 to 3 spatial axes, sampling, and the resizing that PyTorch does not decompose."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import torch
 
 from popxl import dtypes, ops
 from popxl.importers.axes import moved, reshaped
+from popxl.importers.sampling import grid_sample
 from popxl.importers.torch.converters.registry import Call, as_tensor, converts, per_axis
 from popxl.tensor import Tensor
 
@@ -104,12 +105,43 @@ def _adaptive_max_pool(c: Call, t: Tensor, _: Ints) -> tuple[Tensor, Tensor]:
     members = [numbered[np.ix_(*window)].ravel() for window in itertools.product(*axes)]
     width = max(map(len, members))
     table = as_tensor([np.resize(window, width) for window in members], dtypes.int32)  # repeats do no harm
-    windows = ops.gather(reshaped(t, (-1, numbered.size)), table, 1)
+    return _largest(c, ops.gather(reshaped(t, (-1, numbered.size)), table, 1), ops.unsqueeze(table, 0))
+
+
+def _largest(c: Call, windows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The first maximum along the last axis, and its position."""
     best = ops.argmax(windows, -1, keepdim=True)
-    values, positions = (
-        ops.take_along_axis(v, best, -1, zero_OOR=True) for v in (windows, ops.unsqueeze(table, 0))
-    )
+    values, positions = (ops.take_along_axis(v, best, -1, zero_OOR=True) for v in (windows, positions))
     return reshaped(values, c.shape), reshaped(positions, c.shape)
+
+
+@converts("fractional_max_pool2d fractional_max_pool3d")
+def _fractional_max_pool(c: Call, t: Tensor, kernel: Ints, _: Ints, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Each plane has a random number for each axis, which shifts its evenly spaced windows."""
+    t = _batched(c, t)
+    sizes, planes = t.shape[2:], math.prod(t.shape[:2])
+    draws = ops.detach(reshaped(ops.utils.widened(draws), (-1, len(sizes))))[:planes]
+    shifts = ops.split(draws, len(sizes), 1)[:: -1 if len(sizes) == 2 else 1]
+    kernel, corners = per_axis(kernel, len(sizes)), as_tensor(0, dtypes.int32)
+    for size, width, count, shift in zip(sizes, kernel, c.shape[-len(sizes) :], shifts, strict=True):
+        spacing, steps = (size - width) / max(count - 1, 1), np.arange(count)
+        starts = ops.trunc((shift + as_tensor(steps, shift.dtype)) * spacing) - ops.trunc(shift * spacing)
+        starts = ops.masked_fill(starts, as_tensor(steps == count - 1, dtypes.bool), size - width)
+        corners = reshaped(
+            corners * size + ops.unsqueeze(as_tensor(starts, dtypes.int32), 1), (planes, -1, 1)
+        )
+    positions = corners + as_tensor(
+        np.ravel_multi_index(tuple(np.indices(kernel)), sizes).ravel(), dtypes.int32
+    )
+    return _largest(
+        c, ops.take_along_axis(reshaped(t, (planes, 1, -1)), positions, 2, zero_OOR=True), positions
+    )
+
+
+@converts("grid_sampler grid_sampler_2d grid_sampler_3d")
+def _grid_sample(c: Call, t: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool) -> Tensor:
+    kind, padding_mode = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
+    return grid_sample(t, grid, kind, padding_mode, aligned)
 
 
 @converts("_upsample_bilinear2d_aa.default _upsample_bicubic2d_aa.default")

@@ -79,6 +79,21 @@ def _vector_norm(c: Call, t: Tensor, order: float, dims: Dims, *_: Any) -> Tenso
     return _reduced(c, ops.l1 if order == 1 else ops.l2, at_least_1d(t), dims)
 
 
+def p_norm(t: Tensor, order: float) -> Tensor:
+    """The norm along the last axis, for an order from 0 to infinity. A zero gets no gradient."""
+    if order in (1, 2):
+        return (ops.l1 if order == 1 else ops.l2)(t, -1)
+    sizes = ops.abs(widened(t))
+    is_zero = ops.equal(sizes, as_tensor(0, sizes.dtype))
+    if not order or not t.shape[-1]:
+        return ops.sum(ops.cast(~is_zero, sizes.dtype), -1)
+    if order == math.inf:
+        return ops.max(sizes, -1)
+    total = ops.sum(ops.masked_fill(ops.pow(ops.masked_fill(sizes, is_zero, 1), order), is_zero, 0), -1)
+    is_zero = ops.equal(total, as_tensor(0, total.dtype))
+    return ops.masked_fill(ops.pow(ops.masked_fill(total, is_zero, 1), 1 / order), is_zero, 0)
+
+
 def _position(c: Call, find: Callable[..., Tensor], t: Tensor, dim: int | None) -> Tensor:
     t = ops.flatten(t) if dim is None else at_least_1d(t)
     return reshaped(find(_orderable(t), dim or 0), c.shape)
@@ -121,6 +136,15 @@ def _median(c: Call, t: Tensor) -> Tensor:
     return ops.masked_fill(median, ops.isnan(ops.max(t)), math.nan) if t.dtype.is_floating_point else median
 
 
+@converts("nanmedian.dim")
+def _median_of_numbers(c: Call, t: Tensor, dim: int, _: bool = False) -> tuple[Tensor, Tensor]:
+    t = at_least_1d(t)
+    count = ops.sum(as_tensor(ops.equal(t, t), dtypes.int32), dim, keepdims=True)
+    middle = (ops.masked_fill(count, ops.equal(count, as_tensor(0, count.dtype)), t.shape[dim]) - 1) / 2
+    return _picked(c, t, ops.take_along_axis(ops.argsort(t, dim), middle, dim, zero_OOR=True), dim)
+
+
+converts("nanmedian.default", values_only=True)(lambda c, t: _median_of_numbers(c, ops.flatten(t), 0)[0])
 converts("argmax")(lambda c, t, dim, _: _position(c, ops.argmax, t, dim))
 converts("argmin")(lambda c, t, dim, _: _position(c, ops.argmin, t, dim))
 converts("max.dim")(lambda c, t, dim, _: _extreme_along(c, ops.argmax, t, dim))
@@ -129,7 +153,15 @@ converts("sort.default")(_sorted)
 converts("sort.stable")(lambda c, t, _, dim, descending: _sorted(c, t, dim, descending))
 converts("topk")(lambda c, t, k, dim, largest, _: _sorted(c, t, dim, largest, k))
 converts("kthvalue")(lambda c, t, k, dim, _: _picked(c, t, _kth_position(t, k, dim), dim))
-converts("cumsum")(lambda c, t, dim, _: reshaped(ops.cumsum(at_least_1d(*c.promoted(t)), dim), c.shape))
+
+
+def _scan(c: Call, scan: Callable[..., Any], t: Tensor, dim: int, *_: Any) -> Any:
+    result = scan(at_least_1d(*c.promoted(t)), dim)
+    return reshaped(result, c.shape) if isinstance(result, Tensor) else [reshaped(r, c.shape) for r in result]
+
+
+for _scanning in (ops.cumsum, ops.cumprod, ops.cummax, ops.cummin, ops.logcumsumexp):
+    converts(_scanning.__name__)(lambda c, *arguments, f=_scanning: _scan(c, f, *arguments))
 
 
 @converts("softmax.int _softmax")

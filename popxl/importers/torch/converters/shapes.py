@@ -151,6 +151,13 @@ def _rearranged(c: Call, *arguments: Any) -> Tensor:
     return ops.gather(elements, as_tensor(positions, dtypes.int32))
 
 
+@converts("as_strided_scatter", values_only=True)
+def _as_strided_scatter(c: Call, *arguments: Any) -> Tensor:
+    if not c.examples[0].is_contiguous() or c.examples[0].storage_offset():
+        raise Unsupported("its operand is a view of part of a tensor, or is not contiguous")
+    return _rearranged(c, *arguments)
+
+
 @converts("as_strided as_strided_copy")
 def _as_strided(
     c: Call, t: Tensor, sizes: Sequence[int], strides: Sequence[int], offset: int | None

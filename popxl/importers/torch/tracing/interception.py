@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 from popxl.importers.torch import marker_ops
 from popxl.importers.torch.aten_ops import aten, is_float
 from popxl.importers.torch.tracing.custom_backward import CustomBackwards
+from popxl.importers.torch.tracing.replacements import NO_GENERATOR, REPLACEMENTS
 from popxl.importers.torch.tracing.trace_editor import TraceEditor
 
 _Tensor = torch._C.TensorBase
@@ -45,6 +46,14 @@ def _dropout(t: Any, p: float, training: bool, inplace: bool) -> Any:
     """Switched off, it returns its operand, with which hooks and writes are then shared. Export would copy it."""
     is_off = p == 0 or (not training and 0 <= p <= 1)
     return t if is_off else torch.nn.functional.dropout(t, p, training, inplace)
+
+
+def _recurrent(cell: str, *args: Any, **kwargs: Any) -> Any:
+    """One node whose tracing costs the same for any length. Packed sequences and autocast are left to PyTorch."""
+    if kwargs or not isinstance(args[3], bool) or torch.is_autocast_enabled("cpu"):
+        return getattr(torch, cell)(*args, **kwargs)
+    t, states, *settings = args
+    return tuple(marker_ops.recurrent(cell, t, pytree.tree_leaves(states), *settings))
 
 
 def _redirect_forward(function: Any, backwards: CustomBackwards) -> None:
@@ -99,6 +108,7 @@ class Interception(TorchFunctionMode):  # type: ignore[misc]
         self._frozen: dict[Any, Any] = {}
         self._thread: int | None = threading.get_ident()  # None while PyTorch's own code runs
         self._handlers: dict[Any, Callable[..., Any]] = {
+            **REPLACEMENTS,
             torch.Tensor.register_hook: self.custom_backwards.register_hook,
             torch.Tensor.register_post_accumulate_grad_hook: self._hook_after_accumulation,
             torch.Tensor.backward: _refusing("it calls backward()"),
@@ -106,6 +116,10 @@ class Interception(TorchFunctionMode):  # type: ignore[misc]
             torch.autograd.grad: self._grad,
             torch.nn.functional.dropout: _dropout,
             torch.ops.higher_order.cond: self._cond,
+            **{
+                getattr(torch, cell): functools.partial(_recurrent, cell)
+                for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+            },
             _Tensor.data.__get__: _Tensor.detach,
             _Tensor.data.__set__: self._set_data,
             _Tensor.grad_fn.__get__: self._grad_fn,
@@ -119,7 +133,7 @@ class Interception(TorchFunctionMode):  # type: ignore[misc]
         if function in self._handlers:
             return self._handlers[function](*args, **kwargs)
         if kwargs.get("generator") is not None:
-            raise NotImplementedError("a graph cannot draw from a torch.Generator. Leave out `generator`")
+            raise NotImplementedError(NO_GENERATOR)
         is_mapped = getattr(function, "__name__", "") == "custom_function_call"
         if is_mapped and torch.is_grad_enabled() and any(is_float(t) and t.requires_grad for t in args):
             raise NotImplementedError(

@@ -19,7 +19,7 @@ from popxl.importers.torch.pytrees import replaced
 
 # PyTorch has only kernels for their backward ops, so their decompositions are differentiated.
 _KERNEL_ONLY_BACKWARD = re.compile(
-    r"_?upsample_|grid_sampler_|replication_pad|_weight_norm_interface|(hard|soft)shrink|multi(label)?_margin_loss"
+    r"_?upsample_|replication_pad|_weight_norm_interface|(hard|soft)shrink|multi(label)?_margin_loss"
 )
 
 
@@ -96,7 +96,7 @@ class Signature:
 
 
 def match_kernel_gradients(graph: Any, op_name: str = "") -> None:
-    """The kernels pass no gradient at a margin or at an image's border, so their `clamp` becomes a `hardtanh`.
+    """The kernels pass no gradient at a margin, so their `clamp` becomes a `hardtanh`.
 
     The graph is the decomposition of the named op, or else a model's, in which export has decomposed some ops.
     """
