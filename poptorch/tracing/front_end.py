@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._subclasses import FakeTensor
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.nn.modules import module as modules
 
 import popxl
@@ -25,7 +25,7 @@ from poptorch.tracing.mode import NEEDS_VALUE, VALUE_ERRORS, PopTorchMode
 from poptorch.tracing.placement import Placer, place_remaining, scopes_of
 from poptorch.tracing.state import Placement, TraceState
 from poptorch.tracing.types import narrowed_dtype
-from popxl.extending import SourceLine, user_line
+from popxl.extending import SourceLine, collector_paused, user_line
 from popxl.importers import ImportedModel
 from popxl.importers.torch.converters.registry import dtype_of
 from popxl.importers.torch.front_end import FrontEnd, Place
@@ -68,7 +68,7 @@ def trace(
 ) -> Traced:
     """Trace `call(module, tensors)`, which returns a list of tensors, on tensors of the types of `inputs`."""
     examples = {name: torch.empty(t.shape, dtype=t.dtype) for name, t in inputs.items()}
-    with compile_hooks(), as_poptorch_errors(), _quiet_fake_tensors():
+    with compile_hooks(), as_poptorch_errors(), _quiet_fake_tensors(), collector_paused():
         try:
             check_module(module)
         except (TypeError, ValueError) as error:
@@ -88,6 +88,21 @@ def trace(
 def _quiet_fake_tensors() -> Iterator[None]:
     """They log a traceback for each call that they refuse, even if it is then mended."""
     with mock.patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True):
+        yield
+
+
+@contextlib.contextmanager
+def _relaxed_checks() -> Iterator[None]:
+    """A distribution would read its arguments' values, and a recurrent layer would refuse mixed floats."""
+    check = torch.nn.RNNBase.check_input
+
+    def check_input(layer: Any, t: Any, sizes: Any) -> None:
+        check(layer, t.to(layer.weight_ih_l0.dtype) if t.is_floating_point() else t, sizes)
+
+    with (
+        mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
+        mock.patch.object(torch.nn.RNNBase, "check_input", check_input),
+    ):
         yield
 
 
@@ -128,22 +143,21 @@ class _PopTorch(FrontEnd):
         self._host, self._placer = HostTensors(weights_of(module).values()), Placer()
         self._parameter_names = {name for name, _ in module.named_parameters()}
         self._state: TraceState | None = None
-        self._is_calling = False
-        self._snapshots: tuple[Snapshot, Snapshot] | None = None
+        self._is_calling, self._without_data = False, FakeTensorMode()
+        self._snapshots: tuple[Snapshot, Snapshot, Snapshot] | None = None
         self._named: dict[popxl.Tensor, str] = {}
         self._name_counts = collections.Counter[str]()
         self.failure: Exception | None = None
 
     def traced_weight(self, name: str, t: Any) -> Any:
         with torch._C.DisableTorchFunction():
-            if (
-                t.is_cpu
-                and t.dtype is narrowed_dtype(t.dtype)
-                and type(t) in (torch.Tensor, torch.nn.Parameter)
-            ):
+            is_plain = type(t) in (torch.Tensor, torch.nn.Parameter)
+            if is_plain and t.is_cpu and t.dtype is narrowed_dtype(t.dtype):
                 return t
-            spare = torch.empty(t.shape, dtype=narrowed_dtype(t.dtype))  # never touched, so never resident
-            return torch.nn.Parameter(spare, t.requires_grad) if isinstance(t, torch.nn.Parameter) else spare
+            shape, dtype, requires_grad = t.shape, narrowed_dtype(t.dtype), t.requires_grad
+        with self._without_data:
+            spare = torch.empty(shape, dtype=dtype)
+            return torch.nn.Parameter(spare, requires_grad) if isinstance(t, torch.nn.Parameter) else spare
 
     def named_arguments(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return kwargs
@@ -151,13 +165,7 @@ class _PopTorch(FrontEnd):
     @contextlib.contextmanager
     def tracing(self, editor: Any) -> Iterator[None]:
         self._state = TraceState(editor, self._options, self._training)
-        with (
-            self._state.active(),
-            PopTorchMode(editor, self._host),
-            mock.patch.object(
-                torch.distributions.Distribution, "_validate_args", False
-            ),  # which reads values
-        ):
+        with self._state.active(), PopTorchMode(editor, self._host), _relaxed_checks():
             yield
 
     def call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -177,12 +185,7 @@ class _PopTorch(FrontEnd):
         self._outputs = [f"output:{index}" for index in range(len(results))]
         # A loss need not be returned, and export drops what is not.
         marks = {f"mark:{index}": t for index, (t, _) in enumerate(self._state.losses) if self._training}
-        return (
-            dict(
-                zip(self._outputs, (self._host.constant(self._host.current(t)) for t in results), strict=True)
-            )
-            | marks
-        )
+        return dict(zip(self._outputs, results, strict=True)) | marks
 
     def line(self) -> SourceLine:
         return user_line()
@@ -195,8 +198,8 @@ class _PopTorch(FrontEnd):
             switch_off_dropout(graph_module.graph)
             graph_module.recompile()
 
-    def keep_state(self, before: Snapshot, after: Snapshot) -> None:
-        self._snapshots = before, after
+    def keep_state(self, present: Snapshot, before: Snapshot, after: Snapshot) -> None:
+        self._snapshots = present, before, after
 
     def edit_exported(self, exported: Exported) -> None:
         assert self._state is not None
@@ -217,12 +220,8 @@ class _PopTorch(FrontEnd):
         stage, ipu = self._placer.placement(node, operands)
         return Place(ipu, stage)
 
-    @contextlib.contextmanager
-    def converting(self, node: Any) -> Iterator[None]:
-        with contextlib.ExitStack() as contexts:
-            for factory in getattr(note_of(node), "contexts", ()):
-                contexts.enter_context(factory())
-            yield
+    def inner_ipu(self, node: Any, outer: int) -> int:
+        return self._placer.inner_ipu(node, outer, self._options._execution_strategy.is_pipelined)
 
     def converted(
         self, node: Any, operands: Sequence[Any], place: Place, value: Any, ops: Sequence[Any]
@@ -255,7 +254,8 @@ class _PopTorch(FrontEnd):
         """The result of a trace that has succeeded. The module gets what `forward` did to it, but no fake tensor."""
         assert self._snapshots is not None and self._state is not None
         # A cached constant, such as a table of positions, usually goes with a note of its size.
-        self._snapshots[1].restore_unless(lambda t: isinstance(t, FakeTensor), self._state.editor.is_constant)
+        _, before, after = self._snapshots
+        after.redo(before, lambda t: isinstance(t, FakeTensor), self._state.editor.is_constant)
         tensors = {name: t for t, name in self._named.items()}
         traced = Traced(model, self._outputs, _LOSS if self._training else None, tensors, self.undo)
         for finisher in self._state.finishers:

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from poptorch._logging import logger
 from poptorch.errors import Error
 from poptorch.tracing.types import narrowed_dtype
-from popxl.extending import user_line
+from popxl.extending import SourceLine, user_line
 from popxl.importers.torch.aten_ops import storage_of
 
 _IN_PLACE = re.compile(r".*[^_]_|__(setitem|i(add|sub|mul|(true|floor)?div|mod|pow|and|x?or|[lr]shift))__")
@@ -45,6 +45,7 @@ class HostTensors:
         self._temporary: dict[Any, Any] = {}  # by storage, each tensor that `run` made
         self._moved: dict[Any, Any] = {}  # by storage, a traced copy that has taken the place of one of those
         self._constants: dict[Any, Any] = {}
+        self._warned: set[SourceLine] = set()
         self._overwritten: list[tuple[Any, Any]] = []
 
     def has(self, t: Any) -> bool:
@@ -78,6 +79,8 @@ class HostTensors:
             self._constants.clear()
         if is_lasting:
             self._overwritten.append((target, before))
+        if is_lasting and user_line() not in self._warned:
+            self._warned.add(user_line())
             logger.warning(
                 "the write at %s happens once, at compilation, since that tensor is neither a buffer nor a "
                 "parameter. To write it at each call, use register_buffer",

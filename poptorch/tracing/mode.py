@@ -31,7 +31,18 @@ _READS_VALUES = {
     getattr(_Tensor, name)
     for name in ["item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__"]
 }
-_REPLACEMENTS = {_Tensor.double: _Tensor.float, _Tensor.ipu: lambda t, *_, **__: t}
+
+
+def _one_hot(tensor: Any, num_classes: int = -1) -> Any:
+    """Tracing accepts int32, but the kernel that folds a constant does not."""
+    return torch.nn.functional.one_hot(tensor.long() if tensor.dtype is torch.int32 else tensor, num_classes)
+
+
+_REPLACEMENTS = {
+    _Tensor.double: _Tensor.float,
+    _Tensor.ipu: lambda t, *_, **__: t,
+    torch.nn.functional.one_hot: _one_hot,
+}
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -87,23 +98,33 @@ class PopTorchMode(TorchFunctionMode):  # type: ignore[misc]
             args, kwargs = _with_tensors(lambda t: host.constant(host.current(t)), (args, kwargs))
         if function in _READS_VALUES:
             return self._value(function, args, kwargs)
+        if isinstance(function, torch._ops.HigherOrderOperator):
+            return function(*map(self._inside, args), **kwargs)
         if is_ours or getattr(function, "__name__", "") == "__get__":
-            with self if isinstance(function, torch._ops.HigherOrderOperator) else contextlib.nullcontext():
-                return function(*args, **kwargs)
-        if cast := types.layer_cast(function, operands):
+            return function(*args, **kwargs)
+        is_loss = function in LOSS_FUNCTIONS
+        if cast := (types.loss_cast if is_loss else types.common_float_cast)(function, operands):
             args, kwargs = _with_tensors(cast, (args, kwargs))
         result = self._traced(function, args, kwargs)
         if isinstance(result, _Tensor):
             result = _narrowed(result)
-        return marked(result) if function in LOSS_FUNCTIONS else result
+        return marked(result) if is_loss else result
 
     def _value(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """Tracing knows the values of a few constants, such as `torch.tensor(3)`."""
-        with contextlib.suppress(RuntimeError):
-            if args[0].constant is not None:
-                with untraced():
-                    return function(args[0].constant, *args[1:], **kwargs)
-        raise Error(NEEDS_VALUE)
+        """What Python reads from a tensor, which must be a constant."""
+        with untraced():
+            if (value := self._editor.value_of(args[0])) is None:
+                raise Error(NEEDS_VALUE)
+            return function(value, *args[1:], **kwargs)
+
+    def _inside(self, value: Any) -> Any:
+        """A branch of `torch.cond` that runs in this mode, or any other value as it is."""
+
+        def branch(*operands: Any) -> Any:
+            with self:
+                return _with_tensors(self._host.constant, value(*operands))
+
+        return branch if callable(value) else value
 
     def _traced(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Trace a call. If PyTorch refuses it, try the casts that an IPU would not need."""

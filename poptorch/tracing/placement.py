@@ -26,11 +26,24 @@ class Placer:
 
     def placement(self, node: Any, operands: Sequence[Any]) -> Placement:
         """Where a node goes. One that is in no block, or that PyTorch made to renew a view, follows its operands."""
-        annotations = note_of(node)
+        annotations: Annotations | None = note_of(node)
         if annotations and annotations.placement and not node.meta.get("is_functional_regenerated"):
             self._last = annotations.placement
             return self._last
         return max((self._placements[t] for t in operands if t in self._placements), default=self._last)
+
+    def inner_ipu(self, node: Any, outer: int, is_pipelined: bool) -> int:
+        """The IPU of a node in a loop or a branch that starts on `outer`."""
+        placement = getattr(note_of(node), "placement", None)
+        if placement is None or placement.ipu == outer:
+            return outer
+        if is_pipelined:
+            raise Error(
+                f"this op is on IPU {placement.ipu}, in a for_loop or cond that starts on IPU {outer}, but a pipeline "
+                "cannot split one into stages. Use ShardedExecution",
+                line_of(node),
+            )
+        return int(placement.ipu)
 
     def record(self, node: Any, operands: Sequence[Any], placement: Placement, has_ops: bool) -> None:
         """Note a node that has been converted, and is not a constant."""
@@ -82,15 +95,14 @@ def scopes_of(annotations: Annotations | None, module_path: str) -> list[str]:
 
 
 def place_remaining(graph: Graph) -> None:
-    """Put the importer's own copies, of constants and of what is overwritten, beside the ops that they serve."""
-    staged = [op for op in graph.ops if op.stage is not None]
-    for op in [op for op in reversed(graph.ops) if op.stage is None]:
-        producers = [t.producer for t in op.inputs if t.producer]
-        readers = [reader for t in (*op.outputs, *op.inputs) for reader in t.consumers]
-        near = [other for other in producers if other.stage is not None] or [
-            other for other in readers if other.stage is not None
-        ]
-        beside = min(near or staged, key=lambda other: other.stage or 0, default=None)
+    """Put the importer's own copies, of constants and of what is overwritten, with their source or the next op."""
+    following = next((op for op in reversed(graph.ops) if op.stage is not None), None)
+    for op in reversed(graph.ops):
+        if op.stage is not None:
+            following = op
+            continue
+        producers = (t.producer for t in op.inputs if t.producer and t.producer.stage is not None)
+        beside = next(producers, following)
         op.tags[editing.STAGE_TAG] = beside.stage if beside else 0
         if op.ipu != (ipu := beside.ipu if beside else 0):
             editing.set_ipu([op], ipu)

@@ -31,11 +31,10 @@ class Scope(NamedTuple):
 
 
 class Annotations(NamedTuple):
-    """What each traced op carries. It has no placement between blocks, and is converted inside its `contexts`."""
+    """What each traced op carries. It has no placement between blocks."""
 
     placement: Placement | None = Placement(0, 0)
     scopes: tuple[Scope, ...] = ()
-    contexts: tuple[Callable[[], Any], ...] = ()
 
 
 class TraceState:
@@ -104,19 +103,6 @@ def built(build: Callable[..., Any], operands: Sequence[Any], like: Sequence[Any
         for t in (operands if like is None else like)
     ]
     return marker_ops.graph_function(build, operands, examples)
-
-
-@contextlib.contextmanager
-def converting_in(factory: Callable[[], Any]) -> Iterator[None]:
-    """While tracing, a block whose ops are each converted inside `with factory()`."""
-    trace = current()
-    assert trace is not None
-    outer = trace.annotations.contexts
-    trace.annotate(contexts=(*outer, factory))
-    try:
-        yield
-    finally:
-        trace.annotate(contexts=outer)
 
 
 def isRunningOnIpu() -> bool:

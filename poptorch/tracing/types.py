@@ -19,6 +19,12 @@ _LAYERS = {
     *(torch.convolution, torch.bilinear, torch.prelu),
     *(functional.linear, functional.multi_head_attention_forward, functional.scaled_dot_product_attention),
 }
+_PRODUCTS = {
+    getattr(owner, name)
+    for owner in (torch, torch.Tensor)
+    for name in ("matmul", "mm", "bmm", "mv", "dot", "addmm", "baddbmm")
+} | {torch.Tensor.__matmul__, torch.einsum}
+_TAKES_INT32 = (functional.cross_entropy, functional.nll_loss)
 
 
 def narrowed_dtype(dtype: Any) -> Any:
@@ -36,17 +42,29 @@ def narrowed_setting(value: Any) -> Any:
 
 
 def _casting(target: Any, *sources: Any) -> Cast:
-    return lambda t: t.to(target) if t.dtype in sources else t
+    return lambda t: t.to(target) if t.dtype in sources and t.dtype is not target else t
 
 
 def _float_dtypes(operands: Sequence[Any]) -> list[Any]:
     return list(dict.fromkeys(t.dtype for t in operands if t.is_floating_point()))
 
 
-def layer_cast(function: Any, operands: Sequence[Any]) -> Cast | None:
-    """What gives a layer's operands the dtype of its input, if they are mixed."""
-    floats = _float_dtypes(operands) if function in _LAYERS else []
-    return _casting(floats[0], *floats[1:]) if len(floats) > 1 else None
+def common_float_cast(function: Any, operands: Sequence[Any]) -> Cast | None:
+    """What gives mixed floats one dtype: for a layer that of its input, and for a plain product the widest."""
+    floats = _float_dtypes(operands) if function in _LAYERS or function in _PRODUCTS else []
+    if len(floats) < 2:
+        return None
+    return _casting(
+        floats[0] if function in _LAYERS else functools.reduce(torch.promote_types, floats), *floats
+    )
+
+
+def loss_cast(function: Any, operands: Sequence[Any]) -> Cast:
+    """What gives a loss's floats the dtype of its input and target, and its labels one that PyTorch takes."""
+    common = functools.reduce(torch.promote_types, _float_dtypes(operands[:2]) or [torch.float32])
+    floats = _casting(common, *_float_dtypes(operands))
+    labels = _casting(torch.int64, *(() if function in _TAKES_INT32 else (torch.int32,)))
+    return lambda t: labels(floats(t))
 
 
 def mending_casts(operands: Sequence[Any], target: Any) -> Iterator[Cast]:

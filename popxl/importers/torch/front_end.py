@@ -69,8 +69,8 @@ class FrontEnd:
     def edit_calls(self, graph_module: Any) -> None:
         """Change the graph of the ATen ops as they were called, before any is decomposed."""
 
-    def keep_state(self, before: Snapshot, after: Snapshot) -> None:
-        """Receive the Python state from around the only call. It has been put back as it was before."""
+    def keep_state(self, present: Snapshot, before: Snapshot, after: Snapshot) -> None:
+        """Receive the Python state as it is, which is unchanged, and as it was around the only call."""
 
     def edit_exported(self, exported: Exported) -> None:
         """Check or change what is about to be converted."""
@@ -80,12 +80,12 @@ class FrontEnd:
         return path.split(".") if path else []
 
     def place(self, node: Any, operands: Sequence[Any], paths: Sequence[str]) -> Place:
-        """Where a node goes, given its operands that are not constants and the submodules being called, outermost first."""
+        """Where a node goes, given its operands but for constants, and the open submodules, outermost first."""
         raise NotImplementedError
 
-    def converting(self, node: Any) -> contextlib.AbstractContextManager[Any]:
-        """A block around the conversion of a node. Only this and `scopes` see those in branches and loops."""
-        return contextlib.nullcontext()
+    def inner_ipu(self, node: Any, outer: int) -> int:
+        """The IPU of a node in a branch or a loop, given that of the op that runs it."""
+        return outer
 
     def converted(
         self, node: Any, operands: Sequence[Any], place: Place, value: Any, ops: Sequence[Any]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
@@ -70,7 +71,7 @@ class _Trace:
         self._counter = OpCounter() if front_end.calls_once else self._fingerprints
         self.dropped: set[str] = set()
         self.state: list[str] = []
-        self.after: Snapshot | None = None
+        self.snapshots: tuple[Snapshot, Snapshot] | None = None
 
     def __call__(self, module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         editor, start = TraceEditor(lambda: self._counter.ops_run), Snapshot(module)
@@ -88,7 +89,7 @@ class _Trace:
             if types != [(t.shape, t.dtype) for t in inputs]:
                 raise NotImplementedError("it changes the shape of an input in place")
             if self._front_end.calls_once:
-                self.after = Snapshot(module)
+                self.snapshots = start, Snapshot(module)
             else:
                 with editor.discarding():
                     self.state = state_affecting_result(module, start, fingerprint(), call_again)
@@ -250,15 +251,16 @@ def export(
                 )
             _untie(program)
             front_end.edit_calls(program.graph_module)
-            program = program.run_decompositions(_early_decompositions(program))
+            with _listing_ops_once():
+                program = program.run_decompositions(_early_decompositions(program))
     except Exception as error:
         refusal = CoreError(f"torch.export cannot trace {title}: {summary(error)}")
         vars(refusal)["source"] = error_line(error)
         raise refusal from error
     finally:
         start.restore()  # export leaves copies in place of a module's lists and dicts
-    if trace.after:
-        front_end.keep_state(start, trace.after)
+    if trace.snapshots:
+        front_end.keep_state(start, *trace.snapshots)
     if trace.state:
         raise CoreError(
             f"what {title} computes depends on Python state that it changes: {', '.join(trace.state[:5])}. A graph "
@@ -288,6 +290,12 @@ def _autocast_inline() -> Any:
         "torch._export.passes.replace_autocast_with_hop_pass.replace_autocast_with_hop_pass",
         lambda graph_module, signature: (graph_module, signature),
     )
+
+
+def _listing_ops_once() -> Any:
+    """PyTorch would look up all its composite ops again for each namespace, which is most of a small model's time."""
+    owner, name = torch._export.utils, "_materialize_cpp_cia_ops"
+    return mock.patch.object(owner, name, functools.cache(getattr(owner, name, lambda: None)), create=True)
 
 
 def _untie(program: Any) -> None:

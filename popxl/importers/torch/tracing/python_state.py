@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import copy
 import functools
 import math
+import pickle
 import random
 import threading
 import types
@@ -17,7 +17,6 @@ from unittest import mock
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from popxl.extending import is_user_module
 
@@ -92,13 +91,8 @@ def _own_slots(path: str, value: Any) -> Iterator[_Slot]:
         yield _opaque(path, lambda: str(value.cache_info().misses), value.cache_clear)
     elif type(value) in _GENERATORS:
         get, put = _GENERATORS[type(value)]
-        restore = functools.partial(put, value, copy.deepcopy(get(value)))
-        yield _opaque(
-            path,
-            lambda: repr(pytree.tree_map_only(np.ndarray, np.ndarray.tobytes, get(value))),
-            restore,
-            is_generator=True,
-        )
+        restore = functools.partial(put, value, get(value))
+        yield _opaque(path, lambda: pickle.dumps(get(value)), restore, is_generator=True)
     elif isinstance(value, types.FunctionType):
         yield from _variables(value)
     elif isinstance(value, type):
@@ -208,11 +202,18 @@ class Snapshot:
         for slot in dict.fromkeys(slot for slot, *_ in self._changes()):
             slot.write(slot.held)
 
-    def restore_unless(self, is_lost: Callable[[Any], bool], spoils: Callable[[Any], bool]) -> None:
-        """As `restore`, but not for entries that lead to a lost tensor, nor for any beside one that spoils them."""
+    def redo(self, earlier: Snapshot, is_lost: Callable[[Any], bool], spoils: Callable[[Any], bool]) -> None:
+        """Make again the changes from an earlier snapshot to this one, once they have been undone.
+
+        That leaves out an entry that leads to a lost tensor, and all of an object in which that tensor spoils it.
+        """
+        kept = {
+            (slot.name(key), key, id(value)) for slot in earlier._slots for key, value in slot.held.items()
+        }
         changes: dict[_Slot, dict[Any, Any]] = collections.defaultdict(dict)
         for slot, key, held, _ in self._changes():
-            changes[slot][key] = held
+            if (slot.name(key), key, id(held)) not in kept:
+                changes[slot][key] = held
         for slot, held in changes.items():
             lost = {key: list(filter(is_lost, _tensors_under(value))) for key, value in held.items()}
             if not any(spoils(t) for tensors in lost.values() for t in tensors):
@@ -246,7 +247,7 @@ class Snapshot:
 
 
 def _tensors_under(value: Any) -> list[Any]:
-    seen, level = {}, [value]
+    seen, level = dict[int, Any](), [value]
     for _ in range(_MAX_DEPTH):
         new = {id(each): each for each in level if id(each) not in seen and not isinstance(each, _SCALARS)}
         seen |= new

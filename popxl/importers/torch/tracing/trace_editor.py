@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -12,7 +13,8 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from popxl.importers.torch.aten_ops import aten, is_aten, storage_of, storages, written_nodes
+from popxl.extending import reachable
+from popxl.importers.torch.aten_ops import aten, is_aten, may_draw, storage_of, storages, written_nodes
 from popxl.importers.torch.front_end import FrontEnd
 from popxl.importers.torch.source_lines import annotate
 from popxl.importers.torch.tracing.exported import own_path
@@ -30,7 +32,7 @@ class TraceEditor:
         self._tracer = get_proxy_mode().tracer
         self._graph = self._tracer.graph
         self._ops_run = ops_run
-        self._is_discarding = False
+        self._is_discarding, self._wrapper = False, self._open_module()
         self._constants: set[Any] = set()
 
     @contextlib.contextmanager
@@ -47,7 +49,7 @@ class TraceEditor:
             made.append((node, torch.is_grad_enabled(), self._ops_run()))
             return node
 
-        with mock.patch.object(self._tracer, "create_node", create_and_record):
+        with mock.patch.multiple(self._tracer, create_node=create_and_record, record_stack_traces=False):
             yield
         no_grad_blocks, block = {}, 0
         counts = [*(count for *_, count in made[1:]), self._ops_run()]
@@ -76,7 +78,10 @@ class TraceEditor:
 
     def module_path(self) -> str:
         """The path of the submodule that is being called."""
-        return next((own_path(path) for path, _ in reversed(self._tracer.module_stack.values())), "")
+        return own_path(self._open_module().removeprefix(self._wrapper).lstrip("."))
+
+    def _open_module(self) -> str:
+        return next((str(path) for path, _ in reversed(self._tracer.module_stack.values())), "")
 
     def _after(self, start: Any) -> Iterator[Any]:
         """The nodes after one, newest first."""
@@ -105,6 +110,29 @@ class TraceEditor:
     def is_constant(self, t: Any) -> bool:
         """Whether a traced tensor comes from no input or weight. It may be asked once the trace is over."""
         return self.node_of(t) in self._constants
+
+    def value_of(self, t: Any) -> Any:
+        """Compute a constant, such as a range, or else return None. All modes must be switched off."""
+        if not self.is_constant(t):
+            return None
+        own = self.node_of(t)
+        needed = set(reachable([own], lambda node: node.all_input_nodes))
+        held, values = storages(*needed), dict[Any, Any]()
+        for node in self._graph.nodes:
+            if node not in needed:
+                if held & storages(*written_nodes(node)):
+                    return None
+            elif (
+                may_draw(node.target, node.args, node.kwargs)
+                or getattr(node.target, "namespace", "") == "popxl"
+            ):
+                return None
+            elif node.op == "get_attr":
+                values[node] = operator.attrgetter(node.target)(self._tracer.root).clone()
+            else:
+                args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*args, **kwargs)
+        return values[own]
 
     def rebind(self, t: Any, other: Any) -> None:
         """From now on, trace uses of `t` as uses of the other tensor."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.utils import _pytree as pytree
 from popxl import editing, ops
 from popxl.context import gcg, ipu, name_scope
 from popxl.errors import UnsupportedOpError
-from popxl.extending import SourceLine, recording
+from popxl.extending import SourceLine, open_blocks, recording
 from popxl.importers.torch import marker_ops
 from popxl.importers.torch.converters.registry import Unsupported, dtype_of
 from popxl.importers.torch.front_end import FrontEnd, Place
@@ -38,7 +37,7 @@ class _SourceTranslator(Translator):
 
     def nested(self, seed: Tensor | None = None) -> Translator:
         """A translator for another graph of the same import, such as a branch or a gradient."""
-        return _SourceTranslator(self.shared, self._front_end, seed, self._scopes)
+        return _NestedTranslator(self.shared, self._front_end, seed, self._scopes)
 
     def convert(self, node: Any, values: Values) -> Any:
         """The value of one node, given those of its operands."""
@@ -46,9 +45,20 @@ class _SourceTranslator(Translator):
             return super().convert(node, values)
         self._scopes = list(self._front_end.scopes(node, ["", *_module_paths(node)][-1]))
         with editing.at_line(*line_of(node)), contextlib.ExitStack() as blocks:
-            for name in self._scopes[len(os.path.commonprefix([self._scopes, self._outer])) :]:
+            is_inside = self._scopes[: len(self._outer)] == self._outer
+            for name in self._scopes[len(self._outer) if is_inside else 0 :]:
                 blocks.enter_context(name_scope(name))
-            blocks.enter_context(self._front_end.converting(node))
+            return super().convert(node, values)
+
+
+class _NestedTranslator(_SourceTranslator):
+    """Lets a branch or a loop span IPUs."""
+
+    def convert(self, node: Any, values: Values) -> Any:
+        """The value of one node, given those of its operands."""
+        if self._inlining:
+            return super().convert(node, values)
+        with ipu(self._front_end.inner_ipu(node, open_blocks().ipu)), editing.unchecked_placement():
             return super().convert(node, values)
 
 
