@@ -144,7 +144,7 @@ class Hyperparameters(NamedTuple):
             raise ValueError(f"max_grad_norm must be above 0, not {extras['max_grad_norm']}")
         keeps_momentum = is_ours and not given["variable_attrs"].isConstant("momentum")
         groups = []
-        for own in (*optimizer.param_groups, {}):
+        for own in (*optimizer.param_groups, optimizer.defaults):
             group = optimizer.defaults | own
             found = {key: group.get(key, 0) for key in ("lr", "weight_decay", "maximize")}
             found |= KINDS[name].settings(group, extras)

@@ -57,6 +57,7 @@ class Updates:
         self._needs_setting = False  # whether groups were loaded
         self._members: list[list[int]] = []  # the ids of each group's parameters
         self._compiled_members: list[list[int]] = []
+        self._seen: list[Any] | None = None  # the values when last set, until a change is reported
         self._said: set[str] = set()
         self._reference = weakref.ref(self)
         self._choose_strategy(self.values)
@@ -132,7 +133,7 @@ class Updates:
                 self._held = None
             self._adopt(optimizer)
         self.values, self._members, self._needs_setting = values, members, False
-        self._seen: list[Any] | None = self._glance()
+        self._seen = self._glance()
         self._warn_of_ignored_values()
 
     def state(self) -> DeviceState | None:

@@ -87,7 +87,7 @@ class VariableAttributes:
         return attr
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     """The first base of PopTorch's optimisers.
 
     Attributes:
@@ -105,7 +105,8 @@ class Optimizer(torch.optim.Optimizer):
         extras = {name: given.get(name, EXTRAS[name]) for name in arguments if name in EXTRAS}
         check_accum_types(extras)
         self._construct(params, {k: v for k, v in given.items() if k not in (*EXTRAS, *self._GROUP_EXTRAS)})
-        vars(self).update(extras)
+        for name, value in extras.items():
+            setattr(self, name, value)
         for name, default in self._GROUP_EXTRAS.items():
             self.defaults[name] = given.get(name, default)
             for group in self.param_groups:
@@ -118,11 +119,10 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """torch's, with the device's `"ipu_state"` and `"ipu_param"`, which are None until an executor attaches."""
         state = self._device_state()
-        return super().state_dict() | (
-            _copied(state)._asdict() if state else dict.fromkeys(DeviceState._fields)
-        )
+        own: dict[str, Any] = super().state_dict()
+        return own | (_copied(state)._asdict() if state else dict.fromkeys(DeviceState._fields))
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:  # type: ignore[override]
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the groups and the loss scaling, and upload the state before the next call.
 
         Entries that `state` lacks keep their values.

@@ -19,7 +19,7 @@ def _arguments(scope: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in scope.items() if name not in ("self", "params", "__class__")}
 
 
-class SGD(Optimizer, torch.optim.SGD):
+class SGD(Optimizer, torch.optim.SGD):  # type: ignore[misc]
     """`torch.optim.SGD`, except that on the device every step is dampened, with or without momentum.
 
     `loss_scaling` multiplies the loss, and `max_grad_norm` clips the unscaled gradients by their joint norm. With
@@ -51,7 +51,7 @@ class SGD(Optimizer, torch.optim.SGD):
             logger.warning(IGNORED_VELOCITY_SCALING)
 
 
-class Adam(Optimizer, torch.optim.Adam):
+class Adam(Optimizer, torch.optim.Adam):  # type: ignore[misc]
     """`torch.optim.Adam`, with loss scaling, clipping and the dtypes of the accumulator and the moments."""
 
     def __init__(
@@ -76,7 +76,7 @@ class Adam(Optimizer, torch.optim.Adam):
         super().__init__(params, _arguments(locals()))
 
 
-class AdamW(Optimizer, torch.optim.AdamW):
+class AdamW(Optimizer, torch.optim.AdamW):  # type: ignore[misc]
     """`torch.optim.AdamW`, extended as `Adam` is. As on IPUs, it corrects the bias whatever `bias_correction` says."""
 
     def __init__(
@@ -102,7 +102,7 @@ class AdamW(Optimizer, torch.optim.AdamW):
         super().__init__(params, _arguments(locals()))
 
 
-class RMSprop(Optimizer, torch.optim.RMSprop):
+class RMSprop(Optimizer, torch.optim.RMSprop):  # type: ignore[misc]
     """`torch.optim.RMSprop` or, on the device and with `use_tf_variant`, TensorFlow's.
 
     The first-order dtype is that of `Accl1___`, the mean square, and the second that of `Accl2___`, the mean.
@@ -129,7 +129,7 @@ class RMSprop(Optimizer, torch.optim.RMSprop):
         super().__init__(params, _arguments(locals()))
 
 
-class LAMB(Optimizer, torch.optim.Optimizer):
+class LAMB(Optimizer, torch.optim.Optimizer):  # type: ignore[misc]
     """AdamW's step `u`, scaled for each tensor by `min(norm(w), max_weight_norm) / norm(u)`, or 1 if either is 0."""
 
     _GROUP_EXTRAS: ClassVar[Mapping[str, float]] = {"max_weight_norm": 65500.0}
@@ -152,7 +152,13 @@ class LAMB(Optimizer, torch.optim.Optimizer):
         super().__init__(params, _arguments(locals()))
 
     def _construct(self, params: Iterable[Any], settings: dict[str, Any]) -> None:
-        defaults = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01} | settings
+        defaults: dict[str, Any] = {
+            "lr": 1e-3,
+            "betas": (0.9, 0.999),
+            "eps": 1e-8,
+            "weight_decay": 0.01,
+            **settings,
+        }
         numbers = defaults | dict(zip(("beta1", "beta2"), defaults["betas"], strict=True))
         for name in ("lr", "beta1", "beta2", "eps", "weight_decay"):
             checked_constant(name, float(numbers[name]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -237,7 +238,7 @@ class Optimizer(ABC):
         held = tensors_of(self.state if state is None else state, self.factories.keys_flat(), "state")
         held = {key: self._shards.get(t, t) for key, t in held.items()}
         defaults = {**self._current(self._defaults, "defaults", held), **self._checked(settings)}
-        scalars, updates = cache(scalar_on), []
+        scalars, divided, updates = cache(scalar_on), cache(operator.truediv), []
         with popxl.in_sequence(), _lasting_writes():
             if scaling.FACTOR in held:
                 with popxl.ipu(place_of(held[scaling.SCALE])[0]):
@@ -249,9 +250,8 @@ class Optimizer(ABC):
                 ipu, _ = place_of(weight, grad, self._parameters[name])
                 parameter = Parameter(name, weight, grad, layout.held_in(weight), ipu, scalars)
                 with popxl.ipu(ipu):
-                    parameter.scale_grad(
-                        (-1 if own["maximize"] else 1) / parameter.local(own["loss_scaling"])
-                    )
+                    sign = -1 if own["maximize"] else 1
+                    parameter.scale_grad(divided(sign, parameter.local(own["loss_scaling"])))
                 updates.append((parameter, own))
             every = [parameter for parameter, _ in updates]
             guard: AbstractContextManager[None] = nullcontext()

@@ -13,6 +13,7 @@ from popxl.ops.collectives import replicated_all_reduce
 from popxl.ops.utils import cast_if_needed, widened_to_float
 from popxl_addons._shared import abridged, place_of
 from popxl_addons.dot_tree import Named, flattened
+from popxl_addons.initial_values import deferred_init
 from popxl_addons.initializers import filled
 from popxl_addons.optimizers.settings import Number, Shape, times
 from popxl_addons.variable_factory import VariableFactory
@@ -92,10 +93,11 @@ class Layout(NamedTuple):
         return self
 
     def filled(self, name: str, dtype: popxl.dtype, value: float = 0) -> VariableFactory:
-        """State that is spread as the parameter is."""
-        return VariableFactory(
-            filled(self.shape, dtype, value), dtype, name, True, self.replica_grouping, self.shards
-        )
+        """State that is spread as the parameter is. It takes no memory until a session needs it."""
+        with deferred_init():
+            return VariableFactory(
+                filled(self.shape, dtype, value), dtype, name, True, self.replica_grouping, self.shards
+            )
 
     @property
     def shard_grouping(self) -> ReplicaGrouping:
@@ -207,9 +209,10 @@ class Parameter:
         """Multiply the gradient when it is next read, so that no float32 copy waits in memory till then."""
         with popxl.ipu(self.ipu):
             factor = self.local(factor)
-            self._factor = (
-                times(factor, self._factor) if isinstance(factor, Tensor) else self._factor * factor
-            )
+            if isinstance(factor, Tensor):
+                self._factor = times(factor, self._factor)
+            elif factor != 1:
+                self._factor = self._factor * factor
 
     def local(self, setting: Any) -> Any:
         """A setting, fit to combine with `grad`: a tensor comes back as a scalar of its dtype, on its IPU."""

@@ -77,6 +77,7 @@ LIKE_TORCH = [
     (SGD, torch.optim.SGD, {}),
     (SGD, torch.optim.SGD, {"dampening": 0.5}),
     (SGD, torch.optim.SGD, {"momentum": 0.9, "weight_decay": 0.1}),
+    (SGD, torch.optim.SGD, {"weight_decay": 0.1, "maximize": True}),
     (SGD, torch.optim.SGD, {"momentum": 0.9, "dampening": 0.3}),
     (SGD, torch.optim.SGD, {"momentum": 0.8, "nesterov": True, "weight_decay": 0.1}),
     (Adam, torch.optim.Adam, {}),
@@ -95,7 +96,7 @@ def test_follows_torch(ours, theirs, settings, in_variables):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(popxl.float16, 4e-3), (popxl.float64, 2e-5)])
-@pytest.mark.parametrize(("ours", "theirs", "settings"), LIKE_TORCH[3:])
+@pytest.mark.parametrize(("ours", "theirs", "settings"), LIKE_TORCH[4:])
 def test_other_precisions(ours, theirs, settings, dtype, tolerance):
     hooks = [clip_global_norm(1e6)]  # the squares overflow float16
     actual = trained(
