@@ -51,9 +51,7 @@ class Batching:
         self._iterations = options.device_iterations
         self._accumulation = options.Training.gradient_accumulation
         self.replicas, size = options.replication_factor, options.input_group_size
-        if self.replicas % size:
-            raise Error(f"the input group size, {size}, must divide replicationFactor, {self.replicas}")
-        self.micro_batches, self._groups = self._iterations * self._accumulation, self.replicas // size
+        self.micro_batches, self._groups = self._iterations * self._accumulation, options.input_groups
         replicas = np.arange(self.replicas)
         is_orthogonal = options.input_cgt == CommGroupType.Orthogonal
         self._group_of = replicas % self._groups if is_orthogonal else replicas // size
@@ -74,13 +72,15 @@ class Batching:
     def splitter(self, name: str, stream: HostToDeviceStream) -> Callable[[torch.Tensor], Array]:
         """A function from an argument to the array for its stream."""
         dtype, what = np.dtype(stream.dtype.as_numpy()), f"the argument {name}"
-        shape = (*(size for size in (self.micro_batches, self.replicas) if size > 1), *stream.shape)
+        shape = self.host_shape(stream)
         by_group = (self.micro_batches, self._groups, *stream.shape) if self._groups < self.replicas else None
 
         def split(t: torch.Tensor) -> Array:
             array = plain_array(t) if t.dtype is torch.bfloat16 else t.numpy(force=True)
             if array.dtype != dtype:
                 array = converted(array, dtype, what)
+            elif not ((flags := array.flags).c_contiguous and flags.aligned):
+                array = array.copy()
             if by_group:
                 array = array.reshape(by_group).take(self._group_of, axis=1)
             return array.reshape(shape)
@@ -103,9 +103,9 @@ class Batching:
 
         return join
 
-    def zeros(self, stream: DeviceToHostStream) -> Array:
-        """What stands for a stream's values if nothing is transferred."""
-        return np.zeros((self.micro_batches, self.replicas, *stream.shape), stream.dtype.as_numpy())
+    def host_shape(self, stream: HostToDeviceStream | DeviceToHostStream) -> tuple[int, ...]:
+        """That of the array which a session takes for a stream."""
+        return (*(size for size in (self.micro_batches, self.replicas) if size > 1), *stream.shape)
 
     def by_group(self, t: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         """The value of an argument, from each replica's micro-batches of it. A group gives its first replica's."""

@@ -53,6 +53,7 @@ class Outputs:
         results: Those of `forward`, in order.
         written: The inputs that `forward` writes, by name.
         anchors: The anchors, by short name.
+        trained: The weights that the loss has a gradient for.
         tensor_names: All that can be anchored.
     """
 
@@ -79,10 +80,10 @@ class Outputs:
         }
 
         values = {**model.inputs, **{name: model.weight_inputs[name] for name in weights}, **traced.tensors}
-        trained = model.trainable(outputs[traced.loss]) if training and traced.loss else {}
+        self.trained = model.trainable(outputs[traced.loss]) if training and traced.loss else {}
         sources = {name: (t, "") for name, t in values.items()}
         sources |= {
-            prefix + name: (t, prefix) for prefix in (GRADIENT, UPDATED) for name, t in trained.items()
+            prefix + name: (t, prefix) for prefix in (GRADIENT, UPDATED) for name, t in self.trained.items()
         }
         self.tensor_names = list(sources)
         self.anchors: dict[str, Returned] = {}
@@ -93,9 +94,11 @@ class Outputs:
                     "see getTensorNames()"
                 )
             key, (t, prefix) = f"anchor:{short}", sources[name]
-            source = {GRADIENT: {"gradient_of": key}, UPDATED: {"after_update": True}}.get(prefix, {})
+            gradient_of, after_update = key if prefix == GRADIENT else None, prefix == UPDATED
             own = () if has_no_mode else (mode, period)
-            self.anchors[short] = self._add(key, f"the anchor {short}", t, *own, **source)
+            self.anchors[short] = self._add(
+                key, f"the anchor {short}", t, *own, gradient_of=gradient_of, after_update=after_update
+            )
         self._first = len(model.graph.outputs)
         model.graph.add_outputs(list(self._tensors.values()))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 from poptorch.errors import Error
@@ -23,10 +24,10 @@ def place(batch: MicroBatch, options: Options, training: bool) -> dict[str, Any]
     ops, strategy = batch.graph.ops, options._execution_strategy
     pipelined = strategy.is_pipelined and len({op.ipu for op in ops}) > 1
     if pipelined:
-        _check_stages(batch)
         _check_depth(len(list(itertools.groupby(op.ipu for op in ops))), options, training)
-    for op in () if pipelined else ops:  # one IPU works at a time, so their order does not matter
-        op.tags[editing.STAGE_TAG] = op.ipu
+    stages = _pipeline_stages(ops) if pipelined else {}
+    for op in ops:  # outside a pipeline one IPU works at a time, so their order does not matter
+        op.tags[editing.STAGE_TAG] = stages.get(op.stage or 0, op.ipu)
     if strategy.is_phased:
         batch.graph.ir.notes.append(_PHASES_NOTE)
     # Recomputing a whole model at once would save nothing.
@@ -36,15 +37,18 @@ def place(batch: MicroBatch, options: Options, training: bool) -> dict[str, Any]
     return {"pipelined": pipelined, "recompute": recompute}
 
 
-def _check_stages(batch: MicroBatch) -> None:
-    first: dict[int | None, Op] = {}
-    for op in batch.graph.ops:
-        if (other := first.setdefault(op.stage, op)).ipu != op.ipu:
+def _pipeline_stages(ops: Iterable[Op]) -> dict[int, int]:
+    """A new number for each stage. Neighbours on one IPU become one, since they could never work at once."""
+    first: dict[int, Op] = {}
+    for op in ops:
+        if (other := first.setdefault(op.stage or 0, op)).ipu != op.ipu:
             raise Error(
                 f"stage {op.stage} of the pipeline must be on one IPU, but this op is on IPU {op.ipu}, and the one "
                 f"at {other.source} on IPU {other.ipu}",
                 op.source,
             )
+    runs = itertools.groupby(sorted(first), lambda stage: first[stage].ipu)
+    return {stage: number for number, (_, run) in enumerate(runs) for stage in run}
 
 
 def _check_depth(stages: int, options: Options, training: bool) -> None:

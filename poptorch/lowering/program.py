@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 import popxl
-from poptorch.errors import Error, as_poptorch_errors, require
+from poptorch._logging import logger
+from poptorch.errors import Error, as_poptorch_errors
 from poptorch.hardware import device_for
 from poptorch.lowering.batching import Batching
 from poptorch.lowering.outputs import Outputs, Returned
@@ -17,9 +19,9 @@ from poptorch.lowering.random_state import RandomState
 from poptorch.lowering.weights import Grouping, Weights
 from poptorch.options import Options, translation
 from poptorch.tracing import Traced, trace
-from popxl import Chip, DeviceToHostStream, Profile
+from popxl import Chip, Profile, editing
 from popxl.errors import OutOfMemoryError
-from popxl.extending import collector_paused, resolve_device
+from popxl.extending import collector_paused, resolve_device, run_in_order
 from popxl.utils import Array
 from popxl_addons.trainer import MicroBatch, Step, StepPlan, StepSession
 
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 
 _SYNTHETIC_DATA = (None, "zeros", "normal", "uniform")
 
-_Reader = tuple[DeviceToHostStream, Callable[[Array], torch.Tensor]]
+_Reader = tuple[int, Callable[[Array], torch.Tensor]]  # which array of a run to take, and how
 
 
 class Program:
@@ -81,28 +83,26 @@ class Program:
             raise
 
     def _compile(self, traced: Traced, options: Options) -> Outputs:
-        updates, variables = self.updates, self._weights.declare(traced.model)
-        outputs = Outputs(traced, options, variables, updates is not None)
+        training, variables = self.updates is not None, self._weights.declare(traced.model)
+        outputs = Outputs(traced, options, variables, training)
         batch = MicroBatch.from_model(traced.model, variables)
-        ipus = 1 + max((op.ipu for op in batch.graph.ops), default=0)
+        ipus = 1 + max(
+            (op.ipu for graph in editing.callees_first(batch.graph) for op in graph.ops), default=0
+        )
         self._device = resolve_device(device_for(options, ipus), ipus * options.replication_factor)
         outputs.name_in(batch)
         self._weights.check_writes(batch, options)
-        written, placement = set(batch.updates), place(batch, options, updates is not None)
+        written, placement = set(batch.updates), place(batch, options, training)
         self._random = RandomState(batch, options)
         with as_poptorch_errors(ValueError):
             plan = StepPlan(
-                loss=traced.loss if updates else None,
-                device_iterations=options.device_iterations,
-                accumulation=options.Training.gradient_accumulation,
-                mean_over="all",
                 outputs=outputs.plan,
                 synthetic_data=translation.numbered_choice(options, "syntheticDataMode", _SYNTHETIC_DATA),
                 locations=self._random.on_chip(translation.locations(options)),
                 overlapped_inputs=traced.overlapped_inputs,
                 memory_proportions=options.available_memory_proportion,
                 **placement,
-                **(updates.plan_fields(self.ir) if updates else {}),
+                **self._loops_and_update(traced, options, bool(outputs.trained)),
             )
         self.step = Step(batch, plan)
         self.changing = [name for name in variables if name in written or name in self.step.trained]
@@ -113,20 +113,43 @@ class Program:
             raise Error("\n".join([*error.findings, advice]), type=type(error).__name__) from None
         return outputs
 
+    def _loops_and_update(self, traced: Traced, options: Options, has_gradients: bool) -> dict[str, Any]:
+        if self.updates is None or not has_gradients:
+            if self.updates is not None:
+                logger.warning(
+                    "the loss depends on no parameter that requires a gradient, so nothing is trained"
+                )
+            return {"device_iterations": self._batching.micro_batches}
+        return {
+            "loss": traced.loss,
+            "device_iterations": options.device_iterations,
+            "accumulation": options.Training.gradient_accumulation,
+            "mean_over": "all",
+            **self.updates.plan_fields(self.ir),
+        }
+
     def _connect(self, outputs: Outputs, inputs: Mapping[str, torch.Tensor]) -> None:
         """Work out here all that a run would otherwise repeat."""
         step, batching, positions = self.step, self._batching, {name: n for n, name in enumerate(inputs)}
+        names = {stream: name for name, stream in step.inputs.items()}
+        self._inputs = [
+            (positions[names[stream]], batching.splitter(names[stream], stream))
+            for stream in self.session.expected_inputs()
+        ]
+        is_synthetic = step.plan.synthetic_data is not None
+        sent = [output.stream for output in step.outputs.values()]
+        sent = sent if is_synthetic else list(self.session.create_host_outputs())
+        self._output_types = [(batching.host_shape(stream), stream.dtype.as_numpy()) for stream in sent]
 
         def reader(returned: Returned) -> _Reader:
             output = step.outputs[returned.key]
-            return output.stream, batching.joiner(output, returned)
+            return sent.index(output.stream), batching.joiner(output, returned)
 
-        self._inputs = [(positions[name], s, batching.splitter(name, s)) for name, s in step.inputs.items()]
         self._results = [reader(returned) for returned in outputs.results]
-        written = {} if step.plan.synthetic_data else outputs.written
+        written = {} if is_synthetic else outputs.written
         self._written = [(positions[name], *reader(returned)) for name, returned in written.items()]
         self._anchors = {short: reader(returned) for short, returned in outputs.anchors.items()}
-        self._last: Mapping[DeviceToHostStream, Array] | None = None
+        self._last: dict[int, Array] | None = None
         self.tensor_names = outputs.tensor_names
         self.transfers = (
             batching.micro_batches * batching.replicas,
@@ -153,26 +176,25 @@ class Program:
 
     def run(self, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], dict[int, torch.Tensor]]:
         """Returns the results, and by its position the new value of each input that `forward` writes."""
-        found = self.session.run({stream: split(tensors[index]) for index, stream, split in self._inputs})
         if self.step.plan.synthetic_data:
-            found = {
-                output.stream: self._batching.zeros(output.stream) for output in self.step.outputs.values()
-            }
+            found = [np.zeros(shape, dtype) for shape, dtype in self._output_types]
+            run_in_order(self.session, [], [])
+        else:
+            found = [np.empty(shape, dtype) for shape, dtype in self._output_types]
+            run_in_order(self.session, [split(tensors[position]) for position, split in self._inputs], found)
         if self._anchors:
-            self._last = {stream: found[stream] for stream, _ in self._anchors.values()}
-        written = {
-            index: self._batching.by_group(join(found[stream]), tensors[index].shape)
-            for index, stream, join in self._written
-        }
-        return [join(found[stream]) for stream, join in self._results], written
+            self._last = {index: found[index] for index, _ in self._anchors.values()}
+        written = {}
+        for position, index, join in self._written:
+            written[position] = self._batching.by_group(join(found[index]), tensors[position].shape)
+        return [join(found[index]) for index, join in self._results], written
 
     def anchored(self, short_name: str) -> torch.Tensor:
         """An anchor's value in the last run."""
-        require(short_name in self._anchors, f"there is no anchor {short_name!r}, only {list(self._anchors)}")
         if self._last is None:
             raise Error(f"the anchor {short_name!r} has no value until the model has been called")
-        stream, join = self._anchors[short_name]
-        return join(self._last[stream]).clone()
+        index, join = self._anchors[short_name]
+        return join(self._last[index]).clone()
 
     def read_weights(self, names: Iterable[str] | None = None) -> dict[str, torch.Tensor]:
         """The latest values, in the device's dtypes. They are views, which the next transfer overwrites."""

@@ -9,7 +9,7 @@ from popxl._ir.tensor.variable_checks import without_values
 from popxl.backends.cpu.addresses import sparse_zeros
 from popxl.compiler.numerics import WIDENED_TAG
 from popxl.session.devices import DeviceInfo, DeviceType, chip_of_system, hardware_device, resolve_device
-from popxl.session.session import progress_of
+from popxl.session.session import progress_of, run_in_order
 
 __all__ = [
     "WIDENED_TAG",
@@ -25,6 +25,7 @@ __all__ = [
     "plain_array",
     "progress_of",
     "resolve_device",
+    "run_in_order",
     "skips_values",
     "sparse_zeros",
     "without_values",

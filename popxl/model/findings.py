@@ -110,16 +110,17 @@ def blocking_transfers(timing: Timing) -> Iterator[Finding]:
     if not is_valid_io_tile_count(io_tiles):
         message = f"numIOTiles is {io_tiles}, but hardware needs an even number of at least {LEAST_IO_TILES}."
         yield Finding("overlap", "warning", message)
-    cycles, first = Counter[str](), dict[str, tuple[Origin, bool]]()
+    cycles, first = Counter[object](), dict[object, tuple[Origin, bool]]()
     for function, step, runs in _steps(timing):
         if step.blocking and _is_stream(step):
             origin = _origin(function, step)
-            cycles[str(origin.source)] += _duration(step) * runs
+            key = origin.source, origin.kind  # a library's ops all have the line that called it
+            cycles[key] += _duration(step) * runs
             meant = any(function.body[work.position].placement.tile_set == "io" for work in step.works)
-            first.setdefault(str(origin.source), (origin, meant and not io_tiles))
+            first.setdefault(key, (origin, meant and not io_tiles))
     lacking_tiles, on_compute_tiles = [], []
-    for source, spent in (+cycles).most_common(_MOST_OF_A_KIND):
-        origin, lacks_tiles = first[source]
+    for found, spent in (+cycles).most_common(_MOST_OF_A_KIND):
+        origin, lacks_tiles = first[found]
         if lacks_tiles:
             lacking_tiles.append((origin, spent / timing.cycles))
         elif spent >= _WORTH_SAYING * timing.cycles:

@@ -289,6 +289,16 @@ def host_io_of(session: Session) -> HostIo:
     return session._host_io
 
 
+def run_in_order(session: Session, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+    """As `run_with_outputs`, for a caller whose arrays are right: it checks and converts none.
+
+    They are C-ordered and apart, in the order of `expected_inputs` and of `create_host_outputs`.
+    """
+    with session._state.exclusive():
+        session._connection.prepare("run")
+        session._execute(inputs, outputs)
+
+
 def progress_of(session: Session) -> Progress:
     """How many finished runs are behind a session's weights, and whether they are whole."""
     return session._state.progress

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from functools import cache
 
 import popxl
-from popxl import Op, Tensor, editing
+from popxl import Op, Tensor, editing, ops
 from popxl.errors import CoreError
-from popxl.extending import counterpart, has_effects, recording
+from popxl.extending import add_n, counterpart, has_effects, recording
 from popxl.tensor import Constant
 from popxl_addons.trainer.micro_batch import CHECKPOINT_TAG, MicroBatch
 from popxl_addons.trainer.plan import StepPlan
@@ -60,6 +60,11 @@ class Stages:
     def mirror(self, stage: int) -> int:
         """The backward stage of a forward one. The last forward stage is its own."""
         return len(self.ipus) - 1 - stage if self.overlap else stage
+
+    def soonest_beside(self, stage: int, t: Tensor) -> int:
+        """In a pipeline, the first stage on this one's IPU in which a tensor is ready."""
+        earlier = range(self.first(t), stage) if self.overlap and t.producer else ()
+        return next((each for each in earlier if self.ipus[each] == self.ipus[stage]), stage)
 
     def assign(self, op: Op, stage: int) -> None:
         """Put an op in a stage or, in a pipeline, in a later one if its operands are not ready before."""
@@ -129,6 +134,23 @@ def add_backward_pass(
         stages.assign(op, stages.mirror(ipus.index(op.ipu)))
     stages.backward = set(added)
     return loss_gradient, gradients
+
+
+def separate_terms(total: Tensor, stages: Stages, kept: set[Tensor]) -> list[Tensor]:
+    """Undo the sum of a tied weight's gradients over a pipeline's stages, so that none waits in a stash for another.
+
+    The `kept` tensors are needed whole. The terms join them.
+    """
+    op = total.producer
+    if op and op.is_a(ops.add, add_n) and total not in kept and not total.consumers:
+        terms = [t for t in dict.fromkeys(op.inputs) if t.producer and t.spec == total.spec]
+        if len(terms) == len(op.inputs) and min(map(stages.first, terms)) < stages.of_op[op]:
+            del stages.of_op[op]
+            stages.backward.remove(op)
+            editing.erase_ops(op)
+            return [part for t in terms for part in separate_terms(t, stages, kept)]
+    kept.add(total)
+    return [total]
 
 
 def ops_reading_only(graph: popxl.Graph, sources: Iterable[Tensor]) -> set[Op]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -22,7 +23,7 @@ from popxl_addons.trainer.offloading import fetch_weights, stash_activations, st
 from popxl_addons.trainer.outputs import OutputStream
 from popxl_addons.trainer.overlap import OverlappedTransfers
 from popxl_addons.trainer.plan import Output, StepPlan
-from popxl_addons.trainer.stages import Stages, StageWriter, add_backward_pass
+from popxl_addons.trainer.stages import Stages, StageWriter, add_backward_pass, separate_terms
 from popxl_addons.trainer.tracking import GradientTracker
 from popxl_addons.trainer.update import Update
 from popxl_addons.transforms.available_memory_proportion import set_default_proportions
@@ -107,8 +108,13 @@ class Step:
                     f"no gradient of the loss reaches {name!r}, so it cannot be an output: it is unused, detached "
                     "or not floating-point"
                 )
-        self._tracker.choose(self._loss_gradient, self._gradients)
         self.trained = {name: self.variables[name] for name, t in weights.items() if t in self._gradients}
+        uses = Counter(self._gradients[t] for t in wanted if t in self._gradients)
+        kept = {t for t, count in uses.items() if count > 1 or not self._stages.overlap}
+        self._terms = {
+            name: separate_terms(self._gradients[weights[name]], self._stages, kept) for name in self.trained
+        }
+        self._tracker.choose(self._loss_gradient, self._gradients)
 
     def _declare(self, undo: ExitStack) -> None:
         """Make all that lasts from one micro-batch to the next."""
@@ -183,7 +189,9 @@ class Step:
         for name, t in gradients.items() if count > 1 else ():
             with popxl.ipu(ipus[stages[name]]):
                 update.clear(name, t in watched)
-            writer.when_ready(t, stages[name], partial(update.accumulate, name))
+            for term in self._terms[name]:
+                stage = stages[name] if term is t else self._stages.soonest_beside(stages[name], term)
+                writer.when_ready(term, stage, partial(update.accumulate, name))
         self._tracker.start()
         self._write_micro_batches(count)
         if self.trained:

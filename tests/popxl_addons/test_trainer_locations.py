@@ -77,6 +77,19 @@ def test_locations_change_no_result_and_share_checkpoints(model, settings, locat
             assert_same(run(session), expected)
 
 
+def test_each_stage_adds_its_own_part_of_a_tied_gradient():
+    model = {"ipus": (0, 1, 0), "tied": True, "staged": True}
+    with (
+        session_for(model, accumulation=6) as plain,
+        session_for(
+            model, accumulation=6, pipelined=True, locations=Locations(accumulators=OFF_CHIP)
+        ) as piped,
+    ):
+        assert_same(run(piped), run(plain))
+    wide = estimate(model | {"width": 2048}, accumulation=6, pipelined=True, recompute="stage")
+    assert 0 < max(t.nbytes for t in wide.live_at_peak if "stash" in t.name) < 2048**2
+
+
 def estimate(model, **settings):
     plan = {"loss": "loss", "optimizer": optimizers.Adam, "outputs": ["loss"], "accumulation": 2}
     return popxl.estimate(Step(layers(**model), StepPlan(**plan | settings)).ir).ipus[0]

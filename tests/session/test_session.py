@@ -254,6 +254,13 @@ def test_a_device_that_is_attached_by_hand_gets_an_evicted_program_back(counter,
     assert (after_a_run(session, counter), manager.programs) == (21 if writes_first else 11, loaded)
 
 
+def test_an_offline_device_loads_nothing(counter, monkeypatch):
+    monkeypatch.delattr(popxl.backends.DeviceManager, "load")
+    session = popxl.Session(counter.ir, DeviceInfo(DeviceType.OfflineIpu))
+    session.write_variable_data(counter, 5)
+    assert session.get_tensor_data(counter) == 5
+
+
 def test_devices_that_cannot_run_the_program(counter):
     counter.copy_to_ipu(2, 0)
     for device, error in [
