@@ -37,7 +37,7 @@ def print_tensor(
 
 def print_text(text: str, num: popxl.Tensor | None = None, level: int | str = "DEBUG") -> None:
     """Print `text`, and the tensor `num` if any, whenever the program gets here, under the rule of `print_tensor`."""
-    if isinstance(num, int | str):  # a level may come second
-        num, level = None, num
+    if not isinstance(num, popxl.Tensor | None):
+        raise TypeError(f"num must be a tensor, not {num!r}. Give a level by keyword")
     if _is_shown(level):
         ops.print_tensor(popxl.constant(np.zeros(0, np.int32)) if num is None else num, text)

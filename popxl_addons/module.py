@@ -288,10 +288,8 @@ class Module(popxl.Module):
         self, variable_f: VariableFactory, name: Key | None = None, overwrite: bool = False
     ) -> Tensor:
         """Add a named input for a factory that exists. `name` defaults to the factory's."""
-        if isinstance(name, VariableFactory):  # the name may come first, as for `add_variable_input`
-            variable_f, name = name, variable_f
         if not isinstance(variable_f, VariableFactory):
-            raise TypeError(f"expected a VariableFactory, not {type(variable_f).__name__}")
+            raise TypeError(f"the VariableFactory comes first, and then its name, not {variable_f!r}")
         name = variable_f.name if name is None else name
         if name is None:
             raise ValueError("the factory has no name, so give add_variable_factory one")

@@ -32,8 +32,8 @@ class LinearFP8(Linear):
     """`Linear` with its operands rounded to float8_143, and the output's gradient to float8_152.
 
     Products have float16's precision. Each tensor is first scaled by a power of two, which `scale_metric` chooses:
-    `"amax"`, `"mse"`, or `"manual_scale"` (or `"manual"`) for `2**scale`. The layer has a `build_grad`, so use it
-    through `call_module`.
+    `"amax"`, `"mse"`, or `"manual_scale"` for `2**scale`. The layer has a `build_grad`, so use it through
+    `call_module`.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class LinearFP8(Linear):
         replica_grouping: ReplicaGrouping | None = None,
     ) -> None:
         super().__init__(out_features, bias, replica_grouping)
-        if scale_metric not in (*_METRICS, "manual_scale", "manual"):
+        if scale_metric not in (*_METRICS, "manual_scale"):
             raise ValueError(f"scale_metric must be 'amax', 'mse' or 'manual_scale', not {scale_metric!r}")
         if scale not in range(-LARGEST_SCALE, LARGEST_SCALE + 1):
             raise ValueError(

@@ -91,8 +91,6 @@ def replicated_all_reduce_strided_graph(
 
     With `use_io_tiles`, the inputs are copied to the IO tiles, and the outputs stay there.
     """
-    if not isinstance(op, str):  # the group may come first
-        op, group = group or "add", op
     return named_graph("all_reduce", tensors, lambda _, t: all_reduce(t, op, _OPS, group), use_io_tiles)
 
 

@@ -175,7 +175,9 @@ def test_inputs_from_a_list_of_factories_and_from_one(ir):
             )
             with pytest.raises(ValueError, match="has no name"):
                 self.add_variable_factory(factory(0))
-            return x * self.scales[0] - self.scales[1] + shift + self.add_variable_factory("last", factory(1))
+            with pytest.raises(TypeError, match="comes first"):
+                self.add_variable_factory("last", factory(1))
+            return x * self.scales[0] - self.scales[1] + shift + self.add_variable_factory(factory(1), "last")
 
     factories, graph = Scaled().create_graph(spec(1))
     assert factories.keys_flat() == ["scales.0", "scales.1", "shift", "more", "last"]

@@ -135,7 +135,9 @@ def test_ops_are_counted_by_name_function_or_class(ir):
 def test_prints_obey_the_model_log_level(level, shown, ordered_ir, monkeypatch, capfd):
     monkeypatch.setenv("MODEL_LOG_LEVEL", level or "")
     t = addons.print_tensor(popxl.variable([1, 2]), "quiet")
-    addons.print_text("loud", logging.WARNING)
+    addons.print_text("loud", level=logging.WARNING)
+    with pytest.raises(TypeError, match="level by keyword"):
+        addons.print_text("lost", logging.WARNING)
     store(t)
     with popxl.Session(ordered_ir) as session:
         session.run()

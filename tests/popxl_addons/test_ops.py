@@ -172,7 +172,7 @@ def test_strided_scatter_gather_and_graph():
     def exchange(x):
         shard = strided.replicated_reduce_scatter_strided(x, "add", pairs(), True)
         named = addons.NamedTensors(b=x, a=-x)
-        graph, names = strided.replicated_all_reduce_strided_graph(named, pairs())
+        graph, names = strided.replicated_all_reduce_strided_graph(named, group=pairs())
         gathered = [strided.replicated_all_gather_strided(t, pairs()) for t in (shard, x)]
         return [shard, *gathered, addons.NamedTensors.pack(names, graph.bind(named).call()).a]
 
