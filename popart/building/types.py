@@ -94,7 +94,7 @@ class Types:
             self.known.update({name: self.ungrouped.pop(name) for name in set(guessed)})
             return self.add_node(node, opsets)
         for name in filter(None, node.output):
-            self._add(name, found.get(name), reason or f"{name!r} is not a tensor")
+            self._add(name, found.get(name), reason or f"{name!r} is not a tensor of a fixed shape")
         return fault
 
     def _add(self, name: str, found: Any, reason: str) -> None:

@@ -18,7 +18,7 @@ from popart.lowering.placement import Placement
 from popart.lowering.settings import Settings
 from popart.tensor_info import InputShapeInfo, as_dtype
 from popart.variable_settings import stored_settings
-from popxl import Op, Tensor, TensorSpec, ops
+from popxl import Op, Tensor, TensorSpec
 from popxl.errors import CoreError
 from popxl.extending import recording
 from popxl.importers.onnx import (
@@ -26,6 +26,7 @@ from popxl.importers.onnx import (
     OnnxModel,
     UnsupportedModelError,
     UnsupportedNode,
+    assigned_names,
     element_types,
     erase_unused,
     fuse_patterns,
@@ -82,7 +83,7 @@ class Forward:
         self._graph = settings.new_ir().create_empty_graph("model")
         self._inputs: dict[str, Tensor] = {}
         self._grouped = stored_settings(model.proto)
-        self._assigned = [n for n in model.proto.graph.node if n.op_type == "CopyVarUpdate"]
+        self._assigned = sorted(assigned_names(model.proto.graph.node))
         self.weights: dict[str, Tensor] = {}
         self.specs: dict[str, TensorSpec] = {}
         self.placement = Placement(model.proto.graph.node, settings)
@@ -113,12 +114,11 @@ class Forward:
             loss: The one to minimise.
         """
         graph, nodes = self._graph, self._model.proto.graph.node
-        acting = [*self._assigned, *(node for node in nodes if node.op_type == "PrintTensor")]
         # A fused op would take the gradient past the steps that it replaces.
         fuse = set(differentiated) <= {*self._model.initializers, *self._model.inputs}
         with graph:
             self._declare(shapes)
-            needed = ordered_nodes(nodes, [*wanted, *(name for node in acting for name in node.output)])
+            needed = ordered_nodes(nodes, wanted)
             is_wide = loss is not None and self._settings.options.ensureFp32LossScaleTensor
             widened = wide_loss.last_steps(needed, str(loss), differentiated) if is_wide else set()
             self._convert(needed, differentiated, widened)
@@ -163,8 +163,7 @@ class Forward:
         for name, declared in model.inputs.items():
             self._inputs[name] = self._input(name, *_input_type(name, declared, shapes))
         has_variables = self._settings.training or not self._settings.options.constantWeights
-        assigned = {name for node in self._assigned for name in node.input[:1]}
-        changing = set(model.initializers) if has_variables else assigned | self._grouped.keys()
+        changing = set(model.initializers) if has_variables else {*self._assigned, *self._grouped}
         needed, replicas = model.needed_at_import() if changing else set(), self._settings.all_replicas
         for name, stored in model.initializers.items():
             shape = list(stored.dims)
@@ -199,7 +198,8 @@ class Forward:
                     problems += error.nodes
                 if not problems:
                     self._separate_outputs(node, created, differentiated)
-                    if any(id in widened and self.specs[id].dtype is popxl.float16 for id in node.output):
+                    specs = [self.specs[id] for id in node.output if id in widened and id in self.specs]
+                    if any(spec.dtype is popxl.float16 for spec in specs):
                         wide_loss.convert_wide(self.converter, node)
                     self.placement.tag_ops(node, created)
         if problems:
@@ -208,11 +208,11 @@ class Forward:
     def _separate_outputs(self, node: NodeProto, created: list[Op], differentiated: Collection[str]) -> None:
         """A node such as Identity passes its input on, but its output needs a place and a gradient of its own."""
         own = {t for op in created for t in op.outputs}
-        for name in filter(None, node.output):
+        for name in filter(self.converter.has_fixed_shape, filter(None, node.output)):
             value = self.converter.value(name)
             if isinstance(value, Tensor):
                 if value not in own:
-                    self.converter.bind(name, ops.identity(value), self.converter.element_type(name))
+                    self.converter.separate(name)
                     created[-1].tags["onnx_node"] = str(node.name or name)
                 own.discard(value)
             elif name in differentiated and isinstance(value, np.ndarray):  # its readers must not be folded
@@ -223,9 +223,10 @@ class Forward:
 
     def _statistics(self, nodes: list[NodeProto]) -> dict[str, Tensor]:
         """The next value of each weight that a node updates. Running statistics are never trained anyway."""
+        stored = self.converter.statistics
+        if lost := [name for name in self._assigned if name not in stored]:
+            raise CoreError(f"copyvarupdate can store only in an initializer, which {lost[0]!r} is not")
         if not self._settings.training:
-            return {node.input[0]: self.converter.statistics[node.input[0]] for node in self._assigned}
+            return {name: stored[name] for name in self._assigned}
         names = [name for node in nodes if node.op_type == "BatchNormalization" for name in node.input[3:]]
-        return {
-            name: self.weights[name] for name in names if name in self.weights
-        } | self.converter.statistics
+        return {name: self.weights[name] for name in names if name in self.weights} | stored

@@ -307,6 +307,21 @@ def test_copy_var_update_lasts(trains):
     assert read(session, {total: normal(2)})[total].tolist() == [23, 24]
 
 
+def test_a_callee_stores_and_prints_what_it_does_not_return(capfd):
+    builder, (x,), _ = declared(np.float32([3, 4]))
+    total, callee = builder.addInitializedInputTensor(np.float32([1, 2])), builder.createSubgraphBuilder()
+    old, step = callee.addUntypedInputTensor(), callee.addUntypedInputTensor()
+    callee.aiGraphcore.copyvarupdate([old, callee.aiOnnx.add([old, step])])
+    callee.aiGraphcore.printtensor([step], title="inside")
+    callee.addOutputTensor(callee.aiOnnx.neg([old]))
+    (y,) = builder.aiGraphcore.call([total, x], 1, callee)
+    assert run(ready(builder, [y], 2), {x: np.float32([[3, 4]] * 2)})[y].tolist() == [[-1, -2], [-4, -6]]
+    assert capfd.readouterr().err.count("inside") == 2
+    builder.aiGraphcore.copyvarupdate([x, y])
+    with refused("only in an initializer"):
+        new_session(builder, [y])
+
+
 def test_all_reduce():
     builder, (x,), _ = declared(np.float32([0]))
     kinds, reduce = popart.CommGroupType, builder.aiGraphcore.replicatedallreduce

@@ -11,7 +11,7 @@ except ModuleNotFoundError as _error:
 
 from popxl.extending import register_library
 from popxl.importers.onnx import element_types, narrowing, operators  # the last registers the rules
-from popxl.importers.onnx.analysis import node_name, ordered_nodes, plain_domain
+from popxl.importers.onnx.analysis import assigned_names, node_name, ordered_nodes, plain_domain
 from popxl.importers.onnx.converter import Converter, infer_types
 from popxl.importers.onnx.files import OnnxModel, load_model, stored_type
 from popxl.importers.onnx.fusion import erase_unused, fuse_patterns
@@ -29,6 +29,7 @@ __all__ = [
     "OnnxModel",
     "UnsupportedModelError",
     "UnsupportedNode",
+    "assigned_names",
     "checked_partials",
     "element_types",
     "erase_unused",

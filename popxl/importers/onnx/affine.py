@@ -123,7 +123,7 @@ def _is_followed(x: Value) -> bool:
 
 def _is_flags(t: Tensor) -> bool:
     """Whether a tensor was cast from bool."""
-    while t.dtype is not popxl.bool and (op := t.producer) is not None and op.is_a(ops.cast):
+    while t.dtype is not popxl.bool and (op := t.producer) is not None and op.is_a(ops.cast, ops.identity):
         t = op.inputs[0]
     return t.dtype is popxl.bool
 

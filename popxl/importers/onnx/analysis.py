@@ -14,6 +14,7 @@ from popxl.importers.onnx.registry import constant_positions
 Functions = dict[tuple[str, str, str], onnx.FunctionProto]
 
 READS_ONLY_TYPES = frozenset({"Shape", "Size", "SequenceLength", "OptionalHasElement", "EyeLike"})
+_ACTING = frozenset({"Abort", "CopyVarUpdate", "PrintTensor"})  # needed even if no output of theirs is
 
 
 def plain_domain(domain: str) -> str:
@@ -72,14 +73,25 @@ def ordered_nodes(nodes: Iterable[NodeProto], wanted: Iterable[str] | None = Non
     producers = {name: index for index, node in enumerate(listed) for name in node.output if name}
     sources = [[producers[name] for name in names_read(node) if name in producers] for node in listed]
     roots = range(len(listed)) if wanted is None else [producers[n] for n in wanted if n in producers]
-    aborts = [i for i, node in enumerate(listed) if any(n.op_type == "Abort" for n in nested_nodes([node]))]
-    # One more node, which reads all that are needed. An abort always is, though it has no output.
-    sources.append(sorted(reachable([*roots, *aborts], sources.__getitem__)))
+    acting = [i for i, node in enumerate(listed) if any(n.op_type in _ACTING for n in nested_nodes([node]))]
+    # One more node, which reads all that are needed.
+    sources.append(sorted(reachable([*roots, *acting], sources.__getitem__)))
 
     def refuse_cycle(reader: int, source: int) -> None:
         raise ModelImportError(f"the graph has a cycle through {listed[source].output[0]!r}")
 
     return [listed[index] for index in post_order(len(listed), sources.__getitem__, refuse_cycle)[:-1]]
+
+
+def assigned_names(nodes: Iterable[NodeProto]) -> set[str]:
+    """The names that a CopyVarUpdate stores in, directly or as the input of a subgraph."""
+    names: set[str] = set()
+    for node in nodes:
+        names.update(node.input[:1] if node.op_type == "CopyVarUpdate" else ())
+        for graph in subgraphs(node):
+            given = dict(zip((each.name for each in graph.input), node.input, strict=False))
+            names.update(given.get(name, name) for name in assigned_names(graph.node))
+    return names
 
 
 def _varying(nodes: Iterable[NodeProto], functions: Functions, sources: Iterable[str]) -> set[str]:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 import popxl
-from popxl import Op, Tensor, TensorSpec, editing
+from popxl import Op, Tensor, TensorSpec, editing, ops
 from popxl.errors import ModelImportError
 from popxl.extending import recording
 from popxl.importers.onnx import analysis, element_types, narrowing
@@ -85,6 +85,13 @@ class Converter:
         if name in self.model.initializers and isinstance(value, Tensor):
             self._scope.conversion.weights[value] = name
 
+    def separate(self, name: str) -> None:
+        """Give a name a copy of its tensor, which keeps what is known at import about the elements."""
+        t, elements = self[name], self._scope.conversion.elements
+        self.bind(name, ops.identity(t), self.element_type(name))
+        if t in elements:
+            elements[self[name]] = elements[t]
+
     def _conformed(self, value: Value, exact: np.dtype[Any] | None) -> Value:
         """A tensor in the dtype that its type is computed in, which for a double or a bfloat16 may be float32."""
         if not isinstance(value, Tensor):
@@ -112,6 +119,10 @@ class Converter:
         if value is None or isinstance(value, list):
             raise ModelImportError(f"{name!r} is a sequence or an empty optional, not a tensor")
         return self.as_tensor(value)
+
+    def has_fixed_shape(self, name: str) -> bool:
+        """False for a selection such as `x[mask]`, which only later nodes can read."""
+        return not isinstance(self._scope[name], Padded)
 
     def value(self, name: str) -> Any:
         """What a name holds: a tensor, an array if it is known at import, a list of them, or None."""
@@ -189,7 +200,7 @@ def infer_types(
 ) -> dict[str, TensorSpec | Array]:
     """The type of each of a node's outputs by name or, if it can be folded, its value. No graph is changed.
 
-    A sequence is a list of types or values, among the inputs too.
+    A sequence is a list of types or values, among the inputs too. An output whose shape depends on data is left out.
 
     Args:
         node: The node.
@@ -213,7 +224,10 @@ def infer_types(
                 if name in inputs:
                     converter[name] = map_items(_stand_in, inputs[name])
             converter.convert([node])
-            values = {name: converter.value(name) for name in node.output if name}
+            values = {
+                name: converter.value(name)
+                for name in filter(converter.has_fixed_shape, filter(None, node.output))
+            }
         return {name: map_items(_described, value) for name, value in values.items()}
 
     return outside_graphs(infer)

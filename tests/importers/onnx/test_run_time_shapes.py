@@ -9,11 +9,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import popart
 import popxl
 from popxl import ops
 from popxl.errors import BadValueError
 from popxl.importers.onnx import UnsupportedModelError, load_model, unsupported_nodes
 from tests.importers.onnx.running import check_against_onnxruntime, normal, parse, run, run_main
+from tests.popart import models
 
 X, W = normal(4, 3) * np.float32([[1], [-1], [1], [-1]]), normal(3, 3)
 VECTORS = {
@@ -75,6 +77,8 @@ def test_pytorchs_exports_and_their_gradients(name):
             dynamo=False,
             opset_version=17,
             do_constant_folding=False,
+            input_names=["x", "i"],
+            output_names=["y"],
         )
     y = program(x, i)
     seed = normal(*y.shape, seed=1)
@@ -90,6 +94,16 @@ def test_pytorchs_exports_and_their_gradients(name):
 
     for found, each in zip(run_main(model.ir, step, [X, i.numpy(), np.asarray(seed)]), expected, strict=True):
         np.testing.assert_allclose(found, each, rtol=1e-4, atol=1e-4)
+
+    if name in ("columns", "windows"):  # whose lengths must be followed through nodes that pass a tensor on
+        builder = popart.Builder(file.getvalue())
+        weighted = builder.aiOnnx.mul(["y", builder.aiOnnx.constant(seed)])
+        loss = builder.aiGraphcore.identityloss([weighted], popart.ReductionType.Sum)
+        session = models.ready(builder, ["y", "Gradient___x", "Gradient___w"], loss=loss)
+        for found, each in zip(
+            models.run(session, {"x": X, "i": np.int32(1)}).values(), expected, strict=True
+        ):
+            np.testing.assert_allclose(found, each, rtol=1e-4, atol=1e-4)
 
 
 def model_of(nodes, inputs="bool[4] rows", outputs="y"):
