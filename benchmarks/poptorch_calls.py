@@ -10,6 +10,7 @@ from torch import nn
 
 import poptorch
 from benchmarks.timing import interleaved
+from popxl.extending import run_in_order
 
 
 class _Model(nn.Module):
@@ -26,8 +27,9 @@ def _measure(wrap: Any, layers: int) -> None:
     executor, (x, target) = wrap(_Model(layers)), torch.randn(2, 4, 8)
     executor(x, target)
     session = executor._executable.program.session
-    feeds = {stream: np.zeros(stream.shape, np.float32) for stream in session.expected_inputs()}
-    calls = {"run": lambda: session.run(feeds), "call": lambda: executor(x, target)}
+    inputs = [np.zeros(stream.shape, np.float32) for stream in session.expected_inputs()]
+    outputs = list(session.create_host_outputs().values())
+    calls = {"run": lambda: run_in_order(session, inputs, outputs), "call": lambda: executor(x, target)}
     if (optimizer := executor._optimizer) is not None:
 
         def set_rate() -> None:
@@ -39,7 +41,7 @@ def _measure(wrap: Any, layers: int) -> None:
     setting = f" setOptimizer takes {us['set']:.0f} us." if "set" in us else ""
     print(
         f"{wrap.__name__}, {2 * layers} parameters: a call takes {us['call']:.0f} us, which is "
-        f"{us['call'] - us['run']:.0f} us more than the session's run.{setting}"
+        f"{us['call'] - us['run']:.0f} us more than a bare run on ready arrays.{setting}"
     )
 
 

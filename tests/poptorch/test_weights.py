@@ -4,7 +4,6 @@ import copy
 import gc
 import io
 import pickle
-import signal
 
 import pytest
 import torch
@@ -228,10 +227,15 @@ def test_a_failed_or_interrupted_call_loses_nothing(monkeypatch, caplog):
     twin_call()
     twin.assert_matches(module)
 
-    session = executor._executable.program.session
-    run = session.run
+    program = executor._executable.program
+    run = program.run
+
+    def interrupted(tensors):
+        run(tensors)
+        raise KeyboardInterrupt
+
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(session, "run", lambda inputs: (run(inputs), signal.raise_signal(signal.SIGINT)))
+        patch.setattr(program, "run", interrupted)
         executor(X, labels)
     twin_call()
     twin.assert_matches(module)
@@ -239,7 +243,7 @@ def test_a_failed_or_interrupted_call_loses_nothing(monkeypatch, caplog):
     executor(X, labels)
     twin_call()
     with monkeypatch.context() as patch, pytest.raises(poptorch.Error):
-        patch.setattr(session._state.executable, "recover", lambda: None)  # as after a second Ctrl-C
+        patch.setattr(program.session._state.executable, "recover", lambda: None)  # as after a second Ctrl-C
         executor(X, torch.tensor([7, 1, 1, 0]))
     assert logged(caplog, "stay as that call left them") == 1
     executor(X, labels)
