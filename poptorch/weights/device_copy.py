@@ -26,7 +26,7 @@ from popxl.extending import interrupts_held, progress_of
 if TYPE_CHECKING:
     from poptorch.lowering import Program
 
-_CHECKED_PER_CALL = 128  # weights that an inference call looks at for edits, so that its cost has a bound
+_CHECKED_PER_CALL = 64  # weights that an inference call looks at for edits, so that its cost has a bound
 
 _ahead: weakref.WeakSet[DeviceCopy] = weakref.WeakSet()
 _trained_at: Any = WeakIdKeyDictionary()
