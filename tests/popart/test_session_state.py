@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import popart
+import popxl
 from popart import AnchorReturnType, TensorLocation, TensorStorage
 from tests.importers.onnx.running import normal
 from tests.popart.models import (
@@ -120,7 +121,7 @@ def test_a_float32_loss_scale_may_exceed_float16():
     assert_close(read(session, {"w": w})["w"], w - gradient, 2e-3)
 
 
-def test_locations_and_overlap_move_the_estimate_and_no_value():
+def test_locations_and_overlap_move_the_estimate_and_no_value(tmp_path):
     model = Classifier([0] * 4, width=96)
     off, sharded = TensorStorage.OffChip, popart.ReplicatedTensorSharding.On
     settings, common = popart.TensorLocationSettings, {**accumulating(2), **replicated(2), "numIOTiles": 32}
@@ -153,6 +154,8 @@ def test_locations_and_overlap_move_the_estimate_and_no_value():
         like = model.weights | {"Accl1___fc.0": model.weights["fc.0"]}
         results.append([run(each, model.data(2, 2)) for _ in range(2)][1] | read(each, like))
     assert_close(*results)
+    popxl.export_poplar(moved.ir, tmp_path / "step")
+    assert any("addRemoteBuffer" in file.read_text() for file in tmp_path.rglob("*.cpp"))
 
 
 def test_an_assigned_weight_keeps_each_replicas_value_from_arrays_to_callbacks():
