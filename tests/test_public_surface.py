@@ -18,6 +18,15 @@ CLIENTS = [*PACKAGES[1:], "popxl/importers"]
 CORE_MEMBERS = {"bindings", "definition", "sites", "_pb_ir", "_pb_session", "_pb_tensor"}
 # PyTorch's own, which have no public form. Some class of ours has a member of each name too.
 PYTORCH_MEMBERS = {"_buffers", "_ops", "_parameters", "_root"}
+# PopTorch's options have these under Graphcore's own spelling.
+POPTORCH_MEMBERS = {
+    "_Popart",
+    "_popart",
+    "_freeze",
+    "_execution_strategy",
+    "_module_namescope_enabled",
+    "_relax_optimizer_checks",
+}
 
 
 def is_core(module):
@@ -65,6 +74,7 @@ def foreign_private_members(trees):
     ours = {name for names in defined.values() for name in names if name[:1] == "_" and name[-2:] != "__"}
     for path, tree in trees.items():
         foreign = ours - defined[folder_of(path)] - (PYTORCH_MEMBERS if "torch" in path.parts else set())
+        foreign -= POPTORCH_MEMBERS if path.parts[0] == "poptorch" else set()
         for node in ast.walk(tree):
             is_foreign = isinstance(node, ast.Attribute) and node.attr in foreign
             if is_foreign and ast.unparse(node.value) not in ("self", "super()"):  # a subclass may

@@ -86,8 +86,9 @@ def trace(
 
 @contextlib.contextmanager
 def _quiet_fake_tensors() -> Iterator[None]:
-    """They log a traceback for each call that they refuse, even if it is then mended."""
-    with mock.patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True):
+    """They log each call that they refuse, even if it is then mended, and each shape that they cannot tell."""
+    tensors, shapes = map(logging.getLogger, (FakeTensor.__module__, "torch.fx.experimental.symbolic_shapes"))
+    with mock.patch.object(tensors, "disabled", True), mock.patch.object(shapes, "disabled", True):
         yield
 
 
@@ -255,6 +256,7 @@ class _PopTorch(FrontEnd):
         assert self._snapshots is not None and self._state is not None
         # A cached constant, such as a table of positions, usually goes with a note of its size.
         _, before, after = self._snapshots
+        self._host.warn_of_rebinding(after.replaced())
         after.redo(before, lambda t: isinstance(t, FakeTensor), self._state.editor.is_constant)
         tensors = {name: t for t, name in self._named.items()}
         traced = Traced(model, self._outputs, _LOSS if self._training else None, tensors, self.undo)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -45,6 +45,7 @@ class HostTensors:
         self._temporary: dict[Any, Any] = {}  # by storage, each tensor that `run` made
         self._moved: dict[Any, Any] = {}  # by storage, a traced copy that has taken the place of one of those
         self._constants: dict[Any, Any] = {}
+        self._read: set[Any] = set()
         self._warned: set[SourceLine] = set()
         self._overwritten: list[tuple[Any, Any]] = []
 
@@ -64,6 +65,7 @@ class HostTensors:
     def run(self, function: Any, args: Any, kwargs: Any, operands: list[Any]) -> Any:
         """Call a function eagerly. If it draws random numbers it must be traced, and the result is NotImplemented."""
         target = written_operand(function, args, kwargs)
+        self._read.update(operands)
         with untraced():
             is_lasting = isinstance(target, torch.Tensor) and storage_of(target) not in self._temporary
             before, generator = target.clone() if is_lasting else None, torch.get_rng_state()
@@ -101,6 +103,7 @@ class HostTensors:
         """A tensor for a traced op to read. One on the host is copied, as it may change before it is converted."""
         if not self.has(t):
             return t
+        self._read.add(t)
         if t not in self._constants:
             with untraced():
                 if t.is_meta:
@@ -109,6 +112,15 @@ class HostTensors:
                     )
                 self._constants[t] = t.detach().to(narrowed_dtype(t.dtype), copy=True)
         return self._constants[t]
+
+    def warn_of_rebinding(self, replaced: Iterable[tuple[str, Any]]) -> None:
+        """Given the name and first value of what `forward` assigned to, warn where that looks like state."""
+        if names := [name for name, t in replaced if isinstance(t, torch.Tensor) and t in self._read]:
+            logger.warning(
+                "`forward` reads and assigns %s, but each call will read the value from before compilation. To keep "
+                "state between calls, use register_buffer, and write it in place",
+                ", ".join(names),
+            )
 
     def undo_writes(self) -> None:
         """Give the tensors that `forward` overwrote their first values again."""

@@ -86,9 +86,8 @@ class PopTorchMode(TorchFunctionMode):  # type: ignore[misc]
         host, function = self._host, _REPLACEMENTS.get(function, function)
         args, kwargs = _with_tensors(host.current, _mapped(types.narrowed_setting, (args, kwargs or {})))
         operands = _tensors_in((args, kwargs))
-        is_ours = isinstance(function, torch._ops.HigherOrderOperator) or (
-            getattr(function, "namespace", None) == "popxl"
-        )
+        is_cond = function is torch.ops.higher_order.cond
+        is_ours = is_cond or getattr(function, "namespace", None) == "popxl"
         if on_host := list(filter(host.has, operands)):
             is_eager = len(on_host) == len(operands) and not is_ours
             if is_eager and (result := host.run(function, args, kwargs, operands)) is not NotImplemented:
@@ -98,7 +97,7 @@ class PopTorchMode(TorchFunctionMode):  # type: ignore[misc]
             args, kwargs = _with_tensors(lambda t: host.constant(host.current(t)), (args, kwargs))
         if function in _READS_VALUES:
             return self._value(function, args, kwargs)
-        if isinstance(function, torch._ops.HigherOrderOperator):
+        if is_cond:
             return function(*map(self._inside, args), **kwargs)
         if is_ours or getattr(function, "__name__", "") == "__get__":
             return function(*args, **kwargs)

@@ -55,7 +55,7 @@ def test_forward_runs_once_and_keeps_its_python_effects(caplog):
         scratch = self.steps.clone()
         scratch[1:] += x[0]
         self.inner.calls += int((torch.tensor([1, 2]) * torch.arange(2)).sum()) // 2
-        self.inner.last = x * 2
+        self.inner.last, self.inner.state = x * 2, self.inner.state + x
         if self.cache.length != len(x):
             self.cache.length, self.cache.table = len(x), torch.arange(len(x))
         self.total += x.sum()
@@ -64,7 +64,7 @@ def test_forward_runs_once_and_keeps_its_python_effects(caplog):
     module = Model(
         forward,
         steps=torch.zeros(2),
-        inner=Model(None, calls=0),
+        inner=Model(None, calls=0, state=torch.zeros(2)),
         cache=Model(None, length=0, table=None),
         total=nn.Buffer(torch.zeros(())),
     )
@@ -79,6 +79,7 @@ def test_forward_runs_once_and_keeps_its_python_effects(caplog):
     assert events == ["first", False, True, "last"]
     assert module.steps.tolist() == [5, 1]
     assert line_in(forward, 4) in warnings_in(caplog)
+    assert "assigns self.inner.state," in warnings_in(caplog)
     assert (seen, module.inner.calls, hasattr(module.inner, "last")) == ([(2,)], 1, False)
     assert (module.cache.length, module.cache.table) == (0, None)  # or the next trace would find half a cache
     with pytest.raises(RuntimeError, match="callable"):
@@ -107,6 +108,7 @@ def test_types_and_devices_that_eager_pytorch_refuses():
             filled.to("ipu").ipu(),
             torch.distributions.Normal(x, 2.0).log_prob(x * 2),
             self.gru(half)[0],
+            x[:0],
         )
 
     torch.manual_seed(0)
@@ -142,6 +144,7 @@ def test_types_and_devices_that_eager_pytorch_refuses():
         torch.zeros(4, dtype=torch.int64).index_put((labels,), x.argmax(1)).int(),
         torch.distributions.Normal(x, 2.0).log_prob(x * 2),
         m.gru(x)[0].half(),
+        x[:0],
     ]
     torch.testing.assert_close(list(results), expected, atol=1e-2, rtol=1e-2)
     assert m.wide.weight.dtype is torch.float64
@@ -165,7 +168,7 @@ def test_inference_leaves_out_dropout_but_not_batch_statistics(caplog):
 
 def test_the_gradient_is_that_of_the_last_mark(caplog):
     def forward(self, x, y):
-        out = self.linear(x.half()).float()
+        (out := self.linear(x.half()).float()).register_hook(lambda gradient: gradient / 2)
         with torch.no_grad():
             scale = out.abs().mean()
         parts = F.multi_margin_loss(out, y.long()) + nn.L1Loss()(out, x) * scale + out.detach().sum()

@@ -22,7 +22,8 @@ from popxl.importers.torch.source_lines import error_line, summary
 from popxl.importers.torch.tracing.exported import WEIGHT_KINDS, Exported, Results, weights_of
 from popxl.importers.torch.tracing.fingerprints import Fingerprints, OpCounter
 from popxl.importers.torch.tracing.interception import Interception
-from popxl.importers.torch.tracing.python_state import Snapshot, state_affecting_result
+from popxl.importers.torch.tracing.python_state import Snapshot
+from popxl.importers.torch.tracing.state_probes import state_affecting_result
 from popxl.importers.torch.tracing.trace_editor import TraceEditor
 from popxl.tensor import Tensor, TensorSpec
 from popxl.utils import Array
