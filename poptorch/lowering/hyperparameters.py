@@ -12,6 +12,7 @@ import popxl
 from poptorch import optim
 from poptorch.errors import require
 from poptorch.optim.base import EXTRAS, check_accum_types
+from poptorch.optim.optimizers import MAX_WEIGHT_NORM
 from popxl_addons import optimizers
 from popxl_addons.optimizers.settings import range_problem
 
@@ -59,11 +60,7 @@ def _coupled_adam(group: Group, extras: Group) -> dict[str, Any]:
 
 
 def _lamb(group: Group, extras: Group) -> dict[str, Any]:
-    limit = (
-        optim.LAMB._GROUP_EXTRAS["max_weight_norm"]
-        if group["max_weight_norm"] is None
-        else group["max_weight_norm"]
-    )
+    limit = MAX_WEIGHT_NORM if group["max_weight_norm"] is None else group["max_weight_norm"]
     return _adam(group, extras) | {"max_weight_norm": limit, "bias_correction": extras["bias_correction"]}
 
 

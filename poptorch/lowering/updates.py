@@ -16,7 +16,7 @@ from poptorch.enums import MeanReductionStrategy, ReductionType
 from poptorch.errors import Error
 from poptorch.lowering.device_optimizer import DeviceOptimizer, listed
 from poptorch.lowering.hyperparameters import DTYPES, KINDS, PARAM_NAMES, Hyperparameters, kind_of
-from poptorch.optim.base import DeviceState
+from poptorch.optim.base import DeviceState, Link, link_of
 from poptorch.optim.optimizers import IGNORED_VELOCITY_SCALING
 from popxl.tensor import Variable
 from popxl_addons import optimizers
@@ -128,7 +128,7 @@ class Updates:
             self._is_due |= self._is_outdated
         if optimizer is not self.optimizer:
             if old := self._owned():  # were it to keep a copy of the state, its return would rewind that
-                old._device = old._held = None
+                old.device = old.held = None
             if values.kind != self.values.kind:
                 self._held = None
             self._adopt(optimizer)
@@ -174,8 +174,8 @@ class Updates:
 
     def _keep(self, state: DeviceState | None) -> None:
         self._held = state
-        if optimizer := self._owned():
-            optimizer._held = state  # it may outlive the executor
+        if link := self._owned():
+            link.held = state  # the optimiser may outlive the executor
 
     def _automatic_scaling(self, ir: popxl.Ir) -> optimizers.AutomaticLossScaling | None:
         keys, prefix = self._options._popart.options, "automaticLossScalingSettings."
@@ -212,18 +212,16 @@ class Updates:
             )
         if optimizer.state:
             self._warn_once("the optimiser has state from eager steps, which the device does not start from")
-        if isinstance(optimizer, optim.Optimizer):
-            brought, optimizer._device = optimizer._device_state(), self._reference
+        if link := link_of(optimizer):
+            brought, link.device = link.state(), self._reference
             self._hold(brought)
         elif _warn_of_missing_state not in optimizer._optimizer_state_dict_pre_hooks.values():
             optimizer.register_state_dict_pre_hook(_warn_of_missing_state)
 
-    def _owned(self) -> optim.Optimizer | None:
-        """The optimiser, if its state dict is this executor's."""
-        optimizer = self.optimizer
-        if isinstance(optimizer, optim.Optimizer) and optimizer._device is self._reference:
-            return optimizer
-        return None
+    def _owned(self) -> Link | None:
+        """The optimiser's link, if its state dict is this executor's."""
+        link = link_of(self.optimizer)
+        return link if link and link.device is self._reference else None
 
     def _choose_strategy(self, values: Hyperparameters) -> None:
         training = self._options.Training
@@ -238,7 +236,9 @@ class Updates:
                     "a float16 accum_type needs the Running strategy for the mean, but the model is already compiled "
                     "with another. Choose MeanReductionStrategy.Running in the options"
                 )
-            training._values[_STRATEGY] = MeanReductionStrategy.Running
+            training._freeze(False)
+            training.setMeanAccumulationAndReplicationReductionStrategy(MeanReductionStrategy.Running)
+            training._freeze()
 
     def _glance(self) -> list[Any]:
         """Enough of the optimiser to notice a change, at little cost."""

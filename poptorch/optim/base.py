@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -57,6 +58,31 @@ class Device(Protocol):
         """Have the next call use the optimiser's groups, and these entries."""
 
 
+@dataclass
+class Link:
+    """Joins an optimiser to the device's state.
+
+    Attributes:
+        held: What was loaded, or left by an executor. It counts while there is no device.
+        device: A weak reference to the executor's side.
+    """
+
+    held: DeviceState | None = None
+    device: Callable[[], Device | None] | None = None
+
+    def state(self) -> DeviceState | None:
+        """What the next call starts from."""
+        device = self.device() if self.device else None
+        return device.state() if device else self.held
+
+    def load(self, state: DeviceState | None) -> None:
+        """Replace these entries."""
+        if device := self.device() if self.device else None:
+            device.load(state)
+        else:
+            self.held = self.held.under(state) if self.held else state
+
+
 class VariableAttributes:
     """Which hyperparameters PopTorch would compile in as constants. Here any of them may change all the same.
 
@@ -96,9 +122,6 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     _GROUP_EXTRAS: ClassVar[Mapping[str, float]] = {}  # the defaults of what torch lacks and each group has
 
-    _held: DeviceState | None = None  # loaded, or left by an executor, while no executor has the optimiser
-    _device: Callable[[], Device | None] | None = None  # a weak reference
-
     def __init__(self, params: Iterable[Any], arguments: Mapping[str, Any]) -> None:
         """`arguments` are a subclass's own, where None stands for the default."""
         given = {name: value for name, value in arguments.items() if value is not None}
@@ -111,6 +134,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             self.defaults[name] = given.get(name, default)
             for group in self.param_groups:
                 group.setdefault(name, self.defaults[name])
+        self._link = Link()
         self.variable_attrs = VariableAttributes(given, [*self.defaults, *extras])
 
     def _construct(self, params: Iterable[Any], settings: dict[str, Any]) -> None:
@@ -118,7 +142,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """torch's, with the device's `"ipu_state"` and `"ipu_param"`, which are None until an executor attaches."""
-        state = self._device_state()
+        state = self._link.state()
         own: dict[str, Any] = super().state_dict()
         return own | (_copied(state)._asdict() if state else dict.fromkeys(DeviceState._fields))
 
@@ -140,19 +164,17 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         scale = loaded.ipu_param.get(LOSS_SCALING) if loaded else None
         if scale is not None and float(scale) != float(np.float32(vars(self)["loss_scaling"])):
             self.loss_scaling = float(scale)
-        if device := self._device and self._device():
-            device.load(loaded)
-        else:
-            self._held = self._held.under(loaded) if self._held else loaded
+        self._link.load(loaded)
 
     def __getstate__(self) -> dict[str, Any]:
         # As in torch, hooks stay behind, and so does the `step` that a scheduler has wrapped.
         kept = {k: v for k, v in vars(self).items() if k != "step" and not k.startswith("_optimizer_")}
-        return kept | {"_held": self._device_state(), "_device": None}
+        return kept | {"_link": Link(self._link.state())}
 
-    def _device_state(self) -> DeviceState | None:
-        device = self._device and self._device()
-        return device.state() if device else self._held
+
+def link_of(optimizer: object) -> Link | None:
+    """Where an optimiser finds the device's state. A plain torch one never does."""
+    return optimizer._link if isinstance(optimizer, Optimizer) else None
 
 
 def _copied(parts: Iterable[Mapping[str, Any]]) -> DeviceState:

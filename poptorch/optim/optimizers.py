@@ -11,6 +11,7 @@ from poptorch._logging import logger
 from poptorch.optim.base import Optimizer
 from popxl_addons.optimizers.settings import checked_constant
 
+MAX_WEIGHT_NORM = 65500.0
 IGNORED_VELOCITY_SCALING = "velocity_scaling is ignored without use_combined_accum=True"
 
 
@@ -132,7 +133,7 @@ class RMSprop(Optimizer, torch.optim.RMSprop):  # type: ignore[misc]
 class LAMB(Optimizer, torch.optim.Optimizer):  # type: ignore[misc]
     """AdamW's step `u`, scaled for each tensor by `min(norm(w), max_weight_norm) / norm(u)`, or 1 if either is 0."""
 
-    _GROUP_EXTRAS: ClassVar[Mapping[str, float]] = {"max_weight_norm": 65500.0}
+    _GROUP_EXTRAS: ClassVar[Mapping[str, float]] = {"max_weight_norm": MAX_WEIGHT_NORM}
     bias_correction: bool
 
     def __init__(

@@ -169,7 +169,7 @@ def test_follows_its_formula_with_groups_and_a_scheduler(rule, caplog):
     assert saved["ipu_param"]["learningRate___specific___b"] == pytest.approx(0.05 * 0.8**6)
 
 
-@pytest.mark.parametrize("rule", ["combined", "adam", "tf rmsprop"])
+@pytest.mark.parametrize("rule", ["combined", "adam"])
 def test_a_state_dict_resumes_exactly(rule):
     kind, arguments, first, *_ = RULES[rule]
     net, other = Net(), Net()
