@@ -36,8 +36,8 @@ def for_loop(count: int, body: Callable[..., Any], inputs: list[Any]) -> list[An
             )
         return [t.to(like.dtype) for t, like in zip(results, inputs, strict=True)]
 
-    if state.is_tracing() and count:
-        return trace_loop(state.current().editor, count, iteration, inputs)
+    if (trace := state.current()) and count:
+        return trace_loop(trace.editor, count, iteration, inputs)
     values = [t.clone() for t in inputs]
     for _ in range(count):
         values = iteration(values)
@@ -67,9 +67,9 @@ def cond(
         return lambda: listed(body(*inputs), "the result of a branch")
 
     then, otherwise = branch(then_body, then_inps), branch(else_body, else_inps)
-    if not state.is_tracing():
+    if not (trace := state.current()):
         return then() if condition else otherwise()
-    return trace_branches(state.current().editor, condition, (then, otherwise), _unified)
+    return trace_branches(trace.editor, condition, (then, otherwise), _unified)
 
 
 def _unified(then: list[Any], otherwise: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -61,12 +61,14 @@ def recomputationCheckpoint(*tensors: Any) -> Any:
 
 
 def _planned_ops(t: Tensor) -> list[Op]:
-    """The products, convolutions or lookups of the layer that made `t`, if only cheap ops have followed them."""
+    """The products, convolutions or lookups of the layer that made `t`, through any ops that keep its size."""
 
     def sources(op: Op) -> list[Op]:
-        before = [] if _PROPORTION in op.attributes else [x.producer for x in op.inputs if x.producer]
-        is_cheap = op.definition.view or op.definition.elementwise or op.is_a(ops.identity)
-        return [other for other in before if is_cheap or other.source == op.source]
+        operands = () if _PROPORTION in op.attributes else op.inputs
+        size = op.outputs[0].nelms
+        return [
+            x.producer for x in operands if x.producer and (x.nelms == size or x.producer.source == op.source)
+        ]
 
     reached = reachable([t.producer] if t.producer else [], sources)
     found = editing.in_order(op for op in reached if _PROPORTION in op.attributes)
@@ -188,17 +190,17 @@ class MultiConv:
         return self
 
     def __enter__(self) -> MultiConv:
-        if state.is_tracing():
-            scratch = state.current().scratch
+        if trace := state.current():
+            scratch = trace.scratch
             if MultiConv in scratch:
                 raise Error("a poptorch.MultiConv block cannot be inside another")
             scratch[MultiConv] = _Convolutions(dict(self._settings)).__enter__()
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        if not state.is_tracing():
+        if not (trace := state.current()):
             return
-        found = state.current().scratch.pop(MultiConv)
+        found = trace.scratch.pop(MultiConv)
         found.__exit__(None, None, None)
         if kind is None and not found.count:
             raise Error("a poptorch.MultiConv block must have a convolution")

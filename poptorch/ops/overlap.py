@@ -69,12 +69,12 @@ def _marked(tensors: Any, mode: OverlapMode, check: Any) -> Any:
         raise Error(f"the mode of an overlap must be an OverlapMode, not {mode!r}")
     if not any(map(torch.is_tensor, pytree.tree_leaves(tensors))):
         raise Error(f"an overlap needs a tensor, or a structure that has some, not {tensors!r}")
-    if not state.is_tracing():
+    if not (trace := state.current()):
         return tensors
 
     def marked(t: Any) -> Any:
         mark = _Mark(mode)
-        state.current().finishers.append(lambda traced: check(mark, traced))
+        trace.finishers.append(lambda traced: check(mark, traced))
         return state.built(mark.build, [t])[0]
 
     return pytree.tree_map_only(torch.Tensor, marked, tensors)

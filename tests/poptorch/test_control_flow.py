@@ -109,6 +109,44 @@ def test_only_one_branch_runs_and_its_writes_stay_local(capfd):
     assert capfd.readouterr().err.count("then:") == 2
 
 
+def test_a_loop_may_overwrite_the_input_that_it_starts_from():
+    def forward(x):
+        row = x[0]
+        with torch.no_grad():
+            return poptorch.for_loop(3, lambda y: y + x.mul_(2) + row, [x])[0], row + 0
+
+    x, eager = X.clone(), X.clone()
+    torch.testing.assert_close((poptorch.inferenceModel(Function(forward))(x), x), (forward(eager), 8 * X))
+
+
+class TwoIpus(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first = poptorch.BeginBlock(nn.Linear(3, 3), "first", ipu_id=0)
+        self.second = poptorch.BeginBlock(
+            nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 3)), "second", ipu_id=1
+        )
+
+    def forward(self, x):
+        (y,) = poptorch.for_loop(3, lambda y: self.second(self.first(y).tanh()), [x])
+        (y,) = poptorch.cond(y.sum() > -100, self.first, [y], torch.neg, [y])
+        return y, poptorch.identity_loss(y * x, "sum")
+
+
+def test_a_sharded_loop_spans_ipus_and_a_pipelined_one_cannot():
+    module, x = TwoIpus(), torch.cat([X, X.sin()])
+    twin = EagerTwin(module)
+    with pytest.raises(poptorch.Error, match="Use ShardedExecution"):
+        poptorch.inferenceModel(module)(x)
+    executor = poptorch.trainingModel(
+        module, poptorch.Options().setExecutionStrategy(poptorch.ShardedExecution())
+    )
+    torch.testing.assert_close(executor(x), twin.step(x))
+    torch.testing.assert_close(module.state_dict(), twin.module.state_dict(), atol=1e-4, rtol=1e-4)
+    assert [ipu.flops > 0 for ipu in executor.profile().ipus] == [True, True]
+
+
 def leaking(x):
     made = []
     poptorch.for_loop(2, lambda y: made.append(y + 1) or y, [x])

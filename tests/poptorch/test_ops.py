@@ -198,7 +198,7 @@ def test_checkpoints_move_the_estimate():
         executor.compile(torch.empty(1024, 1024), every)
         return executor.profile().ipus[0].peak_bytes
 
-    assert peak(4) < 0.7 * peak(100)
+    assert peak(4) < 0.7 * peak(16)
 
 
 def test_checkpoints_keep_the_form_of_their_arguments():

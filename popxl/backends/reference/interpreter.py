@@ -198,7 +198,7 @@ class Interpreter(Executable):
             return
         if instruction.kind is host_reply.kind:
             (target,), offset = arrays, instruction.attributes["offset"]
-            target.flat = np.frombuffer(self._replies[index], target.dtype, target.size, offset)
+            target.flat[:] = np.frombuffer(self._replies[index], target.dtype, target.size, offset)
             return
         stream, counts = instruction.attributes["stream"], self._replicas[index].transfers
         counts[stream] += 1

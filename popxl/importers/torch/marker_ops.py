@@ -89,6 +89,6 @@ def graph_function(
     return list(function_call(list(operands), list(examples), functions.index(function)))
 
 
-def function_of(node: Any) -> Callable[..., Any]:
+def function_of(node: Any) -> Any:
     """The function of a `function_call` node."""
     return _FUNCTIONS[node.meta["val"][0].fake_mode][node.args[2]]

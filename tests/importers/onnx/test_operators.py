@@ -115,6 +115,13 @@ def test_recurrent_layers(op_type, gates, options, direction):
     check(op_type, 14, inputs, 2 + (op_type == "LSTM"), hidden_size=3, direction=direction, **options)
 
 
+def test_a_long_recurrence_is_a_loop():
+    inputs = [normal(300, 2, 4), normal(2, 9, 4), normal(2, 9, 3), normal(2, 18), np.int32([280, 300])]
+    options = {"hidden_size": 3, "direction": "bidirectional"}
+    check("GRU", 14, inputs, 2, **options)
+    assert len(popxl.from_onnx(single("GRU", 14, inputs, 2, **options)[0]).graph.ops) < 100
+
+
 @pytest.mark.parametrize("constants", [[], [1], [0, 1]])
 @pytest.mark.parametrize("exponent", [-3, [-2, -2, -1, 3]])
 def test_negative_powers_of_integers(exponent, constants):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -23,17 +23,21 @@ def trace_loop(
     """The last values of `values = body(values)`, which must keep their types. Its writes are carried too."""
     token = marker_ops.branch_on(torch.ones((), dtype=torch.bool))
     start = editor.node_of(token)
-    following = body([marker_ops.carry(token, t, number) for number, t in enumerate(initial)])
-    written = _written_since(start)
+    carried = [marker_ops.carry(token, t, number) for number, t in enumerate(initial)]
+    before = editor.last()
+    following = body(carried)
+    written, last = _written_since(start), editor.last()
     results = marker_ops.loop(token, [*following, token], count)  # the spare gives even an idle loop a result
     end = editor.node_of(results[-1]).args[0]
     end.update_arg(1, [*end.args[1][:-1], *written])
     end.graph.erase_node(editor.node_of(results[-1]))
     end.meta["val"] = [*end.meta["val"][:-1], *map(_new_like, written)]
+    first = before.next
     for number, root in enumerate(written, len(initial)):
-        with end.graph.inserting_before(start.next):
+        with end.graph.inserting_before(first):  # after the other carries, which may start from this tensor
             _overwrite(start, root, _new_value(start, root, marker_ops.carry, start, root, number))
         _overwrite(end, root, _new_value(end, root, operator.getitem, end, number))
+    _place_with(first, editor._after(last))
     return list(results[:-1])
 
 
@@ -57,7 +61,16 @@ def trace_branches(
                 old = _new_value(start, root, aten.clone.default, root)
             _overwrite(start, root, old)
     then, otherwise = unified(*results)
-    return list(marker_ops.cond(token, then, otherwise)) if then else []
+    last = editor.last()
+    chosen = list(marker_ops.cond(token, then, otherwise)) if then else []
+    _place_with(start.next, editor._after(last))
+    return chosen
+
+
+def _place_with(first: Any, nodes: Iterable[Any]) -> None:
+    """A loop or a conditional is where its first op is, wherever the later ones have moved."""
+    for node in nodes:
+        node.meta["custom"] = first.meta.get("custom") or {}
 
 
 def _written_since(start: Any) -> list[Any]:

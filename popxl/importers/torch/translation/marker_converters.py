@@ -95,7 +95,7 @@ def _loop(translator: Translator, node: Any, values: Values) -> list[Any]:
     return list(ops.repeat(body, count, initial, seeds, captured)[: len(initial)])
 
 
-def _escaped(*_: Any) -> Any:
+def _escaped(translator: Translator, node: Any, values: Values) -> Any:
     raise Unsupported("a tensor of a loop's body is used outside it. Return it from the body")
 
 
