@@ -42,6 +42,9 @@ SCRATCH_TAG = "scratch"
 # The tag that holds an op's pipeline stage.
 STAGE_TAG = "pipeline_stage"
 
+# The tag of the matmuls that Poplar is to plan as passes of a fully connected layer.
+FULLY_CONNECTED_TAG = "use_fc_pass"
+
 # The tag that holds the name of the ONNX node that an op comes from.
 ONNX_NODE_TAG = "onnx_node"
 

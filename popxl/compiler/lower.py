@@ -9,7 +9,15 @@ from typing import Any
 from popxl._base.source import SourceLine
 from popxl._ir import Buffer, Constant, Graph, Joined, Op, Placement, Tensor, View
 from popxl._ir.graph import callees_first
-from popxl._ir.op import EXCHANGE_TAG, GRADIENT_TAG, MICRO_BATCH_TAG, ONNX_NODE_TAG, PART_TAG
+from popxl._ir.op import (
+    EXCHANGE_TAG,
+    FULLY_CONNECTED_TAG,
+    GRADIENT_TAG,
+    MICRO_BATCH_TAG,
+    ONNX_NODE_TAG,
+    PART_TAG,
+    SCALED_TAG,
+)
 from popxl._ir.placement import placement_of
 from popxl._ir.storage.overlap import is_writable, may_overlap
 from popxl.compiler.control_flow import Lowered, finish_function, lower_call, lower_conditional, lower_repeat
@@ -72,6 +80,8 @@ def _origin(op: Op, serial: int = 0, site_scopes: Container[Scopes] = (), implie
         tags.get(MICRO_BATCH_TAG),
         f"gradient of {tags[GRADIENT_TAG]}" if GRADIENT_TAG in tags else tags.get(PART_TAG),
         tuple(filter(None, tags[ONNX_NODE_TAG].split("/"))) if ONNX_NODE_TAG in tags else implied,
+        tags.get(SCALED_TAG),
+        bool(tags.get(FULLY_CONNECTED_TAG)),
     )
 
 

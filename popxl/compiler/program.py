@@ -53,6 +53,8 @@ class Origin(NamedTuple):
     micro_batch: MicroBatchTag | None = None
     part_of: str | None = None  # the one op of the user's that this op and its like neighbours stand for
     implied_scopes: tuple[str, ...] = ()  # its ONNX node, or the layer whose weights a call passes
+    gradient_operand: int | None = None  # in a backward pass, the op's first operand that is a gradient
+    is_fully_connected: bool = False  # of a matmul that is marked as part of such a layer
     # Only instructions that call a function or the host have these two.
     caller: Origin | None = None  # the innermost call that was inlined around it
     inner: Origin | None = None  # within a custom op, the op of its body

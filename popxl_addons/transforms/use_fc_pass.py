@@ -1,4 +1,7 @@
-"""Marks matmuls for Poplar's fully-connected passes. The mark changes no value and no estimate."""
+"""Marks matmuls for Poplar's fully-connected passes, which only the Poplar back end acts on.
+
+The mark changes no value and no estimate.
+"""
 
 from __future__ import annotations
 

@@ -12,7 +12,10 @@ from popxl.backends.poplar import cpp
 from popxl.backends.poplar.arithmetic import write_arithmetic
 from popxl.backends.poplar.elementwise_calls import write_copy, write_iota, write_map
 from popxl.backends.poplar.fusion import MAP
+from popxl.backends.poplar.layouts import chosen_layouts
 from popxl.backends.poplar.library_calls import LIBRARY_CALLS
+from popxl.backends.poplar.lookup_calls import LOOKUP_CALLS, lookup_wishes
+from popxl.backends.poplar.product_calls import PRODUCT_CALLS, product_wishes, write_preplanning
 from popxl.backends.poplar.transfer_calls import TRANSFER_CALLS
 from popxl.backends.poplar.writer import Part, Writer
 from popxl.compiler import Function, Instruction
@@ -28,6 +31,8 @@ _CALLS: dict[OpKind, Callable[[Writer, Instruction], None]] = {
     ops.bitcast.kind: write_copy,
     iota.kind: write_iota,
     **LIBRARY_CALLS,
+    **LOOKUP_CALLS,
+    **PRODUCT_CALLS,
     **TRANSFER_CALLS,
 }
 
@@ -41,10 +46,15 @@ def write_functions(w: Writer, main: Function) -> list[str]:
         function: cpp.identifier(f"g{index}", re.sub(r"_subgraph\(\d+\)", "", function.name))
         for index, function in enumerate(functions)
     }
-    call_sites = Counter(callee for function in functions for i in function.body for callee in i.callees)
+    instructions = [instruction for function in functions for instruction in function.body]
+    call_sites = Counter(callee for instruction in instructions for callee in instruction.callees)
+    wishes = [*product_wishes(w, instructions), *lookup_wishes(w, instructions)]
+    w.layouts = chosen_layouts(instructions, wishes, w.placement)
     for function, name in names.items():
         for number, start in enumerate(range(0, len(function.body) or 1, _INSTRUCTIONS_PER_PART)):
             w.parts.append(Part(f"build_{name}_{number}", name))
+            if function is functions[0] and not number:
+                write_preplanning(w, instructions)
             if function is main and not number:
                 write_arithmetic(w)
             _write_instructions(w, function.body[start : start + _INSTRUCTIONS_PER_PART], names)
@@ -68,10 +78,25 @@ def _write_instructions(w: Writer, body: Sequence[Instruction], names: Names) ->
         previous, comment = comment, "; ".join(dict.fromkeys(map(cpp.describe, origins)))
         if comment != previous:
             w.line(f"// {comment}")
+        if instruction.kind is MAP:
+            _place_biases(w, instruction)
         if instruction.callees:
             _write_control_flow(w, instruction, names)
         else:
             _CALLS[instruction.kind](w, instruction)
+
+
+def _place_biases(w: Writer, instruction: Instruction) -> None:
+    """Put each new vector that a map broadcasts beside the elements that it meets."""
+    *inputs, result = instruction.operands
+    full = next(
+        (t for t in inputs if w.is_declared(t) and not t.broadcasts and t.shape == result.shape), None
+    )
+    if full is None or len(full.shape) < 2 or full.buffer.role == "constant":
+        return
+    for view in map(cpp.without_repeats, inputs):
+        if view.size > 1 and view.size in view.shape and view.is_whole and not w.is_declared(view):
+            w.broadcast_operand(view, w.tensor(full), view.shape.index(view.size))
 
 
 def _write_control_flow(w: Writer, instruction: Instruction, names: Names) -> None:
@@ -102,11 +127,15 @@ def _write_call(w: Writer, callee: Function, arguments: Sequence[View], sequence
     for argument, parameter, mode in passed:
         if mode != WRITE:
             w.place = w.place_of(parameter)
-            w.copy(w.tensor(argument, parameter.shape), w.tensor(parameter), sequence)
+            w.copy(_argument(w, argument, parameter), w.tensor(parameter), sequence)
     w.line(f"{sequence}.add({program});")
     for argument, parameter, mode in passed:
         if mode != READ:
-            inner = w.tensor(parameter)
-            like = f"{w.graph_at(w.place_of(argument))}.clone({inner}, {w.debug})"
-            is_same_place = w.place_of(argument) == w.place_of(parameter)
-            w.copy(inner, w.tensor(argument, parameter.shape, like if is_same_place else None), sequence)
+            w.copy(w.tensor(parameter), _argument(w, argument, parameter), sequence)
+
+
+def _argument(w: Writer, argument: View, parameter: View) -> str:
+    """A new argument is laid out as its parameter, so that the copies stay within each tile."""
+    place = w.place_of(parameter)
+    like = f"{w.graph_at(place)}.clone({w.tensor(parameter)}, {w.debug})"
+    return w.tensor(argument, parameter.shape, like if w.place_of(argument) == place else None)

@@ -17,7 +17,10 @@ def extreme_of_numbers(t: Tensor, axis: Shape, keepdims: bool, operation: str) -
 
 @op()
 def multi_slice(table: Tensor, offsets: Tensor) -> Result:
-    """The rows at some uint32 offsets, all in range. The table's first `offsets.rank` axes count the rows."""
+    """The rows at some uint32 offsets, all in range, on the table's axis that is the offsets' last.
+
+    The axes before it count groups, each with rows and offsets of its own. The last of them may be 1 in the table.
+    """
     return Result(TensorSpec(offsets.shape + table.shape[offsets.rank :], table.dtype))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter, defaultdict
 from collections.abc import Container, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,9 +13,14 @@ from popxl import dtypes
 from popxl._base.arguments import Shape
 from popxl._ir import Buffer, Constant, Placement, View
 from popxl.backends.poplar import cpp
+from popxl.backends.poplar.layouts import Layout
 from popxl.compiler import Instruction, Program
 from popxl.compiler.placement import BufferPlacement
+from popxl.hardware.chips import Chip
 from popxl.utils import Array
+
+_LEAST_BYTES_PER_TILE = 128  # of a linear mapping
+_TILES = Chip().tiles
 
 
 class HostCall(NamedTuple):
@@ -49,7 +55,7 @@ class _Declared:
 
 
 class Writer:
-    """Declares each buffer's tensor where it is first used, so that a library call can choose its layout.
+    """Declares each buffer's tensor where it is first used. A call's result keeps the layout that it comes in.
 
     Attributes:
         place: Where the instruction being written runs.
@@ -57,6 +63,9 @@ class Writer:
         constants: The data that the device is given, besides variables.
         storage: The number of each variable and remote buffer.
         streams: The number of each stream, among the inputs or among the outputs.
+        layouts: Those that were chosen ahead. Any other tensor is mapped linearly.
+        table_uses: For each table that has a plan, the kind and the number of rows of each lookup.
+        is_training: Whether the program computes gradients.
     """
 
     def __init__(self, program: Program, placement: BufferPlacement, shared: Container[Buffer]) -> None:
@@ -68,6 +77,11 @@ class Writer:
         stored = (*program.variables.values(), *program.remote_buffers.values())
         self.storage = {buffer: number for number, buffer in enumerate(stored)}
         self.streams = {s: i for streams in (program.inputs, program.outputs) for i, s in enumerate(streams)}
+        self.layouts: dict[Buffer, Layout] = {}
+        self.table_uses: dict[Hashable, list[tuple[str | None, int]]] = defaultdict(list)
+        origins = (i.origin for function in program.functions for i in function.body)
+        self.is_training = any(origin.gradient_operand is not None for origin in origins)
+        self._next_tile = Counter[Placement]()
         self._declared: dict[Hashable, _Declared] = {}
         self._numbers, self._slots = itertools.count(), itertools.count()
 
@@ -97,16 +111,31 @@ class Writer:
         return self.placement.get(view.buffer, self.place)
 
     def is_declared(self, view: View) -> bool:
-        """Whether the view's buffer has a tensor yet."""
-        return self._key(view) in self._declared
+        """Whether the view's buffer has a tensor yet, or a layout that it must have."""
+        layout = self.layouts.get(view.buffer)
+        return self._key(view) in self._declared or (layout is not None and layout.is_binding)
 
     def scalar(self, value: float, dtype: dtypes.dtype, shape: Shape = ()) -> str:
         """A constant tensor that repeats one number."""
-        return f"constant({self.graph}, {cpp.TYPES[dtype]}, {cpp.braces(shape)}, {cpp.literal(value, dtype)})"
+        arguments = f"{cpp.TYPES[dtype]}, {cpp.braces(shape)}, {cpp.literal(value, dtype)}"
+        return f"constant({self.graph}, {arguments}, {self._first_tile(self.place, 1)})"
 
     def variable(self, dtype: dtypes.dtype, shape: Shape, place: Placement | None = None) -> str:
-        """A new tensor that is spread evenly over the tiles of a place."""
-        return f"linear({self.graph_at(place or self.place)}, {cpp.TYPES[dtype]}, {cpp.braces(shape)}, {self.debug})"
+        """A new tensor that is spread evenly over the tiles of a place, from where the last one ended."""
+        place, arguments = place or self.place, f"{cpp.TYPES[dtype]}, {cpp.braces(shape)}, {self.debug}"
+        first = self._first_tile(place, math.prod(shape) * dtype.itemsize)
+        return f"linear({self.graph_at(place)}, {arguments}, {first})"
+
+    def cast(self, tensor: str, old: dtypes.dtype, new: dtypes.dtype) -> str:
+        """A float tensor in another float type."""
+        call = f"popops::cast({self.graph}, {tensor}, {cpp.TYPES[new]}, prog, {self.debug})"
+        return tensor if old is new else call
+
+    def broadcast_operand(self, view: View, full: str, axis: int) -> str:
+        """A vector that is broadcast along the other axes of `full`. If it is new, it is put beside that."""
+        arguments = f"{self.graph}, {full}, {cpp.TYPES[view.dtype]}, {axis}, true, {self.debug}"
+        create = f"poputil::createBroadcastOperand({arguments})"
+        return self.tensor(view, (view.size,), None if view.buffer in self.layouts else create)
 
     def tensor(self, view: View, shape: Shape | None = None, create: str | None = None) -> str:
         """A view, in another shape if one is given.
@@ -116,12 +145,10 @@ class Writer:
         shape = view.shape if shape is None else shape
         if (number := cpp.scalar_of(view)) is not None:
             return self.scalar(number, view.dtype, shape)
-        if not self.is_declared(view) and not (create and self._adopt(view, create, shape)):
-            self._declare(view, self.variable(view.dtype, view.buffer.shape, self.place_of(view)))
-            is_local = view.buffer.role == "temporary" and view.buffer not in self._shared
-            if is_local and view.size < view.buffer.size:
-                # Poplar would keep a tensor that is only written in pieces alive throughout.
-                self.line(f"prog.add(WriteUndef({self._name(view)}));")
+        if self._key(view) not in self._declared and (
+            self.is_declared(view) or not (create and self._adopt(view, create, shape))
+        ):
+            self._allocate(view)
         view = view.strided_reshape(shape) or view
         return cpp.reshaped(cpp.viewed(self._name(view), view), view.shape, shape)
 
@@ -134,6 +161,22 @@ class Writer:
     def copy(self, source: str, target: str, sequence: str = "prog") -> None:
         """Add a copy between tensors."""
         self.line(f"{sequence}.add(Copy({source}, {target}, false, {self.debug}));")
+
+    def _first_tile(self, place: Placement, nbytes: int) -> int:
+        """Where a linear mapping starts. The C++ wraps it round, so a tensor that fills all tiles moves nothing."""
+        first, tiles = self._next_tile[place], -(-nbytes // _LEAST_BYTES_PER_TILE)
+        self._next_tile[place] += tiles if tiles < _TILES else 0
+        return first
+
+    def _allocate(self, view: View) -> None:
+        buffer, place = view.buffer, self.place_of(view)
+        if layout := self.layouts.get(buffer):
+            self._adopt(layout.view, layout.create(self.graph_at(place), self.debug), layout.shape)
+        else:
+            self._declare(view, self.variable(view.dtype, buffer.shape, place))
+        if buffer.role == "temporary" and buffer not in self._shared and view.size < buffer.size:
+            # Poplar would keep a tensor that is only written in pieces alive throughout.
+            self.line(f"prog.add(WriteUndef({self._name(view)}));")
 
     def _adopt(self, view: View, value: str, shape: Shape | None) -> bool:
         """Let a new tensor be the buffer's own, if the view shows all of that once."""

@@ -23,7 +23,7 @@ static void attempt(const char* name, bool errs) {
     g.setTileMapping(t, 0);
     return t;
   };
-  Sequence prog;
+  Sequence prog, unused;  // the second is compiled, but never run
   const Tensor x = variable(FLOAT, {4}), y = variable(FLOAT, {4}), one = constant(FLOAT, 1);
   const Tensor target = errs ? y.slice(0, 1, 0).broadcast(4, 0) : y;
   if (!(errs && is("unwritten operand"))) prog.add(Copy(one.broadcast(4, 0), x, false, "fill"));
@@ -51,8 +51,43 @@ static void attempt(const char* name, bool errs) {
   if (is("offset out of range")) {
     popops::dynamicSlice(g, x.reshape({2, 2}), constant(UNSIGNED_INT, errs ? 2 : 1), {0}, {1}, prog);
   }
+  if (is("narrow plain table")) {
+    const Tensor rows = constant(UNSIGNED_INT, 0).reshape({1, 1}).broadcast(8, 0);
+    const Tensor table = variable(FLOAT, {170'000, 1});
+    const popops::SlicePlan plan = popops::embedding::plan(g, FLOAT, 170'000, 1, {8}, {});
+    popops::multiSlice(g, table, rows, {0}, {1}, unused, errs ? popops::SlicePlan() : plan, {}, "lookup");
+  }
+  if (is("linear table")) {
+    const Sizes shape = {20000, 16};
+    const Tensor table =
+        errs ? variable(FLOAT, shape) : popops::createSliceableTensor(g, FLOAT, shape, {0}, {1});
+    popops::dynamicSlice(g, table, constant(UNSIGNED_INT, 0), {0}, {1}, unused);
+  }
+  if (is("two live temporaries") || is("written in pieces")) {
+    Tensor halves[2];
+    for (Tensor& t : halves) {
+      g.setTileMapping(t = g.addVariable(FLOAT, {100'000}, "large"), 7);
+      const std::size_t size = errs && is("written in pieces") ? 1 : t.dim(0);
+      unused.add(Copy(one.broadcast(size, 0), t.slice(0, size, 0), false, "fill"));
+      if (is("two live temporaries") && errs) continue;
+      unused.add(Copy(t.slice(0, 4, 0), y, false, "use"));
+    }
+    if (errs) unused.add(Copy(halves[0].slice(0, 4, 0), y, false, "use"));
+  }
+  if (is("lookup of shorts") || is("plan for sums") || is("plan for nothing")) {
+    const Type type = errs && is("lookup of shorts") ? SHORT : SIGNED_CHAR;
+    const OptionFlags options = {{"operationForUpdate", errs && is("plan for sums") ? "add" : "none"},
+                                 {"usedForSlice", "false"},
+                                 {"usedForUpdate", errs && is("plan for nothing") ? "false" : "true"}};
+    popops::multiUpdate(g, variable(type, {4, 2}), variable(type, {1, 1, 2}), variable(UNSIGNED_INT, {1, 1}),
+                        {0}, {1}, unused, popops::embedding::plan(g, type, 4, 2, {1}, options), options,
+                        "update");
+  }
+  if (is("bad pass"))
+    poplin::matMulGrouped(g, cube, cube, prog, FLOAT, "",
+                          {{errs ? "pass" : "fullyConnectedPass", "TRAINING_WU"}});
 
-  Engine engine(top, {prog}, {});
+  Engine engine(top, {prog, unused}, {});
   devices[0].attach();
   engine.load(devices[0]);
   engine.run(0);

@@ -13,7 +13,7 @@ COMPILER = [*(shlex.split(os.environ.get("CXX", "")) or ["c++"]), "-std=c++17", 
 HEADERS = {
     "poplar": "CSRFunctions Device DeviceManager Engine Graph OptionFlags Program Target Tensor Type exceptions",
     "popops": "Cast DynamicSlice ElementWise Encoding Expr Reduce SortOrder TopK Zero codelets",
-    "poplin": "ConvParams ConvUtil Convolution MatMul codelets",
+    "poplin": "ConvParams ConvPreplan ConvUtil Convolution MatMul codelets",
     "popnn": "GroupNorm LogSoftmax NonLinearity Pooling codelets",
     "poprand": "RandomGen codelets",
     "poputil": "TileMapping Util",

@@ -51,6 +51,8 @@ def test_an_export_has_the_seed_and_the_planners_defaults(ir, tmp_path):
     x = ops.host_load(popxl.h2d_stream((1, 2, 3, 3), popxl.float16))
     code = graph_code(ir, tmp_path, x @ x, ops.conv(x, x))
     assert '{{"partialsType", "float"}, {"availableMemoryProportion", "0.25"}}' in code
-    assert '{{"partialsType", "half"}, {"availableMemoryProportion", "0.5"}}' in code
+    assert (
+        '{{"partialsType", "half"}, {"availableMemoryProportion", "0.5"}, {"pass", "INFERENCE_FWD"}}' in code
+    )
     assert "poprand" in (tmp_path / "CMakeLists.txt").read_text()
     assert (tmp_path / "data" / "weights.bin").read_bytes().endswith(struct.pack("<I", *run_key(9, 0)))

@@ -27,6 +27,14 @@ MISTAKES = {
     "unwritten operand": "reads an unwritten element",
     "division by zero": "divided by zero",
     "offset out of range": "an offset is out of range",
+    "narrow plain table": "out of memory: tile 0",
+    "linear table": "out of memory: tile 0",
+    "two live temporaries": "out of memory: tile 7",
+    "written in pieces": "out of memory: tile 7",
+    "lookup of shorts": "does not take the type short",
+    "plan for sums": "the plan is for another operation",
+    "plan for nothing": "used for slices or for updates",
+    "bad pass": "bad option pass=TRAINING_WU",
 }
 
 

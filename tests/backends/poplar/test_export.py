@@ -156,7 +156,9 @@ def test_planner_options_reach_poplin(ir, tmp_path):
     product = ops.matmul(x, x, 0.25, partials_type=popxl.float16)
     code = graph_code(ir, tmp_path, product, ops.conv(x, x, available_memory_proportions=[0.5]))
     assert '{{"partialsType", "half"}, {"availableMemoryProportion", "0.25"}}' in code
-    assert '{{"partialsType", "float"}, {"availableMemoryProportion", "0.5"}}' in code
+    assert (
+        '{{"partialsType", "float"}, {"availableMemoryProportion", "0.5"}, {"pass", "INFERENCE_FWD"}}' in code
+    )
 
 
 def test_an_export_replaces_only_an_earlier_export(tmp_path):

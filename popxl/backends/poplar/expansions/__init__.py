@@ -7,24 +7,16 @@ import numpy as np
 from popxl import dtypes, ops
 from popxl._ir import ReplicaGrouping, Rule, Tensor
 from popxl._ir.tensor.base import as_constant
-from popxl.backends.poplar.expansions import casts, indexing, reductions
+from popxl.backends.poplar.expansions import casts, indexing, products, reductions
 from popxl.compiler.program import for_ops
 from popxl.ops.casts import round_to_float8
 from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows, replication_index
 from popxl.ops.indexing import put_along_axis_, take_or_zero
-from popxl.ops.linear_algebra import product_shape
 
 
 def _all_to_all_rows(t: Tensor, group: ReplicaGrouping) -> Tensor:
     everyones = all_gather_rows(t, group).reshape_((group.group_size, *t.shape))
     return ops.gather(everyones, replication_index() / group.stride % group.group_size, axis=1)
-
-
-def _sum_of_products(lhs: Tensor, rhs: Tensor) -> Tensor:
-    """A matmul that poplin cannot do: one of integers, or of nothing."""
-    left = lhs.reshape_((*(lhs.shape[:-1] or (1,)), lhs.shape[-1], 1))
-    right = rhs.reshape_((*rhs.shape[:-2], 1, lhs.shape[-1], rhs.shape[-1] if rhs.rank > 1 else 1))
-    return ops.sum(left * right, -2).reshape_(product_shape(lhs, rhs))
 
 
 def _arange(start: float, step: float, count: int, dtype: dtypes.dtype) -> Tensor:
@@ -42,6 +34,6 @@ EXPANSIONS = {
     ops.cast.kind: Rule(casts.cast),
     round_to_float8.kind: Rule(casts.encoded),
     all_to_all_rows.kind: Rule(_all_to_all_rows),
-    ops.matmul.kind: Rule(_sum_of_products),
+    ops.matmul.kind: Rule(products.matmul),
     ops.arange.kind: Rule(_arange),
 }

@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
-import math
-
 from popxl import dtypes, ops
 from popxl._ir import Tensor
 from popxl.backends.poplar.cpp import inverse
 from popxl.backends.poplar.expansions.reductions import identity_of
 from popxl.backends.poplar.library_ops import multi_slice, multi_update_
-from popxl.dtype_sets import FLOAT8
+from popxl.backends.poplar.lookup_calls import Table
 from popxl.ops.assign import copy_var_update_
 from popxl.ops.checks import broadcast_shapes
 from popxl.ops.composite import keep_where, scalar
-from popxl.ops.indexing import iota, with_size
+from popxl.ops.indexing import iota_along, with_size
 from popxl.ops.utils import cast_if_needed
 
-TABLE_DTYPES = frozenset({dtypes.float16, dtypes.float32, dtypes.int32, dtypes.uint32})
+_ACCUMULATED = frozenset({dtypes.float16, dtypes.float32, dtypes.int32, dtypes.uint32})
 
 
 def _words(t: Tensor) -> list[Tensor]:
-    """Any other dtype as one or two tensors of int32."""
+    """Integers or bools as one or two tensors of int32."""
     if t.dtype.itemsize == 8:
         return [ops.cast(half, dtypes.int32) for half in (t, ops.shift_right(t, scalar(32, t)))]
-    return [ops.cast(ops.bitcast(t, dtypes.uint8) if t.dtype in FLOAT8 else t, dtypes.int32)]
+    return [ops.cast(t, dtypes.int32)]
 
 
 def _from_words(words: list[Tensor], dtype: dtypes.dtype) -> Tensor:
-    if dtype in FLOAT8:
-        return ops.bitcast(ops.cast(words[0], dtypes.uint8), dtype)
     if len(words) == 1:
         return ops.cast(words[0], dtype)
     low, high = ops.cast(ops.cast(words[0], dtypes.uint32), dtype), ops.cast(words[1], dtype)
@@ -36,15 +32,16 @@ def _from_words(words: list[Tensor], dtype: dtypes.dtype) -> Tensor:
 
 
 class _Lookup:
-    """A tensor as a table. The axes along which the indices do not change are its columns.
+    """A tensor as a table. The axes along which the indices change are its groups, and the others its columns.
 
     Attributes:
-        offsets: The row for each index. For one out of range, it is the row that index 0 would have.
+        offsets: The row for each index. For one out of range, it is 0.
         is_inside: Which indices are in range, shaped to broadcast against the rows.
     """
 
     def __init__(self, t: Tensor, indices: Tensor, axis: int) -> None:
         lines = [i for i in range(t.rank) if i != axis and indices.shape[i] != 1]
+        lines.sort(key=lambda i: t.shape[i] == 1)  # those along which one table is shared come last
         self.order = (*lines, axis, *(i for i in range(t.rank) if i != axis and i not in lines))
         self.table = t.transpose_(self.order)
         # As unsigned, a negative index lies beyond every row.
@@ -53,9 +50,6 @@ class _Lookup:
         self.is_inside = ops.less(unsigned, scalar(t.shape[axis], unsigned))
         offsets = keep_where(self.is_inside, cast_if_needed(unsigned, dtypes.uint32))
         self.offsets = offsets.reshape_(offsets.shape[: len(lines) + 1])
-        if math.prod(self.table.shape[: len(lines)]) > 1:
-            first_rows = iota((*self.table.shape[: len(lines)], 1), dtypes.uint32) * t.shape[axis]
-            self.offsets = self.offsets + first_rows
 
 
 def take(t: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -63,9 +57,10 @@ def take(t: Tensor, indices: Tensor, axis: int) -> Tensor:
     if not t.nelms or not indices.nelms:
         return ops.init(broadcast_shapes(with_size(t.shape, axis, 1), indices.shape), t.dtype)
     lookup = _Lookup(t, indices, axis)
-    tables = [lookup.table] if t.dtype in TABLE_DTYPES else _words(lookup.table)
+    is_whole = t.dtype.itemsize < 8 or Table.of(lookup.table.shape, lookup.offsets.shape).is_one_short_row
+    tables = [lookup.table] if is_whole else _words(lookup.table)
     rows = [keep_where(lookup.is_inside, multi_slice(table, lookup.offsets)) for table in tables]
-    taken = rows[0] if t.dtype in TABLE_DTYPES else _from_words(rows, t.dtype)
+    taken = rows[0] if is_whole else _from_words(rows, t.dtype)
     return taken.transpose_(inverse(lookup.order))
 
 
@@ -73,7 +68,8 @@ def put(t: Tensor, indices: Tensor, values: Tensor, axis: int, combine: str) -> 
     """`put_along_axis_`."""
     if not t.nelms or not values.nelms:
         return t
-    if t.dtype not in TABLE_DTYPES and (t.dtype.itemsize < 8 or combine == "assign"):
+    is_long = t.dtype.itemsize == 8
+    if is_long if combine == "assign" else not is_long and t.dtype not in _ACCUMULATED:
         pairs = zip(_words(t), _words(values), strict=True)
         words = [put(word, indices, new, axis, combine) for word, new in pairs]
         return copy_var_update_(t, _from_words(words, t.dtype))
@@ -102,7 +98,9 @@ def _last_rows(lookup: _Lookup, rows: Tensor) -> Tensor:
     """What each offset's row is to hold in the end, so that the order of the writes cannot matter."""
     offsets, is_written = lookup.offsets, lookup.is_inside
     if offsets.shape[-1] > 1:
-        turns = keep_where(is_written.reshape_(offsets.shape), iota(offsets.shape) + 1)
+        turns = keep_where(
+            is_written.reshape_(offsets.shape), iota_along(offsets.shape, offsets.rank - 1) + 1
+        )
         latest = ops.init(lookup.table.shape[: offsets.rank], dtypes.int32)
         turns = multi_slice(multi_update_(latest, offsets, turns, "max"), offsets)
         rows = multi_slice(rows, ops.cast(ops.relu(turns - 1), dtypes.uint32))

@@ -3,18 +3,21 @@
 
 #include <algorithm>
 #include <gcl/TileAllocation.hpp>
+#include <poplin/ConvPreplan.hpp>
 #include <poplin/codelets.hpp>
 #include <popnn/codelets.hpp>
 #include <popops/codelets.hpp>
+#include <set>
 #include <stdexcept>
 
 #include "tensors.h"
 
 namespace popxl {
 
-Tensor linear(Graph& graph, const Type& type, Shape shape, const char* name) {
-  return graph.addVariable(type, std::vector<std::size_t>(shape), poplar::VariableMappingMethod::LINEAR,
-                           name);
+Tensor linear(Graph& graph, const Type& type, Shape shape, const char* name, unsigned firstTile) {
+  Tensor t = graph.addVariable(type, std::vector<std::size_t>(shape), name);
+  poputil::mapTensorLinearlyWithOffset(graph, t, firstTile % graph.getTarget().getNumTiles());
+  return t;
 }
 
 Tensor fresh(Graph& graph, const Tensor& t, Sequence& prog, const char* name) {
@@ -99,6 +102,17 @@ poplin::ConvParams windowed(poplin::ConvParams params, std::vector<unsigned> str
   params.outputTransform.stride = stride;
   params.kernelTransform.dilation = dilation;
   return params;
+}
+
+void preplan(poplin::PlanningCache* cache, std::initializer_list<PlannedMatMul> matmuls,
+             std::initializer_list<PlannedConvolution> convolutions) {
+  std::set<poplin::MatMulPlanParams> products;
+  std::set<poplin::ConvPlanParams> windows;
+  for (const PlannedMatMul& p : matmuls)
+    products.emplace(&p.graph.getTarget(), poplin::MatMulParams{p.input, p.output, p.a, p.b}, &p.options);
+  for (const PlannedConvolution& p : convolutions)
+    windows.emplace(&p.graph.getTarget(), p.params, &p.options);
+  poplin::preplan(windows, products, *cache);
 }
 
 Sequence only(const Call& call) {

@@ -45,8 +45,8 @@ using Shape = std::initializer_list<std::size_t>;
 constexpr float kInfinity = __builtin_inff();
 constexpr float kNan = __builtin_nanf("");
 
-// A variable that is spread evenly over the graph's tiles.
-Tensor linear(Graph& graph, const Type& type, Shape shape, const char* name);
+// A variable that is spread evenly over the graph's tiles. A small one starts at `firstTile`, which wraps.
+Tensor linear(Graph& graph, const Type& type, Shape shape, const char* name, unsigned firstTile = 0);
 
 // A copy with elements of its own, whatever `t` is a view of.
 Tensor fresh(Graph& graph, const Tensor& t, Sequence& prog, const char* name);
@@ -60,9 +60,9 @@ Tensor strided(const Tensor& t, std::size_t offset, Shape shape,
 
 // One number in a shape.
 template <class Number>
-Tensor constant(Graph& graph, const Type& type, Shape shape, Number value) {
+Tensor constant(Graph& graph, const Type& type, Shape shape, Number value, unsigned tile = 0) {
   Tensor t = graph.addConstant(type, std::vector<std::size_t>(shape.size(), 1), value, "constant");
-  graph.setTileMapping(t, 0);
+  graph.setTileMapping(t, tile % graph.getTarget().getNumTiles());
   return repeated(t, shape);
 }
 
@@ -72,6 +72,21 @@ Tensor replicaIndex(Graph& graph);
 // `padding` lists the starts and then the ends. A negative entry crops.
 poplin::ConvParams windowed(poplin::ConvParams params, std::vector<unsigned> stride, std::vector<int> padding,
                             std::vector<unsigned> dilation);
+
+struct PlannedMatMul {
+  Graph& graph;
+  Type input, output;
+  Shape a, b;
+  OptionFlags options;
+};
+struct PlannedConvolution {
+  Graph& graph;
+  poplin::ConvParams params;
+  OptionFlags options;
+};
+// Makes many plans at once, which is faster than one by one.
+void preplan(poplin::PlanningCache* cache, std::initializer_list<PlannedMatMul> matmuls,
+             std::initializer_list<PlannedConvolution> convolutions);
 
 // A Sequence of one call.
 Sequence only(const Call& call);

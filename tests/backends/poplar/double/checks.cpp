@@ -4,7 +4,10 @@
 namespace mock {
 
 Op::Op(Graph& graph, const char* codelets, const char* name, Debug debug)
-    : graph(graph), name(std::string(name) + " (" + debug.name + ")"), debug_(debug) {
+    : graph(graph),
+      name(std::string(name) + " (" + debug.name + ")"),
+      debug_(debug),
+      firstOwnCell_(graph.state->root->cells) {
   if (codelets && !graph.state->root->codelets.count(codelets)) {
     fail(std::string("the codelets of ") + codelets + " were not added");
   }
@@ -17,13 +20,17 @@ void Op::require(bool condition, const char* message) const {
 }
 
 void Op::reads(T t, Types types) const {
+  check(t, types);
+  if (of(t).variables[0]->first < firstOwnCell_) uses.reads.push_back(t);
+}
+
+void Op::check(T t, Types types) const {
   require(of(t).root == graph.state->root, "an operand belongs to another graph");
-  const Cell* cells = of(t).root->cells.data();
   const char* owns = graph.state->owns.data();
-  for (const unsigned *cell = of(t).cells.data(), *end = cell + t.numElements(); cell < end; ++cell) {
-    const int tile = cells[*cell].tile;
-    if (tile == kUnmapped) fail("an operand is not mapped to tiles");
-    if (!owns[tile]) fail("an operand is on tiles outside the virtual graph");
+  for (const Variable* variable : of(t).variables) {
+    require(variable->mapping, "an operand is not mapped to tiles");
+    for (const auto& share : variable->mapping->shares)
+      require(owns[share.first], "an operand is on tiles outside the virtual graph");
   }
   if (types.size() && std::find(types.begin(), types.end(), t.elementType()) == types.end()) {
     fail(std::string("it does not take the type ") + t.elementType().name);
@@ -36,7 +43,8 @@ void Op::reads(T t, const Type& type, const Sizes& shape) const {
 }
 
 void Op::writes(T t, Types types) const {
-  reads(t, types);
+  check(t, types);
+  uses.writes.push_back(t);
   require(t.isParallelWriteable(), "it writes a constant or a broadcast view");
 }
 
@@ -50,11 +58,7 @@ void Op::accepts(Options options, std::initializer_list<const char*> known) cons
   }
 }
 
-Tensor Op::result(const Type& type, const Sizes& shape) const {
-  return graph.addVariable(type, shape, VariableMappingMethod::LINEAR, debug_);
-}
-
-void Op::add(Prog prog, std::function<void(Memory&)> action) const { prog.add({onEach(name, action)}); }
+void Op::add(Prog prog, std::function<void(Memory&)> action) const { prog.add({onEach(name, action, uses)}); }
 
 std::string option(Options options, const std::string& key, const std::string& otherwise) {
   for (std::size_t i = 0; options.entries && i < options.entries->size(); ++i) {
@@ -80,11 +84,12 @@ Tensor duplicate(Graph& graph, T t, Prog prog, Debug debug) {
 Tensor copyToIpu(Graph& top, T t, Prog prog, unsigned ipu, Debug debug) {
   const Op op(top, nullptr, "copyToIpu", debug);
   op.require(top.state->isTop && ipu < top.state->root->ipus, "it needs the top graph and one of its IPUs");
-  const Tensor copy = duplicate(top, t, prog, debug);
-  for (unsigned cell : of(copy).cells) {
-    int& tile = top.state->root->cells[cell].tile;
-    tile = tile % kTilesPerIpu + ipu * kTilesPerIpu;
-  }
+  const unsigned tiles = top.state->root->tilesPerIpu;
+  const Mapping there = mappingOf(t);
+  Mapping here = {[=, old = there.tileOf](std::size_t i) { return old(i) % tiles + ipu * tiles; }};
+  for (const auto& [tile, count] : there.shares) here.shares[tile % tiles + ipu * tiles] += count;
+  const Tensor copy = mapped(top.clone(t, debug), here);
+  prog.add(program::Copy(t, copy, false, debug));
   return copy;
 }
 

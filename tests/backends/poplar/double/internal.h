@@ -1,5 +1,5 @@
-// What the double's files share. Every element of every variable is a numbered cell, and a tensor lists
-// cells.
+// What the double's files share. Every element of every variable is a numbered cell. A tensor lists its
+// cells only when a program runs, so a graph of any size can be built and checked.
 #pragma once
 
 #include <algorithm>
@@ -20,15 +20,41 @@ using Numbers = std::vector<double>;
 using Types = std::initializer_list<Type>;
 
 constexpr unsigned kTilesPerIpu = 1472;
-constexpr int kUnmapped = -1;
+constexpr std::size_t kTileBytes = 624 * 1024;
 
 struct Root;
 
+using Shares = std::map<unsigned, std::size_t>;  // an amount for each tile, in the top graph's numbers
+
+struct Mapping {
+  std::function<unsigned(std::size_t)> tileOf;  // an element, by its row-major position
+  Shares shares;                                // of the elements
+};
+
+struct Variable {
+  enum Role { kVariable, kConstant, kReplicaIndex } role;
+  Bits initial;
+  std::string name;
+  std::size_t first, size;  // its cells
+  unsigned elementBytes;
+  const Mapping* mapping;  // null until it is mapped
+};
+
+// All of a variable, a view of one parent, or several parents end to end.
 struct Elements {
+  const Cells& cells() const;  // slow the first time
+
   Root* root;
   Type type;
   Sizes shape;
-  Cells cells;
+  std::size_t size;
+  std::vector<Variable*> variables;
+  std::vector<const Elements*> parents;
+  std::ptrdiff_t offset;
+  std::vector<std::ptrdiff_t>
+      strides;  // in the parent's row-major positions. With none, the order is its own
+  mutable enum Repeats { kNo, kYes, kUnknown } repeats;
+  mutable Cells listed;
 };
 
 struct Channel {
@@ -38,18 +64,13 @@ struct Channel {
   std::size_t size, rows;
 };
 
-struct Cell {
-  int tile;
-  enum : char { kVariable, kConstant, kReplicaIndex } role;
-  unsigned mark;  // scratch, for finding repeats
-  Bits initial;
-  const char* name;
-};
-
 // The state of a top graph and of all its virtual graphs.
 struct Root {
-  unsigned ipus, replicas, marks = 0;
-  std::vector<Cell> cells;
+  unsigned ipus, replicas, tilesPerIpu;
+  std::size_t cells = 0;
+  std::deque<Variable> variables;
+  std::deque<Mapping> mappings;
+  std::vector<std::string> notes;  // for the report on the tiles
   std::deque<Elements> tensors;
   std::map<std::string, Channel> channels;
   std::set<std::string> codelets;
@@ -60,6 +81,7 @@ struct GraphState {
   bool isTop;
   std::vector<unsigned> tiles;  // in the top graph's numbers
   std::vector<char> owns;       // by those numbers
+  Target target;
 };
 
 struct Value {
@@ -82,9 +104,19 @@ struct Memory {
 
 // The replicas run in step. Those that took the other branch of an `If` are not among the active ones.
 using Active = std::vector<Memory*>;
+
+// What a step does with memory. Liveness is worked out from it.
+struct Uses {
+  std::vector<Tensor> reads, writes;
+  Shares scratch;  // in bytes
+  std::string name;
+};
+
 struct Step {
   std::function<void(const Active&)> action;
   const Step *before = nullptr, *last = nullptr;  // a sequence has these instead
+  Uses uses;
+  std::vector<const Step*> bodies;  // the branches of an If, or the one body of a loop
 };
 
 [[noreturn]] inline void fail(const std::string& message) { throw poplar_error(message); }
@@ -95,11 +127,28 @@ inline void require(bool condition, const char* message) {
 std::size_t product(const Sizes& shape);
 std::string text(const Sizes& shape);
 const Elements& of(T t);
-Tensor tensor(Root* root, Type type, Sizes shape, Cells cells);
 bool overlap(T a, T b);
+bool repeats(T t);  // whether it shows an element twice
+bool isWhole(T t);  // whether it shows each element of one variable once
+// The variable that holds an element of a tensor, and the element's position in it.
+std::pair<const Variable*, std::size_t> locate(T t, std::size_t position);
 void execute(const Step* step, const Active& active);
-const Step* together(std::string name, std::function<void(const Active&)> action);
-const Step* onEach(std::string name, std::function<void(Memory&)> action);
+const Step* together(std::string name, std::function<void(const Active&)> action, Uses uses = {});
+const Step* onEach(std::string name, std::function<void(Memory&)> action, Uses uses = {});
+
+unsigned tileOf(T t, std::size_t position);
+Shares sharesOf(T t);  // exact for a whole variable or a small view, and otherwise from a sample
+// Equal runs of whole grains, on as many of the graph's tiles as get 128 bytes, from its tile `first` on.
+Mapping evenly(const Graph& graph, const Type& type, std::size_t size, std::size_t grain, std::size_t first);
+// Stands for the layout that a planner chooses: even, and another for each `plan`.
+Mapping planned(const Graph& graph, const Type& type, std::size_t size, const std::string& plan);
+Mapping mappingOf(T t);
+Tensor mapped(T whole, Mapping mapping);
+// Notes a copy whose ends are on different tiles of one IPU.
+void noteCopy(const std::string& name, T source, T target);
+// Fails if a tile ever holds more than it can, unless `mayOverflow`. It writes the most that a tile of each
+// IPU holds, and the notes, to the file that POPLAR_DOUBLE_TILES names.
+void checkTiles(const Root& root, const std::vector<program::Program>& programs, bool mayOverflow);
 
 // Integers wrap, and floats round to nearest even.
 Bits wrapped(Bits bits, const Type& type);
@@ -120,15 +169,22 @@ class Op {
   void writes(T t, Types types = {}) const;
   // Each option must be among `known`, as "key=value", or as "key" if it is a proportion.
   void accepts(Options options, std::initializer_list<const char*> known) const;
+  // It is laid out as an operand of its shape, if one was read, and otherwise linearly from tile 0.
   Tensor result(const Type& type, const Sizes& shape) const;
+  Tensor result(const Type& type, const Sizes& shape, Mapping mapping) const;
+  // The call works on a copy of an operand that is not laid out like this.
+  void wants(T t, const Mapping& mapping) const;
   void add(Prog prog, std::function<void(Memory&)> action) const;
 
   Graph& graph;
   const std::string name;
+  mutable Uses uses;  // so far
 
  private:
+  void check(T t, Types types) const;
   [[noreturn]] void fail(const std::string& message) const;
   const DebugContext debug_;
+  const std::size_t firstOwnCell_;  // the call's own temporaries are not live before it
 };
 
 // Appends a line to the file that POPLAR_DOUBLE_LOG names, if any.

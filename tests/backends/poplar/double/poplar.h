@@ -127,7 +127,9 @@ enum class TargetType { IPU };
 struct Target {
   unsigned getTilesPerIPU() const;
   std::size_t getTypeSize(const Type& type) const { return type.size; }
+  unsigned getNumTiles() const { return tiles ? tiles : ipus * getTilesPerIPU(); }
   unsigned ipus;
+  unsigned tiles = 0;  // of a graph's own target
 };
 
 class Device {
@@ -163,6 +165,7 @@ class Graph {
   Graph(Graph&& other) noexcept : state(std::exchange(other.state, nullptr)) {}
   ~Graph();
 
+  const Target& getTarget() const;
   Graph createVirtualGraph(unsigned firstTile, unsigned endTile);
   Graph createVirtualGraph(const std::vector<unsigned>& tiles);
   Tensor addVariable(const Type& type, const Sizes& shape, const DebugContext& debug);

@@ -1,9 +1,13 @@
 // A test double of PopLibs and GCL: the calls that popxl emits, and no others. It is not Graphcore's code.
 #pragma once
 
+#include <set>
+#include <tuple>
+
 #include "poplar.h"
 
 namespace mock {
+struct LookupPlan;
 using Debug = const poplar::DebugContext&;
 using Options = const poplar::OptionFlags&;
 using Prog = poplar::program::Sequence&;
@@ -16,6 +20,8 @@ using namespace mock;
 struct poplibs_error : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
+void mapTensorLinearlyWithOffset(Graph&, T t, unsigned offset, bool ascending = true);
+Tensor createBroadcastOperand(Graph&, T full, const Type&, unsigned dim, bool dither = false, Debug = {});
 Tensor duplicate(Graph&, T t, Prog, Debug = {});
 Tensor copyToIpu(Graph& top, T t, Prog, unsigned ipu, Debug = {});
 }  // namespace poputil
@@ -106,28 +112,36 @@ struct ReduceParams {
 Tensor reduce(Graph&, T t, const Type& outType, const Sizes& axes, ReduceParams, Prog, Debug = {},
               Options = {});
 
-struct SlicePlan {
-  std::size_t rows = 0, columns = 0;
+class SlicePlan {
+ public:
+  const mock::LookupPlan* chosen = nullptr;
 };
 namespace embedding {
 SlicePlan plan(const Graph&, const Type&, std::size_t rows, std::size_t columns, const Sizes& lookups,
                Options);
-}
+SlicePlan plan(const Graph&, const Type&, std::size_t groups, std::size_t rows, std::size_t columns,
+               const Sizes& lookups, Options);
+}  // namespace embedding
 using Plan = const SlicePlan&;
 Tensor createSliceableTensor(Graph&, const Type&, const Sizes& shape, const Sizes& dims, const Sizes& sizes,
+                             std::size_t minGrainSize = 0, Debug = {});
+Tensor createSliceableTensor(Graph&, const Type&, const Sizes& shape, const Sizes& dims, const Sizes& sizes,
                              Plan, Options, Debug = {});
+Tensor createGroupedSliceableTensor(Graph&, const Type&, std::size_t groups, const Sizes& shape,
+                                    const Sizes& dims, const Sizes& sizes, Plan, Options, Debug = {});
 Tensor dynamicSlice(Graph&, T t, T offset, const Sizes& dims, const Sizes& sizes, Prog, Debug = {},
                     Options = {});
 void dynamicUpdate(Graph&, T t, T update, T offset, const Sizes& dims, const Sizes& sizes, Prog, Debug = {},
                    Options = {});
-Tensor multiSlice(Graph&, T t, T offsets, const Sizes& dims, const Sizes& sizes, Prog, Plan, Options,
-                  Debug = {});
-void multiUpdate(Graph&, T t, T updates, T offsets, const Sizes& dims, const Sizes& sizes, Prog, Plan,
-                 Options, Debug = {});
-void multiUpdateMax(Graph&, T t, T updates, T offsets, const Sizes& dims, const Sizes& sizes, Prog, Plan,
-                    Options, Debug = {});
-void multiUpdateAdd(Graph&, T t, T updates, T offsets, T scale, const Sizes& dims, const Sizes& sizes, Prog,
-                    Plan, Options, Debug = {});
+using Slice = Tensor(Graph&, T t, T offsets, const Sizes& dims, const Sizes& sizes, Prog, Plan, Options,
+                     Debug);
+using Update = void(Graph&, T t, T updates, T offsets, const Sizes& dims, const Sizes& sizes, Prog, Plan,
+                    Options, Debug);
+using ScaledUpdate = void(Graph&, T t, T updates, T offsets, T scale, const Sizes& dims, const Sizes& sizes,
+                          Prog, Plan, Options, Debug);
+Slice multiSlice, groupedMultiSlice;
+Update multiUpdate, multiUpdateMax, groupedMultiUpdate, groupedMultiUpdateMax;
+ScaledUpdate multiUpdateAdd, groupedMultiUpdateAdd;
 
 enum class SortOrder { ASCENDING };
 struct TopKParams {
@@ -144,7 +158,9 @@ namespace poplin {
 using namespace mock;
 
 void addCodelets(Graph&);
-struct PlanningCache {};
+struct PlanningCache {
+  std::set<std::string> known;
+};
 
 Tensor matMulGrouped(Graph&, T a, T b, Prog, const Type& outType, Debug = {}, Options = {},
                      PlanningCache* = nullptr);
@@ -159,6 +175,7 @@ struct ConvParams {
              std::size_t outChannels, std::size_t groups);
   ConvParams(const ConvParams&);
   ~ConvParams();
+  bool operator<(const ConvParams&) const;
   Type type;
   std::size_t batch, inChannels, outChannels, groups;
   Sizes field, kernel;
@@ -180,6 +197,15 @@ Tensor convolution(Graph&, T in, T weights, Conv, bool transposeAndFlipWeights, 
                    Options = {}, PlanningCache* = nullptr);
 Tensor calculateWeightDeltas(Graph&, T outGrad, T in, Conv, Prog, Debug = {}, Options = {},
                              PlanningCache* = nullptr);
+
+struct MatMulParams {
+  Type inputType, outputType;
+  Sizes aShape, bShape;
+  bool operator<(const MatMulParams&) const;
+};
+using MatMulPlanParams = std::tuple<const poplar::Target*, const MatMulParams, const poplar::OptionFlags*>;
+using ConvPlanParams = std::tuple<const poplar::Target*, const ConvParams, const poplar::OptionFlags*>;
+void preplan(const std::set<ConvPlanParams>&, const std::set<MatMulPlanParams>&, PlanningCache&);
 
 }  // namespace poplin
 

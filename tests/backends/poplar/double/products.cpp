@@ -5,17 +5,95 @@ namespace mock {
 
 using poplin::Conv;
 
-static void checkPlanning(const Op& op, const Type& type, Options options, bool isConvolution) {
-  op.require(type.kind == 'f', "it takes only the types half and float");
-  op.accepts(options,
-             {"partialsType=float", type == HALF ? "partialsType=half" : "", "availableMemoryProportion",
-              isConvolution ? "pass=TRAINING_BWD" : "", isConvolution ? "pass=TRAINING_WU" : ""});
+// Checks the options, and returns them as one text.
+static std::string planning(const Op& op, const Type& type, Options options, bool isConvolution) {
+  static const std::set<std::string> passes = {"NONE", "INFERENCE_FWD", "TRAINING_FWD", "TRAINING_BWD",
+                                               "TRAINING_WU"};
+  static const std::set<std::string> flags = {"use128BitConvUnitLoad", "enableMultiStageReduce",
+                                              "enableFastReduce", "remapOutputTensor",
+                                              "disableSRForAMPVertices"};
+  op.require(type == HALF || type == FLOAT, "it takes only the types half and float");
+  std::map<std::string, std::string> sorted;
+  if (options.entries) sorted.insert(options.entries->begin(), options.entries->end());
+  std::string all = type.name;
+  for (const auto& [key, value] : sorted) {
+    const bool isOwnFlag = isConvolution ? key == "enableConvDithering"
+                                         : key == "inputRHSIsPreArranged" || key == "gatherOutput";
+    bool isGood = (flags.count(key) || isOwnFlag) && (value == "true" || value == "false");
+    if (key == "partialsType" ||
+        (isConvolution && (key == "partialsType.interTile" || key == "partialsType.interIPU")))
+      isGood = value == "float" || (value == "half" && type == HALF);
+    if (key == (isConvolution ? "pass" : "fullyConnectedPass")) isGood = passes.count(value);
+    if (key == "pass" && isConvolution && !isGood)
+      isGood = value == "NONE_MATMUL" ||
+               (!value.find("FC_") && value != "FC_NONE" && passes.count(value.substr(3)));
+    if (key == "availableMemoryProportion") {
+      char* end;
+      const double share = std::strtod(value.c_str(), &end);
+      isGood = !*end && share >= 0 && share <= 1;
+    }
+    op.require(isGood, ("bad option " + key + "=" + value).c_str());
+    all += " " + key + "=" + value;
+  }
+  return all;
 }
 
-static void checkProduct(const Op& op, const Type& type, const Sizes& a, const Sizes& b, Options options) {
-  checkPlanning(op, type, options, false);
+// The name of a matmul's plan.
+static std::string planOf(const Op& op, const poplin::MatMulParams& p, Options options) {
+  const Sizes &a = p.aShape, &b = p.bShape;
   op.require(a.size() == 3 && b.size() == 3 && a[0] == b[0] && a[2] == b[1],
              "it needs [G, M, K] and [G, K, N]");
+  op.require(p.outputType == FLOAT || p.outputType == p.inputType, "it cannot give that type");
+  return text(a) + text(b) + p.outputType.name + " of " + planning(op, p.inputType, options, false);
+}
+
+static std::string geometry(Conv p) {
+  std::string all =
+      p.type.name + text({p.batch, p.inChannels, p.outChannels, p.groups}) + text(p.field) + text(p.kernel);
+  const auto& in = p.inputTransform;
+  const auto& out = p.outputTransform;
+  for (const auto& list : {in.truncationLower, in.truncationUpper, in.dilation, in.paddingLower,
+                           in.paddingUpper, p.kernelTransform.dilation, out.truncationLower,
+                           out.truncationUpper, out.stride, out.paddingLower, out.paddingUpper})
+    all += text(Sizes(list.begin(), list.end()));
+  return all;
+}
+
+static std::string planOf(const Op& op, Conv p, Options options) {
+  return geometry(p) + planning(op, p.type, options, true);
+}
+
+static Tensor create(const Op& op, const Type& type, const Sizes& shape, const std::string& plan) {
+  return op.result(type, shape, planned(op.graph, type, product(shape), plan));
+}
+
+// A product takes its operands in the layouts of its plan, which may have been made ahead.
+static void follow(const Op& op, const std::string& plan, T first, T second, poplin::PlanningCache* cache) {
+  if (!cache || cache->known.insert(plan).second) op.graph.state->root->notes.push_back("planned " + op.name);
+  op.wants(first, planned(op.graph, first.elementType(), first.numElements(), "first " + plan));
+  op.wants(second, planned(op.graph, first.elementType(), second.numElements(), "second " + plan));
+}
+
+// The bytes that a tile works in, if the product is cut into the blocks that need the fewest. Blocks that
+// exceed the memory proportion are done in several turns.
+static std::size_t workingBytes(const Graph& graph, T a, T b, Options options) {
+  const std::size_t groups = a.dim(0), rows = a.dim(1), inner = a.dim(2), columns = b.dim(2);
+  auto part = [](std::size_t size, std::size_t parts) { return (size + parts - 1) / parts; };
+  const std::size_t all = graph.state->tiles.size(), tiles = std::max<std::size_t>(all / groups, 1);
+  const std::size_t item = a.elementType().size,
+                    partial = option(options, "partialsType", "") == "half" ? 2 : 4;
+  std::size_t least = SIZE_MAX;
+  for (std::size_t m = 1; m <= std::min(rows, tiles); m *= 2) {
+    for (std::size_t k = 1; k <= std::min(inner, tiles / m); k *= 2) {
+      const std::size_t n = std::min(columns, tiles / m / k), height = part(rows, m),
+                        width = part(columns, n);
+      const std::size_t shared = (n > 1) * height + (m > 1) * width;  // a block that one tile reads stays put
+      least =
+          std::min(least, part(groups, all) * (shared * part(inner, k) * item + height * width * partial));
+    }
+  }
+  const std::size_t most = std::stod(option(options, "availableMemoryProportion", "0.6")) * kTileBytes;
+  return least / part(least, std::max<std::size_t>(most, 1));
 }
 
 // An input position that a kernel position brings to an output position. Each is row-major in its field.
@@ -119,15 +197,33 @@ static void eachPooled(Conv p, const std::function<void(std::size_t, std::size_t
 
 namespace poplin {
 
+bool MatMulParams::operator<(const MatMulParams& other) const {
+  return std::tie(aShape, bShape, inputType.size, outputType.size) <
+         std::tie(other.aShape, other.bShape, other.inputType.size, other.outputType.size);
+}
+bool ConvParams::operator<(const ConvParams& other) const { return geometry(*this) < geometry(other); }
+
+void preplan(const std::set<ConvPlanParams>& convolutions, const std::set<MatMulPlanParams>& matmuls,
+             PlanningCache& cache) {
+  if (convolutions.empty() && matmuls.empty()) return;
+  const Target* any = matmuls.empty() ? std::get<0>(*convolutions.begin()) : std::get<0>(*matmuls.begin());
+  Graph graph(*any, replication_factor(1));
+  const Op op(graph, nullptr, "preplan", "");
+  for (const auto& [target, params, options] : convolutions) cache.known.insert(planOf(op, params, *options));
+  for (const auto& [target, params, options] : matmuls) cache.known.insert(planOf(op, params, *options));
+}
+
 Tensor matMulGrouped(Graph& graph, T a, T b, Prog prog, const Type& outType, Debug debug, Options options,
-                     PlanningCache*) {
+                     PlanningCache* cache) {
   const Op op(graph, "poplin", "matMulGrouped", debug);
   op.reads(a);
   op.reads(b, {a.elementType()});
-  checkProduct(op, a.elementType(), a.shape(), b.shape(), options);
-  op.require(outType == FLOAT || outType == a.elementType(), "it cannot give that type");
+  const std::string plan = planOf(op, {a.elementType(), outType, a.shape(), b.shape()}, options);
+  follow(op, plan, a, b, cache);
   const std::size_t groups = a.dim(0), rows = a.dim(1), inner = a.dim(2), columns = b.dim(2);
-  const Tensor out = op.result(outType, {groups, rows, columns});
+  const Tensor out = create(op, outType, {groups, rows, columns}, plan);
+  const std::size_t working = workingBytes(graph, a, b, options);
+  for (const auto& share : of(out).variables[0]->mapping->shares) op.uses.scratch[share.first] += working;
   op.add(prog, [=](Memory& memory) {
     const Numbers left = memory.numbers(a), right = memory.numbers(b);
     Numbers sums(out.numElements());
@@ -142,18 +238,16 @@ Tensor matMulGrouped(Graph& graph, T a, T b, Prog prog, const Type& outType, Deb
   return out;
 }
 
-Tensor createMatMulGroupedInputLHS(Graph& graph, const Type& type, const Type&, const Sizes& a,
+Tensor createMatMulGroupedInputLHS(Graph& graph, const Type& type, const Type& outType, const Sizes& a,
                                    const Sizes& b, Debug debug, Options options, PlanningCache*) {
   const Op op(graph, nullptr, "createMatMulGroupedInputLHS", debug);
-  checkProduct(op, type, a, b, options);
-  return op.result(type, a);
+  return create(op, type, a, "first " + planOf(op, {type, outType, a, b}, options));
 }
 
-Tensor createMatMulGroupedInputRHS(Graph& graph, const Type& type, const Type&, const Sizes& a,
+Tensor createMatMulGroupedInputRHS(Graph& graph, const Type& type, const Type& outType, const Sizes& a,
                                    const Sizes& b, Debug debug, Options options, PlanningCache*) {
   const Op op(graph, nullptr, "createMatMulGroupedInputRHS", debug);
-  checkProduct(op, type, a, b, options);
-  return op.result(type, b);
+  return create(op, type, b, "second " + planOf(op, {type, outType, a, b}, options));
 }
 
 ConvParams::ConvParams(Type type, std::size_t batch, Sizes field, Sizes kernel, std::size_t inChannels,
@@ -189,18 +283,23 @@ ConvParams getGradientParams(Conv p) {
   return g;
 }
 
-Tensor createInput(Graph& graph, Conv p, Debug debug, Options, PlanningCache*) {
-  return Op(graph, nullptr, "createInput", debug).result(p.type, inputShape(p));
+Tensor createInput(Graph& graph, Conv p, Debug debug, Options options, PlanningCache*) {
+  const Op op(graph, nullptr, "createInput", debug);
+  return create(op, p.type, inputShape(p), "first " + planOf(op, p, options));
 }
 
-Tensor createWeights(Graph& graph, Conv p, Debug debug, Options, PlanningCache*) {
-  return Op(graph, nullptr, "createWeights", debug).result(p.type, weightShape(p));
+Tensor createWeights(Graph& graph, Conv p, Debug debug, Options options, PlanningCache*) {
+  const Op op(graph, nullptr, "createWeights", debug);
+  return create(op, p.type, weightShape(p), "second " + planOf(op, p, options));
 }
 
 Tensor convolution(Graph& graph, T in, T given, Conv p, bool transposeAndFlipWeights, Prog prog, Debug debug,
-                   Options options, PlanningCache*) {
+                   Options options, PlanningCache* cache) {
   const Op op(graph, "poplin", "convolution", debug);
-  checkPlanning(op, p.type, options, true);
+  const std::string plan = planOf(op, p, options);
+  for (std::size_t axis = 0; axis < p.field.size(); ++axis)
+    op.require(transformedInput(p, axis).size() >= span(p, axis),
+               "the padded input is smaller than the kernel");
   Tensor weights = given;
   if (transposeAndFlipWeights) {
     std::vector<unsigned> order = {0, 2, 1};
@@ -210,7 +309,8 @@ Tensor convolution(Graph& graph, T in, T given, Conv p, bool transposeAndFlipWei
   }
   op.reads(in, p.type, inputShape(p));
   op.reads(weights, p.type, weightShape(p));
-  const Tensor out = op.result(p.type, outputShape(p));
+  follow(op, plan, in, weights, cache);
+  const Tensor out = create(op, p.type, outputShape(p), plan);
   op.add(prog, [=](Memory& memory) {
     Numbers kernel = memory.numbers(weights), sums(out.numElements());
     convolve(p, memory.numbers(in), kernel, sums, false);
@@ -222,10 +322,10 @@ Tensor convolution(Graph& graph, T in, T given, Conv p, bool transposeAndFlipWei
 Tensor calculateWeightDeltas(Graph& graph, T outGrad, T in, Conv p, Prog prog, Debug debug, Options options,
                              PlanningCache*) {
   const Op op(graph, "poplin", "calculateWeightDeltas", debug);
-  checkPlanning(op, p.type, options, true);
+  const std::string plan = planOf(op, p, options);
   op.reads(in, p.type, inputShape(p));
   op.reads(outGrad, p.type, outputShape(p));
-  const Tensor deltas = op.result(p.type, weightShape(p));
+  const Tensor deltas = create(op, p.type, weightShape(p), plan);
   op.add(prog, [=](Memory& memory) {
     Numbers sums(deltas.numElements()), gradient = memory.numbers(outGrad);
     convolve(p, memory.numbers(in), sums, gradient, true);

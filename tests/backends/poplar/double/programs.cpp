@@ -31,9 +31,9 @@ std::vector<Bits> Memory::bits(T t) const {
   std::vector<Bits> result(t.numElements());
   Bits* next = result.data();
   const Value* all = values.data();
-  for (const unsigned *cell = of(t).cells.data(), *end = cell + result.size(); cell < end; ++cell) {
+  for (const unsigned *cell = of(t).cells().data(), *end = cell + result.size(); cell < end; ++cell) {
     if (!all[*cell].defined)
-      fail(std::string("it reads an unwritten element of ") + of(t).root->cells[*cell].name);
+      fail(std::string("it reads an unwritten element of ") + locate(t, next - result.data()).first->name);
     *next++ = all[*cell].bits;
   }
   return result;
@@ -51,7 +51,7 @@ void Memory::set(T t, const std::vector<Bits>& bits) {
   require(bits.size() == t.numElements(), "the double computed a wrong number of elements");
   const Bits* next = bits.data();
   Value* all = values.data();
-  for (const unsigned *cell = of(t).cells.data(), *end = cell + bits.size(); cell < end; ++cell) {
+  for (const unsigned *cell = of(t).cells().data(), *end = cell + bits.size(); cell < end; ++cell) {
     all[*cell] = {*next++, true};
   }
 }
@@ -73,20 +73,25 @@ void execute(const Step* step, const Active& active) {
 }
 
 // Steps are never freed, so that copies of a program can share them.
-const Step* together(std::string name, std::function<void(const Active&)> action) {
+const Step* together(std::string name, std::function<void(const Active&)> action, Uses uses) {
+  uses.name = name;
   return new Step{[=](const Active& active) {
-    try {
-      action(active);
-    } catch (const poplar_error& error) {
-      fail(name + ": " + error.what());
-    }
-  }};
+                    try {
+                      action(active);
+                    } catch (const poplar_error& error) {
+                      fail(name + ": " + error.what());
+                    }
+                  },
+                  nullptr, nullptr, std::move(uses)};
 }
 
-const Step* onEach(std::string name, std::function<void(Memory&)> action) {
-  return together(name, [=](const Active& active) {
-    for (Memory* memory : active) action(*memory);
-  });
+const Step* onEach(std::string name, std::function<void(Memory&)> action, Uses uses) {
+  return together(
+      name,
+      [=](const Active& active) {
+        for (Memory* memory : active) action(*memory);
+      },
+      std::move(uses));
 }
 
 static std::string checkedCopy(Debug debug, bool fits, const Tensor* target) {
@@ -147,69 +152,90 @@ Copy::Copy(Tensor source, Tensor target, bool, Debug debug) {
   const bool fits = source.elementType() == target.elementType() && source.shape() == target.shape();
   const std::string name = checkedCopy(debug, fits, &target);
   if (overlap(source, target)) fail(name + ": the two ends overlap");
-  step = onEach(name, [=](Memory& memory) {
-    Value* values = memory.values.data();
-    const unsigned *from = of(source).cells.data(), *to = of(target).cells.data();
-    for (std::size_t i = 0, n = source.numElements(); i < n; ++i) values[to[i]] = values[from[i]];
-  });
+  step = onEach(name,
+                [=](Memory& memory) {
+                  Value* values = memory.values.data();
+                  const unsigned *from = of(source).cells().data(), *to = of(target).cells().data();
+                  for (std::size_t i = 0, n = source.numElements(); i < n; ++i)
+                    values[to[i]] = values[from[i]];
+                },
+                {{source}, {target}});
+  noteCopy(name, source, target);
 }
 
 Copy::Copy(const DataStream& source, Tensor target, bool, Debug debug) {
   const Channel* stream = source.channel;
-  step =
-      onEach(checkedCopy(debug, carries(*stream, Channel::kToDevice, target), &target), [=](Memory& memory) {
-        std::vector<char> bytes(stream->size * stream->type.size, '\x55');
-        callHost(memory, *stream, bytes);
-        fromBytes(memory, target, bytes);
-      });
+  step = onEach(checkedCopy(debug, carries(*stream, Channel::kToDevice, target), &target),
+                [=](Memory& memory) {
+                  std::vector<char> bytes(stream->size * stream->type.size, '\x55');
+                  callHost(memory, *stream, bytes);
+                  fromBytes(memory, target, bytes);
+                },
+                {{}, {target}});
 }
 
 Copy::Copy(Tensor source, const DataStream& target, bool, Debug debug) {
   const Channel* stream = target.channel;
-  step = onEach(checkedCopy(debug, carries(*stream, Channel::kToHost, source), nullptr), [=](Memory& memory) {
-    std::vector<char> bytes = toBytes(memory, source);
-    callHost(memory, *stream, bytes);
-  });
+  step = onEach(checkedCopy(debug, carries(*stream, Channel::kToHost, source), nullptr),
+                [=](Memory& memory) {
+                  std::vector<char> bytes = toBytes(memory, source);
+                  callHost(memory, *stream, bytes);
+                },
+                {{source}});
 }
 
 Copy::Copy(const RemoteBuffer& source, Tensor target, Tensor offset, Debug debug) {
   const Channel* buffer = source.channel;
   const bool fits = carries(*buffer, Channel::kRemote, target) && isOffset(offset);
-  step = onEach(checkedCopy(debug, fits, &target), [=](Memory& memory) {
-    fromBytes(memory, target, rowOf(memory, *buffer, memory.bits(offset)[0], true));
-  });
+  step = onEach(checkedCopy(debug, fits, &target),
+                [=](Memory& memory) {
+                  fromBytes(memory, target, rowOf(memory, *buffer, memory.bits(offset)[0], true));
+                },
+                {{offset}, {target}});
 }
 
 Copy::Copy(Tensor source, const RemoteBuffer& target, Tensor offset, Debug debug) {
   const Channel* buffer = target.channel;
   const bool fits = carries(*buffer, Channel::kRemote, source) && isOffset(offset);
-  step = onEach(checkedCopy(debug, fits, nullptr), [=](Memory& memory) {
-    rowOf(memory, *buffer, memory.bits(offset)[0], false) = toBytes(memory, source);
-  });
+  step = onEach(checkedCopy(debug, fits, nullptr),
+                [=](Memory& memory) {
+                  rowOf(memory, *buffer, memory.bits(offset)[0], false) = toBytes(memory, source);
+                },
+                {{source, offset}});
 }
 
 Repeat::Repeat(unsigned count, const Program& body, Debug) {
   step = new Step{[count, body](const Active& active) {
-    for (unsigned i = 0; i < count; ++i) execute(body.step, active);
-  }};
+                    for (unsigned i = 0; i < count; ++i) execute(body.step, active);
+                  },
+                  nullptr,
+                  nullptr,
+                  {},
+                  {body.step}};
 }
 
 If::If(Tensor predicate, const Program& thenBody, const Program& elseBody, Debug) {
   require(predicate.elementType() == BOOL && !predicate.rank(), "If needs a scalar of the type bool");
   step = new Step{[=](const Active& active) {
-    Active taking[2];
-    for (Memory* memory : active) taking[memory->bits(predicate)[0] != 0].push_back(memory);
-    execute(thenBody.step, taking[1]);
-    execute(elseBody.step, taking[0]);
-  }};
+                    Active taking[2];
+                    for (Memory* memory : active) taking[memory->bits(predicate)[0] != 0].push_back(memory);
+                    execute(thenBody.step, taking[1]);
+                    execute(elseBody.step, taking[0]);
+                  },
+                  nullptr,
+                  nullptr,
+                  {{predicate}},
+                  {thenBody.step, elseBody.step}};
 }
 
 Call::Call(Function function, Debug) { step = function.body; }
 
 WriteUndef::WriteUndef(Tensor t) {
-  step = onEach("WriteUndef", [=](Memory& memory) {
-    for (unsigned cell : of(t).cells) memory.values[cell].defined = false;
-  });
+  step = onEach("WriteUndef",
+                [=](Memory& memory) {
+                  for (unsigned cell : of(t).cells()) memory.values[cell].defined = false;
+                },
+                {{}, {t}});
 }
 
 }  // namespace program
@@ -251,9 +277,7 @@ void Device::detach() {
 
 Engine::Engine(const Graph& graph, const std::vector<program::Program>& programs, Options options) {
   require(graph.state->isTop, "an engine needs the top graph");
-  for (const Cell& cell : graph.state->root->cells) {
-    if (cell.tile == kUnmapped) fail(std::string("the tensor ") + cell.name + " is not mapped to tiles");
-  }
+  checkTiles(*graph.state->root, programs, option(options, "debug.allowOutOfMemory", "false") == "true");
   for (std::size_t i = 0; options.entries && i < options.entries->size(); ++i) {
     const std::string& key = options.entries->at(i).first;
     record("option " + key + "=" + options.entries->at(i).second);
@@ -272,10 +296,12 @@ void Engine::load(const Device& device) {
   state_->attachment = device.attachment;
   state_->replicas.clear();
   for (unsigned replica = 0; replica < root.replicas; ++replica) {
-    state_->replicas.push_back({replica, std::vector<Value>(root.cells.size())});
+    state_->replicas.push_back({replica, std::vector<Value>(root.cells)});
     Value* next = state_->replicas.back().values.data();
-    for (const Cell& cell : root.cells) {
-      *next++ = {cell.role == Cell::kReplicaIndex ? replica : cell.initial, cell.role != Cell::kVariable};
+    for (const Variable& v : root.variables) {
+      const Value value = {v.role == Variable::kReplicaIndex ? replica : v.initial,
+                           v.role != Variable::kVariable};
+      next = std::fill_n(next, v.size, value);
     }
   }
 }

@@ -45,17 +45,20 @@ static Tensor collective(const Op& op, T t, const Sizes& shape, Prog prog, gcl::
   const unsigned replicas = op.graph.state->root->replicas, span = group.size * group.stride;
   op.require(span && replicas % span == 0, "the groups do not divide the replicas");
   const Tensor out = op.result(t.elementType(), shape);
-  prog.add({together(op.name, [=](const Active& active) {
-    std::map<unsigned, Rows> groups;
-    auto groupOf = [&](Memory* memory) {
-      return memory->replica / span * span + memory->replica % group.stride;
-    };
-    for (Memory* memory : active) groups[groupOf(memory)].push_back(memory->bits(t));
-    for (Memory* memory : active) {
-      require(groups[groupOf(memory)].size() == group.size, "a member of the group took another branch");
-      memory->set(out, result(groups[groupOf(memory)], memory->replica % span / group.stride));
-    }
-  })});
+  prog.add({together(
+      op.name,
+      [=](const Active& active) {
+        std::map<unsigned, Rows> groups;
+        auto groupOf = [&](Memory* memory) {
+          return memory->replica / span * span + memory->replica % group.stride;
+        };
+        for (Memory* memory : active) groups[groupOf(memory)].push_back(memory->bits(t));
+        for (Memory* memory : active) {
+          require(groups[groupOf(memory)].size() == group.size, "a member of the group took another branch");
+          memory->set(out, result(groups[groupOf(memory)], memory->replica % span / group.stride));
+        }
+      },
+      op.uses)});
   return out;
 }
 

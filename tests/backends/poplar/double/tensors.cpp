@@ -73,40 +73,124 @@ const Elements& of(T t) {
   return *t.elements;
 }
 
-Tensor tensor(Root* root, Type type, Sizes shape, Cells cells) {
-  if (product(shape) != cells.size())
-    fail(std::to_string(cells.size()) + " elements cannot fill " + text(shape));
-  require(!cells.empty(), "a tensor is empty");
-  root->tensors.push_back({root, type, std::move(shape), std::move(cells)});
-  return {&root->tensors.back()};
+static Tensor kept(Elements e) {
+  e.size = product(e.shape);
+  require(e.size, "a tensor is empty");
+  e.root->tensors.push_back(std::move(e));
+  return {&e.root->tensors.back()};
+}
+
+using Strides = std::vector<std::ptrdiff_t>;
+
+static Strides rowMajor(const Sizes& shape) {
+  Strides strides(shape.size(), 1);
+  for (std::size_t axis = shape.size(); axis-- > 1;) strides[axis - 1] = strides[axis] * shape[axis];
+  return strides;
+}
+
+static Tensor viewOf(T t, Type type, const Sizes& shape, std::ptrdiff_t offset = 0, Strides strides = {}) {
+  const Elements& e = of(t);
+  const bool mayDropRepeats = e.repeats == Elements::kYes && product(shape) < e.size;
+  return kept({e.root,
+               type,
+               shape,
+               0,
+               e.variables,
+               {&e},
+               offset,
+               std::move(strides),
+               mayDropRepeats ? Elements::kUnknown : e.repeats});
+}
+
+// The view with `count` positions of one axis, `step` apart.
+static Tensor picked(T t, unsigned axis, std::size_t first, std::size_t count, int step) {
+  Sizes shape = t.shape();
+  Strides strides = rowMajor(shape);
+  const std::ptrdiff_t offset = first * strides[axis];
+  shape[axis] = count, strides[axis] *= step;
+  const Tensor view = viewOf(t, t.elementType(), shape, offset, strides);
+  if (!step && count > 1) of(view).repeats = Elements::kYes;
+  return view;
+}
+
+const Cells& Elements::cells() const {
+  if (!listed.empty()) return listed;
+  if (parents.empty()) {
+    listed.resize(size);
+    unsigned cell = variables[0]->first;
+    for (unsigned *next = listed.data(), *end = next + size; next < end;) *next++ = cell++;
+  } else if (strides.empty()) {
+    if (parents.size() == 1) return parents[0]->cells();
+    for (const Elements* part : parents)
+      listed.insert(listed.end(), part->cells().begin(), part->cells().end());
+  } else {
+    Cells positions = {unsigned(offset)};
+    for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+      const std::size_t count = shape[axis], stride = strides[axis];
+      Cells finer(positions.size() * count);
+      unsigned* next = finer.data();
+      for (const unsigned *position = positions.data(), *end = position + positions.size(); position < end;
+           ++position) {
+        for (std::size_t i = 0; i < count; ++i) *next++ = *position + i * stride;
+      }
+      positions.swap(finer);
+    }
+    const unsigned* from = parents[0]->cells().data();
+    for (unsigned *next = positions.data(), *end = next + size; next < end; ++next) *next = from[*next];
+    listed.swap(positions);
+  }
+  return listed;
+}
+
+std::pair<const Variable*, std::size_t> locate(T t, std::size_t position) {
+  const Elements* e = &of(t);
+  while (e->parents.size()) {
+    if (std::size_t axis = e->strides.size()) {
+      const std::size_t* shape = e->shape.data();
+      const std::ptrdiff_t* strides = e->strides.data();
+      std::size_t rest = std::exchange(position, e->offset);
+      for (; axis--; rest /= shape[axis]) position += rest % shape[axis] * strides[axis];
+    }
+    const Elements* const* part = e->parents.data();
+    while (position >= (*part)->size) position -= (*part++)->size;
+    e = *part;
+  }
+  return {e->variables[0], position};
+}
+
+// Whether a cell of `b` is among those of `a`, or with no `b`, whether one of `a` comes twice.
+static bool shareCells(const Cells& a, const Cells* b) {
+  const unsigned *first = a.data(), *end = first + a.size();
+  unsigned low = *first, high = low;
+  for (const unsigned* cell = first; cell < end; ++cell)
+    *cell<low ? low = *cell : *cell> high ? high = *cell : 0;
+  std::vector<char> marks(high - low + 1);
+  char* seen = marks.data();
+  for (const unsigned* cell = first; cell < end; ++cell) {
+    if (seen[*cell - low] && !b) return true;
+    seen[*cell - low] = true;
+  }
+  return b && std::any_of(b->begin(), b->end(),
+                          [=](unsigned c) { return low <= c && c <= high && seen[c - low]; });
+}
+
+bool repeats(T t) {
+  const Elements& e = of(t);
+  if (e.repeats == Elements::kUnknown)
+    e.repeats = shareCells(e.cells(), nullptr) ? Elements::kYes : Elements::kNo;
+  return e.repeats == Elements::kYes;
+}
+
+bool isWhole(T t) {
+  const Elements& e = of(t);
+  return e.variables.size() == 1 && e.size == e.variables[0]->size && !repeats(t);
 }
 
 bool overlap(T a, T b) {
-  Root& root = *of(a).root;
-  Cell* cells = root.cells.data();
-  const unsigned mark = ++root.marks;
-  for (unsigned cell : of(a).cells) cells[cell].mark = mark;
-  for (unsigned cell : of(b).cells) {
-    if (cells[cell].mark == mark) return true;
-  }
-  return false;
-}
-
-// The view with the given positions of one axis.
-static Tensor picked(T t, unsigned axis, const Sizes& positions) {
-  const Elements& e = of(t);
-  const std::size_t inner = product(Sizes(e.shape.begin() + axis + 1, e.shape.end()));
-  Sizes shape = e.shape;
-  shape[axis] = positions.size();
-  Cells cells(product(shape));
-  unsigned* next = cells.data();
-  for (std::size_t start = 0; start < e.cells.size(); start += inner * e.shape[axis]) {
-    for (std::size_t position : positions) {
-      std::memcpy(next, e.cells.data() + start + position * inner, inner * sizeof *next);
-      next += inner;
-    }
-  }
-  return tensor(e.root, e.type, shape, std::move(cells));
+  const std::vector<Variable*>&first = of(a).variables, &second = of(b).variables;
+  if (std::find_first_of(first.begin(), first.end(), second.begin(), second.end()) == first.end())
+    return false;
+  return shareCells(of(a).cells(), &of(b).cells());
 }
 
 static Sizes range(std::size_t begin, std::size_t end) {
@@ -115,14 +199,11 @@ static Sizes range(std::size_t begin, std::size_t end) {
   return positions;
 }
 
-static Tensor allocate(Root* root, const Type& type, const Sizes& shape, Cell cell, Debug debug) {
-  static thread_local std::set<std::string> names;
-  cell.name = names.insert(debug.name).first->c_str();
-  Cells cells(product(shape));
-  unsigned next = root->cells.size();
-  for (unsigned& number : cells) number = next++;
-  root->cells.resize(next, cell);
-  return tensor(root, type, shape, std::move(cells));
+static Tensor allocate(Root* root, const Type& type, const Sizes& shape, Variable::Role role, Bits initial,
+                       Debug debug) {
+  root->variables.push_back({role, initial, debug.name, root->cells, product(shape), type.size});
+  root->cells += product(shape);
+  return kept({root, type, shape, 0, {&root->variables.back()}});
 }
 
 static const Channel* addChannel(GraphState& graph, Channel channel) {
@@ -143,7 +224,7 @@ using namespace mock;
 
 Sizes Tensor::shape() const { return of(*this).shape; }
 unsigned Tensor::rank() const { return of(*this).shape.size(); }
-std::size_t Tensor::numElements() const { return of(*this).cells.size(); }
+std::size_t Tensor::numElements() const { return of(*this).size; }
 Type Tensor::elementType() const { return of(*this).type; }
 
 std::size_t Tensor::dim(unsigned axis) const {
@@ -152,54 +233,40 @@ std::size_t Tensor::dim(unsigned axis) const {
 }
 
 bool Tensor::isParallelWriteable() const {
-  Root& root = *of(*this).root;
-  Cell* cells = root.cells.data();
-  const unsigned mark = ++root.marks;
-  for (unsigned number : of(*this).cells) {
-    if (cells[number].role != Cell::kVariable || cells[number].mark == mark) return false;
-    cells[number].mark = mark;
+  for (const Variable* variable : of(*this).variables) {
+    if (variable->role != Variable::kVariable) return false;
   }
-  return true;
+  return !repeats(*this);
 }
 
 Tensor Tensor::slice(std::size_t begin, std::size_t end, unsigned axis) const {
   require(begin <= end && end <= dim(axis), "a slice reaches outside its tensor");
-  return end - begin == dim(axis) ? *this : picked(*this, axis, range(begin, end));
+  return end - begin == dim(axis) ? *this : picked(*this, axis, begin, end - begin, 1);
 }
 
-Tensor Tensor::reverse(unsigned axis) const {
-  const Sizes positions = range(0, dim(axis));
-  return picked(*this, axis, Sizes(positions.rbegin(), positions.rend()));
-}
+Tensor Tensor::reverse(unsigned axis) const { return picked(*this, axis, dim(axis) - 1, dim(axis), -1); }
 
 Tensor Tensor::broadcast(unsigned times, unsigned axis) const {
   require(dim(axis) == 1, "only an axis of size 1 can be broadcast");
-  return picked(*this, axis, Sizes(times, 0));
+  return picked(*this, axis, 0, times, 0);
 }
 
 Tensor Tensor::dimShuffle(ArrayRef<unsigned> permutation) const {
-  const Elements& e = of(*this);
   const std::vector<unsigned> order = permutation.list();
   require(order.size() == rank() && std::set(order.begin(), order.end()).size() == rank(),
           "that is no permutation");
+  const Strides own = rowMajor(of(*this).shape);
   Sizes shape;
-  Cells positions = {0};
-  for (unsigned axis : order) {
-    shape.push_back(dim(axis));
-    const std::size_t size = dim(axis), stride = product(Sizes(e.shape.begin() + axis + 1, e.shape.end()));
-    Cells finer(positions.size() * size);
-    unsigned* next = finer.data();
-    for (unsigned position : positions) {
-      for (std::size_t i = 0; i < size; ++i) *next++ = position + i * stride;
-    }
-    positions.swap(finer);
-  }
-  for (unsigned& position : positions) position = e.cells[position];
-  return tensor(e.root, e.type, shape, std::move(positions));
+  Strides strides;
+  for (unsigned axis : order) shape.push_back(dim(axis)), strides.push_back(own[axis]);
+  return viewOf(*this, elementType(), shape, 0, strides);
 }
 
 Tensor Tensor::reshape(ArrayRef<std::size_t> shape) const {
-  return tensor(of(*this).root, elementType(), shape.list(), of(*this).cells);
+  const Sizes sizes = shape.list();
+  if (product(sizes) != numElements())
+    fail(std::to_string(numElements()) + " elements cannot fill " + text(sizes));
+  return viewOf(*this, elementType(), sizes);
 }
 
 Tensor Tensor::flatten() const { return rank() == 1 ? *this : reshape({numElements()}); }
@@ -220,27 +287,29 @@ Tensor Tensor::squeeze(ArrayRef<std::size_t> axes) const {
 
 Tensor Tensor::reinterpret(const Type& type) const {
   require(type.size == elementType().size, "reinterpret needs a type of the same size");
-  return tensor(of(*this).root, type, shape(), of(*this).cells);
+  return viewOf(*this, type, shape());
 }
 
 Tensor concat(const std::vector<Tensor>& ts, unsigned axis) {
-  const Elements& first = of(ts.at(0));
-  Sizes shape = first.shape;
+  Sizes shape = ts.at(0).shape();
+  std::vector<unsigned> order;  // swaps the axis with the first
+  while (order.size() < shape.size()) order.push_back(order.size());
+  std::swap(order[0], order.at(axis));
+  Elements joined = {of(ts[0]).root, ts[0].elementType()};
+  std::set<Variable*> variables;
   std::size_t length = 0;
   for (T t : ts) {
-    length += shape.at(axis) = t.dim(axis);
-    require(t.shape() == shape && t.elementType() == first.type, "concat is given tensors that do not fit");
-  }
-  shape[axis] = length;
-  const std::size_t outer = product(Sizes(shape.begin(), shape.begin() + axis));
-  Cells cells;
-  for (std::size_t i = 0; i < outer; ++i) {
-    for (T t : ts) {
-      const std::size_t run = t.numElements() / outer;
-      cells.insert(cells.end(), of(t).cells.begin() + i * run, of(t).cells.begin() + (i + 1) * run);
+    length += shape[axis] = t.dim(axis);
+    require(t.shape() == shape && t.elementType() == joined.type, "concat is given tensors that do not fit");
+    joined.parents.push_back(&of(t.dimShuffle(order)));
+    for (Variable* variable : of(t).variables) {
+      if (variables.insert(variable).second) joined.variables.push_back(variable);
     }
   }
-  return tensor(first.root, first.type, shape, std::move(cells));
+  shape[axis] = std::exchange(shape[0], length);
+  shape[0] = length;
+  joined.shape = shape, joined.repeats = Elements::kUnknown;
+  return kept(joined).dimShuffle(order);
 }
 
 unsigned Target::getTilesPerIPU() const { return kTilesPerIpu; }
@@ -248,10 +317,15 @@ unsigned Target::getTilesPerIPU() const { return kTilesPerIpu; }
 Graph::Graph(const Target& target, replication_factor replicas) {
   require(replicas.count && target.ipus % replicas.count == 0, "the replicas must divide the IPUs");
   const unsigned ipus = target.ipus / replicas.count;
-  const Sizes tiles = range(0, ipus * kTilesPerIpu);
-  state = new GraphState{new Root{ipus, replicas.count}, true, {tiles.begin(), tiles.end()}};
+  const Sizes tiles = range(0, ipus * target.getTilesPerIPU());
+  state = new GraphState{
+      new Root{ipus, replicas.count, target.getTilesPerIPU()}, true, {tiles.begin(), tiles.end()}};
   state->owns.assign(tiles.size(), true);
+  state->target = target;
+  state->target.tiles = tiles.size();
 }
+
+const Target& Graph::getTarget() const { return state->target; }
 
 Graph::~Graph() {
   if (state && state->isTop) delete state->root;
@@ -271,43 +345,21 @@ Graph Graph::createVirtualGraph(const std::vector<unsigned>& tiles) {
     graph.state->tiles.push_back(state->tiles[tile]);
     graph.state->owns[state->tiles[tile]] = true;
   }
+  graph.state->target = state->target;
+  graph.state->target.tiles = tiles.size();
   return graph;
 }
 
 Tensor Graph::addVariable(const Type& type, const Sizes& shape, Debug debug) {
-  return allocate(state->root, type, shape, {kUnmapped, Cell::kVariable}, debug);
-}
-
-Tensor Graph::addVariable(const Type& type, const Sizes& shape, VariableMappingMethod, Debug debug) {
-  const Tensor t = addVariable(type, shape, debug);
-  Cell* cells = &state->root->cells[of(t).cells[0]];
-  const unsigned* tiles = state->tiles.data();
-  for (std::size_t i = 0, n = t.numElements(), count = state->tiles.size(); i < n; ++i) {
-    cells[i].tile = tiles[i * count / n];
-  }
-  return t;
+  return allocate(state->root, type, shape, Variable::kVariable, 0, debug);
 }
 
 Tensor Graph::constant(const Type& type, const Sizes& shape, long double value, Debug debug) {
-  return allocate(state->root, type, shape, {kUnmapped, Cell::kConstant, 0, encoded(value, type)}, debug);
+  return allocate(state->root, type, shape, Variable::kConstant, encoded(value, type), debug);
 }
 
 Tensor Graph::addReplicationIndexConstant() {
-  return allocate(state->root, UNSIGNED_INT, {}, {kUnmapped, Cell::kReplicaIndex}, "replication index");
-}
-
-Tensor Graph::clone(T t, Debug debug) {
-  Op(*this, nullptr, "clone", debug).reads(t);
-  require(t.isParallelWriteable(), "a clone of a constant or of a broadcast view could not be written");
-  const Tensor copy = addVariable(t.elementType(), t.shape(), debug);
-  Cell *cells = state->root->cells.data(), *next = cells + of(copy).cells[0];
-  for (unsigned cell : of(t).cells) next++->tile = cells[cell].tile;
-  return copy;
-}
-
-void Graph::setTileMapping(T t, unsigned tile) {
-  require(tile < state->tiles.size(), "the graph has no such tile");
-  for (unsigned cell : of(t).cells) state->root->cells[cell].tile = state->tiles[tile];
+  return allocate(state->root, UNSIGNED_INT, {}, Variable::kReplicaIndex, 0, "replication index");
 }
 
 Function Graph::addFunction(const program::Program& body) { return {body.step}; }
