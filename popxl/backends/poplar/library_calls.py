@@ -106,15 +106,16 @@ def _group_norm(w: Writer, instruction: Instruction) -> None:
     def call(name: str, arguments: str, type: str = "auto") -> str:
         return w.local(name, f"popnn::gn::{name}({w.graph}, {arguments}, {w.debug}, {options})", type)
 
-    def moments_of(tensor: str) -> str:
-        arguments = f"{tensor}, {literal(eps, dtypes.float32)}, prog, {groups}, false, true, FLOAT"
+    def moments_of(tensor: str, is_stable: str = "true") -> str:
+        arguments = f"{tensor}, {literal(eps, dtypes.float32)}, prog, {groups}, false, {is_stable}, FLOAT"
         return call("groupNormStatistics", arguments)
 
     is_strided = literal(w.program.options.groupNormStridedChannelGrouping, dtypes.bool)
     options = w.local("options", option_flags({"groupNormStridedChannelGrouping": is_strided}), "OptionFlags")
     if dtype is dtypes.float16:  # halved, so that no difference overflows
         halves = "Sub(Mul(_1, ConstHalf(0.5f)), Mul(_2, ConstHalf(0.5f)))"
-        centred = _less_each_group(w, t, groups, halves, f"{moments_of(w.tensor(t))}.first")
+        means = moments_of(w.tensor(t), is_stable="false") + ".first"
+        centred = _less_each_group(w, t, groups, halves, means)
         eps /= 4
     else:
         difference = "Sub(_1, _2)" if t.dtype is dtype else "Sub(Cast(_1, FLOAT), Cast(_2, FLOAT))"

@@ -6,6 +6,7 @@ import pytest
 import popxl
 import popxl_addons
 from popxl import float16, int8, int32, ops
+from popxl.backends.poplar.expansions import products
 from tests.backends.poplar.conftest import ON_IPUS
 from tests.backends.poplar.test_export import graph_code
 from tests.backends.poplar.tile_report import WIDTH, WORDS, load, tiles_of, weight
@@ -162,12 +163,13 @@ def test_a_bias_is_beside_its_sums_and_a_table_that_is_only_read_is_planned_so(i
     assert "m.variable(2, poputil::createBroadcastOperand(" in code
 
 
-def test_values_survive_the_forms_that_only_larger_tensors_take(sdk):
+def test_values_survive_the_forms_that_only_larger_tensors_take(sdk, monkeypatch):
+    monkeypatch.setattr(products, "_MOST_SUMS", 400)
     rng = np.random.default_rng(0)
     stack, row = (rng.integers(-30000, 30000, shape, np.int16) for shape in ((2, 6, 100), (1, 100)))
     grid, at = rng.normal(size=(3, 40, 4)).astype(np.float32), rng.integers(0, 40, (3, 1, 1), np.int32)
     grid[0, at[0]], grid[1, at[1]] = -0.0, np.nan
-    a, b = (rng.integers(-(2**31), 2**31, shape, np.int32) for shape in ((2, 11, 259), (259, 12)))
+    a, b = (rng.integers(-(2**31), 2**31, shape, np.int32) for shape in ((2, 11, 519), (519, 12)))
     half = (rng.normal(size=(2, 64)) * [[1], [2e4]] + [[1000], [0]]).astype(np.float16)
 
     def program(stack, row, grid, at, a, b, half):

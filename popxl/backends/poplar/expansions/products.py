@@ -11,6 +11,7 @@ from popxl.ops.linear_algebra import matrix_shapes, product_shape, transposed_ma
 from popxl.ops.utils import cast_if_needed
 
 _MOST_PRODUCTS = 2**16  # that are made one by one
+_MOST_SUMS = 2**24  # of runs, that are held at once
 _EXACT_TERMS = 256  # float32 holds any sum of so many products of two bytes
 
 
@@ -37,6 +38,12 @@ def matmul(lhs: Tensor, rhs: Tensor) -> Tensor:
     if math.prod(shape) * left[-1] <= _MOST_PRODUCTS:
         products = a.reshape_((*left[:-1], 1, left[-1])) * b.reshape_((*right[:-2], 1, *b.shape[-2:]))
         return ops.sum(products, -1).reshape_(product_shape(lhs, rhs))
+    if left[-1] > _EXACT_TERMS and math.prod(shape) * left[-1] > _MOST_SUMS * _EXACT_TERMS:
+        first_half, second_half = (
+            matmul(a[..., part], transposed_matrices(b[..., part]))
+            for part in (slice(left[-1] // 2), slice(left[-1] // 2, None))
+        )
+        return (first_half + second_half).reshape_(product_shape(lhs, rhs))
     wide, seconds = dtype if dtype.itemsize == 8 else dtypes.int32, _byte_planes(b)
     sums: list[Tensor] = []
     for i, first in enumerate(_byte_planes(a)):
