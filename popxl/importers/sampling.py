@@ -62,7 +62,9 @@ def _padded(at: Tensor, size: int, padding_mode: str, align_corners: bool) -> Te
         return at
     low, span = (0.0, size - 1) if align_corners else (-0.5, size)
     if padding_mode == "reflection" and span:
-        at = low + span - ops.abs(ops.remainder(at - low, scalar(2 * span, at)) - span)
+        # This rounds as PyTorch does, which decides the gradient of a place next to a pixel's centre.
+        folded = ops.remainder(ops.abs(at - low), scalar(2 * span, at))
+        at = ops.where(ops.less(folded, scalar(span, at)), folded, 2 * span - folded) + low
     return ops.clip(at, 0, size - 1)
 
 

@@ -99,15 +99,18 @@ def _cov(input: Any, *, correction: int = 1, fweights: Any = None, aweights: Any
     total = weights.sum()
     centred = rows - (rows * weights).sum(1, keepdim=True) / total
     freedom = total - correction * (1 if aweights is None else (weights * aweights).sum() / total)
-    return (centred @ (centred * weights).T / freedom.clamp(min=0)).squeeze().to(rows.dtype)
+    dtype = rows.dtype if aweights is None else torch.promote_types(rows.dtype, aweights.dtype)
+    return (centred @ (centred * weights).T / freedom.clamp(min=0)).squeeze().to(dtype)
 
 
 def _corrcoef(input: Any) -> Any:
-    covariance = _cov(input)
-    if not covariance.dim():
-        return covariance / covariance
-    deviations = covariance.diagonal().sqrt()
-    return (covariance / deviations[:, None] / deviations).clamp(-1, 1)
+    covariance = _cov(input.to(torch.promote_types(input.dtype, torch.float32)))
+    if covariance.dim():
+        deviations = covariance.diagonal().sqrt()
+        correlation = (covariance / deviations[:, None] / deviations).clamp(-1, 1)
+    else:
+        correlation = covariance / covariance
+    return correlation.to(input.dtype) if input.is_floating_point() else correlation
 
 
 def _combinations(input: Any, r: int = 2, with_replacement: bool = False) -> Any:
