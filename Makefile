@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find csrc -name '*.cpp' -o -name '*.h')
 CPP := $(shell find csrc popxl tests -name '*.cpp' -o -name '*.h')
 
+# Packages are byte-compiled as they are first imported. Without that, each process of a test compiles PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo docs test test-asan test-tsan test-clang test-large test-install test-versions test-aarch64 test-ipu test-torch-ops test-release fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
 
 demo: $(VENV)/.examples
