@@ -8,9 +8,26 @@ from popxl import dtypes
 from popxl._ir import View
 from popxl._ir.storage.overlap import may_overlap
 from popxl.backends.poplar import cpp
-from popxl.backends.poplar.expressions import Expression, Node, Number
+from popxl.backends.poplar.expressions import (
+    Expression,
+    Node,
+    Number,
+    is_narrow,
+    substituted,
+    views_in,
+    widened,
+)
+from popxl.backends.poplar.forms import (
+    Form,
+    can_be_const,
+    can_overwrite,
+    form_of,
+    hinders_fusion,
+    is_mistyped_when_fused,
+)
 from popxl.backends.poplar.writer import Writer
 from popxl.compiler import Instruction
+from popxl.compiler.emitter import temporary
 
 _ZEROED = (dtypes.float16, dtypes.float32, dtypes.int32, dtypes.uint32)  # what popops::zero is given
 _NAMED_PLACEHOLDERS = 20  # PopLibs declares _1 to _20
@@ -23,13 +40,13 @@ class _Placeholders:
         self.tensors: list[View | Number] = [] if first is None else [first]
 
     def text(self, expression: Expression) -> str:
-        if isinstance(expression, View):
+        if isinstance(expression, Number) and can_be_const(expression):
+            name = "ConstHalf" if expression.dtype is dtypes.float16 else "Const"
+            return f"{name}({cpp.literal(*expression)})"
+        if not isinstance(expression, Node):
             if expression not in self.tensors:
                 self.tensors.append(expression)
             return self._placeholder(self.tensors.index(expression))
-        if isinstance(expression, Number):
-            name = "ConstHalf" if expression.dtype is dtypes.float16 else "Const"
-            return f"{name}({cpp.literal(*expression)})"
         first, *others = expression.arguments
         if expression.name == "Select":  # its condition has a type of its own
             texts = [*self._typed(first, others[0]), *self._typed(others[1])]
@@ -53,34 +70,71 @@ class _Placeholders:
         return f"_{index + 1}" if index < _NAMED_PLACEHOLDERS else f"PlaceHolder({index + 1})"
 
 
-def _operands(w: Writer, tensors: list[View | Number], result: View) -> str:
-    """PopLibs broadcasts operands itself, but only as far as their shapes tell it to."""
-    shapes = [cpp.without_repeats(t).shape if isinstance(t, View) else () for t in tensors]
-    if np.broadcast_shapes(*shapes) != result.shape:
-        shapes[0] = result.shape
-    return cpp.braces(
-        w.tensor(t._replace(shape=shape)) if isinstance(t, View) else w.scalar(*t, shape)
-        for t, shape in zip(tensors, shapes, strict=True)
-    )
-
-
 def write_map(w: Writer, instruction: Instruction) -> None:
-    """One call computes a fused expression."""
-    expression, (*inputs, result) = instruction.attributes["expression"], instruction.operands
-    if isinstance(expression, Number):
-        return w.copy(w.scalar(expression.value, result.dtype, result.shape), w.tensor(result))
-    if isinstance(expression, View):
-        return _copy(w, expression, result)
-    is_apart = not any(view != result and may_overlap(view, result) for view in inputs)
-    in_place = is_apart and result in inputs
+    """One call computes a merged expression, with steps before and after it for what a codelet cannot take."""
+    _compute(w, instruction.attributes["expression"], instruction.operands[-1])
+
+
+def _compute(w: Writer, tree: Expression, result: View) -> None:
+    if isinstance(tree, Number):
+        return w.copy(w.scalar(tree.value, result.dtype, result.shape), w.tensor(result))
+    if isinstance(tree, View):
+        return _copy(w, tree, result)
+    views = views_in(tree)
+    shape = np.broadcast_shapes((1,) * len(result.shape), *(cpp.without_repeats(t).shape for t in views))
+    if shape != result.shape:  # all operands repeat along some axis
+        part = temporary(result.dtype, shape)
+        _compute(w, substituted(tree, lambda t: t._replace(shape=shape)), part)
+        return w.copy(w.tensor(part.broadcast(result.shape)), w.tensor(result))
+    form = form_of(tree)
+    if form is Form.STEPWISE:
+        return _call(w, tree, form, result)
+    if is_narrow(tree):
+        (inner,) = tree.arguments
+        wide = temporary(inner.dtype, shape)
+        _compute(w, inner, wide)
+        return _compute(w, tree._replace(arguments=(wide,)), result)
+    copies = {t: _dense_copy(w, t, views) for t in views if hinders_fusion(t)}
+    tree = substituted(tree, lambda t: copies.get(t, t))
+    assert isinstance(tree, Node)
+    return _call(w, Node("Cast", (tree,), tree.dtype) if is_mistyped_when_fused(tree) else tree, form, result)
+
+
+def _dense_copy(w: Writer, view: View, others: list[View]) -> View:
+    """An operand as a codelet takes it. If it can be, it is laid out as another operand."""
+    value, own = widened(view), cpp.without_repeats(view)
+    if own.size == 1:
+        single = temporary(value.dtype, own.shape)
+        _compute(w, widened(own), single)
+        return single.broadcast(view.shape)
+    copy = temporary(value.dtype, view.shape)
+    like = (t for t in others if t.dtype is copy.dtype and keeps_layout(w, t, copy))
+    if view.broadcasts and (other := next(like, None)):
+        w.tensor(copy, create=f"{w.graph}.clone({w.tensor(other)}, {w.debug})")
+    _compute(w, value, copy)
+    return copy
+
+
+def _call(w: Writer, tree: Node, form: Form, result: View) -> None:
+    """PopLibs broadcasts the operands itself."""
+    inputs = views_in(tree)
+    is_apart = not any(may_overlap(view, result) for view in inputs if view != result)
+    in_place = is_apart and result in inputs and can_overwrite(tree, form, result)
     placeholders = _Placeholders(result if in_place else None)
-    arguments = f"{w.graph}, {placeholders.text(expression)}, {_operands(w, placeholders.tensors, result)}"
+    text = placeholders.text(tree)
+    operands = cpp.braces(
+        w.tensor(cpp.without_repeats(t))
+        if isinstance(t, View)
+        else w.scalar(*t, () if inputs else result.shape)
+        for t in placeholders.tensors
+    )
+    arguments, tail = f"{w.graph}, {text}, {operands}", f"prog, {w.debug}, {form.value}"
     if in_place:
-        w.line(f"popops::mapInPlace({arguments}, prog, {w.debug});")
-    elif is_apart and (w.is_declared(result) or not result.is_whole):
-        w.line(f"popops::mapWithOutput({arguments}, {w.tensor(result)}, prog, {w.debug});")
+        w.line(f"popops::mapInPlace({arguments}, {tail});")
+    elif is_apart and result not in inputs and (w.is_declared(result) or not result.is_whole):
+        w.line(f"popops::mapWithOutput({arguments}, {w.tensor(result)}, {tail});")
     else:
-        w.assign(result, f"popops::map({arguments}, prog, {w.debug})", result.shape)
+        w.assign(result, f"popops::map({arguments}, {tail})", result.shape)
 
 
 def _copy(w: Writer, source: View, target: View) -> None:

@@ -44,13 +44,13 @@ _WIDER = {
     **dict.fromkeys((dtypes.int8, dtypes.int16), dtypes.int32),
     **dict.fromkeys((dtypes.uint8, dtypes.uint16, *FLOAT8), dtypes.uint32),
 }
-_PREDICATES = {"Equal", "NotEqual", "Lt", "Gt", "Gte", "IsNaN", "IsInf", "IsFinite"}
+PREDICATES = {"Equal", "NotEqual", "Lt", "Gt", "Gte", "IsNaN", "IsInf", "IsFinite"}
 
 
 def _apply(name: str, first: Expression, *others: Expression | float) -> Node:
     """Bare numbers take the type of the first argument."""
     rest = [other if isinstance(other, tuple) else Number(other, first.dtype) for other in others]
-    return Node(name, (first, *rest), dtypes.bool if name in _PREDICATES else first.dtype)
+    return Node(name, (first, *rest), dtypes.bool if name in PREDICATES else first.dtype)
 
 
 def _select(condition: Expression, if_true: Expression | float, if_false: Expression) -> Node:
@@ -58,13 +58,30 @@ def _select(condition: Expression, if_true: Expression | float, if_false: Expres
     return _apply("Select", chosen, if_false, condition)
 
 
+def is_narrow(x: Expression) -> bool:
+    """Whether it is held in an integer of 8 or 16 bits, which is good for nothing but a cast."""
+    return x.dtype in _WIDER
+
+
+def is_long(x: Expression) -> bool:
+    """Whether it is an integer of 64 bits."""
+    return x.dtype.itemsize == 8
+
+
 def _as(x: Expression, dtype: dtypes.dtype) -> Expression:
+    if is_long(x) and dtype in _WIDER:  # no one cast does that
+        x = _as(x, _WIDER[dtype])
     return x if TYPES[x.dtype] == TYPES[dtype] else Node("Cast", (x,), dtype)
 
 
+def widened(x: Expression) -> Expression:
+    """The value in a type that can be computed on."""
+    return _as(x, _WIDER.get(x.dtype, x.dtype))
+
+
 def _operand(view: View) -> Expression:
-    wide, number = _WIDER.get(view.dtype, view.dtype), scalar_of(view)
-    return _as(view, wide) if number is None else Number(number, wide)
+    wide, number = widened(view), scalar_of(view)
+    return wide if number is None else Number(number, wide.dtype)
 
 
 def _is_float(x: Expression) -> bool:
@@ -94,6 +111,27 @@ def _divide(a: Expression, b: Expression) -> Expression:
     return _select(_apply("Equal", b, 0), 0, quotient)
 
 
+def _remainder(a: Expression, b: Expression) -> Expression:
+    """The stock vertex for Rem holds its quotient in 32 bits."""
+    b = b if _needs_no_guard(b) else _safe_divisor(b)
+    return _apply("Sub", a, _apply("Mul", _apply("Divide", a, b), b)) if is_long(a) else _apply("Rem", a, b)
+
+
+def _power(base: Expression, exponent: Expression) -> Expression:
+    """The one vertex for integers takes int32. It gives 0 for a negative exponent, as popxl does."""
+    return _apply("Pow", *(x if _is_float(x) else _as(x, dtypes.int32) for x in (base, exponent)))
+
+
+def _root(x: Expression) -> Expression:
+    """For an integer, the nearest root in float32 is right or one too large."""
+    if _is_float(x):
+        return _apply("Sqrt", x)
+    x = _as(_apply("Max", x, 0) if x.dtype.is_signed else x, dtypes.uint32)
+    nearest = _apply("NearbyInt", _apply("Sqrt", _as(x, dtypes.float32)))
+    root = _as(_apply("Min", nearest, 2**16 - 1), x.dtype)
+    return _apply("Sub", root, _as(_apply("Gt", _apply("Square", root), x), x.dtype))
+
+
 def _extreme(name: str, loses: str) -> Callable[[Expression, Expression], Expression]:
     def choose(a: Expression, b: Expression) -> Expression:
         if not _is_float(a):
@@ -106,14 +144,29 @@ def _extreme(name: str, loses: str) -> Callable[[Expression, Expression], Expres
     return choose
 
 
+def _shifted(name: str, x: Expression, count: Expression) -> Expression:
+    """Shr would cut 64 bits to 32, so those are shifted with their sign, whose copies are then masked off."""
+    if name != "Shr" or not is_long(x):
+        return _apply(name, x, count)
+    if isinstance(count, Number):
+        signed: Expression = Number(count.value, dtypes.int64)
+        mask: Expression = Number(2 ** (64 - int(count.value)) - 1, x.dtype)
+    else:
+        signed = _as(count, dtypes.int64)
+        mask = _apply("Sub", _apply("Shl", Number(2, x.dtype), _apply("BitwiseXor", count, 63)), 1)
+    return _apply("BitwiseAnd", _as(_apply("ShrSE", _as(x, dtypes.int64), signed), x.dtype), mask)
+
+
 def _shift(name: str, x: Expression, count: Expression) -> Expression:
     """A narrow integer needs no case of its own: what passes its width is wrapped away, or is its sign."""
     width = 8 * x.dtype.itemsize
     if isinstance(count, Number) and 0 <= count.value < width:
-        return _apply(name, x, count)
-    is_long = _apply("NotEqual", _apply("BitwiseAnd", count, width - 1), count)
-    shifted = _apply(name, x, _select(is_long, width - 1, count))
-    return shifted if name == "ShrSE" else _select(is_long, 0, shifted)
+        return _shifted(name, x, count)
+    inside = _apply("BitwiseAnd", count, width - 1)
+    is_outside = _apply("NotEqual", inside, count)
+    if name == "ShrSE":
+        return _apply(name, x, _select(is_outside, width - 1, count))
+    return _select(is_outside, 0, _shifted(name, x, inside))
 
 
 def _log2(x: Expression) -> Expression:
@@ -159,7 +212,7 @@ def _rounding(name: str) -> Callable[[Expression], Expression]:
 
 
 _FORMS: dict[OpKind, Callable[..., Expression]] = {
-    **_direct(Add=ops.add, Sub=ops.sub, Mul=ops.mul, Pow=ops.pow, Sqrt=ops.sqrt),
+    **_direct(Add=ops.add, Sub=ops.sub, Mul=ops.mul),
     **_direct(Exp=ops.exp, Expm1=ops.expm1, Log=ops.log, Log1p=ops.log1p, Sin=ops.sin, Cos=ops.cos),
     **_direct(Tanh=ops.tanh, Erf=ops.erf, Sigmoid=ops.sigmoid, GeluErf=ops.geluerf),
     **_direct(Equal=ops.equal, IsNaN=ops.isnan, IsInf=ops.isinf, IsFinite=ops.isfinite),
@@ -179,7 +232,9 @@ _FORMS: dict[OpKind, Callable[..., Expression]] = {
         "Sub", _as(_apply("Gt", x, 0), x.dtype), _as(_apply("Lt", x, 0), x.dtype)
     ),
     ops.div.kind: _divide,
-    ops.fmod.kind: lambda a, b: _apply("Rem", a, b if _needs_no_guard(b) else _safe_divisor(b)),
+    ops.fmod.kind: _remainder,
+    ops.pow.kind: _power,
+    ops.sqrt.kind: _root,
     greatest.kind: _extreme("Max", loses="Lt"),
     least.kind: _extreme("Min", loses="Gt"),
     ops.shift_left.kind: lambda x, count: _shift("Shl", x, count),
@@ -199,11 +254,19 @@ def expression_of(instruction: Instruction) -> Expression:
     return _as(value, result.dtype)
 
 
+def terms_in(expression: Expression) -> list[Expression]:
+    """All its parts from left to right, each before its arguments."""
+    terms, pending = [], [expression]
+    while pending:
+        terms.append(term := pending.pop())
+        if isinstance(term, Node):
+            pending += term.arguments[::-1]
+    return terms
+
+
 def views_in(expression: Expression) -> list[View]:
-    """The tensors that an expression reads, as often as it reads them."""
-    if isinstance(expression, Node):
-        return [view for argument in expression.arguments for view in views_in(argument)]
-    return [expression] if isinstance(expression, View) else []
+    """The tensors that an expression reads, each once."""
+    return list(dict.fromkeys(term for term in terms_in(expression) if isinstance(term, View)))
 
 
 def size_of(expression: Expression) -> int:
@@ -212,7 +275,10 @@ def size_of(expression: Expression) -> int:
 
 
 def substituted(expression: Expression, replace: Callable[[View], Expression]) -> Expression:
-    """The expression with another in place of each tensor."""
-    if isinstance(expression, Node):
-        return expression._replace(arguments=tuple([substituted(x, replace) for x in expression.arguments]))
-    return replace(expression) if isinstance(expression, View) else expression
+    """The expression with another in place of each tensor. A cast that is left with nothing to do goes."""
+    if not isinstance(expression, Node):
+        return replace(expression) if isinstance(expression, View) else expression
+    arguments = tuple([substituted(x, replace) for x in expression.arguments])
+    if expression.name == "Cast":
+        return _as(arguments[0], expression.dtype)
+    return expression._replace(arguments=arguments)

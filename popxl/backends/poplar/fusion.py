@@ -14,6 +14,7 @@ from popxl.backends.poplar.expressions import (
     substituted,
     views_in,
 )
+from popxl.backends.poplar.forms import can_merge
 from popxl.compiler import Function, Instruction
 from popxl.compiler.program import READ, WRITE, functions_under, rewrite_functions
 
@@ -24,7 +25,7 @@ _MAX_OPERATIONS, _MAX_TENSORS = 24, 8
 
 
 def _as_map(instruction: Instruction, expression: Expression, *absorbed: Instruction) -> Instruction:
-    tensors = tuple(dict.fromkeys(views_in(expression)))
+    tensors = tuple(views_in(expression))
     origins = (*(origin for other in absorbed for origin in other.attributes["origins"]), instruction.origin)
     return instruction._replace(
         kind=MAP,
@@ -67,10 +68,10 @@ class _Fuser:
         for view in dict.fromkeys(instruction.operands[:-1]):
             producer = self._movable_producer(view, instruction)
             inner = producer and _seen_through(producer, view)
-            if producer is None or inner is None:
+            if producer is None or inner is None or not can_merge(inner, expression):
                 continue
             fused = substituted(expression, lambda t: inner if t == view else t)  # noqa: B023
-            if size_of(fused) <= _MAX_OPERATIONS and len(set(views_in(fused))) <= _MAX_TENSORS:
+            if size_of(fused) <= _MAX_OPERATIONS and len(views_in(fused)) <= _MAX_TENSORS:
                 expression = fused
                 absorbed.append(producer)
                 self._body[self._last_write[view.buffer]] = None

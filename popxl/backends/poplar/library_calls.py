@@ -51,7 +51,21 @@ def _pool(w: Writer, instruction: Instruction) -> None:
         tensors = [w.variable(result.dtype, result.shape), *tensors * 2]
     name, flags = ("poolInputGradient", ["false"]) if kind.gradient_of else ("pool", [])
     arguments = ", ".join([w.graph, params, *tensors, *flags, "prog", w.debug])
-    w.assign(result, f"popnn::pooling::{name}({arguments})", result.shape)
+    pooled = f"popnn::pooling::{name}({arguments})"
+    covers_field = all(k >= n for k, n in zip(given["kernel_size"], sizes, strict=True))
+    if kind is ops.max_pool.kind and (result.dtype is dtypes.float16 or covers_field):
+        pooled = _with_infinities(w, params, tensors[0], pooled, result.dtype)
+    w.assign(result, pooled, result.shape)
+
+
+def _with_infinities(w: Writer, params: str, t: str, pooled: str, dtype: dtypes.dtype) -> str:
+    """Mend a max pool that starts from a finite number: a second one finds the windows that hold only -inf."""
+    lowest, tail = w.local("lowest", w.scalar(-math.inf, dtype)), f"prog, {w.debug}"
+    is_above = f"Cast(NotEqual(_1, _2), {TYPES[dtype]})"
+    marks = w.local("marks", f"popops::map({w.graph}, {is_above}, {braces((t, lowest))}, {tail}, kStepwise)")
+    any_above = w.local("any_above", f"popnn::pooling::pool({w.graph}, {params}, {marks}, {tail})")
+    operands = braces((w.local("pooled", pooled), lowest, any_above))
+    return f"popops::map({w.graph}, Select(_1, _2, Cast(_3, BOOL)), {operands}, {tail}, kFused)"
 
 
 def _non_linearity(w: Writer, instruction: Instruction) -> None:
@@ -81,7 +95,7 @@ def _less_each_group(w: Writer, t: View, groups: int, expression: str, centres: 
     whole = w.local("groups", w.tensor(t, (*shape, t.size // math.prod(shape))))
     firsts = f"{whole}.slice(0, 1, 1).slice(0, 1, 3)"
     operands = braces((whole, reshaped(centres, None, (shape[0], 1, groups, 1)) if centres else firsts))
-    difference = f"popops::map({w.graph}, {expression}, {operands}, prog, {w.debug})"
+    difference = f"popops::map({w.graph}, {expression}, {operands}, prog, {w.debug}, kStepwise)"
     return w.local("centred", reshaped(difference, None, t.shape))
 
 

@@ -11,7 +11,7 @@ from popxl.ops.reductions import reduced_shape
 
 @op()
 def extreme_of_numbers(t: Tensor, axis: Shape, keepdims: bool, operation: str) -> Result:
-    """The "max" or the "min" along some axes. What a NaN gives is not defined."""
+    """The "max" or the "min" along some axes. Not defined with a NaN, or with only the infinity that loses."""
     return Result(TensorSpec(reduced_shape(t.shape, axis, keepdims), t.dtype), axis=axis, operation=operation)
 
 

@@ -132,7 +132,9 @@ def _masked(w: Writer, lookup: _Lookup, result: View) -> None:
     w.line(f"popops::iota({w.graph}, {positions}, 0u, prog, {w.debug});")
     bits = f"{w.tensor(lookup.view, (groups, rows))}.reinterpret(INT)"
     operands = braces((bits, positions, w.tensor(lookup.offsets, (groups, 1))))
-    kept = f"popops::map({w.graph}, Select(_1, Const(0), Equal(_2, _3)), {operands}, prog, {w.debug})"
+    kept = (
+        f"popops::map({w.graph}, Select(_1, Const(0), Equal(_2, _3)), {operands}, prog, {w.debug}, kStepwise)"
+    )
     add = "popops::ReduceParams(popops::Operation::ADD)"
     total = f"popops::reduce({w.graph}, {w.local('kept', kept)}, INT, {{1}}, {add}, prog, {w.debug})"
     w.assign(result, f"{total}.reinterpret({lookup.own})")

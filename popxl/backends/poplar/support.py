@@ -11,7 +11,7 @@ from popxl.backends.poplar.expressions import EXPRESSION_KINDS
 from popxl.backends.poplar.library_ops import ascending_order, extreme_of_numbers, multi_slice, multi_update_
 from popxl.compiler.program import COPY, for_ops
 from popxl.compiler.target import OpQuery, Unsupported
-from popxl.dtype_sets import BOOL, COMPLEX, EVERY, FLOAT8, INTEGERS, DTypes
+from popxl.dtype_sets import BOOL, COMPLEX, EVERY, FLOAT8, DTypes
 from popxl.hardware.chips import BFLOAT16_ADVICE
 from popxl.ops.activations import gelu_grad, softmax_grad
 from popxl.ops.collectives import replicated_all_reduce, replicated_reduce_scatter
@@ -46,8 +46,13 @@ class Refusal(NamedTuple):
 REFUSALS = (
     Refusal("Every op", COMPLEX | {dtypes.float64}, "the IPU has no float64 and no complex numbers"),
     Refusal("Every op", frozenset({dtypes.bfloat16}), f"the IPU has no bfloat16. {BFLOAT16_ADVICE}"),
-    Refusal("`pow`, except by 2", INTEGERS, "PopLibs raises only floats to a power", ops.pow.kind),
-    Refusal("`sqrt`", INTEGERS, "PopLibs takes roots only of floats", ops.sqrt.kind),
+    Refusal(
+        "`pow`, except by 2",
+        _LONGS | {dtypes.uint32},
+        "PopLibs' powers of integers are in int32",
+        ops.pow.kind,
+    ),
+    Refusal("`sqrt`", _LONGS, "PopLibs takes no root of a 64-bit integer", ops.sqrt.kind),
     Refusal("Sorts, `topk` and `median`", _LONGS, "PopLibs sorts no 64-bit keys", ascending_order.kind),
     Refusal("Scatters that reduce", _LONGS, "PopLibs accumulates into no 64-bit table", multi_update_.kind),
 )

@@ -39,9 +39,42 @@ static void attempt(const char* name, bool errs) {
     if (is("unmapped operand")) popops::map(g, Neg(_1), {t}, prog);
   }
   if (is("mixed types")) popops::map(g, Add(_1, _2), {x, constant(errs ? HALF : FLOAT, 1)}, prog);
-  if (is("mistyped constant"))
-    errs ? popops::map(g, Add(_1, Const(1)), {x}, prog) : popops::map(g, Add(_1, Const(1.0f)), {x}, prog);
+  if (is("only constants")) popops::map(g, Add(_1, Cast(errs ? Any(Const(1)) : Any(_1), FLOAT)), {x}, prog);
   if (is("unsupported type")) popops::map(g, Exp(_1), {constant(errs ? INT : HALF, 1)}, prog);
+  // The same call in the other form, or without the optimiser, is right.
+  const OptionFlags fused = {{"forceGenerateCodelet", "true"}},
+                    stepwise = {{"enableGenerateCodelet", "false"}};
+  const OptionFlags &onlySteps = errs ? fused : stepwise, &onlyFused = errs ? stepwise : fused;
+  const OptionFlags asWritten = {{"enableExpressionOptimizations", errs ? "true" : "false"}};
+  const Tensor wide = constant(LONGLONG, 7), column = x.reshape({4, 1});
+  if (is("misprinted constant")) popops::map(g, Neg(Mul(_1, Const(errs ? -1e9 : -1.5e9))), {x}, prog);
+  if (is("misprinted for scalars")) popops::map(g, Neg(Mul(_1, Const(1e-30))), {one}, prog, "", onlySteps);
+  if (is("fused predicate")) popops::map(g, Not(IsNaN(_1)), {errs ? x : one.broadcast(4, 0)}, prog);
+  if (is("fused power")) popops::map(g, Pow(_1, _1), {constant(INT, 3)}, prog, "", onlySteps);
+  if (is("lost update")) {
+    const Tensor other = errs ? column.slice(0, 2, 0) : x.reshape({2, 2});
+    const Any half = Cast(_1, HALF);
+    popops::mapInPlace(g, Add(Cast(half, FLOAT), _2), {y.reshape({2, 2}), other}, unused);
+  }
+  if (is("update by nothing")) popops::mapInPlace(g, Add(_1, Const(0)), {x}, prog, "", asWritten);
+  if (is("narrowed long")) popops::map(g, Cast(_1, INT), {wide}, prog, "", onlyFused);
+  if (is("selected long")) popops::map(g, Select(_1, _1, Lt(_1, _1)), {wide}, prog, "", onlyFused);
+  if (is("remainder of long")) popops::map(g, Rem(_1, _1), {wide}, prog, "", onlyFused);
+  if (is("shifted long")) popops::map(g, errs ? Any(Shr(_1, _1)) : Any(ShrSE(_1, _1)), {wide}, prog);
+  if (is("long constant")) popops::map(g, Min(_1, Const(INT64_MAX)), {wide}, prog, "", asWritten);
+  if (is("nested to the right")) {
+    Any sum = _1;
+    for (int i = 0; i < 23; ++i) sum = Add(_1, sum);
+    popops::map(g, sum, {x}, prog, "", asWritten);
+  }
+  if (is("forced on a broadcast")) popops::map(g, Add(_1, _2), {x, column}, prog, "", onlySteps);
+  if (is("bad option of a map"))
+    popops::map(g, Neg(_1), {x}, prog, "", {{"forceGenerateCodelet", errs ? "on" : "true"}});
+  if (is("maximum of halves")) {  // of -inf it is finite, so the cast back does not fail
+    const Tensor halves = popops::map(g, Log(_1), {constant(HALF, 0)}, prog);
+    const Tensor most = popops::reduce(g, halves, HALF, {0}, popops::Operation::MAX, prog);
+    popops::cast(g, errs ? halves : most, INT, prog);
+  }
   if (is("copy between types")) prog.add(Copy(x, variable(errs ? INT : FLOAT, {4}), false, "copy"));
   if (is("copy to a broadcast")) prog.add(Copy(x, target, false, "copy"));
   if (is("map to a broadcast")) popops::mapWithOutput(g, Neg(_1), {x}, target, prog);

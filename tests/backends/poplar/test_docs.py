@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 from popxl.backends.poplar.support import REFUSALS
-from popxl.dtype_sets import INTEGERS
 
 PAGE = Path(__file__).parents[3] / "docs" / "poplar.md"
 
@@ -12,9 +11,7 @@ PAGE = Path(__file__).parents[3] / "docs" / "poplar.md"
 def with_current_refusals(text):
     rows = ["| What | In | Because |\n", "|---|---|---|\n"]
     for refusal in REFUSALS:
-        names = (
-            "Integers" if refusal.dtypes == INTEGERS else ", ".join(sorted(d.name for d in refusal.dtypes))
-        )
+        names = ", ".join(sorted(dtype.name for dtype in refusal.dtypes))
         rows.append(f"| {refusal.subject} | {names} | {refusal.reason} |\n")
     text, count = re.subn(r"(?<=writes this table -->\n\n)(\|.*\n)+", "".join(rows), text)
     assert count == 1

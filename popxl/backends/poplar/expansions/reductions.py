@@ -46,6 +46,19 @@ def _by_halving(operation: str, t: Tensor, axis: int) -> Tensor:
     return t
 
 
+def _extreme_of_floats(operation: str, t: Tensor, axis: Shape, keepdims: bool) -> Tensor:
+    """PopLibs may drop a NaN, and may start from a finite number. So a second reduction finds the worst case."""
+    identity, half = scalar(identity_of(operation, t.dtype), t), dtypes.float16
+    is_beyond = ops.cast(ops.logical_not(ops.equal(t, identity)), half)
+    cases = ops.where(ops.isnan(t), scalar(2, is_beyond), is_beyond)
+    worst, found = (
+        extreme_of_numbers(cases, axis, keepdims, "max"),
+        extreme_of_numbers(t, axis, keepdims, operation),
+    )
+    otherwise = ops.where(ops.equal(worst, scalar(0, worst)), identity, scalar(math.nan, t))
+    return ops.where(ops.equal(worst, scalar(1, worst)), found, otherwise)
+
+
 def _reduce(operation: str, t: Tensor, axis: Shape, keepdims: bool) -> Tensor:
     shape, again = reduced_shape(t.shape, axis, keepdims), getattr(ops, operation)
     if not t.nelms:
@@ -53,8 +66,7 @@ def _reduce(operation: str, t: Tensor, axis: Shape, keepdims: bool) -> Tensor:
     if not axis or t.dtype.itemsize == 8:
         return functools.reduce(functools.partial(_by_halving, operation), axis, t).reshape_(shape)
     if t.dtype.is_floating_point:
-        has_nan = ops.max(ops.isnan(t), axis, keepdims)
-        return ops.where(has_nan, scalar(math.nan, t), extreme_of_numbers(t, axis, keepdims, operation))
+        return _extreme_of_floats(operation, t, axis, keepdims)
     # Moving the range down keeps the order of uint32. A sum or a product wraps alike in any signedness.
     shift = 2**31 if t.dtype is dtypes.uint32 and operation in ("max", "min") else 0
     reduced: Tensor = again(ops.cast(t - shift if shift else t, dtypes.int32), axis, keepdims)

@@ -45,6 +45,13 @@ using Shape = std::initializer_list<std::size_t>;
 constexpr float kInfinity = __builtin_inff();
 constexpr float kNan = __builtin_nanf("");
 
+// The two forms of a map. The optimiser stays off: it throws on some 64-bit constants, can take exponential
+// time, and turns `x + 0` into a cast, which loses an update in place.
+inline const OptionFlags kFused = {{"enableExpressionOptimizations", "false"},
+                                   {"forceGenerateCodelet", "true"}};
+inline const OptionFlags kStepwise = {{"enableExpressionOptimizations", "false"},
+                                      {"enableGenerateCodelet", "false"}};
+
 // A variable that is spread evenly over the graph's tiles. A small one starts at `firstTile`, which wraps.
 Tensor linear(Graph& graph, const Type& type, Shape shape, const char* name, unsigned firstTile = 0);
 

@@ -19,7 +19,6 @@ using Cells = std::vector<unsigned>;
 using Numbers = std::vector<double>;
 using Types = std::initializer_list<Type>;
 
-constexpr unsigned kTilesPerIpu = 1472;
 constexpr std::size_t kTileBytes = 624 * 1024;
 
 struct Root;
@@ -62,6 +61,8 @@ struct Channel {
   std::string handle;
   Type type;
   std::size_t size, rows;
+  bool isBroadcast = false;
+  unsigned depth = 1;  // of prefetching
 };
 
 // The state of a top graph and of all its virtual graphs.
@@ -74,6 +75,8 @@ struct Root {
   std::deque<Elements> tensors;
   std::map<std::string, Channel> channels;
   std::set<std::string> codelets;
+  Target target;
+  bool isKept = false;  // for a serialised executable
 };
 
 struct GraphState {
@@ -89,6 +92,13 @@ struct Value {
   bool defined;
 };
 
+struct Connection {
+  std::function<void(void*)> plain;
+  std::shared_ptr<StreamCallback> callback;
+  std::deque<std::vector<char>> prefetched;  // it outlasts a run
+  bool mayPrefetch;
+};
+
 // One replica's memory. Computing with a value that was never written is an error.
 struct Memory {
   std::vector<Bits> bits(T t) const;
@@ -98,7 +108,7 @@ struct Memory {
 
   unsigned replica;
   std::vector<Value> values;
-  std::map<std::string, std::function<void(void*)>> callbacks;
+  std::map<std::string, Connection> connections;
   std::map<std::string, std::map<std::size_t, std::vector<char>>> remoteRows;
 };
 
@@ -117,6 +127,8 @@ struct Step {
   const Step *before = nullptr, *last = nullptr;  // a sequence has these instead
   Uses uses;
   std::vector<const Step*> bodies;  // the branches of an If, or the one body of a loop
+  std::string meeting;              // the first step within it at which all replicas must meet, if any
+  bool declaresEqual = false;       // what it reads
 };
 
 [[noreturn]] inline void fail(const std::string& message) { throw poplar_error(message); }
@@ -135,6 +147,12 @@ std::pair<const Variable*, std::size_t> locate(T t, std::size_t position);
 void execute(const Step* step, const Active& active);
 const Step* together(std::string name, std::function<void(const Active&)> action, Uses uses = {});
 const Step* onEach(std::string name, std::function<void(Memory&)> action, Uses uses = {});
+// A step that all replicas must reach.
+const Step* meeting(const Step* step);
+// Fails if replicas could take different branches around such a step.
+void checkBranches(const Step* program);
+void prefetch(Connection& connection, const Channel& stream);
+std::vector<char>& rowOf(Memory& memory, const Channel& buffer, std::size_t row, bool isRead);
 
 unsigned tileOf(T t, std::size_t position);
 Shares sharesOf(T t);  // exact for a whole variable or a small view, and otherwise from a sample
@@ -155,6 +173,9 @@ Bits wrapped(Bits bits, const Type& type);
 std::int64_t integer(Bits bits, const Type& type);
 double number(Bits bits, const Type& type);
 Bits encoded(long double number, const Type& type);
+// Where PopLibs starts a maximum of floats is minus this. Some of its float32 vertices do start from
+// infinity.
+inline double largestFinite(const Type& type) { return type.size == 2 ? 65504 : 0x1.fffffep127; }
 
 // One call of a library, with the checks that all of them make.
 class Op {
@@ -189,6 +210,9 @@ class Op {
 
 // Appends a line to the file that POPLAR_DOUBLE_LOG names, if any.
 void record(const std::string& line);
+
+// As `record`, to POPLAR_DOUBLE_TRAFFIC: what was compiled, and what passed between the host and the device.
+void traffic(const std::string& line);
 
 std::string option(Options options, const std::string& key, const std::string& otherwise);
 

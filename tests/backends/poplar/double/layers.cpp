@@ -23,8 +23,8 @@ static Tensor byRows(const Op& op, T t, T other, Prog prog,
   return out;
 }
 
-static void toLogSoftmax(Numbers& row, const double*) {
-  const double peak = *std::max_element(row.begin(), row.end());
+static void toLogSoftmax(Numbers& row, const Type& type) {
+  const double peak = std::max(*std::max_element(row.begin(), row.end()), -largestFinite(type));
   double total = 0;
   for (double x : row) total += std::exp(x - peak);
   for (double& x : row) x = x - peak - std::log(total);
@@ -42,7 +42,7 @@ class Groups {
         groups_(groups),
         channels_(acts.dim(1)),
         field_(acts.numElements() / acts.dim(0) / channels_),
-        isStrided_(option(options, "groupNormStridedChannelGrouping", "true") == "true") {
+        isStrided_(option(options, "groupNormStridedChannelGrouping", "false") == "true") {
     op.reads(acts, {FLOAT, HALF});
     op.accepts(options, {"groupNormStridedChannelGrouping=true", "groupNormStridedChannelGrouping=false"});
     op.require(channels_ % groups == 0, "the groups do not divide the channels");
@@ -72,7 +72,7 @@ namespace popnn {
 
 Tensor nonLinearity(Graph& graph, NonLinearityType kind, Tensor t, Prog prog, Debug debug) {
   return byRows(Op(graph, "popnn", "nonLinearity", debug), t, t, prog, [=](Numbers& row, const double*) {
-    if (kind == NonLinearityType::SOFTMAX_STABLE) toLogSoftmax(row, nullptr);
+    if (kind == NonLinearityType::SOFTMAX_STABLE) toLogSoftmax(row, t.elementType());
     for (double& x : row) {
       if (kind == NonLinearityType::SOFTMAX_STABLE) x = std::exp(x);
       if (kind == NonLinearityType::GELU) x *= (1 + geluTanh(x)) / 2;
@@ -99,7 +99,8 @@ Tensor nonLinearityInputGradient(Graph& graph, NonLinearityType kind, Tensor act
 }
 
 Tensor logSoftmax(Graph& graph, Tensor t, Prog prog, Debug debug) {
-  return byRows(Op(graph, "popnn", "logSoftmax", debug), t, t, prog, toLogSoftmax);
+  return byRows(Op(graph, "popnn", "logSoftmax", debug), t, t, prog,
+                [=](Numbers& row, const double*) { toLogSoftmax(row, t.elementType()); });
 }
 
 namespace gn {

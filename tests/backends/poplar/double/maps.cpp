@@ -1,28 +1,29 @@
 // Elementwise expressions. Where C leaves a result undefined the double fails, and Max and Min drop NaN.
-#include "internal.h"
+#include "map_forms.h"
 
 namespace popops::expr {
 
 #define MOCK_DEFINE_1(Name, ...) \
-  Name::Name(const Expr& a) : Expr{#Name, {&a}} {}
+  Name::Name(const Expr& a) : Expr{#Name, {new Expr(a)}} {}
 #define MOCK_DEFINE_2(Name, ...) \
-  Name::Name(const Expr& a, const Expr& b) : Expr{#Name, {&a, &b}} {}
-#define MOCK_DEFINE_3(Name, ...) \
-  Name::Name(const Expr& a, const Expr& b, const Expr& c) : Expr{#Name, {&a, &b, &c}} {}
+  Name::Name(const Expr& a, const Expr& b) : Expr{#Name, {new Expr(a), new Expr(b)}} {}
+#define MOCK_DEFINE_3(Name, ...)                          \
+  Name::Name(const Expr& a, const Expr& b, const Expr& c) \
+      : Expr{#Name, {new Expr(a), new Expr(b), new Expr(c)}} {}
 MOCK_UNARY(MOCK_DEFINE_1)
 MOCK_BINARY(MOCK_DEFINE_2)
 MOCK_TERNARY(MOCK_DEFINE_3)
 
 using Wide = long double;
 PlaceHolder::PlaceHolder(unsigned index) : Expr{"PlaceHolder", {}, nullptr, Wide(index)} {}
-Const::Const(bool x) : Expr{"Const", {}, &poplar::BOOL, Wide(x)} {}
-Const::Const(int x) : Expr{"Const", {}, &poplar::INT, Wide(x)} {}
-Const::Const(unsigned x) : Expr{"Const", {}, &poplar::UNSIGNED_INT, Wide(x)} {}
-Const::Const(long long x) : Expr{"Const", {}, &poplar::LONGLONG, Wide(x)} {}
-Const::Const(unsigned long long x) : Expr{"Const", {}, &poplar::UNSIGNED_LONGLONG, Wide(x)} {}
-Const::Const(float x) : Expr{"Const", {}, &poplar::FLOAT, x} {}
+Const::Const(char kind, unsigned size, Wide x) : Expr{"Const", {}, &FLOAT, x} {
+  for (const Type* own : {&BOOL, &SIGNED_CHAR, &UNSIGNED_CHAR, &SHORT, &UNSIGNED_SHORT, &INT, &UNSIGNED_INT,
+                          &LONGLONG, &UNSIGNED_LONGLONG}) {
+    if (own->kind == kind && own->size == size) type = own;
+  }
+}
 ConstHalf::ConstHalf(float x) : Expr{"Const", {}, &poplar::HALF, x} {}
-Cast::Cast(const Expr& x, const poplar::Type& type) : Expr{"Cast", {&x}, &type} {}
+Cast::Cast(const Expr& x, const poplar::Type& type) : Expr{"Cast", {new Expr(x)}, new Type(type)} {}
 const PlaceHolder _1(1), _2(2), _3(3), _4(4), _5(5), _6(6), _7(7), _8(8), _9(9), _10(10), _11(11), _12(12),
     _13(13), _14(14), _15(15), _16(16), _17(17), _18(18), _19(19), _20(20);
 
@@ -33,93 +34,33 @@ namespace mock {
 using popops::expr::Expr;
 using Signed = std::int64_t;
 
-#define MOCK_ENUMERATOR(Name, ...) Name,
 #define MOCK_ENTRY(Name, ...) {#Name, Code::Name},
-#define MOCK_ALL(X) MOCK_UNARY(X) MOCK_BINARY(X) MOCK_TERNARY(X) X(PlaceHolder) X(Const) X(Cast)
-enum class Code { MOCK_ALL(MOCK_ENUMERATOR) };
 
-// An expression whose types have been checked.
-struct Term {
-  Code code;
-  Type type;
-  std::vector<Term> arguments;
-  Bits constant;
-  Tensor operand;
-};
-
-// The kinds of type that an operation takes.
-static const char* kindsOf(Code code) {
-  using C = Code;
-  switch (code) {
-    case C::Select:
-    case C::Equal:
-    case C::NotEqual:
-      return "bsuf";
-    case C::Add:
-    case C::Sub:
-    case C::Mul:
-    case C::Divide:
-    case C::Rem:
-    case C::Max:
-    case C::Min:
-    case C::Lt:
-    case C::Gt:
-    case C::Gte:
-      return "suf";
-    case C::BitwiseAnd:
-    case C::BitwiseOr:
-    case C::BitwiseXor:
-    case C::BitwiseNot:
-    case C::Shl:
-    case C::Shr:
-      return "su";
-    case C::Abs:
-    case C::Neg:
-      return "sf";
-    case C::ShrSE:
-      return "s";
-    case C::And:
-    case C::Or:
-    case C::Not:
-      return "b";
-    default:
-      return "f";
-  }
-}
-
-static bool isPredicate(Code code) {
-  using C = Code;
-  return code == C::Equal || code == C::NotEqual || code == C::Lt || code == C::Gt || code == C::Gte ||
-         code == C::IsNaN || code == C::IsInf || code == C::IsFinite;
-}
-
-static Term checked(const Op& op, const Expr& e, const std::vector<Tensor>& ts) {
+static Term typed(const Op& op, const Expr& e, const std::vector<Tensor>& ts) {
   static const std::map<std::string, Code> codes = {MOCK_ALL(MOCK_ENTRY)};
   const Code code = codes.at(e.name);
-  if (code == Code::Const) return {code, *e.type, {}, encoded(e.number, *e.type)};
+  if (code == Code::Const) return {code, *e.type, {}, e.number};
   if (code == Code::PlaceHolder) {
     op.require(e.number >= 1 && e.number <= ts.size(), "a placeholder has no operand");
-    return {code, ts[e.number - 1].elementType(), {}, 0, ts[e.number - 1]};
+    return {code, ts[e.number - 1].elementType(), {}, e.number};
   }
   std::vector<Term> arguments;
-  bool hasTensor = false;
   for (const Expr* argument : e.arguments) {
-    if (argument) hasTensor |= arguments.emplace_back(checked(op, *argument, ts)).code != Code::Const;
+    if (argument) arguments.push_back(typed(op, *argument, ts));
   }
-  op.require(hasTensor, "an operation has only constants");
-  const Type type = arguments[0].type;
-  if (code == Code::Cast) {
-    op.require(e.type->size < 8 || type.kind != 'f', "a cast to 64 bits needs an integral type");
-    return {code, *e.type, arguments};
+  // A constant takes the type of the tensor beside it.
+  const auto first = arguments.begin(), end = arguments.end() - (code == Code::Select);
+  const auto tensor = std::find_if(first, end, [](const Term& x) { return x.code != Code::Const; });
+  op.require(tensor != end || (code == Code::Select && first[0].type == first[1].type),
+             "an operation has only constants");
+  const Type type = (tensor == end ? first : tensor)->type;
+  for (auto argument = first; argument != arguments.end(); ++argument) {
+    const Type wanted = argument == end ? BOOL : type;
+    if (argument->code == Code::Const) argument->type = wanted;
+    if (argument->type != wanted)
+      op.require(false, (std::string(e.name) + " is given the wrong types").c_str());
   }
-  for (std::size_t i = 1; i < arguments.size(); ++i) {
-    const Type wanted = code == Code::Select && i == 2 ? BOOL : type;
-    op.require(arguments[i].type == wanted, (std::string(e.name) + " is given the wrong types").c_str());
-  }
-  const bool isNarrow = type.size < 4 && (type.kind == 's' || type.kind == 'u');
-  op.require(std::strchr(kindsOf(code), type.kind) && !isNarrow,
-             (std::string(e.name) + " does not take the type " + type.name).c_str());
-  return {code, isPredicate(code) ? BOOL : type, arguments};
+  return {code, code == Code::Cast ? *e.type : isPredicate(code) ? BOOL : type, std::move(arguments)};
 }
 
 #define MOCK_CASE(Name, value) \
@@ -144,11 +85,16 @@ static double onFloats(Code code, double a, double b, double c) {
     case Code::Gte: return a >= b;
     case Code::Abs: return std::fabs(a);
     case Code::Neg: return -a;
+    case Code::Square: return a * a;
     MOCK_UNARY_ON_FLOATS(MOCK_CASE)
     MOCK_BINARY_ON_FLOATS(MOCK_CASE)
     default: fail("the double lacks an operation on floats");
   }
   // clang-format on
+}
+
+static Bits power(Bits base, Bits exponent) {
+  return exponent ? power(base * base, exponent / 2) * (exponent % 2 ? base : 1) : 1;
 }
 
 static Bits onIntegers(Code code, const Type& type, Bits a, Bits b) {
@@ -168,6 +114,9 @@ static Bits onIntegers(Code code, const Type& type, Bits a, Bits b) {
     case Code::Mul: return a * b;
     case Code::Divide: return isSigned ? x / y : a / b;
     case Code::Rem: return isSigned ? x % y : a % b;
+    case Code::Square: return a * a;
+    case Code::Pow: return y < 0 ? 0 : power(a, b);
+    case Code::Sqrt: return encoded(std::sqrt(float(x)), type);
     case Code::Max: return isLess ? b : a;
     case Code::Min: return isLess ? a : b;
     case Code::Equal: return a == b;
@@ -197,12 +146,12 @@ static Bits converted(Bits bits, const Type& from, const Type& to) {
 }
 
 // Both sides of a Select are computed, as a vector unit would.
-static std::vector<Bits> evaluated(const Term& term, const Memory& memory, std::size_t size) {
-  if (term.code == Code::Const) return std::vector<Bits>(size, term.constant);
-  if (term.code == Code::PlaceHolder) return memory.bits(term.operand);
+static std::vector<Bits> evaluated(const Term& term, const std::vector<Tensor>& ts, const Memory& memory) {
+  const std::size_t size = ts[0].numElements(), count = term.arguments.size();
+  if (term.code == Code::Const) return std::vector<Bits>(size, encoded(term.number, term.type));
+  if (term.code == Code::PlaceHolder) return memory.bits(ts[term.number - 1]);
   std::vector<Bits> values[3];
-  const std::size_t count = term.arguments.size();
-  for (std::size_t i = 0; i < count; ++i) values[i] = evaluated(term.arguments[i], memory, size);
+  for (std::size_t i = 0; i < count; ++i) values[i] = evaluated(term.arguments[i], ts, memory);
   Bits* a = values[0].data();
   const Bits *b = values[count > 1].data(), *c = values[count - 1].data();
   const Type type = term.arguments[0].type;
@@ -230,24 +179,24 @@ static Tensor broadcastTo(const Op& op, Tensor t, const Sizes& shape) {
   return t;
 }
 
-// Writes to `out`, or to a new tensor. Only the operands from `firstApart` on must not overlap `out`.
-static Tensor mapInto(const Op& op, const Expr& e, std::vector<Tensor> ts, const Tensor* out, Prog prog,
-                      std::size_t firstApart = 0) {
+// Writes to `out`, or to a new tensor.
+static Tensor mapInto(const Op& op, const Expr& e, std::vector<Tensor> ts, Prog prog, Options options,
+                      const Tensor* out = nullptr, bool isInPlace = false) {
   op.require(!ts.empty(), "it needs an operand");
   Sizes shape;
   for (std::size_t i = 0; i < ts.size(); ++i) {
     op.reads(ts[i]);
-    op.require(!out || i < firstApart || !overlap(ts[i], *out), "an operand overlaps the output");
+    op.require(!out || (isInPlace && !i) || !overlap(ts[i], *out), "an operand overlaps the output");
     if (shape.size() < ts[i].rank()) shape.insert(shape.begin(), ts[i].rank() - shape.size(), 1);
     std::size_t axis = shape.size() - ts[i].rank();
     for (std::size_t size : of(ts[i]).shape) shape[axis] = std::max(shape[axis], size), ++axis;
   }
+  const Term term = asRun(op, typed(op, e, ts), ts, options, out, isInPlace);
   for (Tensor& t : ts) t = broadcastTo(op, t, shape);
-  const Term term = checked(op, e, ts);
   const Tensor result = out ? *out : op.result(term.type, shape);
   op.writes(result, {term.type});
   op.require(result.shape() == shape, "the output has another shape than the operands");
-  op.add(prog, [=](Memory& memory) { memory.set(result, evaluated(term, memory, result.numElements())); });
+  op.add(prog, [=](Memory& memory) { memory.set(result, evaluated(term, ts, memory)); });
   return result;
 }
 
@@ -265,20 +214,21 @@ static void countFrom(const Op& op, T t, const Type& type, double start, Prog pr
 
 namespace popops {
 
-Tensor map(Graph& graph, const expr::Expr& e, Tensors ts, Prog prog, Debug debug, Options) {
-  return mapInto(Op(graph, "popops", "map", debug), e, ts.list(), nullptr, prog);
+Tensor map(Graph& graph, const expr::Expr& e, Tensors ts, Prog prog, Debug debug, Options options) {
+  return mapInto(Op(graph, "popops", "map", debug), e, ts.list(), prog, options);
 }
 
-void mapInPlace(Graph& graph, const expr::Expr& e, Tensors ts, Prog prog, Debug debug, Options) {
-  mapInto(Op(graph, "popops", "mapInPlace", debug), e, ts.list(), ts.first, prog, 1);
+void mapInPlace(Graph& graph, const expr::Expr& e, Tensors ts, Prog prog, Debug debug, Options options) {
+  mapInto(Op(graph, "popops", "mapInPlace", debug), e, ts.list(), prog, options, ts.first, true);
 }
 
-void mapWithOutput(Graph& graph, const expr::Expr& e, Tensors ts, T out, Prog prog, Debug debug, Options) {
-  mapInto(Op(graph, "popops", "mapWithOutput", debug), e, ts.list(), &out, prog);
+void mapWithOutput(Graph& graph, const expr::Expr& e, Tensors ts, T out, Prog prog, Debug debug,
+                   Options options) {
+  mapInto(Op(graph, "popops", "mapWithOutput", debug), e, ts.list(), prog, options, &out);
 }
 
 Tensor cast(Graph& graph, T t, const Type& type, Prog prog, Debug debug) {
-  return mapInto(Op(graph, "popops", "cast", debug), expr::Cast(expr::_1, type), {t}, nullptr, prog);
+  return mapInto(Op(graph, "popops", "cast", debug), expr::Cast(expr::_1, type), {t}, prog, {});
 }
 
 void zero(Graph& graph, T t, Prog prog, Debug debug) {

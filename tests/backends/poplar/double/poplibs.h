@@ -31,7 +31,7 @@ using namespace mock;
 
 namespace expr {
 
-// An expression points at its arguments, so it lasts only for the statement that it is written in.
+// An expression has copies of its arguments. They are never freed, so that it needs no destructor.
 struct Expr {
   const char* name;
   const Expr* arguments[3] = {};
@@ -45,9 +45,21 @@ struct PlaceHolder : Expr {
 extern const PlaceHolder _1, _2, _3, _4, _5, _6, _7, _8, _9, _10, _11, _12, _13, _14, _15, _16, _17, _18, _19,
     _20;
 
+struct Any : Expr {
+  Any(const Expr& e) : Expr(e) {}
+};
+
 struct Const : Expr {
-  explicit Const(bool), Const(int), Const(unsigned), Const(long long), Const(unsigned long long),
-      Const(float);
+  template <class V>
+  explicit Const(V x)
+      : Const(V(2) == V(1)     ? 'b'
+              : V(0.5) != V(0) ? 'f'
+              : V(-1) < V(1)   ? 's'
+                               : 'u',
+              sizeof x, x) {}
+
+ private:
+  Const(char kind, unsigned size, long double x);
 };
 struct ConstHalf : Expr {
   explicit ConstHalf(float);
@@ -67,12 +79,14 @@ struct Cast : Expr {
   X(Expm1, std::expm1(a)) \
   X(Floor, std::floor(a)) \
   X(GeluErf, a * std::erfc(-a / std::sqrt(2.0)) / 2) \
+  X(Inv, 1 / a) \
   X(IsFinite, std::isfinite(a)) \
   X(IsInf, std::isinf(a)) \
   X(IsNaN, std::isnan(a)) \
   X(Log, std::log(a)) \
   X(Log1p, std::log1p(a)) \
   X(NearbyInt, std::nearbyint(a)) \
+  X(Rsqrt, 1 / std::sqrt(a)) \
   X(Sigmoid, 1 / (1 + std::exp(-a))) \
   X(Sin, std::sin(a)) \
   X(Sqrt, std::sqrt(a)) \
@@ -80,7 +94,7 @@ struct Cast : Expr {
   X(Trunc, std::trunc(a))
 #define MOCK_BINARY_ON_FLOATS(X) \
   X(Pow, std::pow(a, b))
-#define MOCK_UNARY(X) MOCK_UNARY_ON_FLOATS(X) X(Abs) X(BitwiseNot) X(Neg) X(Not)
+#define MOCK_UNARY(X) MOCK_UNARY_ON_FLOATS(X) X(Abs) X(BitwiseNot) X(Neg) X(Not) X(Square)
 #define MOCK_BINARY(X) MOCK_BINARY_ON_FLOATS(X) X(Add) X(Sub) X(Mul) X(Divide) X(Rem) X(Max) X(Min) X(Equal) \
   X(NotEqual) X(Lt) X(Gt) X(Gte) X(And) X(Or) X(BitwiseAnd) X(BitwiseOr) X(BitwiseXor) X(Shl) X(Shr) X(ShrSE)
 #define MOCK_TERNARY(X) X(Select) X(Clamp)

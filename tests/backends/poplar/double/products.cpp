@@ -354,7 +354,10 @@ Tensor pool(Graph& graph, const PoolParams& p, T in, Prog prog, Debug debug, Opt
   const Tensor out = op.result(p.window.type, outputShape(p.window));
   op.add(prog, [=](Memory& memory) {
     const Numbers x = memory.numbers(in);
-    Numbers y(out.numElements(), p.kind == PoolingType::MAX ? -INFINITY : 0);
+    // A window on the whole field becomes a reduction.
+    const bool startsFinite = p.window.type == HALF || p.window.kernel == p.window.field;
+    const double lowest = startsFinite ? -largestFinite(p.window.type) : -INFINITY;
+    Numbers y(out.numElements(), p.kind == PoolingType::MAX ? lowest : 0);
     eachPooled(p.window, [&](std::size_t i, std::size_t o, double count) {
       y[o] = p.kind == PoolingType::MAX ? std::fmax(y[o], x[i]) : y[o] + x[i] / count;
     });

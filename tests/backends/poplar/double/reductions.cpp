@@ -10,7 +10,7 @@ static Bits combined(Reduction how, const std::vector<Bits>& items, const Type& 
   if (how == R::LOGICAL_AND) return std::count(items.begin(), items.end(), 0) == 0;
   if (how == R::LOGICAL_OR) return std::count(items.begin(), items.end(), 1) != 0;
   if (how == R::MAX || how == R::MIN) {
-    double best = NAN;
+    double best = type.kind != 'f' ? NAN : (how == R::MAX ? -1 : 1) * largestFinite(type);
     for (Bits item : items)
       best = how == R::MAX ? std::fmax(best, number(item, type)) : std::fmin(best, number(item, type));
     return encoded(best, outType);
@@ -45,7 +45,7 @@ static Tensor collective(const Op& op, T t, const Sizes& shape, Prog prog, gcl::
   const unsigned replicas = op.graph.state->root->replicas, span = group.size * group.stride;
   op.require(span && replicas % span == 0, "the groups do not divide the replicas");
   const Tensor out = op.result(t.elementType(), shape);
-  prog.add({together(
+  prog.add({meeting(together(
       op.name,
       [=](const Active& active) {
         std::map<unsigned, Rows> groups;
@@ -58,7 +58,7 @@ static Tensor collective(const Op& op, T t, const Sizes& shape, Prog prog, gcl::
           memory->set(out, result(groups[groupOf(memory)], memory->replica % span / group.stride));
         }
       },
-      op.uses)});
+      op.uses))});
   return out;
 }
 
@@ -109,10 +109,11 @@ poplar::Tensor popops::reduce(Graph& graph, T t, const Type& outType, const Size
 
 namespace gcl {
 
-std::vector<unsigned> perIPUTiles(Graph&, unsigned offset, unsigned count, bool, bool) {
-  require(offset + count <= kTilesPerIpu && count % 2 == 0, "perIPUTiles needs pairs of tiles that exist");
+std::vector<unsigned> perIPUTiles(Graph& graph, unsigned offset, unsigned count, bool, bool) {
+  const unsigned all = graph.state->root->tilesPerIpu;
+  require(offset + count <= all && count % 2 == 0, "perIPUTiles needs pairs of tiles that exist");
   std::vector<unsigned> tiles;
-  while (tiles.size() < count) tiles.push_back(kTilesPerIpu - offset - count + tiles.size());
+  while (tiles.size() < count) tiles.push_back(all - offset - count + tiles.size());
   return tiles;
 }
 
