@@ -31,6 +31,7 @@ SESSION_OPTIONS = frozenset(
     mergeVarUpdateMemThreshold numIOTiles optimizerStateTensorLocationSettings opxAliasChecking opxModifyChecking
     outlineSequenceBreakCost outlineThreshold partialsTypeMatMuls rearrangeAnchorsOnHost rearrangeStreamsOnHost
     replicatedCollectivesSettings replicatedGraphCount reportOptions scheduleNonWeightUpdateGradientConsumersEarly
+    portableRandomNumbers
     separateCallOpPdfs stashAllTensorsInferencePipeline stochasticRoundingSeed strictOpVersions
     subgraphCopyingStrategy swapLimitScheduler syntheticDataMode tensorLocationSettingsOverride
     throwIfLog2ScaleTensorNotInRange timeLimitScheduler transitiveClosureOptimizationThreshold updatableNamedBuffers

@@ -12,15 +12,23 @@ from popxl_addons.trainer.locations import Location, Locations
 
 # The `_Popart` keys that an Ir acts on under the same name.
 _IR_KEYS = (
+    "bufferingDepthMap",
+    "cachePath",
     "convolutionOptions",
+    "defaultBufferingDepth",
+    "enableEngineCaching",
     "enableFloatingPointChecks",
+    "enableOutlining",
+    "enablePrefetchDatastreams",
     "enableStochasticRounding",
     "engineOptions",
+    "gclOptions",
     "groupNormStridedChannelGrouping",
     "lstmOptions",
     "matmulOptions",
     "numIOTiles",
     "partialsTypeMatMuls",
+    "portableRandomNumbers",
     "stochasticRoundingSeed",
 )
 _LOCATION_FIELDS = {
@@ -50,7 +58,7 @@ def new_ir(options: Options) -> popxl.Ir:
     """An empty Ir with the options' replicas, processes, arithmetic and IO tiles."""
     _refuse_overrides(options)
     given, replicas, processes = options.toDict(), options.replication_factor, options.Distributed
-    settings = {key: given[key] for key in _IR_KEYS if key in given}
+    settings = {"enableOutlining": True} | {key: given[key] for key in _IR_KEYS if key in given}
     if processes.numProcesses > 1:
         settings["enableDistributedReplicatedGraphs"] = True
         settings["globalReplicationFactor"] = replicas * processes.numProcesses

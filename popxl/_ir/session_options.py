@@ -45,6 +45,7 @@ _DICTS = (values.EngineOptions, values.MatmulOptions, values.ConvolutionOptions,
 _CHECKS: dict[str, values.Check] = {
     **{kind.name: kind.checked for kind in _DICTS},
     "numIOTiles": values.count,
+    "defaultBufferingDepth": values.count,
     "stochasticRoundingSeed": values.count,
     "partialsTypeMatMuls": values.one_of("", "half", "float", any_case=True),
     "enableNonStableSoftmax": values.only(False, because="popxl's softmax always subtracts the maximum"),
@@ -85,9 +86,16 @@ class SessionOptions:
     globalReplicationFactor: int = 1
     globalReplicaOffset: int = 0
 
+    enableOutlining: bool = False  # only the IPU model acts on it
+
     # Only the Poplar back end acts on these.
+    portableRandomNumbers: bool = False
     enableEngineCaching: bool = field(default_factory=lambda: bool(_cache_folder()))
     cachePath: str = field(default_factory=lambda: _cache_folder() or "session_cache")
+    enablePrefetchDatastreams: bool = True
+    defaultBufferingDepth: int = 1
+    bufferingDepthMap: dict[str, int] = field(default_factory=dict)
+    gclOptions: dict[str, str] = field(default_factory=dict)
 
     # Programs read or set these, and they change nothing here.
     enableStableNorm: bool = False

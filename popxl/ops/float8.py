@@ -28,7 +28,7 @@ from popxl.ops.conv import (
 )
 from popxl.ops.define import Result, op
 from popxl.ops.linear_algebra import product_shape
-from popxl.ops.transfers import call_host
+from popxl.ops.transfers import as_check, call_host
 from popxl.ops.utils import widened
 from popxl.utils import Array
 
@@ -59,6 +59,7 @@ def _check_product(log2_scale: Tensor, **factors: Tensor) -> None:
     _check_scale(log2_scale)
 
 
+@as_check
 def _refuse_scale(replica: int, log2_scale: Array) -> NoReturn:
     raise DeviceApplicationError(
         f"log2_scale is {log2_scale}, but must lie in [-32, 32). Clip it, or turn this check off with "
@@ -66,7 +67,7 @@ def _refuse_scale(replica: int, log2_scale: Array) -> NoReturn:
     )
 
 
-def _power_of_two(log2_scale: Tensor) -> Tensor:
+def checked_factor(log2_scale: Tensor) -> Tensor:
     """`2**log2_scale` as float32, built from its bits so that it is exact. The range is checked on the way."""
     if get_ir().options.throwIfLog2ScaleTensorNotInRange:
         above_least = ops.bitcast(log2_scale - LOG2_SCALES.start, dtypes.uint32)  # what lies below wraps
@@ -92,7 +93,7 @@ def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.DType
 
 @pow2scale_cast_to_fp8.expansion
 def _(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:
-    factor = _power_of_two(log2_scale)
+    factor = checked_factor(log2_scale)
     return round_to_float8(widened(t) * factor, data_type)
 
 
@@ -109,7 +110,7 @@ def pow2scale_cast_from_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.DTy
 
 @pow2scale_cast_from_fp8.expansion
 def _(t: Tensor, log2_scale: Tensor) -> Tensor:
-    factor = _power_of_two(log2_scale)
+    factor = checked_factor(log2_scale)
     return ops.cast(t, dtypes.float32) * factor
 
 
@@ -127,7 +128,7 @@ def matmul_pow2scaled(
 
 @matmul_pow2scaled.expansion
 def _(lhs: Tensor, rhs: Tensor, log2_scale: Tensor, available_memory_proportion: float | None) -> Tensor:
-    factor = _power_of_two(log2_scale)
+    factor = checked_factor(log2_scale)
     lhs, rhs = (ops.cast(t, dtypes.float16) for t in (lhs, rhs))  # float16 holds both formats exactly
     return ops.matmul(lhs, rhs, available_memory_proportion, dtypes.float32) * factor
 
@@ -178,13 +179,13 @@ def conv_transpose_pow2scaled(
 
 @conv_pow2scaled.expansion
 def _(t: Tensor, weight: Tensor, log2_scale: Tensor, **settings: Any) -> Tensor:
-    factor = _power_of_two(log2_scale)
+    factor = checked_factor(log2_scale)
     return conv_with(ops.cast(t, dtypes.float32), ops.cast(weight, dtypes.float32), settings) * factor
 
 
 @conv_transpose_pow2scaled.expansion
 def _(t: Tensor, weight: Tensor, log2_scale: Tensor, shape: Shape, **settings: Any) -> Tensor:
-    factor = _power_of_two(log2_scale)
+    factor = checked_factor(log2_scale)
     t, weight = ops.cast(t, dtypes.float32), ops.cast(weight, dtypes.float32)
     return conv_input_grad(t, weight, shape, settings) * factor
 

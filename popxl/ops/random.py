@@ -145,7 +145,7 @@ def _fraction(bits: Tensor, dtype: dtypes.dtype) -> Tensor:
     return ops.cast(bits, dtype.compute_dtype) * 2.0**-32
 
 
-def _rounded_inwards(low: float, high: float, dtype: dtypes.dtype) -> tuple[float, float]:
+def rounded_inwards(low: float, high: float, dtype: dtypes.dtype) -> tuple[float, float]:
     """The least and greatest values of `dtype` in the interval, or the nearest one if it holds none."""
     first, last = np.array([low, high], dtype.as_numpy())
     least = float(first if float(first) >= low else np.nextafter(first, last))
@@ -180,7 +180,7 @@ def _(seed_tensor: Tensor, shape: Shape, low: float, high: float, dtype: dtypes.
         return _uniform_integers(seed_tensor, shape, int(low), int(high))
     fraction = _fraction(random_bits(seed_tensor, shape)[0], dtype)
     blend = (1 - fraction) * low + fraction * high  # `high - low` could overflow
-    return ops.clip(blend, *_rounded_inwards(low, high, dtype))
+    return ops.clip(blend, *rounded_inwards(low, high, dtype))
 
 
 @op(family=Family.RANDOM, differentiable=False, exact=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from popxl._ir import Rule
 from popxl.backends.poplar.expansions import EXPANSIONS
+from popxl.backends.poplar.expansions.float8 import is_beyond_poplin
 from popxl.backends.poplar.sdk import Sdk
 from popxl.backends.poplar.support import cost_of, refusal_of
 from popxl.compiler import CompilationOptions, Program
@@ -27,7 +28,7 @@ class PoplarBackend(Backend):
 
     def expansion(self, query: OpQuery) -> Rule | None:
         """A primitive as a function of the calls that PopLibs has."""
-        return None if refusal_of(query) else EXPANSIONS[query.definition]
+        return None if refusal_of(query) or is_beyond_poplin(query) else EXPANSIONS[query.definition]
 
     def load(self, program: Program, options: CompilationOptions) -> Executable:
         """Build the Program's library, or find it in the cache, and have Poplar compile the graph."""

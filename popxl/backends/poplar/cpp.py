@@ -25,7 +25,7 @@ TYPES = {
     dtypes.uint64: "UNSIGNED_LONGLONG",
     dtypes.float16: "HALF",
     dtypes.float32: "FLOAT",
-    # QUARTER would need a metadata tensor, and popxl's float8 carries no scale.
+    # QUARTER needs a metadata tensor, so only the calls that compute on float8 see that type.
     dtypes.float8_143: "UNSIGNED_CHAR",
     dtypes.float8_152: "UNSIGNED_CHAR",
 }
@@ -42,6 +42,14 @@ def plain(text: str) -> str:
 def quoted(text: str) -> str:
     """A string literal, for Poplar's debug names."""
     return f'"{plain(text)}"'
+
+
+def exact(text: object) -> str:
+    """A string literal with a user's very text, in which any unusual byte is an escape."""
+    escaped = re.sub(
+        rb"[^A-Za-z0-9 _.,:=-]", lambda m: b"\\%03o" % m[0][0], str(text).encode(errors="replace")
+    )
+    return f'"{escaped.decode()}"'
 
 
 def identifier(prefix: str, hint: str) -> str:

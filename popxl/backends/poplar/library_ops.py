@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from popxl import dtypes
 from popxl._base.arguments import Shape
-from popxl._ir import Tensor, TensorSpec
+from popxl._ir import OpKind, Tensor, TensorSpec
 from popxl.ops.define import Result, op
 from popxl.ops.reductions import reduced_shape
+
+FORMAT_BITS = {dtypes.float8_143: 0x80, dtypes.float8_152: 0}  # in the metadata of a QUARTER tensor
 
 
 @op()
@@ -34,3 +38,42 @@ def multi_update_(table: Tensor, offsets: Tensor, rows: Tensor, combine: str) ->
 def ascending_order(keys: Tensor, k: int) -> Result:
     """The int32 positions of the `k` least integers along the last axis. Ties keep their order."""
     return Result(TensorSpec((*keys.shape[:-1], k), dtypes.int32), k=k)
+
+
+@op()
+def masked(t: Tensor, seed: Tensor, keep: float) -> Result:
+    """poprand's dropout. Its mask depends on the seed, the dtype and the number of elements."""
+    return Result(t.spec, keep=keep)
+
+
+@op()
+def draw(
+    seed: Tensor, shape: Shape, dtype: dtypes.dtype, distribution: str, parameters: tuple[float, float]
+) -> Result:
+    """poprand's "uniform" between two ends, or its "normal" with a mean and a deviation."""
+    return Result(
+        TensorSpec(shape, dtype), shape=shape, dtype=dtype, distribution=distribution, parameters=parameters
+    )
+
+
+@op()
+def quarter_cast(t: Tensor, data_type: dtypes.dtype) -> Result:
+    """Between float8 and float16 or float32, with no scale. What overflows follows the chip's mode."""
+    return Result(TensorSpec(t.shape, data_type), data_type=data_type)
+
+
+@op()
+def float8_product(
+    first: Tensor,
+    second: Tensor,
+    metadata: Tensor,
+    factor: Tensor,
+    product: OpKind,
+    shape: Shape,
+    settings: Any,
+) -> Result:
+    """A `product` with the attributes that `settings` lists, times a power of two, as float16.
+
+    The scale is given twice: in the first operand's uint8 `metadata`, and as the float32 `factor`.
+    """
+    return Result(TensorSpec(shape, dtypes.float16), product=product, shape=shape, settings=settings)

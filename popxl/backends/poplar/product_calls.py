@@ -48,7 +48,7 @@ def _layout(view: View, shape: Shape, creator: str, params: str, options: str) -
     )
 
 
-class _Matmul(NamedTuple):
+class Matmul(NamedTuple):
     """A matmul as groups of matrices."""
 
     lhs: Layout
@@ -58,7 +58,8 @@ class _Matmul(NamedTuple):
     options: str
 
     @staticmethod
-    def of(w: Writer, instruction: Instruction) -> _Matmul:
+    def of(w: Writer, instruction: Instruction) -> Matmul:
+        """How poplin is given an instruction."""
         lhs, rhs, result = instruction.operands
         left, right, (*batch, rows, columns) = matrix_shapes(lhs.shape, rhs.shape)
         groups, inner = math.prod(batch), left[-1]
@@ -72,7 +73,7 @@ class _Matmul(NamedTuple):
         params = f"{TYPES[lhs.dtype]}, {TYPES[dtype]}, {braces(a)}, {braces(b)}"
         gradient = instruction.origin.gradient_operand
         options = _options(w, instruction, None if gradient is None else _BACKWARD_PASSES[gradient > 0])
-        return _Matmul(
+        return Matmul(
             _layout(lhs, a, "createMatMulGroupedInputLHS", params, options),
             _layout(rhs, b, "createMatMulGroupedInputRHS", params, options),
             dtype,
@@ -81,7 +82,7 @@ class _Matmul(NamedTuple):
         )
 
 
-class _Convolution(NamedTuple):
+class Convolution(NamedTuple):
     """A convolution or one of its gradients. The layouts and the params are those of the forward pass."""
 
     t: Layout
@@ -90,15 +91,17 @@ class _Convolution(NamedTuple):
     options: str
 
     @staticmethod
-    def of(w: Writer, instruction: Instruction) -> _Convolution:
+    def of(w: Writer, instruction: Instruction, types: str = "") -> Convolution:
+        """`types` is the C++ for those of the input and the output, if they are not the operands'."""
         given, result = instruction.attributes, instruction.results[0]
         t, weight = (instruction.named.get(name, result) for name in ("t", "weight"))
         (batch, _, *sizes), (filters, channels, *kernel), groups = t.shape, weight.shape, given["groups"]
         grouped = (groups, filters // groups, channels, *kernel)
-        shape = f"{TYPES[t.dtype]}, {batch}, {braces(sizes)}, {braces(kernel)}, {channels}, {grouped[1]}, {groups}"
+        types = types or TYPES[t.dtype]
+        shape = f"{types}, {batch}, {braces(sizes)}, {braces(kernel)}, {channels}, {grouped[1]}, {groups}"
         window = ", ".join(braces(given[name]) for name in ("stride", "padding", "dilation"))
         params, forward = f"windowed(poplin::ConvParams({shape}), {window})", _options(w, instruction, None)
-        return _Convolution(
+        return Convolution(
             _layout(t, t.shape, "createInput", params, forward),
             _layout(weight, grouped, "createWeights", params, forward),
             f"poplin::getGradientParams({params})" if instruction.kind is conv_input_grad.kind else params,
@@ -107,7 +110,7 @@ class _Convolution(NamedTuple):
 
 
 def _matmul(w: Writer, instruction: Instruction) -> None:
-    (lhs, rhs, dtype, _, options), result = _Matmul.of(w, instruction), instruction.results[0]
+    (lhs, rhs, dtype, _, options), result = Matmul.of(w, instruction), instruction.results[0]
     operands = f"{w.tensor(lhs.view, lhs.shape)}, {w.tensor(rhs.view, rhs.shape)}"
     call = (
         f"poplin::matMulGrouped({w.graph}, {operands}, prog, {TYPES[dtype]}, {w.debug}, {options}, m.plans())"
@@ -116,7 +119,7 @@ def _matmul(w: Writer, instruction: Instruction) -> None:
 
 
 def _convolution(w: Writer, instruction: Instruction) -> None:
-    (t, weight, params, options), result = _Convolution.of(w, instruction), instruction.results[0]
+    (t, weight, params, options), result = Convolution.of(w, instruction), instruction.results[0]
     first, tail = w.tensor(instruction.named.get("dy", t.view)), f"prog, {w.debug}, {options}, m.plans()"
     if instruction.kind is conv_weight_grad.kind:
         call = f"poplin::calculateWeightDeltas({w.graph}, {first}, {w.tensor(t.view)}, {params}, {tail})"
@@ -136,7 +139,7 @@ def product_wishes(w: Writer, instructions: Iterable[Instruction]) -> Iterator[L
     """The layouts that the products want for their operands, those of the forward pass first."""
     products = (i for i in instructions if i.kind in PRODUCT_CALLS)
     for instruction in sorted(products, key=lambda i: i.origin.gradient_operand is not None):
-        product = (_Matmul if instruction.kind is ops.matmul.kind else _Convolution).of(w, instruction)
+        product = (Matmul if instruction.kind is ops.matmul.kind else Convolution).of(w, instruction)
         yield from (layout for layout in product[:2] if layout.view not in instruction.results)
 
 
@@ -146,7 +149,7 @@ def write_preplanning(w: Writer, instructions: Iterable[Instruction]) -> None:
     for instruction in instructions:
         if instruction.kind is ops.matmul.kind or instruction.kind in (ops.conv.kind, conv_input_grad.kind):
             is_matmul = instruction.kind is ops.matmul.kind
-            product = (_Matmul if is_matmul else _Convolution).of(w, instruction)
+            product = (Matmul if is_matmul else Convolution).of(w, instruction)
             graph = w.graph_at(w.placement.actual(instruction.placement))
             (matmuls if is_matmul else convolutions)[braces((graph, product.params, product.options))] = None
     if matmuls or convolutions:

@@ -8,19 +8,28 @@ from typing import NamedTuple
 from popxl import dtypes, ops
 from popxl._ir import OpKind
 from popxl.backends.poplar.expressions import EXPRESSION_KINDS
-from popxl.backends.poplar.library_ops import ascending_order, extreme_of_numbers, multi_slice, multi_update_
+from popxl.backends.poplar.library_ops import (
+    ascending_order,
+    draw,
+    extreme_of_numbers,
+    float8_product,
+    masked,
+    multi_slice,
+    multi_update_,
+    quarter_cast,
+)
 from popxl.compiler.program import COPY, for_ops
 from popxl.compiler.target import OpQuery, Unsupported
 from popxl.dtype_sets import BOOL, COMPLEX, EVERY, FLOAT8, DTypes
 from popxl.hardware.chips import BFLOAT16_ADVICE
 from popxl.ops.activations import gelu_grad, softmax_grad
 from popxl.ops.collectives import replicated_all_reduce, replicated_reduce_scatter
-from popxl.ops.collectives.primitives import all_gather_rows
+from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows
 from popxl.ops.conv import conv_input_grad, conv_weight_grad
 from popxl.ops.indexing import iota
 from popxl.ops.norms import group_norm_grad
 from popxl.ops.pooling import average_pool_grad, max_pool_grad
-from popxl.ops.transfers import call_host
+from popxl.ops.transfers import call_host, host_reply
 
 _FLOATS = frozenset({dtypes.float16, dtypes.float32})  # those that the IPU computes on
 _LONGS = frozenset({dtypes.int64, dtypes.uint64})
@@ -117,8 +126,10 @@ def _is_gcl_reduction(query: OpQuery) -> bool:
 WHOLE: dict[OpKind, Condition] = {
     **dict.fromkeys((*EXPRESSION_KINDS, COPY, ops.replication_index.kind), _always),
     **for_ops(_always, ops.bitcast, iota, ops.ipu_copy, ops.io_tile_copy, ops.host_load, ops.host_store),
-    **for_ops(_always, call_host, ops.remote_load, ops.remote_load_, ops.remote_store, all_gather_rows),
+    **for_ops(_always, call_host, host_reply),
+    **for_ops(_always, ops.remote_load, ops.remote_load_, ops.remote_store, all_gather_rows),
     **for_ops(_always, extreme_of_numbers, multi_slice, multi_update_, ascending_order),
+    **for_ops(_always, draw, masked, quarter_cast, float8_product, all_to_all_rows),
     ops.cast.kind: _is_plain_cast,
     **for_ops(_on(_FLOATS | _INT, _has_axes), ops.sum, ops.prod),
     **for_ops(_on(BOOL | _INT, _has_axes), ops.max, ops.min),

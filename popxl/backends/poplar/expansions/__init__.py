@@ -7,16 +7,11 @@ import numpy as np
 from popxl import dtypes, ops
 from popxl._ir import ReplicaGrouping, Rule, Tensor
 from popxl._ir.tensor.base import as_constant
-from popxl.backends.poplar.expansions import casts, indexing, products, reductions
+from popxl.backends.poplar.expansions import casts, float8, indexing, products, random, reductions
 from popxl.compiler.program import for_ops
 from popxl.ops.casts import round_to_float8
 from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows, replication_index
 from popxl.ops.indexing import put_along_axis_, take_or_zero
-
-
-def _all_to_all_rows(t: Tensor, group: ReplicaGrouping) -> Tensor:
-    everyones = all_gather_rows(t, group).reshape_((group.group_size, *t.shape))
-    return ops.gather(everyones, replication_index() / group.stride % group.group_size, axis=1)
 
 
 def _arange(start: float, step: float, count: int, dtype: dtypes.dtype) -> Tensor:
@@ -28,12 +23,12 @@ def _arange(start: float, step: float, count: int, dtype: dtypes.dtype) -> Tenso
 
 
 EXPANSIONS = {
+    **float8.EXPANSIONS,
+    **random.EXPANSIONS,
     **reductions.EXPANSIONS,
     **for_ops(Rule(indexing.take), ops.take_along_axis, take_or_zero),
     put_along_axis_.kind: Rule(indexing.put),
     ops.cast.kind: Rule(casts.cast),
-    round_to_float8.kind: Rule(casts.encoded),
-    all_to_all_rows.kind: Rule(_all_to_all_rows),
     ops.matmul.kind: Rule(products.matmul),
     ops.arange.kind: Rule(_arange),
 }

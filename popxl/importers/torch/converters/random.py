@@ -14,8 +14,8 @@ from popxl.tensor import Tensor
 def _dropout(c: Call, t: Tensor, p: float, training: bool | None) -> tuple[Tensor, Any]:
     if training is False or not p:
         return t, lambda: filled(t.shape, True, dtypes.bool)
-    seed = c.seed()
-    return ops.dropout(t, seed, p), lambda: ops.dropout(filled(t.shape, 1, dtypes.float32), seed, p)
+    seed = c.seed()  # on an IPU, a mask also depends on the dtype
+    return ops.dropout(t, seed, p), lambda: ops.dropout(filled(t.shape, 1, t.dtype), seed, p)
 
 
 def _uniform(c: Call, dtype: dtypes.dtype, low: float = 0, high: float = 1) -> Tensor:

@@ -37,6 +37,7 @@ struct Variable {
   std::size_t first, size;  // its cells
   unsigned elementBytes;
   const Mapping* mapping;  // null until it is mapped
+  Tensor metadata;         // of QUARTER
 };
 
 // All of a variable, a view of one parent, or several parents end to end.
@@ -99,6 +100,21 @@ struct Connection {
   bool mayPrefetch;
 };
 
+// How one replica rounds. Each rounding at random steps `noise`, so replicas that do other work drift apart.
+struct Arithmetic {
+  enum Overflow { kInfinity, kSaturate, kNan } overflow = kInfinity;  // a chip must be told one of the others
+  bool isStochastic = false;
+  bool hasReadInfinity = false;  // in this step, which may then pass it on. No step makes one in float16
+  Bits noise = 0;
+};
+
+// While one lives, `encoded` rounds float16 by its modes.
+struct Computing {
+  explicit Computing(Arithmetic& chip) { (now = &chip)->hasReadInfinity = false; }
+  ~Computing() { now = nullptr; }
+  static thread_local Arithmetic* now;
+};
+
 // One replica's memory. Computing with a value that was never written is an error.
 struct Memory {
   std::vector<Bits> bits(T t) const;
@@ -110,6 +126,7 @@ struct Memory {
   std::vector<Value> values;
   std::map<std::string, Connection> connections;
   std::map<std::string, std::map<std::size_t, std::vector<char>>> remoteRows;
+  Arithmetic arithmetic;
 };
 
 // The replicas run in step. Those that took the other branch of an `If` are not among the active ones.
@@ -168,7 +185,14 @@ void noteCopy(const std::string& name, T source, T target);
 // IPU holds, and the notes, to the file that POPLAR_DOUBLE_TILES names.
 void checkTiles(const Root& root, const std::vector<program::Program>& programs, bool mayOverflow);
 
-// Integers wrap, and floats round to nearest even.
+Bits mixed(Bits state, Bits more);
+double fractionOf(Bits bits);
+double roundedSteps(double steps);  // to a whole number, as `Computing::now` says
+Bits overflowedHalf(bool isInfinite);
+Numbers quarterNumbers(const Memory& memory, T t);
+Tensor castFromQuarter(Graph& graph, T t, const Type& type, Prog prog, Debug debug);
+
+// Integers wrap, and floats round to nearest even, but see `Computing`.
 Bits wrapped(Bits bits, const Type& type);
 std::int64_t integer(Bits bits, const Type& type);
 double number(Bits bits, const Type& type);

@@ -126,6 +126,8 @@ struct Lookup {
       const Bits* next = values.data();
       std::set<Bits> written;
       for (std::size_t start : starts(memory, table, offsets)) {
+        if (how == kAdd && type == HALF)  // only the row's tile rounds
+          memory.arithmetic.noise = mixed(memory.arithmetic.noise, start);
         const bool isRepeat = !written.insert(start).second;
         for (unsigned i = 0; i < columns; ++i, ++next) {
           Value& value = memory.values[cells[start + i]];

@@ -228,6 +228,8 @@ void mapWithOutput(Graph& graph, const expr::Expr& e, Tensors ts, T out, Prog pr
 }
 
 Tensor cast(Graph& graph, T t, const Type& type, Prog prog, Debug debug) {
+  if (t.elementType() == QUARTER) return castFromQuarter(graph, t, type, prog, debug);
+  require(type != QUARTER, "a cast to QUARTER needs metadata");
   return mapInto(Op(graph, "popops", "cast", debug), expr::Cast(expr::_1, type), {t}, prog, {});
 }
 

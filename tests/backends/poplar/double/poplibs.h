@@ -114,6 +114,7 @@ Tensor map(Graph&, const expr::Expr&, Tensors ts, Prog, Debug = {}, Options = {}
 void mapInPlace(Graph&, const expr::Expr&, Tensors ts, Prog, Debug = {}, Options = {});
 void mapWithOutput(Graph&, const expr::Expr&, Tensors ts, T out, Prog, Debug = {}, Options = {});
 Tensor cast(Graph&, T t, const Type& type, Prog, Debug = {});
+Tensor cast(Graph&, T t, const Type& type, T metadata, Prog, Debug = {});
 void zero(Graph&, T t, Prog, Debug = {});
 void iota(Graph&, T t, int start, Prog, Debug = {});
 void iota(Graph&, T t, unsigned start, Prog, Debug = {});
@@ -187,10 +188,12 @@ struct ConvParams {
   using PerAxis = std::vector<unsigned>;
   ConvParams(Type type, std::size_t batch, Sizes field, Sizes kernel, std::size_t inChannels,
              std::size_t outChannels, std::size_t groups);
+  ConvParams(Type type, Type outType, std::size_t batch, Sizes field, Sizes kernel, std::size_t inChannels,
+             std::size_t outChannels, std::size_t groups);
   ConvParams(const ConvParams&);
   ~ConvParams();
   bool operator<(const ConvParams&) const;
-  Type type;
+  Type type, outType = type;
   std::size_t batch, inChannels, outChannels, groups;
   Sizes field, kernel;
   struct {
@@ -266,6 +269,12 @@ using namespace mock;
 
 void addCodelets(Graph&);
 void setSeed(Graph&, T masterSeed, std::uint32_t seedModifier, Prog, Debug = {});
+Tensor uniform(Graph&, const Tensor* seed, std::uint32_t seedModifier, T reference, const Type&, double least,
+               double most, Prog, Debug = {});
+Tensor normal(Graph&, const Tensor* seed, std::uint32_t seedModifier, T reference, const Type&, double mean,
+              double deviation, Prog, Debug = {});
+Tensor dropout(Graph&, const Tensor* seed, std::uint32_t seedModifier, T input, T reference, double keep,
+               double scale, Prog, Debug = {});
 
 }  // namespace poprand
 
@@ -281,6 +290,7 @@ struct CommGroup {
 std::vector<unsigned> perIPUTiles(Graph&, unsigned offset, unsigned count, bool sorted, bool tilePairs);
 Tensor allReduceCrossReplica(Graph&, T t, CollectiveOperator, Prog, const CommGroup&, Debug, Options);
 Tensor reduceScatterCrossReplica(Graph&, T t, CollectiveOperator, Prog, const CommGroup&, Debug, Options);
+Tensor allToAllCrossReplica(Graph&, T t, Prog, const CommGroup&, Debug, Options);
 Tensor allGatherCrossReplica(Graph&, T t, Prog, const CommGroup&, Debug, Options);
 
 }  // namespace gcl

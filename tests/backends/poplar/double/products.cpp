@@ -12,7 +12,10 @@ static std::string planning(const Op& op, const Type& type, Options options, boo
   static const std::set<std::string> flags = {"use128BitConvUnitLoad", "enableMultiStageReduce",
                                               "enableFastReduce", "remapOutputTensor",
                                               "disableSRForAMPVertices"};
-  op.require(type == HALF || type == FLOAT, "it takes only the types half and float");
+  const bool isFloat8 = type == QUARTER && op.graph.getTarget().getTargetArchString() == "ipu21";
+  op.require(type == HALF || type == FLOAT || isFloat8,
+             "it takes only the types half and float, and on ipu21 quarter");
+  if (isFloat8) record("float8 product");
   std::map<std::string, std::string> sorted;
   if (options.entries) sorted.insert(options.entries->begin(), options.entries->end());
   std::string all = type.name;
@@ -22,7 +25,7 @@ static std::string planning(const Op& op, const Type& type, Options options, boo
     bool isGood = (flags.count(key) || isOwnFlag) && (value == "true" || value == "false");
     if (key == "partialsType" ||
         (isConvolution && (key == "partialsType.interTile" || key == "partialsType.interIPU")))
-      isGood = value == "float" || (value == "half" && type == HALF);
+      isGood = value == "float" || (value == "half" && type != FLOAT);
     if (key == (isConvolution ? "pass" : "fullyConnectedPass")) isGood = passes.count(value);
     if (key == "pass" && isConvolution && !isGood)
       isGood = value == "NONE_MATMUL" ||
@@ -38,12 +41,16 @@ static std::string planning(const Op& op, const Type& type, Options options, boo
   return all;
 }
 
+static bool canGive(const Type& in, const Type& out) {
+  return in == QUARTER ? out == HALF : out == FLOAT || out == in;
+}
+
 // The name of a matmul's plan.
 static std::string planOf(const Op& op, const poplin::MatMulParams& p, Options options) {
   const Sizes &a = p.aShape, &b = p.bShape;
   op.require(a.size() == 3 && b.size() == 3 && a[0] == b[0] && a[2] == b[1],
              "it needs [G, M, K] and [G, K, N]");
-  op.require(p.outputType == FLOAT || p.outputType == p.inputType, "it cannot give that type");
+  op.require(canGive(p.inputType, p.outputType), "it cannot give that type");
   return text(a) + text(b) + p.outputType.name + " of " + planning(op, p.inputType, options, false);
 }
 
@@ -60,6 +67,7 @@ static std::string geometry(Conv p) {
 }
 
 static std::string planOf(const Op& op, Conv p, Options options) {
+  op.require(canGive(p.type, p.outType), "it cannot give that type");
   return geometry(p) + planning(op, p.type, options, true);
 }
 
@@ -265,11 +273,17 @@ ConvParams::ConvParams(Type type, std::size_t batch, Sizes field, Sizes kernel, 
   kernelTransform = {ones};
   outputTransform = {zeros, zeros, ones, zeros, zeros};
 }
+ConvParams::ConvParams(Type type, Type out, std::size_t batch, Sizes field, Sizes kernel,
+                       std::size_t inChannels, std::size_t outChannels, std::size_t groups)
+    : ConvParams(type, batch, field, kernel, inChannels, outChannels, groups) {
+  outType = out;
+}
 ConvParams::ConvParams(const ConvParams&) = default;
 ConvParams::~ConvParams() = default;
 
 ConvParams getGradientParams(Conv p) {
-  ConvParams g(p.type, p.batch, windowOf(p).outField, p.kernel, p.outChannels, p.inChannels, p.groups);
+  ConvParams g(p.type, p.outType, p.batch, windowOf(p).outField, p.kernel, p.outChannels, p.inChannels,
+               p.groups);
   g.kernelTransform = p.kernelTransform;
   g.inputTransform.dilation = p.outputTransform.stride;
   for (std::size_t axis = 0; axis < p.field.size(); ++axis) {
@@ -310,7 +324,7 @@ Tensor convolution(Graph& graph, T in, T given, Conv p, bool transposeAndFlipWei
   op.reads(in, p.type, inputShape(p));
   op.reads(weights, p.type, weightShape(p));
   follow(op, plan, in, weights, cache);
-  const Tensor out = create(op, p.type, outputShape(p), plan);
+  const Tensor out = create(op, p.outType, outputShape(p), plan);
   op.add(prog, [=](Memory& memory) {
     Numbers kernel = memory.numbers(weights), sums(out.numElements());
     convolve(p, memory.numbers(in), kernel, sums, false);

@@ -45,6 +45,8 @@ static Tensor collective(const Op& op, T t, const Sizes& shape, Prog prog, gcl::
   const unsigned replicas = op.graph.state->root->replicas, span = group.size * group.stride;
   op.require(span && replicas % span == 0, "the groups do not divide the replicas");
   const Tensor out = op.result(t.elementType(), shape);
+  // Each member rounds another part of a reduction.
+  const bool rounds = t.elementType() == HALF && (!op.name.find("allReduce") || !op.name.find("reduce"));
   prog.add({meeting(together(
       op.name,
       [=](const Active& active) {
@@ -55,6 +57,9 @@ static Tensor collective(const Op& op, T t, const Sizes& shape, Prog prog, gcl::
         for (Memory* memory : active) groups[groupOf(memory)].push_back(memory->bits(t));
         for (Memory* memory : active) {
           require(groups[groupOf(memory)].size() == group.size, "a member of the group took another branch");
+          Arithmetic alike = {memory->arithmetic.overflow};  // all members get one result
+          const Computing computing(alike);
+          if (rounds) memory->arithmetic.noise = mixed(memory->arithmetic.noise, memory->replica);
           memory->set(out, result(groups[groupOf(memory)], memory->replica % span / group.stride));
         }
       },
@@ -134,6 +139,19 @@ Tensor reduceScatterCrossReplica(Graph& graph, T t, CollectiveOperator how, Prog
   const std::size_t share = (t.numElements() + group.size - 1) / group.size;
   return collective(op, t, {share}, prog, group, [=](const Rows& rows, unsigned rank) {
     return columns(how, rows, rank * share, share, t.elementType());
+  });
+}
+
+Tensor allToAllCrossReplica(Graph& graph, T t, Prog prog, const CommGroup& group, Debug debug, Options) {
+  const Op op(graph, "popops", "allToAllCrossReplica", debug);
+  op.reads(t);
+  op.require(t.rank() && t.dim(0) == group.size, "it needs a row for each member");
+  const std::size_t share = t.numElements() / group.size;
+  return collective(op, t, t.shape(), prog, group, [=](const Rows& rows, unsigned rank) {
+    std::vector<Bits> own;
+    for (const std::vector<Bits>& row : rows)
+      own.insert(own.end(), row.begin() + rank * share, row.begin() + (rank + 1) * share);
+    return own;
   });
 }
 

@@ -20,17 +20,22 @@ std::int64_t integer(Bits bits, const Type& type) {
   return type.kind == 's' ? std::int64_t(bits << spare) >> spare : bits;
 }
 
+static double seen(double number) {
+  if (__builtin_isinf(number) && Computing::now) Computing::now->hasReadInfinity = true;
+  return number;
+}
+
 double number(Bits bits, const Type& type) {
   if (type.kind != 'f') return type.kind == 's' ? double(integer(bits, type)) : double(bits);
   if (type.size == 4) {
     const std::uint32_t word = bits;
     float value;
     std::memcpy(&value, &word, 4);
-    return value;
+    return seen(value);
   }
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
   double size = exponent ? std::ldexp(1024 + fraction, exponent - 25) : std::ldexp(fraction, -24);
-  if (exponent == 31) size = fraction ? NAN : INFINITY;
+  if (exponent == 31) size = fraction ? NAN : seen(INFINITY);
   return bits >> 15 ? -size : size;
 }
 
@@ -51,9 +56,11 @@ Bits encoded(long double number, const Type& type) {
   }
   const Bits sign = std::signbit(number) ? 0x8000 : 0;
   const double size = std::fabs(number);
-  if (std::isnan(size) || size >= 65520) return sign | (std::isnan(size) ? 0x7e00 : 0x7c00);
+  if (std::isnan(size)) return sign | 0x7e00;
+  if (size >= 65536) return sign | overflowedHalf(std::isinf(size));
   const int exponent = size < 0x1p-14 ? -14 : std::ilogb(size);
-  return sign | (Bits(std::nearbyint(std::ldexp(size, 10 - exponent))) + ((exponent + 14) << 10));
+  const Bits rounded = Bits(roundedSteps(std::ldexp(size, 10 - exponent))) + ((exponent + 14) << 10);
+  return sign | (rounded < 0x7c00 ? rounded : overflowedHalf(false));
 }
 
 std::size_t product(const Sizes& shape) {
@@ -286,6 +293,7 @@ Tensor Tensor::squeeze(ArrayRef<std::size_t> axes) const {
 }
 
 Tensor Tensor::reinterpret(const Type& type) const {
+  require(type != QUARTER && type != QUARTER_METADATA, "nothing can be reinterpreted as QUARTER");
   require(type.size == elementType().size, "reinterpret needs a type of the same size");
   return viewOf(*this, type, shape());
 }
@@ -298,21 +306,24 @@ Tensor concat(const std::vector<Tensor>& ts, unsigned axis) {
   Elements joined = {of(ts[0]).root, ts[0].elementType()};
   std::set<Variable*> variables;
   std::size_t length = 0;
+  bool mayRepeat = false;
   for (T t : ts) {
     length += shape[axis] = t.dim(axis);
+    mayRepeat |= of(t).repeats != Elements::kNo;
     require(t.shape() == shape && t.elementType() == joined.type, "concat is given tensors that do not fit");
     joined.parents.push_back(&of(t.dimShuffle(order)));
     for (Variable* variable : of(t).variables) {
-      if (variables.insert(variable).second) joined.variables.push_back(variable);
+      if (variables.insert(variable).second)
+        joined.variables.push_back(variable);
+      else
+        mayRepeat = true;
     }
   }
   shape[axis] = std::exchange(shape[0], length);
   shape[0] = length;
-  joined.shape = shape, joined.repeats = Elements::kUnknown;
+  joined.shape = shape, joined.repeats = mayRepeat ? Elements::kUnknown : Elements::kNo;
   return kept(joined).dimShuffle(order);
 }
-
-unsigned Target::getTilesPerIPU() const { return kTilesPerIpu; }
 
 Graph::Graph(const Target& target, replication_factor replicas) {
   require(replicas.count && target.ipus % replicas.count == 0, "the replicas must divide the IPUs");
@@ -321,14 +332,14 @@ Graph::Graph(const Target& target, replication_factor replicas) {
   state = new GraphState{
       new Root{ipus, replicas.count, target.getTilesPerIPU()}, true, {tiles.begin(), tiles.end()}};
   state->owns.assign(tiles.size(), true);
-  state->target = target;
+  state->root->target = state->target = target;
   state->target.tiles = tiles.size();
 }
 
 const Target& Graph::getTarget() const { return state->target; }
 
 Graph::~Graph() {
-  if (state && state->isTop) delete state->root;
+  if (state && state->isTop && !state->root->isKept) delete state->root;
   delete state;
 }
 
@@ -365,8 +376,11 @@ Tensor Graph::addReplicationIndexConstant() {
 Function Graph::addFunction(const program::Program& body) { return {body.step}; }
 
 DataStream Graph::addHostToDeviceFIFO(const std::string& handle, const Type& type, std::size_t size,
-                                      ReplicatedStreamMode) {
-  return {addChannel(*state, {Channel::kToDevice, handle, type, size})};
+                                      ReplicatedStreamMode mode, Options options) {
+  const int depth = std::stoi(option(options, "bufferingDepth", "1"));
+  require(depth > 0, "bufferingDepth must be at least 1");
+  const bool isBroadcast = mode == ReplicatedStreamMode::BROADCAST;
+  return {addChannel(*state, {Channel::kToDevice, handle, type, size, 0, isBroadcast, unsigned(depth)})};
 }
 
 DataStream Graph::addDeviceToHostFIFO(const std::string& handle, const Type& type, std::size_t size) {
