@@ -6,9 +6,9 @@ import argparse
 from collections.abc import Sequence
 
 from popxl._base.version import __version__
-from popxl.cli import demo, info, profile, run
+from popxl.cli import demo, diff, info, profile, run
 
-_COMMANDS = {"demo": demo, "info": info, "profile": profile, "run": run}
+_COMMANDS = {"demo": demo, "diff": diff, "info": info, "profile": profile, "run": run}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

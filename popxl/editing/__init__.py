@@ -3,6 +3,7 @@
 from popxl._ir.graph import callees_first, storage_of, tagging
 from popxl._ir.op import STAGE_TAG
 from popxl._ir.op_kind import Family
+from popxl._ir.roles import set_role
 from popxl.editing.call_sites import inline_call, site_info
 from popxl.editing.cloning import beside, clone_ops, move_ops
 from popxl.editing.custom import CustomOp, custom_op, expansion_of
@@ -62,6 +63,7 @@ __all__ = [
     "set_hint",
     "set_ipu",
     "set_partials_type",
+    "set_role",
     "site_info",
     "stand_in",
     "stand_in_advice",

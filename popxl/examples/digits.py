@@ -30,6 +30,7 @@ from rich.progress import Progress
 
 import popxl
 from popxl import Tensor, TensorByRef, ops
+from popxl.editing import set_role
 from popxl.ops import var_updates
 from popxl.transforms import autodiff
 
@@ -112,7 +113,7 @@ class Trainer:
         return State(
             self.weights,
             [zeros(w.shape, f"{w.name}_gradient") for w in self.weights],
-            [zeros((STASH_DEPTH, *t.shape), f"stash_of_{t.name}") for t in self.stashed],
+            [set_role(zeros((STASH_DEPTH, *t.shape), "stash"), "stashes", of=t) for t in self.stashed],
             [popxl.variable([0], popxl.uint32, name) for name in ("write_cursor", "read_cursor")],
         )
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import linecache
 from collections import Counter
+from collections.abc import Iterable
 from typing import TypeVar
 
 from popxl._ir import Placement
@@ -10,13 +12,13 @@ from popxl.model import capacity, findings, fit
 from popxl.model.clocks import Timing
 from popxl.model.layout import Layout
 from popxl.model.memory import Memory
-from popxl.model.results import Finding, IpuProfile, LiveTensor, ProfileData
+from popxl.model.results import Finding, IpuProfile, ProfileData, verdict_of
 from popxl.model.shares import Breakdown, Totals, busy_cycles, graph_name, totals_by_function
 from popxl.model.timeline import Timeline
 
 P = TypeVar("P", bound=ProfileData)
 
-_MOST_LISTED = 200  # tensors at an IPU's peak
+_LONGEST_QUOTE = 200
 
 
 def analyse(layout: Layout, result_type: type[P]) -> P:
@@ -26,9 +28,10 @@ def analyse(layout: Layout, result_type: type[P]) -> P:
     totals = totals_by_function(timing)
     timeline, breakdown = Timeline(timing, memory, totals), Breakdown(timing)
     program, main_totals = layout.program, totals[layout.program.main]
+    overflows = capacity.overflows(memory)
     found = [
         *fit.bfloat16_findings(program, layout.chip),
-        *capacity.overflows(memory),
+        *capacity.overflow_findings(memory, overflows),
         *findings.pipeline(timing),
         *findings.implicit_moves(timing),
         *findings.blocking_transfers(timing),
@@ -36,30 +39,48 @@ def analyse(layout: Layout, result_type: type[P]) -> P:
         *findings.merging(timing),
         *(Finding("program", "note", note) for note in layout.notes),
     ]
+    ipus = tuple(
+        _ipu(i, timing.cycles, main_totals, memory, timeline, overflows) for i in range(program.ipus)
+    )
+    by_line = breakdown.by(lambda _, origin: str(origin.source))
+    spans = timeline.spans()
+    sources = [share.name for share in by_line] + [span.source for span in spans]
     return result_type(
         chip=layout.chip,
         cycles=timing.cycles,
         seconds=timing.cycles / layout.chip.clock_hz,
         replicas=program.replicas,
         io_tiles=layout.io_tiles,
-        ipus=tuple(_ipu(i, timing.cycles, main_totals, memory, timeline) for i in range(program.ipus)),
+        ipus=ipus,
         by_op=breakdown.by(lambda _, origin: origin.kind),
-        by_line=breakdown.by(lambda _, origin: str(origin.source)),
+        by_line=by_line,
         by_scope=breakdown.by(lambda _, origin: "/".join(origin.name_scopes)),
         by_graph=breakdown.by(lambda function, _: graph_name(function)),
-        timeline=timeline.spans(),
+        timeline=spans,
         findings=tuple(sorted(found, key=lambda finding: finding.severity != "warning")),
+        quotes=_quotes([*sources, *(t.source for ipu in ipus for t in ipu.live_at_peak)]),
     )
 
 
-def _ipu(index: int, cycles: int, totals: Totals, memory: Memory, timeline: Timeline) -> IpuProfile:
+def _quotes(sources: Iterable[str]) -> dict[str, str]:
+    places = {source: source.rpartition(":") for source in dict.fromkeys(sources) if source}
+    texts = {source: linecache.getline(file, int(line)).strip() for source, (file, _, line) in places.items()}
+    return {source: text[:_LONGEST_QUOTE] for source, text in texts.items() if text}
+
+
+def _ipu(
+    index: int,
+    cycles: int,
+    totals: Totals,
+    memory: Memory,
+    timeline: Timeline,
+    overflows: list[capacity.Overflow],
+) -> IpuProfile:
     chip, both = memory.layout.chip, (Placement(index), Placement(index, "io"))
     compute, io = (totals.get(place, Counter()) for place in both)
     places = [place for place in both if place in memory.always_live]
-    live = capacity.largest_first(t for place in places for t in capacity.live_at_peak(memory, place))
-    if rest := live[_MOST_LISTED:]:
-        other = LiveTensor(f"{len(rest):,} smaller tensors", "other", sum(t.nbytes for t in rest))
-        live = capacity.largest_first([*live[:_MOST_LISTED], other])
+    live = capacity.shortened([t for place in places for t in capacity.live_at_peak(memory, place)])
+    over = [overflow for overflow in overflows if overflow.place in places]
     max_tile_bytes = max((memory.peak(place).tile_bytes for place in places), default=0)
     return IpuProfile(
         index=index,
@@ -80,4 +101,6 @@ def _ipu(index: int, cycles: int, totals: Totals, memory: Memory, timeline: Time
         fits=max_tile_bytes <= chip.tile_bytes,
         memory=timeline.memory(index),
         live_at_peak=tuple(live),
+        verdict=verdict_of(max_tile_bytes, chip, any(overflow.unavoidable_bytes for overflow in over)),
+        overshoot_bytes=sum(overflow.nbytes for overflow in over),
     )

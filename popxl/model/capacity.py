@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import dataclasses
+from collections import Counter
+from typing import NamedTuple
 
 from popxl._ir import Buffer, Placement
 from popxl._ir.display.listing import printable
+from popxl._ir.roles import Role
 from popxl.compiler.program import Instruction
 from popxl.model.code import Code
 from popxl.model.memory import Frame, Memory
-from popxl.model.results import Finding, LiveTensor, MemoryKind, format_bytes
+from popxl.model.results import (
+    Finding,
+    LiveTensor,
+    MemoryKind,
+    format_bytes,
+    format_ipus,
+    grouped_by_line,
+    largest_first,
+)
+from popxl.model.roles import Roles
 
-_LISTED = 5
+_LISTED = 5  # lines in a finding
+_MOST_TENSORS = 200  # at an IPU's peak, and as many sums of the rest
 
 _ADVICE = {
     "variable": "keep weights and optimiser state in remote buffers (popxl.remote_variable), shard them over "
@@ -25,10 +38,14 @@ _ADVICE = {
 }
 
 
-def described(buffer: Buffer, place: Placement, user: Instruction | None = None) -> LiveTensor:
+def described(
+    buffer: Buffer, place: Placement, user: Instruction | None = None, roles: Roles | None = None
+) -> LiveTensor:
     """A buffer as the user knows it. One that stands for no tensor is named after the instruction that uses it."""
     if isinstance(buffer, Code):
-        return LiveTensor(f"code of {buffer.graph}", "code", buffer.nbytes, tile_set=place.tile_set)
+        return LiveTensor(
+            f"code of {buffer.graph}", "code", buffer.nbytes, tile_set=place.tile_set, role="code"
+        )
     if buffer.tensor is not None:
         name, source = buffer.tensor.id, str(buffer.tensor.source)
     elif user is not None:
@@ -37,30 +54,46 @@ def described(buffer: Buffer, place: Placement, user: Instruction | None = None)
         name, source = "a copy", ""
     role, spec = buffer.role, f"{buffer.dtype.name}{list(buffer.shape)}"
     kind: MemoryKind = role if role == "variable" or role == "constant" else "temporary"
-    return LiveTensor(name, kind, buffer.nbytes, source, place.tile_set, spec)
+    use: Role = "temporaries" if kind == "temporary" else "weights"
+    if roles and buffer.tensor is not None and kind != "constant":
+        use, activation, line = roles.label(buffer.tensor)
+        if activation:
+            name, source = f"stash of {activation}", line
+        else:
+            source = str(roles.source(buffer.tensor))
+    return LiveTensor(name, kind, buffer.nbytes, source, place.tile_set, spec, use)
 
 
-def _temporary(frame: Frame, buffer: Buffer, place: Placement) -> LiveTensor:
-    return described(buffer, place, frame.function.body[max(frame.lives[buffer][0], 0)])
-
-
-def largest_first(tensors: Iterable[LiveTensor]) -> list[LiveTensor]:
-    """Those that take any memory, sorted."""
-    return sorted((t for t in tensors if t.nbytes), key=lambda t: -t.nbytes)
+def _temporary(memory: Memory, frame: Frame, buffer: Buffer, place: Placement) -> LiveTensor:
+    return described(buffer, place, frame.function.body[max(frame.lives[buffer][0], 0)], memory.roles)
 
 
 def live_at_peak(memory: Memory, place: Placement) -> list[LiveTensor]:
     """Everything that makes up a place's peak."""
-    live = [described(buffer, place) for buffer in memory.stored[place]]
-    live.append(LiveTensor("code", "code", memory.code.resident[place], tile_set=place.tile_set))
+    live = [described(buffer, place, roles=memory.roles) for buffer in memory.stored[place]]
+    live.append(LiveTensor("code", "code", memory.code.resident[place], tile_set=place.tile_set, role="code"))
     for frame, position in memory.main.path_to_peak(place, "nbytes"):
-        live += [_temporary(frame, buffer, place) for buffer in frame.live_at(position, place)]
+        live += [_temporary(memory, frame, buffer, place) for buffer in frame.live_at(position, place)]
         priced = memory.layout.functions[frame.function][position]
         if place in priced.places[:1]:
-            origin = priced.instruction.origin
-            name = f"scratch of {origin.kind}"
-            live.append(LiveTensor(name, "scratch", priced.cost.scratch, str(origin.source), place.tile_set))
+            origin, nbytes = priced.instruction.origin, priced.cost.scratch
+            name, source = f"scratch of {origin.kind}", str(origin.source)
+            live.append(LiveTensor(name, "scratch", nbytes, source, place.tile_set, role="temporaries"))
     return largest_first(live)
+
+
+def shortened(live: list[LiveTensor]) -> list[LiveTensor]:
+    """The largest tensors, then the rest summed by line, and only the smallest of those sums by role alone."""
+    live = largest_first(live)
+    lines = grouped_by_line(live[_MOST_TENSORS:])
+    scattered = grouped_by_line(dataclasses.replace(t, name="", source="") for t in lines[_MOST_TENSORS:])
+    sums = [
+        dataclasses.replace(t, name=f"{t.count:,} smaller tensors", kind="other", spec="")
+        if t.count > 1 or not t.name
+        else t
+        for t in (*lines[:_MOST_TENSORS], *scattered)
+    ]
+    return largest_first([*live[:_MOST_TENSORS], *sums])
 
 
 def _spanning(frame: Frame, position: int) -> set[Buffer]:
@@ -88,52 +121,80 @@ def _spanning(frame: Frame, position: int) -> set[Buffer]:
 
 def unavoidable(memory: Memory, place: Placement) -> list[LiveTensor]:
     """The user's tensors that are live at one time, however a compiler plans and orders the ops."""
-    live = [described(buffer, place) for buffer in memory.stored[place] if buffer.tensor is not None]
+    live = [described(b, place, roles=memory.roles) for b in memory.stored[place] if b.tensor is not None]
     for frame, position in memory.main.path_to_peak(place, "tensor_bytes"):
         spanning = _spanning(frame, position)
         buffers = [b for b in frame.live_at(position, place) if b in spanning and b.tensor is not None]
-        live += [_temporary(frame, buffer, place) for buffer in buffers]
+        live += [_temporary(memory, frame, buffer, place) for buffer in buffers]
     return largest_first(live)
 
 
-def _explained(
-    headline: str, live: list[LiveTensor], place: Placement, overshoot: int, certain: bool
-) -> Finding:
-    lines = [headline, "The largest are:"]
-    for t in live[:_LISTED]:
-        spec, source = t.spec and f": {t.spec}", t.source and f", made at {t.source}"
-        lines.append(f"  {format_bytes(t.nbytes):>10}  {printable(t.name)}{spec} ({t.kind}{source})")
-    totals = {kind: sum(t.nbytes for t in live if t.kind == kind) for kind in _ADVICE}
-    largest, second = sorted(totals, key=totals.__getitem__, reverse=True)[:2]
-    kinds = [largest] + [kind for kind in (second, "scratch") if totals[kind] > max(overshoot, 0)]
-    advice = ". Or ".join(_ADVICE[kind] for kind in dict.fromkeys(kinds))
-    if place.tile_set == "io":
-        advice = "raise ir.options.numIOTiles, or transfer less at a time"
-    lines.append(f"To make room, {advice}.")
-    return Finding("memory", "warning", "\n".join(lines), place.ipu, live[0].source if live else "", certain)
+class Overflow(NamedTuple):
+    """A place whose fullest tile is too full."""
+
+    place: Placement
+    nbytes: int  # that tile's excess, on every tile of the place
+    unavoidable_bytes: int  # if the user's tensors alone make it certain, and else 0
 
 
-def overflows(memory: Memory) -> list[Finding]:
-    """The explanation for each place whose fullest tile is too full."""
+def overflows(memory: Memory) -> list[Overflow]:
+    """The certain ones first, and then by size."""
     found, chip = [], memory.layout.chip
     for place in memory.layout.places:
-        peak, capacity = memory.peak(place), memory.layout.tiles(place).number * chip.tile_bytes
-        if peak.tile_bytes <= chip.tile_bytes:
-            continue
-        live = unavoidable(memory, place) if peak.tensor_bytes > capacity else []
-        needed = sum(t.nbytes for t in live)
-        if needed > capacity:
-            headline = (
-                f"{place} is out of memory by {format_bytes(needed - capacity)}: the tensors that must be live at "
-                f"once take {format_bytes(needed)}, and on the {chip.name} it has {format_bytes(capacity)}."
-            )
-        else:
-            live = live_at_peak(memory, place)
-            headline = (
-                f"{place} probably does not fit the {chip.name}: with code and scratch memory its fullest tile needs "
-                f"about {format_bytes(peak.tile_bytes)}, which is {format_bytes(peak.tile_bytes - chip.tile_bytes)} "
-                f"more than it has. In all it needs {format_bytes(peak.nbytes)} of {format_bytes(capacity)}."
-            )
-        overshoot = sum(t.nbytes for t in live) - capacity
-        found.append(_explained(headline, live, place, overshoot, needed > capacity))
-    return found
+        peak, tiles = memory.peak(place), memory.layout.tiles(place).number
+        if (excess := peak.tile_bytes - chip.tile_bytes) > 0:
+            capacity = tiles * chip.tile_bytes
+            needed = sum(t.nbytes for t in unavoidable(memory, place)) if peak.tensor_bytes > capacity else 0
+            found.append(Overflow(place, excess * tiles, needed if needed > capacity else 0))
+    return sorted(found, key=lambda overflow: (not overflow.unavoidable_bytes, -overflow.nbytes))
+
+
+def overflow_findings(memory: Memory, found: list[Overflow]) -> list[Finding]:
+    """One for all compute tiles and one for all IO tiles. Each explains its worst IPU, and names the others."""
+    groups = ([o for o in found if o.place.tile_set == tile_set] for tile_set in ("compute", "io"))
+    return [_explained(memory, *group) for group in groups if group]
+
+
+def _explained(memory: Memory, worst: Overflow, *others: Overflow) -> Finding:
+    (place, overshoot, needed), chip = worst, memory.layout.chip
+    capacity = memory.layout.tiles(place).number * chip.tile_bytes
+    if needed:
+        headline = (
+            f"{place} is out of memory by {format_bytes(overshoot)}: the tensors that must be live at once take "
+            f"{format_bytes(needed)}, code and the rest {format_bytes(capacity + overshoot - needed)}, and on the "
+            f"{chip.name} it has {format_bytes(capacity)}."
+        )
+    else:
+        headline = (
+            f"{place} probably does not fit the {chip.name}: with code and scratch memory it needs about "
+            f"{format_bytes(overshoot)} more than its {format_bytes(capacity)}."
+        )
+    if others:
+        sizes = dict.fromkeys(format_bytes(pick(o.nbytes for o in others)) for pick in (min, max))
+        subject = "IPUs {} are" if others[1:] else "IPU {} is"
+        headline += (
+            f" {subject.format(format_ipus(o.place.ipu for o in others))} over too, by {' to '.join(sizes)}."
+        )
+    live = live_at_peak(memory, place)
+    largest = grouped_by_line(live)[:_LISTED]
+    lines = [headline, "The largest are:"]
+    for t in largest:
+        what = f" and {t.count - 1:,} more" if t.count > 1 else t.spec and f": {t.spec}"
+        source = t.source and f", made at {t.source}"
+        lines.append(f"  {format_bytes(t.nbytes):>10}  {printable(t.name)}{what} ({t.role}{source})")
+    lines.append(f"To make room, {_advice(live, place, overshoot)}.")
+    ipus = tuple(sorted(o.place.ipu for o in (worst, *others)))
+    return Finding(
+        "memory", "warning", "\n".join(lines), place.ipu, largest[0].source, bool(needed), ipus=ipus
+    )
+
+
+def _advice(live: list[LiveTensor], place: Placement, overshoot: int) -> str:
+    if place.tile_set == "io":
+        return "raise ir.options.numIOTiles, or transfer less at a time"
+    totals = Counter[str]()
+    for t in live:
+        totals[t.kind] += t.nbytes
+    largest, second = sorted(_ADVICE, key=totals.__getitem__, reverse=True)[:2]
+    kinds = [largest] + [kind for kind in (second, "scratch") if totals[kind] > overshoot]
+    return ". Or ".join(_ADVICE[kind] for kind in dict.fromkeys(kinds))

@@ -16,7 +16,7 @@ from popxl.dtype_sets import FLOAT8
 from popxl.errors import OutOfMemoryError
 from popxl.hardware.chips import BFLOAT16_ADVICE, Chip
 from popxl.hardware.products import PRODUCTS, proportion_of
-from popxl.model.capacity import described, overflows
+from popxl.model.capacity import described, overflow_findings, overflows
 from popxl.model.layout import Layout, dtypes_of
 from popxl.model.memory import Memory
 from popxl.model.results import Finding
@@ -78,7 +78,8 @@ def check_dtypes(program: Program, ir: Ir, chip: Chip) -> None:
 
 def check_fit(program: Program, ir: Ir, chip: Chip, only_warn: bool) -> None:
     """Raise OutOfMemoryError if a program certainly cannot fit, and warn if it probably cannot."""
-    found = overflows(Memory(Layout(program, ir, chip)))
+    memory = Memory(Layout(program, ir, chip))
+    found = overflow_findings(memory, overflows(memory))
     certain = [finding.message for finding in found if finding.certain]
     if certain and not only_warn:
         advice = "To run it here anyway, give the Session check_memory=False."

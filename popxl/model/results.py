@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from popxl._ir.context import TileSetName
+from popxl._ir.roles import ROLES, Role
 from popxl.hardware.chips import Chip
 
 FORMAT_VERSION = 1  # of `to_dict`. It rises only if a key goes or changes its meaning
 
+# How far the estimate of an IPU's fullest tile may be out, as a share of the tile. Within it, a verdict is marginal.
+MEMORY_ERROR = 0.10
+
+Verdict = Literal["fits", "marginal", "does not fit"]
 Activity = Literal["compute", "exchange", "host", "remote", "collective", "sync"]
 MemoryKind = Literal["variable", "constant", "temporary", "scratch", "code", "other"]
 
@@ -64,12 +71,14 @@ class LiveTensor:
     """Something that takes memory.
 
     Attributes:
-        name: The tensor's id, or a description.
-        kind: `"scratch"` is an op's working memory, and `"other"` sums what is too small to list.
+        name: The tensor's id, or a description. A stash has the name and the line of its activation.
+        kind: `"scratch"` is an op's working memory, and `"other"` sums a line's tensors that are too small to list.
         nbytes: The size over all tiles.
         source: The `file:line` that made it, or `""`.
         tile_set: Where it is.
         spec: A tensor's dtype and shape, as in `float16[8, 64]`, or `""`.
+        role: What it is for. None in a file that has no roles.
+        count: How many tensors it sums.
     """
 
     name: str
@@ -78,6 +87,31 @@ class LiveTensor:
     source: str = ""
     tile_set: TileSetName = "compute"
     spec: str = ""
+    role: Role | None = None
+    count: int = 1
+
+
+def largest_first(tensors: Iterable[LiveTensor]) -> list[LiveTensor]:
+    """Those that take any memory, sorted."""
+    return sorted((t for t in tensors if t.nbytes), key=lambda t: -t.nbytes)
+
+
+def grouped_by_line(tensors: Iterable[LiveTensor]) -> list[LiveTensor]:
+    """One sum for each line, role and tile set, largest first. It is named after its largest tensor."""
+    groups: dict[object, list[LiveTensor]] = defaultdict(list)
+    for t in sorted(largest_first(tensors), key=lambda t: t.kind == "other"):
+        groups[t.source or t.name, t.role or t.kind, t.tile_set].append(t)
+    return largest_first(
+        dataclasses.replace(group[0], nbytes=sum(t.nbytes for t in group), count=sum(t.count for t in group))
+        for group in groups.values()
+    )
+
+
+def verdict_of(tile_bytes: int, chip: Chip, is_certain: bool) -> Verdict:
+    """The verdict on a fullest tile. An overflow that `is_certain` is never marginal."""
+    if not is_certain and abs(tile_bytes - chip.tile_bytes) <= MEMORY_ERROR * chip.tile_bytes:
+        return "marginal"
+    return "fits" if tile_bytes <= chip.tile_bytes else "does not fit"
 
 
 @dataclass(frozen=True)
@@ -103,6 +137,8 @@ class IpuProfile:
         fits: Whether that is within a tile's memory.
         memory: Memory over time, in order of cycle. A folded span is sampled at its peak.
         live_at_peak: What makes up `peak_bytes`, largest first.
+        verdict: `"marginal"` if the fullest tile is within the model's error of its limit, on either side.
+        overshoot_bytes: How much must go for it to fit: the fullest tile's excess, on every tile of its set.
     """
 
     index: int
@@ -123,6 +159,22 @@ class IpuProfile:
     fits: bool
     memory: tuple[MemorySample, ...] = field(repr=False)
     live_at_peak: tuple[LiveTensor, ...] = field(repr=False)
+    verdict: Verdict = "fits"
+    overshoot_bytes: int = 0
+
+    @property
+    def memory_by_role(self) -> dict[str, int]:
+        """The bytes of each role, which add up to `peak_bytes`. A file that has no roles adds `"unknown"`."""
+        totals: dict[str, int] = dict.fromkeys(ROLES, 0)
+        for t in self.live_at_peak:
+            role = t.role or ("code" if t.kind == "code" else "unknown")
+            totals[role] = totals.get(role, 0) + t.nbytes
+        return totals
+
+    @property
+    def memory_by_line(self) -> tuple[LiveTensor, ...]:
+        """`live_at_peak`, summed by line and role."""
+        return tuple(grouped_by_line(self.live_at_peak))
 
 
 @dataclass(frozen=True)
@@ -165,6 +217,7 @@ class Finding:
         ipu: The IPU, if it is about one.
         source: The `file:line` to look at first, or `""`.
         certain: For memory, whether the overflow is certain rather than probable.
+        ipus: For memory, every IPU that overflows. `ipu` is the worst of them.
     """
 
     topic: Literal["dtype", "memory", "pipeline", "overlap", "merging", "program"]
@@ -173,6 +226,7 @@ class Finding:
     ipu: int | None = None
     source: str = ""
     certain: bool = False
+    ipus: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -192,6 +246,7 @@ class ProfileData:
         by_graph: The same by graph, without the graphs that it calls.
         timeline: A bounded number of spans, ordered by IPU, tile set and start.
         findings: Warnings, and then notes.
+        quotes: The code at each `file:line`, as it was then, where the file could be read.
     """
 
     chip: Chip = field(repr=False)
@@ -206,6 +261,7 @@ class ProfileData:
     by_graph: tuple[Share, ...] = field(repr=False)
     timeline: tuple[Span, ...] = field(repr=False)
     findings: tuple[Finding, ...] = field(repr=False)
+    quotes: dict[str, str] = field(default_factory=dict, repr=False, hash=False)
 
     @property
     def needs_bfloat16(self) -> bool:
@@ -217,14 +273,26 @@ class ProfileData:
         """Whether every IPU is estimated to have enough memory, and the program does without bfloat16."""
         return all(ipu.fits for ipu in self.ipus) and not self.needs_bfloat16
 
+    @property
+    def verdict(self) -> Verdict:
+        """`"fits"`, `"marginal"` or `"does not fit"`: the worst of the IPUs'. If marginal, `fits` gives the side."""
+        if self.needs_bfloat16:
+            return "does not fit"
+        return max((ipu.verdict for ipu in self.ipus), key=get_args(Verdict).index)
+
     def to_dict(self) -> dict[str, Any]:
         """Everything, as the dicts, lists, strings and numbers that `json.dump` takes."""
-        return {"format_version": FORMAT_VERSION, **_plain(self), "fits": self.fits}
+        data = {"format_version": FORMAT_VERSION, **_plain(self), "fits": self.fits, "verdict": self.verdict}
+        for plain, ipu in zip(data["ipus"], self.ipus, strict=True):
+            plain["memory_by_role"] = ipu.memory_by_role
+        return data
 
 
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return dict(value)
     return [_plain(item) for item in value] if isinstance(value, tuple) else value
 
 
@@ -234,3 +302,14 @@ def format_bytes(nbytes: float) -> str:
         if nbytes >= size:
             return f"{nbytes / size:.1f} {unit}"
     return f"{nbytes:.0f} B"
+
+
+def format_ipus(indices: Iterable[int]) -> str:
+    """Sorted, with runs shortened, as in `0, 2-5`."""
+    runs: list[list[int]] = []
+    for index in sorted(indices):
+        if runs and runs[-1][-1] == index - 1:
+            runs[-1][1:] = [index]
+        else:
+            runs.append([index])
+    return ", ".join("-".join(map(str, run)) for run in runs)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import html
 from collections import Counter, defaultdict
@@ -12,13 +11,14 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from popxl.model.results import IpuProfile, LiveTensor, ProfileData, Share, Span, format_bytes
-from popxl.report import histograms, wording
+from popxl.model.results import IpuProfile, ProfileData, Share, Span, format_bytes
+from popxl.report import differences, histograms, wording
+from popxl.report.comparison import Comparison
 from popxl.report.lanes import Block, blocks, lanes, shortened_stretches
 from popxl.report.ranges import Ranges
 from popxl.report.wording import ShortNames, legible
 
-_MOST_SHARES, _MOST_TENSORS = 20, 12
+_MOST_SHARES, _MOST_TENSORS, _MOST_CHANGES = 20, 12, 12
 _COLOURS = 10  # that page.css has for stages
 _NONE = -1
 
@@ -40,7 +40,7 @@ class _Breakdown(NamedTuple):
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -54,10 +54,15 @@ def _template() -> jinja2.Template:
         legible=legible,
         percent=wording.percent,
         grouped="{:,}".format,
-        duration=lambda seconds: wording.duration(seconds).replace("us", "\N{MICRO SIGN}s"),
+        duration=lambda seconds: _typeset(wording.duration(seconds)),
+        typeset=_typeset,
         width=lambda part, whole: f"width:{100 * part / (whole or 1):.2f}%",
     )
-    return environment.get_template("page.html")
+    return environment
+
+
+def _typeset(figure: str) -> str:
+    return figure.replace("us", "\N{MICRO SIGN}s").replace("-", "\N{MINUS SIGN}")
 
 
 def page(profile: ProfileData, title: str | None = None, ranges: Ranges | None = None) -> str:
@@ -66,32 +71,51 @@ def page(profile: ProfileData, title: str | None = None, ranges: Ranges | None =
     if title is None:
         costliest = profile.by_line[:1]
         title = names.source(costliest[0].name).rpartition(":")[0] if costliest else "Empty program"
-    return _template().render(
-        title=str(title),
-        profile=profile,
-        names=names,
-        wording=wording,
-        breakdowns=_breakdowns(profile, names),
-        bytes_by_kind=_bytes_by_kind,
-        largest_tensors=_largest_tensors,
-        charts=_charts(profile, names),
-        ranges=ranges,
-        histograms=histograms,
+    return (
+        _environment()
+        .get_template("page.html")
+        .render(
+            title=str(title),
+            profile=profile,
+            names=names,
+            wording=wording,
+            breakdowns=_breakdowns(profile, names),
+            most_rows=_MOST_TENSORS,
+            charts=_charts(profile, names),
+            ranges=ranges,
+            histograms=histograms,
+        )
     )
 
 
-def embedded(profile: ProfileData, ranges: Ranges | None = None) -> str:
-    """The report for a notebook. A frame keeps its styles and script apart, and the headline outlasts a sanitiser."""
+def comparison_page(comparison: Comparison, title: str | None = None) -> str:
+    """A comparison, which needs no script."""
     return (
-        f"<p>{html.escape(wording.headline(profile))}</p>"
+        _environment()
+        .get_template("comparison.html")
+        .render(
+            title=" \N{RIGHTWARDS ARROW} ".join(comparison.labels) if title is None else str(title),
+            comparison=comparison,
+            differences=differences,
+            wording=wording,
+            format_bytes=format_bytes,
+            most_rows=_MOST_CHANGES,
+        )
+    )
+
+
+def embedded(headline: str, whole_page: str) -> str:
+    """A page for a notebook. A frame keeps its styles and script apart, and the headline outlasts a sanitiser."""
+    return (
+        f"<p>{html.escape(headline)}</p>"
         '<iframe title="popxl report" sandbox="allow-scripts" style="width:100%;height:720px;border:0;resize:vertical" '
-        f'srcdoc="{html.escape(page(profile, None, ranges))}"></iframe>'
+        f'srcdoc="{html.escape(whole_page)}"></iframe>'
     )
 
 
 def _breakdowns(profile: ProfileData, names: ShortNames) -> list[_Breakdown]:
     tables: tuple[tuple[str, Sequence[Share], Callable[[str], tuple[str, str]]], ...] = (
-        ("Line", profile.by_line, lambda name: (names.source(name), wording.code_at(name))),
+        ("Line", profile.by_line, lambda name: (names.source(name), names.code(name))),
         ("Op", profile.by_op, lambda name: (legible(name), "")),
         ("Name scope", profile.by_scope, lambda name: (legible(name) or "(none)", "")),
         ("Graph", profile.by_graph, lambda name: (names.graph(name), "")),
@@ -100,23 +124,6 @@ def _breakdowns(profile: ProfileData, names: ShortNames) -> list[_Breakdown]:
         _Breakdown(title, [_Row(*describe(s.name), s) for s in shares[:_MOST_SHARES]], shares[_MOST_SHARES:])
         for title, shares, describe in tables
     ]
-
-
-def _bytes_by_kind(ipu: IpuProfile) -> list[tuple[str, int]]:
-    totals = Counter[str]()
-    for tensor in ipu.live_at_peak:
-        totals[tensor.kind] += tensor.nbytes
-    return totals.most_common()
-
-
-def _largest_tensors(ipu: IpuProfile) -> list[tuple[LiveTensor, int, int]]:
-    """The first, the number and the bytes of each set of like tensors that one line made."""
-    alike: dict[LiveTensor, list[LiveTensor]] = defaultdict(list)
-    for tensor in ipu.live_at_peak:
-        if tensor.kind != "other":
-            alike[dataclasses.replace(tensor, name="") if tensor.spec else tensor].append(tensor)
-    rows = [(tensors[0], len(tensors), sum(t.nbytes for t in tensors)) for tensors in alike.values()]
-    return sorted(rows, key=lambda row: -row[2])[:_MOST_TENSORS]
 
 
 def _numbering() -> defaultdict[Any, int]:
@@ -174,19 +181,20 @@ def _charts(profile: ProfileData, names: ShortNames) -> dict[str, Any]:
         "lanes": drawn,
         "stages": [names.graph(stage) for stage in stages],
         "ops": [(legible(name), *rest) for name, *rest in ops],
-        "sources": [(names.source(source), wording.code_at(source)) for source in sources],
+        "sources": [(names.source(source), names.code(source)) for source in sources],
         "shortened": shortened_stretches(profile.timeline, profile.cycles),
-        "ipus": [_memory_chart(ipu, profile.cycles) for ipu in profile.ipus],
+        "ipus": [_memory_chart(ipu, profile) for ipu in profile.ipus],
     }
 
 
-def _memory_chart(ipu: IpuProfile, cycles: int) -> dict[str, Any]:
+def _memory_chart(ipu: IpuProfile, profile: ProfileData) -> dict[str, Any]:
+    cycles = profile.cycles
     changes = [s for i, s in enumerate(ipu.memory) if not i or s.nbytes != ipu.memory[i - 1].nbytes]
     ends = [*(sample.cycle for sample in changes[1:]), cycles]
     return {
         "name": f"IPU {ipu.index}",
         "busy": wording.percent(cycles - ipu.idle_cycles, cycles),
-        "used": wording.percent(ipu.peak_bytes, ipu.capacity_bytes),
+        "used": wording.percent(ipu.max_tile_bytes, profile.chip.tile_bytes),
         "capacity": ipu.capacity_bytes,
         "peak": ipu.peak_bytes,
         "alwaysLive": ipu.always_live_bytes,

@@ -15,7 +15,9 @@ from popxl.compiler.program import Program
 from popxl.hardware.chips import Chip, as_chip, default_chip
 from popxl.model.layout import Layout, dtypes_of
 from popxl.model.results import ProfileData
+from popxl.report.comparison import Comparison
 from popxl.report.ranges import Ranges
+from popxl.report.wording import headline
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -44,11 +46,33 @@ class Profile(ProfileData):
         """Everything, as the dicts, lists, strings and numbers that `json.dump` takes."""
         return super().to_dict() | ({"ranges": self.ranges.to_dict()} if self.ranges else {})
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `to_dict()` as JSON, for `load` and `popxl diff`. It quotes the program's source lines."""
+        replace_file(path, json.dumps(self.to_dict(), separators=(",", ":")))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Profile:
+        """The profile in a file from `save` or `popxl profile --json`. Any other contents are a ValueError."""
+        from popxl.report.loading import read
+
+        profile, ranges = read(path, cls)
+        return profile.with_ranges(ranges)
+
+    def compare(self, other: Profile, labels: tuple[str, str] = ("Before", "After")) -> Comparison:
+        """What changed from this profile to the other, which may have other IPUs. `labels` name the two."""
+        if not isinstance(other, ProfileData):
+            raise TypeError(
+                f"compare needs a Profile, not {type(other).__name__}: popxl.estimate and Profile.load give one"
+            )
+        if isinstance(labels, str) or len(labels) != 2:
+            raise ValueError(f"labels must be a name for each of the two profiles, not {labels!r}")
+        return Comparison(self, other, (str(labels[0]), str(labels[1])))
+
     def summary(self) -> str:
         """The time, each IPU's memory, the costliest lines and the findings. `rich.print(profile)` adds colour."""
-        from popxl.report.terminal import summary_text
+        from popxl.report.terminal import plain_text
 
-        return summary_text(self)
+        return plain_text(self.__rich__())
 
     def save_html(self, path: str | os.PathLike[str], title: str | None = None) -> None:
         """Write the report, as one file that needs no network. It quotes the program's source lines."""
@@ -71,9 +95,9 @@ class Profile(ProfileData):
         return summary(self)
 
     def _repr_html_(self) -> str:
-        from popxl.report.page import embedded
+        from popxl.report.page import embedded, page
 
-        return embedded(self, self.ranges)
+        return embedded(headline(self), page(self, None, self.ranges))
 
 
 @collector_paused()

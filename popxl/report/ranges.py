@@ -174,6 +174,7 @@ class Ranges:
         ]
         return {
             "loss_scale": self.loss_scale,
+            "scale_is_float16": self.scale_is_float16,
             "suggested_loss_scale": self.suggested_loss_scale,
             "lines": lines,
         }

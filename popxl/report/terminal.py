@@ -3,38 +3,63 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import Console, RenderableType, group
 from rich.table import Table
 from rich.text import Text
 
-from popxl.model.results import ProfileData, format_bytes
+from popxl.model.results import ProfileData, format_bytes, format_ipus
 from popxl.report import wording
 from popxl.report.wording import ShortNames, percent
 
-_WIDTH, _LONGEST_CODE = 100, 40
-_MOST_LINES, _MOST_OPS = 5, 5
+_WIDTH, LONGEST_CODE = 100, 40
+_MOST_LINES, _MOST_OPS, _MOST_HOLDERS = 5, 5, 3
+
+VERDICT_STYLES = {"fits": "green", "marginal": "bold yellow", "does not fit": "bold red"}
 
 
-def summary_text(profile: ProfileData) -> str:
-    """The summary without colour. It does not depend on the terminal."""
+def plain_text(renderable: RenderableType) -> str:
+    """A summary without colour. It does not depend on the terminal."""
     text = io.StringIO()
-    Console(file=text, width=_WIDTH, height=1, color_system=None, force_jupyter=False).print(summary(profile))
+    Console(file=text, width=_WIDTH, height=1, color_system=None, force_jupyter=False).print(renderable)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def figures_table(*headings: str) -> Table:
+    """A table whose columns are all aligned to the right."""
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, justify="right", overflow="fold")
+    return table
+
+
+def rows_by_ipu(rows: Iterable[Sequence[str]]) -> Iterator[list[str]]:
+    """Each IPU's row after its number. Neighbours that read the same share one."""
+    for cells, alike in itertools.groupby(enumerate(rows), key=lambda row: row[1]):
+        yield [format_ipus(index for index, _ in alike), *cells]
 
 
 @group()
 def summary(profile: ProfileData) -> Iterator[RenderableType]:
     """The summary, for a rich console."""
     names = ShortNames(profile)
-    yield Text(wording.headline(profile), "bold" if profile.fits else "bold red")
+    yield Text(
+        wording.headline(profile), "bold" if profile.verdict == "fits" else VERDICT_STYLES[profile.verdict]
+    )
     yield Text()
     yield _ipus(profile)
-    if total := sum(share.cycles for share in profile.by_line):
+    yield Text()
+    yield _roles(profile)
+    yield Text()
+    yield _largest(profile, names)
+    if total := wording.available_cycles(profile):
         yield Text()
         yield _lines(profile, names, total)
-        ops = (f"{wording.legible(s.name)} {percent(s.cycles, total)}" for s in profile.by_op[:_MOST_OPS])
+        ops = [f"{wording.legible(s.name)} {percent(s.cycles, total)}" for s in profile.by_op[:_MOST_OPS]]
+        if any(ipu.idle_cycles for ipu in profile.ipus):
+            ops.append(f"and idle {wording.idle_share(profile)}")
         yield Text()
         yield Text.assemble(("By op: ", "bold"), ", ".join(ops))
     if profile.findings:
@@ -45,12 +70,11 @@ def summary(profile: ProfileData) -> Iterator[RenderableType]:
 def _ipus(profile: ProfileData) -> Table:
     times = [wording.cycles_by_activity(ipu) for ipu in profile.ipus]
     shown = [a for a in wording.ACTIVITIES if a in ("compute", "idle") or any(time[a] for time in times)]
-    table = Table(box=None, pad_edge=False)
     headings = ["IPU", *(wording.ACTIVITIES[a] for a in shown)]
     if profile.io_tiles:
         headings.append("IO busy")
-    for heading in (*headings, "Peak memory", "Fullest tile"):
-        table.add_column(heading, justify="right", overflow="fold")
+    overshoots = ["Over by"] * any(ipu.overshoot_bytes for ipu in profile.ipus)
+    table = figures_table(*headings, "Peak memory", "Fullest tile", *overshoots)
     for ipu, time in zip(profile.ipus, times, strict=True):
         cycles = [time[activity] for activity in shown]
         if profile.io_tiles:
@@ -59,9 +83,37 @@ def _ipus(profile: ProfileData) -> Table:
             str(ipu.index),
             *(percent(part, profile.cycles) for part in cycles),
             format_bytes(ipu.peak_bytes),
-            Text(percent(ipu.max_tile_bytes, profile.chip.tile_bytes), "green" if ipu.fits else "bold red"),
+            Text(percent(ipu.max_tile_bytes, profile.chip.tile_bytes), VERDICT_STYLES[ipu.verdict]),
+            *[format_bytes(ipu.overshoot_bytes)] * bool(ipu.overshoot_bytes),
         )
     return table
+
+
+def _roles(profile: ProfileData) -> Table:
+    roles = wording.roles_in_use(profile)
+    table = figures_table("IPU", *map(str.capitalize, roles))
+    sizes = (ipu.memory_by_role for ipu in profile.ipus)
+    for row in rows_by_ipu([format_bytes(size.get(role, 0)) for role in roles] for size in sizes):
+        table.add_row(*row)
+    return table
+
+
+def _largest(profile: ProfileData, names: ShortNames) -> Text:
+    ipu = wording.fullest(profile)
+    lines = (
+        " ".join(
+            filter(
+                None,
+                (
+                    t.role or t.kind,
+                    t.source and f"at {names.source(t.source)}",
+                    percent(t.nbytes, ipu.peak_bytes),
+                ),
+            )
+        )
+        for t in ipu.memory_by_line[:_MOST_HOLDERS]
+    )
+    return Text.assemble((f"IPU {ipu.index}'s peak: ", "bold"), ", ".join(lines) or "nothing")
 
 
 def _lines(profile: ProfileData, names: ShortNames, total: int) -> Table:
@@ -75,7 +127,7 @@ def _lines(profile: ProfileData, names: ShortNames, total: int) -> Table:
             Text(names.source(share.name), "cyan"),
             f"{share.cycles:,}",
             percent(share.cycles, total),
-            Text(wording.legible(wording.code_at(share.name), _LONGEST_CODE)),
+            Text(wording.legible(names.code(share.name), LONGEST_CODE)),
         )
     return table
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import linecache
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
-from popxl.model.results import IpuProfile, ProfileData, format_bytes
+from popxl._ir.roles import ROLES
+from popxl.model.results import MEMORY_ERROR, IpuProfile, ProfileData, format_bytes
 
 _LONGEST_NAME, _LONGEST_SENTENCE = 160, 2000
 _TRACED_GRAPH = re.compile(r"^(?:\w+\.)*(?P<function>.+)_subgraph(?P<number>\(\d+\))")
@@ -23,6 +23,10 @@ ACTIVITIES = {
     "sync": "Sync",
     "idle": "Idle",
 }
+
+# The classes of `page.css` for each role, in the order of the tables, and for each verdict.
+ROLE_CLASSES = {role: role.replace(" ", "-") for role in (*ROLES, "unknown")}
+VERDICT_CLASSES = {"fits": "good", "marginal": "marginal", "does not fit": "bad"}
 
 
 def legible(text: str, limit: int = _LONGEST_NAME) -> str:
@@ -71,27 +75,72 @@ def machine(profile: ProfileData) -> str:
     return f"{text} with {counted(profile.io_tiles, 'IO tile')}" if profile.io_tiles else text
 
 
+def available_cycles(profile: ProfileData) -> int:
+    """All the IPUs' time, which is what shares of time are out of."""
+    return profile.cycles * len(profile.ipus)
+
+
+def idle_share(profile: ProfileData) -> str:
+    """The part of all the IPUs' time in which they wait."""
+    return percent(sum(ipu.idle_cycles for ipu in profile.ipus), available_cycles(profile))
+
+
+def busy_seconds(profile: ProfileData, ipu: IpuProfile | None) -> float:
+    """How long an IPU's compute tiles do not wait."""
+    return max(profile.cycles - ipu.idle_cycles, 0) / profile.chip.clock_hz if ipu else 0
+
+
+def memory_scale(ipus: Sequence[IpuProfile]) -> int:
+    """Where bars of memory end: at the capacity or beyond, unless the peaks would be too small to see."""
+    peak, capacity = max(ipu.peak_bytes for ipu in ipus), max(ipu.capacity_bytes for ipu in ipus)
+    return peak if 10 * peak < capacity else max(peak, capacity)
+
+
+def roles_in_use(profile: ProfileData) -> list[str]:
+    """The roles that hold anything."""
+    used = {role for ipu in profile.ipus for role, nbytes in ipu.memory_by_role.items() if nbytes}
+    return [role for role in ROLE_CLASSES if role in used]
+
+
 def fullest(profile: ProfileData) -> IpuProfile:
-    """The IPU that comes nearest to overflowing."""
-    return max(profile.ipus, key=lambda ipu: ipu.max_tile_bytes)
+    """The IPU that the verdict comes from: the one that a finding explains, or that comes nearest to overflowing."""
+    merged = {finding.ipu for finding in profile.findings if finding.ipus}
+    rank = list(VERDICT_CLASSES).index
+    return max(profile.ipus, key=lambda ipu: (rank(ipu.verdict), ipu.index in merged, ipu.max_tile_bytes))
 
 
 def verdict(profile: ProfileData) -> str:
-    """Whether the program fits, as surely as the fit check would say it."""
-    lacking = "needs bfloat16, which the chip lacks, "
-    if all(ipu.fits for ipu in profile.ipus):
-        return f"{lacking}but would fit in float16" if profile.needs_bfloat16 else "fits"
-    memory = "does not fit" if any(f.certain for f in profile.findings) else "probably does not fit"
-    return f"{lacking}and {memory}" if profile.needs_bfloat16 else memory
+    """The verdict, to follow "it"."""
+    memory = {"marginal": "is marginal"}.get(worst := fullest(profile).verdict, worst)
+    if not profile.needs_bfloat16:
+        return memory
+    rest = "but would fit in float16" if worst == "fits" else f"and {memory}"
+    return f"needs bfloat16, which the chip lacks, {rest}"
+
+
+def fullness(profile: ProfileData) -> str:
+    """How the fullest IPU stands, in a few words."""
+    ipu = fullest(profile)
+    if ipu.overshoot_bytes:
+        return f"IPU {ipu.index} is over by {format_bytes(ipu.overshoot_bytes)}"
+    return f"IPU {ipu.index} needs {percent(ipu.max_tile_bytes, profile.chip.tile_bytes)} of its fullest tile"
+
+
+def caveat(profile: ProfileData) -> str:
+    """Why the verdict is marginal, or `""`."""
+    return f", which is within the model's error of {MEMORY_ERROR:.0%}" * (
+        fullest(profile).verdict == "marginal"
+    )
 
 
 def headline(profile: ProfileData) -> str:
     """The answers in two sentences."""
     ipu = fullest(profile)
+    needs = f"needs {format_bytes(ipu.max_tile_bytes)} of {format_bytes(profile.chip.tile_bytes)}"
+    detail = fullness(profile) if ipu.overshoot_bytes else f"the fullest tile, on IPU {ipu.index}, {needs}"
     return (
         f"One run takes about {duration(profile.seconds)} ({profile.cycles:,} cycles) on {machine(profile)}. "
-        f"It {verdict(profile)}: the fullest tile, on IPU {ipu.index}, needs "
-        f"{format_bytes(ipu.max_tile_bytes)} of {format_bytes(profile.chip.tile_bytes)}."
+        f"It {verdict(profile)}: {detail}{caveat(profile)}."
     )
 
 
@@ -100,16 +149,11 @@ def cycles_by_activity(ipu: IpuProfile) -> dict[str, int]:
     return {activity: getattr(ipu, f"{activity}_cycles") for activity in ACTIVITIES}
 
 
-def code_at(source: str) -> str:
-    """The text of a `file:line`, or `""` if the file cannot be read."""
-    file, _, line = source.rpartition(":")
-    return legible(linecache.getline(file, int(line)).strip()) if line.isdecimal() else ""
-
-
 class ShortNames:
     """The names of a profile's files and graphs, without the folders and numbers that tell none of them apart."""
 
     def __init__(self, profile: ProfileData) -> None:
+        self._quotes = profile.quotes
         sources = {share.name for share in profile.by_line} | {span.source for span in profile.timeline}
         sources.update(finding.source for finding in profile.findings)
         sources.update(tensor.source for ipu in profile.ipus for tensor in ipu.live_at_peak)
@@ -126,7 +170,11 @@ class ShortNames:
     def source(self, source: str) -> str:
         """A `file:line`."""
         file, colon, line = source.rpartition(":")
-        return legible(self._files.get(file, file)) + colon + line
+        return legible(self._files.get(file, file)) + legible(colon + line)
+
+    def code(self, source: str) -> str:
+        """The code at a `file:line`, or `""`. No file is read, since it may have changed or be another machine's."""
+        return legible(self._quotes.get(source, ""))
 
     def graph(self, name: str) -> str:
         """A graph or a stage."""

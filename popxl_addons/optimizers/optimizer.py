@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, cast
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
+from popxl.editing import set_role
 from popxl.ops.utils import check_in_graph
 from popxl.tensor import Variable
 from popxl_addons._shared import abridged, checked_dtype, place_of
@@ -236,7 +237,7 @@ class Optimizer(ABC):
         )
         gradients = tensors_of(grads, self._shapes, "grads")
         held = tensors_of(self.state if state is None else state, self.factories.keys_flat(), "state")
-        held = {key: self._shards.get(t, t) for key, t in held.items()}
+        held = {key: set_role(self._shards.get(t, t), "optimiser state") for key, t in held.items()}
         defaults = {**self._current(self._defaults, "defaults", held), **self._checked(settings)}
         scalars, divided, updates = cache(scalar_on), cache(operator.truediv), []
         with popxl.in_sequence(), _lasting_writes():

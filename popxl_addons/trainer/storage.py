@@ -83,7 +83,7 @@ class Storage(NamedTuple):
         shard = TensorSpec((math.ceil(weight.nelms / count),), dtype, weight.shape)
         spec = shard if count > 1 else TensorSpec(weight.shape, dtype)
         with io_tiles_if(on_io_tiles):
-            zeros = ops.init(name=name, **spec)
+            zeros = popxl.editing.set_role(ops.init(name=name, **spec), "gradients")
             if not is_off_chip(weight, location):
                 return cls(zeros, _shard_grouping(weight, count), on_io_tiles)
             buffer = RemoteBuffer(spec.shape, dtype)

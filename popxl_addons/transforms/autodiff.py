@@ -129,15 +129,19 @@ def _accumulate(graph: popxl.Graph, accumulators: list[Tensor], counter: Tensor 
         assert producer is not None
         with editing.inserting(after=producer), editing.on_behalf_of(producer), editing.beside(gradient):
             if counter is None:
-                ops.var_updates.accumulate_(accumulator, gradient)
+                total = ops.var_updates.accumulate_(accumulator, gradient)
             else:
-                ops.var_updates.accumulate_mean_(accumulator, gradient, counters[place_of(gradient)[0]])
+                total = ops.var_updates.accumulate_mean_(
+                    accumulator, gradient, counters[place_of(gradient)[0]]
+                )
+        editing.set_role(total, "gradients")
     for index in reversed(range(kept, kept + len(gradients))):
         editing.remove_output(graph, index)
     if counter is not None:
         readers = counter.consumers
         with editing.on_behalf_of(readers[0]), editing.beside(gradients[0]):
             counted = ops.add_(counter, popxl.constant(1, popxl.float32))
+        editing.set_role(counted, "gradients")
         assert counted.producer is not None
         editing.add_constraint(readers, counted.producer)
 

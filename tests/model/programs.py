@@ -47,6 +47,7 @@ def checked(profile):
         parts = ("compute", "exchange", "host", "remote", "collective", "sync", "idle")
         assert sum(getattr(ipu, f"{part}_cycles") for part in parts) == profile.cycles
         assert sum(t.nbytes for t in ipu.live_at_peak) == ipu.peak_bytes
+        assert sum(ipu.memory_by_role.values()) == ipu.peak_bytes and "unknown" not in ipu.memory_by_role
         assert max(sample.nbytes for sample in ipu.memory) <= ipu.peak_bytes
     busy = sum(profile.cycles - ipu.idle_cycles + ipu.io_cycles for ipu in profile.ipus)
     for shares in (profile.by_op, profile.by_line, profile.by_scope, profile.by_graph):

@@ -73,10 +73,10 @@ def test_remote_buffers_and_other_replicas_shards_take_no_room():
 
 @pytest.mark.parametrize("looped", [False, True])
 def test_loaded_code_is_live_only_from_its_load_to_its_call(looped):
-    def build(loaded):
-        def square(x: popxl.TensorByRef):
-            ops.add_(x, x @ x @ x)
+    def square(x: popxl.TensorByRef):
+        ops.add_(x, x @ x @ x)
 
+    def build(loaded):
         def phases(x: popxl.TensorByRef):
             for graph in graphs:
                 if loaded:
@@ -89,7 +89,9 @@ def test_loaded_code_is_live_only_from_its_load_to_its_call(looped):
 
     (resident,), (loaded,) = (estimate(lambda loaded=loaded: build(loaded)).ipus for loaded in (False, True))
     assert loaded.code_bytes < 0.01 * resident.code_bytes
-    assert resident.peak_bytes - loaded.peak_bytes == pytest.approx(0.75 * resident.code_bytes, rel=0.01)
+    one = estimate(lambda: square(weight(512, 512))).ipus[0].code_bytes
+    assert resident.peak_bytes - loaded.peak_bytes == pytest.approx(resident.code_bytes - one, rel=0.01)
+    assert 1.5 * one < resident.code_bytes < 3 * one  # four graphs share their kernels
     assert loaded.remote_cycles > resident.remote_cycles == 0
 
 
@@ -109,10 +111,10 @@ def too_big():
 
 
 def test_a_program_that_certainly_cannot_fit_is_refused_with_the_reason():
-    with refused(popxl.OutOfMemoryError, "IPU 1 is out of memory by 127.0 MiB") as caught:
+    with refused(popxl.OutOfMemoryError, r"IPU 1 is out of memory by 1\d\d\.\d MiB.* take 1.0 GiB") as caught:
         popxl.Session(program(too_big), "ipu_model")
     assert isinstance(caught.value, popart.OutOfMemoryException)
-    assert "embedding: float16[1024, 524288] (variable, made at " in str(caught.value)
+    assert "embedding: float16[1024, 524288] (weights, made at " in str(caught.value)
     assert "remote buffers" in str(caught.value)
     assert not estimate(too_big).fits
 

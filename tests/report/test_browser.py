@@ -83,6 +83,21 @@ def check_tables(page):
     assert "matmul" in page.inner_text("#costs") and "x = x @ w" not in page.inner_text("#costs")
 
 
+def check_comparison(page, comparison):
+    """Both sides' bars are on one scale, an IPU that is gone has only one, and a narrow window holds it all."""
+    for section, figure in ("#roles", lambda p: p.ipus[0].peak_bytes), ("#ipus", lambda p: p.seconds):
+        bars = page.locator(f"{section} .pair").first.locator(".bar")
+        before, after = bars.evaluate_all(
+            "bars => bars.map(b => [...b.children].reduce((sum, i) => sum + i.getBoundingClientRect().width, 0))"
+        )
+        expected = figure(comparison.before) / figure(comparison.after)
+        assert before / after == pytest.approx(expected, rel=0.03)
+        assert page.locator(f"{section} .pair").last.locator(".bar").count() == 1
+    assert page.inner_text("#verdicts b").split() == ["Fits", "Does", "not", "fit"]
+    assert MARKUP in page.inner_text("body") and page.locator("img").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400
+
+
 @pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="there is no chromium on PATH")
 def test_the_report_in_a_browser(tmp_path, monkeypatch):
     assert CHROMIUM, "CI needs chromium on PATH"
@@ -117,6 +132,10 @@ def test_the_report_in_a_browser(tmp_path, monkeypatch):
         assert page.locator("img").count() == 0
         page.set_viewport_size({"width": 400, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
+
+        comparison = pipelined().compare(too_large)
+        show(comparison, "comparison.html")
+        check_comparison(page, comparison)
 
         show(popxl.estimate(popxl.Ir()), "empty.html")
         page.goto("about:blank")

@@ -13,6 +13,7 @@ from rich.console import Console
 import popxl
 from popxl import ops
 from popxl.model import Span
+from popxl.model.results import format_bytes
 from popxl.report import wording
 from popxl.report.lanes import shortened_stretches
 from tests.model.programs import estimate, keep, load, program, weight
@@ -58,15 +59,65 @@ def test_the_page_holds_every_part_and_refers_to_nothing_outside(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rows", "verdict"), [(1472 * 624 // 4, "probably does not fit"), (250_000, "does not fit")]
+    ("fullness", "verdict", "said", "style"),
+    [
+        (0.7, "fits", "It fits: the fullest tile", "good"),
+        (0.99, "marginal", "It is marginal: the fullest tile", "marginal"),
+        (1.01, "marginal", "It is marginal: IPU 0 is over by", "marginal"),
+        (1.5, "does not fit", "It does not fit: IPU 0 is over by", "bad"),
+    ],
 )
-def test_the_verdict_is_as_sure_as_the_fit_check(rows, verdict):
-    assert f"It {verdict}:" in wording.headline(estimate(lambda: ops.exp_(weight(rows, 2048))))
+def test_the_verdict_is_marginal_on_both_sides_of_the_limit(fullness, verdict, said, style, tmp_path):
+    ir = program(lambda: [ops.exp_(weight(8)) for _ in range(40)])  # what fills a tile is not certain
+    needed = popxl.estimate(ir).ipus[0].max_tile_bytes
+    profile = popxl.estimate(ir, popxl.Chip(tile_bytes=int(needed / fullness)))
+    assert profile.verdict == profile.ipus[0].verdict == profile.to_dict()["verdict"] == verdict
+    assert profile.fits == (fullness < 1) and said in wording.headline(profile)
+    assert ("b", {"class": style}) in page_of(profile, tmp_path).tags
+
+
+def test_a_certain_overflow_is_never_marginal():
+    assert estimate(lambda: ops.exp_(weight(1472 * 624 // 4 + 1, 2048))).verdict == "does not fit"
+
+
+def test_ipus_that_overflow_share_a_finding_and_each_has_one_figure(tmp_path):
+    def build():
+        for ipu in (0, 1, 2, 3, 5):
+            with popxl.ipu(ipu):
+                ops.exp_(weight(250_000 + 10_000 * (ipu == 1) - ipu, 2048))
+
+    profile = estimate(build)
+    (finding,) = (finding for finding in profile.findings if finding.topic == "memory")
+    assert (finding.ipu, finding.ipus) == (
+        1,
+        (0, 1, 2, 3, 5),
+    ) and "IPUs 0, 2-3, 5 are over too" in finding.message
+    worst = profile.ipus[1]
+    assert (
+        worst.overshoot_bytes == (worst.max_tile_bytes - 624 * 1024) * 1472
+        and not profile.ipus[4].overshoot_bytes
+    )
+    with pytest.raises(popxl.OutOfMemoryError) as caught:
+        popxl.Session(program(build), "ipu_model")
+    for text in profile.summary(), page_of(profile, tmp_path).text, str(caught.value):
+        figures = re.findall(r"IPU 1 is (?:over|out of memory) by (\S+ \w+)", " ".join(text.split()))
+        assert set(figures) == {format_bytes(worst.overshoot_bytes)}
+
+
+def test_shares_of_time_are_all_of_the_ipus_time():
+    shares = re.findall(r"(\d+)%", re.search(r"By op: .*", pipelined().summary())[0])
+    assert sum(map(int, shares)) == pytest.approx(100, abs=4)
+
+
+def test_the_summary_and_the_page_give_memory_by_role(tmp_path):
+    weights = format_bytes(pipelined().ipus[2].memory_by_role["weights"])
+    assert re.search(rf"IPU +Weights +Temporaries +Code\n(.*\n)* *(\d-)?2 +{weights}", pipelined().summary())
+    assert re.search(rf"Memory by role.*Weights.*IPU 2.*{weights}", page_of(pipelined(), tmp_path).text, re.S)
 
 
 def test_like_tensors_share_a_row(tmp_path):
     profile = estimate(lambda: [ops.exp_(weight(1024, 1024, name="w")) for _ in range(30)])
-    assert re.search(r"w and 29 alike.*?60\.0 MiB", page_of(profile, tmp_path).text, re.S)
+    assert re.search(r"w and 29 more.*?60\.0 MiB", page_of(profile, tmp_path).text, re.S)
 
 
 def test_the_trace_has_each_ipus_time_and_memory(tmp_path):

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from popxl._ir.graph import Graph
     from popxl._ir.ir import Ir
     from popxl._ir.op import Op
+    from popxl._ir.roles import Label
 
 # The tag of an op that `-=` or the like made: the operator, and the position of the operand on its left.
 AUGMENTED_TAG = "augmented"
@@ -145,6 +146,7 @@ class Tensor(Handle):
     _consumers: dict[Op, None]
     _output_at: frozenset[int] = frozenset()  # where it is among its graph's outputs
     _usage: Usage | None = None
+    _label: Label | None = None
     _placed_like: tuple[int, Tensor] | None = None
 
     def __init__(self) -> None:

@@ -167,7 +167,7 @@ function drawMemory() {
     if (ipu.capacity <= ceiling) {
       shape(group, "line", {class: "limit", x1: GUTTER, x2: width, y1: y(ipu.capacity), y2: y(ipu.capacity)});
     } else {
-      shape(group, "text", {class: "end", x: width - 6, y: top + 12}, `↑ the peak is ${ipu.used} of capacity`);
+      shape(group, "text", {class: "end", x: width - 6, y: top + 12}, `↑ the fullest tile is at ${ipu.used}`);
     }
     if (marker) shape(group, "circle", marker);
     const describe = cycle => {

@@ -16,7 +16,7 @@ from popxl._ir.context import in_sequence
 from popxl._ir.graph import recording
 from popxl._ir.tensor.base import as_constant
 from popxl._ir.tensor.creation import graph_input
-from popxl.editing import erase_ops
+from popxl.editing import erase_ops, set_role
 from popxl.editing.cloning import beside, clone_inputs, clone_with, counterpart
 from popxl.errors import GradientError
 from popxl.ops.arithmetic import add_n
@@ -158,10 +158,10 @@ class _LoopGradient:
                     shape = (self._count, *t.shape)
                     tables[t] = table = loop.made(lambda: ops.init(shape, t.dtype, init_type="undef"))  # noqa: B023
                     row = mapping[t].reshape_((1, *t.shape))
-                    loop.carry(
-                        table,
-                        ops.dynamic_update_(table, loop.counter(0, 1), row, [0], [1], True, skip_OOR=True),
+                    filled = ops.dynamic_update_(
+                        table, loop.counter(0, 1), row, [0], [1], True, skip_OOR=True
                     )
+                    loop.carry(table, set_role(filled, "stashes", of=self._carried[t]))
             needed = [op for op in self._step.ops if not live.isdisjoint(op.outputs)]
             clone_with(needed, mapping, self._state.replayer.definition_for)
             for t in filter(self._carried.__contains__, values):
