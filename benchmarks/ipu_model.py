@@ -1,7 +1,7 @@
 """How close the IPU model comes to published figures, and how long an estimate takes.
 
-Run `python -m benchmarks.ipu_model measurements.csv`. Without the file it only takes the time. It fails if a
-target is missed.
+Run `python -m benchmarks.ipu_model --models measurements.csv`. Without the file it leaves out the single ops. It fails
+if a target is missed.
 """
 
 from __future__ import annotations
@@ -21,11 +21,12 @@ from benchmarks.ipu import bert, rows
 # The most that the median error may be.
 TARGETS = {
     ("sim_matmul", "cycles"): 0.15,
-    ("sim_matmul", "memory"): 0.25,
     ("sim_fc_train", "cycles"): 0.25,
     ("sim_conv_train", "cycles"): 0.30,
     ("hw_matmul", "cycles"): 0.25,
 }
+MEMORY_TARGET = 0.20  # in every group
+THROUGHPUT_TARGET = 0.10  # for each whole model
 TARGET_SECONDS = 5
 COLUMNS = ("group", "operation", "chip", "shape", "dtype", "partials", "cycles", "total_memory_bytes")
 
@@ -73,13 +74,32 @@ def compare(table: list[rows.Row], each_row: bool) -> bool:
     all_met = True
     for key, values in sorted(ratios.items()):
         verdict = ""
-        if key in TARGETS:
-            met = statistics.median(abs(ratio - 1) for ratio in values) <= TARGETS[key]
-            verdict, all_met = f"{TARGETS[key]:.0%} {'met' if met else 'MISSED'}", all_met and met
+        if target := MEMORY_TARGET if key[1] == "memory" else TARGETS.get(key):
+            met = statistics.median(abs(ratio - 1) for ratio in values) <= target
+            verdict, all_met = f"{target:.0%} {'met' if met else 'MISSED'}", all_met and met
         errors = map(median_error, (values, values[::2], values[1::2]))
         print(layout.format(*key, len(values), *errors, f"{min(values):.2f} to {max(values):.2f}", verdict))
     if skipped:
         print("Not usable:", ", ".join(f"{count} of {group}" for group, count in skipped.items()))
+    return all_met
+
+
+def compare_whole_models() -> bool:
+    """Print each published run's estimated throughput and memory, and return whether all are on target."""
+    from benchmarks.ipu import pretraining  # only this part needs PyTorch
+
+    all_met = True
+    for run in pretraining.RUNS:
+        profile = pretraining.compiled(run).profile("bow")
+        rate = run.sequences / profile.seconds
+        met = abs(rate / run.published - 1) <= THROUGHPUT_TARGET and profile.fits
+        fullest = ", ".join(f"{ipu.max_tile_bytes / profile.chip.tile_bytes:.0%}" for ipu in profile.ipus)
+        print(
+            f"{run.name} pre-training: {rate:,.0f} sequences/s, x{rate / run.published:.2f} the published "
+            f"{run.published:,}. Fullest tiles {fullest}. "
+            f"Target {THROUGHPUT_TARGET:.0%} and a fit {'met' if met else 'MISSED'}"
+        )
+        all_met = all_met and met
     return all_met
 
 
@@ -106,11 +126,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--rows", action="store_true", help="print each row's estimate over its published figure"
     )
     parser.add_argument("--no-timing", action="store_true", help="leave out the BERT-Large estimate")
+    parser.add_argument("--models", action="store_true", help="compare the BERT pre-training runs too")
     args = parser.parse_args(arguments)
     table = read(args.csv) if args.csv else []
     fast = args.no_timing or time_bert()  # first, so that no plan is cached
     accurate = not table or compare(table, args.rows)
-    return 0 if fast and accurate else 1
+    faithful = not args.models or compare_whole_models()
+    return 0 if fast and accurate and faithful else 1
 
 
 if __name__ == "__main__":

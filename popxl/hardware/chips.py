@@ -62,7 +62,7 @@ class Chip:
     host_latency_seconds: float = 8.81e-6
     ipus_per_machine: int = 4
     machine_bytes_per_second: float = 12.5e9
-    remote_bytes_per_second: float = 10e9
+    remote_bytes_per_second: float = 5.3e9
     remote_latency_seconds: float = 8.81e-6
 
     def __post_init__(self) -> None:

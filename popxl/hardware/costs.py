@@ -13,9 +13,10 @@ WORKERS = 6
 GRAIN_BYTES = 8
 LEAST_TILE_BYTES = 128  # a small tensor occupies few tiles
 
-# Code and state on each tile that takes part.
-_KERNEL_CODE_BYTES = 48
-_EXCHANGE_CODE_BYTES = 64
+# Code on each tile that takes part, sized by a published compile of BERT-Large.
+KERNEL_CODE_BYTES = 40  # each launch: its control code and the state of its vertices
+EXCHANGE_CODE_BYTES = 32  # each exchange
+CODELET_BYTES = 600  # a kernel's own instructions, which all its launches share
 
 
 @dataclass(frozen=True)
@@ -81,14 +82,14 @@ class Tiles(NamedTuple):
 
     def kernel(self, cycles: float, nbytes: int) -> Cost:
         """A kernel on the tiles that hold a tensor of this size."""
-        return Cost(compute=cycles, code=_KERNEL_CODE_BYTES * self.used_by(nbytes))
+        return Cost(compute=cycles, code=KERNEL_CODE_BYTES * self.used_by(nbytes))
 
     def exchange(self, tile_bytes: float, nbytes: int) -> Cost:
         """An exchange in which the busiest of a tensor's tiles receives `tile_bytes`."""
         return Cost(
             exchange=tile_bytes / self.chip.exchange_bytes_per_cycle,
             sync=self.chip.sync_cycles,
-            code=_EXCHANGE_CODE_BYTES * self.used_by(nbytes),
+            code=EXCHANGE_CODE_BYTES * self.used_by(nbytes),
         )
 
     def move(self, nbytes: int) -> Cost:

@@ -11,7 +11,7 @@ import numpy as np
 
 from popxl import dtypes
 from popxl.dtype_sets import FLOAT8
-from popxl.hardware.costs import WORKERS, Cost, Tiles
+from popxl.hardware.costs import EXCHANGE_CODE_BYTES, KERNEL_CODE_BYTES, WORKERS, Cost, Tiles
 from popxl.utils import Array
 
 DEFAULT_PROPORTION = 0.6
@@ -19,7 +19,8 @@ DEFAULT_PROPORTION = 0.6
 KERNEL_LAUNCH_CYCLES = 100
 _REDUCE_LAUNCH_CYCLES = 150
 _SERIAL_STEP_CYCLES = 500  # slicing the operands and placing the result, beside moving their bytes
-_CODE_BYTES = 1300  # per tile
+_CODE_BYTES = 3 * (KERNEL_CODE_BYTES + EXCHANGE_CODE_BYTES)  # per tile, to arrange, multiply and sum
+_WORK_LIST_BYTES = 4096  # per tile of a convolution, fitted: the runs of positions for each tap and worker
 _SERIAL_SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 1024)
 
 
@@ -137,13 +138,19 @@ def _splits(product: Product, unit: MatrixUnit | None, tiles: int) -> _Splits:
     )
 
 
-def _distinct_fraction(window: Window | None, split: _Splits) -> Array | float:
-    """How much of a tile's patches is distinct data. Its positions lie along the kernel's longest axis."""
-    if window is None:
+def _distinct_fraction(product: Product, split: _Splits) -> Array | float:
+    """How much of a tile's patches is distinct data.
+
+    Its positions lie along the kernel's longest axis. Channels are innermost, so it gets a second tap of the
+    kernel only once it has all of the first, and only taps on one tile share their inputs.
+    """
+    if (window := product.window) is None:
         return 1.0
-    positions, taps = (split.rows, split.inner) if window.positions_are_rows else (split.inner, split.rows)
+    positions, share = (split.rows, split.inner) if window.positions_are_rows else (split.inner, split.rows)
+    channels = (product.inner if window.positions_are_rows else product.rows) / math.prod(window.size)
     size, stride = max(zip(window.size, window.stride, strict=True))
-    fraction: Array = np.maximum(((positions - 1) * min(stride, size) + size) / (positions * size), 1 / taps)
+    taps = np.clip(share / channels, 1, size)
+    fraction: Array = ((positions - 1) * np.minimum(stride, taps) + taps) / (positions * taps)
     return fraction
 
 
@@ -161,7 +168,7 @@ def _parallel_plans(product: Product, unit: MatrixUnit | None, tiles: Tiles) -> 
     """Send the operands, multiply, and sum the partial results if the inner axis is cut."""
     split, rate = _splits(product, unit, tiles.number), tiles.chip.exchange_bytes_per_cycle
     per_inner = split.groups * split.inner * product.dtype.itemsize
-    left = per_inner * split.rows * _distinct_fraction(product.window, split)
+    left = per_inner * split.rows * _distinct_fraction(product, split)
     right = per_inner * split.columns
     partials = split.groups * split.rows * split.columns * product.partials.itemsize
     reduces = split.inner_parts > 1
@@ -238,7 +245,7 @@ def plan(product: Product, tiles: Tiles, proportion: float) -> Plan:
         bound = 2 * bound if bound > 0 else least
     best = np.argmin(np.where(plans.tile_scratch <= bound, plans.cycles, np.inf))
     compute, exchange, sync, tile_scratch, reused, used, share = (float(column[best]) for column in plans)
-    tile_scratch -= reused
+    tile_scratch += (_WORK_LIST_BYTES if product.window else 0) - reused
     cost = Cost(
         compute,
         exchange,

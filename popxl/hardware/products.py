@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from popxl import dtypes, ops
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # Fitted to the published figures. The planner's formulas leave out putting operands into its layout.
 _SET_UP_CYCLES = 2000
 _REARRANGE_CYCLES_PER_BYTE = 0.5
+_TRANSPOSE_CYCLES_PER_BYTE = 1 / 8  # the width of the data path
 
 
 def _options(kind: OpKind, tiles: Tiles) -> PlanOptions:
@@ -106,12 +107,21 @@ PRODUCTS = {
 }
 
 
-def product_cost(query: OpQuery, tiles: Tiles) -> Cost:
-    """What an op of a kind in PRODUCTS costs."""
-    operands = sum(tiles.share(nbytes_of(spec)) for spec in query.specs[:2])
-    rearranging = Cost(compute=_SET_UP_CYCLES + _REARRANGE_CYCLES_PER_BYTE * operands)
-    product, proportion = (
-        PRODUCTS[query.definition](query, tiles),
-        proportion_of(query.definition, query.attributes, tiles),
-    )
-    return rearranging + plan(product, tiles, proportion).cost
+# The operands that a convolution's gradients read across the layout of the forward pass.
+_TRANSPOSED = {conv_input_grad.kind: (1,), conv_weight_grad.kind: (0, 1)}
+
+
+def product_cost(query: OpQuery, tiles: Tiles, transposed: Sequence[int] = ()) -> Cost:
+    """What an op of a kind in PRODUCTS costs. It first makes a copy of each operand that must be transposed."""
+    kind, sizes = query.definition, [nbytes_of(spec) for spec in query.specs[:2]]
+    cost = Cost(compute=_SET_UP_CYCLES + _REARRANGE_CYCLES_PER_BYTE * sum(map(tiles.share, sizes)))
+    if nbytes := sum(sizes[index] for index in _TRANSPOSED.get(kind, transposed)):
+        cycles = _TRANSPOSE_CYCLES_PER_BYTE * tiles.share(nbytes)
+        cost += tiles.move(nbytes) + tiles.kernel(cycles, nbytes) + tiles.holding(nbytes)
+    proportion = proportion_of(kind, query.attributes, tiles)
+    planned = plan(PRODUCTS[kind](query, tiles), tiles, proportion).cost
+    # The copies are kept through the product, unless that would pass the bound.
+    room = max(int(proportion * tiles.chip.tile_bytes) - planned.tile_scratch, 0)
+    kept = tiles.holding(min(nbytes, room * tiles.number))
+    held = Cost(tile_scratch=planned.tile_scratch + kept.tile_scratch, scratch=planned.scratch + kept.scratch)
+    return cost + planned + held

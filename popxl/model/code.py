@@ -7,7 +7,7 @@ from collections import Counter
 from popxl import dtypes, ops
 from popxl._ir import Buffer, Placement
 from popxl.compiler.program import Function, Instruction
-from popxl.model.layout import Layout
+from popxl.model.layout import Codelet, Layout
 
 
 class Code(Buffer):
@@ -25,6 +25,17 @@ def loaded_graph(instruction: Instruction) -> str | None:
     return str(instruction.attributes["graph"].id) if instruction.kind is ops.remote_code_load.kind else None
 
 
+def _code_of(functions: list[Function], layout: Layout) -> Counter[Placement]:
+    """The code of functions that are in memory together, and so share their codelets."""
+    code, codelets = Counter[Placement](), Counter[Codelet]()
+    for function in functions:
+        code += layout.code[function]
+        codelets |= layout.codelets[function]
+    for (place, _, _), nbytes in codelets.items():
+        code[place] += nbytes
+    return code
+
+
 class CodeLoads:
     """Loaded code is live from its load to the last call before the next load.
 
@@ -37,7 +48,7 @@ class CodeLoads:
     def __init__(self, layout: Layout) -> None:
         functions = layout.program.functions
         loaded = {loaded_graph(i) for function in functions for i in function.body}
-        self.sizes = {f.name: layout.code[f] for f in functions if f.name in loaded}
+        self.sizes = {f.name: _code_of([f], layout) for f in functions if f.name in loaded}
         self.lives: dict[Function, list[tuple[Code, Placement, tuple[int, int]]]] = {}
         self._needs: dict[Function, set[str]] = {}  # runs it before it loads it
         self._leaves: dict[Function, set[str]] = {}  # loads it for a later caller
@@ -45,11 +56,11 @@ class CodeLoads:
             self._follow(function, is_main=function is layout.program.main)
         # Code that runs before any load must be there from the start.
         early = self._needs[layout.program.main]
-        self.resident = Counter[Placement]()
         for function in functions:
             self.lives[function] = [life for life in self.lives[function] if life[0].graph not in early]
-            if function.name in early or function.name not in self.sizes:
-                self.resident += layout.code[function]
+        self.resident = _code_of(
+            [f for f in functions if f.name in early or f.name not in self.sizes], layout
+        )
 
     def _follow(self, function: Function, is_main: bool) -> None:
         needs = {function.name} & self.sizes.keys()

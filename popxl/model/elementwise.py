@@ -20,6 +20,7 @@ from popxl.ops.threefry import random_bits
 from popxl.utils import Array
 
 LAUNCH_CYCLES = 240
+STAGE_CYCLES = 1050  # a kernel that combines the parts that several tiles have sent
 
 # Rates: tile cycles per element of a 16-bit float, of float32 and of an integer type.
 MOVE = np.array([0.25, 0.5, 0.5])
@@ -75,6 +76,7 @@ _RATES: dict[OpKind, Array] = {
     ops.swish.kind: _SIGMOID + ADD,
     activations.swish_grad.kind: _SIGMOID + 3 * ADD,
 }
+_BY_SCALAR = (ops.add.kind, ops.sub.kind, ops.mul.kind)  # faster if one operand is a scalar
 _PER_EXTRA_OPERAND = {arithmetic.add_n.kind: ADD, **for_ops(_MAX, ops.maximum, ops.minimum)}
 
 
@@ -98,6 +100,8 @@ def _rate(query: OpQuery, dtype: dtypes.dtype) -> float:
     if kind in _PER_EXTRA_OPERAND:
         return rate_for(dtype, _PER_EXTRA_OPERAND[kind]) * max(len(query.specs) - 2, 1)
     rates = _RATES.get(kind.out_of_place or kind, _LOG)
+    if (kind.out_of_place or kind) in _BY_SCALAR and any(not spec.shape for spec in query.specs):
+        rates = NEGATE  # a scalar stays in a register
     return dtype.itemsize / 8 if rates is MOVE else rate_for(dtype, rates)
 
 
@@ -107,13 +111,21 @@ def sweep(spec: TensorSpec, rate: float, tiles: Tiles) -> Cost:
     return tiles.kernel(LAUNCH_CYCLES + rate * elements, nbytes_of(spec))
 
 
+def absorbed(query: OpQuery, tiles: Tiles) -> Cost:
+    """What an op adds to the kernel that reads its result, which is then neither stored nor loaded."""
+    spec = _largest(query)
+    rate = max(_rate(query, spec.dtype) - query.specs[-1].dtype.itemsize / 8, 0)
+    return Cost(compute=rate * tiles.elements(math.prod(spec.shape), spec.dtype))
+
+
 def fused(queries: Sequence[OpQuery], tiles: Tiles) -> Cost:
-    """One kernel for a chain of elementwise ops on one shape: it is launched once."""
-    if all(query.attributes.get("init_type") == "undef" for query in queries):
-        return Cost()
-    specs = [_largest(query) for query in queries]
-    rate = sum(_rate(query, spec.dtype) for query, spec in zip(queries, specs, strict=True))
-    return sweep(specs[0], rate, tiles)
+    """One kernel for a chain of elementwise ops on one shape."""
+    *earlier, last = queries
+    spec = _largest(last)
+    cost = (
+        Cost() if last.attributes.get("init_type") == "undef" else sweep(spec, _rate(last, spec.dtype), tiles)
+    )
+    return sum((absorbed(query, tiles) for query in earlier), cost)
 
 
 def as_copy(query: OpQuery, tiles: Tiles) -> Cost:

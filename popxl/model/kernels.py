@@ -13,7 +13,18 @@ from popxl._ir.tensor.spec import nbytes_of
 from popxl.compiler.program import for_ops
 from popxl.compiler.target import OpQuery
 from popxl.hardware.costs import Cost, Tiles
-from popxl.model.elementwise import ADD, COMPARE, EXP, LAUNCH_CYCLES, MOVE, NEGATE, rate_for, sweep
+from popxl.model.elementwise import (
+    ADD,
+    COMPARE,
+    EXP,
+    LAUNCH_CYCLES,
+    MOVE,
+    NEGATE,
+    STAGE_CYCLES,
+    rate_for,
+    sweep,
+)
+from popxl.model.lookups import lookup
 from popxl.ops import activations, indexing, norms, pooling
 from popxl.utils import Array
 
@@ -22,11 +33,13 @@ _SUM = np.array([0.25, 0.5, 7])
 _EXTREME = np.array([1.5, 3, 7])
 _SCALAR = np.array([7, 7, 7])  # one element at a time
 
-_STAGE_CYCLES = 1050
-_LOOKUP_CYCLES = 50  # per index, on every tile that may hold its row
-_COPIED_TABLE_BYTES = 16 * 1024  # what a tile may spend on copies of a table, to share out the indices
 _COMPARE_AND_SWAP_CYCLES = 12
 _POOL_SET_UP_CYCLES = 3500
+_POOL_CHANNELS = 8  # that lie together
+
+# What each tile holds beside the data, fitted: partial results, and lists of the regions that each worker visits.
+_REDUCTION_TILE_BYTES = 300
+_POOL_TILE_BYTES = 1000
 
 
 def _size(spec: TensorSpec) -> int:
@@ -39,11 +52,12 @@ def _map(spec: TensorSpec, rates: Array, tiles: Tiles) -> Cost:
 
 def _reduce(spec: TensorSpec, results: int, rates: Array, tiles: Tiles) -> Cost:
     """Each tile reduces what it holds. If several share a result, two stages then combine their parts."""
-    cost, nbytes = _map(spec, rates, tiles), nbytes_of(spec)
+    nbytes = nbytes_of(spec)
+    cost = _map(spec, rates, tiles) + tiles.holding(_REDUCTION_TILE_BYTES * tiles.used_by(nbytes))
     sharing = tiles.used_by(nbytes) / max(results, 1)
     for parts in (sharing, math.sqrt(sharing)) if sharing > 1 else ():
         partials = 4 * math.ceil(results * parts)
-        cost += tiles.exchange(4 * math.sqrt(sharing), partials) + tiles.kernel(_STAGE_CYCLES, partials)
+        cost += tiles.exchange(4 * math.sqrt(sharing), partials) + tiles.kernel(STAGE_CYCLES, partials)
         cost += tiles.holding(partials)
     return cost
 
@@ -64,9 +78,12 @@ def _normalise(spec: TensorSpec, rows: int, sums: int, rates: Array, tiles: Tile
     return sum([_reduce(spec, rows, _SUM, tiles)] * sums, cost)
 
 
-def _softmax(query: OpQuery, tiles: Tiles) -> Cost:
-    spec, rows = query.specs[0], _rows(query, query.attributes["axis"])
+def _softmax_of(spec: TensorSpec, rows: int, tiles: Tiles) -> Cost:
     return _reduce(spec, rows, _EXTREME, tiles) + _normalise(spec, rows, 1, 2 * NEGATE + EXP, tiles)
+
+
+def _softmax(query: OpQuery, tiles: Tiles) -> Cost:
+    return _softmax_of(query.specs[0], _rows(query, query.attributes["axis"]), tiles)
 
 
 def _softmax_grad(query: OpQuery, tiles: Tiles) -> Cost:
@@ -90,6 +107,15 @@ def _norm(query: OpQuery, tiles: Tiles) -> Cost:
     return sum(by_channel, cost + by_input + tiles.holding(nbytes_of(spec)))
 
 
+def _overlap(query: OpQuery, results: int) -> float:
+    """How many tiles hold each input of a pool, if each has a square patch of results for a group of channels."""
+    sizes, strides = query.attributes["kernel_size"], query.attributes["stride"]
+    side = max(results / _POOL_CHANNELS, 1) ** (1 / max(len(sizes), 1))
+    return math.prod(
+        1 + max(size / stride - 1, 0) / side for size, stride in zip(sizes, strides, strict=True)
+    )
+
+
 def _pool(query: OpQuery, tiles: Tiles) -> Cost:
     """Each tile is sent the windows of its results."""
     image, pooled = max(query.specs, key=_size), min(query.specs, key=_size)
@@ -97,19 +123,15 @@ def _pool(query: OpQuery, tiles: Tiles) -> Cost:
     rates = COMPARE if query.definition is pooling.max_pool_grad.kind else ADD
     windows = sweep(pooled, taps * rate_for(image.dtype, rates), tiles)
     sent = sum(map(nbytes_of, query.specs[:-1]))
-    return tiles.move(sent) + tiles.holding(sent) + windows + Cost(compute=_POOL_SET_UP_CYCLES)
+    held = round(sent * _overlap(query, tiles.elements(_size(pooled), pooled.dtype)))
+    held += _POOL_TILE_BYTES * tiles.used_by(nbytes_of(pooled))
+    return tiles.move(sent) + tiles.holding(held) + windows + Cost(compute=_POOL_SET_UP_CYCLES)
 
 
 def _lookup(table: TensorSpec, values: TensorSpec, indices: int, tables: int, tiles: Tiles) -> Cost:
-    """Any tile may hold an index's row, so all of a table's tiles look at all of its indices."""
-    table_bytes, value_bytes = nbytes_of(table), nbytes_of(values)
-    per_table = indices / max(tables, 1)
-    spare = min(_COPIED_TABLE_BYTES * tiles.number / max(table_bytes, 1), tiles.number / max(tables, 1))
-    copies = max(1, int(min(per_table, spare)))
-    looking = _LOOKUP_CYCLES * math.ceil(per_table / copies) * math.ceil(tables / tiles.number)
-    moved = value_bytes + (copies * table_bytes if copies > 1 else 0)
-    kernel = tiles.kernel(LAUNCH_CYCLES + looking + tiles.share(value_bytes) / 4, table_bytes)
-    return tiles.move(moved) + kernel + tiles.move(value_bytes) + tiles.holding(moved + value_bytes)
+    row_bytes = nbytes_of(values) // max(indices, 1)
+    rows = nbytes_of(table) // max(tables * row_bytes, 1)
+    return lookup(tables, rows, row_bytes, indices // max(tables, 1), tiles)
 
 
 def _table_lookup(query: OpQuery, tiles: Tiles) -> Cost:
@@ -139,6 +161,14 @@ def _nll_loss(query: OpQuery, tiles: Tiles) -> Cost:
     probabilities, labels = query.specs[:2]
     picking = _map(probabilities, MOVE + ADD, tiles) + _reduce(probabilities, _size(labels), _SUM, tiles)
     return picking + _reduce(labels, _size(query.results[0]), _SCALAR, tiles)
+
+
+def _cross_entropy(query: OpQuery, tiles: Tiles) -> Cost:
+    """A softmax in the type of the logits, and then the loss."""
+    logits, labels = query.specs[:2]
+    return (
+        _softmax_of(logits, _size(labels), tiles) + _nll_loss(query, tiles) + tiles.holding(nbytes_of(logits))
+    )
 
 
 def _cumsum(query: OpQuery, tiles: Tiles) -> Cost:
@@ -175,6 +205,7 @@ KERNELS: dict[OpKind, Callable[[OpQuery, Tiles], Cost]] = {
     **for_ops(_softmax, ops.softmax, ops.log_softmax),
     **for_ops(_table_lookup, ops.gather, ops.var_updates.sparse_accumulate_),
     activations.softmax_grad.kind: _softmax_grad,
+    ops.cross_entropy.kind: _cross_entropy,
     ops.cumsum.kind: _cumsum,
     ops.argsort.kind: _sort,
 }

@@ -8,28 +8,37 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from popxl import dtypes
-from popxl._ir import Ir, Placement
+from popxl._ir import Ir, OpKind, Placement, View
 from popxl.compiler.legalise import Legaliser, query_of, signature_of
 from popxl.compiler.options import CompilationOptions
 from popxl.compiler.passes import is_same_body, simplify
 from popxl.compiler.placement import BufferPlacement
-from popxl.compiler.program import Instruction, Program, rewrite_functions
+from popxl.compiler.program import Function, Instruction, Program, rewrite_functions
+from popxl.compiler.target import OpQuery
 from popxl.dtype_sets import FLOAT8
 from popxl.hardware.chips import Chip
-from popxl.hardware.costs import Cost, Tiles
-from popxl.model import links
+from popxl.hardware.costs import CODELET_BYTES, KERNEL_CODE_BYTES, Cost, Tiles
+from popxl.hardware.products import PRODUCTS, product_cost
+from popxl.model import fusion, links
 from popxl.model.backend import IpuCosts, costs_under, price
-from popxl.model.elementwise import as_copy
+from popxl.model.elementwise import absorbed, as_copy
+from popxl.model.transposes import Orientations
+
+Codelet = tuple[Placement, OpKind, dtypes.dtype]
 
 
 class Priced(NamedTuple):
-    """An instruction on the tiles that take part: for a copy between places, the source and the destination."""
+    """An instruction on the tiles that take part: for a copy between places, the source and the destination.
+
+    `touched` has the views that are in memory while it runs, with its result last. Only fusion changes them.
+    """
 
     instruction: Instruction
     places: tuple[Placement, ...]
     cost: Cost
     transfer: links.Transfer | None
     operand_places: tuple[Placement, ...]
+    touched: tuple[View, ...]
 
 
 class Layout:
@@ -39,6 +48,7 @@ class Layout:
         placement: Where each buffer is.
         functions: The priced instructions of each function.
         code: The bytes of each function's code on each set of tiles.
+        codelets: The bytes of the kernels that each function launches, which it may share with others.
         places: The sets of tiles that are used.
         notes: The Ir's.
     """
@@ -48,10 +58,12 @@ class Layout:
         self.chip, self.io_tiles = chip, chip.tiles - costs.tiles.number
         self._tiles = {"compute": costs.tiles, "io": costs.tiles._replace(number=self.io_tiles)}
         self.program = _expanded(program, ir, costs)
-        self.notes = tuple(ir.notes)
+        self.ir, self.notes = ir, tuple(ir.notes)
         self._prices: dict[Hashable, tuple[Cost, links.Transfer | None]] = {}
         self.placement = BufferPlacement(self.program)
-        self.functions = {f: [self._priced(i) for i in f.body] for f in self.program.functions}
+        self._orientations = Orientations(self.program)
+        self.functions = {function: self._priced_body(function) for function in self.program.functions}
+        self.codelets = {function: self._codelets(body) for function, body in self.functions.items()}
         self.code = {function: Counter[Placement]() for function in self.functions}
         used = set(self.placement.values())
         for function, body in self.functions.items():
@@ -65,20 +77,60 @@ class Layout:
         """The tiles at a place, or at the smallest of several."""
         return min((self._tiles[place.tile_set] for place in places), key=lambda tiles: tiles.number)
 
-    def _priced(self, instruction: Instruction) -> Priced:
+    def _priced_body(self, function: Function) -> list[Priced]:
+        fused = fusion.kernels(function.body)
+        return [self._priced(i, fused.get(position, i.operands)) for position, i in enumerate(function.body)]
+
+    def _priced(self, instruction: Instruction, touched: tuple[View, ...]) -> Priced:
         operand_places = self.placement.operand_places(instruction)
         if instruction.callees:
-            return Priced(instruction, (), Cost(), None, operand_places)
+            return Priced(instruction, (), Cost(), None, operand_places, touched)
         places = tuple(dict.fromkeys(operand_places)) or (self.placement.actual(instruction.placement),)
-        key = signature_of(instruction), places
-        if key not in self._prices:
-            query, tiles = query_of(instruction), self.tiles(*places)
-            if activity := links.activity_of(query):
-                transfer = links.transfer(query, activity, tiles, self.program.ipus)
-                self._prices[key] = Cost(code=tiles.move(links.payload(query)).code), transfer
-            else:  # a primitive without a rule of its own must not stop a Session
-                self._prices[key] = price(query, tiles) or as_copy(query, tiles), None
-        return Priced(instruction, places, *self._prices[key], operand_places)
+        form = instruction
+        if instruction.kind.elementwise:
+            form = instruction.with_operands(map(_as_scalar, instruction.operands))
+        how = bool(instruction.operands) and not touched, self._orientations.transposed(instruction)
+        if (found := self._prices.get(key := (signature_of(form), places, how))) is None:
+            tiles = self.tiles(*places)
+            found = cost, transfer = self._price(query_of(form), tiles, *how)
+            self._prices[key] = (
+                (_outlined(cost, tiles), transfer) if self.program.options.enableOutlining else found
+            )
+        return Priced(instruction, places, *found, operand_places, touched)
+
+    def _price(
+        self, query: OpQuery, tiles: Tiles, is_absorbed: bool, transposed: tuple[int, ...]
+    ) -> tuple[Cost, links.Transfer | None]:
+        if activity := links.activity_of(query):
+            transfer = links.transfer(query, activity, tiles, self.program.ipus)
+            return Cost(code=tiles.move(links.payload(query)).code), transfer
+        if is_absorbed:
+            return absorbed(query, tiles), None
+        if transposed and query.definition in PRODUCTS:
+            return product_cost(query, tiles, transposed), None
+        return price(query, tiles) or as_copy(
+            query, tiles
+        ), None  # a primitive without a rule must not stop a Session
+
+    def _codelets(self, body: list[Priced]) -> Counter[Codelet]:
+        """There is one for each kind of op and type, on the tiles of its widest launch."""
+        found = Counter[Codelet]()
+        for instruction, places, cost, transfer, _, touched in body:
+            if cost.code and touched and not transfer:
+                tiles = min(cost.code // KERNEL_CODE_BYTES, self.tiles(places[0]).number)
+                key = places[0], instruction.kind, touched[-1].dtype
+                found[key] = max(found[key], CODELET_BYTES * tiles)
+        return found
+
+
+def _outlined(cost: Cost, tiles: Tiles) -> Cost:
+    """The cost of an op that calls the code of an earlier one like it, and so needs only one launch's own."""
+    return dataclasses.replace(cost, code=min(cost.code, KERNEL_CODE_BYTES * tiles.number))
+
+
+def _as_scalar(view: View) -> View:
+    """A view without its shape, if it only repeats one element."""
+    return view._replace(shape=(), strides=()) if view.size > 1 and not any(view.strides) else view
 
 
 def dtypes_of(program: Program) -> set[dtypes.dtype]:

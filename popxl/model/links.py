@@ -41,6 +41,10 @@ RING_PASSES = {
     all_reduce_identical_inputs.kind: 0,
 }
 
+# A ring runs both ways at once. Each way reaches this much of a link's rate, since a step must also add and pass on.
+_RING_EFFICIENCY = 0.7
+_RAILS = 2  # of the ladder that IPU-Links form
+
 
 class Transfer(NamedTuple):
     """The cycles that a transfer takes alone. Merged transfers pay only the longest `sync`."""
@@ -109,11 +113,18 @@ def _members(query: OpQuery, ipus: int) -> list[int]:
 
 
 def _collective(query: OpQuery, tiles: Tiles, ipus: int) -> Transfer:
-    """A ring in which each of n members passes on 1/n of the data, n - 1 times in each pass."""
+    """A ring in which each of n members passes on 1/n of the data, half each way, n - 1 times in each pass.
+
+    The rings of groups whose members alternate run at the same time, and share the rails.
+    """
     members = _members(query, ipus)
     nbytes = payload(query)
     latency, _ = _link(tiles.chip, members[0], members[1])
     _, per_byte = _link(tiles.chip, members[0], members[-1])
+    if members[0] // tiles.chip.ipus_per_rack == members[-1] // tiles.chip.ipus_per_rack:
+        group = query.attributes.get("group")
+        per_byte *= max(group.stride / _RAILS, 1) if group else 1
+    per_byte /= 2 * _RING_EFFICIENCY
     part = math.ceil(nbytes / len(members))
     steps = RING_PASSES[query.definition] * (len(members) - 1)
     return Transfer("collective", steps * latency, steps * max(part * per_byte, _on_tiles(part, tiles)))

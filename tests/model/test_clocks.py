@@ -226,7 +226,7 @@ def test_transfers_run_at_the_rates_of_their_links():
     assert seconds(lambda: store(weight(t))) == nbytes / chip.host_bytes_per_second
     assert seconds(lambda: store(weight(t)), replicas=8) == 4 * nbytes / chip.machine_bytes_per_second
     assert seconds(remote) == nbytes / chip.remote_bytes_per_second
-    lap = 3 / 4 * nbytes / chip.link_bytes_per_second
+    lap = 3 / 4 * nbytes / (2 * 0.7 * chip.link_bytes_per_second)  # half goes each way
     assert seconds(lambda: ops.collectives.replicated_all_reduce_(weight(t)), replicas=4) == 2 * lap
     assert seconds(lambda: keep(ops.collectives.replicated_reduce_scatter(weight(t))), replicas=4) == lap
     assert seconds(lambda: keep(ops.collectives.replicated_all_gather(weight(t // 4))), replicas=4) == lap
