@@ -38,6 +38,7 @@ test-aarch64: $(VENV)/.tools
 	PATH="$(abspath $(BIN)):$$PATH" scripts/aarch64.sh $(ARGS)
 
 # For owners of the Poplar SDK: the op table and whole programs on IPUs, against the CPU engine.
+# With no IPUs, add POPXL_POPLAR_TARGET=ipu_model, cpu or compile_only.
 test-ipu: $(VENV)/.dev
 	@test -n "$$POPLAR_SDK_ENABLED" || { echo "Source the Poplar SDK's enable script first."; exit 1; }
 	POPXL_TEST_IPUS=1 $(BIN)/pytest tests/backends/poplar/test_op_table.py tests/backends/poplar/test_programs.py $(ARGS)
@@ -75,9 +76,9 @@ bench-overheads: $(VENV)/.bench
 bench-scaling: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
-# CSV is the path of the published measurements. Without it, only the time of an estimate is taken.
+# CSV is the path of the published measurements. Without it, only whole models are compared and timed.
 bench-ipu-model: $(VENV)/.examples
-	$(BIN)/python -m benchmarks.ipu_model $(CSV) $(ARGS)
+	$(BIN)/python -m benchmarks.ipu_model --models $(CSV) $(ARGS)
 
 clean:
 	rm -rf $(VENV) build

@@ -21,6 +21,7 @@ class SessionOptions(Fields, extending.SessionOptions):
     """The options of an Ir with PopART's own added, under PopART's defaults. An unknown name is refused."""
 
     virtualGraphMode: VirtualGraphMode = VirtualGraphMode.Off
+    enableOutlining: bool = True
     enablePipelining: bool = False
     enableGradientAccumulation: bool = False
     accumulationFactor: int = 1
@@ -44,8 +45,6 @@ class SessionOptions(Fields, extending.SessionOptions):
     virtualGraphSplitRatios: list[float] = field_of([])
 
     # These steer PopART's compiler, and are only stored.
-    enableOutlining: bool = True
-    enablePrefetchDatastreams: bool = True
     enableFullyConnectedPass: bool = True
     rearrangeAnchorsOnHost: bool = True
     enableOutliningCopyCostPruning: bool = True
@@ -76,7 +75,6 @@ class SessionOptions(Fields, extending.SessionOptions):
     explicitRecomputation: bool = False
     outlineThreshold: float = 1.0
     outlineSequenceBreakCost: float = 10000.0
-    defaultBufferingDepth: int = 1
     defaultPrefetchBufferingDepth: int = 1
     timeLimitScheduler: float = 1e9
     swapLimitScheduler: int = 10**9
@@ -84,8 +82,6 @@ class SessionOptions(Fields, extending.SessionOptions):
     transitiveClosureOptimizationThreshold: int = 100000
     kahnTieBreaker: str = "greedy"
     reportOptions: dict[str, str] = field_of({})
-    gclOptions: dict[str, str] = field_of({})
-    bufferingDepthMap: dict[str, int] = field_of({})
     customCodelets: list[str] = field_of([])
     updatableNamedBuffers: list[str] = field_of([])
     hardwareInstrumentations: set[enums.Instrumentation] = field_of({enums.Instrumentation.Outer})

@@ -7,6 +7,7 @@ import popxl
 
 if os.environ.get("POPXL_TEST_IPUS") != "1":
     os.environ.pop("POPLAR_SDK_ENABLED", None)  # only `make test-ipu` may take a developer's IPUs
+    os.environ.pop("POPXL_POPLAR_TARGET", None)
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from popxl.compiler.program import COPY, READ, Instruction, Program, rewrite_fun
 from popxl.dtype_sets import FLOAT8
 from popxl.errors import BadValueError
 from popxl.ops.index_checks import describe_fault, stop_outside
-from popxl.ops.transfers import call_host
+from popxl.ops.transfers import as_check, call_host
 from popxl.utils import Array
 
 DEFAULT_CHECKS = ("nan", "inf", "index")
@@ -31,7 +31,7 @@ def _check_values(t: Tensor, checks: frozenset[str]) -> None:
     else:
         bad = ops.isnan(t) if "nan" in checks else ops.isinf(t)
     found = ops.cast(ops.max(ops.cast(bad, dtypes.int32)), dtypes.bool)
-    call_host(functools.partial(_refuse_values, t.ir.replication_factor > 1), [bad, t], found)
+    call_host(as_check(functools.partial(_refuse_values, t.ir.replication_factor > 1)), [bad, t], found)
 
 
 _VALUE_CHECK = OpKind("check_values", effect=True, expansion=Rule(_check_values))

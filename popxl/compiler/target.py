@@ -74,6 +74,11 @@ class Executable(ABC):
     def write(self, buffer: Buffer, replica: int, start: int, data: Array) -> None:
         """Overwrite a persistent buffer, from element `start`, with a flat array."""
 
+    def write_shared(self, buffer: Buffer, replicas: Sequence[int], start: int, data: Array) -> None:
+        """As `write`, to each of several replicas. A back end may hold and send the data once."""
+        for replica in replicas:
+            self.write(buffer, replica, start, data)
+
     @abstractmethod
     def read(self, buffer: Buffer, replica: int, start: int, out: Array) -> None:
         """Fill a flat array from a persistent buffer, from element `start`."""

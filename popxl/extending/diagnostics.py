@@ -10,7 +10,7 @@ from popxl._ir.context import as_ipu
 from popxl.ops.checks import ERASED_TAG
 from popxl.ops.print_format import FLOAT_FORMATS
 from popxl.ops.printing import print_format, print_formatted
-from popxl.ops.transfers import call_host, host_function
+from popxl.ops.transfers import as_check, call_host, host_function
 
 __all__ = [
     "ERASED_TAG",
@@ -18,6 +18,7 @@ __all__ = [
     "SourceLine",
     "as_int",
     "as_ipu",
+    "as_check",
     "call_host",
     "host_function",
     "is_user_module",

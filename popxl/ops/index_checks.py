@@ -16,7 +16,7 @@ from popxl.errors import BadValueError
 from popxl.ops.checks import check_dtype
 from popxl.ops.composite import scalar
 from popxl.ops.define import Result, op
-from popxl.ops.transfers import call_host
+from popxl.ops.transfers import as_check, call_host
 from popxl.ops.utils import cast_if_needed
 from popxl.utils import Array
 
@@ -106,7 +106,7 @@ def stop_outside(bounds: IndexBounds) -> None:
         need = f"{bounds.what} within a range that is empty"
         allowed = None if bounds.ignored is None else AllowedBits(ignored % patterns, 0, ignored % patterns)
     handler = _OutOfRangeHandler(allowed, need, bounds.advice, get_ir().replication_factor > 1)
-    call_host(handler, [t], any_outside(t, allowed) if allowed else None)
+    call_host(as_check(handler), [t], any_outside(t, allowed) if allowed else None)
 
 
 @op(differentiable=False)

@@ -25,7 +25,7 @@ from popxl.errors import CoreError, RunError, ShapeError
 from popxl.ops.checks import check_dtype, check_in_graph
 from popxl.ops.composite import scalar
 from popxl.ops.define import Result, op, statement
-from popxl.ops.transfers import call_host
+from popxl.ops.transfers import as_check, call_host
 from popxl.utils import Array
 
 __all__ = ["remote_code_load", "remote_load", "remote_load_", "remote_store"]
@@ -118,6 +118,7 @@ def check_offset(offset: Tensor, entries: int, transfer: str) -> Result:
 def offset_refusal(entries: int, transfer: str) -> Callable[[int, Array], NoReturn]:
     """The handler for the host call that reports an offset outside its buffer."""
 
+    @as_check
     def refuse(replica: int, value: Array) -> NoReturn:
         raise RunError(
             f"{transfer} got the offset {value.item()} on replica {replica}, "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,8 @@ from popxl.ops.define import Result, multi_op, op, statement
 from popxl.utils import Array
 
 __all__ = ["host_load", "host_store", "io_tile_copy", "ipu_copy"]
+
+_Handler = TypeVar("_Handler", bound=Callable[..., Any])
 
 
 def _check_stream(stream: Any, kind: type[Stream]) -> None:
@@ -63,6 +65,17 @@ def call_host(handler: Callable[..., Any], ts: Iterable[Tensor], when: Tensor | 
     Printing and run-time checks are built on it. An exception from the handler ends the run.
     """
     return Result(None, handler=handler, when=when)
+
+
+def as_check(handler: _Handler) -> _Handler:
+    """Mark a handler of `call_host` as one that always raises. A device that cannot pause calls it after the run."""
+    vars(handler)["is_check"] = True
+    return handler
+
+
+def is_check(handler: Callable[..., Any]) -> bool:
+    """Whether a handler went through `as_check`."""
+    return getattr(handler, "is_check", False) is True
 
 
 class Reply(NamedTuple):

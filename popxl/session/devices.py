@@ -143,6 +143,8 @@ def hardware_device(num_ipus: int) -> DeviceInfo:
         return DeviceInfo(DeviceType.Ipu, num_ipus, stands_in_for_hardware=True)
     if os.environ.get("POPXL_REQUIRE_HW") == "1":
         raise RuntimeError("no Poplar SDK is enabled, and POPXL_REQUIRE_HW=1 forbids using the IPU model")
+    if target := os.environ.get("POPXL_POPLAR_TARGET"):
+        raise RuntimeError(f"no Poplar SDK is enabled, and POPXL_POPLAR_TARGET={target} needs one")
     # From this one line, so that Python shows it once.
     warnings.warn('no Poplar SDK is enabled, so "ipu_hw" runs on the IPU model', RuntimeWarning, stacklevel=1)
     return DeviceInfo(DeviceType.IpuModel, num_ipus, stands_in_for_hardware=True)

@@ -271,8 +271,7 @@ class Session:
         program, transfers = self._connection.program, self._host_io.checked_transfers()
         if program.noise_key is not None:
             key = run_key(*self.rounding_state)
-            for replica in range(program.replicas):
-                self._state.executable.write(program.noise_key, replica, 0, key)
+            self._state.executable.write_shared(program.noise_key, range(program.replicas), 0, key)
         self._recorder.begin_run()
         counts = self._state.run(inputs, outputs, transfers)
         if counts and max(counts) > transfers:  # a back end that does not check

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -35,8 +35,8 @@ class _CopiedMemory(Spans):
     def read(self, buffer: Buffer, replica: int, start: int, out: Array) -> None:
         out[...] = self[buffer, replica, start][: out.size]
 
-    def write(self, buffer: Buffer, replica: int, start: int, data: Array) -> None:
-        self[buffer, replica, start] = data.copy()
+    def write_shared(self, buffer: Buffer, replicas: Sequence[int], start: int, data: Array) -> None:
+        self.update({(buffer, replica, start): data.copy() for replica in replicas})
 
 
 Memory: TypeAlias = Executable | _CopiedMemory
@@ -164,12 +164,20 @@ class Weights:
             location, host = self._locations[variable], variable.host_copy
             by_replica = host.sends_replica_rows
             values = host.replica_rows() if by_replica else host.group_rows()
+            alike: dict[tuple[int, int], list[_Holder]] = {}
             for holder in location.holders:
-                span = location.span(values[holder.replica if by_replica else holder.group], holder)
-                memory.write(location.buffer, holder.replica, location.start, span)
+                alike.setdefault((holder.replica if by_replica else holder.group, holder.shard), []).append(
+                    holder
+                )
+            for (row, _), holders in alike.items():
+                span, replicas = (
+                    location.span(values[row], holders[0]),
+                    [holder.replica for holder in holders],
+                )
+                memory.write_shared(location.buffer, replicas, location.start, span)
                 if span.size < location.length and variable.location_info.sharded:
                     padding = np.zeros(location.length - span.size, span.dtype)
-                    memory.write(location.buffer, holder.replica, location.start + span.size, padding)
+                    memory.write_shared(location.buffer, replicas, location.start + span.size, padding)
             if not by_replica:
                 _merge_replicas(variable)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from popxl._base.durable import replace_file
 
 _FORMAT = b"popxl build cache 1\n"
+_EXECUTABLE_FORMAT = b"popxl poplar executable 1\n"  # within an entry, before Poplar's own bytes
 
 
 def _seal(key: str, content: bytes) -> bytes:
@@ -27,20 +28,35 @@ class Cache:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
 
-    def fetch(self, key: str, build: Callable[[], bytes]) -> bytes:
-        """The entry, built if need be. Of several processes that want it, one builds and the others wait."""
+    def fetch(
+        self, key: str, build: Callable[[], bytes], accepts: Callable[[bytes], bool] = lambda _: True
+    ) -> bytes:
+        """The entry, built unless there is one that `accepts` takes.
+
+        Of several processes that want it, one builds and the others wait.
+        """
         if self._folder is None:
             return build()
         path = self._folder / key
-        if (content := _read(path)) is not None:
-            return content
+        if (seen := _read(path)) is not None and accepts(seen):
+            return seen
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):  # without a lock, the worst is that it is built twice
                 _lock(path.with_suffix(".lock"), stack)
-            if (content := _read(path)) is None:
+            if (content := _read(path)) is None or content == seen or not accepts(content):
                 content = build()
                 _write(path, content)
             return content
+
+    def restore_executable(
+        self, key: str, restore: Callable[[bytes], bool], compile: Callable[[], bytes]
+    ) -> None:
+        """Give `restore` the entry's executable. If there is none, or it refuses that, keep what `compile` makes."""
+
+        def accepts(content: bytes) -> bool:
+            return content.startswith(_EXECUTABLE_FORMAT) and restore(content[len(_EXECUTABLE_FORMAT) :])
+
+        self.fetch(key, lambda: _EXECUTABLE_FORMAT + compile(), accepts)
 
 
 def _lock(path: Path, stack: contextlib.ExitStack) -> None:

@@ -9,14 +9,16 @@ from collections.abc import Callable, Sequence
 from popxl import ops
 from popxl._ir import OpKind, View
 from popxl.backends.poplar import cpp
-from popxl.backends.poplar.arithmetic import write_arithmetic
+from popxl.backends.poplar.arithmetic import keeping_noise_in_step, write_arithmetic, write_random_codelets
 from popxl.backends.poplar.elementwise_calls import write_copy, write_iota, write_map
+from popxl.backends.poplar.float8_calls import FLOAT8_CALLS
 from popxl.backends.poplar.fusion import MAP
 from popxl.backends.poplar.layouts import chosen_layouts
 from popxl.backends.poplar.library_calls import LIBRARY_CALLS
 from popxl.backends.poplar.lookup_calls import LOOKUP_CALLS, lookup_wishes
 from popxl.backends.poplar.product_calls import PRODUCT_CALLS, product_wishes, write_preplanning
-from popxl.backends.poplar.transfer_calls import TRANSFER_CALLS
+from popxl.backends.poplar.random_calls import RANDOM_CALLS
+from popxl.backends.poplar.transfer_calls import TRANSFER_CALLS, with_exchanges, write_branch
 from popxl.backends.poplar.writer import Part, Writer
 from popxl.compiler import Function, Instruction
 from popxl.compiler.program import COPY, READ, WRITE, functions_under
@@ -30,9 +32,11 @@ _CALLS: dict[OpKind, Callable[[Writer, Instruction], None]] = {
     COPY: write_copy,
     ops.bitcast.kind: write_copy,
     iota.kind: write_iota,
+    **FLOAT8_CALLS,
     **LIBRARY_CALLS,
     **LOOKUP_CALLS,
     **PRODUCT_CALLS,
+    **RANDOM_CALLS,
     **TRANSFER_CALLS,
 }
 
@@ -54,6 +58,7 @@ def write_functions(w: Writer, main: Function) -> list[str]:
         for number, start in enumerate(range(0, len(function.body) or 1, _INSTRUCTIONS_PER_PART)):
             w.parts.append(Part(f"build_{name}_{number}", name))
             if function is functions[0] and not number:
+                write_random_codelets(w, instructions)
                 write_preplanning(w, instructions)
             if function is main and not number:
                 write_arithmetic(w)
@@ -66,7 +71,7 @@ def write_functions(w: Writer, main: Function) -> list[str]:
 
 def _write_instructions(w: Writer, body: Sequence[Instruction], names: Names) -> None:
     comment = ""
-    for instruction in body:
+    for instruction in with_exchanges(body):
         written = instruction.written
         if written and not instruction.callees and not any(view.size for view in written):
             continue
@@ -80,10 +85,11 @@ def _write_instructions(w: Writer, body: Sequence[Instruction], names: Names) ->
             w.line(f"// {comment}")
         if instruction.kind is MAP:
             _place_biases(w, instruction)
-        if instruction.callees:
-            _write_control_flow(w, instruction, names)
-        else:
-            _CALLS[instruction.kind](w, instruction)
+        with keeping_noise_in_step(w, instruction):
+            if instruction.callees:
+                _write_control_flow(w, instruction, names)
+            else:
+                _CALLS[instruction.kind](w, instruction)
 
 
 def _place_biases(w: Writer, instruction: Instruction) -> None:
@@ -111,11 +117,10 @@ def _write_control_flow(w: Writer, instruction: Instruction, names: Names) -> No
             )
         program = body if count is None else f"Repeat({count}, {body}, {w.debug})"
         return _write_call(w, callee, arguments, "prog", program)
-    condition = w.tensor(instruction.operands[0], ())
     branches = [w.local(hint, "", "Sequence") for hint in ("then", "else")]
     for (callee, arguments), branch in zip(calls, branches, strict=True):
         _write_call(w, callee, arguments, branch, f"m.body({names[callee]})")
-    w.line(f"prog.add(If({condition}, {', '.join(branches)}, {w.debug}));")
+    write_branch(w, instruction, branches)
 
 
 def _write_call(w: Writer, callee: Function, arguments: Sequence[View], sequence: str, program: str) -> None:

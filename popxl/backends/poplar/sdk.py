@@ -22,3 +22,8 @@ class Sdk(NamedTuple):
     def is_present(self) -> bool:
         """Whether the directory holds Poplar's headers."""
         return (self.root / "include" / "poplar" / "Graph.hpp").is_file()
+
+
+def targets_chips() -> bool:
+    """False if POPXL_POPLAR_TARGET names Poplar's IPU Model or its CPU device, which ignore seeds and modes."""
+    return os.environ.get("POPXL_POPLAR_TARGET", "").partition(":")[0] not in ("ipu_model", "cpu")

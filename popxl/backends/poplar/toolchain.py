@@ -61,9 +61,13 @@ class Toolchain:
         stamps = [_stamp(file) for file in files]
         self._key = _digest(self._compile, self._link, stamps, platform.machine(), runtime_sources())
 
+    def key_of(self, sources: Mapping[str, str], *facts: object) -> str:
+        """The name in a cache of what is made from a project's sources."""
+        return _digest(self._key, dict(sources), *facts)
+
     def load(self, sources: Mapping[str, str], cache: Cache) -> ctypes.CDLL:
         """The library of a project's sources."""
-        library = cache.fetch(_digest(self._key, dict(sources)), lambda: self._build(sources, cache))
+        library = cache.fetch(self.key_of(sources), lambda: self._build(sources, cache))
         # A private copy, since damage to a file that is mapped would crash the process.
         with tempfile.NamedTemporaryFile(prefix="popxl-", suffix=".so") as private:
             private.write(library)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NoReturn
 
 from popxl import dtypes, ops
 from popxl._ir import OpKind, View
@@ -11,16 +14,20 @@ from popxl.backends.poplar.elementwise_calls import keeps_layout, write_copy
 from popxl.backends.poplar.support import COLLECTIVES
 from popxl.backends.poplar.writer import HostCall, Writer
 from popxl.compiler import Instruction
-from popxl.compiler.program import for_ops
+from popxl.compiler.program import Origin, for_ops
 from popxl.compiler.remote_memory import constant_offset
-from popxl.ops.collectives.primitives import all_gather_rows
-from popxl.ops.remote import offset_refusal
-from popxl.ops.transfers import call_host
+from popxl.errors import RunError
+from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows
+from popxl.ops.remote import ENTRY_TRANSFERS, offset_refusal
+from popxl.ops.transfers import call_host, host_reply, is_check
+
+_EXCHANGE = OpKind("remote_exchange", effect=True)  # makes the remote transfers since the last one
 
 _GCL_FUNCTIONS = {
     ops.collectives.replicated_all_reduce.kind: "allReduce",
     ops.collectives.replicated_reduce_scatter.kind: "reduceScatter",
     all_gather_rows.kind: "allGather",
+    all_to_all_rows.kind: "allToAll",
 }
 
 
@@ -31,40 +38,120 @@ def _stream(w: Writer, instruction: Instruction) -> None:
         w.line(f"m.{name}(prog, {w.streams[instruction.attributes['stream']]}, {w.tensor(t)}, {w.debug});")
 
 
-def _ask_host(
-    w: Writer, instruction: Instruction, handler: Callable[..., None], views: Sequence[View]
+def _for_host(
+    w: Writer, instruction: Instruction, handler: Callable[..., None], when: str, views: Sequence[View]
 ) -> str:
-    """A program that sends the tensors to the host, and so has it call the handler."""
-    tensors = [w.tensor(view) for view in views if view.size] or [w.scalar(0, dtypes.int32)]
+    """The arguments of a C++ method that has the host call the handler with the views, where `when` holds."""
+    tensors = braces(w.tensor(view) for view in views if view.size)
     w.host_calls.append(HostCall(instruction._replace(attributes={"handler": handler}), tuple(views)))
-    return f"m.hostCall({len(w.host_calls) - 1}, {braces(tensors)}, {w.debug})"
+    return f"{len(w.host_calls) - 1}, {when}, {tensors}, {sum(view.nbytes for view in views)}, {w.debug}"
 
 
 def _call_host(w: Writer, instruction: Instruction) -> None:
-    named = instruction.named
-    program = _ask_host(w, instruction, instruction.attributes["handler"], named["ts"])
-    if "when" in named:
-        program = f"If({w.tensor(named['when'], ())}, {program}, Sequence(), {w.debug})"
+    named, handler = instruction.named, instruction.attributes["handler"]
+    when = w.tensor(named["when"], ()) if "when" in named else w.scalar(True, dtypes.bool)
+    if is_check(handler):
+        return _check(w, instruction, handler, when, named["ts"])
+    arguments = _for_host(w, instruction, handler, when, named["ts"])
+    if id(instruction) in w.branches.deferred:
+        w.deferred_calls[id(instruction)] = len(w.host_calls) - 1
+        program = f"m.deferCall({w.graph}, {arguments})"
+    else:
+        program = f"m.hostCall({arguments})"
+        if "when" in named and w.program.replicas == 1:  # several always stream, and the host looks at `when`
+            program = f"If({when}, {program}, Sequence(), {w.debug})"
     w.line(f"prog.add({program});")
+
+
+def _reply(w: Writer, instruction: Instruction) -> None:
+    (t,) = instruction.operands
+    w.line(f"m.reply(prog, {instruction.attributes['offset']}, {w.tensor(t)}, {w.debug});")
+
+
+def _refuse_disagreement(conditional: Origin, meeting: Origin, replica: int) -> NoReturn:
+    raise RunError(
+        f"the condition of {conditional} is true on replica {replica} but false on another, and a branch holds "
+        f"{meeting}. On IPUs all replicas must reach a stream, a remote transfer or a collective together. Move it out "
+        "of the branch, or make the condition equal with replicated_all_reduce"
+    )
+
+
+def write_branch(w: Writer, instruction: Instruction, branches: Sequence[str]) -> None:
+    """Add the `If` of a conditional, in a form that Poplar takes under replication."""
+    view, key = instruction.operands[0], id(instruction)
+    w.place = w.place_of(view)
+    condition = w.tensor(view, ())
+    if meeting := w.branches.checked.get(key):
+        w.line("// Replicas that disagree all take the else branch, and the run fails at its end.")
+        own, group = w.tensor(view, (1,)), _group(w.program.replicas, 1)
+        arguments = f"{w.graph}, {own}, gcl::CollectiveOperator::LOGICAL_AND, prog, {group}, {w.debug}"
+        agreed = w.local("agreed", f"gcl::allReduceCrossReplica({arguments}, m.gclOptions())")
+        differs = f"popops::map({w.graph}, NotEqual(_1, _2), {{{own}, {agreed}}}, prog, {w.debug}, kStepwise)"
+        refusal = functools.partial(_refuse_disagreement, instruction.origin, meeting.origin)
+        _check(w, instruction, refusal, w.local("differs", differs), [])
+        condition = f"{agreed}.reshape({{}})"
+    if meeting or key in w.branches.proved:
+        condition = w.local("condition", condition)
+        w.line(f"prog.add(poplar::program::AssumeEqualAcrossReplicas({condition}));")
+    program = f"If({condition}, {', '.join(branches)}, {w.debug})"
+    if calls := w.branches.deferring.get(key):
+        program = f"m.deferred({program}, {braces(w.deferred_calls[id(call)] for call in calls)})"
+    w.line(f"prog.add({program});")
+
+
+def _check(
+    w: Writer, instruction: Instruction, refusal: Callable[..., None], fails: str, views: Sequence[View]
+) -> None:
+    is_counted = str(id(instruction) not in w.branches.apart).lower()
+    arguments = _for_host(w, instruction, refusal, fails, views)
+    w.line(f"prog.add(m.check({w.graph}, {is_counted}, {arguments}));")
 
 
 def _remote(w: Writer, instruction: Instruction) -> None:
     buffer = w.program.remote_buffers[instruction.attributes["remote_buffer"]]
     entries, known = buffer.shape[0], constant_offset(instruction)
     offset, t = instruction.named["offset"], instruction.named.get("t") or instruction.results[0]
-    row = w.tensor(offset, (1,))
+    row, is_store = w.tensor(offset, (1,)), instruction.kind is ops.remote_store.kind
     if offset.dtype is dtypes.int32:  # a negative offset then lies beyond every row
         row += ".reinterpret(UNSIGNED_INT)"
-    program = "Sequence()"
-    if t.size:
-        name = "remoteStore" if instruction.kind is ops.remote_store.kind else "remoteLoad"
-        program = f"m.{name}({w.graph}, {w.storage[buffer]}, {row}, {w.tensor(t)}, {w.debug})"
     if known is None or not 0 <= known < entries:
-        comparison = f"popops::map({w.graph}, Lt(_1, Const({entries}u)), {{{row}}}, prog, {w.debug})"
-        is_inside = w.local("inside", comparison)
-        refusal = _ask_host(w, instruction, offset_refusal(entries, str(instruction.origin)), [offset])
-        program = f"If({is_inside}.reshape({{}}), {program}, {refusal}, {w.debug})"
-    w.line(f"prog.add({program});")
+        outside = f"popops::map({w.graph}, Gte(_1, Const({entries}u)), {{{row}}}, prog, {w.debug}, kStepwise)"
+        refusal = offset_refusal(entries, str(instruction.origin))
+        _check(w, instruction, refusal, w.local("outside", outside), [offset])
+        if is_store:  # a bad store goes to a row of its own, so that it overwrites nothing
+            w.spare_rows.add(buffer)
+        last = entries if is_store else entries - 1
+        row = w.local(
+            "row", f"popops::map({w.graph}, Min(_1, Const({last}u)), {{{row}}}, prog, {w.debug}, kStepwise)"
+        )
+    if t.size:
+        name = "remoteStore" if is_store else "remoteLoad"
+        w.line(f"m.{name}({w.graph}, prog, {w.storage[buffer]}, {row}, {w.tensor(t)}, {w.debug});")
+
+
+def with_exchanges(body: Sequence[Instruction]) -> Iterator[Instruction]:
+    """The instructions, with an exchange after each run of remote transfers that can be made at once."""
+    last: Instruction | None = None
+    taken: set[object] = set()  # the run's remote buffers, and the buffers that it loads into
+    for i in (*body, None):
+        is_remote = i is not None and i.kind in ENTRY_TRANSFERS
+        needs = (
+            {i.attributes["remote_buffer"], *(view.buffer for view in i.operands)}
+            if i and is_remote
+            else None
+        )
+        if last and (needs is None or needs & taken):
+            yield last._replace(kind=_EXCHANGE, operands=(), modes="", names=())
+            last, taken = None, set()
+        if i and is_remote:
+            last = i
+            taken |= {i.attributes["remote_buffer"], *(view.buffer for view in i.written)}
+        if i:
+            yield i
+
+
+def _group(size: int, stride: int) -> str:
+    return f"gcl::CommGroup{{gcl::CommGroupType::CONSECUTIVE, {size}, {stride}}}"
 
 
 def _move(w: Writer, instruction: Instruction) -> None:
@@ -87,12 +174,15 @@ def _collective(w: Writer, instruction: Instruction) -> None:
     group = given["group"]
     if group.group_size == 1:
         return w.copy(w.tensor(t, result.shape), w.tensor(result))
-    arguments = [w.graph, w.tensor(t, (t.size,))]
+    rows = (group.group_size,) if instruction.kind is all_to_all_rows.kind else ()
+    arguments = [w.graph, w.tensor(t, (*rows, t.size // math.prod(rows)))]
     if "op" in given:
         arguments.append(f"gcl::CollectiveOperator::{COLLECTIVES[given['op']][0]}")
-    members = f"gcl::CommGroup{{gcl::CommGroupType::CONSECUTIVE, {group.group_size}, {group.stride}}}"
+    members = _group(group.group_size, group.stride)
     name = _GCL_FUNCTIONS[instruction.kind]
-    w.assign(result, f"gcl::{name}CrossReplica({', '.join(arguments)}, prog, {members}, {w.debug}, {{}})")
+    w.assign(
+        result, f"gcl::{name}CrossReplica({', '.join(arguments)}, prog, {members}, {w.debug}, m.gclOptions())"
+    )
 
 
 TRANSFER_CALLS: dict[OpKind, Callable[[Writer, Instruction], None]] = {
@@ -100,6 +190,8 @@ TRANSFER_CALLS: dict[OpKind, Callable[[Writer, Instruction], None]] = {
     **for_ops(_remote, ops.remote_load, ops.remote_load_, ops.remote_store),
     **for_ops(_move, ops.ipu_copy, ops.io_tile_copy),
     **dict.fromkeys(_GCL_FUNCTIONS, _collective),
+    _EXCHANGE: lambda w, _: w.line("m.exchange(prog);"),
     call_host.kind: _call_host,
+    host_reply.kind: _reply,
     ops.replication_index.kind: _replication_index,
 }

@@ -13,6 +13,7 @@ from popxl import dtypes
 from popxl._base.arguments import Shape
 from popxl._ir import Buffer, Constant, Placement, View
 from popxl.backends.poplar import cpp
+from popxl.backends.poplar.branches import Branches
 from popxl.backends.poplar.layouts import Layout
 from popxl.compiler import Instruction, Program
 from popxl.compiler.placement import BufferPlacement
@@ -60,7 +61,10 @@ class Writer:
     Attributes:
         place: Where the instruction being written runs.
         debug: Its debug context, as a string literal.
+        headers: Those of the runtime that only some programs include.
         constants: The data that the device is given, besides variables.
+        deferred_calls: By the id of each host call that waits for the end of a branch, its number.
+        spare_rows: The remote buffers that have one more row, for stores at a bad offset.
         storage: The number of each variable and remote buffer.
         streams: The number of each stream, among the inputs or among the outputs.
         layouts: Those that were chosen ahead. Any other tensor is mapped linearly.
@@ -68,12 +72,17 @@ class Writer:
         is_training: Whether the program computes gradients.
     """
 
-    def __init__(self, program: Program, placement: BufferPlacement, shared: Container[Buffer]) -> None:
+    def __init__(
+        self, program: Program, placement: BufferPlacement, shared: Container[Buffer], branches: Branches
+    ) -> None:
         self.program, self.placement, self._shared = program, placement, shared
         self.parts: list[Part] = []
         self.place, self.debug = Placement(), '""'
+        self.headers: set[str] = set()
         self.constants: list[Array] = []
         self.host_calls: list[HostCall] = []
+        self.branches, self.deferred_calls = branches, dict[int, int]()
+        self.spare_rows: set[Buffer] = set()
         stored = (*program.variables.values(), *program.remote_buffers.values())
         self.storage = {buffer: number for number, buffer in enumerate(stored)}
         self.streams = {s: i for streams in (program.inputs, program.outputs) for i, s in enumerate(streams)}

@@ -2,15 +2,38 @@
 
 import fcntl
 import os
+import re
 import shlex
 import shutil
 import sys
 
 import pytest
 
+from popxl.errors import DeviceError
 from tests.backends.poplar.sdk import install_double
 
 ON_IPUS = os.environ.get("POPXL_TEST_IPUS") == "1"
+ONLY_COMPILES = os.environ.get("POPXL_POPLAR_TARGET", "").startswith("compile_only")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """With an SDK, what the chosen target cannot run is skipped."""
+    try:
+        return (yield)
+    except DeviceError as error:
+        if ON_IPUS and re.search("compile_only has no device|CPU device is one IPU", str(error)):
+            pytest.skip(str(error))
+        raise
+
+
+@pytest.fixture
+def traffic(tmp_path, monkeypatch):
+    """A function that gives the words of each line that the double has logged since it was last called."""
+    monkeypatch.setenv("POPLAR_DOUBLE_TRAFFIC", str(path := tmp_path / "traffic"))
+    path.touch()
+    with path.open() as log:
+        yield lambda: [line.split() for line in log.readlines()]
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,10 @@
 // Small Poplar programs with one mistake each: `mistakes NAME` makes it, and `mistakes NAME mended` does not.
 #include <cstdio>
 #include <cstring>
+#include <gcl/Collectives.hpp>
 #include <poplar/Engine.hpp>
 #include <popops/ElementWise.hpp>
+#include <sstream>
 
 using namespace poplar;
 using namespace poplar::program;
@@ -126,9 +128,53 @@ static void attempt(const char* name, bool errs) {
   engine.run(0);
 }
 
+// Those whose names start with "replicas:".
+static void attemptReplicated(const char* name, bool errs) {
+  auto is = [&](const char* other) { return !std::strcmp(name, other); };
+  Device device = errs && is("serialised model")
+                      ? [] {
+                          IPUModel model("ipu2");
+                          model.numIPUs = 2;
+                          return model.createDevice();
+                        }()
+                      : std::move(DeviceManager::createDeviceManager().getDevices(TargetType::IPU, 2, {})[0]);
+  Graph g(device.getTarget(), replication_factor(2));
+  popops::addCodelets(g);
+  Sequence prog, branch, loop;
+  const Tensor index = g.addReplicationIndexConstant().reshape({1});
+  g.setTileMapping(index, 0);
+  const Tensor row = popops::map(g, Mul(_1, Const(0u)), {index}, prog);
+  const Tensor source = errs && is("false declaration") ? index : row;
+  const Tensor condition = popops::map(g, Equal(_1, _2), {source, row}, prog).reshape({});
+  const DataStream stream = g.addHostToDeviceFIFO("in", UNSIGNED_INT, 1, ReplicatedStreamMode::BROADCAST);
+  if (is("remote copy in a branch")) {
+    branch.add(Copy(row, g.addRemoteBuffer("far", UNSIGNED_INT, 1, 1, true, false), row, "store"));
+  } else if (is("collective in a branch")) {
+    gcl::allGatherCrossReplica(g, row, branch, {gcl::CommGroupType::CONSECUTIVE, 2, 1}, "gather", {});
+  } else {
+    branch.add(Repeat(2, Call(g.addFunction(Copy(stream, row, false, "load")), "call"), "loop"));
+  }
+  if (!(errs && std::strstr(name, "in a branch"))) prog.add(AssumeEqualAcrossReplicas(condition));
+  loop.add(If(condition, branch, Sequence(), "branch"));
+  if (errs && is("stale declaration")) popops::mapInPlace(g, Not(_1), {condition}, loop);
+  prog.add(Repeat(2, loop, "loop"));
+
+  Executable executable = compileGraph(g, {prog}, {});
+  std::stringstream saved;
+  executable.serialize(saved);
+  Engine engine(std::move(executable), {});
+  device.attach();
+  engine.load(device);
+  const std::size_t bytes = errs && is("overrun") ? 8 : 4;
+  engine.connectStreamToCallback("in", errs && is("second callback"),
+                                 [=](void* data) { std::memset(data, 0, bytes); });
+  engine.run(0);
+}
+
 int main(int argc, char** argv) {
   try {
-    attempt(argv[1], argc == 2);
+    std::strncmp(argv[1], "replicas: ", 10) ? attempt(argv[1], argc == 2)
+                                            : attemptReplicated(argv[1] + 10, argc == 2);
   } catch (const std::exception& error) {
     std::puts(error.what());
     return 1;

@@ -97,7 +97,9 @@ def test_sessions_share_a_build_whatever_their_data_and_mend_a_damaged_one(sdk, 
     builds, fetched = [], []
     build, fetch = Toolchain._build, Cache.fetch
     monkeypatch.setattr(Toolchain, "_build", lambda *arguments: builds.append(None) or build(*arguments))
-    monkeypatch.setattr(Cache, "fetch", lambda cache, key, how: fetched.append(key) or fetch(cache, key, how))
+    monkeypatch.setattr(
+        Cache, "fetch", lambda cache, key, *how: fetched.append(key) or fetch(cache, key, *how)
+    )
     assert (result(start=(0, 0, 0), factors=(5, 6, 7)), len(builds)) == ([5, 6, 7], 0)
     entry = own / "poplar" / fetched[0]
     entry.write_bytes(DAMAGE["half written"](entry.read_bytes()))

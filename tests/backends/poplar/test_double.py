@@ -49,6 +49,14 @@ MISTAKES = {
     "lookup of shorts": "does not take the type short",
     "plan for sums": "the plan is for another operation",
     "plan for nothing": "used for slices or for updates",
+    "replicas: stream in a branch": "different branches around Copy (load)",
+    "replicas: remote copy in a branch": "different branches around Copy (store)",
+    "replicas: collective in a branch": "different branches around allGatherCrossReplica",
+    "replicas: stale declaration": "different branches around Copy (load)",
+    "replicas: false declaration": "the replicas differ",
+    "replicas: serialised model": "only an executable for IPUs",
+    "replicas: overrun": "overruns the stream",
+    "replicas: second callback": "a broadcast stream has one callback",
     "bad pass": "bad option pass=TRAINING_WU",
 }
 

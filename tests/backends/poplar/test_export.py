@@ -98,6 +98,11 @@ def test_the_project_builds_with_cmake_and_runs_without_python(double, tmp_path)
 
     for step in (run(cmake, "-B", "build"), run(cmake, "--build", "build")):
         assert step.returncode == 0, step.stdout + step.stderr
+    environment["POPXL_POPLAR_TARGET"] = "compile_only"
+    assert "The program compiles" in run("build/run", "data").stdout
+    environment["POPXL_POPLAR_TARGET"] = "cpu"
+    assert "CPU device is one IPU, but the program needs 2" in run("build/run", "data").stderr
+    environment["POPXL_POPLAR_TARGET"] = "ipu_model"
     assert "cannot open data/input0.bin" in run("build/run", "data").stderr
     inputs.tofile(folder / "data" / "input0.bin")
     assert run("build/run", "data").returncode == 0

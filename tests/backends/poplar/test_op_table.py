@@ -31,8 +31,8 @@ ROWS = [case for _, case in ipu_cases()]
 
 # Apart from float64 and complex numbers, only these trials may be refused.
 REFUSED = (
-    r"(strided )?(sqrt-.* in u?int64|l2-.* in u?int|pow(er)?-.* in (u?int64|uint32)|cast-\w+_to_(float64|complex)"
-    r"|\w*(equal|greater|less)-mixed)"
+    r"(strided )?(sqrt-.* in u?int64|l2-.* in u?int|pow(er)?-.* in (u?int64|uint32)"
+    r"|cast-\w+_to_(float64|complex)|\w*(equal|greater|less)-mixed)"
 )
 
 # Each side is within one tolerance of the true value. A chip also sums in other orders and precisions.

@@ -6,6 +6,7 @@ import pytest
 import popxl
 from examples import sharded_optimiser
 from popxl import ops
+from popxl.backends import PoplarBackend
 from popxl.examples import digits
 from tests.backends.poplar.conftest import ON_IPUS
 from tests.ops.programs import build
@@ -117,3 +118,28 @@ def test_a_random_program_of_views_writes_and_control_flow_agrees_with_numpy(fir
     with popxl.Session(built.ir, "ipu_hw") as session:
         for run in case.runs:
             case.check_run(built, session, run)
+
+
+def test_a_replicated_poptorch_model_trains_alike(monkeypatch):
+    torch, poptorch = pytest.importorskip("torch"), pytest.importorskip("poptorch")
+
+    class Model(torch.nn.Linear):
+        def forward(self, x, labels):
+            return torch.nn.functional.cross_entropy(torch.tanh(super().forward(x)), labels)
+
+    def train():
+        torch.manual_seed(0)
+        options = poptorch.Options().replicationFactor(2).deviceIterations(4)
+        options.outputMode(poptorch.OutputMode.EveryN, 2)  # a stream under a branch
+        model, batch = Model(5, 3), (torch.randn(16, 5), torch.randint(3, (16,)))
+        trainer = poptorch.trainingModel(model, options, poptorch.optim.SGD(model.parameters(), 0.1, 0.9))
+        losses = [trainer(*batch) for _ in range(2)]
+        trainer.destroy()
+        return torch.cat(losses), model.weight.detach()
+
+    loaded, load = [], PoplarBackend.load
+    monkeypatch.setattr(PoplarBackend, "load", lambda *given: loaded.append(None) or load(*given))
+    found = train()
+    monkeypatch.setenv("POPXL_OFFLINE_DEVICE", "cpu")
+    torch.testing.assert_close(found, train(), **CLOSE)
+    assert len(loaded) == 1

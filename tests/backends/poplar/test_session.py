@@ -159,7 +159,7 @@ def test_a_stream_that_runs_out_overwrites_nothing_and_leaves_half_an_update(ord
     [
         (popxl.float64, lambda t: t, "no float64"),
         (popxl.complex64, lambda t: t, "no complex"),
-        (popxl.int32, lambda t: ops.l2(t), "l2 at .*roots only of floats"),
+        (popxl.int32, lambda t: ops.l2(t), "l2 at .*no root of a 64-bit integer"),
         (popxl.int64, lambda t: ops.sort(t), "sort at .*64-bit keys"),
         (popxl.uint64, lambda t: ops.scatter_reduce(t, t, "max", t), "scatter_reduce at .*64-bit table"),
     ],

@@ -31,6 +31,7 @@ def tiles_of(ir, folder):
     ir.options.engineOptions["debug.allowOutOfMemory"] = "true"
     options = popxl.CompilationOptions(backend=PoplarBackend())
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("POPXL_POPLAR_TARGET", "compile_only")
         patch.setenv("POPLAR_DOUBLE_TILES", str(folder / "tiles"))
         options.backend.load(popxl.compiler.compile(ir, options), options).unload()
     lines = (folder / "tiles").read_text().splitlines()

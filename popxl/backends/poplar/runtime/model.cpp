@@ -3,12 +3,14 @@
 
 #include <algorithm>
 #include <gcl/TileAllocation.hpp>
+#include <poplar/SyncType.hpp>
 #include <poplin/ConvPreplan.hpp>
 #include <poplin/codelets.hpp>
 #include <popnn/codelets.hpp>
 #include <popops/codelets.hpp>
 #include <set>
 #include <stdexcept>
+#include <utility>
 
 #include "tensors.h"
 
@@ -121,6 +123,30 @@ Sequence only(const Call& call) {
   return sequence;
 }
 
+OptionFlags flagsOf(const Options& options) {
+  OptionFlags flags;
+  for (const auto& [key, value] : options) flags.set(key, value);
+  return flags;
+}
+
+namespace {
+
+constexpr std::size_t kSmallBytes = 64, kPackBytes = 16 << 20;
+
+// A block of another size would overrun the host's array.
+void checkSize(std::size_t bytes, std::size_t expected, const char* name) {
+  if (bytes == expected) return;
+  throw std::runtime_error(std::string(name) + ": the tensor has " + std::to_string(bytes) +
+                           " bytes, but the host has " + std::to_string(expected));
+}
+
+void fill(Graph& graph, Sequence& prog, const Tensor& t, unsigned value) {
+  const Tensor all = constant(graph, t.elementType(), {t.numElements()}, value);
+  prog.add(Copy(all, t.flatten(), false, "fill"));
+}
+
+}  // namespace
+
 Model::Model(const poplar::Target& target, const Description& description)
     : stored(description.storage.size()),
       description_(description),
@@ -130,7 +156,7 @@ Model::Model(const poplar::Target& target, const Description& description)
   popops::addCodelets(top_);
   poplin::addCodelets(top_);
   popnn::addCodelets(top_);
-  const unsigned tiles = target.getTilesPerIPU(), io = description.ioTiles;
+  const unsigned tiles = target.getTilesPerIPU(), io = tiles > 1 ? description.ioTiles : 0;
   if (io >= tiles) throw std::runtime_error("numIOTiles must be below " + std::to_string(tiles));
   ipus_.reserve(description.ipusPerReplica);
   for (unsigned ipu = 0; ipu < description.ipusPerReplica; ++ipu) {
@@ -147,15 +173,31 @@ void Model::keep(std::size_t slot, const Tensor& t) {
   kept_[slot] = t;
 }
 
+std::size_t Model::bytesOf(const Tensor& t) const {
+  return t.numElements() * target_.getTypeSize(t.elementType());
+}
+
+Span Model::packed(const Tensor& t, Pack::Use use) {
+  const std::size_t bytes = bytesOf(t);
+  const bool isSmall = use != Pack::kConstant && bytes <= kSmallBytes;
+  auto pack = std::find_if(packs.begin(), packs.end(), [&](const Pack& p) {
+    return p.type == t.elementType() && p.use == use && p.isSmall == isSmall && p.bytes + bytes <= kPackBytes;
+  });
+  if (pack == packs.end()) pack = packs.insert(pack, {t.elementType(), use, isSmall});
+  if (bytes) pack->tensors.push_back(t.flatten());
+  pack->bytes += bytes;
+  return {std::size_t(pack - packs.begin()), pack->bytes - bytes, bytes};
+}
+
 Tensor Model::variable(unsigned storage, const Tensor& t) {
-  stored.at(storage).upload = kConstants + 1 + variablePrograms_.size();
-  transfer(variablePrograms_.emplace_back(), Fifo::kUpload, storage, 0, t, "upload");
-  transfer(variablePrograms_.emplace_back(), Fifo::kDownload, storage, 0, t, "download");
+  const Storage& known = description_.storage.at(storage);
+  checkSize(bytesOf(t), known.rowBytes, "a variable");
+  stored[storage].span = packed(t, known.isWritten ? Pack::kWritten : Pack::kReadOnly);
   return t;
 }
 
 Tensor Model::nextConstant(const Tensor& t) {
-  constantBytes = transfer(constants_, Fifo::kConstant, 0, constantBytes, t, "constants");
+  constants.push_back(packed(t, Pack::kConstant));
   return t;
 }
 
@@ -167,77 +209,195 @@ void Model::store(Sequence& prog, unsigned output, const Tensor& t, const char* 
   transfer(prog, Fifo::kOutput, output, 0, t, name);
 }
 
-Sequence Model::hostCall(unsigned call, const std::vector<Tensor>& ts, const char* name) {
-  Sequence prog;
-  if (hostCallBytes.size() <= call) hostCallBytes.resize(call + 1);
-  std::size_t& bytes = hostCallBytes[call];
-  for (const Tensor& t : ts) bytes = transfer(prog, Fifo::kHostCall, call, bytes, t, name);
-  return prog;
-}
-
 std::size_t Model::transfer(Sequence& prog, Fifo::Role role, unsigned number, std::size_t offset,
                             const Tensor& t, const char* name) {
-  static const char* const kRoles[] = {"input", "output", "upload", "download", "constant", "call"};
-  const bool toDevice = role == Fifo::kInput || role == Fifo::kUpload || role == Fifo::kConstant;
+  static const char* const kRoles[] = {"input",    "upload", "broadcast", "reply",   "output",
+                                       "download", "call",   "failure",   "evidence"};
+  const bool toDevice = role < Fifo::kOutput, isUsers = role == Fifo::kInput || role == Fifo::kOutput;
+  if (isUsers)
+    checkSize(bytesOf(t), (toDevice ? description_.inputBytes : description_.outputBytes).at(number), name);
   const Type type = t.elementType();
   const std::size_t size = target_.getTypeSize(type), total = t.numElements();
   for (std::size_t start = 0, count = 0; start < total; start += count, offset += count * size) {
     count = std::min(total - start, description_.streamLimit / size);
-    // Only the user's streams are used more than once.
-    auto fifo = role != Fifo::kInput && role != Fifo::kOutput ? fifos.end() : fifos.begin();
+    auto fifo = isUsers ? fifos.begin() : fifos.end();  // only the user's streams are used more than once
     while (fifo != fifos.end() && (fifo->role != role || fifo->number != number || fifo->offset != offset))
       ++fifo;
     if (fifo == fifos.end()) {
+      using Mode = poplar::ReplicatedStreamMode;
+      const Mode mode = role == Fifo::kBroadcast ? Mode::BROADCAST : Mode::REPLICATE;
+      OptionFlags options;
+      if (role == Fifo::kInput && description_.prefetchDepths.at(number))
+        options.set("bufferingDepth", std::to_string(description_.prefetchDepths[number]));
       const std::string handle = kRoles[role] + std::to_string(number) + "+" + std::to_string(offset);
-      const poplar::DataStream stream =
-          toDevice ? top_.addHostToDeviceFIFO(handle, type, count, poplar::ReplicatedStreamMode::REPLICATE)
-                   : top_.addDeviceToHostFIFO(handle, type, count);
-      fifos.push_back({role, number, offset, count * size, handle, stream});
-      fifo = fifos.end() - 1;
+      const poplar::DataStream stream = toDevice
+                                            ? top_.addHostToDeviceFIFO(handle, type, count, mode, options)
+                                            : top_.addDeviceToHostFIFO(handle, type, count);
+      fifo = fifos.insert(fifo, {role, number, offset, count * size, handle, stream});
     }
     const Tensor piece = t.flatten().slice(start, start + count, 0);
     // Rearranging on the host spares the device a second copy of what moves only between runs.
-    const bool onHost = role == Fifo::kUpload || role == Fifo::kDownload || role == Fifo::kConstant;
+    const bool onHost = role == Fifo::kUpload || role == Fifo::kBroadcast || role == Fifo::kDownload ||
+                        role == Fifo::kEvidence;
     prog.add(toDevice ? Copy(fifo->stream, piece, onHost, name) : Copy(piece, fifo->stream, onHost, name));
   }
   return offset;
 }
 
-const Model::Remote& Model::remote(Graph& graph, unsigned storage, const Tensor& t) {
-  for (const Remote& known : remotes_) {
-    if (known.storage == storage) return known;
+HostCall& Model::newCall(unsigned call, const Tensors& ts, std::size_t bytes, const char* name) {
+  if (hostCalls.size() <= call) hostCalls.resize(call + 1);
+  for (const Tensor& t : ts) hostCalls[call].bytes += bytesOf(t);
+  checkSize(hostCalls[call].bytes, bytes, name);
+  return hostCalls[call];
+}
+
+Sequence Model::hostCall(unsigned call, const Tensor& when, const Tensors& ts, std::size_t bytes,
+                         const char* name) {
+  // What follows a failed check is computed from bad values, so the host does not see it.
+  const Tensor gates = poplar::concat({when.flatten(), checks().isClean.flatten()}, 0);
+  newCall(call, ts, bytes, name).gates = bytesOf(gates);
+  Sequence prog;
+  std::size_t offset = 0;
+  for (const Tensor& t : ts) offset = transfer(prog, Fifo::kHostCall, call, offset, t, name);
+  transfer(prog, Fifo::kHostCall, call, offset, gates, name);
+  // The next input may be the host's answer, so Poplar must not merge its copy with these.
+  prog.add(poplar::program::Sync(poplar::SyncType::INTERNAL));
+  return prog;
+}
+
+void Model::reply(Sequence& prog, std::size_t offset, const Tensor& t, const char* name) {
+  transfer(prog, Fifo::kReply, replies_++, offset, t, name);
+}
+
+Sequence Model::deferCall(Graph& graph, unsigned call, const Tensor& when, const Tensors& ts,
+                          std::size_t bytes, const char* name) {
+  auto& [before, after] = aroundBranch_[call];
+  Sequence prog;
+  Tensors copies;
+  for (const Tensor& t : ts) copies.push_back(fresh(graph, t, prog, name));
+  const Tensor isDue = fresh(graph, when, prog, name);
+  for (const Tensor& t : copies) fill(graph, before, t, 0);
+  fill(graph, before, isDue, 0);
+  after = hostCall(call, isDue, copies, bytes, name);
+  return prog;
+}
+
+Sequence Model::deferred(const poplar::program::Program& branch, const std::vector<unsigned>& calls) {
+  Sequence prog;
+  for (unsigned call : calls) prog.add(aroundBranch_.at(call).first);
+  prog.add(branch);
+  for (unsigned call : calls) prog.add(aroundBranch_.at(call).second);
+  return prog;
+}
+
+const Model::Checks& Model::checks() {
+  if (!checks_) {
+    Graph& graph = compute(0);
+    checks_ = {linear(graph, BOOL, {1}, "checks").reshape({}), linear(graph, UNSIGNED_INT, {2}, "checks")};
+    if (description_.replicas > 1) {
+      Sequence count;
+      popops::mapInPlace(graph, Add(_1, Const(1u)), {checks_->failure.slice(1, 2, 0)}, count, "checks",
+                         kStepwise);
+      checks_->count = only(Call(top_.addFunction(count), "checks"));
+    }
   }
-  const std::string& handle = stored.at(storage).remoteHandle = "remote" + std::to_string(storage);
-  const std::size_t size = t.numElements(), rows = description_.storage[storage].rows;
+  return *checks_;
+}
+
+Sequence Model::check(Graph& graph, bool isCounted, unsigned call, const Tensor& fails, const Tensors& ts,
+                      std::size_t bytes, const char* name) {
+  HostCall& known = newCall(call, ts, bytes, name);
+  const Checks& state = checks();
+  const Sequence count = isCounted ? state.count : Sequence();  // twice, to order those in between too
+  Sequence keep, test = count, prog;
+  std::map<std::size_t, std::size_t> taken;  // elements, by pool
+  for (const Tensor& t : ts) {
+    const Type type = t.elementType();
+    auto pool = std::find_if(pools_.begin(), pools_.end(), [&](const Pool& p) {
+      return p.graph == &graph && p.room.elementType() == type;
+    });
+    if (pool == pools_.end()) pool = pools_.insert(pool, {&graph, linear(graph, type, {1}, "evidence")});
+    const std::size_t number = pool - pools_.begin(), size = pool->room.numElements();
+    const std::size_t start = taken[number], end = taken[number] += t.numElements();
+    if (end > size)
+      pool->room = poplar::concat({pool->room, linear(graph, type, {end - size}, "evidence")}, 0);
+    keep.add(Copy(t.flatten(), pool->room.slice(start, end, 0), false, name));
+    known.evidence.push_back({number, start * target_.getTypeSize(type), bytesOf(t)});
+  }
+  fill(graph, keep, state.failure.slice(0, 1, 0), call + 1);
+  fill(graph, keep, state.isClean, 0);
+  test.add(If(fails.reshape({}), keep, count, name));
+  prog.add(If(state.isClean, test, Sequence(), name));
+  return prog;
+}
+
+const Model::Remote& Model::remote(Graph& graph, unsigned storage, const Tensor& t, const char* name) {
+  const Storage& known = description_.storage.at(storage);
+  checkSize(bytesOf(t), known.rowBytes, name);
+  for (const Remote& made : remotes_) {
+    if (made.storage == storage) return made;
+  }
+  const std::string& handle = stored[storage].remoteHandle = "remote" + std::to_string(storage);
+  const std::size_t size = t.numElements(), rows = known.rows + known.hasSpareRow;
   remotes_.push_back({storage, top_.addRemoteBuffer(handle, t.elementType(), size, rows, true, false),
-                      linear(graph, t.elementType(), {size}, handle.c_str()),
-                      linear(graph, UNSIGNED_INT, {1}, handle.c_str())});
+                      linear(graph, t.elementType(), {size}, handle.c_str(), storage),
+                      linear(graph, UNSIGNED_INT, {1}, handle.c_str(), storage)});
   return remotes_.back();
 }
 
-Sequence Model::remoteLoad(Graph& graph, unsigned storage, const Tensor& row, const Tensor& t,
-                           const char* name) {
-  const Remote& r = remote(graph, storage, t);
-  Sequence prog;
+void Model::remoteLoad(Graph& graph, Sequence& prog, unsigned storage, const Tensor& row, const Tensor& t,
+                       const char* name) {
+  const Remote& r = remote(graph, storage, t, name);
   prog.add(Copy(row, r.row, false, name));
-  prog.add(Copy(r.buffer, r.staging, r.row, name));
-  prog.add(Copy(r.staging, t.flatten(), false, name));
-  return prog;
+  exchange_.add(Copy(r.buffer, r.staging, r.row, name));
+  afterExchange_.add(Copy(r.staging, t.flatten(), false, name));
 }
 
-Sequence Model::remoteStore(Graph& graph, unsigned storage, const Tensor& row, const Tensor& t,
-                            const char* name) {
-  const Remote& r = remote(graph, storage, t);
-  Sequence prog;
+void Model::remoteStore(Graph& graph, Sequence& prog, unsigned storage, const Tensor& row, const Tensor& t,
+                        const char* name) {
+  const Remote& r = remote(graph, storage, t, name);
   prog.add(Copy(row, r.row, false, name));
   prog.add(Copy(t.flatten(), r.staging, false, name));
-  prog.add(Copy(r.staging, r.buffer, r.row, name));
-  return prog;
+  exchange_.add(Copy(r.staging, r.buffer, r.row, name));
 }
 
-std::vector<poplar::program::Program> Model::programs() const {
-  std::vector<poplar::program::Program> all = {bodies_.back(), constants_};
-  for (const Sequence& program : variablePrograms_) all.push_back(program);
+void Model::exchange(Sequence& prog) {
+  prog.add(std::exchange(exchange_, Sequence()));
+  prog.add(std::exchange(afterExchange_, Sequence()));
+}
+
+std::vector<poplar::program::Program> Model::finish() {
+  Sequence main, setUp, evidence;
+  if (checks_) {
+    fill(compute(0), main, checks_->isClean, 1);
+    fill(compute(0), main, checks_->failure, 0);
+  }
+  main.add(bodies_.back());
+  if (checks_) transfer(main, Fifo::kFailure, 0, 0, checks_->failure, "checks");
+  for (const Pool& pool : pools_) {
+    fill(*pool.graph, setUp, pool.room, 0);
+    poolBytes.push_back(transfer(evidence, Fifo::kEvidence, poolBytes.size(), 0, pool.room, "evidence"));
+  }
+  std::vector<poplar::program::Program> all = {main, setUp, evidence};
+  for (unsigned number = 0; number < packs.size(); ++number) {
+    Pack& pack = packs[number];
+    if (!pack.bytes) continue;
+    auto program = [&](Fifo::Role role) {
+      Sequence prog;
+      transfer(prog, role, number, 0, poplar::concat(pack.tensors, 0), "weights");
+      all.push_back(prog);
+      return all.size() - 1;
+    };
+    pack.broadcast = program(Fifo::kBroadcast);
+    if (pack.use != Pack::kConstant && description_.replicas > 1) pack.upload = program(Fifo::kUpload);
+    if (pack.use == Pack::kWritten) pack.download = program(Fifo::kDownload);
+  }
+  for (std::size_t i = 0; i < stored.size(); ++i) {  // what no op uses stays on the host
+    if (stored[i].span || !stored[i].remoteHandle.empty()) continue;
+    const std::size_t bytes = description_.storage[i].rows * description_.storage[i].rowBytes;
+    stored[i].span = Span{packs.size(), 0, bytes};
+    packs.push_back({BOOL, Pack::kReadOnly, false, bytes});
+  }
   return all;
 }
 

@@ -13,7 +13,7 @@ namespace {
 
 using Bytes = std::vector<char>;
 
-constexpr char kWeightsFormat[] = "popxl weights 1\n";
+constexpr char kWeightsFormat[] = "popxl weights 2\n";
 
 [[noreturn]] void fail(const std::string& message) {
   std::fprintf(stderr, "run: %s\n", message.c_str());
@@ -50,17 +50,21 @@ void sendWeights(popxl_program* program, const std::string& path) {
   const Bytes file = readFile(path);
   std::size_t at = std::strlen(kWeightsFormat);
   if (file.size() < at || std::memcmp(file.data(), kWeightsFormat, at)) fail(path + " has another format");
-  for (std::size_t number = 0; number < kWeightRecords; ++number) {
-    struct {
-      std::uint64_t storage, replica, offset, bytes;
-    } record;
-    if (file.size() - at < sizeof record) fail(path + " is cut short");
-    std::memcpy(&record, file.data() + at, sizeof record);
-    at += sizeof record;
-    if (file.size() - at < record.bytes) fail(path + " is cut short");
-    check(
-        popxl_write(program, record.storage, record.replica, record.offset, file.data() + at, record.bytes));
-    at += record.bytes;
+  auto take = [&](std::size_t bytes) {
+    if (file.size() - at < bytes) fail(path + " is cut short");
+    return file.data() + (at += bytes) - bytes;
+  };
+  auto number = [&] {
+    std::uint64_t value;
+    std::memcpy(&value, take(sizeof value), sizeof value);
+    return value;
+  };
+  for (std::size_t record = 0; record < kWeightRecords; ++record) {
+    const std::uint64_t storage = number(), offset = number(), bytes = number();
+    std::vector<unsigned> replicas;
+    for (std::uint64_t count = number(); count; --count) replicas.push_back(number());
+    const char* data = take(bytes);
+    for (unsigned replica : replicas) check(popxl_write(program, storage, replica, offset, data, bytes));
   }
 }
 
@@ -74,6 +78,15 @@ void reportHostCall(void*, unsigned call, unsigned replica, const void*) {
 int main(int argc, char** argv) {
   if (argc != 2) fail("usage: run DATA_DIRECTORY");
   const std::string folder = std::string(argv[1]) + "/";
+  const Bytes constants = readFile(folder + "constants.bin");
+  popxl_program* program = nullptr;
+  check(popxl_create(&program, constants.data(), constants.size(), kEngineOptions));
+  if (!popxl_can_run(program)) {
+    std::puts("The program compiles. The target is compile_only, so it was not run.");
+    popxl_destroy(program);
+    return 0;
+  }
+
   std::vector<Bytes> inputs, outputs;
   for (std::size_t size : kInputBytes) {
     const std::string path = folder + "input" + std::to_string(inputs.size()) + ".bin";
@@ -85,9 +98,6 @@ int main(int argc, char** argv) {
   for (Bytes& bytes : inputs) sources.push_back(bytes.data());
   for (Bytes& bytes : outputs) targets.push_back(bytes.data());
 
-  const Bytes constants = readFile(folder + "constants.bin");
-  popxl_program* program = nullptr;
-  check(popxl_create(&program, constants.data(), constants.size(), nullptr));
   check(popxl_attach(program));
   sendWeights(program, folder + "weights.bin");
   check(popxl_run(program, sources.data(), targets.data(), kTransfers, nullptr, reportHostCall, nullptr));

@@ -11,7 +11,7 @@ import numpy as np
 import popxl
 from popxl import Tensor, ops
 from popxl.errors import DeviceApplicationError
-from popxl.extending import FLOAT_FORMATS, call_host
+from popxl.extending import FLOAT_FORMATS, as_check, call_host
 from popxl.importers.axes import reshaped
 from popxl.importers.onnx.analysis import node_name
 from popxl.importers.onnx.node import Node
@@ -262,6 +262,7 @@ def _abort(node: Node, condition: Operand | None = None) -> tuple[()]:
     title = node.title if node_name(node.proto) else "an Abort node"
     cause = "" if condition is None else f", because {node.proto.input[0]!r} is not zero"
 
+    @as_check
     def stop(replica: int) -> NoReturn:
         raise DeviceApplicationError(f"{title} stopped the run{cause}")
 

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <functional>
 #include <initializer_list>
+#include <iosfwd>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -16,6 +18,7 @@ namespace mock {
 struct Elements;
 struct GraphState;
 struct EngineState;
+struct Root;
 struct Step;
 struct Channel;
 }  // namespace mock
@@ -46,7 +49,7 @@ struct Type {
   bool operator!=(const Type& other) const { return !(*this == other); }
 };
 extern const Type BOOL, SIGNED_CHAR, UNSIGNED_CHAR, SHORT, UNSIGNED_SHORT, INT, UNSIGNED_INT, LONGLONG,
-    UNSIGNED_LONGLONG, HALF, FLOAT;
+    UNSIGNED_LONGLONG, HALF, FLOAT, QUARTER, QUARTER_METADATA;
 
 struct DebugContext {
   DebugContext(const char* name = "") : name(name) {}
@@ -95,6 +98,8 @@ struct Function {
   const mock::Step* body;
 };
 
+enum class SyncType { INTERNAL };
+
 namespace program {
 struct Program {
   const mock::Step* step = nullptr;
@@ -121,20 +126,32 @@ struct Call : Program {
 struct WriteUndef : Program {
   explicit WriteUndef(Tensor t);
 };
+struct AssumeEqualAcrossReplicas : Program {
+  explicit AssumeEqualAcrossReplicas(Tensor t);
+};
+struct Sync : Program {
+  explicit Sync(SyncType type);
+};
 }  // namespace program
 
-enum class TargetType { IPU };
+enum class TargetType { IPU, IPU_MODEL, CPU };
 struct Target {
-  unsigned getTilesPerIPU() const;
+  static Target createIPUTarget(unsigned ipus, const std::string& architecture);
+  TargetType getTargetType() const { return type; }
+  std::string getTargetArchString() const { return "ipu" + std::to_string(version); }
+  unsigned getTilesPerIPU() const { return tilesPerIpu; }
   std::size_t getTypeSize(const Type& type) const { return type.size; }
   unsigned getNumTiles() const { return tiles ? tiles : ipus * getTilesPerIPU(); }
   unsigned ipus;
+  TargetType type = TargetType::IPU;
+  unsigned tilesPerIpu = 1472, version = 2;
   unsigned tiles = 0;  // of a graph's own target
 };
 
 class Device {
  public:
-  Device(unsigned first, unsigned ipus) : first_(first), target_{ipus} {}
+  static Device createCPUDevice() { return {0, {1, TargetType::CPU, 1}}; }
+  Device(unsigned first, const Target& target) : first_(first), target_(target) {}
   Device(const Device&) = delete;
   Device(Device&&) = default;
   bool attach();
@@ -144,6 +161,16 @@ class Device {
 
  private:
   unsigned first_;
+  Target target_;
+};
+
+struct IPUModel {
+  explicit IPUModel(const char* architecture) : target_(Target::createIPUTarget(1, architecture)) {}
+  Device createDevice() const { return {0, {numIPUs, TargetType::IPU_MODEL, tilesPerIPU, target_.version}}; }
+  unsigned numIPUs = 1, tilesPerIPU = 1472;
+  bool compileIPUCode = true;
+
+ private:
   Target target_;
 };
 
@@ -157,7 +184,7 @@ struct replication_factor {
   unsigned count;
 };
 enum class VariableMappingMethod { LINEAR };
-enum class ReplicatedStreamMode { REPLICATE };
+enum class ReplicatedStreamMode { REPLICATE, BROADCAST };
 
 class Graph {
  public:
@@ -176,10 +203,11 @@ class Graph {
   }
   Tensor addReplicationIndexConstant();
   Tensor clone(const Tensor& t, const DebugContext& debug);
+  Tensor clone(const Type& type, const Tensor& metadata, const Tensor& t, const DebugContext& debug);
   void setTileMapping(const Tensor& t, unsigned tile);
   Function addFunction(const program::Program& body);
   DataStream addHostToDeviceFIFO(const std::string& handle, const Type& type, std::size_t size,
-                                 ReplicatedStreamMode mode);
+                                 ReplicatedStreamMode mode, const OptionFlags& options = {});
   DataStream addDeviceToHostFIFO(const std::string& handle, const Type& type, std::size_t size);
   RemoteBuffer addRemoteBuffer(const std::string& handle, const Type& type, std::size_t size,
                                std::size_t rows, bool rearrangeOnHost, bool optimiseMemory);
@@ -200,14 +228,37 @@ void setFloatingPointBehaviour(Graph& graph, program::Sequence& prog, const Floa
                                const DebugContext& debug);
 void setStochasticRounding(Graph& graph, program::Sequence& prog, bool isOn, const DebugContext& debug);
 
+struct Executable {
+  // What it writes opens only in this process, as Poplar's opens only in one version.
+  void serialize(std::ostream& out) const;
+  static Executable deserialize(std::istream& in);
+  mock::Root* root;
+  std::vector<program::Program> programs;
+  OptionFlags options;
+};
+Executable compileGraph(const Graph& graph, const std::vector<program::Program>& programs,
+                        const OptionFlags& options);
+
+struct StreamCallback {
+  enum class Result { Success, NotAvailable };
+  virtual ~StreamCallback() = default;
+  virtual Result prefetch(void* data) = 0;
+  virtual void fetch(void* data) = 0;
+  virtual void complete() = 0;
+  virtual void invalidatePrefetched() {}
+};
+
 class Engine {
  public:
+  Engine(Executable&& executable, const OptionFlags& options);
   Engine(const Graph& graph, const std::vector<program::Program>& programs, const OptionFlags& options);
   Engine(const Engine&) = delete;
   ~Engine();
   void load(const Device& device);
   void connectStreamToCallback(const std::string& handle, unsigned replica,
                                std::function<void(void*)> callback);
+  void connectStreamToCallback(const std::string& handle, unsigned replica,
+                               std::unique_ptr<StreamCallback> callback);
   void run(unsigned program);
   void copyToRemoteBuffer(void* source, const std::string& handle, int row, unsigned replica);
   void copyFromRemoteBuffer(const std::string& handle, void* target, int row, unsigned replica);

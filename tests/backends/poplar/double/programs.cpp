@@ -1,31 +1,7 @@
-// Programs, devices and the engine.
-#include <mutex>
-
+// Programs.
 #include "internal.h"
 
 namespace mock {
-
-struct EngineState {
-  Root& root;
-  std::vector<program::Program> programs;
-  const Device* device = nullptr;
-  unsigned attachment = 0;
-  std::vector<Memory> replicas;
-
-  Memory& replica(unsigned index) {
-    require(device && device->attachment == attachment, "the engine is not loaded on an attached device");
-    require(index < replicas.size(), "there is no such replica");
-    return replicas[index];
-  }
-
-  const Channel& channel(const std::string& handle, bool isRemote) const {
-    const auto found = root.channels.find(handle);
-    if (found == root.channels.end() || (found->second.kind == Channel::kRemote) != isRemote) {
-      fail("there is no stream or remote buffer " + handle);
-    }
-    return found->second;
-  }
-};
 
 std::vector<Bits> Memory::bits(T t) const {
   std::vector<Bits> result(t.numElements());
@@ -40,6 +16,7 @@ std::vector<Bits> Memory::bits(T t) const {
 }
 
 Numbers Memory::numbers(T t) const {
+  if (t.elementType() == QUARTER) return quarterNumbers(*this, t);
   Numbers result(t.numElements());
   double* next = result.data();
   const Type type = t.elementType();
@@ -89,9 +66,63 @@ const Step* onEach(std::string name, std::function<void(Memory&)> action, Uses u
   return together(
       name,
       [=](const Active& active) {
-        for (Memory* memory : active) action(*memory);
+        for (Memory* memory : active) {
+          const Computing computing(memory->arithmetic);
+          action(*memory);
+        }
       },
       std::move(uses));
+}
+
+const Step* meeting(const Step* step) {
+  Step* copy = new Step(*step);
+  copy->meeting = step->uses.name;
+  return copy;
+}
+
+static std::string firstMeeting(std::initializer_list<const Step*> steps) {
+  for (const Step* step : steps) {
+    if (step && !step->meeting.empty()) return step->meeting;
+  }
+  return "";
+}
+
+// The elements that were declared equal, and whose variables have not been written since.
+using Declared = std::set<std::pair<const Variable*, std::size_t>>;
+
+static void followBranches(const Step* step, Declared& declared) {
+  if (!step || (declared.empty() && step->meeting.empty() && step->action && !step->declaresEqual)) return;
+  if (!step->action) {
+    std::vector<const Step*> steps;
+    for (; step; step = step->before) steps.push_back(step->last);
+    for (std::size_t i = steps.size(); i--;) followBranches(steps[i], declared);
+  } else if (step->declaresEqual) {
+    for (std::size_t i = 0; i < step->uses.reads[0].numElements(); ++i)
+      declared.insert(locate(step->uses.reads[0], i));
+  } else if (step->bodies.size() == 2) {
+    if (!step->meeting.empty() && !declared.count(locate(step->uses.reads[0], 0)))
+      fail("replicas may take different branches around " + step->meeting);
+    Declared first = declared, second = declared;
+    followBranches(step->bodies[0], first);
+    followBranches(step->bodies[1], second);
+    declared.clear();
+    for (const auto& element : first) {
+      if (second.count(element)) declared.insert(element);
+    }
+  } else if (!step->bodies.empty()) {
+    const Declared before = declared;
+    followBranches(step->bodies[0], declared);
+    if (declared != before) followBranches(step->bodies[0], declared);
+  }
+  for (std::size_t i = 0; step && i < step->uses.writes.size(); ++i) {
+    for (const Variable* variable : of(step->uses.writes[i]).variables)
+      declared.erase(declared.lower_bound({variable, 0}), declared.lower_bound({variable, variable->size}));
+  }
+}
+
+void checkBranches(const Step* program) {
+  Declared declared;
+  followBranches(program, declared);
 }
 
 static std::string checkedCopy(Debug debug, bool fits, const Tensor* target) {
@@ -121,12 +152,51 @@ static void fromBytes(Memory& memory, T t, const std::vector<char>& bytes) {
   memory.set(t, bits);
 }
 
-static void callHost(Memory& memory, const Channel& stream, std::vector<char>& bytes) {
-  if (!memory.callbacks.count(stream.handle)) fail("the stream " + stream.handle + " is not connected");
-  memory.callbacks[stream.handle](bytes.data());
+static Connection& connectionOf(Memory& memory, const Channel& stream) {
+  if (!memory.connections.count(stream.handle)) fail("the stream " + stream.handle + " is not connected");
+  return memory.connections[stream.handle];
 }
 
-static std::vector<char>& rowOf(Memory& memory, const Channel& buffer, std::size_t row, bool isRead) {
+// Lets a callback at the bytes of one transfer, and at no more.
+static void lend(const Channel& stream, std::vector<char>& bytes,
+                 const std::function<void(void*)>& callback) {
+  const std::size_t size = stream.size * stream.type.size;
+  bytes.resize(size + 64, '\x55');
+  callback(bytes.data());
+  if (std::count(bytes.begin() + size, bytes.end(), '\x55') != 64)
+    fail("a callback overruns the stream " + stream.handle);
+  bytes.resize(size);
+}
+
+// As early and as far as Poplar may.
+void prefetch(Connection& connection, const Channel& stream) {
+  while (connection.callback && connection.mayPrefetch && connection.prefetched.size() < stream.depth) {
+    std::vector<char> bytes;
+    StreamCallback::Result result;
+    lend(stream, bytes, [&](void* data) { result = connection.callback->prefetch(data); });
+    if (result != StreamCallback::Result::Success) return;
+    connection.prefetched.push_back(bytes);
+    traffic("prefetched " + stream.handle + " " + std::to_string(connection.prefetched.size()));
+  }
+}
+
+static std::vector<char> fromHost(Connection& connection, const Channel& stream) {
+  std::vector<char> bytes;
+  if (!connection.prefetched.empty()) {
+    bytes = connection.prefetched.front();
+    connection.prefetched.pop_front();
+  } else if (connection.callback) {
+    lend(stream, bytes, [&](void* data) { connection.callback->fetch(data); });
+  } else {
+    lend(stream, bytes, connection.plain);
+  }
+  traffic("sent " + stream.handle + " " + std::to_string(bytes.size()));
+  if (connection.callback) connection.callback->complete();
+  prefetch(connection, stream);
+  return bytes;
+}
+
+std::vector<char>& rowOf(Memory& memory, const Channel& buffer, std::size_t row, bool isRead) {
   require(row < buffer.rows, "the remote buffer has no such row");
   std::vector<char>& bytes = memory.remoteRows[buffer.handle][row];
   require(!isRead || !bytes.empty(), "a row of a remote buffer is read before it is written");
@@ -135,10 +205,6 @@ static std::vector<char>& rowOf(Memory& memory, const Channel& buffer, std::size
 
 static bool isOffset(T t) { return t.elementType() == UNSIGNED_INT && t.numElements() == 1; }
 
-static std::mutex machineMutex;
-static std::set<unsigned> busyIpus;
-static unsigned attachments = 0;
-
 }  // namespace mock
 
 namespace poplar {
@@ -146,7 +212,9 @@ using namespace mock;
 
 namespace program {
 
-void Sequence::add(const Program& program) { step = new Step{nullptr, step, program.step}; }
+void Sequence::add(const Program& program) {
+  step = new Step{nullptr, step, program.step, {}, {}, firstMeeting({step, program.step})};
+}
 
 Copy::Copy(Tensor source, Tensor target, bool, Debug debug) {
   const bool fits = source.elementType() == target.elementType() && source.shape() == target.shape();
@@ -165,13 +233,16 @@ Copy::Copy(Tensor source, Tensor target, bool, Debug debug) {
 
 Copy::Copy(const DataStream& source, Tensor target, bool, Debug debug) {
   const Channel* stream = source.channel;
-  step = onEach(checkedCopy(debug, carries(*stream, Channel::kToDevice, target), &target),
-                [=](Memory& memory) {
-                  std::vector<char> bytes(stream->size * stream->type.size, '\x55');
-                  callHost(memory, *stream, bytes);
-                  fromBytes(memory, target, bytes);
-                },
-                {{}, {target}});
+  step = meeting(together(checkedCopy(debug, carries(*stream, Channel::kToDevice, target), &target),
+                          [=](const Active& active) {
+                            std::vector<char> bytes;
+                            for (Memory* memory : active) {
+                              if (!stream->isBroadcast || !memory->replica)
+                                bytes = fromHost(connectionOf(*memory, *stream), *stream);
+                              fromBytes(*memory, target, bytes);
+                            }
+                          },
+                          {{}, {target}}));
 }
 
 Copy::Copy(Tensor source, const DataStream& target, bool, Debug debug) {
@@ -179,9 +250,11 @@ Copy::Copy(Tensor source, const DataStream& target, bool, Debug debug) {
   step = onEach(checkedCopy(debug, carries(*stream, Channel::kToHost, source), nullptr),
                 [=](Memory& memory) {
                   std::vector<char> bytes = toBytes(memory, source);
-                  callHost(memory, *stream, bytes);
+                  lend(*stream, bytes, connectionOf(memory, *stream).plain);
+                  traffic("received " + stream->handle + " " + std::to_string(bytes.size()));
                 },
                 {{source}});
+  step = meeting(step);
 }
 
 Copy::Copy(const RemoteBuffer& source, Tensor target, Tensor offset, Debug debug) {
@@ -192,6 +265,7 @@ Copy::Copy(const RemoteBuffer& source, Tensor target, Tensor offset, Debug debug
                   fromBytes(memory, target, rowOf(memory, *buffer, memory.bits(offset)[0], true));
                 },
                 {{offset}, {target}});
+  step = meeting(step);
 }
 
 Copy::Copy(Tensor source, const RemoteBuffer& target, Tensor offset, Debug debug) {
@@ -202,6 +276,7 @@ Copy::Copy(Tensor source, const RemoteBuffer& target, Tensor offset, Debug debug
                   rowOf(memory, *buffer, memory.bits(offset)[0], false) = toBytes(memory, source);
                 },
                 {{source, offset}});
+  step = meeting(step);
 }
 
 Repeat::Repeat(unsigned count, const Program& body, Debug) {
@@ -211,7 +286,8 @@ Repeat::Repeat(unsigned count, const Program& body, Debug) {
                   nullptr,
                   nullptr,
                   {},
-                  {body.step}};
+                  {body.step},
+                  firstMeeting({body.step})};
 }
 
 If::If(Tensor predicate, const Program& thenBody, const Program& elseBody, Debug) {
@@ -225,7 +301,8 @@ If::If(Tensor predicate, const Program& thenBody, const Program& elseBody, Debug
                   nullptr,
                   nullptr,
                   {{predicate}},
-                  {thenBody.step, elseBody.step}};
+                  {thenBody.step, elseBody.step},
+                  firstMeeting({thenBody.step, elseBody.step})};
 }
 
 Call::Call(Function function, Debug) { step = function.body; }
@@ -238,6 +315,20 @@ WriteUndef::WriteUndef(Tensor t) {
                 {{}, {t}});
 }
 
+AssumeEqualAcrossReplicas::AssumeEqualAcrossReplicas(Tensor t) {
+  Step* declaration = new Step(*together("AssumeEqualAcrossReplicas",
+                                         [=](const Active& active) {
+                                           for (Memory* memory : active)
+                                             require(memory->bits(t) == active[0]->bits(t),
+                                                     "the replicas differ, so the run could hang");
+                                         },
+                                         {{t}}));
+  declaration->declaresEqual = true;
+  step = declaration;
+}
+
+Sync::Sync(SyncType) {}
+
 }  // namespace program
 
 OptionFlags::OptionFlags(std::initializer_list<Option> options) {
@@ -247,86 +338,10 @@ OptionFlags::OptionFlags(std::initializer_list<Option> options) {
 void OptionFlags::set(const std::string& key, const std::string& value) {
   using Entries = std::vector<std::pair<std::string, std::string>>;
   Entries* more = entries ? new Entries(*entries) : new Entries;
+  more->erase(std::remove_if(more->begin(), more->end(), [&](const auto& old) { return old.first == key; }),
+              more->end());
   more->emplace_back(key, value);
   entries = more;
-}
-
-// The machine has devices of every size up to POPLAR_DOUBLE_IPUS, although real ones come in powers of two.
-std::vector<Device> DeviceManager::getDevices(TargetType, unsigned ipus, Options) const {
-  const char* total = std::getenv("POPLAR_DOUBLE_IPUS");
-  std::vector<Device> devices;
-  for (unsigned first = 0; first + ipus <= unsigned(total ? std::atoi(total) : 64); first += ipus) {
-    devices.emplace_back(first, ipus);
-  }
-  return devices;
-}
-
-bool Device::attach() {
-  const std::lock_guard<std::mutex> lock(machineMutex);
-  if (busyIpus.lower_bound(first_) != busyIpus.lower_bound(first_ + target_.ipus)) return false;
-  for (unsigned i = 0; i < target_.ipus; ++i) busyIpus.insert(first_ + i);
-  attachment = ++attachments;
-  return true;
-}
-
-void Device::detach() {
-  const std::lock_guard<std::mutex> lock(machineMutex);
-  for (unsigned i = 0; attachment && i < target_.ipus; ++i) busyIpus.erase(first_ + i);
-  attachment = 0;
-}
-
-Engine::Engine(const Graph& graph, const std::vector<program::Program>& programs, Options options) {
-  require(graph.state->isTop, "an engine needs the top graph");
-  checkTiles(*graph.state->root, programs, option(options, "debug.allowOutOfMemory", "false") == "true");
-  for (std::size_t i = 0; options.entries && i < options.entries->size(); ++i) {
-    const std::string& key = options.entries->at(i).first;
-    record("option " + key + "=" + options.entries->at(i).second);
-    if (key.find('.') == key.npos) fail("unrecognised option " + key);  // each is in a group, as opt.*
-  }
-  state_ = new EngineState{*graph.state->root, programs};
-}
-
-Engine::~Engine() { delete state_; }
-
-void Engine::load(const Device& device) {
-  const Root& root = state_->root;
-  require(device.attachment, "the device is not attached");
-  require(device.getTarget().ipus == root.ipus * root.replicas, "the device has another number of IPUs");
-  state_->device = &device;
-  state_->attachment = device.attachment;
-  state_->replicas.clear();
-  for (unsigned replica = 0; replica < root.replicas; ++replica) {
-    state_->replicas.push_back({replica, std::vector<Value>(root.cells)});
-    Value* next = state_->replicas.back().values.data();
-    for (const Variable& v : root.variables) {
-      const Value value = {v.role == Variable::kReplicaIndex ? replica : v.initial,
-                           v.role != Variable::kVariable};
-      next = std::fill_n(next, v.size, value);
-    }
-  }
-}
-
-void Engine::connectStreamToCallback(const std::string& handle, unsigned replica,
-                                     std::function<void(void*)> callback) {
-  state_->replica(replica).callbacks[state_->channel(handle, false).handle] = callback;
-}
-
-void Engine::run(unsigned program) {
-  Active all;
-  for (unsigned replica = 0; replica < state_->root.replicas; ++replica)
-    all.push_back(&state_->replica(replica));
-  execute(state_->programs.at(program).step, all);
-}
-
-void Engine::copyToRemoteBuffer(void* source, const std::string& handle, int row, unsigned replica) {
-  const Channel& buffer = state_->channel(handle, true);
-  const char* bytes = static_cast<const char*>(source);
-  rowOf(state_->replica(replica), buffer, row, false).assign(bytes, bytes + buffer.size * buffer.type.size);
-}
-
-void Engine::copyFromRemoteBuffer(const std::string& handle, void* target, int row, unsigned replica) {
-  const std::vector<char>& bytes = rowOf(state_->replica(replica), state_->channel(handle, true), row, true);
-  std::memcpy(target, bytes.data(), bytes.size());
 }
 
 }  // namespace poplar
