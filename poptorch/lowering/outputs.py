@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from poptorch.enums import OutputMode
 from poptorch.errors import Error
 from poptorch.options import Options
 from popxl import Graph, Tensor, ops
-from popxl.extending import has_effects
+from popxl.extending import has_effects, reachable
 from popxl_addons.trainer import MicroBatch, Output
 
 if TYPE_CHECKING:
@@ -43,6 +44,10 @@ def _varying(graph: Graph) -> set[Tensor]:
         if op.has_effect or not found.isdisjoint(op.inputs) or any(map(has_effects, op.called_graphs)):
             found.update(op.outputs)
     return found
+
+
+def _results_among(tensors: set[Tensor], operand: Tensor) -> list[Tensor]:
+    return [t for op in operand.consumers for t in op.outputs if t in tensors]
 
 
 class Outputs:
@@ -85,6 +90,10 @@ class Outputs:
         sources |= {
             prefix + name: (t, prefix) for prefix in (GRADIENT, UPDATED) for name, t in self.trained.items()
         }
+        if self.trained and traced.loss:
+            reached = model.reached_by_gradients(outputs[traced.loss])
+            on_path = set(reachable(self.trained.values(), partial(_results_among, reached)))
+            sources |= {GRADIENT + name: (t, GRADIENT) for name, t in traced.tensors.items() if t in on_path}
         self.tensor_names = list(sources)
         self.anchors: dict[str, Returned] = {}
         for short, (name, has_no_mode, mode, period) in options.anchored_tensors.items():

@@ -23,9 +23,9 @@ def place(batch: MicroBatch, options: Options, training: bool) -> dict[str, Any]
     """The fields of a `StepPlan` that follow from the strategy. Raises Error for a pipeline that cannot run."""
     ops, strategy = batch.graph.ops, options._execution_strategy
     pipelined = strategy.is_pipelined and len({op.ipu for op in ops}) > 1
-    if pipelined:
-        _check_depth(len(list(itertools.groupby(op.ipu for op in ops))), options, training)
     stages = _pipeline_stages(ops) if pipelined else {}
+    if pipelined:  # the order of the ops would count too many: a renewed view goes with its source
+        _check_depth(len(set(stages.values())), options, training)
     for op in ops:  # outside a pipeline one IPU works at a time, so their order does not matter
         op.tags[editing.STAGE_TAG] = stages.get(op.stage or 0, op.ipu)
     if strategy.is_phased:

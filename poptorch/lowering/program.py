@@ -106,6 +106,7 @@ class Program:
             )
         self.step = Step(batch, plan)
         self.changing = [name for name in variables if name in written or name in self.step.trained]
+        self._weights.warn_of_shared_memory(self.changing)
         try:
             self.session = StepSession(self.step, self._device)
         except OutOfMemoryError as error:

@@ -257,6 +257,10 @@ class Updates:
             usual = optimizer.defaults.get("velocity_scaling", 1.0)  # the constructor has spoken of that
             if any(group.get("velocity_scaling", usual) != usual for group in optimizer.param_groups):
                 self._warn_once(IGNORED_VELOCITY_SCALING)
+        for group in optimizer.param_groups:
+            for key in sorted(group.keys() & values.extras.keys()):
+                if group[key] not in (None, values.extras[key]):
+                    self._warn_once(f"a group's own {key} is ignored: the optimiser's holds for all groups")
         if self._options._relax_optimizer_checks:
             return
         is_scheduled = hasattr(optimizer.step, "_wrapped_by_lr_sched")

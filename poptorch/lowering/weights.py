@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 import popxl
+from poptorch._logging import logger
 from poptorch.enums import CommGroupType, VariableRetrievalMode
 from poptorch.errors import Error
 from poptorch.lowering.batching import as_tensor, converted
@@ -130,6 +131,17 @@ class Weights:
                     f"forward writes the buffer {name}, but the replicas share their buffers. Give each its own "
                     "with broadcastBuffers(False)",
                     value.producer and value.producer.source,
+                )
+
+    def warn_of_shared_memory(self, changing: Iterable[str]) -> None:
+        """Two tensors over one memory are two variables, and the host can keep only one's changes."""
+        first: dict[int, str] = {}
+        for name in changing:
+            t = self.tensors[name]
+            if not t.is_meta and t.numel() and (other := first.setdefault(t.data_ptr(), name)) != name:
+                logger.warning(
+                    f"{other} and {name} share their memory, but change separately on the device, and the module gets "
+                    "only one's values. To tie them, make them one Parameter"
                 )
 
     def read(self, session: popxl.Session, names: Iterable[str]) -> dict[str, torch.Tensor]:

@@ -15,6 +15,7 @@ from poptorch.errors import Error
 from poptorch.tracing import types
 from poptorch.tracing.host_tensors import HostTensors, untraced, written_operand
 from poptorch.tracing.losses import LOSS_FUNCTIONS, marked
+from poptorch.weights import notice_use
 
 _Tensor = torch.Tensor
 
@@ -38,7 +39,12 @@ def _one_hot(tensor: Any, num_classes: int = -1) -> Any:
     return torch.nn.functional.one_hot(tensor.long() if tensor.dtype is torch.int32 else tensor, num_classes)
 
 
+def _pack(*_: Any, **__: Any) -> Any:
+    raise Error("the shape of a packed sequence depends on values. Pass the padded one, and mask the results")
+
+
 _REPLACEMENTS = {
+    torch._pack_padded_sequence: _pack,
     _Tensor.double: _Tensor.float,
     _Tensor.ipu: lambda t, *_, **__: t,
     torch.nn.functional.one_hot: _one_hot,
@@ -89,6 +95,8 @@ class PopTorchMode(TorchFunctionMode):  # type: ignore[misc]
         is_cond = function is torch.ops.higher_order.cond
         is_ours = is_cond or getattr(function, "namespace", None) == "popxl"
         if on_host := list(filter(host.has, operands)):
+            with untraced():  # they may be the weights of another module, which is under training
+                notice_use(on_host)
             is_eager = len(on_host) == len(operands) and not is_ours
             if is_eager and (result := host.run(function, args, kwargs, operands)) is not NotImplemented:
                 return result

@@ -110,6 +110,10 @@ class DeviceCopy:
             self._find_slots()
             self._send(self.slots if names is None else names)
             if names is None:
+                if self._is_training:  # other executors follow a trainer's weights, however it came by them
+                    DeviceCopy._clock += 1
+                    for slot in self.slots.values():
+                        _trained_at[slot.tensor] = DeviceCopy._clock
                 self._catch_up()
 
     def fetch(self) -> None:

@@ -7,6 +7,7 @@ back before it goes on, so copies, pickles and state dicts never see any of it.
 from __future__ import annotations
 
 import copy
+import sys
 import weakref
 from collections import UserDict
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.utils._pytree import tree_leaves
 
 from poptorch.weights.classes import own_class, restore, switch
@@ -86,7 +88,8 @@ class Watch:
         self.tensors, self._tables = {}, []
 
 
-def _use(values: list[Any]) -> None:
+def notice_use(values: list[Any]) -> None:
+    """Bring up to date those of these values that are stale weights."""
     for watch in list(_watches):
         if any(id(value) in watch.tensors for value in values):
             watch.on_use()
@@ -94,7 +97,7 @@ def _use(values: list[Any]) -> None:
 
 def _as_plain(tensor: Any, action: Callable[[], Any]) -> Any:
     """Use a tensor in a way that would record its class."""
-    _use([tensor])
+    notice_use([tensor])
     is_still_stale = type(tensor) is not own_class(
         tensor
     )  # the user has replaced the copy with something else
@@ -112,13 +115,19 @@ class _StaleTensor:
         kwargs = kwargs or {}
         if function not in _METADATA:
             values = tree_leaves((args, kwargs))
-            _use(values)
+            notice_use(values)
             if all(type(value) is own_class(value) for value in values) and any(
                 type(v) is cls.__base__ for v in values
             ):
                 return function(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs)
+
+    def detach(self: Any) -> Any:
+        detached = Tensor.detach(self)
+        # `nn.Parameter(self)` has seen the subclass, and now demands a result of the class that the use has restored.
+        is_rewrapped = sys._getframe(1).f_code is Parameter.__new__.__code__ and type(self) is Parameter
+        return Parameter(detached, False) if is_rewrapped else detached
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return _as_plain(self, lambda: copy.deepcopy(self, memo))

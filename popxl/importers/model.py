@@ -95,6 +95,11 @@ class ImportedModel:
         That leaves out running statistics, frozen parameters, and what is read only through a detach or an
         integer. Pass the values to autodiff as `grads_required`.
         """
+        reached = self.reached_by_gradients(*outputs)
+        return {name: t for name in self._trainable if (t := self.weight_inputs[name]) in reached}
+
+    def reached_by_gradients(self, *outputs: Tensor) -> set[Tensor]:
+        """The tensors of the graph that a gradient from `outputs` (by default all) can flow to."""
         if foreign := [t for t in outputs if not isinstance(t, Tensor) or t.graph is not self.graph]:
             raise ValueError(f"{foreign[0]!r} is not a tensor of the model's graph: take one from `outputs`")
         reached = {t for t in outputs or self.outputs.values() if t.dtype.is_floating_point}
@@ -102,7 +107,7 @@ class ImportedModel:
             if op.differentiable and not reached.isdisjoint(op.outputs):
                 sources = (op.inputs[i] for i in op.tags.get(DIFFERENTIABLE_TAG, range(len(op.inputs))))
                 reached.update(t for t in sources if t.dtype.is_floating_point)
-        return {name: t for name in self._trainable if (t := self.weight_inputs[name]) in reached}
+        return reached
 
     def call_with_info(self, *inputs: Any, weights: Mapping[str, Tensor] | None = None) -> ops.CallSiteInfo:
         """As calling the model, but returns the call site, which autodiff's `inputs_dict` takes."""

@@ -46,11 +46,14 @@ def test_random_numbers_and_rounding_follow_the_seed_and_the_random_state():
 def test_half_partials_overflow_where_float_ones_do_not():
     a, b = torch.full((1, 64), 256.0).half(), torch.full((64, 1), 256.0).half()
     b[32:] *= -1
-    results = []
+    results, cycles = [], []
     for dtype in (torch.float, torch.half):
         opts = options()
         opts.Precision.setPartialsType(dtype)
-        results.append(poptorch.inferenceModel(Function(lambda a, b: a @ b), opts)(a, b))
+        executor = poptorch.inferenceModel(Function(lambda a, b: a @ b), opts)
+        results.append(executor(a, b))
+        cycles.append(executor.profile().cycles)
+    assert cycles[1] < cycles[0]
     assert results[0].item() == 0
     assert not results[1].isfinite()
 

@@ -30,7 +30,7 @@ def test_results_anchors_and_written_inputs_follow_their_modes():
     opts = options(4, 3, 2).outputMode(OutputMode.EveryN, 2)
     opts.anchorTensor("last", "input", OutputMode.Final).anchorTensor("total", "input", OutputMode.Sum)
     opts.anchorTensor("used", "w", OutputMode.All).anchorTensor("gradient", "Gradient___w", OutputMode.All)
-    opts.anchorTensor("updated", "UpdatedVar___w")
+    opts.anchorTensor("updated", "UpdatedVar___w").anchorTensor("slope", "Gradient___mul:0")
     module = Regression()
     executor = poptorch.trainingModel(module, opts, poptorch.optim.SGD(module.parameters(), lr=0.1))
     x, counts = torch.randn(4, 3, 2, 3, 2), torch.zeros(24 * 2, dtype=torch.int64)
@@ -57,7 +57,10 @@ def test_results_anchors_and_written_inputs_follow_their_modes():
     assert_close(anchored("used"), used.flatten())
     assert_close(anchored("gradient"), (2 * (x**2).sum(3) * used).flatten())
     assert_close(anchored("updated"), updated.reshape(12, 4)[1::2].flatten())
-    assert {"input", "input/1", "w", "Gradient___w", "UpdatedVar___w"} < set(executor.getTensorNames())
+    assert_close(anchored("slope"), 2 * y)
+    names = set(executor.getTensorNames())
+    assert {"input", "input/1", "w", "Gradient___w", "UpdatedVar___w", "argmax:0"} < names
+    assert not names & {"Gradient___argmax:0", "Gradient___input", "UpdatedVar___mul:0"}
     with pytest.raises(AssertionError, match="'w'"):
         anchored("w")
     with pytest.raises(poptorch.Error, match="holds 4294967296, which does not fit int32"):

@@ -352,9 +352,9 @@ def test_wrapping_checks_the_optimiser(caplog):
     class Mine(optim.SGD):
         pass
 
-    optimizer = Mine(net.parameters(), 0.1, velocity_scaling=2)
+    optimizer = Mine([{"params": net.parameters(), "loss_scaling": 4}], 0.1, velocity_scaling=2)
     executor = poptorch.trainingModel(net, poptorch.Options().relaxOptimizerAttributesChecks(), optimizer)
     optimizer.size = 1
     executor.setOptimizer(optimizer)
     assert said(caplog, "Mine acts as its base class SGD") == said(caplog, "velocity_scaling is ignored") == 1
-    assert said(caplog) == 2
+    assert said(caplog, "own loss_scaling is ignored") == 1 and said(caplog) == 3

@@ -2,8 +2,11 @@
 
 import copy
 import dataclasses
+import inspect
 import logging
 import pickle
+import signal
+import sys
 
 import pytest
 import torch
@@ -276,3 +279,11 @@ def test_logging_and_trace_channels(capsys):
     channel = poptorch.profiling.Channel("loading")
     with channel.tracepoint("step"):
         assert channel.instrument(logger, "warning") is logger
+
+
+def test_nothing_of_python_or_torch_is_patched():
+    owners = torch, torch.Tensor, torch.nn.Module, torch.nn.Parameter, torch.nn.RNNBase, torch.nn.functional
+    members = [member for owner in (*owners, torch.optim.Optimizer) for member in vars(owner).values()]
+    handlers = sys.excepthook, *map(signal.getsignal, signal.valid_signals())
+    functions = filter(inspect.isfunction, (*members, *handlers))
+    assert [f for f in functions if f.__globals__["__name__"].startswith(("poptorch", "popxl"))] == []

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import poptorch
 from poptorch import TensorLocationSettings
+from tests.poptorch.models import Function
 
 X = torch.randn(2 * 3 * 64, 32, generator=torch.Generator().manual_seed(0))
 
@@ -156,3 +157,15 @@ def test_a_strategy_that_cannot_run_is_an_error(opts, message):
     wrap = poptorch.trainingModel if opts.Training.gradient_accumulation > 1 else poptorch.inferenceModel
     with pytest.raises(poptorch.Error, match=message):
         wrap(TwoBlocks(overlap="overlapped" in message), opts).compile(X)
+
+
+def test_a_view_of_an_overwritten_tensor_adds_no_stage():
+    def forward(x):
+        h = (x + 1).relu_()
+        poptorch.Block.start(ipu_id=1)
+        return x.sin().view(-1, 4, 8) + h.view(-1, 4, 8)
+
+    executor = poptorch.inferenceModel(
+        Function(forward), poptorch.Options().useIpuModel(True).deviceIterations(2)
+    )
+    assert_close(executor(X), forward(X))

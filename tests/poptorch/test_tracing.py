@@ -166,9 +166,15 @@ def test_inference_leaves_out_dropout_but_not_batch_statistics(caplog):
     assert f"batch norm at {line_in(forward, 1)}" in warnings_in(caplog)
 
 
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
 def test_the_gradient_is_that_of_the_last_mark(caplog):
     def forward(self, x, y):
-        (out := self.linear(x.half()).float()).register_hook(lambda gradient: gradient / 2)
+        out = self.same(Reversed.apply(self.linear(x.half()).float()))
+        out.register_hook(lambda gradient: gradient / 2)
         with torch.no_grad():
             scale = out.abs().mean()
         parts = F.multi_margin_loss(out, y.long()) + nn.L1Loss()(out, x) * scale + out.detach().sum()
@@ -178,13 +184,15 @@ def test_the_gradient_is_that_of_the_last_mark(caplog):
         return loss
 
     module, x, y = Model(forward, linear=nn.Linear(3, 3)), torch.randn(2, 3).half(), torch.tensor([0, 2])
+    module.same = nn.Identity()
+    module.same.register_full_backward_hook(lambda _, gradients, __: (gradients[0] * 3,))
     reference = copy.deepcopy(module).half()
     (loss := reference(x, y)).backward()
     expected = module.linear.weight.detach() - reference.linear.weight.grad
     executor = poptorch.trainingModel(module, optimizer=torch.optim.SGD(module.parameters(), lr=1))
     torch.testing.assert_close(executor(x, y), 2 * loss, atol=1e-2, rtol=1e-2)
     torch.testing.assert_close(module.linear.weight.detach(), expected, atol=1e-2, rtol=1e-2)
-    assert f"arithmetic at {line_in(forward, 7)}" in warnings_in(caplog)
+    assert f"arithmetic at {line_in(forward, 8)}" in warnings_in(caplog)
 
 
 def test_identity_loss_in_eager_pytorch():
@@ -246,6 +254,10 @@ def has_an_unknown_shape(self, x):
     return x[x > 0]
 
 
+def packs(self, x):
+    return nn.utils.rnn.pack_padded_sequence(x[:, None], [2]).data
+
+
 def is_not_supported(self, x):
     return torch.linalg.eigvalsh(x[:, None] * x)
 
@@ -267,6 +279,7 @@ def raises(self, x):
         (branches, poptorch.Error, "value"),
         (reads_a_number, poptorch.Error, "value"),
         (has_an_unknown_shape, poptorch.Error, "value"),
+        (packs, poptorch.Error, "packed sequence"),
         (is_not_supported, poptorch.Error, "eig"),
         (multiplies_badly, RuntimeError, r"^mat1 and mat2 shapes cannot be multiplied \(1x2 and 3x3\)$"),
         (raises, NotImplementedError, "^mine$"),

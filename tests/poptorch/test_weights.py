@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import poptorch
 from poptorch import _impl
-from tests.poptorch.models import EagerTwin, Regressor, logged, regression_data
+from tests.poptorch.models import EagerTwin, Function, Regressor, logged, regression_data
 
 X, TARGET = regression_data()
 
@@ -60,6 +60,8 @@ def test_every_use_copies_once_and_nothing_else_does(caplog):
         lambda: torch.cat(tensors=[bias]),
         lambda: torch.tensor(bias.tolist()),
         lambda: nn.Parameter(module.head.bias),
+        lambda: nn.Parameter(bias),
+        lambda: bias.detach(),
         lambda: copy.deepcopy(bias),
         lambda: copy.copy(module).head.bias,
         lambda: copy.deepcopy(module).head.bias,
@@ -249,3 +251,19 @@ def test_a_failed_or_interrupted_call_loses_nothing(monkeypatch, caplog):
     executor(X, labels)
     twin_call()
     twin.assert_matches(module)
+
+
+def test_captured_reloaded_and_overlapping_weights(caplog):
+    module = Regressor()
+    first, bias = copy.deepcopy(module), module.head.bias
+    trainer, validator = poptorch.trainingModel(module), poptorch.inferenceModel(module)
+    trainer(X, TARGET)
+    assert_close(poptorch.inferenceModel(Function(lambda x: x + bias))(TARGET), TARGET + module.head.bias)
+    assert_close(validator(X), module(X))
+    trainer.load_state_dict(first.state_dict())
+    assert_close(validator(X), first(X))
+    assert not logged(caplog, "changed on the host") and not logged(caplog, "share their memory")
+
+    first.head.bias.data = first.body[0].bias.data[:2]
+    poptorch.trainingModel(first).compile(X, TARGET)
+    assert logged(caplog, "body.0.bias and head.bias share their memory") == 1
