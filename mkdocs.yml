@@ -67,6 +67,7 @@ nav:
       - addons/remote.md
       - addons/checkpoints.md
   - Other systems:
+      - poptorch.md
       - pytorch.md
       - onnx.md
       - popart.md
@@ -80,6 +81,7 @@ nav:
       - performance.md
       - api/popxl.md
       - api/popxl_addons.md
+      - api/poptorch.md
       - api/popart.md
       - api/popdist.md
   - Internals:
