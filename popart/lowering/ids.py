@@ -56,7 +56,7 @@ class Ids:
             advice = f". Did you mean {similar[0]!r}?" if similar else ""
             raise CoreError(f"{subject} {id!r} is not a tensor of the model{advice}")
 
-    def output(self, id: str, art: AnchorReturnType, can_overlap: bool) -> Output:
+    def output(self, id: str, art: AnchorReturnType) -> Output:
         """An anchor in the trainer's terms."""
         role, name = self.parse(id)
         if role is not None and not self._is_training:
@@ -74,7 +74,7 @@ class Ids:
         return Output(
             _MODES.get(art.id(), "all"),
             art.rp() if art.id() is AnchorReturnTypeId.EveryN else 1,
-            overlap=can_overlap and is_early and art.tileSet() is TileSet.IO,
+            overlap=is_early and art.tileSet() is TileSet.IO,
             **sources.get(role, {"state_of": (weight_name(name), role)}),
         )
 

@@ -59,8 +59,7 @@ class Program:
         differentiated = list(scaling.names if scaling else ())
         for name in differentiated:
             ids.check("the tracked tensor", name)
-        can_overlap = not options.enablePipelining
-        outputs = {name: ids.output(name, flow.art(name), can_overlap) for name in flow.anchors()}
+        outputs = {name: ids.output(name, flow.art(name)) for name in flow.anchors()}
         differentiated += [o.gradient_of for o in outputs.values() if o.gradient_of]
         values = [o.value_of or name for name, o in outputs.items() if not (o.gradient_of or o.state_of)]
         forward = Forward(model, settings)
@@ -81,7 +80,7 @@ class Program:
             pipelined=options.enablePipelining and len(stages) > 1,
             outputs=outputs,
             locations=_locations(settings, ids, forward),
-            overlapped_inputs=[id for id in model.inputs if can_overlap and OVERLAP_KEY + id in marks],
+            overlapped_inputs=[id for id in model.inputs if OVERLAP_KEY + id in marks],
             **settings.plan_options(),
         )
         self.step, self.specs = Step(batch, plan), forward.specs

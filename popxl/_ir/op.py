@@ -210,6 +210,11 @@ class Op:
         return self.definition.aliases
 
     @property
+    def rearranges(self) -> bool:
+        """Whether the op is a view, or a copy of one, such as a transpose."""
+        return self.definition.view is not None
+
+    @property
     def has_effect(self) -> bool:
         """Whether the op itself acts on the world outside, as a store or a print does."""
         return self.definition.effect

@@ -3,7 +3,7 @@
 from popxl._base.enums import PascalCaseEnum
 from popxl._base.host_data import cast_array, plain_array
 from popxl._base.interrupts import interrupts_held
-from popxl._ir.session_options import SessionOptions, VirtualGraphMode
+from popxl._ir.session_options import LEAST_IO_TILES, SessionOptions, VirtualGraphMode
 from popxl._ir.tensor.skipped_values import skips_values
 from popxl._ir.tensor.variable_checks import without_values
 from popxl.backends.cpu.addresses import sparse_zeros
@@ -12,6 +12,7 @@ from popxl.session.devices import DeviceInfo, DeviceType, chip_of_system, hardwa
 from popxl.session.session import progress_of, run_in_order
 
 __all__ = [
+    "LEAST_IO_TILES",
     "WIDENED_TAG",
     "DeviceInfo",
     "DeviceType",

@@ -16,6 +16,7 @@ from popxl._ir.tensor.remote_variables import declared_shard_count, shard_count
 from popxl.editing.cloning import clone_graph_body, counterpart
 from popxl.editing.stand_ins import rotate_heads
 from popxl.transforms.autodiff.remote_paths import check_no_reloads
+from popxl.transforms.sharding.costs import op_costs
 
 __all__ = [
     "OpenBlocks",
@@ -25,6 +26,7 @@ __all__ = [
     "counterpart",
     "declared_shard_count",
     "has_effects",
+    "op_costs",
     "open_blocks",
     "portable",
     "post_order",

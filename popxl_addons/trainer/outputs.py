@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
@@ -12,7 +10,6 @@ import popxl
 from popxl import Tensor, TensorSpec, ops
 from popxl.errors import CoreError
 from popxl.ops.utils import cast_if_needed
-from popxl_addons.trainer.overlap import OverlappedTransfers
 from popxl_addons.trainer.plan import Output, StepPlan
 
 
@@ -26,15 +23,7 @@ class OutputStream:
         shape: That of a run's values: (iterations, accumulation, replicas), without sizes of 1, then the tensor's.
     """
 
-    def __init__(
-        self,
-        name: str,
-        spec: TensorSpec,
-        output: Output,
-        ipu: int,
-        plan: StepPlan,
-        overlapped: OverlappedTransfers,
-    ) -> None:
+    def __init__(self, name: str, spec: TensorSpec, output: Output, ipu: int, plan: StepPlan) -> None:
         self.spec, self._output, self._ipu, self._plan = spec, output, ipu, plan
         is_sum = output.mode == "sum"
         if is_sum and spec.dtype is popxl.bool:
@@ -45,19 +34,17 @@ class OutputStream:
         self.shape = (*(size for size in (*series, replicas) if size > 1), *spec.shape)
         carried = popxl.int64 if is_sum and spec.dtype.is_int and spec.dtype.itemsize < 8 else spec.dtype
         self.stream = popxl.d2h_stream(spec.shape, carried, name)
-        self._store: Callable[[Tensor], object] = partial(ops.host_store, self.stream)
         self._kept: Tensor | None = None
         self._counter: Tensor | None = None
         dtype = carried.compute_dtype if is_sum else carried
         with popxl.ipu(ipu):
             if plan.synthetic_data:  # a variable, or the compiler would drop the work that nobody sees
                 self._kept = popxl.variable(np.zeros(spec.shape), dtype, f"output_{name}")
+                popxl.editing.set_role(self._kept, "temporaries")
             elif not series and plan.micro_batches > 1:
                 self._kept = ops.init(spec.shape, dtype, f"output_{name}")
             elif output.every > 1:
                 self._counter = ops.init((), popxl.uint32, f"count_{name}")
-            elif output.overlap and not output.after_update and overlapped.is_possible:
-                self._store = overlapped.add_output(self.stream, ipu)
 
     def record(self, t: Tensor) -> None:
         """Take in the value for one micro-batch."""
@@ -72,7 +59,7 @@ class OutputStream:
             skip = t.ir.create_empty_graph("skip")
             ops.conditional(ops.equal(counter, popxl.constant(0, popxl.uint32)), store, skip, [t], [])
         else:
-            self._store(t)
+            ops.host_store(self.stream, t)
 
     def finish(self) -> None:
         """Send what was kept."""

@@ -12,6 +12,7 @@ from popxl_addons._shared import checked_dtype
 from popxl_addons.optimizers import Optimizer
 from popxl_addons.optimizers.loss_scaling import LossScaling, checked_loss_scaling
 from popxl_addons.trainer.locations import Locations
+from popxl_addons.transforms._schedules import SCHEDULES
 
 
 def _check_choice(name: str, value: object, *choices: object) -> None:
@@ -77,6 +78,7 @@ class StepPlan:
         replicas: The replicas in this process, by default the Ir's.
         stages: Another IPU for each of the model's stages.
         pipelined: Whether the stages work on different micro-batches at once. No weight is ever stale.
+        schedule: The pipeline's: `"grouped"`, `"interleaved"` with about half the stashes, or `"sequential"`.
         recompute: What the backward pass computes again, besides the ops that are tagged `"recompute"`: each
             `"stage"`, `"segments"` of about √n ops, or just the `"norms"`.
         reduction: The `"mean"` or `"sum"` of the gradients over accumulation and replicas. `"running_mean"`
@@ -90,7 +92,9 @@ class StepPlan:
         seed: Where the model's random numbers start. Each replica and micro-batch draws its own.
         synthetic_data: `"zeros"`, `"normal"` or `"uniform"` makes up the inputs, and nothing is transferred.
         locations: Which tensors are kept off the chip, in shards or on the IO tiles.
-        overlapped_inputs: The inputs that come through the IO tiles, while the micro-batch before is computed.
+        overlap_io: Whether each micro-batch's inputs and outputs go through the IO tiles, during compute. If the Ir
+            has no IO tiles, this sets some aside.
+        overlapped_inputs: Without `overlap_io`, the inputs that do so, if there are IO tiles.
         memory_proportions: By IPU, the `available_memory_proportion` of the ops that have none of their own.
     """
 
@@ -101,6 +105,7 @@ class StepPlan:
     replicas: int | None = None
     stages: Sequence[int] | None = None
     pipelined: bool = False
+    schedule: str = "grouped"
     recompute: str | None = None
     reduction: str = "mean"
     mean_over: str = "group"
@@ -111,6 +116,7 @@ class StepPlan:
     seed: int = 0
     synthetic_data: str | None = None
     locations: Locations = field(default_factory=Locations)
+    overlap_io: bool = False
     overlapped_inputs: Collection[str] = ()
     memory_proportions: Mapping[int, float] = field(default_factory=dict)
 
@@ -119,6 +125,9 @@ class StepPlan:
         _check_count("accumulation", self.accumulation)
         _check_count("replicas", 1 if self.replicas is None else self.replicas)
         _check_choice("pipelined", self.pipelined, False, True)
+        _check_choice("schedule", self.schedule, *SCHEDULES)
+        if self.schedule == "interleaved" and not self.pipelined:
+            raise ValueError("only a pipeline can be interleaved, so add pipelined=True")
         _check_choice("recompute", self.recompute, None, "stage", "segments", "norms")
         _check_choice("reduction", self.reduction, "mean", "sum", "running_mean")
         _check_choice("mean_over", self.mean_over, "group", "all")
@@ -157,10 +166,7 @@ class StepPlan:
             raise TypeError(f"locations must be a Locations, not {self.locations!r}")
         if isinstance(self.overlapped_inputs, str):
             raise TypeError(f"overlapped_inputs must list names: use [{self.overlapped_inputs!r}]")
-        if self.pipelined and (
-            self.overlapped_inputs or any(o.overlap for o in self.outputs_for(()).values())
-        ):
-            raise ValueError("a pipeline makes its transfers between its steps, so they cannot be overlapped")
+        _check_choice("overlap_io", self.overlap_io, False, True)
         if not isinstance(self.memory_proportions, Mapping):
             raise TypeError(f"memory_proportions must be a dict by IPU, not {self.memory_proportions!r}")
         for ipu, proportion in self.memory_proportions.items():

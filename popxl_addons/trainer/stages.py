@@ -7,6 +7,7 @@ from collections import ChainMap, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import takewhile
 
 import popxl
 from popxl import Op, Tensor, editing, ops
@@ -182,9 +183,14 @@ def _recomputed_ops(batch: MicroBatch, stages: Stages, mode: str | None, also: s
     if mode in ("stage", "segments"):  # only what crosses from one segment to another is kept
         length = len(forward) if mode == "stage" else math.isqrt(len(forward))
         segments = {op: (stages.of_op[op], position // length) for position, op in enumerate(forward)}
+        # The backward pass follows at once on what comes after a pipeline's last checkpoint, so that is kept.
+        last = [op for op in forward if stages.overlap and stages.of_op[op] == len(stages.ipus) - 1]
+        kept = set(
+            takewhile(lambda op: not op.tag(CHECKPOINT_TAG), reversed(last)) if mode == "stage" else ()
+        )
         chosen.update(
             op
-            for op in forward
+            for op in set(forward) - kept
             if all(segments[user] == segments[op] for t in op.outputs for user in t.consumers)
         )
     changing = editing.storage_of(t for op in forward for t in op.modified_inputs)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
 import popxl
-from popxl import HostToDeviceStream, Tensor, TensorSpec, editing, ops
+from popxl import DeviceToHostStream, HostToDeviceStream, Tensor, TensorSpec, editing, ops
 from popxl.errors import CoreError, GradientError
 from popxl.extending import collector_paused, create_seed_variable, next_seed, recording
 from popxl.importers import ImportedModel
@@ -21,7 +21,6 @@ from popxl_addons.trainer.checks import check_plan
 from popxl_addons.trainer.micro_batch import MicroBatch
 from popxl_addons.trainer.offloading import fetch_weights, stash_activations, store_weights
 from popxl_addons.trainer.outputs import OutputStream
-from popxl_addons.trainer.overlap import OverlappedTransfers
 from popxl_addons.trainer.plan import Output, StepPlan
 from popxl_addons.trainer.stages import Stages, StageWriter, add_backward_pass, separate_terms
 from popxl_addons.trainer.tracking import GradientTracker
@@ -126,20 +125,39 @@ class Step:
         self._sources = {name: self._source(name, output) for name, output in self._asked.items()}
         if batch.seed.consumers or plan.synthetic_data in ("normal", "uniform"):
             self.seed = create_seed_variable(plan.seed)
-        self._overlapped = OverlappedTransfers(plan.micro_batches)
         self.outputs = {
-            name: OutputStream(
-                name, source.spec, self._asked[name], ipus[source.stage], plan, self._overlapped
-            )
+            name: OutputStream(name, source.spec, self._asked[name], ipus[source.stage], plan)
             for name, source in self._sources.items()
         }
         returned = {source.tensor for source in self._sources.values()}.union(batch.updates.values())
         self._used = {name: t for name, t in batch.inputs.items() if t.consumers or t in returned}
         for name, t in () if plan.synthetic_data else self._used.items():
             self.inputs[name] = popxl.h2d_stream(t.shape, t.dtype, name)
-            if name in plan.overlapped_inputs and self._overlapped.is_possible:
-                self._overlapped.add_input(self.inputs[name], ipus[self._stages.first(t)])
+        self._overlapped = self._overlapped_streams()
+        self._overlaps = bool(self._overlapped) and plan.micro_batches > 1
         stash_activations(batch, plan.locations, self._stages, self._writer)
+
+    def _overlapped_streams(self) -> list[HostToDeviceStream | DeviceToHostStream]:
+        plan = self.plan
+        if not plan.overlap_io and not self.ir.options.numIOTiles:
+            return []
+        inputs = (
+            stream
+            for name, stream in self.inputs.items()
+            if plan.overlap_io or name in plan.overlapped_inputs
+        )
+        names = (
+            name for name, o in self._asked.items() if (plan.overlap_io or o.overlap) and not o.after_update
+        )
+        return [*inputs, *(self.outputs[name].stream for name in names)]
+
+    @contextmanager
+    def _repeating(self, count: int, name: str, overlaps: bool) -> Iterator[None]:
+        """A loop. One that overlaps its transfers is a pipeline of a single stage."""
+        with nullcontext() if overlaps else repeating(count, name), recording(self.ir.main_graph) as added:
+            yield
+        if overlaps:
+            pipeline_ops({op: 0 for op in added if not op.erased}, count, overlap_io=self._overlapped)
 
     def _source(self, name: str, output: Output) -> _Source:
         update = self._update
@@ -175,9 +193,9 @@ class Step:
         if self._update is None:
             self._write_micro_batches(self.plan.device_iterations)
         else:
-            with repeating(self.plan.device_iterations, "batch"):
+            overlaps = self._overlaps and self.plan.accumulation == 1
+            with self._repeating(self.plan.device_iterations, "batch", overlaps):
                 self._write_batch(self._update)
-        self._overlapped.finish()
         for output in self.outputs.values():
             output.finish()
 
@@ -207,22 +225,22 @@ class Step:
 
     def _write_micro_batches(self, count: int) -> None:
         batch, stages, writer = self._batch, self._stages, self._writer
-        numbered = (
-            nullcontext() if stages.overlap else editing.for_micro_batch(0, count > 1, is_scaffold=False)
-        )
-        with repeating(1 if stages.overlap else count, "micro_batch"), numbered:
+        is_plain = not stages.overlap and not self._overlaps  # a pipeline numbers its own micro-batches
+        numbered = editing.for_micro_batch(0, count > 1, is_scaffold=False) if is_plain else nullcontext()
+        loops = 1 if stages.overlap else count
+        with self._repeating(loops, "micro_batch", self._overlaps and loops > 1), numbered:
             with editing.unchecked_placement(), recording(self.ir.main_graph) as added:
-                with self._overlapped.micro_batch() as loaded:
-                    self._bind_inputs(loaded)
-                    self._record_outputs()
-                    writer.write()
+                self._bind_inputs()
+                self._record_outputs()
+                writer.write()
                 for name, t in batch.updates.items():
                     with writer.at(stages.first(batch.weights[name] if batch.weights[name].consumers else t)):
                         self._weights[batch.weights[name]].write(writer.value(t))
             added = [op for op in added if not op.erased]
             copies = popxl.transforms.insert_ipu_copies(added, stages.ipus if stages.overlap else None)
             if stages.overlap:
-                pipeline_ops({op: op.stage for op in (*added, *copies) if op.stage is not None}, count)
+                staged = {op: op.stage for op in (*added, *copies) if op.stage is not None}
+                pipeline_ops(staged, count, self.plan.schedule, self._overlapped)
 
     def _record_outputs(self) -> None:
         for name, source in self._sources.items():
@@ -233,7 +251,7 @@ class Step:
                 with self._writer.at(source.stage):
                     record()
 
-    def _bind_inputs(self, loaded: Mapping[HostToDeviceStream, Tensor]) -> None:
+    def _bind_inputs(self) -> None:
         batch, writer, mode = self._batch, self._writer, self.plan.synthetic_data
         fetch_weights(self._weights, self._stages, writer)
         if self.seed is not None:
@@ -247,8 +265,7 @@ class Step:
                 continue
             with writer.at(self._stages.first(t)):
                 if mode is None:
-                    stream = self.inputs[name]
-                    writer.bind(t, loaded[stream] if stream in loaded else ops.host_load(stream, name))
+                    writer.bind(t, ops.host_load(self.inputs[name], name))
                 elif mode == "zeros":
                     writer.bind(t, ops.init(t.shape, t.dtype, name))
                 else:

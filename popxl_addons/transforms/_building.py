@@ -15,6 +15,11 @@ def input_like(t: Tensor, by_ref: bool = False) -> Tensor:
     return own
 
 
+def nbytes_of(tensors: Iterable[Tensor]) -> int:
+    """The size of these tensors together."""
+    return sum(t.nelms * t.dtype.itemsize for t in tensors)
+
+
 def loop(
     name: str,
     count: int,

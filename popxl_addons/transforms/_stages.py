@@ -44,26 +44,43 @@ def with_seeds_held(stages: Mapping[Op, int]) -> dict[Op, int]:
     return held
 
 
+@dataclass(frozen=True)
+class Timetable:
+    """A schedule. An op runs for micro-batch m in the pipeline step `m * period + steps[op]`.
+
+    Attributes:
+        steps: The step in which each op handles the first micro-batch.
+        stages: For each of those steps, the stage that it belongs to.
+        period: The steps from the start of one micro-batch to that of the next.
+        overlapped: The host transfers that run on IO tiles during their step's compute.
+    """
+
+    steps: Mapping[Op, int]
+    stages: Sequence[int]
+    period: int = 1
+    overlapped: frozenset[Op] = frozenset()
+
+
 @dataclass(eq=False)
 class Stash:
-    """A ring that holds a tensor for the stages that need it more than one pipeline step later."""
+    """A ring that holds a tensor for the stages that need it after the next micro-batch has made its own."""
 
     tensor: Tensor
     writer: int
     readers: list[int]
-
-    @property
-    def slots(self) -> int:
-        """Enough that the last reader comes before the slot is used again."""
-        return max(self.readers) - self.writer + 1
+    slots: int
 
 
 @dataclass(eq=False)
 class Stage:
-    """One stage's ops by phase, and how its graph connects to a pipeline step. All tensors are the original ones."""
+    """What a micro-batch does in one pipeline step, by phase: one of the user's stages, or a piece of one.
+
+    All tensors are the original ones.
+    """
 
     index: int
     loads: list[Op] = field(default_factory=list)
+    overlapped: list[Op] = field(default_factory=list)
     compute: list[Op] = field(default_factory=list)
     stores: list[Op] = field(default_factory=list)
     copies: list[Op] = field(default_factory=list)
@@ -80,18 +97,21 @@ class Stage:
 class Plan:
     """Which stage and phase each op is in, and how each value reaches the stages that use it."""
 
-    def __init__(self, stage_of: Mapping[Op, int], count: int) -> None:
+    def __init__(self, table: Timetable, micro_batches: int) -> None:
+        stage_of, self.table, self.micro_batches = table.steps, table, micro_batches
         self.ops = editing.in_order(stage_of)
         self.aliases = Aliases(self.ops[0].graph.ops)
         self._stage_of = dict(stage_of)
         self._check_flow()
-        self.stages = [Stage(index) for index in range(count)]
+        self.stages = [Stage(index) for index in range(len(table.stages))]
         for op in self.ops:
             self.stages[stage_of[op]].written |= self.aliases.written_by([op])
         self._sent = self._copies_between_steps()
         for op in self.ops:
             stage = self.stages[self._stage_of[op]]
-            if op.family is editing.Family.HOST_TRANSFER:
+            if op in table.overlapped:
+                stage.overlapped.append(op)
+            elif op.family is editing.Family.HOST_TRANSFER:
                 (stage.loads if op.is_a(ops.host_load) else stage.stores).append(op)
             else:
                 (stage.copies if op in self._sent else stage.compute).append(op)
@@ -123,10 +143,10 @@ class Plan:
                     )
 
     def _copies_between_steps(self) -> set[Op]:
-        """The copies to other IPUs that can wait for the end of a pipeline step, where they hold up no compute."""
+        """The copies that can wait for the end of a pipeline step, where they hold up no compute."""
         sent: set[Op] = set()
         for op in reversed(self.ops):
-            if not op.is_a(ops.ipu_copy):
+            if not op.is_a(ops.ipu_copy) and not self._serves_overlap(op):
                 continue
             stage, made_in = self._stage_of[op], self.stage_of(op.inputs[0])
             if all(self._stage_of[user] > stage or user in sent for user in op.outputs[0].consumers):
@@ -135,6 +155,11 @@ class Plan:
                 self._stage_of[op] = stage - 1  # it opens its stage, so it can as well close the one before
                 sent.add(op)
         return sent
+
+    def _serves_overlap(self, op: Op) -> bool:
+        return op.is_a(ops.io_tile_copy) and not self.table.overlapped.isdisjoint(
+            (op.inputs[0].producer, *op.outputs[0].consumers)
+        )
 
     def _is_written(self, t: Tensor, stage: int) -> bool:
         return not self.stages[stage].written.isdisjoint(self.aliases.roots(t))
@@ -155,15 +180,21 @@ class Plan:
         return routes
 
     def _connect(self) -> None:
-        routes = self._routes()
+        routes, period = self._routes(), self.table.period
         self._check_writes(routes)
         for (t, source), stages in routes.items():
+            if stages[-1] - source <= period:  # only one micro-batch has it at a time, so it is handed on
+                for stage in self.stages[source + 1 : stages[-1] + 1]:
+                    stage.received[t] = None
+                continue
             # Late means after its stage's compute.
             arrives_late = t.producer in self._sent and source == self.stage_of(t)
             if source + 1 in stages or arrives_late:
                 self.stages[source + 1].received[t] = None
             if readers := [stage for stage in stages if stage > source + 1]:
-                stash = Stash(t, source + arrives_late, readers)
+                writer = source + arrives_late
+                slots = min((readers[-1] - writer) // period + 1, self.micro_batches)
+                stash = Stash(t, writer, readers, slots)
                 self.stashes.append(stash)
                 self.stages[stash.writer].stashed.append(stash)
                 for reader in readers:
@@ -194,7 +225,8 @@ class Rings:
         for stash in stashes:
             t = stash.tensor
             with editing.beside(t):
-                self.rings[stash] = ops.init((stash.slots, *t.shape), t.dtype, f"stash_{t.name}", "undef")
+                ring = ops.init((stash.slots, *t.shape), t.dtype, f"stash_{t.name}", "undef")
+                self.rings[stash] = editing.set_role(ring, "stashes", of=t)
                 for stage in (stash.writer, *stash.readers):
                     key = stage, stash.slots, place_of(t)
                     if key not in alike:
@@ -209,13 +241,17 @@ class StageGraph:
         self._plan, self._stage, self._rings = plan, stage, rings
         self._inside: dict[Tensor, Tensor] = {}
         self._results: dict[Tensor | Op, Tensor] = {}
-        self._at_hand = {*stage.received, *(op.outputs[0] for op in (*stage.loads, *stage.copies))}
+        self._sent = {op.outputs[0] for op in stage.copies}
+        loaded = (t for op in (*stage.loads, *stage.overlapped) for t in op.outputs)
+        self._at_hand = {*stage.received, *self._sent, *loaded}
         self._cursors: dict[Tensor, Stash] = {}
 
     def build(self) -> None:
         """Restore, compute and stash."""
         stage, stages = self._stage, self._plan.stages
-        graph = popxl.gir().create_empty_graph(f"stage_{stage.index}")
+        number = self._plan.table.stages[stage.index]
+        earlier = sum(self._plan.table.stages[other.index] == number for other in stages if other.graph)
+        graph = popxl.gir().create_empty_graph(f"stage_{number}" + f"_part_{earlier + 1}" * bool(earlier))
         with graph, popxl.in_sequence():
             for stash in stage.restored:
                 self._restore(stash)
@@ -264,8 +300,7 @@ class StageGraph:
         """Whether the tensor's value is available outside the stage's graph."""
         aliases = self._plan.aliases
         is_shared = self._plan.stage_of(t) is None and aliases.is_root(t)
-        is_sent = t in self._at_hand and t.producer is not None and t.producer.is_a(ops.ipu_copy)
-        if is_sent and t not in self._stage.received:
+        if t in self._sent:
             return True
         return (t in self._at_hand or is_shared) and self._stage.written.isdisjoint(aliases.roots(t))
 

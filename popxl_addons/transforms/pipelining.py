@@ -8,16 +8,19 @@ from contextlib import contextmanager
 import popxl
 from popxl import Op, Tensor, editing, ops
 from popxl.extending import ERASED_TAG, as_int
+from popxl.ops.checks import check_choice
 from popxl.tensor import Constant
 from popxl.transforms import GradGraphInfo
 from popxl_addons.graph import GraphWithNamedArgs
-from popxl_addons.transforms._building import fence, loop
-from popxl_addons.transforms._stages import Plan, Rings, StageGraph, is_seed, with_seeds_held
+from popxl_addons.transforms._building import fence
+from popxl_addons.transforms._overlap import Streams, check_streams, with_overlapped_transfers
+from popxl_addons.transforms._pipeline_steps import PipelineSteps
+from popxl_addons.transforms._schedules import SCHEDULES, timetable
+from popxl_addons.transforms._stages import Plan, Rings, StageGraph, Timetable, is_seed, with_seeds_held
 
 __all__ = ["StageContext", "pipeline_ops", "pipelined_execution"]
 
 Values = dict[Tensor, Tensor]
-InFlight = dict[tuple[int, Tensor], Tensor]  # by the receiving stage and the original tensor
 
 _USED_AFTER_PIPELINE = (
     "it was made inside a pipeline, where it has a value for each micro-batch, so it has none after the pipeline. "
@@ -32,7 +35,6 @@ class StageContext:
     def __init__(self) -> None:
         self._stage_of: dict[Op, int] = {}
         self._current: int | None = None
-        self._count = 0
 
     def _record(self, op: Op) -> None:
         if self._current is None:
@@ -44,8 +46,7 @@ class StageContext:
     @contextmanager
     def stage(self, i: int) -> Iterator[None]:
         """Put the block's ops in stage `i`. Stages count from 0, can be opened again, and need not match IPUs."""
-        index, outer = _as_stage(i), self._current
-        self._current, self._count = index, max(self._count, index + 1)
+        self._current, outer = _as_stage(i), self._current
         try:
             yield
         finally:
@@ -126,118 +127,72 @@ def _as_stage(index: int) -> int:
     return int(index)
 
 
+def _check_settings(steps: int, schedule: str, overlap_io: Streams) -> None:
+    if as_int(steps, "steps") < 1:
+        raise ValueError(f"a pipeline needs at least one step, not {steps}")
+    check_choice(schedule, SCHEDULES, "schedule")
+    check_streams(overlap_io)
+
+
 @contextmanager
-def pipelined_execution(steps: int) -> Iterator[StageContext]:
+def pipelined_execution(
+    steps: int, schedule: str = "grouped", overlap_io: Streams = False
+) -> Iterator[StageContext]:
     """Write the ops for one micro-batch in the block's stages, and they are replaced by a pipeline of `steps`.
 
-    `steps` must be at least twice the number of stages. `pipeline_ops` describes the schedule.
+    `pipeline_ops` describes the arguments.
     """
+    _check_settings(steps, schedule, overlap_io)
     graph, context = popxl.gcg(), StageContext()
     hook = graph.register_op_created_hook(context._record)
     try:
         yield context
     finally:
         graph.remove_op_created_hook(hook)
-    if as_int(steps, "steps") < 2 * context._count:
-        raise ValueError(
-            f"a pipeline of {context._count} stages needs at least {2 * context._count} steps, not {steps}"
-        )
-    pipeline_ops({op: stage for op, stage in context._stage_of.items() if not op.erased}, steps)
+    stages = {op: stage for op, stage in context._stage_of.items() if not op.erased}
+    pipeline_ops(stages, steps, schedule, overlap_io)
 
 
-def pipeline_ops(stages: Mapping[Op, int], steps: int) -> None:
+def pipeline_ops(
+    stages: Mapping[Op, int], steps: int, schedule: str = "grouped", overlap_io: Streams = False
+) -> None:
     """Replace ops of one graph, which handle one micro-batch, by a pipeline that handles `steps` of them.
 
-    In pipeline step t, stage s works on micro-batch t - s. A pipeline step runs the host loads of its stages, then
-    their compute, then their host stores, and then the copies between IPUs. A value that a later stage uses stays
-    with its micro-batch, and so does a seed that an earlier stage advances. Other tensors are shared, so writes to
-    them add up. The pipeline is ordered after the graph's earlier ops and before its later ones, which cannot use
-    its results.
+    A pipeline step runs the host loads of its stages, then their compute, then their host stores, and then the copies
+    between IPUs. A value that a later stage uses stays with its micro-batch, and so does a seed that an earlier stage
+    advances. Other tensors are shared, so writes to them add up. The pipeline is ordered after the graph's earlier
+    ops and before its later ones, which cannot use its results.
 
     Args:
         stages: The stage of each op, from 0.
         steps: The number of micro-batches. Any number from 1 will do.
+        schedule: With `"grouped"`, stage s works on micro-batch t - s in pipeline step t. With `"interleaved"` the
+            stages of an IPU take turns, which about halves the stashes. `"sequential"` runs one micro-batch at a time.
+        overlap_io: Whether host transfers run on the IO tiles during compute, or the streams whose transfers do. If
+            `ir.options.numIOTiles` is 0, this sets it.
     """
-    if as_int(steps, "steps") < 1:
-        raise ValueError(f"a pipeline needs at least one step, not {steps}")
+    _check_settings(steps, schedule, overlap_io)
     if not stages:
         return
     count = max(map(_as_stage, stages.values())) + 1
-    plan = Plan(with_seeds_held(stages), count)
+    plan = Plan(
+        Timetable(with_seeds_held(stages), range(count)), int(steps)
+    )  # its errors name the user's stages
+    table = timetable(plan, schedule)
+    if overlap_io:
+        table = with_overlapped_transfers(table, overlap_io)
+    if table is not plan.table:
+        plan = Plan(table, int(steps))
     last = plan.ops[-1]
     graph, following = last.graph, len(last.graph.ops_from(last)) - 1
     with editing.inserting(after=last), popxl.in_sequence():
         rings = Rings(plan.stashes)
         for stage in plan.stages:
             StageGraph(plan, stage, rings).build()
-        _Schedule(plan, rings).emit(steps)
+        PipelineSteps(plan, rings).emit()
     added = graph.ops_from(last)[1:]
     for op in plan.ops:
         op.tags[ERASED_TAG] = _USED_AFTER_PIPELINE
     editing.erase_ops(plan.ops)
     if len(added) > following:
         fence(added[0], added[-1 - following])
-
-
-class _Schedule:
-    """Adds the pipeline steps to the current graph: those that fill and drain the pipeline, and a loop between them."""
-
-    def __init__(self, plan: Plan, rings: Rings) -> None:
-        self._stages = plan.stages
-        used = [t for stage in plan.stages for t in stage.arguments]
-        for stage in plan.stages:
-            results = set(stage.results)
-            used += (op.inputs[0] for op in (*stage.stores, *stage.copies) if op not in results)
-        self._shared = dict.fromkeys(
-            t for t in used if plan.stage_of(t) is None and not isinstance(t, Constant)
-        )
-        self._written = {*rings.rings.values(), *rings.cursors.values()}
-        self._written.update(*(stage.written for stage in plan.stages))
-
-    def emit(self, steps: int) -> None:
-        depth, shared = len(self._stages), {t: t for t in self._shared}
-        in_flight: InFlight = {}
-        for step in range(depth - 1):
-            in_flight = self._step(step, range(max(step - steps + 1, 0), step + 1), in_flight, shared)
-        keys = list(in_flight)
-
-        def body(carried: list[Tensor], inner: Values) -> list[Tensor]:
-            sent = self._step(depth - 1, range(depth), dict(zip(keys, carried, strict=True)), inner, True)
-            return [sent[key] for key in keys]
-
-        last = loop("pipeline", steps - depth + 1, list(in_flight.values()), shared, self._written, body)
-        in_flight = dict(zip(keys, last, strict=True))
-        for step in range(max(steps, depth - 1), steps + depth - 1):
-            in_flight = self._step(step, range(step - steps + 1, depth), in_flight, shared)
-
-    def _step(
-        self, step: int, active: range, in_flight: InFlight, shared: Values, in_loop: bool = False
-    ) -> InFlight:
-        """Run the active stages on what each was sent. Returns what each stage is sent for the next step."""
-        stages = [self._stages[index] for index in active]
-        known: dict[tuple[int, Tensor | Op], Tensor] = {**in_flight}  # type: ignore[dict-item]
-
-        def value(index: int, t: Tensor) -> Tensor:
-            return known.get((index, t), shared.get(t, t))
-
-        def transfer(transfers: Iterable[tuple[int, Op]]) -> None:
-            for index, op in transfers:
-                mapping = {t: known.get((index, op), value(index, t)) for t in op.inputs}
-                with editing.for_micro_batch(step - index, in_loop, index):
-                    editing.clone_ops(op, mapping)
-                known.update(((index, t), mapping[t]) for t in op.outputs)
-
-        transfer((stage.index, op) for stage in stages for op in stage.loads)
-        for stage in stages:
-            if stage.graph is not None:
-                with (
-                    editing.beside(*stage.graph.outputs, *stage.arguments),
-                    editing.scratch_arguments(),
-                    editing.for_micro_batch(step - stage.index, in_loop, stage.index),
-                ):
-                    results = ops.call(stage.graph, *(value(stage.index, t) for t in stage.arguments))
-                known.update(zip([(stage.index, key) for key in stage.results], results, strict=True))
-        transfer((stage.index, op) for stage in stages for op in stage.stores)
-        transfer((stage.index, op) for stage in stages for op in stage.copies)
-        following = self._stages[active.start + 1 : active.stop + 1]
-        return {(stage.index, t): value(stage.index - 1, t) for stage in following for t in stage.received}

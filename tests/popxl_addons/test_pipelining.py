@@ -258,8 +258,6 @@ def test_misuse_is_refused(ir):
     (v,) = floats(1)
     with pytest.raises(RuntimeError, match="must be in one of its stages"), addons.pipelined_execution(4):
         v + 1
-    with pytest.raises(ValueError, match="at least 4 steps"), addons.pipelined_execution(3) as p, p.stage(1):
-        v + 1
     with addons.pipelined_execution(4) as p:
         with refused(RuntimeError, "only inside"):
             p.stash_and_restore_tensor(v, 0)

@@ -141,16 +141,17 @@ def test_small_tensors_stay_and_a_refused_plan_moves_nothing():
 OVERLAPPED = {"overlapped_inputs": ["x"], "outputs": {"y": Output(overlap=True), "loss": "sum"}}
 
 
-def test_overlapped_transfers_keep_their_order():
+@pytest.mark.parametrize(
+    "settings", [{"accumulation": 2}, {"loss_scaling": "dynamic"}, {"accumulation": 2, "pipelined": True}]
+)
+def test_overlapped_transfers_keep_their_order(settings):
     model, plain = {"ipus": (0, 1)}, {"outputs": {"y": "all", "loss": "sum"}}
     with (
-        session_for(model, accumulation=2, **OVERLAPPED) as one,
-        session_for(model, accumulation=2, **plain) as other,
+        session_for(model, **settings, **OVERLAPPED) as one,
+        session_for(model, **settings, **plain) as other,
     ):
         for _ in range(2):
             assert_same(run(one), run(other))
-    with pytest.raises(ValueError, match="cannot be overlapped"):
-        StepPlan(pipelined=True, **OVERLAPPED)
 
 
 def test_overlapped_transfers_are_hidden():
