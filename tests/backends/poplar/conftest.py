@@ -9,7 +9,6 @@ import sys
 
 import pytest
 
-from popxl.errors import DeviceError
 from tests.backends.poplar.sdk import install_double
 
 ON_IPUS = os.environ.get("POPXL_TEST_IPUS") == "1"
@@ -21,7 +20,7 @@ def pytest_runtest_call():
     """With an SDK, what the chosen target cannot run is skipped."""
     try:
         return (yield)
-    except DeviceError as error:
+    except Exception as error:  # PopTorch raises its own class
         if ON_IPUS and re.search("compile_only has no device|CPU device is one IPU", str(error)):
             pytest.skip(str(error))
         raise
