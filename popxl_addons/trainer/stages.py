@@ -124,11 +124,18 @@ def add_backward_pass(
     _check_unmoved(batch, stages, ipus)
     stages.move_ops(ipus)
     recomputed = _recomputed_ops(batch, stages, recompute, ops_reading_only(batch.graph, fetched))
+    calls = (op for op in recomputed if op.family is editing.Family.CALL and recompute == "stage")
+    sent = {
+        t
+        for op in calls
+        for t in op.outputs
+        if any(stages.of_op[user] != stages.of_op[op] for user in t.consumers)
+    }
     with batch.graph, editing.unchecked_placement(), recording(batch.graph) as added:
         loss_gradient = popxl.graph_input(loss.shape, loss.dtype, "loss_gradient")
         floats = [t for t in wanted if t.dtype.is_floating_point]
         gradients = Backprop(floats, batch.gradient_graphs).reached_gradients(loss, loss_gradient)
-        recompute_operands(list(added) if recomputed else [], recomputed)
+        recompute_operands(list(added) if recomputed else [], recomputed, sent)
     if stages.overlap:
         stages.ipus += stages.ipus[-2::-1]
     for op in editing.in_order(added):
@@ -192,6 +199,7 @@ def _recomputed_ops(batch: MicroBatch, stages: Stages, mode: str | None, also: s
             op
             for op in set(forward) - kept
             if all(segments[user] == segments[op] for t in op.outputs for user in t.consumers)
+            or (mode == "stage" and op.family is editing.Family.CALL)  # for the activations inside it
         )
     changing = editing.storage_of(t for op in forward for t in op.modified_inputs)
     changing.update(batch.weights[name] for name in batch.updates)

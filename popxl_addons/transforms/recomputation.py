@@ -61,12 +61,15 @@ def recompute_graph(grad_graph: GraphWithNamedArgs) -> GraphWithNamedArgs:
     return GraphWithNamedArgs(graph, grad_graph.args.remap(arguments), new_info)
 
 
-def recompute_operands(readers: Iterable[Op], chosen: Container[Op]) -> None:
-    """Run the chosen ops again, each just before the first of the readers on its IPU that needs its result."""
+def recompute_operands(readers: Iterable[Op], chosen: Container[Op], kept: Container[Tensor] = ()) -> None:
+    """Run the chosen ops again, each just before the first of the readers on its IPU that needs its result.
+
+    No op runs again for the sake of a `kept` tensor.
+    """
     again: dict[Tensor, Tensor] = {}
 
     def missing(op: Op) -> list[Op]:
-        sources = (t.producer for t in op.inputs if t.producer and t not in again)
+        sources = (t.producer for t in op.inputs if t.producer and t not in again and t not in kept)
         return [source for source in sources if source in chosen and source.ipu == op.ipu]
 
     for reader in readers:

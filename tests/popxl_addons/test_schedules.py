@@ -105,6 +105,31 @@ def test_an_interleaved_call_is_cut_to_keep_the_ipus_busy(monkeypatch):
     assert is_cut and interleaved < 1.35 * grouped
 
 
+def test_a_stage_that_is_one_call_stashes_only_its_input_when_recomputed():
+    def trained(recompute):
+        ir, spec = popxl.Ir(), popxl.TensorSpec((2, 4), popxl.float32)
+
+        def model(x, w0, w1):
+            for ipu, w in enumerate((w0, w1)):
+                with popxl.ipu(ipu):
+                    layer = ir.create_graph(lambda x, w: ops.tanh(ops.tanh(ops.tanh(x @ w) @ w) @ w), x, w)
+                    (x,) = ops.call(layer, x, w)
+                    x = ops.sumsquare(x) if ipu else x.copy_to_ipu(1)
+            return x
+
+        with ir.main_graph:
+            weights = {name: popxl.variable(np.eye(4, dtype=np.float32) + 0.1) for name in ("w0", "w1")}
+            batch = MicroBatch.from_graph(ir.create_graph(model, spec, *weights.values()), weights)
+        plan = StepPlan(loss="loss", optimizer=SGD, accumulation=4, pipelined=True, recompute=recompute)
+        with StepSession(Step(batch, plan)) as session:
+            session(np.linspace(-1, 1, 32, dtype=np.float32).reshape(4, 2, 4))
+            return session.weights()["w0"], stashed_bytes(ir)
+
+    (expected, whole), (found, recomputed) = trained(None), trained("stage")
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+    assert recomputed < 2 * 3 * 32 < whole  # a stash has 3 slots of 32 bytes
+
+
 def test_a_transposed_weight_is_not_stashed():
     plan = StepPlan(loss="loss", optimizer=SGD, accumulation=8, pipelined=True)
     assert 0 < stashed_bytes(Step(layers((0, 1, 2), width=64), plan).ir) < 64 * 64 * 4
