@@ -30,6 +30,10 @@ def _passed_on(op: Op, index: int) -> tuple[Tensor, ...]:
     return op.inputs if op.definition.view and SCALED_TAG in op.tags else op.aliased_inputs
 
 
+def _is_updater(op: Op) -> bool:
+    return op.is_a(updates.adam_updater, updates.lamb_updater, updates.adamax_updater)
+
+
 class Roles:
     """A tensor has the role of its roots."""
 
@@ -111,8 +115,7 @@ class Roles:
             if op.is_a(ops.remote_store, ops.remote_load_)
             for root in self._of(op.inputs[-1:])
         ]
-        updaters = updates.adam_updater, updates.lamb_updater, updates.adamax_updater
-        if backward or any(op.is_a(*updaters) for op in others):
+        if backward or any(map(_is_updater, others)):
             gradients: set[Root] = {t for op in backward for t in op.outputs}
             gradients.update([buffer for buffer, root in stored if root in gradients])
             self._find_gradients(others, gradients)
@@ -163,5 +166,5 @@ class Roles:
             )
             if not decays and not gradients.isdisjoint(read_by(op for op in written if op.is_a(*sums))):
                 self._mark([root], _GRADIENT)
-            elif root in self._lasting and root in in_updates:
+            elif root in self._lasting and (root in in_updates or any(map(_is_updater, written))):
                 self._mark([root], _STATE)

@@ -147,4 +147,4 @@ def test_the_version_is_that_of_the_package(capsys):
 def test_without_a_command_all_are_listed(capsys):
     with pytest.raises(SystemExit):
         cli.main([])
-    assert "demo,info,profile,run" in capsys.readouterr().err
+    assert "demo,diff,info,profile,run" in capsys.readouterr().err
