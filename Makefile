@@ -8,7 +8,7 @@ CPP := $(shell find csrc popxl tests -name '*.cpp' -o -name '*.h')
 # Packages are byte-compiled as they are first imported. Without that, each process of a test compiles PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-asan test-tsan test-clang test-large test-install test-versions test-aarch64 test-ipu test-torch-ops test-release fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
+.PHONY: demo docs test test-asan test-tsan test-clang test-large test-install test-versions test-aarch64 test-poplar test-ipu test-torch-ops test-release fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
 
 demo: $(VENV)/.examples
 	$(BIN)/popxl demo
@@ -36,6 +36,11 @@ test-large: $(VENV)/.dev
 
 test-aarch64: $(VENV)/.tools
 	PATH="$(abspath $(BIN)):$$PATH" scripts/aarch64.sh $(ARGS)
+
+# The longer checks of the generated C++ against the test double.
+test-poplar: $(VENV)/.dev
+	POPXL_TEST_ALL_FORMS=1 $(BIN)/pytest -q tests/backends/poplar/test_op_table.py $(ARGS)
+	$(BIN)/pytest -q -s $(addprefix tests/backends/poplar/,real_sizes.py random_maps.py check_pipelines.py) $(ARGS)
 
 # For owners of the Poplar SDK: the op table and whole programs on IPUs, against the CPU engine.
 # With no IPUs, add POPXL_POPLAR_TARGET=ipu_model, cpu or compile_only.
@@ -72,12 +77,13 @@ bench: $(VENV)/.bench
 
 bench-overheads: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.overheads
+	$(BIN)/python -m benchmarks.poptorch_calls
 
 bench-scaling: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
 # CSV is the path of the published measurements. Without it, only whole models are compared and timed.
-bench-ipu-model: $(VENV)/.examples
+bench-ipu-model: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.ipu_model --models $(CSV) $(ARGS)
 
 clean:
