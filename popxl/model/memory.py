@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from popxl.compiler.program import WRITE, Function, Instruction
 from popxl.model.code import CodeLoads
 from popxl.model.elementwise import is_elementwise
 from popxl.model.layout import Layout, Priced
+from popxl.model.roles import Roles
 from popxl.ops.call import CALL
 
 _MAX_FRAMES = 8  # per function
@@ -104,6 +106,11 @@ class Memory:
                 self._find_levels(frame)
         self.always_live = {place: self._always_live(place) for place in layout.places}
 
+    @functools.cached_property
+    def roles(self) -> Roles:
+        """What each tensor's memory is for."""
+        return Roles(self.layout.ir.main_graph)
+
     def peak(self, place: Placement) -> Level:
         """The most that a place holds."""
         return self.always_live[place].plus(self.main.peaks.get(place, NOTHING))
@@ -121,8 +128,8 @@ class Memory:
 
     def _find_lives(self, frame: Frame) -> None:
         function, lives = frame.function, frame.lives
-        for position, instruction in enumerate(function.body):
-            for view in instruction.operands:
+        for position, priced in enumerate(self.layout.functions[function]):
+            for view in priced.touched:
                 buffer = view.buffer
                 if buffer in lives:
                     lives[buffer] = lives[buffer][0], position
@@ -136,8 +143,8 @@ class Memory:
         for position, priced in enumerate(self.layout.functions[function]):
             if priced.instruction.callees:
                 self._enter(frame, position, priced)
-            elif _may_overwrite_operand(priced.instruction):
-                *operands, result = (view.buffer for view in priced.instruction.operands)
+            elif priced.touched and _may_overwrite_operand(priced.instruction):
+                *operands, result = (view.buffer for view in priced.touched)
                 if result in lives and lives[result][0] == position:
                     dying = [b for b in operands if b in lives and lives[b][1] == position]
                     frame.uncounted[position] = [b for b in dying if b.nbytes == result.nbytes][:1]
@@ -172,6 +179,7 @@ class Memory:
         for buffer, (first, last) in frame.lives.items():
             born[max(first, 0)].append(buffer)
             dying[last].append(buffer)
+        needed = _last_needs(body, frame)
         held = dict.fromkeys(self.layout.places, NOTHING)
         for position, priced in enumerate(body):
             places = list(priced.places)
@@ -190,8 +198,21 @@ class Memory:
             frame.levels.append(levels)
             for place, total in frame.totals(position):
                 frame.peaks[place] = total.at_least(frame.peaks.get(place, NOTHING))
+            for buffer in needed.get(position, ()):
+                place, only_fused = frame.places[buffer], sizes[buffer]._replace(tensor_bytes=0)
+                held[place], sizes[buffer] = held[place].plus(sizes[buffer], -1).plus(only_fused), only_fused
             for buffer in dying.get(position, ()):
                 held[frame.places[buffer]] = held[frame.places[buffer]].plus(sizes[buffer], -1)
+
+
+def _last_needs(body: list[Priced], frame: Frame) -> dict[int, list[Buffer]]:
+    """The buffers that only fusion keeps beyond each position. A compiler need not fuse, so that is not certain."""
+    last = {view.buffer: at for at, priced in enumerate(body) for view in priced.instruction.operands}
+    found = defaultdict(list)
+    for buffer, position in last.items():
+        if buffer in frame.lives and position < frame.lives[buffer][1] < len(body):
+            found[position].append(buffer)
+    return found
 
 
 def _may_overwrite_operand(instruction: Instruction) -> bool:

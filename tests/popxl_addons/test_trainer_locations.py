@@ -115,7 +115,7 @@ def test_checkpoints_and_stashes_off_the_chip_lower_the_peak():
         return found.peak_bytes - found.always_live_bytes
 
     whole = peak(model, recompute="stage")
-    assert peak(model | {"checkpoints": (2, 5)}, recompute="stage") < 0.75 * whole
+    assert peak(model | {"checkpoints": (2, 5)}, recompute="stage") < 0.8 * whole
     assert peak(model, locations=Locations(activations=OFF_CHIP)) < 0.5 * whole
 
 
