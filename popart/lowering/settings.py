@@ -14,7 +14,7 @@ from popart.variable_settings import VariableSettings
 from popxl import extending
 from popxl.errors import CoreError
 from popxl.extending import DeviceInfo, VirtualGraphMode
-from popxl_addons.trainer.locations import Location
+from popxl_addons.optimizers import Location
 
 _SYNTHETIC_DATA = {
     SyntheticDataMode.Zeros: "zeros",

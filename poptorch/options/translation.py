@@ -8,7 +8,8 @@ import popxl
 from poptorch.errors import Error, as_poptorch_errors
 from poptorch.options.groups import TensorLocationSettings
 from poptorch.options.top_level import Options
-from popxl_addons.trainer.locations import Location, Locations
+from popxl_addons.optimizers import Location
+from popxl_addons.trainer.locations import Locations
 
 # The `_Popart` keys that an Ir acts on under the same name.
 _IR_KEYS = (

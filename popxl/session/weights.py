@@ -75,10 +75,10 @@ def _locate(variable: Variable, program: Program, replicas: range) -> _Location 
     """None if no op can reach the variable."""
     entry = variable.remote_entry
     if entry is None:
-        buffer, offset, length = program.variables.get(variable), 0, variable.nelms
+        buffer, start, length = program.variables.get(variable), 0, variable.nelms
     else:
-        offset, length = entry.offset, math.prod(entry.buffer.tensor_shape)
-        shard = entry.shard
+        size, shard = math.prod(entry.buffer.tensor_shape), entry.shard
+        start, length = entry.offset * size, entry.length or size
         buffer = program.remote_buffers.get(entry.buffer) if shard is None else program.variables.get(shard)
     if buffer is None:
         return None
@@ -89,7 +89,7 @@ def _locate(variable: Variable, program: Program, replicas: range) -> _Location 
         for rank, replica in enumerate(members)
         if replica in replicas
     ]
-    return _Location(buffer, offset * length, length, holders)
+    return _Location(buffer, start, length, holders)
 
 
 def _written_buffers(program: Program) -> set[Buffer]:

@@ -11,6 +11,7 @@ from popxl_addons.optimizers.hooks import (
     map_gradients,
     reduce_over_replicas,
 )
+from popxl_addons.optimizers.location import Location
 from popxl_addons.optimizers.loss_scaling import AutomaticLossScaling, DynamicLossScaling
 from popxl_addons.optimizers.optimizer import Optimizer
 from popxl_addons.optimizers.parameter import Hook, Parameter
@@ -28,6 +29,7 @@ __all__ = [
     "AutomaticLossScaling",
     "DynamicLossScaling",
     "Hook",
+    "Location",
     "Optimizer",
     "Parameter",
     "RMSprop",

@@ -13,9 +13,10 @@ from popxl.ops import var_updates
 from popxl.ops.utils import cast_if_needed
 from popxl_addons.dot_tree import Named
 from popxl_addons.module import Module
+from popxl_addons.optimizers.layout import Layout
 from popxl_addons.optimizers.master_weights import MASTER, needs_master, updating
 from popxl_addons.optimizers.optimizer import Optimizer, Slots
-from popxl_addons.optimizers.parameter import Layout, Parameter, scalar_factory
+from popxl_addons.optimizers.parameter import Parameter, scalar_factory
 from popxl_addons.optimizers.settings import Number, Settings, is_zero
 
 __all__ = ["LAMB", "AdaMax", "Adam", "AdamOptimizerStep", "AdamW"]
@@ -39,6 +40,7 @@ class Adam(Optimizer):
     arguments of `Optimizer`.
     """
 
+    elementwise = True
     _OPTIONS: ClassVar[Settings] = {
         "decoupled_weight_decay": False,
         "bias_correction": True,
@@ -107,6 +109,7 @@ class LAMB(AdamW):
     norms span all the shards and groups of a parameter.
     """
 
+    norms = 2
     _OPTIONS: ClassVar[Settings] = {**AdamW._OPTIONS, "max_weight_norm": math.inf}
 
     def _move(self, parameter: Parameter, direction: Tensor, settings: Settings) -> None:

@@ -44,6 +44,8 @@ def _root(squares: Tensor, settings: Settings) -> Tensor:
 class _Adaptive(Optimizer):
     """Weight decay and momentum, around the direction that a subclass gives."""
 
+    elementwise = True
+
     def __init__(self, parameters: Named, options: dict[str, Any], **settings: Any) -> None:
         for key, default in _OPTIONS.items():
             value = options.pop(key, default)

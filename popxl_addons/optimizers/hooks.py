@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
-from popxl.ops import collectives
 from popxl.ops.collectives import CollectiveOps
 from popxl.ops.utils import widened_to_float
 from popxl_addons.optimizers.parameter import Hook, Parameter, summed_over, total_on
@@ -28,13 +27,21 @@ def _chosen(parameters: Sequence[Parameter], only: Selector | None) -> list[Para
     return [by_name[name] for name in selected(only, {p.name: p.layout.shape for p in parameters})]
 
 
-def map_gradients(function: Callable[[Parameter], Tensor], only: Selector | None = None) -> Hook:
-    """Replace each gradient with `function(parameter)`, which runs on the parameter's IPU."""
+def map_gradients(
+    function: Callable[[Parameter], Tensor], only: Selector | None = None, elementwise: bool = False
+) -> Hook:
+    """Replace each gradient with `function(parameter)`, which runs on the parameter's IPU.
+
+    An offloaded optimiser gives an `elementwise` function one flat chunk at a time, and may give it each several times.
+    """
 
     def hook(parameters: Sequence[Parameter]) -> None:
         for parameter in _chosen(parameters, only):
             with popxl.ipu(parameter.ipu):
-                parameter.grad = function(parameter)
+                if elementwise:
+                    parameter.map_elements(function)
+                else:
+                    parameter.grad = function(parameter)
 
     return hook
 
@@ -71,42 +78,33 @@ def clip_global_norm(max_norm: Number, only: Selector | None = None) -> Hook:
 def clip_values(limit: float, only: Selector | None = None) -> Hook:
     """Clip each element of the gradients to `[-limit, limit]`."""
     checked_number("limit", limit)
-    return map_gradients(lambda p: ops.clip(p.grad, -limit, limit), only)
+    return map_gradients(lambda p: ops.clip(p.grad, -limit, limit), only, True)
 
 
 def l2_decay(rate: Number, only: Selector | None = None) -> Hook:
     """Add `rate * weight` to the gradients."""
     rate = checked_number("rate", rate)
-    return map_gradients(lambda p: ops.scaled_add(p.grad, p.weight, b=p.local(rate)), only)
+    return map_gradients(lambda p: ops.scaled_add(p.grad, p.weight, b=p.local(rate)), only, True)
 
 
 def l1_decay(rate: Number, only: Selector | None = None) -> Hook:
     """Add `rate * sign(weight)` to the gradients."""
     rate = checked_number("rate", rate)
     return map_gradients(
-        lambda p: ops.scaled_add(p.grad, ops.sign(widened_to_float(p.weight)), b=p.local(rate)), only
+        lambda p: ops.scaled_add(p.grad, ops.sign(widened_to_float(p.weight)), b=p.local(rate)), only, True
     )
 
 
 def reduce_over_replicas(op: CollectiveOps = "mean", only: Selector | None = None) -> Hook:
     """Take the `"mean"` or the sum (`"add"`) of each gradient over the replicas that hold the same weight.
 
-    For a sharded weight, each replica gives its whole gradient and keeps its shard of the result.
+    If the weight or its state is sharded, each replica gives its whole gradient and keeps its shard of the result.
     """
     if op not in ("add", "mean"):
         raise ValueError(f"op must be 'add' or 'mean', not {op!r}")
 
-    def reduced(p: Parameter) -> Tensor:
-        group, shards = p.layout.replica_grouping, p.layout.shards
-        if p.grad.shape != p.layout.shape:
-            raise ValueError(
-                f"reducing {p.name} needs its whole gradient, {p.layout.shape}, not {p.grad.shape}"
-            )
-        if group.group_size == 1:
-            return p.grad
-        if shards == group.group_size:
-            return collectives.replicated_reduce_scatter(p.grad, op, group, True)
-        whole = collectives.replicated_all_reduce(p.grad, op, group)
-        return whole if shards == 1 else collectives.replica_sharded_slice(whole, p.layout.shard_grouping)
+    def hook(parameters: Sequence[Parameter]) -> None:
+        for parameter in _chosen(parameters, only):
+            parameter.reduce_grad(op)
 
-    return map_gradients(reduced, only)
+    return hook

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cache, cached_property, partial
-from typing import Any, TypeAlias, cast
+from typing import Any, ClassVar, TypeAlias, cast
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, ops
@@ -18,17 +19,13 @@ from popxl_addons._shared import abridged, checked_dtype, place_of
 from popxl_addons.dot_tree import Named, flattened
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.optimizers import loss_scaling as scaling
+from popxl_addons.optimizers.homes import Homes
+from popxl_addons.optimizers.jobs import Job, run_jobs
+from popxl_addons.optimizers.layout import Layout
+from popxl_addons.optimizers.location import Location, Offload, checked_offload
 from popxl_addons.optimizers.loss_scaling import AutomaticLossScaling, DynamicLossScaling, LossScaling
 from popxl_addons.optimizers.master_weights import MASTER, needs_master, updating
-from popxl_addons.optimizers.parameter import (
-    Hook,
-    Layout,
-    Parameter,
-    scalar_factory,
-    scalar_on,
-    sharded_state,
-    tensors_of,
-)
+from popxl_addons.optimizers.parameter import Hook, Parameter, scalar_factory, scalar_on, storages_of
 from popxl_addons.optimizers.settings import (
     Number,
     Selector,
@@ -37,15 +34,13 @@ from popxl_addons.optimizers.settings import (
     is_number,
     selected,
 )
+from popxl_addons.optimizers.storage import Storage
 from popxl_addons.transforms.backprop import check_fits_loss
 from popxl_addons.transforms.repeat_graph import only_if
 from popxl_addons.variable_factory import NamedVariableFactories, VariableFactory
 
 # The state of one parameter: for each name, the dtype of a tensor like the weight, or None for a counter.
 Slots: TypeAlias = dict[str, popxl.dtype | None]
-
-# A block around one parameter's update, given the parameter and its state by slot.
-Around: TypeAlias = Callable[[Parameter, dict[str, Tensor]], AbstractContextManager[object]]
 
 _lasting_writes = partial(popxl.editing.lasting_writes, "the optimiser step")
 
@@ -66,7 +61,17 @@ class Optimizer(ABC):
         master_weights: Update a float32 copy of each float16 or bfloat16 weight, and round the weight from that.
         replica_groupings: By name, for tensors that are not variables, and so do not know their grouping.
         independent_groups: Each replica group's value is a parameter of its own, whose norms span no other group.
+        offload: Keep the state off the chip: `"remote"`, `"sharded"` over the replicas as well, or at a `Location`.
+            The gradients are reduced as without it, by `reduce_over_replicas` or before the step.
+        chunk_elements: How many elements of offloaded parameters an IPU updates at a time.
+
+    Attributes:
+        elementwise: Whether `update` may be given a flat chunk of a parameter. A subclass sets it.
+        norms: How often such an `update` calls `squared_norm`. No argument of one may depend on another's result.
     """
+
+    elementwise: ClassVar[bool] = False
+    norms: ClassVar[int] = 0
 
     def __init__(
         self,
@@ -81,6 +86,8 @@ class Optimizer(ABC):
         master_weights: bool = False,
         replica_groupings: Named | None = None,
         independent_groups: bool = False,
+        offload: Offload = None,
+        chunk_elements: int = 2**20,
     ) -> None:
         self._parameters = flattened(parameters, "parameters")
         layouts = self._find_layouts(flattened(replica_groupings or {}, "replica_groupings"))
@@ -106,7 +113,7 @@ class Optimizer(ABC):
         self._scaler: scaling.Scaler | None = None
         self._loss_dtype = popxl.float32
         self.set_precision(master_weights=bool(master_weights), loss_scaling=loss_scaling)
-        self._shards: dict[Tensor, Tensor] = {}  # what ops use of each sharded variable of the state
+        self._homes = Homes(checked_offload(offload), chunk_elements, self.elementwise)
 
     @abstractmethod
     def slots(self, settings: Settings, varying: Collection[str]) -> Slots:
@@ -169,15 +176,23 @@ class Optimizer(ABC):
     def state(self) -> NamedTensors:
         """The variables of `factories`, made on first use. Assign to it if you make them yourself."""
         first = next(iter(self._parameters.values()))
-        variables: dict[str, Tensor] = {}
         with (first.ir if isinstance(first, Tensor) else popxl.gir()).main_graph:
-            for key, factory in self.factories.to_dict().items():
-                if factory.meta_shape:
-                    variables[key], shard = sharded_state(factory, f"optimizer.{key}", self._starts[key])
-                    self._shards[variables[key]] = shard
-                else:
-                    variables[key] = factory.create_tensor(f"optimizer.{key}")
-        return NamedTensors.from_dict(variables)
+            factories = self.factories.to_dict()
+            made = {key: self._homes.create(key, f, self._starts.get(key)) for key, f in factories.items()}
+        return NamedTensors.from_dict(made)
+
+    def set_offload(self, offload: Offload, slots: Mapping[tuple[str, str], Location] | None = None) -> None:
+        """Replace `offload` unless this is None, and give locations to single slots, by parameter and slot."""
+        if self._homes.are_settled and (offload is not None or slots):
+            raise ValueError("the optimiser's state is in place already, so give offload to its constructor")
+        if offload is not None:
+            self._homes.default = checked_offload(offload)
+        for (name, slot), location in (slots or {}).items():
+            self._homes.overrides[f"params.{name}.{slot}"] = checked_offload(location)
+
+    def storages(self) -> dict[str, Storage]:
+        """Where each variable of `state` is. Their `read` adds the ops that bring one to the chip."""
+        return self._homes.settle(self.state.to_dict())
 
     @property
     def loss_scaling(self) -> Number:
@@ -210,7 +225,7 @@ class Optimizer(ABC):
         parameters: Named | None = None,
         state: Named | None = None,
         hooks: Iterable[Hook] = (),
-        around: Around | None = None,
+        ipus: Mapping[str, int] | None = None,
         large: scaling.LargeGradients | None = None,
         **settings: Number,
     ) -> None:
@@ -221,8 +236,7 @@ class Optimizer(ABC):
             parameters: Stand-ins for the parameters, such as by-reference inputs or loads from remote buffers.
             state: Likewise for `state`.
             hooks: These run before the optimiser's own.
-            around: A block around each parameter's update. It may replace `parameter.weight` and the entries of
-                its state, such as with loads from remote buffers that it stores afterwards.
+            ipus: By name, the IPUs of parameters whose tensors do not tell, such as those off the chip.
             large: What the trainer has counted for automatic loss scaling.
             settings: Numbers or tensors that replace the optimiser's defaults, but not its overrides.
         """
@@ -232,12 +246,15 @@ class Optimizer(ABC):
             raise ValueError(
                 "automatic loss scaling watches the backward pass, so only a StepPlan can take it"
             )
-        weights = tensors_of(
+        weights = storages_of(
             self._parameters if parameters is None else parameters, self._shapes, "parameters"
         )
-        gradients = tensors_of(grads, self._shapes, "grads")
-        held = tensors_of(self.state if state is None else state, self.factories.keys_flat(), "state")
-        held = {key: set_role(self._shards.get(t, t), "optimiser state") for key, t in held.items()}
+        gradients = storages_of(grads, self._shapes, "grads")
+        if self._homes.are_chosen:
+            self.storages()
+        given = self._homes.replacing(flattened(self.state if state is None else state, "state"))
+        stored = storages_of(given, self.factories.keys_flat(), "state")
+        held = {key: set_role(s.read(), "optimiser state") for key, s in stored.items() if s.is_at_hand}
         defaults = {**self._current(self._defaults, "defaults", held), **self._checked(settings)}
         scalars, divided, updates = cache(scalar_on), cache(operator.truediv), []
         with popxl.in_sequence(), _lasting_writes():
@@ -248,8 +265,15 @@ class Optimizer(ABC):
                 own = {**defaults, **self._current(self._overrides[name], f"params.{name}", held)}
                 check_in_graph(popxl.gcg(), **{k: v for k, v in own.items() if isinstance(v, Tensor)})
                 weight, grad = weights[name], gradients[name]
-                ipu, _ = place_of(weight, grad, self._parameters[name])
-                parameter = Parameter(name, weight, grad, layout.held_in(weight), ipu, scalars)
+                ipu = ipus[name] if ipus else place_of(weight.held, grad.held, self._parameters[name])[0]
+                involved = [*(stored[f"params.{name}.{slot}"] for slot in self._slots[name]), weight, grad]
+                cut = next((each.shards for each in involved if each.shards), None)
+                is_moved = self._homes.default.off_chip or not all(each.is_at_hand for each in involved)
+                layout = layout if weight.shards else layout.held_in(weight.spec)
+                if cut and layout.shards > 1:  # a stand-in that is a shard already
+                    weight, layout = replace(weight, shards=layout.shard_grouping), layout._replace(shards=1)
+                bound = self._homes.bound if is_moved else None
+                parameter = Parameter(name, weight, grad, layout, ipu, scalars, cut, bound)
                 with popxl.ipu(ipu):
                     sign = -1 if own["maximize"] else 1
                     parameter.scale_grad(divided(sign, parameter.local(own["loss_scaling"])))
@@ -265,8 +289,7 @@ class Optimizer(ABC):
                 if hook(list(every)) is not None:
                     raise TypeError(f"a hook must assign to each `grad` and return None, unlike {hook!r}")
             with guard, _lasting_writes():  # again, since a guard moves the ops to a graph of their own
-                for parameter, own in updates:
-                    self._apply(parameter, own, held, around)
+                run_jobs([self._job(parameter, own, stored) for parameter, own in updates])
 
     def set(self, session: popxl.Session, only: Selector | None = None, **settings: float) -> None:
         """Change tunable settings from the host, between runs and with no recompilation.
@@ -292,9 +315,7 @@ class Optimizer(ABC):
                 data[self.state[f"{owner}.{key}"]] = value
         session.write_variables_data(data)
 
-    def _apply(
-        self, parameter: Parameter, settings: Settings, held: Mapping[str, Tensor], around: Around | None
-    ) -> None:
+    def _job(self, parameter: Parameter, settings: Settings, stored: Mapping[str, Storage]) -> Job:
         name = parameter.name
         varying = {key for key, value in settings.items() if isinstance(value, Tensor)}
         needed = self._slots_for(name, settings, varying)
@@ -302,23 +323,20 @@ class Optimizer(ABC):
             raise ValueError(
                 f"these settings need a {absent[0]} for {name}. List those that vary in `tunable`"
             )
-        state = {slot: held[f"params.{name}.{slot}"] for slot in self._slots[name]}
-        with (
-            popxl.ipu(parameter.ipu),
-            popxl.name_scope(name),
-            around(parameter, state) if around else nullcontext(),
-        ):
-            weight = parameter.weight
-            like_weight = {
-                slot: state[slot] for slot, dtype in self._slots[name].items() if dtype is not None
-            }
-            for what, t in {"gradient": parameter.grad, **like_weight}.items():
-                if t.shape != weight.shape:
-                    raise ValueError(f"{name} has the shape {weight.shape}, but its {what} has {t.shape}")
+        state = {slot: stored[f"params.{name}.{slot}"] for slot in self._slots[name]}
+        counters = {slot: state.pop(slot).read() for slot, kind in self._slots[name].items() if kind is None}
+        with popxl.ipu(parameter.ipu), popxl.name_scope(name):
             local = {key: parameter.local(value) for key, value in settings.items()}
-            with updating(weight, state[MASTER] if self._has_master(name, settings) else None) as updated:
-                parameter.weight = updated
-                self.update(parameter, state, {**local, "lr": local["lr"] * local["lr_scale"]})
+            local["lr"] = local["lr"] * local["lr_scale"]
+
+        def rule(part: Parameter, slots: Mapping[str, Tensor]) -> None:
+            with updating(
+                part.weight, slots[MASTER] if self._has_master(name, settings) else None
+            ) as updated:
+                part.weight = updated
+                self.update(part, slots, local)
+
+        return Job(parameter, state, counters, rule, self.norms if self.elementwise else None)
 
     def _find_layouts(self, groupings: Mapping[str, ReplicaGrouping | None]) -> dict[str, Layout]:
         if not self._parameters:

@@ -23,6 +23,8 @@ class SGD(Optimizer):
     first step or without momentum, unless `always_dampen`. The other arguments are those of `Optimizer`.
     """
 
+    elementwise = True
+
     def __init__(
         self,
         parameters: Named,

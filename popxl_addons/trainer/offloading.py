@@ -9,10 +9,11 @@ from contextlib import ExitStack
 import popxl
 from popxl import Op, Tensor, editing, ops
 from popxl.tensor import Constant
-from popxl_addons.trainer.locations import Location, Locations
+from popxl_addons.optimizers import Location
+from popxl_addons.optimizers.storage import Storage, is_off_chip, uses_io_tiles
+from popxl_addons.trainer.locations import Locations
 from popxl_addons.trainer.micro_batch import MicroBatch
 from popxl_addons.trainer.stages import Stages, StageWriter, ops_reading_only
-from popxl_addons.trainer.storage import Storage, is_off_chip, uses_io_tiles
 from popxl_addons.transforms._stages import is_seed
 
 LOCATION_TAG = "location"

@@ -25,7 +25,6 @@ from popxl_addons.trainer.plan import Output, StepPlan
 from popxl_addons.trainer.stages import Stages, StageWriter, add_backward_pass, separate_terms
 from popxl_addons.trainer.tracking import GradientTracker
 from popxl_addons.trainer.update import Update
-from popxl_addons.transforms.available_memory_proportion import set_default_proportions
 from popxl_addons.transforms.pipelining import pipeline_ops
 from popxl_addons.transforms.repeat_graph import repeating
 
@@ -84,13 +83,13 @@ class Step:
                     self._differentiate(batch.tensor(plan.loss), outputs)
                 self._stages.move_ops(self._stages.ipus)
                 with self.ir.main_graph, popxl.in_sequence():
-                    self._declare(undo)
+                    self._declare()
                     self._write_run()
                 undo.pop_all()
         finally:
             editing.erase_graph(batch.graph)
         if plan.memory_proportions:
-            set_default_proportions(editing.callees_first(self.ir.main_graph), plan.memory_proportions)
+            editing.set_default_proportions(editing.callees_first(self.ir.main_graph), plan.memory_proportions)
 
     def _differentiate(self, loss: Tensor, outputs: Mapping[str, Output]) -> None:
         batch = self._batch
@@ -115,12 +114,12 @@ class Step:
         }
         self._tracker.choose(self._loss_gradient, self._gradients)
 
-    def _declare(self, undo: ExitStack) -> None:
+    def _declare(self) -> None:
         """Make all that lasts from one micro-batch to the next."""
         batch, plan, ipus = self._batch, self.plan, self._stages.ipus
         if plan.optimizer is not None:
             weights = {name: self._weights[batch.weights[name]] for name in self.trained}
-            self._update = Update(plan, self.trained, weights, undo)
+            self._update = Update(plan, self.trained, weights)
             self.optimizer = self._update.optimizer
         self._sources = {name: self._source(name, output) for name, output in self._asked.items()}
         if batch.seed.consumers or plan.synthetic_data in ("normal", "uniform"):

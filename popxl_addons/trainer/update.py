@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import popxl
-from popxl import RemoteBuffer, ReplicaGrouping, Tensor, editing, ops
-from popxl.extending import recording
+from popxl import ReplicaGrouping, Tensor, ops
 from popxl.ops import collectives
 from popxl.ops.utils import cast_if_needed
 from popxl.tensor import Variable
 from popxl_addons._shared import accumulator_dtype_for, place_of
-from popxl_addons.optimizers import Optimizer, Parameter, reduce_over_replicas
+from popxl_addons.optimizers import Location, Optimizer, Parameter, reduce_over_replicas
+from popxl_addons.optimizers.storage import Storage
 from popxl_addons.trainer.plan import StepPlan
-from popxl_addons.trainer.storage import Storage
 
 
 class Update:
@@ -29,7 +27,7 @@ class Update:
     """
 
     def __init__(
-        self, plan: StepPlan, trained: Mapping[str, Variable], weights: Mapping[str, Storage], undo: ExitStack
+        self, plan: StepPlan, trained: Mapping[str, Variable], weights: Mapping[str, Storage]
     ) -> None:
         assert plan.optimizer is not None
         self._plan, self._trained, self._weights = plan, trained, weights
@@ -38,15 +36,16 @@ class Update:
             raise TypeError(f"the plan's optimizer must return an addons Optimizer, not {self.optimizer!r}")
         self.optimizer.set_precision(master_weights=plan.master_weights, loss_scaling=plan.loss_scaling)
         self.totals: dict[str, Storage] = {}
+        locations = plan.locations
+        self.optimizer.set_offload(
+            None if locations.optimizer_state == Location() else locations.optimizer_state,
+            {key: location for key, location in locations.overrides.items() if isinstance(key, tuple)},
+        )
         self.state: dict[str, dict[str, Storage]] = {name: {} for name in trained}
-        for key, t in self.optimizer.state.to_dict().items():
+        for key, storage in self.optimizer.storages().items():
             name, _, slot = key.removeprefix("params.").rpartition(".")
             if key.startswith("params.") and name in trained:
-                location = plan.locations.overrides.get((name, slot), plan.locations.optimizer_state)
-                if isinstance(t, Variable) and t.shape:
-                    self.state[name][slot] = Storage.of(t, location, undo)
-                else:  # counters and settings stay
-                    self.state[name][slot] = Storage(t)
+                self.state[name][slot] = storage
 
     def clear(self, name: str, is_watched: bool) -> None:
         """Make a weight's accumulator on the current IPU. One that `is_watched` holds only this replica's gradients."""
@@ -76,39 +75,20 @@ class Update:
 
     def apply(self, gradients: Mapping[str, Tensor], ipus: Mapping[str, int], **arguments: Any) -> None:
         """Add the optimiser's step, for these gradients or else the accumulators'. `ipus` has each weight's IPU."""
-        grads, stand_ins = dict(gradients), {}
-        for name, weight in self._weights.items():
-            is_placed = weight.is_at_hand and self._trained[name].consumers
-            with popxl.ipu(place_of(weight.held)[0] if is_placed else ipus[name]):
-                stand_ins[name] = weight.read(
-                    self._shards(name)
-                )  # for the hooks. It is dropped if none reads it
-        for name in self.totals:
+        homes = {
+            name: place_of(weight.held)[0]
+            if weight.is_at_hand and self._trained[name].consumers
+            else ipus[name]
+            for name, weight in self._weights.items()
+        }
+        grads: dict[str, Tensor | Storage] = dict(gradients)
+        for name, total in self.totals.items():
             with popxl.ipu(ipus[name]):
-                grads[name] = self._total(name)
+                grads[name] = total if homes[name] == ipus[name] else total.read()
         reduced = {name for name, total in self.totals.items() if total.shards}
         reduced.update(name for name, v in self._trained.items() if v.replica_grouping.group_size == 1)
         hooks = [reduce_over_replicas("add", lambda name, _: name not in reduced), self._average]
-        self.optimizer.step(grads, parameters=stand_ins, hooks=hooks, around=self._fetched, **arguments)
-        for name, total in self.totals.items():
-            if isinstance(total.held, RemoteBuffer) and grads[name].consumers:
-                self._load_late(name, grads[name])
-
-    def _total(self, name: str) -> Tensor:
-        total = self.totals[name]
-        return total.read(self._shards(name) if total.shards else None)
-
-    def _load_late(self, name: str, early: Tensor) -> None:
-        """Load an accumulator just before its first use instead, or all would be on the chip at once."""
-        first = editing.in_order(early.consumers)[0]
-        with editing.inserting(before=first), editing.beside(early), recording(first.graph) as added:
-            editing.replace_uses(early, self._total(name))
-        editing.add_constraint(first.constraints, added)
-
-    def _shards(self, name: str) -> ReplicaGrouping | None:
-        """If any of a weight's tensors is sharded, each replica updates only its shard of all of them."""
-        involved = (*self.state[name].values(), self._weights[name], self.totals.get(name))
-        return next((storage.shards for storage in involved if storage and storage.shards), None)
+        self.optimizer.step(grads, parameters=self._weights, hooks=hooks, ipus=homes, **arguments)
 
     def _average(self, parameters: Sequence[Parameter]) -> None:
         plan = self._plan
@@ -118,16 +98,6 @@ class Update:
             parameter.scale_grad(
                 1 / (terms * (group.num_replicas if plan.mean_over == "all" else group.group_size))
             )
-
-    @contextmanager
-    def _fetched(self, parameter: Parameter, state: dict[str, Tensor]) -> Iterator[None]:
-        """Have only one weight and its state on the compute tiles at a time."""
-        name, shards = parameter.name, self._shards(parameter.name)
-        with ExitStack() as edits:
-            parameter.weight = edits.enter_context(self._weights[name].editing(shards))
-            for slot in (slot for slot, t in state.items() if t.shape):
-                state[slot] = edits.enter_context(self.state[name][slot].editing(shards))
-            yield
 
 
 def _shard_of_sum(t: Tensor, group: ReplicaGrouping, shards: ReplicaGrouping) -> Tensor:

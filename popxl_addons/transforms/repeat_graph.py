@@ -38,6 +38,18 @@ def repeating(count: int, name: str) -> Iterator[None]:
 
 
 @contextmanager
+def repeating_in_sequence(count: int, name: str) -> Iterator[None]:
+    """`repeating`, for a block that gives no result and that an open sequence orders. It adds no fence."""
+    with recording(popxl.gcg()) as added:
+        yield
+    if count > 1:
+        moved = editing.in_order(op for op in added if not op.erased)
+        body, shared = _as_graph(moved, [], name)
+        editing.erase_ops(moved)
+        ops.repeat(body, count, *shared)
+
+
+@contextmanager
 def only_if(condition: Tensor, name: str) -> Iterator[None]:
     """Run the block's ops only if a bool is true. They read and write the tensors around them, and give no result."""
     with recording(popxl.gcg()) as added:

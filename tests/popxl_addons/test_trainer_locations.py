@@ -17,7 +17,8 @@ OFF_CHIP, SHARDED, ON_IO_TILES = (
 )
 EVERYTHING = Location(off_chip=True, sharded=True, load_on_io_tiles=True)
 KINDS = "weights", "optimizer_state", "accumulators", "activations"
-LAMB = partial(optimizers.LAMB, lr=0.1, hooks=[optimizers.l2_decay(0.1), optimizers.clip_global_norm(1.0)])
+HOOKS = optimizers.l2_decay(0.1), optimizers.clip_global_norm(1.0)
+LAMB = partial(optimizers.LAMB, lr=0.1, hooks=HOOKS, chunk_elements=8)
 
 
 def everywhere(location):

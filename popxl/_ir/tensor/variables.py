@@ -56,12 +56,16 @@ class VariableArguments(NamedTuple):
 
 
 class RemoteEntry(NamedTuple):
-    """Where a remote variable lives. If it has a `shard`, that tensor holds the entry's contents on the chip."""
+    """Where a remote variable lives. If it has a `shard`, that tensor holds the entry's contents on the chip.
+
+    With a `length`, a replica's part has so many elements, and runs on through the entries that follow.
+    """
 
     buffer: RemoteBuffer
     offset: int
     sharded: bool
     shard: Tensor | None = None
+    length: int | None = None
 
 
 class Variable(StoredTensor):
