@@ -4,8 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from popxl import Op, Tensor
+from popxl import Op, Tensor, editing
 from popxl.tensor import Constant
+
+
+def overwritten(op: Op) -> Iterable[Tensor]:
+    """`op.modified_inputs`, without what a call takes by reference and only reads."""
+    if op.family is not editing.Family.CALL or not op.modified_inputs:
+        return op.modified_inputs
+    site = editing.site_info(op)
+    return set(op.modified_inputs).intersection(map(site.graph_to_parent, site.called_graph.modified_inputs))
 
 
 class Aliases:

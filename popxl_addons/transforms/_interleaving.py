@@ -106,6 +106,14 @@ def _copy_cycles(plan: Plan) -> float:
     )
 
 
+def cycles_by_ipu(listed: Sequence[Op]) -> dict[int, float]:
+    """How long each IPU computes for one micro-batch."""
+    loads = defaultdict[int, float](float)
+    for op, cycles in _cycles(listed).items():
+        loads[_ipu_of(op)] += cycles
+    return loads
+
+
 def _ipu_of(op: Op) -> int:
     """A call runs where its callee's products are, or else its first op."""
     while op.called_graphs and (inner := op.called_graphs[0].ops):

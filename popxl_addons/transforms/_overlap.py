@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 
 import popxl
 from popxl import Op, Tensor, editing, ops
@@ -12,6 +12,7 @@ from popxl.extending import LEAST_IO_TILES, recording
 from popxl.model import cost_model
 from popxl_addons._shared import place_of
 from popxl_addons.transforms._building import nbytes_of
+from popxl_addons.transforms._interleaving import cycles_by_ipu
 from popxl_addons.transforms._stages import Timetable
 
 Streams = bool | Collection[popxl.HostToDeviceStream | popxl.DeviceToHostStream]
@@ -30,7 +31,7 @@ def check_streams(overlap_io: Streams) -> None:
         raise TypeError(f"overlap_io must be True, False or a list of streams, not {overlap_io!r}")
 
 
-def with_overlapped_transfers(table: Timetable, streams: Streams) -> Timetable:
+def with_overlapped_transfers(table: Timetable, streams: Streams, micro_batches: int) -> Timetable:
     """Load one pipeline step early and store one late, on the IO tiles."""
     listed = editing.in_order(table.steps)
     below = {g for op in listed for callee in op.called_graphs for g in editing.callees_first(callee)}
@@ -44,6 +45,10 @@ def with_overlapped_transfers(table: Timetable, streams: Streams) -> Timetable:
     ]
     if not chosen:
         return table
+    options = listed[0].graph.ir.options
+    options.numIOTiles = options.numIOTiles or _tiles_worth_having(table, listed, chosen, micro_batches)
+    if not options.numIOTiles:
+        return table
     # A whole period earlier, so that the same values cross the end of the loop's body.
     steps = {op: step + table.period for op, step in table.steps.items()}
     transfers = set()
@@ -52,7 +57,6 @@ def with_overlapped_transfers(table: Timetable, streams: Streams) -> Timetable:
         transfer, *copies = _load(op) if is_load else _store(op)
         steps |= {transfer: step - 1 if is_load else step + 1} | dict.fromkeys(copies, step)
         transfers.add(transfer)
-    _set_tiles_aside(listed[0].graph.ir, transfers)
     stages = [table.stages[0]] * table.period + [*table.stages, table.stages[-1]]
     return Timetable(steps, stages, table.period, frozenset(transfers))
 
@@ -85,13 +89,19 @@ def _store(op: Op) -> list[Op]:
     return added[::-1]
 
 
-def _set_tiles_aside(ir: popxl.Ir, transfers: Iterable[Op]) -> None:
-    """If the Ir has no IO tiles, give it as few as hold the transfers' buffers."""
-    if ir.options.numIOTiles:
-        return
+def _tiles_worth_having(
+    table: Timetable, listed: Sequence[Op], transfers: Sequence[Op], micro_batches: int
+) -> int:
+    """As few IO tiles as hold the transfers' buffers, or none if compute would lose more than they hide."""
     nbytes = Counter[int]()
     for op in transfers:
         nbytes[op.ipu] += nbytes_of((*op.inputs, *op.outputs))
-    chip = cost_model(ir).chip
-    pairs = math.ceil(max(nbytes.values()) / (2 * _IO_TILE_SHARE * chip.tile_bytes))
-    ir.options.numIOTiles = max(LEAST_IO_TILES, 2 * min(pairs, chip.tiles // 8))
+    chip, most = cost_model(listed[0].graph.ir).chip, max(nbytes.values())
+    pairs = math.ceil(most / (2 * _IO_TILE_SHARE * chip.tile_bytes))
+    tiles = max(LEAST_IO_TILES, 2 * min(pairs, chip.tiles // 8))
+    transfer = (chip.host_latency_seconds + most / chip.host_bytes_per_second) * chip.clock_hz
+    loads = cycles_by_ipu(listed).values()
+    # One micro-batch passes through all the stages. Each later one adds only the slowest, unless they take turns.
+    later = sum(loads) if table.period == len(table.stages) else max(loads)
+    compute = sum(loads) + (micro_batches - 1) * later
+    return tiles if (micro_batches - 1) * transfer * (chip.tiles - tiles) > compute * tiles else 0

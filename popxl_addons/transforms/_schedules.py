@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 from popxl import Op, Tensor, editing, ops
-from popxl.extending import has_effects, post_order
-from popxl_addons.transforms._aliases import Aliases
+from popxl.extending import has_effects, post_order, user_line
+from popxl_addons.transforms._aliases import Aliases, overwritten
 from popxl_addons.transforms._building import nbytes_of
 from popxl_addons.transforms._interleaving import interleaved
-from popxl_addons.transforms._stages import Plan, Timetable
+from popxl_addons.transforms._stages import Plan, Timetable, is_seed
 
 SCHEDULES: dict[str, Callable[[Plan], Timetable]] = {
     "grouped": lambda plan: plan.table,
@@ -24,10 +25,79 @@ _NEGLIGIBLE_BYTES = 2**20
 
 def timetable(plan: Plan, schedule: str) -> Timetable:
     """The timetable of a schedule, for a plan of the grouped one."""
+    shared = next(_order_dependent(plan), None) if schedule != "grouped" and plan.micro_batches > 1 else None
     table = SCHEDULES[schedule](plan)
     if table.period > 1:
+        if shared:
+            message = (
+                f"the {schedule} schedule can give other results than the grouped one, because {shared}, and the "
+                "stages run in another order. Give each stage its own, or use it in only one"
+            )
+            warnings.warn_explicit(message, RuntimeWarning, *user_line())
         table = _with_sums_in_grouped_order(table)
-    return _with_views_taken_again(table)
+    return _with_views_taken_again(_with_weights_rearranged_again(table))
+
+
+def _order_dependent(plan: Plan) -> Iterator[str]:
+    """Describes what stages share in such a way that their order shows. Sums and rings do not count."""
+    users, readers, writers = (defaultdict[object, set[int]](set) for _ in range(3))
+    for op in (op for op in plan.ops if not op.is_view):
+        stage = plan.table.steps[op]
+        inner = [
+            op,
+            *(each for g in op.called_graphs for graph in editing.callees_first(g) for each in graph.ops),
+        ]
+        for each in inner:
+            if each.family is editing.Family.HOST_TRANSFER:
+                users[each.channel].add(stage)
+        written = {root for t in overwritten(op) for root in plan.aliases.roots(t)}
+        fills_ring = any(each.is_a(ops.dynamic_update_) for each in inner)
+        for root in (root for t in op.inputs if plan.stage_of(t) is None for root in plan.aliases.roots(t)):
+            if root not in written or is_seed(root):
+                readers[root].add(stage)
+            if root in written and not fills_ring:
+                writers[root].add(stage)
+    for stream, stages in users.items():
+        if len(stages) > 1:
+            yield f"the stages {min(stages)} and {max(stages)} both use {stream}"
+    for t, stages in writers.items():
+        for writer, reader in ((w, r) for w in sorted(stages) for r in sorted(readers[t]) if w != r):
+            assert isinstance(t, Tensor)
+            yield f"stage {writer} writes {t.name} (made at {t.source}), which stage {reader} reads"
+
+
+def _with_weights_rearranged_again(table: Timetable) -> Timetable:
+    """Where a call returns a transposed or reshaped weight for its gradient, make that again instead of stashing it."""
+    listed, steps = editing.in_order(table.steps), dict(table.steps)
+    aliases = Aliases(listed[0].graph.ops)
+    written = {root for op in listed for t in overwritten(op) for root in aliases.roots(t)}
+    for call in (op for op in listed if op.family is editing.Family.CALL):
+        site = editing.site_info(call)
+        callee = site.called_graph
+        inside = Aliases(callee.ops)
+        changed = inside.written_by(callee.ops)
+        for index, t in enumerate(call.outputs):
+            chain = [callee.outputs[site.parent_to_graph_output_index(index)]]
+            while (maker := chain[0].producer) and maker.rearranges and len(maker.inputs) == 1:
+                chain.insert(0, maker.inputs[0])
+            is_intact = not any(changed & inside.roots(each) for each in chain)
+            if len(chain) < 2 or chain[0] not in set(callee.inputs) or not is_intact:
+                continue
+            weight = site.graph_to_parent(chain[0])
+            if weight.producer in steps or written & (aliases.roots(weight) | {t}):
+                continue
+            held = {t, *(op.outputs[0] for op in t.consumers if op.is_a(ops.identity))} - written
+            for op in editing.in_order({op for each in held for op in each.consumers}):
+                if steps[op] > steps[call]:
+                    mapping, makers = (
+                        {chain[0]: weight},
+                        [each.producer for each in chain[1:] if each.producer],
+                    )
+                    with editing.inserting(before=op):
+                        steps |= dict.fromkeys(editing.clone_ops(makers, mapping), steps[op])
+                    for each in held.intersection(op.inputs):
+                        editing.replace_uses(each, mapping[chain[-1]], op)
+    return replace(table, steps=steps) if len(steps) > len(listed) else table
 
 
 def _with_views_taken_again(table: Timetable) -> Timetable:

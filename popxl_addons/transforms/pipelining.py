@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import popxl
@@ -12,6 +12,7 @@ from popxl.ops.checks import check_choice
 from popxl.tensor import Constant
 from popxl.transforms import GradGraphInfo
 from popxl_addons.graph import GraphWithNamedArgs
+from popxl_addons.transforms._aliases import overwritten
 from popxl_addons.transforms._building import fence
 from popxl_addons.transforms._overlap import Streams, check_streams, with_overlapped_transfers
 from popxl_addons.transforms._pipeline_steps import PipelineSteps
@@ -94,7 +95,7 @@ class StageContext:
         if forward == current:
             return arguments
         earlier = (op for op, stage in self._stage_of.items() if stage < current and not op.erased)
-        written = editing.storage_of(t for op in earlier for t in _overwritten(op))
+        written = editing.storage_of(t for op in earlier for t in overwritten(op))
         site, held = call_info.op, {}
         for t in dict.fromkeys(arguments.values()):
             varies = t.producer in self._stage_of or not written.isdisjoint(editing.storage_of([t]))
@@ -111,14 +112,6 @@ class StageContext:
         if self._current is None:
             raise RuntimeError("a tensor can be restored only inside `with pipeline.stage(...):`")
         return self._current
-
-
-def _overwritten(op: Op) -> Iterable[Tensor]:
-    """`op.modified_inputs`, without what a call takes by reference and only reads."""
-    if op.family is not editing.Family.CALL or not op.modified_inputs:
-        return op.modified_inputs
-    site = editing.site_info(op)
-    return set(op.modified_inputs).intersection(map(site.graph_to_parent, site.called_graph.modified_inputs))
 
 
 def _as_stage(index: int) -> int:
@@ -169,18 +162,17 @@ def pipeline_ops(
         schedule: With `"grouped"`, stage s works on micro-batch t - s in pipeline step t. With `"interleaved"` the
             stages of an IPU take turns, which about halves the stashes. `"sequential"` runs one micro-batch at a time.
         overlap_io: Whether host transfers run on the IO tiles during compute, or the streams whose transfers do. If
-            `ir.options.numIOTiles` is 0, this sets it.
+            `ir.options.numIOTiles` is 0, this sets it, unless the transfers are too short to repay those tiles.
     """
     _check_settings(steps, schedule, overlap_io)
     if not stages:
         return
     count = max(map(_as_stage, stages.values())) + 1
-    plan = Plan(
-        Timetable(with_seeds_held(stages), range(count)), int(steps)
-    )  # its errors name the user's stages
+    grouped = Timetable(with_seeds_held(stages), range(count))
+    plan = Plan(grouped, int(steps))  # its errors name the user's stages
     table = timetable(plan, schedule)
     if overlap_io:
-        table = with_overlapped_transfers(table, overlap_io)
+        table = with_overlapped_transfers(table, overlap_io, int(steps))
     if table is not plan.table:
         plan = Plan(table, int(steps))
     last = plan.ops[-1]

@@ -1,5 +1,6 @@
 """The pipeline's schedules and overlapped transfers: the estimate changes, and the results do not."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -17,6 +18,7 @@ from tests.popxl_addons.test_pipelining import new_ir, outputs, train, training_
 
 SCHEDULES = "grouped", "interleaved", "sequential"
 SEEDS = 8
+pytestmark = pytest.mark.filterwarnings("error:.*than the grouped one")
 SGD = partial(optimizers.SGD, lr=0.1)
 
 
@@ -133,6 +135,57 @@ def test_a_stage_that_is_one_call_stashes_only_its_input_when_recomputed():
 def test_a_transposed_weight_is_not_stashed():
     plan = StepPlan(loss="loss", optimizer=SGD, accumulation=8, pipelined=True)
     assert 0 < stashed_bytes(Step(layers((0, 1, 2), width=64), plan).ir) < 64 * 64 * 4
+
+
+@pytest.mark.parametrize("is_updated", [False, True])
+def test_a_weight_that_a_call_transposes_is_stashed_only_if_it_changes(is_updated):
+    with new_ir(4).main_graph as main, popxl.in_sequence():
+        source, start = popxl.h2d_stream((), popxl.float32), np.arange(64, dtype=np.float32).reshape(8, 8)
+        w, spec = popxl.variable(start), popxl.TensorSpec((1, 8), popxl.float32)
+        layer = main.ir.create_graph(lambda x, w: x @ w.T, spec, w)
+        gradient = popxl.transforms.autodiff(layer, grads_required=layer.inputs[:1])
+        with addons.pipelined_execution(4) as pipeline:
+            with pipeline.stage(0):
+                site = ops.call_with_info(layer, ops.host_load(source) + popxl.constant(np.ones((1, 8))), w)
+            with pipeline.stage(1):
+                y = site.outputs[0] * 0 + 1
+            with pipeline.stage(2):
+                saved = pipeline.stash_and_restore_activations(site, gradient)
+                sink = store(ops.sum(ops.call(gradient.graph, y, inputs_dict=saved)[0] @ w[0]))
+                if is_updated:
+                    ops.add_(ops.slice_(w, 1, 8, axis=0), popxl.constant(1.0))
+        updates_seen = np.array([0, 0, 0, is_updated])  # by the forward pass
+        assert outputs(source, sink) == [((start.sum(0) @ start[0]) + 7 * 28 * updates_seen).tolist()]
+    assert (stashed_bytes(main.ir) > start.nbytes) == is_updated
+
+
+@pytest.mark.parametrize(
+    ("use", "cause"),
+    [
+        (lambda stage, t, _: t + 1 if stage else ops.add_(t, t), "stage 0 writes t .*which stage 1 reads"),
+        (lambda _, __, stream: ops.host_load(stream), "the stages 0 and 1 both use"),
+        (lambda _, t, __: ops.add_(t, popxl.constant([1.0])), None),
+    ],
+)
+def test_sharing_that_makes_the_schedules_differ_is_named(use, cause, ir):
+    t, stream = popxl.variable([1.0], name="t"), popxl.h2d_stream((), popxl.float32)
+    for schedule in "grouped", "sequential":
+        is_named = cause and schedule != "grouped"
+        with (
+            pytest.warns(RuntimeWarning, match=cause) if is_named else nullcontext(),
+            addons.pipelined_execution(3, schedule) as pipeline,
+        ):
+            for stage in range(2):
+                with pipeline.stage(stage):
+                    use(stage, t, stream)
+
+
+@pytest.mark.parametrize(("steps", "rows", "io_tiles"), [(50, 4096, 32), (1, 4096, 0), (50, 1, 0)])
+def test_io_tiles_are_set_aside_only_if_they_repay_it(steps, rows, io_tiles, ir):
+    source, w = popxl.h2d_stream((rows, 64), popxl.float32), ops.init((4096, 4096), popxl.float32)
+    with addons.pipelined_execution(steps, overlap_io=True) as pipeline, pipeline.stage(0):
+        w += w @ w + ops.sum(ops.host_load(source))
+    assert ir.options.numIOTiles == io_tiles
 
 
 @pytest.mark.parametrize("schedule", ["grouped", "sequential"])
