@@ -48,6 +48,7 @@ nav:
   - Scaling:
       - guide/pipelining.md
       - guide/auto-shard.md
+      - guide/tuning.md
       - guide/replication.md
       - guide/several-hosts.md
       - guide/remote-memory.md

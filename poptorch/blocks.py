@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -125,6 +125,19 @@ def removeBlocks(module: Any) -> None:
     for submodule in module.modules():
         for key in _block_hooks(submodule):
             del submodule._forward_pre_hooks[key]
+
+
+@contextlib.contextmanager
+def blocks_removed(module: Any) -> Iterator[bool]:
+    """Undo each `BeginBlock` for the length of a with-block. It yields whether there was any."""
+    kept = {each: dict(each._forward_pre_hooks) for each in module.modules() if _block_hooks(each)}
+    try:
+        removeBlocks(module)
+        yield bool(kept)
+    finally:
+        for each, hooks in kept.items():
+            each._forward_pre_hooks.clear()
+            each._forward_pre_hooks.update(hooks)
 
 
 def module_repr(m: Any) -> str:

@@ -20,6 +20,7 @@ from poptorch.errors import Error, as_poptorch_errors, require
 from poptorch.executable import Executable
 from poptorch.inspection import Inspection
 from poptorch.lowering import Program
+from poptorch.lowering.splitting import propose_split
 from poptorch.lowering.updates import Updates
 from poptorch.options import Options
 from poptorch.weights import (
@@ -33,6 +34,7 @@ from poptorch.weights import (
     wrap,
 )
 from popxl.extending import PathLike
+from popxl.importers.torch.splitting import ProposedSplit
 
 __all__ = ["PoplarExecutor", "inferenceModel", "load", "trainingModel"]
 
@@ -142,6 +144,20 @@ class PoplarExecutor(Inspection):
             self._compile(args, kwargs)
         else:
             logger.warning("compile() does nothing, since the executor is already compiled")
+
+    @_POPXL_ERRORS
+    def proposeSplit(self, ipus: int, /, *args: Any, **kwargs: Any) -> ProposedSplit:
+        """Find the fastest split over so many IPUs that fits, for arguments like these, and print the lines to paste.
+
+        Each trial is this executor's whole step. It compiles nothing, reads no weight and changes nothing.
+        """
+        call, groupings = CompiledCall(self._model, args, kwargs), self._groupings.by_name
+        with direct_access(), as_poptorch_errors(ValueError):
+            found = propose_split(
+                self._model, call.trace, call.inputs, self._options, self._updates, groupings, ipus
+            )
+        print(found)
+        return found
 
     def isCompiled(self) -> bool:
         """Whether there is a compiled program."""

@@ -88,6 +88,11 @@ class ExecutionStrategy:
                 require(block not in self._numbers, f"the block {block!r} is listed twice")
                 self._numbers[block] = number
 
+    @property
+    def lists_stages(self) -> bool:
+        """Whether it knows only the blocks that it was given."""
+        return self._auto_stage is None
+
     def stage(self, block_id: str) -> Stage:
         """The stage that lists a block."""
         listed = ", ".join(map(repr, self._numbers)) or "no blocks"

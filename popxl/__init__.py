@@ -96,6 +96,7 @@ from popxl.tensorlocation import (
     TileSet,
 )
 from popxl.transforms import io_tile_exchange, merge_exchange
+from popxl.tuning import Split, tune
 
 __all__ = [
     "Chip",
@@ -114,6 +115,7 @@ __all__ = [
     "ReplicaGrouping",
     "ReplicatedTensorSharding",
     "Session",
+    "Split",
     "Tensor",
     "TensorByRef",
     "TensorLocation",
@@ -180,6 +182,7 @@ __all__ = [
     "tensor",
     "testing",
     "transforms",
+    "tune",
     "uint8",
     "uint16",
     "uint32",

@@ -18,7 +18,7 @@ from poptorch.lowering.placement import place
 from poptorch.lowering.random_state import RandomState
 from poptorch.lowering.weights import Grouping, Weights
 from poptorch.options import Options, translation
-from poptorch.tracing import Traced, trace
+from poptorch.tracing import Traced, Tracer
 from popxl import Chip, Profile, editing
 from popxl.errors import OutOfMemoryError
 from popxl.extending import collector_paused, resolve_device, run_in_order
@@ -43,9 +43,13 @@ class Program:
         options: The executor's.
         updates: The optimiser, or None in inference.
         groupings: For each weight that differs between replicas, the arguments of `replicaGrouping`.
+        tracer: One that may have traced the module already.
+        is_estimate: Whether only `ir` is wanted, and so no session.
 
     Attributes:
         ir: The program.
+        model: What was traced.
+        chip: The name of the device's chip, if it has one.
         step: What the trainer has built.
         session: What runs it.
         weights: The module's parameters and buffers, by name. One that is tied has its first name.
@@ -63,6 +67,8 @@ class Program:
         options: Options,
         updates: Updates | None = None,
         groupings: Mapping[str, Grouping] | None = None,
+        tracer: Tracer | None = None,
+        is_estimate: bool = False,
     ) -> None:
         self.ir, self.updates, self._batching = translation.new_ir(options), updates, Batching(options)
         examples = {name: self._batching.example(name, t) for name, t in inputs.items()}
@@ -73,16 +79,19 @@ class Program:
         shared = self.ir.options
         is_strided, shared.groupNormStridedChannelGrouping = shared.groupNormStridedChannelGrouping, False
         with self._weights.as_on_one_replica():
-            traced = trace(module, call, examples, options, updates is not None, self.ir)
+            traced = (tracer or Tracer())(module, call, examples, options, updates is not None, self.ir)
         shared.groupNormStridedChannelGrouping = is_strided
         try:
             with as_poptorch_errors(), collector_paused():
-                self._connect(self._compile(traced, options), inputs)
+                outputs = self._build(traced, options)
+                if not is_estimate:
+                    self._compile()
+                    self._connect(outputs, inputs)
         except BaseException:
             traced.undo()
             raise
 
-    def _compile(self, traced: Traced, options: Options) -> Outputs:
+    def _build(self, traced: Traced, options: Options) -> Outputs:
         training, variables = self.updates is not None, self._weights.declare(traced.model)
         outputs = Outputs(traced, options, variables, training)
         batch = MicroBatch.from_model(traced.model, variables)
@@ -90,6 +99,7 @@ class Program:
             (op.ipu for graph in editing.callees_first(batch.graph) for op in graph.ops), default=0
         )
         self._device = resolve_device(device_for(options, ipus), ipus * options.replication_factor)
+        self.model, self.chip = traced.model, self._device.chip
         outputs.name_in(batch)
         self._weights.check_writes(batch, options)
         written, placement = set(batch.updates), place(batch, options, training)
@@ -106,13 +116,15 @@ class Program:
             )
         self.step = Step(batch, plan)
         self.changing = [name for name in variables if name in written or name in self.step.trained]
+        return outputs
+
+    def _compile(self) -> None:
         self._weights.warn_of_shared_memory(self.changing)
         try:
             self.session = StepSession(self.step, self._device)
         except OutOfMemoryError as error:
             advice = "To see what takes the memory, run the script with `popxl profile`."
             raise Error("\n".join([*error.findings, advice]), type=type(error).__name__) from None
-        return outputs
 
     def _loops_and_update(self, traced: Traced, options: Options, has_gradients: bool) -> dict[str, Any]:
         if self.updates is None or not has_gradients:

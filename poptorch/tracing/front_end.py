@@ -29,10 +29,11 @@ from popxl.extending import SourceLine, collector_paused, user_line
 from popxl.importers import ImportedModel
 from popxl.importers.torch.converters.registry import dtype_of
 from popxl.importers.torch.front_end import FrontEnd, Place
-from popxl.importers.torch.source_lines import error_line, note_of
+from popxl.importers.torch.source_lines import annotate, error_line, line_of, note_of
 from popxl.importers.torch.tracing.exported import Exported, weights_of
 from popxl.importers.torch.tracing.python_state import Snapshot
-from popxl.importers.torch.translation.model_graph import check_module, import_module
+from popxl.importers.torch.translation.model_graph import ModuleTrace, check_module
+from popxl.importers.torch.translation.model_translator import module_paths
 from popxl.tensor import DeferredData
 
 Call = Callable[[Any, list[Any]], Sequence[Any]]
@@ -63,25 +64,68 @@ class Traced:
     overlapped_outputs: set[str] = dataclasses.field(default_factory=set)
 
 
-def trace(
-    module: Any, call: Call, inputs: Mapping[str, Any], options: Any, training: bool, ir: popxl.Ir
-) -> Traced:
-    """Trace `call(module, tensors)`, which returns a list of tensors, on tensors of the types of `inputs`."""
-    examples = {name: torch.empty(t.shape, dtype=t.dtype) for name, t in inputs.items()}
-    with compile_hooks(), as_poptorch_errors(), _quiet_fake_tensors(), collector_paused():
-        try:
-            check_module(module)
-        except (TypeError, ValueError) as error:
-            raise Error(str(error)) from None
-        front_end = _PopTorch(module, call, options, training)
-        try:
-            return front_end.traced(import_module(module, (), examples, front_end, ir))
-        except BaseException:
-            front_end.undo()
-            if front_end.failure is None:
-                raise
-            failure = front_end.failure
-    raise failure  # outside the `except`, so that export's wrappers are not shown as its context
+class Tracer:
+    """Traces a model the first time that it is called. Later calls convert that trace again, into another Ir."""
+
+    def __init__(self) -> None:
+        self._front_end: _PopTorch | None = None
+        self._trace: ModuleTrace | None = None
+        self._is_rearranged = False
+
+    def __call__(
+        self, module: Any, call: Call, inputs: Mapping[str, Any], options: Any, training: bool, ir: popxl.Ir
+    ) -> Traced:
+        """Trace `call(module, tensors)`, which returns a list of tensors, on tensors of the types of `inputs`."""
+        examples = {name: torch.empty(t.shape, dtype=t.dtype) for name, t in inputs.items()}
+        hooks = compile_hooks() if self._trace is None else contextlib.nullcontext()
+        with hooks, as_poptorch_errors(), _quiet_fake_tensors(), collector_paused():
+            try:
+                check_module(module)
+            except (TypeError, ValueError) as error:
+                raise Error(str(error)) from None
+            front_end = self._front_end = self._front_end or _PopTorch(module, call, options, training)
+            try:
+                self._module, self._trace = (
+                    module,
+                    self._trace or ModuleTrace(module, (), examples, front_end),
+                )
+                front_end.start_conversion()
+                return front_end.traced(self._trace.convert(front_end, ir))
+            except BaseException:
+                front_end.undo()
+                if front_end.failure is None:
+                    raise
+                failure = front_end.failure
+        raise failure  # outside the `except`, so that export's wrappers are not shown as its context
+
+    @property
+    def callers(self) -> Mapping[popxl.Op, Sequence[str]]:
+        """For the ops of the last conversion, the submodules that were being called."""
+        return self._trace.callers if self._trace else {}
+
+    def begin_blocks(self, ipus: Mapping[str, int]) -> None:
+        """Make a trace that had no blocks what it would be with a `BeginBlock` on each of these submodules."""
+        assert self._trace is not None
+        starts = {self._module.get_submodule(path): ipu for path, ipu in ipus.items()}
+        by_path = {p: starts[m] for p, m in self._module.named_modules(remove_duplicate=False) if m in starts}
+        placement, before = Placement(0, 0), list[str]()
+        for node in (node for node in self._trace.exported.graph.nodes if note_of(node)):
+            if not self._is_rearranged and note_of(node).placement != placement:
+                raise Error(
+                    "`forward` opens blocks of its own. Take them out to have a split proposed", line_of(node)
+                )
+            if not node.meta.get("is_functional_regenerated"):
+                paths = module_paths(node)
+                for path in (path for path in paths if path in by_path and path not in before):
+                    placement = Placement(placement.stage + 1, by_path[path])
+                before = paths
+            annotate(node, line_of(node), note_of(node)._replace(placement=placement))
+        self._is_rearranged = True
+
+    def undo(self) -> None:
+        """Leave the module as it was before the trace."""
+        if self._front_end is not None:
+            self._front_end.undo()
 
 
 @contextlib.contextmanager
@@ -141,14 +185,17 @@ class _PopTorch(FrontEnd):
 
     def __init__(self, module: Any, call: Call, options: Any, training: bool) -> None:
         self._call, self._options, self._training = call, options, training
-        self._host, self._placer = HostTensors(weights_of(module).values()), Placer()
+        self._host = HostTensors(weights_of(module).values())
         self._parameter_names = {name for name, _ in module.named_parameters()}
         self._state: TraceState | None = None
         self._is_calling, self._without_data = False, FakeTensorMode()
         self._snapshots: tuple[Snapshot, Snapshot, Snapshot] | None = None
-        self._named: dict[popxl.Tensor, str] = {}
-        self._name_counts = collections.Counter[str]()
         self.failure: Exception | None = None
+
+    def start_conversion(self) -> None:
+        """Forget the places and names of any earlier one."""
+        self._placer, self._name_counts = Placer(), collections.Counter[str]()
+        self._named: dict[popxl.Tensor, str] = {}
 
     def traced_weight(self, name: str, t: Any) -> Any:
         with torch._C.DisableTorchFunction():

@@ -50,6 +50,7 @@ PUBLIC_MODULES = (
     "popxl.testing",
     "popxl.transforms",
     "popxl.transforms.autodiff",
+    "popxl.tuning",
     "popxl.utils",
 )
 

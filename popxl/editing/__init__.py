@@ -1,7 +1,7 @@
 """Edits to graphs, for writing transforms. Graphs stay editable, and a Session compiles a snapshot."""
 
 from popxl._ir.graph import callees_first, storage_of, tagging
-from popxl._ir.op import STAGE_TAG
+from popxl._ir.op import RECOMPUTED_TAG, STAGE_TAG
 from popxl._ir.op_kind import Family
 from popxl._ir.roles import set_role
 from popxl.editing.call_sites import inline_call, site_info
@@ -27,12 +27,14 @@ from popxl.editing.rewiring import (
     rename,
     replace_op,
     replace_uses,
+    set_default_proportions,
     set_hint,
     set_partials_type,
 )
 from popxl.editing.stand_ins import StandIn, find_stand_in, stand_in, stand_in_advice
 
 __all__ = [
+    "RECOMPUTED_TAG",
     "STAGE_TAG",
     "CustomOp",
     "Family",
@@ -60,6 +62,7 @@ __all__ = [
     "replace_op",
     "replace_uses",
     "scratch_arguments",
+    "set_default_proportions",
     "set_hint",
     "set_ipu",
     "set_partials_type",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from popxl import dtypes
@@ -187,6 +187,13 @@ def set_hint(op: Op, name: str, value: Any) -> None:
     if name not in hints:
         raise ValueError(f"{op} has no hint {name!r}. Its hints are: {', '.join(hints) or 'none'}")
     mutation.set_attributes(op, {name: check_proportion(value)})
+
+
+def set_default_proportions(graphs: Iterable[Graph], by_ipu: Mapping[int, float]) -> None:
+    """Give their IPU's `available_memory_proportion`, if it has one, to the ops that have none."""
+    for op in (op for graph in graphs for op in graph.ops):
+        if op.ipu in by_ipu and op.attributes.get("available_memory_proportion", 0) is None:
+            set_hint(op, "available_memory_proportion", by_ipu[op.ipu])
 
 
 def set_partials_type(op: Op, dtype: dtypes.dtype | None) -> None:

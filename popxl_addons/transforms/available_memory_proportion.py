@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import popxl
 
@@ -18,13 +18,6 @@ def _set(graphs: Iterable[popxl.Graph], proportions: Iterable[float]) -> None:
     for op in (op for graph in graphs for op in graph.ops):
         if _HINT in op.attributes:
             popxl.editing.set_hint(op, _HINT, by_ipu.get(op.ipu, by_ipu[0]))
-
-
-def set_default_proportions(graphs: Iterable[popxl.Graph], by_ipu: Mapping[int, float]) -> None:
-    """Give their IPU's proportion, if it has one, to the ops that have none."""
-    for op in (op for graph in graphs for op in graph.ops):
-        if op.ipu in by_ipu and op.attributes.get(_HINT, 0) is None:
-            popxl.editing.set_hint(op, _HINT, by_ipu[op.ipu])
 
 
 def set_graph_available_memory_proportion_by_ipu(graph: popxl.Graph, proportions: Iterable[float]) -> None:

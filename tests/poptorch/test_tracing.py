@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import poptorch
 import popxl
-from poptorch.tracing import trace
+from poptorch.tracing import Tracer
 
 
 class Model(nn.Module):
@@ -32,7 +32,7 @@ def traced(module, *inputs, options=None, training=False):
         return list(result) if isinstance(result, tuple) else [result]
 
     named = {f"input/{index}": t for index, t in enumerate(inputs)}
-    return trace(module, call, named, options or poptorch.Options(), training, popxl.Ir())
+    return Tracer()(module, call, named, options or poptorch.Options(), training, popxl.Ir())
 
 
 def line_in(function, offset=0):

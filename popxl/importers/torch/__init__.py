@@ -46,8 +46,9 @@ def from_torch(
         raise ImportError(
             f"PyTorch {torch.__version__} is too old for from_torch: popxl's `torch` extra installs one that works"
         )
-    from popxl.importers.torch.translation.model_graph import check_module, import_module
+    from popxl.importers.torch.translation.model_graph import ModuleTrace, check_module
     from popxl.importers.torch.translation.submodule_ipus import SubmoduleIpus
 
     check_module(module)
-    return import_module(module, example_inputs, example_kwargs, SubmoduleIpus(module, ipus), ir)
+    front_end = SubmoduleIpus(module, ipus)
+    return ModuleTrace(module, example_inputs, example_kwargs, front_end).convert(front_end, ir)

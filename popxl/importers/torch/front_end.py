@@ -1,4 +1,4 @@
-"""What a caller of `import_module` decides: how the module is called, and where its ops go."""
+"""What a user of `ModuleTrace` decides: how the module is called, and where its ops go."""
 
 from __future__ import annotations
 

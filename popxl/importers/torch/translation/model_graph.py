@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from popxl import dtypes, editing, ops
+from popxl import Op, dtypes, editing, ops
 from popxl.context import ipu
 from popxl.errors import DTypeError
 from popxl.importers.model import target_ir
@@ -21,33 +21,45 @@ from popxl.ir import Ir
 from popxl.tensor import Tensor, graph_input
 
 
-def import_module(
-    module: Any, inputs: Any, kwargs: Mapping[str, Any] | None, front_end: FrontEnd, ir: Ir | None
-) -> TorchModel:
-    """Trace and convert a module that has passed `check_module`. The other arguments are as in `from_torch`."""
-    originals = weights_of(module)
-    traced = {name: front_end.traced_weight(name, t) for name, t in originals.items()}
-    with torch.inference_mode(False):
-        exported = export(
-            module, inputs, kwargs, front_end, {originals[name]: t for name, t in traced.items()}
-        )
-    front_end.edit_exported(exported)
-    ir, translator = target_ir(ir), ModelTranslator(exported, front_end)
+class ModuleTrace:
+    """The trace of a module that has passed `check_module`. It can be converted many times, each with other places.
 
-    def forward() -> list[Tensor]:
-        with editing.unchecked_placement():
-            return _build_graph(type(module).__name__, traced, exported, translator)
+    Attributes:
+        exported: Its ATen ops.
+        callers: For the ops of the last conversion, the submodules that were being called, outermost first.
+    """
 
-    forward.__qualname__ = type(module).__name__
-    graph = ir.create_graph(forward)
-    weights = {name: front_end.weight_data(t) for name, t in originals.items()}
-    updated = list(exported.new_weights)
-    if translator.shared.seeds.input is not None:
-        weights[SEED] = front_end.seed_data(ir)
-        updated.append(SEED)
-    model = TorchModel(graph, weights, module, exported, updated)
-    front_end.finish(model)
-    return model
+    def __init__(
+        self, module: Any, inputs: Any, kwargs: Mapping[str, Any] | None, front_end: FrontEnd
+    ) -> None:
+        self._module, self._originals = module, weights_of(module)
+        self._traced = {name: front_end.traced_weight(name, t) for name, t in self._originals.items()}
+        replaced = {self._originals[name]: t for name, t in self._traced.items()}
+        with torch.inference_mode(False):
+            self.exported = export(module, inputs, kwargs, front_end, replaced)
+        front_end.edit_exported(self.exported)
+        self.callers: dict[Op, list[str]] = {}
+
+    def convert(self, front_end: FrontEnd, ir: Ir | None) -> TorchModel:
+        """Add the model's graph to an Ir, which is chosen as in `from_torch`."""
+        module, exported = self._module, self.exported
+        ir, translator = target_ir(ir), ModelTranslator(exported, front_end)
+        self.callers = translator.callers
+
+        def forward() -> list[Tensor]:
+            with editing.unchecked_placement():
+                return _build_graph(type(module).__name__, self._traced, exported, translator)
+
+        forward.__qualname__ = type(module).__name__
+        graph = ir.create_graph(forward)
+        weights = {name: front_end.weight_data(t) for name, t in self._originals.items()}
+        updated = list(exported.new_weights)
+        if translator.shared.seeds.input is not None:
+            weights[SEED] = front_end.seed_data(ir)
+            updated.append(SEED)
+        model = TorchModel(graph, weights, module, exported, updated)
+        front_end.finish(model)
+        return model
 
 
 def check_module(module: Any) -> None:

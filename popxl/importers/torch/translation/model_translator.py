@@ -43,7 +43,7 @@ class _SourceTranslator(Translator):
         """The value of one node, given those of its operands."""
         if self._inlining:
             return super().convert(node, values)
-        self._scopes = list(self._front_end.scopes(node, ["", *_module_paths(node)][-1]))
+        self._scopes = list(self._front_end.scopes(node, ["", *module_paths(node)][-1]))
         with editing.at_line(*line_of(node)), contextlib.ExitStack() as blocks:
             is_inside = self._scopes[: len(self._outer)] == self._outer
             for name in self._scopes[len(self._outer) if is_inside else 0 :]:
@@ -67,6 +67,7 @@ class ModelTranslator(_SourceTranslator):
 
     Attributes:
         place: That of the last node.
+        callers: For each op, the submodules that were being called, outermost first.
         problems: By op and reason, and then by line, the submodules that could not be converted.
     """
 
@@ -78,6 +79,7 @@ class ModelTranslator(_SourceTranslator):
         forget_overwritten(exported.graph)
         super().__init__(SharedState(Dependencies(exported.graph, exported.gradients)), front_end)
         self.place = Place(front_end.first_ipu)
+        self.callers: dict[Any, list[str]] = {}
         self.problems: dict[tuple[str, str], dict[SourceLine, list[str]]] = {}
 
     def replica_seed(self) -> Tensor:
@@ -88,7 +90,7 @@ class ModelTranslator(_SourceTranslator):
         """The value of one node, given those of its operands."""
         if self._inlining:
             return super().convert(node, values)
-        paths = _module_paths(node)
+        paths = module_paths(node)
         read = self.shared.dependencies.operands(node)
         operands = [t for t in read if any(map(is_graph_tensor, pytree.tree_leaves(values[t])))]
         previous, self.place = self.place, self._front_end.place(node, operands, paths)
@@ -102,6 +104,7 @@ class ModelTranslator(_SourceTranslator):
                 key = "torch.cond" if node.target is marker_ops.cond else str(node.target), str(reason)
                 self.problems.setdefault(key, {}).setdefault(line_of(node), []).append(["", *paths][-1])
                 return _placeholder(node.meta.get("val"))
+        self.callers.update(dict.fromkeys(added, paths))
         self._front_end.converted(node, operands, self.place, value, added)
         return value
 
@@ -140,7 +143,7 @@ def _placed(place: Place) -> Iterator[list[Any]]:
         yield added
 
 
-def _module_paths(node: Any) -> list[str]:
+def module_paths(node: Any) -> list[str]:
     """The submodules that were being called, outermost first."""
     return [own_path(path) for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
 

@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from popxl import editing
+from popxl import DeferredData, Ir, create_seeds, editing
 from popxl.extending import as_ipu, open_blocks
+from popxl.importers.torch.converters.registry import dtype_of
 from popxl.importers.torch.front_end import FrontEnd, Place
 from popxl.importers.torch.model import TorchModel
 from popxl.transforms import insert_ipu_copies
@@ -34,6 +35,18 @@ class SubmoduleIpus(FrontEnd):
             for op in run:
                 op.tags[editing.STAGE_TAG] = stage
         insert_ipu_copies(model.graph, input_ipus=dict.fromkeys(model.inputs.values(), self.first_ipu))
+
+
+class WithoutData(SubmoduleIpus):
+    """For a model that is only estimated. It copies no weight, and draws nothing from PyTorch's generator."""
+
+    def weight_data(self, t: Any) -> Any:
+        """The weight, if it is ever asked for."""
+        return DeferredData(t.shape, dtype_of(t.dtype), t.detach)
+
+    def seed_data(self, ir: Ir) -> Any:
+        """Any seed."""
+        return create_seeds(0)
 
 
 def _ipus_by_path(module: Any, ipus: Mapping[Any, int] | None) -> dict[str, int]:
