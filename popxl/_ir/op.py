@@ -24,6 +24,9 @@ EXCHANGE_TAG = "exchange"
 # The tag that holds, on each op of a gradient graph, the kind of the forward op that it serves.
 GRADIENT_TAG = "gradient_of"
 
+# The tag of the ops that compute an activation again for the backward pass.
+RECOMPUTED_TAG = "recomputed"
+
 # What the name of a gradient has before that of its tensor.
 GRADIENT_PREFIX = "Gradient___"
 

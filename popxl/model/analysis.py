@@ -8,7 +8,10 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from popxl._ir import Placement
-from popxl.model import capacity, findings, fit
+from popxl.model import capacity, fit
+from popxl.model.advice import overlap, pipelines
+from popxl.model.advice.ordering import Reordering
+from popxl.model.advice.sketch import Sketch
 from popxl.model.clocks import Timing
 from popxl.model.layout import Layout
 from popxl.model.memory import Memory
@@ -29,14 +32,16 @@ def analyse(layout: Layout, result_type: type[P]) -> P:
     timeline, breakdown = Timeline(timing, memory, totals), Breakdown(timing)
     program, main_totals = layout.program, totals[layout.program.main]
     overflows = capacity.overflows(memory)
+    sketch = Sketch(timing)
+    reordering, streams = Reordering(sketch, memory.code), overlap.streams_of(sketch)
     found = [
-        *fit.bfloat16_findings(program, layout.chip),
+        *fit.dtype_findings(program, layout.chip),
         *capacity.overflow_findings(memory, overflows),
-        *findings.pipeline(timing),
-        *findings.implicit_moves(timing),
-        *findings.blocking_transfers(timing),
-        *findings.io_overlaps(timeline.overlaps),
-        *findings.merging(timing),
+        *pipelines.pipeline(sketch, memory, reordering),
+        *pipelines.implicit_moves(sketch),
+        *overlap.blocking_transfers(sketch, memory, streams),
+        *overlap.io_overlaps(sketch, timeline.overlaps, streams),
+        *reordering.merging(),
         *(Finding("program", "note", note) for note in layout.notes),
     ]
     ipus = tuple(

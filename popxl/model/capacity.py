@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
 from typing import NamedTuple
 
 from popxl._ir import Buffer, Placement
 from popxl._ir.display.listing import printable
 from popxl._ir.roles import Role
 from popxl.compiler.program import Instruction
+from popxl.model.advice.room import making_room
 from popxl.model.code import Code
 from popxl.model.memory import Frame, Memory
 from popxl.model.results import (
@@ -25,17 +25,6 @@ from popxl.model.roles import Roles
 
 _LISTED = 5  # lines in a finding
 _MOST_TENSORS = 200  # at an IPU's peak, and as many sums of the rest
-
-_ADVICE = {
-    "variable": "keep weights and optimiser state in remote buffers (popxl.remote_variable), shard them over "
-    "replicas, use float16, or spread the layers over more IPUs",
-    "constant": "spread the constants over more IPUs, or stream them in",
-    "temporary": "use a smaller micro-batch and accumulate gradients, recompute activations, use float16, or "
-    "spread the layers over more IPUs",
-    "scratch": "lower that op's available_memory_proportion, use float16 partials, or split the op",
-    "code": "call one graph from several places or use ops.repeat instead of unrolling, or load code when it is "
-    "needed with ops.remote_code_load",
-}
 
 
 def described(
@@ -182,19 +171,8 @@ def _explained(memory: Memory, worst: Overflow, *others: Overflow) -> Finding:
         what = f" and {t.count - 1:,} more" if t.count > 1 else t.spec and f": {t.spec}"
         source = t.source and f", made at {t.source}"
         lines.append(f"  {format_bytes(t.nbytes):>10}  {printable(t.name)}{what} ({t.role}{source})")
-    lines.append(f"To make room, {_advice(live, place, overshoot)}.")
+    lines.append(making_room(memory, place, live, overshoot))
     ipus = tuple(sorted(o.place.ipu for o in (worst, *others)))
     return Finding(
         "memory", "warning", "\n".join(lines), place.ipu, largest[0].source, bool(needed), ipus=ipus
     )
-
-
-def _advice(live: list[LiveTensor], place: Placement, overshoot: int) -> str:
-    if place.tile_set == "io":
-        return "raise ir.options.numIOTiles, or transfer less at a time"
-    totals = Counter[str]()
-    for t in live:
-        totals[t.kind] += t.nbytes
-    largest, second = sorted(_ADVICE, key=totals.__getitem__, reverse=True)[:2]
-    kinds = [largest] + [kind for kind in (second, "scratch") if totals[kind] > overshoot]
-    return ". Or ".join(_ADVICE[kind] for kind in dict.fromkeys(kinds))

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import itertools
 import warnings
+from collections import defaultdict
 
 from popxl import dtypes
 from popxl._base.source import user_line
-from popxl._ir import Ir
+from popxl._ir import Buffer, Ir
 from popxl._ir.display.listing import printable
 from popxl.compiler.memory import lifetimes
 from popxl.compiler.partials import compute_tiles
-from popxl.compiler.program import Function, Program
-from popxl.dtype_sets import FLOAT8
+from popxl.compiler.program import Function, Instruction, Program
+from popxl.dtype_sets import COMPLEX, FLOAT8
 from popxl.errors import OutOfMemoryError
 from popxl.hardware.chips import BFLOAT16_ADVICE, Chip
 from popxl.hardware.products import PRODUCTS, proportion_of
@@ -23,6 +24,13 @@ from popxl.model.results import Finding
 
 _ROOM = 0.35  # the part of a tile that a plan of the default proportion is sure to leave
 _PRODUCT_CODE_BYTES, _OTHER_CODE_BYTES = 2000, 300  # the most that an op adds to a tile
+
+# The dtypes that no IPU has, and what to use.
+_INSTEAD = {
+    dtypes.bfloat16: f"{BFLOAT16_ADVICE}. The IPU model counts bfloat16 as float16",
+    dtypes.float64: "Make it float32 before it enters the program, for a NumPy array with astype(np.float32)",
+    **dict.fromkeys(COMPLEX, "Keep the real and imaginary parts in float32 tensors of their own"),
+}
 
 
 def _most_temporaries(function: Function) -> int:
@@ -53,27 +61,34 @@ def obviously_fits(program: Program, chip: Chip) -> bool:
     return fits_io_tiles and data + code <= room * (chip.tiles - io_tiles) * chip.tile_bytes
 
 
-def bfloat16_findings(program: Program, chip: Chip) -> list[Finding]:
-    """A warning if the program uses bfloat16. It names a variable if it can, since other tensors follow from those."""
-    instructions = (instruction for function in reversed(program.functions) for instruction in function.body)
-    uses = [(v.buffer, i) for i in instructions for v in i.operands if v.buffer.dtype is dtypes.bfloat16]
-    if not uses:
-        return []
-    buffer, user = min(uses, key=lambda use: (use[0].role != "variable", use[0].tensor is None))
-    t = described(buffer, user.placement, user)
-    message = (
-        f"The {chip.name} has no bfloat16, so this program cannot run on it: {printable(t.name)}, made at "
-        f"{t.source}, is {t.spec}. {BFLOAT16_ADVICE}. The IPU model counts bfloat16 as float16."
-    )
-    return [Finding("dtype", "warning", message, source=t.source)]
+def dtype_findings(program: Program, chip: Chip) -> list[Finding]:
+    """A warning for each dtype that no IPU has. It names a variable if it can, since others follow from those."""
+    uses: dict[dtypes.dtype, list[tuple[Buffer, Instruction]]] = defaultdict(list)
+    for instruction in (i for function in reversed(program.functions) for i in function.body):
+        for view in instruction.operands:
+            if view.buffer.dtype in _INSTEAD:
+                uses[view.buffer.dtype].append((view.buffer, instruction))
+    findings = []
+    for dtype, found in uses.items():
+        buffer, user = min(found, key=lambda use: (use[0].role != "variable", use[0].tensor is None))
+        if buffer.tensor is None and dtype is not dtypes.bfloat16:  # an expansion's own precision
+            continue
+        t = described(buffer, user.placement, user)
+        message = (
+            f"The {chip.name} has no {dtype.name}, so this program cannot run on it: {printable(t.name)}, made at "
+            f"{t.source}, is {t.spec}. {_INSTEAD[dtype]}."
+        )
+        findings.append(Finding("dtype", "warning", message, source=t.source, dtype=dtype.name))
+    return findings
 
 
 def check_dtypes(program: Program, ir: Ir, chip: Chip) -> None:
     """Raise UnsupportedOpError for float8 on a chip without it, and warn of bfloat16."""
     if not chip.float8 and not FLOAT8.isdisjoint(dtypes_of(program)):
         Layout(program, ir, chip)  # names the op that it declines
-    for finding in bfloat16_findings(program, chip):
-        warnings.warn_explicit(finding.message, RuntimeWarning, *user_line())
+    for finding in dtype_findings(program, chip):
+        if finding.dtype == dtypes.bfloat16.name:  # the wider ones serve to check a program's numbers
+            warnings.warn_explicit(finding.message, RuntimeWarning, *user_line())
 
 
 def check_fit(program: Program, ir: Ir, chip: Chip, only_warn: bool) -> None:

@@ -211,13 +211,14 @@ class Finding:
     """Something that the user may want to act on.
 
     Attributes:
-        topic: What it is about. `"dtype"` means that the program uses bfloat16, which no IPU has.
+        topic: What it is about. `"dtype"` means that the program uses one that no IPU has.
         severity: `"warning"` if the program probably does not do what its author meant.
         message: Full sentences, which name the lines concerned.
         ipu: The IPU, if it is about one.
         source: The `file:line` to look at first, or `""`.
         certain: For memory, whether the overflow is certain rather than probable.
         ipus: For memory, every IPU that overflows. `ipu` is the worst of them.
+        dtype: For a dtype that the chip lacks, its name.
     """
 
     topic: Literal["dtype", "memory", "pipeline", "overlap", "merging", "program"]
@@ -227,6 +228,7 @@ class Finding:
     source: str = ""
     certain: bool = False
     ipus: tuple[int, ...] = ()
+    dtype: str = ""
 
 
 @dataclass(frozen=True)
@@ -264,19 +266,25 @@ class ProfileData:
     quotes: dict[str, str] = field(default_factory=dict, repr=False, hash=False)
 
     @property
+    def missing_dtypes(self) -> tuple[str, ...]:
+        """The names of the dtypes that the program uses and no IPU has: bfloat16, float64 and the complex ones."""
+        # A finding from a file that names none is about bfloat16.
+        return tuple(finding.dtype or "bfloat16" for finding in self.findings if finding.topic == "dtype")
+
+    @property
     def needs_bfloat16(self) -> bool:
         """Whether the program uses bfloat16, and so cannot run on IPUs. The figures are then those of float16."""
-        return any(finding.topic == "dtype" for finding in self.findings)
+        return "bfloat16" in self.missing_dtypes
 
     @property
     def fits(self) -> bool:
-        """Whether every IPU is estimated to have enough memory, and the program does without bfloat16."""
-        return all(ipu.fits for ipu in self.ipus) and not self.needs_bfloat16
+        """Whether every IPU is estimated to have enough memory, and the chip has all the program's dtypes."""
+        return all(ipu.fits for ipu in self.ipus) and not self.missing_dtypes
 
     @property
     def verdict(self) -> Verdict:
         """`"fits"`, `"marginal"` or `"does not fit"`: the worst of the IPUs'. If marginal, `fits` gives the side."""
-        if self.needs_bfloat16:
+        if self.missing_dtypes:
             return "does not fit"
         return max((ipu.verdict for ipu in self.ipus), key=get_args(Verdict).index)
 

@@ -91,6 +91,11 @@ class StepBuilder:
         self._close()
         return self.steps
 
+    def merged(self, positions: Sequence[int]) -> Step:
+        """The step that the transfers at these positions would be, if they shared an exchange."""
+        priced = ((position, self.body[position]) for position in positions)
+        return self._exchange([_Part(at, each.places, each.transfer) for at, each in priced if each.transfer])
+
     def _fetch_operands(self, position: int, priced: Priced) -> None:
         """Move what an instruction needs from elsewhere. A transfer sends its data from where that is."""
         instruction, parts = priced.instruction, []

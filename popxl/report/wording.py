@@ -112,10 +112,11 @@ def fullest(profile: ProfileData) -> IpuProfile:
 def verdict(profile: ProfileData) -> str:
     """The verdict, to follow "it"."""
     memory = {"marginal": "is marginal"}.get(worst := fullest(profile).verdict, worst)
-    if not profile.needs_bfloat16:
+    if not profile.missing_dtypes:
         return memory
-    rest = "but would fit in float16" if worst == "fits" else f"and {memory}"
-    return f"needs bfloat16, which the chip lacks, {rest}"
+    otherwise = "in float16" if profile.missing_dtypes == ("bfloat16",) else "otherwise"
+    rest = f"but would fit {otherwise}" if worst == "fits" else f"and {memory}"
+    return f"needs {' and '.join(profile.missing_dtypes)}, which the chip lacks, {rest}"
 
 
 def fullness(profile: ProfileData) -> str:

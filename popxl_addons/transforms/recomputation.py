@@ -51,7 +51,8 @@ def recompute_graph(grad_graph: GraphWithNamedArgs) -> GraphWithNamedArgs:
         for t in forward.modified_inputs:
             with editing.beside(t):
                 given[t] = ops.identity(values[t])
-        results = ops.call(silent, *(given[t] for t in forward.inputs))
+        with editing.tagging(editing.RECOMPUTED_TAG):
+            results = ops.call(silent, *(given[t] for t in forward.inputs))
         values = dict(zip(forward.outputs, results, strict=True)) | values
         for inner, t in zip(backward.inputs, info.inputs, strict=False):
             if inner not in arguments:
@@ -73,7 +74,7 @@ def recompute_operands(readers: Iterable[Op], chosen: Container[Op], kept: Conta
         return [source for source in sources if source in chosen and source.ipu == op.ipu]
 
     for reader in readers:
-        with editing.inserting(before=reader):
+        with editing.inserting(before=reader), editing.tagging(editing.RECOMPUTED_TAG):
             editing.clone_ops(reachable(missing(reader), missing), again)
         for t in reader.inputs:
             if t in again and again[t].ipu == reader.ipu:

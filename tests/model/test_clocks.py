@@ -194,7 +194,7 @@ def test_transfers_that_block_for_one_reason_share_a_finding():
         store(x + y)
 
     (finding,) = [finding for finding in estimate(build).findings if finding.topic == "overlap"]
-    assert [finding.message.count(text) for text in ("host_load", "host_store", "numIOTiles")] == [2, 1, 1]
+    assert [finding.message.count(text) for text in ("host_load", "host_store", "because")] == [2, 1, 1]
 
 
 def test_merging_saves_syncs():

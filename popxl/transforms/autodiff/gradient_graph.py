@@ -19,7 +19,7 @@ from popxl._ir import (
     mutation,
 )
 from popxl._ir.graph import storage_of
-from popxl._ir.op import GRADIENT_PREFIX, GRADIENT_TAG, SCALED_TAG
+from popxl._ir.op import GRADIENT_PREFIX, GRADIENT_TAG, RECOMPUTED_TAG, SCALED_TAG
 from popxl._ir.tensor.base import placeholder
 from popxl._ir.tensor.creation import graph_input
 from popxl.editing import clone_ops, rename
@@ -60,7 +60,7 @@ class GradientDraft:
                 for t in forward.inputs:
                     self._value_of(t)
                 for clone in clone_ops(forward.ops, self._values):
-                    clone.tags[GRADIENT_TAG] = clone.kind
+                    clone.tags.update({GRADIENT_TAG: clone.kind, RECOMPUTED_TAG: True})
                     self._backward.recomputed.add(clone)
             found = self._backward.sweep(
                 forward.ops, self._value_of, zip(provided, self._seeds, strict=True), wanted
