@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, TypeVar, get_args
 
@@ -39,8 +40,10 @@ def set_role(t: T, role: Role, of: Tensor | None = None) -> T:
         raise TypeError(f"set_role needs a tensor, not {of if isinstance(t, Tensor) else t!r}")
     if role not in ROLES or role == "code":
         raise ValueError(f"a tensor's role is one of {', '.join(map(repr, ROLES[:-1]))}, not {role!r}")
-    kept = None if of is None else _computed(of)
-    label = Label(role) if kept is None else Label(role, kept.name, str(kept.source))
+    label = Label(role)
+    if of is not None:
+        kept = _computed(of)  # a load is often named after its stream, and so numbered to keep it unique
+        label = Label(role, re.sub(r"(__t\d+)+$", "", kept.name), str(kept.source))
     if (op := t.producer) is None:
         t._label = label
     else:

@@ -93,7 +93,7 @@ class StepPlan:
         synthetic_data: `"zeros"`, `"normal"` or `"uniform"` makes up the inputs, and nothing is transferred.
         locations: Which tensors are kept off the chip, in shards or on the IO tiles.
         overlap_io: Whether each micro-batch's inputs and outputs go through the IO tiles, during compute. If the Ir
-            has no IO tiles, this sets some aside.
+            has no IO tiles, this sets some aside, unless the transfers are too short to repay them.
         overlapped_inputs: Without `overlap_io`, the inputs that do so, if there are IO tiles.
         memory_proportions: By IPU, the `available_memory_proportion` of the ops that have none of their own.
     """

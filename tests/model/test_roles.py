@@ -122,6 +122,20 @@ def test_a_stash_has_the_name_and_the_line_of_its_activation():
     assert profile.quotes[stash.source] == "return ops.tanh(x @ w)"
 
 
+def test_a_stash_has_the_name_that_was_given_even_if_it_was_taken():
+    def build():
+        source = popxl.h2d_stream((N, N), popxl.float16, "tokens")
+        with addons.pipelined_execution(8) as pipeline:
+            with pipeline.stage(0):
+                x = [ops.host_load(source, "tokens") for _ in range(2)][1]
+            with pipeline.stage(3):
+                addons.host_store(x)
+
+    assert [t.name for t in estimate(build).ipus[0].live_at_peak if t.role == "stashes"] == [
+        "stash of tokens"
+    ]
+
+
 def test_the_gradient_of_a_loop_stashes_its_carried_values():
     def build():
         x, w = load(N, N), weight(N, N)
