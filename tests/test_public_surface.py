@@ -17,7 +17,7 @@ CLIENTS = [*PACKAGES[1:], "popxl/importers"]
 # Public by their spelling, but only popxl's own folders may rely on them.
 CORE_MEMBERS = {"bindings", "definition", "sites", "_pb_ir", "_pb_session", "_pb_tensor"}
 # PyTorch's own, which have no public form. Some class of ours has a member of each name too.
-PYTORCH_MEMBERS = {"_buffers", "_ops", "_parameters", "_root"}
+PYTORCH_MEMBERS = {"_base", "_buffers", "_ops", "_parameters", "_root"}
 # PopTorch's options have these under Graphcore's own spelling.
 POPTORCH_MEMBERS = {
     "_Popart",
@@ -73,7 +73,11 @@ def foreign_private_members(trees):
         defined.setdefault(folder_of(path), set()).update(members([tree]))
     ours = {name for names in defined.values() for name in names if name[:1] == "_" and name[-2:] != "__"}
     for path, tree in trees.items():
-        foreign = ours - defined[folder_of(path)] - (PYTORCH_MEMBERS if "torch" in path.parts else set())
+        foreign = (
+            ours
+            - defined[folder_of(path)]
+            - (PYTORCH_MEMBERS if {"torch", "poptorch"} & set(path.parts) else set())
+        )
         foreign -= POPTORCH_MEMBERS if path.parts[0] == "poptorch" else set()
         for node in ast.walk(tree):
             is_foreign = isinstance(node, ast.Attribute) and node.attr in foreign
