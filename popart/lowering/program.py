@@ -18,6 +18,7 @@ from popxl.errors import CoreError
 from popxl.importers.onnx import OnnxModel
 from popxl_addons.trainer import Step, StepPlan
 from popxl_addons.trainer.locations import Locations
+from popxl_addons.transforms import enable_fc_pass
 
 
 class Objective(NamedTuple):
@@ -84,6 +85,8 @@ class Program:
             **settings.plan_options(),
         )
         self.step, self.specs = Step(batch, plan), forward.specs
+        if optimizer and options.enableFullyConnectedPass:
+            enable_fc_pass(self.step.ir)
         self.has_own_seeds = forward.converter.has_own_seeds
         state = self.updates.state if self.updates else {}
         self.variables = {id: batch.variables[weight_name(id)] for id in forward.weights} | state

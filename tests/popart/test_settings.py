@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 import popart
+import popxl
 from popart import CommGroup, CommGroupType, TensorLocation, TileSet, VariableRetrievalMode, VariableSettings
 from popart.variable_settings import stored_settings
 from tests.popart.models import Classifier, assert_close, new_session, ready, refused, run
@@ -243,3 +244,12 @@ def test_stored_and_bad_variable_settings():
     ):
         with refused(message):
             call()
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_training_plans_its_matmuls_as_fully_connected_layers(tmp_path, is_on):
+    model = Classifier()
+    session = new_session(model.builder, [model.loss], loss=model.loss, enableFullyConnectedPass=is_on)
+    code = (popxl.export_poplar(session.ir, tmp_path) / "graphs_0.cpp").read_text()
+    passes = set(re.findall(r'"fullyConnectedPass", "TRAINING_(\w+)"', code))
+    assert passes == ({"FWD", "BWD", "WU"} if is_on else set())
