@@ -40,7 +40,7 @@ test-aarch64: $(VENV)/.tools
 # The longer checks of the generated C++ against the test double.
 test-poplar: $(VENV)/.dev
 	POPXL_TEST_ALL_FORMS=1 $(BIN)/pytest -q tests/backends/poplar/test_op_table.py $(ARGS)
-	$(BIN)/pytest -q -s $(addprefix tests/backends/poplar/,real_sizes.py random_maps.py check_pipelines.py) $(ARGS)
+	$(BIN)/pytest -q -s $(addprefix tests/backends/poplar/,real_sizes.py random_maps.py check_pipelines.py check_training.py) $(ARGS)
 
 # For owners of the Poplar SDK: the op table and whole programs on IPUs, against the CPU engine.
 # With no IPUs, add POPXL_POPLAR_TARGET=ipu_model, cpu or compile_only.

@@ -13,6 +13,7 @@ from popxl.backends.poplar.expressions import (
     Node,
     Number,
     is_narrow,
+    size_of,
     substituted,
     views_in,
     widened,
@@ -94,10 +95,23 @@ def _compute(w: Writer, tree: Expression, result: View) -> None:
         wide = temporary(inner.dtype, shape)
         _compute(w, inner, wide)
         return _compute(w, tree._replace(arguments=(wide,)), result)
+    tree = tree._replace(arguments=tuple([_with_pairs_computed(w, x) for x in tree.arguments]))
+    views = views_in(tree)
     copies = {t: _dense_copy(w, t, views) for t in views if hinders_fusion(t)}
     tree = substituted(tree, lambda t: copies.get(t, t))
     assert isinstance(tree, Node)
     return _call(w, Node("Cast", (tree,), tree.dtype) if is_mistyped_when_fused(tree) else tree, form, result)
+
+
+def _with_pairs_computed(w: Writer, tree: Expression) -> Expression:
+    """An operation on two broadcasts, as for a one-hot mask, is one step. Fused, it would need a copy of each."""
+    if not isinstance(tree, Node):
+        return tree
+    if size_of(tree) == 1 and sum(map(hinders_fusion, views := views_in(tree))) > 1:
+        value = temporary(tree.dtype, views[0].shape)
+        _compute(w, tree, value)
+        return value
+    return tree._replace(arguments=tuple([_with_pairs_computed(w, x) for x in tree.arguments]))
 
 
 def _dense_copy(w: Writer, view: View, others: list[View]) -> View:

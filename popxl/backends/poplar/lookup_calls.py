@@ -174,7 +174,9 @@ def lookup_wishes(w: Writer, instructions: Iterable[Instruction]) -> Iterator[La
             continue
         lookup = _Lookup(instruction)
         is_tiny = lookup.view.nbytes <= _TINY_BYTES
-        if lookup.is_single and not is_tiny:
+        # A replica takes its shard of a weight once in a step, so the weight's own calls choose the layout.
+        is_shard = not lookup.combine and lookup.table.rows <= w.program.replicas
+        if lookup.is_single and not is_tiny and not is_shard:
             yield Layout(lookup.view, lookup.shape, lookup.sliceable, is_binding=True)
         elif not lookup.is_single and not lookup.is_masked:
             w.table_uses[lookup.key].append((lookup.combine, lookup.table.offsets))

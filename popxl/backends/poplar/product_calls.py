@@ -153,6 +153,7 @@ def write_preplanning(w: Writer, instructions: Iterable[Instruction]) -> None:
             graph = w.graph_at(w.placement.actual(instruction.placement))
             (matmuls if is_matmul else convolutions)[braces((graph, product.params, product.options))] = None
     if matmuls or convolutions:
+        w.headers.add("preplan.h")
         w.line("preplan(m.plans(), {")
         for rows, end in ((matmuls, "}, {"), (convolutions, "});")):
             for row in rows:

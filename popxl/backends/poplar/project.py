@@ -66,6 +66,7 @@ def runtime_sources() -> dict[str, str]:
         "popxl_program.h",
         "model.h",
         "tensors.h",
+        "preplan.h",
         "random.h",
         "float8.h",
         "storage.h",
@@ -172,9 +173,7 @@ def _entry_points(w: Writer, graphs: Sequence[str]) -> Iterator[str]:
     depths, engine = _prefetch_depths(program), dict[str, str]()
     if any(depths):
         engine |= {"exchange.enablePrefetch": "true", "exchange.streamBufferOverlap": "hostRearrangeOnly"}
-    if (
-        program.numerics.stochastic_rounding or "random.h" in w.headers
-    ):  # otherwise a worker's noise depends on timing
+    if "random.h" in w.headers:  # otherwise a worker's noise depends on timing
         engine["target.deterministicWorkers"] = "true"
     tables = {
         "inputBytes": map(_stream_row, program.inputs),

@@ -12,7 +12,7 @@ COMPILER = [*(shlex.split(os.environ.get("CXX", "")) or ["c++"]), "-std=c++17", 
 # Only these headers exist, so including any other fails the build.
 HEADERS = {
     "poplar": "CSRFunctions Device DeviceManager Engine Executable Graph IPUModel OptionFlags Program "
-    "StreamCallback SyncType Target Tensor Type exceptions",
+    "StreamCallback Target Tensor Type exceptions",
     "popops": "Cast DynamicSlice ElementWise Encoding Expr Reduce SortOrder TopK Zero codelets",
     "poplin": "ConvParams ConvPreplan ConvUtil Convolution MatMul codelets",
     "popnn": "GroupNorm LogSoftmax NonLinearity Pooling codelets",

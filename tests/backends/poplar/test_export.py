@@ -148,6 +148,12 @@ def test_a_chain_of_elementwise_ops_is_one_expression(ir, tmp_path):
     ]
 
 
+def test_a_plain_program_includes_no_call_that_it_does_not_need(tmp_path):
+    code = code_of(popxl.export_poplar(accumulator().ir, tmp_path))
+    optional = {name: code.pop(name) for name in ("preplan.h", "random.h", "float8.h")}
+    assert not re.search("|".join([*optional, "ConvPreplan", "poprand", "QUARTER"]), "".join(code.values()))
+
+
 def test_numpys_print_options_do_not_round_a_number(ir, tmp_path):
     x = ops.host_load(popxl.h2d_stream((4,), popxl.float32))
     with np.printoptions(legacy="1.13"):

@@ -35,6 +35,10 @@ def added_in_float32(t, other):
     return ops.var_updates.copy_var_update_(t, ops.cast(ops.cast(t, popxl.float32) + other, t.dtype))
 
 
+def less_one_hot(x, labels, classes):
+    return (x - ops.cast(ops.equal(labels, classes), x.dtype)) * 2 + 1
+
+
 def shifted(t, count):
     return ops.shift_right(t, popxl.constant(count, t.dtype, downcast=False))
 
@@ -65,6 +69,7 @@ CASES = {
     ),
     "remainder": (lambda t: t % 10, [LONGS], np.fmod(LONGS, 10)),
     "long bound": (lambda t: ops.clip(t, min=0), [LONGS], np.maximum(LONGS, 0)),
+    "one-hot": (less_one_hot, [MASK, LONGS[:, 2:], LONGS[0]], (MASK - (LONGS[:, 2:] == LONGS[0])) * 2 + 1),
     "nested": (polynomial, [MASK], polynomial(MASK)),
     "power": (lambda t: (t + 1) ** 3 - 1, [BYTES], (BYTES + 1) ** 3 - 1),
     "root": (ops.sqrt, [SQUARES], np.sqrt(SQUARES.astype(float)).astype(np.uint32)),
@@ -115,6 +120,7 @@ def test_what_meets_a_fault_of_poplibs_agrees_with_numpy(results, name):
         pytest.param(lambda x, y: x + y, [X, X], ["Stepwise"], id="one operation"),
         pytest.param(lambda x, b: ops.tanh(x * 2 + b) * x, [X, ROW], ["Fused"], id="a broadcast"),
         pytest.param(lambda x, a, b: x * a + b, [X, ROW, ROW], ["Stepwise"], id="mostly broadcasts"),
+        pytest.param(less_one_hot, [X, LONGS[:, 2:], LONGS[0]], ["Stepwise", "Fused"], id="two broadcasts"),
         pytest.param(lambda x: ops.exp(x) * x - INF, [X], ["Fused"], id="an infinity"),
         pytest.param(
             lambda t: ops.exp(ops.cast(t, popxl.float32) * 2) + 1, [BYTES], ["Stepwise", "Fused"], id="bytes"

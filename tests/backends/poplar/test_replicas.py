@@ -10,6 +10,7 @@ import popxl
 from popxl import ops
 from popxl.errors import BadValueError, DeviceApplicationError, RunError
 from popxl.extending import host_function
+from popxl.ops.collectives.primitives import all_to_all_rows
 from tests.backends.poplar.test_export import code_of
 from tests.building import store
 
@@ -146,6 +147,14 @@ def test_a_condition_is_compared_unless_it_is_proved_equal(tmp_path, condition, 
         when(condition(), lambda: ops.host_store(sink, popxl.constant(1)))
     code = code_of(popxl.export_poplar(ir, tmp_path))["graphs_0.cpp"]
     assert (code.count("allReduceCrossReplica"), code.count("AssumeEqualAcrossReplicas")) == (collectives, 1)
+
+
+def test_all_to_all_is_one_call(tmp_path):
+    ir = popxl.Ir(replication=2)
+    with ir.main_graph:
+        store(all_to_all_rows(load(popxl.float32, 2, 3)[1], ir.replica_grouping()))
+    code = code_of(popxl.export_poplar(ir, tmp_path))["graphs_0.cpp"]
+    assert (code.count("CrossReplica("), code.count("allToAllCrossReplica(")) == (1, 1)
 
 
 def test_an_export_stores_each_groups_weights_once(tmp_path):

@@ -163,6 +163,15 @@ def test_a_bias_is_beside_its_sums_and_a_table_that_is_only_read_is_planned_so(i
     assert "m.variable(2, poputil::createBroadcastOperand(" in code
 
 
+def test_a_weight_that_replicas_take_shards_of_is_still_laid_out_for_its_product(tmp_path):
+    ir = popxl.Ir(replication=2)
+    with ir.main_graph:
+        matrix = popxl.variable(np.ones((32, 32), np.float32))
+        shard = ops.collectives.replica_sharded_slice(matrix.flatten_())
+        code = graph_code(ir, tmp_path, shard, load(4, 32) @ matrix)
+    assert "m.variable(0, poplin::createMatMulGroupedInputRHS(" in code
+
+
 def test_values_survive_the_forms_that_only_larger_tensors_take(sdk, monkeypatch):
     monkeypatch.setattr(products, "_MOST_SUMS", 400)
     rng = np.random.default_rng(0)

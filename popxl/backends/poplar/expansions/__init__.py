@@ -5,12 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from popxl import dtypes, ops
-from popxl._ir import ReplicaGrouping, Rule, Tensor
+from popxl._ir import Rule, Tensor
 from popxl._ir.tensor.base import as_constant
 from popxl.backends.poplar.expansions import casts, float8, indexing, products, random, reductions
 from popxl.compiler.program import for_ops
-from popxl.ops.casts import round_to_float8
-from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows, replication_index
 from popxl.ops.indexing import put_along_axis_, take_or_zero
 
 

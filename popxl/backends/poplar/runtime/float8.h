@@ -30,7 +30,8 @@ struct Float8 {
 template <class Product>
 Tensor scaledProduct(Graph& graph, Float8 a, Float8 b, const Tensor& scaled, const Tensor& factor,
                      OptionFlags options, Sequence& prog, const char* name, Product product) {
-  const bool isNative = graph.getTarget().getTargetArchString() == "ipu21";
+  const std::string architecture = graph.getTarget().getTargetArchString();
+  const bool isNative = architecture == "ipu21";
   Tensor left = quarter(graph, a.bytes, isNative ? scaled : a.format, prog, name);
   Tensor right = quarter(graph, b.bytes, b.format, prog, name);
   if (isNative) {

@@ -3,12 +3,9 @@
 
 #include <algorithm>
 #include <gcl/TileAllocation.hpp>
-#include <poplar/SyncType.hpp>
-#include <poplin/ConvPreplan.hpp>
 #include <poplin/codelets.hpp>
 #include <popnn/codelets.hpp>
 #include <popops/codelets.hpp>
-#include <set>
 #include <stdexcept>
 #include <utility>
 
@@ -104,17 +101,6 @@ poplin::ConvParams windowed(poplin::ConvParams params, std::vector<unsigned> str
   params.outputTransform.stride = stride;
   params.kernelTransform.dilation = dilation;
   return params;
-}
-
-void preplan(poplin::PlanningCache* cache, std::initializer_list<PlannedMatMul> matmuls,
-             std::initializer_list<PlannedConvolution> convolutions) {
-  std::set<poplin::MatMulPlanParams> products;
-  std::set<poplin::ConvPlanParams> windows;
-  for (const PlannedMatMul& p : matmuls)
-    products.emplace(&p.graph.getTarget(), poplin::MatMulParams{p.input, p.output, p.a, p.b}, &p.options);
-  for (const PlannedConvolution& p : convolutions)
-    windows.emplace(&p.graph.getTarget(), p.params, &p.options);
-  poplin::preplan(windows, products, *cache);
 }
 
 Sequence only(const Call& call) {
@@ -293,7 +279,8 @@ Sequence Model::deferred(const poplar::program::Program& branch, const std::vect
 const Model::Checks& Model::checks() {
   if (!checks_) {
     Graph& graph = compute(0);
-    checks_ = {linear(graph, BOOL, {1}, "checks").reshape({}), linear(graph, UNSIGNED_INT, {2}, "checks")};
+    checks_ = Checks{linear(graph, BOOL, {1}, "checks").reshape({}),
+                     linear(graph, UNSIGNED_INT, {2}, "checks"), Sequence()};
     if (description_.replicas > 1) {
       Sequence count;
       popops::mapInPlace(graph, Add(_1, Const(1u)), {checks_->failure.slice(1, 2, 0)}, count, "checks",

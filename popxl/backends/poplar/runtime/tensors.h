@@ -80,21 +80,6 @@ Tensor replicaIndex(Graph& graph);
 poplin::ConvParams windowed(poplin::ConvParams params, std::vector<unsigned> stride, std::vector<int> padding,
                             std::vector<unsigned> dilation);
 
-struct PlannedMatMul {
-  Graph& graph;
-  Type input, output;
-  Shape a, b;
-  OptionFlags options;
-};
-struct PlannedConvolution {
-  Graph& graph;
-  poplin::ConvParams params;
-  OptionFlags options;
-};
-// Makes many plans at once, which is faster than one by one.
-void preplan(poplin::PlanningCache* cache, std::initializer_list<PlannedMatMul> matmuls,
-             std::initializer_list<PlannedConvolution> convolutions);
-
 // A Sequence of one call.
 Sequence only(const Call& call);
 

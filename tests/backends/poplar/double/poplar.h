@@ -134,11 +134,17 @@ struct Sync : Program {
 };
 }  // namespace program
 
+// It converts to a string, but is not one.
+struct StringRef {
+  operator std::string() const { return text; }
+  const char* text;
+};
+
 enum class TargetType { IPU, IPU_MODEL, CPU };
 struct Target {
   static Target createIPUTarget(unsigned ipus, const std::string& architecture);
   TargetType getTargetType() const { return type; }
-  std::string getTargetArchString() const { return "ipu" + std::to_string(version); }
+  StringRef getTargetArchString() const { return {version == 2 ? "ipu2" : "ipu21"}; }
   unsigned getTilesPerIPU() const { return tilesPerIpu; }
   std::size_t getTypeSize(const Type& type) const { return type.size; }
   unsigned getNumTiles() const { return tiles ? tiles : ipus * getTilesPerIPU(); }

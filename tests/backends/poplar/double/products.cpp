@@ -12,7 +12,7 @@ static std::string planning(const Op& op, const Type& type, Options options, boo
   static const std::set<std::string> flags = {"use128BitConvUnitLoad", "enableMultiStageReduce",
                                               "enableFastReduce", "remapOutputTensor",
                                               "disableSRForAMPVertices"};
-  const bool isFloat8 = type == QUARTER && op.graph.getTarget().getTargetArchString() == "ipu21";
+  const bool isFloat8 = type == QUARTER && op.graph.getTarget().version == 21;
   op.require(type == HALF || type == FLOAT || isFloat8,
              "it takes only the types half and float, and on ipu21 quarter");
   if (isFloat8) record("float8 product");
