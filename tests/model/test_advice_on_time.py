@@ -88,6 +88,12 @@ def test_io_tiles_are_not_advised_where_they_do_not_pay(settings):
     assert not re.search("overlap_io|numIOTiles", messages(pipeline(**settings), "overlap"))
 
 
+def test_a_pipeline_that_waits_for_its_io_tiles_does_not_take_turns():
+    text = messages(pipeline((1, 1), overlap_io=True), "pipeline")
+    idle, transfers = map(int, re.findall(r"(\d+)%", text)[:2])
+    assert "work at the same time" in text and transfers > 5 * idle
+
+
 def test_io_tiles_are_not_advised_for_a_load_that_all_compute_needs():
     text = messages(estimate(lambda: keep(layers(load(512, WIDTH), 2))), "overlap")
     assert "too little other compute" in text and "numIOTiles" not in text

@@ -120,9 +120,10 @@ class Reordering:
         if (share := self._sketch.share(self.turns.total)) < WORTH_SAYING:
             return None
         first = self.turns.largest()[0][0]
+        step = "each step" if first.trips is None else "one loop for all of them"
         message = (
             f"The {ipus} IPUs take turns where they could work at once: {first} makes all of them wait, though the "
-            f"next one's compute does not need it.{self.turns.others()} Ordering each step as every IPU's loads, "
+            f"next one's compute does not need it.{self.turns.others()} Ordering {step} as every IPU's loads, "
             f"then every IPU's compute, then the stores and copies {saving(share)}."
         )
         return Finding("pipeline", "warning", message, source=str(first.source))

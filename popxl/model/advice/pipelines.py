@@ -44,6 +44,11 @@ def pipeline(sketch: Sketch, memory: Memory, reordering: Reordering) -> Iterator
             if item.is_copy:
                 copies.add(origin_of(function, item), runs)
                 routes[item.step.works[0].place, item.step.works[-1].place] += runs
+    beside = {
+        (f, item.step.position) for f, item, _ in sketch.transfers() if item.step and not item.step.blocking
+    }
+    if beside:  # what compute does not hide of the transfers on IO tiles
+        barriers += sketch.cycles - Sketch(sketch.timing, beside).cycles
     count, total, most = len(work.cycles), work.cycles.total(), max(work.cycles.values())
     window = max(sketch.timing.cycles - barriers, most)
     causes = [cause for cause in (_own_copies(sketch), reordering.taking_turns(count)) if cause]
@@ -118,7 +123,8 @@ def _unpipelined(
         message += f" {how} gives each IPU another micro-batch, and {saving(share)} if its stashes fit."
     elif (limit := sketch.share(total - most)) >= WORTH_SAYING and not is_short:
         message += f" {how} would save up to {limit:.0%} of the time, with many more micro-batches in a run."
-    is_mistake = share >= WORTH_SAYING and not copy.micro_batch
+    is_planned = any(i.origin.micro_batch for function in sketch.items for i in function.body)
+    is_mistake = share >= WORTH_SAYING and not is_planned
     return Finding("pipeline", "warning" if is_mistake else "note", message, source=str(copy.source))
 
 

@@ -116,7 +116,8 @@ class _Peak:
 
     def weights(self) -> Iterator[_Remedy]:
         """Other IPUs or remote buffers. A weight must be whole on the chip while it is used."""
-        weights, roles = self._tensors("weights"), ("weights", "gradients", "optimiser state")
+        roles: tuple[Role, ...] = "weights", "gradients", "optimiser state"
+        weights = self._tensors("weights")
         if not weights:
             return
         largest, total = weights[0], self._bytes("weights")
@@ -140,7 +141,7 @@ class _Peak:
 
     def narrower(self) -> Iterator[_Remedy]:
         """In a program that computes in float16, activations are float32 only where they need to be."""
-        roles = "weights", "gradients", "stashes", "temporaries"
+        roles: tuple[Role, ...] = "weights", "gradients", "stashes", "temporaries"
         products = (i for f in self.layout.program.functions for i in f.body if i.kind in PRODUCTS)
         wide = self._bytes(*roles, dtype=dtypes.float32)
         narrow = sum(self._bytes("weights", "temporaries", dtype=dtype) for dtype in NARROW_FLOATS)
