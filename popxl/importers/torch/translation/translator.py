@@ -110,7 +110,8 @@ class Translator:
                     raise Unsupported(f"it uses {node.target}" + f": {reason}" * bool(reason.args)) from None
         return [None if node is None else values[node] for node in wanted]
 
-    def _new_seed(self) -> Tensor:
+    def new_seed(self) -> Tensor:
+        """A seed that nothing else uses."""
         self._seed_key = self._seed_key[0], self._seed_key[1] + 1
         return self.shared.seeds.for_op(self._seed_key, self.replica_seed())
 
@@ -159,7 +160,7 @@ class Translator:
     def _by_converter(self, converter: Converter, node: Any, args: Any, kwargs: Any, examples: Any) -> Any:
         op, expected = node.target, node.meta["val"]
         first = expected[0] if isinstance(expected, list | tuple) else expected
-        call = Call(op, list(arguments_of(op, *examples).values()), first, self._new_seed)
+        call = Call(op, list(arguments_of(op, *examples).values()), first, self.new_seed)
         arguments = map_aggregate(list(arguments_of(op, args, kwargs).values()), self.as_graph_tensor)
         try:
             return self.checked(node, converter.function(call, *arguments), expected)
