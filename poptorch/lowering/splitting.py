@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import keyword
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +15,7 @@ from poptorch.errors import Error
 from poptorch.lowering.program import Program
 from poptorch.lowering.weights import Grouping
 from poptorch.options import Options
-from poptorch.tracing.front_end import Call, Tracer
+from poptorch.tracing.front_end import Tracer
 from popxl.importers.torch.splitting import Layers, ProposedSplit
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 def propose_split(
     module: torch.nn.Module,
-    call: Call,
+    call: Callable[[torch.nn.Module, list[torch.Tensor]], list[torch.Tensor]],
     inputs: Mapping[str, torch.Tensor],
     options: Options,
     updates: Updates | None,

@@ -133,7 +133,8 @@ class LayerModel:
     def _rows(self, positions: Positions) -> Array:
         cuts = np.array([[0, *itertools.accumulate(sample.counts)] for sample in self._samples])
         by_ipu = [self._features(i, cuts[:, max(p, 0)], cuts[:, p + 1]) for i, p in enumerate(positions)]
-        return np.stack(by_ipu, axis=1).reshape(len(self._values), -1)
+        rows: Array = np.stack(by_ipu, axis=1).reshape(len(self._values), -1)
+        return rows
 
     def _covariance(self, positions: Positions, uneven: float, transfer: float) -> Array:
         rows = self._rows(positions)

@@ -34,7 +34,8 @@ class Phases:
         cycles = np.full(len(loads), self.cycles - self._counts @ self._work.max(axis=1))
         for count, shape in zip(self._counts, shapes, strict=True):
             cycles += count * (loads * shape).max(axis=1)
-        return np.maximum(cycles, 1)
+        found: Array = np.maximum(cycles, 1)
+        return found
 
 
 class _Walk:

@@ -168,31 +168,27 @@ class _Search:
         return rates, needs
 
     def _start(self, combination: int) -> Counts:
-        """The first split to try: the best that is expected of the combination most like it."""
+        """The first split to try: the best that is expected of the best combination."""
         if self._split is None or combination in self._failed:
             return self._first
-        nearest = self._lists.nearest(combination, list(self._built))[0]
-        candidates = self._outlook(nearest).candidates
-        tried = [c for c in candidates[:1] if c.counts in self._built[nearest]]
-        found = tried[0] if tried else self._open(combination, candidates)
-        return found.counts if found else self._first
+        allowed = self._open(combination, self._outlook(self._leader()).candidates)
+        return allowed.counts if allowed else self._first
 
     def _bold_split(self) -> tuple[int, Counts] | None:
-        """Layers that have always been on one IPU look alike, so test that around the best setting."""
+        """Layers that have always been on one IPU look alike, and memory is hard to predict, so test both."""
         if self._split is None or not self._built:
             return None
-        leader = self._leader()
-        if self._bold[leader] >= _BOLD_PATIENCE and self._fruitless[leader]:
-            return None
-        candidate = self._open(leader, self._model(leader, is_bold=True).candidates())
-        if (
-            candidate is None
-            or candidate.need > 1
-            or candidate.rate <= self._trials.rate * _WORTH_A_COMBINATION
-        ):
-            return None
-        self._bold[leader] += 1
-        return leader, candidate.counts
+        leader, worth = self._leader(), self._trials.rate * _WORTH_A_COMBINATION
+        rivals = [
+            c for c in self._built if c != leader and not self._bold[c] and self._outlook(c).rate > worth
+        ]
+        has_turn = self._bold[leader] < _BOLD_PATIENCE or not self._fruitless[leader]
+        for combination in [leader] * has_turn + sorted(rivals, key=lambda c: -self._outlook(c).rate):
+            candidate = self._open(combination, self._model(combination, is_bold=True).candidates())
+            if candidate is not None and candidate.need <= 1 and candidate.rate > worth:
+                self._bold[combination] += 1
+                return combination, candidate.counts
+        return None
 
     def _nearest(self) -> tuple[int, Counts] | None:
         """If nothing fits or is expected to, a setting that may miss by less."""

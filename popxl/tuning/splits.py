@@ -77,10 +77,10 @@ class SplitModel:
         work = LayerModel(split, [Sample(n, c, s.phases.loads) for n, c, s in trials], split.costs, 0.03)
         space = LayerModel(split, [Sample(n, c, s.memory) for n, c, s in trials], split.sizes, 0.3)
         self._positions: Positions = work.likeliest_placement()
-        hope, unevenness = (1, 0.4) if is_bold else (0.5, 0)
+        hopes, unevenness = ((1, 2), 0.4) if is_bold else ((0.5, 1), 0)  # in standard deviations
+        tables = (model.tables(self._positions, unevenness) for model in (work, space))
         loads, memory = (
-            np.maximum(mean - hope * deviation, 0)
-            for mean, deviation in (model.tables(self._positions, unevenness) for model in (work, space))
+            np.maximum(mean - n * error, 0) for n, (mean, error) in zip(hopes, tables, strict=True)
         )
         known = [(self._cells(np.array([counts])), seen) for n, counts, seen in trials if n == 0]
         for cells, seen in known:

@@ -66,6 +66,7 @@ def test_poptorchs_lines_give_the_promised_estimate_from_one_trace(capsys):
     printed = capsys.readouterr().out
     assert printed.count("# traced") == 1 and repr(executor) == before and not executor.isCompiled()
     assert "poptorch.BeginBlock(model.layers[1], ipu_id=1)" in proposal.lines
+    executor.destroy()
     exec(printed, {"poptorch": poptorch, "model": model, "options": options})
     executor = poptorch.trainingModel(model, options)
     executor.compile(tokens)

@@ -7,6 +7,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import popxl
+from examples import tune_llama
+from tests.examples.test_tune_llama import TINY
 from tests.report.programs import MARKUP, SLOW_IPU, pipelined, with_names
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -136,6 +138,11 @@ def test_the_report_in_a_browser(tmp_path, monkeypatch):
         comparison = pipelined().compare(too_large)
         show(comparison, "comparison.html")
         check_comparison(page, comparison)
+
+        tune_llama.main(TINY, tmp_path)
+        for name, text in ("llama.html", "Llama, tuned"), ("llama_comparison.html", "times as fast"):
+            page.goto((tmp_path / name).as_uri())
+            assert text in page.inner_text("body")
 
         show(popxl.estimate(popxl.Ir()), "empty.html")
         page.goto("about:blank")

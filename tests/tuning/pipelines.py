@@ -8,6 +8,8 @@ import numpy as np
 import popxl
 import popxl_addons as addons
 from popxl import ops
+from popxl_addons.optimizers import SGD
+from popxl_addons.trainer import MicroBatch, Step, StepPlan
 
 
 def weight(*shape):
@@ -54,6 +56,37 @@ def pipeline(
             addons.pipeline_ops(addons.stages_by_placement(graph.ops), steps, schedule=schedule)
         ops.call(graph, weights, sums)
     return ir
+
+
+def training_step(hidden, split, rows, recompute, schedule):
+    """The trainer's step for such layers. Their activations are large, so the stashes decide what fits."""
+
+    def forward(x, weights):
+        for ipu, w in zip(
+            (ipu for ipu, count in enumerate(split) for _ in range(count)), weights, strict=True
+        ):
+            x = x.copy_to_ipu(ipu) if ipu and x.ipu != ipu else x
+            with popxl.ipu(ipu):
+                x = ops.gelu(x @ w) @ w.T
+        with popxl.ipu(x.ipu):
+            return ops.sum(x)
+
+    ir = popxl.Ir()
+    with ir.main_graph:
+        weights = [weight(1024, size) for size in hidden]
+        graph = ir.create_graph(
+            forward, popxl.TensorSpec((rows, 1024), popxl.float16), [w.spec for w in weights]
+        )
+    batch = MicroBatch.from_graph(graph, {t.name: w for t, w in zip(graph.inputs[1:], weights, strict=True)})
+    plan = StepPlan(
+        loss="loss",
+        optimizer=partial(SGD, lr=0.1),
+        accumulation=16,
+        pipelined=True,
+        recompute=recompute,
+        schedule=schedule,
+    )
+    return Step(batch, plan).ir
 
 
 def exhaustive(build, choices, samples=lambda setting: 1, chip=None):

@@ -5,7 +5,7 @@ import sys
 from functools import cache, partial
 
 import popxl
-from tests.tuning.pipelines import exhaustive, pipeline
+from tests.tuning.pipelines import exhaustive, pipeline, training_step
 
 LISTS = {
     "rows": [256, 512, 1024, 2048, 4096],
@@ -17,11 +17,15 @@ LISTS = {
 
 def case(seed):
     draw = random.Random(seed)
+    if seed % 4 == 3:
+        hidden = [1024 * draw.choice([4, 6, 10]) for _ in range(5)]
+        lists = {"rows": [256, 1024, 2048], "recompute": [None, "stage"], "schedule": LISTS["schedule"][:2]}
+        return cache(partial(training_step, hidden)), {"split": popxl.Split(5, 3, empty_ends=False), **lists}
     lists = dict(draw.sample(list(LISTS.items()), seed % 3))
     layers, ipus = [(8, 4), (6, 3), (6, 2)][len(lists)]
-    sizes = draw.choice([[16], [2, 4, 24], [8, 12, 16, 40], [1, 1, 1, 30]])
+    sizes = draw.choice([[6], [1, 2, 12], [4, 6, 8, 16], [1, 1, 1, 16]])
     hidden = [1024 * draw.choice(sizes) for _ in range(layers)]
-    ends = [1024 * draw.choice([0, 8, 48]) for _ in range(2)]
+    ends = [1024 * draw.choice([0, 4, 16]) for _ in range(2)]
     build = partial(pipeline, hidden, ends=ends, trains=draw.random() < 0.6, offset=int(draw.random() < 0.2))
     return cache(build), {"split": popxl.Split(layers, ipus), **lists}
 
