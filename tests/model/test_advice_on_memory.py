@@ -10,7 +10,7 @@ import popxl_addons as addons
 from popxl import ops
 from popxl_addons.optimizers import SGD, AdamW
 from popxl_addons.trainer import MicroBatch, Step, StepPlan
-from tests.model.programs import estimate, load, messages, weight
+from tests.model.programs import estimate, load, messages, never, weight
 
 TINY = popxl.Chip(tiles=64, tile_bytes=16 * 1024)  # everything overflows it
 UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
@@ -100,6 +100,35 @@ def test_layers_move_only_to_an_ipu_with_room():
     before = estimate(lambda: build(18, 12, 2), TINY)
     assert "move layers to IPU 2" in remedies(before) and estimate(lambda: build(10, 12, 10), TINY).fits
     assert "move layers" not in remedies(estimate(lambda: build(18, 15, 15), TINY))
+
+
+def test_the_remedies_for_weights_help():
+    def layers(count, dtype=popxl.float16, remote=False):
+        def build():
+            x = load(1, 1024) @ weight(1024, 8)
+            for _ in range(count):
+                if remote:
+                    buffer = popxl.remote_buffer((2**20,), dtype)
+                    popxl.remote_variable(popxl.DeferredData((2**20,), dtype, never), buffer)
+                x = x + ops.cast(
+                    ops.max(ops.remote_load(buffer, 0) if remote else weight(2**20, dtype=dtype)), x.dtype
+                )
+            addons.host_store(x)
+
+        return estimate(build, TINY)
+
+    def table(ipus):
+        def build():
+            for ipu in range(ipus):
+                with popxl.ipu(ipu):
+                    ops.relu_(weight(2**22 // ipus, name="table"))
+
+        return estimate(build, TINY)
+
+    assert_helps("remote_variable", layers(8), layers(8, remote=True))
+    assert_helps("weights in 16 bits", layers(8, popxl.float32), layers(8))
+    assert_helps("split table", table(1), table(2))
+    assert "remote_variable" not in remedies(layers(8, remote=True))
 
 
 def test_a_product_is_planned_again_before_its_settings_are_advised():
