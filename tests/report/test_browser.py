@@ -129,6 +129,7 @@ def test_the_report_in_a_browser(tmp_path, monkeypatch):
         too_large = popxl.estimate(with_names(MARKUP))
         show(too_large, "names.html")
         check_memory(page, too_large.ipus[0])
+        lane(page, 0).scroll_into_view_if_needed()
         page.mouse.move(*point(page, 0, 0.5))
         assert MARKUP in page.inner_text("#tip") and MARKUP in page.inner_text("#stage-keys")
         assert page.locator("img").count() == 0
@@ -140,7 +141,7 @@ def test_the_report_in_a_browser(tmp_path, monkeypatch):
         check_comparison(page, comparison)
 
         tune_llama.main(TINY, tmp_path)
-        for name, text in ("llama.html", "Llama, tuned"), ("llama_comparison.html", "times as fast"):
+        for name, text in ("llama.html", "Llama, tuned"), ("llama_comparison.html", "Two estimates of one run"):
             page.goto((tmp_path / name).as_uri())
             assert text in page.inner_text("body")
 
