@@ -118,7 +118,7 @@ def main(config: Config, out: Path) -> None:
     split = popxl.Split(config.layers, config.ipus)
     choices = {"split": split, "micro_batch": [1, 2], "schedule": ["grouped", "interleaved"]}
     tokens = config.batch * config.length
-    result = popxl.tune(partial(build, config), choices, samples=lambda _: tokens, max_trials=8)
+    result = popxl.tune(partial(build, config), choices, samples=lambda _: tokens, max_trials=5)
     print(result)
 
     even = result.trials[0].profile  # the search starts from the even split and the first of each list
