@@ -8,7 +8,7 @@ CPP := $(shell find csrc popxl tests -name '*.cpp' -o -name '*.h')
 # Packages are byte-compiled as they are first imported. Without that, each process of a test compiles PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-asan test-tsan test-clang test-large test-install test-versions test-aarch64 test-poplar test-ipu test-torch-ops test-release fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
+.PHONY: demo docs test test-asan test-tsan test-clang test-large test-install test-versions test-aarch64 test-poplar test-ipu test-torch-ops test-tuning test-release fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
 
 demo: $(VENV)/.examples
 	$(BIN)/popxl demo
@@ -51,6 +51,10 @@ test-ipu: $(VENV)/.dev
 # PyTorch's own table of operators, through from_torch.
 test-torch-ops: $(VENV)/.dev
 	$(BIN)/python -m tests.importers.torch.operator_table $(ARGS)
+
+# popxl.tune against exhaustive search, on random pipelines. ARGS is the range of seeds.
+test-tuning: $(VENV)/.dev
+	$(BIN)/python -m tests.tuning.random_searches $(or $(ARGS),0 6)
 
 # The code in the last release's docs, on today's popxl.
 test-release: $(VENV)/.dev
