@@ -27,6 +27,8 @@ def definition_of(op: Any) -> Callable[..., Any] | None:
     """A function that computes an op with other ops, if PyTorch has one."""
     if op.namespace == "prims":
         return getattr(op, "impl_aten", None)
+    if op is aten._scaled_dot_product_flash_attention_for_cpu.default:
+        return None  # its decomposition gives the attention weights in place of their logsumexp
     is_kernel = op._opname.endswith("_backward") and op in decomposition_table  # `decompose` may just call it
     if op._can_decompose() and not is_kernel:
         return op.decompose  # type: ignore[no-any-return]
