@@ -31,7 +31,8 @@ def _conformed(name: str, value: Any, default: Any) -> Any:
             raise TypeError(f"{name} must be a popart.{type(default).__name__}, not {value!r}")
         return copy.deepcopy(value)
     if isinstance(default, bool | float | list | set | dict) and isinstance(value, str):
-        raise TypeError(f"{name} must be a {type(default).__name__}, not {value!r}")
+        kind = "True or False" if isinstance(default, bool) else f"a {type(default).__name__}"
+        raise TypeError(f"{name} must be {kind}, not {value!r}")
     return as_int(value, name) if type(default) is int and not isinstance(value, float) else value
 
 
@@ -93,23 +94,23 @@ class TensorLocation(Fields):
         return cls(*kinds, CommGroup(CommGroupType(domain), size))
 
 
-def _group(name: str, doc: str, **defaults: Any) -> Any:
+def _group(name: str, **defaults: Any) -> Any:
     fields = [(key, type(default), field_of(default)) for key, default in defaults.items()]
-    group = dataclasses.make_dataclass(name, fields, bases=(Fields,), namespace={"__doc__": doc})
+    group = dataclasses.make_dataclass(name, fields, bases=(Fields,))
     group.__module__ = __name__  # for pickle
     return group
 
 
 TensorLocationSettings = _group(
     "TensorLocationSettings",
-    "Where one kind of tensor is kept. Those with too few elements stay whole, and on the chip.",
     location=TensorLocation(),
     minElementsForOffChip=2,
     minElementsForReplicatedTensorSharding=8192,
 )
+"""Where one kind of tensor is kept. Those with too few elements stay whole, and on the chip."""
+
 AutomaticLossScalingSettings = _group(
     "AutomaticLossScalingSettings",
-    "Halves or doubles the loss scale, by the share of float16 gradients that come near to overflow.",
     enabled=False,
     toTrackTensors=None,
     binEdgeLocation=0.125,
@@ -117,9 +118,10 @@ AutomaticLossScalingSettings = _group(
     updatePeriod=1,
     gradientTensorTrackingMethod=enums.GradientTensorTrackingMethod.AllNonViewChangingGradientTensors,
 )
+"""Halves or doubles the loss scale, by the share of float16 gradients that come near to overflow."""
+
 ExecutionPhaseSettings = _group(
     "ExecutionPhaseSettings",
-    "How phases take turns on the IPUs. A node with a phase and no virtual graph is on IPU `phase % stages`.",
     phases=0,
     stages=2,
     weightIOSchedule=enums.ExecutionPhaseIOSchedule.Preload,
@@ -128,9 +130,10 @@ ExecutionPhaseSettings = _group(
     accumulatorIOSchedule=enums.ExecutionPhaseIOSchedule.Preload,
     schedule=enums.ExecutionPhaseSchedule.Interleaving,
 )
+"""How phases take turns on the IPUs. A node with a phase and no virtual graph is on IPU `phase % stages`."""
+
 BatchSerializationSettings = _group(
     "BatchSerializationSettings",
-    "How PopART would split a micro-batch. It changes nothing here.",
     factor=0,
     concatOnVirtualGraphChange=True,
     concatOnExecutionPhaseChange=True,
@@ -139,22 +142,26 @@ BatchSerializationSettings = _group(
     method=enums.BatchSerializationMethod.UnrollDynamic,
     batchSchedule=enums.BatchSerializationBatchSchedule.Isomorphic,
 )
+"""How PopART would split a micro-batch. It changes nothing here."""
+
 AccumulateOuterFragmentSettings = _group(
     "AccumulateOuterFragmentSettings",
-    "How PopART would order the weight updates. It changes nothing here.",
     schedule=enums.AccumulateOuterFragmentSchedule.Serial,
     excludedVirtualGraphs=[],
 )
+"""How PopART would order the weight updates. It changes nothing here."""
+
 ReplicatedCollectivesSettings = _group(
     "ReplicatedCollectivesSettings",
-    "Which collectives PopART would merge. It changes nothing here.",
     prepareScheduleForMergingCollectives=False,
     mergeAllReduceCollectives=False,
     mergeReduceScatterCollectives=False,
     mergeAllGatherCollectives=False,
 )
+"""Which collectives PopART would merge. It changes nothing here."""
+
 ExperimentalSettings = _group(
     "ExperimentalSettings",
-    "How PopART would lay out streamed tensors. It changes nothing here.",
     createHostTransferableTensorWithOffset=False,
 )
+"""How PopART would lay out streamed tensors. It changes nothing here."""

@@ -89,7 +89,9 @@ class Step:
         finally:
             editing.erase_graph(batch.graph)
         if plan.memory_proportions:
-            editing.set_default_proportions(editing.callees_first(self.ir.main_graph), plan.memory_proportions)
+            editing.set_default_proportions(
+                editing.callees_first(self.ir.main_graph), plan.memory_proportions
+            )
 
     def _differentiate(self, loss: Tensor, outputs: Mapping[str, Output]) -> None:
         batch = self._batch

@@ -138,7 +138,9 @@ def test_an_unregistered_binding_shows_lines_that_register_it(binding, tmp_path,
     with pytest.raises(ImportError, match=r"split_binding\.cpp needs PopART") as refusal:
         binding()
     lines = [line[4:] for line in str(refusal.value).splitlines() if line.startswith("    ")]
-    (tmp_path / "stand_ins.py").write_text("\n".join(lines).replace("...", "popxl.ops.identity(x) * attribute"))
+    (tmp_path / "stand_ins.py").write_text(
+        "\n".join(lines).replace("...", "popxl.ops.identity(x) * attribute")
+    )
     monkeypatch.setenv("POPXL_STAND_INS", f"json{os.pathsep}{tmp_path / 'stand_ins.py'}")
     ir = popxl.Ir()
     with ir.main_graph:

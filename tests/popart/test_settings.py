@@ -83,7 +83,7 @@ def test_nested_settings_are_mutable_checked_and_not_shared():
         options.executionPhaseSettings.schedule = 1
     with refused("must be a popart.TensorLocationSettings", TypeError):
         options.weightTensorLocationSettings = TensorLocation()
-    with refused("enabled must be a bool", TypeError):
+    with refused("enabled must be True or False", TypeError):
         options.automaticLossScalingSettings.enabled = "false"
 
 

@@ -141,7 +141,10 @@ def test_the_report_in_a_browser(tmp_path, monkeypatch):
         check_comparison(page, comparison)
 
         tune_llama.main(TINY, tmp_path)
-        for name, text in ("llama.html", "Llama, tuned"), ("llama_comparison.html", "Two estimates of one run"):
+        for name, text in (
+            ("llama.html", "Llama, tuned"),
+            ("llama_comparison.html", "Two estimates of one run"),
+        ):
             page.goto((tmp_path / name).as_uri())
             assert text in page.inner_text("body")
 
