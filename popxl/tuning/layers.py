@@ -128,7 +128,8 @@ class LayerModel:
         fixed = [share * (0.03 if 0 < position < last else 1) for position in positions]
         shared = [0.3 * share, self._by_ipu * share, 1, 0.3, self._by_ipu]
         slopes = [0.02 + self._by_ipu / 10] * (self._ipus - 1) + [0.15]  # the last stage need not recompute
-        return np.square(np.concatenate([shared, fixed, slopes, uneven * np.sqrt(self._guess + 0.01)]))
+        spreads: Array = np.concatenate([shared, fixed, slopes, uneven * np.sqrt(self._guess + 0.01)])
+        return spreads**2
 
     def _rows(self, positions: Positions) -> Array:
         cuts = np.array([[0, *itertools.accumulate(sample.counts)] for sample in self._samples])
