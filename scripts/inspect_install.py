@@ -12,7 +12,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[1]
 PACKAGES = ["popxl", "popxl_addons", "popart", "poptorch", "popdist"]
-MAY_NEED_AN_EXTRA = ("popxl.importers.", "popart.")
+MAY_NEED_AN_EXTRA = ("popxl.importers.", "popart.", "poptorch", "popdist.poptorch")
 MOST_MEGABYTES = 400
 
 
@@ -42,7 +42,7 @@ def files() -> None:
     found = {name for name in found if ".dist-info/" not in name and not name.endswith(".pyc")}
     expected = tracked(*PACKAGES)
     expected |= {f"{package}/py.typed" for package in PACKAGES}
-    expected |= {"_popxl_engine" + sysconfig.get_config_var("EXT_SUFFIX")}
+    expected |= {"_popxl_engine" + sysconfig.get_config_var("EXT_SUFFIX"), "popxl_cppimport.pth"}
     require_same("The installed package", found, expected)
 
 
