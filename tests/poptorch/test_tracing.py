@@ -89,6 +89,7 @@ def test_forward_runs_once_and_keeps_its_python_effects(caplog):
 def test_types_and_devices_that_eager_pytorch_refuses(monkeypatch):
     # torch.compile turns this off for the whole process.
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+
     def forward(self, x, labels):
         half, image = x.half(), x.reshape(1, 2, 2, 2)
         assert (x.dtype, labels.dtype, x.double().dtype) == (torch.float32, torch.int32, torch.float32)
