@@ -117,9 +117,10 @@ class Trials:
         if (best := self.best()) is None:
             error = self._trials[0].error
             assert error is not None
-            error.add_note(
+            note = (
                 f"Every one of the {len(self._trials)} trials failed. This is from {self._trials[0].setting}"
             )
+            error.__notes__ = [*getattr(error, "__notes__", ()), note]  # Python 3.10 has no add_note
             raise error
         size = math.prod(c.size if isinstance(c, Split) else len(c) for c in self.choices.values())
         winner = self.seen[best]
