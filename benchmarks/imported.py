@@ -15,7 +15,7 @@ from huggingface_hub import hf_hub_download
 
 import popxl
 from benchmarks import kernels
-from benchmarks.peers.workloads import THREADS
+from benchmarks.contest import THREADS
 from benchmarks.timing import interleaved
 from popxl import ops
 from popxl.importers.model import ImportedModel
@@ -76,8 +76,8 @@ def _time(case: Case, rounds: int, by_kernel: bool) -> None:
         flush=True,
     )
     if by_kernel:
-        session, backend = kernels.timed_session(model.ir)
-        kernels.breakdown(session, feeds, backend, seconds=1)
+        with kernels.KernelTimer() as timer, popxl.Session(model.ir, "cpu") as session:
+            timer.print_breakdown(lambda: session.run(feeds), seconds=1)
 
 
 def main() -> None:

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
+from benchmarks.contest import THREADS
 from benchmarks.peers.workloads import (
     ADAM_RATE,
     BETA1,
     BETA2,
     EPSILON,
     SGD_RATE,
-    THREADS,
     Call,
     Tensor,
     Tensors,

@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from benchmarks.peers.workloads import THREADS, Workload
+from benchmarks.contest import THREADS
+from benchmarks.peers.workloads import Workload
 
 LIMITS_C = r"""
 #if defined(__AVX512F__)

@@ -19,7 +19,6 @@ Tensors = dict[str, Tensor]
 Shapes = dict[str, tuple[int, ...]]
 Call = Callable[[list[np.ndarray]], np.ndarray]
 
-THREADS = 2
 SGD_RATE, ADAM_RATE, BETA1, BETA2, EPSILON = 1e-2, 1e-3, 0.9, 0.999, 1e-8
 
 

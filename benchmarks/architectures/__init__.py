@@ -1,0 +1,1 @@
+"""One SGD step of real architectures, through poptorch."""
