@@ -81,7 +81,7 @@ def step_of(name: str, dtype: str) -> Callable[[], object]:
 
         from benchmarks.architectures.models import create
 
-        return on_poptorch(*create(name, getattr(torch, dtype)))
+        return on_poptorch(*create(name, getattr(torch, dtype)), ARCHITECTURES[name])
     weights, cache, arrays = WORKLOADS[name].data()
     ir, streams, _ = create_ir(name, weights, cache, popxl.dtype.from_name(dtype))
     feeds = {s: array.astype(s.dtype.as_numpy()) for s, array in zip(streams, arrays, strict=True)}

@@ -86,13 +86,16 @@ def _resnet() -> Problem:
 
 def _mobilenet() -> Problem:
     config = MobileNetV2Config(tf_padding=False, classifier_dropout_prob=0.0, num_labels=10)
-    return _WithLoss(MobileNetV2ForImageClassification(config)), _images(8, 96)
+    config.initializer_range = 0.2  # with smaller weights, batch norm makes the first gradients enormous
+    model = MobileNetV2ForImageClassification(config)
+    model.classifier.reset_parameters()
+    return _WithLoss(model), _images(8, 96)
 
 
 def _lstm() -> Problem:
     layers = [nn.Embedding(1024, 128), nn.LSTM(128, 256, 2, batch_first=True), nn.Linear(256, 1024)]
     model = _WithLoss(nn.ModuleList(layers), lambda m, words: m[2](m[1](m[0](words))[0]))
-    return model, tuple(torch.randint(1024, (2, 16, 64)))
+    return model, (torch.randint(16, (16, 64)), torch.randint(1024, (16, 64)))
 
 
 def _pass_messages(layers: nn.ModuleList, x: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
@@ -105,7 +108,7 @@ def _pass_messages(layers: nn.ModuleList, x: Tensor, sources: Tensor, targets: T
 def _graph() -> Problem:
     nodes, layers = 4096, [nn.Linear(inputs, 64) for inputs in (128, 64) * 3]
     model = _WithLoss(nn.ModuleList([*layers, nn.Linear(64, 10)]), _pass_messages)
-    return model, (torch.randint(10, (nodes,)), torch.randn(nodes, 64), *torch.randint(nodes, (2, 8 * nodes)))
+    return model, (torch.randint(3, (nodes,)), torch.randn(nodes, 64), *torch.randint(nodes, (2, 8 * nodes)))
 
 
 _MODELS = {f.__name__[1:]: f for f in (_llama, _bert, _vit, _whisper, _resnet, _mobilenet, _lstm, _graph)}
