@@ -23,7 +23,7 @@ from popxl.importers.onnx.scope import Scope
 from popxl.importers.onnx.values import Operand, Value, items_of, numpy_dtype, picked, sliced
 from popxl.utils import Array
 
-LONGEST_UNROLLED = 256  # a longer loop becomes a `repeat` if it can
+_LONGEST_UNROLLED = 256  # a longer loop becomes a `repeat` if it can
 MOST_UNROLLED = 10_000  # trips of a loop that cannot
 MOST_CONDITIONAL = 1_000_000  # trips of a loop that ends by its data, all of which take time
 
@@ -202,7 +202,7 @@ def _iterate(node: Node, body: Body, count: int, carried: list[Value]) -> list[V
             raise Blocked
         return trip.carried, trip.scanned
 
-    is_long = LONGEST_UNROLLED < count < 2**31 - 1
+    is_long = _LONGEST_UNROLLED < count < 2**31 - 1
     if is_long and (results := _repeated(node, step, count, carried)) is not None:
         return list(results)
     if count > 0:

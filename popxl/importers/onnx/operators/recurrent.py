@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. Each direction's cell is one graph, which a long sequence runs in a loop."""
+"""RNN, GRU and LSTM. Each direction is one loop over time."""
 
 from __future__ import annotations
 
@@ -10,11 +10,10 @@ from popxl import Tensor, ops
 from popxl.importers.axes import moved
 from popxl.importers.onnx.node import Node
 from popxl.importers.onnx.operators import activations as rules
-from popxl.importers.onnx.operators.control_flow import LONGEST_UNROLLED
 from popxl.importers.onnx.operators.indexing import in_range
 from popxl.importers.onnx.registry import operator
 from popxl.importers.onnx.values import along, filled, picked
-from popxl.importers.recurrence import run_cell
+from popxl.importers.recurrence import Stage, Tensors, Update, gate_inputs, run_cell
 from popxl.ops.composite import scalar
 
 Direction = Literal["forward", "reverse", "bidirectional"]
@@ -38,7 +37,7 @@ _DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "t
 
 
 class Cell(NamedTuple):
-    """One direction's settings. Its methods take the input's share of the gates, the states and the weights."""
+    """One direction's settings. Its updates take a stage's sums, the states, and the extras of `run_cell`."""
 
     activations: list[Activation]
     clip: float | None
@@ -48,32 +47,42 @@ class Cell(NamedTuple):
         """An activation of a clipped sum."""
         return self.activations[index](x if self.clip is None else ops.clip(x, -self.clip, self.clip))
 
-    def rnn(self, x: Tensor, states: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
+    def rnn(self, sums: Tensor, states: Tensors, extras: Tensors) -> Tensors:
         """The next hidden state."""
-        return [self.gate(0, x + states[0] @ weights[0].T + weights[1])]
+        return [self.gate(0, sums)]
 
-    def gru(self, x: Tensor, states: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
+    def gru(self, sums: Tensor, states: Tensors, extras: Tensors) -> Tensors:
+        """The next hidden state, if the reset gate applies to the product."""
+        update, reset, product = ops.split(sums, 3, 1)
+        return self.gru_mix(extras[0] + self.gate(0, reset) * product, [self.gate(0, update), *states], [])
+
+    def gru_gates(self, sums: Tensor, states: Tensors, extras: Tensors) -> Tensors:
+        """Otherwise there are two stages. This one leaves the reset state, the update gate and the state."""
+        update, reset = ops.split(sums, 2, 1)
+        return [self.gate(0, reset) * states[0], self.gate(0, update), *states]
+
+    def gru_mix(self, sums: Tensor, states: Tensors, extras: Tensors) -> Tensors:
         """The next hidden state."""
-        (hidden,), size = states, states[0].shape[1]
-        (x_gates, x_new), (r_gates, r_new), (b_gates, b_new) = (
-            ops.split(t, [2 * size, size], axis) for t, axis in ((x, 1), (weights[0], 0), (weights[1], 0))
-        )
-        update, reset = ops.split(self.gate(0, x_gates + hidden @ r_gates.T + b_gates), 2, 1)
-        recurrent = reset * (hidden @ r_new.T + b_new) if self.variant else (reset * hidden) @ r_new.T + b_new
-        return [(1 - update) * self.gate(1, x_new + recurrent) + update * hidden]
+        update, hidden = states[-2:]
+        return [(1 - update) * self.gate(1, sums) + update * hidden]
 
-    def lstm(self, x: Tensor, states: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
-        """The next hidden state and cell state."""
-        hidden, memory = states
-        sums = ops.split(x + hidden @ weights[0].T + weights[1], 4, 1)
-        peepholes = ops.split(weights[2], 3) if len(weights) > 2 else None
+    def lstm(self, sums: Tensor, states: Tensors, extras: Tensors) -> Tensors:
+        """The next hidden state and cell state. The extras are the peepholes, if there are any."""
+        parts, memory = ops.split(sums, 4, 1), states[1]
 
         def gated(index: int, seen: Tensor) -> Tensor:
-            return self.gate(0, sums[index] if peepholes is None else sums[index] + peepholes[index] * seen)
+            return self.gate(0, parts[index] + extras[index] * seen if extras else parts[index])
 
         admit = gated(0, memory)
-        memory = (1 - admit if self.variant else gated(2, memory)) * memory + admit * self.gate(1, sums[3])
+        memory = (1 - admit if self.variant else gated(2, memory)) * memory + admit * self.gate(1, parts[3])
         return [gated(1, memory) * self.activations[2](memory), memory]
+
+    def stages(self, kind: str, inputs: Tensor, weight: Tensor) -> list[Stage]:
+        """The cell of an operator."""
+        if kind != "GRU" or self.variant:
+            return [Stage(inputs, weight, getattr(self, kind.lower()))]
+        sizes, updates = [2 * weight.shape[1], weight.shape[1]], (self.gru_gates, self.gru_mix)
+        return list(map(Stage, ops.split(inputs, sizes, 2), ops.split(weight, sizes), updates))
 
 
 def _activations(
@@ -91,25 +100,14 @@ def _activations(
     return found
 
 
-def _run_direction(
-    step: Callable[..., list[Tensor]],
-    inputs: Tensor,
-    states: list[Tensor],
-    weights: list[Tensor],
-    mask: Tensor | None,
-    is_reversed: bool,
-) -> tuple[Tensor, list[Tensor]]:
-    """Every step's hidden state, and the last states. A step beyond a sequence's length keeps its states."""
+def _masked(update: Update) -> Update:
+    """A step beyond a sequence's length keeps its states. The mask is the first of the extras."""
 
-    def cell(rows: list[Tensor], states: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
-        updated = step(rows[0], states, weights)
-        if mask is None:
-            return updated
-        return [ops.where(rows[1], *pair) for pair in zip(updated, states, strict=True)]
+    def masked(sums: Tensor, states: Tensors, extras: Tensors) -> Tensors:
+        updated = update(sums, states, extras[1:])
+        return [ops.where(extras[0], *pair) for pair in zip(updated, states[-len(updated) :], strict=True)]
 
-    sequences, is_short = [inputs] if mask is None else [inputs, mask], inputs.shape[0] <= LONGEST_UNROLLED
-    outputs, states = run_cell(cell, sequences, states, weights, is_reversed, is_unrolled=is_short)
-    return outputs if mask is None else ops.where(mask, outputs, scalar(0, outputs)), states
+    return masked
 
 
 @operator("RNN", "GRU", "LSTM", in_float32=True)
@@ -134,7 +132,7 @@ def _recurrent(
     layout: Literal[0, 1] = 0,
     linear_before_reset: int = 0,
 ) -> tuple[Tensor, ...]:
-    kind, (directions, width, size) = node.proto.op_type, recurrent_weight.shape
+    kind, (directions, _, size) = node.proto.op_type, recurrent_weight.shape
     if directions != 1 + (direction == "bidirectional") or hidden_size not in (0, size):
         raise ValueError(
             f"a recurrent weight of the shape {recurrent_weight.shape} does not suit its attributes"
@@ -154,14 +152,16 @@ def _recurrent(
     runs = []
     for index in range(directions):
         cell = Cell(listed[index * each : (index + 1) * each], clip, input_forget or linear_before_reset)
-        biases = filled((2 * width,), 0, x) if bias is None else picked(bias, 0, index)
-        input_bias, recurrent_bias = ops.split(biases, 2)
-        weights = [picked(recurrent_weight, 0, index), recurrent_bias]
-        weights += [] if peepholes is None else [picked(peepholes, 0, index)]
-        inputs = x @ picked(input_weight, 0, index).T + input_bias
-        states = [picked(t, 0, index) for t in initial]
-        is_reversed = index == 1 or direction == "reverse"
-        runs.append(_run_direction(getattr(cell, kind.lower()), inputs, states, weights, mask, is_reversed))
+        biases = [] if bias is None else ops.split(picked(bias, 0, index), 2)
+        resets_product = kind == "GRU" and bool(cell.variant)
+        inputs, sequences = gate_inputs(x, picked(input_weight, 0, index), biases, resets_product)
+        stages = cell.stages(kind, inputs, picked(recurrent_weight, 0, index))
+        if mask is not None:
+            stages[-1], sequences = stages[-1]._replace(update=_masked(stages[-1].update)), [mask, *sequences]
+        parameters = [] if peepholes is None else ops.split(picked(peepholes, 0, index), 3)
+        states, is_reversed = [picked(t, 0, index) for t in initial], index == 1 or direction == "reverse"
+        hidden, states = run_cell(stages, states, is_reversed, sequences, parameters)
+        runs.append((hidden if mask is None else ops.where(mask, hidden, scalar(0, hidden)), states))
     outputs = ops.stack([hidden for hidden, _ in runs], 1)
     last = [ops.stack(states, layout) for states in zip(*(states for _, states in runs), strict=True)]
     return moved(outputs, 2, 0) if layout else outputs, *last

@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from popxl import ops
 from popxl.importers.axes import moved, reshaped
-from popxl.importers.recurrence import run_cell
-from popxl.importers.torch.converters.layers import linear
+from popxl.importers.recurrence import Stage, Update, gate_inputs, run_cell
 from popxl.importers.torch.converters.registry import Call, as_tensor, converts
 from popxl.tensor import Tensor
 
-# A cell makes the next state, whose first item is the output, from the two projections and the previous state.
 State = Sequence[Tensor]
-Cell = Callable[[Tensor, Tensor, State], State]
 
 
-def _lstm_cell(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    input_gate, forget_gate, candidate, output_gate = ops.split(from_input + from_hidden, 4, -1)
+def _lstm(sums: Tensor, state: State, extras: State) -> State:
+    input_gate, forget_gate, candidate, output_gate = ops.split(sums, 4, -1)
     memory = ops.sigmoid(forget_gate) * state[1] + ops.sigmoid(input_gate) * ops.tanh(candidate)
     return ops.sigmoid(output_gate) * ops.tanh(memory), memory
 
 
-def _gru_cell(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    x, h = ops.split(from_input, 3, -1), ops.split(from_hidden, 3, -1)
-    reset_gate, update_gate = ops.sigmoid(x[0] + h[0]), ops.sigmoid(x[1] + h[1])
-    candidate = ops.tanh(x[2] + reset_gate * h[2])
-    return (candidate + update_gate * (state[0] - candidate),)
+def _gru(sums: Tensor, state: State, extras: State) -> State:
+    reset_gate, update_gate, from_hidden = ops.split(sums, 3, -1)
+    candidate = ops.tanh(extras[0] + ops.sigmoid(reset_gate) * from_hidden)
+    return (candidate + ops.sigmoid(update_gate) * (state[0] - candidate),)
+
+
+_CELLS: dict[str, Update] = {
+    "lstm": _lstm,
+    "gru": _gru,
+    "rnn_tanh": lambda sums, state, extras: (ops.tanh(sums),),
+    "rnn_relu": lambda sums, state, extras: (ops.relu(sums),),
+}
 
 
 def _unstacked(t: Tensor) -> list[Tensor]:
@@ -35,29 +39,17 @@ def _unstacked(t: Tensor) -> list[Tensor]:
 
 
 def _run_direction(
-    cell: Cell, sequence: Tensor, state: State, weights: Sequence[Tensor], biased: bool, backwards: bool
+    update: Update, sequence: Tensor, state: State, weights: Sequence[Tensor], biased: bool, backwards: bool
 ) -> tuple[Tensor, State]:
     """One direction of one layer. One matmul projects the inputs of all steps."""
     input_weight, hidden_weight, *rest = weights
-    input_bias = rest.pop(0) if biased else None
-
-    def step(rows: list[Tensor], state: list[Tensor], weights: list[Tensor]) -> State:
-        from_hidden = linear(state[0], weights[0], weights[1] if biased else None)
-        output, *others = cell(rows[0], from_hidden, state)
-        for projection in weights[1 + biased :]:
-            output = linear(output, projection, None)
-        return [output, *others]
-
-    from_input = linear(sequence, input_weight, input_bias)
-    return run_cell(step, [from_input], list(state), [hidden_weight, *rest], backwards)
-
-
-_CELLS: dict[str, Cell] = {
-    "lstm": _lstm_cell,
-    "gru": _gru_cell,
-    "rnn_tanh": lambda x, h, _: (ops.tanh(x + h),),
-    "rnn_relu": lambda x, h, _: (ops.relu(x + h),),
-}
+    biases, projections = rest[: 2 * biased], rest[2 * biased :]
+    inputs, extras = gate_inputs(sequence, input_weight, biases, resets_product=update is _gru)
+    stages = [Stage(inputs, hidden_weight, update)]
+    for weight in projections:
+        nothing = ops.init((*inputs.shape[:2], weight.shape[0]), inputs.dtype)
+        stages.append(Stage(nothing, weight, lambda sums, state, extras: (sums, *state[1:])))
+    return run_cell(stages, state, backwards, extras)
 
 
 @converts("popxl::recurrent")
