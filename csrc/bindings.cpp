@@ -10,6 +10,7 @@
 #include <tuple>
 
 #include "kernels/map_check.h"
+#include "kernels/native.h"
 #include "runtime/cancellation.h"
 #include "runtime/executor.h"
 #include "runtime/isa.h"
@@ -119,7 +120,15 @@ class HostedExecutor {
 
   void bind(int slot, int replica, const py::array& array) {
     idle().bind(slot, replica, memory_of(array, false), array.writeable());
-    bound_[{slot, replica}] = array;
+    py::object& held = bound_[{slot, replica}];
+    if (held) forget_copies(py::reinterpret_borrow<py::array>(held));
+    held = array;
+  }
+
+  void lend(int32_t number, const py::array& entries, int64_t first, const std::optional<py::array>& file) {
+    idle().lend(number,
+                {memory_of(entries, false), first, file ? memory_of(*file, false) : std::span<char>()});
+    lent_[number] = py::make_tuple(entries, file);
   }
 
   bool run(std::vector<py::array> inputs, std::vector<py::array> outputs, int64_t transfers,
@@ -260,7 +269,8 @@ class HostedExecutor {
   }
 
   Executor executor_;
-  std::map<std::pair<int, int>, py::array> bound_;
+  std::map<std::pair<int, int>, py::object> bound_;
+  std::map<int32_t, py::object> lent_;
   std::vector<py::array> inputs_;
   std::vector<py::array> outputs_;
   std::atomic<bool> running_ = false;
@@ -295,14 +305,21 @@ PYBIND11_MODULE(_popxl_engine, module) {
 
   module.attr("INDEX_SLOT") = kIndexSlot;
   module.def("map_steps", map_steps);
+  module.def("step_loop", step_loop);
   module.def("supported_isas", supported_isas);
   module.def("active_isa", active_isa_name);
   module.def("set_active_isa", set_active_isa);
   module.def("thread_count", thread_count);
   module.def("set_thread_count", set_thread_count, py::call_guard<Unlocked>());
 
+  py::class_<NativeCode, std::shared_ptr<NativeCode>>(module, "NativeCode")
+      .def(py::init([](uintptr_t address, py::object owner) {
+        return std::make_shared<NativeCode>(address, std::make_shared<py::object>(std::move(owner)));
+      }))
+      .def_readonly("number", &NativeCode::number);
+
   py::class_<Plan>(module, "Plan")
-      .def(py::init([](int replicas) { return Plan{replicas, {}, {}, {}, {}, {}, {}}; }))
+      .def(py::init([](int replicas) { return Plan{replicas, {}, {}, {}, {}, {}, {}, {}}; }))
       .def(
           "add_slot",
           [](Plan& plan, int64_t bytes, int64_t alignment, bool writable, bool external) {
@@ -319,6 +336,12 @@ PYBIND11_MODULE(_popxl_engine, module) {
             plan.undo = {std::move(slots), capacity, saves_all, awaits_confirmation};
           },
           py::arg("slots"), py::arg("capacity"), py::arg("saves_all"), py::arg("awaits_confirmation"))
+      .def("set_scratch",
+           [](Plan& plan, int slot, int64_t bytes) {
+             require(slot >= 0 && slot < std::ssize(plan.slots), "unknown slot");
+             plan.slots[slot].bytes = bytes;
+             plan.scratch = slot;
+           })
       .def("begin_function",
            [](Plan& plan, std::vector<int> slots) {
              return numbered(plan.functions, Function{std::move(slots), {}});
@@ -326,15 +349,21 @@ PYBIND11_MODULE(_popxl_engine, module) {
       .def("kernel", append<KernelSpec, std::string, Operands, Operands, std::map<std::string, Attribute>,
                             std::optional<MapSpec>>)
       .def("call", append<Call, Call>)
+      .def("stepping_call", append<Call, int, std::vector<Address>, int64_t, Dims>)
+      .def("loop", append<While, Operand, Call>)
       .def("branch", append<Branch, Operand, Call, Call>)
       .def("host_load", append<HostLoad, int, Operand, bool>)
       .def("host_store", append<HostStore, int, Operand>)
+      .def("entry_load", append<EntryLoad, Operand, Operand, Operand, Operand, bool>)
+      .def("entry_release", append<EntryRelease, int>)
       .def("exchange", append<Exchange, int, Operand, Operand, int64_t>)
+      .def("permute", append<Exchange, int, Operand, Operand, int64_t, std::vector<int>>)
       .def("suspend", append<Suspend, std::optional<Operand>, Operands, int64_t>);
 
   py::class_<HostedExecutor>(module, "Executor")
       .def(py::init<const Plan&, bool>(), py::arg("plan"), py::arg("timed") = false)
       .def("bind", &HostedExecutor::bind)
+      .def("lend", &HostedExecutor::lend)
       .def("forget_copies", &HostedExecutor::forget_copies)
       .def("run", &HostedExecutor::run, py::arg("inputs"), py::arg("outputs"), py::arg("transfers"),
            py::arg("defers_signal") = false)

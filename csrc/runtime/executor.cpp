@@ -56,6 +56,7 @@ LoadedFunction load(const Function& function, WeightCache& cache, std::deque<std
 
 std::vector<const Call*> calls_of(const InstructionOf<KernelSpec>& instruction) {
   if (const Call* call = std::get_if<Call>(&instruction)) return {call};
+  if (const While* loop = std::get_if<While>(&instruction)) return {&loop->call};
   if (const Branch* branch = std::get_if<Branch>(&instruction))
     return {&branch->then_call, &branch->else_call};
   return {};
@@ -85,6 +86,7 @@ std::vector<Footprint> writes_to(const std::vector<bool>& slots,
     if (slots[target.slot] && target.elements() > 0) writes.emplace_back(target, lookup...);
   };
   if (const HostLoad* load = std::get_if<HostLoad>(&instruction)) add(load->target);
+  if (const EntryLoad* load = std::get_if<EntryLoad>(&instruction)) add(load->target);
   if (const Exchange* exchange = std::get_if<Exchange>(&instruction)) add(exchange->target);
   if (const KernelSpec* kernel = std::get_if<KernelSpec>(&instruction)) {
     if (kernel->name == "scatter") {
@@ -105,6 +107,8 @@ void prepare_undo(const Plan& plan, std::vector<LoadedFunction>& functions) {
     for (const auto& instruction : plan.functions[index].body) {
       loaded.persistent_writes.push_back(writes_to(persistent, instruction));
       bool may_stop = std::holds_alternative<Suspend>(instruction);
+      if (const KernelSpec* kernel = std::get_if<KernelSpec>(&instruction))
+        may_stop |= kernel->attributes.contains("may_run_long");
       for (const Call* call : calls_of(instruction))
         may_stop |= call->count > 1 || functions[call->function].stops_end > 0;
       if (may_stop) loaded.stops_end = loaded.persistent_writes.size();
@@ -145,6 +149,7 @@ Executor::Executor(const Plan& plan, bool timed)
       input_bytes_(plan.input_bytes),
       output_bytes_(plan.output_bytes),
       groupings_(plan.groupings),
+      scratch_slot_(plan.scratch),
       undo_(plan.undo) {
   validate(plan);
   input_alignments_ = input_alignments(plan);
@@ -163,7 +168,8 @@ Executor::Executor(const Plan& plan, bool timed)
   streams_.outputs.resize(output_bytes_.size());
   streams_.replicas = plan.replicas;
   for (int index = 0; index < plan.replicas; ++index)
-    replicas_.emplace_back(index, plan, functions_, streams_, phase_);
+    replicas_.emplace_back(index, plan, functions_, streams_, loans_, phase_);
+  scratches_.resize(plan.replicas);
   selected_.reserve(plan.replicas);
   unbound_ =
       plan.replicas * std::count_if(slots_.begin(), slots_.end(), [](const Slot& s) { return s.external; });
@@ -181,10 +187,19 @@ void Executor::bind(int slot, int replica, std::span<char> memory, bool writable
   forget_copies(memory);
   unbound_ -= !replicas_[replica].slots()[slot];
   replicas_[replica].bind(slot, memory.data());
+  if (slot == scratch_slot_) scratches_[replica] = memory.data();
   for (size_t region = 0; region < undo_.slots.size(); ++region) {
     if (undo_.slots[region] == slot)
       replicas_[replica].undo_log().cover(region, memory.first(slots_[slot].bytes));
   }
+}
+
+void Executor::lend(int32_t number, const Loan& loan) {
+  require(number > 0 && loan.first_entry >= 0, "a loan needs a positive number and an entry");
+  if (started_) abandon_run();
+  forget_copies(loan.memory);
+  loans_.erase(number);
+  if (!loan.memory.empty()) loans_.emplace(number, loan);
 }
 
 void Executor::forget_copies(std::span<char> memory) {
@@ -204,6 +219,7 @@ void Executor::start(const std::vector<std::span<char>>& inputs, const std::vect
   }
   streams_.transfers = transfers;
   for (Replica& replica : replicas_) replica.restart();
+  if (scratch_slot_) idle_scratches_ = scratches_;
   phase_.restart();
   started_ = is_open_ = true;
 }
@@ -280,8 +296,20 @@ void Executor::advance_replicas() {
   }
   // Whole rounds of one replica per thread need no hand-offs; the rest take turns with the whole pool.
   const size_t side_by_side = selected_.size() - selected_.size() % thread_count();
-  parallel_for(static_cast<int64_t>(side_by_side), [this](int64_t i) { replicas_[selected_[i]].advance(); });
-  for (size_t i = side_by_side; i < selected_.size(); ++i) replicas_[selected_[i]].advance();
+  parallel_for(static_cast<int64_t>(side_by_side), [this](int64_t i) { advance(replicas_[selected_[i]]); });
+  for (size_t i = side_by_side; i < selected_.size(); ++i) advance(replicas_[selected_[i]]);
+}
+
+void Executor::advance(Replica& replica) {
+  if (!scratch_slot_) return replica.advance();
+  std::unique_lock lock(scratch_mutex_);
+  char* const scratch = idle_scratches_.back();
+  idle_scratches_.pop_back();
+  lock.unlock();
+  replica.bind(*scratch_slot_, scratch);
+  replica.advance();  // if it throws, the run is over, and the next one starts with a full pool
+  lock.lock();
+  idle_scratches_.push_back(scratch);
 }
 
 bool Executor::complete_exchanges() {
@@ -322,12 +350,16 @@ bool Executor::all_arrived(const std::vector<int>& group, const Exchange& exchan
 void Executor::receive(int receiver) {
   const Exchange& exchange = *replicas_[receiver].waiting_at<Exchange>();
   const auto [group, rank] = memberships_[exchange.grouping][receiver];
+  char* target = exchange.target.data(replicas_[receiver].slots());
+  const auto source_of = [&](int member) {
+    return replicas_[member].waiting_at<Exchange>()->source.data(replicas_[member].slots());
+  };
+  if (!exchange.senders.empty())
+    return copy_bytes(target, source_of((*group)[exchange.senders[rank]]), exchange.target.bytes());
   const int64_t part = exchange.target.bytes() / static_cast<int64_t>(group->size());
   const int64_t skipped = exchange.source.bytes() == part ? 0 : rank * part;
-  char* target = exchange.target.data(replicas_[receiver].slots());
   for (int member : *group) {
-    const Replica& sender = replicas_[member];
-    copy_bytes(target, sender.waiting_at<Exchange>()->source.data(sender.slots()) + skipped, part);
+    copy_bytes(target, source_of(member) + skipped, part);
     target += part;
   }
 }

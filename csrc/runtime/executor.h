@@ -4,6 +4,7 @@
 #include <atomic>
 #include <deque>
 #include <functional>
+#include <mutex>
 #include <span>
 #include <utility>
 #include <vector>
@@ -21,6 +22,10 @@ class Executor {
   // Gives an external slot its memory on one replica. The caller keeps the memory alive. A suspended run is
   // abandoned, because its calls may point into the old memory.
   void bind(int slot, int replica, std::span<char> memory, bool writable);
+
+  // Gives a Loan its number, or ends that number's if the new one is empty. It abandons a run, as `bind`
+  // does.
+  void lend(int32_t number, const Loan& loan);
 
   // To be called when the host writes memory that kernels take as read-only, with all of each tensor in it.
   void forget_copies(std::span<char> memory);
@@ -58,6 +63,7 @@ class Executor {
   const Exchange& exchange_of(int replica) const;
   void abandon_run();
   void advance_replicas();
+  void advance(Replica& replica);
   bool complete_exchanges();
   bool commit_together();
   bool all_arrived(const std::vector<int>& group, const Exchange& exchange) const;
@@ -78,8 +84,13 @@ class Executor {
   WeightCache cache_;
   std::vector<LoadedFunction> functions_;
   HostStreams streams_;
+  Loans loans_;
   std::vector<Replica> replicas_;
   std::vector<int> selected_;  // the replicas of the current round
+  std::optional<int> scratch_slot_;
+  std::vector<char*> scratches_;       // as they were bound, by replica
+  std::vector<char*> idle_scratches_;  // the one that was last used is last
+  std::mutex scratch_mutex_;
   int64_t unbound_ = 0;
   bool started_ = false;
   UndoPolicy undo_;

@@ -76,12 +76,22 @@ class Validator {
     require(call.count >= 0, "a call count cannot be negative");
     const std::vector<int>& parameters = plan_.functions[call.function].parameters;
     require(call.arguments.size() == parameters.size(), "a call needs one argument per parameter");
+    require(call.steps.size() <= parameters.size(), "a call has more steps than arguments");
     for (size_t i = 0; i < parameters.size(); ++i) {
       const Slot& parameter = plan_.slots[parameters[i]];
       const auto [slot, offset] = call.arguments[i];
       require(offset >= 0 && offset <= kMaxBytes, "an argument lies outside its slot");
       check_range(slot, offset, offset + parameter.bytes, parameter.alignment, parameter.writable);
+      if (i >= call.steps.size() || call.count < 2) continue;
+      const int64_t last = offset + bounded_product(call.steps[i], call.count - 1);
+      require(call.steps[i] % parameter.alignment == 0, "an operand is misaligned");
+      check_range(slot, last, last + parameter.bytes, parameter.alignment, parameter.writable);
     }
+  }
+
+  void operator()(const While& loop) {
+    check_condition(loop.condition);
+    (*this)(loop.call);
   }
 
   void operator()(const Branch& branch) {
@@ -100,6 +110,23 @@ class Validator {
     require(check_block(load.target, !load.borrow) == bytes, "a load must move one whole transfer");
   }
 
+  void operator()(const EntryLoad& load) {
+    if (load.borrow) require(!claim(load.target.slot).writable, "a borrowed slot must be read-only");
+    const int64_t bytes = check_block(load.target, !load.borrow), total = check_block(load.table, false);
+    const Slot& slot = plan_.slots[load.target.slot];
+    require(!load.borrow ||
+                (slot.bytes == bytes && slot.alignment <= std::min<int64_t>(size_of(load.table.dtype), 8)),
+            "a borrowed slot must be one entry long, and aligned as an element is");
+    check_block(load.sources, false);
+    require(bytes > 0 && total % bytes == 0 && load.table.dtype == load.target.dtype,
+            "a load must move one whole entry");
+    require(load.sources.dtype == DType::Int32 && load.sources.elements() == total / bytes,
+            "a table needs an int32 source for each entry");
+    require(check_block(load.offset, false) == 4, "an entry's offset has four bytes");
+  }
+
+  void operator()(const EntryRelease& release) { item(plan_.slots, release.slot, "unknown slot"); }
+
   void operator()(const HostStore& store) {
     require(
         check_block(store.source, false) == item(plan_.output_bytes, store.stream, "unknown output stream"),
@@ -110,8 +137,16 @@ class Validator {
     const auto members =
         static_cast<int64_t>(item(plan_.groupings, exchange.grouping, "unknown grouping")[0].size());
     const int64_t sent = check_block(exchange.source, false), received = check_block(exchange.target, true);
-    require(received % members == 0 && (sent == received || sent == received / members),
-            "an exchange must send one part or as many as it receives");
+    if (exchange.senders.empty()) {
+      require(received % members == 0 && (sent == received || sent == received / members),
+              "an exchange must send one part or as many as it receives");
+    } else {
+      require(sent == received, "a permutation must send as much as it receives");
+      require(
+          std::ssize(exchange.senders) == members &&
+              std::ranges::all_of(exchange.senders, [&](int rank) { return rank >= 0 && rank < members; }),
+          "a permutation needs a sender in the group for each member");
+    }
     const int64_t gap = exchange.target.offset - exchange.source.offset;
     require(exchange.source.slot != exchange.target.slot || gap >= sent || -gap >= received,
             "an exchange's source and target overlap");
@@ -187,6 +222,11 @@ void validate(const Plan& plan) {
   for (int slot : plan.undo.slots) {
     const Slot& undone = item(plan.slots, slot, "unknown slot");
     require(undone.external && undone.writable, "only a writable external slot can be undone");
+  }
+  if (plan.scratch) {
+    const Slot& scratch = item(plan.slots, *plan.scratch, "unknown slot");
+    require(scratch.external && scratch.writable && !std::ranges::count(plan.undo.slots, *plan.scratch),
+            "the scratch slot must be writable, external and not undone");
   }
   require(plan.undo.capacity >= 0, "an undo log's capacity cannot be negative");
   Validator validator(plan);

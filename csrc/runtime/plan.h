@@ -8,7 +8,7 @@
 
 namespace popxl {
 
-// A named base address. The host binds it, or a call does, or a borrowing HostLoad.
+// A named base address. The host binds it, or a call does, or a load that borrows.
 struct Slot {
   int64_t bytes;
   int64_t alignment;
@@ -26,6 +26,13 @@ struct Call {
   int function;
   std::vector<Address> arguments;
   int64_t count;
+  Dims steps = {};  // the bytes by which the leading arguments move from one pass to the next
+};
+
+// Makes the call's passes only for as long as the condition holds, which it tests before each.
+struct While {
+  Operand condition;
+  Call call;
 };
 
 struct Branch {
@@ -41,6 +48,21 @@ struct HostLoad {
   bool borrow;
 };
 
+// Reads one entry of a table. Where the entry's int32 in `sources` is not 0, it is the number of the Loan
+// that has the entry instead. With `borrow`, the target's slot is pointed at the entry and nothing is copied.
+struct EntryLoad {
+  Operand table;
+  Operand sources;
+  Operand offset;
+  Operand target;
+  bool borrow;
+};
+
+// Comes after the last use of what an EntryLoad borrowed, which need then stay in memory no longer.
+struct EntryRelease {
+  int slot;
+};
+
 struct HostStore {
   int stream;
   Operand source;
@@ -53,6 +75,7 @@ struct Exchange {
   Operand source;
   Operand target;
   int64_t tag;
+  std::vector<int> senders = {};  // if not empty: by rank, the one member whose source is the whole target
 };
 
 // Returns to the host, if there is no condition or it holds. The host may read `operands` and resume.
@@ -63,7 +86,8 @@ struct Suspend {
 };
 
 template <class KernelForm>
-using InstructionOf = std::variant<KernelForm, Call, Branch, HostLoad, HostStore, Exchange, Suspend>;
+using InstructionOf = std::variant<KernelForm, Call, While, Branch, HostLoad, HostStore, EntryLoad,
+                                   EntryRelease, Exchange, Suspend>;
 
 struct Function {
   std::vector<int> parameters;  // slots
@@ -92,6 +116,9 @@ struct Plan {
   std::vector<int64_t> output_bytes;
   std::vector<Grouping> groupings;
   UndoPolicy undo;
+  // An external slot whose contents a replica no longer needs when it waits. The replicas pool the memory
+  // that is bound to it, so only as much is touched as there are threads.
+  std::optional<int> scratch;
 };
 
 // Throws unless every access of the plan stays inside memory that is bound, aligned and open to it.

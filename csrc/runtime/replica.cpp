@@ -2,6 +2,7 @@
 
 #include "runtime/cancellation.h"
 #include "runtime/copy_bytes.h"
+#include "runtime/require.h"
 
 namespace popxl {
 namespace {
@@ -12,10 +13,11 @@ constexpr int kStepsPerPoll = 64;
 }  // namespace
 
 Replica::Replica(int index, const Plan& plan, std::span<const LoadedFunction> functions,
-                 const HostStreams& streams, RunPhase& phase)
+                 const HostStreams& streams, const Loans& loans, RunPhase& phase)
     : index_(index),
       functions_(functions),
       streams_(streams),
+      loans_(loans),
       slots_(plan.slots.size()),
       loads_(streams.inputs.size()),
       stores_(streams.outputs.size()),
@@ -28,6 +30,7 @@ Replica::Replica(int index, const Plan& plan, std::span<const LoadedFunction> fu
 void Replica::restart() {
   frames_.assign(1, {&functions_.back(), 0, 1, saves_all_});
   undo_log_.clear();
+  borrowed_.clear();
   std::fill(loads_.begin(), loads_.end(), 0);
   std::fill(stores_.begin(), stores_.end(), 0);
   release();
@@ -39,7 +42,11 @@ void Replica::advance() {
     Frame& frame = frames_.back();
     if (frame.next == frame.function->body.size()) {
       frame.next = 0;
-      if (--frame.remaining == 0) frames_.pop_back();
+      if (--frame.remaining == 0 || (frame.condition && !*frame.condition)) {
+        frames_.pop_back();
+        continue;
+      }
+      for (size_t i = 0; i < frame.steps.size(); ++i) slots_[frame.function->parameters[i]] += frame.steps[i];
       continue;
     }
     if (!phase_.committed() && !prepare_writes(frame)) {
@@ -81,7 +88,16 @@ bool Replica::execute(const Call& call) {
   }
   const Frame& caller = frames_.back();
   const bool stop_follows = caller.stop_follows || caller.next < caller.function->stops_end || call.count > 1;
-  if (call.count > 0) frames_.push_back({&callee, 0, call.count, stop_follows});
+  if (call.count > 0) frames_.push_back({&callee, 0, call.count, stop_follows, nullptr, call.steps});
+  return true;
+}
+
+bool Replica::execute(const While& loop) {
+  const char* condition = loop.condition.data(slots());
+  if (*condition && loop.call.count > 0) {
+    execute(loop.call);
+    frames_.back().condition = condition;
+  }
   return true;
 }
 
@@ -106,6 +122,34 @@ bool Replica::execute(const HostStore& store) {
   if (transfer >= streams_.transfers) return false;
   copy_bytes(transfer_slot(streams_.outputs[store.stream], transfer, bytes), store.source.data(slots()),
              bytes);
+  return true;
+}
+
+bool Replica::execute(const EntryLoad& load) {
+  uint32_t index;
+  std::memcpy(&index, load.offset.data(slots()), sizeof index);
+  require(index < load.sources.elements(), "an offset lies outside its table");
+  const int64_t bytes = load.target.bytes();
+  std::span<char> entry(load.table.data(slots()) + index * bytes, static_cast<size_t>(bytes));
+  const Loan* loan = nullptr;
+  if (const int32_t source = reinterpret_cast<const int32_t*>(load.sources.data(slots()))[index]) {
+    const auto found = loans_.find(source);
+    require(found != loans_.end(), "an entry has an unknown loan");
+    loan = &found->second;
+    entry = loan->entry(index, bytes, std::min<int64_t>(size_of(load.table.dtype), 8));
+  }
+  if (load.borrow) {
+    slots_[load.target.slot] = entry.data();
+    if (loan && !loan->file.empty()) borrowed_[load.target.slot] = {loan, entry};
+  } else {
+    copy_bytes(load.target.data(slots()), entry.data(), bytes);
+    if (loan) loan->release(entry);
+  }
+  return true;
+}
+
+bool Replica::execute(const EntryRelease& release) {
+  if (const auto node = borrowed_.extract(release.slot)) node.mapped().first->release(node.mapped().second);
   return true;
 }
 

@@ -1,10 +1,12 @@
 // One replica's resumable interpreter.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
 
+#include "runtime/loans.h"
 #include "runtime/plan.h"
 #include "runtime/undo_log.h"
 
@@ -27,10 +29,12 @@ struct HostStreams {
   int replicas = 1;
 };
 
+using Loans = std::map<int32_t, Loan>;  // by number
+
 class Replica {
  public:
   Replica(int index, const Plan& plan, std::span<const LoadedFunction> functions, const HostStreams& streams,
-          RunPhase& phase);
+          const Loans& loans, RunPhase& phase);
 
   void bind(int slot, char* address) { slots_[slot] = address; }
   Slots slots() const { return slots_.data(); }
@@ -65,6 +69,8 @@ class Replica {
     size_t next;
     int64_t remaining;
     bool stop_follows;  // whether the run may suspend or loop after this pass through the function
+    const char* condition = nullptr;  // of a While
+    std::span<const int64_t> steps = {};
   };
 
   // The functions that are under way, outermost first.
@@ -78,9 +84,12 @@ class Replica {
   // Each returns whether the replica can go on.
   bool execute(const std::unique_ptr<Kernel>& kernel);
   bool execute(const Call& call);
+  bool execute(const While& loop);
   bool execute(const Branch& branch);
   bool execute(const HostLoad& load);
   bool execute(const HostStore& store);
+  bool execute(const EntryLoad& load);
+  bool execute(const EntryRelease& release);
   bool execute(const Exchange&) { return false; }
   bool execute(const Suspend& suspend);
 
@@ -89,6 +98,8 @@ class Replica {
   int index_;
   std::span<const LoadedFunction> functions_;
   const HostStreams& streams_;
+  const Loans& loans_;
+  std::map<int, std::pair<const Loan*, std::span<char>>> borrowed_;  // by slot, the entries to release
   std::vector<char*> slots_;
   std::vector<Frame> frames_;
   std::vector<int64_t> loads_;

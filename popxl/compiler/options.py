@@ -12,13 +12,17 @@ OPTIMISATIONS = (
     "forward_copies",
     "coalesce_copies",
     "inline",
+    "loop_rows",
     "channels_last",
     "fuse",
     "schedule",
     "epilogues",
+    "pack_once",
     "borrow_inputs",
     "keep_weights",
+    "share_weights",
     "reuse_memory",
+    "jit",
 )
 
 

@@ -1,17 +1,18 @@
-"""Remote buffers as ordinary memory, for the back ends that have no other kind.
-
-A function takes each buffer that it reaches as one more parameter. Every pass then sees a transfer, however
-deep in a call, as a read or write of an operand, and keeps it in order like any other.
-"""
+"""Remote buffers as ordinary memory, for the back ends that have no other kind."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Collection, Iterable
 
-from popxl._ir import Buffer, Constant, Graph, RemoteBuffer, View
+from popxl._ir import Buffer, Constant, Graph, Ir, OpKind, RemoteBuffer, Variable, View
 from popxl.compiler.emitter import gather_instruction, scatter_instruction
-from popxl.compiler.program import READ, UPDATE, Function, Instruction, Program, copy_instruction
+from popxl.compiler.program import READ, UPDATE, WRITE, Function, Instruction, Program, copy_instruction
+from popxl.compiler.shared_buffers import Use, with_shared_buffers
 from popxl.ops.remote import ENTRY_TRANSFERS, check_offset, remote_store
+
+# The entries of a *lent* table may be in the host's arrays. The first kind reads one, wherever it is. The second
+# follows a store, and says that the table has the entry from now on. Their operands are the table and the offset.
+LOAD_ENTRY, OWN_ENTRY = OpKind("load_entry", exact=True), OpKind("own_entry", exact=True)
 
 
 def remote_tables(graphs: Iterable[Graph]) -> dict[RemoteBuffer, Buffer]:
@@ -31,70 +32,51 @@ def constant_offset(transfer: Instruction) -> int | None:
     return None
 
 
-def with_local_tables(program: Program) -> Function:
+def tables_to_lend(program: Program, ir: Ir) -> set[RemoteBuffer]:
+    """The buffers that hold a variable which is better left in its host copy: one that is mapped, or never stored."""
+    stores = (i for function in program.functions for i in function.body if i.kind is remote_store.kind)
+    stored = {store.attributes["remote_buffer"] for store in stores}
+    return {
+        entry.buffer
+        for t in ir.main_graph.tensors
+        if isinstance(t, Variable) and (entry := t.remote_entry) and 0 not in entry.buffer.tensor_shape
+        if entry.buffer not in stored or t.host_copy.is_mapped
+    }
+
+
+def with_local_tables(program: Program, lent: Collection[RemoteBuffer] = ()) -> Function:
     """The entry function, with copies, gathers and scatters in place of remote loads and stores."""
-    rewritten: dict[Function, _Rewriter] = {}
-    for function in program.functions:
-        rewritten[function] = _Rewriter(function, program, rewritten)
-    return rewritten[program.main].function
+
+    def rewrite(instruction: Instruction, use: Use) -> list[Instruction]:
+        if instruction.kind not in ENTRY_TRANSFERS:
+            return [instruction]
+        return _as_local(instruction, program, use, instruction.attributes["remote_buffer"] in lent)
+
+    return with_shared_buffers(program.main, rewrite)
 
 
-class _Rewriter:
-    """Rewrites one function.
-
-    Attributes:
-        function: The result.
-        modes: How it uses each remote buffer, in the order of its new parameters.
-    """
-
-    def __init__(self, old: Function, program: Program, callees: Mapping[Function, _Rewriter]) -> None:
-        self._program, self._callees, self._is_main = program, callees, old is program.main
-        self._tables: dict[RemoteBuffer, Buffer] = {}
-        self.modes: dict[RemoteBuffer, str] = {}
-        body = []
-        for instruction in old.body:
-            if instruction.kind in ENTRY_TRANSFERS:
-                body += _as_local(instruction, self._table)
-            else:
-                body.append(self._call_site(instruction) if instruction.callees else instruction)
-        added = {} if self._is_main else {self._tables[remote]: mode for remote, mode in self.modes.items()}
-        self.function = Function(old.name, {**old.parameters, **added}, body)
-
-    def _table(self, remote: RemoteBuffer, mode: str) -> View:
-        if remote not in self._tables:
-            table = self._program.remote_buffers[remote]
-            self._tables[remote] = table if self._is_main else Buffer(table.dtype, table.shape, "parameter")
-        if self.modes.get(remote) != UPDATE:
-            self.modes[remote] = mode
-        return self._tables[remote].whole()
-
-    def _call_site(self, call_site: Instruction) -> Instruction:
-        calls = call_site.calls()
-        done = len(call_site.operands) - sum(len(arguments) for _, arguments in calls)
-        operands, modes = list(call_site.operands[:done]), call_site.modes[:done]
-        for callee, arguments in calls:
-            added = self._callees[callee].modes
-            operands += [*arguments, *(self._table(remote, mode) for remote, mode in added.items())]
-            modes += call_site.modes[done : done + len(arguments)] + "".join(added.values())
-            done += len(arguments)
-        callees = tuple(self._callees[callee].function for callee in call_site.callees)
-        return call_site._replace(operands=tuple(operands), modes=modes, callees=callees)
-
-
-def _as_local(transfer: Instruction, table_of: Callable[[RemoteBuffer, str], View]) -> list[Instruction]:
+def _as_local(transfer: Instruction, program: Program, use: Use, is_lent: bool) -> list[Instruction]:
     stores, where = transfer.kind is remote_store.kind, (transfer.origin, transfer.placement)
-    table = table_of(transfer.attributes["remote_buffer"], UPDATE if stores else READ)
+    remote = transfer.attributes["remote_buffer"]
+    table = use(program.remote_buffers[remote], UPDATE if stores else READ)
     tensor: View = transfer.named.get("t") or transfer.results[0]
-    entries, known = table.shape[0], constant_offset(transfer)
+    entries, known, offset = table.shape[0], constant_offset(transfer), transfer.named["offset"].reshape(())
+    checks = []
     if known is not None and 0 <= known < entries:
         entry = table.slice(0, range(known, known + 1)).reshape(tensor.shape)
-        target, source = (entry, tensor) if stores else (tensor, entry)
-        return [copy_instruction(target, source, *where)]
-
-    offset = transfer.named["offset"].reshape(())
-    limits = {"entries": entries, "transfer": str(transfer.origin)}
-    check = Instruction(check_offset.kind, (offset,), READ, ("offset",), limits, *where)
-    index, row = offset.broadcast((1,) * len(table.shape)), tensor.broadcast((1, *tensor.shape))
+        move = copy_instruction(entry, tensor, *where) if stores else copy_instruction(tensor, entry, *where)
+    else:
+        limits = {"entries": entries, "transfer": str(transfer.origin)}
+        checks.append(Instruction(check_offset.kind, (offset,), READ, ("offset",), limits, *where))
+        index, row = offset.broadcast((1,) * len(table.shape)), tensor.broadcast((1, *tensor.shape))
+        move = (
+            scatter_instruction(table, index, row, *where)
+            if stores
+            else gather_instruction(row, table, index, *where)
+        )
+    if not is_lent:
+        return [*checks, move]
+    rest = ("table", "offset"), {"remote_buffer": remote}, *where
     if stores:
-        return [check, scatter_instruction(table, index, row, *where)]
-    return [check, gather_instruction(row, table, index, *where)]
+        return [*checks, move, Instruction(OWN_ENTRY, (table, offset), UPDATE + READ, *rest)]
+    return [*checks, Instruction(LOAD_ENTRY, (table, offset, tensor), READ + READ + WRITE, *rest)]

@@ -63,11 +63,14 @@ class Executable(ABC):
 
     Attributes:
         outlives_detach: Whether `read` and `write` still reach the same values after `detach` and `unload`.
+        spares_host_memory: Whether its memory is this process's, so that the host copies of what it writes had
+            better wait on disk.
         defers_interrupts: Set before each run. If True, the first Ctrl-C should wait for the end of a run that
             can no longer be undone.
     """
 
     outlives_detach = False
+    spares_host_memory = False
     defers_interrupts = False
 
     @abstractmethod
@@ -78,6 +81,21 @@ class Executable(ABC):
         """As `write`, to each of several replicas. A back end may hold and send the data once."""
         for replica in replicas:
             self.write(buffer, replica, start, data)
+
+    def borrows(self, buffer: Buffer) -> bool:
+        """Whether a Session should `lend` it the data of a buffer, where it can."""
+        return False
+
+    def lend(self, buffer: Buffer, replicas: Sequence[int], start: int, data: Array) -> None:
+        """As `write_shared`, but it may keep `data`, which it never writes. That changes only before another `lend`."""
+        self.write_shared(buffer, replicas, start, data)
+
+    def holds(self, buffer: Buffer, replica: int, start: int, data: Array) -> bool:
+        """Whether it still has the very memory of `data` there, so that reading into that would change nothing."""
+        return False
+
+    def forget_variables(self) -> None:  # noqa: B027
+        """The variables will all be sent again before they are next used, so it may give up their memory."""
 
     @abstractmethod
     def read(self, buffer: Buffer, replica: int, start: int, out: Array) -> None:
@@ -113,6 +131,11 @@ class Backend(ABC):
 
     name: str
     has_chip_arithmetic = False  # True if it applies `Program.numerics` itself. For others the compiler does
+    runs_while_loops = False  # True if it repeats the callee of a `while_loop` while its first operand holds
+    kernel_backend: Backend | None = (
+        None  # what says which ops a `tiles.map` kernel may keep, if not this one
+    )
+    borrows_entries = False  # True if it runs the instructions for lent tables in `remote_memory.py`
     expanded_kinds: frozenset[OpKind | str] = frozenset()  # the ops that `expansion` is asked about
 
     @abstractmethod

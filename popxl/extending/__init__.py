@@ -8,3 +8,4 @@ from popxl.extending.graphs import *
 from popxl.extending.indices import *
 from popxl.extending.jobs import *
 from popxl.extending.seeds import *
+from popxl.extending.weights import *

@@ -55,16 +55,15 @@ def gather(variables: Mapping[Variable, list[Part]], peers: Peers) -> None:
     task = tuple((v.dtype.name, v.nelms, tuple(parts)) for v, parts in variables.items())
     names = name_some([variable.name for variable in variables])
     with peers.together():
-        messages = [_messages(variable, parts, peers) for variable, parts in variables.items()]
         doing = f"waits to read back variables that span instances ({names})"
         read_only = peers.meet(task, doing, [variable.host_copy.is_read_only for variable in variables])
-        for (sends, receives), *flags in zip(messages, *read_only, strict=True):
+        for (variable, parts), *flags in zip(variables.items(), *read_only, strict=True):
             if not any(flags):
-                peers.transfer(sends, receives)
+                peers.transfer(*_messages(variable, parts, peers))
 
 
 def _messages(variable: Variable, parts: list[Part], peers: Peers) -> tuple[list[Message], list[Message]]:
-    values, own = variable.host_copy.group_rows(), peers.instance
+    values, own = variable.host_copy.writable_rows(), peers.instance
     spans = [(part.instance, values[part.group, part.start : part.stop]) for part in parts]
     sends = [(other, span) for holder, span in spans if holder == own for other in peers.others]
     return sends, [(holder, span) for holder, span in spans if holder != own]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -21,6 +21,7 @@ from popxl.compiler.runtime_checks import with_checks
 from popxl.compiler.transfer_counts import check_transfers
 from popxl.compiler.transfer_hooks import TransferHook, with_transfer_hook
 from popxl.model import Chip
+from popxl.model.trips import TripCounts
 from popxl.report.profile import Profile
 from popxl.report.ranges import Ranges
 from popxl.session.connection import Connection
@@ -30,7 +31,7 @@ from popxl.session.modelling import Modelled
 from popxl.session.recorder import Recorder
 from popxl.session.state import Progress
 from popxl.session.watched import Patterns, Watched
-from popxl.session.weights import checked_data
+from popxl.session.weights import check_writable, checked_data
 from popxl.utils import Array
 
 h2dStreamBufferMaps: TypeAlias = Mapping[HostToDeviceStream, Any]
@@ -103,7 +104,7 @@ class Session:
         whole = compiler.compile(ir, dataclasses.replace(options, backend=None))
         self._recorder = Recorder(ir, watch, ranges)
         checked = self._recorder.connected(with_checks(self._recorder.probed(whole, options), debug))
-        program = legalise(with_transfer_hook(checked, on_transfer), ir, targeted)
+        program = legalise(with_transfer_hook(checked, on_transfer), ir, targeted, counts=True)
         self._host_io = HostIo(ir, program, synthetic_data, warn_unused_slots)
         device = resolve_device(device_desc, ipu_count(program))
         self._modelled = Modelled(
@@ -164,12 +165,14 @@ class Session:
     def __exit__(self, error_type: object = None, *details: object) -> None:
         self._connection.exit(has_failed=error_type is not None)
 
-    def profile(self) -> Profile:
+    def profile(self, trips: TripCounts | None = None) -> Profile:
         """What one run would need on IPUs, as `popxl.estimate` gives it. It runs nothing.
 
+        A `while_loop` is priced by `trips` if that has a count for it, and else by the last run that finished.
         With `ranges=True` it also holds the `ranges` of the last run, and its report shows them.
         """
-        return self._modelled.profile.with_ranges(self.ranges if self._recorder.counts else None)
+        profile = self._modelled.profile if trips is None else self._modelled.profile_on(None, trips)
+        return profile.with_ranges(self.ranges if self._recorder.counts else None)
 
     def expected_inputs(self) -> set[HostToDeviceStream]:
         """The set of streams that a run must be given, in creation order."""
@@ -230,13 +233,18 @@ class Session:
 
     def get_tensors_data(self, tensors: Iterable[Tensor]) -> dict[Tensor, Array]:
         """As `get_tensor_data` for several, with at most one transfer."""
+        return {
+            t: t.host_copy.read() if isinstance(t, Variable) else t.data for t in self._refreshed(tensors)
+        }
+
+    def _refreshed(self, tensors: Iterable[Tensor]) -> list[Any]:
         if not isinstance(tensors, Iterable):
             raise TypeError(f"expected a list of tensors, not {tensors!r}. get_tensor_data reads one")
         stored = [self._own(t, (Variable, Constant), "read") for t in tensors]
         if variables := [t for t in stored if isinstance(t, Variable)]:
             with self._state.exclusive():
                 self._state.refresh(variables)
-        return {t: t.host_copy.read() if isinstance(t, Variable) else t.data for t in stored}
+        return stored
 
     def write_variable_data(self, tensor: Variable, data: Any) -> None:
         """Set a variable, on the host and on the device if attached. An array must have its exact type."""
@@ -274,6 +282,7 @@ class Session:
             self._state.executable.write_shared(program.noise_key, range(program.replicas), 0, key)
         self._recorder.begin_run()
         counts = self._state.run(inputs, outputs, transfers)
+        self._modelled.note_run(program, self._state.executable)
         if counts and max(counts) > transfers:  # a back end that does not check
             check_transfers((*program.inputs, *program.outputs), counts, transfers)
 
@@ -296,6 +305,25 @@ def run_in_order(session: Session, inputs: Sequence[Array], outputs: Sequence[Ar
     with session._state.exclusive():
         session._connection.prepare("run")
         session._execute(inputs, outputs)
+
+
+def peek_variables(session: Session, variables: Iterable[Tensor]) -> dict[Tensor, Array]:
+    """As `get_tensors_data`, but as read-only views that are valid until the next write or fetch. Nothing is copied."""
+    return {
+        t: t.host_copy.peek() if isinstance(t, Variable) else t.data for t in session._refreshed(variables)
+    }
+
+
+def edit_variable(session: Session, variable: Variable, edit: Callable[[Array], object]) -> None:
+    """As `write_variable_data`, for any parts of a variable: `edit` is given the host copy, and must not keep it.
+
+    That has the current values, or zeros for deferred data that has not been made.
+    """
+    check_writable(session._own(variable, (Variable,), "written"))
+    with session._state.exclusive():
+        session._state.edit(variable, edit)
+        if session.is_attached:
+            session._connection.prepare("send weights")
 
 
 def progress_of(session: Session) -> Progress:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from popxl._base.locks import SharedLock
 from popxl._base.log import logger
 from popxl._base.source import user_line
 from popxl._ir import Ir, Variable
+from popxl._ir.tensor.stored_data import HandedOver
 from popxl.compiler.target import Executable
 from popxl.errors import PartialRunError
 from popxl.session.weights import Memory, Spans, Weights, overwrite_host_copies
@@ -154,7 +155,7 @@ class WeightState:
             elif self._is_ahead():
                 self.fetch()
             if self.newest is Newest.HOST:
-                self._memory = None
+                self._forget_device_values()
         finally:
             self.attachment, self._left_at = None, self._host.history
             try:
@@ -164,6 +165,12 @@ class WeightState:
                     self._take_entries()
             finally:
                 self.executable.detach()
+
+    def _forget_device_values(self) -> None:
+        """Only the host copies count from now on, so a detached device need not keep their memory or its own."""
+        self._memory = None
+        if self.executable.outlives_detach:
+            self.executable.forget_variables()
 
     def _warn_of_unfetched_runs(self, consequence: str) -> None:
         if self._weights.written and self._is_ahead():
@@ -199,6 +206,7 @@ class WeightState:
         if self._fault is not None or host.unfinished_fetch is not None:
             self._check_whole("run")
             host.finish_fetch()
+        self._weights.check_files()
         self._weights.compare_instances()
         self._has_entries = True
         executable.defers_interrupts = self._equal_to is not host.history
@@ -283,7 +291,7 @@ class WeightState:
         self._runs_on_host, self._equal_to = self._runs, host.history if is_equal else None
         host.in_sync, host.needs_gather, host.unfinished_fetch = True, self._weights.are_scattered, None
         if self.attachment is None:
-            self._memory = None
+            self._forget_device_values()
 
     def gather(self) -> None:
         """With the other instances, complete the host copies that span them."""
@@ -310,10 +318,26 @@ class WeightState:
         if self._host.needs_gather and not self._weights.are_local(variables):
             self.gather()
 
-    def write(self, data: Mapping[Variable, Array], by_replica: bool) -> None:
+    def write(self, data: Mapping[Variable, Array | HandedOver], by_replica: bool) -> None:
         """Set variables on the host and on the device. Setting all that the program writes makes them whole."""
-        host = self._host
         replaces_all = bool(data) and self._weights.written <= data.keys()
+        self._change(overwrite_host_copies(data, by_replica, self._memory), replaces_all)
+
+    def edit(self, variable: Variable, edit: Callable[[Array], object]) -> None:
+        """Have a function change part of a variable. If it raises, the device too gets what it left."""
+
+        def edited() -> Iterator[Variable]:
+            try:
+                variable.host_copy.edit(edit, self._memory)
+            finally:
+                yield variable
+
+        self.refresh([variable])
+        self._change(edited(), replaces_all=False)
+
+    def _change(self, changed: Iterable[Variable], replaces_all: bool) -> None:
+        """Send each variable as soon as taking it from `changed` has changed its host copy."""
+        host = self._host
         is_behind = self.newest is not Newest.HOST
         if not (replaces_all and host.unfinished_fetch is self):
             host.finish_fetch()
@@ -321,9 +345,9 @@ class WeightState:
             before, host.history = host.history, dict(host.history)
             if self._left_at is before:
                 self._left_at = host.history
-            overwrite_host_copies(data, by_replica)
-            if self._memory is not None:
-                self._weights.send(self._memory, data)
+            for variable in changed:
+                if self._memory is not None:
+                    self._weights.send(self._memory, [variable])
             if replaces_all and is_behind:
                 self._mark_fetched()
                 if self._fault is not None:

@@ -2,41 +2,58 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from popxl import dtypes
+from popxl._base.file_backing import MappedFile, is_paged
 from popxl._base.host_data import as_array
 from popxl._base.log import logger
+from popxl._base.pages import byte_range
 from popxl._ir import Buffer, Ir, Variable
 from popxl._ir.tensor.remote_variables import shard_count
+from popxl._ir.tensor.stored_data import HandedOver
 from popxl.backends.cross_process import cross_process_collectives
 from popxl.compiler import Program
 from popxl.compiler.target import Executable
 from popxl.distributed.job import peers_holding
 from popxl.dtype_sets import FLOAT8
+from popxl.errors import RunError
 from popxl.ops.remote import remote_store
 from popxl.session.across_instances import gather, scattered_parts, warn_of_unequal_starts
 from popxl.session.host_io import accepts
+from popxl.session.spans import DiskAllowance, fetch_changes, fetch_to_disk
 from popxl.utils import Array, to_numpy
 
 Spans: TypeAlias = dict[tuple[Buffer, int, int], Array]  # elements by buffer, replica and start
 
 _CHUNK = 1 << 20  # elements
+_LEAST_ON_DISK = 16 << 20  # bytes. The host copies of a program that writes less stay in memory
 
 
 class _CopiedMemory(Spans):
     """Stands in for a device that has been detached. It has a span of elements for each variable and replica."""
+
+    spares_host_memory = False
+
+    def borrows(self, buffer: Buffer) -> bool:
+        return False
+
+    def holds(self, buffer: Buffer, replica: int, start: int, data: Array) -> bool:
+        return False
 
     def read(self, buffer: Buffer, replica: int, start: int, out: Array) -> None:
         out[...] = self[buffer, replica, start][: out.size]
 
     def write_shared(self, buffer: Buffer, replicas: Sequence[int], start: int, data: Array) -> None:
         self.update({(buffer, replica, start): data.copy() for replica in replicas})
+
+    lend = write_shared
 
 
 Memory: TypeAlias = Executable | _CopiedMemory
@@ -70,6 +87,10 @@ class _Location(NamedTuple):
         """Fill the holder's part of a flat value from the device."""
         memory.read(self.buffer, holder.replica, self.start, self.span(value, holder))
 
+    def read_from(self, memory: Memory, holder: _Holder, start: int, out: Array) -> None:
+        """Fill an array from an element of the holder's part on."""
+        memory.read(self.buffer, holder.replica, self.start + start, out)
+
 
 def _locate(variable: Variable, program: Program, replicas: range) -> _Location | None:
     """None if no op can reach the variable."""
@@ -97,7 +118,18 @@ def _written_buffers(program: Program) -> set[Buffer]:
     stores = (i for function in program.functions for i in function.body if i.kind is remote_store.kind)
     written = {view.buffer for instruction in program.main.body for view in instruction.written}
     written.update(program.remote_buffers[store.attributes["remote_buffer"]] for store in stores)
+    written.difference_update(program.counters.values())  # each run starts them afresh
     return written.intersection([*program.variables.values(), *program.remote_buffers.values()])
+
+
+def _host_bytes(variable: Variable) -> int:
+    return math.prod(variable.shape_on_host) * variable.dtype.itemsize
+
+
+def _check_whole(variable: Variable) -> None:
+    file = MappedFile.behind(variable.host_copy.array)
+    if file is not None and file.is_cut_short:
+        raise RunError(f"{file.path}, the file of {variable.name}, has become shorter than its np.memmap")
 
 
 def _merge_replicas(variable: Variable) -> None:
@@ -131,6 +163,10 @@ class Weights:
         held = sum(self._locations[variable].length for variable in self.written)
         self.fit_host_copies = ir.replication_factor == 1 and held >= sum(buffer.size for buffer in buffers)
         self._replicas = program.replicas
+        self._written_bytes = sum(map(_host_bytes, self.written))
+        self._allowance = DiskAllowance()
+        self._files: dict[Variable, MappedFile] = {}  # those that the device reads in place
+        self._watched: list[tuple[Variable, MappedFile]] | None = None  # the same, with each mapping once
         self._stored_buffers = buffers.intersection(program.remote_buffers.values())
         self._peers = peers_holding(program.replica_indices, program.options)
         self._scattered = {
@@ -160,10 +196,19 @@ class Weights:
     def send(self, memory: Memory, variables: Iterable[Variable] | None = None) -> None:
         """Overwrite device values with host copies: these, or all."""
         chosen = self._locations if variables is None else filter(self._locations.__contains__, variables)
+        uses_disk, self._watched = self._uses_disk(memory), None
         for variable in chosen:
             location, host = self._locations[variable], variable.host_copy
-            by_replica = host.sends_replica_rows
-            values = host.replica_rows() if by_replica else host.group_rows()
+            _check_whole(variable)
+            by_replica, is_written = host.sends_replica_rows, variable in self.written
+            lends = memory.borrows(location.buffer) and not by_replica and (host.is_mapped or not is_written)
+            if uses_disk and is_written:
+                with self._allowance.spent(_host_bytes(variable) / self._written_bytes):
+                    host.move_to_disk()
+            values = host.replica_rows() if by_replica else host.lend(memory) if lends else host.group_rows()
+            self._files.pop(variable, None)
+            if lends and (file := MappedFile.behind(values)):
+                self._files[variable] = file
             alike: dict[tuple[int, int], list[_Holder]] = {}
             for holder in location.holders:
                 alike.setdefault((holder.replica if by_replica else holder.group, holder.shard), []).append(
@@ -174,12 +219,30 @@ class Weights:
                     location.span(values[row], holders[0]),
                     [holder.replica for holder in holders],
                 )
-                memory.write_shared(location.buffer, replicas, location.start, span)
+                (memory.lend if lends else memory.write_shared)(
+                    location.buffer, replicas, location.start, span
+                )
                 if span.size < location.length and variable.location_info.sharded:
                     padding = np.zeros(location.length - span.size, span.dtype)
                     memory.write_shared(location.buffer, replicas, location.start + span.size, padding)
             if not by_replica:
                 _merge_replicas(variable)
+
+    def _uses_disk(self, memory: Memory) -> bool:
+        """Whether this transfer should leave the host copies of the written variables on disk."""
+        return memory.spares_host_memory and self._written_bytes >= _LEAST_ON_DISK and self._allowance.is_open
+
+    def check_files(self) -> None:
+        """Refuse to go on if a mapped file that the device reads in place has changed since it was sent."""
+        if self._watched is None:
+            self._watched = list({file.key: (v, file) for v, file in reversed(self._files.items())}.values())
+        for variable, file in self._watched:
+            if file.has_changed:
+                raise RunError(
+                    f"{file.path} has changed while the device reads {variable.name} straight from it. Call "
+                    "session.weights_from_host() to take the new contents. To update such a file, write another "
+                    "and rename it"
+                )
 
     def fetch(self, memory: Memory, everything: bool) -> list[Variable]:
         """Refresh the host copies that the program writes, or all, and return their variables.
@@ -189,13 +252,24 @@ class Weights:
         fetched = [
             v for v in self._locations if v in self.written or (everything and not v.host_copy.is_read_only)
         ]
+        uses_disk = self._uses_disk(memory)
         for variable in fetched:
             location, host = self._locations[variable], variable.host_copy
-            values = host.group_rows().copy() if host.is_read_only else host.group_rows()
-            for holder in location.lowest_holders():
-                location.read(memory, holder, values[holder.group])
-            if host.is_read_only:
-                self._leave_file(variable, values)
+            _check_whole(variable)
+            was_read_only = host.is_read_only
+            if variable in self.written and (
+                not host.is_mapped or (was_read_only and variable in self._scattered)
+            ):
+                self._fetch_whole(variable, memory, uses_disk)
+            else:
+                self._fetch_changes(variable, memory)
+            if was_read_only and not host.is_read_only:
+                logger.warning(
+                    "the program writes %s, made at %s, whose np.memmap is read-only. The new value is kept in "
+                    "memory, and the file is unchanged. Open it with mode='r+' to update the file",
+                    variable.name,
+                    variable.source,
+                )
             host.sends_replica_rows = False
             if variable.location_info.sharded:
                 host.reset_replica_rows()
@@ -204,17 +278,29 @@ class Weights:
                     location.read(memory, holder, host.replica_rows()[holder.replica])
         return fetched
 
-    def _leave_file(self, variable: Variable, values: Array) -> None:
-        """Give a read-only variable a host copy in memory, if its value has changed or another instance's may have."""
-        is_same = np.array_equal(values.view(np.uint8), variable.host_copy.group_rows().view(np.uint8))
-        if variable in self._scattered or not is_same:
-            variable.host_copy.array = values.reshape(variable.shape_on_host)
-            logger.warning(
-                "the program writes %s, made at %s, whose np.memmap is read-only. The new value is kept in memory, "
-                "and the file is unchanged. Open it with mode='r+' to update the file",
-                variable.name,
-                variable.source,
-            )
+    def _fetch_whole(self, variable: Variable, memory: Memory, uses_disk: bool) -> None:
+        location, values = self._locations[variable], variable.host_copy.writable_rows()
+        if uses_disk and is_paged(values):
+            with self._allowance.spent(values.nbytes / self._written_bytes):
+                for holder in location.lowest_holders():
+                    read = functools.partial(location.read_from, memory, holder)
+                    fetch_to_disk(read, location.span(values[holder.group], holder))
+        else:
+            for holder in location.lowest_holders():
+                location.read(memory, holder, values[holder.group])
+
+    def _fetch_changes(self, variable: Variable, memory: Memory) -> None:
+        """For a variable that is likely to be as it was, and is shared with the device or on disk."""
+        location, host = self._locations[variable], variable.host_copy
+
+        def writable(holder: _Holder) -> Array:
+            return location.span(host.writable_rows()[holder.group], holder)
+
+        for holder in location.lowest_holders():
+            span = location.span(host.group_rows()[holder.group], holder)
+            if not memory.holds(location.buffer, holder.replica, location.start, span):
+                read = functools.partial(location.read_from, memory, holder)
+                fetch_changes(read, span, functools.partial(writable, holder), memory.spares_host_memory)
 
     def gather(self) -> None:
         """Complete the host copies that have parts in other processes, all of which must call this."""
@@ -259,8 +345,8 @@ class Weights:
         return spans
 
 
-def checked_data(variable: Variable, data: Any, by_replica: bool = False) -> Array:
-    """New data for a variable, not copied. A number is cast, and an array must match exactly."""
+def check_writable(variable: Variable, by_replica: bool = False) -> None:
+    """Refuse a variable that a Session cannot write."""
     is_per_replica = variable.retrieval_mode == "all_replicas" and variable.replica_grouping.group_size > 1
     if is_per_replica and not by_replica:
         raise NotImplementedError(
@@ -269,6 +355,14 @@ def checked_data(variable: Variable, data: Any, by_replica: bool = False) -> Arr
         )
     if variable.host_copy.is_read_only:
         raise ValueError(f"{variable.name} cannot be written, because it is a read-only np.memmap")
+
+
+def checked_data(variable: Variable, data: Any, by_replica: bool = False) -> Array | HandedOver:
+    """New data for a variable, not copied. A number is cast, and an array must match exactly."""
+    if isinstance(data, HandedOver):
+        checked_data(variable, data.array, by_replica)
+        return data
+    check_writable(variable, by_replica)
     is_number = isinstance(data, int | float | complex | np.generic) and not isinstance(data, np.void)
     if is_number and variable.dtype in FLOAT8:
         raise TypeError(f"{variable.name} is {variable.dtype.name}: convert the number with popxl.fp8_utils")
@@ -287,20 +381,20 @@ def checked_data(variable: Variable, data: Any, by_replica: bool = False) -> Arr
     return array
 
 
-def _byte_range(array: Array) -> tuple[int, int]:
-    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True) if size]
-    start = array.ctypes.data + sum(reach for reach in reaches if reach < 0)
-    return start, start + sum(map(abs, reaches)) + array.itemsize
-
-
-def overwrite_host_copies(data: Mapping[Variable, Array], by_replica: bool = False) -> None:
-    """Set several host copies at once. Data may be a view of one of them, as when two variables are swapped."""
-    copies = [_byte_range(array) for variable in data for array in variable.host_copy.allocated]
+def overwrite_host_copies(
+    data: Mapping[Variable, Array | HandedOver], by_replica: bool, borrower: object
+) -> Iterator[Variable]:
+    """Set several host copies, and yield each in turn. Data may be a view of one of them, as when two are swapped."""
+    copies = [byte_range(array) for variable in data for array in variable.host_copy.allocated]
     starts, ends = np.array(copies, np.uint64).reshape(-1, 2).T
 
-    def is_at_risk(array: Array) -> bool:
-        start, end = _byte_range(array)
-        return len(data) > 1 and bool(((starts < end) & (start < ends)).any())
+    def safe(variable: Variable, array: Array | HandedOver) -> Array | HandedOver:
+        if len(data) == 1 or isinstance(array, HandedOver):
+            return array
+        start, end = byte_range(array)
+        is_own = (start, end) in map(byte_range, variable.host_copy.allocated)  # which only it overwrites
+        return array.copy() if ((starts < end) & (start < ends)).sum() > is_own else array
 
-    for variable, array in [(v, array.copy() if is_at_risk(array) else array) for v, array in data.items()]:
-        variable.host_copy.write(array, by_replica)
+    for variable, array in [(variable, safe(variable, array)) for variable, array in data.items()]:
+        variable.host_copy.write(array, by_replica, borrower)
+        yield variable

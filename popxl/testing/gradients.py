@@ -94,7 +94,7 @@ class _Check:
             mapping = {t: graph_input(name=t.name, **t.spec) for t in (*arguments, *variables)}
             move_ops([op for op in added if not op.erased], mapping)
             graph.add_outputs([counterpart(t, mapping) for t in results])
-        values = [constant(t.host_copy.read(), t.dtype) for t in variables]
+        values = [constant(t.host_copy.peek(), t.dtype) for t in variables]
         return ops.call_with_info(graph, *arguments, *values)
 
     def _differentiate(self, site: CallSiteInfo, positions: Iterable[int]) -> list[Tensor]:

@@ -46,7 +46,7 @@ def wipe_on_detach(monkeypatch):
     """Make the engine lose its memory as hardware does."""
 
     def wipe(executable):
-        for replica in executable._persistent:
+        for replica in executable._memory.own:
             for memory in replica.values():
                 memory.fill(0)
 

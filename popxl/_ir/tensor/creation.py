@@ -10,10 +10,10 @@ from popxl._ir.context import get_current_graph
 from popxl._ir.replica_grouping import ReplicaGrouping
 from popxl._ir.tensor.base import Constant, Tensor
 from popxl._ir.tensor.spec import TensorSpec
+from popxl._ir.tensor.stored_data import HandedOver, stored_copy, stored_dtype
 from popxl._ir.tensor.variable_checks import check_variable
 from popxl._ir.tensor.variables import RetrievalMode, Variable
 from popxl.dtype_sets import FLOAT8
-from popxl.utils import to_numpy
 
 
 def variable(
@@ -55,7 +55,11 @@ def constant(
     nan_on_overflow: bool | None = None,
 ) -> Constant:
     """A constant of the current graph, holding a copy of `data`. 64-bit data is narrowed if `downcast`."""
-    array = to_numpy(data, dtype, downcast, True, log2_scale, nan_on_overflow)
+    options = dtype, downcast, log2_scale, nan_on_overflow
+    if isinstance(data, HandedOver) and data.fits(stored_dtype(data.array, *options)):
+        array = data.array.view()
+    else:
+        array = stored_copy(data.array if isinstance(data, HandedOver) else data, *options)
     if dtype is None and (found := dtypes.dtype.as_dtype(array)) in FLOAT8:
         raise TypeError(f"a float8 constant must be given its dtype: pass dtype=popxl.{found.name}")
     return Constant._holding(array, name)

@@ -2,41 +2,67 @@
 
 from __future__ import annotations
 
+import mmap
+import pickle
+import threading
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from popxl._base import file_backing, pages
+from popxl._ir.tensor.stored_data import HandedOver
 from popxl.utils import Array
 
 if TYPE_CHECKING:
     from popxl._ir.tensor.variables import Variable
 
+_LEAST_LENT_FILE = 4 << 20  # bytes. A smaller file is copied, which is cheaper than watching it for changes
+
+
+def _root_view(array: Array) -> Array:
+    """A view of a contiguous array that lives for as long as any view of that view does."""
+    # NumPy skips over arrays and memoryviews when it chooses a view's base, but not over other buffers.
+    return np.ndarray(array.shape, array.dtype, pickle.PickleBuffer(pages.as_bytes(array).data))  # type: ignore[arg-type]
+
 
 class HostCopy:
     """Holds a value for each replica group and, where reads give one, a value for each replica of this process.
+
+    A device may borrow the groups' memory, and a user may get a view of it to edit, but never both at once: the one
+    that comes second gets a twin, which shares its pages until they are edited. Before borrowed memory would be
+    written, the host copy leaves it to the borrowers.
 
     Attributes:
         sends_replica_rows: Whether the device gets each replica's own value, and not its group's.
         gathered: The values for the replicas of all processes, until the next change.
     """
 
-    def __init__(self, variable: Variable, data: Array | Callable[[], Array]) -> None:
-        self._variable, self._data = variable, data
+    def __init__(
+        self, variable: Variable, data: Array | HandedOver | Callable[[], Array | HandedOver]
+    ) -> None:
+        self._variable = variable
+        self._data: Array | Callable[[], Array | HandedOver]
+        self._view: weakref.ref[Array] | None = None  # the user's
+        self._trimming, self._may_trim = threading.RLock(), False
+        self._hold(data)
         self._replica_rows: Array | None = None
         self.sends_replica_rows = False
         self.gathered: Array | None = None
 
+    def _hold(self, data: Array | HandedOver | Callable[[], Array | HandedOver]) -> None:
+        self._loans: dict[int, weakref.ref[Array]] = {}  # by the id of the borrower
+        self._is_handed_over = isinstance(data, HandedOver)
+        self._data = data.array if isinstance(data, HandedOver) else data
+
     @property
     def array(self) -> Array:
-        """The groups' values, in the variable's `shape_on_host`. Deferred data is made now."""
+        """The groups' values, in the variable's `shape_on_host`, only to be read. Deferred data is made now."""
         if callable(self._data):
-            self._data = self._data()
+            self._hold(self._data())
+        assert isinstance(self._data, np.ndarray)
         return self._data
-
-    @array.setter
-    def array(self, values: Array) -> None:
-        self._data = values
 
     @property
     def allocated(self) -> list[Array]:
@@ -47,6 +73,12 @@ class HostCopy:
     def memmap(self) -> np.memmap[Any, Any] | None:
         """`array`, if it is a mapped file."""
         return self._data if isinstance(self._data, np.memmap) else None
+
+    @property
+    def is_mapped(self) -> bool:
+        """Whether a file of the user's holds it."""
+        owner = None if callable(self._data) else pages.owner_of(self._data)
+        return isinstance(owner, mmap.mmap) and not isinstance(owner, pages.Pages)
 
     @property
     def is_read_only(self) -> bool:
@@ -63,8 +95,59 @@ class HostCopy:
 
     def group_rows(self) -> Array:
         """A view of `array` with a flat row for each group."""
-        has_groups = self.array.ndim > self._variable.rank
-        return np.asarray(self.array).reshape(len(self.array) if has_groups else 1, self._variable.nelms)
+        return self._as_rows(self.array)
+
+    def _as_rows(self, array: Array) -> Array:
+        has_groups = array.ndim > self._variable.rank
+        return np.asarray(array).reshape(len(array) if has_groups else 1, self._variable.nelms)
+
+    def _is_viewed(self) -> bool:
+        return self._view is not None and self._view() is not None
+
+    def _is_lent(self, ignoring: object = None) -> bool:
+        return any(key != id(ignoring) and loan() is not None for key, loan in list(self._loans.items()))
+
+    def lend(self, borrower: object) -> Array:
+        """`group_rows` that keep their values, except through a `write` that names this borrower."""
+        array = self.array
+        if self._is_handed_over:
+            return self._as_rows(array)
+        if self.memmap is not None:
+            mapping = file_backing.unwritten_mapping(array)
+            is_steady = mapping is not None and mapping.size >= _LEAST_LENT_FILE
+            return self._as_rows(array if is_steady else file_backing.copy_on_disk(array, is_snapshot=True))
+        if self._is_viewed():
+            return self._as_rows(file_backing.twin_of(array))
+        loan = self._loans[id(borrower)]() if id(borrower) in self._loans else None
+        if loan is None:
+            self._loans = {key: other for key, other in list(self._loans.items()) if other() is not None}
+            self._loans[id(borrower)] = weakref.ref(loan := _root_view(array))
+        return self._as_rows(loan)
+
+    def writable(self, keeps_values: bool = True, borrower: object = None) -> Array:
+        """`array`, which may now be written. Only `borrower`, which must then be sent it again, will notice."""
+        with self._trimming:
+            self._may_trim = False
+        if callable(self._data) and keeps_values:
+            self._hold(self._data())
+        if callable(self._data) or self._is_handed_over or self.is_read_only or self._is_lent(borrower):
+            blank = self._variable.shape_on_host, self._variable.dtype.as_numpy()
+            self._hold(pages.copy_of(self.array) if keeps_values else pages.zeros(*blank))
+        return self.array
+
+    def writable_rows(self) -> Array:
+        """`group_rows`, which may now be written."""
+        return self._as_rows(self.writable())
+
+    def move_to_disk(self) -> bool:
+        """Take a large array out of memory until it is next used. False if there was nothing to move."""
+        array = self.array
+        if self.is_mapped or array.nbytes < pages.PAGED_BYTES:
+            return False
+        if self._is_handed_over:
+            self._hold(file_backing.copy_on_disk(array))
+            return True
+        return file_backing.is_paged(array) and not self._is_lent() and file_backing.move_to_disk(array)
 
     def replica_rows(self) -> Array:
         """A flat row for each replica of this process. Each starts as its group's."""
@@ -72,29 +155,74 @@ class HostCopy:
             self._replica_rows = self.group_rows()[self._local_groups()]
         return self._replica_rows
 
-    def read(self) -> Array:
-        """What a Session's reads give."""
-        return (
-            self.replica_rows().reshape(self._variable.shape_retrieved) if self.is_per_replica else self.array
-        )
+    def peek(self) -> Array:
+        """What `read` gives, as a read-only view that is valid until the next change."""
+        view = np.asarray(self.read() if self.is_per_replica else self.array).view()
+        view.flags.writeable = False
+        return view
 
-    def write(self, data: Array, by_replica: bool = False) -> None:
+    def read(self) -> Array:
+        """What a Session's reads give. Later changes reach it, and edits of it reach no device."""
+        if self.is_per_replica:
+            return self.replica_rows().reshape(self._variable.shape_retrieved)
+        array = self.array
+        if self.memmap is not None:
+            return array
+        with self._trimming:
+            view = None if self._view is None else self._view()
+            if view is None:
+                if self._is_handed_over:
+                    self._hold(file_backing.copy_on_disk(array))
+                elif self._is_lent():
+                    self._hold(file_backing.twin_of(array))
+                view = _root_view(self.array)
+                self._view = weakref.ref(view, self._trim if view.nbytes >= pages.PAGED_BYTES else None)
+            self._may_trim = True
+        return view
+
+    def _trim(self, _: object) -> None:
+        """Once the user's last view has gone, leave the pages that it only read to the file that has them."""
+        if self._trimming.acquire(blocking=False):
+            try:
+                if self._may_trim and not self._is_viewed() and not self._is_lent():
+                    pages.release_pages(self.array)
+            finally:
+                self._trimming.release()
+
+    def write(self, data: Array | HandedOver, by_replica: bool = False, borrower: object = None) -> None:
         """Set the values. An initialiser that has not been called yet never will be, unless `by_replica`."""
         variable = self._variable
+        array = data.array if isinstance(data, HandedOver) else data
         self.sends_replica_rows = (
-            by_replica and self.is_per_replica and data.shape == variable.shape_retrieved
+            by_replica and self.is_per_replica and array.shape == variable.shape_retrieved
         )
         if self.sends_replica_rows:
             rows = self.replica_rows()
-            rows[...] = data.reshape(rows.shape)
+            rows[...] = array.reshape(rows.shape)
+            self.writable(borrower=borrower)
             for row, group_row in reversed(self._row_pairs()):  # a group takes its lowest replica's
                 group_row[...] = row
         else:
-            if callable(self._data):
-                self._data = np.empty(variable.shape_on_host, variable.dtype.as_numpy())
-            self._data[...] = data
+            may_move = self.memmap is None and not self._is_viewed()
+            if (
+                may_move
+                and isinstance(data, HandedOver)
+                and data.fits(variable.dtype, array.ndim > variable.rank)
+            ):
+                self._hold(data)
+            else:
+                pages.copy_into(self.writable(keeps_values=False, borrower=borrower), array)
             self.reset_replica_rows()
         self.flush()
+
+    def edit(self, edit: Callable[[Array], object], borrower: object = None) -> None:
+        """Have a function change any of the groups' values. Deferred data that was never made starts as zeros."""
+        self.sends_replica_rows = False
+        try:
+            edit(self.writable(keeps_values=not callable(self._data), borrower=borrower))
+        finally:
+            self.reset_replica_rows()
+            self.flush()
 
     def replicas_differ(self) -> bool:
         """Whether some replica's row is not its group's."""

@@ -16,6 +16,7 @@ from popxl._ir.context import get_current_graph, get_ir
 from popxl._ir.replica_grouping import ReplicaGrouping
 from popxl._ir.tensor.skipped_values import skips_values, watchers
 from popxl._ir.tensor.spec import TensorSpec
+from popxl._ir.tensor.stored_data import HandedOver, stored_copy, stored_dtype
 from popxl._ir.tensor.variables import DeferredData, RetrievalMode, VariableArguments
 from popxl.dtype_sets import FLOAT8
 from popxl.errors import ShapeError
@@ -41,14 +42,25 @@ def check_variable(
     if retrieval_mode not in (None, *get_args(RetrievalMode)):
         raise ValueError(f'retrieval_mode must be "one_per_group" or "all_replicas", not {retrieval_mode!r}')
     check_grouping(grouping)
-    host: Array | Callable[[], Array]
+    host: Array | HandedOver | Callable[[], Array | HandedOver]
+    has_groups, scaling = grouping is not None and grouping.num_groups > 1, (log2_scale, nan_on_overflow)
     if isinstance(data, np.ndarray) and skips_values(data.nbytes):
         data = without_values(data, dtype, downcast)
-    if isinstance(data, DeferredData):
+    if isinstance(data, HandedOver):
+        dtype, shape = stored_dtype(data.array, dtype, downcast, *scaling), data.array.shape
+        shape_per_group(shape, grouping)
+        fits = data.fits(dtype, has_groups)
+        host = data if fits else functools.partial(stored_copy, data.array, dtype, True, *scaling)
+    elif isinstance(data, DeferredData):
         dtype, shape = dtypes.dtype.as_dtype(data.dtype if dtype is None else dtype), data.shape
-        host = _checked_initialiser(data, dtype, log2_scale, nan_on_overflow)
+        host = _checked_initialiser(data, dtype, has_groups, *scaling)
     else:
-        host = to_numpy(data, dtype, downcast, not isinstance(data, np.memmap), log2_scale, nan_on_overflow)
+        is_mapped = isinstance(data, np.memmap)
+        host = (
+            to_numpy(data, dtype, downcast, False, *scaling)
+            if is_mapped
+            else stored_copy(data, dtype, downcast, *scaling)
+        )
         dtype, shape = dtypes.dtype.as_dtype(host), host.shape
     spec = TensorSpec(shape_per_group(shape, grouping), dtype)
     for watcher in watchers:
@@ -87,17 +99,25 @@ def shape_per_group(shape: Shape, grouping: ReplicaGrouping | None) -> Shape:
 
 
 def _checked_initialiser(
-    data: DeferredData, dtype: dtypes.dtype, log2_scale: int | None, nan_on_overflow: bool | None
-) -> Callable[[], Array]:
+    data: DeferredData,
+    dtype: dtypes.dtype,
+    has_groups: bool,
+    log2_scale: int | None,
+    nan_on_overflow: bool | None,
+) -> Callable[[], Array | HandedOver]:
     source = user_line()
     sample = np.zeros(0, np.float32 if dtype in FLOAT8 else dtype.as_numpy())
     to_numpy(sample, dtype, True, True, log2_scale, nan_on_overflow)  # refuses bad options now
 
-    def initialise() -> Array:
+    def initialise() -> Array | HandedOver:
         made = data.initialiser()
+        if isinstance(made, HandedOver):
+            if made.array.shape == data.shape and made.fits(dtype, has_groups):
+                return made
+            made = made.array
         made = np.asarray(made) if isinstance(made, np.memmap) else made
         try:
-            array = to_numpy(made, dtype, True, True, log2_scale, nan_on_overflow)
+            array = stored_copy(made, dtype, True, log2_scale, nan_on_overflow)
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"the initialiser of the variable made at {source} gave bad data: {error}") from None

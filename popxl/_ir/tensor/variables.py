@@ -15,6 +15,7 @@ from popxl._ir.replica_grouping import ReplicaGrouping
 from popxl._ir.tensor.base import LocationInfo, StoredTensor, Tensor
 from popxl._ir.tensor.host_copy import HostCopy
 from popxl._ir.tensor.spec import TensorSpec
+from popxl._ir.tensor.stored_data import HandedOver
 from popxl.utils import Array
 
 RetrievalMode = Literal["one_per_group", "all_replicas"]
@@ -49,7 +50,7 @@ class DeferredData:
 class VariableArguments(NamedTuple):
     """The checked arguments of a variable. A callable `host` is asked for the data when that is first needed."""
 
-    host: Array | Callable[[], Array]
+    host: Array | HandedOver | Callable[[], Array | HandedOver]
     spec: TensorSpec
     grouping: ReplicaGrouping | None  # None follows the Ir's replication factor
     retrieval_mode: RetrievalMode

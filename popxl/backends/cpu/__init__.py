@@ -15,6 +15,8 @@ from popxl.backends.cpu.index_checks import hoist_index_checks
 from popxl.backends.cpu.inlining import inline_calls
 from popxl.backends.cpu.kernels import KERNELS, stage_contiguous
 from popxl.backends.cpu.layout import keep_channels_last, multiply_in_place, stage_channels_last
+from popxl.backends.cpu.loop_packing import LoopPacker
+from popxl.backends.cpu.loop_rows import RowStepper
 from popxl.backends.cpu.map_steps import runs_in_map
 from popxl.backends.cpu.plan import TRANSFERS
 from popxl.compiler import CompilationOptions, Function, Instruction, Program
@@ -30,6 +32,8 @@ class CpuBackend(Backend):
     """Inlines, fuses and schedules for the host's caches, then plans memory and loads the engine."""
 
     name = "cpu"
+    borrows_entries = True
+    runs_while_loops = True
 
     def cost(self, query: OpQuery) -> float | Unsupported:
         """The number of elements that the op touches, if the engine has a kernel for it."""
@@ -52,7 +56,11 @@ class CpuBackend(Backend):
     def optimise(self, program: Program, options: CompilationOptions) -> Function:
         """The entry function as the engine will run it."""
         main = inline_calls(program.main, options) if options.enables("inline") else program.main
-        return rewrite_functions(main, lambda body: _optimise_body(body, options))
+        stepper, packer = RowStepper(options), LoopPacker()
+        main = rewrite_functions(main, lambda body: run_passes(body, options, loop_rows=stepper))
+        return rewrite_functions(
+            main, lambda body: run_passes(_optimise_body(body, options), options, pack_once=packer)
+        )
 
     def load(self, program: Program, options: CompilationOptions) -> Executable:
         """Optimise the Program and hand it to the engine."""

@@ -5,14 +5,17 @@ from __future__ import annotations
 import mmap
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import _popxl_engine
 import numpy as np
 
+from popxl import dtypes
+from popxl._base import pages
 from popxl._ir import Buffer, Constant, View
 from popxl.compiler import Function, Program
 from popxl.compiler.memory import ALIGNMENT, aligned
+from popxl.compiler.remote_memory import LOAD_ENTRY, OWN_ENTRY
 from popxl.utils import Array
 
 Operand = tuple[int, int, str, tuple[int, ...], tuple[int, ...]]
@@ -24,20 +27,16 @@ _STAGGER_BYTES = 5 * ALIGNMENT
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
-def aligned_zeros(nbytes: int) -> Array:
-    """Bytes that start on a cache line. The system provides pages only as they are touched."""
-    memory = np.zeros(nbytes + ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % ALIGNMENT :][:nbytes]
-
-
 def sparse_zeros(nbytes: int) -> Array:
-    """As `aligned_zeros`, for bytes of which few may ever be written: they come in small pages, unreserved."""
+    """Bytes of which few may ever be written. The system provides them as they are, in small pages, unreserved."""
     if not nbytes or sys.platform == "win32":
-        return aligned_zeros(nbytes)
+        return pages.zeros((nbytes,))
     try:
         return np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | _NO_RESERVE), np.uint8)
     except (OSError, OverflowError):
-        raise MemoryError(f"this machine cannot provide {nbytes:,} bytes of remote buffers") from None
+        raise MemoryError(
+            f"this machine cannot provide {nbytes:,} bytes of variables or remote buffers"
+        ) from None
 
 
 def could_provide(nbytes: int) -> bool:
@@ -60,20 +59,39 @@ class Addresses:
     """The slot and byte offset of every buffer.
 
     Attributes:
-        state: The slot that holds one replica's variables.
+        unwritten: With `shares`, the variables that only the host writes. Each has a slot of its own.
+        state: The slot that holds one replica's other variables.
         state_bytes: Its size.
         remote: The slot that holds one replica's remote buffers.
         remote_bytes: Its size.
+        sources: For each lent table, the buffer in that slot which says where each entry is.
+        zero: An int32 operand of one element, which is 0.
         shared: The read-only array behind each slot of constants.
     """
 
-    def __init__(self, plan: _popxl_engine.Plan, functions: Iterable[Function], program: Program) -> None:
+    def __init__(
+        self, plan: _popxl_engine.Plan, functions: Sequence[Function], program: Program, shares: bool
+    ) -> None:
         self.places: dict[Buffer, tuple[int, int]] = {}
         self.shared: dict[int, Array] = {}
         used = {view.buffer: None for function in functions for i in function.body for view in i.operands}
         self._place_constants(plan, [buffer for buffer in used if buffer.role == "constant"])
-        self.state, self.state_bytes = self._place_persistent(plan, program.variables.values())
-        self.remote, self.remote_bytes = self._place_persistent(plan, program.remote_buffers.values())
+        body = [instruction for function in functions for instruction in function.body]
+        written = {program.noise_key, *(view.buffer for instruction in body for view in instruction.written)}
+        self.unwritten = [b for b in program.variables.values() if shares and b.size and b not in written]
+        for buffer in self.unwritten:
+            slot = plan.add_slot(buffer.nbytes, element_alignment(buffer), writable=False, external=True)
+            self.places[buffer] = slot, 0
+        others = [buffer for buffer in program.variables.values() if buffer not in self.places]
+        self.state, self.state_bytes = self._place_persistent(plan, others)
+        lent = {i.attributes["remote_buffer"] for i in body if i.kind in (LOAD_ENTRY, OWN_ENTRY)}
+        self.sources = {
+            table: Buffer(dtypes.int32, table.shape[:1], "remote")
+            for remote, table in program.remote_buffers.items()
+            if remote in lent
+        }
+        remote = [*program.remote_buffers.values(), *self.sources.values()]
+        self.remote, self.remote_bytes = self._place_persistent(plan, remote)
 
     def _place_persistent(self, plan: _popxl_engine.Plan, buffers: Iterable[Buffer]) -> tuple[int, int]:
         """Lay the buffers out in a new slot, and return it with its size."""
@@ -86,9 +104,12 @@ class Addresses:
         return slot, nbytes
 
     def _place_constants(self, plan: _popxl_engine.Plan, constants: list[Buffer]) -> None:
-        pool = aligned_zeros(sum(aligned(b.nbytes) for b in constants if b.nbytes <= _POOLED_BYTES))
-        pool_slot, used = plan.add_slot(pool.nbytes, ALIGNMENT, writable=False, external=True), 0
+        pool = pages.zeros(
+            (ALIGNMENT + sum(aligned(b.nbytes) for b in constants if b.nbytes <= _POOLED_BYTES),)
+        )
+        pool_slot, used = plan.add_slot(pool.nbytes, ALIGNMENT, writable=False, external=True), ALIGNMENT
         self.shared[pool_slot] = pool
+        self.zero: Operand = pool_slot, 0, "int32", (1,), (1,)
         for buffer in constants:
             assert isinstance(buffer.tensor, Constant)
             data = buffer.tensor.data.reshape(-1).view(np.uint8)

@@ -11,9 +11,11 @@ import _popxl_engine
 import numpy as np
 
 from popxl import ops
+from popxl._base import pages
 from popxl._ir import Buffer
 from popxl.backends.collectives import EXCHANGES, disagreement
-from popxl.backends.cpu.addresses import aligned_zeros, could_provide, sparse_zeros
+from popxl.backends.cpu.addresses import could_provide
+from popxl.backends.cpu.memory import PersistentMemory
 from popxl.backends.cpu.plan import PlanWriter
 from popxl.backends.cross_process import cross_process_collectives
 from popxl.backends.host_calls import serve_host_call
@@ -27,12 +29,12 @@ from popxl.utils import Array
 
 
 def _communicates_conditionally(program: Program) -> bool:
-    """Whether a branch holds a transfer or an exchange, so that a stream may run out or replicas may disagree."""
+    """Whether a branch or a while loop communicates, so that a stream may run out or replicas may disagree."""
     kinds, communicating = {ops.host_load.kind, ops.host_store.kind, *EXCHANGES}, set[Function]()
     for function in program.functions:
         for instruction in function.body:
             if instruction.kind in kinds or not communicating.isdisjoint(instruction.callees):
-                if len(instruction.callees) > 1:
+                if len(instruction.callees) > 1 or instruction.kind.unbounded:
                     return True
                 communicating.add(function)
     return False
@@ -49,22 +51,19 @@ class EngineExecutable(Executable):
         addresses, (arena_slot, arena_bytes) = writer.addresses, writer.arena
         self._program, self._suspensions = program, writer.suspensions
         self._functions = functions_under(entry)  # as the plan numbers them
-        persistent = (*program.variables.values(), *program.remote_buffers.values())
-        self._places = {buffer: addresses.places[buffer] for buffer in persistent}
-        self._state_bytes, self._arena_bytes = addresses.state_bytes, arena_bytes
+        self.spares_host_memory = options.enables("share_weights")
+        temporaries = {arena_slot: arena_bytes, writer.scratch[0]: writer.scratch[1]}
+        self._state_bytes, self._arena_bytes = addresses.state_bytes, sum(temporaries.values())
+        replicas = range(program.replicas)
         try:
-            states = [aligned_zeros(addresses.state_bytes) for _ in range(program.replicas)]
-            arenas = [aligned_zeros(arena_bytes) for _ in range(program.replicas)]
-            self._replies = [aligned_zeros(writer.reply[1]) for _ in range(program.replicas)]
+            self._memory = PersistentMemory(addresses, program.replicas)
+            self._arenas = [{slot: pages.zeros((n,)) for slot, n in temporaries.items()} for _ in replicas]
+            self._replies = [pages.zeros((writer.reply[1],)) for _ in replicas]
         except MemoryError:
             raise self._out_of_memory() from None
-        self._persistent = [
-            {addresses.state: state, addresses.remote: sparse_zeros(addresses.remote_bytes)}
-            for state in states
-        ]
-        # Variables have a host copy too. The undo log may take half of the memory that is left.
+        # Variables may have a host copy in memory too. The undo log may take half of the memory that is left.
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // program.replicas
-        spare = max(0, memory - 2 * addresses.state_bytes - arena_bytes) // 2
+        spare = max(0, memory - 2 * addresses.state_bytes - self._arena_bytes) // 2
         writer.plan.set_undo(
             [addresses.state, addresses.remote],
             capacity=min(spare, addresses.state_bytes + addresses.remote_bytes),
@@ -72,8 +71,9 @@ class EngineExecutable(Executable):
             awaits_confirmation=self._cross_process is not None,  # another instance may still fail
         )
         self._executor = _popxl_engine.Executor(writer.plan)
-        for replica, (own, arena) in enumerate(zip(self._persistent, arenas, strict=True)):
-            for slot, array in {**addresses.shared, **own, arena_slot: arena}.items():
+        self._memory.bind(self._executor)
+        for replica, arenas in enumerate(self._arenas):
+            for slot, array in {**addresses.shared, **arenas}.items():
                 self._executor.bind(slot, replica, array)
             self._executor.bind(writer.reply[0], replica, self._replies[replica])
             self._executor.bind(
@@ -92,20 +92,41 @@ class EngineExecutable(Executable):
         if not could_provide((self._state_bytes + self._arena_bytes) * self._program.replicas):
             raise self._out_of_memory()
 
-    def _memory(self, buffer: Buffer, replica: int, start: int, like: Array) -> Array:
-        slot, offset = self._places[buffer]
-        first = offset + start * like.itemsize
-        return self._persistent[replica][slot][first : first + like.nbytes].view(like.dtype)
-
     def write(self, buffer: Buffer, replica: int, start: int, data: Array) -> None:
         """Overwrite part of a persistent buffer."""
-        slot, offset = self._places[buffer]
-        self._executor.forget_copies(self._persistent[replica][slot][offset : offset + buffer.nbytes])
-        self._memory(buffer, replica, start, data)[...] = data
+        self.write_shared(buffer, [replica], start, data)
+
+    def write_shared(self, buffer: Buffer, replicas: Sequence[int], start: int, data: Array) -> None:
+        """The replicas share one copy of what no run writes."""
+        self._memory.write(
+            buffer, replicas, start * data.itemsize, pages.as_bytes(np.ascontiguousarray(data))
+        )
+
+    def borrows(self, buffer: Buffer) -> bool:
+        """It does for the variables that no run writes, and for the entries of lent tables."""
+        return self._memory.borrows(buffer)
+
+    def lend(self, buffer: Buffer, replicas: Sequence[int], start: int, data: Array) -> None:
+        """Have kernels read `data` itself."""
+        self._memory.lend(buffer, replicas, start * data.itemsize, pages.as_bytes(data))
+
+    def holds(self, buffer: Buffer, replica: int, start: int, data: Array) -> bool:
+        """Whether kernels read `data` itself."""
+        first = next(self._memory.parts(buffer, replica, start * data.itemsize, data.nbytes))
+        return first.size == data.nbytes and first.ctypes.data == data.ctypes.data
+
+    def forget_variables(self) -> None:
+        """Give up the temporaries' memory too."""
+        self._memory.forget_variables()
+        for arena in (arena for arenas in self._arenas for arena in arenas.values()):
+            pages.discard(arena)
 
     def read(self, buffer: Buffer, replica: int, start: int, out: Array) -> None:
         """Copy out part of a persistent buffer."""
-        out[...] = self._memory(buffer, replica, start, out)
+        dense = out if out.flags.c_contiguous else np.empty_like(out, order="C")
+        self._memory.read(buffer, replica, start * out.itemsize, pages.as_bytes(dense))
+        if dense is not out:
+            out[...] = dense
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], transfers: int) -> Sequence[int]:
         """Run once, and count the transfers on each stream."""
@@ -154,4 +175,4 @@ class EngineExecutable(Executable):
         frames = self._executor.call_stack(replica)
         for (function, following, _), (_, _, remaining) in itertools.pairwise(frames):
             call = self._functions[function].body[following - 1]
-            yield call, call.attributes.get("count", 1) - remaining
+            yield call, call.most_trips - remaining
