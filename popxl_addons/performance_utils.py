@@ -96,7 +96,7 @@ def evaluate_FLOPs(graph: Graph | GraphWithNamedArgs) -> dict[str, Any]:
 
     Each type of op, such as `"MatMul"`, has a dict of counts by the id of the op's result. Only matmuls (also those
     of an einsum), convolutions, norms and `+ - * /` count. A called graph counts each time that it runs, and a
-    conditional as its costlier branch.
+    conditional as its costlier branch. A `while_loop` counts as one trip.
     """
     return _breakdown(wrapped(graph).graph, 1)
 

@@ -92,7 +92,7 @@ class PopTorchMode(TorchFunctionMode):  # type: ignore[misc]
         host, function = self._host, _REPLACEMENTS.get(function, function)
         args, kwargs = _with_tensors(host.current, _mapped(types.narrowed_setting, (args, kwargs or {})))
         operands = _tensors_in((args, kwargs))
-        is_cond = function is torch.ops.higher_order.cond
+        is_cond = function is torch.ops.higher_order.cond or function is torch.ops.higher_order.while_loop
         is_ours = is_cond or getattr(function, "namespace", None) == "popxl"
         if on_host := list(filter(host.has, operands)):
             with untraced():  # they may be the weights of another module, which is under training

@@ -22,9 +22,19 @@ class _Holder:
         else:
             self._waiting.append(frame)
 
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._waiting)
+
     def release(self) -> None:
         if self._waiting:
             self._handler(signal.SIGINT, self._waiting.pop())
+
+
+def is_interrupted() -> bool:
+    """Whether a Ctrl-C is waiting for the end of a block of `interrupts_held`."""
+    handler = signal.getsignal(signal.SIGINT)
+    return isinstance(handler, _Holder) and handler.is_holding
 
 
 @contextmanager

@@ -7,16 +7,16 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from popxl.compiler import Instruction, Program
 from popxl.errors import RunError
-from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows
+from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows, receive_from
 
-EXCHANGES = frozenset({all_gather_rows.kind, all_to_all_rows.kind})
+EXCHANGES = frozenset({all_gather_rows.kind, all_to_all_rows.kind, receive_from.kind})
 ELSEWHERE = -1  # a member of a group that another process runs
 
 
 def rendezvous_of(exchange: Instruction) -> Hashable:
     """Equal for exchanges that can complete each other: copies of one step of one collective, as inlining makes."""
     types = tuple((view.dtype, view.shape) for view in exchange.operands)
-    return exchange.origin.op_id, exchange.kind, exchange.attributes["group"], types
+    return exchange.origin.op_id, exchange.kind, tuple(exchange.attributes.values()), types
 
 
 def local_groups(exchange: Instruction, program: Program) -> list[list[int]]:
@@ -49,7 +49,7 @@ def disagreement(waiting: Sequence[Instruction | None], first: int = 0) -> RunEr
         "the replicas disagree about a collective:\n  "
         + "\n  ".join(lines)
         + "\nAll members of a group must run the same collectives in the same order. "
-        "Move the collective out of the conditional, or give the whole group one condition"
+        "Move the collective out of the conditional or while_loop, or give the whole group one condition"
     )
 
 

@@ -46,8 +46,13 @@ class CrossProcessCollectives:
         for exchange, group in self._arrived_groups(waiting):
             here = {rank: memory(replica - own.start) for rank, replica in enumerate(group) if replica in own}
             if here:
-                add = routes.add_gather if exchange.kind is all_gather_rows.kind else routes.add_all_to_all
-                add([replica // len(own) for replica in group], here)
+                instances = [replica // len(own) for replica in group]
+                if senders := exchange.attributes.get("senders"):
+                    routes.add_permutation(instances, here, senders)
+                elif exchange.kind is all_gather_rows.kind:
+                    routes.add_gather(instances, here)
+                else:
+                    routes.add_all_to_all(instances, here)
                 served += [group[rank] - own.start for rank in here]
         self._peers.transfer(routes.sends, routes.receives)
         for target, source in routes.copies:
@@ -100,9 +105,10 @@ def cross_process_collectives(program: Program) -> CrossProcessCollectives | Non
 def _described(exchange: Instruction) -> str:
     """A description that is the same on every instance, wherever each machine keeps the script."""
     origin, source, group = exchange.origin, exchange.operands[0], exchange.attributes["group"]
+    senders = f", from {list(exchange.attributes['senders'])}" if "senders" in exchange.attributes else ""
     return (
         f"the {origin.kind} at {origin.source.short} "
-        f"({source.dtype.name}{list(source.shape)}, groups of {group.group_size} with stride {group.stride})"
+        f"({source.dtype.name}{list(source.shape)}, groups of {group.group_size} with stride {group.stride}{senders})"
     )
 
 
@@ -139,6 +145,18 @@ class _Routes:
                 self.copies += [(rows[sender], sent[rank]) for rank, rows in targets.items()]
             else:
                 self.receives += [(instance, rows[sender]) for rows in targets.values()]
+
+    def add_permutation(
+        self, instances: list[int], here: dict[int, tuple[Array, Array]], senders: Sequence[int]
+    ) -> None:
+        """Messages are listed by receiver."""
+        for receiver, sender in enumerate(senders):
+            if sender in here and receiver in here:
+                self.copies.append((here[receiver][1], here[sender][0]))
+            elif sender in here:
+                self.sends.append((instances[receiver], here[sender][0]))
+            elif receiver in here:
+                self.receives.append((instances[sender], here[receiver][1]))
 
 
 def _rows(flat: Array, count: int) -> Array:

@@ -15,12 +15,19 @@ from popxl._ir.tensor import skipped_values
 from popxl.cli.oversize import WeightWatcher
 from popxl.cli.reporting import Reporter, add_report_arguments
 from popxl.hardware.chips import CHIPS, as_chip
+from popxl.model.trips import TripCounts
 from popxl.report.profile import Profile
 from popxl.session import modelling
-from popxl.session.exponent_counts import ExponentCounts
 from popxl.session.recorder import Recorder
 
 HELP = "run a script, and estimate each of its Sessions on IPUs"
+
+
+def _trips(text: str) -> TripCounts:
+    pairs = [item.rpartition("=") for item in text.split(",")]
+    if not text.isdecimal() and not all(name and count.isdecimal() for name, _, count in pairs):
+        raise argparse.ArgumentTypeError(f"needs a count, or pairs such as solve.py:12=150, not {text!r}")
+    return int(text) if text.isdecimal() else {name: int(count) for name, _, count in pairs}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--chip", choices=CHIPS, help="the chip to model (default: each Session's own)")
     parser.add_argument(
         "--ranges", action="store_true", help="also measure float16's range in each Session's last run"
+    )
+    parser.add_argument(
+        "--trips",
+        type=_trips,
+        metavar="N",
+        help="the trips of each while loop, or FILE:LINE=N,... for some (default: those of each Session's last run)",
     )
     add_report_arguments(parser)
     # One list, because argparse would take a `--` that follows the script for its own.
@@ -45,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
     except OSError as error:
         sys.exit(f"popxl profile: cannot read {argv[0]!r}: {error.strerror}")
     weights = WeightWatcher()
-    observer = _Observer(Reporter(arguments), arguments.chip, weights)
+    observer = _Observer(Reporter(arguments), arguments.chip, arguments.trips, weights)
     skipped_values.watchers.append(weights)
     modelling.observers.append(observer)
     Recorder.counts_all = arguments.ranges
@@ -56,10 +69,13 @@ def run(arguments: argparse.Namespace) -> None:
 class _Observer:
     """Reports on each Session of this process. A fault in a report never reaches the script."""
 
-    def __init__(self, reporter: Reporter, chip: str | None, weights: WeightWatcher) -> None:
-        self._reporter, self._chip, self._weights = reporter, chip and as_chip(chip), weights
+    def __init__(
+        self, reporter: Reporter, chip: str | None, trips: TripCounts | None, weights: WeightWatcher
+    ) -> None:
+        self._trips = trips
+        self._reporter, self._chip, self._weights = reporter, as_chip(chip) if chip else None, weights
         self._numbers, self._process = itertools.count(1), os.getpid()
-        self._measuring: list[tuple[Profile, ExponentCounts, str, int]] = []
+        self._measuring: list[tuple[Profile, modelling.Modelled, str, int]] = []
 
     def __call__(self, modelled: modelling.Modelled) -> None:
         is_reported = os.getpid() == self._process and self._report(
@@ -73,22 +89,31 @@ class _Observer:
         number = next(self._numbers)
         title = f"Session {number}, made at {user_line().short}"
         try:
-            profile = modelled.profile_on(self._chip) if self._chip else modelled.profile
+            profile = self._profile(modelled)
             self._reporter.report(profile, title, number)
-            if modelled.counts and not self._weights.is_too_large:
-                self._measuring.append((profile, modelled.counts, title, number))
+            if (modelled.counts or profile.loops) and not self._weights.is_too_large:
+                self._measuring.append((profile, modelled, title, number))
         except Exception as error:
             print(f"popxl profile: no report for {title}: {error}", file=sys.stderr)
             return False
         return True
 
+    def _profile(self, modelled: modelling.Modelled) -> Profile:
+        is_plain = self._chip is None and self._trips is None
+        return modelled.profile if is_plain else modelled.profile_on(self._chip, self._trips)
+
     def finish(self) -> None:
+        """Report again with what the runs have measured."""
         if os.getpid() != self._process:
             return
-        for profile, counts, title, number in self._measuring:
+        for profile, modelled, title, number in self._measuring:
             try:
-                self._reporter.report(profile.with_ranges(counts.ranges()), title, number)
+                if modelled.measured and (counted := self._profile(modelled)).loops != profile.loops:
+                    self._reporter.report(profile := counted, f"{title}, after its last run", number)
+                if modelled.counts:
+                    self._reporter.report(profile.with_ranges(modelled.counts.ranges()), title, number)
             except Exception as error:
-                print(f"popxl profile: no ranges for {title}: {error}", file=sys.stderr)
+                what = "ranges" if modelled.counts else "trips"
+                print(f"popxl profile: no {what} for {title}: {error}", file=sys.stderr)
         if next(self._numbers) == 1:
             print("popxl profile: the script made no Session, so there is no report", file=sys.stderr)

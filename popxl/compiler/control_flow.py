@@ -1,4 +1,4 @@
-"""Lowers calls, repeats and conditionals: which arguments go in place, and which are copied in and back."""
+"""Lowers calls, loops and conditionals: which arguments go in place, and which are copied in and back."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from popxl.ops import where
 from popxl.ops.call import CALL
 from popxl.ops.conditional import CONDITIONAL
 from popxl.ops.repeat import REPEAT
+from popxl.ops.while_loop import WHILE, Loop
 
 
 class Lowered(NamedTuple):
@@ -105,10 +106,13 @@ def _emit_call(
     lowered: Lowered,
     arguments: Sequence[Argument],
     results: Sequence[View | None],
-    count: int = 1,
+    count: int | Loop = 1,
 ) -> None:
     operands, modes, write_backs = _bind(emitter, lowered, arguments, results)
+    attributes: dict[str, object]
     kind, attributes = (CALL, {}) if count == 1 else (REPEAT, {"count": count})
+    if isinstance(count, Loop):
+        kind, attributes = WHILE, {"loop": count}
     emitter.emit(kind, operands, modes, attributes=attributes, callees=(lowered.function,))
     for target, source in write_backs:
         emitter.write(target, source)
@@ -127,10 +131,13 @@ def lower_repeat(
     lowered: Lowered,
     views: Sequence[View],
     results: Sequence[View],
-    count: int,
+    count: int | Loop,
     options: CompilationOptions,
 ) -> None:
-    """Emit a loop over a function that does one iteration. The results hold the carried values throughout."""
+    """Emit a loop over a function that does one iteration. The results hold the carried values throughout.
+
+    A while loop has a Loop in place of its count.
+    """
     arguments = _arguments(callee, views)
     position_of = {inner: position for position, inner in enumerate(callee.inputs)}
     positions = [position_of[inner] for inner in callee.carried]
@@ -148,6 +155,10 @@ def lower_repeat(
         if position in unaliased and returned.get(lowered.results[output]) is lowered.inputs[position]
     }
     iteration = _iteration(emitter, callee, lowered, positions, merged, options)
+    if isinstance(count, Loop):  # its flag and its trips go first, where back ends look for them
+        function, first = iteration.function, iteration.inputs[len(arguments) :][:2]
+        parameters = dict.fromkeys(first, UPDATE) | dict(function.parameters)
+        iteration = iteration._replace(function=Function(function.name, parameters, function.body))
     _emit_call(emitter, iteration, [*arguments, *(Argument(result, True) for result in results)], [], count)
     for position, result in merged.items():
         if lowered.function.parameters[lowered.inputs[position]] != READ and is_writable(views[position]):

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from popxl._base.source import SourceLine
 from popxl.compiler.program import Instruction, Origin
+from popxl.ops.call import CALL
+from popxl.ops.while_loop import WHILE
 
 # The calls, repeats and conditionals that are under way, outermost first, each with the iteration that it is in.
 CallStack = Iterable[tuple[Instruction, int]]
@@ -17,13 +19,13 @@ _MAX_LINES = 24  # of a chain of calls
 
 
 class CallSite(NamedTuple):
-    """A call, repeat, conditional or custom op that is under way.
+    """A call, loop, conditional or custom op that is under way.
 
     Attributes:
         kind: Which of them it is.
         source: Its line.
         name_scopes: The scopes that it adds to those of its callers.
-        iteration: For a repeat, the iteration, from 0.
+        iteration: For a loop, the iteration, from 0.
         count: For a repeat, the number of iterations.
     """
 
@@ -104,13 +106,19 @@ def _ops_of(origin: Origin) -> list[Origin]:
 
 
 def _frames(stack: CallStack) -> Iterator[tuple[Origin, int]]:
-    previous = None
+    previous: Origin | None = None
     for instruction, iteration in stack:
         *around, own = _ops_of(instruction.origin)
         for origin, trip in (*((origin, 0) for origin in around), (own, iteration)):
-            if origin.op_id != previous:  # a repeat is lowered to a loop over a call
+            # A loop is lowered to a loop over a call, and a while loop's callee makes calls of its own.
+            is_own_call = previous and (previous.kind, previous.source, origin.kind) == (
+                WHILE.name,
+                origin.source,
+                CALL.name,
+            )
+            if not is_own_call and (previous is None or origin.op_id != previous.op_id):
                 yield origin, trip
-            previous = origin.op_id
+            previous = origin
 
 
 def location_of(instruction: Instruction, replica: int, stack: CallStack) -> Location:
@@ -128,7 +136,7 @@ def location_of(instruction: Instruction, replica: int, stack: CallStack) -> Loc
             if tag.in_loop and loops:
                 micro_batch += sites.pop(loops[-1]).iteration or 0
         if position == len(frames) or tag is None or not tag.is_scaffold:
-            is_loop = origin.trips is not None and position < len(frames)
+            is_loop = (origin.trips is not None or origin.kind == WHILE.name) and position < len(frames)
             sites.append(
                 CallSite(origin.kind, origin.source, own, iteration if is_loop else None, origin.trips)
             )

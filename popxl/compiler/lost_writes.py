@@ -122,7 +122,7 @@ class _Scan:
                     self._copied(op, intended)
 
     def _call_site(self, op: Op) -> None:
-        passed, is_repeated = [], op.attributes.get("count", 1) > 1
+        passed, is_repeated = [], op.most_trips > 1
         self._reads(t for name, t in zip(op.input_names, op.inputs, strict=True) if name == "cond")
         for callee, arguments in op.sites:
             unread, read = self._summaries.get(callee.graph) or _Summary({}, set(callee.inputs))

@@ -7,7 +7,7 @@ from collections.abc import Collection, Container, Iterable, Sequence
 from typing import Any
 
 from popxl._base.source import SourceLine
-from popxl._ir import Buffer, Constant, Graph, Joined, Op, Placement, Tensor, View
+from popxl._ir import Buffer, Constant, Family, Graph, Joined, Op, Placement, Tensor, View
 from popxl._ir.graph import callees_first
 from popxl._ir.op import (
     EXCHANGE_TAG,
@@ -193,7 +193,8 @@ class _GraphLowering:
         ]
         if op.definition is CALL:
             lower_call(self.emitter, *callees[0], results)
-        elif op.definition is REPEAT:
-            lower_repeat(self.emitter, *callees[0], results, op.attributes["count"], self.shared.options)
+        elif op.family is Family.REPEAT:
+            count = op.attributes["loop" if op.definition.unbounded else "count"]
+            lower_repeat(self.emitter, *callees[0], results, count, self.shared.options)
         else:
             lower_conditional(self.emitter, given["cond"], callees, results)

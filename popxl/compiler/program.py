@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,7 +20,7 @@ from popxl._ir import (
     Tensor,
     View,
 )
-from popxl._ir.op import MicroBatchTag
+from popxl._ir.op import MOST_TRIPS, MicroBatchTag
 from popxl.compiler.listing import program_listing
 from popxl.compiler.numerics import Numerics
 
@@ -67,7 +67,8 @@ class Instruction(NamedTuple):
     """One step of a function.
 
     The op's operands come first, one for each of `names`, and then its results. Control flow has no names:
-    after a conditional's condition come the arguments of each callee in turn, which are contiguous. What an
+    after a conditional's condition come the arguments of each callee in turn, which are contiguous. A while loop
+    runs its callee for as long as its first argument is true, and the callee counts the trips in its second. What an
     instruction writes overlaps no other operand, except that an elementwise result may be the very view of one.
     """
 
@@ -97,8 +98,18 @@ class Instruction(NamedTuple):
 
     @property
     def has_effect(self) -> bool:
-        """Whether the instruction acts on the world outside, at any depth."""
-        return self.kind.effect or any(callee.has_effect for callee in self.callees)
+        """Whether the instruction acts on the world outside or may never end, at any depth."""
+        return self.kind.effect or self.kind.unbounded or any(callee.has_effect for callee in self.callees)
+
+    @property
+    def has_condition(self) -> bool:
+        """Whether the first operand decides what runs, as in a conditional or a while loop."""
+        return len(self.callees) > 1 or self.kind.unbounded
+
+    @property
+    def most_trips(self) -> int:
+        """The most times that control flow may run a callee. For a while loop it is 2**63 - 1."""
+        return MOST_TRIPS if self.kind.unbounded else int(self.attributes.get("count", 1))
 
     @property
     def is_exact(self) -> bool:
@@ -138,7 +149,7 @@ class Function:
         self.parameters = parameters
         self.body = tuple(body)
         self.callees = tuple({callee: None for instruction in self.body for callee in instruction.callees})
-        own_effect = any(instruction.kind.effect for instruction in self.body)
+        own_effect = any(i.kind.effect or i.kind.unbounded for i in self.body)
         self.has_effect: bool = own_effect or any(callee.has_effect for callee in self.callees)
 
     def __repr__(self) -> str:
@@ -179,6 +190,9 @@ class Program:
     remote_buffers: Mapping[RemoteBuffer, Buffer] = field(default_factory=dict)  # axis 0 counts entries
     index_checks: frozenset[str] = frozenset()  # those of `debug`, which legalisation adds
     noise_key: Buffer | None = None  # the variable that a Session sets before each run, to round at random
+    counters: Mapping[Hashable, Buffer] = field(
+        default_factory=dict
+    )  # the variables that a Session reads after it
 
     @property
     def replicas(self) -> int:

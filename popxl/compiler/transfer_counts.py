@@ -6,11 +6,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from popxl._ir import Graph, Stream
+from popxl._ir.op import MOST_TRIPS
 from popxl.errors import RunError
 
 
 def count_transfers(graphs: Sequence[Graph], choose: Callable[[int, int], int]) -> Counter[Stream]:
-    """Transfers per stream in one run. `choose` picks between a conditional's branches. Callees come first."""
+    """Transfers per stream in one run. Callees come first.
+
+    `choose` picks between a conditional's branches, and between no trips of a while loop and MOST_TRIPS.
+    """
     counts: dict[Graph, Counter[Stream]] = {}
     for graph in graphs:
         total = counts[graph] = Counter()
@@ -19,8 +23,9 @@ def count_transfers(graphs: Sequence[Graph], choose: Callable[[int, int], int]) 
                 total[op.channel] += 1
             elif op.called_graphs:
                 first, last = counts[op.called_graphs[0]], counts[op.called_graphs[-1]]
+                trips = choose(0, MOST_TRIPS) if op.definition.unbounded else op.most_trips
                 for stream in {**first, **last}:
-                    total[stream] += choose(first[stream], last[stream]) * op.attributes.get("count", 1)
+                    total[stream] += choose(first[stream], last[stream]) * trips
     return counts[graphs[-1]]
 
 

@@ -17,6 +17,7 @@ from popxl.compiler.program import Function, Instruction, Program
 from popxl.compiler.tensor_paths import Scopes, TensorPath, TensorPaths
 from popxl.ops.repeat import REPEAT
 from popxl.ops.transfers import call_host
+from popxl.ops.while_loop import WHILE
 from popxl.utils import Array
 
 # Takes the path, the global index of the replica, and a value that it must copy if it keeps it.
@@ -64,7 +65,7 @@ class Watch:
             op_id, scopes, loop = site.origin.op_id, caller.scopes, None
             if site.callees and op_id != caller.loop:
                 scopes = self._callee_scopes[op_id, scopes]
-                loop = op_id if site.origin.kind == REPEAT.name else None
+                loop = op_id if site.origin.kind in (REPEAT.name, WHILE.name) else None
             return [_Use(f, scopes, loop) if f in probed else _Use(f) for f in site.callees]
 
         new: dict[_Use, Function] = {}

@@ -14,12 +14,16 @@ from popxl.ops.binding import check_complete
 from popxl.ops.call import CALL, CallSiteInfo
 from popxl.ops.conditional import CONDITIONAL, ConditionalSiteInfo
 from popxl.ops.repeat import REPEAT, RepeatSiteInfo
+from popxl.ops.while_loop import WHILE
 
-_INFOS = {CALL: CallSiteInfo, REPEAT: RepeatSiteInfo, CONDITIONAL: ConditionalSiteInfo}
+_INFOS = {CALL: CallSiteInfo, REPEAT: RepeatSiteInfo, CONDITIONAL: ConditionalSiteInfo, WHILE: CallSiteInfo}
 
 
 def site_info(site: Op) -> CallSiteInfo:
-    """For an existing call, repeat or conditional, what its `_with_info` function returns."""
+    """For an existing call, repeat or conditional, what its `_with_info` function returns.
+
+    That of a while loop describes the graph that calls its body and its condition.
+    """
     in_order(site)
     if site.definition not in _INFOS:
         raise ValueError(f"{site} is not a call, repeat or conditional")

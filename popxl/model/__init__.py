@@ -2,14 +2,25 @@
 
 from popxl.hardware.chips import Chip
 from popxl.model.backend import IpuCosts, cost_model
-from popxl.model.results import Finding, IpuProfile, LiveTensor, MemorySample, Share, Span
+from popxl.model.results import (
+    ComputeSet,
+    Finding,
+    IpuProfile,
+    LiveTensor,
+    LoopTrips,
+    MemorySample,
+    Share,
+    Span,
+)
 
 __all__ = [
     "Chip",
+    "ComputeSet",
     "Finding",
     "IpuCosts",
     "IpuProfile",
     "LiveTensor",
+    "LoopTrips",
     "MemorySample",
     "Share",
     "Span",

@@ -86,7 +86,11 @@ class CallSite(NamedTuple):
 
 
 class Timing:
-    """The steps and the duration of each function, and how often it runs."""
+    """The steps and the duration of each function, and how often it runs.
+
+    Attributes:
+        tested: The trips of while loops. Each ends with all its places waiting for the condition.
+    """
 
     def __init__(self, layout: Layout, code: CodeLoads) -> None:
         self.layout = layout
@@ -94,6 +98,7 @@ class Timing:
         self.call_sites: dict[Function, dict[int, CallSite]] = {}
         self.durations: dict[Function, Duration] = {}
         functions = layout.program.functions
+        self.tested = {i.callees[0] for function in functions for i in function.body if i.kind.unbounded}
         for function in functions:
             steps = self.steps[function] = StepBuilder(function, layout, code).build()
             self.call_sites[function] = {
@@ -110,11 +115,13 @@ class Timing:
         instruction = function.body[position]
         callee = max(instruction.callees, key=lambda f: self.durations[f].cycles)
         barrier: dict[Placement, None] = {}
-        if len(instruction.callees) > 1:
+        if instruction.has_condition:
             barrier = {place: None for f in instruction.callees for place in self.durations[f].places}
             if (condition := instruction.operands[0].buffer).role != "constant":
                 barrier[self.layout.placement[condition]] = None
-        return CallSite(callee, instruction.attributes.get("count", 1), tuple(barrier))
+        if instruction.kind.unbounded:
+            return CallSite(callee, self.layout.trips.assume(instruction.attributes["loop"]), tuple(barrier))
+        return CallSite(callee, instruction.most_trips, tuple(barrier))
 
     def _duration(self, function: Function) -> Duration:
         steps, calls = self.steps[function], self.call_sites[function]
@@ -133,4 +140,5 @@ class Timing:
                 clocks.advance(work.place, work.cycles)
             if step.blocking:
                 clocks.synchronise(step.barrier)
+        clocks.synchronise(places if function in self.tested else ())
         return Duration(places, clocks.rows)

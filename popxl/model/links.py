@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from typing import NamedTuple
 
 from popxl._ir import Family, OpKind, Placement
@@ -23,7 +24,8 @@ from popxl.ops.collectives.across_replicas import (
     replicated_all_reduce_,
     replicated_reduce_scatter,
 )
-from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows
+from popxl.ops.collectives.neighbours import replicated_all_to_all, replicated_permute
+from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows, receive_from
 from popxl.ops.printing import print_tensor
 from popxl.ops.remote import remote_code_load
 from popxl.ops.transfers import call_host, host_reply
@@ -38,6 +40,7 @@ _ACTIVITIES: dict[Family | OpKind, Activity] = {
 RING_PASSES = {
     **for_ops(2, all_reduce, all_reduce_identical_grad_inputs, replicated_all_reduce, replicated_all_reduce_),
     **for_ops(1, replicated_all_gather, replicated_reduce_scatter, all_gather_rows, all_to_all_rows),
+    **for_ops(1, replicated_all_to_all, replicated_permute, receive_from),  # the last two take a direct route
     all_reduce_identical_inputs.kind: 0,
 }
 
@@ -130,8 +133,26 @@ def _collective(query: OpQuery, tiles: Tiles, ipus: int) -> Transfer:
     return Transfer("collective", steps * latency, steps * max(part * per_byte, _on_tiles(part, tiles)))
 
 
+def _permutation(query: OpQuery, tiles: Tiles, ipus: int) -> Transfer:
+    """Each source sends straight to its target, all at once. Those that cross a rung the same way share the rails."""
+    given = query.attributes
+    pairs = given["pairs"] if "pairs" in given else [(s, rank) for rank, s in enumerate(given["senders"])]
+    ends = [(g[s] * ipus, g[t] * ipus) for g in given["group"].groups for s, t in pairs if s != t]
+    crossing = Counter(
+        (rung, first < last)
+        for first, last in ends
+        for rung in range(min(first, last) // 2, max(first, last) // 2)
+    )
+    routes = [_link(tiles.chip, first, last) for first, last in ends] or [(tiles.chip.sync_cycles, 0.0)]
+    latency, per_byte = map(max, zip(*routes, strict=True))
+    per_byte *= max(max(crossing.values(), default=0) / _RAILS, 1)
+    return Transfer("collective", latency, max(payload(query) * per_byte, _on_tiles(payload(query), tiles)))
+
+
 def transfer(query: OpQuery, activity: Activity, tiles: Tiles, ipus: int) -> Transfer:
     """What a transfer op takes in a program whose replicas each have so many IPUs."""
+    if query.definition in (replicated_permute.kind, receive_from.kind):
+        return _permutation(query, tiles, ipus)
     if activity == "collective":
         return _collective(query, tiles, ipus)
     if activity == "exchange":

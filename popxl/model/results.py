@@ -19,6 +19,7 @@ MEMORY_ERROR = 0.10
 
 Verdict = Literal["fits", "marginal", "does not fit"]
 Activity = Literal["compute", "exchange", "host", "remote", "collective", "sync"]
+TripBasis = Literal["argument", "run", "default"]
 MemoryKind = Literal["variable", "constant", "temporary", "scratch", "code", "other"]
 
 
@@ -138,7 +139,10 @@ class IpuProfile:
         memory: Memory over time, in order of cycle. A folded span is sampled at its peak.
         live_at_peak: What makes up `peak_bytes`, largest first.
         verdict: `"marginal"` if the fullest tile is within the model's error of its limit, on either side.
-        overshoot_bytes: How much must go for it to fit: the fullest tile's excess, on every tile of its set.
+        overshoot_bytes: How much must go for it to fit: the fullest tile's excess, on every tile of its set. If
+            `popxl.tiles` overfills some tiles, it is the sum of their excesses.
+        tile_bytes: If the program uses `popxl.tiles`, the most that each tile holds. The IO tiles come last.
+        tile_cycles: Likewise, how long each tile computes and exchanges, without its waits.
     """
 
     index: int
@@ -161,6 +165,8 @@ class IpuProfile:
     live_at_peak: tuple[LiveTensor, ...] = field(repr=False)
     verdict: Verdict = "fits"
     overshoot_bytes: int = 0
+    tile_bytes: tuple[int, ...] = field(default=(), repr=False)
+    tile_cycles: tuple[int, ...] = field(default=(), repr=False)
 
     @property
     def memory_by_role(self) -> dict[str, int]:
@@ -207,6 +213,58 @@ class Share:
 
 
 @dataclass(frozen=True)
+class LoopTrips:
+    """The trips that an estimate takes a while loop to make, each time that it is entered.
+
+    Attributes:
+        name: The id of its body. The loops of its gradient add `reversed` or `recomputed`.
+        source: The user's `file:line`.
+        trips: The count.
+        basis: Where that comes from: the argument `trips`, the Session's last run, or the default of one trip.
+        entries: How often that run entered the loop. `trips` is the rounded mean, on the replica that made the most.
+    """
+
+    name: str
+    source: str
+    trips: int
+    basis: TripBasis
+    entries: int = 0
+
+
+@dataclass(frozen=True)
+class ComputeSet:
+    """One `tiles.map`. Its cycles are those of one execution, on average if they vary.
+
+    Attributes:
+        name: The id of its kernel.
+        source: The user's `file:line`.
+        ipu: The IPU.
+        tiles: How many tiles have a row.
+        executions: How many times it runs.
+        cycles: Those of the slowest tile, which all wait for.
+        slowest_tile: Its number.
+        mean_cycles: The mean of its tiles.
+        basis: Where the counts of its while loops and conditionals come from, or None if it has none. By
+            `"default"` a loop makes one trip, and a conditional takes its slower branch.
+    """
+
+    name: str
+    source: str
+    ipu: int
+    tiles: int
+    executions: int
+    cycles: int
+    slowest_tile: int
+    mean_cycles: int
+    basis: TripBasis | None = None
+
+    @property
+    def imbalance(self) -> float:
+        """The slowest tile's cycles over the mean."""
+        return self.cycles / max(self.mean_cycles, 1)
+
+
+@dataclass(frozen=True)
 class Finding:
     """Something that the user may want to act on.
 
@@ -249,6 +307,8 @@ class ProfileData:
         timeline: A bounded number of spans, ordered by IPU, tile set and start.
         findings: Warnings, and then notes.
         quotes: The code at each `file:line`, as it was then, where the file could be read.
+        loops: The trips that were assumed for each while loop.
+        compute_sets: Each `tiles.map`, the costliest first.
     """
 
     chip: Chip = field(repr=False)
@@ -264,6 +324,8 @@ class ProfileData:
     timeline: tuple[Span, ...] = field(repr=False)
     findings: tuple[Finding, ...] = field(repr=False)
     quotes: dict[str, str] = field(default_factory=dict, repr=False, hash=False)
+    loops: tuple[LoopTrips, ...] = field(default=(), repr=False)
+    compute_sets: tuple[ComputeSet, ...] = field(default=(), repr=False)
 
     @property
     def missing_dtypes(self) -> tuple[str, ...]:

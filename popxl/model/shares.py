@@ -16,7 +16,7 @@ Totals = dict[Placement, Counter[str]]  # cycles by activity, and "flops"
 
 def graph_name(function: Function) -> str:
     """The user's graph. One iteration of a loop counts as its body."""
-    return function.name.removesuffix(".iteration")
+    return function.name.removesuffix(".iteration").removesuffix("_while")
 
 
 def _parts(work: Work) -> Iterator[tuple[str, int]]:

@@ -133,6 +133,8 @@ class Timeline:
         held = held | {place: held[place] + level.nbytes for place, level in frame.levels[position].items()}
         duration, steps = self._timing.durations[call.callee], self._timing.steps[call.callee]
         self._clocks.synchronise(call.barrier)
+        if not call.repeats:  # its memory counts all the same
+            return
         affordable = int(budget / max(self._sizes[call.callee], 1) + 1e-6)
         shown = min(call.repeats, max(affordable, _FEWEST_ITERATIONS), _MOST_ITERATIONS)
         wanted = len(duration.places) > 1 or budget / shown + 1e-6 >= len(steps)
@@ -143,6 +145,7 @@ class Timeline:
         played = 0
         while wanted and played < shown and depth < _MAX_DEPTH and self._played < _LIMIT:
             self._play(inner, held, budget / shown, depth + 1)
+            self._clocks.synchronise(duration.places if call.callee in self._timing.tested else ())
             played += 1
         if left := call.repeats - played:
             self._fold(inner, call, left, held, frame.function.body[position].origin)

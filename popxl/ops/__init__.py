@@ -3,7 +3,7 @@
 import inspect as _inspect
 import typing as _typing
 
-from popxl.ops import collectives, subscript, utils, var_updates
+from popxl.ops import collectives, subscript, tiles, utils, var_updates
 from popxl.ops.activations import *
 from popxl.ops.arithmetic import *
 from popxl.ops.assign import *
@@ -48,6 +48,7 @@ from popxl.ops.stacking import *
 from popxl.ops.transcendental import *
 from popxl.ops.transfers import *
 from popxl.ops.trigonometry import *
+from popxl.ops.while_loop import *
 
 if not _typing.TYPE_CHECKING:  # a type checker follows the imports above, but cannot evaluate this
     __all__ = ["collectives", "utils", "var_updates"]

@@ -9,9 +9,10 @@ from popxl import dtypes
 from popxl._base.arguments import as_int
 from popxl._ir import Context, Family, Graph, Op, OpKind, ReplacedContext, Tensor, mutation
 from popxl._ir.graph import draft_graph
+from popxl._ir.op import MOST_TRIPS
 from popxl._ir.tensor.creation import graph_input
 from popxl.errors import CoreError
-from popxl.ops.binding import bind
+from popxl.ops.binding import bind, check_same_tiles
 from popxl.ops.call import CALL, CallSiteInfo, create_site, item_at
 
 __all__ = ["RepeatSiteInfo", "repeat", "repeat_with_info"]
@@ -20,8 +21,6 @@ REPEAT = OpKind(
     "repeat", Family.REPEAT, sites=CALL.sites, variadic=CALL.variadic, named_after=CALL.named_after
 )
 
-_MAX_COUNT = 2**63 - 1
-
 
 def _check_carry(inner: Tensor, output: Tensor) -> None:
     if inner.spec != output.spec:
@@ -29,6 +28,20 @@ def _check_carry(inner: Tensor, output: Tensor) -> None:
             f"the output {output.name} ({output.spec}) of {inner.graph.title} is carried to its input "
             f"{inner.name} ({inner.spec}), so they must have one spec"
         )
+    check_same_tiles(inner, output)
+
+
+def carried_inputs(body: Graph) -> tuple[Tensor, ...]:
+    """The input that each output of a loop's body feeds."""
+    if len(body.outputs) > len(body.inputs):
+        raise ValueError(
+            f"each output of a loop body is carried to an input, but {body.title} has "
+            f"{len(body.outputs)} outputs and only {len(body.inputs)} inputs"
+        )
+    carried = body.inputs[: len(body.outputs)]
+    for inner, output in zip(carried, body.outputs, strict=True):
+        _check_carry(inner, output)
+    return carried
 
 
 def _wrapper_of(op: Op) -> Graph:
@@ -112,18 +125,10 @@ def repeat_with_info(
 ) -> RepeatSiteInfo:
     """As `repeat`, returning the call site. With `check_inputs=False`, inputs may be bound later."""
     count = as_int(repeat_count, "repeat_count")
-    if not 0 <= count <= _MAX_COUNT:
+    if not 0 <= count <= MOST_TRIPS:
         raise ValueError(f"repeat_count must be from 0 to 2**63 - 1, not {count}")
     callee, arguments = bind(graph, inputs, inputs_dict, check_inputs)
-    if len(graph.outputs) > len(graph.inputs):
-        raise ValueError(
-            f"each output of a loop body is carried to an input, but {graph.title} has "
-            f"{len(graph.outputs)} outputs and only {len(graph.inputs)} inputs"
-        )
-    carried = graph.inputs[: len(graph.outputs)]
-    for inner, output in zip(carried, graph.outputs, strict=True):
-        _check_carry(inner, output)
-    callee = callee._replace(carried=carried)
+    callee = callee._replace(carried=carried_inputs(graph))
     return RepeatSiteInfo(create_site(REPEAT, {"inputs": arguments}, callee=callee, count=count))
 
 

@@ -15,6 +15,7 @@ from popxl.compiler.program import Program
 from popxl.hardware.chips import Chip, as_chip, default_chip
 from popxl.model.layout import Layout, dtypes_of
 from popxl.model.results import ProfileData
+from popxl.model.trips import TripCounts, Trips
 from popxl.report.comparison import Comparison
 from popxl.report.ranges import Ranges
 from popxl.report.wording import headline
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class Profile(ProfileData):
-    """The memory and cycles of one run, from `popxl.estimate` or `Session.profile`. Only `ranges` is measured.
+    """The memory and cycles of one run, from `popxl.estimate` or `Session.profile`.
 
     Attributes:
         ranges: How the float16 values of the Session's last run sat in that type's range, if it measures them.
@@ -101,14 +102,14 @@ class Profile(ProfileData):
 
 
 @collector_paused()
-def profile_of(program: Program, ir: Ir, chip: Chip | None) -> Profile:
+def profile_of(program: Program, ir: Ir, chip: Chip | None, trips: Trips | None = None) -> Profile:
     """The estimate of a Program whose ops are whole."""
     from popxl.model.analysis import analyse  # most programs never ask, so `import popxl` leaves it out
 
-    return analyse(Layout(program, ir, chip or default_chip(dtypes_of(program))), Profile)
+    return analyse(Layout(program, ir, chip or default_chip(dtypes_of(program)), trips), Profile)
 
 
-def estimate(ir: Ir, chip: str | Chip | None = None) -> Profile:
+def estimate(ir: Ir, chip: str | Chip | None = None, *, trips: TripCounts | None = None) -> Profile:
     """What one run of a program would need on IPUs. It runs nothing, and reads no variable's data.
 
     A program that does not fit is no error here: see the Profile's `fits` and `findings`.
@@ -116,8 +117,10 @@ def estimate(ir: Ir, chip: str | Chip | None = None) -> Profile:
     Args:
         ir: The program.
         chip: `"gc200"`, `"bow"`, `"c600"` or a `Chip`. The default is the first, or the last for float8.
+        trips: How many trips each `while_loop` makes: one number for all, or a dict whose keys are body graphs,
+            their ids or the loops' `file:line`. Any other loop counts as one trip. The Profile's `loops` lists them.
     """
     if not isinstance(ir, Ir):
         raise TypeError(f"estimate needs an Ir, not {type(ir).__name__}")
     named = None if chip is None else as_chip(chip)
-    return profile_of(compiler.compile(ir), ir, named)
+    return profile_of(compiler.compile(ir), ir, named, Trips(trips))

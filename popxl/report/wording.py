@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
 from popxl._ir.roles import ROLES
-from popxl.model.results import MEMORY_ERROR, IpuProfile, ProfileData, format_bytes
+from popxl.model.results import MEMORY_ERROR, IpuProfile, LoopTrips, ProfileData, format_bytes
 
 _LONGEST_NAME, _LONGEST_SENTENCE = 160, 2000
 _TRACED_GRAPH = re.compile(r"^(?:\w+\.)*(?P<function>.+)_subgraph(?P<number>\(\d+\))")
@@ -27,6 +27,19 @@ ACTIVITIES = {
 # The classes of `page.css` for each role, in the order of the tables, and for each verdict.
 ROLE_CLASSES = {role: role.replace(" ", "-") for role in (*ROLES, "unknown")}
 VERDICT_CLASSES = {"fits": "good", "marginal": "marginal", "does not fit": "bad"}
+
+
+def trip_basis(loop: LoopTrips) -> str:
+    """Where the count of a while loop came from."""
+    if loop.basis != "run":
+        return "the argument" if loop.basis == "argument" else "the default, since no count is known"
+    if loop.entries == 1:
+        return "the last run"
+    return (
+        f"the last run: the mean of {loop.entries:,} entries"
+        if loop.entries
+        else "the last run, which skipped it"
+    )
 
 
 def legible(text: str, limit: int = _LONGEST_NAME) -> str:
@@ -122,6 +135,9 @@ def verdict(profile: ProfileData) -> str:
 def fullness(profile: ProfileData) -> str:
     """How the fullest IPU stands, in a few words."""
     ipu = fullest(profile)
+    if ipu.overshoot_bytes and ipu.tile_bytes:
+        excess = format_bytes(ipu.max_tile_bytes - profile.chip.tile_bytes)
+        return f"tile {ipu.tile_bytes.index(max(ipu.tile_bytes))} of IPU {ipu.index} is over by {excess}"
     if ipu.overshoot_bytes:
         return f"IPU {ipu.index} is over by {format_bytes(ipu.overshoot_bytes)}"
     return f"IPU {ipu.index} needs {percent(ipu.max_tile_bytes, profile.chip.tile_bytes)} of its fullest tile"
@@ -160,6 +176,7 @@ class ShortNames:
         sources.update(tensor.source for ipu in profile.ipus for tensor in ipu.live_at_peak)
         self._files = _shortest_suffixes({source.rpartition(":")[0] for source in sources} - {""})
         graphs = {share.name for share in profile.by_graph}
+        graphs.update(compute_set.name for compute_set in profile.compute_sets)
         graphs.update(name for span in profile.timeline for name in (span.graph, span.stage))
         bare = {graph: _TRACED_GRAPH.sub(r"\g<function>", graph) for graph in graphs}
         uses = Counter(bare.values())

@@ -13,6 +13,7 @@ from popxl._base.arguments import Shape
 from popxl._base.source import user_line
 from popxl._ir import Family, Graph, Ir, Stream
 from popxl._ir.graph import callees_first
+from popxl._ir.op import MOST_TRIPS
 from popxl.compiler import Program
 from popxl.compiler.transfer_counts import count_transfers
 from popxl.dtype_sets import FLOAT8, numeric_dtype
@@ -91,11 +92,13 @@ class HostIo:
 
     def _too_few_slots(self) -> str:
         """The advice if some stream can make more transfers than `num_host_transfers`, and otherwise nothing."""
-        stream, count = max(self._most.items(), key=lambda item: item[1], default=(None, 0))
+        known = ((s, count if count < MOST_TRIPS else self._fewest[s]) for s, count in self._most.items())
+        stream, count = max(known, key=lambda item: item[1], default=(None, 0))
         if stream is None or count <= self._ir.num_host_transfers:
             return ""
+        bound = "at least " if self._most[stream] > count else "up to " * (self._fewest[stream] < count)
         return (
-            f"{_described(stream)} makes {'up to ' * (self._fewest[stream] < count)}{count} transfers in a run "
+            f"{_described(stream)} makes {bound}{count} transfers in a run "
             f"({_where_transferred(stream)}), but ir.num_host_transfers is {self._ir.num_host_transfers}. "
             f"Set ir.num_host_transfers = {count}, and give each host array a first axis of that size"
         )

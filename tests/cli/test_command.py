@@ -57,6 +57,23 @@ with popxl.Session(ir) as session:
     assert 'id="ranges"' in (tmp_path / "popxl_report.html").read_text(encoding="utf-8")
 
 
+def test_a_while_loop_is_reported_again_with_the_trips_of_the_last_run(profile, tmp_path):
+    script = """
+import popxl
+with (ir := popxl.Ir()).main_graph:
+    x = popxl.variable(5)
+    graphs = [ir.create_graph(f, x) for f in (lambda x: popxl.ops.cast(x, popxl.bool), lambda x: x - 1)]
+    popxl.ops.while_loop(*graphs, x)
+    popxl.ops.while_loop(*graphs, x)
+with popxl.Session(ir) as session:
+    session.run()
+"""
+    result = profile(script, "--trips", "train.py:7=30", "--json", "figures.json", "app/train.py")
+    assert "after its last run" in result.stdout
+    loops = json.loads((tmp_path / "figures.json").read_text())["loops"]
+    assert [(loop["trips"], loop["basis"]) for loop in loops] == [(5, "run"), (30, "argument")]
+
+
 def test_a_script_runs_as_main_and_each_session_is_reported(profile, tmp_path):
     script = """
 import contextlib, io, os, pickle, sys

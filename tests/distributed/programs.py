@@ -67,6 +67,8 @@ def every_collective(ir, t):
         made["scatter"] = collectives.replicated_reduce_scatter(t, group=group)
         made["shard"] = collectives.replica_sharded_slice(t, group)
         made["gather"] = collectives.replicated_all_gather(t.T, group=group, output_shape="new_axis")
+        made["halo"] = collectives.replicated_permute(t, [(rank, rank - 1) for rank in range(1, size)], group)
+        made["all to all"] = collectives.replicated_all_to_all(made["gather"] * t.T, group)
         results |= {f"{name} {stride} {size}": result for name, result in made.items()}
     return results
 
@@ -76,14 +78,19 @@ def large_sum(ir, t):
 
 
 def branches(ir, t):
-    """Even replicas sum three times in a loop, while odd ones take a maximum once."""
+    """Even replicas sum three times in a loop, while odd ones take a maximum once. Then all loop on a sum."""
     alike = ir.replica_grouping(stride=2)
     add = ir.create_graph(lambda t: collectives.replicated_all_reduce(t, group=alike), t)
     thrice = ir.create_graph(lambda t: ops.repeat(add, 3, t)[0], t)
     largest = ir.create_graph(lambda t: collectives.replicated_all_reduce(t, "max", alike), t)
     is_odd = ops.cast(ops.replication_index() % 2, popxl.bool)
     (result,) = ops.conditional(is_odd, largest, thrice, [t], [t])
-    return {"own": result, "all": collectives.replicated_all_reduce(result)}
+    is_large = ir.create_graph(
+        lambda t: ops.greater(ops.sum(collectives.replicated_all_reduce(t)), popxl.constant(9.0)), t
+    )
+    shrink = ir.create_graph(lambda t: collectives.replicated_permute(t, [(0, 3), (3, 1), (1, 0)]) / 2, t)
+    (small,) = ops.while_loop(is_large, shrink, result)
+    return {"own": result, "all": collectives.replicated_all_reduce(result), "small": small}
 
 
 def random_numbers(ir, seed):

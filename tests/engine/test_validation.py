@@ -114,6 +114,10 @@ BAD_PLANS = [
     (lambda plan: plan.exchange(0, view(shape=[3]), view(OTHER), 0), "one part or as many"),
     (lambda plan: plan.exchange(0, view(shape=[1]), view(shape=[2]), 0), "overlap"),
     (lambda plan: plan.exchange(0, view(), view(CONSTANT), 0), "read-only slot is written"),
+    (lambda plan: plan.permute(0, view(shape=[1]), view(OTHER), 0, [1, 0]), "as much as it receives"),
+    (lambda plan: plan.permute(0, view(), view(OTHER), 0, [0, 2]), "a sender in the group"),
+    (lambda plan: plan.permute(0, view(), view(OTHER), 0, [0]), "sender in the group for each"),
+    (lambda plan: plan.loop(view(), CALL), "condition is one bool"),
 ]
 
 

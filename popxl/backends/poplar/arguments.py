@@ -26,8 +26,11 @@ def _moved(view: View, bound: Bindings) -> View:
 def _common_arguments(functions: list[Function], placement: BufferPlacement) -> Bindings:
     given: dict[Buffer, set[tuple[Buffer, int]]] = defaultdict(set)
     bound: Bindings = {}
+    # A while loop reads its flag and its trips from its callee's first two parameters.
+    loops = (i.callees[0] for function in functions for i in function.body if i.kind.unbounded)
+    kept = {parameter for callee in loops for parameter in list(callee.parameters)[:2]}
     for function in reversed(functions):  # callers first
-        for parameter in function.parameters:
+        for parameter in (p for p in function.parameters if p not in kept):
             (buffer, offset), *others = given[parameter]
             if not others and placement.get(buffer, placement[parameter]) == placement[parameter]:
                 bound[parameter] = buffer, offset

@@ -79,7 +79,7 @@ def _parts_replicas(instruction: Instruction) -> bool:
         if instruction.kind is multi_update_.kind
         else "op" in given and "group" in given
     )
-    return len(instruction.callees) > 1 or (adds and instruction.operands[0].dtype is dtypes.float16)
+    return instruction.has_condition or (adds and instruction.operands[0].dtype is dtypes.float16)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Decides how each conditional is written when there are several replicas.
+"""Decides how each conditional and while loop is written when there are several replicas.
 
 Poplar rejects a branch around a stream, a remote copy or a collective, unless its condition is declared equal on all
 replicas. A false declaration may hang the run.
@@ -42,7 +42,7 @@ def _may_differ(functions: list[Function], program: Program) -> set[Hashable]:
         for i in function.body:
             written = [view.buffer for view in i.written]
             flows[function] += [*written, *i.callees]  # a function differs if only some replicas run it
-            if len(i.callees) > 1:
+            if i.has_condition:
                 flows[i.operands[0].buffer] += [*written, *i.callees]
             for callee, arguments in i.calls():
                 for argument, (parameter, mode) in zip(arguments, callee.parameters.items(), strict=True):
@@ -86,7 +86,7 @@ class Branches:
         for function in functions:
             self._first[function] = next(filter(None, map(self._meeting_in, function.body)), None)
         conditionals = [
-            (i, found) for i in instructions if len(i.callees) > 1 and (found := self._meeting_in(i))
+            (i, found) for i in instructions if i.has_condition and (found := self._meeting_in(i))
         ]
         self._uses = Counter(id(used) for i in instructions for used in (i, *i.callees))
         differing = _may_differ(functions, program) if conditionals else set()
@@ -101,7 +101,7 @@ class Branches:
             else:
                 self.checked[id(conditional)] = meeting
         equal = self.proved | self.checked.keys()
-        parting = [f for i in instructions if len(i.callees) > 1 and id(i) not in equal for f in i.callees]
+        parting = [f for i in instructions if i.has_condition and id(i) not in equal for f in i.callees]
         under = {function for branch in set(parting) for function in functions_under(branch)}
         self.apart = {id(i) for function in under for i in function.body}
 
@@ -112,7 +112,7 @@ class Branches:
     def _plain_calls(self, site: Instruction) -> Iterator[Instruction | None]:
         """The host calls under a call site in order, with None for anything that cannot wait until its end."""
         for callee in filter(self._first.get, site.callees):
-            if self._uses[id(callee)] > 1 or site.attributes.get("count", 1) != 1:
+            if self._uses[id(callee)] > 1 or site.most_trips != 1:
                 yield None
                 return
             for i in callee.body:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from popxl._base.interrupts import interrupts_held
+from popxl._base.interrupts import interrupts_held, is_interrupted
 from popxl._ir import Buffer
 from popxl.backends.host_calls import serve_host_call
 from popxl.backends.poplar.cache import Cache
@@ -135,7 +135,10 @@ class PoplarExecutable(Executable):
             out[...] = dense
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], transfers: int) -> Sequence[int]:
-        """Run once. The device cannot be stopped, so Ctrl-C and what a host call raises come at the end."""
+        """Run once. The device cannot be stopped, so Ctrl-C and what a host call raises come at the end.
+
+        They do end the while loops that poll the host.
+        """
         failures: list[BaseException] = []
 
         def serve(context: int, number: int, replica: int, address: int) -> None:
@@ -165,6 +168,12 @@ class PoplarExecutable(Executable):
 
     def _serve(self, number: int, replica: int, address: int) -> None:
         call, arrays = self._host_calls[number], []
+        if (
+            "handler" not in call.instruction.attributes
+        ):  # a loop polls. With no reply it ends, and the run fails
+            if not is_interrupted():
+                self._library.popxl_reply(self._handle, replica, b"\x01", 1)
+            return
         for view in call.views:
             data = ctypes.string_at(address, view.nbytes) if view.nbytes else b""
             arrays.append(np.frombuffer(data, numeric_dtype(view.dtype)).reshape(view.shape))

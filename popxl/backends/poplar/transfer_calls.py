@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -17,11 +18,13 @@ from popxl.compiler import Instruction
 from popxl.compiler.program import Origin, for_ops
 from popxl.compiler.remote_memory import constant_offset
 from popxl.errors import RunError
-from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows
+from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows, receive_from
 from popxl.ops.remote import ENTRY_TRANSFERS, offset_refusal
 from popxl.ops.transfers import call_host, host_reply, is_check
 
 _EXCHANGE = OpKind("remote_exchange", effect=True)  # makes the remote transfers since the last one
+
+_TRIPS_PER_POLL = 256
 
 _GCL_FUNCTIONS = {
     ops.collectives.replicated_all_reduce.kind: "allReduce",
@@ -68,31 +71,97 @@ def _reply(w: Writer, instruction: Instruction) -> None:
     w.line(f"m.reply(prog, {instruction.attributes['offset']}, {w.tensor(t)}, {w.debug});")
 
 
-def _refuse_disagreement(conditional: Origin, meeting: Origin, replica: int) -> NoReturn:
+def _refuse_disagreement(site: Instruction, meeting: Origin, replica: int) -> NoReturn:
+    part = "loop" if site.kind.unbounded else "branch"
     raise RunError(
-        f"the condition of {conditional} is true on replica {replica} but false on another, and a branch holds "
+        f"the condition of {site.origin} is true on replica {replica} but false on another, and a {part} holds "
         f"{meeting}. On IPUs all replicas must reach a stream, a remote transfer or a collective together. Move it out "
-        "of the branch, or make the condition equal with replicated_all_reduce"
+        f"of the {part}, or make the condition equal with replicated_all_reduce"
     )
+
+
+def _on_all_replicas(w: Writer, flag: str) -> str:
+    arguments = (
+        f"{w.graph}, {flag}, gcl::CollectiveOperator::LOGICAL_AND, prog, {_group(w.program.replicas, 1)}"
+    )
+    return w.local("agreed", f"gcl::allReduceCrossReplica({arguments}, {w.debug}, m.gclOptions())")
+
+
+def _declared_equal(w: Writer, condition: str) -> str:
+    condition = w.local("condition", condition)
+    w.line(f"prog.add(poplar::program::AssumeEqualAcrossReplicas({condition}));")
+    return condition
+
+
+def _agreed(w: Writer, instruction: Instruction, view: View) -> str:
+    """The scalar for a condition. Where replicas must agree, it is compared first."""
+    condition = w.tensor(view, ())
+    if meeting := w.branches.checked.get(id(instruction)):
+        way = "leave the loop" if instruction.kind.unbounded else "take the else branch"
+        w.line(f"// Replicas that disagree all {way}, and the run fails at its end.")
+        agreed = _on_all_replicas(w, own := w.tensor(view, (1,)))
+        differs = f"popops::map({w.graph}, NotEqual(_1, _2), {{{own}, {agreed}}}, prog, {w.debug}, kStepwise)"
+        refusal = functools.partial(_refuse_disagreement, instruction, meeting.origin)
+        _check(w, instruction, refusal, w.local("differs", differs), [])
+        condition = f"{agreed}.reshape({{}})"
+    return condition
+
+
+@contextlib.contextmanager
+def _apart(w: Writer, hint: str) -> Iterator[str]:
+    """What the block adds to `prog` goes to a new Sequence instead, whose name it is given."""
+    name = w.local(hint, "", "Sequence")
+    w.line(swap := f"std::swap(prog, {name});")
+    yield name
+    if w.parts[-1].lines[-1] == swap:
+        w.parts[-1].lines.pop()
+    else:
+        w.line(swap)
+
+
+def _poll(w: Writer, instruction: Instruction, flag: View, trips: View) -> None:
+    """Now and then, clear a loop's flag unless the host replies that the run is still wanted."""
+    due = f"Equal(BitwiseAnd(_1, Const({_TRIPS_PER_POLL - 1})), Const({_TRIPS_PER_POLL - 1}))"
+    due = w.local(
+        "due", f"popops::map({w.graph}, {due}, {{{w.tensor(trips, (1,))}}}, prog, {w.debug}, kStepwise)"
+    )
+    with _apart(w, "poll") as poll:
+        w.host_calls.append(HostCall(instruction, ()))
+        w.line(
+            f"prog.add(m.hostCall({len(w.host_calls) - 1}, {w.scalar(True, dtypes.bool)}, {{}}, 0, {w.debug}));"
+        )
+        reply = w.local("reply", w.variable(dtypes.bool, (1,)))
+        w.line(f"m.reply(prog, 0, {reply}, {w.debug});")
+        operands = braces(
+            [w.tensor(flag, (1,)), _on_all_replicas(w, reply) if w.program.replicas > 1 else reply]
+        )
+        w.line(f"popops::mapInPlace({w.graph}, And(_1, _2), {operands}, prog, {w.debug}, kStepwise);")
+    due = f"{due}.reshape({{}})"
+    w.line(
+        f"prog.add(If({_declared_equal(w, due) if w.program.replicas > 1 else due}, {poll}, Sequence(), {w.debug}));"
+    )
+
+
+def while_program(w: Writer, instruction: Instruction, body: str) -> str:
+    """The `RepeatWhileTrue` of a while loop, in a form that Poplar takes under replication."""
+    flag, trips = (parameter.whole() for parameter in list(instruction.callees[0].parameters)[:2])
+    is_equal = id(instruction) in w.branches.checked or id(instruction) in w.branches.proved
+    w.place = w.place_of(flag)
+    with _apart(w, "test") as test:
+        if w.polls and (is_equal or w.program.replicas == 1):  # only replicas in step can use a stream
+            _poll(w, instruction, flag, trips)
+        condition = _agreed(w, instruction, flag)
+        condition = _declared_equal(w, condition) if is_equal else condition
+    return f"RepeatWhileTrue({test}, {condition}, {body}, {w.debug})"
 
 
 def write_branch(w: Writer, instruction: Instruction, branches: Sequence[str]) -> None:
     """Add the `If` of a conditional, in a form that Poplar takes under replication."""
     view, key = instruction.operands[0], id(instruction)
     w.place = w.place_of(view)
-    condition = w.tensor(view, ())
-    if meeting := w.branches.checked.get(key):
-        w.line("// Replicas that disagree all take the else branch, and the run fails at its end.")
-        own, group = w.tensor(view, (1,)), _group(w.program.replicas, 1)
-        arguments = f"{w.graph}, {own}, gcl::CollectiveOperator::LOGICAL_AND, prog, {group}, {w.debug}"
-        agreed = w.local("agreed", f"gcl::allReduceCrossReplica({arguments}, m.gclOptions())")
-        differs = f"popops::map({w.graph}, NotEqual(_1, _2), {{{own}, {agreed}}}, prog, {w.debug}, kStepwise)"
-        refusal = functools.partial(_refuse_disagreement, instruction.origin, meeting.origin)
-        _check(w, instruction, refusal, w.local("differs", differs), [])
-        condition = f"{agreed}.reshape({{}})"
-    if meeting or key in w.branches.proved:
-        condition = w.local("condition", condition)
-        w.line(f"prog.add(poplar::program::AssumeEqualAcrossReplicas({condition}));")
+    condition = _agreed(w, instruction, view)
+    if key in w.branches.checked or key in w.branches.proved:
+        condition = _declared_equal(w, condition)
     program = f"If({condition}, {', '.join(branches)}, {w.debug})"
     if calls := w.branches.deferring.get(key):
         program = f"m.deferred({program}, {braces(w.deferred_calls[id(call)] for call in calls)})"
@@ -185,11 +254,26 @@ def _collective(w: Writer, instruction: Instruction) -> None:
     )
 
 
+def _permutation(w: Writer, instruction: Instruction) -> None:
+    (t, result), given = instruction.operands, instruction.attributes
+    pairs = (
+        (group[sender], group[rank])
+        for group in given["group"].groups
+        for rank, sender in enumerate(given["senders"])
+    )
+    source = w.local("sent", w.tensor(t))
+    target = w.local("received", f"{w.graph}.clone({source}, {w.debug})")
+    replicas = braces(braces(pair) for pair in sorted(pairs))
+    w.line(f"prog.add(poplar::program::CrossReplicaCopy({source}, {target}, {replicas}, {w.debug}));")
+    w.assign(result, target, t.shape)
+
+
 TRANSFER_CALLS: dict[OpKind, Callable[[Writer, Instruction], None]] = {
     **for_ops(_stream, ops.host_load, ops.host_store),
     **for_ops(_remote, ops.remote_load, ops.remote_load_, ops.remote_store),
     **for_ops(_move, ops.ipu_copy, ops.io_tile_copy),
     **dict.fromkeys(_GCL_FUNCTIONS, _collective),
+    receive_from.kind: _permutation,
     _EXCHANGE: lambda w, _: w.line("m.exchange(prog);"),
     call_host.kind: _call_host,
     host_reply.kind: _reply,

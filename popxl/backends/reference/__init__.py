@@ -12,6 +12,7 @@ class ReferenceBackend(Backend):
     """Runs a Program an instruction at a time, with no optimisation of its own."""
 
     name = "reference"
+    runs_while_loops = True
 
     def cost(self, query: OpQuery) -> float | Unsupported:
         """The number of elements that a primitive touches."""

@@ -58,7 +58,9 @@ class _Replica:
                 calls = instruction.calls()
                 callee, arguments = calls[1] if len(calls) == 2 and not arrays[0] else calls[0]
                 flat = [self.array(view, frame).reshape(-1) for view in arguments]
-                for iteration in range(instruction.attributes.get("count", 1)):
+                for iteration in range(instruction.most_trips):
+                    if instruction.kind.unbounded and not arrays[0]:
+                        break
                     self.stack.append((instruction, iteration))
                     yield from self.run(callee, dict(zip(callee.parameters, flat, strict=True)))
                     self.stack.pop()
@@ -175,7 +177,10 @@ class Interpreter(Executable):
                     sources, targets = zip(*(waiting.pop(member)[1] for member in group), strict=True)
                     sent, gathers = np.stack(sources), exchange.kind is all_gather_rows.kind
                     for rank, target in enumerate(targets):
-                        target[...] = sent.reshape(target.shape) if gathers else sent[:, rank]
+                        if senders := exchange.attributes.get("senders"):
+                            target[...] = sent[senders[rank]]
+                        else:
+                            target[...] = sent.reshape(target.shape) if gathers else sent[:, rank]
         return len(waiting) < len(waits_at)
 
     def _complete_elsewhere(self, waiting: dict[int, Transfer]) -> None:

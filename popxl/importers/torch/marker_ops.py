@@ -48,12 +48,15 @@ cond = _marker(
 )
 
 # A loop starts at a `branch_on`. Its body follows, and reads the value that each carry has in this iteration.
-# `loop` takes their next values in the order of their numbers, and gives their last.
+# `loop` takes their next values in the order of their numbers, and gives their last. With no count it goes on while
+# the first is true, and `kept` stops the carries that its body does not read from being removed.
 carry = _marker(
     "carry", "(Tensor start, Tensor initial, int number) -> Tensor", lambda _, initial, __: initial
 )
 loop = _marker(
-    "loop", "(Tensor start, Tensor[] following, int count) -> Tensor[]", lambda _, following, __: following
+    "loop",
+    "(Tensor start, Tensor[] following, int? count, Tensor[] kept) -> Tensor[]",
+    lambda _, following, *__: following,
 )
 
 

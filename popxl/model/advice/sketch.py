@@ -89,6 +89,8 @@ class Sketch:
         for step in self.timing.steps[function]:
             if step.is_call:
                 call = self.timing.call_sites[function][step.position]
+                if not call.repeats:
+                    continue
                 if call.callee in self._compute and len(call.barrier) < 2:
                     cycles = {place: n * call.repeats for place, n in self._compute[call.callee].items()}
                     item = Item([step.position], cycles)

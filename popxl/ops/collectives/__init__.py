@@ -15,6 +15,7 @@ from popxl.ops.collectives.across_replicas import (
 )
 from popxl.ops.collectives.collectives import CollectiveOps
 from popxl.ops.collectives.comm_group import CommGroup, CommGroupType
+from popxl.ops.collectives.neighbours import replicated_all_to_all, replicated_permute
 
 __all__ = [
     "CollectiveOps",
@@ -27,6 +28,8 @@ __all__ = [
     "replicated_all_gather",
     "replicated_all_reduce",
     "replicated_all_reduce_",
+    "replicated_all_to_all",
+    "replicated_permute",
     "replicated_reduce_scatter",
     "replicated_slice",
 ]

@@ -29,7 +29,8 @@ _GATHERED_ELEMENTS = 4096
 _LARGEST_FLAT_GROUP, _LEVEL_SIZE = 256, 16
 
 
-def _checked_group(group: Any) -> ReplicaGrouping:
+def checked_group(group: Any) -> ReplicaGrouping:
+    """A grouping that a collective can use. None stands for all replicas."""
     ir = get_ir()
     if group is None:
         return ir.replica_grouping()
@@ -67,7 +68,7 @@ def _rank(group: ReplicaGrouping) -> Tensor:
     return replication_index() / group.stride % group.group_size
 
 
-def _own_part(parts: Tensor, axis: int, group: ReplicaGrouping) -> Tensor:
+def own_part(parts: Tensor, axis: int, group: ReplicaGrouping) -> Tensor:
     """Index an axis with the replica's rank."""
     return ops.gather(parts, _rank(group), axis, zero_OOR=True)
 
@@ -87,7 +88,7 @@ def replicated_all_reduce(
     Sums over up to 256 members add in rank order, and 16-bit floats in float32. The members' gradients are summed.
     """
     # The result's type does not depend on the group, so the default can wait for the final replication factor.
-    return Result(t.spec, op=check_reduction(op, t), group=None if group is None else _checked_group(group))
+    return Result(t.spec, op=check_reduction(op, t), group=None if group is None else checked_group(group))
 
 
 @replicated_all_reduce.expansion
@@ -103,7 +104,7 @@ def _(t: Tensor, op: CollectiveOps, group: ReplicaGrouping) -> Tensor:
 def _(g: Tensor, y: Tensor, t: Tensor, op: CollectiveOps, group: ReplicaGrouping | None) -> Tensor | None:
     if op in ("add", "mean"):
         return replicated_all_reduce(g, op, group)
-    known = _checked_group(group)
+    known = checked_group(group)
     reduced = _product_of_others(t, known) if op == "mul" else y
     return reduction_gradient(op, replicated_all_reduce(g, "add", group), t, reduced, known.group_size)
 
@@ -141,7 +142,7 @@ def replicated_reduce_scatter(
 
     The shard has `t`'s shape as its `meta_shape` only if it is configured for sharding.
     """
-    op_name, group = check_reduction(op, t), _checked_group(group)
+    op_name, group = check_reduction(op, t), checked_group(group)
     meta_shape = t.shape if configure_output_for_replicated_tensor_sharding else ()
     return Result(TensorSpec((_shard_size(t, group),), t.dtype, meta_shape), op=op_name, group=group)
 
@@ -166,11 +167,11 @@ def replica_sharded_slice(t: Tensor, group: ReplicaGrouping | None = None) -> Re
 
     The shard has `t`'s shape as its `meta_shape`. The gradient gathers the members' gradients.
     """
-    group = _checked_group(group)
+    group = checked_group(group)
     return Result(TensorSpec((_shard_size(t, group),), t.dtype, t.shape), group=group)
 
 
-replica_sharded_slice.expansion(lambda t, group: _own_part(_shards(t, group), 0, group))
+replica_sharded_slice.expansion(lambda t, group: own_part(_shards(t, group), 0, group))
 replica_sharded_slice.gradient(
     lambda g, t, group: _resized(replicated_all_gather(g, 0, group, "concat"), t.shape)
 )
@@ -183,7 +184,7 @@ def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = N
     An axis as long as the group is removed. The gradient gathers the members' gradients.
     """
     _check_integer(axis)
-    axis, group = check_axis(axis, t.rank), _checked_group(group)
+    axis, group = check_axis(axis, t.rank), checked_group(group)
     length, rest = divmod(t.shape[axis], group.group_size)
     if rest:
         raise ValueError(
@@ -197,7 +198,7 @@ def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = N
 def _(t: Tensor, axis: int, group: ReplicaGrouping) -> Tensor:
     length = t.shape[axis] // group.group_size
     split = (group.group_size,) if length == 1 else (group.group_size, length)
-    return _own_part(t.reshape_((*t.shape[:axis], *split, *t.shape[axis + 1 :])), axis, group)
+    return own_part(t.reshape_((*t.shape[:axis], *split, *t.shape[axis + 1 :])), axis, group)
 
 
 replicated_slice.gradient(
@@ -230,7 +231,7 @@ def replicated_all_gather(
     """
     form = check_choice(output_shape, get_args(OutputShape), "output_shape")
     _check_integer(axis)
-    group = _checked_group(group)
+    group = checked_group(group)
     members = group.group_size
     if form == "meta_shape" or (form == "auto" and t.meta_shape):
         form, axis, shape = "meta_shape", 0, t.meta_shape or (members * t.nelms,)

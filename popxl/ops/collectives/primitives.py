@@ -25,6 +25,17 @@ def all_to_all_rows(t: Tensor, group: ReplicaGrouping) -> Result:
     return Result(t.spec, group=group)
 
 
+@op(family=Family.COLLECTIVE, grouped=True, effect=True)
+def receive_from(t: Tensor, senders: tuple[int, ...], group: ReplicaGrouping) -> Result:
+    """On the member of rank r, the `t` of the member of rank `senders[r]`. Each member is listed once."""
+    return Result(t.spec, senders=tuple(senders), group=group)
+
+
+receive_from.gradient(
+    lambda g, senders, group: receive_from(
+        g, tuple(sorted(range(len(senders)), key=senders.__getitem__)), group
+    )
+)
 all_gather_rows.gradient(lambda g, t, group: ops.sum(all_to_all_rows(g, group), 0).reshape_(t.shape))
 all_to_all_rows.gradient(lambda g, group: all_to_all_rows(g, group))
 

@@ -5,7 +5,7 @@ Both are ordinary repeats, so the size of the program does not depend on the cou
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -27,6 +27,7 @@ from popxl.ops.composite import widened, zeros_like
 from popxl.ops.indexing import put_along_axis_, sum_along_axis
 from popxl.ops.repeat import REPEAT
 from popxl.ops.utils import cast_if_needed
+from popxl.ops.while_loop import WHILE, Loop
 from popxl.transforms.autodiff.paths import reached_from, varying_with
 from popxl.transforms.autodiff.replay import must_run, needed_ops
 from popxl.transforms.autodiff.state import (
@@ -43,24 +44,12 @@ if TYPE_CHECKING:
     from popxl.transforms.autodiff.gradient_graph import GradientDraft
 
 
-def repeat_gradients(
-    op: Op, state: AutodiffState, value_of: ValueOf, incoming: Gradients, varying: Container[Tensor]
-) -> Outcomes:
-    """The gradient of each argument of a repeat that is in `varying`."""
-    try:
-        reversal = _LoopGradient(op, state, value_of)
-    except GradientError as error:
-        raise GradientError(
-            f"a gradient reaches the repeat at {op.source}, but {error}. {DETACH_ADVICE}"
-        ) from None
-    return reversal.gradients(incoming, varying)
+class LoopBuilder:
+    """Builds a loop in the current graph. Its body's inputs are declared along with their arguments."""
 
-
-class _Loop:
-    """Builds a repeat in the current graph. Its body's inputs are declared along with their arguments."""
-
-    def __init__(self, body: Graph, count: int) -> None:
+    def __init__(self, body: Graph, count: int | Loop) -> None:
         self._body, self._count, self._outside = body, count, get_current_context()
+        self._kind = WHILE if isinstance(count, Loop) else REPEAT
         self._arguments: dict[Tensor, Tensor] = {}
         self._following: dict[Tensor, Tensor] = {}
         self._counters: dict[Placement, Tensor] = {}
@@ -68,7 +57,7 @@ class _Loop:
     @contextmanager
     def inside(self) -> Iterator[None]:
         """A block that adds to the body."""
-        with self._body, in_sequence(), gradient_ops_of(REPEAT.name):
+        with self._body, in_sequence(), gradient_ops_of(self._kind.name):
             yield
 
     def given(self, argument: Tensor) -> Tensor:
@@ -87,6 +76,11 @@ class _Loop:
         """Give an input another value for the next iteration."""
         self._following[inner] = following
 
+    def goes_on(self, at_first: Callable[[], Tensor], later: Tensor) -> None:
+        """Give a while loop its condition: what makes it outside, and its value at the end of a trip."""
+        flag, trips = self.made(at_first), self.made(lambda: as_constant(0, dtypes.int32))
+        self._following = {flag: later, trips: trips + 1, **self._following}
+
     def counter(self, first: int, step: int) -> Tensor:
         """The loop's index, of which each IPU and tile set keeps its own."""
         place = get_current_context().placement
@@ -96,33 +90,51 @@ class _Loop:
         return self._counters[place]
 
     def run(self) -> dict[Tensor, Tensor]:
-        """Add the repeat, and return the last value of each carried input."""
+        """Add the loop, and return the last value of each carried input."""
         self._body.add_outputs(list(self._following.values()))
         callee, arguments = bind(self._body, (), self._arguments, complete=True)
         callee = callee._replace(carried=tuple(self._following))
-        site = create_site(REPEAT, {"inputs": arguments}, callee=callee, count=self._count)
+        count = {"loop" if self._kind is WHILE else "count": self._count}
+        site = create_site(self._kind, {"inputs": arguments}, callee=callee, **count)
         return dict(zip(self._following, site.outputs, strict=True))
 
 
-class _LoopGradient:
+class RepeatGradient:
     """One repeat's gradient. All its tables are keyed by the inputs of `_step`, a copy of the body with no writes."""
 
     def __init__(self, op: Op, state: AutodiffState, value_of: ValueOf) -> None:
         ((callee, arguments),) = op.sites
         body = callee.graph
         check_complete(body, callee.inputs)
-        self._name, self._count = body.id, op.attributes["count"]
+        self._name, self._count = body.id, op.most_trips
+        self._may_be_skipped = op.definition.unbounded
         self._state, self._value_of = state, value_of
         self._step = step = draft_graph(body.ir, body.id)
         with ReplacedContext(Context((step,), op.placement, source=op.source, checks_placement=False)):
             inputs = clone_inputs(body)
-            is_whole = state.has_own_gradient(body)
-            outputs = ops.call(body, *inputs) if is_whole else clone_out_of_place(body, inputs)
+            outputs = self._cloned(body, inputs)
         step.add_outputs([outputs[index] for index in callee.outputs])
         check_no_writes(step.ops, body.title)
         twin = dict(zip(body.inputs, inputs, strict=True))
         self._arguments = {twin[t]: outer for t, outer in zip(callee.inputs, arguments, strict=True)}
         self._carried = {twin[t]: output for t, output in zip(callee.carried, step.outputs, strict=True)}
+
+    @classmethod
+    def of(
+        cls, op: Op, state: AutodiffState, value_of: ValueOf, incoming: Gradients, varying: Container[Tensor]
+    ) -> Outcomes:
+        """The gradient of each argument of a loop that is in `varying`."""
+        try:
+            reversal = cls(op, state, value_of)
+        except GradientError as error:
+            raise GradientError(
+                f"a gradient reaches the {op.kind} at {op.source}, but {error}. {DETACH_ADVICE}"
+            ) from None
+        return reversal.gradients(incoming, varying)
+
+    def _cloned(self, body: Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        is_whole = self._state.has_own_gradient(body)
+        return ops.call(body, *inputs) if is_whole else clone_out_of_place(body, inputs)
 
     def gradients(self, incoming: Gradients, varying: Container[Tensor]) -> Outcomes:
         """A gradient, None or an error for each argument."""
@@ -132,25 +144,38 @@ class _LoopGradient:
         active = varying_with((t for t, outer in self._arguments.items() if outer in varying), self._carried)
         reached = reached_from((self._carried[t] for t in seeds), self._carried)
         wanted = dict.fromkeys(t for t in self._arguments if t in active and t in reached)
-        carries = [t for t, y in self._carried.items() if t in wanted or (t in seeds and y in active)]
+        # With no trips a result is its argument, even if the body ignores that.
+        passed = dict.fromkeys(t for t in seeds if self._may_be_skipped and self._arguments[t] in varying)
+        carries = [
+            t for t, y in self._carried.items() if t in wanted or t in passed or (t in seeds and y in active)
+        ]
         draft = self._state.draft(self._step, [self._carried[t] for t in carries], list(wanted))
         if self._count > 1 and (failed := [t for t in carries if t in draft.errors]):
             return [draft.errors[failed[0]] if t in wanted else None for t in self._arguments]
-        found = self._reverse(draft, {t: seeds.get(t) for t in carries}) if draft.gradients else {}
+        returned = list({**draft.gradients, **passed})
+        found = self._reverse(draft, {t: seeds.get(t) for t in carries}, returned) if returned else {}
         return [draft.errors.get(t) or found.get(t) for t in self._arguments]
 
     def _beside(self, t: Tensor) -> ReplacedContext:
         return beside(self._carried.get(t, t), t, self._arguments[t])
 
-    def _stash(self, kept: list[Tensor]) -> dict[Tensor, Tensor]:
-        """Run the loop again, for a table of the values that each of these carries starts its iterations with."""
+    def _needed_for(self, kept: list[Tensor]) -> set[Tensor]:
+        """The tensors of the step that these carries depend on, over any number of iterations."""
 
         def sources(t: Tensor) -> tuple[Tensor, ...]:
             return t.producer.inputs if t.producer else (self._carried[t],) if t in self._carried else ()
 
-        live = set(reachable(kept, sources))
+        return set(reachable(kept, sources))
+
+    def _replay(self, live: set[Tensor], mapping: dict[Tensor, Tensor]) -> None:
+        needed = [op for op in self._step.ops if not live.isdisjoint(op.outputs)]
+        clone_with(needed, mapping, self._state.replayer.definition_for)
+
+    def _stash(self, kept: list[Tensor]) -> dict[Tensor, Tensor]:
+        """Run the loop again, for a table of the values that each of these carries starts its iterations with."""
+        live = self._needed_for(kept)
         values = {t: self._value_of(outer) for t, outer in self._arguments.items() if t in live}
-        loop, tables = _Loop(self._state.new_graph(f"{self._name}_stash"), self._count), {}
+        loop, tables = LoopBuilder(self._state.new_graph(f"{self._name}_stash"), self._count), {}
         with loop.inside():
             mapping = {t: loop.given(value) for t, value in values.items()}
             for t in kept:
@@ -162,29 +187,35 @@ class _LoopGradient:
                         table, loop.counter(0, 1), row, [0], [1], True, skip_OOR=True
                     )
                     loop.carry(table, set_role(filled, "stashes", of=self._carried[t]))
-            needed = [op for op in self._step.ops if not live.isdisjoint(op.outputs)]
-            clone_with(needed, mapping, self._state.replayer.definition_for)
+            self._replay(live, mapping)
             for t in filter(self._carried.__contains__, values):
                 loop.carry(mapping[t], counterpart(self._carried[t], mapping))
         results = loop.run()
         return {t: results[table] for t, table in tables.items()}
 
-    def _reverse(self, draft: GradientDraft, seeds: Mapping[Tensor, Tensor | None]) -> dict[Tensor, Tensor]:
-        """Add the backward loop. It carries the gradients of the carries, and sums those of the other inputs."""
-        required = list(draft.gradients)
-        saved = draft.activations(required)
+    @contextmanager
+    def _backwards(self, saved: list[Tensor]) -> Iterator[tuple[LoopBuilder, dict[Tensor, Tensor]]]:
+        """A block inside a loop from the last iteration to the first, with the value of each of these inputs."""
         kept = [t for t in saved if t in self._carried]
         tables = self._stash(kept) if kept else {}
         given = {t: tables[t] if t in tables else self._value_of(self._arguments[t]) for t in saved}
-        loop = _Loop(self._state.new_graph(f"{self._name}_reversed"), self._count)
+        loop = LoopBuilder(self._state.new_graph(f"{self._name}_reversed"), self._count)
         with loop.inside():
-            values, totals = {t: loop.given(outer) for t, outer in given.items()}, {}
+            values = {t: loop.given(outer) for t, outer in given.items()}
             for t in kept:
                 with self._beside(t):
                     row = ops.dynamic_slice(
                         values[t], loop.counter(self._count - 1, -1), [0], [1], True, zero_OOR=True
                     )
                     values[t] = with_meta_shape_(row.reshape_(t.shape), t.meta_shape)
+            yield loop, values
+
+    def _reverse(
+        self, draft: GradientDraft, seeds: Mapping[Tensor, Tensor | None], returned: list[Tensor]
+    ) -> dict[Tensor, Tensor]:
+        """Add the backward loop. It carries the gradients of the carries, and sums those of the other inputs."""
+        required, totals = list(draft.gradients), {}
+        with self._backwards(draft.activations(required)) as (loop, values):
             for t, seed in seeds.items():
                 with self._beside(t):
                     totals[t] = loop.made(lambda: zeros_like(t) if seed is None else seed)  # noqa: B023
@@ -202,7 +233,7 @@ class _LoopGradient:
             for t, total in totals.items():
                 loop.carry(total, following[t])
         results, gradients = loop.run(), {}
-        for t in required:
+        for t in returned:
             if t in totals:
                 with beside(results[totals[t]]):
                     gradients[t] = cast_if_needed(results[totals[t]], t.dtype)

@@ -97,7 +97,7 @@ class _Flow:
             return found
 
         returned = [inner.of([t]) for t in callee.returned]
-        for _ in range(op.attributes.get("count", 1)):  # a loop, until its next iteration adds nothing
+        for _ in range(op.most_trips):  # a loop, until its next iteration adds nothing
             results = [(outside(bits, given), outside(bits, reloaded)) for bits in returned]
             stores = [(entry, outside(bits, given)) for entry, bits in inner.stored.items()]
             grew = sum(self._store(entry, bits) for entry, bits in stores) > 0

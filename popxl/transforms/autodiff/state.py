@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING
 
 from popxl import editing
 from popxl._base.source import SourceLine
-from popxl._ir import Graph, Ir, Op, Tensor, get_current_context, mutation
+from popxl._ir import Family, Graph, Ir, Op, Tensor, get_current_context, mutation
 from popxl._ir.graph import callees_first, tagging
 from popxl._ir.op import GRADIENT_TAG
 from popxl.errors import GradientError
 from popxl.ops.conditional import CONDITIONAL
-from popxl.ops.repeat import REPEAT
 from popxl.transforms.autodiff.info import GradGraphInfo
 from popxl.transforms.autodiff.remote_paths import Reloads
 from popxl.transforms.autodiff.replay import Replayer
@@ -89,7 +88,7 @@ class AutodiffState:
         return self.infos[graph]
 
     def _missing(self, graph: Graph) -> list[Graph]:
-        sites = [op for op in graph.ops if op.differentiable and op.definition is not REPEAT]
+        sites = [op for op in graph.ops if op.differentiable and op.family is not Family.REPEAT]
         missing = {callee: op for op in sites for callee in op.called_graphs if callee not in self.infos}
         for callee, op in missing.items():
             _check_differentiable(callee, op.source)

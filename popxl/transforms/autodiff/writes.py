@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,8 @@ from popxl.editing.cloning import clone_with, counterpart, same_definition
 from popxl.errors import GradientError
 
 _BOOKKEEPING_TAG = "bookkeeping"
+
+Inliner = Callable[[Graph, Sequence[Tensor]], Sequence[Tensor]]
 
 
 @contextmanager
@@ -61,10 +63,13 @@ def check_no_writes(forward_ops: Iterable[Op], owner: str) -> None:
             raise _write_error(op, seen[0], owner)
 
 
-def clone_out_of_place(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
+def clone_out_of_place(
+    graph: Graph, arguments: Sequence[Tensor], inliner_for: Callable[[Op], Inliner | None] = lambda op: None
+) -> list[Tensor]:
     """Copy a graph's ops into the current graph, and return its outputs there.
 
-    A write of a whole tensor, such as `i += 1`, makes a new tensor instead, which the later readers get.
+    A write of a whole tensor, such as `i += 1`, makes a new tensor instead, which the later readers get. A call
+    that has an inliner is replaced by what that adds.
     """
     mapping = dict(zip(graph.inputs, arguments, strict=True))
     first_name: dict[Tensor, Tensor] = {}  # for the result of a write, the tensor that it overwrote
@@ -80,6 +85,11 @@ def clone_out_of_place(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor
     for op in graph.ops:
         for t in op.inputs:
             current(t)
+        if inline := inliner_for(op):
+            ((callee, given),) = op.sites
+            outputs = inline(callee.graph, [mapping[t] for t in given])
+            mapping.update(zip(op.outputs, (outputs[index] for index in callee.outputs), strict=True))
+            continue
         shared = [first_name.get(t, t) for t in op.aliased_inputs]
         is_replaced = op.definition.out_of_place is not None and not _is_view(shared[0])
         clone_with([op], mapping, _out_of_place if is_replaced else same_definition)

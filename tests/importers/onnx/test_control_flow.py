@@ -76,11 +76,12 @@ def test_a_loop_that_ends_by_a_folded_condition(trips):
     assert kinds(check_against_onnxruntime(loop(trips, "Less(i, four)"), {"x": X}).graph).count("matmul") == 5
 
 
-def test_a_loop_that_ends_by_its_data_needs_a_bound_and_no_scan_output():
-    check_against_onnxruntime(loop(9, "Less(top, limit)", scanned=False), {"x": X})
-    for proto in (loop(2**63 - 1, "Less(top, limit)", scanned=False), loop(9, "Less(top, limit)")):
-        with pytest.raises(UnsupportedModelError, match="condition is known only at run time"):
-            popxl.from_onnx(proto)
+def test_a_loop_that_ends_by_its_data_is_a_while_loop_and_has_no_scan_output():
+    for trips in (1, 2, 9, 2**63 - 1):
+        model = check_against_onnxruntime(loop(trips, "Less(top, limit)", scanned=False), {"x": X})
+        assert kinds(model.graph).count("while_loop") == 1
+    with pytest.raises(UnsupportedModelError, match="condition is known only at run time"):
+        popxl.from_onnx(loop(9, "Less(top, limit)"))
 
 
 @pytest.mark.parametrize("first", [-1, 1])

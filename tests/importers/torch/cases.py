@@ -180,6 +180,12 @@ SHAPES = {
         MASK,
     ),
     "softmax": (lambda x: (x.softmax(1), x.softmax(-1), x.log_softmax(0), F.softmin(x, 2)), LINE),
+    "while_loop": (
+        lambda x: torch.while_loop(
+            lambda t, _: t.abs().sum() > 1, lambda t, _: (t.sin() / 2, t + x), (x, x * 3)
+        )[1],
+        M,
+    ),
     "branches": (lambda x: torch.cond(x.sum() > 0, lambda t: t.sin(), lambda t: t * 2, (x,)), M),
 }
 

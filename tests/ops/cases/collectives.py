@@ -5,7 +5,7 @@ import popxl
 from popxl import ops
 from popxl.errors import DTypeError, ShapeError
 from popxl.ops import collectives
-from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows
+from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows, receive_from
 from tests.ops.table import FLOAT8, NO_GRADIENT, OTHER_NUMBERS, Case, Reject, normal, on_arrays
 
 # Six replicas in two groups, (0, 2, 4) and (1, 3, 5). Replica r has rank r // 2.
@@ -266,6 +266,35 @@ CASES = [
     ),
     across_replicas(all_gather_rows, stacked(0), (5,)),
     across_replicas(all_to_all_rows, per_replica(lambda ts, rank: ts[:, rank]), (MEMBERS, 5)),
+    across_replicas(receive_from, per_replica(lambda ts, rank: ts[rank - 1]), (5,), {"senders": (2, 0, 1)}),
+    across_replicas(
+        collectives.replicated_permute,
+        per_replica(lambda ts, rank: ts[rank - 1] if rank else torch.zeros_like(ts[0])),
+        (2, 5),
+        {"pairs": [(1, 2), (0, 1)]},
+        also=MOVED,
+        exact=True,
+        saves=0,
+        rejects=[
+            *BAD_GROUPS[:2],
+            Reject(ValueError, pairs=[(0, 1), (2, 1)], match="target of both 0 and 2"),
+            Reject(ValueError, pairs=[(0, 1), (0, 2)], match="source for both 1 and 2"),
+            Reject(ValueError, pairs=[(0, 3)], match="0 to 2"),
+            Reject(ValueError, pairs=[(-1, 0)], match="0 to 2"),
+            Reject(ValueError, pairs=(0, 1), match="list of"),
+            Reject(TypeError, pairs=[(0, 1.0)]),
+        ],
+    ),
+    across_replicas(
+        collectives.replicated_all_to_all,
+        per_replica(lambda ts, rank: torch.cat([t.chunk(MEMBERS, 1)[rank] for t in ts], 2)),
+        (2, 6, 2),
+        {"split_axis": 1, "concat_axis": -1},
+        also=MOVED,
+        exact=True,
+        saves=0,
+        rejects=[Reject(ValueError, split_axis=0, match="3 equal parts"), Reject(ShapeError, concat_axis=3)],
+    ),
     across_ipus(collectives.all_reduce, summed, saves=0, rejects=BAD_LISTS),
     *(
         across_ipus(

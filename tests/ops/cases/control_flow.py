@@ -39,6 +39,19 @@ def repeating(body, count):
     return lambda op, a, b: [*op(graph(body, a, b), count, a, b), a]
 
 
+def while_small(op, n, a, b):
+    def step(n, a, b):
+        return n - 1, ops.sin(a) * b
+
+    return op(graph(lambda n: ops.greater(n, popxl.constant(0)), n), graph(step, n, a, b), n, a, b)[1]
+
+
+def each_replicas_trips(n, a, b):
+    for trip in range(int(n.max())):
+        a = torch.where((n > trip)[..., None], a.sin() * b, a)
+    return a
+
+
 def branching(op, cond, a, b):
     return op(cond, graph(lambda a, b: a * b, a, b), graph(lambda b: ops.sin(b), b), [a, b], [b])
 
@@ -107,6 +120,14 @@ CASES = [
         lambda a, b: a * b * b,
         PAIR,
         call=lambda op, a, b: op(graph(lambda a, b: a * b, a, b), 2, a, b).outputs,
+    ),
+    Case(
+        ops.while_loop,
+        each_replicas_trips,
+        [Input((), lambda *_: [3, 0, 1], "int32", differentiable=False), *PAIR],
+        call=while_small,
+        replicas=3,
+        tolerance=4,
     ),
     Case(
         ops.conditional,

@@ -256,8 +256,11 @@ struct popxl_program {
   void answer(const Fifo& fifo, unsigned replica, void* data) {
     const std::lock_guard<std::mutex> lock(callMutex_);
     const bool isGiven = replies_[replica].size() >= fifo.offset + fifo.bytes;
-    isGiven ? std::memcpy(data, &replies_[replica][fifo.offset], fifo.bytes)
-            : std::memset(data, 0, fifo.bytes);
+    // Zeros also stop a while loop, which might wait for ever on a stream that has run out.
+    const bool hasRunOut = std::any_of(cursors_.begin(), cursors_.end(),
+                                       [&](const Cursor& cursor) { return cursor.used > run_.transfers; });
+    isGiven && !hasRunOut ? std::memcpy(data, &replies_[replica][fifo.offset], fifo.bytes)
+                          : std::memset(data, 0, fifo.bytes);
     lacksReply_ |= !isGiven;
   }
 

@@ -38,7 +38,7 @@ using poplar::Graph, poplar::OptionFlags, poplar::Tensor, poplar::Type;
 using poplar::SIGNED_CHAR, poplar::SHORT, poplar::INT, poplar::LONGLONG;
 using poplar::UNSIGNED_CHAR, poplar::UNSIGNED_SHORT, poplar::UNSIGNED_INT, poplar::UNSIGNED_LONGLONG;
 using poplar::program::Call, poplar::program::Copy, poplar::program::If, poplar::program::Repeat;
-using poplar::program::Sequence, poplar::program::WriteUndef;
+using poplar::program::RepeatWhileTrue, poplar::program::Sequence, poplar::program::WriteUndef;
 
 using Shape = std::initializer_list<std::size_t>;
 

@@ -25,7 +25,6 @@ from popxl.utils import Array
 
 _LONGEST_UNROLLED = 256  # a longer loop becomes a `repeat` if it can
 MOST_UNROLLED = 10_000  # trips of a loop that cannot
-MOST_CONDITIONAL = 1_000_000  # trips of a loop that ends by its data, all of which take time
 
 
 class Trip(NamedTuple):
@@ -106,13 +105,29 @@ def _guarded(node: Node, body: Body, number: Array, state: Sequence[Value]) -> l
     return list(ops.conditional(kept[0], graph, skip, None, kept, captured))
 
 
+def _are_operands(values: Sequence[Value]) -> bool:
+    return all(isinstance(x, Tensor | np.ndarray | np.generic) for x in values)
+
+
 # Takes the trip's number and a state, and gives the next state and the scanned values.
 Step = Callable[[Scope, Tensor, list[Tensor]], tuple[list[Value], list[Value]]]
 
 
+def _traced_alike(
+    node: Node, fill: Callable[[Scope], list[Tensor]]
+) -> tuple[popxl.Graph, dict[Tensor, Tensor]] | None:
+    """As `_traced` for a loop's body, or None if its trips differ in more than values."""
+    problems = dict(node.conversion.problems)
+    try:
+        return _traced(node, "loop_body", fill)
+    except (Blocked, TypeError):  # the latter for a sequence
+        node.conversion.problems.clear()
+        node.conversion.problems.update(problems)
+        return None
+
+
 def _repeated(node: Node, step: Step, count: int, state: Sequence[Value]) -> list[Tensor] | None:
     """The last state and the scan outputs from a `repeat`, or None if the trips differ in more than values."""
-    problems = dict(node.conversion.problems)
     updates: list[tuple[Tensor, Tensor]] = []  # each input that is carried, and its next value
 
     def fill(scope: Scope) -> list[Tensor]:
@@ -128,13 +143,12 @@ def _repeated(node: Node, step: Step, count: int, state: Sequence[Value]) -> lis
             raise Blocked
         return []
 
-    try:
-        initial = [popxl.constant(0, popxl.int32), *map(node.tensor, state)]
-        graph, captured = _traced(node, "loop_body", fill)
-    except (Blocked, TypeError):  # the latter for a sequence
-        node.conversion.problems.clear()
-        node.conversion.problems.update(problems)
+    if not _are_operands(state):
         return None
+    initial = [popxl.constant(0, popxl.int32), *map(node.tensor, state)]
+    if (traced := _traced_alike(node, fill)) is None:
+        return None
+    graph, captured = traced
     initial += [ops.init(table.shape, table.dtype) for table, _ in updates[len(initial) :]]
     arguments = {inner: outer for (inner, _), outer in zip(updates, initial, strict=True)}
     site = ops.repeat_with_info(graph, count, inputs_dict=arguments | captured)
@@ -144,22 +158,31 @@ def _repeated(node: Node, step: Step, count: int, state: Sequence[Value]) -> lis
 
 
 def _until_exit(node: Node, body: Body, numbers: range, carried: list[Value]) -> list[Tensor] | None:
-    """The last carried values of a loop that ends by its data, or None if its trips are not alike.
+    """The last carried values of a loop that ends by its data, or None if its trips are not alike."""
 
-    From the exit on, each trip repeats that one. Under a conditional, a look-up's gradient would be a whole table.
-    """
-
-    def step(scope: Scope, _: Tensor, old: list[Tensor]) -> tuple[list[Value], list[Value]]:
-        scope.trip, given = old[0], old[1 : 1 + len(carried)]
-        trip = body(scope, old[0], list(given))
+    def fill(scope: Scope) -> list[Tensor]:
+        _, number, *given = (popxl.graph_input(**t.spec) for t in initial)
+        scope.trip = number
+        trip = body(scope, number, list(given))
         goes_on, results = node.tensor(trip.goes_on).reshape(()), list(map(node.tensor, trip.carried))
         if [t.spec for t in results] != [t.spec for t in given]:
             raise Blocked
-        following = zip([old[0] + 1, *results], old, strict=False)
-        return [*(ops.where(goes_on, *pair) for pair in following), *results], []
+        if numbers.stop < 2**31:
+            goes_on = ops.logical_and(
+                goes_on, ops.greater(popxl.constant(numbers.stop - 1, popxl.int32), number)
+            )
+        return [goes_on, number + 1, *results]
 
-    last = _repeated(node, step, len(numbers), [np.int32(numbers.start), *carried, *carried])
-    return None if last is None else last[1 + len(carried) :]
+    def goes_on(flag: Tensor) -> Tensor:
+        return flag
+
+    if not _are_operands(carried):
+        return None
+    initial = [popxl.constant(True), popxl.constant(numbers.start, popxl.int32), *map(node.tensor, carried)]
+    if (traced := _traced_alike(node, fill)) is None:
+        return None
+    condition = popxl.gir().create_graph(goes_on, initial[0])
+    return list(ops.while_loop(condition, traced[0], *initial, inputs_dict=traced[1])[2:])
 
 
 def _check_unrollable(count: int) -> None:
@@ -176,11 +199,8 @@ def _unrolled(node: Node, body: Body, count: int, carried: list[Value]) -> list[
         goes_on, carried, scanned = body(node.scope, np.array(number, np.int64), given)
         scans.append(scanned)
         if isinstance(goes_on, Tensor):
-            if scanned or count > MOST_CONDITIONAL:
-                raise ValueError(
-                    "its condition is known only at run time, which needs a trip count of at most "
-                    f"{MOST_CONDITIONAL} and no scan outputs"
-                )
+            if scanned:
+                raise ValueError("its condition is known only at run time, so it can have no scan outputs")
             if (results := _until_exit(node, body, range(number, count), given)) is not None:
                 return list(results)
             _check_unrollable(count)

@@ -27,7 +27,8 @@ def trace_loop(
     before = editor.last()
     following = body(carried)
     written, last = _written_since(start), editor.last()
-    results = marker_ops.loop(token, [*following, token], count)  # the spare gives even an idle loop a result
+    # The spare gives even an idle loop a result.
+    results = marker_ops.loop(token, [*following, token], count, [])
     end = editor.node_of(results[-1]).args[0]
     end.update_arg(1, [*end.args[1][:-1], *written])
     end.graph.erase_node(editor.node_of(results[-1]))

@@ -116,6 +116,7 @@ class Interception(TorchFunctionMode):  # type: ignore[misc]
             torch.autograd.grad: self._grad,
             torch.nn.functional.dropout: _dropout,
             torch.ops.higher_order.cond: self._cond,
+            torch.ops.higher_order.while_loop: self._while_loop,
             **{
                 getattr(torch, cell): functools.partial(_recurrent, cell)
                 for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -229,6 +230,25 @@ class Interception(TorchFunctionMode):  # type: ignore[misc]
         elif requires_grad and t in self._frozen:
             self._editor.rebind(t, self._frozen.pop(t))
         return t.requires_grad_(requires_grad)
+
+    def _while_loop(self, condition: Any, body: Any, initial: Any, others: Any = ()) -> Any:
+        """A loop with no count, whose first carry is the condition."""
+
+        def goes_on(values: Any) -> Any:
+            return torch.as_tensor(condition(*values, *others)).reshape(())
+
+        initial = [t if torch.is_tensor(t) else torch.scalar_tensor(t, dtype=torch.int64) for t in initial]
+        with self:
+            first = goes_on(initial)
+        start = marker_ops.branch_on(first)
+        carried = [marker_ops.carry(start, t, number) for number, t in enumerate([first, *initial])]
+        with self, self._editor.without_side_effects():
+            new = list(body(*carried[1:], *others))
+            following = [goes_on(new), *new]
+        types = [[(tuple(t.shape), t.dtype) for t in state] for state in (initial, new)]
+        if types[0] != types[1]:
+            raise TypeError(f"the body of torch.while_loop takes {types[0]}, but returns {types[1]}")
+        return tuple(marker_ops.loop(start, following, None, carried)[1:])
 
     def _cond(self, condition: Any, then: Any, otherwise: Any, operands: Any) -> Any:
         """Both branches are traced in line, where they can use all that the rest of the model can."""

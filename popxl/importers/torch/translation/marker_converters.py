@@ -74,7 +74,7 @@ def _conditional(translator: Translator, node: Any, values: Values) -> list[Any]
 
 
 def _loop(translator: Translator, node: Any, values: Values) -> list[Any]:
-    _, following, count = node.args
+    _, following, count, _ = node.args
     carries = {carry: carry.args[2] for carry in translator.shared.dependencies.carries(node)}
     given = {number: translator.as_graph_tensor(values[carry.args[1]]) for carry, number in carries.items()}
     initial = [
@@ -92,6 +92,9 @@ def _loop(translator: Translator, node: Any, values: Values) -> list[Any]:
         return [*results, *(ops.create_random_seed(t, constant(2**32 - 1, dtypes.uint32)) for t in seeds)]
 
     body = get_ir().create_graph(loop_body, initial, seeds, captured)
+    if count is None:
+        condition = get_ir().create_graph(lambda flag: flag, initial[0])
+        return list(ops.while_loop(condition, body, initial, seeds, captured)[: len(initial)])
     return list(ops.repeat(body, count, initial, seeds, captured)[: len(initial)])
 
 

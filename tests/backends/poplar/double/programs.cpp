@@ -136,7 +136,7 @@ static bool carries(const Channel& channel, Channel::Kind kind, T t) {
   return channel.kind == kind && channel.type == t.elementType() && channel.size == t.numElements();
 }
 
-static std::vector<char> toBytes(const Memory& memory, T t) {
+std::vector<char> toBytes(const Memory& memory, T t) {
   const unsigned size = t.elementType().size;
   std::vector<char> bytes(t.numElements() * size);
   char* next = bytes.data();
@@ -288,6 +288,42 @@ Repeat::Repeat(unsigned count, const Program& body, Debug) {
                   {},
                   {body.step},
                   firstMeeting({body.step})};
+}
+
+RepeatWhileTrue::RepeatWhileTrue(const Program& test, Tensor predicate, const Program& body, Debug debug) {
+  // The checks of branches and of tiles see a loop of tests and of trips that each replica may skip.
+  Sequence turn;
+  turn.add(test);
+  Sequence trip;
+  trip.add(body);
+  trip.add(test);
+  turn.add(If(predicate, trip, Sequence(), debug));
+  Step* loop = new Step(*Repeat(1, turn, debug).step);
+  loop->action = [=](const Active& active) {
+    for (Active going = active; !going.empty(); execute(body.step, going)) {
+      execute(test.step, going);
+      going.erase(
+          std::remove_if(going.begin(), going.end(), [&](Memory* m) { return !m->bits(predicate)[0]; }),
+          going.end());
+    }
+  };
+  step = loop;
+}
+
+CrossReplicaCopy::CrossReplicaCopy(Tensor source, Tensor target, std::map<unsigned, unsigned> replicas,
+                                   Debug debug) {
+  const bool fits = source.elementType() == target.elementType() && source.shape() == target.shape();
+  std::set<unsigned> targets;
+  for (const auto& pair : replicas) targets.insert(pair.second);
+  require(targets.size() == replicas.size(), "CrossReplicaCopy needs each replica once as a target");
+  step = meeting(together(checkedCopy(debug, fits, &target),
+                          [=](const Active& active) {
+                            require(active.size() == replicas.size(), "CrossReplicaCopy needs every replica");
+                            std::vector<std::vector<Bits>> sent;
+                            for (Memory* memory : active) sent.push_back(memory->bits(source));
+                            for (const auto& [from, to] : replicas) active.at(to)->set(target, sent.at(from));
+                          },
+                          {{source}, {target}}));
 }
 
 If::If(Tensor predicate, const Program& thenBody, const Program& elseBody, Debug) {
