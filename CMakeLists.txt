@@ -32,6 +32,10 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_FLAGS MATCHES "stdlib=libc\\
   target_link_libraries(_popxl_engine PRIVATE gcc_s)
 endif()
 
+# GCC interleaves independent vectors only if it is asked to.
+set_source_files_properties(csrc/kernels/simd/map_steps.cpp PROPERTIES COMPILE_OPTIONS
+  "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
+
 # Compiles kernels/simd once more, into the namespace popxl::<name>.
 function(add_instruction_set name)
   add_library(simd_${name} OBJECT ${simd_sources})

@@ -5,6 +5,7 @@
 
 #include "runtime/cancellation.h"
 #include "runtime/scratch.h"
+#include "runtime/thread_pool.h"
 
 namespace popxl {
 namespace {
@@ -27,12 +28,30 @@ void add_prefetch(Prefetches& prefetches, const Matrix& matrix, int64_t rows, in
   prefetches.lines += rows * lines;
 }
 
-int64_t packed_floats(int64_t depth, int64_t columns, int64_t panel_width) {
-  return (depth | 1) * round_up(columns, panel_width);
+// An odd number of rows puts the panels into different cache sets.
+int64_t packed_floats(int64_t depth, int64_t columns) {
+  return (depth | 1) * round_up(columns, tile_loops().panel_width);
 }
 
-Matrix packed_matrix(const float* packed, int64_t depth, int64_t panel_width) {
-  return {reinterpret_cast<char*>(const_cast<float*>(packed)), panel_width, depth | 1};
+KeptPanels panels_in(const float* memory, int64_t depth, bool filled) {
+  return {const_cast<float*>(memory), packed_floats(depth, 1), filled};
+}
+
+KeptPanels from(KeptPanels panels, int64_t row, int64_t column) {
+  if (!panels.data) return panels;
+  const int64_t width = tile_loops().panel_width;
+  panels.data += column / width * panels.panel_stride + row * width;
+  return panels;
+}
+
+void pack_panels(const Matrix& b, int64_t depth, int64_t columns, float* memory) {
+  constexpr int64_t kColumns = 256;  // for each task, in whole panels
+  const KeptPanels panels = panels_in(memory, depth, false);
+  parallel_for(ceil_div(columns, kColumns), [&](int64_t task) {
+    const int64_t first = task * kColumns;
+    pack_loops().read_panels(from(b, 0, first), depth, std::min(kColumns, columns - first),
+                             from(panels, 0, first).data, tile_loops().panel_width, panels.panel_stride);
+  });
 }
 
 void BlockMultiplier::multiply(const BlockOperands& block, const BlockOperands& next, FloatRows c) const {
@@ -57,7 +76,7 @@ void BlockMultiplier::sweep(const BlockOperands& block, const BlockOperands& nex
     const BlockOperands step = step_at(block, k);
     const int64_t depth = step.size.depth;
     const bool last = k + depth == size.depth;
-    const StepOfB b = prepare_b(step.b, depth, size.columns);
+    const StepOfB b = prepare_b(step);
     for (int64_t row = 0; row < size.rows; row += config_.strip_rows) {
       const int64_t rows = std::min(config_.strip_rows, size.rows - row);
       Prefetches prefetches;
@@ -77,7 +96,11 @@ void BlockMultiplier::sweep(const BlockOperands& block, const BlockOperands& nex
 
 BlockOperands BlockMultiplier::step_at(const BlockOperands& block, int64_t k) const {
   const int64_t depth = std::min(config_.depth_step, block.size.depth - k);
-  return {{block.size.rows, depth, block.size.columns}, from(block.a, 0, k), from(block.b, k, 0)};
+  return {{block.size.rows, depth, block.size.columns},
+          from(block.a, 0, k),
+          from(block.b, k, 0),
+          {},
+          from(block.kept, k, 0)};
 }
 
 // While a strip is multiplied, the next strip of a is fetched, and this strip's share of the next step of b.
@@ -91,8 +114,9 @@ void BlockMultiplier::list_prefetches(const BlockOperands& step, const BlockOper
 
   Matrix b = next_step.b;
   int64_t runs = next_step.size.depth, length = next_step.size.columns;
-  if (config_.b_is_packed) {
-    b = {b.data, b.column_stride * tiles_.panel_width, 1};
+  if (next_step.kept.filled) {
+    if (next_step.kept.data == step.kept.data) return;
+    b = as_matrix({next_step.kept.data, next_step.kept.panel_stride});
     runs = ceil_div(next_step.size.columns, tiles_.panel_width);
     length = next_step.size.depth * tiles_.panel_width;
   } else if (b.column_stride != 1) {
@@ -103,9 +127,12 @@ void BlockMultiplier::list_prefetches(const BlockOperands& step, const BlockOper
   add_prefetch(prefetches, from(b, first, 0), runs * end / step.size.rows - first, length);
 }
 
-BlockMultiplier::StepOfB BlockMultiplier::prepare_b(const Matrix& b, int64_t depth, int64_t columns) const {
-  if (config_.b_is_packed) {
-    return {b, 0, {reinterpret_cast<const float*>(b.data), b.row_stride, b.column_stride * b.row_stride}};
+BlockMultiplier::StepOfB BlockMultiplier::prepare_b(const BlockOperands& step) const {
+  const Matrix& b = step.b;
+  const int64_t depth = step.size.depth, columns = step.size.columns;
+  if (const KeptPanels& kept = step.kept; kept.data) {
+    if (!kept.filled) packs_.read_panels(b, depth, columns, kept.data, tiles_.panel_width, kept.panel_stride);
+    return {b, 0, {kept.data, tiles_.panel_width, kept.panel_stride}};
   }
   if (config_.method != GemmMethod::Tiles || (!config_.pack_b && columns % tiles_.lanes == 0)) {
     return {b, columns, {}};

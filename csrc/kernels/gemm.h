@@ -27,12 +27,27 @@ inline int64_t scratch_stride(int64_t columns) { return (ceil_div(columns, 16) |
 // Adds a block to what is fetched ahead, if there is room and its rows or its columns are contiguous.
 void add_prefetch(Prefetches& prefetches, const Matrix& matrix, int64_t rows, int64_t columns);
 
+// All of a block's b as float32 panels. If they are not `filled` yet, multiplying the block fills them.
+struct KeptPanels {
+  float* data = nullptr;
+  int64_t panel_stride = 0;
+  bool filled = false;
+};
+
+// How many floats a matrix takes as panels, and the part of those that starts at an element.
+int64_t packed_floats(int64_t depth, int64_t columns);
+KeptPanels panels_in(const float* memory, int64_t depth, bool filled);
+KeptPanels from(KeptPanels panels, int64_t row, int64_t column);
+// Fills the panels, on all threads.
+void pack_panels(const Matrix& b, int64_t depth, int64_t columns, float* memory);
+
 // The operands of a block.
 struct BlockOperands {
   Extents size;
   Matrix a;
   Matrix b;
   HalfSums half = {};
+  KeptPanels kept = {};
 };
 
 enum class GemmMethod { Tiles, CombineRows, DotColumns };
@@ -45,8 +60,6 @@ struct BlockConfig {
   bool prefetch;
   int64_t depth_step;
   int64_t strip_rows;
-  // b is a `packed_matrix`, whose strides hold only for the columns at which panels start.
-  bool b_is_packed = false;
 };
 
 // Receives finished rows, numbered within the block, while they are in cache.
@@ -59,11 +72,6 @@ class StripSink {
  protected:
   ~StripSink() = default;
 };
-
-// How many floats all of b takes as panels.
-int64_t packed_floats(int64_t depth, int64_t columns, int64_t panel_width);
-// That memory as the b of a config with `b_is_packed`.
-Matrix packed_matrix(const float* packed, int64_t depth, int64_t panel_width);
 
 // For each step of the depth it packs b, which then stays in L2, and passes a over it in strips of rows.
 class BlockMultiplier {
@@ -86,7 +94,7 @@ class BlockMultiplier {
   BlockOperands step_at(const BlockOperands& block, int64_t k) const;
   void list_prefetches(const BlockOperands& step, const BlockOperands& next_step, int64_t row,
                        Prefetches& prefetches) const;
-  StepOfB prepare_b(const Matrix& b, int64_t depth, int64_t columns) const;
+  StepOfB prepare_b(const BlockOperands& step) const;
   Matrix prepare_a(const Matrix& a, int64_t rows, int64_t depth) const;
   void multiply_strip(const Extents& size, const Matrix& a, const StepOfB& b, FloatRows c, bool add,
                       const Prefetches& prefetches, const HalfSums& half) const;

@@ -4,7 +4,6 @@
 #include <bit>
 #include <cstdlib>
 #include <limits>
-#include <numeric>
 
 namespace popxl {
 namespace {
@@ -21,7 +20,10 @@ constexpr int64_t kStepFloats = 64 * 1024;     // a step of b, which takes at mo
 constexpr int64_t kCompactFloats = 16 * 1024;  // an operand that spans no more is read in place
 constexpr int64_t kBlockSide = 1024;
 constexpr int64_t kPackedDepth = 256, kShortDepth = 16;
-constexpr int64_t kFewRows = 24, kTallRows = 384, kNarrowColumns = 64;
+// Whole tiles, and whole cache lines for transposing. No more, so that what an epilogue streams fits L2 too.
+constexpr int64_t kStripRows = 48;
+constexpr int64_t kSharingRows = 96, kKeptFloats = 256 * 1024;
+constexpr int64_t kFewRows = 24, kSomeRows = 192, kTallRows = 384, kNarrowColumns = 64;
 
 // Blocking for the other two methods.
 constexpr int64_t kThinDepth = 4096, kThinColumns = 4096, kThinFloats = 1 << 20;
@@ -35,9 +37,6 @@ constexpr int64_t kTiledPart = 512, kCombinedPart = 128;
 int64_t even_piece(int64_t total, int64_t limit, int64_t unit) {
   return std::min(total, round_up(ceil_div(total, ceil_div(total, limit)), unit));
 }
-
-// Whole tiles, and whole vectors for transposing. No more, so that what an epilogue streams fits L2 too.
-int64_t strip_rows() { return std::lcm(tile_loops().tile_rows, std::max(8, tile_loops().lanes)); }
 
 double padded(int64_t extent) { return round_up(extent, tile_loops().lanes); }
 
@@ -63,26 +62,35 @@ bool b_is_compact(const GemmProblem& problem) {
 
 // Widening a 16-bit b doubles what is read from memory, which only many rows hide.
 bool can_cache_b(const GemmProblem& problem) {
-  return problem.read_only_b && problem.batches == 1 &&
+  return problem.read_only_b && !problem.b_is_packed && problem.batches == 1 &&
          (!needs_widening(problem.b.dtype) || problem.size.rows > 2 * kFewRows);
 }
 
 // Few rows cannot repay packing a large row-major b. They take it in wide, short steps, as it lies in memory.
 bool streams_b(const GemmProblem& problem) {
   return problem.size.rows <= kFewRows && problem.b.column_stride == 1 && !b_is_compact(problem) &&
-         !can_cache_b(problem);
+         !problem.b_is_packed && !can_cache_b(problem);
 }
 
 bool must_pack_b(const GemmProblem& problem, GemmMethod method) {
-  if (method != GemmMethod::Tiles) return false;
+  if (method != GemmMethod::Tiles || problem.b_is_packed) return false;
   return needs_widening(problem.b.dtype) || problem.b.column_stride != 1 ||
          !(b_is_compact(problem) || streams_b(problem));
+}
+
+// Packing a row-major b for a few dozen rows takes much of the time, and is quicker if it reads long runs.
+bool packs_wide_steps(const GemmProblem& problem) {
+  return problem.size.rows <= kSomeRows && problem.size.columns >= kPackedDepth &&
+         problem.b.column_stride == 1 && must_pack_b(problem, GemmMethod::Tiles) && !can_cache_b(problem);
 }
 
 // A longer step passes over the product less often, but narrows the block, and a is packed for every block.
 int64_t longest_step(const GemmProblem& problem, GemmMethod method) {
   if (method != GemmMethod::Tiles) return kThinDepth;
   if (streams_b(problem)) return kShortDepth;
+  if (packs_wide_steps(problem)) return kPackedDepth / 2;
+  if (problem.a.column_stride != 1 && must_pack_a(problem, method) && problem.size.depth > kPackedDepth)
+    return std::clamp(kStepFloats / problem.size.columns / 16 * 16, kPackedDepth / 2, kPackedDepth);
   if (needs_widening(problem.a.dtype) || problem.a.column_stride != 1) return kPackedDepth;
   return (problem.size.columns <= kNarrowColumns ? 4 : 2) * kPackedDepth;
 }
@@ -114,7 +122,8 @@ double cost(const GemmProblem& problem, GemmMethod method) {
   if (must_pack_a(problem, method))
     total += move_cost(problem.a, rows, depth) * ceil_div(columns, kStepFloats / kPackedDepth);
   // This counts a b that is cached too: where another method is nearly as fast, it saves that memory.
-  if (must_pack_b(problem, method)) total += move_cost(problem.b, depth, columns);
+  if (must_pack_b(problem, method))
+    total += move_cost(problem.b, depth, columns) / (problem.one_b ? problem.batches : 1);
   return total;
 }
 
@@ -142,7 +151,8 @@ Extents largest_block(const GemmProblem& problem, const BlockConfig& config, int
   if (config.method == GemmMethod::DotColumns)
     columns = std::clamp<int64_t>(kThinFloats / depth, 64, columns);
   if (config.method == GemmMethod::Tiles && !streams_b(problem))
-    columns = std::clamp<int64_t>(kStepFloats / config.depth_step, kNarrowColumns, kBlockSide);
+    columns = std::clamp<int64_t>(kStepFloats / config.depth_step / (packs_wide_steps(problem) ? 2 : 1),
+                                  kNarrowColumns, kBlockSide);
   return {even_piece(size.rows, kBlockSide, tiles.tile_rows), depth,
           even_piece(size.columns, columns, tiles.panel_width)};
 }
@@ -151,6 +161,18 @@ int64_t count_blocks(const GemmProblem& problem, const Extents& block) {
   const Extents& size = problem.size;
   return problem.batches * ceil_div(size.rows, block.rows) * ceil_div(size.depth, block.depth) *
          ceil_div(size.columns, block.columns);
+}
+
+// The rows of blocks that share their b. If that takes several steps, each block fetches all of them again.
+int64_t sharing_rows(const BlockConfig& config, const Extents& block) {
+  return kSharingRows * (block.depth > config.depth_step ? 2 : 1);
+}
+
+// Whether several blocks would take the same part of b, and each thread could keep that.
+bool can_share_b(const GemmProblem& problem, const BlockConfig& config, const Extents& block) {
+  const bool fits = block.depth * block.columns <= kKeptFloats && block.columns >= tile_loops().panel_width;
+  return config.method == GemmMethod::Tiles && (fits || !config.pack_b) &&
+         (block.rows >= 2 * sharing_rows(config, block) || (problem.one_b && problem.batches > 1));
 }
 
 // Shrinks the block until the threads get even shares.
@@ -199,14 +221,20 @@ GemmPlan plan_with(const GemmProblem& problem, bool transpose, GemmMethod method
       .prefetch = method == GemmMethod::Tiles &&
                   (cost(problem, method) >= kSerialCost || problem.batches * fetched > 4 * kStepFloats),
       .depth_step = depth_step,
-      .strip_rows = strip_rows()};
+      .strip_rows =
+          size.rows * std::max(size.columns, depth_step) <= kCompactFloats ? size.rows : kStripRows};
 
   const int64_t useful_threads = std::clamp<double>(2 * total_cost / kSerialCost, 1, threads);
-  const Extents block = share_out(problem, method, largest_block(problem, config, depth), useful_threads);
+  Extents block = largest_block(problem, config, depth);
+  const bool shares_b = can_share_b(problem, config, block);
+  if (const int64_t rows = sharing_rows(config, block); shares_b && block.rows >= 2 * rows)
+    block.rows = even_piece(size.rows, rows, config.strip_rows);
+  block = share_out(problem, method, block, useful_threads);
   const int64_t blocks = count_blocks(problem, block);
   const int64_t tasks = std::clamp<double>(total_cost / kTaskCost, 1, blocks);
-  return {transpose, config, block, ceil_div(blocks, round_up(tasks, useful_threads)),
-          config.pack_b && can_cache_b(problem)};
+  return {transpose, config,
+          block,     ceil_div(blocks, round_up(tasks, useful_threads)),
+          shares_b,  config.pack_b && can_cache_b(problem)};
 }
 
 }  // namespace
@@ -214,10 +242,12 @@ GemmPlan plan_with(const GemmProblem& problem, bool transpose, GemmMethod method
 GemmProblem transposed(const GemmProblem& problem) {
   const auto [rows, depth, columns] = problem.size;
   return {problem.batches,       {columns, depth, rows}, transposed(problem.b), transposed(problem.a),
-          transposed(problem.c), problem.read_only_b,    problem.read_only_a,   problem.share};
+          transposed(problem.c), problem.read_only_b,    problem.read_only_a,   problem.share,
+          problem.one_b,         problem.one_a};
 }
 
 GemmPlan plan_gemm(const GemmProblem& problem, int threads) {
+  if (problem.b_is_packed) return plan_with(problem, false, GemmMethod::Tiles, threads);
   const GemmProblem sides[] = {problem, transposed(problem)};
   double least = std::numeric_limits<double>::infinity();
   bool best_transpose = false;

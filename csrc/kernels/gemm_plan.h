@@ -14,6 +14,8 @@ struct GemmProblem {
   Matrix c;
   bool read_only_a = false, read_only_b = false;  // whether a packed copy would stay valid from run to run
   int64_t share = 0;                              // of the depth, if the running sums are float16
+  bool one_a = false, one_b = false;              // whether it is the same in every batch
+  bool b_is_packed = false;                       // all of it, beforehand
 };
 
 // The problem whose product is the transpose of this one's.
@@ -24,7 +26,8 @@ struct GemmPlan {
   BlockConfig config;
   Extents block;  // a depth below the problem's gives partial products, to be added up
   int64_t blocks_per_task;
-  bool cache_b;  // whether to put all of b in the packed-weight cache
+  bool shares_b;  // whether blocks with the same part of b follow each other, and a thread packs it only once
+  bool cache_b;   // whether to put all of b in the packed-weight cache
 };
 
 // The thread count affects only the block's rows and columns, and so no result.

@@ -1,5 +1,6 @@
 // matmul for the dtypes in kVectorFloat: runs a plan's blocks as tasks, and writes out what they finish.
 #include <algorithm>
+#include <atomic>
 
 #include "kernels/gemm_plan.h"
 #include "kernels/map.h"
@@ -10,9 +11,14 @@
 namespace popxl {
 namespace {
 
-constexpr int64_t kPackedColumns = 256;  // for each task, in whole panels
-
 thread_local Scratch partial_scratch, transposed_scratch;
+
+// The panels of the last block of which this thread took a block.
+thread_local struct {
+  Scratch memory;
+  std::pair<uint64_t, int64_t> contents;  // the run's number, and that of the part of b
+} own_b;
+std::atomic<uint64_t> runs;
 
 // Whether an operand's rows go on evenly across a batch axis, given `rows` rows of `stride` inside that axis.
 bool rows_continue(const Operand& operand, int axis, int64_t rows, int64_t stride) {
@@ -34,17 +40,19 @@ GemmProblem describe(const Operand& a, const Operand& b, const Operand* c) {
                       layout_of(a),
                       layout_of(b),
                       c ? layout_of(*c) : Matrix{nullptr, columns, 1}};
+  problem.one_a = problem.one_b = true;
   int64_t& rows = problem.size.rows;
   for (int axis = a.rank() - 3; axis >= 0; --axis) {
     if (a.shape[axis] == 1) continue;
-    const bool folds = problem.batches == 1 && b.strides[axis] == 0 &&
-                       rows_continue(a, axis, rows, problem.a.row_stride) &&
-                       (!c || rows_continue(*c, axis, rows, problem.c.row_stride));
+    const bool folds =
+        problem.batches == 1 && b.strides[axis] == 0 && rows_continue(a, axis, rows, problem.a.row_stride);
     if (folds && rows == 1) {
       problem.a.row_stride = a.strides[axis];
       if (c) problem.c.row_stride = c->strides[axis];
     }
     (folds ? rows : problem.batches) *= a.shape[axis];
+    problem.one_a &= folds || a.strides[axis] == 0;
+    problem.one_b &= b.strides[axis] == 0;
   }
   return problem;
 }
@@ -81,12 +89,21 @@ class Destination {
       : layout_(transpose ? transposed(problem.c) : problem.c),
         transpose_(transpose),
         batch_rows_(rows_of(spec.reads[0])),
-        folded_(problem.size.rows / batch_rows_) {
+        folded_(problem.size.rows / batch_rows_),
+        even_rows_(batch_rows_) {
     if (spec.map) {
       epilogue_.emplace(*spec.map);
       std::ranges::copy_if(spec.map->inputs, std::back_inserter(streamed_), is_streamed);
+      for (const Operand& output : spec.map->outputs) {
+        const auto is_same = [&](const Operand& input) { return share_memory(input, output); };
+        if (is_streamed(output) && std::ranges::none_of(streamed_, is_same)) streamed_.push_back(output);
+      }
     } else {
       c_ = spec.writes[0];
+      for (int axis = c_.rank() - 3; even_rows_ < problem.size.rows; even_rows_ *= c_.shape[axis--]) {
+        if (c_.shape[axis] > 1 && !rows_continue(c_, axis, even_rows_, problem.c.row_stride)) break;
+      }
+      if (!holds_sums()) streamed_.push_back(c_);
     }
   }
 
@@ -95,7 +112,8 @@ class Destination {
 
   // Whether sums can be made in c itself.
   bool holds_sums() const {
-    return !epilogue_ && !needs_widening(layout_.dtype) && layout_.column_stride == 1;
+    return !epilogue_ && !needs_widening(layout_.dtype) && layout_.column_stride == 1 &&
+           even_rows_ == batch_rows_ * folded_;
   }
 
   Matrix corner(Slots slots, const Region& region) const {
@@ -112,7 +130,7 @@ class Destination {
   }
 
   void write_result(Slots slots, const Region& region, FloatRows values) const {
-    if (!epilogue_) return packs_.write(values, region.rows, region.columns, corner(slots, region));
+    if (!epilogue_) return write_to_c(slots, transpose_ ? transposed(region) : region, values);
     if (!transpose_) return run_epilogue(slots, region, values);
     FloatRows transposed_rows{values.data, 1};
     if (region.rows > 1) {
@@ -123,6 +141,22 @@ class Destination {
   }
 
  private:
+  // The region is that of the product as given, and the values are those of the planned one.
+  void write_to_c(Slots slots, const Region& region, FloatRows values) const {
+    for (int64_t done = 0, rows; done < region.rows; done += rows) {
+      const int64_t row = (region.row + done) % even_rows_, before = region.row + done - row;
+      const Matrix start = placed(layout_, c_, slots, region.batch * folded_ + before / batch_rows_);
+      rows = std::min(region.rows - done, even_rows_ - row);
+      if (transpose_) {
+        packs_.write({values.data + done, values.stride}, region.columns, rows,
+                     from(start, region.column, row));
+      } else {
+        packs_.write({values.data + done * values.stride, values.stride}, rows, region.columns,
+                     from(start, row, region.column));
+      }
+    }
+  }
+
   void run_epilogue(Slots slots, const Region& region, FloatRows values) const {
     const int64_t row = region.batch * folded_ * batch_rows_ + region.row;
     epilogue_->run(slots, row, region.rows, region.column, region.columns, values);
@@ -135,6 +169,7 @@ class Destination {
   bool transpose_;
   int64_t batch_rows_;
   int64_t folded_;
+  int64_t even_rows_;  // how many rows of c lie at even distances
   const PackLoops& packs_ = pack_loops();
 };
 
@@ -161,18 +196,13 @@ class RegionSink final : public StripSink {
   const Region& region_;
 };
 
-BlockConfig reading_packed_b(BlockConfig config) {
-  config.b_is_packed = true;
-  return config;
-}
-
 WeightCache::Layout packed_layout(const GemmProblem& problem) {
   const auto [rows, depth, columns] = problem.size;
   const int64_t width = tile_loops().panel_width;
   return {WeightCache::Layout::Form::Panels,
           problem.b.dtype,
           {width, depth, columns, problem.b.row_stride, problem.b.column_stride},
-          packed_floats(depth, columns, width)};
+          packed_floats(depth, columns)};
 }
 
 class FloatMatmul final : public Kernel {
@@ -183,25 +213,26 @@ class FloatMatmul final : public Kernel {
         problem_(plan_.transpose ? transposed(problem) : problem),
         a_(spec.reads[plan_.transpose]),
         b_(spec.reads[!plan_.transpose]),
+        panels_(problem.b_is_packed ? std::optional(spec.reads[2]) : std::nullopt),
         destination_(spec, problem, plan_.transpose),
         multiplier_(plan_.config),
-        packed_multiplier_(reading_packed_b(plan_.config)),
         cache_(plan_.cache_b ? spec.cache : nullptr),
         packed_layout_(packed_layout(problem_)),
         parts_(ceil_div(problem_.size.depth, plan_.block.depth)),
         row_blocks_(ceil_div(problem_.size.rows, plan_.block.rows)),
-        column_blocks_(ceil_div(problem_.size.columns, plan_.block.columns)) {}
+        column_blocks_(ceil_div(problem_.size.columns, plan_.block.columns)),
+        sharers_(plan_.shares_b ? row_blocks_ * (problem_.one_b ? problem_.batches : 1) : 1) {}
 
   void run(Slots slots) const override {
-    const float* packed = cache_ ? packed_b(slots) : nullptr;
-    const BlockMultiplier& multiplier = packed ? packed_multiplier_ : multiplier_;
-    if (parts_ > 1) return run_in_parts({slots, packed}, multiplier);
-    for_each_block({slots, packed}, [&](const Block& block, const BlockOperands& next) {
+    const float* packed = packed_b(slots);
+    const Memory memory{slots, packed, !packed && plan_.shares_b && plan_.config.pack_b ? ++runs : 0};
+    if (parts_ > 1) return run_in_parts(memory);
+    for_each_block(memory, [&](const Block& block, const BlockOperands& next) {
       if (!destination_.holds_sums()) {
-        return multiplier.multiply(block.operands, next, RegionSink(destination_, slots, block.region));
+        return multiplier_.multiply(block.operands, next, RegionSink(destination_, slots, block.region));
       }
       const Matrix c = destination_.corner(slots, block.region);
-      multiplier.multiply(block.operands, next, FloatRows{reinterpret_cast<float*>(c.data), c.row_stride});
+      multiplier_.multiply(block.operands, next, FloatRows{reinterpret_cast<float*>(c.data), c.row_stride});
     });
   }
 
@@ -215,18 +246,15 @@ class FloatMatmul final : public Kernel {
   struct Memory {
     Slots slots;
     const float* packed_b;  // or null
+    uint64_t run;           // not zero if each thread keeps its block's b
   };
 
   const float* packed_b(Slots slots) const {
+    if (panels_) return reinterpret_cast<const float*>(panels_->data(slots));
+    if (!cache_) return nullptr;
     const Matrix b = placed(problem_.b, b_, slots, 0);
     return cache_->find(b.data, packed_layout_, [&](float* target) {
-      const int64_t depth = problem_.size.depth, columns = problem_.size.columns;
-      const int64_t panel_floats = packed_floats(depth, 1, panel_width_);
-      parallel_for(ceil_div(columns, kPackedColumns), [&](int64_t task) {
-        const int64_t first = task * kPackedColumns;
-        packs_.read_panels(from(b, 0, first), depth, std::min(kPackedColumns, columns - first),
-                           target + first / panel_width_ * panel_floats, panel_width_, panel_floats);
-      });
+      pack_panels(b, problem_.size.depth, problem_.size.columns, target);
     });
   }
 
@@ -236,20 +264,26 @@ class FloatMatmul final : public Kernel {
     const Extents size{std::min(limit.rows, whole.rows - row), std::min(limit.depth, whole.depth - k),
                        std::min(limit.columns, whole.columns - column)};
     const Matrix a = placed(problem_.a, a_, memory.slots, batch * destination_.folded());
-    const Matrix b = memory.packed_b ? packed_matrix(memory.packed_b, whole.depth, panel_width_)
-                                     : placed(problem_.b, b_, memory.slots, batch * destination_.folded());
+    const Matrix b = placed(problem_.b, b_, memory.slots, batch * destination_.folded());
     const int64_t first_row = batch * (plan_.transpose ? whole.columns : whole.rows);
     const HalfSums half =
         half_ ? from(half_->at(memory.slots, first_row, 0, plan_.transpose), row, k, column) : HalfSums{};
+    KeptPanels kept;
+    if (memory.packed_b) kept = from(panels_in(memory.packed_b, whole.depth, true), k, column);
+    if (memory.run)
+      kept = panels_in(own_b.memory.reserve<float>(packed_floats(limit.depth, limit.columns)), limit.depth,
+                       false);
     return {{batch, row, size.rows, column, size.columns},
             part,
-            {size, from(a, row, k), from(b, k, column), half}};
+            {size, from(a, row, k), from(b, k, column), half, kept}};
   }
 
   Block block_at(Memory memory, int64_t index) const {
-    const int64_t strip = index / column_blocks_, matrix = strip / row_blocks_;
-    return block_at(memory, matrix / parts_, matrix % parts_, strip % row_blocks_ * plan_.block.rows,
-                    index % column_blocks_ * plan_.block.columns);
+    const auto digit = [&index](int64_t base) { return std::exchange(index, index / base) % base; };
+    const int64_t inner = digit(sharers_), column = digit(column_blocks_);
+    const int64_t row = plan_.shares_b ? inner % row_blocks_ : digit(row_blocks_), part = digit(parts_);
+    return block_at(memory, index + inner / row_blocks_, part, row * plan_.block.rows,
+                    column * plan_.block.columns);
   }
 
   // Calls use(block, the next block's operands) for each block, in parallel.
@@ -257,12 +291,19 @@ class FloatMatmul final : public Kernel {
   void for_each_block(Memory memory, const Use& use) const {
     const int64_t blocks = problem_.batches * parts_ * row_blocks_ * column_blocks_;
     if (blocks == 1) return use(block_at(memory, 0, 0, 0, 0), BlockOperands{});
-    parallel_for(ceil_div(blocks, plan_.blocks_per_task), [&](int64_t task) {
-      const int64_t begin = task * plan_.blocks_per_task;
-      const int64_t end = std::min(blocks, begin + plan_.blocks_per_task);
+    const int64_t tasks = ceil_div(blocks, plan_.blocks_per_task);
+    const bool thread_goes_on = tasks > thread_count();  // to the next task, as a rule
+    parallel_for(tasks, [&](int64_t task) {
+      const int64_t begin = task * plan_.blocks_per_task,
+                    end = std::min(blocks, begin + plan_.blocks_per_task);
       Block block = block_at(memory, begin);
       for (int64_t index = begin; index < end; ++index) {
-        const Block next = index + 1 < blocks ? block_at(memory, index + 1) : Block{};
+        Block next = index + 1 < (thread_goes_on ? blocks : end) ? block_at(memory, index + 1) : Block{};
+        if (memory.run) {
+          const std::pair contents{memory.run, index / sharers_};
+          block.operands.kept.filled = std::exchange(own_b.contents, contents) == contents;
+          next.operands.kept.filled = (index + 1) % sharers_ != 0;
+        }
         use(block, next.operands);
         block = next;
       }
@@ -270,15 +311,15 @@ class FloatMatmul final : public Kernel {
   }
 
   // The plan divides the depth only of small products, so the caller adds them up alone.
-  void run_in_parts(Memory memory, const BlockMultiplier& multiplier) const {
+  void run_in_parts(Memory memory) const {
     const int64_t rows = problem_.size.rows, columns = problem_.size.columns;
     const int64_t part_size = scratch_stride(rows * columns);
     float* partials = partial_scratch.reserve<float>(problem_.batches * parts_ * part_size);
     for_each_block(memory, [&](const Block& block, const BlockOperands& next) {
       const Region& region = block.region;
       float* partial = partials + (region.batch * parts_ + block.part) * part_size;
-      multiplier.multiply(block.operands, next,
-                          FloatRows{partial + region.row * columns + region.column, columns});
+      multiplier_.multiply(block.operands, next,
+                           FloatRows{partial + region.row * columns + region.column, columns});
     });
     for (int64_t batch = 0; batch < problem_.batches; ++batch) {
       float* sums = partials + batch * parts_ * part_size;
@@ -291,12 +332,13 @@ class FloatMatmul final : public Kernel {
   GemmPlan plan_;
   GemmProblem problem_;
   Operand a_, b_;
+  std::optional<Operand> panels_;
   Destination destination_;
-  BlockMultiplier multiplier_, packed_multiplier_;
+  BlockMultiplier multiplier_;
   WeightCache* cache_;
   WeightCache::Layout packed_layout_;
-  int64_t panel_width_ = tile_loops().panel_width;
   int64_t parts_, row_blocks_, column_blocks_;
+  int64_t sharers_;  // how many blocks in a row take the same part of b
   const PackLoops& packs_ = pack_loops();
 };
 
@@ -331,6 +373,7 @@ std::unique_ptr<Kernel> make_float_matmul(const KernelSpec& spec, const std::opt
   GemmProblem problem = describe(spec.reads[0], spec.reads[1], spec.map ? nullptr : &spec.writes[0]);
   problem.read_only_a = spec.cache_for(0);
   problem.read_only_b = spec.cache_for(1);
+  problem.b_is_packed = spec.attributes.contains("panels");
   problem.share = half ? half->share() : 0;
   if (problem.size.depth == 0) return std::make_unique<ZeroMatmul>(spec, problem);
   return std::make_unique<FloatMatmul>(spec, problem, half);

@@ -9,41 +9,61 @@
 namespace popxl::lookup {
 namespace {
 
-constexpr int64_t kChunk = 1 << 15, kWidestTile = 512;
-constexpr int32_t kNone = -1;
+constexpr int64_t kChunk = 1 << 15, kWidestTile = 4096;
+constexpr int64_t kTaskValues = 4 * kTaskElements, kShortestRun = 16;  // a shorter run costs as much
 
-// The values of one chunk, linked in order by the position that they go to.
-struct Chains {
+// The values of one chunk, in groups by the position that they go to. Each group keeps their order.
+struct Groups {
+  struct Bucket {
+    int32_t member;  // any one
+    int32_t end;     // in `order`
+  };
+
   int64_t positions[kChunk];
-  int32_t next[kChunk];
-  int32_t first[2 * kChunk];  // a hash table, by position
+  int32_t order[kChunk];
+  int32_t bucket_of[kChunk];
+  Bucket buckets[2 * kChunk];  // a hash table, by position
 
-  // Returns how much of `first` is in use.
-  int64_t link(int64_t count) {
+  // A counting sort. It returns how many of the values are in range.
+  int64_t sort(int64_t count, int64_t limit) {
     const int bits = std::bit_width(static_cast<uint64_t>(2 * count - 1));
-    const int64_t size = int64_t{1} << bits;
-    std::fill_n(first, size, kNone);
-    for (auto i = static_cast<int32_t>(count) - 1; i >= 0; --i) {
-      if (positions[i] == kOutOfRange) continue;
-      int64_t at = static_cast<uint64_t>(positions[i]) * 0x9E3779B97F4A7C15 >> (64 - bits);
-      while (first[at] != kNone && positions[first[at]] != positions[i]) at = (at + 1) & (size - 1);
-      next[i] = std::exchange(first[at], i);
+    const int64_t size = std::min(int64_t{1} << bits, limit);
+    std::fill_n(buckets, size, Bucket{});
+    for (int32_t i = 0; i < count; ++i) {
+      int64_t at = positions[i];
+      if (at == kOutOfRange) continue;
+      if (size < limit) {
+        at = static_cast<uint64_t>(at) * 0x9E3779B97F4A7C15 >> (64 - bits);
+        while (buckets[at].end && positions[buckets[at].member] != positions[i]) at = (at + 1) & (size - 1);
+      }
+      buckets[at] = {i, buckets[at].end + 1};
+      bucket_of[i] = static_cast<int32_t>(at);
     }
-    return size;
+    int32_t total = 0;
+    for (Bucket& bucket : std::span(buckets, size)) total += std::exchange(bucket.end, total);
+    for (int32_t i = 0; i < count; ++i) {
+      if (positions[i] != kOutOfRange) order[buckets[bucket_of[i]].end++] = i;
+    }
+    return total;
   }
+
+  // The first boundary between groups, from a place in `order` on.
+  int64_t boundary_from(int64_t place) const { return place ? buckets[bucket_of[order[place - 1]]].end : 0; }
 };
 
 class LongSum : public Kernel {
  public:
   explicit LongSum(const Operands& operands)
-      : operands_(operands), read_(index_reader(operands.indices.dtype)) {
+      : operands_(operands),
+        read_(index_reader(operands.indices.dtype)),
+        independent_(has_distinct_elements(operands.table)) {
     Axes outer = operands.checked_axes();
     axis_ = outer[operands.axis];
     outer.erase(outer.begin() + operands.axis);
     outer = merge_axes(in_memory_order(outer, kDense));
     columns_ = take_columns(outer);
     tiles_ = Tiles<kOperands>(outer, Tiles<kOperands>::single_row(), {columns_, kWidestTile}, axis_.extent,
-                              has_distinct_elements(operands.table));
+                              independent_);
   }
 
   void run(Slots slots) const override {
@@ -54,35 +74,32 @@ class LongSum : public Kernel {
   void go_along_axis(Slots slots, const Tile<kOperands>& tile) const {
     const auto& [dense, indices, table, axis] = operands_;
     thread_local Scratch scratch;
-    Chains& chains = *scratch.reserve<Chains>(1);
+    Groups& groups = *scratch.reserve<Groups>(1);
     for (int64_t begin = 0; begin < axis_.extent; begin += kChunk) {
       if (begin > 0) poll_cancellation();
       const auto offset = [&](int operand) { return tile.offsets[operand] + begin * axis_.strides[operand]; };
       const int64_t count = std::min(kChunk, axis_.extent - begin);
-      read_(chains.positions, indices.data(slots) + offset(kIndices) * size_of(indices.dtype),
+      read_(groups.positions, indices.data(slots) + offset(kIndices) * size_of(indices.dtype),
             axis_.strides[kIndices], count, table.shape[axis]);
       const float* values = reinterpret_cast<const float*>(dense.data(slots)) + offset(kDense);
       float* y = reinterpret_cast<float*>(table.data(slots)) + tile.offsets[kTable];
-      for (int32_t first : std::span(chains.first, chains.link(count))) {
-        if (first == kNone) continue;
-        add_chain(y + chains.positions[first] * table.strides[axis], values, tile.columns, chains, first);
-      }
+      const LookupStrides strides{axis_.strides[kDense], 0, columns_.strides[kDense],
+                                  columns_.strides[kTable], table.strides[axis]};
+      const int64_t total = groups.sort(count, table.shape[axis]);
+      const int64_t share =
+          independent_ ? ceil_div(kTaskValues, std::max(tile.columns, kShortestRun)) : kChunk;
+      parallel_for(ceil_div(total, share), [&](int64_t task) {
+        const int64_t first = groups.boundary_from(task * share);
+        const int64_t end = groups.boundary_from(std::min(total, (task + 1) * share));
+        add_({y, values, groups.positions, groups.order + first, end - first, tile.columns}, strides);
+      });
     }
-  }
-
-  void add_chain(float* y, const float* values, int64_t width, const Chains& chains, int32_t first) const {
-    const int64_t y_stride = columns_.strides[kTable], stride = columns_.strides[kDense];
-    double totals[kWidestTile];
-    for (int64_t j = 0; j < width; ++j) totals[j] = y[j * y_stride];
-    for (int32_t i = first; i != kNone; i = chains.next[i]) {
-      const float* run = values + i * axis_.strides[kDense];
-      for (int64_t j = 0; j < width; ++j) totals[j] += run[j * stride];
-    }
-    for (int64_t j = 0; j < width; ++j) y[j * y_stride] = static_cast<float>(totals[j]);
   }
 
   Operands operands_;
   ReadIndices read_;
+  AddGroups add_ = group_adder();
+  bool independent_;
   Axis axis_;
   Axis columns_;
   Tiles<kOperands> tiles_;

@@ -4,6 +4,8 @@
 namespace popxl::POPXL_ISA {
 namespace {
 
+constexpr int kPanelWidth = kRegisters / 8 * kLanes;  // the micro-kernel's, for which copying is unrolled
+
 // The target's rows are padded when `kPad` is set. Otherwise nothing outside the block is written.
 template <bool kPad, class From, class To>
 POPXL_INLINE void copy_rows(const From* source, int64_t source_stride, int64_t rows, int64_t columns,
@@ -110,10 +112,19 @@ template <class T>
 void read_panels_as(const T* source, const Matrix& layout, int64_t rows, int64_t columns, float* target,
                     int64_t width, int64_t panel_stride) {
   // A row-major source is read a few rows at a time across all panels, which is the order it has in memory.
-  const int64_t band = layout.column_stride == 1 ? 8 : rows;
+  constexpr int kBand = 8;
+  const int64_t band = layout.column_stride == 1 ? kBand : rows, stride = layout.row_stride;
   for (int64_t row = 0; row < rows; row += band) {
     float* panel = target + row * width;
-    for (int64_t column = 0; column < columns; column += width, panel += panel_stride) {
+    int64_t column = 0;
+    if (layout.column_stride == 1 && width == kPanelWidth && row + kBand <= rows) {
+      for (; column + kPanelWidth <= columns; column += kPanelWidth, panel += panel_stride) {
+#pragma GCC unroll 32
+        for (int at = 0; at < kBand * kPanelWidth; at += kLanes)
+          store(panel + at, load(source + (row + at / kPanelWidth) * stride + column + at % kPanelWidth));
+      }
+    }
+    for (; column < columns; column += width, panel += panel_stride) {
       read_as(source + row * layout.row_stride + column * layout.column_stride, layout,
               lesser(rows - row, band), lesser(columns - column, width), {panel, width});
     }

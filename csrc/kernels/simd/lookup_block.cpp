@@ -35,7 +35,38 @@ void add_runs(const LookupBlock& block, const LookupStrides& strides) {
   }
 }
 
+template <bool kAdjacent>
+void add_groups(const GroupedRuns& runs, const LookupStrides& strides) {
+  constexpr int64_t kWidth = 256, kAhead = 8, kLineFloats = 16;
+  const int64_t step = kAdjacent ? 1 : strides.dense_column, y_step = kAdjacent ? 1 : strides.table_column;
+  double totals[kWidth];
+  for (int64_t left = 0; left < runs.columns; left += kWidth) {
+    const int64_t width = lesser(kWidth, runs.columns - left);
+    const auto run_at = [&](int64_t i) {
+      return runs.dense + runs.order[i] * strides.dense_row + left * step;
+    };
+    for (int64_t i = 0; i < runs.rows;) {
+      const int64_t position = runs.positions[runs.order[i]];
+      float* y = runs.table + position * strides.table_axis + left * y_step;
+      for (int64_t j = 0; j < width; ++j) totals[j] = y[j * y_step];
+      for (; i < runs.rows && runs.positions[runs.order[i]] == position; ++i) {
+        const float *run = run_at(i), *later = run_at(lesser(i + kAhead, runs.rows - 1));
+        for (int64_t j = 0; j < width; j += kLineFloats) __builtin_prefetch(later + j * step);
+        for (int64_t j = 0; j < width; ++j) totals[j] += run[j * step];
+      }
+      for (int64_t j = 0; j < width; ++j) y[j * y_step] = static_cast<float>(totals[j]);
+    }
+  }
+}
+
 }  // namespace
+
+AddGroups group_adder() {
+  return [](const GroupedRuns& runs, const LookupStrides& strides) {
+    const bool adjacent = strides.dense_column == 1 && strides.table_column == 1;
+    (adjacent ? add_groups<true> : add_groups<false>)(runs, strides);
+  };
+}
 
 ReadIndices index_reader(DType dtype) {
   return visit_dtype(dtype, []<class T>(T) -> ReadIndices {

@@ -34,6 +34,20 @@ using MoveBlock = void (*)(const LookupBlock& block, const LookupStrides& stride
 using ReadIndices = void (*)(int64_t* positions, const char* indices, int64_t stride, int64_t count,
                              uint64_t limit);
 
+// Float32 runs, of which `order` lists `rows`, with those that share a position together.
+struct GroupedRuns {
+  float* table;
+  const float* dense;
+  const int64_t* positions;
+  const int32_t* order;
+  int64_t rows;
+  int64_t columns;
+};
+
+// Adds each group to the table in double precision.
+using AddGroups = void (*)(const GroupedRuns& runs, const LookupStrides& strides);
+POPXL_DISPATCH(AddGroups, group_adder)
+
 // Null unless the dtype is an integer.
 POPXL_DISPATCH(ReadIndices, index_reader, DType)
 

@@ -70,10 +70,13 @@ class FormulaLoops {
     using Result = Codec<std::conditional_t<kGivesBool, Bool, T>>;
     using Vector = Reader<Codec<T>>;
     using Scalar = Reader<Codec<T>, true>;
+    // An elementary function is one long chain, which waits for its own results unless others are interleaved.
+    constexpr bool kInterleaves = kCost == Cost::High && kLanes > 4 && !std::is_same_v<Function, LaneByLane>;
+    constexpr int kChains = kInterleaves ? 4 : 1;
     if constexpr (kArity == 1) {
-      return vector_loop<1, Result, Function, Vector>;
+      return vector_loop<kChains, Result, Function, Vector>;
     } else if constexpr (kCost == Cost::High) {
-      return scalars == 0 ? vector_loop<1, Result, Function, Vector, Vector> : nullptr;
+      return scalars == 0 ? vector_loop<kChains, Result, Function, Vector, Vector> : nullptr;
     } else {
       constexpr int kUnroll = kCheapUnroll<Result>;
       if (scalars == 1) return vector_loop<kUnroll, Result, Function, Scalar, Vector>;

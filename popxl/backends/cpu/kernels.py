@@ -38,6 +38,17 @@ MATMULS = (ops.matmul.kind, half_matmul.kind)
 
 # Its operands are those that the matmul reads, then those of a map whose input 0, the product, is left out.
 MATMUL_MAP = OpKind("matmul+map", elementwise=True)
+# Its result is the third operand of a matmul that has the attribute `panels`.
+PACK_PANELS = OpKind("pack_panels")
+
+
+# A compute set that `popxl.backends.llvm` has compiled. What it reads comes first.
+NATIVE = OpKind("native")
+
+
+def _native(instruction: Instruction) -> KernelCall:
+    operands, reads = instruction.operands, instruction.modes.count(READ)
+    return KernelCall("native", operands[:reads], operands[reads:], instruction.attributes["settings"])
 
 
 def _axis_last(view: View, axis: int) -> View:
@@ -99,14 +110,18 @@ def matrices(matmul: Instruction) -> tuple[View, View, View]:
     return a, b, product.reshape(shape)
 
 
+def _product_attributes(instruction: Instruction) -> dict[str, int]:
+    return {"panels": 1} if "panels" in instruction.attributes else sum_attributes(instruction)
+
+
 def _matmul(instruction: Instruction) -> KernelCall:
     a, b, c = matrices(instruction)
-    return KernelCall("matmul", [a, b, *instruction.operands[2:-1]], [c], sum_attributes(instruction))
+    return KernelCall("matmul", [a, b, *instruction.operands[2:-1]], [c], _product_attributes(instruction))
 
 
 def _matmul_map(instruction: Instruction) -> KernelCall:
     return KernelCall(
-        "matmul", kernel_reads(instruction), (), sum_attributes(instruction), epilogue_call(instruction)
+        "matmul", kernel_reads(instruction), (), _product_attributes(instruction), epilogue_call(instruction)
     )
 
 
@@ -150,6 +165,7 @@ _GROUP_NORM = Kernel(_row_norm, _groups_are_rows, contiguous=True)
 KERNELS = {
     COPY: Kernel(lambda instruction: KernelCall("copy", instruction.operands[:1], instruction.operands[1:])),
     MAP: Kernel(_map),
+    NATIVE: Kernel(_native),
     ops.sum.kind: Kernel(partial(_reduce, "sum")),
     ops.prod.kind: Kernel(partial(_reduce, "prod")),
     ops.max.kind: Kernel(partial(_reduce, "max")),
@@ -164,6 +180,7 @@ KERNELS = {
     any_outside.kind: Kernel(_any_outside, contiguous=True),
     **dict.fromkeys(MATMULS, Kernel(_matmul)),
     MATMUL_MAP: Kernel(_matmul_map),
+    PACK_PANELS: Kernel(lambda i: KernelCall("pack_panels", i.operands[:1], i.operands[1:])),
     ops.softmax.kind: Kernel(partial(_softmax, "softmax"), _is_vectorised, contiguous=True),
     softmax_grad.kind: Kernel(partial(_softmax, "softmax_grad"), _is_vectorised, contiguous=True),
     **{op.kind: _ROW_NORM for op in (standardise, standardise_grad, ops.rms_norm, rms_norm_grad)},
