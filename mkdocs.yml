@@ -43,6 +43,7 @@ nav:
       - guide/ordering.md
       - guide/autodiff.md
       - guide/custom-ops.md
+      - guide/tiles.md
       - guide/editing.md
       - guide/float16.md
   - Scaling:

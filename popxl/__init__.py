@@ -12,6 +12,7 @@ from popxl import (
     random_seed,
     tensor,
     testing,
+    tiles,
     transforms,
     utils,
 )
@@ -181,6 +182,7 @@ __all__ = [
     "stand_in",
     "tensor",
     "testing",
+    "tiles",
     "transforms",
     "tune",
     "uint8",

@@ -48,6 +48,7 @@ PUBLIC_MODULES = (
     "popxl.tensor",
     "popxl.tensorlocation",
     "popxl.testing",
+    "popxl.tiles",
     "popxl.transforms",
     "popxl.transforms.autodiff",
     "popxl.tuning",

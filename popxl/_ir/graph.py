@@ -47,9 +47,11 @@ class Graph(Handle):
         differentiated_ops: For a gradient graph, the forward ops that its gradients pass through.
         activations: For a gradient graph, the forward tensor that each input stands for, gradients apart.
         sites_in_custom_ops: The call sites that `call_sites` leaves out, since custom ops hide them.
+        capture_advice: For a kernel, how to give it a tensor of the graph outside.
     """
 
     differentiable = True
+    capture_advice = ""
     differentiated_ops: tuple[Op, ...] = ()
     activations: Mapping[Tensor, Tensor] = MappingProxyType({})
     sites_in_custom_ops: list[Op]

@@ -14,6 +14,7 @@ from popxl._ir.naming import names_of_result
 from popxl._ir.op_kind import Family, OpKind
 from popxl._ir.tensor.base import Tensor
 from popxl._ir.tensor.spec import TensorSpec
+from popxl._ir.tensor.tiled import mark_tiled, tiles_of_result
 
 if TYPE_CHECKING:
     from popxl._ir.graph import Graph
@@ -59,6 +60,9 @@ PART_TAG = "part_of"
 
 # The tag that holds a MicroBatchTag, on the ops that were made under `editing.for_micro_batch`.
 MICRO_BATCH_TAG = "micro_batch"
+
+# What stands for the count of a while loop, and the largest that a repeat may have.
+MOST_TRIPS = 2**63 - 1
 
 
 class MicroBatchTag(NamedTuple):
@@ -239,6 +243,11 @@ class Op:
         return [(self._attributes[callee], operands[given]) for callee, given in self.definition.sites]
 
     @property
+    def most_trips(self) -> int:
+        """The most times that control flow may run a callee. For a while loop it is 2**63 - 1."""
+        return MOST_TRIPS if self.definition.unbounded else int(self._attributes.get("count", 1))
+
+    @property
     def called_graphs(self) -> tuple[Graph, ...]:
         """The graphs that the op runs."""
         return tuple(self._attributes[callee].graph for callee, _ in self.definition.sites)
@@ -308,6 +317,8 @@ class Op:
         name, plain_name = names_of_result(self, index)
         result = Tensor._create(self.graph, name, spec, self.source)
         result.producer, result._plain_name = self, plain_name
+        if self.definition.on_tiles or self.definition.sites:
+            mark_tiled(result, tiles_of_result(self, index))
         return result
 
     def __repr__(self) -> str:

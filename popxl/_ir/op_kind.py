@@ -55,7 +55,7 @@ class Family(enum.Enum):
     REMOTE_TRANSFER = enum.auto()
     DEVICE_COPY = enum.auto()  # between IPUs, or between an IPU's two sets of tiles
     CALL = enum.auto()
-    REPEAT = enum.auto()
+    REPEAT = enum.auto()  # a loop, with or without a count
     CONDITIONAL = enum.auto()
     CUSTOM = enum.auto()
 
@@ -81,6 +81,8 @@ class OpKind:
         grouped: The op works within the groups of replicas in its attribute `group`. In a graph None stands for
             all replicas; in a Program it is always a ReplicaGrouping.
         sites: For control flow, the attribute that holds each Callee, with the operand that it is given.
+        unbounded: The op is a loop that ends by its data, and so may never end.
+        on_tiles: Row i of each result lies on the i-th tile of the attribute `tiles`.
         colocated: The operands that must share an IPU and tile set: all, none, or those named.
         placements: The places of the operands and of the results, where they are not the op's own.
         expansion: The op as a function of other ops, used when a back end declines it.
@@ -108,6 +110,8 @@ class OpKind:
     channel: str | None = None
     grouped: bool = False
     sites: tuple[tuple[str, str], ...] = ()
+    unbounded: bool = False
+    on_tiles: bool = False
     colocated: bool | tuple[str, ...] = True
     placements: Callable[[Op], tuple[Sequence[Placement], Sequence[Placement]]] | None = None
     expansion: Rule | None = None

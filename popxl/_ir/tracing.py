@@ -13,6 +13,7 @@ from popxl._ir.graph import Graph
 from popxl._ir.tensor.base import Tensor, TensorByRef
 from popxl._ir.tensor.creation import graph_input
 from popxl._ir.tensor.spec import TensorSpec
+from popxl._ir.tensor.tiled import mark_tiled, tiles_of
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -64,9 +65,14 @@ def bind_arguments(
 def trace(graph: Graph, fn: Callable[..., Any], bound: inspect.BoundArguments) -> None:
     """Call `fn` inside `graph`, with an input for each tensor or spec, and make its results the outputs."""
     with graph:
-        for name, value in bound.arguments.items():
-            bound.arguments[name] = _as_inputs(bound.signature.parameters[name], value)
+        make_inputs(bound)
         add_outputs(graph, fn, fn(*bound.args, **bound.kwargs))
+
+
+def make_inputs(bound: inspect.BoundArguments) -> None:
+    """Replace each tensor or spec among the arguments by a new input of the current graph."""
+    for name, value in bound.arguments.items():
+        bound.arguments[name] = _as_inputs(bound.signature.parameters[name], value)
 
 
 def add_outputs(graph: Graph, fn: Callable[..., Any], returned: Any) -> None:
@@ -87,7 +93,8 @@ def _is_by_ref(annotation: Any) -> bool:
 
 def _as_inputs(parameter: inspect.Parameter, value: Any) -> Any:
     def new_input(name: str, like: Tensor | TensorSpec) -> Tensor:
-        return graph_input(like.shape, like.dtype, name, _is_by_ref(parameter.annotation), like.meta_shape)
+        t = graph_input(like.shape, like.dtype, name, _is_by_ref(parameter.annotation), like.meta_shape)
+        return mark_tiled(t, tiles_of(like))
 
     if isinstance(value, Tensor | TensorSpec):
         return new_input(parameter.name, value)

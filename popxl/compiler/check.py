@@ -5,7 +5,9 @@ from __future__ import annotations
 from popxl._ir import Constant, Graph, Ir, Op, Variable
 from popxl._ir.tensor.variables import RemoteEntry
 from popxl.errors import CoreError
+from popxl.hardware.chips import Chip
 from popxl.ops.remote import ENTRY_TRANSFERS
+from popxl.ops.tiles import check_tiles_exist
 
 
 def check_graph(graph: Graph) -> int:
@@ -25,6 +27,9 @@ def check_graph(graph: Graph) -> int:
                     "which it must follow"
                 )
         _check_arguments(op)
+        if op.definition.on_tiles:
+            io_tiles, subject = graph.ir.options.numIOTiles, f"the {op.kind} at {op.source}"
+            check_tiles_exist(op.attributes["tiles"], Chip().tiles - io_tiles, io_tiles, subject)
         if op.definition in ENTRY_TRANSFERS:
             _check_entry(op)
         for places in op.definition.placements(op) if op.definition.placements else ():

@@ -7,12 +7,21 @@ import functools
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from popxl._ir import Context, Family, Ir, ReplacedContext, TensorSpec
+from popxl._ir import Context, Family, Ir, ReplacedContext, Rule, TensorSpec
 from popxl._ir.graph import draft_graph
 from popxl._ir.tensor.creation import graph_input
 from popxl.compiler.control_flow import Lowered
 from popxl.compiler.dynamic_slices import in_storage_order
 from popxl.compiler.inline import instantiate, is_located
+from popxl.compiler.kernels import (
+    as_compute_set,
+    compute_set_query,
+    instructions_under,
+    lower_kernel,
+    put_as_copy,
+    stand_in,
+    with_single_rows,
+)
 from popxl.compiler.lower import Lowering
 from popxl.compiler.numerics import Numerics
 from popxl.compiler.options import CompilationOptions
@@ -27,6 +36,7 @@ from popxl.errors import UnsupportedOpError
 from popxl.hardware.costs import Tiles
 from popxl.ops.checks import describe_operands
 from popxl.ops.composite import expand
+from popxl.ops.tiles import over_rows, put, tile_map
 
 _IEEE = Numerics()
 
@@ -105,16 +115,21 @@ class Legaliser:
                 continue
             own = not self._backend.expanded_kinds.isdisjoint((kind, kind.name))
             signature = signature_of(instruction) if kind.expansion or own else None
-            if signature is None or self._refusal(instruction, signature) is None:
+            if signature is None or (kind is not tile_map.kind and not self._refusal(instruction, signature)):
                 if self._numerics.changes_rounding and rounds(instruction):
                     legal += self._as_written._decomposed(with_explicit_rounding(instruction, self._numerics))
                 else:
                     legal.append(instruction)
                 continue
-            if (reordered := in_storage_order(instruction)) is not instruction:
+            reordered = (
+                with_single_rows(instruction) if kind is tile_map.kind else in_storage_order(instruction)
+            )
+            if reordered is not instruction:
                 instruction, signature = reordered, signature_of(reordered)
             if signature not in self._expansions:
-                if own and (rule := self._backend.expansion(query_of(instruction))):
+                if kind is tile_map.kind:
+                    kind = dataclasses.replace(kind, expansion=self._map_rule(instruction))
+                elif own and (rule := self._backend.expansion(query_of(instruction))):
                     kind = dataclasses.replace(kind, expansion=rule)
                 if kind.expansion is None:
                     legal.append(instruction)
@@ -126,6 +141,37 @@ class Legaliser:
                 function, arguments, instruction, functools.partial(self._blame, instruction), False
             )
         return legal
+
+    def without_declined_puts(self, body: list[Instruction]) -> list[Instruction]:
+        """A function's body with copies for the puts that the back end declines, so that maps see their sources."""
+        if not any(instruction.kind is put.kind for instruction in body):
+            return body
+        copies = [put_as_copy(i) if i.kind is put.kind and self.declines(i) else i for i in body]
+        return simplify(copies, self._options)
+
+    def legal_kernel(self, lowered: Function) -> Function:
+        """A map's kernel, with only the ops that the back end takes there."""
+        inner = self._within_kernels
+        return rewrite_functions(lowered, lambda body: simplify(inner.decompose(body), self._options))
+
+    @functools.cached_property
+    def _within_kernels(self) -> Legaliser:
+        if self._backend.kernel_backend is None:
+            return self
+        options = dataclasses.replace(self._options, backend=self._backend.kernel_backend)
+        return Legaliser(self._ir, options, self._index_checks, self._numerics, self._tiles)
+
+    def _map_rule(self, instruction: Instruction) -> Rule:
+        """A compute set if the back end wants to see the kernel and then takes it. Otherwise a loop over the rows."""
+        lowered = lower_kernel(self._lowering, instruction)
+        graph = stand_in(lowered, self._lowering, instruction.attributes["kernel"])
+        if not self.declines(instruction):
+            function = self.legal_kernel(lowered.function)
+            query = compute_set_query(function, instruction)
+            is_noisy = any(map(reads_noise_key, instructions_under(function)))  # only calls pass a key on
+            if not is_noisy and not isinstance(self._backend.cost(query), Unsupported):
+                return Rule(lambda operands: as_compute_set(query, lowered, graph, operands))
+        return Rule(lambda operands, tiles: over_rows(graph, operands, len(tiles)))
 
     def _blame(self, outer: Instruction, inner: Instruction) -> Origin:
         """An expansion's instructions belong to the op, but each of its roundings has noise of its own."""
@@ -142,7 +188,14 @@ class Legaliser:
 
     def verify(self, entry: Function) -> None:
         """Raise UnsupportedOpError for the first instruction that the back end declines."""
-        for instruction in (i for function in functions_under(entry) for i in function.body if not i.callees):
+        for instruction in (i for function in functions_under(entry) for i in function.body):
+            if instruction.kind.unbounded and not self._backend.runs_while_loops:
+                raise UnsupportedOpError(
+                    f"the {self._backend.name} back end cannot run {instruction.origin}: it has no loops that "
+                    "end by their data. A back end that runs them sets runs_while_loops"
+                )
+            if instruction.callees:
+                continue
             if refusal := self._refusal(instruction, signature_of(instruction)):
                 types = ", ".join(map(str, query_of(instruction).specs))
                 views = zip(instruction.names, instruction.operands, strict=False)

@@ -21,8 +21,8 @@ from popxl._ir.tensor.base import constant_in
 from popxl.compiler.emitter import temporary
 from popxl.compiler.numerics import Numerics
 from popxl.compiler.program import READ, UPDATE, WRITE, Function, Instruction, Program, functions_under
-from popxl.ops.repeat import REPEAT
 from popxl.ops.rounding import round_to_float16
+from popxl.ops.tiles import COMPUTE_SET
 from popxl.utils import Array
 
 # Stands for a key of an instruction's own, until `with_noise_keys` computes that.
@@ -99,7 +99,8 @@ class _KeyThreader:
 
     def __init__(self, ir: Ir, main: Function) -> None:
         self._draft, self._functions = draft_graph(ir, "noise"), functions_under(main)
-        self._loop_bodies = {i.callees[0] for f in self._functions for i in f.body if i.kind is REPEAT}
+        loops = (i for f in self._functions for i in f.body if i.kind.family is Family.REPEAT)
+        self._loop_bodies = {loop.callees[0] for loop in loops}
         self.keyed: dict[Function, Function] = {}
         self.main_key = _word(self._draft, 0, main.body[0], "variable")
         for function in self._functions:
@@ -166,7 +167,8 @@ def with_noise_keys(program: Program, ir: Ir) -> Program:
 
 def with_run_key(program: Program, ir: Ir) -> Program:
     """The Program with just the run's key, if anything rounds, for a back end that seeds a chip with it."""
-    at = next((i for function in program.functions for i in function.body if rounds(i)), None)
+    instructions = (instruction for function in program.functions for instruction in function.body)
+    at = next((i for i in instructions if rounds(i) or i.kind is COMPUTE_SET), None)
     if at is None:
         return program
     return _with_key_variable(program, _word(draft_graph(ir, "noise"), 0, at, "variable"))

@@ -29,6 +29,7 @@ from popxl._ir.op import create_op
 from popxl._ir.op_kind import Omitted
 from popxl._ir.placement import placement_of
 from popxl._ir.tensor.creation import graph_input
+from popxl._ir.tensor.tiled import mark_tiled, tiles_of
 from popxl.editing.cloning import clone_graph_body
 from popxl.editing.ordering import in_order
 from popxl.errors import CoreError, GradientError
@@ -176,6 +177,8 @@ class CustomOp:
         call = self._trace(bound, context)
         kind, specs = self._kinds[has_effects(call.body)], [t.spec for t in call.body.outputs]
         op = create_op(context, kind, (["operands"] * len(tensors), tensors), {"call": call}, specs)
+        for result, inner in zip(op.outputs, call.body.outputs, strict=True):
+            mark_tiled(result, tiles_of(inner))
         return op.outputs[0] if call.single else op.outputs or None
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -185,7 +188,10 @@ class CustomOp:
     def _trace(self, bound: inspect.BoundArguments, context: Context) -> _Call:
         body = draft_graph(context.graph.ir, self._name)
         with ReplacedContext(Context((body,), context.placement, checks_placement=False)):
-            tensors = [graph_input(name=t.name, **t.spec) for t in _tensors_in(bound.arguments)]
+            tensors = [
+                mark_tiled(graph_input(name=t.name, **t.spec), tiles_of(t))
+                for t in _tensors_in(bound.arguments)
+            ]
             traced = _rebound(bound, tensors)
             given = _rebound(bound, tensors)  # the function may change its lists
             returned = self._function(*given.args, **given.kwargs)

@@ -164,6 +164,14 @@ def _kernel_cycles(product: Product, unit: MatrixUnit | None, split: _Splits) ->
     return total
 
 
+def cycles_on_one_tile(product: Product) -> float:
+    """A whole product on the faster kernel, with the right operand as the weights."""
+    sizes = (product.groups, product.rows, product.inner, product.columns, 1, 1, 1)
+    whole = _Splits(*map(np.array, sizes))
+    units = matrix_unit(product.dtype, product.partials), None
+    return min(float(_kernel_cycles(product, unit, whole)) for unit in units)
+
+
 def _parallel_plans(product: Product, unit: MatrixUnit | None, tiles: Tiles) -> _Plans:
     """Send the operands, multiply, and sum the partial results if the inner axis is cut."""
     split, rate = _splits(product, unit, tiles.number), tiles.chip.exchange_bytes_per_cycle

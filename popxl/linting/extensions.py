@@ -11,6 +11,7 @@ from popxl.dtype_sets import COMPLEX
 from popxl.linting.finding import Finding
 from popxl.ops import collectives, var_updates
 from popxl.ops.logic import PROMOTION_TAG
+from popxl.ops.repeat import REPEAT
 
 # The names in Graphcore's `popxl.ops`. Any other of our public ops is an extension.
 SHARED_OPS = frozenset(
@@ -71,7 +72,7 @@ def _settings(op: Op) -> Iterator[str]:
         yield "an input of rank 2"
     if op.family is Family.CONDITIONAL and op.modified_inputs:
         yield "a by-reference input"
-    if op.family is Family.REPEAT and len(set(op.inputs)) < len(op.inputs):
+    if op.definition is REPEAT and len(set(op.inputs)) < len(op.inputs):
         yield "one tensor given twice"
     if op.definition.sites and len(set(op.modified_inputs)) < len(op.modified_inputs):
         yield "one tensor given twice by reference"
@@ -92,10 +93,14 @@ def _settings(op: Op) -> Iterator[str]:
 
 
 def _lacks(op: Op) -> Iterator[str]:
-    if op.family is Family.CUSTOM:
+    if op.definition.on_tiles:
+        yield f"has no popxl.tiles, which {op.kind} is from"
+    elif op.family is Family.CUSTOM:
         yield f"has no custom_op, which {op.kind.removeprefix('custom.')} is"
     elif op.kind not in SHARED_OPS and callable(getattr(ops, op.kind, None)):
         yield f"has no ops.{op.kind}"
+    elif op.is_a(collectives.replicated_permute, collectives.replicated_all_to_all):
+        yield f"has no ops.collectives.{op.kind}"
     for setting in _settings(op):
         yield f"does not support {op.kind} with {setting}"
     if not (op.definition.sites or op.definition.view or _is_promotion(op)):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from popxl._ir import Placement
-from popxl.model import capacity, fit
+from popxl.model import capacity, fit, tile_profiles
 from popxl.model.advice import overlap, pipelines
 from popxl.model.advice.ordering import Reordering
 from popxl.model.advice.sketch import Sketch
@@ -34,6 +34,7 @@ def analyse(layout: Layout, result_type: type[P]) -> P:
     overflows = capacity.overflows(memory)
     sketch = Sketch(timing)
     reordering, streams = Reordering(sketch, memory.code), overlap.streams_of(sketch)
+    compute_sets = tile_profiles.compute_sets(timing)
     found = [
         *fit.dtype_findings(program, layout.chip),
         *capacity.overflow_findings(memory, overflows),
@@ -42,11 +43,11 @@ def analyse(layout: Layout, result_type: type[P]) -> P:
         *overlap.blocking_transfers(sketch, memory, streams),
         *overlap.io_overlaps(sketch, timeline.overlaps, streams),
         *reordering.merging(),
+        *tile_profiles.imbalances(compute_sets, timing.cycles),
         *(Finding("program", "note", note) for note in layout.notes),
+        *layout.trips.findings(),
     ]
-    ipus = tuple(
-        _ipu(i, timing.cycles, main_totals, memory, timeline, overflows) for i in range(program.ipus)
-    )
+    ipus = tuple(_ipu(i, timing, main_totals, memory, timeline, overflows) for i in range(program.ipus))
     by_line = breakdown.by(lambda _, origin: str(origin.source))
     spans = timeline.spans()
     sources = [share.name for share in by_line] + [span.source for span in spans]
@@ -64,6 +65,8 @@ def analyse(layout: Layout, result_type: type[P]) -> P:
         timeline=spans,
         findings=tuple(sorted(found, key=lambda finding: finding.severity != "warning")),
         quotes=_quotes([*sources, *(t.source for ipu in ipus for t in ipu.live_at_peak)]),
+        loops=layout.trips.assumed(),
+        compute_sets=compute_sets,
     )
 
 
@@ -75,7 +78,7 @@ def _quotes(sources: Iterable[str]) -> dict[str, str]:
 
 def _ipu(
     index: int,
-    cycles: int,
+    timing: Timing,
     totals: Totals,
     memory: Memory,
     timeline: Timeline,
@@ -95,7 +98,7 @@ def _ipu(
         remote_cycles=compute["remote"],
         collective_cycles=compute["collective"],
         sync_cycles=compute["sync"],
-        idle_cycles=max(cycles - busy_cycles(compute), 0),
+        idle_cycles=max(timing.cycles - busy_cycles(compute), 0),
         io_cycles=busy_cycles(io),
         flops=compute["flops"] + io["flops"],
         capacity_bytes=chip.memory_bytes,
@@ -108,4 +111,6 @@ def _ipu(
         live_at_peak=tuple(live),
         verdict=verdict_of(max_tile_bytes, chip, any(overflow.unavoidable_bytes for overflow in over)),
         overshoot_bytes=sum(overflow.nbytes for overflow in over),
+        tile_bytes=tile_profiles.tile_bytes(memory, index),
+        tile_cycles=tile_profiles.tile_cycles(timing, memory, index),
     )

@@ -18,6 +18,9 @@ from popxl.hardware.costs import Cost, PlanOptions, Tiles
 from popxl.hardware.products import PRODUCTS, product_cost
 from popxl.model import elementwise, links
 from popxl.model.kernels import KERNELS
+from popxl.model.tile_costs import price_on_tiles
+from popxl.model.trips import Trips
+from popxl.ops.tiles import check_tiles_exist, tile_map
 from popxl.ops.transfers import call_host
 
 _RULES = KERNELS | dict.fromkeys(PRODUCTS, product_cost)
@@ -47,7 +50,7 @@ class IpuCosts(Backend):
         matmul_partials: What float16 matmuls accumulate in, unless they name a type.
     """
 
-    has_chip_arithmetic = True
+    has_chip_arithmetic = runs_while_loops = True
 
     def __init__(
         self,
@@ -64,11 +67,21 @@ class IpuCosts(Backend):
 
     def cost(self, query: OpQuery) -> float | Unsupported:
         """The op's cycles. A transfer includes its synchronisation."""
-        if not self.chip.float8 and any(spec.dtype in FLOAT8 for spec in query.specs):
+        inner = query.attributes["kernel"].used_dtypes if query.definition is tile_map.kind else ()
+        if not self.chip.float8 and not FLOAT8.isdisjoint([*inner, *(spec.dtype for spec in query.specs)]):
             return Unsupported(f'the {self.name} has no float8 hardware. The "c600" has')
+        if query.definition.on_tiles:
+            io_tiles = self.chip.tiles - self.tiles.number
+            check_tiles_exist(
+                query.attributes["tiles"], self.tiles.number, io_tiles, f"on the {self.name}, the program"
+            )
         if activity := links.activity_of(query):
             transfer = links.transfer(query, activity, self.tiles, ipus=1)
             return transfer.sync + transfer.cycles
+        if query.definition is tile_map.kind:
+            return 0  # it becomes a compute set, which has the price
+        if query.definition.on_tiles:
+            return price_on_tiles(query, self.tiles, Trips(), price).cost.cycles
         cost = price(query, self.tiles)
         return Unsupported("the IPU model has no kernel for it") if cost is None else cost.cycles
 

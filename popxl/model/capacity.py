@@ -24,6 +24,7 @@ from popxl.model.results import (
 from popxl.model.roles import Roles
 
 _LISTED = 5  # lines in a finding
+_TILE_ADVICE = "To make room, cut the rows smaller and put them on more tiles, or give that tile fewer rows."
 _MOST_TENSORS = 200  # at an IPU's peak, and as many sums of the rest
 
 
@@ -124,6 +125,41 @@ class Overflow(NamedTuple):
     place: Placement
     nbytes: int  # that tile's excess, on every tile of the place
     unavoidable_bytes: int  # if the user's tensors alone make it certain, and else 0
+    tile: int | None = (
+        None  # the fullest, if `popxl.tiles` overfills it. `nbytes` then sums each tile's own excess
+    )
+
+
+def _on_tile(memory: Memory, place: Placement, tile: int) -> tuple[list[LiveTensor], int]:
+    """What `popxl.tiles` puts on one tile at its peak, and how much of that is tensors that no order can avoid."""
+    held = [(b, described(b, place, roles=memory.roles), True) for b in memory.stored[place]]
+    live, needed = [], 0
+    for frame, position in memory.main.path_to_peak(place, "tile_bytes", tile):
+        spanning, priced = _spanning(frame, position), memory.layout.functions[frame.function][position]
+        held += [
+            (b, _temporary(memory, frame, b, place), b in spanning) for b in frame.live_at(position, place)
+        ]
+        if priced.by_tile:
+            origin, nbytes = priced.instruction.origin, int(priced.by_tile.scratch[tile])
+            live.append(
+                LiveTensor(
+                    f"scratch of {origin.kind}", "scratch", nbytes, str(origin.source), role="temporaries"
+                )
+            )
+    for buffer, tensor, is_needed in held:
+        if (sizes := memory.by_tile(buffer, place)) is not None:
+            live.append(dataclasses.replace(tensor, nbytes=int(sizes[tile])))
+            needed += live[-1].nbytes * (is_needed and buffer.tensor is not None)
+    return largest_first(live), needed
+
+
+def _tile_overflow(memory: Memory, place: Placement) -> Overflow | None:
+    """The overflow of a place, unless its evenly spread tensors are mostly to blame."""
+    peaks, limit = memory.peak_by_tile(place), memory.layout.chip.tile_bytes
+    live, needed = _on_tile(memory, place, tile := int(peaks.argmax()))
+    if peaks.min() > limit and 2 * sum(t.nbytes for t in live) < peaks[tile]:
+        return None
+    return Overflow(place, int((peaks - limit).clip(0).sum()), needed if needed > limit else 0, tile)
 
 
 def overflows(memory: Memory) -> list[Overflow]:
@@ -134,7 +170,11 @@ def overflows(memory: Memory) -> list[Overflow]:
         if (excess := peak.tile_bytes - chip.tile_bytes) > 0:
             capacity = tiles * chip.tile_bytes
             needed = sum(t.nbytes for t in unavoidable(memory, place)) if peak.tensor_bytes > capacity else 0
-            found.append(Overflow(place, excess * tiles, needed if needed > capacity else 0))
+            even = Overflow(place, excess * tiles, needed if needed > capacity else 0)
+            own = (
+                _tile_overflow(memory, place) if memory.layout.tiled and place.tile_set == "compute" else None
+            )
+            found.append(own if own and (own.unavoidable_bytes or not even.unavoidable_bytes) else even)
     return sorted(found, key=lambda overflow: (not overflow.unavoidable_bytes, -overflow.nbytes))
 
 
@@ -144,10 +184,25 @@ def overflow_findings(memory: Memory, found: list[Overflow]) -> list[Finding]:
     return [_explained(memory, *group) for group in groups if group]
 
 
+def _tile_headline(memory: Memory, place: Placement, tile: int, is_certain: bool) -> str:
+    peaks, chip = memory.peak_by_tile(place), memory.layout.chip
+    verdict = "is out of memory" if is_certain else "probably does not fit"
+    headline = (
+        f"On {place}, tile {tile} {verdict}: it needs about {format_bytes(peaks[tile])}, and on the {chip.name} a "
+        f"tile has {format_bytes(chip.tile_bytes)}."
+    )
+    if others := [str(other) for other in (peaks > chip.tile_bytes).nonzero()[0] if other != tile]:
+        rest = f" and {len(others) - _LISTED:,} more" * (len(others) > _LISTED)
+        headline += f" Also overfull: tile{'s' * (len(others) > 1)} {', '.join(others[:_LISTED])}{rest}."
+    return headline
+
+
 def _explained(memory: Memory, worst: Overflow, *others: Overflow) -> Finding:
-    (place, overshoot, needed), chip = worst, memory.layout.chip
+    (place, overshoot, needed, tile), chip = worst, memory.layout.chip
     capacity = memory.layout.tiles(place).number * chip.tile_bytes
-    if needed:
+    if tile is not None:
+        headline = _tile_headline(memory, place, tile, bool(needed))
+    elif needed:
         headline = (
             f"{place} is out of memory by {format_bytes(overshoot)}: the tensors that must be live at once take "
             f"{format_bytes(needed)}, code and the rest {format_bytes(capacity + overshoot - needed)}, and on the "
@@ -164,14 +219,14 @@ def _explained(memory: Memory, worst: Overflow, *others: Overflow) -> Finding:
         headline += (
             f" {subject.format(format_ipus(o.place.ipu for o in others))} over too, by {' to '.join(sizes)}."
         )
-    live = live_at_peak(memory, place)
+    live = (tile is not None and _on_tile(memory, place, tile)[0]) or live_at_peak(memory, place)
     largest = grouped_by_line(live)[:_LISTED]
-    lines = [headline, "The largest are:"]
+    lines = [headline, "The largest are:" if tile is None else "The largest on that tile are:"]
     for t in largest:
         what = f" and {t.count - 1:,} more" if t.count > 1 else t.spec and f": {t.spec}"
         source = t.source and f", made at {t.source}"
         lines.append(f"  {format_bytes(t.nbytes):>10}  {printable(t.name)}{what} ({t.role}{source})")
-    lines.append(making_room(memory, place, live, overshoot))
+    lines.append(making_room(memory, place, live, overshoot) if tile is None else _TILE_ADVICE)
     ipus = tuple(sorted(o.place.ipu for o in (worst, *others)))
     return Finding(
         "memory", "warning", "\n".join(lines), place.ipu, largest[0].source, bool(needed), ipus=ipus

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from popxl import dtypes, ops
-from popxl._ir import OpKind, TensorSpec
+from popxl._ir import OpKind, TensorSpec, View
 from popxl._ir.tensor.spec import nbytes_of
 from popxl.compiler.program import COPY, for_ops
 from popxl.compiler.target import OpQuery
@@ -76,6 +76,7 @@ _RATES: dict[OpKind, Array] = {
     ops.swish.kind: _SIGMOID + ADD,
     activations.swish_grad.kind: _SIGMOID + 3 * ADD,
 }
+_ONE_INSTRUCTION = (MOVE, ADD, NEGATE, COMPARE, _CAST, _MAX)
 _BY_SCALAR = (ops.add.kind, ops.sub.kind, ops.mul.kind)  # faster if one operand is a scalar
 _PER_EXTRA_OPERAND = {arithmetic.add_n.kind: ADD, **for_ops(_MAX, ops.maximum, ops.minimum)}
 
@@ -103,6 +104,21 @@ def _rate(query: OpQuery, dtype: dtypes.dtype) -> float:
     if (kind.out_of_place or kind) in _BY_SCALAR and any(not spec.shape for spec in query.specs):
         rates = NEGATE  # a scalar stays in a register
     return dtype.itemsize / 8 if rates is MOVE else rate_for(dtype, rates)
+
+
+def scalar_instructions(query: OpQuery) -> float:
+    """What one worker issues for an op on single numbers, which stay in registers."""
+    kind = query.definition
+    if kind in _PER_EXTRA_OPERAND:
+        return max(len(query.specs) - 2, 1)
+    if any(_RATES.get(kind.out_of_place or kind) is rates for rates in _ONE_INSTRUCTION):
+        return int(kind is not COPY)
+    return max(_rate(query, _largest(query).dtype), 1)
+
+
+def as_scalar(view: View) -> View:
+    """A view without its shape, if it only repeats one element."""
+    return view._replace(shape=(), strides=()) if view.size > 1 and not any(view.strides) else view
 
 
 def sweep(spec: TensorSpec, rate: float, tiles: Tiles) -> Cost:

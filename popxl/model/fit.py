@@ -10,6 +10,7 @@ from popxl import dtypes
 from popxl._base.source import user_line
 from popxl._ir import Buffer, Ir
 from popxl._ir.display.listing import printable
+from popxl.compiler.kernels import with_kernels
 from popxl.compiler.memory import lifetimes
 from popxl.compiler.partials import compute_tiles
 from popxl.compiler.program import Function, Instruction, Program
@@ -61,10 +62,15 @@ def obviously_fits(program: Program, chip: Chip) -> bool:
     return fits_io_tiles and data + code <= room * (chip.tiles - io_tiles) * chip.tile_bytes
 
 
+def uses_tiles(ir: Ir) -> bool:
+    """Whether a program may fill some tiles more than others, so that its totals say nothing about its fit."""
+    return any(graph.capture_advice or any(op.definition.on_tiles for op in graph.ops) for graph in ir.graphs)
+
+
 def dtype_findings(program: Program, chip: Chip) -> list[Finding]:
     """A warning for each dtype that no IPU has. It names a variable if it can, since others follow from those."""
     uses: dict[dtypes.dtype, list[tuple[Buffer, Instruction]]] = defaultdict(list)
-    for instruction in (i for function in reversed(program.functions) for i in function.body):
+    for instruction in with_kernels(i for function in reversed(program.functions) for i in function.body):
         for view in instruction.operands:
             if view.buffer.dtype in _INSTEAD:
                 uses[view.buffer.dtype].append((view.buffer, instruction))

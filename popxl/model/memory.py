@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from popxl import ops
 from popxl._ir import Buffer, Placement
@@ -15,6 +17,7 @@ from popxl.model.elementwise import is_elementwise
 from popxl.model.layout import Layout, Priced
 from popxl.model.roles import Roles
 from popxl.ops.call import CALL
+from popxl.utils import Array
 
 _MAX_FRAMES = 8  # per function
 
@@ -25,7 +28,9 @@ class Level(NamedTuple):
     """An amount of memory."""
 
     nbytes: int = 0
-    tile_bytes: int = 0  # on the fullest tile
+    tile_bytes: Any = (
+        0  # on the fullest tile. Where tensors lie on chosen tiles, it is an array with each tile's
+    )
     tensor_bytes: int = 0  # in the user's tensors alone
 
     def plus(self, other: Level, sign: int = 1) -> Level:
@@ -34,7 +39,14 @@ class Level(NamedTuple):
 
     def at_least(self, other: Level) -> Level:
         """The larger of each figure."""
-        return Level(*map(max, self, other))
+        if type(self[1]) is type(other[1]) is int:
+            return Level(*map(max, self, other))
+        return Level(max(self[0], other[0]), np.maximum(self[1], other[1]), max(self[2], other[2]))
+
+    def figure(self, name: str, tile: int | None = None) -> int:
+        """One of the figures. `tile_bytes` is that of the tile, by default the fullest."""
+        value = getattr(self, name)
+        return int((value.max() if tile is None else value[tile]) if isinstance(value, np.ndarray) else value)
 
 
 NOTHING = Level()
@@ -73,16 +85,17 @@ class Frame:
                 deeper = deeper.at_least(frame.peaks.get(place, NOTHING))
             yield place, level if deeper is NOTHING else level.plus(deeper)
 
-    def path_to_peak(self, place: Placement, figure: str) -> list[tuple[Frame, int]]:
+    def path_to_peak(self, place: Placement, figure: str, tile: int | None = None) -> list[tuple[Frame, int]]:
         """The position in each frame, from this one inwards, at which a figure of Level is last at its highest."""
         path, frames = [], [self]
         while frames := [frame for frame in frames if place in frame.peaks]:
-            frame = max(frames, key=lambda f: getattr(f.peaks[place], figure))
+            frame = max(frames, key=lambda f: f.peaks[place].figure(figure, tile))
+            peak = frame.peaks[place].figure(figure, tile)
             position = next(
                 position
                 for position in reversed(range(len(frame.levels)))
                 for where, level in frame.totals(position)
-                if where == place and getattr(level, figure) == getattr(frame.peaks[place], figure)
+                if where == place and level.figure(figure, tile) == peak
             )
             path.append((frame, position))
             frames = frame.inner.get(position, [])
@@ -113,15 +126,33 @@ class Memory:
 
     def peak(self, place: Placement) -> Level:
         """The most that a place holds."""
-        return self.always_live[place].plus(self.main.peaks.get(place, NOTHING))
+        level = self.always_live[place].plus(self.main.peaks.get(place, NOTHING))
+        return level._replace(tile_bytes=level.figure("tile_bytes"))
+
+    def peak_by_tile(self, place: Placement) -> Array:
+        """The most that each tile of a place holds."""
+        level = self.always_live.get(place, NOTHING).plus(self.main.peaks.get(place, NOTHING))
+        return np.broadcast_to(level.tile_bytes, self.layout.tiles(place).number)
+
+    def by_tile(self, buffer: Buffer, place: Placement) -> Array | None:
+        """The bytes of a buffer on each tile, if it lies on chosen ones."""
+        tiled = self.layout.tiled
+        if tiled is None or buffer not in tiled.mapping or place.tile_set != "compute":
+            return None
+        return _whole_bytes(tiled.held(buffer.whole()))
 
     def _level(self, buffer: Buffer, place: Placement) -> Level:
         tensor_bytes = 0 if buffer.tensor is None else buffer.nbytes
+        if self.layout.tiled and (held := self.by_tile(buffer, place)) is not None:
+            return Level(buffer.nbytes, held, tensor_bytes)
         return Level(buffer.nbytes, self.layout.tiles(place).footprint(buffer.nbytes), tensor_bytes)
 
     def _always_live(self, place: Placement) -> Level:
         code = self.code.resident[place]
-        level = Level(code, self.layout.tiles(place).footprint(code))
+        bodies = self.layout.functions.values() if self.layout.tiled else ()
+        own = [p.by_tile.code for body in bodies for p in body if p.by_tile and p.places[0] == place]
+        level = Level(code, self.layout.tiles(place).footprint(max(code - int(np.sum(own)), 0)))
+        level = level.plus(Level(0, _whole_bytes(np.sum(own, axis=0)))) if own else level
         for buffer in self.stored[place]:
             level = level.plus(self._level(buffer, place))
         return level
@@ -193,7 +224,8 @@ class Memory:
                 if (place := frame.places[buffer]) in levels:
                     levels[place] = levels[place].plus(sizes[buffer], -1)
             if priced.cost.scratch:
-                scratch = Level(priced.cost.scratch, priced.cost.tile_scratch)
+                on_tile = _whole_bytes(priced.by_tile.scratch) if priced.by_tile else priced.cost.tile_scratch
+                scratch = Level(priced.cost.scratch, on_tile)
                 levels[places[0]] = levels[places[0]].plus(scratch)
             frame.levels.append(levels)
             for place, total in frame.totals(position):
@@ -203,6 +235,10 @@ class Memory:
                 held[place], sizes[buffer] = held[place].plus(sizes[buffer], -1).plus(only_fused), only_fused
             for buffer in dying.get(position, ()):
                 held[frame.places[buffer]] = held[frame.places[buffer]].plus(sizes[buffer], -1)
+
+
+def _whole_bytes(sizes: Array) -> Array:
+    return np.asarray(np.ceil(sizes), np.int64)
 
 
 def _last_needs(body: list[Priced], frame: Frame) -> dict[int, list[Buffer]]:

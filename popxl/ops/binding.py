@@ -10,6 +10,7 @@ from popxl._base.hints import not_a_graph
 from popxl._ir import Callee, Graph, ReplacedContext, Tensor, get_current_context, get_current_graph
 from popxl._ir.placement import placement_of
 from popxl._ir.tensor.base import as_constant
+from popxl._ir.tensor.tiled import Tiled
 from popxl.errors import CoreError
 from popxl.ops.checks import check_in_graph
 
@@ -70,7 +71,17 @@ def as_argument(parent: Graph, inner: Tensor, value: Any) -> Tensor:
             f"(made at {value.source.short}) is {value.spec}. Arguments are neither broadcast nor cast"
         )
     assert isinstance(value, Tensor)
+    check_same_tiles(inner, value)
     return value
+
+
+def check_same_tiles(inner: Tensor, value: Tensor) -> None:
+    """Raise ValueError if a graph's input and what it is given are both Tiled, and lie on different tiles."""
+    if isinstance(inner, Tiled) and isinstance(value, Tiled) and inner.tiles != value.tiles:
+        raise ValueError(
+            f"the input {inner.name} of {inner.graph.title} is on the tiles {inner.tiles}, but it is given "
+            f"{value.name}, which is on {value.tiles}. Insert the exchange tiles.put(t, tiles)"
+        )
 
 
 def _as_64_bit(value: Any, inner: Tensor) -> Any:

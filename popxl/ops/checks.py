@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ import numpy as np
 from popxl import dtypes
 from popxl._base.arguments import Shape, as_int, as_ints, is_listed
 from popxl._base.hints import not_a_tensor
-from popxl._ir import Tensor, TensorSpec
+from popxl._ir import Tensor, TensorSpec, get_current_context
 from popxl._ir.option_values import proportion
 from popxl._ir.placement import placement_of
 from popxl.dtype_sets import FLOATS, DTypes
@@ -47,6 +48,12 @@ def describe_operands(operands: Mapping[str, Any]) -> str:
     return "".join(lines[:_DESCRIBED_OPERANDS])
 
 
+def _capture_advice(t: Tensor) -> str:
+    between = itertools.takewhile(lambda graph: graph is not t.graph, reversed(get_current_context().graphs))
+    own = (graph.capture_advice for graph in between if graph.capture_advice)
+    return next(own, "A graph cannot capture another's tensors: pass it in as an input")
+
+
 def check_in_graph(graph: Graph, /, **tensors: Any) -> None:
     """Raise TypeError for an argument that is not a tensor, and ValueError for one of another graph."""
     for name, value in tensors.items():
@@ -56,7 +63,7 @@ def check_in_graph(graph: Graph, /, **tensors: Any) -> None:
             if t.graph is not graph:
                 raise ValueError(
                     f"`{name}` ({t.name}) is in {t.graph.title}, but the current graph is {graph.title}. "
-                    "A graph cannot capture another's tensors: pass it in as an input"
+                    + _capture_advice(t)
                 )
             if t.erased:
                 advice = t.producer.tag(ERASED_TAG) if t.producer else None

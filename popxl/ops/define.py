@@ -180,7 +180,7 @@ def _op_function(body: Callable[..., Any], kind: OpKind) -> Any:
 
 
 def _definer(facts: dict[str, Any]) -> Any:
-    return lambda body: _op_function(body, OpKind(body.__name__.lstrip("_"), **facts))
+    return lambda body: _op_function(body, OpKind(**{"name": body.__name__.lstrip("_"), **facts}))
 
 
 def op(**facts: Any) -> Callable[[Callable[P, Result | Tensor]], OpFunction[P, Tensor]]:

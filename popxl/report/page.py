@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from popxl.model.results import IpuProfile, ProfileData, Share, Span, format_bytes
-from popxl.report import differences, histograms, wording
+from popxl.report import differences, histograms, tile_maps, wording
 from popxl.report.comparison import Comparison
 from popxl.report.lanes import Block, blocks, lanes, shortened_stretches
 from popxl.report.ranges import Ranges
@@ -84,6 +84,7 @@ def page(profile: ProfileData, title: str | None = None, ranges: Ranges | None =
             charts=_charts(profile, names),
             ranges=ranges,
             histograms=histograms,
+            tile_maps=tile_maps,
         )
     )
 

@@ -12,10 +12,12 @@ from rich.text import Text
 
 from popxl.model.results import ProfileData, format_bytes, format_ipus
 from popxl.report import wording
+from popxl.report.tile_maps import COLUMNS, TileMap, counts_from, tile_maps
 from popxl.report.wording import ShortNames, percent
 
 _WIDTH, LONGEST_CODE = 100, 40
 _MOST_LINES, _MOST_OPS, _MOST_HOLDERS = 5, 5, 3
+_SHADES = " .:-=+*#%@"  # from nothing to the most
 
 VERDICT_STYLES = {"fits": "green", "marginal": "bold yellow", "does not fit": "bold red"}
 
@@ -62,6 +64,15 @@ def summary(profile: ProfileData) -> Iterator[RenderableType]:
             ops.append(f"and idle {wording.idle_share(profile)}")
         yield Text()
         yield Text.assemble(("By op: ", "bold"), ", ".join(ops))
+    if maps := list(tile_maps(profile, wording.fullest(profile))):
+        yield Text()
+        yield _tile_maps(maps)
+    if profile.compute_sets:
+        yield Text()
+        yield _compute_sets(profile, names)
+    if profile.loops:
+        yield Text()
+        yield _loops(profile, names)
     if profile.findings:
         yield Text()
         yield _findings(profile, names)
@@ -129,6 +140,48 @@ def _lines(profile: ProfileData, names: ShortNames, total: int) -> Table:
             percent(share.cycles, total),
             Text(wording.legible(names.code(share.name), LONGEST_CODE)),
         )
+    return table
+
+
+def _tile_maps(maps: Sequence[TileMap]) -> Table:
+    """Side by side, with a character for each tile."""
+    table, cells = Table.grid(padding=(0, 4)), []
+    for each in maps:
+        table.add_column(width=COLUMNS, overflow="fold")
+        shades = zip(each.values, each.shades(len(_SHADES) - 1), strict=True)
+        marks = "".join("!" if value > each.limit else _SHADES[shade] for value, shade in shades)
+        rows = (marks[start : start + COLUMNS] for start in range(0, len(marks), COLUMNS))
+        cells.append(Text("\n".join(rows) if len(set(marks)) > 1 else f"(all tiles are at {marks[0]})"))
+    table.add_row(
+        *(
+            Text.assemble((each.title, "bold"), f" by tile, from {_SHADES[1]} to {_SHADES[-1]}")
+            for each in maps
+        )
+    )
+    table.add_row(*(Text(each.caption) for each in maps))
+    table.add_row(*cells)
+    return table
+
+
+def _compute_sets(profile: ProfileData, names: ShortNames) -> Table:
+    table = figures_table("Compute set", "Tiles", "Runs", "Cycles", "Slowest tile", "Imbalance")
+    table.columns[0].justify = "left"
+    shown = profile.compute_sets[:_MOST_LINES]
+    table.add_column("Counts" * any(each.basis for each in shown), overflow="fold")
+    for each in shown:
+        figures = (f"{number:,}" for number in (each.tiles, each.executions, each.cycles))
+        where = Text(names.source(each.source), "cyan")
+        table.add_row(where, *figures, str(each.slowest_tile), f"{each.imbalance:.2f}", counts_from(each))
+    return table
+
+
+def _loops(profile: ProfileData, names: ShortNames) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for heading in ("While loop", "Body", "Trips", "Assumed from"):
+        table.add_column(heading, justify="right" if heading == "Trips" else "left", overflow="fold")
+    for loop in profile.loops:
+        where, body = Text(names.source(loop.source), "cyan"), Text(names.graph(loop.name))
+        table.add_row(where, body, f"{loop.trips:,}", wording.trip_basis(loop))
     return table
 
 

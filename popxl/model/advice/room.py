@@ -28,7 +28,7 @@ _LEAST_PROPORTION = 0.05  # so slow that it is worth it only if the program then
 
 def spare_tile_bytes(memory: Memory, place: Placement) -> float:
     """What the fullest tile can take before its verdict is marginal. It is negative from there on."""
-    return (1 - MEMORY_ERROR) * memory.layout.chip.tile_bytes - memory.peak(place).tile_bytes
+    return (1 - MEMORY_ERROR) * memory.layout.chip.tile_bytes - memory.peak(place).figure("tile_bytes")
 
 
 def leaves_room(memory: Memory, io_tiles: int) -> bool:

@@ -267,7 +267,7 @@ function listen(svg) {
 }
 
 function applyChoices(changed) {
-  for (const name of ["live", "costs"]) {
+  for (const name of ["live", "costs", "tiles"]) {
     document.querySelectorAll(`[data-panel=${name}]`).forEach((panel, index) => panel.hidden = index !== chosen(name));
   }
   drawStageKeys();

@@ -18,9 +18,11 @@ from popxl.ops.casts import with_meta_shape_
 from popxl.ops.composite import expand, zeros_like
 from popxl.ops.conditional import CONDITIONAL
 from popxl.ops.repeat import REPEAT
+from popxl.ops.tiles import tile_map
 from popxl.ops.utils import cast_if_needed
+from popxl.ops.while_loop import WHILE
 from popxl.transforms.autodiff.control_flow import call_gradients, conditional_gradients
-from popxl.transforms.autodiff.loops import repeat_gradients
+from popxl.transforms.autodiff.loops import RepeatGradient
 from popxl.transforms.autodiff.paths import is_continuous
 from popxl.transforms.autodiff.state import (
     DETACH_ADVICE,
@@ -31,9 +33,16 @@ from popxl.transforms.autodiff.state import (
     ValueOf,
     gradient_ops_of,
 )
+from popxl.transforms.autodiff.tiles import map_gradients
+from popxl.transforms.autodiff.while_loops import WhileGradient
 from popxl.transforms.autodiff.writes import check_no_writes
 
-_THROUGH_SITE = {CALL: call_gradients, CONDITIONAL: conditional_gradients, REPEAT: repeat_gradients}
+_THROUGH_SITE = {
+    CALL: call_gradients,
+    CONDITIONAL: conditional_gradients,
+    REPEAT: RepeatGradient.of,
+    WHILE: WhileGradient.of,
+}
 
 
 class Backward:
@@ -102,6 +111,8 @@ class Backward:
     ) -> Outcomes:
         """What each operand gets."""
         kind = op.definition
+        if kind is tile_map.kind:
+            return map_gradients(op, self._state, value_of, incoming, varying)
         if kind.sites:
             return _THROUGH_SITE[kind](op, self._state, value_of, incoming, varying)
         if kind.gradient is None and kind.expansion is not None:
