@@ -30,10 +30,12 @@ def schedule(body: list[Instruction], may_move: Callable[[Instruction], bool]) -
         written = {view.buffer for view in instruction.written}
         slot = position
         if may_move(instruction):
-            temporaries = [buffer for buffer in buffers if buffer in lives]
+            temporaries = [
+                buffer for buffer in buffers if buffer in lives and buffer.nbytes > _NEGLIGIBLE_BYTES
+            ]
             freed = {buffer for buffer in temporaries if lives[buffer][1] == position}
             growth = sum(b.nbytes * ((lives[b][0] == position) - (b in freed)) for b in temporaries)
-            if growth <= _NEGLIGIBLE_BYTES:
+            if growth <= 0:
                 slot = max(
                     (touched_at if b in written or b in freed else written_at).get(b, -1) for b in buffers
                 )
