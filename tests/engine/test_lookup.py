@@ -139,6 +139,19 @@ def test_large(set_threads, threads, shape, stored, axis):
         check_scatter(random_array(rng, shape, "float32"), indices, axis, table, op)
 
 
+@pytest.mark.parametrize(("count", "rows", "width"), [(40_000, 50, 3), (3000, 9000, 20), (2100, 7, 300)])
+@pytest.mark.parametrize("order", "CF")
+def test_a_long_sum_is_shared_among_threads_by_position(isa, count, rows, width, order):
+    rng = np.random.default_rng(0)
+    values = np.asarray(rng.integers(-9, 9, (count, width)), np.float32, order)
+    indices, table = rng.integers(-1, rows + 1, count), np.ones((rows, width), np.float32, order)
+    expected = np.ones((rows + 1, width))
+    np.add.at(expected, indices, values)  # both of the indices that are out of range reach its last row
+    reads = [values, np.broadcast_to(indices[:, None], values.shape)]
+    run_kernel("scatter", reads, [table], {"axis": 0, "op": "sum"})
+    np.testing.assert_array_equal(table, expected[:-1])
+
+
 @pytest.mark.parametrize("name", ["gather", "scatter"])
 @pytest.mark.parametrize(
     ("data", "indices", "axis", "message"),

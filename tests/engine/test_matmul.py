@@ -140,6 +140,42 @@ def test_batches(size, layout):
         assert_close(matmul(a, b, layout=layout), exact(a, b), size[1])
 
 
+@pytest.mark.parametrize("size", [(5, 3, 1), (37, 33, 70), (40, 64, 3), (70, 600, 150)], ids=str)
+def test_batches_that_interleave_in_the_result(size):
+    def interleaved(c):
+        return c.transpose(2, 0, 1, 3).copy().transpose(1, 2, 0, 3)
+
+    for a, b in itertools.islice(batched_operands(*size), 10):
+        assert_close(matmul(a, b, layout=interleaved), exact(a, b), size[1])
+
+
+@pytest.mark.parametrize("size", [(500, 200, 300), (400, 600, 150)], ids=str)
+def test_threads_that_share_b_see_each_change_of_it(isa, set_threads, size):
+    m, k, n = size
+    a, b, c = normal((m, k)), column_major(normal((k, n))), zeros(m, n)
+    for threads in (1, 3):
+        set_threads(threads)
+        multiply = kernel_runner("matmul", [a, b], [c])
+        for _ in range(2):
+            b *= -1
+            multiply()
+            assert_close(c, exact(a, b), k)
+
+
+@pytest.mark.parametrize("size", [(1, 3, 1), (16, 1100, 70), (7, 40, 333)], ids=str)
+def test_panels_stand_for_b(isa, size):
+    m, k, n = size
+    a, b, c, panels = normal((m, k)), normal((k, n), seed=1), zeros(m, n), zeros(k | 1, n + -n % 64)
+    run_kernel("pack_panels", [backwards(b)], [panels])
+    run_kernel("matmul", [a, np.zeros_like(b), panels], [c], {"panels": 1})
+    assert_close(c, exact(a, b), k)
+    for wrong in (panels[: k // 2, :n].copy(), panels[::-1], panels.astype(np.float16)):
+        with pytest.raises(ValueError, match="room for the matrix"):
+            kernel_runner("pack_panels", [b], [wrong])
+        with pytest.raises(ValueError, match="room for the matrix"):
+            kernel_runner("matmul", [a, b, wrong], [c], {"panels": 1})
+
+
 def test_many_tiny_batches():
     a, b = normal((3001, 2, 3)), normal((3001, 3, 4))
     assert_close(matmul(a, b), exact(a, b), 3)

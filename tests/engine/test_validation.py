@@ -39,6 +39,38 @@ def borrowing(nbytes, alignment, writable):
     return lambda plan: plan.host_load(0, view(plan.add_slot(nbytes, alignment, writable, False)), True)
 
 
+def loading_entry(borrow=False, **changes):
+    """Of a table of two entries."""
+    operands = {
+        "table": view(CONSTANT),
+        "sources": view(OTHER, shape=[2]),
+        "offset": view(OTHER, 8, shape=[1]),
+        "target": view(shape=[2]),
+    }
+    return lambda plan: plan.entry_load(*(operands | changes).values(), borrow)
+
+
+@pytest.mark.parametrize(
+    ("count", "steps", "message"),
+    [
+        (5, [4], "outside"),
+        (2, [-4], "outside"),
+        (3, [2], "misaligned"),
+        (2**62, [8], "large"),
+        (2, [0, 0], "steps"),
+    ],
+)
+def test_a_stepping_argument_stays_inside_its_slot(count, steps, message):
+    plan = base_plan()
+    callee = plan.begin_function([plan.add_slot(4, 4, True, False)])
+    plan.begin_function([])
+    plan.stepping_call(callee, [(WRITABLE, 0)], 4, [4])
+    _popxl_engine.Executor(plan)
+    plan.stepping_call(callee, [(WRITABLE, 0)], count, steps)
+    with pytest.raises(ValueError, match=message):
+        _popxl_engine.Executor(plan)
+
+
 def passing_to(nbytes, alignment, argument):
     def change(plan):
         callee = plan.begin_function([plan.add_slot(nbytes, alignment, True, False)])
@@ -108,6 +140,13 @@ BAD_PLANS = [
     (borrowing(16, 4, True), "borrowed slot"),
     (borrowing(32, 4, False), "borrowed slot"),
     (borrowing(16, 32, False), "borrowed slot"),
+    (loading_entry(target=view(shape=[3])), "one whole entry"),
+    (loading_entry(target=view(shape=[0])), "one whole entry"),
+    (loading_entry(sources=view(OTHER)), "source for each entry"),
+    (loading_entry(offset=view(OTHER)), "four bytes"),
+    (loading_entry(True, target=view(UNBOUND, shape=[2])), "one entry long"),
+    (lambda plan: plan.entry_release(9), "unknown slot"),
+    (lambda plan: plan.set_scratch(CONSTANT, 16), "scratch slot"),
     (lambda plan: plan.host_store(1, view()), "unknown output stream"),
     (lambda plan: plan.host_store(0, view(shape=[3])), "one whole transfer"),
     (lambda plan: plan.exchange(1, view(), view(OTHER), 0), "unknown grouping"),
@@ -140,6 +179,27 @@ def test_a_plan_needs_a_replica_and_a_function():
 
 def room(words=8):
     return np.zeros(words, np.int32)
+
+
+@pytest.mark.parametrize(
+    ("sources", "offset", "message"),
+    [
+        ([0, 0], 2, "outside its table"),
+        ([0, 0], -1, "outside its table"),
+        ([2, 0], 0, "unknown loan"),
+        ([0, 1], 1, "outside its loan"),
+    ],
+)
+def test_an_entry_is_checked_when_it_is_loaded(sources, offset, message):
+    plan = base_plan()
+    loading_entry()(plan)
+    executor = _popxl_engine.Executor(plan)
+    for replica in range(2):
+        for slot in (WRITABLE, OTHER, CONSTANT):
+            executor.bind(slot, replica, np.int32([*sources, offset, 0]))
+    executor.lend(1, room(3), 0, None)
+    with pytest.raises(ValueError, match=message):
+        executor.run([room()], [room()], 1)
 
 
 BAD_USES = [

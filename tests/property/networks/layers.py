@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import popxl
 from popxl import ops
 from popxl.backends import ReferenceBackend
+from popxl.importers.recurrence import Stage, run_cell
 from tests.building import store
 from tests.property.networks.network import require
 
@@ -93,13 +94,27 @@ def tied_weights(net, x):
 
 
 def recurrence(net, x):
-    """One graph, run twice. A repeat has no gradient, so training calls it."""
+    """One graph, run twice, or else a recurrent layer whose steps each get a multiple of the input."""
 
     def twice(x, w):
         cell = popxl.gir().create_graph(lambda x, w: ops.tanh(x @ w), x, w)
         return (ops.call(cell, *ops.call(cell, x, w), w) if net.training else ops.repeat(cell, 2, x, w))[0]
 
+    def over_time(x, w, is_reversed):
+        rows = x.reshape((-1, len(w)))
+        inputs = ops.stack([rows / time for time in range(1, 5)])
+        stage = Stage(inputs, w, lambda sums, states, extras: [ops.tanh(sums)])
+        return ops.mean(run_cell([stage], [rows], is_reversed)[0], 0).reshape(x.shape)
+
+    def unrolled(x, w, is_reversed):
+        states = [x]
+        for time in range(1, 5)[:: -1 if is_reversed else 1]:
+            states.append((x / time + states[-1] @ w.T).tanh())
+        return sum(states[1:]) / 4
+
     w = net.weight((x.shape[-1],) * 2, x.shape[-1])
+    if x.shape[-1] > 4:
+        return net.apply("recurrent_layer", over_time, unrolled, x, w, is_reversed=bool(len(x.shape) % 2))
     return net.apply("recurrence", twice, lambda x, w: ((x @ w).tanh() @ w).tanh(), x, w)
 
 
