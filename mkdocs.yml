@@ -53,6 +53,7 @@ nav:
       - guide/replication.md
       - guide/several-hosts.md
       - guide/remote-memory.md
+      - guide/host-memory.md
   - Diagnosis:
       - errors.md
       - guide/testing-programs.md

@@ -25,7 +25,7 @@ from popxl.session import Session
 from popxl.session.devices import DeviceInfo, ipu_count, resolve_device
 from popxl.session.host_io import check_streams
 from popxl.session.session import connection_of, host_io_of
-from popxl.session.weights import checked_data, overwrite_host_copies
+from popxl.session.writes import checked_data, overwrite_host_copies
 
 
 def refuse(name: str) -> NoReturn:
@@ -147,7 +147,7 @@ class _SessionFacade(_Facade):
     def writeWeights(self, weights: Any) -> None:
         """Overwrite host copies by tensor id. Other ids are skipped."""
         variables = [v for v in self._session.ir.main_graph.variables if v.id in weights.arrays]
-        overwrite_host_copies({v: checked_data(v, weights.arrays[v.id]) for v in variables})
+        list(overwrite_host_copies({v: checked_data(v, weights.arrays[v.id]) for v in variables}))
 
     def weightsFromHost(self) -> None:
         self._session.weights_from_host()

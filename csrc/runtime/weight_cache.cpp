@@ -1,5 +1,6 @@
 #include "runtime/weight_cache.h"
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -12,6 +13,38 @@ std::atomic<int64_t>& spare_floats() {
   return spare;
 }
 
+// Sessions that share large weights would each keep the same copies, so only the first to ask for one gets
+// it.
+class Keepers {
+ public:
+  static Keepers& instance() {
+    static Keepers& keepers = *new Keepers;  // a cache may be destroyed after the statics are
+    return keepers;
+  }
+
+  bool claim(const char* source, const WeightCache* cache) {
+    const std::lock_guard lock(mutex_);
+    return caches_.try_emplace(source, cache).first->second == cache;
+  }
+
+  void give_up(const char* source, const WeightCache* cache) {
+    const std::lock_guard lock(mutex_);
+    const auto found = caches_.find(source);
+    if (found != caches_.end() && found->second == cache) caches_.erase(found);
+  }
+
+ private:
+  Keepers() {
+    const auto unlock = [] { instance().mutex_.unlock(); };
+    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  }
+
+  std::mutex mutex_;
+  std::map<const char*, const WeightCache*> caches_;
+};
+
+constexpr int64_t kMostRepeatedFloats = 128 * 1024;
+
 }  // namespace
 
 WeightCache::~WeightCache() { erase(copies_.begin(), copies_.end()); }
@@ -22,6 +55,7 @@ const float* WeightCache::find(const char* source, const Layout& layout,
   const auto [place, is_new] = copies_[source].try_emplace(layout);
   Copy& copy = place->second;
   if (is_new || copy.values || layout.floats > spare_floats()) return copy.values;
+  if (layout.floats > kMostRepeatedFloats && !Keepers::instance().claim(source, this)) return nullptr;
   float* values = copy.memory.reserve<float>(layout.floats);
   fill(values);  // if this is cancelled, the next call starts again
   spare_floats() -= layout.floats;
@@ -35,6 +69,7 @@ void WeightCache::forget(const char* begin, const char* end) {
 void WeightCache::erase(Copies::iterator first, Copies::iterator last) {
   for (auto weights = first; weights != last; ++weights) {
     for (const auto& [layout, copy] : weights->second) spare_floats() += copy.values ? layout.floats : 0;
+    Keepers::instance().give_up(weights->first, this);
   }
   copies_.erase(first, last);
 }

@@ -78,6 +78,11 @@ def is_paged(array: Array) -> bool:
     return isinstance(owner_of(array), Pages)
 
 
+def has_files(array: Array) -> bool:
+    """Whether it `is_paged`, and files that were made here back some of that memory."""
+    return isinstance(owner := owner_of(array), Pages) and owner.has_files
+
+
 def move_to_disk(array: Array) -> bool:
     """Have a file on disk hold an array that `is_paged`, in place, unless little of it takes memory. True if so."""
     return private_share(array) > 1 / 16 and _fill_through_file([array], array, on_disk=True)
@@ -158,7 +163,6 @@ class MappedFile:
     def has_changed(self) -> bool:
         """Whether it was written or cut short. A mapping keeps a file that was only replaced or removed."""
         then, now = self._status, self._stat()
-        is_same_file = then is not None and now is not None and os.path.samestat(then, now)
-        return self.is_cut_short or bool(
-            is_same_file and then and now and then.st_mtime_ns != now.st_mtime_ns
-        )
+        if then is not None and now is not None and os.path.samestat(then, now):
+            return (then.st_mtime_ns, then.st_size) != (now.st_mtime_ns, now.st_size)
+        return self.is_cut_short

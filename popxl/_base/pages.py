@@ -62,7 +62,8 @@ def zeros(shape: tuple[int, ...], dtype: Any = np.uint8) -> Array:
         with contextlib.suppress(OSError):  # the kernel may have no huge pages
             pages.madvise(mmap.MADV_NOHUGEPAGE)  # the last one would be mostly waste
             pages.madvise(mmap.MADV_HUGEPAGE, start, huge)
-    return np.frombuffer(pages, np.uint8, nbytes, start).view(dtype).reshape(shape)
+    array: Array = np.frombuffer(pages, np.uint8, nbytes, start).view(dtype)
+    return array.reshape(shape)
 
 
 def discard(array: Array) -> None:

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable
 
 from popxl._ir import Buffer, Constant, Graph, Ir, OpKind, RemoteBuffer, Variable, View
+from popxl._ir.tensor.variables import RemoteEntry
 from popxl.compiler.emitter import gather_instruction, scatter_instruction
-from popxl.compiler.program import READ, UPDATE, WRITE, Function, Instruction, Program, copy_instruction
+from popxl.compiler.program import (
+    READ,
+    UPDATE,
+    WRITE,
+    Function,
+    Instruction,
+    Program,
+    copy_instruction,
+    functions_under,
+)
 from popxl.compiler.shared_buffers import Use, with_shared_buffers
 from popxl.ops.remote import ENTRY_TRANSFERS, check_offset, remote_store
 
@@ -32,15 +43,34 @@ def constant_offset(transfer: Instruction) -> int | None:
     return None
 
 
+def _remote_variables(ir: Ir) -> dict[Variable, RemoteEntry]:
+    variables = (t for t in ir.main_graph.tensors if isinstance(t, Variable))
+    return {v: entry for v in variables if (entry := v.remote_entry) and entry.shard is None}
+
+
+def unstored_variables(program: Program, ir: Ir) -> set[Variable]:
+    """The remote variables whose entries no store can reach."""
+    stored: dict[RemoteBuffer, set[int | None]] = {}
+    for function in functions_under(program.lowered_main) if program.remote_buffers else ():
+        for store in (i for i in function.body if i.kind is remote_store.kind):
+            stored.setdefault(store.attributes["remote_buffer"], set()).add(constant_offset(store))
+
+    def is_stored(entry: RemoteEntry) -> bool:
+        count = -(-(entry.length or 1) // max(1, math.prod(entry.buffer.tensor_shape)))
+        return not stored.get(entry.buffer, set()).isdisjoint(
+            [None, *range(entry.offset, entry.offset + count)]
+        )
+
+    return {variable for variable, entry in _remote_variables(ir).items() if not is_stored(entry)}
+
+
 def tables_to_lend(program: Program, ir: Ir) -> set[RemoteBuffer]:
     """The buffers that hold a variable which is better left in its host copy: one that is mapped, or never stored."""
-    stores = (i for function in program.functions for i in function.body if i.kind is remote_store.kind)
-    stored = {store.attributes["remote_buffer"] for store in stores}
+    unstored = unstored_variables(program, ir)
     return {
         entry.buffer
-        for t in ir.main_graph.tensors
-        if isinstance(t, Variable) and (entry := t.remote_entry) and 0 not in entry.buffer.tensor_shape
-        if entry.buffer not in stored or t.host_copy.is_mapped
+        for variable, entry in _remote_variables(ir).items()
+        if 0 not in entry.buffer.tensor_shape and (variable in unstored or variable.host_copy.is_mapped)
     }
 
 

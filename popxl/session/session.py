@@ -31,7 +31,7 @@ from popxl.session.modelling import Modelled
 from popxl.session.recorder import Recorder
 from popxl.session.state import Progress
 from popxl.session.watched import Patterns, Watched
-from popxl.session.weights import check_writable, checked_data
+from popxl.session.writes import check_writable, checked_data
 from popxl.utils import Array
 
 h2dStreamBufferMaps: TypeAlias = Mapping[HostToDeviceStream, Any]
@@ -95,7 +95,7 @@ class Session:
             raise TypeError(f"options must be a popxl.CompilationOptions, not {type(options).__name__}")
         if manager is not None and not isinstance(manager, DeviceManager):
             raise TypeError(f"manager must be a popxl.backends.DeviceManager, not {type(manager).__name__}")
-        manager = manager or DeviceManager(options.backend or backend_for(device_desc))
+        manager = manager or DeviceManager(options.backend or backend_for(device_desc, options))
         if options.backend not in (None, manager.backend):
             raise ValueError("the options and the manager name different back ends")
         targeted = dataclasses.replace(options, backend=manager.backend)

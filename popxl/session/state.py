@@ -16,7 +16,8 @@ from popxl._ir import Ir, Variable
 from popxl._ir.tensor.stored_data import HandedOver
 from popxl.compiler.target import Executable
 from popxl.errors import PartialRunError
-from popxl.session.weights import Memory, Spans, Weights, overwrite_host_copies
+from popxl.session.weights import Memory, Spans, Weights
+from popxl.session.writes import overwrite_host_copies
 from popxl.utils import Array
 
 

@@ -5,30 +5,25 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from popxl import dtypes
 from popxl._base.file_backing import MappedFile, is_paged
-from popxl._base.host_data import as_array
 from popxl._base.log import logger
-from popxl._base.pages import byte_range
 from popxl._ir import Buffer, Ir, Variable
 from popxl._ir.tensor.remote_variables import shard_count
-from popxl._ir.tensor.stored_data import HandedOver
 from popxl.backends.cross_process import cross_process_collectives
 from popxl.compiler import Program
+from popxl.compiler.remote_memory import unstored_variables
 from popxl.compiler.target import Executable
 from popxl.distributed.job import peers_holding
-from popxl.dtype_sets import FLOAT8
 from popxl.errors import RunError
 from popxl.ops.remote import remote_store
 from popxl.session.across_instances import gather, scattered_parts, warn_of_unequal_starts
-from popxl.session.host_io import accepts
 from popxl.session.spans import DiskAllowance, fetch_changes, fetch_to_disk
-from popxl.utils import Array, to_numpy
+from popxl.utils import Array
 
 Spans: TypeAlias = dict[tuple[Buffer, int, int], Array]  # elements by buffer, replica and start
 
@@ -163,7 +158,10 @@ class Weights:
         held = sum(self._locations[variable].length for variable in self.written)
         self.fit_host_copies = ir.replication_factor == 1 and held >= sum(buffer.size for buffer in buffers)
         self._replicas = program.replicas
-        self._written_bytes = sum(map(_host_bytes, self.written))
+        self._changing = self.written - unstored_variables(
+            program, ir
+        )  # a buffer may be written only in part
+        self._written_bytes = sum(map(_host_bytes, self._changing))
         self._allowance = DiskAllowance()
         self._files: dict[Variable, MappedFile] = {}  # those that the device reads in place
         self._watched: list[tuple[Variable, MappedFile]] | None = None  # the same, with each mapping once
@@ -200,7 +198,7 @@ class Weights:
         for variable in chosen:
             location, host = self._locations[variable], variable.host_copy
             _check_whole(variable)
-            by_replica, is_written = host.sends_replica_rows, variable in self.written
+            by_replica, is_written = host.sends_replica_rows, variable in self._changing
             lends = memory.borrows(location.buffer) and not by_replica and (host.is_mapped or not is_written)
             if uses_disk and is_written:
                 with self._allowance.spent(_host_bytes(variable) / self._written_bytes):
@@ -257,7 +255,7 @@ class Weights:
             location, host = self._locations[variable], variable.host_copy
             _check_whole(variable)
             was_read_only = host.is_read_only
-            if variable in self.written and (
+            if variable in self._changing and (
                 not host.is_mapped or (was_read_only and variable in self._scattered)
             ):
                 self._fetch_whole(variable, memory, uses_disk)
@@ -343,58 +341,3 @@ class Weights:
                         spans[buffer, replica, start] = span
                 free = end + length
         return spans
-
-
-def check_writable(variable: Variable, by_replica: bool = False) -> None:
-    """Refuse a variable that a Session cannot write."""
-    is_per_replica = variable.retrieval_mode == "all_replicas" and variable.replica_grouping.group_size > 1
-    if is_per_replica and not by_replica:
-        raise NotImplementedError(
-            f'{variable.name} cannot be written, because it has retrieval_mode="all_replicas" '
-            "and groups of several replicas. Use write_variables_data with by_replica=True"
-        )
-    if variable.host_copy.is_read_only:
-        raise ValueError(f"{variable.name} cannot be written, because it is a read-only np.memmap")
-
-
-def checked_data(variable: Variable, data: Any, by_replica: bool = False) -> Array | HandedOver:
-    """New data for a variable, not copied. A number is cast, and an array must match exactly."""
-    if isinstance(data, HandedOver):
-        checked_data(variable, data.array, by_replica)
-        return data
-    check_writable(variable, by_replica)
-    is_number = isinstance(data, int | float | complex | np.generic) and not isinstance(data, np.void)
-    if is_number and variable.dtype in FLOAT8:
-        raise TypeError(f"{variable.name} is {variable.dtype.name}: convert the number with popxl.fp8_utils")
-    try:
-        array = (
-            to_numpy(data, variable.dtype) if is_number or isinstance(data, list | tuple) else as_array(data)
-        )
-    except ValueError as error:
-        raise ValueError(f"the data for {variable.name} is refused: {error}") from None
-    if not accepts(variable.dtype, given := dtypes.dtype.as_dtype(array)):
-        raise TypeError(f"{variable.name} is {variable.dtype.name}, but its data is {given.name}")
-    if array.shape != variable.shape_on_host and not (by_replica and array.shape == variable.shape_retrieved):
-        raise ValueError(
-            f"{variable.name} has the shape {variable.shape_on_host} on the host, not {array.shape}"
-        )
-    return array
-
-
-def overwrite_host_copies(
-    data: Mapping[Variable, Array | HandedOver], by_replica: bool, borrower: object
-) -> Iterator[Variable]:
-    """Set several host copies, and yield each in turn. Data may be a view of one of them, as when two are swapped."""
-    copies = [byte_range(array) for variable in data for array in variable.host_copy.allocated]
-    starts, ends = np.array(copies, np.uint64).reshape(-1, 2).T
-
-    def safe(variable: Variable, array: Array | HandedOver) -> Array | HandedOver:
-        if len(data) == 1 or isinstance(array, HandedOver):
-            return array
-        start, end = byte_range(array)
-        is_own = (start, end) in map(byte_range, variable.host_copy.allocated)  # which only it overwrites
-        return array.copy() if ((starts < end) & (start < ends)).sum() > is_own else array
-
-    for variable, array in [(variable, safe(variable, array)) for variable, array in data.items()]:
-        variable.host_copy.write(array, by_replica, borrower)
-        yield variable

@@ -10,7 +10,7 @@ from tests.property.compare import CONFIGURATIONS, NUMERICS, Case, drawn_configu
 def check_program(seed, configurations):
     if seed % 7 == 5:
         return Case(seed, "float16").check_numerics(configurations, NUMERICS[seed // 14 % len(NUMERICS)])
-    Case(seed, "bfloat16" if seed % 7 == 6 else None).check(configurations)
+    Case(seed, "bfloat16" if seed % 7 == 6 else None, remote_variables=True).check(configurations)
 
 
 def check_network(seed, configurations):

@@ -1,6 +1,7 @@
 """Runs a generated program on the model and through a Session, and compares the two."""
 
 import itertools
+import mmap
 import random
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 import popxl
 from popxl.backends import ReferenceBackend
 from popxl.compiler import OPTIMISATIONS
+from popxl.extending import HandedOver
 from tests.property.builder import Built
 from tests.property.formulas import Inexact
 from tests.property.generator import generate
@@ -34,6 +36,13 @@ NUMERICS = [
 ]
 
 
+def handed_over_mapping(array):
+    """The values in a mapping, which a device borrows even from a remote buffer that it stores to."""
+    mapped = np.frombuffer(mmap.mmap(-1, array.nbytes + 1), array.dtype, array.size).reshape(array.shape)
+    mapped[...] = array
+    return HandedOver(mapped)
+
+
 def drawn_configuration(seed):
     """Half of the seeds keep everything on, and the others switch off a random few optimisations."""
     rng = random.Random(seed)
@@ -46,13 +55,17 @@ class Run(NamedTuple):
     inputs: dict
     outputs: dict
     variables: dict
+    entries: dict  # by shape, what the host sets entry 0 of a remote buffer to beforehand
 
 
 class Case:
-    """A seed's program, with what the model makes of it. Programs whose sums could round are passed over."""
+    """A seed's program, with what the model makes of it. Programs whose sums could round are passed over.
 
-    def __init__(self, seed, dtype=None):
-        self.seed = seed
+    With `remote_variables`, entry 0 of each remote buffer holds a variable, which is mapped for odd seeds.
+    """
+
+    def __init__(self, seed, dtype=None, remote_variables=False):
+        self.seed, self.has_remote_variables = seed, remote_variables
         for attempt in itertools.count():
             self.program = generate(f"{seed}.{attempt}", dtype)
             self.model = Model(self.program)
@@ -73,13 +86,29 @@ class Case:
             shape: small_integers(rng, (transfers, *model.per_replica(shape)))
             for shape in self.program.shapes_of("host_load")
         }
+        shapes = [
+            s for s in model.remote if self.has_remote_variables and (number == 0 or rng.random() < 0.4)
+        ]
+        entries = {shape: small_integers(rng, model.per_replica(shape)) for shape in shapes}
+        for shape, data in entries.items():
+            model.remote[shape][:, 0] = data
         outputs = model.run(inputs, transfers)
-        return Run(written, inputs, outputs, {value: model.load(t) for value, t in model.variables.items()})
+        variables = {value: model.load(t) for value, t in model.variables.items()}
+        return Run(written, inputs, outputs, variables, entries)
+
+    def _entry_data(self, data):
+        return (handed_over_mapping if self.seed % 2 else np.asarray)(self._for_host(data, 1))
 
     def built(self, numerics):
         built = Built(self.program)
         for name, value in numerics.items():
             setattr(built.ir.options, name, value)
+        with built.ir.main_graph:
+            apart = {"replica_grouping": built.ir.replica_grouping(group_size=1), "dtype": built.dtype}
+            built.entries = {
+                shape: popxl.remote_variable(self._entry_data(0 * data), built.remote[shape], 0, **apart)
+                for shape, data in self.runs[0].entries.items()
+            }
         return built
 
     def check(self, configurations=CONFIGURATIONS, numerics={}):  # noqa: B006
@@ -132,6 +161,8 @@ class Case:
         """Make the host's writes of one of `runs`, run the session, and compare all that it leaves."""
         for value, data in run.written.items():
             session.write_variable_data(built.variables[value], self._for_host(data, 1))
+        for shape, data in run.entries.items():
+            session.write_variable_data(built.entries[shape], self._entry_data(data))
         shapes = {stream: shape for shape, stream in (*built.inputs.items(), *built.outputs.items())}
         inputs = {
             stream: self._for_host(run.inputs[shapes[stream]], 2) for stream in session.expected_inputs()

@@ -8,6 +8,7 @@ import pytest
 import popxl
 from popxl.backends import CpuBackend
 from popxl.compiler.program import functions_under
+from popxl.compiler.remote_memory import LOAD_ENTRY, OWN_ENTRY
 from tests.property.builder import Built
 from tests.property.compare import CONFIGURATIONS, NUMERICS, Case
 from tests.property.formulas import FORMULAS, VIEWS
@@ -41,7 +42,7 @@ HARD_CASES = {
     *("remote_store", "remote_load", "remote_load_", "remote offset read at run time"),
 }
 
-case_of = functools.cache(Case)
+case_of = functools.cache(functools.partial(Case, remote_variables=True))
 
 
 @pytest.mark.parametrize(("seed", "dtype"), CASES)
@@ -88,6 +89,14 @@ def test_the_programs_reach_fusion_and_epilogues(cases):
                     steps[name] = max(steps.get(name, 0), len(fused.steps))
     assert steps["map"] > 2
     assert steps["matmul+map"] > 1
+
+
+def test_the_programs_borrow_remote_entries_and_store_over_them():
+    options, kinds = popxl.CompilationOptions(backend=CpuBackend()), set()
+    for case in (case_of(*case) for case in CASES[:12]):
+        program = popxl.compiler.compile(case.built({}).ir, options)
+        kinds.update(instruction.kind for function in program.functions for instruction in function.body)
+    assert {LOAD_ENTRY, OWN_ENTRY} <= kinds
 
 
 def test_a_wrong_result_is_noticed():

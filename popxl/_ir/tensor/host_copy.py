@@ -130,7 +130,11 @@ class HostCopy:
             self._may_trim = False
         if callable(self._data) and keeps_values:
             self._hold(self._data())
-        if callable(self._data) or self._is_handed_over or self.is_read_only or self._is_lent(borrower):
+        must_move = (
+            callable(self._data) or self._is_handed_over or self.is_read_only or self._is_lent(borrower)
+        )
+        # Overwriting pages that a file has would keep both.
+        if must_move or (not keeps_values and not self._is_viewed() and file_backing.has_files(self.array)):
             blank = self._variable.shape_on_host, self._variable.dtype.as_numpy()
             self._hold(pages.copy_of(self.array) if keeps_values else pages.zeros(*blank))
         return self.array

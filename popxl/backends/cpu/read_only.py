@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from popxl._ir import Buffer, Constant, Variable, View
@@ -83,7 +83,7 @@ def packed_reads(functions: Sequence[Function], replicas: int) -> dict[tuple[Fun
                     candidates.append(
                         (is_likely, passes[function] / len(copies), (function, position), index, copies)
                     )
-    uses: dict[Hashable, float] = Counter()
+    uses: dict[Hashable, float] = defaultdict(float)
     for is_likely, count, _, _, copies in candidates:
         for copy in copies:
             uses[copy] += count * is_likely

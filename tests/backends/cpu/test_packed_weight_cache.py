@@ -5,6 +5,9 @@ import pytest
 
 import popxl
 from popxl import ops
+from popxl.backends import CpuBackend
+from popxl.backends.cpu.read_only import packed_reads
+from popxl.compiler.program import functions_under
 from tests.building import store
 from tests.engine.conftest import isa  # noqa: F401
 
@@ -94,3 +97,16 @@ def test_a_graph_shared_by_read_only_and_changing_weights(write, disabled):
         for run in range(1, RUNS + 1):
             results, now = session.run(), weights + 2 * run
             np.testing.assert_array_equal([results[s] for s in sinks], [x @ weights, x @ now, x @ (2 * now)])
+
+
+@pytest.mark.parametrize(("dtype", "kept"), [(popxl.float32, 4), (popxl.float16, 2)])
+def test_a_tenth_of_the_weights_is_packed_and_those_in_a_loop_come_first(ordered_ir, dtype, kept):
+    weights = [popxl.variable(popxl.DeferredData((1024, 1024), dtype, pytest.fail)) for _ in range(45)]
+    x = ops.host_load(popxl.h2d_stream((32, 1024), dtype))
+    for w in weights[:-1]:
+        x = x @ w
+    store(ops.repeat(ordered_ir.create_graph(lambda x, w: x @ w, x, weights[-1]), 3, x, weights[-1])[0])
+    options = popxl.CompilationOptions(backend=CpuBackend())
+    functions = functions_under(CpuBackend().optimise(popxl.compiler.compile(ordered_ir, options), options))
+    owners = [function for function, _ in packed_reads(functions, 1)]
+    assert owners == [functions[0], *[functions[-1]] * (kept - 1)]
