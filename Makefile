@@ -8,7 +8,7 @@ CPP := $(shell find csrc popxl tests -name '*.cpp' -o -name '*.h')
 # Packages are byte-compiled as they are first imported. Without that, each process of a test compiles PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-asan test-tsan test-clang test-large test-install test-versions test-aarch64 test-poplar test-ipu test-torch-ops test-tuning test-release fuzz lint format bench bench-overheads bench-scaling bench-ipu-model clean
+.PHONY: demo docs test test-asan test-tsan test-clang test-large test-install test-versions test-aarch64 test-poplar test-ipu test-torch-ops test-tuning test-release fuzz lint format bench bench-overheads bench-scaling bench-tiles bench-ipu-model clean
 
 demo: $(VENV)/.examples
 	$(BIN)/popxl demo
@@ -40,7 +40,7 @@ test-aarch64: $(VENV)/.tools
 # The longer checks of the generated C++ against the test double.
 test-poplar: $(VENV)/.dev
 	POPXL_TEST_ALL_FORMS=1 $(BIN)/pytest -q tests/backends/poplar/test_op_table.py $(ARGS)
-	$(BIN)/pytest -q -s $(addprefix tests/backends/poplar/,real_sizes.py random_maps.py check_pipelines.py check_training.py) $(ARGS)
+	$(BIN)/pytest -q -s $(addprefix tests/backends/poplar/,real_sizes.py random_maps.py check_pipelines.py check_training.py check_vertices.py) $(ARGS)
 
 # For owners of the Poplar SDK: the op table and whole programs on IPUs, against the CPU engine.
 # With no IPUs, add POPXL_POPLAR_TARGET=ipu_model, cpu or compile_only.
@@ -85,6 +85,9 @@ bench-overheads: $(VENV)/.bench
 
 bench-scaling: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
+
+bench-tiles: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.tiles $(ARGS)
 
 # CSV is the path of the published measurements. Without it, only whole models are compared and timed.
 bench-ipu-model: $(VENV)/.bench

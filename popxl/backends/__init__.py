@@ -1,6 +1,7 @@
 """The back ends, and all that is needed to write another. `docs/back-ends.md` explains how."""
 
 from popxl.backends.cpu import CpuBackend
+from popxl.backends.llvm import LlvmBackend
 from popxl.backends.manager import DeviceManager
 from popxl.backends.poplar import PoplarBackend
 from popxl.backends.reference import ReferenceBackend
@@ -11,6 +12,7 @@ __all__ = [
     "CpuBackend",
     "DeviceManager",
     "Executable",
+    "LlvmBackend",
     "OpQuery",
     "PoplarBackend",
     "ReferenceBackend",

@@ -10,12 +10,16 @@ from typing import NamedTuple
 from popxl._base.source import SourceLine
 from popxl.compiler.program import Instruction, Origin
 from popxl.ops.call import CALL
+from popxl.ops.conditional import CONDITIONAL
+from popxl.ops.tiles import tile_map
 from popxl.ops.while_loop import WHILE
 
 # The calls, repeats and conditionals that are under way, outermost first, each with the iteration that it is in.
 CallStack = Iterable[tuple[Instruction, int]]
 
 _MAX_LINES = 24  # of a chain of calls
+# A while loop's callee makes calls of its own, and a compute set branches to repeat its rows if a check stops one.
+_OWN_STEPS = {(WHILE.name, CALL.name), (tile_map.kind.name, CONDITIONAL.name)}
 
 
 class CallSite(NamedTuple):
@@ -110,13 +114,13 @@ def _frames(stack: CallStack) -> Iterator[tuple[Origin, int]]:
     for instruction, iteration in stack:
         *around, own = _ops_of(instruction.origin)
         for origin, trip in (*((origin, 0) for origin in around), (own, iteration)):
-            # A loop is lowered to a loop over a call, and a while loop's callee makes calls of its own.
-            is_own_call = previous and (previous.kind, previous.source, origin.kind) == (
-                WHILE.name,
-                origin.source,
-                CALL.name,
+            is_own_call = (
+                previous and previous.source == origin.source and (previous.kind, origin.kind) in _OWN_STEPS
             )
-            if not is_own_call and (previous is None or origin.op_id != previous.op_id):
+            # A loop is lowered to a loop over a call. The ops of expansions may have the ids of others.
+            if not is_own_call and (
+                previous is None or (origin.op_id, origin.kind) != (previous.op_id, previous.kind)
+            ):
                 yield origin, trip
             previous = origin
 

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from popxl._base.enums import PascalCaseEnum
 from popxl._base.interrupts import interrupts_held
-from popxl.backends import Backend, CpuBackend, PoplarBackend
+from popxl.backends import Backend, CpuBackend, LlvmBackend, PoplarBackend
 from popxl.backends.poplar.sdk import Sdk
-from popxl.compiler import Program
+from popxl.compiler import CompilationOptions, Program
 from popxl.errors import RunError
 
 if TYPE_CHECKING:
@@ -155,13 +155,13 @@ def _override(description: Any) -> str | None:
     return os.environ.get("POPXL_OFFLINE_DEVICE") if isinstance(description, str) else None
 
 
-def backend_for(description: Any) -> Backend:
+def backend_for(description: Any, options: CompilationOptions) -> Backend:
     """What computes on the device that a Session's `device_desc` stands for."""
     if isinstance(description, DeviceInfo):
         is_hardware = description.type is DeviceType.Ipu
     else:
         is_hardware = (_override(description) or description) == "ipu_hw" and bool(Sdk.enabled())
-    return PoplarBackend() if is_hardware else CpuBackend()
+    return PoplarBackend() if is_hardware else LlvmBackend() if options.enables("jit") else CpuBackend()
 
 
 def resolve_device(description: Any, num_ipus: int) -> DeviceInfo:

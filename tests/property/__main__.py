@@ -4,6 +4,7 @@ import argparse
 import sys
 import traceback
 
+from tests.property import kernels
 from tests.property.compare import CONFIGURATIONS, NUMERICS, Case, drawn_configuration
 
 
@@ -17,6 +18,10 @@ def check_network(seed, configurations):
     from tests.property.networks.compare import check  # only the networks need PyTorch
 
     check(seed, configurations, "bfloat16" if seed % 3 == 2 else "float16")
+
+
+def check_kernel(seed, configurations):
+    kernels.check(seed, [[], [], ["fuse"], ["forward_copies", "coalesce_copies", "reuse_memory"]][seed % 4])
 
 
 def count_failures(check, noun, seeds, thorough):
@@ -43,12 +48,17 @@ def main():
     )
     parser.add_argument("--seeds", type=int, default=50_000, help="how many programs to try")
     parser.add_argument("--networks", type=int, default=3_000, help="how many networks to try")
+    parser.add_argument("--kernels", type=int, default=2_000, help="how many kernels of tiles.map to try")
     parser.add_argument("--first", type=int, default=0, help="the first seed of each")
     parser.add_argument(
         "--thorough", action="store_true", help="try every configuration on each seed, not a random one"
     )
     arguments = parser.parse_args()
-    kinds = (check_program, "program", arguments.seeds), (check_network, "network", arguments.networks)
+    kinds = [
+        (check_program, "program", arguments.seeds),
+        (check_network, "network", arguments.networks),
+        (check_kernel, "kernel", arguments.kernels),
+    ]
     failures = sum(
         count_failures(check, noun, range(arguments.first, arguments.first + count), arguments.thorough)
         for check, noun, count in kinds

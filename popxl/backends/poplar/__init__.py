@@ -7,6 +7,7 @@ from popxl.backends.poplar.expansions import EXPANSIONS
 from popxl.backends.poplar.expansions.float8 import is_beyond_poplin
 from popxl.backends.poplar.sdk import Sdk
 from popxl.backends.poplar.support import cost_of, refusal_of
+from popxl.backends.poplar.vertices import VERTEX_TARGET
 from popxl.compiler import CompilationOptions, Program
 from popxl.compiler.target import Backend, Executable, OpQuery, Unsupported
 from popxl.errors import DeviceError
@@ -19,8 +20,9 @@ class PoplarBackend(Backend):
     """
 
     name = "poplar"
-    has_chip_arithmetic = True
+    has_chip_arithmetic = runs_while_loops = True
     expanded_kinds = frozenset(EXPANSIONS)
+    kernel_backend = VERTEX_TARGET
 
     def cost(self, query: OpQuery) -> float | Unsupported:
         """The number of elements that the op touches, if Poplar, PopLibs or GCL takes it whole."""
@@ -41,4 +43,4 @@ class PoplarBackend(Backend):
             raise DeviceError(
                 "no Poplar SDK is enabled: source its `enable` script, which sets POPLAR_SDK_ENABLED"
             )
-        return PoplarExecutable(generate(program, options), program, sdk)
+        return PoplarExecutable(generate(program, options, polls=True), program, sdk)

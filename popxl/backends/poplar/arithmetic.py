@@ -14,7 +14,9 @@ from popxl.backends.poplar import cpp
 from popxl.backends.poplar.library_ops import draw, masked, multi_update_
 from popxl.backends.poplar.writer import Writer
 from popxl.compiler import Instruction
+from popxl.compiler.kernels import instructions_under
 from popxl.compiler.rounding import hashed
+from popxl.ops.tiles import COMPUTE_SET
 
 _DRAWS = (draw.kind, masked.kind)
 _MULTIPLIER = 0x915F77F5
@@ -79,6 +81,9 @@ def _parts_replicas(instruction: Instruction) -> bool:
         if instruction.kind is multi_update_.kind
         else "op" in given and "group" in given
     )
+    if instruction.kind is COMPUTE_SET:
+        inner = instructions_under(given["function"])
+        return any(view.dtype is dtypes.float16 for i in inner for view in i.written)
     return instruction.has_condition or (adds and instruction.operands[0].dtype is dtypes.float16)
 
 

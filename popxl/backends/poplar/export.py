@@ -16,6 +16,7 @@ from popxl._ir.tensor.spec import nbytes_of
 from popxl.backends.poplar import cpp
 from popxl.backends.poplar.project import (
     ALL_REPLICAS,
+    CODELETS,
     Project,
     generate,
     ipus_per_replica,
@@ -91,7 +92,7 @@ def write_project(
         for name, text in files.items():
             drafts.new(folder / name).write_text(text, encoding="utf-8")
         for path in folder.iterdir():
-            if re.fullmatch(r"graphs_\d+\.cpp", path.name) and path.name not in files:
+            if re.fullmatch(rf"graphs_\d+\.cpp|{re.escape(CODELETS)}", path.name) and path.name not in files:
                 drafts.remove(path)
 
 

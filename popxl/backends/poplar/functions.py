@@ -18,7 +18,8 @@ from popxl.backends.poplar.library_calls import LIBRARY_CALLS
 from popxl.backends.poplar.lookup_calls import LOOKUP_CALLS, lookup_wishes
 from popxl.backends.poplar.product_calls import PRODUCT_CALLS, product_wishes, write_preplanning
 from popxl.backends.poplar.random_calls import RANDOM_CALLS
-from popxl.backends.poplar.transfer_calls import TRANSFER_CALLS, with_exchanges, write_branch
+from popxl.backends.poplar.tile_calls import TILE_CALLS, tile_wishes, write_vertex_classes
+from popxl.backends.poplar.transfer_calls import TRANSFER_CALLS, while_program, with_exchanges, write_branch
 from popxl.backends.poplar.writer import Part, Writer
 from popxl.compiler import Function, Instruction
 from popxl.compiler.program import COPY, READ, WRITE, functions_under
@@ -37,6 +38,7 @@ _CALLS: dict[OpKind, Callable[[Writer, Instruction], None]] = {
     **LOOKUP_CALLS,
     **PRODUCT_CALLS,
     **RANDOM_CALLS,
+    **TILE_CALLS,
     **TRANSFER_CALLS,
 }
 
@@ -52,13 +54,14 @@ def write_functions(w: Writer, main: Function) -> list[str]:
     }
     instructions = [instruction for function in functions for instruction in function.body]
     call_sites = Counter(callee for instruction in instructions for callee in instruction.callees)
-    wishes = [*product_wishes(w, instructions), *lookup_wishes(w, instructions)]
+    wishes = [*tile_wishes(w), *product_wishes(w, instructions), *lookup_wishes(w, instructions)]
     w.layouts = chosen_layouts(instructions, wishes, w.placement)
     for function, name in names.items():
         for number, start in enumerate(range(0, len(function.body) or 1, _INSTRUCTIONS_PER_PART)):
             w.parts.append(Part(f"build_{name}_{number}", name))
             if function is functions[0] and not number:
                 write_random_codelets(w, instructions)
+                write_vertex_classes(w, instructions)
                 write_preplanning(w, instructions)
             if function is main and not number:
                 write_arithmetic(w)
@@ -110,6 +113,8 @@ def _write_control_flow(w: Writer, instruction: Instruction, names: Names) -> No
     if len(calls) == 1:
         callee, arguments = calls[0]
         body = f"m.body({names[callee]})"
+        if instruction.kind.unbounded:
+            return _write_call(w, callee, arguments, "prog", while_program(w, instruction, body))
         count = instruction.attributes.get("count")
         if count is not None and count >= 2**32:
             raise UnsupportedOpError(

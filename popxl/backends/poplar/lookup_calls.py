@@ -110,7 +110,7 @@ def _key(view: View, shape: Shape) -> Hashable:
 
 def _single(w: Writer, lookup: _Lookup, instruction: Instruction) -> None:
     table = given = w.tensor(lookup.view, lookup.shape)
-    layout = w.layouts.get(lookup.view.buffer)
+    layout = None if lookup.view.buffer in w.tile_mapping else w.layouts.get(lookup.view.buffer)
     is_laid_out = layout and layout.is_binding and _key(layout.view, layout.shape) == lookup.key
     if not is_laid_out and lookup.view.nbytes > _TINY_BYTES:
         table = w.local("table", lookup.sliceable(w.graph, w.debug))

@@ -24,11 +24,12 @@ from popxl.dtype_sets import BOOL, COMPLEX, EVERY, FLOAT8, DTypes
 from popxl.hardware.chips import BFLOAT16_ADVICE
 from popxl.ops.activations import gelu_grad, softmax_grad
 from popxl.ops.collectives import replicated_all_reduce, replicated_reduce_scatter
-from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows
+from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows, receive_from
 from popxl.ops.conv import conv_input_grad, conv_weight_grad
 from popxl.ops.indexing import iota
 from popxl.ops.norms import group_norm_grad
 from popxl.ops.pooling import average_pool_grad, max_pool_grad
+from popxl.ops.tiles import COMPUTE_SET, exchange, put, tile_map
 from popxl.ops.transfers import call_host, host_reply
 
 _FLOATS = frozenset({dtypes.float16, dtypes.float32})  # those that the IPU computes on
@@ -129,7 +130,9 @@ WHOLE: dict[OpKind, Condition] = {
     **for_ops(_always, call_host, host_reply),
     **for_ops(_always, ops.remote_load, ops.remote_load_, ops.remote_store, all_gather_rows),
     **for_ops(_always, extreme_of_numbers, multi_slice, multi_update_, ascending_order),
-    **for_ops(_always, draw, masked, quarter_cast, float8_product, all_to_all_rows),
+    **for_ops(_always, draw, masked, quarter_cast, float8_product, all_to_all_rows, receive_from),
+    # What a vertex cannot do is an error when it is written, since a loop over rows would move them off their tiles.
+    **dict.fromkeys((put.kind, exchange.kind, tile_map.kind, COMPUTE_SET), _always),
     ops.cast.kind: _is_plain_cast,
     **for_ops(_on(_FLOATS | _INT, _has_axes), ops.sum, ops.prod),
     **for_ops(_on(BOOL | _INT, _has_axes), ops.max, ops.min),

@@ -15,8 +15,9 @@ from popxl._ir import Buffer, Constant, Placement, View
 from popxl.backends.poplar import cpp
 from popxl.backends.poplar.branches import Branches
 from popxl.backends.poplar.layouts import Layout
-from popxl.compiler import Instruction, Program
+from popxl.compiler import CompilationOptions, Function, Instruction, Program
 from popxl.compiler.placement import BufferPlacement
+from popxl.compiler.tile_mapping import TileMapping
 from popxl.hardware.chips import Chip
 from popxl.utils import Array
 
@@ -69,14 +70,27 @@ class Writer:
         streams: The number of each stream, among the inputs or among the outputs.
         layouts: Those that were chosen ahead. Any other tensor is mapped linearly.
         table_uses: For each table that has a plan, the kind and the number of rows of each lookup.
+        polls: Whether while loops ask the host now and then if they may go on.
+        tile_mapping: The buffers whose rows are on chosen tiles.
+        tables: The name of each table of tiles or rows.
+        vertices: The name and the definition of the vertex class for each kernel.
         is_training: Whether the program computes gradients.
     """
 
     def __init__(
-        self, program: Program, placement: BufferPlacement, shared: Container[Buffer], branches: Branches
+        self,
+        program: Program,
+        placement: BufferPlacement,
+        shared: Container[Buffer],
+        branches: Branches,
+        options: CompilationOptions,
     ) -> None:
         self.program, self.placement, self._shared = program, placement, shared
+        self.options, self.tile_mapping = options, TileMapping(program, placement)
+        self.tables: dict[tuple[int, ...], str] = {}
+        self.vertices: dict[Function, tuple[str, str]] = {}
         self.parts: list[Part] = []
+        self.polls = False
         self.place, self.debug = Placement(), '""'
         self.headers: set[str] = set()
         self.constants: list[Array] = []

@@ -171,7 +171,56 @@ static void attemptReplicated(const char* name, bool errs) {
   engine.run(0);
 }
 
+// The mistakes in a compute set. They share a process, which compiles the codelet once.
+static void attemptVertices(const std::string& name) {
+  IPUModel model("ipu2");
+  Device device = model.createDevice();
+  Graph g(device.getTarget(), replication_factor(1));
+  std::stringstream codelet(
+      "#include <poplar/Vertex.hpp>\nusing namespace poplar;\nclass Last : public Vertex {\n public:\n"
+      "  Input<Vector<float>> x;\n  Output<Vector<float>> y;\n"
+      "  bool compute() { return y[0] = x[1], true; }\n};\n");
+  if (name != "no codelet") g.addCodelets(codelet, "-O2");
+  const Tensor x = g.addConstant(name == "wrong type" ? INT : FLOAT, {2}, 1, "x");
+  const Tensor y = g.addVariable(FLOAT, {4}, "y");
+  g.setTileMapping(x, 5);
+  g.setTileMapping(y.slice(0, 1, 0), 5);
+  if (name != "half mapped") g.setTileMapping(y.slice(1, 4, 0), 5);
+  const ComputeSet set = g.addComputeSet("set");
+  for (unsigned i = 0; i < 2; ++i) {
+    const VertexRef v = g.addVertex(set, "Last");
+    const unsigned first = name == "overlapping outputs" ? 0 : 2 * i;
+    g.connect(v[name == "unknown field" ? "z" : "x"], name == "short field"         ? x.slice(0, 1, 0)
+                                                      : name == "reading an output" ? y.slice(0, 2, 0)
+                                                                                    : x);
+    if (name != "loose field")
+      g.connect(v["y"], name == "constant output" ? x : y.slice(first, first + 2, 0));
+    if (name != "no tile") g.setTileMapping(v, name == "another tile" ? 6 : 5);
+    if (name != "no estimate") g.setPerfEstimate(v, 1);
+  }
+  Sequence prog;
+  prog.add(Execute(set, "set"));
+  const unsigned read = name == "unwritten output";
+  popops::addCodelets(g);
+  popops::map(g, Neg(_1), {y.slice(read, read + 1, 0)}, prog);
+  Engine engine(g, {prog}, {});
+  device.attach();
+  engine.load(device);
+  engine.run(0);
+}
+
 int main(int argc, char** argv) {
+  if (!std::strcmp(argv[1], "vertices")) {
+    for (int i = 2; i < argc; ++i) {
+      try {
+        attemptVertices(argv[i]);
+        std::puts("it runs");
+      } catch (const std::exception& error) {
+        std::puts(error.what());
+      }
+    }
+    return 0;
+  }
   try {
     std::strncmp(argv[1], "replicas: ", 10) ? attempt(argv[1], argc == 2)
                                             : attemptReplicated(argv[1] + 10, argc == 2);

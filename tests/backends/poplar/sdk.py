@@ -30,6 +30,7 @@ def install_double(root):
             (root / "include" / library / f"{name}.hpp").write_text(f'#include "../{target}"\n')
     for name in ("poplar.h", "poplibs.h"):
         shutil.copy(SOURCES / name, root / "include")
+    shutil.copy(SOURCES / "vertex.h", root / "include" / "poplar" / "Vertex.hpp")
 
     header = ["-fPIC", "-fvisibility=hidden", "-x", "c++-header", "precompiled.h", "-o", "precompiled.h.gch"]
     (root / "precompiled.h").write_text('#include "include/poplibs.h"\n')
@@ -39,7 +40,7 @@ def install_double(root):
     whole = root / "double.cpp"  # one translation unit reads the standard headers once
     whole.write_text("".join(f'#include "{source}"\n' for source in sorted(SOURCES.glob("*.cpp"))))
     subprocess.run([*COMPILER, "-fPIC", "-c", whole.name], cwd=root, check=True)
-    link = ["-shared", "-Wl,-soname,libpoplar.so", "-o", "lib/libpoplar.so", "double.o"]
+    link = ["-shared", "-Wl,-soname,libpoplar.so", "-o", "lib/libpoplar.so", "double.o", "-ldl"]
     subprocess.run([*COMPILER, *link], cwd=root, check=True)
     for library in HEADERS.keys() - {"poplar"}:
         (root / "lib" / f"lib{library}.so").symlink_to("libpoplar.so")

@@ -60,6 +60,23 @@ MISTAKES = {
     "bad pass": "bad option pass=TRAINING_WU",
 }
 
+VERTEX_MISTAKES = {
+    "none": "it runs",
+    "no codelet": "there is no codelet Last",
+    "unknown field": "Last has no field z",
+    "wrong type": "a vector of its own type",
+    "loose field": "is not connected",
+    "half mapped": "a field is not mapped to tiles",
+    "no tile": "a vertex is not mapped to a tile",
+    "another tile": "not on its vertex's tile",
+    "no estimate": "no estimate of its cycles",
+    "constant output": "writes a constant",
+    "overlapping outputs": "an output overlaps another field",
+    "reading an output": "an output overlaps another field",
+    "short field": "reaches element 1 of a field of 1",
+    "unwritten output": "reads an unwritten element",
+}
+
 
 @pytest.fixture(scope="module")
 def mistakes(double, tmp_path_factory):
@@ -77,3 +94,9 @@ def test_a_mistake_is_rejected_and_its_mended_form_is_not(mistakes, name, words)
     wrong, mended = mistakes(name), mistakes(name, "mended")
     assert (wrong.returncode, mended.returncode, mended.stdout) == (1, 0, "")
     assert words in wrong.stdout
+
+
+def test_a_mistake_in_a_compute_set_is_rejected(mistakes):
+    lines = mistakes("vertices", *VERTEX_MISTAKES).stdout.splitlines()
+    for words, line in zip(VERTEX_MISTAKES.values(), lines, strict=True):
+        assert words in line

@@ -22,6 +22,7 @@ using Types = std::initializer_list<Type>;
 constexpr std::size_t kTileBytes = 624 * 1024;
 
 struct Root;
+struct VertexClass;
 
 using Shares = std::map<unsigned, std::size_t>;  // an amount for each tile, in the top graph's numbers
 
@@ -38,6 +39,9 @@ struct Variable {
   unsigned elementBytes;
   const Mapping* mapping;  // null until it is mapped
   Tensor metadata;         // of QUARTER
+  std::map<std::size_t, std::pair<std::size_t, unsigned>>
+      runs;  // mapped one by one: by start, the size and the tile
+  std::size_t inRuns = 0;
 };
 
 // All of a variable, a view of one parent, or several parents end to end.
@@ -78,6 +82,7 @@ struct Root {
   std::set<std::string> codelets;
   Target target;
   bool isKept = false;  // for a serialised executable
+  std::map<std::string, const VertexClass*> vertexClasses;
 };
 
 struct GraphState {
@@ -168,6 +173,7 @@ const Step* onEach(std::string name, std::function<void(Memory&)> action, Uses u
 const Step* meeting(const Step* step);
 // Fails if replicas could take different branches around such a step.
 void checkBranches(const Step* program);
+std::vector<char> toBytes(const Memory& memory, T t);
 void prefetch(Connection& connection, const Channel& stream);
 std::vector<char>& rowOf(Memory& memory, const Channel& buffer, std::size_t row, bool isRead);
 

@@ -8,6 +8,7 @@
 #include <functional>
 #include <initializer_list>
 #include <iosfwd>
+#include <map>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -21,6 +22,8 @@ struct EngineState;
 struct Root;
 struct Step;
 struct Channel;
+struct ComputeSetState;
+struct VertexState;
 }  // namespace mock
 
 namespace poplar {
@@ -98,6 +101,18 @@ struct Function {
   const mock::Step* body;
 };
 
+struct ComputeSet {
+  mock::ComputeSetState* state;
+};
+struct FieldRef {
+  mock::VertexState* vertex;
+  std::size_t index;
+};
+struct VertexRef {
+  FieldRef operator[](const std::string& field) const;
+  mock::VertexState* state;
+};
+
 enum class SyncType { INTERNAL };
 
 namespace program {
@@ -117,11 +132,21 @@ struct Copy : Program {
 struct Repeat : Program {
   Repeat(unsigned count, const Program& body, const DebugContext& debug);
 };
+struct RepeatWhileTrue : Program {
+  RepeatWhileTrue(const Program& test, Tensor predicate, const Program& body, const DebugContext& debug);
+};
+struct CrossReplicaCopy : Program {
+  CrossReplicaCopy(Tensor source, Tensor target, std::map<unsigned, unsigned> replicas,
+                   const DebugContext& debug);
+};
 struct If : Program {
   If(Tensor predicate, const Program& thenBody, const Program& elseBody, const DebugContext& debug);
 };
 struct Call : Program {
   Call(Function function, const DebugContext& debug);
+};
+struct Execute : Program {
+  Execute(ComputeSet set, const DebugContext& debug);
 };
 struct WriteUndef : Program {
   explicit WriteUndef(Tensor t);
@@ -211,6 +236,12 @@ class Graph {
   Tensor clone(const Tensor& t, const DebugContext& debug);
   Tensor clone(const Type& type, const Tensor& metadata, const Tensor& t, const DebugContext& debug);
   void setTileMapping(const Tensor& t, unsigned tile);
+  void addCodelets(std::stringstream& source, const std::string& flags);
+  ComputeSet addComputeSet(const DebugContext& debug);
+  VertexRef addVertex(ComputeSet set, const std::string& vertexClass);
+  void connect(FieldRef field, const Tensor& t);
+  void setTileMapping(VertexRef vertex, unsigned tile);
+  void setPerfEstimate(VertexRef vertex, std::uint64_t cycles);
   Function addFunction(const program::Program& body);
   DataStream addHostToDeviceFIFO(const std::string& handle, const Type& type, std::size_t size,
                                  ReplicatedStreamMode mode, const OptionFlags& options = {});

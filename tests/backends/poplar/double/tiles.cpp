@@ -229,7 +229,19 @@ Tensor Graph::clone(T t, Debug debug) {
 void Graph::setTileMapping(T t, unsigned tile) {
   require(tile < state->tiles.size(), "the graph has no such tile");
   const unsigned own = state->tiles[tile];
-  mapped(t, {[own](std::size_t) { return own; }, {{own, t.numElements()}}});
+  const std::size_t size = t.numElements();
+  if (isWhole(t)) return void(mapped(t, {[own](std::size_t) { return own; }, {{own, size}}}));
+  Variable& variable = *of(t).variables[0];
+  const std::size_t start = locate(t, 0).second;
+  require(start == variable.inRuns &&
+              locate(t, size - 1) == std::pair<const Variable*, std::size_t>(&variable, start + size - 1),
+          "the double maps the parts of a variable in order");
+  variable.runs[start] = {size, own};
+  if ((variable.inRuns += size) < variable.size) return;
+  Mapping mapping = {
+      [&runs = variable.runs](std::size_t i) { return (--runs.upper_bound(i))->second.second; }};
+  for (const auto& run : variable.runs) mapping.shares[run.second.second] += run.second.first;
+  variable.mapping = &state->root->mappings.emplace_back(std::move(mapping));
 }
 
 }  // namespace poplar
