@@ -64,13 +64,13 @@ def run_cell(
 class _Time(NamedTuple):
     """A loop's counter, by which it reads and writes rows of tables."""
 
-    index: Tensor
+    counter: Tensor
 
     def read(self, table: Tensor) -> Tensor:
-        return ops.gather(table, self.index, zero_OOR=True)
+        return ops.gather(table, self.counter, zero_OOR=True)
 
     def write(self, table: Tensor, row: Tensor) -> Tensor:
-        return ops.dynamic_update_(table, self.index, ops.unsqueeze(row, 0), [0], [1], True, skip_OOR=True)
+        return ops.dynamic_update_(table, self.counter, ops.unsqueeze(row, 0), [0], [1], True, skip_OOR=True)
 
 
 def _loop(step: Callable[..., Tensors], count: int, is_reversed: bool, *groups: Tensors) -> Tensors:

@@ -75,10 +75,8 @@ class LoopPacker:
         for matrix, parameter in panels.items():
             argument = given[matrix.buffer]
             source = View(argument.buffer, argument.offset + matrix.offset, matrix.shape, matrix.strides)
-            operands = source, Buffer(parameter.dtype, parameter.shape).whole()
-            packing.append(
-                Instruction(PACK_PANELS, operands, READ + WRITE, (), {}, loop.origin, loop.placement)
-            )
+            pair = source, Buffer(parameter.dtype, parameter.shape).whole()
+            packing.append(Instruction(PACK_PANELS, pair, READ + WRITE, (), {}, loop.origin, loop.placement))
         if not packing:
             return [loop]
         operands = (*loop.operands, *(instruction.operands[1] for instruction in packing))

@@ -63,7 +63,7 @@ class _Table(NamedTuple):
     """A parameter of which each trip uses one row alone."""
 
     shape: tuple[int, ...]
-    index: _Index
+    row: _Index
     step: int
     is_overwritten: bool  # whether the row is written before it is read
 
