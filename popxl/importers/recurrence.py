@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from popxl import dtypes, ops
 from popxl.context import get_ir
-from popxl.editing import custom_op
+from popxl.editing import at_line, custom_op
+from popxl.extending import SourceLine
 from popxl.ops.composite import zeros_like
 from popxl.tensor import Tensor, constant
 from popxl.transforms import autodiff
@@ -56,7 +57,8 @@ def run_cell(
     """The first state after every step, and all the states after the last. Time is axis 0."""
     if not stages[0].inputs.shape[0]:
         return ops.init((0, *states[0].shape), states[0].dtype), list(states)
-    tables = recurrence(list(stages), list(states), list(sequences), list(parameters), is_reversed)
+    line = stages[0].inputs.source
+    tables = recurrence(list(stages), list(states), list(sequences), list(parameters), is_reversed, line)
     tables, last = tables[-len(states) :], 0 if is_reversed else -1
     return tables[0], [table[last] for table in tables]
 
@@ -91,7 +93,12 @@ def _table(count: int, row: Tensor) -> Tensor:
 
 @custom_op
 def recurrence(
-    stages: list[Stage], states: Tensors, sequences: Tensors, parameters: Tensors, is_reversed: bool
+    stages: list[Stage],
+    states: Tensors,
+    sequences: Tensors,
+    parameters: Tensors,
+    is_reversed: bool,
+    line: SourceLine,
 ) -> Tensors:
     """Tables over time: the sums of each stage, and then the states that each stage leaves."""
     count, rows = stages[0].inputs.shape[0], _rows_of(stages, states, sequences, parameters)
@@ -114,9 +121,9 @@ def recurrence(
 
     inputs, weights = [stage.inputs for stage in stages], [stage.weight for stage in stages]
     tables = [_table(count, row) for row in itertools.chain(*rows)]
-    return _loop(step, count, is_reversed, states, inputs, tables, weights, sequences, parameters)[
-        len(states) :
-    ]
+    with at_line(*line):  # so that a profile names the model's line, and not the importer's caller
+        results = _loop(step, count, is_reversed, states, inputs, tables, weights, sequences, parameters)
+    return results[len(states) :]
 
 
 def _rows_of(stages: list[Stage], states: Tensors, sequences: Tensors, parameters: Tensors) -> list[Tensors]:
@@ -163,6 +170,7 @@ def _(
     sequences: Tensors,
     parameters: Tensors,
     is_reversed: bool,
+    line: SourceLine,
 ) -> dict[str, Sequence[object]]:
     count, depth = y[0].shape[0], len(stages)
     sizes = [len(row) for row in _rows_of(stages, states, sequences, parameters)]
