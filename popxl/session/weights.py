@@ -28,7 +28,7 @@ from popxl.utils import Array
 Spans: TypeAlias = dict[tuple[Buffer, int, int], Array]  # elements by buffer, replica and start
 
 _CHUNK = 1 << 20  # elements
-_LEAST_ON_DISK = 16 << 20  # bytes. The host copies of a program that writes less stay in memory
+_LEAST_ON_DISK = 4 << 20  # bytes. The host copies of a program that writes less stay in memory
 
 
 class _CopiedMemory(Spans):

@@ -12,7 +12,7 @@ from popxl.backends.cpu.map_steps import MAP
 from popxl.compiler import Function, Instruction
 
 # The packed copies may take this share of the read-only weights, or so many bytes if that is more.
-_SHARE, _LEAST_BYTES = 0.1, 4 << 20
+_SHARE, _LEAST_BYTES = 1 / 16, 4 << 20
 _FEW_ROWS = 4  # a product of so few reads its weights as they are
 _WINOGRAD_GROWTH = 16 / 9
 

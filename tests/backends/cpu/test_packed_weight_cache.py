@@ -100,8 +100,8 @@ def test_a_graph_shared_by_read_only_and_changing_weights(write, disabled):
 
 
 @pytest.mark.parametrize(("dtype", "kept"), [(popxl.float32, 4), (popxl.float16, 2)])
-def test_a_tenth_of_the_weights_is_packed_and_those_in_a_loop_come_first(ordered_ir, dtype, kept):
-    weights = [popxl.variable(popxl.DeferredData((1024, 1024), dtype, pytest.fail)) for _ in range(45)]
+def test_a_sixteenth_of_the_weights_is_packed_and_those_in_a_loop_come_first(ordered_ir, dtype, kept):
+    weights = [popxl.variable(popxl.DeferredData((1024, 1024), dtype, pytest.fail)) for _ in range(70)]
     x = ops.host_load(popxl.h2d_stream((32, 1024), dtype))
     for w in weights[:-1]:
         x = x @ w
