@@ -111,7 +111,7 @@ int cost_of(const CheckedStep& step) {
   if (step.args.size() == kAdamArgs) return 12;
   const Cost cost = step.definition ? step.definition->cost : Cost::Low;
   const bool is_vectorised = is_in(step.dtype, kVectorFloat) || step.op == MapOp::RoundAtRandom;
-  if (cost == Cost::High) return is_vectorised ? 5 : 100;
+  if (cost == Cost::High) return is_vectorised ? 10 : 100;
   if (cost == Cost::Medium) return is_vectorised ? 3 : 30;
   return is_wide(step.dtype) ? 4 : 1;
 }
