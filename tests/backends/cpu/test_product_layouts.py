@@ -34,3 +34,15 @@ def test_heads_are_merged_without_a_copy(order):
 
     assert kinds(body) == ["matmul", "host_store"]
     np.testing.assert_equal(run(built(body))[0], (a @ DATA).transpose(order).ravel())
+
+
+def test_many_scalar_factors_do_not_keep_updates_from_their_products():
+    def body(x):
+        weights = [popxl.variable(np.ones((6, 6), np.float32)) for _ in range(20)]
+        a = popxl.variable(np.ones((6, 6), np.float32))
+        gradients = [a @ a for _ in weights]
+        rate = ops.sqrt(x[0, 0])
+        for w, gradient, factor in zip(weights, gradients, [rate * (n + 2) for n in range(20)], strict=True):
+            ops.add_(w, gradient * factor * rate)
+
+    assert kinds(body).count("matmul+map") == 20
