@@ -1,4 +1,6 @@
+import gc
 import os
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -8,6 +10,31 @@ import popxl
 if os.environ.get("POPXL_TEST_IPUS") != "1":
     os.environ.pop("POPLAR_SDK_ENABLED", None)  # only `make test-ipu` may take a developer's IPUs
     os.environ.pop("POPXL_POPLAR_TARGET", None)
+
+# For the workers and what they start. OpenBLAS's idle threads spin, on cores that other workers need.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The modules and tests are a million objects that stay, which the cycle collector need never scan."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """One worker takes a whole file, so that its fixtures are made once. Those of a few long tests are shared."""
+    if hasattr(config, "workerinput"):
+        counts = Counter(item.path for item in items)
+        for item in items:
+            if counts[item.path] >= 5 and not item.get_closest_marker("xdist_group"):
+                item.add_marker(pytest.mark.xdist_group(item.module.__name__))
 
 
 @pytest.fixture(autouse=True)

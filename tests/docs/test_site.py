@@ -16,8 +16,6 @@ from tests.docs.pages import ROOT
 DOCS = ROOT / "docs"
 PACKAGES = ["popxl", "popxl_addons", "popart", "poptorch", "popdist"]
 
-pytestmark = pytest.mark.xdist_group("site")
-
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):

@@ -25,7 +25,6 @@ def reference():
     return model, tokens[0].tolist()
 
 
-@pytest.mark.xdist_group("gpt2")
 def test_logits_match_transformers(reference):
     model, tokens = reference
     config, _, weights = gpt2.load(MODEL)
@@ -38,7 +37,6 @@ def test_logits_match_transformers(reference):
     np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
 
 
-@pytest.mark.xdist_group("gpt2")
 def test_greedy_text_is_that_of_transformers(reference, capsys):
     gpt2.main([PROMPT, "--model", MODEL, "--tokens", str(NEW_TOKENS)])
     printed = capsys.readouterr().out

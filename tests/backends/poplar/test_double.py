@@ -7,8 +7,6 @@ import pytest
 
 from tests.backends.poplar.sdk import COMPILER
 
-pytestmark = pytest.mark.xdist_group("poplar mistakes")
-
 MISTAKES = {
     "unmapped operand": "an operand is not mapped to tiles",
     "unmapped variable": "the tensor loose is not mapped to tiles",

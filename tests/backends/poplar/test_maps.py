@@ -104,7 +104,6 @@ def results(sdk):
     return {name: [next(values) for _ in range(count)] for name, count in zip(CASES, counts, strict=True)}
 
 
-@pytest.mark.xdist_group("poplar maps")
 @pytest.mark.parametrize("name", CASES)
 def test_what_meets_a_fault_of_poplibs_agrees_with_numpy(results, name):
     for found, expected in zip(results[name], as_list(CASES[name][2]), strict=True):

@@ -1,13 +1,14 @@
 """Every row of the op table that the back end accepts gives what the CPU engine gives, in each of its dtypes.
 
-Compiling C++ is slow, so many rows share one program. POPXL_TEST_ALL_FORMS=1 adds the gradients in the other
-dtypes, strided operands and the in-place forms.
+Compiling C++ is slow, so many rows share one program, and only a slice of their trials runs. POPXL_TEST_ALL_FORMS=1
+runs all, and adds the gradients in the other dtypes, strided operands and the in-place forms.
 """
 
 import itertools
 import os
 import re
 import warnings
+import zlib
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -78,6 +79,18 @@ def trials_of(case):
                 yield trial._replace(name=f"in-place {trial.name}", function=function, arrays=storage)
 
 
+def sliced(case, seen):
+    """A row's first trial, an op's first in float16 and its first gradient, and a quarter of the others."""
+    for index, trial in enumerate(trials_of(case)):
+        kind = (
+            case.op,
+            "float16" if trial.name.endswith(" float16") else trial.name.startswith("the gradient"),
+        )
+        if not index or kind not in seen or zlib.crc32(trial.name.encode()) % 4 == 0:
+            yield trial
+        seen.add(kind)
+
+
 def through_views(case, op, returns_storage=False):
     return lambda *ts: [*case.apply(op, [checks.gathered(t) for t in ts]), *(ts if returns_storage else ())]
 
@@ -141,11 +154,10 @@ def has_strided_groups(case):
 
 
 def check(rows):
-    accepted = defaultdict(list)
+    accepted, seen = defaultdict(list), set()
     for case in rows:
-        accepted[case.replicas, has_strided_groups(case)] += itertools.filterfalse(
-            is_refused, trials_of(case)
-        )
+        trials = trials_of(case) if ALL_FORMS else sliced(case, seen)
+        accepted[case.replicas, has_strided_groups(case)] += itertools.filterfalse(is_refused, trials)
     failures = []
     for (replicas, is_strided), trials in accepted.items():
         if ON_IPUS and replicas & (replicas - 1):

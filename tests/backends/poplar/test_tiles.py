@@ -13,10 +13,7 @@ from tests.backends.poplar.tile_report import WIDTH, WORDS, load, tiles_of, weig
 from tests.building import store
 from tests.ops.programs import build
 
-pytestmark = [
-    pytest.mark.skipif(ON_IPUS, reason="only the double reports on its tiles"),
-    pytest.mark.xdist_group("poplar tiles"),
-]
+pytestmark = pytest.mark.skipif(ON_IPUS, reason="only the double reports on its tiles")
 
 
 def loss():
