@@ -2,18 +2,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PIP := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip -q
 NATIVE := CMakeLists.txt $(shell find csrc -name '*.cpp' -o -name '*.h')
 CPP := $(shell find csrc popxl tests -name '*.cpp' -o -name '*.h')
 
 # Packages are byte-compiled as they are first imported. Without that, each process of a test compiles PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-asan test-tsan test-clang test-large test-install test-versions test-aarch64 test-poplar test-ipu test-torch-ops test-tuning test-release fuzz lint format bench bench-overheads bench-scaling bench-tiles bench-ipu-model clean
+.PHONY: demo docs test test-asan test-tsan test-clang test-large test-install test-versions test-aarch64 test-poplar test-ipu test-torch-ops test-tuning test-release fuzz lint format bench bench-overheads bench-scaling bench-tiles bench-ipu-model engine-objects clean
 
 demo: $(VENV)/.examples
 	$(BIN)/popxl demo
 
-test: lint
+# The core that the linters leave idle byte-compiles the largest packages, which every worker would do otherwise.
+test: $(VENV)/.dev
+	$(BIN)/python -c "import torch._dynamo, sklearn.datasets" & $(MAKE) --no-print-directory lint
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
 docs: $(VENV)/.dev
@@ -106,5 +109,13 @@ $(VENV)/.tools: | $(BIN)/python
 
 $(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(NATIVE) $(VENV)/.tools
 	@echo "Installing popxl[$*]. Compiling the engine takes a few minutes the first time."
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install -q --no-compile --no-build-isolation -e ".[$*]"
+	-test -e $@ || $(MAKE) --no-print-directory -j2 engine-objects dependencies-$*
+	$(PIP) install --no-compile --no-build-isolation -e ".[$*]"
 	touch $@
+
+# pip uses one core, so a first install compiles meanwhile. These two only save time: the install does what they leave.
+engine-objects:
+	$(PIP) wheel --no-deps --no-build-isolation --wheel-dir build/wheel .
+
+dependencies-%:
+	$(PIP) install --no-compile --no-build-isolation --config-settings wheel.cmake=false -e ".[$*]"
