@@ -33,7 +33,7 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_FLAGS MATCHES "stdlib=libc\\
 endif()
 
 # GCC interleaves independent vectors only if it is asked to.
-set_source_files_properties(csrc/kernels/simd/map_steps.cpp PROPERTIES COMPILE_OPTIONS
+set_source_files_properties(csrc/kernels/simd/map_steps.cpp csrc/kernels/simd/softmax.cpp PROPERTIES COMPILE_OPTIONS
   "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 
 # Compiles kernels/simd once more, into the namespace popxl::<name>.

@@ -121,7 +121,7 @@ std::unique_ptr<Kernel> make_map(const KernelSpec& spec) {
 const KernelRegistration registration("map", make_map);
 
 // Turns the placeholder into a float32 operand, in a slot of its own, and a first step that rounds it.
-MapSpec reading_block(MapSpec spec) {
+MapSpec reading_block(MapSpec spec, bool gives_block) {
   constexpr int kBlockSlot = kIndexSlot - 1;
   require(!spec.inputs.empty() && spec.inputs[0].slot == kIndexSlot && spec.inputs[0].rank() >= 2,
           "an epilogue's first input must be a placeholder of rank 2 or more");
@@ -136,13 +136,17 @@ MapSpec reading_block(MapSpec spec) {
   std::ranges::for_each(spec.results, renumber);
   spec.steps.insert(spec.steps.begin(), {"cast", block.dtype, {0}});
   block = {kBlockSlot, 0, DType::Float32, block.shape, Dims(block.rank(), 1)};
+  if (gives_block) {
+    spec.steps.push_back({"cast", DType::Float32, {std::exchange(spec.results[0], values + 1)}});
+    spec.outputs.push_back(block);
+  }
   return spec;
 }
 
 }  // namespace
 
-BlockMap::BlockMap(const MapSpec& spec) {
-  const CheckedMap map = check_map(reading_block(spec));
+BlockMap::BlockMap(const MapSpec& spec, bool gives_block) : gives_block_(gives_block) {
+  const CheckedMap map = check_map(reading_block(spec, gives_block));
   operands_ = map.operands;
   batch_axes_ = byte_axes(map);
   columns_ = take_last_axis(batch_axes_, operands_.size());
@@ -160,19 +164,20 @@ BlockMap::BlockMap(const MapSpec& spec) {
   packed_ = compile_map(map, access, {kTileElements, 1});
 }
 
-void BlockMap::run(Slots slots, int64_t row, int64_t rows, int64_t column, int64_t columns,
-                   FloatRows block) const {
+void BlockMap::run(Slots slots, int64_t row, int64_t rows, int64_t column, int64_t columns, FloatRows block,
+                   FloatRows result) const {
   if (columns <= 0) return;
   for (int64_t done = 0, count; done < rows; done += count) {
     const int64_t batch = (row + done) / rows_.extent, first = (row + done) % rows_.extent;
     count = std::min(rows - done, rows_.extent - first);
     run_in_batch(slots, batch, first, count, column, columns,
-                 {block.data + done * block.stride, block.stride});
+                 {block.data + done * block.stride, block.stride},
+                 {result.data + done * result.stride, result.stride});
   }
 }
 
 void BlockMap::run_in_batch(Slots slots, int64_t batch, int64_t row, int64_t rows, int64_t column,
-                            int64_t columns, FloatRows block) const {
+                            int64_t columns, FloatRows block, FloatRows result) const {
   MapFrame frame(columns <= packed_columns_ ? packed_ : by_rows_);
   Place* places = frame.operands();
   const size_t count = operands_.size();
@@ -181,8 +186,13 @@ void BlockMap::run_in_batch(Slots slots, int64_t batch, int64_t row, int64_t row
       places[i].address += down * places[i].row_stride + across * places[i].column_stride;
     }
   };
-  places[0] = {reinterpret_cast<int64_t>(block.data), block.stride * int64_t{sizeof(float)}, sizeof(float)};
-  for (size_t i = 1; i < count; ++i) {
+  const auto place_of = [](FloatRows values) {
+    return Place{reinterpret_cast<int64_t>(values.data), values.stride * int64_t{sizeof(float)},
+                 sizeof(float)};
+  };
+  places[0] = place_of(block);
+  if (gives_block_) places[count - 1] = place_of(result);
+  for (size_t i = 1; i < count - gives_block_; ++i) {
     const int64_t offset =
         offset_at(batch_axes_, i, batch) + row * rows_.strides[i] + column * columns_.strides[i];
     places[i] = {address_of(operands_[i], slots) + offset, rows_.strides[i], columns_.strides[i]};

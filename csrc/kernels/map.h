@@ -11,17 +11,20 @@ namespace popxl {
 // index slot, of a dtype in kVectorFloat.
 class BlockMap {
  public:
-  explicit BlockMap(const MapSpec& spec);
+  // With `gives_block`, the map has one result and no output.
+  explicit BlockMap(const MapSpec& spec, bool gives_block = false);
 
   // Runs on the calling thread. Rows are numbered through all batches, in row-major order. Input 0 is
-  // `block`, rounded to the placeholder's dtype.
-  void run(Slots slots, int64_t row, int64_t rows, int64_t column, int64_t columns, FloatRows block) const;
+  // `block`, rounded to the placeholder's dtype. `result` is for `gives_block`, and may be `block`.
+  void run(Slots slots, int64_t row, int64_t rows, int64_t column, int64_t columns, FloatRows block,
+           FloatRows result = {}) const;
 
  private:
   void run_in_batch(Slots slots, int64_t batch, int64_t row, int64_t rows, int64_t column, int64_t columns,
-                    FloatRows block) const;
+                    FloatRows block, FloatRows result) const;
 
   std::vector<Operand> operands_;
+  bool gives_block_;
   Axes batch_axes_;
   Axis rows_;
   Axis columns_;

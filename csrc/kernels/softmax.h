@@ -26,6 +26,12 @@ using SoftmaxLoop = void (*)(const RowsOf* operands, int64_t rows, int64_t colum
 struct SoftmaxLoops {
   SoftmaxLoop forward;
   SoftmaxLoop backward;
+  // The same on float32 operands, whose results are still rounded to the dtype.
+  SoftmaxLoop wide_forward;
+  SoftmaxLoop wide_backward;
+  SoftmaxLoop to_float32;  // `forward` with a float32 result
+  // Writes two operands, with an element for each row: its maximum, and the sum of exp(x - maximum).
+  SoftmaxLoop exp_sums;
 };
 
 POPXL_DISPATCH(SoftmaxLoops, softmax_loops, DType)

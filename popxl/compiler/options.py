@@ -13,6 +13,7 @@ OPTIMISATIONS = (
     "coalesce_copies",
     "inline",
     "loop_rows",
+    "attention",
     "channels_last",
     "fuse",
     "schedule",

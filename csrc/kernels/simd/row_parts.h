@@ -1,7 +1,7 @@
 // Walks a row of adjacent elements a vector at a time.
 #pragma once
 
-#include "kernels/simd/vec.h"
+#include "kernels/simd/math.h"
 
 namespace popxl::POPXL_ISA {
 
@@ -37,6 +37,10 @@ template <class Visit>
 POPXL_INLINE void for_each_part(int64_t begin, int64_t end, Visit visit) {
   for (; begin + kLanes <= end; begin += kLanes) visit(Whole{begin});
   if (begin < end) visit(Tail{begin, static_cast<int>(end - begin)});
+}
+
+POPXL_INLINE float greatest_lane(Floats values) {
+  return fold_lanes(values, [](Floats a, Floats b) { return at_least(a, b); });
 }
 
 // Only a hint, so the element need not exist.

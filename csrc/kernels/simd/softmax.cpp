@@ -6,33 +6,67 @@
 namespace popxl::POPXL_ISA {
 namespace {
 
-// Adds term(part) over a row. A long row is added in blocks, which keeps the rounding error small.
-template <class Term>
-POPXL_INLINE float sum_row(int64_t columns, Term term) {
-  constexpr int64_t kBlock = 64 * kLanes;
-  const auto sum_block = [&](int64_t begin, int64_t end) {
-    Floats sums{};
-    for_each_part(begin, end, [&](auto part) { sums += term(part); });
-    return sum_lanes(sums);
-  };
-  if (columns <= kBlock) return sum_block(0, columns);
-  double total = 0;
-  for (int64_t begin = 0; begin < columns; begin += kBlock) {
-    total += sum_block(begin, begin + kBlock < columns ? begin + kBlock : columns);
+constexpr int kUnroll = 4;
+
+// Calls visit(part) over a row, and passes combine() the results, several at a time to shorten its chain.
+template <class Visit, class Combine>
+POPXL_INLINE Floats fold_row(int64_t begin, int64_t end, Floats total, Visit visit, Combine combine) {
+  for (; begin + kUnroll * kLanes <= end; begin += kUnroll * kLanes) {
+    Floats terms[kUnroll];
+    visit(terms, Whole{begin});
+    total = combine(total, combine(combine(terms[0], terms[1]), combine(terms[2], terms[3])));
   }
-  return static_cast<float>(total);
+  for_each_part(begin, end, [&](auto part) {
+    Floats terms[1];
+    visit(terms, part);
+    total = combine(total, terms[0]);
+  });
+  return total;
 }
 
-POPXL_INLINE float greatest_lane(Floats values) {
-  return fold_lanes(values, [](Floats a, Floats b) { return at_least(a, b); });
+// Calls visit(term, its part) for terms that start at `first`.
+template <int kCount, class Part, class Visit>
+POPXL_INLINE void for_each_term(Floats (&terms)[kCount], Part first, Visit visit) {
+#pragma GCC unroll 4
+  for (int i = 0; i < kCount; ++i, first.column += kLanes) visit(terms[i], first);
+}
+
+// A long row is added in blocks, which keeps the rounding error small.
+template <class Visit>
+POPXL_INLINE float sum_row(int64_t columns, Visit visit) {
+  constexpr int64_t kBlock = 128 * kLanes;
+  double total = 0;
+  for (int64_t begin = 0; begin < columns; begin += kBlock) {
+    const auto add = [](Floats a, Floats b) { return a + b; };
+    total += sum_lanes(fold_row(begin, lesser(begin + kBlock, columns), Floats{}, visit, add));
+  }
+  return static_cast<float>(total);
 }
 
 // It may skip a NaN, which reaches every result through the sum.
 template <class T>
 POPXL_INLINE float row_maximum(const T* row, int64_t columns) {
-  Floats greatest = splat(-kInfinity);
-  for_each_part(0, columns, [&](auto part) { greatest = at_least(greatest, part.read(row, -kInfinity)); });
-  return greatest_lane(greatest);
+  const auto read = [&](auto& terms, auto first) {
+    for_each_term(terms, first, [&](Floats& term, auto part) { term = part.read(row, -kInfinity); });
+  };
+  return greatest_lane(
+      fold_row(0, columns, splat(-kInfinity), read, [](Floats a, Floats b) { return at_least(a, b); }));
+}
+
+// 2^32 e^x for x up to 0. The factor cancels in a softmax, and spares this the care that subnormals need.
+constexpr int kExpShift = 32;
+POPXL_INLINE Floats shifted_exp(Floats x) {
+  constexpr float kBias = kRounder + 127 + kExpShift, kLeast = -110.2f;  // there the power of two is 0
+  x = at_least(x, splat(kLeast));
+  const Floats biased = multiply_add(x, splat(kLog2E), splat(kBias)), n = biased - kBias;
+  const Floats r = multiply_add(n, splat(-kLn2Low), multiply_add(n, splat(-kLn2High), x));
+  return polynomial(r, 1.0f, 1.0f, 0.49999997f, 0.16666546f, 0.041667435f, 0.008366277f, 0.0013870724f) *
+         (Floats)((Words)biased << 23);
+}
+
+template <class R>
+POPXL_INLINE Floats rounded(Floats values) {
+  return widen<R>(narrow<R>(values));
 }
 
 template <class T>
@@ -41,7 +75,7 @@ POPXL_INLINE T* row_at(RowsOf rows, int64_t row) {
 }
 
 // Rows of up to kVectors vectors, of which only the last may be partial, have passes without inner loops.
-template <class T, int kVectors>
+template <class T, class Y, class R, int kVectors>
 POPXL_INLINE void forward_short(RowsOf x, RowsOf y, int64_t rows, int64_t columns) {
   constexpr int kLast = kVectors - 1;
   const Tail tail{kLast * kLanes, static_cast<int>(columns - kLast * kLanes)};
@@ -56,70 +90,107 @@ POPXL_INLINE void forward_short(RowsOf x, RowsOf y, int64_t rows, int64_t column
     for (Floats& term : terms[row]) term -= maximum;
   }
   for (int64_t row = 0; row < rows; ++row) {
-    for (Floats& term : terms[row]) term = exp_of_negative(term);
+    for (Floats& term : terms[row]) term = shifted_exp(term);
   }
   for (int64_t row = 0; row < rows; ++row) {
     Floats sums = terms[row][kLast];
     for (int i = 0; i < kLast; ++i) sums += terms[row][i];
     const float factor = 1.0f / sum_lanes(sums);
-    for (int i = 0; i < kLast; ++i) store(row_at<T>(y, row) + i * kLanes, terms[row][i] * factor);
-    tail.write(row_at<T>(y, row), terms[row][kLast] * factor);
+    for (int i = 0; i < kLast; ++i) store(row_at<Y>(y, row) + i * kLanes, rounded<R>(terms[row][i] * factor));
+    tail.write(row_at<Y>(y, row), rounded<R>(terms[row][kLast] * factor));
   }
 }
 
-template <class T>
+// Reads T, rounds to R and writes Y.
+template <class T, class Y, class R>
 [[gnu::flatten]] void forward(const RowsOf* operands, int64_t rows, int64_t columns, float* scratch) {
   const RowsOf x = operands[0], y = operands[1];
-  if (columns <= kLanes) return forward_short<T, 1>(x, y, rows, columns);
-  if (columns <= 2 * kLanes) return forward_short<T, 2>(x, y, rows, columns);
+  if (columns <= kLanes) return forward_short<T, Y, R, 1>(x, y, rows, columns);
+  if (columns <= 2 * kLanes) return forward_short<T, Y, R, 2>(x, y, rows, columns);
   const int64_t pitch = (columns + kLanes - 1) & -kLanes;
   const bool keeps = rows * pitch <= kSoftmaxScratch;
   float maxima[kMaxGroupRows], sums[kMaxGroupRows];
-  const auto exponential = [&](int64_t row, auto part) {
-    return exp_of_negative(part.read(row_at<T>(x, row), -kInfinity) - maxima[row]);
-  };
-
   for (int64_t row = 0; row < rows; ++row) maxima[row] = row_maximum(row_at<T>(x, row), columns);
   for (int64_t row = 0; row < rows; ++row) {
-    sums[row] = sum_row(columns, [&](auto part) {
-      const Floats term = exponential(row, part);
+    const T* from = row_at<T>(x, row);
+    const Floats maximum = splat(maxima[row]);
+    sums[row] = sum_row(columns, [&](auto& terms, auto first) {
+      for_each_term(terms, first, [&](Floats& term, auto part) {
+        term = shifted_exp(part.read(from, -kInfinity) - maximum);
+      });
       // This pass is long enough to hide the memory traffic of the other two.
-      prefetch(row_at<T>(x, row) + part.column, rows * x.stride);
-      prefetch(row_at<T>(y, row) + part.column, 0);
-      if (keeps) store(scratch + row * pitch + part.column, term);
-      return term;
+      for (size_t byte = 0; byte < sizeof terms; byte += 64) {
+        prefetch(from + first.column, rows * x.stride + byte / sizeof(float));
+        prefetch(row_at<Y>(y, row) + first.column, byte / sizeof(float));
+      }
+      if (!keeps) return;
+      for_each_term(terms, first,
+                    [&](Floats& term, auto part) { store(scratch + row * pitch + part.column, term); });
     });
   }
   for (int64_t row = 0; row < rows; ++row) {
     const Floats factor = splat(1.0f / sums[row]);
+    Y* to = row_at<Y>(y, row);
     for_each_part(0, columns, [&](auto part) {
-      const Floats term = keeps ? load(scratch + row * pitch + part.column) : exponential(row, part);
-      part.write(row_at<T>(y, row), term * factor);
+      const Floats term = keeps ? load(scratch + row * pitch + part.column)
+                                : shifted_exp(part.read(row_at<T>(x, row), -kInfinity) - maxima[row]);
+      part.write(to, rounded<R>(term * factor));
     });
   }
 }
 
-template <class T>
+template <class T, class R>
 [[gnu::flatten]] void backward(const RowsOf* operands, int64_t rows, int64_t columns, float*) {
   const RowsOf ys = operands[0], gs = operands[1], dxs = operands[2];
   float sums[kMaxGroupRows];
   for (int64_t row = 0; row < rows; ++row) {
     const T *y = row_at<T>(ys, row), *g = row_at<T>(gs, row);
-    sums[row] = sum_row(columns, [&](auto part) { return part.read(y, 0) * part.read(g, 0); });
+    sums[row] = sum_row(columns, [&](auto& terms, auto first) {
+      for_each_term(terms, first, [&](Floats& term, auto part) { term = part.read(y, 0) * part.read(g, 0); });
+    });
   }
   for (int64_t row = 0; row < rows; ++row) {
     const T *y = row_at<T>(ys, row), *g = row_at<T>(gs, row);
     const Floats sum = splat(sums[row]);
     for_each_part(0, columns, [&](auto part) {
-      part.write(row_at<T>(dxs, row), part.read(y, 0) * (part.read(g, 0) - sum));
+      part.write(row_at<T>(dxs, row), rounded<R>(part.read(y, 0) * (part.read(g, 0) - sum)));
     });
+  }
+}
+
+template <class T>
+[[gnu::flatten]] void exp_sums(const RowsOf* operands, int64_t rows, int64_t columns, float*) {
+  const RowsOf x = operands[0];
+  float maxima[kMaxGroupRows];
+  for (int64_t row = 0; row < rows; ++row) maxima[row] = row_maximum(row_at<T>(x, row), columns);
+  for (int64_t row = 0; row < rows; ++row) {
+    const T* from = row_at<T>(x, row);
+    const Floats maximum = splat(maxima[row]);
+    const float sum = sum_row(columns, [&](auto& terms, auto first) {
+      for_each_term(terms, first, [&](Floats& term, auto part) {
+        term = shifted_exp(part.read(from, -kInfinity) - maximum);
+      });
+      for (size_t byte = 0; byte < sizeof terms; byte += 64) {
+        prefetch(from + first.column, rows * x.stride + byte / sizeof(float));
+      }
+    });
+    if (sum != sum) {
+      for_each_part(0, columns, [&](auto part) {
+        if (const Floats values = part.read(from, 0); any(values != values)) maxima[row] = sum;
+      });
+    }
+    *row_at<float>(operands[1], row) = maxima[row];
+    *row_at<float>(operands[2], row) = sum / (1ll << kExpShift);
   }
 }
 
 }  // namespace
 
 SoftmaxLoops softmax_loops(DType dtype) {
-  return visit_vector_float(dtype, []<class T>(T) { return SoftmaxLoops{forward<T>, backward<T>}; });
+  return visit_vector_float(dtype, []<class T>(T) {
+    return SoftmaxLoops{forward<T, T, float>, backward<T, float>,       forward<float, float, T>,
+                        backward<float, T>,   forward<T, float, float>, exp_sums<T>};
+  });
 }
 
 }  // namespace popxl::POPXL_ISA

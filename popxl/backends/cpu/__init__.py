@@ -7,13 +7,16 @@ import math
 from collections.abc import Sequence
 
 from popxl import ops
+from popxl._ir import Rule
+from popxl.backends.cpu.attention import fuse_attention
 from popxl.backends.cpu.environment import configure_engine
 from popxl.backends.cpu.epilogues import attach_epilogues
 from popxl.backends.cpu.executable import EngineExecutable
+from popxl.backends.cpu.exp_sums import fuse_exp_sums
 from popxl.backends.cpu.fusion import fuse
 from popxl.backends.cpu.index_checks import hoist_index_checks
 from popxl.backends.cpu.inlining import inline_calls
-from popxl.backends.cpu.kernels import KERNELS, stage_contiguous
+from popxl.backends.cpu.kernels import EXPANSIONS, KERNELS, stage_contiguous
 from popxl.backends.cpu.layout import keep_channels_last, multiply_in_place, stage_channels_last
 from popxl.backends.cpu.loop_packing import LoopPacker
 from popxl.backends.cpu.loop_rows import RowStepper
@@ -34,6 +37,7 @@ class CpuBackend(Backend):
     name = "cpu"
     borrows_entries = True
     runs_while_loops = True
+    expanded_kinds = frozenset(EXPANSIONS)
 
     def cost(self, query: OpQuery) -> float | Unsupported:
         """The number of elements that the op touches, if the engine has a kernel for it."""
@@ -41,6 +45,11 @@ class CpuBackend(Backend):
         if runs_in_map(query) or query.definition in TRANSFERS or (kernel and kernel.accepts(query)):
             return query.elements
         return Unsupported("the engine has no kernel for it")
+
+    def expansion(self, query: OpQuery) -> Rule | None:
+        """Batch norm and the gradient of a pool that breaks ties become kernels of the engine's own."""
+        own = EXPANSIONS[query.definition]
+        return own.rule if own.suits(query) else None
 
     def group_cost(self, queries: Sequence[OpQuery]) -> float | Unsupported:
         """Fusion saves storing and loading what a matmul or an elementwise op passes to an elementwise op."""
@@ -73,7 +82,12 @@ def _only_computes(instruction: Instruction) -> bool:
 
 def _optimise_body(body: list[Instruction], options: CompilationOptions) -> list[Instruction]:
     body = run_passes(
-        hoist_index_checks(body), options, coalesce_copies=multiply_in_place, channels_last=keep_channels_last
+        hoist_index_checks(body),
+        options,
+        coalesce_copies=multiply_in_place,
+        attention=fuse_attention,
+        fuse=fuse_exp_sums,
+        channels_last=keep_channels_last,
     )
     return run_passes(
         stage_contiguous(stage_channels_last(body)),

@@ -1,12 +1,13 @@
-"""Runs the map that consumes a product, a convolution or a pool on each block of it, while that is in cache."""
+"""Runs the map that consumes a product, a window or a softmax on each block of it, while that is in cache."""
 
 from __future__ import annotations
 
+from popxl import ops
 from popxl._ir import View
 from popxl._ir.storage.overlap import may_overlap
 from popxl.backends.cpu.fusion import reshaped
 from popxl.backends.cpu.kernel_call import VECTOR_FLOATS
-from popxl.backends.cpu.kernels import MATMUL_MAP, MATMULS, matrices
+from popxl.backends.cpu.kernels import MATMUL_MAP, MATMULS, SOFTMAX_MAP, matrices, softmax_rows, transposed
 from popxl.backends.cpu.map_steps import MAP, MapProgram
 from popxl.backends.cpu.sliding_windows import WINDOWS_WITH_MAP, channels_moved_last
 from popxl.compiler import Instruction
@@ -14,7 +15,7 @@ from popxl.compiler.memory import lifetimes
 from popxl.compiler.program import READ, WRITE
 
 _LOOKAHEAD = 16  # instructions that a product may be delayed past, to meet its consumer
-_WITH_MAP = {**dict.fromkeys(MATMULS, MATMUL_MAP), **WINDOWS_WITH_MAP}
+_WITH_MAP = {**dict.fromkeys(MATMULS, MATMUL_MAP), ops.softmax.kind: SOFTMAX_MAP, **WINDOWS_WITH_MAP}
 
 
 def attach_epilogues(body: list[Instruction]) -> list[Instruction]:
@@ -50,20 +51,17 @@ def _reachable_consumer(body: list[Instruction], position: int) -> int | None:
     return None
 
 
-def _transposed(stack: View) -> View:
-    rank = len(stack.shape)
-    return stack.transpose([*range(rank - 2), rank - 1, rank - 2])
-
-
 def _with_epilogue(kernel: Instruction, consumer: Instruction, used_later: bool) -> Instruction | None:
     program: MapProgram = consumer.attributes["program"]
     if kernel.kind in MATMULS:
         *factors, product = matrices(kernel)
         factors += kernel.operands[2:-1]  # the offsets of noise, which tells the rows from the columns
-        is_transposed = product not in consumer.operands and _transposed(product) in consumer.operands
+        is_transposed = product not in consumer.operands and transposed(product) in consumer.operands
         if is_transposed and not used_later and len(factors) == 2:
-            factors, product = [_transposed(factor) for factor in reversed(factors)], _transposed(product)
+            factors, product = [transposed(factor) for factor in reversed(factors)], transposed(product)
         attributes = {name: value for name, value in kernel.attributes.items() if name == "sums"}
+    elif kernel.kind is ops.softmax.kind:
+        (*factors, product), attributes = softmax_rows(kernel), {}
     else:  # the map takes the engine's order of axes, which has the channels last
         *factors, product = kernel.operands
         if product in consumer.operands:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from popxl import dtypes
-from popxl._ir import View
+from popxl._base.arguments import Shape
+from popxl._ir import Rule, View
 from popxl.backends.cpu.map_steps import MapProgram
 from popxl.compiler import Instruction
 from popxl.compiler.program import READ
@@ -23,6 +24,7 @@ class MapCall(NamedTuple):
     program: MapProgram
     inputs: Sequence[View | dtypes.dtype]
     outputs: Sequence[View]
+    shape: Shape | None = None  # if there is no output
 
 
 class KernelCall(NamedTuple):
@@ -41,6 +43,13 @@ class Kernel(NamedTuple):
     call: Callable[[Instruction], KernelCall]
     accepts: Callable[[OpQuery], bool] = lambda query: True
     contiguous: bool = False
+
+
+class OwnExpansion(NamedTuple):
+    """How to decompose the ops of a kind that it suits, into ops that only the engine has."""
+
+    rule: Rule
+    suits: Callable[[OpQuery], bool]
 
 
 def sum_attributes(instruction: Instruction) -> dict[str, int]:

@@ -7,6 +7,7 @@ from functools import partial
 
 from popxl import ops
 from popxl._ir import OpKind, View
+from popxl.backends.cpu.batch_norm import BATCH_NORM_EXPANSIONS, BATCH_NORM_KERNELS
 from popxl.backends.cpu.kernel_call import (
     VECTOR_FLOATS,
     Kernel,
@@ -17,7 +18,7 @@ from popxl.backends.cpu.kernel_call import (
     sum_attributes,
 )
 from popxl.backends.cpu.map_steps import MAP, MapProgram
-from popxl.backends.cpu.sliding_windows import WINDOW_KERNELS
+from popxl.backends.cpu.sliding_windows import WINDOW_EXPANSIONS, WINDOW_KERNELS
 from popxl.compiler import Instruction
 from popxl.compiler.emitter import temporary
 from popxl.compiler.program import COPY, READ, WRITE, copy_instruction
@@ -32,7 +33,7 @@ from popxl.ops.reductions import reduced_shape
 from popxl.ops.standardise import standardise, standardise_grad
 
 # One thread takes a whole row of a softmax or a norm, and cannot be interrupted. Longer ones are decomposed.
-_LONGEST_ROW = 2**24
+LONGEST_ROW = 2**24
 
 MATMULS = (ops.matmul.kind, half_matmul.kind)
 
@@ -40,6 +41,10 @@ MATMULS = (ops.matmul.kind, half_matmul.kind)
 MATMUL_MAP = OpKind("matmul+map", elementwise=True)
 # Its result is the third operand of a matmul that has the attribute `panels`.
 PACK_PANELS = OpKind("pack_panels")
+# Its operands are a matrix, then those of a map as for `MATMUL_MAP`.
+SOFTMAX_MAP = OpKind("softmax+map", elementwise=True)
+# These two have the operands of the engine's kernels. Attention's map has its inputs before the results.
+EXP_SUMS, ATTENTION = OpKind("exp_sums"), OpKind("attention")
 
 
 # A compute set that `popxl.backends.llvm` has compiled. What it reads comes first.
@@ -101,6 +106,11 @@ def _any_outside(instruction: Instruction) -> KernelCall:
     return KernelCall("any_outside", instruction.operands[:1], instruction.operands[1:], signed)
 
 
+def transposed(stack: View) -> View:
+    """Each matrix of a stack, transposed."""
+    return _axis_last(stack, len(stack.shape) - 2)
+
+
 def matrices(matmul: Instruction) -> tuple[View, View, View]:
     """A matmul's operands as stacks of matrices with the same batch axes."""
     lhs, rhs, *_, product = matmul.operands
@@ -125,18 +135,33 @@ def _matmul_map(instruction: Instruction) -> KernelCall:
     )
 
 
-def _softmax(name: str, instruction: Instruction) -> KernelCall:
+def softmax_rows(instruction: Instruction) -> list[View]:
+    """The operands of a softmax or its gradient, as matrices with a row for each softmax."""
     shape, axis = instruction.operands[0].shape, instruction.attributes["axis"]
-    *reads, y = (
-        view.reshape((math.prod(shape[:axis]), math.prod(shape[axis:]))) for view in instruction.operands
-    )
+    return [view.reshape((math.prod(shape[:axis]), math.prod(shape[axis:]))) for view in instruction.operands]
+
+
+def _softmax(name: str, instruction: Instruction) -> KernelCall:
+    *reads, y = softmax_rows(instruction)
     return KernelCall(name, reads, [y])
+
+
+def _attention(instruction: Instruction) -> KernelCall:
+    attributes, operands, count = (
+        dict(instruction.attributes),
+        instruction.operands,
+        instruction.modes.count(READ),
+    )
+    program, sources, shape = (attributes.pop(name) for name in ("program", "sources", "scores"))
+    own = count - program.inputs + len(sources)
+    stages = MapCall(program, [*sources, *operands[own:count]], (), shape)
+    return KernelCall("attention", operands[:own], operands[count:], attributes, stages)
 
 
 def _is_vectorised(query: OpQuery) -> bool:
     result = query.results[0]
     row = math.prod(result.shape[query.attributes.get("axis", -1) :])
-    return result.dtype in VECTOR_FLOATS and row <= _LONGEST_ROW
+    return result.dtype in VECTOR_FLOATS and row <= LONGEST_ROW
 
 
 def _row_norm(instruction: Instruction) -> KernelCall:
@@ -181,12 +206,17 @@ KERNELS = {
     **dict.fromkeys(MATMULS, Kernel(_matmul)),
     MATMUL_MAP: Kernel(_matmul_map),
     PACK_PANELS: Kernel(lambda i: KernelCall("pack_panels", i.operands[:1], i.operands[1:])),
+    SOFTMAX_MAP: Kernel(lambda i: KernelCall("softmax", i.operands[:1], map=epilogue_call(i))),
+    EXP_SUMS: Kernel(lambda i: KernelCall("exp_sums", i.operands[:1], i.operands[1:])),
+    ATTENTION: Kernel(_attention),
     ops.softmax.kind: Kernel(partial(_softmax, "softmax"), _is_vectorised, contiguous=True),
     softmax_grad.kind: Kernel(partial(_softmax, "softmax_grad"), _is_vectorised, contiguous=True),
     **{op.kind: _ROW_NORM for op in (standardise, standardise_grad, ops.rms_norm, rms_norm_grad)},
     **{op.kind: _GROUP_NORM for op in (ops.layer_norm, ops.group_norm, group_norm_grad)},
+    **BATCH_NORM_KERNELS,
     **WINDOW_KERNELS,
 }
+EXPANSIONS = BATCH_NORM_EXPANSIONS | WINDOW_EXPANSIONS
 
 
 def stage_contiguous(body: list[Instruction]) -> list[Instruction]:

@@ -167,7 +167,7 @@ class PlanWriter:
         self.plan.kernel(name, list(map(operand, reads)), list(map(operand, writes)), attributes, fused)
 
     def _map(self, call: MapCall) -> Any:
-        shape, operand = call.outputs[0].shape, self.addresses.operand
+        shape, operand = call.shape or call.outputs[0].shape, self.addresses.operand
 
         def placeholder(dtype_name: str) -> Any:
             return _popxl_engine.INDEX_SLOT, 0, dtype_name, shape, row_major(shape)
