@@ -35,15 +35,24 @@ class ChannelwiseWalk {
   // How many pixels make a short piece of work.
   int64_t task_pixels() const { return task_pixels_; }
 
+  // About so many pixels, rounded up so that few blocks of pixels are cut.
+  int64_t whole_pieces(int64_t pixels) const;
+
  private:
-  TapOperand tap_operand(const SecondOperand& operand, const Line& line) const;
+  // For so many taps on each axis, in row-major order.
+  const Tap* list_taps(const SecondOperand& source, const SecondOperand& second, const Triple& counts) const;
 
   ChannelwiseLoop loop_;
   Image source_;
   std::optional<Image> own_;
   Triple sizes_;
   std::array<std::vector<TapRange>, 3> tap_ranges_;
-  Triple position_steps_, tap_steps_;
+  Triple taps_, position_steps_, tap_steps_;
+  // From each pixel of a line, so many that lie `period_` apart have the same taps, `run_step_` positions
+  // apart.
+  std::vector<int64_t> alike_;
+  int64_t period_, run_step_;
+  int64_t new_taps_, pixels_ahead_;
   int64_t task_pixels_;
 };
 

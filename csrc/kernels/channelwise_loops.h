@@ -15,24 +15,27 @@ struct TapRange {
   int64_t count;
 };
 
-// An operand that is read at each tap. Its channels are adjacent, and the rest is in bytes.
-struct TapOperand {
-  char* data;               // at the first tap of the two outer axes
-  int64_t position_stride;  // these two apply to a TapRange of the last axis
-  int64_t tap_stride;
-  int64_t steps[3];  // from one tap to the next
+// How many bytes after the first tap's the operands of a tap lie, and likewise its row-major number.
+struct Tap {
+  int64_t source, second;
+  float number;
 };
 
-// A stretch of pixels along the last axis.
-struct ChannelwiseLine {
-  int64_t pixels;
-  int64_t channels;
-  int64_t outer_taps[2];
-  const TapRange* tap_ranges;  // one per pixel
-  TapOperand source;
-  TapOperand second;
-  const char* own;  // an operand that is read at the pixel itself
-  int64_t own_stride;
+// Evenly spaced pixels that have the same taps. Channels are adjacent, and steps and distances are in bytes.
+struct ChannelwiseRun {
+  struct Operand {
+    char* data;
+    int64_t step;
+  };
+
+  int64_t pixels, channels;
+  const Tap* taps;
+  int64_t tap_count;
+  float first_number;
+  Operand source, second;  // these are read at each tap,
+  Operand own;             // and this at the pixel itself
+  int64_t new_taps;        // so many of the last taps meet pixels that no earlier window has read
+  int64_t pixels_ahead;    // how far ahead those are fetched
 };
 
 enum class ChannelwiseOp {
@@ -41,11 +44,13 @@ enum class ChannelwiseOp {
   Convolve,    // the sum of source * second, where second is float32
   MeanGrad,    // likewise, but second has one value for all channels
   MaxGrad,     // the sum of the source where second == own
+  FirstTap,    // the number of the first tap where the source is NaN or equals own, or else -1
+  TapGrad,     // the sum of the source where second is the tap's number
   WeightGrad,  // no result: adds source * own to second, which is float32
 };
 
-// The rows of `result`, and of a float32 `second` with channels, are padded to whole vectors.
-using ChannelwiseLoop = void (*)(const ChannelwiseLine& line, FloatRows result);
+// The rows of a float32 `second` with channels, are padded to whole vectors.
+using ChannelwiseLoop = void (*)(const ChannelwiseRun& run, FloatRows result);
 
 POPXL_DISPATCH(ChannelwiseLoop, channelwise_loop, ChannelwiseOp, DType)
 

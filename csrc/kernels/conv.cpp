@@ -9,6 +9,10 @@
 namespace popxl {
 namespace {
 
+// The sides of Winograd's tiles. Only in the small ones does a result depend on no pixel outside its window,
+// which keeps flat regions exactly flat for a `relu` or a `max_pool`. Gradients meet no such comparison.
+constexpr int kSmallTile = 2, kLargeTile = 4;
+
 // y is the convolution of x, whichever of the three is being computed.
 struct Convolution {
   Convolution(const KernelSpec& spec, const Operand& input, const Operand& weight, const Operand& output)
@@ -40,15 +44,44 @@ struct Convolution {
             cache};
   }
 
+  // Whether it is a plain product of the pixels and the weight.
+  bool is_pointwise() const { return groups == 1 && Patches(x, window, y.sizes).is_matrix(); }
+
+  // The weight of such a one, with a row for each filter.
+  Operand weight_matrix() const {
+    return {w.slot, w.offset, w.dtype, {w.count, w.channels}, {w.image_stride, w.channel_stride}};
+  }
+
   Image x, w, y;
   Window window;
   int64_t groups;
   WeightCache* cache;
 };
 
+Operand transposed(Operand matrix) {
+  std::swap(matrix.shape[0], matrix.shape[1]);
+  std::swap(matrix.strides[0], matrix.strides[1]);
+  return matrix;
+}
+
+// The pixels times a matrix, by `matmul`. It is null unless they, and those of the result, are evenly spaced.
+std::unique_ptr<Kernel> try_matmul(KernelSpec spec, const Patches& pixels, const Operand& matrix,
+                                   const MapSpec& result) {
+  const MapSpec merged = with_merged_pixels(result);
+  if (!pixels.is_matrix() || merged.inputs[0].rank() != 2) return nullptr;
+  spec.name = "matmul";
+  spec.reads = {pixels.operand(), matrix};
+  if (spec.map) {
+    spec.map = merged;
+  } else {
+    spec.writes = merged.outputs;
+  }
+  return make_kernel(spec);
+}
+
 std::unique_ptr<Kernel> make_product(const Image& image, const Window& window, const Filters& filters,
-                                     const MapSpec& result) {
-  if (std::unique_ptr<Kernel> kernel = try_winograd(image, window, filters, result)) return kernel;
+                                     const MapSpec& result, int largest_tile) {
+  if (auto kernel = try_winograd(image, window, filters, result, largest_tile)) return kernel;
   return make_patch_product({image, window, Image(result.inputs[0]).sizes}, filters, result);
 }
 
@@ -63,7 +96,13 @@ std::unique_ptr<Kernel> make_conv(const KernelSpec& spec) {
                                : make_patch_product(patches, conv.filters(), result, half);
   }
   if (conv.is_depthwise()) return make_depthwise(conv.x, conv.w, conv.window, Direction::Forward, result);
-  return make_product(conv.x, conv.window, conv.filters(), result);
+  if (conv.is_pointwise()) {
+    if (auto kernel = try_matmul(spec, Patches(conv.x), transposed(conv.weight_matrix()), result))
+      return kernel;
+  }
+  // No two windows on three padded pixels are alike, so there is nothing to keep flat.
+  const bool is_tiny = conv.x.sizes == Triple{1, 3, 3} && conv.y.sizes == conv.x.sizes;
+  return make_product(conv.x, conv.window, conv.filters(), result, is_tiny ? kLargeTile : kSmallTile);
 }
 
 // Positions of x that are a multiple of the stride apart are read by the same taps. So their gradient is a
@@ -88,7 +127,7 @@ std::unique_ptr<Kernel> make_phase(const Convolution& conv, const Triple& phase,
     w.strides[axis] *= range.count > 1 ? -steps.tap : 0;
   }
   const MapSpec result = subsampled(whole, phase, conv.window.stride);
-  return make_product(conv.y, window, filters, result);
+  return make_product(conv.y, window, filters, result, kLargeTile);
 }
 
 struct Phases final : Kernel {
@@ -108,6 +147,9 @@ std::unique_ptr<Kernel> make_input_grad(const KernelSpec& spec) {
   const MapSpec result = result_map(spec);
   const Convolution conv(spec, result.inputs[0], spec.reads[1], spec.reads[0]);
   if (conv.is_depthwise()) return make_depthwise(conv.y, conv.w, conv.window, Direction::Backward, result);
+  if (conv.is_pointwise()) {
+    if (auto kernel = try_matmul(spec, Patches(conv.y), conv.weight_matrix(), result)) return kernel;
+  }
   Triple counts;
   for (int axis = 0; axis < 3; ++axis) counts[axis] = std::min(conv.window.stride[axis], conv.x.sizes[axis]);
   auto phases = std::make_unique<Phases>();
@@ -123,6 +165,13 @@ std::unique_ptr<Kernel> make_weight_grad(const KernelSpec& spec) {
   const Convolution conv(spec, spec.reads[0], spec.writes[0], spec.reads[1]);
   const auto half = HalfPartials::of(spec, conv.y.pixels());
   const Patches patches(conv.x, conv.window, conv.y.sizes);
+  if (!half) {
+    if (const Patches dy(conv.y); conv.is_pointwise() && dy.is_matrix())
+      return make_kernel(
+          {"matmul", {transposed(dy.operand()), patches.operand()}, {conv.weight_matrix()}, {}, {}});
+    if (auto kernel = try_winograd_gradient(conv.x, conv.y, conv.window, conv.filters(), kLargeTile))
+      return kernel;
+  }
   if (!conv.is_depthwise()) return make_filter_gradient(patches, conv.y, conv.filters(), half);
   if (half) conv.require_float16_runs();
   return half ? make_depthwise_gradient_in_half(patches, conv.y, conv.filters(), *half)

@@ -33,12 +33,17 @@ struct Filters {
             floats};
   }
 
-  // What `fill` makes of them: the cache's copy if there is one, and else a new one in `scratch`.
+  // The cache's copy of what `fill` makes of them, or null.
+  template <class Fill>
+  const float* cached(Slots slots, const WeightCache::Layout& layout, const Fill& fill) const {
+    return cache ? cache->find(storage.at(slots, 0), layout, fill) : nullptr;
+  }
+
+  // That copy if there is one, and else a new one in `scratch`.
   template <class Fill>
   const float* arranged(Slots slots, const WeightCache::Layout& layout, Scratch& scratch,
                         const Fill& fill) const {
-    if (const float* cached = cache ? cache->find(storage.at(slots, 0), layout, fill) : nullptr)
-      return cached;
+    if (const float* copy = cached(slots, layout, fill)) return copy;
     float* made = scratch.reserve<float>(layout.floats);
     fill(made);
     return made;
@@ -52,11 +57,15 @@ std::unique_ptr<Kernel> make_patch_product(const Patches& patches, const Filters
 
 // The same by Winograd's method, or null where that does not apply or is no faster.
 std::unique_ptr<Kernel> try_winograd(const Image& image, const Window& window, const Filters& filters,
-                                     const MapSpec& result);
+                                     const MapSpec& result, int largest_tile);
 
 // The transposed patches times `dy`, which has a row per patch, into the filters.
 std::unique_ptr<Kernel> make_filter_gradient(const Patches& patches, const Image& dy, const Filters& filters,
                                              const std::optional<HalfPartials>& half);
+
+// The same by Winograd's method, or null.
+std::unique_ptr<Kernel> try_winograd_gradient(const Image& x, const Image& dy, const Window& window,
+                                              const Filters& filters, int largest_tile);
 
 // Those two with half partials, where each group is one channel.
 std::unique_ptr<Kernel> make_depthwise_in_half(const Patches& patches, const Filters& filters,

@@ -7,9 +7,9 @@
 namespace popxl {
 namespace {
 
-constexpr int64_t kStepPixels = 96, kBlockLength = 576, kBlockOutputs = 128;
+constexpr int64_t kStepPixels = 64, kBlockLength = 288, kBlockOutputs = 64;
 // With fewer blocks than this the pixels are cut into parts, whose sums are then added in order.
-constexpr int64_t kWantedTasks = 32, kMinPartPixels = 1024;
+constexpr int64_t kWantedTasks = 16, kMinPartPixels = 256;
 constexpr int64_t kStepsBetweenPolls = 16;
 
 thread_local Scratch patch_scratch, dy_scratch, sum_scratch;
@@ -29,8 +29,7 @@ class FilterGradient final : public Kernel {
         output_blocks_(ceil_div(filters.outputs, block_outputs_)),
         blocks_(filters.groups * input_blocks_ * output_blocks_),
         sum_stride_(scratch_stride(block_inputs_ * patches.taps())) {
-    const int64_t parts =
-        std::clamp<int64_t>(patches.rows() / kMinPartPixels, 1, ceil_div(kWantedTasks, blocks_));
+    const int64_t parts = parts_for(patches.rows() / kMinPartPixels, ceil_div(kWantedTasks, blocks_));
     part_pixels_ = round_up(ceil_div(patches.rows(), parts), half ? half->share() : 1);
     parts_ = ceil_div(patches.rows(), part_pixels_);
   }
@@ -83,7 +82,11 @@ class FilterGradient final : public Kernel {
     for (int64_t step = 0; step * step_pixels_ < part.count; ++step) {
       const ImageRegion inputs = region(step, filters_.inputs, block.inputs);
       patches_.read(slots, inputs, patches);
-      dy_.read(slots, region(step, filters_.outputs, block.outputs), dy);
+      // Long rows of dy would fall into few cache sets.
+      const ImageRegion outputs = region(step, filters_.outputs, block.outputs);
+      const bool in_place = filters_.groups * filters_.outputs <= kBlockOutputs;
+      if (!in_place) dy_.read(slots, outputs, dy);
+      const Matrix a = transposed(in_place ? dy_.view(slots, outputs, dy) : as_matrix(dy));
       Prefetches prefetches;
       dy_.list_prefetches(slots, region(step + 1, filters_.outputs, block.outputs), prefetches);
       patches_.list_prefetches(slots, region(step + 1, filters_.inputs, block.inputs), prefetches);
@@ -93,7 +96,7 @@ class FilterGradient final : public Kernel {
       const int64_t row = block.group * filters_.outputs + block.outputs.first;
       const HalfSums half = half_ ? half_->at(slots, row, block.inputs.first) : HalfSums{};
       for (int64_t i = 0; i < pieces; ++i) {
-        tiles_.multiply({block.outputs.count, inputs.pixels, columns}, transposed(as_matrix(dy)),
+        tiles_.multiply({block.outputs.count, inputs.pixels, columns}, a,
                         {patches.data + i * columns, patches.stride, tiles_.panel_width},
                         {sums.data + i * columns, sums.stride}, step > 0, prefetches,
                         from(half, 0, inputs.pixel, i * filters_.inputs));

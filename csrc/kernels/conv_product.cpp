@@ -61,6 +61,7 @@ class PatchProduct : public Kernel {
   virtual void prefetch_strip(Slots slots, Range inputs, Range rows, Prefetches& prefetches) const = 0;
   // Here the columns of all groups are numbered together.
   virtual void write_result(Slots slots, Range rows, Range columns, FloatRows sums) const = 0;
+  virtual std::optional<FloatRows> result_in_place(Slots, Range, Range) const { return std::nullopt; }
   virtual void prefetch_result(Slots, Range, Range, Prefetches&) const {}
 
   Patches patches_;
@@ -115,7 +116,10 @@ class PatchProduct : public Kernel {
       const bool last = step + 1 == steps_;
       for (int64_t row = block.first; row < end; row += kStripRows) {
         const Range rows{row, std::min(kStripRows, end - row)};
-        float* sums = memory + (steps_ == 1 ? 0 : (row - block.first) * stride);
+        const std::optional<FloatRows> in_place =
+            steps_ == 1 && depth > 0 ? result_in_place(slots, rows, all_columns) : std::nullopt;
+        const FloatRows sums =
+            in_place.value_or(FloatRows{memory + (steps_ == 1 ? 0 : (row - block.first) * stride), stride});
         Prefetches prefetches;
         if (last) prefetch_result(slots, rows, all_columns, prefetches);
         if (filters_.groups == 1) prefetch_next(slots, block, step, row + rows.count, prefetches);
@@ -129,12 +133,13 @@ class PatchProduct : public Kernel {
           const int64_t piece = half_ ? whole_shares(kHalfDepth, half.share) : depth;
           for (int64_t k = 0; k < depth; k += piece) {
             tiles_.multiply({rows.count, std::min(piece, depth - k), columns.count}, from(a, 0, k),
-                            {b + k * width_, width_, panel_stride_}, {sums + i * columns.count, stride},
-                            step > 0 || k > 0, prefetches, from(half, 0, k, 0));
+                            {b + k * width_, width_, panel_stride_},
+                            {sums.data + i * columns.count, sums.stride}, step > 0 || k > 0, prefetches,
+                            from(half, 0, k, 0));
             prefetches.size = prefetches.lines = 0;
           }
         }
-        if (last) write_result(slots, rows, all_columns, {sums, stride});
+        if (last && !in_place) write_result(slots, rows, all_columns, sums);
         meter.add(rows.count * depth * all_columns.count);
       }
     }
@@ -200,6 +205,10 @@ class PatchesByFilters final : public PatchProduct {
 
   void write_result(Slots slots, Range rows, Range columns, FloatRows sums) const override {
     writer_.write(slots, {rows.first, rows.count, columns.first, columns.count}, sums);
+  }
+
+  std::optional<FloatRows> result_in_place(Slots slots, Range rows, Range columns) const override {
+    return writer_.in_place(slots, {rows.first, rows.count, columns.first, columns.count});
   }
 
   void prefetch_result(Slots slots, Range rows, Range columns, Prefetches& prefetches) const override {

@@ -1,9 +1,8 @@
-// 3x3 convolution by Winograd's F(2x2, 3x3): a tile of four pixels takes 16 products per channel, not 36.
-#include <atomic>
+// 3x3 convolution by Winograd's method: for each position of a square, transformed patches times filters.
+#include <cmath>
 #include <numeric>
 
-#include "kernels/conv.h"
-#include "kernels/winograd_loops.h"
+#include "kernels/winograd.h"
 #include "runtime/cancellation.h"
 #include "runtime/scratch.h"
 #include "runtime/thread_pool.h"
@@ -11,157 +10,224 @@
 namespace popxl {
 namespace {
 
-constexpr int64_t kPositions = 16, kTaps = 9;
-constexpr int64_t kMinChannels = 16, kMaxInputs = 2048;
-// So many tiles repay transforming the filters, or reading their cached transform.
-constexpr int64_t kMinTiles = 32, kMinTilesIfCached = 12;
+constexpr int64_t kTaps = WinogradTiles::kTaps;
+constexpr int64_t kBlockOutputs = 32, kStepInputs = 64;
 // Filters that outgrow L2 are passed over less often, by taller strips.
-constexpr int64_t kNearFilterFloats = 64 * 1024, kShortStrip = 24, kTallStrip = 66;
-constexpr int64_t kBlockOutputs = 64;
-constexpr int64_t kScannedPerTask = 1 << 15;
+constexpr int64_t kNearFilterFloats = 64 * 1024, kShortStrip = 24, kTallStrip = 48;
+// Filters that are used little, or are large, are transformed a step at a time by each of the tallest strips.
+constexpr int64_t kTallestStrip = 96, kMaxSharedFloats = 1 << 20;
 
-thread_local Scratch filter_scratch, tap_scratch, patch_scratch, sum_scratch, pixel_scratch;
-
-Triple tiles_of(const Triple& pixels) { return {1, ceil_div(pixels[1], 2), ceil_div(pixels[2], 2)}; }
+thread_local Scratch shared_scratch, filter_scratch, tap_scratch, patch_scratch, sum_scratch, pixel_scratch;
 
 class Winograd final : public Kernel {
  public:
-  Winograd(const Image& image, const Window& window, const Filters& filters, const MapSpec& result)
-      : sizes_(Image(result.inputs[0]).sizes),
+  Winograd(const WinogradTiles& tiles, const Image& image, const Window& window, const Filters& filters,
+           const MapSpec& result)
+      : tiles_(tiles),
+        image_(image),
+        start_(window.start),
+        result_(result.inputs[0]),
         pixels_(image),
-        patches_(image, {{1, 4, 4}, {1, 2, 2}, {1, 1, 1}, window.start}, tiles_of(sizes_)),
+        patches_(image, window, result_.sizes),
         filters_(filters),
         writer_(result),
-        direct_(make_patch_product({image, window, sizes_}, filters, result)),
-        width_(tiles_.panel_width),
-        panels_(ceil_div(filters.outputs, width_)),
-        panel_floats_(filters.inputs * width_),
-        position_stride_(scratch_stride(panels_ * panel_floats_)),
-        layout_(
-            filters.layout(WeightCache::Layout::Form::Winograd, width_, kPositions * position_stride_ + 1)) {
-    const int64_t tallest = layout_.floats > kNearFilterFloats ? kTallStrip : kShortStrip;
-    strip_rows_ = ceil_div(patches_.rows(), ceil_div(patches_.rows(), tallest));
-    strips_ = ceil_div(patches_.rows(), strip_rows_);
-    const int64_t threads = thread_count(), blocks = ceil_div(filters.outputs, kBlockOutputs);
-    const int64_t parts = strips_ >= 4 * threads ? 1 : threads / std::gcd(threads, strips_);
-    task_outputs_ = ceil_div(blocks, parts) * kBlockOutputs;
+        step_inputs_(channels_per_step(filters.inputs, 1, kStepInputs)),
+        steps_(ceil_div(filters.inputs, step_inputs_)),
+        blocks_(ceil_div(filters.outputs, kBlockOutputs)),
+        step_floats_(tiles.floats(step_inputs_, kBlockOutputs)),
+        layout_(filters.layout(WeightCache::Layout::Form::Winograd, tiles.side,
+                               blocks_ * steps_ * step_floats_)) {
+    shares_filters_ = tiles.count > 2 * kTallestStrip && layout_.floats <= kMaxSharedFloats;
+    const int64_t most = !shares_filters_                     ? kTallestStrip
+                         : layout_.floats > kNearFilterFloats ? kTallStrip
+                                                              : kShortStrip;
+    strip_tiles_ = round_up(ceil_div(tiles.count, ceil_div(tiles.count, most)), products_.tile_rows);
+    strip_tiles_ = std::min(strip_tiles_, tiles.count);
+    strips_ = ceil_div(tiles.count, strip_tiles_);
+    const int64_t threads = thread_count();
+    task_blocks_ = ceil_div(blocks_, strips_ >= 4 * threads ? 1 : threads / std::gcd(threads, strips_));
   }
 
   void run(Slots slots) const override {
-    const float* transformed = filters_.arranged(slots, layout_, filter_scratch,
-                                                 [&](float* target) { transform_filters(slots, target); });
-    // The transforms subtract, which would turn an infinity into NaN.
-    if (!transformed[layout_.floats - 1] || !image_is_bounded(slots)) return direct_->run(slots);
-    const int64_t parts = ceil_div(filters_.outputs, task_outputs_);
-    parallel_for(strips_ * parts, [&](int64_t task) {
-      convolve(slots, transformed, nth_range(task % strips_, strip_rows_, patches_.rows()),
-               nth_range(task / strips_, task_outputs_, filters_.outputs));
+    const auto fill = [&](float* target) {
+      parallel_for(blocks_ * steps_, [&](int64_t i) {
+        transform_filters(slots, i / steps_, i % steps_, target + i * step_floats_);
+      });
+    };
+    const float* filters = shares_filters_ ? filters_.arranged(slots, layout_, shared_scratch, fill)
+                                           : filters_.cached(slots, layout_, fill);
+    parallel_for(strips_ * ceil_div(blocks_, task_blocks_), [&](int64_t task) {
+      convolve(slots, filters, nth_range(task % strips_, strip_tiles_, tiles_.count),
+               nth_range(task / strips_, task_blocks_, blocks_));
     });
   }
 
  private:
-  // Panels for each position, and then whether the filters are bounded.
-  void transform_filters(Slots slots, float* target) const {
-    std::atomic<bool> bounded = true;
-    parallel_for(panels_, [&](int64_t panel) {
-      const Range outputs = nth_range(panel, width_, filters_.outputs);
-      const FloatRows taps{tap_scratch.reserve<float>(kTaps * panel_floats_), panel_floats_};
-      if (outputs.count < width_) std::fill_n(taps.data, kTaps * panel_floats_, 0.0f);
-      for (int64_t tap = 0; tap < kTaps; ++tap) {
-        packs_.read(from(filters_.matrix(slots, 0, tap), 0, outputs.first), filters_.inputs, outputs.count,
-                    {taps.data + tap * taps.stride, width_});
-      }
-      if (!loops_.are_bounded(taps, kTaps, panel_floats_)) bounded = false;
-      loops_.transform_filters(taps, panel_floats_, {target + panel * panel_floats_, position_stride_});
-    });
-    target[layout_.floats - 1] = bounded;
+  Range inputs_of(int64_t step) const { return nth_range(step, step_inputs_, filters_.inputs); }
+  Range outputs_of(int64_t block) const { return nth_range(block, kBlockOutputs, filters_.outputs); }
+  int64_t padded(Range outputs) const { return round_up(outputs.count, products_.lanes); }
+
+  // A square for each input.
+  Squares read_taps(Slots slots, Range inputs, Range outputs) const {
+    float* const memory = tap_scratch.reserve<float>(kTaps * step_inputs_ * kBlockOutputs);
+    const int64_t direction = tap_direction(filters_), lowest = direction < 0 ? kTaps - 1 : 0;
+    const Squares stored{memory, kBlockOutputs, kTaps * kBlockOutputs};
+    const auto matrix = [&](int64_t tap) {
+      return from(filters_.matrix(slots, 0, tap), inputs.first, outputs.first);
+    };
+    Matrix all = matrix(lowest);
+    if (direction && filters_.input_stride == kTaps) {
+      all.row_stride = 1;
+      packs_.read(all, kTaps * inputs.count, outputs.count, {memory, kBlockOutputs});
+    } else if (direction && filters_.output_stride == kTaps && outputs.count == padded(outputs)) {
+      tiles_.loops.split_taps(all, inputs.count, outputs.count, stored);
+    } else {
+      for (int64_t tap = 0; tap < kTaps; ++tap)
+        packs_.read(matrix(tap), inputs.count, outputs.count, {memory + tap * kBlockOutputs, stored.stride});
+      return stored;
+    }
+    return {memory + lowest * kBlockOutputs, direction * kBlockOutputs, stored.stride};
   }
 
-  bool image_is_bounded(Slots slots) const {
-    const int64_t per_task = ceil_div(kScannedPerTask, filters_.inputs);
-    const int64_t stride = pixels_.target_stride(filters_.inputs);
-    std::atomic<bool> bounded = true;
-    parallel_for(ceil_div(pixels_.rows(), per_task), [&](int64_t task) {
-      const Range rows = nth_range(task, per_task, pixels_.rows());
-      const ImageRegion region{rows.first, rows.count, 0, filters_.inputs};
-      const FloatRows spare{patch_scratch.reserve<float>(per_task * stride), stride};
-      const Matrix view = pixels_.view(slots, region, spare);
-      const FloatRows values{reinterpret_cast<float*>(view.data), view.row_stride};
-      if (!loops_.are_bounded(values, rows.count, filters_.inputs)) bounded = false;
-    });
-    return bounded;
+  const float* transform_filters(Slots slots, int64_t block, int64_t step, float* target) const {
+    const Range inputs = inputs_of(step), outputs = outputs_of(block);
+    tiles_.loops.from_filters(read_taps(slots, inputs, outputs), inputs.count, padded(outputs),
+                              tiles_.squares(target, step_inputs_, kBlockOutputs));
+    return target;
   }
 
-  void convolve(Slots slots, const float* transformed, Range tiles, Range outputs) const {
-    const int64_t inputs = filters_.inputs, stride = patches_.target_stride(inputs);
-    const FloatRows patches{patch_scratch.reserve<float>(tiles.count * stride), stride};
-    patches_.read(slots, {tiles.first, tiles.count, 0, inputs}, patches);
-    loops_.transform_patches(patches, tiles.count, inputs);
-    for (int64_t block = 0; block * kBlockOutputs < outputs.count; ++block) {
-      Range columns = nth_range(block, kBlockOutputs, outputs.count);
-      columns.first += outputs.first;
-      const int64_t sum_stride = scratch_stride(kPositions * columns.count);
-      const FloatRows sums{sum_scratch.reserve<float>(tiles.count * sum_stride), sum_stride};
-      const float* panels = transformed + columns.first / width_ * panel_floats_;
-      for (int64_t position = 0; position < kPositions; ++position, panels += position_stride_) {
+  void prefetch_filters(Slots slots, int64_t index, Prefetches& prefetches) const {
+    const int64_t direction = tap_direction(filters_);
+    if (index == blocks_ * steps_ || !direction) return;
+    const Range inputs = inputs_of(index % steps_), outputs = outputs_of(index / steps_);
+    Matrix all = from(filters_.matrix(slots, 0, direction < 0 ? kTaps - 1 : 0), inputs.first, outputs.first);
+    if (filters_.input_stride == kTaps) {
+      all.row_stride = 1;
+      add_prefetch(prefetches, all, kTaps * inputs.count, outputs.count);
+    } else if (filters_.output_stride == kTaps) {
+      all.column_stride = 1;
+      add_prefetch(prefetches, all, inputs.count, kTaps * outputs.count);
+    }
+  }
+
+  void convolve(Slots slots, const float* filters, Range strip, Range blocks) const {
+    const int64_t length = round_up(step_inputs_, products_.lanes),
+                  floats = tiles_.floats(strip.count, length);
+    float* const memory = patch_scratch.reserve<float>(steps_ * floats);
+    const auto patches = [&](int64_t step) {
+      return tiles_.squares(memory + step * floats, strip.count, length);
+    };
+    for (int64_t step = 0; step < steps_; ++step)
+      tiles_.read(slots, image_, start_, strip, inputs_of(step), tiles_.loops.from_patches, patches(step));
+    const Squares sums = tiles_.squares(sum_scratch.reserve<float>(tiles_.floats(strip.count, kBlockOutputs)),
+                                        strip.count, kBlockOutputs);
+    const int64_t filter_stride = step_floats_ / tiles_.positions();
+    for (int64_t block = blocks.first; block < blocks.first + blocks.count; ++block) {
+      for (int64_t step = 0; step < steps_; ++step) {
+        const float* b =
+            filters ? filters + (block * steps_ + step) * step_floats_
+                    : transform_filters(slots, block, step, filter_scratch.reserve<float>(step_floats_));
+        const Squares a = patches(step);
+        const Extents size{strip.count, inputs_of(step).count, padded(outputs_of(block))};
         Prefetches prefetches;
-        if (layout_.floats > kNearFilterFloats && position + 1 < kPositions) {
-          const FloatRows next{const_cast<float*>(panels) + position_stride_, panel_floats_};
-          add_prefetch(prefetches, as_matrix(next), ceil_div(columns.count, width_), panel_floats_);
-        }
-        tiles_.multiply({tiles.count, inputs, columns.count}, from(as_matrix(patches), 0, position * inputs),
-                        {panels, width_, panel_floats_}, {sums.data + position * columns.count, sums.stride},
-                        false, prefetches, {});
+        const Range outputs = outputs_of(block);
+        if (block == blocks.first)
+          pixels_.list_prefetches(slots, tiles_.ahead(image_, strip, inputs_of(step)), prefetches);
+        if (step + 1 == steps_)
+          writer_.list_prefetches(
+              slots, tiles_.ahead(result_, {strip.first - strip.count, strip.count}, outputs), prefetches);
+        if (!filters) prefetch_filters(slots, block * steps_ + step + 1, prefetches);
+        products_.multiply_each({tiles_.positions(), a.position_stride, filter_stride, sums.position_stride},
+                                size, as_matrix({a.data, a.stride}),
+                                {b, kBlockOutputs, products_.panel_width}, {sums.data, sums.stride}, step > 0,
+                                prefetches);
       }
-      write_result(slots, tiles, columns, sums);
+      write_result(slots, strip, outputs_of(block), sums);
       poll_cancellation();
     }
   }
 
-  void write_result(Slots slots, Range tiles, Range outputs, FloatRows sums) const {
-    const int64_t stride = scratch_stride(outputs.count), line_floats = 2 * tiles.count * stride;
-    float* memory = pixel_scratch.reserve<float>(2 * line_floats);
-    const FloatRows lines[] = {{memory, stride}, {memory + line_floats, stride}};
-    for_each_line(tiles_of(sizes_), tiles.first, tiles.count, [&](const Line& line, int64_t done) {
-      loops_.transform_sums({sums.data + done * sums.stride, sums.stride}, line.length, outputs.count,
-                            lines[0], lines[1]);
-      const int64_t top = 2 * line.first[1], left = 2 * line.first[2];
-      for (int64_t row = top; row < std::min(top + 2, sizes_[1]); ++row) {
-        const int64_t pixel = (line.image * sizes_[1] + row) * sizes_[2] + left;
-        writer_.write(slots,
-                      {pixel, std::min(2 * line.length, sizes_[2] - left), outputs.first, outputs.count},
-                      lines[row - top]);
+  // Rows of tiles that follow each other in the image are written together.
+  void write_result(Slots slots, Range strip, Range outputs, Squares sums) const {
+    const int64_t side = tiles_.side;
+    const Triple& sizes = result_.sizes;
+    float* next = pixel_scratch.reserve<float>(strip.count * side * side * kBlockOutputs);
+    FloatRows values{next, kBlockOutputs};
+    ImageRegion run{0, 0, outputs.first, outputs.count};
+    bool run_is_finite = true;
+    const auto flush = [&] {
+      if (!run_is_finite) repair(slots, run, values);
+      writer_.write(slots, run, values);
+      values.data += run.pixels * values.stride;
+    };
+    for_each_line(tiles_.grid, strip.first, strip.count, [&](const Line& line, int64_t done) {
+      const int64_t top = side * line.first[1], left = side * line.first[2];
+      const int64_t height = std::min(side, sizes[1] - top),
+                    width = std::min(side * line.length, sizes[2] - left);
+      const bool is_finite =
+          tiles_.loops.to_tiles({sums.data + done * sums.stride, sums.position_stride, sums.stride},
+                                {reinterpret_cast<char*>(next), height, width, width * kBlockOutputs,
+                                 kBlockOutputs, 0, 0, line.length, outputs.count});
+      next += height * width * kBlockOutputs;
+      for (int64_t row = top; row < top + height; ++row) {
+        const int64_t pixel = (line.image * sizes[1] + row) * sizes[2] + left;
+        if (pixel != run.pixel + run.pixels) {
+          flush();
+          run.pixel = pixel, run.pixels = 0, run_is_finite = true;
+        }
+        run.pixels += width;
+        run_is_finite &= is_finite;
       }
     });
+    flush();
   }
 
-  const TileLoops& tiles_ = tile_loops();
+  // The transforms spread an infinity or a NaN, and may overflow. So what is not finite is added up plainly.
+  void repair(Slots slots, const ImageRegion& region, FloatRows values) const {
+    const int64_t stride = patches_.target_stride(step_inputs_);
+    float* const sums = filter_scratch.reserve<float>(region.pixels * kBlockOutputs + kShortStrip * stride);
+    const FloatRows patches{sums + region.pixels * kBlockOutputs, stride};
+    for (int64_t step = 0; step < steps_; ++step) {
+      const Range inputs = inputs_of(step);
+      const Squares taps = read_taps(slots, inputs, {region.channel, region.channels});
+      for (int64_t done = 0; done < region.pixels; done += kShortStrip) {
+        const int64_t pixels = std::min(kShortStrip, region.pixels - done);
+        patches_.read(slots, {region.pixel + done, pixels, inputs.first, inputs.count}, patches);
+        for (int64_t tap = 0; tap < kTaps; ++tap) {
+          products_.multiply({pixels, inputs.count, region.channels},
+                             from(as_matrix(patches), 0, tap * inputs.count),
+                             {taps.data + tap * taps.position_stride, taps.stride, products_.panel_width},
+                             {sums + done * kBlockOutputs, kBlockOutputs}, step > 0 || tap > 0, {}, {});
+        }
+      }
+    }
+    for (int64_t i = 0; i < region.pixels * kBlockOutputs; ++i) {
+      if (i % kBlockOutputs < region.channels && !std::isfinite(values.data[i])) values.data[i] = sums[i];
+    }
+  }
+
+  const TileLoops& products_ = tile_loops();
   const PackLoops& packs_ = pack_loops();
-  const WinogradLoops& loops_ = winograd_loops();
-  Triple sizes_;  // of the result
+  WinogradTiles tiles_;
+  Image image_;
+  Triple start_;
+  Image result_;
   Patches pixels_, patches_;
   Filters filters_;
   ImageWriter writer_;
-  std::unique_ptr<Kernel> direct_;
-  int64_t width_, panels_, panel_floats_, position_stride_;
+  int64_t step_inputs_, steps_, blocks_;
+  int64_t step_floats_;  // of the transformed filters of one block
   WeightCache::Layout layout_;
-  int64_t strip_rows_, strips_, task_outputs_;
+  bool shares_filters_;
+  int64_t strip_tiles_, strips_, task_blocks_;
 };
 
 }  // namespace
 
 std::unique_ptr<Kernel> try_winograd(const Image& image, const Window& window, const Filters& filters,
-                                     const MapSpec& result) {
-  const Image target(result.inputs[0]);
-  const Triple ones{1, 1, 1};
-  const bool applies = window.taps == Triple{1, 3, 3} && window.stride == ones && window.dilation == ones &&
-                       image.sizes[0] == 1 && target.sizes[0] == 1 && filters.groups == 1;
-  const int64_t tiles = target.count * volume(tiles_of(target.sizes));
-  const bool pays = std::min(filters.inputs, filters.outputs) >= kMinChannels &&
-                    filters.inputs <= kMaxInputs &&
-                    tiles >= (filters.cache ? kMinTilesIfCached : kMinTiles) &&
-                    4 * kPositions * tiles < 3 * kTaps * target.pixels();  // odd sizes waste part of a tile
-  return applies && pays ? std::make_unique<Winograd>(image, window, filters, result) : nullptr;
+                                     const MapSpec& result, int largest_tile) {
+  const auto tiles = WinogradTiles::choose(image, window, filters, Image(result.inputs[0]), largest_tile);
+  return tiles ? std::make_unique<Winograd>(*tiles, image, window, filters, result) : nullptr;
 }
 
 }  // namespace popxl

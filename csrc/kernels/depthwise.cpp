@@ -7,7 +7,7 @@
 namespace popxl {
 namespace {
 
-constexpr int64_t kMaxParts = 32;
+constexpr int64_t kMaxParts = 16;
 
 thread_local Scratch tap_scratch;
 
@@ -59,7 +59,8 @@ class DepthwiseGradient final : public Kernel {
       : walk_(ChannelwiseOp::WeightGrad, x, window, Direction::Forward, dy.sizes, dy),
         weight_(weight),
         pixels_(dy.pixels()),
-        part_pixels_(std::max(walk_.task_pixels(), ceil_div(pixels_, kMaxParts))) {}
+        part_pixels_(
+            walk_.whole_pieces(ceil_div(pixels_, parts_for(pixels_ / walk_.task_pixels(), kMaxParts)))) {}
 
   void run(Slots slots) const override {
     const int64_t parts = ceil_div(pixels_, part_pixels_), size = weight_.size();

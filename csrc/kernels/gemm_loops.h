@@ -74,6 +74,12 @@ struct HalfSums {
   uint32_t position = 0, offset_step = 0, row_step = 0;
 };
 
+// Several products of one size, and how many floats apart their operands lie.
+struct Batch {
+  int64_t count = 1;
+  int64_t a_stride = 0, b_stride = 0, c_stride = 0;
+};
+
 // Here and in ThinLoops, a function sets c to a b, or with `add` adds that to it. `a` is always float32.
 struct TileLoops {
   int lanes;
@@ -81,6 +87,8 @@ struct TileLoops {
   int panel_width;
   void (*multiply)(const Extents& size, const Matrix& a, const Panels& b, FloatRows c, bool add,
                    const Prefetches& prefetches, const HalfSums& half);
+  void (*multiply_each)(const Batch& batch, const Extents& size, const Matrix& a, const Panels& b,
+                        FloatRows c, bool add, const Prefetches& prefetches);
 };
 
 // For products with so few rows that they read each element of `b` once, in place.

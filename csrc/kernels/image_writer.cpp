@@ -14,6 +14,8 @@ std::vector<Operand*> operands_of(MapSpec& map) {
   return operands;
 }
 
+}  // namespace
+
 MapSpec with_merged_pixels(MapSpec map) {
   const std::vector<Operand*> operands = operands_of(map);
   std::ranges::fill(map.inputs[0].strides, 0);
@@ -32,8 +34,6 @@ MapSpec with_merged_pixels(MapSpec map) {
   }
   return map;
 }
-
-}  // namespace
 
 MapSpec result_map(const KernelSpec& spec) {
   const Operand& result = result_of(spec);
@@ -71,7 +71,16 @@ void ImageWriter::write(Slots slots, const ImageRegion& region, FloatRows values
   block_map_.run(slots, region.pixel, region.pixels, region.channel, region.channels, values);
 }
 
+std::optional<FloatRows> ImageWriter::in_place(Slots slots, const ImageRegion& region) const {
+  const Operand& y = map_.outputs[0];
+  const bool only_stores = map_.steps.empty() && map_.outputs.size() == 1 && map_.results[0] == 0;
+  if (!only_stores || y.dtype != DType::Float32 || y.rank() != 2 || y.strides[1] != 1) return std::nullopt;
+  return FloatRows{reinterpret_cast<float*>(y.data(slots)) + region.pixel * y.strides[0] + region.channel,
+                   y.strides[0]};
+}
+
 void ImageWriter::list_prefetches(Slots slots, const ImageRegion& region, Prefetches& prefetches) const {
+  if (region.pixels < 1) return;
   const int64_t batch = region.pixel / rows_, row = region.pixel % rows_;
   for (const Operand& operand : streamed_) {
     const Matrix matrix{batch_data(operand, slots, batch), operand.strides.end()[-2], 1, operand.dtype};

@@ -33,18 +33,13 @@ int64_t Patches::target_stride(int64_t channels) const {
 }
 
 Matrix Patches::view(Slots slots, const ImageRegion& region, FloatRows spare) const {
-  if (pixel_stride_ && !needs_widening(image_.dtype) && image_.channel_stride == 1) {
-    return from({image_.at(slots, 0), *pixel_stride_, 1}, region.pixel, region.channel);
-  }
+  if (is_matrix() && !needs_widening(image_.dtype)) return matrix(slots, region);
   read(slots, region, spare);
   return as_matrix(spare);
 }
 
 void Patches::read(Slots slots, const ImageRegion& region, FloatRows target) const {
-  if (pixel_stride_) {
-    const Matrix pixels{image_.at(slots, 0), *pixel_stride_, image_.channel_stride, image_.dtype};
-    return packs_.read(from(pixels, region.pixel, region.channel), region.pixels, region.channels, target);
-  }
+  if (pixel_stride_) return packs_.read(matrix(slots, region), region.pixels, region.channels, target);
   for_each_line(places_, region.pixel, region.pixels, [&](const Line& line, int64_t done) {
     const char* corner =
         image_.at(slots, line.image * image_.image_stride + region.channel * image_.channel_stride);
@@ -122,11 +117,7 @@ void Patches::locate(Slots slots, const ImageRegion& region, const void* zeros, 
 
 void Patches::list_prefetches(Slots slots, const ImageRegion& region, Prefetches& prefetches) const {
   if (region.pixels < 1 || image_.channel_stride != 1) return;
-  if (pixel_stride_) {
-    const Matrix pixels{image_.at(slots, 0), *pixel_stride_, 1, image_.dtype};
-    return add_prefetch(prefetches, from(pixels, region.pixel, region.channel), region.pixels,
-                        region.channels);
-  }
+  if (pixel_stride_) return add_prefetch(prefetches, matrix(slots, region), region.pixels, region.channels);
   for_each_line(places_, region.pixel, region.pixels, [&](const Line& line, int64_t) {
     int64_t element = line.image * image_.image_stride + region.channel;
     for (int axis = 0; axis < 3; ++axis) {  // the last tap is the one that meets new pixels
@@ -141,6 +132,8 @@ void Patches::list_prefetches(Slots slots, const ImageRegion& region, Prefetches
 }
 
 int64_t channels_per_step(int64_t channels, int64_t taps, int64_t length) {
+  // The taps of a few channels lie end to end, and are copied together only if all the channels are.
+  if (channels < kWidestVector && channels * taps <= 4 * length) return channels;
   const int64_t most = std::max<int64_t>(length / std::max<int64_t>(taps, 1), 1);
   const int64_t even = ceil_div(channels, ceil_div(channels, most));
   // Whole vectors copy fastest, unless they make the rows far too long.

@@ -21,6 +21,18 @@ class Patches {
   // A row holds the region's channels for one tap after another, with zeros for what is outside the image.
   void read(Slots slots, const ImageRegion& region, FloatRows target) const;
 
+  // Whether the rows lie evenly spaced in the image, with adjacent elements. If so, `matrix` gives them.
+  bool is_matrix() const { return pixel_stride_ && image_.channel_stride == 1; }
+  Matrix matrix(Slots slots, const ImageRegion& region) const {
+    const Matrix pixels{image_.at(slots, 0), *pixel_stride_, image_.channel_stride, image_.dtype};
+    return from(pixels, region.pixel, region.channel);
+  }
+
+  // That matrix as another kernel's operand.
+  Operand operand() const {
+    return {image_.slot, image_.offset, image_.dtype, {rows(), image_.channels}, {*pixel_stride_, 1}};
+  }
+
   // The same rows in place, if they form a float32 matrix, and otherwise read into `spare`.
   Matrix view(Slots slots, const ImageRegion& region, FloatRows spare) const;
 

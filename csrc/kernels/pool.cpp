@@ -5,11 +5,11 @@
 namespace popxl {
 namespace {
 
-std::unique_ptr<Kernel> make_max_grad(const Image& x, const Image& y, const Image& dy, const Window& window,
-                                      const MapSpec& result) {
-  require_adjacent_channels(y);
-  return make_channelwise({ChannelwiseOp::MaxGrad, dy, window, Direction::Backward, x.sizes, x}, result,
-                          [y](Slots slots) { return second_operand(y, slots); });
+SecondOperand nothing(Slots) { return {}; }
+
+FindSecond reading(const Image& image) {
+  require_adjacent_channels(image);
+  return [image](Slots slots) { return second_operand(image, slots); };
 }
 
 std::unique_ptr<Kernel> make_average_grad(const Image& dy, const Window& window, const Triple& sizes,
@@ -36,7 +36,8 @@ std::unique_ptr<Kernel> make_average_grad(const Image& dy, const Window& window,
 
 std::unique_ptr<Kernel> make_pool(const KernelSpec& spec) {
   const bool is_max_grad = spec.name == "max_pool_grad";
-  require(spec.reads.size() == (is_max_grad ? 3 : 1), "wrong number of operands");
+  const bool has_taps = spec.name.starts_with("max_pool_taps");
+  require(spec.reads.size() == (is_max_grad ? 3 : has_taps ? 2 : 1), "wrong number of operands");
   const MapSpec map = result_map(spec);
   const Operand& result = map.inputs[0];
   const Triple sizes = Image(result).sizes;
@@ -50,18 +51,29 @@ std::unique_ptr<Kernel> make_pool(const KernelSpec& spec) {
   if (is_max_grad) {
     require(spec.reads[0].shape == result.shape && spec.reads[1].shape == spec.reads[2].shape,
             "each gradient must have its tensor's shape");
-    return make_max_grad(Image(spec.reads[0]), Image(spec.reads[1]), source, window, map);
+    return make_channelwise(
+        {ChannelwiseOp::MaxGrad, source, window, Direction::Backward, sizes, Image(spec.reads[0])}, map,
+        reading(Image(spec.reads[1])));
+  }
+  if (spec.name == "max_pool_taps") {
+    require(spec.reads[1].shape == result.shape, "the maxima must have the result's shape");
+    return make_channelwise(
+        {ChannelwiseOp::FirstTap, Image(spec.reads[0]), window, Direction::Forward, sizes, source}, map,
+        nothing);
+  }
+  if (has_taps) {
+    require(spec.reads[0].shape == spec.reads[1].shape, "each gradient must have its tensor's shape");
+    return make_channelwise({ChannelwiseOp::TapGrad, source, window, Direction::Backward, sizes}, map,
+                            reading(Image(spec.reads[0])));
   }
   if (spec.name == "average_pool_grad") return make_average_grad(source, window, sizes, map);
   const ChannelwiseOp op = spec.name == "max_pool" ? ChannelwiseOp::Max : ChannelwiseOp::Mean;
-  return make_channelwise({op, source, window, Direction::Forward, sizes}, map,
-                          [](Slots) { return SecondOperand{}; });
+  return make_channelwise({op, source, window, Direction::Forward, sizes}, map, nothing);
 }
 
-const KernelRegistration registrations[] = {{"max_pool", make_pool},
-                                            {"average_pool", make_pool},
-                                            {"max_pool_grad", make_pool},
-                                            {"average_pool_grad", make_pool}};
+const KernelRegistration registrations[] = {
+    {"max_pool", make_pool},      {"average_pool", make_pool},       {"max_pool_grad", make_pool},
+    {"max_pool_taps", make_pool}, {"max_pool_taps_grad", make_pool}, {"average_pool_grad", make_pool}};
 
 }  // namespace
 }  // namespace popxl

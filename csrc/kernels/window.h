@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 
 #include "kernels/channelwise_loops.h"
 #include "kernels/gemm.h"
@@ -86,6 +87,12 @@ struct Range {
 // One of the pieces of `length` into which `total` is cut.
 inline Range nth_range(int64_t index, int64_t length, int64_t total) {
   return {index * length, std::min(length, total - index * length)};
+}
+
+// Into how many parts to cut a sum: a power of two, which threads share evenly, and no more than either
+// limit.
+inline int64_t parts_for(int64_t worthwhile, int64_t wanted) {
+  return std::bit_floor<uint64_t>(std::clamp<int64_t>(worthwhile, 1, wanted));
 }
 
 // Some pixels, and some of their channels.

@@ -36,7 +36,8 @@ def _check_parameters(t: Tensor, axis: int, may_be_wider: bool = False, **parame
             )
 
 
-def _per_channel(parameter: Tensor, t: Tensor) -> Tensor:
+def per_channel(parameter: Tensor, t: Tensor) -> Tensor:
+    """A vector, shaped to broadcast along axis 1 of `t`."""
     return parameter.reshape_(parameter.shape + (1,) * (t.rank - 2))
 
 
@@ -98,7 +99,7 @@ def group_norm_grad(t: Tensor, weight: Tensor, dy: Tensor, num_groups: int, eps:
 @in_float32
 def _(t: Tensor, weight: Tensor, bias: Tensor, num_groups: int, eps: float) -> Tensor:
     z = _from_rows(standardise(_as_rows(t, num_groups), eps, centred=True), t.shape, num_groups)
-    return z * _per_channel(weight, t) + _per_channel(bias, t)
+    return z * per_channel(weight, t) + per_channel(bias, t)
 
 
 @group_norm.gradient
@@ -110,7 +111,7 @@ def _(g: Tensor, t: Tensor, weight: Tensor, num_groups: int, eps: float) -> dict
 @group_norm_grad.expansion
 @in_float32
 def _(t: Tensor, weight: Tensor, dy: Tensor, num_groups: int, eps: float) -> Sequence[Tensor]:
-    rows, dz = _as_rows(t, num_groups), _as_rows(dy * _per_channel(weight, t), num_groups)
+    rows, dz = _as_rows(t, num_groups), _as_rows(dy * per_channel(weight, t), num_groups)
     dt = _from_rows(standardise_grad(rows, dz, eps, centred=True), t.shape, num_groups)
     z = _from_rows(standardise(rows, eps, centred=True), t.shape, num_groups)
     return dt, ops.sum(dy * z, _other_axes(t)), ops.sum(dy, _other_axes(t))
@@ -175,7 +176,7 @@ def batch_norm_inference_grad(
 @in_float32
 def _(t: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, epsilon: float) -> Tensor:
     factor = scale * inverse_std(var, epsilon)
-    return (t - _per_channel(mean, t)) * _per_channel(factor, t) + _per_channel(bias, t)
+    return (t - per_channel(mean, t)) * per_channel(factor, t) + per_channel(bias, t)
 
 
 @batch_norm_inference.gradient
@@ -191,8 +192,8 @@ def _(g: Tensor, t: Tensor, scale: Tensor, mean: Tensor, var: Tensor, epsilon: f
 @in_float32
 def _(t: Tensor, scale: Tensor, mean: Tensor, var: Tensor, dy: Tensor, epsilon: float) -> Sequence[Tensor]:
     factor, axes = inverse_std(var, epsilon), _other_axes(t)
-    dscale = ops.sum(dy * (t - _per_channel(mean, t)), axes) * factor
-    return dy * _per_channel(scale * factor, t), dscale, ops.sum(dy, axes)
+    dscale = ops.sum(dy * (t - per_channel(mean, t)), axes) * factor
+    return dy * per_channel(scale * factor, t), dscale, ops.sum(dy, axes)
 
 
 @multi_op(family=Family.NORM)
@@ -220,7 +221,7 @@ def batch_norm_training_grad(
 @in_float32
 def _(t: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Sequence[Tensor]:
     deviation, mean, variance = moments(t, _other_axes(t))
-    y = deviation * (inverse_std(variance, epsilon) * _per_channel(scale, t)) + _per_channel(bias, t)
+    y = deviation * (inverse_std(variance, epsilon) * per_channel(scale, t)) + per_channel(bias, t)
     return y, mean.flatten_(), variance.flatten_()
 
 
@@ -236,6 +237,6 @@ def _(t: Tensor, scale: Tensor, dy: Tensor, dmean: Tensor, dvar: Tensor, epsilon
     deviation, _, variance = moments(t, axes)
     factor, count = inverse_std(variance, epsilon), math.prod(t.shape[axis] for axis in axes)
     z = deviation * factor
-    through_y = without_components(dy, z, axes) * (factor * _per_channel(scale, t))
-    through_statistics = _per_channel(dmean / count, t) + deviation * _per_channel(2 * dvar / count, t)
+    through_y = without_components(dy, z, axes) * (factor * per_channel(scale, t))
+    through_statistics = per_channel(dmean / count, t) + deviation * per_channel(2 * dvar / count, t)
     return through_y + through_statistics, ops.sum(dy * z, axes), ops.sum(dy, axes)

@@ -273,9 +273,20 @@ def _(t: Tensor, **attributes: Any) -> Tensor:
     return _first_maxima(t, _largest(t, *window), window)
 
 
-@max_pool_breaking_ties.gradient
-def _(g: Tensor, y: Tensor, t: Tensor, **attributes: Any) -> Tensor:
-    rows = (math.prod(y.shape[:2]), math.prod(y.shape[2:]))
-    positions = _first_maxima(t, y, _pool_of(attributes).window).reshape(rows)
+@op(gradient_of=max_pool_breaking_ties.kind)
+def max_pool_breaking_ties_grad(t: Tensor, largest: Tensor, dy: Tensor, pool: Pool) -> Result:
+    """The gradient of the input of a `max_pool_breaking_ties` whose result was `largest`."""
+    return Result(TensorSpec(t.shape, dy.dtype), **pool._asdict())
+
+
+max_pool_breaking_ties.gradient(
+    lambda g, t, y, **attributes: max_pool_breaking_ties_grad(t, y, g, _pool_of(attributes))
+)
+
+
+@max_pool_breaking_ties_grad.expansion
+def _(t: Tensor, largest: Tensor, dy: Tensor, **attributes: Any) -> Tensor:
+    rows = (math.prod(dy.shape[:2]), math.prod(dy.shape[2:]))
+    positions = _first_maxima(t, largest, _pool_of(attributes).window).reshape(rows)
     size = math.prod(t.shape[2:])
-    return ops.scatter_reduce(g.reshape(rows), positions, "sum", axis=1, axis_size=size).reshape(t.shape)
+    return ops.scatter_reduce(dy.reshape(rows), positions, "sum", axis=1, axis_size=size).reshape(t.shape)

@@ -42,6 +42,10 @@ CONVS = {
     "few_pixels_pointwise": Conv((2, 700, 2, 3), (150, 700, 1, 1)),
     "winograd": Conv((3, 21, 13, 10), (70, 21, 3, 3), padding=(1, 1, 1, 1)),
     "winograd_cropped": Conv((1, 130, 17, 16), (150, 130, 3, 3), padding=(0, 3, -1, 2)),
+    "winograd_one_tile": Conv((9, 70, 3, 3), (41, 70, 3, 3), padding=(1, 1, 1, 1)),
+    "winograd_many_tiles": Conv((2, 16, 39, 52), (17, 16, 3, 3), padding=(1, 1, 1, 1)),
+    "pointwise": Conv((3, 24, 5, 7), (33, 24, 1, 1)),
+    "patch_embedding": Conv((2, 3, 32, 50), (9, 3, 16, 16), stride=16),
     "strided_pointwise": Conv((2, 17, 8, 7), (5, 17, 1, 1), stride=2),
     "strided_dilated": Conv((1, 4, 21, 20), (6, 4, 4, 3), 4, 2, (5, 0, 1, 7)),
     "cropped": Conv((2, 2, 40), (3, 2, 5), 3, 2, (-4, -1)),
@@ -49,6 +53,7 @@ CONVS = {
     "volume": Conv((2, 3, 5, 6, 7), (4, 3, 2, 3, 2), 2, 1, (1, 0, 0, 2, 1, 1)),
     "groups": Conv((2, 48, 6, 5), (300, 4, 3, 2), padding=(1, 1, 1, 1)),
     "depthwise": Conv((3, 101, 12, 11), (101, 1, 3, 3), padding=(1, 1, 1, 1)),
+    "depthwise_wide": Conv((1, 32, 5, 23), (32, 1, 3, 3), stride=2, padding=(1, 1, 1, 1)),
     "depthwise_strided": Conv((2, 5, 7, 8, 9), (5, 1, 2, 3, 3), 3, 2, (2, 0, -1, 3, 4, 1)),
 }
 # The input's shape, and the kernel, stride, dilation and padding on every axis.
@@ -119,8 +124,35 @@ def test_extreme_values_reach_only_the_sums_that_hold_them(isa, operand, value):
     np.testing.assert_allclose(run("conv", factors, expected.shape, conv.attributes), expected, rtol=1e-5)
 
 
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+def test_extreme_gradients_reach_only_the_sums_that_hold_them(value):
+    conv = CONVS["winograd"]._replace(padding=(0, 0, 0, 0))
+    x, w = image(conv.x, "float32"), np.ascontiguousarray(image(conv.w, "float32"))
+    dy, x[1, 2, 0, 0] = image((3, 70, 11, 8), "float32"), value
+    dy[2, 5, 4, 3] = value
+    _, dx, dw = run_conv(conv, x, w, dy)
+    finite = run_conv(conv, np.nan_to_num(x, posinf=0), w, image(dy.shape, "float32"))
+    reached = np.zeros(dx.shape, bool), np.zeros(dw.shape, bool)
+    reached[0][2, :, 4:7, 3:6] = reached[1][5] = reached[1][:, 2, 0, 0] = True
+    for found, plain, where in zip((dx, dw), finite[1:], reached, strict=True):
+        np.testing.assert_array_equal(np.isfinite(found), ~where)
+        np.testing.assert_array_equal(found[~where], plain[~where])
+
+
+def test_winograd_is_accurate_and_keeps_flat_regions_flat():
+    conv, rng = Conv((2, 32, 20, 20), (32, 32, 3, 3), padding=(1, 1, 1, 1)), np.random.default_rng(0)
+    x, dy = np.moveaxis(rng.standard_normal((2, 2, 20, 20, 32), np.float32), -1, 2)
+    w, x[0, :, 2:11, 3:12] = rng.standard_normal(conv.w, np.float32), x[0, :, :1, :1]
+    y = conv.oracle(*(leaves := [leaf(x), leaf(w)]))
+    found = run_conv(conv, x, w, dy)
+    for result, wanted in zip(found, [y.detach(), *torch.autograd.grad(y, leaves, leaf(dy))], strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=0, atol=5e-6 * wanted.abs().max().item())
+    assert not np.ptp(found[0][0, :, 3:10, 4:11], axis=(1, 2)).any()
+
+
 @pytest.mark.parametrize(
-    "name", ["three_channels", "several_steps", "few_pixels", "winograd_cropped", "depthwise"]
+    "name",
+    ["three_channels", "several_steps", "few_pixels", "winograd_cropped", "winograd_many_tiles", "depthwise"],
 )
 def test_conv_does_not_depend_on_threads(set_threads, name):
     conv = CONVS[name]
@@ -133,7 +165,9 @@ def test_conv_does_not_depend_on_threads(set_threads, name):
         assert_same_bits(result, wanted)
 
 
-@pytest.mark.parametrize("name", ["several_steps", "few_pixels", "strided_dilated", "groups", "depthwise"])
+@pytest.mark.parametrize(
+    "name", ["several_steps", "few_pixels", "strided_dilated", "groups", "pointwise", "depthwise"]
+)
 @pytest.mark.parametrize("kernel", ["conv", "conv_input_grad"])
 def test_an_epilogue_sees_each_element_once(kernel, name):
     conv = CONVS[name]
@@ -174,9 +208,17 @@ def test_pools_and_their_gradients(isa, pool, dtype):
     y, dy = image(largest.shape, dtype), image(largest.shape, dtype, 1)
     y[...] = run("max_pool", [x], y.shape, attributes)
     np.testing.assert_array_equal(in_native_dtype(y), largest)
-    (routed,) = torch.autograd.grad(windows, source, (windows == largest[..., None]) * leaf(dy)[..., None])
+    tied = (windows == largest[..., None]) * leaf(dy)[..., None]
+    (routed,) = torch.autograd.grad(windows, source, tied, retain_graph=True)
     np.testing.assert_array_equal(
         in_native_dtype(run("max_pool_grad", [x, y, dy], shape, attributes)), routed
+    )
+    y[...] = run("max_pool_taps", [x, y], y.shape, attributes)
+    np.testing.assert_array_equal(in_native_dtype(y), first := windows.argmax(-1))
+    chosen = functional.one_hot(first, windows.shape[-1]) * leaf(dy)[..., None]
+    np.testing.assert_array_equal(
+        in_native_dtype(run("max_pool_taps_grad", [y, dy], shape, attributes)),
+        *torch.autograd.grad(windows, source, chosen),
     )
     allowed = {"rtol": float(ml_dtypes.finfo(dtype).eps), "atol": 1e-6}
     np.testing.assert_allclose(
@@ -199,6 +241,29 @@ def test_pools_pass_nan_on_and_give_zero_for_an_empty_window(isa, name, expected
     x = np.float32([[[1, np.nan, -3, -np.inf]]])
     y = run(name, [x], (1, 1, 7), {"kernel": [2], "stride": [1], "dilation": [1], "start": [2]})
     np.testing.assert_array_equal(y.ravel(), expected)
+
+
+@pytest.mark.parametrize("dtype", VECTOR_FLOATS)
+@pytest.mark.parametrize("shape", [(3, 37, 23, 29), (5, 300, 1), (1, 9, 1, 1, 1)], ids=str)
+def test_channel_moments_are_accurate_however_large_the_mean(isa, set_threads, shape, dtype):
+    rng, axes = np.random.default_rng(0), tuple(range(len(shape) - 1))
+    x, dy = rng.standard_normal((2, shape[0], *shape[2:], shape[1]))
+    x[(0,) * len(axes)] = 50
+    x, dy = (x + 0.1 / float(ml_dtypes.finfo(dtype).eps)).astype(dtype), dy.astype(dtype)
+
+    def moments(*reads):
+        results = np.full((shape[1], 1 + 2 * len(reads)), np.nan, np.float32).T
+        run_kernel("channel_moments", reads, list(results))
+        return results
+
+    found, exact, g = moments(x, dy), x.astype(np.float64), dy.astype(np.float64)
+    deviation = exact - exact.mean(axes)
+    np.testing.assert_allclose((exact - found[0] - found[1]).mean(axes), 0, atol=1e-5)
+    np.testing.assert_allclose(found[2], exact.var(axes), rtol=2e-6)
+    np.testing.assert_allclose(found[3:], [g.sum(axes), (g * deviation).sum(axes)], rtol=1e-5, atol=2e-4)
+    set_threads(3)
+    assert_same_bits(moments(x), found[:3])
+    assert_same_bits(moments(in_random_layout(rng, x), in_random_layout(rng, dy)), found)
 
 
 X, W = zeros(2, 5, 4), zeros(4, 1, 4)
@@ -226,6 +291,10 @@ X, W = zeros(2, 5, 4), zeros(4, 1, 4)
         ("max_pool", [X], X[..., :3], {}, "channels must be equal"),
         ("average_pool", [X], X.astype("float16"), {}, "one dtype"),
         ("average_pool_grad", [X, X], X, {}, "number of operands"),
+        ("max_pool_taps", [X, X[:, :4]], X, {}, "result's shape"),
+        ("max_pool_taps", [X, X], X, {"kernel": [257]}, "too many taps"),
+        ("max_pool_taps_grad", [X[:, :4], X], X, {}, "tensor's shape"),
+        ("channel_moments", [X], X, {}, "number of operands"),
         ("max_pool_grad", [X, X[:, :4], X], X, {}, "tensor's shape"),
     ],
 )

@@ -77,9 +77,15 @@ void gather_rows(const T* source, const Matrix& layout, int64_t rows, int64_t co
     for (int64_t column = 0; column < columns; column += kLanes) {
       const T* from = source + row * layout.row_stride + column * layout.column_stride;
       const int count = lesser(columns - column, kLanes);
-      T values[kLanes] = {};
-      for (int lane = 0; lane < count; ++lane) values[lane] = from[lane * layout.column_stride];
-      store(target.data + row * target.stride + column, load(values));
+      Packed<T> values{};
+#pragma GCC unroll 16
+      for (int lane = 0; lane < kLanes; ++lane) {  // in a register: a load after small stores would stall
+        if (lane == count) break;
+        std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t> bits;
+        __builtin_memcpy(&bits, from + lane * layout.column_stride, sizeof bits);
+        values[lane] = bits;
+      }
+      store(target.data + row * target.stride + column, widen<T>(values));
     }
   }
 }

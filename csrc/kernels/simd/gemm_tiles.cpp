@@ -113,7 +113,11 @@ POPXL_INLINE void add_outer_product(Floats (&sums)[kRows][kVectors], const float
 
 // `count` tiles side by side. Only a single tile can be `kRagged`, with a last vector that is not whole.
 template <int kRows, int kVectors, bool kRagged>
-void multiply_tiles(Tile tile, int64_t count, Prefetcher& prefetcher) {
+void multiply_tiles(const Tile& shape, const float* first_a, const float* first_b, float* first_c,
+                    int64_t count, Prefetcher& prefetcher) {
+  // A tile that came by value would be copied through memory, which waits for the last tile's stores.
+  Tile tile = shape;
+  tile.a = first_a, tile.b = first_b, tile.c = first_c;
   const int64_t a_row_stride = tile.a_row_stride, a_step = tile.a_column_stride, b_stride = tile.b_stride;
   for (; count > 0; --count, tile.b += tile.panel_stride, tile.c += kPanelWidth) {
     Floats sums[kRows][kVectors] = {};
@@ -139,7 +143,7 @@ void multiply_tiles(Tile tile, int64_t count, Prefetcher& prefetcher) {
   }
 }
 
-using TileFunction = void (*)(Tile, int64_t, Prefetcher&);
+using TileFunction = void (*)(const Tile&, const float*, const float*, float*, int64_t, Prefetcher&);
 
 template <bool kRagged, int kRows = kTileRows, int kVectors = kTileVectors>
 POPXL_INLINE TileFunction tile_function(int64_t rows, int64_t vectors) {
@@ -245,39 +249,48 @@ void multiply_in_half(const Extents& size, const Matrix& a, const Panels& b, Flo
   }
 }
 
+void multiply_each(const Batch& batch, const Extents& size, const Matrix& a, const Panels& b, FloatRows c,
+                   bool add, const Prefetches& prefetches) {
+  const int64_t tiles =
+      (size.rows + kTileRows - 1) / kTileRows * ((size.columns + kPanelWidth - 1) / kPanelWidth);
+  Prefetcher prefetcher(prefetches, batch.count * tiles * ((size.depth + kBurstDepth - 1) / kBurstDepth));
+  const int64_t panels = size.columns / kPanelWidth;
+  const int rest = size.columns % kPanelWidth, vectors = (rest + kLanes - 1) / kLanes;
+  const Tile shape{nullptr,
+                   a.row_stride,
+                   a.column_stride,
+                   nullptr,
+                   b.row_stride,
+                   b.panel_stride,
+                   nullptr,
+                   c.stride,
+                   size.depth,
+                   rest - (vectors - 1) * kLanes,
+                   add};
+  for (int64_t i = 0; i < batch.count; ++i) {
+    const float* right = b.data + i * batch.b_stride;
+    for (int64_t row = 0, rows; row < size.rows; row += rows) {
+      rows = next_tile_rows(size.rows - row);
+      const float* left = reinterpret_cast<const float*>(a.data) + i * batch.a_stride + row * a.row_stride;
+      float* sums = c.data + i * batch.c_stride + row * c.stride;
+      if (panels > 0) tile_function<false>(rows, kTileVectors)(shape, left, right, sums, panels, prefetcher);
+      if (rest == 0) continue;
+      tile_function<true>(rows, vectors)(shape, left, right + panels * b.panel_stride,
+                                         sums + panels * kPanelWidth, 1, prefetcher);
+    }
+  }
+}
+
 void multiply(const Extents& size, const Matrix& a, const Panels& b, FloatRows c, bool add,
               const Prefetches& prefetches, const HalfSums& half) {
   if (half.share) return multiply_in_half(size, a, b, c, add, prefetches, half);
-  const int64_t tiles =
-      (size.rows + kTileRows - 1) / kTileRows * ((size.columns + kPanelWidth - 1) / kPanelWidth);
-  Prefetcher prefetcher(prefetches, tiles * ((size.depth + kBurstDepth - 1) / kBurstDepth));
-  const int64_t panels = size.columns / kPanelWidth;
-  const int rest = size.columns % kPanelWidth, vectors = (rest + kLanes - 1) / kLanes;
-  for (int64_t row = 0, rows; row < size.rows; row += rows) {
-    rows = next_tile_rows(size.rows - row);
-    Tile tile{reinterpret_cast<const float*>(a.data) + row * a.row_stride,
-              a.row_stride,
-              a.column_stride,
-              b.data,
-              b.row_stride,
-              b.panel_stride,
-              c.data + row * c.stride,
-              c.stride,
-              size.depth,
-              rest - (vectors - 1) * kLanes,
-              add};
-    if (panels > 0) tile_function<false>(rows, kTileVectors)(tile, panels, prefetcher);
-    if (rest == 0) continue;
-    tile.b += panels * b.panel_stride;
-    tile.c += panels * kPanelWidth;
-    tile_function<true>(rows, vectors)(tile, 1, prefetcher);
-  }
+  multiply_each({}, size, a, b, c, add, prefetches);
 }
 
 }  // namespace
 
 const TileLoops& tile_loops() {
-  static constexpr TileLoops loops{kLanes, kTileRows, kPanelWidth, multiply};
+  static constexpr TileLoops loops{kLanes, kTileRows, kPanelWidth, multiply, multiply_each};
   return loops;
 }
 

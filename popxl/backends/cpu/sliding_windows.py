@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from popxl._ir import OpKind, View
+from popxl._base.arguments import Shape
+from popxl._ir import OpKind, Rule, Tensor, TensorSpec, View
 from popxl.backends.cpu.kernel_call import (
     VECTOR_FLOATS,
     Kernel,
     KernelCall,
+    OwnExpansion,
     epilogue_call,
     kernel_reads,
     sum_attributes,
@@ -18,11 +20,31 @@ from popxl.backends.cpu.kernel_call import (
 from popxl.compiler import Instruction
 from popxl.compiler.target import OpQuery
 from popxl.ops.conv import conv, conv_input_grad, conv_weight_grad
+from popxl.ops.define import Result, op
 from popxl.ops.partials import half_conv, half_conv_weight_grad
-from popxl.ops.pooling import average_pool, average_pool_grad, max_pool, max_pool_grad
+from popxl.ops.pooling import (
+    average_pool,
+    average_pool_grad,
+    max_pool,
+    max_pool_breaking_ties_grad,
+    max_pool_grad,
+)
 
 _LARGEST_SERIAL_SUM = 2048  # the kernel would drift over a larger window, so that becomes a pairwise sum
 _LARGEST_ATTRIBUTE = 2**20
+_MOST_NUMBERED_TAPS = 256  # every vector float holds these numbers exactly
+
+
+@op(exact=True)
+def max_pool_taps(t: Tensor, largest: Tensor, **pool: Any) -> Result:
+    """The row-major number of the first tap of each window that holds `largest` or NaN, or -1, as a float."""
+    return Result(largest.spec, **pool)
+
+
+@op()
+def max_pool_taps_grad(taps: Tensor, dy: Tensor, shape: Shape, **pool: Any) -> Result:
+    """An image of `shape`, in which each window's gradient goes to the tap of that number."""
+    return Result(TensorSpec(shape, dy.dtype), **pool)
 
 
 class Window(NamedTuple):
@@ -42,6 +64,8 @@ WINDOWS = {
     half_conv_weight_grad.kind: Window("conv_weight_grad", 2, writes_image=False),
     max_pool.kind: Window("max_pool", 1),
     max_pool_grad.kind: Window("max_pool_grad", 3),
+    max_pool_taps.kind: Window("max_pool_taps", 2),
+    max_pool_taps_grad.kind: Window("max_pool_taps_grad", 2),
     average_pool.kind: Window("average_pool", 1),
     average_pool_grad.kind: Window("average_pool_grad", 1),
 }
@@ -89,6 +113,17 @@ def _accepts(query: OpQuery) -> bool:
     )
 
 
+def _through_taps(t: Tensor, largest: Tensor, dy: Tensor, **given: Any) -> Tensor:
+    pool = {name: given[name] for name in ("kernel_size", "stride", "padding", "dilation")}
+    return max_pool_taps_grad(max_pool_taps(t, largest, **pool), dy, t.shape, **pool)
+
+
+WINDOW_EXPANSIONS = {
+    max_pool_breaking_ties_grad.kind: OwnExpansion(
+        Rule(_through_taps),
+        lambda query: _accepts(query) and math.prod(query.attributes["kernel_size"]) <= _MOST_NUMBERED_TAPS,
+    )
+}
 WINDOW_KERNELS = {
     **{kind: Kernel(functools.partial(_call, window), _accepts) for kind, window in WINDOWS.items()},
     **{fused: Kernel(functools.partial(_call, WINDOWS[kind])) for kind, fused in WINDOWS_WITH_MAP.items()},

@@ -108,7 +108,8 @@ def pool(net, x):
     _require_a_place(x, kernel, padding, (1,) * rank)
     window = {"kernel_size": kernel, "stride": net.pick(kernel, _each(net, rank, 1, 2)), "padding": padding}
     if net.chance(0.5):
-        return net.apply("max_pool", ops.max_pool, _max_pool, untied(net, x), **window)
+        form = ops.max_pool_breaking_ties if x.shape[1] % 2 else ops.max_pool
+        return net.apply("max_pool", form, _max_pool, untied(net, x), **window)
     return net.apply("average_pool", ops.average_pool, _average_pool, x, may_be_half=True, **window)
 
 
