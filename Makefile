@@ -65,6 +65,7 @@ test-release: $(VENV)/.dev
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.property $(ARGS)
+	$(if $(ARGS),,$(BIN)/pytest -q tests/backends/llvm/check_op_table.py)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -92,4 +92,5 @@ nav:
       - engine.md
       - adding-an-op.md
       - back-ends.md
+      - loop-ir.md
       - testing.md

@@ -108,9 +108,8 @@ def main() -> None:
             np.testing.assert_array_equal(*results)
             rounds = [[_seconds(run) for run in runs] for _ in range(arguments.rounds)]
             ours, theirs = (1000 * statistics.median(times) for times in zip(*rounds, strict=True))
-            print(
-                f"{name:40}{ours:6.1f} ms{theirs:6.1f} ms{ours / theirs:7.2f}{compiling[0]:15.2f} s{compiling[1]:6.2f} s"
-            )
+            times = f"{ours:6.1f} ms{theirs:6.1f} ms{ours / theirs:7.2f}"
+            print(f"{name:40}{times}{compiling[0]:15.2f} s{compiling[1]:6.2f} s")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import pytest
 
 EXTRAS = {
     "huggingface_hub",
+    "llvmlite",
     "mkdocs",
     "mpi4py",
     "onnx",

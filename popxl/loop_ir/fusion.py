@@ -77,7 +77,9 @@ def _in_box(view: View, box: Box) -> View:
 
 
 def _window(table: Array, view: View) -> Array:
-    return as_strided(table[view.offset :], view.shape, [stride * table.itemsize for stride in view.strides])
+    """A view of a table, with size 1 on the axes that repeat."""
+    shape = [size if stride else 1 for size, stride in zip(view.shape, view.strides, strict=True)]
+    return as_strided(table[view.offset :], shape, [stride * table.itemsize for stride in view.strides])
 
 
 class _Contents:

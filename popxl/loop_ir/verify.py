@@ -49,6 +49,7 @@ def _expression_faults(expression: nodes.Expression, known: set[object]) -> Iter
     elif isinstance(expression, nodes.Scalar):
         named.append(expression)
     elif isinstance(expression, nodes.Apply) and expression.kind is ops.where.kind:
-        if [argument.dtype for argument in expression.arguments] != [dtypes.bool, *[expression.dtype] * 2]:
+        types = [argument.dtype for argument in expression.arguments]
+        if types != [dtypes.bool, expression.dtype, expression.dtype]:
             yield "chooses with the wrong types"
     yield from (f"uses {item.name} where it does not exist" for item in named if item not in known)

@@ -7,17 +7,17 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from popxl import dtypes
-from popxl._ir import OpKind
+from popxl import dtypes, ops
+from popxl._ir import Family, OpKind
 from popxl.backends.cpu import CpuBackend
 from popxl.backends.cpu.inlining import inline_calls
 from popxl.backends.cpu.kernels import NATIVE
 from popxl.backends.cpu.map_steps import STEPS, runs_in_map
-from popxl.backends.llvm.compute_sets import inlined_size, prepare_compute_sets
 from popxl.compiler import CompilationOptions, Function, Instruction, Program
-from popxl.compiler.program import rewrite_functions
+from popxl.compiler.kernels import instructions_under
+from popxl.compiler.program import functions_under, rewrite_functions
 from popxl.compiler.target import OpQuery, Unsupported
-from popxl.loop_ir import LoopTarget
+from popxl.loop_ir.target import LoopTarget
 from popxl.ops.tiles import COMPUTE_SET, tile_map
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _MOST_INSTRUCTIONS = (
     5000  # in a kernel, once its calls are inlined. A larger one would take seconds to compile
 )
+_LARGE_PRODUCT, _LONG_SORT = 2**19, 2048  # multiplications, and elements
 
 
 @functools.cache
@@ -35,7 +36,29 @@ def _has_llvm() -> bool:
         import llvmlite.binding
     except (ImportError, OSError):
         return False
-    return hasattr(llvmlite.binding, "create_pass_builder") and llvmlite.binding.llvm_version_info >= (20,)
+    return bool(llvmlite.binding.llvm_version_info >= (20,))  # another package may have brought an older one
+
+
+def _is_faster_on_the_engine(instruction: Instruction) -> bool:
+    first, result = instruction.operands[0], instruction.operands[-1]
+    if instruction.kind is ops.argsort.kind:
+        return first.shape[instruction.attributes["axis"]] >= _LONG_SORT
+    is_product = instruction.kind is ops.matmul.kind and result.dtype.compute_dtype is dtypes.float32
+    return is_product and result.size * first.shape[-1] >= _LARGE_PRODUCT
+
+
+def _reason_to_leave(kernel: Function) -> str | None:
+    """Why the engine should run a kernel that could be compiled."""
+    sizes: dict[Function, int] = {}
+    for function in functions_under(kernel):
+        sizes[function] = sum(1 + sum(sizes[callee] for callee in i.callees) for i in function.body)
+    if sizes[kernel] > _MOST_INSTRUCTIONS:
+        return "the kernel is too long to compile"
+    instructions = instructions_under(kernel)
+    if any(i.kind.family is Family.REPEAT for i in instructions):
+        return None
+    has_large_op = any(_is_faster_on_the_engine(i) for i in instructions if i.operands)
+    return "the engine has a faster kernel for its largest op" if has_large_op else None
 
 
 class LlvmBackend(CpuBackend):
@@ -79,8 +102,8 @@ class LlvmBackend(CpuBackend):
         if kind is COMPUTE_SET:
             if obstacle := self.kernel_backend.obstacle(query.attributes["function"]):
                 return obstacle[1]
-            if inlined_size(query.attributes["function"]) > _MOST_INSTRUCTIONS:
-                return Unsupported("the kernel is too long to compile")
+            if reason := _reason_to_leave(query.attributes["function"]):
+                return Unsupported(reason)
         return query.elements
 
     def optimise(self, program: Program, options: CompilationOptions) -> Function:
@@ -88,6 +111,7 @@ class LlvmBackend(CpuBackend):
         kinds = {instruction.kind for function in program.functions for instruction in function.body}
         if kinds.isdisjoint({COMPUTE_SET, *self.instructions}):
             return super().optimise(program, options)
+        from popxl.backends.llvm.compute_sets import prepare_compute_sets
         from popxl.backends.llvm.native import with_native_code
 
         def compiled(body: list[Instruction]) -> list[Instruction]:

@@ -20,7 +20,6 @@ from popxl.compiler.program import (
     UPDATE,
     WRITE,
     copy_instruction,
-    functions_under,
     rewrite_functions,
 )
 from popxl.loop_ir.lowering import first_row
@@ -31,14 +30,6 @@ from popxl.ops.tiles import COMPUTE_SET
 
 _LEAST_ROW = 4096  # elements, in the rows that a lone elementwise op is cut into
 _LEAST_CARRY = 4096  # bytes. A smaller copy costs less than compiling a loop's body twice
-
-
-def inlined_size(kernel: Function) -> int:
-    """The number of instructions that a kernel has once each call has its own copy of the callee."""
-    sizes: dict[Function, int] = {}
-    for function in functions_under(kernel):
-        sizes[function] = sum(1 + sum(sizes[callee] for callee in i.callees) for i in function.body)
-    return sizes[kernel]
 
 
 def prepare_compute_sets(main: Function, own: Container[OpKind], options: CompilationOptions) -> Function:

@@ -12,7 +12,8 @@ from llvmlite import binding
 from popxl.backends.llvm.printer import ENTRY, print_module
 from popxl.compiler import CompilationOptions, Instruction
 from popxl.compiler.program import READ
-from popxl.loop_ir import lower_compute_set, nodes
+from popxl.loop_ir import nodes
+from popxl.loop_ir.lowering import lower_compute_set
 
 if TYPE_CHECKING:
     from popxl.backends.llvm import LlvmBackend

@@ -7,7 +7,7 @@ from popxl.backends.poplar.expansions import EXPANSIONS
 from popxl.backends.poplar.expansions.float8 import is_beyond_poplin
 from popxl.backends.poplar.sdk import Sdk
 from popxl.backends.poplar.support import cost_of, refusal_of
-from popxl.backends.poplar.vertices import VERTEX_TARGET
+from popxl.backends.poplar.vertex_support import VERTEX_TARGET
 from popxl.compiler import CompilationOptions, Program
 from popxl.compiler.target import Backend, Executable, OpQuery, Unsupported
 from popxl.errors import DeviceError

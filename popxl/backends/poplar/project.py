@@ -201,6 +201,9 @@ def _entry_points(w: Writer, graphs: Sequence[str]) -> Iterator[str]:
     for name, rows in tables.items():
         lines += [f"  d.{name} = {{", *(f"      {row}" for row in rows), "  };"]
     if w.vertices:
-        yield f'POPXL_EMBED(popxl_codelets, "{CODELETS}");\n'
+        yield (
+            rf'asm(".pushsection .rodata\npopxl_codelets:\n.incbin \"{CODELETS}\"\n.byte 0\n.popsection");'
+            + "\n"
+        )
     yield "\n".join(["Description describe() {", "  Description d;", *lines, "  return d;", "}\n"])
     yield "\n".join(["void build(Model &m) {", *(f"  {part.name}(m);" for part in w.parts), "}\n"])

@@ -10,12 +10,14 @@ from popxl._ir import OpKind, View
 from popxl.backends.poplar import cpp
 from popxl.backends.poplar.elementwise_calls import write_copy
 from popxl.backends.poplar.layouts import Layout
-from popxl.backends.poplar.vertices import VERTEX_TARGET, fields_of, vertex_class
+from popxl.backends.poplar.vertex_support import VERTEX_TARGET
+from popxl.backends.poplar.vertices import fields_of, vertex_class
 from popxl.backends.poplar.writer import Writer
 from popxl.compiler import Instruction
 from popxl.compiler.emitter import temporary
 from popxl.errors import UnsupportedOpError
-from popxl.loop_ir import lower_compute_set, nodes
+from popxl.loop_ir import nodes
+from popxl.loop_ir.lowering import lower_compute_set
 from popxl.ops.tiles import COMPUTE_SET, exchange, put
 
 
@@ -62,7 +64,7 @@ def write_vertex_classes(w: Writer, instructions: Sequence[Instruction]) -> None
     """What must come before any compute set."""
     if any(instruction.kind is COMPUTE_SET for instruction in instructions):
         w.headers.add("tiles.h")
-        w.line("addVertexClasses(m.top(), popxl_codelets);")
+        w.line("addVertexClasses(m.top());")
 
 
 def _write_exchange(w: Writer, instruction: Instruction) -> None:

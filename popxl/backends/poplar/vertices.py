@@ -8,16 +8,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from popxl import dtypes, ops
-from popxl._ir import Rule
 from popxl.backends.poplar import cpp
-from popxl.backends.poplar.expansions import EXPANSIONS
-from popxl.backends.poplar.support import REFUSALS
-from popxl.compiler.target import OpQuery, Unsupported
 from popxl.dtype_sets import FLOAT8, numeric_dtype
-from popxl.loop_ir import OPERATIONS, LoopTarget, nodes
+from popxl.loop_ir import nodes
 from popxl.loop_ir.listing import index_text
 from popxl.ops.arithmetic import greatest, least
-from popxl.ops.casts import round_to_float8
 
 _TYPES = {
     dtypes.bool: "bool",
@@ -95,32 +90,6 @@ _ON_BOOLS = {
 }
 # The operators that need no parentheses around an operand with one of these others: on its left, and on its right.
 _TIGHTER = {"+": ("+-*/", "*/"), "-": ("+-*/", "*/"), "*": ("*/", ""), "/": ("*/", "")}
-
-
-class VertexTarget(LoopTarget):
-    """What a vertex can do."""
-
-    expanded_kinds = frozenset({ops.arange.kind})
-
-    def __init__(self) -> None:
-        super().__init__(lambda query: query.definition in OPERATIONS, dtypes.float32, has_vectors=False)
-
-    def cost(self, query: OpQuery) -> float | Unsupported:
-        """As for any printer, but only in the IPU's dtypes."""
-        types = {spec.dtype for spec in query.specs}
-        for refusal in REFUSALS:
-            if refusal.kind is None and types & refusal.dtypes:
-                return Unsupported(refusal.reason)
-        if types & FLOAT8 and query.definition in (ops.cast.kind, round_to_float8.kind):
-            return Unsupported("a vertex only moves float8. Convert it outside the map")
-        return super().cost(query)
-
-    def expansion(self, query: OpQuery) -> Rule | None:
-        """The back end's own, which needs no float64."""
-        return EXPANSIONS[query.definition]
-
-
-VERTEX_TARGET = VertexTarget()
 
 
 def _converted(text: str, dtype: dtypes.dtype) -> str:

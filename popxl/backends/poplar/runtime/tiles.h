@@ -54,8 +54,11 @@ inline Tensor rowsAt(const Tensor& t, const Table& sources) {
   return poplar::concat(rows, 0);
 }
 
-inline void addVertexClasses(Graph& graph, const char* source) {
-  std::stringstream stream(source);
+// The text of codelets.cc, which the generated code embeds so that the library needs no file when it runs.
+extern "C" __attribute__((visibility("hidden"))) const char popxl_codelets[];
+
+inline void addVertexClasses(Graph& graph) {
+  std::stringstream stream(popxl_codelets);
   graph.addCodelets(stream, "-O2");
 }
 
@@ -78,8 +81,3 @@ inline void computeSet(Graph& graph, Sequence& prog, const char* vertexClass, co
 }
 
 }  // namespace popxl
-
-// Defines `name` as the text of a file, so that the library needs no file when it runs.
-#define POPXL_EMBED(name, file)                                                        \
-  asm(".pushsection .rodata\n" #name ":\n.incbin \"" file "\"\n.byte 0\n.popsection"); \
-  extern "C" __attribute__((visibility("hidden"))) const char name[]
