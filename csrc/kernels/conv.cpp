@@ -3,6 +3,7 @@
 
 #include "kernels/arity.h"
 #include "kernels/channelwise.h"
+#include "kernels/filter_writer.h"
 #include "runtime/cancellation.h"
 #include "runtime/require.h"
 
@@ -64,19 +65,25 @@ Operand transposed(Operand matrix) {
   return matrix;
 }
 
-// The pixels times a matrix, by `matmul`. It is null unless they, and those of the result, are evenly spaced.
-std::unique_ptr<Kernel> try_matmul(KernelSpec spec, const Patches& pixels, const Operand& matrix,
-                                   const MapSpec& result) {
-  const MapSpec merged = with_merged_pixels(result);
-  if (!pixels.is_matrix() || merged.inputs[0].rank() != 2) return nullptr;
+std::unique_ptr<Kernel> make_matmul(KernelSpec spec, const Operand& a, const Operand& b,
+                                    const MapSpec& result) {
   spec.name = "matmul";
-  spec.reads = {pixels.operand(), matrix};
+  spec.reads = {a, b};
   if (spec.map) {
-    spec.map = merged;
+    spec.map = result;
   } else {
-    spec.writes = merged.outputs;
+    spec.writes = result.outputs;
   }
   return make_kernel(spec);
+}
+
+// The pixels times a matrix. It is null unless they, and those of the result, are evenly spaced.
+std::unique_ptr<Kernel> try_matmul(const KernelSpec& spec, const Patches& pixels, const Operand& matrix,
+                                   const MapSpec& result) {
+  const MapSpec merged = with_merged_pixels(result);
+  return pixels.is_matrix() && merged.inputs[0].rank() == 2
+             ? make_matmul(spec, pixels.operand(), matrix, merged)
+             : nullptr;
 }
 
 std::unique_ptr<Kernel> make_product(const Image& image, const Window& window, const Filters& filters,
@@ -161,18 +168,21 @@ std::unique_ptr<Kernel> make_input_grad(const KernelSpec& spec) {
 }
 
 std::unique_ptr<Kernel> make_weight_grad(const KernelSpec& spec) {
-  require_reads(spec, spec.reads.size() == 3 ? 3 : 2);
-  const Convolution conv(spec, spec.reads[0], spec.writes[0], spec.reads[1]);
+  require(spec.reads.size() == 2 || spec.reads.size() == 3, "it reads two operands");
+  const MapSpec result = result_map(spec);
+  const Convolution conv(spec, spec.reads[0], result_of(spec), spec.reads[1]);
+  const std::optional<MapSpec> rows = with_filter_rows(result);
+  require(!spec.map || (rows && !conv.is_depthwise()),
+          "an epilogue needs a row for each filter, and no depthwise ones");
   const auto half = HalfPartials::of(spec, conv.y.pixels());
-  const Patches patches(conv.x, conv.window, conv.y.sizes);
+  const Patches patches(conv.x, conv.window, conv.y.sizes), dy(conv.y);
   if (!half) {
-    if (const Patches dy(conv.y); conv.is_pointwise() && dy.is_matrix())
-      return make_kernel(
-          {"matmul", {transposed(dy.operand()), patches.operand()}, {conv.weight_matrix()}, {}, {}});
-    if (auto kernel = try_winograd_gradient(conv.x, conv.y, conv.window, conv.filters(), kLargeTile))
+    if (conv.is_pointwise() && dy.is_matrix())
+      return make_matmul(spec, transposed(dy.operand()), patches.operand(), *rows);
+    if (auto kernel = try_winograd_gradient(conv.x, conv.y, conv.window, conv.filters(), result, kLargeTile))
       return kernel;
   }
-  if (!conv.is_depthwise()) return make_filter_gradient(patches, conv.y, conv.filters(), half);
+  if (!conv.is_depthwise()) return make_filter_gradient(patches, conv.y, conv.filters(), result, half);
   if (half) conv.require_float16_runs();
   return half ? make_depthwise_gradient_in_half(patches, conv.y, conv.filters(), *half)
               : make_depthwise_gradient(conv.x, conv.y, conv.window, conv.w);

@@ -61,11 +61,12 @@ std::unique_ptr<Kernel> try_winograd(const Image& image, const Window& window, c
 
 // The transposed patches times `dy`, which has a row per patch, into the filters.
 std::unique_ptr<Kernel> make_filter_gradient(const Patches& patches, const Image& dy, const Filters& filters,
-                                             const std::optional<HalfPartials>& half);
+                                             const MapSpec& result, const std::optional<HalfPartials>& half);
 
 // The same by Winograd's method, or null.
 std::unique_ptr<Kernel> try_winograd_gradient(const Image& x, const Image& dy, const Window& window,
-                                              const Filters& filters, int largest_tile);
+                                              const Filters& filters, const MapSpec& result,
+                                              int largest_tile);
 
 // Those two with half partials, where each group is one channel.
 std::unique_ptr<Kernel> make_depthwise_in_half(const Patches& patches, const Filters& filters,

@@ -1,5 +1,5 @@
 // The gradient of a convolution's weight: a small product whose depth is all the pixels.
-#include "kernels/conv.h"
+#include "kernels/filter_writer.h"
 #include "runtime/cancellation.h"
 #include "runtime/scratch.h"
 #include "runtime/thread_pool.h"
@@ -16,13 +16,14 @@ thread_local Scratch patch_scratch, dy_scratch, sum_scratch;
 
 class FilterGradient final : public Kernel {
  public:
-  FilterGradient(const Patches& patches, const Image& dy, const Filters& filters,
+  FilterGradient(const Patches& patches, const Image& dy, const Filters& filters, const MapSpec& result,
                  const std::optional<HalfPartials>& half)
       : half_(half),
         step_pixels_(half ? whole_shares(kStepPixels, half->share()) : kStepPixels),
         patches_(patches),
         dy_(dy),
         filters_(filters),
+        writer_(filters, result),
         block_inputs_(channels_per_step(filters.inputs, patches.taps(), kBlockLength)),
         block_outputs_(ceil_div(filters.outputs, ceil_div(filters.outputs, kBlockOutputs))),
         input_blocks_(ceil_div(filters.inputs, block_inputs_)),
@@ -56,11 +57,7 @@ class FilterGradient final : public Kernel {
 
  private:
   // Its sums have a row per output, which holds the inputs of one tap after another.
-  struct Block {
-    int64_t group;
-    Range inputs;
-    Range outputs;
-  };
+  using Block = FilterBlock;
 
   Block block_at(int64_t index) const {
     const int64_t row = index / input_blocks_;
@@ -90,6 +87,8 @@ class FilterGradient final : public Kernel {
       Prefetches prefetches;
       dy_.list_prefetches(slots, region(step + 1, filters_.outputs, block.outputs), prefetches);
       patches_.list_prefetches(slots, region(step + 1, filters_.inputs, block.inputs), prefetches);
+      if (parts_ == 1 && (step + 1) * step_pixels_ >= part.count)
+        writer_.list_prefetches(slots, block, prefetches);
       // The noise is numbered over all the inputs of each tap, so with only some of them the taps go singly.
       const int64_t pieces = half_ && input_blocks_ > 1 ? patches_.taps() : 1;
       const int64_t columns = block.inputs.count * patches_.taps() / pieces;
@@ -107,18 +106,14 @@ class FilterGradient final : public Kernel {
   }
 
   void store(Slots slots, const Block& block, FloatRows sums) const {
-    for (int64_t tap = 0; tap < patches_.taps(); ++tap) {
-      const Matrix target =
-          from(filters_.matrix(slots, block.group, tap), block.inputs.first, block.outputs.first);
-      packs_.write({sums.data + tap * block.inputs.count, sums.stride}, block.outputs.count,
-                   block.inputs.count, transposed(target));
-    }
+    writer_.write(slots, block, transposed(as_matrix(sums)), block.inputs.count);
   }
 
   std::optional<HalfPartials> half_;
   int64_t step_pixels_;
   Patches patches_, dy_;
   Filters filters_;
+  FilterWriter writer_;
   int64_t block_inputs_, block_outputs_;
   int64_t input_blocks_, output_blocks_, blocks_;
   int64_t sum_stride_;
@@ -130,8 +125,8 @@ class FilterGradient final : public Kernel {
 }  // namespace
 
 std::unique_ptr<Kernel> make_filter_gradient(const Patches& patches, const Image& dy, const Filters& filters,
-                                             const std::optional<HalfPartials>& half) {
-  return std::make_unique<FilterGradient>(patches, dy, filters, half);
+                                             const MapSpec& result, const std::optional<HalfPartials>& half) {
+  return std::make_unique<FilterGradient>(patches, dy, filters, result, half);
 }
 
 }  // namespace popxl

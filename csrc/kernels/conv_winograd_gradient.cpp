@@ -1,6 +1,7 @@
 // The gradient of a 3x3 weight by Winograd's method: for each position of a square, a sum over the tiles.
 #include <atomic>
 
+#include "kernels/filter_writer.h"
 #include "kernels/winograd.h"
 #include "runtime/cancellation.h"
 #include "runtime/scratch.h"
@@ -20,13 +21,14 @@ thread_local Scratch patch_scratch, dy_scratch, sum_scratch, tap_scratch;
 class WinogradGradient final : public Kernel {
  public:
   WinogradGradient(const WinogradTiles& tiles, const Image& x, const Image& dy, const Window& window,
-                   const Filters& filters)
+                   const Filters& filters, const MapSpec& result)
       : tiles_(tiles),
         x_(x),
         dy_(dy),
         start_(window.start),
         filters_(filters),
-        plain_(make_filter_gradient({x, window, dy.sizes}, dy, filters, std::nullopt)),
+        patches_(x, window, dy.sizes),
+        writer_(filters, result),
         block_inputs_(channels_per_step(filters.inputs, 1, kLongSide)),
         block_outputs_(
             channels_per_step(filters.outputs, 1, block_inputs_ > kShortSide ? kShortSide : kLongSide)),
@@ -46,17 +48,16 @@ class WinogradGradient final : public Kernel {
     parallel_for(parts_ * blocks_, [&](int64_t task) {
       const int64_t part = task / blocks_, block = task % blocks_;
       float* taps = partials ? partials + (block * parts_ + part) * size : tap_scratch.reserve<float>(size);
-      if (!add_up(slots, block, nth_range(part, part_tiles_, tiles_.count), taps)) is_finite = false;
-      if (!partials) store(slots, block, taps);
+      const bool holds = add_up(slots, block, nth_range(part, part_tiles_, tiles_.count), taps);
+      if (!holds) is_finite = false;
+      if (!partials) store(slots, block, taps, holds);
     });
-    // The transforms spread an infinity or a NaN, and may overflow.
-    if (!is_finite) return plain_->run(slots);
     if (!partials) return;
     parallel_for(blocks_, [&](int64_t block) {
       float* taps = partials + block * parts_ * size;
       for (int64_t row = 0; row < inputs_of(block).count * kTaps; ++row)
         packs_.add_up(taps + row * length_, outputs_of(block).count, parts_, size);
-      store(slots, block, taps);
+      store(slots, block, taps, is_finite);
     });
   }
 
@@ -85,6 +86,8 @@ class WinogradGradient final : public Kernel {
       Prefetches prefetches;
       x_pixels_.list_prefetches(slots, tiles_.ahead(x_, step, inputs), prefetches);
       dy_pixels_.list_prefetches(slots, tiles_.ahead(dy_, step, outputs), prefetches);
+      if (parts_ == 1 && done + step_tiles_ >= part.count)
+        writer_.list_prefetches(slots, {0, inputs, outputs}, prefetches);
       products_.multiply_each(
           {tiles_.positions(), patches.position_stride, dy.position_stride, sums.position_stride}, size,
           transposed(as_matrix({patches.data, patches.stride})), {dy.data, dy.stride, products_.panel_width},
@@ -94,16 +97,28 @@ class WinogradGradient final : public Kernel {
     return tiles_.loops.to_filters(sums, inputs.count, outputs.count, {taps, length_, kTaps * length_});
   }
 
-  void store(Slots slots, int64_t block, float* taps) const {
-    const Range inputs = inputs_of(block), outputs = outputs_of(block);
-    for (int64_t tap = 0; tap < kTaps; ++tap) {
-      Matrix target = from(filters_.matrix(slots, 0, tap), inputs.first, outputs.first);
-      if (tap_direction(filters_) == 1 && filters_.input_stride == kTaps) {
-        target.row_stride = 1;
-        return packs_.write({taps, length_}, inputs.count * kTaps, outputs.count, target);
-      }
-      packs_.write({taps + tap * length_, kTaps * length_}, inputs.count, outputs.count, target);
+  void add_up_plainly(Slots slots, Range inputs, Range outputs, float* taps) const {
+    const auto rows_in = [](Scratch& scratch, int64_t stride) {
+      return FloatRows{scratch.reserve<float>(kStepTiles * stride), stride};
+    };
+    const FloatRows patches = rows_in(patch_scratch, patches_.target_stride(inputs.count));
+    const FloatRows dy = rows_in(dy_scratch, dy_pixels_.target_stride(outputs.count));
+    for (int64_t done = 0; done < patches_.rows(); done += kStepTiles) {
+      const int64_t pixels = std::min(kStepTiles, patches_.rows() - done);
+      patches_.read(slots, {done, pixels, inputs.first, inputs.count}, patches);
+      dy_pixels_.read(slots, {done, pixels, outputs.first, outputs.count}, dy);
+      products_.multiply_each({kTaps, inputs.count, 0, length_}, {inputs.count, pixels, outputs.count},
+                              transposed(as_matrix(patches)), {dy.data, dy.stride, products_.panel_width},
+                              {taps, kTaps * length_}, done > 0, {});
+      poll_cancellation();
     }
+  }
+
+  // The transforms spread an infinity or a NaN, and may overflow. The plain product then takes their place.
+  void store(Slots slots, int64_t block, float* taps, bool is_finite) const {
+    const Range inputs = inputs_of(block), outputs = outputs_of(block);
+    if (!is_finite) add_up_plainly(slots, inputs, outputs, taps);
+    writer_.write(slots, {0, inputs, outputs}, as_matrix({taps, kTaps * length_}), length_);
   }
 
   const TileLoops& products_ = tile_loops();
@@ -113,7 +128,8 @@ class WinogradGradient final : public Kernel {
   Patches x_pixels_{x_}, dy_pixels_{dy_};
   Triple start_;
   Filters filters_;
-  std::unique_ptr<Kernel> plain_;
+  Patches patches_;
+  FilterWriter writer_;
   int64_t block_inputs_, block_outputs_, input_blocks_, blocks_;
   int64_t length_;  // of a padded row of outputs
   int64_t part_tiles_, parts_, step_tiles_;
@@ -122,10 +138,11 @@ class WinogradGradient final : public Kernel {
 }  // namespace
 
 std::unique_ptr<Kernel> try_winograd_gradient(const Image& x, const Image& dy, const Window& window,
-                                              const Filters& filters, int largest_tile) {
+                                              const Filters& filters, const MapSpec& result,
+                                              int largest_tile) {
   const auto tiles = WinogradTiles::choose(x, window, filters, dy, largest_tile);
   if (!tiles || dy.channel_stride != 1) return nullptr;
-  return std::make_unique<WinogradGradient>(*tiles, x, dy, window, filters);
+  return std::make_unique<WinogradGradient>(*tiles, x, dy, window, filters, result);
 }
 
 }  // namespace popxl

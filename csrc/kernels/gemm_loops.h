@@ -114,6 +114,10 @@ struct PackLoops {
   void (*read_panels)(const Matrix& source, int64_t rows, int64_t columns, float* target, int64_t width,
                       int64_t panel_stride);
   void (*write)(FloatRows source, int64_t rows, int64_t columns, const Matrix& target);
+  // Row i of the target gets `length` floats from each of the lines, starting at `i * step`. It copies whole
+  // vectors, so each run reads and the last one writes beyond its end.
+  void (*join_runs)(FloatRows source, int64_t lines, int64_t step, int64_t length, int64_t rows,
+                    FloatRows target);
   // Adds the `count - 1` arrays that follow `values`, in order, to it.
   void (*add_up)(float* values, int64_t length, int64_t count, int64_t stride);
 };

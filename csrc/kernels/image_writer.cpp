@@ -5,7 +5,6 @@
 #include "runtime/require.h"
 
 namespace popxl {
-namespace {
 
 std::vector<Operand*> operands_of(MapSpec& map) {
   std::vector<Operand*> operands;
@@ -13,8 +12,6 @@ std::vector<Operand*> operands_of(MapSpec& map) {
   for (Operand& operand : map.outputs) operands.push_back(&operand);
   return operands;
 }
-
-}  // namespace
 
 MapSpec with_merged_pixels(MapSpec map) {
   const std::vector<Operand*> operands = operands_of(map);
@@ -61,7 +58,9 @@ ImageWriter::ImageWriter(MapSpec map)
     : map_(with_merged_pixels(std::move(map))), block_map_(map_), rows_(rows_of(map_.inputs[0])) {
   for (const Operand* operand : operands_of(map_)) {
     if (operand->slot != kIndexSlot && is_in(operand->dtype, kVectorFloat) && operand->strides.back() == 1 &&
-        operand->strides.end()[-2] != 0) {
+        operand->strides.end()[-2] != 0 && std::ranges::none_of(streamed_, [&](const Operand& other) {
+          return other.slot == operand->slot && other.offset == operand->offset;
+        })) {
       streamed_.push_back(*operand);
     }
   }

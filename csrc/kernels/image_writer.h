@@ -6,6 +6,9 @@
 
 namespace popxl {
 
+// Its inputs and then its outputs.
+std::vector<Operand*> operands_of(MapSpec& map);
+
 // A kernel's epilogue, or else a map that stores its one result. Input 0 has the result's shape and dtype.
 MapSpec result_map(const KernelSpec& spec);
 

@@ -1,11 +1,14 @@
 #include "kernels/patches.h"
 
 #include "runtime/cancellation.h"
+#include "runtime/scratch.h"
 
 namespace popxl {
 namespace {
 
 constexpr int64_t kLongPatch = 1 << 16;  // elements, from which copying a strip of patches polls as it goes
+
+thread_local Scratch line_scratch;
 
 std::optional<int64_t> pixel_stride_of(const Image& image) {
   Axes axes{{image.count, {image.image_stride}}};
@@ -20,6 +23,9 @@ Patches::Patches(const Image& image, const Window& window, const Triple& places)
     : image_(image), window_(window), places_(places) {
   const int64_t room = image.sizes[2] + window.start[2] - (window.taps[2] - 1) * window.dilation[2];
   inner_end_ = ceil_div(std::max<int64_t>(room, 0), window.stride[2]);
+  has_short_runs_ = image.channels < kWidestVector && image.channel_stride == 1 &&
+                    image.strides[2] == image.channels && window.dilation[2] == 1 &&
+                    window.stride[2] < window.taps[2] && taps() * image.channels < kLongPatch;
   if (taps() == 1 && window.stride == Triple{1, 1, 1} && window.start == Triple{} && places == image.sizes) {
     pixel_stride_ = pixel_stride_of(image);
   }
@@ -45,6 +51,8 @@ void Patches::read(Slots slots, const ImageRegion& region, FloatRows target) con
         image_.at(slots, line.image * image_.image_stride + region.channel * image_.channel_stride);
     TapRange range[3];
     for (int axis : {0, 1}) range[axis] = taps_of_place(window_, axis, line.first[axis], image_.sizes[axis]);
+    if (has_short_runs_ && region.channels == image_.channels)
+      return read_through_lines(corner, range, line, {target.data + done * target.stride, target.stride});
     // The places whose windows lie wholly inside the line go together, and the others one by one.
     for (int64_t at = 0, places; at < line.length; at += places) {
       const int64_t place = line.first[2] + at;
@@ -54,6 +62,30 @@ void Patches::read(Slots slots, const ImageRegion& region, FloatRows target) con
                   {target.data + (done + at) * target.stride, target.stride});
     }
   });
+}
+
+// Copies the lines of the image with their padding first, after which every run is whole vectors.
+void Patches::read_through_lines(const char* corner, const TapRange (&range)[3], const Line& line,
+                                 FloatRows target) const {
+  const int64_t channels = image_.channels, run = window_.taps[2] * channels,
+                step = window_.stride[2] * channels;
+  const int64_t length = (line.length - 1) * step + run, stride = length + kWidestVector;
+  const int64_t start = line.first[2] * step - window_.start[2] * channels,
+                lines = window_.taps[0] * window_.taps[1];
+  const int64_t first = std::max<int64_t>(start, 0),
+                count = std::min(start + length, image_.sizes[2] * channels) - first;
+  float* const padded = line_scratch.reserve<float>(lines * stride);
+  std::fill_n(padded, lines * stride, 0.0f);
+  for (int64_t i = 0; i < range[0].count && range[1].count > 0 && count > 0; ++i) {
+    const int64_t element = (range[0].position + i * window_.dilation[0]) * image_.strides[0] +
+                            range[1].position * image_.strides[1] + first;
+    packs_.read(
+        {const_cast<char*>(corner) + element * image_.element_size(), window_.dilation[1] * image_.strides[1],
+         1, image_.dtype},
+        range[1].count, count,
+        {padded + ((range[0].tap + i) * window_.taps[1] + range[1].tap) * stride + first - start, stride});
+  }
+  packs_.join_runs({padded, stride}, lines, step, run, line.length, target);
 }
 
 void Patches::read_places(const char* corner, const TapRange (&range)[3], int64_t places, int64_t channels,

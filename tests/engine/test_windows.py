@@ -46,6 +46,7 @@ CONVS = {
     "winograd_many_tiles": Conv((2, 16, 39, 52), (17, 16, 3, 3), padding=(1, 1, 1, 1)),
     "pointwise": Conv((3, 24, 5, 7), (33, 24, 1, 1)),
     "patch_embedding": Conv((2, 3, 32, 50), (9, 3, 16, 16), stride=16),
+    "stem": Conv((2, 3, 9, 30), (8, 3, 7, 7), stride=2, padding=(3, 9, 8, 3)),
     "strided_pointwise": Conv((2, 17, 8, 7), (5, 17, 1, 1), stride=2),
     "strided_dilated": Conv((1, 4, 21, 20), (6, 4, 4, 3), 4, 2, (5, 0, 1, 7)),
     "cropped": Conv((2, 2, 40), (3, 2, 5), 3, 2, (-4, -1)),
@@ -183,6 +184,25 @@ def test_an_epilogue_sees_each_element_once(kernel, name):
     epilogue = [index, total, index], steps, [4], [total]
     run_kernel(kernel, [channels_last(read), channels_last(w)], [], conv.attributes, epilogue)
     np.testing.assert_array_equal(total, expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["three_channels", "winograd_one_tile", "winograd_many_tiles", "groups", "pointwise"]
+)
+def test_an_epilogue_updates_each_weight_once(name):
+    conv = CONVS[name]
+    x, w = image(conv.x, "float32"), np.ascontiguousarray(image(conv.w, "float32", 2))
+    y = conv.oracle(leaf(x), weight := leaf(w))
+    dy = image(y.shape, "float32", 1)
+    expected = w - torch.autograd.grad(y, weight, leaf(dy))[0].numpy()
+    target, reads = channels_last(w), [channels_last(x), channels_last(dy)]
+    gradient = (_popxl_engine.INDEX_SLOT, 0, "float32", target.shape, [0] * target.ndim)
+    epilogue = [gradient, target], [("sub", "float32", [1, 0])], [2], [target]
+    run_kernel("conv_weight_grad", reads, [], conv.attributes, epilogue)
+    np.testing.assert_array_equal(w, expected)
+    if name != "pointwise":
+        with pytest.raises(ValueError, match="a row for each filter"):
+            run_kernel("conv_weight_grad", reads, [], conv.attributes, (*epilogue[:3], [target.copy()]))
 
 
 def windows_of(x, kernel, stride, dilation, padding, fill):

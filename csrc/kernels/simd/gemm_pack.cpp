@@ -163,6 +163,18 @@ void write(FloatRows source, int64_t rows, int64_t columns, const Matrix& target
   with_elements(target, [&](auto* data) { write_as(source, rows, columns, data, target); });
 }
 
+void join_runs(FloatRows source, int64_t lines, int64_t step, int64_t length, int64_t rows,
+               FloatRows target) {
+  for (int64_t line = 0; line < lines; ++line) {
+    for (int64_t at = 0; at < length; at += kLanes) {
+      const float* from = source.data + line * source.stride + at;
+      float* to = target.data + line * length + at;
+#pragma GCC unroll 4
+      for (int64_t row = 0; row < rows; ++row) store(to + row * target.stride, load(from + row * step));
+    }
+  }
+}
+
 void add_up(float* values, int64_t length, int64_t count, int64_t stride) {
   for (int64_t at = 0; at < length; at += kLanes) {
     const int lanes = lesser(length - at, kLanes);
@@ -175,7 +187,7 @@ void add_up(float* values, int64_t length, int64_t count, int64_t stride) {
 }  // namespace
 
 const PackLoops& pack_loops() {
-  static constexpr PackLoops loops{read, read_panels, write, add_up};
+  static constexpr PackLoops loops{read, read_panels, write, join_runs, add_up};
   return loops;
 }
 

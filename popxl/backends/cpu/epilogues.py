@@ -9,7 +9,7 @@ from popxl.backends.cpu.fusion import reshaped
 from popxl.backends.cpu.kernel_call import VECTOR_FLOATS
 from popxl.backends.cpu.kernels import MATMUL_MAP, MATMULS, SOFTMAX_MAP, matrices, softmax_rows, transposed
 from popxl.backends.cpu.map_steps import MAP, MapProgram
-from popxl.backends.cpu.sliding_windows import WINDOWS_WITH_MAP, channels_moved_last
+from popxl.backends.cpu.sliding_windows import WINDOWS_WITH_MAP, channels_moved_last, takes_epilogue
 from popxl.compiler import Instruction
 from popxl.compiler.memory import lifetimes
 from popxl.compiler.program import READ, WRITE
@@ -69,6 +69,8 @@ def _with_epilogue(kernel: Instruction, consumer: Instruction, used_later: bool)
         product, attributes = channels_moved_last(product), dict(kernel.attributes)
     shaped = reshaped(consumer, product.shape) if consumer.operands[-1].size == product.size else None
     if shaped is None or any(view.buffer is product.buffer and view != product for view in shaped.operands):
+        return None
+    if kernel.kind in WINDOWS_WITH_MAP and not takes_epilogue(kernel, shaped.operands):
         return None
     inputs, outputs = list(shaped.operands[: program.inputs]), list(shaped.operands[program.inputs :])
     if inputs.count(product) != 1:

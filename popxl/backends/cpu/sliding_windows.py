@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from popxl._base.arguments import Shape
@@ -71,14 +72,26 @@ WINDOWS = {
 }
 
 # Their operands are what the kernel reads, then those of a map whose input 0, the result, is left out.
-WINDOWS_WITH_MAP = {
-    kind: OpKind(f"{kind.name}+map", elementwise=True) for kind in WINDOWS if WINDOWS[kind].writes_image
-}
+WINDOWS_WITH_MAP = {kind: OpKind(f"{kind.name}+map", elementwise=True) for kind in WINDOWS}
 
 
 def channels_moved_last(view: View) -> View:
     """`(N, C, *spatial)` as `(N, *spatial, C)`."""
     return view.transpose([0, *range(2, len(view.shape)), 1])
+
+
+def takes_epilogue(window: Instruction, operands: Iterable[View]) -> bool:
+    """Whether a kernel can run a map of these, whose channels are last. Weights go a row for each filter."""
+    if WINDOWS[window.kind].writes_image:
+        return True
+    x, dy = window.operands[:2]
+    rows = (
+        view.transpose([0, len(view.shape) - 1, *range(1, len(view.shape) - 1)]).strided_reshape(
+            (view.shape[0], view.size // view.shape[0])
+        )
+        for view in operands
+    )
+    return not 1 < window.attributes["groups"] == x.shape[1] == dy.shape[1] and None not in rows
 
 
 def _call(window: Window, instruction: Instruction) -> KernelCall:
