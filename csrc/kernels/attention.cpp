@@ -18,6 +18,7 @@ namespace {
 constexpr int64_t kShortStrip = 48, kTallStrip = 96, kManyKeys = 1024;
 constexpr int64_t kPairFloats = 4096, kDepthStep = 128;  // so much of a right factor stays in L1 for a strip
 constexpr int64_t kGroupElements = 2048;                 // go through all steps between the products together
+constexpr int64_t kMostSums = 4;                         // partial sums of one batch's transposed products
 constexpr int64_t kPrefetchedBytes = 1 << 18;            // the most of a matrix that is fetched a batch ahead
 
 Matrix matrix_of(const Operand& operand, Slots slots, int64_t batch) {
@@ -39,8 +40,9 @@ class AttentionKernel final : public Kernel {
     strip_rows_ = round_up(ceil_div(work_.queries, ceil_div(work_.queries, most_rows)), tiles_.tile_rows);
     strips_ = ceil_div(work_.queries, strip_rows_);
     const bool has_sums = std::ranges::any_of(work_.products, &Attention::Product::transposed);
-    parts_ =
-        std::clamp<int64_t>((has_sums ? 8 : 32) / work_.batches, 1, ceil_div(work_.queries, 2 * kTallStrip));
+    parts_ = std::clamp<int64_t>(32 / work_.batches, 1, ceil_div(work_.queries, 2 * kTallStrip));
+
+    if (has_sums) parts_ = std::clamp<int64_t>(16 / work_.batches, 1, std::min(parts_, kMostSums));
 
     const auto take = [](int64_t& used, int64_t floats) {
       return std::exchange(used, used + round_up(floats, 16));

@@ -58,6 +58,7 @@ struct Attention {
   std::array<std::optional<BlockMap>, kStages> stages;
   double gradient_bound;  // the most that dy v may be for keys to be skipped, or 0 if they never are
   Axes owners;
+  bool rows_share_masks;
   const AttentionLoops& loops = attention_loops();
 };
 

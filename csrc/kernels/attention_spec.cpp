@@ -41,7 +41,8 @@ Attention::Attention(const KernelSpec& spec) : gradient_bound(spec.attribute<dou
   }
 
   const Dims& shared = spec.attribute<Dims>("shared");
-  require(std::ssize(shared) == all.rank() - 2, "`shared` needs a flag for each batch axis");
+  require(std::ssize(shared) == all.rank() - 1, "`shared` needs a flag for each axis but the last");
+  rows_share_masks = shared.back() != 0;
   for (int axis = all.rank() - 3; axis >= 0; batches *= all.shape[axis--]) {
     owners.insert(owners.begin(), {all.shape[axis], {shared[axis] ? 0 : batches}});
   }
@@ -100,6 +101,7 @@ Columns Attention::visible_keys(Slots slots, int64_t row, int64_t rows) const {
   float *low = scratch.reserve<float>(2 * keys), *high = low + keys;
   const Columns all{0, keys};
   Columns found{keys, 0};
+  if (rows_share_masks) rows = 1;
   for (int64_t at = row + rows - 1; at >= row && found.size() < keys; --at) {
     std::fill_n(low, keys, -kScoreBound);
     std::fill_n(high, keys, kScoreBound);

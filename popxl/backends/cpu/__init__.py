@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 from popxl import ops
 from popxl._ir import Rule
+from popxl.backends.cpu import environment  # first, since it explains a missing engine
 from popxl.backends.cpu.attention import fuse_attention
-from popxl.backends.cpu.environment import configure_engine
+from popxl.backends.cpu.broadcasts import narrow_broadcasts
 from popxl.backends.cpu.epilogues import attach_epilogues
 from popxl.backends.cpu.executable import EngineExecutable
 from popxl.backends.cpu.exp_sums import fuse_exp_sums
@@ -22,13 +23,14 @@ from popxl.backends.cpu.loop_packing import LoopPacker
 from popxl.backends.cpu.loop_rows import RowStepper
 from popxl.backends.cpu.map_steps import runs_in_map
 from popxl.backends.cpu.plan import TRANSFERS
+from popxl.backends.cpu.reuse import overwrite_dying, recompute
 from popxl.compiler import CompilationOptions, Function, Instruction, Program
 from popxl.compiler.passes import run_passes
 from popxl.compiler.passes.schedule import schedule
 from popxl.compiler.program import rewrite_functions
 from popxl.compiler.target import Backend, Executable, OpQuery, Unsupported
 
-configure_engine()
+environment.configure_engine()
 
 
 class CpuBackend(Backend):
@@ -85,6 +87,7 @@ def _optimise_body(body: list[Instruction], options: CompilationOptions) -> list
         hoist_index_checks(body),
         options,
         coalesce_copies=multiply_in_place,
+        narrow_broadcasts=narrow_broadcasts,
         attention=fuse_attention,
         fuse=fuse_exp_sums,
         channels_last=keep_channels_last,
@@ -92,7 +95,9 @@ def _optimise_body(body: list[Instruction], options: CompilationOptions) -> list
     return run_passes(
         stage_contiguous(stage_channels_last(body)),
         options,
+        recompute=recompute,
         fuse=fuse,
         schedule=lambda body: schedule(body, _only_computes),
         epilogues=attach_epilogues,
+        reuse_memory=overwrite_dying,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import operator
@@ -22,6 +23,7 @@ from popxl.compiler.program import COPY
 from popxl.ops.activations import softmax_grad
 
 _LEAST_QUERIES = 16  # fewer do not repay packing a longer run of keys and values, as in decoding
+_FEW_SCORES = 1024  # here it matters more that there are fewer kernels
 _MAX_WIDTH, _MAX_KEYS, _MAX_PRODUCTS = 256, 2**16, 4
 # The probabilities are kept for the gradient, and not computed again, up to this many times the queries' size.
 _KEPT_RATIO = 4
@@ -86,9 +88,21 @@ class _Attention:
         shapes += [(*p.result.shape[:-2], self._rows(p), self.keys) for p in self.products]
         self.members += [product.position for product in self.products]
         _need(len(set(self.members)) == len(self.members) and flow.are_free(self.members))
-        self.shape = _refined(shapes)
+        self.shape = self._with_groups(_refined(shapes))
         _need(len(self.shape) > 1 and self.shape[-1] == self.keys and 0 < len(self.products) <= _MAX_PRODUCTS)
-        _need(self.shape[-2] >= min(_LEAST_QUERIES, self.keys))
+        _need(self.shape[-2] >= (_LEAST_QUERIES if self.size > _FEW_SCORES else 2))
+
+    def _with_groups(self, shape: Shape) -> Shape:
+        """Split the heads into the groups over which the keys were repeated, so that they need no copy."""
+        source = self.stages[0][0].source
+        definer = self.flow.definer(self.flow.body[source].operands[1], source)
+        if definer is None or self.flow.body[definer].kind is not COPY:
+            return shape
+        batch = self.flow.body[definer].operands[0].shape[:-2]
+        with contextlib.suppress(_Mismatch):
+            _need(math.prod(batch) == math.prod(shape[:-2]))
+            return _refined([shape, (*batch, *shape[-2:])])
+        return shape
 
     def _rows(self, product: _Product) -> int:
         return (product.factor if product.transposed else product.result).shape[-2]
@@ -164,7 +178,7 @@ class _Attention:
         for p in products:
             reads.append(Access((self._by_queries if p.transposed else self._by_keys)(p.factor), p.position))
             writes.append(Access((self._by_keys if p.transposed else self._by_queries)(p.result), p.position))
-        reads = list(map(flow.unwidened, reads))
+        reads = list(map(flow.original, reads))
         if any(view.broadcasts for view, _ in writes) or not flow.can_gather(reads + inputs, writes):
             return None
         if kept is not None:
@@ -179,7 +193,7 @@ class _Attention:
             "of_gradient": [int(product.of_gradient) for product in products],
             "transposed": [int(product.transposed) for product in products],
             "gradient_bound": gradient_bound(flow, scores, later),
-            "shared": [int(not any(v.strides[axis] for v in masks)) for axis in range(len(self.shape) - 2)],
+            "shared": [int(not any(v.strides[axis] for v in masks)) for axis in range(len(self.shape) - 1)],
         }
         operands = tuple(view for view, _ in (*reads, *inputs, *writes))
         return position, flow.body[position]._replace(
@@ -195,11 +209,11 @@ class _Attention:
         forward = [p for p in self.products if not (p.of_gradient or p.transposed)]
         backward = [p for p in self.products if p not in forward]
         kept, depth = None, self._pair(self.stages[0][0])[0].view.shape[-1]
-        if forward and backward and forward[-1].position < min(p.position for p in backward):
-            if self.keys <= _KEPT_RATIO * depth:
-                # An odd number of cache lines puts the rows into different sets.
-                padded = temporary(dtypes.float32, (*self.shape[:-1], (-(-self.keys // 16) | 1) * 16))
-                kept = Access(padded.slice(len(self.shape) - 1, range(self.keys)), forward[-1].position)
+        is_later = forward and backward and forward[-1].position < min(p.position for p in backward)
+        if is_later and self.keys <= _KEPT_RATIO * depth:
+            # An odd number of cache lines puts the rows into different sets.
+            padded = temporary(dtypes.float32, (*self.shape[:-1], (-(-self.keys // 16) | 1) * 16))
+            kept = Access(padded.slice(len(self.shape) - 1, range(self.keys)), forward[-1].position)
         found = [_need(self._kernel(forward, kept))] if forward else []
         if backward and (whole := self._kernel(backward, kept)):
             return dict([*found, whole])

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from popxl import dtypes
+from popxl import dtypes, ops
 from popxl._base.arguments import Shape
 from popxl._ir import Buffer, Constant, View
 from popxl.backends.cpu.dataflow import Access, Dataflow
@@ -80,9 +80,10 @@ def stage_program(
     for position in members:
         member = flow.body[position]
         own = tuple(inputs[a] if isinstance(a, Access) else numbers[a] for a in arguments[position])
-        if member.kind is not COPY:
+        is_copy = member.kind is COPY or (member.kind is ops.mul.kind and _constant(member.operands[1]) == 1)
+        if not is_copy:
             steps.append((STEPS[member.kind], member.operands[-1].dtype.name, own))
-        numbers[position] = own[0] if member.kind is COPY else len(stages) + len(inputs) + len(steps) - 1
+        numbers[position] = own[0] if is_copy else len(stages) + len(inputs) + len(steps) - 1
     results = tuple(numbers[entry[1]] if entry else index for index, entry in enumerate(stages))
     sources = [flow.body[entry[0].source].operands[-1].dtype if entry else dtype for entry in stages]
     return MapProgram(len(stages) + len(inputs), tuple(steps), results), sources, list(inputs)
@@ -110,9 +111,11 @@ def _links(flow: Dataflow, stage: Stage) -> list[tuple[str, dtypes.dtype, list[V
 
 
 def _constant(view: View) -> float:
+    """The value of a constant scalar, or else NaN."""
     tensor = view.buffer.tensor
-    is_known = view.buffer.role == "constant" and isinstance(tensor, Constant) and not any(view.strides)
-    return float(tensor.data.flat[view.offset]) if is_known and isinstance(tensor, Constant) else math.nan
+    if view.buffer.role != "constant" or not isinstance(tensor, Constant) or any(view.strides):
+        return math.nan
+    return float(tensor.data.flat[view.offset].real)
 
 
 def _safe_size(flow: Dataflow, stage: Stage) -> float:

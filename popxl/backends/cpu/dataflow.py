@@ -13,7 +13,7 @@ from popxl._ir.storage.overlap import may_overlap
 from popxl.backends.cpu.kernel_call import VECTOR_FLOATS
 from popxl.compiler import Instruction
 from popxl.compiler.passes.prune import prune
-from popxl.compiler.program import READ, WRITE
+from popxl.compiler.program import COPY, READ, WRITE
 
 
 class Access(NamedTuple):
@@ -63,24 +63,32 @@ class Dataflow:
                 break
         return found
 
-    def unwidened(self, read: Access) -> Access:
-        """The 16-bit source of what a cast has widened, for a kernel that widens it anyway."""
+    def original(self, read: Access) -> Access:
+        """The source of a copy or of a cast to float32, for a kernel that takes any strides and widens."""
         view, position = read
         definer = self.definer(view, position)
-        if (
-            definer is None
-            or self.body[definer].kind is not ops.cast.kind
-            or view.dtype is not dtypes.float32
-        ):
+        if definer is None:
             return read
-        source = self.body[definer].operands[0]
-        narrow = source.select(view.offset, view.shape, view.strides)
-        return Access(narrow, definer) if narrow and source.dtype in VECTOR_FLOATS else read
+        kind, source = self.body[definer].kind, self.body[definer].operands[0]
+        if not (kind is COPY or (kind is ops.cast.kind and view.dtype is dtypes.float32)):
+            return read
+        earlier = source.select(view.offset, view.shape, view.strides)
+        if earlier is None or source.dtype not in VECTOR_FLOATS:
+            return read
+        return (
+            read
+            if self.is_written(Access(earlier, definer), len(self.body))
+            else self.original(Access(earlier, definer))
+        )
 
     def is_written(self, read: Access, last: int) -> bool:
         """Whether anything overwrites what was read, up to and including position `last`."""
         writers = self._between(self._writes, read.view, read.position, last)
         return any(may_overlap(read.view, view) for later in writers for view in self.body[later].written)
+
+    def is_written_once(self, view: View) -> bool:
+        """Whether only one instruction writes the view's buffer."""
+        return len(self._writes[view.buffer]) == 1
 
     def can_hoist(self, write: Access, first: int) -> bool:
         """Whether a write may happen at an earlier position."""

@@ -27,7 +27,7 @@ def attend(mask=lambda scores: scores, after=lambda weights: weights):
 class Step:
     """A function's result and its gradients, with and without the optimisation."""
 
-    def __init__(self, function, arrays, wanted=slice(None)):
+    def __init__(self, function, arrays, wanted=slice(None), between=lambda *inputs: None):
         self.ir = popxl.Ir()
         with self.ir.main_graph, popxl.in_sequence():
             self.sources = [popxl.h2d_stream(a.shape, popxl.dtype.as_dtype(a)) for a in arrays]
@@ -35,6 +35,7 @@ class Step:
             forward = self.ir.create_graph(lambda *ts: function(*ts), *inputs)
             backward = popxl.transforms.autodiff(forward, forward.outputs[:1], forward.inputs[wanted])
             site = ops.call_with_info(forward, *inputs)
+            between(*inputs)
             gradients = ops.call(backward.graph, dy, inputs_dict=backward.inputs_dict(site))
             self.results = [store(t) for t in (site.outputs[0], *gradients)]
         self.options = popxl.CompilationOptions(backend=CpuBackend(), verify_passes=True)
@@ -92,9 +93,13 @@ def test_skipping_masked_keys_hides_nothing(dtype, depth):
         *(changed("mask", (7, column), x) for column in (0, 149) for x in (np.inf, np.nan, -3)),
         changed("mask", np.s_[:, :70], least),
     ]
-    step = Step(lambda q, k, v, mask: attend(lambda s: s + mask)(q, k, v), runs[0], slice(3))
+    step = Step(masked, runs[0], slice(3))
     assert [kernel.attributes["gradient_bound"] > 0 for kernel in step.kernels] == [True, True]
     step.check(*runs, tolerance=2e-3)
+
+
+def floats(*values):
+    return [popxl.constant(value, popxl.float32) for value in values]
 
 
 def seed():
@@ -150,14 +155,30 @@ def test_float16_rounds_between_the_ops():
     step.check([q, k, v, dy], tolerance=1e-3)
 
 
-def test_an_operand_that_changes_before_the_gradient_is_not_read_again():
-    def function(q, k, v):
-        mask = popxl.constant(np.tri(20, dtype=np.float32)) * ops.detach(ops.sum(v))
-        y = attend(lambda scores: scores + mask)(q, k, v)
-        return y + ops.sum(ops.scaled_add_(mask, mask, b=1.0))
+def masked(q, k, v, mask):
+    return attend(lambda scores: scores + mask)(q, k, v)
 
-    arrays = operands(20, 20, 2)
-    Step(function, arrays, slice(2)).check(arrays)
+
+def test_a_mask_that_changes_before_the_gradient_is_not_read_again():
+    *inputs, dy = operands(20, 300, 2)
+    arrays = [*inputs, np.tri(20, 300, dtype=np.float32), dy]
+    step = Step(masked, arrays, slice(3), between=lambda *ts: store(ops.scaled_add_(ts[3], ts[3], b=4.0)))
+    assert not step.kernels
+    step.check(arrays)
+
+
+def test_grouped_heads_and_an_expanded_mask_are_not_copied():
+    def function(q, k, v, padding):
+        k, v = (ops.repeat_interleave(t, 3, 1) for t in (k, v))
+        expanded = ops.broadcast_to(padding, (2, 1, 30, 90))
+        return masked(q, k, v, ops.where(ops.greater(expanded, *floats(0)), *floats(0, -np.inf)))
+
+    (q, *_, dy), (_, k, v, _) = operands(30, 90, 5, batch=(2, 6)), operands(30, 90, 5, batch=(2, 2))
+    arrays = [q, k, v, np.float32([20, 77]).reshape(2, 1, 1, 1) - np.arange(90, dtype=np.float32), dy]
+    step = Step(function, arrays, slice(3))
+    before = step.body[: step.body.index(step.kernels[0])]
+    assert all(i.operands[-1].size <= 180 for i in before if i.kind.name != "host_load")
+    step.check(arrays)
 
 
 def test_a_single_query_keeps_its_products():
