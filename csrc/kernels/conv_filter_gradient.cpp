@@ -24,19 +24,24 @@ class FilterGradient final : public Kernel {
         dy_(dy),
         filters_(filters),
         writer_(filters, result),
+        block_groups_(half || patches.taps() * kWidestVector > 2 * kBlockLength
+                          ? 1
+                          : std::clamp<int64_t>(
+                                std::min(kWidestVector / filters.inputs, kBlockOutputs / filters.outputs), 1,
+                                filters.groups)),
         block_inputs_(channels_per_step(filters.inputs, patches.taps(), kBlockLength)),
         block_outputs_(ceil_div(filters.outputs, ceil_div(filters.outputs, kBlockOutputs))),
         input_blocks_(ceil_div(filters.inputs, block_inputs_)),
         output_blocks_(ceil_div(filters.outputs, block_outputs_)),
-        blocks_(filters.groups * input_blocks_ * output_blocks_),
-        sum_stride_(scratch_stride(block_inputs_ * patches.taps())) {
+        blocks_(ceil_div(filters.groups, block_groups_) * input_blocks_ * output_blocks_),
+        sum_stride_(scratch_stride(block_groups_ * block_inputs_ * patches.taps())) {
     const int64_t parts = parts_for(patches.rows() / kMinPartPixels, ceil_div(kWantedTasks, blocks_));
     part_pixels_ = round_up(ceil_div(patches.rows(), parts), half ? half->share() : 1);
     parts_ = ceil_div(patches.rows(), part_pixels_);
   }
 
   void run(Slots slots) const override {
-    const int64_t size = block_outputs_ * sum_stride_;
+    const int64_t size = block_groups_ * block_outputs_ * sum_stride_;
     float* partials = parts_ > 1 ? sum_scratch.reserve<float>(blocks_ * parts_ * size) : nullptr;
     parallel_for(parts_ * blocks_, [&](int64_t task) {
       const int64_t part = task / blocks_, block = task % blocks_;
@@ -56,10 +61,15 @@ class FilterGradient final : public Kernel {
   }
 
  private:
-  // Its sums have a row per output, which holds the inputs of one tap after another.
+  // Its sums have a row per output, which holds the inputs of one tap after another. Narrow groups make one
+  // block together, which costs less than copying their patches apart, though only its diagonal is kept.
   using Block = FilterBlock;
 
   Block block_at(int64_t index) const {
+    if (block_groups_ > 1) {
+      const Range groups = nth_range(index, block_groups_, filters_.groups);
+      return {groups.first, {0, groups.count * filters_.inputs}, {0, groups.count * filters_.outputs}};
+    }
     const int64_t row = index / input_blocks_;
     return {row / output_blocks_, nth_range(index % input_blocks_, block_inputs_, filters_.inputs),
             nth_range(row % output_blocks_, block_outputs_, filters_.outputs)};
@@ -87,7 +97,7 @@ class FilterGradient final : public Kernel {
       Prefetches prefetches;
       dy_.list_prefetches(slots, region(step + 1, filters_.outputs, block.outputs), prefetches);
       patches_.list_prefetches(slots, region(step + 1, filters_.inputs, block.inputs), prefetches);
-      if (parts_ == 1 && (step + 1) * step_pixels_ >= part.count)
+      if (parts_ == 1 && block_groups_ == 1 && (step + 1) * step_pixels_ >= part.count)
         writer_.list_prefetches(slots, block, prefetches);
       // The noise is numbered over all the inputs of each tap, so with only some of them the taps go singly.
       const int64_t pieces = half_ && input_blocks_ > 1 ? patches_.taps() : 1;
@@ -106,7 +116,14 @@ class FilterGradient final : public Kernel {
   }
 
   void store(Slots slots, const Block& block, FloatRows sums) const {
-    writer_.write(slots, block, transposed(as_matrix(sums)), block.inputs.count);
+    const int64_t groups = ceil_div(block.inputs.count, filters_.inputs);
+    const Range inputs{block.inputs.first, block.inputs.count / groups},
+        outputs{block.outputs.first, block.outputs.count / groups};
+    for (int64_t i = 0; i < groups; ++i) {
+      writer_.write(slots, {block.group + i, inputs, outputs},
+                    from(transposed(as_matrix(sums)), i * inputs.count, i * outputs.count),
+                    block.inputs.count);
+    }
   }
 
   std::optional<HalfPartials> half_;
@@ -114,7 +131,7 @@ class FilterGradient final : public Kernel {
   Patches patches_, dy_;
   Filters filters_;
   FilterWriter writer_;
-  int64_t block_inputs_, block_outputs_;
+  int64_t block_groups_, block_inputs_, block_outputs_;
   int64_t input_blocks_, output_blocks_, blocks_;
   int64_t sum_stride_;
   int64_t part_pixels_, parts_;

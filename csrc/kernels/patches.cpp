@@ -23,9 +23,6 @@ Patches::Patches(const Image& image, const Window& window, const Triple& places)
     : image_(image), window_(window), places_(places) {
   const int64_t room = image.sizes[2] + window.start[2] - (window.taps[2] - 1) * window.dilation[2];
   inner_end_ = ceil_div(std::max<int64_t>(room, 0), window.stride[2]);
-  has_short_runs_ = image.channels < kWidestVector && image.channel_stride == 1 &&
-                    image.strides[2] == image.channels && window.dilation[2] == 1 &&
-                    window.stride[2] < window.taps[2] && taps() * image.channels < kLongPatch;
   if (taps() == 1 && window.stride == Triple{1, 1, 1} && window.start == Triple{} && places == image.sizes) {
     pixel_stride_ = pixel_stride_of(image);
   }
@@ -46,13 +43,17 @@ Matrix Patches::view(Slots slots, const ImageRegion& region, FloatRows spare) co
 
 void Patches::read(Slots slots, const ImageRegion& region, FloatRows target) const {
   if (pixel_stride_) return packs_.read(matrix(slots, region), region.pixels, region.channels, target);
+  const bool has_short_runs = image_.channel_stride == 1 && region.channels < kWidestVector &&
+                              window_.dilation[2] == 1 && window_.stride[2] < window_.taps[2] &&
+                              taps() * region.channels < kLongPatch;
   for_each_line(places_, region.pixel, region.pixels, [&](const Line& line, int64_t done) {
     const char* corner =
         image_.at(slots, line.image * image_.image_stride + region.channel * image_.channel_stride);
     TapRange range[3];
     for (int axis : {0, 1}) range[axis] = taps_of_place(window_, axis, line.first[axis], image_.sizes[axis]);
-    if (has_short_runs_ && region.channels == image_.channels)
-      return read_through_lines(corner, range, line, {target.data + done * target.stride, target.stride});
+    if (has_short_runs)
+      return read_through_lines(corner, range, line, region.channels,
+                                {target.data + done * target.stride, target.stride});
     // The places whose windows lie wholly inside the line go together, and the others one by one.
     for (int64_t at = 0, places; at < line.length; at += places) {
       const int64_t place = line.first[2] + at;
@@ -64,28 +65,32 @@ void Patches::read(Slots slots, const ImageRegion& region, FloatRows target) con
   });
 }
 
-// Copies the lines of the image with their padding first, after which every run is whole vectors.
+// Lays the lines of the image out end to end with their padding, after which a row of taps is a single run.
 void Patches::read_through_lines(const char* corner, const TapRange (&range)[3], const Line& line,
-                                 FloatRows target) const {
-  const int64_t channels = image_.channels, run = window_.taps[2] * channels,
-                step = window_.stride[2] * channels;
-  const int64_t length = (line.length - 1) * step + run, stride = length + kWidestVector;
-  const int64_t start = line.first[2] * step - window_.start[2] * channels,
-                lines = window_.taps[0] * window_.taps[1];
+                                 int64_t channels, FloatRows target) const {
+  const Triple &strides = image_.strides, &taps = window_.taps, &dilation = window_.dilation;
+  const int64_t start = line.first[2] * window_.stride[2] - window_.start[2];
+  const int64_t width = (line.length - 1) * window_.stride[2] + taps[2];
   const int64_t first = std::max<int64_t>(start, 0),
-                count = std::min(start + length, image_.sizes[2] * channels) - first;
+                pixels = std::min(start + width, image_.sizes[2]) - first;
+  const int64_t lines = taps[0] * taps[1], stride = width * channels + kWidestVector;
   float* const padded = line_scratch.reserve<float>(lines * stride);
   std::fill_n(padded, lines * stride, 0.0f);
-  for (int64_t i = 0; i < range[0].count && range[1].count > 0 && count > 0; ++i) {
-    const int64_t element = (range[0].position + i * window_.dilation[0]) * image_.strides[0] +
-                            range[1].position * image_.strides[1] + first;
-    packs_.read(
-        {const_cast<char*>(corner) + element * image_.element_size(), window_.dilation[1] * image_.strides[1],
-         1, image_.dtype},
-        range[1].count, count,
-        {padded + ((range[0].tap + i) * window_.taps[1] + range[1].tap) * stride + first - start, stride});
+  const bool pixels_adjoin = strides[2] == channels;
+  for (int64_t i = 0; i < range[0].count && pixels > 0; ++i) {
+    for (int64_t j = 0; j < range[1].count; ++j) {
+      const int64_t element = (range[0].position + i * dilation[0]) * strides[0] +
+                              (range[1].position + j * dilation[1]) * strides[1] + first * strides[2];
+      const Matrix source{const_cast<char*>(corner) + element * image_.element_size(), strides[2],
+                          image_.channel_stride, image_.dtype};
+      float* const copy =
+          padded + ((range[0].tap + i) * taps[1] + range[1].tap + j) * stride + (first - start) * channels;
+      packs_.read(source, pixels_adjoin ? 1 : pixels, pixels_adjoin ? pixels * channels : channels,
+                  {copy, channels});
+    }
   }
-  packs_.join_runs({padded, stride}, lines, step, run, line.length, target);
+  packs_.join_runs({padded, stride}, lines, window_.stride[2] * channels, taps[2] * channels, line.length,
+                   target);
 }
 
 void Patches::read_places(const char* corner, const TapRange (&range)[3], int64_t places, int64_t channels,

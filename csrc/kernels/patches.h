@@ -44,7 +44,7 @@ class Patches {
   void list_prefetches(Slots slots, const ImageRegion& region, Prefetches& prefetches) const;
 
  private:
-  void read_through_lines(const char* corner, const TapRange (&range)[3], const Line& line,
+  void read_through_lines(const char* corner, const TapRange (&range)[3], const Line& line, int64_t channels,
                           FloatRows target) const;
   void read_places(const char* corner, const TapRange (&range)[3], int64_t places, int64_t channels,
                    FloatRows target) const;
@@ -54,7 +54,6 @@ class Patches {
   Triple places_;
   int64_t inner_end_;                    // the first place on the last axis whose window overhangs the end
   std::optional<int64_t> pixel_stride_;  // if the rows are just the pixels, and those are evenly spaced
-  bool has_short_runs_;  // whether a few channels and their taps lie end to end, and the windows overlap
   const PackLoops& packs_ = pack_loops();
 };
 

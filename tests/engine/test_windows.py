@@ -53,6 +53,7 @@ CONVS = {
     "all_padding": Conv((1, 2, 2), (3, 2, 2), 1, 4, (9, 9)),
     "volume": Conv((2, 3, 5, 6, 7), (4, 3, 2, 3, 2), 2, 1, (1, 0, 0, 2, 1, 1)),
     "groups": Conv((2, 48, 6, 5), (300, 4, 3, 2), padding=(1, 1, 1, 1)),
+    "narrow_groups": Conv((2, 21, 17, 19), (14, 3, 3, 3), padding=(1, 1, 1, 1)),
     "depthwise": Conv((3, 101, 12, 11), (101, 1, 3, 3), padding=(1, 1, 1, 1)),
     "depthwise_wide": Conv((1, 32, 5, 23), (32, 1, 3, 3), stride=2, padding=(1, 1, 1, 1)),
     "depthwise_strided": Conv((2, 5, 7, 8, 9), (5, 1, 2, 3, 3), 3, 2, (2, 0, -1, 3, 4, 1)),

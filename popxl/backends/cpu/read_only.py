@@ -14,7 +14,7 @@ from popxl.compiler import Function, Instruction
 # The packed copies may take this share of the read-only weights, or so many bytes if that is more.
 _SHARE, _LEAST_BYTES = 1 / 16, 4 << 20
 _FEW_ROWS = 4  # a product of so few reads its weights as they are
-_WINOGRAD_GROWTH = 16 / 9
+_WINOGRAD_GROWTH = {"conv": 16 / 9, "conv_input_grad": 36 / 9}
 
 _Source = tuple[Buffer, int]  # a constant or a variable, and an element of it
 
@@ -44,8 +44,8 @@ def _packable(instruction: Instruction) -> Iterator[tuple[int, View, float, bool
         depth = max(1, reads[0].shape[-1])
         for index, view in enumerate(reads[:2]):
             yield index, view, 4 * math.prod(view.shape[-2:]), reads[1 - index].size > _FEW_ROWS * depth
-    elif name in ("conv", "conv_input_grad"):
-        growth = _WINOGRAD_GROWTH if reads[1].shape[1:-1] == (3, 3) else 1
+    elif name in _WINOGRAD_GROWTH:
+        growth = _WINOGRAD_GROWTH[name] if reads[1].shape[1:-1] == (3, 3) else 1
         yield 1, reads[1], 4 * reads[1].size * growth, True
 
 

@@ -172,9 +172,7 @@ def _clamp(c: Call, t: Tensor, low: Operand | None, high: Operand | None = None)
 converts("clamp_min", values_only=True)(_clamp)
 converts("clamp_max", values_only=True)(lambda c, t, high: _clamp(c, t, None, high))
 # Its gradient needs only the result, which the next layer keeps anyway.
-converts("hardtanh")(
-    lambda c, t, low, high: ops.clip(t, low, high) if low < high else _clamp(c, t, low, high)
-)
+converts("hardtanh")(lambda c, t, low, high: ops.clip(as_tensor(t, c.dtype), low, high))
 converts("gelu")(lambda c, t, approximate: ops.gelu(t) if approximate == "tanh" else ops.geluerf(t))
 
 
