@@ -24,6 +24,7 @@ from popxl.backends.cpu.loop_rows import RowStepper
 from popxl.backends.cpu.map_steps import runs_in_map
 from popxl.backends.cpu.plan import TRANSFERS
 from popxl.backends.cpu.reuse import overwrite_dying, recompute
+from popxl.backends.cpu.siblings import merge_siblings
 from popxl.compiler import CompilationOptions, Function, Instruction, Program
 from popxl.compiler.passes import run_passes
 from popxl.compiler.passes.schedule import schedule
@@ -96,7 +97,7 @@ def _optimise_body(body: list[Instruction], options: CompilationOptions) -> list
         stage_contiguous(stage_channels_last(body)),
         options,
         recompute=recompute,
-        fuse=fuse,
+        fuse=lambda body: merge_siblings(fuse(body)),
         schedule=lambda body: schedule(body, _only_computes),
         epilogues=attach_epilogues,
         reuse_memory=overwrite_dying,

@@ -7,7 +7,7 @@ from popxl.backends.cpu.dataflow import Access, Dataflow, modes
 from popxl.backends.cpu.kernels import EXP_SUMS, LONGEST_ROW
 from popxl.compiler import Instruction
 
-_SHORTEST_ROW = 16  # shorter ones leave a vector half empty
+_SHORTEST_ROW = 8  # separate reductions take several shorter rows in a vector
 
 
 def _is_over_rows(reduction: Instruction) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from popxl import ops
 from popxl._ir import Buffer, View
 from popxl.backends.cpu.dataflow import Access, Dataflow
 from popxl.backends.cpu.kernel_call import kernel_reads
@@ -22,9 +23,9 @@ _NEGLIGIBLE = 16  # an input that is this many times smaller than the result may
 
 
 def recompute(body: list[Instruction]) -> list[Instruction]:
-    """Repeat an elementwise step for its distant elementwise readers, if its inputs are live there anyway.
+    """Repeat an elementwise step for its distant readers, if its inputs are live there anyway.
 
-    It then fuses with them, and its result is not held in between.
+    It fuses with elementwise readers. For a weight's gradient, it joins the map of the activation's own gradient.
     """
     if len(body) <= _FAR:
         return body
@@ -42,7 +43,8 @@ def recompute(body: list[Instruction]) -> list[Instruction]:
             continue
         far = [user for user in flow.users(position) or () if user > position + _FAR]
         fuses = all(body[p].kind in STEPS and body[p].operands[-1].size == result.size for p in far)
-        if not (0 < len(far) <= _MAX_REPEATS and fuses) or position in repeats:
+        is_activation = len(large) == len(far) == 1 and body[far[0]].kind is ops.matmul.kind
+        if not (0 < len(far) <= _MAX_REPEATS and (fuses or is_activation)) or position in repeats:
             continue
         if not any(flow.is_written(Access(view, position), last) for view in inputs):
             lives[result.buffer] = [first, position]

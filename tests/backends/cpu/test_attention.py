@@ -1,15 +1,21 @@
 """Attention runs in strips that store no scores, and gives what its separate ops give."""
 
+from unittest import mock
+
 import _popxl_engine
 import numpy as np
 import pytest
 import torch
 
+import poptorch
 import popxl
 from popxl import ops
 from popxl.backends import CpuBackend
+from popxl.backends.cpu.attention_stages import gradient_bound
 from popxl.compiler import compile as compile_ir
 from tests.building import store
+from tests.importers.onnx.running import run as run_onnx
+from tests.importers.onnx.running import single
 
 RNG = np.random.default_rng(0)
 
@@ -179,6 +185,26 @@ def test_grouped_heads_and_an_expanded_mask_are_not_copied():
     before = step.body[: step.body.index(step.kernels[0])]
     assert all(i.operands[-1].size <= 180 for i in before if i.kind.name != "host_load")
     step.check(arrays)
+
+
+@pytest.mark.parametrize("source", ["torch", "onnx"])
+def test_imported_attention_skips_keys_and_gives_zeros_for_a_masked_row(source):
+    (q, *_), (_, k, v, _) = operands(20, 90, 8, batch=(2, 4)), operands(20, 90, 8, batch=(2, 2))
+    mask = np.tri(20, 90, dtype=bool)
+    mask[3] = False
+    tensors = [torch.tensor(a) for a in (q, k, v, mask)]
+
+    class Module(torch.nn.Module):
+        def forward(self, *inputs):
+            return torch.nn.functional.scaled_dot_product_attention(*inputs, enable_gqa=True)
+
+    with mock.patch("popxl.backends.cpu.attention.gradient_bound", wraps=gradient_bound) as asked:
+        if source == "onnx":
+            (y,) = run_onnx(*single("Attention", 23, [q, k, v, mask]))
+        else:
+            y = poptorch.inferenceModel(Module())(*tensors)
+    assert gradient_bound(*asked.call_args.args) > 0
+    np.testing.assert_allclose(y, Module()(*tensors), atol=2e-6)
 
 
 def test_a_single_query_keeps_its_products():

@@ -39,6 +39,16 @@ def test_a_cheap_step_is_repeated_for_a_distant_reader_unless_its_input_changes(
     np.testing.assert_allclose(run(built(body))[41], np.tanh(A @ W) * (A @ W + changes), atol=1e-6)
 
 
+def test_two_maps_of_one_product_are_both_its_epilogue():
+    def chained(x):
+        a, w = popxl.variable(A), popxl.variable(W)
+        y = a @ w
+        store((y * a) @ w @ (y - w))
+
+    assert [i.kind.name for i in optimised(built(chained))[0].body][:3] == ["matmul+map", "matmul", "matmul"]
+    np.testing.assert_allclose(run(built(chained))[0], (A @ W * A) @ W @ (A @ W - W), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("last", "expected", "count"),
     [

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
+import numpy as np
+
 from popxl import Tensor, ops
 from popxl.importers.axes import moved
 from popxl.importers.onnx.node import Node
@@ -90,9 +92,13 @@ def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     return cast(ops.where(is_likely, ops.log1p(-ops.minimum(others, scalar(0.5, rough))), rough), x.dtype)
 
 
-def attention_weights(scores: Tensor) -> Tensor:
-    """A row that is wholly masked gives zeros. Were its NaN replaced afterwards, it would reach the gradients."""
-    is_masked = ops.equal(ops.max(scores, -1, keepdims=True), scalar(-math.inf, scores))
+def attention_weights(scores: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A row that is wholly masked gives zeros. Were its NaN replaced afterwards, it would reach the gradients.
+
+    Given the `bias` that masked the scores, only the softmax reads them, so they need never be stored.
+    """
+    mask = scores if bias is None else bias
+    is_masked = ops.equal(ops.max(mask, -1, keepdims=True), scalar(-math.inf, mask))
     return ops.masked_fill(ops.softmax(ops.masked_fill(scores, is_masked, 0), -1), is_masked, 0)
 
 
@@ -105,7 +111,11 @@ def _hardmax(rows: Tensor) -> Tensor:
 def _softmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
     """Before opset 13, `axis` and all the later axes count as one."""
     is_attention, is_old = node.conversion.defining.endswith("Attention"), node.opset < 13
-    softmax: Callable[..., Tensor] = attention_weights if is_attention else partial(ops.softmax, axis=-1)
+    softmax: Callable[..., Tensor] = partial(ops.softmax, axis=-1)
+    if is_attention:
+        bias = node.scope.values.get("AttnBiasT")  # its name in ONNX's definition
+        is_known = isinstance(bias, Tensor | np.ndarray)
+        softmax = partial(attention_weights, bias=node.conversion.tensor(bias) if is_known else None)
     others: dict[str, Callable[..., Tensor]] = {"LogSoftmax": log_softmax, "Hardmax": _hardmax}
     over_rows = others.get(node.proto.op_type, softmax)
     axis = check_axis((min(1, x.rank - 1) if is_old else -1) if axis is None else axis, x.rank)

@@ -276,7 +276,8 @@ def _group_query_attention(
 
     scores = _scores(node, widened(query), widened(key), scale)
     scores = ops.tanh(scores / softcap) * softcap if softcap > 0 else scores
-    scores = biased(scores, None if attention_bias is None else _resized(attention_bias, capacity))
+    bias = None if attention_bias is None else _resized(attention_bias, capacity)
+    scores = biased(scores, bias)
     slots = ops.arange(capacity)
     reach = ops.minimum(places + 1, ends) if causal else ends
     is_hidden = ops.greater_equal(slots, reach)
@@ -289,5 +290,6 @@ def _group_query_attention(
         )
         weights = sliced(ops.softmax(ops.concat([scores, sink], 3), -1), 3, 0, capacity)
     else:
-        weights = attention_weights(scores)
+        mask = ops.where(is_hidden, scalar(-math.inf, scores), biased(scalar(0, scores), bias))
+        weights = attention_weights(scores, mask)
     return cast(_joined_heads(_by_groups(node, weights, widened(value))), query.dtype), key, value
