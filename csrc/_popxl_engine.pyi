@@ -74,6 +74,12 @@ class Plan:
     ) -> None: ...
     def suspend(self, condition: _Operand | None, operands: Sequence[_Operand], tag: int, /) -> None: ...
 
+class UndoFile:
+    """An empty file for the large entries of undo logs. It keeps a duplicate of the descriptor."""
+
+    def __init__(self, descriptor: int, /) -> None: ...
+    def seconds_writing(self) -> float: ...
+
 class Executor:
     def __init__(self, plan: Plan, timed: bool = False) -> None: ...
     def bind(self, slot: int, replica: int, array: npt.NDArray[Any], /) -> None:
@@ -102,6 +108,8 @@ class Executor:
         """Count a run that has reached its end, if the plan awaits confirmation."""
     def recover(self) -> int | None:
         """Undo any run that was not counted, and return how many were. None if that run had committed."""
+    def keep_undo_in(self, file: UndoFile | None, /) -> None:
+        """Free the undo logs, which use this file from now on, or only memory."""
     def saved_bytes(self) -> int:
         """What the replicas saved in the last run, to be able to undo it."""
     def resume(self) -> bool:

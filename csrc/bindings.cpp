@@ -174,6 +174,8 @@ class HostedExecutor {
     return idle().recover();
   }
 
+  void keep_undo_in(const std::shared_ptr<UndoFile>& file) { idle().keep_undo_in(file); }
+
   int64_t saved_bytes() {
     int64_t bytes = 0;
     for (const Replica& replica : idle().replicas()) bytes += replica.undo_log().saved_bytes();
@@ -360,6 +362,10 @@ PYBIND11_MODULE(_popxl_engine, module) {
       .def("permute", append<Exchange, int, Operand, Operand, int64_t, std::vector<int>>)
       .def("suspend", append<Suspend, std::optional<Operand>, Operands, int64_t>);
 
+  py::class_<UndoFile, std::shared_ptr<UndoFile>>(module, "UndoFile")
+      .def(py::init<int>())
+      .def("seconds_writing", &UndoFile::seconds_writing);
+
   py::class_<HostedExecutor>(module, "Executor")
       .def(py::init<const Plan&, bool>(), py::arg("plan"), py::arg("timed") = false)
       .def("bind", &HostedExecutor::bind)
@@ -369,6 +375,7 @@ PYBIND11_MODULE(_popxl_engine, module) {
            py::arg("defers_signal") = false)
       .def("confirm", &HostedExecutor::confirm)
       .def("recover", &HostedExecutor::recover)
+      .def("keep_undo_in", &HostedExecutor::keep_undo_in)
       .def("saved_bytes", &HostedExecutor::saved_bytes)
       .def("resume", &HostedExecutor::resume)
       .def("suspensions", &HostedExecutor::suspensions)

@@ -252,10 +252,19 @@ void Executor::confirm() { finished_runs_ += std::exchange(is_open_, false); }
 std::optional<int64_t> Executor::recover() {
   abandon_run();
   if (is_open_ && phase_.committed()) return std::nullopt;
-  if (std::exchange(is_open_, false)) {
-    for (Replica& replica : replicas_) replica.undo_log().restore();
-  }
+  if (is_open_ && !std::ranges::all_of(replicas_, [](Replica& r) { return r.undo_log().restore(); }))
+    return std::nullopt;
+  is_open_ = false;
   return finished_runs_;
+}
+
+void Executor::keep_undo_in(const std::shared_ptr<UndoFile>& file) {
+  abandon_run();
+  if (is_open_) {  // what it saved goes
+    phase_.restart();
+    phase_.commit();
+  }
+  for (int index = 0; index < streams_.replicas; ++index) replicas_[index].undo_log().keep_in(file, index);
 }
 
 std::pair<std::span<char>, std::span<char>> Executor::exchange_memory(int replica) const {

@@ -44,6 +44,9 @@ class Executor {
   // Counts a run that has reached its end. `proceed` does so itself, unless the plan awaits confirmation.
   void confirm();
 
+  // Frees the undo logs, which use this file from now on, or only memory if it is null.
+  void keep_undo_in(const std::shared_ptr<UndoFile>& file);
+
   // Ends any run that has not been counted, and undoes it. Gives the number of runs that have been counted,
   // or nothing if the last one had committed.
   std::optional<int64_t> recover();

@@ -1,13 +1,32 @@
 #include "runtime/undo_log.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 
+#include "runtime/cancellation.h"
 #include "runtime/copy_bytes.h"
 
 namespace popxl {
 namespace {
+
+constexpr int64_t kLeastInFile = 64 * 1024;
+constexpr size_t kBytesPerCall = 8 << 20;
+
+// Calls a function like pread until it has moved all of the memory.
+template <class Move>
+bool move_all(Move move, int descriptor, std::span<char> memory, int64_t offset) {
+  while (!memory.empty()) {
+    const ssize_t moved = move(descriptor, memory.data(), std::min(memory.size(), kBytesPerCall), offset);
+    if (moved <= 0) return false;
+    memory = memory.subspan(moved);
+    offset += moved;
+  }
+  return true;
+}
 
 int64_t blocks_in(int64_t bytes) { return (bytes + kUndoBlockBytes - 1) / kUndoBlockBytes; }
 
@@ -30,6 +49,36 @@ SparseBytes& SparseBytes::operator=(SparseBytes&& other) noexcept {
 
 SparseBytes::~SparseBytes() {
   if (data()) munmap(data(), bytes_.size());
+}
+
+UndoFile::UndoFile(int descriptor) : descriptor_(fcntl(descriptor, F_DUPFD_CLOEXEC, 0)) {}
+
+UndoFile::~UndoFile() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+bool UndoFile::write(std::span<char> memory, int64_t offset) {
+  if (has_failed_) return false;
+  const auto put = [](auto... arguments) {
+    poll_cancellation();
+    return pwrite(arguments...);
+  };
+  const auto start = std::chrono::steady_clock::now();
+  const bool is_written = move_all(put, descriptor_, memory, offset);
+  nanoseconds_ += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+  if (!is_written) has_failed_ = true;
+  return is_written;
+}
+
+bool UndoFile::read(std::span<char> memory, int64_t offset) const {
+  return move_all([](auto... arguments) { return pread(arguments...); }, descriptor_, memory, offset);
+}
+
+void UndoLog::keep_in(std::shared_ptr<UndoFile> file, int part) {
+  clear();
+  contents_ = {};
+  file_ = std::move(file);
+  file_start_ = part * capacity_;
 }
 
 void UndoLog::cover(size_t region, std::span<char> memory) {
@@ -75,21 +124,28 @@ void UndoLog::save_run(Region& region, int64_t begin, int64_t end) {
       capacity_ = 0;
       return;
     }
-    copy_bytes(contents_.data() + used_, region.memory.data() + offset, bytes);
-    entries_.push_back({region.memory.subspan(offset, bytes), {first, next}});
+    const std::span<char> memory = region.memory.subspan(offset, bytes);
+    const bool is_in_file = file_ && bytes >= kLeastInFile && file_->write(memory, file_start_ + used_);
+    if (!is_in_file) copy_bytes(contents_.data() + used_, memory.data(), bytes);
+    entries_.push_back({memory, {first, next}, is_in_file});
     std::fill(first, next, true);
     used_ += bytes;
     first = next;
   }
 }
 
-void UndoLog::restore() {
-  const char* source = contents_.data();
+bool UndoLog::restore() {
+  int64_t offset = 0;
   for (const Entry& entry : entries_) {
-    std::memcpy(entry.memory.data(), source, entry.memory.size());
-    source += entry.memory.size();
+    if (!entry.is_in_file) {
+      std::memcpy(entry.memory.data(), contents_.data() + offset, entry.memory.size());
+    } else if (!file_->read(entry.memory, file_start_ + offset)) {
+      return false;
+    }
+    offset += std::ssize(entry.memory);
   }
   clear();
+  return true;
 }
 
 void UndoLog::clear() {

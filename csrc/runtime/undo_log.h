@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -47,6 +48,25 @@ class SparseBytes {
   std::span<char> bytes_;
 };
 
+// Holds the large entries of all replicas' logs, so that the system can move them out of memory.
+class UndoFile {
+ public:
+  explicit UndoFile(int descriptor);  // it keeps a duplicate
+  UndoFile(const UndoFile&) = delete;
+  ~UndoFile();
+
+  // Each returns whether all of it was moved. After one write has failed, all do.
+  bool write(std::span<char> memory, int64_t offset);
+  bool read(std::span<char> memory, int64_t offset) const;
+
+  double seconds_writing() const { return nanoseconds_ * 1e-9; }
+
+ private:
+  int descriptor_;
+  std::atomic<bool> has_failed_ = false;
+  std::atomic<int64_t> nanoseconds_ = 0;
+};
+
 // One replica's record of what each block of its persistent memory held before the run first wrote it.
 class UndoLog {
  public:
@@ -54,13 +74,16 @@ class UndoLog {
 
   void cover(size_t region, std::span<char> memory);
 
+  // Empties the log and frees its memory. Large entries then go to a part of the file, if there is one.
+  void keep_in(std::shared_ptr<UndoFile> file, int part);
+
   // The region that holds an address, or -1 for a temporary.
   int region_of(const char* address) const;
 
   // Saves what a write is about to change. False if the log is too small, after which it saves nothing more.
   bool save(int region, const Footprint& write, Slots slots);
 
-  void restore();
+  bool restore();  // false if the file could not be read
   void clear();
 
   int64_t saved_bytes() const { return used_; }
@@ -74,6 +97,7 @@ class UndoLog {
   struct Entry {
     std::span<char> memory;
     std::span<char> flags;
+    bool is_in_file;
   };
 
   void save_run(Region& region, int64_t begin, int64_t end);
@@ -81,6 +105,8 @@ class UndoLog {
   std::vector<Region> regions_;
   int64_t capacity_;
   SparseBytes contents_;  // those of the entries, end to end
+  std::shared_ptr<UndoFile> file_;
+  int64_t file_start_ = 0;  // the file has the same layout from here on
   std::vector<Entry> entries_;
   int64_t used_ = 0;
 };

@@ -7,10 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import mmap
 import os
+import signal
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
@@ -30,7 +34,36 @@ from popxl._base.pages import (
     zeros,
 )
 
+LEAST_ON_DISK = 4 << 20  # bytes. For a program that writes less, the old values stay in memory
+
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
+_FREE_TRANSFERS = 8
+_SHARE_OF_TIME = 0.1
+
+
+class DiskAllowance:
+    """Limits the time that a Session spends on moving old values to disk, should it have new ones very often."""
+
+    def __init__(self) -> None:
+        self._since, self._seconds, self._transfers = time.monotonic(), 0.0, 0.0
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the next transfer may use the disk."""
+        is_cheap = self._seconds <= _SHARE_OF_TIME * (time.monotonic() - self._since)
+        return self._transfers < _FREE_TRANSFERS or is_cheap
+
+    def count(self, seconds: float, share: float) -> None:
+        """Count some share of a whole transfer."""
+        self._seconds += seconds
+        self._transfers += share
+
+    @contextlib.contextmanager
+    def spent(self, share: float) -> Iterator[None]:
+        """`count` the time of a block."""
+        start = time.monotonic()
+        yield
+        self.count(time.monotonic() - start, share)
 
 
 def _new_file(on_disk: bool) -> IO[bytes]:
@@ -63,6 +96,7 @@ def _fill_through_file(targets: list[Array], source: Array, on_disk: bool) -> bo
             descriptor, offset = (-1, 0) if is_zero(piece) else (file.fileno(), done - head)
             if descriptor >= 0 and os.pwrite(descriptor, piece.data, offset) < piece.size:
                 break
+            os.close(os.dup(file.fileno()))  # a network file system reports a full disk only now
             for target in targets:
                 _map_over(target[done : done + piece.size], descriptor, offset)
             release_pages(piece)
@@ -83,9 +117,10 @@ def has_files(array: Array) -> bool:
     return isinstance(owner := owner_of(array), Pages) and owner.has_files
 
 
-def move_to_disk(array: Array) -> bool:
-    """Have a file on disk hold an array that `is_paged`, in place, unless little of it takes memory. True if so."""
-    return private_share(array) > 1 / 16 and _fill_through_file([array], array, on_disk=True)
+def move_to_disk(array: Array) -> None:
+    """Have a file on disk hold an array that `is_paged`, in place, unless little of it takes memory."""
+    if private_share(array) > 1 / 16:
+        _fill_through_file([array], array, on_disk=True)
 
 
 def write_to_disk(target: Array, source: Array) -> None:
@@ -125,6 +160,21 @@ def unwritten_mapping(array: Array) -> Array | None:
     return np.frombuffer(owner, np.uint8) if is_read_only else None
 
 
+def _is_open_for_writing(path: str | os.PathLike[str]) -> bool:
+    """Linux refuses a lease on a file that any process has open to write, or mapped so. False if it cannot say."""
+    if sys.platform == "linux":
+        try:
+            with open(path, "rb", buffering=0) as file:
+                fcntl.fcntl(
+                    file, fcntl.F_SETSIG, signal.SIGURG
+                )  # SIGIO, for a writer just now, would be fatal
+                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return False
+
+
 class MappedFile:
     """The file behind an np.memmap, as it was when this was made.
 
@@ -149,6 +199,18 @@ class MappedFile:
         except OSError:
             return None
 
+    def is_steady(self) -> bool:
+        """Whether it is at rest, and any change from now on will show in `has_changed`.
+
+        Writes through a mapping that is already open need not change a file's time.
+        """
+        if self.path is None or self._status is None or not memoryview(self._mapping).readonly:
+            return False
+        tick = 0.02 if self._status.st_mtime_ns % 10**9 else 2  # of the file system's clock
+        if 0 <= (age := time.time() - self._status.st_mtime) < tick:
+            time.sleep(tick - age)
+        return not _is_open_for_writing(self.path)
+
     @property
     def key(self) -> int:
         """Equal for the views of one mapping."""
@@ -161,7 +223,9 @@ class MappedFile:
 
     @property
     def has_changed(self) -> bool:
-        """Whether it was written or cut short. A mapping keeps a file that was only replaced or removed."""
+        """Whether it was written, cut short or unmapped. A mapping keeps a file that was only replaced or removed."""
+        if self._mapping.closed:
+            return True
         then, now = self._status, self._stat()
         if then is not None and now is not None and os.path.samestat(then, now):
             return (then.st_mtime_ns, then.st_size) != (now.st_mtime_ns, now.st_size)

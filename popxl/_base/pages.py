@@ -9,6 +9,7 @@ import math
 import mmap
 import pickle
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -59,7 +60,9 @@ def zeros(shape: tuple[int, ...], dtype: Any = np.uint8) -> Array:
         raise MemoryError(f"this machine cannot allocate {nbytes:,} bytes") from None
     start = -np.frombuffer(pages, np.uint8).ctypes.data % PIECE_BYTES if huge else 0
     if huge and sys.platform == "linux":
-        with contextlib.suppress(OSError):  # the kernel may have no huge pages
+        with contextlib.suppress(
+            OSError, AttributeError
+        ):  # the kernel, or Python's build, may lack huge pages
             pages.madvise(mmap.MADV_NOHUGEPAGE)  # the last one would be mostly waste
             pages.madvise(mmap.MADV_HUGEPAGE, start, huge)
     array: Array = np.frombuffer(pages, np.uint8, nbytes, start).view(dtype)
@@ -137,7 +140,10 @@ def release_pages(array: Array) -> None:
     if isinstance(owner, np.ndarray) or (isinstance(owner, Pages) and not owner.has_files):
         return
     start, end = byte_range(array)
-    if isinstance(owner, mmap.mmap):  # reading it has also mapped the pages around it
+    # Reading it has also mapped the pages around it. But another thread's write to one of those could be lost.
+    if isinstance(owner, Pages) or (
+        isinstance(owner, mmap.mmap) and (memoryview(owner).readonly or threading.active_count() == 1)
+    ):
         first, last = byte_range(np.frombuffer(owner, np.uint8))
         start, end = max(first, start - start % PIECE_BYTES), min(last, end + -end % PIECE_BYTES)
     start, end = _whole_pages(start, end)

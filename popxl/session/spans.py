@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 import numpy as np
 
@@ -15,29 +13,6 @@ from popxl.utils import Array
 Read = Callable[[int, Array], None]  # fills an array from the device, from an element of the span on
 
 _STEP_BYTES = 4 * pages.PIECE_BYTES
-_FREE_TRANSFERS = 8
-_SHARE_OF_TIME = 0.1
-
-
-class DiskAllowance:
-    """Limits the time that a Session spends on moving host copies to disk, should it transfer them very often."""
-
-    def __init__(self) -> None:
-        self._since, self._seconds, self._transfers = time.monotonic(), 0.0, 0.0
-
-    @property
-    def is_open(self) -> bool:
-        """Whether the next transfer may use the disk."""
-        is_cheap = self._seconds <= _SHARE_OF_TIME * (time.monotonic() - self._since)
-        return self._transfers < _FREE_TRANSFERS or is_cheap
-
-    @contextmanager
-    def spent(self, share: float) -> Iterator[None]:
-        """Count the moving of one variable, which is some share of a whole transfer."""
-        start = time.monotonic()
-        yield
-        self._seconds += time.monotonic() - start
-        self._transfers += share
 
 
 def _staged(read: Read, span: Array, step: int) -> Iterator[tuple[slice, Array]]:

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from popxl._base.file_backing import MappedFile, is_paged
+from popxl._base.file_backing import LEAST_ON_DISK, DiskAllowance, MappedFile, is_paged
 from popxl._base.log import logger
 from popxl._ir import Buffer, Ir, Variable
 from popxl._ir.tensor.remote_variables import shard_count
@@ -22,13 +22,13 @@ from popxl.distributed.job import peers_holding
 from popxl.errors import RunError
 from popxl.ops.remote import remote_store
 from popxl.session.across_instances import gather, scattered_parts, warn_of_unequal_starts
-from popxl.session.spans import DiskAllowance, fetch_changes, fetch_to_disk
+from popxl.session.spans import fetch_changes, fetch_to_disk
 from popxl.utils import Array
 
 Spans: TypeAlias = dict[tuple[Buffer, int, int], Array]  # elements by buffer, replica and start
 
 _CHUNK = 1 << 20  # elements
-_LEAST_ON_DISK = 4 << 20  # bytes. The host copies of a program that writes less stay in memory
+_MOST_COPIED_FILES = 64 << 20  # bytes. Up to this, the device gets copies, so that the files may change
 
 
 class _CopiedMemory(Spans):
@@ -160,9 +160,12 @@ class Weights:
         self._replicas = program.replicas
         self._changing = self.written - unstored_variables(
             program, ir
-        )  # a buffer may be written only in part
+        )  # a store may reach only other entries
         self._written_bytes = sum(map(_host_bytes, self._changing))
         self._allowance = DiskAllowance()
+        self._reads_files = (
+            sum(_host_bytes(v) for v in self._locations if v.host_copy.is_read_only) > _MOST_COPIED_FILES
+        )
         self._files: dict[Variable, MappedFile] = {}  # those that the device reads in place
         self._watched: list[tuple[Variable, MappedFile]] | None = None  # the same, with each mapping once
         self._stored_buffers = buffers.intersection(program.remote_buffers.values())
@@ -203,23 +206,22 @@ class Weights:
             if uses_disk and is_written:
                 with self._allowance.spent(_host_bytes(variable) / self._written_bytes):
                     host.move_to_disk()
-            values = host.replica_rows() if by_replica else host.lend(memory) if lends else host.group_rows()
+            if lends:
+                values = host.lend(memory, self._reads_files)
+            else:
+                values = host.replica_rows() if by_replica else host.group_rows()
             self._files.pop(variable, None)
             if lends and (file := MappedFile.behind(values)):
                 self._files[variable] = file
             alike: dict[tuple[int, int], list[_Holder]] = {}
             for holder in location.holders:
-                alike.setdefault((holder.replica if by_replica else holder.group, holder.shard), []).append(
-                    holder
-                )
+                row = holder.replica if by_replica else holder.group
+                alike.setdefault((row, holder.shard), []).append(holder)
+            give = memory.lend if lends else memory.write_shared
             for (row, _), holders in alike.items():
-                span, replicas = (
-                    location.span(values[row], holders[0]),
-                    [holder.replica for holder in holders],
-                )
-                (memory.lend if lends else memory.write_shared)(
-                    location.buffer, replicas, location.start, span
-                )
+                span = location.span(values[row], holders[0])
+                replicas = [holder.replica for holder in holders]
+                give(location.buffer, replicas, location.start, span)
                 if span.size < location.length and variable.location_info.sharded:
                     padding = np.zeros(location.length - span.size, span.dtype)
                     memory.write_shared(location.buffer, replicas, location.start + span.size, padding)
@@ -228,7 +230,7 @@ class Weights:
 
     def _uses_disk(self, memory: Memory) -> bool:
         """Whether this transfer should leave the host copies of the written variables on disk."""
-        return memory.spares_host_memory and self._written_bytes >= _LEAST_ON_DISK and self._allowance.is_open
+        return memory.spares_host_memory and self._written_bytes >= LEAST_ON_DISK and self._allowance.is_open
 
     def check_files(self) -> None:
         """Refuse to go on if a mapped file that the device reads in place has changed since it was sent."""

@@ -3,6 +3,7 @@
 import errno
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import popxl
-from popxl import ops
+from popxl import ops, tiles
 from popxl._base import file_backing, pages
 from popxl.errors import RunError
 from popxl.extending import HandedOver, edit_variable, in_pieces, peek_variables
@@ -148,10 +149,26 @@ def test_shards_of_a_mapped_tensor_are_handed_over(tmp_path, deferred):
     assert_array_equal(whole, numbered(4, 6))
 
 
-def test_a_file_that_changes_under_the_device_is_an_error(ir, tmp_path):
-    w, _ = on_chip(mapped(tmp_path, np.zeros(MB + 1, np.float32), "r"), name="w")
+@pytest.mark.parametrize("is_large", [False, pytest.param(True, marks=measures_memory)])
+def test_a_file_may_change_if_it_is_small_or_already_open_for_writing(ir, tmp_path, monkeypatch, is_large):
+    if is_large:
+        monkeypatch.setattr("popxl.session.weights._MOST_COPIED_FILES", 0)
+    _, sink = on_chip(mapped(tmp_path, np.zeros(5000, np.float32), "r"))
+    writer = np.memmap(tmp_path / "data", np.float32, "r+") if is_large else None
+    with popxl.Session(ir) as session:
+        writer = writer if is_large else np.memmap(tmp_path / "data", np.float32, "r+")
+        for value in (1, 2):  # the second write finds its pages dirty, and so leaves the file's time alone
+            writer[...] = value
+            assert (session.run()[sink] == value - 1).all()
+            session.weights_from_host()
+        os.truncate(tmp_path / "data", 0)
+        assert (session.run()[sink] == 2).all()
+
+
+def test_a_file_that_changes_under_the_device_is_an_error(ir, tmp_path, monkeypatch):
+    monkeypatch.setattr("popxl.session.weights._MOST_COPIED_FILES", 0)
+    w, _ = on_chip(mapped(tmp_path, np.zeros(5, np.float32), "r"), name="w")
     first, path = store(w[0]), tmp_path / "data"
-    os.utime(path, (0, 0))
     with popxl.Session(ir) as session:
         with path.open("r+b") as file:
             file.write(np.float32(3).tobytes())
@@ -169,10 +186,11 @@ def test_a_file_that_changes_under_the_device_is_an_error(ir, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["r", "r+"])
-def test_a_store_over_a_borrowed_entry_is_undone_or_fetched(tmp_path, mode):
+def test_a_store_over_a_borrowed_entry_is_undone_or_fetched(tmp_path, monkeypatch, mode):
     def fail(*_):
         raise KeyError
 
+    monkeypatch.setattr("popxl.session.weights._MOST_COPIED_FILES", 0)
     file = mapped(tmp_path, numbered(3, 2), mode)
     with popxl.Ir(2).main_graph as main, popxl.in_sequence():
         buffer, fails = popxl.remote_buffer((2,), popxl.float32, 3), popxl.variable(True)
@@ -213,7 +231,7 @@ def test_an_entry_that_no_store_reaches_is_shared_though_its_neighbour_is_writte
 @measures_memory
 @pytest.mark.parametrize("groups", [1, 2])
 def test_the_host_copy_of_a_written_variable_waits_on_disk(monkeypatch, groups):
-    monkeypatch.setattr("popxl.session.weights._LEAST_ON_DISK", 0)
+    monkeypatch.setattr("popxl.session.weights.LEAST_ON_DISK", 0)
     data = numbered(groups, 3 * MB // 4 + 5).squeeze()
     data[..., MB // 8 :] = 0
     with popxl.Ir(groups).main_graph as main:
@@ -239,7 +257,8 @@ def test_the_host_copy_of_a_written_variable_waits_on_disk(monkeypatch, groups):
 
 @measures_memory
 @unsanitized
-def test_streaming_a_mapped_model_leaves_it_on_disk(ordered_ir, tmp_path):
+def test_streaming_a_mapped_model_leaves_it_on_disk(ordered_ir, tmp_path, monkeypatch):
+    monkeypatch.setattr("popxl.session.weights._MOST_COPIED_FILES", 0)
     file = mapped(tmp_path, np.ones((16, MB // 2), np.float32), "r")
     buffer, total = popxl.remote_buffer(file.shape[1:], popxl.float32, len(file)), 0
     for entry, layer in enumerate(file):
@@ -267,6 +286,56 @@ def test_replicas_that_take_turns_share_their_temporaries():
         before = resident()
         assert session.run()[sink][0] == pytest.approx((MB // 4) ** 2, rel=1e-4)
         assert resident() - before < (4 + min(os.cpu_count(), 32)) * MB
+
+
+def test_a_replica_keeps_its_temporaries_while_it_waits_to_commit():
+    def reduced(x):
+        ir = popxl.gir()
+        is_large = ir.create_graph(lambda x: ops.greater(x, popxl.constant(1.0)), x)
+        return ops.while_loop(is_large, ir.create_graph(lambda x: x - 8, x), x)[0]
+
+    with popxl.Ir(5).main_graph as main, popxl.in_sequence():
+        total = popxl.variable(np.zeros(2, np.float32), retrieval_mode="all_replicas")
+        starts = ops.cast(ops.replication_index(), popxl.float32) + np.float32([9, 2])
+        total += tiles.map(reduced, tiles.put(starts, [0, 1])).tensor
+    with popxl.Session(main.ir) as session:
+        session.run()
+    assert session.get_tensor_data(total).tolist() == [[1, -6], [-6, -5], [-5, -4], [-4, -3], [-3, -2]]
+
+
+@measures_memory
+@unsanitized
+@pytest.mark.parametrize("has_disk", [True, False])
+def test_a_large_undo_log_is_in_a_file_of_each_process(tmp_path, monkeypatch, has_disk):
+    def files():
+        links = (Path(entry.path).resolve() for entry in os.scandir("/proc/self/fd"))
+        return {link.name for link in links if link.parent == tmp_path}
+
+    def check(replica, total):
+        if total > 4:
+            raise KeyError
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path if has_disk else tmp_path / "missing"))
+    with popxl.Ir(2).main_graph as main, popxl.in_sequence():
+        starts = numbered(2, 2 * MB) % 1000
+        w = popxl.variable(starts, replica_grouping=main.ir.replica_grouping(group_size=1))
+        w += 2
+        popxl.call_host(check, [w[0]], ops.equal(ops.replication_index(), popxl.constant(0)))
+    with popxl.Session(main.ir) as session:
+        before = resident()
+        session.run(), session.run()
+        assert (resident() - before < starts.nbytes / 2) == has_disk == len(opened := files())
+        with monkeypatch.context() as forked:
+            forked.setattr(os, "getpid", lambda: -1)
+            monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+            with pytest.raises(KeyError):
+                session.run()
+            assert not files() & opened
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path if has_disk else tmp_path / "missing"))
+        with pytest.raises(KeyError):
+            session.run()
+    assert_array_equal(session.get_tensor_data(w), starts + 4)
+    assert not files() and not os.listdir(tmp_path)
 
 
 @pytest.mark.parametrize(

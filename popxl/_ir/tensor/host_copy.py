@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import mmap
+import os
 import pickle
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -18,7 +20,33 @@ from popxl.utils import Array
 if TYPE_CHECKING:
     from popxl._ir.tensor.variables import Variable
 
-_LEAST_LENT_FILE = 4 << 20  # bytes. A smaller file is copied, which is cheaper than watching it for changes
+_FREE_TURNS, _PAUSE_SECONDS = 4, 5
+
+# Sessions in several threads may send and read at once. It guards who has which memory.
+_sharing = threading.RLock()
+os.register_at_fork(
+    before=_sharing.acquire, after_in_parent=_sharing.release, after_in_child=_sharing.release
+)
+
+
+class _Pace:
+    """Notices that a loop keeps asking for something which saves memory, but takes longer than a copy."""
+
+    def __init__(self) -> None:
+        self._turns, self._until = 0, 0.0
+
+    @property
+    def is_hurried(self) -> bool:
+        """Whether it has been done several times, with no long pause."""
+        return self._turns >= _FREE_TURNS and time.monotonic() < self._until
+
+    def take_turn(self) -> bool:
+        """Count one more time, unless it `is_hurried`. False if so."""
+        if self.is_hurried:
+            return False
+        now = time.monotonic()
+        self._turns, self._until = self._turns * (now < self._until) + 1, now + _PAUSE_SECONDS
+        return True
 
 
 def _root_view(array: Array) -> Array:
@@ -27,12 +55,22 @@ def _root_view(array: Array) -> Array:
     return np.ndarray(array.shape, array.dtype, pickle.PickleBuffer(pages.as_bytes(array).data))  # type: ignore[arg-type]
 
 
+def _kept_for(borrower: object, records: dict[int, weakref.ref[Array]], make: Callable[[], Array]) -> Array:
+    """The array that a borrower still has, or a new one that is recorded for as long as the borrower has it."""
+    array = records[id(borrower)]() if id(borrower) in records else None
+    if array is None:
+        for key in [key for key, record in records.items() if record() is None]:
+            del records[key]
+        records[id(borrower)] = weakref.ref(array := _root_view(make()))
+    return array
+
+
 class HostCopy:
     """Holds a value for each replica group and, where reads give one, a value for each replica of this process.
 
     A device may borrow the groups' memory, and a user may get a view of it to edit, but never both at once: the one
     that comes second gets a twin, which shares its pages until they are edited. Before borrowed memory would be
-    written, the host copy leaves it to the borrowers.
+    written, the host copy leaves it to the borrowers. While twins are wanted often, borrowers get plain copies.
 
     Attributes:
         sends_replica_rows: Whether the device gets each replica's own value, and not its group's.
@@ -45,7 +83,8 @@ class HostCopy:
         self._variable = variable
         self._data: Array | Callable[[], Array | HandedOver]
         self._view: weakref.ref[Array] | None = None  # the user's
-        self._trimming, self._may_trim = threading.RLock(), False
+        self._copies: dict[int, weakref.ref[Array]] = {}  # as the loans
+        self._twins, self._trims, self._may_trim = _Pace(), _Pace(), False
         self._hold(data)
         self._replica_rows: Array | None = None
         self.sends_replica_rows = False
@@ -107,26 +146,28 @@ class HostCopy:
     def _is_lent(self, ignoring: object = None) -> bool:
         return any(key != id(ignoring) and loan() is not None for key, loan in list(self._loans.items()))
 
-    def lend(self, borrower: object) -> Array:
-        """`group_rows` that keep their values, except through a `write` that names this borrower."""
+    def lend(self, borrower: object, may_lend_file: bool) -> Array:
+        """`group_rows` that keep their values, except through a `write` or a `lend` that names this borrower."""
         array = self.array
-        if self._is_handed_over:
-            return self._as_rows(array)
-        if self.memmap is not None:
-            mapping = file_backing.unwritten_mapping(array)
-            is_steady = mapping is not None and mapping.size >= _LEAST_LENT_FILE
+        if self.memmap is not None and not self._is_handed_over:
+            file = file_backing.MappedFile.behind(array) if may_lend_file else None
+            is_steady = file is not None and file.is_steady()
             return self._as_rows(array if is_steady else file_backing.copy_on_disk(array, is_snapshot=True))
-        if self._is_viewed():
-            return self._as_rows(file_backing.twin_of(array))
-        loan = self._loans[id(borrower)]() if id(borrower) in self._loans else None
-        if loan is None:
-            self._loans = {key: other for key, other in list(self._loans.items()) if other() is not None}
-            self._loans[id(borrower)] = weakref.ref(loan := _root_view(array))
-        return self._as_rows(loan)
+        with _sharing:
+            array = self.array
+            if self._is_handed_over:
+                return self._as_rows(array)
+            if not self._is_viewed() and not self._twins.is_hurried:
+                return self._as_rows(_kept_for(borrower, self._loans, lambda: array))
+            if self._twins.take_turn():
+                return self._as_rows(file_backing.twin_of(array))
+            copy = _kept_for(borrower, self._copies, lambda: pages.zeros(array.shape, array.dtype))
+        pages.copy_into(copy, array)
+        return self._as_rows(copy)
 
     def writable(self, keeps_values: bool = True, borrower: object = None) -> Array:
         """`array`, which may now be written. Only `borrower`, which must then be sent it again, will notice."""
-        with self._trimming:
+        with _sharing:
             self._may_trim = False
         if callable(self._data) and keeps_values:
             self._hold(self._data())
@@ -143,15 +184,16 @@ class HostCopy:
         """`group_rows`, which may now be written."""
         return self._as_rows(self.writable())
 
-    def move_to_disk(self) -> bool:
-        """Take a large array out of memory until it is next used. False if there was nothing to move."""
+    def move_to_disk(self) -> None:
+        """Take a large array out of memory until it is next used."""
         array = self.array
         if self.is_mapped or array.nbytes < pages.PAGED_BYTES:
-            return False
-        if self._is_handed_over:
-            self._hold(file_backing.copy_on_disk(array))
-            return True
-        return file_backing.is_paged(array) and not self._is_lent() and file_backing.move_to_disk(array)
+            return
+        with _sharing:
+            if self._is_handed_over:
+                self._hold(file_backing.copy_on_disk(array))
+            elif file_backing.is_paged(array) and not self._is_lent():
+                file_backing.move_to_disk(array)
 
     def replica_rows(self) -> Array:
         """A flat row for each replica of this process. Each starts as its group's."""
@@ -172,12 +214,14 @@ class HostCopy:
         array = self.array
         if self.memmap is not None:
             return array
-        with self._trimming:
+        with _sharing:
+            array = self.array
             view = None if self._view is None else self._view()
             if view is None:
                 if self._is_handed_over:
                     self._hold(file_backing.copy_on_disk(array))
                 elif self._is_lent():
+                    self._twins.take_turn()
                     self._hold(file_backing.twin_of(array))
                 view = _root_view(self.array)
                 self._view = weakref.ref(view, self._trim if view.nbytes >= pages.PAGED_BYTES else None)
@@ -186,12 +230,17 @@ class HostCopy:
 
     def _trim(self, _: object) -> None:
         """Once the user's last view has gone, leave the pages that it only read to the file that has them."""
-        if self._trimming.acquire(blocking=False):
+        if _sharing.acquire(blocking=False):
             try:
-                if self._may_trim and not self._is_viewed() and not self._is_lent():
+                if (
+                    self._may_trim
+                    and not self._is_viewed()
+                    and not self._is_lent()
+                    and self._trims.take_turn()
+                ):
                     pages.release_pages(self.array)
             finally:
-                self._trimming.release()
+                _sharing.release()
 
     def write(self, data: Array | HandedOver, by_replica: bool = False, borrower: object = None) -> None:
         """Set the values. An initialiser that has not been called yet never will be, unless `by_replica`."""

@@ -12,11 +12,13 @@ import numpy as np
 
 from popxl import ops
 from popxl._base import pages
+from popxl._base.file_backing import LEAST_ON_DISK
 from popxl._ir import Buffer
 from popxl.backends.collectives import EXCHANGES, disagreement
 from popxl.backends.cpu.addresses import could_provide
 from popxl.backends.cpu.memory import PersistentMemory
 from popxl.backends.cpu.plan import PlanWriter
+from popxl.backends.cpu.undo_file import UndoStorage
 from popxl.backends.cross_process import cross_process_collectives
 from popxl.backends.host_calls import serve_host_call
 from popxl.compiler import CompilationOptions, Function, Program
@@ -64,13 +66,16 @@ class EngineExecutable(Executable):
         # Variables may have a host copy in memory too. The undo log may take half of the memory that is left.
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // program.replicas
         spare = max(0, memory - 2 * addresses.state_bytes - self._arena_bytes) // 2
+        capacity = min(spare, addresses.state_bytes + addresses.remote_bytes)
         writer.plan.set_undo(
             [addresses.state, addresses.remote],
-            capacity=min(spare, addresses.state_bytes + addresses.remote_bytes),
+            capacity=capacity,
             saves_all=self._cross_process is not None or _communicates_conditionally(program),
             awaits_confirmation=self._cross_process is not None,  # another instance may still fail
         )
         self._executor = _popxl_engine.Executor(writer.plan)
+        self._undo = UndoStorage(self._executor)
+        self._undo_is_large = self.spares_host_memory and capacity * program.replicas >= LEAST_ON_DISK
         self._memory.bind(self._executor)
         for replica, arenas in enumerate(self._arenas):
             for slot, array in {**addresses.shared, **arenas}.items():
@@ -116,7 +121,8 @@ class EngineExecutable(Executable):
         return first.size == data.nbytes and first.ctypes.data == data.ctypes.data
 
     def forget_variables(self) -> None:
-        """Give up the temporaries' memory too."""
+        """Give up the memory of the temporaries and of the undo log too."""
+        self._undo.close()
         self._memory.forget_variables()
         for arena in (arena for arenas in self._arenas for arena in arenas.values()):
             pages.discard(arena)
@@ -130,6 +136,8 @@ class EngineExecutable(Executable):
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], transfers: int) -> Sequence[int]:
         """Run once, and count the transfers on each stream."""
+        if self._undo_is_large:
+            self._undo.prepare_run()
         if self._cross_process is None:
             self._run_locally(inputs, outputs, transfers)
         else:

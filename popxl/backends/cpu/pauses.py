@@ -15,9 +15,8 @@ from popxl.ops.transfers import call_host
 def pauses_of(functions: Sequence[Function]) -> dict[Function, list[int]]:
     """The positions in each function at which a replica may wait, there or in a callee. Callees come first.
 
-    It waits at an exchange and for the host. If a run can be undone, it also waits before the write that commits.
+    It waits at an exchange, for the host, and before the write that commits a run, which may be any lasting one.
     """
-    may_undo = any(i.callees or i.kind is call_host.kind for function in functions for i in function.body)
     given_persistent: set[Buffer] = set()
 
     def is_persistent(buffer: Buffer) -> bool:
@@ -35,7 +34,7 @@ def pauses_of(functions: Sequence[Function]) -> dict[Function, list[int]]:
             if i.kind in EXCHANGES
             or i.kind is call_host.kind
             or any(pauses[callee] for callee in i.callees)
-            or (may_undo and any(is_persistent(view.buffer) for view in i.written))
+            or any(is_persistent(view.buffer) for view in i.written)
         ]
     return pauses
 
