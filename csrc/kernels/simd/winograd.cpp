@@ -140,16 +140,21 @@ struct Cursor {
 };
 
 template <int kSize>
-POPXL_INLINE auto reader(float* first, int64_t stride) {
-  return [cursor = Cursor{first}, stride](int position) mutable __attribute__((always_inline)) {
-    return load(cursor.step(stride * (position / kSize + 1 < kSize ? kSize : 1 - kSize * (kSize - 1))));
-  };
-}
+struct Reader {
+  Cursor cursor;
+  int64_t stride;
 
-POPXL_INLINE auto writer(float* first, int64_t stride) {
-  return [cursor = Cursor{first}, stride](int, Floats values) mutable
-      __attribute__((always_inline)) { store(cursor.step(stride), values); };
-}
+  POPXL_INLINE Floats operator()(int position) {
+    return load(cursor.step(stride * (position / kSize + 1 < kSize ? kSize : 1 - kSize * (kSize - 1))));
+  }
+};
+
+struct Writer {
+  Cursor cursor;
+  int64_t stride;
+
+  POPXL_INLINE void operator()(int, Floats values) { store(cursor.step(stride), values); }
+};
 
 // The address of each pixel of a square of the image, or `outside`.
 template <int kSize, class T>
@@ -180,7 +185,7 @@ void from_image(const TileLine& line, Squares target) {
       asm("" : "+m"(pixels));  // or they are all copied to other places on the stack
       transform_square<kT>([&](int position)
                                __attribute__((always_inline)) { return load(pixels[position] + at); },
-                           writer(square + at, target.position_stride));
+                           Writer{{square + at}, target.position_stride});
     }
     if (whole == line.channels) continue;
     float rest[kSize * kSize][kLanes];
@@ -188,7 +193,7 @@ void from_image(const TileLine& line, Squares target) {
     for (int i = 0; i < kSize * kSize; ++i)
       store(rest[i], load_lanes(pixels[i] + whole, line.channels - whole));
     transform_square<kT>([&](int position) __attribute__((always_inline)) { return load(rest[position]); },
-                         writer(square + whole, target.position_stride));
+                         Writer{{square + whole}, target.position_stride});
   }
 }
 
@@ -202,7 +207,7 @@ bool to_image(Squares source, const TileLine& line) {
     locate<kSide>(line, line.left + tile * kSide, unused, pixels);
     for (int64_t at = 0; at < line.channels; at += kLanes) {
       faults += transform_square<kT>(
-          reader<kT.columns>(source.data + tile * source.stride + at, source.position_stride),
+          Reader<kT.columns>{{source.data + tile * source.stride + at}, source.position_stride},
           [&](int position, Floats values)
               __attribute__((always_inline)) { store(pixels[position] + at, values); });
     }
@@ -216,8 +221,8 @@ bool transform_squares(Squares source, int64_t count, int64_t length, Squares ta
   for (int64_t i = 0; i < count; ++i) {
     for (int64_t at = 0; at < length; at += kLanes) {
       faults += transform_square<kT>(
-          reader<kT.columns>(source.data + i * source.stride + at, source.position_stride),
-          writer(target.data + i * target.stride + at, target.position_stride));
+          Reader<kT.columns>{{source.data + i * source.stride + at}, source.position_stride},
+          Writer{{target.data + i * target.stride + at}, target.position_stride});
     }
   }
   return sum_lanes(faults) == 0;

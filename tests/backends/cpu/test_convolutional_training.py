@@ -1,0 +1,55 @@
+"""The engine's own forms of batch norm, of a pool that breaks ties, and of a convolution's update."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import popxl
+from popxl import ops
+from tests.building import values
+from tests.compiler.programs import built, optimised
+
+
+def gradients(forward, inputs, seeds):
+    graph = popxl.gir().create_graph(forward, *inputs)
+    site, info = ops.call_with_info(graph, *inputs), popxl.transforms.autodiff(graph)
+    return *site.outputs, *ops.call(info.graph, *seeds, inputs_dict=info.inputs_dict(site))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "mean", "error"),
+    [
+        ((5, 19, 7, 9), "float32", 1e5, 2e-6),
+        ((300, 9), "float32", 0, 2e-6),
+        ((3, 8, 50), "float16", 99, 1e-3),
+    ],
+)
+def test_batch_norm_and_the_gradients_of_its_three_results(ir, shape, dtype, mean, error):
+    rng, axes, vector = np.random.default_rng(0), (0, *range(2, len(shape))), shape[1:2]
+    arrays = [rng.standard_normal(each) for each in (shape, vector, vector) * 2]
+    arrays = [array.astype(dtype) for array in (arrays[0] + mean, *arrays[1:])]
+    x, scale, bias, *seeds = (torch.tensor(array).double().requires_grad_() for array in arrays)
+    results = functional.batch_norm(x, None, None, scale, bias, True), x.mean(axes), x.var(axes, correction=0)
+    expected = *results, *torch.autograd.grad(results, (x, scale, bias), seeds)
+    tensors = list(map(popxl.variable, arrays))
+    found = values(*gradients(lambda *ts: ops.batch_norm_training(*ts), tensors[:3], tensors[3:]))
+    for result, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(result, wanted.detach(), rtol=0, atol=error * wanted.abs().max().item())
+
+
+def test_a_step_stores_neither_deviations_nor_positions_nor_the_weights_gradient():
+    def forward(x, w, scale):
+        y = ops.relu(ops.batch_norm_training(ops.conv(x, w), scale, scale)[0])
+        return ops.max_pool_breaking_ties(y, (2, 2), (2, 2))
+
+    def step(_):
+        shapes = (2, 3, 6, 6), (8, 3, 3, 3), (8,), (2, 8, 2, 2)
+        x, w, scale, seed = (popxl.variable(np.ones(shape, np.float32)) for shape in shapes)
+        with popxl.in_sequence():
+            ops.scaled_add_(w, gradients(forward, (x, w, scale), [seed])[-2], b=-0.1)
+
+    kinds = [instruction.kind.name for function in optimised(built(step)) for instruction in function.body]
+    assert kinds.count("channel_moments") == 2
+    assert {"max_pool_taps", "max_pool_taps_grad+map", "conv_weight_grad+map"} <= set(kinds)
+    assert not {"sum", "put_along_axis_"} & set(kinds)
