@@ -18,8 +18,9 @@ namespace {
 constexpr int64_t kShortStrip = 48, kTallStrip = 96, kManyKeys = 1024;
 constexpr int64_t kPairFloats = 4096, kDepthStep = 128;  // so much of a right factor stays in L1 for a strip
 constexpr int64_t kGroupElements = 2048;                 // go through all steps between the products together
-constexpr int64_t kMostSums = 4;                         // partial sums of one batch's transposed products
-constexpr int64_t kPrefetchedBytes = 1 << 18;            // the most of a matrix that is fetched a batch ahead
+constexpr int64_t kTaskScores = 4096;
+constexpr int64_t kMostSums = 4;               // partial sums of one batch's transposed products
+constexpr int64_t kPrefetchedBytes = 1 << 18;  // the most of a matrix that is fetched a batch ahead
 
 Matrix matrix_of(const Operand& operand, Slots slots, int64_t batch) {
   return {batch_data(operand, slots, batch), operand.strides.end()[-2], operand.strides.back(),
@@ -69,7 +70,7 @@ class AttentionKernel final : public Kernel {
     Columns* visible = nullptr;
     if (work_.scores && work_.gradient_bound > 0) {
       visible = visible_scratch.reserve<Columns>(work_.batches * strips_);
-      parallel_for(work_.batches * strips_, [&](int64_t task) {
+      for_each_task(strips_, [&](int64_t task) {
         const int64_t batch = task / strips_, row = task % strips_ * strip_rows_;
         if (work_.owner_of(batch) != batch) return;
         visible[task] = work_.visible_keys(slots, batch * work_.queries + row, rows_from(row));
@@ -77,7 +78,7 @@ class AttentionKernel final : public Kernel {
     }
     const bool shares_sums = parts_ > 1 && sum_floats_ > 0;
     float* sums = shares_sums ? sum_scratch.reserve<float>(work_.batches * parts_ * sum_floats_) : nullptr;
-    parallel_for(work_.batches * parts_, [&](int64_t task) {
+    for_each_task(parts_, [&](int64_t task) {
       thread_local Scratch scratch;
       float* memory = scratch.reserve<float>(floats_ + (sums ? 0 : sum_floats_));
       Task own{slots, task / parts_, memory, sums ? sums + task * sum_floats_ : memory + floats_};
@@ -107,6 +108,15 @@ class AttentionKernel final : public Kernel {
     bool has_key_norms = false;
     std::array<double, 8> norms = {};  // of each factor, squared
   };
+
+  // Calls visit(0) to visit(batches * each - 1) on all threads, several at a time if the batches are small.
+  template <class Visit>
+  void for_each_task(int64_t each, const Visit& visit) const {
+    const int64_t count = work_.batches * each, run = ceil_div(kTaskScores, work_.queries * work_.keys);
+    parallel_for(ceil_div(count, run), [&](int64_t task) {
+      for (int64_t i = task * run; i < std::min(count, (task + 1) * run); ++i) visit(i);
+    });
+  }
 
   static int64_t result_stride(const Attention::Product& product) {
     return round_up(columns_of(product.result), kWidestVector);
@@ -231,66 +241,62 @@ class AttentionKernel final : public Kernel {
       std::fill(first - task.keys.begin, first, 0.0f);
       std::fill_n(first + columns, work_.keys - task.keys.end, 0.0f);
     }
-    Prefetches ahead = prefetches(task);
     for (size_t i = 0; i < work_.products.size(); ++i) {
-      multiply_strip(task, i, work_.products[i].of_gradient ? gradients : weights, std::exchange(ahead, {}));
+      multiply_strip(task, i, work_.products[i].of_gradient ? gradients : weights);
     }
   }
 
-  // The next strip's rows of the factors, and this strip's share of the next batch's keys.
-  Prefetches prefetches(const Task& task) const {
-    Prefetches list;
-    const bool is_last = task.row + task.rows == work_.queries, has_next = task.batch + 1 < work_.batches;
-    const int64_t row = is_last ? 0 : task.row + task.rows;
-    const auto add_rows = [&](const Operand& operand) {
-      if (is_last && !has_next) return;
-      const Matrix matrix = matrix_of(operand, task.slots, task.batch + is_last);
-      add_prefetch(list, from(matrix, row, 0), rows_from(row), columns_of(operand));
-    };
-    if (work_.kept) add_rows(*work_.kept);
-    for (const auto& [operand, is_left, by_queries] : work_.factors) {
-      if (by_queries) add_rows(operand);
-      int64_t runs = rows_of(operand), length = columns_of(operand);
-      if (by_queries || !has_next || parts_ > 1 || runs * length * size_of(operand.dtype) > kPrefetchedBytes)
-        continue;
-      Matrix matrix = matrix_of(operand, task.slots, task.batch + 1);
-      if (matrix.column_stride != 1) matrix = transposed(matrix), std::swap(runs, length);
-      const int64_t first = runs * task.row / work_.queries,
-                    end = runs * (task.row + task.rows) / work_.queries;
-      add_prefetch(list, from(matrix, first, 0), end - first, length);
-    }
-    return list;
+  // Adds the next strip's rows of an operand, or this strip's share of the next batch's keys.
+  void fetch_ahead(Prefetches& list, const Task& task, const Operand& operand, bool by_queries) const {
+    const int64_t end = task.row + task.rows, batch = task.batch + (!by_queries || end == work_.queries);
+    if (batch == work_.batches) return;
+    Matrix matrix = matrix_of(operand, task.slots, batch);
+    int64_t runs = rows_of(operand), length = columns_of(operand);
+    if (by_queries) return add_prefetch(list, from(matrix, end % runs, 0), rows_from(end % runs), length);
+    if (parts_ > 1 || runs * length * element_size(matrix) > kPrefetchedBytes) return;
+    if (matrix.column_stride != 1) matrix = transposed(matrix), std::swap(runs, length);
+    const int64_t first = runs * task.row / work_.queries;
+    add_prefetch(list, from(matrix, first, 0), runs * end / work_.queries - first, length);
   }
 
   void multiply_pair(const Task& task, size_t pair, FloatRows target) const {
     const int64_t depth = columns_of(work_.factors[pair].operand);
     const int64_t step = round_up(ceil_div(kPairFloats, depth), tiles_.panel_width);
     const Matrix a = as_matrix({task.memory + packings_[pair].offset, packings_[pair].width});
+    Prefetches ahead;
+    for (size_t i : {pair, pair + 1}) fetch_ahead(ahead, task, work_.factors[i].operand, i == pair);
+    if (work_.kept) fetch_ahead(ahead, task, *work_.kept, true);
     for (int64_t done = 0; done < task.keys.size(); done += step) {
       tiles_.multiply({task.rows, depth, std::min(step, task.keys.size() - done)}, a,
-                      panels(task, pair + 1, 0, task.keys.begin + done), rows_at(target, 0, done), false, {},
-                      {});
+                      panels(task, pair + 1, 0, task.keys.begin + done), rows_at(target, 0, done), false,
+                      done > 0 ? Prefetches() : ahead, {});
     }
   }
 
-  void multiply_strip(const Task& task, size_t index, FloatRows strip, const Prefetches& ahead) const {
+  void multiply_strip(const Task& task, size_t index, FloatRows strip) const {
     const Attention::Product& product = work_.products[index];
     const int64_t width = columns_of(product.result), keys = task.keys.size();
     const FloatRows result{(product.transposed ? task.sums : task.memory) + results_[index],
                            result_stride(product)};
+    Prefetches ahead;
+    fetch_ahead(ahead, task, work_.factors[product.factor].operand, product.transposed);
+    fetch_ahead(ahead, task, product.result, !product.transposed);
     if (product.transposed) {
       return tiles_.multiply({keys, task.rows, width}, transposed(as_matrix(strip)),
                              panels(task, product.factor, 0, 0), rows_at(result, task.keys.begin, 0), true,
                              ahead, {});
     }
+    const Matrix target = from(matrix_of(product.result, task.slots, task.batch), task.row, 0);
+    const bool is_direct = target.dtype == DType::Float32 && target.column_stride == 1;
+    const FloatRows c =
+        is_direct ? FloatRows{reinterpret_cast<float*>(target.data), target.row_stride} : result;
     const int64_t step = ceil_div(keys, ceil_div(keys, kDepthStep));
     for (int64_t done = 0; done < keys; done += step) {
       tiles_.multiply({task.rows, std::min(step, keys - done), width}, as_matrix(rows_at(strip, 0, done)),
-                      panels(task, product.factor, task.keys.begin + done, 0), result, done > 0,
+                      panels(task, product.factor, task.keys.begin + done, 0), c, done > 0,
                       done > 0 ? Prefetches() : ahead, {});
     }
-    packs_.write(result, task.rows, width,
-                 from(matrix_of(product.result, task.slots, task.batch), task.row, 0));
+    if (!is_direct) packs_.write(result, task.rows, width, target);
   }
 
   void write_sums(Slots slots, int64_t batch, float* sums) const {

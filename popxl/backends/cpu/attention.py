@@ -23,7 +23,7 @@ from popxl.compiler.program import COPY
 from popxl.ops.activations import softmax_grad
 
 _LEAST_QUERIES = 16  # fewer do not repay packing a longer run of keys and values, as in decoding
-_FEW_SCORES = 1024  # here it matters more that there are fewer kernels
+_FEW_SCORES = 1024  # smaller heads are faster as plain products, unless there are no more scores in all
 _MAX_WIDTH, _MAX_KEYS, _MAX_PRODUCTS = 256, 2**16, 4
 # The probabilities are kept for the gradient, and not computed again, up to this many times the queries' size.
 _KEPT_RATIO = 4
@@ -90,7 +90,9 @@ class _Attention:
         _need(len(set(self.members)) == len(self.members) and flow.are_free(self.members))
         self.shape = self._with_groups(_refined(shapes))
         _need(len(self.shape) > 1 and self.shape[-1] == self.keys and 0 < len(self.products) <= _MAX_PRODUCTS)
-        _need(self.shape[-2] >= (_LEAST_QUERIES if self.size > _FEW_SCORES else 2))
+        queries = self.shape[-2]
+        is_large = queries >= _LEAST_QUERIES and queries * self.keys >= _FEW_SCORES
+        _need(is_large or (queries > 1 and self.size <= _FEW_SCORES))
 
     def _with_groups(self, shape: Shape) -> Shape:
         """Split the heads into the groups over which the keys were repeated, so that they need no copy."""

@@ -155,7 +155,7 @@ def test_other_forms(name):
 
 
 def test_float16_rounds_between_the_ops():
-    q, k, v, dy = operands(20, 20, 1, dtype=np.float16)
+    q, k, v, dy = operands(33, 33, 1, dtype=np.float16)
     step = Step(attend(lambda scores: scores + 2000), [q, k, v, dy])  # which leaves whole numbers
     assert len(step.kernels) == 2
     step.check([q, k, v, dy], tolerance=1e-3)
@@ -208,7 +208,7 @@ def test_imported_attention_skips_keys_and_gives_zeros_for_a_masked_row(source):
 
 
 def test_a_single_query_keeps_its_products():
-    assert not Step(attend(), operands(1, 64, 8)).kernels
+    assert not Step(attend(), operands(1, 2000, 8)).kernels
 
 
 def test_the_thread_count_changes_nothing():
