@@ -29,7 +29,9 @@ class FilterGradient final : public Kernel {
                           : std::clamp<int64_t>(
                                 std::min(kWidestVector / filters.inputs, kBlockOutputs / filters.outputs), 1,
                                 filters.groups)),
-        block_inputs_(channels_per_step(filters.inputs, patches.taps(), kBlockLength)),
+        block_inputs_(
+            channels_per_step(filters.inputs, patches.taps(),
+                              std::clamp(patches.taps() * kWidestVector, kBlockLength, 2 * kBlockLength))),
         block_outputs_(ceil_div(filters.outputs, ceil_div(filters.outputs, kBlockOutputs))),
         input_blocks_(ceil_div(filters.inputs, block_inputs_)),
         output_blocks_(ceil_div(filters.outputs, block_outputs_)),
