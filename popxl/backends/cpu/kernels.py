@@ -207,7 +207,7 @@ KERNELS = {
     MATMUL_MAP: Kernel(_matmul_map),
     PACK_PANELS: Kernel(lambda i: KernelCall("pack_panels", i.operands[:1], i.operands[1:])),
     SOFTMAX_MAP: Kernel(lambda i: KernelCall("softmax", i.operands[:1], map=epilogue_call(i))),
-    EXP_SUMS: Kernel(lambda i: KernelCall("exp_sums", i.operands[:1], i.operands[1:])),
+    EXP_SUMS: Kernel(lambda i: KernelCall("exp_sums", i.operands[:1], i.operands[1:]), contiguous=True),
     ATTENTION: Kernel(_attention),
     ops.softmax.kind: Kernel(partial(_softmax, "softmax"), _is_vectorised, contiguous=True),
     softmax_grad.kind: Kernel(partial(_softmax, "softmax_grad"), _is_vectorised, contiguous=True),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from popxl import ops
 from popxl._ir import Buffer, View
@@ -63,14 +63,15 @@ def recompute(body: list[Instruction]) -> list[Instruction]:
 
 def _overwritable(instruction: Instruction) -> list[View]:
     """The reads of which the kernel has finished with each element before it writes that position."""
-    reads = instruction.operands[: instruction.modes.count(READ)]
     own = () if instruction.kind in (MAP, SOFTMAX_MAP) else kernel_reads(instruction)
-    return [
-        view
-        for view in reads[len(own) :]
-        if all(other.buffer is not view.buffer for other in own)
-        and all(other == view for other in instruction.operands if other.buffer is view.buffer)
-    ]
+    uses = Counter([view.buffer for view in (*own, *instruction.written)])
+    reads = dict.fromkeys(instruction.operands[len(own) : instruction.modes.count(READ)])
+    uses.update([view.buffer for view in reads])
+    return [view for view in reads if uses[view.buffer] == 1]
+
+
+def _layout(view: View) -> tuple[object, ...]:
+    return view.dtype, view.buffer.size, view.offset, view.shape, view.strides
 
 
 def overwrite_dying(body: list[Instruction]) -> list[Instruction]:
@@ -80,25 +81,17 @@ def overwrite_dying(body: list[Instruction]) -> list[Instruction]:
         if bases and any(view.buffer in bases for view in instruction.operands):
             instruction = rebased(instruction, bases)
         if instruction.kind.elementwise and "program" in instruction.attributes:
-            for result in instruction.written:
-                buffer = result.buffer
-                if buffer not in lives or lives[buffer][0] != position or result.size != buffer.size:
-                    continue
-                for view in _overwritable(instruction):
-                    first, last = lives.get(view.buffer, (0, -1))
-                    is_like = view[1:] == result[1:] and (view.dtype, view.buffer.size) == (
-                        buffer.dtype,
-                        buffer.size,
-                    )
-                    # What a transfer loads may be borrowed, but only if nothing writes it.
-                    if (
-                        last == position
-                        and is_like
-                        and body[first].kind in KERNELS
-                        and view not in instruction.written
-                    ):
-                        bases[buffer], lives[view.buffer][1] = view.buffer.whole(), lives[buffer][1]
-                        instruction = rebased(instruction, bases)
-                        break
+            dying = defaultdict(list)
+            for view in _overwritable(instruction):
+                first, last = lives.get(view.buffer, (0, -1))
+                # What a transfer loads may be borrowed, but only if nothing writes it.
+                if last == position and body[first].kind in KERNELS:
+                    dying[_layout(view)].append(view.buffer)
+            for result in instruction.written if dying else ():
+                first, last = lives.get(result.buffer, (-1, -1))
+                if first == position and result.size == result.buffer.size and dying[_layout(result)]:
+                    buffer = dying[_layout(result)].pop()
+                    bases[result.buffer], lives[buffer][1] = buffer.whole(), last
+                    instruction = rebased(instruction, bases)
         new.append(instruction)
     return new

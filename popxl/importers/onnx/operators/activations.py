@@ -114,8 +114,9 @@ def _softmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
     softmax: Callable[..., Tensor] = partial(ops.softmax, axis=-1)
     if is_attention:
         bias = node.scope.values.get("AttnBiasT")  # its name in ONNX's definition
-        is_known = isinstance(bias, Tensor | np.ndarray)
-        softmax = partial(attention_weights, bias=node.conversion.tensor(bias) if is_known else None)
+        if isinstance(bias, np.ndarray):
+            bias = node.conversion.tensor(bias)
+        softmax = partial(attention_weights, bias=bias if isinstance(bias, Tensor) else None)
     others: dict[str, Callable[..., Tensor]] = {"LogSoftmax": log_softmax, "Hardmax": _hardmax}
     over_rows = others.get(node.proto.op_type, softmax)
     axis = check_axis((min(1, x.rank - 1) if is_old else -1) if axis is None else axis, x.rank)
