@@ -14,6 +14,11 @@ constexpr int64_t kStepsBetweenPolls = 16;
 
 thread_local Scratch patch_scratch, dy_scratch, sum_scratch;
 
+// Longer rows keep whole vectors of channels for a large window, and all the taps together for half partials.
+int64_t block_length(int64_t taps, bool in_half) {
+  return in_half || taps * kWidestVector > kBlockLength ? 2 * kBlockLength : kBlockLength;
+}
+
 class FilterGradient final : public Kernel {
  public:
   FilterGradient(const Patches& patches, const Image& dy, const Filters& filters, const MapSpec& result,
@@ -29,9 +34,8 @@ class FilterGradient final : public Kernel {
                           : std::clamp<int64_t>(
                                 std::min(kWidestVector / filters.inputs, kBlockOutputs / filters.outputs), 1,
                                 filters.groups)),
-        block_inputs_(
-            channels_per_step(filters.inputs, patches.taps(),
-                              std::clamp(patches.taps() * kWidestVector, kBlockLength, 2 * kBlockLength))),
+        block_inputs_(channels_per_step(filters.inputs, patches.taps(),
+                                        block_length(patches.taps(), half.has_value()))),
         block_outputs_(ceil_div(filters.outputs, ceil_div(filters.outputs, kBlockOutputs))),
         input_blocks_(ceil_div(filters.inputs, block_inputs_)),
         output_blocks_(ceil_div(filters.outputs, block_outputs_)),
