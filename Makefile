@@ -9,7 +9,7 @@ CPP := $(shell find csrc popxl tests -name '*.cpp' -o -name '*.h')
 # Packages are byte-compiled as they are first imported. Without that, each process of a test compiles PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-asan test-tsan test-clang test-large test-install test-versions test-aarch64 test-poplar test-ipu test-torch-ops test-tuning test-release fuzz lint format bench bench-overheads bench-scaling bench-tiles bench-ipu-model engine-objects clean
+.PHONY: demo docs test test-asan test-tsan test-clang test-large test-install test-versions test-aarch64 test-poplar test-ipu test-torch-ops test-tuning test-release fuzz lint format bench bench-overheads bench-scaling bench-tiles bench-ipu-model llama-7b engine-objects clean
 
 demo: $(VENV)/.examples
 	$(BIN)/popxl demo
@@ -96,6 +96,10 @@ bench-tiles: $(VENV)/.bench
 # CSV is the path of the published measurements. Without it, only whole models are compared and timed.
 bench-ipu-model: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.ipu_model --models $(CSV) $(ARGS)
+
+# Needs 15 GB of memory, and keeps 13.5 GB of weights in ~/.cache/popxl. ARGS="--file PATH" puts them elsewhere.
+llama-7b: $(VENV)/.examples
+	$(BIN)/python -m benchmarks.llama_7b $(ARGS)
 
 clean:
 	rm -rf $(VENV) build

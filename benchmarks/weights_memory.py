@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
+import gc
 import multiprocessing
 import sys
 import tempfile
@@ -15,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 import popxl
+from benchmarks import weights_clients as clients
 from benchmarks.memory import peak_resident_bytes
 from popxl import ops
 
@@ -94,6 +97,24 @@ def _infer(
     return LAYERS * WIDTH * WIDTH * dtype.itemsize
 
 
+def _train_in_a_loop() -> int:
+    """Several updates in each run, so that the undo log has every weight."""
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        weights = [popxl.variable(layer) for layer in _layers()]
+
+        def update(*weights: popxl.TensorByRef) -> None:
+            for w in weights:
+                w += 1
+
+        ops.repeat(ir.create_graph(update, *weights), 2, *weights)
+    with popxl.Session(ir) as session:
+        for _ in range(RUNS):
+            session.run()
+    assert session.get_tensor_data(weights[-1])[0, 0] == 2 * RUNS
+    return LAYERS * WIDTH * WIDTH * 4
+
+
 def _made(model: Callable, replicas: int, folder: Path, **options: object) -> Callable[[], int]:
     return partial(_infer, model, _layers(), replicas, **options)
 
@@ -106,12 +127,21 @@ def _from_file(model: Callable, replicas: int, mode: str, folder: Path) -> Calla
     return partial(_infer, model, iter(_mapped(folder, mode)), replicas)
 
 
+def _client(prepare: Callable, *args: object, **options: object) -> Case:
+    def prepared(folder: Path) -> Callable[[], int]:
+        work = prepare(*args, _layers(), folder, **options)
+        return lambda: work() or LAYERS * WIDTH * WIDTH * popxl.float32.itemsize
+
+    return Case(prepared)
+
+
 CASES = {
     **{f"variables, {n} replicas": Case(partial(_made, _on_chip, n)) for n in (1, 4, 16, 64)},
     "variables, 16 replicas with all-reduces": Case(partial(_made, partial(_on_chip, reduces=True), 16)),
     "variables, 3 sessions": Case(partial(_made, _on_chip, 1, sessions=3)),
     "variables, cast to float16": Case(partial(_made, _on_chip, 1, dtype=popxl.float16)),
     "variables, beyond arrays that the user keeps": Case(_kept),
+    "variables, updated in a loop": Case(lambda folder: _train_in_a_loop),
     "constants, 4 replicas": Case(partial(_made, _constants, 4)),
     **{f"remote variables, {n} replicas": Case(partial(_made, _remote, n)) for n in (1, 16)},
     **{
@@ -124,13 +154,26 @@ CASES = {
         )
         for mode in ("r", "r+")
     },
+    "checkpoint loaded and saved, 4 replicas": _client(clients.saved, "save_checkpoint", "load_checkpoint"),
+    "safetensors loaded and saved, 4 replicas": _client(clients.saved, "save_weights", "load_weights"),
+    "safetensors loaded with a cast, 4 replicas": _client(
+        clients.saved, "save_weights", "load_weights", dtype="bfloat16"
+    ),
+    "from_onnx, 4 replicas": _client(clients.from_onnx, False),
+    "from_onnx with external data, 4 replicas": _client(clients.from_onnx, True),
+    "popart, constant weights": _client(clients.on_popart, True),
+    "popart, variable weights": _client(clients.on_popart, False),
+    "from_torch, beyond the module, 4 replicas": _client(clients.from_torch, False),
+    "poptorch, beyond the module": _client(clients.from_torch, True),
 }
 
 
 def _measured(name: str) -> tuple[int, int]:
     with tempfile.TemporaryDirectory() as folder:
         work = CASES[name].prepare(Path(folder))
+        gc.collect()
         if sys.platform == "linux":  # the peak starts again from what is resident now
+            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # memory to reuse would hide growth
             Path("/proc/self/clear_refs").write_text("5")
         before = peak_resident_bytes()
         return work(), peak_resident_bytes() - before

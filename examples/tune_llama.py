@@ -16,7 +16,8 @@ import numpy as np
 
 import popxl
 import popxl_addons as addons
-from popxl import Tensor, ops
+from popxl import ReplicaGrouping, Tensor, ops
+from popxl_addons.initializers import filled
 from popxl_addons.layers import Embedding, Linear, RMSNorm
 from popxl_addons.ops.rotary_pos_embed import rotary_pos_embed, trig_table_constants
 from popxl_addons.optimizers import AdamW
@@ -41,31 +42,53 @@ class Config:
 
 
 class Layer(addons.Module):
-    """Grouped-query attention with rotary positions, then a gated feed-forward network."""
+    """Grouped-query attention with rotary positions, then a gated feed-forward network.
 
-    def __init__(self, config: Config) -> None:
+    Each group of `shards` has its share of the heads and of the hidden features.
+    """
+
+    def __init__(self, config: Config, shards: ReplicaGrouping | None = None) -> None:
         super().__init__()
-        self.config, self.size = config, config.width // config.heads
+        self.config, self.size, self.shards = config, config.width // config.heads, shards
+        ways, linear = (
+            shards.num_groups if shards else 1,
+            partial(Linear, bias=False, replica_grouping=shards),
+        )
+        self.heads, self.kv_heads = config.heads // ways, config.kv_heads // ways
         self.norm1, self.norm2 = RMSNorm(), RMSNorm()
-        self.qkv = Linear((config.heads + 2 * config.kv_heads) * self.size, bias=False)
-        self.gate, self.up = Linear(config.hidden, bias=False), Linear(config.hidden, bias=False)
-        self.mix, self.down = Linear(config.width, bias=False), Linear(config.width, bias=False)
+        self.qkv = linear((self.heads + 2 * self.kv_heads) * self.size)
+        self.gate, self.up = linear(config.hidden // ways), linear(config.hidden // ways)
+        self.mix, self.down = linear(config.width), linear(config.width)
 
-    def build(self, x: Tensor) -> Tensor:
-        """`x` is (sequences, positions, width)."""
-        c, size, count = self.config, self.size, len(x)
-        qkv = self.qkv(self.norm1(x)).reshape((count, c.length, -1, size))
-        q, k, v = ops.split(qkv, [c.heads, c.kv_heads, c.kv_heads], 2)
-        sin, cos = trig_table_constants(c.length, size, dtype=DTYPE)
+    def build(self, x: Tensor, position: Tensor | None = None) -> Tensor:
+        """`x` is (sequences, positions, width). With a `position` it has only that one, and a cache has the others."""
+        size, length, (count, new, _) = self.size, self.config.length, x.shape
+        qkv = self.qkv(self.norm1(x)).reshape((count, new, -1, size))
+        q, k, v = ops.split(qkv, [self.heads, self.kv_heads, self.kv_heads], 2)
+        sin, cos = trig_table_constants(length, size, dtype=DTYPE)
+        future = popxl.constant(np.triu(np.full((length, length), -1e4, np.float16), 1))
+        if position is not None:
+            sin, cos, future = sin[position], cos[position], future[position]
         q, k = (rotary_pos_embed(t, sin, cos, interleaved=False) for t in (q, k))
-        q, k, v = (t.transpose((0, 2, 1, 3)).reshape((count, c.kv_heads, -1, size)) for t in (q, k, v))
-        scores = (q @ k.transpose((0, 1, 3, 2))).reshape((count, c.heads, c.length, c.length))
-        future = np.triu(np.full((c.length, c.length), -1e4, np.float16), 1)
-        attention = ops.softmax(scores * size**-0.5 + future, -1).reshape((count, c.kv_heads, -1, c.length))
-        mixed = (attention @ v).reshape((count, c.heads, c.length, size)).transpose((0, 2, 1, 3))
-        x = x + self.mix(mixed.reshape(x.shape))
+        q, k, v = (t.transpose((0, 2, 1, 3)).reshape((count, self.kv_heads, -1, size)) for t in (q, k, v))
+        if position is not None:
+            k, v = self.cached("keys", k, position), self.cached("values", v, position)
+        scores = (q @ k.transpose((0, 1, 3, 2))).reshape((count, self.heads, new, length))
+        attention = ops.softmax(scores * size**-0.5 + future, -1).reshape((count, self.kv_heads, -1, length))
+        mixed = (attention @ v).reshape((count, self.heads, new, size)).transpose((0, 2, 1, 3))
+        x = x + self.summed(self.mix(mixed.reshape((count, new, -1))))
         normed = self.norm2(x)
-        return x + self.down(ops.swish(self.gate(normed)) * self.up(normed))
+        return x + self.summed(self.down(ops.swish(self.gate(normed)) * self.up(normed)))
+
+    def cached(self, name: str, t: Tensor, position: Tensor) -> Tensor:
+        """The keys or values of all positions, once `t` has joined them."""
+        zeros = filled((*t.shape[:2], self.config.length, self.size), DTYPE, 0)
+        cache = self.add_variable_input(name, zeros, by_ref=True, replica_grouping=self.shards)
+        return ops.dynamic_update_(cache, position, t, axes=[2], sizes=[1], no_overlap=True)
+
+    def summed(self, t: Tensor) -> Tensor:
+        """The sum of the shards' parts."""
+        return ops.collectives.replicated_all_reduce(t, group=self.shards.transpose()) if self.shards else t
 
 
 class Llama(addons.Module):

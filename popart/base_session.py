@@ -80,7 +80,7 @@ class Session:
         self._settings = checked_settings(
             options, deviceInfo, dataFlow.batchesPerStep(), objective is not None
         )
-        model = OnnxModel(model_files.load(fnModel))
+        model = model_files.snapshot(fnModel)
         self._program = Program(model, shapes, dataFlow, objective, self._settings)
         self._transfers = Transfers(model, self._program, self._settings)
         self._weights = HostWeights(model, self._program.variables)
@@ -139,7 +139,7 @@ class Session:
 
     def loadExecutable(self, filename: model_files.PathLike) -> None:
         """Take the host copy from what `compileAndExport` wrote for this model. `prepareDevice` compiles again."""
-        self._weights.restore(OnnxModel(model_files.load(_executable(filename))))
+        self._weights.restore(model_files.snapshot(_executable(filename)))
 
     def initAnchorArrays(self) -> dict[str, Array]:
         """An array for each anchor, with the shape and dtype that a run fills."""
@@ -206,7 +206,7 @@ class Session:
     ) -> None:
         """Take the host copy from a model's initializers. Call `weightsFromHost` next."""
         self._check_variable("resetHostWeights")
-        model = OnnxModel(model_files.load(modelProtoOrFilename))
+        model = model_files.snapshot(modelProtoOrFilename)
         state = self._state_in(model)
         self._weights.reset(model, ignoreWeightsInModelWithoutCorrespondingHostWeight)
         self._random_state = state

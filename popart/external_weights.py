@@ -1,7 +1,8 @@
 """Initializers that are saved in files of their own, and written back there.
 
-In memory a tensor always has its data. One with `data_location` EXTERNAL is saved in the file that it names. Any
-other may still name the file that it came from: such a file is another tool's, and is never written.
+In memory a tensor has its data, unless a session keeps that apart. One with `data_location` EXTERNAL is saved in the
+file that it names. Any other may still name the file that it came from: such a file is another tool's, and is never
+written.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from onnx import TensorProto, numpy_helper
 from popxl.errors import CoreError, ModelImportError, RunError
 from popxl.extending import PathLike, locked, replacing_file
 from popxl.importers.onnx import OnnxModel
+from popxl.utils import Array
 
 # In a model's metadata, before a relative location that is written back. The value is the file's absolute path.
 _KEY = "__external_weights::"
@@ -95,8 +97,10 @@ def _own_file(tensor: TensorProto, model_path: Path | None, paths: Mapping[str, 
     return file
 
 
-def read_initializers(proto: onnx.ModelProto, model_path: Path | None) -> None:
-    """Bring the data of the main graph's initializers into memory. Each location becomes an absolute path."""
+def read_initializers(
+    proto: onnx.ModelProto, model_path: Path | None, apart: dict[str, Array] | None
+) -> None:
+    """Read the main graph's initializers into the model, or else into `apart`. Each location becomes absolute."""
     paths, empty = _paths(proto), onnx.ModelProto()
     for tensor in proto.graph.initializer:
         if tensor.data_location != TensorProto.EXTERNAL or tensor.HasField("raw_data"):
@@ -108,7 +112,11 @@ def read_initializers(proto: onnx.ModelProto, model_path: Path | None) -> None:
         if own is not None:
             _set_fields(tensor, **fields | {"location": own.name})
         value = OnnxModel(empty, own or model_path).read(tensor)
-        tensor.CopyFrom(numpy_helper.from_array(value, tensor.name))
+        if apart is None:
+            tensor.CopyFrom(numpy_helper.from_array(value, tensor.name))
+        else:
+            apart[tensor.name] = value
+            tensor.CopyFrom(TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type))
         if own is not None:
             _mark(tensor, own, int(fields.get("offset") or 0))
         elif model_path is not None:
@@ -178,7 +186,9 @@ class ExternalWeights:
 
     def __init__(self, proto: onnx.ModelProto) -> None:
         self._places = _places(proto)
-        self._written = {tensor.name for tensor in proto.graph.initializer if is_external(tensor)}
+        self._written = {
+            tensor.name for tensor in proto.graph.initializer if tensor.data_location == TensorProto.EXTERNAL
+        }
 
     @contextmanager
     def turn(self) -> Iterator[None]:

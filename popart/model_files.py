@@ -13,8 +13,8 @@ from onnx import helper, numpy_helper
 
 from popart import external_weights
 from popxl.errors import CoreError, ModelImportError
-from popxl.extending import replacing_files
-from popxl.importers.onnx import load_model
+from popxl.extending import replacing_files, spilled
+from popxl.importers.onnx import OnnxModel, load_model
 from popxl.utils import Array
 
 PathLike = str | os.PathLike[str]
@@ -30,16 +30,24 @@ class _MissingModelError(ModelImportError, FileNotFoundError):
 
 def load(source: Any) -> onnx.ModelProto:
     """A copy of a model that holds the data of all its tensors, so that no later change to a file reaches it."""
+    return snapshot(source, apart=False).proto
+
+
+def snapshot(source: Any, apart: bool = True) -> OnnxModel:
+    """As `load`. Large and external initializers are kept `apart`, on disk."""
     try:
-        model = load_model(source, "protobuf")  # as it is saved, whatever the extension
+        model = load_model(source, "protobuf", apart=apart)  # as it is saved, whatever the extension
     except FileNotFoundError as error:
         raise _MissingModelError(str(error).splitlines()[0]) from None
     proto = copied(model.proto)
     for tensor in _other_tensors(proto):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.CopyFrom(numpy_helper.from_array(model.read(tensor), tensor.name))
-    external_weights.read_initializers(proto, model.path)
-    return proto
+    values = {name: spilled(value) for name, value in model.apart.items()}
+    external_weights.read_initializers(proto, model.path, values if apart else None)
+    copy = OnnxModel(proto)
+    copy.apart = values
+    return copy
 
 
 def copied(model: onnx.ModelProto) -> onnx.ModelProto:

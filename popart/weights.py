@@ -14,14 +14,14 @@ import popxl
 from popart import model_files
 from popart.arrays import check_size, readable, writable
 from popxl.errors import RunError
-from popxl.extending import gather_replicas
+from popxl.extending import gather_replicas, peek_variables, release_pages, spilled
 from popxl.importers.onnx import OnnxModel, element_types, stored_type
 from popxl.tensor import Variable
 from popxl.utils import Array
 
 
 def _initial(variable: Variable) -> Array:
-    return np.array(variable.host_copy.array)
+    return spilled(variable.host_copy.array)
 
 
 def _has_replica_rows(variable: Variable) -> bool:
@@ -53,11 +53,11 @@ class HostWeights:
 
     def fetch(self, session: popxl.Session) -> None:
         """Take the device's values. A group's is that of its lowest replica."""
-        data = session.get_tensors_data(self._variables.values())
+        data = peek_variables(session, self._variables.values())
         everyones = gather_replicas(self._variables.values())
         arrays, rows = {}, {}
         for name, variable in self._variables.items():
-            arrays[name] = np.array(everyones.get(variable, data[variable]))
+            arrays[name] = spilled(everyones.get(variable, data[variable]))
             if _has_replica_rows(variable):
                 lowest = [group[0] for group in variable.replica_grouping.groups]
                 rows[name], arrays[name] = arrays[name], arrays[name][lowest].reshape(variable.shape_on_host)
@@ -75,6 +75,7 @@ class HostWeights:
                 pairs.append((array, value))
         for array, value in pairs:
             array[...] = value.reshape(array.shape)
+            release_pages(value)
 
     def write(self, arrays: Mapping[str, Any]) -> None:
         """Take the arrays of those ids that are weights."""
@@ -85,7 +86,7 @@ class HostWeights:
                 subject, old = f"the weight {name!r}", self._arrays[name]
                 array = readable(subject, value, old.dtype, self._saved_dtype(name))
                 check_size(subject, array, old.shape)
-                new[name] = np.array(array).reshape(old.shape)
+                new[name] = spilled(array).reshape(old.shape)
             elif name in self._model.initializers:
                 self._check_unchanged(name, value)
         self._update(new)
@@ -120,10 +121,15 @@ class HostWeights:
         for index in reversed(range(len(graph.sparse_initializer))):
             if graph.sparse_initializer[index].values.name in values:
                 del graph.sparse_initializer[index]
+        for name, value in self._model.apart.items():
+            if name not in values:
+                dense[name].raw_data = numpy_helper.from_array(value).raw_data
+                release_pages(value)
         for name, value in values.items():
             array = value.astype(self._saved_dtype(name), copy=False)
             initializer = dense[name] if name in dense else graph.initializer.add()
             initializer.CopyFrom(numpy_helper.from_array(array, name))
+            release_pages(value)
             if name not in self._model.initializers:
                 graph.input.append(model_files.value_info(name, array))
         return proto

@@ -6,14 +6,14 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 import popxl
 from popxl import ReplicaGrouping, Tensor
 from popxl.errors import UndefinedValue
-from popxl.extending import open_blocks
+from popxl.extending import in_pieces, open_blocks
 from popxl.utils import Array
 
 logger = logging.getLogger("popxl_addons")
@@ -67,6 +67,18 @@ def place_of(*candidates: object) -> tuple[int, str]:
 def raw_bytes(array: Array) -> Array:
     """The bytes of the elements, in C order. They are copied only if they do not lie so."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def write_bytes(file: IO[bytes], array: Array) -> None:
+    """Write the elements in C order, a piece at a time. `tofile` could overlook a full disk."""
+    for piece in in_pieces(array):
+        file.write(raw_bytes(piece).data)
+
+
+def have_same_bytes(first: Array, second: Array) -> bool:
+    """Whether two arrays are alike bit for bit. Neither is brought into memory whole."""
+    pairs = zip(in_pieces(raw_bytes(first)), in_pieces(raw_bytes(second)), strict=True)
+    return first.nbytes == second.nbytes and all(np.array_equal(*pair) for pair in pairs)
 
 
 def abridged(names: Iterable[str], separator: str = ", ", shown: int = 12) -> str:

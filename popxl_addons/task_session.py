@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import popxl
-from popxl.extending import PathLike, gather_replicas, interrupts_held, progress_of
+from popxl.extending import PathLike, gather_replicas, interrupts_held, peek_variables, progress_of
 from popxl.session import d2hStreamBufferMaps, h2dStreamBufferMaps
 from popxl.tensor import Variable
 from popxl.utils import Array
@@ -188,7 +188,7 @@ class TaskSession(popxl.Session):
         own, theirs = self.state.to_dict(), src.state.to_dict()
         check_keys(report_missing, "the other session", own, theirs)
         shared = named_variables({key: t for key, t in own.items() if key in theirs})
-        values = src.get_tensors_data([theirs[key] for key in shared])
+        values = peek_variables(src, [theirs[key] for key in shared])
         data = {variable: fitted(variable, values[theirs[key]]) for key, variable in shared.items()}
         self.write_variables_data(writable(data), by_replica=True)
 

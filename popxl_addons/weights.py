@@ -12,10 +12,19 @@ import numpy as np
 
 import popxl
 from popxl.dtype_sets import numeric_dtype
-from popxl.extending import PathLike, cast_array, gather_replicas, is_one_instances_rows, user_line
+from popxl.extending import (
+    PathLike,
+    cast_array,
+    gather_replicas,
+    is_one_instances_rows,
+    peek_variables,
+    release_pages,
+    spilled,
+    user_line,
+)
 from popxl.tensor import Variable
 from popxl.utils import Array, to_numpy
-from popxl_addons._shared import abridged, logger, raw_bytes
+from popxl_addons._shared import abridged, have_same_bytes, logger
 from popxl_addons.dot_tree import DotTree, Named, flattened
 from popxl_addons.saving.matching import ONE_INSTANCES_ROWS, fitted, writable
 from popxl_addons.saving.safetensors_files import (
@@ -93,7 +102,7 @@ def named_variables(variables: Named) -> dict[str, Variable]:
 
 def values_to_save(session: popxl.Session, variables: Mapping[str, Variable]) -> dict[str, Array]:
     """The variables' data by name, with a warning if it is older than the last run."""
-    data = session.get_tensors_data(variables.values())
+    data = peek_variables(session, variables.values())
     gathered = gather_replicas(variables.values(), again=session.is_attached)
     if not session.is_attached and not all(variable.in_sync_with_ipu for variable in variables.values()):
         logger.warning(
@@ -167,10 +176,10 @@ class _Source:
 
         def read_part(name: str) -> Array | None:
             names.append(_prefix(variable, keys[0]) + name)
-            return self._read(names[-1])
+            return None if (part := self._read(names[-1])) is None else _editable(part)
 
         if not found and variable.assemble and (whole := variable.assemble(read_part)) is not None:
-            found[keys[0]] = whole
+            found[keys[0]] = spilled(np.asarray(whole))
         for name in names if found else ():
             self.unused.pop(name, None)
         return found
@@ -180,12 +189,23 @@ def _host_array(data: Any) -> Array:
     return to_numpy(np.asarray(data) if isinstance(data, np.memmap) else data, downcast=False, copy=False)
 
 
-def read_weights(path: PathLike) -> Mapping[str, Array]:
+def _editable(array: Array) -> Array:
+    """For a user's function, a copy of what may be a view of a file."""
+    if array.flags.writeable:
+        return array
+    copy = np.array(array)
+    release_pages(array)
+    return copy
+
+
+def read_weights(path: PathLike, *, mapped: bool = False) -> Mapping[str, Array]:
     """The arrays in a safetensors file, an index of shards, or a directory that holds either.
 
     Each is read when it is asked for, in its stored dtype. bfloat16 and float8 use the types of `ml_dtypes`.
+
+    With `mapped`, they are read-only views of the files. A variable that is made from one reads it in place.
     """
-    return StoredWeights(Path(path).expanduser())
+    return StoredWeights(Path(path).expanduser(), mapped)
 
 
 def load_weights(
@@ -211,7 +231,7 @@ def load_weights(
     """
     targets = named_variables(variables)
     where = os.fspath(source) if isinstance(source, str | os.PathLike) else None
-    arrays: Any = source if where is None else read_weights(where)
+    arrays: Any = source if where is None else read_weights(where, mapped=True)
     arrays = arrays.to_dict() if isinstance(arrays, DotTree) else arrays
     if not isinstance(arrays, Mapping):
         raise TypeError(
@@ -227,9 +247,9 @@ def load_weights(
         has_match |= bool(found)
         if not found and variable.persistent:
             report.missing += keys
-        for name, array in found.items():
+        for name, given in found.items():
             key = name if name in keys else keys[0]
-            array = array if transform is None else _host_array(transform(key, array))
+            array = given if transform is None else _host_array(transform(key, _editable(given)))
             if where and is_one_instances_rows(variable, array):
                 raise WeightsError(f"{name} in {where} {ONE_INSTANCES_ROWS}")
             array = fitted(variable, array)
@@ -237,10 +257,13 @@ def load_weights(
                 report.misshapen[key] = (array.shape, variable.shape_on_host)
                 continue
             try:
-                values.append(_converted(array, variable.dtype))
+                array = _converted(array, variable.dtype)
+                # Nothing is written until all is checked, so what had to be computed waits on disk.
+                values.append(array if np.may_share_memory(array, given) else spilled(array))
             except OverflowError as error:
                 report.mistyped[key] = str(error)
-        if not all(np.array_equal(raw_bytes(values[0]), raw_bytes(other)) for other in values[1:]):
+            release_pages(given)
+        if not all(have_same_bytes(values[0], other) for other in values[1:]):
             report.conflicting[keys[0]] = list(found)
         elif found and len(values) == len(found):
             data[variable] = values[0]

@@ -21,7 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from poptorch._logging import logger
 from poptorch.weights.stale import Slot, Watch, slots_of
 from poptorch.weights.wrapping import is_suspended, set_suspended
-from popxl.extending import interrupts_held, progress_of
+from popxl.extending import interrupts_held, plain_array, progress_of, release_pages
 
 if TYPE_CHECKING:
     from poptorch.lowering import Program
@@ -128,6 +128,7 @@ class DeviceCopy:
                 if tensor.shape != value.shape:  # the user may have put a layer of another size in its place
                     tensor = self._program.weights[name]
                 _overwrite(tensor, value, self.is_ahead and name in changing)
+                release_pages(plain_array(value))
                 if self.is_ahead:
                     _trained_at[tensor] = DeviceCopy._clock
             self._record(self.slots)

@@ -21,6 +21,7 @@ import numpy as np
 
 from popxl._base.host_data import Array
 from popxl._base.pages import (
+    PAGED_BYTES,
     PIECE_BYTES,
     Pages,
     as_bytes,
@@ -117,6 +118,12 @@ def has_files(array: Array) -> bool:
     return isinstance(owner := owner_of(array), Pages) and owner.has_files
 
 
+def note_overwritten(array: Array) -> None:
+    """Call this if all of an array from `zeros` is being written in memory, to save looking for its files' pages."""
+    if has_files(array):
+        owner_of(array).has_files = False
+
+
 def move_to_disk(array: Array) -> None:
     """Have a file on disk hold an array that `is_paged`, in place, unless little of it takes memory."""
     if private_share(array) > 1 / 16:
@@ -138,6 +145,27 @@ def copy_on_disk(array: Array, is_snapshot: bool = False) -> Array:
     succeeded = [_fill_through_file([target], source, on_disk=True) for target, source in parts]
     owner_of(copy).is_snapshot = is_snapshot and succeeded == [True]
     return copy
+
+
+def spilled(array: Array) -> Array:
+    """A writable, C-ordered copy. A large one waits in an unnamed file, and takes memory only as it is read."""
+    return (
+        np.array(array, order="C")
+        if array.nbytes < PAGED_BYTES
+        else copy_on_disk(np.asarray(array, order="C"))
+    )
+
+
+def mapped_bytes(file: IO[bytes], offset: int, size: int) -> Array:
+    """Bytes that a file has, to be read before it changes. Unlike an np.memmap, they keep no descriptor open."""
+    if size >= PAGED_BYTES:
+        head = offset % mmap.PAGESIZE
+        region = zeros((head + size + -(head + size) % mmap.PAGESIZE,))
+        with contextlib.suppress(OSError):  # some file systems cannot map
+            _map_over(region, file.fileno(), offset - head)
+            return region[head : head + size]
+    file.seek(offset)
+    return np.frombuffer(file.read(size), np.uint8)
 
 
 def twin_of(array: Array) -> Array:

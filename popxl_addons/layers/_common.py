@@ -8,7 +8,7 @@ from typing import Any
 
 import popxl
 from popxl import ReplicaGrouping, Tensor
-from popxl.extending import not_a_tensor
+from popxl.extending import not_a_tensor, spilled
 from popxl.utils import to_numpy
 from popxl_addons.initializers import filled
 from popxl_addons.module import Module
@@ -70,5 +70,5 @@ def from_torch(
             lacking = "the PyTorch layer" if source is None else "this layer"
             raise ValueError(f"the layers do not match: {lacking} has no {name}")
         if source is not None:
-            weights[variables[name]] = arranged(to_numpy(source.detach(), dtype))
+            weights[variables[name]] = spilled(arranged(to_numpy(source.detach(), dtype, copy=False)))
     return weights

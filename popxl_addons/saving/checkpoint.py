@@ -6,6 +6,7 @@ import json
 import math
 import re
 import shutil
+import struct
 import tokenize
 import zipfile
 import zlib
@@ -17,10 +18,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from popxl.extending import is_one_instances_rows, replacing_files
+from popxl.extending import is_one_instances_rows, mapped_bytes, replacing_files, spilled
 from popxl.tensor import Variable
 from popxl.utils import Array
-from popxl_addons._shared import logger, raw_bytes
+from popxl_addons._shared import logger, write_bytes
 from popxl_addons.saving import directory
 from popxl_addons.saving.directory import MANIFEST, MODEL, SESSION_INFO, CheckpointError, Manifest, Stamp
 from popxl_addons.saving.file_names import escaped, folded, hashed, is_stem, unescaped
@@ -30,6 +31,8 @@ DATALOADER = "dataloader.bin"
 ROUNDING_STATE = "popxl.rounding_state"  # a key beside those of the session's state
 
 _LONGEST_MEMBER = 2**16 - 1 - len(".npy")  # bytes, in a zip file
+
+_LOCAL_HEADER = struct.Struct("<26xHH")  # of a member, which ends with the lengths of two fields that follow
 
 # An .npy file cannot name bfloat16, so the bits go in a field of that name, as those of float8 do.
 _STORED_BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
@@ -73,7 +76,8 @@ def _write_variable(
     """Returns the file's name, which is not among the `taken` ones on any file system."""
     raw = _raw_name(variable)
     if raw and folded(raw) not in taken and data.shape == variable.shape_on_host:
-        (root / raw).write_bytes(raw_bytes(data).data)  # `tofile` can overlook a full disk
+        with (root / raw).open("wb") as output:
+            write_bytes(output, data)
         return raw
     member = escaped(key)
     name = f"{MODEL}/{member}.npz"
@@ -88,7 +92,9 @@ def _write_variable(
     ):
         archive.comment = (_COMMENT % count).encode()
         stored = data.view(_STORED_BFLOAT16) if data.dtype == ml_dtypes.bfloat16 else data
-        np.lib.format.write_array(file, np.asarray(stored), allow_pickle=False)
+        header = np.lib.format.header_data_from_array_1_0(stored) | {"fortran_order": False}
+        np.lib.format.write_array_header_1_0(file, header)
+        write_bytes(file, stored)
     return name
 
 
@@ -121,14 +127,41 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
         raise CheckpointError(f"{path} is cut short, damaged or not an array of numbers: {error}") from None
 
 
+def _mapped_member(path: Path, archive: zipfile.ZipFile) -> Array | None:
+    """A view of the only member's array, if the file holds that as it would lie in memory."""
+    (member,) = archive.infolist()
+    with archive.open(member) as file:
+        if member.compress_type != zipfile.ZIP_STORED or np.lib.format.read_magic(file) != (1, 0):
+            return None
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+        start, size = file.tell(), math.prod(shape) * dtype.itemsize
+        if (
+            is_fortran
+            or dtype.hasobject
+            or not dtype.isnative
+            or not size
+            or start + size != member.file_size
+        ):
+            return None
+        while file.read(1 << 20):  # which compares the checksum at the end
+            pass
+    with path.open("rb") as whole:
+        whole.seek(member.header_offset)
+        start += sum(_LOCAL_HEADER.unpack(whole.read(_LOCAL_HEADER.size))) + whole.tell()
+        if start + size > path.stat().st_size:
+            raise EOFError("its array ends after the file does")
+        return mapped_bytes(whole, start, size).view(dtype).reshape(shape)
+
+
 def _read_array(path: Path) -> Array:
     with _archive(path) as archive:
         members = archive.namelist()
         if len(members) != 1:
             raise ValueError(f"it holds {len(members)} arrays, not one")
-        with archive.open(members[0]) as file:
-            array: Array = np.lib.format.read_array(file, allow_pickle=False)
-    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+        if (array := _mapped_member(path, archive)) is None:
+            with archive.open(members[0]) as file:
+                array = np.lib.format.read_array(file, allow_pickle=False)
+            array = spilled(array.astype(array.dtype.newbyteorder("="), copy=False))
     return array.view(ml_dtypes.bfloat16) if array.dtype == _STORED_BFLOAT16 else array
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from popxl.tensor import Variable
 from popxl.utils import Array
-from popxl_addons._shared import abridged, logger, raw_bytes
+from popxl_addons._shared import abridged, have_same_bytes, logger
 from popxl_addons.saving.directory import CheckpointError
 
 ReportMissing = Literal["none", "warn", "error"]
@@ -60,7 +60,7 @@ def _holds(variable: Variable, array: Array) -> bool:
         groups = mapped.reshape(grouping.num_groups, *variable.shape)
         mapped = groups[list(grouping.assignment[own.start : own.stop])].reshape(array.shape)
     is_alike = (mapped.dtype, mapped.shape) == (array.dtype, array.shape)
-    return is_alike and np.array_equal(raw_bytes(mapped), raw_bytes(array))
+    return is_alike and have_same_bytes(mapped, array)
 
 
 def writable(data: Mapping[Variable, Array]) -> dict[Variable, Array]:

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import ml_dtypes
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 import popxl
 from popxl.dtype_sets import numeric_dtype
-from popxl.extending import replacing_file
-from popxl.utils import Array
+from popxl.extending import release_pages, replacing_file, spilled
+from popxl.utils import Array, downcast_np_dtypes
+from popxl_addons._shared import write_bytes
 
 if TYPE_CHECKING:
     from popxl_addons.weights import WeightsReport
@@ -24,6 +24,7 @@ VERSION_KEY, VERSION = "popxl_weights_version", 1
 DEFAULT_NAME = "model.safetensors"
 
 _HEADER_START = 8
+_DATA_ALIGNMENT = 64  # a cache line, for kernels that read the file in place
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _DTYPES: dict[str, Any] = {
     "BOOL": np.bool_,
@@ -36,6 +37,7 @@ _DTYPES: dict[str, Any] = {
     "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
     "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
 }
+_CODES = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
 
 
 class WeightsError(ValueError):
@@ -66,19 +68,25 @@ class _File:
             raise WeightsError(f"{path} {_diagnosis(path, error)}") from None
         if not version.isdecimal() or int(version) > VERSION:
             raise WeightsError(f"{path} has format version {version}, but this popxl reads up to {VERSION}")
-        content = np.asarray(np.memmap(path, np.uint8, "r"))
+        content = np.memmap(path, np.uint8, "r")
         data_start = _HEADER_START + int.from_bytes(content[:_HEADER_START].tobytes(), "little")
         self.path, self._data = path, content[data_start:]
         self.entries = json.loads(content[_HEADER_START:data_start].tobytes())
         self.entries.pop("__metadata__", None)
 
-    def read(self, name: str) -> Array:
+    def read(self, name: str, mapped: bool) -> Array:
         entry = self.entries[name]
         if entry["dtype"] not in _DTYPES:
             raise WeightsError(f"{name} in {self.path} has the type {entry['dtype']}, which cannot be read")
         start, end = entry["data_offsets"]
-        flat: Array = self._data[start:end].copy().view(_DTYPES[entry["dtype"]])
-        return flat.reshape(tuple(entry["shape"]))
+        raw, dtype, shape = self._data[start:end], np.dtype(_DTYPES[entry["dtype"]]), tuple(entry["shape"])
+        if not mapped:
+            copy = np.array(raw)
+            release_pages(raw)
+            return copy.view(dtype).reshape(shape)
+        array: Array = (spilled(raw) if raw.ctypes.data % dtype.alignment else raw).view(dtype).reshape(shape)
+        # A variable refuses an np.memmap that it would have to convert.
+        return np.asarray(array) if dtype in downcast_np_dtypes or entry["dtype"].startswith("F8") else array
 
 
 def _diagnosis(path: Path, error: Exception) -> str:
@@ -137,7 +145,8 @@ def _shards(index: Path) -> dict[str, _File]:
 class StoredWeights(Mapping[str, Array]):
     """The arrays of a file, an index of shards or a directory. Each is read when it is asked for."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, mapped: bool) -> None:
+        self._mapped = mapped
         path = _main_file(path) if path.is_dir() else path
         if _is_index(path):
             self._files = _shards(path)
@@ -146,7 +155,7 @@ class StoredWeights(Mapping[str, Array]):
             self._files = dict.fromkeys(sorted(file.entries), file)
 
     def __getitem__(self, name: str) -> Array:
-        return self._files[name].read(name)
+        return self._files[name].read(name, self._mapped)
 
     def __contains__(self, name: object) -> bool:
         return name in self._files
@@ -162,11 +171,29 @@ def write_file(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str, s
     """Replace the file, all at once."""
     if "__metadata__" in arrays:
         raise ValueError("safetensors keeps the name __metadata__ for itself")
-    dense = {name: with_standard_dtype(np.asarray(array, order="C")) for name, array in arrays.items()}
     # Hugging Face's loaders refuse a file whose metadata names no framework.
     metadata = {"format": "pt", **metadata, VERSION_KEY: str(VERSION)}
+    if others := [text for pair in metadata.items() for text in pair if not isinstance(text, str)]:
+        raise TypeError(f"the keys and values of metadata must be strings, unlike {others[0]!r}")
+    # With the widest first, every array is aligned.
+    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name in names:
+        array = with_standard_dtype(arrays[name])
+        if array.dtype not in _CODES:
+            raise WeightsError(
+                f"{path} could not be written: {name} is {array.dtype}, which safetensors lacks"
+            )
+        start, end = end, end + array.nbytes
+        header[name] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": (start, end)}
+    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    text += b" " * (-(_HEADER_START + len(text)) % _DATA_ALIGNMENT)
     with replacing_file(path) as draft:
         try:
-            safetensors.numpy.save_file(dense, draft, metadata)
-        except safetensors.SafetensorError as error:
-            raise WeightsError(f"{path} could not be written: {error}") from None
+            with draft.open("wb") as file:
+                file.write(len(text).to_bytes(_HEADER_START, "little") + text)
+                for name in names:
+                    write_bytes(file, arrays[name])
+        except OSError as error:
+            raise WeightsError(f"{path} could not be written: {error.strerror}") from None

@@ -66,7 +66,7 @@ class Converter:
         conversion = Conversion(path, functions, downcast, keep_bfloat16, training, placer, seed, stream)
         conversion.as_popart = as_popart
         self._scope = Scope(conversion, self.model.opsets)
-        self._scope.stored = self.model.initializers
+        self._scope.stored, self._scope.read = self.model.initializers, self.model.read
         self._copies: dict[Tensor, list[Op]] = {}  # between IPUs, for later calls of `convert` to reuse
         self._declared = {name: kind.tensor_type.elem_type for name, kind in self.model.inputs.items()}
         self._declared.update((name, stored_type(t)) for name, t in self.model.initializers.items())

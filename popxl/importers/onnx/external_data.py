@@ -8,12 +8,14 @@ from pathlib import Path, PureWindowsPath
 from onnx import TensorProto
 
 from popxl.errors import ModelImportError
+from popxl.extending import mapped_bytes, spilled
+from popxl.utils import Array
 
 LFS_POINTER = b"version https://git-lfs"
 
 
-def read_external(tensor: TensorProto, model_path: Path | None, size: int) -> bytes:
-    """The `size` bytes of a tensor whose data is external."""
+def read_external(tensor: TensorProto, model_path: Path | None, size: int) -> Array:
+    """A `spilled` copy of the `size` bytes of a tensor whose data is external."""
     fields = {entry.key: entry.value for entry in tensor.external_data}
     location = fields.get("location", "")
     subject = f"the data of {tensor.name!r} is in {location!r}"
@@ -35,8 +37,7 @@ def read_external(tensor: TensorProto, model_path: Path | None, size: int) -> by
             raise ModelImportError(
                 f"{subject} up to byte {int(offset) + size}, but that file has only {found} bytes. Is it truncated?"
             )
-        file.seek(int(offset))
-        return file.read(size)
+        return spilled(mapped_bytes(file, int(offset), size))
 
 
 def _located(location: str, model_path: Path, subject: str) -> Path:

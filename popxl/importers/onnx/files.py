@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import math
 import os
@@ -14,9 +15,11 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from popxl.errors import ModelImportError
+from popxl.extending import mapped_bytes
 from popxl.importers.onnx import element_types
 from popxl.importers.onnx.analysis import Functions, needed_at_import, opset_versions, plain_domain
 from popxl.importers.onnx.external_data import LFS_POINTER, read_external
+from popxl.importers.onnx.inline_data import LEAST_APART, split_off
 from popxl.utils import Array
 
 Stored = onnx.TensorProto | onnx.SparseTensorProto
@@ -30,12 +33,14 @@ class OnnxModel:
         path: The model's file, if it had one.
         opsets: The opset version of each domain. ONNX's own is `""`.
         initializers: The stored tensors by name, for `read`.
+        apart: The values of those initializers whose data `proto` lacks, by name.
     """
 
     def __init__(self, proto: onnx.ModelProto, path: Path | None = None) -> None:
         self.proto, self.path = proto, path
         self.opsets = opset_versions(proto.opset_import)
         self.initializers = stored_tensors(proto.graph)
+        self.apart: dict[str, Array] = {}
         self.functions: Functions = {(plain_domain(f.domain), f.name, f.overload): f for f in proto.functions}
 
     @property
@@ -64,7 +69,9 @@ class OnnxModel:
 
     def read(self, tensor: Stored) -> Array:
         """A stored tensor's value in its exact dtype, from the model or from the file that it names."""
-        return read_tensor(tensor, self.path)
+        name = getattr(tensor, "name", "")
+        is_apart = name in self.apart and tensor == self.initializers[name]
+        return self.apart[name] if is_apart else read_tensor(tensor, self.path)
 
 
 def stored_tensors(graph: onnx.GraphProto) -> dict[str, Stored]:
@@ -96,9 +103,11 @@ def read_tensor(tensor: Stored, model_path: Path | None) -> Array:
         is_emulated = element_types.is_emulated(exact)
         bits = element_types.limits_of(exact).bits if is_emulated else 8 * exact.itemsize
         data = read_external(tensor, model_path, -(-math.prod(tensor.dims) * bits // 8))
-        if not is_emulated:
-            return np.frombuffer(data, exact.newbyteorder("<")).reshape(tensor.dims)
-        tensor = TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+        if not element_types.is_emulated(exact, keep_bfloat16=True):
+            return data.view(exact.newbyteorder("<")).reshape(tensor.dims)
+        tensor = TensorProto(
+            name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes()
+        )
     elif tensor.data_location == TensorProto.EXTERNAL:  # loaded already, but still marked
         tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=tensor.raw_data)
     try:
@@ -120,10 +129,12 @@ def _densified(tensor: onnx.SparseTensorProto, exact: np.dtype[Any], model_path:
     return dense
 
 
-def load_model(source: Any, format: str | None = None) -> OnnxModel:
+def load_model(source: Any, format: str | None = None, *, apart: bool = False) -> OnnxModel:
     """Read a model from a path, a binary file, bytes or an `onnx.ModelProto`, which is never changed.
 
     As for `onnx.load`, a file's extension chooses between the binary format and the textual ones, unless `format` does.
+    With `apart`, the large initializers of a file or of bytes are not copied into `proto`. `read` gives views of the
+    source for those, so the file must not change meanwhile.
     """
     if isinstance(source, OnnxModel):
         return source
@@ -142,9 +153,13 @@ def load_model(source: Any, format: str | None = None) -> OnnxModel:
         name = getattr(source, "name", None)
         path = Path(name).absolute() if isinstance(name, str) else None
     subject = str(path or "the data")
+    values: dict[str, Array] = {}
+    if apart and (content := _binary_content(source, path, format)) is not None:
+        with contextlib.suppress(ValueError):  # parsing the whole then explains the fault
+            source, values = _parsed_apart(content)
     if isinstance(source, bytes | bytearray | memoryview):
         source = io.BytesIO(source)
-    if path is not None or hasattr(source, "read"):
+    if not isinstance(source, onnx.ModelProto) and (path is not None or hasattr(source, "read")):
         source = _parsed(
             source.read() if hasattr(source, "read") else Path(str(path)).read_bytes(), path, format
         )
@@ -154,7 +169,43 @@ def load_model(source: Any, format: str | None = None) -> OnnxModel:
     for part, is_present in (("graph", source.HasField("graph")), ("opset", source.opset_import)):
         if not is_present:
             raise ModelImportError(f"{subject} is not an ONNX model, or is truncated: it has no {part}")
-    return OnnxModel(source, path)
+    model = OnnxModel(source, path)
+    model.apart = values
+    return model
+
+
+def _binary_content(source: Any, path: Path | None, format: str | None) -> Array | None:
+    """A view of a large model in the binary format."""
+    if isinstance(source, bytes):
+        return np.frombuffer(source, np.uint8) if len(source) >= LEAST_APART else None
+    if path is None or hasattr(source, "read") or not path.is_file() or path.stat().st_size < LEAST_APART:
+        return None
+    if format == "protobuf" or (format is None and path.suffix == ".onnx"):
+        with path.open("rb") as file:
+            return mapped_bytes(file, 0, os.fstat(file.fileno()).st_size)
+    return None
+
+
+def _parsed_apart(content: Array) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """Data that is not simply the tensor's elements goes back into the model."""
+    rest, found = split_off(content)
+    try:
+        proto = _parsed(rest, None, "protobuf")
+    except ModelImportError:
+        raise ValueError from None
+    values: dict[str, Array] = {}
+    for tensor, data in zip(proto.graph.initializer, found, strict=True):
+        values.pop(tensor.name, None)
+        if data is None:
+            continue
+        with contextlib.suppress(ModelImportError, ValueError):
+            exact = element_types.numpy_type(tensor.data_type)
+            is_plain = not (element_types.is_emulated(exact, keep_bfloat16=True) or tensor.external_data)
+            if is_plain and min(tensor.dims, default=0) > 0:
+                values[tensor.name] = data.view(exact.newbyteorder("<")).reshape(tensor.dims)
+        if tensor.name not in values:
+            tensor.raw_data = data.tobytes()
+    return proto, values
 
 
 _MISTAKES = {

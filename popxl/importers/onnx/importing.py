@@ -12,7 +12,7 @@ import onnx
 import popxl
 from popxl import Tensor
 from popxl.errors import ModelImportError
-from popxl.extending import collector_paused, plain_array
+from popxl.extending import collector_paused, plain_array, release_pages, spilled
 from popxl.importers.model import target_ir
 from popxl.importers.onnx import analysis, element_types
 from popxl.importers.onnx.converter import Converter
@@ -42,7 +42,7 @@ class Import:
         outputs: Iterable[str] | None,
         downcast: bool | None,
     ) -> None:
-        self.model, self.downcast, self.keep_bfloat16 = load_model(model), downcast, not downcast
+        self.model, self.downcast, self.keep_bfloat16 = load_model(model, apart=True), downcast, not downcast
         graph, declared = self.model.proto.graph, self.model.inputs
         defined = {*declared, *self.model.initializers}.union(*(node.output for node in graph.node))
         self.outputs = [each.name for each in graph.output] if outputs is None else _names(outputs)
@@ -178,9 +178,9 @@ class Import:
 
     def _weight_data(self, name: str) -> Array:
         array = self.model.read(self.model.initializers[name])
-        return np.require(
-            element_types.narrowed(array, self._dtype(array.dtype)), requirements=["C", "A", "W"]
-        )
+        data = spilled(element_types.narrowed(array, self._dtype(array.dtype)))
+        release_pages(array)
+        return data
 
 
 def _flattened(name: str, value: Any) -> list[tuple[str, Any]]:

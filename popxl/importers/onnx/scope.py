@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,9 @@ class Scope:
         self.depth: int = 0 if parent is None else parent.depth + 1
         self.values: dict[str, Value] = {}
         self.stored: dict[str, Stored] = {}  # read when first used
+        self.read: Callable[[Stored], Value] = functools.partial(
+            read_tensor, model_path=conversion.model_path
+        )
         self.emulated: dict[str, np.dtype[Any]] = {}
         self.hides_parent = False  # if set, the parent's values count as unknown
         self.graph: popxl.Graph | None = None  # set if the scope fills a graph other than its parent's
@@ -77,7 +81,7 @@ class Scope:
             if name in self.stored:
                 stored = self.stored[name]
                 is_text = stored_type(stored) == onnx.TensorProto.STRING
-                self.bind(name, STRINGS if is_text else read_tensor(stored, self.conversion.model_path))
+                self.bind(name, STRINGS if is_text else self.read(stored))
             elif self.parent is None:
                 raise ModelImportError(f"nothing defines the tensor {name!r}")
             else:

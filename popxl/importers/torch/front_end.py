@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from popxl.extending import SourceLine, plain_array
+from popxl.extending import SourceLine, plain_array, spilled
 from popxl.importers.torch.pytrees import arguments_by_name
 from popxl.importers.torch.source_lines import forward_line
 from popxl.random_seed import create_seeds
@@ -94,7 +94,7 @@ class FrontEnd:
 
     def weight_data(self, t: Any) -> Any:
         """The first value of a weight's variable."""
-        return plain_array(t).copy()
+        return spilled(plain_array(t))
 
     def seed_data(self, ir: Ir) -> Any:
         """The first value of the random seed."""

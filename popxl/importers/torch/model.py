@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from popxl import ops
-from popxl.extending import register_library
+from popxl.extending import peek_variables, register_library, release_pages
 from popxl.graph import Graph
 from popxl.importers.model import ImportedModel, ipu_of
 from popxl.importers.torch.pytrees import arguments_by_name, leaves_by_path
@@ -100,13 +100,14 @@ class TorchModel(ImportedModel):
         targets = weights_of(self.module, with_ties=True)
         if unknown := [name for name in variables if name not in targets]:
             raise ValueError(f"the module has no weights named {unknown}")
-        values = session.get_tensors_data(list(variables.values()))
+        values = peek_variables(session, variables.values())
         for name, t in variables.items():
             if values[t].shape != tuple(targets[name].shape):
                 raise ValueError(f"{name} has the shape {tuple(targets[name].shape)}, not {values[t].shape}")
         with torch.no_grad():
             for name, t in variables.items():
                 targets[name].copy_(to_torch(values[t]))
+                release_pages(values[t])
 
     def copy_weights_from_module(self, session: Session) -> None:
         """Overwrite `variables()` in a session with the module's present parameters and buffers."""
