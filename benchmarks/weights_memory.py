@@ -1,4 +1,4 @@
-"""Measure the peak resident memory of inference over the size of its weights, each case in a fresh process."""
+"""Measure the peak resident memory over the size of the weights, each case in a fresh process."""
 
 from __future__ import annotations
 

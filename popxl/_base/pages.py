@@ -129,16 +129,22 @@ def private_share(array: Array) -> float:
     return float(_is_private(states).mean()) if states.size else 1.0
 
 
+def _may_have_file(array: Array) -> bool:
+    """Whether it could have enough pages of a file to be worth giving back."""
+    if array.nbytes < _LEAST_RELEASED:
+        return False
+    owner = owner_of(array)
+    return owner.has_files if isinstance(owner, Pages) else not isinstance(owner, np.ndarray)
+
+
 def release_pages(array: Array) -> None:
     """Leave in their file those pages of an array that a mapped file has, until they are next read.
 
     No value changes, whatever the array. It does nothing to ordinary memory, or on systems other than Linux.
     """
-    if array.nbytes < _LEAST_RELEASED:
+    if not _may_have_file(array):
         return
     owner = owner_of(array)
-    if isinstance(owner, np.ndarray) or (isinstance(owner, Pages) and not owner.has_files):
-        return
     start, end = byte_range(array)
     # Reading it has also mapped the pages around it. But another thread's write to one of those could be lost.
     if isinstance(owner, Pages) or (
@@ -189,7 +195,8 @@ def copy_into(
 
     If the target `is_blank`, zeros are not written to it, and so take no memory.
     """
-    if source.nbytes < _LEAST_RELEASED or np.may_share_memory(target, source):
+    is_plain = not (convert or is_blank or _may_have_file(source) or _may_have_file(target))
+    if is_plain or source.nbytes < _LEAST_RELEASED or np.may_share_memory(target, source):
         target[...] = convert(source) if convert else source
         return
     order = np.argsort([-abs(stride) for stride in source.strides], kind="stable")  # to read each page once

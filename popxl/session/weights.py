@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from popxl._base.file_backing import LEAST_ON_DISK, DiskAllowance, MappedFile, is_paged
+from popxl._base.file_backing import LEAST_ON_DISK, DiskAllowance, MappedFile, is_paged, note_overwritten
 from popxl._base.log import logger
 from popxl._ir import Buffer, Ir, Variable
 from popxl._ir.tensor.remote_variables import shard_count
@@ -286,6 +286,7 @@ class Weights:
                     read = functools.partial(location.read_from, memory, holder)
                     fetch_to_disk(read, location.span(values[holder.group], holder))
         else:
+            note_overwritten(values)
             for holder in location.lowest_holders():
                 location.read(memory, holder, values[holder.group])
 

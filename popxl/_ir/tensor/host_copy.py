@@ -178,6 +178,8 @@ class HostCopy:
         if must_move or (not keeps_values and not self._is_viewed() and file_backing.has_files(self.array)):
             blank = self._variable.shape_on_host, self._variable.dtype.as_numpy()
             self._hold(pages.copy_of(self.array) if keeps_values else pages.zeros(*blank))
+        elif not keeps_values:
+            file_backing.note_overwritten(self.array)
         return self.array
 
     def writable_rows(self) -> Array:
