@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
+
+import numpy as np
 
 from popxl import ops
 from popxl._base.arguments import as_ints, is_listed
 from popxl._ir import Family, Graph, Op, Tensor, TensorSpec, get_current_context, mutation, tracing
 from popxl._ir.context import changed_context
-from popxl._ir.graph import callees_first, ops_under
+from popxl._ir.graph import callees_first
 from popxl._ir.placement import placement_of
 from popxl._ir.tensor.tiled import Indices, Tiled
 from popxl.errors import CoreError, ShapeError
@@ -41,6 +43,9 @@ def _listed(values: Any, what: str, example: str) -> Indices:
         raise TypeError(f"`{what}` must be known when the graph is built, so it cannot be a tensor")
     if not is_listed(values) or isinstance(values, str | set | frozenset | dict):
         raise TypeError(f"`{what}` must be a list, a range or an array, such as {example}, not {values!r}")
+    values = list(values)
+    if any(isinstance(value, bool | np.bool_) for value in values):
+        raise TypeError(f"`{what}` must hold numbers, not bools. np.flatnonzero gives those of a mask")
     numbers = Indices(as_ints(values, f"`{what}`"))
     if not numbers:
         raise ValueError(f"`{what}` is empty")
@@ -193,14 +198,6 @@ def _traced(fn: Callable[..., Any], rows: list[TensorSpec]) -> tuple[Graph, bool
     return body, isinstance(returned, Tensor) and len(body.outputs) == 1
 
 
-def _ops_within(graph: Graph) -> Iterator[Op]:
-    for op in ops_under(graph):
-        if op.family is Family.CUSTOM and not op.definition.on_tiles:
-            yield from _ops_within(op.attributes["call"].body)
-        else:
-            yield op
-
-
 def _obstacle(op: Op) -> str | None:
     """Why a vertex cannot do an op."""
     if op.definition.on_tiles:
@@ -221,7 +218,7 @@ def _check_kernel(body: Graph, operands: int, parent: Graph) -> None:
         raise CoreError(
             f"the kernel {body.name} calls {parent.title}, which it is in: graphs cannot be recursive"
         )
-    for op in _ops_within(body):
+    for op in tile_ops.ops_within(body):
         if obstacle := _obstacle(op):
             raise CoreError(f"a kernel cannot hold the {op.kind} at {op.source}: {obstacle}")
         if op.graph is body and op.placement != get_current_context().placement:

@@ -91,7 +91,7 @@ class _Observer:
         try:
             profile = self._profile(modelled)
             self._reporter.report(profile, title, number)
-            if (modelled.counts or profile.loops) and not self._weights.is_too_large:
+            if (modelled.counts or profile.loops or profile.compute_sets) and not self._weights.is_too_large:
                 self._measuring.append((profile, modelled, title, number))
         except Exception as error:
             print(f"popxl profile: no report for {title}: {error}", file=sys.stderr)
@@ -108,7 +108,7 @@ class _Observer:
             return
         for profile, modelled, title, number in self._measuring:
             try:
-                if modelled.measured and (counted := self._profile(modelled)).loops != profile.loops:
+                if modelled.measured and (counted := self._profile(modelled)) != profile:
                     self._reporter.report(profile := counted, f"{title}, after its last run", number)
                 if modelled.counts:
                     self._reporter.report(profile.with_ranges(modelled.counts.ranges()), title, number)

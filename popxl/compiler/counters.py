@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -23,9 +23,6 @@ from popxl.utils import Array
 Counter = Callable[[Hashable, Shape], View]
 CountingRule = Callable[[Instruction, Counter], Sequence[Instruction]]
 
-# For the ops that hide control flow of their own: what replaces one, before any op is decomposed.
-COUNTED: dict[OpKind, CountingRule] = {}
-
 
 def filled(draft: Graph, value: int, shape: Shape, role: Role, at: Instruction) -> Buffer:
     """A buffer of int32 that no op of the user's made."""
@@ -33,9 +30,17 @@ def filled(draft: Graph, value: int, shape: Shape, role: Role, at: Instruction) 
     return Buffer(dtypes.int32, shape, role, constant_in(draft, "count", data, spec, at.origin.source))
 
 
-def with_counters(program: Program, ir: Ir, rules: Mapping[OpKind, CountingRule]) -> Program:
-    """The Program with each instruction that has a rule replaced, and with the counters that those ask for."""
-    if not rules or not any(i.kind in rules for function in program.functions for i in function.body):
+def added(total: View, amount: View, at: Instruction) -> Instruction:
+    """`total += amount`, on behalf of an instruction."""
+    operands = total, amount, total
+    return Instruction(
+        ops.add.kind, operands, READ + READ + WRITE, ("lhs", "rhs"), {}, at.origin, at.placement
+    )
+
+
+def with_counters(program: Program, ir: Ir, kind: OpKind, rule: CountingRule) -> Program:
+    """The Program with each instruction of a kind replaced by the rule, and with the counters that it asks for."""
+    if not any(i.kind is kind for function in program.functions for i in function.body):
         return program
     draft, counters, clearing = draft_graph(ir, "counters"), dict(program.counters), list[Instruction]()
 
@@ -49,7 +54,7 @@ def with_counters(program: Program, ir: Ir, rules: Mapping[OpKind, CountingRule]
                 )
             return use(counters[key], UPDATE)
 
-        return rules[instruction.kind](instruction, counter) if instruction.kind in rules else [instruction]
+        return rule(instruction, counter) if instruction.kind is kind else [instruction]
 
     main = with_shared_buffers(program.main, rewrite)
     return dataclasses.replace(
@@ -65,14 +70,11 @@ def with_trip_counters(program: Program, ir: Ir) -> Program:
     draft = draft_graph(ir, "counters")
 
     def counted(loop: Instruction, counter: Counter) -> list[Instruction]:
-        pair, body = counter(loop.attributes["loop"], (2,)), [loop]
-        for index, amount in enumerate((filled(draft, 1, (), "constant", loop).whole(), loop.operands[1])):
-            total = pair.slice(0, range(index, index + 1)).reshape(())
-            operands, where = (total, amount, total), (loop.origin, loop.placement)
-            body.append(Instruction(ops.add.kind, operands, READ + READ + WRITE, ("lhs", "rhs"), {}, *where))
-        return body
+        pair, one = counter(loop.attributes["loop"], (2,)), filled(draft, 1, (), "constant", loop).whole()
+        entries, trips = (View(pair.buffer, index, (), ()) for index in range(2))
+        return [loop, added(entries, one, loop), added(trips, loop.operands[1], loop)]
 
-    return with_counters(program, ir, {WHILE: counted})
+    return with_counters(program, ir, WHILE, counted)
 
 
 def read_counters(program: Program, executable: Executable) -> dict[Hashable, Array]:

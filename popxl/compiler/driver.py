@@ -12,8 +12,9 @@ from popxl._ir import DeviceToHostStream, HostToDeviceStream, Ir, Tensor, Tensor
 from popxl._ir.graph import callees_first
 from popxl._ir.streams import streams_of
 from popxl.compiler.check import check_graph, check_variables
-from popxl.compiler.counters import COUNTED, with_counters, with_trip_counters
+from popxl.compiler.counters import with_trip_counters
 from popxl.compiler.hazards import check_unambiguous
+from popxl.compiler.kernel_counts import Weigh, with_kernel_counters
 from popxl.compiler.legalise import Legaliser
 from popxl.compiler.lost_writes import check_lost_writes
 from popxl.compiler.lower import Lowering
@@ -80,17 +81,18 @@ def with_probes(
     return dataclasses.replace(program, main=main, lowered_main=main, variables=lowering.variables)
 
 
-def legalise(program: Program, ir: Ir, options: CompilationOptions, counts: bool = False) -> Program:
+def legalise(program: Program, ir: Ir, options: CompilationOptions, weigh: Weigh | None = None) -> Program:
     """A Program of `ir` with only instructions that the back end of `options` accepts.
 
-    With `counts`, it also has counters, for the trips of its loops.
+    With `weigh`, it also has counters, for the trips of its loops and for the branches of its kernels.
     """
     assert options.backend is not None
-    program = with_counters(program, ir, COUNTED) if counts else program
     is_checked = program.index_checks or not isinstance(options.backend.cost(_INDEX_CHECK), Unsupported)
     numerics = Numerics() if options.backend.has_chip_arithmetic else program.numerics
     tiles = None if options.backend.has_chip_arithmetic else compute_tiles(Chip(), program.options, numerics)
     legaliser = Legaliser(ir, options, program.index_checks if is_checked else None, numerics, tiles)
+    if weigh:
+        program = with_kernel_counters(program, ir, Lowering(options), legaliser.declines, weigh)
     transfers = (i for function in program.functions for i in function.body if i.kind in ENTRY_TRANSFERS)
     lacks_remote_memory = program.remote_buffers and any(map(legaliser.declines, transfers))
     lends = lacks_remote_memory and options.backend.borrows_entries and options.enables("share_weights")
@@ -100,7 +102,7 @@ def legalise(program: Program, ir: Ir, options: CompilationOptions, counts: bool
         main, lambda body: simplify(legaliser.decompose(legaliser.without_declined_puts(body)), options)
     )
     legal = dataclasses.replace(program, main=main)
-    legal = with_trip_counters(legal, ir) if counts else legal  # only now do those in custom ops show
+    legal = with_trip_counters(legal, ir) if weigh else legal  # only now do those in custom ops show
     if program.numerics.stochastic_rounding:
         legal = (with_run_key if options.backend.has_chip_arithmetic else with_noise_keys)(legal, ir)
     legaliser.verify(legal.main)

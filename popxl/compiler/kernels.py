@@ -2,42 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from popxl import dtypes, ops
 from popxl._ir import (
-    Buffer,
     Context,
     Graph,
     ReplacedContext,
     Tensor,
     TensorSpec,
-    View,
     draft_graph,
     get_current_context,
 )
 from popxl._ir.op import create_op
 from popxl._ir.tensor.creation import graph_input
 from popxl.compiler.control_flow import Lowered, finish_function
-from popxl.compiler.counters import COUNTED, Counter, filled
 from popxl.compiler.emitter import temporary
 from popxl.compiler.inline import instantiate
+from popxl.compiler.kernel_counts import holds, opened, with_counts
 from popxl.compiler.lower import Lowering
 from popxl.compiler.program import (
     READ,
-    UPDATE,
     WRITE,
     Function,
     Instruction,
     copy_instruction,
     functions_under,
 )
-from popxl.compiler.shared_buffers import Use, with_shared_buffers
+from popxl.compiler.runtime_checks import with_value_checks
 from popxl.compiler.target import OpQuery
 from popxl.ops.assign import copy_var_update_
-from popxl.ops.conditional import CONDITIONAL
-from popxl.ops.tiles import COMPUTE_SET, Kernel, over_rows, stacked_specs, tile_map
+from popxl.ops.tiles import COMPUTE_SET, Kernel, is_decided_by_data, over_rows, stacked_specs
 from popxl.ops.transfers import call_host
 
 
@@ -54,74 +50,23 @@ def with_kernels(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
             yield from instructions_under(instruction.attributes["function"])
 
 
-def site_key(instruction: Instruction) -> Hashable:
-    """What stands for a while loop or a conditional in `Kernel.counted`. It is None for any other instruction."""
-    return instruction.origin.op_id if instruction.kind is CONDITIONAL else instruction.attributes.get("loop")
-
-
 def put_as_copy(put: Instruction) -> Instruction:
     """A put that moves nothing between tiles."""
     return copy_instruction(put.operands[1], put.operands[0], put.origin, put.placement)
-
-
-def _add(total: View, amount: View, at: Instruction) -> Instruction:
-    operands = total, amount, total
-    return Instruction(
-        ops.add.kind, operands, READ + READ + WRITE, ("lhs", "rhs"), {}, at.origin, at.placement
-    )
-
-
-def _counting_map(instruction: Instruction, counter: Counter) -> list[Instruction]:
-    """A map with one more result: for each site, its entries and then its trips, or the times it was true."""
-    kernel = instruction.attributes["kernel"]
-    if not kernel.counted:
-        return [instruction]
-    counts = temporary(dtypes.int32, (len(instruction.attributes["tiles"]), len(kernel.counted), 2))
-    counting = instruction._replace(
-        operands=(*instruction.operands, counts),
-        modes=instruction.modes + WRITE,
-        attributes={**instruction.attributes, "counts": True},
-    )
-    return [counting, _add(counter(kernel, counts.shape), counts, instruction)]
-
-
-COUNTED[tile_map.kind] = _counting_map
-
-
-def _with_counts(lowered: Lowered, kernel: Kernel, at: Instruction) -> Lowered:
-    draft = draft_graph(kernel.body.ir, "counters")
-    counts = Buffer(dtypes.int32, (len(kernel.counted), 2), "parameter")
-    zero, one = (filled(draft, value, (), "constant", at).whole() for value in (0, 1))
-
-    def counted(site: Instruction, use: Use) -> list[Instruction]:
-        if (index := kernel.counted.get(site_key(site))) is None:
-            return [site]
-        entries, total = (View(use(counts, UPDATE).buffer, 2 * index + i, (), ()) for i in range(2))
-        if site.kind.unbounded:
-            return [site, _add(entries, one, site), _add(total, site.operands[1], site)]
-        taken, where = temporary(dtypes.int32, ()), (site.origin, site.placement)
-        attributes = {"data_type": dtypes.int32}
-        cast = Instruction(ops.cast.kind, (site.operands[0], taken), READ + WRITE, ("t",), attributes, *where)
-        return [cast, _add(entries, one, site), _add(total, taken, site), site]
-
-    function = with_shared_buffers(lowered.function, counted)
-    body = [
-        copy_instruction(counts.whole(), zero.broadcast(counts.shape), at.origin, at.placement),
-        *function.body,
-    ]
-    function = Function(function.name, {**function.parameters, counts: WRITE}, body)
-    return Lowered(function, lowered.inputs, (*lowered.results, counts))
 
 
 def lower_kernel(lowering: Lowering, at: Instruction) -> Lowered:
     """The kernel of a map, as a function that writes only its results."""
     kernel = at.attributes["kernel"]
     function, inputs, results = lowering.lower(kernel.body)
+    function = opened(function, lowering, lambda i: holds(i, is_decided_by_data))
+    if checks := at.attributes.get("checks"):
+        function = with_value_checks(function, checks)
     copies = {old: temporary(old.dtype, old.shape, old.tensor) for old in inputs}
     body = [copy_instruction(copy, old.whole(), at.origin, at.placement) for old, copy in copies.items()]
     body += instantiate(function, copies | {r: r.whole() for r in results}, at, lambda inner: inner.origin)
     lowered = finish_function(function.name, body, inputs, results, lowering.options)
-    return _with_counts(lowered, kernel, at) if at.attributes.get("counts") else lowered
+    return with_counts(lowered, kernel, at) if at.attributes.get("counts") else lowered
 
 
 def with_single_rows(instruction: Instruction) -> Instruction:

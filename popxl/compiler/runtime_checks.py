@@ -9,10 +9,11 @@ from typing import Any, NoReturn
 
 from popxl import dtypes, ops
 from popxl._ir import OpKind, Rule, Tensor
-from popxl.compiler.program import COPY, READ, Instruction, Program, rewrite_functions
+from popxl.compiler.program import COPY, READ, Function, Instruction, Program, rewrite_functions
 from popxl.dtype_sets import FLOAT8
 from popxl.errors import BadValueError
 from popxl.ops.index_checks import describe_fault, stop_outside
+from popxl.ops.tiles import tile_map
 from popxl.ops.transfers import as_check, call_host
 from popxl.utils import Array
 
@@ -37,7 +38,14 @@ def _check_values(t: Tensor, checks: frozenset[str]) -> None:
 _VALUE_CHECK = OpKind("check_values", effect=True, expansion=Rule(_check_values))
 
 
-def _with_value_checks(instruction: Instruction, checks: frozenset[str]) -> Iterator[Instruction]:
+def with_value_checks(entry: Function, checks: frozenset[str]) -> Function:
+    """A function with a check after each op, at any depth. A map passes `checks` on to its kernel."""
+    return rewrite_functions(entry, lambda body: [c for i in body for c in _checked(i, checks)])
+
+
+def _checked(instruction: Instruction, checks: frozenset[str]) -> Iterator[Instruction]:
+    if instruction.kind is tile_map.kind:
+        instruction = instruction._replace(attributes={**instruction.attributes, "checks": checks})
     yield instruction
     for view in () if instruction.callees or instruction.kind is COPY else instruction.written:
         if view.dtype.is_floating_point and view.size:
@@ -77,7 +85,5 @@ def with_checks(program: Program, wanted: bool | str | Iterable[str]) -> Program
     checks = frozenset([wanted] if isinstance(wanted, str) else wanted)
     if unknown := checks.difference(CHECKS):
         raise ValueError(f"cannot check for {sorted(unknown)}: the checks are {', '.join(CHECKS)}")
-    main = program.main
-    if checks & {"nan", "inf"}:
-        main = rewrite_functions(main, lambda body: [c for i in body for c in _with_value_checks(i, checks)])
+    main = with_value_checks(program.main, checks) if checks & {"nan", "inf"} else program.main
     return dataclasses.replace(program, main=main, index_checks=checks & {"index", "skipped"})

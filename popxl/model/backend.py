@@ -6,10 +6,13 @@ from collections.abc import Sequence
 
 from popxl import dtypes
 from popxl._ir import Ir, SessionOptions
+from popxl.compiler.kernels import lower_kernel
+from popxl.compiler.legalise import Legaliser
+from popxl.compiler.lower import Lowering
 from popxl.compiler.numerics import Numerics
 from popxl.compiler.options import CompilationOptions
 from popxl.compiler.partials import compute_tiles
-from popxl.compiler.program import Program
+from popxl.compiler.program import Instruction, Program
 from popxl.compiler.target import Backend, Executable, OpQuery, Unsupported
 from popxl.dtype_sets import FLOAT8
 from popxl.errors import UnsupportedOpError
@@ -20,6 +23,7 @@ from popxl.model import elementwise, links
 from popxl.model.kernels import KERNELS
 from popxl.model.tile_costs import price_on_tiles
 from popxl.model.trips import Trips
+from popxl.model.vertices import weights_of
 from popxl.ops.tiles import check_tiles_exist, tile_map
 from popxl.ops.transfers import call_host
 
@@ -111,6 +115,14 @@ def costs_under(options: SessionOptions, chip: Chip) -> IpuCosts:
     costs = IpuCosts(chip)
     costs.tiles = compute_tiles(chip, options, Numerics.of(options))
     return costs
+
+
+def cycles_by_count(ir: Ir, instruction: Instruction) -> tuple[float, ...]:
+    """The weights by which a run finds a map's slowest tile. The chips' tiles are alike enough to share them."""
+    kernel, costs = instruction.attributes["kernel"], costs_under(ir.options, Chip())
+    options = CompilationOptions(backend=costs)
+    lowered = lower_kernel(Lowering(options), instruction._replace(attributes={"kernel": kernel}))
+    return weights_of(Legaliser(ir, options).legal_kernel(lowered.function), kernel, costs.tiles, price)
 
 
 def cost_model(ir: Ir, chip: str | Chip | None = None) -> IpuCosts:

@@ -6,8 +6,10 @@ which is worked out once, and a loop is a power of its body's matrix.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from popxl.compiler.program import Function
 from popxl.model.code import CodeLoads
 from popxl.model.layout import Layout
 from popxl.model.steps import Step, StepBuilder
+from popxl.model.trips import whole
 from popxl.utils import Array
 
 
@@ -40,8 +43,12 @@ class Duration(NamedTuple):
         """The duration if all begin together."""
         return float(self.delays.max(initial=0))
 
-    def repeated(self, count: int) -> Duration:
+    def repeated(self, count: int | Fraction) -> Duration:
         """The duration of so many runs in a row, by squaring."""
+        if isinstance(count, Fraction):  # of a while loop, whose places begin and end each trip together
+            return Duration(
+                self.places, np.full_like(self.delays, float(math.ceil(count * Fraction(self.cycles))))
+            )
         if count == 1:
             return self
         total, power = _identity(len(self.places)), self.delays
@@ -81,8 +88,13 @@ class CallSite(NamedTuple):
     """What a call, loop or conditional runs. A conditional takes its slower branch, after a barrier."""
 
     callee: Function
-    repeats: int
+    trips: int | Fraction  # a while loop's are a mean
     barrier: tuple[Placement, ...]
+
+    @property
+    def repeats(self) -> int:
+        """The trips as a whole number, for advice and for drawing."""
+        return whole(self.trips) if isinstance(self.trips, Fraction) else self.trips
 
 
 class Timing:
@@ -108,7 +120,7 @@ class Timing:
         self.runs = Counter({layout.program.main: 1})
         for function in reversed(functions):
             for call in self.call_sites[function].values():
-                self.runs[call.callee] += self.runs[function] * call.repeats
+                self.runs[call.callee] += math.ceil(self.runs[function] * call.trips)
         self.cycles = int(self.durations[layout.program.main].cycles)
 
     def _call_site(self, function: Function, position: int) -> CallSite:
@@ -134,7 +146,7 @@ class Timing:
             if step.is_call:
                 call = calls[step.position]
                 clocks.synchronise(call.barrier)
-                clocks.apply(self.durations[call.callee].repeated(call.repeats))
+                clocks.apply(self.durations[call.callee].repeated(call.trips))
             clocks.synchronise(step.barrier)
             for work in step.works:
                 clocks.advance(work.place, work.cycles)

@@ -24,7 +24,7 @@ from popxl.ops.collectives.across_replicas import (
     replicated_all_reduce_,
     replicated_reduce_scatter,
 )
-from popxl.ops.collectives.neighbours import replicated_all_to_all, replicated_permute
+from popxl.ops.collectives.neighbours import Pairs, replicated_all_to_all, replicated_permute, rounds_of
 from popxl.ops.collectives.primitives import all_gather_rows, all_to_all_rows, receive_from
 from popxl.ops.printing import print_tensor
 from popxl.ops.remote import remote_code_load
@@ -118,6 +118,7 @@ def _members(query: OpQuery, ipus: int) -> list[int]:
 def _collective(query: OpQuery, tiles: Tiles, ipus: int) -> Transfer:
     """A ring in which each of n members passes on 1/n of the data, half each way, n - 1 times in each pass.
 
+    In an all-to-all each part instead goes the shorter way round to its own target, which is n² / 4 steps in all.
     The rings of groups whose members alternate run at the same time, and share the rails.
     """
     members = _members(query, ipus)
@@ -130,14 +131,16 @@ def _collective(query: OpQuery, tiles: Tiles, ipus: int) -> Transfer:
     per_byte /= 2 * _RING_EFFICIENCY
     part = math.ceil(nbytes / len(members))
     steps = RING_PASSES[query.definition] * (len(members) - 1)
-    return Transfer("collective", steps * latency, steps * max(part * per_byte, _on_tiles(part, tiles)))
+    is_all_to_all = query.definition in (replicated_all_to_all.kind, all_to_all_rows.kind)
+    carried = len(members) ** 2 // 4 if is_all_to_all else steps
+    return Transfer(
+        "collective", steps * latency, max(carried * (part * per_byte), steps * _on_tiles(part, tiles))
+    )
 
 
-def _permutation(query: OpQuery, tiles: Tiles, ipus: int) -> Transfer:
+def _permutation(query: OpQuery, pairs: Pairs, tiles: Tiles, ipus: int) -> Transfer:
     """Each source sends straight to its target, all at once. Those that cross a rung the same way share the rails."""
-    given = query.attributes
-    pairs = given["pairs"] if "pairs" in given else [(s, rank) for rank, s in enumerate(given["senders"])]
-    ends = [(g[s] * ipus, g[t] * ipus) for g in given["group"].groups for s, t in pairs if s != t]
+    ends = [(g[s] * ipus, g[t] * ipus) for g in query.attributes["group"].groups for s, t in pairs if s != t]
     crossing = Counter(
         (rung, first < last)
         for first, last in ends
@@ -151,8 +154,12 @@ def _permutation(query: OpQuery, tiles: Tiles, ipus: int) -> Transfer:
 
 def transfer(query: OpQuery, activity: Activity, tiles: Tiles, ipus: int) -> Transfer:
     """What a transfer op takes in a program whose replicas each have so many IPUs."""
-    if query.definition in (replicated_permute.kind, receive_from.kind):
-        return _permutation(query, tiles, ipus)
+    if query.definition is receive_from.kind:
+        pairs = tuple((sender, rank) for rank, sender in enumerate(query.attributes["senders"]))
+        return _permutation(query, pairs, tiles, ipus)
+    if query.definition is replicated_permute.kind:
+        rounds = [_permutation(query, pairs, tiles, ipus) for pairs in rounds_of(query.attributes["pairs"])]
+        return Transfer(activity, sum(each.sync for each in rounds), sum(each.cycles for each in rounds))
     if activity == "collective":
         return _collective(query, tiles, ipus)
     if activity == "exchange":

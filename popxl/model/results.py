@@ -222,6 +222,7 @@ class LoopTrips:
         trips: The count.
         basis: Where that comes from: the argument `trips`, the Session's last run, or the default of one trip.
         entries: How often that run entered the loop. `trips` is the rounded mean, on the replica that made the most.
+        mean: `trips` before it was rounded, which the cycles are for.
     """
 
     name: str
@@ -229,6 +230,7 @@ class LoopTrips:
     trips: int
     basis: TripBasis
     entries: int = 0
+    mean: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -242,7 +244,7 @@ class ComputeSet:
         tiles: How many tiles have a row.
         executions: How many times it runs.
         cycles: Those of the slowest tile, which all wait for.
-        slowest_tile: Its number.
+        slowest_tile: Its number. If that changes between executions, the tile that works the most.
         mean_cycles: The mean of its tiles.
         basis: Where the counts of its while loops and conditionals come from, or None if it has none. By
             `"default"` a loop makes one trip, and a conditional takes its slower branch.

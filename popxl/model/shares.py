@@ -43,7 +43,7 @@ def totals_by_function(timing: Timing) -> dict[Function, Totals]:
                     own[name] += amount
         for call in timing.call_sites[function].values():
             for place, inner in found[call.callee].items():
-                totals[place].update({name: amount * call.repeats for name, amount in inner.items()})
+                totals[place].update({name: int(amount * call.trips) for name, amount in inner.items()})
     return found
 
 

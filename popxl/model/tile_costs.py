@@ -93,7 +93,7 @@ def price_on_tiles(query: OpQuery, tiles: Tiles, trips: Trips, price: Price) -> 
     if kind is COMPUTE_SET:
         vertex = vertex_of(query, tiles, trips, price)
         busy, rows = by_tile(own, vertex.cycles, tiles), by_tile(own, 1, tiles)
-        time = Cost(compute=float(busy.max()), flops=vertex.flops)
+        time = Cost(compute=vertex.slowest, flops=vertex.flops)
         code = (vertex.code + KERNEL_CODE_BYTES) * (rows > 0) + vertex.state * rows
         return _tile_cost(time, busy, vertex.scratch * (rows > 0), code)._replace(vertex=vertex)
     result = query.results[0]

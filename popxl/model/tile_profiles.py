@@ -58,7 +58,7 @@ def compute_sets(timing: Timing) -> tuple[ComputeSet, ...]:
                         ipu=places[0].ipu,
                         tiles=len(used),
                         executions=timing.runs[function],
-                        cycles=round(cycles.max()),
+                        cycles=round(vertex.slowest),
                         slowest_tile=int(cycles.argmax()),
                         mean_cycles=round(cycles[used].mean()),
                         basis=vertex.basis,
@@ -73,9 +73,9 @@ def imbalances(found: tuple[ComputeSet, ...], run_cycles: int) -> list[Finding]:
         Finding(
             "program",
             "note",
-            f"The tiles.map at {each.source} is imbalanced: tile {each.slowest_tile} takes {each.cycles:,} cycles, "
-            f"{each.imbalance:.1f} times the mean of its {each.tiles:,} tiles, and all wait for it. "
-            "Deal the work out more evenly, as by giving each tile parts that lie far apart.",
+            f"The tiles.map at {each.source} is imbalanced: tile {each.slowest_tile} works the most. The slowest "
+            f"takes {each.cycles:,} cycles, {each.imbalance:.1f} times the mean of its {each.tiles:,} tiles, "
+            "and all wait for it. Deal the work out more evenly, as by giving each tile parts that lie far apart.",
             each.ipu,
             each.source,
         )

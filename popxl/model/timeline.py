@@ -7,6 +7,7 @@ import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
+from fractions import Fraction
 from typing import NamedTuple, get_args
 
 import numpy as np
@@ -143,14 +144,16 @@ class Timeline:
             self._stage = graph_name(call.callee), self._calls[graph_name(call.callee)]
             self._calls[self._stage[0]] += 1
         played = 0
-        while wanted and played < shown and depth < _MAX_DEPTH and self._played < _LIMIT:
+        while (
+            wanted and played < min(shown, int(call.trips)) and depth < _MAX_DEPTH and self._played < _LIMIT
+        ):
             self._play(inner, held, budget / shown, depth + 1)
             self._clocks.synchronise(duration.places if call.callee in self._timing.tested else ())
             played += 1
-        if left := call.repeats - played:
+        if left := call.trips - played:
             self._fold(inner, call, left, held, frame.function.body[position].origin)
             if self._stage is None:
-                self._skip_calls(call.callee, left)
+                self._skip_calls(call.callee, math.ceil(left))
         if opens_stage:
             self._stage = None
 
@@ -169,14 +172,15 @@ class Timeline:
                     else:
                         runs[call.callee] += times * call.repeats
 
-    def _fold(self, frame: Frame, call: CallSite, count: int, held: Held, origin: Origin) -> None:
-        """Draw the last `count` runs of a call's callee as one span on each of its places."""
+    def _fold(self, frame: Frame, call: CallSite, left: int | Fraction, held: Held, origin: Origin) -> None:
+        """Draw the runs of a call's callee that are left as one span on each of its places."""
+        count = math.ceil(left)
         duration, totals = self._timing.durations[call.callee], self._totals[call.callee]
         name, graph, source = _folded_name(call, count), graph_name(call.callee), str(origin.source)
         stage, number = self._stage or (graph, None)
         iterations = count if call.repeats > 1 else 0
         starts = {place: self._clocks.now(place) for place in duration.places}
-        self._clocks.apply(duration.repeated(count))
+        self._clocks.apply(duration.repeated(left))
         for place, start in starts.items():
             self._in_flight.pop(place, None)
             if place in totals and (cycles := self._clocks.now(place) - start):

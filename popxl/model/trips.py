@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from fractions import Fraction
 from typing import Any, TypeAlias
 
 from popxl._base.arguments import as_int
@@ -37,9 +38,9 @@ def _recomputations(trips: int) -> int:
     return int(last + near + span * restarts * (restarts + 1) // 2 - restarts)
 
 
-def _mean(trips: int, entries: int) -> int:
+def whole(trips: Fraction) -> int:
     """To the nearest whole number, but not 0 if there was a trip."""
-    return max((2 * trips + entries) // (2 * entries), 1) if trips and entries else 0
+    return max(int(trips + Fraction(1, 2)), 1) if trips else 0
 
 
 class Trips:
@@ -64,20 +65,22 @@ class Trips:
         """Whether the argument has a count for a loop."""
         return self._given(loop) is not None
 
-    def assume(self, loop: Loop, measured: tuple[int, int] | None = None) -> int:
-        """The trips of each entry to a loop. `measured` is (entries, trips), by default the busiest replica's."""
+    def assume(self, loop: Loop, measured: tuple[int, int] | None = None) -> Fraction:
+        """The mean trips of an entry to a loop. `measured` is (entries, trips), by default the busiest replica's."""
         if measured is None and loop in self.measured:
             measured = max(self.measured[loop].tolist(), key=lambda pair: pair[1])
         given, entries = self._given(loop), 0
         basis: TripBasis = "argument" if given is not None else "default" if measured is None else "run"
         if given is None and measured is not None:
             entries = int(measured[0])
-            trips = _mean(int(measured[1]), entries)
+            trips = Fraction(int(measured[1]), max(entries, 1))
         else:
-            trips = DEFAULT_TRIPS if given is None else given
+            trips = Fraction(DEFAULT_TRIPS if given is None else given)
             for _ in range(loop.parts.count("recomputed")):
-                trips = _mean(_recomputations(trips), trips)
-        self._assumed[loop] = LoopTrips(repr(loop), str(loop.source), trips, basis, entries)
+                trips = Fraction(_recomputations(whole(trips)), max(whole(trips), 1))
+        self._assumed[loop] = LoopTrips(
+            repr(loop), str(loop.source), whole(trips), basis, entries, float(trips)
+        )
         return trips
 
     def assumed(self) -> tuple[LoopTrips, ...]:

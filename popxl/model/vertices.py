@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from popxl._ir import Buffer, View
-from popxl.compiler.kernels import instructions_under, site_key
+from popxl.compiler.kernel_counts import SLOWEST, site_key
+from popxl.compiler.kernels import instructions_under
 from popxl.compiler.legalise import query_of
 from popxl.compiler.program import Function, Instruction, functions_under
 from popxl.compiler.target import OpQuery
@@ -26,7 +27,7 @@ from popxl.utils import Array
 
 LEAST_VERTEX_CYCLES = 120  # starting a vertex that does next to nothing
 _LOOKUP_INSTRUCTIONS = 4  # to read or write one element at a run-time index
-_BRANCH_INSTRUCTIONS = 2  # to test and to jump
+_JUMP_CYCLES = 2 * WORKERS  # to test and to jump
 _STATE_BYTES, _POINTER_BYTES = 16, 4  # of each vertex, and for each of its operands
 _SCALAR_CODE_BYTES, _LOOP_CODE_BYTES = 16, 160  # of an op on one element, and of one on more
 
@@ -37,7 +38,8 @@ class Vertex(NamedTuple):
     """A kernel's cost.
 
     Attributes:
-        cycles: For each row, in one execution.
+        cycles: For each row, in one execution on average.
+        slowest: The cycles of each execution's slowest tile, on average.
         flops: Of all rows.
         scratch: The most that its temporaries take at once.
         code: Its instructions and constants, which a tile holds once.
@@ -46,6 +48,7 @@ class Vertex(NamedTuple):
     """
 
     cycles: Array
+    slowest: float
     flops: int
     scratch: int
     code: int
@@ -133,26 +136,52 @@ def _code(instructions: list[Instruction]) -> int:
     return sum(sizes) + CODELET_BYTES * len(products) + sum(buffer.nbytes for buffer in constants)
 
 
+def weights_of(entry: Function, kernel: Kernel, tiles: Tiles, price: Price) -> tuple[float, ...]:
+    """The cycles that each count of each site adds to a row, and last those that it takes if all are zero."""
+    weights, fixed = np.zeros((len(kernel.counted), 2)), dict[Function, float]()
+    for function in functions_under(entry):
+        fixed[function], _ = _own_work(function, tiles._replace(number=1), price)
+        for site in (instruction for instruction in function.body if instruction.callees):
+            first, last = fixed[site.callees[0]], fixed[site.callees[-1]]
+            if not site.has_condition:
+                fixed[function] += (first + _JUMP_CYCLES * (site.most_trips > 1)) * site.most_trips
+            elif (index := kernel.counted.get(site_key(site))) is not None:
+                is_loop = site.kind.unbounded
+                weights[index] = (0, first + _JUMP_CYCLES) if is_loop else (last + _JUMP_CYCLES, first - last)
+    return (*weights.ravel().tolist(), fixed[entry])
+
+
 class _Counts:
-    """How often each site of a kernel runs its callees: a number, or an array by replica and row."""
+    """How often each site of a kernel runs its callees: a number, or an array by sample and row.
+
+    The samples are the replicas. If a run found each execution's slowest tile, they come again, with only its counts.
+
+    Attributes:
+        times_slowest: In that case, how often each row's tile was the slowest, by replica.
+    """
 
     def __init__(self, kernel: Kernel, trips: Trips) -> None:
         self._sites, self._trips, self._measured = kernel.counted, trips, trips.measured.get(kernel)
         self.bases: set[TripBasis] = set()
+        self.times_slowest: Array | None = None
+        if self._measured is not None and (slowest := trips.measured.get((kernel, SLOWEST))) is not None:
+            self.times_slowest = slowest[..., -1]
+            self._measured = np.concatenate([self._measured, slowest[..., :-1].reshape(self._measured.shape)])
 
     def _pairs(self, site: Instruction) -> Array | None:
         index = self._sites.get(site_key(site))
         return None if self._measured is None or index is None else self._measured[:, :, index]
 
-    def trips(self, loop: Instruction) -> Array | int:
+    def trips(self, loop: Instruction) -> Array | float:
         """The mean trips of a while loop."""
         name, pairs = loop.attributes["loop"], self._pairs(loop)
         if pairs is None or self._trips.is_given(name):
             is_measured = name in self._trips.measured
             self.bases.add("argument" if self._trips.is_given(name) else "run" if is_measured else "default")
-            return self._trips.assume(name)
+            return float(self._trips.assume(name))
         self.bases.add("run")
-        entries, trips = max(pairs.reshape(-1, 2).tolist(), key=lambda pair: pair[1])
+        shown = pairs.reshape(-1, 2) if self.times_slowest is None else pairs[len(pairs) // 2 :].sum(axis=1)
+        entries, trips = max(shown.tolist(), key=lambda pair: pair[1])
         self._trips.assume(name, (entries, trips))
         return np.asarray(pairs[..., 1] / np.maximum(pairs[..., 0], 1))
 
@@ -163,12 +192,24 @@ class _Counts:
         return None if pairs is None else np.asarray(pairs[..., 1] / np.maximum(pairs[..., 0], 1))
 
 
+def _slowest(cycles: Array, where: Array, times_slowest: Array | None) -> Array:
+    """For each replica, the mean time of an execution, from the cycles by sample and row."""
+    if times_slowest is None:
+        return np.array([np.bincount(where, sample).max() for sample in cycles])
+    means, when_slowest = np.split(np.broadcast_to(cycles, (2 * len(times_slowest), len(where))), 2)
+    executions = (times_slowest / np.bincount(where)[where]).sum(axis=1)
+    found = (times_slowest * when_slowest).sum(axis=1) / np.maximum(executions, 1)
+    return np.asarray(
+        np.maximum(found, _slowest(means, where, None))
+    )  # an argument's trips may make another slower
+
+
 def vertex_of(compute_set: OpQuery, tiles: Tiles, trips: Trips, price: Price) -> Vertex:
-    """What a compute set's kernel costs. With a run's counts, it is that of the replica with the slowest row."""
-    entry, rows = compute_set.attributes["function"], len(compute_set.attributes["tiles"])
+    """What a compute set's kernel costs. With a run's counts, it is that of the slowest replica."""
+    entry, where = compute_set.attributes["function"], np.asarray(compute_set.attributes["tiles"])
     tile, counts = tiles._replace(number=1), _Counts(compute_set.attributes["kernel"], trips)
-    jump = np.array([WORKERS * _BRANCH_INSTRUCTIONS, 0]).reshape(2, 1, 1)
-    work: dict[Function, Array] = {}  # cycles and flops, by replica and row
+    jump = np.array([_JUMP_CYCLES, 0]).reshape(2, 1, 1)
+    work: dict[Function, Array] = {}  # cycles and flops, by sample and row
     scratch: dict[Function, int] = {}
     for function in functions_under(entry):
         total = np.array(_own_work(function, tile, price)).reshape(2, 1, 1)
@@ -188,12 +229,15 @@ def vertex_of(compute_set: OpQuery, tiles: Tiles, trips: Trips, price: Price) ->
             else:
                 total = total + first
         work[function], scratch[function] = total, _scratch(function, scratch)
-    by_replica = np.broadcast_to(work[entry], (*work[entry].shape[:2], rows))
-    cycles, flops = by_replica[:, by_replica[0].max(axis=1).argmax()]
+    cycles, flops = np.broadcast_to(work[entry], (*work[entry].shape[:2], len(where)))
+    cycles = np.maximum(cycles, LEAST_VERTEX_CYCLES)
+    slowest = _slowest(cycles, where, counts.times_slowest)
+    replica = min(int(slowest.argmax()), len(cycles) - 1)
     weakest: list[TripBasis] = ["default", "argument", "run"]
     return Vertex(
-        np.maximum(cycles, LEAST_VERTEX_CYCLES),
-        round(flops.sum()),
+        cycles[replica],
+        float(slowest.max()),
+        round(flops[replica].sum()),
         scratch[entry],
         _code(instructions_under(entry)),
         _STATE_BYTES + _POINTER_BYTES * len(entry.parameters),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from popxl import dtypes, ops
 from popxl._ir import (
     Family,
     Graph,
+    Op,
     OpKind,
     ReplacedContext,
     Rule,
@@ -82,6 +83,20 @@ def _(g: Tensor, sources: Indices, source_tiles: Indices, tiles: Indices) -> Ten
     return exchange_sum(g, sources, tiles, source_tiles)
 
 
+def ops_within(graph: Graph) -> Iterator[Op]:
+    """The ops under a graph, with those of each custom op in its place."""
+    for inner in ops_under(graph):
+        if inner.family is Family.CUSTOM and not inner.definition.on_tiles:
+            yield from ops_within(inner.attributes["call"].body)
+        else:
+            yield inner
+
+
+def is_decided_by_data(op: Op) -> bool:
+    """Whether an op is a while loop or a conditional."""
+    return op.definition.unbounded or op.definition is CONDITIONAL
+
+
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Kernel:
     """What a map runs on each row."""
@@ -95,16 +110,14 @@ class Kernel:
     @functools.cached_property
     def counted(self) -> dict[Hashable, int]:
         """A number for each Loop, and for the id of each conditional: the control flow that data decides."""
-        decided = (
-            op for op in ops_under(self.body) if op.definition.unbounded or op.definition is CONDITIONAL
-        )
+        decided = filter(is_decided_by_data, ops_within(self.body))
         keys = dict.fromkeys(op.attributes.get("loop", op.id) for op in decided)
         return {key: index for index, key in enumerate(keys)}
 
     @property
     def used_dtypes(self) -> set[dtypes.dtype]:
         """The types that it computes."""
-        return {t.dtype for op in ops_under(self.body) for t in op.outputs}
+        return {t.dtype for op in ops_within(self.body) for t in op.outputs}
 
     def __repr__(self) -> str:
         return f"@{self.body.id}"

@@ -75,7 +75,13 @@ def headline(comparison: Comparison) -> str:
         verdicts = f'stays "{after.verdict}"'
     else:
         verdicts = f'goes from "{before.verdict}" to "{after.verdict}"'
-    return f"One run goes from {times}: {pace(comparison)}{other_work(comparison)}. The verdict {verdicts}."
+    old, new = (wording.assumed_trips(profile) or "none" for profile in (before, after))
+    trips = (
+        wording.trips_sentence(after)
+        if old == new
+        else f" Trips of while loops: {old} before, and {new} after."
+    )
+    return f"One run goes from {times}: {pace(comparison)}{other_work(comparison)}. The verdict {verdicts}.{trips}"
 
 
 def roles_shown(comparison: Comparison) -> list[str]:

@@ -181,7 +181,7 @@ def _loops(profile: ProfileData, names: ShortNames) -> Table:
         table.add_column(heading, justify="right" if heading == "Trips" else "left", overflow="fold")
     for loop in profile.loops:
         where, body = Text(names.source(loop.source), "cyan"), Text(names.graph(loop.name))
-        table.add_row(where, body, f"{loop.trips:,}", wording.trip_basis(loop))
+        table.add_row(where, body, wording.trip_count(loop), wording.trip_basis(loop))
     return table
 
 

@@ -11,6 +11,8 @@ from popxl._ir.roles import ROLES
 from popxl.model.results import MEMORY_ERROR, IpuProfile, LoopTrips, ProfileData, format_bytes
 
 _LONGEST_NAME, _LONGEST_SENTENCE = 160, 2000
+_MOST_COUNTS = 3
+_BASES = {"argument": "as given", "run": "from the last run", "default": "a guess"}
 _TRACED_GRAPH = re.compile(r"^(?:\w+\.)*(?P<function>.+)_subgraph(?P<number>\(\d+\))")
 
 # Each kind of time, and what the reader sees it called.
@@ -27,6 +29,29 @@ ACTIVITIES = {
 # The classes of `page.css` for each role, in the order of the tables, and for each verdict.
 ROLE_CLASSES = {role: role.replace(" ", "-") for role in (*ROLES, "unknown")}
 VERDICT_CLASSES = {"fits": "good", "marginal": "marginal", "does not fit": "bad"}
+
+
+def trip_count(loop: LoopTrips) -> str:
+    """The trips that a while loop is priced for."""
+    return (
+        f"{loop.trips:,}"
+        if not loop.mean % 1
+        else f"{loop.mean:,.1f}"
+        if loop.mean > 10
+        else f"{loop.mean:.3g}"
+    )
+
+
+def assumed_trips(profile: ProfileData) -> str:
+    """The trips that an estimate is for, in a few words, or `""` if it has no while loop."""
+    counts = list(dict.fromkeys(f"{trip_count(loop)} ({_BASES[loop.basis]})" for loop in profile.loops))
+    more = f" and {len(counts) - _MOST_COUNTS:,} more" * (len(counts) > _MOST_COUNTS)
+    return ", ".join(counts[:_MOST_COUNTS]) + more
+
+
+def trips_sentence(profile: ProfileData) -> str:
+    """The same as a sentence, to follow another."""
+    return f" Trips of while loops: {assumed_trips(profile)}." * bool(profile.loops)
 
 
 def trip_basis(loop: LoopTrips) -> str:
@@ -151,13 +176,13 @@ def caveat(profile: ProfileData) -> str:
 
 
 def headline(profile: ProfileData) -> str:
-    """The answers in two sentences."""
+    """The answers in two sentences, and what they assume."""
     ipu = fullest(profile)
     needs = f"needs {format_bytes(ipu.max_tile_bytes)} of {format_bytes(profile.chip.tile_bytes)}"
     detail = fullness(profile) if ipu.overshoot_bytes else f"the fullest tile, on IPU {ipu.index}, {needs}"
     return (
         f"One run takes about {duration(profile.seconds)} ({profile.cycles:,} cycles) on {machine(profile)}. "
-        f"It {verdict(profile)}: {detail}{caveat(profile)}."
+        f"It {verdict(profile)}: {detail}{caveat(profile)}.{trips_sentence(profile)}"
     )
 
 

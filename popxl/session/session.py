@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -21,6 +22,7 @@ from popxl.compiler.runtime_checks import with_checks
 from popxl.compiler.transfer_counts import check_transfers
 from popxl.compiler.transfer_hooks import TransferHook, with_transfer_hook
 from popxl.model import Chip
+from popxl.model.backend import cycles_by_count
 from popxl.model.trips import TripCounts
 from popxl.report.profile import Profile
 from popxl.report.ranges import Ranges
@@ -104,7 +106,8 @@ class Session:
         whole = compiler.compile(ir, dataclasses.replace(options, backend=None))
         self._recorder = Recorder(ir, watch, ranges)
         checked = self._recorder.connected(with_checks(self._recorder.probed(whole, options), debug))
-        program = legalise(with_transfer_hook(checked, on_transfer), ir, targeted, counts=True)
+        weigh = functools.partial(cycles_by_count, ir)
+        program = legalise(with_transfer_hook(checked, on_transfer), ir, targeted, weigh)
         self._host_io = HostIo(ir, program, synthetic_data, warn_unused_slots)
         device = resolve_device(device_desc, ipu_count(program))
         self._modelled = Modelled(

@@ -8,6 +8,7 @@ from typing import Any
 from popxl._base.arguments import as_int
 from popxl._ir import Ir
 from popxl.hardware.chips import Chip, as_chip
+from popxl.model.trips import TripCounts
 from popxl.tuning.choices import Setting, Split, checked_choices
 from popxl.tuning.result import Trial, Tuning
 
@@ -23,6 +24,7 @@ def tune(
     max_trials: int = 200,
     fit_proportions: bool = True,
     allow_marginal: bool = True,
+    trips: TripCounts | None = None,
 ) -> Tuning:
     """Find the fastest setting of a program that fits on IPUs. It runs nothing, and reads no variable's data.
 
@@ -38,6 +40,7 @@ def tune(
         max_trials: The most settings to build.
         fit_proportions: Whether to lower the memory proportion on each IPU that would overflow.
         allow_marginal: Whether a setting may win if it fits, but within the model's error of the limit.
+        trips: As for `popxl.estimate`. Each trial has graphs of its own, so name a loop by its body's id or its line.
 
     Returns:
         The best setting, its profile and the trials. If nothing fits, those of the nearest miss.
@@ -57,5 +60,5 @@ def tune(
     if as_int(max_trials, "max_trials") < 1:
         raise ValueError(f"max_trials must be at least 1, not {max_trials}")
     checked, named = checked_choices(choices), None if chip is None else as_chip(chip)
-    trials = Trials(build, checked, samples, named, max_trials, fit_proportions, allow_marginal)
+    trials = Trials(build, checked, samples, named, max_trials, fit_proportions, allow_marginal, trips)
     return trials.conduct(search)

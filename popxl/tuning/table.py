@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from popxl.model.results import MEMORY_ERROR
-from popxl.report.wording import counted, duration, legible, percent
+from popxl.report.wording import counted, duration, legible, percent, trips_sentence
 from popxl.tuning.choices import Setting
 from popxl.tuning.result import Trial, Tuning
 
@@ -55,7 +55,7 @@ def summary(result: Tuning) -> Iterator[RenderableType]:
     winner = result.winner
     speed, setting = _speed(winner.rate, result.has_samples), _arguments(winner.setting)
     if result.fits:
-        yield Text(f"Best: {setting}. It is estimated at {speed}.", "bold")
+        yield Text(f"Best: {setting}. It is estimated at {speed}.{trips_sentence(result.profile)}", "bold")
     else:
         what = "Nothing fits with room to spare" if winner.fits else "Nothing that was tried fits"
         why = (

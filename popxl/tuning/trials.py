@@ -25,6 +25,7 @@ from popxl.model.code import CodeLoads
 from popxl.model.layout import Layout, dtypes_of
 from popxl.model.memory import Memory
 from popxl.model.results import MEMORY_ERROR
+from popxl.model.trips import TripCounts, Trips
 from popxl.report.profile import Profile
 from popxl.tuning.choices import Choices, Setting, Split
 from popxl.tuning.phases import Phases
@@ -90,7 +91,10 @@ class Trials:
         limit: int,
         fits_proportions: bool,
         allows_marginal: bool,
+        trips: TripCounts | None = None,
     ) -> None:
+        Trips(trips)  # a bad count is no failed trial
+        self._trips = trips
         self.choices, self.fits_proportions, self.rate = choices, fits_proportions, 0.0
         self.seen: dict[Key, Observation | None] = {}
         self._build, self._samples, self._chip, self._limit = build, samples, chip, limit
@@ -183,7 +187,7 @@ class Trials:
         chip = self._chip or default_chip(dtypes_of(program))
         # An empty last IPU may be missing from the program.
         ipus = max([program.ipus, *(c.ipus for c in self.choices.values() if isinstance(c, Split))])
-        memory = Memory(layout := Layout(program, ir, chip))
+        memory = Memory(layout := Layout(program, ir, chip, Trips(self._trips)))
         phases, needs = Phases(Timing(layout, memory.code), ipus), tile_bytes(memory, ipus)
         limit = chip.tile_bytes if self._room == 1 else math.ceil(self._room * chip.tile_bytes) - 1
         scale, over = max(samples, 1e-9) * chip.clock_hz, np.flatnonzero(needs > limit).tolist()
@@ -197,7 +201,7 @@ class Trials:
                 proportions = fitter.fit(over, limit)
         if proportions:
             set_default_proportions(ir.graphs, proportions)
-            layout = Layout(compiler.compile(ir), ir, chip)
+            layout = Layout(compiler.compile(ir), ir, chip, Trips(self._trips))
             loads = Phases(Timing(layout, CodeLoads(layout)), ipus).loads
             slowdown[over] = loads[over] / np.maximum(phases.loads[over], 1)
         profile = analyse(layout, Profile)

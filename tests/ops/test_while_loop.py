@@ -10,7 +10,12 @@ from popxl import ops
 from popxl.backends import CpuBackend, ReferenceBackend
 from popxl.errors import BadValueError, CoreError, GradientError, RunError, UnsupportedOpError
 from popxl.model.trips import _recomputations
-from popxl.ops.collectives import replicated_all_gather, replicated_all_reduce, replicated_permute
+from popxl.ops.collectives import (
+    replicated_all_gather,
+    replicated_all_reduce,
+    replicated_all_to_all,
+    replicated_permute,
+)
 from tests.backends.tiny_backend import TinyBackend
 from tests.building import floats, refused, spec, store, values
 from tests.robustness.programs import ctrl_c
@@ -236,6 +241,42 @@ def test_an_estimate_says_which_trips_it_assumed(ir, tmp_path):
             popxl.estimate(ir, trips=trips)
 
 
+def test_a_mean_of_trips_is_not_rounded_and_every_output_gives_it(ir):
+    def step(i, x):
+        return i + 1, countdown(
+            ops.cast(ops.equal(i, popxl.constant(0)), popxl.int32) * 5, lambda x: [x @ x], x
+        )[0]
+
+    x, zero = popxl.variable(np.eye(64, dtype=np.float32)), popxl.constant(0)
+    store(ops.repeat(ir.create_graph(step, zero, x), 100, zero, x)[1])
+    with popxl.Session(ir) as session:
+        session.run()
+    measured, never, once = session.profile(), session.profile(0), session.profile(1)
+    assert measured.cycles == pytest.approx(0.95 * never.cycles + 0.05 * once.cycles, abs=100)
+    assert measured.cycles == max(span.start + span.cycles for span in measured.timeline)
+    assert sum(share.flops for share in measured.by_op) // (2 * 64**3) == 5
+    tuned = popxl.tune(lambda _: ir, {"_": [0]}, trips=1)
+    assert tuned.profile.cycles == once.cycles
+    for shown, words in [
+        (measured, "while loops: 0.05 (from the last run)"),
+        (once.compare(measured), "1 (as given) before, and 0.05 (from the last run) after"),
+        (tuned, "while loops: 1 (as given)"),
+    ]:
+        assert words in " ".join(str(shown).split())
+
+
+def test_a_permute_may_send_to_several_targets():
+    sources = {1: 0, 2: 0, 3: 0, 4: 0, 5: 0, 0: 3, 7: 3}
+    with (ir := popxl.Ir(8)).main_graph:
+        x = ops.cast(ops.replication_index(), popxl.float32) + 1
+        graph = ir.create_graph(lambda x: replicated_permute(x, [(s, t) for t, s in sources.items()]), x)
+        info = popxl.transforms.autodiff(graph)
+        assert values(*ops.call(graph, x), *ops.call(info.graph, x)) == [
+            [4, 1, 1, 1, 1, 1, 0, 4],
+            [2 + 3 + 4 + 5 + 6, 0, 0, 1 + 8, 0, 0, 0, 0],
+        ]
+
+
 def test_a_halo_costs_the_same_however_many_replicas_there_are():
     def cycles(replicas, collective):
         with (ir := popxl.Ir(replicas)).main_graph:
@@ -245,6 +286,11 @@ def test_a_halo_costs_the_same_however_many_replicas_there_are():
     def halo(t, replicas):
         return replicated_permute(t, [(replica, replica + 1) for replica in range(replicas - 1)])
 
+    def transposing(t, _):
+        return replicated_all_to_all(t)
+
+    assert cycles(32, transposing) == pytest.approx(8 * cycles(4, transposing), rel=0.01)
+    assert cycles(16, lambda t, n: replicated_permute(t, [(0, r) for r in range(n)])) > 3 * cycles(16, halo)
     assert 0 < cycles(4, halo) == cycles(16, halo) < cycles(16, lambda t, _: replicated_all_gather(t)) / 8
     assert cycles(16, lambda t, n: replicated_permute(t, [(r, n - 1 - r) for r in range(n)])) > 3 * cycles(
         16, halo

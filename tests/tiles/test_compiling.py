@@ -218,6 +218,20 @@ def test_float16_options_reach_into_kernels(vertices, backend):
     assert (rounded[0] != rounded[1]).any()
 
 
+@pytest.mark.parametrize("backend", [None, ReferenceBackend()])
+def test_debug_finds_a_nan_that_stays_within_a_kernel(backend):
+    with building() as ir:
+        store(tiles.map(lambda x: ops.isnan(ops.sqrt(1 - x)), put(X)))
+    with pytest.raises(BadValueError, match=r"(?s)sqrt at .* gave") as caught:
+        run_on(backend, ir, debug="nan")
+    assert caught.value.iterations == (3,)
+
+
+def test_a_mask_is_no_list_of_tiles():
+    with building(), pytest.raises(TypeError, match="not bools"):
+        tiles.put(popxl.variable(X), [True, False, True, True])
+
+
 def test_the_program_does_not_grow_with_the_tiles():
     def size(count):
         with building() as ir:

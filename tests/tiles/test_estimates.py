@@ -183,6 +183,49 @@ def test_loops_and_branches_are_priced_by_each_tiles_counts(tmp_path):
     assert f'title="Tile 30: {busy[30]:,} cycles"' in page
 
 
+def negated(n, x):
+    ir = popxl.gir()
+    goes_on = ir.create_graph(lambda n: ops.greater(n, popxl.constant(0)), n)
+    return ops.while_loop(goes_on, ir.create_graph(lambda n, x: (n - 1, -x), n, x), n, x)[1]
+
+
+def looping_or_branching(n, x):
+    ir = popxl.gir()
+    slow, fast = ir.create_graph(ops.exp, x), ir.create_graph(lambda x: x, x)
+    return ops.conditional(ops.equal(n, popxl.constant(1)), slow, fast, [x], [negated(n, x)])[0]
+
+
+def measured(counts, kernel=looping_or_branching, wrap=lambda f: f, where=(4, 2, 2, 9)):
+    """The profile after a run with an execution for each row of counts."""
+
+    def step():
+        x = tiles.replicate(popxl.constant(np.ones(512, "f")), where)
+        store(wrap(lambda n, x: tiles.map(kernel, n, x))(tiles.put(ops.host_load(source), where), x))
+
+    with (ir := popxl.Ir()).main_graph:
+        source, ir.num_host_transfers = popxl.h2d_stream([len(where)], popxl.int32), len(counts)
+        ops.repeat(ir.create_graph(step), len(counts)) if len(counts) > 1 else step()
+    with popxl.Session(ir) as session:
+        session.run({source: np.int32(counts).squeeze()})
+    return session.profile()
+
+
+def test_a_repeated_map_waits_for_the_slowest_tile_of_each_execution():
+    counts = [[40, 1, 0, 0], [0, 25, 25, 30], [2, 0, 0, 1]]  # a loop decides, two rows' loops, and a branch
+    (repeated,) = measured(counts).compute_sets
+    apart = [measured([row]).compute_sets[0].cycles for row in counts]
+    assert repeated.cycles == pytest.approx(np.mean(apart), abs=1)
+
+
+def test_custom_ops_hide_no_counts():
+    counts = [[40, 1, 0, 0], [0, 0, 1, 3]]
+    (plain,) = measured(counts).compute_sets
+    (inner,) = measured(counts, kernel=popxl.custom_op(looping_or_branching)).compute_sets
+    (outer,) = measured(counts, wrap=popxl.custom_op).compute_sets
+    assert (inner.basis, outer.basis) == ("run", "run")
+    assert [inner.cycles, outer.cycles] == pytest.approx([plain.cycles] * 2, rel=0.02)
+
+
 def test_the_dtypes_within_a_kernel_count():
     def in_float8(x):
         scale = popxl.constant(0)

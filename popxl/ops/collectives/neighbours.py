@@ -26,7 +26,6 @@ def _checked_pairs(pairs: Iterable[Iterable[int]], members: int) -> Pairs:
     wanted = "`pairs` must be a list of (source, target) pairs"
     if not isinstance(pairs, Iterable) or isinstance(pairs, str | dict):
         raise TypeError(f"{wanted}, not {pairs!r}")
-    targets: dict[int, int] = {}
     sources: dict[int, int] = {}
     for pair in pairs:
         ends = [as_int(end, "a replica in `pairs`") for end in pair] if is_listed(pair) else []
@@ -41,13 +40,22 @@ def _checked_pairs(pairs: Iterable[Iterable[int]], members: int) -> Pairs:
             raise ValueError(
                 f"replica {target} is the target of both {sources[target]} and {source}: it can have one"
             )
-        if source in targets:
-            raise ValueError(
-                f"replica {source} is the source for both {targets[source]} and {target}. "
-                "Use a replicated_permute for each, or replicated_all_gather"
-            )
-        targets[source], sources[target] = target, source
-    return tuple(sorted(targets.items()))
+        sources[target] = source
+    return tuple(sorted((source, target) for target, source in sources.items()))
+
+
+def rounds_of(pairs: Pairs) -> list[Pairs]:
+    """Steps in which no replica sends twice. In all but the first, those that have a source's data pass it on."""
+    targets: dict[int, list[int]] = {}
+    for source, target in pairs:
+        targets.setdefault(source, []).append(target)
+    rounds, reached = [tuple((source, own[0]) for source, own in targets.items())], 1
+    while passed := tuple(
+        pair for own in targets.values() for pair in zip(own[:reached], own[reached:], strict=False)
+    ):
+        rounds.append(passed)
+        reached *= 2
+    return rounds
 
 
 @op(family=Family.COLLECTIVE, grouped=True, named_after=its_operand)
@@ -58,7 +66,7 @@ def replicated_permute(
 
     Args:
         t: What this replica sends, if it is a source.
-        pairs: Each is (source, target), as ranks in the group. No source or target may occur twice.
+        pairs: Each is (source, target), as ranks in the group. No target may occur twice, but a source may.
         group: By default, all replicas. Every group uses the same pairs, and all its members must reach the op.
     """
     group = checked_group(group)
@@ -67,6 +75,12 @@ def replicated_permute(
 
 @replicated_permute.expansion
 def _(t: Tensor, pairs: Pairs, group: ReplicaGrouping) -> Tensor:
+    for number, sent in enumerate(rounds_of(pairs)):
+        t = _received(t, sent, group, t if number else zeros_like(t))
+    return t
+
+
+def _received(t: Tensor, pairs: Pairs, group: ReplicaGrouping, otherwise: Tensor) -> Tensor:
     targets, sources = dict(pairs), {target: source for source, target in pairs}
     senders = []
     for rank in range(group.group_size):
@@ -78,12 +92,15 @@ def _(t: Tensor, pairs: Pairs, group: ReplicaGrouping) -> Tensor:
     if len(pairs) == group.group_size:
         return received
     is_target = as_constant(np.array([rank in sources for rank in range(group.group_size)]), dtypes.bool)
-    return ops.where(own_part(is_target, 0, group), received, zeros_like(t))
+    return ops.where(own_part(is_target, 0, group), received, otherwise)
 
 
-replicated_permute.gradient(
-    lambda g, pairs, group: replicated_permute(g, [pair[::-1] for pair in pairs], group)
-)
+@replicated_permute.gradient
+def _(g: Tensor, pairs: Pairs, group: ReplicaGrouping) -> Tensor:
+    first, *later = ([pair[::-1] for pair in sent] for sent in rounds_of(pairs))
+    for back in reversed(later):
+        g = g + replicated_permute(g, back, group)
+    return replicated_permute(g, first, group)
 
 
 @op(family=Family.COLLECTIVE, grouped=True, named_after=its_operand)

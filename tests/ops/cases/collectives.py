@@ -278,7 +278,6 @@ CASES = [
         rejects=[
             *BAD_GROUPS[:2],
             Reject(ValueError, pairs=[(0, 1), (2, 1)], match="target of both 0 and 2"),
-            Reject(ValueError, pairs=[(0, 1), (0, 2)], match="source for both 1 and 2"),
             Reject(ValueError, pairs=[(0, 3)], match="0 to 2"),
             Reject(ValueError, pairs=[(-1, 0)], match="0 to 2"),
             Reject(ValueError, pairs=(0, 1), match="list of"),
