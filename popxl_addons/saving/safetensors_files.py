@@ -81,9 +81,9 @@ class _File:
         start, end = entry["data_offsets"]
         raw, dtype, shape = self._data[start:end], np.dtype(_DTYPES[entry["dtype"]]), tuple(entry["shape"])
         if not mapped:
-            copy = np.array(raw)
+            copy: Array = np.array(raw).view(dtype).reshape(shape)
             release_pages(raw)
-            return copy.view(dtype).reshape(shape)
+            return copy
         array: Array = (spilled(raw) if raw.ctypes.data % dtype.alignment else raw).view(dtype).reshape(shape)
         # A variable refuses an np.memmap that it would have to convert.
         return np.asarray(array) if dtype in downcast_np_dtypes or entry["dtype"].startswith("F8") else array
