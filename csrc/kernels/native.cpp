@@ -1,4 +1,4 @@
-// The `native` kernel, which calls a compiled function for each row of its operands.
+// The `native` kernel, which calls a compiled function on the rows of its operands.
 #include "kernels/native.h"
 
 #include <utility>
@@ -78,15 +78,13 @@ class Native final : public Kernel {
     parallel_for((rows_ + rows_per_task_ - 1) / rows_per_task_, [&](int64_t task) {
       Workspace workspace;
       const int64_t padded = (scratch_bytes_ + 63) / 64 * 64;
-      char* scratch = workspace.reserve(padded + operands_.size() * sizeof(char*));
-      char** addresses = reinterpret_cast<char**>(scratch + padded);
-      const int64_t first = task * rows_per_task_, end = std::min(rows_, first + rows_per_task_);
-      for (int64_t row = first; row < end; ++row) {
-        char** next = addresses;
-        for (const auto& [slot, offset, stride, sources] : operands_)
-          *next++ = slots[slot] + offset + (sources.empty() ? row : sources[row]) * stride;
-        if (call(addresses, scratch)) throw Cancelled{};
-      }
+      char* scratch = workspace.reserve(padded + operands_.size() * sizeof(OperandRows));
+      auto* const operands = reinterpret_cast<OperandRows*>(scratch + padded);
+      OperandRows* next = operands;
+      for (const auto& [slot, offset, stride, sources] : operands_)
+        *next++ = {slots[slot] + offset, stride, sources.data()};
+      const int64_t begin = task * rows_per_task_;
+      if (call(operands, begin, std::min(rows_, begin + rows_per_task_), scratch)) throw Cancelled{};
     });
   }
 
@@ -111,8 +109,8 @@ class Native final : public Kernel {
 #if defined(__clang__)
   [[clang::no_sanitize("function")]]
 #endif
-  int32_t call(char* const* addresses, char* scratch) const {
-    return code_->function(addresses, scratch, should_stop, run_step);
+  int32_t call(const OperandRows* operands, int64_t begin, int64_t end, char* scratch) const {
+    return code_->function(operands, begin, end, scratch, should_stop, run_step);
   }
 
   int64_t rows_;
@@ -140,7 +138,7 @@ Loop find_step_loop(std::string_view name, DType dtype, DType result) {
 }  // namespace
 
 NativeCode::NativeCode(uintptr_t address, std::shared_ptr<void> owner)
-    : function(reinterpret_cast<RowFunction>(address)), number(next_number++), owner_(std::move(owner)) {
+    : function(reinterpret_cast<RowsFunction>(address)), number(next_number++), owner_(std::move(owner)) {
   require(address != 0, "native code needs an address");
   living_code()[number] = this;
 }

@@ -12,10 +12,18 @@ namespace popxl {
 // Applies a step's loop to `count` adjacent elements. A step of one argument ignores `b`.
 using RunStep = void (*)(Loop loop, void* target, const void* a, const void* b, int64_t count);
 
-// Computes one row, given the first element of that row of each read and then of each write. Code that may
-// run for long calls `should_stop` now and then, and on a result other than 0 returns one at once.
-using RowFunction = int32_t (*)(char* const* operands, char* scratch, int32_t (*should_stop)(),
-                                RunStep run_step);
+// Row i of an operand starts `stride` bytes times i after `first`, or times `sources[i]` if it has those.
+struct OperandRows {
+  char* first;
+  int64_t stride;
+  const int64_t* sources;
+};
+
+// Computes the rows from `begin` to below `end`, which are at least one, given each read and then each write.
+// Code that may run for long calls `should_stop` now and then, and on a result other than 0 returns one at
+// once.
+using RowsFunction = int32_t (*)(const OperandRows* operands, int64_t begin, int64_t end, char* scratch,
+                                 int32_t (*should_stop)(), RunStep run_step);
 
 // A `native` kernel names one by its number, and then shares it. Only one thread at a time may make one, drop
 // one or load a plan.
@@ -26,7 +34,7 @@ class NativeCode : public std::enable_shared_from_this<NativeCode> {
   NativeCode(const NativeCode&) = delete;
   ~NativeCode();
 
-  const RowFunction function;
+  const RowsFunction function;
   const int64_t number;
 
  private:

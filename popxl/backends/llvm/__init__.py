@@ -24,9 +24,7 @@ if TYPE_CHECKING:
     from popxl.backends.llvm.operations import Builder
     from popxl.loop_ir.nodes import Apply
 
-_MOST_INSTRUCTIONS = (
-    5000  # in a kernel, once its calls are inlined. A larger one would take seconds to compile
-)
+_MOST_INSTRUCTIONS = 5000  # in a kernel, once its calls are inlined. Each takes some milliseconds to compile
 _LARGE_PRODUCT, _LONG_SORT = 2**19, 2048  # multiplications, and elements
 
 

@@ -131,7 +131,7 @@ def _with_sources(
             table, copy, rows = exchanged[view.buffer]
             has_same_rows = view.shape[0] == len(rows) and view.strides[0] == copy.strides[0]
             if has_same_rows and (found := _in_each_row(table, first_row(view))):
-                operands[index], sources[f"sources{index}"] = found, rows
+                operands[index], sources[index] = found, rows
     return instruction._replace(
         operands=tuple(operands), attributes={**instruction.attributes, "sources": sources}
     )

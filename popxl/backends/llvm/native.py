@@ -57,14 +57,23 @@ def with_native_code(
     """A NATIVE instruction with its loops, its code, and the attributes of the engine's kernel."""
     kernel, operands = lower_compute_set(instruction, backend.kernel_backend, options)
     converts_halves = "+f16c" in _features().split(",") or platform.machine() in ("aarch64", "arm64")
-    text, scratch_bytes = print_module(kernel, backend.emit, converts_halves)
+    sources = instruction.attributes.get("sources", {})
+    text, scratch_bytes = print_module(kernel, sources, backend.emit, converts_halves)
     code, rows, work = _compiled(text), len(instruction.attributes["tiles"]), 1 + nodes.work_of(kernel.body)
     is_unbounded = any(
         isinstance(statement, nodes.While) for statement in nodes.statements_under(kernel.body)
     )
-    rows_per_task = min(_TASK_WORK // work, rows // _UNEVEN_TASKS if is_unbounded else rows)
-    settings = {"code": code.number, "rows": rows, "rows_per_task": max(1, rows_per_task)}
-    settings |= {"scratch_bytes": scratch_bytes, **instruction.attributes.get("sources", {})}
+    tasks = max(rows * work // _TASK_WORK, _UNEVEN_TASKS if is_unbounded else 1)
+    rows_per_task = -(
+        -rows // (1 << (tasks - 1).bit_length())
+    )  # a power of two divides evenly among most pools
+    settings = {
+        "code": code.number,
+        "rows": rows,
+        "rows_per_task": rows_per_task,
+        "scratch_bytes": scratch_bytes,
+    }
+    settings |= {f"sources{index}": table for index, table in sources.items()}
     if is_unbounded or rows * work >= _LONG_WORK:
         settings["may_run_long"] = 1
     modes = instruction.modes.lstrip(READ).rjust(len(operands), READ)

@@ -29,6 +29,7 @@ RUN_STEP = ir.FunctionType(ir.VoidType(), [LONG, POINTER, POINTER, POINTER, LONG
 
 _FLOATS = {dtypes.float32: ir.FloatType(), dtypes.float64: ir.DoubleType()}
 _LARGEST_ARGUMENT = 64 * 8  # bytes of a vector
+_ALIGNMENT = 64  # of an array on the stack. Unless it is told, LLVM takes a vector to be aligned to its size
 
 
 def stored_type(dtype: DType) -> Value:
@@ -72,7 +73,7 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
     def stack(self, element: Value, count: int = 1) -> Value:
         """The address of memory on the stack. Only the entry block may ask."""
         address = self.alloca(ir.ArrayType(element, count) if count > 1 else element)
-        address.type, address.align = POINTER, 64 if count > 1 else 8
+        address.type, address.align = POINTER, _ALIGNMENT if count > 1 else 8
         return address
 
     def intrinsic(self, name: str, *arguments: Value) -> Value:
@@ -104,9 +105,9 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         """Call the engine's loop for one of its steps, on one or two arguments that are not bools."""
         lanes, loop = lanes_of(arguments[0]), _popxl_engine.step_loop(name, dtype.name, result.name)
         for slot, argument in zip(self._slots[1:], arguments, strict=False):
-            self.store(argument, slot)
+            self.store(argument, slot, align=_ALIGNMENT)
         self.call(self._run_step, [LONG(loop), *self._slots, LONG(lanes or 1)])
-        return self.load(self._slots[0], typ=with_lanes(stored_type(result), lanes))
+        return self.load(self._slots[0], align=_ALIGNMENT, typ=with_lanes(stored_type(result), lanes))
 
     def operation(self, operation: Apply, arguments: Sequence[Value]) -> Value:
         """The value of any op that the engine has a step for."""

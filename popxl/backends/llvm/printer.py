@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from llvmlite import ir
 
@@ -24,20 +24,26 @@ from popxl.backends.llvm.operations import (
 from popxl.compiler.memory import aligned
 from popxl.loop_ir import nodes
 
-ENTRY = "row"
+ENTRY = "rows"
 
 _LANES = 16  # LLVM splits such a vector into as many of the processor's as it takes
 _LANES_AROUND_CALLS = 64  # for a loop that calls the engine
 _UNROLLED_VECTORS, _UNROLLED_WORK = 4, 100
 _POLL_WORK = 2**20  # between two questions whether to stop
 _SHOULD_STOP = ir.FunctionType(INT, [])
+_OPERAND_ROWS = ir.LiteralStructType([POINTER, LONG, POINTER])
 _SERVICES = [_SHOULD_STOP.as_pointer(), RUN_STEP.as_pointer()]
 
 Emit = Callable[[Builder, nodes.Apply, Sequence[Value]], Value]
 
 
-def print_module(kernel: nodes.Kernel, emit: Emit, converts_halves: bool) -> tuple[str, int]:
-    """The text of a module whose ENTRY is a `RowFunction` of `csrc/kernels/native.h`, and its bytes of scratch."""
+def print_module(
+    kernel: nodes.Kernel, with_sources: Container[int], emit: Emit, converts_halves: bool
+) -> tuple[str, int]:
+    """The text of a module whose ENTRY is a `RowsFunction` of `csrc/kernels/native.h`, and its bytes of scratch.
+
+    `with_sources` has the positions of the operands whose rows are found through a table.
+    """
     module, arrays = ir.Module(), [*kernel.operands, *(a for a in kernel.arrays if a.role == "scratch")]
     # Each array is a parameter of its own, which is how LLVM learns that no two overlap.
     body = ir.Function(module, ir.FunctionType(INT, [*_SERVICES, *[POINTER] * len(arrays)]), "kernel")
@@ -47,20 +53,35 @@ def print_module(kernel: nodes.Kernel, emit: Emit, converts_halves: bool) -> tup
         argument.add_attribute("noalias")
     b = Builder(body.append_basic_block(), body.args[1], converts_halves)
     _Printer(b, emit, body.args[0], dict(zip(arrays, body.args[2:], strict=True))).kernel(kernel)
+    scratch_bytes = _print_entry(body, arrays, with_sources)
+    return str(module), scratch_bytes
 
-    entry = ir.Function(module, ir.FunctionType(INT, [POINTER, POINTER, *_SERVICES]), ENTRY)
+
+def _print_entry(body: Value, arrays: list[nodes.Array], with_sources: Container[int]) -> int:
+    """Add the loop over the rows, and return the bytes of scratch that it hands out."""
+    entry = ir.Function(body.module, ir.FunctionType(INT, [POINTER, LONG, LONG, POINTER, *_SERVICES]), ENTRY)
     entry.attributes.add("nounwind")
-    (operands, scratch, *services), b = entry.args, ir.IRBuilder(entry.append_basic_block())
-    addresses, scratch_bytes = [], 0
+    operands, begin, end, scratch, *services = entry.args
+    start, loop, after = (entry.append_basic_block() for _ in range(3))
+    once, b = ir.IRBuilder(start), ir.IRBuilder(loop)
+    row, addresses, scratch_bytes = b.phi(LONG), [], 0
     for index, array in enumerate(arrays):
         if array.role == "scratch":
-            addresses.append(b.gep(scratch, [LONG(scratch_bytes)], source_etype=BYTE))
+            addresses.append(once.gep(scratch, [LONG(scratch_bytes)], source_etype=BYTE))
             scratch_bytes += aligned(array.size * array.dtype.itemsize)
-        else:
-            first = b.load(b.gep(operands, [LONG(index)], source_etype=POINTER), typ=POINTER)
-            addresses.append(b.gep(first, [LONG(-array.origin)], source_etype=stored_type(array.dtype)))
-    b.ret(b.call(body, [*services, *addresses]))
-    return str(module), scratch_bytes
+            continue
+        rows = once.load(once.gep(operands, [LONG(index)], source_etype=_OPERAND_ROWS), typ=_OPERAND_ROWS)
+        first, stride, sources = (once.extract_value(rows, field) for field in range(3))
+        lowest = once.gep(first, [LONG(-array.origin)], source_etype=stored_type(array.dtype))
+        source = b.load(b.gep(sources, [row], source_etype=LONG), typ=LONG) if index in with_sources else row
+        addresses.append(b.gep(lowest, [b.mul(source, stride)], source_etype=BYTE))
+    once.branch(loop)
+    stopped, following = b.call(body, [*services, *addresses]), b.add(row, LONG(1))
+    row.add_incoming(begin, start)
+    row.add_incoming(following, loop)
+    b.cbranch(b.and_(b.icmp_signed("==", stopped, INT(0)), b.icmp_signed("<", following, end)), loop, after)
+    ir.IRBuilder(after).ret(stopped)
+    return scratch_bytes
 
 
 class _Printer:
