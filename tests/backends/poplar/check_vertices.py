@@ -11,6 +11,7 @@ from popxl import ops, tiles
 from popxl.errors import BadValueError, DeviceError
 from tests.backends.poplar.test_vertices import check_random_kernels
 from tests.building import store
+from tests.tiles.test_estimates import negated
 
 pytestmark = pytest.mark.usefixtures("sdk")
 
@@ -61,6 +62,22 @@ def test_gradients_on_replicas_and_a_second_ipu_beside_io_tiles():
         for t in (*site.outputs[:1], *ops.call(info.graph, 1.0, inputs_dict=info.inputs_dict(site))):
             store(t)
     assert_as_on_the_engine(ir, {source: np.arange(16, dtype=np.float32).reshape(2, 4, 2)})
+
+
+def test_a_repeated_map_counts_its_slowest_tile_and_a_permute_has_several_targets():
+    def step(n, x):
+        return tiles.exchange(n, [1, 2, 0]), tiles.map(negated, n, x)
+
+    with (ir := popxl.Ir(2)).main_graph:
+        state = [tiles.put(popxl.variable(data), [4, 2, 2]) for data in (np.int32([9, 0, 2]), np.eye(3))]
+        _, x = ops.repeat(ir.create_graph(step, *state), 2, *state)
+        sink = store(ops.collectives.replicated_permute(x, [(1, 0), (1, 1)]))
+    profiles = []
+    for device in ("ipu_hw", "cpu"):
+        with popxl.Session(ir, device) as session:
+            np.testing.assert_array_equal(session.run()[sink], [np.diag([-1, 1, -1])] * 2)
+        profiles.append(session.profile().compute_sets)
+    assert profiles[0] == profiles[1]
 
 
 def test_under_debug_a_bad_index_raises_as_on_the_engine(ir):
