@@ -78,10 +78,12 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP)
 
-# ARGS go to the workloads, and leave out the imported models.
+# ARGS go to the six workloads, and leave out the rest.
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.peers $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.architectures)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.imported)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.weights_memory)
 
 bench-overheads: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.overheads

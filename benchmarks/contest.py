@@ -64,6 +64,8 @@ def level_the_field() -> None:
 def _serve(contestant: Contestant, round_s: float, pipe: Connection) -> None:
     """Report the first two results, then time one round per request."""
     build = contestant.prepare()
+    pipe.send("prepared")
+    pipe.recv()
     resident, start = peak_resident_bytes(), time.perf_counter()
     step = build()
     first, first_done = step().copy(), time.perf_counter()
@@ -107,10 +109,13 @@ def _reply(name: str, pipe: Connection) -> Any:
 
 def measure(contestants: Mapping[str, Contestant], rounds: int, round_s: float) -> dict[str, Timing]:
     """The median of interleaved rounds. Raises AssertionError if a result differs from the first contestant's."""
-    pipes, first_result_s, results = {}, {}, {}
+    first_result_s, results = {}, {}
     with ExitStack() as stack:
+        pipes = {name: stack.enter_context(_started(entry, round_s)) for name, entry in contestants.items()}
+        for name, pipe in pipes.items():  # they prepare side by side, and then build one at a time
+            _reply(name, pipe)
         for name, contestant in contestants.items():
-            pipes[name] = stack.enter_context(_started(contestant, round_s))
+            pipes[name].send(True)
             first_result_s[name], results[name] = _reply(name, pipes[name])
             expected = next(iter(results.values()))
             np.testing.assert_allclose(results[name], expected, *contestant.tolerances, err_msg=name)
