@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 
 import numpy as np
@@ -69,7 +70,7 @@ class _Walk:
                     self._open += float(repeats) * self._totals[callee]
                 else:  # only the first iteration shares a phase with what came before the loop
                     for count in filter(None, (min(repeats, 1), max(repeats - 1, 0))):
-                        self._follow(callee, times * count)
+                        self._follow(callee, math.ceil(times * count))
             elif len({place.ipu for place in step.barrier}) > 1:
                 self._close(times)
             else:
