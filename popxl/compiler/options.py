@@ -31,7 +31,7 @@ OPTIMISATIONS = (
 
 @dataclass(frozen=True, kw_only=True)
 class CompilationOptions:
-    """How to compile. No setting changes a result, beyond the order in which a product's terms are added.
+    """How to compile. No setting changes a result, beyond the order in which a sum's terms are added.
 
     Attributes:
         backend: What to compile for. A Session fills in its device's.
