@@ -89,7 +89,7 @@ def legalise(program: Program, ir: Ir, options: CompilationOptions, weigh: Weigh
     assert options.backend is not None
     is_checked = program.index_checks or not isinstance(options.backend.cost(_INDEX_CHECK), Unsupported)
     numerics = Numerics() if options.backend.has_chip_arithmetic else program.numerics
-    tiles = None if options.backend.has_chip_arithmetic else compute_tiles(Chip(), program.options, numerics)
+    tiles = compute_tiles(Chip(), program.options, program.numerics)
     legaliser = Legaliser(ir, options, program.index_checks if is_checked else None, numerics, tiles)
     if weigh:
         program = with_kernel_counters(program, ir, Lowering(options), legaliser.declines, weigh)

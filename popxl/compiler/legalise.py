@@ -81,7 +81,9 @@ class Legaliser:
         assert options.backend is not None
         self._ir, self._options, self._backend = ir, options, options.backend
         self._lowering, self._index_checks = Lowering(options), index_checks
-        self._numerics, self._tiles = numerics, tiles
+        # A chip's library follows the settings for partials by itself, but a kernel's loops do not.
+        self._numerics, self._kernel_tiles = numerics, tiles
+        self._tiles = tiles = None if self._backend.has_chip_arithmetic else tiles
         self._as_written = self if numerics == _IEEE else Legaliser(ir, options, index_checks)
         # Once a product's partials are settled, the options must not reach the products that it is made of.
         self._within_products = Legaliser(ir, options, index_checks, numerics) if tiles else self
@@ -159,7 +161,7 @@ class Legaliser:
         if self._backend.kernel_backend is None:
             return self
         options = dataclasses.replace(self._options, backend=self._backend.kernel_backend)
-        return Legaliser(self._ir, options, self._index_checks, self._numerics, self._tiles)
+        return Legaliser(self._ir, options, self._index_checks, self._numerics, self._kernel_tiles)
 
     def _map_rule(self, instruction: Instruction) -> Rule:
         """A compute set if the back end wants to see the kernel and then takes it. Otherwise a loop over the rows."""

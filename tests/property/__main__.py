@@ -21,7 +21,8 @@ def check_network(seed, configurations):
 
 
 def check_kernel(seed, configurations):
-    kernels.check(seed, [[], [], ["fuse"], ["forward_copies", "coalesce_copies", "reuse_memory"]][seed % 4])
+    disabled = [[], [], ["fuse"], ["forward_copies", "coalesce_copies", "reuse_memory"]][seed % 4]
+    kernels.check(seed, disabled, in_loop=seed % 5 == 0)
 
 
 def count_failures(check, noun, seeds, thorough):

@@ -273,6 +273,58 @@ def add_kernel(seed, feeds, on_ipus=False, may_fail=False):
     return [store(result.tensor) for result in tiles.map(kernel, *operands)]
 
 
+def add_stray_indices():
+    """Map lookups and updates at the ends of each integer's range. It returns what each stream must hold."""
+    table, expected = np.arange(1, 19, dtype=np.float32).reshape(3, 6), {}
+
+    def kernel(row, picks):
+        found = ops.gather(row, picks, zero_OOR=True)
+        return found, put_along_axis_(row, picks, -found, 0, "assign")
+
+    for dtype in (popxl.int8, popxl.int32, popxl.uint32, popxl.int64, popxl.uint64):
+        limits = np.iinfo(dtype.as_numpy())
+        # The last is 2 in its low bits.
+        picks = [5, 6, limits.max, limits.min or 7, -1 if limits.min else 8, (limits.max + 1) // 2 + 2]
+        operands = popxl.constant(table), popxl.constant(np.array([picks] * 3, limits.dtype), downcast=False)
+        found, updated = tiles.map(kernel, *(tiles.put(t, range(3)) for t in operands))
+        expected[store(found.tensor)] = table[:, 5:] * [1, 0, 0, 0, 0, 0]
+        expected[store(updated.tensor)] = table * [1, 1, 1, 1, 1, -1]
+    return expected
+
+
+def add_loop_of_maps(seed):
+    """A random loop whose state goes through exchanges and maps, in rows too large to be worth copying."""
+    rng = random.Random(seed)
+    where = range(rng.choice([1, 3, 5]))
+    pairs = [
+        lambda a, b: (a + b, a * 3 - b),
+        lambda a, b: (a[::-1, ::-1], b),
+        lambda a, b: (
+            ops.concat([b[:, -1:], a[:, :-1]], 1) + ops.concat([a[:, 1:], b[:, :1]], 1),
+            a[::-1] * 5,
+        ),
+    ]
+
+    def operand(values):
+        t = rng.choice(values)
+        t = tiles.exchange(t, rng.choices(where, k=len(where))) if rng.random() < 0.5 else t
+        return (
+            tiles.put(rng.choice([t.tensor[::-1], t.tensor[..., ::-1]]), where) if rng.random() < 0.3 else t
+        )
+
+    def step(left, *values):
+        for _ in range(rng.randint(1, 3)):
+            values += tiles.map(rng.choice(pairs), operand(values), operand(values))
+        return left - 1, values[-2], rng.choice(values)
+
+    trips, starts = rng.randint(3, 7), np.random.default_rng(seed).integers(99, size=(2, len(where), 30, 36))
+    state = popxl.constant(trips), *(tiles.put(popxl.variable(start), where) for start in starts)
+    body = popxl.gir().create_graph(step, *state)
+    goes_on = popxl.gir().create_graph(lambda left: ops.greater(left, popxl.constant(0)), state[0])
+    results = ops.repeat(body, trips, *state) if rng.random() < 0.5 else ops.while_loop(goes_on, body, *state)
+    return [store(t.tensor) for t in results[1:]]
+
+
 def outcome(ir, feeds, device="cpu", **options):
     """What a run returns, or the message of its error."""
     with popxl.Session(ir, device, options=popxl.CompilationOptions(**options)) as session:
@@ -300,11 +352,11 @@ def assert_agreement(found, expected, streams, note, exact=3):
             )
 
 
-def check(seed, disabled=()):
+def check(seed, disabled=(), in_loop=False):
     """The engine and LLVM agree with the reference, and with each other also on the bits of elementary functions."""
     ir, feeds = popxl.Ir(), {}
     with ir.main_graph, popxl.in_sequence():
-        streams = add_kernel(seed, feeds, may_fail=seed % 3 == 0)
+        streams = add_loop_of_maps(seed) if in_loop else add_kernel(seed, feeds, may_fail=seed % 3 == 0)
     engine = outcome(ir, feeds, backend=CpuBackend())
     native = outcome(ir, feeds, backend=LlvmBackend(), disabled=disabled, verify_passes=True)
     assert_agreement(

@@ -40,7 +40,7 @@ def _has_llvm() -> bool:
 def _is_faster_on_the_engine(instruction: Instruction) -> bool:
     first, result = instruction.operands[0], instruction.operands[-1]
     if instruction.kind is ops.argsort.kind:
-        return first.shape[instruction.attributes["axis"]] >= _LONG_SORT
+        return first.shape[int(instruction.attributes["axis"])] >= _LONG_SORT
     is_product = instruction.kind is ops.matmul.kind and result.dtype.compute_dtype is dtypes.float32
     return is_product and result.size * first.shape[-1] >= _LARGE_PRODUCT
 

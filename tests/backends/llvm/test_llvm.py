@@ -48,6 +48,16 @@ def test_a_random_kernel_agrees_with_the_engine_and_the_reference(seed):
     kernels.check(seed, ["fuse"] if seed == 71 else [])
 
 
+def test_a_random_loop_of_exchanges_and_maps_agrees_too():
+    kernels.check(4, in_loop=True)
+
+
+def test_no_index_reaches_a_neighbouring_row(ir):
+    with popxl.in_sequence():
+        expected = kernels.add_stray_indices()
+    np.testing.assert_equal(kernels.outcome(ir, {}, backend=LlvmBackend()), expected)
+
+
 def test_a_step_of_the_stencil_is_one_pass_on_any_number_of_threads(threads):
     ir, plate, result = tile_stencil.build(5, 9, 19, steps=5)
     (loop,) = (i for i in optimised(ir).body if i.callees)

@@ -14,13 +14,22 @@ from tests.property import kernels
 
 
 def check_random_kernels(seeds):
-    """They share one program, and so one compilation."""
+    """They share one program, and so one compilation, with stray indices and a product with half partials."""
     ir, feeds = popxl.Ir(), {}
+    factors = np.random.default_rng(0).integers(-30, 30, (2, 32, 1024)).astype(np.float16)
     with ir.main_graph, popxl.in_sequence():
         streams = {seed: kernels.add_kernel(seed, feeds, on_ipus=True) for seed in seeds}
+        strays, rows = kernels.add_stray_indices(), tiles.put(popxl.constant(factors), [0, 1])
+        product = store(
+            tiles.map(lambda a: ops.matmul(a, a[::-1].T * 0.125, partials_type="half"), rows).tensor
+        )
     found, expected = (kernels.outcome(ir, feeds, device, disabled=["jit"]) for device in ("ipu_hw", "cpu"))
     for seed, own in streams.items():
         kernels.assert_agreement(found, expected, own, f"kernel {seed} as a vertex")
+    np.testing.assert_equal({stream: found[stream] for stream in strays}, strays)
+    np.testing.assert_array_equal(found[product], expected[product])
+    wide = factors.astype(np.float32)
+    assert (found[product] != np.float16(wide @ wide[:, ::-1].swapaxes(1, 2) / 8)).any()
 
 
 def test_random_kernels_agree_with_the_engine(sdk):
