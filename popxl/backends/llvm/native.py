@@ -18,7 +18,7 @@ from popxl.loop_ir.lowering import lower_compute_set
 if TYPE_CHECKING:
     from popxl.backends.llvm import LlvmBackend
 
-_TASK_WORK = 2**17  # enough to repay handing a task to another thread
+_TASK_WORK = 2**16  # enough to repay handing a task to another thread
 _UNEVEN_TASKS = 64  # the fewest for rows whose work depends on their data, so that no thread waits long
 _LONG_WORK = 2**32
 
