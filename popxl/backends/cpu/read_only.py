@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -14,6 +15,7 @@ from popxl.compiler import Function, Instruction
 # The packed copies may take this share of the read-only weights, or so many bytes if that is more.
 _SHARE, _LEAST_BYTES = 1 / 16, 4 << 20
 _FEW_ROWS = 4  # a product of so few reads its weights as they are
+_SMALL_ROW_BYTES = 4096  # a loop may step through millions of smaller rows, so they count as one
 _WINOGRAD_GROWTH = {"conv": 16 / 9, "conv_input_grad": 36 / 9}
 
 _Source = tuple[Buffer, int]  # a constant or a variable, and an element of it
@@ -27,10 +29,15 @@ def _sources(functions: Sequence[Function]) -> dict[Buffer, set[_Source]]:
     for function in reversed(functions):
         for parameter in written.intersection(function.parameters):
             sources.pop(parameter, None)
-        for callee, arguments in (call for i in function.body if i.callees for call in i.calls()):
-            for parameter, view in zip(callee.parameters, arguments, strict=True):
+        for site, (callee, arguments) in (
+            (i, call) for i in function.body if i.callees for call in i.calls()
+        ):
+            rows = itertools.chain(site.attributes.get("rows", ()), itertools.repeat((0, 0)))
+            for parameter, view, (first, step) in zip(callee.parameters, arguments, rows, strict=False):
                 if view.buffer in sources:
-                    given = {(buffer, start + view.offset) for buffer, start in sources[view.buffer]}
+                    trips = range(site.most_trips if step and parameter.nbytes >= _SMALL_ROW_BYTES else 1)
+                    offsets = [view.offset + first + trip * step for trip in trips]
+                    given = {(buffer, start + at) for buffer, start in sources[view.buffer] for at in offsets}
                     sources.setdefault(parameter, set()).update(given)
                 else:
                     written.add(parameter)

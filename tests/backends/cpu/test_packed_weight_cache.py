@@ -110,3 +110,16 @@ def test_a_sixteenth_of_the_weights_is_packed_and_those_in_a_loop_come_first(ord
     functions = functions_under(CpuBackend().optimise(popxl.compiler.compile(ordered_ir, options), options))
     owners = [function for function, _ in packed_reads(functions, 1)]
     assert owners == [functions[0], *[functions[-1]] * (kept - 1)]
+
+
+@pytest.mark.parametrize(("layers", "is_kept"), [(4, True), (5, False)])
+def test_every_layer_that_a_loop_steps_through_counts_towards_what_is_packed(ordered_ir, layers, is_kept):
+    def layer(index, x, stack):
+        return index + 1, x @ ops.gather(stack, index, zero_OOR=True)
+
+    stack = popxl.variable(popxl.DeferredData((layers, 512, 512), popxl.float32, pytest.fail))
+    arguments = popxl.constant(0, popxl.int32), ops.host_load(popxl.h2d_stream((32, 512), stack.dtype)), stack
+    store(ops.repeat(ordered_ir.create_graph(layer, *arguments), layers, *arguments)[1])
+    options = popxl.CompilationOptions(backend=CpuBackend())
+    functions = functions_under(CpuBackend().optimise(popxl.compiler.compile(ordered_ir, options), options))
+    assert bool(packed_reads(functions, 1)) == is_kept
