@@ -1,6 +1,7 @@
 """A long run of the property tests: `python -m tests.property --seeds 5000 --networks 300`."""
 
 import argparse
+import functools
 import sys
 import traceback
 
@@ -9,9 +10,10 @@ from tests.property.compare import CONFIGURATIONS, NUMERICS, Case, drawn_configu
 
 
 def check_program(seed, configurations):
+    case = functools.partial(Case, seed, patterns=seed % 3 == 0)
     if seed % 7 == 5:
-        return Case(seed, "float16").check_numerics(configurations, NUMERICS[seed // 14 % len(NUMERICS)])
-    Case(seed, "bfloat16" if seed % 7 == 6 else None, remote_variables=True).check(configurations)
+        return case("float16").check_numerics(configurations, NUMERICS[seed // 14 % len(NUMERICS)])
+    case("bfloat16" if seed % 7 == 6 else None, remote_variables=True).check(configurations)
 
 
 def check_network(seed, configurations):

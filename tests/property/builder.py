@@ -104,9 +104,25 @@ class Built:
             "conv": lambda x, weight, step, padding: ops.conv(x, weight, (step,) * 2, (padding,) * 4),
             "max_pool": lambda x: ops.max_pool(x, (2, 2), (2, 2)),
             "cumsum": lambda x, axis: ops.cumsum(x, axis),
+            "expand": lambda x, to: ops.identity(ops.broadcast_to(x, to)),
+            "scan": self.scan,
         }
         function = special.get(name) or getattr(ops, name, None) or getattr(ops.var_updates, name)
         return function(*operands, **attributes)
+
+    def scan(self, table, state, weight, trips, reads):
+        start, second, *_ = *trips, 0, 0
+
+        def trip(row, table, state, weight):
+            with popxl.in_sequence():
+                state = ops.clip(state @ weight, -3, 4)
+                if reads:
+                    state = state + ops.dynamic_slice(table, row, [0], [1], True, zero_OOR=True)
+                table = ops.dynamic_update_(table, row, state, [0], [1], True, skip_OOR=True)
+                return row + (second - start), table, state
+
+        arguments = popxl.constant(start, popxl.int32), table, ops.unsqueeze(state, 0), weight
+        return ops.repeat(self.ir.create_graph(trip, *arguments), len(trips), *arguments)[1]
 
     def control_flow(self, step, tensors):
         sites = [step.attributes[name] for name in ("site", "then", "otherwise") if name in step.attributes]

@@ -62,12 +62,13 @@ class Case:
     """A seed's program, with what the model makes of it. Programs whose sums could round are passed over.
 
     With `remote_variables`, entry 0 of each remote buffer holds a variable, which is mapped for odd seeds.
+    `patterns` is the generator's.
     """
 
-    def __init__(self, seed, dtype=None, remote_variables=False):
+    def __init__(self, seed, dtype=None, remote_variables=False, patterns=False):
         self.seed, self.has_remote_variables = seed, remote_variables
         for attempt in itertools.count():
-            self.program = generate(f"{seed}.{attempt}", dtype)
+            self.program = generate(f"{seed}.{attempt}", dtype, patterns)
             self.model = Model(self.program)
             try:
                 self.runs = [self._model_run(number) for number in range(RUNS)]

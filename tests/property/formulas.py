@@ -48,6 +48,18 @@ def _dynamic_update(x, chooser, update, **where):
     return updated
 
 
+def _scan(table, state, weight, trips, reads):
+    table = table.copy()
+    for row in trips:
+        if (np.abs(state) @ np.abs(weight)).max() >= 2**11:
+            raise Inexact
+        is_inside = 0 <= row < len(table)
+        state = np.clip(state @ weight, -3, 4) + (table[row] if reads and is_inside else 0)
+        if is_inside:
+            table[row] = state
+    return table
+
+
 VIEWS = {
     "reshape": lambda shape, x: x.reshape(shape),
     "transpose": lambda shape, x, permutation: x.transpose(permutation),
@@ -80,6 +92,8 @@ FORMULAS = {
     "max_pool": lambda x: sliding_window_view(x, (2, 2), (2, 3))[:, :, ::2, ::2].max((4, 5)),
     "dynamic_slice": lambda x, chooser, **where: x[_window(x, chooser, **where)],
     "dynamic_update": _dynamic_update,
+    "expand": lambda x, to: np.broadcast_to(x, to),
+    "scan": _scan,
 }
 
 SUMS = ("sum", "cumsum", "matmul", "conv")

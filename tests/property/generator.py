@@ -14,15 +14,19 @@ GROUPINGS = {2: [(0, 0), (0, 0), (0, 1)], 4: [(0, 0, 0, 0), (0, 0, 1, 1), (0, 1,
 CAST_DTYPES = ("float16", "float32", "int32", "bool")
 
 
-def generate(seed, dtype=None):
-    """The program for a seed. Unless `dtype` is given, it draws one other than bfloat16, which IPUs lack."""
+def generate(seed, dtype=None, patterns=False):
+    """The program for a seed. Unless `dtype` is given, it draws one other than bfloat16, which IPUs lack.
+
+    With `patterns`, it also has the runs of steps that the CPU back end looks for, with writes among them.
+    """
     rng = random.Random(seed)
     dtype = dtype or rng.choice(["float32"] * 6 + ["float16"] * 2 + ["float64", "int32", "int64"])
     program = Program(dtype, replicas=rng.choice([1, 1, 1, 2, 4]), in_sequence=rng.random() < 0.5)
     sizes = rng.choice([(2,), (2, 3), (2, 4), (1, 2, 3, 4, 6), (3,), (5, 24), (0, 1, 2, 3), (7, 17)])
     if rng.random() < 0.03:  # enough for kernels to work in blocks and on several threads
         sizes = (3, 70, 290)
-    maker = GraphMaker(rng, program, sizes, (f"t{number}" for number in itertools.count()), depth=0)
+    names = (f"t{number}" for number in itertools.count())
+    maker = (PatternMaker if patterns else GraphMaker)(rng, program, sizes, names, depth=0)
     maker.declare([maker.shape() for _ in range(rng.randint(1, 3))])
     maker.fill(rng.randint(3, 22))
     for value in maker.values:
@@ -45,7 +49,8 @@ class GraphMaker(ValueMaker):
         if self.depth:
             self.graph.by_ref = [value for value in self.graph.inputs if self.rng.random() < 0.45]
 
-    def fill(self, count):
+    def actions(self):
+        """Each with its weight."""
         actions = {self.view: 6, self.write: 6, self.chain: 4, self.reduce: 1, self.matmul: 2, self.window: 1}
         if "float" in self.program.dtype:
             actions |= {self.softmax: 0.7, self.layer_norm: 0.5, self.convolve: 0.7}
@@ -53,6 +58,10 @@ class GraphMaker(ValueMaker):
         if self.depth < MAX_DEPTH:
             weight = 1 / (1 + self.depth)
             actions |= {self.call: 2 * weight, self.repeat: 1.5 * weight, self.conditional: weight}
+        return actions
+
+    def fill(self, count):
+        actions = self.actions()
         for action in self.rng.choices(list(actions), list(actions.values()), k=count):
             if self.graph.cost < MAX_COST >> self.depth:
                 action()
@@ -198,7 +207,7 @@ class GraphMaker(ValueMaker):
         earlier = [g for g in self.program.graphs if fits(g) and (may_communicate or not g.communicates)]
         if earlier and self.rng.random() < 0.4:
             return self.rng.choice(earlier)
-        maker = GraphMaker(self.rng, self.program, self.sizes, self.names, self.depth + 1, may_communicate)
+        maker = type(self)(self.rng, self.program, self.sizes, self.names, self.depth + 1, may_communicate)
         maker.declare(input_shapes)
         maker.fill(self.rng.randint(0, 5))
         return maker.finish(output_shapes)
@@ -235,6 +244,79 @@ class GraphMaker(ValueMaker):
         tested = self.shaped(()) if self.rng.random() < 0.6 else self.emit("host_load", [], ())
         self.emit("if_positive", [tested], *outputs, then=self.site(first), otherwise=self.site(second))
         self.graph.cost += max(first.cost, second.cost)
+
+
+class PatternMaker(GraphMaker):
+    """Adds the patterns that chance would seldom make. The host sees their results, so none is pruned."""
+
+    def actions(self):
+        own = {self.attend: 4 * ("float" in self.program.dtype), self.scan: 3, self.expand: 2}
+        return super().actions() | own | {self.read_later: 1.5 * (not self.depth)}
+
+    def disturb(self, *values):
+        """Perhaps overwrite one of the values, or anything else, or show one to the host."""
+        x, draw = self.rng.choice(values), self.rng.random()
+        if draw < 0.15:
+            self.emit(self.rng.choice(["add_", "copy_var_update_"]), [x, self.shaped(x.shape)], x.shape)
+        elif draw < 0.25:
+            self.write()
+        elif draw < 0.3:
+            self.emit("host_store", [x])
+
+    def attend(self):
+        batch = self.rng.choice([(), (2,), (2, 1)])
+        queries, keys = self.rng.choice([(2, 2), (3, 5), (4, 4), (7, 3), (17, 61)])
+        depth, width = self.rng.choices([1, 2, keys], k=2)
+        shape = (*batch, queries, keys)
+        shared = batch if self.rng.random() < 0.7 else ()
+        q, k, v = map(self.shaped, [(*batch, queries, depth), (*shared, depth, keys), (*shared, keys, width)])
+        seen = [q, k, v, self.broadcastable(shape)]
+        seen.append(self.emit("matmul", [q, k], shape))
+        self.disturb(*seen)
+        seen.append(self.emit(self.rng.choice(["add", "add_", "maximum"]), [seen[-1], seen[3]], shape))
+        axis = len(shape) - 1 - (self.rng.random() < 0.1)
+        seen.append(self.emit("likely", [seen[-1]], shape, axis=axis))
+        seen.append(self.chain(seen[-1]) if self.rng.random() < 0.3 else seen[-1])
+        for _ in range(self.rng.choice([1, 1, 2])):
+            self.disturb(*seen)
+            seen.append(self.emit("matmul", [seen[7], v], (*batch, queries, width)))
+        if self.rng.random() < 0.3:
+            left = self.shaped((*batch, width, queries))
+            seen.append(self.emit("matmul", [left, seen[7]], (*batch, width, keys)))
+        for result in seen[8:]:
+            self.emit("host_store", [self.chain(result) if self.rng.random() < 0.3 else result])
+
+    def scan(self):
+        """A loop over rows of a table. A few of them run past its end."""
+        length, (rows, width) = self.rng.randint(1, 6), self.rng.choice([(1, 1), (2, 3), (5, 16), (7, 19)])
+        start, step = self.rng.choice([(0, 1), (0, 1), (length - 1, -1), (1, 1), (0, 2), (0, 0)])
+        count = self.rng.choice([length, length, self.rng.randint(0, length)])
+        table, state, weight = map(self.shaped, [(length, rows, width), (rows, width), (width, width)])
+        trips = tuple(start + step * trip for trip in range(count))
+        order = {"trips": trips, "reads": self.rng.random() < 0.7}
+        result = self.emit("scan", [table, state, weight], table.shape, **order)
+        self.disturb(table, weight, result)
+        self.emit("copy_var_update_", [table, result], table.shape)
+        self.emit("host_store", [result])
+
+    def expand(self):
+        shape = self.any_value().shape
+        x = self.shaped(tuple(self.rng.choice([1, size]) for size in shape))
+        expanded = self.emit("expand", [x], shape, to=shape)
+        y = self.emit(self.rng.choice(["negate", "relu", "clip"]), [expanded], shape)
+        self.disturb(x, expanded, y)
+        self.emit("host_store", [self.chain(y)])
+
+    def read_later(self):
+        """Read an elementwise step's result and its input again, many instructions on."""
+        shape = self.rng.choice([(4, 5), (17,), (2, 3, 8)])
+        x, other = self.chain(self.shaped(shape)), self.shaped(())
+        y = filler = self.emit("add", [x, other], shape)
+        for position in range(34):
+            filler = self.emit("negate", [filler], shape)
+            if position % 16 == 8:
+                self.disturb(x, other, y)
+        self.emit("host_store", [self.emit("maximum", [self.emit("add", [y, filler], shape), x], shape)])
 
 
 def _shapes(values):

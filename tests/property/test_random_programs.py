@@ -17,6 +17,9 @@ from tests.property.model import EXACT_BELOW
 SEEDS = range(80)
 CASES = [*((seed, None) for seed in SEEDS), *((seed, "bfloat16") for seed in range(80, 104))]
 
+# For each optimisation that needs a pattern, a seed of a program that has it.
+PATTERNS = {"loop_rows": 22, "pack_once": 22, "narrow_broadcasts": 16, "attention": 22, "recompute": 16}
+
 HARD_CASES = {
     "write through a view that strides cannot express",
     "write to a view that repeats an element",
@@ -52,6 +55,26 @@ def test_program_agrees_with_numpy(seed, dtype):
     case_of(seed, dtype).check({name: CONFIGURATIONS[name] for name in (usual, *others[seed % 4 :: 4])})
 
 
+def optimised_instructions(case, **settings):
+    options = popxl.CompilationOptions(backend=CpuBackend(), **settings)
+    entry = options.backend.optimise(popxl.compiler.compile(Built(case.program).ir, options), options)
+    return [instruction for function in functions_under(entry) for instruction in function.body]
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_a_program_with_patterns_agrees_with_an_optimisation_that_changes_it_on_and_off(name):
+    case = case_of(PATTERNS[name], patterns=True)
+    on, off = (
+        [
+            (i.kind, i.modes, i.operands[-1:] and i.operands[-1].size, i.attributes.get("program"))
+            for i in body
+        ]
+        for body in (optimised_instructions(case), optimised_instructions(case, disabled=name))
+    )
+    assert on != off
+    case.check({each: CONFIGURATIONS[each] for each in ("everything on", f"no {name}")})
+
+
 @pytest.mark.parametrize("seed", range(104, 128))
 def test_no_optimisation_changes_the_chips_arithmetic(seed):
     """Every switch meets every setting."""
@@ -70,6 +93,7 @@ def test_the_programs_round_differently_under_another_seed():
 
 def test_the_programs_hold_every_hard_case_and_op():
     seen = set().union(*(case_of(*case).model.seen for case in CASES))
+    seen.update(*(case_of(seed, patterns=True).model.seen for seed in PATTERNS.values()))
     assert HARD_CASES - seen == set()
     assert {*VIEWS, *(f"{name}_" for name in VIEWS)} - seen == set()
     assert set(FORMULAS) - {name.removesuffix("_") for name in seen} == set()
@@ -78,15 +102,12 @@ def test_the_programs_hold_every_hard_case_and_op():
 
 @pytest.mark.parametrize("cases", [CASES[:20], CASES[-24:]], ids=["any dtype", "bfloat16"])
 def test_the_programs_reach_fusion_and_epilogues(cases):
-    backend, steps = CpuBackend(), {}
-    options = popxl.CompilationOptions(backend=backend)
+    steps = {}
     for case in cases:
-        program = popxl.compiler.compile(Built(case_of(*case).program).ir, options)
-        for function in functions_under(backend.optimise(program, options)):
-            for instruction in function.body:
-                if fused := instruction.attributes.get("program"):
-                    name = instruction.kind.name
-                    steps[name] = max(steps.get(name, 0), len(fused.steps))
+        for instruction in optimised_instructions(case_of(*case)):
+            if fused := instruction.attributes.get("program"):
+                name = instruction.kind.name
+                steps[name] = max(steps.get(name, 0), len(fused.steps))
     assert steps["map"] > 2
     assert steps["matmul+map"] > 1
 

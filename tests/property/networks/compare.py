@@ -37,6 +37,8 @@ def _check_run(built, session, rng, writes):
     for w in recipe.network.weights:
         if writes and rng.random() < 0.5:
             session.write_variable_data(built.variables[w], -rng.permuted(w.data))
+    for mask in recipe.network.masks if writes else ():
+        session.write_variable_data(built.variables[mask], mask.data[..., ::-1].copy())
     before = {x: session.get_tensor_data(t).copy() for x, t in built.variables.items()}
     inputs = rng.standard_normal((recipe.steps, recipe.replicas, *built.source.shape), np.float32)
     single = tuple(axis for axis in (0, 1) if inputs.shape[axis] == 1)

@@ -118,27 +118,52 @@ def recurrence(net, x):
     return net.apply("recurrence", twice, lambda x, w: ((x @ w).tanh() @ w).tanh(), x, w)
 
 
-def attention(net, x):
-    *batch, length, width = x.shape
-    require(len(batch) <= 1)
-    heads, samples = net.divisor(width), math.prod(batch)
-    require(samples * heads * length**2 <= net.most_elements)
+def _hidden_keys(net, samples, queries, keys):
+    """A causal mask, a window, padding or holes. Every query sees a key."""
+    ahead = np.arange(keys) - np.arange(queries)[:, None] * keys // queries
+    padding = np.arange(keys) > net.arrays.integers(keys, size=(samples, 1, 1, 1))
+    holes = (net.arrays.random((samples, 1, 1, keys)) < 0.3) & (np.arange(keys) > 0)
+    return net.pick(ahead > 0, ahead > 0, abs(ahead) > net.size(), padding, holes)
 
-    def split(fan_in):
+
+def _masked_softmax(net, scores):
+    hidden = _hidden_keys(net, scores.shape[0], *scores.shape[2:])
+    fill, how = net.pick(-math.inf, -1e4), net.pick("filled", "filled", "added", "expanded", "unmasked")
+
+    def popxl_form(scores, mask, how):
+        if how == "expanded":
+            mask = ops.cast(ops.broadcast_to(mask, scores.shape), scores.dtype) * -1e4
+        masked = ops.masked_fill(scores, mask, fill) if how == "filled" else scores + mask
+        return ops.softmax(masked, -1)
+
+    def torch_form(scores, mask, how):
+        return scores.masked_fill(mask.abs() > 1 if how == "added" else mask, -math.inf).softmax(-1)
+
+    if how == "unmasked":
+        return net.apply("softmax", ops.softmax, torch.softmax, scores, may_be_half=True, axis=-1)
+    net.masks.append(net.given(np.float32(hidden * -1e4) if how == "added" else hidden))
+    return net.apply("masked_softmax", popxl_form, torch_form, scores, net.masks[-1], how=how)
+
+
+def attention(net, x):
+    """Either the queries or the keys may be weights instead, so that any input can meet a long sequence."""
+    *batch, length, width = x.shape
+    heads, samples = net.divisor(width), math.prod(batch)
+    depth, other = width // heads, net.pick(40, 70, 110, 200)
+    learned = net.pick(None, "queries", "keys", "keys")
+
+    def split(fan_in, is_learned):
+        if is_learned:
+            return net.weight((net.pick(1, samples), heads, other, depth), fan_in // width)
         projected = _product(net, x, net.weight((width, width), fan_in))
         return _permuted(net, _reshaped(net, projected, (samples, length, heads, -1)), (0, 2, 1, 3))
 
-    scores = _product(net, split(width * width // heads), _turned(net, split(width)))
-    hidden = net.pick(~np.tri(length, dtype=bool), net.arrays.random((samples, 1, 1, length)) < 0.3)
-    hidden[..., 0] = False
-    shares = net.apply(
-        "masked_softmax",
-        lambda scores, hidden: ops.softmax(ops.masked_fill(scores, hidden, -math.inf), -1),
-        lambda scores, hidden: scores.masked_fill(hidden, -math.inf).softmax(-1),
-        scores,
-        net.given(hidden),
-    )
-    return _reshaped(net, _permuted(net, _product(net, shares, split(width)), (0, 2, 1, 3)), x.shape)
+    q = split(width * depth, learned == "queries")
+    scores = _product(net, q, _turned(net, split(width, learned == "keys")))
+    shares = _masked_softmax(net, _scaled(net, scores, 0.7) if net.chance(0.5) else scores)
+    shares = dropout(net, shares) if net.chance(0.2) else shares
+    y = _permuted(net, _product(net, shares, split(width, learned == "keys")), (0, 2, 1, 3))
+    return _reshaped(net, y, (samples, other, width) if learned == "queries" else x.shape)
 
 
 def _gathered(net, x, axis, shape):

@@ -47,7 +47,7 @@ class Network:
         self.training, self.large, self.mixed = self.chance(0.7), self.chance(0.4), self.chance(0.25)
         self.convolutional = self.chance(0.45)
         self.most_elements = 80_000 if self.large else 3_000
-        self.nodes, self.variables, self.weights = [], [], []
+        self.nodes, self.variables, self.weights, self.masks = [], [], [], []
         self.input = Value("x", self._input_shape())
         self.features = [self.input]  # the layers' results, which later layers may use again
 
@@ -108,7 +108,7 @@ class Network:
 
     def grow(self, layer):
         """Put a layer on the end, unless it does not fit."""
-        lists = self.nodes, self.variables, self.weights
+        lists = self.nodes, self.variables, self.weights, self.masks
         lengths = [len(items) for items in lists]
         try:
             self.features.append(layer(self, self.features[-1]))
