@@ -18,6 +18,7 @@ import numpy as np
 
 import popxl
 from benchmarks import weights_clients as clients
+from benchmarks import weights_layers as stacks
 from benchmarks.memory import peak_resident_bytes
 from popxl import ops
 
@@ -159,6 +160,16 @@ CASES = {
     "safetensors loaded with a cast, 4 replicas": _client(
         clients.saved, "save_weights", "load_weights", dtype="bfloat16"
     ),
+    **{
+        f"layers, {place}: {kind}": _client(stacks.saved, place, f"save_{kind}", f"load_{kind}")
+        for place in stacks.PLACES
+        for kind in ("checkpoint", "weights")
+    },
+    "layers, from an index of shards": _client(stacks.from_shards),
+    **{
+        f"layers, {place}: torch_mapping": _client(stacks.from_mapping, place)
+        for place in (stacks.ON_CHIP, stacks.SHARDED)
+    },
     "from_onnx, 4 replicas": _client(clients.from_onnx, False),
     "from_onnx with external data, 4 replicas": _client(clients.from_onnx, True),
     "popart, constant weights": _client(clients.on_popart, True),
