@@ -30,7 +30,7 @@ from popxl.compiler.passes import simplify
 from popxl.compiler.program import Function, Instruction, Origin, functions_under, rewrite_functions
 from popxl.compiler.rounding import PRODUCT_FAMILIES, hashed, reads_noise_key, rounds, with_explicit_rounding
 from popxl.compiler.runtime_checks import with_index_checks
-from popxl.compiler.target import OpQuery, Unsupported
+from popxl.compiler.target import Backend, OpQuery, Unsupported
 from popxl.compiler.traps import Trapper
 from popxl.errors import UnsupportedOpError
 from popxl.hardware.costs import Tiles
@@ -82,7 +82,7 @@ class Legaliser:
         self._ir, self._options, self._backend = ir, options, options.backend
         self._lowering, self._index_checks = Lowering(options), index_checks
         # A chip's library follows the settings for partials by itself, but a kernel's loops do not.
-        self._numerics, self._kernel_tiles = numerics, tiles
+        self._numerics, self._one_tile = numerics, tiles and tiles._replace(number=1)
         self._tiles = tiles = None if self._backend.has_chip_arithmetic else tiles
         self._as_written = self if numerics == _IEEE else Legaliser(ir, options, index_checks)
         # Once a product's partials are settled, the options must not reach the products that it is made of.
@@ -158,10 +158,12 @@ class Legaliser:
 
     @functools.cached_property
     def _within_kernels(self) -> Legaliser:
-        if self._backend.kernel_backend is None:
-            return self
-        options = dataclasses.replace(self._options, backend=self._backend.kernel_backend)
-        return Legaliser(self._ir, options, self._index_checks, self._numerics, self._kernel_tiles)
+        return self._on_one_tile(self._backend.kernel_backend or self._backend)
+
+    def _on_one_tile(self, backend: Backend) -> Legaliser:
+        """A kernel's products have no other tiles to share their running sums with."""
+        options = dataclasses.replace(self._options, backend=backend)
+        return Legaliser(self._ir, options, self._index_checks, self._numerics, self._one_tile)
 
     def _map_rule(self, instruction: Instruction) -> Rule:
         """A compute set if the back end wants to see the kernel and then takes it. Otherwise a loop over the rows."""
@@ -231,6 +233,8 @@ class Legaliser:
         lowered = self._lowering.lower(graph)
         # Other ops trap whole. A collective cannot, since a bad value may come from another replica.
         inner = self._within_products if kind.family in PRODUCT_FAMILIES else self
+        if kind.on_tiles:
+            inner = self._on_one_tile(self._backend)
         decompose = inner.decompose if kind.family is Family.CUSTOM or kind.grouped else inner._untrapped
         legal = rewrite_functions(lowered.function, lambda body: simplify(decompose(body), self._options))
         return lowered._replace(function=legal)

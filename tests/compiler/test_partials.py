@@ -369,3 +369,14 @@ def test_an_imported_product_that_is_scaled_has_half_partials_or_refuses_them():
     late.options.partialsTypeMatMuls = "half"
     with pytest.raises(popxl.errors.CoreError, match="imported before"):
         popxl.Session(late)
+
+
+@pytest.mark.parametrize("disabled", [(), ("jit",)])
+def test_a_kernels_product_has_one_running_sum(disabled):
+    def on_tiles(a, b):
+        return popxl.tiles.map(ops.matmul, *(popxl.tiles.put(t, [0, 1]) for t in (a, b))).tensor
+
+    a, b = steps(2, 3, 400), steps(2, 400, 5)
+    ir = half(on_tiles, a, b, tiles=popxl.Chip().tiles)
+    (found,) = runs(ir, options=popxl.CompilationOptions(disabled=disabled))
+    np.testing.assert_array_equal(found, rule(a, b, share=400))
