@@ -22,7 +22,9 @@ from popxl.importers.torch.source_lines import error_line, summary
 from popxl.importers.torch.tracing.exported import WEIGHT_KINDS, Exported, Results, weights_of
 from popxl.importers.torch.tracing.fingerprints import Fingerprints, OpCounter
 from popxl.importers.torch.tracing.interception import Interception
+from popxl.importers.torch.tracing.lean_import import defer_networkx
 from popxl.importers.torch.tracing.python_state import Snapshot
+from popxl.importers.torch.tracing.simple_writes import remove_simple_writes
 from popxl.importers.torch.tracing.state_probes import state_affecting_result
 from popxl.importers.torch.tracing.trace_editor import TraceEditor
 from popxl.tensor import Tensor, TensorSpec
@@ -40,13 +42,13 @@ def to_torch(array: Array) -> Any:
 
 
 def _example(value: Any) -> Any:
-    """A new tensor, since export treats a tensor that is passed twice as one input."""
+    """A new tensor, since export treats a tensor that is passed twice as one input. It reads no value."""
     if isinstance(value, Tensor | TensorSpec):
-        return torch.zeros(value.shape, dtype=value.dtype.as_torch())
+        return torch.empty(value.shape, dtype=value.dtype.as_torch())
     if isinstance(value, np.ndarray):
         return to_torch(value)
     if isinstance(value, torch.Tensor):
-        copy = value.detach().clone(memory_format=torch.contiguous_format)
+        copy = torch.empty_like(value.detach(), memory_format=torch.contiguous_format)
         return copy.requires_grad_(value.requires_grad and value.is_leaf)
     return value
 
@@ -243,6 +245,7 @@ def export(
     named = front_end.named_arguments(module, args, kwargs)
     kwargs = {name: kwargs[name] for name in sorted(kwargs, key=list(named).index)}
     trace, start = _Trace(module, Nesting((args, kwargs)), front_end), Snapshot(module)
+    defer_networkx()
     try:
         with warnings.catch_warnings(), torch.enable_grad(), _without_causal_mask_check(), _autocast_inline():
             warnings.filterwarnings("ignore", r".*(_flat_weights|LeafSpec)")  # about torch's own code
@@ -252,8 +255,9 @@ def export(
                 )
             _untie(program)
             front_end.edit_calls(program.graph_module)
-            with _listing_ops_once():
-                program = program.run_decompositions(_early_decompositions(program))
+            if not remove_simple_writes(program):
+                with _listing_ops_once():
+                    program = program.run_decompositions(_early_decompositions(program))
     except Exception as error:
         refusal = CoreError(f"torch.export cannot trace {title}: {summary(error)}")
         vars(refusal)["source"] = error_line(error)
