@@ -13,6 +13,7 @@ OPTIMISATIONS = (
     "coalesce_copies",
     "inline",
     "loop_rows",
+    "gather_products",
     "narrow_broadcasts",
     "attention",
     "channels_last",

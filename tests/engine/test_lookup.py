@@ -173,3 +173,22 @@ def test_refusals(name, data, indices, axis, message):
 def test_scatter_refuses_an_unknown_op():
     with pytest.raises(ValueError, match="op must be"):
         run_kernel("scatter", [np.zeros(1), np.zeros(1, int)], [np.zeros(1)], {"axis": 0, "op": "prod"})
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "limit"), [(0, 3, 2), (5, 1, 3), (4, 17, 0), (700, 50, 9), (3, 17000, 2)]
+)
+def test_gathered_rows_go_through_an_epilogue(rows, columns, limit):
+    rng, shape = np.random.default_rng(0), (rows, columns)
+    table = in_random_layout(rng, rng.standard_normal((limit, columns), np.float32))
+    indices = np.broadcast_to(rng.integers(-1, limit + 1, (rows, 1)), shape)
+    y = rng.standard_normal(shape, np.float32)
+    valid, where = coordinates(indices, 0, limit)
+    expected = -y
+    expected[valid] += table[where]
+    epilogue = [(-1, 0, "float32", shape, (0, 0)), y], [("sub", "float32", [0, 1])], [2], [y]
+    run_kernel("gather", [table, indices], [], {"axis": 0}, epilogue)
+    assert_equal(y, expected)
+    if rows and columns > 1:
+        with pytest.raises(ValueError, match="whole rows"):
+            run_kernel("gather", [table, indices.copy()], [], {"axis": 0}, epilogue)

@@ -105,6 +105,7 @@ class Built:
             "max_pool": lambda x: ops.max_pool(x, (2, 2), (2, 2)),
             "cumsum": lambda x, axis: ops.cumsum(x, axis),
             "expand": lambda x, to: ops.identity(ops.broadcast_to(x, to)),
+            "take": lambda x, rows: ops.gather(x, popxl.constant(rows, popxl.int32), zero_OOR=True),
             "scan": self.scan,
         }
         function = special.get(name) or getattr(ops, name, None) or getattr(ops.var_updates, name)

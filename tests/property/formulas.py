@@ -93,6 +93,7 @@ FORMULAS = {
     "dynamic_slice": lambda x, chooser, **where: x[_window(x, chooser, **where)],
     "dynamic_update": _dynamic_update,
     "expand": lambda x, to: np.broadcast_to(x, to),
+    "take": lambda x, rows: np.array([x[row] if 0 <= row < len(x) else np.zeros_like(x[0]) for row in rows]),
     "scan": _scan,
 }
 

@@ -250,7 +250,12 @@ class PatternMaker(GraphMaker):
     """Adds the patterns that chance would seldom make. The host sees their results, so none is pruned."""
 
     def actions(self):
-        own = {self.attend: 4 * ("float" in self.program.dtype), self.scan: 3, self.expand: 2}
+        own = {
+            self.attend: 4 * ("float" in self.program.dtype),
+            self.scan: 3,
+            self.expand: 2,
+            self.look_up: 1.5,
+        }
         return super().actions() | own | {self.read_later: 1.5 * (not self.depth)}
 
     def disturb(self, *values):
@@ -306,6 +311,20 @@ class PatternMaker(GraphMaker):
         y = self.emit(self.rng.choice(["negate", "relu", "clip"]), [expanded], shape)
         self.disturb(x, expanded, y)
         self.emit("host_store", [self.chain(y)])
+
+    def look_up(self):
+        """Multiply rows that are gathered from small tables, side by side. A few are out of range."""
+        seen = [self.shaped((self.rng.randint(1, 2), self.rng.choice([17, 48, 49]))) for _ in range(2)]
+        parts = []
+        for table in seen[: self.rng.randint(1, 2)]:
+            rows = tuple(self.rng.choices(range(-1, 3), k=8))
+            parts.append(self.emit("take", [table], (8, table.shape[1]), rows=rows))
+            self.disturb(table, *parts)
+        width = sum(part.shape[1] for part in parts)
+        joined, weight = self.emit("concat", parts, (8, width), axis=1), self.shaped((width, 16))
+        self.disturb(*seen, joined)
+        self.emit("host_store", [self.chain(self.emit("matmul", [joined, weight], (8, 16)))])
+        self.disturb(*seen, joined)
 
     def read_later(self):
         """Read an elementwise step's result and its input again, many instructions on."""

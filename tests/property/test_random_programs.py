@@ -18,7 +18,14 @@ SEEDS = range(80)
 CASES = [*((seed, None) for seed in SEEDS), *((seed, "bfloat16") for seed in range(80, 104))]
 
 # For each optimisation that needs a pattern, a seed of a program that has it.
-PATTERNS = {"loop_rows": 22, "pack_once": 22, "narrow_broadcasts": 16, "attention": 22, "recompute": 16}
+PATTERNS = {
+    "loop_rows": 6,
+    "pack_once": 6,
+    "narrow_broadcasts": 1,
+    "attention": 6,
+    "recompute": 1,
+    "gather_products": 16,
+}
 
 HARD_CASES = {
     "write through a view that strides cannot express",

@@ -15,6 +15,7 @@ from popxl.backends.cpu.epilogues import attach_epilogues
 from popxl.backends.cpu.executable import EngineExecutable
 from popxl.backends.cpu.exp_sums import fuse_exp_sums
 from popxl.backends.cpu.fusion import fuse
+from popxl.backends.cpu.gathered_products import multiply_before_gathering
 from popxl.backends.cpu.index_checks import hoist_index_checks
 from popxl.backends.cpu.inlining import inline_calls
 from popxl.backends.cpu.kernels import EXPANSIONS, KERNELS, stage_contiguous
@@ -88,6 +89,7 @@ def _optimise_body(body: list[Instruction], options: CompilationOptions) -> list
         hoist_index_checks(body),
         options,
         coalesce_copies=multiply_in_place,
+        gather_products=multiply_before_gathering,
         narrow_broadcasts=narrow_broadcasts,
         attention=fuse_attention,
         fuse=fuse_exp_sums,

@@ -1,4 +1,4 @@
-"""Runs the map that consumes a product, a window or a softmax on each block of it, while that is in cache."""
+"""Runs the map that consumes a product, a window, a softmax or gathered rows on each block, while that is in cache."""
 
 from __future__ import annotations
 
@@ -7,7 +7,17 @@ from popxl._ir import View
 from popxl._ir.storage.overlap import may_overlap
 from popxl.backends.cpu.fusion import reshaped
 from popxl.backends.cpu.kernel_call import VECTOR_FLOATS
-from popxl.backends.cpu.kernels import MATMUL_MAP, MATMULS, SOFTMAX_MAP, matrices, softmax_rows, transposed
+from popxl.backends.cpu.kernels import (
+    GATHER_MAP,
+    GATHERS,
+    MATMUL_MAP,
+    MATMULS,
+    SOFTMAX_MAP,
+    gathers_rows,
+    matrices,
+    softmax_rows,
+    transposed,
+)
 from popxl.backends.cpu.map_steps import MAP, MapProgram
 from popxl.backends.cpu.sliding_windows import WINDOWS_WITH_MAP, channels_moved_last, takes_epilogue
 from popxl.compiler import Instruction
@@ -16,6 +26,8 @@ from popxl.compiler.program import READ, WRITE
 
 _LOOKAHEAD = 16  # instructions that a product may be delayed past, to meet its consumer
 _WITH_MAP = {**dict.fromkeys(MATMULS, MATMUL_MAP), ops.softmax.kind: SOFTMAX_MAP, **WINDOWS_WITH_MAP}
+_WITH_MAP |= dict.fromkeys(GATHERS, GATHER_MAP)
+_SHORTEST_ROW = 16  # of a gather. The plain kernel has quicker loops for shorter ones
 
 
 def attach_epilogues(body: list[Instruction]) -> list[Instruction]:
@@ -62,6 +74,10 @@ def _with_epilogue(kernel: Instruction, consumer: Instruction, used_later: bool)
         attributes = {name: value for name, value in kernel.attributes.items() if name == "sums"}
     elif kernel.kind is ops.softmax.kind:
         (*factors, product), attributes = softmax_rows(kernel), {}
+    elif kernel.kind in GATHERS:
+        (*factors, product), attributes = kernel.operands, {}
+        if not gathers_rows(kernel) or product.shape[1] < _SHORTEST_ROW:
+            return None
     else:  # the map takes the engine's order of axes, which has the channels last
         *factors, product = kernel.operands
         if product in consumer.operands:

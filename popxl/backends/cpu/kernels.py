@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from popxl import ops
+from popxl import dtypes, ops
 from popxl._ir import OpKind, View
 from popxl.backends.cpu.batch_norm import BATCH_NORM_EXPANSIONS, BATCH_NORM_KERNELS
 from popxl.backends.cpu.kernel_call import (
@@ -36,6 +36,7 @@ from popxl.ops.standardise import standardise, standardise_grad
 LONGEST_ROW = 2**24
 
 MATMULS = (ops.matmul.kind, half_matmul.kind)
+GATHERS = (ops.take_along_axis.kind, take_or_zero.kind)
 
 # Its operands are those that the matmul reads, then those of a map whose input 0, the product, is left out.
 MATMUL_MAP = OpKind("matmul+map", elementwise=True)
@@ -43,6 +44,8 @@ MATMUL_MAP = OpKind("matmul+map", elementwise=True)
 PACK_PANELS = OpKind("pack_panels")
 # Its operands are a matrix, then those of a map as for `MATMUL_MAP`.
 SOFTMAX_MAP = OpKind("softmax+map", elementwise=True)
+# Its operands are a matrix and a column of indices, then those of a map likewise.
+GATHER_MAP = OpKind("gather+map", elementwise=True)
 # These two have the operands of the engine's kernels. Attention's map has its inputs before the results.
 EXP_SUMS, ATTENTION = OpKind("exp_sums"), OpKind("attention")
 
@@ -92,6 +95,19 @@ def _gather(instruction: Instruction) -> KernelCall:
     (x, indices, y), axis = instruction.operands, instruction.attributes["axis"]
     reads = [x.broadcast(with_size(y.shape, axis, x.shape[axis])), indices.broadcast(y.shape)]
     return KernelCall("gather", reads, [y], {"axis": axis})
+
+
+def gathers_rows(gather: Instruction) -> bool:
+    """Whether a gather takes whole rows of a float32 matrix."""
+    x, indices, y = gather.operands
+    is_by_row = gather.attributes["axis"] == 0 and indices.shape == (y.shape[0], 1)
+    return is_by_row and x.dtype is dtypes.float32
+
+
+def _gather_map(instruction: Instruction) -> KernelCall:
+    x, indices = instruction.operands[:2]
+    reads = [x, indices.broadcast(instruction.operands[-1].shape)]
+    return KernelCall("gather", reads, (), {"axis": 0}, epilogue_call(instruction))
 
 
 def _scatter(instruction: Instruction) -> KernelCall:
@@ -199,8 +215,8 @@ KERNELS = {
     ops.argmin.kind: Kernel(partial(_arg_reduce, "min")),
     ops.cumsum.kind: Kernel(_scan),
     ops.argsort.kind: Kernel(_argsort),
-    ops.take_along_axis.kind: Kernel(_gather),
-    take_or_zero.kind: Kernel(_gather),
+    **dict.fromkeys(GATHERS, Kernel(_gather)),
+    GATHER_MAP: Kernel(_gather_map),
     put_along_axis_.kind: Kernel(_scatter),
     any_outside.kind: Kernel(_any_outside, contiguous=True),
     **dict.fromkeys(MATMULS, Kernel(_matmul)),
