@@ -115,7 +115,8 @@ void BlockMultiplier::list_prefetches(const BlockOperands& step, const BlockOper
   Matrix b = next_step.b;
   int64_t runs = next_step.size.depth, length = next_step.size.columns;
   if (next_step.kept.filled) {
-    if (next_step.kept.data == step.kept.data) return;
+    // Panels that a loop packed are still near from its last trip, and fetching them evicts those in use.
+    if (next_step.kept.data == step.kept.data || !config_.pack_b) return;
     b = as_matrix({next_step.kept.data, next_step.kept.panel_stride});
     runs = ceil_div(next_step.size.columns, tiles_.panel_width);
     length = next_step.size.depth * tiles_.panel_width;

@@ -30,7 +30,7 @@ constexpr int64_t kThinDepth = 4096, kThinColumns = 4096, kThinFloats = 1 << 20;
 constexpr int64_t kMaxCombinedRows = 4;
 
 // Dividing the depth: the largest product, the most parts, and the shortest part for two of the methods.
-constexpr int64_t kMaxPartialFloats = 32 * 1024, kMaxParts = 8;
+constexpr int64_t kMaxPartialFloats = 64 * 1024, kMaxHalfPartials = 32 * 1024, kMaxParts = 8;
 constexpr int64_t kTiledPart = 512, kCombinedPart = 128;
 
 // The size of the fewest equal pieces, each a multiple of `unit`, that are about `limit` at most.
@@ -131,7 +131,7 @@ double cost(const GemmProblem& problem, GemmMethod method) {
 int64_t part_depth(const GemmProblem& problem, GemmMethod method, double total_cost) {
   const auto [rows, depth, columns] = problem.size;
   if (problem.share) {  // by nothing that a layout changes, so that the shares are added in one order
-    const bool is_small = problem.batches * rows * columns <= kMaxPartialFloats;
+    const bool is_small = problem.batches * rows * columns <= kMaxHalfPartials;
     const int64_t part = round_up(std::max(kThinDepth, ceil_div(depth, kMaxParts)), problem.share);
     return is_small ? std::min(depth, part) : depth;
   }

@@ -11,6 +11,10 @@
 namespace popxl {
 namespace {
 
+constexpr int64_t kSummedFloats = 16 * 1024;  // of partial products, in one task
+constexpr int64_t kCutBlocks = 2;             // at the end of a thread's share
+constexpr int64_t kWhole = -1;                // in place of the number of a strip
+
 thread_local Scratch partial_scratch, transposed_scratch;
 
 // The panels of the last block of which this thread took a block.
@@ -258,10 +262,11 @@ class FloatMatmul final : public Kernel {
     });
   }
 
-  Block block_at(Memory memory, int64_t batch, int64_t part, int64_t row, int64_t column) const {
+  Block block_at(Memory memory, int64_t batch, int64_t part, int64_t row, int64_t rows,
+                 int64_t column) const {
     const Extents &whole = problem_.size, &limit = plan_.block;
     const int64_t k = part * limit.depth;
-    const Extents size{std::min(limit.rows, whole.rows - row), std::min(limit.depth, whole.depth - k),
+    const Extents size{rows, std::min(limit.depth, whole.depth - k),
                        std::min(limit.columns, whole.columns - column)};
     const Matrix a = placed(problem_.a, a_, memory.slots, batch * destination_.folded());
     const Matrix b = placed(problem_.b, b_, memory.slots, batch * destination_.folded());
@@ -278,11 +283,16 @@ class FloatMatmul final : public Kernel {
             {size, from(a, row, k), from(b, k, column), half, kept}};
   }
 
-  Block block_at(Memory memory, int64_t index) const {
+  // Or one strip of it, which has no rows if it lies beyond the block.
+  Block block_at(Memory memory, int64_t index, int64_t strip = kWhole) const {
     const auto digit = [&index](int64_t base) { return std::exchange(index, index / base) % base; };
     const int64_t inner = digit(sharers_), column = digit(column_blocks_);
     const int64_t row = plan_.shares_b ? inner % row_blocks_ : digit(row_blocks_), part = digit(parts_);
-    return block_at(memory, index + inner / row_blocks_, part, row * plan_.block.rows,
+    const int64_t height = strip == kWhole ? plan_.block.rows : plan_.config.strip_rows;
+    const int64_t first = row * plan_.block.rows + std::max<int64_t>(strip, 0) * height;
+    const int64_t end = std::min({first + height, (row + 1) * plan_.block.rows, problem_.size.rows});
+    if (first >= end) return {};
+    return block_at(memory, index + inner / row_blocks_, part, first, end - first,
                     column * plan_.block.columns);
   }
 
@@ -290,27 +300,40 @@ class FloatMatmul final : public Kernel {
   template <class Use>
   void for_each_block(Memory memory, const Use& use) const {
     const int64_t blocks = problem_.batches * parts_ * row_blocks_ * column_blocks_;
-    if (blocks == 1) return use(block_at(memory, 0, 0, 0, 0), BlockOperands{});
-    const int64_t tasks = ceil_div(blocks, plan_.blocks_per_task);
-    const bool thread_goes_on = tasks > thread_count();  // to the next task, as a rule
-    parallel_for(tasks, [&](int64_t task) {
-      const int64_t begin = task * plan_.blocks_per_task,
-                    end = std::min(blocks, begin + plan_.blocks_per_task);
-      Block block = block_at(memory, begin);
-      for (int64_t index = begin; index < end; ++index) {
-        Block next = index + 1 < (thread_goes_on ? blocks : end) ? block_at(memory, index + 1) : Block{};
+    if (blocks == 1) return use(block_at(memory, 0, 0, 0, problem_.size.rows, 0), BlockOperands{});
+    const int64_t per_task = plan_.blocks_per_task, tasks = ceil_div(blocks, per_task);
+    const int64_t threads = thread_count(), strips = ceil_div(plan_.block.rows, plan_.config.strip_rows);
+    const bool thread_goes_on = tasks > threads;  // to the next task, as a rule
+    const auto run_blocks = [&](int64_t begin, int64_t end, int64_t strip) {
+      Block block = block_at(memory, begin, strip);
+      for (int64_t index = begin; index < end && block.region.rows > 0; ++index) {
+        Block next = strip == kWhole ? Block{} : block_at(memory, index, strip + 1);
+        const bool stays = next.region.rows > 0;
+        if (!stays && index + 1 < (thread_goes_on ? blocks : end)) next = block_at(memory, index + 1);
         if (memory.run) {
           const std::pair contents{memory.run, index / sharers_};
           block.operands.kept.filled = std::exchange(own_b.contents, contents) == contents;
-          next.operands.kept.filled = (index + 1) % sharers_ != 0;
+          next.operands.kept.filled = stays || (index + 1) % sharers_ != 0;
         }
         use(block, next.operands);
         block = next;
       }
+    };
+    if (!plan_.shares_b || per_task > 1 || threads == 1) {
+      return parallel_for(tasks, [&](int64_t task) {
+        run_blocks(task * per_task, std::min(blocks, (task + 1) * per_task), kWhole);
+      });
+    }
+    // Each thread's last blocks go a strip at a time, so that the threads finish together.
+    const int64_t most = ceil_div(blocks, threads), cut = std::min(kCutBlocks, most);
+    const int64_t whole = most - cut, each = whole + cut * strips;
+    parallel_for(threads * each, [&](int64_t task) {
+      const int64_t thread = task / each, late = task % each - whole;
+      const int64_t index = (thread + 1) * blocks / threads - cut + (late < 0 ? late : late / strips);
+      if (index >= thread * blocks / threads) run_blocks(index, index + 1, late < 0 ? kWhole : late % strips);
     });
   }
 
-  // The plan divides the depth only of small products, so the caller adds them up alone.
   void run_in_parts(Memory memory) const {
     const int64_t rows = problem_.size.rows, columns = problem_.size.columns;
     const int64_t part_size = scratch_stride(rows * columns);
@@ -321,11 +344,14 @@ class FloatMatmul final : public Kernel {
       multiplier_.multiply(block.operands, next,
                            FloatRows{partial + region.row * columns + region.column, columns});
     });
-    for (int64_t batch = 0; batch < problem_.batches; ++batch) {
-      float* sums = partials + batch * parts_ * part_size;
-      packs_.add_up(sums, rows * columns, parts_, part_size);
-      destination_.write_result(memory.slots, {batch, 0, rows, 0, columns}, {sums, columns});
-    }
+    const int64_t band = round_up(ceil_div(kSummedFloats, parts_ * columns), 16),
+                  bands = ceil_div(rows, band);
+    parallel_for(problem_.batches * bands, [&](int64_t task) {
+      const int64_t batch = task / bands, row = task % bands * band, count = std::min(band, rows - row);
+      float* sums = partials + batch * parts_ * part_size + row * columns;
+      packs_.add_up(sums, count * columns, parts_, part_size);
+      destination_.write_result(memory.slots, {batch, row, count, 0, columns}, {sums, columns});
+    });
   }
 
   std::optional<HalfPartials> half_;

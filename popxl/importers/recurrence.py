@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from popxl import dtypes, ops
-from popxl.context import get_ir
+from popxl.context import get_ir, in_sequence
 from popxl.editing import at_line, custom_op
 from popxl.extending import SourceLine
 from popxl.ops.composite import zeros_like
@@ -188,11 +188,11 @@ def _(
     extra_rows = [*(t[0] for t in sequences), *parameters]
     smooth = [index for index, row in enumerate(extra_rows) if _is_smooth(row)]
 
+    @in_sequence()  # a linear stage's gradient does not depend on the sums that it overwrites
     def step(
         time: _Time,
         by_states: Tensors,
         tables: Tensors,
-        sums: Tensors,
         seeds: Tensors,
         weights: Tensors,
         sequences: Tensors,
@@ -206,7 +206,7 @@ def _(
         by_sums: Tensors = []
         by_extras: dict[int, Tensor] = {}
         for at in reversed(range(depth)):
-            before, total = list(map(time.read, taken[at])), time.read(sums[at])
+            before, total = list(map(time.read, taken[at])), time.read(tables[at])
             by_left = [_plus(t, given.get(place)) for t, place in zip(by_states, places[at], strict=True)]
             by_total, *found = _through_update(stages[at].update, total, before, extras, by_left)
             by_sums.insert(0, _plus(zeros_like(total) if by_total is None else by_total, given.get(at)))
@@ -218,8 +218,9 @@ def _(
         rows = [by_extras[index] if index in by_extras else zeros_like(extras[index]) for index in smooth]
         return [*by_states, *map(time.write, tables, by_sums + rows)]
 
-    tables = [_table(count, row) for row in (*(t[0] for t in y[:depth]), *(extra_rows[i] for i in smooth))]
-    fixed = list(y[:depth]), [g[place] for place in seeded], [stage.weight for stage in stages]
+    # A step's gradients replace its sums, which are then in cache.
+    tables = [*y[:depth], *(_table(count, extra_rows[index]) for index in smooth)]
+    fixed = [g[place] for place in seeded], [stage.weight for stage in stages]
     carried = list(map(zeros_like, states)), tables
     results = _loop(step, count, not is_reversed, *carried, *fixed, sequences, parameters, *taken)
     by_states, tables = results[: len(states)], results[len(states) :]

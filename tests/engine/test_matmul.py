@@ -339,3 +339,15 @@ def test_rejected_epilogues(dtype, product, writes, message):
     a, c = zeros(2, 2, dtype=dtype), zeros(2, 2, dtype=dtype)
     with pytest.raises(ValueError, match=message):
         kernel_runner("matmul", [a, a], writes, map=([product], [], [0], [c]))
+
+
+@pytest.mark.parametrize("size", [(1000, 260, 250), (250, 1030, 250)], ids=str)
+def test_last_blocks_in_strips_and_parts_in_bands_give_one_result_on_any_threads(size):
+    m, k, n = size
+    a, b, original = column_major(normal((m, k))), normal((k, n), seed=1), _popxl_engine.thread_count()
+    try:
+        found = [_popxl_engine.set_thread_count(count) or matmul(a, b) for count in (1, 2, 3, 7)]
+    finally:
+        _popxl_engine.set_thread_count(original)
+    assert_close(found[0], exact(a, b), k)
+    assert all(np.array_equal(each, found[0]) for each in found)

@@ -16,9 +16,12 @@ namespace {
 // Activations. The float32 forms are arranged for speed. The float64 forms, which only the baseline uses, are
 // arranged for accuracy.
 
+// Both terms are 2^32 times too large, so that only the division can underflow.
 POPXL_INLINE Floats sigmoid(Floats x) {
-  const Floats odds = exp_of_negative(-abs(x));
-  return (x < 0.0f ? odds : splat(1.0f)) / (odds + 1.0f);
+  const auto [excess, exponent] = exp_parts(at_least(-abs(x), splat(-104.0f)));
+  const Floats power = (Floats)((Words)(exponent + (kRounder + 127 + 32)) << 23), one = splat(0x1p32f);
+  const Floats odds = multiply_add(excess, power, power);
+  return (x < 0.0f ? odds : one) / (odds + one);
 }
 
 inline double sigmoid(double x) { return x < 0 ? exp(x) / (1 + exp(x)) : 1 / (1 + exp(-x)); }
@@ -66,8 +69,12 @@ POPXL_INLINE Floats normal_cdf(Floats x) {
 inline double normal_cdf(double x) { return std::erfc(-x / std::numbers::sqrt2) / 2; }
 
 POPXL_INLINE Floats geluerf_slope(Floats x) {
-  const Floats density = 0.39894228f * quick_exp2(x * x * (-kLog2E / 2));
-  return multiply_add(x, density, normal_cdf(x));
+  // cdf(-t) / e^(-t^2 / 2) up to 6, for the absolute error of the cdf.
+  const Floats ratio =
+      polynomial(at_most(abs(x), splat(6.0f)), 0.5f, -0.39893836f, 0.24993102f, -0.13256256f, 0.061244316f,
+                 -0.02441005f, 0.00800261f, -0.0020002816f, 0.0003459799f, -3.6039422e-05f, 1.6781926e-06f);
+  const Floats tail = multiply_add(abs(x), splat(-0.39894228f), ratio) * quick_exp2(x * x * (-kLog2E / 2));
+  return x < 0.0f ? tail : 1.0f - tail;
 }
 
 [[maybe_unused]] double geluerf_slope(double x) {
