@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -78,8 +79,9 @@ class Program:
         # The importer would keep PyTorch's groups under this option, which is there to change them.
         shared = self.ir.options
         is_strided, shared.groupNormStridedChannelGrouping = shared.groupNormStridedChannelGrouping, False
-        with self._weights.as_on_one_replica():
+        with collector_paused(), self._weights.as_on_one_replica():
             traced = (tracer or Tracer())(module, call, examples, options, updates is not None, self.ir)
+            gc.collect(0)  # the trace is all young, and compiling can now reuse its memory
         shared.groupNormStridedChannelGrouping = is_strided
         try:
             with as_poptorch_errors(), collector_paused():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import functools
 import logging
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -306,13 +307,18 @@ class _PopTorch(FrontEnd):
         self._host.warn_of_rebinding(after.replaced())
         after.redo(before, lambda t: isinstance(t, FakeTensor), self._state.editor.is_constant)
         tensors = {name: t for t, name in self._named.items()}
-        traced = Traced(model, self._outputs, _LOSS if self._training else None, tensors, self.undo)
+        undo = functools.partial(_undo, self._snapshots[0], self._host)  # which does not keep the trace
+        traced = Traced(model, self._outputs, _LOSS if self._training else None, tensors, undo)
         for finisher in self._state.finishers:
             finisher(traced)
         return traced
 
     def undo(self) -> None:
         """Leave the module as it was before the trace."""
-        if self._snapshots:
-            self._snapshots[0].restore()
-        self._host.undo_writes()
+        _undo(self._snapshots[0] if self._snapshots else None, self._host)
+
+
+def _undo(start: Snapshot | None, host: HostTensors) -> None:
+    if start is not None:
+        start.restore()
+    host.undo_writes()
