@@ -192,3 +192,19 @@ def test_gathered_rows_go_through_an_epilogue(rows, columns, limit):
     if rows and columns > 1:
         with pytest.raises(ValueError, match="whole rows"):
             run_kernel("gather", [table, indices.copy()], [], {"axis": 0}, epilogue)
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 1, 1), (7, 300, 83), (100, 4200, 9), (2, 150, 1000)]
+)
+def test_a_product_reads_its_rows_from_a_table(isa, rows, depth, columns):
+    rng = np.random.default_rng(0)
+    a, table, c = (
+        in_random_layout(rng, rng.integers(-3, 4, shape).astype(np.float32))
+        for shape in [(rows, depth), (5, columns), (rows, columns)]
+    )
+    indices = rng.integers(-1, 6, (depth, 1))
+    run_kernel("matmul_gathered", [a, table, indices], [c])
+    assert_equal(c, a @ np.concatenate([table, 0 * table])[indices[:, 0]])
+    with pytest.raises(ValueError, match="an integer index for each"):
+        run_kernel("matmul_gathered", [a, table, indices[1:]], [c])

@@ -325,6 +325,7 @@ class PatternMaker(GraphMaker):
         self.disturb(*seen, joined)
         self.emit("host_store", [self.chain(self.emit("matmul", [joined, weight], (8, 16)))])
         self.disturb(*seen, joined)
+        self.emit("host_store", [self.emit("matmul", [self.shaped((3, 8)), joined], (3, width))])
 
     def read_later(self):
         """Read an elementwise step's result and its input again, many instructions on."""

@@ -21,10 +21,10 @@ CASES = [*((seed, None) for seed in SEEDS), *((seed, "bfloat16") for seed in ran
 PATTERNS = {
     "loop_rows": 6,
     "pack_once": 6,
-    "narrow_broadcasts": 1,
+    "narrow_broadcasts": 3,
     "attention": 6,
-    "recompute": 1,
-    "gather_products": 16,
+    "recompute": 4,
+    "gather_products": 2,
 }
 
 HARD_CASES = {

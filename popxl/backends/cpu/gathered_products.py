@@ -9,7 +9,7 @@ from popxl import dtypes, ops
 from popxl._ir import Buffer, OpKind, View
 from popxl._ir.storage.overlap import may_overlap
 from popxl.backends.cpu.dataflow import Access, Dataflow, modes
-from popxl.backends.cpu.kernels import GATHERS, gathers_rows
+from popxl.backends.cpu.kernels import GATHERS, MATMUL_GATHERED, gathers_rows, transposed
 from popxl.compiler import Instruction
 from popxl.compiler.emitter import gather_instruction, temporary
 from popxl.compiler.passes.prune import prune
@@ -17,6 +17,7 @@ from popxl.ops.indexing import iota
 
 _LEAST_REPEATS = 4  # gathered rows for each row of the table
 _LEAST_WIDTH = 48  # gathering and adding an element costs as much as about 25 multiply-adds
+_MOST_SUMS = 64 * 1024  # that the kernel `matmul_gathered` takes
 
 
 def _repeats_wide_rows(gather: Instruction) -> bool:
@@ -100,8 +101,38 @@ def _split(flow: Dataflow, position: int, gathers: list[int]) -> list[Instructio
     return steps
 
 
+def _sum_over_rows(
+    flow: Dataflow, position: int, gathers: list[int], operands: tuple[View, ...]
+) -> list[Instruction] | None:
+    """A matmul whose `b` has gathered parts, as a weight's gradient does, with those read from their tables."""
+    matmul, (a, b, c) = flow.body[position], operands
+    parts = list(_parts(flow, b, position, gathers))
+    widths = [len(columns) for columns, gather in parts if gather]
+    if not widths or c.dtype is not dtypes.float32 or not 0 < c.shape[0] * max(widths) <= _MOST_SUMS:
+        return None
+    steps = []
+    for columns, gather in parts:
+        reads, writes = (
+            (a, *(gather.operands[:2] if gather else [b.slice(1, columns)])),
+            (c.slice(1, columns),),
+        )
+        kernel = matmul._replace(kind=MATMUL_GATHERED, modes=modes(reads, writes), names=(), attributes={})
+        steps.append((kernel if gather else matmul).with_operands(reads + writes))
+    return steps
+
+
+def _rewritten(flow: Dataflow, position: int, gathers: dict[Buffer, list[int]]) -> list[Instruction] | None:
+    a, b, c = operands = flow.body[position].operands
+    steps = _split(flow, position, gathers[a.buffer]) if a.buffer in gathers else None
+    if len(a.shape) == len(b.shape) == 2:
+        for side in (operands, tuple(map(transposed, (b, a, c)))):
+            if not steps and side[1].buffer in gathers:
+                steps = _sum_over_rows(flow, position, gathers[side[1].buffer], side)
+    return steps
+
+
 def _delayed(body: list[Instruction], buffers: set[Buffer]) -> list[Instruction]:
-    """Gather into these buffers only when something reads the rows, as a weight's gradient does much later."""
+    """Gather into these buffers only when something reads the rows, which may be much later."""
     flow, before = Dataflow(body), defaultdict(list)
     for position, gather in enumerate(body):
         place = position
@@ -111,8 +142,9 @@ def _delayed(body: list[Instruction], buffers: set[Buffer]) -> list[Instruction]
                 for p in range(position + 1, len(body))
                 if any(may_overlap(rows, v) for v in body[p].operands)
             )
-            user = next(users, None)
-            if user and body[user].kind not in GATHERS and _stays(flow, position, gather.operands, user - 1):
+            if (user := next(users, None)) is None:
+                continue
+            if body[user].kind not in GATHERS and _stays(flow, position, gather.operands, user - 1):
                 place = user
         before[place].append(gather)
     return [instruction for place in sorted(before) for instruction in before[place]]
@@ -122,12 +154,13 @@ def multiply_before_gathering(body: list[Instruction]) -> list[Instruction]:
     """Turn `concat(x[i], y[j]) @ w` into `(x @ w0)[i] + (y @ w1)[j]`, with any number of parts."""
     if not any(map(_repeats_wide_rows, body)):
         return body
-    flow, gathers, new, split = Dataflow(body), defaultdict(list), [], set()
+    gathers: dict[Buffer, list[int]] = defaultdict(list)
+    flow, new, split = Dataflow(body), list[Instruction](), set[Buffer]()
     for position, instruction in enumerate(body):
-        steps, buffer = None, instruction.operands[0].buffer if instruction.kind is ops.matmul.kind else None
+        steps = None
         if _repeats_wide_rows(instruction):
             gathers[instruction.operands[-1].buffer].append(position)
-        elif buffer and buffer in gathers and (steps := _split(flow, position, gathers[buffer])):
-            split.add(buffer)
+        elif instruction.kind is ops.matmul.kind and (steps := _rewritten(flow, position, gathers)):
+            split.update(view.buffer for view in instruction.operands[:2])
         new += steps or [instruction]
     return _delayed(prune(new), split) if split else body

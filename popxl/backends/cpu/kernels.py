@@ -46,6 +46,8 @@ PACK_PANELS = OpKind("pack_panels")
 SOFTMAX_MAP = OpKind("softmax+map", elementwise=True)
 # Its operands are a matrix and a column of indices, then those of a map likewise.
 GATHER_MAP = OpKind("gather+map", elementwise=True)
+# Its operands are a matrix, a table, a column of indices into that, and their product.
+MATMUL_GATHERED = OpKind("matmul_gathered")
 # These two have the operands of the engine's kernels. Attention's map has its inputs before the results.
 EXP_SUMS, ATTENTION = OpKind("exp_sums"), OpKind("attention")
 
@@ -221,6 +223,7 @@ KERNELS = {
     any_outside.kind: Kernel(_any_outside, contiguous=True),
     **dict.fromkeys(MATMULS, Kernel(_matmul)),
     MATMUL_MAP: Kernel(_matmul_map),
+    MATMUL_GATHERED: Kernel(lambda i: KernelCall("matmul_gathered", i.operands[:3], i.operands[3:])),
     PACK_PANELS: Kernel(lambda i: KernelCall("pack_panels", i.operands[:1], i.operands[1:])),
     SOFTMAX_MAP: Kernel(lambda i: KernelCall("softmax", i.operands[:1], map=epilogue_call(i))),
     EXP_SUMS: Kernel(lambda i: KernelCall("exp_sums", i.operands[:1], i.operands[1:]), contiguous=True),

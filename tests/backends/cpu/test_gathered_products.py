@@ -64,3 +64,22 @@ def test_the_rows_are_gathered_only_when_something_else_reads_them(read_later):
     product, *rest = run(built(body), verify_passes=True)
     np.testing.assert_array_equal(product, np.maximum(taken(X, ENDS[0]) @ W[:48], 0))
     np.testing.assert_array_equal(rest[:-1], [taken(X, ENDS[0]).sum(0)] * read_later)
+
+
+@pytest.mark.parametrize(("count", "height", "flipped"), [(24, 7, False), (4400, 100, False), (300, 5, True)])
+def test_a_sum_over_the_rows_reads_them_from_their_table(count, height, flipped):
+    ends = RNG.integers(-1, 7, count).astype(np.int32)
+    dy, edges = (RNG.integers(-3, 4, (count, size)).astype(np.float32) for size in (height, 3))
+
+    def body(_):
+        rows, g = (
+            ops.concat([popxl.variable(edges), gathered(popxl.variable(X), ends)], 1),
+            popxl.variable(dy),
+        )
+        store((rows.T @ g).T if flipped else g.T @ rows)
+
+    names = [i.kind.name for i in kernels(body)]
+    assert "matmul_gathered" in names
+    assert "take_along_axis" not in names
+    expected = dy.T @ np.concatenate([edges, taken(X, ends)], 1)
+    np.testing.assert_array_equal(run(built(body), verify_passes=True)[0], expected)
