@@ -30,10 +30,20 @@ POPXL_INLINE void transpose_interior(const From* source, int64_t source_stride, 
                                      int64_t target_stride) {
   Floats square[kLanes];
 #pragma GCC unroll 16
-  for (int row = 0; row < kLanes; ++row, source += source_stride) square[row] = load(source);
+  for (int row = 0; row < kLanes; ++row, source += source_stride) {
+    asm("" : "+r"(source));  // or every row's address is worked out before the loops, and spilled
+    Floats values = load(source);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    asm("" : "+x"(values));  // or the square is copied through the stack
+#endif
+    square[row] = values;
+  }
   transpose(square);
 #pragma GCC unroll 16
-  for (int row = 0; row < kLanes; ++row, target += target_stride) store(target, square[row]);
+  for (int row = 0; row < kLanes; ++row, target += target_stride) {
+    asm("" : "+r"(target));
+    store(target, square[row]);
+  }
 }
 
 template <bool kPad, class From, class To>
@@ -58,15 +68,14 @@ template <bool kPad, class From, class To>
 void transpose_rows(const From* source, int64_t source_stride, int64_t rows, int64_t columns, To* target,
                     int64_t target_stride) {
   for (int64_t row = 0; row < rows; row += kLanes) {
-    for (int64_t column = 0; column < columns; column += kLanes) {
-      const From* from = source + row * source_stride + column;
-      To* to = target + column * target_stride + row;
-      if (row + kLanes <= rows && column + kLanes <= columns) {
-        transpose_interior(from, source_stride, to, target_stride);
-      } else {
-        transpose_edge<kPad>(from, source_stride, lesser(rows - row, kLanes),
-                             lesser(columns - column, kLanes), to, target_stride);
-      }
+    const From* from = source + row * source_stride;
+    int64_t column = 0;
+    for (; row + kLanes <= rows && column + kLanes <= columns; column += kLanes)
+      transpose_interior(from + column, source_stride, target + column * target_stride + row, target_stride);
+    for (; column < columns; column += kLanes) {
+      transpose_edge<kPad>(from + column, source_stride, lesser(rows - row, kLanes),
+                           lesser(columns - column, kLanes), target + column * target_stride + row,
+                           target_stride);
     }
   }
 }
