@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import fcntl
 import mmap
 import os
 import signal
@@ -191,11 +190,12 @@ def unwritten_mapping(array: Array) -> Array | None:
 def _is_open_for_writing(path: str | os.PathLike[str]) -> bool:
     """Linux refuses a lease on a file that any process has open to write, or mapped so. False if it cannot say."""
     if sys.platform == "linux":
+        import fcntl
+
         try:
             with open(path, "rb", buffering=0) as file:
-                fcntl.fcntl(
-                    file, fcntl.F_SETSIG, signal.SIGURG
-                )  # SIGIO, for a writer just now, would be fatal
+                # A writer just now would send SIGIO by default, which is fatal.
+                fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
                 fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
                 fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
         except OSError as error:

@@ -48,7 +48,7 @@ def test_it_gets_the_instructions_that_float16_gets():
         for dtype in (popxl.float16, popxl.bfloat16)
     )
     assert brain == half
-    assert {"conv+map", "matmul+map", "softmax", "layer_norm", "rms_norm_grad"} <= dict(brain).keys()
+    assert {"conv+map", "matmul+map", "softmax+map", "layer_norm", "rms_norm_grad"} <= dict(brain).keys()
 
 
 @on_each_backend

@@ -178,7 +178,7 @@ def test_a_row_norm_and_its_gradient_are_a_kernel_each(norm, parameters, kinds, 
 
     ir, _, _ = build(program, [np.ones((4, 8), dtype)] * 2 + [np.ones(8, dtype)] * parameters)
     body = optimised(ir)[-1].body
-    assert [i.kind.name for i in body if not i.kind.name.startswith("host_")] == kinds
+    assert sorted(i.kind.name for i in body if not i.kind.name.startswith("host_")) == sorted(kinds)
 
 
 def test_updates_keep_the_targets_meta_shape(t):

@@ -143,7 +143,7 @@ def test_all_reduce_over_a_large_group(members, stride, dtype):
 
 @pytest.mark.parametrize("normalise", ["softmax", "rms_norm"])
 def test_a_row_too_long_for_one_thread_is_decomposed(ir, monkeypatch, normalise):
-    monkeypatch.setattr("popxl.backends.cpu.kernels._LONGEST_ROW", 7)
+    monkeypatch.setattr("popxl.backends.cpu.kernels.LONGEST_ROW", 7)
     data = np.random.default_rng(0).normal(size=(3, 8)).astype(np.float32)
     t = popxl.variable(data)
     if normalise == "softmax":
