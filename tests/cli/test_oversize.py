@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from popxl.cli.blanks import blank
+from tests.robustness.programs import unsanitized
 
 TOO_LARGE = """
 import functools, resource, numpy as np, popxl, popxl_addons as addons
@@ -69,6 +70,7 @@ def run(folder, script, *command):
     return subprocess.run([sys.executable, *command, "train.py"], cwd=folder, capture_output=True, text=True)
 
 
+@unsanitized
 def test_weights_beyond_the_memory_are_reported_but_never_made(tmp_path):
     result = run(tmp_path, TOO_LARGE, "-m", "popxl", "profile", "--json", "figures.json")
     assert result.returncode == 0 and "the weights exceed" in result.stderr, result.stderr

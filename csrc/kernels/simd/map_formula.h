@@ -70,7 +70,8 @@ class FormulaLoops {
     using Result = Codec<std::conditional_t<kGivesBool, Bool, T>>;
     using Vector = Reader<Codec<T>>;
     using Scalar = Reader<Codec<T>, true>;
-    // An elementary function is one long chain, which waits for its own results unless others are interleaved.
+    // An elementary function is one long chain, which waits for its own results unless others are
+    // interleaved.
     constexpr bool kInterleaves = kCost == Cost::High && kLanes > 4 && !std::is_same_v<Function, LaneByLane>;
     constexpr int kChains = kInterleaves ? 4 : 1;
     if constexpr (kArity == 1) {

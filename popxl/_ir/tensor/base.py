@@ -357,7 +357,7 @@ class Tensor(Handle):
         raise ValueError(
             f"{self.name} has no truth value: Python's `if`, `while`, `and`, `or` and `not` run while the graph is "
             "built, before any value exists. Choose between values with ops.where or between graphs with "
-            "ops.conditional. To test for a missing tensor, write `is not None`"
+            "ops.conditional, and loop with ops.while_loop. To test for a missing tensor, write `is not None`"
         )
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
