@@ -72,6 +72,13 @@ def test_a_step_of_the_stencil_is_one_pass_on_any_number_of_threads(threads):
         for count in (1, 3):
             threads(count)
             np.testing.assert_array_equal(session.run({plate: heat})[result], expected)
+
+
+def test_a_forked_process_runs_its_parents_native_code():
+    ir, plate, result = tile_stencil.build(5, 9, 19, steps=5)
+    heat = np.random.default_rng(0).random(plate.shape, np.float32)
+    with popxl.Session(ir) as session:
+        expected = session.run({plate: heat})[result]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
             if not (child := os.fork()):
