@@ -9,7 +9,7 @@ CPP := $(shell find csrc popxl tests -name '*.cpp' -o -name '*.h')
 # Packages are byte-compiled as they are first imported. Without that, each process of a test compiles PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-asan test-tsan test-clang test-large test-install test-versions test-aarch64 test-poplar test-ipu test-torch-ops test-tuning test-release fuzz lint format bench bench-overheads bench-scaling bench-tiles bench-ipu-model llama-7b engine-objects clean
+.PHONY: demo docs test test-slow test-asan test-tsan test-clang test-large test-install test-versions test-aarch64 test-poplar test-ipu test-torch-ops test-tuning test-release fuzz lint format bench bench-overheads bench-scaling bench-tiles bench-ipu-model llama-7b engine-objects clean
 
 demo: $(VENV)/.examples
 	$(BIN)/popxl demo
@@ -17,7 +17,10 @@ demo: $(VENV)/.examples
 # The core that the linters leave idle byte-compiles the largest packages, which every worker would do otherwise.
 test: $(VENV)/.dev
 	$(BIN)/python -c "import torch._dynamo, sklearn.datasets" & $(MAKE) --no-print-directory lint
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup -m "not slow"
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m slow $(ARGS)
 
 docs: $(VENV)/.dev
 	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict

@@ -36,6 +36,7 @@ def documented_names(module):
 
 
 @pytest.mark.parametrize("package", PACKAGES)
+@pytest.mark.slow
 def test_the_api_reference_has_every_public_function_and_class(site, package):
     source = (DOCS / "api" / f"{package}.md").read_text()
     html = (site / "api" / f"{package}.html").read_text()

@@ -1,10 +1,12 @@
 import re
 
 import numpy as np
+import pytest
 
 from examples.pipelined_gpt import TEXT, Config, main
 
 
+@pytest.mark.slow
 def test_the_model_learns_and_a_resumed_run_ends_with_the_same_bits(capsys):
     main(Config(width=32, length=16, learning_rate=6e-3), steps=50)
     printed = capsys.readouterr().out

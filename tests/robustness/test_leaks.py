@@ -10,6 +10,7 @@ from tests.robustness.programs import counter, in_new_python, unsanitized
 
 
 @unsanitized
+@pytest.mark.slow
 def test_a_thousand_sessions_leave_no_memory_threads_or_files():
     script = """
         import gc, json, psutil

@@ -85,6 +85,7 @@ def test_no_name_alters_the_code(tmp_path, name):
     assert name in manifest["inputs"][0]["name"]
 
 
+@pytest.mark.slow
 def test_the_project_builds_with_cmake_and_runs_without_python(double, tmp_path):
     folder = popxl.export_poplar(named_program("".join(HOSTILE)[:110]), tmp_path / "my project")
     inputs = np.arange(-2, 6, dtype=np.float32).reshape(2, 2, 2)

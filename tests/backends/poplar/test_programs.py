@@ -120,6 +120,7 @@ def test_a_random_program_of_views_writes_and_control_flow_agrees_with_numpy(fir
             case.check_run(built, session, run)
 
 
+@pytest.mark.slow
 def test_a_replicated_poptorch_model_trains_alike(monkeypatch):
     torch, poptorch = pytest.importorskip("torch"), pytest.importorskip("poptorch")
 

@@ -28,6 +28,7 @@ def test_operators_with_guards_are_right(table, name):
     assert {verdict for _, verdict, _ in table.check_operator(name, limit=12)} == {"right"}
 
 
+@pytest.mark.slow
 def test_no_operator_of_a_slice_is_wrong(table):
     names = random.Random(0).sample(sorted(table.OPERATORS), 20)
     found = [(name, *outcome) for name in names for outcome in table.check_operator(name, limit=3)]
