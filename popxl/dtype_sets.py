@@ -25,9 +25,12 @@ EVERY = NUMBERS | BOOL | FLOAT8
 
 def largest_finite(dtype: dtypes.dtype) -> float:
     """The largest finite value of a floating-point dtype."""
-    import ml_dtypes  # NumPy's own finfo does not know bfloat16 or float8
+    numeric = numeric_dtype(dtype)
+    if issubclass(numeric.type, np.inexact):
+        return float(np.finfo(numeric).max)
+    import ml_dtypes  # for bfloat16 and float8 alone, since it takes a second to load
 
-    return float(ml_dtypes.finfo(numeric_dtype(dtype)).max)  # type: ignore[no-untyped-call]
+    return float(ml_dtypes.finfo(numeric).max)  # type: ignore[no-untyped-call]
 
 
 def numeric_dtype(dtype: dtypes.dtype) -> np.dtype[Any]:
