@@ -27,7 +27,7 @@ constexpr int64_t kFewRows = 24, kSomeRows = 192, kTallRows = 384, kNarrowColumn
 
 // Blocking for the other two methods.
 constexpr int64_t kThinDepth = 4096, kThinColumns = 4096, kThinFloats = 1 << 20;
-constexpr int64_t kMaxCombinedRows = 4;
+constexpr int64_t kMaxCombinedRows = 4, kCombinedFloats = 16 * 1024;  // wide blocks read b in long runs
 
 // Dividing the depth: the largest product, the most parts, and the shortest part for two of the methods.
 constexpr int64_t kMaxPartialFloats = 64 * 1024, kMaxHalfPartials = 32 * 1024, kMaxParts = 8;
@@ -148,6 +148,7 @@ Extents largest_block(const GemmProblem& problem, const BlockConfig& config, int
   const Extents& size = problem.size;
   const TileLoops& tiles = tile_loops();
   int64_t columns = kThinColumns;
+  if (config.method == GemmMethod::CombineRows && !problem.share) columns = kCombinedFloats / size.rows;
   if (config.method == GemmMethod::DotColumns)
     columns = std::clamp<int64_t>(kThinFloats / depth, 64, columns);
   if (config.method == GemmMethod::Tiles && !streams_b(problem))

@@ -5,8 +5,9 @@ namespace popxl::POPXL_ISA {
 namespace {
 
 constexpr int kMaxRows = kRegisters == 32 ? 4 : 3;
-constexpr int kBand = 8;  // rows of b that are swept together
-constexpr int kDots = 4;  // columns of b that are swept together
+// So many rows, or columns, of b are swept together. They lie far apart, so that each goes on where its last
+// one ended: the processor fetches a few long streams faster than many short ones.
+constexpr int kBand = 6, kDots = 4;
 
 // The more instructions a cache line of b takes, the fewer loads the processor has under way by itself.
 template <int kRows, class T>
@@ -22,19 +23,20 @@ POPXL_INLINE void for_row_groups(int64_t row, int64_t rows, Use use) {
   if constexpr (kRows > 1) for_row_groups<kRows - 1>(row, rows, use);
 }
 
-// Adds to each row of c a combination of kDepth rows of b.
+// Adds to each row of c a combination of kDepth rows of b, which are `gap` apart.
 template <int kRows, int kDepth, class T>
-void combine_band(FloatRows a, const T* b, int64_t b_stride, int64_t columns, FloatRows c, bool add) {
+void combine_band(FloatRows a, const T* b, int64_t b_stride, int64_t gap, int64_t columns, FloatRows c,
+                  bool add) {
   float factors[kRows][kDepth];
   for (int row = 0; row < kRows; ++row) {
-    for (int k = 0; k < kDepth; ++k) factors[row][k] = a.data[row * a.stride + k];
+    for (int k = 0; k < kDepth; ++k) factors[row][k] = a.data[row * a.stride + k * gap];
   }
   const auto combine = [&](int64_t column, int lanes) __attribute__((always_inline)) {
     Floats sums[kRows] = {};
 #pragma GCC unroll 16
     for (int k = 0; k < kDepth; ++k) {
-      const Floats values = load_lanes(b + k * b_stride + column, lanes);
-      if constexpr (kNeedsPrefetch<kRows, T>) __builtin_prefetch(b + (k + kBand) * b_stride + column);
+      const Floats values = load_lanes(b + k * gap * b_stride + column, lanes);
+      if constexpr (kNeedsPrefetch<kRows, T>) __builtin_prefetch(b + (k * gap + 1) * b_stride + column);
 #pragma GCC unroll 4
       for (int row = 0; row < kRows; ++row)
         sums[row] = multiply_add(splat(factors[row][k]), values, sums[row]);
@@ -53,21 +55,22 @@ void combine_band(FloatRows a, const T* b, int64_t b_stride, int64_t columns, Fl
 
 template <class T>
 void combine_rows_as(const Extents& size, FloatRows a, const T* b, int64_t b_stride, FloatRows c, bool add) {
+  const int64_t gap = size.depth / kBand;
   const auto band = [&](auto depth, int64_t k) {
     for_row_groups(0, size.rows, [&](auto rows, int64_t row) {
       combine_band<rows.value, depth.value>({a.data + row * a.stride + k, a.stride}, b + k * b_stride,
-                                            b_stride, size.columns, {c.data + row * c.stride, c.stride},
+                                            b_stride, gap, size.columns, {c.data + row * c.stride, c.stride},
                                             add || k > 0);
     });
   };
-  int64_t k = 0;
-  for (; k + kBand <= size.depth; k += kBand) band(Constant<kBand>{}, k);
-  for (; k < size.depth; ++k) band(Constant<1>{}, k);
+  for (int64_t k = 0; k < gap; ++k) band(Constant<kBand>{}, k);
+  for (int64_t k = gap * kBand; k < size.depth; ++k) band(Constant<1>{}, k);
 }
 
-// Multiplies kRows rows of a by kColumns columns of b.
+// Multiplies kRows rows of a by kColumns columns of b, which are `gap` apart.
 template <int kRows, int kColumns, class T>
-POPXL_INLINE void dot_tile(FloatRows a, const T* b, int64_t b_stride, int64_t depth, FloatRows c, bool add) {
+POPXL_INLINE void dot_tile(FloatRows a, const T* b, int64_t b_stride, int64_t gap, int64_t depth, FloatRows c,
+                           bool add) {
   Floats sums[kRows][kDots] = {};
   const auto step = [&](int64_t k, int lanes) __attribute__((always_inline)) {
     Floats factors[kRows];
@@ -75,8 +78,8 @@ POPXL_INLINE void dot_tile(FloatRows a, const T* b, int64_t b_stride, int64_t de
     for (int row = 0; row < kRows; ++row) factors[row] = load_lanes(a.data + row * a.stride + k, lanes);
 #pragma GCC unroll 4
     for (int column = 0; column < kColumns; ++column) {
-      const Floats values = load_lanes(b + column * b_stride + k, lanes);
-      if constexpr (kNeedsPrefetch<kRows, T>) __builtin_prefetch(b + (column + 2 * kDots) * b_stride + k);
+      const Floats values = load_lanes(b + column * gap * b_stride + k, lanes);
+      if constexpr (kNeedsPrefetch<kRows, T>) __builtin_prefetch(b + (column * gap + 1) * b_stride + k);
 #pragma GCC unroll 4
       for (int row = 0; row < kRows; ++row)
         sums[row][column] = multiply_add(factors[row], values, sums[row][column]);
@@ -88,25 +91,25 @@ POPXL_INLINE void dot_tile(FloatRows a, const T* b, int64_t b_stride, int64_t de
 #pragma GCC unroll 4
   for (int row = 0; row < kRows; ++row) {
     const Floats totals = sum_lanes_of_four(sums[row][0], sums[row][1], sums[row][2], sums[row][3]);
-    float* target = c.data + row * c.stride;
     for (int column = 0; column < kColumns; ++column) {
-      target[column] = add ? target[column] + totals[column] : totals[column];
+      float& target = c.data[row * c.stride + column * gap];
+      target = add ? target + totals[column] : totals[column];
     }
   }
 }
 
 template <class T>
 void dot_columns_as(const Extents& size, FloatRows a, const T* b, int64_t b_stride, FloatRows c, bool add) {
+  const int64_t gap = size.columns / kDots;
   const auto group = [&](auto columns, int64_t column) {
     for_row_groups(0, size.rows, [&](auto rows, int64_t row) {
       dot_tile<rows.value, columns.value>({a.data + row * a.stride, a.stride}, b + column * b_stride,
-                                          b_stride, size.depth, {c.data + row * c.stride + column, c.stride},
-                                          add);
+                                          b_stride, gap, size.depth,
+                                          {c.data + row * c.stride + column, c.stride}, add);
     });
   };
-  int64_t column = 0;
-  for (; column + kDots <= size.columns; column += kDots) group(Constant<kDots>{}, column);
-  for (; column < size.columns; ++column) group(Constant<1>{}, column);
+  for (int64_t column = 0; column < gap; ++column) group(Constant<kDots>{}, column);
+  for (int64_t column = gap * kDots; column < size.columns; ++column) group(Constant<1>{}, column);
 }
 
 // Some terms that are added in float32, and then to a float16 running sum.
