@@ -94,20 +94,60 @@ POPXL_INLINE void store_tile(Floats (&sums)[kRows][kVectors], const Tile& tile, 
   });
 }
 
+template <int kVectors>
+POPXL_INLINE void load_row(Floats (&row)[kVectors], const float* b) {
+#pragma GCC unroll 4
+  for (int v = 0; v < kVectors; ++v) {
+    row[v] = load(b + v * kLanes);
+    if (v * kLanes % 16 == 0) __builtin_prefetch(b + v * kLanes + kPrefetchDistance);
+  }
+}
+
+POPXL_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm volatile("vfmadd231ps %1, %2, %0" : "+x"(sum) : "x"(a), "x"(b));  // or sums wander between registers
+#else
+  sum = multiply_add(a, b, sum);
+#endif
+}
+
 template <int kRows, int kVectors>
 POPXL_INLINE void add_outer_product(Floats (&sums)[kRows][kVectors], const float* a, int64_t a_stride,
                                     const float* b) {
   Floats b_row[kVectors];
-#pragma GCC unroll 4
-  for (int v = 0; v < kVectors; ++v) {
-    b_row[v] = load(b + v * kLanes);
-    if (v * kLanes % 16 == 0) __builtin_prefetch(b + v * kLanes + kPrefetchDistance);
-  }
+  load_row(b_row, b);
 #pragma GCC unroll 8
   for (int row = 0; row < kRows; ++row) {
     const Floats factor = splat(a[row * a_stride]);
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) sums[row][v] = multiply_add(factor, b_row[v], sums[row][v]);
+  }
+}
+
+// A core that another thread shares runs out of instruction slots before it runs out of multipliers. So where
+// both operands are contiguous, this takes most of the steps with nothing between their loads and products.
+template <int kRows, int kVectors>
+POPXL_INLINE void add_unrolled(Floats (&sums)[kRows][kVectors], const float*& a, int64_t a_stride,
+                               const float*& b, int64_t& steps) {
+  constexpr int kUnroll = 4;
+  int64_t bytes[] = {0, a_stride * 4, a_stride * 8};  // from the first row to two more, and from the fourth
+  asm("" : "+r"(bytes[1]), "+r"(bytes[2]));
+  const float *fourth = a + 3 * a_stride, *end = b + steps / kUnroll * kUnroll * kPanelWidth;
+  for (steps %= kUnroll; b != end; a += kUnroll, fourth += kUnroll, b += kUnroll * kPanelWidth) {
+#pragma GCC unroll 4
+    for (int step = 0; step < kUnroll; ++step) {
+      asm volatile(""
+                   : "+r"(a), "+r"(fourth));  // or every address is worked out before the loop, and spilled
+      Floats b_row[kVectors];
+      load_row(b_row, b + step * kPanelWidth);
+#pragma GCC unroll 8
+      for (int row = 0; row < kRows; ++row) {
+        const char* start = reinterpret_cast<const char*>(row < 3 ? a : fourth) + bytes[row % 3];
+        const Floats factor = splat(reinterpret_cast<const float*>(start)[step]);
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v) accumulate(sums[row][v], factor, b_row[v]);
+      }
+    }
   }
 }
 
@@ -133,6 +173,10 @@ void multiply_tiles(const Tile& shape, const float* first_a, const float* first_
         prefetcher.burst();
       }
       remaining -= steps;
+      if constexpr (kLanes == 8 && kRows >= 5 && !kRagged) {
+        if (a_step == 1 && b_stride == kPanelWidth) add_unrolled(sums, a, a_row_stride, b, steps);
+        if (steps == 0) continue;
+      }
       do {
         add_outer_product(sums, a, a_row_stride, b);
         a += a_step;
