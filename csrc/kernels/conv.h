@@ -5,6 +5,7 @@
 
 #include "kernels/image_writer.h"
 #include "kernels/patches.h"
+#include "runtime/scratch.h"
 
 namespace popxl {
 

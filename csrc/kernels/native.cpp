@@ -33,26 +33,7 @@ void run_step(Loop loop, void* target, const void* a, const void* b, int64_t cou
   loop(places, kIndices, {1, count});
 }
 
-// This thread's working memory, or new memory if a signal handler has started a run inside a task.
-class Workspace {
- public:
-  Workspace() : is_nested_(std::exchange(is_taken(), true)) {}
-  ~Workspace() { is_taken() = is_nested_; }
-
-  char* reserve(int64_t bytes) {
-    thread_local Scratch kept;
-    return (is_nested_ ? own_ : kept).reserve<char>(bytes);
-  }
-
- private:
-  static bool& is_taken() {
-    thread_local bool taken = false;
-    return taken;
-  }
-
-  bool is_nested_;
-  Scratch own_;
-};
+thread_local Scratch workspace;
 
 class Native final : public Kernel {
  public:
@@ -76,9 +57,8 @@ class Native final : public Kernel {
 
   void run(Slots slots) const override {
     parallel_for((rows_ + rows_per_task_ - 1) / rows_per_task_, [&](int64_t task) {
-      Workspace workspace;
       const int64_t padded = (scratch_bytes_ + 63) / 64 * 64;
-      char* scratch = workspace.reserve(padded + operands_.size() * sizeof(OperandRows));
+      char* scratch = workspace.reserve<char>(padded + operands_.size() * sizeof(OperandRows));
       auto* const operands = reinterpret_cast<OperandRows*>(scratch + padded);
       OperandRows* next = operands;
       for (const auto& [slot, offset, stride, sources] : operands_)

@@ -3,6 +3,7 @@
 #include "runtime/cancellation.h"
 #include "runtime/copy_bytes.h"
 #include "runtime/require.h"
+#include "runtime/scratch.h"
 
 namespace popxl {
 namespace {
@@ -77,6 +78,7 @@ bool Replica::prepare_writes(const Frame& frame) {
 }
 
 bool Replica::execute(const std::unique_ptr<Kernel>& kernel) {
+  Scratch::release_all();
   kernel->run(slots());
   return true;
 }

@@ -16,6 +16,7 @@
 
 #include "runtime/cancellation.h"
 #include "runtime/require.h"
+#include "runtime/scratch.h"
 
 namespace popxl {
 namespace {
@@ -154,6 +155,7 @@ class Pool {
       served = state / kJobNumber;
       if (!(state & kOpen)) continue;
       Cancellation::current() = job_.cancellation;
+      Scratch::release_all();
       work(index);
       state_.fetch_sub(1, std::memory_order_release);
     }

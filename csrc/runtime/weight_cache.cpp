@@ -56,7 +56,8 @@ const float* WeightCache::find(const char* source, const Layout& layout,
   Copy& copy = place->second;
   if (is_new || copy.values || layout.floats > spare_floats()) return copy.values;
   if (layout.floats > kMostRepeatedFloats && !Keepers::instance().claim(source, this)) return nullptr;
-  float* values = copy.memory.reserve<float>(layout.floats);
+  copy.memory.reset(new Copy::Line[layout.floats / 16 + 1]);
+  float* values = reinterpret_cast<float*>(copy.memory.get());
   fill(values);  // if this is cancelled, the next call starts again
   spare_floats() -= layout.floats;
   return copy.values = values;

@@ -4,12 +4,12 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <tuple>
 #include <vector>
 
 #include "runtime/dtype.h"
-#include "runtime/scratch.h"
 
 namespace popxl {
 
@@ -43,7 +43,10 @@ class WeightCache {
 
  private:
   struct Copy {
-    Scratch memory;
+    struct alignas(64) Line {
+      float values[16];
+    };
+    std::unique_ptr<Line[]> memory;
     const float* values = nullptr;
   };
   using Copies = std::map<const char*, std::map<Layout, Copy>>;

@@ -36,6 +36,33 @@ def test_a_thousand_sessions_leave_no_memory_threads_or_files():
     assert (threads, files) == (0, 0)
 
 
+@unsanitized
+def test_kernels_share_their_working_memory():
+    """Each of the two needs 32 MB of it."""
+    script = """
+        import numpy as np, psutil
+        import popxl
+        from popxl import ops
+
+        def resident_after(function, *shapes):
+            ir = popxl.Ir()
+            with ir.main_graph:
+                sources = [popxl.h2d_stream(shape, popxl.float32) for shape in shapes]
+                y = ops.max(function(*map(ops.host_load, sources)))
+                ops.host_store(popxl.d2h_stream(y.shape, y.dtype), y)
+            with popxl.Session(ir, "cpu") as session:
+                session.run({source: np.zeros(source.shape, np.float32) for source in sources})
+            return psutil.Process().memory_info().rss
+
+        start = resident_after(ops.argsort, (2,))
+        sorted_ = resident_after(ops.argsort, (2**22,))
+        convolved = resident_after(ops.conv, (1, 2**16, 136), (32, 2**16, 4))
+        print(sorted_ - start, convolved - sorted_)
+    """
+    first, second = (int(growth) / 2**20 for growth in in_new_python(script).split())
+    assert first > 30 and second < 10
+
+
 @pytest.mark.parametrize("runs", [False, True])
 def test_a_dropped_session_frees_its_device_memory_without_the_collector(runs):
     made = counter()
