@@ -19,7 +19,7 @@ def check_program(seed, configurations):
 def check_network(seed, configurations):
     from tests.property.networks.compare import check  # only the networks need PyTorch
 
-    check(seed, configurations, "bfloat16" if seed % 3 == 2 else "float16")
+    check(seed, configurations, "bfloat16" if seed % 3 == 2 else "float16", blocks=seed % 4 == 1)
 
 
 def check_kernel(seed, configurations):

@@ -24,7 +24,7 @@ from popxl.backends.cpu.loop_packing import LoopPacker
 from popxl.backends.cpu.loop_rows import RowStepper
 from popxl.backends.cpu.map_steps import runs_in_map
 from popxl.backends.cpu.plan import TRANSFERS
-from popxl.backends.cpu.reuse import overwrite_dying, recompute
+from popxl.backends.cpu.reuse import overwrite_dying, recompute_images, recompute_steps
 from popxl.backends.cpu.siblings import merge_siblings
 from popxl.compiler import CompilationOptions, Function, Instruction, Program
 from popxl.compiler.passes import run_passes
@@ -95,11 +95,16 @@ def _optimise_body(body: list[Instruction], options: CompilationOptions) -> list
         fuse=fuse_exp_sums,
         channels_last=keep_channels_last,
     )
-    return run_passes(
+    body = run_passes(
         stage_contiguous(stage_channels_last(body)),
         options,
-        recompute=recompute,
+        recompute=recompute_steps,
         fuse=lambda body: merge_siblings(fuse(body)),
+    )
+    return run_passes(
+        body,
+        options,
+        recompute=recompute_images,
         schedule=lambda body: schedule(body, _only_computes),
         epilogues=attach_epilogues,
         reuse_memory=overwrite_dying,

@@ -54,7 +54,7 @@ class Dataflow:
         if self.definer(result, position + 1) != position:
             return None
         found = []
-        for later in self._between(self._uses, result, position, len(self.body)):
+        for later in self.uses_after(result, position):
             user = self.body[later]
             ends = self.definer(result, later + 1) == later
             if not ends or any(view.buffer is result.buffer for view in user.operands[:-1]):
@@ -62,6 +62,10 @@ class Dataflow:
             if ends:
                 break
         return found
+
+    def uses_after(self, view: View, position: int) -> list[int]:
+        """The later instructions that touch the view's buffer."""
+        return self._between(self._uses, view, position, len(self.body))
 
     def original(self, read: Access) -> Access:
         """The source of a copy or of a cast to float32, for a kernel that takes any strides and widens."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Callable, Container
 
 from popxl import ops
-from popxl._ir import Buffer, View
+from popxl._ir import Buffer, OpKind, View
 from popxl.backends.cpu.dataflow import Access, Dataflow
 from popxl.backends.cpu.kernel_call import kernel_reads
 from popxl.backends.cpu.kernels import KERNELS, SOFTMAX_MAP
@@ -16,49 +17,73 @@ from popxl.compiler.memory import lifetimes
 from popxl.compiler.passes.copies import rebased
 from popxl.compiler.passes.prune import prune
 from popxl.compiler.program import READ
+from popxl.ops.conv import conv_weight_grad
+from popxl.ops.partials import half_conv_weight_grad
 
 _FAR = 32  # instructions, as from a forward pass to its gradient
 _MAX_REPEATS = 2
 _NEGLIGIBLE = 16  # an input that is this many times smaller than the result may be kept for longer
 
+# From the body, a result, the number of its large inputs and the positions of its distant readers.
+_Choose = Callable[[list[Instruction], View, int, list[int]], list[int]]
 
-def recompute(body: list[Instruction]) -> list[Instruction]:
-    """Repeat an elementwise step for its distant readers, if its inputs are live there anyway.
 
-    It fuses with elementwise readers. For a weight's gradient, it joins the map of the activation's own gradient.
-    """
+def _recompute(body: list[Instruction], kinds: Container[OpKind], choose: _Choose) -> list[Instruction]:
+    """Repeat instructions before distant readers that `choose` picks, if their inputs are live there anyway."""
     if len(body) <= _FAR:
         return body
     flow, lives = Dataflow(body), lifetimes(body)
     repeats: dict[int, list[Instruction]] = defaultdict(list)
     for position, instruction in enumerate(body):
-        if instruction.kind not in STEPS:
+        if instruction.kind not in kinds or len(instruction.written) != 1 or position in repeats:
             continue
         *inputs, result = instruction.operands
         first, last = lives.get(result.buffer, (0, 0))
-        if last <= position + _FAR or result.size < _NEGLIGIBLE or not flow.is_written_once(result):
+        if first != position or last <= position + _FAR or result.size < _NEGLIGIBLE:
             continue
         large = [v for v in inputs if v.buffer.nbytes * _NEGLIGIBLE > result.nbytes]
         if any(v.buffer.role != "temporary" or lives[v.buffer][1] < last for v in large):
             continue
-        far = [user for user in flow.users(position) or () if user > position + _FAR]
-        fuses = all(body[p].kind in STEPS and body[p].operands[-1].size == result.size for p in far)
-        is_activation = len(large) == len(far) == 1 and body[far[0]].kind is ops.matmul.kind
-        if not (0 < len(far) <= _MAX_REPEATS and (fuses or is_activation)) or position in repeats:
+        if not flow.is_written_once(result) or any(
+            flow.is_written(Access(v, position), last) for v in inputs
+        ):
             continue
-        if not any(flow.is_written(Access(view, position), last) for view in inputs):
+        for reader in choose(body, result, len(large), flow.uses_after(result, position + _FAR)):
             lives[result.buffer] = [first, position]
-            for user in far:
-                repeats[user].append(instruction)
-    new = []
+            repeats[reader].append(instruction)
+    new, bases = [], dict[Buffer, View]()
     for position, instruction in enumerate(body):
         for step in repeats.get(position, ()):
-            *inputs, result = step.operands
-            again = temporary(result.dtype, result.shape)
-            new.append(step.with_operands([*inputs, again]))
-            instruction = rebased(instruction, {result.buffer: again})
-        new.append(instruction)
+            buffer = step.operands[-1].buffer
+            bases[buffer] = temporary(buffer.dtype, buffer.shape)
+            new.append(rebased(step, {buffer: bases[buffer]}))
+        is_changed = any(view.buffer in bases for view in instruction.operands)
+        new.append(rebased(instruction, bases) if is_changed else instruction)
     return prune(new) if repeats else body
+
+
+def recompute_steps(body: list[Instruction]) -> list[Instruction]:
+    """Repeat an elementwise step for each distant reader, with which it then fuses.
+
+    For a weight's gradient, it joins the map of the activation's own gradient.
+    """
+
+    def choose(body: list[Instruction], result: View, large: int, far: list[int]) -> list[int]:
+        fuses = all(body[p].kind in STEPS and body[p].operands[-1].size == result.size for p in far)
+        is_activation = large == len(far) == 1 and body[far[0]].kind is ops.matmul.kind
+        return far if result.is_whole and len(far) <= _MAX_REPEATS and (fuses or is_activation) else []
+
+    return _recompute(body, STEPS, choose)
+
+
+def recompute_images(body: list[Instruction]) -> list[Instruction]:
+    """Repeat a map of one image, such as a batch norm with its activation, for the next layer's gradients."""
+
+    def choose(body: list[Instruction], result: View, large: int, far: list[int]) -> list[int]:
+        is_convolved = any(body[p].kind in (conv_weight_grad.kind, half_conv_weight_grad.kind) for p in far)
+        return far[:1] if large == 1 and is_convolved and far[-1] <= far[0] + _FAR else []
+
+    return _recompute(body, (MAP,), choose)
 
 
 def _overwritable(instruction: Instruction) -> list[View]:

@@ -7,7 +7,9 @@ from torch.nn import functional
 
 import popxl
 from popxl import ops
-from tests.building import values
+from popxl.backends import CpuBackend
+from popxl.compiler.memory import lifetimes
+from tests.building import store, values
 from tests.compiler.programs import built, optimised
 
 
@@ -53,3 +55,45 @@ def test_a_step_stores_neither_deviations_nor_positions_nor_the_weights_gradient
     assert kinds.count("channel_moments") == 2
     assert {"max_pool_taps", "max_pool_taps_grad+map", "conv_weight_grad+map"} <= set(kinds)
     assert not {"sum", "put_along_axis_"} & set(kinds)
+
+
+@pytest.mark.parametrize("disabled", [(), "recompute"])
+def test_a_deep_network_keeps_one_image_for_each_layer_and_trains_as_pytorch_does(disabled):
+    layers, shape, rng = 12, (3, 8, 9, 7), np.random.default_rng(0)
+    image, seed = rng.standard_normal((2, *shape), np.float32)
+    arrays = [rng.normal(0.1, 0.5, each).astype(np.float32) for each in [(8, 8, 3, 3), 8, 8] * layers]
+
+    def forward(x, *weights):
+        for at in range(0, len(weights), 3):
+            w, scale, bias = weights[at : at + 3]
+            x = ops.tanh(ops.batch_norm_training(ops.conv(x, w, padding=(1,) * 4), scale, bias)[0])
+        return x
+
+    def torch_step(arrays):
+        x, weights = torch.tensor(image).double(), [torch.tensor(a).double().requires_grad_() for a in arrays]
+        for at in range(0, len(weights), 3):
+            w, scale, bias = weights[at : at + 3]
+            x = functional.batch_norm(
+                functional.conv2d(x, w, padding=1), None, None, scale, bias, True
+            ).tanh()
+        found = torch.autograd.grad(x, weights, torch.tensor(seed).double())
+        return [(w - 0.1 * g).detach() for w, g in zip(weights, found, strict=True)]
+
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        x, dy, *weights = map(popxl.variable, (image, seed, *arrays))
+        y, *found = gradients(forward, (x, *weights), [dy])
+        for w, gradient in zip(weights, found[-len(weights) :], strict=True):
+            ops.scaled_add_(w, gradient, b=-0.1)
+        store(y)
+    options = popxl.CompilationOptions(backend=CpuBackend(), disabled=disabled, verify_passes=True)
+    body = options.backend.optimise(popxl.compiler.compile(ir, options), options).body
+    spans = [span for buffer, span in lifetimes(body).items() if buffer.size == image.size]
+    held = max(sum(first <= at <= last for first, last in spans) for at in range(len(body)))
+    assert held >= 2 * layers if disabled else held <= layers + 6
+    with popxl.Session(ir, options=options) as session:
+        for start in (arrays, [-array for array in arrays]):
+            session.write_variables_data(dict(zip(weights, start, strict=True)))
+            session.run()
+            for w, wanted in zip(weights, torch_step(start), strict=True):
+                np.testing.assert_allclose(session.get_tensor_data(w), wanted, rtol=0, atol=2e-4)

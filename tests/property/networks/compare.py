@@ -14,9 +14,9 @@ MARGIN = 3
 ROUNDING = 1e-6  # of a result itself, relative to its largest element
 
 
-def check(seed, configurations=None, half="float16"):
+def check(seed, configurations=None, half="float16", blocks=False):
     """Raise AssertionError, with the network, unless each named configuration agrees with PyTorch."""
-    recipe, name = Recipe(seed, half), "building"
+    recipe, name = Recipe(seed, half, blocks), "building"
     configurations = configurations or drawn_configuration(seed)
     try:
         for name in configurations:

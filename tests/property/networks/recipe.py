@@ -6,13 +6,15 @@ import numpy as np
 
 from tests.property.networks import layers
 from tests.property.networks.network import Network, Value
-from tests.property.networks.windows import WINDOWS
+from tests.property.networks.windows import WINDOWS, conv
 
 MOMENTUM, BETA2, ADAM_EPSILON, WEIGHT_DECAY = 0.9, 0.99, 1e-6, 0.1
 
 
 class Recipe:
     """A step loads an input, and computes `result`. In training that is a loss, and `trained` are then updated.
+
+    With `blocks`, a convolutional network starts as real ones do, with each convolution normalised and activated.
 
     Attributes:
         shown: The values that the host is sent, and `shown_gradients` those whose gradients it is sent. They
@@ -21,11 +23,15 @@ class Recipe:
         state: For each trained weight, the optimiser's variables.
     """
 
-    def __init__(self, seed, half="float16"):
+    def __init__(self, seed, half="float16", blocks=False):
         self.half = half  # the dtype of the nodes that compute in 16 bits
         self.network = net = Network(seed)
         families = [layers.PRODUCTS, layers.NORMS, layers.MOVES, *[layers.ELEMENTWISE] * 2]
         families += [WINDOWS] * (5 if net.convolutional else 0)
+        for _ in range(4 if blocks and net.convolutional else 0):
+            norm = net.pick(layers.batch_norm, layers.frozen_batch_norm, layers.scale_or_shift)
+            for layer in (conv, norm, net.pick(*layers.ELEMENTWISE)):
+                net.grow(layer)
         depth = net.rng.randint(2, 8)
         while len(net.features) <= depth:
             net.grow(net.pick(*net.pick(*families)))

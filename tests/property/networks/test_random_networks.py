@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from popxl import ops
+from popxl.backends.cpu.reuse import recompute_images
+from tests.property.compare import CONFIGURATIONS
 from tests.property.networks import compare, layers
 from tests.property.networks.oracle import Oracle
 from tests.property.networks.recipe import Recipe
@@ -29,6 +31,22 @@ def test_networks_with_bfloat16_layers_agree_with_pytorch(recipes):
     assert any(recipes[seed].trained for seed in seeds)
     for seed in seeds:
         compare.check(seed, half="bfloat16")
+
+
+@pytest.mark.parametrize("seed", [44, 186, 254])
+def test_blocks_of_convolutions_agree_with_pytorch_with_their_images_recomputed_or_kept(seed, monkeypatch):
+    added = []
+
+    def observed(body):
+        new = recompute_images(body)
+        added.append(len(new) - len(body))
+        return new
+
+    monkeypatch.setattr("popxl.backends.cpu.recompute_images", observed)
+    compare.check(
+        seed, {name: CONFIGURATIONS[name] for name in ("everything on", "no recompute")}, blocks=True
+    )
+    assert max(added) > 0
 
 
 def test_the_networks_hold_every_kind_of_layer_and_step(recipes):
