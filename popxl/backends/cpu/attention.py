@@ -26,7 +26,7 @@ _LEAST_QUERIES = 16  # fewer do not repay packing a longer run of keys and value
 _FEW_SCORES = 1024  # smaller heads are faster as plain products, unless there are no more scores in all
 _MAX_WIDTH, _MAX_KEYS, _MAX_PRODUCTS = 256, 2**16, 4
 # The probabilities are kept for the gradient, and not computed again, up to this many times the queries' size.
-_KEPT_RATIO = 4
+_KEPT_RATIO = 2
 
 T = TypeVar("T")
 

@@ -63,7 +63,7 @@ class Step:
 
 @pytest.mark.parametrize(
     ("queries", "keys", "depth", "width", "batch"),
-    [(3, 3, 1, 1, (2, 3)), (53, 131, 40, 70, (2, 3)), (97, 300, 5, 17, (3, 3)), (401, 77, 9, 33, (1, 2))],
+    [(3, 2, 1, 1, (2, 3)), (53, 131, 67, 70, (2, 3)), (97, 300, 5, 17, (3, 3)), (401, 77, 9, 33, (1, 2))],
 )
 def test_values_and_gradients_agree_with_pytorch(queries, keys, depth, width, batch):
     arrays = operands(queries, keys, depth, width, batch)
@@ -72,14 +72,14 @@ def test_values_and_gradients_agree_with_pytorch(queries, keys, depth, width, ba
     step = Step(attend(lambda scores: scores + bias), arrays)
     assert len(step.kernels) == 2
     assert all(kernel.attributes["gradient_bound"] for kernel in step.kernels)
-    assert step.kernels[1].attributes["resumes"] == (keys <= 4 * depth)
+    assert step.kernels[1].attributes["resumes"] == (keys <= 2 * depth)
     *inputs, dy = (torch.tensor(a, dtype=torch.float64, requires_grad=True) for a in arrays)
     y = torch.nn.functional.scaled_dot_product_attention(*inputs, torch.tensor(bias).double(), scale=0.25)
     for actual, expected in zip(step.check(arrays), (y, *torch.autograd.grad(y, inputs, dy)), strict=True):
         np.testing.assert_allclose(actual, expected.detach(), atol=2e-5)
 
 
-@pytest.mark.parametrize(("dtype", "depth"), [(np.float32, 8), (np.float32, 40), (np.float16, 8)])
+@pytest.mark.parametrize(("dtype", "depth"), [(np.float32, 8), (np.float32, 80), (np.float16, 8)])
 def test_skipping_masked_keys_hides_nothing(dtype, depth):
     q, k, v, dy = operands(60, 150, depth, batch=(1, 2), dtype=dtype)
     causal = np.where(np.tri(60, 150), 0, -1e4).astype(dtype)
