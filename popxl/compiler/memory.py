@@ -11,6 +11,7 @@ from popxl._ir import Buffer
 from popxl.compiler.program import Instruction
 
 ALIGNMENT = 64
+_SMALL_ARENA = 1 << 20  # not worth a second try
 
 
 def aligned(nbytes: int) -> int:
@@ -74,18 +75,32 @@ class _BestFit:
         return size
 
 
-def plan_arena(body: Sequence[Instruction], reuse: bool = True, elsewhere: Collection[Buffer] = ()) -> Arena:
-    """Give each temporary an offset, except those kept `elsewhere`. With `reuse`, freed memory is reused."""
+def _place(lives: dict[Buffer, tuple[int, int]]) -> Arena:
+    """Allocate and free in the order of time."""
     starting: dict[int, list[Buffer]] = defaultdict(list)
     ending: dict[int, list[Buffer]] = defaultdict(list)
-    for buffer, (first, last) in lifetimes(body).items():
-        if buffer not in elsewhere:
-            starting[first].append(buffer)
-            ending[last].append(buffer)
+    for buffer, (first, last) in lives.items():
+        starting[first].append(buffer)
+        ending[last].append(buffer)
     space, offsets = _BestFit(), {}
-    for position in range(len(body)):
-        for buffer in starting.get(position, ()):
+    for time in sorted(starting.keys() | ending.keys()):
+        for buffer in starting.get(time, ()):
             offsets[buffer] = space.allocate(aligned(buffer.nbytes or 1))
-        for buffer in ending.get(position, ()) if reuse else ():
+        for buffer in ending.get(time, ()):
             space.free(offsets[buffer], aligned(buffer.nbytes or 1))
     return Arena(offsets, space.top)
+
+
+def plan_arena(body: Sequence[Instruction], reuse: bool = True, elsewhere: Collection[Buffer] = ()) -> Arena:
+    """Give each temporary an offset, except those kept `elsewhere`. With `reuse`, freed memory is reused."""
+    lives = {
+        buffer: (first, last if reuse else len(body))
+        for buffer, (first, last) in lifetimes(body).items()
+        if buffer not in elsewhere
+    }
+    forwards = _place(lives)
+    if forwards.nbytes < _SMALL_ARENA:
+        return forwards
+    # Small buffers break up the gaps that later, larger ones need. With time reversed, they often come last.
+    backwards = _place({buffer: (-last, -first) for buffer, (first, last) in lives.items()})
+    return min(forwards, backwards, key=lambda arena: arena.nbytes)
