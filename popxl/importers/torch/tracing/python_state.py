@@ -19,6 +19,7 @@ from popxl.extending import is_user_module
 _MAX_DEPTH = 5  # of objects and containers below a submodule
 _MAX_ARRAY_SIZE = 2**16  # a larger one is data, and too costly to copy
 _ABSENT = object()
+_EMPTY: dict[Any, Any] = {}
 _SCALARS = (type(None), bool, int, float, str, np.generic)
 _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     random.Random: (random.Random.getstate, random.Random.setstate),
@@ -28,8 +29,8 @@ _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] 
 
 
 @dataclass(eq=False)
-class _Slot:
-    """Something that can change. `read` gives its entries by key, and `held` is what they were at first."""
+class _Accessors:
+    """The slot of any object, by functions that reach into it."""
 
     name: Callable[[Any], str]
     read: Callable[[], dict[Any, Any]]
@@ -41,11 +42,35 @@ class _Slot:
         self.held = self.read()
 
 
+class _Table:
+    """The slot of a dict, or of an object's attributes. It is small, since each submodule has a dozen empty ones."""
+
+    __slots__ = ("_has_attributes", "_path", "_table", "held")
+    is_generator = is_list = False
+
+    def __init__(self, path: str, table: dict[Any, Any], has_attributes: bool = True) -> None:
+        self._path, self._table, self._has_attributes = path, table, has_attributes
+        self.held = self.read() or _EMPTY
+
+    def name(self, key: Any) -> str:
+        return f"{self._path}.{key}" if self._has_attributes else f"{self._path}[{key!r}]"
+
+    def read(self) -> dict[Any, Any]:
+        return dict(self._table)
+
+    def write(self, entries: dict[Any, Any]) -> None:
+        _refill(self._table, entries)
+
+
+# Something that can change. `read` gives its entries by key, and `held` is what they were at first.
+_Slot = _Accessors | _Table
+
+
 def _opaque(
     path: str, digest: Callable[[], Any], restore: Callable[[], Any], is_generator: bool = False
 ) -> _Slot:
     """The slot of an object that has no entries, and is compared by a string or bytes."""
-    return _Slot(lambda _: path, lambda: {0: digest()}, lambda _: restore(), is_generator)
+    return _Accessors(lambda _: path, lambda: {0: digest()}, lambda _: restore(), is_generator)
 
 
 def _refill(container: Any, items: Any) -> None:
@@ -60,9 +85,9 @@ def _is_same(old: Any, new: Any) -> bool:
 def _own_slots(path: str, value: Any) -> Iterator[_Slot]:
     """The slots of one object, not counting those of the objects in it."""
     if isinstance(value, dict):
-        yield _Slot(lambda key: f"{path}[{key!r}]", lambda: dict(value), lambda held: _refill(value, held))
+        yield _Table(path, value, has_attributes=False)
     elif isinstance(value, list | set | collections.deque):
-        yield _Slot(
+        yield _Accessors(
             lambda _: path,
             lambda: dict(enumerate(value)),
             lambda held: _refill(value, held.values()),
@@ -89,12 +114,12 @@ def _own_slots(path: str, value: Any) -> Iterator[_Slot]:
             yield _named_attributes(value.__name__, value, lambda: [k for k in vars(value) if k[:2] != "__"])
     elif isinstance(value, torch.nn.Module):
         tables = vars(value), value._parameters, value._buffers
-        yield from (_attributes(path, table) for table in tables if isinstance(table, dict))
+        yield from (_Table(path, table) for table in tables if isinstance(table, dict))
     elif isinstance(value, types.SimpleNamespace) or not (
         _is_library_class(type(value)) or torch.is_tensor(value)
     ):
         if hasattr(value, "__dict__"):
-            yield _attributes(path, vars(value))
+            yield _Table(path, vars(value))
         elif names := getattr(value, "__slots__", ()):
             yield _named_attributes(path, value, lambda: [name for name in names if hasattr(value, name)])
 
@@ -110,10 +135,6 @@ def _parts(value: Any) -> Sequence[Any]:
         for cls in (value if isinstance(value, type) else type(value)).__mro__
         if not _is_library_class(cls)
     ]
-
-
-def _attributes(path: str, table: dict[str, Any]) -> _Slot:
-    return _Slot(lambda key: f"{path}.{key}", lambda: dict(table), lambda held: _refill(table, held))
 
 
 def _named_attributes(path: str, owner: Any, names: Callable[[], list[str]]) -> _Slot:
@@ -132,7 +153,7 @@ def _named_attributes(path: str, owner: Any, names: Callable[[], list[str]]) -> 
             if now.get(name, _ABSENT) is not value:
                 setattr(owner, name, value)
 
-    return _Slot(lambda key: f"{path}.{key}", read, write)
+    return _Accessors(lambda key: f"{path}.{key}", read, write)
 
 
 def _is_library_class(cls: type) -> bool:
@@ -145,8 +166,8 @@ def _variables(function: Any) -> Iterator[_Slot]:
     code, scope = function.__code__, function.__globals__
     if not is_user_module(scope.get("__name__") or ""):
         return
-    names = [name for name in code.co_names if name in scope]
-    yield _Slot(str, lambda: {name: scope.get(name) for name in names}, scope.update)
+    if names := [name for name in code.co_names if name in scope]:
+        yield _Accessors(str, lambda: {name: scope.get(name) for name in names}, scope.update)
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     cells = {name: cell for name, cell in cells.items() if cell != types.CellType()}  # not empty
 
@@ -154,7 +175,8 @@ def _variables(function: Any) -> Iterator[_Slot]:
         for name, value in held.items():
             cells[name].cell_contents = value
 
-    yield _Slot(str, lambda: {name: cell.cell_contents for name, cell in cells.items()}, refill)
+    if cells:
+        yield _Accessors(str, lambda: {name: cell.cell_contents for name, cell in cells.items()}, refill)
 
 
 class Snapshot:
