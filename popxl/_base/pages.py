@@ -75,6 +75,12 @@ def discard(array: Array) -> None:
         pages.madvise(mmap.MADV_DONTNEED)
 
 
+def trim_heap() -> None:
+    """Give back the pages that glibc's allocator has kept for reuse, which `zeros` cannot use."""
+    if hasattr(libc(), "malloc_trim"):
+        libc().malloc_trim(0)
+
+
 def bases_of(array: Array) -> Iterator[Any]:
     """The array, then each object that the last one takes its memory from."""
     item: Any = array

@@ -84,6 +84,8 @@ class EngineExecutable(Executable):
             self._executor.bind(
                 writer.replica_index, replica, np.array([program.replica_indices[replica]], np.int32)
             )
+        if self._state_bytes + self._arena_bytes >= pages.PIECE_BYTES:
+            pages.trim_heap()  # of what making, tracing and compiling the model have freed
 
     def _out_of_memory(self) -> MemoryError:
         each = f" for each of {self._program.replicas} replicas" if self._program.replicas > 1 else ""
