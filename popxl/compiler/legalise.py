@@ -160,6 +160,10 @@ class Legaliser:
     def _within_kernels(self) -> Legaliser:
         return self._on_one_tile(self._backend.kernel_backend or self._backend)
 
+    @functools.cached_property
+    def _within_tile_ops(self) -> Legaliser:
+        return self._on_one_tile(self._backend)
+
     def _on_one_tile(self, backend: Backend) -> Legaliser:
         """A kernel's products have no other tiles to share their running sums with."""
         options = dataclasses.replace(self._options, backend=backend)
@@ -234,7 +238,7 @@ class Legaliser:
         # Other ops trap whole. A collective cannot, since a bad value may come from another replica.
         inner = self._within_products if kind.family in PRODUCT_FAMILIES else self
         if kind.on_tiles:
-            inner = self._on_one_tile(self._backend)
+            inner = self._within_tile_ops
         decompose = inner.decompose if kind.family is Family.CUSTOM or kind.grouped else inner._untrapped
         legal = rewrite_functions(lowered.function, lambda body: simplify(decompose(body), self._options))
         return lowered._replace(function=legal)
