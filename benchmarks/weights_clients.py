@@ -122,3 +122,23 @@ def from_torch(through_poptorch: bool, layers: Layers, folder: Path) -> Work:
     work(module_of([np.eye(2, dtype=np.float32)]))
     module = module_of(layers)
     return lambda: work(module)
+
+
+def resnet() -> Callable[[], int]:
+    """Its activations, its many ops and its kernels' working memory all count. It returns the weights' bytes."""
+    import torch
+    from transformers import ResNetConfig, ResNetModel
+
+    import poptorch
+
+    def work(module: Any) -> int:
+        image = torch.ones(1, 3, 224, 224)
+        model = poptorch.inferenceModel(module, poptorch.Options().useIpuModel(True))
+        for _ in range(3):  # the second run fills the packed-weight cache
+            model(image)
+        return sum(t.nbytes for t in module.state_dict().values())
+
+    tiny = ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], return_dict=False)
+    work(ResNetModel(tiny).eval())
+    module = ResNetModel(ResNetConfig(return_dict=False)).eval()
+    return lambda: work(module)

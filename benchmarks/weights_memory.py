@@ -176,6 +176,8 @@ CASES = {
     "popart, variable weights": _client(clients.on_popart, False),
     "from_torch, beyond the module, 4 replicas": _client(clients.from_torch, False),
     "poptorch, beyond the module": _client(clients.from_torch, True),
+    # It misses 1.25, since tracing it takes a sixth as much as its weights.
+    "ResNet-50 on one image, beyond the module": Case(lambda folder: clients.resnet(), 1.35),
 }
 
 
