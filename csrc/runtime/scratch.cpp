@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <new>
 #include <utility>
 #include <vector>
@@ -50,6 +51,7 @@ thread_local struct {
 
 void Scratch::grow(size_t bytes) {
   auto& [blocks, used, latest] = own;
+  bytes = std::max(bytes, 2 * bytes_);  // what it leaves behind is lost until the next kernel
   const size_t end = used + (bytes / kCacheLine + 2) * kCacheLine;
   // A new block has room for the earlier ones too, which move there the next time.
   if (blocks.empty() || end > blocks.back().bytes) blocks.emplace_back(end + kSpareBytes);

@@ -38,7 +38,7 @@ def test_a_thousand_sessions_leave_no_memory_threads_or_files():
 
 @unsanitized
 def test_kernels_share_their_working_memory():
-    """Each of the two needs 32 MB of it."""
+    """The sort and the first convolution each need 32 MB of it. The second asks for a little more at each pixel."""
     script = """
         import numpy as np, psutil
         import popxl
@@ -57,10 +57,11 @@ def test_kernels_share_their_working_memory():
         start = resident_after(ops.argsort, (2,))
         sorted_ = resident_after(ops.argsort, (2**22,))
         convolved = resident_after(ops.conv, (1, 2**16, 136), (32, 2**16, 4))
-        print(sorted_ - start, convolved - sorted_)
+        causal = resident_after(lambda x, w: ops.conv(x, w, padding=(4095, 0), groups=2), (1, 2, 4096), (2, 1, 4096))
+        print(sorted_ - start, causal - sorted_, convolved - sorted_)
     """
-    first, second = (int(growth) / 2**20 for growth in in_new_python(script).split())
-    assert first > 30 and second < 10
+    first, *later = (int(growth) / 2**20 for growth in in_new_python(script).split())
+    assert first > 30 and max(later) < 10
 
 
 @pytest.mark.parametrize("runs", [False, True])

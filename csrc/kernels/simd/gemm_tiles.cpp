@@ -103,7 +103,7 @@ POPXL_INLINE void load_row(Floats (&row)[kVectors], const float* b) {
   }
 }
 
-POPXL_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+[[maybe_unused]] POPXL_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   asm volatile("vfmadd231ps %1, %2, %0" : "+x"(sum) : "x"(a), "x"(b));  // or sums wander between registers
 #else
