@@ -24,7 +24,7 @@ _FAR = 32  # instructions, as from a forward pass to its gradient
 _MAX_REPEATS = 2
 _NEGLIGIBLE = 16  # an input that is this many times smaller than the result may be kept for longer
 
-# From the body, a result, the number of its large inputs and the positions of its distant readers.
+# From the body, the first result, the number of its large inputs and the positions of its distant readers.
 _Choose = Callable[[list[Instruction], View, int, list[int]], list[int]]
 
 
@@ -35,28 +35,30 @@ def _recompute(body: list[Instruction], kinds: Container[OpKind], choose: _Choos
     flow, lives = Dataflow(body), lifetimes(body)
     repeats: dict[int, list[Instruction]] = defaultdict(list)
     for position, instruction in enumerate(body):
-        if instruction.kind not in kinds or len(instruction.written) != 1 or position in repeats:
+        if instruction.kind not in kinds or position in repeats:
             continue
-        *inputs, result = instruction.operands
-        first, last = lives.get(result.buffer, (0, 0))
-        if first != position or last <= position + _FAR or result.size < _NEGLIGIBLE:
+        inputs, results = instruction.operands[: instruction.modes.count(READ)], instruction.written
+        spans = [lives.get(result.buffer, (-1, -1)) for result in results]
+        last = max((last for _, last in spans), default=0)
+        if any(first != position for first, _ in spans) or last <= position + _FAR:
             continue
-        large = [v for v in inputs if v.buffer.nbytes * _NEGLIGIBLE > result.nbytes]
+        large = [v for v in inputs if v.buffer.nbytes * _NEGLIGIBLE > results[0].nbytes]
         if any(v.buffer.role != "temporary" or lives[v.buffer][1] < last for v in large):
             continue
-        if not flow.is_written_once(result) or any(
-            flow.is_written(Access(v, position), last) for v in inputs
-        ):
+        if results[0].size < _NEGLIGIBLE or not all(map(flow.is_written_once, results)):
             continue
-        for reader in choose(body, result, len(large), flow.uses_after(result, position + _FAR)):
-            lives[result.buffer] = [first, position]
+        if any(flow.is_written(Access(view, position), last) for view in inputs):
+            continue
+        far = sorted({user for result in results for user in flow.uses_after(result, position + _FAR)})
+        for reader in choose(body, results[0], len(large), far):
+            lives.update((result.buffer, [position, position]) for result in results)
             repeats[reader].append(instruction)
     new, bases = [], dict[Buffer, View]()
     for position, instruction in enumerate(body):
         for step in repeats.get(position, ()):
-            buffer = step.operands[-1].buffer
-            bases[buffer] = temporary(buffer.dtype, buffer.shape)
-            new.append(rebased(step, {buffer: bases[buffer]}))
+            again = {view.buffer: temporary(view.dtype, view.buffer.shape) for view in step.written}
+            new.append(rebased(step, again))
+            bases |= again
         is_changed = any(view.buffer in bases for view in instruction.operands)
         new.append(rebased(instruction, bases) if is_changed else instruction)
     return prune(new) if repeats else body

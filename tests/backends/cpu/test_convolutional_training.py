@@ -58,7 +58,11 @@ def test_a_step_stores_neither_deviations_nor_positions_nor_the_weights_gradient
 
 
 @pytest.mark.parametrize("disabled", [(), "recompute"])
-def test_a_deep_network_keeps_one_image_for_each_layer_and_trains_as_pytorch_does(disabled):
+@pytest.mark.parametrize(
+    "activations", [(ops.tanh, torch.tanh), (ops.swish, functional.silu)], ids=["tanh", "swish"]
+)
+def test_a_deep_network_keeps_one_image_for_each_layer_and_trains_as_pytorch_does(activations, disabled):
+    """The gradient of tanh reads its result, and that of swish its operand."""
     layers, shape, rng = 12, (3, 8, 9, 7), np.random.default_rng(0)
     image, seed = rng.standard_normal((2, *shape), np.float32)
     arrays = [rng.normal(0.1, 0.5, each).astype(np.float32) for each in [(8, 8, 3, 3), 8, 8] * layers]
@@ -66,16 +70,15 @@ def test_a_deep_network_keeps_one_image_for_each_layer_and_trains_as_pytorch_doe
     def forward(x, *weights):
         for at in range(0, len(weights), 3):
             w, scale, bias = weights[at : at + 3]
-            x = ops.tanh(ops.batch_norm_training(ops.conv(x, w, padding=(1,) * 4), scale, bias)[0])
+            x = activations[0](ops.batch_norm_training(ops.conv(x, w, padding=(1,) * 4), scale, bias)[0])
         return x
 
     def torch_step(arrays):
         x, weights = torch.tensor(image).double(), [torch.tensor(a).double().requires_grad_() for a in arrays]
         for at in range(0, len(weights), 3):
             w, scale, bias = weights[at : at + 3]
-            x = functional.batch_norm(
-                functional.conv2d(x, w, padding=1), None, None, scale, bias, True
-            ).tanh()
+            x = functional.conv2d(x, w, padding=1)
+            x = activations[1](functional.batch_norm(x, None, None, scale, bias, True))
         found = torch.autograd.grad(x, weights, torch.tensor(seed).double())
         return [(w - 0.1 * g).detach() for w, g in zip(weights, found, strict=True)]
 
@@ -90,7 +93,7 @@ def test_a_deep_network_keeps_one_image_for_each_layer_and_trains_as_pytorch_doe
     body = options.backend.optimise(popxl.compiler.compile(ir, options), options).body
     spans = [span for buffer, span in lifetimes(body).items() if buffer.size == image.size]
     held = max(sum(first <= at <= last for first, last in spans) for at in range(len(body)))
-    assert held >= 2 * layers if disabled else held <= layers + 6
+    assert held >= 2 * layers if disabled else held <= layers + 10  # the last few layers keep all theirs
     with popxl.Session(ir, options=options) as session:
         for start in (arrays, [-array for array in arrays]):
             session.write_variables_data(dict(zip(weights, start, strict=True)))
