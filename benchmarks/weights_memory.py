@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import ctypes
 import gc
 import multiprocessing
 import sys
@@ -21,6 +20,7 @@ from benchmarks import weights_clients as clients
 from benchmarks import weights_layers as stacks
 from benchmarks.memory import peak_resident_bytes
 from popxl import ops
+from popxl._base.pages import trim_heap
 
 TARGET = 1.25
 LAYERS, WIDTH, ROWS, RUNS = 48, 1024, 32, 3
@@ -186,7 +186,7 @@ def _measured(name: str) -> tuple[int, int]:
         work = CASES[name].prepare(Path(folder))
         gc.collect()
         if sys.platform == "linux":  # the peak starts again from what is resident now
-            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # memory to reuse would hide growth
+            trim_heap()  # memory to reuse would hide growth
             Path("/proc/self/clear_refs").write_text("5")
         before = peak_resident_bytes()
         return work(), peak_resident_bytes() - before
